@@ -1,0 +1,1 @@
+"""Items, the hash-checked draw, prompts and grading rules."""

@@ -1,0 +1,43 @@
+"""One question, and the description of the set that it belongs to."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal["short", "choice", "math"]
+KINDS: tuple[Kind, ...] = ("short", "choice", "math")
+
+
+@dataclass(frozen=True)
+class Item:
+    """All that generating and grading need. Traces store these fields, so they are a format."""
+
+    id: str
+    kind: Kind
+    question: str
+    prompt: str
+    """The whole user turn, before any chat template."""
+    gold: str
+    """The option's letter for multiple choice. Empty where only aliases are known."""
+    aliases: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Item":
+        lists = {name: tuple(fields[name]) for name in ("aliases", "options")}
+        return cls(**{**fields, **lists})
+
+
+@dataclass(frozen=True)
+class ItemSet:
+    """Which questions a task served. Run folders store these fields, so they are a format."""
+
+    source: str
+    size: int
+    """Items served, before any `--limit`."""
+    left_out: int
+    """Drawn rows that had no question or no gold."""
+    ids_sha256: str
+    """Of the drawn ids, sorted and joined with newlines, as the paper hashes them."""
+    content_sha256: str
+    """Of every field of every item served."""
+    is_paper: bool

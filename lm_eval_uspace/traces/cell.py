@@ -1,0 +1,119 @@
+"""The traces of one task, set of items and seed within a run folder."""
+
+import json
+import logging
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import digest, write_json
+from lm_eval_uspace.questions.item import Item, ItemSet
+from lm_eval_uspace.traces.trace import Trace
+from lm_eval_uspace.traces.trace_file import DamagedTraceError, read_trace, write_trace
+
+logger = logging.getLogger(__name__)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UspaceError(
+            f"Cannot read {path} ({error}). Restore it from a copy, or delete it and run the "
+            "command that made it again: finished traces are kept."
+        ) from error
+
+
+def file_stem(item_id: str) -> str:
+    """Ids come from users' files, so they never become a path as they are."""
+    return digest(item_id)[:24]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The folder `traces/<task>/<items' content hash>/seed-<seed>` of a run."""
+
+    path: Path
+    task: str
+    seed: int
+    items: ItemSet
+    grading: str
+    """The rule that the latest command asked for. Traces do not depend on it."""
+
+    @classmethod
+    def open(cls, path: Path) -> "Cell":
+        fields = read_json(path / "cell.json")
+        return cls(path=path, **{**fields, "items": ItemSet(**fields["items"])})
+
+    def plan(self, item_ids: Iterable[str]) -> None:
+        """Note what is about to be generated, so that a report can tell an unfinished run.
+
+        Each process writes a list of its own, and the plan is their union: no lock is needed.
+        """
+        fields = asdict(self)
+        del fields["path"]
+        write_json(self.path / "cell.json", fields)
+        ids = sorted(item_ids)
+        write_json(self.path / f"planned-{digest(ids)[:12]}.json", ids)
+
+    def planned(self) -> set[str]:
+        """The ids that any command has asked for."""
+        return {id_ for path in self.path.glob("planned-*.json") for id_ in read_json(path)}
+
+    def traces(self, on_damaged: Callable[[Path], None] | None = None) -> Iterator[Trace]:
+        """Read the finished traces one by one. A damaged file is named and passed over."""
+        for path in sorted(self.path.glob("*.safetensors")):
+            try:
+                yield read_trace(path)
+            except DamagedTraceError as error:
+                logger.warning("%s It is left out: run the same lm_eval command again.", error)
+                if on_damaged:
+                    on_damaged(path)
+
+    def trace_path(self, item_id: str) -> Path:
+        return self.path / f"{file_stem(item_id)}.safetensors"
+
+    def read(self, item_id: str) -> Trace:
+        return read_trace(self.trace_path(item_id))
+
+    def write(self, trace: Trace) -> None:
+        write_trace(self.trace_path(trace.item_id), trace)
+
+    def recover(self, item: Item, prompt_ids: Sequence[int]) -> bool:
+        """Whether a sound trace for this very prompt is now in place.
+
+        One made for another set of items is copied in, so that mending a gold or drawing more
+        items generates nothing twice.
+        """
+        own = self.trace_path(item.id)
+        others = sorted(self.path.parents[1].glob(f"*/{self.path.name}/{own.name}"))
+        for path in dict.fromkeys([own, *others]):
+            trace = _read_or_set_aside(path)
+            if trace is None or trace.item.kind != item.kind:
+                continue
+            if trace.item_id == item.id and trace.prompt_ids.tolist() == list(prompt_ids):
+                if path != own:
+                    self.write(replace(trace, item=item))
+                return True
+        if own.exists():
+            logger.warning("%s is for another prompt. Moved to %s.", own, _set_aside(own))
+        return False
+
+
+def _read_or_set_aside(path: Path) -> Trace | None:
+    try:
+        return read_trace(path)
+    except FileNotFoundError:
+        return None
+    except DamagedTraceError as error:
+        logger.warning("%s Moved to %s; it is generated again.", error, _set_aside(path))
+        return None
+
+
+def _set_aside(path: Path) -> Path:
+    target = path.parent / "set-aside" / f"{path.stem}-{uuid.uuid4().hex[:8]}{path.suffix}"
+    target.parent.mkdir(exist_ok=True)
+    return path.replace(target)

@@ -1,0 +1,120 @@
+"""A run folder: one model under one set of settings."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import digest, write_atomically, write_json
+from lm_eval_uspace.questions.item import ItemSet
+from lm_eval_uspace.traces.cell import Cell, read_json
+from lm_eval_uspace.traces.trace import Floats, Trace
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+BASIS = "basis.safetensors"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Run":
+        manifest = read_json(path / MANIFEST)
+        version = manifest.get("format") if isinstance(manifest, dict) else None
+        if not isinstance(version, int):
+            raise UspaceError(f"{path} is not a run folder: its {MANIFEST} names no format.")
+        if version > FORMAT:
+            raise UspaceError(
+                f"{path} is in format {version}, and this release reads up to {FORMAT}. "
+                "Upgrade lm-eval-uspace. The folder was not changed."
+            )
+        return cls(path, manifest)
+
+    @classmethod
+    def create(
+        cls, path: Path, *, model: str, settings: dict[str, Any], basis: Floats, **more: Any
+    ) -> "Run":
+        """The manifest goes last: a folder that has one is complete."""
+        write_atomically(path / BASIS, save({"basis": basis.copy(order="C")}))
+        head = {"format": FORMAT, "model": model, "fingerprint": fingerprint(settings)}
+        write_json(path / MANIFEST, {**head, "settings": settings, **more})
+        return cls.open(path)
+
+    @property
+    def model(self) -> str:
+        return str(self.manifest["model"])
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.manifest["fingerprint"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that changes a trace. The fingerprint is its hash."""
+        return dict(self.manifest["settings"])
+
+    @property
+    def block(self) -> int:
+        return int(self.settings["block"])
+
+    @cached_property
+    def basis(self) -> Floats:
+        """[d, 4], orthonormal columns."""
+        try:
+            return load_file(self.path / BASIS)["basis"]
+        except (OSError, KeyError, SafetensorError) as error:
+            raise UspaceError(
+                f"Cannot read {self.path / BASIS} ({error}). Restore it from a copy: the "
+                "traces' coordinates belong to that very basis."
+            ) from error
+
+    def cell(self, task: str, seed: int, items: ItemSet, grading: str = "paper") -> Cell:
+        folder = self.path / "traces" / _safe(task) / items.content_sha256[:12] / f"seed-{seed}"
+        return Cell(folder, task, seed, items, grading)
+
+    def cells(self) -> list[Cell]:
+        return [Cell.open(path) for path in sorted(self.path.glob("traces/*/*/seed-*/"))
+                if any(path.iterdir())]
+
+    def traces(self) -> Iterator[Trace]:
+        """Every finished trace, read one at a time."""
+        for cell in self.cells():
+            yield from cell.traces()
+
+
+def fingerprint(settings: dict[str, Any]) -> str:
+    return digest(settings)[:12]
+
+
+def run_path(root: Path, model: str, settings: dict[str, Any]) -> Path:
+    """The folder for these settings. A model that was moved or renamed finds its old one."""
+    found = sorted(root.glob(f"*-{fingerprint(settings)}/{MANIFEST}"))
+    return found[0].parent if found else root / f"{_safe(Path(model).name)}-{fingerprint(settings)}"
+
+
+def load_runs(folder: str | PathLike[str]) -> list[Run]:
+    """The run in `folder`, or the runs directly inside it."""
+    path = Path(folder).expanduser()
+    if (path / MANIFEST).is_file():
+        return [Run.open(path)]
+    runs = [Run.open(manifest.parent) for manifest in sorted(path.glob(f"*/{MANIFEST}"))]
+    if not runs:
+        raise UspaceError(
+            f"There is no run in {path}. Pass the folder that lm_eval named as it ended, or the "
+            "one above it (./uspace_runs unless run_dir was set)."
+        )
+    return runs
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name).strip(".")[:80] or "_"

@@ -1,0 +1,62 @@
+"""What generating one answer leaves behind: all that the cheap half ever sees."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_uspace.questions.item import Item
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+Finish = Literal["stop", "length", "non_finite"]
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One generation of T tokens, the stop token included.
+
+    p_t is the model's full distribution over token t, before temperature or any cut-off.
+    """
+
+    task: str
+    seed: int
+    item: Item
+    prompt_ids: Ints
+    token_ids: Ints
+    """[T]"""
+    finish: Finish
+    thinking: bool
+    markers: int
+    """How often the end-of-thinking marker was generated."""
+    readout: int
+    """The index e of the token at which `state` was read."""
+    text: str
+    """Everything generated, special tokens included."""
+    text_ends: Ints
+    """[T] Where each token ends in `text`."""
+    answer: str
+    """The text after the marker, without special tokens, stripped."""
+    logprob: Floats
+    """[T] log p_t of the token that was generated."""
+    entropy: Floats
+    """[T] The entropy of p_t."""
+    mean_logprob: Floats
+    """[T] The mean of log p_t over the vocabulary."""
+    top_logprob: Floats
+    """[T] The mean of the 20 largest log p_t."""
+    coordinates: Floats
+    """[T, 4] Uᵀh, with h the read-out block's output where token t is the input."""
+    state: Floats
+    """[d] h at `readout`."""
+    vocab_size: int
+
+    @property
+    def item_id(self) -> str:
+        return self.item.id
+
+    def pieces(self) -> list[str]:
+        """Each token's text. A character that spans several tokens goes to the last of them."""
+        ends = self.text_ends.tolist()
+        return [self.text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
