@@ -1,0 +1,18 @@
+"""AUROC and its kin, length control and the bootstrap: arrays in, numbers out.
+
+"Wrong" is the positive class, and a higher score means more likely wrong. See docs/statistics.md.
+"""
+
+from lm_eval_uspace.stats.intervals import Comparison, Interval, compare, interval
+from lm_eval_uspace.stats.metrics import auprc, aurc, auroc, length_controlled
+
+__all__ = [
+    "Comparison",
+    "Interval",
+    "auprc",
+    "aurc",
+    "auroc",
+    "compare",
+    "interval",
+    "length_controlled",
+]

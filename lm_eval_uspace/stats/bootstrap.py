@@ -1,0 +1,96 @@
+"""Metrics of a sample as it is, and of its resamples. Both go through the same code."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins
+from lm_eval_uspace.stats.ranking import KERNELS, Ranking, codes
+from lm_eval_uspace.stats.sample import RAW, Bools, Floats, Ints, Sample
+
+# Resamples are worked in batches of about this many items, which stay in the processor's cache.
+_BATCH = 16_000
+# One more group than there are bins, for the items that lack the score.
+_SLOTS = BINS + 1
+
+
+def measure(sample: Sample, metrics: Sequence[str]) -> Floats:
+    """[k, metrics] NaN where a metric is undefined."""
+    return _Evaluator(sample, metrics)(np.arange(len(sample.wrong))[None])[..., 0]
+
+
+def resample(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
+    """[k, metrics, resamples] The bins are redone in each resample.
+
+    The draws depend on nothing but the seed and the number of items. Samples that list the same
+    items in the same order are therefore paired by giving them the same seed.
+    """
+    size = len(sample.wrong)
+    evaluate, rng = _Evaluator(sample, metrics), np.random.default_rng(seed)
+    step = max(1, _BATCH // max(size, 1))
+    batches = [
+        evaluate(rng.integers(max(size, 1), size=(min(step, resamples - done), size)))
+        for done in range(0, resamples, step)
+    ]
+    return np.concatenate(batches, axis=-1)
+
+
+def usable_share(wrong: Bools, length: Floats) -> float:
+    """The share of items in the bins that length-controlled AUROC uses."""
+    if len(wrong) == 0:
+        return np.nan
+    bins = length_bins(length[None], np.ones((1, len(wrong)), bool))[0]
+    size, errors = np.bincount(bins), np.bincount(bins, weights=wrong)
+    return float(size[(size >= MIN_BIN) & (errors > 0) & (errors < size)].sum() / len(wrong))
+
+
+class _Evaluator:
+    """Ranks the scores once, then turns rows of item indices into metrics."""
+
+    def __init__(self, sample: Sample, metrics: Sequence[str]) -> None:
+        self.sample, self.metrics = sample, metrics
+        self.span = 2 * len(sample.wrong)
+        # Sorting is about twice as fast on 32 bits, which hold the keys of 90 million items.
+        self.dtype: type[np.signedinteger] = np.int32 if _SLOTS * self.span < 2**31 else np.int64
+        self.codes = [codes(sample.wrong, score).astype(self.dtype) for score in sample.scores]
+        # Scores that cover the same items share their bins.
+        self.alike: dict[bytes, list[int]] = {}
+        for index, score in enumerate(sample.scores):
+            if not np.isnan(score).all():
+                self.alike.setdefault(np.isnan(score).tobytes(), []).append(index)
+
+    def __call__(self, draws: Ints) -> Floats:
+        values = np.full((len(self.codes), len(self.metrics), len(draws)), np.nan)
+        for indices in self.alike.values():
+            for controlled in {metric not in RAW for metric in self.metrics}:
+                offsets = self._offsets(draws, indices[0], controlled)
+                for index in indices:
+                    keys = self.codes[index].take(draws) + offsets
+                    keys.sort(axis=1)
+                    ranking = Ranking.of(keys.ravel(), self.span, len(draws) * _SLOTS)
+                    self._fill(values[index], ranking, controlled)
+        return values
+
+    def _offsets(self, draws: Ints, index: int, controlled: bool) -> Ints:
+        """[R, n] The group's part of each key. Without control a resample is a single bin."""
+        present = (~np.isnan(self.sample.scores[index])).take(draws)
+        if controlled:
+            bins = length_bins(self.sample.length.take(draws), present)
+        else:
+            bins = ~present * np.int8(BINS)
+        rows = np.arange(len(draws), dtype=self.dtype)[:, None]
+        return (rows * _SLOTS + bins) * self.span
+
+    def _fill(self, values: Floats, ranking: Ranking, controlled: bool) -> None:
+        """Write the size-weighted mean over each resample's usable bins into [metrics, R]."""
+        rows, bins = np.divmod(ranking.groups, _SLOTS)
+        large = (bins < BINS) & (ranking.size >= (MIN_BIN if controlled else 1))
+        for place, metric in enumerate(self.metrics):
+            if (metric not in RAW) != controlled:
+                continue
+            per_bin = KERNELS[metric.removesuffix("_lc")](ranking)
+            used = large & ~np.isnan(per_bin)
+            row, size = rows[used], ranking.size[used]
+            total = np.bincount(row, size, values.shape[1])
+            mean = np.bincount(row, per_bin[used] * (size / total[row]), values.shape[1])
+            values[place] = np.where(total > 0, mean, np.nan)

@@ -1,0 +1,154 @@
+"""Percentile bootstrap intervals: of one score's metric, and of two scores' difference."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.stats.bins import BINS, MIN_BIN
+from lm_eval_uspace.stats.bootstrap import measure, resample
+from lm_eval_uspace.stats.sample import RAW, Bools, Floats, checked
+
+RESAMPLES = 1000
+MIN_RESAMPLES = 100
+ALPHA = 0.05
+# Beyond this share of undefined resamples, the rest say too little about the spread.
+_MOST_UNDEFINED = 0.1
+
+
+@dataclass(frozen=True)
+class Interval:
+    value: float
+    low: float
+    high: float
+    stderr: float
+    n: int
+    """The items used."""
+    reason: str | None = None
+    """Why the value is NaN or, where there is a value, why its interval is."""
+    missing: int = 0
+    """The items left out for want of a score."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: float
+    """The first score's metric minus the second's."""
+    low: float
+    high: float
+    level: float
+    n: int
+    """The items that have both scores."""
+    verdict: str
+    """Of the first score: "better", "worse", "not distinguishable here" or "undefined"."""
+    reason: str | None = None
+    """Why the verdict is "undefined"."""
+    missing: int = 0
+
+
+def interval(
+    wrong: ArrayLike,
+    score: ArrayLike,
+    length: ArrayLike | None = None,
+    *,
+    metric: str = "auroc",
+    resamples: int = RESAMPLES,
+    level: float = 0.95,
+    seed: int = 0,
+) -> Interval:
+    """A metric with its interval over resampled items. The order of the items does not matter.
+
+    `metric` is auroc, auprc or aurc, or one of them with `_lc`, which needs `length`.
+    """
+    check_resampling(resamples, level)
+    given = checked(wrong, [score], length, metric)
+    sample = given.complete()
+    n, missing = len(sample.wrong), len(given.wrong) - len(sample.wrong)
+    value = float(measure(sample, [metric])[0, 0])
+    if math.isnan(value):
+        return Interval(value, value, value, value, n, why_undefined(sample.wrong, metric), missing)
+    return summarise(value, resample(sample, [metric], resamples, seed)[0, 0], level, n, missing)
+
+
+def compare(
+    wrong: ArrayLike,
+    first: ArrayLike,
+    second: ArrayLike,
+    length: ArrayLike | None = None,
+    *,
+    metric: str = "auroc",
+    comparisons: int = 1,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+) -> Comparison:
+    """Two scores on the items that have both, with the same resamples for each.
+
+    If this is one of k `comparisons`, the interval has Bonferroni's level 1 - 0.05 / k, and
+    k times the `resamples` are drawn so that its ends are as steady as those of a single one.
+    """
+    if comparisons < 1:
+        raise UspaceError(f"`comparisons` is {comparisons}. Pass how many you make: 1 or more.")
+    level = bonferroni_level(comparisons)
+    check_resampling(resamples, level)
+    given = checked(wrong, [first, second], length, metric)
+    sample = given.complete()
+    n, missing = len(sample.wrong), len(given.wrong) - len(sample.wrong)
+    values = measure(sample, [metric])[:, 0]
+    gap = float(values[0] - values[1])
+    if math.isnan(gap):
+        found = Interval(gap, gap, gap, gap, n, why_undefined(sample.wrong, metric), missing)
+    else:
+        draws = resample(sample, [metric], resamples * comparisons, seed)[:, 0]
+        found = summarise(gap, draws[0] - draws[1], level, n, missing)
+    return judge(found, metric, level)
+
+
+def bonferroni_level(comparisons: int) -> float:
+    return 1 - ALPHA / comparisons
+
+
+def check_resampling(resamples: int, level: float = 0.95) -> None:
+    if resamples < MIN_RESAMPLES:
+        raise UspaceError(
+            f"{resamples} resamples are too few for an interval. Ask for {MIN_RESAMPLES} or more."
+        )
+    if not 0 < level < 1:
+        raise UspaceError(f"`level` is {level}. Pass a share between 0 and 1, such as 0.95.")
+
+
+def summarise(value: float, draws: Floats, level: float, n: int, missing: int = 0) -> Interval:
+    """The percentile interval of the resampled values that are defined."""
+    defined = draws[~np.isnan(draws)]
+    undefined = 1 - len(defined) / len(draws)
+    if math.isnan(value) or undefined > _MOST_UNDEFINED:
+        reason = f"too few items for an interval: undefined in {undefined:.0%} of the resamples"
+        return Interval(value, math.nan, math.nan, math.nan, n, reason, missing)
+    low, high = np.quantile(defined, [(1 - level) / 2, (1 + level) / 2])
+    return Interval(value, float(low), float(high), float(defined.std(ddof=1)), n, None, missing)
+
+
+def judge(gap: Interval, metric: str, level: float) -> Comparison:
+    """Only an interval that excludes 0 is a difference. One that holds 0 does not show equality."""
+    if math.isnan(gap.low):
+        verdict = "undefined"
+    elif gap.low <= 0 <= gap.high:
+        verdict = "not distinguishable here"
+    else:
+        verdict = "better" if (gap.low > 0) != metric.startswith("aurc") else "worse"
+    return Comparison(gap.value, gap.low, gap.high, level, gap.n, verdict, gap.reason, gap.missing)
+
+
+def why_undefined(wrong: Bools, metric: str) -> str:
+    """One line on why `metric` is NaN for items with these labels."""
+    n, errors = len(wrong), int(wrong.sum())
+    if n == 0:
+        return "there is no scored item"
+    base = metric.removesuffix("_lc")
+    if (errors == 0 and base != "aurc") or (errors == n and base == "auroc"):
+        kind, lacking = ("wrong", "right") if errors else ("right", "wrong")
+        return f"every scored answer ({n}) is {kind}, and {base.upper()} needs a {lacking} one too"
+    if metric not in RAW and n < BINS * MIN_BIN:
+        return f"length control needs about {BINS * MIN_BIN} scored items, and has {n}"
+    return f"no length bin of {MIN_BIN} items or more holds both right and wrong answers"

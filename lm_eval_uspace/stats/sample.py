@@ -1,0 +1,73 @@
+"""Checked arrays, as every statistic takes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lm_eval_uspace.errors import UspaceError
+
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+Ints = NDArray[np.signedinteger]
+
+RAW = ("auroc", "auprc", "aurc")
+METRICS = (*RAW, "auroc_lc", "auprc_lc", "aurc_lc")
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """n items under k scores."""
+
+    wrong: Bools
+    """[n]"""
+    length: Floats
+    """[n]"""
+    scores: Floats
+    """[k, n] NaN where an item has no such score: it then takes no part in that score's figures."""
+
+    def take(self, items: Ints) -> "Sample":
+        return Sample(self.wrong[items], self.length[items], self.scores[:, items])
+
+    def complete(self) -> "Sample":
+        """The items that have every score, in an order that the caller's order cannot change."""
+        kept = self.take(np.flatnonzero(~np.isnan(self.scores).any(axis=0)))
+        return kept.take(np.lexsort((kept.length, kept.wrong, *kept.scores)))
+
+
+def checked(
+    wrong: ArrayLike, scores: Sequence[ArrayLike], length: ArrayLike | None, metric: str
+) -> Sample:
+    if metric not in METRICS:
+        raise UspaceError(f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
+    labels = _column("wrong", wrong)
+    if not np.isin(labels, (0, 1)).all():
+        raise UspaceError(
+            f"`wrong` holds {labels[~np.isin(labels, (0, 1))][0]}, but takes only booleans or 0 "
+            "and 1. Leave out ungraded items, and pass `wrong` before the score."
+        )
+    values = np.array([_column("score", score, len(labels)) for score in scores])
+    lengths = np.zeros(len(labels)) if length is None else _column("length", length, len(labels))
+    if metric in RAW:
+        return Sample(labels == 1, np.zeros(len(labels)), values)
+    if length is None:
+        raise UspaceError(f"{metric} is length-controlled: pass each item's `length`.")
+    if not np.isfinite(lengths).all():
+        raise UspaceError("`length` holds a missing or infinite value. Leave that item out.")
+    return Sample(labels == 1, lengths, values)
+
+
+def _column(name: str, values: ArrayLike, size: int | None = None) -> Floats:
+    try:
+        column = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise UspaceError(f"`{name}` must be a sequence of numbers ({error}).") from error
+    if column.ndim != 1:
+        raise UspaceError(f"`{name}` has shape {column.shape}. Pass one value per item.")
+    if size is not None and len(column) != size:
+        raise UspaceError(
+            f"`{name}` has {len(column)} values and `wrong` has {size}. Pass one per item, with "
+            "NaN for a missing score."
+        )
+    return column
