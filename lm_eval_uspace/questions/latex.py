@@ -1,0 +1,76 @@
+"""Finding the expression in a maths answer or gold, for the careful rule. Text in, text out."""
+
+import re
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_SPAN = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(.+?)(?<!\\)\$", re.DOTALL)
+_NUMBER = re.compile(r"(?<![\w.^{])-?\d+(?:[.,/]\d+)*(?![\w^])")
+_VERB = re.compile(r"\b(?:is|are|equals?(?: to)?|be)\b:?\s*")
+_LISTED = re.compile(r"(?:,|,?(?:and|or))")
+_DRESSING = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}]")
+# b_4, f(n), \alpha: what a sentence is about, not its value.
+_NAME = re.compile(r"\s*(?:[A-Za-z]+|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?(?:\([\w, ]+\))?\s*")
+
+Piece = tuple[int, int, str]
+"""Start, end and content."""
+
+
+def last_box(text: str) -> str | None:
+    """What the last box holds, with the boxes listed just before it: "[1] or [2]" is "1, 2"."""
+    boxes = [box for box in _boxes(text) if box[2].strip()]
+    if not boxes:
+        return None
+    first = len(boxes) - 1
+    while first and _are_listed(text, boxes[first - 1], boxes[first]):
+        first -= 1
+    return ", ".join(dict.fromkeys(content.strip() for _, _, content in boxes[first:]))
+
+
+def gold_expression(gold: str) -> str | None:
+    """The expression that a gold stands for. None for a sentence with no one clear value."""
+    if boxed := last_box(gold):
+        return boxed
+    spans = [(m.start(), m.end(), m[m.lastindex or 0]) for m in _SPAN.finditer(gold)]
+    if not spans:
+        value = _VERB.split(gold)[-1] if "\\text" not in gold else gold
+        return value + "}" * (value.count("{") - value.count("}"))
+    prose = _SPAN.sub(lambda span: " " * len(span[0]), gold)
+    numbers = [(m.start(), m.end(), m[0]) for m in _NUMBER.finditer(prose)]
+    values = sorted([span for span in spans if not _NAME.fullmatch(span[2])] + numbers) or spans
+    if all(_are_listed(gold, a, b) for a, b in zip(values, values[1:], strict=False)):
+        return ", ".join(content for _, _, content in values)
+    after_verbs = {verb.end() for verb in _VERB.finditer(gold)}
+    stated = [content for start, _, content in values if start in after_verbs]
+    return stated[0] if len(stated) == 1 else None
+
+
+def tidy(latex: str) -> str:
+    """One line without a closing full stop, and with both readings of a plus-or-minus sign."""
+    latex = " ".join(latex.replace("\u00b1", r"\pm ").replace("\u2212", "-").split())
+    latex = re.sub(r"\\(left|right) ", r"\\\1", latex).removesuffix(".").strip()
+    sign = re.compile(r"\\(pm|mp)(?![a-z])")
+    if not sign.search(latex):
+        return latex
+    upper = sign.sub(lambda found: "+" if found[1] == "pm" else "-", latex)
+    lower = sign.sub(lambda found: "-" if found[1] == "pm" else "+", latex)
+    return f"{upper}, {lower}"
+
+
+def _boxes(text: str) -> list[Piece]:
+    """The outermost boxes that are closed, in one pass over the braces."""
+    boxes: list[Piece] = []
+    opened: list[re.Match[str]] = []
+    for brace in re.finditer(rf"{_BOX.pattern}|\\.|[{{}}]", text):
+        if brace[0] == "}" and opened:
+            start = opened.pop()
+            if start[0] != "{":
+                while boxes and boxes[-1][0] > start.start():
+                    boxes.pop()
+                boxes.append((start.start(), brace.end(), text[start.end() : brace.start()]))
+        elif brace[0].endswith("{") and brace[0] != "\\{":
+            opened.append(brace)
+    return boxes
+
+
+def _are_listed(text: str, a: Piece, b: Piece) -> bool:
+    return bool(_LISTED.fullmatch(_DRESSING.sub("", text[a[1] : b[0]])))

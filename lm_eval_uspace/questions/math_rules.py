@@ -1,0 +1,153 @@
+"""Both grading rules for maths. Nothing here is bounded: call it through `math_process.ask`."""
+
+import contextlib
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+import math_verify
+import sympy
+
+from lm_eval_uspace.questions import latex
+
+Parsed = list[Any]
+"""What math-verify's `parse` returns: the expression if it could build one, then its text."""
+
+
+def read(text: str, rule: str) -> str | None:
+    """The prediction in LaTeX, or None if the answer has none."""
+    if rule == "careful" and (boxed := latex.last_box(text)):
+        return latex.tidy(boxed)
+    parsed = _parse(text)
+    return _written(parsed) if parsed else None
+
+
+def read_gold(gold: str, rule: str) -> str | None:
+    """The expression that a gold is taken for, or None if only its very text could match it."""
+    parsed = _gold(gold, rule)
+    return _written(parsed) if _has_expression(parsed) else None
+
+
+def judge(text: str, gold: str, rule: str) -> bool:
+    expected = _gold(gold, rule)
+    if rule == "paper":
+        return _verify(expected, _parse(text))
+    prediction = read(text, rule) or ""
+    if "".join(prediction.split()) == "".join(latex.tidy(gold).split()):
+        return True
+    if _equal(expected, _expression(prediction) if latex.last_box(text) else _unboxed(text)):
+        return True
+    if not _has_expression(expected):
+        raise ValueError("An unreadable gold is counted as a problem, not as a plain mistake.")
+    return False
+
+
+def same(a: str, b: str) -> bool:
+    """`verify` is not symmetric, so either order will do."""
+    first, second = _expression(a), _expression(b)
+    return _equal(first, second) or _equal(second, first)
+
+
+@lru_cache(maxsize=16)
+def _parse(text: str) -> Parsed:
+    return math_verify.parse(text, parsing_timeout=None, raise_on_error=True)
+
+
+def _expression(source: str) -> Parsed:
+    """Parse all of `source` as one expression, never a number that happens to be part of it."""
+    source = latex.tidy(source)
+    config = math_verify.LatexExtractionConfig(boxed_match_priority=-1)
+    return math_verify.parse(
+        f"$${source.replace('$', '')} $$".replace("\\ $$", " $$"),
+        [config],
+        extraction_mode="first_match",
+        parsing_timeout=None,
+        raise_on_error=True,
+    )
+
+
+def _unboxed(text: str) -> Parsed:
+    parsed = _parse(text)
+    has_both_signs = parsed and any(sign in str(parsed[-1]) for sign in (r"\pm", r"\mp"))
+    return _expression(parsed[-1]) if has_both_signs else parsed
+
+
+def _gold(gold: str, rule: str) -> Parsed:
+    if rule == "paper":
+        return _parse(f"${gold}$") or _parse(gold)
+    source = latex.gold_expression(gold)
+    return _expression(source) if source else []
+
+
+def _has_expression(parsed: Parsed) -> bool:
+    return bool(parsed) and not isinstance(parsed[0], str)
+
+
+def _written(parsed: Parsed) -> str:
+    """The matched text, unless it stands for something else than the expression that is graded."""
+    if not _has_expression(parsed):
+        return parsed[0]
+    with contextlib.suppress(Exception):
+        if len(parsed) == 1 or _expression(parsed[-1])[:1] != parsed[:1]:
+            return sympy.latex(parsed[0], order="none", mul_symbol="dot")
+    return str(parsed[-1])
+
+
+def _verify(gold: Parsed, prediction: Parsed) -> bool:
+    """math-verify's verdict, except that an exception which decided it is raised, to be counted.
+
+    Texts go first. Any equal pair is enough, and they cannot run out of time.
+    """
+    failure = None
+    for expected, given in product(reversed(gold), reversed(prediction)):
+        try:
+            if math_verify.verify(expected, given, timeout_seconds=None, raise_on_error=True):
+                return True
+        except Exception as error:
+            failure = error
+    if failure:
+        raise failure
+    return False
+
+
+def _equal(gold: Parsed, prediction: Parsed) -> bool:
+    if not _verify(gold, prediction):
+        return False
+    if not (_has_expression(gold) and _has_expression(prediction)) or gold[0] == prediction[0]:
+        return True
+    # math-verify rounds to a fixed number of places, which makes all tiny values equal.
+    expected, given = _values(gold[0]), _values(prediction[0])
+    if len(expected) != len(given):
+        return True  # Forms as unlike as an inequality and an interval: its verdict stands.
+    return all(any(not _differ(a, b) for b in given) for a in expected)
+
+
+def _values(expression: Any) -> list[Any]:
+    """The scalars in a set, tuple, interval, matrix or a statement such as x = 3."""
+    if isinstance(expression, sympy.Interval):
+        return [expression.start, expression.end]
+    if isinstance(expression, sympy.FiniteSet | sympy.Tuple | sympy.MatrixBase):
+        return [value for part in expression for value in _values(part)]
+    if isinstance(expression, sympy.Rel):
+        solved = expression.lhs.is_Symbol and not expression.rhs.free_symbols
+        return _values(expression.rhs) if solved else []
+    # A percentage is left out, since math-verify lets 9% equal 9 on purpose.
+    is_scalar = isinstance(expression, sympy.Expr) and not expression.has(sympy.UnevaluatedExpr)
+    return [expression] if is_scalar else []
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Whether two scalars surely differ: at all if exact, in four digits if one is a decimal."""
+    if a.is_Symbol or b.is_Symbol:
+        return False
+    symbols = sorted(a.free_symbols | b.free_symbols, key=str)
+    point = {symbol: sympy.prime(index + 3) for index, symbol in enumerate(symbols)}
+    a, b = a.subs(point).doit(), b.subs(point).doit()
+    decimal = a.has(sympy.Float) or b.has(sympy.Float)
+    try:
+        gap = abs((a - b).evalf(15, strict=not decimal, maxn=2000))
+    except sympy.PrecisionExhausted:
+        return False
+    if not (gap.is_Number and gap.is_finite):
+        return False
+    return bool(gap > (5e-4 * abs(a.evalf()) if decimal else 0))
