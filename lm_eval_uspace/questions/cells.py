@@ -1,0 +1,75 @@
+"""Text and lists in the cells of a user's questions. A ValueError says what to mend."""
+
+import ast
+import json
+import re
+import unicodedata
+import warnings
+
+from lm_eval_uspace.tables.table import Cell
+
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+# As pandas saves a list, and NumPy an array, which has no commas.
+_PYTHON_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
+_AS_JSON = 'Write a JSON list, as in ["first", "second"]'
+
+
+def text(cell: Cell) -> str:
+    """The cell without outer spaces, and the same whichever system saved it."""
+    if isinstance(cell, list):
+        raise ValueError(f"{cell} is a list where one text is expected")
+    if re.search("[\b\f]", cell):
+        raise ValueError(
+            f"{cell[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
+        )
+    if re.search("[\ud800-\udfff]", cell):
+        raise ValueError(f"{cell[:80]!r} holds half of a character. Remove it or type it again")
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", cell)).strip()
+
+
+def quoted_list(cell: Cell) -> list[str] | None:
+    """The entries of a JSON array, or of text such as ["a", "b"]. None for anything else."""
+    if isinstance(cell, list):
+        return [text(entry) for entry in cell]
+    if not _PYTHON_LIST.fullmatch(cell.strip()):
+        return None
+    return [text(_unquote(entry)) for entry in re.findall(_QUOTED, cell)]
+
+
+def entries(cell: Cell, *, maths: bool = False) -> list[str]:
+    """A list in any of the ways that people write one: quoted, with | between, or a line each."""
+    if (listed := quoted_list(cell)) is not None:
+        return listed
+    value = text(cell)
+    if maths and re.search(r"^\[.*\]$|(?<! )\||\|(?! )", value):
+        raise ValueError(f"{value[:80]!r} could be one expression or several. {_AS_JSON}")
+    if value.startswith('{"'):
+        raise ValueError(f"{value[:80]!r} is an object, not a list. {_AS_JSON}")
+    # The spaced bar goes first, so that P(A|B) | P(B|A) is two entries.
+    for separator in ("\n", " | ", "|"):
+        if separator in value and not re.match(r"\[\s*[\"']", value):
+            return [entry.strip() for entry in value.split(separator)]
+    if value.startswith("[") and value.endswith("]"):
+        return _json_entries(value)
+    return [value] if value else []
+
+
+def _json_entries(value: str) -> list[str]:
+    try:
+        listed = json.loads(value, parse_float=str, parse_int=str)
+    except (ValueError, RecursionError):
+        listed = None
+    if not isinstance(listed, list) or not all(isinstance(entry, str) for entry in listed):
+        raise ValueError(f"{value[:80]!r} is not a list of texts. {_AS_JSON}")
+    return [text(entry) for entry in listed]
+
+
+def _unquote(entry: str) -> str:
+    try:
+        if entry.startswith('"'):
+            return json.loads(entry, strict=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # Python only warns of an unknown escape such as \s.
+            return ast.literal_eval(entry)
+    except (ValueError, SyntaxError):
+        raise ValueError(f"{entry[:80]} is not valid in a list. Double each backslash") from None

@@ -1,0 +1,135 @@
+"""Getting a benchmark's file, from its pinned public source or a local folder, and its rows."""
+
+import gzip
+import hashlib
+import http.client
+import json
+import os
+import urllib.request
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import cache_dir, write_atomically
+
+GITHUB = "https://raw.githubusercontent.com"
+TIMEOUT_SECONDS = 10
+LOCAL_SUFFIXES = (".jsonl.gz", ".jsonl", ".parquet")
+
+
+@dataclass(frozen=True)
+class Source:
+    host: str
+    """`hub` or `github`."""
+    repo: str
+    revision: str
+    file: str
+    sha256: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
+
+
+def fetch(name: str, source: Source) -> Path:
+    """The file in the cache, downloaded if need be. With a cached copy no request is made."""
+    try:
+        return _from_hub(source) if source.host == "hub" else _from_github(source)
+    except UspaceError:
+        raise
+    except (
+        Exception
+    ) as error:  # The hub's client raises the types of whichever HTTP library it has.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UspaceError(
+            f"Cannot fetch {source} ({cause}). Check the connection, or set USPACE_DATA_DIR to a "
+            f"folder that holds a copy named {_local_names(name)}. The task uspace_demo needs no "
+            "download of questions."
+        ) from error
+
+
+def find_local(name: str, folder: Path) -> Path:
+    for suffix in LOCAL_SUFFIXES:
+        if (path := folder / f"{name}{suffix}").is_file():
+            return path
+    problem = f"has no {_local_names(name)}" if folder.is_dir() else "is not a folder"
+    raise UspaceError(
+        f"{folder} {problem}. Point USPACE_DATA_DIR (or data_dir) at the folder with the "
+        "benchmark files, or unset it to download them."
+    )
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    if path.suffix == ".parquet":
+        return _parquet_rows(path)
+    rows = []
+    for number, line in enumerate(_content(path).splitlines(), 1):
+        try:
+            if line.strip():
+                rows.append(dict(json.loads(line)))
+        except (ValueError, TypeError) as error:
+            raise _damaged(path, f"line {number} is not a JSON object") from error
+    return rows
+
+
+def file_sha256(path: Path) -> str:
+    """Of the content, so that a gzipped copy has the original's hash."""
+    return hashlib.sha256(_content(path)).hexdigest()
+
+
+def _local_names(name: str) -> str:
+    return " or ".join(name + suffix for suffix in LOCAL_SUFFIXES)
+
+
+def _from_hub(source: Source) -> Path:
+    import huggingface_hub as hub
+
+    where: dict[str, Any] = {"repo_type": "dataset", "revision": source.revision}
+    cached = hub.try_to_load_from_cache(source.repo, source.file, **where)
+    if isinstance(cached, str):
+        return Path(cached)
+    # The download would retry an unreachable host for a long time. This asks once.
+    url = hub.hf_hub_url(source.repo, source.file, **where)
+    hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+    return Path(hub.hf_hub_download(source.repo, source.file, **where))
+
+
+def _from_github(source: Source) -> Path:
+    path = cache_dir() / "questions" / source.revision / source.file
+    if path.is_file() and file_sha256(path) == source.sha256:
+        return path
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        raise http.client.NotConnected("HF_HUB_OFFLINE is set")
+    url = f"{GITHUB}/{source.repo}/{source.revision}/{source.file}"
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        data = response.read()
+    if (found := hashlib.sha256(data).hexdigest()) != source.sha256:
+        raise ValueError(f"its SHA-256 should be {source.sha256}, but what came has {found}")
+    write_atomically(path, data)
+    return path
+
+
+def _content(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+        return gzip.decompress(data) if path.suffix == ".gz" else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _parquet_rows(path: Path) -> list[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _damaged(path: Path, cause: str) -> UspaceError:
+    return UspaceError(
+        f"Cannot read {path}: {cause}. Replace it with a sound copy, or delete it if it was "
+        "downloaded."
+    )
