@@ -1,15 +1,15 @@
 """Metrics of a sample as it is, and of its resamples. Both go through the same code."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins
-from lm_eval_uspace.stats.ranking import KERNELS, Ranking, codes
+from lm_eval_uspace.stats.ranking import KERNELS, Ranking, codes, ratio
 from lm_eval_uspace.stats.sample import RAW, Bools, Floats, Ints, Sample
 
 # Resamples are worked in batches of about this many items, which stay in the processor's cache.
-_BATCH = 16_000
+_BATCH = 20_000
 # One more group than there are bins, for the items that lack the score.
 _SLOTS = BINS + 1
 
@@ -25,14 +25,24 @@ def resample(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) 
     The draws depend on nothing but the seed and the number of items. Samples that list the same
     items in the same order are therefore paired by giving them the same seed.
     """
-    size = len(sample.wrong)
-    evaluate, rng = _Evaluator(sample, metrics), np.random.default_rng(seed)
-    step = max(1, _BATCH // max(size, 1))
+    batches = _draws(len(sample.wrong), resamples, seed)
+    return np.concatenate(list(map(_Evaluator(sample, metrics), batches)), axis=-1)
+
+
+def resample_mean(values: Floats, resamples: int, seed: int) -> Floats:
+    """[resamples] The mean of the values that are not NaN, under the draws of `resample`."""
+    filled, present = np.nan_to_num(values), ~np.isnan(values)
     batches = [
-        evaluate(rng.integers(max(size, 1), size=(min(step, resamples - done), size)))
-        for done in range(0, resamples, step)
+        ratio(filled.take(draws).sum(axis=1), present.take(draws).sum(axis=1))
+        for draws in _draws(len(values), resamples, seed)
     ]
-    return np.concatenate(batches, axis=-1)
+    return np.concatenate(batches)
+
+
+def _draws(size: int, resamples: int, seed: int) -> Iterator[Ints]:
+    rng, step = np.random.default_rng(seed), max(1, _BATCH // size)
+    for done in range(0, resamples, step):
+        yield rng.integers(size, size=(min(step, resamples - done), size))
 
 
 def usable_share(wrong: Bools, length: Floats) -> float:
@@ -52,7 +62,7 @@ class _Evaluator:
         self.span = 2 * len(sample.wrong)
         # Sorting is about twice as fast on 32 bits, which hold the keys of 90 million items.
         self.dtype: type[np.signedinteger] = np.int32 if _SLOTS * self.span < 2**31 else np.int64
-        self.codes = [codes(sample.wrong, score).astype(self.dtype) for score in sample.scores]
+        self.codes: list[Ints] = [codes(sample.wrong, s).astype(self.dtype) for s in sample.scores]
         # Scores that cover the same items share their bins.
         self.alike: dict[bytes, list[int]] = {}
         for index, score in enumerate(sample.scores):

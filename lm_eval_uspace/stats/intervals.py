@@ -80,13 +80,13 @@ def compare(
     *,
     metric: str = "auroc",
     comparisons: int = 1,
-    resamples: int = RESAMPLES,
+    resamples: int = 2 * RESAMPLES,
     seed: int = 0,
 ) -> Comparison:
     """Two scores on the items that have both, with the same resamples for each.
 
     If this is one of k `comparisons`, the interval has Bonferroni's level 1 - 0.05 / k, and
-    k times the `resamples` are drawn so that its ends are as steady as those of a single one.
+    at least 400 k resamples are drawn.
     """
     if comparisons < 1:
         raise UspaceError(f"`comparisons` is {comparisons}. Pass how many you make: 1 or more.")
@@ -100,13 +100,18 @@ def compare(
     if math.isnan(gap):
         found = Interval(gap, gap, gap, gap, n, why_undefined(sample.wrong, metric), missing)
     else:
-        draws = resample(sample, [metric], resamples * comparisons, seed)[:, 0]
+        draws = resample(sample, [metric], enough_resamples(resamples, comparisons), seed)[:, 0]
         found = summarise(gap, draws[0] - draws[1], level, n, missing)
     return judge(found, metric, level)
 
 
 def bonferroni_level(comparisons: int) -> float:
     return 1 - ALPHA / comparisons
+
+
+def enough_resamples(resamples: int, comparisons: int) -> int:
+    """At least ten resamples lie beyond each end of a Bonferroni interval."""
+    return max(resamples, round(10 * 2 * comparisons / ALPHA))
 
 
 def check_resampling(resamples: int, level: float = 0.95) -> None:

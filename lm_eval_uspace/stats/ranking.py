@@ -7,7 +7,7 @@ three metrics are then sums over runs of tied scores.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -33,11 +33,10 @@ class Ranking:
     """[g]"""
     runs: Ints
     """[g] How many runs the group has."""
-    run_size: Ints
-    run_errors: Floats
-    before: Ints
-    """Per run, the group's items with a lower score."""
-    errors_before: Floats
+    cuts: Ints
+    """[runs + 1] The items ahead of each run, counted through all groups."""
+    errors_at: Floats
+    """[runs + 1] The errors among them."""
 
     @classmethod
     def of(cls, keys: Ints, span: int, groups: int) -> "Ranking":
@@ -58,31 +57,43 @@ class Ranking:
             errors=(errors[end] - errors[start]).astype(np.float64),
             first_run=first_run,
             runs=runs,
-            run_size=np.diff(cuts),
-            run_errors=np.diff(errors_at),
-            before=cuts[:-1] - np.repeat(start, runs),
-            errors_before=errors_at[:-1] - np.repeat(errors_at[first_run], runs),
+            cuts=cuts,
+            errors_at=errors_at,
         )
+
+    @cached_property
+    def run_errors(self) -> Floats:
+        return np.diff(self.errors_at)
+
+    @cached_property
+    def before(self) -> Ints:
+        """Per run, the items of its group that have a lower score."""
+        return self.cuts[:-1] - np.repeat(self.cuts[self.first_run], self.runs)
+
+    @cached_property
+    def errors_before(self) -> Floats:
+        return self.errors_at[:-1] - np.repeat(self.errors_at[self.first_run], self.runs)
 
     def total(self, per_run: Floats) -> Floats:
         return np.add.reduceat(per_run, self.first_run)
 
 
-def _ratio(top: Floats, bottom: Floats) -> Floats:
+def ratio(top: Floats, bottom: Floats) -> Floats:
     """NaN where `bottom` is 0."""
     return np.divide(top, bottom, out=np.full(top.shape, np.nan), where=bottom > 0)
 
 
 def _auroc(r: Ranking) -> Floats:
     """Mann and Whitney's U from mid-ranks, over the number of (wrong, right) pairs."""
-    twice_u = r.total(r.run_errors * (2 * r.before + r.run_size)) - r.errors**2
-    return _ratio(twice_u, 2 * r.errors * (r.size - r.errors))
+    twice_ranks = r.total(r.run_errors * (r.cuts[:-1] + r.cuts[1:]))
+    twice_u = twice_ranks - r.errors * (2 * r.cuts[r.first_run] + r.errors)
+    return ratio(twice_u, 2 * r.errors * (r.size - r.errors))
 
 
 def _auprc(r: Ranking) -> Floats:
     flagged_errors = np.repeat(r.errors, r.runs) - r.errors_before
     flagged = np.repeat(r.size, r.runs) - r.before
-    return _ratio(r.total(r.run_errors * flagged_errors / flagged), r.errors)
+    return ratio(r.total(r.run_errors * flagged_errors / flagged), r.errors)
 
 
 def _aurc(r: Ranking) -> Floats:
@@ -91,8 +102,9 @@ def _aurc(r: Ranking) -> Floats:
     the sum over j = 1..m of (E + jq) / (N + j), which is mq + (E - Nq) (H[N + m] - H[N]).
     """
     harmonic = _harmonic(int(r.size.max()).bit_length())
-    steps = harmonic.take(r.before + r.run_size) - harmonic.take(r.before)
-    excess = r.errors_before - r.before * r.run_errors / r.run_size
+    run_size = np.diff(r.cuts)
+    steps = harmonic.take(r.before + run_size) - harmonic.take(r.before)
+    excess = r.errors_before - r.before * r.run_errors / run_size
     return np.clip((r.errors + r.total(excess * steps)) / r.size, 0, 1)
 
 
