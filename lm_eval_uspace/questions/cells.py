@@ -18,7 +18,8 @@ def text(cell: Cell) -> str:
     """The cell without outer spaces, and the same whichever system saved it."""
     if isinstance(cell, list):
         raise ValueError(f"{cell} is a list where one text is expected")
-    if re.search("[\b\f]", cell):
+    # What JSON makes of \boxed, \frac, \times and the like when the backslash is single.
+    if re.search("[\b\f]|\t(?:imes|heta|ext[{b])|\right", cell):
         raise ValueError(
             f"{cell[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
         )
@@ -45,12 +46,13 @@ def entries(cell: Cell, *, maths: bool = False) -> list[str]:
         raise ValueError(f"{value[:80]!r} could be one expression or several. {_AS_JSON}")
     if value.startswith('{"'):
         raise ValueError(f"{value[:80]!r} is an object, not a list. {_AS_JSON}")
+    is_intervals = re.search(r"[\])]\s?[|\n]\s?[\[(]", value)  # [0, 1] | [1, 2]
+    if value.startswith("[") and value.endswith("]") and not is_intervals:
+        return _json_entries(value)
     # The spaced bar goes first, so that P(A|B) | P(B|A) is two entries.
     for separator in ("\n", " | ", "|"):
-        if separator in value and not re.match(r"\[\s*[\"']", value):
+        if separator in value:
             return [entry.strip() for entry in value.split(separator)]
-    if value.startswith("[") and value.endswith("]"):
-        return _json_entries(value)
     return [value] if value else []
 
 

@@ -35,14 +35,15 @@ def read_questions(path: Path) -> list[Candidate]:
             id_ = cells.text(row.cells.get("id", str(number)))
             if not id_:
                 raise ValueError("the id is blank. Give every row one, or remove the column")
-            if line_of.setdefault(id_, row.line) != row.line or len(line_of) < number:
+            if id_ in line_of:
                 raise ValueError(f"the id {id_!r} is also on line {line_of[id_]}. Change one")
+            line_of[id_] = row.line
             pool.append(Candidate(id_, "", _item(id_, row, option_columns)))
         except ValueError as error:
             raise UspaceError(f"{path}, line {row.line}: {error}.") from error
     items = [candidate.item for candidate in pool if candidate.item]
     _refuse_letters_without_options(table, items)
-    _warn_of_doubts(table, {line_of[item.id]: item for item in items})
+    _warn_of_doubts(table, pool)
     if unused := [name for name in table.columns if name not in (*_COLUMNS, *option_columns)]:
         logger.warning("%s: the columns %s are not used. Known: %s.", path, unused, list(_COLUMNS))
     return pool
@@ -139,11 +140,11 @@ def _refuse_letters_without_options(table: Table, items: list[Item]) -> None:
         )
 
 
-def _warn_of_doubts(table: Table, item_on_line: dict[int, Item]) -> None:
+def _warn_of_doubts(table: Table, pool: list[Candidate]) -> None:
     """Name, before anything is generated, the rows that would not be graded as meant."""
     doubts: dict[str, list[int]] = {}
-    for row in table.rows:
-        if (item := item_on_line.get(row.line)) and (doubt := _doubt(row, item)):
+    for row, candidate in zip(table.rows, pool, strict=True):
+        if candidate.item and (doubt := _doubt(row, candidate.item)):
             doubts.setdefault(doubt, []).append(row.line)
     for doubt, lines in doubts.items():
         listed = ", ".join(map(str, lines[:10])) + (", ..." if lines[10:] else "")

@@ -81,6 +81,7 @@ def _without_markup(text: str) -> str:
     text = re.sub(r"\\(?:text|math|operatorname)\w{0,4} ?\{([^{}]{0,200})\}", r"\1", text)
     text = re.sub(r"(?<!\()(\*\*|__)([A-Z])\.?\1", r"(\2)", text)
     text = re.sub(r"\\[()\[\],;! ]|\\left|\\right|[*`$]|(?<!\w)_+|(?<!_)_+(?!\w)", "", text)
+    text = re.sub(r"\}( {0,3}(?:or|and|,) {0,3})\\boxed\{", r"\1", text)  # A list is one statement.
     lines = (" ".join(line.split()) for line in text.splitlines())
     return "\n".join(line for line in lines if line)
 

@@ -1,6 +1,7 @@
 """Both grading rules for maths. Nothing here is bounded: call it through `math_process.ask`."""
 
 import contextlib
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -56,9 +57,13 @@ def _parse(text: str) -> Parsed:
 def _expression(source: str) -> Parsed:
     """Parse all of `source` as one expression, never a number that happens to be part of it."""
     source = latex.tidy(source)
-    config = math_verify.LatexExtractionConfig(boxed_match_priority=-1)
+    usual = math_verify.LatexExtractionConfig().normalization_config
+    config = math_verify.LatexExtractionConfig(
+        boxed_match_priority=-1,
+        normalization_config=replace(usual, units=latex.may_end_in_unit(source)),
+    )
     return math_verify.parse(
-        f"$${source.replace('$', '')} $$".replace("\\ $$", " $$"),
+        f"$${source}$$",
         [config],
         extraction_mode="first_match",
         parsing_timeout=None,
@@ -138,11 +143,7 @@ def _values(expression: Any) -> list[Any]:
 
 def _differ(a: Any, b: Any) -> bool:
     """Whether two scalars surely differ: at all if exact, in four digits if one is a decimal."""
-    if a.is_Symbol or b.is_Symbol:
-        return False
-    symbols = sorted(a.free_symbols | b.free_symbols, key=str)
-    point = {symbol: sympy.prime(index + 3) for index, symbol in enumerate(symbols)}
-    a, b = a.subs(point).doit(), b.subs(point).doit()
+    a, b = a.doit(), b.doit()
     decimal = a.has(sympy.Float) or b.has(sympy.Float)
     try:
         gap = abs((a - b).evalf(15, strict=not decimal, maxn=2000))
@@ -150,4 +151,5 @@ def _differ(a: Any, b: Any) -> bool:
         return False
     if not (gap.is_Number and gap.is_finite):
         return False
-    return bool(gap > (5e-4 * abs(a.evalf()) if decimal else 0))
+    size = abs(a.evalf()) if a.is_number else 1
+    return bool(gap > (5e-4 * size if decimal else 0))

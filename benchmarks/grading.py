@@ -1,0 +1,73 @@
+"""Compare the two grading rules on public data, and print the tables of docs/grading.md.
+
+    python benchmarks/grading.py FOLDER
+
+FOLDER holds mmlu_pro_answers.jsonl.gz and benchmarks/omni_math.jsonl.gz.
+"""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+from lm_eval_uspace.questions.grading import RULES, Verdict, grade, grade_item
+from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.questions.latex import gold_expression
+from lm_eval_uspace.questions.loading import load_items
+from lm_eval_uspace.questions.math_process import ask
+from lm_eval_uspace.questions.sources import read_rows
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |")
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print("|---" * len(names) + "|")
+
+
+def compare_letters(path: Path) -> None:
+    verdicts: dict[str, dict[str, list[Verdict]]] = defaultdict(lambda: defaultdict(list))
+    for row in read_rows(path):
+        item = {"gold": row["gold"], "n_options": row["n_options"]}
+        for rule in RULES:
+            verdicts[row["model"]][rule].append(grade("mmlu_pro", row["text"], rule=rule, **item))
+    print_header("model", "rule", "answers", "scored", "right", "`acc`", "`acc_all`", "disagree")
+    for model, by_rule in verdicts.items():
+        disagree = sum(a.correct != b.correct for a, b in zip(*by_rule.values(), strict=True))
+        for rule, found in by_rule.items():
+            scored = sum(verdict.correct is not None for verdict in found)
+            right = sum(verdict.correct is True for verdict in found)
+            shares = f"{right / scored:.3f}", f"{right / len(found):.3f}"
+            print_row(model, rule, len(found), scored, right, *shares, disagree)
+
+
+def fault(item: Item, rule: str) -> str | None:
+    """Why a gold is unusable. The test answer is the gold's own expression, in a box."""
+    answer = f"$\\boxed{{{' '.join((gold_expression(item.gold) or item.gold).split())}}}$"
+    if not grade_item(item, answer, rule=rule).correct:
+        return "rejects itself"
+    return None if ask("gold", gold=item.gold, rule=rule).value else "text only"
+
+
+def check_golds(folder: Path) -> None:
+    items, _ = load_items("omni_math", data_dir=folder)
+    items.sort(key=lambda item: int(item.id.removeprefix("omni-")))
+    faults = [[fault(item, rule) for rule in RULES] for item in items]
+    print_header("rule", "golds", "parsed", "text only", "rejects itself")
+    for rule, found in zip(RULES, zip(*faults, strict=True), strict=True):
+        print_row(rule, len(found), *map(found.count, (None, "text only", "rejects itself")))
+    print_header("rule", "fault", "ids")
+    for index, rule in enumerate(RULES):
+        for name in ("text only", "rejects itself"):
+            ids = [item.id for item, row in zip(items, faults, strict=True) if row[index] == name]
+            print_row(rule, name, ", ".join(ids) or "none")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    compare_letters(folder / "mmlu_pro_answers.jsonl.gz")
+    check_golds(folder / "benchmarks")
