@@ -7,6 +7,8 @@ import pytest
 from scipy.stats import norm
 
 from lm_eval_uspace import UspaceError, auprc, aurc, auroc, compare, interval, length_controlled
+from lm_eval_uspace.stats.bootstrap import resample
+from lm_eval_uspace.stats.sample import Sample
 
 
 def longer_when_wrong(rng, n):
@@ -130,3 +132,13 @@ def test_a_single_error_gives_a_value_but_no_interval():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(UspaceError, match=message):
         interval([0, 1], [0, 1], **options)
+
+
+def test_intervals_of_controlled_auprc_are_centred_although_its_resamples_run_high():
+    rng = np.random.default_rng(8)
+    wrong, length = longer_when_wrong(rng, 300)
+    score = rng.normal(size=300)
+    plain = resample(Sample(wrong, length, score[None]), ["auprc_lc"], 500, seed=0)
+    found = interval(wrong, score, length, metric="auprc_lc")
+    assert plain.mean() - found.value > 0.02
+    assert (found.low + found.high) / 2 == pytest.approx(found.value, abs=0.005)

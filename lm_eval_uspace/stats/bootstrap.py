@@ -29,6 +29,21 @@ def resample(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) 
     return np.concatenate(list(map(_Evaluator(sample, metrics), batches)), axis=-1)
 
 
+def series(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
+    """[k, metrics, 1 + resamples] Each value, then the resamples that its interval comes from.
+
+    AUPRC and AURC depend on how many distinct items a bin has, and a resample has fewer. That
+    lifts length-controlled AUPRC by up to several points, enough for an average over many cells
+    to lie outside its own interval. So their resamples are moved to centre on the value. AUROC
+    has no such bias, and keeps the paper's plain percentiles.
+    """
+    values, draws = measure(sample, metrics)[..., None], resample(sample, metrics, resamples, seed)
+    defined = np.isfinite(draws).sum(axis=-1, keepdims=True)
+    bias = ratio(np.nansum(draws, axis=-1, keepdims=True), defined) - values
+    bias[:, [metric.startswith("auroc") for metric in metrics]] = 0
+    return np.concatenate([values, np.clip(draws - bias, 0, 1)], axis=-1)
+
+
 def resample_mean(values: Floats, resamples: int, seed: int) -> Floats:
     """[resamples] The mean of the values that are not NaN, under the draws of `resample`."""
     filled, present = np.nan_to_num(values), ~np.isnan(values)

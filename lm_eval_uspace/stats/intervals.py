@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN
-from lm_eval_uspace.stats.bootstrap import measure, resample
+from lm_eval_uspace.stats.bootstrap import measure, series
 from lm_eval_uspace.stats.sample import RAW, Bools, Floats, checked
 
 RESAMPLES = 1000
@@ -69,7 +69,7 @@ def interval(
     value = float(measure(sample, [metric])[0, 0])
     if math.isnan(value):
         return Interval(value, value, value, value, n, why_undefined(sample.wrong, metric), missing)
-    return summarise(value, resample(sample, [metric], resamples, seed)[0, 0], level, n, missing)
+    return summarise(value, series(sample, [metric], resamples, seed)[0, 0, 1:], level, n, missing)
 
 
 def compare(
@@ -100,7 +100,7 @@ def compare(
     if math.isnan(gap):
         found = Interval(gap, gap, gap, gap, n, why_undefined(sample.wrong, metric), missing)
     else:
-        draws = resample(sample, [metric], enough_resamples(resamples, comparisons), seed)[:, 0]
+        draws = series(sample, [metric], enough_resamples(resamples, comparisons), seed)[:, 0, 1:]
         found = summarise(gap, draws[0] - draws[1], level, n, missing)
     return judge(found, metric, level)
 
