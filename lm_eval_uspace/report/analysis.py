@@ -1,0 +1,103 @@
+"""All the numbers of a report, before any of them is worded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.report import random_bases
+from lm_eval_uspace.report.comparisons import Compared, compare_scopes, lens_family, main_family
+from lm_eval_uspace.report.estimates import Estimates
+from lm_eval_uspace.report.scopes import Layout, Scope, average, lay_out
+from lm_eval_uspace.report.scored import ScoredCell, grouped, score_names
+from lm_eval_uspace.report.sources import Sources
+from lm_eval_uspace.stats.sample import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class AmongRandom:
+    """a_cone's metric among its values under random bases, each averaged over the same cells."""
+
+    scope: Scope
+    metric: str
+    value: float
+    random: Floats
+
+    @property
+    def percentile(self) -> float:
+        return random_bases.percentile(self.value, self.random)
+
+
+@dataclass(frozen=True)
+class LikeForLike:
+    """The models whose scores cover different items, cut down to the items that all cover."""
+
+    scopes: list[Scope]
+    estimates: Estimates
+    without_items: list[str]
+    """Models in which no item has every score."""
+
+
+@dataclass(frozen=True)
+class Analysis:
+    sources: Sources
+    layout: Layout
+    estimates: Estimates
+    comparisons: list[Compared]
+    lens: list[Compared]
+    among_random: list[AmongRandom]
+    like_for_like: LikeForLike
+
+    @property
+    def cells(self) -> list[ScoredCell]:
+        return self.sources.cells
+
+
+def analyse(sources: Sources, asked: Sequence[str], resamples: int) -> Analysis:
+    cells, names = sources.cells, score_names(sources.cells)
+    if not any(cell.ids for cell in cells):
+        raise UspaceError(
+            f"None of the {sum(cell.n_asked for cell in cells):,} items asked for has a readable "
+            "trace yet. Let the lm_eval command run, or run it again."
+        )
+    family = main_family(asked, names)
+    layout, estimates = lay_out(cells), Estimates(cells, resamples)
+    return Analysis(
+        sources=sources,
+        layout=layout,
+        estimates=estimates,
+        comparisons=compare_scopes(family, layout.main, estimates),
+        lens=compare_scopes(lens_family(names), layout.main, estimates),
+        among_random=[one for scope in layout.every for one in _among_random(scope, estimates)],
+        like_for_like=_like_for_like(cells, resamples),
+    )
+
+
+def _among_random(scope: Scope, estimates: Estimates) -> list[AmongRandom]:
+    per_cell = {cell: cell.facts.random_bases for cell in scope.cells if cell.facts}
+    if len(per_cell) < len(scope.cells):
+        return []
+    random = average(per_cell)
+    return [
+        AmongRandom(scope, metric, estimates.of(scope.cells, "a_cone", metric).value, values)
+        for metric, values in zip(random_bases.METRICS, random.T, strict=True)
+        if not np.isnan(values).any()
+    ]
+
+
+def _like_for_like(cells: list[ScoredCell], resamples: int) -> LikeForLike:
+    cut: list[ScoredCell] = []
+    without_items = []
+    for model, own in grouped(cells, lambda cell: cell.model).items():
+        names = [n for n in score_names(own) if any(cell.covers(n).any() for cell in own)]
+        kept = [cell.only(cell.covers(*names)) for cell in own]
+        n_kept = sum(cell.n_scored for cell in kept)
+        if n_kept == sum(cell.n_scored for cell in own):
+            continue
+        cut += kept
+        if not n_kept:
+            without_items.append(model)
+    layout = lay_out(cut)
+    scopes = [scope for scope in layout.main if scope is not layout.overall]
+    return LikeForLike(scopes, Estimates(cut, resamples), without_items)

@@ -1,0 +1,50 @@
+"""Tables of paired comparisons, and of a_cone among random bases."""
+
+import numpy as np
+
+from lm_eval_uspace.report import words
+from lm_eval_uspace.report.analysis import AmongRandom
+from lm_eval_uspace.report.comparisons import Compared
+from lm_eval_uspace.report.document import Entry, Grid
+from lm_eval_uspace.report.random_bases import BASES
+from lm_eval_uspace.report.scored import grouped
+
+
+def comparison_grids(compared: list[Compared], title: str, *, in_terminal: bool) -> list[Grid]:
+    """One table per scope."""
+    grids = []
+    for scope, own in grouped(compared, lambda one: one.scope).items():
+        level = words.level(own[0].result.level)
+        header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)", "Items"]
+        rows = [_comparison_row(one) for one in own]
+        grids.append(Grid(f"{title}: {scope.name}", header, rows, "", 3, in_terminal))
+    return grids
+
+
+def _comparison_row(one: Compared) -> list[Entry]:
+    pair, result = one.pair, one.result
+    return [
+        Entry(f"{pair.first} against {pair.second}"),
+        Entry(words.metric_name(pair.metric)),
+        Entry(f"{result.verdict}: {result.reason}" if result.reason else result.verdict),
+        Entry(
+            words.percent(result.difference, signed=True),
+            words.between(result.low, result.high, signed=True),
+        ),
+        Entry(words.part(result.n, result.n + result.missing)),
+    ]
+
+
+def random_grids(among_random: list[AmongRandom]) -> list[Grid]:
+    rows = []
+    for one in among_random:
+        low, median, high = np.quantile(one.random, [0.025, 0.5, 0.975])
+        texts = [one.scope.name, words.metric_name(one.metric), words.percent(one.value)]
+        random = Entry(words.percent(median), words.between(low, high))
+        rows.append([*map(Entry, texts), random, Entry(words.percent(one.percentile))])
+    header = ["Cells", "Metric", "a_cone", "Random bases: median (middle 95%)", "Percentile"]
+    caption = (
+        f"The stored read-out states under {BASES} random orthonormal bases. A percentile near 50 "
+        "means that four random directions do as well as the U-Space basis."
+    )
+    return [Grid("a_cone among random bases", header, rows, caption, 2)] if rows else []

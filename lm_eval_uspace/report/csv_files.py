@@ -1,0 +1,88 @@
+"""The report's numbers in full precision, with metrics in 0..1 and a blank where undefined."""
+
+import csv
+import io
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from lm_eval_uspace.report.analysis import Analysis
+from lm_eval_uspace.report.csv_text import guarded
+from lm_eval_uspace.report.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
+from lm_eval_uspace.report.scored import ScoredCell, score_names
+from lm_eval_uspace.stats.sample import METRICS
+
+Rows = Iterator[Sequence[str | float | None]]
+
+
+def csv_text(rows: Rows) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([_field(value) for value in row] for row in rows)
+    return buffer.getvalue()
+
+
+def _field(value: str | float | None) -> str:
+    if isinstance(value, str):
+        return guarded(value)
+    return "" if value is None or math.isnan(value) else str(value)
+
+
+def _items(analysis: Analysis) -> Rows:
+    names = [name for name in score_names(analysis.cells) if name != "length"]
+    yield ["model", "task", "seed", "id", "status", "correct", "length", *names]
+    for cell in analysis.cells:
+        columns = [cell.scores[name].tolist() if name in cell.scores else None for name in names]
+        for i, (id_, length) in enumerate(zip(cell.ids, cell.length.tolist(), strict=True)):
+            correct = int(not cell.wrong[i]) if cell.scored[i] else None
+            head = [cell.model, cell.task, cell.seed, id_, cell.status[i], correct]
+            whole = int(length) if length.is_integer() else length
+            yield [*head, whole, *(column[i] if column else None for column in columns)]
+
+
+def _keys(cells: list[ScoredCell], metrics: Sequence[str]) -> list[tuple[str, str]]:
+    per_score = [(name, metric) for name in score_names(cells) for metric in metrics]
+    return [(ANSWERS, metric) for metric in ACCURACIES] + per_score
+
+
+def _metrics(analysis: Analysis) -> Rows:
+    yield ["model", "task", "seed", "score", "metric", "value", "low", "high", "n"]
+    for cell in [cell for cell in analysis.cells if cell.ids]:
+        for score, metric in _keys([cell], (*METRICS, AUROC_ALL)):
+            one = analysis.estimates.of([cell], score, metric).interval
+            figures = [one.value, one.low, one.high, one.n]
+            yield [cell.model, cell.task, cell.seed, score, metric, *figures]
+
+
+def _averages(analysis: Analysis) -> Rows:
+    figures = ["value", "low", "high", "sd", "n", "cells"]
+    yield ["model", "task", "items", "score", "metric", *figures, "note"]
+    for items, scopes, estimates in (
+        ("own", analysis.layout.every, analysis.estimates),
+        ("like_for_like", analysis.like_for_like.scopes, analysis.like_for_like.estimates),
+    ):
+        for scope in scopes:
+            note = f"Set apart: {scope.apart}." if scope.apart else " ".join(scope.remarks)
+            for score, metric in _keys(scope.cells, (*METRICS, *DROPS, AUROC_ALL)):
+                found = estimates.of(scope.cells, score, metric)
+                one, head = found.interval, [scope.model, scope.task, items, score, metric]
+                yield [*head, one.value, one.low, one.high, found.sd, one.n, found.cells, note]
+
+
+def _comparisons(analysis: Analysis) -> Rows:
+    figures = ["difference", "low", "high", "level", "n"]
+    yield ["model", "task", "family", "first", "second", "metric", *figures, "verdict", "reason"]
+    for one in (*analysis.comparisons, *analysis.lens):
+        pair, result = one.pair, one.result
+        yield [
+            *(one.scope.model, one.scope.task, one.family.name),
+            *(pair.first, pair.second, pair.metric),
+            *(result.difference, result.low, result.high, result.level, result.n),
+            *(result.verdict, result.reason),
+        ]
+
+
+CSV_FILES: dict[str, Callable[[Analysis], Rows]] = {
+    "items.csv": _items,
+    "metrics.csv": _metrics,
+    "averages.csv": _averages,
+    "comparisons.csv": _comparisons,
+}

@@ -1,0 +1,99 @@
+"""Every metric of every score in every cell, and their averages, with intervals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from lm_eval_uspace.report.pools import Place, places
+from lm_eval_uspace.report.scopes import average, spread
+from lm_eval_uspace.report.scored import ScoredCell
+from lm_eval_uspace.stats.intervals import Interval, summarise
+from lm_eval_uspace.stats.sample import METRICS, RAW, Floats
+
+LEVEL = 0.95
+DROPS = tuple(f"{metric}_drop" for metric in RAW)
+AUROC_ALL = "auroc_all"
+"""AUROC over all items, the unscored ones counting as wrong."""
+ACCURACIES = ("acc", "acc_all")
+ANSWERS = "answers"
+"""Stands in for a score beside the accuracies, as in lm-eval's table."""
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    values: Floats
+    """[1 + resamples] The value, then its resamples."""
+    n: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    interval: Interval
+    sd: float
+    """Over seeds, or over models. NaN where there is only one."""
+    cells: int
+
+    @property
+    def value(self) -> float:
+        return self.interval.value
+
+
+class Estimates:
+    def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
+        self.resamples = resamples
+        self.places = places(cells)
+        work = tqdm(self.places.values(), "Resampling", leave=False, disable=None, delay=1)
+        self._series = {place.cell: _cell_series(place, resamples) for place in work}
+
+    def of(self, cells: Sequence[ScoredCell], score: str, metric: str) -> Estimate:
+        """The average over those of `cells` that have the score."""
+        key = (score, metric)
+        found = {cell: self._series[cell][key] for cell in cells if key in self._series[cell]}
+        return combine(found, LEVEL)
+
+
+def combine(series: dict[ScoredCell, Series], level: float) -> Estimate:
+    if not series:
+        return Estimate(Interval(np.nan, np.nan, np.nan, np.nan, 0, "no item has it"), np.nan, 0)
+    mean = average({cell: one.values for cell, one in series.items()})
+    found = summarise(float(mean[0]), mean[1:], level, sum(one.n for one in series.values()))
+    return Estimate(found, spread({c: one.values[:1] for c, one in series.items()}), len(series))
+
+
+def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
+    """By score and metric."""
+    cell = place.cell
+    right = (~cell.wrong).astype(np.float64)
+    scored_right = np.where(cell.scored, right, np.nan)
+    found = {
+        (ANSWERS, "acc"): Series(place.mean_series(scored_right, resamples), cell.n_scored),
+        (ANSWERS, "acc_all"): Series(place.mean_series(right, resamples), len(right)),
+    }
+    # A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
+    names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
+    columns = [np.where(cell.scored, cell.scores[name], np.nan) for name in names]
+    for name, rows in zip(names, place.series(columns, METRICS, resamples), strict=True):
+        n, drops = int(cell.covers(name).sum()), rows[: len(RAW)] - rows[len(RAW) :]
+        for metric, values in zip((*METRICS, *DROPS), (*rows, *drops), strict=True):
+            found[name, metric] = Series(values, n)
+    if cell.scored.all():
+        return found | {(name, AUROC_ALL): found[name, "auroc"] for name in names}
+    return found | _with_unscored(place, names, resamples)
+
+
+def _with_unscored(place: Place, names: list[str], resamples: int) -> dict[tuple[str, str], Series]:
+    """NaN for a score that unscored items lack: its value would pass for one that holds them."""
+    cell = place.cell
+    # No score but length exists where the logits were not finite, so those items are excused.
+    needed = ~cell.scored & (cell.status != "non_finite")
+    columns = [
+        np.full(len(needed), np.nan) if np.isnan(values[needed]).any() else values
+        for values in (cell.scores[name] for name in names)
+    ]
+    series = place.series(columns, ["auroc"], resamples)[:, 0]
+    return {
+        (name, AUROC_ALL): Series(values, int((~np.isnan(column)).sum()))
+        for name, column, values in zip(names, columns, series, strict=True)
+    }

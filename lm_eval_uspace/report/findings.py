@@ -1,0 +1,113 @@
+"""What the numbers say, in plain sentences."""
+
+import math
+from collections.abc import Iterator
+
+from lm_eval_uspace.report.analysis import Analysis
+from lm_eval_uspace.report.comparisons import Compared
+from lm_eval_uspace.report.document import Finding
+from lm_eval_uspace.report.estimates import ANSWERS, Estimate, Estimates
+from lm_eval_uspace.report.scopes import Scope
+from lm_eval_uspace.report.scored import score_names
+from lm_eval_uspace.report.words import between, level, listed, metric_name, percent
+
+_VERBS = {
+    "better": "is better than",
+    "worse": "is worse than",
+    "not distinguishable here": "is not distinguishable here from",
+}
+_MOST_COMPARISONS = 5
+
+
+def findings(analysis: Analysis) -> list[Finding]:
+    return [Finding(scope.name, _sentences(scope, analysis)) for scope in analysis.layout.main]
+
+
+def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
+    estimates, total = analysis.estimates, sum(cell.n_asked for cell in scope.cells)
+    accuracy = estimates.of(scope.cells, ANSWERS, "acc").value
+    counted = f"{scope.n_scored:,} of {total:,} answers were scored"
+    if math.isnan(accuracy):
+        return [f"{counted}. The status table says why."]
+    return [
+        f"{counted}, with an accuracy of {percent(accuracy)}%.",
+        *_length(scope, estimates),
+        *_scores(scope, estimates),
+        *_comparisons([one for one in analysis.comparisons if one.scope is scope]),
+        *_lens(scope, analysis),
+    ]
+
+
+def _shown(estimate: Estimate) -> str:
+    found = estimate.interval
+    return f"{percent(found.value)} {between(found.low, found.high)}".strip()
+
+
+def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
+    raw, controlled = (estimates.of(scope.cells, "length", m) for m in ("auroc", "auroc_lc"))
+    if math.isnan(raw.value):
+        yield f"AUROC is undefined: {scope.apart}."
+    elif math.isnan(controlled.value):
+        yield (
+            f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. How much of the "
+            f"other scores is length cannot be said: {scope.apart}."
+        )
+    else:
+        yield (
+            f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. Under length control "
+            f"it has {_shown(controlled)}, which is the figure to beat."
+        )
+
+
+def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
+    """Only scores that cover every scored item can be ranked against each other."""
+    others = [name for name in score_names(scope.cells) if name != "length"]
+    raw = {name: estimates.of(scope.cells, name, "auroc") for name in others}
+    if below := [name for name in others if raw[name].interval.high < 0.5]:
+        yield f"Below chance, with higher values on right answers: {listed(below)}."
+    full = [name for name in others if raw[name].interval.n == scope.n_scored]
+    controlled = {name: estimates.of(scope.cells, name, "auroc_lc") for name in full}
+    if not full or math.isnan(controlled[full[0]].value):
+        return
+    best = max(full, key=lambda name: controlled[name].value)
+    among = " of the scores that cover every item" if len(full) < len(others) else ""
+    yield (
+        f"Under length control {best} comes highest{among}, at {_shown(controlled[best])}. "
+        f"Without control it has {percent(raw[best].value)}."
+    )
+    drops = {name: estimates.of(scope.cells, name, "auroc_drop") for name in full}
+    most = max(full, key=lambda name: drops[name].value)
+    if drops[most].interval.low > 0:
+        yield (
+            f"Length aside, {most} loses most to the control: from "
+            f"{percent(raw[most].value)} to {percent(controlled[most].value)}, a drop of "
+            f"{_shown(drops[most])}."
+        )
+
+
+def _comparisons(compared: list[Compared]) -> Iterator[str]:
+    yield from (_verdict(one) for one in compared[:_MOST_COMPARISONS] if one.result.reason is None)
+    if len(compared) > _MOST_COMPARISONS:
+        yield f"The table of comparisons has all {len(compared)}."
+
+
+def _verdict(one: Compared) -> str:
+    pair, result = one.pair, one.result
+    shared = f", on the {result.n:,} items that have both" if result.missing else ""
+    return (
+        f"On {metric_name(pair.metric)}, {pair.first} {_VERBS[result.verdict]} {pair.second}: "
+        f"{percent(result.difference, signed=True)}, with a {level(result.level)} interval of "
+        f"{between(result.low, result.high, signed=True)}{shared}."
+    )
+
+
+def _lens(scope: Scope, analysis: Analysis) -> Iterator[str]:
+    for one in analysis.lens:
+        if one.scope is scope and one.pair.metric == "auroc" and one.result.reason is None:
+            yield f"{_verdict(one)} That is what the lens adds to entropy."
+    for among in analysis.among_random:
+        if among.scope is scope and among.metric == "auroc":
+            yield (
+                f"a_cone has an AUROC of {percent(among.value)}, which is above "
+                f"{100 * among.percentile:.3g}% of {len(among.random)} random bases."
+            )

@@ -1,0 +1,134 @@
+"""Anyone's scores: a table with `correct` or `error`, `length` and score columns."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.report.csv_text import unguarded
+from lm_eval_uspace.report.scored import ALL_STATUSES, NOT_SCORES, UNGRADED, ScoredCell, grouped
+from lm_eval_uspace.report.words import listed
+from lm_eval_uspace.stats.sample import Bools, Floats
+from lm_eval_uspace.tables import Table, read_table
+
+_ROW_NUMBERS = re.compile(r"unnamed: \d+|index")
+_LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
+
+
+def read_score_table(path: Path, number: int, notes: list[str]) -> list[ScoredCell]:
+    """`number` tells this table's rows from another's where they have no ids."""
+    table = read_table(path, required=[("correct", "error"), ("length",)])
+    right = _verdicts(table)
+    status = _statuses(table, right, notes)
+    scored = status == "scored"
+    scores = _scores(table, notes)
+    usable = np.isfinite(scores["length"]) & (scores["length"] >= 0)
+    _refuse(table, scored & ~usable, "`length` must be a number, 0 or more. Mend or remove the row")
+    scores["length"][~usable] = np.nan
+    given = _labels(table, "id")
+    ids = given or [f"table{number}-row{row + 1:08}" for row in range(len(table.rows))]
+    wrong = ~scored | np.array([not value for value in right])
+    cells = []
+    for (model, task, seed), rows in _rows_by_cell(table).items():
+        rows.sort(key=ids.__getitem__)
+        _check_distinct(table, rows, ids)
+        own = {name: values[rows] for name, values in scores.items()}
+        own = {n: v for n, v in own.items() if n == "length" or not np.isnan(v).all()}
+        fields = [ids[row] for row in rows], status[rows], wrong[rows], own
+        cells.append(ScoredCell(model, task, seed, *fields, path, has_ids=bool(given)))
+    return cells
+
+
+def _refuse(table: Table, faulty: Bools, complaint: str) -> None:
+    if faulty.any():
+        raise UspaceError(f"{table.path}, line {table.rows[faulty.argmax()].line}: {complaint}.")
+
+
+def _texts(table: Table, column: str) -> list[str]:
+    return [unguarded(str(row.cells.get(column, "")).strip()) for row in table.rows]
+
+
+def _verdicts(table: Table) -> list[bool | None]:
+    """Whether each row is right."""
+    if "error" not in table.columns:
+        return table.booleans("correct")
+    right = [None if error is None else not error for error in table.booleans("error")]
+    if "correct" in table.columns:
+        clash = np.array([a != b for a, b in zip(right, table.booleans("correct"), strict=True)])
+        _refuse(table, clash, "`correct` and `error` are not opposites. Keep one of the columns")
+    return right
+
+
+def _statuses(table: Table, right: list[bool | None], notes: list[str]) -> NDArray[np.str_]:
+    graded = np.array([value is not None for value in right])
+    stated = np.array([text.lower() for text in _texts(table, "status")])
+    known = np.isin(stated, ALL_STATUSES)
+    if not known.any():
+        if "status" in table.columns:
+            notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
+        return np.where(graded, "scored", UNGRADED)
+    _refuse(table, ~known, f"`status` must be one of {', '.join(ALL_STATUSES)}. Mend or remove it")
+    _refuse(table, (stated == "scored") & ~graded, "the row is scored but has no verdict. Add it")
+    return stated
+
+
+def _scores(table: Table, notes: list[str]) -> dict[str, Floats]:
+    scores, ignored = {"length": np.array(table.numbers("length"))}, []
+    for column in table.columns:
+        if column in (*NOT_SCORES, "length"):
+            continue
+        values = None if _ROW_NUMBERS.fullmatch(column) else _numbers(table, column)
+        if values is None or np.isnan(values).all():
+            ignored.append(unguarded(column))
+        else:
+            scores[unguarded(column)] = values
+    if ignored:
+        notes.append(
+            f"Not read as scores from {table.path.name}, being text, empty or row numbers: "
+            f"{listed(ignored)}."
+        )
+    return scores
+
+
+def _numbers(table: Table, column: str) -> Floats | None:
+    """None for a column of text. A stray word among numbers is an error."""
+    try:
+        return np.array(table.numbers(column))
+    except UspaceError:
+        filled = [text for text in _texts(table, column) if text]
+        if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in filled) > len(filled):
+            raise
+        return None
+
+
+def _labels(table: Table, column: str) -> list[str] | None:
+    texts = _texts(table, column)
+    if not any(texts):
+        return None
+    _refuse(table, np.array([not text for text in texts]), f"`{column}` is blank. Fill it in")
+    return texts
+
+
+def _rows_by_cell(table: Table) -> dict[tuple[str, str, str], list[int]]:
+    n = len(table.rows)
+    models = _labels(table, "model") or [table.path.stem] * n
+    tasks = _labels(table, "task") or ["items"] * n
+    # pandas writes 41.0 once a column of whole numbers has a gap.
+    seeds = [re.sub(r"(?<=\d)[.,]0+$", "", seed) for seed in _texts(table, "seed")]
+    seeded = {(m, t) for m, t, seed in zip(models, tasks, seeds, strict=True) if seed}
+    gaps = [not seed and (m, t) in seeded for m, t, seed in zip(models, tasks, seeds, strict=True)]
+    _refuse(table, np.array(gaps), "`seed` is blank. Fill it in")
+    return grouped(range(n), lambda row: (models[row], tasks[row], seeds[row]))
+
+
+def _check_distinct(table: Table, rows: list[int], ids: list[str]) -> None:
+    """`rows` are sorted by id."""
+    for earlier, row in zip(rows, rows[1:], strict=False):
+        if ids[earlier] == ids[row]:
+            raise UspaceError(
+                f"{table.path}, line {table.rows[row].line}: id {ids[row]!r} is also on line "
+                f"{table.rows[earlier].line}. Remove one, or tell them apart by a model, task or "
+                "seed column."
+            )

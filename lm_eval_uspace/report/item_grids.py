@@ -1,0 +1,101 @@
+"""Tables of what went in: statuses, lengths, added scores and the runs' settings."""
+
+from collections import Counter
+
+import numpy as np
+
+from lm_eval_uspace.report import words
+from lm_eval_uspace.report.document import Entry, Grid, estimate_entry
+from lm_eval_uspace.report.estimates import ACCURACIES, ANSWERS, Estimates
+from lm_eval_uspace.report.score_grids import cost_text
+from lm_eval_uspace.report.scored import ALL_STATUSES, ScoredCell, grouped
+from lm_eval_uspace.stats.bootstrap import usable_share
+from lm_eval_uspace.stats.sample import Floats
+
+_NAMES = ("Model", "Task", "Seed")
+
+
+def _names(cell: ScoredCell) -> list[Entry]:
+    own = cell.facts and not cell.facts.cell.items.is_paper
+    task = f"{cell.task} (not the paper's items)" if own else cell.task
+    return [Entry(cell.model), Entry(task), Entry(cell.seed)]
+
+
+def status_counts(cell: ScoredCell) -> Counter[str]:
+    counts = Counter(cell.status.tolist())
+    if cell.facts:
+        counts.update(damaged=len(cell.facts.damaged), pending=cell.facts.pending)
+    return counts
+
+
+def status_grid(cells: list[ScoredCell]) -> Grid:
+    counts = [status_counts(cell) for cell in cells]
+    every = (*ALL_STATUSES, "damaged", "pending")
+    shown = [name for name in every if name == "scored" or any(one[name] for one in counts)]
+    rows = [
+        [*_names(cell), *(Entry(f"{n:,}") for n in (cell.n_asked, *(one[name] for name in shown)))]
+        for cell, one in zip(cells, counts, strict=True)
+    ]
+    caption = "Each row adds up to its items. A status that no item has is not shown."
+    return Grid("Status", [*_NAMES, "Items", *shown], rows, caption, 3, in_terminal=True)
+
+
+def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
+    rows = []
+    for cell in [cell for cell in cells if cell.ids]:
+        wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
+        accuracies = [estimate_entry(estimates.of([cell], ANSWERS, m)) for m in ACCURACIES]
+        share = Entry(words.percent(usable_share(wrong, length)))
+        medians = [_median(length[~wrong]), _median(length[wrong])]
+        rows.append([*_names(cell), *accuracies, *medians, share])
+    lengths = ["Median length, right", "Median length, wrong"]
+    header = [*_NAMES, "Accuracy", "Unscored as wrong", *lengths, "In usable bins"]
+    caption = "A usable bin has 20 scored items or more, with both right and wrong answers."
+    return Grid("Accuracy and length", header, rows, caption, 3)
+
+
+def _median(lengths: Floats) -> Entry:
+    return Entry(f"{np.median(lengths):,.10g}" if len(lengths) else words.NONE)
+
+
+def grading_grids(cells: list[ScoredCell]) -> list[Grid]:
+    rows = []
+    for cell in cells:
+        if facts := cell.facts:
+            counts = (facts.flipped, facts.read_by_one, facts.grader_problems.total())
+            rows.append([*_names(cell), Entry(facts.rule), *(Entry(f"{n:,}") for n in counts)])
+    disagree = ["Rules disagree on the verdict", "Only one finds an answer"]
+    header = [*_NAMES, "Rule", *disagree, "Grader problems"]
+    return [Grid("Grading", header, rows, text_columns=4)] if rows else []
+
+
+def added_grids(cells: list[ScoredCell]) -> list[Grid]:
+    uses = [(cell, use) for cell in cells if cell.facts for use in cell.facts.added]
+    rows = []
+    for cell, use in uses:
+        texts = [
+            *(cell.name, use.added.method, cost_text(use.added)),
+            *(words.assignments(use.added.settings), words.assignments(use.counts)),
+        ]
+        rows.append([Entry(text) for text in texts])
+    header = ["Cell", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
+    caption = "Cost is per item. Counts are summed over the cell's items."
+    return [Grid("Added scores", header, rows, caption, len(header))] if rows else []
+
+
+def run_grids(cells: list[ScoredCell]) -> list[Grid]:
+    grids = []
+    recorded = [(cell.model, cell.task, cell.facts) for cell in cells if cell.facts]
+    for own in grouped(recorded, lambda one: one[2].run.path).values():
+        model, _, facts = own[0]
+        fields = {"folder": facts.run.path.resolve().name, **words.flattened(facts.run.settings)}
+        if facts.greedy:
+            fields["decoding"] = "greedy, so other seeds would not be independent repeats"
+        fields |= words.flattened(facts.run.manifest.get("provenance", {}), "provenance.")
+        for _, task, one in own:
+            items = one.cell.items
+            whose = "the paper's" if items.is_paper else "not the paper's"
+            fields[task] = f"{items.size:,} items, {whose}; ids' SHA-256 {items.ids_sha256}"
+        rows = [[Entry(key), Entry(words.shortened(text))] for key, text in fields.items()]
+        grids.append(Grid(model, ["Setting", "Value"], rows, text_columns=2))
+    return grids

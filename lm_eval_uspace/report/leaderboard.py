@@ -1,0 +1,133 @@
+"""Our accuracy beside a stock lm-eval task's, with all that makes them differ."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from lm_eval_uspace.report import words
+from lm_eval_uspace.report.document import Entry, Grid, Section, estimate_entry
+from lm_eval_uspace.report.estimates import ANSWERS, LEVEL, Estimate, Estimates, Series, combine
+from lm_eval_uspace.report.scopes import Scope
+from lm_eval_uspace.report.scored import ScoredCell, untagged
+from lm_eval_uspace.report.stock_results import StockResult
+
+_CAPTION = (
+    "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "
+    "ours over all items, with the unscored ones counted as wrong."
+)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Accuracy on the items that both have, with our unscored items as wrong."""
+
+    n: int
+    stock: Estimate
+    ours: Estimate
+    difference: Estimate
+
+
+def leaderboard_section(
+    results: list[StockResult], scopes: list[Scope], estimates: Estimates
+) -> Section:
+    header = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
+    rows, differences, text = [], [], []
+    for stock in results:
+        partners = _partners(stock, scopes)
+        if not partners:
+            text.append(
+                f"{stock.path.name} has {stock.task.name} at {words.percent(stock.accuracy)}% for "
+                f"{stock.model}. This report has no run of that model on that benchmark."
+            )
+        for scope in partners:
+            rows += _rows(stock, scope, estimates)
+            title = f"What differs: {scope.name} and {stock.task.name} ({stock.path.name})"
+            table = [[Entry(text) for text in row] for row in _differences(stock, scope)]
+            differences.append(Grid(title, ["", "Stock", "Ours"], table, text_columns=3))
+    accuracy = [Grid("Accuracy", header, rows, _CAPTION, 3, in_terminal=True)] if rows else []
+    return Section("Beside the leaderboard", text, [*accuracy, *differences])
+
+
+def _same_model(stock: StockResult, scope: Scope) -> bool:
+    """A local copy of a model has the last part of its hub name."""
+    ours, theirs = PurePosixPath(untagged(scope.model)), PurePosixPath(stock.model)
+    return ours.name.lower() == theirs.name.lower()
+
+
+def _partners(stock: StockResult, scopes: list[Scope]) -> list[Scope]:
+    """Runs of the same model. Failing that the only model there is, which `_rows` points out."""
+    same_task = [scope for scope in scopes if untagged(scope.task) in stock.task.ours]
+    if len({scope.model for scope in scopes}) == 1:
+        return same_task
+    return [scope for scope in same_task if _same_model(stock, scope)]
+
+
+def _rows(stock: StockResult, scope: Scope, estimates: Estimates) -> list[list[Entry]]:
+    other = "" if _same_model(stock, scope) else f" of ANOTHER MODEL, {stock.model}"
+    names = [Entry(scope.name), Entry(stock.task.name + other)]
+    ours = [estimate_entry(estimates.of(scope.cells, ANSWERS, m)) for m in ("acc_all", "acc")]
+    none = Entry(words.NONE)
+    rows = [[*names, Entry("each its own"), Entry(words.percent(stock.accuracy)), *ours, none]]
+    if shared := on_shared_items(stock, scope.cells, estimates):
+        figures = [estimate_entry(shared.stock), estimate_entry(shared.ours), none]
+        gap = estimate_entry(shared.difference, signed=True)
+        rows.append([*names, Entry(f"{shared.n:,} shared"), *figures, gap])
+    return rows
+
+
+def on_shared_items(
+    stock: StockResult, cells: list[ScoredCell], estimates: Estimates
+) -> Shared | None:
+    right = stock.right or {}
+    theirs, ours, gaps = {}, {}, {}
+    for cell in cells:
+        values = np.array([right.get(id_, np.nan) for id_ in cell.ids])
+        if n := int((~np.isnan(values)).sum()):
+            place, own = estimates.places[cell], np.where(np.isnan(values), np.nan, ~cell.wrong)
+            theirs[cell] = Series(place.mean_series(values, estimates.resamples), n)
+            ours[cell] = Series(place.mean_series(own, estimates.resamples), n)
+            gaps[cell] = Series(ours[cell].values - theirs[cell].values, n)
+    if not gaps:
+        return None
+    n = len({id_ for cell in cells for id_ in cell.ids} & right.keys())
+    return Shared(n, combine(theirs, LEVEL), combine(ours, LEVEL), combine(gaps, LEVEL))
+
+
+def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]:
+    facts, unknown = scope.cells[0].facts, "not recorded in a score table"
+    ids = {id_ for cell in scope.cells for id_ in cell.ids}
+    total = sum(len(cell.ids) for cell in scope.cells)
+    items = f"{stock.n:,}"
+    if len(stock.parts) < len(stock.task.parts):
+        items += f", from {len(stock.parts)} of the {len(stock.task.parts)} subjects"
+    if stock.right is None:
+        items += "; run it with --log_samples to compare on shared items"
+    else:
+        items += f", with {len(ids & stock.right.keys()):,} ids in common"
+    generation = facts.run.settings.get("generation", {}) if facts else None
+    return [
+        ("Model", stock.model, scope.model),
+        ("Shots", words.listed(map(str, stock.shots)), "0" if facts else unknown),
+        ("Items", items, f"{len(ids):,}, under {words.count(len(scope.cells), 'seed')}"),
+        (
+            "Prompt",
+            f"lm-eval's, {'with' if stock.chat_template else 'without'} a chat template",
+            "the paper's" if facts else unknown,
+        ),
+        (
+            "Generation",
+            words.assignments(stock.generation) or "none",
+            unknown if generation is None else words.assignments(generation),
+        ),
+        (
+            "Grading",
+            stock.task.grading,
+            f"the {facts.rule} rule, on the answer without its thinking" if facts else unknown,
+        ),
+        (
+            "Exclusions",
+            "none: an unfinished or unreadable answer is wrong",
+            f'{total - scope.n_scored:,} of {total:,} unscored: wrong in "all", not in "scored"',
+        ),
+    ]

@@ -1,0 +1,179 @@
+"""What a reader must know before quoting a number."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from lm_eval_uspace.report.analysis import Analysis
+from lm_eval_uspace.report.scored import RunFacts, ScoredCell, grouped, score_names, untagged
+from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened
+from lm_eval_uspace.stats.bootstrap import usable_share
+
+Recorded = list[tuple[ScoredCell, RunFacts]]
+_LOW_USABLE_SHARE = 0.75
+
+
+def notes(analysis: Analysis) -> list[str]:
+    recorded = [(cell, cell.facts) for cell in analysis.cells if cell.facts]
+    found = [
+        *_progress(recorded),
+        *analysis.sources.notes,
+        *_settings(recorded),
+        *_item_sets(recorded),
+        *_averages(analysis),
+        *_seeds(analysis.cells),
+        *_coverage(analysis),
+        *_added(recorded),
+        *_grading(analysis, recorded),
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _progress(recorded: Recorded) -> Iterator[str]:
+    for cell, facts in recorded:
+        if facts.pending:
+            yield (
+                f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
+                f"({percent(len(cell.ids) / cell.n_asked)}%). Short answers finish first, so its "
+                "figures are biased. Run the same lm_eval command again to finish it."
+            )
+        for path in facts.damaged:
+            yield f"{path} is damaged and left out. The same lm_eval command generates it again."
+
+
+def _settings(recorded: Recorded) -> Iterator[str]:
+    runs = {facts.run.fingerprint: facts.run for _, facts in recorded}
+    for model, own in grouped(runs.values(), lambda run: run.model).items():
+        if len(own) > 1:
+            settings = [flattened(run.settings) for run in own]
+            values = {k: [s.get(k, "unset") for s in settings] for one in settings for k in one}
+            differing = [
+                f"{key} ({', '.join(shortened(text, 40) for text in texts)})"
+                for key, texts in values.items()
+                if len(set(texts)) > 1
+            ]
+            yield (
+                f"{model} was run under {len(own)} settings, which are kept apart by fingerprint "
+                f"({', '.join(run.fingerprint for run in own)}). "
+                f"They differ in {listed(differing)}."
+            )
+
+
+def _item_sets(recorded: Recorded) -> Iterator[str]:
+    for task, labels in grouped(sorted({cell.task for cell, _ in recorded}), untagged).items():
+        if len(labels) > 1:
+            yield f"{task} has {len(labels)} sets of items, which are kept apart by content hash."
+    for cell, facts in recorded:
+        items = facts.cell.items
+        if not items.is_paper:
+            yield (
+                f"{cell.task} is not the paper's set of items ({items.size:,} from "
+                f"{items.source}), so its figures cannot be set against the paper's."
+            )
+        if items.left_out:
+            yield f"{cell.task} lacks {count(items.left_out, 'row')} with no question or gold."
+    limited = [(cell, facts) for cell, facts in recorded if cell.n_asked < facts.cell.items.size]
+    for (model, task, asked), own in grouped(limited, _limit).items():
+        seeds = listed(cell.seed for cell, _ in own)
+        yield (
+            f"{model}, {task} was asked for only {asked:,} of its {own[0][1].cell.items.size:,} "
+            f"items (seed {seeds})."
+        )
+
+
+def _limit(pair: tuple[ScoredCell, RunFacts]) -> tuple[str, str, int]:
+    return pair[0].model, pair[0].task, pair[0].n_asked
+
+
+def _averages(analysis: Analysis) -> Iterator[str]:
+    layout = analysis.layout
+    for scope in layout.every:
+        if scope.apart:
+            yield f"{scope.name} is set apart from the averages: {scope.apart}."
+        yield from (f"{scope.name}: {remark}" for remark in scope.remarks)
+        tasks = grouped(scope.cells, lambda cell: cell.task)
+        uneven = [task for task, own in tasks.items() if _uneven(own)]
+        if uneven and scope in (*layout.tasks, layout.overall):
+            yield f"{scope.name}: the cells of {listed(uneven)} do not all hold the same items."
+    if len(layout.means) > 1 and not layout.overall:
+        yield "There is no mean across models, since they share no usable task."
+    averaged = {scope.model for scope in layout.means}
+    if layout.overall and (others := sorted({c.model for c in analysis.cells} - averaged)):
+        yield f"The mean across models leaves out {listed(others)}, for want of a usable task."
+    for cell in analysis.cells:
+        share = usable_share(cell.wrong[cell.scored], cell.length[cell.scored])
+        if 0 < share < _LOW_USABLE_SHARE:
+            yield (
+                f"{cell.name}: length-controlled AUROC rests on only {percent(share)}% of the "
+                "scored items. The other bins are too small, or all right or all wrong."
+            )
+
+
+def _uneven(cells: list[ScoredCell]) -> bool:
+    return len({frozenset(cell.ids) for cell in cells if cell.has_ids}) > 1
+
+
+def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
+    for model, own in grouped(cells, lambda cell: cell.model).items():
+        if len({cell.seed for cell in own if cell.facts and cell.facts.greedy}) > 1:
+            yield (
+                f"{model} is greedy (temperature 0), so its seeds are not independent repeats, "
+                "and their s.d. says nothing about sampling."
+            )
+    for task, own in grouped(cells, lambda cell: cell.task).items():
+        if len(own) > 1 and not all(cell.has_ids for cell in own):
+            yield (
+                f"{task} has rows without an id, so its seeds and models are resampled as if they "
+                "answered different questions. If they did not, the intervals of averages are too "
+                "narrow: add an id column."
+            )
+
+
+def _coverage(analysis: Analysis) -> Iterator[str]:
+    for model, own in grouped(analysis.cells, lambda cell: cell.model).items():
+        total = sum(cell.n_scored for cell in own)
+        covered = {n: sum(int(cell.covers(n).sum()) for cell in own) for n in score_names(own)}
+        for n, names in grouped(covered, covered.__getitem__).items():
+            if n < total:
+                yield (
+                    f"{model}: only {n:,} of the {total:,} scored items have {listed(names)}. "
+                    "Figures on different items cannot be ranked: see the paired comparisons and "
+                    "the like-for-like table."
+                )
+    for model in analysis.like_for_like.without_items:
+        yield f"{model} has no like-for-like table, since no item has every score."
+
+
+def _added(recorded: Recorded) -> Iterator[str]:
+    uses = [(cell, facts, use.added) for cell, facts in recorded for use in facts.added]
+    for method, own in grouped(uses, lambda use: use[2].method).items():
+        if len(variants := {added.path.name for _, _, added in own}) > 1:
+            yield (
+                f"{method} was added under {len(variants)} different settings, and averages mix "
+                "them. The table of added scores lists each."
+            )
+    for cell, facts, added in uses:
+        if added.settings.get("grading", facts.rule) != facts.rule:
+            yield (
+                f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
+                f"{added.settings['grading']} rule, but is judged here by the {facts.rule} rule."
+            )
+
+
+def _grading(analysis: Analysis, recorded: Recorded) -> Iterator[str]:
+    if not (grading := analysis.sources.grading):
+        return
+    flipped = sum(facts.flipped for _, facts in recorded)
+    read_by_one = sum(facts.read_by_one for _, facts in recorded)
+    total = sum(len(cell.ids) for cell, _ in recorded)
+    kinds = f": {flipped:,} between right and wrong, {read_by_one:,} on whether there is an answer"
+    yield (
+        f"Answers are graded by the {grading.rule} rule, {grading.why}. The paper and careful "
+        f"rules disagree on {flipped + read_by_one:,} of {count(total, 'item')}"
+        f"{kinds if flipped + read_by_one else ''}."
+    )
+    if problems := sum((facts.grader_problems for _, facts in recorded), Counter[str]()):
+        each = ", ".join(f"{name} {n:,}" for name, n in sorted(problems.items()))
+        yield (
+            f"The grader could not finish on {count(problems.total(), 'item')} ({each}). None of "
+            "them counts as right."
+        )

@@ -1,0 +1,72 @@
+"""Line up cells by item id, so that one draw of items serves every score, seed and model."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm_eval_uspace.report.scored import ScoredCell, grouped
+from lm_eval_uspace.stats.bootstrap import resample_mean, series
+from lm_eval_uspace.stats.sample import Floats, Ints, Sample
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where a cell's items lie in the pool of ids that is resampled for its task.
+
+    Its methods give a *series*: the value itself, then its value in each resample. Sums and
+    differences of series are series too, which is how averages and drops get their intervals.
+    """
+
+    cell: ScoredCell
+    positions: Ints
+    size: int
+    seed: int
+
+    def series(self, scores: Sequence[Floats], metrics: Sequence[str], resamples: int) -> Floats:
+        """[scores, metrics, 1 + resamples] NaN in a score leaves that item out."""
+        sample = Sample(
+            self._spread(self.cell.wrong) == 1,
+            np.nan_to_num(self._spread(self.cell.length)),
+            np.array([self._spread(values) for values in scores]),
+        )
+        return series(sample, metrics, resamples, self.seed)
+
+    def mean_series(self, values: Floats, resamples: int) -> Floats:
+        """[1 + resamples] The mean of the values that are not NaN."""
+        value = np.nan if np.isnan(values).all() else np.nanmean(values)
+        return np.append(value, resample_mean(self._spread(values), resamples, self.seed))
+
+    def _spread(self, values: np.ndarray) -> Floats:
+        pooled = np.full(self.size, np.nan)
+        pooled[self.positions] = values
+        return pooled
+
+
+def places(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Place]:
+    found = {}
+    for task, own in grouped([cell for cell in cells if cell.ids], lambda c: c.task).items():
+        for number, (ids, members) in enumerate(_pools(own)):
+            index = {id_: position for position, id_ in enumerate(sorted(ids))}
+            # A seed of its own keeps a task's draws independent of the other tasks'.
+            seed = zlib.crc32(f"{number} {task}".encode(errors="replace"))
+            for cell in members:
+                positions = np.array([index[id_] for id_ in cell.ids])
+                found[cell] = Place(cell, positions, len(index), seed)
+    return found
+
+
+def _pools(cells: list[ScoredCell]) -> list[tuple[set[str], list[ScoredCell]]]:
+    """Cells that share an id share a pool. Cells that share none are resampled on their own."""
+    pools: list[tuple[set[str], list[ScoredCell]]] = []
+    for cell in cells:
+        ids, members, apart = set(cell.ids), [cell], []
+        for pool_ids, pool_members in pools:
+            if ids.isdisjoint(pool_ids):
+                apart.append((pool_ids, pool_members))
+            else:
+                ids |= pool_ids
+                members += pool_members
+        pools = [*apart, (ids, members)]
+    return pools

@@ -1,0 +1,140 @@
+"""One model, task and seed as the report sees it, whatever it was read from."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_uspace.scores.outcome import STATUSES
+from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.stats.sample import Bools, Floats
+from lm_eval_uspace.traces.added import Added
+from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.traces.run import Run
+
+UNGRADED = "ungraded"
+"""The status of a table's row that has no verdict."""
+ALL_STATUSES = (*STATUSES, UNGRADED)
+NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error")
+"""Columns with a meaning of their own."""
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class AddedUse:
+    added: Added
+    counts: Counter[str]
+    """Summed over the cell's items."""
+
+
+@dataclass(frozen=True, eq=False)
+class RunFacts:
+    """What only a run folder can tell about a cell."""
+
+    run: Run
+    cell: Cell
+    rule: str
+    pending: int
+    """Items that were asked for and have no trace yet."""
+    damaged: list[Path]
+    flipped: int
+    """Items that one grading rule calls right and the other wrong."""
+    read_by_one: int
+    """Items in which only one grading rule finds an answer."""
+    grader_problems: Counter[str]
+    added: list[AddedUse]
+    random_bases: Floats
+    """[bases, 2] a_cone's AUROC, raw and length-controlled, under each random basis."""
+
+    @property
+    def greedy(self) -> bool:
+        return self.run.settings.get("generation", {}).get("temperature") == 0
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredCell:
+    model: str
+    task: str
+    seed: str
+    ids: list[str]
+    status: NDArray[np.str_]
+    wrong: Bools
+    """True for an unscored item too."""
+    scores: dict[str, Floats]
+    """`length` is always among them. NaN where an item lacks the score."""
+    source: Path
+    has_ids: bool = True
+    facts: RunFacts | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}, {self.task}" + (f", seed {self.seed}" if self.seed else "")
+
+    @property
+    def length(self) -> Floats:
+        return self.scores["length"]
+
+    @cached_property
+    def scored(self) -> Bools:
+        return self.status == "scored"
+
+    @property
+    def n_scored(self) -> int:
+        return int(self.scored.sum())
+
+    @property
+    def n_asked(self) -> int:
+        """With the items whose trace is damaged or still to come."""
+        return len(self.ids) + (self.facts.pending + len(self.facts.damaged) if self.facts else 0)
+
+    def covers(self, *scores: str) -> Bools:
+        """The scored items that have all of these scores."""
+        covered = self.scored.copy()
+        for name in scores:
+            covered &= ~np.isnan(self.scores[name]) if name in self.scores else False
+        return covered
+
+    def only(self, keep: Bools) -> "ScoredCell":
+        return replace(
+            self,
+            ids=[id_ for id_, kept in zip(self.ids, keep, strict=True) if kept],
+            status=self.status[keep],
+            wrong=self.wrong[keep],
+            scores={name: values[keep] for name, values in self.scores.items()},
+            facts=None,
+        )
+
+
+def score_names(cells: Iterable[ScoredCell]) -> list[str]:
+    """The single-pass scores in their usual order, then the others as they were met."""
+    met = dict.fromkeys(name for cell in cells for name in cell.scores)
+    return [name for name in SCORES if name in met] + [name for name in met if name not in SCORES]
+
+
+def score_name(name: str) -> str:
+    """A name under which an outside score can have a column in items.csv."""
+    return f"{name}_score" if name.lower() in (*NOT_SCORES, "length") else name
+
+
+def tagged(name: str, tag: str) -> str:
+    """Tells apart two settings of a model, or two item sets of a task."""
+    return f"{name} [{tag}]"
+
+
+def untagged(label: str) -> str:
+    return re.sub(r" \[[0-9a-f]{8,}\]$", "", label)
+
+
+def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for value in values:
+        groups.setdefault(key(value), []).append(value)
+    return groups

@@ -1,0 +1,110 @@
+"""The order of the report, and the few words that introduce each part."""
+
+from dataclasses import replace
+
+from lm_eval_uspace.report import figures, item_grids
+from lm_eval_uspace.report.analysis import Analysis
+from lm_eval_uspace.report.comparison_grids import comparison_grids, random_grids
+from lm_eval_uspace.report.document import Document, Section
+from lm_eval_uspace.report.findings import findings
+from lm_eval_uspace.report.leaderboard import leaderboard_section
+from lm_eval_uspace.report.notes import notes
+from lm_eval_uspace.report.scopes import Scope
+from lm_eval_uspace.report.score_grids import score_grids
+from lm_eval_uspace.report.stock_results import StockResult
+from lm_eval_uspace.report.words import count
+
+# Drawing is slow and the page must stay small, so only this many tables get figures.
+_MOST_ILLUSTRATED = 24
+
+
+def document(analysis: Analysis, stock: list[StockResult]) -> Document:
+    beside = (
+        [leaderboard_section(stock, analysis.layout.tasks, analysis.estimates)] if stock else []
+    )
+    sections = [
+        _scores(analysis),
+        _like_for_like(analysis),
+        _comparisons(analysis),
+        _lens(analysis),
+        _left_out(analysis),
+        *beside,
+        _runs(analysis),
+    ]
+    filled = [
+        section for section in sections if section.grids or section.parts or section in beside
+    ]
+    return Document(findings(analysis), notes(analysis), filled)
+
+
+def _scores(analysis: Analysis) -> Section:
+    scopes = analysis.layout.every
+    text = [
+        "Figures are in percent. Controlled means within ten bins of similar length, and the drop "
+        "is raw minus controlled. Parentheses hold 95% intervals from "
+        f"{analysis.estimates.resamples:,} resamples of the items.",
+        "The paper's AUROC, raw / controlled, is its mean over three large models, four tasks and "
+        "three seeds. It is a reference, not a figure to expect.",
+    ]
+    if len(scopes) > _MOST_ILLUSTRATED:
+        text.append(f"Only the first {_MOST_ILLUSTRATED} tables have figures on the page.")
+    parts = [_scope(scope, analysis, i < _MOST_ILLUSTRATED) for i, scope in enumerate(scopes)]
+    return Section("How much of each score is length?", text, parts=parts)
+
+
+def _scope(scope: Scope, analysis: Analysis, illustrated: bool) -> Section:
+    main, estimates = scope in analysis.layout.main, analysis.estimates
+    pictures = [figures.raw_against_controlled(scope, estimates)] if illustrated else []
+    if illustrated and scope in analysis.layout.tasks:
+        pictures += [figures.lengths(scope), figures.handing_over(scope, estimates)]
+    grids = score_grids(scope, estimates, in_terminal=main)
+    return Section(scope.name, (), grids, [p for p in pictures if p], folded=not main)
+
+
+def _like_for_like(analysis: Analysis) -> Section:
+    alike = analysis.like_for_like
+    grids = [
+        replace(grid, title=f"Like for like, {grid.title}", in_terminal=number == 0)
+        for scope in alike.scopes
+        for number, grid in enumerate(score_grids(scope, alike.estimates, in_terminal=True))
+    ]
+    text = "Some scores cover only some items. Here every score is on the items that all cover."
+    return Section("Like for like", [text], grids)
+
+
+def _comparisons(analysis: Analysis) -> Section:
+    text = []
+    if analysis.comparisons:
+        family = analysis.comparisons[0].family
+        text = [
+            f"{family.about} Items are resampled within each task, with the same draw for both "
+            f"scores and every seed. The level is Bonferroni's for "
+            f"{count(len(family.pairs), 'comparison')} within one table. Only an interval that "
+            "excludes 0 is a difference; one that holds 0 leaves the question open."
+        ]
+    grids = comparison_grids(analysis.comparisons, "Comparisons", in_terminal=True)
+    return Section("Is the difference real?", text, grids)
+
+
+def _lens(analysis: Analysis) -> Section:
+    text = [analysis.lens[0].family.about] if analysis.lens else []
+    grids = comparison_grids(analysis.lens, "With and without the lens", in_terminal=False)
+    return Section("Does the lens add anything?", text, grids + random_grids(analysis.among_random))
+
+
+def _left_out(analysis: Analysis) -> Section:
+    text = (
+        "Only scored items enter the paper's metrics. Hitting the token budget is itself a "
+        'warning, so the columns "Unscored as wrong" count every answer that was generated.'
+    )
+    grids = [
+        item_grids.status_grid(analysis.cells),
+        item_grids.length_grid(analysis.cells, analysis.estimates),
+        *item_grids.grading_grids(analysis.cells),
+    ]
+    return Section("What was left out?", [text], grids)
+
+
+def _runs(analysis: Analysis) -> Section:
+    runs = [Section(g.title, grids=[g], folded=True) for g in item_grids.run_grids(analysis.cells)]
+    return Section("Settings", grids=item_grids.added_grids(analysis.cells), parts=runs)

@@ -1,0 +1,88 @@
+"""Tell what each PATH is, read it, and make sure that no cell is counted twice."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.report.from_npz import npz_files, read_npz
+from lm_eval_uspace.report.from_runs import Grading, read_runs
+from lm_eval_uspace.report.from_table import read_score_table
+from lm_eval_uspace.report.scored import ScoredCell, grouped
+from lm_eval_uspace.traces.run import MANIFEST, Run, load_runs
+
+
+@dataclass(frozen=True)
+class Sources:
+    cells: list[ScoredCell]
+    grading: Grading | None
+    """None without a run folder."""
+    notes: list[str]
+
+
+def read_sources(paths: list[Path], rule: str | None = None) -> Sources:
+    runs: list[Run] = []
+    files: list[Path] = []
+    cells: list[ScoredCell] = []
+    notes: list[str] = []
+    for number, path in enumerate(paths, 1):
+        if not path.exists():
+            raise UspaceError(f"There is no {path}. Pass a run folder or a table of scores.")
+        if (path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}")):
+            runs += load_runs(path)
+        elif found := npz_files(path):
+            files += found
+        elif path.is_dir():
+            raise UspaceError(
+                f"There is no run and no <model>/<dataset>_s<seed>/<method>.npz in {path}. Pass "
+                "the run folder that lm_eval named as it ended, or a table by its file name. "
+                "Results of stock tasks go after --leaderboard."
+            )
+        else:
+            cells += read_score_table(path, number, notes)
+    grading = _add_runs(runs, rule, cells, notes)
+    cells += read_npz(list(dict.fromkeys(files)))
+    return Sources(_once_each(cells, notes), grading, notes)
+
+
+def _add_runs(
+    runs: list[Run], rule: str | None, cells: list[ScoredCell], notes: list[str]
+) -> Grading | None:
+    if rule and not runs:
+        raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
+    if not runs:
+        return None
+    if rule and cells:
+        notes.append("--grading applies to run folders only. Tables keep their own verdicts.")
+    folders = grouped(runs, lambda run: run.path.resolve()).values()
+    notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
+    read, grading = read_runs([same[0] for same in folders], rule)
+    cells[:0] = read
+    return grading
+
+
+def _once_each(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
+    kept = []
+    for first, *others in grouped(cells, lambda c: (c.model, c.task, c.seed)).values():
+        for other in others:
+            if not _same(first, other):
+                raise UspaceError(
+                    f"{first.source} and {other.source} both hold {first.name}, with different "
+                    "contents. Pass only one, or tell tables apart by a model, task or seed column."
+                )
+            notes.append(
+                f"{other.source} repeats {first.name} from {first.source}: it counts once."
+            )
+        kept.append(first)
+    return sorted(kept, key=lambda c: (c.model, c.task, len(c.seed), c.seed))
+
+
+def _same(a: ScoredCell, b: ScoredCell) -> bool:
+    return (
+        (a.ids == b.ids or not (a.has_ids or b.has_ids))
+        and np.array_equal(a.status, b.status)
+        and np.array_equal(a.wrong, b.wrong)
+        and a.scores.keys() == b.scores.keys()
+        and all(np.array_equal(a.scores[n], b.scores[n], equal_nan=True) for n in a.scores)
+    )

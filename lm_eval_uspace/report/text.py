@@ -1,0 +1,105 @@
+"""The report as Markdown, and its main tables for the terminal."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from lm_eval_uspace.report.document import Document, Entry, Grid, Section
+from lm_eval_uspace.report.words import printable
+
+NOTES_TITLE = "Before you quote a number"
+_WIDTH = 100
+_WIDEST_TABLE = 120
+# An underscore within a word is no markup, and escaping it would spoil every score's name.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+
+
+def markdown(document: Document) -> str:
+    blocks = ["# Uncertainty report", "## Findings"]
+    for finding in document.findings:
+        blocks += [f"### {_escaped(finding.about)}", _bullets(finding.sentences)]
+    if document.notes:
+        blocks += [f"## {NOTES_TITLE}", _bullets(document.notes)]
+    for section in document.sections:
+        blocks += _markdown_section(section, 2)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _escaped(text: str) -> str:
+    """For a cell, a heading or the inside of a line."""
+    return _MARKUP.sub(r"\\\g<0>", printable(text).strip())
+
+
+def _paragraph(text: str) -> str:
+    """The start of a line could also open a list."""
+    return re.sub(r"^(\d*)([-+.)])", r"\1\\\2", _escaped(text))
+
+
+def _bullets(sentences: Sequence[str]) -> str:
+    return "\n".join(f"- {_paragraph(sentence)}" for sentence in sentences)
+
+
+def _markdown_section(section: Section, depth: int) -> Iterator[str]:
+    yield f"{'#' * depth} {_escaped(section.title)}"
+    yield from map(_paragraph, section.text)
+    for grid in section.grids:
+        if grid.title != section.title:
+            yield f"{'#' * (depth + 1)} {_escaped(grid.title)}"
+        rule = ["---" if i < grid.text_columns else "--:" for i in range(len(grid.header))]
+        rows = [[_escaped(_whole(entry)) for entry in row] for row in grid.rows]
+        lines = [[_escaped(title) for title in grid.header], rule, *rows]
+        yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        if grid.caption:
+            yield _paragraph(grid.caption)
+    for part in section.parts:
+        yield from _markdown_section(part, depth + 1)
+
+
+def _whole(entry: Entry) -> str:
+    return f"{entry.text} {entry.detail}".strip()
+
+
+def terminal(document: Document) -> str:
+    """Tables first, so that the findings and cautions are what stays on the screen."""
+    blocks = [block for section in document.sections for block in _terminal_section(section)]
+    lists = [(finding.about, finding.sentences) for finding in document.findings]
+    for title, sentences in [*lists, (NOTES_TITLE, document.notes)]:
+        if sentences:
+            blocks.append("\n".join([printable(title), *(_wrapped(s, "- ") for s in sentences)]))
+    return "\n\n".join(blocks)
+
+
+def _terminal_section(section: Section) -> Iterator[str]:
+    grids = [g for part in (section, *section.parts) for g in part.grids if g.in_terminal]
+    if grids or not (section.grids or section.parts):
+        title = printable(section.title)
+        yield "\n".join([title, "=" * len(title), *map(_wrapped, section.text)])
+    for grid in grids:
+        lines = _aligned(grid, [[_whole(entry) for entry in row] for row in grid.rows])
+        # Where words make the table wide, dropping the intervals would gain little.
+        if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
+            lines = _aligned(grid, [[entry.text for entry in row] for row in grid.rows])
+        yield "\n".join([printable(grid.title), *lines, _wrapped(grid.caption)]).rstrip()
+
+
+def _aligned(grid: Grid, rows: list[list[str]]) -> list[str]:
+    columns = []
+    for i, (title, *texts) in enumerate(zip(grid.header, *rows, strict=True)):
+        texts = [printable(text) for text in texts]
+        width = max(map(len, [*texts, *title.split(), ""]))
+        lines = [*textwrap.wrap(title, width or 1), "-" * width, *texts]
+        columns.append([t.ljust(width) if i < grid.text_columns else t.rjust(width) for t in lines])
+    height = max(map(len, columns))
+    padded = [[" " * len(lines[0])] * (height - len(lines)) + lines for lines in columns]
+    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=bullet,
+        subsequent_indent=" " * len(bullet),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,117 @@
+"""Run folders with made-up traces, built without a model, and the report on them."""
+
+import argparse
+import csv
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from lm_eval_uspace.files import digest
+from lm_eval_uspace.questions.item import Item, ItemSet
+from lm_eval_uspace.report import command
+from lm_eval_uspace.traces.run import Run, run_path
+from lm_eval_uspace.traces.trace import Trace
+
+WIDTH = 32
+BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, 4)))[0].astype(np.float32)
+WORDS = [" so", " the", " capital", " might", " be", " wait", ",", " perhaps", " not", ".\n"]
+
+
+def make_run(root, model="made/model", temperature=0.6):
+    settings = {"block": 3, "weights": model, "generation": {"temperature": temperature}}
+    path = run_path(root, model, settings)
+    return Run.create(
+        path, model=model, settings=settings, basis=BASIS, provenance={"device": "cpu"}
+    )
+
+
+def make_trace(rng, item_id, *, wrong, task="uspace_triviaqa", seed=41, answer=None, tokens=None):
+    """Wrong answers are longer, have more entropy, and lean into the basis at the read-out."""
+    tokens = tokens or 4 + int(np.exp(3 + 0.5 * wrong + 0.5 * rng.normal()))
+    answer = answer or ("It is Rome." if wrong else "It is Oman.")
+    pieces = [*rng.choice(WORDS, tokens - 3), "</think>", answer, "<eos>"]
+    state = (rng.normal(size=WIDTH) + BASIS.sum(axis=1) * (wrong - 0.5)).astype(np.float32)
+    coordinates = rng.normal(size=(tokens, 4)).astype(np.float32)
+    coordinates[-3] = state @ BASIS
+    entropy = rng.gamma(2, 0.4 * np.exp(0.1 * wrong + 0.2 * rng.normal()), tokens).astype(
+        np.float32
+    )
+    return Trace(
+        task=task,
+        seed=seed,
+        item=Item(item_id, "short", f"Which country is {item_id}?", "A prompt", "Oman"),
+        prompt_ids=np.arange(5, dtype=np.int32),
+        token_ids=np.arange(tokens, dtype=np.int32),
+        finish="stop",
+        thinking=True,
+        markers=1,
+        readout=tokens - 3,
+        text="".join(pieces),
+        text_ends=np.cumsum([len(piece) for piece in pieces], dtype=np.int32),
+        answer=answer,
+        logprob=-entropy * rng.random(tokens, np.float32),
+        entropy=entropy,
+        mean_logprob=entropy - 20,
+        top_logprob=entropy - 9 + rng.random(tokens, np.float32),
+        coordinates=coordinates,
+        state=state,
+        vocab_size=1000,
+    )
+
+
+def make_cell(
+    run, n, *, task="uspace_triviaqa", seed=41, truncated=0, pending=0, grading="paper", paper=True
+):
+    """Items q0, q1, ...: `n` with a trace, of which the first are `truncated`, then `pending`."""
+    rng = np.random.default_rng([seed, int(digest([run.model, task])[:8], 16)])
+    items = ItemSet("made up", n + pending, 0, digest("ids"), digest([task, paper]), paper)
+    cell = run.cell(task, seed, items, grading)
+    cell.plan(f"q{i}" for i in range(n + pending))
+    for i in range(n):
+        trace = make_trace(rng, f"q{i}", wrong=rng.random() < 0.4, task=task, seed=seed)
+        cell.write(replace(trace, finish="length") if i < truncated else trace)
+    return cell
+
+
+def write_table(path, columns):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
+    return path
+
+
+def make_columns(cells, n=250):
+    """A score table's columns, with `n` items for each (model, task, seed)."""
+    rng = np.random.default_rng(0)
+    model, task, seed, ids = zip(
+        *((*c, f"q{i}") for c, i in itertools.product(cells, range(n))), strict=True
+    )
+    wrong = rng.random(len(ids)) < 0.4
+    return {
+        **{"model": model, "task": task, "seed": seed, "id": ids, "correct": 1 - wrong},
+        "length": np.exp(5 + 0.7 * wrong + rng.normal(size=len(ids))).astype(int),
+        "good": (1.5 * wrong + rng.normal(size=len(ids))).round(5),
+        "noise": rng.normal(size=len(ids)).round(5),
+    }
+
+
+class Report:
+    """Runs the command as the command line does, and reads what it wrote."""
+
+    def __init__(self, out, *arguments):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        words = map(str, ["--resamples", 100, "--out", out, *arguments])
+        assert command.run(parser.parse_args(list(words))) == 0
+        self.out = out
+        self.markdown = (out / "tables.md").read_text(encoding="utf-8")
+        self.text = self.markdown.replace("\\", "")
+        self.html = (out / "report.html").read_text(encoding="utf-8")
+
+    def rows(self, name, **where):
+        with (self.out / f"{name}.csv").open(newline="", encoding="utf-8") as file:
+            return [row for row in csv.DictReader(file) if where.items() <= row.items()]
+
+    def number(self, name, column="value", **where):
+        (row,) = self.rows(name, **where)
+        return float(row[column] or "nan")
