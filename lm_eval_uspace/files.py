@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,31 @@ from lm_eval_uspace.errors import UspaceError
 def digest(value: Any) -> str:
     """SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256 of a file. A large one is read only once while its size and times stay the same."""
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
+        return path.name  # The hub's cache names large files by this very hash.
+    stat = path.stat()
+    key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    remembered = cache_dir() / "checksums" / key
+    if remembered.is_file():
+        return remembered.read_text()
+    checksum = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            checksum.update(chunk)
+    if stat.st_size > 1 << 26:
+        write_atomically(remembered, checksum.hexdigest().encode())
+    return checksum.hexdigest()
+
+
+def bundled(folder: str) -> Path:
+    """`tasks` or `configs`: inside the package once installed, beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
 def cache_dir() -> Path:

@@ -1,6 +1,8 @@
 """A run folder: one model under one set of settings."""
 
 import re
+import shutil
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,10 +46,19 @@ class Run:
     def create(
         cls, path: Path, *, model: str, settings: dict[str, Any], basis: Floats, **more: Any
     ) -> "Run":
-        """The manifest goes last: a folder that has one is complete."""
-        write_atomically(path / BASIS, save({"basis": basis.copy(order="C")}))
+        """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
+        staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
         head = {"format": FORMAT, "model": model, "fingerprint": fingerprint(settings)}
-        write_json(path / MANIFEST, {**head, "settings": settings, **more})
+        try:
+            write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))
+            write_json(staged / MANIFEST, {**head, "settings": settings, **more})
+            staged.rename(path)
+        except OSError:
+            for name in (BASIS, MANIFEST):
+                if not (path / name).exists():
+                    (staged / name).replace(path / name)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
         return cls.open(path)
 
     @property
@@ -83,8 +94,8 @@ class Run:
         return Cell(folder, task, seed, items, grading)
 
     def cells(self) -> list[Cell]:
-        return [Cell.open(path) for path in sorted(self.path.glob("traces/*/*/seed-*/"))
-                if any(path.iterdir())]
+        folders = sorted(self.path.glob("traces/*/*/seed-*"))
+        return [Cell.open(path) for path in folders if any(path.glob("[!.]*"))]
 
     def traces(self) -> Iterator[Trace]:
         """Every finished trace, read one at a time."""
@@ -107,7 +118,7 @@ def load_runs(folder: str | PathLike[str]) -> list[Run]:
     path = Path(folder).expanduser()
     if (path / MANIFEST).is_file():
         return [Run.open(path)]
-    runs = [Run.open(manifest.parent) for manifest in sorted(path.glob(f"*/{MANIFEST}"))]
+    runs = [Run.open(manifest.parent) for manifest in sorted(path.glob(f"[!.]*/{MANIFEST}"))]
     if not runs:
         raise UspaceError(
             f"There is no run in {path}. Pass the folder that lm_eval named as it ended, or the "

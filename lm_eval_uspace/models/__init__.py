@@ -1,0 +1,1 @@
+"""What a model is, as far as that can be told without its weights."""

@@ -1,0 +1,98 @@
+"""Our model arguments, and the profiles that give them defaults."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import yaml
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import bundled
+
+PATH_OPTIONS = ("lens", "terms", "corpus")
+CHOICES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each is a key of a profile and of `--model_args`. None means "detect it"."""
+
+    revision: str = "main"
+    lens: str = "auto"
+    terms: str | None = None
+    corpus: str | None = None
+    block: int | None = None
+    gain: str = "effective"
+    thinking: bool | None = None
+    think_end_token: str | int | None = None
+    prompt_format: str = "auto"
+    chat_template_args: dict | None = None
+    stop_tokens: str | int | list | None = None
+    max_gen_toks: int | None = None
+    temperature: float | int | None = None
+    top_p: float | int | None = None
+    top_k: int | None = None
+    blocks_path: str | None = None
+    final_norm_path: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Options).items():
+            value, allowed = getattr(self, name), get_args(hint) or (hint,)
+            if type(value) not in allowed:
+                wanted = " or ".join(t.__name__ for t in allowed if t is not type(None))
+                raise UspaceError(f"{name}={value!r} is not valid: give a {wanted}.")
+            if name in CHOICES and value not in CHOICES[name]:
+                raise UspaceError(f"{name}={value} is unknown: use {' or '.join(CHOICES[name])}.")
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str], where: str) -> None:
+    names = sorted(known)
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(str(name), names, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"Known keys: {', '.join(names)}."
+            raise UspaceError(f"Unknown key {name!r} in {where}. {hint}")
+
+
+def find_profile(model: str, chosen: str | None) -> Path | None:
+    """The profile given by path or by the name of a bundled one, else the model's own."""
+    profiles = sorted((bundled("configs") / "profiles").glob("*.yaml"))
+    if chosen is None:
+        return next((p for p in profiles if _read(p)["model"].lower() == model.lower()), None)
+    if Path(chosen).expanduser().is_file():
+        return Path(chosen).expanduser()
+    for path in profiles:
+        if chosen.lower() in (path.stem, _read(path)["model"].lower()):
+            return path
+    names = ", ".join(path.stem for path in profiles)
+    raise UspaceError(f"profile={chosen} is neither a file nor one of {names}.")
+
+
+def merge_options(model: str, profile: Path | None, given: dict[str, Any]) -> Options:
+    """Arguments win over the profile. `lens=auto` leaves the choice to the profile."""
+    defaults = _read(profile) if profile else {}
+    if str(defaults.pop("model", model)).lower() != model.lower():
+        # The pin is a commit of another repository.
+        defaults.pop("revision", None)
+    for name in PATH_OPTIONS:
+        if profile and name in defaults and (profile.parent / str(defaults[name])).is_file():
+            defaults[name] = str(profile.parent / defaults[name])
+    given = {k: v for k, v in given.items() if v is not None and (k, v) != ("lens", "auto")}
+    merged = defaults | given
+    return Options(**{**merged, "revision": str(merged.get("revision", "main"))})
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UspaceError(f"Cannot read the profile {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise UspaceError(f"The profile {path} must hold `key: value` lines, such as `block: 20`.")
+    refuse_unknown(values, (*OPTION_NAMES, "model"), f"the profile {path}")
+    return values

@@ -1,0 +1,204 @@
+"""The model under study. Nothing here loads its weights."""
+
+import json
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import digest
+from lm_eval_uspace.models.anatomy import Anatomy, find_anatomy, readout_block
+from lm_eval_uspace.models.chat import Chat
+from lm_eval_uspace.models.checkpoint import HUB_ARGS, Checkpoint, loaded_sha256
+from lm_eval_uspace.models.generation import Generation, choose_generation
+from lm_eval_uspace.models.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
+from lm_eval_uspace.models.thinking import PROBE, Marker, detect_thinking
+
+# Loading arguments that are hashed in another way, or change only where and how fast a model runs.
+NEUTRAL_ARGS = {
+    *HUB_ARGS, "tokenizer", "dtype", "peft", "delta", "backend", "device", "device_map",
+    "batch_size", "max_batch_size", "max_length", "parallelize", "max_memory_per_gpu",
+    "max_cpu_memory", "offload_folder", "trust_remote_code", "logits_cache", "softmax_dtype",
+    "truncation", "prefix_token_id", "use_fast_tokenizer", "add_bos_token", "low_cpu_mem_usage",
+}  # fmt: skip
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
+
+
+class Subject:
+    """Built from `--model_args`: ours become `options`, and the rest are `load_args`."""
+
+    def __init__(self, pretrained: Any, *, profile: str | None = None, **args: Any) -> None:
+        self.pretrained = pretrained
+        self.in_memory = not isinstance(pretrained, str)
+        self.name = (pretrained.name_or_path or "model") if self.in_memory else pretrained
+        if (switch := args.pop("enable_thinking", None)) is not None:
+            if args.setdefault("thinking", switch) != switch:
+                raise UspaceError("thinking and enable_thinking disagree. Give only one of them.")
+        self.profile = find_profile(self.name, profile)
+        ours = {name: args.pop(name) for name in OPTION_NAMES if name in args}
+        self.options = merge_options(self.name, self.profile, ours)
+        self.load_args = {**args, "revision": self.options.revision}
+        hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
+        self.checkpoint = Checkpoint(self.name, hub_args)
+
+    @cached_property
+    def config(self) -> Any:
+        if self.in_memory:
+            return self.pretrained.config
+        return self._fetch(AutoConfig, self.name, **self._overrides)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        source = self.load_args.get("tokenizer") or self.name
+        if not isinstance(source, str):
+            return source
+        bos = self.load_args.get("add_bos_token")
+        return self._fetch(AutoTokenizer, source, **({} if bos is None else {"add_bos_token": bos}))
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model's modules, without weights."""
+        if self.in_memory:
+            return self.pretrained
+        trust = bool(self.load_args.get("trust_remote_code"))
+        try:
+            with torch.device("meta"):
+                return AutoModelForCausalLM.from_config(self.config, trust_remote_code=trust)
+        except ValueError as error:
+            reason = str(error).splitlines()[0]
+            raise UspaceError(f"{self.name} is not a causal language model: {reason}") from error
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        return find_anatomy(self.skeleton, self.options)
+
+    @property
+    def block(self) -> int:
+        return readout_block(len(self.anatomy.blocks), self.options.block)
+
+    @cached_property
+    def dtype(self) -> str:
+        chosen = self.pretrained.dtype if self.in_memory else self.load_args.get("dtype")
+        if chosen in (None, "auto"):
+            chosen = self.config.dtype or self.config.get_text_config().dtype or "auto"
+        name = str(chosen).removeprefix("torch.")
+        if name != "auto" and not isinstance(getattr(torch, name, None), torch.dtype):
+            raise UspaceError(f"dtype={name} is unknown: use bfloat16, float16 or float32.")
+        return name
+
+    @cached_property
+    def context(self) -> int | None:
+        """The most tokens of prompt and answer together. None where there is no limit."""
+        if chosen := self.load_args.get("max_length"):
+            return int(chosen)
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length the longest row would change the positions of all rows in a batch.
+            return rope.get("original_max_position_embeddings")
+        lengths = (getattr(config, key, None) for key in CONTEXT_KEYS)
+        return next((n for n in lengths if n and n > 0), None)
+
+    @cached_property
+    def checkpoint_generation(self) -> dict[str, Any]:
+        """What the checkpoint itself says of generation, with none of transformers' defaults."""
+        if self.in_memory:
+            own = self.pretrained.generation_config.to_diff_dict()
+        else:
+            path = self.checkpoint.file("generation_config.json")
+            own = json.loads(path.read_bytes()) if path else {}
+        return {"eos_token_id": getattr(self.config.get_text_config(), "eos_token_id", None)} | own
+
+    def chat(self, system: str | None = None) -> tuple[Chat, Marker | None]:
+        form = self.options.prompt_format
+        if form == "auto":
+            form = self._detect_format()
+        if form == "magistral" and system is None:
+            system = self._own_system_prompt()
+        chat = Chat(self.tokenizer, form, dict(self.options.chat_template_args or {}), system)
+        if (
+            system
+            and form == "template"
+            and chat.render(PROBE) == replace(chat, system=None).render(PROBE)
+        ):
+            raise UspaceError("This model's chat template drops --system_instruction. Remove it.")
+        return detect_thinking(chat, self.options)
+
+    def generation(self, asked: dict[str, Any], chat: Chat, marker: Marker | None) -> Generation:
+        return choose_generation(
+            asked,
+            options=self.options,
+            checkpoint=self.checkpoint_generation,
+            chat=chat,
+            marker=marker,
+            context=self.context,
+        )
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the model's outputs. This downloads the weights, but does not load them."""
+        if self.in_memory:
+            weights = [loaded_sha256(self.pretrained)]
+        else:
+            weights = [self.checkpoint.sha256(self.load_args.get("gguf_file"))]
+            names = filter(None, (self.load_args.get("peft"), self.load_args.get("delta")))
+            weights += [Checkpoint(n, {"revision": self.options.revision}).sha256() for n in names]
+        return {
+            "weights_sha256": digest(weights),
+            "vocabulary_sha256": digest(self.tokenizer.get_vocab()),
+            "dtype": self.dtype,
+            "loading": {name: repr(value) for name, value in self._overrides.items()},
+        }
+
+    def saved_args(self) -> dict[str, Any]:
+        """Arguments that make this subject again, from any folder. They hold no credentials."""
+        args = {"pretrained": self.name, **self.load_args, **asdict(self.options)}
+        for name in ("token", "device", "batch_size", "max_batch_size"):
+            args.pop(name, None)
+        for name in ("pretrained", "tokenizer", "peft", "delta", *PATH_OPTIONS):
+            if isinstance(args.get(name), str) and Path(args[name]).exists():
+                args[name] = str(Path(args[name]).resolve())
+        args["dtype"] = self.dtype
+        plain = (str, int, float, list, dict)
+        return {name: value for name, value in args.items() if isinstance(value, plain)}
+
+    @property
+    def _overrides(self) -> dict[str, Any]:
+        return {k: v for k, v in self.load_args.items() if k not in NEUTRAL_ARGS}
+
+    def _detect_format(self) -> str:
+        if getattr(self.tokenizer, "chat_template", None):
+            return "template"
+        if "MistralCommon" in type(self.tokenizer).__name__:
+            raise UspaceError(
+                "This Mistral tokenizer has no chat template to read. Set prompt_format=magistral "
+                "for a reasoning model, prompt_format=plain for a base model, or tokenizer=NAME "
+                "to one with a template."
+            )
+        return "plain"
+
+    def _own_system_prompt(self) -> str:
+        if (path := self.checkpoint.file("SYSTEM_PROMPT.txt")) is None:
+            raise UspaceError(
+                f"prompt_format=magistral needs SYSTEM_PROMPT.txt, which {self.name} lacks. "
+                "Pass the text with --system_instruction."
+            )
+        return path.read_text(encoding="utf-8")
+
+    def _fetch(self, auto_class: Any, name: str, **more: Any) -> Any:
+        args = {**self.checkpoint.hub_args, **more}
+        if name != self.name:
+            args = more
+        if gguf := self.load_args.get("gguf_file"):
+            args["gguf_file"] = gguf
+        trust = bool(self.load_args.get("trust_remote_code"))
+        try:
+            return auto_class.from_pretrained(name, trust_remote_code=trust, **args)
+        except (OSError, ValueError, ImportError) as error:
+            raise UspaceError(
+                f"Cannot load {name}: {error}\nCheck pretrained and revision in --model_args."
+            ) from error
