@@ -1,0 +1,147 @@
+"""Make a model's basis by the recipe that its options give, once, and keep it in a file."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import cache_dir, digest, file_digest, write_atomically
+from lm_eval_uspace.lens.fit import encode_passages, fit_basis, read_corpus
+from lm_eval_uspace.lens.geometry import orthonormal_basis, unit
+from lm_eval_uspace.lens.published import FIX, fetch_lens, read_jacobian
+from lm_eval_uspace.lens.terms import load_terms
+from lm_eval_uspace.models.anatomy import find_anatomy
+from lm_eval_uspace.models.subject import Subject
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Basis:
+    matrix: Tensor
+    """[d, 4]"""
+    about: dict[str, Any]
+    """How it was made: the model, block, words and, for a fit, passages and agreement."""
+
+    def save(self, path: Path) -> None:
+        about = json.dumps({**self.about, "format": FORMAT})
+        write_atomically(path, save({"basis": self.matrix.contiguous()}, {"about": about}))
+
+    @classmethod
+    def load(cls, path: Path) -> "Basis":
+        try:
+            with safe_open(path, "pt") as file:
+                about = json.loads((file.metadata() or {}).get("about", "{}"))
+                matrix = file.get_tensor("basis").float()
+        except (OSError, ValueError, SafetensorError) as error:
+            raise UspaceError(f"{path} holds no readable `basis` ({error}). {FIX}") from error
+        if about.get("format", FORMAT) > FORMAT:
+            raise UspaceError(f"The basis {path} is in a newer format. Upgrade lm-eval-uspace.")
+        return cls(matrix, about)
+
+
+class BasisMaker:
+    """Checks all that it can as it is built, without the model's weights."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        options = subject.options
+        self.lens = None if options.lens in ("auto", "fit") else fetch_lens(options.lens)
+        self.ready_made = None
+        if self.lens and options.corpus:
+            raise UspaceError(f"corpus is only for a fit, but the lens is {options.lens}. {FIX}")
+        if self.lens and self.lens.suffix == ".safetensors":
+            self.ready_made = self._checked(Basis.load(self.lens))
+            return
+        self.terms = load_terms(subject.tokenizer, options.terms)
+        if options.gain == "effective":
+            subject.anatomy.gain_offset()
+        if self.lens:
+            width = subject.anatomy.width
+            self.jacobian = read_jacobian(self.lens, block=subject.block, width=width)
+        else:
+            self.passages = encode_passages(subject.tokenizer, read_corpus(options.corpus))
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        """With the model and block, this decides the basis."""
+        if self.ready_made:
+            return {"source": "file", "sha256": digest(self.ready_made.matrix.tolist())}
+        return {
+            "source": "published" if self.lens else "fit",
+            "sha256": file_digest(self.lens) if self.lens else digest(self.passages),
+            "terms_sha256": digest(self.terms.used),
+            "gain": self.subject.options.gain,
+            "final_norm": self.subject.anatomy.norm_path.rpartition(".")[2],
+        }
+
+    def make(self, load_model: Callable[[], Any]) -> Basis:
+        """From the cache if it is there. Only otherwise is `load_model` called."""
+        subject = self.subject
+        if self.ready_made:
+            weights = subject.identity["weights_sha256"]
+            if self.ready_made.about.get("weights_sha256", weights) != weights:
+                logger.warning(
+                    "The basis %s was made from other weights (%s). That is sound only if these "
+                    "are a quantised copy of them; otherwise use lens=fit.",
+                    self.lens,
+                    self.ready_made.about.get("model"),
+                )
+            return self.ready_made
+        key = digest([FORMAT, subject.identity, subject.block, self.recipe])
+        path = cache_dir() / "bases" / f"{key[:24]}.safetensors"
+        if path.is_file():
+            try:
+                return Basis.load(path)
+            except UspaceError:
+                logger.warning("The cached basis %s is damaged. It is made again.", path)
+        basis = self._build(load_model())
+        basis.save(path)
+        return basis
+
+    def _build(self, model: Any) -> Basis:
+        subject, terms = self.subject, self.terms
+        anatomy = find_anatomy(model, subject.options)
+        rows = anatomy.head_rows(terms.tokens) * anatomy.gain(subject.options.gain)
+        about = {
+            "model": subject.name,
+            "weights_sha256": subject.identity["weights_sha256"],
+            "block": subject.block,
+            "lens": subject.options.lens if self.lens else "fit",
+            "recipe": self.recipe,
+            "words": terms.used,
+            "dropped_words": terms.dropped,
+        }
+        if self.lens:
+            directions = unit(rows.double() @ self.jacobian.double())
+            return Basis(orthonormal_basis(terms.weights @ directions), about)
+        logger.info("Fitting the U-Space basis. It is cached, so this happens once for a model.")
+        fit = fit_basis(anatomy, subject.block, rows, terms.weights, self.passages)
+        skipped = {str(number): why for number, why in fit.skipped.items()}
+        about |= {"passages": fit.passages, "skipped": skipped, "halves": fit.halves}
+        return Basis(fit.basis, about)
+
+    def _checked(self, basis: Basis) -> Basis:
+        matrix, width, block = basis.matrix, self.subject.anatomy.width, self.subject.block
+        if self.subject.options.terms:
+            problem = "is finished, so terms would change nothing"
+        elif matrix.shape != (width, 4):
+            problem = f"has shape {tuple(matrix.shape)}, but this model needs ({width}, 4)"
+        elif not torch.allclose(matrix.T @ matrix, torch.eye(4), atol=1e-2):
+            problem = "does not have finite, orthonormal columns"
+        elif basis.about.get("block", block) != block:
+            problem = f"is for block {basis.about['block']}, but the read-out block is {block}"
+        else:
+            return basis
+        raise UspaceError(f"The basis {self.lens} {problem}. {FIX}")

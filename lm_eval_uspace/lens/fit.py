@@ -1,0 +1,177 @@
+"""The basis without the Jacobian J.
+
+A word's direction needs only `row @ J`: one backward pass with the row as cotangent. Once each
+word's norm is known, a contrast is linear in the rows, so a passage costs four passes, not d.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
+from lm_eval_uspace.models.anatomy import Anatomy, block_output
+
+PASSAGE_TOKENS = 128
+FIRST_POSITION = 16
+NORM_PASSAGES = 2
+OUTLIER_FACTOR = 5
+
+
+@dataclass(frozen=True)
+class Fit:
+    basis: Tensor
+    passages: int
+    """How many went into the basis."""
+    skipped: dict[int, str]
+    """Why, by the passage's number, counted from 1."""
+    halves: list[float] | None
+    """Per axis, the cosine between the bases of the first and the second half."""
+
+
+def read_corpus(file: str | None) -> list[str]:
+    path = Path(file).expanduser() if file else Path(__file__).with_name("corpus.txt")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:
+            raise ValueError("it holds NUL bytes, as UTF-16 does")
+    except (OSError, ValueError) as error:
+        raise UspaceError(
+            f"Cannot read the corpus {path} ({error}). Give UTF-8 text, a passage per line."
+        ) from error
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def encode_passages(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    bos = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    passages = [
+        (bos + tokenizer.encode(t, add_special_tokens=False))[:PASSAGE_TOKENS] for t in texts
+    ]
+    if not any(map(_long_enough, passages)):
+        raise UspaceError(
+            f"No passage of the corpus has the {FIRST_POSITION + 2} tokens that a fit needs. "
+            "Put a whole paragraph on each line."
+        )
+    return passages
+
+
+def fit_basis(
+    anatomy: Anatomy, block: int, rows: Tensor, weights: Tensor, passages: list[list[int]]
+) -> Fit:
+    """`rows` [n, d] are the words' unembedding rows times the gain; `weights` is [4, n]."""
+    usable = {number: ids for number, ids in enumerate(passages, 1) if _long_enough(ids)}
+    skipped = {n: "too short" for n in range(1, len(passages) + 1) if n not in usable}
+    with _frozen(anatomy.stack):
+        while True:
+            first = dict(list(usable.items())[:NORM_PASSAGES])
+            by_word = _gradients(anatomy, block, rows, first, "Lens, word norms")
+            odd = _outliers(by_word)
+            if not odd:
+                norms = torch.stack(list(by_word.values())).mean(0).norm(dim=-1)
+                cotangents = unit(weights @ (rows.double() / norms[:, None]))
+                by_axis = _gradients(anatomy, block, cotangents, usable, "Lens, contrasts")
+                odd = _outliers(by_axis)
+            skipped |= odd
+            usable = {number: ids for number, ids in usable.items() if number not in odd}
+            if len(usable) <= sum(why != "too short" for why in skipped.values()):
+                raise UspaceError(
+                    "Half of the passages or more give unusable gradients. If the model runs in "
+                    "float16, set dtype=bfloat16 or dtype=float32."
+                )
+            # Norms from a passage that is itself skipped would carry it into the basis.
+            if not odd.keys() & first.keys():
+                break
+    kept = torch.stack([by_axis[number] for number in usable])
+    halves = [orthonormal_basis(half.mean(0)) for half in kept.chunk(2)]
+    return Fit(
+        orthonormal_basis(kept.mean(0)),
+        len(kept),
+        dict(sorted(skipped.items())),
+        agreement(*halves) if len(halves) == 2 else None,
+    )
+
+
+def pullback(anatomy: Anatomy, block: int, ids: list[int]) -> Callable[[Tensor], Tensor]:
+    """Run one passage forward, and return the function `row -> row @ J` of that passage."""
+    seen: dict[str, Tensor] = {}
+
+    def cut(_module: Any, _inputs: Any, output: Any) -> Any:
+        source = seen["source"] = block_output(output).detach().requires_grad_()
+        # A copy, in case the next block works in place.
+        return (source.clone(), *output[1:]) if isinstance(output, tuple) else source.clone()
+
+    def keep(_module: Any, _inputs: Any, output: Any) -> None:
+        seen["target"] = block_output(output)
+
+    device = next((p.device for p in anatomy.stack.parameters() if not p.is_meta), "cpu")
+    with (
+        anatomy.blocks[block].register_forward_hook(cut),
+        anatomy.blocks[-1].register_forward_hook(keep),
+        torch.enable_grad(),
+    ):
+        anatomy.stack(input_ids=torch.tensor([ids], device=device), use_cache=False)
+    source, target = seen["source"], seen["target"]
+
+    def pull(row: Tensor) -> Tensor:
+        cotangent = torch.zeros_like(target)
+        cotangent[0, FIRST_POSITION:-1] = row.to(target.dtype).to(target.device)
+        try:
+            (gradient,) = torch.autograd.grad(target, source, cotangent, retain_graph=True)
+        except RuntimeError as error:
+            raise UspaceError(
+                f"The backward pass of the fit failed: {error}\nIf the model is quantised, fit "
+                "with `uspace lens MODEL --out FILE` on the full weights, and pass lens=FILE."
+            ) from error
+        return gradient[0, FIRST_POSITION:-1].float().mean(0).cpu().double()
+
+    return pull
+
+
+def _long_enough(ids: list[int]) -> bool:
+    return len(ids) >= FIRST_POSITION + 2
+
+
+def _gradients(
+    anatomy: Anatomy, block: int, rows: Tensor, passages: dict[int, list[int]], label: str
+) -> dict[int, Tensor]:
+    """`rows @ J` for each passage."""
+    gradients = {}
+    with tqdm(total=len(rows) * len(passages), desc=label, unit="pass", mininterval=1) as bar:
+        for number, ids in passages.items():
+            pull, pulled = pullback(anatomy, block, ids), []
+            for row in rows:
+                pulled.append(pull(row))
+                bar.update()
+            gradients[number] = torch.stack(pulled)
+    return gradients
+
+
+def _outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
+    """Rare passages would dominate the sum."""
+    norms = torch.stack([gradient.norm() for gradient in gradients.values()])
+    median = norms[norms.isfinite()].quantile(0.5) if norms.isfinite().any() else 0
+    return {
+        number: f"gradient {norm / median:.0f} times the median"
+        if norm.isfinite()
+        else "non-finite gradient"
+        for number, norm in zip(gradients, norms, strict=True)
+        if not norm <= OUTLIER_FACTOR * median
+    }
+
+
+@contextmanager
+def _frozen(module: torch.nn.Module) -> Iterator[None]:
+    """Without this, autograd would keep the activations of every block."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    module.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_()
