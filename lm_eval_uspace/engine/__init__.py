@@ -1,0 +1,1 @@
+"""Generating, replaying and recording: the costly half."""

@@ -1,0 +1,130 @@
+"""The rows that are being decoded, and their cache."""
+
+import copy
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lm_eval_uspace.engine import cache as caches
+from lm_eval_uspace.engine.network import Network
+
+SHORTEST_PREFIX = 8
+
+
+class SharedPrefix:
+    """The tokens that all prompts begin with, such as a system prompt, computed once."""
+
+    def __init__(self, network: Network, prompts: Sequence[Sequence[int]]) -> None:
+        self.network = network
+        shared = commonprefix([list(prompt[:-1]) for prompt in prompts])  # type: ignore[type-var]
+        self.ids = list(shared) if len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX else []
+        self._cache: Any = None
+
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> tuple[Any, Tensor]:
+        """A cache of prompts of equal length, and their next-token logits.
+
+        Prompts are never padded here, so sliding windows and recurrent layers see just what
+        they would see alone.
+        """
+        distinct = list(dict.fromkeys(map(tuple, prompts)))
+        cache = self._start(len(distinct))
+        rest = torch.tensor(distinct)[:, len(self.ids) :]
+        logits = self.network.prefill(cache, rest, len(self.ids))
+        if len(distinct) < len(prompts):
+            index = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
+            cache.reorder_cache(index)
+            logits = logits[index.to(logits.device)]
+        return cache, logits
+
+    def _start(self, rows: int) -> Any:
+        if not self.ids:
+            return self.network.new_cache()
+        if self._cache is None:
+            cache = self.network.new_cache()
+            self.network.prefill(cache, torch.tensor([self.ids]), 0)
+            self._cache = cache
+        cache = copy.deepcopy(self._cache)
+        cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
+        return cache
+
+
+class PaddedBatch:
+    """Rows of any lengths, padded on the left. They join and leave between steps."""
+
+    def __init__(self, prefix: SharedPrefix) -> None:
+        self.prefix = prefix
+        self.clear()
+
+    def clear(self) -> None:
+        self.cache: Any = None
+        self.lengths: list[int] = []
+
+    def add(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+        """Append rows of equal length, and return their next-token logits."""
+        cache, logits = self.prefix.prefill(prompts)
+        self.lengths += map(len, prompts)
+        if self.cache is None:
+            self.cache = cache
+            caches.adopt(cache, room)
+        else:
+            caches.join(self.cache, cache, width=max(self.lengths), room=room)
+        return logits
+
+    def step(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        network, width = self.prefix.network, max(self.lengths)
+        lengths = torch.tensor(self.lengths, device=network.device)[:, None]
+        mask = torch.arange(width + 1, device=network.device) >= width - lengths
+        logits, states, _ = network.forward(
+            torch.tensor(tokens)[:, None],
+            keep=1,
+            cache=self.cache,
+            position_ids=lengths,
+            attention_mask=mask.long(),
+        )
+        self.lengths = [length + 1 for length in self.lengths]
+        return logits[:, 0], states[:, 0]
+
+    def keep(self, order: list[int]) -> None:
+        if not order:
+            self.clear()
+            return
+        before = max(self.lengths)
+        self.lengths = [self.lengths[row] for row in order]
+        width = max(self.lengths)
+        caches.keep(self.cache, order, trim=before - width, width=width)
+
+
+class LoneBatch:
+    """One row, on the model's own cache or on none: slow, but any causal model can do it."""
+
+    def __init__(self, network: Network, use_cache: bool) -> None:
+        self.network = network
+        self.use_cache = use_cache
+        self.clear()
+
+    def clear(self) -> None:
+        self.cache: Any = None
+        self.ids: list[int] = []
+
+    def add(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+        (prompt,) = prompts
+        return self._feed(list(prompt))[0]
+
+    def step(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        return self._feed(tokens)
+
+    def keep(self, order: list[int]) -> None:
+        if not order:
+            self.clear()
+
+    def _feed(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        self.ids += tokens
+        ids = torch.tensor([self.ids if self.cache is None else tokens])
+        logits, states, cache = self.network.forward(
+            ids, keep=1, cache=self.cache, use_cache=self.use_cache
+        )
+        self.cache = cache if self.use_cache else None
+        return logits[:, 0], states[:, 0]

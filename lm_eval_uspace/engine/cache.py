@@ -1,0 +1,155 @@
+"""One left-padded cache that rows can join and leave. All use of cache internals is here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicLayer
+
+HEADROOM = 128
+RECURRENT_STATES = ("conv_states", "recurrent_states")
+KINDS = {
+    "DynamicLayer": "full",
+    "GrowingLayer": "full",
+    "DynamicSlidingWindowLayer": "sliding",
+    "LinearAttentionLayer": "recurrent",
+    "DummyLayer": "empty",
+}
+
+
+class GrowingLayer(DynamicLayer):
+    """Keys and values as views of larger buffers, so that a step does not copy the cache."""
+
+    def __init__(self, source: Any, room: int) -> None:
+        super().__init__()
+        self.__dict__.update(source.__dict__)
+        self.rows, self.start, self.end = len(self.keys), 0, self.keys.shape[2]
+        self._allocate(room, self.end)
+
+    def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+        if self.end + keys.shape[2] > self.buffers[0].shape[2]:
+            self._allocate(self.rows, self.end - self.start, keys.shape[2])
+        written, self.end = self.end, self.end + keys.shape[2]
+        for buffer, new in zip(self.buffers, (keys, values), strict=True):
+            buffer[: self.rows, :, written : self.end] = new
+        self._view()
+        return self.keys, self.values
+
+    def join(self, other: Any, room: int) -> None:
+        count, _, length, _ = other.keys.shape
+        width = self.end - self.start
+        if self.rows + count > len(self.buffers[0]) or length > width:
+            self._allocate(max(room, self.rows + count), max(width, length))
+        new = slice(self.rows, self.rows + count)
+        for buffer, tensor in zip(self.buffers, (other.keys, other.values), strict=True):
+            # A mask does not hide a NaN that an earlier row left behind.
+            buffer[new, :, self.start : self.end - length] = 0
+            buffer[new, :, self.end - length : self.end] = tensor
+        self.rows += count
+        self._view()
+
+    def keep(self, order: list[int], trim: int) -> None:
+        """`order` may only move rows from beyond its own length, so nothing is overwritten."""
+        self.start += trim
+        for target, source in enumerate(order):
+            if source != target:
+                for tensor in (self.keys, self.values):
+                    tensor[target, :, trim:] = tensor[source, :, trim:]
+        self.rows = len(order)
+        self._view()
+
+    def _allocate(self, room: int, width: int, coming: int = 0) -> None:
+        self.buffers = []
+        for old in (self.keys, self.values):
+            _, heads, length, size = old.shape
+            buffer = old.new_empty(max(room, self.rows), heads, width + coming + HEADROOM, size)
+            buffer[: self.rows, :, : width - length] = 0
+            buffer[: self.rows, :, width - length : width] = old
+            self.buffers.append(buffer)
+        self.start, self.end = 0, width
+        self._view()
+
+    def _view(self) -> None:
+        self.keys, self.values = (b[: self.rows, :, self.start : self.end] for b in self.buffers)
+
+
+def can_join(cache: Any) -> bool:
+    return all(type(layer).__name__ in KINDS for layer in cache.layers)
+
+
+def adopt(cache: Any, room: int) -> None:
+    """Make a prefilled cache the batch's own, with space for `room` rows."""
+    for index, layer in enumerate(cache.layers):
+        if _kind(layer) == "full":
+            cache.layers[index] = GrowingLayer(layer, room)
+
+
+def join(cache: Any, other: Any, *, width: int, room: int) -> None:
+    """Add the rows of `other`. Afterwards every row is padded to `width`."""
+    for layer, new in zip(cache.layers, other.layers, strict=True):
+        kind = _kind(layer)
+        if kind == "full":
+            layer.join(new, room)
+        elif kind == "sliding":
+            layer.keys = _stack_left_padded(layer.keys, new.keys)
+            layer.values = _stack_left_padded(layer.values, new.values)
+        elif kind == "recurrent":
+            for (owner, key, state), (_, _, more) in zip(_states(layer), _states(new), strict=True):
+                owner[key] = torch.cat([state, more])
+        _set_width(layer, width)
+
+
+def keep(cache: Any, order: list[int], *, trim: int, width: int) -> None:
+    """Keep the rows in `order`, and drop `trim` columns that are padding in all of them."""
+    index = torch.tensor(order)
+    for layer in cache.layers:
+        kind = _kind(layer)
+        if kind == "full":
+            layer.keep(order, trim)
+        elif kind != "empty":
+            layer.reorder_cache(index)
+        if kind == "sliding":
+            layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
+        _set_width(layer, width)
+
+
+def row_bytes(cache: Any) -> list[tuple[Any, int, float]]:
+    """Of a prefilled cache, for each tensor: device, bytes a token, and the most tokens held."""
+    sizes = []
+    for layer in cache.layers:
+        kind = _kind(layer)
+        if kind == "recurrent":
+            sizes += [(state.device, state[0].nbytes, 1.0) for _, _, state in _states(layer)]
+        elif kind != "empty":
+            most = layer.sliding_window if kind == "sliding" else float("inf")
+            sizes += [(t.device, t[0, :, 0].nbytes, most) for t in (layer.keys, layer.values)]
+    return sizes
+
+
+def _kind(layer: Any) -> str:
+    kind = KINDS[type(layer).__name__]
+    # A layer that reads another layer's keys never fills its own.
+    return "empty" if kind in ("full", "sliding") and not layer.is_initialized else kind
+
+
+def _states(layer: Any) -> list[tuple[dict[Any, Any], Any, Tensor]]:
+    """Each state tensor and where to put it back. transformers has held one, or a dict of them."""
+    found = []
+    for name in RECURRENT_STATES:
+        held = getattr(layer, name)
+        owner, keys = (held, list(held)) if isinstance(held, dict) else (vars(layer), [name])
+        found += [(owner, key, owner[key]) for key in keys if owner[key] is not None]
+    return found
+
+
+def _set_width(layer: Any, width: int) -> None:
+    if _kind(layer) == "sliding":
+        layer.cumulative_length = width
+    elif hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.fill_(width)
+
+
+def _stack_left_padded(*tensors: Tensor) -> Tensor:
+    length = max(tensor.shape[2] for tensor in tensors)
+    return torch.cat([pad(tensor, (0, 0, length - tensor.shape[2], 0)) for tensor in tensors])

@@ -1,0 +1,80 @@
+"""What was detected, in words. `uspace check` prints it, and so does every run as it starts."""
+
+from typing import Any
+
+from lm_eval_uspace.engine.setup import Setup
+from lm_eval_uspace.models.anatomy import logit_settings
+from lm_eval_uspace.models.chat import FIXED_DATE
+from lm_eval_uspace.models.generation import UNUSED_CHECKPOINT_KEYS
+from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.scores.cone import CATEGORIES
+
+PROMPTS = {
+    "template": "the model's chat template, applied once",
+    "plain": "plain text, with no chat template",
+    "magistral": "Magistral's control tokens and system prompt",
+}
+
+
+def aligned(facts: dict[str, str]) -> str:
+    width = max(map(len, facts))
+    return "\n".join(f"  {name:<{width}}  {text}" for name, text in facts.items())
+
+
+def model_facts(subject: Subject) -> dict[str, str]:
+    anatomy, options = subject.anatomy, subject.options
+    gain = "its stored weight"
+    if options.gain == "effective":
+        gain = "1 + w" if anatomy.gain_offset() else "w"
+    scaled = ", ".join(f"{name} {value}" for name, value in logit_settings(subject.config).items())
+    fitted = options.lens in ("auto", "fit")
+    return {
+        "model": f"{subject.name} at {options.revision}, {subject.dtype}",
+        "profile": subject.profile.name if subject.profile else "none",
+        "blocks": f"{len(anatomy.blocks)} in {anatomy.blocks_path}; read-out at block {subject.block}",
+        "final norm": f"{anatomy.norm_path} ({type(anatomy.norm).__name__}); gain {gain}",
+        "head": f"{anatomy.vocab_size} tokens x {anatomy.width}; {scaled or 'no capping or scaling'}",
+        "context": f"{subject.context} tokens" if subject.context else "no stated limit",
+        "lens": f"fitted on {options.corpus or 'the bundled passages'}" if fitted else options.lens,
+    }
+
+
+def setup_facts(setup: Setup) -> dict[str, str]:
+    generation, marker = setup.generation, setup.marker
+    prompt = PROMPTS[setup.chat.format]
+    if "strftime_now" in setup.chat.template:
+        prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
+    thinking = "no"
+    if marker:
+        found = "several tokens" if marker.token is None else f"token {marker.token}"
+        thinking = f"yes, until {marker.text!r} ({found})"
+    own = setup.subject.checkpoint_generation
+    unused = [
+        f"{k} {own[k]}" for k, off in UNUSED_CHECKPOINT_KEYS.items() if own.get(k, off) != off
+    ]
+    ignored = f"; not applied from the checkpoint: {', '.join(unused)}" if unused else ""
+    stops = [f"{setup.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
+    stops += [f"{texts} on {kind}" for kind, texts in generation.stop_strings.items() if texts]
+    return {
+        "prompt": prompt,
+        "thinking": thinking,
+        "sampling": generation.sampling_text() + ignored,
+        "stops at": ", ".join(stops),
+        "budget": ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items()),
+    }
+
+
+def basis_facts(about: dict[str, Any]) -> dict[str, str]:
+    facts = {"lens": str(about.get("lens", "a finished basis"))}
+    for category in CATEGORIES if "words" in about else ():
+        used, dropped = about["words"][category], about["dropped_words"][category]
+        facts[category] = ", ".join(
+            f"{len(words)} of {len(words) + len(dropped[side])} {side}"
+            for side, words in used.items()
+        )
+    if "passages" in about:
+        skipped = ", ".join(f"no. {number} ({why})" for number, why in about["skipped"].items())
+        facts["passages"] = f"{about['passages']} used; skipped: {skipped or 'none'}"
+        cosines = ", ".join(f"{cosine:.4f}" for cosine in about["halves"] or ())
+        facts["halves agree"] = f"{cosines} (cosine per axis)" if cosines else "needs two passages"
+    return facts

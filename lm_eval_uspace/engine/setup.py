@@ -1,0 +1,69 @@
+"""How a run prompts, samples and stops: all of it settled before any weights load."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.engine.signals import Sampling
+from lm_eval_uspace.engine.transcript import Rules, Transcript
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.models.chat import Chat
+from lm_eval_uspace.models.generation import Generation
+from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.models.thinking import Marker
+from lm_eval_uspace.questions.item import Item
+
+
+@dataclass(frozen=True)
+class Setup:
+    subject: Subject
+    chat: Chat
+    marker: Marker | None
+    generation: Generation
+
+    @classmethod
+    def choose(
+        cls, subject: Subject, gen_kwargs: dict[str, Any], system: str | None = None
+    ) -> "Setup":
+        chat, marker = subject.chat(system)
+        return cls(subject, chat, marker, subject.generation(gen_kwargs, chat, marker))
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(self.chat.tokenizer, self.generation.stop_tokens, self.marker)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.generation.temperature, self.generation.top_p, self.generation.top_k)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "prompt": self.chat.settings(),
+            "marker": asdict(self.marker) if self.marker else None,
+            "generation": asdict(self.generation),
+        }
+
+    def prompts(self, task: str, items: Sequence[Item]) -> list[list[int]]:
+        """Each item's prompt ids. A prompt that does not fit is an error, never cut."""
+        prompts = [self.chat.encode(item.prompt) for item in items]
+        context, budgets = self.subject.context, self.generation.budgets
+        sizes = [(len(ids), item) for ids, item in zip(prompts, items, strict=True)]
+        over = [(n, item) for n, item in sizes if context and n + budgets[item.kind] > context]
+        if context and over:
+            length, item = max(over, key=lambda pair: pair[0])
+            fix = "Choose a model with a longer context"
+            if length < context:
+                fix = f"Lower the budget with --gen_kwargs max_gen_toks={context - length}"
+            raise UspaceError(
+                f"{len(over)} of the prompts of {task} do not fit. The longest, item {item.id}, "
+                f"has {length} tokens; with a budget of {budgets[item.kind]} that passes the "
+                f"model's context of {context}. {fix}."
+            )
+        return prompts
+
+    def job(self, item: Item, prompt_ids: list[int], stream: int) -> Job:
+        generation = self.generation
+        budget, stops = generation.budgets[item.kind], generation.stop_strings[item.kind]
+        return Job(prompt_ids, Transcript(self.rules, budget, stops), stream)
