@@ -1,0 +1,21 @@
+"""Our messages on the terminal."""
+
+import logging
+
+
+def show_messages() -> None:
+    """Unless the program has set up logging itself. lm-eval sets up only its own logger."""
+    logger = logging.getLogger("lm_eval_uspace")
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(_Formatter())
+        logger.addHandler(handler)
+        logger.propagate = False
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        warning = "warning: " if record.levelno >= logging.WARNING else ""
+        return f"uspace: {warning}{record.getMessage()}"

@@ -1,0 +1,1 @@
+"""All that touches lm-eval: registration, the models, the task, filters and aggregations."""

@@ -1,0 +1,96 @@
+"""lm-eval's filters and aggregations. They call the same functions as the report."""
+
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from lm_eval.api.filter import Filter
+
+from lm_eval_uspace.harness.request import Response
+from lm_eval_uspace.scores.outcome import STATUSES
+from lm_eval_uspace.stats import interval
+
+logger = logging.getLogger(__name__)
+
+RANKING_METRICS = ("auroc", "auroc_lc")
+SHARES = ("acc", "acc_all", *STATUSES, "grader_failed")
+
+
+class ScoreFilter(Filter):
+    """For each answer: whether it is wrong (None if unscored), one score, and its length."""
+
+    def __init__(self, score: str) -> None:
+        self.score = score
+
+    def apply(self, resps: list[list[Response]], docs: Any) -> list[dict[str, Any]]:
+        rows = []
+        for result, scores in (responses[0].judged for responses in resps):
+            wrong = None if result.correct is None else not result.correct
+            value = scores[self.score]
+            point = (wrong, value if math.isfinite(value) else None, scores["length"])
+            rows.append(_with_stderr(dict.fromkeys(RANKING_METRICS, point)))
+        return rows
+
+
+class AnswerFilter(Filter):
+    """For each answer: its verdict and status."""
+
+    def apply(self, resps: list[list[Response]], docs: Any) -> list[dict[str, Any]]:
+        rows = []
+        for result, _ in (responses[0].judged for responses in resps):
+            values = {"acc": result.correct, "acc_all": bool(result.correct)}
+            values |= {status: result.status == status for status in STATUSES}
+            rows.append(_with_stderr({**values, "grader_failed": bool(result.grader_problem)}))
+        return rows
+
+
+def _with_stderr(values: dict[str, Any]) -> dict[str, Any]:
+    """lm-eval gives a custom metric no standard error, but a later `<name>_stderr` fills it in."""
+    return values | {f"{name}_stderr": value for name, value in values.items()}
+
+
+class Aggregations:
+    def __init__(self, task: str) -> None:
+        self.task = task
+        self.said: set[tuple[str, str]] = set()
+        self.intervals: dict[Any, Any] = {}
+
+    def by_metric(self) -> dict[str, Callable[[list[Any]], float]]:
+        functions: dict[str, Callable[[list[Any]], float]] = {}
+        for name in RANKING_METRICS:
+            functions[name] = partial(self._ranking, name, "value")
+            functions[f"{name}_stderr"] = partial(self._ranking, name, "stderr")
+        for name in SHARES:
+            functions[name] = partial(self._share, name)
+            functions[f"{name}_stderr"] = _share_stderr
+        return functions
+
+    def _ranking(self, metric: str, part: str, points: list[Any]) -> float:
+        scored = tuple(tuple(point) for point in points if point[0] is not None)
+        if (metric, scored) not in self.intervals:
+            wrong, score, length = np.array(scored, dtype=float).reshape(-1, 3).T
+            self.intervals[metric, scored] = interval(wrong, score, length, metric=metric)
+        result = self.intervals[metric, scored]
+        if result.reason:
+            self._explain(metric, result.reason)
+        return float(getattr(result, part))
+
+    def _share(self, metric: str, values: list[bool | None]) -> float:
+        known = [value for value in values if value is not None]
+        if not known:
+            self._explain(metric, "no item was scored; the statuses say why")
+        return sum(known) / len(known) if known else math.nan
+
+    def _explain(self, metric: str, reason: str) -> None:
+        """Once, not once for each of the nine scores."""
+        if (metric, reason) not in self.said:
+            self.said.add((metric, reason))
+            logger.warning("%s of %s is NaN: %s", metric, self.task, reason)
+
+
+def _share_stderr(values: list[bool | None]) -> float:
+    known = [value for value in values if value is not None]
+    return float(np.std(known, ddof=1) / math.sqrt(len(known))) if len(known) > 1 else math.nan

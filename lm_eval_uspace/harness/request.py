@@ -1,0 +1,57 @@
+"""What our task asks of our model, and what it gets back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
+
+from lm_eval.api.model import LM
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.questions.item import Item, ItemSet
+from lm_eval_uspace.scores.outcome import Outcome, outcome
+from lm_eval_uspace.scores.single_pass import score
+from lm_eval_uspace.traces.cell import Cell
+
+# lm-eval calls the model's method of this name. With a request type of our own, --use_cache
+# (which ignores model and seed) never sees these requests, and no process pads them.
+REQUEST_TYPE = "record_traces"
+
+recording_models: "WeakSet[Any]" = WeakSet()
+
+
+def refuse_stock_model(*_args: Any) -> None:
+    raise UspaceError(
+        "The uspace tasks need per-token signals, which this model does not record. Use "
+        "--model uspace-hf (or uspace-vllm): it takes the same --model_args."
+    )
+
+
+setattr(LM, REQUEST_TYPE, refuse_stock_model)
+
+
+@dataclass(frozen=True)
+class Question:
+    item: Item
+    items: ItemSet
+    grading: str
+    system: str | None
+
+
+class Response(str):
+    """The answer without its thinking, which is all that lm-eval logs, and the way to its trace."""
+
+    cell: Cell
+    item_id: str
+
+    @classmethod
+    def of(cls, cell: Cell, item_id: str) -> "Response":
+        response = cls(cell.read(item_id).answer)
+        response.cell, response.item_id = cell, item_id
+        return response
+
+    @cached_property
+    def judged(self) -> tuple[Outcome, dict[str, float]]:
+        """Graded once, however many filters ask."""
+        trace = self.cell.read(self.item_id)
+        return outcome(trace, self.cell.grading), score(trace)

@@ -1,0 +1,88 @@
+"""Make lm-eval find our models and tasks. Version 0.4.13 has no plugin loader.
+
+The build copies this file to the top-level module `_lm_eval_uspace_startup`, which a .pth file
+imports whenever Python starts. So it imports nothing costly, and acts only once lm-eval loads.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MODELS = {
+    "uspace-hf": "lm_eval_uspace.harness.model:UspaceHF",
+    "uspace-vllm": "lm_eval_uspace.harness.model:UspaceVLLM",
+}
+
+
+def register() -> None:
+    """Add the models and tasks by hand, where Python does not read .pth files. Safe to repeat."""
+    from importlib import import_module
+
+    for name, action in _ACTIONS.items():
+        action(import_module(name))
+
+
+def watch() -> None:
+    """Register as soon as lm-eval has loaded its own: any earlier would hide its models."""
+    sys.meta_path.insert(0, _Watcher())
+
+
+def _add_models(_module: Any) -> None:
+    from lm_eval.api.registry import model_registry
+
+    for name, target in MODELS.items():
+        if name not in model_registry:
+            model_registry.register(name, target=target)
+
+
+def _add_tasks(module: Any) -> None:
+    from functools import wraps
+
+    from lm_eval_uspace.files import bundled
+
+    original = module.TaskManager.__init__
+    if hasattr(original, "knows_uspace"):
+        return
+
+    @wraps(original)
+    def with_our_tasks(
+        self: Any,
+        verbosity: Any = None,
+        include_path: Any = None,
+        include_defaults: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        paths = include_path if isinstance(include_path, (list, tuple)) else [include_path]
+        paths = [bundled("tasks") if include_defaults else None, *paths]
+        original(self, verbosity, list(filter(None, paths)), include_defaults, *args, **kwargs)
+        self.include_path = include_path
+
+    vars(with_our_tasks)["knows_uspace"] = True
+    module.TaskManager.__init__ = with_our_tasks
+
+
+_ACTIONS = {"lm_eval.models": _add_models, "lm_eval.tasks": _add_tasks}
+
+
+class _Watcher:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _ACTIONS:
+            return None
+        from importlib.machinery import PathFinder
+
+        spec: Any = PathFinder.find_spec(name, path, target)
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_then_register(module: Any) -> None:
+            execute(module)
+            _ACTIONS[name](module)
+
+        spec.loader.exec_module = execute_then_register
+        return spec

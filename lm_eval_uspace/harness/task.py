@@ -1,0 +1,118 @@
+"""The class behind every uspace task. It closes lm-eval's silent traps, or refuses them."""
+
+import difflib
+from dataclasses import asdict
+from typing import Any
+
+import datasets
+from lm_eval.api.instance import Instance
+from lm_eval.api.task import ConfigurableTask
+
+from lm_eval_uspace.console import show_messages
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.harness.loading import METADATA_KEYS, OUR_ARGS
+from lm_eval_uspace.harness.metrics import Aggregations
+from lm_eval_uspace.harness.request import (
+    REQUEST_TYPE,
+    Question,
+    recording_models,
+    refuse_stock_model,
+)
+from lm_eval_uspace.questions.grading import check_rule
+from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.questions.loading import load_items
+
+
+class UspaceTask(ConfigurableTask):
+    def __init__(self, config: dict[str, Any]) -> None:
+        show_messages()
+        super().__init__(config={key: value for key, value in config.items() if key != "class"})
+        self.aggregations = Aggregations(config["task"])
+        self.system: str | None = None
+
+    def download(self, dataset_kwargs: Any = None, **_more: Any) -> None:
+        """Runs once and before `--limit`, so the hash covers the whole draw."""
+        metadata = self.config.metadata
+        _refuse_misspelt(metadata)
+        self.grading = metadata.get("grading", "paper")
+        check_rule(self.grading)
+        chosen = {key: metadata.get(key) for key in ("data_dir", "items", "file")}
+        items, self.item_set = load_items(dataset_kwargs["benchmark"], **chosen)
+        self.items: dict[str, Item] = {item.id: item for item in items}
+        metadata["uspace_items"] = asdict(self.item_set)
+        if metadata.get("items") is not None and not self.item_set.is_paper:
+            self.config.task_alias = f"{self.config.task} (own draw)"
+        self.dataset = {"test": datasets.Dataset.from_list([asdict(item) for item in items])}
+
+    def build_all_requests(self, *, samples: list[int] | None = None, **options: Any) -> None:
+        if not recording_models:
+            refuse_stock_model()
+        self._refuse_other_prompts()
+        if samples:
+            self._put_in_order(samples)
+        self.system = options.get("system_instruction") or None
+        # The model applies the chat template and the system instruction, once. Cached requests
+        # would bring back another command's data and settings, and building them takes no time.
+        kept = {key: options[key] for key in ("limit", "rank", "world_size") if key in options}
+        super().build_all_requests(samples=samples, **kept)
+
+    def construct_requests(self, doc: dict[str, Any], ctx: str, **options: Any) -> Any:
+        item = self.items[doc["id"]]
+        if ctx != item.prompt:
+            raise UspaceError(
+                f"{self.config.task} changes the prompt (doc_to_text, description or gen_prefix), "
+                "which is part of the benchmark. Put your own wording in a file for uspace_custom."
+            )
+        arguments = (ctx, dict(self.config.generation_kwargs))
+        request = Instance(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
+        request.question = Question(item, self.item_set, self.grading, self.system)
+        return request
+
+    def apply_filters(self) -> None:
+        if self._predicts_only:
+            for request in self.instances:
+                request.filtered_resps["answers"] = str(request.resps[0])
+        else:
+            super().apply_filters()
+
+    def process_results(self, doc: dict[str, Any], results: list[Any]) -> dict[str, Any]:
+        """lm-eval does not say which filter it asks about, so each filter names its metrics."""
+        return {"bypass": None} if self._predicts_only else dict(results[0])
+
+    def aggregation(self) -> dict[str, Any]:
+        return super().aggregation() if self._predicts_only else self.aggregations.by_metric()
+
+    def higher_is_better(self) -> dict[str, bool]:
+        return dict.fromkeys(("auroc", "auroc_lc", "acc", "acc_all"), True)
+
+    @property
+    def _predicts_only(self) -> bool:
+        return "bypass" in self._metric_fn_list
+
+    def _refuse_other_prompts(self) -> None:
+        if self.config.num_fewshot:
+            raise UspaceError(
+                f"{self.config.task} is zero-shot, as in the paper, and has no examples to show. "
+                "Drop --num_fewshot, and run few-shot stock tasks in a command of their own."
+            )
+        if self.config.repeats != 1:
+            raise UspaceError(
+                f"{self.config.task} has repeats: {self.config.repeats}, but a score belongs to "
+                "one trace. Run once for each --seed instead: the runs share a folder."
+            )
+
+    def _put_in_order(self, samples: list[int]) -> None:
+        """In place: lm-eval serves items in their own order, but labels them by this very list."""
+        count = len(self.items)
+        if bad := [i for i in samples if type(i) is not int or not 0 <= i < count]:
+            raise UspaceError(
+                f"--samples has {bad[0]!r} for {self.config.task}. Give positions from 0 to {count - 1}."
+            )
+        samples[:] = sorted(set(samples))
+
+
+def _refuse_misspelt(metadata: dict[str, Any]) -> None:
+    """Only near misses: lm-eval mixes the model's arguments and other tasks' keys into these."""
+    for key in set(metadata) - {*METADATA_KEYS, *OUR_ARGS}:
+        if close := difflib.get_close_matches(key.lower(), METADATA_KEYS, n=1, cutoff=0.66):
+            raise UspaceError(f"Unknown key {key!r} in --metadata. Did you mean {close[0]}?")
