@@ -9,12 +9,14 @@ import argparse
 from collections import defaultdict
 from pathlib import Path
 
-from lm_eval_uspace.questions.grading import RULES, Verdict, grade, grade_item
+from lm_eval_uspace.questions.grading import RULES, Verdict, grade, grade_item, same_prediction
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.latex import gold_expression
 from lm_eval_uspace.questions.loading import load_items
 from lm_eval_uspace.questions.math_process import ask
 from lm_eval_uspace.questions.sources import read_rows
+
+FAULTS = ("rejects itself", "read in part", "text only")
 
 
 def print_row(*cells: object) -> None:
@@ -45,24 +47,28 @@ def compare_letters(path: Path) -> None:
 
 def fault(item: Item, rule: str) -> str | None:
     """Why a gold is unusable. The test answer is the gold's own expression, in a box."""
-    answer = f"$\\boxed{{{' '.join((gold_expression(item.gold) or item.gold).split())}}}$"
-    if not grade_item(item, answer, rule=rule).correct:
+    whole = " ".join((gold_expression(item.gold) or item.gold).split())
+    if not grade_item(item, f"$\\boxed{{{whole}}}$", rule=rule).correct:
         return "rejects itself"
-    return None if ask("gold", gold=item.gold, rule=rule).value else "text only"
+    reading = ask("gold", gold=item.gold, rule=rule).value
+    if reading is None:
+        return "text only"
+    return None if same_prediction("math", reading, whole) else "read in part"
 
 
 def check_golds(folder: Path) -> None:
     items, _ = load_items("omni_math", data_dir=folder)
     items.sort(key=lambda item: int(item.id.removeprefix("omni-")))
     faults = [[fault(item, rule) for rule in RULES] for item in items]
-    print_header("rule", "golds", "parsed", "text only", "rejects itself")
+    print_header("rule", "golds", "parsed", *FAULTS)
     for rule, found in zip(RULES, zip(*faults, strict=True), strict=True):
-        print_row(rule, len(found), *map(found.count, (None, "text only", "rejects itself")))
+        print_row(rule, len(found), *map(found.count, (None, *FAULTS)))
     print_header("rule", "fault", "ids")
     for index, rule in enumerate(RULES):
-        for name in ("text only", "rejects itself"):
+        for name in FAULTS:
             ids = [item.id for item, row in zip(items, faults, strict=True) if row[index] == name]
-            print_row(rule, name, ", ".join(ids) or "none")
+            if ids:
+                print_row(rule, name, ", ".join(ids))
 
 
 if __name__ == "__main__":

@@ -115,6 +115,7 @@ def test_a_bad_row_is_refused_and_named(load, content, message):
         ("question,answer\nWho?,Ada\nWhy?,", "1 of the 2 rows"),
         ("question,answer\nWho?,Ada\nSign?,%", "line 3 (1 in all): an answer or alias is only"),
         ("question,answer,aliases\nWho?,Ada,King; Byron", "line 2 (1 in all): the aliases are"),
+        ("question,answer\nHow many?,12.0", "Drop the .0"),
         ("question,answer,alias\nWho?,Ada,Byron", "['alias'] are not used"),
         ("question,answer,kind\nWhat?,It is 12 if n is 3,math", "cannot be read as maths"),
     ],

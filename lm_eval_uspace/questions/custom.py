@@ -161,6 +161,8 @@ def _doubt(row: Row, item: Item) -> str | None:
             "an answer or alias is only punctuation or an article. The paper rule will call every "
             "reply right and the careful rule ignores it. Spell it out"
         )
+    if re.fullmatch(r"-?\d+\.0", item.gold) and not item.aliases:
+        return "the paper rule will not match an answer such as 12.0 with 12. Drop the .0"
     typed = row.cells.get("aliases")
     if isinstance(typed, str) and item.aliases == (typed.strip(),) and re.search(r";|,\D", typed):
         return "the aliases are read as one. If they are several, put | between them"

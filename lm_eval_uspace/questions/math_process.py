@@ -47,8 +47,8 @@ class _Worker:
     def ask(self, request: dict[str, Any]) -> Reply:
         with self.lock:
             try:
-                # A worker that died for no reason of ours may have been killed from outside,
-                # which says nothing about the answer. So the request gets a second try.
+                # A worker that ended within its bounds may have retired or been killed from
+                # outside, which says nothing about the answer. So the request gets a second try.
                 return self._try(request) or self._try(request) or Reply(None, "error")
             except BaseException:
                 self.stop()  # After Ctrl-C, its late reply would pass for the next request's.

@@ -85,6 +85,8 @@ def main() -> None:
         with bounded(request["seconds"], request["memory"]):
             reply = answer(request["job"], request["arguments"])
         print(json.dumps(reply), file=replies, flush=True)
+        if psutil.Process().memory_info().rss > request["memory"] / 2:
+            return  # What SymPy has cached must not count against the next answer.
 
 
 if __name__ == "__main__":

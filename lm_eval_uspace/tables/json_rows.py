@@ -27,7 +27,17 @@ class _Object(list[tuple[str, Any]]):
 _DECODER = json.JSONDecoder(
     parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_Object
 )
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+# Comments and the fences of a chat reply are passed over, as title rows are in a CSV file.
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|(?:#|//|```)[^\r\n]*)*")
+
+
+def is_json(text: str) -> bool:
+    return bool(re.compile(r"(?:\[\s*)?\{").match(text, _skip_gap(text, 0)))
+
+
+def _skip_gap(text: str, position: int) -> int:
+    gap = _BETWEEN_ROWS.match(text, position)
+    return gap.end() if gap else position
 
 
 def read_json_rows(path: Path, text: str) -> Table:
@@ -58,14 +68,15 @@ def read_json_rows(path: Path, text: str) -> Table:
 def _objects(path: Path, text: str) -> Iterator[tuple[int, _Object, int]]:
     """Each object with its line and its length in characters."""
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
-    position, line, counted = 0, 1, 0
-    if text.lstrip().startswith("["):
+    text = text.removesuffix("```").rstrip()
+    position, line, counted = _skip_gap(text, 0), 1, 0
+    if text.startswith("[", position):
         if not text.endswith("]"):
             raise UspaceError(f"{path} opens with [ but does not end with ]. Is it cut short?")
-        text, position = text[:-1], text.index("[") + 1
-    while (gap := _BETWEEN_ROWS.match(text, position)) and gap.end() < len(text):
-        line += text.count("\n", counted, gap.end())
-        counted = gap.end()
+        text, position = text[:-1], position + 1
+    while (position := _skip_gap(text, position)) < len(text):
+        line += text.count("\n", counted, position)
+        counted = position
         try:
             value, position = _DECODER.raw_decode(text, counted)
         except (json.JSONDecodeError, RecursionError) as error:

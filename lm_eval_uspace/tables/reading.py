@@ -1,13 +1,12 @@
 """From a path to a table, whatever its format."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.tables.delimited import read_delimited
-from lm_eval_uspace.tables.json_rows import read_json_rows
+from lm_eval_uspace.tables.json_rows import is_json, read_json_rows
 from lm_eval_uspace.tables.table import Table
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -22,10 +21,7 @@ def read_table(path: str | os.PathLike[str], *, required: Sequence[Sequence[str]
     """
     path = Path(path).expanduser()
     text = _read_text(path)
-    if re.match(r"\s*(?:\[\s*)?\{", text):
-        table = read_json_rows(path, text)
-    else:
-        table = read_delimited(path, text, required)
+    table = read_json_rows(path, text) if is_json(text) else read_delimited(path, text, required)
     for names in required:
         if not set(names) & set(table.columns):
             raise UspaceError(
