@@ -4,12 +4,13 @@ import argparse
 import csv
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.questions.item import Item, ItemSet
-from lm_eval_uspace.report import command
+from lm_eval_uspace.report import command, sections
 from lm_eval_uspace.traces.run import Run, run_path
 from lm_eval_uspace.traces.trace import Trace
 
@@ -98,11 +99,12 @@ def make_columns(cells, n=250):
 class Report:
     """Runs the command as the command line does, and reads what it wrote."""
 
-    def __init__(self, out, *arguments):
+    def __init__(self, out, *arguments, figures=0):
         parser = argparse.ArgumentParser()
         command.add_arguments(parser)
         words = map(str, ["--resamples", 100, "--out", out, *arguments])
-        assert command.run(parser.parse_args(list(words))) == 0
+        with mock.patch.object(sections, "MOST_ILLUSTRATED", figures):  # Drawing is slow.
+            assert command.run(parser.parse_args(list(words))) == 0
         self.out = out
         self.markdown = (out / "tables.md").read_text(encoding="utf-8")
         self.text = self.markdown.replace("\\", "")

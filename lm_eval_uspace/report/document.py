@@ -24,6 +24,8 @@ class Grid:
     text_columns: int = 1
     """How many columns, from the left, hold words and not numbers."""
     in_terminal: bool = False
+    folded: bool = False
+    """Whether the page shows only its title at first."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None
     names = [name for name, one in raw.items() if not np.isnan(one.value)]
     if not names:
         return None
-    figure, axes = _new(9.4, 1.1 + 0.33 * len(names))
+    figure, axes = _new(10.4, 1.1 + 0.32 * len(names))
     kinds = (("auroc", "raw", _GREY, -0.15), ("auroc_lc", "length-controlled", _BLUE, 0.15))
     for metric, label, colour, shift in kinds:
         found = [estimates.of(scope.cells, name, metric).interval for name in names]
@@ -67,7 +67,7 @@ def lengths(scope: Scope) -> Picture | None:
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
     if not len(length):
         return None
-    figure, axes = _new(4.6, 3.2)
+    figure, axes = _new(5.1, 3.3)
     edges = _histogram_edges(length, axes)
     for own, label, colour in ((length[~wrong], "right", _BLUE), (length[wrong], "wrong", _ORANGE)):
         if len(own):
@@ -102,7 +102,7 @@ def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     risks = {name: estimates.of(scope.cells, name, "aurc") for name in score_names(scope.cells)}
     full = [name for name, risk in risks.items() if risk.interval.n == scope.n_scored]
     ranked = sorted(full, key=lambda name: (name != "length", name != "ulens", risks[name].value))
-    figure, axes = _new(4.6, 3.2)
+    figure, axes = _new(5.1, 3.3)
     lines = []
     for name, colour in zip(ranked, (_GREY, _BLUE, _ORANGE, _GREEN, _PINK), strict=False):
         curves = [kept_accuracy(c.wrong[c.scored], c.scores[name][c.scored]) for c in scope.cells]

@@ -1,6 +1,6 @@
 """The paper's tables: each score's metrics, raw and length-controlled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lm_eval_uspace.report.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.estimates import AUROC_ALL, Estimates
@@ -50,9 +50,10 @@ def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> lis
         first.append(column("Unscored as wrong", AUROC_ALL))
     first += [*_cost(scope, names), *_paper(names)]
     second = [*head, *triple("auprc"), *triple("aurc")]
+    further = _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION, in_terminal)
     return [
         _grid(f"AUROC: {scope.name}", first, _caption(scope), in_terminal),
-        _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION, in_terminal),
+        replace(further, folded=True),
     ]
 
 

@@ -15,7 +15,7 @@ from lm_eval_uspace.report.stock_results import StockResult
 from lm_eval_uspace.report.words import count
 
 # Drawing is slow and the page must stay small, so only this many tables get figures.
-_MOST_ILLUSTRATED = 24
+MOST_ILLUSTRATED = 24
 
 
 def document(analysis: Analysis, stock: list[StockResult]) -> Document:
@@ -46,9 +46,9 @@ def _scores(analysis: Analysis) -> Section:
         "The paper's AUROC, raw / controlled, is its mean over three large models, four tasks and "
         "three seeds. It is a reference, not a figure to expect.",
     ]
-    if len(scopes) > _MOST_ILLUSTRATED:
-        text.append(f"Only the first {_MOST_ILLUSTRATED} tables have figures on the page.")
-    parts = [_scope(scope, analysis, i < _MOST_ILLUSTRATED) for i, scope in enumerate(scopes)]
+    if len(scopes) > MOST_ILLUSTRATED:
+        text.append(f"Only the first {MOST_ILLUSTRATED} tables have figures on the page.")
+    parts = [_scope(scope, analysis, i < MOST_ILLUSTRATED) for i, scope in enumerate(scopes)]
     return Section("How much of each score is length?", text, parts=parts)
 
 
