@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from lm_eval_uspace.engine.setup import Setup
-from lm_eval_uspace.models.anatomy import logit_settings
+from lm_eval_uspace.models.anatomy import cached_values, logit_settings
 from lm_eval_uspace.models.chat import FIXED_DATE
 from lm_eval_uspace.models.generation import UNUSED_CHECKPOINT_KEYS
 from lm_eval_uspace.models.subject import Subject
@@ -17,8 +19,7 @@ PROMPTS = {
 
 
 def aligned(facts: dict[str, str]) -> str:
-    width = max(map(len, facts))
-    return "\n".join(f"  {name:<{width}}  {text}" for name, text in facts.items())
+    return "\n".join(f"  {name:<20} {text}" for name, text in facts.items())
 
 
 def model_facts(subject: Subject) -> dict[str, str]:
@@ -27,13 +28,15 @@ def model_facts(subject: Subject) -> dict[str, str]:
     if options.gain == "effective":
         gain = "1 + w" if anatomy.gain_offset() else "w"
     scaled = ", ".join(f"{name} {value}" for name, value in logit_settings(subject.config).items())
+    scaled = scaled or "no capping or scaling"
+    blocks = f"{len(anatomy.blocks)} in {anatomy.blocks_path}"
     fitted = options.lens in ("auto", "fit")
     return {
         "model": f"{subject.name} at {options.revision}, {subject.dtype}",
         "profile": subject.profile.name if subject.profile else "none",
-        "blocks": f"{len(anatomy.blocks)} in {anatomy.blocks_path}; read-out at block {subject.block}",
+        "blocks": f"{blocks}; read-out at block {subject.block}",
         "final norm": f"{anatomy.norm_path} ({type(anatomy.norm).__name__}); gain {gain}",
-        "head": f"{anatomy.vocab_size} tokens x {anatomy.width}; {scaled or 'no capping or scaling'}",
+        "head": f"{anatomy.vocab_size} tokens x {anatomy.width}; {scaled}",
         "context": f"{subject.context} tokens" if subject.context else "no stated limit",
         "lens": f"fitted on {options.corpus or 'the bundled passages'}" if fitted else options.lens,
     }
@@ -62,6 +65,17 @@ def setup_facts(setup: Setup) -> dict[str, str]:
         "stops at": ", ".join(stops),
         "budget": ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items()),
     }
+
+
+def memory_text(subject: Subject, tokens: int) -> str:
+    """An estimate from the config. A run measures the real cache."""
+    dtype = getattr(torch, subject.dtype, torch.float32)
+    weights = sum(p.numel() for p in subject.skeleton.parameters()) * dtype.itemsize
+    row = cached_values(subject.config, tokens) * dtype.itemsize
+    return (
+        f"about {weights / 1e9:.2f} GB of weights, and {row / 1e9:.3f} GB of cache for each row "
+        f"that reaches {tokens} tokens"
+    )
 
 
 def basis_facts(about: dict[str, Any]) -> dict[str, str]:

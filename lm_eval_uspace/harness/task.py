@@ -106,7 +106,8 @@ class UspaceTask(ConfigurableTask):
         count = len(self.items)
         if bad := [i for i in samples if type(i) is not int or not 0 <= i < count]:
             raise UspaceError(
-                f"--samples has {bad[0]!r} for {self.config.task}. Give positions from 0 to {count - 1}."
+                f"--samples has {bad[0]!r} for {self.config.task}. "
+                f"Give positions from 0 to {count - 1}."
             )
         samples[:] = sorted(set(samples))
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.options import Options
@@ -105,6 +106,22 @@ def logit_settings(config: Any) -> dict[str, float]:
     """Soft-capping and scaling, to show. The model applies them itself, in its own forward."""
     values = {name: getattr(config.get_text_config(), name, None) for name in LOGIT_SETTINGS}
     return {name: value for name, value in values.items() if value}
+
+
+def cached_values(config: Any, tokens: int) -> int:
+    """About how many keys and values a row of this length keeps. Recurrent layers keep none."""
+    config, total = config.get_text_config(), 0
+    for index, layer in enumerate(DynamicCache(config=config).layers):
+        if not isinstance(layer, DynamicLayer):
+            continue
+        own = (
+            config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+        )
+        heads = getattr(own, "num_attention_heads", None) or 1
+        size = getattr(own, "head_dim", None) or own.hidden_size // heads
+        held = min(tokens, getattr(layer, "sliding_window", tokens))
+        total += 2 * (getattr(own, "num_key_value_heads", None) or heads) * size * held
+    return total
 
 
 def block_output(output: Any) -> Tensor:

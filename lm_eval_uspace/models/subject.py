@@ -35,9 +35,9 @@ class Subject:
         self.pretrained = pretrained
         self.in_memory = not isinstance(pretrained, str)
         self.name = (pretrained.name_or_path or "model") if self.in_memory else pretrained
-        if (switch := args.pop("enable_thinking", None)) is not None:
-            if args.setdefault("thinking", switch) != switch:
-                raise UspaceError("thinking and enable_thinking disagree. Give only one of them.")
+        switch = args.pop("enable_thinking", None)
+        if switch is not None and args.setdefault("thinking", switch) != switch:
+            raise UspaceError("thinking and enable_thinking disagree. Give only one of them.")
         self.profile = find_profile(self.name, profile)
         ours = {name: args.pop(name) for name in OPTION_NAMES if name in args}
         self.options = merge_options(self.name, self.profile, ours)

@@ -1,0 +1,88 @@
+"""`uspace check`: all that a run would detect and refuse, without the weights."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from lm_eval_uspace.errors import UspaceError
+
+if TYPE_CHECKING:
+    from lm_eval_uspace.engine.setup import Setup
+
+GROUP = ("uspace_mmlu_pro", "uspace_omni_math", "uspace_supergpqa", "uspace_triviaqa")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name on the hub, or a folder")
+    parser.add_argument("--tasks", nargs="+", default=["uspace_demo"], help="default: uspace_demo")
+    for flag in ("--model_args", "--gen_kwargs"):
+        parser.add_argument(flag, default="", help="as for lm_eval")
+    parser.add_argument("--metadata", type=json.loads, default={}, help="as for lm_eval")
+    parser.add_argument("--system_instruction", help="as for lm_eval")
+
+
+def run(args: argparse.Namespace) -> int:
+    from lm_eval_uspace.engine.describe import aligned, basis_facts, model_facts, setup_facts
+    from lm_eval_uspace.engine.setup import Setup
+    from lm_eval_uspace.harness.loading import METADATA_KEYS, hf_runner, parse_args
+    from lm_eval_uspace.models.options import refuse_unknown
+
+    refuse_unknown(args.metadata, METADATA_KEYS, "--metadata")
+    runner = hf_runner(**{"pretrained": args.model, **parse_args(args.model_args)})
+    print(f"Model\n{aligned(model_facts(runner.subject))}")
+    setup = Setup.choose(runner.subject, parse_args(args.gen_kwargs), args.system_instruction)
+    print(aligned(setup_facts(setup)))
+    problems: list[UspaceError] = []
+    with _noting(problems):
+        maker = runner.basis_maker
+        if not maker.ready_made:
+            words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
+            print(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
+    for name in (name for given in args.tasks for name in given.split(",")):
+        for task in GROUP if name == "uspace" else [name]:
+            with _noting(problems):
+                _check_task(task, setup, args.metadata)
+    for problem in problems:
+        print(f"\nuspace: error: {problem}", file=sys.stderr)
+    if not problems:
+        print("\nNo problem found.")
+    return 1 if problems else 0
+
+
+@contextmanager
+def _noting(problems: list[UspaceError]) -> Iterator[None]:
+    """So that one command shows every problem."""
+    try:
+        yield
+    except UspaceError as problem:
+        problems.append(problem)
+
+
+def _check_task(task: str, setup: Setup, metadata: dict[str, Any]) -> None:
+    from lm_eval_uspace.engine.describe import aligned, memory_text
+    from lm_eval_uspace.models.options import refuse_unknown
+    from lm_eval_uspace.questions.grading import check_rule
+    from lm_eval_uspace.questions.loading import BENCHMARKS, load_items
+
+    refuse_unknown([task], [f"uspace_{name}" for name in BENCHMARKS], "--tasks")
+    check_rule(metadata.get("grading", "paper"))
+    chosen = {key: value for key, value in metadata.items() if key != "grading"}
+    items, item_set = load_items(task.removeprefix("uspace_"), **chosen)
+    prompts = setup.prompts(task, items)
+    budget = max(setup.generation.budgets[item.kind] for item in items)
+    longest = max(map(len, prompts))
+    whose = "the paper's" if item_set.is_paper else "not the paper's"
+    facts = {
+        "items": f"{item_set.size} from {item_set.source}; {item_set.left_out} left out",
+        "ids' SHA-256": f"{item_set.ids_sha256} ({whose})",
+        "content SHA-256": item_set.content_sha256,
+        "longest prompt": f"{longest} tokens, and a budget of {budget}",
+        "memory": memory_text(setup.subject, longest + budget),
+    }
+    print(f"\n{task}\n{aligned(facts)}\n\nIts first prompt, as the model gets it:")
+    print(setup.rules.decode(prompts[0]))

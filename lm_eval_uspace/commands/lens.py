@@ -1,0 +1,33 @@
+"""`uspace lens`: fit or fetch a basis, and say how it was made."""
+
+import argparse
+from pathlib import Path
+
+from lm_eval_uspace.errors import UspaceError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name on the hub, or a folder")
+    parser.add_argument("--model_args", default="", help="as for lm_eval, such as lens=fit,block=9")
+    parser.add_argument("--corpus", metavar="FILE", help="fit on this text, a passage per line")
+    parser.add_argument("--out", metavar="FILE", type=Path, help="save it for lens=FILE")
+
+
+def run(args: argparse.Namespace) -> int:
+    from lm_eval_uspace.engine.describe import aligned, basis_facts, model_facts
+    from lm_eval_uspace.harness.loading import hf_runner, parse_args
+
+    if args.out and args.out.suffix != ".safetensors":
+        raise UspaceError(f"--out {args.out} must end in .safetensors, for lens=FILE to read it.")
+    corpus = {"lens": "fit", "corpus": args.corpus} if args.corpus else {}
+    runner = hf_runner(**{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
+    facts = model_facts(runner.subject)
+    basis = runner.basis_maker.make(lambda: runner.loaded.model)
+    print(aligned(facts | basis_facts(basis.about)))
+    for category, sides in basis.about.get("words", {}).items():
+        for side, words in sides.items():
+            print(f"\n{category} {side}: {', '.join(words)}")
+    if args.out:
+        basis.save(args.out)
+        print(f"\nSaved. Use it with --model_args pretrained={args.model},lens={args.out}")
+    return 0
