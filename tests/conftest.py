@@ -1,0 +1,32 @@
+import logging
+import os
+import tempfile
+
+import pytest
+
+# Set before any library reads them. Subprocesses inherit them.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+CACHE = tempfile.TemporaryDirectory()
+os.environ["USPACE_CACHE_DIR"] = CACHE.name
+os.environ.pop("USPACE_DATA_DIR", None)
+
+
+@pytest.fixture(autouse=True)
+def messages_reach_caplog():
+    logger = logging.getLogger("lm_eval_uspace")
+    logger.handlers, logger.propagate = [logging.NullHandler()], True
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    """The folder of a model that thinks, answers, and now and then fails in each known way."""
+    import tiny
+
+    return tiny.save(tiny.scripted_thinker(), tmp_path_factory.mktemp("models") / "thinker")
+
+
+@pytest.fixture(scope="session")
+def random_thinker(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tiny.random_model(), tmp_path_factory.mktemp("models") / "random")

@@ -1,0 +1,213 @@
+import logging
+
+import numpy as np
+import plain
+import pytest
+import tiny
+import torch
+import transformers as hf
+
+from lm_eval_uspace import UspaceError
+from lm_eval_uspace.engine import decode, network
+from lm_eval_uspace.engine.batch import PaddedBatch
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.engine.local import LocalEngine
+from lm_eval_uspace.engine.memory import CacheSize, rows_that_fit
+from lm_eval_uspace.engine.signals import Sampling
+from lm_eval_uspace.engine.transcript import Rules, Transcript
+from lm_eval_uspace.lens.basis import BasisMaker
+from lm_eval_uspace.models.anatomy import cached_values, find_anatomy
+from lm_eval_uspace.models.options import Options
+from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.questions.item import Item
+
+BLOCK = 2
+BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 4)))[0]
+SAMPLING = Sampling(1.0, 0.95, 0)
+RULES = Rules(tiny.tokenizer(), [], None)
+
+
+def engine_of(model, **limits):
+    anatomy = find_anatomy(model, Options())
+    return LocalEngine(network.Network(model, anatomy, BLOCK, torch.tensor(BASIS)), **limits)
+
+
+def make_jobs(count=9, longest=30, shared=10):
+    """Prompts and answers on both sides of the sliding window, some prompts twice."""
+    random = np.random.default_rng(1)
+    prefix = random.integers(0, 250, shared).tolist()
+    prompts = [prefix + random.integers(0, 250, n).tolist() for n in random.integers(1, 20, count)]
+    prompts[1] = prompts[0]
+    budgets = [1, 2, *random.integers(3, longest, count - 2).tolist()]
+    return [Job(prompts[i], Transcript(RULES, budgets[i]), stream=i) for i in range(count)]
+
+
+def assert_exact(jobs, model):
+    for job in jobs:
+        item = Item("1", "short", "?", "?", "x")
+        trace = job.trace("task", 0, item, width=32, vocab_size=tiny.VOCAB)
+        assert len(trace.token_ids) == job.transcript.budget
+        plain.assert_trace_matches(trace, model, BLOCK, BASIS)
+
+
+def tokens_of(jobs):
+    return {job.stream: job.transcript.tokens for job in jobs}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
+    family, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(network, "CHUNK_TOKENS", 7)
+    monkeypatch.setattr("lm_eval_uspace.engine.cache.HEADROOM", 5)
+    model = tiny.random_model(family)
+    engine = engine_of(model, batch_size=4)
+    assert engine.mode == "batched"
+    for shared in (0, 10):
+        jobs = list(engine.generate(make_jobs(shared=shared), SAMPLING))
+        assert len(jobs) == 9 and max(job.transcript.budget for job in jobs) > 2 * tiny.WINDOW
+        assert_exact(jobs, model)
+    chosen = tokens_of(jobs)
+    assert_exact(list(engine.replay(make_jobs(), lambda job: chosen[job.stream])), model)
+
+    (tmp_path / "corpus").write_text("The river rises in the hills and flows north.\n" * 2)
+    subject = Subject(tiny.save(model, tmp_path / family), corpus=str(tmp_path / "corpus"))
+    basis = BasisMaker(subject).make(lambda: model).matrix
+    torch.testing.assert_close(basis.T @ basis, torch.eye(4), atol=1e-5, rtol=0)
+    assert subject.anatomy.gain_offset() == (family in ("qwen3.5", "gemma3"))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "gpt2"])
+def test_the_estimate_from_the_config_is_the_size_of_the_real_cache(family):
+    model = tiny.random_model(family)
+    sizes = CacheSize(engine_of(model).network).sizes
+    measured = sum(size * min(most, 500) for (_, most), size in sizes.items() if most > 1)
+    assert 4 * cached_values(model.config, 500) == measured
+
+
+def test_tokens_do_not_depend_on_the_batch_or_the_order():
+    model = tiny.random_model()
+    alone = tokens_of(engine_of(model, max_batch_size=1).generate(make_jobs(), SAMPLING))
+    assert tokens_of(engine_of(model).generate(make_jobs()[::-1], SAMPLING)) == alone
+    assert len({tuple(tokens) for tokens in alone.values()}) == len(alone)
+
+
+def test_greedy_tokens_are_those_of_transformers_generate():
+    model = tiny.random_model()
+    for job in engine_of(model).generate(make_jobs(), Sampling()):
+        ids, count = torch.tensor([job.prompt_ids]), job.transcript.budget
+        made = model.generate(ids, max_new_tokens=count, do_sample=False, eos_token_id=None)
+        assert job.transcript.tokens == made[0, ids.shape[1] :].tolist()
+
+
+def rows_per_step(monkeypatch):
+    seen, step = [], PaddedBatch.step
+    monkeypatch.setattr(PaddedBatch, "step", lambda b, t: seen.append(len(t)) or step(b, t))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("limits", "most"),
+    [
+        ({"batch_size": 3}, 3),
+        ({"max_batch_size": 5}, 5),
+        ({"batch_size": 7, "max_batch_size": 2}, 2),
+    ],
+)
+def test_batch_sizes_are_obeyed_and_no_step_is_spent_on_a_finished_row(limits, most, monkeypatch):
+    engine = engine_of(tiny.random_model(), **limits)
+    assert engine.mode == "batched"
+    seen = rows_per_step(monkeypatch)
+    jobs = list(engine.generate(make_jobs(), SAMPLING))
+    assert max(seen) == most
+    assert sum(seen) == sum(job.transcript.budget for job in jobs)
+
+
+def test_the_automatic_batch_follows_from_free_memory(monkeypatch):
+    engine = engine_of(tiny.random_model())
+    size = CacheSize(engine.network)
+    (row,) = size.row_bytes(1000).values()
+    monkeypatch.setattr("lm_eval_uspace.engine.memory.free_bytes", lambda _: 10.1 * row)
+    fitting = rows_that_fit(size)
+    assert (fitting(1000), fitting(10**9)) == (7, 1) and fitting(100) > 20
+
+
+def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
+    model = tiny.random_model("qwen3.5")
+    engine = engine_of(model)
+    expected = tokens_of(engine.generate(make_jobs(), SAMPLING))
+    monkeypatch.setattr(decode.Row, "horizon", property(lambda row: row.length))
+    monkeypatch.setattr(engine, "_limit", lambda: decode.RowLimit(9, lambda n: 9 if n < 33 else 2))
+    seen = rows_per_step(monkeypatch)
+    jobs = list(engine.generate(make_jobs(), SAMPLING))
+    assert tokens_of(jobs) == expected and any(
+        a - b > 2 for a, b in zip(seen, seen[1:], strict=False)
+    )
+    assert_exact(jobs, model)
+
+
+@pytest.mark.parametrize("failing_call", [2, 9, 20])
+def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog):
+    model = tiny.random_model("gemma3")
+    engine = engine_of(model)
+    expected = tokens_of(engine.generate(make_jobs(), SAMPLING))
+    calls = iter(range(10**6))
+
+    def fail_once(*_):
+        if next(calls) == failing_call:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    # In the middle of the stack, so that some layers have cached the token and some have not.
+    with model.model.layers[1].register_forward_hook(fail_once):
+        jobs = list(engine.generate(make_jobs(), SAMPLING))
+    assert tokens_of(jobs) == expected and "Out of memory" in caplog.text
+    assert_exact(jobs, model)
+
+
+def test_out_of_memory_with_one_row_is_a_clear_error(monkeypatch):
+    engine = engine_of(tiny.random_model())
+    assert engine.mode == "batched"
+
+    def fail(*_):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr(PaddedBatch, "step", fail)
+    with pytest.raises(UspaceError, match="single row.*parallelize"):
+        list(engine.generate(make_jobs(), SAMPLING))
+
+
+def test_a_model_that_batching_would_get_wrong_runs_alone_and_says_so(caplog):
+    """BART's decoder takes positions from the cache's length, which padding changes."""
+    config = hf.BartConfig(
+        vocab_size=tiny.VOCAB, d_model=32, decoder_layers=4, encoder_layers=4, init_std=0.3,
+        decoder_attention_heads=4, decoder_ffn_dim=32,
+    )  # fmt: skip
+    model = tiny.random_model(config)
+    anatomy = find_anatomy(model, Options(final_norm_path="identity"))
+    engine = LocalEngine(network.Network(model, anatomy, BLOCK, torch.tensor(BASIS)))
+    with caplog.at_level(logging.WARNING):
+        jobs = list(engine.generate(make_jobs(4), SAMPLING))
+    assert "one row at a time" in caplog.text
+    assert_exact(jobs, model)
+    chosen = tokens_of(jobs)
+    assert_exact(list(engine.replay(make_jobs(4), lambda job: chosen[job.stream])), model)
+
+
+def test_replay_never_holds_logits_for_more_than_a_chunk():
+    model, lengths = tiny.random_model(), []
+    job = Job([1, 2, 3], Transcript(RULES, 700))
+    with model.lm_head.register_forward_hook(lambda _m, _i, out: lengths.append(out.shape[1])):
+        list(engine_of(model).replay([job], lambda _: [i % 200 for i in range(700)]))
+    assert max(lengths) == network.CHUNK_TOKENS
+    assert_exact([job], model)
+
+
+def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was():
+    model = tiny.random_model().bfloat16()
+    for job in engine_of(model).generate(make_jobs(), SAMPLING):
+        tokens = job.transcript.tokens
+        logprobs, _ = plain.forward(model, BLOCK, job.prompt_ids, tokens)
+        np.testing.assert_allclose(
+            job.logprob, plain.signals(logprobs, tokens)["logprob"], atol=0.2
+        )
+    assert not any("forward" in vars(m) or m._forward_hooks for m in [model.lm_head])
