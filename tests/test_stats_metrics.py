@@ -72,6 +72,14 @@ def test_each_resample_matches_the_slow_version_with_its_own_bins(seed):
         np.testing.assert_allclose(found[..., r], expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("seed", [0, 1, 5])
+def test_auroc_alone_is_the_same_to_the_last_bit_as_among_other_metrics(seed):
+    wrong, score, length = made(seed, 40)
+    sample = Sample(wrong, length, np.array([score, length, np.full(40, np.nan)]))
+    alone, among = (resample(sample, metrics, 600, 0)[:, 0] for metrics in (["auroc"], METRICS))
+    np.testing.assert_array_equal(alone, among)
+
+
 def test_aurc_of_ties_is_the_mean_over_all_their_orders():
     wrong, score = np.array([1, 0, 0, 1, 1, 0]), np.array([1, 1, 1, 2, 2, 0])
     orders = [

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from lm_eval_uspace.report.document import Picture
 from lm_eval_uspace.report.estimates import Estimates
@@ -40,7 +40,8 @@ def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None
     names = [name for name, one in raw.items() if not np.isnan(one.value)]
     if not names:
         return None
-    figure, axes = _new(10.4, 1.1 + 0.32 * len(names))
+    figure = Figure((10.4, 1.1 + 0.32 * len(names)), layout="constrained")
+    axes = figure.subplots()
     kinds = (("auroc", "raw", _GREY, -0.15), ("auroc_lc", "length-controlled", _BLUE, 0.15))
     for metric, label, colour, shift in kinds:
         found = [estimates.of(scope.cells, name, metric).interval for name in names]
@@ -67,7 +68,7 @@ def lengths(scope: Scope) -> Picture | None:
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
     if not len(length):
         return None
-    figure, axes = _new(5.1, 3.3)
+    figure, axes = _small()
     edges = _histogram_edges(length, axes)
     for own, label, colour in ((length[~wrong], "right", _BLUE), (length[wrong], "wrong", _ORANGE)):
         if len(own):
@@ -84,9 +85,9 @@ def _histogram_edges(length: Floats, axes: Axes) -> Floats:
     low, high = length.min(), length.max()
     if low >= 10 and high > 30 * low:
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 1000 * low else (1, 3)))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.set_minor_locator(NullLocator())
         return np.geomspace(low, high, 25)
     if (length % 1).any():
         return np.histogram_bin_edges(length, 24)
@@ -102,7 +103,7 @@ def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     risks = {name: estimates.of(scope.cells, name, "aurc") for name in score_names(scope.cells)}
     full = [name for name, risk in risks.items() if risk.interval.n == scope.n_scored]
     ranked = sorted(full, key=lambda name: (name != "length", name != "ulens", risks[name].value))
-    figure, axes = _new(5.1, 3.3)
+    figure, axes = _small()
     lines = []
     for name, colour in zip(ranked, (_GREY, _BLUE, _ORANGE, _GREEN, _PINK), strict=False):
         curves = [kept_accuracy(c.wrong[c.scored], c.scores[name][c.scored]) for c in scope.cells]
@@ -122,9 +123,10 @@ def kept_accuracy(wrong: Bools, score: Floats) -> Floats:
     return np.interp(kept, np.append(0, sizes.cumsum()), np.append(0, right.cumsum())) / kept
 
 
-def _new(width: float, height: float) -> tuple[Figure, Axes]:
-    figure = Figure((width, height), layout="constrained")
-    return figure, figure.subplots()
+def _small() -> tuple[Figure, Axes]:
+    """Fixed margins, since a layout engine draws everything twice."""
+    figure = Figure((5.1, 3.3))
+    return figure, figure.add_axes((0.135, 0.15, 0.83, 0.82))
 
 
 def _label(name: str) -> str:

@@ -1,10 +1,11 @@
 """Metrics of a sample as it is, and of its resamples. Both go through the same code."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins
+from lm_eval_uspace.stats.counting import CountedAuroc, times_drawn
 from lm_eval_uspace.stats.ranking import KERNELS, Ranking, codes, ratio
 from lm_eval_uspace.stats.sample import RAW, Bools, Floats, Ints, Sample
 
@@ -16,7 +17,7 @@ _SLOTS = BINS + 1
 
 def measure(sample: Sample, metrics: Sequence[str]) -> Floats:
     """[k, metrics] NaN where a metric is undefined."""
-    return _Evaluator(sample, metrics)(np.arange(len(sample.wrong))[None])[..., 0]
+    return _evaluator(sample, metrics)(np.arange(len(sample.wrong))[None])[..., 0]
 
 
 def resample(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
@@ -26,7 +27,7 @@ def resample(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) 
     items in the same order are therefore paired by giving them the same seed.
     """
     batches = _draws(len(sample.wrong), resamples, seed)
-    return np.concatenate(list(map(_Evaluator(sample, metrics), batches)), axis=-1)
+    return np.concatenate(list(map(_evaluator(sample, metrics), batches)), axis=-1)
 
 
 def series(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
@@ -69,7 +70,20 @@ def usable_share(wrong: Bools, length: Floats) -> float:
     return float(size[(size >= MIN_BIN) & (errors > 0) & (errors < size)].sum() / len(wrong))
 
 
-class _Evaluator:
+def _evaluator(sample: Sample, metrics: Sequence[str]) -> Callable[[Ints], Floats]:
+    """From [R, n] item indices to [k, metrics, R]."""
+    if list(metrics) != ["auroc"]:
+        return _Sorting(sample, metrics)
+    aurocs = [CountedAuroc(sample.wrong, score) for score in sample.scores]
+
+    def counting(draws: Ints) -> Floats:
+        counts = times_drawn(draws)
+        return np.array([[auroc(counts)] for auroc in aurocs])
+
+    return counting
+
+
+class _Sorting:
     """Ranks the scores once, then turns rows of item indices into metrics."""
 
     def __init__(self, sample: Sample, metrics: Sequence[str]) -> None:

@@ -1,0 +1,108 @@
+"""Time the bootstrap and the whole report: python benchmarks/bootstrap.py (about two minutes).
+
+The targets are 20 times the speed of a loop over scikit-learn, a paper-sized report in about a
+minute, and no more than 12 times as long for ten times the rows.
+"""
+
+import csv
+import itertools
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from lm_eval_uspace.report.build import write_report
+from lm_eval_uspace.scores.single_pass import PAPER_SCORES
+from lm_eval_uspace.stats import interval
+from lm_eval_uspace.stats.intervals import RESAMPLES
+from lm_eval_uspace.stats.sample import Bools, Floats
+
+
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float
+
+    def __str__(self) -> str:
+        return f"{self.wall:.3g} | {self.cpu:.3g}"
+
+
+def timed(work: Callable[[], object], repeats: int = 1) -> Seconds:
+    """The fastest of the repeats."""
+    times = []
+    for _ in range(repeats):
+        wall, cpu = time.perf_counter(), time.process_time()
+        work()
+        times.append(Seconds(time.perf_counter() - wall, time.process_time() - cpu))
+    return min(times)
+
+
+def made_items(rng: np.random.Generator, n: int) -> tuple[Bools, Floats, Floats]:
+    """Wrong, length and eight scores. No score is tied, which is our slowest case."""
+    wrong = rng.random(n) < 0.35
+    length = np.exp(7 + 0.7 * wrong + rng.normal(size=n)).round()
+    return wrong, length, 0.7 * wrong + rng.normal(size=(len(PAPER_SCORES) - 1, n))
+
+
+def loop_interval(wrong: Bools, score: Floats, length: Floats | None) -> Floats:
+    rng, values = np.random.default_rng(0), []
+    for _ in range(RESAMPLES):
+        draw = rng.integers(len(wrong), size=len(wrong))
+        if length is None:
+            values.append(roc_auc_score(wrong[draw], score[draw]))
+        else:
+            values.append(loop_controlled(wrong[draw], score[draw], length[draw]))
+    return np.quantile(values, [0.025, 0.975])
+
+
+def loop_controlled(wrong: Bools, score: Floats, length: Floats) -> float:
+    bins = np.searchsorted(np.quantile(length, np.linspace(0, 1, 11))[1:-1], length, "right")
+    masks = [bins == number for number in range(10)]
+    used = [mask for mask in masks if mask.sum() >= 20 and 0 < wrong[mask].mean() < 1]
+    values = [roc_auc_score(wrong[mask], score[mask]) for mask in used]
+    return float(np.average(values, weights=[mask.sum() for mask in used]))
+
+
+def timed_report(models: int, tasks: int, seeds: int, n: int) -> Seconds:
+    """From a CSV file to the finished folder, figures included. One item in 50 is unscored."""
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        table = Path(folder) / "scores.csv"
+        with table.open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["model", "task", "seed", "id", "correct", *PAPER_SCORES])
+            for cell in itertools.product(range(models), range(tasks), range(seeds)):
+                wrong, length, scores = made_items(rng, n)
+                correct = [int(not value) if i % 50 else "" for i, value in enumerate(wrong)]
+                writer.writerows([*cell, i, correct[i], length[i], *scores[:, i]] for i in range(n))
+        report = partial(
+            write_report, grading=None, compare=(), leaderboard=(), resamples=RESAMPLES
+        )
+        return timed(partial(report, [table], Path(folder) / "out"))
+
+
+def row(work: str, seconds: Seconds, remark: str = "") -> None:
+    print(f"| {work} | {seconds} | {remark} |", flush=True)
+
+
+def main() -> None:
+    print(f"| Work, with {RESAMPLES:,} resamples | Wall (s) | CPU (s) | By CPU time |")
+    print("|---|--:|--:|---|")
+    wrong, length, scores = made_items(np.random.default_rng(0), 1000)
+    for metric, lengths in (("auroc", None), ("auroc_lc", length)):
+        loop = timed(partial(loop_interval, wrong, scores[0], lengths))
+        ours = timed(partial(interval, wrong, scores[0], lengths, metric=metric), repeats=5)
+        row(f"`{metric}` of 1,000 items, loop over scikit-learn", loop)
+        row(f"`{metric}` of 1,000 items, `interval`", ours, f"{loop.cpu / ours.cpu:.0f}x as fast")
+    row("Report on 36 cells of 1,000 items, nine scores", timed_report(3, 4, 3, 1000))
+    small, large = timed_report(1, 1, 1, 2000), timed_report(1, 1, 1, 20_000)
+    row("Report on one cell of 2,000 items", small)
+    row("Report on one cell of 20,000 items", large, f"{large.cpu / small.cpu:.1f}x as long")
+
+
+if __name__ == "__main__":
+    main()
