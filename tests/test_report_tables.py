@@ -158,6 +158,7 @@ def test_rows_without_ids_are_not_paired_and_the_report_says_so(tmp_path):
         ("correct,error,length\n1,0,5\n1,1,6", "line 3: `correct` and `error`"),
         ("id,correct,length\na,1,5\nb,1,5\na,0,6", "line 4: id 'a' is also on line 2"),
         ("model,correct,length\nm,1,5\n,0,6", "line 3: `model` is blank"),
+        ("task,correct,length\nQA,1,5\nqa,0,6", "line 3: 'qa' in `task` looks like 'QA'"),
         ("seed,correct,length\n1,1,5\n,0,6", "line 3: `seed` is blank"),
         ("status,correct,length\nscored,1,5\nscored,,6", "line 3: the row is scored but has no"),
         ("status,correct,length\nscored,1,5\ncut,0,6", "line 3: `status` must be one of"),

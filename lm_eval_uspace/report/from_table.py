@@ -1,6 +1,7 @@
 """Anyone's scores: a table with `correct` or `error`, `length` and score columns."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -111,10 +112,24 @@ def _labels(table: Table, column: str) -> list[str] | None:
     return texts
 
 
+def _names(table: Table, column: str) -> list[str] | None:
+    """Two spellings of one name would split a cell, and nobody would see why."""
+    names = _labels(table, column)
+    spellings: dict[str, str] = {}
+    for name in dict.fromkeys(names or ()):
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        if (first := spellings.setdefault(plain, name)) != name:
+            complaint = (
+                f"{name!a} in `{column}` looks like {first!a}. Spell them alike, or rename one"
+            )
+            _refuse(table, np.array(names) == name, complaint)
+    return names
+
+
 def _rows_by_cell(table: Table) -> dict[tuple[str, str, str], list[int]]:
     n = len(table.rows)
-    models = _labels(table, "model") or [table.path.stem] * n
-    tasks = _labels(table, "task") or ["items"] * n
+    models = _names(table, "model") or [table.path.stem] * n
+    tasks = _names(table, "task") or ["items"] * n
     # pandas writes 41.0 once a column of whole numbers has a gap.
     seeds = [re.sub(r"(?<=\d)[.,]0+$", "", seed) for seed in _texts(table, "seed")]
     seeded = {(m, t) for m, t, seed in zip(models, tasks, seeds, strict=True) if seed}
