@@ -1,0 +1,25 @@
+"""Whether one text entails another, by the most likely label of an NLI model."""
+
+from collections.abc import Sequence
+
+from transformers import AutoModelForSequenceClassification
+
+from lm_eval_uspace.baselines.text_model import Source, TextModel
+
+
+class Entailment:
+    def __init__(self, source: Source) -> None:
+        labels = source.config.id2label
+        found = [index for index, name in labels.items() if name.lower().startswith("entail")]
+        if len(found) != 1 or len(labels) < 2:
+            names = ", ".join(labels.values())
+            raise source.error(f"is no NLI model that names its entailment label: it has {names}")
+        self.label = int(found[0])
+        self.model = TextModel(source, AutoModelForSequenceClassification)
+
+    def __call__(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[bool], list[bool]]:
+        """For each premise and hypothesis: whether it is entailed, and whether it was cut."""
+        if not pairs:
+            return [], []
+        logits, cut = self.model.read(pairs, lambda output, _mask: output.logits)
+        return (logits.argmax(-1) == self.label).tolist(), cut

@@ -1,0 +1,62 @@
+"""SentenceSAR (Duan et al. 2024): a sample's probability, raised by that of similar samples."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp
+
+from lm_eval_uspace.baselines.cases import Case
+from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
+from lm_eval_uspace.baselines.samples import Samples, with_question
+from lm_eval_uspace.baselines.similarity import Similarity
+from lm_eval_uspace.baselines.text_model import Source
+from lm_eval_uspace.traces.cell import Cell
+
+SCALE = 0.001
+
+
+def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
+    """-mean_i log(p_i + Σ_{j≠i} p_j s_ij / 0.001), in log space: long traces underflow any p."""
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(np.asarray(similarity, np.float64) / SCALE)
+    np.fill_diagonal(log_weights, 0)
+    return -float(logsumexp(np.asarray(logprobs, np.float64) + log_weights, axis=1).mean())
+
+
+class SentenceSar(Method):
+    name = "sentence_sar"
+    scores = ("sentence_sar",)
+
+    def __init__(self, samples: Samples, source: Source) -> None:
+        self.samples = samples
+        self.source = source
+
+    def settings(self, cell: Cell) -> dict[str, Any]:
+        return {**self.samples.settings(), "similarity": self.source.identity, "scale": SCALE}
+
+    def cost(self) -> dict[str, int]:
+        return {"passes": 0, "samples": self.samples.count, "labels": 0}
+
+    def estimate(self, cases: Sequence[Case]) -> str:
+        count = self.samples.count
+        return f"{count} samples each, at most {len(cases) * count * (count - 1) // 2:,} pairs"
+
+    def check(self, cases: Sequence[Case]) -> None:
+        Similarity(replace(self.source, device="cpu"))(["It rains.", "It is wet."])
+
+    def compute(self, cases: Sequence[Case]) -> Results:
+        work = partial(self._results, Similarity(self.source))
+        return in_groups(work, self.samples.complete(cases), 1)
+
+    def _results(self, similarity: Similarity, cases: Sequence[Case]) -> list[Result]:
+        (case,) = cases
+        samples, counts = self.samples.usable(case)
+        if len(samples) < 2:
+            return [Result(counts={**counts, "too_few_samples": 1})]
+        matrix, cut = similarity([with_question(case, sample) for sample in samples])
+        value = sentence_sar([sample.logprob for sample in samples], matrix)
+        return [Result([value], {**counts, "similarity_inputs_cut": cut})]
