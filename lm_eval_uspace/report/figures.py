@@ -111,7 +111,7 @@ def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     axes.set(xlabel="Answers handed to a person (%)", ylabel="Accuracy of the rest (%)")
     axes.legend(lines, [_label(name) for name in ranked[: len(lines)]], fontsize=9)
     caption = "Accuracy when the highest-scoring answers are handed to a person."
-    shown = " Beside length and ulens, the scores with the lowest AURC are shown."
+    shown = " Weaker scores, and any that lack items, are not shown."
     return Picture(_svg(figure), caption + shown * (len(lines) < len(risks)))
 
 

@@ -27,6 +27,8 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     estimates, total = analysis.estimates, sum(cell.n_asked for cell in scope.cells)
     accuracy = estimates.of(scope.cells, ANSWERS, "acc").value
     counted = f"{scope.n_scored:,} of {total:,} answers were scored"
+    if any(cell.facts and cell.facts.pending for cell in scope.cells):
+        counted = f"The run is unfinished, which biases these figures. So far {counted}"
     if math.isnan(accuracy):
         return [f"{counted}. The status table says why."]
     return [
@@ -104,7 +106,7 @@ def _verdict(one: Compared) -> str:
 def _lens(scope: Scope, analysis: Analysis) -> Iterator[str]:
     for one in analysis.lens:
         if one.scope is scope and one.pair.metric == "auroc" and one.result.reason is None:
-            yield f"{_verdict(one)} That is what the lens adds to entropy."
+            yield f"Does the lens add to entropy alone? {_verdict(one)}"
     for among in analysis.among_random:
         if among.scope is scope and among.metric == "auroc":
             yield (

@@ -33,6 +33,7 @@ def leaderboard_section(
 ) -> Section:
     header = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
     rows, differences, text = [], [], []
+    files = {stock.path for stock in results}
     for stock in results:
         partners = _partners(stock, scopes)
         if not partners:
@@ -41,7 +42,7 @@ def leaderboard_section(
                 f"{stock.model}. This report has no run of that model on that benchmark."
             )
         for scope in partners:
-            rows += _rows(stock, scope, estimates)
+            rows += _rows(stock, scope, estimates, name_file=len(files) > 1)
             title = f"What differs: {scope.name} and {stock.task.name} ({stock.path.name})"
             table = [[Entry(text) for text in row] for row in _differences(stock, scope)]
             differences.append(Grid(title, ["", "Stock", "Ours"], table, text_columns=3))
@@ -63,9 +64,11 @@ def _partners(stock: StockResult, scopes: list[Scope]) -> list[Scope]:
     return [scope for scope in same_task if _same_model(stock, scope)]
 
 
-def _rows(stock: StockResult, scope: Scope, estimates: Estimates) -> list[list[Entry]]:
+def _rows(
+    stock: StockResult, scope: Scope, estimates: Estimates, *, name_file: bool
+) -> list[list[Entry]]:
     other = "" if _same_model(stock, scope) else f" of ANOTHER MODEL, {stock.model}"
-    names = [Entry(scope.name), Entry(stock.task.name + other)]
+    names = [Entry(scope.name), Entry(stock.task.name + other, stock.path.stem * name_file)]
     ours = [estimate_entry(estimates.of(scope.cells, ANSWERS, m)) for m in ("acc_all", "acc")]
     none = Entry(words.NONE)
     rows = [[*names, Entry("each its own"), Entry(words.percent(stock.accuracy)), *ours, none]]

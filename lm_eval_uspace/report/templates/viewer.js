@@ -71,7 +71,7 @@ function paint() {
 function describe(token) {
   if (!token) return;
   const shares = KINDS.map(([name], i) => `${name} ${token.shares[i]}%`).join(", ");
-  const doubt = token.cone ? `${shares}; a_cone ${token.cone.toFixed(2)}` : "no usable state";
+  const doubt = token.cone ? `${shares}; a_cone ${token.cone.toFixed(1)}` : "no usable state";
   const name = `Token ${(token.position + 1).toLocaleString("en")}${token.isReadout ? ", the read-out" : ""}`;
   byId("token").textContent = `${name}: ${doubt}; entropy ${token.entropy.toFixed(1)}`;
 }
