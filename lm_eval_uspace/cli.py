@@ -1,6 +1,7 @@
 """The `uspace` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.handler(args))
     except UspaceError as error:
         print(f"uspace: error: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # As in `uspace report ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
         print("\nuspace: stopped. What was finished is kept.", file=sys.stderr)

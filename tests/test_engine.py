@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+from accelerate import dispatch_model
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.engine import decode, network
@@ -193,6 +194,16 @@ def test_a_model_that_batching_would_get_wrong_runs_alone_and_says_so(caplog):
     assert_exact(list(engine.replay(make_jobs(4), lambda job: chosen[job.stream])), model)
 
 
+@pytest.mark.parametrize("first", ["cpu", "disk"])
+def test_a_model_that_accelerate_has_spread_records_exactly(first, tmp_path):
+    model = tiny.random_model()
+    places = {name: "disk" for name, _ in model.model.named_children() if name != "layers"}
+    places |= {f"layers.{i}": first if i < 2 else "disk" for i in range(4)} | {"rotary_emb": "cpu"}
+    places = {f"model.{name}": place for name, place in places.items()} | {"lm_head": "disk"}
+    spread = dispatch_model(model, places, main_device="cpu", offload_dir=tmp_path)
+    assert_exact(list(engine_of(spread).generate(make_jobs(4), SAMPLING)), tiny.random_model())
+
+
 def test_replay_never_holds_logits_for_more_than_a_chunk():
     model, lengths = tiny.random_model(), []
     job = Job([1, 2, 3], Transcript(RULES, 700))
@@ -210,4 +221,4 @@ def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was()
         np.testing.assert_allclose(
             job.logprob, plain.signals(logprobs, tokens)["logprob"], atol=0.2
         )
-    assert not any("forward" in vars(m) or m._forward_hooks for m in [model.lm_head])
+    assert not any("forward" in vars(module) for module in model.modules())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from lm_eval_uspace.models.anatomy import Anatomy, block_output
+from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
 
 CHUNK_TOKENS = 256
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -22,7 +22,7 @@ class Network:
         self.anatomy = anatomy
         self.block = block
         self.basis = basis.float()
-        self.device = next((p.device for p in model.parameters() if not p.is_meta), model.device)
+        self.device = input_device(model)
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.parameters = inspect.signature(inner.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)

@@ -9,6 +9,8 @@ from lm_eval_uspace.traces.trace import Finish
 
 # Tokens of context that a token needs to be decoded as it is within a longer text.
 CONTEXT = 6
+# Bytes that never become a character must not be decoded again and again.
+LONGEST_WAIT = 64
 
 
 class Rules:
@@ -94,7 +96,7 @@ class Transcript:
             start = max(0, done - CONTEXT)
             before = self.rules.decode(self.tokens[start:done])
             text = self.rules.decode(self.tokens[start:end])
-            if text.endswith("\ufffd") and end - done < CONTEXT and end < len(self.tokens):
+            if text.endswith("\ufffd") and end - done < LONGEST_WAIT and end < len(self.tokens):
                 pieces.append("")
                 continue
             whole = text.startswith(before)

@@ -98,6 +98,10 @@ def reopen(run: Run, **changes: Any) -> tuple[Runner, Setup]:
 
 def _runner(subject: Subject, given: dict[str, Any], **more: Any) -> Runner:
     args = {**subject.load_args, "device": choose_device(given.get("device"))}
+    if args.get("parallelize") and args["device"] == "cpu":
+        # With no GPU to fill, lm-eval would read every weight from disk at every step.
+        logger.info("parallelize=True has no GPU to spread over. The model runs on the CPU.")
+        args["parallelize"] = False
     # These shape stock tasks too, so they reach HFLM exactly as the user gave them.
     for name in ("think_end_token", "enable_thinking", "chat_template_args"):
         if given.get(name) is not None:

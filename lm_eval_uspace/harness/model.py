@@ -1,14 +1,10 @@
 """`--model uspace-hf` and `--model uspace-vllm`."""
 
-import atexit
 import json
 import logging
 import os
-import shlex
-import sys
 from collections import defaultdict
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +21,7 @@ from lm_eval_uspace.engine.setup import Setup
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.harness.loading import choose_device, hf_runner, vllm_runner
 from lm_eval_uspace.harness.request import Response, recording_models
+from lm_eval_uspace.harness.terminal import name_run_at_the_end, shorten_tracebacks
 from lm_eval_uspace.traces.run import Run
 
 logger = logging.getLogger(__name__)
@@ -45,7 +42,7 @@ class UspaceHF(LM):
     def __init__(self, pretrained: Any = None, run_dir: str = "./uspace_runs", **args: Any) -> None:
         super().__init__()
         show_messages()
-        _shorten_tracebacks()
+        shorten_tracebacks()
         self.runner = self._runner(pretrained or DEFAULT_MODEL, args)
         if not pretrained:
             logger.info(
@@ -105,7 +102,7 @@ class UspaceHF(LM):
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval asks for this once the results are in, and keeps it in results.json."""
         for path in self.runs:
-            _name_at_exit(path.resolve())
+            name_run_at_the_end(path.resolve())
         runs = [{"folder": str(p.resolve()), **run.settings} for p, run in self.runs.items()]
         subject = self.runner.subject
         info = {"model_dtype": subject.dtype, "model_revision": subject.options.revision}
@@ -182,32 +179,3 @@ def _seed() -> int:
             "number below 2**32, or call torch.manual_seed before lm_eval.evaluate."
         )
     return seed
-
-
-@cache
-def _name_at_exit(path: Path) -> None:
-    """At exit, since lm-eval prints its table after its last call to the model."""
-    folder = shlex.quote(str(path))
-    atexit.register(
-        print, f"Run folder: {path}\nFull report: uspace report {folder}", file=sys.stderr
-    )
-
-
-@cache
-def _shorten_tracebacks() -> None:
-    """A mistake in the command needs its message, not forty lines of lm-eval's stack."""
-    usual = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        if isinstance(error, UspaceError):
-            print(f"uspace: error: {error}", file=sys.stderr)
-        elif isinstance(error, KeyboardInterrupt):
-            print("\nuspace: stopped. The same command goes on from here.", file=sys.stderr)
-        else:
-            usual(kind, error, traceback)
-
-    if (
-        Path(sys.argv[0]).stem in ("lm_eval", "lm-eval")
-        or "lm_eval" in Path(sys.argv[0]).parts[-2:-1]
-    ):
-        sys.excepthook = hook

@@ -18,6 +18,7 @@ from lm_eval_uspace.harness.request import (
     recording_models,
     refuse_stock_model,
 )
+from lm_eval_uspace.harness.terminal import shorten_tracebacks
 from lm_eval_uspace.questions.grading import check_rule
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.loading import load_items
@@ -26,6 +27,7 @@ from lm_eval_uspace.questions.loading import load_items
 class UspaceTask(ConfigurableTask):
     def __init__(self, config: dict[str, Any]) -> None:
         show_messages()
+        shorten_tracebacks()
         super().__init__(config={key: value for key, value in config.items() if key != "class"})
         self.aggregations = Aggregations(config["task"])
         self.system: str | None = None

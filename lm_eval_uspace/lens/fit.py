@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
-from lm_eval_uspace.models.anatomy import Anatomy, block_output
+from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
 
 PASSAGE_TOKENS = 128
 FIRST_POSITION = 16
@@ -109,7 +109,7 @@ def pullback(anatomy: Anatomy, block: int, ids: list[int]) -> Callable[[Tensor],
     def keep(_module: Any, _inputs: Any, output: Any) -> None:
         seen["target"] = block_output(output)
 
-    device = next((p.device for p in anatomy.stack.parameters() if not p.is_meta), "cpu")
+    device = input_device(anatomy.stack)
     with (
         anatomy.blocks[block].register_forward_hook(cut),
         anatomy.blocks[-1].register_forward_hook(keep),

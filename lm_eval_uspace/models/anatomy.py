@@ -62,7 +62,7 @@ class Anatomy:
         if not _has_weight(self.norm):
             return 0
         probe = torch.tensor([1.0, -1.0]).repeat(self.width)[None, None, : self.width]
-        gains = [float((_apply_norm(self.norm, w, probe) * probe).mean()) for w in (0.0, 1.0)]
+        gains = [float((_apply_norm(self.norm, w, 100 * probe) * probe).mean()) for w in (0.0, 1.0)]
         for offset in (0, 1):
             if abs(gains[0] - offset) < 0.02 and abs(gains[1] - offset - 1) < 0.04:
                 return offset
@@ -122,6 +122,11 @@ def cached_values(config: Any, tokens: int) -> int:
         held = min(tokens, getattr(layer, "sliding_window", tokens))
         total += 2 * (getattr(own, "num_key_value_heads", None) or heads) * size * held
     return total
+
+
+def input_device(module: nn.Module) -> torch.device:
+    """Where token ids go. Offloaded weights have no device, and fetch their inputs themselves."""
+    return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
 
 
 def block_output(output: Any) -> Tensor:
