@@ -20,12 +20,24 @@ from lm_eval_uspace.files import bundled
 STOCK_TASKS = Path(lm_eval.__file__).parent / "tasks"
 BUILD_INDEX = TaskIndex.build
 
+# It lists the installed packages, which takes seconds in every evaluation.
+mock.patch("lm_eval.evaluator.add_env_info").start()
 
-def evaluate(model, run_dir, *, tasks=("uspace_demo",), model_args=None, metadata=None, **options):
+
+def evaluate(
+    model,
+    run_dir,
+    *,
+    model_name="uspace-hf",
+    tasks=("uspace_demo",),
+    model_args=None,
+    metadata=None,
+    **options,
+):
     """`simple_evaluate` on our tasks, with a small budget unless `gen_kwargs` is given."""
     manager = TaskManager(include_path=bundled("tasks"), include_defaults=False, metadata=metadata)
     return lm_eval.simple_evaluate(
-        **{"model": "uspace-hf", "gen_kwargs": {"max_gen_toks": 16}, **options},
+        **{"model": model_name, "gen_kwargs": {"max_gen_toks": 16}, **options},
         model_args={"pretrained": model, "run_dir": str(run_dir), **(model_args or {})},
         tasks=list(tasks),
         task_manager=manager,

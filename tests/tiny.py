@@ -111,13 +111,13 @@ def random_model(family="llama", seed=0):
     return model
 
 
-def scripted_thinker():
+def scripted_thinker(family="llama", poison=True):
     """A Llama whose next token is mostly a Markov chain, which reaches every status if sampled.
 
     Four dimensions of an embedding say what kind of token it is, and the head reads them. The
     rest is random, so signals and states still depend on the whole context.
     """
-    model, words = random_model(), tokenizer()
+    model, words = random_model(family), tokenizer()
     kinds = {"thought": THOUGHTS, "marker": ["</think>"], "answer": ANSWERS, "end": ["<eos>"]}
     ids = {kind: words.convert_tokens_to_ids(names) for kind, names in kinds.items()}
     ids["poison"] = words.convert_tokens_to_ids([POISON])
@@ -139,7 +139,8 @@ def scripted_thinker():
             head[:, column] = -14 / 32**0.5
             for then, chance in chances.items():
                 head[ids[then], column] = torch.tensor(chance / len(ids[then])).log() / 32**0.5
-        embedding[ids["poison"]] = torch.nan
+        if poison:
+            embedding[ids["poison"]] = torch.nan
     model.generation_config.update(do_sample=True, temperature=1.0)
     return model
 

@@ -1,0 +1,8 @@
+# The paper's setting, for one of its three models and seeds. docs/models.md has the loop over all.
+# Revision, sampling, budget, block and lens come from the model's profile.
+model: uspace-vllm
+model_args:
+  pretrained: Qwen/Qwen3.5-27B
+tasks:
+  - uspace
+seed: 41
