@@ -61,6 +61,7 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
 ):
     monkeypatch.setattr(network, "CHUNK_TOKENS", 7)
     monkeypatch.setattr("lm_eval_uspace.engine.cache.HEADROOM", 5)
+    monkeypatch.setattr("lm_eval_uspace.engine.attention.ROW_BY_ROW_FROM", 25)
     model = tiny.random_model(family)
     engine = engine_of(model, batch_size=4)
     assert engine.mode == "batched"

@@ -19,7 +19,7 @@ class SharedPrefix:
 
     def __init__(self, network: Network, prompts: Sequence[Sequence[int]]) -> None:
         self.network = network
-        shared = commonprefix([list(prompt[:-1]) for prompt in prompts])  # type: ignore[type-var]
+        shared = commonprefix([list(prompt[:-1]) for prompt in prompts])
         self.ids = list(shared) if len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX else []
         self._cache: Any = None
 

@@ -21,6 +21,9 @@ KINDS = {
 class GrowingLayer(DynamicLayer):
     """Keys and values as views of larger buffers, so that a step does not copy the cache."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, source: Any, room: int) -> None:
         super().__init__()
         self.__dict__.update(source.__dict__)

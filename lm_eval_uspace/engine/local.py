@@ -74,7 +74,7 @@ class LocalEngine:
     @cached_property
     def mode(self) -> str:
         """The fastest way to decode that gives the model's own plain forward pass, by trial."""
-        reasons = []
+        reasons: list[str] = []
         for mode in ("batched", *SLOW_MODES):
             try:
                 reason = self._disagreement(mode)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from lm_eval_uspace.engine.attention import lean_attention
 from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
 
 CHUNK_TOKENS = 256
@@ -45,7 +46,7 @@ class Network:
         def read(_module: Any, _inputs: Any, output: Any) -> None:
             states.append(block_output(output)[:, -keep:].to(torch.float32, copy=True))
 
-        with self.anatomy.blocks[self.block].register_forward_hook(read):
+        with self.anatomy.blocks[self.block].register_forward_hook(read), lean_attention():
             output = self.model(input_ids=ids.to(self.device), **arguments)
         cache = output.get(self.cache_name) if cache is None else cache
         return output.logits[:, -keep:], states[-1], cache

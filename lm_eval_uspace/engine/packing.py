@@ -21,8 +21,7 @@ class PackedWeights:
         size = sum(layer.get_parameter("weight").nbytes for layer in layers)
         if not layers or not _supported() or 2 * size > free_bytes(torch.device("cpu")):
             layers = []
-        pack = torch.ops.mkldnn._reorder_linear_weight if layers else None
-        self.packed = {layer: pack(layer.weight.detach(), TYPICAL_ROWS) for layer in layers if pack}
+        self.packed = {layer: _pack(layer.get_parameter("weight")) for layer in layers}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -35,6 +34,10 @@ class PackedWeights:
         finally:
             for layer in layers:
                 del vars(layer)["forward"]
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
 
 
 def _linear(weight: Tensor, bias: Any, inputs: Tensor) -> Tensor:

@@ -69,6 +69,10 @@ class Runner:
         gc.collect()
         torch.cuda.empty_cache()
 
+    @property
+    def engine_settings(self) -> dict[str, Any]:
+        return {"name": "vllm", **self.vllm.settings()} if self.vllm else {"name": "hf"}
+
     def settings(self, setup: Setup) -> dict[str, Any]:
         """All that changes a trace, as the manifest will give it back."""
         settings = {
@@ -76,7 +80,7 @@ class Runner:
             **self.subject.identity,
             **setup.settings(),
             "block": self.subject.block,
-            "engine": {"name": "vllm", **self.vllm.settings()} if self.vllm else {"name": "hf"},
+            "engine": self.engine_settings,
         }
         return json.loads(json.dumps(settings))
 
