@@ -182,7 +182,8 @@ def test_added_scores_show_their_cost_and_are_compared_on_shared_items(run, scor
     (cell,) = type(run).open(shutil.copytree(run.path, tmp_path / "run")).cells()
     some, rng = scored[:80], np.random.default_rng(0)
     values = wrong_of(some) + rng.normal(size=80)
-    added = Added.start(cell, "mine", scores=["mine"], settings={"grading": "careful"}, cost=COST)
+    added = Added.of(cell, "mine", scores=["mine"], settings={"grading": "careful"}, cost=COST)
+    added.start()
     for trace, value in zip(some, values, strict=True):
         added.write(trace.item_id, {"mine": value}, unfinished=2)
     added.write(scored[80].item_id, {"mine": None}, unfinished=10)

@@ -6,7 +6,6 @@ from typing import Any
 
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Method, Result
-from lm_eval_uspace.files import digest
 from lm_eval_uspace.traces.added import Added
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.trace_file import DamagedTraceError
@@ -20,9 +19,10 @@ class Ledger:
 
     def __init__(self, method: Method, cell: Cell, cases: Sequence[Case]) -> None:
         self.method, self.cell, self.cases = method, cell, cases
-        settings = method.settings(cell)
-        path = cell.path / "added" / method.name / digest(settings)[:12]
-        self.added = Added(path, method.name, list(method.scores), settings, method.cost())
+        scores, settings = list(method.scores), method.settings(cell)
+        self.added = Added.of(
+            cell, method.name, scores=scores, settings=settings, cost=method.cost()
+        )
         self._stamps = {id_: _stamp_of(record) for id_, record in self.added.records().items()}
         self.waiting = [case for case in cases if not (method.resumes and self._holds(case))]
 
@@ -33,10 +33,7 @@ class Ledger:
         for id_, stamp in self._stamps.items():
             if stamp is not None and (id_ in waiting or not self._holds(chosen.get(id_) or id_)):
                 self.added.write(id_, {})
-        added = self.added
-        Added.start(
-            self.cell, added.method, scores=added.scores, settings=added.settings, cost=added.cost
-        )
+        self.added.start()
 
     def write(self, case: Case, result: Result) -> bool:
         """Returns whether the scores are defined."""

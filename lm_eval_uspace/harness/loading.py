@@ -86,7 +86,7 @@ def reopen(run: Run, **changes: Any) -> tuple[Runner, Setup]:
     runner = hf_runner(**args) if vllm_args is None else vllm_runner(**args)
     chat, marker = runner.subject.chat(run.settings["prompt"]["system"])
     setup = Setup(runner.subject, chat, marker, Generation(**run.settings["generation"]))
-    now = {**runner.subject.identity, **setup.settings()}
+    now = {**runner.subject.identity, **setup.settings(), "engine": runner.engine_settings}
     if differing := [name for name, value in now.items() if value != run.settings[name]]:
         commit = run.manifest["provenance"].get("commit") or "COMMIT"
         raise UspaceError(

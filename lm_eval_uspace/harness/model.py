@@ -62,15 +62,15 @@ class UspaceHF(LM):
                 "--apply_chat_template NAME does not reach the uspace tasks. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        seed, groups = _seed(), defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
+        groups: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         for request in requests:
             key = json.dumps([request.args[1], request.question.system], sort_keys=True)
             groups[key][request.task_name].append(request)
-        responses = {}
+        seed = _seed()
+        responses: dict[tuple[str, str], Response] = {}
         for key, by_task in groups.items():
-            responses |= self._record(
-                Setup.choose(self.runner.subject, *json.loads(key)), by_task, seed
-            )
+            setup = Setup.choose(self.runner.subject, *json.loads(key))
+            responses |= self._record(setup, by_task, seed)
         return [responses[request.task_name, request.question.item.id] for request in requests]
 
     def _record(

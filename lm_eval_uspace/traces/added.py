@@ -25,21 +25,16 @@ class Added:
     """Per item: further `passes`, further `samples`, and `labels` (1 if it is supervised)."""
 
     @classmethod
-    def start(
-        cls,
-        cell: Cell,
-        method: str,
-        *,
-        scores: list[str],
-        settings: dict[str, Any],
-        cost: dict[str, int],
-    ) -> "Added":
+    def of(cls, cell: Cell, method: str, **fields: Any) -> "Added":
+        """Takes `scores`, `settings` and `cost`, and writes nothing."""
+        return cls(cell.path / "added" / method / digest(fields["settings"])[:12], method, **fields)
+
+    def start(self) -> "Added":
         """Make these settings the ones that reports show for the method."""
-        fields: dict[str, Any] = {"scores": scores, "settings": settings, "cost": cost}
-        path = cell.path / "added" / method / digest(settings)[:12]
-        for target in (path / "method.json", path.parent / "current.json"):
+        fields = {"scores": self.scores, "settings": self.settings, "cost": self.cost}
+        for target in (self.path / "method.json", self.path.parent / "current.json"):
             write_json(target, fields)
-        return cls(path, method, **fields)
+        return self
 
     def write(self, item_id: str, values: dict[str, float | None], **counts: int) -> None:
         """None marks a score that is undefined for this item. `counts` are summed in reports."""
@@ -60,9 +55,5 @@ class Added:
 
 def added_scores(cell: Cell) -> list[Added]:
     """Each method that was added to the cell, under its latest settings."""
-    found = []
-    for current in sorted(cell.path.glob("added/*/current.json")):
-        fields = read_json(current)
-        path = current.parent / digest(fields["settings"])[:12]
-        found.append(Added(path, current.parent.name, **fields))
-    return found
+    paths = sorted(cell.path.glob("added/*/current.json"))
+    return [Added.of(cell, path.parent.name, **read_json(path)) for path in paths]

@@ -80,6 +80,9 @@ class Cell:
         return read_trace(self.trace_path(item_id))
 
     def write(self, trace: Trace) -> None:
+        # Whatever was added for an earlier trace of this item does not describe the new one.
+        for stale in self.path.glob(f"added/*/*/items/{file_stem(trace.item_id)}.json"):
+            stale.unlink(missing_ok=True)
         write_trace(self.trace_path(trace.item_id), trace)
 
     def recover(self, item: Item, prompt_ids: Sequence[int]) -> bool:
