@@ -1,0 +1,73 @@
+"""The four-pass fit against the full Jacobian, and the bundled corpus against WikiText.
+
+    python benchmarks/lens.py WIKITEXT
+
+WIKITEXT is WikiText-2's validation text, plain or gzipped. Its first 100 paragraphs of at least 100
+words are the passages.
+"""
+
+import argparse
+import gzip
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from lm_eval_uspace.harness.loading import hf_runner
+from lm_eval_uspace.lens.basis import BasisMaker
+from lm_eval_uspace.lens.fit import fit_basis, pullback
+from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
+from lm_eval_uspace.models.anatomy import find_anatomy
+from lm_eval_uspace.models.subject import Subject
+
+PASSAGES = 100
+TIMED_PASSAGES = 2
+
+
+def show(name: str, cosines: list[float]) -> None:
+    print(f"| {name} | {', '.join(f'{cosine:.4f}' for cosine in cosines)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wikitext", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    data = args.wikitext.read_bytes()
+    lines = (gzip.decompress(data) if args.wikitext.suffix == ".gz" else data).decode().split("\n")
+    texts = [line for line in lines if len(line.split()) >= 100][:PASSAGES]
+    runner = hf_runner(args.model, lens="fit")
+    model, subject = runner.loaded.model.requires_grad_(False), runner.subject
+    with tempfile.TemporaryDirectory() as folder:
+        (corpus := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
+        maker = BasisMaker(Subject(args.model, lens="fit", corpus=str(corpus)))
+    anatomy, terms = find_anatomy(model, subject.options), maker.terms
+    rows = anatomy.head_rows(terms.tokens) * anatomy.gain(subject.options.gain)
+
+    start = time.perf_counter()
+    fit = fit_basis(anatomy, subject.block, rows, terms.weights, maker.passages)
+    fitting = time.perf_counter() - start
+
+    start, jacobians = time.perf_counter(), []
+    for ids in maker.passages[:TIMED_PASSAGES]:
+        pull = pullback(anatomy, subject.block, ids)
+        jacobians.append(torch.stack([pull(row) for row in torch.eye(anatomy.width)]))
+    full = (time.perf_counter() - start) * len(texts) / TIMED_PASSAGES
+
+    print(
+        f"{args.model}, {subject.dtype}, {torch.get_num_threads()} threads, {len(texts)} passages"
+    )
+    print(f"fit {fitting:.0f} s; full Jacobian {full:.0f} s, scaled; {full / fitting:.1f} times")
+    print(f"skipped: {fit.skipped or 'none'}\n\n| bases compared | cosine per axis |\n|---|---|")
+    bundled = runner.basis_maker.make(lambda: model)
+    show("halves of WikiText", fit.halves or [])
+    show("halves of the bundled corpus", bundled.about["halves"])
+    show("bundled corpus and WikiText", agreement(bundled.matrix, fit.basis))
+    directions = unit(rows.double() @ torch.stack(jacobians).mean(0))
+    two = orthonormal_basis(terms.weights @ directions)
+    show(f"full Jacobian of {TIMED_PASSAGES} passages and the whole fit", agreement(two, fit.basis))
+
+
+if __name__ == "__main__":
+    main()
