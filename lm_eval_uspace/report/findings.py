@@ -55,9 +55,10 @@ def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
             f"other scores is length cannot be said: {scope.apart}."
         )
     else:
+        bar = ", which is the figure to beat" if controlled.value > 0.5 else ""
         yield (
             f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. Under length control "
-            f"it has {_shown(controlled)}, which is the figure to beat."
+            f"it has {_shown(controlled)}{bar}."
         )
 
 
