@@ -65,7 +65,8 @@ def vllm_runner(pretrained: Any, **args: Any) -> Runner:
     ours = {k: v for k, v in args.items() if k in (*OUR_ARGS, *REPLAY_ARGS)}
     dropped = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side")
     theirs = {k: v for k, v in args.items() if k not in ours and k not in dropped}
-    refuse_unknown(theirs, {*_vllm_names(), *OUR_ARGS, *REPLAY_ARGS}, "--model_args")
+    if theirs:
+        refuse_unknown(theirs, {*_vllm_names(), *OUR_ARGS, *REPLAY_ARGS}, "--model_args")
     if rows := min(filter(None, (batch_size, most)), default=None):
         theirs.setdefault("max_num_seqs", rows)
     if theirs.get("max_model_len"):

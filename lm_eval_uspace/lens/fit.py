@@ -104,7 +104,7 @@ def pullback(anatomy: Anatomy, block: int, ids: list[int]) -> Callable[[Tensor],
     def cut(_module: Any, _inputs: Any, output: Any) -> Any:
         source = seen["source"] = block_output(output).detach().requires_grad_()
         # A copy, in case the next block works in place.
-        return (source.clone(), *output[1:]) if isinstance(output, tuple) else source.clone()
+        return source.clone() if isinstance(output, Tensor) else (source.clone(), *output[1:])
 
     def keep(_module: Any, _inputs: Any, output: Any) -> None:
         seen["target"] = block_output(output)
