@@ -81,7 +81,7 @@ def test_a_marker_is_one_token_or_several():
         (ALWAYS_OPENS, {"stop_tokens": "</think>"}, "but not its thinking"),
         (PLAIN, {"stop_tokens": "two words"}, "not one token"),
         (PLAIN, {"gain": "efective"}, "effective or stored"),
-        (PLAIN, {"block": "ten"}, "give a"),
+        (PLAIN, {"block": "ten"}, "must be int"),
         ("{{ messages[-1].content }}", {"system": "Be brief."}, "drops --system_instruction"),
         (PLAIN, {"gen_kwargs": {"temprature": 1}}, "Did you mean temperature"),
         (PLAIN, {"gen_kwargs": {"num_beams": 2}}, "Unknown key"),

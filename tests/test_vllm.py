@@ -1,5 +1,6 @@
 """Against the real vLLM, so these run only on request. docs/performance.md has the command."""
 
+import json
 import os
 
 import plain
@@ -9,7 +10,9 @@ import transformers as hf
 from driving import evaluate, traces_by_id
 
 from lm_eval_uspace import UspaceError, load_runs
+from lm_eval_uspace.cli import main
 from lm_eval_uspace.engine import vllm
+from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
 
 real = pytest.mark.skipif(not os.environ.get("USPACE_TEST_VLLM"), reason="set USPACE_TEST_VLLM=1")
@@ -28,11 +31,14 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
     model = tiny.scripted_thinker(hf.LlamaConfig(**{**tiny.SHAPE, "head_dim": 64}), poison=False)
     folder, runs = tiny.save(model, tmp_path / "model"), tmp_path / "runs"
+    rows = [{"question": f"No. {i}?", "options": ["x", "y"], "answer": "A"} for i in range(24)]
+    (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
     asked, child, write = [], vllm._child, Cell.write
     monkeypatch.setattr(vllm, "_child", lambda p: asked.append(len(p["requests"])) or child(p))
 
     def run(**args):
-        return evaluate(folder, runs, model_name="uspace-vllm", limit=24, model_args=ARGS | args)
+        task = {"tasks": ["uspace_custom"], "metadata": {"file": str(tmp_path / "q.jsonl")}}
+        return evaluate(folder, runs, model_name="uspace-vllm", model_args=ARGS | args, **task)
 
     def stop_at_the_tenth(cell, trace):
         if len(list(cell.traces())) == 10:
@@ -47,7 +53,9 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     # As if vLLM had been stopped with two generations to go, and one more had been cut short.
     first, second, third, *rest = runs.rglob("generated/*.json")
     first.unlink(), second.unlink(), third.write_text('{"tok')
-    assert len(rest) == 11 and run(max_num_seqs=4)["results"]["uspace_demo"]["scored,answers"] > 0.3
+    assert (
+        len(rest) == 11 and run(max_num_seqs=4)["results"]["uspace_custom"]["scored,answers"] > 0.1
+    )
     assert asked == [24, 3] and not list(runs.rglob("generated/*"))
 
     (saved,), traces = load_runs(runs), traces_by_id(runs).values()
@@ -55,3 +63,8 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     for trace in traces:
         plain.assert_trace_matches(trace, model, saved.block, saved.basis)
         assert (trace.finish == "stop") == trace.text.endswith("<eos>")
+
+    assert main(["score", str(runs), "--add", "semantic_entropy"]) == 0
+    records = added_scores(saved.cells()[0])[0].records().values()
+    assert asked[2:] == [10 * len(records)]
+    assert any(record["values"]["semantic_entropy"] for record in records)

@@ -42,7 +42,7 @@ class Options:
             value, allowed = getattr(self, name), get_args(hint) or (hint,)
             if type(value) not in allowed:
                 wanted = " or ".join(t.__name__ for t in allowed if t is not type(None))
-                raise UspaceError(f"{name}={value!r} is not valid: give a {wanted}.")
+                raise UspaceError(f"{name}={value!r} is not valid: its type must be {wanted}.")
             if name in CHOICES and value not in CHOICES[name]:
                 raise UspaceError(f"{name}={value} is unknown: use {' or '.join(CHOICES[name])}.")
 
