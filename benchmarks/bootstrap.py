@@ -99,7 +99,9 @@ def main() -> None:
         row(f"`{metric}` of 1,000 items, loop over scikit-learn", loop)
         row(f"`{metric}` of 1,000 items, `interval`", ours, f"{loop.cpu / ours.cpu:.0f}x as fast")
     row("Report on 36 cells of 1,000 items, nine scores", timed_report(3, 4, 3, 1000))
-    small, large = timed_report(1, 1, 1, 2000), timed_report(1, 1, 1, 20_000)
+    # Alternating, and the fastest of each, since a ratio of two single timings is mostly noise.
+    rounds = [(timed_report(1, 1, 1, 2000), timed_report(1, 1, 1, 20_000)) for _ in range(3)]
+    small, large = map(min, zip(*rounds, strict=True))
     row("Report on one cell of 2,000 items", small)
     row("Report on one cell of 20,000 items", large, f"{large.cpu / small.cpu:.1f}x as long")
 

@@ -2,8 +2,8 @@
 
     python benchmarks/lens.py WIKITEXT
 
-WIKITEXT is WikiText-2's validation text, plain or gzipped. Its first 100 paragraphs of at least 100
-words are the passages.
+WIKITEXT is WikiText-2's validation text, plain or gzipped. The passages are 100 of its paragraphs
+of at least 100 words, evenly spaced, so that they come from all of its articles.
 """
 
 import argparse
@@ -36,7 +36,8 @@ def main() -> None:
     args = parser.parse_args()
     data = args.wikitext.read_bytes()
     lines = (gzip.decompress(data) if args.wikitext.suffix == ".gz" else data).decode().split("\n")
-    texts = [line for line in lines if len(line.split()) >= 100][:PASSAGES]
+    texts = [line for line in lines if len(line.split()) >= 100]
+    texts = texts[:: max(1, len(texts) // PASSAGES)][:PASSAGES]
     runner = hf_runner(args.model, lens="fit")
     model, subject = runner.loaded.model.requires_grad_(False), runner.subject
     with tempfile.TemporaryDirectory() as folder:

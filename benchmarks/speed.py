@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py equal     # the same prompts, batch and token counts
     python benchmarks/speed.py triviaqa  # real items, each to its own end
+    python benchmarks/speed.py vllm      # the same, against vLLM and our replay
 
 It runs on a GPU if there is one. --random_weights needs only the model's config and tokenizer.
 Loading is never timed, except that vLLM's start and exit are.
@@ -132,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=("equal", "triviaqa"))
+    parser.add_argument("what", choices=("equal", "triviaqa", "vllm"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random_weights", action="store_true")
     parser.add_argument("--benchmark", default="triviaqa", help="where the prompts come from")
@@ -141,21 +142,19 @@ def main() -> None:
     parser.add_argument("--items", type=int)
     parser.add_argument("--tokens", type=int, help="default: 64 if equal, else a budget of 128")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--vllm_args", help="race uspace-vllm too, with these --model_args")
+    parser.add_argument("--vllm_args", default="", help="vLLM's own --model_args")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
-        contenders: dict[str, Contender] = {"uspace-hf": bench.uspace_hf}
-        if bench.equal:
-            contenders["stock hf, no signals"] = bench.stock_hf
-        else:
-            contenders["generate, then replay"] = bench.generate_and_replay
-            if args.vllm_args is not None:
-                contenders["uspace-vllm"] = bench.uspace_vllm
+        name, rival = {
+            "equal": ("stock hf, no signals", bench.stock_hf),
+            "triviaqa": ("generate, then replay", bench.generate_and_replay),
+            "vllm": ("uspace-vllm", bench.uspace_vllm),
+        }[args.what]
         print(f"{args.model}, {args.dtype}, batch {args.batch}, {len(bench.items)} items, "
               f"{bench.stock.device}, {torch.get_num_threads()} threads")  # fmt: skip
-        race(contenders, args.rounds)
+        race({"uspace-hf": bench.uspace_hf, name: rival}, args.rounds)
 
 
 if __name__ == "__main__":
