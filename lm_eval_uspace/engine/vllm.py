@@ -4,13 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from lm_eval_uspace.child import child_command, child_environment
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.progress import Progress
 from lm_eval_uspace.engine.signals import Sampling
@@ -128,10 +128,10 @@ def _arrived(job: Job, bar: Progress, watch: Watch) -> bool:
 def _child(plan: dict[str, Any]) -> Iterator["subprocess.Popen[bytes]"]:
     """The child leads a process group, so that vLLM's workers end with it."""
     child = subprocess.Popen(
-        [sys.executable, "-m", "lm_eval_uspace.engine.vllm_child"],
+        child_command("lm_eval_uspace.engine.vllm_child"),
         stdin=subprocess.PIPE,
         stdout=2,  # lm-eval's table is on the standard output.
-        env={"VLLM_NO_USAGE_STATS": "1", **os.environ},
+        env={"VLLM_NO_USAGE_STATS": "1", **child_environment()},
         start_new_session=True,
     )
     try:

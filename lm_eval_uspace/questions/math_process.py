@@ -2,7 +2,7 @@
 
 SymPy can spend hours inside one C call, where no signal handler or thread can stop it, and
 math-verify's own time-out works only on the main thread. A separate process has neither problem.
-It is started with `python -m`, as multiprocessing would import the user's script again.
+It is a plain subprocess, as multiprocessing would import the user's script again.
 """
 
 import atexit
@@ -14,9 +14,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from lm_eval_uspace.child import child_command, child_environment
 from lm_eval_uspace.errors import UspaceError
 
 CPU_SECONDS = 5.0
@@ -68,18 +68,15 @@ class _Worker:
         return Reply(None, problem) if problem else None
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        search_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
         try:
             with tempfile.TemporaryFile() as log:
                 self.process = process = subprocess.Popen(
-                    [sys.executable, "-m", "lm_eval_uspace.questions.math_worker"],
+                    child_command("lm_eval_uspace.questions.math_worker"),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
-                    # `-m` searches the working folder first, where a user may keep a random.py.
-                    cwd=Path(__file__).resolve().parents[2],
                     # SymPy iterates over sets, so a fixed hash seed keeps its results fixed.
-                    env={**os.environ, "PYTHONPATH": search_path, "PYTHONHASHSEED": "0"},
+                    env={**child_environment(), "PYTHONHASHSEED": "0"},
                     start_new_session=True,
                 )
                 assert process.stdout
