@@ -57,7 +57,8 @@ class Subject:
         if not isinstance(source, str):
             return source
         bos = self.load_args.get("add_bos_token")
-        return self._fetch(AutoTokenizer, source, **({} if bos is None else {"add_bos_token": bos}))
+        more = {} if bos is None else {"add_bos_token": bos}
+        return self._fetch(AutoTokenizer, source, clean_up_tokenization_spaces=False, **more)
 
     @cached_property
     def skeleton(self) -> Any:
