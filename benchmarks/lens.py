@@ -17,7 +17,7 @@ import torch
 from lm_eval_uspace.harness.loading import hf_runner
 from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.lens.fit import fit_basis, pullback
-from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
+from lm_eval_uspace.lens.geometry import agreement
 from lm_eval_uspace.models.anatomy import find_anatomy
 from lm_eval_uspace.models.subject import Subject
 
@@ -50,10 +50,10 @@ def main() -> None:
     fit = fit_basis(anatomy, subject.block, rows, terms.weights, maker.passages)
     fitting = time.perf_counter() - start
 
-    start, jacobians = time.perf_counter(), []
+    start = time.perf_counter()
     for ids in maker.passages[:TIMED_PASSAGES]:
         pull = pullback(anatomy, subject.block, ids)
-        jacobians.append(torch.stack([pull(row) for row in torch.eye(anatomy.width)]))
+        torch.stack([pull(row) for row in torch.eye(anatomy.width)])
     full = (time.perf_counter() - start) * len(texts) / TIMED_PASSAGES
 
     print(
@@ -65,9 +65,6 @@ def main() -> None:
     show("halves of WikiText", fit.halves or [])
     show("halves of the bundled corpus", bundled.about["halves"])
     show("bundled corpus and WikiText", agreement(bundled.matrix, fit.basis))
-    directions = unit(rows.double() @ torch.stack(jacobians).mean(0))
-    two = orthonormal_basis(terms.weights @ directions)
-    show(f"full Jacobian of {TIMED_PASSAGES} passages and the whole fit", agreement(two, fit.basis))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import lm_eval_uspace.harness.model  # noqa: F401
 from lm_eval_uspace.traces.cell import Cell
 
 model, run_dir, limit, *attempts = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 
 
 def full_disk(_descriptor):

@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS
 
 if TYPE_CHECKING:
     from lm_eval_uspace.engine.setup import Setup
 
-GROUP = ("uspace_mmlu_pro", "uspace_omni_math", "uspace_supergpqa", "uspace_triviaqa")
+GROUP = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
