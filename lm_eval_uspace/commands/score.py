@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.errors import UspaceError
 
 if TYPE_CHECKING:
@@ -76,7 +75,6 @@ def _add_method_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from lm_eval_uspace.traces.run import load_runs
 
-    show_messages()
     if unknown := [name for name in args.add if name not in METHODS and ":" not in name]:
         raise UspaceError(
             f"There is no method {unknown[0]!r}. Choose from {', '.join(METHODS)}, or give your "

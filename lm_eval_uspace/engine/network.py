@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from lm_eval_uspace.engine.attention import lean_attention
-from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
+from lm_eval_uspace.models.anatomy import Anatomy, base_model, block_output, input_device
 
 CHUNK_TOKENS = 256
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -24,8 +24,7 @@ class Network:
         self.block = block
         self.basis = basis.float()
         self.device = input_device(model)
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self.parameters = inspect.signature(inner.forward).parameters
+        self.parameters = inspect.signature(base_model(model).forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
 
     def new_cache(self) -> Any:

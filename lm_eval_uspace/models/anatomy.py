@@ -74,7 +74,7 @@ class Anatomy:
 
 def find_anatomy(model: Any, options: Options) -> Anatomy:
     """Works on a model without weights, too."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = base_model(model)
     decoder = model.get_decoder()
     blocks_path = options.blocks_path or _find_blocks(model, decoder)
     blocks = _module_at(model, blocks_path, "blocks_path")
@@ -122,6 +122,11 @@ def cached_values(config: Any, tokens: int) -> int:
         held = min(tokens, getattr(layer, "sliding_window", tokens))
         total += 2 * (getattr(own, "num_key_value_heads", None) or heads) * size * held
     return total
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model within a PEFT wrapper, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def input_device(module: nn.Module) -> torch.device:

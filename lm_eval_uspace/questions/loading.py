@@ -12,13 +12,11 @@ from lm_eval_uspace.questions import sources
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, Candidate
 from lm_eval_uspace.questions.custom import read_questions
 from lm_eval_uspace.questions.draw import draw, ids_sha256, shuffled
-from lm_eval_uspace.questions.grading import GRADED_AS
-from lm_eval_uspace.questions.item import Item, ItemSet, Kind
+from lm_eval_uspace.questions.item import Item, ItemSet
 
 logger = logging.getLogger(__name__)
 
 BENCHMARKS = (*PAPER_BENCHMARKS, "demo", "custom")
-KIND_OF: dict[str, Kind] = {**GRADED_AS, "demo": "short"}
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
 PathLike = str | os.PathLike[str]
 
