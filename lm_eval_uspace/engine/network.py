@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from lm_eval_uspace.engine.attention import lean_attention
-from lm_eval_uspace.models.anatomy import Anatomy, base_model, block_output, input_device
+from lm_eval_uspace.models.adapters import base_model
+from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
 
 CHUNK_TOKENS = 256
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.models.adapters import base_model, check_adapter, is_adapted
 from lm_eval_uspace.models.options import Options
 
 FINAL_NORM_NAMES = (
@@ -74,7 +75,7 @@ class Anatomy:
 
 def find_anatomy(model: Any, options: Options) -> Anatomy:
     """Works on a model without weights, too."""
-    model = base_model(model)
+    whole, model = model, base_model(model)
     decoder = model.get_decoder()
     blocks_path = options.blocks_path or _find_blocks(model, decoder)
     blocks = _module_at(model, blocks_path, "blocks_path")
@@ -85,6 +86,7 @@ def find_anatomy(model: Any, options: Options) -> Anatomy:
     absent = norm_path == "identity"
     norm = nn.Identity() if absent else _module_at(model, norm_path, "final_norm_path")
     head = model.get_output_embeddings()
+    check_adapter(whole, norm, head)
     width = getattr(model.config.get_text_config(), "hidden_size", None)
     if head is None or not _has_weight(head) or width not in (None, head.weight.shape[-1]):
         raise UspaceError(
@@ -124,11 +126,6 @@ def cached_values(config: Any, tokens: int) -> int:
     return total
 
 
-def base_model(model: Any) -> Any:
-    """The transformers model within a PEFT wrapper, or the model itself."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def input_device(module: nn.Module) -> torch.device:
     """Where token ids go. Offloaded weights have no device, and fetch their inputs themselves."""
     return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
@@ -163,7 +160,7 @@ def _find_blocks(model: Any, decoder: nn.Module) -> str:
 
 def _find_norm(model: Any, owner: str) -> str:
     children = model.get_submodule(owner).named_children()
-    norms = [name for name, module in children if "norm" in type(module).__name__.lower()]
+    norms = [name for name, m in children if "norm" in type(m).__name__.lower() or is_adapted(m)]
     found = [name for name in FINAL_NORM_NAMES if name in norms]
     if not found:
         choices = ", ".join([*(f"{owner}.{name}" for name in norms), "identity (it has none)"])
