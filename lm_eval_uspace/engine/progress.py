@@ -5,6 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+SLOW_SECONDS = 0.1
+
 
 class Progress:
     def __init__(self, label: str, total: int) -> None:
@@ -21,7 +23,10 @@ class Progress:
             self.bar.set_postfix_str(f"{self.tokens / (now - self.started):,.0f} tokens/s")
 
     def finish_one(self) -> None:
-        self.bar.update()
+        # Slow work ends in groups. tqdm would draw only a group's first trace, and that count
+        # and its far too long estimate would stand until the next group ends.
+        if not self.bar.update() and self.bar.format_dict["elapsed"] > SLOW_SECONDS * self.bar.n:
+            self.bar.refresh()
 
     def __enter__(self) -> "Progress":
         return self
