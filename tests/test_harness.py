@@ -89,6 +89,17 @@ def test_an_undefined_metric_is_nan_with_one_line_that_says_why(run, caplog):
     assert caplog.text.count("auroc_lc of uspace_demo is NaN") == 1
 
 
+def test_the_manifest_names_a_hub_models_commit(thinker, tmp_path, monkeypatch):
+    commit, cached = "ab" * 20, tmp_path / "hub" / "models--lab--thinker"
+    shutil.copytree(thinker, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    for folder, model, expected in (("named", "lab/thinker", commit), ("local", thinker, None)):
+        evaluate(model, tmp_path / folder, limit=1, bootstrap_iters=0)
+        assert load_runs(tmp_path / folder)[0].manifest["provenance"]["commit"] == expected
+
+
 def test_a_model_in_memory_works(tmp_path):
     args = {"tokenizer": tiny.tokenizer()}
     evaluate(tiny.random_model(), tmp_path, limit=3, model_args=args)

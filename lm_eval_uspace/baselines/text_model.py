@@ -48,8 +48,7 @@ class Source:
         if Path(name).is_dir():
             name, version = Path(name).resolve().name, self.checkpoint.sha256()
         else:
-            path = self.checkpoint.file("config.json")
-            version = path.parent.name if path else ""  # The hub's cache names it by the commit.
+            version = self.checkpoint.commit() or ""
         return {"model": name, "version": version[:12], "dtype": self.dtype}
 
     def fetch(self, auto_class: Any, **more: Any) -> Any:

@@ -176,7 +176,7 @@ def _provenance(subject: Subject) -> dict[str, Any]:
             continue
     return {
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "commit": getattr(subject.config, "_commit_hash", None),
+        "commit": None if subject.in_memory else subject.checkpoint.commit(),
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine(),
         "python": platform.python_version(),
         **versions,

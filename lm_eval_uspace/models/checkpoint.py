@@ -35,6 +35,12 @@ class Checkpoint:
         except EntryNotFoundError:
             return None
 
+    def commit(self) -> str | None:
+        """What the revision stands for, as the hub's cache names it. A local folder has none."""
+        path = None if Path(self.name).is_dir() else self.file("config.json")
+        folders = path.parents if path else ()
+        return next((one.name for one in folders if one.parent.name == "snapshots"), None)
+
     def sha256(self, only: str | None = None) -> str:
         """Of the weights and their config. An edit of a README on the hub leaves it the same."""
         found = next(filter(None, map(self.file, [only] if only else WEIGHT_FILES)), None)
