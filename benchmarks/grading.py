@@ -9,11 +9,11 @@ import argparse
 from collections import defaultdict
 from pathlib import Path
 
-from lm_eval_uspace.questions.grading import RULES, Verdict, grade, grade_item, same_prediction
+from lm_eval_uspace.grading.latex import gold_expression
+from lm_eval_uspace.grading.math_process import ask
+from lm_eval_uspace.grading.rules import RULES, Verdict, grade, grade_item, same_prediction
 from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.questions.latex import gold_expression
 from lm_eval_uspace.questions.loading import load_items
-from lm_eval_uspace.questions.math_process import ask
 from lm_eval_uspace.questions.sources import read_rows
 
 FAULTS = ("rejects itself", "read in part", "text only")

@@ -10,7 +10,7 @@ from typing import Any
 _PUBLIC = {
     "UspaceError": "errors",
     "register": "harness.startup",
-    "grade": "questions.grading",
+    "grade": "grading.rules",
     "load_runs": "traces.run",
     "score": "scores.single_pass",
     "auroc": "stats",

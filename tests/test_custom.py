@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.questions.grading import grade_item
+from lm_eval_uspace.grading.rules import grade_item
 from lm_eval_uspace.questions.loading import load_items
 
 

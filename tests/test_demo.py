@@ -1,4 +1,4 @@
-from lm_eval_uspace.questions.grading import RULES, grade_item
+from lm_eval_uspace.grading.rules import RULES, grade_item
 from lm_eval_uspace.questions.loading import load_items
 
 

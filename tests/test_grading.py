@@ -8,7 +8,7 @@ import pytest
 from reference_data import reference_file
 
 from lm_eval_uspace import UspaceError, grade
-from lm_eval_uspace.questions.grading import RULES, Verdict, grade_item, same_prediction
+from lm_eval_uspace.grading.rules import RULES, Verdict, grade_item, same_prediction
 from lm_eval_uspace.questions.prompts import choice_item, short_item
 
 CASES_FILE = Path(__file__).parent / "data" / "grading_cases.jsonl"

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from lm_eval_uspace import UspaceError, grade
-from lm_eval_uspace.questions import math_process
-from lm_eval_uspace.questions.grading import RULES, Verdict, same_prediction
+from lm_eval_uspace.grading import math_process
+from lm_eval_uspace.grading.rules import RULES, Verdict, same_prediction
 
 TOWER = "9^{9^{9^{9}}}"
 
@@ -145,7 +145,7 @@ def test_a_script_needs_no_main_guard_and_leaves_no_worker_behind(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os\n"
         "from lm_eval_uspace import grade\n"
-        "from lm_eval_uspace.questions.math_process import _worker\n"
+        "from lm_eval_uspace.grading.math_process import _worker\n"
         "print(grade('omni_math', '4', gold='2^2').correct, _worker.process.pid, flush=True)\n"
         "os._exit(0)\n"
     )

@@ -12,7 +12,7 @@ from made_runs import WIDTH, Report, make_cell, make_run, make_trace
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, interval, score
-from lm_eval_uspace.questions.grading import Verdict
+from lm_eval_uspace.grading.rules import Verdict
 from lm_eval_uspace.report.random_bases import BASES, random_bases
 from lm_eval_uspace.report.sources import read_sources
 from lm_eval_uspace.scores import outcome as outcomes

@@ -14,7 +14,7 @@ from lm_eval_uspace.baselines.entailment import Entailment
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
 from lm_eval_uspace.baselines.samples import Sample, Samples, with_question
 from lm_eval_uspace.baselines.text_model import Source
-from lm_eval_uspace.questions.grading import grade_item, same_prediction
+from lm_eval_uspace.grading.rules import grade_item, same_prediction
 from lm_eval_uspace.questions.item import Kind
 from lm_eval_uspace.traces.cell import Cell
 

@@ -66,8 +66,8 @@ def _noting(problems: list[UspaceError]) -> Iterator[None]:
 
 def _check_task(task: str, setup: Setup, metadata: dict[str, Any]) -> None:
     from lm_eval_uspace.engine.describe import aligned, memory_text
+    from lm_eval_uspace.grading.rules import check_rule
     from lm_eval_uspace.models.options import refuse_unknown
-    from lm_eval_uspace.questions.grading import check_rule
     from lm_eval_uspace.questions.loading import BENCHMARKS, load_items
 
     refuse_unknown([task], [f"uspace_{name}" for name in BENCHMARKS], "--tasks")

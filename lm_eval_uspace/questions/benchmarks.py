@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lm_eval_uspace.grading.letters import LETTERS
 from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.questions.letters import LETTERS
 from lm_eval_uspace.questions.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.questions.sources import Source
 

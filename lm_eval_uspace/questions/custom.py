@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.questions import cells, phrases
+from lm_eval_uspace.grading import phrases
+from lm_eval_uspace.grading.letters import LETTERS
+from lm_eval_uspace.grading.math_process import ask
+from lm_eval_uspace.questions import cells
 from lm_eval_uspace.questions.benchmarks import Candidate
 from lm_eval_uspace.questions.item import Item, Kind
-from lm_eval_uspace.questions.letters import LETTERS
-from lm_eval_uspace.questions.math_process import ask
 from lm_eval_uspace.questions.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.tables import Row, Table, read_table
 

@@ -6,8 +6,8 @@ answers, Farquhar et al. (2024).
 
 from collections.abc import Sequence
 
+from lm_eval_uspace.grading.letters import LETTERS
 from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.questions.letters import LETTERS
 
 
 def choice_item(id_: str, question: str, gold: str, options: Sequence[str], subject: str) -> Item:

@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.questions.grading import RULES
+from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report.random_bases import RandomCones
 from lm_eval_uspace.report.scored import AddedUse, RunFacts, ScoredCell, score_name, tagged
 from lm_eval_uspace.scores.outcome import Outcome, outcome

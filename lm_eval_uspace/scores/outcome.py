@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lm_eval_uspace.questions.grading import grade_item
+from lm_eval_uspace.grading.rules import grade_item
 from lm_eval_uspace.traces.trace import Trace
 
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")

@@ -9,7 +9,7 @@ from typing import Any
 import math_verify
 import sympy
 
-from lm_eval_uspace.questions import latex
+from lm_eval_uspace.grading import latex
 
 Parsed = list[Any]
 """What math-verify's `parse` returns: the expression if it could build one, then its text."""

@@ -71,7 +71,7 @@ class _Worker:
         try:
             with tempfile.TemporaryFile() as log:
                 self.process = process = subprocess.Popen(
-                    child_command("lm_eval_uspace.questions.math_worker"),
+                    child_command("lm_eval_uspace.grading.math_worker"),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,

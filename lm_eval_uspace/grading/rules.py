@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.questions import letters, phrases
+from lm_eval_uspace.grading import letters, phrases
+from lm_eval_uspace.grading.math_process import ask
 from lm_eval_uspace.questions.item import Item, Kind
-from lm_eval_uspace.questions.math_process import ask
 
 RULES = ("paper", "careful")
 GRADED_AS: dict[str, Kind] = {

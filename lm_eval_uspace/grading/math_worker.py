@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 
-from lm_eval_uspace.questions import math_rules
-from lm_eval_uspace.questions.math_process import OUT_OF_MEMORY
+from lm_eval_uspace.grading import math_rules
+from lm_eval_uspace.grading.math_process import OUT_OF_MEMORY
 
 JOBS: dict[str, Any] = {
     "read": math_rules.read,
