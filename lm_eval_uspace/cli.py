@@ -13,7 +13,7 @@ COMMANDS = {
     "check": ("commands.check", "show what a run would use, without loading weights"),
     "lens": ("commands.lens", "fit or fetch a model's U-Space basis"),
     "score": ("commands.score", "add baselines, or a score of your own, to a run"),
-    "report": ("report.command", "turn runs or score tables into tables and a web page"),
+    "report": ("commands.report", "turn runs or score tables into tables and a web page"),
 }
 
 

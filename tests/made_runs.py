@@ -8,9 +8,10 @@ from unittest import mock
 
 import numpy as np
 
+from lm_eval_uspace.commands import report as command
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.questions.item import Item, ItemSet
-from lm_eval_uspace.report import command, sections
+from lm_eval_uspace.report.content import sections
 from lm_eval_uspace.traces.run import Run, run_path
 from lm_eval_uspace.traces.trace import Trace
 

@@ -6,7 +6,7 @@ import pytest
 from made_runs import Report, make_cell, make_run
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.report.stock_results import read_stock
+from lm_eval_uspace.report.read.stock_results import read_stock
 
 DATE = "2026-01-02T03-04-05.678901"
 KEYS = {"triviaqa": "exact_match,remove_whitespace", "leaderboard_mmlu_pro": "acc,none"}

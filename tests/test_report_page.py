@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from made_runs import Report, make_cell, make_columns, make_run, make_trace, write_table
 
-from lm_eval_uspace.report.figures import kept_accuracy
-from lm_eval_uspace.report.viewer import MOST_TOKENS, MOST_TRACES
+from lm_eval_uspace.report.content.figures import kept_accuracy
+from lm_eval_uspace.report.content.viewer import MOST_TOKENS, MOST_TRACES
 from lm_eval_uspace.scores.cone import category_shares
 
 MARKUP = '</script><marquee onstart="x()">*a* | [b](c) $\\frac{$ {{ 7 * 7 }} <!-- \x1b[2J 中'

@@ -13,8 +13,8 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, interval, score
 from lm_eval_uspace.grading.rules import Verdict
-from lm_eval_uspace.report.random_bases import BASES, random_bases
-from lm_eval_uspace.report.sources import read_sources
+from lm_eval_uspace.report.read.random_bases import BASES, random_bases
+from lm_eval_uspace.report.read.sources import read_sources
 from lm_eval_uspace.scores import outcome as outcomes
 from lm_eval_uspace.scores.cone import cone_norm
 from lm_eval_uspace.scores.single_pass import SCORES
@@ -206,7 +206,7 @@ def test_added_scores_show_their_cost_and_are_compared_on_shared_items(run, scor
 
 def test_the_command_is_cheap_to_import_and_the_report_needs_no_model_library():
     code = (
-        "import sys, lm_eval_uspace.report.command; assert 'numpy' not in sys.modules; "
+        "import sys, lm_eval_uspace.commands.report; assert 'numpy' not in sys.modules; "
         "import lm_eval_uspace.report.build; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

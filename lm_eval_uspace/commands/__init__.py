@@ -1,1 +1,1 @@
-"""The subcommands of `uspace` that need a model."""
+"""The subcommands of `uspace`, one module each."""

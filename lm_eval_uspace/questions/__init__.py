@@ -1,1 +1,1 @@
-"""Items, the hash-checked draw, prompts and grading rules."""
+"""Items, the hash-checked draw, and prompts."""

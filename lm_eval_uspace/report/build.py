@@ -5,14 +5,14 @@ from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import write_atomically
-from lm_eval_uspace.report.analysis import analyse
-from lm_eval_uspace.report.csv_files import CSV_FILES, csv_text
-from lm_eval_uspace.report.page import page
-from lm_eval_uspace.report.sections import document
-from lm_eval_uspace.report.sources import read_sources
-from lm_eval_uspace.report.stock_results import read_stock
-from lm_eval_uspace.report.text import markdown, terminal
-from lm_eval_uspace.report.viewer import shown_traces
+from lm_eval_uspace.report.content.sections import document
+from lm_eval_uspace.report.content.viewer import shown_traces
+from lm_eval_uspace.report.numbers.analysis import analyse
+from lm_eval_uspace.report.read.sources import read_sources
+from lm_eval_uspace.report.read.stock_results import read_stock
+from lm_eval_uspace.report.write.csv_files import CSV_FILES, csv_text
+from lm_eval_uspace.report.write.page import page
+from lm_eval_uspace.report.write.text import markdown, terminal
 from lm_eval_uspace.stats.intervals import check_resampling
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lm_eval_uspace.report import words
-from lm_eval_uspace.report.estimates import Estimate
+from lm_eval_uspace.report.numbers.estimates import Estimate
 
 
 @dataclass(frozen=True)

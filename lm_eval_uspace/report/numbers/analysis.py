@@ -6,12 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.report import random_bases
-from lm_eval_uspace.report.comparisons import Compared, compare_scopes, lens_family, main_family
-from lm_eval_uspace.report.estimates import Estimates
-from lm_eval_uspace.report.scopes import Layout, Scope, average, lay_out
-from lm_eval_uspace.report.scored import ScoredCell, grouped, score_names
-from lm_eval_uspace.report.sources import Sources
+from lm_eval_uspace.report.numbers.comparisons import (
+    Compared,
+    compare_scopes,
+    lens_family,
+    main_family,
+)
+from lm_eval_uspace.report.numbers.estimates import Estimates
+from lm_eval_uspace.report.numbers.scopes import Layout, Scope, average, lay_out
+from lm_eval_uspace.report.read import random_bases
+from lm_eval_uspace.report.read.scored import ScoredCell, grouped, score_names
+from lm_eval_uspace.report.read.sources import Sources
 from lm_eval_uspace.stats.sample import Floats
 
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from lm_eval_uspace.report.analysis import Analysis
-from lm_eval_uspace.report.comparisons import Compared
-from lm_eval_uspace.report.document import Finding
-from lm_eval_uspace.report.estimates import ANSWERS, Estimate, Estimates
-from lm_eval_uspace.report.scopes import Scope
-from lm_eval_uspace.report.scored import score_names
+from lm_eval_uspace.report.content.document import Finding
+from lm_eval_uspace.report.numbers.analysis import Analysis
+from lm_eval_uspace.report.numbers.comparisons import Compared
+from lm_eval_uspace.report.numbers.estimates import ANSWERS, Estimate, Estimates
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import score_names
 from lm_eval_uspace.report.words import between, level, listed, metric_name, percent
 
 _VERBS = {

@@ -6,9 +6,9 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from lm_eval_uspace.report.document import Document
-from lm_eval_uspace.report.text import NOTES_TITLE
-from lm_eval_uspace.report.viewer import Shown
+from lm_eval_uspace.report.content.document import Document
+from lm_eval_uspace.report.content.viewer import Shown
+from lm_eval_uspace.report.write.text import NOTES_TITLE
 
 
 def page(document: Document, traces: list[Shown]) -> str:
@@ -30,7 +30,7 @@ def page(document: Document, traces: list[Shown]) -> str:
 
 
 def _template(name: str) -> str:
-    return (files("lm_eval_uspace.report") / "templates" / name).read_text(encoding="utf-8")
+    return (files("lm_eval_uspace.report.write") / "templates" / name).read_text(encoding="utf-8")
 
 
 def _base64(data: bytes) -> str:

@@ -9,7 +9,13 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.csv_text import unguarded
-from lm_eval_uspace.report.scored import ALL_STATUSES, NOT_SCORES, UNGRADED, ScoredCell, grouped
+from lm_eval_uspace.report.read.scored import (
+    ALL_STATUSES,
+    NOT_SCORES,
+    UNGRADED,
+    ScoredCell,
+    grouped,
+)
 from lm_eval_uspace.report.words import listed
 from lm_eval_uspace.stats.sample import Bools, Floats
 from lm_eval_uspace.tables import Table, read_table

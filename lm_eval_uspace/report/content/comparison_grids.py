@@ -3,11 +3,11 @@
 import numpy as np
 
 from lm_eval_uspace.report import words
-from lm_eval_uspace.report.analysis import AmongRandom
-from lm_eval_uspace.report.comparisons import Compared
-from lm_eval_uspace.report.document import Entry, Grid
-from lm_eval_uspace.report.random_bases import BASES
-from lm_eval_uspace.report.scored import grouped
+from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.numbers.analysis import AmongRandom
+from lm_eval_uspace.report.numbers.comparisons import Compared
+from lm_eval_uspace.report.read.random_bases import BASES
+from lm_eval_uspace.report.read.scored import grouped
 
 
 def comparison_grids(compared: list[Compared], title: str, *, in_terminal: bool) -> list[Grid]:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from lm_eval_uspace.report.document import Entry, Grid, estimate_entry
-from lm_eval_uspace.report.estimates import AUROC_ALL, Estimates
-from lm_eval_uspace.report.scopes import Scope
-from lm_eval_uspace.report.scored import score_name, score_names
+from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
+from lm_eval_uspace.report.numbers.estimates import AUROC_ALL, Estimates
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import score_name, score_names
 from lm_eval_uspace.report.words import part
 from lm_eval_uspace.traces.added import Added
 

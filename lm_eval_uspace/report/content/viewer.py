@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm_eval_uspace.report.scopes import Scope
-from lm_eval_uspace.report.scored import ScoredCell
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import ScoredCell
 from lm_eval_uspace.report.words import shortened
 from lm_eval_uspace.scores.cone import category_shares, cone_norm
 from lm_eval_uspace.stats.sample import Ints

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.report.from_npz import npz_files, read_npz
-from lm_eval_uspace.report.from_runs import Grading, read_runs
-from lm_eval_uspace.report.from_table import read_score_table
-from lm_eval_uspace.report.scored import ScoredCell, grouped
+from lm_eval_uspace.report.read.from_npz import npz_files, read_npz
+from lm_eval_uspace.report.read.from_runs import Grading, read_runs
+from lm_eval_uspace.report.read.from_table import read_score_table
+from lm_eval_uspace.report.read.scored import ScoredCell, grouped
 from lm_eval_uspace.traces.run import MANIFEST, Run, load_runs
 
 

@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 
 from lm_eval_uspace.report import words
-from lm_eval_uspace.report.document import Entry, Grid, estimate_entry
-from lm_eval_uspace.report.estimates import ACCURACIES, ANSWERS, Estimates
-from lm_eval_uspace.report.score_grids import cost_text
-from lm_eval_uspace.report.scored import ALL_STATUSES, ScoredCell, grouped
+from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
+from lm_eval_uspace.report.content.score_grids import cost_text
+from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, Estimates
+from lm_eval_uspace.report.read.scored import ALL_STATUSES, ScoredCell, grouped
 from lm_eval_uspace.stats.bootstrap import usable_share
 from lm_eval_uspace.stats.sample import Floats
 

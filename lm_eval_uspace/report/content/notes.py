@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from lm_eval_uspace.report.analysis import Analysis
-from lm_eval_uspace.report.scored import RunFacts, ScoredCell, grouped, score_names, untagged
+from lm_eval_uspace.report.numbers.analysis import Analysis
+from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell, grouped, score_names, untagged
 from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened
 from lm_eval_uspace.stats.bootstrap import usable_share
 

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from lm_eval_uspace.report.document import Document, Entry, Grid, Section
+from lm_eval_uspace.report.content.document import Document, Entry, Grid, Section
 from lm_eval_uspace.report.words import printable
 
 NOTES_TITLE = "Before you quote a number"

@@ -6,11 +6,18 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from lm_eval_uspace.report import words
-from lm_eval_uspace.report.document import Entry, Grid, Section, estimate_entry
-from lm_eval_uspace.report.estimates import ANSWERS, LEVEL, Estimate, Estimates, Series, combine
-from lm_eval_uspace.report.scopes import Scope
-from lm_eval_uspace.report.scored import ScoredCell, untagged
-from lm_eval_uspace.report.stock_results import StockResult
+from lm_eval_uspace.report.content.document import Entry, Grid, Section, estimate_entry
+from lm_eval_uspace.report.numbers.estimates import (
+    ANSWERS,
+    LEVEL,
+    Estimate,
+    Estimates,
+    Series,
+    combine,
+)
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import ScoredCell, untagged
+from lm_eval_uspace.report.read.stock_results import StockResult
 
 _CAPTION = (
     "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "

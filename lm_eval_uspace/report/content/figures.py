@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
-from lm_eval_uspace.report.document import Picture
-from lm_eval_uspace.report.estimates import Estimates
-from lm_eval_uspace.report.scopes import Scope
-from lm_eval_uspace.report.scored import score_names
+from lm_eval_uspace.report.content.document import Picture
+from lm_eval_uspace.report.numbers.estimates import Estimates
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import score_names
 from lm_eval_uspace.report.words import printable, shortened
 from lm_eval_uspace.stats.sample import Bools, Floats
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm_eval_uspace.report.scored import ScoredCell, grouped, untagged
+from lm_eval_uspace.report.read.scored import ScoredCell, grouped, untagged
 from lm_eval_uspace.report.words import count, listed
 from lm_eval_uspace.stats.bootstrap import usable_share
 from lm_eval_uspace.stats.intervals import why_undefined

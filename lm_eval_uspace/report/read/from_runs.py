@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.rules import RULES
-from lm_eval_uspace.report.random_bases import RandomCones
-from lm_eval_uspace.report.scored import AddedUse, RunFacts, ScoredCell, score_name, tagged
+from lm_eval_uspace.report.read.random_bases import RandomCones
+from lm_eval_uspace.report.read.scored import AddedUse, RunFacts, ScoredCell, score_name, tagged
 from lm_eval_uspace.scores.outcome import Outcome, outcome
 from lm_eval_uspace.scores.single_pass import SCORES, score
 from lm_eval_uspace.stats.sample import Floats

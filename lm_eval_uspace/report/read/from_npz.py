@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.report.scored import ScoredCell, grouped, score_name
+from lm_eval_uspace.report.read.scored import ScoredCell, grouped, score_name
 from lm_eval_uspace.stats.sample import Floats
 
 _CELL = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from lm_eval_uspace.report import figures, item_grids
-from lm_eval_uspace.report.analysis import Analysis
-from lm_eval_uspace.report.comparison_grids import comparison_grids, random_grids
-from lm_eval_uspace.report.document import Document, Section
-from lm_eval_uspace.report.findings import findings
-from lm_eval_uspace.report.leaderboard import leaderboard_section
-from lm_eval_uspace.report.notes import notes
-from lm_eval_uspace.report.scopes import Scope
-from lm_eval_uspace.report.score_grids import score_grids
-from lm_eval_uspace.report.stock_results import StockResult
+from lm_eval_uspace.report.content import figures, item_grids
+from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
+from lm_eval_uspace.report.content.document import Document, Section
+from lm_eval_uspace.report.content.findings import findings
+from lm_eval_uspace.report.content.leaderboard import leaderboard_section
+from lm_eval_uspace.report.content.notes import notes
+from lm_eval_uspace.report.content.score_grids import score_grids
+from lm_eval_uspace.report.numbers.analysis import Analysis
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.stock_results import StockResult
 from lm_eval_uspace.report.words import count
 
 # Drawing is slow and the page must stay small, so only this many tables get figures.

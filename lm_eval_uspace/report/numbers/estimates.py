@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from tqdm import tqdm
 
-from lm_eval_uspace.report.pools import Place, places
-from lm_eval_uspace.report.scopes import average, spread
-from lm_eval_uspace.report.scored import ScoredCell
+from lm_eval_uspace.report.numbers.pools import Place, places
+from lm_eval_uspace.report.numbers.scopes import average, spread
+from lm_eval_uspace.report.read.scored import ScoredCell
 from lm_eval_uspace.stats.intervals import Interval, summarise
 from lm_eval_uspace.stats.sample import METRICS, RAW, Floats
 

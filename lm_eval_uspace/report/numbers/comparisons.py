@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.report.estimates import Estimates, Series, combine
-from lm_eval_uspace.report.pools import Place
-from lm_eval_uspace.report.scopes import Scope
-from lm_eval_uspace.report.scored import ScoredCell, grouped
+from lm_eval_uspace.report.numbers.estimates import Estimates, Series, combine
+from lm_eval_uspace.report.numbers.pools import Place
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import ScoredCell, grouped
 from lm_eval_uspace.stats.intervals import (
     Comparison,
     bonferroni_level,

@@ -1,0 +1,1 @@
+"""Stage 2: metrics, intervals, averages and comparisons. Nothing is worded yet."""
