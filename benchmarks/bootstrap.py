@@ -19,8 +19,8 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace.report.build import write_report
 from lm_eval_uspace.scores.single_pass import PAPER_SCORES
 from lm_eval_uspace.stats import interval
+from lm_eval_uspace.stats.arrays import Bools, Floats
 from lm_eval_uspace.stats.intervals import RESAMPLES
-from lm_eval_uspace.stats.sample import Bools, Floats
 
 
 class Seconds(NamedTuple):

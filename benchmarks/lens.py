@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-from lm_eval_uspace.harness.loading import hf_runner
 from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.lens.fit import fit_basis, pullback
 from lm_eval_uspace.lens.geometry import agreement
 from lm_eval_uspace.models.anatomy import find_anatomy
+from lm_eval_uspace.models.loading import hf_runner
 from lm_eval_uspace.models.subject import Subject
 
 PASSAGES = 100

@@ -19,9 +19,9 @@ from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.engine.transcript import Rules, Transcript
 from lm_eval_uspace.models.anatomy import cached_values, find_anatomy
 from lm_eval_uspace.models.options import Options
+from lm_eval_uspace.models.transcript import Rules, Transcript
 
 LENGTHS = (1_000, 10_000)
 PROMPT = list(range(64))

@@ -22,11 +22,11 @@ from lm_eval.api.instance import Instance
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lm_eval_uspace.engine.record import Order, record
-from lm_eval_uspace.engine.runner import Runner
-from lm_eval_uspace.engine.setup import Setup
-from lm_eval_uspace.harness.loading import hf_runner, parse_args, vllm_runner
 from lm_eval_uspace.lens.basis import Basis
+from lm_eval_uspace.models.loading import hf_runner, parse_args, vllm_runner
+from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.questions.loading import load_items
+from lm_eval_uspace.recorder import Runner
 
 Contender = Callable[[], int]
 """Does the whole job once, and returns how many tokens it generated."""

@@ -11,10 +11,10 @@ import transformers as hf
 
 from lm_eval_uspace.baselines import p_true
 from lm_eval_uspace.baselines.gap_states import mean_states
-from lm_eval_uspace.baselines.passes import Passes
 from lm_eval_uspace.baselines.projections import find_projections
 from lm_eval_uspace.baselines.tokur import NoisyPasses
 from lm_eval_uspace.engine import network
+from lm_eval_uspace.engine.forced import Passes
 from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.anatomy import find_anatomy

@@ -8,10 +8,10 @@ import tiny
 import yaml
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.engine.setup import Setup
 from lm_eval_uspace.files import bundled
 from lm_eval_uspace.models.anatomy import readout_block
 from lm_eval_uspace.models.options import find_profile, merge_options
+from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.thinking import HARMONY
 from lm_eval_uspace.questions.item import Item

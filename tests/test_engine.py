@@ -15,11 +15,11 @@ from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.engine.memory import CacheSize, rows_that_fit
 from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.engine.transcript import Rules, Transcript
 from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.models.anatomy import cached_values, find_anatomy
 from lm_eval_uspace.models.options import Options
 from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.models.transcript import Rules, Transcript
 from lm_eval_uspace.questions.item import Item
 
 BLOCK = 2

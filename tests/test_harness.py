@@ -14,9 +14,9 @@ from driving import assert_same_traces, command, evaluate, run_process, traces_b
 
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.engine.runner import Runner
 from lm_eval_uspace.files import bundled
-from lm_eval_uspace.harness.loading import choose_device
+from lm_eval_uspace.models.loading import choose_device
+from lm_eval_uspace.recorder import Runner
 from lm_eval_uspace.scores.outcome import STATUSES
 from lm_eval_uspace.scores.single_pass import PAPER_SCORES
 

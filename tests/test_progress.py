@@ -2,7 +2,7 @@
 
 import pytest
 
-from lm_eval_uspace.engine.progress import Progress
+from lm_eval_uspace.progress import Progress
 
 
 @pytest.fixture

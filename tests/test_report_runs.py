@@ -18,7 +18,7 @@ from lm_eval_uspace.report.read.sources import read_sources
 from lm_eval_uspace.scores import outcome as outcomes
 from lm_eval_uspace.scores.cone import cone_norm
 from lm_eval_uspace.scores.single_pass import SCORES
-from lm_eval_uspace.stats.sample import METRICS
+from lm_eval_uspace.stats.arrays import METRICS
 from lm_eval_uspace.traces.added import Added
 
 COST = {"passes": 0, "samples": 10, "labels": 0}

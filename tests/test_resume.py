@@ -12,7 +12,7 @@ from driving import assert_same_traces, evaluate, run_process, traces_by_id
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.runner import Runner
+from lm_eval_uspace.recorder import Runner
 
 KILLABLE = Path(__file__).with_name("killable.py")
 LIMIT = 41

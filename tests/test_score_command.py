@@ -23,9 +23,9 @@ from lm_eval_uspace.baselines.gap_states import GapStates
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.commands.score import METHODS
 from lm_eval_uspace.engine.job import stream_seed
-from lm_eval_uspace.engine.runner import Runner
 from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.harness.loading import reopen
+from lm_eval_uspace.models.loading import reopen
+from lm_eval_uspace.recorder import Runner
 from lm_eval_uspace.scores.outcome import outcome
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import file_stem

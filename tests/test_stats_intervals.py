@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import norm
 
 from lm_eval_uspace import UspaceError, auprc, aurc, auroc, compare, interval, length_controlled
+from lm_eval_uspace.stats.arrays import Sample
 from lm_eval_uspace.stats.bootstrap import resample
-from lm_eval_uspace.stats.sample import Sample
 
 
 def longer_when_wrong(rng, n):

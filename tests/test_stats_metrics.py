@@ -12,9 +12,9 @@ from reference_data import reference_file
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from lm_eval_uspace import UspaceError, auprc, aurc, auroc, length_controlled
+from lm_eval_uspace.stats.arrays import METRICS, Sample
 from lm_eval_uspace.stats.bins import length_bins
 from lm_eval_uspace.stats.bootstrap import resample, usable_share
-from lm_eval_uspace.stats.sample import METRICS, Sample
 
 
 def slow_aurc(wrong, score):

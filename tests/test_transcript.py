@@ -3,9 +3,9 @@ import random
 import pytest
 import tiny
 
-from lm_eval_uspace.engine.transcript import Rules, Transcript
-from lm_eval_uspace.engine.watch import FIRST, Watch
+from lm_eval_uspace.backends.watch import FIRST, Watch
 from lm_eval_uspace.models.thinking import HARMONY, Marker
+from lm_eval_uspace.models.transcript import Rules, Transcript
 
 WORDS = tiny.tokenizer()
 THINK = Marker("</think>", WORDS.convert_tokens_to_ids("</think>"))

@@ -10,8 +10,8 @@ import transformers as hf
 from driving import evaluate, traces_by_id
 
 from lm_eval_uspace import UspaceError, load_runs
+from lm_eval_uspace.backends import vllm
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.engine import vllm
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from lm_eval_uspace.baselines.cases import Case, by_cell
 from lm_eval_uspace.baselines.method import in_groups
 from lm_eval_uspace.baselines.model import RunModel
-from lm_eval_uspace.baselines.passes import Passes
-from lm_eval_uspace.engine.progress import Progress
+from lm_eval_uspace.engine.forced import Passes
 from lm_eval_uspace.files import digest, write_atomically
 from lm_eval_uspace.models.anatomy import block_output
+from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.traces.cell import file_stem
 from lm_eval_uspace.traces.trace import Floats, Trace
 

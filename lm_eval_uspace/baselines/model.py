@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cached_property
 
 from lm_eval_uspace.engine.local import LocalEngine
-from lm_eval_uspace.engine.runner import Runner
-from lm_eval_uspace.engine.setup import Setup
+from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.recorder import Runner
 from lm_eval_uspace.traces.run import Run
 
 

@@ -9,7 +9,7 @@ import torch
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
 from lm_eval_uspace.baselines.model import RunModel
-from lm_eval_uspace.baselines.passes import Passes
+from lm_eval_uspace.engine.forced import Passes
 from lm_eval_uspace.grading.letters import LETTERS
 from lm_eval_uspace.models.chat import Chat
 from lm_eval_uspace.models.thinking import Marker, opening

@@ -17,7 +17,7 @@ from lm_eval_uspace.baselines.semantic_entropy import SemanticEntropy
 from lm_eval_uspace.baselines.sentence_sar import SentenceSar
 from lm_eval_uspace.baselines.text_model import Source
 from lm_eval_uspace.baselines.tokur import Tokur
-from lm_eval_uspace.engine.progress import Progress
+from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.traces.cell import Cell
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from torch import Tensor
 from lm_eval_uspace.baselines.cases import Case, by_cell
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
 from lm_eval_uspace.baselines.model import RunModel
-from lm_eval_uspace.baselines.passes import Passes
 from lm_eval_uspace.baselines.projections import find_projections
 from lm_eval_uspace.engine.batch import SharedPrefix
+from lm_eval_uspace.engine.forced import Passes
 from lm_eval_uspace.engine.memory import is_out_of_memory
 from lm_eval_uspace.engine.network import CHUNK_TOKENS
 from lm_eval_uspace.traces.cell import Cell

@@ -13,7 +13,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS
 
 if TYPE_CHECKING:
-    from lm_eval_uspace.engine.setup import Setup
+    from lm_eval_uspace.models.setup import Setup
 
 GROUP = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
 
@@ -28,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lm_eval_uspace.engine.describe import aligned, basis_facts, model_facts, setup_facts
-    from lm_eval_uspace.engine.setup import Setup
-    from lm_eval_uspace.harness.loading import METADATA_KEYS, hf_runner, parse_args
+    from lm_eval_uspace.models.describe import aligned, basis_facts, model_facts, setup_facts
+    from lm_eval_uspace.models.loading import METADATA_KEYS, hf_runner, parse_args
     from lm_eval_uspace.models.options import refuse_unknown
+    from lm_eval_uspace.models.setup import Setup
 
     refuse_unknown(args.metadata, METADATA_KEYS, "--metadata")
     runner = hf_runner(**{"pretrained": args.model, **parse_args(args.model_args)})
@@ -65,8 +65,8 @@ def _noting(problems: list[UspaceError]) -> Iterator[None]:
 
 
 def _check_task(task: str, setup: Setup, metadata: dict[str, Any]) -> None:
-    from lm_eval_uspace.engine.describe import aligned, memory_text
     from lm_eval_uspace.grading.rules import check_rule
+    from lm_eval_uspace.models.describe import aligned, memory_text
     from lm_eval_uspace.models.options import refuse_unknown
     from lm_eval_uspace.questions.loading import BENCHMARKS, load_items
 

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lm_eval_uspace.engine.describe import aligned, basis_facts, model_facts
-    from lm_eval_uspace.harness.loading import hf_runner, parse_args
+    from lm_eval_uspace.models.describe import aligned, basis_facts, model_facts
+    from lm_eval_uspace.models.loading import hf_runner, parse_args
 
     if args.out and args.out.suffix != ".safetensors":
         raise UspaceError(f"--out {args.out} must end in .safetensors, for lens=FILE to read it.")

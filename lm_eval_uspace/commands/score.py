@@ -89,7 +89,7 @@ def _score(args: argparse.Namespace, chosen: "list[tuple[Run, list[Cell]]]") -> 
     # Imported here, so that `uspace --help` and a mistyped name do not wait for PyTorch.
     from lm_eval_uspace.baselines.model import RunModel
     from lm_eval_uspace.baselines.plan import Plan
-    from lm_eval_uspace.harness.loading import choose_device, parse_args, reopen
+    from lm_eval_uspace.models.loading import choose_device, parse_args, reopen
 
     changes = parse_args(args.model_args)
     request = _request(args, choose_device(changes.get("device")))

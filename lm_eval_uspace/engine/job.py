@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lm_eval_uspace.engine.transcript import Transcript
 from lm_eval_uspace.files import digest
+from lm_eval_uspace.models.transcript import Transcript
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.traces.trace import Floats, Trace
 

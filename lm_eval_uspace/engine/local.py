@@ -16,8 +16,8 @@ from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.packing import PackedWeights
 from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.engine.signals import Sampling, token_signals
-from lm_eval_uspace.engine.transcript import Rules, Transcript
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.models.transcript import Rules, Transcript
 
 logger = logging.getLogger(__name__)
 

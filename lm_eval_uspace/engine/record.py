@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lm_eval_uspace.engine.job import Job, stream_seed
-from lm_eval_uspace.engine.runner import Runner
-from lm_eval_uspace.engine.setup import Setup
+from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.recorder import Runner
 from lm_eval_uspace.traces.cell import Cell, file_stem
 from lm_eval_uspace.traces.run import Run
 

@@ -14,14 +14,14 @@ from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_uspace.console import show_messages
-from lm_eval_uspace.engine.describe import aligned, model_facts, setup_facts
 from lm_eval_uspace.engine.record import Order, record
-from lm_eval_uspace.engine.runner import Runner
-from lm_eval_uspace.engine.setup import Setup
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.harness.loading import choose_device, hf_runner, vllm_runner
 from lm_eval_uspace.harness.request import Response, recording_models
 from lm_eval_uspace.harness.terminal import name_run_at_the_end, shorten_tracebacks
+from lm_eval_uspace.models.describe import aligned, model_facts, setup_facts
+from lm_eval_uspace.models.loading import choose_device, hf_runner, vllm_runner
+from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.recorder import Runner
 from lm_eval_uspace.traces.run import Run
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,6 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.rules import check_rule
-from lm_eval_uspace.harness.loading import METADATA_KEYS, OUR_ARGS
 from lm_eval_uspace.harness.metrics import Aggregations
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
@@ -20,6 +19,7 @@ from lm_eval_uspace.harness.request import (
     refuse_stock_model,
 )
 from lm_eval_uspace.harness.terminal import shorten_tracebacks
+from lm_eval_uspace.models.loading import METADATA_KEYS, OUR_ARGS
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.loading import load_items
 

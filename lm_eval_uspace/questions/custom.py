@@ -8,7 +8,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading import phrases
 from lm_eval_uspace.grading.letters import LETTERS
 from lm_eval_uspace.grading.math_process import ask
-from lm_eval_uspace.questions import cells
+from lm_eval_uspace.questions import values as cells
 from lm_eval_uspace.questions.benchmarks import Candidate
 from lm_eval_uspace.questions.item import Item, Kind
 from lm_eval_uspace.questions.prompts import choice_item, math_item, short_item

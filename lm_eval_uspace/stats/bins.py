@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lm_eval_uspace.stats.sample import Bools, Floats, Ints
+from lm_eval_uspace.stats.arrays import Bools, Floats, Ints
 
 BINS = 10
 MIN_BIN = 20

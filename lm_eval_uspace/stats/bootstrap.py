@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from lm_eval_uspace.stats.arrays import RAW, Bools, Floats, Ints, Sample
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins
 from lm_eval_uspace.stats.counting import CountedAuroc, times_drawn
 from lm_eval_uspace.stats.ranking import KERNELS, Ranking, codes, ratio
-from lm_eval_uspace.stats.sample import RAW, Bools, Floats, Ints, Sample
 
 # Resamples are worked in batches of about this many items, which stay in the processor's cache.
 _BATCH = 20_000

@@ -6,8 +6,8 @@ Comparisons ask for this metric alone and many times over. It is several times a
 
 import numpy as np
 
+from lm_eval_uspace.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.stats.ranking import ratio
-from lm_eval_uspace.stats.sample import Bools, Floats, Ints
 
 
 def times_drawn(draws: Ints) -> Ints:

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.stats.arrays import RAW, Bools, Floats, checked
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN
 from lm_eval_uspace.stats.bootstrap import measure, series
-from lm_eval_uspace.stats.sample import RAW, Bools, Floats, checked
 
 RESAMPLES = 1000
 MIN_RESAMPLES = 100

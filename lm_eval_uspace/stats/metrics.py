@@ -6,8 +6,8 @@ are left out. An undefined metric is NaN; `interval` also says why.
 
 from numpy.typing import ArrayLike
 
+from lm_eval_uspace.stats.arrays import RAW, checked
 from lm_eval_uspace.stats.bootstrap import measure
-from lm_eval_uspace.stats.sample import RAW, checked
 
 
 def auroc(wrong: ArrayLike, score: ArrayLike) -> float:

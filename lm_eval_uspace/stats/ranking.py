@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from lm_eval_uspace.stats.sample import Bools, Floats, Ints
+from lm_eval_uspace.stats.arrays import Bools, Floats, Ints
 
 
 def codes(wrong: Bools, score: Floats) -> Ints:

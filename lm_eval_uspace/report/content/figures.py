@@ -15,7 +15,7 @@ from lm_eval_uspace.report.numbers.estimates import Estimates
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import score_names
 from lm_eval_uspace.report.words import printable, shortened
-from lm_eval_uspace.stats.sample import Bools, Floats
+from lm_eval_uspace.stats.arrays import Bools, Floats
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 _BLUE, _ORANGE, _GREEN, _PINK, _GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#7d8791"

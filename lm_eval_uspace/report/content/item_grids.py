@@ -9,8 +9,8 @@ from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.content.score_grids import cost_text
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, Estimates
 from lm_eval_uspace.report.read.scored import ALL_STATUSES, ScoredCell, grouped
+from lm_eval_uspace.stats.arrays import Floats
 from lm_eval_uspace.stats.bootstrap import usable_share
-from lm_eval_uspace.stats.sample import Floats
 
 _NAMES = ("Model", "Task", "Seed")
 

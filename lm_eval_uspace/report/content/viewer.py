@@ -9,7 +9,7 @@ from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import ScoredCell
 from lm_eval_uspace.report.words import shortened
 from lm_eval_uspace.scores.cone import category_shares, cone_norm
-from lm_eval_uspace.stats.sample import Ints
+from lm_eval_uspace.stats.arrays import Ints
 from lm_eval_uspace.traces.trace import Trace
 
 MOST_TRACES = 24

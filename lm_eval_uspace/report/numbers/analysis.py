@@ -17,7 +17,7 @@ from lm_eval_uspace.report.numbers.scopes import Layout, Scope, average, lay_out
 from lm_eval_uspace.report.read import random_bases
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped, score_names
 from lm_eval_uspace.report.read.sources import Sources
-from lm_eval_uspace.stats.sample import Floats
+from lm_eval_uspace.stats.arrays import Floats
 
 
 @dataclass(frozen=True, eq=False)

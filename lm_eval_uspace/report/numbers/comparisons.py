@@ -10,6 +10,7 @@ from lm_eval_uspace.report.numbers.estimates import Estimates, Series, combine
 from lm_eval_uspace.report.numbers.pools import Place
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
+from lm_eval_uspace.stats.arrays import METRICS, Floats
 from lm_eval_uspace.stats.intervals import (
     Comparison,
     bonferroni_level,
@@ -17,7 +18,6 @@ from lm_eval_uspace.stats.intervals import (
     judge,
     why_undefined,
 )
-from lm_eval_uspace.stats.sample import METRICS, Floats
 
 
 @dataclass(frozen=True)

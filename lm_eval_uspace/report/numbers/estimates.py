@@ -9,8 +9,8 @@ from tqdm import tqdm
 from lm_eval_uspace.report.numbers.pools import Place, places
 from lm_eval_uspace.report.numbers.scopes import average, spread
 from lm_eval_uspace.report.read.scored import ScoredCell
+from lm_eval_uspace.stats.arrays import METRICS, RAW, Floats
 from lm_eval_uspace.stats.intervals import Interval, summarise
-from lm_eval_uspace.stats.sample import METRICS, RAW, Floats
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW)

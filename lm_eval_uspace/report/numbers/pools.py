@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
+from lm_eval_uspace.stats.arrays import Floats, Ints, Sample
 from lm_eval_uspace.stats.bootstrap import resample_mean, series
-from lm_eval_uspace.stats.sample import Floats, Ints, Sample
 
 
 @dataclass(frozen=True, eq=False)

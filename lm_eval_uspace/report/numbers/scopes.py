@@ -8,9 +8,9 @@ import numpy as np
 
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped, untagged
 from lm_eval_uspace.report.words import count, listed
+from lm_eval_uspace.stats.arrays import Floats
 from lm_eval_uspace.stats.bootstrap import usable_share
 from lm_eval_uspace.stats.intervals import why_undefined
-from lm_eval_uspace.stats.sample import Floats
 
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"

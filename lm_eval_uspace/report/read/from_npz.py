@@ -10,7 +10,7 @@ import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped, score_name
-from lm_eval_uspace.stats.sample import Floats
+from lm_eval_uspace.stats.arrays import Floats
 
 _CELL = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
 _ARRAYS = ("id", "error", "gen_length", "score")

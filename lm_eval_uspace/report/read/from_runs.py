@@ -13,7 +13,7 @@ from lm_eval_uspace.report.read.random_bases import RandomCones
 from lm_eval_uspace.report.read.scored import AddedUse, RunFacts, ScoredCell, score_name, tagged
 from lm_eval_uspace.scores.outcome import Outcome, outcome
 from lm_eval_uspace.scores.single_pass import SCORES, score
-from lm_eval_uspace.stats.sample import Floats
+from lm_eval_uspace.stats.arrays import Floats
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run

@@ -17,7 +17,7 @@ from lm_eval_uspace.report.read.scored import (
     grouped,
 )
 from lm_eval_uspace.report.words import listed
-from lm_eval_uspace.stats.sample import Bools, Floats
+from lm_eval_uspace.stats.arrays import Bools, Floats
 from lm_eval_uspace.tables import Table, read_table
 
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index")

@@ -5,8 +5,8 @@ from functools import lru_cache
 import numpy as np
 
 from lm_eval_uspace.scores.cone import CATEGORIES, cone_norm
+from lm_eval_uspace.stats.arrays import Bools, Floats, Sample
 from lm_eval_uspace.stats.bootstrap import measure
-from lm_eval_uspace.stats.sample import Bools, Floats, Sample
 from lm_eval_uspace.traces.trace import Floats as State
 
 BASES = 200

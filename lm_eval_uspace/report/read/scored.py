@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.scores.outcome import STATUSES
 from lm_eval_uspace.scores.single_pass import SCORES
-from lm_eval_uspace.stats.sample import Bools, Floats
+from lm_eval_uspace.stats.arrays import Bools, Floats
 from lm_eval_uspace.traces.added import Added
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run

@@ -9,7 +9,7 @@ from lm_eval_uspace.report.csv_text import guarded
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
 from lm_eval_uspace.report.read.scored import ScoredCell, score_names
-from lm_eval_uspace.stats.sample import METRICS
+from lm_eval_uspace.stats.arrays import METRICS
 
 Rows = Iterator[Sequence[str | float | None]]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.engine.transcript import Rules, Transcript
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.chat import Chat
 from lm_eval_uspace.models.generation import Generation
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.thinking import Marker
+from lm_eval_uspace.models.transcript import Rules, Transcript
 from lm_eval_uspace.questions.item import Item
 
 

@@ -9,13 +9,13 @@ import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string
 
-from lm_eval_uspace.engine.runner import Runner
-from lm_eval_uspace.engine.setup import Setup
-from lm_eval_uspace.engine.vllm import Vllm, require_vllm
+from lm_eval_uspace.backends.vllm import Vllm, require_vllm
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.generation import Generation
 from lm_eval_uspace.models.options import OPTION_NAMES, refuse_unknown
+from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.recorder import Runner
 from lm_eval_uspace.traces.run import Run
 
 logger = logging.getLogger(__name__)

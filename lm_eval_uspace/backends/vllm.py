@@ -10,15 +10,15 @@ from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.child import child_command, child_environment
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.progress import Progress
 from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.engine.transcript import Transcript
-from lm_eval_uspace.engine.watch import Watch
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.models.transcript import Transcript
+from lm_eval_uspace.progress import Progress
 
 # These change where and how fast vLLM runs, so a run may be resumed with other values.
 NEUTRAL_ARGS = {
@@ -128,7 +128,7 @@ def _arrived(job: Job, bar: Progress, watch: Watch) -> bool:
 def _child(plan: dict[str, Any]) -> Iterator["subprocess.Popen[bytes]"]:
     """The child leads a process group, so that vLLM's workers end with it."""
     child = subprocess.Popen(
-        child_command("lm_eval_uspace.engine.vllm_child"),
+        child_command("lm_eval_uspace.backends.vllm_child"),
         stdin=subprocess.PIPE,
         stdout=2,  # lm-eval's table is on the standard output.
         env={"VLLM_NO_USAGE_STATS": "1", **child_environment()},

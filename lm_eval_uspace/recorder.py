@@ -13,18 +13,18 @@ from typing import Any, Protocol
 
 import torch
 
+from lm_eval_uspace.backends.vllm import Vllm, stashed_tokens
+from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.progress import Progress
-from lm_eval_uspace.engine.setup import Setup
 from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.engine.vllm import Vllm, stashed_tokens
-from lm_eval_uspace.engine.watch import Watch
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.models.anatomy import find_anatomy
+from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.traces.run import MANIFEST, Run, run_path
 
 logger = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 import logging
 
-from lm_eval_uspace.engine.transcript import Transcript
 from lm_eval_uspace.models.thinking import OPENERS
+from lm_eval_uspace.models.transcript import Transcript
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from lm_eval_uspace.engine.setup import Setup
 from lm_eval_uspace.models.anatomy import cached_values, logit_settings
 from lm_eval_uspace.models.chat import FIXED_DATE
 from lm_eval_uspace.models.generation import UNUSED_CHECKPOINT_KEYS
+from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.scores.cone import CATEGORIES
 
