@@ -10,8 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from lm_eval_uspace.grading.latex import gold_expression
-from lm_eval_uspace.grading.math_process import ask
-from lm_eval_uspace.grading.rules import RULES, Verdict, grade, grade_item, same_prediction
+from lm_eval_uspace.grading.math_process import in_worker
+from lm_eval_uspace.grading.rules import RULES, Verdict, grade, same_prediction
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.loading import load_items
 from lm_eval_uspace.questions.sources import read_rows
@@ -48,9 +48,9 @@ def compare_letters(path: Path) -> None:
 def fault(item: Item, rule: str) -> str | None:
     """Why a gold is unusable. The test answer is the gold's own expression, in a box."""
     whole = " ".join((gold_expression(item.gold) or item.gold).split())
-    if not grade_item(item, f"$\\boxed{{{whole}}}$", rule=rule).correct:
+    if not item.grade(f"$\\boxed{{{whole}}}$", rule=rule).correct:
         return "rejects itself"
-    reading = ask("gold", gold=item.gold, rule=rule).value
+    reading = in_worker("gold", gold=item.gold, rule=rule).value
     if reading is None:
         return "text only"
     return None if same_prediction("math", reading, whole) else "read in part"

@@ -10,8 +10,11 @@ from typing import Any
 
 from lm_eval_uspace.errors import UspaceError
 
+Json = dict[str, Any]
+"""An object as a JSON file holds it."""
 
-def digest(value: Any) -> str:
+
+def digest(value: object) -> str:
     """SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -68,5 +71,5 @@ def write_atomically(path: Path, data: bytes) -> None:
             temporary.unlink()
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_atomically(path, (json.dumps(value, indent=1, sort_keys=True) + "\n").encode())

@@ -11,7 +11,7 @@ import transformers as hf
 
 from lm_eval_uspace.baselines.entailment import Entailment
 from lm_eval_uspace.baselines.similarity import Similarity
-from lm_eval_uspace.baselines.text_model import Source
+from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.errors import UspaceError
 
 NLI_LABELS = ("neutral", "ENTAILMENT", "contradiction")
@@ -44,7 +44,7 @@ def save_judge(folder, labels=None, *, pooling="mean_tokens", most=64):
 
 
 def source(folder):
-    return Source(str(folder), "--the_option", "float32", "cpu")
+    return TextCheckpoint(str(folder), "--the_option", "float32", "cpu")
 
 
 def test_batched_entailment_equals_one_pair_at_a_time_with_the_configs_label(tmp_path):

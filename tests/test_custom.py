@@ -3,7 +3,6 @@ import json
 import pytest
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.grading.rules import grade_item
 from lm_eval_uspace.questions.loading import load_items
 
 
@@ -28,9 +27,9 @@ def test_each_kind_gets_its_prompt_and_is_graded_as_that_kind(load):
     assert (short.id, short.gold, short.aliases) == ("1", "Mark Twain", ("Twain", "Clemens"))
     assert choice.prompt.startswith("The following are multiple choice questions (with answers). ")
     assert choice.prompt.endswith("Question:\nWhich?\nOptions:\nA. red\nB. blue")
-    assert grade_item(short, "It was Clemens.").correct
-    assert grade_item(choice, "the answer is (B)").correct
-    assert grade_item(math, r"\boxed{0.5}").correct
+    assert short.grade("It was Clemens.").correct
+    assert choice.grade("the answer is (B)").correct
+    assert math.grade(r"\boxed{0.5}").correct
     assert (item_set.size, item_set.is_paper, item_set.source) == (3, False, "own file q.csv")
 
 

@@ -8,7 +8,7 @@ import pytest
 from reference_data import reference_file
 
 from lm_eval_uspace import UspaceError, grade
-from lm_eval_uspace.grading.rules import RULES, Verdict, grade_item, same_prediction
+from lm_eval_uspace.grading.rules import RULES, Verdict, same_prediction
 from lm_eval_uspace.questions.prompts import choice_item, short_item
 
 CASES_FILE = Path(__file__).parent / "data" / "grading_cases.jsonl"
@@ -203,11 +203,11 @@ def test_no_random_text_breaks_a_rule():
 
 def test_an_item_is_graded_by_its_own_options_and_aliases():
     item = choice_item("1", "Which?", "B", ["x", "y"], "maths")
-    assert grade_item(item, "the answer is (B)") == Verdict("B", True)
-    assert grade_item(item, "the answer is (C)") == Verdict(None, None)
+    assert item.grade("the answer is (B)") == Verdict("B", True)
+    assert item.grade("the answer is (C)") == Verdict(None, None)
     without_value = short_item("2", "Who?", "", ["mark twain"])
-    assert grade_item(without_value, "Mark Twain.").correct
-    assert grade_item(without_value, "Dickens.").correct is False
+    assert without_value.grade("Mark Twain.").correct
+    assert without_value.grade("Dickens.").correct is False
 
 
 def test_letters_are_the_same_prediction_only_if_equal():

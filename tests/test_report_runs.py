@@ -13,9 +13,9 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, interval, score
 from lm_eval_uspace.grading.rules import Verdict
+from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.report.read.random_bases import BASES, random_bases
-from lm_eval_uspace.report.read.sources import read_sources
-from lm_eval_uspace.scores import outcome as outcomes
+from lm_eval_uspace.report.read.sources import read_inputs
 from lm_eval_uspace.scores.cone import cone_norm
 from lm_eval_uspace.scores.single_pass import SCORES
 from lm_eval_uspace.stats.arrays import METRICS
@@ -89,7 +89,7 @@ def test_random_bases_are_orthonormal_unbiased_and_applied_to_the_stored_states(
     assert 0.4 < (bases[:, 0, 0] > 0).mean() < 0.6
     states = np.array([trace.state for trace in scored])
     expected = [roc_auc_score(wrong_of(scored), cone_norm(states @ basis)) for basis in bases[::20]]
-    (cell,) = read_sources([run.path]).cells
+    (cell,) = read_inputs([run.path]).cells
     np.testing.assert_allclose(cell.facts.random_bases[::20, 0], expected)
     assert "above 100% of 200 random bases" in report.text
 
@@ -156,7 +156,7 @@ def test_grading_follows_the_run_unless_asked_and_counts_disagreements(tmp_path)
 
 def test_grader_problems_are_counted(tmp_path, monkeypatch):
     make_cell(make_run(tmp_path), 6)
-    monkeypatch.setattr(outcomes, "grade_item", lambda *_, rule: Verdict("9^9^9", False, "timeout"))
+    monkeypatch.setattr(Item, "grade", lambda *_: Verdict("9^9^9", False, "timeout"))
     assert "could not finish on 6 items (timeout 6)" in Report(tmp_path / "out", tmp_path).text
 
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import norm
 
 from lm_eval_uspace import UspaceError, auprc, aurc, auroc, compare, interval, length_controlled
-from lm_eval_uspace.stats.arrays import Sample
+from lm_eval_uspace.stats.arrays import Observations
 from lm_eval_uspace.stats.bootstrap import resample
 
 
@@ -138,7 +138,7 @@ def test_intervals_of_controlled_auprc_are_centred_although_its_resamples_run_hi
     rng = np.random.default_rng(8)
     wrong, length = longer_when_wrong(rng, 300)
     score = rng.normal(size=300)
-    plain = resample(Sample(wrong, length, score[None]), ["auprc_lc"], 500, seed=0)
+    plain = resample(Observations(wrong, length, score[None]), ["auprc_lc"], 500, seed=0)
     found = interval(wrong, score, length, metric="auprc_lc")
     assert plain.mean() - found.value > 0.02
     assert (found.low + found.high) / 2 == pytest.approx(found.value, abs=0.005)

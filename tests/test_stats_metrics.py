@@ -12,7 +12,7 @@ from reference_data import reference_file
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from lm_eval_uspace import UspaceError, auprc, aurc, auroc, length_controlled
-from lm_eval_uspace.stats.arrays import METRICS, Sample
+from lm_eval_uspace.stats.arrays import METRICS, Observations
 from lm_eval_uspace.stats.bins import length_bins
 from lm_eval_uspace.stats.bootstrap import resample, usable_share
 
@@ -66,7 +66,7 @@ def test_every_metric_matches_its_slow_version(seed):
 def test_each_resample_matches_the_slow_version_with_its_own_bins(seed):
     wrong, score, length = made(seed, 300)
     scores = np.array([score, length])
-    found = resample(Sample(wrong, length, scores), METRICS, 2, seed=7)
+    found = resample(Observations(wrong, length, scores), METRICS, 2, seed=7)
     for r, draw in enumerate(np.random.default_rng(7).integers(300, size=(2, 300))):
         expected = [[slow(m, wrong[draw], s[draw], length[draw]) for m in METRICS] for s in scores]
         np.testing.assert_allclose(found[..., r], expected, atol=1e-12)
@@ -75,7 +75,7 @@ def test_each_resample_matches_the_slow_version_with_its_own_bins(seed):
 @pytest.mark.parametrize("seed", [0, 1, 5])
 def test_auroc_alone_is_the_same_to_the_last_bit_as_among_other_metrics(seed):
     wrong, score, length = made(seed, 40)
-    sample = Sample(wrong, length, np.array([score, length, np.full(40, np.nan)]))
+    sample = Observations(wrong, length, np.array([score, length, np.full(40, np.nan)]))
     alone, among = (resample(sample, metrics, 600, 0)[:, 0] for metrics in (["auroc"], METRICS))
     np.testing.assert_array_equal(alone, among)
 

@@ -40,7 +40,10 @@ def read(tmp_path):
 def test_every_way_of_saving_gives_the_text_as_typed(read, content):
     table = read(content)
     assert table.columns == ["a", "b"]
-    assert [row.cells for row in table.rows] == [{"a": "007", "b": "NA"}, {"a": "1/2", "b": "1.50"}]
+    assert [row.values for row in table.rows] == [
+        {"a": "007", "b": "NA"},
+        {"a": "1/2", "b": "1.50"},
+    ]
 
 
 def test_rows_know_the_line_where_they_start(read):
@@ -49,10 +52,10 @@ def test_rows_know_the_line_where_they_start(read):
 
 
 def test_what_is_missing_is_empty_text(read):
-    assert read("a,b\n1\n").rows[0].cells == {"a": "1", "b": ""}
+    assert read("a,b\n1\n").rows[0].values == {"a": "1", "b": ""}
     rows = read('{"a": null, "c": true}\n{"b": [1.0, "x"]}').rows
-    assert rows[0].cells == {"a": "", "b": "", "c": "true"}
-    assert rows[1].cells == {"a": "", "b": ["1.0", "x"], "c": ""}
+    assert rows[0].values == {"a": "", "b": "", "c": "true"}
+    assert rows[1].values == {"a": "", "b": ["1.0", "x"], "c": ""}
 
 
 @pytest.mark.parametrize(
@@ -89,7 +92,7 @@ def test_a_missing_or_huge_file_is_refused(read, tmp_path, monkeypatch):
 
 def test_a_long_value_is_read_and_the_csv_module_is_left_as_it_was(read):
     before = csv.field_size_limit()
-    assert len(read("a,b\n1," + "x" * 500_000).rows[0].cells["b"]) == 500_000
+    assert len(read("a,b\n1," + "x" * 500_000).rows[0].values["b"]) == 500_000
     assert csv.field_size_limit() == before
 
 
@@ -151,7 +154,7 @@ def test_random_cells_come_back_from_the_standard_writers(read):
         csv.writer(saved, delimiter=generator.choice(",;\t")).writerows([["A", "b"], *rows])
         as_json = "\n".join(json.dumps(row, ensure_ascii=False) for row in expected)
         for content in (saved.getvalue(), as_json):
-            assert [row.cells for row in read(content).rows] == expected
+            assert [row.values for row in read(content).rows] == expected
 
 
 def test_random_numbers_come_back_with_either_decimal_mark(read):
@@ -171,7 +174,7 @@ def test_random_damage_gives_a_table_or_a_message(read):
             content[generator.randrange(len(content))] = generator.choice('",;\n{}[]\\1 ')
         try:
             table = read("".join(content))
-            assert all(set(row.cells) == set(table.columns) for row in table.rows)
+            assert all(set(row.values) == set(table.columns) for row in table.rows)
             outcomes.add("table")
         except UspaceError as error:
             assert "table.txt" in str(error)

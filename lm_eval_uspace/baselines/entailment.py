@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from transformers import AutoModelForSequenceClassification
 
-from lm_eval_uspace.baselines.text_model import Source, TextModel
+from lm_eval_uspace.baselines.text_model import TextCheckpoint, TextModel
 
 
 class Entailment:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TextCheckpoint) -> None:
         labels = source.config.id2label
         found = [index for index, name in labels.items() if name.lower().startswith("entail")]
         if len(found) != 1 or len(labels) < 2:

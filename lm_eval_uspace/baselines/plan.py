@@ -15,7 +15,7 @@ from lm_eval_uspace.baselines.p_true import PTrue
 from lm_eval_uspace.baselines.samples import Samples
 from lm_eval_uspace.baselines.semantic_entropy import SemanticEntropy
 from lm_eval_uspace.baselines.sentence_sar import SentenceSar
-from lm_eval_uspace.baselines.text_model import Source
+from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.baselines.tokur import Tokur
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.traces.cell import Cell
@@ -35,8 +35,8 @@ class Request:
     limit: int | None
     samples: int
     tokur_passes: int
-    nli: Source
-    similarity: Source
+    nli: TextCheckpoint
+    similarity: TextCheckpoint
     grading: str | None
     train_task: str | None
 

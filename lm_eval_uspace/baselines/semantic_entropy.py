@@ -13,9 +13,8 @@ from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.entailment import Entailment
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
 from lm_eval_uspace.baselines.samples import Sample, Samples, with_question
-from lm_eval_uspace.baselines.text_model import Source
-from lm_eval_uspace.grading.rules import grade_item, same_prediction
-from lm_eval_uspace.questions.item import Kind
+from lm_eval_uspace.baselines.text_model import TextCheckpoint
+from lm_eval_uspace.grading.rules import Kind, same_prediction
 from lm_eval_uspace.traces.cell import Cell
 
 GROUP = 16
@@ -73,7 +72,7 @@ class SemanticEntropy(Method):
     name = "semantic_entropy"
     scores = ("semantic_entropy", "semantic_entropy_discrete")
 
-    def __init__(self, samples: Samples, nli: Source | None, grading: str | None) -> None:
+    def __init__(self, samples: Samples, nli: TextCheckpoint | None, grading: str | None) -> None:
         """Letters and maths need no `nli`."""
         self.samples = samples
         self.nli = nli
@@ -119,7 +118,7 @@ class SemanticEntropy(Method):
     def _by_prediction(self, case: Case) -> Result:
         samples, counts = self.samples.usable(case)
         rule = self.grading or case.cell.grading
-        verdicts = [grade_item(case.item, sample.answer, rule=rule) for sample in samples]
+        verdicts = [case.item.grade(sample.answer, rule) for sample in samples]
         read = [(s, v.prediction) for s, v in zip(samples, verdicts, strict=True) if v.prediction]
         counts["samples_without_answer"] += len(samples) - len(read)
         clusters = cluster_predictions(case.item.kind, [prediction for _, prediction in read])

@@ -13,7 +13,7 @@ from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
 from lm_eval_uspace.baselines.samples import Samples, with_question
 from lm_eval_uspace.baselines.similarity import Similarity
-from lm_eval_uspace.baselines.text_model import Source
+from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.traces.cell import Cell
 
 SCALE = 0.001
@@ -31,7 +31,7 @@ class SentenceSar(Method):
     name = "sentence_sar"
     scores = ("sentence_sar",)
 
-    def __init__(self, samples: Samples, source: Source) -> None:
+    def __init__(self, samples: Samples, source: TextCheckpoint) -> None:
         self.samples = samples
         self.source = source
 

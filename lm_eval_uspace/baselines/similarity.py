@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from lm_eval_uspace.baselines.text_model import Source, TextModel
+from lm_eval_uspace.baselines.text_model import TextCheckpoint, TextModel
 
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 
 
 class Similarity:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TextCheckpoint) -> None:
         self.pooling: str | None = None
         if any("SequenceClassification" in name for name in source.config.architectures or ()):
             if source.config.num_labels != 1:
@@ -58,7 +58,7 @@ class Similarity:
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
-def _pooling(source: Source) -> str:
+def _pooling(source: TextCheckpoint) -> str:
     """From sentence-transformers' own files. A step that we would miss is an error."""
     steps = {step["type"].rpartition(".")[2]: step for step in source.json("modules.json") or ()}
     if "Pooling" not in steps:

@@ -19,7 +19,7 @@ ACCELERATOR_BATCH_TOKENS = 8192
 
 
 @dataclass(frozen=True)
-class Source:
+class TextCheckpoint:
     """Which model it is. Nothing here fetches its weights."""
 
     given: str
@@ -72,7 +72,9 @@ class Source:
 
 
 class TextModel:
-    def __init__(self, source: Source, auto_class: Any, most_tokens: int | None = None) -> None:
+    def __init__(
+        self, source: TextCheckpoint, auto_class: Any, most_tokens: int | None = None
+    ) -> None:
         # An answer that spells out a special token must not act as one. The end of a long text
         # is kept, since that is where the answer is.
         self.tokenizer = source.fetch(

@@ -4,6 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from lm_eval_uspace.grading.rules import RULES
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--grading",
-        choices=("paper", "careful"),
+        choices=tuple(RULES),
         help="grade the answers by this rule (default: the one that the runs recorded)",
     )
     parser.add_argument(

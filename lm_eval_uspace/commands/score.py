@@ -114,7 +114,7 @@ def _score(args: argparse.Namespace, chosen: "list[tuple[Run, list[Cell]]]") -> 
 
 def _request(args: argparse.Namespace, device: str) -> "Request":
     from lm_eval_uspace.baselines.plan import Request
-    from lm_eval_uspace.baselines.text_model import Source
+    from lm_eval_uspace.baselines.text_model import TextCheckpoint
 
     return Request(
         names=args.add,
@@ -122,8 +122,8 @@ def _request(args: argparse.Namespace, device: str) -> "Request":
         limit=args.limit,
         samples=args.samples,
         tokur_passes=args.tokur_passes,
-        nli=Source(args.nli_model, "--nli_model", args.nli_dtype, device),
-        similarity=Source(
+        nli=TextCheckpoint(args.nli_model, "--nli_model", args.nli_dtype, device),
+        similarity=TextCheckpoint(
             args.similarity_model, "--similarity_model", args.similarity_dtype, device
         ),
         grading=args.grading,

@@ -29,7 +29,7 @@ _OUT_OF_TIME = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
 _PROBLEM_OF_STATUS = {_OUT_OF_TIME: "timeout", OUT_OF_MEMORY: "memory"}
 
 
-class Reply(NamedTuple):
+class Returned(NamedTuple):
     value: Any
     problem: str | None = None
 
@@ -44,17 +44,17 @@ class _Worker:
         self.lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, request: dict[str, Any]) -> Reply:
+    def call(self, request: dict[str, Any]) -> Returned:
         with self.lock:
             try:
                 # A worker that ended within its bounds may have retired or been killed from
                 # outside, which says nothing about the answer. So the request gets a second try.
-                return self._try(request) or self._try(request) or Reply(None, "error")
+                return self._try(request) or self._try(request) or Returned(None, "error")
             except BaseException:
                 self.stop()  # After Ctrl-C, its late reply would pass for the next request's.
                 raise
 
-    def _try(self, request: dict[str, Any]) -> Reply | None:
+    def _try(self, request: dict[str, Any]) -> Returned | None:
         process = self.process or self._start()
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError):
@@ -62,10 +62,10 @@ class _Worker:
             process.stdin.flush()
         line = process.stdout.readline()
         if line.endswith(b"\n"):
-            return Reply(*json.loads(line))
+            return Returned(*json.loads(line))
         problem = _PROBLEM_OF_STATUS.get(process.wait())
         self.stop()
-        return Reply(None, problem) if problem else None
+        return Returned(None, problem) if problem else None
 
     def _start(self) -> "subprocess.Popen[bytes]":
         try:
@@ -108,7 +108,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_worker.forget)  # Two readers would swap replies.
 
 
-def ask(job: str, **arguments: str) -> Reply:
+def in_worker(job: str, **arguments: str) -> Returned:
     """Run one function of `math_rules` within the time and memory bounds, from any thread."""
     limits = {"seconds": CPU_SECONDS, "memory": MEMORY_BYTES}
-    return _worker.ask({"job": job, "arguments": arguments, **limits})
+    return _worker.call({"job": job, "arguments": arguments, **limits})

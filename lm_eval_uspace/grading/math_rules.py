@@ -1,4 +1,4 @@
-"""Both grading rules for maths. Nothing here is bounded: call it through `math_process.ask`."""
+"""Both grading rules for maths. Nothing here is bounded: call it through `in_worker`."""
 
 import contextlib
 from dataclasses import replace

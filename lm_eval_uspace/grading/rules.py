@@ -1,14 +1,14 @@
 """Is an answer right? The `paper` rule gives comparable numbers; `careful` misreads less."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading import letters, phrases
-from lm_eval_uspace.grading.math_process import ask
-from lm_eval_uspace.questions.item import Item, Kind
+from lm_eval_uspace.grading.math_process import in_worker
 
-RULES = ("paper", "careful")
+Kind = Literal["short", "choice", "math"]
 GRADED_AS: dict[str, Kind] = {
     "mmlu_pro": "choice",
     "omni_math": "math",
@@ -18,13 +18,32 @@ GRADED_AS: dict[str, Kind] = {
 
 
 @dataclass(frozen=True)
+class Gold:
+    """What an answer is held against."""
+
+    kind: Kind
+    answers: list[str]
+    """Any of them is right. For multiple choice, the option's letter."""
+    n_options: int | None
+
+
+@dataclass(frozen=True)
 class Verdict:
+    """What a rule made of one answer."""
+
     prediction: str | None
     """The letter, the expression in LaTeX or the short answer. None if nothing was extracted."""
     correct: bool | None
     """None if nothing was extracted."""
     problem: str | None = None
     """`timeout`, `memory` or `error`, where the maths grader could not finish."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    grade: Callable[[str, Gold], Verdict]
+    version: int
+    """Raise it with any change to a verdict, or stored verdicts would still be used."""
 
 
 def check_rule(rule: str) -> None:
@@ -41,10 +60,18 @@ def grade(
     n_options: int | None = None,
     rule: str = "paper",
 ) -> Verdict:
-    """Grade `text`, an answer without its thinking, the way `benchmark` is graded.
+    """Grade one answer the way a benchmark is graded.
 
-    Multiple choice takes the right letter as `gold` and needs `n_options`, since only the item's
-    own letters count. Elsewhere an answer that matches `gold` or any of `aliases` is right.
+    Args:
+        benchmark: `mmlu_pro`, `omni_math`, `supergpqa` or `triviaqa`.
+        text: The answer, without its thinking.
+        gold: The right answer. For multiple choice, its letter.
+        aliases: Other answers that count as right.
+        n_options: For multiple choice, as only the item's own letters count.
+        rule: `paper` or `careful`.
+
+    Returns:
+        The verdict. Its `correct` is None if the rule finds no answer in `text`.
     """
     if benchmark not in GRADED_AS:
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(GRADED_AS)}.")
@@ -54,11 +81,14 @@ def grade(
     for value in (text, *golds):
         if not isinstance(value, str):
             raise UspaceError(f"The answer and its golds must be text, but one is {value!r}.")
-    return _grade(GRADED_AS[benchmark], text, golds, n_options, rule)
+    return apply_rule(rule, text, Gold(GRADED_AS[benchmark], list(filter(None, golds)), n_options))
 
 
-def grade_item(item: Item, text: str, *, rule: str = "paper") -> Verdict:
-    return _grade(item.kind, text, [item.gold, *item.aliases], len(item.options), rule)
+def apply_rule(rule: str, text: str, gold: Gold) -> Verdict:
+    check_rule(rule)
+    if not gold.answers:
+        raise UspaceError("There is nothing to grade against. Give a gold or at least one alias.")
+    return RULES[rule].grade(text, gold)
 
 
 def same_prediction(kind: Kind, a: str, b: str) -> bool:
@@ -67,22 +97,33 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
         raise UspaceError(f"Only letters and maths can be compared as predictions, not {kind!r}.")
     if a == b or kind == "choice":
         return a == b
-    return bool(ask("same", a=a, b=b).value)
+    return bool(in_worker("same", a=a, b=b).value)
 
 
-def _grade(kind: Kind, text: str, golds: list[str], n_options: int | None, rule: str) -> Verdict:
-    check_rule(rule)
-    golds = [gold for gold in golds if gold]
-    if not golds:
-        raise UspaceError("There is nothing to grade against. Give a gold or at least one alias.")
-    if kind == "choice":
-        return _grade_choice(text, golds[0], n_options, rule)
-    if kind == "math":
-        return _grade_math(text, golds, rule)
-    return _grade_short(text, golds, rule)
+def _paper(text: str, gold: Gold) -> Verdict:
+    if gold.kind == "choice":
+        return _grade_choice(text, gold.answers[0], gold.n_options, letters.paper_letter)
+    if gold.kind == "math":
+        return _grade_math(text, gold.answers, "paper")
+    return Verdict(text.strip(), phrases.paper_match(text, gold.answers))
 
 
-def _grade_choice(text: str, gold: str, n_options: int | None, rule: str) -> Verdict:
+def _careful(text: str, gold: Gold) -> Verdict:
+    if gold.kind == "choice":
+        return _grade_choice(text, gold.answers[0], gold.n_options, letters.careful_letter)
+    if gold.kind == "math":
+        return _grade_math(text, gold.answers, "careful")
+    if not phrases.has_words(text):
+        return Verdict(None, None)
+    return Verdict(text.strip(), phrases.careful_match(text, gold.answers))
+
+
+RULES = {"paper": Rule(_paper, version=1), "careful": Rule(_careful, version=1)}
+
+
+def _grade_choice(
+    text: str, gold: str, n_options: int | None, read: Callable[[str, str], str | None]
+) -> Verdict:
     if n_options is None or n_options not in range(1, len(letters.LETTERS) + 1):
         raise UspaceError(
             f"Multiple choice needs n_options, from 1 to {len(letters.LETTERS)}, not {n_options!r}."
@@ -90,26 +131,17 @@ def _grade_choice(text: str, gold: str, n_options: int | None, rule: str) -> Ver
     own = letters.LETTERS[: int(n_options)]
     if gold not in list(own):
         raise UspaceError(f"The gold {gold!r} must be one of the letters A to {own[-1]}.")
-    read = letters.paper_letter if rule == "paper" else letters.careful_letter
     letter = read(text, own)
     return Verdict(letter, None if letter is None else letter == gold)
 
 
-def _grade_short(text: str, golds: list[str], rule: str) -> Verdict:
-    if rule == "paper":
-        return Verdict(text.strip(), phrases.paper_match(text, golds))
-    if not phrases.has_words(text):
-        return Verdict(None, None)
-    return Verdict(text.strip(), phrases.careful_match(text, golds))
-
-
 def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
-    reading = ask("read", text=text, rule=rule)
+    reading = in_worker("read", text=text, rule=rule)
     if reading.value is None:
         return Verdict(None, None, reading.problem)
     problem = None
     for gold in golds:
-        reply = ask("judge", text=text, gold=gold, rule=rule)
+        reply = in_worker("judge", text=text, gold=gold, rule=rule)
         if reply.value:
             return Verdict(reading.value, True)
         problem = problem or reply.problem

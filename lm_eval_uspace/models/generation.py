@@ -8,7 +8,6 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.chat import Chat, token_id
 from lm_eval_uspace.models.options import Options, refuse_unknown
 from lm_eval_uspace.models.thinking import PROBE, Marker
-from lm_eval_uspace.questions.item import KINDS
 
 BUDGETS = {"short": 128, "choice": 2048, "math": 4096}
 THINKING_BUDGETS = {"short": 8192, "choice": 32768, "math": 32768}
@@ -109,16 +108,16 @@ def _budgets(
         return {kind: min(n, context // 2) if context else n for kind, n in defaults.items()}
     if type(budget) is not int or budget < 1 or any(other != budget for other in given):
         raise UspaceError(f"The token budget {given or budget} is not valid: set max_gen_toks=N.")
-    return dict.fromkeys(KINDS, budget)
+    return dict.fromkeys(BUDGETS, budget)
 
 
 def _stop_strings(until: Any, chat: Chat) -> dict[str, list[str]]:
     if not until:
-        return dict(PLAIN_STOPS) if chat.format == "plain" else {kind: [] for kind in KINDS}
+        return dict(PLAIN_STOPS) if chat.format == "plain" else {kind: [] for kind in BUDGETS}
     strings = until if isinstance(until, list) else [until]
     if not all(isinstance(text, str) and text for text in strings):
         raise UspaceError(f"until={until!r} is not valid: give a string or a list of strings.")
-    return dict.fromkeys(KINDS, strings)
+    return dict.fromkeys(BUDGETS, strings)
 
 
 def _stop_tokens(

@@ -7,10 +7,11 @@ from pathlib import Path
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading import phrases
 from lm_eval_uspace.grading.letters import LETTERS
-from lm_eval_uspace.grading.math_process import ask
-from lm_eval_uspace.questions import values as cells
+from lm_eval_uspace.grading.math_process import in_worker
+from lm_eval_uspace.grading.rules import Kind
+from lm_eval_uspace.questions import values
 from lm_eval_uspace.questions.benchmarks import Candidate
-from lm_eval_uspace.questions.item import Item, Kind
+from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.tables import Row, Table, read_table
 
@@ -33,7 +34,7 @@ def read_questions(path: Path) -> list[Candidate]:
     pool = []
     for number, row in enumerate(table.rows, 1):
         try:
-            id_ = cells.text(row.cells.get("id", str(number)))
+            id_ = values.text(row.values.get("id", str(number)))
             if not id_:
                 raise ValueError("the id is blank. Give every row one, or remove the column")
             if id_ in line_of:
@@ -58,23 +59,23 @@ def _option_columns(table: Table) -> list[str]:
 
 
 def _item(id_: str, row: Row, option_columns: list[str]) -> Item | None:
-    question, answers = cells.text(row.cells["question"]), _answers(row)
+    question, answers = values.text(row.values["question"]), _answers(row)
     if not question or not answers:
         return None
     options = _options(row, option_columns)
-    kind = _kind(cells.text(row.cells.get("kind", "")), has_options=bool(options))
+    kind = _kind(values.text(row.values.get("kind", "")), has_options=bool(options))
     if kind != "short" and len(answers) > 1:
         raise ValueError(f"the answer {answers} is a list. Write the one right answer as text")
     if kind == "choice":
-        subject = cells.text(row.cells.get("subject", ""))
+        subject = values.text(row.values.get("subject", ""))
         return choice_item(id_, question, _gold_letter(answers[0], options), options, subject)
-    aliases = answers[1:] + cells.entries(row.cells.get("aliases", ""), maths=kind == "math")
+    aliases = answers[1:] + values.entries(row.values.get("aliases", ""), maths=kind == "math")
     make = math_item if kind == "math" else short_item
     return make(id_, question, answers[0], [alias for alias in aliases if alias])
 
 
 def _answers(row: Row) -> list[str]:
-    answers = cells.quoted_list(row.cells["answer"]) or [cells.text(row.cells["answer"] or "")]
+    answers = values.quoted_list(row.values["answer"]) or [values.text(row.values["answer"] or "")]
     if answers[0].startswith('{"'):
         raise ValueError("the answer is an object. Write it as text, and other forms in aliases")
     return [answer for answer in answers if answer]
@@ -93,8 +94,8 @@ def _kind(name: str, *, has_options: bool) -> Kind:
 
 
 def _options(row: Row, option_columns: list[str]) -> list[str]:
-    options = cells.entries(row.cells.get("options") or row.cells.get("choices", ""))
-    options = options or [cells.text(row.cells[name]) for name in option_columns]
+    options = values.entries(row.values.get("options") or row.values.get("choices", ""))
+    options = options or [values.text(row.values[name]) for name in option_columns]
     while options and not options[-1]:
         options.pop()
     if options and (not 2 <= len(options) <= len(LETTERS) or not all(options)):
@@ -153,7 +154,7 @@ def _warn_of_doubts(table: Table, pool: list[Candidate]) -> None:
 
 
 def _doubt(row: Row, item: Item) -> str | None:
-    if item.kind == "math" and ask("gold", gold=item.gold, rule="careful").value is None:
+    if item.kind == "math" and in_worker("gold", gold=item.gold, rule="careful").value is None:
         return "the answer cannot be read as maths, so only its very text will count as right"
     if item.kind != "short":
         return None
@@ -164,7 +165,7 @@ def _doubt(row: Row, item: Item) -> str | None:
         )
     if re.fullmatch(r"-?\d+\.0", item.gold) and not item.aliases:
         return "the paper rule will not match an answer such as 12.0 with 12. Drop the .0"
-    typed = row.cells.get("aliases")
+    typed = row.values.get("aliases")
     if isinstance(typed, str) and item.aliases == (typed.strip(),) and re.search(r";|,\D", typed):
         return "the aliases are read as one. If they are several, put | between them"
     return None

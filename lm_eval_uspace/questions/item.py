@@ -1,10 +1,9 @@
 """One question, and the description of the set that it belongs to."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
 
-Kind = Literal["short", "choice", "math"]
-KINDS: tuple[Kind, ...] = ("short", "choice", "math")
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.grading.rules import Gold, Kind, Verdict, apply_rule
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,13 @@ class Item:
     options: tuple[str, ...] = ()
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Item":
+    def from_dict(cls, fields: Json) -> "Item":
         lists = {name: tuple(fields[name]) for name in ("aliases", "options")}
         return cls(**{**fields, **lists})
+
+    def grade(self, text: str, rule: str = "paper") -> Verdict:
+        answers = list(filter(None, (self.gold, *self.aliases)))
+        return apply_rule(rule, text, Gold(self.kind, answers, len(self.options)))
 
 
 @dataclass(frozen=True)

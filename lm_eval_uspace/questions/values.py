@@ -1,4 +1,4 @@
-"""Text and lists in the cells of a user's questions. A ValueError says what to mend."""
+"""Text and lists in the values of a user's questions. A ValueError says what to mend."""
 
 import ast
 import json
@@ -6,7 +6,7 @@ import re
 import unicodedata
 import warnings
 
-from lm_eval_uspace.tables.table import Cell
+from lm_eval_uspace.tables.table import Value
 
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 # As pandas saves a list, and NumPy an array, which has no commas.
@@ -14,34 +14,34 @@ _PYTHON_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
 _AS_JSON = 'Write a JSON list, as in ["first", "second"]'
 
 
-def text(cell: Cell) -> str:
-    """The cell without outer spaces, and the same whichever system saved it."""
-    if isinstance(cell, list):
-        raise ValueError(f"{cell} is a list where one text is expected")
+def text(typed: Value) -> str:
+    """The value without outer spaces, and the same whichever system saved it."""
+    if isinstance(typed, list):
+        raise ValueError(f"{typed} is a list where one text is expected")
     # What JSON makes of \boxed, \frac, \times and the like when the backslash is single.
-    if re.search("[\b\f]|\t(?:imes|heta|ext[{b])|\right", cell):
+    if re.search("[\b\f]|\t(?:imes|heta|ext[{b])|\right", typed):
         raise ValueError(
-            f"{cell[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
+            f"{typed[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
         )
-    if re.search("[\ud800-\udfff]", cell):
-        raise ValueError(f"{cell[:80]!r} holds half of a character. Remove it or type it again")
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", cell)).strip()
+    if re.search("[\ud800-\udfff]", typed):
+        raise ValueError(f"{typed[:80]!r} holds half of a character. Remove it or type it again")
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", typed)).strip()
 
 
-def quoted_list(cell: Cell) -> list[str] | None:
+def quoted_list(typed: Value) -> list[str] | None:
     """The entries of a JSON array, or of text such as ["a", "b"]. None for anything else."""
-    if isinstance(cell, list):
-        return [text(entry) for entry in cell]
-    if not _PYTHON_LIST.fullmatch(cell.strip()):
+    if isinstance(typed, list):
+        return [text(entry) for entry in typed]
+    if not _PYTHON_LIST.fullmatch(typed.strip()):
         return None
-    return [text(_unquote(entry)) for entry in re.findall(_QUOTED, cell)]
+    return [text(_unquote(entry)) for entry in re.findall(_QUOTED, typed)]
 
 
-def entries(cell: Cell, *, maths: bool = False) -> list[str]:
+def entries(typed: Value, *, maths: bool = False) -> list[str]:
     """A list in any of the ways that people write one: quoted, with | between, or a line each."""
-    if (listed := quoted_list(cell)) is not None:
+    if (listed := quoted_list(typed)) is not None:
         return listed
-    value = text(cell)
+    value = text(typed)
     if maths and re.search(r"^\[.*\]$|(?<! )\||\|(?! )", value):
         raise ValueError(f"{value[:80]!r} could be one expression or several. {_AS_JSON}")
     if value.startswith('{"'):

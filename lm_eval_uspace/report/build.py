@@ -8,7 +8,7 @@ from lm_eval_uspace.files import write_atomically
 from lm_eval_uspace.report.content.sections import document
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.numbers.analysis import analyse
-from lm_eval_uspace.report.read.sources import read_sources
+from lm_eval_uspace.report.read.sources import read_inputs
 from lm_eval_uspace.report.read.stock_results import read_stock
 from lm_eval_uspace.report.write.csv_files import CSV_FILES, csv_text
 from lm_eval_uspace.report.write.page import page
@@ -29,7 +29,7 @@ def write_report(
     check_resampling(resamples)
     _check_out(out, paths)
     stock = [result for path in dict.fromkeys(leaderboard) for result in read_stock(path)]
-    analysis = analyse(read_sources(paths, grading), compare, resamples)
+    analysis = analyse(read_inputs(paths, grading), compare, resamples)
     content = document(analysis, stock)
     texts = {name: csv_text(rows(analysis)) for name, rows in CSV_FILES.items()}
     texts["tables.md"] = markdown(content)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from lm_eval_uspace.grading.rules import grade_item
 from lm_eval_uspace.traces.trace import Trace
 
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
@@ -21,7 +20,7 @@ class Outcome:
 def outcome(trace: Trace, rule: str = "paper") -> Outcome:
     if status := _unfit_status(trace):
         return Outcome(status)
-    verdict = grade_item(trace.item, trace.answer, rule=rule)
+    verdict = trace.item.grade(trace.answer, rule)
     status = "no_answer" if verdict.correct is None else "scored"
     return Outcome(status, verdict.correct, verdict.prediction, verdict.problem)
 

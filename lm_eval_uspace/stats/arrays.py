@@ -17,7 +17,7 @@ METRICS = (*RAW, "auroc_lc", "auprc_lc", "aurc_lc")
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class Observations:
     """n items under k scores."""
 
     wrong: Bools
@@ -27,10 +27,10 @@ class Sample:
     scores: Floats
     """[k, n] NaN where an item has no such score: it then takes no part in that score's figures."""
 
-    def take(self, items: Ints) -> "Sample":
-        return Sample(self.wrong[items], self.length[items], self.scores[:, items])
+    def take(self, items: Ints) -> "Observations":
+        return Observations(self.wrong[items], self.length[items], self.scores[:, items])
 
-    def complete(self) -> "Sample":
+    def complete(self) -> "Observations":
         """The items that have every score, in an order that the caller's order cannot change."""
         kept = self.take(np.flatnonzero(~np.isnan(self.scores).any(axis=0)))
         return kept.take(np.lexsort((kept.length, kept.wrong, *kept.scores)))
@@ -38,7 +38,7 @@ class Sample:
 
 def checked(
     wrong: ArrayLike, scores: Sequence[ArrayLike], length: ArrayLike | None, metric: str
-) -> Sample:
+) -> Observations:
     if metric not in METRICS:
         raise UspaceError(f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
     labels = _column("wrong", wrong)
@@ -50,12 +50,12 @@ def checked(
     values = np.array([_column("score", score, len(labels)) for score in scores])
     lengths = np.zeros(len(labels)) if length is None else _column("length", length, len(labels))
     if metric in RAW:
-        return Sample(labels == 1, np.zeros(len(labels)), values)
+        return Observations(labels == 1, np.zeros(len(labels)), values)
     if length is None:
         raise UspaceError(f"{metric} is length-controlled: pass each item's `length`.")
     if not np.isfinite(lengths).all():
         raise UspaceError("`length` holds a missing or infinite value. Leave that item out.")
-    return Sample(labels == 1, lengths, values)
+    return Observations(labels == 1, lengths, values)
 
 
 def _column(name: str, values: ArrayLike, size: int | None = None) -> Floats:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lm_eval_uspace.stats.arrays import RAW, Bools, Floats, Ints, Sample
+from lm_eval_uspace.stats.arrays import RAW, Bools, Floats, Ints, Observations
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins
 from lm_eval_uspace.stats.counting import CountedAuroc, times_drawn
 from lm_eval_uspace.stats.ranking import KERNELS, Ranking, codes, ratio
@@ -15,22 +15,22 @@ _BATCH = 20_000
 _SLOTS = BINS + 1
 
 
-def measure(sample: Sample, metrics: Sequence[str]) -> Floats:
+def measure(data: Observations, metrics: Sequence[str]) -> Floats:
     """[k, metrics] NaN where a metric is undefined."""
-    return _evaluator(sample, metrics)(np.arange(len(sample.wrong))[None])[..., 0]
+    return _evaluator(data, metrics)(np.arange(len(data.wrong))[None])[..., 0]
 
 
-def resample(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
+def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
     """[k, metrics, resamples] The bins are redone in each resample.
 
     The draws depend on nothing but the seed and the number of items. Samples that list the same
     items in the same order are therefore paired by giving them the same seed.
     """
-    batches = _draws(len(sample.wrong), resamples, seed)
-    return np.concatenate(list(map(_evaluator(sample, metrics), batches)), axis=-1)
+    batches = _draws(len(data.wrong), resamples, seed)
+    return np.concatenate(list(map(_evaluator(data, metrics), batches)), axis=-1)
 
 
-def series(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
+def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
     """[k, metrics, 1 + resamples] Each value, then the resamples that its interval comes from.
 
     AUPRC and AURC depend on how many distinct items a bin has, and a resample has fewer. That
@@ -38,7 +38,7 @@ def series(sample: Sample, metrics: Sequence[str], resamples: int, seed: int) ->
     to lie outside its own interval. So their resamples are moved to centre on the value. AUROC
     has no such bias, and keeps the paper's plain percentiles.
     """
-    values, draws = measure(sample, metrics)[..., None], resample(sample, metrics, resamples, seed)
+    values, draws = measure(data, metrics)[..., None], resample(data, metrics, resamples, seed)
     defined = np.isfinite(draws).sum(axis=-1, keepdims=True)
     bias = ratio(np.nansum(draws, axis=-1, keepdims=True), defined) - values
     bias[:, [metric.startswith("auroc") for metric in metrics]] = 0
@@ -70,11 +70,11 @@ def usable_share(wrong: Bools, length: Floats) -> float:
     return float(size[(size >= MIN_BIN) & (errors > 0) & (errors < size)].sum() / len(wrong))
 
 
-def _evaluator(sample: Sample, metrics: Sequence[str]) -> Callable[[Ints], Floats]:
+def _evaluator(data: Observations, metrics: Sequence[str]) -> Callable[[Ints], Floats]:
     """From [R, n] item indices to [k, metrics, R]."""
     if list(metrics) != ["auroc"]:
-        return _Sorting(sample, metrics)
-    aurocs = [CountedAuroc(sample.wrong, score) for score in sample.scores]
+        return _Sorting(data, metrics)
+    aurocs = [CountedAuroc(data.wrong, score) for score in data.scores]
 
     def counting(draws: Ints) -> Floats:
         counts = times_drawn(draws)
@@ -86,15 +86,15 @@ def _evaluator(sample: Sample, metrics: Sequence[str]) -> Callable[[Ints], Float
 class _Sorting:
     """Ranks the scores once, then turns rows of item indices into metrics."""
 
-    def __init__(self, sample: Sample, metrics: Sequence[str]) -> None:
-        self.sample, self.metrics = sample, metrics
-        self.span = 2 * len(sample.wrong)
+    def __init__(self, data: Observations, metrics: Sequence[str]) -> None:
+        self.data, self.metrics = data, metrics
+        self.span = 2 * len(data.wrong)
         # Sorting is about twice as fast on 32 bits, which hold the keys of 90 million items.
         self.dtype: type[np.signedinteger] = np.int32 if _SLOTS * self.span < 2**31 else np.int64
-        self.codes: list[Ints] = [codes(sample.wrong, s).astype(self.dtype) for s in sample.scores]
+        self.codes: list[Ints] = [codes(data.wrong, s).astype(self.dtype) for s in data.scores]
         # Scores that cover the same items share their bins.
         self.alike: dict[bytes, list[int]] = {}
-        for index, score in enumerate(sample.scores):
+        for index, score in enumerate(data.scores):
             if not np.isnan(score).all():
                 self.alike.setdefault(np.isnan(score).tobytes(), []).append(index)
 
@@ -112,9 +112,9 @@ class _Sorting:
 
     def _offsets(self, draws: Ints, index: int, controlled: bool) -> Ints:
         """[R, n] The group's part of each key. Without control a resample is a single bin."""
-        present = (~np.isnan(self.sample.scores[index])).take(draws)
+        present = (~np.isnan(self.data.scores[index])).take(draws)
         if controlled:
-            bins = length_bins(self.sample.length.take(draws), present)
+            bins = length_bins(self.data.length.take(draws), present)
         else:
             bins = ~present * np.int8(BINS)
         rows = np.arange(len(draws), dtype=self.dtype)[:, None]

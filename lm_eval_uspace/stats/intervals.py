@@ -64,12 +64,12 @@ def interval(
     """
     check_resampling(resamples, level)
     given = checked(wrong, [score], length, metric)
-    sample = given.complete()
-    n, missing = len(sample.wrong), len(given.wrong) - len(sample.wrong)
-    value = float(measure(sample, [metric])[0, 0])
+    data = given.complete()
+    n, missing = len(data.wrong), len(given.wrong) - len(data.wrong)
+    value = float(measure(data, [metric])[0, 0])
     if math.isnan(value):
-        return Interval(value, value, value, value, n, why_undefined(sample.wrong, metric), missing)
-    return summarise(value, series(sample, [metric], resamples, seed)[0, 0, 1:], level, n, missing)
+        return Interval(value, value, value, value, n, why_undefined(data.wrong, metric), missing)
+    return summarise(value, series(data, [metric], resamples, seed)[0, 0, 1:], level, n, missing)
 
 
 def compare(
@@ -93,14 +93,14 @@ def compare(
     level = bonferroni_level(comparisons)
     check_resampling(resamples, level)
     given = checked(wrong, [first, second], length, metric)
-    sample = given.complete()
-    n, missing = len(sample.wrong), len(given.wrong) - len(sample.wrong)
-    values = measure(sample, [metric])[:, 0]
+    data = given.complete()
+    n, missing = len(data.wrong), len(given.wrong) - len(data.wrong)
+    values = measure(data, [metric])[:, 0]
     gap = float(values[0] - values[1])
     if math.isnan(gap):
-        found = Interval(gap, gap, gap, gap, n, why_undefined(sample.wrong, metric), missing)
+        found = Interval(gap, gap, gap, gap, n, why_undefined(data.wrong, metric), missing)
     else:
-        draws = series(sample, [metric], enough_resamples(resamples, comparisons), seed)[:, 0, 1:]
+        draws = series(data, [metric], enough_resamples(resamples, comparisons), seed)[:, 0, 1:]
         found = summarise(gap, draws[0] - draws[1], level, n, missing)
     return judge(found, metric, level)
 

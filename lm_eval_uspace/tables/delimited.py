@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.tables.table import (
-    MAX_CELL_CHARACTERS,
+    MAX_VALUE_CHARACTERS,
     Row,
     Table,
-    cell_too_long,
     check_distinct,
     column_name,
+    value_too_long,
 )
 
 DELIMITERS = ",;\t|"
@@ -32,7 +32,7 @@ class _Header(NamedTuple):
 
 def read_delimited(path: Path, text: str, required: Sequence[Sequence[str]]) -> Table:
     # The limit is the whole process's, so it is put back.
-    earlier_limit = csv.field_size_limit(MAX_CELL_CHARACTERS)
+    earlier_limit = csv.field_size_limit(MAX_VALUE_CHARACTERS)
     try:
         header = _find_header(path, text, required)
         columns = [name for name in header.names if name]
@@ -55,10 +55,10 @@ def _find_header(path: Path, text: str, required: Sequence[Sequence[str]]) -> _H
     for number, line in enumerate(islice(_lines(text), HEADER_WITHIN_LINES), 1):
         for delimiter in DELIMITERS if line.strip() else "":
             try:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             except csv.Error:
-                raise cell_too_long(path, number) from None
-            names = [column_name(cell) for cell in cells]
+                raise value_too_long(path, number) from None
+            names = [column_name(field) for field in fields]
             while names and not names[-1]:
                 names.pop()
             found = sum(bool(set(choices) & set(names)) for choices in required)
@@ -74,25 +74,25 @@ def _find_header(path: Path, text: str, required: Sequence[Sequence[str]]) -> _H
 
 def _rows(path: Path, text: str, header: _Header) -> Iterator[Row]:
     width = len(header.names)
-    for line, cells in _records(path, text, header):
-        if not any(map(str.strip, cells)) or _repeats(header, cells):
+    for line, fields in _records(path, text, header):
+        if not any(map(str.strip, fields)) or _repeats(header, fields):
             continue
-        if extra := next(filter(str.strip, cells[width:]), None):
+        if extra := next(filter(str.strip, fields[width:]), None):
             raise UspaceError(
                 f"{path}, line {line}: {extra[:80]!r} is beyond the last of the {width} columns. "
                 f"Put quotation marks around any value that contains {header.delimiter!r}, or "
                 "name the column."
             )
-        cells += [""] * (width - len(cells))
-        row = Row(line, dict(zip(header.names, cells, strict=False)))
-        row.cells.pop("", None)  # Such as the index that pandas writes.
+        fields += [""] * (width - len(fields))
+        row = Row(line, dict(zip(header.names, fields, strict=False)))
+        row.values.pop("", None)  # Such as the index that pandas writes.
         yield row
 
 
-def _repeats(header: _Header, cells: list[str]) -> bool:
+def _repeats(header: _Header, fields: list[str]) -> bool:
     """Files that were joined end to end hold their header again."""
-    return column_name(cells[0]) == header.names[0] and header.names == [
-        column_name(cell) for cell in cells[: len(header.names)]
+    return column_name(fields[0]) == header.names[0] and header.names == [
+        column_name(field) for field in fields[: len(header.names)]
     ]
 
 
@@ -105,12 +105,12 @@ def _records(path: Path, text: str, header: _Header) -> Iterator[tuple[int, list
     )
     line = header.line + 1
     try:
-        for cells in reader:
-            yield line, cells
+        for fields in reader:
+            yield line, fields
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise cell_too_long(path, line) from error
+            raise value_too_long(path, line) from error
         raise UspaceError(
             f"{path}, line {line}: a value opens with a quotation mark but does not end with one. "
             'Quote the whole value and double the marks inside it: """Jaws"" is by whom?"'

@@ -9,13 +9,13 @@ from typing import Any
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.tables.delimited import MAX_COLUMNS
 from lm_eval_uspace.tables.table import (
-    MAX_CELL_CHARACTERS,
-    Cell,
+    MAX_VALUE_CHARACTERS,
     Row,
     Table,
-    cell_too_long,
+    Value,
     check_distinct,
     column_name,
+    value_too_long,
 )
 
 
@@ -42,7 +42,7 @@ def _skip_gap(text: str, position: int) -> int:
 
 def read_json_rows(path: Path, text: str) -> Table:
     rows = []
-    blank: dict[str, Cell] = {}
+    blank: dict[str, Value] = {}
     names_of: dict[tuple[str, ...], list[str]] = {}
     for line, pairs, size in _objects(path, text):
         keys = tuple(key for key, _ in pairs)
@@ -52,15 +52,15 @@ def read_json_rows(path: Path, text: str) -> Table:
             blank |= dict.fromkeys(names_of[keys], "")
             if len(blank) > MAX_COLUMNS:
                 raise UspaceError(f"{path} is over the limit of {MAX_COLUMNS:,} keys. Remove some.")
-        values = [value if type(value) is str else _cell(value) for _, value in pairs]
-        if size > MAX_CELL_CHARACTERS and any(
-            len("".join(value)) > MAX_CELL_CHARACTERS for value in values
+        values = [value if type(value) is str else _value(value) for _, value in pairs]
+        if size > MAX_VALUE_CHARACTERS and any(
+            len("".join(value)) > MAX_VALUE_CHARACTERS for value in values
         ):
-            raise cell_too_long(path, line)
+            raise value_too_long(path, line)
         if any(values):
             rows.append(Row(line, dict(zip(names_of[keys], values, strict=True))))
     rows = [
-        row if len(row.cells) == len(blank) else Row(row.line, blank | row.cells) for row in rows
+        row if len(row.values) == len(blank) else Row(row.line, blank | row.values) for row in rows
     ]
     return Table(path, list(blank), rows, None)
 
@@ -89,7 +89,7 @@ def _objects(path: Path, text: str) -> Iterator[tuple[int, _Object, int]]:
         yield line, value, position - counted
 
 
-def _cell(value: Any) -> Cell:
+def _value(value: Any) -> Value:
     return [_text(part) for part in value] if type(value) is list else _text(value)
 
 

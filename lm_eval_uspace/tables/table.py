@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
 
-Cell = str | list[str]
-MAX_CELL_CHARACTERS = 1_000_000
+Value = str | list[str]
+MAX_VALUE_CHARACTERS = 1_000_000
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 _TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y"), True)
@@ -27,7 +27,7 @@ _NUMBER = {
 class Row:
     line: int
     """Where the row starts in the file, counted from 1."""
-    cells: dict[str, Cell]
+    values: dict[str, Value]
     """Text as typed, for every column. Empty if missing or null; a list only from a JSON array."""
 
 
@@ -74,7 +74,7 @@ class Table:
     def _texts(self, column: str) -> list[str]:
         if column not in self.columns:
             raise UspaceError(f"{self.path} has no column {column!r}. It has {self.columns}.")
-        return [str(row.cells[column]).strip() for row in self.rows]
+        return [str(row.values[column]).strip() for row in self.rows]
 
     def _decimal_mark(self, column: str, texts: list[str]) -> str:
         """The mark that the column itself proves. 1,234 proves neither, and 0,234 a comma."""
@@ -98,13 +98,15 @@ class Table:
         """Whether the rest of the file shows `mark` to be its only decimal mark."""
         if self.delimiter is None:
             return mark == "."
-        seen = {_proven_mark(str(cell).strip()) for row in self.rows for cell in row.cells.values()}
+        seen = {
+            _proven_mark(str(text).strip()) for row in self.rows for text in row.values.values()
+        }
         seen.discard(None)
         # Spreadsheets write semicolons just where the comma is the decimal mark.
         return seen == {mark} or (not seen and mark == "." and self.delimiter != ";")
 
     def _bad(self, row: Row, column: str, complaint: str) -> UspaceError:
-        value = repr(row.cells[column])[:80]
+        value = repr(row.values[column])[:80]
         return UspaceError(f"{self.path}, line {row.line}: {value} in {column!r} {complaint}.")
 
 
@@ -147,8 +149,8 @@ def check_distinct(names: list[str], path: Path, line: int) -> None:
         seen.add(name)
 
 
-def cell_too_long(path: Path, line: int) -> UspaceError:
+def value_too_long(path: Path, line: int) -> UspaceError:
     return UspaceError(
-        f"{path}, line {line}: a value is over the limit of {MAX_CELL_CHARACTERS:,} characters. "
+        f"{path}, line {line}: a value is over the limit of {MAX_VALUE_CHARACTERS:,} characters. "
         "Shorten it, or look for a quotation mark that is never closed."
     )

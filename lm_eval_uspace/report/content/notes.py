@@ -16,7 +16,7 @@ def notes(analysis: Analysis) -> list[str]:
     recorded = [(cell, cell.facts) for cell in analysis.cells if cell.facts]
     found = [
         *_progress(recorded),
-        *analysis.sources.notes,
+        *analysis.inputs.notes,
         *_settings(recorded),
         *_item_sets(recorded),
         *_averages(analysis),
@@ -160,7 +160,7 @@ def _added(recorded: Recorded) -> Iterator[str]:
 
 
 def _grading(analysis: Analysis, recorded: Recorded) -> Iterator[str]:
-    if not (grading := analysis.sources.grading):
+    if not (grading := analysis.inputs.grading):
         return
     flipped = sum(facts.flipped for _, facts in recorded)
     read_by_one = sum(facts.read_by_one for _, facts in recorded)

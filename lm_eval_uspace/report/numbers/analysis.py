@@ -16,7 +16,7 @@ from lm_eval_uspace.report.numbers.estimates import Estimates
 from lm_eval_uspace.report.numbers.scopes import Layout, Scope, average, lay_out
 from lm_eval_uspace.report.read import random_bases
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped, score_names
-from lm_eval_uspace.report.read.sources import Sources
+from lm_eval_uspace.report.read.sources import Inputs
 from lm_eval_uspace.stats.arrays import Floats
 
 
@@ -46,7 +46,7 @@ class LikeForLike:
 
 @dataclass(frozen=True)
 class Analysis:
-    sources: Sources
+    inputs: Inputs
     layout: Layout
     estimates: Estimates
     comparisons: list[Compared]
@@ -56,11 +56,11 @@ class Analysis:
 
     @property
     def cells(self) -> list[ScoredCell]:
-        return self.sources.cells
+        return self.inputs.cells
 
 
-def analyse(sources: Sources, asked: Sequence[str], resamples: int) -> Analysis:
-    cells, names = sources.cells, score_names(sources.cells)
+def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
+    cells, names = inputs.cells, score_names(inputs.cells)
     if not any(cell.ids for cell in cells):
         raise UspaceError(
             f"None of the {sum(cell.n_asked for cell in cells):,} items asked for has a readable "
@@ -69,7 +69,7 @@ def analyse(sources: Sources, asked: Sequence[str], resamples: int) -> Analysis:
     family = main_family(asked, names)
     layout, estimates = lay_out(cells), Estimates(cells, resamples)
     return Analysis(
-        sources=sources,
+        inputs=inputs,
         layout=layout,
         estimates=estimates,
         comparisons=compare_scopes(family, layout.main, estimates),

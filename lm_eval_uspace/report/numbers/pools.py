@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
-from lm_eval_uspace.stats.arrays import Floats, Ints, Sample
+from lm_eval_uspace.stats.arrays import Floats, Ints, Observations
 from lm_eval_uspace.stats.bootstrap import resample_mean, series
 
 
@@ -26,12 +26,12 @@ class Place:
 
     def series(self, scores: Sequence[Floats], metrics: Sequence[str], resamples: int) -> Floats:
         """[scores, metrics, 1 + resamples] NaN in a score leaves that item out."""
-        sample = Sample(
+        data = Observations(
             self._spread(self.cell.wrong) == 1,
             np.nan_to_num(self._spread(self.cell.length)),
             np.array([self._spread(values) for values in scores]),
         )
-        return series(sample, metrics, resamples, self.seed)
+        return series(data, metrics, resamples, self.seed)
 
     def mean_series(self, values: Floats, resamples: int) -> Floats:
         """[1 + resamples] The mean of the values that are not NaN."""

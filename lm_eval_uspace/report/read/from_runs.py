@@ -8,7 +8,6 @@ import numpy as np
 from tqdm import tqdm
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report.read.random_bases import RandomCones
 from lm_eval_uspace.report.read.scored import AddedUse, RunFacts, ScoredCell, score_name, tagged
 from lm_eval_uspace.scores.outcome import Outcome, outcome
@@ -26,7 +25,7 @@ class Grading:
 
 
 @dataclass(frozen=True)
-class _Row:
+class _Graded:
     id: str
     outcome: Outcome
     other: Outcome
@@ -98,13 +97,13 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
 
 def _read_traces(
     cell: Cell, rule: str, expected: int, damaged: list[Path]
-) -> tuple[list[_Row], Floats]:
-    (other_rule,) = set(RULES) - {rule}
+) -> tuple[list[_Graded], Floats]:
+    other_rule = "careful" if rule == "paper" else "paper"
     rows, cones = [], RandomCones()
     traces = cell.traces(damaged.append)
     label = f"Reading {cell.task}, seed {cell.seed}"
     for trace in tqdm(traces, label, total=expected, leave=False, disable=None, delay=1):
-        row = _Row(trace.item_id, outcome(trace, rule), outcome(trace, other_rule), score(trace))
+        row = _Graded(trace.item_id, outcome(trace, rule), outcome(trace, other_rule), score(trace))
         rows.append(row)
         if row.outcome.status == "scored":
             cones.add(trace.state)

@@ -54,7 +54,7 @@ def _refuse(table: Table, faulty: Bools, complaint: str) -> None:
 
 
 def _texts(table: Table, column: str) -> list[str]:
-    return [unguarded(str(row.cells.get(column, "")).strip()) for row in table.rows]
+    return [unguarded(str(row.values.get(column, "")).strip()) for row in table.rows]
 
 
 def _verdicts(table: Table) -> list[bool | None]:

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from lm_eval_uspace.scores.cone import CATEGORIES, cone_norm
-from lm_eval_uspace.stats.arrays import Bools, Floats, Sample
+from lm_eval_uspace.stats.arrays import Bools, Floats, Observations
 from lm_eval_uspace.stats.bootstrap import measure
 from lm_eval_uspace.traces.trace import Floats as State
 
@@ -39,7 +39,7 @@ class RandomCones:
     def metrics(self, wrong: Bools, length: Floats) -> Floats:
         """[BASES, METRICS] The arguments list the items in the order in which they were added."""
         self._project()
-        return measure(Sample(wrong, length, np.concatenate(self._cones).T), METRICS)
+        return measure(Observations(wrong, length, np.concatenate(self._cones).T), METRICS)
 
     def _project(self) -> None:
         if self._waiting:

@@ -14,14 +14,14 @@ from lm_eval_uspace.traces.run import MANIFEST, Run, load_runs
 
 
 @dataclass(frozen=True)
-class Sources:
+class Inputs:
     cells: list[ScoredCell]
     grading: Grading | None
     """None without a run folder."""
     notes: list[str]
 
 
-def read_sources(paths: list[Path], rule: str | None = None) -> Sources:
+def read_inputs(paths: list[Path], rule: str | None = None) -> Inputs:
     runs: list[Run] = []
     files: list[Path] = []
     cells: list[ScoredCell] = []
@@ -43,7 +43,7 @@ def read_sources(paths: list[Path], rule: str | None = None) -> Sources:
             cells += read_score_table(path, number, notes)
     grading = _add_runs(runs, rule, cells, notes)
     cells += read_npz(list(dict.fromkeys(files)))
-    return Sources(_once_each(cells, notes), grading, notes)
+    return Inputs(_once_each(cells, notes), grading, notes)
 
 
 def _add_runs(
