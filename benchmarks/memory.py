@@ -16,8 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.engine.network import Network
+from lm_eval_uspace.engine.self_test import LocalEngine
 from lm_eval_uspace.engine.signals import Sampling
 from lm_eval_uspace.models.anatomy import cached_values, find_anatomy
 from lm_eval_uspace.models.options import Options

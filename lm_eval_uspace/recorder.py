@@ -16,8 +16,8 @@ import torch
 from lm_eval_uspace.backends.vllm import Vllm, stashed_tokens
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.engine.network import Network
+from lm_eval_uspace.engine.self_test import LocalEngine
 from lm_eval_uspace.engine.signals import Sampling
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.lens.basis import BasisMaker

@@ -15,7 +15,7 @@ from lm_eval_uspace.baselines.projections import find_projections
 from lm_eval_uspace.baselines.tokur import NoisyPasses
 from lm_eval_uspace.engine import network
 from lm_eval_uspace.engine.forced import Passes
-from lm_eval_uspace.engine.local import LocalEngine
+from lm_eval_uspace.engine.self_test import LocalEngine
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.anatomy import find_anatomy
 from lm_eval_uspace.models.chat import Chat

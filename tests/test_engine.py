@@ -12,8 +12,8 @@ from lm_eval_uspace import UspaceError
 from lm_eval_uspace.engine import decode, network
 from lm_eval_uspace.engine.batch import PaddedBatch
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.engine.memory import CacheSize, rows_that_fit
+from lm_eval_uspace.engine.self_test import LocalEngine
 from lm_eval_uspace.engine.signals import Sampling
 from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.models.anatomy import cached_values, find_anatomy

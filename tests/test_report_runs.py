@@ -14,8 +14,8 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import UspaceError, interval, score
 from lm_eval_uspace.grading.rules import Verdict
 from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.report.read.inputs import read_inputs
 from lm_eval_uspace.report.read.random_bases import BASES, random_bases
-from lm_eval_uspace.report.read.sources import read_inputs
 from lm_eval_uspace.scores.cone import cone_norm
 from lm_eval_uspace.scores.single_pass import SCORES
 from lm_eval_uspace.stats.arrays import METRICS

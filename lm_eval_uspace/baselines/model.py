@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from lm_eval_uspace.engine.local import LocalEngine
+from lm_eval_uspace.engine.self_test import LocalEngine
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.recorder import Runner
 from lm_eval_uspace.traces.run import Run

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lm_eval_uspace.engine.batch import SharedPrefix
-from lm_eval_uspace.engine.local import LocalEngine
 from lm_eval_uspace.engine.memory import CacheSize, rows_that_fit
 from lm_eval_uspace.engine.network import CHUNK_TOKENS, chunks
+from lm_eval_uspace.engine.self_test import LocalEngine
 
 BATCH_TOKENS = 4096
 Hooks = Callable[[int, int], AbstractContextManager[Any]]

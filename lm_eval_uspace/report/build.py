@@ -8,7 +8,7 @@ from lm_eval_uspace.files import write_atomically
 from lm_eval_uspace.report.content.sections import document
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.numbers.analysis import analyse
-from lm_eval_uspace.report.read.sources import read_inputs
+from lm_eval_uspace.report.read.inputs import read_inputs
 from lm_eval_uspace.report.read.stock_results import read_stock
 from lm_eval_uspace.report.write.csv_files import CSV_FILES, csv_text
 from lm_eval_uspace.report.write.page import page

@@ -15,8 +15,8 @@ from lm_eval_uspace.report.numbers.comparisons import (
 from lm_eval_uspace.report.numbers.estimates import Estimates
 from lm_eval_uspace.report.numbers.scopes import Layout, Scope, average, lay_out
 from lm_eval_uspace.report.read import random_bases
+from lm_eval_uspace.report.read.inputs import Inputs
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped, score_names
-from lm_eval_uspace.report.read.sources import Inputs
 from lm_eval_uspace.stats.arrays import Floats
 
 
