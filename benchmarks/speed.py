@@ -19,9 +19,9 @@ from pathlib import Path
 
 import torch
 from lm_eval.api.instance import Instance
+from lm_eval_uspace.engine.record import Order, record
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lm_eval_uspace.engine.record import Order, record
 from lm_eval_uspace.lens.basis import Basis
 from lm_eval_uspace.models.loading import hf_runner, parse_args, vllm_runner
 from lm_eval_uspace.models.setup import Setup

@@ -10,25 +10,29 @@ from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.errors import UspaceError
 
 COMMANDS = {
-    "check": ("commands.check", "show what a run would use, without loading weights"),
-    "lens": ("commands.lens", "fit or fetch a model's U-Space basis"),
-    "score": ("commands.score", "add baselines, or a score of your own, to a run"),
-    "report": ("commands.report", "turn runs or score tables into tables and a web page"),
+    "check": "show what a run would use, without loading weights",
+    "lens": "fit or fetch a model's U-Space basis",
+    "score": "add baselines, or a score of your own, to a run",
+    "report": "turn runs or score tables into tables and a web page",
 }
+"""Each is a module of commands/, with `add_arguments` and `run`."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser(
         prog="uspace",
         description="Tools around `lm_eval --model uspace-hf`, which makes the runs.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (path, summary) in COMMANDS.items():
-        module = import_module(f"lm_eval_uspace.{path}")
+    for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        module.add_arguments(command)
-        command.set_defaults(handler=module.run)
-    args = parser.parse_args(argv)
+        # Only the chosen one is imported, so that a report never waits for PyTorch.
+        if words[:1] == [name]:
+            module = import_module(f"lm_eval_uspace.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(handler=module.run)
+    args = parser.parse_args(words)
     show_messages()
     try:
         return int(args.handler(args))

@@ -1,7 +1,6 @@
 """A progress bar over traces, with tokens a second."""
 
 import time
-from typing import Any
 
 from tqdm import tqdm
 
@@ -9,16 +8,18 @@ SLOW_SECONDS = 0.1
 
 
 class Progress:
-    def __init__(self, label: str, total: int) -> None:
-        self.bar = tqdm(total=total, desc=label, unit="trace", smoothing=0, mininterval=1)
+    """Shown from the start of a `with` block, or after `delay` seconds of it."""
+
+    def __init__(self, label: str, total: int, delay: float = 0) -> None:
+        self.label, self.total, self.delay = label, total, delay
         self.tokens = 0
-        self.started = self.shown = time.monotonic()
+        self.started = self.shown = 0.0
 
     def add_tokens(self, count: int) -> None:
         if not self.tokens:
-            self.started = time.monotonic()  # Loading the model is not generating.
+            self.started = time.monotonic()  # Starting an engine is not generating.
         self.tokens += count
-        if (now := time.monotonic()) - self.shown >= 1 and now - self.started >= 1:
+        if (now := time.monotonic()) - self.shown >= 1 and now - self.started >= max(1, self.delay):
             self.shown = now
             self.bar.set_postfix_str(f"{self.tokens / (now - self.started):,.0f} tokens/s")
 
@@ -29,7 +30,15 @@ class Progress:
             self.bar.refresh()
 
     def __enter__(self) -> "Progress":
+        self.bar = tqdm(
+            total=self.total,
+            desc=self.label,
+            unit="trace",
+            smoothing=0,
+            mininterval=1,
+            delay=self.delay,
+        )
         return self
 
-    def __exit__(self, *_error: Any) -> None:
+    def __exit__(self, *_error: object) -> None:
         self.bar.close()

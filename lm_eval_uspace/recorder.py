@@ -1,183 +1,184 @@
-"""A model at work: its weights, loaded late; its run folder; and the engine that fills it."""
+"""A model at work. The harness, the commands and notebooks all enter here."""
 
-import gc
-import json
 import logging
-import platform
-from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime, timezone
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
-from typing import Any, Protocol
+from pkgutil import resolve_name
+from typing import Any
 
 import torch
+from lm_eval.models.huggingface import HFLM
 
-from lm_eval_uspace.backends.vllm import Vllm, stashed_tokens
+from lm_eval_uspace.backends import BACKENDS
+from lm_eval_uspace.backends.base import Backend
 from lm_eval_uspace.backends.watch import Watch
-from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.engine.memory import free_unused
 from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.self_test import LocalEngine
-from lm_eval_uspace.engine.signals import Sampling
+from lm_eval_uspace.engine.replay import replay
+from lm_eval_uspace.engine.self_test import choose_mode
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.lens.basis import BasisMaker
-from lm_eval_uspace.models.anatomy import find_anatomy
+from lm_eval_uspace.folders import open_folder, token_settings
+from lm_eval_uspace.lens.basis import Basis, BasisMaker
+from lm_eval_uspace.models.generation import Generation, Sampling
+from lm_eval_uspace.models.loading import choose_device, load_weights
+from lm_eval_uspace.models.options import RowLimit
 from lm_eval_uspace.models.setup import Setup
-from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.progress import Progress
-from lm_eval_uspace.traces.run import MANIFEST, Run, run_path
+from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.traces.run import Run
+from lm_eval_uspace.traces.trace import Floats, Trace
 
 logger = logging.getLogger(__name__)
 
-LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm")
+# Tokens that wait in memory for one replay: enough to pack rows well, and about 100 MB.
+REPLAY_WINDOW = 2**21
 
 
-class Loaded(Protocol):
-    """What holds the weights. The harness makes it, with lm-eval's own loading code."""
+class Recorder:
+    """Gets tokens from a back end, and their signals from the weights.
+
+    The weights load only when they are needed: after every check, and not for a finished run.
+    """
+
+    def __init__(self, backend_name: str, /, **model_args: Any) -> None:
+        backend_class = resolve_name(f"lm_eval_uspace.backends.{BACKENDS[backend_name]}")
+        self.backend: Backend = backend_class(**model_args)
+        self.subject = self.backend.subject
+        self.rows = RowLimit.of(self.subject.load_args)
+        self.device = choose_device(self.subject.load_args.get("device"))
+
+    @classmethod
+    def reopen(cls, run: Run, **changes: Any) -> tuple["Recorder", Setup]:
+        """The model and setup of an existing run. `changes` may move it, but not alter it."""
+        name = run.settings["engine"]["name"]
+        args = run.manifest["model_args"] | (run.manifest.get(f"{name}_args") or {}) | changes
+        recorder = cls(name, **args)
+        chat, marker = recorder.subject.chat(run.settings["prompt"]["system"])
+        setup = Setup(recorder.subject, chat, marker, Generation(**run.settings["generation"]))
+        now = token_settings(recorder.backend, setup)
+        if differing := [key for key, value in now.items() if value != run.settings[key]]:
+            commit = run.manifest["provenance"].get("commit") or "COMMIT"
+            raise UspaceError(
+                f"{args['pretrained']} differs from the model of {run.path} in "
+                f"{', '.join(differing)}. Point to the same model with --model_args "
+                f"pretrained=...,revision={commit}."
+            )
+        recorder.basis = run.basis
+        return recorder, setup
 
     @property
-    def model(self) -> Any: ...
-
-
-class Runner:
-    def __init__(
-        self,
-        subject: Subject,
-        load: Callable[[], Loaded],
-        *,
-        batch_size: int | None = None,
-        max_batch_size: int | None = None,
-        vllm: Vllm | None = None,
-    ) -> None:
-        self.subject = subject
-        self.vllm = vllm
-        self._load = load
-        self._limits = {"batch_size": batch_size, "max_batch_size": max_batch_size}
-        self._engines: dict[str, LocalEngine] = {}
+    def block(self) -> int:
+        """The read-out block, counted from 0."""
+        return self.subject.block
 
     @cached_property
-    def loaded(self) -> Loaded:
-        return self._load()
+    def basis(self) -> Floats:
+        """[d, 4] The U-Space basis. Work on a run takes its own, so as never to mix two."""
+        return self.make_basis().matrix.numpy()
+
+    @cached_property
+    def loaded(self) -> HFLM:
+        return load_weights(self.subject, self.device)
+
+    @property
+    def network(self) -> Network:
+        """Do not keep it: a back end may need the weights to be freed."""
+        self._network.basis = torch.tensor(self.basis)
+        return self._network
+
+    @cached_property
+    def _network(self) -> Network:
+        network = Network(self.loaded.model, self.subject.options, self.rows)
+        choose_mode(network)
+        return network
 
     @cached_property
     def basis_maker(self) -> BasisMaker:
         return BasisMaker(self.subject)
 
+    def make_basis(self) -> Basis:
+        return self.basis_maker.make(lambda: self.loaded.model)
+
     def unload(self) -> None:
-        vars(self).pop("loaded", None)
-        self._engines.clear()
-        gc.collect()
-        torch.cuda.empty_cache()
-
-    @property
-    def engine_settings(self) -> dict[str, Any]:
-        return {"name": "vllm", **self.vllm.settings()} if self.vllm else {"name": "hf"}
-
-    def settings(self, setup: Setup) -> dict[str, Any]:
-        """All that changes a trace, as the manifest will give it back."""
-        settings = {
-            "basis": self.basis_maker.recipe,  # First, as a bad lens shows before any download.
-            **self.subject.identity,
-            **setup.settings(),
-            "block": self.subject.block,
-            "engine": self.engine_settings,
-        }
-        return json.loads(json.dumps(settings))
+        for name in ("loaded", "_network"):
+            vars(self).pop(name, None)
+        free_unused()
 
     def open_run(self, root: Path, setup: Setup, *, create: bool = True) -> Run:
-        settings = self.settings(setup)
-        path = run_path(root, self.subject.name, settings)
-        if (path / MANIFEST).exists():
-            return Run.open(path)
-        if not create:
-            raise UspaceError(
-                f"This process does not see the run folder {path} that the first one made. "
-                "Give every host the same model, and a run_dir on a file system that they share."
-            )
-        for other in sorted(root.glob(f"{path.name.rpartition('-')[0]}-*/{MANIFEST}")):
-            _say_what_differs(other, settings)
-        basis = self.basis_maker.make(lambda: self.loaded.model)
-        vllm_args = (
-            {k: v for k, v in self.vllm.args.items() if k != "hf_token"} if self.vllm else None
-        )
-        return Run.create(
-            path,
-            model=self.subject.name,
-            settings=settings,
-            basis=basis.matrix.numpy(),
-            model_args=self.subject.saved_args(),
-            vllm_args=vllm_args,
-            lens=basis.about,
-            provenance=_provenance(self.subject),
-        )
+        """The folder under `root` for this model and setup."""
+        # The basis comes first, so that a bad lens shows before any download.
+        signals = {"basis": self.basis_maker.recipe, "block": self.block}
+        settings = signals | token_settings(self.backend, setup)
+        return open_folder(root, self.backend, settings, self.make_basis if create else None)
 
-    def engine(self, run: Run) -> LocalEngine:
-        """It projects on the folder's own basis, so a resumed run never mixes two."""
-        if run.fingerprint not in self._engines:
-            model = self.loaded.model
-            anatomy = find_anatomy(model, self.subject.options)
-            network = Network(model, anatomy, run.block, torch.tensor(run.basis))
-            self._engines = {run.fingerprint: LocalEngine(network, **self._limits)}
-        return self._engines[run.fingerprint]
+    def record(self, run: Run, setup: Setup, wanted: Mapping[Cell, Sequence[Item]]) -> None:
+        """Give each item a trace in its cell, unless it has one.
+
+        All cells share one batch, so that no task waits for another's longest trace.
+        """
+        owners: dict[Job, tuple[Cell, Item]] = {}
+        for cell, items in wanted.items():
+            cell.plan(item.id for item in items)
+            new = 0
+            for item, prompt in zip(items, setup.prompts(cell.task, items), strict=True):
+                if not cell.recover(item, prompt):
+                    job = Job.of(setup, item, prompt, stream_seed(cell.seed, cell.task, item.id))
+                    job.stash = cell.slot("generated", item.id, job.key)
+                    owners[job] = cell, item
+                    new += 1
+            message = "%s, seed %d: %d to generate, %d already done."
+            logger.info(message, cell.task, cell.seed, new, len(items) - new)
+        self.basis = run.basis
+        for job in self.generate([*owners], setup.sampling):
+            cell, item = owners[job]
+            cell.write(self._trace(job, cell.task, cell.seed, item))
 
     def generate(
-        self, run: Run, jobs: Sequence[Job], sampling: Sampling, label: str = "Generating"
+        self, jobs: Sequence[Job], sampling: Sampling, label: str = "Generating"
     ) -> Iterator[Job]:
-        """Yield each job as it finishes. Save it before asking for the next: it is then freed.
-
-        With vLLM each job needs a `stash`.
-        """
+        """Yield each job with its tokens and signals. Save it at once: it is then freed."""
         if not jobs:
             return
-        ready = self._generate_with_vllm(self.vllm, jobs, sampling, label) if self.vllm else jobs
-        engine, watch = self.engine(run), Watch(0 if self.vllm else len(jobs))
-        with Progress("Replaying" if self.vllm else label, len(ready)) as bar:
-            if self.vllm:
-                finished = engine.replay(ready, lambda j: stashed_tokens(j) or [], bar.add_tokens)
-            else:
-                finished = engine.generate(ready, sampling, bar.add_tokens)
-            for job in finished:
-                watch.see(job.transcript)
-                yield job
-                job.release()
-                if job.stash:
-                    job.stash.unlink(missing_ok=True)
-                bar.finish_one()
-        if missing := len(jobs) - len(ready):
+        missing = len(jobs)
+        ended = self.backend.generate(jobs, sampling, Watch(label, len(jobs)), self)
+        for job in self.replay(ended):
+            yield job
+            job.release()
+            missing -= 1
+        if missing:
             raise UspaceError(
-                f"vLLM gave no whole generation for {missing} prompts. The rest are saved. Run "
-                "the same command again to try those alone."
+                f"{missing} of {len(jobs)} answers could not be generated or replayed. The rest "
+                "are saved, and so are their tokens: run the same command again to try those "
+                "alone. If memory ran out, free some, or spread the model with parallelize=True."
             )
 
-    def _generate_with_vllm(
-        self, vllm: Vllm, jobs: Sequence[Job], sampling: Sampling, label: str
-    ) -> list[Job]:
-        self.unload()
-        vllm.generate(jobs, sampling, label)
-        return [job for job in jobs if stashed_tokens(job) is not None]
+    def replay(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """Yield jobs that have ended, each with its signals. Those that lack them are read."""
+        waiting: list[Job] = []
+        tokens = 0
+        for job in jobs:
+            if job.recorded:
+                yield job
+                continue
+            waiting.append(job)
+            tokens += job.cached
+            if tokens >= REPLAY_WINDOW:
+                yield from self._replay(waiting)
+                waiting, tokens = [], 0
+        if waiting:
+            yield from self._replay(waiting)
 
+    def _replay(self, jobs: list[Job]) -> Iterator[Job]:
+        network = self.network
+        with Progress("Replaying", len(jobs)) as bar:
+            for job in replay(network, jobs):
+                bar.add_tokens(len(job.tokens))
+                bar.finish_one()
+                yield job
 
-def _say_what_differs(manifest: Path, settings: dict[str, Any]) -> None:
-    """Someone who meant to resume should learn at once why a new run starts."""
-    try:
-        theirs = Run.open(manifest.parent).settings
-    except UspaceError:
-        return
-    differing = ", ".join(name for name in settings if settings[name] != theirs.get(name))
-    logger.info("Not adding to %s: it differs in %s.", manifest.parent, differing)
-
-
-def _provenance(subject: Subject) -> dict[str, Any]:
-    versions = {}
-    for name in LIBRARIES:
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return {
-        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "commit": None if subject.in_memory else subject.checkpoint.commit(),
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine(),
-        "python": platform.python_version(),
-        **versions,
-    }
+    def _trace(self, job: Job, task: str, seed: int, item: Item) -> Trace:
+        anatomy = self.subject.anatomy
+        return job.trace(task, seed, item, width=anatomy.width, vocab_size=anatomy.vocab_size)

@@ -8,18 +8,15 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+from engines import network_of, small_chunks
 
 from lm_eval_uspace.baselines import p_true
 from lm_eval_uspace.baselines.gap_states import mean_states
 from lm_eval_uspace.baselines.projections import find_projections
 from lm_eval_uspace.baselines.tokur import NoisyPasses
-from lm_eval_uspace.engine import network
-from lm_eval_uspace.engine.forced import Passes
-from lm_eval_uspace.engine.self_test import LocalEngine
+from lm_eval_uspace.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.models.anatomy import find_anatomy
 from lm_eval_uspace.models.chat import Chat
-from lm_eval_uspace.models.options import Options
 from lm_eval_uspace.models.thinking import HARMONY, Marker
 from lm_eval_uspace.questions.prompts import choice_item
 
@@ -35,21 +32,19 @@ FUSED = {
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(network, "CHUNK_TOKENS", 16)
+def chunks_of_16(monkeypatch):
+    small_chunks(monkeypatch, 16)
 
 
 def passes_of(family, mode="batched", **limits):
     model = tiny.random_model(FUSED[family]() if family in FUSED else family)
-    anatomy = find_anatomy(model, Options())
-    engine = LocalEngine(network.Network(model, anatomy, 0, torch.eye(32, 4)), **limits)
-    engine.mode = mode
-    return Passes(engine)
+    network = network_of(model, {"block": 0}, **limits)
+    network.mode = mode
+    return ForcedPasses(network, [PROMPT, PROMPT[:10] + IDS[-4:]])
 
 
 def tokur(passes, sigma=0.1, tokens=TOKENS):
-    prefix = passes.prefix([PROMPT, PROMPT[:10] + IDS[-4:]])
-    return NoisyPasses(passes, sigma).scores(prefix, PROMPT, tokens, STREAMS)
+    return NoisyPasses(passes, sigma).scores(PROMPT, tokens, STREAMS)
 
 
 @torch.no_grad()
@@ -141,7 +136,7 @@ def test_tokur_holds_one_chunk_of_logits_however_long_the_trace():
     passes, sizes = passes_of("llama"), []
     passes.network.anatomy.head.register_forward_hook(lambda *call: sizes.append(call[2].numel()))
     tokur(passes, tokens=IDS)
-    assert 200 * tiny.VOCAB < max(sizes) <= 256 * tiny.VOCAB
+    assert max(sizes) == 15 * tiny.VOCAB
 
 
 def test_a_gemma_layer_without_values_of_its_own_has_its_queries_perturbed():
@@ -179,13 +174,13 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
     for prompt, reply in asked:
         logprobs = plain_logprobs(passes.network.model, prompt + reply)[len(prompt) - 1 :]
         expected.append(sum(float(logprobs[t, token]) for t, token in enumerate(reply)))
-    assert p_true.reply_logprobs(passes, asked) == pytest.approx(expected, abs=1e-4)
+    assert p_true.reply_logprobs(passes.network, asked) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("family", "mode"), WAYS)
 def test_mean_states_equal_a_plain_pass(family, mode):
     passes, firsts = passes_of(family, mode), [30, 12, 12]
-    found, outputs = mean_states(passes, ROWS, firsts), []
+    found, outputs = mean_states(passes.network, [*map(Script, ROWS, firsts)]), []
     for block in passes.network.anatomy.blocks:
         block.register_forward_hook(lambda *call: outputs.append(call[2][0]))
     for row, first, own in zip(ROWS, firsts, found, strict=True):

@@ -7,30 +7,23 @@ import tiny
 import torch
 import transformers as hf
 from accelerate import dispatch_model
+from engines import BASIS, BLOCK, generate, network_of, small_chunks
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.engine import decode, network
+from lm_eval_uspace.engine import decode, scheduler
 from lm_eval_uspace.engine.batch import PaddedBatch
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.memory import CacheSize, rows_that_fit
-from lm_eval_uspace.engine.self_test import LocalEngine
-from lm_eval_uspace.engine.signals import Sampling
+from lm_eval_uspace.engine.memory import rows_that_fit
+from lm_eval_uspace.engine.network import CHUNK_TOKENS
+from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.lens.basis import BasisMaker
-from lm_eval_uspace.models.anatomy import cached_values, find_anatomy
-from lm_eval_uspace.models.options import Options
+from lm_eval_uspace.models.anatomy import cached_values
+from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.subject import Subject
-from lm_eval_uspace.models.transcript import Rules, Transcript
+from lm_eval_uspace.models.transcript import Rules
 from lm_eval_uspace.questions.item import Item
 
-BLOCK = 2
-BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 4)))[0]
-SAMPLING = Sampling(1.0, 0.95, 0)
 RULES = Rules(tiny.tokenizer(), [], None)
-
-
-def engine_of(model, **limits):
-    anatomy = find_anatomy(model, Options())
-    return LocalEngine(network.Network(model, anatomy, BLOCK, torch.tensor(BASIS)), **limits)
 
 
 def make_jobs(count=9, longest=30, shared=10):
@@ -40,37 +33,44 @@ def make_jobs(count=9, longest=30, shared=10):
     prompts = [prefix + random.integers(0, 250, n).tolist() for n in random.integers(1, 20, count)]
     prompts[1] = prompts[0]
     budgets = [1, 2, *random.integers(3, longest, count - 2).tolist()]
-    return [Job(prompts[i], Transcript(RULES, budgets[i]), stream=i) for i in range(count)]
+    return [Job(prompts[i], RULES, budgets[i], stream=i) for i in range(count)]
 
 
 def assert_exact(jobs, model):
     for job in jobs:
         item = Item("1", "short", "?", "?", "x")
         trace = job.trace("task", 0, item, width=32, vocab_size=tiny.VOCAB)
-        assert len(trace.token_ids) == job.transcript.budget
+        assert len(trace.token_ids) == job.budget
         plain.assert_trace_matches(trace, model, BLOCK, BASIS)
 
 
+def unread(jobs):
+    """Jobs with the same tokens, and no signals."""
+    twins = [Job(job.prompt_ids, RULES, job.budget, stream=job.stream) for job in jobs]
+    for twin, job in zip(twins, jobs, strict=True):
+        twin.push_all(job.tokens)
+    return twins
+
+
 def tokens_of(jobs):
-    return {job.stream: job.transcript.tokens for job in jobs}
+    return {job.stream: job.tokens for job in jobs}
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
     family, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(network, "CHUNK_TOKENS", 7)
+    small_chunks(monkeypatch, 7)
     monkeypatch.setattr("lm_eval_uspace.engine.cache.HEADROOM", 5)
     monkeypatch.setattr("lm_eval_uspace.engine.attention.ROW_BY_ROW_FROM", 25)
     model = tiny.random_model(family)
-    engine = engine_of(model, batch_size=4)
-    assert engine.mode == "batched"
+    network = network_of(model, batch_size=4)
+    assert network.mode == "batched"
     for shared in (0, 10):
-        jobs = list(engine.generate(make_jobs(shared=shared), SAMPLING))
-        assert len(jobs) == 9 and max(job.transcript.budget for job in jobs) > 2 * tiny.WINDOW
+        jobs = generate(network, make_jobs(shared=shared))
+        assert len(jobs) == 9 and max(job.budget for job in jobs) > 2 * tiny.WINDOW
         assert_exact(jobs, model)
-    chosen = tokens_of(jobs)
-    assert_exact(list(engine.replay(make_jobs(), lambda job: chosen[job.stream])), model)
+    assert_exact(list(replay(network, unread(jobs))), model)
 
     (tmp_path / "corpus").write_text("The river rises in the hills and flows north.\n" * 2)
     subject = Subject(tiny.save(model, tmp_path / family), corpus=str(tmp_path / "corpus"))
@@ -82,24 +82,24 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "gpt2"])
 def test_the_estimate_from_the_config_is_the_size_of_the_real_cache(family):
     model = tiny.random_model(family)
-    sizes = CacheSize(engine_of(model).network).sizes
+    sizes = network_of(model).cache_sizes
     measured = sum(size * min(most, 500) for (_, most), size in sizes.items() if most > 1)
     assert 4 * cached_values(model.config, 500) == measured
 
 
 def test_tokens_do_not_depend_on_the_batch_or_the_order():
     model = tiny.random_model()
-    alone = tokens_of(engine_of(model, max_batch_size=1).generate(make_jobs(), SAMPLING))
-    assert tokens_of(engine_of(model).generate(make_jobs()[::-1], SAMPLING)) == alone
+    alone = tokens_of(generate(network_of(model, max_batch_size=1), make_jobs()))
+    assert tokens_of(generate(network_of(model), make_jobs()[::-1])) == alone
     assert len({tuple(tokens) for tokens in alone.values()}) == len(alone)
 
 
 def test_greedy_tokens_are_those_of_transformers_generate():
     model = tiny.random_model()
-    for job in engine_of(model).generate(make_jobs(), Sampling()):
-        ids, count = torch.tensor([job.prompt_ids]), job.transcript.budget
+    for job in generate(network_of(model), make_jobs(), Sampling()):
+        ids, count = torch.tensor([job.prompt_ids]), job.budget
         made = model.generate(ids, max_new_tokens=count, do_sample=False, eos_token_id=None)
-        assert job.transcript.tokens == made[0, ids.shape[1] :].tolist()
+        assert job.tokens == made[0, ids.shape[1] :].tolist()
 
 
 def rows_per_step(monkeypatch):
@@ -117,31 +117,30 @@ def rows_per_step(monkeypatch):
     ],
 )
 def test_batch_sizes_are_obeyed_and_no_step_is_spent_on_a_finished_row(limits, most, monkeypatch):
-    engine = engine_of(tiny.random_model(), **limits)
-    assert engine.mode == "batched"
+    network = network_of(tiny.random_model(), **limits)
+    assert network.mode == "batched"
     seen = rows_per_step(monkeypatch)
-    jobs = list(engine.generate(make_jobs(), SAMPLING))
+    jobs = generate(network, make_jobs())
     assert max(seen) == most
-    assert sum(seen) == sum(job.transcript.budget for job in jobs)
+    assert sum(seen) == sum(job.budget for job in jobs)
 
 
 def test_the_automatic_batch_follows_from_free_memory(monkeypatch):
-    engine = engine_of(tiny.random_model())
-    size = CacheSize(engine.network)
-    (row,) = size.row_bytes(1000).values()
+    network = network_of(tiny.random_model())
+    (row,) = network.row_bytes(1000).values()
     monkeypatch.setattr("lm_eval_uspace.engine.memory.free_bytes", lambda _: 10.1 * row)
-    fitting = rows_that_fit(size)
+    fitting = rows_that_fit(network.row_bytes)
     assert (fitting(1000), fitting(10**9)) == (7, 1) and fitting(100) > 20
 
 
 def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
     model = tiny.random_model("qwen3.5")
-    engine = engine_of(model)
-    expected = tokens_of(engine.generate(make_jobs(), SAMPLING))
-    monkeypatch.setattr(decode.Row, "horizon", property(lambda row: row.length))
-    monkeypatch.setattr(engine, "_limit", lambda: decode.RowLimit(9, lambda n: 9 if n < 33 else 2))
+    network = network_of(model)
+    expected = tokens_of(generate(network, make_jobs()))
+    monkeypatch.setattr(scheduler, "_horizon", lambda job: job.cached)
+    monkeypatch.setattr(decode, "rows_that_fit", lambda _: lambda n: 9 if n < 33 else 2)
     seen = rows_per_step(monkeypatch)
-    jobs = list(engine.generate(make_jobs(), SAMPLING))
+    jobs = generate(network, make_jobs())
     assert tokens_of(jobs) == expected and any(
         a - b > 2 for a, b in zip(seen, seen[1:], strict=False)
     )
@@ -151,8 +150,8 @@ def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
 @pytest.mark.parametrize("failing_call", [2, 9, 20])
 def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog):
     model = tiny.random_model("gemma3")
-    engine = engine_of(model)
-    expected = tokens_of(engine.generate(make_jobs(), SAMPLING))
+    network = network_of(model)
+    expected = tokens_of(generate(network, make_jobs()))
     calls = iter(range(10**6))
 
     def fail_once(*_):
@@ -161,21 +160,21 @@ def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog
 
     # In the middle of the stack, so that some layers have cached the token and some have not.
     with model.model.layers[1].register_forward_hook(fail_once):
-        jobs = list(engine.generate(make_jobs(), SAMPLING))
+        jobs = generate(network, make_jobs())
     assert tokens_of(jobs) == expected and "Out of memory" in caplog.text
     assert_exact(jobs, model)
 
 
 def test_out_of_memory_with_one_row_is_a_clear_error(monkeypatch):
-    engine = engine_of(tiny.random_model())
-    assert engine.mode == "batched"
+    network = network_of(tiny.random_model())
+    assert network.mode == "batched"
 
     def fail(*_):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
     monkeypatch.setattr(PaddedBatch, "step", fail)
     with pytest.raises(UspaceError, match="single row.*parallelize"):
-        list(engine.generate(make_jobs(), SAMPLING))
+        generate(network, make_jobs())
 
 
 def test_a_model_that_batching_would_get_wrong_runs_alone_and_says_so(caplog):
@@ -185,14 +184,12 @@ def test_a_model_that_batching_would_get_wrong_runs_alone_and_says_so(caplog):
         decoder_attention_heads=4, decoder_ffn_dim=32,
     )  # fmt: skip
     model = tiny.random_model(config)
-    anatomy = find_anatomy(model, Options(final_norm_path="identity"))
-    engine = LocalEngine(network.Network(model, anatomy, BLOCK, torch.tensor(BASIS)))
     with caplog.at_level(logging.WARNING):
-        jobs = list(engine.generate(make_jobs(4), SAMPLING))
+        network = network_of(model, {"final_norm_path": "identity"})
+        jobs = generate(network, make_jobs(4))
     assert "one row at a time" in caplog.text
     assert_exact(jobs, model)
-    chosen = tokens_of(jobs)
-    assert_exact(list(engine.replay(make_jobs(4), lambda job: chosen[job.stream])), model)
+    assert_exact(list(replay(network, unread(jobs))), model)
 
 
 @pytest.mark.parametrize("first", ["cpu", "disk"])
@@ -202,22 +199,72 @@ def test_a_model_that_accelerate_has_spread_records_exactly(first, tmp_path):
     places |= {f"layers.{i}": first if i < 2 else "disk" for i in range(4)} | {"rotary_emb": "cpu"}
     places = {f"model.{name}": place for name, place in places.items()} | {"lm_head": "disk"}
     spread = dispatch_model(model, places, main_device="cpu", offload_dir=tmp_path)
-    assert_exact(list(engine_of(spread).generate(make_jobs(4), SAMPLING)), tiny.random_model())
+    assert_exact(generate(network_of(spread), make_jobs(4)), tiny.random_model())
 
 
-def test_replay_never_holds_logits_for_more_than_a_chunk():
-    model, lengths = tiny.random_model(), []
-    job = Job([1, 2, 3], Transcript(RULES, 700))
-    with model.lm_head.register_forward_hook(lambda _m, _i, out: lengths.append(out.shape[1])):
-        list(engine_of(model).replay([job], lambda _: [i % 200 for i in range(700)]))
-    assert max(lengths) == network.CHUNK_TOKENS
-    assert_exact([job], model)
+def long_job(length, start=0):
+    job = Job([1, 2, 3], RULES, length)
+    job.push_all([(start + i) % 200 for i in range(length)])
+    return job
+
+
+def test_replay_packs_rows_and_never_holds_logits_for_more_than_a_chunk():
+    model, logits, rows = tiny.random_model(), [], []
+    network, jobs = network_of(model), [long_job(700 - 9 * i, i) for i in range(8)]
+    model.lm_head.register_forward_hook(lambda _m, _i, out: logits.append(out.shape[:2].numel()))
+    model.model.norm.register_forward_hook(lambda _m, _i, out: rows.append(len(out)))
+    assert len(list(replay(network, jobs))) == 8
+    assert max(logits) == CHUNK_TOKENS and max(rows) >= 4
+    assert_exact(jobs, model)
+
+
+@pytest.mark.parametrize("room", [300, 40])
+def test_a_replay_that_runs_out_of_memory_takes_fewer_rows_then_shorter_chunks(room):
+    model = tiny.random_model("gemma3")
+    network, jobs = network_of(model), [long_job(100 + i, i) for i in range(7)]
+
+    def refuse(_block, _inputs, output):
+        if output.shape[:2].numel() > room:
+            raise torch.OutOfMemoryError
+
+    with model.model.layers[1].register_forward_hook(refuse):
+        assert len(list(replay(network, jobs))) == 7
+    assert_exact(jobs, model)
+
+
+def test_a_trace_that_never_fits_is_left_out_and_the_others_are_replayed(caplog):
+    model = tiny.random_model()
+    network, (huge, small) = network_of(model), (long_job(400), long_job(20))
+
+    def refuse(_block, _args, kwargs):
+        if kwargs["position_ids"].max() > 300:
+            raise torch.OutOfMemoryError
+
+    with model.model.layers[1].register_forward_pre_hook(refuse, with_kwargs=True):
+        assert list(replay(network, [huge, small])) == [small]
+    assert "Out of memory on 403 tokens" in caplog.text and not huge.recorded
+    assert_exact([small], model)
+
+
+def test_a_capped_head_needs_no_further_forward_pass():
+    model = tiny.random_model("gemma3")
+    network, states = network_of(model), torch.randn(5, 32)
+    expected = 3 * torch.tanh(model.lm_head(states) / 3)
+    torch.testing.assert_close(network.logits(states), expected)
+    model.model.register_forward_hook(lambda *_: pytest.fail("the model ran"))
+    network.logits(states)
+
+
+def test_a_head_that_is_scaled_in_an_unknown_way_is_still_exact():
+    model = tiny.random_model(hf.GraniteConfig(**tiny.SHAPE, logits_scaling=3.0))
+    network = network_of(model)
+    assert_exact(list(replay(network, unread(generate(network, make_jobs())))), model)
 
 
 def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was():
     model = tiny.random_model().bfloat16()
-    for job in engine_of(model).generate(make_jobs(), SAMPLING):
-        tokens = job.transcript.tokens
+    for job in generate(network_of(model), make_jobs()):
+        tokens = job.tokens
         logprobs, _ = plain.forward(model, BLOCK, job.prompt_ids, tokens)
         np.testing.assert_allclose(
             job.logprob, plain.signals(logprobs, tokens)["logprob"], atol=0.2

@@ -16,7 +16,7 @@ from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.files import bundled
 from lm_eval_uspace.models.loading import choose_device
-from lm_eval_uspace.recorder import Runner
+from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.scores.outcome import STATUSES
 from lm_eval_uspace.scores.single_pass import PAPER_SCORES
 
@@ -35,7 +35,7 @@ def run(thinker, tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(Runner, "loaded", property(lambda _: pytest.fail("loaded the weights")))
+    monkeypatch.setattr(Recorder, "loaded", property(lambda _: pytest.fail("loaded the weights")))
 
 
 def test_the_installed_command_reaches_every_status_and_the_report_agrees(thinker, tmp_path):

@@ -182,11 +182,16 @@ def test_added_scores_show_their_cost_and_are_compared_on_shared_items(run, scor
     (cell,) = type(run).open(shutil.copytree(run.path, tmp_path / "run")).cells()
     some, rng = scored[:80], np.random.default_rng(0)
     values = wrong_of(some) + rng.normal(size=80)
-    added = Added.of(cell, "mine", scores=["mine"], settings={"grading": "careful"}, cost=COST)
+    added = Added(cell, "mine", scores=["mine"], settings={"grading": "careful"}, cost=COST)
     added.start()
+
+    def write(trace, value, **counts):
+        record = {"id": trace.item_id, "values": {"mine": value}, "counts": counts}
+        added.slot(trace.item_id, "a key").write(record)
+
     for trace, value in zip(some, values, strict=True):
-        added.write(trace.item_id, {"mine": value}, unfinished=2)
-    added.write(scored[80].item_id, {"mine": None}, unfinished=10)
+        write(trace, value, unfinished=2)
+    write(scored[80], None, unfinished=10)
     report = Report(tmp_path / "out", tmp_path / "run", "--compare", "mine:ulens")
     mine = roc_auc_score(wrong_of(some), values)
     ulens = roc_auc_score(wrong_of(some), [score(trace)["ulens"] for trace in some])
@@ -206,8 +211,8 @@ def test_added_scores_show_their_cost_and_are_compared_on_shared_items(run, scor
 
 def test_the_command_is_cheap_to_import_and_the_report_needs_no_model_library():
     code = (
-        "import sys, lm_eval_uspace.commands.report; assert 'numpy' not in sys.modules; "
-        "import lm_eval_uspace.report.build; print(*sys.modules)"
+        "import sys, lm_eval_uspace.cli; assert 'numpy' not in sys.modules; "
+        "import lm_eval_uspace.commands.report; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "lm_eval"} & set(loaded)

@@ -12,7 +12,7 @@ from driving import assert_same_traces, evaluate, run_process, traces_by_id
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.recorder import Runner
+from lm_eval_uspace.recorder import Recorder
 
 KILLABLE = Path(__file__).with_name("killable.py")
 LIMIT = 41
@@ -81,7 +81,7 @@ def test_more_items_seeds_and_tasks_add_to_one_folder(thinker, tmp_path, generat
     evaluate(thinker, runs, tasks=["uspace_custom"], metadata={"file": str(questions)})
     (run,) = load_runs(runs)
     assert len(generated) == len(list(run.traces())) == 8 and len(run.cells()) == 3
-    monkeypatch.setattr(Runner, "loaded", property(lambda _: pytest.fail("loaded the weights")))
+    monkeypatch.setattr(Recorder, "loaded", property(lambda _: pytest.fail("loaded the weights")))
     evaluate(shutil.copytree(thinker, tmp_path / "moved").as_posix(), runs, limit=5)
 
 

@@ -3,7 +3,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lm_eval_uspace.engine.job import stream_seed
-from lm_eval_uspace.engine.signals import Sampling, choose, largest
+from lm_eval_uspace.engine.signals import choose, largest
+from lm_eval_uspace.models.generation import Sampling
 
 
 @pytest.mark.parametrize("size", [50, 5120, 20_001])

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 from driving import evaluate
+from engines import generate
 from made_runs import Report, make_cell, make_run
 from safetensors.numpy import load_file
 from test_baselines_judges import NLI_LABELS, save_judge
@@ -22,10 +23,9 @@ from lm_eval_uspace.baselines import feature_gaps
 from lm_eval_uspace.baselines.gap_states import GapStates
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.commands.score import METHODS
-from lm_eval_uspace.engine.job import stream_seed
-from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.models.loading import reopen
-from lm_eval_uspace.recorder import Runner
+from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.scores.outcome import outcome
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import file_stem
@@ -99,7 +99,7 @@ def contents(folder):
 
 
 def forbid_weights(monkeypatch):
-    monkeypatch.setattr(Runner, "engine", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(Recorder, "loaded", property(lambda _: pytest.fail("loaded the weights")))
 
 
 def test_the_report_has_every_baseline_with_its_stored_values(scored, tmp_path):
@@ -116,13 +116,13 @@ def test_the_report_has_every_baseline_with_its_stored_values(scored, tmp_path):
 
 def test_samples_are_the_engines_own_at_temperature_1(scored):
     (run,), cell = load_runs(scored), cell_of(scored)
-    runner, setup = reopen(run)
+    recorder, setup = Recorder.reopen(run)
     trace = cell.read(min(values(scored, "sentence_sar")))
     for index, stored in enumerate(samples_of(scored, trace.item_id)):
         stream = stream_seed(cell.seed, cell.task, trace.item_id, f"sample-{index}")
-        job = setup.job(trace.item, trace.prompt_ids.tolist(), stream)
-        list(runner.engine(run).generate([job], Sampling(temperature=1.0)))
-        assert (stored["answer"], stored["length"]) == (job.transcript.answer(), len(job.logprob))
+        job = Job.of(setup, trace.item, trace.prompt_ids.tolist(), stream)
+        generate(recorder.network, [job], Sampling(temperature=1.0))
+        assert (stored["answer"], stored["length"]) == (job.answer(), len(job.logprob))
         assert not stored["finished"] or stored["logprob"] == pytest.approx(job.logprob.sum())
     assert index == 3
 

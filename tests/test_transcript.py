@@ -72,8 +72,8 @@ def test_pieces_join_to_the_text_whatever_the_bytes():
 def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker, said, caplog):
     bad, sound = transcribe(text, marker, budget=4), transcribe("</think> A<eos>")
     for first, warned in ((sound, False), (bad, True)):
-        watch = Watch(1000)
-        for transcript in [first] + [bad] * (FIRST - 1):
-            assert not caplog.text
-            watch.see(transcript)
+        with Watch("", 1000) as watch:
+            for transcript in [first] + [bad] * (FIRST - 1):
+                assert not caplog.text
+                watch.see(transcript)
         assert (said in caplog.text) == warned

@@ -1,24 +1,32 @@
 """Generate with vLLM in a child process. Each finished generation waits on disk for its replay."""
 
+import inspect
 import json
+import logging
 import os
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, fields
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
+from lm_eval_uspace.backends.base import Backend, Weights
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.child import child_command, child_environment
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.signals import Sampling
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.loading import OUR_ARGS, refuse_unsupported
+from lm_eval_uspace.models.options import RowLimit, refuse_unknown
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.transcript import Transcript
-from lm_eval_uspace.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 # These change where and how fast vLLM runs, so a run may be resumed with other values.
 NEUTRAL_ARGS = {
@@ -29,103 +37,133 @@ NEUTRAL_ARGS = {
     "download_dir", "disable_log_stats", "enable_expert_parallel", "compilation_config",
 }  # fmt: skip
 SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
+REPLAY_ARGS = (
+    "dtype", "tokenizer", "trust_remote_code", "add_bos_token", "max_length", "device",
+    "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
+)  # fmt: skip
+DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side")
 
 
-@dataclass(frozen=True)
-class Vllm:
-    subject: Subject
-    args: dict[str, Any]
-    """vLLM's own arguments, passed through."""
+class Vllm(Backend):
+    """It yields no job before vLLM has exited, so that the replay has the GPU to itself."""
 
-    def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self.args.items() if name not in NEUTRAL_ARGS}
+    name = "vllm"
 
-    def generate(self, jobs: Sequence[Job], sampling: Sampling, label: str) -> None:
-        """Afterwards each job has its tokens in its stash, unless vLLM failed on it."""
-        waiting = [job for job in jobs if stashed_tokens(job) is None]
-        if not waiting:
-            return
-        require_vllm()
-        watch = Watch(len(waiting))
-        with _child(self._plan(waiting, sampling)) as child, Progress(label, len(waiting)) as bar:
+    def __init__(self, pretrained: str, **args: Any) -> None:
+        refuse_unsupported(args)
+        if not isinstance(pretrained, str):
+            raise UspaceError(
+                "vLLM needs the model's name or folder in pretrained, not a loaded model."
+            )
+        if find_spec("vllm") is None:
+            raise UspaceError(
+                "vLLM is not installed. Install this package with its extra, as in "
+                "pip install '.[vllm]', or use --model uspace-hf."
+            )
+        ours = {k: v for k, v in args.items() if k in (*OUR_ARGS, *REPLAY_ARGS)}
+        theirs = {k: v for k, v in args.items() if k not in ours and k not in DROPPED_ARGS}
+        if theirs:
+            refuse_unknown(theirs, {*_vllm_names(), *OUR_ARGS, *REPLAY_ARGS}, "--model_args")
+        if rows := RowLimit.of(args).most:
+            theirs.setdefault("max_num_seqs", rows)
+        if theirs.get("max_model_len"):
+            ours["max_length"] = theirs["max_model_len"]
+        if theirs.get("quantization"):
+            logger.warning("vLLM quantises the model, but signals come from its weights as stored.")
+        devices = theirs.get("tensor_parallel_size", 1) * theirs.get("pipeline_parallel_size", 1)
+        if devices > 1 and torch.cuda.device_count() > 1:
+            ours.setdefault("parallelize", True)
+        self.subject = Subject(pretrained, **ours)
+        self.args = theirs
+        """vLLM's own arguments, passed through."""
+
+    def settings(self) -> Json:
+        return super().settings() | {k: v for k, v in self.args.items() if k not in NEUTRAL_ARGS}
+
+    def manifest_fields(self) -> Json:
+        return {"vllm_args": {k: v for k, v in self.args.items() if k != "hf_token"}}
+
+    def generate(
+        self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
+    ) -> Iterator[Job]:
+        if waiting := [job for job in jobs if _stashed(job) is None]:
+            weights.unload()
+            watch.total = len(waiting)
+            self._run_child(waiting, sampling, watch)
+        for job in jobs:
+            if (tokens := _stashed(job)) is not None:
+                job.push_all(tokens)
+                job.finish = job.finish or "stop"  # vLLM may end a generation before any token.
+                yield job
+
+    def _run_child(self, waiting: list[Job], sampling: Sampling, watch: Watch) -> None:
+        with _child(self._plan(waiting, sampling)) as child, watch:
             running = True
             while running:
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(1)
                 running = child.poll() is None
-                waiting = [job for job in waiting if not _arrived(job, bar, watch)]
+                waiting = [job for job in waiting if not _arrived(job, watch)]
         if child.returncode and waiting:
             raise UspaceError(
                 f"vLLM stopped with status {child.returncode}; its own message is above. Finished "
                 "generations are kept: mend the cause and run the same command again."
             )
 
-    def _plan(self, jobs: Sequence[Job], sampling: Sampling) -> dict[str, Any]:
+    def _plan(self, jobs: Sequence[Job], sampling: Sampling) -> Json:
         subject = self.subject
         engine = {
             "model": subject.name,
             "dtype": subject.dtype,
             "generation_config": "vllm",  # Or the checkpoint's sampling would fill in for ours.
-            "max_model_len": max(len(job.prompt_ids) + job.transcript.budget for job in jobs),
+            "max_model_len": max(len(job.prompt_ids) + job.budget for job in jobs),
             **{name: subject.load_args[name] for name in SHARED_ARGS if name in subject.load_args},
         }
         requests = [
             {
                 "prompt_ids": job.prompt_ids,
-                "sampling": {"seed": job.stream, "max_tokens": job.transcript.budget},
-                "stash": str(job.stash),
-                "key": _key(job),
+                "sampling": {"seed": job.stream, "max_tokens": job.budget},
+                "stash": str(job.stash.path.resolve()),
+                "key": job.stash.key,
             }
             for job in jobs
+            if job.stash
         ]
-        stop_tokens = sorted(jobs[0].transcript.rules.stop_tokens)
         return {
             "parent": os.getpid(),
             "engine": engine | self.args,
-            "sampling": {**asdict(sampling), "stop_token_ids": stop_tokens},
+            "sampling": {**asdict(sampling), "stop_token_ids": sorted(jobs[0].rules.stop_tokens)},
             "requests": requests,
         }
 
 
-def require_vllm() -> None:
-    if find_spec("vllm") is None:
-        raise UspaceError(
-            "vLLM is not installed. Install this package with its extra, as in "
-            "pip install '.[vllm]', or use --model uspace-hf."
-        )
+def _vllm_names() -> set[str]:
+    from vllm import LLM, EngineArgs
+
+    return {*inspect.signature(LLM).parameters, *(field.name for field in fields(EngineArgs))}
 
 
-def stashed_tokens(job: Job) -> list[int] | None:
+def _stashed(job: Job) -> list[int] | None:
     """None unless the stash holds a whole generation for this very prompt and random stream."""
-    assert job.stash is not None
-    try:
-        kept = json.loads(job.stash.read_bytes())
-        tokens, transcript = kept["tokens"], job.transcript
-        stopped = not tokens or tokens[-1] in transcript.rules.stop_tokens
-        whole = stopped or len(tokens) == transcript.budget
-        return tokens if whole and kept["key"] == _key(job) else None
-    except (OSError, ValueError, KeyError, TypeError):
+    if not (kept := job.stash and job.stash.read()):
         return None
+    tokens = kept["tokens"]
+    whole = not tokens or tokens[-1] in job.rules.stop_tokens or len(tokens) == job.budget
+    return tokens if whole else None
 
 
-def _key(job: Job) -> str:
-    return digest([job.prompt_ids, job.stream, job.transcript.budget])
-
-
-def _arrived(job: Job, bar: Progress, watch: Watch) -> bool:
-    if (tokens := stashed_tokens(job)) is None:
+def _arrived(job: Job, watch: Watch) -> bool:
+    if (tokens := _stashed(job)) is None:
         return False
-    bar.add_tokens(len(tokens))
-    bar.finish_one()
-    if watch.left:
-        trial = Transcript(job.transcript.rules, job.transcript.budget, job.transcript.stop_strings)
-        trial.push_all(tokens)
-        watch.see(trial)
+    trial = Transcript(job.rules, job.budget, job.stop_strings)
+    trial.push_all(tokens)
+    watch.add_tokens(len(tokens))
+    watch.see(trial)
     return True
 
 
 @contextmanager
-def _child(plan: dict[str, Any]) -> Iterator["subprocess.Popen[bytes]"]:
+def _child(plan: Json) -> Iterator["subprocess.Popen[bytes]"]:
     """The child leads a process group, so that vLLM's workers end with it."""
     child = subprocess.Popen(
         child_command("lm_eval_uspace.backends.vllm_child"),

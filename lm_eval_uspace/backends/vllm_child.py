@@ -6,12 +6,12 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Any
 
-from lm_eval_uspace.files import write_atomically
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.traces.store import Slot
 
 
-def generate(plan: dict[str, Any]) -> None:
+def generate(plan: Json) -> None:
     from vllm import LLM, SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -29,8 +29,8 @@ def generate(plan: dict[str, Any]) -> None:
         for output in engine.step():
             if output.finished and output.outputs[0].finish_reason in ("stop", "length"):
                 request = plan["requests"][int(output.request_id)]
-                kept = {"key": request["key"], "tokens": list(output.outputs[0].token_ids)}
-                write_atomically(Path(request["stash"]), json.dumps(kept).encode())
+                stash = Slot(Path(request["stash"]), request["key"])
+                stash.write({"tokens": list(output.outputs[0].token_ids)})
 
 
 def _end_with(parent: int) -> None:

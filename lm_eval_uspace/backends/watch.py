@@ -4,6 +4,7 @@ import logging
 
 from lm_eval_uspace.models.thinking import OPENERS
 from lm_eval_uspace.models.transcript import Transcript
+from lm_eval_uspace.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -19,13 +20,17 @@ FAULTS = {
 }
 
 
-class Watch:
-    def __init__(self, total: int) -> None:
+class Watch(Progress):
+    """A progress bar that also looks at the first generations."""
+
+    def __init__(self, label: str, total: int, delay: float = 0) -> None:
+        super().__init__(label, total, delay)
         # The last few traces of a resumed run are the long ones, and no sign of a fault.
         self.left = FIRST if total >= FIRST else 0
         self.common = set(FAULTS)
 
     def see(self, transcript: Transcript) -> None:
+        self.finish_one()
         if not self.left:
             return
         self.common &= _faults(transcript)

@@ -7,6 +7,7 @@ from itertools import islice
 from lm_eval_uspace.engine.job import stream_seed
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.scores.outcome import unfit_status
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.trace import Ints, Trace
 
@@ -38,11 +39,6 @@ class Case:
         return stream_seed(self.cell.seed, self.cell.task, self.item.id, purpose)
 
 
-def is_finished(finish: str | None, thinking: bool, markers: int) -> bool:
-    """Whether a generation came to its end, with the one marker that sets its answer apart."""
-    return finish == "stop" and (markers == 1 or not thinking)
-
-
 def choose_cases(cell: Cell, limit: int | None) -> list[Case]:
     """The finished traces, or the first `limit` of them.
 
@@ -52,7 +48,7 @@ def choose_cases(cell: Cell, limit: int | None) -> list[Case]:
     cases = (
         Case.of(cell, trace)
         for trace in cell.traces()
-        if is_finished(trace.finish, trace.thinking, trace.markers) and len(trace.token_ids) > 1
+        if not unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids))
     )
     return list(islice(cases, limit))
 

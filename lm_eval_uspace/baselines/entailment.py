@@ -8,14 +8,16 @@ from lm_eval_uspace.baselines.text_model import TextCheckpoint, TextModel
 
 
 class Entailment:
-    def __init__(self, source: TextCheckpoint) -> None:
-        labels = source.config.id2label
+    def __init__(self, checkpoint: TextCheckpoint) -> None:
+        labels = checkpoint.config.id2label
         found = [index for index, name in labels.items() if name.lower().startswith("entail")]
         if len(found) != 1 or len(labels) < 2:
             names = ", ".join(labels.values())
-            raise source.error(f"is no NLI model that names its entailment label: it has {names}")
+            raise checkpoint.error(
+                f"is no NLI model that names its entailment label: it has {names}"
+            )
         self.label = int(found[0])
-        self.model = TextModel(source, AutoModelForSequenceClassification)
+        self.model = TextModel(checkpoint, AutoModelForSequenceClassification)
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[bool], list[bool]]:
         """For each premise and hypothesis: whether it is entailed, and whether it was cut."""

@@ -1,40 +1,36 @@
 """Feature-Gaps (Bakman et al. 2025). It is supervised: no item is scored by a fit that saw it."""
 
 import logging
+from argparse import _ArgumentGroup
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from lm_eval_uspace.baselines.cases import Case, by_cell, choose_cases, total_tokens
 from lm_eval_uspace.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
 from lm_eval_uspace.baselines.gap_states import PAIRS, PASSES, GapStates
-from lm_eval_uspace.baselines.method import Method, Result, Results
-from lm_eval_uspace.baselines.model import RunModel
+from lm_eval_uspace.baselines.method import Method, Result, Results, register
+from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.scores.outcome import outcome
 from lm_eval_uspace.traces.cell import Cell
 
 logger = logging.getLogger(__name__)
 
 
+@register
 class FeatureGaps(Method):
     name = "feature_gaps"
     scores = ("feature_gaps",)
+    passes = PASSES
+    supervised = True
 
-    def __init__(
-        self,
-        model: RunModel,
-        cases: dict[Cell, list[Case]],
-        *,
-        grading: str | None,
-        train_task: str | None,
-        limit: int | None,
-    ) -> None:
-        self.model = model
-        self.states = GapStates(model)
-        self.grading, self.train_task, self.limit = grading, train_task, limit
+    def __init__(self, scoring: Scoring) -> None:
+        super().__init__(scoring)
+        self.states = GapStates(scoring)
+        self.train_task, self.limit = self.options.train_task, self.options.limit
+        cases = {cell: own for cell, own in scoring.cases.items() if own}
         self.cases = dict(cases)
         self._correct: dict[tuple[Case, str], bool | None] = {}
         self.training = {cell: self._training(cell) for cell in cases}
@@ -43,17 +39,18 @@ class FeatureGaps(Method):
             for cell in cases
         }
 
-    def settings(self, cell: Cell) -> dict[str, Any]:
+    @staticmethod
+    def add_arguments(group: _ArgumentGroup) -> None:
+        group.add_argument("--train_task", metavar="TASK", help="train on it, for the other tasks")
+
+    def settings(self, cell: Cell) -> Json:
         return {
-            "grading": self._rule(cell),
+            "grading": self.scoring.rule(cell),
             "instructions": {name: list(pair) for name, pair in PAIRS.items()},
             "folds": FOLDS,
             "train_task": self.train_task,
             "limit": self.limit,
         }
-
-    def cost(self) -> dict[str, int]:
-        return {"passes": PASSES, "samples": 0, "labels": 1}
 
     def key(self, case: Case) -> str:
         """A value depends on every item and label of its fit."""
@@ -73,7 +70,7 @@ class FeatureGaps(Method):
                     *(FOLDS, FOLDS, cell.task, cell.seed),
                 )
         if any(self._to_replay(cases)):
-            _ = self.model.opened
+            _ = self.scoring.opened
 
     def compute(self, cases: Sequence[Case]) -> Results:
         paired, plain = self._to_replay(cases)
@@ -133,14 +130,14 @@ class FeatureGaps(Method):
 
     def _training(self, cell: Cell) -> dict[Case, bool]:
         """The items that the cell's fits may train on, and whether each is wrong."""
-        source, rule = self._source(cell), self._rule(cell)
+        source, rule = self._source(cell), self.scoring.rule(cell)
         if source not in self.cases:
             self.cases[source] = choose_cases(source, self.limit)
         seen = set() if source == cell else {case.item.question for case in self.cases[cell]}
         labels = {}
         for case in self.cases[source]:
             if (case, rule) not in self._correct:
-                self._correct[case, rule] = outcome(case.trace(), rule).correct
+                self._correct[case, rule] = outcome(case.trace(), rule, source).correct
             if self._correct[case, rule] is not None and case.item.question not in seen:
                 labels[case] = not self._correct[case, rule]
         return labels
@@ -148,21 +145,18 @@ class FeatureGaps(Method):
     def _source(self, cell: Cell) -> Cell:
         if self.train_task in (None, cell.task):
             return cell
-        cells = self.model.run.cells()
+        cells = self.scoring.run.cells()
         found = [one for one in cells if (one.task, one.seed) == (self.train_task, cell.seed)]
         if len(found) != 1:
             raise UspaceError(
                 f"--train_task needs one set of {self.train_task} items with seed {cell.seed}, "
-                f"but {self.model.run.path} has {len(found)}. Its tasks are "
+                f"but {self.scoring.run.path} has {len(found)}. Its tasks are "
                 f"{', '.join(sorted({one.task for one in cells}))}; --seeds leaves seeds out."
             )
         return found[0]
 
     def _labelled(self, cell: Cell) -> list[tuple[str, bool]]:
         return [(case.key, wrong) for case, wrong in self.training[cell].items()]
-
-    def _rule(self, cell: Cell) -> str:
-        return self.grading or cell.grading
 
 
 def _enough(labels: dict[Case, bool]) -> bool:

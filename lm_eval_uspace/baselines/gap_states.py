@@ -2,24 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
-from torch import Tensor
+from torch import Tensor, nn
 
 from lm_eval_uspace.baselines.cases import Case, by_cell
 from lm_eval_uspace.baselines.method import in_groups
-from lm_eval_uspace.baselines.model import RunModel
-from lm_eval_uspace.engine.forced import Passes
-from lm_eval_uspace.files import digest, write_atomically
+from lm_eval_uspace.baselines.scoring import Scoring
+from lm_eval_uspace.engine.forced import ForcedPasses, Script
+from lm_eval_uspace.engine.network import Network
+from lm_eval_uspace.files import digest
 from lm_eval_uspace.models.anatomy import block_output
 from lm_eval_uspace.progress import Progress
-from lm_eval_uspace.traces.cell import file_stem
+from lm_eval_uspace.traces.store import Slot
 from lm_eval_uspace.traces.trace import Floats, Trace
 
 # Each goes before the item's own prompt. The empty one is the ordinary prompt.
@@ -35,33 +32,31 @@ PASSES = len({text for pair in PAIRS.values() for text in pair})
 GROUP = 32
 
 
-@torch.inference_mode()
-def mean_states(passes: Passes, rows: Sequence[list[int]], firsts: Sequence[int]) -> Floats:
-    """[rows, layers, d] Each block's output, averaged from a row's `first` position to its end."""
-    anatomy = passes.network.anatomy
-    means = torch.zeros(len(rows), len(anatomy.blocks), anatomy.width)
-    prefix = passes.prefix([row[: first + 1] for row, first in zip(rows, firsts, strict=True)])
+def mean_states(network: Network, scripts: Sequence[Script]) -> Floats:
+    """[scripts, layers, d] Each block's output, averaged over a script's wanted positions."""
+    blocks, width = network.anatomy.blocks, network.anatomy.width
+    passes = ForcedPasses(network, [script.ids[: script.first + 1] for script in scripts])
 
-    def add(batch: list[int], start: int, layer: int, _block: Any, _in: Any, output: Any) -> None:
-        states: Tensor = block_output(output)
-        parts = [
-            own[max(0, firsts[row] - start) : max(0, len(rows[row]) - start)].float().sum(0)
-            / (len(rows[row]) - firsts[row])
-            for own, row in zip(states, batch, strict=True)
-        ]
-        means[batch, layer] += torch.stack(parts).cpu()
+    def add(sums: Tensor, wanted: Tensor, _block: nn.Module, _in: object, output: Tensor) -> None:
+        states = block_output(output).float()
+        sums += states.where(wanted[..., None].to(states.device), 0).sum(1).cpu()
 
     @contextmanager
-    def hooks(batch: list[int], start: int, _end: int) -> Iterator[None]:
+    def hooks(sums: Tensor, wanted: Tensor) -> Iterator[None]:
         with ExitStack() as stack:
-            for layer, block in enumerate(anatomy.blocks):
-                stack.enter_context(block.register_forward_hook(partial(add, batch, start, layer)))
+            for block, own in zip(blocks, sums.unbind(1), strict=True):
+                stack.enter_context(block.register_forward_hook(partial(add, own, wanted)))
             yield
 
-    for batch in passes.batches(rows):
-        for _ in passes.feed(prefix, [rows[row] for row in batch], hooks=partial(hooks, batch)):
-            pass
-    return means.numpy()
+    def read(batch: list[Script]) -> Sequence[Tensor]:
+        sums = torch.zeros(len(batch), len(blocks), width)
+        counts = sum(chunk.wanted.sum(1) for chunk in passes.chunks(batch, partial(hooks, sums)))
+        return (sums / torch.as_tensor(counts)[:, None, None]).unbind()
+
+    means = dict(passes.run(scripts, read))
+    if len(means) < len(scripts):
+        raise MemoryError("the trace does not fit")
+    return np.array([means[s].numpy() for s in scripts], np.float32).reshape(-1, len(blocks), width)
 
 
 class GapStates:
@@ -71,64 +66,49 @@ class GapStates:
     long for the model gives NaN.
     """
 
-    def __init__(self, model: RunModel) -> None:
-        self.model = model
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
 
     def has(self, case: Case, with_pairs: bool) -> bool:
-        try:
-            with safe_open(_path(case), "numpy") as file:
-                enough = file.get_slice("states").get_shape()[1] > 1 or not with_pairs
-                return enough and file.metadata() == {"trace": case.key}
-        except (OSError, SafetensorError):
-            return False
+        first_layer = _slot(case).read_array(slice(1))
+        return first_layer is not None and (first_layer.shape[1] > 1 or not with_pairs)
 
     def make(self, cases: Sequence[Case], with_pairs: bool) -> None:
         if not (missing := [case for case in cases if not self.has(case, with_pairs)]):
             return
-        work = partial(self._replay, Passes(self.model.engine()), with_pairs)
+        work = partial(self._replay, self.scoring.recorder.network, with_pairs)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
             for own in by_cell(missing):
                 own.sort(key=lambda case: len(case.prompt_ids) + case.length)
                 for case, states in in_groups(work, own, GROUP):
-                    write_atomically(_path(case), save({"states": states}, {"trace": case.key}))
+                    _slot(case).write_array(states)
                     bar.finish_one()
 
     def finite(self, case: Case) -> list[bool]:
         """For the ordinary state and each difference that is stored."""
-        with safe_open(_path(case), "numpy") as file:
-            return list(np.isfinite(file.get_tensor("states")).all(axis=(0, 2)))
+        return [bool(np.isfinite(part).all()) for part in _stored(case, slice(None)).swapaxes(0, 1)]
 
     def layers(self, cases: Sequence[Case], with_pairs: bool) -> Iterator[Floats]:
         """[cases, 4 or 1, d] a layer at a time: all of a large model's would fill the memory."""
-        with safe_open(_path(cases[0]), "numpy") as file:
-            count = file.get_slice("states").get_shape()[0]
-        for layer in range(count):
-            rows = []
-            for case in cases:
-                with safe_open(_path(case), "numpy") as file:
-                    rows.append(file.get_slice("states")[layer][: None if with_pairs else 1])
-            yield np.stack(rows)
+        for layer in range(len(_stored(cases[0], slice(None)))):
+            rows = [_stored(case, slice(layer, layer + 1))[0] for case in cases]
+            yield np.stack(rows if with_pairs else [row[:1] for row in rows])
 
-    def _replay(self, passes: Passes, with_pairs: bool, cases: Sequence[Case]) -> list[Floats]:
-        traces = [case.trace() for case in cases]
-        parts = [ordinary := self._under(passes, traces, "")]
-        for pair in PAIRS.values() if with_pairs else ():
-            plus, minus = (self._under(passes, traces, text) if text else ordinary for text in pair)
-            parts.append(plus - minus)
-        return list(np.stack(parts, axis=2))
+    def _replay(self, network: Network, with_pairs: bool, cases: Sequence[Case]) -> list[Floats]:
+        under = cache(partial(self._under, network, [case.trace() for case in cases]))
+        gaps = [under(plus) - under(minus) for plus, minus in PAIRS.values() if with_pairs]
+        return list(np.stack([under(""), *gaps], axis=2))
 
-    def _under(self, passes: Passes, traces: Sequence[Trace], instruction: str) -> Floats:
-        rows, firsts, fitting = [], [], []
+    def _under(self, network: Network, traces: Sequence[Trace], instruction: str) -> Floats:
+        scripts = {}
         for index, trace in enumerate(traces):
             prompt, tokens = self._prompt(trace, instruction), trace.token_ids.tolist()
-            if self.model.fits(len(prompt) + len(tokens)):
+            if self.scoring.fits(len(prompt) + len(tokens)):
                 answer = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
-                rows.append(prompt + tokens[:-1])
-                firsts.append(len(prompt) + answer - 1)
-                fitting.append(index)
-        found = mean_states(passes, rows, firsts)
+                scripts[index] = Script(prompt + tokens[:-1], len(prompt) + answer - 1)
+        found = mean_states(network, [*scripts.values()])
         states = np.full((len(traces), *found.shape[1:]), np.nan, np.float32)
-        states[fitting] = found
+        states[[*scripts]] = found
         return states
 
     def _prompt(self, trace: Trace, instruction: str) -> list[int]:
@@ -136,9 +116,14 @@ class GapStates:
             return list(trace.prompt_ids.tolist())
         item = trace.item
         gold = item.gold or next(filter(None, item.aliases))
-        return self.model.setup.chat.encode(f"{instruction.format(gold=gold)}\n\n{item.prompt}")
+        return self.scoring.setup.chat.encode(f"{instruction.format(gold=gold)}\n\n{item.prompt}")
 
 
-def _path(case: Case) -> Path:
-    folder = case.cell.path / "features" / digest(PAIRS)[:12]
-    return folder / f"{file_stem(case.item.id)}.safetensors"
+def _slot(case: Case) -> Slot:
+    return case.cell.slot(f"features/{digest(PAIRS)[:12]}", case.item.id, case.key, ".safetensors")
+
+
+def _stored(case: Case, layers: slice) -> Floats:
+    states = _slot(case).read_array(layers)
+    assert states is not None
+    return states

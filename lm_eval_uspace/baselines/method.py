@@ -1,13 +1,19 @@
-"""What every added score has in common."""
+"""What every added score has in common, and the registry of the built-in ones."""
 
 import logging
+import pkgutil
 from abc import ABC, abstractmethod
+from argparse import _ArgumentGroup
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import TypeVar
 
+from lm_eval_uspace import baselines
 from lm_eval_uspace.baselines.cases import Case
+from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.traces.cell import Cell
 
 logger = logging.getLogger(__name__)
@@ -26,17 +32,30 @@ Results = Iterator[tuple[Case, Result]]
 
 
 class Method(ABC):
+    """One way to score the finished traces of a run. Making one loads no weights."""
+
     name: str
     scores: tuple[str, ...]
+    passes = 0
+    """Further forward passes for each item."""
+    sampled = False
+    """Whether it reads `Samples`. It then runs after the model has been freed."""
+    supervised = False
+    goes_first = False
+    """For a method that is free, or can tell only from the loaded weights that it cannot run."""
     resumes = True
 
-    @abstractmethod
-    def settings(self, cell: Cell) -> dict[str, Any]:
-        """All that changes a value, beside the run's own settings."""
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
+        self.options = scoring.options
+
+    @staticmethod  # noqa: B027
+    def add_arguments(group: _ArgumentGroup) -> None:
+        """Its own options of `uspace score`."""
 
     @abstractmethod
-    def cost(self) -> dict[str, int]:
-        """Per item, for the report: `passes`, `samples` and `labels`."""
+    def settings(self, cell: Cell) -> Json:
+        """All that changes a value, beside the run's own settings."""
 
     @abstractmethod
     def estimate(self, cases: Sequence[Case]) -> str:
@@ -52,6 +71,20 @@ class Method(ABC):
     def key(self, case: Case) -> str:
         """A stored value counts only while this stays the same."""
         return case.key
+
+
+_REGISTRY: dict[str, type[Method]] = {}
+
+
+def register(method: type[Method]) -> type[Method]:
+    _REGISTRY[method.name] = method
+    return method
+
+
+def built_in() -> dict[str, type[Method]]:
+    for module in pkgutil.iter_modules(baselines.__path__):
+        import_module(f"{baselines.__name__}.{module.name}")
+    return dict(sorted(_REGISTRY.items()))
 
 
 def surviving(

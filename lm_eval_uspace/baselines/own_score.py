@@ -6,20 +6,22 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
+from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest, file_digest
+from lm_eval_uspace.files import Json, digest, file_digest
 from lm_eval_uspace.traces.cell import Cell
 
 
 class OwnScore(Method):
+    goes_first = True
     resumes = False  # What the function imports or reads may have changed.
 
-    def __init__(self, given: str) -> None:
+    def __init__(self, scoring: Scoring, given: str) -> None:
         """`given` is `path/to/file.py:function` or `module:function`."""
+        super().__init__(scoring)
         source, _, self.name = given.rpartition(":")
         self.scores = (self.name,)
         if not (self.name.isidentifier() and self.name.isascii() and self.name[0] != "_"):
@@ -36,11 +38,8 @@ class OwnScore(Method):
         file = getattr(module, "__file__", None)
         self.version = file_digest(Path(file))[:12] if file else None
 
-    def settings(self, cell: Cell) -> dict[str, Any]:
+    def settings(self, cell: Cell) -> Json:
         return {"function": self.name, "file_sha256": self.version}
-
-    def cost(self) -> dict[str, int]:
-        return {"passes": 0, "samples": 0, "labels": 0}
 
     def estimate(self, cases: Sequence[Case]) -> str:
         return "no model needed"

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
-
-import torch
 
 from lm_eval_uspace.baselines.cases import Case
-from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
-from lm_eval_uspace.baselines.model import RunModel
-from lm_eval_uspace.engine.forced import Passes
+from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, register
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.engine.network import Network
+from lm_eval_uspace.engine.replay import replay
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.letters import LETTERS
 from lm_eval_uspace.models.chat import Chat
 from lm_eval_uspace.models.thinking import Marker, opening
+from lm_eval_uspace.models.transcript import Rules
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.traces.cell import Cell
 
@@ -52,54 +52,41 @@ def encode(chat: Chat, marker: Marker | None, user: str) -> tuple[list[int], lis
     return prompt, whole[len(prompt) :] if whole[: len(prompt)] == prompt else bare(word)
 
 
-def reply_logprobs(passes: Passes, asked: Sequence[tuple[list[int], list[int]]]) -> list[float]:
+def reply_logprobs(network: Network, asked: Sequence[tuple[list[int], list[int]]]) -> list[float]:
     """For each prompt and reply, the reply's log-probability."""
-    prefix = passes.prefix([prompt for prompt, _ in asked])
-    rows = [prompt + reply[:-1] for prompt, reply in asked]
-    sums = [0.0] * len(asked)
-    for batch in passes.batches(rows):
-        wanted = [
-            (row, len(asked[index][0]) - 1 + offset, token)
-            for row, index in enumerate(batch)
-            for offset, token in enumerate(asked[index][1])
-        ]
-        for start, states in passes.feed(prefix, [rows[index] for index in batch]):
-            if here := [one for one in wanted if 0 <= one[1] - start < states.shape[1]]:
-                chosen = torch.stack([states[row, place - start] for row, place, _ in here])
-                for (row, _, token), logprobs in zip(here, passes.logprobs(chosen), strict=True):
-                    sums[batch[row]] += float(logprobs[token])
-    return sums
+    jobs = [Job(prompt, Rules(None, [], None), len(reply)) for prompt, reply in asked]
+    for job, (_, reply) in zip(jobs, asked, strict=True):
+        job.push_all(reply)
+    if len(list(replay(network, jobs))) < len(jobs):
+        raise MemoryError("the prompt does not fit")
+    return [float(job.logprob.sum(dtype=float)) for job in jobs]
 
 
+@register
 class PTrue(Method):
     name = "p_true"
     scores = ("p_true",)
+    passes = 1
 
-    def __init__(self, model: RunModel) -> None:
-        self.model = model
-
-    def settings(self, cell: Cell) -> dict[str, Any]:
+    def settings(self, cell: Cell) -> Json:
         return {"prompt": PROMPT}
-
-    def cost(self) -> dict[str, int]:
-        return {"passes": 1, "samples": 0, "labels": 0}
 
     def estimate(self, cases: Sequence[Case]) -> str:
         return "1 pass each, over the question and the answer without its thinking"
 
     def check(self, cases: Sequence[Case]) -> None:
-        encode(self.model.setup.chat, self.model.setup.marker, PROMPT)
+        encode(self.scoring.setup.chat, self.scoring.setup.marker, PROMPT)
 
     def compute(self, cases: Sequence[Case]) -> Results:
-        return in_groups(partial(self._results, Passes(self.model.engine())), cases, GROUP)
+        return in_groups(partial(self._results, self.scoring.recorder.network), cases, GROUP)
 
-    def _results(self, passes: Passes, cases: Sequence[Case]) -> list[Result]:
-        setup, asked = self.model.setup, {}
+    def _results(self, network: Network, cases: Sequence[Case]) -> list[Result]:
+        setup, asked = self.scoring.setup, {}
         for case in cases:
             user = question_text(case.item, case.trace().answer)
             prompt, reply = encode(setup.chat, setup.marker, user)
-            if self.model.fits(len(prompt) + len(reply)):
+            if self.scoring.fits(len(prompt) + len(reply)):
                 asked[case] = prompt, reply
-        logprobs = dict(zip(asked, reply_logprobs(passes, list(asked.values())), strict=True))
+        logprobs = dict(zip(asked, reply_logprobs(network, list(asked.values())), strict=True))
         too_long = Result(counts={"too_long": 1})
         return [Result([-logprobs[case]]) if case in logprobs else too_long for case in cases]

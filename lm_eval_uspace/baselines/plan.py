@@ -1,54 +1,38 @@
 """What `uspace score` has to do in one run folder, and doing it."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from lm_eval_uspace.baselines.cases import Case, choose_cases
-from lm_eval_uspace.baselines.feature_gaps import FeatureGaps
-from lm_eval_uspace.baselines.ledger import Ledger
-from lm_eval_uspace.baselines.method import Method
-from lm_eval_uspace.baselines.model import RunModel
-from lm_eval_uspace.baselines.own_score import OwnScore
-from lm_eval_uspace.baselines.p_true import PTrue
+from lm_eval_uspace.baselines.cases import Case
+from lm_eval_uspace.baselines.method import Method, Result
 from lm_eval_uspace.baselines.samples import Samples
-from lm_eval_uspace.baselines.semantic_entropy import SemanticEntropy
-from lm_eval_uspace.baselines.sentence_sar import SentenceSar
-from lm_eval_uspace.baselines.text_model import TextCheckpoint
-from lm_eval_uspace.baselines.tokur import Tokur
+from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.progress import Progress
+from lm_eval_uspace.traces.added import Added
 from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.traces.store import Slot
+from lm_eval_uspace.traces.trace_file import DamagedTraceError
 
 logger = logging.getLogger(__name__)
-
-SAMPLED = (SentenceSar, SemanticEntropy)
-BUILT_IN = (Tokur, PTrue, FeatureGaps, *SAMPLED)
-
-
-@dataclass(frozen=True)
-class Request:
-    """The command's options."""
-
-    names: Sequence[str]
-    own: Sequence[OwnScore]
-    limit: int | None
-    samples: int
-    tokur_passes: int
-    nli: TextCheckpoint
-    similarity: TextCheckpoint
-    grading: str | None
-    train_task: str | None
 
 
 class Step:
     """One method over all the chosen cells."""
 
-    def __init__(self, method: Method, cases: dict[Cell, list[Case]]) -> None:
+    def __init__(self, method: Method) -> None:
         self.method = method
-        self.ledgers = {cell: Ledger(method, cell, own) for cell, own in cases.items()}
-        self.waiting = [case for ledger in self.ledgers.values() for case in ledger.waiting]
-        self.done = sum(map(len, cases.values())) - len(self.waiting)
+        self.cases = {cell: own for cell, own in method.scoring.cases.items() if own}
+        samples = method.options.samples if method.sampled else 0
+        cost = {"passes": method.passes, "samples": samples, "labels": int(method.supervised)}
+        self.added = {
+            cell: Added(cell, method.name, list(method.scores), method.settings(cell), cost)
+            for cell in self.cases
+        }
+        every = [case for own in self.cases.values() for case in own]
+        self.waiting = [case for case in every if not (method.resumes and self._slot(case).read())]
+        self.done = len(every) - len(self.waiting)
 
     def describe(self) -> str:
         work = f": {self.method.estimate(self.waiting)}" if self.waiting else ""
@@ -56,48 +40,72 @@ class Step:
 
     def run(self) -> int:
         """Returns how many items failed."""
-        for ledger in self.ledgers.values():
-            ledger.start()
+        for case in self.waiting:
+            self._slot(case).clear()
+        for cell, added in self.added.items():
+            self._drop_outdated(cell)
+            added.start()
         if not self.waiting:
             return 0
         defined, counts, missing = [], Counter[str](), set(self.waiting)
         with Progress(self.method.name, len(self.waiting)) as bar:
             for case, result in self.method.compute(self.waiting):
-                defined.append(self.ledgers[case.cell].write(case, result))
+                defined.append(self._write(case, result))
                 counts.update(result.counts)
                 if case in missing:
                     missing.remove(case)
                     bar.finish_one()
-        failed = len(missing)
-        tally = {"scored": sum(defined), "undefined": defined.count(False), "failed": failed}
+        tally = {"scored": sum(defined), "undefined": defined.count(False), "failed": len(missing)}
         words = [f"{name}={n:,}" for name, n in {**counts, **tally}.items() if n]
         logger.info("%s: %s", self.method.name, ", ".join(words))
-        return failed
+        return len(missing)
+
+    def _slot(self, case: Case) -> Slot:
+        return self.added[case.cell].slot(case.item.id, self.method.key(case))
+
+    def _drop_outdated(self, cell: Cell) -> None:
+        """Values of items beyond this command's, which the report would show beside the new."""
+        added = self.added[cell]
+        for item_id in added.records().keys() - {case.item.id for case in self.cases[cell]}:
+            try:
+                holds = self._slot(Case.of(cell, cell.read(item_id))).read()
+            except (FileNotFoundError, DamagedTraceError):
+                holds = None
+            if not holds:
+                added.slot(item_id, "").clear()
+
+    def _write(self, case: Case, result: Result) -> bool:
+        """Returns whether the scores are defined."""
+        values: dict[str, float | None] = dict.fromkeys(self.method.scores)
+        finite = all(map(math.isfinite, result.values))
+        if result.values and finite:
+            values.update(zip(self.method.scores, result.values, strict=True))
+        counts = result.counts if finite else {**result.counts, "non_finite": 1}
+        self._slot(case).write({"id": case.item.id, "values": values, "counts": counts})
+        return bool(result.values) and finite
 
 
 class Plan:
-    """Making one loads no weights and writes nothing."""
+    """The steps in one run folder. Making one loads no weights and writes nothing."""
 
-    def __init__(self, model: RunModel, cells: Sequence[Cell], request: Request) -> None:
-        self.model = model
-        self.samples = Samples(model, request.samples)
-        self.cases = {cell: choose_cases(cell, request.limit) for cell in cells}
-        chosen = {cell: own for cell, own in self.cases.items() if own}
-        steps = [Step(method, chosen) for method in self._methods(request, chosen)]
-        self.unsampled = [step for step in steps if not isinstance(step.method, SAMPLED)]
-        self.sampled = [step for step in steps if isinstance(step.method, SAMPLED)]
+    def __init__(self, scoring: Scoring, methods: Sequence[Method]) -> None:
+        self.scoring = scoring
+        self.samples = Samples(scoring)
+        steps = [Step(method) for method in sorted(methods, key=lambda one: not one.goes_first)]
+        self.unsampled = [step for step in steps if not step.method.sampled]
+        self.sampled = [step for step in steps if step.method.sampled]
         self.to_sample = [*dict.fromkeys(case for step in self.sampled for case in step.waiting)]
 
     def describe(self) -> str:
         lines = [
             f"{cell.task}, seed {cell.seed}: {len(own):,} finished traces chosen"
-            for cell, own in self.cases.items()
+            for cell, own in self.scoring.cases.items()
         ]
         lines += [step.describe() for step in self.unsampled]
         if self.to_sample:
             lines.append(f"samples: {self.samples.estimate(self.to_sample)}")
         lines += [step.describe() for step in self.sampled]
-        return "\n  ".join([str(self.model.run.path), *lines])
+        return "\n  ".join([str(self.scoring.run.path), *lines])
 
     def check(self) -> None:
         self.samples.check(self.to_sample)
@@ -109,26 +117,5 @@ class Plan:
         """Returns how many values are still missing. One large model is loaded at a time."""
         failed = sum(step.run() for step in self.unsampled)
         self.samples.draw(self.to_sample)
-        self.model.unload()
+        self.scoring.unload()
         return failed + sum(step.run() for step in self.sampled)
-
-    def _methods(self, request: Request, cases: dict[Cell, list[Case]]) -> list[Method]:
-        """TokUR is the first to load the weights, since they may show that it cannot run."""
-        model, names = self.model, request.names
-        methods: list[Method] = [*request.own]
-        if Tokur.name in names:
-            methods.append(Tokur(model, request.tokur_passes))
-        if PTrue.name in names:
-            methods.append(PTrue(model))
-        if FeatureGaps.name in names:
-            task, limit = request.train_task, request.limit
-            methods.append(
-                FeatureGaps(model, cases, grading=request.grading, train_task=task, limit=limit)
-            )
-        if SentenceSar.name in names:
-            methods.append(SentenceSar(self.samples, request.similarity))
-        if SemanticEntropy.name in names:
-            short = any(case.item.kind == "short" for own in cases.values() for case in own)
-            nli = request.nli if short else None
-            methods.append(SemanticEntropy(self.samples, nli, request.grading))
-        return methods

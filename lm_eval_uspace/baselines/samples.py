@@ -1,25 +1,24 @@
 """Further answers to each question, drawn once and kept in the cell's folder."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from lm_eval_uspace.baselines.cases import Case, is_finished
-from lm_eval_uspace.baselines.model import RunModel
+from lm_eval_uspace.baselines.cases import Case
+from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.signals import Sampling
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest, write_json
-from lm_eval_uspace.traces.cell import file_stem
+from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.scores.outcome import unfit_status
+from lm_eval_uspace.traces.store import Slot
 
 logger = logging.getLogger(__name__)
 
 SAMPLING = Sampling(temperature=1.0)
+SHELF = f"samples/{digest(asdict(SAMPLING))[:12]}"
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,13 @@ class Sample:
 
 
 class Samples:
-    def __init__(self, model: RunModel, count: int) -> None:
-        self.model = model
-        self.count = count
+    """The further answers that the chosen traces have, or are still to get."""
 
-    def settings(self) -> dict[str, Any]:
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
+        self.count: int = scoring.options.samples
+
+    def settings(self) -> Json:
         return {"samples": self.count, **asdict(SAMPLING)}
 
     def estimate(self, cases: Sequence[Case]) -> str:
@@ -46,7 +47,7 @@ class Samples:
 
     def check(self, cases: Sequence[Case]) -> None:
         if self._missing(cases):
-            _ = self.model.opened
+            _ = self.scoring.opened
 
     def draw(self, cases: Sequence[Case]) -> None:
         """In one call for all cells, so that vLLM starts once. A failure keeps what was drawn."""
@@ -55,12 +56,15 @@ class Samples:
         prompts = {case: case.prompt_ids.tolist() for case in cases}
         owners: dict[Job, tuple[Case, int]] = {}
         for case, index in missing:
-            job = self.model.setup.job(case.item, prompts[case], case.stream(f"sample-{index}"))
-            path = _path(case, index).resolve()
-            job.stash = path.parent / "generated" / path.name
+            job = Job.of(
+                self.scoring.setup, case.item, prompts[case], case.stream(f"sample-{index}")
+            )
+            job.stash = case.cell.slot(
+                f"{SHELF}/generated", case.item.id, job.key, f"-{index}.json"
+            )
             owners[job] = case, index
         try:
-            for job in self.model.runner.generate(self.model.run, [*owners], SAMPLING, "Sampling"):
+            for job in self.scoring.recorder.generate([*owners], SAMPLING, "Sampling"):
                 _write(*owners[job], job)
         except UspaceError as error:
             logger.warning("%s\nOnly items with all their samples are scored.", error)
@@ -88,29 +92,20 @@ def with_question(case: Case, sample: Sample) -> str:
     return f"{case.item.question} {sample.answer}"
 
 
-def _path(case: Case, index: int) -> Path:
-    folder = case.cell.path / "samples" / digest(asdict(SAMPLING))[:12]
-    return folder / f"{file_stem(case.item.id)}-{index}.json"
-
-
-def _key(case: Case, index: int) -> str:
+def _slot(case: Case, index: int) -> Slot:
     """The budget and the stop strings follow from the run and the item's kind."""
-    return digest([case.prompt_ids.tolist(), case.item.kind, case.stream(f"sample-{index}")])
+    key = digest([case.prompt_ids.tolist(), case.item.kind, case.stream(f"sample-{index}")])
+    return case.cell.slot(SHELF, case.item.id, key, f"-{index}.json")
 
 
 def _write(case: Case, index: int, job: Job) -> None:
-    transcript = job.transcript
-    finished = is_finished(transcript.finish, bool(transcript.rules.marker), transcript.markers)
+    status = unfit_status(job.finish, bool(job.rules.marker), job.markers, len(job.tokens))
+    finished = status in (None, "no_answer")
     logprob = float(job.logprob.sum(dtype=np.float64)) if finished else 0.0
-    sample = Sample(transcript.answer(), logprob, len(transcript.tokens), finished)
-    fields = {"id": case.item.id, "key": _key(case, index), "sample": asdict(sample)}
-    write_json(_path(case, index), fields)
+    sample = Sample(job.answer(), logprob, len(job.tokens), finished)
+    _slot(case, index).write({"id": case.item.id, "sample": asdict(sample)})
 
 
 def _read(case: Case, index: int) -> Sample | None:
-    """None for one that is missing, damaged or for another prompt: it is then drawn again."""
-    try:
-        fields = json.loads(_path(case, index).read_bytes())
-        return Sample(**fields["sample"]) if fields["key"] == _key(case, index) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    record = _slot(case, index).read()
+    return Sample(**record["sample"]) if record else None

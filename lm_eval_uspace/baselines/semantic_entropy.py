@@ -1,19 +1,21 @@
 """Semantic Entropy (Farquhar et al. 2024): the entropy over the meanings of sampled answers."""
 
+from argparse import _ArgumentGroup
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy.special import entr, softmax
 
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.entailment import Entailment
-from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
+from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, register
 from lm_eval_uspace.baselines.samples import Sample, Samples, with_question
+from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.baselines.text_model import TextCheckpoint
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import Kind, same_prediction
 from lm_eval_uspace.traces.cell import Cell
 
@@ -68,25 +70,31 @@ def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:
     return [found[prediction] for prediction in predictions]
 
 
+@register
 class SemanticEntropy(Method):
     name = "semantic_entropy"
     scores = ("semantic_entropy", "semantic_entropy_discrete")
+    sampled = True
 
-    def __init__(self, samples: Samples, nli: TextCheckpoint | None, grading: str | None) -> None:
-        """Letters and maths need no `nli`."""
-        self.samples = samples
-        self.nli = nli
-        self.grading = grading
+    def __init__(self, scoring: Scoring) -> None:
+        super().__init__(scoring)
+        self.samples = Samples(scoring)
+        nli = TextCheckpoint(
+            self.options.nli_model, "--nli_model", self.options.nli_dtype, scoring.device
+        )
+        kinds = {case.item.kind for own in scoring.cases.values() for case in own}
+        self.nli = nli if "short" in kinds else None  # Letters and maths need none.
 
-    def settings(self, cell: Cell) -> dict[str, Any]:
+    @staticmethod
+    def add_arguments(group: _ArgumentGroup) -> None:
+        TextCheckpoint.add_arguments(group, "nli", "microsoft/deberta-v2-xlarge-mnli")
+
+    def settings(self, cell: Cell) -> Json:
         return {
             **self.samples.settings(),
             "nli": self.nli.identity if self.nli else None,
-            "prediction_rule": self.grading or cell.grading,
+            "prediction_rule": self.scoring.rule(cell),
         }
-
-    def cost(self) -> dict[str, int]:
-        return {"passes": 0, "samples": self.samples.count, "labels": 0}
 
     def estimate(self, cases: Sequence[Case]) -> str:
         count = self.samples.count
@@ -117,7 +125,7 @@ class SemanticEntropy(Method):
 
     def _by_prediction(self, case: Case) -> Result:
         samples, counts = self.samples.usable(case)
-        rule = self.grading or case.cell.grading
+        rule = self.scoring.rule(case.cell)
         verdicts = [case.item.grade(sample.answer, rule) for sample in samples]
         read = [(s, v.prediction) for s, v in zip(samples, verdicts, strict=True) if v.prediction]
         counts["samples_without_answer"] += len(samples) - len(read)

@@ -1,19 +1,21 @@
 """SentenceSAR (Duan et al. 2024): a sample's probability, raised by that of similar samples."""
 
+from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
 from lm_eval_uspace.baselines.cases import Case
-from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
+from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, register
 from lm_eval_uspace.baselines.samples import Samples, with_question
+from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.baselines.similarity import Similarity
 from lm_eval_uspace.baselines.text_model import TextCheckpoint
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.traces.cell import Cell
 
 SCALE = 0.001
@@ -27,29 +29,34 @@ def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
     return -float(logsumexp(np.asarray(logprobs, np.float64) + log_weights, axis=1).mean())
 
 
+@register
 class SentenceSar(Method):
     name = "sentence_sar"
     scores = ("sentence_sar",)
+    sampled = True
 
-    def __init__(self, samples: Samples, source: TextCheckpoint) -> None:
-        self.samples = samples
-        self.source = source
+    def __init__(self, scoring: Scoring) -> None:
+        super().__init__(scoring)
+        self.samples = Samples(scoring)
+        name, dtype = self.options.similarity_model, self.options.similarity_dtype
+        self.checkpoint = TextCheckpoint(name, "--similarity_model", dtype, scoring.device)
 
-    def settings(self, cell: Cell) -> dict[str, Any]:
-        return {**self.samples.settings(), "similarity": self.source.identity, "scale": SCALE}
+    @staticmethod
+    def add_arguments(group: _ArgumentGroup) -> None:
+        TextCheckpoint.add_arguments(group, "similarity", "cross-encoder/stsb-roberta-large")
 
-    def cost(self) -> dict[str, int]:
-        return {"passes": 0, "samples": self.samples.count, "labels": 0}
+    def settings(self, cell: Cell) -> Json:
+        return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}
 
     def estimate(self, cases: Sequence[Case]) -> str:
         count = self.samples.count
         return f"{count} samples each, at most {len(cases) * count * (count - 1) // 2:,} pairs"
 
     def check(self, cases: Sequence[Case]) -> None:
-        Similarity(replace(self.source, device="cpu"))(["It rains.", "It is wet."])
+        Similarity(replace(self.checkpoint, device="cpu"))(["It rains.", "It is wet."])
 
     def compute(self, cases: Sequence[Case]) -> Results:
-        work = partial(self._results, Similarity(self.source))
+        work = partial(self._results, Similarity(self.checkpoint))
         return in_groups(work, self.samples.complete(cases), 1)
 
     def _results(self, similarity: Similarity, cases: Sequence[Case]) -> list[Result]:

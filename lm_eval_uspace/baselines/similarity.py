@@ -16,17 +16,17 @@ POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "c
 
 
 class Similarity:
-    def __init__(self, source: TextCheckpoint) -> None:
+    def __init__(self, checkpoint: TextCheckpoint) -> None:
         self.pooling: str | None = None
-        if any("SequenceClassification" in name for name in source.config.architectures or ()):
-            if source.config.num_labels != 1:
-                raise source.error("gives several labels, not one similarity")
-            self.model = TextModel(source, AutoModelForSequenceClassification)
+        if any("SequenceClassification" in name for name in checkpoint.config.architectures or ()):
+            if checkpoint.config.num_labels != 1:
+                raise checkpoint.error("gives several labels, not one similarity")
+            self.model = TextModel(checkpoint, AutoModelForSequenceClassification)
         else:
-            self.pooling = _pooling(source)
-            own = source.json("sentence_bert_config.json") or {}
+            self.pooling = _pooling(checkpoint)
+            own = checkpoint.json("sentence_bert_config.json") or {}
             self.lower = bool(own.get("do_lower_case"))
-            self.model = TextModel(source, AutoModel, own.get("max_seq_length"))
+            self.model = TextModel(checkpoint, AutoModel, own.get("max_seq_length"))
 
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
         """The symmetric matrix, and how many inputs were cut. Equal texts have similarity 1."""
@@ -58,21 +58,25 @@ class Similarity:
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
-def _pooling(source: TextCheckpoint) -> str:
+def _pooling(checkpoint: TextCheckpoint) -> str:
     """From sentence-transformers' own files. A step that we would miss is an error."""
-    steps = {step["type"].rpartition(".")[2]: step for step in source.json("modules.json") or ()}
+    steps = {
+        step["type"].rpartition(".")[2]: step for step in checkpoint.json("modules.json") or ()
+    }
     if "Pooling" not in steps:
-        raise source.error("is neither a cross-encoder nor a sentence-transformers model")
+        raise checkpoint.error("is neither a cross-encoder nor a sentence-transformers model")
     if others := steps.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise source.error(f"has a {min(others)} module, which is not supported")
-    if (source.json("config_sentence_transformers.json") or {}).get("default_prompt_name"):
-        raise source.error("puts a prompt before each text, which is not supported")
-    config = source.json(f"{steps['Pooling']['path']}/config.json") or {}
+        raise checkpoint.error(f"has a {min(others)} module, which is not supported")
+    if (checkpoint.json("config_sentence_transformers.json") or {}).get("default_prompt_name"):
+        raise checkpoint.error("puts a prompt before each text, which is not supported")
+    config = checkpoint.json(f"{steps['Pooling']['path']}/config.json") or {}
     modes = [
         str(value) if key == "pooling_mode" else key.removeprefix("pooling_mode_")
         for key, value in config.items()
         if key.startswith("pooling_mode") and value
     ]
     if len(modes) != 1 or modes[0] not in POOLINGS:
-        raise source.error(f"pools by {modes}, where only the mean or the first token is supported")
+        raise checkpoint.error(
+            f"pools by {modes}, where only the mean or the first token is supported"
+        )
     return POOLINGS[modes[0]]

@@ -1,6 +1,7 @@
 """A small model that reads texts or pairs of texts, in batches of about one length."""
 
 import json
+from argparse import _ArgumentGroup
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,13 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.models.chat import Tokenizer
 from lm_eval_uspace.models.checkpoint import Checkpoint
 
 BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -29,40 +32,46 @@ class TextCheckpoint:
     dtype: str
     device: str
 
+    @staticmethod
+    def add_arguments(group: _ArgumentGroup, kind: str, default: str) -> None:
+        about = f"a folder, a hub name or name@revision (default: {default})"
+        group.add_argument(f"--{kind}_model", default=default, metavar="MODEL", help=about)
+        group.add_argument(f"--{kind}_dtype", choices=DTYPES, default="float32")
+
     @cached_property
-    def checkpoint(self) -> Checkpoint:
+    def files(self) -> Checkpoint:
         if Path(self.given).expanduser().is_dir():
             return Checkpoint(str(Path(self.given).expanduser()))
         name, _, revision = self.given.partition("@")
         return Checkpoint(name, {"revision": revision} if revision else {})
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> PretrainedConfig:
         return self.fetch(AutoConfig)
 
     @cached_property
     def identity(self) -> dict[str, str]:
         """A folder goes by its contents, so that it can be moved but not changed unnoticed."""
         _ = self.config
-        name = self.checkpoint.name
+        name = self.files.name
         if Path(name).is_dir():
-            name, version = Path(name).resolve().name, self.checkpoint.sha256()
+            name, version = Path(name).resolve().name, self.files.sha256()
         else:
-            version = self.checkpoint.commit() or ""
+            version = self.files.commit() or ""
         return {"model": name, "version": version[:12], "dtype": self.dtype}
 
     def fetch(self, auto_class: Any, **more: Any) -> Any:
-        checkpoint = self.checkpoint
+        files = self.files
         try:
             return auto_class.from_pretrained(
-                checkpoint.name, trust_remote_code=False, **checkpoint.hub_args, **more
+                files.name, trust_remote_code=False, **files.hub_args, **more
             )
         except Exception as error:  # The hub, safetensors and tokenizers each have their own.
             raise self.error(f"cannot be loaded ({error})") from error
 
     def json(self, name: str) -> Any:
         try:
-            path = self.checkpoint.file(name)
+            path = self.files.file(name)
             return json.loads(path.read_bytes()) if path else None
         except (OSError, ValueError) as error:
             raise self.error(f"has an unreadable {name} ({error})") from error
@@ -73,20 +82,20 @@ class TextCheckpoint:
 
 class TextModel:
     def __init__(
-        self, source: TextCheckpoint, auto_class: Any, most_tokens: int | None = None
+        self, checkpoint: TextCheckpoint, auto_class: Any, most_tokens: int | None = None
     ) -> None:
         # An answer that spells out a special token must not act as one. The end of a long text
         # is kept, since that is where the answer is.
-        self.tokenizer = source.fetch(
+        self.tokenizer = checkpoint.fetch(
             AutoTokenizer, split_special_tokens=True, truncation_side="left", padding_side="right"
         )
-        dtype = getattr(torch, source.dtype)
-        model, loading = source.fetch(auto_class, dtype=dtype, output_loading_info=True)
+        dtype = getattr(torch, checkpoint.dtype)
+        model, loading = checkpoint.fetch(auto_class, dtype=dtype, output_loading_info=True)
         if missing := sorted(key for key in loading["missing_keys"] if key[:7] != "pooler."):
-            raise source.error(f"has no weights for {missing[0]}, which would be left random")
+            raise checkpoint.error(f"has no weights for {missing[0]}, which would be left random")
         if self.tokenizer.pad_token is None:
-            raise source.error("has no padding token")
-        self.model = model.to(source.device).eval()
+            raise checkpoint.error("has no padding token")
+        self.model = model.to(checkpoint.device).eval()
         self.most_tokens = most_tokens or _most_tokens(self.tokenizer, model.config)
 
     @torch.inference_mode()
@@ -114,7 +123,7 @@ class TextModel:
         ).to(self.model.device)
 
 
-def _most_tokens(tokenizer: Any, config: Any) -> int:
+def _most_tokens(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
     stated, positions = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
     if positions is None or stated <= positions:
         return int(min(stated, 1 << 20))

@@ -1,23 +1,21 @@
 """TokUR (2025): how the next-token distributions move under low-rank noise in attention."""
 
 import logging
+from argparse import _ArgumentGroup
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lm_eval_uspace.baselines.cases import Case, by_cell
-from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
-from lm_eval_uspace.baselines.model import RunModel
+from lm_eval_uspace.baselines.cases import Case
+from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, register
 from lm_eval_uspace.baselines.projections import find_projections
-from lm_eval_uspace.engine.batch import SharedPrefix
-from lm_eval_uspace.engine.forced import Passes
-from lm_eval_uspace.engine.memory import is_out_of_memory
-from lm_eval_uspace.engine.network import CHUNK_TOKENS
+from lm_eval_uspace.baselines.scoring import Scoring, whole_number
+from lm_eval_uspace.engine.forced import ForcedPasses, Script
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.traces.cell import Cell
 
 logger = logging.getLogger(__name__)
@@ -37,7 +35,7 @@ def decompose(logprobs: Tensor) -> Tensor:
 class NoisyPasses:
     """The noise is added to outputs by hooks, so the weights are never written to."""
 
-    def __init__(self, passes: Passes, sigma: float = SIGMA) -> None:
+    def __init__(self, passes: ForcedPasses, sigma: float = SIGMA) -> None:
         self.passes = passes
         network = passes.network
         self.projections = find_projections(network.anatomy.blocks, network.model.config)
@@ -45,54 +43,42 @@ class NoisyPasses:
 
     @torch.inference_mode()
     def scores(
-        self,
-        prefix: SharedPrefix,
-        prompt: list[int],
-        tokens: list[int],
-        streams: Sequence[int | None],
+        self, prompt: list[int], tokens: list[int], streams: Sequence[int | None]
     ) -> list[float]:
         """Total, aleatoric and epistemic. There is a pass for each stream, clean for None."""
-        row, first = prompt + tokens[:-1], len(prompt) - 1
-        step = self.passes.rows_at_once(len(row))
-        states: list[Tensor] = []
-        while len(states) < len(streams):
-            group = streams[len(states) : len(states) + step]
-            try:
-                states += self._states(prefix, row, first, group).unbind()
-            except (RuntimeError, MemoryError) as error:
-                if len(group) == 1 or not is_out_of_memory(error):
-                    raise
-                step = len(group) // 2
-        total, aleatoric = self._entropies(states).tolist()
+        seeds = {Script(prompt + tokens[:-1], len(prompt) - 1): seed for seed in streams}
+        read = [states for _, states in self.passes.run([*seeds], partial(self._read, seeds))]
+        if len(read) < len(streams):
+            raise MemoryError("the trace does not fit")
+        total, aleatoric = self._entropies(read).tolist()
         return [total, aleatoric, total - aleatoric]
 
-    def _states(
-        self, prefix: SharedPrefix, row: list[int], first: int, streams: Sequence[int | None]
-    ) -> Tensor:
-        """[passes, T, d] on the CPU. Keeping these lets passes take turns where memory is short."""
-        randoms = [None if seed is None else np.random.default_rng(seed) for seed in streams]
-        hooks = partial(self._noise, randoms, first)
-        fed = self.passes.feed(prefix, [row] * len(streams), start=first, hooks=hooks)
-        return torch.cat([states[:, max(0, first - start) :].cpu() for start, states in fed], 1)
+    def _read(self, seeds: dict[Script, int | None], batch: list[Script]) -> Sequence[Tensor]:
+        """[T, d] each, on the CPU. Keeping these lets passes take turns where memory is short."""
+        randoms = [None if seeds[s] is None else np.random.default_rng(seeds[s]) for s in batch]
+        chunks = self.passes.chunks(batch, partial(self._noise, randoms))
+        return torch.cat([c.head_inputs[:, c.wanted[0]].cpu() for c in chunks], 1).unbind()
 
     def _entropies(self, states: Sequence[Tensor]) -> Tensor:
-        sums, step = torch.zeros(2, dtype=torch.float64), max(1, CHUNK_TOKENS // len(states))
+        network = self.passes.network
+        sums, step = torch.zeros(2, dtype=torch.float64), max(1, self.passes.chunk // len(states))
         for start in range(0, len(states[0]), step):
-            chunk = torch.cat([one[start : start + step] for one in states])
-            logprobs = self.passes.logprobs(chunk).unflatten(0, (len(states), -1))
+            with network.packed.in_use():
+                logits = network.logits(torch.cat([one[start : start + step] for one in states]))
+            logprobs = logits.log_softmax(-1, dtype=torch.float32).unflatten(0, (len(states), -1))
             sums += decompose(logprobs).cpu().double().sum(0)
-            del logprobs
+            del logits, logprobs
         return sums
 
     @contextmanager
     def _noise(
-        self, randoms: Sequence[np.random.Generator | None], first: int, start: int, end: int
+        self, randoms: Sequence[np.random.Generator | None], wanted: Tensor
     ) -> Iterator[None]:
         """Each pass draws token by token, so neither chunks nor batches change its noise."""
-        noise = np.zeros((len(randoms), end - start, len(self.projections), RANK), np.float32)
-        for own, random in zip(noise[:, max(0, first - start) :], randoms, strict=True):
+        noise = np.zeros((*wanted.shape, len(self.projections), RANK), np.float32)
+        for own, places, random in zip(noise, wanted.numpy(), randoms, strict=True):
             if random is not None:
-                own[:] = random.standard_normal(own.shape)
+                own[places] = random.standard_normal(own[places].shape)
         draws = torch.from_numpy(noise).to(self.passes.network.device)
         with ExitStack() as stack:
             for index, projection in enumerate(self.projections):
@@ -100,7 +86,9 @@ class NoisyPasses:
                 stack.enter_context(projection.layer.register_forward_hook(hook))
             yield
 
-    def _perturb(self, index: int, draws: Tensor, _layer: Any, inputs: Any, out: Tensor) -> Tensor:
+    def _perturb(
+        self, index: int, draws: Tensor, _layer: nn.Module, inputs: tuple[Tensor], out: Tensor
+    ) -> Tensor:
         """Wx + σ ‖x‖ U ε"""
         directions = self.directions[index] = self.directions[index].to(out.device)
         size = torch.linalg.vector_norm(inputs[0], dim=-1, keepdim=True, dtype=torch.float32)
@@ -108,26 +96,32 @@ class NoisyPasses:
         return shift.add_(out).to(out.dtype)
 
 
+@register
 class Tokur(Method):
     name = "tokur"
     scores = ("tokur_total", "tokur_aleatoric", "tokur_epistemic")
+    goes_first = True
 
-    def __init__(self, model: RunModel, passes: int) -> None:
-        self.model = model
-        self.passes = passes
+    def __init__(self, scoring: Scoring) -> None:
+        super().__init__(scoring)
+        self.passes = self.options.tokur_passes
 
-    def settings(self, cell: Cell) -> dict[str, Any]:
+    @staticmethod
+    def add_arguments(group: _ArgumentGroup) -> None:
+        about = "passes an item, the clean one included (default: 10)"
+        group.add_argument(
+            "--tokur_passes", type=partial(whole_number, 2), default=10, metavar="N", help=about
+        )
+
+    def settings(self, cell: Cell) -> Json:
         return {"clean_passes": 1, "noisy_passes": self.passes - 1, "rank": RANK, "sigma": SIGMA}
-
-    def cost(self) -> dict[str, int]:
-        return {"passes": self.passes, "samples": 0, "labels": 0}
 
     def estimate(self, cases: Sequence[Case]) -> str:
         tokens = sum(len(case.prompt_ids) + self.passes * case.length for case in cases)
         return f"{self.passes} passes each, about {tokens:,} tokens read"
 
     def check(self, cases: Sequence[Case]) -> None:
-        subject = self.model.setup.subject
+        subject = self.scoring.setup.subject
         found = len(find_projections(subject.anatomy.blocks, subject.config))
         if found < (full := 2 * len(subject.anatomy.blocks)):
             logger.info(
@@ -138,15 +132,11 @@ class Tokur(Method):
             )
 
     def compute(self, cases: Sequence[Case]) -> Results:
-        noisy = NoisyPasses(Passes(self.model.engine()))
-        for own in by_cell(cases):
-            prefix = noisy.passes.prefix([case.prompt_ids.tolist() for case in own])
-            yield from in_groups(partial(self._results, noisy, prefix), own, 1)
+        prompts = [case.prompt_ids.tolist() for case in cases]
+        noisy = NoisyPasses(ForcedPasses(self.scoring.recorder.network, prompts))
+        return in_groups(lambda group: [self._result(noisy, *group)], cases, 1)
 
-    def _results(
-        self, noisy: NoisyPasses, prefix: SharedPrefix, cases: Sequence[Case]
-    ) -> list[Result]:
-        (case,) = cases
+    def _result(self, noisy: NoisyPasses, case: Case) -> Result:
         streams = [None, *(case.stream(f"tokur-{index}") for index in range(1, self.passes))]
         tokens = case.trace().token_ids.tolist()
-        return [Result(noisy.scores(prefix, case.prompt_ids.tolist(), tokens, streams))]
+        return Result(noisy.scores(case.prompt_ids.tolist(), tokens, streams))

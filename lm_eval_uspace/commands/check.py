@@ -1,19 +1,28 @@
 """`uspace check`: all that a run would detect and refuse, without the weights."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+
+from lm_eval.utils import simple_parse_args_string as parse_args
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.grading.rules import check_rule
+from lm_eval_uspace.models.describe import (
+    aligned,
+    basis_facts,
+    memory_text,
+    model_facts,
+    setup_facts,
+)
+from lm_eval_uspace.models.options import refuse_unknown
+from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS
-
-if TYPE_CHECKING:
-    from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.questions.loading import BENCHMARKS, METADATA_KEYS, load_items
+from lm_eval_uspace.recorder import Recorder
 
 GROUP = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
 
@@ -28,19 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lm_eval_uspace.models.describe import aligned, basis_facts, model_facts, setup_facts
-    from lm_eval_uspace.models.loading import METADATA_KEYS, hf_runner, parse_args
-    from lm_eval_uspace.models.options import refuse_unknown
-    from lm_eval_uspace.models.setup import Setup
 
     refuse_unknown(args.metadata, METADATA_KEYS, "--metadata")
-    runner = hf_runner(**{"pretrained": args.model, **parse_args(args.model_args)})
-    print(f"Model\n{aligned(model_facts(runner.subject))}")
-    setup = Setup.choose(runner.subject, parse_args(args.gen_kwargs), args.system_instruction)
+    recorder = Recorder("hf", **{"pretrained": args.model, **parse_args(args.model_args)})
+    print(f"Model\n{aligned(model_facts(recorder.subject))}")
+    setup = Setup.choose(recorder.subject, parse_args(args.gen_kwargs), args.system_instruction)
     print(aligned(setup_facts(setup)))
     problems: list[UspaceError] = []
     with _noting(problems):
-        maker = runner.basis_maker
+        maker = recorder.basis_maker
         if not maker.ready_made:
             words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
             print(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
@@ -64,11 +69,7 @@ def _noting(problems: list[UspaceError]) -> Iterator[None]:
         problems.append(problem)
 
 
-def _check_task(task: str, setup: Setup, metadata: dict[str, Any]) -> None:
-    from lm_eval_uspace.grading.rules import check_rule
-    from lm_eval_uspace.models.describe import aligned, memory_text
-    from lm_eval_uspace.models.options import refuse_unknown
-    from lm_eval_uspace.questions.loading import BENCHMARKS, load_items
+def _check_task(task: str, setup: Setup, metadata: Json) -> None:
 
     refuse_unknown([task], [f"uspace_{name}" for name in BENCHMARKS], "--tasks")
     check_rule(metadata.get("grading", "paper"))

@@ -3,7 +3,11 @@
 import argparse
 from pathlib import Path
 
+from lm_eval.utils import simple_parse_args_string as parse_args
+
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.models.describe import aligned, basis_facts, model_facts
+from lm_eval_uspace.recorder import Recorder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,15 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lm_eval_uspace.models.describe import aligned, basis_facts, model_facts
-    from lm_eval_uspace.models.loading import hf_runner, parse_args
 
     if args.out and args.out.suffix != ".safetensors":
         raise UspaceError(f"--out {args.out} must end in .safetensors, for lens=FILE to read it.")
     corpus = {"lens": "fit", "corpus": args.corpus} if args.corpus else {}
-    runner = hf_runner(**{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
-    facts = model_facts(runner.subject)
-    basis = runner.basis_maker.make(lambda: runner.loaded.model)
+    recorder = Recorder("hf", **{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
+    facts = model_facts(recorder.subject)
+    basis = recorder.make_basis()
     print(aligned(facts | basis_facts(basis.about)))
     for category, sides in basis.about.get("words", {}).items():
         for side, words in sides.items():

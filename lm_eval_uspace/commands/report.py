@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from lm_eval_uspace.grading.rules import RULES
+from lm_eval_uspace.report.build import write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +55,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Imported here, so that `uspace --help` does not wait for NumPy and Matplotlib.
-    from lm_eval_uspace.report.build import write_report
 
     shown = write_report(
         args.paths,

@@ -1,1 +1,1 @@
-"""Generating, replaying and recording: the costly half."""
+"""Tensors only: decoding, the cache, teacher-forced passes and the signals."""

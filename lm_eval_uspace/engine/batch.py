@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Sequence
 from os.path import commonprefix
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from lm_eval_uspace.engine import cache as caches
-from lm_eval_uspace.engine.network import Network
+from lm_eval_uspace.engine.network import CHUNK_TOKENS, Network
 
+# A shorter prefix saves less than its own forward pass costs.
 SHORTEST_PREFIX = 8
 
 
@@ -21,34 +22,41 @@ class SharedPrefix:
         self.network = network
         shared = commonprefix([list(prompt[:-1]) for prompt in prompts])
         self.ids = list(shared) if len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX else []
-        self._cache: Any = None
+        self._cache: Cache = None
 
-    def prefill(self, prompts: Sequence[Sequence[int]]) -> tuple[Any, Tensor]:
+    def prefill(self, prompts: Sequence[Sequence[int]], chunk: int) -> tuple[Cache, Tensor]:
         """A cache of prompts of equal length, and their next-token logits.
 
         Prompts are never padded here, so sliding windows and recurrent layers see just what
         they would see alone.
         """
         distinct = list(dict.fromkeys(map(tuple, prompts)))
-        cache = self._start(len(distinct))
-        rest = torch.tensor(distinct)[:, len(self.ids) :]
-        logits = self.network.prefill(cache, rest, len(self.ids))
+        cache = self.copies(len(distinct), chunk)
+        logits = self._feed(cache, torch.tensor(distinct), len(self.ids), chunk)
         if len(distinct) < len(prompts):
             index = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
             cache.reorder_cache(index)
             logits = logits[index.to(logits.device)]
         return cache, logits
 
-    def _start(self, rows: int) -> Any:
+    def copies(self, rows: int, chunk: int) -> Cache:
+        """A cache in which each row holds the prefix."""
         if not self.ids:
             return self.network.new_cache()
         if self._cache is None:
             cache = self.network.new_cache()
-            self.network.prefill(cache, torch.tensor([self.ids]), 0)
+            self._feed(cache, torch.tensor([self.ids]), 0, chunk)
             self._cache = cache
         cache = copy.deepcopy(self._cache)
         cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
         return cache
+
+    def _feed(self, cache: Cache, ids: Tensor, start: int, chunk: int) -> Tensor:
+        for position in range(start, ids.shape[1], chunk):
+            logits, _ = self.network.extend(
+                cache, ids[:, position : position + chunk], position, keep=1
+            )
+        return logits[:, 0]
 
 
 class PaddedBatch:
@@ -59,12 +67,12 @@ class PaddedBatch:
         self.clear()
 
     def clear(self) -> None:
-        self.cache: Any = None
+        self.cache: Cache = None
         self.lengths: list[int] = []
 
     def add(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
         """Append rows of equal length, and return their next-token logits."""
-        cache, logits = self.prefix.prefill(prompts)
+        cache, logits = self.prefix.prefill(prompts, CHUNK_TOKENS)
         self.lengths += map(len, prompts)
         if self.cache is None:
             self.cache = cache
@@ -91,6 +99,8 @@ class PaddedBatch:
         if not order:
             self.clear()
             return
+        if len(order) == len(self.lengths):
+            return
         before = max(self.lengths)
         self.lengths = [self.lengths[row] for row in order]
         width = max(self.lengths)
@@ -100,13 +110,13 @@ class PaddedBatch:
 class LoneBatch:
     """One row, on the model's own cache or on none: slow, but any causal model can do it."""
 
-    def __init__(self, network: Network, use_cache: bool) -> None:
+    def __init__(self, network: Network) -> None:
         self.network = network
-        self.use_cache = use_cache
+        self.use_cache = network.mode == "alone"
         self.clear()
 
     def clear(self) -> None:
-        self.cache: Any = None
+        self.cache: Cache = None
         self.ids: list[int] = []
 
     def add(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:

@@ -1,12 +1,13 @@
 """One left-padded cache that rows can join and leave. All use of cache internals is here."""
 
-from typing import Any
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
 
+# Free columns after the last token, so that the buffers are copied once in this many steps.
 HEADROOM = 128
 RECURRENT_STATES = ("conv_states", "recurrent_states")
 KINDS = {
@@ -24,13 +25,15 @@ class GrowingLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
 
-    def __init__(self, source: Any, room: int) -> None:
+    def __init__(self, source: DynamicLayer, room: int) -> None:
         super().__init__()
         self.__dict__.update(source.__dict__)
         self.rows, self.start, self.end = len(self.keys), 0, self.keys.shape[2]
         self._allocate(room, self.end)
 
-    def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+    def update(
+        self, keys: Tensor, values: Tensor, *_args: object, **_kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         if self.end + keys.shape[2] > self.buffers[0].shape[2]:
             self._allocate(self.rows, self.end - self.start, keys.shape[2])
         written, self.end = self.end, self.end + keys.shape[2]
@@ -39,7 +42,7 @@ class GrowingLayer(DynamicLayer):
         self._view()
         return self.keys, self.values
 
-    def join(self, other: Any, room: int) -> None:
+    def join(self, other: DynamicLayer, room: int) -> None:
         count, _, length, _ = other.keys.shape
         width = self.end - self.start
         if self.rows + count > len(self.buffers[0]) or length > width:
@@ -77,18 +80,18 @@ class GrowingLayer(DynamicLayer):
         self.keys, self.values = (b[: self.rows, :, self.start : self.end] for b in self.buffers)
 
 
-def can_join(cache: Any) -> bool:
+def can_join(cache: Cache) -> bool:
     return all(type(layer).__name__ in KINDS for layer in cache.layers)
 
 
-def adopt(cache: Any, room: int) -> None:
+def adopt(cache: Cache, room: int) -> None:
     """Make a prefilled cache the batch's own, with space for `room` rows."""
     for index, layer in enumerate(cache.layers):
         if _kind(layer) == "full":
             cache.layers[index] = GrowingLayer(layer, room)
 
 
-def join(cache: Any, other: Any, *, width: int, room: int) -> None:
+def join(cache: Cache, other: Cache, *, width: int, room: int) -> None:
     """Add the rows of `other`. Afterwards every row is padded to `width`."""
     for layer, new in zip(cache.layers, other.layers, strict=True):
         kind = _kind(layer)
@@ -103,7 +106,7 @@ def join(cache: Any, other: Any, *, width: int, room: int) -> None:
         _set_width(layer, width)
 
 
-def keep(cache: Any, order: list[int], *, trim: int, width: int) -> None:
+def keep(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
     """Keep the rows in `order`, and drop `trim` columns that are padding in all of them."""
     index = torch.tensor(order)
     for layer in cache.layers:
@@ -117,26 +120,29 @@ def keep(cache: Any, order: list[int], *, trim: int, width: int) -> None:
         _set_width(layer, width)
 
 
-def row_bytes(cache: Any) -> list[tuple[Any, int, float]]:
-    """Of a prefilled cache, for each tensor: device, bytes a token, and the most tokens held."""
-    sizes = []
+def token_bytes(cache: Cache) -> dict[tuple[torch.device, float], int]:
+    """Of a prefilled cache: a row's bytes for each token, by device and the most tokens held."""
+    sizes: dict[tuple[torch.device, float], int] = defaultdict(int)
     for layer in cache.layers:
         kind = _kind(layer)
         if kind == "recurrent":
-            sizes += [(state.device, state[0].nbytes, 1.0) for _, _, state in _states(layer)]
+            for _, _, state in _states(layer):
+                sizes[state.device, 1] += state[0].nbytes
         elif kind != "empty":
             most = layer.sliding_window if kind == "sliding" else float("inf")
-            sizes += [(t.device, t[0, :, 0].nbytes, most) for t in (layer.keys, layer.values)]
+            sizes[layer.keys.device, most] += (
+                layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes
+            )
     return sizes
 
 
-def _kind(layer: Any) -> str:
+def _kind(layer: CacheLayerMixin) -> str:
     kind = KINDS[type(layer).__name__]
     # A layer that reads another layer's keys never fills its own.
     return "empty" if kind in ("full", "sliding") and not layer.is_initialized else kind
 
 
-def _states(layer: Any) -> list[tuple[dict[Any, Any], Any, Tensor]]:
+def _states(layer: CacheLayerMixin) -> list[tuple[dict[str, Tensor], str, Tensor]]:
     """Each state tensor and where to put it back. transformers has held one, or a dict of them."""
     found = []
     for name in RECURRENT_STATES:
@@ -146,7 +152,7 @@ def _states(layer: Any) -> list[tuple[dict[Any, Any], Any, Tensor]]:
     return found
 
 
-def _set_width(layer: Any, width: int) -> None:
+def _set_width(layer: CacheLayerMixin, width: int) -> None:
     if _kind(layer) == "sliding":
         layer.cumulative_length = width
     elif hasattr(layer, "cumulative_length_linear"):

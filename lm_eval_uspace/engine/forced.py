@@ -1,110 +1,151 @@
-"""Teacher-forced passes of several rows at once, with the head applied apart from them."""
+"""The one teacher-forced path: the model reads given tokens, many rows at a time."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Cache
 
 from lm_eval_uspace.engine.batch import SharedPrefix
-from lm_eval_uspace.engine.memory import CacheSize, rows_that_fit
-from lm_eval_uspace.engine.network import CHUNK_TOKENS, chunks
-from lm_eval_uspace.engine.self_test import LocalEngine
+from lm_eval_uspace.engine.memory import free_unused, is_out_of_memory, rows_that_fit
+from lm_eval_uspace.engine.network import CHUNK_TOKENS, Network
 
-BATCH_TOKENS = 4096
-Hooks = Callable[[int, int], AbstractContextManager[Any]]
-"""From a chunk's first position and the one past its last, what to hold while it is fed."""
+logger = logging.getLogger(__name__)
+
+# Tokens in one forward pass. A CPU is fastest while the activations stay in its own cache.
+PASS_TOKENS_CPU = 1024
+PASS_TOKENS_ACCELERATOR = 4096
+# A batch takes rows down to this share of its longest, which bounds the padding.
+SHORTEST_SHARE = 0.8
+SMALLEST_CHUNK = 16
+
+T = TypeVar("T")
+Hooks = Callable[[Tensor], AbstractContextManager[object]]
+"""From a chunk's `wanted`, what to hold while it is fed."""
 
 
-class Passes:
-    """A model whose cache the engine cannot use gets one row at a time, in one piece."""
+@dataclass(frozen=True, eq=False)
+class Script:
+    """Tokens for the model to read. Its outputs are wanted from position `first` to the end."""
 
-    @torch.inference_mode()
-    def __init__(self, engine: LocalEngine) -> None:
-        self.engine = engine
-        self.network = engine.network
-        self.cached = engine.mode == "batched"
-        self._fitting = rows_that_fit(CacheSize(self.network)) if self.cached else lambda _: 1
-        self._plain_head: bool | None = None
+    ids: list[int]
+    first: int
 
-    def rows_at_once(self, length: int) -> int:
-        chosen = filter(None, (self.engine.batch_size, self.engine.max_batch_size))
-        return min(self._fitting(length), BATCH_TOKENS // min(length, CHUNK_TOKENS), *chosen)
 
-    def batches(self, rows: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-        """Indices of rows of about one length, as many as fit in memory together."""
-        waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-        while waiting:
-            longest = len(rows[waiting[0]])
-            alike = [index for index in waiting if len(rows[index]) >= 0.9 * longest]
-            batch = alike[: self.rows_at_once(longest)]
-            waiting = waiting[len(batch) :]
-            yield batch
+@dataclass(frozen=True)
+class Chunk:
+    """t positions of n scripts, from position `start` on."""
 
-    def prefix(self, prompts: Sequence[Sequence[int]]) -> SharedPrefix:
-        return SharedPrefix(self.network, [prompt[:-1] for prompt in prompts])
+    start: int
+    wanted: Tensor
+    """[n, t] False before a script's `first`, and past its end."""
+    head_inputs: Tensor
+    """[n, t, d] For `Network.logits`."""
+    states: Tensor
+    """[n, t, d] The read-out block's output."""
 
-    @torch.inference_mode()
-    def feed(
-        self,
-        prefix: SharedPrefix,
-        rows: Sequence[Sequence[int]],
-        *,
-        start: int | None = None,
-        hooks: Hooks = lambda _first, _end: nullcontext(),
-    ) -> Iterator[tuple[int, Tensor]]:
-        """Yield each chunk's first position, and what the head would be given there: [n, t, d].
 
-        Positions before `start` (by default the prefix and one more) may be left out, and rows
-        that are equal there share the work. A prompt's last token is never left out by default.
-        Rows are padded on the right, which a causal model cannot see from their own positions.
+class ForcedPasses:
+    """Reads scripts that begin with `prompts`, whose common start it computes only once."""
+
+    def __init__(self, network: Network, prompts: Sequence[Sequence[int]]) -> None:
+        self.network = network
+        self.prefix = SharedPrefix(network, prompts)
+        self.chunk = CHUNK_TOKENS
+        """The most positions of a row that are fed, and the most logits held, at one time."""
+        self.most_rows = network.rows.most or PASS_TOKENS_ACCELERATOR
+        self.fitting = rows_that_fit(network.row_bytes) if network.mode == "batched" else None
+
+    def run(
+        self, scripts: Sequence[Script], read: Callable[[list[Script]], Sequence[T]]
+    ) -> Iterator[tuple[Script, T]]:
+        """Yield each script with its result, longest first.
+
+        `read` gets a batch, goes through its `chunks`, and returns a result for each script. If
+        memory runs out it gets a smaller one, so it must change nothing outside itself. A script
+        that does not fit even alone is left out, with a warning.
         """
-        width = max(map(len, rows))
-        ids = torch.tensor([[*row, *[row[-1]] * (width - len(row))] for row in rows])
-        if not self.cached:
-            yield 0, self._head_inputs(None, ids, 0, hooks)
-            return
-        if start is None:
-            start = len(prefix.ids) + 1 if prefix.ids else 0
-        with self.engine.weights.in_use():
-            heads = [row[:start] for row in rows]
-            cache = prefix.prefill(heads)[0] if start else self.network.new_cache()
-        for offset, chunk in chunks(ids[:, start:]):
-            yield start + offset, self._head_inputs(cache, chunk, start + offset, hooks)
+        waiting = sorted(scripts, key=lambda script: -len(script.ids))
+        most_rows = self.most_rows
+        while waiting:
+            batch = self._next_batch(waiting, most_rows)
+            results = self._attempt(read, batch)
+            if results is not None:
+                del waiting[: len(batch)]
+                # Shorter scripts follow, so the same memory holds more of them.
+                most_rows = min(self.most_rows, most_rows + 1)
+                yield from zip(batch, results, strict=True)
+                continue
+            free_unused()
+            if len(batch) > 1:
+                most_rows = len(batch) // 2
+            elif self.chunk > SMALLEST_CHUNK:
+                self.chunk //= 2
+            else:
+                logger.warning("Out of memory on %d tokens alone.", len(waiting.pop(0).ids))
+                self.chunk = CHUNK_TOKENS
+
+    def chunks(self, batch: list[Script], hooks: Hooks = nullcontext) -> Iterator[Chunk]:
+        """Rows are padded on the right, which a causal model never looks ahead to."""
+        width = max(len(script.ids) for script in batch)
+        ids = torch.tensor([s.ids + s.ids[-1:] * (width - len(s.ids)) for s in batch])
+        wanted = torch.zeros(ids.shape, dtype=torch.bool)
+        for row, script in enumerate(batch):
+            wanted[row, script.first : len(script.ids)] = True
+        # A model whose cache we cannot use gets its one row in one piece.
+        cache, begin, step = None, 0, width
+        if self.fitting:
+            (cache, begin), step = self._prefill(batch), self.chunk
+        for start in range(begin, width, step):
+            here = slice(start, start + step)
+            with hooks(wanted[:, here]):
+                outputs = self._feed(cache, ids[:, here], start)
+            yield Chunk(start, wanted[:, here], *outputs)
+
+    def _next_batch(self, waiting: list[Script], most_rows: int) -> list[Script]:
+        if not self.fitting:
+            return waiting[:1]
+        longest, shared = len(waiting[0].ids), len(self.prefix.ids)
+        tokens = PASS_TOKENS_CPU if self.network.device.type == "cpu" else PASS_TOKENS_ACCELERATOR
+        rows = min(most_rows, self.fitting(longest), tokens // min(longest - shared, self.chunk))
+        least = shared + SHORTEST_SHARE * (longest - shared)
+        return [script for script in waiting[:rows] if len(script.ids) >= least]
 
     @torch.inference_mode()
-    def logprobs(self, states: Tensor) -> Tensor:
-        """[n, V] in float32, from [n, d] out of `feed`."""
-        head, states = self.network.anatomy.head, states[None].to(self.network.device)
-        with self.engine.weights.in_use():
-            if self._plain_head is None:
-                large = 64 * states[:, :1]  # So that a soft cap would show.
-                own = self._own_logits(large).float().cpu()
-                self._plain_head = torch.equal(own, head(large).float().cpu())
-            logits = head(states) if self._plain_head else self._own_logits(states)
-        return logits[0].log_softmax(-1, dtype=torch.float32)
+    def _attempt(
+        self, read: Callable[[list[Script]], Sequence[T]], batch: list[Script]
+    ) -> Sequence[T] | None:
+        try:
+            with self.network.packed.in_use():
+                return read(batch)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
 
-    def _own_logits(self, states: Tensor) -> Tensor:
-        """Through the model's forward, on one idle token, so that it caps and scales them."""
-        with self.network.anatomy.head.register_forward_pre_hook(lambda *_: (states,)):
-            idle = torch.tensor([[1]])
-            return self.network.forward(idle, keep=states.shape[1], use_cache=False)[0]
+    def _prefill(self, batch: list[Script]) -> tuple[Cache, int]:
+        """A cache of the rows' start, and its length. Rows that begin alike share the work."""
+        first = min(script.first for script in batch)
+        heads = [tuple(script.ids[:first]) for script in batch]
+        if first > len(self.prefix.ids) and len(set(heads)) < len(heads):
+            return self.prefix.prefill(heads, self.chunk)[0], first
+        return self.prefix.copies(len(batch), self.chunk), len(self.prefix.ids)
 
-    def _head_inputs(self, cache: Any, ids: Tensor, start: int, hooks: Hooks) -> Tensor:
-        taken, count = [], ids.shape[1]
+    def _feed(self, cache: Cache, ids: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """The head gets a single position, so that no logits are made for the others."""
+        network, taken = self.network, []
 
-        def take(_head: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+        def take(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             taken.append(inputs[0])
-            return (inputs[0][:1, :1],)
+            return inputs[0][:1, :1]
 
-        with (
-            self.engine.weights.in_use(),
-            self.network.anatomy.head.register_forward_pre_hook(take),
-            hooks(start, start + count),
-        ):
+        with network.anatomy.head.register_forward_pre_hook(take):
             if cache is None:
-                self.network.forward(ids, keep=count, use_cache=False)
+                states = network.forward(ids, keep=ids.shape[1], use_cache=False)[1]
             else:
-                self.network.extend(cache, ids, start, keep=count)
-        return taken[0]
+                states = network.extend(cache, ids, start, keep=ids.shape[1])[1]
+        return taken[0], states

@@ -2,14 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from lm_eval_uspace.files import digest
-from lm_eval_uspace.models.transcript import Transcript
+from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.models.transcript import Rules, Transcript
 from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.traces.store import Slot
 from lm_eval_uspace.traces.trace import Floats, Trace
 
 
@@ -18,48 +18,82 @@ def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> in
     return int(digest([seed, task, item_id, sample])[:15], 16)
 
 
-@dataclass(eq=False)
-class Job:
-    prompt_ids: list[int]
-    transcript: Transcript
-    stream: int = 0
-    forced: Sequence[int] | None = None
-    """Tokens to take instead of sampling."""
-    stash: Path | None = None
-    """Where vLLM keeps the tokens until they have been replayed."""
-    signals: "array[float]" = field(default_factory=lambda: array("f"))
-    """Four a token, in the order of `token_signals`."""
-    coordinates: "array[float]" = field(default_factory=lambda: array("f"))
-    """Four a token. While generating, the latest token has none: it was not yet an input."""
-    state: Floats | None = None
+class Job(Transcript):
+    """One sequence on its way: a back end gives it tokens, and the engine their signals.
+
+    It holds no tensor, so it can lose its place in a batch at any time and go on later.
+    """
+
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        rules: Rules,
+        budget: int,
+        stop_strings: Sequence[str] = (),
+        stream: int = 0,
+    ) -> None:
+        super().__init__(rules, budget, stop_strings)
+        self.prompt_ids = prompt_ids
+        self.stream = stream
+        self.stash: Slot | None = None
+        """Where a back end may keep the tokens until the job is saved."""
+        self.forget_signals()
+
+    @classmethod
+    def of(cls, setup: Setup, item: Item, prompt_ids: list[int], stream: int) -> "Job":
+        budget, stops = (
+            setup.generation.budgets[item.kind],
+            setup.generation.stop_strings[item.kind],
+        )
+        return cls(prompt_ids, setup.rules, budget, stops, stream)
+
+    def forget_signals(self) -> None:
+        self.signals = array("f")
+        """Four a token, in the order of `token_signals`."""
+        self.coordinates = array("f")
+        """Four a token. While decoding, the latest token has none: it was not yet an input."""
+        self.state: Floats | None = None
+        self.recorded = False
+        """Whether it has ended, and has all its signals."""
+
+    @property
+    def key(self) -> str:
+        """Within one run, this decides the tokens."""
+        return digest([self.prompt_ids, self.stream, self.budget])
 
     @property
     def logprob(self) -> Floats:
         return np.array(self.signals[::4], np.float32)
 
+    @property
+    def cached(self) -> int:
+        """How many tokens its cache holds between steps: all but the latest that it generated."""
+        return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
+
     def release(self) -> None:
-        """Once it is on disk. The list of all jobs must not hold every trace of a run."""
-        self.signals, self.coordinates, self.state, self.forced = array("f"), array("f"), None, None
-        self.transcript.tokens = []
+        """Once it is saved. The list of all jobs must not hold every trace of a run."""
+        self.forget_signals()
+        self.tokens = []
+        if self.stash:
+            self.stash.clear()
 
     def trace(self, task: str, seed: int, item: Item, *, width: int, vocab_size: int) -> Trace:
-        transcript = self.transcript
-        assert transcript.finish is not None and transcript.readout is not None
-        pieces = transcript.pieces()
+        assert self.finish is not None and self.readout is not None
+        pieces = self.pieces()
         logprob, entropy, mean, top = np.array(self.signals, np.float32).reshape(-1, 4).T
         return Trace(
             task=task,
             seed=seed,
             item=item,
             prompt_ids=np.array(self.prompt_ids, np.int32),
-            token_ids=np.array(transcript.tokens, np.int32),
-            finish=transcript.finish,
-            thinking=transcript.rules.marker is not None,
-            markers=transcript.markers,
-            readout=transcript.readout,
+            token_ids=np.array(self.tokens, np.int32),
+            finish=self.finish,
+            thinking=self.rules.marker is not None,
+            markers=self.markers,
+            readout=self.readout,
             text="".join(pieces),
             text_ends=np.cumsum([len(piece) for piece in pieces], dtype=np.int32),
-            answer=transcript.answer(),
+            answer=self.answer(),
             logprob=logprob,
             entropy=entropy,
             mean_logprob=mean,

@@ -1,45 +1,23 @@
 """How many rows fit."""
 
+import gc
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
-from lm_eval_uspace.engine import cache as caches
-from lm_eval_uspace.engine.network import Network
-
+# The rest is for activations, and for the copy of a layer's cache as it grows.
 USABLE_SHARE = 0.7
-BYTES_PER_LOGIT = 16
 CGROUP = Path("/sys/fs/cgroup")
 
 
-class CacheSize:
-    """What one row costs, measured on a cache that the model has filled."""
-
-    def __init__(self, network: Network) -> None:
-        cache = network.new_cache()
-        network.prefill(cache, torch.tensor([[1, 2]]), 0)
-        self.sizes: dict[tuple[Any, float], int] = defaultdict(int)
-        for device, size, most in caches.row_bytes(cache):
-            self.sizes[device, most] += size
-        self.sizes[network.device, 1] += BYTES_PER_LOGIT * network.anatomy.vocab_size
-
-    def row_bytes(self, tokens: int) -> dict[Any, float]:
-        total: dict[Any, float] = defaultdict(float)
-        for (device, most), size in self.sizes.items():
-            total[device] += size * min(most, tokens + caches.HEADROOM)
-        return total
-
-
-def rows_that_fit(size: CacheSize) -> Callable[[int], int]:
+def rows_that_fit(row_bytes: Callable[[int], dict[torch.device, float]]) -> Callable[[int], int]:
     """From a row's length to the number of such rows that the memory free now can hold."""
-    free = {device: USABLE_SHARE * free_bytes(device) for device in size.row_bytes(1)}
-    return lambda tokens: max(1, min(int(free[d] / n) for d, n in size.row_bytes(tokens).items()))
+    free = {device: USABLE_SHARE * free_bytes(device) for device in row_bytes(1)}
+    return lambda tokens: max(1, min(int(free[d] / n) for d, n in row_bytes(tokens).items()))
 
 
 def free_bytes(device: torch.device) -> int:
@@ -60,3 +38,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
         isinstance(error, RuntimeError) and ("out of memory" in said or "allocate memory" in said)
     )
+
+
+def free_unused() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

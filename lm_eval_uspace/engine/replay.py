@@ -1,46 +1,62 @@
-"""Teacher-forced passes over given tokens, a chunk at a time."""
+"""The signals of tokens that are already chosen, by teacher-forced passes."""
 
-import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.engine.batch import SharedPrefix
+from lm_eval_uspace.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.network import chunks
+from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.signals import token_signals
 
 
-def forced_chunks(
-    prefix: SharedPrefix, prompt: Sequence[int], tokens: Sequence[int]
-) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Feed the prompt's last token and then `tokens`. Yields (index, logits, states).
+def replay(network: Network, jobs: Sequence[Job]) -> Iterator[Job]:
+    """Yield each job once it is recorded. One that does not fit in memory is left out."""
+    passes = ForcedPasses(network, [job.prompt_ids for job in jobs])
+    owners = {Script(job.prompt_ids + job.tokens, len(job.prompt_ids) - 1): job for job in jobs}
+    for script, (signals, coordinates, state) in passes.run(
+        [*owners], partial(_read, passes, owners)
+    ):
+        job = owners[script]
+        job.forget_signals()
+        job.signals.frombytes(signals.numpy().tobytes())
+        job.coordinates.frombytes(coordinates.numpy().tobytes())
+        job.state, job.recorded = state.numpy(), True
+        if not (signals.isfinite().all() and coordinates.isfinite().all()):
+            job.finish = "non_finite"
+        yield job
 
-    Position `index` of that sequence gives the distribution of token `index` and the state of
-    token `index - 1`.
-    """
-    start = len(prompt) - 1
-    cache = prefix.prefill([prompt[:start]])[0] if start else prefix.network.new_cache()
-    for offset, chunk in chunks(torch.tensor([[prompt[-1], *tokens]])):
-        logits, states = prefix.network.extend(cache, chunk, start + offset, keep=chunk.shape[1])
-        yield offset, logits[0], states[0]
 
-
-@torch.inference_mode()
-def replay(prefix: SharedPrefix, job: Job) -> None:
-    """Record the signals of `job.forced`, up to where the transcript ends."""
-    transcript = job.transcript
-    transcript.push_all(job.forced or ())
-    tokens, readout = transcript.tokens, transcript.readout or 0
-    for index, logits, states in forced_chunks(prefix, job.prompt_ids, tokens):
-        if targets := tokens[index : index + len(logits)]:
-            signals = token_signals(logits[: len(targets)], torch.tensor(targets).to(logits.device))
-            job.signals.extend(signals.flatten().tolist())
-        coordinates = prefix.network.coordinates(states[index == 0 :])
-        job.coordinates.extend(coordinates.flatten().tolist())
-        if 0 <= readout + 1 - index < len(states):
-            job.state = states[readout + 1 - index].cpu().numpy().copy()
-        del logits
-    if not math.isfinite(sum(job.signals) + sum(job.coordinates)):
-        transcript.finish = "non_finite"
+def _read(
+    passes: ForcedPasses, owners: dict[Script, Job], batch: list[Script]
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """For each script, its tokens' signals and coordinates, and the state at its read-out."""
+    network, width = passes.network, max(len(script.ids) for script in batch)
+    # A position's logits are for the next token, and its state is for its own.
+    following = torch.tensor([s.ids[1:] + [0] * (width + 1 - len(s.ids)) for s in batch])
+    signals, coordinates = torch.zeros(2, len(batch), width, 4)
+    readouts = [script.first + 1 + (owners[script].readout or 0) for script in batch]
+    states = torch.full((len(batch), network.anatomy.width), torch.nan)
+    for chunk in passes.chunks(batch):
+        end = chunk.start + chunk.wanted.shape[1]
+        coordinates[:, chunk.start : end] = network.coordinates(chunk.states).cpu()
+        for places in chunk.wanted.nonzero().split(passes.chunk):
+            if len(places):
+                rows, columns = places.T
+                logits = network.logits(chunk.head_inputs[rows, columns])
+                tokens = following[rows, chunk.start + columns].to(logits.device)
+                signals[rows, chunk.start + columns] = token_signals(logits, tokens).cpu()
+                del logits
+        for row, readout in enumerate(readouts):
+            if chunk.start <= readout < min(end, len(batch[row].ids)):
+                states[row] = chunk.states[row, readout - chunk.start]
+    return [
+        (
+            signals[row, s.first : len(s.ids) - 1],
+            coordinates[row, s.first + 1 : len(s.ids)],
+            states[row],
+        )
+        for row, s in enumerate(batch)
+    ]

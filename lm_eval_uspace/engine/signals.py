@@ -1,21 +1,14 @@
 """From logits to the next token and its four signals. Nothing of vocabulary size is kept."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
+
+from lm_eval_uspace.models.generation import Sampling
 
 DEEPCONF_TOP = 20
 NUCLEUS_GUESS = 256
 GROUP = 64
 CPU_BLOCK_VALUES = 1 << 19
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
 
 
 def token_signals(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -10,18 +10,21 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_uspace.console import show_messages
-from lm_eval_uspace.engine.record import Order, record
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.harness.request import Response, recording_models
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.harness.request import Question, Response, recording_models
 from lm_eval_uspace.harness.terminal import name_run_at_the_end, shorten_tracebacks
+from lm_eval_uspace.models.chat import Tokenizer
 from lm_eval_uspace.models.describe import aligned, model_facts, setup_facts
-from lm_eval_uspace.models.loading import choose_device, hf_runner, vllm_runner
 from lm_eval_uspace.models.setup import Setup
-from lm_eval_uspace.recorder import Runner
+from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.recorder import Recorder
+from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
 
 logger = logging.getLogger(__name__)
@@ -30,10 +33,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class UspaceHF(LM):
-    """Records traces for our tasks, and hands stock tasks to lm-eval's own `hf` model.
+    """Hands our tasks to a recorder, and stock tasks to lm-eval's own `hf` model."""
 
-    The weights load only when they are needed: after every check, and not for a finished run.
-    """
+    backend_name = "hf"
 
     all_gather = HFLM.all_gather
     gather_object = HFLM.gather_object
@@ -43,7 +45,7 @@ class UspaceHF(LM):
         super().__init__()
         show_messages()
         shorten_tracebacks()
-        self.runner = self._runner(pretrained or DEFAULT_MODEL, args)
+        self.recorder = Recorder(self.backend_name, pretrained=pretrained or DEFAULT_MODEL, **args)
         if not pretrained:
             logger.info(
                 "Using %s. Choose another with --model_args pretrained=NAME.", DEFAULT_MODEL
@@ -51,65 +53,63 @@ class UspaceHF(LM):
         self.run_dir = Path(str(run_dir)).expanduser()
         self.runs: dict[Path, Run] = {}
         self._named_template = False
-        self._device = torch.device(choose_device(args.get("device")))
+        self._device = torch.device(self.recorder.device)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             self._join_other_processes()
         recording_models.add(self)
 
-    def record_traces(self, requests: list[Any]) -> list[Response]:
+    def record_traces(self, requests: list[Question]) -> list[Response]:
         if self._named_template:
             raise UspaceError(
                 "--apply_chat_template NAME does not reach the uspace tasks. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        groups: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        groups: dict[str, list[Question]] = defaultdict(list)
         for request in requests:
-            key = json.dumps([request.args[1], request.question.system], sort_keys=True)
-            groups[key][request.task_name].append(request)
+            groups[json.dumps([request.args[1], request.system], sort_keys=True)].append(request)
         seed = _seed()
-        responses: dict[tuple[str, str], Response] = {}
-        for key, by_task in groups.items():
-            setup = Setup.choose(self.runner.subject, *json.loads(key))
-            responses |= self._record(setup, by_task, seed)
-        return [responses[request.task_name, request.question.item.id] for request in requests]
+        cells: dict[str, Cell] = {}
+        for group in groups.values():
+            setup = Setup.choose(self.recorder.subject, group[0].args[1], group[0].system)
+            cells |= self._record(setup, group, seed)
+        return [Response.of(cells[request.task_name], request.item.id) for request in requests]
 
-    def _record(
-        self, setup: Setup, by_task: dict[str, list[Any]], seed: int
-    ) -> dict[tuple[str, str], Response]:
+    def _record(self, setup: Setup, requests: list[Question], seed: int) -> dict[str, Cell]:
+        """Returns each task's cell."""
         if self.rank == 0:
             logger.info("Detected:\n%s", aligned(model_facts(setup.subject) | setup_facts(setup)))
-        items = {task: [r.question.item for r in requests] for task, requests in by_task.items()}
-        prompts = {task: setup.prompts(task, items[task]) for task in by_task}
+        items: dict[str, list[Item]] = defaultdict(list)
+        for request in requests:
+            items[request.task_name].append(request.item)
+        for task in items:
+            setup.prompts(task, items[task])  # One that does not fit must not wait for the basis.
         run = self._open_run(setup)
-        orders = []
-        for task, (first, *_) in by_task.items():
-            cell = run.cell(task, seed, first.question.items, first.question.grading)
-            orders.append(Order(cell, items[task], prompts[task]))
-        record(self.runner, run, setup, orders)
-        return {(o.cell.task, i.id): Response.of(o.cell, i.id) for o in orders for i in o.items}
+        examples = {request.task_name: request for request in requests}
+        cells = {
+            task: run.cell(task, seed, one.item_set, one.grading) for task, one in examples.items()
+        }
+        self.recorder.record(run, setup, {cells[task]: items[task] for task in items})
+        return cells
 
     def _open_run(self, setup: Setup) -> Run:
         """The first process fits the basis, once. The others then find its folder."""
         if self.rank == 0:
-            run = self.runner.open_run(self.run_dir, setup)
+            run = self.recorder.open_run(self.run_dir, setup)
             logger.info("Traces go to %s. The same command resumes an interrupted run.", run.path)
         self.barrier()
         if self.rank != 0:
-            run = self.runner.open_run(self.run_dir, setup, create=False)
+            run = self.recorder.open_run(self.run_dir, setup, create=False)
         self.runs[run.path] = run
         return run
 
-    def get_model_info(self) -> dict[str, Any]:
+    def get_model_info(self) -> Json:
         """lm-eval asks for this once the results are in, and keeps it in results.json."""
         for path in self.runs:
             name_run_at_the_end(path.resolve())
         runs = [{"folder": str(p.resolve()), **run.settings} for p, run in self.runs.items()]
-        subject = self.runner.subject
+        subject = self.recorder.subject
         info = {"model_dtype": subject.dtype, "model_revision": subject.options.revision}
         return {"pretrained": subject.name, **info, "uspace_runs": runs}
-
-    def _runner(self, pretrained: Any, args: dict[str, Any]) -> Runner:
-        return hf_runner(pretrained, **args)
 
     def _join_other_processes(self) -> None:
         # A process may wait for days on the one that has the longest traces.
@@ -120,30 +120,31 @@ class UspaceHF(LM):
         self._device = self.accelerator.device
 
     @property
-    def stock(self) -> Any:
-        stock: Any = self.runner.loaded
-        stock.set_cache_hook(self.cache_hook)
-        return stock
+    def stock(self) -> HFLM:
+        self.recorder.loaded.set_cache_hook(self.cache_hook)
+        return self.recorder.loaded
 
-    def loglikelihood(self, requests: list[Any]) -> Any:
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         return self.stock.loglikelihood(requests)
 
-    def loglikelihood_rolling(self, requests: list[Any]) -> Any:
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         return self.stock.loglikelihood_rolling(requests)
 
-    def generate_until(self, requests: list[Any]) -> Any:
+    def generate_until(self, requests: list[Instance]) -> list[str]:
         return self.stock.generate_until(requests)
 
-    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> Any:
+    def apply_chat_template(
+        self, chat_history: list[Json], add_generation_prompt: bool = True
+    ) -> str:
         return self.stock.apply_chat_template(chat_history, add_generation_prompt)
 
-    def chat_template(self, chat_template: bool | str = False) -> Any:
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
         self._named_template = isinstance(chat_template, str)
         return TemplateLM.chat_template(self, chat_template)
 
     @property
-    def tokenizer(self) -> Any:
-        return self.runner.subject.tokenizer
+    def tokenizer(self) -> Tokenizer:
+        return self.recorder.subject.tokenizer
 
     @property
     def tokenizer_name(self) -> str:
@@ -153,8 +154,7 @@ class UspaceHF(LM):
 class UspaceVLLM(UspaceHF):
     """vLLM generates in a child process; transformers then replays the tokens for the signals."""
 
-    def _runner(self, pretrained: Any, args: dict[str, Any]) -> Runner:
-        return vllm_runner(pretrained, **args)
+    backend_name = "vllm"
 
     def _join_other_processes(self) -> None:
         raise UspaceError(
@@ -163,7 +163,7 @@ class UspaceVLLM(UspaceHF):
         )
 
     @property
-    def stock(self) -> Any:
+    def stock(self) -> HFLM:
         raise UspaceError(
             "uspace-vllm runs only the uspace tasks. Run stock tasks with --model vllm, or both "
             "kinds with --model uspace-hf."

@@ -1,10 +1,9 @@
 """What our task asks of our model, and what it gets back."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 from weakref import WeakSet
 
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.errors import UspaceError
@@ -17,10 +16,10 @@ from lm_eval_uspace.traces.cell import Cell
 # (which ignores model and seed) never sees these requests, and no process pads them.
 REQUEST_TYPE = "record_traces"
 
-recording_models: "WeakSet[Any]" = WeakSet()
+recording_models: "WeakSet[LM]" = WeakSet()
 
 
-def refuse_stock_model(*_args: Any) -> None:
+def refuse_stock_model(*_args: object) -> None:
     raise UspaceError(
         "The uspace tasks need per-token signals, which this model does not record. Use "
         "--model uspace-hf (or uspace-vllm): it takes the same --model_args."
@@ -30,10 +29,11 @@ def refuse_stock_model(*_args: Any) -> None:
 setattr(LM, REQUEST_TYPE, refuse_stock_model)
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(Instance):
+    """A request for one item's trace."""
+
     item: Item
-    items: ItemSet
+    item_set: ItemSet
     grading: str
     system: str | None
 
@@ -54,4 +54,4 @@ class Response(str):
     def judged(self) -> tuple[Outcome, dict[str, float]]:
         """Graded once, however many filters ask."""
         trace = self.cell.read(self.item_id)
-        return outcome(trace, self.cell.grading), score(trace)
+        return outcome(trace, self.cell.grading, self.cell, keep=True), score(trace)

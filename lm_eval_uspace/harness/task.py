@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 import datasets
-from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import check_rule
 from lm_eval_uspace.harness.metrics import Aggregations
 from lm_eval_uspace.harness.request import (
@@ -19,13 +19,13 @@ from lm_eval_uspace.harness.request import (
     refuse_stock_model,
 )
 from lm_eval_uspace.harness.terminal import shorten_tracebacks
-from lm_eval_uspace.models.loading import METADATA_KEYS, OUR_ARGS
+from lm_eval_uspace.models.loading import OUR_ARGS
 from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.questions.loading import load_items
+from lm_eval_uspace.questions.loading import METADATA_KEYS, load_items
 
 
 class UspaceTask(ConfigurableTask):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Json) -> None:
         show_messages()
         shorten_tracebacks()
         super().__init__(config={key: value for key, value in config.items() if key != "class"})
@@ -58,7 +58,7 @@ class UspaceTask(ConfigurableTask):
         kept = {key: options[key] for key in ("limit", "rank", "world_size") if key in options}
         super().build_all_requests(samples=samples, **kept)
 
-    def construct_requests(self, doc: dict[str, Any], ctx: str, **options: Any) -> Any:
+    def construct_requests(self, doc: Json, ctx: str, **options: Any) -> Question:
         item = self.items[doc["id"]]
         if ctx != item.prompt:
             raise UspaceError(
@@ -66,8 +66,9 @@ class UspaceTask(ConfigurableTask):
                 "which is part of the benchmark. Put your own wording in a file for uspace_custom."
             )
         arguments = (ctx, dict(self.config.generation_kwargs))
-        request = Instance(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
-        request.question = Question(item, self.item_set, self.grading, self.system)
+        request = Question(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
+        request.item, request.item_set = item, self.item_set
+        request.grading, request.system = self.grading, self.system
         return request
 
     def apply_filters(self) -> None:
@@ -77,11 +78,11 @@ class UspaceTask(ConfigurableTask):
         else:
             super().apply_filters()
 
-    def process_results(self, doc: dict[str, Any], results: list[Any]) -> dict[str, Any]:
+    def process_results(self, doc: Json, results: list[Json]) -> Json:
         """lm-eval does not say which filter it asks about, so each filter names its metrics."""
         return {"bypass": None} if self._predicts_only else dict(results[0])
 
-    def aggregation(self) -> dict[str, Any]:
+    def aggregation(self) -> Json:
         return super().aggregation() if self._predicts_only else self.aggregations.by_metric()
 
     def higher_is_better(self) -> dict[str, bool]:
@@ -114,7 +115,7 @@ class UspaceTask(ConfigurableTask):
         samples[:] = sorted(set(samples))
 
 
-def _refuse_misspelt(metadata: dict[str, Any]) -> None:
+def _refuse_misspelt(metadata: Json) -> None:
     """Only near misses: lm-eval mixes the model's arguments and other tasks' keys into these."""
     for key in set(metadata) - {*METADATA_KEYS, *OUR_ARGS}:
         if close := difflib.get_close_matches(key.lower(), METADATA_KEYS, n=1, cutoff=0.66):

@@ -3,24 +3,28 @@
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import TypeAlias
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.files import Json, digest
 
 # Some templates insert today's date, and then no run could be resumed tomorrow.
 FIXED_DATE = datetime(2026, 1, 1)
+Tokenizer: TypeAlias = PreTrainedTokenizerBase
 MAGISTRAL_CONTROLS = re.compile(r"(\[/?(?:SYSTEM_PROMPT|INST|THINK)\])")
 
 
 @dataclass(frozen=True)
 class Chat:
-    tokenizer: Any
+    """How this model is spoken to."""
+
+    tokenizer: Tokenizer
     format: str
     """`template`, `plain` or `magistral`."""
-    template_args: dict[str, Any] = field(default_factory=dict)
+    template_args: Json = field(default_factory=dict)
     system: str | None = None
 
     def encode(self, user: str) -> list[int]:
@@ -37,11 +41,14 @@ class Chat:
             return (f"{self.system}\n\n" if self.system else "") + user + (reply or "")
         turns = {"system": self.system, "user": user, "assistant": reply}
         messages = [{"role": k, "content": text} for k, text in turns.items() if text is not None]
+        return self.apply_template(messages, to_answer=reply is None)
+
+    def apply_template(self, messages: list[Json], *, to_answer: bool = True) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
-                add_generation_prompt=reply is None,
+                add_generation_prompt=to_answer,
                 **{**self.template_args, "chat_template": _with_fixed_date(self.template)},
             )
         except TemplateError as error:
@@ -56,7 +63,7 @@ class Chat:
             return ""
         return self.tokenizer.get_chat_template(self.template_args.get("chat_template"))
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         return {
             "format": self.format,
             "template_sha256": digest(self.template),
@@ -96,7 +103,7 @@ def _with_fixed_date(template: str) -> str:
     return macro + "{% endmacro %}\n" + template
 
 
-def token_id(tokenizer: Any, text: str) -> int | None:
+def token_id(tokenizer: Tokenizer, text: str) -> int | None:
     """The token that is exactly this text, if there is one."""
     ids = tokenizer.encode(text, add_special_tokens=False)
     token = ids[0] if len(ids) == 1 else tokenizer.convert_tokens_to_ids(text)

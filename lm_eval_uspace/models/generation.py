@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.models.chat import Chat, token_id
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.models.chat import Chat, Tokenizer, token_id
 from lm_eval_uspace.models.options import Options, refuse_unknown
 from lm_eval_uspace.models.thinking import PROBE, Marker
 
@@ -21,12 +22,21 @@ UNUSED_CHECKPOINT_KEYS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """How the next token is drawn. Temperature 0 is greedy, and top-k 0 is off."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
 class Generation:
+    """How a run samples and stops. Manifests store these fields, so they are a format."""
+
     temperature: float
-    """0 is greedy."""
     top_p: float
     top_k: int
-    """0 is off."""
     budgets: dict[str, int]
     """Most tokens to generate, by kind of question."""
     stop_strings: dict[str, list[str]]
@@ -39,10 +49,10 @@ class Generation:
 
 
 def choose_generation(
-    asked: dict[str, Any],
+    asked: Json,
     *,
     options: Options,
-    checkpoint: dict[str, Any],
+    checkpoint: Json,
     chat: Chat,
     marker: Marker | None,
     context: int | None,
@@ -67,7 +77,7 @@ def choose_generation(
     )
 
 
-def _sampling_part(settings: dict[str, Any]) -> dict[str, Any]:
+def _sampling_part(settings: Json) -> Json:
     part = {name: settings[name] for name in SAMPLING_KEYS if settings.get(name) is not None}
     for name, value in part.items():
         number = type(value) in (int, float) and math.isfinite(value)
@@ -80,7 +90,7 @@ def _sampling_part(settings: dict[str, Any]) -> dict[str, Any]:
     return part
 
 
-def _override(base: dict[str, Any], new: dict[str, Any], do_sample: Any) -> dict[str, Any]:
+def _override(base: Json, new: Json, do_sample: bool | None) -> Json:
     if do_sample not in (None, True, False):
         raise UspaceError(f"do_sample={do_sample} is not valid: give True or False.")
     if do_sample is not None:
@@ -99,7 +109,7 @@ def _override(base: dict[str, Any], new: dict[str, Any], do_sample: Any) -> dict
 
 
 def _budgets(
-    asked: dict[str, Any], options: Options, marker: Marker | None, context: int | None
+    asked: Json, options: Options, marker: Marker | None, context: int | None
 ) -> dict[str, int]:
     given = [asked[key] for key in BUDGET_KEYS if key in asked]
     budget = given[0] if given else options.max_gen_toks
@@ -111,7 +121,7 @@ def _budgets(
     return dict.fromkeys(BUDGETS, budget)
 
 
-def _stop_strings(until: Any, chat: Chat) -> dict[str, list[str]]:
+def _stop_strings(until: str | list[str] | None, chat: Chat) -> dict[str, list[str]]:
     if not until:
         return dict(PLAIN_STOPS) if chat.format == "plain" else {kind: [] for kind in BUDGETS}
     strings = until if isinstance(until, list) else [until]
@@ -121,7 +131,7 @@ def _stop_strings(until: Any, chat: Chat) -> dict[str, list[str]]:
 
 
 def _stop_tokens(
-    options: Options, checkpoint: dict[str, Any], chat: Chat, marker: Marker | None
+    options: Options, checkpoint: Json, chat: Chat, marker: Marker | None
 ) -> list[int]:
     tokenizer = chat.tokenizer
     if options.stop_tokens is not None:
@@ -146,12 +156,12 @@ def _end_of_turn(chat: Chat) -> list[int]:
     return first if not chat.tokenizer.decode(first, skip_special_tokens=True) else []
 
 
-def _in_marker(tokenizer: Any, token: int, marker: Marker | None) -> bool:
+def _in_marker(tokenizer: Tokenizer, token: int, marker: Marker | None) -> bool:
     piece = tokenizer.decode([token])
     return marker is not None and bool(piece) and piece in marker.text
 
 
-def _named_token(tokenizer: Any, name: str | int) -> int:
+def _named_token(tokenizer: Tokenizer, name: str | int) -> int:
     token = name if isinstance(name, int) else token_id(tokenizer, name)
     if token is None or not 0 <= token < len(tokenizer):
         raise UspaceError(f"stop_tokens: {name!r} is not one token. For text, use until=...")

@@ -4,12 +4,12 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import get_args, get_type_hints
 
 import yaml
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import bundled
+from lm_eval_uspace.files import Json, bundled
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
 CHOICES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
@@ -50,6 +50,26 @@ class Options:
 OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 
+@dataclass(frozen=True)
+class RowLimit:
+    """The most rows that the user allows in a batch. If `fixed`, free memory is not asked."""
+
+    most: int | None = None
+    fixed: bool = False
+
+    @classmethod
+    def of(cls, args: Json) -> "RowLimit":
+        """A batch size of 1 is lm-eval's default, so like `auto` it leaves the choice to us."""
+        size, most = str(args.get("batch_size", 1)), args.get("max_batch_size")
+        if size.startswith("auto"):
+            size = "1"
+        if not size.isdigit() or int(size) < 1 or (most is not None and int(most) < 1):
+            raise UspaceError("--batch_size and --max_batch_size must be 1 or more.")
+        if int(size) == 1:
+            return cls(most and int(most))
+        return cls(min(int(size), int(most or size)), fixed=True)
+
+
 def refuse_unknown(given: Iterable[str], known: Iterable[str], where: str) -> None:
     names = sorted(known)
     for name in given:
@@ -73,7 +93,7 @@ def find_profile(model: str, chosen: str | None) -> Path | None:
     raise UspaceError(f"profile={chosen} is neither a file nor one of {names}.")
 
 
-def merge_options(model: str, profile: Path | None, given: dict[str, Any]) -> Options:
+def merge_options(model: str, profile: Path | None, given: Json) -> Options:
     """Arguments win over the profile. `lens=auto` leaves the choice to the profile."""
     defaults = _read(profile) if profile else {}
     if str(defaults.pop("model", model)).lower() != model.lower():
@@ -87,7 +107,7 @@ def merge_options(model: str, profile: Path | None, given: dict[str, Any]) -> Op
     return Options(**{**merged, "revision": str(merged.get("revision", "main"))})
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Json:
     try:
         values = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:

@@ -3,30 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
 
-from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.signals import Sampling
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.chat import Chat
-from lm_eval_uspace.models.generation import Generation
+from lm_eval_uspace.models.generation import Generation, Sampling
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.thinking import Marker
-from lm_eval_uspace.models.transcript import Rules, Transcript
+from lm_eval_uspace.models.transcript import Rules
 from lm_eval_uspace.questions.item import Item
 
 
 @dataclass(frozen=True)
 class Setup:
+    """One way of asking a model. A run folder holds the answers under one setup."""
+
     subject: Subject
     chat: Chat
     marker: Marker | None
     generation: Generation
 
     @classmethod
-    def choose(
-        cls, subject: Subject, gen_kwargs: dict[str, Any], system: str | None = None
-    ) -> "Setup":
+    def choose(cls, subject: Subject, gen_kwargs: Json, system: str | None = None) -> "Setup":
         chat, marker = subject.chat(system)
         return cls(subject, chat, marker, subject.generation(gen_kwargs, chat, marker))
 
@@ -38,7 +36,7 @@ class Setup:
     def sampling(self) -> Sampling:
         return Sampling(self.generation.temperature, self.generation.top_p, self.generation.top_k)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         return {
             "prompt": self.chat.settings(),
             "marker": asdict(self.marker) if self.marker else None,
@@ -62,8 +60,3 @@ class Setup:
                 f"model's context of {context}. {fix}."
             )
         return prompts
-
-    def job(self, item: Item, prompt_ids: list[int], stream: int) -> Job:
-        generation = self.generation
-        budget, stops = generation.budgets[item.kind], generation.stop_strings[item.kind]
-        return Job(prompt_ids, Transcript(self.rules, budget, stops), stream)

@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.models.anatomy import Anatomy, find_anatomy, readout_block
-from lm_eval_uspace.models.chat import Chat
+from lm_eval_uspace.models.chat import Chat, Tokenizer
 from lm_eval_uspace.models.checkpoint import HUB_ARGS, Checkpoint, loaded_sha256
 from lm_eval_uspace.models.generation import Generation, choose_generation
 from lm_eval_uspace.models.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
@@ -25,16 +31,27 @@ NEUTRAL_ARGS = {
     "max_cpu_memory", "offload_folder", "trust_remote_code", "logits_cache", "softmax_dtype",
     "truncation", "prefix_token_id", "use_fast_tokenizer", "add_bos_token", "low_cpu_mem_usage",
 }  # fmt: skip
+STOCK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
 
 
 class Subject:
-    """Built from `--model_args`: ours become `options`, and the rest are `load_args`."""
+    """A model, as far as it is known without its weights.
 
-    def __init__(self, pretrained: Any, *, profile: str | None = None, **args: Any) -> None:
-        self.pretrained = pretrained
+    It is built from `--model_args`: ours become `options`, and the rest are `load_args`.
+    """
+
+    def __init__(
+        self, pretrained: str | PreTrainedModel, *, profile: str | None = None, **args: Any
+    ) -> None:
+        self.pretrained: PreTrainedModel = pretrained
+        """A name, a folder, or with `in_memory` a loaded model."""
         self.in_memory = not isinstance(pretrained, str)
-        self.name = (pretrained.name_or_path or "model") if self.in_memory else pretrained
+        self.name = (
+            pretrained if isinstance(pretrained, str) else pretrained.name_or_path or "model"
+        )
+        # These shape stock tasks too, so they reach lm-eval exactly as the user gave them.
+        self.stock_args = {name: args[name] for name in STOCK_ARGS if args.get(name) is not None}
         switch = args.pop("enable_thinking", None)
         if switch is not None and args.setdefault("thinking", switch) != switch:
             raise UspaceError("thinking and enable_thinking disagree. Give only one of them.")
@@ -46,13 +63,13 @@ class Subject:
         self.checkpoint = Checkpoint(self.name, hub_args)
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> PretrainedConfig:
         if self.in_memory:
             return self.pretrained.config
         return self._fetch(AutoConfig, self.name, **self._overrides)
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         source = self.load_args.get("tokenizer") or self.name
         if not isinstance(source, str):
             return source
@@ -61,7 +78,7 @@ class Subject:
         return self._fetch(AutoTokenizer, source, clean_up_tokenization_spaces=False, **more)
 
     @cached_property
-    def skeleton(self) -> Any:
+    def skeleton(self) -> PreTrainedModel:
         """The model's modules, without weights."""
         if self.in_memory:
             return self.pretrained
@@ -105,7 +122,7 @@ class Subject:
         return next((n for n in lengths if n and n > 0), None)
 
     @cached_property
-    def checkpoint_generation(self) -> dict[str, Any]:
+    def checkpoint_generation(self) -> Json:
         """What the checkpoint itself says of generation, with none of transformers' defaults."""
         if self.in_memory:
             own = self.pretrained.generation_config.to_diff_dict()
@@ -129,7 +146,7 @@ class Subject:
             raise UspaceError("This model's chat template drops --system_instruction. Remove it.")
         return detect_thinking(chat, self.options)
 
-    def generation(self, asked: dict[str, Any], chat: Chat, marker: Marker | None) -> Generation:
+    def generation(self, asked: Json, chat: Chat, marker: Marker | None) -> Generation:
         return choose_generation(
             asked,
             options=self.options,
@@ -140,7 +157,7 @@ class Subject:
         )
 
     @cached_property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         """What decides the model's outputs. This downloads the weights, but does not load them."""
         if self.in_memory:
             weights = [loaded_sha256(self.pretrained)]
@@ -155,7 +172,7 @@ class Subject:
             "loading": {name: repr(value) for name, value in self._overrides.items()},
         }
 
-    def saved_args(self) -> dict[str, Any]:
+    def saved_args(self) -> Json:
         """Arguments that make this subject again, from any folder. They hold no credentials."""
         args = {"pretrained": self.name, **self.load_args, **asdict(self.options)}
         for name in ("token", "device", "batch_size", "max_batch_size"):
@@ -168,7 +185,7 @@ class Subject:
         return {name: value for name, value in args.items() if isinstance(value, plain)}
 
     @property
-    def _overrides(self) -> dict[str, Any]:
+    def _overrides(self) -> Json:
         return {k: v for k, v in self.load_args.items() if k not in NEUTRAL_ARGS}
 
     def _detect_format(self) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
+from lm_eval_uspace.models.chat import Tokenizer
 from lm_eval_uspace.models.thinking import Marker
 from lm_eval_uspace.traces.trace import Finish
 
@@ -14,9 +14,11 @@ LONGEST_WAIT = 64
 
 
 class Rules:
-    """What all generations of a run share."""
+    """How a model's tokens read as text, and which of them end its thinking and its answer."""
 
-    def __init__(self, tokenizer: Any, stop_tokens: Sequence[int], marker: Marker | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop_tokens: Sequence[int], marker: Marker | None
+    ) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens = frozenset(stop_tokens)
         self.marker = marker
@@ -53,9 +55,12 @@ class Transcript:
         self.finish: Finish | None = None
         self.markers = 0
         self.first_marker: int | None = None
+        self.dictated: list[int] = []
+        """What must come next, whatever the model would choose."""
 
     def push(self, token: int) -> None:
         self.tokens.append(token)
+        del self.dictated[:1]
         if self.rules.ends_marker(self.tokens):
             self.markers += 1
             if self.first_marker is None:

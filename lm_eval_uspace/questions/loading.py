@@ -17,6 +17,8 @@ from lm_eval_uspace.questions.item import Item, ItemSet
 logger = logging.getLogger(__name__)
 
 BENCHMARKS = (*PAPER_BENCHMARKS, "demo", "custom")
+METADATA_KEYS = ("data_dir", "items", "grading", "file")
+"""What a task takes from lm-eval's `--metadata`."""
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
 PathLike = str | os.PathLike[str]
 

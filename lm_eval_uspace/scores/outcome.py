@@ -1,7 +1,12 @@
 """Whether a trace counts, and whether its answer is right."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import metadata
 
+from lm_eval_uspace.files import digest
+from lm_eval_uspace.grading.rules import RULES, Verdict
+from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.trace import Trace
 
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
@@ -9,6 +14,8 @@ STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "no
 
 @dataclass(frozen=True)
 class Outcome:
+    """A trace's status and, if it has an answer, the verdict on it."""
+
     status: str
     correct: bool | None = None
     """None unless the status is `scored`."""
@@ -17,22 +24,38 @@ class Outcome:
     """Set where the grader raised or ran out of time or memory."""
 
 
-def outcome(trace: Trace, rule: str = "paper") -> Outcome:
-    if status := _unfit_status(trace):
+def outcome(
+    trace: Trace, rule: str = "paper", cell: Cell | None = None, *, keep: bool = False
+) -> Outcome:
+    """With its `cell`, a stored verdict is used if there is one, and `keep` stores a new one."""
+    if status := unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids)):
         return Outcome(status)
-    verdict = trace.item.grade(trace.answer, rule)
+    key = digest([RULES[rule].version, _grader_version(), asdict(trace.item), trace.answer])
+    slot = cell and cell.slot(f"verdicts/{rule}", trace.item_id, key)
+    if stored := slot and slot.read():
+        verdict = Verdict(stored["prediction"], stored["correct"])
+    else:
+        verdict = trace.item.grade(trace.answer, rule)
+        # A grader that ran out of time may finish on another machine.
+        if slot and keep and not verdict.problem:
+            slot.write(
+                {"id": trace.item_id, "prediction": verdict.prediction, "correct": verdict.correct}
+            )
     status = "no_answer" if verdict.correct is None else "scored"
     return Outcome(status, verdict.correct, verdict.prediction, verdict.problem)
 
 
-def _unfit_status(trace: Trace) -> str | None:
-    """The first reason, if any, why the trace has no answer to grade."""
-    if trace.finish == "non_finite":
+def unfit_status(finish: str | None, thinking: bool, markers: int, length: int) -> str | None:
+    """The first reason, if any, why a generation has no answer to grade."""
+    if finish == "non_finite":
         return "non_finite"
-    if trace.finish == "length":
+    if finish == "length":
         return "truncated"
-    if trace.thinking and trace.markers != 1:
-        return "multi_marker" if trace.markers else "no_marker"
-    if len(trace.token_ids) <= 1:
-        return "no_answer"
-    return None
+    if thinking and markers != 1:
+        return "multi_marker" if markers else "no_marker"
+    return "no_answer" if length <= 1 else None
+
+
+@cache
+def _grader_version() -> str:
+    return metadata.version("math-verify")

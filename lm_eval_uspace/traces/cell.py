@@ -11,6 +11,7 @@ from typing import Any
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import digest, write_json
 from lm_eval_uspace.questions.item import Item, ItemSet
+from lm_eval_uspace.traces.store import Slot
 from lm_eval_uspace.traces.trace import Trace
 from lm_eval_uspace.traces.trace_file import DamagedTraceError, read_trace, write_trace
 
@@ -75,6 +76,10 @@ class Cell:
 
     def trace_path(self, item_id: str) -> Path:
         return self.path / f"{file_stem(item_id)}.safetensors"
+
+    def slot(self, shelf: str, item_id: str, key: str, ending: str = ".json") -> Slot:
+        """Where the folder `shelf` keeps what it has for an item."""
+        return Slot(self.path / shelf / f"{file_stem(item_id)}{ending}", key)
 
     def read(self, item_id: str) -> Trace:
         return read_trace(self.trace_path(item_id))

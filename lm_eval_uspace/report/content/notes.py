@@ -146,7 +146,7 @@ def _coverage(analysis: Analysis) -> Iterator[str]:
 def _added(recorded: Recorded) -> Iterator[str]:
     uses = [(cell, facts, use.added) for cell, facts in recorded for use in facts.added]
     for method, own in grouped(uses, lambda use: use[2].method).items():
-        if len(variants := {added.path.name for _, _, added in own}) > 1:
+        if len(variants := {added.shelf for _, _, added in own}) > 1:
             yield (
                 f"{method} was added under {len(variants)} different settings, and averages mix "
                 "them. The table of added scores lists each."

@@ -103,7 +103,12 @@ def _read_traces(
     traces = cell.traces(damaged.append)
     label = f"Reading {cell.task}, seed {cell.seed}"
     for trace in tqdm(traces, label, total=expected, leave=False, disable=None, delay=1):
-        row = _Graded(trace.item_id, outcome(trace, rule), outcome(trace, other_rule), score(trace))
+        row = _Graded(
+            trace.item_id,
+            outcome(trace, rule, cell),
+            outcome(trace, other_rule, cell),
+            score(trace),
+        )
         rows.append(row)
         if row.outcome.status == "scored":
             cones.add(trace.state)
@@ -121,7 +126,7 @@ def _join_added(cell: Cell, ids: list[str], scores: dict[str, Floats]) -> list[A
             if score_name(name) in scores:
                 raise UspaceError(
                     f"Two methods give a score named {name} in {cell.path}. Delete "
-                    f"{added.path.parent} and add that method again under another name."
+                    f"its folder added/{added.method}, and add it again under another name."
                 )
             values = [records[id_]["values"].get(name) if id_ in records else None for id_ in ids]
             scores[score_name(name)] = np.array(values, dtype=np.float64)

@@ -1,0 +1,47 @@
+"""What every source of tokens has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from lm_eval_uspace.backends.watch import Watch
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.subject import Subject
+
+if TYPE_CHECKING:
+    from lm_eval_uspace.engine.network import Network
+
+
+class Weights(Protocol):
+    """The recorder's own copy of the model, which a back end may use or ask to have freed."""
+
+    @property
+    def network(self) -> "Network": ...
+
+    def unload(self) -> None: ...
+
+
+class Backend(ABC):
+    """Built from `pretrained` and the other `--model_args`, which it checks at once."""
+
+    name: str
+    subject: Subject
+
+    def settings(self) -> Json:
+        """What of this back end changes the tokens. It goes into a run's fingerprint."""
+        return {"name": self.name}
+
+    def manifest_fields(self) -> Json:
+        """Under `<name>_args`, its own arguments for opening the run again. No credentials."""
+        return {}
+
+    @abstractmethod
+    def generate(
+        self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
+    ) -> Iterator[Job]:
+        """Yield each job once it has ended, and leave out one that failed.
+
+        The recorder replays those that are not yet `recorded`. `watch` must see each job.
+        """

@@ -1,0 +1,37 @@
+"""Our own decode loop, in this process. Its jobs come with their signals."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from lm_eval_uspace.backends.base import Backend, Weights
+from lm_eval_uspace.backends.watch import Watch
+from lm_eval_uspace.engine.decode import Decoder
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.loading import LOADING_ARGS, OUR_ARGS, refuse_unsupported
+from lm_eval_uspace.models.options import refuse_unknown
+from lm_eval_uspace.models.subject import Subject
+
+
+class Local(Backend):
+    name = "hf"
+
+    def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
+        refuse_unsupported(args)
+        known = {*OUR_ARGS, *LOADING_ARGS}
+        if set(args) - known:
+            # As with `hf`, any other key overrides the model's config.
+            config = Subject(pretrained, **{k: args[k] for k in known & set(args)}).config
+            refuse_unknown(args, known | set(config.to_dict()), "--model_args")
+        self.subject = Subject(pretrained, **args)
+
+    def generate(
+        self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
+    ) -> Iterator[Job]:
+        decoder = Decoder(weights.network, jobs, sampling, watch.add_tokens)
+        with watch:
+            for job in decoder.run():
+                watch.see(job)
+                yield job

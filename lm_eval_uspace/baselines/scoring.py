@@ -1,0 +1,56 @@
+"""What the methods of one `uspace score` command share in one run folder."""
+
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from functools import cached_property
+
+from lm_eval.utils import simple_parse_args_string
+
+from lm_eval_uspace.baselines.cases import choose_cases
+from lm_eval_uspace.models.loading import choose_device
+from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.recorder import Recorder
+from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.traces.run import Run
+
+
+class Scoring:
+    """The chosen traces, the command's options, and the run's model if a method asks for it."""
+
+    def __init__(self, run: Run, cells: Sequence[Cell], options: Namespace) -> None:
+        self.run = run
+        self.options = options
+        self.cases = {cell: choose_cases(cell, options.limit) for cell in cells}
+        self.changes = simple_parse_args_string(options.model_args)
+        self.device = choose_device(self.changes.get("device"))
+
+    @cached_property
+    def opened(self) -> tuple[Recorder, Setup]:
+        """Checked against the run's manifest. The weights are not yet loaded."""
+        return Recorder.reopen(self.run, **self.changes)
+
+    @property
+    def recorder(self) -> Recorder:
+        return self.opened[0]
+
+    @property
+    def setup(self) -> Setup:
+        return self.opened[1]
+
+    def fits(self, tokens: int) -> bool:
+        context = self.setup.subject.context
+        return context is None or tokens <= context
+
+    def rule(self, cell: Cell) -> str:
+        return self.options.grading or cell.grading
+
+    def unload(self) -> None:
+        if "opened" in vars(self):
+            self.recorder.unload()
+
+
+def whole_number(least: int, text: str) -> int:
+    """The type of an option, once `least` is bound."""
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentTypeError(f"give a whole number, {least} or more")
+    return int(text)

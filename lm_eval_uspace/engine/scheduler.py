@@ -1,0 +1,104 @@
+"""Which jobs are in the batch, and which wait. It touches no tensor."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.errors import UspaceError
+
+logger = logging.getLogger(__name__)
+
+# A prefill's activations must stay small beside the cache. Long prompts are fed in chunks, so
+# a few rows always fit.
+PREFILL_TOKENS = 2048
+LEAST_PREFILL_ROWS = 8
+# Prompts of equal length are prefilled together. Sorting only this many batches at a time keeps
+# an unfinished run close to the order that was asked for.
+SORTED_BATCHES = 8
+
+
+class Scheduler:
+    """`running` is in the order of the batch's rows.
+
+    `most` caps the rows, and `fitting` says how many rows of a given length the memory holds.
+    """
+
+    def __init__(
+        self, jobs: Sequence[Job], most: int, fitting: Callable[[int], int] | None = None
+    ) -> None:
+        self.most = most
+        self.fitting = fitting
+        self.running: list[Job] = []
+        self.waiting: deque[Job] = deque()
+        self.finished: deque[Job] = deque()
+        window = SORTED_BATCHES * most
+        for start in range(0, len(jobs), window):
+            self.waiting += sorted(jobs[start : start + window], key=lambda job: -job.cached)
+
+    def admit(self) -> Iterator[tuple[list[Job], int]]:
+        """Start groups of equal length. With each comes the number of rows to keep space for."""
+        if not self.waiting:
+            return
+        room = self._room(max(_horizon(job) for job in (*self.running, self.waiting[0])))
+        # A few rows at a time, since a prefill costs about as much as a step.
+        if self.running and room - len(self.running) < max(1, room // 8):
+            return
+        while self.waiting:
+            room = min(room, self._room(_horizon(self.waiting[0])))
+            if len(self.running) >= room:
+                break
+            group = self._next_group(room - len(self.running))
+            self.running += group
+            yield group, min(room, len(self.running) + len(self.waiting))
+
+    def release(self) -> list[int]:
+        """Take out the jobs that are done. Returns the rows that stay, in their new order."""
+        done = [job for job in self.running if job.recorded]
+        self.finished += done
+        return self._remove(done)
+
+    def make_room(self) -> list[int]:
+        """Jobs that have outgrown the memory wait, youngest first. Returns as `release` does."""
+        by_age = sorted(self.running, key=lambda job: job.cached)
+        excess = max(0, len(by_age) - self._room(by_age[-1].cached)) if by_age else 0
+        self.waiting.extendleft(by_age[:excess])
+        return self._remove(by_age[:excess])
+
+    def out_of_memory(self) -> None:
+        """Every job waits again, with the tokens that it has, for a smaller batch."""
+        if self.most == 1:
+            raise UspaceError(
+                "Out of memory with a single row. Finished traces are saved. Free memory, spread "
+                "the model with parallelize=True, or lower the budget with --gen_kwargs "
+                "max_gen_toks=N (which starts a new run)."
+            )
+        self.release()
+        self.most = max(1, min(self.most, len(self.running)) * 2 // 3)
+        logger.warning("Out of memory. Going on with at most %d rows; no token is lost.", self.most)
+        self.waiting.extendleft(sorted(self.running, key=lambda job: job.cached))
+        self.running = []
+
+    def _next_group(self, free: int) -> list[Job]:
+        length = self.waiting[0].cached
+        size = min(free, max(LEAST_PREFILL_ROWS, PREFILL_TOKENS // length))
+        group: list[Job] = []
+        while self.waiting and len(group) < size and self.waiting[0].cached == length:
+            group.append(self.waiting.popleft())
+        return group
+
+    def _remove(self, leaving: list[Job]) -> list[int]:
+        """The last rows fill the gaps, so that few rows of the cache move."""
+        staying = [row for row, job in enumerate(self.running) if job not in leaving]
+        first = self.running[: len(staying)]
+        order = [staying.pop() if job in leaving else row for row, job in enumerate(first)]
+        self.running = [self.running[row] for row in order]
+        return order
+
+    def _room(self, length: int) -> int:
+        return min(self.most, self.fitting(length)) if self.fitting else self.most
+
+
+def _horizon(job: Job) -> int:
+    """The length to plan for. Few traces use a large budget, so it is not the worst case."""
+    return min(len(job.prompt_ids) + job.budget, 2 * job.cached + 1024)

@@ -1,0 +1,76 @@
+"""Which run folder a model and its settings belong to, and making it."""
+
+import json
+import logging
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from lm_eval_uspace.backends.base import Backend
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.lens.basis import Basis
+from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.traces.run import MANIFEST, Run, run_path
+
+logger = logging.getLogger(__name__)
+
+LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm")
+
+
+def token_settings(backend: Backend, setup: Setup) -> Json:
+    """All that decides the tokens, beside the item and the seed, as a manifest gives it back."""
+    settings = {**backend.subject.identity, **setup.settings(), "engine": backend.settings()}
+    return json.loads(json.dumps(settings))
+
+
+def open_folder(
+    root: Path, backend: Backend, settings: Json, basis: Callable[[], Basis] | None
+) -> Run:
+    """The run with these settings. It is made if need be, unless there is no way to a `basis`."""
+    subject = backend.subject
+    path = run_path(root, subject.name, settings)
+    if (path / MANIFEST).exists():
+        return Run.open(path)
+    if basis is None:
+        raise UspaceError(
+            f"This process does not see the run folder {path} that the first one made. "
+            "Give every host the same model, and a run_dir on a file system that they share."
+        )
+    # Someone who meant to resume should learn at once why a new run starts.
+    for other in sorted(root.glob(f"{path.name.rpartition('-')[0]}-*/{MANIFEST}")):
+        with suppress(UspaceError):
+            theirs = Run.open(other.parent).settings
+            differing = ", ".join(name for name in settings if settings[name] != theirs.get(name))
+            logger.info("Not adding to %s: it differs in %s.", other.parent, differing)
+    made = basis()
+    return Run.create(
+        path,
+        model=subject.name,
+        settings=settings,
+        basis=made.matrix.numpy(),
+        model_args=subject.saved_args(),
+        lens=made.about,
+        provenance=_provenance(subject),
+        **backend.manifest_fields(),
+    )
+
+
+def _provenance(subject: Subject) -> Json:
+    versions = {}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return {
+        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "commit": None if subject.in_memory else subject.checkpoint.commit(),
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine(),
+        "python": platform.python_version(),
+        **versions,
+    }

@@ -1,0 +1,30 @@
+"""The engine on a tiny model, without a recorder."""
+
+import numpy as np
+import torch
+
+from lm_eval_uspace.engine.decode import Decoder
+from lm_eval_uspace.engine.network import Network
+from lm_eval_uspace.engine.self_test import choose_mode
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.options import Options, RowLimit
+
+BLOCK = 2
+BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 4)))[0]
+SAMPLING = Sampling(1.0, 0.95, 0)
+
+
+def network_of(model, options=None, **limits):
+    network = Network(model, Options(**{"block": BLOCK, **(options or {})}), RowLimit.of(limits))
+    network.basis = torch.tensor(BASIS, dtype=torch.float32)
+    choose_mode(network)
+    return network
+
+
+def generate(network, jobs, sampling=SAMPLING):
+    return list(Decoder(network, jobs, sampling).run())
+
+
+def small_chunks(monkeypatch, size):
+    for module in ("batch", "forced"):
+        monkeypatch.setattr(f"lm_eval_uspace.engine.{module}.CHUNK_TOKENS", size)
