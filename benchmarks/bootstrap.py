@@ -5,10 +5,12 @@ minute, and no more than 12 times as long for ten times the rows.
 """
 
 import csv
+import io
 import itertools
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from lm_eval_uspace.report.build import write_report
+from lm_eval_uspace import cli
 from lm_eval_uspace.scores.single_pass import PAPER_SCORES
 from lm_eval_uspace.stats import interval
 from lm_eval_uspace.stats.arrays import Bools, Floats
@@ -79,10 +81,8 @@ def timed_report(models: int, tasks: int, seeds: int, n: int) -> Seconds:
                 wrong, length, scores = made_items(rng, n)
                 correct = [int(not value) if i % 50 else "" for i, value in enumerate(wrong)]
                 writer.writerows([*cell, i, correct[i], length[i], *scores[:, i]] for i in range(n))
-        report = partial(
-            write_report, grading=None, compare=(), leaderboard=(), resamples=RESAMPLES
-        )
-        return timed(partial(report, [table], Path(folder) / "out"))
+        with redirect_stdout(io.StringIO()):
+            return timed(partial(cli.main, ["report", str(table), "--out", f"{folder}/out"]))
 
 
 def row(work: str, seconds: Seconds, remark: str = "") -> None:

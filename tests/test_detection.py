@@ -9,7 +9,6 @@ import yaml
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.files import bundled
-from lm_eval_uspace.models.anatomy import readout_block
 from lm_eval_uspace.models.options import find_profile, merge_options
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
@@ -165,7 +164,7 @@ def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):
 )
 def test_the_papers_profiles_are_found_by_name_and_follow_its_rule(model, blocks, budget):
     options = merge_options(model, find_profile(model, None), {"lens": "auto"})
-    assert (options.block, options.max_gen_toks) == (readout_block(blocks, None), budget)
+    assert (options.block, options.max_gen_toks) == (round(2 * blocks / 3) - 1, budget)
     assert options.gain == "stored" and len(options.revision) == 40 and "://" in options.lens
 
 

@@ -32,15 +32,14 @@ class FeatureGaps(Method):
         self.train_task, self.limit = self.options.train_task, self.options.limit
         cases = {cell: own for cell, own in scoring.cases.items() if own}
         self.cases = dict(cases)
-        self._correct: dict[tuple[Case, str], bool | None] = {}
         self.training = {cell: self._training(cell) for cell in cases}
         self._fit_keys = {
             cell: digest([[case.key for case in cases[cell]], [*self._labelled(cell)]])
             for cell in cases
         }
 
-    @staticmethod
-    def add_arguments(group: _ArgumentGroup) -> None:
+    @classmethod
+    def add_arguments(cls, group: _ArgumentGroup) -> None:
         group.add_argument("--train_task", metavar="TASK", help="train on it, for the other tasks")
 
     def settings(self, cell: Cell) -> Json:
@@ -136,10 +135,9 @@ class FeatureGaps(Method):
         seen = set() if source == cell else {case.item.question for case in self.cases[cell]}
         labels = {}
         for case in self.cases[source]:
-            if (case, rule) not in self._correct:
-                self._correct[case, rule] = outcome(case.trace(), rule, source).correct
-            if self._correct[case, rule] is not None and case.item.question not in seen:
-                labels[case] = not self._correct[case, rule]
+            correct = outcome(case.trace(), rule, source).correct
+            if correct is not None and case.item.question not in seen:
+                labels[case] = not correct
         return labels
 
     def _source(self, cell: Cell) -> Cell:

@@ -49,8 +49,8 @@ class Method(ABC):
         self.scoring = scoring
         self.options = scoring.options
 
-    @staticmethod  # noqa: B027
-    def add_arguments(group: _ArgumentGroup) -> None:
+    @classmethod  # noqa: B027
+    def add_arguments(cls, group: _ArgumentGroup) -> None:
         """Its own options of `uspace score`."""
 
     @abstractmethod

@@ -11,9 +11,7 @@ from lm_eval_uspace.baselines.samples import Samples
 from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.traces.added import Added
-from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.store import Slot
-from lm_eval_uspace.traces.trace_file import DamagedTraceError
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +38,17 @@ class Step:
 
     def run(self) -> int:
         """Returns how many items failed."""
-        for case in self.waiting:
-            self._slot(case).clear()
+        missing = set(self.waiting)
         for cell, added in self.added.items():
-            self._drop_outdated(cell)
+            # A value from another fit, or from a function as it once was, must not stay.
+            if self.method.supervised or not self.method.resumes:
+                kept = {case.item.id for case in self.cases[cell] if case not in missing}
+                for item_id in added.records().keys() - kept:
+                    added.slot(item_id, "").clear()
             added.start()
         if not self.waiting:
             return 0
-        defined, counts, missing = [], Counter[str](), set(self.waiting)
+        defined, counts = [], Counter[str]()
         with Progress(self.method.name, len(self.waiting)) as bar:
             for case, result in self.method.compute(self.waiting):
                 defined.append(self._write(case, result))
@@ -62,17 +63,6 @@ class Step:
 
     def _slot(self, case: Case) -> Slot:
         return self.added[case.cell].slot(case.item.id, self.method.key(case))
-
-    def _drop_outdated(self, cell: Cell) -> None:
-        """Values of items beyond this command's, which the report would show beside the new."""
-        added = self.added[cell]
-        for item_id in added.records().keys() - {case.item.id for case in self.cases[cell]}:
-            try:
-                holds = self._slot(Case.of(cell, cell.read(item_id))).read()
-            except (FileNotFoundError, DamagedTraceError):
-                holds = None
-            if not holds:
-                added.slot(item_id, "").clear()
 
     def _write(self, case: Case, result: Result) -> bool:
         """Returns whether the scores are defined."""

@@ -1,11 +1,12 @@
 """Where a model computes its queries and values. A layout that we do not know is refused."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from lm_eval_uspace.errors import UspaceError
@@ -40,7 +41,7 @@ class Projection:
         return directions
 
 
-def find_projections(blocks: nn.ModuleList, config: Any) -> list[Projection]:
+def find_projections(blocks: nn.ModuleList, config: PretrainedConfig) -> list[Projection]:
     """Each attention layer's query, then its value. Recurrent and linear layers have neither."""
     config = config.get_text_config()
     found = [one for module in blocks.modules() for one in _own_projections(module, config)]
@@ -49,7 +50,7 @@ def find_projections(blocks: nn.ModuleList, config: Any) -> list[Projection]:
     return found
 
 
-def _own_projections(module: nn.Module, config: Any) -> list[Projection]:
+def _own_projections(module: nn.Module, config: PretrainedConfig) -> list[Projection]:
     children, kind = dict(module.named_children()), config.model_type
     name = STACKED.get(kind) or INTERLEAVED.get(kind) or "q_proj"
     if name not in children:
@@ -70,7 +71,7 @@ def _own_projections(module: nn.Module, config: Any) -> list[Projection]:
     return [Projection(layer, rows), *_values(module, config)]
 
 
-def _values(module: nn.Module, config: Any) -> list[Projection]:
+def _values(module: nn.Module, config: PretrainedConfig) -> list[Projection]:
     if (layer := getattr(module, "v_proj", None)) is not None:
         return [Projection(layer, _outputs(layer, config))]
     # Gemma's layers can take their keys as values, or the values of an earlier layer.
@@ -79,7 +80,7 @@ def _values(module: nn.Module, config: Any) -> list[Projection]:
     return []
 
 
-def _outputs(layer: nn.Module, config: Any) -> Tensor:
+def _outputs(layer: nn.Module, config: PretrainedConfig) -> Tensor:
     if type(layer) not in (nn.Linear, Conv1D) or not _weight(layer).is_floating_point():
         raise UspaceError(
             f"TokUR needs plain weights, but this {config.model_type} model's attention holds a "
@@ -94,7 +95,7 @@ def _weight(layer: nn.Module) -> Tensor:
     return weight.T if isinstance(layer, Conv1D) else weight
 
 
-def _refuse(config: Any, reason: str) -> NoReturn:
+def _refuse(config: PretrainedConfig, reason: str) -> NoReturn:
     raise UspaceError(
         f"TokUR cannot perturb a {config.model_type} model: {reason}. Drop tokur from --add."
     )

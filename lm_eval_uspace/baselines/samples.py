@@ -1,13 +1,16 @@
 """Further answers to each question, drawn once and kept in the cell's folder."""
 
 import logging
+from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from lm_eval_uspace.baselines.cases import Case
+from lm_eval_uspace.baselines.method import Method
 from lm_eval_uspace.baselines.scoring import Scoring
+from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
@@ -18,6 +21,7 @@ from lm_eval_uspace.traces.store import Slot
 logger = logging.getLogger(__name__)
 
 SAMPLING = Sampling(temperature=1.0)
+DTYPES = ("float32", "bfloat16", "float16")
 SHELF = f"samples/{digest(asdict(SAMPLING))[:12]}"
 
 
@@ -109,3 +113,24 @@ def _write(case: Case, index: int, job: Job) -> None:
 def _read(case: Case, index: int) -> Sample | None:
     record = _slot(case, index).read()
     return Sample(**record["sample"]) if record else None
+
+
+class SampledMethod(Method):
+    """Compares an item's samples by a small text model, which its options name."""
+
+    sampled = True
+    reader: str
+    """How its options begin, as in --nli_model."""
+    default_reader: str
+
+    def __init__(self, scoring: Scoring) -> None:
+        super().__init__(scoring)
+        self.samples = Samples(scoring)
+        name, dtype = (vars(self.options)[f"{self.reader}_{end}"] for end in ("model", "dtype"))
+        self.checkpoint = TextCheckpoint(name, f"--{self.reader}_model", dtype, scoring.device)
+
+    @classmethod
+    def add_arguments(cls, group: _ArgumentGroup) -> None:
+        about = "a folder, a hub name or name@revision (default: %(default)s)"
+        group.add_argument(f"--{cls.reader}_model", default=cls.default_reader, help=about)
+        group.add_argument(f"--{cls.reader}_dtype", choices=DTYPES, default="float32")

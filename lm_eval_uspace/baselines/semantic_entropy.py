@@ -1,19 +1,17 @@
 """Semantic Entropy (Farquhar et al. 2024): the entropy over the meanings of sampled answers."""
 
-from argparse import _ArgumentGroup
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.special import entr, softmax
 
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.entailment import Entailment
-from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, register
-from lm_eval_uspace.baselines.samples import Sample, Samples, with_question
-from lm_eval_uspace.baselines.scoring import Scoring
+from lm_eval_uspace.baselines.method import Result, Results, in_groups, register
+from lm_eval_uspace.baselines.samples import Sample, SampledMethod, with_question
 from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import Kind, same_prediction
@@ -71,23 +69,16 @@ def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:
 
 
 @register
-class SemanticEntropy(Method):
+class SemanticEntropy(SampledMethod):
     name = "semantic_entropy"
     scores = ("semantic_entropy", "semantic_entropy_discrete")
-    sampled = True
+    reader, default_reader = "nli", "microsoft/deberta-v2-xlarge-mnli"
 
-    def __init__(self, scoring: Scoring) -> None:
-        super().__init__(scoring)
-        self.samples = Samples(scoring)
-        nli = TextCheckpoint(
-            self.options.nli_model, "--nli_model", self.options.nli_dtype, scoring.device
-        )
-        kinds = {case.item.kind for own in scoring.cases.values() for case in own}
-        self.nli = nli if "short" in kinds else None  # Letters and maths need none.
-
-    @staticmethod
-    def add_arguments(group: _ArgumentGroup) -> None:
-        TextCheckpoint.add_arguments(group, "nli", "microsoft/deberta-v2-xlarge-mnli")
+    @cached_property
+    def nli(self) -> TextCheckpoint | None:
+        """Letters and maths need none."""
+        kinds = {case.item.kind for own in self.scoring.cases.values() for case in own}
+        return self.checkpoint if "short" in kinds else None
 
     def settings(self, cell: Cell) -> Json:
         return {

@@ -1,6 +1,5 @@
 """SentenceSAR (Duan et al. 2024): a sample's probability, raised by that of similar samples."""
 
-from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,11 +9,9 @@ from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
 from lm_eval_uspace.baselines.cases import Case
-from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, register
-from lm_eval_uspace.baselines.samples import Samples, with_question
-from lm_eval_uspace.baselines.scoring import Scoring
+from lm_eval_uspace.baselines.method import Result, Results, in_groups, register
+from lm_eval_uspace.baselines.samples import SampledMethod, with_question
 from lm_eval_uspace.baselines.similarity import Similarity
-from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.traces.cell import Cell
 
@@ -30,20 +27,10 @@ def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
 
 
 @register
-class SentenceSar(Method):
+class SentenceSar(SampledMethod):
     name = "sentence_sar"
     scores = ("sentence_sar",)
-    sampled = True
-
-    def __init__(self, scoring: Scoring) -> None:
-        super().__init__(scoring)
-        self.samples = Samples(scoring)
-        name, dtype = self.options.similarity_model, self.options.similarity_dtype
-        self.checkpoint = TextCheckpoint(name, "--similarity_model", dtype, scoring.device)
-
-    @staticmethod
-    def add_arguments(group: _ArgumentGroup) -> None:
-        TextCheckpoint.add_arguments(group, "similarity", "cross-encoder/stsb-roberta-large")
+    reader, default_reader = "similarity", "cross-encoder/stsb-roberta-large"
 
     def settings(self, cell: Cell) -> Json:
         return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers.utils import ModelOutput
 
 from lm_eval_uspace.baselines.text_model import TextCheckpoint, TextModel
 
@@ -51,7 +51,7 @@ class Similarity:
         first, second = torch.triu_indices(len(texts), len(texts), 1)
         return (vectors @ vectors.T)[first, second], cut
 
-    def _pool(self, output: Any, mask: Tensor) -> Tensor:
+    def _pool(self, output: ModelOutput, mask: Tensor) -> Tensor:
         states = output.last_hidden_state.float()
         if self.pooling == "cls":
             return states[:, 0]

@@ -1,7 +1,6 @@
 """A small model that reads texts or pairs of texts, in batches of about one length."""
 
 import json
-from argparse import _ArgumentGroup
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +17,6 @@ from lm_eval_uspace.models.checkpoint import Checkpoint
 
 BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
-DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -31,12 +29,6 @@ class TextCheckpoint:
     """The command's option that chose it, for messages."""
     dtype: str
     device: str
-
-    @staticmethod
-    def add_arguments(group: _ArgumentGroup, kind: str, default: str) -> None:
-        about = f"a folder, a hub name or name@revision (default: {default})"
-        group.add_argument(f"--{kind}_model", default=default, metavar="MODEL", help=about)
-        group.add_argument(f"--{kind}_dtype", choices=DTYPES, default="float32")
 
     @cached_property
     def files(self) -> Checkpoint:

@@ -106,8 +106,8 @@ class Tokur(Method):
         super().__init__(scoring)
         self.passes = self.options.tokur_passes
 
-    @staticmethod
-    def add_arguments(group: _ArgumentGroup) -> None:
+    @classmethod
+    def add_arguments(cls, group: _ArgumentGroup) -> None:
         about = "passes an item, the clean one included (default: 10)"
         group.add_argument(
             "--tokur_passes", type=partial(whole_number, 2), default=10, metavar="N", help=about

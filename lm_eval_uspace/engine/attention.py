@@ -1,6 +1,6 @@
 """Attention on a CPU that neither copies the cache for each query head nor reads its padding."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -28,14 +28,14 @@ def lean_attention() -> Iterator[None]:
 
 
 def _attend(
-    usual: Any,
-    module: Any,
+    usual: Callable[..., tuple[Tensor, None]],
+    module: object,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     **options: Any,
-) -> Any:
+) -> tuple[Tensor, None]:
     rows, heads, length, size = query.shape
     mask, scale = attention_mask, options.get("scaling")
     plain_mask = length == 1 if mask is None else mask.dtype == torch.bool and mask.shape[1] == 1

@@ -36,6 +36,9 @@ class Script:
     first: int
 
 
+Reader = Callable[[list[Script]], Sequence[T]]
+
+
 @dataclass(frozen=True)
 class Chunk:
     """t positions of n scripts, from position `start` on."""
@@ -60,9 +63,7 @@ class ForcedPasses:
         self.most_rows = network.rows.most or PASS_TOKENS_ACCELERATOR
         self.fitting = rows_that_fit(network.row_bytes) if network.mode == "batched" else None
 
-    def run(
-        self, scripts: Sequence[Script], read: Callable[[list[Script]], Sequence[T]]
-    ) -> Iterator[tuple[Script, T]]:
+    def run(self, scripts: Sequence[Script], read: Reader[T]) -> Iterator[tuple[Script, T]]:
         """Yield each script with its result, longest first.
 
         `read` gets a batch, goes through its `chunks`, and returns a result for each script. If
@@ -116,9 +117,7 @@ class ForcedPasses:
         return [script for script in waiting[:rows] if len(script.ids) >= least]
 
     @torch.inference_mode()
-    def _attempt(
-        self, read: Callable[[list[Script]], Sequence[T]], batch: list[Script]
-    ) -> Sequence[T] | None:
+    def _attempt(self, read: Reader[T], batch: list[Script]) -> Sequence[T] | None:
         try:
             with self.network.packed.in_use():
                 return read(batch)

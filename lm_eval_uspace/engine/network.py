@@ -14,13 +14,7 @@ from lm_eval_uspace.engine import cache as caches
 from lm_eval_uspace.engine.attention import lean_attention
 from lm_eval_uspace.engine.packing import PackedWeights
 from lm_eval_uspace.models.adapters import base_model
-from lm_eval_uspace.models.anatomy import (
-    block_output,
-    find_anatomy,
-    input_device,
-    logit_settings,
-    readout_block,
-)
+from lm_eval_uspace.models.anatomy import block_output, find_anatomy, input_device, logit_settings
 from lm_eval_uspace.models.options import Options, RowLimit
 
 # Positions fed, and logits held, at one time. With 128,000 words, 256 logits are 131 MB.
@@ -38,7 +32,7 @@ class Network:
         self.model = model
         self.rows = rows
         self.anatomy = find_anatomy(model, options)
-        self.block = readout_block(len(self.anatomy.blocks), options.block)
+        self.block = self.anatomy.readout_block(options.block)
         self.basis = torch.eye(self.anatomy.width, 4)
         """[d, 4] The recorder sets it to the basis of the run at hand."""
         self.mode: Mode = "batched"

@@ -8,7 +8,6 @@ are widened to float32 as they are used.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +21,10 @@ Forward = Callable[[Tensor], Tensor]
 
 
 class PackedWeights:
+    """Faster forward functions for a model's linear layers, where there are any."""
+
     def __init__(self, model: nn.Module) -> None:
-        layers = [module for module in model.modules() if _packable(module)]
+        layers = [one for one in model.modules() if type(one) is nn.Linear and _packable(one)]
         self.forwards = _fast_forwards(layers) if layers and _has_onednn() else {}
 
     @contextmanager
@@ -39,7 +40,7 @@ class PackedWeights:
                 del vars(layer)["forward"]
 
 
-def _fast_forwards(layers: list[Any]) -> dict[nn.Module, Forward]:
+def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return {layer: partial(_widened_linear, layer) for layer in layers}
     # Packing makes a second copy, so half the free memory has to hold it.
@@ -66,14 +67,13 @@ def _pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
 
 
-def _linear(weight: Tensor, bias: Any, inputs: Tensor) -> Tensor:
+def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def _packable(module: nn.Module) -> bool:
+def _packable(module: nn.Linear) -> bool:
     return (
-        type(module) is nn.Linear
-        and "forward" not in vars(module)
+        "forward" not in vars(module)
         and type(module.weight) is nn.Parameter
         and (module.weight.device.type, module.weight.dtype) == ("cpu", torch.bfloat16)
     )

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from lm_eval_uspace.child import child_command, child_environment
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 
 CPU_SECONDS = 5.0
 """For each request. math-verify allows itself as long, but by the clock."""
@@ -44,7 +45,7 @@ class _Worker:
         self.lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
 
-    def call(self, request: dict[str, Any]) -> Returned:
+    def call(self, request: Json) -> Returned:
         with self.lock:
             try:
                 # A worker that ended within its bounds may have retired or been killed from
@@ -54,7 +55,7 @@ class _Worker:
                 self.stop()  # After Ctrl-C, its late reply would pass for the next request's.
                 raise
 
-    def _try(self, request: dict[str, Any]) -> Returned | None:
+    def _try(self, request: Json) -> Returned | None:
         process = self.process or self._start()
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError):

@@ -127,7 +127,7 @@ def _equal(gold: Parsed, prediction: Parsed) -> bool:
     return all(any(not _differ(a, b) for b in given) for a in expected)
 
 
-def _values(expression: Any) -> list[Any]:
+def _values(expression: sympy.Basic) -> list[sympy.Expr]:
     """The scalars in a set, tuple, interval, matrix or a statement such as x = 3."""
     if isinstance(expression, sympy.Interval):
         return [expression.start, expression.end]
@@ -141,7 +141,7 @@ def _values(expression: Any) -> list[Any]:
     return [expression] if is_scalar else []
 
 
-def _differ(a: Any, b: Any) -> bool:
+def _differ(a: sympy.Expr, b: sympy.Expr) -> bool:
     """Whether two scalars surely differ: at all if exact, in four digits if one is a decimal."""
     a, b = a.doit(), b.doit()
     decimal = a.has(sympy.Float) or b.has(sympy.Float)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from lm_eval.api.filter import Filter
 
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.request import Response
 from lm_eval_uspace.scores.outcome import STATUSES
 from lm_eval_uspace.stats import interval
@@ -25,7 +26,7 @@ class ScoreFilter(Filter):
     def __init__(self, score: str) -> None:
         self.score = score
 
-    def apply(self, resps: list[list[Response]], docs: Any) -> list[dict[str, Any]]:
+    def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
         rows = []
         for result, scores in (responses[0].judged for responses in resps):
             wrong = None if result.correct is None else not result.correct
@@ -38,7 +39,7 @@ class ScoreFilter(Filter):
 class AnswerFilter(Filter):
     """For each answer: its verdict and status."""
 
-    def apply(self, resps: list[list[Response]], docs: Any) -> list[dict[str, Any]]:
+    def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
         rows = []
         for result, _ in (responses[0].judged for responses in resps):
             values = {"acc": result.correct, "acc_all": bool(result.correct)}
@@ -47,7 +48,7 @@ class AnswerFilter(Filter):
         return rows
 
 
-def _with_stderr(values: dict[str, Any]) -> dict[str, Any]:
+def _with_stderr(values: Json) -> Json:
     """lm-eval gives a custom metric no standard error, but a later `<name>_stderr` fills it in."""
     return values | {f"{name}_stderr": value for name, value in values.items()}
 

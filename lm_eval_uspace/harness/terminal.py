@@ -6,7 +6,7 @@ import shlex
 import sys
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import TracebackType
 
 from lm_eval_uspace.errors import UspaceError
 
@@ -27,7 +27,9 @@ def shorten_tracebacks() -> None:
     """A mistake in the command needs its message, not forty lines of lm-eval's stack."""
     usual = sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         if isinstance(error, UspaceError):
             print(f"uspace: error: {error}", file=sys.stderr)
         elif isinstance(error, KeyboardInterrupt):

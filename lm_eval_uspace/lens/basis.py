@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import cache_dir, digest, file_digest, write_atomically
+from lm_eval_uspace.files import Json, cache_dir, digest, file_digest, write_atomically
 from lm_eval_uspace.lens.fit import encode_passages, fit_basis, read_corpus
 from lm_eval_uspace.lens.geometry import orthonormal_basis, unit
 from lm_eval_uspace.lens.published import FIX, fetch_lens, read_jacobian
@@ -29,9 +29,11 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Basis:
+    """The four directions of U-Space for one model and block."""
+
     matrix: Tensor
     """[d, 4]"""
-    about: dict[str, Any]
+    about: Json
     """How it was made: the model, block, words and, for a fit, passages and agreement."""
 
     def save(self, path: Path) -> None:
@@ -74,7 +76,7 @@ class BasisMaker:
             self.passages = encode_passages(subject.tokenizer, read_corpus(options.corpus))
 
     @cached_property
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> Json:
         """With the model and block, this decides the basis."""
         if self.ready_made:
             return {"source": "file", "sha256": digest(self.ready_made.matrix.tolist())}
@@ -86,7 +88,7 @@ class BasisMaker:
             "final_norm": self.subject.anatomy.norm_path.rpartition(".")[2],
         }
 
-    def make(self, load_model: Callable[[], Any]) -> Basis:
+    def make(self, load_model: Callable[[], PreTrainedModel]) -> Basis:
         """From the cache if it is there. Only otherwise is `load_model` called."""
         subject = self.subject
         if self.ready_made:
@@ -110,7 +112,7 @@ class BasisMaker:
         basis.save(path)
         return basis
 
-    def _build(self, model: Any) -> Basis:
+    def _build(self, model: PreTrainedModel) -> Basis:
         subject, terms = self.subject, self.terms
         anatomy = find_anatomy(model, subject.options)
         rows = anatomy.head_rows(terms.tokens) * anatomy.gain(subject.options.gain)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from tqdm import tqdm
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
 from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
+from lm_eval_uspace.models.chat import Tokenizer
 
 PASSAGE_TOKENS = 128
 FIRST_POSITION = 16
@@ -48,7 +48,7 @@ def read_corpus(file: str | None) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
-def encode_passages(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def encode_passages(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     bos = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
     passages = [
         (bos + tokenizer.encode(t, add_special_tokens=False))[:PASSAGE_TOKENS] for t in texts
@@ -101,12 +101,12 @@ def pullback(anatomy: Anatomy, block: int, ids: list[int]) -> Callable[[Tensor],
     """Run one passage forward, and return the function `row -> row @ J` of that passage."""
     seen: dict[str, Tensor] = {}
 
-    def cut(_module: Any, _inputs: Any, output: Any) -> Any:
+    def cut(_block: object, _inputs: object, output: Tensor) -> object:
         source = seen["source"] = block_output(output).detach().requires_grad_()
         # A copy, in case the next block works in place.
         return source.clone() if isinstance(output, Tensor) else (source.clone(), *output[1:])
 
-    def keep(_module: Any, _inputs: Any, output: Any) -> None:
+    def keep(_block: object, _inputs: object, output: Tensor) -> None:
         seen["target"] = block_output(output)
 
     device = input_device(anatomy.stack)

@@ -7,12 +7,12 @@ terms.json holds the words of Braun et al. 2026, drawn from Chen et al. 2018 and
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.models.chat import Tokenizer
 from lm_eval_uspace.scores.cone import CATEGORIES
 
 SIDES = {"anchors": 1.0, "poles": -1.0}
@@ -29,7 +29,7 @@ class Terms:
     dropped: Words
 
 
-def load_terms(tokenizer: Any, file: str | None) -> Terms:
+def load_terms(tokenizer: Tokenizer, file: str | None) -> Terms:
     words = _read(Path(file).expanduser() if file else Path(__file__).with_name("terms.json"))
     every = {word for sides in words.values() for side in sides.values() for word in side}
     token_of = {word: token for word in every if (token := _token(tokenizer, word)) is not None}
@@ -51,7 +51,7 @@ def load_terms(tokenizer: Any, file: str | None) -> Terms:
     return Terms(tokens, weights, used, dropped)
 
 
-def _token(tokenizer: Any, word: str) -> int | None:
+def _token(tokenizer: Tokenizer, word: str) -> int | None:
     for text in (" " + word, word):
         ids = tokenizer.encode(text, add_special_tokens=False)
         if len(ids) == 1 and ids[0] != tokenizer.unk_token_id:

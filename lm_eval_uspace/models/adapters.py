@@ -1,13 +1,14 @@
 """PEFT adapters. They are told by their classes, so that peft need not be installed."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from lm_eval_uspace.errors import UspaceError
 
 
-def base_model(model: Any) -> Any:
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
     """The transformers model within a PEFT wrapper, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -16,7 +17,7 @@ def is_adapted(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")
 
 
-def check_adapter(model: Any, norm: nn.Module, head: nn.Module | None) -> None:
+def check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | None) -> None:
     """Refuses an adapter that the basis or the engine's cache would miss."""
     for config in getattr(model, "peft_config", {}).values():
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):

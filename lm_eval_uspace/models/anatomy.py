@@ -2,11 +2,11 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from lm_eval_uspace.errors import UspaceError
@@ -25,6 +25,8 @@ LOGIT_SETTINGS = (
 
 @dataclass(frozen=True)
 class Anatomy:
+    """The parts of a model that U-Space is defined on."""
+
     stack: nn.Module
     """The text model without its head: it takes `input_ids` and runs the blocks."""
     blocks: nn.ModuleList
@@ -44,6 +46,13 @@ class Anatomy:
     @property
     def _unembedding(self) -> Tensor:
         return self.head.get_parameter("weight")
+
+    def readout_block(self, chosen: int | None) -> int:
+        count = len(self.blocks)
+        block = round(2 * count / 3) - 1 if chosen is None else chosen
+        if not 0 <= block < count:
+            raise UspaceError(f"block={block} does not exist: choose from 0 to {count - 1}.")
+        return block
 
     def head_rows(self, tokens: list[int]) -> Tensor:
         """[n, d] in float32 on the CPU, also where the head is offloaded."""
@@ -73,7 +82,7 @@ class Anatomy:
         )
 
 
-def find_anatomy(model: Any, options: Options) -> Anatomy:
+def find_anatomy(model: PreTrainedModel, options: Options) -> Anatomy:
     """Works on a model without weights, too."""
     whole, model = model, base_model(model)
     decoder = model.get_decoder()
@@ -97,20 +106,13 @@ def find_anatomy(model: Any, options: Options) -> Anatomy:
     return Anatomy(decoder if inside else model, blocks, norm, head, blocks_path, norm_path)
 
 
-def readout_block(n_blocks: int, chosen: int | None) -> int:
-    block = round(2 * n_blocks / 3) - 1 if chosen is None else chosen
-    if not 0 <= block < n_blocks:
-        raise UspaceError(f"block={block} does not exist: choose from 0 to {n_blocks - 1}.")
-    return block
-
-
-def logit_settings(config: Any) -> dict[str, float]:
+def logit_settings(config: PretrainedConfig) -> dict[str, float]:
     """Soft-capping and scaling, to show. The model applies them itself, in its own forward."""
     values = {name: getattr(config.get_text_config(), name, None) for name in LOGIT_SETTINGS}
     return {name: value for name, value in values.items() if value}
 
 
-def cached_values(config: Any, tokens: int) -> int:
+def cached_values(config: PretrainedConfig, tokens: int) -> int:
     """About how many keys and values a row of this length keeps. Recurrent layers keep none."""
     config, total = config.get_text_config(), 0
     for index, layer in enumerate(DynamicCache(config=config).layers):
@@ -131,7 +133,7 @@ def input_device(module: nn.Module) -> torch.device:
     return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
 
 
-def block_output(output: Any) -> Tensor:
+def block_output(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     """[batch, tokens, d] from what a block returns."""
     states = output[0] if isinstance(output, (tuple, list)) else output
     if states.ndim != 3:
@@ -142,7 +144,7 @@ def block_output(output: Any) -> Tensor:
     return states
 
 
-def _find_blocks(model: Any, decoder: nn.Module) -> str:
+def _find_blocks(model: PreTrainedModel, decoder: nn.Module) -> str:
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList)}
     inside = {id(module) for module in decoder.modules()}
@@ -158,7 +160,7 @@ def _find_blocks(model: Any, decoder: nn.Module) -> str:
     return found[0]
 
 
-def _find_norm(model: Any, owner: str) -> str:
+def _find_norm(model: PreTrainedModel, owner: str) -> str:
     children = model.get_submodule(owner).named_children()
     norms = [name for name, m in children if "norm" in type(m).__name__.lower() or is_adapted(m)]
     found = [name for name in FINAL_NORM_NAMES if name in norms]

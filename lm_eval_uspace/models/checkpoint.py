@@ -4,14 +4,14 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
+from transformers import PreTrainedModel
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest, file_digest
+from lm_eval_uspace.files import Json, digest, file_digest
 
 # In the order in which transformers and peft look for them.
 WEIGHT_FILES = (
@@ -23,8 +23,10 @@ HUB_ARGS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A folder, or a name on the hub with the arguments that find it."""
+
     name: str
-    hub_args: dict[str, Any] = field(default_factory=dict)
+    hub_args: Json = field(default_factory=dict)
 
     def file(self, name: str) -> Path | None:
         if Path(self.name).is_dir():
@@ -62,7 +64,7 @@ class Checkpoint:
         return paths
 
 
-def loaded_sha256(model: Any) -> str:
+def loaded_sha256(model: PreTrainedModel) -> str:
     """For a model that was handed over in memory, and may differ from any file."""
     checksum = hashlib.sha256(model.config.to_json_string().encode())
     for name, tensor in model.state_dict().items():

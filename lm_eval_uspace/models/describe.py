@@ -1,9 +1,8 @@
 """What was detected, in words. `uspace check` prints it, and so does every run as it starts."""
 
-from typing import Any
-
 import torch
 
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.anatomy import cached_values, logit_settings
 from lm_eval_uspace.models.chat import FIXED_DATE
 from lm_eval_uspace.models.generation import UNUSED_CHECKPOINT_KEYS
@@ -78,7 +77,7 @@ def memory_text(subject: Subject, tokens: int) -> str:
     )
 
 
-def basis_facts(about: dict[str, Any]) -> dict[str, str]:
+def basis_facts(about: Json) -> dict[str, str]:
     facts = {"lens": str(about.get("lens", "a finished basis"))}
     for category in CATEGORIES if "words" in about else ():
         used, dropped = about["words"][category], about["dropped_words"][category]

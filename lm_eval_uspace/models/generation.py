@@ -50,7 +50,6 @@ class Generation:
 
 def choose_generation(
     asked: Json,
-    *,
     options: Options,
     checkpoint: Json,
     chat: Chat,

@@ -7,7 +7,7 @@ from functools import cached_property
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.chat import Chat
-from lm_eval_uspace.models.generation import Generation, Sampling
+from lm_eval_uspace.models.generation import Generation, Sampling, choose_generation
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.thinking import Marker
 from lm_eval_uspace.models.transcript import Rules
@@ -26,7 +26,11 @@ class Setup:
     @classmethod
     def choose(cls, subject: Subject, gen_kwargs: Json, system: str | None = None) -> "Setup":
         chat, marker = subject.chat(system)
-        return cls(subject, chat, marker, subject.generation(gen_kwargs, chat, marker))
+        own = subject.checkpoint_generation
+        generation = choose_generation(
+            gen_kwargs, subject.options, own, chat, marker, subject.context
+        )
+        return cls(subject, chat, marker, generation)
 
     @cached_property
     def rules(self) -> Rules:

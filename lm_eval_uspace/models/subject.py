@@ -17,10 +17,9 @@ from transformers import (
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.models.anatomy import Anatomy, find_anatomy, readout_block
+from lm_eval_uspace.models.anatomy import Anatomy, find_anatomy
 from lm_eval_uspace.models.chat import Chat, Tokenizer
 from lm_eval_uspace.models.checkpoint import HUB_ARGS, Checkpoint, loaded_sha256
-from lm_eval_uspace.models.generation import Generation, choose_generation
 from lm_eval_uspace.models.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
 from lm_eval_uspace.models.thinking import PROBE, Marker, detect_thinking
 
@@ -96,7 +95,7 @@ class Subject:
 
     @property
     def block(self) -> int:
-        return readout_block(len(self.anatomy.blocks), self.options.block)
+        return self.anatomy.readout_block(self.options.block)
 
     @cached_property
     def dtype(self) -> str:
@@ -145,16 +144,6 @@ class Subject:
         ):
             raise UspaceError("This model's chat template drops --system_instruction. Remove it.")
         return detect_thinking(chat, self.options)
-
-    def generation(self, asked: Json, chat: Chat, marker: Marker | None) -> Generation:
-        return choose_generation(
-            asked,
-            options=self.options,
-            checkpoint=self.checkpoint_generation,
-            chat=chat,
-            marker=marker,
-            context=self.context,
-        )
 
     @cached_property
     def identity(self) -> Json:

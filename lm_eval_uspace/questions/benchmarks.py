@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.letters import LETTERS
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.questions.sources import Source
 
 PAPER_SIZE = 1000
-Rows = list[dict[str, Any]]
+Rows = list[Json]
 
 
 class Candidate(NamedTuple):
@@ -41,7 +42,7 @@ def _supergpqa(rows: Rows) -> Iterator[Candidate]:
             yield _choice(str(row["uuid"]), row, row.get("answer_letter"), row["discipline"])
 
 
-def _choice(id_: str, row: dict[str, Any], gold: Any, subject: str) -> Candidate:
+def _choice(id_: str, row: Json, gold: str | None, subject: str) -> Candidate:
     question, gold, options = _text(row.get("question")), _text(gold), row.get("options")
     if not isinstance(subject, str):
         raise ValueError(f"row {id_} has no subject")
@@ -81,7 +82,7 @@ def _triviaqa(rows: Rows) -> Iterator[Candidate]:
         yield Candidate(id_, "", short_item(id_, question, gold, aliases) if is_whole else None)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """The value untouched, since prompts must match to the character, or "" if it is blank."""
     return "" if value is None or not str(value).strip() else str(value)
 

@@ -9,10 +9,9 @@ import urllib.request
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import cache_dir, write_atomically
+from lm_eval_uspace.files import Json, cache_dir, write_atomically
 
 GITHUB = "https://raw.githubusercontent.com"
 TIMEOUT_SECONDS = 10
@@ -60,7 +59,7 @@ def find_local(name: str, folder: Path) -> Path:
     )
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[Json]:
     if path.suffix == ".parquet":
         return _parquet_rows(path)
     rows = []
@@ -85,7 +84,7 @@ def _local_names(name: str) -> str:
 def _from_hub(source: Source) -> Path:
     import huggingface_hub as hub
 
-    where: dict[str, Any] = {"repo_type": "dataset", "revision": source.revision}
+    where: Json = {"repo_type": "dataset", "revision": source.revision}
     cached = hub.try_to_load_from_cache(source.repo, source.file, **where)
     if isinstance(cached, str):
         return Path(cached)
@@ -118,7 +117,7 @@ def _content(path: Path) -> bytes:
         raise _damaged(path, str(error)) from error
 
 
-def _parquet_rows(path: Path) -> list[dict[str, Any]]:
+def _parquet_rows(path: Path) -> list[Json]:
     import pyarrow
     import pyarrow.parquet
 

@@ -91,7 +91,14 @@ PAPER_SCORES = tuple(f.__name__ for f in _PAPER)
 
 
 def score(trace: Trace) -> dict[str, float]:
-    """Every single-pass score by name. All but `length` are NaN without usable signals."""
+    """Every score that needs no further forward pass.
+
+    Args:
+        trace: From a run's `traces()`, or a reply's `trace`.
+
+    Returns:
+        The scores by name. All but `length` are NaN without usable signals.
+    """
     if trace.finish == "non_finite" or len(trace.token_ids) == 0:
         return dict.fromkeys(SCORES, math.nan) | {"length": length(trace)}
     return {name: function(trace) for name, function in SCORES.items()}

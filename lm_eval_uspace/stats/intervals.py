@@ -60,7 +60,13 @@ def interval(
 ) -> Interval:
     """A metric with its interval over resampled items. The order of the items does not matter.
 
-    `metric` is auroc, auprc or aurc, or one of them with `_lc`, which needs `length`.
+    Args:
+        wrong, score, length: One value for each answer, as for `length_controlled`.
+        metric: `auroc`, `auprc` or `aurc`, or one of them with `_lc`, which needs `length`.
+        resamples, level, seed: Of the percentile bootstrap.
+
+    Returns:
+        The value and its bounds. Where they are NaN, `reason` says why.
     """
     check_resampling(resamples, level)
     given = checked(wrong, [score], length, metric)
@@ -85,8 +91,14 @@ def compare(
 ) -> Comparison:
     """Two scores on the items that have both, with the same resamples for each.
 
-    If this is one of k `comparisons`, the interval has Bonferroni's level 1 - 0.05 / k, and
-    at least 400 k resamples are drawn.
+    Args:
+        wrong, length, metric, resamples, seed: As for `interval`.
+        first, second: The two scores.
+        comparisons: How many you make. With k the interval has Bonferroni's level 1 - 0.05 / k,
+            and at least 400 k resamples are drawn.
+
+    Returns:
+        The first's metric minus the second's, its bounds, and a verdict.
     """
     if comparisons < 1:
         raise UspaceError(f"`comparisons` is {comparisons}. Pass how many you make: 1 or more.")

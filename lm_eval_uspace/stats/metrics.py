@@ -1,8 +1,4 @@
-"""How well a score tells wrong answers from right ones.
-
-`wrong` holds booleans, and a higher `score` means more likely wrong. Items whose score is NaN
-are left out. An undefined metric is NaN; `interval` also says why.
-"""
+"""How well a score tells wrong answers from right ones."""
 
 from numpy.typing import ArrayLike
 
@@ -11,19 +7,40 @@ from lm_eval_uspace.stats.bootstrap import measure
 
 
 def auroc(wrong: ArrayLike, score: ArrayLike) -> float:
-    """P(a wrong answer scores above a right one) + P(they tie) / 2. Needs both kinds."""
+    """P(a wrong answer scores above a right one) + P(they tie) / 2.
+
+    Args:
+        wrong: For each answer, whether it is wrong.
+        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+
+    Returns:
+        A share from 0 to 1, or NaN without both kinds of answer.
+    """
     return _value(wrong, score, None, "auroc")
 
 
 def auprc(wrong: ArrayLike, score: ArrayLike) -> float:
-    """Average precision at finding wrong answers, as scikit-learn has it. Needs a wrong one."""
+    """Average precision at finding wrong answers, as scikit-learn has it.
+
+    Args:
+        wrong: For each answer, whether it is wrong.
+        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+
+    Returns:
+        A share from 0 to 1, or NaN without a wrong answer.
+    """
     return _value(wrong, score, None, "auprc")
 
 
 def aurc(wrong: ArrayLike, score: ArrayLike) -> float:
     """The mean error rate of every prefix, by rising score. Lower is better.
 
-    Tied scores give the expected value over their orders.
+    Args:
+        wrong: For each answer, whether it is wrong.
+        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+
+    Returns:
+        A share from 0 to 1. Tied scores give the expected value over their orders.
     """
     return _value(wrong, score, None, "aurc")
 
@@ -33,7 +50,14 @@ def length_controlled(
 ) -> float:
     """The metric within the ten quantile bins of `length`, averaged by their size.
 
-    Bins with under 20 items or an undefined metric are skipped, so this takes about 200 items.
+    Args:
+        wrong: For each answer, whether it is wrong.
+        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+        length: For each answer, in any unit.
+        metric: `auroc`, `auprc` or `aurc`.
+
+    Returns:
+        NaN if no bin has 20 items and a defined metric, so this takes about 200 items.
     """
     return _value(wrong, score, length, f"{metric}_lc" if metric in RAW else metric)
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest, write_atomically, write_json
+from lm_eval_uspace.files import Json, digest, write_atomically, write_json
 from lm_eval_uspace.questions.item import ItemSet
 from lm_eval_uspace.traces.cell import Cell, read_json
 from lm_eval_uspace.traces.trace import Floats, Trace
@@ -26,8 +26,10 @@ BASIS = "basis.safetensors"
 
 @dataclass(frozen=True)
 class Run:
+    """A run folder that has been opened: its manifest, its basis and its cells."""
+
     path: Path
-    manifest: dict[str, Any]
+    manifest: Json
 
     @classmethod
     def open(cls, path: Path) -> "Run":
@@ -43,9 +45,7 @@ class Run:
         return cls(path, manifest)
 
     @classmethod
-    def create(
-        cls, path: Path, *, model: str, settings: dict[str, Any], basis: Floats, **more: Any
-    ) -> "Run":
+    def create(cls, path: Path, *, model: str, settings: Json, basis: Floats, **more: Any) -> "Run":
         """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
         head = {"format": FORMAT, "model": model, "fingerprint": fingerprint(settings)}
@@ -70,7 +70,7 @@ class Run:
         return str(self.manifest["fingerprint"])
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         """All that changes a trace. The fingerprint is its hash."""
         return dict(self.manifest["settings"])
 
@@ -103,18 +103,25 @@ class Run:
             yield from cell.traces()
 
 
-def fingerprint(settings: dict[str, Any]) -> str:
+def fingerprint(settings: Json) -> str:
     return digest(settings)[:12]
 
 
-def run_path(root: Path, model: str, settings: dict[str, Any]) -> Path:
+def run_path(root: Path, model: str, settings: Json) -> Path:
     """The folder for these settings. A model that was moved or renamed finds its old one."""
     found = sorted(root.glob(f"*-{fingerprint(settings)}/{MANIFEST}"))
     return found[0].parent if found else root / f"{_safe(Path(model).name)}-{fingerprint(settings)}"
 
 
 def load_runs(folder: str | PathLike[str]) -> list[Run]:
-    """The run in `folder`, or the runs directly inside it."""
+    """Open stored runs. It needs no model.
+
+    Args:
+        folder: A run folder, or the folder above several.
+
+    Returns:
+        The runs, each with `basis`, `block` and `traces()`.
+    """
     path = Path(folder).expanduser()
     if (path / MANIFEST).is_file():
         return [Run.open(path)]

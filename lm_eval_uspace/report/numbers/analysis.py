@@ -46,6 +46,8 @@ class LikeForLike:
 
 @dataclass(frozen=True)
 class Analysis:
+    """What was read, and every figure that follows from it."""
+
     inputs: Inputs
     layout: Layout
     estimates: Estimates

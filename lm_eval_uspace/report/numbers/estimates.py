@@ -41,6 +41,8 @@ class Estimate:
 
 
 class Estimates:
+    """Resamples each cell once, and then averages over any of them."""
+
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
         self.resamples = resamples
         self.places = places(cells)

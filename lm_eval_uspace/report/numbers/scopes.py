@@ -18,6 +18,8 @@ ALL_TASKS = "mean over tasks"
 
 @dataclass(frozen=True, eq=False)
 class Scope:
+    """The cells that one table averages."""
+
     model: str
     task: str
     cells: list[ScoredCell]

@@ -61,6 +61,8 @@ class RunFacts:
 
 @dataclass(frozen=True, eq=False)
 class ScoredCell:
+    """The answers of one model, task and seed, as columns in the order of `ids`."""
+
     model: str
     task: str
     seed: str

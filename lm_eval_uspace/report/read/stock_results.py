@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 
 _SUBJECTS = (
     "biology", "business", "chemistry", "computer_science", "economics", "engineering", "health",
@@ -65,7 +65,7 @@ class StockResult:
     """Those of the task's parts that were run."""
     shots: list[int]
     chat_template: bool
-    generation: dict[str, Any]
+    generation: Json
     right: dict[str, float] | None
     """1 or 0 by item id, if samples were logged."""
 
@@ -102,7 +102,7 @@ def _read(file: Path) -> list[StockResult]:
         ) from error
 
 
-def _result(file: Path, data: dict[str, Any], task: StockTask) -> StockResult:
+def _result(file: Path, data: Json, task: StockTask) -> StockResult:
     parts = [name for name in task.parts if name in data["results"]]
     sizes = {name: int(data["n-samples"][name]["effective"]) for name in parts}
     key = f"{task.metric},{task.filter}"
