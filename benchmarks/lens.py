@@ -18,8 +18,8 @@ from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.lens.fit import fit_basis, pullback
 from lm_eval_uspace.lens.geometry import agreement
 from lm_eval_uspace.models.anatomy import find_anatomy
-from lm_eval_uspace.models.loading import hf_runner
 from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.recorder import Recorder
 
 PASSAGES = 100
 TIMED_PASSAGES = 2
@@ -38,8 +38,8 @@ def main() -> None:
     lines = (gzip.decompress(data) if args.wikitext.suffix == ".gz" else data).decode().split("\n")
     texts = [line for line in lines if len(line.split()) >= 100]
     texts = texts[:: max(1, len(texts) // PASSAGES)][:PASSAGES]
-    runner = hf_runner(args.model, lens="fit")
-    model, subject = runner.loaded.model.requires_grad_(False), runner.subject
+    recorder = Recorder("hf", pretrained=args.model, lens="fit")
+    model, subject = recorder.loaded.model.requires_grad_(False), recorder.subject
     with tempfile.TemporaryDirectory() as folder:
         (corpus := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
         maker = BasisMaker(Subject(args.model, lens="fit", corpus=str(corpus)))
@@ -61,7 +61,7 @@ def main() -> None:
     )
     print(f"fit {fitting:.0f} s; full Jacobian {full:.0f} s, scaled; {full / fitting:.1f} times")
     print(f"skipped: {fit.skipped or 'none'}\n\n| bases compared | cosine per axis |\n|---|---|")
-    bundled = runner.basis_maker.make(lambda: model)
+    bundled = recorder.make_basis()
     show("halves of WikiText", fit.halves or [])
     show("halves of the bundled corpus", bundled.about["halves"])
     show("bundled corpus and WikiText", agreement(bundled.matrix, fit.basis))

@@ -15,13 +15,15 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from lm_eval_uspace.engine.decode import Decoder
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.self_test import LocalEngine
-from lm_eval_uspace.engine.signals import Sampling
-from lm_eval_uspace.models.anatomy import cached_values, find_anatomy
-from lm_eval_uspace.models.options import Options
-from lm_eval_uspace.models.transcript import Rules, Transcript
+from lm_eval_uspace.engine.replay import replay
+from lm_eval_uspace.engine.self_test import choose_mode
+from lm_eval_uspace.models.anatomy import cached_values
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.options import Options, RowLimit
+from lm_eval_uspace.models.transcript import Rules
 
 LENGTHS = (1_000, 10_000)
 PROMPT = list(range(64))
@@ -38,14 +40,16 @@ def measure(way: str, length: int) -> float:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16)
     model = model.to(device).eval()
-    engine = LocalEngine(Network(model, find_anatomy(model, Options()), 1, torch.eye(64, 4)))
-    assert engine.mode == "batched"
-    job = Job(PROMPT, Transcript(Rules(None, [], None), length))
+    network = Network(model, Options(), RowLimit())
+    choose_mode(network)
+    assert network.mode == "batched"
+    job = Job(PROMPT, Rules(None, [], None), length)
     before = _reset_peak(device)
     if way == "decoding":
-        list(engine.generate([job], Sampling(1.0, 0.95, 20)))
+        list(Decoder(network, [job], Sampling(1.0, 0.95, 20)).run())
     else:
-        list(engine.replay([job], lambda _: list(range(length))))
+        job.push_all(range(length))
+        list(replay(network, [job]))
     assert len(job.logprob) == length
     cache = 2 * cached_values(model.config, len(PROMPT) + length)
     return (_peak(device) - before - cache) / 1e6

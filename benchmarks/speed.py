@@ -3,6 +3,7 @@
     python benchmarks/speed.py equal     # the same prompts, batch and token counts
     python benchmarks/speed.py triviaqa  # real items, each to its own end
     python benchmarks/speed.py vllm      # the same, against vLLM and our replay
+    python benchmarks/speed.py replay --items 400  # batched, against a plain pass for each trace
 
 It runs on a GPU if there is one. --random_weights needs only the model's config and tokenizer.
 Loading is never timed, except that vLLM's start and exit are.
@@ -19,14 +20,15 @@ from pathlib import Path
 
 import torch
 from lm_eval.api.instance import Instance
-from lm_eval_uspace.engine.record import Order, record
+from lm_eval.utils import simple_parse_args_string
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.lens.basis import Basis
-from lm_eval_uspace.models.loading import hf_runner, parse_args, vllm_runner
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.questions.loading import load_items
-from lm_eval_uspace.recorder import Runner
+from lm_eval_uspace.recorder import Recorder
+from lm_eval_uspace.traces.trace import Trace
 
 Contender = Callable[[], int]
 """Does the whole job once, and returns how many tokens it generated."""
@@ -37,12 +39,12 @@ class Bench:
         self.args, self.folder = args, folder
         name = _random_copy(args.model, folder / "model") if args.random_weights else args.model
         self.model_args = {"pretrained": name, "dtype": args.dtype, "lens": self._any_basis(name)}
-        self.runner = hf_runner(**self.model_args, batch_size=args.batch)
+        self.recorder = Recorder("hf", **self.model_args, batch_size=args.batch)
         self.equal = args.what == "equal"
         self.budget = args.tokens or (64 if self.equal else 128)
         asked = {"max_gen_toks": self.budget, "temperature": 0}
-        self.setup = Setup.choose(self.runner.subject, asked)
-        self.stock = self.runner.loaded
+        self.setup = Setup.choose(self.recorder.subject, asked)
+        self.stock = self.recorder.loaded
         self.stock.tokenizer.padding_side = "left"
         if self.equal:
             self.setup = replace(
@@ -50,15 +52,16 @@ class Bench:
             )
         items, self.item_set = load_items(args.benchmark)
         self.items = items[: args.items or (args.batch if self.equal else None)]
+        self.traces: list[Trace] = []
         self.prompts = self.setup.prompts(args.benchmark, self.items)
 
     def uspace_hf(self) -> int:
         """Every signal, and each trace written to disk."""
-        return self._record(self.runner)
+        return self._record(self.recorder)
 
     def uspace_vllm(self) -> int:
-        own = parse_args(self.args.vllm_args)
-        return self._record(vllm_runner(**self.model_args, batch_size=self.args.batch, **own))
+        own = simple_parse_args_string(self.args.vllm_args)
+        return self._record(Recorder("vllm", **self.model_args, batch_size=self.args.batch, **own))
 
     def stock_hf(self) -> int:
         """lm-eval's `hf` model, with no signal and no stop."""
@@ -84,11 +87,24 @@ class Bench:
                 total += end
         return total
 
-    def _record(self, runner: Runner) -> int:
-        run = runner.open_run(Path(tempfile.mkdtemp(dir=self.folder)), self.setup)
+    def batched_replay(self) -> int:
+        jobs = [Job.of(self.setup, t.item, t.prompt_ids.tolist(), 0) for t in self.traces]
+        for job, trace in zip(jobs, self.traces, strict=True):
+            job.push_all(trace.token_ids.tolist())
+        return sum(len(job.logprob) for job in self.recorder.replay(jobs))
+
+    @torch.inference_mode()
+    def plain_replay(self) -> int:
+        model = self.stock.model
+        pairs = [(trace.prompt_ids.tolist(), trace.token_ids.tolist()) for trace in self.traces]
+        return sum(_plain_replay(model, *pair).shape[1] for pair in pairs)
+
+    def _record(self, recorder: Recorder) -> int:
+        run = recorder.open_run(Path(tempfile.mkdtemp(dir=self.folder)), self.setup)
         cell = run.cell("benchmark", 0, self.item_set)
-        record(runner, run, self.setup, [Order(cell, self.items, self.prompts)])
-        return sum(len(trace.token_ids) for trace in cell.traces())
+        recorder.record(run, self.setup, {cell: self.items})
+        self.traces = list(cell.traces())
+        return sum(len(trace.token_ids) for trace in self.traces)
 
     def _any_basis(self, name: str) -> str:
         """Speed does not depend on where the basis points, so none is fitted."""
@@ -133,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=("equal", "triviaqa", "vllm"))
+    parser.add_argument("what", choices=("equal", "triviaqa", "vllm", "replay"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random_weights", action="store_true")
     parser.add_argument("--benchmark", default="triviaqa", help="where the prompts come from")
@@ -151,10 +167,14 @@ def main() -> None:
             "equal": ("stock hf, no signals", bench.stock_hf),
             "triviaqa": ("generate, then replay", bench.generate_and_replay),
             "vllm": ("uspace-vllm", bench.uspace_vllm),
+            "replay": ("a plain pass for each trace", bench.plain_replay),
         }[args.what]
         print(f"{args.model}, {args.dtype}, batch {args.batch}, {len(bench.items)} items, "
               f"{bench.stock.device}, {torch.get_num_threads()} threads")  # fmt: skip
-        race({"uspace-hf": bench.uspace_hf, name: rival}, args.rounds)
+        if args.what == "replay":
+            bench.uspace_hf()
+        ours = bench.batched_replay if args.what == "replay" else bench.uspace_hf
+        race({"uspace-hf": ours, name: rival}, args.rounds)
 
 
 if __name__ == "__main__":

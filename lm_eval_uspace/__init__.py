@@ -11,6 +11,7 @@ _PUBLIC = {
     "UspaceError": "errors",
     "register": "harness.startup",
     "grade": "grading.rules",
+    "load_model": "recorder",
     "load_runs": "traces.run",
     "score": "scores.single_pass",
     "auroc": "stats",

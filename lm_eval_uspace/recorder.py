@@ -3,16 +3,21 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from numbers import Integral
+from os import PathLike, fspath
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, overload
 
 import torch
 from lm_eval.models.huggingface import HFLM
+from transformers import PreTrainedModel
 
+from lm_eval_uspace import asking
 from lm_eval_uspace.backends import BACKENDS
 from lm_eval_uspace.backends.base import Backend
 from lm_eval_uspace.backends.watch import Watch
+from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.engine.job import Job, stream_seed
 from lm_eval_uspace.engine.memory import free_unused
 from lm_eval_uspace.engine.network import Network
@@ -27,6 +32,7 @@ from lm_eval_uspace.models.options import RowLimit
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.reply import Reply
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
 from lm_eval_uspace.traces.trace import Floats, Trace
@@ -35,6 +41,9 @@ logger = logging.getLogger(__name__)
 
 # Tokens that wait in memory for one replay: enough to pack rows well, and about 100 MB.
 REPLAY_WINDOW = 2**21
+DEFAULT_SEED = 1234  # As lm-eval's.
+# A quick answer in a notebook needs no progress bar.
+QUIET_SECONDS = 5
 
 
 class Recorder:
@@ -44,6 +53,7 @@ class Recorder:
     """
 
     def __init__(self, backend_name: str, /, **model_args: Any) -> None:
+        model_args.pop("run_dir", None)  # So that one set of arguments serves every way in.
         backend_class = resolve_name(f"lm_eval_uspace.backends.{BACKENDS[backend_name]}")
         self.backend: Backend = backend_class(**model_args)
         self.subject = self.backend.subject
@@ -107,6 +117,38 @@ class Recorder:
             vars(self).pop(name, None)
         free_unused()
 
+    @overload
+    def ask(self, prompt: asking.Prompt, *, seed: int = ..., **gen_kwargs: Any) -> Reply: ...
+    @overload
+    def ask(
+        self, prompt: Iterable[asking.Prompt], *, seed: int = ..., **gen_kwargs: Any
+    ) -> list[Reply]: ...
+    def ask(self, prompt: Any, *, seed: int = DEFAULT_SEED, **gen_kwargs: Any) -> Any:
+        """Answer and score, without a run folder.
+
+        Args:
+            prompt: The user's text, chat messages, or a list of either, which is batched.
+            seed: With the same seed a prompt gets the same answer, whatever else is in the list.
+            **gen_kwargs: As `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
+
+        Returns:
+            A reply or, for a list, the replies in its order.
+        """
+        if not isinstance(seed, Integral):
+            raise UspaceError(f"seed={seed!r} is not valid: give a whole number.")
+        one = asking.is_one(prompt)
+        asked = asking.conversations([prompt] if one else list(prompt))
+        replies = {}
+        # A system message can turn thinking on or off, so each has a setup of its own.
+        for system in dict.fromkeys(conversation.system for conversation in asked):
+            setup = asking.open_setup(self.subject, gen_kwargs, system)
+            owners = {c.job(setup, int(seed)): c.item for c in asked if c.system == system}
+            for job in self.generate([*owners], setup.sampling, "Answering", QUIET_SECONDS):
+                trace = self._trace(job, asking.TASK, int(seed), owners[job])
+                replies[trace.item_id] = Reply.of(trace)
+        ordered = [replies[conversation.item.id] for conversation in asked]
+        return ordered[0] if one else ordered
+
     def open_run(self, root: Path, setup: Setup, *, create: bool = True) -> Run:
         """The folder under `root` for this model and setup."""
         # The basis comes first, so that a bad lens shows before any download.
@@ -137,13 +179,13 @@ class Recorder:
             cell.write(self._trace(job, cell.task, cell.seed, item))
 
     def generate(
-        self, jobs: Sequence[Job], sampling: Sampling, label: str = "Generating"
+        self, jobs: Sequence[Job], sampling: Sampling, label: str = "Generating", delay: float = 0
     ) -> Iterator[Job]:
         """Yield each job with its tokens and signals. Save it at once: it is then freed."""
         if not jobs:
             return
         missing = len(jobs)
-        ended = self.backend.generate(jobs, sampling, Watch(label, len(jobs)), self)
+        ended = self.backend.generate(jobs, sampling, Watch(label, len(jobs), delay), self)
         for job in self.replay(ended):
             yield job
             job.release()
@@ -182,3 +224,24 @@ class Recorder:
     def _trace(self, job: Job, task: str, seed: int, item: Item) -> Trace:
         anatomy = self.subject.anatomy
         return job.trace(task, seed, item, width=anatomy.width, vocab_size=anatomy.vocab_size)
+
+
+def load_model(pretrained: str | PathLike[str] | PreTrainedModel, **model_args: Any) -> Recorder:
+    """Load a model, and fit or fetch its basis if that has not been done before.
+
+    Args:
+        pretrained: A name on the hub, a folder, or a loaded transformers model.
+        **model_args: As `--model_args` of `uspace-hf`, such as `dtype`, `device` and `lens`.
+
+    Returns:
+        The model, with `ask`, `basis` and `block`.
+    """
+    show_messages()
+    source = fspath(pretrained) if isinstance(pretrained, PathLike) else pretrained
+    paths = {
+        name: fspath(value) for name, value in model_args.items() if isinstance(value, PathLike)
+    }
+    recorder = Recorder("hf", pretrained=source, **(model_args | paths))
+    recorder.subject.chat()  # A template that cannot be read must not wait for the weights.
+    _ = recorder.network
+    return recorder

@@ -48,8 +48,12 @@ class Setup:
         }
 
     def prompts(self, task: str, items: Sequence[Item]) -> list[list[int]]:
-        """Each item's prompt ids. A prompt that does not fit is an error, never cut."""
         prompts = [self.chat.encode(item.prompt) for item in items]
+        self.check_fit(task, items, prompts)
+        return prompts
+
+    def check_fit(self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]) -> None:
+        """A prompt that does not fit is an error, never cut."""
         context, budgets = self.subject.context, self.generation.budgets
         sizes = [(len(ids), item) for ids, item in zip(prompts, items, strict=True)]
         over = [(n, item) for n, item in sizes if context and n + budgets[item.kind] > context]
@@ -63,4 +67,3 @@ class Setup:
                 f"has {length} tokens; with a budget of {budgets[item.kind]} that passes the "
                 f"model's context of {context}. {fix}."
             )
-        return prompts
