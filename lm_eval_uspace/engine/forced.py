@@ -16,11 +16,11 @@ from lm_eval_uspace.engine.network import CHUNK_TOKENS, Network
 
 logger = logging.getLogger(__name__)
 
-# Tokens in one forward pass. A CPU is fastest while the activations stay in its own cache.
-PASS_TOKENS_CPU = 1024
+# Tokens in one forward pass: enough to keep the matrix products at full speed.
+PASS_TOKENS_CPU = 2048
 PASS_TOKENS_ACCELERATOR = 4096
 # A batch takes rows down to this share of its longest, which bounds the padding.
-SHORTEST_SHARE = 0.8
+SHORTEST_SHARE = 0.9
 SMALLEST_CHUNK = 16
 
 T = TypeVar("T")
