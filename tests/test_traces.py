@@ -9,9 +9,14 @@ import pytest
 from driving import run_process
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_runs import make_cell, make_run
 
 from lm_eval_uspace import UspaceError, load_runs, score
+from lm_eval_uspace.baselines.cases import choose_cases
+from lm_eval_uspace.baselines.gap_states import GapStates
 from lm_eval_uspace.cli import main
+from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.grading.rules import RULES, Verdict
 from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.scores.outcome import outcome
 from lm_eval_uspace.traces.run import Run
@@ -104,6 +109,37 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
         assert now == pytest.approx(then["scores"], nan_ok=True)
     assert main(["report", str(FORMAT_1), "--out", str(tmp_path)]) == 0
     assert "last_entropy" in (tmp_path / "items.csv").read_text()
+
+
+def test_what_format_1_derived_from_its_traces_is_not_made_again(capsys):
+    """Samples, added scores, gap states and vLLM's tokens, under the keys of release 0.1."""
+    folder = FORMAT_1.with_name("format-1-stores")
+    words = ["score", str(folder), "--add", "semantic_entropy,p_true", "--dry_run", "--samples"]
+    (cell,) = load_runs(folder)[0].cells()
+    cases = choose_cases(cell, None)
+    assert cases and main([*words, "2"]) == 0
+    assert capsys.readouterr().out.count(f"{len(cases)} items done, 0 to score") == 2
+    assert main([*words, "3"]) == 0 and f"samples: {len(cases)} to draw" in capsys.readouterr().out
+    assert all(GapStates(None).has(case, with_pairs=True) for case in cases)
+    trace, stream = cell.read("1"), stream_seed(cell.seed, cell.task, "1")
+    job = Job(trace.prompt_ids.tolist(), None, 16, stream=stream)
+    assert cell.slot("generated", "1", job.key).read()["tokens"] == trace.token_ids.tolist()
+
+
+def test_a_stored_verdict_serves_only_its_own_answer_gold_and_rule(tmp_path, monkeypatch):
+    cell = make_cell(make_run(tmp_path), 1)
+    trace = replace(cell.read("q0"), answer="It is Oman.")
+    assert outcome(trace, "paper", cell, keep=True).correct
+    monkeypatch.setattr(Item, "grade", lambda *_: Verdict("graded again", False))
+    assert outcome(trace, "paper", cell).correct
+    for changed in (
+        replace(trace, answer="Oman"),
+        replace(trace, item=replace(trace.item, gold="x")),
+    ):
+        assert outcome(changed, "paper", cell).prediction == "graded again"
+    assert not outcome(trace, "careful", cell).correct
+    monkeypatch.setitem(RULES, "paper", replace(RULES["paper"], version=-1))
+    assert not outcome(trace, "paper", cell).correct
 
 
 def test_a_newer_format_is_refused(tmp_path):
