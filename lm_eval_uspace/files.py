@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-import re
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,6 @@ def digest(value: object) -> str:
 def file_digest(path: Path) -> str:
     """SHA-256 of a file. A large one is read only once while its size and times stay the same."""
     path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name  # The hub's cache names large files by this very hash.
     stat = path.stat()
     key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
     remembered = cache_dir() / "checksums" / key
@@ -34,7 +32,8 @@ def file_digest(path: Path) -> str:
         while chunk := file.read(1 << 24):
             checksum.update(chunk)
     if stat.st_size > 1 << 26:
-        write_atomically(remembered, checksum.hexdigest().encode())
+        with suppress(UspaceError):  # Without a cache it is only slower.
+            write_atomically(remembered, checksum.hexdigest().encode())
     return checksum.hexdigest()
 
 

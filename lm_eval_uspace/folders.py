@@ -30,12 +30,22 @@ def token_settings(backend: Backend, setup: Setup) -> Json:
     return json.loads(json.dumps(settings))
 
 
+def same_extras(run: Run, subject: Subject) -> bool:
+    """A model's own code, and its adapters' switches. Release 0.1 did not note them."""
+    now = subject.weights.extras_sha256()
+    return bool(run.manifest.get("extras_sha256", now) == now)
+
+
 def open_folder(
     root: Path, backend: Backend, settings: Json, basis: Callable[[], Basis] | None
 ) -> Run:
     """The run with these settings. It is made if need be, unless there is no way to a `basis`."""
     subject = backend.subject
-    path = run_path(root, subject.name, settings)
+    path, extras = run_path(root, subject.name, settings), subject.weights.extras_sha256()
+    # They enter the fingerprint only once they differ, so that older folders keep theirs.
+    if (path / MANIFEST).exists() and not same_extras(Run.open(path), subject):
+        settings = {**settings, "extras_sha256": extras}
+        path = run_path(root, subject.name, settings)
     if (path / MANIFEST).exists():
         return Run.open(path)
     if basis is None:
@@ -57,6 +67,7 @@ def open_folder(
         basis=made.matrix.numpy(),
         model_args=subject.saved_args(),
         lens=made.about,
+        extras_sha256=extras,
         provenance=_provenance(subject),
         **backend.manifest_fields(),
     )

@@ -1,8 +1,8 @@
 """A model at work. The harness, the commands and notebooks all enter here."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from numbers import Integral
 from os import PathLike, fspath
 from pathlib import Path
@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from lm_eval_uspace import asking
 from lm_eval_uspace.backends import BACKENDS
 from lm_eval_uspace.backends.base import Backend
-from lm_eval_uspace.backends.watch import Watch
+from lm_eval_uspace.backends.watch import Watch, refuse_thinking
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.engine.job import Job, stream_seed
 from lm_eval_uspace.engine.memory import free_unused
@@ -24,15 +24,17 @@ from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.engine.self_test import choose_mode
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.folders import open_folder, token_settings
+from lm_eval_uspace.folders import open_folder, same_extras, token_settings
 from lm_eval_uspace.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.models.generation import Generation, Sampling
 from lm_eval_uspace.models.loading import choose_device, load_weights
 from lm_eval_uspace.models.options import RowLimit
 from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.reply import Reply
+from lm_eval_uspace.scores.leaks import Leaks
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
 from lm_eval_uspace.traces.trace import Floats, Trace
@@ -55,8 +57,8 @@ class Recorder:
     def __init__(self, backend_name: str, /, **model_args: Any) -> None:
         model_args.pop("run_dir", None)  # So that one set of arguments serves every way in.
         backend_class = resolve_name(f"lm_eval_uspace.backends.{BACKENDS[backend_name]}")
-        self.backend: Backend = backend_class(**model_args)
-        self.subject = self.backend.subject
+        self._new_backend: Callable[[], Backend] = partial(backend_class, **model_args)
+        self.backend = self._new_backend()
         self.rows = RowLimit.of(self.subject.load_args)
         self.device = choose_device(self.subject.load_args.get("device"))
 
@@ -69,7 +71,10 @@ class Recorder:
         chat, marker = recorder.subject.chat(run.settings["prompt"]["system"])
         setup = Setup(recorder.subject, chat, marker, Generation(**run.settings["generation"]))
         now = token_settings(recorder.backend, setup)
-        if differing := [key for key, value in now.items() if value != run.settings[key]]:
+        differing = [key for key, value in now.items() if value != run.settings[key]]
+        if not same_extras(run, recorder.subject):
+            differing.append("its code or its adapters' settings")
+        if differing:
             commit = run.manifest["provenance"].get("commit") or "COMMIT"
             raise UspaceError(
                 f"{args['pretrained']} differs from the model of {run.path} in "
@@ -78,6 +83,20 @@ class Recorder:
             )
         recorder.basis = run.basis
         return recorder, setup
+
+    @property
+    def subject(self) -> Subject:
+        return self.backend.subject
+
+    def refresh(self) -> None:
+        """Before each use: a model that has been trained or saved since is another model."""
+        if self.subject.in_memory:
+            self.subject.pretrained.eval()  # Training leaves dropout on.
+        if self.subject.has_changed():
+            self.backend = self._new_backend()
+            for name in ("basis", "basis_maker"):
+                vars(self).pop(name, None)
+            self.unload()
 
     @property
     def block(self) -> int:
@@ -138,14 +157,22 @@ class Recorder:
             raise UspaceError(f"seed={seed!r} is not valid: give a whole number.")
         one = asking.is_one(prompt)
         asked = asking.conversations([prompt] if one else list(prompt))
-        replies = {}
+        if self.subject.in_memory:
+            self.refresh()
+        replies, leaks = {}, Leaks()
         # A system message can turn thinking on or off, so each has a setup of its own.
         for system in dict.fromkeys(conversation.system for conversation in asked):
             setup = asking.open_setup(self.subject, gen_kwargs, system)
             owners = {c.job(setup, int(seed)): c.item for c in asked if c.system == system}
-            for job in self.generate([*owners], setup.sampling, "Answering", QUIET_SECONDS):
+            watch = Watch(
+                "Answering", len(owners), QUIET_SECONDS, no_thinking=setup.thinking_unsure
+            )
+            for job in self.generate([*owners], setup.sampling, watch):
                 trace = self._trace(job, asking.TASK, int(seed), owners[job])
                 replies[trace.item_id] = Reply.of(trace)
+                leaks.see(trace)
+        for sentence in leaks.sentences():
+            logger.warning("%s", sentence)
         ordered = [replies[conversation.item.id] for conversation in asked]
         return ordered[0] if one else ordered
 
@@ -162,11 +189,23 @@ class Recorder:
         All cells share one batch, so that no task waits for another's longest trace.
         """
         owners: dict[Job, tuple[Cell, Item]] = {}
+        leaks = Leaks()
+
+        def check(trace: Trace) -> None:
+            if setup.thinking_unsure:
+                refuse_thinking(trace.text)
+            said = len(leaks.sentences())
+            leaks.see(trace)
+            if owners and len(leaks.sentences()) > said:
+                logger.warning("So far %s", " ".join(leaks.sentences()))
+
         for cell, items in wanted.items():
             cell.plan(item.id for item in items)
             new = 0
             for item, prompt in zip(items, setup.prompts(cell.task, items), strict=True):
-                if not cell.recover(item, prompt):
+                if trace := cell.recover(item, prompt):
+                    check(trace)
+                else:
                     job = Job.of(setup, item, prompt, stream_seed(cell.seed, cell.task, item.id))
                     job.stash = cell.slot("generated", item.id, job.key)
                     owners[job] = cell, item
@@ -174,18 +213,20 @@ class Recorder:
             message = "%s, seed %d: %d to generate, %d already done."
             logger.info(message, cell.task, cell.seed, new, len(items) - new)
         self.basis = run.basis
-        for job in self.generate([*owners], setup.sampling):
+        watch = Watch("Generating", len(owners), no_thinking=setup.thinking_unsure)
+        for job in self.generate([*owners], setup.sampling, watch):
             cell, item = owners[job]
-            cell.write(self._trace(job, cell.task, cell.seed, item))
+            cell.write(trace := self._trace(job, cell.task, cell.seed, item))
+            check(trace)
+        for sentence in leaks.sentences():
+            logger.warning("%s", sentence)
 
-    def generate(
-        self, jobs: Sequence[Job], sampling: Sampling, label: str = "Generating", delay: float = 0
-    ) -> Iterator[Job]:
+    def generate(self, jobs: Sequence[Job], sampling: Sampling, watch: Watch) -> Iterator[Job]:
         """Yield each job with its tokens and signals. Save it at once: it is then freed."""
         if not jobs:
             return
         missing = len(jobs)
-        ended = self.backend.generate(jobs, sampling, Watch(label, len(jobs), delay), self)
+        ended = self.backend.generate(jobs, sampling, watch, self)
         for job in self.replay(ended):
             yield job
             job.release()
@@ -243,5 +284,6 @@ def load_model(pretrained: str | PathLike[str] | PreTrainedModel, **model_args: 
     }
     recorder = Recorder("hf", pretrained=source, **(model_args | paths))
     recorder.subject.chat()  # A template that cannot be read must not wait for the weights.
-    _ = recorder.network
+    recorder.refresh()
+    _ = recorder.basis, recorder.network
     return recorder

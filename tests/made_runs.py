@@ -63,11 +63,20 @@ def make_trace(rng, item_id, *, wrong, task="uspace_triviaqa", seed=41, answer=N
 
 
 def make_cell(
-    run, n, *, task="uspace_triviaqa", seed=41, truncated=0, pending=0, grading="paper", paper=True
+    run,
+    n,
+    *,
+    task="uspace_triviaqa",
+    seed=41,
+    truncated=0,
+    pending=0,
+    grading="paper",
+    paper=True,
+    items=None,
 ):
     """Items q0, q1, ...: `n` with a trace, of which the first are `truncated`, then `pending`."""
     rng = np.random.default_rng([seed, int(digest([run.model, task])[:8], 16)])
-    items = ItemSet("made up", n + pending, 0, digest("ids"), digest([task, paper]), paper)
+    items = items or ItemSet("made up", n + pending, 0, digest("ids"), digest([task, paper]), paper)
     cell = run.cell(task, seed, items, grading)
     cell.plan(f"q{i}" for i in range(n + pending))
     for i in range(n):

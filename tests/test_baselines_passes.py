@@ -17,8 +17,9 @@ from lm_eval_uspace.baselines.tokur import NoisyPasses
 from lm_eval_uspace.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.chat import Chat
-from lm_eval_uspace.models.thinking import HARMONY, Marker
+from lm_eval_uspace.models.thinking import Marker
 from lm_eval_uspace.questions.prompts import choice_item
+from lm_eval_uspace.scores.leaks import HARMONY
 
 IDS = np.random.default_rng(0).integers(256, size=400).tolist()
 PROMPT, TOKENS, STREAMS = IDS[:14], IDS[14:44], [None, 11, 12]

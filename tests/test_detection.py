@@ -12,8 +12,8 @@ from lm_eval_uspace.files import bundled
 from lm_eval_uspace.models.options import find_profile, merge_options
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
-from lm_eval_uspace.models.thinking import HARMONY
 from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.scores.leaks import HARMONY
 
 MODEL = tiny.random_model()
 PLAIN = tiny.PLAIN_TEMPLATE

@@ -270,3 +270,12 @@ def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was()
             job.logprob, plain.signals(logprobs, tokens)["logprob"], atol=0.2
         )
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_soft_cap_is_applied_in_float32():
+    model, raw = tiny.random_model("gemma3").bfloat16(), []
+    network = network_of(model)
+    with model.lm_head.register_forward_hook(lambda *call: raw.append(call[2])):
+        logits = network.forward(torch.tensor([[5, 6, 7]]), keep=3, use_cache=False)[0]
+    assert raw[0].dtype == torch.bfloat16
+    assert torch.equal(logits, torch.tanh(raw[0].float() / 3) * 3)

@@ -15,6 +15,7 @@ from driving import assert_same_traces, command, evaluate, run_process, traces_b
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.files import bundled
+from lm_eval_uspace.harness.metrics import Aggregations
 from lm_eval_uspace.models.loading import choose_device
 from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.scores.outcome import STATUSES
@@ -250,3 +251,14 @@ def test_check_shows_everything_without_weights_and_fails_on_a_problem(thinker, 
     assert main(["check", str(folder), "--tasks", "uspace_dem", "--model_args", "lens=x.pt"]) == 1
     problems = capsys.readouterr().err
     assert "Did you mean uspace_demo" in problems and "lens=fit" in problems
+
+
+def test_lm_evals_run_says_when_tied_lengths_leave_one_bin(caplog):
+    points = [(i % 3 == 0, i, 2 if i % 20 else 50) for i in range(300)]
+    Aggregations("task").by_metric()["auroc_lc"](points)
+    assert "collapse to one bin" in caplog.text
+    Aggregations("task").by_metric()["auroc_lc"](
+        [(w, i, i % 3) for w, i, _ in points[:150]]
+        + [(not w, i, i % 3) for w, i, _ in points[150:]]
+    )
+    assert "leave 3 bins in place of 10" in caplog.text

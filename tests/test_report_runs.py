@@ -1,6 +1,8 @@
 """The report on run folders."""
 
 import math
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, interval, score
 from lm_eval_uspace.grading.rules import Verdict
-from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.report.read.inputs import read_inputs
 from lm_eval_uspace.report.read.random_bases import BASES, random_bases
 from lm_eval_uspace.scores.cone import cone_norm
@@ -67,7 +69,7 @@ def test_unscored_items_count_as_wrong_in_a_further_auroc(run, report):
     assert report.number("metrics", score="ulens", metric="auroc_all") == pytest.approx(expected)
 
 
-def test_the_default_comparisons_are_the_papers_and_the_lens_has_its_own(report):
+def test_the_default_comparisons_are_ours_and_the_lens_has_its_own(report):
     found = [
         (r["family"], r["second"], r["metric"], r["level"][:6]) for r in report.rows("comparisons")
     ]
@@ -78,6 +80,7 @@ def test_the_default_comparisons_are_the_papers_and_the_lens_has_its_own(report)
         ("lens", "think_entropy", "auroc", "0.975"),
         ("lens", "think_entropy", "auroc_lc", "0.975"),
     ]
+    assert "66.9 / 65.3" in report.text and "paper's three" not in report.text
     assert "Paper (reference only)" in report.text and "71.1 / 69.2" in report.text
 
 
@@ -216,3 +219,46 @@ def test_the_command_is_cheap_to_import_and_the_report_needs_no_model_library():
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "lm_eval"} & set(loaded)
+
+
+def test_copies_and_foreign_files_count_nothing_and_get_one_note(run, report, tmp_path, caplog):
+    copy = type(run).open(shutil.copytree(run.path, tmp_path / "run"))
+    (cell,) = copy.cells()
+    for path in sorted(cell.path.glob("*.safetensors"))[:20]:
+        shutil.copy(path, path.with_stem(f"{path.stem} (copy)"))
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
+    (cell.path / "planned-0 (conflicted copy).json").write_text("{")
+    for twin in ("seed-41 (copy)", "seed-42", "Copy of seed-41"):
+        shutil.copytree(cell.path, cell.path.with_name(twin))
+    shutil.copytree(cell.path.parents[1], cell.path.parents[1].with_name("backup"))
+    again = Report(tmp_path / "out", copy.path)
+    assert again.rows("metrics") == report.rows("metrics")
+    assert again.text.count("Passed over") == 1 and "250 of 260 answers" in again.text
+    assert len(list(copy.traces())) == 260 and len(caplog.messages) == 1
+
+
+def test_a_trace_of_another_seed_is_not_taken_for_this_ones(tmp_path):
+    first, second = (make_cell(make_run(tmp_path), 3, seed=seed) for seed in (41, 42))
+    trace = first.read("q0")
+    shutil.copy(first.trace_path("q0"), second.trace_path("q0"))
+    assert {one.item_id for one in second.traces()} == {"q1", "q2"}
+    assert second.recover(trace.item, trace.prompt_ids.tolist()) is None
+
+
+@pytest.mark.parametrize("dates_stored", [True, False])
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_the_latest_version_of_a_questions_file_stands(order, dates_stored, tmp_path):
+    run = make_run(tmp_path)
+    make_cell(run, 220, task="other")
+    for day, name in enumerate(order, 1):
+        items = ItemSet("own file q.csv", 300, 0, "ids", name * 64, False)
+        cell = make_cell(run, 300 - 40 * day, task="uspace_custom", items=items)
+        if not dates_stored:
+            (cell.path / "last-run.json").unlink()
+            for path in cell.path.glob("*.safetensors"):
+                os.utime(path, (0, 86_400 * day))
+    report = Report(tmp_path / "out", run.path)
+    assert report.number("averages", "n", task="mean over tasks", metric="acc") == 220 + 220
+    assert f"[{order[1] * 8}] stands for this task, as the latest version" in report.text
+    dates = re.findall(r"from own file q.csv, last run (\d{4}-\d\d-\d\d)", report.text)
+    assert len(dates) == 2 and (dates_stored or dates == ["1970-01-03", "1970-01-02"])

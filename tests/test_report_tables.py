@@ -42,6 +42,13 @@ def test_real_scores_give_the_expected_table(tmp_path):
         assert found == pytest.approx(values, abs=5e-5)
 
 
+def test_the_authors_own_scores_give_their_published_aurocs(tmp_path):
+    report = Report(tmp_path, reference_file("paper_qwen27b_scores.csv"))
+    rows = report.rows("metrics", score="ulens", metric="auroc")
+    published = {"mmlupro": 0.841, "omnimath": 0.675, "supergpqa": 0.664, "triviaqa": 0.768}
+    assert {row["task"]: float(row["value"]) for row in rows} == pytest.approx(published, abs=5e-4)
+
+
 def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
     columns = make_columns([(m, t, s) for m in "ab" for t in "xy" for s in (41, 42, 43)])
     report, cells = report_on(tmp_path, columns), per_cell(columns)

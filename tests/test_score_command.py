@@ -315,3 +315,22 @@ def test_an_own_scores_bad_values_never_become_numbers(tmp_path, monkeypatch):
     assert values(tmp_path / "runs", "odd") == {"q3": 4}
     counts = {id_: one["counts"] for id_, one in records(tmp_path / "runs", "odd").items()}
     assert counts == {"q0": {"undefined": 1}, "q1": {"non_finite": 1}, "q3": {}}
+
+
+def test_an_own_score_that_has_changed_leaves_no_old_value(tmp_path):
+    """The function's file stays the same: only what it reads is edited."""
+    run, sign = make_run(tmp_path / "runs"), tmp_path / "sign"
+    for task in "abc":
+        make_cell(run, 9, task=task)
+    code = f"def mine(trace):\n    return float(open({str(sign)!r}).read()) * len(trace.entropy)"
+    (tmp_path / "mine.py").write_text(code)
+
+    def shown(text, *words):
+        sign.write_text(text)
+        assert score(run.path, tmp_path / "mine.py:mine", *words) == 0
+        rows = Report(tmp_path / "out", run.path).rows("items")
+        return Counter(float(row["mine"]) / int(row["length"]) for row in rows if row["mine"])
+
+    assert shown("1", "--tasks", "a,b") == {1: 18}
+    assert shown("1", "--tasks", "c") == {1: 27}
+    assert shown("-1", "--tasks", "a", "--limit", 4) == {-1: 4}

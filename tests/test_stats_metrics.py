@@ -13,8 +13,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from lm_eval_uspace import UspaceError, auprc, aurc, auroc, length_controlled
 from lm_eval_uspace.stats.arrays import METRICS, Observations
-from lm_eval_uspace.stats.bins import length_bins
-from lm_eval_uspace.stats.bootstrap import resample, usable_share
+from lm_eval_uspace.stats.bins import length_bins, usable_share
+from lm_eval_uspace.stats.bootstrap import measure, resample
 
 
 def slow_aurc(wrong, score):
@@ -140,3 +140,20 @@ def test_the_statistics_import_only_numpy():
     code = "import sys, lm_eval_uspace.stats; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"scipy", "sklearn", "pandas", "torch"} & set(loaded)
+
+
+@pytest.mark.parametrize("metric", ["auroc", "auprc", "aurc"])
+def test_a_raw_metric_in_bins_covers_the_items_of_its_controlled_figure(metric):
+    rng = np.random.default_rng(0)
+    length = np.concatenate([np.arange(400.0), np.full(60, 400)])
+    wrong = (length > 380) | ((length > 100) & (rng.random(460) < 0.4))
+    score = np.where(rng.random(460) < 0.1, np.nan, rng.normal(size=460) + length / 100)
+    known = ~np.isnan(score)
+    bins = np.searchsorted(np.quantile(length[known], np.arange(1, 10) / 10), length, "right")
+    function = {"auroc": auroc, "auprc": auprc, "aurc": aurc}[metric]
+    groups = [known & (bins == number) for number in range(10)]
+    used = np.any(
+        [g for g in groups if g.sum() >= 20 and not np.isnan(function(wrong[g], score[g]))], 0
+    )
+    found = measure(Observations(wrong, length, score[None]), [f"{metric}_in_bins"])
+    assert found[0, 0] == pytest.approx(function(wrong[used], score[used]))

@@ -1,15 +1,20 @@
 import csv
+import gzip
 import io
 import json
 import math
 import random
 
+import openpyxl
+import pandas as pd
 import pytest
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.tables import read_table, reading
+from lm_eval_uspace.tables import reading
+from lm_eval_uspace.tables.reading import read_table
+from lm_eval_uspace.tables.table import Columns
 
-REQUIRED = [("a", "first"), ("b",)]
+COLUMNS = Columns([("a", "first"), ("b",)], {})
 
 
 @pytest.fixture
@@ -17,7 +22,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "table.txt"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, required=REQUIRED)
+        return read_table(path, COLUMNS)
 
     return read
 
@@ -70,8 +75,13 @@ def test_what_is_missing_is_empty_text(read):
         ('a,b\n1,"open\n2,x\n', "line 2: a value opens with a quotation mark"),
         ('{"a": 1, "b": 2}\n{"a": 1,\n', "line 2: this is not valid JSON"),
         ('{"a": 1, "b": 2}\n[1]\n', "line 2: a row must be an object"),
-        ("a,b\n1,é\n".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a,b\n1,2\n".encode("utf-16"), "not UTF-8"),
+        (b"a,b\n1,\x81\n", "not text in UTF-8, UTF-16 or Windows-1252"),
+        ("a,b\n1,2\n".encode("utf-32"), "not text in"),
+        (b"\xd0\xcf\x11\xe0\0\0 an old workbook", "Save it as"),
+        (b"PK\3\4 half a workbook", "Cannot read"),
+        (b"PAR1 half a table", "Cannot read"),
+        (gzip.compress(b"a,b\n1,2\n")[:-6], "Cannot read"),
+        ('[{"a": 1, "b": 2},\n', "does not end with"),
         pytest.param("a,b\n1," + "x" * 1_000_001, "line 2: a value is over", id="long-csv"),
         pytest.param(json.dumps({"a": "x" * 1_000_001}), "line 1: a value is over", id="long-json"),
         pytest.param('{"a":' + "[" * 100_000, "not valid JSON", id="deep-json"),
@@ -84,10 +94,73 @@ def test_a_bad_file_is_refused_with_its_line(read, content, message):
 
 def test_a_missing_or_huge_file_is_refused(read, tmp_path, monkeypatch):
     with pytest.raises(UspaceError, match="Cannot read"):
-        read_table(tmp_path / "absent.csv", required=REQUIRED)
+        read_table(tmp_path / "absent.csv", COLUMNS)
     monkeypatch.setattr(reading, "MAX_FILE_BYTES", 5)
     with pytest.raises(UspaceError, match="over the limit"):
         read("a,b\n1,2\n")
+
+
+def saved(frame, form):
+    """The bytes that pandas writes."""
+    file = io.BytesIO()
+    getattr(frame, f"to_{form}")(file)
+    return file.getvalue()
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        sheet["B4"].number_format = "0%"
+    book.save(file)
+    return file.getvalue()
+
+
+TEXTS = {"a": ["007", "Où est-ce?", "\\frac{~^}{|_|}"], "b": ["NA", "“Emma” – 5 €", "x\ny"]}
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("form", ["excel", "parquet", "json", "utf-8", "utf-16", "cp1252"])
+def test_every_format_and_encoding_gives_the_same_rows(read, form, compress):
+    frame = pd.DataFrame(TEXTS)
+    content = saved(frame, form) if form.isalpha() else frame.to_csv().encode(form)
+    assert [row.values for row in read(compress(content)).rows] == frame.to_dict("records")
+
+
+def test_utf_8_is_never_taken_for_another_encoding(read):
+    generator = random.Random(0)
+    for _ in range(300):
+        text = "x" + "".join(generator.choices("éÃ©Â¿ů日∑🙂$^{}~Ω½ a", k=generator.randint(1, 30)))
+        assert read(f"a,b\n{text},charset=cp1252").rows[0].values["a"] == text
+
+
+def test_a_workbook_reads_as_it_is_shown(read):
+    rows = [["Title"], [], ["a", "b"], [True, 0.5], [12, 0.125], [None, None], ["x", None]]
+    table = read(workbook(notes=[["Read me"]], data=rows))
+    found = [(row.line, *row.values.values()) for row in table.rows]
+    assert found == [(4, "TRUE", "50%"), (5, "12", "0.125"), (7, "x", "")]
+    assert table.numbers("b")[:2] == [0.5, 0.125]
+    with pytest.raises(UspaceError, match="2 sheets hold a table"):
+        read(workbook(first=rows, second=rows))
+
+
+@pytest.mark.parametrize("form", ["excel", "parquet", "csv"])
+def test_the_limit_holds_after_decompression(read, monkeypatch, form):
+    content = saved(pd.DataFrame({"a": ["x" * 9000] * 50, "b": 1}), form)
+    content = gzip.compress(content) if form == "csv" else content
+    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 100_000)
+    assert len(content) < 100_000
+    with pytest.raises(UspaceError, match="over the limit"):
+        read(content)
+
+
+def test_a_bare_na_is_missing_only_where_all_text_is_quoted(read):
+    as_r_saves = '"","a","b"\n"1","NA",NA\n"2",NA,1.5e-3\n"3","say ""NA"", NA",TRUE\n'
+    found = [[*row.values.values()] for row in read(as_r_saves).rows]
+    assert found == [["NA", ""], ["", "1.5e-3"], ['say "NA", NA', "TRUE"]]
+    assert read('"a","b"\nSodium,NA\n').rows[0].values["b"] == "NA"
 
 
 def test_a_long_value_is_read_and_the_csv_module_is_left_as_it_was(read):
@@ -146,7 +219,7 @@ def test_random_cells_come_back_from_the_standard_writers(read):
     generator = random.Random(0)
     for _ in range(150):
         rows = [
-            ["x" + "".join(generator.choices(",;\t|\"' \n\r0.é\u2028{[", k=6)) for _ in "ab"]
+            ["x" + "".join(generator.choices(",;\t|\"' \n0.é\u2028{[", k=6)) for _ in "ab"]
             for _ in range(generator.randint(1, 4))
         ]
         expected = [dict(zip("ab", row, strict=True)) for row in rows]

@@ -4,8 +4,9 @@ import pytest
 import tiny
 
 from lm_eval_uspace.backends.watch import FIRST, Watch
-from lm_eval_uspace.models.thinking import HARMONY, Marker
+from lm_eval_uspace.models.thinking import Marker
 from lm_eval_uspace.models.transcript import Rules, Transcript
+from lm_eval_uspace.scores.leaks import HARMONY
 
 WORDS = tiny.tokenizer()
 THINK = Marker("</think>", WORDS.convert_tokens_to_ids("</think>"))
@@ -66,7 +67,6 @@ def test_pieces_join_to_the_text_whatever_the_bytes():
     [
         (" hmm hmm hmm hmm", THINK, "hit the token budget"),
         (" hmm<eos>", THINK, "lack the end-of-thinking marker"),
-        ("</think> A<eos>", None, "thinking=True"),
     ],
 )
 def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker, said, caplog):

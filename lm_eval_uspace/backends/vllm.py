@@ -74,6 +74,11 @@ class Vllm(Backend):
         if devices > 1 and torch.cuda.device_count() > 1:
             ours.setdefault("parallelize", True)
         self.subject = Subject(pretrained, **ours)
+        if self.subject.weights.adapted:
+            raise UspaceError(
+                f"{pretrained} holds an adapter, which the replay would load and vLLM would not. "
+                "Merge it into the weights, move it away, or use --model uspace-hf."
+            )
         self.args = theirs
         """vLLM's own arguments, passed through."""
 

@@ -2,9 +2,10 @@
 
 import logging
 
-from lm_eval_uspace.models.thinking import OPENERS
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.transcript import Transcript
 from lm_eval_uspace.progress import Progress
+from lm_eval_uspace.scores.leaks import how_to_mend, opened_block
 
 logger = logging.getLogger(__name__)
 
@@ -14,23 +15,26 @@ FAULTS = {
     "stop_tokens with `uspace check`",
     "no_marker": "lack the end-of-thinking marker. Check thinking and think_end_token with "
     "`uspace check`",
-    "thinks": "hold an end-of-thinking marker, though the model is run as one that does not "
-    "think. Add thinking=True and think_end_token to --model_args",
     "non_finite": "met non-finite logits. If the model runs in float16, set dtype=bfloat16",
 }
 
 
 class Watch(Progress):
-    """A progress bar that also looks at the first generations."""
+    """A progress bar that also looks at the generations. `no_thinking` stops at one that thinks."""
 
-    def __init__(self, label: str, total: int, delay: float = 0) -> None:
+    def __init__(
+        self, label: str, total: int, delay: float = 0, *, no_thinking: bool = False
+    ) -> None:
         super().__init__(label, total, delay)
+        self.no_thinking = no_thinking
         # The last few traces of a resumed run are the long ones, and no sign of a fault.
         self.left = FIRST if total >= FIRST else 0
         self.common = set(FAULTS)
 
     def see(self, transcript: Transcript) -> None:
         self.finish_one()
+        if self.no_thinking:
+            refuse_thinking(transcript.rules.decode(transcript.tokens))
         if not self.left:
             return
         self.common &= _faults(transcript)
@@ -40,13 +44,20 @@ class Watch(Progress):
             logger.warning("The first %d traces all %s. Ctrl-C stops the run.", FIRST, fault)
 
 
+def refuse_thinking(text: str) -> None:
+    if marker := opened_block(text):
+        raise UspaceError(
+            f"This model thinks, though its chat template does not say so: it wrote {text!r:.80}. "
+            f"Its thinking would be graded as the answer. {how_to_mend(marker)} To grade all that "
+            "it writes, add thinking=False."
+        )
+
+
 def _faults(transcript: Transcript) -> set[str]:
     rules = transcript.rules
     found = {
         "truncated": transcript.finish == "length",
         "no_marker": rules.marker is not None and not transcript.markers,
-        "thinks": rules.marker is None
-        and any(m in rules.decode(transcript.tokens) for m in OPENERS),
         "non_finite": transcript.finish == "non_finite",
     }
     return {name for name, present in found.items() if present}

@@ -14,6 +14,7 @@ from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.traces.added import Added
 from lm_eval_uspace.traces.cell import Cell
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,10 @@ class Method(ABC):
 
     def check(self, cases: Sequence[Case]) -> None:  # noqa: B027
         """Raise now what would otherwise stop `compute` after other methods' costly work."""
+
+    def outdated(self, added: Added) -> bool:
+        """Whether its values in a cell that this command leaves out must go."""
+        return False
 
     def key(self, case: Case) -> str:
         """A stored value counts only while this stays the same."""

@@ -2,17 +2,22 @@
 
 import importlib
 import inspect
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from lm_eval_uspace.baselines.cases import Case
+from lm_eval_uspace.baselines.cases import Case, choose_cases
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups
 from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest, file_digest
+from lm_eval_uspace.traces.added import Added
 from lm_eval_uspace.traces.cell import Cell
+
+# Items on which a function must repeat its stored values, for the others to be trusted.
+CHECKED = 50
 
 
 class OwnScore(Method):
@@ -40,6 +45,16 @@ class OwnScore(Method):
 
     def settings(self, cell: Cell) -> Json:
         return {"function": self.name, "file_sha256": self.version}
+
+    def outdated(self, added: Added) -> bool:
+        """Whether stored values, in a cell that this command leaves out, are another function's."""
+        if added.settings != self.settings(added.cell):
+            return True
+        records = added.records()
+        cases = [case for case in choose_cases(added.cell, CHECKED) if case.item.id in records]
+        now = {case.item.id: [*filter(math.isfinite, r.values)] for case, r in self.compute(cases)}
+        then = {case.item.id: records[case.item.id]["values"][self.name] for case in cases}
+        return now != {id_: [] if value is None else [value] for id_, value in then.items()}
 
     def estimate(self, cases: Sequence[Case]) -> str:
         return "no model needed"

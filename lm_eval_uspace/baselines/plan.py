@@ -10,7 +10,7 @@ from lm_eval_uspace.baselines.method import Method, Result
 from lm_eval_uspace.baselines.samples import Samples
 from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.progress import Progress
-from lm_eval_uspace.traces.added import Added
+from lm_eval_uspace.traces.added import Added, added_scores
 from lm_eval_uspace.traces.store import Slot
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Step:
                 for item_id in added.records().keys() - kept:
                     added.slot(item_id, "").clear()
             added.start()
+        self._drop_outdated()
         if not self.waiting:
             return 0
         defined, counts = [], Counter[str]()
@@ -63,6 +64,14 @@ class Step:
 
     def _slot(self, case: Case) -> Slot:
         return self.added[case.cell].slot(case.item.id, self.method.key(case))
+
+    def _drop_outdated(self) -> None:
+        others = [cell for cell in self.method.scoring.run.cells() if cell not in self.added]
+        for added in (added for cell in others for added in added_scores(cell)):
+            if added.method == self.method.name and self.method.outdated(added):
+                message = "%s has changed, so its values for %s, seed %d, are dropped."
+                logger.warning(message, added.method, added.cell.task, added.cell.seed)
+                added.withdraw()
 
     def _write(self, case: Case, result: Result) -> bool:
         """Returns whether the scores are defined."""

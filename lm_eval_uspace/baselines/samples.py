@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Method
 from lm_eval_uspace.baselines.scoring import Scoring
@@ -68,7 +69,9 @@ class Samples:
             )
             owners[job] = case, index
         try:
-            for job in self.scoring.recorder.generate([*owners], SAMPLING, "Sampling"):
+            for job in self.scoring.recorder.generate(
+                [*owners], SAMPLING, Watch("Sampling", len(owners))
+            ):
                 _write(*owners[job], job)
         except UspaceError as error:
             logger.warning("%s\nOnly items with all their samples are scored.", error)

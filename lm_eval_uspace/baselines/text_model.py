@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import file_digest
 from lm_eval_uspace.models.chat import Tokenizer
 from lm_eval_uspace.models.checkpoint import Checkpoint
 
@@ -49,7 +50,10 @@ class TextCheckpoint:
         if Path(name).is_dir():
             name, version = Path(name).resolve().name, self.files.sha256()
         else:
-            version = self.files.commit() or ""
+            # The hub's cache names a large file by its hash, so one that was overwritten shows.
+            blobs = [path.resolve() for path in self.files.at_hand()]
+            altered = any(len(one.name) == 64 and file_digest(one) != one.name for one in blobs)
+            version = self.files.sha256() if altered else self.files.commit() or ""
         return {"model": name, "version": version[:12], "dtype": self.dtype}
 
     def fetch(self, auto_class: Any, **more: Any) -> Any:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_path,
         metavar="PATH",
-        help="a run folder or the folder above several; a CSV, TSV or JSONL table with correct "
+        help="a run folder or the folder above several; a table with correct "
         "(or error), length and score columns; or the authors' scores/ tree",
     )
     parser.add_argument(
@@ -38,6 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grading",
         choices=tuple(RULES),
         help="grade the answers by this rule (default: the one that the runs recorded)",
+    )
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="OURS=THEIRS",
+        help="a table's own name for a column, such as length=n_tokens; repeat it for several",
+    )
+    parser.add_argument(
+        "--confidence",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a table's score in which higher means more likely right; repeat it for several",
     )
     parser.add_argument(
         "--compare",
@@ -69,7 +83,11 @@ def run(args: argparse.Namespace) -> int:
     check_resampling(args.resamples)
     _check_out(args.out, args.paths)
     stock = [result for path in dict.fromkeys(args.leaderboard) for result in read_stock(path)]
-    analysis = analyse(read_inputs(args.paths, args.grading), args.compare, args.resamples)
+    analysis = analyse(
+        read_inputs(args.paths, args.grading, args.column, args.confidence),
+        args.compare,
+        args.resamples,
+    )
     content = document(analysis, stock)
     texts = {name: csv_text(rows(analysis)) for name, rows in CSV_FILES.items()}
     texts["tables.md"] = markdown(content)

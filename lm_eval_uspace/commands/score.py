@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
     if args.train_task and "feature_gaps" not in args.add:
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
     chosen = _choose_cells(load_runs(args.folder), args.tasks, args.seeds)
+    for note in filter(None, (run.strays_note() for run, _ in chosen)):
+        logger.warning("%s", note)
     scorings = [Scoring(run, cells, args) for run, cells in chosen]
     plans = [Plan(scoring, _methods(scoring, args.add)) for scoring in scorings]
     for plan in plans:

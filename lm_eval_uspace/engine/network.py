@@ -37,6 +37,7 @@ class Network:
         """[d, 4] The recorder sets it to the basis of the run at hand."""
         self.mode: Mode = "batched"
         """The self-test sets it."""
+        self.cap = next((v for k, v in logit_settings(model.config).items() if "cap" in k), None)
         self.packed = PackedWeights(model)
         self.device = input_device(model)
         self.parameters = inspect.signature(base_model(model).forward).parameters
@@ -69,7 +70,11 @@ class Network:
         def read(_block: nn.Module, _inputs: object, output: Tensor) -> None:
             states.append(block_output(output)[:, -keep:].to(torch.float32, copy=True))
 
-        with self.anatomy.blocks[self.block].register_forward_hook(read), lean_attention():
+        with (
+            self.anatomy.blocks[self.block].register_forward_hook(read),
+            self.anatomy.head.register_forward_hook(self._widen),
+            lean_attention(),
+        ):
             output = self.model(input_ids=ids.to(self.device), **arguments)
         cache = output.get(self.cache_name) if cache is None else cache
         return output.logits[:, -keep:], states[-1], cache
@@ -111,17 +116,20 @@ class Network:
     @cached_property
     def _head(self) -> Callable[[Tensor], Tensor]:
         """The first shortcut that gives the model's own logits to the last bit, if one does."""
-        head = self.anatomy.head
-        cap = logit_settings(self.model.config).get("final_logit_softcapping", 1)
+        head, cap = self.anatomy.head, self.cap or 1
         # Large enough for a cap to show.
         trial = torch.linspace(-64, 64, self.anatomy.width).to(self.device, self.model.dtype)[
             None, None
         ]
         own = self._through_forward(trial).float().cpu()
-        for shortcut in (head, lambda inputs: torch.tanh(head(inputs) / cap) * cap):
+        for shortcut in (head, lambda inputs: torch.tanh(head(inputs).float() / cap) * cap):
             if torch.equal(own, shortcut(trial).float().cpu()):
                 return shortcut
         return self._through_forward
+
+    def _widen(self, _head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
+        """A soft cap in half precision would round logits near 30 to eighths."""
+        return logits.float() if self.cap else logits
 
     def _through_forward(self, head_inputs: Tensor) -> Tensor:
         """Runs the whole model on one idle token, and swaps what reaches its head."""

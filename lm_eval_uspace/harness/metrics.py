@@ -12,7 +12,8 @@ from lm_eval.api.filter import Filter
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.request import Response
 from lm_eval_uspace.scores.outcome import STATUSES
-from lm_eval_uspace.stats import interval
+from lm_eval_uspace.stats import Interval, interval
+from lm_eval_uspace.stats.bins import collapse_of_bins
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,8 @@ def _with_stderr(values: Json) -> Json:
 class Aggregations:
     def __init__(self, task: str) -> None:
         self.task = task
-        self.said: set[tuple[str, str]] = set()
-        self.intervals: dict[Any, Any] = {}
+        self.said: set[str] = set()
+        self.intervals: dict[object, Interval] = {}
 
     def by_metric(self) -> dict[str, Callable[[list[Any]], float]]:
         functions: dict[str, Callable[[list[Any]], float]] = {}
@@ -74,6 +75,8 @@ class Aggregations:
         if (metric, scored) not in self.intervals:
             wrong, score, length = np.array(scored, dtype=float).reshape(-1, 3).T
             self.intervals[metric, scored] = interval(wrong, score, length, metric=metric)
+            if metric == "auroc_lc" and (collapse := collapse_of_bins(wrong == 1, length)):
+                self._say(f"{self.task}: {collapse}.")
         result = self.intervals[metric, scored]
         if result.reason:
             self._explain(metric, result.reason)
@@ -86,10 +89,13 @@ class Aggregations:
         return sum(known) / len(known) if known else math.nan
 
     def _explain(self, metric: str, reason: str) -> None:
+        self._say(f"{metric} of {self.task} is NaN: {reason}")
+
+    def _say(self, text: str) -> None:
         """Once, not once for each of the nine scores."""
-        if (metric, reason) not in self.said:
-            self.said.add((metric, reason))
-            logger.warning("%s of %s is NaN: %s", metric, self.task, reason)
+        if text not in self.said:
+            self.said.add(text)
+            logger.warning("%s", text)
 
 
 def _share_stderr(values: list[bool | None]) -> float:

@@ -68,6 +68,7 @@ class UspaceHF(LM):
         for request in requests:
             groups[json.dumps([request.args[1], request.system], sort_keys=True)].append(request)
         seed = _seed()
+        self.recorder.refresh()
         cells: dict[str, Cell] = {}
         for group in groups.values():
             setup = Setup.choose(self.recorder.subject, group[0].args[1], group[0].system)
@@ -107,6 +108,7 @@ class UspaceHF(LM):
         for path in self.runs:
             name_run_at_the_end(path.resolve())
         runs = [{"folder": str(p.resolve()), **run.settings} for p, run in self.runs.items()]
+        self.runs = {}  # The next evaluation may be of other weights.
         subject = self.recorder.subject
         info = {"model_dtype": subject.dtype, "model_revision": subject.options.revision}
         return {"pretrained": subject.name, **info, "uspace_runs": runs}

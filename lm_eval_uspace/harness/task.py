@@ -38,7 +38,7 @@ class UspaceTask(ConfigurableTask):
         _refuse_misspelt(metadata)
         self.grading = metadata.get("grading", "paper")
         check_rule(self.grading)
-        chosen = {key: metadata.get(key) for key in ("data_dir", "items", "file")}
+        chosen = {key: metadata.get(key) for key in METADATA_KEYS if key != "grading"}
         items, self.item_set = load_items(dataset_kwargs["benchmark"], **chosen)
         self.items: dict[str, Item] = {item.id: item for item in items}
         metadata["uspace_items"] = asdict(self.item_set)
@@ -70,6 +70,10 @@ class UspaceTask(ConfigurableTask):
         request.item, request.item_set = item, self.item_set
         request.grading, request.system = self.grading, self.system
         return request
+
+    def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:
+        """lm-eval's own would try to evaluate a gold that looks like a Python list."""
+        return str(doc["gold"] or doc["aliases"][0])
 
     def apply_filters(self) -> None:
         if self._predicts_only:

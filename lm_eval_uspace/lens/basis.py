@@ -69,6 +69,12 @@ class BasisMaker:
         self.terms = load_terms(subject.tokenizer, options.terms)
         if options.gain == "effective":
             subject.anatomy.gain_offset()
+        if self.lens and subject.weights.adapted:
+            logger.warning(
+                "The lens %s is of the base model, but an adapter or delta changes its Jacobian. "
+                "Unless it was made for the adapted model, use lens=fit.",
+                options.lens,
+            )
         if self.lens:
             width = subject.anatomy.width
             self.jacobian = read_jacobian(self.lens, block=subject.block, width=width)
@@ -101,7 +107,8 @@ class BasisMaker:
                     self.ready_made.about.get("model"),
                 )
             return self.ready_made
-        key = digest([FORMAT, subject.identity, subject.block, self.recipe])
+        extras = filter(None, [subject.weights.extras_sha256()])
+        key = digest([FORMAT, subject.identity, subject.block, self.recipe, *extras])
         path = cache_dir() / "bases" / f"{key[:24]}.safetensors"
         if path.is_file():
             try:

@@ -17,6 +17,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
 from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
 from lm_eval_uspace.models.chat import Tokenizer
+from lm_eval_uspace.tables.reading import read_text
 
 PASSAGE_TOKENS = 128
 FIRST_POSITION = 16
@@ -37,15 +38,7 @@ class Fit:
 
 def read_corpus(file: str | None) -> list[str]:
     path = Path(file).expanduser() if file else Path(__file__).with_name("corpus.txt")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" in text:
-            raise ValueError("it holds NUL bytes, as UTF-16 does")
-    except (OSError, ValueError) as error:
-        raise UspaceError(
-            f"Cannot read the corpus {path} ({error}). Give UTF-8 text, a passage per line."
-        ) from error
-    return [line.strip() for line in text.split("\n") if line.strip()]
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
 def encode_passages(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:

@@ -40,7 +40,17 @@ def load_weights(subject: Subject, device: str) -> HFLM:
     if args.get("enable_thinking") and "think_end_token" not in args:
         marker = subject.chat()[1]
         args["think_end_token"] = marker and marker.text
-    return HFLM(subject.pretrained, **args)
+    loaded = HFLM(subject.pretrained, **args)
+    # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
+    hashed = not subject.in_memory and vars(subject).get("identity")
+    if hashed and hashed["weights_sha256"] != subject.weights.sha256():
+        raise UspaceError(
+            f"The weights of {subject.name} changed during this command. Nothing was mixed: put "
+            "the earlier ones back to go on, or run it again for a new run on these."
+        )
+    if not subject.in_memory:
+        subject.pin()
+    return loaded
 
 
 def choose_device(device: str | None) -> str:

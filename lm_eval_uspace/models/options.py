@@ -10,6 +10,7 @@ import yaml
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, bundled
+from lm_eval_uspace.tables.reading import read_text
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
 CHOICES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
@@ -107,10 +108,26 @@ def merge_options(model: str, profile: Path | None, given: Json) -> Options:
     return Options(**{**merged, "revision": str(merged.get("revision", "main"))})
 
 
+class _ProfileLoader(yaml.SafeLoader):
+    """YAML would take the last of two equal keys, and read the commit 0123456 as a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, value in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(
+                    f"line {key.start_mark.line + 1} repeats `{key.value}`. Keep one."
+                )
+            seen.add(str(key.value))
+            if key.value == "revision" and isinstance(value, yaml.ScalarNode):
+                value.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
+
+
 def _read(path: Path) -> Json:
     try:
-        values = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        values = yaml.load(read_text(path), _ProfileLoader)
+    except yaml.YAMLError as error:
         raise UspaceError(f"Cannot read the profile {path}: {error}") from error
     if not isinstance(values, dict):
         raise UspaceError(f"The profile {path} must hold `key: value` lines, such as `block: 20`.")

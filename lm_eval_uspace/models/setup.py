@@ -9,7 +9,7 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.chat import Chat
 from lm_eval_uspace.models.generation import Generation, Sampling, choose_generation
 from lm_eval_uspace.models.subject import Subject
-from lm_eval_uspace.models.thinking import Marker
+from lm_eval_uspace.models.thinking import SWITCHES, Marker
 from lm_eval_uspace.models.transcript import Rules
 from lm_eval_uspace.questions.item import Item
 
@@ -39,6 +39,14 @@ class Setup:
     @property
     def sampling(self) -> Sampling:
         return Sampling(self.generation.temperature, self.generation.top_p, self.generation.top_k)
+
+    @property
+    def thinking_unsure(self) -> bool:
+        """Whether it runs as a model that does not think only because its template shows none."""
+        said = self.subject.options.thinking is not None or any(
+            name in (self.subject.options.chat_template_args or {}) for name in SWITCHES
+        )
+        return self.marker is None and not said
 
     def settings(self) -> Json:
         return {

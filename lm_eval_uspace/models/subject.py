@@ -19,7 +19,8 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.models.anatomy import Anatomy, find_anatomy
 from lm_eval_uspace.models.chat import Chat, Tokenizer
-from lm_eval_uspace.models.checkpoint import HUB_ARGS, Checkpoint, loaded_sha256
+from lm_eval_uspace.models.checkpoint import HUB_ARGS, Checkpoint
+from lm_eval_uspace.models.identity import LiveWeights, StoredWeights
 from lm_eval_uspace.models.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
 from lm_eval_uspace.models.thinking import PROBE, Marker, detect_thinking
 
@@ -60,6 +61,7 @@ class Subject:
         self.load_args = {**args, "revision": self.options.revision}
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
+        self._stamp: object = None
 
     @cached_property
     def config(self) -> PretrainedConfig:
@@ -146,16 +148,27 @@ class Subject:
         return detect_thinking(chat, self.options)
 
     @cached_property
+    def weights(self) -> LiveWeights | StoredWeights:
+        if self.in_memory:
+            return LiveWeights(self.pretrained)
+        return StoredWeights(self.checkpoint, self.config, self.load_args)
+
+    def pin(self) -> None:
+        """Note the state of the weights, unless it is noted already."""
+        if self._stamp is None:
+            self._stamp = self.weights.stamp()
+
+    def has_changed(self) -> bool:
+        """Whether the weights or their files have been written to since they were pinned."""
+        return self._stamp is not None and self._stamp != self.weights.stamp()
+
+    @cached_property
     def identity(self) -> Json:
         """What decides the model's outputs. This downloads the weights, but does not load them."""
-        if self.in_memory:
-            weights = [loaded_sha256(self.pretrained)]
-        else:
-            weights = [self.checkpoint.sha256(self.load_args.get("gguf_file"))]
-            names = filter(None, (self.load_args.get("peft"), self.load_args.get("delta")))
-            weights += [Checkpoint(n, {"revision": self.options.revision}).sha256() for n in names]
+        weights_sha256 = self.weights.sha256()
+        self.pin()
         return {
-            "weights_sha256": digest(weights),
+            "weights_sha256": weights_sha256,
             "vocabulary_sha256": digest(self.tokenizer.get_vocab()),
             "dtype": self.dtype,
             "loading": {name: repr(value) for name, value in self._overrides.items()},

@@ -6,15 +6,8 @@ from dataclasses import dataclass, replace
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.chat import Chat, token_id
 from lm_eval_uspace.models.options import Options
+from lm_eval_uspace.scores.leaks import HARMONY, OPENERS
 
-HARMONY = "<|end|><|start|>assistant<|channel|>final<|message|>"
-OPENERS = {
-    "</think>": "<think>",
-    "<channel|>": "<|channel>",
-    "[/THINK]": "[THINK]",
-    "</seed:think>": "<seed:think>",
-    HARMONY: "<|channel|>analysis<|message|>",
-}
 SWITCHES = ("enable_thinking", "thinking")
 PROBE = "uspace-probe"
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import Gold, Kind, Verdict, apply_rule
 
+OWN_FILE = "own file "
+"""How the `source` of a user's own questions begins."""
+
 
 @dataclass(frozen=True)
 class Item:

@@ -12,12 +12,12 @@ from lm_eval_uspace.questions import sources
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, Candidate
 from lm_eval_uspace.questions.custom import read_questions
 from lm_eval_uspace.questions.draw import draw, ids_sha256, shuffled
-from lm_eval_uspace.questions.item import Item, ItemSet
+from lm_eval_uspace.questions.item import OWN_FILE, Item, ItemSet
 
 logger = logging.getLogger(__name__)
 
 BENCHMARKS = (*PAPER_BENCHMARKS, "demo", "custom")
-METADATA_KEYS = ("data_dir", "items", "grading", "file")
+METADATA_KEYS = ("data_dir", "items", "grading", "file", "columns")
 """What a task takes from lm-eval's `--metadata`."""
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
 PathLike = str | os.PathLike[str]
@@ -29,6 +29,7 @@ def load_items(
     data_dir: PathLike | None = None,
     items: int | str | None = None,
     file: PathLike | None = None,
+    columns: dict[str, str] | None = None,
 ) -> tuple[list[Item], ItemSet]:
     """The paper's items, checked against its hash, in a fixed shuffled order.
 
@@ -45,8 +46,9 @@ def load_items(
             'uspace_custom needs your file of questions: add --metadata \'{"file": "q.csv"}\'.'
         )
     path = DEMO_FILE if benchmark == "demo" else _as_path("file", file)
-    drawn = _draw(read_questions(path), items or "all", benchmark)
-    source = "bundled demo questions" if benchmark == "demo" else f"own file {path.name}"
+    mapped = _checked_columns(columns) if benchmark == "custom" else {}
+    drawn = _draw(read_questions(path, mapped), items or "all", benchmark)
+    source = "bundled demo questions" if benchmark == "demo" else f"{OWN_FILE}{path.name}"
     return _serve(drawn, source, is_paper=False)
 
 
@@ -54,6 +56,15 @@ def _check_items(items: object) -> None:
     is_count = str(items).isascii() and str(items).isdigit() and int(str(items)) > 0
     if not (items is None or items == "all" or is_count):
         raise UspaceError(f'items must be a whole number above 0 or "all", not {items!r}.')
+
+
+def _checked_columns(columns: object) -> dict[str, str]:
+    given = {} if columns is None else columns
+    if not isinstance(given, dict) or not all(isinstance(one, str) for one in given.values()):
+        raise UspaceError('columns must give your names for ours, as in {"question": "problem"}.')
+    if len({one.strip().lower() for one in given.values()}) < len(given):
+        raise UspaceError("columns names one of your columns twice. Give each to one of ours.")
+    return given
 
 
 def _as_path(key: str, value: object) -> Path:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
 NONE = "n/a"
@@ -21,6 +22,10 @@ def between(low: float, high: float, *, signed: bool = False) -> str:
 
 def level(value: float) -> str:
     return f"{100 * value:.4g}%"
+
+
+def when(date: datetime) -> str:
+    return f"{date:%Y-%m-%d %H:%M} UTC"
 
 
 def count(n: int, noun: str) -> str:

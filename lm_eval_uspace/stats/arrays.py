@@ -14,6 +14,8 @@ Ints = NDArray[np.signedinteger]
 
 RAW = ("auroc", "auprc", "aurc")
 METRICS = (*RAW, "auroc_lc", "auprc_lc", "aurc_lc")
+IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW)
+"""The raw metrics on just the items that their controlled figures cover."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lm_eval_uspace.stats.arrays import RAW, Bools, Floats, Ints, Observations
-from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins
+from lm_eval_uspace.stats.arrays import IN_BINS, RAW, Floats, Ints, Observations
+from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins, usable_bins
 from lm_eval_uspace.stats.counting import CountedAuroc, times_drawn
-from lm_eval_uspace.stats.ranking import KERNELS, Ranking, codes, ratio
+from lm_eval_uspace.stats.ranking import Ranking, codes, ratio
 
 # Resamples are worked in batches of about this many items, which stay in the processor's cache.
 _BATCH = 20_000
@@ -36,7 +36,7 @@ def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int
     AUPRC and AURC depend on how many distinct items a bin has, and a resample has fewer. That
     lifts length-controlled AUPRC by up to several points, enough for an average over many cells
     to lie outside its own interval. So their resamples are moved to centre on the value. AUROC
-    has no such bias, and keeps the paper's plain percentiles.
+    has no such bias, and keeps its plain percentiles.
     """
     values, draws = measure(data, metrics)[..., None], resample(data, metrics, resamples, seed)
     defined = np.isfinite(draws).sum(axis=-1, keepdims=True)
@@ -59,15 +59,6 @@ def _draws(size: int, resamples: int, seed: int) -> Iterator[Ints]:
     rng, step = np.random.default_rng(seed), max(1, _BATCH // size)
     for done in range(0, resamples, step):
         yield rng.integers(size, size=(min(step, resamples - done), size))
-
-
-def usable_share(wrong: Bools, length: Floats) -> float:
-    """The share of items in the bins that length-controlled AUROC uses."""
-    if len(wrong) == 0:
-        return np.nan
-    bins = length_bins(length[None], np.ones((1, len(wrong)), bool))[0]
-    size, errors = np.bincount(bins), np.bincount(bins, weights=wrong)
-    return float(size[(size >= MIN_BIN) & (errors > 0) & (errors < size)].sum() / len(wrong))
 
 
 def _evaluator(data: Observations, metrics: Sequence[str]) -> Callable[[Ints], Floats]:
@@ -100,36 +91,51 @@ class _Sorting:
 
     def __call__(self, draws: Ints) -> Floats:
         values = np.full((len(self.codes), len(self.metrics), len(draws)), np.nan)
+        rows = np.arange(len(draws), dtype=self.dtype)[:, None]
         for indices in self.alike.values():
-            for controlled in {metric not in RAW for metric in self.metrics}:
-                offsets = self._offsets(draws, indices[0], controlled)
+            for groups, metrics in self._groupings(draws, indices[0]):
+                offsets = (rows * _SLOTS + groups) * self.span
                 for index in indices:
                     keys = self.codes[index].take(draws) + offsets
                     keys.sort(axis=1)
                     ranking = Ranking.of(keys.ravel(), self.span, len(draws) * _SLOTS)
-                    self._fill(values[index], ranking, controlled)
+                    for metric in metrics:
+                        values[index, self.metrics.index(metric)] = _mean(
+                            ranking, metric, len(draws)
+                        )
         return values
 
-    def _offsets(self, draws: Ints, index: int, controlled: bool) -> Ints:
-        """[R, n] The group's part of each key. Without control a resample is a single bin."""
-        present = (~np.isnan(self.data.scores[index])).take(draws)
-        if controlled:
-            bins = length_bins(self.data.length.take(draws), present)
-        else:
-            bins = ~present * np.int8(BINS)
-        rows = np.arange(len(draws), dtype=self.dtype)[:, None]
-        return (rows * _SLOTS + bins) * self.span
+    def _groupings(self, draws: Ints, index: int) -> list[tuple[Ints, list[str]]]:
+        """[R, n] Each item's group, with the metrics that share that grouping and so one sort.
 
-    def _fill(self, values: Floats, ranking: Ranking, controlled: bool) -> None:
-        """Write the size-weighted mean over each resample's usable bins into [metrics, R]."""
-        rows, bins = np.divmod(ranking.groups, _SLOTS)
-        large = (bins < BINS) & (ranking.size >= (MIN_BIN if controlled else 1))
-        for place, metric in enumerate(self.metrics):
-            if (metric not in RAW) != controlled:
-                continue
-            per_bin = KERNELS[metric.removesuffix("_lc")](ranking)
-            used = large & ~np.isnan(per_bin)
-            row, size = rows[used], ranking.size[used]
-            total = np.bincount(row, size, values.shape[1])
-            mean = np.bincount(row, per_bin[used] * (size / total[row]), values.shape[1])
-            values[place] = np.where(total > 0, mean, np.nan)
+        Without control a resample is a single bin. `BINS` is for items that take no part.
+        """
+        present = (~np.isnan(self.data.scores[index])).take(draws)
+        whole = bins = ~present * np.int8(BINS)
+        if set(self.metrics) - set(RAW):
+            bins = length_bins(self.data.length.take(draws), present)
+        if set(self.metrics) & set(IN_BINS):
+            slots = bins + np.arange(len(draws))[:, None] * _SLOTS
+            size = np.bincount(slots.ravel())
+            errors = np.bincount(slots[self.data.wrong.take(draws)], minlength=len(size))
+        found: dict[bytes, tuple[Ints, list[str]]] = {}
+        for metric in self.metrics:
+            groups = whole if metric in RAW else bins
+            if metric in IN_BINS:
+                usable = usable_bins(size, errors, metric.partition("_")[0])
+                groups = ~(present & usable.take(slots)) * np.int8(BINS)
+            found.setdefault(groups.tobytes(), (groups, []))[1].append(metric)
+        return list(found.values())
+
+
+def _mean(ranking: Ranking, metric: str, resamples: int) -> Floats:
+    """[R] The size-weighted mean over each resample's usable bins."""
+    rows, bins = np.divmod(ranking.groups, _SLOTS)
+    per_bin = ranking.values(metric.partition("_")[0])
+    least = MIN_BIN if metric.endswith("_lc") else 1
+    used = (bins < BINS) & (ranking.size >= least) & ~np.isnan(per_bin)
+    row, size = rows[used], ranking.size[used]
+    total = np.bincount(row, size, resamples)
+    return np.where(
+        total > 0, np.bincount(row, per_bin[used] * (size / total[row]), resamples), np.nan
+    )

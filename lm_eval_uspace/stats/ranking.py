@@ -74,6 +74,13 @@ class Ranking:
     def errors_before(self) -> Floats:
         return self.errors_at[:-1] - np.repeat(self.errors_at[self.first_run], self.runs)
 
+    def values(self, metric: str) -> Floats:
+        """[g] Each metric is worked out once."""
+        known = vars(self).setdefault("_values", {})
+        if metric not in known:
+            known[metric] = KERNELS[metric](self)
+        return known[metric]
+
     def total(self, per_run: Floats) -> Floats:
         return np.add.reduceat(per_run, self.first_run)
 

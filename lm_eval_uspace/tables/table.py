@@ -1,156 +1,120 @@
-"""A table as it was typed, and its columns as numbers or truth values."""
+"""A table as it was typed: which columns it has, and their values as numbers or truth values."""
 
 import math
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lm_eval_uspace.errors import UspaceError
 
-Value = str | list[str]
-MAX_VALUE_CHARACTERS = 1_000_000
-
-_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
-_TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y"), True)
-_TRUTH |= dict.fromkeys(("0", "false", "f", "no", "n"), False)
-_THOUSANDS_OR_DECIMAL = re.compile(r"[+\u2212-]?[1-9]\d{0,2}[.,]\d{3}%?")
-_NUMBER = {
-    mark: re.compile(
-        rf"(?P<whole>[+-]?(?:[1-9]\d{{0,2}}(?:[{other} '\u2019\u00a0\u202f]\d{{3}})+|\d*))"
-        rf"(?:[{mark}](?P<part>\d*))?(?P<power>[eE][+-]?\d+)?(?P<percent>\s?%)?"
-    )
-    for mark, other in (".,", ",.")
-}
+Value = str | list["Value"] | dict[str, "Value"]
+MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
+# With the words that spreadsheets save in German, French, Spanish, Portuguese, Italian and Dutch.
+_TRUE = "1 true t yes y wahr vrai verdadero verdadeiro vero waar"
+_FALSE = "0 false f no n falsch faux falso onwaar"
+_TRUTH = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?![\d,])")
+_SWAP_MARKS = str.maketrans(",.", ".,")
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Columns(NamedTuple):
+    """One name of each entry of `required` must be a column. `ours` has our name for theirs."""
+
+    required: Sequence[Sequence[str]]
+    ours: Mapping[str, str]
+
+    @classmethod
+    def of(cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]) -> "Columns":
+        """`mapped` has their name for ours, as the user typed both."""
+        return cls(required, {v.strip().lower(): k.strip().lower() for k, v in mapped.items()})
+
+    def names(self, typed: Iterable[str]) -> list[str]:
+        """A mapped column takes the place of one that has our name, which is then unnamed."""
+        names = [name.replace("\ufeff", "").strip().lower() for name in typed]
+        taken = {self.ours.get(name) for name in names}
+        return [self.ours.get(name, "" if name in taken else name) for name in names]
+
+    def missing(self, names: Iterable[str]) -> list[Sequence[str]]:
+        return [choices for choices in self.required if not set(choices) & set(names)]
+
+
+class Row(NamedTuple):
     line: int
-    """Where the row starts in the file, counted from 1."""
     values: dict[str, Value]
-    """Text as typed, for every column. Empty if missing or null; a list only from a JSON array."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """Every row has every column, empty if missing. Only JSON and Parquet nest."""
+
     path: Path
+    form: str
+    """The delimiter, or `json`, `parquet` or `xlsx`."""
     columns: list[str]
-    """Trimmed and in lower case."""
     rows: list[Row]
-    delimiter: str | None
-    """None for JSON."""
+    mapped: set[str]
+    """The columns that the file has under another name."""
 
-    def numbers(self, column: str) -> list[float]:
-        """The column as floats, with NaN for blank and NA. It may use decimal commas."""
-        texts = self._texts(column)
-        mark = self._decimal_mark(column, texts)
-        values = []
-        for row, text in zip(self.rows, texts, strict=True):
-            value = _number(text, mark)
-            if value is None:
-                raise self._bad(
-                    row,
-                    column,
-                    f"is not a number with {mark!r} as its decimal mark. Write every value in "
-                    f"the column like 1234{mark}5, and leave a missing one blank",
-                )
-            values.append(value)
-        return values
-
-    def booleans(self, column: str) -> list[bool | None]:
-        """The column as truth values (1/0, 1.0, TRUE, yes), with None for blank and NA."""
-        values = []
-        for row, text in zip(self.rows, self._texts(column), strict=True):
-            word = text.lower()
-            if word not in _TRUTH:
-                word = re.sub(r"(?<=^[01])[.,]0+$", "", word)
-            if word not in _TRUTH and word not in _MISSING:
-                raise self._bad(
-                    row, column, "is neither true nor false. Write 1 or 0, or leave it blank"
-                )
-            values.append(_TRUTH.get(word))
-        return values
-
-    def _texts(self, column: str) -> list[str]:
-        if column not in self.columns:
-            raise UspaceError(f"{self.path} has no column {column!r}. It has {self.columns}.")
+    def texts(self, column: str) -> list[str]:
         return [str(row.values[column]).strip() for row in self.rows]
 
-    def _decimal_mark(self, column: str, texts: list[str]) -> str:
-        """The mark that the column itself proves. 1,234 proves neither, and 0,234 a comma."""
-        if proven := next(filter(None, map(_proven_mark, texts)), None):
-            return proven
-        for row, text in zip(self.rows, texts, strict=True):
-            if _THOUSANDS_OR_DECIMAL.fullmatch(text):
-                mark = "," if "," in text else "."
-                if self._is_usual_mark(mark):
-                    return mark
-                whole, part = text.split(mark)
+    def numbers(self, column: str) -> list[float]:
+        """NaN for blank and NA. The decimal mark is what the column, or the file, proves."""
+        texts = self.texts(column)
+        mark = next(filter(None, map(_proven_mark, texts)), None)
+        unclear = [text for text in texts if "." in text or "," in text]
+        if unclear and not mark and _number(unclear[0], ".") is not None:
+            mark = "," if "," in unclear[0] else "."
+            if self._usual_marks() != {mark}:
+                fix = "or a decimal. Drop thousands separators, or give decimals four places"
                 raise self._bad(
-                    row,
-                    column,
-                    f"could be {whole}{part} or a decimal. Save the column without thousands "
-                    f"separators, or write decimals with four places ({whole}{mark}{part}0)",
+                    column, unclear[0], f"could be {unclear[0].replace(mark, '')} {fix}"
                 )
-        return "."
+        values = {text: _number(text, mark or ".") for text in texts}
+        if bad := [text for text, value in values.items() if value is None]:
+            fix = f"Write all like 1234{mark or '.'}5, and leave a missing one blank"
+            raise self._bad(column, bad[0], f"is not a number. {fix}")
+        return [value for value in map(values.get, texts) if value is not None]
 
-    def _is_usual_mark(self, mark: str) -> bool:
-        """Whether the rest of the file shows `mark` to be its only decimal mark."""
-        if self.delimiter is None:
-            return mark == "."
-        seen = {
-            _proven_mark(str(text).strip()) for row in self.rows for text in row.values.values()
+    def booleans(self, column: str) -> list[bool | None]:
+        """From 1 and 0, 1.0, TRUE, yes and the like. None for blank and NA."""
+        words = {
+            text: re.sub(r"(?<=^[01])[.,]0+$", "", text.lower()) for text in self.texts(column)
         }
-        seen.discard(None)
-        # Spreadsheets write semicolons just where the comma is the decimal mark.
-        return seen == {mark} or (not seen and mark == "." and self.delimiter != ";")
+        if bad := [text for text, word in words.items() if word not in {*_TRUTH, *MISSING}]:
+            raise self._bad(column, bad[0], "is neither true nor false. Write 1 or 0, or nothing")
+        return [_TRUTH.get(words[text]) for text in self.texts(column)]
 
-    def _bad(self, row: Row, column: str, complaint: str) -> UspaceError:
-        value = repr(row.values[column])[:80]
-        return UspaceError(f"{self.path}, line {row.line}: {value} in {column!r} {complaint}.")
+    def _usual_marks(self) -> set[str | None]:
+        seen = {_proven_mark(text) for column in self.columns for text in self.texts(column)} - {
+            None
+        }
+        # Spreadsheets write semicolons just where the comma is the decimal mark.
+        return {"."} if len(self.form) > 1 or not (seen or self.form == ";") else seen
+
+    def _bad(self, column: str, text: str, complaint: str) -> UspaceError:
+        line = self.rows[self.texts(column).index(text)].line
+        return UspaceError(f"{self.path}, line {line}: {text!r:.80} in {column!r} {complaint}.")
 
 
 def _proven_mark(text: str) -> str | None:
-    if "." not in text and "," not in text:
-        return None
-    marks = [mark for mark in ".," if _number(text, mark) is not None]
+    """0,234 proves a comma, but 1,234 proves neither."""
+    marks = [
+        mark for mark in ".," if ("." in text or "," in text) and _number(text, mark) is not None
+    ]
     return marks[0] if len(marks) == 1 else None
 
 
 def _number(text: str, mark: str) -> float | None:
-    # Python's float also takes 1_000, which in a table is more likely an id.
-    if "_" not in text and (mark == "." or "." not in text):
-        try:
-            return float(text.replace(mark, "."))
-        except ValueError:
-            pass
-    if text.lower() in _MISSING:
+    if text.lower() in MISSING:
         return math.nan
-    found = _NUMBER[mark].fullmatch(text.replace("\u2212", "-"))
-    if not found or not (found["whole"].strip("+-") or found["part"]):
+    text = (text.translate(_SWAP_MARKS) if mark == "," else text).replace("\u2212", "-")
+    if whole := _THOUSANDS.match(text):
+        text = re.sub(r"[^\d-]", "", whole[0]) + text[whole.end() :]
+    try:
+        # Python's float also takes 1_000, which in a table is more likely an id.
+        return float(text.removesuffix("%").replace("_", "?")) / (100 if "%" in text else 1)
+    except ValueError:
         return None
-    whole = re.sub(r"[^\d-]", "", found["whole"])
-    value = float(f"{whole}.{found['part'] or 0}{found['power'] or ''}")
-    return value / 100 if found["percent"] else value
-
-
-def column_name(text: str) -> str:
-    return text.replace("\ufeff", "").strip().lower()
-
-
-def check_distinct(names: list[str], path: Path, line: int) -> None:
-    seen = set()
-    for name in filter(None, names):
-        if name in seen:
-            raise UspaceError(
-                f"{path}, line {line}: two columns are named {name!r} (letter case does not "
-                "count). Rename or remove one."
-            )
-        seen.add(name)
-
-
-def value_too_long(path: Path, line: int) -> UspaceError:
-    return UspaceError(
-        f"{path}, line {line}: a value is over the limit of {MAX_VALUE_CHARACTERS:,} characters. "
-        "Shorten it, or look for a quotation mark that is never closed."
-    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest, write_json
-from lm_eval_uspace.traces.cell import Cell, read_json
+from lm_eval_uspace.traces.cell import Cell, is_ours, read_json
 from lm_eval_uspace.traces.store import Slot
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,10 @@ class Added:
         write_json(self.cell.path / self.shelf / "method.json", fields)
         write_json(self.cell.path / "added" / self.method / "current.json", fields)
 
+    def withdraw(self) -> None:
+        """Reports no longer show the method for this cell."""
+        (self.cell.path / "added" / self.method / "current.json").unlink(missing_ok=True)
+
     def slot(self, item_id: str, key: str) -> Slot:
         """For `id`, `values` (None where undefined) and `counts` (summed in reports)."""
         return self.cell.slot(f"{self.shelf}/items", item_id, key)
@@ -40,7 +44,7 @@ class Added:
     def records(self) -> dict[str, Json]:
         """What the slots hold, by item id."""
         records = {}
-        for path in sorted((self.cell.path / self.shelf).glob("items/*.json")):
+        for path in filter(is_ours, sorted((self.cell.path / self.shelf).glob("items/*.json"))):
             try:
                 record = read_json(path)
                 records[record["id"]] = record
@@ -52,4 +56,8 @@ class Added:
 def added_scores(cell: Cell) -> list[Added]:
     """Each method that was added to the cell, under its latest settings."""
     paths = sorted(cell.path.glob("added/*/current.json"))
-    return [Added(cell, path.parent.name, **read_json(path)) for path in paths]
+    return [
+        Added(cell, path.parent.name, **read_json(path))
+        for path in paths
+        if path.parent.name.isidentifier()
+    ]

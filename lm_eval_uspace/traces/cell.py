@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,11 @@ def file_stem(item_id: str) -> str:
     return digest(item_id)[:24]
 
 
+def is_ours(path: Path) -> bool:
+    """Whether it is named as `file_stem` names files, unlike `x (copy)` or macOS's `._x`."""
+    return bool(re.fullmatch("[0-9a-f]{24}", path.stem))
+
+
 @dataclass(frozen=True)
 class Cell:
     """The folder `traces/<task>/<items' content hash>/seed-<seed>` of a run."""
@@ -57,22 +64,41 @@ class Cell:
         fields = asdict(self)
         del fields["path"]
         write_json(self.path / "cell.json", fields)
+        write_json(self.path / "last-run.json", datetime.now(timezone.utc).isoformat())
         ids = sorted(item_ids)
         write_json(self.path / f"planned-{digest(ids)[:12]}.json", ids)
 
     def planned(self) -> set[str]:
         """The ids that any command has asked for."""
-        return {id_ for path in self.path.glob("planned-*.json") for id_ in read_json(path)}
+        paths = self.path.glob(f"planned-{'?' * 12}.json")
+        return {id_ for path in paths for id_ in read_json(path)}
+
+    def date(self) -> datetime:
+        """When a command last asked for it or, where that is not stored, its newest trace's."""
+        if (stored := self.path / "last-run.json").is_file():
+            return datetime.fromisoformat(read_json(stored))
+        files = [*filter(is_ours, self.path.glob("*.safetensors"))] or [self.path / "cell.json"]
+        return datetime.fromtimestamp(max(path.stat().st_mtime for path in files), timezone.utc)
 
     def traces(self, on_damaged: Callable[[Path], None] | None = None) -> Iterator[Trace]:
         """Read the finished traces one by one. A damaged file is named and passed over."""
-        for path in sorted(self.path.glob("*.safetensors")):
+        for path in filter(is_ours, sorted(self.path.glob("*.safetensors"))):
             try:
-                yield read_trace(path)
+                yield self._read_own(path)
             except DamagedTraceError as error:
                 logger.warning("%s It is left out: run the same lm_eval command again.", error)
                 if on_damaged:
                     on_damaged(path)
+
+    def strays(self) -> list[Path]:
+        """Copies and other files that look like traces or added scores, and are never read."""
+        files = [*self.path.glob("*.safetensors"), *self.path.glob("added/*/*/items/*.json")]
+        folders = [
+            path
+            for path in self.path.glob("added/*/current.json")
+            if not path.parent.name.isidentifier()
+        ]
+        return [path for path in files if not is_ours(path)] + [path.parent for path in folders]
 
     def trace_path(self, item_id: str) -> Path:
         return self.path / f"{file_stem(item_id)}.safetensors"
@@ -90,8 +116,8 @@ class Cell:
             stale.unlink(missing_ok=True)
         write_trace(self.trace_path(trace.item_id), trace)
 
-    def recover(self, item: Item, prompt_ids: Sequence[int]) -> bool:
-        """Whether a sound trace for this very prompt is now in place.
+    def recover(self, item: Item, prompt_ids: Sequence[int]) -> Trace | None:
+        """The sound trace for this very prompt, if there is one.
 
         One made for another set of items is copied in, so that mending a gold or drawing more
         items generates nothing twice.
@@ -99,26 +125,37 @@ class Cell:
         own = self.trace_path(item.id)
         others = sorted(self.path.parents[1].glob(f"*/{self.path.name}/{own.name}"))
         for path in dict.fromkeys([own, *others]):
-            trace = _read_or_set_aside(path)
-            if trace is None or trace.item.kind != item.kind:
-                continue
-            if trace.item_id == item.id and trace.prompt_ids.tolist() == list(prompt_ids):
-                if path != own:
-                    self.write(replace(trace, item=item))
-                return True
+            trace = self._read_or_set_aside(path)
+            if (
+                trace
+                and trace.item.kind == item.kind
+                and trace.prompt_ids.tolist() == list(prompt_ids)
+            ):
+                if trace.item != item or path != own:
+                    self.write(trace := replace(trace, item=item))
+                return trace
         if own.exists():
             logger.warning("%s is for another prompt. Moved to %s.", own, _set_aside(own))
-        return False
-
-
-def _read_or_set_aside(path: Path) -> Trace | None:
-    try:
-        return read_trace(path)
-    except FileNotFoundError:
         return None
-    except DamagedTraceError as error:
-        logger.warning("%s Moved to %s; it is generated again.", error, _set_aside(path))
-        return None
+
+    def _read_own(self, path: Path) -> Trace:
+        """A file that was renamed, or copied in from another seed, would count an answer twice."""
+        trace = read_trace(path)
+        if (file_stem(trace.item_id), trace.task, trace.seed) != (path.stem, self.task, self.seed):
+            raise DamagedTraceError(
+                f"The trace file {path} is out of place: it holds item {trace.item_id} of "
+                f"{trace.task}, seed {trace.seed}."
+            )
+        return trace
+
+    def _read_or_set_aside(self, path: Path) -> Trace | None:
+        try:
+            return self._read_own(path)
+        except FileNotFoundError:
+            return None
+        except DamagedTraceError as error:
+            logger.warning("%s Moved to %s; it is generated again.", error, _set_aside(path))
+            return None
 
 
 def _set_aside(path: Path) -> Path:

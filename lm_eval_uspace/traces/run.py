@@ -1,5 +1,6 @@
 """A run folder: one model under one set of settings."""
 
+import logging
 import re
 import shutil
 import uuid
@@ -18,6 +19,8 @@ from lm_eval_uspace.files import Json, digest, write_atomically, write_json
 from lm_eval_uspace.questions.item import ItemSet
 from lm_eval_uspace.traces.cell import Cell, read_json
 from lm_eval_uspace.traces.trace import Floats, Trace
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -94,13 +97,38 @@ class Run:
         return Cell(folder, task, seed, items, grading)
 
     def cells(self) -> list[Cell]:
-        folders = sorted(self.path.glob("traces/*/*/seed-*"))
-        return [Cell.open(path) for path in folders if any(path.glob("[!.]*"))]
+        """Each task, set of items and seed once, however often its folder has been copied."""
+        found: dict[Path, Cell] = {}
+        for path in self._cell_folders():
+            # Only a folder with a name of ours is missed if it lacks its description.
+            if (path / "cell.json").exists() or re.fullmatch(r"seed-\d+", path.name):
+                cell = Cell.open(path)
+                home = self.cell(cell.task, cell.seed, cell.items).path
+                if path == home or home not in found:
+                    found[home] = cell
+        return [found[home] for home in sorted(found)]
+
+    def strays_note(self) -> str | None:
+        """One sentence on the files and folders that are passed over, if there are any."""
+        cells = self.cells()
+        strays = sorted(set(self._cell_folders()) - {cell.path for cell in cells})
+        strays += sorted(path for cell in cells for path in cell.strays())
+        if not strays:
+            return None
+        others = f" and {len(strays) - 1:,} more" if strays[1:] else ""
+        return f"Passed over as a copy or not ours: {strays[0]}{others}."
 
     def traces(self) -> Iterator[Trace]:
         """Every finished trace, read one at a time."""
+        if note := self.strays_note():
+            logger.warning("%s", note)
         for cell in self.cells():
             yield from cell.traces()
+
+    def _cell_folders(self) -> list[Path]:
+        return [
+            path for path in sorted(self.path.glob("traces/*/*/*seed-*")) if any(path.glob("[!.]*"))
+        ]
 
 
 def fingerprint(settings: Json) -> str:

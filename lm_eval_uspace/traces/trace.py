@@ -1,6 +1,7 @@
 """What generating one answer leaves behind: all that the cheap half ever sees."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -56,7 +57,7 @@ class Trace:
     def item_id(self) -> str:
         return self.item.id
 
-    def pieces(self) -> list[str]:
-        """Each token's text. A character that spans several tokens goes to the last of them."""
-        ends = self.text_ends.tolist()
-        return [self.text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    def pieces(self, first: int = 0) -> list[str]:
+        """Each token's text, from token `first`. A character of several goes to the last."""
+        bounds = [0, *self.text_ends.tolist()][first:]
+        return [self.text[start:end] for start, end in pairwise(bounds)]

@@ -54,6 +54,11 @@ def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
             f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. How much of the "
             f"other scores is length cannot be said: {scope.apart}."
         )
+    elif scope.uncontrolled:
+        yield (
+            f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. How much of the "
+            "other scores is length cannot be said: tied lengths collapse the ten bins to one."
+        )
     else:
         bar = ", which is the figure to beat" if controlled.value > 0.5 else ""
         yield (
@@ -70,7 +75,7 @@ def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
         yield f"Below chance, with higher values on right answers: {listed(below)}."
     full = [name for name in others if raw[name].interval.n == scope.n_scored]
     controlled = {name: estimates.of(scope.cells, name, "auroc_lc") for name in full}
-    if not full or math.isnan(controlled[full[0]].value):
+    if not full or scope.uncontrolled or math.isnan(controlled[full[0]].value):
         return
     best = max(full, key=lambda name: controlled[name].value)
     among = " of the scores that cover every item" if len(full) < len(others) else ""
@@ -81,15 +86,21 @@ def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
     drops = {name: estimates.of(scope.cells, name, "auroc_drop") for name in full}
     most = max(full, key=lambda name: drops[name].value)
     if drops[most].interval.low > 0:
+        after, in_bins = controlled[most].value, drops[most].in_bins
+        where = f", on the {in_bins:,} items in usable bins" if in_bins != scope.n_scored else ""
         yield (
             f"Length aside, {most} loses most to the control: from "
-            f"{percent(raw[most].value)} to {percent(controlled[most].value)}, a drop of "
-            f"{_shown(drops[most])}."
+            f"{percent(after + drops[most].value)} to {percent(after)}, a drop of "
+            f"{_shown(drops[most])}{where}."
         )
 
 
 def _comparisons(compared: list[Compared]) -> Iterator[str]:
-    yield from (_verdict(one) for one in compared[:_MOST_COMPARISONS] if one.result.reason is None)
+    for one in compared[:_MOST_COMPARISONS]:
+        if one.result.reason is None and not (
+            one.scope.uncontrolled and one.pair.metric.endswith("_lc")
+        ):
+            yield _verdict(one)
     if len(compared) > _MOST_COMPARISONS:
         yield f"The table of comparisons has all {len(compared)}."
 

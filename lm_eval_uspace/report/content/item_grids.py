@@ -8,9 +8,9 @@ from lm_eval_uspace.report import words
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.content.score_grids import cost_text
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, Estimates
-from lm_eval_uspace.report.read.scored import ALL_STATUSES, ScoredCell, grouped
+from lm_eval_uspace.report.read.scored import ALL_STATUSES, ScoredCell, grouped, untagged
 from lm_eval_uspace.stats.arrays import Floats
-from lm_eval_uspace.stats.bootstrap import usable_share
+from lm_eval_uspace.stats.bins import bin_sizes, usable_share
 
 _NAMES = ("Model", "Task", "Seed")
 
@@ -18,7 +18,8 @@ _NAMES = ("Model", "Task", "Seed")
 def _names(cell: ScoredCell) -> list[Entry]:
     own = cell.facts and not cell.facts.cell.items.is_paper
     task = f"{cell.task} (not the paper's items)" if own else cell.task
-    return [Entry(cell.model), Entry(task), Entry(cell.seed)]
+    date = words.when(cell.facts.date) if cell.facts and untagged(cell.task) != cell.task else ""
+    return [Entry(cell.model), Entry(task, date), Entry(cell.seed)]
 
 
 def status_counts(cell: ScoredCell) -> Counter[str]:
@@ -46,10 +47,12 @@ def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
         wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
         accuracies = [estimate_entry(estimates.of([cell], ANSWERS, m)) for m in ACCURACIES]
         share = Entry(words.percent(usable_share(wrong, length)))
+        sizes, usable = bin_sizes(wrong, length)
+        bins = f"{usable.sum()} of {(sizes > 0).sum()}"
         medians = [_median(length[~wrong]), _median(length[wrong])]
-        rows.append([*_names(cell), *accuracies, *medians, share])
+        rows.append([*_names(cell), *accuracies, *medians, Entry(bins), share])
     lengths = ["Median length, right", "Median length, wrong"]
-    header = [*_NAMES, "Accuracy", "Unscored as wrong", *lengths, "In usable bins"]
+    header = [*_NAMES, "Accuracy", "Unscored as wrong", *lengths, "Usable bins", "In usable bins"]
     caption = "A usable bin has 20 scored items or more, with both right and wrong answers."
     return Grid("Accuracy and length", header, rows, caption, 3)
 

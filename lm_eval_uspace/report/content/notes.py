@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell, grouped, score_names, untagged
-from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened
-from lm_eval_uspace.stats.bootstrap import usable_share
+from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened, when
+from lm_eval_uspace.stats.bins import collapse_of_bins, usable_share
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
 _LOW_USABLE_SHARE = 0.75
@@ -15,6 +15,7 @@ _LOW_USABLE_SHARE = 0.75
 def notes(analysis: Analysis) -> list[str]:
     recorded = [(cell, cell.facts) for cell in analysis.cells if cell.facts]
     found = [
+        *(f"{cell.name}: {text}" for cell, facts in recorded for text in facts.leaks.sentences()),
         *_progress(recorded),
         *analysis.inputs.notes,
         *_settings(recorded),
@@ -61,7 +62,14 @@ def _settings(recorded: Recorded) -> Iterator[str]:
 def _item_sets(recorded: Recorded) -> Iterator[str]:
     for task, labels in grouped(sorted({cell.task for cell, _ in recorded}), untagged).items():
         if len(labels) > 1:
-            yield f"{task} has {len(labels)} sets of items, which are kept apart by content hash."
+            dated = {
+                cell.task: facts for cell, facts in sorted(recorded, key=lambda one: one[1].date)
+            }
+            each = "; ".join(
+                f"{label} from {dated[label].cell.items.source}, last run {when(dated[label].date)}"
+                for label in sorted(labels, key=lambda label: dated[label].date, reverse=True)
+            )
+            yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {each}."
     for cell, facts in recorded:
         items = facts.cell.items
         if not items.is_paper:
@@ -100,7 +108,10 @@ def _averages(analysis: Analysis) -> Iterator[str]:
     if layout.overall and (others := sorted({c.model for c in analysis.cells} - averaged)):
         yield f"The mean across models leaves out {listed(others)}, for want of a usable task."
     for cell in analysis.cells:
-        share = usable_share(cell.wrong[cell.scored], cell.length[cell.scored])
+        wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
+        if collapse := collapse_of_bins(wrong, length):
+            yield f"{cell.name}: {collapse}."
+        share = usable_share(wrong, length)
         if 0 < share < _LOW_USABLE_SHARE:
             yield (
                 f"{cell.name}: length-controlled AUROC rests on only {percent(share)}% of the "

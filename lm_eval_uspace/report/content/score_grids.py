@@ -10,16 +10,20 @@ from lm_eval_uspace.report.words import part
 from lm_eval_uspace.traces.added import Added
 
 # AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
-# three seeds (Braun et al. 2026). It gives one pair for TokUR, without naming the variant.
+# three seeds (Braun et al. 2026, its project page at e0590eb). It gives one pair for TokUR,
+# without naming the variant.
 PAPER_MEANS = {
     "length": (68.6, 52.4),
+    "msp": (53.3, 52.5),
+    "mean_nll": (66.9, 65.3),
     "predictive_entropy": (67.3, 65.9),
+    "self_certainty": (66.9, 62.5),
     "deepconf": (67.9, 66.1),
     "ulens": (71.1, 69.2),
-    "semantic_entropy": (71.2, 67.4),
-    "sentence_sar": (69.2, 63.0),
+    "semantic_entropy": (67.8, 66.0),
+    "sentence_sar": (63.7, 57.9),
     "p_true": (56.7, 55.6),
-    "feature_gaps": (68.6, 63.2),
+    "feature_gaps": (68.8, 63.3),
     **dict.fromkeys(("tokur_total", "tokur_aleatoric", "tokur_epistemic"), (69.6, 60.2)),
 }
 _SECOND_CAPTION = (
@@ -42,7 +46,12 @@ def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> lis
 
     def triple(metric: str) -> list[_Column]:
         titles = {metric: metric.upper(), f"{metric}_lc": "Controlled", f"{metric}_drop": "Drop"}
-        return [column(title, name) for name, title in titles.items()]
+        columns = [column(title, name) for name, title in titles.items()]
+        found = [estimates.of(scope.cells, name, f"{metric}_lc") for name in names]
+        if any(one.in_bins and one.in_bins < scope.n_scored for one in found):
+            counts = [Entry(f"{one.in_bins or 0:,}") for one in found]
+            columns.insert(2, _Column("Items in its bins", counts))
+        return columns
 
     head = [_Column("Score", [Entry(name) for name in names]), *_coverage(scope, estimates, names)]
     first = [*head, *triple("auroc")]
@@ -68,6 +77,8 @@ def _caption(scope: Scope) -> str:
         several = len({cell.model for cell in scope.cells}) > 1
         over = "models" if several else "seeds"
         sentences.append(f"The mean of {len(scope.cells)} cells; any ± is the s.d. over {over}.")
+    if scope.uncontrolled:
+        sentences.append("Tied lengths leave one bin, in which the controlled figure is the raw.")
     if scope.apart:
         sentences.append(f"Set apart from the averages: {scope.apart}.")
     return " ".join([*sentences, *scope.remarks])

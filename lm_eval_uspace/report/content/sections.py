@@ -41,8 +41,8 @@ def _scores(analysis: Analysis) -> Section:
     scopes = analysis.layout.every
     text = [
         "Figures are in percent. Controlled means within ten bins of similar length, and the drop "
-        "is raw minus controlled. Parentheses hold 95% intervals from "
-        f"{analysis.estimates.resamples:,} resamples of the items.",
+        "is raw minus controlled, both on the items in usable bins. Parentheses hold 95% "
+        f"intervals from {analysis.estimates.resamples:,} resamples of the items.",
         "The paper's AUROC, raw / controlled, is its mean over three large models, four tasks and "
         "three seeds. It is a reference, not a figure to expect.",
     ]

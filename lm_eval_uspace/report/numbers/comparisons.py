@@ -44,7 +44,8 @@ class Compared:
     result: Comparison
 
 
-_PAPER = (
+# They follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
+_DEFAULT = (
     Pair("ulens", "length", "auroc"),
     Pair("ulens", "msp", "auroc"),
     Pair("ulens", "mean_nll", "auroc_lc"),
@@ -56,12 +57,14 @@ def main_family(asked: Sequence[str], scores: list[str]) -> Family:
     if asked:
         pairs = list(dict.fromkeys(_parse(text, scores) for text in asked))
         return Family("chosen", pairs, "These are the comparisons that --compare asks for.")
-    if all(pair.first in scores and pair.second in scores for pair in _PAPER):
-        return Family("default", _PAPER, "These are the paper's three comparisons.")
+    if all(pair.first in scores and pair.second in scores for pair in _DEFAULT):
+        return Family(
+            "default", _DEFAULT, "These three comparisons are our default, and not the paper's."
+        )
     return Family(
         "against_length",
         [Pair(name, "length", "auroc") for name in scores if name != "length"],
-        "The paper's three comparisons need ulens, msp and mean_nll, so each score is compared "
+        "The three default comparisons need ulens, msp and mean_nll, so each score is compared "
         "with length instead. --compare chooses others.",
     )
 

@@ -9,11 +9,13 @@ from tqdm import tqdm
 from lm_eval_uspace.report.numbers.pools import Place, places
 from lm_eval_uspace.report.numbers.scopes import average, spread
 from lm_eval_uspace.report.read.scored import ScoredCell
-from lm_eval_uspace.stats.arrays import METRICS, RAW, Floats
+from lm_eval_uspace.stats.arrays import IN_BINS, METRICS, RAW, Floats
+from lm_eval_uspace.stats.bins import bin_sizes
 from lm_eval_uspace.stats.intervals import Interval, summarise
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW)
+"""Raw minus controlled, both on the items in usable bins."""
 AUROC_ALL = "auroc_all"
 """AUROC over all items, the unscored ones counting as wrong."""
 ACCURACIES = ("acc", "acc_all")
@@ -26,6 +28,8 @@ class Series:
     values: Floats
     """[1 + resamples] The value, then its resamples."""
     n: int
+    in_bins: int | None = None
+    """For a controlled figure or a drop, how many of the n items are in usable bins."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Estimate:
     sd: float
     """Over seeds, or over models. NaN where there is only one."""
     cells: int
+    in_bins: int | None = None
 
     @property
     def value(self) -> float:
@@ -61,7 +66,9 @@ def combine(series: dict[ScoredCell, Series], level: float) -> Estimate:
         return Estimate(Interval(np.nan, np.nan, np.nan, np.nan, 0, "no item has it"), np.nan, 0)
     mean = average({cell: one.values for cell, one in series.items()})
     found = summarise(float(mean[0]), mean[1:], level, sum(one.n for one in series.values()))
-    return Estimate(found, spread({c: one.values[:1] for c, one in series.items()}), len(series))
+    sd = spread({cell: one.values[:1] for cell, one in series.items()})
+    in_bins = [one.in_bins for one in series.values() if one.in_bins is not None]
+    return Estimate(found, sd, len(series), sum(in_bins) if in_bins else None)
 
 
 def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
@@ -76,10 +83,17 @@ def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
     # A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
     names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
     columns = [np.where(cell.scored, cell.scores[name], np.nan) for name in names]
-    for name, rows in zip(names, place.series(columns, METRICS, resamples), strict=True):
-        n, drops = int(cell.covers(name).sum()), rows[: len(RAW)] - rows[len(RAW) :]
-        for metric, values in zip((*METRICS, *DROPS), (*rows, *drops), strict=True):
-            found[name, metric] = Series(values, n)
+    metrics = (*METRICS, *IN_BINS)
+    for name, rows in zip(names, place.series(columns, metrics, resamples), strict=True):
+        own, covered = dict(zip(metrics, rows, strict=True)), cell.covers(name)
+        n = int(covered.sum())
+        for metric in RAW:
+            size, usable = bin_sizes(cell.wrong[covered], cell.length[covered], metric)
+            in_bins = int(size[usable].sum())
+            controlled, same_items = own[f"{metric}_lc"], own[f"{metric}_in_bins"]
+            found[name, metric] = Series(own[metric], n)
+            found[name, f"{metric}_lc"] = Series(controlled, n, in_bins)
+            found[name, f"{metric}_drop"] = Series(same_items - controlled, n, in_bins)
     if cell.scored.all():
         return found | {(name, AUROC_ALL): found[name, "auroc"] for name in names}
     return found | _with_unscored(place, names, resamples)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lm_eval_uspace.questions.item import OWN_FILE
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped, untagged
 from lm_eval_uspace.report.words import count, listed
 from lm_eval_uspace.stats.arrays import Floats
-from lm_eval_uspace.stats.bootstrap import usable_share
+from lm_eval_uspace.stats.bins import is_one_bin, usable_share
 from lm_eval_uspace.stats.intervals import why_undefined
 
 ALL_MODELS = "all models"
@@ -35,6 +36,11 @@ class Scope:
     @property
     def n_scored(self) -> int:
         return sum(cell.n_scored for cell in self.cells)
+
+    @property
+    def uncontrolled(self) -> bool:
+        """Whether any cell's lengths tie into one bin."""
+        return any(is_one_bin(c.wrong[c.scored], c.length[c.scored]) for c in self.cells)
 
 
 @dataclass(frozen=True)
@@ -74,15 +80,37 @@ def _task_scopes(model: str, cells: list[ScoredCell]) -> list[Scope]:
     by_task = grouped(cells, lambda cell: cell.task)
     apart = {task: _too_few(own) for task, own in by_task.items()}
     # Item sets of one task overlap, so averaging two of them would count questions twice.
-    for sets in grouped([task for task in by_task if not apart[task]], untagged).values():
-        chosen = max(sets, key=lambda task: _standing(by_task[task]))
-        apart |= {t: f"{chosen} stands for this task in the averages" for t in sets if t != chosen}
+    for sets in grouped(by_task, untagged).values():
+        earlier = _earlier_versions({task: by_task[task] for task in sets})
+        for task, latest in earlier.items():
+            apart[task] = apart[task] or f"{latest} stands for this task, as the latest version"
+        if usable := [task for task in sets if not apart[task]]:
+            chosen = max(usable, key=lambda task: _standing(by_task[task]))
+            apart |= {
+                t: f"{chosen} stands for this task in the averages" for t in usable if t != chosen
+            }
     return [Scope(model, task, own, apart[task]) for task, own in by_task.items()]
 
 
-def _standing(cells: list[ScoredCell]) -> tuple[bool, int]:
+def _earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
+    """For each set that was run from an own file which has changed since, the latest set."""
+    files = {task: facts.cell.items.source for task, own in sets.items() if (facts := own[0].facts)}
+    earlier: dict[str, str] = {}
+    for source, versions in grouped(files, files.__getitem__).items():
+        if source.startswith(OWN_FILE):
+            latest = max(versions, key=lambda task: last_run(sets[task]))
+            earlier |= {task: latest for task in versions if task != latest}
+    return earlier
+
+
+def last_run(cells: Sequence[ScoredCell]) -> float:
+    """As a timestamp, and 0 for tables."""
+    return max((cell.facts.date.timestamp() for cell in cells if cell.facts), default=0)
+
+
+def _standing(cells: list[ScoredCell]) -> tuple[bool, int, float]:
     is_paper = any(cell.facts and cell.facts.cell.items.is_paper for cell in cells)
-    return is_paper, sum(cell.n_scored for cell in cells)
+    return is_paper, sum(cell.n_scored for cell in cells), last_run(cells)
 
 
 def _too_few(cells: list[ScoredCell]) -> str | None:

@@ -29,7 +29,7 @@ def npz_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path.resolve()] if path.suffix.lower() == ".npz" else []
     root = path.resolve() / "scores" if (path / "scores").is_dir() else path.resolve()
-    found = (file for depth in range(3) for file in root.glob("*/" * depth + "*.npz"))
+    found = (file for depth in range(3) for file in root.glob("*/" * depth + "[!.]*.npz"))
     return sorted(file for file in found if _CELL.fullmatch(file.parent.name))
 
 

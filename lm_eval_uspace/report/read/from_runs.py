@@ -10,6 +10,7 @@ from tqdm import tqdm
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.read.random_bases import RandomCones
 from lm_eval_uspace.report.read.scored import AddedUse, RunFacts, ScoredCell, score_name, tagged
+from lm_eval_uspace.scores.leaks import Leaks
 from lm_eval_uspace.scores.outcome import Outcome, outcome
 from lm_eval_uspace.scores.single_pass import SCORES, score
 from lm_eval_uspace.stats.arrays import Floats
@@ -70,7 +71,8 @@ def _model_labels(runs: list[Run]) -> dict[str, str]:
 def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> ScoredCell:
     damaged: list[Path] = []
     planned = cell.planned()
-    rows, random_bases = _read_traces(cell, rule, len(planned), damaged)
+    leaks = Leaks()
+    rows, random_bases = _read_traces(cell, rule, len(planned), damaged, leaks)
     rows.sort(key=lambda row: row.id)
     ids = [row.id for row in rows]
     scores = {name: np.array([row.scores[name] for row in rows]) for name in SCORES}
@@ -86,6 +88,8 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
         read_by_one=sum(len(pair) == 2 and None in pair for pair in pairs),
         grader_problems=Counter(filter(None, (row.outcome.grader_problem for row in rows))),
         added=added,
+        leaks=leaks,
+        date=cell.date(),
         random_bases=random_bases,
     )
     status = np.array([row.outcome.status for row in rows], dtype=str)
@@ -96,7 +100,7 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
 
 
 def _read_traces(
-    cell: Cell, rule: str, expected: int, damaged: list[Path]
+    cell: Cell, rule: str, expected: int, damaged: list[Path], leaks: Leaks
 ) -> tuple[list[_Graded], Floats]:
     other_rule = "careful" if rule == "paper" else "paper"
     rows, cones = [], RandomCones()
@@ -110,6 +114,7 @@ def _read_traces(
             score(trace),
         )
         rows.append(row)
+        leaks.see(trace)
         if row.outcome.status == "scored":
             cones.add(trace.state)
     scored = [row for row in rows if row.outcome.status == "scored"]

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +17,29 @@ from lm_eval_uspace.report.read.scored import (
     ScoredCell,
     grouped,
 )
+from lm_eval_uspace.report.read.suspects import pooling_notes, why_no_score
 from lm_eval_uspace.report.words import listed
 from lm_eval_uspace.stats.arrays import Bools, Floats
-from lm_eval_uspace.tables import Table, read_table
+from lm_eval_uspace.tables.reading import read_table
+from lm_eval_uspace.tables.table import Columns, Table
 
-_ROW_NUMBERS = re.compile(r"unnamed: \d+|index")
+_ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__")
 _LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
 
 
-def read_score_table(path: Path, number: int, notes: list[str]) -> list[ScoredCell]:
-    """`number` tells this table's rows from another's where they have no ids."""
-    table = read_table(path, required=[("correct", "error"), ("length",)])
-    right = _verdicts(table)
+def open_score_table(path: Path, mapped: Mapping[str, str]) -> Table:
+    """`mapped` gives the table's own name for any of our columns, or for a score."""
+    return read_table(path, Columns.of([("correct", "error"), ("length",)], mapped))
+
+
+def score_cells(
+    table: Table, number: int, named: Collection[str], notes: list[str]
+) -> list[ScoredCell]:
+    """`number` tells this table's rows from another's where they have no ids.
+
+    `named` are the columns that the command names, which are taken as they are.
+    """
+    path, right = table.path, _verdicts(table, named)
     status = _statuses(table, right, notes)
     scored = status == "scored"
     scores = _scores(table, notes)
@@ -37,8 +49,14 @@ def read_score_table(path: Path, number: int, notes: list[str]) -> list[ScoredCe
     given = _labels(table, "id")
     ids = given or [f"table{number}-row{row + 1:08}" for row in range(len(table.rows))]
     wrong = ~scored | np.array([not value for value in right])
+    rows_by_cell = _rows_by_cell(table)
+    for name in [name for name in scores if name not in ("length", *named)]:
+        if why := why_no_score(name, scores[name], wrong, scored, rows_by_cell.values()):
+            del scores[name]
+            notes.append(f"{name} in {path.name} {why}, so it is not ranked as a score.")
+    notes += pooling_notes(table, [name for name in table.columns if name not in scores])
     cells = []
-    for (model, task, seed), rows in _rows_by_cell(table).items():
+    for (model, task, seed), rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
         _check_distinct(table, rows, ids)
         own = {name: values[rows] for name, values in scores.items()}
@@ -57,12 +75,12 @@ def _texts(table: Table, column: str) -> list[str]:
     return [unguarded(str(row.values.get(column, "")).strip()) for row in table.rows]
 
 
-def _verdicts(table: Table) -> list[bool | None]:
-    """Whether each row is right."""
-    if "error" not in table.columns:
+def _verdicts(table: Table, named: Collection[str]) -> list[bool | None]:
+    """Whether each row is right. Of `correct` and `error`, one that the command names counts."""
+    if "error" not in table.columns or ("correct" in named and "error" not in named):
         return table.booleans("correct")
     right = [None if error is None else not error for error in table.booleans("error")]
-    if "correct" in table.columns:
+    if "correct" in table.columns and "error" not in named:
         clash = np.array([a != b for a, b in zip(right, table.booleans("correct"), strict=True)])
         _refuse(table, clash, "`correct` and `error` are not opposites. Keep one of the columns")
     return right
@@ -151,5 +169,5 @@ def _check_distinct(table: Table, rows: list[int], ids: list[str]) -> None:
             raise UspaceError(
                 f"{table.path}, line {table.rows[row].line}: id {ids[row]!r} is also on line "
                 f"{table.rows[earlier].line}. Remove one, or tell them apart by a model, task or "
-                "seed column."
+                "seed column, as in --column task=NAME."
             )

@@ -1,5 +1,6 @@
 """Tell what each PATH is, read it, and make sure that no cell is counted twice."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import numpy as np
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.read.from_npz import npz_files, read_npz
 from lm_eval_uspace.report.read.from_runs import Grading, read_runs
-from lm_eval_uspace.report.read.from_table import read_score_table
+from lm_eval_uspace.report.read.from_table import open_score_table, score_cells
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
+from lm_eval_uspace.report.words import listed
 from lm_eval_uspace.traces.run import MANIFEST, Run, load_runs
 
 
@@ -21,7 +23,18 @@ class Inputs:
     notes: list[str]
 
 
-def read_inputs(paths: list[Path], rule: str | None = None) -> Inputs:
+def read_inputs(
+    paths: list[Path],
+    rule: str | None = None,
+    columns: Sequence[str] = (),
+    confidences: Sequence[str] = (),
+) -> Inputs:
+    """`columns` and `confidences` are as typed after --column and --confidence."""
+    mapped = _mapped(columns)
+    # A confidence may be named as the table has it, or as --column renames it.
+    ours = {theirs: name for name, theirs in mapped.items()}
+    negated = {ours.get(name, name) for name in (text.strip().lower() for text in confidences)}
+    seen: set[str] = set()
     runs: list[Run] = []
     files: list[Path] = []
     cells: list[ScoredCell] = []
@@ -40,10 +53,44 @@ def read_inputs(paths: list[Path], rule: str | None = None) -> Inputs:
                 "Results of stock tasks go after --leaderboard."
             )
         else:
-            cells += read_score_table(path, number, notes)
-    grading = _add_runs(runs, rule, cells, notes)
+            table = open_score_table(path, mapped)
+            seen |= set(table.mapped)
+            cells += score_cells(table, number, {*table.mapped, *negated}, notes)
+    if absent := [theirs for name, theirs in mapped.items() if name not in seen]:
+        raise UspaceError(f"--column names {absent[0]!r}, but no table here has such a column.")
     cells += read_npz(list(dict.fromkeys(files)))
+    _negate(cells, negated, notes)
+    grading = _add_runs(runs, rule, cells, notes)
     return Inputs(_once_each(cells, notes), grading, notes)
+
+
+def _mapped(columns: Sequence[str]) -> dict[str, str]:
+    mapped: dict[str, str] = {}
+    for text in columns:
+        ours, _, theirs = (part.strip().lower() for part in text.partition("="))
+        if not (ours and theirs) or ours in mapped or theirs in mapped.values():
+            raise UspaceError(
+                f"Cannot use --column {text}. Write our name and then yours, as in "
+                "length=n_tokens, and each name only once."
+            )
+        mapped[ours] = theirs
+    return mapped
+
+
+def _negate(cells: list[ScoredCell], names: set[str], notes: list[str]) -> None:
+    """Run folders are not among `cells`, since their scores all point the same way."""
+    scores = sorted({name.lower() for cell in cells for name in cell.scores} - {"length"})
+    if absent := sorted(names - set(scores)):
+        raise UspaceError(
+            f"--confidence names {absent[0]!r}, which is no score of a table here. Choose from: "
+            f"{', '.join(scores) or 'none'}."
+        )
+    for cell in cells:
+        cell.scores.update({n: -values for n, values in cell.scores.items() if n.lower() in names})
+    if names:
+        notes.append(
+            f"Negated as --confidence asks, so that higher means doubt: {listed(sorted(names))}."
+        )
 
 
 def _add_runs(
@@ -57,6 +104,7 @@ def _add_runs(
         notes.append("--grading applies to run folders only. Tables keep their own verdicts.")
     folders = grouped(runs, lambda run: run.path.resolve()).values()
     notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
+    notes += filter(None, (same[0].strays_note() for same in folders))
     read, grading = read_runs([same[0] for same in folders], rule)
     cells[:0] = read
     return grading

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_eval_uspace.scores.leaks import Leaks
 from lm_eval_uspace.scores.outcome import STATUSES
 from lm_eval_uspace.scores.single_pass import SCORES
 from lm_eval_uspace.stats.arrays import Bools, Floats
@@ -51,6 +53,8 @@ class RunFacts:
     """Items in which only one grading rule finds an answer."""
     grader_problems: Counter[str]
     added: list[AddedUse]
+    leaks: Leaks
+    date: datetime
     random_bases: Floats
     """[bases, 2] a_cone's AUROC, raw and length-controlled, under each random basis."""
 

@@ -75,7 +75,7 @@ def read_stock(path: Path) -> list[StockResult]:
     if not path.exists():
         raise UspaceError(f"There is no {path}. Give --leaderboard the --output_path of lm_eval.")
     # An --output_path that ends in .json gives <its stem>_<date>.json.
-    patterns = ("results*.json", "*_????-??-??T*.json")
+    patterns = ("results*.json", "[!.]*_????-??-??T*.json")
     named = {file for p in patterns for file in path.rglob(p) if not file.match("samples_*")}
     found = [
         result for file in ([path] if path.is_file() else sorted(named)) for result in _read(file)

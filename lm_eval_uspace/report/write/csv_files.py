@@ -44,17 +44,18 @@ def _keys(cells: list[ScoredCell], metrics: Sequence[str]) -> list[tuple[str, st
 
 
 def _metrics(analysis: Analysis) -> Rows:
-    yield ["model", "task", "seed", "score", "metric", "value", "low", "high", "n"]
+    yield ["model", "task", "seed", "score", "metric", "value", "low", "high", "n", "n_in_bins"]
     for cell in [cell for cell in analysis.cells if cell.ids]:
         for score, metric in _keys([cell], (*METRICS, AUROC_ALL)):
-            one = analysis.estimates.of([cell], score, metric).interval
-            figures = [one.value, one.low, one.high, one.n]
+            found = analysis.estimates.of([cell], score, metric)
+            one = found.interval
+            figures = [one.value, one.low, one.high, one.n, found.in_bins]
             yield [cell.model, cell.task, cell.seed, score, metric, *figures]
 
 
 def _averages(analysis: Analysis) -> Rows:
     figures = ["value", "low", "high", "sd", "n", "cells"]
-    yield ["model", "task", "items", "score", "metric", *figures, "note"]
+    yield ["model", "task", "items", "score", "metric", *figures, "note", "n_in_bins"]
     for items, scopes, estimates in (
         ("own", analysis.layout.every, analysis.estimates),
         ("like_for_like", analysis.like_for_like.scopes, analysis.like_for_like.estimates),
@@ -64,7 +65,17 @@ def _averages(analysis: Analysis) -> Rows:
             for score, metric in _keys(scope.cells, (*METRICS, *DROPS, AUROC_ALL)):
                 found = estimates.of(scope.cells, score, metric)
                 one, head = found.interval, [scope.model, scope.task, items, score, metric]
-                yield [*head, one.value, one.low, one.high, found.sd, one.n, found.cells, note]
+                yield [
+                    *head,
+                    one.value,
+                    one.low,
+                    one.high,
+                    found.sd,
+                    one.n,
+                    found.cells,
+                    note,
+                    found.in_bins,
+                ]
 
 
 def _comparisons(analysis: Analysis) -> Rows:
