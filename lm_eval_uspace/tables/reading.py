@@ -99,7 +99,7 @@ def _table(path: Path, form: str, records: formats.Records, columns: Columns) ->
         _check_size(size := size + sum(map(len, texts)))
         if max(map(len, texts), default=0) > MAX_VALUE_CHARACTERS:
             raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")
-        if extra := "".join(texts[width:]).strip():
+        if form != "json" and (extra := "".join(texts[width:]).strip()):
             fix = "Quote any value that holds the delimiter, or name the column"
             raise UspaceError(f"line {line}: {extra!r:.80} is beyond the last column. {fix}.")
         lines = form.join(texts).split("\n") if len(form) == 1 else []

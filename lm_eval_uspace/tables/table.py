@@ -92,7 +92,7 @@ class Table:
             None
         }
         # Spreadsheets write semicolons just where the comma is the decimal mark.
-        return {"."} if len(self.form) > 1 or not (seen or self.form == ";") else seen
+        return {"."} if self.form == "json" or not (seen or self.form == ";") else seen
 
     def _bad(self, column: str, text: str, complaint: str) -> UspaceError:
         line = self.rows[self.texts(column).index(text)].line
