@@ -21,6 +21,8 @@ from lm_eval_uspace.traces.run import MANIFEST, Run, run_path
 
 logger = logging.getLogger(__name__)
 
+BUDGETS = ("budgets", "think_budget")
+NOT_OF_TOKENS = ("basis", "block", "extras_sha256")  # The last is compared by `same_extras`.
 LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm")
 
 
@@ -34,6 +36,26 @@ def same_extras(run: Run, subject: Subject) -> bool:
     """A model's own code, and its adapters' switches. Release 0.1 did not note them."""
     now = subject.weights.extras_sha256()
     return bool(run.manifest.get("extras_sha256", now) == now)
+
+
+def related_runs(run: Run, subject: Subject) -> list[Run]:
+    """The runs beside it whose tokens are its own, as far as both go."""
+    related = []
+    for manifest in sorted(run.path.parent.glob(f"[!.]*/{MANIFEST}")):
+        with suppress(UspaceError, KeyError):  # Not a run that this release can read.
+            other = Run.open(manifest.parent)
+            same = _token_key(other.settings) == _token_key(run.settings)
+            if same and other.fingerprint != run.fingerprint and same_extras(other, subject):
+                related.append(other)
+    return related
+
+
+def _token_key(settings: Json) -> Json:
+    """The settings without those that only end a trace sooner or later, or read it."""
+    generation = {k: v for k, v in settings["generation"].items() if k not in BUDGETS}
+    return {k: v for k, v in settings.items() if k not in NOT_OF_TOKENS} | {
+        "generation": generation
+    }
 
 
 def open_folder(
@@ -55,8 +77,10 @@ def open_folder(
         )
     # Someone who meant to resume should learn at once why a new run starts.
     for other in sorted(root.glob(f"{path.name.rpartition('-')[0]}-*/{MANIFEST}")):
-        with suppress(UspaceError):
+        with suppress(UspaceError, KeyError):
             theirs = Run.open(other.parent).settings
+            if _token_key(theirs) == _token_key(settings):
+                continue  # Its tokens are reused, and a later line says so.
             differing = ", ".join(name for name in settings if settings[name] != theirs.get(name))
             logger.info("Not adding to %s: it differs in %s.", other.parent, differing)
     made = basis()
@@ -81,6 +105,7 @@ def _provenance(subject: Subject) -> Json:
     return {
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "commit": None if subject.in_memory else subject.checkpoint.commit(),
+        "in_memory": subject.in_memory,
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine(),
         "python": platform.python_version(),
         **versions,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from numbers import Integral
 from os import PathLike, fspath
 from pathlib import Path
@@ -16,14 +17,15 @@ from transformers import PreTrainedModel
 from lm_eval_uspace import asking
 from lm_eval_uspace.backends import BACKENDS
 from lm_eval_uspace.backends.base import Backend
-from lm_eval_uspace.backends.watch import Watch, refuse_thinking
+from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.console import show_messages
-from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.memory import free_unused
 from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.engine.self_test import choose_mode
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.filling import Filling
 from lm_eval_uspace.folders import open_folder, same_extras, token_settings
 from lm_eval_uspace.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.models.generation import Generation, Sampling
@@ -37,7 +39,7 @@ from lm_eval_uspace.reply import Reply
 from lm_eval_uspace.scores.leaks import Leaks
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
-from lm_eval_uspace.traces.trace import Floats, Trace
+from lm_eval_uspace.traces.trace import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +170,7 @@ class Recorder:
                 "Answering", len(owners), QUIET_SECONDS, no_thinking=setup.thinking_unsure
             )
             for job in self.generate([*owners], setup.sampling, watch):
-                trace = self._trace(job, asking.TASK, int(seed), owners[job])
+                trace = job.trace(asking.TASK, int(seed), owners[job], self.subject.anatomy)
                 replies[trace.item_id] = Reply.of(trace)
                 leaks.see(trace)
         for sentence in leaks.sentences():
@@ -184,56 +186,40 @@ class Recorder:
         return open_folder(root, self.backend, settings, self.make_basis if create else None)
 
     def record(self, run: Run, setup: Setup, wanted: Mapping[Cell, Sequence[Item]]) -> None:
-        """Give each item a trace in its cell, unless it has one.
+        """Give each item a trace in its cell. Tokens that a run beside it has are not made again.
 
         All cells share one batch, so that no task waits for another's longest trace.
         """
-        owners: dict[Job, tuple[Cell, Item]] = {}
-        leaks = Leaks()
-
-        def check(trace: Trace) -> None:
-            if setup.thinking_unsure:
-                refuse_thinking(trace.text)
-            said = len(leaks.sentences())
-            leaks.see(trace)
-            if owners and len(leaks.sentences()) > said:
-                logger.warning("So far %s", " ".join(leaks.sentences()))
-
+        filling = Filling(run, setup)
         for cell, items in wanted.items():
-            cell.plan(item.id for item in items)
-            new = 0
-            for item, prompt in zip(items, setup.prompts(cell.task, items), strict=True):
-                if trace := cell.recover(item, prompt):
-                    check(trace)
-                else:
-                    job = Job.of(setup, item, prompt, stream_seed(cell.seed, cell.task, item.id))
-                    job.stash = cell.slot("generated", item.id, job.key)
-                    owners[job] = cell, item
-                    new += 1
-            message = "%s, seed %d: %d to generate, %d already done."
-            logger.info(message, cell.task, cell.seed, new, len(items) - new)
+            filling.add(cell, items)
         self.basis = run.basis
-        watch = Watch("Generating", len(owners), no_thinking=setup.thinking_unsure)
-        for job in self.generate([*owners], setup.sampling, watch):
-            cell, item = owners[job]
-            cell.write(trace := self._trace(job, cell.task, cell.seed, item))
-            check(trace)
-        for sentence in leaks.sentences():
+        jobs = filling.to_generate
+        # Those that go on are the long ones, and no sign of a fault.
+        fresh = not any(job.tokens for job in jobs)
+        watch = Watch("Generating", len(jobs), no_thinking=setup.thinking_unsure, judge_first=fresh)
+        ended = chain(self._tokens(jobs, setup.sampling, watch), filling.ended())
+        for job in self._recorded(ended, len(jobs) + len(filling.to_replay)):
+            filling.save(job)
+        for sentence in filling.leaks.sentences():
             logger.warning("%s", sentence)
 
     def generate(self, jobs: Sequence[Job], sampling: Sampling, watch: Watch) -> Iterator[Job]:
         """Yield each job with its tokens and signals. Save it at once: it is then freed."""
-        if not jobs:
-            return
-        missing = len(jobs)
-        ended = self.backend.generate(jobs, sampling, watch, self)
+        return self._recorded(self._tokens(jobs, sampling, watch), len(jobs))
+
+    def _tokens(self, jobs: Sequence[Job], sampling: Sampling, watch: Watch) -> Iterable[Job]:
+        return self.backend.generate(jobs, sampling, watch, self) if jobs else ()
+
+    def _recorded(self, ended: Iterable[Job], expected: int) -> Iterator[Job]:
+        missing = expected
         for job in self.replay(ended):
             yield job
             job.release()
             missing -= 1
         if missing:
             raise UspaceError(
-                f"{missing} of {len(jobs)} answers could not be generated or replayed. The rest "
+                f"{missing} of {expected} answers could not be generated or replayed. The rest "
                 "are saved, and so are their tokens: run the same command again to try those "
                 "alone. If memory ran out, free some, or spread the model with parallelize=True."
             )
@@ -261,10 +247,6 @@ class Recorder:
                 bar.add_tokens(len(job.tokens))
                 bar.finish_one()
                 yield job
-
-    def _trace(self, job: Job, task: str, seed: int, item: Item) -> Trace:
-        anatomy = self.subject.anatomy
-        return job.trace(task, seed, item, width=anatomy.width, vocab_size=anatomy.vocab_size)
 
 
 def load_model(pretrained: str | PathLike[str] | PreTrainedModel, **model_args: Any) -> Recorder:

@@ -1,4 +1,5 @@
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -39,7 +40,7 @@ def make_jobs(count=9, longest=30, shared=10):
 def assert_exact(jobs, model):
     for job in jobs:
         item = Item("1", "short", "?", "?", "x")
-        trace = job.trace("task", 0, item, width=32, vocab_size=tiny.VOCAB)
+        trace = job.trace("task", 0, item, SimpleNamespace(width=32, vocab_size=tiny.VOCAB))
         assert len(trace.token_ids) == job.budget
         plain.assert_trace_matches(trace, model, BLOCK, BASIS)
 

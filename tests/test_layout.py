@@ -10,8 +10,8 @@ PACKAGE = Path(lm_eval_uspace.__file__).parent
 ORDER = [
     "errors", "console", "child", "files", "progress", "stats", "tables", "grading", "questions",
     "traces", "scores", "report.words", "report.csv_text", "report.read", "report.numbers",
-    "report.content", "report.write", "models", "lens", "engine", "backends", "folders", "asking",
-    "reply", "recorder", "baselines", "harness", "commands", "cli",
+    "report.content", "report.write", "models", "lens", "engine", "backends", "folders", "reuse",
+    "filling", "asking", "reply", "recorder", "baselines", "harness", "commands", "cli",
 ]  # fmt: skip
 MODEL_LIBRARIES = {"torch", "transformers", "lm_eval", "accelerate"}
 

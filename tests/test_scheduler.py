@@ -23,7 +23,7 @@ def step(scheduler):
     rows = list(scheduler.running)
     for job in rows:
         job.push(1)
-        job.recorded = job.finish is not None
+        job.done = job.finish is not None
     for change in (scheduler.release, scheduler.make_room):
         before, order = list(scheduler.running), change()
         assert scheduler.running == [before[row] for row in order]

@@ -40,7 +40,7 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
         task = {"tasks": ["uspace_custom"], "metadata": {"file": str(tmp_path / "q.jsonl")}}
         return evaluate(folder, runs, model_name="uspace-vllm", model_args=ARGS | args, **task)
 
-    def stop_at_the_tenth(cell, trace):
+    def stop_at_the_tenth(cell, trace, _derived):
         if len(list(cell.traces())) == 10:
             raise KeyboardInterrupt
         write(cell, trace)

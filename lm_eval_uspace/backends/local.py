@@ -1,4 +1,4 @@
-"""Our own decode loop, in this process. Its jobs come with their signals."""
+"""Our own decode loop, in this process. It records the signals of the tokens that it makes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,4 +34,6 @@ class Local(Backend):
         with watch:
             for job in decoder.run():
                 watch.see(job)
+                if job.stash and not job.recorded:  # It was continued, and waits for a replay.
+                    job.stash.write({"tokens": job.tokens})
                 yield job

@@ -17,7 +17,7 @@ import torch
 from lm_eval_uspace.backends.base import Backend, Weights
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.child import child_command, child_environment
-from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.engine.job import Job, stream_seed
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.generation import Sampling
@@ -91,32 +91,39 @@ class Vllm(Backend):
     def generate(
         self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
     ) -> Iterator[Job]:
-        if waiting := [job for job in jobs if _stashed(job) is None]:
+        # vLLM cannot write the marker for a model, so forced traces take a second round.
+        waiting: Sequence[Job] = jobs
+        while requests := {job: request for job in waiting if (request := _request(job))}:
             weights.unload()
-            watch.total = len(waiting)
-            self._run_child(waiting, sampling, watch)
+            watch.total = len(requests)
+            failed = set(self._run_child(requests, sampling, watch))
+            waiting = [job for job in requests if job not in failed]
         for job in jobs:
-            if (tokens := _stashed(job)) is not None:
-                job.push_all(tokens)
-                job.finish = job.finish or "stop"  # vLLM may end a generation before any token.
+            latest = _latest(job)
+            if latest.finish:
+                job.push_all(latest.tokens[len(job.tokens) :])
+                job.finish = latest.finish
                 yield job
 
-    def _run_child(self, waiting: list[Job], sampling: Sampling, watch: Watch) -> None:
-        with _child(self._plan(waiting, sampling)) as child, watch:
+    def _run_child(self, requests: dict[Job, Json], sampling: Sampling, watch: Watch) -> list[Job]:
+        """Returns the jobs for which vLLM gave nothing."""
+        waiting = [*requests]
+        with _child(self._plan(requests, sampling)) as child, watch:
             running = True
             while running:
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(1)
                 running = child.poll() is None
-                waiting = [job for job in waiting if not _arrived(job, watch)]
+                waiting = [job for job in waiting if not _arrived(job, requests[job], watch)]
         if child.returncode and waiting:
             raise UspaceError(
                 f"vLLM stopped with status {child.returncode}; its own message is above. Finished "
                 "generations are kept: mend the cause and run the same command again."
             )
+        return waiting
 
-    def _plan(self, jobs: Sequence[Job], sampling: Sampling) -> Json:
-        subject = self.subject
+    def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:
+        subject, jobs = self.subject, [*requests]
         engine = {
             "model": subject.name,
             "dtype": subject.dtype,
@@ -124,21 +131,11 @@ class Vllm(Backend):
             "max_model_len": max(len(job.prompt_ids) + job.budget for job in jobs),
             **{name: subject.load_args[name] for name in SHARED_ARGS if name in subject.load_args},
         }
-        requests = [
-            {
-                "prompt_ids": job.prompt_ids,
-                "sampling": {"seed": job.stream, "max_tokens": job.budget},
-                "stash": str(job.stash.path.resolve()),
-                "key": job.stash.key,
-            }
-            for job in jobs
-            if job.stash
-        ]
         return {
             "parent": os.getpid(),
             "engine": engine | self.args,
             "sampling": {**asdict(sampling), "stop_token_ids": sorted(jobs[0].rules.stop_tokens)},
-            "requests": requests,
+            "requests": [*requests.values()],
         }
 
 
@@ -148,22 +145,44 @@ def _vllm_names() -> set[str]:
     return {*inspect.signature(LLM).parameters, *(field.name for field in fields(EngineArgs))}
 
 
-def _stashed(job: Job) -> list[int] | None:
-    """None unless the stash holds a whole generation for this very prompt and random stream."""
-    if not (kept := job.stash and job.stash.read()):
+def _latest(job: Job) -> Transcript:
+    """The job as far as its stash takes it. Jobs themselves stay small until they are yielded."""
+    kept = job.stash.read() if job.stash else None
+    latest = Transcript(job.rules, job.budget, job.stop_strings)
+    latest.push_all(max(job.tokens, kept["tokens"] if kept else [], key=len))
+    latest.push_all(list(latest.dictated))
+    if kept and not latest.tokens:  # vLLM ended the generation before any token.
+        latest.finish = "stop"
+    return latest
+
+
+def _request(job: Job) -> Json | None:
+    """What vLLM has to add next, unless the job has ended."""
+    assert job.stash is not None
+    latest = _latest(job)
+    if latest.finish:
         return None
-    tokens = kept["tokens"]
-    whole = not tokens or tokens[-1] in job.rules.stop_tokens or len(tokens) == job.budget
-    return tokens if whole else None
+    done, end = len(latest.tokens), job.budget
+    if latest.first_marker is None:
+        end = job.rules.think_budget or end
+    # vLLM cannot go on within a stream, and the same seed would repeat its first numbers.
+    seed = stream_seed(job.stream, "continued", "", done) if done else job.stream
+    return {
+        "prompt_ids": job.prompt_ids,
+        "tokens": latest.tokens,
+        "sampling": {"seed": seed, "max_tokens": end - done},
+        "stash": str(job.stash.path.resolve()),
+        "key": job.stash.key,
+    }
 
 
-def _arrived(job: Job, watch: Watch) -> bool:
-    if (tokens := _stashed(job)) is None:
+def _arrived(job: Job, request: Json, watch: Watch) -> bool:
+    kept = job.stash.read() if job.stash else None
+    new = len(kept["tokens"]) - len(request["tokens"]) if kept else -1
+    if new < 0 or (new == 0 and request["tokens"]):
         return False
-    trial = Transcript(job.rules, job.budget, job.stop_strings)
-    trial.push_all(tokens)
-    watch.add_tokens(len(tokens))
-    watch.see(trial)
+    watch.add_tokens(new)
+    watch.see(_latest(job))
     return True
 
 

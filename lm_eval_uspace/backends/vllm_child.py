@@ -24,13 +24,14 @@ def generate(plan: Json) -> None:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        engine.add_request(str(index), {"prompt_token_ids": request["prompt_ids"]}, params)
+        ids = request["prompt_ids"] + request["tokens"]
+        engine.add_request(str(index), {"prompt_token_ids": ids}, params)
     while engine.has_unfinished_requests():
         for output in engine.step():
             if output.finished and output.outputs[0].finish_reason in ("stop", "length"):
                 request = plan["requests"][int(output.request_id)]
                 stash = Slot(Path(request["stash"]), request["key"])
-                stash.write({"tokens": list(output.outputs[0].token_ids)})
+                stash.write({"tokens": [*request["tokens"], *output.outputs[0].token_ids]})
 
 
 def _end_with(parent: int) -> None:

@@ -23,19 +23,25 @@ class Watch(Progress):
     """A progress bar that also looks at the generations. `no_thinking` stops at one that thinks."""
 
     def __init__(
-        self, label: str, total: int, delay: float = 0, *, no_thinking: bool = False
+        self,
+        label: str,
+        total: int,
+        delay: float = 0,
+        *,
+        no_thinking: bool = False,
+        judge_first: bool = True,
     ) -> None:
         super().__init__(label, total, delay)
         self.no_thinking = no_thinking
         # The last few traces of a resumed run are the long ones, and no sign of a fault.
-        self.left = FIRST if total >= FIRST else 0
+        self.left = FIRST if judge_first and total >= FIRST else 0
         self.common = set(FAULTS)
 
     def see(self, transcript: Transcript) -> None:
         self.finish_one()
         if self.no_thinking:
             refuse_thinking(transcript.rules.decode(transcript.tokens))
-        if not self.left:
+        if not self.left or not transcript.finish:
             return
         self.common &= _faults(transcript)
         self.left -= 1

@@ -30,7 +30,7 @@ SHELF = f"samples/{digest(asdict(SAMPLING))[:12]}"
 class Sample:
     answer: str
     logprob: float
-    """Summed over all generated tokens, the thinking and the stop token included."""
+    """Summed over the tokens that the model chose, the thinking and the stop token included."""
     length: int
     finished: bool
 
@@ -108,8 +108,9 @@ def _slot(case: Case, index: int) -> Slot:
 def _write(case: Case, index: int, job: Job) -> None:
     status = unfit_status(job.finish, bool(job.rules.marker), job.markers, len(job.tokens))
     finished = status in (None, "no_answer")
-    logprob = float(job.logprob.sum(dtype=np.float64)) if finished else 0.0
-    sample = Sample(job.answer(), logprob, len(job.tokens), finished)
+    chosen = np.delete(job.logprob, list(job.forced)) if finished else job.logprob
+    logprob = float(chosen.sum(dtype=np.float64)) if finished else 0.0
+    sample = Sample(job.answer(), logprob, len(chosen), finished)
     _slot(case, index).write({"id": case.item.id, "sample": asdict(sample)})
 
 

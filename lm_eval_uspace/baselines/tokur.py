@@ -43,14 +43,22 @@ class NoisyPasses:
 
     @torch.inference_mode()
     def scores(
-        self, prompt: list[int], tokens: list[int], streams: Sequence[int | None]
+        self,
+        prompt: list[int],
+        tokens: list[int],
+        streams: Sequence[int | None],
+        forced: range = range(0),
     ) -> list[float]:
-        """Total, aleatoric and epistemic. There is a pass for each stream, clean for None."""
+        """Total, aleatoric and epistemic. There is a pass for each stream, clean for None.
+
+        The tokens at the places `forced` are read, but enter no sum.
+        """
         seeds = {Script(prompt + tokens[:-1], len(prompt) - 1): seed for seed in streams}
         read = [states for _, states in self.passes.run([*seeds], partial(self._read, seeds))]
         if len(read) < len(streams):
             raise MemoryError("the trace does not fit")
-        total, aleatoric = self._entropies(read).tolist()
+        chosen = [place for place in range(len(tokens)) if place not in forced]
+        total, aleatoric = self._entropies([states[chosen] for states in read]).tolist()
         return [total, aleatoric, total - aleatoric]
 
     def _read(self, seeds: dict[Script, int | None], batch: list[Script]) -> Sequence[Tensor]:
@@ -138,5 +146,6 @@ class Tokur(Method):
 
     def _result(self, noisy: NoisyPasses, case: Case) -> Result:
         streams = [None, *(case.stream(f"tokur-{index}") for index in range(1, self.passes))]
-        tokens = case.trace().token_ids.tolist()
-        return Result(noisy.scores(case.prompt_ids.tolist(), tokens, streams))
+        trace = case.trace()
+        prompt, tokens = trace.prompt_ids.tolist(), trace.token_ids.tolist()
+        return Result(noisy.scores(prompt, tokens, streams, trace.forced))

@@ -93,7 +93,7 @@ class Decoder:
             if not math.isfinite(sum(coordinates[row])):
                 job.finish = "non_finite"
             if job.finish:
-                job.recorded = True
+                job.done = True
             else:
                 _take(job, tokens[row], signals[row])
             if job.readout == fed:
@@ -121,7 +121,7 @@ def _take(job: Job, token: int, signals: list[float]) -> None:
         job.push(token)
         job.signals.extend(signals)
     else:
-        job.finish, job.recorded = "non_finite", True
+        job.finish, job.done = "non_finite", True
 
 
 def _scheduler(network: Network, jobs: Sequence[Job]) -> Scheduler:

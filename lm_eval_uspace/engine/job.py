@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_eval_uspace.files import digest
+from lm_eval_uspace.models.anatomy import Anatomy
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.transcript import Rules, Transcript
 from lm_eval_uspace.questions.item import Item
@@ -16,6 +17,11 @@ from lm_eval_uspace.traces.trace import Floats, Trace
 def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
     """Names a random stream. Nothing of the batch, the process or the order goes into it."""
     return int(digest([seed, task, item_id, sample])[:15], 16)
+
+
+def stash_key(prompt_ids: list[int], stream: int, budget: int) -> str:
+    """Within one run, this decides the tokens."""
+    return digest([prompt_ids, stream, budget])
 
 
 class Job(Transcript):
@@ -37,6 +43,10 @@ class Job(Transcript):
         self.stream = stream
         self.stash: Slot | None = None
         """Where a back end may keep the tokens until the job is saved."""
+        self.done = False
+        """Whether the decoder is through with it."""
+        self.known_pieces: list[str] | None = None
+        """Its tokens' texts where an earlier trace has them, as they are slow to work out."""
         self.forget_signals()
 
     @classmethod
@@ -53,13 +63,18 @@ class Job(Transcript):
         self.coordinates = array("f")
         """Four a token. While decoding, the latest token has none: it was not yet an input."""
         self.state: Floats | None = None
-        self.recorded = False
+
+    @property
+    def recorded(self) -> bool:
         """Whether it has ended, and has all its signals."""
+        whole = len(self.signals) == len(self.coordinates) == 4 * len(self.tokens)
+        return (
+            bool(self.finish) and whole and (self.state is not None or self.finish == "non_finite")
+        )
 
     @property
     def key(self) -> str:
-        """Within one run, this decides the tokens."""
-        return digest([self.prompt_ids, self.stream, self.budget])
+        return stash_key(self.prompt_ids, self.stream, self.budget)
 
     @property
     def logprob(self) -> Floats:
@@ -70,16 +85,22 @@ class Job(Transcript):
         """How many tokens its cache holds between steps: all but the latest that it generated."""
         return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
 
+    def set_signals(self, signals: Floats, coordinates: Floats, state: Floats | None) -> None:
+        """From [T, 4] arrays."""
+        self.signals = array("f", signals.astype(np.float32).tobytes())
+        self.coordinates = array("f", coordinates.astype(np.float32).tobytes())
+        self.state = state
+
     def release(self) -> None:
         """Once it is saved. The list of all jobs must not hold every trace of a run."""
         self.forget_signals()
-        self.tokens = []
+        self.tokens, self.known_pieces = [], None
         if self.stash:
             self.stash.clear()
 
-    def trace(self, task: str, seed: int, item: Item, *, width: int, vocab_size: int) -> Trace:
+    def trace(self, task: str, seed: int, item: Item, anatomy: Anatomy) -> Trace:
         assert self.finish is not None and self.readout is not None
-        pieces = self.pieces()
+        pieces = self.known_pieces or self.pieces()
         logprob, entropy, mean, top = np.array(self.signals, np.float32).reshape(-1, 4).T
         return Trace(
             task=task,
@@ -99,6 +120,7 @@ class Job(Transcript):
             mean_logprob=mean,
             top_logprob=top,
             coordinates=np.array(self.coordinates, np.float32).reshape(-1, 4),
-            state=np.full(width, np.nan, np.float32) if self.state is None else self.state,
-            vocab_size=vocab_size,
+            state=np.full(anatomy.width, np.nan, np.float32) if self.state is None else self.state,
+            vocab_size=anatomy.vocab_size,
+            forced=self.forced,
         )

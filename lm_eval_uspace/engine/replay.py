@@ -20,10 +20,7 @@ def replay(network: Network, jobs: Sequence[Job]) -> Iterator[Job]:
         [*owners], partial(_read, passes, owners)
     ):
         job = owners[script]
-        job.forget_signals()
-        job.signals.frombytes(signals.numpy().tobytes())
-        job.coordinates.frombytes(coordinates.numpy().tobytes())
-        job.state, job.recorded = state.numpy(), True
+        job.set_signals(signals.numpy(), coordinates.numpy(), state.numpy())
         if not (signals.isfinite().all() and coordinates.isfinite().all()):
             job.finish = "non_finite"
         yield job

@@ -54,7 +54,7 @@ class Scheduler:
 
     def release(self) -> list[int]:
         """Take out the jobs that are done. Returns the rows that stay, in their new order."""
-        done = [job for job in self.running if job.recorded]
+        done = [job for job in self.running if job.done]
         self.finished += done
         return self._remove(done)
 
@@ -71,7 +71,7 @@ class Scheduler:
             raise UspaceError(
                 "Out of memory with a single row. Finished traces are saved. Free memory, spread "
                 "the model with parallelize=True, or lower the budget with --gen_kwargs "
-                "max_gen_toks=N (which starts a new run)."
+                "max_gen_toks=N, which keeps the tokens that are saved."
             )
         self.release()
         self.most = max(1, min(self.most, len(self.running)) * 2 // 3)

@@ -18,7 +18,7 @@ from lm_eval_uspace.stats.bins import collapse_of_bins
 logger = logging.getLogger(__name__)
 
 RANKING_METRICS = ("auroc", "auroc_lc")
-SHARES = ("acc", "acc_all", *STATUSES, "grader_failed")
+SHARES = ("acc", "acc_all", *STATUSES, "grader_failed", "forced")
 
 
 class ScoreFilter(Filter):
@@ -42,9 +42,12 @@ class AnswerFilter(Filter):
 
     def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
         rows = []
-        for result, _ in (responses[0].judged for responses in resps):
+        for response, *_ in resps:
+            result = response.judged[0]
             values = {"acc": result.correct, "acc_all": bool(result.correct)}
             values |= {status: result.status == status for status in STATUSES}
+            if response.forced is not None:
+                values["forced"] = response.forced
             rows.append(_with_stderr({**values, "grader_failed": bool(result.grader_problem)}))
         return rows
 

@@ -69,11 +69,14 @@ class UspaceHF(LM):
             groups[json.dumps([request.args[1], request.system], sort_keys=True)].append(request)
         seed = _seed()
         self.recorder.refresh()
-        cells: dict[str, Cell] = {}
+        responses: dict[tuple[str, str], Response] = {}
         for group in groups.values():
             setup = Setup.choose(self.recorder.subject, group[0].args[1], group[0].system)
-            cells |= self._record(setup, group, seed)
-        return [Response.of(cells[request.task_name], request.item.id) for request in requests]
+            cells, may_force = self._record(setup, group, seed), bool(setup.generation.think_budget)
+            for request in group:
+                task, item_id = request.task_name, request.item.id
+                responses[task, item_id] = Response.of(cells[task], item_id, may_force)
+        return [responses[request.task_name, request.item.id] for request in requests]
 
     def _record(self, setup: Setup, requests: list[Question], seed: int) -> dict[str, Cell]:
         """Returns each task's cell."""
@@ -87,7 +90,8 @@ class UspaceHF(LM):
         run = self._open_run(setup)
         examples = {request.task_name: request for request in requests}
         cells = {
-            task: run.cell(task, seed, one.item_set, one.grading) for task, one in examples.items()
+            task: run.cell(task, seed, one.item_set, one.grading, one.chosen_by)
+            for task, one in examples.items()
         }
         self.recorder.record(run, setup, {cells[task]: items[task] for task in items})
         return cells

@@ -7,6 +7,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.scores.outcome import Outcome, outcome
 from lm_eval_uspace.scores.single_pass import score
@@ -35,6 +36,8 @@ class Question(Instance):
     item: Item
     item_set: ItemSet
     grading: str
+    chosen_by: Json
+    """The part of `--metadata` that chose the items."""
     system: str | None
 
 
@@ -43,10 +46,14 @@ class Response(str):
 
     cell: Cell
     item_id: str
+    forced: bool | None
+    """None in a run without `think_budget`."""
 
     @classmethod
-    def of(cls, cell: Cell, item_id: str) -> "Response":
-        response = cls(cell.read(item_id).answer)
+    def of(cls, cell: Cell, item_id: str, may_force: bool) -> "Response":
+        trace = cell.read(item_id)
+        response = cls(trace.answer)
+        response.forced = bool(trace.forced) if may_force else None
         response.cell, response.item_id = cell, item_id
         return response
 

@@ -2,6 +2,7 @@
 
 import difflib
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -40,6 +41,9 @@ class UspaceTask(ConfigurableTask):
         check_rule(self.grading)
         chosen = {key: metadata.get(key) for key in METADATA_KEYS if key != "grading"}
         items, self.item_set = load_items(dataset_kwargs["benchmark"], **chosen)
+        self.chosen_by = {key: value for key, value in chosen.items() if value is not None}
+        for key in self.chosen_by.keys() & {"file", "data_dir"}:
+            self.chosen_by[key] = str(Path(self.chosen_by[key]).expanduser().absolute())
         self.items: dict[str, Item] = {item.id: item for item in items}
         metadata["uspace_items"] = asdict(self.item_set)
         if metadata.get("items") is not None and not self.item_set.is_paper:
@@ -69,6 +73,7 @@ class UspaceTask(ConfigurableTask):
         request = Question(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
         request.item, request.item_set = item, self.item_set
         request.grading, request.system = self.grading, self.system
+        request.chosen_by = self.chosen_by
         return request
 
     def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:

@@ -50,6 +50,8 @@ def setup_facts(setup: Setup) -> dict[str, str]:
     if marker:
         found = "several tokens" if marker.token is None else f"token {marker.token}"
         thinking = f"yes, until {marker.text!r} ({found})"
+        if generation.think_budget:
+            thinking += f", which is forced after {generation.think_budget} tokens"
     own = setup.subject.checkpoint_generation
     unused = [
         f"{k} {own[k]}" for k, off in UNUSED_CHECKPOINT_KEYS.items() if own.get(k, off) != off

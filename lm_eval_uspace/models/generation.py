@@ -1,7 +1,7 @@
 """Every setting of sampling and stopping, made explicit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from lm_eval_uspace.errors import UspaceError
@@ -41,6 +41,12 @@ class Generation:
     """Most tokens to generate, by kind of question."""
     stop_strings: dict[str, list[str]]
     stop_tokens: list[int]
+    think_budget: int | None = None
+    """After this many tokens of thinking, the marker is written for the model."""
+
+    def settings(self) -> Json:
+        """An unset `think_budget` is left out, so that folders of release 0.1 keep their names."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     def sampling_text(self) -> str:
         if not self.temperature:
@@ -57,7 +63,9 @@ def choose_generation(
     context: int | None,
 ) -> Generation:
     """`--gen_kwargs` win over options, and those over the checkpoint's own settings."""
-    refuse_unknown(asked, (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until"), "--gen_kwargs")
+    refuse_unknown(
+        asked, (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget"), "--gen_kwargs"
+    )
     if checkpoint.get("do_sample"):
         sampling = {"temperature": 1.0} | _sampling_part(checkpoint)
     elif marker:
@@ -73,6 +81,7 @@ def choose_generation(
         budgets=_budgets(asked, options, marker, context),
         stop_strings=_stop_strings(asked.get("until"), chat),
         stop_tokens=_stop_tokens(options, checkpoint, chat, marker),
+        think_budget=_think_budget(asked.get("think_budget", options.think_budget), marker),
     )
 
 
@@ -118,6 +127,17 @@ def _budgets(
     if type(budget) is not int or budget < 1 or any(other != budget for other in given):
         raise UspaceError(f"The token budget {given or budget} is not valid: set max_gen_toks=N.")
     return dict.fromkeys(BUDGETS, budget)
+
+
+def _think_budget(given: int | None, marker: Marker | None) -> int | None:
+    if given is not None and (type(given) is not int or given < 1):
+        raise UspaceError(f"think_budget={given} is not valid: give a number of tokens, 1 or more.")
+    if given is not None and marker is None:
+        raise UspaceError(
+            "think_budget ends a model's thinking, but this model runs without any. Drop it, or "
+            "add thinking=True and think_end_token if the model does think."
+        )
+    return given
 
 
 def _stop_strings(until: str | list[str] | None, chat: Chat) -> dict[str, list[str]]:

@@ -32,6 +32,8 @@ class Options:
     chat_template_args: dict | None = None
     stop_tokens: str | int | list | None = None
     max_gen_toks: int | None = None
+    think_budget: int | None = None
+    reread: bool = False
     temperature: float | int | None = None
     top_p: float | int | None = None
     top_k: int | None = None

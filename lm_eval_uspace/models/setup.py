@@ -34,7 +34,10 @@ class Setup:
 
     @cached_property
     def rules(self) -> Rules:
-        return Rules(self.chat.tokenizer, self.generation.stop_tokens, self.marker)
+        generation = self.generation
+        return Rules(
+            self.chat.tokenizer, generation.stop_tokens, self.marker, generation.think_budget
+        )
 
     @property
     def sampling(self) -> Sampling:
@@ -52,7 +55,7 @@ class Setup:
         return {
             "prompt": self.chat.settings(),
             "marker": asdict(self.marker) if self.marker else None,
-            "generation": asdict(self.generation),
+            "generation": self.generation.settings(),
         }
 
     def prompts(self, task: str, items: Sequence[Item]) -> list[list[int]]:
@@ -63,6 +66,8 @@ class Setup:
     def check_fit(self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]) -> None:
         """A prompt that does not fit is an error, never cut."""
         context, budgets = self.subject.context, self.generation.budgets
+        for kind in {item.kind for item in items}:
+            self._check_room_to_answer(budgets[kind])
         sizes = [(len(ids), item) for ids, item in zip(prompts, items, strict=True)]
         over = [(n, item) for n, item in sizes if context and n + budgets[item.kind] > context]
         if context and over:
@@ -74,4 +79,15 @@ class Setup:
                 f"{len(over)} of the prompts of {task} do not fit. The longest, item {item.id}, "
                 f"has {length} tokens; with a budget of {budgets[item.kind]} that passes the "
                 f"model's context of {context}. {fix}."
+            )
+
+    def _check_room_to_answer(self, budget: int) -> None:
+        if (thinking := self.generation.think_budget) is None:
+            return
+        # The marker, one token of answer and the stop token.
+        least = thinking + len(self.rules.closing) + 2
+        if budget < least:
+            raise UspaceError(
+                f"think_budget={thinking} leaves no room to answer within the budget of {budget} "
+                f"tokens. Lower it, or raise max_gen_toks well above {least - 1}."
             )

@@ -1,7 +1,7 @@
 """The tokens of one generation: when it ends, where its marker is, and what its answer is."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from lm_eval_uspace.models.chat import Tokenizer
 from lm_eval_uspace.models.thinking import Marker
@@ -17,12 +17,25 @@ class Rules:
     """How a model's tokens read as text, and which of them end its thinking and its answer."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop_tokens: Sequence[int], marker: Marker | None
+        self,
+        tokenizer: Tokenizer,
+        stop_tokens: Sequence[int],
+        marker: Marker | None,
+        think_budget: int | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens = frozenset(stop_tokens)
         self.marker = marker
+        self.think_budget = think_budget
         self.piece = lru_cache(maxsize=None)(lambda token: self.decode([token]))
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """The marker as tokens, for a trace whose thinking has to be ended."""
+        assert self.marker is not None
+        if self.marker.token is not None:
+            return [self.marker.token]
+        return list(self.tokenizer.encode(self.marker.text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
         return self.tokenizer.decode(
@@ -57,6 +70,8 @@ class Transcript:
         self.first_marker: int | None = None
         self.dictated: list[int] = []
         """What must come next, whatever the model would choose."""
+        self.forced = range(0)
+        """The places of the marker's tokens, if the thinking ran into its budget."""
 
     def push(self, token: int) -> None:
         self.tokens.append(token)
@@ -69,6 +84,9 @@ class Transcript:
             self.finish = "stop"
         elif len(self.tokens) >= self.budget:
             self.finish = "length"
+        elif self._thinking and len(self.tokens) == self.rules.think_budget:
+            self.dictated = list(self.rules.closing)
+            self.forced = range(len(self.tokens), len(self.tokens) + len(self.dictated))
 
     def push_all(self, tokens: Sequence[int]) -> None:
         """Tokens after the end, such as those past a stop string, are dropped."""

@@ -26,24 +26,24 @@ def msp(trace: Trace) -> float:
 
 
 def max_entropy(trace: Trace) -> float:
-    return float(trace.entropy.max())
+    return float(trace.entropy[trace.chosen].max())
 
 
 def mean_nll(trace: Trace) -> float:
-    return -_mean(trace.logprob)
+    return -_mean(trace.logprob[trace.chosen])
 
 
 def predictive_entropy(trace: Trace) -> float:
-    return _mean(trace.entropy)
+    return _mean(trace.entropy[trace.chosen])
 
 
 def self_certainty(trace: Trace) -> float:
     """Minus the mean KL divergence of the uniform distribution from p_t."""
-    return _mean(trace.mean_logprob) + math.log(trace.vocab_size)
+    return _mean(trace.mean_logprob[trace.chosen]) + math.log(trace.vocab_size)
 
 
 def deepconf(trace: Trace) -> float:
-    return _mean(trace.top_logprob)
+    return _mean(trace.top_logprob[trace.chosen])
 
 
 def a_cone(trace: Trace) -> float:
@@ -52,7 +52,8 @@ def a_cone(trace: Trace) -> float:
 
 def think_entropy(trace: Trace) -> float:
     """The mean entropy up to and including the read-out token."""
-    return _mean(trace.entropy[: trace.readout + 1])
+    end = trace.readout + 1
+    return _mean(trace.entropy[:end][trace.chosen[:end]])
 
 
 def ulens(trace: Trace) -> float:
@@ -61,8 +62,9 @@ def ulens(trace: Trace) -> float:
 
 def _window_means(trace: Trace) -> NDArray[np.float64]:
     """Per-token DeepConf over every window, at stride 1. A shorter trace is one window."""
-    width = min(DEEPCONF_WINDOW, len(trace.top_logprob))
-    sums = np.concatenate([[0.0], np.cumsum(trace.top_logprob, dtype=np.float64)])
+    values = trace.top_logprob[trace.chosen]
+    width = min(DEEPCONF_WINDOW, len(values))
+    sums = np.concatenate([[0.0], np.cumsum(values, dtype=np.float64)])
     return (sums[width:] - sums[:-width]) / width
 
 

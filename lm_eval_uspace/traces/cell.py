@@ -4,14 +4,14 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest, write_json
+from lm_eval_uspace.files import Json, digest, write_atomically, write_json
 from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.traces.store import Slot
 from lm_eval_uspace.traces.trace import Trace
@@ -50,6 +50,8 @@ class Cell:
     items: ItemSet
     grading: str
     """The rule that the latest command asked for. Traces do not depend on it."""
+    metadata: Json | None = field(default=None, compare=False)
+    """The `--metadata` that chooses these items, where the command at hand has given it."""
 
     @classmethod
     def open(cls, path: Path) -> "Cell":
@@ -62,9 +64,10 @@ class Cell:
         Each process writes a list of its own, and the plan is their union: no lock is needed.
         """
         fields = asdict(self)
-        del fields["path"]
+        del fields["path"], fields["metadata"]
         write_json(self.path / "cell.json", fields)
-        write_json(self.path / "last-run.json", datetime.now(timezone.utc).isoformat())
+        now = datetime.now(timezone.utc).isoformat()
+        write_json(self.path / "last-run.json", {"date": now, "metadata": self.metadata})
         ids = sorted(item_ids)
         write_json(self.path / f"planned-{digest(ids)[:12]}.json", ids)
 
@@ -73,10 +76,15 @@ class Cell:
         paths = self.path.glob(f"planned-{'?' * 12}.json")
         return {id_ for path in paths for id_ in read_json(path)}
 
+    def last_run(self) -> Json:
+        """The `date` and `metadata` of the latest command. Release 0.1 stored neither."""
+        path = self.path / "last-run.json"
+        return dict(read_json(path)) if path.is_file() else {}
+
     def date(self) -> datetime:
         """When a command last asked for it or, where that is not stored, its newest trace's."""
-        if (stored := self.path / "last-run.json").is_file():
-            return datetime.fromisoformat(read_json(stored))
+        if stored := self.last_run().get("date"):
+            return datetime.fromisoformat(stored)
         files = [*filter(is_ours, self.path.glob("*.safetensors"))] or [self.path / "cell.json"]
         return datetime.fromtimestamp(max(path.stat().st_mtime for path in files), timezone.utc)
 
@@ -84,7 +92,7 @@ class Cell:
         """Read the finished traces one by one. A damaged file is named and passed over."""
         for path in filter(is_ours, sorted(self.path.glob("*.safetensors"))):
             try:
-                yield self._read_own(path)
+                yield self.read_checked(path)
             except DamagedTraceError as error:
                 logger.warning("%s It is left out: run the same lm_eval command again.", error)
                 if on_damaged:
@@ -110,10 +118,16 @@ class Cell:
     def read(self, item_id: str) -> Trace:
         return read_trace(self.trace_path(item_id))
 
-    def write(self, trace: Trace) -> None:
+    def write(self, trace: Trace, derived: Mapping[str, bytes] | None = None) -> None:
+        """`derived` has files that belong to it, by their paths within the cell.
+
+        They come first: once the trace is there, nothing looks at the item again.
+        """
         # Whatever was added for an earlier trace of this item does not describe the new one.
         for stale in self.path.glob(f"added/*/*/items/{file_stem(trace.item_id)}.json"):
             stale.unlink(missing_ok=True)
+        for name, data in (derived or {}).items():
+            write_atomically(self.path / name, data)
         write_trace(self.trace_path(trace.item_id), trace)
 
     def recover(self, item: Item, prompt_ids: Sequence[int]) -> Trace | None:
@@ -138,7 +152,7 @@ class Cell:
             logger.warning("%s is for another prompt. Moved to %s.", own, _set_aside(own))
         return None
 
-    def _read_own(self, path: Path) -> Trace:
+    def read_checked(self, path: Path) -> Trace:
         """A file that was renamed, or copied in from another seed, would count an answer twice."""
         trace = read_trace(path)
         if (file_stem(trace.item_id), trace.task, trace.seed) != (path.stem, self.task, self.seed):
@@ -150,7 +164,7 @@ class Cell:
 
     def _read_or_set_aside(self, path: Path) -> Trace | None:
         try:
-            return self._read_own(path)
+            return self.read_checked(path)
         except FileNotFoundError:
             return None
         except DamagedTraceError as error:

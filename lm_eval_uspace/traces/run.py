@@ -22,7 +22,8 @@ from lm_eval_uspace.traces.trace import Floats, Trace
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+# Format 2 differs only in that traces may be forced, which a reader of format 1 cannot score.
+FORMAT = 2
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
 
@@ -51,7 +52,8 @@ class Run:
     def create(cls, path: Path, *, model: str, settings: Json, basis: Floats, **more: Any) -> "Run":
         """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        head = {"format": FORMAT, "model": model, "fingerprint": fingerprint(settings)}
+        version = FORMAT if "think_budget" in settings.get("generation", {}) else 1
+        head = {"format": version, "model": model, "fingerprint": fingerprint(settings)}
         try:
             write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))
             write_json(staged / MANIFEST, {**head, "settings": settings, **more})
@@ -92,9 +94,16 @@ class Run:
                 "traces' coordinates belong to that very basis."
             ) from error
 
-    def cell(self, task: str, seed: int, items: ItemSet, grading: str = "paper") -> Cell:
+    def cell(
+        self,
+        task: str,
+        seed: int,
+        items: ItemSet,
+        grading: str = "paper",
+        metadata: Json | None = None,
+    ) -> Cell:
         folder = self.path / "traces" / _safe(task) / items.content_sha256[:12] / f"seed-{seed}"
-        return Cell(folder, task, seed, items, grading)
+        return Cell(folder, task, seed, items, grading, metadata)
 
     def cells(self) -> list[Cell]:
         """Each task, set of items and seed once, however often its folder has been copied."""

@@ -48,10 +48,22 @@ class Trace:
     top_logprob: Floats
     """[T] The mean of the 20 largest log p_t."""
     coordinates: Floats
-    """[T, 4] Uᵀh, with h the read-out block's output where token t is the input."""
+    """[T, 4] Uᵀh, with h the read-out block's output where token t is the input.
+
+    In a trace that took another basis without a replay, all but the read-out's are NaN.
+    """
     state: Floats
     """[d] h at `readout`."""
     vocab_size: int
+    forced: range = range(0)
+    """The places of the tokens that ended the thinking at `think_budget`. Mostly empty."""
+
+    @property
+    def chosen(self) -> NDArray[np.bool_]:
+        """[T] False for forced tokens, which say nothing of the model's doubt."""
+        chosen = np.ones(len(self.logprob), bool)
+        chosen[self.forced.start : self.forced.stop] = False
+        return chosen
 
     @property
     def item_id(self) -> str:

@@ -30,6 +30,8 @@ def write_trace(path: Path, trace: Trace) -> None:
         arrays |= {name: np.ascontiguousarray(getattr(trace, name), dtype) for name in names}
     fields = {name: getattr(trace, name) for name in FIELDS}
     fields |= {"item": asdict(trace.item), "answer": trace.answer}
+    if trace.forced:
+        fields["forced"] = [trace.forced.start, trace.forced.stop]
     encoded = json.dumps(fields, ensure_ascii=False).encode("utf-8", "surrogatepass")
     arrays["fields"] = np.frombuffer(encoded, np.uint8)
     arrays["sha256"] = np.frombuffer(_checksum(arrays), np.uint8)
@@ -42,6 +44,7 @@ def read_trace(path: Path) -> Trace:
         if arrays.pop("sha256").tobytes() != _checksum(arrays):
             raise ValueError("its checksum does not match")
         fields = json.loads(arrays.pop("fields").tobytes().decode("utf-8", "surrogatepass"))
+        fields["forced"] = range(*fields.get("forced", [0]))
         return Trace(**{**fields, **arrays, "item": Item.from_dict(fields["item"])})
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedTraceError(f"The trace file {path} is damaged ({error}).") from error
