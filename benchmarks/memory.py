@@ -19,7 +19,7 @@ from lm_eval_uspace.engine.decode import Decoder
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.replay import replay
-from lm_eval_uspace.engine.self_test import choose_mode
+from lm_eval_uspace.engine.self_test import choose_mode, choose_reading
 from lm_eval_uspace.models.anatomy import cached_values
 from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.options import Options, RowLimit
@@ -42,6 +42,7 @@ def measure(way: str, length: int) -> float:
     model = model.to(device).eval()
     network = Network(model, Options(), RowLimit())
     choose_mode(network)
+    choose_reading(network)
     assert network.mode == "batched"
     job = Job(PROMPT, Rules(None, [], None), length)
     before = _reset_peak(device)

@@ -23,7 +23,7 @@ from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.memory import free_unused
 from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.replay import replay
-from lm_eval_uspace.engine.self_test import choose_mode
+from lm_eval_uspace.engine.self_test import choose_reading
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.filling import Filling
 from lm_eval_uspace.folders import open_folder, same_extras, token_settings
@@ -122,8 +122,12 @@ class Recorder:
 
     @cached_property
     def _network(self) -> Network:
-        network = Network(self.loaded.model, self.subject.options, self.rows)
-        choose_mode(network)
+        return Network(self.loaded.model, self.subject.options, self.rows)
+
+    @property
+    def reader(self) -> Network:
+        """The network, once it has been tried for teacher-forced passes."""
+        choose_reading(network := self.network)
         return network
 
     @cached_property
@@ -241,7 +245,7 @@ class Recorder:
             yield from self._replay(waiting)
 
     def _replay(self, jobs: list[Job]) -> Iterator[Job]:
-        network = self.network
+        network = self.reader
         with Progress("Replaying", len(jobs)) as bar:
             for job in replay(network, jobs):
                 bar.add_tokens(len(job.tokens))

@@ -5,7 +5,7 @@ import torch
 
 from lm_eval_uspace.engine.decode import Decoder
 from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.self_test import choose_mode
+from lm_eval_uspace.engine.self_test import choose_mode, choose_reading
 from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.options import Options, RowLimit
 
@@ -18,6 +18,7 @@ def network_of(model, options=None, **limits):
     network = Network(model, Options(**{"block": BLOCK, **(options or {})}), RowLimit.of(limits))
     network.basis = torch.tensor(BASIS, dtype=torch.float32)
     choose_mode(network)
+    choose_reading(network)
     return network
 
 

@@ -40,7 +40,7 @@ def chunks_of_16(monkeypatch):
 def passes_of(family, mode="batched", **limits):
     model = tiny.random_model(FUSED[family]() if family in FUSED else family)
     network = network_of(model, {"block": 0}, **limits)
-    network.mode = mode
+    network.reads_in_batches = mode == "batched"
     return ForcedPasses(network, [PROMPT, PROMPT[:10] + IDS[-4:]])
 
 

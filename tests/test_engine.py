@@ -66,7 +66,7 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
     monkeypatch.setattr("lm_eval_uspace.engine.attention.ROW_BY_ROW_FROM", 25)
     model = tiny.random_model(family)
     network = network_of(model, batch_size=4)
-    assert network.mode == "batched"
+    assert network.mode == "batched" and network.reads_in_batches
     for shared in (0, 10):
         jobs = generate(network, make_jobs(shared=shared))
         assert len(jobs) == 9 and max(job.budget for job in jobs) > 2 * tiny.WINDOW
@@ -86,6 +86,17 @@ def test_the_estimate_from_the_config_is_the_size_of_the_real_cache(family):
     sizes = network_of(model).cache_sizes
     measured = sum(size * min(most, 500) for (_, most), size in sizes.items() if most > 1)
     assert 4 * cached_values(model.config, 500) == measured
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_jobs_that_have_tokens_already_go_on_as_if_they_had_never_stopped(family):
+    model = tiny.random_model(family)
+    network = network_of(model, batch_size=4)
+    sampling = Sampling(1.0)  # Under top-p, rounding can swap two tokens that nearly tie.
+    expected, jobs = tokens_of(generate(network, make_jobs(), sampling)), make_jobs()
+    for job in jobs[2:]:
+        job.push_all(expected[job.stream][: job.budget // 2])
+    assert tokens_of(generate(network, jobs, sampling)) == expected
 
 
 def test_tokens_do_not_depend_on_the_batch_or_the_order():

@@ -59,7 +59,7 @@ def test_the_page_is_self_contained_and_opens_with_findings(made):
     assert re.findall("<h2>(.*?)</h2>", report.html)[0] == "Findings"
     allowed = base64.b64encode(hashlib.sha256(page.scripts[1].encode()).digest()).decode()
     assert f"script-src 'sha256-{allowed}'" in report.html
-    for figure, label in zip(page.figures(), ("AUROC", "Length", "handed"), strict=True):
+    for figure, label in zip(page.figures(), ("AUROC", "Length", "handed", "Budget"), strict=True):
         assert label in figure
 
 

@@ -49,6 +49,34 @@ def test_the_authors_own_scores_give_their_published_aurocs(tmp_path):
     assert {row["task"]: float(row["value"]) for row in rows} == pytest.approx(published, abs=5e-4)
 
 
+def test_the_budget_curve_of_the_authors_scores(tmp_path):
+    report = Report(tmp_path, reference_file("paper_qwen27b_scores.csv"))
+    for budget, kept, ulens, length in (("16384", 0.21, 0.633, 0.766), ("", 1, 0.675, 0.672)):
+        rows = report.rows("budgets", task="omnimath", budget=budget)
+        assert float(rows[0]["kept"]) == pytest.approx(kept, abs=0.005)
+        found = {row["score"]: float(row["auroc"]) for row in rows}
+        assert found == pytest.approx({"ulens": ulens, "length": length}, abs=5e-4)
+
+
+def test_the_budget_curve_equals_a_plain_filter(tmp_path):
+    frame = pd.DataFrame(make_columns([("m", "t", 41), ("m", "t", 42)]))
+    frame["status"] = np.where(frame.length > 900, "truncated", "scored")
+    report = report_on(tmp_path, frame.to_dict("list"))
+    rows = report.rows("budgets", score="good")
+    assert [row["budget"] for row in rows][:4] == ["64", "128", "256", "512"]
+    for row in rows:
+        kept = frame[(frame.status == "scored") & (frame.length <= float(row["budget"] or "inf"))]
+        expected = [
+            len(kept) / 500,
+            kept.groupby("seed").correct.mean().mean(),
+            per_cell(kept).mean(),
+        ]
+        assert [float(row[name]) for name in ("kept", "accuracy", "auroc")] == pytest.approx(
+            expected
+        )
+    assert "hit the token budget" in report.text.split("\n- ")[1] and "lm_eval " not in report.text
+
+
 def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
     columns = make_columns([(m, t, s) for m in "ab" for t in "xy" for s in (41, 42, 43)])
     report, cells = report_on(tmp_path, columns), per_cell(columns)

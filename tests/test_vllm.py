@@ -1,7 +1,10 @@
-"""Against the real vLLM, so these run only on request. docs/performance.md has the command."""
+"""The real vLLM runs only on request. docs/performance.md has the command."""
 
 import json
 import os
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 
 import plain
 import pytest
@@ -14,6 +17,7 @@ from lm_eval_uspace.backends import vllm
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.traces.store import Slot
 
 real = pytest.mark.skipif(not os.environ.get("USPACE_TEST_VLLM"), reason="set USPACE_TEST_VLLM=1")
 ARGS = {"enforce_eager": True, "enable_chunked_prefill": False, "dtype": "float32"}
@@ -36,9 +40,11 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     asked, child, write = [], vllm._child, Cell.write
     monkeypatch.setattr(vllm, "_child", lambda p: asked.append(len(p["requests"])) or child(p))
 
-    def run(**args):
+    def run(options=None, **args):
         task = {"tasks": ["uspace_custom"], "metadata": {"file": str(tmp_path / "q.jsonl")}}
-        return evaluate(folder, runs, model_name="uspace-vllm", model_args=ARGS | args, **task)
+        return evaluate(
+            folder, runs, model_name="uspace-vllm", model_args=ARGS | args, **task, **options or {}
+        )
 
     def stop_at_the_tenth(cell, trace, _derived):
         if len(list(cell.traces())) == 10:
@@ -64,7 +70,64 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
         plain.assert_trace_matches(trace, model, saved.block, saved.basis)
         assert (trace.finish == "stop") == trace.text.endswith("<eos>")
 
-    assert main(["score", str(runs), "--add", "semantic_entropy"]) == 0
+    longer = {"gen_kwargs": {"max_gen_toks": 40}}
+    for args in ({"block": 1}, {"think_budget": 2}, {}):
+        before = len(asked)
+        folder_now = run(options={} if args else longer, **args)["config"]["uspace_runs"][0][
+            "folder"
+        ]
+        (later,) = load_runs(folder_now)
+        old = {trace.item_id: trace.token_ids.tolist() for trace in traces}
+        for trace in later.traces():
+            plain.assert_trace_matches(trace, model, later.block, later.basis)
+            kept = trace.forced.start or len(old[trace.item_id])
+            assert trace.token_ids.tolist()[:kept] == old[trace.item_id][:kept]
+        cut = sum(t.finish == "length" for t in traces)
+        forced = sum(bool(t.forced) for t in later.traces())
+        assert sum(asked[before:]) == (forced if args else cut) and (forced > 5) == (
+            "think_budget" in args
+        )
+
+    del asked[2:]
+    assert main(["score", str(saved.path), "--add", "semantic_entropy"]) == 0
     records = added_scores(saved.cells()[0])[0].records().values()
     assert asked[2:] == [10 * len(records)]
     assert any(record["values"]["semantic_entropy"] for record in records)
+
+
+def test_forcing_takes_two_rounds_and_goes_on_from_the_stash(thinker, tmp_path, monkeypatch):
+    """A stand-in for the child process, which thinks until it is stopped and then answers."""
+    words, plans = tiny.tokenizer(), []
+    hmm, marker, rome, end = words.convert_tokens_to_ids([" hmm", "</think>", " Rome", "<eos>"])
+
+    @contextmanager
+    def child(plan):
+        plans.append(plan["requests"])
+        for request in plan["requests"] if len(plans) != 2 else ():
+            new = (
+                [rome, end]
+                if marker in request["tokens"]
+                else [hmm] * request["sampling"]["max_tokens"]
+            )
+            Slot(Path(request["stash"]), request["key"]).write({"tokens": request["tokens"] + new})
+        yield SimpleNamespace(wait=lambda _: 0, poll=lambda: 0, returncode=int(len(plans) == 2))
+
+    monkeypatch.setattr(vllm, "find_spec", lambda _: True)
+    monkeypatch.setattr(vllm, "_child", child)
+    options = {"model_name": "uspace-vllm", "limit": 3, "model_args": {"think_budget": 5}}
+    with pytest.raises(UspaceError, match="vLLM stopped"):
+        evaluate(thinker, tmp_path, **options)
+    evaluate(thinker, tmp_path, **options)
+    assert [[r["sampling"]["max_tokens"] for r in plan] for plan in plans] == [
+        [5] * 3,
+        [10] * 3,
+        [10] * 3,
+    ]
+    assert len({request["sampling"]["seed"] for plan in plans for request in plan}) == 6
+    (run,) = load_runs(tmp_path)
+    for trace in run.traces():
+        assert (trace.token_ids.tolist(), trace.forced) == (
+            [hmm] * 5 + [marker, rome, end],
+            range(5, 6),
+        )
+        plain.assert_trace_matches(trace, tiny.scripted_thinker(), run.block, run.basis)

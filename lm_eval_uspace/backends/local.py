@@ -9,6 +9,7 @@ from lm_eval_uspace.backends.base import Backend, Weights
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.engine.decode import Decoder
 from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.engine.self_test import choose_mode
 from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.loading import LOADING_ARGS, OUR_ARGS, refuse_unsupported
 from lm_eval_uspace.models.options import refuse_unknown
@@ -30,7 +31,8 @@ class Local(Backend):
     def generate(
         self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
     ) -> Iterator[Job]:
-        decoder = Decoder(weights.network, jobs, sampling, watch.add_tokens)
+        choose_mode(network := weights.network)
+        decoder = Decoder(network, jobs, sampling, watch.add_tokens)
         with watch:
             for job in decoder.run():
                 watch.see(job)

@@ -76,7 +76,7 @@ class GapStates:
     def make(self, cases: Sequence[Case], with_pairs: bool) -> None:
         if not (missing := [case for case in cases if not self.has(case, with_pairs)]):
             return
-        work = partial(self._replay, self.scoring.recorder.network, with_pairs)
+        work = partial(self._replay, self.scoring.recorder.reader, with_pairs)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
             for own in by_cell(missing):
                 own.sort(key=lambda case: len(case.prompt_ids) + case.length)

@@ -78,7 +78,7 @@ class PTrue(Method):
         encode(self.scoring.setup.chat, self.scoring.setup.marker, PROMPT)
 
     def compute(self, cases: Sequence[Case]) -> Results:
-        return in_groups(partial(self._results, self.scoring.recorder.network), cases, GROUP)
+        return in_groups(partial(self._results, self.scoring.recorder.reader), cases, GROUP)
 
     def _results(self, network: Network, cases: Sequence[Case]) -> list[Result]:
         setup, asked = self.scoring.setup, {}

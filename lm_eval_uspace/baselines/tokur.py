@@ -141,7 +141,7 @@ class Tokur(Method):
 
     def compute(self, cases: Sequence[Case]) -> Results:
         prompts = [case.prompt_ids.tolist() for case in cases]
-        noisy = NoisyPasses(ForcedPasses(self.scoring.recorder.network, prompts))
+        noisy = NoisyPasses(ForcedPasses(self.scoring.recorder.reader, prompts))
         return in_groups(lambda group: [self._result(noisy, *group)], cases, 1)
 
     def _result(self, noisy: NoisyPasses, case: Case) -> Result:

@@ -70,10 +70,14 @@ class PaddedBatch:
         self.cache: Cache = None
         self.lengths: list[int] = []
 
-    def add(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
-        """Append rows of equal length, and return their next-token logits."""
-        cache, logits = self.prefix.prefill(prompts, CHUNK_TOKENS)
-        self.lengths += map(len, prompts)
+    def add(self, prompts: Sequence[list[int]], room: int) -> Tensor:
+        """Append rows, and return their next-token logits, which need rows of equal length."""
+        lengths = [len(prompt) for prompt in prompts]
+        padded = [[*prompt, *prompt[-1:] * (max(lengths) - len(prompt))] for prompt in prompts]
+        cache, logits = self.prefix.prefill(padded, CHUNK_TOKENS)
+        if len(set(lengths)) > 1:
+            caches.pad_on_the_left(cache, lengths)
+        self.lengths += lengths
         if self.cache is None:
             self.cache = cache
             caches.adopt(cache, room)
@@ -119,7 +123,7 @@ class LoneBatch:
         self.cache: Cache = None
         self.ids: list[int] = []
 
-    def add(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+    def add(self, prompts: Sequence[list[int]], room: int) -> Tensor:
         (prompt,) = prompts
         return self._feed(list(prompt))[0]
 

@@ -91,6 +91,21 @@ def adopt(cache: Cache, room: int) -> None:
             cache.layers[index] = GrowingLayer(layer, room)
 
 
+def is_all_full(cache: Cache) -> bool:
+    """Whether each layer keeps every token apart, so that a row's tail can be taken off again."""
+    return all(KINDS[type(layer).__name__] in ("full", "empty") for layer in cache.layers)
+
+
+def pad_on_the_left(cache: Cache, lengths: list[int]) -> None:
+    """Of a cache that was filled with rows padded on the right."""
+    places = torch.arange(max(lengths)) - (max(lengths) - torch.tensor(lengths))[:, None]
+    for layer in cache.layers:
+        if _kind(layer) == "full":
+            index = places.clamp(min=0)[:, None, :, None].to(layer.keys.device)
+            layer.keys = layer.keys.take_along_dim(index, 2)
+            layer.values = layer.values.take_along_dim(index, 2)
+
+
 def join(cache: Cache, other: Cache, *, width: int, room: int) -> None:
     """Add the rows of `other`. Afterwards every row is padded to `width`."""
     for layer, new in zip(cache.layers, other.layers, strict=True):

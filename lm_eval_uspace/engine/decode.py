@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lm_eval_uspace.engine.batch import LoneBatch, PaddedBatch, SharedPrefix
+from lm_eval_uspace.engine.cache import is_all_full
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.memory import free_unused, is_out_of_memory, rows_that_fit
 from lm_eval_uspace.engine.network import Network
@@ -127,4 +128,4 @@ def _take(job: Job, token: int, signals: list[float]) -> None:
 def _scheduler(network: Network, jobs: Sequence[Job]) -> Scheduler:
     usual = MOST_ROWS_CPU if network.device.type == "cpu" else MOST_ROWS_ACCELERATOR
     fitting = None if network.rows.fixed else rows_that_fit(network.row_bytes)
-    return Scheduler(jobs, network.rows.most or usual, fitting)
+    return Scheduler(jobs, network.rows.most or usual, fitting, is_all_full(network.new_cache()))

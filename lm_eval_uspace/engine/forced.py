@@ -61,7 +61,7 @@ class ForcedPasses:
         self.chunk = CHUNK_TOKENS
         """The most positions of a row that are fed, and the most logits held, at one time."""
         self.most_rows = network.rows.most or PASS_TOKENS_ACCELERATOR
-        self.fitting = rows_that_fit(network.row_bytes) if network.mode == "batched" else None
+        self.fitting = rows_that_fit(network.row_bytes) if network.reads_in_batches else None
 
     def run(self, scripts: Sequence[Script], read: Reader[T]) -> Iterator[tuple[Script, T]]:
         """Yield each script with its result, longest first.

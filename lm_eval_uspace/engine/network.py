@@ -35,8 +35,10 @@ class Network:
         self.block = self.anatomy.readout_block(options.block)
         self.basis = torch.eye(self.anatomy.width, 4)
         """[d, 4] The recorder sets it to the basis of the run at hand."""
-        self.mode: Mode = "batched"
-        """The self-test sets it."""
+        self.mode: Mode | None = None
+        """How it can decode, once the self-test has tried."""
+        self.reads_in_batches: bool | None = None
+        """Whether teacher-forced passes can use its cache, once the self-test has tried."""
         self.cap = next((v for k, v in logit_settings(model.config).items() if "cap" in k), None)
         self.packed = PackedWeights(model)
         self.device = input_device(model)

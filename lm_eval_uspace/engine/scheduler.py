@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 # a few rows always fit.
 PREFILL_TOKENS = 2048
 LEAST_PREFILL_ROWS = 8
+# Rows that are padded to be prefilled together reach at least this share of the longest.
+SHORTEST_SHARE = 0.75
 # Prompts of equal length are prefilled together. Sorting only this many batches at a time keeps
 # an unfinished run close to the order that was asked for.
 SORTED_BATCHES = 8
@@ -22,11 +24,17 @@ class Scheduler:
     """`running` is in the order of the batch's rows.
 
     `most` caps the rows, and `fitting` says how many rows of a given length the memory holds.
+    With `may_pad`, jobs that have tokens already start together even if their lengths differ.
     """
 
     def __init__(
-        self, jobs: Sequence[Job], most: int, fitting: Callable[[int], int] | None = None
+        self,
+        jobs: Sequence[Job],
+        most: int,
+        fitting: Callable[[int], int] | None = None,
+        may_pad: bool = False,
     ) -> None:
+        self.may_pad = may_pad
         self.most = most
         self.fitting = fitting
         self.running: list[Job] = []
@@ -37,7 +45,7 @@ class Scheduler:
             self.waiting += sorted(jobs[start : start + window], key=lambda job: -job.cached)
 
     def admit(self) -> Iterator[tuple[list[Job], int]]:
-        """Start groups of equal length. With each comes the number of rows to keep space for."""
+        """Start groups to prefill together. With each comes how many rows to keep space for."""
         if not self.waiting:
             return
         room = self._room(max(_horizon(job) for job in (*self.running, self.waiting[0])))
@@ -80,12 +88,17 @@ class Scheduler:
         self.running = []
 
     def _next_group(self, free: int) -> list[Job]:
-        length = self.waiting[0].cached
-        size = min(free, max(LEAST_PREFILL_ROWS, PREFILL_TOKENS // length))
-        group: list[Job] = []
-        while self.waiting and len(group) < size and self.waiting[0].cached == length:
+        group = [self.waiting.popleft()]
+        size = min(free, max(LEAST_PREFILL_ROWS, PREFILL_TOKENS // group[0].cached))
+        while self.waiting and len(group) < size and self._may_join(group, self.waiting[0]):
             group.append(self.waiting.popleft())
         return group
+
+    def _may_join(self, group: list[Job], job: Job) -> bool:
+        """A new job takes its first token from the prefill, which padding would spoil."""
+        if self.may_pad and all(one.tokens for one in (*group, job)):
+            return SHORTEST_SHARE * group[0].cached <= job.cached <= group[0].cached
+        return all(one.cached == job.cached for one in group)
 
     def _remove(self, leaving: list[Job]) -> list[int]:
         """The last rows fill the gaps, so that few rows of the cache move."""

@@ -50,6 +50,8 @@ class Section:
 class Finding:
     about: str
     sentences: Sequence[str]
+    commands: Sequence[str] = ()
+    """For a shell, so never wrapped."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The report's three kinds of figure, as SVG."""
+"""The report's figures, as SVG."""
 
 import io
 import warnings
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from lm_eval_uspace.report.content.document import Picture
+from lm_eval_uspace.report.numbers.budgets import AtBudget
 from lm_eval_uspace.report.numbers.estimates import Estimates
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import score_names
@@ -113,6 +114,25 @@ def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     caption = "Accuracy when the highest-scoring answers are handed to a person."
     shown = " Weaker scores, and any that lack items, are not shown."
     return Picture(_svg(figure), caption + shown * (len(lines) < len(risks)))
+
+
+@rc_context(_STYLE)
+def by_budget(curve: list[AtBudget]) -> Picture:
+    last = {name: np.nan_to_num(value) for name, value in curve[-1].aurocs.items()}
+    ranked = sorted(last, key=lambda name: (name != "length", name != "ulens", -last[name]))
+    figure, axes = _small()
+    lines = []
+    for name, colour, marker in zip(ranked, (_GREY, _BLUE, _ORANGE, _GREEN), "osD^", strict=False):
+        lines += axes.plot(
+            [100 * point.aurocs[name] for point in curve], marker=marker, color=colour
+        )
+    labels = [f"{point.budget:,}" if point.budget else "as run" for point in curve]
+    axes.set_xticks(range(len(curve)), labels, fontsize=8)
+    axes.set(xlabel="Budget", ylabel="AUROC (%)")
+    axes.legend(lines, [_label(name) for name in ranked[: len(lines)]], fontsize=9)
+    return Picture(
+        _svg(figure), "AUROC of length and the leading scores, on what each budget keeps."
+    )
 
 
 def kept_accuracy(wrong: Bools, score: Floats) -> Floats:

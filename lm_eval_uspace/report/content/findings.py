@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from lm_eval_uspace.report.content.budgets import truncation
 from lm_eval_uspace.report.content.document import Finding
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.numbers.comparisons import Compared
@@ -20,7 +21,12 @@ _MOST_COMPARISONS = 5
 
 
 def findings(analysis: Analysis) -> list[Finding]:
-    return [Finding(scope.name, _sentences(scope, analysis)) for scope in analysis.layout.main]
+    found = []
+    for scope in analysis.layout.main:
+        # The mean across models leaves the commands to each model's own finding.
+        warning, commands = truncation(scope.cells, remedy=scope is not analysis.layout.overall)
+        found.append(Finding(scope.name, [*warning, *_sentences(scope, analysis)], commands))
+    return found
 
 
 def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
@@ -33,11 +39,20 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
         return [f"{counted}. The status table says why."]
     return [
         f"{counted}, with an accuracy of {percent(accuracy)}%.",
+        *_forced(scope),
         *_length(scope, estimates),
         *_scores(scope, estimates),
         *_comparisons([one for one in analysis.comparisons if one.scope is scope]),
         *_lens(scope, analysis),
     ]
+
+
+def _forced(scope: Scope) -> Iterator[str]:
+    if forced := sum(int(c.forced[c.scored].sum()) for c in scope.cells if c.forced is not None):
+        yield (
+            f"{forced:,} of the scored answers were forced when their thinking reached "
+            'think_budget. They count here. "Without forced answers" has the rest alone.'
+        )
 
 
 def _shown(estimate: Estimate) -> str:

@@ -37,7 +37,11 @@ def status_grid(cells: list[ScoredCell]) -> Grid:
         [*_names(cell), *(Entry(f"{n:,}") for n in (cell.n_asked, *(one[name] for name in shown)))]
         for cell, one in zip(cells, counts, strict=True)
     ]
-    caption = "Each row adds up to its items. A status that no item has is not shown."
+    if any(cell.n_forced for cell in cells):
+        shown.append("Of all these, forced")
+        for cell, row in zip(cells, rows, strict=True):
+            row.append(Entry(f"{cell.n_forced:,}"))
+    caption = "A row's statuses add up to its items. A status that no item has is not shown."
     return Grid("Status", [*_NAMES, "Items", *shown], rows, caption, 3, in_terminal=True)
 
 

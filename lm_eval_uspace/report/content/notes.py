@@ -150,6 +150,8 @@ def _coverage(analysis: Analysis) -> Iterator[str]:
                     "Figures on different items cannot be ranked: see the paired comparisons and "
                     "the like-for-like table."
                 )
+    for model in analysis.unforced.without_items:
+        yield f"{model} has no figures without forced answers, since every scored one was forced."
     for model in analysis.like_for_like.without_items:
         yield f"{model} has no like-for-like table, since no item has every score."
 

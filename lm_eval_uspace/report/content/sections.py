@@ -3,19 +3,27 @@
 from dataclasses import replace
 
 from lm_eval_uspace.report.content import figures, item_grids
+from lm_eval_uspace.report.content.budgets import curve_grid
 from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
 from lm_eval_uspace.report.content.document import Document, Section
 from lm_eval_uspace.report.content.findings import findings
 from lm_eval_uspace.report.content.leaderboard import leaderboard_section
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.score_grids import score_grids
-from lm_eval_uspace.report.numbers.analysis import Analysis
+from lm_eval_uspace.report.numbers.analysis import Analysis, Subset
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.stock_results import StockResult
 from lm_eval_uspace.report.words import count
 
 # Drawing is slow and the page must stay small, so only this many tables get figures.
 MOST_ILLUSTRATED = 24
+_LIKE_FOR_LIKE = (
+    "Some scores cover only some items. Here every score is on the items that all cover."
+)
+_UNFORCED = (
+    "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
+    "protocol leaves out what hits a budget."
+)
 
 
 def document(analysis: Analysis, stock: list[StockResult]) -> Document:
@@ -24,10 +32,12 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
     )
     sections = [
         _scores(analysis),
-        _like_for_like(analysis),
+        _subset("Like for like", _LIKE_FOR_LIKE, analysis.like_for_like),
+        _subset("Without forced answers", _UNFORCED, analysis.unforced),
         _comparisons(analysis),
         _lens(analysis),
         _left_out(analysis),
+        _budgets(analysis),
         *beside,
         _runs(analysis),
     ]
@@ -61,15 +71,26 @@ def _scope(scope: Scope, analysis: Analysis, illustrated: bool) -> Section:
     return Section(scope.name, (), grids, [p for p in pictures if p], folded=not main)
 
 
-def _like_for_like(analysis: Analysis) -> Section:
-    alike = analysis.like_for_like
+def _subset(title: str, text: str, subset: Subset) -> Section:
     grids = [
-        replace(grid, title=f"Like for like, {grid.title}", in_terminal=number == 0)
-        for scope in alike.scopes
-        for number, grid in enumerate(score_grids(scope, alike.estimates, in_terminal=True))
+        replace(grid, title=f"{title}, {grid.title}", in_terminal=number == 0)
+        for scope in subset.scopes
+        for number, grid in enumerate(score_grids(scope, subset.estimates, in_terminal=True))
     ]
-    text = "Some scores cover only some items. Here every score is on the items that all cover."
-    return Section("Like for like", [text], grids)
+    return Section(title, [text], grids)
+
+
+def _budgets(analysis: Analysis) -> Section:
+    text = (
+        "The paper's protocol leaves out each answer that hits the token budget. These are the "
+        "figures that a smaller budget would have given. For a table of scores, a budget is in the "
+        "unit of its length column."
+    )
+    parts = []
+    for number, (scope, curve) in enumerate(analysis.curves.items()):
+        pictures = [figures.by_budget(curve)] if number < MOST_ILLUSTRATED else []
+        parts.append(Section(scope.name, (), [curve_grid(scope, curve)], pictures, folded=True))
+    return Section("What if the budget were smaller?", [text], parts=parts)
 
 
 def _comparisons(analysis: Analysis) -> Section:

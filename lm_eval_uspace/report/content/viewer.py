@@ -73,11 +73,16 @@ def _shown(group: str, cell: ScoredCell, i: int) -> Shown:
     tokens = np.concatenate([np.arange(start, end) for start, end in stretches])
     names = ("ulens", "a_cone", "think_entropy")
     scores = ", ".join(f"{name} {cell.scores[name][i]:.3g}" for name in names)
+    remarks = ""
+    if trace.forced:
+        remarks += f". Its thinking was ended for it after {trace.forced.start:,} tokens"
+    if np.isnan(trace.coordinates).any():
+        remarks += ". Only the read-out has a colour: run with reread=True for the other tokens"
     options = "".join(f"\n{chr(ord('A') + k)}. {text}" for k, text in enumerate(item.options))
     return Shown(
         group=group,
         label=shortened(item.question, 90),
-        facts=f"{cell.name}, item {item.id}: {len(pieces):,} tokens, {scores}",
+        facts=f"{cell.name}, item {item.id}: {len(pieces):,} tokens, {scores}{remarks}",
         right=not cell.wrong[i],
         question=shortened(item.question + options, _MOST_CHARACTERS),
         gold=shortened(item.gold or "; ".join(item.aliases), 300),

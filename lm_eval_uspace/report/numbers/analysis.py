@@ -1,11 +1,12 @@
 """All the numbers of a report, before any of them is worded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.report.numbers.budgets import AtBudget, budget_curve
 from lm_eval_uspace.report.numbers.comparisons import (
     Compared,
     compare_scopes,
@@ -35,13 +36,13 @@ class AmongRandom:
 
 
 @dataclass(frozen=True)
-class LikeForLike:
-    """The models whose scores cover different items, cut down to the items that all cover."""
+class Subset:
+    """The main tables once more, on part of the answers. It has only the models that it changes."""
 
     scopes: list[Scope]
     estimates: Estimates
     without_items: list[str]
-    """Models in which no item has every score."""
+    """Models of which no answer is left."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class Analysis:
     comparisons: list[Compared]
     lens: list[Compared]
     among_random: list[AmongRandom]
-    like_for_like: LikeForLike
+    like_for_like: Subset
+    """On the items that every score covers."""
+    unforced: Subset
+    """Without the answers that `think_budget` forced."""
+    curves: dict[Scope, list[AtBudget]]
 
     @property
     def cells(self) -> list[ScoredCell]:
@@ -77,7 +82,9 @@ def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
         comparisons=compare_scopes(family, layout.main, estimates),
         lens=compare_scopes(lens_family(names), layout.main, estimates),
         among_random=[one for scope in layout.every for one in _among_random(scope, estimates)],
-        like_for_like=_like_for_like(cells, resamples),
+        like_for_like=_subset(cells, _with_every_score, resamples),
+        unforced=_subset(cells, _unforced, resamples),
+        curves={scope: curve for scope in layout.tasks if (curve := budget_curve(scope))},
     )
 
 
@@ -93,18 +100,31 @@ def _among_random(scope: Scope, estimates: Estimates) -> list[AmongRandom]:
     ]
 
 
-def _like_for_like(cells: list[ScoredCell], resamples: int) -> LikeForLike:
+def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell] | None:
+    names = [n for n in score_names(cells) if any(cell.covers(n).any() for cell in cells)]
+    kept = [cell.only(cell.covers(*names)) for cell in cells]
+    return kept if sum(c.n_scored for c in kept) < sum(c.n_scored for c in cells) else None
+
+
+def _unforced(cells: list[ScoredCell]) -> list[ScoredCell] | None:
+    if not any(cell.n_forced for cell in cells):
+        return None
+    return [cell if cell.forced is None else cell.only(~cell.forced) for cell in cells]
+
+
+def _subset(
+    cells: list[ScoredCell],
+    choose: Callable[[list[ScoredCell]], list[ScoredCell] | None],
+    resamples: int,
+) -> Subset:
+    """`choose` cuts down one model's cells, or gives None if it would change nothing."""
     cut: list[ScoredCell] = []
     without_items = []
     for model, own in grouped(cells, lambda cell: cell.model).items():
-        names = [n for n in score_names(own) if any(cell.covers(n).any() for cell in own)]
-        kept = [cell.only(cell.covers(*names)) for cell in own]
-        n_kept = sum(cell.n_scored for cell in kept)
-        if n_kept == sum(cell.n_scored for cell in own):
-            continue
-        cut += kept
-        if not n_kept:
-            without_items.append(model)
+        if (kept := choose(own)) is not None:
+            cut += kept
+            if not any(cell.n_scored for cell in kept):
+                without_items.append(model)
     layout = lay_out(cut)
     scopes = [scope for scope in layout.main if scope is not layout.overall]
-    return LikeForLike(scopes, Estimates(cut, resamples), without_items)
+    return Subset(scopes, Estimates(cut, resamples), without_items)

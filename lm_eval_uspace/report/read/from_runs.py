@@ -32,6 +32,7 @@ class _Graded:
     other: Outcome
     """Under the rule that was not chosen."""
     scores: dict[str, float]
+    forced: bool
 
 
 def read_runs(runs: list[Run], rule: str | None) -> tuple[list[ScoredCell], Grading]:
@@ -94,8 +95,16 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
     )
     status = np.array([row.outcome.status for row in rows], dtype=str)
     wrong = np.array([not row.outcome.correct for row in rows], dtype=bool)
+    forced = np.array([row.forced for row in rows], dtype=bool)
+    columns = ids, status, wrong, scores
     return ScoredCell(
-        model, task, str(cell.seed), ids, status, wrong, scores, run.path, facts=facts
+        model,
+        task,
+        str(cell.seed),
+        *columns,
+        run.path,
+        facts=facts,
+        forced=forced if forced.any() else None,
     )
 
 
@@ -112,6 +121,7 @@ def _read_traces(
             outcome(trace, rule, cell),
             outcome(trace, other_rule, cell),
             score(trace),
+            bool(trace.forced),
         )
         rows.append(row)
         leaks.see(trace)

@@ -12,6 +12,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.csv_text import unguarded
 from lm_eval_uspace.report.read.scored import (
     ALL_STATUSES,
+    FORCED,
     NOT_SCORES,
     UNGRADED,
     ScoredCell,
@@ -49,6 +50,9 @@ def score_cells(
     given = _labels(table, "id")
     ids = given or [f"table{number}-row{row + 1:08}" for row in range(len(table.rows))]
     wrong = ~scored | np.array([not value for value in right])
+    forced = _forced(table)
+    if forced is not None:
+        scores.pop(FORCED, None)
     rows_by_cell = _rows_by_cell(table)
     for name in [name for name in scores if name not in ("length", *named)]:
         if why := why_no_score(name, scores[name], wrong, scored, rows_by_cell.values()):
@@ -62,7 +66,8 @@ def score_cells(
         own = {name: values[rows] for name, values in scores.items()}
         own = {n: v for n, v in own.items() if n == "length" or not np.isnan(v).all()}
         fields = [ids[row] for row in rows], status[rows], wrong[rows], own
-        cells.append(ScoredCell(model, task, seed, *fields, path, has_ids=bool(given)))
+        marks = forced[rows] if forced is not None and forced[rows].any() else None
+        cells.append(ScoredCell(model, task, seed, *fields, path, bool(given), forced=marks))
     return cells
 
 
@@ -84,6 +89,13 @@ def _verdicts(table: Table, named: Collection[str]) -> list[bool | None]:
         clash = np.array([a != b for a, b in zip(right, table.booleans("correct"), strict=True)])
         _refuse(table, clash, "`correct` and `error` are not opposites. Keep one of the columns")
     return right
+
+
+def _forced(table: Table) -> Bools | None:
+    """As items.csv has it. A column of that name with other numbers is a score."""
+    if FORCED not in table.columns or set(table.texts(FORCED)) - {"0", "1"}:
+        return None
+    return np.array(table.texts(FORCED)) == "1"
 
 
 def _statuses(table: Table, right: list[bool | None], notes: list[str]) -> NDArray[np.str_]:

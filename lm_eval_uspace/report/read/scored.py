@@ -25,6 +25,8 @@ UNGRADED = "ungraded"
 ALL_STATUSES = (*STATUSES, UNGRADED)
 NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error")
 """Columns with a meaning of their own."""
+FORCED = "forced"
+"""So has this one, where it holds truth values."""
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -79,6 +81,8 @@ class ScoredCell:
     source: Path
     has_ids: bool = True
     facts: RunFacts | None = None
+    forced: Bools | None = None
+    """Which answers had their thinking ended by `think_budget`. None if none had."""
 
     @property
     def name(self) -> str:
@@ -101,6 +105,10 @@ class ScoredCell:
         """With the items whose trace is damaged or still to come."""
         return len(self.ids) + (self.facts.pending + len(self.facts.damaged) if self.facts else 0)
 
+    @property
+    def n_forced(self) -> int:
+        return 0 if self.forced is None else int(self.forced.sum())
+
     def covers(self, *scores: str) -> Bools:
         """The scored items that have all of these scores."""
         covered = self.scored.copy()
@@ -115,7 +123,7 @@ class ScoredCell:
             status=self.status[keep],
             wrong=self.wrong[keep],
             scores={name: values[keep] for name, values in self.scores.items()},
-            facts=None,
+            forced=None,
         )
 
 
@@ -127,7 +135,7 @@ def score_names(cells: Iterable[ScoredCell]) -> list[str]:
 
 def score_name(name: str) -> str:
     """A name under which an outside score can have a column in items.csv."""
-    return f"{name}_score" if name.lower() in (*NOT_SCORES, "length") else name
+    return f"{name}_score" if name.lower() in (*NOT_SCORES, FORCED, "length") else name
 
 
 def tagged(name: str, tag: str) -> str:

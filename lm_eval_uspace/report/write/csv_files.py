@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from lm_eval_uspace.report.csv_text import guarded
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
-from lm_eval_uspace.report.read.scored import ScoredCell, score_names
+from lm_eval_uspace.report.read.scored import FORCED, ScoredCell, score_names
 from lm_eval_uspace.stats.arrays import METRICS
 
 Rows = Iterator[Sequence[str | float | None]]
@@ -28,14 +28,17 @@ def _field(value: str | float | None) -> str:
 
 def _items(analysis: Analysis) -> Rows:
     names = [name for name in score_names(analysis.cells) if name != "length"]
-    yield ["model", "task", "seed", "id", "status", "correct", "length", *names]
+    marks = [FORCED] if any(cell.n_forced for cell in analysis.cells) else []
+    yield ["model", "task", "seed", "id", "status", "correct", "length", *names, *marks]
     for cell in analysis.cells:
         columns = [cell.scores[name].tolist() if name in cell.scores else None for name in names]
         for i, (id_, length) in enumerate(zip(cell.ids, cell.length.tolist(), strict=True)):
             correct = int(not cell.wrong[i]) if cell.scored[i] else None
             head = [cell.model, cell.task, cell.seed, id_, cell.status[i], correct]
             whole = int(length) if length.is_integer() else length
-            yield [*head, whole, *(column[i] if column else None for column in columns)]
+            values = [column[i] if column else None for column in columns]
+            forced = [int(cell.forced is not None and cell.forced[i])] if marks else []
+            yield [*head, whole, *values, *forced]
 
 
 def _keys(cells: list[ScoredCell], metrics: Sequence[str]) -> list[tuple[str, str]]:
@@ -59,6 +62,7 @@ def _averages(analysis: Analysis) -> Rows:
     for items, scopes, estimates in (
         ("own", analysis.layout.every, analysis.estimates),
         ("like_for_like", analysis.like_for_like.scopes, analysis.like_for_like.estimates),
+        ("unforced", analysis.unforced.scopes, analysis.unforced.estimates),
     ):
         for scope in scopes:
             note = f"Set apart: {scope.apart}." if scope.apart else " ".join(scope.remarks)
@@ -91,9 +95,18 @@ def _comparisons(analysis: Analysis) -> Rows:
         ]
 
 
+def _budgets(analysis: Analysis) -> Rows:
+    yield ["model", "task", "budget", "n", "kept", "accuracy", "score", "auroc"]
+    for scope, curve in analysis.curves.items():
+        for point in curve:
+            head = [scope.model, scope.task, point.budget, point.n, point.kept, point.accuracy]
+            yield from ([*head, name, value] for name, value in point.aurocs.items())
+
+
 CSV_FILES: dict[str, Callable[[Analysis], Rows]] = {
     "items.csv": _items,
     "metrics.csv": _metrics,
     "averages.csv": _averages,
     "comparisons.csv": _comparisons,
+    "budgets.csv": _budgets,
 }

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from lm_eval_uspace.report.content.document import Document, Entry, Grid, Section
+from lm_eval_uspace.report.content.document import Document, Entry, Finding, Grid, Section
 from lm_eval_uspace.report.words import printable
 
 NOTES_TITLE = "Before you quote a number"
@@ -18,6 +18,7 @@ def markdown(document: Document) -> str:
     blocks = ["# Uncertainty report", "## Findings"]
     for finding in document.findings:
         blocks += [f"### {_escaped(finding.about)}", _bullets(finding.sentences)]
+        blocks += map(_code_block, finding.commands)
     if document.notes:
         blocks += [f"## {NOTES_TITLE}", _bullets(document.notes)]
     for section in document.sections:
@@ -33,6 +34,11 @@ def _escaped(text: str) -> str:
 def _paragraph(text: str) -> str:
     """The start of a line could also open a list."""
     return re.sub(r"^(\d*)([-+.)])", r"\1\\\2", _escaped(text))
+
+
+def _code_block(command: str) -> str:
+    """One line that begins with a word cannot end the fence."""
+    return f"```sh\n{printable(command)}\n```"
 
 
 def _bullets(sentences: Sequence[str]) -> str:
@@ -62,10 +68,10 @@ def _whole(entry: Entry) -> str:
 def terminal(document: Document) -> str:
     """Tables first, so that the findings and cautions are what stays on the screen."""
     blocks = [block for section in document.sections for block in _terminal_section(section)]
-    lists = [(finding.about, finding.sentences) for finding in document.findings]
-    for title, sentences in [*lists, (NOTES_TITLE, document.notes)]:
-        if sentences:
-            blocks.append("\n".join([printable(title), *(_wrapped(s, "- ") for s in sentences)]))
+    for finding in [*document.findings, Finding(NOTES_TITLE, document.notes)]:
+        if finding.sentences:
+            lines = [printable(finding.about), *(_wrapped(s, "- ") for s in finding.sentences)]
+            blocks.append("\n".join([*lines, *(f"    {printable(c)}" for c in finding.commands)]))
     return "\n\n".join(blocks)
 
 

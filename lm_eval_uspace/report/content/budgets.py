@@ -1,0 +1,107 @@
+"""The budget curve's table, and the command that continues truncated answers."""
+
+import json
+import re
+import shlex
+
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.questions.item import OWN_FILE
+from lm_eval_uspace.report import words
+from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.numbers.budgets import AtBudget
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell
+
+# From this share on, leaving the truncated answers out can move a figure by a point or more.
+MANY_TRUNCATED = 0.05
+
+
+def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
+    rows = {
+        "Answers kept": [f"{point.n:,}" for point in curve],
+        "Share of all answers": [words.percent(point.kept) for point in curve],
+        "Accuracy": [words.percent(point.accuracy) for point in curve],
+    }
+    for name in curve[0].aurocs:
+        rows[f"AUROC of {name}"] = [words.percent(point.aurocs[name]) for point in curve]
+    header = ["Budget", *(f"{point.budget:,}" if point.budget else "As run" for point in curve)]
+    entries = [[Entry(text) for text in (name, *texts)] for name, texts in rows.items()]
+    caption = "No intervals are given, so mind how few answers a small budget keeps."
+    return Grid(f"By budget: {scope.name}", header, entries, caption)
+
+
+def truncation(cells: list[ScoredCell], *, remedy: bool) -> tuple[list[str], list[str]]:
+    """If any of the cells has many truncated answers: what to say, and the commands to show."""
+    counts = {cell: int((cell.status == "truncated").sum()) for cell in cells}
+    bad = [cell for cell in cells if counts[cell] >= max(1, MANY_TRUNCATED * len(cell.ids))]
+    if not bad:
+        return [], []
+    count, total = sum(counts[cell] for cell in bad), sum(len(cell.ids) for cell in bad)
+    tasks = words.listed(dict.fromkeys(cell.task for cell in bad))
+    sentence = (
+        f"{count:,} of {total:,} answers on {tasks} ({words.percent(count / total)}%) hit the "
+        "token budget and are left out. They tend to be the hard ones, so the figures depend on "
+        "the budget."
+    )
+    commands = [_command(cell, cell.facts) for cell in bad if cell.facts and remedy]
+    if commands and all(commands):
+        sentence += " The command below continues them from their last token."
+    elif commands:
+        sentence += " Run it again with a larger max_gen_toks, which continues them."
+    return [sentence], list(dict.fromkeys(commands)) if all(commands) else []
+
+
+def _command(cell: ScoredCell, facts: RunFacts) -> str:
+    """The run's own command with twice the budget, or "" if it cannot be written down."""
+    manifest, settings = facts.run.manifest, facts.run.settings
+    if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
+        return ""
+    engine, generation = settings["engine"]["name"], settings["generation"]
+    model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
+    model_args = {k: v for k, v in model_args.items() if k not in ("max_gen_toks", "reread")}
+    asked = {"max_gen_toks": 2 * int(cell.length.max()), "temperature": generation["temperature"]}
+    if generation["temperature"]:
+        asked |= {name: generation[name] for name in ("top_p", "top_k")}
+    if "think_budget" in generation:
+        asked["think_budget"] = generation["think_budget"]
+    first, *others = generation["stop_strings"].values()
+    if first and all(first == other for other in others):
+        asked["until"] = first
+    flags = {
+        "--model": f"uspace-{engine}",
+        "--model_args": _assignments(
+            {**model_args, "run_dir": str(facts.run.path.resolve().parent)}
+        ),
+        "--tasks": facts.cell.task,
+        "--seed": cell.seed,
+        "--gen_kwargs": _assignments(asked),
+        "--system_instruction": settings["prompt"]["format"] != "magistral"
+        and settings["prompt"]["system"],
+        "--metadata": (metadata := _metadata(facts)) and json.dumps(metadata),
+        "--limit": cell.n_asked < facts.cell.items.size and str(cell.n_asked),
+    }
+    command = shlex.join(["lm_eval", *(part for pair in flags.items() if pair[1] for part in pair)])
+    return command if command.isprintable() else ""
+
+
+def _metadata(facts: RunFacts) -> Json:
+    items, chosen = facts.cell.items, facts.cell.last_run().get("metadata")
+    if chosen is None and items.source.startswith(OWN_FILE):
+        chosen = {"file": items.source.removeprefix(OWN_FILE)}
+    elif chosen is None:
+        chosen = {} if items.is_paper else {"items": items.size + items.left_out}
+    return chosen if facts.cell.grading == "paper" else {**chosen, "grading": facts.cell.grading}
+
+
+def _assignments(values: Json) -> str:
+    """As key=value where lm-eval reads that back the same, and otherwise as JSON."""
+    texts = [value for value in values.values() if not isinstance(value, int | float)]
+    plain = all(
+        isinstance(text, str)
+        and re.fullmatch(r"[A-Za-z/<][\w./<>:@|-]*", text)
+        and text.lower() not in ("true", "false", "none", "nan", "inf")
+        for text in texts
+    )
+    return (
+        ",".join(f"{key}={value}" for key, value in values.items()) if plain else json.dumps(values)
+    )
