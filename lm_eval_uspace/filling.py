@@ -96,6 +96,7 @@ class Filling:
         job = Job.of(
             self.setup, item, wanted.prompt_ids, stream_seed(cell.seed, cell.task, item.id)
         )
+        job.task = cell.task
         job.stash = cell.slot("generated", item.id, job.key)
         if earlier := find_earlier(job, item, self.run, wanted.stored):
             adopt(job, earlier, self.run, reread=self.reread)

@@ -59,9 +59,12 @@ def _token_key(settings: Json) -> Json:
 
 
 def open_folder(
-    root: Path, backend: Backend, settings: Json, basis: Callable[[], Basis] | None
+    root: Path, backend: Backend, settings: Json, basis: Callable[[], Basis | None] | None
 ) -> Run:
-    """The run with these settings. It is made if need be, unless there is no way to a `basis`."""
+    """The run with these settings. It is made if need be, unless `basis` is None.
+
+    A run that needs no basis passes a function that gives none.
+    """
     subject = backend.subject
     path, extras = run_path(root, subject.name, settings), subject.weights.extras_sha256()
     # They enter the fingerprint only once they differ, so that older folders keep theirs.
@@ -88,9 +91,9 @@ def open_folder(
         path,
         model=subject.name,
         settings=settings,
-        basis=made.matrix.numpy(),
+        basis=made.matrix.numpy() if made else None,
         model_args=subject.saved_args(),
-        lens=made.about,
+        lens=made.about if made else None,
         extras_sha256=extras,
         provenance=_provenance(subject),
         **backend.manifest_fields(),

@@ -28,7 +28,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.filling import Filling
 from lm_eval_uspace.folders import open_folder, same_extras, token_settings
 from lm_eval_uspace.lens.basis import Basis, BasisMaker
-from lm_eval_uspace.models.generation import Generation, Sampling
+from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.loading import choose_device, load_weights
 from lm_eval_uspace.models.options import RowLimit
 from lm_eval_uspace.models.setup import Setup
@@ -45,6 +45,8 @@ logger = logging.getLogger(__name__)
 
 # Tokens that wait in memory for one replay: enough to pack rows well, and about 100 MB.
 REPLAY_WINDOW = 2**21
+# Loading arguments that change no generated token, but can change a log-likelihood.
+LIKELIHOOD_ARGS = ("add_bos_token", "prefix_token_id", "max_length", "softmax_dtype")
 DEFAULT_SEED = 1234  # As lm-eval's.
 # A quick answer in a notebook needs no progress bar.
 QUIET_SECONDS = 5
@@ -57,7 +59,8 @@ class Recorder:
     """
 
     def __init__(self, backend_name: str, /, **model_args: Any) -> None:
-        model_args.pop("run_dir", None)  # So that one set of arguments serves every way in.
+        for name in ("run_dir", "record"):  # So that one set of arguments serves every way in.
+            model_args.pop(name, None)
         backend_class = resolve_name(f"lm_eval_uspace.backends.{BACKENDS[backend_name]}")
         self._new_backend: Callable[[], Backend] = partial(backend_class, **model_args)
         self.backend = self._new_backend()
@@ -70,8 +73,7 @@ class Recorder:
         name = run.settings["engine"]["name"]
         args = run.manifest["model_args"] | (run.manifest.get(f"{name}_args") or {}) | changes
         recorder = cls(name, **args)
-        chat, marker = recorder.subject.chat(run.settings["prompt"]["system"])
-        setup = Setup(recorder.subject, chat, marker, Generation(**run.settings["generation"]))
+        setup = Setup.stored(recorder.subject, run.settings)
         now = token_settings(recorder.backend, setup)
         differing = [key for key, value in now.items() if value != run.settings[key]]
         if not same_extras(run, recorder.subject):
@@ -188,6 +190,13 @@ class Recorder:
         signals = {"basis": self.basis_maker.recipe, "block": self.block}
         settings = signals | token_settings(self.backend, setup)
         return open_folder(root, self.backend, settings, self.make_basis if create else None)
+
+    def open_choices_run(self, root: Path, *, create: bool = True) -> Run:
+        """The folder for options' log-likelihoods, which depend on no sampling and no lens."""
+        args = self.subject.load_args
+        reading = {name: str(args[name]) for name in LIKELIHOOD_ARGS if name in args}
+        settings = {**self.subject.identity, "prompt": {"format": "choices", **reading}}
+        return open_folder(root, self.backend, settings, (lambda: None) if create else None)
 
     def record(self, run: Run, setup: Setup, wanted: Mapping[Cell, Sequence[Item]]) -> None:
         """Give each item a trace in its cell. Tokens that a run beside it has are not made again.

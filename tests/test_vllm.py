@@ -131,3 +131,16 @@ def test_forcing_takes_two_rounds_and_goes_on_from_the_stash(thinker, tmp_path, 
             range(5, 6),
         )
         plain.assert_trace_matches(trace, tiny.scripted_thinker(), run.block, run.basis)
+
+
+@real
+def test_a_stock_task_is_recorded(tmp_path, monkeypatch):
+    from test_stock_tasks import PICK, SAY, Bench, assert_as_hf
+
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
+    model = tiny.random_model(hf.LlamaConfig(**{**tiny.SHAPE, "head_dim": 64}))
+    bench, folder = Bench(tmp_path), tiny.save(model, tmp_path / "model")
+    words = [folder, f"{bench.task('say', **SAY)},{bench.task('pick', **PICK)}", "--num_fewshot", 1]
+    args = ",".join(f"{name}={value}" for name, value in ARGS.items())
+    assert_as_hf(bench(*words, kind="uspace-vllm", args=args), bench(*words, kind="hf"))

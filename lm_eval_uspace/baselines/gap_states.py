@@ -115,8 +115,11 @@ class GapStates:
         if not instruction:
             return list(trace.prompt_ids.tolist())
         item = trace.item
-        gold = item.gold or next(filter(None, item.aliases))
-        return self.scoring.setup.chat.encode(f"{instruction.format(gold=gold)}\n\n{item.prompt}")
+        gold, setup = item.gold or next(filter(None, item.aliases), ""), self.scoring.setup
+        # In a stock task's prompt it goes after the examples, and so within any chat turn.
+        start = max(0, item.prompt.rfind(item.question)) if setup.is_stock else 0
+        before, after = item.prompt[:start], item.prompt[start:]
+        return setup.chat.encode(f"{before}{instruction.format(gold=gold)}\n\n{after}")
 
 
 def _slot(case: Case) -> Slot:

@@ -1,7 +1,7 @@
 """P(True) (Kadavath et al. 2022): ask the model whether its own answer is true."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, register
@@ -68,6 +68,12 @@ class PTrue(Method):
     scores = ("p_true",)
     passes = 1
 
+    @cached_property
+    def chat(self) -> tuple[Chat, Marker | None]:
+        """A stock task's prompts have no form that another question could be put in."""
+        setup = self.scoring.setup
+        return setup.subject.chat() if setup.is_stock else (setup.chat, setup.marker)
+
     def settings(self, cell: Cell) -> Json:
         return {"prompt": PROMPT}
 
@@ -75,16 +81,16 @@ class PTrue(Method):
         return "1 pass each, over the question and the answer without its thinking"
 
     def check(self, cases: Sequence[Case]) -> None:
-        encode(self.scoring.setup.chat, self.scoring.setup.marker, PROMPT)
+        encode(*self.chat, PROMPT)
 
     def compute(self, cases: Sequence[Case]) -> Results:
         return in_groups(partial(self._results, self.scoring.recorder.reader), cases, GROUP)
 
     def _results(self, network: Network, cases: Sequence[Case]) -> list[Result]:
-        setup, asked = self.scoring.setup, {}
+        asked = {}
         for case in cases:
             user = question_text(case.item, case.trace().answer)
-            prompt, reply = encode(setup.chat, setup.marker, user)
+            prompt, reply = encode(*self.chat, user)
             if self.scoring.fits(len(prompt) + len(reply)):
                 asked[case] = prompt, reply
         logprobs = dict(zip(asked, reply_logprobs(network, list(asked.values())), strict=True))

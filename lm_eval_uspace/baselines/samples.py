@@ -67,6 +67,7 @@ class Samples:
             job.stash = case.cell.slot(
                 f"{SHELF}/generated", case.item.id, job.key, f"-{index}.json"
             )
+            job.task = case.cell.task
             owners[job] = case, index
         try:
             for job in self.scoring.recorder.generate(

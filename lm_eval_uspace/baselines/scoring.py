@@ -10,6 +10,7 @@ from lm_eval_uspace.baselines.cases import choose_cases
 from lm_eval_uspace.models.loading import choose_device
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.recorder import Recorder
+from lm_eval_uspace.scores.task_verdicts import cell_rule
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
 
@@ -21,6 +22,7 @@ class Scoring:
         self.run = run
         self.options = options
         self.cases = {cell: choose_cases(cell, options.limit) for cell in cells}
+        self._rules: dict[Cell, str] = {}
         self.changes = simple_parse_args_string(options.model_args)
         self.device = choose_device(self.changes.get("device"))
 
@@ -42,7 +44,9 @@ class Scoring:
         return context is None or tokens <= context
 
     def rule(self, cell: Cell) -> str:
-        return self.options.grading or cell.grading
+        if cell not in self._rules:
+            self._rules[cell] = cell_rule(cell, self.options.grading)
+        return self._rules[cell]
 
     def unload(self) -> None:
         if "opened" in vars(self):

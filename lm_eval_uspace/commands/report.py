@@ -6,7 +6,6 @@ from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import write_atomically
-from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report.content.sections import document
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.numbers.analysis import analyse
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_path,
         metavar="PATH",
-        help="a run folder or the folder above several; a table with correct "
+        help="a run folder or the folder above several; logged samples; a table with correct "
         "(or error), length and score columns; or the authors' scores/ tree",
     )
     parser.add_argument(
@@ -36,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--grading",
-        choices=tuple(RULES),
-        help="grade the answers by this rule (default: the one that the runs recorded)",
+        metavar="RULE",
+        help="paper, careful, or a stock task's metric,filter (default: what the runs recorded)",
     )
     parser.add_argument(
         "--column",

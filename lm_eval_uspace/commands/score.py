@@ -10,9 +10,9 @@ from lm_eval_uspace.baselines.own_score import OwnScore
 from lm_eval_uspace.baselines.plan import Plan
 from lm_eval_uspace.baselines.scoring import Scoring, whole_number
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report.read.scored import NOT_SCORES
 from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.scores.task_verdicts import check_asked
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run, load_runs
 
@@ -45,9 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=partial(whole_number, 2), default=10, metavar="M", help="default: 10")
     add(
         "--grading",
-        choices=tuple(RULES),
-        help="the rule for labels, and for reading letters and maths from samples (default: the "
-        "one that the run recorded)",
+        metavar="RULE",
+        help="for labels, and for reading letters and maths from samples: paper, careful, or a "
+        "stock task's metric,filter (default: what the run recorded)",
     )
     for name, method in METHODS.items():
         method.add_arguments(parser.add_argument_group(f"for {name}"))
@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
     if args.train_task and "feature_gaps" not in args.add:
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
     chosen = _choose_cells(load_runs(args.folder), args.tasks, args.seeds)
+    check_asked(args.grading, [cell for _, cells in chosen for cell in cells])
     for note in filter(None, (run.strays_note() for run, _ in chosen)):
         logger.warning("%s", note)
     scorings = [Scoring(run, cells, args) for run, cells in chosen]

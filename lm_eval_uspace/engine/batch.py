@@ -62,19 +62,19 @@ class SharedPrefix:
 class PaddedBatch:
     """Rows of any lengths, padded on the left. They join and leave between steps."""
 
-    def __init__(self, prefix: SharedPrefix) -> None:
-        self.prefix = prefix
+    def __init__(self, network: Network) -> None:
+        self.network = network
         self.clear()
 
     def clear(self) -> None:
         self.cache: Cache = None
         self.lengths: list[int] = []
 
-    def add(self, prompts: Sequence[list[int]], room: int) -> Tensor:
+    def add(self, prompts: Sequence[list[int]], prefix: SharedPrefix, room: int) -> Tensor:
         """Append rows, and return their next-token logits, which need rows of equal length."""
         lengths = [len(prompt) for prompt in prompts]
         padded = [[*prompt, *prompt[-1:] * (max(lengths) - len(prompt))] for prompt in prompts]
-        cache, logits = self.prefix.prefill(padded, CHUNK_TOKENS)
+        cache, logits = prefix.prefill(padded, CHUNK_TOKENS)
         if len(set(lengths)) > 1:
             caches.pad_on_the_left(cache, lengths)
         self.lengths += lengths
@@ -86,7 +86,7 @@ class PaddedBatch:
         return logits
 
     def step(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
-        network, width = self.prefix.network, max(self.lengths)
+        network, width = self.network, max(self.lengths)
         lengths = torch.tensor(self.lengths, device=network.device)[:, None]
         mask = torch.arange(width + 1, device=network.device) >= width - lengths
         logits, states, _ = network.forward(
@@ -123,7 +123,7 @@ class LoneBatch:
         self.cache: Cache = None
         self.ids: list[int] = []
 
-    def add(self, prompts: Sequence[list[int]], room: int) -> Tensor:
+    def add(self, prompts: Sequence[list[int]], prefix: SharedPrefix, room: int) -> Tensor:
         (prompt,) = prompts
         return self._feed(list(prompt))[0]
 

@@ -1,7 +1,9 @@
 """The decode loop: schedule, run the model, take the tokens. Logits are never kept."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -36,9 +38,14 @@ class Decoder:
         self.sampling = sampling
         self.on_tokens = on_tokens
         self.randoms: dict[Job, tuple[np.random.Generator, list[float]]] = {}
+        prompts = defaultdict(list)
+        for job in jobs:
+            prompts[job.task].append(job.prompt_ids)
+        # Tasks start one after the other, so only the latest one's prefix is kept in memory.
+        self.prefix_of = lru_cache(maxsize=1)(lambda task: SharedPrefix(network, prompts[task]))
         self.batch: PaddedBatch | LoneBatch
         if network.mode == "batched":
-            self.batch = PaddedBatch(SharedPrefix(network, [job.prompt_ids for job in jobs]))
+            self.batch = PaddedBatch(network)
             self.scheduler = Scheduler(jobs, rows) if rows else _scheduler(network, jobs)
         else:
             self.batch = LoneBatch(network)
@@ -76,7 +83,8 @@ class Decoder:
         return True
 
     def _prefill(self, jobs: list[Job], room: int) -> None:
-        logits = self.batch.add([job.prompt_ids + job.tokens[:-1] for job in jobs], room)
+        contexts = [job.prompt_ids + job.tokens[:-1] for job in jobs]
+        logits = self.batch.add(contexts, self.prefix_of(jobs[0].task), room)
         for job, token, signals in zip(jobs, *self._choose(jobs, logits), strict=True):
             if not job.tokens:
                 _take(job, token, signals)

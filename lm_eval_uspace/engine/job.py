@@ -41,6 +41,8 @@ class Job(Transcript):
         super().__init__(rules, budget, stop_strings)
         self.prompt_ids = prompt_ids
         self.stream = stream
+        self.task = ""
+        """Jobs of one task are likely to share the start of their prompts."""
         self.stash: Slot | None = None
         """Where a back end may keep the tokens until the job is saved."""
         self.done = False

@@ -14,6 +14,11 @@ from lm_eval_uspace.engine.signals import token_signals
 
 def replay(network: Network, jobs: Sequence[Job]) -> Iterator[Job]:
     """Yield each job once it is recorded. One that does not fit in memory is left out."""
+    for task in dict.fromkeys(job.task for job in jobs):
+        yield from _replay_alike(network, [job for job in jobs if job.task == task])
+
+
+def _replay_alike(network: Network, jobs: list[Job]) -> Iterator[Job]:
     passes = ForcedPasses(network, [job.prompt_ids for job in jobs])
     owners = {Script(job.prompt_ids + job.tokens, len(job.prompt_ids) - 1): job for job in jobs}
     for script, (signals, coordinates, state) in passes.run(

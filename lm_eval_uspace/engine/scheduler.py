@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.errors import UspaceError
@@ -42,7 +43,8 @@ class Scheduler:
         self.finished: deque[Job] = deque()
         window = SORTED_BATCHES * most
         for start in range(0, len(jobs), window):
-            self.waiting += sorted(jobs[start : start + window], key=lambda job: -job.cached)
+            for _, same_task in groupby(jobs[start : start + window], lambda job: job.task):
+                self.waiting += sorted(same_task, key=lambda job: -job.cached)
 
     def admit(self) -> Iterator[tuple[list[Job], int]]:
         """Start groups to prefill together. With each comes how many rows to keep space for."""
@@ -96,6 +98,8 @@ class Scheduler:
 
     def _may_join(self, group: list[Job], job: Job) -> bool:
         """A new job takes its first token from the prefill, which padding would spoil."""
+        if job.task != group[0].task:
+            return False
         if self.may_pad and all(one.tokens for one in (*group, job)):
             return SHORTEST_SHARE * group[0].cached <= job.cached <= group[0].cached
         return all(one.cached == job.cached for one in group)

@@ -66,7 +66,30 @@ def _add_tasks(module: Any) -> None:
     module.TaskManager.__init__ = with_our_tasks
 
 
-_ACTIONS = {"lm_eval.models": _add_models, "lm_eval.tasks": _add_tasks}
+def _show_tasks_to_model(module: Any) -> None:
+    """For record=True. A model without `around_evaluation` is evaluated as ever."""
+    from functools import partial, wraps
+
+    original = module.evaluate
+    if hasattr(original, "knows_uspace"):
+        return
+
+    @wraps(original)
+    def evaluate(lm: Any, task_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        run = partial(original, lm=lm, task_dict=task_dict, **kwargs)
+        if args:  # lm-eval warns of arguments by position, so none are made so.
+            run = partial(original, lm, task_dict, *args, **kwargs)
+        return lm.around_evaluation(run, task_dict) if hasattr(lm, "around_evaluation") else run()
+
+    vars(evaluate)["knows_uspace"] = True
+    module.evaluate = evaluate
+
+
+_ACTIONS = {
+    "lm_eval.models": _add_models,
+    "lm_eval.tasks": _add_tasks,
+    "lm_eval.evaluator": _show_tasks_to_model,
+}
 
 
 class _Watcher:

@@ -38,6 +38,8 @@ class UspaceTask(ConfigurableTask):
         metadata = self.config.metadata
         _refuse_misspelt(metadata)
         self.grading = metadata.get("grading", "paper")
+        if metadata.get("record") and "," in str(self.grading):
+            self.grading = "paper"  # It names the verdict of a stock task in the same command.
         check_rule(self.grading)
         chosen = {key: metadata.get(key) for key in METADATA_KEYS if key != "grading"}
         items, self.item_set = load_items(dataset_kwargs["benchmark"], **chosen)

@@ -23,13 +23,18 @@ class Chat:
 
     tokenizer: Tokenizer
     format: str
-    """`template`, `plain` or `magistral`."""
+    """`template`, `plain` or `magistral`; or `task` for a stock task's finished prompts."""
     template_args: Json = field(default_factory=dict)
     system: str | None = None
 
     def encode(self, user: str) -> list[int]:
         if self.format == "magistral":
             return self._encode_magistral(user)
+        if self.format == "task":
+            # As lm-eval's `hf` model does, which adds no second BOS.
+            has_bos = bool(self.tokenizer.bos_token) and user.startswith(self.tokenizer.bos_token)
+            special = not has_bos and self.template_args.get("add_bos_token") is not False
+            return self.tokenizer.encode(user, add_special_tokens=special, verbose=False)
         # A template writes its own BOS.
         return self.tokenizer.encode(self.render(user), add_special_tokens=self.format == "plain")
 
@@ -49,7 +54,7 @@ class Chat:
                 messages,
                 tokenize=False,
                 add_generation_prompt=to_answer,
-                **{**self.template_args, "chat_template": _with_fixed_date(self.template)},
+                **{**self.template_args, "chat_template": with_fixed_date(self.template)},
             )
         except TemplateError as error:
             raise UspaceError(
@@ -93,7 +98,7 @@ class Chat:
         return token
 
 
-def _with_fixed_date(template: str) -> str:
+def with_fixed_date(template: str) -> str:
     """Shadow the template's clock with a macro: transformers lets no function be passed in."""
     if "strftime_now" not in template:
         return template

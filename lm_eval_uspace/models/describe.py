@@ -12,6 +12,7 @@ from lm_eval_uspace.scores.cone import CATEGORIES
 
 PROMPTS = {
     "template": "the model's chat template, applied once",
+    "task": "the task's own",
     "plain": "plain text, with no chat template",
     "magistral": "Magistral's control tokens and system prompt",
 }
@@ -58,13 +59,19 @@ def setup_facts(setup: Setup) -> dict[str, str]:
     ]
     ignored = f"; not applied from the checkpoint: {', '.join(unused)}" if unused else ""
     stops = [f"{setup.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
-    stops += [f"{texts} on {kind}" for kind, texts in generation.stop_strings.items() if texts]
+    strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
+    stops += [
+        f"{texts}" if setup.is_stock else f"{texts} on {kind}" for kind, texts in strings.items()
+    ]
+    budget = ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items())
+    if setup.is_stock:
+        budget, ignored = f"{generation.budgets['short']} tokens", ""
     return {
         "prompt": prompt,
         "thinking": thinking,
         "sampling": generation.sampling_text() + ignored,
         "stops at": ", ".join(stops),
-        "budget": ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items()),
+        "budget": budget,
     }
 
 

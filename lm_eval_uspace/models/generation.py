@@ -81,7 +81,7 @@ def choose_generation(
         budgets=_budgets(asked, options, marker, context),
         stop_strings=_stop_strings(asked.get("until"), chat),
         stop_tokens=_stop_tokens(options, checkpoint, chat, marker),
-        think_budget=_think_budget(asked.get("think_budget", options.think_budget), marker),
+        think_budget=checked_think_budget(asked.get("think_budget", options.think_budget), marker),
     )
 
 
@@ -129,7 +129,7 @@ def _budgets(
     return dict.fromkeys(BUDGETS, budget)
 
 
-def _think_budget(given: int | None, marker: Marker | None) -> int | None:
+def checked_think_budget(given: int | None, marker: Marker | None) -> int | None:
     if given is not None and (type(given) is not int or given < 1):
         raise UspaceError(f"think_budget={given} is not valid: give a number of tokens, 1 or more.")
     if given is not None and marker is None:

@@ -14,7 +14,7 @@ from lm_eval_uspace.questions.loading import METADATA_KEYS
 
 logger = logging.getLogger(__name__)
 
-OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "enable_thinking")
+OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "enable_thinking")
 LOADING_ARGS = (
     *(name for name in inspect.signature(HFLM).parameters if name != "kwargs"),
     "attn_implementation", "experts_implementation", "device_map", "cache_dir", "token",

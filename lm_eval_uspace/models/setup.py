@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
+from lm_eval.models.utils import resolve_max_length
+
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.chat import Chat
@@ -32,12 +34,24 @@ class Setup:
         )
         return cls(subject, chat, marker, generation)
 
+    @classmethod
+    def stored(cls, subject: Subject, settings: Json) -> "Setup":
+        """From a run's manifest."""
+        prompt, generation = settings["prompt"], Generation(**settings["generation"])
+        if prompt["format"] != "task":
+            return cls(subject, *subject.chat(prompt["system"]), generation)
+        chat = Chat(subject.tokenizer, "task", prompt["template_args"])
+        return cls(subject, chat, settings["marker"] and Marker(**settings["marker"]), generation)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether a stock task makes the prompts, and lm-eval's `hf` model sets the rules."""
+        return self.chat.format == "task"
+
     @cached_property
     def rules(self) -> Rules:
-        generation = self.generation
-        return Rules(
-            self.chat.tokenizer, generation.stop_tokens, self.marker, generation.think_budget
-        )
+        stops, think_budget = self.generation.stop_tokens, self.generation.think_budget
+        return Rules(self.chat.tokenizer, stops, self.marker, think_budget, self.is_stock)
 
     @property
     def sampling(self) -> Sampling:
@@ -49,7 +63,7 @@ class Setup:
         said = self.subject.options.thinking is not None or any(
             name in (self.subject.options.chat_template_args or {}) for name in SWITCHES
         )
-        return self.marker is None and not said
+        return self.marker is None and not said and not self.is_stock
 
     def settings(self) -> Json:
         return {
@@ -58,8 +72,23 @@ class Setup:
             "generation": self.generation.settings(),
         }
 
+    @cached_property
+    def prompt_room(self) -> int:
+        """For a stock task: `hf` keeps this many tokens at the end of a prompt."""
+        limit = self.subject.load_args.get("max_length") or resolve_max_length(
+            self.subject.config, self.chat.tokenizer
+        )
+        budget = self.generation.budgets["short"]
+        if limit <= budget:
+            raise UspaceError(
+                f"A budget of {budget} fills the context of {limit}. Lower max_gen_toks."
+            )
+        return int(limit - budget)
+
     def prompts(self, task: str, items: Sequence[Item]) -> list[list[int]]:
         prompts = [self.chat.encode(item.prompt) for item in items]
+        if self.is_stock:
+            prompts = [ids[-self.prompt_room :] for ids in prompts]
         self.check_fit(task, items, prompts)
         return prompts
 

@@ -55,6 +55,8 @@ class Subject:
         switch = args.pop("enable_thinking", None)
         if switch is not None and args.setdefault("thinking", switch) != switch:
             raise UspaceError("thinking and enable_thinking disagree. Give only one of them.")
+        self.said_thinking: bool | None = args.get("thinking")
+        """What the user said, as against a profile, which is written for our own prompts."""
         self.profile = find_profile(self.name, profile)
         ours = {name: args.pop(name) for name in OPTION_NAMES if name in args}
         self.options = merge_options(self.name, self.profile, ours)

@@ -23,7 +23,7 @@ class Marker:
 
 def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:
     """The chat with its thinking switch set, and the marker if the model then thinks."""
-    switch = next((name for name in SWITCHES if _reacts_to(chat, name)), None)
+    switch = thinking_switch(chat)
     wanted = options.thinking
     if wanted is None and switch in chat.template_args:
         wanted = bool(chat.template_args[str(switch)])
@@ -36,6 +36,16 @@ def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:
         wanted = _thinks(chat, marker, state, switch is not None or bool(options.think_end_token))
     _check(wanted, marker, state)
     return chat, marker if wanted else None
+
+
+def thinking_switch(chat: Chat) -> str | None:
+    """The template's variable that turns thinking on and off, if it has one."""
+    return next((name for name in SWITCHES if _reacts_to(chat, name)), None)
+
+
+def prompt_opens(prompt: str, marker: Marker) -> bool:
+    """Whether the prompt ends within a thinking block."""
+    return marker.text in OPENERS and prompt.rfind(OPENERS[marker.text]) > prompt.rfind(marker.text)
 
 
 def opening(chat: Chat, marker: Marker) -> str:

@@ -22,11 +22,14 @@ class Rules:
         stop_tokens: Sequence[int],
         marker: Marker | None,
         think_budget: int | None = None,
+        verbatim: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens = frozenset(stop_tokens)
         self.marker = marker
         self.think_budget = think_budget
+        self.verbatim = verbatim
+        """Whether white space around an answer stays, as a stock task's filters expect."""
         self.piece = lru_cache(maxsize=None)(lambda token: self.decode([token]))
 
     @cached_property
@@ -107,10 +110,10 @@ class Transcript:
         tokens = self.tokens[self._answer_start :]
         if tokens and tokens[-1] in self.rules.stop_tokens:
             tokens = tokens[:-1]
-        text = (self._after_marker() + self.rules.decode(tokens, special=False)).lstrip()
+        text = self._from_start(self._after_marker() + self.rules.decode(tokens, special=False))
         for stop in self.stop_strings:
             text = text.partition(stop)[0]
-        return text.strip()
+        return text if self.rules.verbatim else text.strip()
 
     def pieces(self) -> list[str]:
         """Each token's text. A token that ends within a character hands its bytes on."""
@@ -137,6 +140,10 @@ class Transcript:
     def _answer_start(self) -> int:
         return 0 if self.first_marker is None else self.first_marker + 1
 
+    def _from_start(self, text: str) -> str:
+        """Even a stock task gets no white space from between the marker and the answer."""
+        return text if self.rules.verbatim and self.first_marker is None else text.lstrip()
+
     def _after_marker(self) -> str:
         """The last token of a spelt-out marker can hold the start of the answer too."""
         marker, end = self.rules.marker, self._answer_start
@@ -153,4 +160,6 @@ class Transcript:
         hits = [
             stop for stop in self.stop_strings if self.rules.completes(self.tokens, stop, start)
         ]
-        return any(stop in self.rules.decode(self.tokens[start:]).lstrip() for stop in hits)
+        return any(
+            stop in self._from_start(self.rules.decode(self.tokens[start:])) for stop in hits
+        )

@@ -7,6 +7,8 @@ from lm_eval_uspace.grading.rules import Gold, Kind, Verdict, apply_rule
 
 OWN_FILE = "own file "
 """How the `source` of a user's own questions begins."""
+STOCK_TASK = "lm-eval task "
+"""How that of a recorded stock task begins."""
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,7 @@ class ItemSet:
     content_sha256: str
     """Of every field of every item served."""
     is_paper: bool
+
+    @property
+    def is_stock(self) -> bool:
+        return self.source.startswith(STOCK_TASK)

@@ -6,10 +6,13 @@ from importlib import metadata
 
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.grading.rules import RULES, Verdict
+from lm_eval_uspace.scores.task_verdicts import stored_verdicts
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.trace import Trace
 
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
+UNGRADED = "ungraded"
+"""The status of an answer that has no verdict, in a stock task or a table."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ def outcome(
     """With its `cell`, a stored verdict is used if there is one, and `keep` stores a new one."""
     if status := unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids)):
         return Outcome(status)
+    if cell and rule not in RULES:
+        correct = stored_verdicts(cell, trace.item_id, trace.answer).get(rule)
+        return Outcome(UNGRADED if correct is None else "scored", correct)
     key = digest([RULES[rule].version, _grader_version(), asdict(trace.item), trace.answer])
     slot = cell and cell.slot(f"verdicts/{rule}", trace.item_id, key)
     if stored := slot and slot.read():

@@ -52,6 +52,11 @@ def is_one_bin(wrong: Bools, length: Floats) -> bool:
 def collapse_of_bins(wrong: Bools, length: Floats) -> str | None:
     """What a reader must know if ties in length leave fewer than ten bins."""
     size, usable = bin_sizes(wrong, length)
+    if is_one_bin(wrong, length) and length.min() == length.max():
+        return (
+            "all answers are equally long, as in multiple choice, so length control has nothing to "
+            "control. There is one bin, and auroc_lc is the raw figure"
+        )
     if is_one_bin(wrong, length):
         return (
             f"so many lengths tie that the {BINS} bins collapse to one bin. auroc_lc therefore "

@@ -1,14 +1,10 @@
 """Scores that `uspace score` adds to a cell, under `added/<method>/<settings' hash>/`."""
 
-import logging
 from dataclasses import dataclass
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest, write_json
-from lm_eval_uspace.traces.cell import Cell, is_ours, read_json
+from lm_eval_uspace.traces.cell import Cell, read_json
 from lm_eval_uspace.traces.store import Slot
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,14 +39,7 @@ class Added:
 
     def records(self) -> dict[str, Json]:
         """What the slots hold, by item id."""
-        records = {}
-        for path in filter(is_ours, sorted((self.cell.path / self.shelf).glob("items/*.json"))):
-            try:
-                record = read_json(path)
-                records[record["id"]] = record
-            except (UspaceError, KeyError, TypeError):
-                logger.warning("%s is damaged and left out. `uspace score` makes it again.", path)
-        return records
+        return self.cell.records(f"{self.shelf}/items")
 
 
 def added_scores(cell: Cell) -> list[Added]:

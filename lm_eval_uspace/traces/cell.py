@@ -115,6 +115,17 @@ class Cell:
         """Where the folder `shelf` keeps what it has for an item."""
         return Slot(self.path / shelf / f"{file_stem(item_id)}{ending}", key)
 
+    def records(self, shelf: str) -> dict[str, Json]:
+        """All that `shelf` holds as JSON, by item id, whatever its keys."""
+        records = {}
+        for path in filter(is_ours, sorted((self.path / shelf).glob("*.json"))):
+            try:
+                record = read_json(path)
+                records[record["id"]] = record
+            except (UspaceError, KeyError, TypeError):
+                logger.warning("%s is damaged and left out. Its command makes it again.", path)
+        return records
+
     def read(self, item_id: str) -> Trace:
         return read_trace(self.trace_path(item_id))
 

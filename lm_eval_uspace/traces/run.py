@@ -22,7 +22,7 @@ from lm_eval_uspace.traces.trace import Floats, Trace
 
 logger = logging.getLogger(__name__)
 
-# Format 2 differs only in that traces may be forced, which a reader of format 1 cannot score.
+# Format 2 is for stock tasks and forced traces, which a reader of format 1 would misjudge.
 FORMAT = 2
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
@@ -49,18 +49,22 @@ class Run:
         return cls(path, manifest)
 
     @classmethod
-    def create(cls, path: Path, *, model: str, settings: Json, basis: Floats, **more: Any) -> "Run":
+    def create(
+        cls, path: Path, *, model: str, settings: Json, basis: Floats | None, **more: Any
+    ) -> "Run":
         """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        version = FORMAT if "think_budget" in settings.get("generation", {}) else 1
+        is_stock = settings.get("prompt", {}).get("format") in ("task", "choices")
+        version = FORMAT if is_stock or "think_budget" in settings.get("generation", {}) else 1
         head = {"format": version, "model": model, "fingerprint": fingerprint(settings)}
         try:
-            write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))
+            if basis is not None:
+                write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))
             write_json(staged / MANIFEST, {**head, "settings": settings, **more})
             staged.rename(path)
         except OSError:
             for name in (BASIS, MANIFEST):
-                if not (path / name).exists():
+                if (staged / name).exists() and not (path / name).exists():
                     (staged / name).replace(path / name)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
@@ -78,6 +82,11 @@ class Run:
     def settings(self) -> Json:
         """All that changes a trace. The fingerprint is its hash."""
         return dict(self.manifest["settings"])
+
+    @property
+    def of_choices(self) -> bool:
+        """Whether it holds options' log-likelihoods. It then has no traces, block or basis."""
+        return self.settings.get("prompt", {}).get("format") == "choices"
 
     @property
     def block(self) -> int:

@@ -56,6 +56,8 @@ def _command(cell: ScoredCell, facts: RunFacts) -> str:
     manifest, settings = facts.run.manifest, facts.run.settings
     if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
         return ""
+    if facts.cell.items.is_stock:  # Its command has flags that the folder does not know.
+        return ""
     engine, generation = settings["engine"]["name"], settings["generation"]
     model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
     model_args = {k: v for k, v in model_args.items() if k not in ("max_gen_toks", "reread")}

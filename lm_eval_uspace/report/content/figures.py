@@ -67,7 +67,7 @@ def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None
 def lengths(scope: Scope) -> Picture | None:
     length = np.concatenate([cell.length[cell.scored] for cell in scope.cells])
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
-    if not len(length):
+    if not len(length) or length.min() == length.max() == 1:
         return None
     figure, axes = _small()
     edges = _histogram_edges(length, axes)
@@ -76,8 +76,8 @@ def lengths(scope: Scope) -> Picture | None:
             shares = 100 * np.histogram(own, edges)[0] / len(own)
             axes.stairs(shares, edges, fill=True, color=colour, alpha=0.15)
             axes.stairs(shares, edges, color=colour, label=f"{label} ({len(own):,})")
-    unit = " in tokens" if scope.cells[0].facts else ""
-    axes.set(xlabel=f"Length{unit}", ylabel="Share of those answers (%)")
+    unit = "tokens" if scope.cells[0].facts else scope.cells[0].unit
+    axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of those answers (%)")
     axes.legend()
     return Picture(_svg(figure), "The length of right and wrong answers, over all seeds.")
 

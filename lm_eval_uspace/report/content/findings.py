@@ -7,7 +7,7 @@ from lm_eval_uspace.report.content.budgets import truncation
 from lm_eval_uspace.report.content.document import Finding
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.numbers.comparisons import Compared
-from lm_eval_uspace.report.numbers.estimates import ANSWERS, Estimate, Estimates
+from lm_eval_uspace.report.numbers.estimates import ANSWERS, AUROC_ALL, Estimate, Estimates
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import score_names
 from lm_eval_uspace.report.words import between, level, listed, metric_name, percent
@@ -36,12 +36,13 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     if any(cell.facts and cell.facts.pending for cell in scope.cells):
         counted = f"The run is unfinished, which biases these figures. So far {counted}"
     if math.isnan(accuracy):
-        return [f"{counted}. The status table says why."]
+        return [f"{counted}. The status table says why.", *_with_truncated(scope, estimates)]
     return [
         f"{counted}, with an accuracy of {percent(accuracy)}%.",
         *_forced(scope),
         *_length(scope, estimates),
         *_scores(scope, estimates),
+        *_with_truncated(scope, estimates),
         *_comparisons([one for one in analysis.comparisons if one.scope is scope]),
         *_lens(scope, analysis),
     ]
@@ -53,6 +54,18 @@ def _forced(scope: Scope) -> Iterator[str]:
             f"{forced:,} of the scored answers were forced when their thinking reached "
             'think_budget. They count here. "Without forced answers" has the rest alone.'
         )
+
+
+def _with_truncated(scope: Scope, estimates: Estimates) -> Iterator[str]:
+    if all(cell.judged is None for cell in scope.cells):
+        return
+    found = {name: estimates.of(scope.cells, name, AUROC_ALL) for name in score_names(scope.cells)}
+    accuracy = percent(estimates.of(scope.cells, ANSWERS, "acc_all").value)
+    sentence = f"With truncated answers, as the task judges them, the accuracy is {accuracy}%."
+    if ranked := [name for name, one in found.items() if not math.isnan(one.value)]:
+        best = max(ranked, key=lambda name: found[name].value)
+        sentence += f" There {best} has the highest AUROC, {_shown(found[best])}."
+    yield sentence
 
 
 def _shown(estimate: Estimate) -> str:
@@ -69,6 +82,8 @@ def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
             f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. How much of the "
             f"other scores is length cannot be said: {scope.apart}."
         )
+    elif all(len(set(cell.length[cell.scored])) == 1 for cell in scope.cells):
+        yield "All answers are equally long, so length control has nothing to control here."
     elif scope.uncontrolled:
         yield (
             f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. How much of the "
@@ -90,6 +105,9 @@ def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
         yield f"Below chance, with higher values on right answers: {listed(below)}."
     full = [name for name in others if raw[name].interval.n == scope.n_scored]
     controlled = {name: estimates.of(scope.cells, name, "auroc_lc") for name in full}
+    if full and scope.uncontrolled:
+        best = max(full, key=lambda name: raw[name].value)
+        yield f"Without control {best} comes highest, at {_shown(raw[best])}."
     if not full or scope.uncontrolled or math.isnan(controlled[full[0]].value):
         return
     best = max(full, key=lambda name: controlled[name].value)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lm_eval_uspace.report import words
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
-from lm_eval_uspace.report.content.score_grids import cost_text
+from lm_eval_uspace.report.content.score_grids import all_answers_title, cost_text
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, Estimates
 from lm_eval_uspace.report.read.scored import ALL_STATUSES, ScoredCell, grouped, untagged
 from lm_eval_uspace.stats.arrays import Floats
@@ -16,7 +16,7 @@ _NAMES = ("Model", "Task", "Seed")
 
 
 def _names(cell: ScoredCell) -> list[Entry]:
-    own = cell.facts and not cell.facts.cell.items.is_paper
+    own = cell.facts and not (cell.facts.cell.items.is_paper or cell.facts.cell.items.is_stock)
     task = f"{cell.task} (not the paper's items)" if own else cell.task
     date = words.when(cell.facts.date) if cell.facts and untagged(cell.task) != cell.task else ""
     return [Entry(cell.model), Entry(task, date), Entry(cell.seed)]
@@ -56,7 +56,14 @@ def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
         medians = [_median(length[~wrong]), _median(length[wrong])]
         rows.append([*_names(cell), *accuracies, *medians, Entry(bins), share])
     lengths = ["Median length, right", "Median length, wrong"]
-    header = [*_NAMES, "Accuracy", "Unscored as wrong", *lengths, "Usable bins", "In usable bins"]
+    header = [
+        *_NAMES,
+        "Accuracy",
+        all_answers_title(cells),
+        *lengths,
+        "Usable bins",
+        "In usable bins",
+    ]
     caption = "A usable bin has 20 scored items or more, with both right and wrong answers."
     return Grid("Accuracy and length", header, rows, caption, 3)
 
@@ -68,7 +75,7 @@ def _median(lengths: Floats) -> Entry:
 def grading_grids(cells: list[ScoredCell]) -> list[Grid]:
     rows = []
     for cell in cells:
-        if facts := cell.facts:
+        if (facts := cell.facts) and not facts.cell.items.is_stock:
             counts = (facts.flipped, facts.read_by_one, facts.grader_problems.total())
             rows.append([*_names(cell), Entry(facts.rule), *(Entry(f"{n:,}") for n in counts)])
     disagree = ["Rules disagree on the verdict", "Only one finds an answer"]
@@ -102,6 +109,7 @@ def run_grids(cells: list[ScoredCell]) -> list[Grid]:
         for _, task, one in own:
             items = one.cell.items
             whose = "the paper's" if items.is_paper else "not the paper's"
+            whose = items.source if items.is_stock else whose
             fields[task] = f"{items.size:,} items, {whose}; ids' SHA-256 {items.ids_sha256}"
         rows = [[Entry(key), Entry(words.shortened(text))] for key, text in fields.items()]
         grids.append(Grid(model, ["Setting", "Value"], rows, text_columns=2))

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell, grouped, score_names, untagged
 from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened, when
+from lm_eval_uspace.scores.outcome import UNGRADED
+from lm_eval_uspace.scores.task_verdicts import FIRST, NO_VERDICT, SHELF
 from lm_eval_uspace.stats.bins import collapse_of_bins, usable_share
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
@@ -24,7 +26,8 @@ def notes(analysis: Analysis) -> list[str]:
         *_seeds(analysis.cells),
         *_coverage(analysis),
         *_added(recorded),
-        *_grading(analysis, recorded),
+        *_grading(analysis, [one for one in recorded if not one[1].cell.items.is_stock]),
+        *_task_verdicts([one for one in recorded if one[1].cell.items.is_stock]),
     ]
     return list(dict.fromkeys(found))
 
@@ -72,7 +75,7 @@ def _item_sets(recorded: Recorded) -> Iterator[str]:
             yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {each}."
     for cell, facts in recorded:
         items = facts.cell.items
-        if not items.is_paper:
+        if not (items.is_paper or items.is_stock):
             yield (
                 f"{cell.task} is not the paper's set of items ({items.size:,} from "
                 f"{items.source}), so its figures cannot be set against the paper's."
@@ -107,10 +110,14 @@ def _averages(analysis: Analysis) -> Iterator[str]:
     averaged = {scope.model for scope in layout.means}
     if layout.overall and (others := sorted({c.model for c in analysis.cells} - averaged)):
         yield f"The mean across models leaves out {listed(others)}, for want of a usable task."
+    collapsed = grouped(
+        analysis.cells, lambda c: collapse_of_bins(c.wrong[c.scored], c.length[c.scored])
+    )
+    for collapse, own in collapsed.items():
+        if collapse:
+            yield f"{shortened('; '.join(cell.name for cell in own))}: {collapse}."
     for cell in analysis.cells:
         wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
-        if collapse := collapse_of_bins(wrong, length):
-            yield f"{cell.name}: {collapse}."
         share = usable_share(wrong, length)
         if 0 < share < _LOW_USABLE_SHARE:
             yield (
@@ -169,6 +176,21 @@ def _added(recorded: Recorded) -> Iterator[str]:
             yield (
                 f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
                 f"{added.settings['grading']} rule, but is judged here by the {facts.rule} rule."
+            )
+
+
+def _task_verdicts(recorded: Recorded) -> Iterator[str]:
+    for rule, own in grouped(recorded, lambda one: one[1].rule).items():
+        if rule != FIRST:
+            tasks = shortened(listed(dict.fromkeys(cell.task for cell, _ in own)))
+            yield f"An answer to {tasks} counts as right by the task's own {rule}."
+    for cell, facts in recorded:
+        if facts.rule == FIRST and facts.cell.records(SHELF):
+            yield f"{cell.name} has no AUROC: {NO_VERDICT}"
+        elif waiting := int((cell.status == UNGRADED).sum()):
+            yield (
+                f"{cell.name}: {count(waiting, 'answer')} have no verdict, which the task gives "
+                "only as lm_eval ends. Run the same command again, without --predict_only."
             )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.numbers.estimates import AUROC_ALL, Estimates
 from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import score_name, score_names
+from lm_eval_uspace.report.read.scored import ScoredCell, score_name, score_names
 from lm_eval_uspace.report.words import part
 from lm_eval_uspace.traces.added import Added
 
@@ -56,7 +56,7 @@ def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> lis
     head = [_Column("Score", [Entry(name) for name in names]), *_coverage(scope, estimates, names)]
     first = [*head, *triple("auroc")]
     if not all(cell.scored.all() for cell in scope.cells):
-        first.append(column("Unscored as wrong", AUROC_ALL))
+        first.append(column(all_answers_title(scope.cells), AUROC_ALL))
     first += [*_cost(scope, names), *_paper(names)]
     second = [*head, *triple("auprc"), *triple("aurc")]
     further = _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION, in_terminal)
@@ -64,6 +64,11 @@ def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> lis
         _grid(f"AUROC: {scope.name}", first, _caption(scope), in_terminal),
         replace(further, folded=True),
     ]
+
+
+def all_answers_title(cells: list[ScoredCell]) -> str:
+    """A stock task judges every answer itself."""
+    return "Unscored as wrong" if all(cell.judged is None for cell in cells) else "All answers"
 
 
 def _grid(title: str, columns: list[_Column], caption: str, in_terminal: bool) -> Grid:

@@ -20,6 +20,10 @@ MOST_ILLUSTRATED = 24
 _LIKE_FOR_LIKE = (
     "Some scores cover only some items. Here every score is on the items that all cover."
 )
+_WITH_TRUNCATED = (
+    "The paper's protocol leaves out unfinished answers, but a stock task judges them like any "
+    "other, and some tasks are meant to end at their budget. Here they count, by its verdict."
+)
 _UNFORCED = (
     "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
     "protocol leaves out what hits a budget."
@@ -34,6 +38,7 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
         _scores(analysis),
         _subset("Like for like", _LIKE_FOR_LIKE, analysis.like_for_like),
         _subset("Without forced answers", _UNFORCED, analysis.unforced),
+        _subset("With truncated answers", _WITH_TRUNCATED, analysis.with_truncated),
         _comparisons(analysis),
         _lens(analysis),
         _left_out(analysis),
@@ -116,7 +121,8 @@ def _lens(analysis: Analysis) -> Section:
 def _left_out(analysis: Analysis) -> Section:
     text = (
         "Only scored items enter the paper's metrics. Hitting the token budget is itself a "
-        'warning, so the columns "Unscored as wrong" count every answer that was generated.'
+        'warning, so the columns "Unscored as wrong" count every answer that was generated. '
+        '"All answers" does too, by a stock task\'s own verdict where it has one.'
     )
     grids = [
         item_grids.status_grid(analysis.cells),

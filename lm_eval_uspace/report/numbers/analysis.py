@@ -1,7 +1,7 @@
 """All the numbers of a report, before any of them is worded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class AmongRandom:
 
 @dataclass(frozen=True)
 class Subset:
-    """The main tables once more, on part of the answers. It has only the models that it changes."""
+    """The main tables once more, on other answers. It has only the models that it changes."""
 
     scopes: list[Scope]
     estimates: Estimates
@@ -59,6 +59,8 @@ class Analysis:
     """On the items that every score covers."""
     unforced: Subset
     """Without the answers that `think_budget` forced."""
+    with_truncated: Subset
+    """With the unscored answers that a stock task has judged all the same."""
     curves: dict[Scope, list[AtBudget]]
 
     @property
@@ -84,12 +86,14 @@ def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
         among_random=[one for scope in layout.every for one in _among_random(scope, estimates)],
         like_for_like=_subset(cells, _with_every_score, resamples),
         unforced=_subset(cells, _unforced, resamples),
+        with_truncated=_subset(cells, _with_truncated, resamples),
         curves={scope: curve for scope in layout.tasks if (curve := budget_curve(scope))},
     )
 
 
 def _among_random(scope: Scope, estimates: Estimates) -> list[AmongRandom]:
-    per_cell = {cell: cell.facts.random_bases for cell in scope.cells if cell.facts}
+    known = {cell: cell.facts.random_bases for cell in scope.cells if cell.facts}
+    per_cell = {cell: values for cell, values in known.items() if values is not None}
     if len(per_cell) < len(scope.cells):
         return []
     random = average(per_cell)
@@ -110,6 +114,17 @@ def _unforced(cells: list[ScoredCell]) -> list[ScoredCell] | None:
     if not any(cell.n_forced for cell in cells):
         return None
     return [cell if cell.forced is None else cell.only(~cell.forced) for cell in cells]
+
+
+def _with_truncated(cells: list[ScoredCell]) -> list[ScoredCell] | None:
+    if all(cell.judged is None for cell in cells):
+        return None
+    return [
+        cell
+        if cell.judged is None
+        else replace(cell, status=np.where(cell.judged, "scored", cell.status), judged=None)
+        for cell in cells
+    ]
 
 
 def _subset(

@@ -1,18 +1,28 @@
 """Grade and score the traces of run folders, one trace at a time."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report.read.random_bases import RandomCones
-from lm_eval_uspace.report.read.scored import AddedUse, RunFacts, ScoredCell, score_name, tagged
+from lm_eval_uspace.report.read.scored import (
+    AddedUse,
+    RunFacts,
+    ScoredCell,
+    if_any,
+    score_name,
+    tagged,
+)
+from lm_eval_uspace.scores.choices import CHOICE_SCORES, SHELF, choice_outcome
 from lm_eval_uspace.scores.leaks import Leaks
-from lm_eval_uspace.scores.outcome import Outcome, outcome
+from lm_eval_uspace.scores.outcome import UNGRADED, Outcome, outcome
 from lm_eval_uspace.scores.single_pass import SCORES, score
+from lm_eval_uspace.scores.task_verdicts import cell_rule, stored_verdicts
 from lm_eval_uspace.stats.arrays import Floats
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
@@ -29,13 +39,15 @@ class Grading:
 class _Graded:
     id: str
     outcome: Outcome
-    other: Outcome
-    """Under the rule that was not chosen."""
     scores: dict[str, float]
-    forced: bool
+    forced: bool = False
+    other: Outcome | None = None
+    """Under the one of our rules that was not chosen."""
+    by_task: bool | None = None
+    """A stock task's own verdict, which it also gives an answer that is not scored."""
 
 
-def read_runs(runs: list[Run], rule: str | None) -> tuple[list[ScoredCell], Grading]:
+def read_runs(runs: list[Run], rule: str | None) -> tuple[list[ScoredCell], Grading | None]:
     found = [(run, cell) for run in runs for cell in run.cells()]
     for run in runs:
         if not any(owner is run for owner, _ in found):
@@ -43,14 +55,16 @@ def read_runs(runs: list[Run], rule: str | None) -> tuple[list[ScoredCell], Grad
                 f"{run.path} holds no task yet. Let its lm_eval command run, or name only the "
                 "other run folders."
             )
-    grading = _choose_rule(rule, {cell.grading for _, cell in found})
+    ours = {cell.grading for _, cell in found if not cell.items.is_stock}
+    grading = _choose_rule(rule if rule in RULES else None, ours) if ours else None
     models = _model_labels(runs)
     item_sets = Counter(task for task, _ in {(c.task, c.items.content_sha256) for _, c in found})
     cells = []
     for run, cell in found:
         several = item_sets[cell.task] > 1
         task = tagged(cell.task, cell.items.content_sha256[:8]) if several else cell.task
-        cells.append(_read_cell(run, cell, models[run.fingerprint], task, grading.rule))
+        own_rule = grading.rule if grading and not cell.items.is_stock else cell_rule(cell, rule)
+        cells.append(_read_cell(run, cell, models[run.fingerprint], task, own_rule))
     return cells, grading
 
 
@@ -73,12 +87,16 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
     damaged: list[Path] = []
     planned = cell.planned()
     leaks = Leaks()
-    rows, random_bases = _read_traces(cell, rule, len(planned), damaged, leaks)
+    if run.of_choices:
+        rows, random_bases = _read_choices(cell, rule), None
+    else:
+        rows, random_bases = _read_traces(cell, rule, len(planned), damaged, leaks)
     rows.sort(key=lambda row: row.id)
     ids = [row.id for row in rows]
-    scores = {name: np.array([row.scores[name] for row in rows]) for name in SCORES}
+    names = ("length", *CHOICE_SCORES) if run.of_choices else SCORES
+    scores = {name: np.array([row.scores[name] for row in rows]) for name in names}
     added = _join_added(cell, ids, scores)
-    pairs = [{row.outcome.correct, row.other.correct} for row in rows]
+    pairs = [{row.outcome.correct, row.other.correct} for row in rows if row.other]
     facts = RunFacts(
         run=run,
         cell=cell,
@@ -94,18 +112,21 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
         random_bases=random_bases,
     )
     status = np.array([row.outcome.status for row in rows], dtype=str)
-    wrong = np.array([not row.outcome.correct for row in rows], dtype=bool)
+    wrong = np.array([not (row.outcome.correct or row.by_task) for row in rows], dtype=bool)
+    judged = np.array([row.by_task is not None for row in rows], dtype=bool) & (status != "scored")
     forced = np.array([row.forced for row in rows], dtype=bool)
-    columns = ids, status, wrong, scores
-    return ScoredCell(
-        model,
-        task,
-        str(cell.seed),
-        *columns,
-        run.path,
-        facts=facts,
-        forced=forced if forced.any() else None,
-    )
+    read = ScoredCell(model, task, str(cell.seed), ids, status, wrong, scores, run.path)
+    return replace(read, facts=facts, forced=if_any(forced), judged=if_any(judged))
+
+
+def _read_choices(cell: Cell, rule: str) -> list[_Graded]:
+    rows = []
+    for id_, record in cell.records(SHELF).items():
+        unfit, scores = choice_outcome(record["logprobs"][: record["options"]])
+        correct = stored_verdicts(cell, id_, record["logprobs"]).get(rule)
+        status = unfit or (UNGRADED if correct is None else "scored")
+        rows.append(_Graded(id_, Outcome(status, None if unfit else correct), scores))
+    return rows
 
 
 def _read_traces(
@@ -116,13 +137,11 @@ def _read_traces(
     traces = cell.traces(damaged.append)
     label = f"Reading {cell.task}, seed {cell.seed}"
     for trace in tqdm(traces, label, total=expected, leave=False, disable=None, delay=1):
-        row = _Graded(
-            trace.item_id,
-            outcome(trace, rule, cell),
-            outcome(trace, other_rule, cell),
-            score(trace),
-            bool(trace.forced),
-        )
+        row = _Graded(trace.item_id, outcome(trace, rule, cell), score(trace), bool(trace.forced))
+        if not cell.items.is_stock:
+            row = replace(row, other=outcome(trace, other_rule, cell))
+        elif row.outcome.status not in ("scored", "non_finite"):
+            row = replace(row, by_task=stored_verdicts(cell, row.id, trace.answer).get(rule))
         rows.append(row)
         leaks.see(trace)
         if row.outcome.status == "scored":

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,11 @@ from lm_eval_uspace.report.read.scored import (
     ALL_STATUSES,
     FORCED,
     NOT_SCORES,
+    TASK_CORRECT,
     UNGRADED,
     ScoredCell,
     grouped,
+    if_any,
 )
 from lm_eval_uspace.report.read.suspects import pooling_notes, why_no_score
 from lm_eval_uspace.report.words import listed
@@ -50,9 +53,12 @@ def score_cells(
     given = _labels(table, "id")
     ids = given or [f"table{number}-row{row + 1:08}" for row in range(len(table.rows))]
     wrong = ~scored | np.array([not value for value in right])
-    forced = _forced(table)
-    if forced is not None:
-        scores.pop(FORCED, None)
+    marks = {name: _marks(table, name) for name in (FORCED, TASK_CORRECT)}
+    scores = {
+        name: v for name, v in scores.items() if name not in marks or (marks[name] == "").all()
+    }
+    forced, judged = marks[FORCED] == "1", ~scored & (marks[TASK_CORRECT] != "")
+    wrong[judged] = marks[TASK_CORRECT][judged] == "0"
     rows_by_cell = _rows_by_cell(table)
     for name in [name for name in scores if name not in ("length", *named)]:
         if why := why_no_score(name, scores[name], wrong, scored, rows_by_cell.values()):
@@ -66,8 +72,8 @@ def score_cells(
         own = {name: values[rows] for name, values in scores.items()}
         own = {n: v for n, v in own.items() if n == "length" or not np.isnan(v).all()}
         fields = [ids[row] for row in rows], status[rows], wrong[rows], own
-        marks = forced[rows] if forced is not None and forced[rows].any() else None
-        cells.append(ScoredCell(model, task, seed, *fields, path, bool(given), forced=marks))
+        cell = ScoredCell(model, task, seed, *fields, path, has_ids=bool(given))
+        cells.append(replace(cell, forced=if_any(forced[rows]), judged=if_any(judged[rows])))
     return cells
 
 
@@ -91,11 +97,10 @@ def _verdicts(table: Table, named: Collection[str]) -> list[bool | None]:
     return right
 
 
-def _forced(table: Table) -> Bools | None:
-    """As items.csv has it. A column of that name with other numbers is a score."""
-    if FORCED not in table.columns or set(table.texts(FORCED)) - {"0", "1"}:
-        return None
-    return np.array(table.texts(FORCED)) == "1"
+def _marks(table: Table, column: str) -> NDArray[np.str_]:
+    """A column of 1 and 0 that items.csv can have. One with other numbers is a score."""
+    is_ours = column in table.columns and set(table.texts(column)) <= {"0", "1", ""}
+    return np.array(table.texts(column) if is_ours else [""] * len(table.rows))
 
 
 def _statuses(table: Table, right: list[bool | None], notes: list[str]) -> NDArray[np.str_]:
@@ -108,7 +113,7 @@ def _statuses(table: Table, right: list[bool | None], notes: list[str]) -> NDArr
         return np.where(graded, "scored", UNGRADED)
     _refuse(table, ~known, f"`status` must be one of {', '.join(ALL_STATUSES)}. Mend or remove it")
     _refuse(table, (stated == "scored") & ~graded, "the row is scored but has no verdict. Add it")
-    return stated
+    return np.where((stated == UNGRADED) & graded, "scored", stated)  # Labelled by the user.
 
 
 def _scores(table: Table, notes: list[str]) -> dict[str, Floats]:

@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.report.read.from_logs import log_cell, log_files, read_logs
 from lm_eval_uspace.report.read.from_npz import npz_files, read_npz
 from lm_eval_uspace.report.read.from_runs import Grading, read_runs
 from lm_eval_uspace.report.read.from_table import open_score_table, score_cells
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
 from lm_eval_uspace.report.words import listed
+from lm_eval_uspace.scores.task_verdicts import check_asked
 from lm_eval_uspace.traces.run import MANIFEST, Run, load_runs
 
 
@@ -19,7 +21,7 @@ from lm_eval_uspace.traces.run import MANIFEST, Run, load_runs
 class Inputs:
     cells: list[ScoredCell]
     grading: Grading | None
-    """None without a run folder."""
+    """None without a run of our own tasks."""
     notes: list[str]
 
 
@@ -37,6 +39,7 @@ def read_inputs(
     seen: set[str] = set()
     runs: list[Run] = []
     files: list[Path] = []
+    samples: list[Path] = []
     cells: list[ScoredCell] = []
     notes: list[str] = []
     for number, path in enumerate(paths, 1):
@@ -46,11 +49,13 @@ def read_inputs(
             runs += load_runs(path)
         elif found := npz_files(path):
             files += found
+        elif found := log_files(path):
+            samples += found
         elif path.is_dir():
             raise UspaceError(
-                f"There is no run and no <model>/<dataset>_s<seed>/<method>.npz in {path}. Pass "
-                "the run folder that lm_eval named as it ended, or a table by its file name. "
-                "Results of stock tasks go after --leaderboard."
+                f"There is no run in {path}, no samples_*.jsonl of lm_eval --log_samples, and no "
+                "<model>/<dataset>_s<seed>/<method>.npz. Pass the run folder that lm_eval named as "
+                "it ended, or a table by its file name."
             )
         else:
             table = open_score_table(path, mapped)
@@ -60,6 +65,14 @@ def read_inputs(
         raise UspaceError(f"--column names {absent[0]!r}, but no table here has such a column.")
     cells += read_npz(list(dict.fromkeys(files)))
     _negate(cells, negated, notes)
+    logs = read_logs(samples, notes)
+    if rule and not (runs or logs):
+        raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
+    stored = [cell for run in runs for cell in run.cells()]
+    check_asked(rule, stored, [name for log in logs for name in log.names])
+    if rule and cells:
+        notes.append("--grading does not apply to tables, which keep their own verdicts.")
+    cells += [log_cell(log, rule, notes) for log in logs]
     grading = _add_runs(runs, rule, cells, notes)
     return Inputs(_once_each(cells, notes), grading, notes)
 
@@ -96,12 +109,6 @@ def _negate(cells: list[ScoredCell], names: set[str], notes: list[str]) -> None:
 def _add_runs(
     runs: list[Run], rule: str | None, cells: list[ScoredCell], notes: list[str]
 ) -> Grading | None:
-    if rule and not runs:
-        raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
-    if not runs:
-        return None
-    if rule and cells:
-        notes.append("--grading applies to run folders only. Tables keep their own verdicts.")
     folders = grouped(runs, lambda run: run.path.resolve()).values()
     notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
     notes += filter(None, (same[0].strays_note() for same in folders))

@@ -13,20 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.scores.leaks import Leaks
-from lm_eval_uspace.scores.outcome import STATUSES
+from lm_eval_uspace.scores.outcome import STATUSES, UNGRADED
 from lm_eval_uspace.scores.single_pass import SCORES
 from lm_eval_uspace.stats.arrays import Bools, Floats
 from lm_eval_uspace.traces.added import Added
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
 
-UNGRADED = "ungraded"
-"""The status of a table's row that has no verdict."""
 ALL_STATUSES = (*STATUSES, UNGRADED)
 NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error")
 """Columns with a meaning of their own."""
 FORCED = "forced"
-"""So has this one, where it holds truth values."""
+TASK_CORRECT = "task_correct"
+"""So have these two, where they hold only 1 and 0."""
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -57,7 +56,7 @@ class RunFacts:
     added: list[AddedUse]
     leaks: Leaks
     date: datetime
-    random_bases: Floats
+    random_bases: Floats | None
     """[bases, 2] a_cone's AUROC, raw and length-controlled, under each random basis."""
 
     @property
@@ -75,7 +74,7 @@ class ScoredCell:
     ids: list[str]
     status: NDArray[np.str_]
     wrong: Bools
-    """True for an unscored item too."""
+    """True for an unscored item too, unless a stock task has judged it."""
     scores: dict[str, Floats]
     """`length` is always among them. NaN where an item lacks the score."""
     source: Path
@@ -83,6 +82,10 @@ class ScoredCell:
     facts: RunFacts | None = None
     forced: Bools | None = None
     """Which answers had their thinking ended by `think_budget`. None if none had."""
+    judged: Bools | None = None
+    """Which unscored answers have a stock task's verdict in `wrong`. None if none has."""
+    unit: str = ""
+    """Of `length`, where it is known and the cell is from no run."""
 
     @property
     def name(self) -> str:
@@ -124,7 +127,12 @@ class ScoredCell:
             wrong=self.wrong[keep],
             scores={name: values[keep] for name, values in self.scores.items()},
             forced=None,
+            judged=None,
         )
+
+
+def if_any(marks: Bools) -> Bools | None:
+    return marks if marks.any() else None
 
 
 def score_names(cells: Iterable[ScoredCell]) -> list[str]:
@@ -135,7 +143,9 @@ def score_names(cells: Iterable[ScoredCell]) -> list[str]:
 
 def score_name(name: str) -> str:
     """A name under which an outside score can have a column in items.csv."""
-    return f"{name}_score" if name.lower() in (*NOT_SCORES, FORCED, "length") else name
+    return (
+        f"{name}_score" if name.lower() in (*NOT_SCORES, FORCED, TASK_CORRECT, "length") else name
+    )
 
 
 def tagged(name: str, tag: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from lm_eval_uspace.report.csv_text import guarded
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
-from lm_eval_uspace.report.read.scored import FORCED, ScoredCell, score_names
+from lm_eval_uspace.report.read.scored import FORCED, TASK_CORRECT, ScoredCell, score_names
 from lm_eval_uspace.stats.arrays import METRICS
 
 Rows = Iterator[Sequence[str | float | None]]
@@ -28,7 +28,9 @@ def _field(value: str | float | None) -> str:
 
 def _items(analysis: Analysis) -> Rows:
     names = [name for name in score_names(analysis.cells) if name != "length"]
-    marks = [FORCED] if any(cell.n_forced for cell in analysis.cells) else []
+    has_forced = any(cell.n_forced for cell in analysis.cells)
+    has_judged = any(cell.judged is not None for cell in analysis.cells)
+    marks = [FORCED] * has_forced + [TASK_CORRECT] * has_judged
     yield ["model", "task", "seed", "id", "status", "correct", "length", *names, *marks]
     for cell in analysis.cells:
         columns = [cell.scores[name].tolist() if name in cell.scores else None for name in names]
@@ -37,8 +39,10 @@ def _items(analysis: Analysis) -> Rows:
             head = [cell.model, cell.task, cell.seed, id_, cell.status[i], correct]
             whole = int(length) if length.is_integer() else length
             values = [column[i] if column else None for column in columns]
-            forced = [int(cell.forced is not None and cell.forced[i])] if marks else []
-            yield [*head, whole, *values, *forced]
+            forced = [int(cell.forced is not None and cell.forced[i])] if has_forced else []
+            is_judged = cell.scored[i] or (cell.judged is not None and cell.judged[i])
+            by_task = [int(not cell.wrong[i]) if is_judged else None] if has_judged else []
+            yield [*head, whole, *values, *forced, *by_task]
 
 
 def _keys(cells: list[ScoredCell], metrics: Sequence[str]) -> list[tuple[str, str]]:
@@ -63,6 +67,7 @@ def _averages(analysis: Analysis) -> Rows:
         ("own", analysis.layout.every, analysis.estimates),
         ("like_for_like", analysis.like_for_like.scopes, analysis.like_for_like.estimates),
         ("unforced", analysis.unforced.scopes, analysis.unforced.estimates),
+        ("with_truncated", analysis.with_truncated.scopes, analysis.with_truncated.estimates),
     ):
         for scope in scopes:
             note = f"Set apart: {scope.apart}." if scope.apart else " ".join(scope.remarks)

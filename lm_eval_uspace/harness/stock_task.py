@@ -1,0 +1,191 @@
+"""One stock task while it is being recorded. The task itself keeps doing all its own work."""
+
+import hashlib
+import inspect
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.task import Task
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.grading.rules import RULES
+from lm_eval_uspace.models.like_hf import why_not_followed
+from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.questions.draw import ids_sha256
+from lm_eval_uspace.questions.item import STOCK_TASK, Item, ItemSet
+from lm_eval_uspace.scores.task_verdicts import FIRST, as_verdict, verdict_slot
+from lm_eval_uspace.traces.cell import Cell
+
+logger = logging.getLogger(__name__)
+
+REQUEST_TYPE = "record_stock"
+# They decide the run folder, or nothing at all, and so not which items these are.
+NOT_OF_ITEMS = ("generation_kwargs", "metadata", "task_alias", "dataset_kwargs")
+
+
+class StockTask:
+    """Listens to a task, and takes over its requests. An item's id is its document's index."""
+
+    item_set: ItemSet
+    cell: Cell
+
+    def __init__(self, task: Task, subject: Subject) -> None:
+        self.task = task
+        self.subject = subject
+        self.name: str = task.task_name
+        self.generates = task.OUTPUT_TYPE == "generate_until"
+        asked = (task.config.metadata or {}).get("grading")
+        self.grading: str = FIRST if asked in (None, *RULES) else str(asked)
+        self.requests: dict[str, list[Instance]] = {}
+        """By item id. Empty unless the task is recorded."""
+        self.options: Json = {}
+        """What lm-eval built the requests with."""
+        self.responses: dict[str, object] = {}
+        """By item id, what the task's verdicts belong to."""
+        self.scores: dict[str, tuple[str | None, dict[str, float]]] = {}
+        """By item id, why it has no answer to grade, if so, and its scores."""
+        self._metrics: list[Json] = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        task = self.task
+        build, process = task.build_all_requests, task.process_results
+
+        def build_and_take(**options: Any) -> None:
+            self.options = options
+            if not self._why_not_this_task():
+                self.item_set = self._item_set()
+                # Cached requests would bring back the prompts of other data or another seed.
+                options = {**options, "cache_requests": False}
+            build(**options)
+            self._take_requests()
+
+        def process_and_note(doc: Json, results: list[object]) -> Json:
+            self._metrics.append(metrics := process(doc, results))
+            return dict(metrics)
+
+        vars(task).update(build_all_requests=build_and_take, process_results=process_and_note)
+        try:
+            yield
+        finally:
+            del vars(task)["build_all_requests"], vars(task)["process_results"]
+
+    def planned_names(self) -> list[str]:
+        """Its verdicts' names, as far as they are known before it has run."""
+        filters = [one.name for one in getattr(self.task, "_filters", ())]
+        return [f"{metric},{name}" for name in filters for metric in self.task.aggregation()]
+
+    def item(self, item_id: str) -> Item:
+        (request,) = self.requests[item_id]
+        question = self.task.doc_to_text(request.doc)
+        question = question if isinstance(question, str) and question else request.args[0]
+        return Item(
+            item_id, "short", question, request.args[0], str(self.task.doc_to_target(request.doc))
+        )
+
+    def n_options(self, item_id: str) -> int:
+        """acc_mutual_info asks for each option once more, without the question."""
+        requests = self.requests[item_id]
+        return len(requests) // 2 if "acc_mutual_info" in self.task.aggregation() else len(requests)
+
+    def store_verdicts(self) -> dict[str, dict[str, bool | None]]:
+        """Once the task has judged: for each filter in turn, it went through the items in order."""
+        filters, directions = [*self.task.instances[0].filtered_resps], self.task.higher_is_better()
+        order = [(name, item_id) for name in filters for item_id in self.requests]
+        if len(order) != len(self._metrics):
+            raise UspaceError(f"{self.name} judges its items in an unusual way. Drop record=True.")
+        verdicts: dict[str, dict[str, bool | None]] = defaultdict(dict)
+        for (name, item_id), metrics in zip(order, self._metrics, strict=True):
+            for metric, value in metrics.items():
+                verdicts[item_id][f"{metric},{name}"] = as_verdict(value, directions.get(metric))
+        if "bypass" in self.task.aggregation():  # --predict_only judges nothing.
+            return {}
+        for item_id, own in verdicts.items():
+            slot = verdict_slot(self.cell, item_id, self.responses[item_id])
+            if (slot.read() or {}).get("verdicts") != own:
+                slot.write({"id": item_id, "verdicts": own})
+        return verdicts
+
+    def _take_requests(self) -> None:
+        # lm-eval numbers the documents of --samples afresh, in the data set's order.
+        chosen = sorted(set(self.options.get("samples") or ()))
+        requests = defaultdict(list)
+        for request in self.task.instances:
+            requests[str(chosen[request.doc_id] if chosen else request.doc_id)].append(request)
+        if reason := self._why_not_this_task() or self._why_not_these([*requests.values()]):
+            logger.warning("%s is not recorded, and runs as under hf: %s.", self.name, reason)
+            return
+        self.requests = dict(requests)
+        # Under a type of our own, --use_cache hides none of them and no process pads them.
+        for request in self.task.instances:
+            request.request_type, request.stock_task = REQUEST_TYPE, self
+
+    def _why_not_this_task(self) -> str | None:
+        if getattr(self.task, "MULTIMODAL", False):
+            return "it has images or sound"
+        if self.task.OUTPUT_TYPE not in ("generate_until", "multiple_choice"):
+            return f"it asks for {self.task.OUTPUT_TYPE}, and so for no answer or choice"
+        if self.task.config.repeats != 1:
+            return f"it has repeats: {self.task.config.repeats}, but a score belongs to one answer"
+        return None
+
+    def _why_not_these(self, by_item: list[list[Instance]]) -> str | None:
+        kinds = {request.request_type for requests in by_item for request in requests}
+        if not self.generates:
+            usual = kinds == {"loglikelihood"} and any(len(requests) > 1 for requests in by_item)
+            return None if usual else "it does not rank several options for each item"
+        first = by_item[0][0].args
+        if kinds != {"generate_until"} or any(len(requests) > 1 for requests in by_item):
+            return "it asks for more than one answer to an item"
+        if not all(
+            isinstance(request.args[0], str) and request.args[0] and request.args[1] == first[1]
+            for (request,) in by_item
+        ):
+            return "its prompts are empty, or its generation settings differ from item to item"
+        return why_not_followed(self.subject, first[1])
+
+    def _item_set(self) -> ItemSet:
+        """Before any example is drawn. It is the same for every model, process and --limit."""
+        task, options, shots = self.task, self.options, self.task.config.num_fewshot or 0
+        config = {k: v for k, v in vars(task.config).items() if k not in NOT_OF_ITEMS}
+        flags = ("system_instruction", "apply_chat_template", "fewshot_as_multiturn")
+        parts: list[object] = [config, [options.get(name) for name in flags], _hash(task.eval_docs)]
+        if shots:
+            # Examples are drawn item by item, so they depend on which items a process has.
+            sampler = getattr(task, "sampler", None)
+            random = sampler.rnd if sampler else task.fewshot_rnd
+            parts += [
+                random.getstate(),
+                _hash(task.fewshot_docs()),
+                options.get("world_size"),
+                options.get("samples"),
+            ]
+        size = len(task.eval_docs)
+        source = f"{STOCK_TASK}{self.name}, {shots}-shot"
+        return ItemSet(
+            source, size, 0, ids_sha256(map(str, range(size))), _hash(parts), is_paper=False
+        )
+
+
+def _hash(values: Iterable[object]) -> str:
+    checksum = hashlib.sha256()
+    for value in values:
+        checksum.update(json.dumps(value, default=_as_text).encode())
+    return checksum.hexdigest()
+
+
+def _as_text(value: object) -> object:
+    """The same in every process: a function's address in memory is not."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return vars(value)
+    with suppress(OSError, TypeError):
+        return inspect.getsource(value)  # type: ignore[arg-type]
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))
