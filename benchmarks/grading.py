@@ -11,11 +11,12 @@ from pathlib import Path
 
 from lm_eval_uspace.grading.latex import gold_expression
 from lm_eval_uspace.grading.math_process import in_worker
-from lm_eval_uspace.grading.rules import RULES, Verdict, grade, same_prediction
+from lm_eval_uspace.grading.rules import Verdict, grade, same_prediction
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.loading import load_items
 from lm_eval_uspace.questions.sources import read_rows
 
+RULES = ("paper", "careful")
 FAULTS = ("rejects itself", "read in part", "text only")
 
 

@@ -13,6 +13,7 @@ COMMANDS = {
     "check": "show what a run would use, without loading weights",
     "lens": "fit or fetch a model's U-Space basis",
     "score": "add baselines, or a score of your own, to a run",
+    "grade": "have a judge grade a run, or store your own labels",
     "report": "turn runs or score tables into tables and a web page",
 }
 """Each is a module of commands/, with `add_arguments` and `run`."""

@@ -9,10 +9,10 @@ import tiny
 import torch
 import transformers as hf
 
-from lm_eval_uspace.baselines.entailment import Entailment
 from lm_eval_uspace.baselines.similarity import Similarity
-from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.models.entailment import Entailment
+from lm_eval_uspace.models.text_model import TextCheckpoint
 
 NLI_LABELS = ("neutral", "ENTAILMENT", "contradiction")
 TEXTS = ["Paris.", "It is Rome, I think.", "No", "Oslo or Bern", "<eos> 7", "A long way off"]

@@ -8,11 +8,15 @@ import pytest
 from reference_data import reference_file
 
 from lm_eval_uspace import UspaceError, grade
-from lm_eval_uspace.grading.rules import RULES, Verdict, same_prediction
+from lm_eval_uspace.grading.rules import Verdict, same_prediction
 from lm_eval_uspace.questions.prompts import choice_item, short_item
 
-CASES_FILE = Path(__file__).parent / "data" / "grading_cases.jsonl"
-CASES = [json.loads(line) for line in CASES_FILE.read_text(encoding="utf-8").splitlines()]
+RULES = ("paper", "careful")
+CASES = [
+    json.loads(line)
+    for path in sorted(Path(__file__).parent.glob("data/grading_cases*.jsonl"))
+    for line in path.read_text(encoding="utf-8").splitlines()
+]
 
 
 def letter(text, rule="careful", n_options=10):
@@ -33,9 +37,11 @@ def matches(text, gold, rule="careful"):
     ],
 )
 def test_each_rule_gives_the_listed_verdict(case, rule):
-    given = {key: case[key] for key in ("gold", "aliases", "n_options") if key in case}
+    given = {key: case[key] for key in ("gold", "aliases", "n_options", "question") if key in case}
     verdict = grade(case["benchmark"], case["answer_text"], rule=rule, **given)
-    assert (verdict.correct, verdict.problem) == (case[rule]["correct"], None)
+    no_value = rule == "careful" and case["kind"] == "stray_number"
+    assert (verdict.correct, verdict.problem) == (None if no_value else case[rule]["correct"], None)
+    assert verdict.reason
     if "pred" in case[rule]:
         assert verdict.prediction == case[rule]["pred"]
 
@@ -222,7 +228,7 @@ def test_letters_are_the_same_prediction_only_if_equal():
         ("mmlu_pro", {"gold": "A"}, "needs n_options"),
         ("mmlu_pro", {"gold": "E", "n_options": 4}, "A to D"),
         ("mmlu_pro", {"gold": "AB", "n_options": 4}, "A to D"),
-        ("triviaqa", {"gold": "x", "rule": "strict"}, "paper or careful"),
+        ("triviaqa", {"gold": "x", "rule": "strict"}, "paper, careful, judge"),
         ("triviaqa", {"gold": "x", "aliases": "abc"}, "must be a list"),
         ("triviaqa", {"gold": ""}, "nothing to grade against"),
         ("omni_math", {"gold": 12}, "must be text"),

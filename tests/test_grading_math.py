@@ -11,8 +11,9 @@ import pytest
 
 from lm_eval_uspace import UspaceError, grade
 from lm_eval_uspace.grading import math_process
-from lm_eval_uspace.grading.rules import RULES, Verdict, same_prediction
+from lm_eval_uspace.grading.rules import Verdict, same_prediction
 
+RULES = ("paper", "careful")
 TOWER = "9^{9^{9^{9}}}"
 
 

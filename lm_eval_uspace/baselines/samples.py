@@ -11,11 +11,11 @@ from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Method
 from lm_eval_uspace.baselines.scoring import Scoring
-from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.text_model import TextCheckpoint
 from lm_eval_uspace.scores.outcome import unfit_status
 from lm_eval_uspace.traces.store import Slot
 

@@ -9,12 +9,13 @@ import numpy as np
 from scipy.special import entr, softmax
 
 from lm_eval_uspace.baselines.cases import Case
-from lm_eval_uspace.baselines.entailment import Entailment
 from lm_eval_uspace.baselines.method import Result, Results, in_groups, register
 from lm_eval_uspace.baselines.samples import Sample, SampledMethod, with_question
-from lm_eval_uspace.baselines.text_model import TextCheckpoint
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import Kind, same_prediction
+from lm_eval_uspace.grading.rules import same_prediction
+from lm_eval_uspace.grading.verdict import Kind
+from lm_eval_uspace.models.entailment import Entailment
+from lm_eval_uspace.models.text_model import TextCheckpoint
 from lm_eval_uspace.traces.cell import Cell
 
 GROUP = 16
@@ -116,8 +117,9 @@ class SemanticEntropy(SampledMethod):
 
     def _by_prediction(self, case: Case) -> Result:
         samples, counts = self.samples.usable(case)
-        rule = self.scoring.rule(case.cell)
-        verdicts = [case.item.grade(sample.answer, rule) for sample in samples]
+        rule = "paper" if self.scoring.rule(case.cell) == "paper" else "careful"
+        item = case.item if case.item.has_gold else replace(case.item, gold="A")  # Only to read.
+        verdicts = [item.grade(sample.answer, rule) for sample in samples]
         read = [(s, v.prediction) for s, v in zip(samples, verdicts, strict=True) if v.prediction]
         counts["samples_without_answer"] += len(samples) - len(read)
         clusters = cluster_predictions(case.item.kind, [prediction for _, prediction in read])

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 from transformers.utils import ModelOutput
 
-from lm_eval_uspace.baselines.text_model import TextCheckpoint, TextModel
+from lm_eval_uspace.models.text_model import TextCheckpoint, TextModel
 
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 

@@ -5,16 +5,18 @@ import sys
 from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import write_atomically
+from lm_eval_uspace.files import file_digest, write_atomically
 from lm_eval_uspace.report.content.sections import document
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.numbers.analysis import analyse
 from lm_eval_uspace.report.read.inputs import read_inputs
 from lm_eval_uspace.report.read.stock_results import read_stock
-from lm_eval_uspace.report.write.csv_files import CSV_FILES, csv_text
+from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE, CSV_FILES, csv_text
 from lm_eval_uspace.report.write.page import page
 from lm_eval_uspace.report.write.text import markdown, terminal
 from lm_eval_uspace.stats.intervals import check_resampling
+
+_STAMP = ".answers.sha256"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grading",
         metavar="RULE",
-        help="paper, careful, or a stock task's metric,filter (default: what the runs recorded)",
+        help="paper, careful, judge, labels, or a stock task's metric,filter (default: what the "
+        "runs recorded)",
     )
     parser.add_argument(
         "--column",
@@ -89,14 +92,26 @@ def run(args: argparse.Namespace) -> int:
     )
     content = document(analysis, stock)
     texts = {name: csv_text(rows(analysis)) for name, rows in CSV_FILES.items()}
+    # Without this mark Excel reads a CSV file in the system's old encoding.
+    texts[ANSWERS_FILE] = ("" if texts[ANSWERS_FILE].isascii() else "\ufeff") + texts[ANSWERS_FILE]
     texts["tables.md"] = markdown(content)
     texts["report.html"] = page(content, shown_traces(analysis.layout.tasks))
+    _keep_edits(args.out)
     for name, text in texts.items():
         write_atomically(args.out / name, text.encode(errors="backslashreplace"))
+    write_atomically(args.out / _STAMP, file_digest(args.out / ANSWERS_FILE).encode())
     shown = f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}"
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, "replace").decode(encoding))
     return 0
+
+
+def _keep_edits(out: Path) -> None:
+    """People label answers.csv where it lies, and a new report must not undo an hour's work."""
+    path, stamp = out / ANSWERS_FILE, out / _STAMP
+    if path.is_file() and not (stamp.is_file() and stamp.read_text() == file_digest(path)):
+        kept = path.replace(out / f"answers-edited-{file_digest(path)[:8]}.csv")
+        print(f"{path} had been edited, and is kept as {kept}.", file=sys.stderr)
 
 
 def _check_out(out: Path, paths: list[Path]) -> None:

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--grading",
         metavar="RULE",
-        help="for labels, and for reading letters and maths from samples: paper, careful, or a "
+        help="for labels, and for reading letters and maths from samples: one of our rules, or a "
         "stock task's metric,filter (default: what the run recorded)",
     )
     for name, method in METHODS.items():

@@ -1,6 +1,7 @@
 """Both grading rules for maths. Nothing here is bounded: call it through `in_worker`."""
 
 import contextlib
+import re
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
@@ -9,7 +10,8 @@ from typing import Any
 import math_verify
 import sympy
 
-from lm_eval_uspace.grading import latex
+from lm_eval_uspace.grading import latex, spelling
+from lm_eval_uspace.grading.unboxed import final_expression
 
 Parsed = list[Any]
 """What math-verify's `parse` returns: the expression if it could build one, then its text."""
@@ -17,8 +19,8 @@ Parsed = list[Any]
 
 def read(text: str, rule: str) -> str | None:
     """The prediction in LaTeX, or None if the answer has none."""
-    if rule == "careful" and (boxed := latex.last_box(text)):
-        return latex.tidy(boxed)
+    if rule == "careful":
+        return spelling.tidy(latex.last_box(text) or final_expression(text) or "") or None
     parsed = _parse(text)
     return _written(parsed) if parsed else None
 
@@ -30,23 +32,33 @@ def read_gold(gold: str, rule: str) -> str | None:
 
 
 def judge(text: str, gold: str, rule: str) -> bool:
-    expected = _gold(gold, rule)
     if rule == "paper":
-        return _verify(expected, _parse(text))
-    prediction = read(text, rule) or ""
-    if "".join(prediction.split()) == "".join(latex.tidy(gold).split()):
+        return _verify(_gold(gold, rule), _parse(text))
+    prediction, expected = read(text, rule) or "", spelling.tidy(latex.gold_expression(gold) or "")
+    if "".join(prediction.split()) == "".join(spelling.tidy(gold).split()):
         return True
-    if _equal(expected, _expression(prediction) if latex.last_box(text) else _unboxed(text)):
+    if expected and _matches(expected, prediction):
         return True
-    if not _has_expression(expected):
+    if not _has_expression(_gold(gold, rule)):
         raise ValueError("An unreadable gold is counted as a problem, not as a plain mistake.")
     return False
 
 
 def same(a: str, b: str) -> bool:
     """`verify` is not symmetric, so either order will do."""
-    first, second = _expression(a), _expression(b)
-    return _equal(first, second) or _equal(second, first)
+    # A gold may lack its percent sign, but 50% and 50 are two predictions.
+    first, second = (
+        re.sub(r"([\d.]+) ?\\?%", r"\\frac{\1}{100}", spelling.tidy(x)) for x in (a, b)
+    )
+    return _matches(first, second) or _matches(second, first)
+
+
+def _matches(gold: str, prediction: str) -> bool:
+    """Both are tidy."""
+    pairs = product(spelling.readings(gold, prediction), spelling.readings(prediction, gold))
+    return not spelling.contradict(gold, prediction) and any(
+        _equal(_expression(expected), _expression(given)) for expected, given in pairs
+    )
 
 
 @lru_cache(maxsize=16)
@@ -55,12 +67,11 @@ def _parse(text: str) -> Parsed:
 
 
 def _expression(source: str) -> Parsed:
-    """Parse all of `source` as one expression, never a number that happens to be part of it."""
-    source = latex.tidy(source)
+    """Parse all of a tidy `source` as one expression, never a number that is part of it."""
     usual = math_verify.LatexExtractionConfig().normalization_config
     config = math_verify.LatexExtractionConfig(
         boxed_match_priority=-1,
-        normalization_config=replace(usual, units=latex.may_end_in_unit(source)),
+        normalization_config=replace(usual, units=spelling.may_end_in_unit(source)),
     )
     return math_verify.parse(
         f"$${source}$$",
@@ -71,17 +82,11 @@ def _expression(source: str) -> Parsed:
     )
 
 
-def _unboxed(text: str) -> Parsed:
-    parsed = _parse(text)
-    has_both_signs = parsed and any(sign in str(parsed[-1]) for sign in (r"\pm", r"\mp"))
-    return _expression(parsed[-1]) if has_both_signs else parsed
-
-
 def _gold(gold: str, rule: str) -> Parsed:
     if rule == "paper":
         return _parse(f"${gold}$") or _parse(gold)
     source = latex.gold_expression(gold)
-    return _expression(source) if source else []
+    return _expression(spelling.tidy(source)) if source else []
 
 
 def _has_expression(parsed: Parsed) -> bool:
@@ -93,12 +98,12 @@ def _written(parsed: Parsed) -> str:
     if not _has_expression(parsed):
         return parsed[0]
     with contextlib.suppress(Exception):
-        if len(parsed) == 1 or _expression(parsed[-1])[:1] != parsed[:1]:
+        if len(parsed) == 1 or _expression(spelling.tidy(parsed[-1]))[:1] != parsed[:1]:
             return sympy.latex(parsed[0], order="none", mul_symbol="dot")
     return str(parsed[-1])
 
 
-def _verify(gold: Parsed, prediction: Parsed) -> bool:
+def _verify(gold: Parsed, prediction: Parsed, **options: Any) -> bool:
     """math-verify's verdict, except that an exception which decided it is raised, to be counted.
 
     Texts go first. Any equal pair is enough, and they cannot run out of time.
@@ -106,7 +111,9 @@ def _verify(gold: Parsed, prediction: Parsed) -> bool:
     failure = None
     for expected, given in product(reversed(gold), reversed(prediction)):
         try:
-            if math_verify.verify(expected, given, timeout_seconds=None, raise_on_error=True):
+            if math_verify.verify(
+                expected, given, timeout_seconds=None, raise_on_error=True, **options
+            ):
                 return True
         except Exception as error:
             failure = error
@@ -116,7 +123,7 @@ def _verify(gold: Parsed, prediction: Parsed) -> bool:
 
 
 def _equal(gold: Parsed, prediction: Parsed) -> bool:
-    if not _verify(gold, prediction):
+    if not _verify(gold, prediction, allow_set_relation_comp=True):
         return False
     if not (_has_expression(gold) and _has_expression(prediction)) or gold[0] == prediction[0]:
         return True

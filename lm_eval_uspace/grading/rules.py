@@ -1,14 +1,15 @@
-"""Is an answer right? The `paper` rule gives comparable numbers; `careful` misreads less."""
+"""Is an answer right? The one table of rules, and `grade`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading import letters, phrases
+from lm_eval_uspace.grading.judge import judge_one
 from lm_eval_uspace.grading.math_process import in_worker
+from lm_eval_uspace.grading.string_rules import careful, paper
+from lm_eval_uspace.grading.verdict import Gold, Kind, Verdict
 
-Kind = Literal["short", "choice", "math"]
+JUDGE, LABELS = "judge", "labels"
 GRADED_AS: dict[str, Kind] = {
     "mmlu_pro": "choice",
     "omni_math": "math",
@@ -18,37 +19,30 @@ GRADED_AS: dict[str, Kind] = {
 
 
 @dataclass(frozen=True)
-class Gold:
-    """What an answer is held against."""
-
-    kind: Kind
-    answers: list[str]
-    """Any of them is right. For multiple choice, the option's letter."""
-    n_options: int | None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What a rule made of one answer."""
-
-    prediction: str | None
-    """The letter, the expression in LaTeX or the short answer. None if nothing was extracted."""
-    correct: bool | None
-    """None if nothing was extracted."""
-    problem: str | None = None
-    """`timeout`, `memory` or `error`, where the maths grader could not finish."""
-
-
-@dataclass(frozen=True)
 class Rule:
     grade: Callable[[str, Gold], Verdict]
     version: int
     """Raise it with any change to a verdict, or stored verdicts would still be used."""
 
 
+def _only_stored(_text: str, _gold: Gold) -> Verdict:
+    raise UspaceError(
+        "Labels belong to a run's answers. Store them with `uspace grade FOLDER --labels FILE`, "
+        "or choose another rule."
+    )
+
+
+RULES = {
+    "paper": Rule(paper, version=1),
+    "careful": Rule(careful, version=2),
+    JUDGE: Rule(judge_one, version=1),
+    LABELS: Rule(_only_stored, version=1),
+}
+
+
 def check_rule(rule: str) -> None:
     if rule not in RULES:
-        raise UspaceError(f"There is no grading rule {rule!r}. Choose {' or '.join(RULES)}.")
+        raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")
 
 
 def grade(
@@ -59,6 +53,8 @@ def grade(
     aliases: Sequence[str] = (),
     n_options: int | None = None,
     rule: str = "paper",
+    question: str | None = None,
+    judge: str | None = None,
 ) -> Verdict:
     """Grade one answer the way a benchmark is graded.
 
@@ -68,7 +64,9 @@ def grade(
         gold: The right answer. For multiple choice, its letter.
         aliases: Other answers that count as right.
         n_options: For multiple choice, as only the item's own letters count.
-        rule: `paper` or `careful`.
+        rule: `paper`, `careful` or `judge`.
+        question: Lets `careful` tell an echo from an answer, and the judge understand both.
+        judge: For the `judge` rule, another model than the default.
 
     Returns:
         The verdict. Its `correct` is None if the rule finds no answer in `text`.
@@ -78,17 +76,20 @@ def grade(
     if isinstance(aliases, str):
         raise UspaceError(f"aliases must be a list of texts. Write aliases=[{aliases!r}].")
     golds = [value for value in (gold, *aliases) if value is not None]
-    for value in (text, *golds):
+    for value in (text, *golds, question or ""):
         if not isinstance(value, str):
-            raise UspaceError(f"The answer and its golds must be text, but one is {value!r}.")
-    return apply_rule(rule, text, Gold(GRADED_AS[benchmark], list(filter(None, golds)), n_options))
+            raise UspaceError(f"The answer, golds and question must be text, but one is {value!r}.")
+    if judge and rule != JUDGE:
+        raise UspaceError('judge= is for rule="judge". Drop it, or choose that rule.')
+    expected = Gold(GRADED_AS[benchmark], list(filter(None, golds)), n_options, question or "")
+    return apply_rule(rule, text, expected, judge)
 
 
-def apply_rule(rule: str, text: str, gold: Gold) -> Verdict:
+def apply_rule(rule: str, text: str, gold: Gold, judge: str | None = None) -> Verdict:
     check_rule(rule)
     if not gold.answers:
         raise UspaceError("There is nothing to grade against. Give a gold or at least one alias.")
-    return RULES[rule].grade(text, gold)
+    return judge_one(text, gold, judge) if judge else RULES[rule].grade(text, gold)
 
 
 def same_prediction(kind: Kind, a: str, b: str) -> bool:
@@ -98,51 +99,3 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
     if a == b or kind == "choice":
         return a == b
     return bool(in_worker("same", a=a, b=b).value)
-
-
-def _paper(text: str, gold: Gold) -> Verdict:
-    if gold.kind == "choice":
-        return _grade_choice(text, gold.answers[0], gold.n_options, letters.paper_letter)
-    if gold.kind == "math":
-        return _grade_math(text, gold.answers, "paper")
-    return Verdict(text.strip(), phrases.paper_match(text, gold.answers))
-
-
-def _careful(text: str, gold: Gold) -> Verdict:
-    if gold.kind == "choice":
-        return _grade_choice(text, gold.answers[0], gold.n_options, letters.careful_letter)
-    if gold.kind == "math":
-        return _grade_math(text, gold.answers, "careful")
-    if not phrases.has_words(text):
-        return Verdict(None, None)
-    return Verdict(text.strip(), phrases.careful_match(text, gold.answers))
-
-
-RULES = {"paper": Rule(_paper, version=1), "careful": Rule(_careful, version=1)}
-
-
-def _grade_choice(
-    text: str, gold: str, n_options: int | None, read: Callable[[str, str], str | None]
-) -> Verdict:
-    if n_options is None or n_options not in range(1, len(letters.LETTERS) + 1):
-        raise UspaceError(
-            f"Multiple choice needs n_options, from 1 to {len(letters.LETTERS)}, not {n_options!r}."
-        )
-    own = letters.LETTERS[: int(n_options)]
-    if gold not in list(own):
-        raise UspaceError(f"The gold {gold!r} must be one of the letters A to {own[-1]}.")
-    letter = read(text, own)
-    return Verdict(letter, None if letter is None else letter == gold)
-
-
-def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
-    reading = in_worker("read", text=text, rule=rule)
-    if reading.value is None:
-        return Verdict(None, None, reading.problem)
-    problem = None
-    for gold in golds:
-        reply = in_worker("judge", text=text, gold=gold, rule=rule)
-        if reply.value:
-            return Verdict(reading.value, True)
-        problem = problem or reply.problem
-    return Verdict(reading.value, False, problem)

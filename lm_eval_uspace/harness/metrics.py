@@ -11,7 +11,7 @@ from lm_eval.api.filter import Filter
 
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.request import Response
-from lm_eval_uspace.scores.outcome import STATUSES
+from lm_eval_uspace.scores.outcome import STATUSES, UNGRADED
 from lm_eval_uspace.stats import Interval, interval
 from lm_eval_uspace.stats.bins import collapse_of_bins
 
@@ -46,6 +46,8 @@ class AnswerFilter(Filter):
             result = response.judged[0]
             values = {"acc": result.correct, "acc_all": bool(result.correct)}
             values |= {status: result.status == status for status in STATUSES}
+            if result.status == UNGRADED:
+                values["acc_all"] = None
             if response.forced is not None:
                 values["forced"] = response.forced
             rows.append(_with_stderr({**values, "grader_failed": bool(result.grader_problem)}))
@@ -87,6 +89,11 @@ class Aggregations:
 
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
+        if metric == "acc_all" and len(known) < len(values):
+            self._explain(
+                metric, "some answers have no verdict, for want of a gold or of the judge"
+            )
+            return math.nan
         if not known:
             self._explain(metric, "no item was scored; the statuses say why")
         return sum(known) / len(known) if known else math.nan

@@ -80,7 +80,7 @@ class UspaceTask(ConfigurableTask):
 
     def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:
         """lm-eval's own would try to evaluate a gold that looks like a Python list."""
-        return str(doc["gold"] or doc["aliases"][0])
+        return str(doc["gold"] or next(iter(doc["aliases"]), ""))
 
     def apply_filters(self) -> None:
         if self._predicts_only:

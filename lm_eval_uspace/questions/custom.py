@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.letters import LETTERS
-from lm_eval_uspace.grading.rules import Kind
+from lm_eval_uspace.grading.verdict import Kind
 from lm_eval_uspace.questions import choices, values
 from lm_eval_uspace.questions.benchmarks import Candidate
 from lm_eval_uspace.questions.doubts import warn_of_doubts
@@ -24,6 +24,7 @@ _KIND_NAMES: dict[Kind, tuple[str, ...]] = {
     "math": ("math", "maths", "mathematics"),
 }
 _ANSWERS = ("answer", "answer_text", *choices.FIRST_NUMBER)
+_LABEL_LATER = "Label them in the report's answers.csv, for `uspace grade FOLDER --labels`."
 _COLUMNS = ("id", "question", *_ANSWERS, "aliases", "options", "choices", "kind", "subject")
 
 
@@ -32,7 +33,7 @@ def read_questions(path: Path, mapped: Mapping[str, str]) -> list[Candidate]:
 
     `mapped` gives the file's own name for any of our columns.
     """
-    columns = Columns.of([("question",), _ANSWERS], mapped)
+    columns = Columns.of([("question",)], mapped)
     table = read_table(path, columns)
     option_columns = choices.option_columns(table)
     for theirs, ours in columns.ours.items():
@@ -41,9 +42,7 @@ def read_questions(path: Path, mapped: Mapping[str, str]) -> list[Candidate]:
                 f"`columns` maps {ours!r} to {theirs!r}, but one is not known. Ours are "
                 f"{', '.join(_COLUMNS)}, and {path} has {', '.join(table.columns)}."
             )
-    answer_column = next(
-        n for n in (*columns.ours.values(), *_ANSWERS) if n in _ANSWERS and n in table.columns
-    )
+    answer_column = _answer_column(table, columns, option_columns)
     line_of: dict[str, int] = {}
     pool = []
     for number, row in enumerate(table.rows, 1):
@@ -58,6 +57,9 @@ def read_questions(path: Path, mapped: Mapping[str, str]) -> list[Candidate]:
         except ValueError as error:
             raise UspaceError(f"{path}, line {row.line}: {error}.") from error
     items = [(row, one.item) for row, one in zip(table.rows, pool, strict=True) if one.item]
+    if answer_column is None:
+        logger.warning("%s has no golds, so its answers get no verdict. %s", path, _LABEL_LATER)
+        return pool
     _refuse_letters_without_options(table, items)
     if answer_column == "answer":
         _refuse_places(table, items)
@@ -68,8 +70,26 @@ def read_questions(path: Path, mapped: Mapping[str, str]) -> list[Candidate]:
     return pool
 
 
-def _item(id_: str, row: Row, answer_column: str, option_columns: list[str]) -> Item | None:
-    question, answers = values.text(row.values["question"]), _answers(row, answer_column)
+def _answer_column(table: Table, columns: Columns, option_columns: list[str]) -> str | None:
+    """None for a file without golds."""
+    present = [
+        n for n in (*columns.ours.values(), *_ANSWERS) if n in _ANSWERS and n in table.columns
+    ]
+    if present and any(table.texts(present[0])):
+        return present[0]
+    known = {*_COLUMNS, *option_columns} - {"aliases"}
+    if not present and not set(table.columns) <= known:  # One of the others may hold the golds.
+        raise UspaceError(
+            f"{table.path}, there is no column named {' or '.join(map(repr, _ANSWERS))}, only "
+            f"{table.columns!r:.300}. Add it, or name yours: `columns` in --metadata. To run "
+            "without golds, add an empty column `answer`."
+        )
+    return None
+
+
+def _item(id_: str, row: Row, answer_column: str | None, option_columns: list[str]) -> Item | None:
+    question = values.text(row.values["question"])
+    answers = _answers(row, answer_column) if answer_column else [""]
     if not question or not answers:
         return None
     options = choices.read_options(row, option_columns)
@@ -77,7 +97,7 @@ def _item(id_: str, row: Row, answer_column: str, option_columns: list[str]) -> 
     if kind != "short" and len(answers) > 1:
         raise ValueError(f"the answer {answers} is a list. Write the one right answer as text")
     if kind == "choice":
-        gold = choices.gold_letter(answers[0], options, answer_column)
+        gold = choices.gold_letter(answers[0], options, answer_column) if answer_column else ""
         subject = values.text(row.values.get("subject", ""))
         return choice_item(id_, question, gold, [*options.values()], subject)
     if answer_column in choices.FIRST_NUMBER:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import Gold, Kind, Verdict, apply_rule
+from lm_eval_uspace.grading.rules import apply_rule
+from lm_eval_uspace.grading.verdict import Gold, Kind, Verdict
 
 OWN_FILE = "own file "
 """How the `source` of a user's own questions begins."""
@@ -21,7 +22,7 @@ class Item:
     prompt: str
     """The whole user turn, before any chat template."""
     gold: str
-    """The option's letter for multiple choice. Empty where only aliases are known."""
+    """The option's letter for multiple choice. Empty where only aliases, or none, are known."""
     aliases: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
 
@@ -30,9 +31,23 @@ class Item:
         lists = {name: tuple(fields[name]) for name in ("aliases", "options")}
         return cls(**{**fields, **lists})
 
-    def grade(self, text: str, rule: str = "paper") -> Verdict:
+    @property
+    def as_gold(self) -> Gold:
         answers = list(filter(None, (self.gold, *self.aliases)))
-        return apply_rule(rule, text, Gold(self.kind, answers, len(self.options)))
+        return Gold(self.kind, answers, len(self.options), self.question)
+
+    @property
+    def has_gold(self) -> bool:
+        return bool(self.as_gold.answers)
+
+    @property
+    def with_options(self) -> str:
+        """The question as a person needs to see it."""
+        lines = (f"\n{chr(ord('A') + k)}. {text}" for k, text in enumerate(self.options))
+        return self.question + "".join(lines)
+
+    def grade(self, text: str, rule: str = "paper") -> Verdict:
+        return apply_rule(rule, text, self.as_gold)
 
 
 @dataclass(frozen=True)

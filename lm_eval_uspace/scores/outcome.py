@@ -5,14 +5,17 @@ from functools import cache
 from importlib import metadata
 
 from lm_eval_uspace.files import digest
-from lm_eval_uspace.grading.rules import RULES, Verdict
-from lm_eval_uspace.scores.task_verdicts import stored_verdicts
+from lm_eval_uspace.grading.judge import FAILED, open_judge
+from lm_eval_uspace.grading.rules import JUDGE, LABELS, RULES
+from lm_eval_uspace.grading.verdict import Verdict
+from lm_eval_uspace.scores.task_verdicts import stored_verdicts, under_labels
 from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.traces.store import Slot
 from lm_eval_uspace.traces.trace import Trace
 
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
 UNGRADED = "ungraded"
-"""The status of an answer that has no verdict, in a stock task or a table."""
+"""The status of an answer that has no verdict: it is neither right nor wrong."""
 
 
 @dataclass(frozen=True)
@@ -25,30 +28,56 @@ class Outcome:
     prediction: str | None = None
     grader_problem: str | None = None
     """Set where the grader raised or ran out of time or memory."""
+    reason: str = ""
+    by: str = ""
+    """The judge's model, or the file that a label came from."""
 
 
 def outcome(
     trace: Trace, rule: str = "paper", cell: Cell | None = None, *, keep: bool = False
 ) -> Outcome:
-    """With its `cell`, a stored verdict is used if there is one, and `keep` stores a new one."""
-    if status := unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids)):
+    """With its `cell`, a stored verdict is used if there is one, and `keep` stores a new one.
+
+    A cell's answers go to the judge only with `keep`, so that a report never loads a model.
+    """
+    if status := unfit(trace):
         return Outcome(status)
+    if cell and (stored := stored_outcome(cell, trace, rule)):
+        return stored
+    if cell and rule == LABELS:
+        return outcome(trace, under_labels(cell), cell, keep=keep)
     if cell and rule not in RULES:
         correct = stored_verdicts(cell, trace.item_id, trace.answer).get(rule)
-        return Outcome(UNGRADED if correct is None else "scored", correct)
-    key = digest([RULES[rule].version, _grader_version(), asdict(trace.item), trace.answer])
-    slot = cell and cell.slot(f"verdicts/{rule}", trace.item_id, key)
-    if stored := slot and slot.read():
-        verdict = Verdict(stored["prediction"], stored["correct"])
-    else:
-        verdict = trace.item.grade(trace.answer, rule)
-        # A grader that ran out of time may finish on another machine.
-        if slot and keep and not verdict.problem:
-            slot.write(
-                {"id": trace.item_id, "prediction": verdict.prediction, "correct": verdict.correct}
-            )
-    status = "no_answer" if verdict.correct is None else "scored"
-    return Outcome(status, verdict.correct, verdict.prediction, verdict.problem)
+        return Outcome(UNGRADED if correct is None else "scored", correct, reason=rule)
+    if not trace.item.has_gold:
+        return Outcome(UNGRADED, reason="there is no gold")
+    is_judged = rule == JUDGE and trace.item.kind == "short"
+    if cell and is_judged and not keep:
+        return Outcome(UNGRADED, reason="the judge has not seen it")
+    verdict, by = trace.item.grade(trace.answer, rule), open_judge().name if is_judged else ""
+    if cell and keep:
+        store(cell, trace, rule, verdict, by)
+    return _outcome(verdict, by)
+
+
+def stored_outcome(cell: Cell, trace: Trace, rule: str) -> Outcome | None:
+    if rule not in RULES or not (record := _slot(cell, trace, rule).read()):
+        return None
+    verdict = Verdict(record["prediction"], record["correct"], reason=record.get("reason", ""))
+    return _outcome(verdict, record.get("by", ""))
+
+
+def store(cell: Cell, trace: Trace, rule: str, verdict: Verdict, by: str = "") -> None:
+    slot = _slot(cell, trace, rule)
+    if verdict.problem:  # It is tried again: the grader may finish on another machine.
+        slot.clear()
+        return
+    fields = {"prediction": verdict.prediction, "correct": verdict.correct}
+    slot.write({"id": trace.item_id, "rule": rule, **fields, "reason": verdict.reason, "by": by})
+
+
+def unfit(trace: Trace) -> str | None:
+    return unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids))
 
 
 def unfit_status(finish: str | None, thinking: bool, markers: int, length: int) -> str | None:
@@ -60,6 +89,19 @@ def unfit_status(finish: str | None, thinking: bool, markers: int, length: int) 
     if thinking and markers != 1:
         return "multi_marker" if markers else "no_marker"
     return "no_answer" if length <= 1 else None
+
+
+def _outcome(verdict: Verdict, by: str) -> Outcome:
+    missing = UNGRADED if verdict.problem == FAILED else "no_answer"
+    status = missing if verdict.correct is None else "scored"
+    return Outcome(status, verdict.correct, verdict.prediction, verdict.problem, verdict.reason, by)
+
+
+def _slot(cell: Cell, trace: Trace, rule: str) -> Slot:
+    # A person's work must outlive any change to our graders.
+    graded = [trace.item.prompt] if rule == LABELS else [_grader_version(), asdict(trace.item)]
+    key = digest([RULES[rule].version, *graded, trace.answer])
+    return cell.slot(f"verdicts/{rule}", trace.item_id, key)
 
 
 @cache

@@ -10,7 +10,7 @@ import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import digest
-from lm_eval_uspace.grading.rules import RULES
+from lm_eval_uspace.grading.rules import JUDGE, LABELS, RULES
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.store import Slot
 
@@ -19,10 +19,11 @@ FIRST = "task"
 """In place of a name: the first metric that is 0 or 1 on every item."""
 Verdicts = Mapping[str, bool | None]
 """One item's, by name. None where the metric is there, but is not 0 or 1."""
-NO_VERDICT = (
-    "none of its metrics is 0 or 1 on every item. To supply labels, fill the column `correct` of "
-    "the report's items.csv with 1 and 0, and give that file to `uspace report`."
+HOW_TO_LABEL = (
+    "To supply labels, fill the column `correct` of the report's answers.csv with 1 and 0, run "
+    "`uspace grade FOLDER --labels answers.csv`, and report with --grading labels."
 )
+NO_VERDICT = f"none of its metrics is 0 or 1 on every item. {HOW_TO_LABEL}"
 
 
 def as_verdict(value: object, higher_is_better: bool | None = True) -> bool | None:
@@ -57,7 +58,15 @@ def cell_rule(cell: Cell, asked: str | None) -> str:
     """The rule or the task's verdict that a cell is judged by. `FIRST` if it has none."""
     if not cell.items.is_stock:
         return asked if asked in RULES else cell.grading
+    if asked == LABELS and cell.has_shelf(f"verdicts/{LABELS}"):
+        return LABELS
     return choose_name(stored_names(cell), asked, cell.grading) or FIRST
+
+
+def under_labels(cell: Cell) -> str:
+    """What an answer without a person's label is judged by."""
+    rule = cell_rule(cell, None)
+    return "paper" if rule == LABELS else rule
 
 
 def stored_names(cell: Cell) -> list[str]:
@@ -68,10 +77,15 @@ def check_asked(asked: str | None, cells: Sequence[Cell], others: Iterable[str] 
     """--grading must apply to something. `others` are names that are not stored in a cell."""
     if asked is None:
         return
+    if asked in (JUDGE, LABELS) and not any(c.has_shelf(f"verdicts/{asked}") for c in cells):
+        option = "--rule judge" if asked == JUDGE else "--labels FILE"
+        raise UspaceError(
+            f"No verdict of {asked} is stored. First run `uspace grade FOLDER {option}`."
+        )
     names = [
         name for cell in cells for name in (stored_names(cell) if cell.items.is_stock else RULES)
     ]
-    if asked not in (*names, *others):
+    if asked not in (*names, *others, LABELS):
         choices = ", ".join(f'"{name}"' for name in dict.fromkeys([*names, *others])) or "nothing"
         raise UspaceError(
             f"Nothing here can be graded by {asked!r}. For --grading, choose from {choices}."

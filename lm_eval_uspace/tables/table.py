@@ -99,6 +99,10 @@ class Table:
         return UspaceError(f"{self.path}, line {line}: {text!r:.80} in {column!r} {complaint}.")
 
 
+def as_truth(text: str) -> bool | None:
+    return _TRUTH.get(text.lower())
+
+
 def _proven_mark(text: str) -> str | None:
     """0,234 proves a comma, but 1,234 proves neither."""
     marks = [

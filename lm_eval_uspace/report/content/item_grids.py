@@ -72,17 +72,6 @@ def _median(lengths: Floats) -> Entry:
     return Entry(f"{np.median(lengths):,.10g}" if len(lengths) else words.NONE)
 
 
-def grading_grids(cells: list[ScoredCell]) -> list[Grid]:
-    rows = []
-    for cell in cells:
-        if (facts := cell.facts) and not facts.cell.items.is_stock:
-            counts = (facts.flipped, facts.read_by_one, facts.grader_problems.total())
-            rows.append([*_names(cell), Entry(facts.rule), *(Entry(f"{n:,}") for n in counts)])
-    disagree = ["Rules disagree on the verdict", "Only one finds an answer"]
-    header = [*_NAMES, "Rule", *disagree, "Grader problems"]
-    return [Grid("Grading", header, rows, text_columns=4)] if rows else []
-
-
 def added_grids(cells: list[ScoredCell]) -> list[Grid]:
     uses = [(cell, use) for cell in cells if cell.facts for use in cell.facts.added]
     rows = []

@@ -1,13 +1,11 @@
 """What a reader must know before quoting a number."""
 
-from collections import Counter
 from collections.abc import Iterator
 
+from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell, grouped, score_names, untagged
 from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened, when
-from lm_eval_uspace.scores.outcome import UNGRADED
-from lm_eval_uspace.scores.task_verdicts import FIRST, NO_VERDICT, SHELF
 from lm_eval_uspace.stats.bins import collapse_of_bins, usable_share
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
@@ -26,8 +24,7 @@ def notes(analysis: Analysis) -> list[str]:
         *_seeds(analysis.cells),
         *_coverage(analysis),
         *_added(recorded),
-        *_grading(analysis, [one for one in recorded if not one[1].cell.items.is_stock]),
-        *_task_verdicts([one for one in recorded if one[1].cell.items.is_stock]),
+        *grading_notes(analysis),
     ]
     return list(dict.fromkeys(found))
 
@@ -177,38 +174,3 @@ def _added(recorded: Recorded) -> Iterator[str]:
                 f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
                 f"{added.settings['grading']} rule, but is judged here by the {facts.rule} rule."
             )
-
-
-def _task_verdicts(recorded: Recorded) -> Iterator[str]:
-    for rule, own in grouped(recorded, lambda one: one[1].rule).items():
-        if rule != FIRST:
-            tasks = shortened(listed(dict.fromkeys(cell.task for cell, _ in own)))
-            yield f"An answer to {tasks} counts as right by the task's own {rule}."
-    for cell, facts in recorded:
-        if facts.rule == FIRST and facts.cell.records(SHELF):
-            yield f"{cell.name} has no AUROC: {NO_VERDICT}"
-        elif waiting := int((cell.status == UNGRADED).sum()):
-            yield (
-                f"{cell.name}: {count(waiting, 'answer')} have no verdict, which the task gives "
-                "only as lm_eval ends. Run the same command again, without --predict_only."
-            )
-
-
-def _grading(analysis: Analysis, recorded: Recorded) -> Iterator[str]:
-    if not (grading := analysis.inputs.grading):
-        return
-    flipped = sum(facts.flipped for _, facts in recorded)
-    read_by_one = sum(facts.read_by_one for _, facts in recorded)
-    total = sum(len(cell.ids) for cell, _ in recorded)
-    kinds = f": {flipped:,} between right and wrong, {read_by_one:,} on whether there is an answer"
-    yield (
-        f"Answers are graded by the {grading.rule} rule, {grading.why}. The paper and careful "
-        f"rules disagree on {flipped + read_by_one:,} of {count(total, 'item')}"
-        f"{kinds if flipped + read_by_one else ''}."
-    )
-    if problems := sum((facts.grader_problems for _, facts in recorded), Counter[str]()):
-        each = ", ".join(f"{name} {n:,}" for name, n in sorted(problems.items()))
-        yield (
-            f"The grader could not finish on {count(problems.total(), 'item')} ({each}). None of "
-            "them counts as right."
-        )

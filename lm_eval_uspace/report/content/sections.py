@@ -7,6 +7,7 @@ from lm_eval_uspace.report.content.budgets import curve_grid
 from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
 from lm_eval_uspace.report.content.document import Document, Section
 from lm_eval_uspace.report.content.findings import findings
+from lm_eval_uspace.report.content.grading import agreement_grids, dispute_grids
 from lm_eval_uspace.report.content.leaderboard import leaderboard_section
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.score_grids import score_grids
@@ -41,6 +42,7 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
         _subset("With truncated answers", _WITH_TRUNCATED, analysis.with_truncated),
         _comparisons(analysis),
         _lens(analysis),
+        _labels(analysis),
         _left_out(analysis),
         _budgets(analysis),
         *beside,
@@ -118,6 +120,21 @@ def _lens(analysis: Analysis) -> Section:
     return Section("Does the lens add anything?", text, grids + random_grids(analysis.among_random))
 
 
+def _labels(analysis: Analysis) -> Section:
+    text = (
+        "Every figure is measured against verdicts, and those can err. The main table is given "
+        "again under each other rule that changes a verdict."
+    )
+    parts = [_subset(f"Graded by {rule}", "", subset) for rule, subset in analysis.by_rule.items()]
+    parts = [
+        Section(part.title, grids=[replace(g, in_terminal=False) for g in part.grids], folded=True)
+        for part in parts
+        if part.grids
+    ]
+    grids = agreement_grids(analysis.cells) + dispute_grids(analysis.cells)
+    return Section("Does the finding survive the labels?", [text], grids, parts=parts)
+
+
 def _left_out(analysis: Analysis) -> Section:
     text = (
         "Only scored items enter the paper's metrics. Hitting the token budget is itself a "
@@ -127,7 +144,6 @@ def _left_out(analysis: Analysis) -> Section:
     grids = [
         item_grids.status_grid(analysis.cells),
         item_grids.length_grid(analysis.cells, analysis.estimates),
-        *item_grids.grading_grids(analysis.cells),
     ]
     return Section("What was left out?", [text], grids)
 

@@ -78,13 +78,12 @@ def _shown(group: str, cell: ScoredCell, i: int) -> Shown:
         remarks += f". Its thinking was ended for it after {trace.forced.start:,} tokens"
     if np.isnan(trace.coordinates).any():
         remarks += ". Only the read-out has a colour: run with reread=True for the other tokens"
-    options = "".join(f"\n{chr(ord('A') + k)}. {text}" for k, text in enumerate(item.options))
     return Shown(
         group=group,
         label=shortened(item.question, 90),
         facts=f"{cell.name}, item {item.id}: {len(pieces):,} tokens, {scores}{remarks}",
         right=not cell.wrong[i],
-        question=shortened(item.question + options, _MOST_CHARACTERS),
+        question=shortened(item.with_options, _MOST_CHARACTERS),
         gold=shortened(item.gold or "; ".join(item.aliases), 300),
         answer=shortened(trace.answer, _MOST_CHARACTERS),
         pieces=[pieces[t] for t in tokens],

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.report.numbers.agreement import graded_by, rules_of
 from lm_eval_uspace.report.numbers.budgets import AtBudget, budget_curve
 from lm_eval_uspace.report.numbers.comparisons import (
     Compared,
@@ -61,6 +63,8 @@ class Analysis:
     """Without the answers that `think_budget` forced."""
     with_truncated: Subset
     """With the unscored answers that a stock task has judged all the same."""
+    by_rule: dict[str, Subset]
+    """Under each grading rule that gives other verdicts than the chosen one."""
     curves: dict[Scope, list[AtBudget]]
 
     @property
@@ -87,6 +91,7 @@ def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
         like_for_like=_subset(cells, _with_every_score, resamples),
         unforced=_subset(cells, _unforced, resamples),
         with_truncated=_subset(cells, _with_truncated, resamples),
+        by_rule={r: _subset(cells, partial(graded_by, r), resamples) for r in rules_of(cells)},
         curves={scope: curve for scope in layout.tasks if (curve := budget_curve(scope))},
     )
 

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from lm_eval_uspace.report.numbers.pools import Place, places
 from lm_eval_uspace.report.numbers.scopes import average, spread
 from lm_eval_uspace.report.read.scored import ScoredCell
+from lm_eval_uspace.scores.outcome import UNGRADED
 from lm_eval_uspace.stats.arrays import IN_BINS, METRICS, RAW, Floats
 from lm_eval_uspace.stats.bins import bin_sizes
 from lm_eval_uspace.stats.intervals import Interval, summarise
@@ -80,6 +81,10 @@ def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
         (ANSWERS, "acc"): Series(place.mean_series(scored_right, resamples), cell.n_scored),
         (ANSWERS, "acc_all"): Series(place.mean_series(right, resamples), len(right)),
     }
+    # Counted as wrong, an answer that awaits its verdict would pass for an error.
+    awaits = cell.facts is not None and UNGRADED in cell.status
+    if awaits:
+        found[ANSWERS, "acc_all"] = Series(np.full(1 + resamples, np.nan), 0)
     # A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
     names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
     columns = [np.where(cell.scored, cell.scores[name], np.nan) for name in names]
@@ -94,6 +99,8 @@ def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
             found[name, metric] = Series(own[metric], n)
             found[name, f"{metric}_lc"] = Series(controlled, n, in_bins)
             found[name, f"{metric}_drop"] = Series(same_items - controlled, n, in_bins)
+    if awaits:
+        return found | {(name, AUROC_ALL): found[ANSWERS, "acc_all"] for name in names}
     if cell.scored.all():
         return found | {(name, AUROC_ALL): found[name, "auroc"] for name in names}
     return found | _with_unscored(place, names, resamples)

@@ -1,6 +1,7 @@
 """Grade and score the traces of run folders, one trace at a time."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import numpy as np
 from tqdm import tqdm
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.rules import RULES
+from lm_eval_uspace.grading.rules import JUDGE, LABELS, RULES
+from lm_eval_uspace.report.csv_text import in_one_cell
 from lm_eval_uspace.report.read.random_bases import RandomCones
 from lm_eval_uspace.report.read.scored import (
     AddedUse,
+    Answer,
     RunFacts,
     ScoredCell,
     if_any,
@@ -20,13 +23,14 @@ from lm_eval_uspace.report.read.scored import (
 )
 from lm_eval_uspace.scores.choices import CHOICE_SCORES, SHELF, choice_outcome
 from lm_eval_uspace.scores.leaks import Leaks
-from lm_eval_uspace.scores.outcome import UNGRADED, Outcome, outcome
+from lm_eval_uspace.scores.outcome import UNGRADED, Outcome, outcome, stored_outcome, unfit
 from lm_eval_uspace.scores.single_pass import SCORES, score
-from lm_eval_uspace.scores.task_verdicts import cell_rule, stored_verdicts
+from lm_eval_uspace.scores.task_verdicts import cell_rule, stored_verdicts, under_labels
 from lm_eval_uspace.stats.arrays import Floats
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
+from lm_eval_uspace.traces.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,7 @@ class _Graded:
     outcome: Outcome
     scores: dict[str, float]
     forced: bool = False
-    other: Outcome | None = None
-    """Under the one of our rules that was not chosen."""
+    answer: Answer | None = None
     by_task: bool | None = None
     """A stock task's own verdict, which it also gives an answer that is not scored."""
 
@@ -96,16 +99,13 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
     names = ("length", *CHOICE_SCORES) if run.of_choices else SCORES
     scores = {name: np.array([row.scores[name] for row in rows]) for name in names}
     added = _join_added(cell, ids, scores)
-    pairs = [{row.outcome.correct, row.other.correct} for row in rows if row.other]
     facts = RunFacts(
         run=run,
         cell=cell,
         rule=rule,
         pending=len({cell.trace_path(id_) for id_ in planned - set(ids)} - set(damaged)),
         damaged=damaged,
-        flipped=pairs.count({True, False}),
-        read_by_one=sum(len(pair) == 2 and None in pair for pair in pairs),
-        grader_problems=Counter(filter(None, (row.outcome.grader_problem for row in rows))),
+        answers=[row.answer for row in rows if row.answer],
         added=added,
         leaks=leaks,
         date=cell.date(),
@@ -122,26 +122,30 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
 def _read_choices(cell: Cell, rule: str) -> list[_Graded]:
     rows = []
     for id_, record in cell.records(SHELF).items():
-        unfit, scores = choice_outcome(record["logprobs"][: record["options"]])
+        status, scores = choice_outcome(record["logprobs"][: record["options"]])
         correct = stored_verdicts(cell, id_, record["logprobs"]).get(rule)
-        status = unfit or (UNGRADED if correct is None else "scored")
-        rows.append(_Graded(id_, Outcome(status, None if unfit else correct), scores))
+        graded = Outcome(UNGRADED if correct is None else "scored", correct)
+        rows.append(_Graded(id_, Outcome(status) if status else graded, scores))
     return rows
 
 
 def _read_traces(
     cell: Cell, rule: str, expected: int, damaged: list[Path], leaks: Leaks
 ) -> tuple[list[_Graded], Floats]:
-    other_rule = "careful" if rule == "paper" else "paper"
+    base = under_labels(cell) if rule == LABELS or cell.has_shelf(f"verdicts/{LABELS}") else rule
+    stored = [name for name in (JUDGE, LABELS) if cell.has_shelf(f"verdicts/{name}")]
+    rules = dict.fromkeys(
+        [*([] if cell.items.is_stock else ["paper", "careful"]), base, *stored, rule]
+    )
     rows, cones = [], RandomCones()
     traces = cell.traces(damaged.append)
     label = f"Reading {cell.task}, seed {cell.seed}"
     for trace in tqdm(traces, label, total=expected, leave=False, disable=None, delay=1):
-        row = _Graded(trace.item_id, outcome(trace, rule, cell), score(trace), bool(trace.forced))
-        if not cell.items.is_stock:
-            row = replace(row, other=outcome(trace, other_rule, cell))
-        elif row.outcome.status not in ("scored", "non_finite"):
-            row = replace(row, by_task=stored_verdicts(cell, row.id, trace.answer).get(rule))
+        answer = _answer(trace, cell, rules, base)
+        row = _Graded(answer.id, answer.outcomes[rule], score(trace), bool(trace.forced), answer)
+        if cell.items.is_stock and row.outcome.status not in ("scored", "non_finite"):
+            by_task = stored_verdicts(cell, row.id, trace.answer)
+            row = replace(row, by_task=by_task.get(base if rule == LABELS else rule))
         rows.append(row)
         leaks.see(trace)
         if row.outcome.status == "scored":
@@ -149,6 +153,18 @@ def _read_traces(
     scored = [row for row in rows if row.outcome.status == "scored"]
     wrong = np.array([not row.outcome.correct for row in scored], dtype=bool)
     return rows, cones.metrics(wrong, np.array([row.scores["length"] for row in scored]))
+
+
+def _answer(trace: Trace, cell: Cell, rules: Collection[str], under: str) -> Answer:
+    """`under` is the rule of an answer without a label, which is costly to look up each time."""
+    outcomes = {rule: outcome(trace, rule, cell) for rule in rules if rule != LABELS}
+    if LABELS in rules:
+        outcomes[LABELS] = (not unfit(trace) and stored_outcome(cell, trace, LABELS)) or outcomes[
+            under
+        ]
+    texts = trace.item.with_options, " | ".join(trace.item.as_gold.answers), trace.answer
+    question, gold, text = map(in_one_cell, texts)
+    return Answer(trace.item_id, question, gold, text, outcomes)
 
 
 def _join_added(cell: Cell, ids: list[str], scores: dict[str, Floats]) -> list[AddedUse]:

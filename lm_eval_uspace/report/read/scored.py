@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.scores.leaks import Leaks
-from lm_eval_uspace.scores.outcome import STATUSES, UNGRADED
+from lm_eval_uspace.scores.outcome import STATUSES, UNGRADED, Outcome
 from lm_eval_uspace.scores.single_pass import SCORES
 from lm_eval_uspace.stats.arrays import Bools, Floats
 from lm_eval_uspace.traces.added import Added
@@ -38,6 +38,17 @@ class AddedUse:
     """Summed over the cell's items."""
 
 
+@dataclass(frozen=True)
+class Answer:
+    """Its texts as a spreadsheet can hold them, and what each rule at hand makes of it."""
+
+    id: str
+    question: str
+    gold: str
+    text: str
+    outcomes: dict[str, Outcome]
+
+
 @dataclass(frozen=True, eq=False)
 class RunFacts:
     """What only a run folder can tell about a cell."""
@@ -48,11 +59,8 @@ class RunFacts:
     pending: int
     """Items that were asked for and have no trace yet."""
     damaged: list[Path]
-    flipped: int
-    """Items that one grading rule calls right and the other wrong."""
-    read_by_one: int
-    """Items in which only one grading rule finds an answer."""
-    grader_problems: Counter[str]
+    answers: list[Answer]
+    """In the order of the cell's ids. Empty for multiple choice by log-likelihood."""
     added: list[AddedUse]
     leaks: Leaks
     date: datetime

@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from lm_eval_uspace.report.csv_text import guarded
-from lm_eval_uspace.report.numbers.analysis import Analysis
+from lm_eval_uspace.report.numbers.agreement import answers_of, is_disputed
+from lm_eval_uspace.report.numbers.analysis import Analysis, Subset
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
 from lm_eval_uspace.report.read.scored import FORCED, TASK_CORRECT, ScoredCell, score_names
 from lm_eval_uspace.stats.arrays import METRICS
 
+ANSWERS_FILE = "answers.csv"
 Rows = Iterator[Sequence[str | float | None]]
 
 
@@ -61,18 +63,23 @@ def _metrics(analysis: Analysis) -> Rows:
 
 
 def _averages(analysis: Analysis) -> Rows:
+    views = {
+        "own": Subset(analysis.layout.every, analysis.estimates, []),
+        "like_for_like": analysis.like_for_like,
+        "unforced": analysis.unforced,
+        "with_truncated": analysis.with_truncated,
+    }
+    return _views("items", views)
+
+
+def _views(column: str, views: dict[str, Subset]) -> Rows:
     figures = ["value", "low", "high", "sd", "n", "cells"]
-    yield ["model", "task", "items", "score", "metric", *figures, "note", "n_in_bins"]
-    for items, scopes, estimates in (
-        ("own", analysis.layout.every, analysis.estimates),
-        ("like_for_like", analysis.like_for_like.scopes, analysis.like_for_like.estimates),
-        ("unforced", analysis.unforced.scopes, analysis.unforced.estimates),
-        ("with_truncated", analysis.with_truncated.scopes, analysis.with_truncated.estimates),
-    ):
-        for scope in scopes:
+    yield ["model", "task", column, "score", "metric", *figures, "note", "n_in_bins"]
+    for items, view in views.items():
+        for scope in view.scopes:
             note = f"Set apart: {scope.apart}." if scope.apart else " ".join(scope.remarks)
             for score, metric in _keys(scope.cells, (*METRICS, *DROPS, AUROC_ALL)):
-                found = estimates.of(scope.cells, score, metric)
+                found = view.estimates.of(scope.cells, score, metric)
                 one, head = found.interval, [scope.model, scope.task, items, score, metric]
                 yield [
                     *head,
@@ -108,10 +115,44 @@ def _budgets(analysis: Analysis) -> Rows:
             yield from ([*head, name, value] for name, value in point.aurocs.items())
 
 
+def _answers(analysis: Analysis) -> Rows:
+    yield ["model", "task", "seed", "id", "question", "gold", "answer", "correct"]
+    for cell in analysis.cells:
+        for i, one in enumerate(answers_of(cell)):
+            correct = int(not cell.wrong[i]) if cell.scored[i] else None
+            yield [
+                cell.model,
+                cell.task,
+                cell.seed,
+                one.id,
+                one.question,
+                one.gold,
+                one.text,
+                correct,
+            ]
+
+
+def _disputes(analysis: Analysis) -> Rows:
+    yield ["model", "task", "seed", "id", "question", "gold", "answer", "rule", "verdict", "reason"]
+    for cell in analysis.cells:
+        for one in filter(is_disputed, answers_of(cell)):
+            head = [cell.model, cell.task, cell.seed, one.id, one.question, one.gold, one.text]
+            for rule, said in one.outcomes.items():
+                yield [
+                    *head,
+                    rule,
+                    None if said.correct is None else int(said.correct),
+                    said.reason,
+                ]
+
+
 CSV_FILES: dict[str, Callable[[Analysis], Rows]] = {
     "items.csv": _items,
     "metrics.csv": _metrics,
     "averages.csv": _averages,
     "comparisons.csv": _comparisons,
     "budgets.csv": _budgets,
+    ANSWERS_FILE: _answers,
+    "disputes.csv": _disputes,
+    "rules.csv": lambda analysis: _views("rule", analysis.by_rule),
 }

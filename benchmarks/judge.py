@@ -1,0 +1,52 @@
+"""Each rule against people's verdicts on short answers, for the table in docs/grading.md.
+
+    python benchmarks/judge.py evouna_triviaqa.jsonl.gz
+
+A quarter of the questions, chosen by their hash, served to tune the rules (`--part tuning`). The
+docs report the others.
+"""
+
+import argparse
+import hashlib
+import time
+from pathlib import Path
+
+from lm_eval_uspace.grading.judge import doubt_about, judge_all
+from lm_eval_uspace.grading.string_rules import careful, paper
+from lm_eval_uspace.grading.verdict import Gold
+from lm_eval_uspace.questions.sources import read_rows
+
+
+def part_of(question: str) -> str:
+    return "reported" if hashlib.sha256(question.encode()).digest()[0] % 4 else "tuning"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--part", choices=("reported", "tuning"), default="reported")
+    parser.add_argument("--judge")
+    args = parser.parse_args()
+    rows = [row for row in read_rows(args.file) if part_of(row["question"]) == args.part]
+    answers = [(row["answer"], Gold("short", row["golds"], None, row["question"])) for row in rows]
+    doubts = sum(bool(doubt_about(*one, careful(*one))) for one in answers)
+    right = sum(row["human"] for row in rows)
+    print(f"{len(rows)} answers, {right} of them right; the judge's model reads {doubts}.\n")
+    print("| rule | agreement | false accepts | false rejects | answers a second |")
+    print("|---|---|---|---|---|")
+    rules = {
+        "paper": lambda: [paper(*one) for one in answers],
+        "careful": lambda: [careful(*one) for one in answers],
+        "judge": lambda: judge_all(answers, args.judge),
+    }
+    for name, grade_all in rules.items():
+        start = time.perf_counter()
+        pairs = [(bool(v.correct), row["human"]) for v, row in zip(grade_all(), rows, strict=True)]
+        rate = len(rows) / (time.perf_counter() - start)
+        accepts, rejects = pairs.count((True, False)), pairs.count((False, True))
+        agreement = 1 - (accepts + rejects) / len(rows)
+        print(f"| `{name}` | {agreement:.1%} | {accepts} | {rejects} | {rate:,.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

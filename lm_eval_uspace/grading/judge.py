@@ -1,0 +1,130 @@
+"""The `judge` rule: `careful` where that is sure, and a model where it is in doubt."""
+
+import logging
+import re
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple, Protocol
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.grading import phrases
+from lm_eval_uspace.grading.string_rules import careful
+from lm_eval_uspace.grading.verdict import Gold, Verdict
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_JUDGE = "facebook/bart-large-mnli"
+FAILED = "judge"
+"""The `problem` of an answer on which the judge failed."""
+_SMALL_WORDS = {
+    "a",
+    "an",
+    "the",
+    "of",
+    "in",
+    "on",
+    "and",
+    "or",
+    "to",
+    "for",
+    "is",
+    "was",
+    "it",
+    "s",
+}
+_DENIAL = re.compile(
+    r"\b(?:not|never|no|neither|nor|cannot|rather than|instead of|unlike|wrong(?:ly)?|incorrect"
+    r"(?:ly)?|mistaken(?:ly)?|false(?:ly)?|myth|misconception)\b|n['\u2019]t\b",
+    re.IGNORECASE,
+)
+
+
+class Doubt(NamedTuple):
+    question: str
+    answer: str
+    golds: dict[str, float]
+    """The few that are worth a model's time, each with the share of its words in the answer."""
+    matched: bool = False
+    """Whether the answer contains one, so that the doubt is whether it also means it."""
+
+
+class Judge(Protocol):
+    name: str
+    """Of the model, with its version."""
+
+    def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
+        """For each: whether it is right, or None if the model could not say; and why."""
+
+
+def open_judge(name: str | None = None) -> Judge:
+    """The same name gives the same object, whose weights load when they are first needed."""
+    return import_module("lm_eval_uspace.models.judges").open_judge(name or DEFAULT_JUDGE)
+
+
+def judge_one(text: str, gold: Gold, name: str | None = None) -> Verdict:
+    return judge_all([(text, gold)], name)[0]
+
+
+def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> list[Verdict]:
+    verdicts = [careful(text, gold) for text, gold in answers]
+    doubts = {
+        number: doubt
+        for number, (text, gold) in enumerate(answers)
+        if (doubt := doubt_about(text, gold, verdicts[number]))
+    }
+    said = _ask(open_judge(name), [*doubts.values()]) if doubts else []
+    for number, (correct, reason) in zip(doubts, said, strict=True):
+        problem = FAILED if correct is None else None
+        verdicts[number] = Verdict(verdicts[number].prediction, correct, problem, reason)
+    return verdicts
+
+
+def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
+    """A rejected answer may be a paraphrase. An accepted one may deny its gold, or only list it."""
+    if gold.kind != "short" or verdict.correct is None:
+        return None
+    if match := phrases.careful_match(text, gold.answers, gold.question):
+        sentences = re.split(r"(?<=[.!?])\s|\n", text)
+        naming = [one for one in sentences if phrases.careful_match(one, [match])] or [text]
+        is_denied = len(_DENIAL.findall(naming[0])) > len(_DENIAL.findall(match))
+        is_listed = phrases.is_offered(match, gold.question) and len(text.split()) > 3
+        return Doubt(gold.question, text, {match: 1.0}, True) if is_denied or is_listed else None
+    # With an alias from the question, any answer that repeats the question would seem to agree.
+    usable = [
+        one
+        for one in map(_without_gloss, gold.answers)
+        if phrases.has_words(one)
+        and (
+            phrases.is_offered(one, gold.question)
+            or not phrases.careful_match(gold.question, [one])
+        )
+    ]
+    asked = _stems(gold.question)
+    said = _stems(text) - asked
+    if not usable or not said:
+        return None
+    shares = {one: len(_stems(one) & said) / max(len(_stems(one) - asked), 1) for one in usable}
+    nearest = max(shares, key=shares.__getitem__)
+    return Doubt(gold.question, text, {one: shares[one] for one in (usable[0], nearest)})
+
+
+def _without_gloss(gold: str) -> str:
+    """No answer entails all of "Mercury (planet)"."""
+    return re.sub(r"(?<=\S) \([^()]*\)", "", gold).strip()
+
+
+def _stems(text: str) -> set[str]:
+    return {word[:5] for word in phrases.plain_words(text) if word not in _SMALL_WORDS}
+
+
+def _ask(judge: Judge, doubts: list[Doubt]) -> list[tuple[bool | None, str]]:
+    """A failure costs only the answer that caused it. A model that cannot load is an error."""
+    try:
+        return judge(doubts)
+    except UspaceError:
+        raise
+    except Exception as error:
+        if doubts[1:]:
+            return [_ask(judge, [doubt])[0] for doubt in doubts]
+        logger.warning("The judge failed on an answer, which gets no verdict: %s", error)
+        return [(None, f"the judge failed: {error}")]

@@ -1,0 +1,31 @@
+"""What a rule is given, and what it gives."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["short", "choice", "math"]
+
+
+@dataclass(frozen=True)
+class Gold:
+    """What an answer is held against."""
+
+    kind: Kind
+    answers: list[str]
+    """Any of them is right. For multiple choice, the option's letter."""
+    n_options: int | None
+    question: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a rule made of one answer."""
+
+    prediction: str | None
+    """The letter, the expression in LaTeX or the short answer. None if nothing was extracted."""
+    correct: bool | None
+    """None if nothing was extracted, or if the judge failed."""
+    problem: str | None = None
+    """`timeout`, `memory` or `error` where the maths grader could not finish, or `judge`."""
+    reason: str = field(default="", compare=False)
+    """A few words on why, for a person to read."""

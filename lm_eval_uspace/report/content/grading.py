@@ -1,0 +1,153 @@
+"""Who gave the verdicts, and where the rules differ."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from lm_eval_uspace.grading.judge import FAILED
+from lm_eval_uspace.grading.rules import JUDGE, LABELS
+from lm_eval_uspace.grading.string_rules import ECHO
+from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.numbers.agreement import agreements, answers_of, is_disputed, rules_of
+from lm_eval_uspace.report.numbers.analysis import Analysis
+from lm_eval_uspace.report.read.scored import Answer, ScoredCell, grouped
+from lm_eval_uspace.report.words import count, listed, percent, shortened
+from lm_eval_uspace.scores.outcome import UNGRADED, Outcome
+from lm_eval_uspace.scores.task_verdicts import FIRST, HOW_TO_LABEL, NO_VERDICT, SHELF, under_labels
+
+MANY_ECHOES = 0.05
+"""As a share of the `paper` rule's accepts."""
+MOST_DISPUTES = 50
+
+
+def grading_notes(analysis: Analysis) -> Iterator[str]:
+    recorded = [cell for cell in analysis.cells if cell.facts]
+    ours = [cell for cell in recorded if cell.facts and not cell.facts.cell.items.is_stock]
+    if grading := analysis.inputs.grading:
+        yield f"Answers are graded by the {grading.rule} rule, {grading.why}. {_string_rules(ours)}"
+    yield from _problems(ours)
+    for own in grouped(ours, lambda cell: (cell.model, cell.task)).values():
+        yield from _echoes(own)
+    yield from _judges(ours)
+    yield from _labels(recorded)
+    yield from _task_verdicts([cell for cell in recorded if cell not in ours])
+    for cell in ours:
+        waiting = [one for one in answers_of(cell) if _used(cell, one).status == UNGRADED]
+        if n := sum(not one.gold for one in waiting):
+            yield f"{cell.name}: no gold and no verdict for {count(n, 'answer')}. {HOW_TO_LABEL}"
+        if n := sum(bool(one.gold) for one in waiting):
+            yield (
+                f"{cell.name}: the judge has given no verdict on {count(n, 'answer')}, which the "
+                "figures leave out. Run `uspace grade FOLDER --rule judge`."
+            )
+
+
+def _used(cell: ScoredCell, answer: Answer) -> Outcome:
+    assert cell.facts
+    return answer.outcomes[cell.facts.rule]
+
+
+def _string_rules(cells: list[ScoredCell]) -> str:
+    pairs = [
+        one
+        for c in cells
+        for one in agreements(c)
+        if (one.first, one.second) == ("paper", "careful")
+    ]
+    differing, unread = sum(one.differing for one in pairs), sum(one.read_by_one for one in pairs)
+    total = count(sum(len(cell.ids) for cell in cells), "item")
+    kinds = f": {differing - unread:,} between right and wrong, {unread:,} on whether there is"
+    ending = f"{kinds} an answer" if differing else ""
+    return f"The paper and careful rules disagree on {differing:,} of {total}{ending}."
+
+
+def _problems(cells: list[ScoredCell]) -> Iterator[str]:
+    found = (_used(cell, answer).grader_problem for cell in cells for answer in answers_of(cell))
+    if problems := Counter(problem for problem in found if problem not in (None, FAILED)):
+        each = ", ".join(f"{name} {n:,}" for name, n in sorted(problems.items()))
+        yield (
+            f"The grader could not finish on {count(problems.total(), 'item')} ({each}). None of "
+            "them counts as right."
+        )
+
+
+def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
+    accepted = [one for cell in cells for one in answers_of(cell) if one.outcomes["paper"].correct]
+    echoes = sum(one.outcomes["careful"].reason == ECHO for one in accepted)
+    if echoes and echoes >= MANY_ECHOES * len(accepted):
+        yield (
+            f"{cells[0].model}, {cells[0].task}: {echoes:,} of the {len(accepted):,} answers that "
+            f"the paper rule accepts ({percent(echoes / len(accepted))}%) are echoes: they only "
+            "repeat an alias that stands in the question. --grading careful rejects them."
+        )
+
+
+def _judges(cells: list[ScoredCell]) -> Iterator[str]:
+    outcomes = (one.outcomes.get(JUDGE) for cell in cells for one in answers_of(cell))
+    if judges := Counter(one.by for one in outcomes if one and one.by):
+        names = listed(f"{name} ({count(n, 'answer')})" for name, n in judges.items())
+        mixed = " That mixes judges: let `uspace grade` finish with one." * (len(judges) > 1)
+        yield f"The judge rule's verdicts are model-labelled, by {names}.{mixed}"
+
+
+def _labels(cells: list[ScoredCell]) -> Iterator[str]:
+    for cell in [cell for cell in cells if LABELS in rules_of([cell])]:
+        assert cell.facts
+        rule, answers = under_labels(cell.facts.cell), answers_of(cell)
+        labelled = [one for one in answers if one.outcomes[LABELS] != one.outcomes[rule]]
+        turned = sum(
+            one.outcomes[rule].correct == (not one.outcomes[LABELS].correct) for one in labelled
+        )
+        unused = (
+            "" if cell.facts.rule == LABELS else " The main tables use them with --grading labels."
+        )
+        others = "" if rule == FIRST else f" Any others keep the verdict of {rule}."
+        yield (
+            f"{cell.name}: {len(labelled):,} of {count(len(answers), 'answer')} have a person's "
+            f"label, and {turned:,} of those turn a verdict.{others}{unused}"
+        )
+
+
+def _task_verdicts(cells: list[ScoredCell]) -> Iterator[str]:
+    recorded = [(cell, cell.facts) for cell in cells if cell.facts and cell.facts.rule != LABELS]
+    for rule, own in grouped(recorded, lambda one: one[1].rule).items():
+        if rule != FIRST:
+            tasks = shortened(listed(dict.fromkeys(cell.task for cell, _ in own)))
+            yield f"An answer to {tasks} counts as right by the task's own {rule}."
+    for cell, facts in recorded:
+        if facts.rule == FIRST and facts.cell.records(SHELF):
+            yield f"{cell.name} has no AUROC: {NO_VERDICT}"
+        elif waiting := int((cell.status == UNGRADED).sum()):
+            yield (
+                f"{cell.name}: {count(waiting, 'answer')} have no verdict, which the task gives "
+                "only as lm_eval ends. Run the same command again, without --predict_only."
+            )
+
+
+def agreement_grids(cells: list[ScoredCell]) -> list[Grid]:
+    rows = []
+    for one in (one for cell in cells for one in agreements(cell)):
+        names = (one.cell.model, one.cell.task, one.cell.seed, one.first, one.second)
+        counts = (f"{n:,}" for n in (one.only_first, one.only_second, one.read_by_one))
+        texts = (*names, f"{one.n:,}", percent(1 - one.differing / one.n), *counts)
+        rows.append([Entry(text) for text in texts])
+    header = ["Model", "Task", "Seed", "First rule", "Second rule", "Answers", "Agreement"]
+    header += ["Right only by the first", "Right only by the second", "Only one finds an answer"]
+    shown = bool({JUDGE, LABELS} & set(rules_of(cells)))
+    return [Grid("Agreement", header, rows, text_columns=5, in_terminal=shown)] if rows else []
+
+
+def dispute_grids(cells: list[ScoredCell]) -> list[Grid]:
+    disputes = [(cell, one) for cell in cells for one in answers_of(cell) if is_disputed(one)]
+    rules, words = rules_of(cells), {True: "right", False: "wrong", None: "none"}
+    rows = []
+    for cell, answer in disputes[:: -(-len(disputes) // MOST_DISPUTES) or 1]:
+        texts = (f"{cell.name}, {answer.id}", answer.question, answer.gold, answer.text)
+        verdicts = [answer.outcomes.get(rule, Outcome(UNGRADED)) for rule in rules]
+        rows.append(
+            [Entry(shortened(text)) for text in texts]
+            + [Entry(words[one.correct], one.reason) for one in verdicts]
+        )
+    header = ["Item", "Question", "Gold", "Answer", *rules]
+    caption = f"{len(rows):,} of {len(disputes):,}, evenly spread. disputes.csv has them all."
+    title = "Answers on which the rules differ"
+    return [Grid(title, header, rows, caption, len(header), folded=True)] if rows else []

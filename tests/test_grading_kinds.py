@@ -1,0 +1,169 @@
+"""Further model-written cases of the kinds of fault in data/grading_cases_field.jsonl."""
+
+import pytest
+
+from lm_eval_uspace import grade
+
+
+def maths(text, gold):
+    return grade("omni_math", text, gold=gold, rule="careful").correct
+
+
+@pytest.mark.parametrize(
+    ("boxed", "right", "wrong"),
+    [
+        (r"2\tbinom{5}{2}", "20", "12"),
+        (r"\binom{4}{2}\binom{5}{2}", "60", "16"),
+        (r"\binom{4}{2}\,3", "18", "9"),
+        (r"3{5 \choose 2}", "30", "13"),
+        (r"(3)(5)", "15", "8"),
+        (r"6\left(\frac{1}{2}\right)", "3", r"\frac{13}{2}"),
+        (r"2(3+4)", "14", "9"),
+        (r"2\frac{1}{3}", r"\frac{7}{3}", r"\frac{2}{3}"),
+        (r"\log_2(8)", "3", "8"),
+        (r"1\,234\,567", "1234567", "802"),
+        (r"7\ 000", "7000", "7"),
+        (r"25\;400", "25400", "425"),
+        (r"3{,}500", "3500", "3"),
+        ("40\u202f320", "40320", "360"),
+        (r"\Biggl[0, 3\Biggr)", "[0,3)", "[0,3]"),
+        (r"\big\{1, 4\big\}", r"\{1,4\}", "4"),
+        (r"S_{\text{max}} = 9", "9", "8"),
+        (r"f_\min = -2", "-2", "2"),
+        (r"\lambda_{\max}=\frac{1}{2}", "0.5", "2"),
+        (r"4\text{i}", "4i", "4"),
+        (r"\mathrm{e}^{2}", "e^2", "2"),
+        (r"k \text{ is prime}", r"k \text{ is prime}", r"k \text{ is composite}"),
+        (r"2.5\text{ billion dollars}", "2500000000", "2.5"),
+        (r"3 \text{ or fewer}", r"3 \text{ or fewer}", "3"),
+        (r"\text{at least } 4", r"\text{at least } 4", "4"),
+        (r"12 \text{ students}", "12", "13"),
+        (r"2:4:7", "4:8:14", "2:7:4"),
+        (r"3:30", "3:30", "1:10"),
+        (r"101_{2}", "101_2", "101_3"),
+        ("2π", r"2\pi", "2"),
+        ("√(n+1)", r"\sqrt{n+1}", r"\sqrt{n}+1"),
+        ("√12", r"2\sqrt{3}", "2"),
+        ("10⁻³", "0.001", "10"),
+        ("2^10", "1024", "0"),
+        ("2^(n-1)", "2^{n-1}", "2^n-1"),
+        ("3*sqrt(5)", r"3\sqrt{5}", "15"),
+        ("2½", "2.5", "1"),
+        ("-1 1/4", "-1.25", r"\frac{11}{4}"),
+        (r"f(n) = n^2 \quad \forall n \in \mathbb{N}", "f(n)=n^2", "f(n)=n"),
+        (r"f(x)=2x \text{ for every real } x", "f(x)=2x", "f(x)=x"),
+        (r"1 \qquad \text{or} \qquad 5", "5, 1", "5"),
+        (r"\begin{gathered} 2 \\ 9 \end{gathered}", "2, 9", "9"),
+        (r"120", r"5! = 120", "5"),
+        (r"\sqrt{2}", r"\sqrt{2} \approx 1.414", "2"),
+        (r"12.25\%", "12.25", "12"),
+        (r"-1 \le x < 4", "[-1, 4)", "(-1, 4)"),
+        (r"x > 3", r"(3, \infty)", "3"),
+        (r"2, 4, \cdots, 2n", r"2,4,\dots,2n", r"2,4,\dots,n"),
+        (r"\begin{bmatrix} 1 \\ 2 \end{bmatrix}", "(1, 2)", "(2, 1)"),
+    ],
+)
+def test_a_box_is_read_as_it_is_meant(boxed, right, wrong):
+    text = rf"So it is $\boxed{{{boxed}}}$."
+    assert (maths(text, right), maths(text, wrong)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        (r"Thus $n_1=\boxed{4}$, $n_2=\boxed{7}$.", "4, 7", "7"),
+        ("The probability is **7/36**.", r"\frac{7}{36}", "7"),
+        ("**Answer: 3^4**", "81", "3"),
+        ("We tried 8 and 9.\n\n**Final answer:** __15__ ways, in 2 groups.", "15", "2"),
+        ("The side is 4√2 cm.", r"4\sqrt{2}", "4"),
+        ("The sum comes to 2²⁰.", "2^{20}", "2"),
+        ("The curve is y = x^2 - 5.", "y=x^2-5", "5"),
+        ("The answer is [12].", "12", "1"),
+        ("She pays $18 and keeps $4.", "4", "18"),
+        ("In all she has 3 + 4 = 7 apples.", "7", "3"),
+        ("It costs 1,250 dollars.", "1250", "250"),
+        ("The answer is 5 million.", "5000000", "5"),
+        ("So the point is (2, -3).", "(2,-3)", "-3"),
+        ("The answer is 2 or 5.", "2, 5", "2"),
+        (r"We find $\frac{3}{4}$ by Lemma 2.", "0.75", "2"),
+        ("答案是42。", "42", "4"),
+    ],
+)
+def test_an_answer_without_a_box_is_read_whole(text, right, wrong):
+    assert (maths(text, right), maths(text, wrong)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "text", ["I am unable to get past 9.", "See equation 9.", "We got 9 terms, but I cannot go on."]
+)
+def test_a_stray_number_is_no_answer(text):
+    assert maths(text, "9") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("The answer is (B). Had the gas been ideal, the answer would be (C).", "B"),
+        ("The answer is (B). Wait, that is off. The answer would be (C).", "C"),
+        ("The cause is adverse possession (D).", "D"),
+        ("The answer is 5 joules (J).", None),
+        ("We need the force (F), which is unknown.", None),
+        ("P(A) is unknown.", None),
+        ("Neither (A) nor (B) fits; the answer is most probably going to be (E).", "E"),
+        ("(A) is small.\n(B) is large.\n(C) is odd.\nSo the largest is (B).", "B"),
+        (r"$\boxed{3 \times 4 = 12 \text{ (E)}}$", "E"),
+        ("The answer is (B) Wages or (D) Rent.", None),
+        ("The answer is (B) Wages and salaries.", "B"),
+        ("The answer is (C), (D) and (E) being too large.", "C"),
+        ("Die Antwort lautet (G).", "G"),
+        ("La réponse est B.", "B"),
+        ("答案：D", "D"),
+        ("Ответ: (E)", "E"),
+        (r"The answer is (A), as $\boxed{E \ge 3}$.", "A"),
+        ("The answer isn't (A), it's (F).", "F"),
+        ("The answer is not (A).", None),
+    ],
+)
+def test_the_chosen_letter_is_found_or_none_is(text, expected):
+    assert grade("mmlu_pro", text, gold="A", n_options=10, rule="careful").prediction == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "right"),
+    [
+        ("It is a strawberry.", "Strawberries", True),
+        ("It was Adam.", "Adams", False),
+        ("It is a honey bee.", "Honeybee", True),
+        ("He wanted to go.", "Togo", False),
+        ("It has 12 sides.", "Twelve", True),
+        ("There are twenty-one.", "21", True),
+        ("There are twenty-seven.", "Seven", False),
+        ("One hundred and eighty.", "180", True),
+        ("He is the one who won.", "1", False),
+        ("Only one.", "1", True),
+        ("It is \u201340.", "-40", True),
+        ("It ran 1914\u20131918.", "1918", True),
+        ("A note of B.", "A", False),
+        ("It is a B.", "A", False),
+    ],
+)
+def test_a_short_answer_may_be_spelt_otherwise(text, gold, right):
+    assert grade("triviaqa", text, gold=gold, rule="careful").correct is right
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "golds", "right"),
+    [
+        ("Who wrote Moby Dick?", "Moby Dick is by Poe.", ["Melville", "moby dick"], False),
+        ("Who lies in Grant's Tomb?", "Lincoln lies in Grant's Tomb.", ["Grant"], False),
+        ("Who lies in Grant's Tomb?", "Ulysses Grant.", ["Grant"], True),
+        ("Is it iron, tin or lead?", "It is iron.", ["Fe", "iron"], True),
+        ("Which of these is a gas: tin, neon, lead?", "Neon is a gas.", ["Ne", "neon"], True),
+        ("Is Mars or Venus hotter?", "Of Mars or Venus, Mars.", ["Venus"], False),
+        ("True or false: bats are blind?", "False.", ["False"], True),
+    ],
+)
+def test_an_echo_of_the_question_is_no_evidence(question, text, golds, right):
+    given = {"gold": golds[0], "aliases": golds[1:], "question": question}
+    assert grade("triviaqa", text, rule="careful", **given).correct is right
+    assert grade("triviaqa", text, **given).correct
