@@ -72,9 +72,33 @@ def check_golds(folder: Path) -> None:
                 print_row(rule, name, ", ".join(ids))
 
 
+def count_losses(folder: Path) -> None:
+    """How often `careful` loses an answer that `paper` reads rightly. Golds meet themselves."""
+    letters = [
+        [
+            grade("mmlu_pro", r["text"], gold=r["gold"], n_options=r["n_options"], rule=rule)
+            for rule in RULES
+        ]
+        for r in read_rows(folder / "mmlu_pro_answers.jsonl.gz")
+    ]
+    golds = [row["answer"] for row in read_rows(folder / "benchmarks" / "omni_math.jsonl.gz")]
+    boxed = [
+        [grade("omni_math", f"$\\boxed{{{gold}}}$", gold=gold, rule=rule) for rule in RULES]
+        for gold in golds
+    ]
+    print_header(
+        "answers", "all", "right by `paper`", "of those, no answer by `careful`", "or wrong"
+    )
+    for name, pairs in (("MMLU-Pro", letters), ("Omni-MATH golds, boxed", boxed)):
+        found = [careful.correct for paper, careful in pairs if paper.correct]
+        lost = f"{found.count(None)}, {found.count(None) / len(pairs):.2%} of all"
+        print_row(name, len(pairs), len(found), lost, found.count(False))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     compare_letters(folder / "mmlu_pro_answers.jsonl.gz")
     check_golds(folder / "benchmarks")
+    count_losses(folder)

@@ -20,7 +20,8 @@ _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 
 _QUALIFIERS = re.compile(
     r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
-    r"|dozen|factorial|half|halves|thirds?|[a-z]+nths|(?:four|fif|six|eigh|dred|sand)ths)(?=s?\b)"
+    r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
+    r"|(?<={ )(?:squared|cubed))(?=s?\b)"
 )
 
 
@@ -59,18 +60,19 @@ _STEPS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"(?:{_TEXT}|\\mathit|\\mathbf)\{{ ?(e|i|\\pi) ?\}}|\{{\\rm ([ei])\}}", r" \1\2"),
     # Arguments get their braces.
     (rf"(\\sqrt(?:\[\d\])?|\^) ?{_BRACKETED}", r"\1{\2}"),
-    (r"(\\sqrt(?:\[\d\])?|\^) ?(-?\d+(?:\.\d+)?)", r"\1{\2}"),
+    (r"(\\sqrt(?:\[\d\])?|\^) ?(-?\d+(?:\.\d+)?)(?![\d^])", r"\1{\2}"),
     (r"\{([^{}]+?) ?\\choose ?([^{}]+)\}", r"\\binom{\1}{\2}"),
     (rf"\\[dtc]?(frac|binom){_ARGUMENT}{_ARGUMENT}", _braced),
     (r"(?<![\w.^])(\d+!)\^", r"(\1)^"),
     (rf"_\{{? ?(?:\\|{_TEXT}\{{)?m(?:(a)x|(i)n)\}}*(?= ?=)", r"_{\1\2}"),
     # The parser adds any two numbers that stand side by side, as if they were a mixed number.
     (r"(?<![\w.^/])(\d+)\\? (\d+)/(\d+)(?![\w.^])", r"\1\\frac{\2}{\3}"),
+    (r"((?<![\w.^])\d+(?= \d)|,[^(),]+\)(?= ?\([^()]+,))\\? ?", r"\1, "),
     (
-        r"((?<![\w.^])\d+!?|\)) ?(?=(?:\\left)?(?:\(|\\lfloor|\\lceil)|\\binom|\\sqrt)",
+        r"((?<![\w.^])\d+!?|\)) ?(?=(?:\\left)?(?:[(\[]|\\lfloor|\\lceil)|\\binom|\\sqrt)",
         r"\1 \\cdot ",
     ),
-    (r"(\\binom\{[^{}]*\}\{[^{}]*\}|\)) ?(?=\d|\(|\\left\(|\\binom|\\frac)", r"\1 \\cdot "),
+    (r"(\\(?:binom|frac)\{\d+\}\{\d+\}|\)) ?(?=\d|\(|\\left\(|\\binom|\\frac)", r"\1 \\cdot "),
     # Words that have a place in an expression.
     (rf",? ?{_TEXT}\{{,? ?(?:and|or) ?\}} ?", ", "),
     (
@@ -144,4 +146,6 @@ def _meaningful_words(latex: str) -> set[str]:
     words = re.sub(r"\\[A-Za-z]+", " ", latex).lower()
     if re.match(rf"[A-Za-z]\\? ?{_TEXT}", latex):  # A lone variable has no unit.
         return set(re.findall(r"[a-z]{3,}", words)) - {"any", "all", "must", "number", "integer"}
+    if re.match(r"\d", latex):  # In "3 prime numbers" they only say what was counted.
+        words = re.sub(r"(?:(?:odd|even|prime|composite|positive|negative) )+[a-z]+s\b", "", words)
     return set(_QUALIFIERS.findall(words))

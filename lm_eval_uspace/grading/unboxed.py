@@ -29,7 +29,9 @@ _MOST_CHARACTERS = 4000
 
 def final_expression(text: str) -> str | None:
     """The first after the last "the answer is", or else the last of all."""
-    text = re.sub(r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`", "", text[-_MOST_CHARACTERS:])
+    text = re.sub(
+        r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`|\$?\\boxed\{ ?\}\$?", "", text[-_MOST_CHARACTERS:]
+    )
     found = [one for one in _expressions(text) if not _NO_VALUE.search(text[: one[0]][-20:])]
     for cue in reversed(list(_CUE.finditer(text))):
         after = [one for one in found if one[0] >= cue.end()]
