@@ -100,7 +100,7 @@ def test_a_list_of_short_answers_is_a_gold_and_aliases(load):
         ('{"question": "Half?", "answer": "\\frac12"}', "line 1: .* double each backslash"),
         ('{"question": "Who?", "answer": {"value": "Ada"}}', "line 1: the answer is an object"),
         ('{"question": "Roots?", "answer": [1, 2], "kind": "math"}', "line 1: .* is a list"),
-        ("question,answer\nWho?,", "No row"),
+        ("question,answer\nWho?,\n,Ada", "No row"),
     ],
 )
 def test_a_bad_row_is_refused_and_named(load, content, message):

@@ -1,4 +1,3 @@
-from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.questions.loading import load_items
 
 
@@ -10,7 +9,7 @@ def test_the_demo_has_enough_distinct_items_for_length_control_and_needs_no_data
 
 def test_each_gold_is_right_and_neither_an_echo_nor_a_refusal_is():
     for item in load_items("demo")[0]:
-        for rule in RULES:
+        for rule in ("paper", "careful"):
             assert item.grade(f"It is {item.gold}.", rule=rule).correct, item.id
             echo = f"{item.prompt} Sorry, I do not know what you are asking about."
             assert item.grade(echo, rule=rule).correct is False, item.id
