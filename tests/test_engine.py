@@ -17,6 +17,7 @@ from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.memory import rows_that_fit
 from lm_eval_uspace.engine.network import CHUNK_TOKENS
 from lm_eval_uspace.engine.replay import replay
+from lm_eval_uspace.engine.signals import token_signals
 from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.models.anatomy import cached_values
 from lm_eval_uspace.models.generation import Sampling
@@ -291,3 +292,26 @@ def test_a_soft_cap_is_applied_in_float32():
         logits = network.forward(torch.tensor([[5, 6, 7]]), keep=3, use_cache=False)[0]
     assert raw[0].dtype == torch.bfloat16
     assert torch.equal(logits, torch.tanh(raw[0].float() / 3) * 3)
+
+
+def test_a_masked_token_is_no_part_of_the_vocabulary():
+    logits = torch.tensor([[0.0, 0.0, -np.inf], [1.0, 2.0, 3.0]])
+    masked, whole = token_signals(logits, torch.tensor([0, 0]))
+    half = np.log(0.5)
+    # The uniform distribution over what is left has a self_certainty of 0.
+    assert masked.tolist() == pytest.approx([half, 0.6931, -np.log(3), half], abs=1e-4)
+    assert torch.allclose(whole, token_signals(logits[1:], torch.tensor([0]))[0])
+
+
+def test_a_model_with_a_masked_vocabulary_decodes_without_cudnn_attention():
+    model, seen = tiny.random_model(), set()
+
+    def mask(_head, _inputs, logits):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return logits.index_fill(-1, torch.tensor([logits.shape[-1] - 1]), -np.inf)
+
+    model.lm_head.register_forward_hook(mask)
+    network = network_of(model)
+    seen.clear()
+    assert {job.finish for job in generate(network, make_jobs())} == {"length"}
+    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()

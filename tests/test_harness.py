@@ -262,3 +262,8 @@ def test_lm_evals_run_says_when_tied_lengths_leave_one_bin(caplog):
         + [(not w, i, i % 3) for w, i, _ in points[150:]]
     )
     assert "leave 3 bins in place of 10" in caplog.text
+
+
+def test_a_model_argument_in_gen_kwargs_is_sent_to_its_place(thinker, tmp_path):
+    with pytest.raises(UspaceError, match="think_end_token.*Move it to --model_args"):
+        evaluate(thinker, tmp_path, gen_kwargs={"think_end_token": "</think>"})

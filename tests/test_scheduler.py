@@ -71,3 +71,11 @@ def test_every_job_ends_once_with_all_its_tokens_whatever_happens(seed):
             scheduler.out_of_memory()
     assert sorted(scheduler.finished, key=jobs.index) == jobs
     assert all(len(job.tokens) == job.budget for job in jobs)
+
+
+def test_out_of_memory_shrinks_from_the_size_attempted_and_the_batch_grows_again():
+    scheduler = Scheduler(jobs_of(*((3 + n % 90, 4) for n in range(2000))), 64)
+    next(scheduler.admit())  # The first small group asks for the room of all 64.
+    scheduler.out_of_memory()
+    sizes = [step(scheduler) for _ in range(60)]
+    assert (sizes[0], sizes[-1]) == (42, 64)

@@ -121,3 +121,16 @@ def test_offline_mode_makes_no_request(server, monkeypatch):
     with pytest.raises(UspaceError, match="HF_HUB_OFFLINE is set"):
         load_items("omni_math")
     assert not server.asked
+
+
+@pytest.mark.parametrize("name", PAPER_BENCHMARKS)
+def test_a_local_copy_may_keep_the_name_that_its_download_gave_it(tmp_path, name):
+    source = PAPER_BENCHMARKS[name].source
+    clone = source.repo.partition("/")[2]
+    for number, within in enumerate(
+        (source.file, f"{clone}/{source.file}", source.file.split("/")[-1])
+    ):
+        path = tmp_path / str(number) / within
+        path.parent.mkdir(parents=True)
+        path.touch()
+        assert sources.find_local(name, source, tmp_path / str(number)) == path

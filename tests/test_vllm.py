@@ -15,6 +15,9 @@ from driving import evaluate, traces_by_id
 from lm_eval_uspace import UspaceError, load_runs
 from lm_eval_uspace.backends import vllm
 from lm_eval_uspace.cli import main
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.transcript import Rules
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.store import Slot
@@ -144,3 +147,29 @@ def test_a_stock_task_is_recorded(tmp_path, monkeypatch):
     words = [folder, f"{bench.task('say', **SAY)},{bench.task('pick', **PICK)}", "--num_fewshot", 1]
     args = ",".join(f"{name}={value}" for name, value in ARGS.items())
     assert_as_hf(bench(*words, kind="uspace-vllm", args=args), bench(*words, kind="hf"))
+
+
+def test_vllms_arguments_get_roomy_defaults_that_leave_the_folder_alone(
+    thinker, monkeypatch, tmp_path
+):
+    names = {"max_num_seqs", "max_model_len", "data_parallel_size", "hf_token", "download_dir"}
+    monkeypatch.setattr(vllm, "find_spec", lambda _: True)
+    monkeypatch.setattr(vllm, "_vllm_names", lambda: names)
+    job = Job([1, 2], Rules(None, [], None), 9)
+
+    def engine(**args):
+        backend = vllm.Vllm(str(thinker), **args)
+        assert backend.settings() == vllm.Vllm(str(thinker)).settings()
+        return backend._plan({job: {}}, Sampling())["engine"], backend.subject
+
+    defaults = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "language_model_only": True}
+    plain_args, subject = engine()
+    assert defaults.items() <= plain_args.items()
+    assert engine(max_num_seqs=4000)[0]["max_num_batched_tokens"] == 4000
+    for args in ({"swap_space": 4}, {"max_model_len": -1}, {"max_model_len": "auto"}):
+        assert (engine(**args)[0], engine(**args)[1].context) == (plain_args, subject.context)
+    subject = engine(hf_token="secret", download_dir=str(tmp_path))[1]
+    assert {"token": "secret", "cache_dir": str(tmp_path)}.items() <= subject.load_args.items()
+    assert "secret" not in str(subject.saved_args())
+    with pytest.raises(UspaceError, match="data_parallel_size.*tensor_parallel_size"):
+        engine(data_parallel_size=2)

@@ -41,7 +41,12 @@ REPLAY_ARGS = (
     "dtype", "tokenizer", "trust_remote_code", "add_bos_token", "max_length", "device",
     "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
 )  # fmt: skip
-DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side")
+DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")
+HUB_NAMES = {"hf_token": "token", "download_dir": "cache_dir"}
+"""transformers' names for vLLM's, so that the replay finds the same files."""
+# With vLLM's own defaults, a model of 30B parameters is reported not to start on one H100.
+MOST_SEQUENCES = 256
+MOST_BATCHED_TOKENS = 2048
 
 
 class Vllm(Backend):
@@ -66,6 +71,14 @@ class Vllm(Backend):
             refuse_unknown(theirs, {*_vllm_names(), *OUR_ARGS, *REPLAY_ARGS}, "--model_args")
         if rows := RowLimit.of(args).most:
             theirs.setdefault("max_num_seqs", rows)
+        if theirs.get("data_parallel_size", 1) != 1:
+            raise UspaceError(
+                "vLLM refuses data_parallel_size in one process. Use tensor_parallel_size, or run "
+                "one command for each GPU with its own --seed or task: they share the folder."
+            )
+        ours |= {name: theirs[key] for key, name in HUB_NAMES.items() if theirs.get(key)}
+        if theirs.get("max_model_len") in (-1, "auto"):
+            del theirs["max_model_len"]  # We ask for just the length that the jobs need.
         if theirs.get("max_model_len"):
             ours["max_length"] = theirs["max_model_len"]
         if theirs.get("quantization"):
@@ -129,8 +142,16 @@ class Vllm(Backend):
             "dtype": subject.dtype,
             "generation_config": "vllm",  # Or the checkpoint's sampling would fill in for ours.
             "max_model_len": max(len(job.prompt_ids) + job.budget for job in jobs),
+            "max_num_seqs": min(
+                MOST_SEQUENCES, self.args.get("max_num_batched_tokens") or MOST_SEQUENCES
+            ),
+            "language_model_only": True,
             **{name: subject.load_args[name] for name in SHARED_ARGS if name in subject.load_args},
         }
+        if self.args.get("enable_chunked_prefill") is not False:  # Or a whole trace has to fit.
+            engine["max_num_batched_tokens"] = max(
+                MOST_BATCHED_TOKENS, self.args.get("max_num_seqs") or 0
+            )
         return {
             "parent": os.getpid(),
             "engine": engine | self.args,

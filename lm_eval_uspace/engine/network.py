@@ -15,6 +15,7 @@ from lm_eval_uspace.engine.attention import lean_attention
 from lm_eval_uspace.engine.packing import PackedWeights
 from lm_eval_uspace.models.adapters import base_model
 from lm_eval_uspace.models.anatomy import block_output, find_anatomy, input_device, logit_settings
+from lm_eval_uspace.models.kernels import no_cudnn_attention
 from lm_eval_uspace.models.options import Options, RowLimit
 
 # Positions fed, and logits held, at one time. With 128,000 words, 256 logits are 131 MB.
@@ -76,6 +77,7 @@ class Network:
             self.anatomy.blocks[self.block].register_forward_hook(read),
             self.anatomy.head.register_forward_hook(self._widen),
             lean_attention(),
+            no_cudnn_attention(),
         ):
             output = self.model(input_ids=ids.to(self.device), **arguments)
         cache = output.get(self.cache_name) if cache is None else cache

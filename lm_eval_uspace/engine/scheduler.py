@@ -36,7 +36,11 @@ class Scheduler:
         may_pad: bool = False,
     ) -> None:
         self.may_pad = may_pad
-        self.most = most
+        self.most = self.allowed = most
+        self.attempted = 0
+        """The rows that memory was last asked for, of which a prefill has started only some."""
+        self.patience = self.to_finish = 0
+        """How many jobs must finish before a shrunken batch grows, and how many still must."""
         self.fitting = fitting
         self.running: list[Job] = []
         self.waiting: deque[Job] = deque()
@@ -60,12 +64,18 @@ class Scheduler:
                 break
             group = self._next_group(room - len(self.running))
             self.running += group
-            yield group, min(room, len(self.running) + len(self.waiting))
+            self.attempted = min(room, len(self.running) + len(self.waiting))
+            yield group, self.attempted
+        self.attempted = 0
 
     def release(self) -> list[int]:
         """Take out the jobs that are done. Returns the rows that stay, in their new order."""
         done = [job for job in self.running if job.done]
         self.finished += done
+        self.to_finish -= len(done)
+        if self.most < self.allowed and self.to_finish <= 0:
+            self.most = min(self.allowed, self.most + max(1, self.most // 8))
+            self.to_finish = self.patience
         return self._remove(done)
 
     def make_room(self) -> list[int]:
@@ -83,8 +93,11 @@ class Scheduler:
                 "the model with parallelize=True, or lower the budget with --gen_kwargs "
                 "max_gen_toks=N, which keeps the tokens that are saved."
             )
+        rows = min(self.most, max(self.attempted, len(self.running)))
         self.release()
-        self.most = max(1, min(self.most, len(self.running)) * 2 // 3)
+        self.most = max(1, rows * 2 // 3)
+        # Each failure costs every row's cache, so the next try comes later.
+        self.patience = self.to_finish = min(max(self.most, 2 * self.patience), 4 * self.allowed)
         logger.warning("Out of memory. Going on with at most %d rows; no token is lost.", self.most)
         self.waiting.extendleft(sorted(self.running, key=lambda job: job.cached))
         self.running = []

@@ -58,8 +58,21 @@ def _row_blocks(logits: Tensor) -> list[slice]:
 
 def _signals(logprobs: Tensor, top: Tensor, tokens: Tensor) -> Tensor:
     chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+    top, mean = top[:, :DEEPCONF_TOP], logprobs.mean(-1)
+    if mean.isneginf().any():
+        return torch.stack([chosen, *_without_masked(logprobs, top)], 1)
     entropy = -logprobs.exp().mul_(logprobs).sum(-1)
-    return torch.stack([chosen, entropy, logprobs.mean(-1), top[:, :DEEPCONF_TOP].mean(-1)], 1)
+    return torch.stack([chosen, entropy, mean, top.mean(-1)], 1)
+
+
+def _without_masked(logprobs: Tensor, top: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A token whose logit is minus infinity is no part of the vocabulary at that step."""
+    masked = logprobs.isneginf()
+    kept, size = logprobs.masked_fill(masked, 0), (~masked).sum(-1)
+    # self_certainty adds log V, and this turns that into the logarithm of the size that is left.
+    mean = kept.sum(-1) / size + (size / logprobs.shape[1]).log()
+    top_mean = top.masked_fill(top.isneginf(), 0).sum(-1) / size.clamp(max=top.shape[1])
+    return -(logprobs.exp() * kept).sum(-1), mean, top_mean
 
 
 def _pick(logprobs: Tensor, top: Tensor, ids: Tensor, u: Tensor, sampling: Sampling) -> Tensor:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -131,6 +132,9 @@ class BasisMaker:
             "recipe": self.recipe,
             "words": terms.used,
             "dropped_words": terms.dropped,
+            "versions": {
+                name: version(name) for name in ("lm-eval-uspace", "torch", "transformers")
+            },
         }
         if self.lens:
             directions = unit(rows.double() @ self.jacobian.double())

@@ -17,6 +17,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
 from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
 from lm_eval_uspace.models.chat import Tokenizer
+from lm_eval_uspace.models.kernels import no_cudnn_attention
 from lm_eval_uspace.tables.reading import read_text
 
 PASSAGE_TOKENS = 128
@@ -107,6 +108,7 @@ def pullback(anatomy: Anatomy, block: int, ids: list[int]) -> Callable[[Tensor],
         anatomy.blocks[block].register_forward_hook(cut),
         anatomy.blocks[-1].register_forward_hook(keep),
         torch.enable_grad(),
+        no_cudnn_attention(),  # The backward pass follows the forward's choice.
     ):
         anatomy.stack(input_ids=torch.tensor([ids], device=device), use_cache=False)
     source, target = seen["source"], seen["target"]

@@ -7,7 +7,7 @@ from typing import Any
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.chat import Chat, Tokenizer, token_id
-from lm_eval_uspace.models.options import Options, refuse_unknown
+from lm_eval_uspace.models.options import OPTION_NAMES, Options, refuse_unknown
 from lm_eval_uspace.models.thinking import PROBE, Marker
 
 BUDGETS = {"short": 128, "choice": 2048, "math": 4096}
@@ -63,9 +63,10 @@ def choose_generation(
     context: int | None,
 ) -> Generation:
     """`--gen_kwargs` win over options, and those over the checkpoint's own settings."""
-    refuse_unknown(
-        asked, (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget"), "--gen_kwargs"
-    )
+    known = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
+    if misplaced := [name for name in asked if name in OPTION_NAMES and name not in known]:
+        raise UspaceError(f"{misplaced[0]} is no key of --gen_kwargs. Move it to --model_args.")
+    refuse_unknown(asked, known, "--gen_kwargs")
     if checkpoint.get("do_sample"):
         sampling = {"temperature": 1.0} | _sampling_part(checkpoint)
     elif marker:

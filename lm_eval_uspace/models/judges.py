@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_eval_uspace.grading.judge import Doubt, Judge
 from lm_eval_uspace.models.entailment import Entailment
+from lm_eval_uspace.models.kernels import no_cudnn_attention
 from lm_eval_uspace.models.loading import choose_device
 from lm_eval_uspace.models.text_model import TextCheckpoint
 
@@ -88,6 +89,7 @@ class ChatJudge:
         return said
 
     @torch.inference_mode()
+    @no_cudnn_attention()
     def reply(self, doubt: Doubt) -> str:
         tokenizer, model = self.loaded
         asked = _ASKED.format(**doubt._asdict() | {"golds": ", or ".join(doubt.golds)})

@@ -15,6 +15,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import file_digest
 from lm_eval_uspace.models.chat import Tokenizer
 from lm_eval_uspace.models.checkpoint import Checkpoint
+from lm_eval_uspace.models.kernels import no_cudnn_attention
 
 BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
@@ -95,6 +96,7 @@ class TextModel:
         self.most_tokens = most_tokens or _most_tokens(self.tokenizer, model.config)
 
     @torch.inference_mode()
+    @no_cudnn_attention()
     def read(
         self, inputs: Sequence[Any], take: Callable[[Any, Tensor], Tensor]
     ) -> tuple[Tensor, list[bool]]:

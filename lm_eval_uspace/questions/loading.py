@@ -78,7 +78,7 @@ def _load_benchmark(
 ) -> tuple[list[Item], ItemSet]:
     benchmark = PAPER_BENCHMARKS[name]
     if folder := data_dir or os.environ.get("USPACE_DATA_DIR"):
-        path = sources.find_local(name, _as_path("data_dir", folder))
+        path = sources.find_local(name, benchmark.source, _as_path("data_dir", folder))
         source = f"local copy {path.name}"
     else:
         path, source = sources.fetch(name, benchmark.source), str(benchmark.source)

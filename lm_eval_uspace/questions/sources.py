@@ -48,11 +48,19 @@ def fetch(name: str, source: Source) -> Path:
         ) from error
 
 
-def find_local(name: str, folder: Path) -> Path:
-    for suffix in LOCAL_SUFFIXES:
-        if (path := folder / f"{name}{suffix}").is_file():
+def find_local(name: str, source: Source, folder: Path) -> Path:
+    """Under our name for it, or as a download of the source leaves it."""
+    repo = Path(source.repo)
+    paths = [folder / f"{name}{suffix}" for suffix in LOCAL_SUFFIXES]
+    paths += [folder / within / source.file for within in ("", repo.name, repo)]
+    for path in [*paths, folder / Path(source.file).name]:
+        if path.is_file():
             return path
-    problem = f"has no {_local_names(name)}" if folder.is_dir() else "is not a folder"
+    problem = (
+        f"has no {_local_names(name)}, and no {source.file}"
+        if folder.is_dir()
+        else "is not a folder"
+    )
     raise UspaceError(
         f"{folder} {problem}. Point USPACE_DATA_DIR (or data_dir) at the folder with the "
         "benchmark files, or unset it to download them."
