@@ -174,3 +174,8 @@ def test_an_echo_of_the_question_is_no_evidence(question, text, golds, right):
     given = {"gold": golds[0], "aliases": golds[1:], "question": question}
     assert grade("triviaqa", text, rule="careful", **given).correct is right
     assert grade("triviaqa", text, **given).correct
+
+
+def test_the_paper_rule_shows_its_prediction_as_written():
+    written = r"2 \binom{100}{50} + 1"
+    assert grade("omni_math", rf"$\boxed{{{written}}}$", gold="1").prediction == written

@@ -210,7 +210,7 @@ def test_the_judge_reads_only_doubtful_answers_and_never_the_thinking(tmp_path, 
     ]
     assert disputes == [("q10", "1", "as scripted"), ("q11", "0", "as scripted")]
     assert "| paper | judge | 87 | 97.7 | 1 | 1 | 0 |" in made.text
-    assert "Graded by paper" in made.text
+    assert "Graded by paper" in made.text and "The judge accepts 1 answer that" in made.text
 
 
 def test_the_judge_resumes_and_a_failure_is_no_verdict(tmp_path, cell, scripted):

@@ -86,10 +86,11 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
             kept = trace.forced.start or len(old[trace.item_id])
             assert trace.token_ids.tolist()[:kept] == old[trace.item_id][:kept]
         cut = sum(t.finish == "length" for t in traces)
-        forced = sum(bool(t.forced) for t in later.traces())
-        assert sum(asked[before:]) == (forced if args else cut) and (forced > 5) == (
-            "think_budget" in args
-        )
+        forced = [t for t in later.traces() if t.forced]
+        # A trace whose own marker came just at the budget has all its tokens already.
+        changed = sum(t.token_ids.tolist() != old[t.item_id] for t in forced)
+        assert sum(asked[before:]) == (changed if args else cut)
+        assert (len(forced) > 5) == ("think_budget" in args)
 
     del asked[2:]
     assert main(["score", str(saved.path), "--add", "semantic_entropy"]) == 0

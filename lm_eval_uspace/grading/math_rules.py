@@ -98,7 +98,8 @@ def _written(parsed: Parsed) -> str:
     if not _has_expression(parsed):
         return parsed[0]
     with contextlib.suppress(Exception):
-        if len(parsed) == 1 or _expression(spelling.tidy(parsed[-1]))[:1] != parsed[:1]:
+        spellings = [one for text in parsed[1:] for one in (text, spelling.tidy(text))]
+        if not any(_expression(one)[:1] == parsed[:1] for one in spellings):
             return sympy.latex(parsed[0], order="none", mul_symbol="dot")
     return str(parsed[-1])
 

@@ -87,6 +87,14 @@ def _judges(cells: list[ScoredCell]) -> Iterator[str]:
         names = listed(f"{name} ({count(n, 'answer')})" for name, n in judges.items())
         mixed = " That mixes judges: let `uspace grade` finish with one." * (len(judges) > 1)
         yield f"The judge rule's verdicts are model-labelled, by {names}.{mixed}"
+    pairs = (one for cell in cells for one in agreements(cell))
+    if more := sum(
+        one.only_second for one in pairs if (one.first, one.second) == ("careful", JUDGE)
+    ):
+        yield (
+            f"The judge accepts {count(more, 'answer')} that the careful rule rejects. Read some "
+            "in disputes.csv: where a model is mostly wrong, most of them can be false accepts."
+        )
 
 
 def _labels(cells: list[ScoredCell]) -> Iterator[str]:
