@@ -88,3 +88,15 @@ def _without_stock_tasks():
         return dict(_index(tuple(path for path in paths if path != STOCK_TASKS)))
 
     return mock.patch.object(TaskIndex, "build", staticmethod(build))
+
+
+def run_two_ranks(words, env, log_path):
+    """The command as the two processes of one job. Returns their exit codes."""
+    with log_path.open("a") as log:
+        ranks = [{"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+        processes = [subprocess.Popen(words, env=env | rank, stderr=log) for rank in ranks]
+        try:
+            return [process.wait(300) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()

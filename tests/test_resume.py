@@ -2,13 +2,12 @@ import json
 import os
 import shutil
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import tiny
-from driving import assert_same_traces, evaluate, run_process, traces_by_id
+from driving import assert_same_traces, evaluate, run_process, run_two_ranks, traces_by_id
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.engine.job import Job
@@ -57,14 +56,7 @@ def test_two_processes_fit_one_basis_and_give_the_table_of_one(thinker, whole, t
     env |= {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "LOCAL_WORLD_SIZE": "2"}
     env |= {"USPACE_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
     words = [sys.executable, KILLABLE, thinker, tmp_path / "run", str(LIMIT)]
-    with (tmp_path / "stderr").open("a") as log:
-        ranks = [{"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-        processes = [subprocess.Popen(words, env=env | rank, stderr=log) for rank in ranks]
-        try:
-            codes = [process.wait(300) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
+    codes = run_two_ranks(words, env, tmp_path / "stderr")
     said = (tmp_path / "stderr").read_text()
     assert codes == [0, 0], said[-3000:]
     assert said.count("Fitting the U-Space basis") == 1

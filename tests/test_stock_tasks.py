@@ -6,7 +6,6 @@ import math
 import os
 import shutil
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import plain
 import pytest
 import tiny
 import torch
-from driving import command
+from driving import command, run_two_ranks
 from made_runs import Report
 from reference_data import reference_file
 from scipy.special import softmax
@@ -375,14 +374,7 @@ def test_two_processes_give_the_figures_of_one(bench, thinker, tmp_path):
         "lm_eval",
         *bench.words(*flags, "--limit", 41, "--output_path", tmp_path / "out"),
     ]
-    with (tmp_path / "stderr").open("a") as log:
-        ranks = [{"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""} for rank in "01"]
-        processes = [subprocess.Popen(words, env=env | rank, stderr=log) for rank in ranks]
-        try:
-            codes = [process.wait(300) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
+    codes = run_two_ranks(words, env | {"CUDA_VISIBLE_DEVICES": ""}, tmp_path / "stderr")
     assert codes == [0, 0], (tmp_path / "stderr").read_text()[-3000:]
     found = json.loads(next((tmp_path / "out").rglob("results_*.json")).read_text())["results"]
     for name, figures in expected.items():

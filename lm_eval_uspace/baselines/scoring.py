@@ -4,10 +4,8 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from functools import cached_property
 
-from lm_eval.utils import simple_parse_args_string
-
 from lm_eval_uspace.baselines.cases import choose_cases
-from lm_eval_uspace.models.loading import choose_device
+from lm_eval_uspace.models.loading import choose_device, parse_args
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.scores.task_verdicts import cell_rule
@@ -23,7 +21,7 @@ class Scoring:
         self.options = options
         self.cases = {cell: choose_cases(cell, options.limit) for cell in cells}
         self._rules: dict[Cell, str] = {}
-        self.changes = simple_parse_args_string(options.model_args)
+        self.changes = parse_args(options.model_args)
         self.device = choose_device(self.changes.get("device"))
 
     @cached_property

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lm_eval.utils import simple_parse_args_string as parse_args
-
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import check_rule
@@ -18,6 +16,7 @@ from lm_eval_uspace.models.describe import (
     model_facts,
     setup_facts,
 )
+from lm_eval_uspace.models.loading import parse_args
 from lm_eval_uspace.models.options import refuse_unknown
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS

@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from lm_eval.utils import simple_parse_args_string as parse_args
-
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.models.describe import aligned, basis_facts, model_facts
+from lm_eval_uspace.models.loading import parse_args
 from lm_eval_uspace.recorder import Recorder
 
 

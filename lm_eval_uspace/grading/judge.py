@@ -83,7 +83,7 @@ def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
     """A rejected answer may be a paraphrase. An accepted one may deny its gold, or only list it."""
     if gold.kind != "short" or verdict.correct is None:
         return None
-    if match := phrases.careful_match(text, gold.answers, gold.question):
+    if verdict.correct and (match := phrases.careful_match(text, gold.answers, gold.question)):
         sentences = re.split(r"(?<=[.!?])\s|\n", text)
         naming = [one for one in sentences if phrases.careful_match(one, [match])] or [text]
         is_denied = len(_DENIAL.findall(naming[0])) > len(_DENIAL.findall(match))

@@ -1,1 +1,1 @@
-"""All that touches lm-eval: registration, the models, the task, filters and aggregations."""
+"""What lm-eval calls: registration, the models, the task, filters and aggregations."""

@@ -5,6 +5,7 @@ import logging
 
 import torch
 from lm_eval.models.huggingface import HFLM
+from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
@@ -28,6 +29,11 @@ REFUSED = {
     "hf_overrides": "The replay would miss them. Edit config.json in a local copy of the model.",
 }
 LM_EVAL_DEFAULT_DEVICE = "cuda:0"
+
+
+def parse_args(text: str) -> Json:
+    """`key=value,...`, read just as the lm_eval command reads it."""
+    return dict(simple_parse_args_string(text))
 
 
 def load_weights(subject: Subject, device: str) -> HFLM:

@@ -58,7 +58,7 @@ def cell_rule(cell: Cell, asked: str | None) -> str:
     """The rule or the task's verdict that a cell is judged by. `FIRST` if it has none."""
     if not cell.items.is_stock:
         return asked if asked in RULES else cell.grading
-    if asked == LABELS and cell.has_shelf(f"verdicts/{LABELS}"):
+    if asked == LABELS and cell.has_verdicts(LABELS):
         return LABELS
     return choose_name(stored_names(cell), asked, cell.grading) or FIRST
 
@@ -77,7 +77,7 @@ def check_asked(asked: str | None, cells: Sequence[Cell], others: Iterable[str] 
     """--grading must apply to something. `others` are names that are not stored in a cell."""
     if asked is None:
         return
-    if asked in (JUDGE, LABELS) and not any(c.has_shelf(f"verdicts/{asked}") for c in cells):
+    if asked in (JUDGE, LABELS) and not any(c.has_verdicts(asked) for c in cells):
         option = "--rule judge" if asked == JUDGE else "--labels FILE"
         raise UspaceError(
             f"No verdict of {asked} is stored. First run `uspace grade FOLDER {option}`."

@@ -115,8 +115,8 @@ class Cell:
         """Where the folder `shelf` keeps what it has for an item."""
         return Slot(self.path / shelf / f"{file_stem(item_id)}{ending}", key)
 
-    def has_shelf(self, shelf: str) -> bool:
-        return any(map(is_ours, (self.path / shelf).glob("*.json")))
+    def has_verdicts(self, rule: str) -> bool:
+        return any(map(is_ours, (self.path / "verdicts" / rule).glob("*.json")))
 
     def records(self, shelf: str) -> dict[str, Json]:
         """All that `shelf` holds as JSON, by item id, whatever its keys."""

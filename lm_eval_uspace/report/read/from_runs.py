@@ -132,8 +132,8 @@ def _read_choices(cell: Cell, rule: str) -> list[_Graded]:
 def _read_traces(
     cell: Cell, rule: str, expected: int, damaged: list[Path], leaks: Leaks
 ) -> tuple[list[_Graded], Floats]:
-    base = under_labels(cell) if rule == LABELS or cell.has_shelf(f"verdicts/{LABELS}") else rule
-    stored = [name for name in (JUDGE, LABELS) if cell.has_shelf(f"verdicts/{name}")]
+    stored = [name for name in (JUDGE, LABELS) if cell.has_verdicts(name)]
+    base = under_labels(cell) if LABELS in (rule, *stored) else rule
     rules = dict.fromkeys(
         [*([] if cell.items.is_stock else ["paper", "careful"]), base, *stored, rule]
     )
@@ -159,9 +159,8 @@ def _answer(trace: Trace, cell: Cell, rules: Collection[str], under: str) -> Ans
     """`under` is the rule of an answer without a label, which is costly to look up each time."""
     outcomes = {rule: outcome(trace, rule, cell) for rule in rules if rule != LABELS}
     if LABELS in rules:
-        outcomes[LABELS] = (not unfit(trace) and stored_outcome(cell, trace, LABELS)) or outcomes[
-            under
-        ]
+        label = None if unfit(trace) else stored_outcome(cell, trace, LABELS)
+        outcomes[LABELS] = label or outcomes[under]
     texts = trace.item.with_options, " | ".join(trace.item.as_gold.answers), trace.answer
     question, gold, text = map(in_one_cell, texts)
     return Answer(trace.item_id, question, gold, text, outcomes)

@@ -45,13 +45,10 @@ class _Answers:
 
     def traces(self, item_id: str) -> list[Trace]:
         ids = self.ids.get(_as_retyped(item_id), [])
-        ids = [item_id] if item_id in ids and self._is_exact(item_id, ids) else ids
+        # Beside 007, a typed 7 may be either, and the row's other columns must tell.
+        if item_id in ids and item_id != _as_retyped(item_id):
+            ids = [item_id]
         return [self.cell.read(id_) for id_ in ids if self.cell.trace_path(id_).is_file()]
-
-    @staticmethod
-    def _is_exact(item_id: str, ids: list[str]) -> bool:
-        """Beside 007, a typed 7 may be either, and the row's other columns must tell."""
-        return len(ids) == 1 or item_id != _as_retyped(item_id)
 
 
 def read_labels(path: Path, runs: list[Run]) -> list[Label]:
@@ -66,9 +63,8 @@ def read_labels(path: Path, runs: list[Run]) -> list[Label]:
         try:
             for cell, trace in _meant(typed, cells):
                 label = Label(cell, trace.item_id, correct, row.line)
-                if (
-                    first := labels.setdefault((cell.path, trace.item_id), label)
-                ).correct != correct:
+                first = labels.setdefault((cell.path, trace.item_id), label)
+                if first.correct != correct:
                     raise ValueError(
                         f"line {first.line} says the opposite of this answer. Keep one"
                     )
