@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.questions.item import Item
+from lm_eval_uspace.streams import stream_seed
 
 TASK = "ask"
 Prompt = str | Sequence[Mapping[str, str]]

@@ -5,16 +5,20 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from keyword import iskeyword
 
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.errors import UspaceError
 
 COMMANDS = {
-    "check": "show what a run would use, without loading weights",
+    "check": "show what a run would use, and with --run try a few items",
     "lens": "fit or fetch a model's U-Space basis",
+    "import": "make a run of generations that exist already",
     "score": "add baselines, or a score of your own, to a run",
     "grade": "have a judge grade a run, or store your own labels",
     "report": "turn runs or score tables into tables and a web page",
+    "calibrate": "make a gate that keeps answers at a stated risk, and hands the rest to a person",
+    "smoke": "test the installation offline, on a tiny model, in under a minute",
 }
 """Each is a module of commands/, with `add_arguments` and `run`."""
 
@@ -30,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         # Only the chosen one is imported, so that a report never waits for PyTorch.
         if words[:1] == [name]:
-            module = import_module(f"lm_eval_uspace.commands.{name}")
+            module = import_module(f"lm_eval_uspace.commands.{name}{'_' * iskeyword(name)}")
             module.add_arguments(command)
             command.set_defaults(handler=module.run)
     args = parser.parse_args(words)

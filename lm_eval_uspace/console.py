@@ -19,3 +19,7 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         warning = "warning: " if record.levelno >= logging.WARNING else ""
         return f"uspace: {warning}{record.getMessage()}"
+
+
+def aligned(facts: dict[str, str]) -> str:
+    return "\n".join(f"  {name:<20} {text}" for name, text in facts.items())

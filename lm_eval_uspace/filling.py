@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_eval_uspace.backends.watch import refuse_thinking
-from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.folders import related_runs
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.reuse import Earlier, adopt, carry_over, find_earlier
 from lm_eval_uspace.scores.leaks import Leaks
+from lm_eval_uspace.streams import stream_seed
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
 from lm_eval_uspace.traces.trace import Trace
@@ -83,7 +84,7 @@ class Filling:
     def save(self, job: Job) -> Trace:
         wanted, earlier = self._open.pop(job)
         cell, anatomy = wanted.cell, self.setup.subject.anatomy
-        trace = job.trace(cell.task, cell.seed, wanted.item, anatomy)
+        trace = job.trace(cell.task, cell.seed, wanted.item, anatomy, self.run.basis is not None)
         if earlier and earlier.run is self.run and earlier.trace:
             write_trace(cell.trace_path(trace.item_id), trace)  # Read again, with the same tokens.
         else:
@@ -122,4 +123,5 @@ class Filling:
 
 
 def _lacks_coordinates(trace: Trace) -> bool:
-    return trace.finish != "non_finite" and bool(np.isnan(trace.coordinates).any())
+    could_have = trace.finish != "non_finite" and "coordinates" not in trace.lacks
+    return could_have and bool(np.isnan(trace.coordinates).any())

@@ -5,8 +5,6 @@ import logging
 import platform
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timezone
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -17,13 +15,13 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.lens.basis import Basis
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
+from lm_eval_uspace.provenance import provenance
 from lm_eval_uspace.traces.run import MANIFEST, Run, run_path
 
 logger = logging.getLogger(__name__)
 
 BUDGETS = ("budgets", "think_budget")
 NOT_OF_TOKENS = ("basis", "block", "extras_sha256")  # The last is compared by `same_extras`.
-LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm")
 
 
 def token_settings(backend: Backend, setup: Setup) -> Json:
@@ -52,10 +50,21 @@ def related_runs(run: Run, subject: Subject) -> list[Run]:
 
 def _token_key(settings: Json) -> Json:
     """The settings without those that only end a trace sooner or later, or read it."""
-    generation = {k: v for k, v in settings["generation"].items() if k not in BUDGETS}
+    generation = {k: v for k, v in settings.get("generation", {}).items() if k not in BUDGETS}
     return {k: v for k, v in settings.items() if k not in NOT_OF_TOKENS} | {
         "generation": generation
     }
+
+
+def find_folder(root: Path, backend: Backend, settings: Json) -> Run | None:
+    subject = backend.subject
+    older = [{**settings, "engine": backend.older_settings()}] if "engine" in settings else []
+    for one in (*older, settings):
+        for named in (one, {**one, "extras_sha256": subject.weights.extras_sha256()}):
+            path = run_path(root, subject.name, named)
+            if (path / MANIFEST).exists() and same_extras(run := Run.open(path), subject):
+                return run
+    return None
 
 
 def open_folder(
@@ -65,14 +74,13 @@ def open_folder(
 
     A run that needs no basis passes a function that gives none.
     """
-    subject = backend.subject
-    path, extras = run_path(root, subject.name, settings), subject.weights.extras_sha256()
+    if run := find_folder(root, backend, settings):
+        return run
+    subject, extras = backend.subject, backend.subject.weights.extras_sha256()
     # They enter the fingerprint only once they differ, so that older folders keep theirs.
-    if (path / MANIFEST).exists() and not same_extras(Run.open(path), subject):
+    if (run_path(root, subject.name, settings) / MANIFEST).exists():
         settings = {**settings, "extras_sha256": extras}
-        path = run_path(root, subject.name, settings)
-    if (path / MANIFEST).exists():
-        return Run.open(path)
+    path = run_path(root, subject.name, settings)
     if basis is None:
         raise UspaceError(
             f"This process does not see the run folder {path} that the first one made. "
@@ -92,7 +100,6 @@ def open_folder(
         model=subject.name,
         settings=settings,
         basis=made.matrix.numpy() if made else None,
-        model_args=subject.saved_args(),
         lens=made.about if made else None,
         extras_sha256=extras,
         provenance=_provenance(subject),
@@ -101,15 +108,9 @@ def open_folder(
 
 
 def _provenance(subject: Subject) -> Json:
-    versions = {}
-    for name in LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
     return {
-        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "commit": None if subject.in_memory else subject.checkpoint.commit(),
         "in_memory": subject.in_memory,
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine(),
-        "python": platform.python_version(),
-        **versions,
+        **provenance(),
     }

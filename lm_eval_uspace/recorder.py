@@ -1,6 +1,7 @@
 """A model at work. The harness, the commands and notebooks all enter here."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
@@ -20,25 +21,27 @@ from lm_eval_uspace.backends.base import Backend
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.memory import free_unused
 from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.engine.self_test import choose_reading
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.filling import Filling
-from lm_eval_uspace.folders import open_folder, same_extras, token_settings
+from lm_eval_uspace.folders import find_folder, open_folder, same_extras, token_settings
 from lm_eval_uspace.lens.basis import Basis, BasisMaker
-from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.loading import choose_device, load_weights
+from lm_eval_uspace.models.memory import free_unused
 from lm_eval_uspace.models.options import RowLimit
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.reply import Reply
 from lm_eval_uspace.scores.leaks import Leaks
+from lm_eval_uspace.scores.origin import Origin
 from lm_eval_uspace.traces.cell import Cell
-from lm_eval_uspace.traces.run import Run
+from lm_eval_uspace.traces.run import NO_BASIS, Run
 from lm_eval_uspace.traces.trace import Floats
 
 logger = logging.getLogger(__name__)
@@ -70,11 +73,19 @@ class Recorder:
     @classmethod
     def reopen(cls, run: Run, **changes: Any) -> tuple["Recorder", Setup]:
         """The model and setup of an existing run. `changes` may move it, but not alter it."""
-        name = run.settings["engine"]["name"]
+        name = run.engine["name"]
+        if "model_args" not in run.manifest:
+            again = "with replay=WEIGHTS" if name == "api" else "with pretrained=WEIGHTS"
+            raise UspaceError(
+                f"This needs the model's weights, and {run.path} was made without them. Run its "
+                f"command again {again} in --model_args: no answer is generated again."
+            )
         args = run.manifest["model_args"] | (run.manifest.get(f"{name}_args") or {}) | changes
         recorder = cls(name, **args)
         setup = Setup.stored(recorder.subject, run.settings)
         now = token_settings(recorder.backend, setup)
+        if run.settings["engine"] == recorder.backend.older_settings():
+            del now["engine"]
         differing = [key for key, value in now.items() if value != run.settings[key]]
         if not same_extras(run, recorder.subject):
             differing.append("its code or its adapters' settings")
@@ -108,9 +119,13 @@ class Recorder:
         return self.subject.block
 
     @cached_property
-    def basis(self) -> Floats:
-        """[d, 4] The U-Space basis. Work on a run takes its own, so as never to mix two."""
-        return self.make_basis().matrix.numpy()
+    def basis(self) -> Floats | None:
+        """[d, 4] The U-Space basis, unless `lens=off`. Work on a run takes the run's own."""
+        return self.make_basis().matrix.numpy() if self.has_lens else None
+
+    @property
+    def has_lens(self) -> bool:
+        return self.subject.options.lens != "off"
 
     @cached_property
     def loaded(self) -> HFLM:
@@ -119,7 +134,8 @@ class Recorder:
     @property
     def network(self) -> Network:
         """Do not keep it: a back end may need the weights to be freed."""
-        self._network.basis = torch.tensor(self.basis)
+        if self.basis is not None:
+            self._network.basis = torch.tensor(self.basis)
         return self._network
 
     @cached_property
@@ -172,24 +188,60 @@ class Recorder:
         for system in dict.fromkeys(conversation.system for conversation in asked):
             setup = asking.open_setup(self.subject, gen_kwargs, system)
             owners = {c.job(setup, int(seed)): c.item for c in asked if c.system == system}
+            settings = self._settings(setup)
             watch = Watch(
                 "Answering", len(owners), QUIET_SECONDS, no_thinking=setup.thinking_unsure
             )
             for job in self.generate([*owners], setup.sampling, watch):
-                trace = job.trace(asking.TASK, int(seed), owners[job], self.subject.anatomy)
-                replies[trace.item_id] = Reply.of(trace)
+                trace = job.trace(
+                    asking.TASK, int(seed), owners[job], self.subject.anatomy, self.has_lens
+                )
+                replies[trace.item_id] = Reply.of(
+                    trace, Origin(self.subject.name, settings, trace.item.prompt)
+                )
                 leaks.see(trace)
         for sentence in leaks.sentences():
             logger.warning("%s", sentence)
         ordered = [replies[conversation.item.id] for conversation in asked]
         return ordered[0] if one else ordered
 
+    def choose_setup(
+        self,
+        root: Path | None,
+        gen_kwargs: Json,
+        system: str | None,
+        items: Mapping[str, Sequence[Item]],
+    ) -> Setup:
+        """vLLM's `max_model_len` cuts the default budgets only where these tasks need that."""
+        cut = Setup.choose(self.subject, gen_kwargs, system)
+        if not self.backend.has_own_limit:
+            return cut
+        whole = Setup.choose(
+            self.subject, gen_kwargs, system, self.subject.own_context or sys.maxsize
+        )
+        if whole.generation == cut.generation:
+            return cut
+        # Release 0.1 always cut them, and its folders must still resume.
+        begun = root and find_folder(root, self.backend, self._settings(cut))
+        if begun and any(cell.task in items for cell in begun.cells()):
+            return cut
+        if all(whole.fits(task, own) for task, own in items.items()):
+            return whole
+        logger.warning(
+            "The usual budget does not fit in max_model_len, so it is cut to half of that. To "
+            "choose another, add --gen_kwargs max_gen_toks=N."
+        )
+        return cut
+
     def open_run(self, root: Path, setup: Setup, *, create: bool = True) -> Run:
         """The folder under `root` for this model and setup."""
+        make = self.make_basis if self.has_lens else lambda: None
+        return open_folder(root, self.backend, self._settings(setup), make if create else None)
+
+    def _settings(self, setup: Setup) -> Json:
         # The basis comes first, so that a bad lens shows before any download.
-        signals = {"basis": self.basis_maker.recipe, "block": self.block}
-        settings = signals | token_settings(self.backend, setup)
-        return open_folder(root, self.backend, settings, self.make_basis if create else None)
+        recipe = self.basis_maker.recipe if self.has_lens else NO_BASIS
+        return {"basis": recipe, "block": self.block} | token_settings(self.backend, setup)
 
     def open_choices_run(self, root: Path, *, create: bool = True) -> Run:
         """The folder for options' log-likelihoods, which depend on no sampling and no lens."""
@@ -214,6 +266,7 @@ class Recorder:
         ended = chain(self._tokens(jobs, setup.sampling, watch), filling.ended())
         for job in self._recorded(ended, len(jobs) + len(filling.to_replay)):
             filling.save(job)
+            run.note(self.backend.proven_fields())
         for sentence in filling.leaks.sentences():
             logger.warning("%s", sentence)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lm_eval_uspace.scores.cone import CATEGORIES, category_shares
-from lm_eval_uspace.scores.outcome import unfit_status
+from lm_eval_uspace.scores.origin import Origin
+from lm_eval_uspace.scores.outcome import unfit
 from lm_eval_uspace.scores.single_pass import score
 from lm_eval_uspace.traces.trace import Trace
 
@@ -27,18 +28,19 @@ class Reply:
     trace: Trace = field(repr=False)
 
     @classmethod
-    def of(cls, trace: Trace) -> "Reply":
-        status = unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids))
-        return cls(
-            trace.answer, status or ("scored" if trace.answer else "no_answer"), score(trace), trace
-        )
+    def of(cls, trace: Trace, origin: Origin | None = None) -> "Reply":
+        status, scores = unfit(trace) or ("scored" if trace.answer else "no_answer"), score(trace)
+        scores.is_finished, scores.origin = status == "scored", origin
+        return cls(trace.answer, status, scores, trace)
 
     def _repr_html_(self) -> str:
         """For Jupyter. The classes keep its maths renderer away from dollar signs in the text."""
         trace = self.trace
         kinds = np.nan_to_num(category_shares(trace.coordinates)).argmax(-1).tolist()
         tokens = "".join(map(_span, trace.pieces(), np.nan_to_num(trace.entropy).tolist(), kinds))
-        scores = ", ".join(f"{name} {self.scores[name]:.5g}" for name in SHOWN_SCORES)
+        scores = ", ".join(
+            f"{name} {self.scores[name]:.5g}" for name in SHOWN_SCORES if name in self.scores
+        )
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
             f'<div style="white-space:pre-wrap;max-height:30em;overflow:auto">{tokens}</div>'

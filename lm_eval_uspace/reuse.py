@@ -15,7 +15,7 @@ from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.traces.added import Added, added_scores
 from lm_eval_uspace.traces.cell import Cell, file_stem
 from lm_eval_uspace.traces.run import Run
-from lm_eval_uspace.traces.trace import Trace
+from lm_eval_uspace.traces.trace import Floats, Trace
 from lm_eval_uspace.traces.trace_file import DamagedTraceError
 
 logger = logging.getLogger(__name__)
@@ -77,18 +77,22 @@ def adopt(job: Job, earlier: Earlier, run: Run, *, reread: bool) -> None:
         if trace and job.finish:
             job.known_pieces = trace.pieces()
     if trace and earlier.run.block == run.block:
-        _adopt_signals(job, trace, run, np.array_equal(earlier.run.basis, run.basis), reread)
+        _adopt_signals(job, trace, run.basis, earlier.run.basis, reread)
 
 
-def _adopt_signals(job: Job, trace: Trace, run: Run, same_basis: bool, reread: bool) -> None:
+def _adopt_signals(
+    job: Job, trace: Trace, basis: Floats | None, its_basis: Floats | None, reread: bool
+) -> None:
     count = len(job.tokens)
     columns = (trace.logprob, trace.entropy, trace.mean_logprob, trace.top_logprob)
     signals, coordinates = np.stack(columns, 1)[:count], trace.coordinates[:count].copy()
     state = trace.state if job.readout == trace.readout else None
-    if not same_basis:
+    if basis is None:
+        coordinates[:] = 0  # None are stored, so none are missing.
+    elif its_basis is None or not np.array_equal(basis, its_basis):
         coordinates[:] = np.nan
         if state is not None and count:
-            coordinates[trace.readout] = state @ run.basis
+            coordinates[trace.readout] = state @ basis
     if job.finish != "non_finite":
         # A job that goes on needs the model anyway, so it may as well be read whole.
         wants_all = reread or not job.finish

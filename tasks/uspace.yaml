@@ -8,6 +8,7 @@ task:
 aggregate_metric_list:
   - {metric: auroc, weight_by_size: false}
   - {metric: auroc_lc, weight_by_size: false}
+  - {metric: auroc_bal, weight_by_size: false}
   - {metric: acc, weight_by_size: false}
   - {metric: acc_all, weight_by_size: false}
   - {metric: scored, weight_by_size: false}

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -9,6 +10,11 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "OMP_NUM_THREA
 CACHE = tempfile.TemporaryDirectory()
 os.environ["USPACE_CACHE_DIR"] = CACHE.name
 os.environ.pop("USPACE_DATA_DIR", None)
+
+
+def pytest_collection_finish():
+    """Each unloaded model collects garbage, which would walk all that the libraries imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import torch
 from lm_eval_uspace.engine.decode import Decoder
 from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.self_test import choose_mode, choose_reading
-from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.options import Options, RowLimit
+from lm_eval_uspace.models.sampling import Sampling
 
 BLOCK = 2
 BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 4)))[0]
@@ -22,8 +22,10 @@ def network_of(model, options=None, **limits):
     return network
 
 
-def generate(network, jobs, sampling=SAMPLING):
-    return list(Decoder(network, jobs, sampling).run())
+def generate(network, jobs, sampling=SAMPLING, page=0, steps_at_once=1):
+    decoder = Decoder(network, jobs, sampling, page=page)
+    decoder.steps_at_once = steps_at_once
+    return list(decoder.run())
 
 
 def small_chunks(monkeypatch, size):

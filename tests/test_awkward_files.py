@@ -169,7 +169,12 @@ def test_a_german_spreadsheet_reads_like_a_clean_one(tmp_path):
 
 def test_labels_and_row_numbers_are_named_and_not_ranked(tmp_path):
     report = Report(tmp_path, AWKWARD / "leak.csv")
-    assert {row["score"] for row in report.rows("metrics")} == {"answers", "length", "s"}
+    assert {row["score"] for row in report.rows("metrics")} == {
+        "answers",
+        "length",
+        "s",
+        "combined",
+    }
     for text in (
         "is_correct in leak.csv equals the label",
         "wrong in leak.csv equals",

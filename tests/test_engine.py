@@ -14,13 +14,13 @@ from lm_eval_uspace import UspaceError
 from lm_eval_uspace.engine import decode, scheduler
 from lm_eval_uspace.engine.batch import PaddedBatch
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.memory import rows_that_fit
 from lm_eval_uspace.engine.network import CHUNK_TOKENS
 from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.engine.signals import token_signals
 from lm_eval_uspace.lens.basis import BasisMaker
 from lm_eval_uspace.models.anatomy import cached_values
-from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.memory import rows_that_fit
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.transcript import Rules
 from lm_eval_uspace.questions.item import Item
@@ -64,7 +64,6 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
 ):
     small_chunks(monkeypatch, 7)
     monkeypatch.setattr("lm_eval_uspace.engine.cache.HEADROOM", 5)
-    monkeypatch.setattr("lm_eval_uspace.engine.attention.ROW_BY_ROW_FROM", 25)
     model = tiny.random_model(family)
     network = network_of(model, batch_size=4)
     assert network.mode == "batched" and network.reads_in_batches
@@ -141,7 +140,7 @@ def test_batch_sizes_are_obeyed_and_no_step_is_spent_on_a_finished_row(limits, m
 def test_the_automatic_batch_follows_from_free_memory(monkeypatch):
     network = network_of(tiny.random_model())
     (row,) = network.row_bytes(1000).values()
-    monkeypatch.setattr("lm_eval_uspace.engine.memory.free_bytes", lambda _: 10.1 * row)
+    monkeypatch.setattr("lm_eval_uspace.models.memory.free_bytes", lambda _: 10.1 * row)
     fitting = rows_that_fit(network.row_bytes)
     assert (fitting(1000), fitting(10**9)) == (7, 1) and fitting(100) > 20
 
@@ -150,8 +149,8 @@ def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
     model = tiny.random_model("qwen3.5")
     network = network_of(model)
     expected = tokens_of(generate(network, make_jobs()))
-    monkeypatch.setattr(scheduler, "_horizon", lambda job: job.cached)
-    monkeypatch.setattr(decode, "rows_that_fit", lambda _: lambda n: 9 if n < 33 else 2)
+    monkeypatch.setattr(scheduler.Scheduler, "_horizon", lambda _, job: job.cached)
+    monkeypatch.setattr(decode, "memory_share", lambda _: lambda n: 0.1 if n < 33 else 0.5)
     seen = rows_per_step(monkeypatch)
     jobs = generate(network, make_jobs())
     assert tokens_of(jobs) == expected and any(

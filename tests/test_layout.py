@@ -8,10 +8,12 @@ import lm_eval_uspace
 PACKAGE = Path(lm_eval_uspace.__file__).parent
 # Each part may import only itself and those before it.
 ORDER = [
-    "errors", "console", "child", "files", "progress", "stats", "tables", "grading", "questions",
-    "traces", "scores", "report.words", "report.csv_text", "report.read", "report.numbers",
-    "report.content", "report.write", "models", "lens", "engine", "backends", "folders", "reuse",
-    "filling", "asking", "reply", "recorder", "baselines", "harness", "commands", "cli",
+    "errors", "internals", "console", "child", "files", "streams", "provenance", "progress",
+    "stats", "tables", "grading", "questions", "traces", "scores", "report.words",
+    "report.glossary",
+    "report.csv_text", "report.read", "report.numbers", "report.content", "report.write", "gate",
+    "calibration", "models", "server", "lens", "engine", "backends", "folders", "reuse", "filling",
+    "asking", "reply", "recorder", "outside", "baselines", "harness", "commands", "cli",
 ]  # fmt: skip
 MODEL_LIBRARIES = {"torch", "transformers", "lm_eval", "accelerate"}
 

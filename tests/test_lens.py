@@ -9,7 +9,7 @@ from accelerate import dispatch_model
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.lens import fit
+from lm_eval_uspace.lens import fit, pullback
 from lm_eval_uspace.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.scores.cone import CATEGORIES, category_shares, cone_norm
@@ -103,17 +103,17 @@ def test_the_fit_works_in_bfloat16_and_with_blocks_and_head_elsewhere(corpus, tm
 
 @pytest.mark.parametrize(("place", "factor"), [(0, 100), (4, 100), (1, float("nan"))])
 def test_a_passage_that_would_dominate_is_skipped_and_named(place, factor, tmp_path, monkeypatch):
-    model, pullback = tiny.random_model(), fit.pullback
+    model, usual = tiny.random_model(), pullback.pullback
     (rest := tmp_path / "rest").write_text("\n".join(TEXTS[:place] + TEXTS[place + 1 :]))
     (every := tmp_path / "every").write_text("\n".join([*TEXTS, "Too short."]))
     expected = basis_of(model, corpus=str(rest)).matrix
     wild = fit.encode_passages(WORDS, TEXTS)[place]
 
-    def distorted(anatomy, block, ids):
-        pull = pullback(anatomy, block, ids)
-        return (lambda row: factor * pull(row).flip(0)) if ids == wild else pull
+    def distorted(anatomy, block, batch):
+        pull, is_wild = usual(anatomy, block, batch), torch.tensor([[ids == wild] for ids in batch])
+        return lambda rows: torch.where(is_wild, factor * pull(rows).flip(1), pull(rows))
 
-    monkeypatch.setattr(fit, "pullback", distorted)
+    monkeypatch.setattr(pullback, "pullback", distorted)
     basis = basis_of(model, corpus=str(every))
     assert list(basis.about["skipped"]) == [str(place + 1), "7"] and basis.about["passages"] == 5
     torch.testing.assert_close(basis.matrix, expected)
@@ -230,3 +230,77 @@ def test_the_cone_gives_the_authors_worked_example():
     assert cone_norm(z) == pytest.approx(1.678, abs=5e-4)
     assert category_shares(z) == pytest.approx([0.271, 0.374, 0.305, 0.051], abs=5e-4)
     assert cone_norm([[1] * 4, [-1] * 4]) == pytest.approx([2.627, 0.627], abs=5e-4)
+
+
+def test_a_fit_that_is_interrupted_halfway_resumes_to_the_same_basis(corpus, tmp_path, monkeypatch):
+    model, usual, passes = tiny.random_model(), pullback.pullback, []
+
+    def counting(*args):
+        pull = usual(*args)
+
+        def counted(rows):
+            if len(passes) == stop_at:
+                raise KeyboardInterrupt
+            passes.append(len(rows))
+            return pull(rows)
+
+        return counted
+
+    monkeypatch.setattr(pullback, "pullback", counting)
+    stop_at = None
+    expected = basis_of(model, corpus=corpus)
+    total = len(passes)
+    assert min(passes) > 1 and {"torch", "transformers"} <= expected.about["versions"].keys()
+    monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path / "other"))
+    passes.clear()
+    stop_at = total // 2
+    with pytest.raises(KeyboardInterrupt):
+        basis_of(model, corpus=corpus)
+    next((tmp_path / "other").rglob("*.unfinished/*")).write_bytes(b"cut short")
+    stop_at = None
+    assert torch.equal(basis_of(model, corpus=corpus).matrix, expected.matrix)
+    assert len(passes) == total + 1 and not list((tmp_path / "other").rglob("*.unfinished"))
+
+
+def test_passages_of_unequal_length_in_one_pass_give_what_each_gives_alone():
+    model = tiny.random_model("gemma3").requires_grad_(False)
+    anatomy = Subject(model, tokenizer=WORDS).anatomy
+    passages, rows = [list(range(n)) for n in (40, 18, 25)], torch.randn(2, 32)
+    together = pullback.Pullbacks(anatomy, BLOCK, None).of(rows, passages, "")
+    for ids, found in zip(passages, together, strict=True):
+        alone = torch.cat([pullback.pullback(anatomy, BLOCK, [ids])(row[None]) for row in rows])
+        torch.testing.assert_close(found.float(), alone, atol=1e-4, rtol=1e-4)
+
+
+def test_a_fit_that_runs_out_of_memory_takes_fewer_passages_and_never_cudnn(corpus):
+    model, seen = tiny.random_model(), set()
+
+    def refuse(_block, inputs):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.model.layers[-1].register_forward_pre_hook(refuse)
+    expected = plain_basis(tiny.random_model(), full_jacobian("llama"))
+    assert cosines(basis_of(model, corpus=corpus), expected).min() >= 0.999
+    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_without_bfloat16_kernels_only_the_fit_is_in_float32(corpus, monkeypatch):
+    model, seen = tiny.random_model().bfloat16(), set()
+    before = {name: one.clone() for name, one in model.state_dict().items()}
+    model.model.layers[-1].register_forward_hook(lambda *call: seen.add(call[2].dtype))
+    monkeypatch.setattr(pullback, "has_bfloat16_kernels", lambda: False)
+    basis = basis_of(model, corpus=corpus)
+    assert seen == {torch.float32}
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    monkeypatch.setattr(pullback, "has_bfloat16_kernels", lambda: True)
+    assert torch.equal(basis_of(model, corpus=corpus).matrix, basis.matrix) and len(seen) == 1
+
+
+@pytest.mark.parametrize(("named", "warns"), [("lab/other-7b", True), ("lab/Model", False)])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_lens_that_names_another_model_gets_a_warning(named, warns, nested, tmp_path, caplog):
+    about = {"meta": {"hf_model_name": named}} if nested else {"model": named}
+    basis_of(tiny.random_model(), lens=write_lens(tmp_path / "l.pt", {"J": {2: J}, **about}))
+    assert (f"was made for {named}" in caplog.text) == warns

@@ -19,7 +19,6 @@ from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.report.read.inputs import read_inputs
 from lm_eval_uspace.report.read.random_bases import BASES, random_bases
 from lm_eval_uspace.scores.cone import cone_norm
-from lm_eval_uspace.scores.single_pass import SCORES
 from lm_eval_uspace.stats.arrays import METRICS
 from lm_eval_uspace.traces.added import Added
 
@@ -48,8 +47,8 @@ def wrong_of(traces):
 
 
 def test_every_figure_is_the_one_that_lm_evals_table_gets_from_interval(report, scored):
-    values = {name: [function(trace) for trace in scored] for name, function in SCORES.items()}
-    for name in SCORES:
+    values = {name: [score(trace)[name] for trace in scored] for name in score(scored[0])}
+    for name in values:
         for metric in METRICS:
             plain = interval(
                 wrong_of(scored), values[name], values["length"], metric=metric, resamples=100

@@ -1,5 +1,6 @@
 """The report on score tables and on the authors' score files."""
 
+import gzip
 import json
 import math
 
@@ -74,7 +75,8 @@ def test_the_budget_curve_equals_a_plain_filter(tmp_path):
         assert [float(row[name]) for name in ("kept", "accuracy", "auroc")] == pytest.approx(
             expected
         )
-    assert "hit the token budget" in report.text.split("\n- ")[1] and "lm_eval " not in report.text
+    first_finding = report.text.split("## Findings")[1].split("\n- ")[1]
+    assert "hit the token budget" in first_finding and "lm_eval " not in report.text
 
 
 def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
@@ -269,3 +271,12 @@ def test_faulty_score_files_are_refused(tmp_path, changes, message):
     save_method(tmp_path / "m/t_s1", "noise", columns, **changes)
     with pytest.raises(UspaceError, match=message):
         Report(tmp_path / "out", tmp_path)
+
+
+def test_a_gzipped_table_gives_its_model_the_same_name(tmp_path):
+    columns = {k: v for k, v in make_columns([("m", "t", 41)]).items() if k != "model"}
+    packed = tmp_path / "Qwen3-0.6B.csv.gz"
+    packed.write_bytes(gzip.compress(write_table(tmp_path / "t.csv", columns).read_bytes()))
+    assert {row["model"] for row in Report(tmp_path / "out", packed).rows("items")} == {
+        "Qwen3-0.6B"
+    }

@@ -302,7 +302,8 @@ def test_the_reports_command_continues_the_truncated_answers(
         next(tmp_path.rglob("last-run.json")).unlink()
     (first,), report = load_runs("uspace_runs"), Report(tmp_path / "out", "uspace_runs")
     cut = sum(trace.finish == "length" for trace in first.traces())
-    assert report.text.split("\n- ")[1].startswith(f"{cut} of 12 answers on uspace_custom")
+    first_finding = report.text.split("## Findings")[1].split("\n- ")[1]
+    assert first_finding.startswith(f"{cut} of 12 answers on uspace_custom")
     (line,) = [line for line in report.markdown.split("\n") if line.startswith("lm_eval ")]
     results = command(*shlex.split(line)[1:], limit=None)
     assert f"{12 - cut} copied, 0 to replay, {cut} to continue; 0 to generate" in caplog.text

@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from lm_eval_uspace.engine.job import stream_seed
 from lm_eval_uspace.engine.signals import choose, largest
-from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.sampling import Sampling
+from lm_eval_uspace.streams import stream_seed
 
 
 @pytest.mark.parametrize("size", [50, 5120, 20_001])

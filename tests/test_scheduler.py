@@ -46,7 +46,7 @@ def test_a_finished_rows_place_is_filled():
 def test_the_youngest_wait_when_rows_outgrow_the_memory():
     old, young = jobs_of((20, 5), (3, 5))
     room = [2]
-    scheduler = Scheduler([old, young], 2, lambda _: room[0])
+    scheduler = Scheduler([old, young], 2, lambda _: 1 / room[0])
     step(scheduler)
     room[0] = 1
     scheduler.make_room()
@@ -64,7 +64,9 @@ def test_out_of_memory_with_one_row_names_the_remedies():
 def test_every_job_ends_once_with_all_its_tokens_whatever_happens(seed):
     draw = random.Random(seed)
     jobs = jobs_of(*((draw.randint(1, 9), draw.randint(1, 40)) for _ in range(60)))
-    scheduler = Scheduler(jobs, 12, lambda length: max(1, 300 // length))
+    scheduler = Scheduler(
+        jobs, 12, *draw.choice([[lambda n: n / 300], [lambda _: 0, lambda n: n / 300]])
+    )
     while scheduler.running or scheduler.waiting:
         assert step(scheduler) <= 12
         if len(scheduler.running) > 2 and draw.random() < 0.02:

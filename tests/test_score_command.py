@@ -23,10 +23,11 @@ from lm_eval_uspace.baselines import feature_gaps
 from lm_eval_uspace.baselines.gap_states import GapStates
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.commands.score import METHODS
-from lm_eval_uspace.engine.job import Job, stream_seed
-from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.scores.outcome import outcome
+from lm_eval_uspace.streams import stream_seed
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import file_stem
 

@@ -80,7 +80,7 @@ def test_what_is_missing_is_empty_text(read):
         (b"\xd0\xcf\x11\xe0\0\0 an old workbook", "Save it as"),
         (b"PK\3\4 half a workbook", "Cannot read"),
         (b"PAR1 half a table", "Cannot read"),
-        (gzip.compress(b"a,b\n1,2\n")[:-6], "Cannot read"),
+        pytest.param(gzip.compress(b"a,b\n1,2\n")[:-6], "Cannot read", id="cut-gzip"),
         ('[{"a": 1, "b": 2},\n', "does not end with"),
         pytest.param("a,b\n1," + "x" * 1_000_001, "line 2: a value is over", id="long-csv"),
         pytest.param(json.dumps({"a": "x" * 1_000_001}), "line 1: a value is over", id="long-json"),

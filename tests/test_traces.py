@@ -15,10 +15,11 @@ from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.baselines.cases import choose_cases
 from lm_eval_uspace.baselines.gap_states import GapStates
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.grading.rules import RULES, Verdict
 from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.scores.outcome import outcome
+from lm_eval_uspace.streams import stream_seed
 from lm_eval_uspace.traces.run import Run
 from lm_eval_uspace.traces.trace import Trace
 from lm_eval_uspace.traces.trace_file import DamagedTraceError, read_trace, write_trace

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.subject import Subject
 
 if TYPE_CHECKING:
@@ -28,13 +28,25 @@ class Backend(ABC):
 
     name: str
     subject: Subject
+    has_own_limit = False
+    """Whether the subject's `max_length` is only how much memory the back end is to plan for."""
+    seed: int | None = None
+    """The run's seed, where the back end's own arguments give one."""
 
     def settings(self) -> Json:
         """What of this back end changes the tokens. It goes into a run's fingerprint."""
         return {"name": self.name}
 
+    def older_settings(self) -> Json:
+        """As release 0.1 had them, whose folders must still resume."""
+        return self.settings()
+
     def manifest_fields(self) -> Json:
-        """Under `<name>_args`, its own arguments for opening the run again. No credentials."""
+        """`model_args`, and its own as `<name>_args`, for opening the run again. No credentials."""
+        return {"model_args": self.subject.saved_args()}
+
+    def proven_fields(self) -> Json:
+        """Those that the manifest gets only once they have been seen to work."""
         return {}
 
     @abstractmethod

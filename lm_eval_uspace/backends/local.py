@@ -9,10 +9,11 @@ from lm_eval_uspace.backends.base import Backend, Weights
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.engine.decode import Decoder
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.self_test import choose_mode
-from lm_eval_uspace.models.generation import Sampling
-from lm_eval_uspace.models.loading import LOADING_ARGS, OUR_ARGS, refuse_unsupported
-from lm_eval_uspace.models.options import refuse_unknown
+from lm_eval_uspace.engine.self_test import choose_mode, choose_page
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.models.loading import LOADING_ARGS, refuse_unsupported
+from lm_eval_uspace.models.options import OUR_ARGS, refuse_unknown
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.subject import Subject
 
 
@@ -32,10 +33,25 @@ class Local(Backend):
         self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
     ) -> Iterator[Job]:
         choose_mode(network := weights.network)
-        decoder = Decoder(network, jobs, sampling, watch.add_tokens)
+        page = choose_page(network, jobs)
+        decoder = Decoder(network, jobs, sampling, watch.add_tokens, page=page, padded_first=True)
         with watch:
             for job in decoder.run():
                 watch.see(job)
                 if job.stash and not job.recorded:  # It was continued, and waits for a replay.
                     job.stash.write({"tokens": job.tokens})
                 yield job
+
+
+class Given(Local):
+    """The weights that replay answers from a server or a file. They also draw further samples."""
+
+    def __init__(self, pretrained: str | PreTrainedModel, engine: Json, **args: Any) -> None:
+        super().__init__(pretrained, **args)
+        self.engine, self.name = engine, engine["name"]
+
+    def settings(self) -> Json:
+        return self.engine
+
+    def manifest_fields(self) -> Json:
+        return super().manifest_fields() | {f"{self.name}_args": {"engine": self.engine}}

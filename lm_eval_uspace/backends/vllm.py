@@ -17,14 +17,15 @@ import torch
 from lm_eval_uspace.backends.base import Backend, Weights
 from lm_eval_uspace.backends.watch import Watch
 from lm_eval_uspace.child import child_command, child_environment
-from lm_eval_uspace.engine.job import Job, stream_seed
+from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.models.generation import Sampling
-from lm_eval_uspace.models.loading import OUR_ARGS, refuse_unsupported
-from lm_eval_uspace.models.options import RowLimit, refuse_unknown
+from lm_eval_uspace.models.loading import LM_EVAL_DEFAULT_DEVICE, refuse_unsupported
+from lm_eval_uspace.models.options import OUR_ARGS, RowLimit, refuse_unknown
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.transcript import Transcript
+from lm_eval_uspace.streams import stream_seed
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +33,10 @@ logger = logging.getLogger(__name__)
 NEUTRAL_ARGS = {
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "max_num_seqs",
     "distributed_executor_backend", "gpu_memory_utilization", "kv_cache_memory_bytes",
-    "cpu_offload_gb", "max_num_batched_tokens", "max_model_len", "enforce_eager", "seed",
+    "cpu_offload_gb", "max_num_batched_tokens", "max_model_len", "enforce_eager",
     "enable_chunked_prefill", "enable_prefix_caching", "disable_custom_all_reduce", "hf_token",
     "download_dir", "disable_log_stats", "enable_expert_parallel", "compilation_config",
+    "language_model_only",
 }  # fmt: skip
 SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
 REPLAY_ARGS = (
@@ -42,7 +44,11 @@ REPLAY_ARGS = (
     "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
 )  # fmt: skip
 DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")
-HUB_NAMES = {"hf_token": "token", "download_dir": "cache_dir"}
+HUB_NAMES = {
+    "hf_token": "token",
+    "download_dir": "cache_dir",
+    "tokenizer_revision": "tokenizer_revision",
+}
 """transformers' names for vLLM's, so that the replay finds the same files."""
 # With vLLM's own defaults, a model of 30B parameters is reported not to start on one H100.
 MOST_SEQUENCES = 256
@@ -79,12 +85,15 @@ class Vllm(Backend):
         ours |= {name: theirs[key] for key, name in HUB_NAMES.items() if theirs.get(key)}
         if theirs.get("max_model_len") in (-1, "auto"):
             del theirs["max_model_len"]  # We ask for just the length that the jobs need.
-        if theirs.get("max_model_len"):
+        self.seed = _checked_seed(theirs.pop("seed", None))
+        self.visible = _visible_devices(ours.get("device"), theirs)
+        self.has_run = False
+        self.has_own_limit = bool(theirs.get("max_model_len"))
+        if self.has_own_limit:
             ours["max_length"] = theirs["max_model_len"]
         if theirs.get("quantization"):
             logger.warning("vLLM quantises the model, but signals come from its weights as stored.")
-        devices = theirs.get("tensor_parallel_size", 1) * theirs.get("pipeline_parallel_size", 1)
-        if devices > 1 and torch.cuda.device_count() > 1:
+        if _devices(theirs) > 1 and torch.cuda.device_count() > 1:
             ours.setdefault("parallelize", True)
         self.subject = Subject(pretrained, **ours)
         if self.subject.weights.adapted:
@@ -98,8 +107,20 @@ class Vllm(Backend):
     def settings(self) -> Json:
         return super().settings() | {k: v for k, v in self.args.items() if k not in NEUTRAL_ARGS}
 
+    def older_settings(self) -> Json:
+        return self.settings() | {k: v for k, v in self.args.items() if k == "language_model_only"}
+
     def manifest_fields(self) -> Json:
-        return {"vllm_args": {k: v for k, v in self.args.items() if k != "hf_token"}}
+        """An argument that stops vLLM must not stop `uspace score` on the same run later."""
+        ours = self.subject.saved_args()
+        if self.has_own_limit:
+            del ours["max_length"]
+        theirs = {k: v for k, v in self.args.items() if k not in NEUTRAL_ARGS}
+        return {"model_args": ours, "vllm_args": theirs}
+
+    def proven_fields(self) -> Json:
+        theirs = {k: v for k, v in self.args.items() if k != "hf_token"}
+        return self.manifest_fields() | {"vllm_args": theirs} if self.has_run else {}
 
     def generate(
         self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
@@ -133,6 +154,7 @@ class Vllm(Backend):
                 f"vLLM stopped with status {child.returncode}; its own message is above. Finished "
                 "generations are kept: mend the cause and run the same command again."
             )
+        self.has_run = True
         return waiting
 
     def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:
@@ -147,6 +169,7 @@ class Vllm(Backend):
             ),
             "language_model_only": True,
             **{name: subject.load_args[name] for name in SHARED_ARGS if name in subject.load_args},
+            "tokenizer_revision": subject.tokenizer_revision,
         }
         if self.args.get("enable_chunked_prefill") is not False:  # Or a whole trace has to fit.
             engine["max_num_batched_tokens"] = max(
@@ -154,10 +177,41 @@ class Vllm(Backend):
             )
         return {
             "parent": os.getpid(),
+            "environment": self.visible,
             "engine": engine | self.args,
             "sampling": {**asdict(sampling), "stop_token_ids": sorted(jobs[0].rules.stop_tokens)},
             "requests": [*requests.values()],
         }
+
+
+def _devices(args: Json) -> int:
+    return int(args.get("tensor_parallel_size", 1) * args.get("pipeline_parallel_size", 1))
+
+
+def _checked_seed(seed: object) -> int | None:
+    """Under lm-eval's `vllm` it seeds the sampling. At its default there, --seed decides."""
+    if seed is None or seed == 1234:
+        return None
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise UspaceError(f"seed={seed} is not valid: give a whole number below 2**32.")
+    logger.info("seed=%d in --model_args is the run's seed, in place of --seed.", seed)
+    return seed
+
+
+def _visible_devices(device: str | None, args: Json) -> dict[str, str]:
+    """vLLM has no device argument, so its process is shown just the GPU of the replay."""
+    if device in (None, "auto", "cuda", LM_EVAL_DEFAULT_DEVICE):
+        return {}
+    kind, _, index = str(device).partition(":")
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if kind == "cuda" and index.isdigit() and _devices(args) == 1:
+        return {"CUDA_VISIBLE_DEVICES": shown[int(index)] if shown[int(index) :] else index}
+    logger.warning(
+        "vLLM ignores --device %s, which moves only the replay. Choose its GPUs with "
+        "CUDA_VISIBLE_DEVICES.",
+        device,
+    )
+    return {}
 
 
 def _vllm_names() -> set[str]:
@@ -214,7 +268,7 @@ def _child(plan: Json) -> Iterator["subprocess.Popen[bytes]"]:
         child_command("lm_eval_uspace.backends.vllm_child"),
         stdin=subprocess.PIPE,
         stdout=2,  # lm-eval's table is on the standard output.
-        env={"VLLM_NO_USAGE_STATS": "1", **child_environment()},
+        env={"VLLM_NO_USAGE_STATS": "1", **child_environment(), **plan["environment"]},
         start_new_session=True,
     )
     try:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 
-from lm_eval_uspace.engine.job import stream_seed
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.scores.outcome import unfit_status
+from lm_eval_uspace.scores.outcome import unfit
+from lm_eval_uspace.streams import stream_seed
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.trace import Ints, Trace
 
@@ -45,11 +45,7 @@ def choose_cases(cell: Cell, limit: int | None) -> list[Case]:
     A cell gives its traces in the order of their ids' hashes. So the first ones are a fair
     sample, whatever the order of the questions or of their generation.
     """
-    cases = (
-        Case.of(cell, trace)
-        for trace in cell.traces()
-        if not unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids))
-    )
+    cases = (Case.of(cell, trace) for trace in cell.traces() if not unfit(trace))
     return list(islice(cases, limit))
 
 

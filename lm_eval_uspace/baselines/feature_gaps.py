@@ -14,6 +14,7 @@ from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.scores.outcome import outcome
+from lm_eval_uspace.scores.task_verdicts import under_labels
 from lm_eval_uspace.traces.cell import Cell
 
 logger = logging.getLogger(__name__)
@@ -133,9 +134,9 @@ class FeatureGaps(Method):
         if source not in self.cases:
             self.cases[source] = choose_cases(source, self.limit)
         seen = set() if source == cell else {case.item.question for case in self.cases[cell]}
-        labels = {}
+        labels, under = {}, under_labels(source)
         for case in self.cases[source]:
-            correct = outcome(case.trace(), rule, source).correct
+            correct = outcome(case.trace(), rule, source, under=under).correct
             if correct is not None and case.item.question not in seen:
                 labels[case] = not correct
         return labels

@@ -8,11 +8,13 @@ from lm_eval_uspace.baselines.method import Method, Result, Results, in_groups, 
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.replay import replay
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.letters import LETTERS
 from lm_eval_uspace.models.chat import Chat
 from lm_eval_uspace.models.thinking import Marker, opening
 from lm_eval_uspace.models.transcript import Rules
+from lm_eval_uspace.outside.server_model import ServerModel
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.traces.cell import Cell
 
@@ -62,6 +64,21 @@ def reply_logprobs(network: Network, asked: Sequence[tuple[list[int], list[int]]
     return [float(job.logprob.sum(dtype=float)) for job in jobs]
 
 
+def _from_server(model: ServerModel, system: str | None, case: Case) -> Result:
+    """It is exact only if the first token is the reply's, and "True" is among the likely ones."""
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": question_text(case.item, case.trace().answer)})
+    fields: Json = {"max_tokens": 1, "temperature": 1}
+    if case.trace().thinking:
+        switched = {**(model.options.chat_template_args or {}), "enable_thinking": False}
+        fields["chat_template_kwargs"] = switched
+    top = model.server.complete(model.body(messages, fields)).first_top
+    likeliest = max(top, key=top.__getitem__, default="").strip().lower()
+    if case.trace().thinking and likeliest not in ("true", "false"):
+        return Result(counts={"thinks_first": 1})
+    return Result([-top["True"]]) if "True" in top else Result(counts={"true_not_in_top": 1})
+
+
 @register
 class PTrue(Method):
     name = "p_true"
@@ -81,9 +98,15 @@ class PTrue(Method):
         return "1 pass each, over the question and the answer without its thinking"
 
     def check(self, cases: Sequence[Case]) -> None:
-        encode(*self.chat, PROMPT)
+        if self.scoring.has_weights or not self.scoring.served:
+            encode(*self.chat, PROMPT)
+        elif why := cases[0].trace().lacks.get("first_logprob"):
+            raise UspaceError(f"p_true needs log-probabilities, but {why}. Leave it out.")
 
     def compute(self, cases: Sequence[Case]) -> Results:
+        if not self.scoring.has_weights and self.scoring.served:
+            model, requests = self.scoring.served
+            return model.server.each(cases, partial(_from_server, model, requests.system))
         return in_groups(partial(self._results, self.scoring.recorder.reader), cases, GROUP)
 
     def _results(self, network: Network, cases: Sequence[Case]) -> list[Result]:

@@ -77,8 +77,8 @@ class Step:
         """Returns whether the scores are defined."""
         values: dict[str, float | None] = dict.fromkeys(self.method.scores)
         finite = all(map(math.isfinite, result.values))
-        if result.values and finite:
-            values.update(zip(self.method.scores, result.values, strict=True))
+        for name, value in zip(self.method.scores, result.values, strict=False):
+            values[name] = value if math.isfinite(value) else None
         counts = result.counts if finite else {**result.counts, "non_finite": 1}
         self._slot(case).write({"id": case.item.id, "values": values, "counts": counts})
         return bool(result.values) and finite

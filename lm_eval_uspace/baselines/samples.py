@@ -3,7 +3,7 @@
 import logging
 from argparse import _ArgumentGroup
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from lm_eval_uspace.baselines.scoring import Scoring
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.text_model import TextCheckpoint
-from lm_eval_uspace.scores.outcome import unfit_status
+from lm_eval_uspace.outside.requests import Requests
+from lm_eval_uspace.outside.server_model import ServerModel
+from lm_eval_uspace.progress import Progress
+from lm_eval_uspace.scores.outcome import unfit, unfit_status
 from lm_eval_uspace.traces.store import Slot
 
 logger = logging.getLogger(__name__)
@@ -30,7 +33,10 @@ SHELF = f"samples/{digest(asdict(SAMPLING))[:12]}"
 class Sample:
     answer: str
     logprob: float
-    """Summed over the tokens that the model chose, the thinking and the stop token included."""
+    """Summed over the tokens that the model chose, the thinking and the stop token included.
+
+    NaN where a server did not give them all.
+    """
     length: int
     finished: bool
 
@@ -51,14 +57,23 @@ class Samples:
         return f"{len(missing):,} to draw, about {tokens:,} tokens if as long as the traces"
 
     def check(self, cases: Sequence[Case]) -> None:
-        if self._missing(cases):
+        if self._missing(cases) and not self.scoring.served:
             _ = self.scoring.opened
 
     def draw(self, cases: Sequence[Case]) -> None:
         """In one call for all cells, so that vLLM starts once. A failure keeps what was drawn."""
         if not (missing := self._missing(cases)):
             return
-        prompts = {case: case.prompt_ids.tolist() for case in cases}
+        try:
+            if self.scoring.served:
+                _draw_from_server(*self.scoring.served, missing)
+            else:
+                self._draw_from_weights(missing)
+        except UspaceError as error:
+            logger.warning("%s\nOnly items with all their samples are scored.", error)
+
+    def _draw_from_weights(self, missing: list[tuple[Case, int]]) -> None:
+        prompts = {case: case.prompt_ids.tolist() for case, _ in missing}
         owners: dict[Job, tuple[Case, int]] = {}
         for case, index in missing:
             job = Job.of(
@@ -69,13 +84,10 @@ class Samples:
             )
             job.task = case.cell.task
             owners[job] = case, index
-        try:
-            for job in self.scoring.recorder.generate(
-                [*owners], SAMPLING, Watch("Sampling", len(owners))
-            ):
-                _write(*owners[job], job)
-        except UspaceError as error:
-            logger.warning("%s\nOnly items with all their samples are scored.", error)
+        for job in self.scoring.recorder.generate(
+            [*owners], SAMPLING, Watch("Sampling", len(owners))
+        ):
+            _write(*owners[job], job)
 
     def complete(self, cases: Sequence[Case]) -> list[Case]:
         lacking = {case for case, _ in self._missing(cases)}
@@ -102,8 +114,35 @@ def with_question(case: Case, sample: Sample) -> str:
 
 def _slot(case: Case, index: int) -> Slot:
     """The budget and the stop strings follow from the run and the item's kind."""
-    key = digest([case.prompt_ids.tolist(), case.item.kind, case.stream(f"sample-{index}")])
+    prompt = case.prompt_ids.tolist() or case.item.prompt
+    key = digest([prompt, case.item.kind, case.stream(f"sample-{index}")])
     return case.cell.slot(SHELF, case.item.id, key, f"-{index}.json")
+
+
+def _draw_from_server(
+    model: ServerModel, requests: Requests, missing: list[tuple[Case, int]]
+) -> None:
+    requests = replace(requests, generation=replace(requests.generation, **asdict(SAMPLING)))
+
+    def draw(wanted: tuple[Case, int]) -> int:
+        (case, index), item = wanted, wanted[0].item
+        fields = requests.fields(item, case.stream(f"sample-{index}"))
+        completion = model.server.complete(model.body(requests.messages(item), fields))
+        trace = model.reading.trace(
+            completion, "", 0, item, requests.generation.stop_strings[item.kind]
+        )
+        logprob, finished = (
+            float(trace.logprob.sum(dtype=np.float64)),
+            unfit(trace) in (None, "no_answer"),
+        )
+        sample = Sample(trace.answer, logprob, len(trace.logprob), finished)
+        _slot(case, index).write({"id": item.id, "sample": asdict(sample)})
+        return completion.length
+
+    with Progress("Sampling", len(missing)) as bar:
+        for _, tokens in model.server.each(missing, draw):
+            bar.add_tokens(tokens)
+            bar.finish_one()
 
 
 def _write(case: Case, index: int, job: Job) -> None:

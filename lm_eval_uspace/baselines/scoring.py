@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from lm_eval_uspace.baselines.cases import choose_cases
-from lm_eval_uspace.models.loading import choose_device, parse_args
+from lm_eval_uspace.models.loading import choose_device
+from lm_eval_uspace.models.options import parse_args
 from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.outside.requests import Requests
+from lm_eval_uspace.outside.server_model import ServerModel
 from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.scores.task_verdicts import cell_rule
+from lm_eval_uspace.server.client import ARGS
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
 
@@ -27,7 +31,20 @@ class Scoring:
     @cached_property
     def opened(self) -> tuple[Recorder, Setup]:
         """Checked against the run's manifest. The weights are not yet loaded."""
-        return Recorder.reopen(self.run, **self.changes)
+        return Recorder.reopen(self.run, **{k: v for k, v in self.changes.items() if k not in ARGS})
+
+    @property
+    def has_weights(self) -> bool:
+        return "model_args" in self.run.manifest
+
+    @cached_property
+    def served(self) -> tuple[ServerModel, Requests] | None:
+        """The server of an `uspace-api` run, unless its weights are to do the work."""
+        if self.run.engine.get("name") != "api" or (
+            self.has_weights and "base_url" not in self.changes
+        ):
+            return None
+        return ServerModel.reopen(self.run, **self.changes)
 
     @property
     def recorder(self) -> Recorder:

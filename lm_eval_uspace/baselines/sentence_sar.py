@@ -12,6 +12,7 @@ from lm_eval_uspace.baselines.cases import Case
 from lm_eval_uspace.baselines.method import Result, Results, in_groups, register
 from lm_eval_uspace.baselines.samples import SampledMethod, with_question
 from lm_eval_uspace.baselines.similarity import Similarity
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.traces.cell import Cell
 
@@ -40,6 +41,8 @@ class SentenceSar(SampledMethod):
         return f"{count} samples each, at most {len(cases) * count * (count - 1) // 2:,} pairs"
 
     def check(self, cases: Sequence[Case]) -> None:
+        if self.scoring.served and (why := cases[0].trace().lacks.get("logprob")):
+            raise UspaceError(f"sentence_sar needs log-probabilities, but {why}. Leave it out.")
         Similarity(replace(self.checkpoint, device="cpu"))(["It rains.", "It is wet."])
 
     def compute(self, cases: Sequence[Case]) -> Results:

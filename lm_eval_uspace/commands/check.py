@@ -1,25 +1,30 @@
-"""`uspace check`: all that a run would detect and refuse, without the weights."""
+"""`uspace check`: all that a run would detect and refuse, and with --run a trial of it."""
 
 import argparse
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
+from lm_eval_uspace.baselines.scoring import whole_number
+from lm_eval_uspace.commands.trial import trial_facts
+from lm_eval_uspace.console import aligned
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import check_rule
 from lm_eval_uspace.models.describe import (
-    aligned,
     basis_facts,
     memory_text,
     model_facts,
     setup_facts,
 )
-from lm_eval_uspace.models.loading import parse_args
-from lm_eval_uspace.models.options import refuse_unknown
+from lm_eval_uspace.models.kernels import missing_kernels
+from lm_eval_uspace.models.options import parse_args, refuse_unknown
+from lm_eval_uspace.models.sampling import BUDGET_KEYS
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS
+from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.questions.loading import BENCHMARKS, METADATA_KEYS, load_items
 from lm_eval_uspace.recorder import Recorder
 
@@ -33,25 +38,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, default="", help="as for lm_eval")
     parser.add_argument("--metadata", type=json.loads, default={}, help="as for lm_eval")
     parser.add_argument("--system_instruction", help="as for lm_eval")
+    parser.add_argument(
+        "--model",
+        dest="kind",
+        choices=("uspace-hf", "uspace-vllm"),
+        default="uspace-hf",
+        help="as for lm_eval (default: uspace-hf)",
+    )
+    about = "also load the weights and answer a few items; no run folder is kept"
+    parser.add_argument("--run", action="store_true", help=about)
+    about = "for --run, the items of each task (default: 8)"
+    parser.add_argument(
+        "--limit", type=partial(whole_number, 1), default=8, metavar="N", help=about
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-
     refuse_unknown(args.metadata, METADATA_KEYS, "--metadata")
-    recorder = Recorder("hf", **{"pretrained": args.model, **parse_args(args.model_args)})
+    model_args = {"pretrained": args.model, **parse_args(args.model_args)}
+    recorder = Recorder(args.kind.removeprefix("uspace-"), **model_args)
     print(f"Model\n{aligned(model_facts(recorder.subject))}")
-    setup = Setup.choose(recorder.subject, parse_args(args.gen_kwargs), args.system_instruction)
-    print(aligned(setup_facts(setup)))
+    gen_kwargs = parse_args(args.gen_kwargs)
     problems: list[UspaceError] = []
-    with _noting(problems):
-        maker = recorder.basis_maker
-        if not maker.ready_made:
-            words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
-            print(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
+    tasks = {}
     for name in (name for given in args.tasks for name in given.split(",")):
         for task in GROUP if name == "uspace" else [name]:
             with _noting(problems):
-                _check_task(task, setup, args.metadata)
+                tasks[task] = _load_task(task, args.metadata)
+    items_of = {task: items for task, (items, _) in tasks.items()}
+    setup = recorder.choose_setup(None, gen_kwargs, args.system_instruction, items_of)
+    print(aligned(setup_facts(setup)))
+    with _noting(problems):
+        if recorder.has_lens and not (maker := recorder.basis_maker).ready_made:
+            words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
+            print(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
+    for task, (items, item_set) in tasks.items():
+        with _noting(problems):
+            _check_task(task, setup, items, item_set)
+    if args.run and not problems:
+        asked = any(key in gen_kwargs for key in BUDGET_KEYS) or "max_gen_toks" in model_args
+        facts = trial_facts(recorder, setup, tasks, args.limit, whole_budget=asked)
+        kernels = ", ".join(missing_kernels(recorder.subject.config)) or "none"
+        print(f"\nTrial\n{aligned(facts | {'missing kernels': kernels})}")
     for problem in problems:
         print(f"\nuspace: error: {problem}", file=sys.stderr)
     if not problems:
@@ -68,12 +96,14 @@ def _noting(problems: list[UspaceError]) -> Iterator[None]:
         problems.append(problem)
 
 
-def _check_task(task: str, setup: Setup, metadata: Json) -> None:
-
+def _load_task(task: str, metadata: Json) -> tuple[list[Item], ItemSet]:
     refuse_unknown([task], [f"uspace_{name}" for name in BENCHMARKS], "--tasks")
     check_rule(metadata.get("grading", "paper"))
     chosen = {key: value for key, value in metadata.items() if key != "grading"}
-    items, item_set = load_items(task.removeprefix("uspace_"), **chosen)
+    return load_items(task.removeprefix("uspace_"), **chosen)
+
+
+def _check_task(task: str, setup: Setup, items: list[Item], item_set: ItemSet) -> None:
     prompts = setup.prompts(task, items)
     budget = max(setup.generation.budgets[item.kind] for item in items)
     longest = max(map(len, prompts))

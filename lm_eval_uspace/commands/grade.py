@@ -36,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--judge",
         metavar="MODEL",
-        help="an entailment or chat model: a folder, a hub name or name@revision "
+        help="an entailment or chat model: a folder, a hub name, name@revision, or a server as "
+        "base_url=URL,model=NAME "
         f"(default: {DEFAULT_JUDGE})",
     )
 

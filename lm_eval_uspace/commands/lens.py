@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+from lm_eval_uspace.console import aligned
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.models.describe import aligned, basis_facts, model_facts
-from lm_eval_uspace.models.loading import parse_args
+from lm_eval_uspace.models.describe import basis_facts, model_facts
+from lm_eval_uspace.models.options import parse_args
 from lm_eval_uspace.recorder import Recorder
 
 
@@ -17,7 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-
     if args.out and args.out.suffix != ".safetensors":
         raise UspaceError(f"--out {args.out} must end in .safetensors, for lens=FILE to read it.")
     corpus = {"lens": "fit", "corpus": args.corpus} if args.corpus else {}

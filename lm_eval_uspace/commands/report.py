@@ -4,14 +4,18 @@ import argparse
 import sys
 from pathlib import Path
 
+from lm_eval_uspace.commands.reading import add_reading_arguments, path_of
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import file_digest, write_atomically
+from lm_eval_uspace.report.content.answers import answer_table
 from lm_eval_uspace.report.content.sections import document
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.numbers.analysis import analyse
 from lm_eval_uspace.report.read.inputs import read_inputs
 from lm_eval_uspace.report.read.stock_results import read_stock
 from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE, CSV_FILES, csv_text
+from lm_eval_uspace.report.write.figure_files import write_figures
+from lm_eval_uspace.report.write.latex import latex
 from lm_eval_uspace.report.write.page import page
 from lm_eval_uspace.report.write.text import markdown, terminal
 from lm_eval_uspace.stats.intervals import check_resampling
@@ -20,40 +24,13 @@ _STAMP = ".answers.sha256"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        type=_path,
-        metavar="PATH",
-        help="a run folder or the folder above several; logged samples; a table with correct "
-        "(or error), length and score columns; or the authors' scores/ tree",
-    )
+    add_reading_arguments(parser)
     parser.add_argument(
         "--out",
-        type=_path,
+        type=path_of,
         default="uspace_report",
         metavar="DIR",
         help="where to write the report (default: ./uspace_report)",
-    )
-    parser.add_argument(
-        "--grading",
-        metavar="RULE",
-        help="paper, careful, judge, labels, or a stock task's metric,filter (default: what the "
-        "runs recorded)",
-    )
-    parser.add_argument(
-        "--column",
-        action="append",
-        default=[],
-        metavar="OURS=THEIRS",
-        help="a table's own name for a column, such as length=n_tokens; repeat it for several",
-    )
-    parser.add_argument(
-        "--confidence",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a table's score in which higher means more likely right; repeat it for several",
     )
     parser.add_argument(
         "--compare",
@@ -67,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--leaderboard",
         action="append",
         default=[],
-        type=_path,
+        type=path_of,
         metavar="PATH",
         help="lm-eval's results for triviaqa, mmlu_pro or leaderboard_mmlu_pro, to set beside ours",
     )
@@ -81,7 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-
     check_resampling(args.resamples)
     _check_out(args.out, args.paths)
     stock = [result for path in dict.fromkeys(args.leaderboard) for result in read_stock(path)]
@@ -95,11 +71,15 @@ def run(args: argparse.Namespace) -> int:
     # Without this mark Excel reads a CSV file in the system's old encoding.
     texts[ANSWERS_FILE] = ("" if texts[ANSWERS_FILE].isascii() else "\ufeff") + texts[ANSWERS_FILE]
     texts["tables.md"] = markdown(content)
-    texts["report.html"] = page(content, shown_traces(analysis.layout.tasks))
+    texts["report.html"] = page(
+        content, answer_table(analysis.cells, shown_traces(analysis.layout.tasks))
+    )
+    texts["tables.tex"] = latex(content.paper_grids)
     _keep_edits(args.out)
     for name, text in texts.items():
         write_atomically(args.out / name, text.encode(errors="backslashreplace"))
     write_atomically(args.out / _STAMP, file_digest(args.out / ANSWERS_FILE).encode())
+    write_figures(content, args.out)
     shown = f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}"
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, "replace").decode(encoding))
@@ -121,7 +101,3 @@ def _check_out(out: Path, paths: list[Path]) -> None:
     for path in paths:
         if path.resolve() in written:
             raise UspaceError(f"The report would overwrite its input {path}. Choose another --out.")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()

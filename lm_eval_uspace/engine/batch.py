@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from os.path import commonprefix
 
 import torch
@@ -10,6 +11,8 @@ from transformers import Cache
 
 from lm_eval_uspace.engine import cache as caches
 from lm_eval_uspace.engine.network import CHUNK_TOKENS, Network
+from lm_eval_uspace.engine.pages import PagedLayer, Pages
+from lm_eval_uspace.models.memory import send
 
 # A shorter prefix saves less than its own forward pass costs.
 SHORTEST_PREFIX = 8
@@ -75,22 +78,25 @@ class PaddedBatch:
         lengths = [len(prompt) for prompt in prompts]
         padded = [[*prompt, *prompt[-1:] * (max(lengths) - len(prompt))] for prompt in prompts]
         cache, logits = prefix.prefill(padded, CHUNK_TOKENS)
-        if len(set(lengths)) > 1:
-            caches.pad_on_the_left(cache, lengths)
+        self._join(cache, lengths, room)
         self.lengths += lengths
-        if self.cache is None:
-            self.cache = cache
-            caches.adopt(cache, room)
-        else:
-            caches.join(self.cache, cache, width=max(self.lengths), room=room)
         return logits
 
-    def step(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+    def _join(self, cache: Cache, lengths: list[int], room: int) -> None:
+        if len(set(lengths)) > 1:
+            caches.pad_on_the_left(cache, lengths)
+        if self.cache is None:
+            self.cache = cache
+            caches.adopt(cache, partial(caches.GrowingLayer, room=room))
+        else:
+            caches.join(self.cache, cache, width=max(self.lengths + lengths), room=room)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         network, width = self.network, max(self.lengths)
-        lengths = torch.tensor(self.lengths, device=network.device)[:, None]
+        lengths = send(torch.tensor(self.lengths), network.device)[:, None]
         mask = torch.arange(width + 1, device=network.device) >= width - lengths
         logits, states, _ = network.forward(
-            torch.tensor(tokens)[:, None],
+            tokens[:, None],
             keep=1,
             cache=self.cache,
             position_ids=lengths,
@@ -111,6 +117,38 @@ class PaddedBatch:
         caches.keep(self.cache, order, trim=before - width, width=width)
 
 
+class PagedBatch(PaddedBatch):
+    """Layers that keep every token keep them in pages. Sliding windows stay padded."""
+
+    def __init__(self, network: Network, page: int) -> None:
+        self.page = page
+        super().__init__(network)
+
+    def clear(self) -> None:
+        super().clear()
+        if hasattr(self, "pages"):
+            self.pages.layers = []  # They point to each other, so their memory would linger.
+        self.pages: Pages = Pages(self.page)
+
+    def _join(self, cache: Cache, lengths: list[int], room: int) -> None:
+        sources = caches.full_layers(cache)
+        if self.cache is None:
+            self.cache = cache
+            self.pages.layers = caches.adopt(cache, partial(PagedLayer, pages=self.pages))
+        else:
+            caches.join(self.cache, cache, width=max(self.lengths + lengths), room=room)
+        self.pages.add(sources, lengths, first_row=len(self.lengths))
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        self.pages.begin_step(self.lengths)
+        return super().step(tokens)
+
+    def keep(self, order: list[int]) -> None:
+        if 0 < len(order) < len(self.lengths):
+            self.pages.keep(order, len(self.lengths))
+        super().keep(order)
+
+
 class LoneBatch:
     """One row, on the model's own cache or on none: slow, but any causal model can do it."""
 
@@ -127,8 +165,8 @@ class LoneBatch:
         (prompt,) = prompts
         return self._feed(list(prompt))[0]
 
-    def step(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
-        return self._feed(tokens)
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return self._feed(tokens.tolist())
 
     def keep(self, order: list[int]) -> None:
         if not order:

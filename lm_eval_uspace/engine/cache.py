@@ -1,6 +1,8 @@
-"""One left-padded cache that rows can join and leave. All use of cache internals is here."""
+"""One cache that rows can join and leave. Its layers are padded on the left, unless paged."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +15,12 @@ RECURRENT_STATES = ("conv_states", "recurrent_states")
 KINDS = {
     "DynamicLayer": "full",
     "GrowingLayer": "full",
+    "PagedLayer": "paged",
     "DynamicSlidingWindowLayer": "sliding",
     "LinearAttentionLayer": "recurrent",
     "DummyLayer": "empty",
 }
+Layer = TypeVar("Layer", bound=DynamicLayer)
 
 
 class GrowingLayer(DynamicLayer):
@@ -84,11 +88,19 @@ def can_join(cache: Cache) -> bool:
     return all(type(layer).__name__ in KINDS for layer in cache.layers)
 
 
-def adopt(cache: Cache, room: int) -> None:
-    """Make a prefilled cache the batch's own, with space for `room` rows."""
+def full_layers(cache: Cache) -> list[DynamicLayer]:
+    """Those that keep every token."""
+    return [layer for layer in cache.layers if _kind(layer) == "full"]
+
+
+def adopt(cache: Cache, own_layer: Callable[[DynamicLayer], Layer]) -> list[Layer]:
+    """Make a prefilled cache the batch's own, by replacing its full layers. Returns the new."""
+    made = []
     for index, layer in enumerate(cache.layers):
         if _kind(layer) == "full":
-            cache.layers[index] = GrowingLayer(layer, room)
+            made.append(own_layer(layer))
+            cache.layers[index] = made[-1]
+    return made
 
 
 def is_all_full(cache: Cache) -> bool:
@@ -128,7 +140,7 @@ def keep(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
         kind = _kind(layer)
         if kind == "full":
             layer.keep(order, trim)
-        elif kind != "empty":
+        elif kind not in ("empty", "paged"):
             layer.reorder_cache(index)
         if kind == "sliding":
             layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from lm_eval_uspace.engine.batch import SharedPrefix
-from lm_eval_uspace.engine.memory import free_unused, is_out_of_memory, rows_that_fit
 from lm_eval_uspace.engine.network import CHUNK_TOKENS, Network
+from lm_eval_uspace.models.memory import free_unused, is_out_of_memory, rows_that_fit
 
 logger = logging.getLogger(__name__)
 

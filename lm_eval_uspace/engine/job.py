@@ -13,10 +13,7 @@ from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.traces.store import Slot
 from lm_eval_uspace.traces.trace import Floats, Trace
 
-
-def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
-    """Names a random stream. Nothing of the batch, the process or the order goes into it."""
-    return int(digest([seed, task, item_id, sample])[:15], 16)
+NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 
 def stash_key(prompt_ids: list[int], stream: int, budget: int) -> str:
@@ -49,6 +46,7 @@ class Job(Transcript):
         """Whether the decoder is through with it."""
         self.known_pieces: list[str] | None = None
         """Its tokens' texts where an earlier trace has them, as they are slow to work out."""
+        self.lacks_stop_token = False
         self.forget_signals()
 
     @classmethod
@@ -73,6 +71,13 @@ class Job(Transcript):
         return (
             bool(self.finish) and whole and (self.state is not None or self.finish == "non_finite")
         )
+
+    @property
+    def readout(self) -> int | None:
+        """A source may leave out the stop token. The answer's own last token is then the last."""
+        if self.lacks_stop_token and self.first_marker is None:
+            return max(len(self.tokens) - 1, 0)
+        return super().readout
 
     @property
     def key(self) -> str:
@@ -100,10 +105,13 @@ class Job(Transcript):
         if self.stash:
             self.stash.clear()
 
-    def trace(self, task: str, seed: int, item: Item, anatomy: Anatomy) -> Trace:
+    def trace(
+        self, task: str, seed: int, item: Item, anatomy: Anatomy, has_lens: bool = True
+    ) -> Trace:
         assert self.finish is not None and self.readout is not None
         pieces = self.known_pieces or self.pieces()
         logprob, entropy, mean, top = np.array(self.signals, np.float32).reshape(-1, 4).T
+        coordinates = np.array(self.coordinates, np.float32).reshape(-1, 4)
         return Trace(
             task=task,
             seed=seed,
@@ -121,8 +129,9 @@ class Job(Transcript):
             entropy=entropy,
             mean_logprob=mean,
             top_logprob=top,
-            coordinates=np.array(self.coordinates, np.float32).reshape(-1, 4),
+            coordinates=coordinates if has_lens else np.full_like(coordinates, np.nan),
             state=np.full(anatomy.width, np.nan, np.float32) if self.state is None else self.state,
             vocab_size=anatomy.vocab_size,
             forced=self.forced,
+            lacks={} if has_lens else {"coordinates": NO_LENS},
         )

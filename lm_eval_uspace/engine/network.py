@@ -1,6 +1,7 @@
 """A loaded model as the engine sees it: tokens in, logits and read-out states out."""
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
@@ -13,9 +14,11 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from lm_eval_uspace.engine import cache as caches
 from lm_eval_uspace.engine.attention import lean_attention
 from lm_eval_uspace.engine.packing import PackedWeights
+from lm_eval_uspace.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.models.adapters import base_model
 from lm_eval_uspace.models.anatomy import block_output, find_anatomy, input_device, logit_settings
 from lm_eval_uspace.models.kernels import no_cudnn_attention
+from lm_eval_uspace.models.memory import send
 from lm_eval_uspace.models.options import Options, RowLimit
 
 # Positions fed, and logits held, at one time. With 128,000 words, 256 logits are 131 MB.
@@ -38,6 +41,8 @@ class Network:
         """[d, 4] The recorder sets it to the basis of the run at hand."""
         self.mode: Mode | None = None
         """How it can decode, once the self-test has tried."""
+        self.can_page: bool | None = None
+        """Whether its keys and values can lie in pages, once the self-test has tried."""
         self.reads_in_batches: bool | None = None
         """Whether teacher-forced passes can use its cache, once the self-test has tried."""
         self.cap = next((v for k, v in logit_settings(model.config).items() if "cap" in k), None)
@@ -61,7 +66,7 @@ class Network:
         """For the last `keep` positions, logits [n, keep, V] and states [n, keep, d]; the cache."""
         states = []
         arguments: dict[str, object] = {
-            name: tensor.to(self.device)
+            name: send(tensor, self.device)
             for name, tensor in inputs.items()
             if name in self.parameters
         }
@@ -79,7 +84,7 @@ class Network:
             lean_attention(),
             no_cudnn_attention(),
         ):
-            output = self.model(input_ids=ids.to(self.device), **arguments)
+            output = self.model(input_ids=send(ids, self.device), **arguments)
         cache = output.get(self.cache_name) if cache is None else cache
         return output.logits[:, -keep:], states[-1], cache
 
@@ -102,12 +107,18 @@ class Network:
         """[n, V] from [n, d], capped and scaled as the model's own forward does."""
         return self._head(head_inputs[None].to(self.device))[0]
 
-    def row_bytes(self, tokens: int) -> dict[torch.device, float]:
-        """What one row of this length costs on each device."""
+    def row_bytes(self, tokens: int, paged: bool = False) -> dict[torch.device, float]:
+        """What a row costs on each device if the longest has this length, beside its pages."""
         total = defaultdict(float, {self.device: float(BYTES_PER_LOGIT * self.anatomy.vocab_size)})
         for (device, most), size in self.cache_sizes.items():
-            total[device] += size * min(most, tokens + caches.HEADROOM)
+            if most < math.inf or not paged:
+                total[device] += size * min(most, tokens + caches.HEADROOM)
         return total
+
+    def page_bytes(self, tokens: int) -> dict[torch.device, float]:
+        """What the pages of a row of this length cost."""
+        sizes = self.cache_sizes.items()
+        return {d: size * (tokens + PAGE_TOKENS) for (d, most), size in sizes if most == math.inf}
 
     @cached_property
     @torch.inference_mode()

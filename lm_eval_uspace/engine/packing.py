@@ -12,7 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lm_eval_uspace.engine.memory import free_bytes
+from lm_eval_uspace.models.kernels import has_bfloat16_kernels
+from lm_eval_uspace.models.memory import free_bytes
 
 TYPICAL_ROWS = 32
 FEWEST_ROWS_TO_WIDEN = 4
@@ -41,7 +42,7 @@ class PackedWeights:
 
 
 def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if not has_bfloat16_kernels():
         return {layer: partial(_widened_linear, layer) for layer in layers}
     # Packing makes a second copy, so half the free memory has to hold it.
     if 2 * sum(layer.weight.nbytes for layer in layers) > free_bytes(torch.device("cpu")):

@@ -2,8 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
 
 from lm_eval_uspace.engine.job import Job
 from lm_eval_uspace.errors import UspaceError
@@ -19,12 +19,14 @@ SHORTEST_SHARE = 0.75
 # Prompts of equal length are prefilled together. Sorting only this many batches at a time keeps
 # an unfinished run close to the order that was asked for.
 SORTED_BATCHES = 8
+Share = Callable[[int], float]
 
 
 class Scheduler:
     """`running` is in the order of the batch's rows.
 
-    `most` caps the rows, and `fitting` says how many rows of a given length the memory holds.
+    `most` caps the rows. From a length, `padded_share` gives the share of the memory that each row
+    takes if the longest is that long, and `own_share` what a row of that length takes in pages.
     With `may_pad`, jobs that have tokens already start together even if their lengths differ.
     """
 
@@ -32,7 +34,8 @@ class Scheduler:
         self,
         jobs: Sequence[Job],
         most: int,
-        fitting: Callable[[int], int] | None = None,
+        padded_share: Share | None = None,
+        own_share: Share | None = None,
         may_pad: bool = False,
     ) -> None:
         self.may_pad = may_pad
@@ -41,7 +44,7 @@ class Scheduler:
         """The rows that memory was last asked for, of which a prefill has started only some."""
         self.patience = self.to_finish = 0
         """How many jobs must finish before a shrunken batch grows, and how many still must."""
-        self.fitting = fitting
+        self.padded_share, self.own_share = padded_share, own_share
         self.running: list[Job] = []
         self.waiting: deque[Job] = deque()
         self.finished: deque[Job] = deque()
@@ -54,14 +57,11 @@ class Scheduler:
         """Start groups to prefill together. With each comes how many rows to keep space for."""
         if not self.waiting:
             return
-        room = self._room(max(_horizon(job) for job in (*self.running, self.waiting[0])))
+        room = self._planned_room()
         # A few rows at a time, since a prefill costs about as much as a step.
         if self.running and room - len(self.running) < max(1, room // 8):
             return
-        while self.waiting:
-            room = min(room, self._room(_horizon(self.waiting[0])))
-            if len(self.running) >= room:
-                break
+        while self.waiting and len(self.running) < room:
             group = self._next_group(room - len(self.running))
             self.running += group
             self.attempted = min(room, len(self.running) + len(self.waiting))
@@ -81,7 +81,7 @@ class Scheduler:
     def make_room(self) -> list[int]:
         """Jobs that have outgrown the memory wait, youngest first. Returns as `release` does."""
         by_age = sorted(self.running, key=lambda job: job.cached)
-        excess = max(0, len(by_age) - self._room(by_age[-1].cached)) if by_age else 0
+        excess = max(0, len(by_age) - self._room(job.cached for job in reversed(by_age)))
         self.waiting.extendleft(by_age[:excess])
         return self._remove(by_age[:excess])
 
@@ -99,8 +99,19 @@ class Scheduler:
         # Each failure costs every row's cache, so the next try comes later.
         self.patience = self.to_finish = min(max(self.most, 2 * self.patience), 4 * self.allowed)
         logger.warning("Out of memory. Going on with at most %d rows; no token is lost.", self.most)
+        self.restart()
+
+    def restart(self) -> None:
+        """Every running job waits again, the longest first."""
         self.waiting.extendleft(sorted(self.running, key=lambda job: job.cached))
         self.running = []
+
+    def lacks_memory(self) -> bool:
+        """Whether more jobs would run if there were more."""
+        return self._planned_room() < self.most
+
+    def _planned_room(self) -> int:
+        return self._room(map(self._horizon, chain(self.running, self.waiting)))
 
     def _next_group(self, free: int) -> list[Job]:
         group = [self.waiting.popleft()]
@@ -125,10 +136,22 @@ class Scheduler:
         self.running = [self.running[row] for row in order]
         return order
 
-    def _room(self, length: int) -> int:
-        return min(self.most, self.fitting(length)) if self.fitting else self.most
+    def _room(self, lengths: Iterable[int]) -> int:
+        """How many of these rows fit, taken in their order. `most` if they all do."""
+        if self.padded_share is None:
+            return self.most
+        longest, in_pages = 0, 0.0
+        for before, length in enumerate(islice(lengths, self.most)):
+            longest = max(longest, length)
+            in_pages += self.own_share(length) if self.own_share else 0
+            if before and in_pages + (before + 1) * self.padded_share(longest) > 1:
+                return before
+        return self.most
 
+    def _horizon(self, job: Job) -> int:
+        """The length to plan for. Few traces use a large budget, so it is not the worst case.
 
-def _horizon(job: Job) -> int:
-    """The length to plan for. Few traces use a large budget, so it is not the worst case."""
-    return min(len(job.prompt_ids) + job.budget, 2 * job.cached + 1024)
+        A row that has to wait gives its pages back at once, so with pages a small margin will do.
+        """
+        planned = job.cached * 5 // 4 + 32 if self.own_share else 2 * job.cached + 1024
+        return min(len(job.prompt_ids) + job.budget, planned)

@@ -1,24 +1,29 @@
 """Find by trial the fastest ways to decode and to read that equal a plain forward pass."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from lm_eval_uspace.engine.cache import can_join
-from lm_eval_uspace.engine.decode import Decoder
+from lm_eval_uspace.engine.decode import LONGEST_PADDED, Decoder
 from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.memory import is_out_of_memory
 from lm_eval_uspace.engine.network import Mode, Network
+from lm_eval_uspace.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.engine.signals import token_signals
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.memory import is_out_of_memory
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.transcript import Rules
 
 logger = logging.getLogger(__name__)
 
+# Pages cannot pay where prompts alone fill this share of the longest row, as few-shot prompts do.
+FULL_ENOUGH = 0.5
+TRIAL_PAGE = 8
 _RULES = Rules(None, [], None)
 MODES: dict[Mode, str] = {
     "batched": "in batches",
@@ -51,6 +56,23 @@ def choose_mode(network: Network) -> None:
     )
 
 
+def choose_page(network: Network, jobs: Sequence[Job]) -> int:
+    """The size of the pages in which these jobs may be decoded, or 0 to keep them padded."""
+    longest = max(len(job.prompt_ids) + job.budget for job in jobs)
+    prompt = np.mean([len(job.prompt_ids) for job in jobs])
+    has_little_padding = longest <= LONGEST_PADDED or prompt >= FULL_ENOUGH * longest
+    if network.mode != "batched" or has_little_padding or not network.page_bytes(1):
+        return 0
+    if network.can_page is None:
+        reason: str | None = "it does not use attn_implementation=sdpa"
+        if network.model.config.get_text_config()._attn_implementation == "sdpa":
+            reason = _disagreement(network, partial(_decode, page=TRIAL_PAGE), batched=True)
+        network.can_page = reason is None
+        if reason:
+            logger.info("Rows are padded to the longest, as pages fail this model (%s).", reason)
+    return PAGE_TOKENS if network.can_page else 0
+
+
 def choose_reading(network: Network) -> None:
     """Set `network.reads_in_batches` unless it is set. Without, rows are read whole and alone."""
     if network.reads_in_batches is not None:
@@ -65,13 +87,13 @@ def choose_reading(network: Network) -> None:
         logger.warning("This model cannot be read in batches (%s), only a row at a time.", reason)
 
 
-def _decode(network: Network, ids: list[int]) -> list[Job]:
+def _decode(network: Network, ids: list[int], page: int = 0) -> list[Job]:
     """Three short rows that share a prefix, join late and leave early."""
     jobs = []
     for own, count in ((12, 2), (5, 6), (2, 5)):
         jobs.append(Job(ids[:8] + ids[-own:], _RULES, count))
         jobs[-1].dictated = ids[8 : 8 + count]
-    return list(Decoder(network, jobs, Sampling(), rows=2).run())
+    return list(Decoder(network, jobs, Sampling(), rows=2, page=page).run())
 
 
 def _read(network: Network, ids: list[int]) -> list[Job]:

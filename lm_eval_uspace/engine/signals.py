@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.models.generation import Sampling
+from lm_eval_uspace.models.sampling import Sampling
 
 DEEPCONF_TOP = 20
 NUCLEUS_GUESS = 256
@@ -20,14 +20,23 @@ def token_signals(logits: Tensor, tokens: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting its CDF at the row's own uniform, and its signals."""
+def choose(
+    logits: Tensor, uniforms: Tensor, sampling: Sampling, dictated: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A token for each row, by inverting its CDF at the row's own uniform, and its signals.
+
+    A row takes its `dictated` token instead, unless that is -1. Only on a CPU does any branch
+    depend on a value, so that a GPU is never waited for.
+    """
     wanted = sampling.top_k or (NUCLEUS_GUESS if sampling.top_p < 1 else 0)
     tokens, parts = [], []
     for rows in _row_blocks(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
         top, ids = largest(logprobs, max(DEEPCONF_TOP, wanted))
-        tokens.append(_pick(logprobs, top, ids, uniforms[rows, None], sampling))
+        picked = _pick(logprobs, top, ids, uniforms[rows, None], sampling)
+        tokens.append(
+            picked if dictated is None else picked.where(dictated[rows] < 0, dictated[rows])
+        )
         parts.append(_signals(logprobs, top, tokens[-1]))
     return torch.cat(tokens), torch.cat(parts)
 
@@ -59,7 +68,7 @@ def _row_blocks(logits: Tensor) -> list[slice]:
 def _signals(logprobs: Tensor, top: Tensor, tokens: Tensor) -> Tensor:
     chosen = logprobs.gather(1, tokens[:, None])[:, 0]
     top, mean = top[:, :DEEPCONF_TOP], logprobs.mean(-1)
-    if mean.isneginf().any():
+    if not mean.is_cpu or mean.isneginf().any():
         return torch.stack([chosen, *_without_masked(logprobs, top)], 1)
     entropy = -logprobs.exp().mul_(logprobs).sum(-1)
     return torch.stack([chosen, entropy, mean, top.mean(-1)], 1)
@@ -87,6 +96,9 @@ def _pick(logprobs: Tensor, top: Tensor, ids: Tensor, u: Tensor, sampling: Sampl
     every = (logprobs / temperature).softmax(-1)
     if top_p >= 1:
         return _invert_cdf(every, u)[:, 0]
+    if not every.is_cpu:
+        probs, ids = every.sort(descending=True)
+        return _from_nucleus(probs, ids, u, top_p)
     probs = every.gather(1, ids)
     tokens = _from_nucleus(probs, ids, u, top_p)
     wide = probs.sum(-1) < top_p

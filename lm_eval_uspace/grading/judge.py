@@ -58,7 +58,8 @@ class Judge(Protocol):
 
 def open_judge(name: str | None = None) -> Judge:
     """The same name gives the same object, whose weights load when they are first needed."""
-    return import_module("lm_eval_uspace.models.judges").open_judge(name or DEFAULT_JUDGE)
+    module = "server.judge" if "base_url=" in (name or "") else "models.judges"
+    return import_module(f"lm_eval_uspace.{module}").open_judge(name or DEFAULT_JUDGE)
 
 
 def judge_one(text: str, gold: Gold, name: str | None = None) -> Verdict:
@@ -128,3 +129,18 @@ def _ask(judge: Judge, doubts: list[Doubt]) -> list[tuple[bool | None, str]]:
             return [_ask(judge, [doubt])[0] for doubt in doubts]
         logger.warning("The judge failed on an answer, which gets no verdict: %s", error)
         return [(None, f"the judge failed: {error}")]
+
+
+def as_question(doubt: Doubt) -> str:
+    """For a chat model."""
+    return (
+        f"Question: {doubt.question}\nReference answer: {', or '.join(doubt.golds)}\n"
+        f"Candidate answer: {doubt.answer}\n\n"
+        "Does the candidate give the reference answer, in whatever words? Reply yes or no."
+    )
+
+
+def yes_or_no(reply: str) -> tuple[bool | None, str]:
+    """Any other reply is no verdict."""
+    word = re.match(r"\W*(yes|no)\b", reply.lower())
+    return word[1] == "yes" if word else None, f"the judge replied {reply!r:.200}"

@@ -17,7 +17,7 @@ from lm_eval_uspace.stats.bins import collapse_of_bins
 
 logger = logging.getLogger(__name__)
 
-RANKING_METRICS = ("auroc", "auroc_lc")
+RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
 SHARES = ("acc", "acc_all", *STATUSES, "grader_failed", "forced")
 
 
@@ -31,7 +31,7 @@ class ScoreFilter(Filter):
         rows = []
         for result, scores in (responses[0].judged for responses in resps):
             wrong = None if result.correct is None else not result.correct
-            value = scores[self.score]
+            value = scores.get(self.score, math.nan)
             point = (wrong, value if math.isfinite(value) else None, scores["length"])
             rows.append(_with_stderr(dict.fromkeys(RANKING_METRICS, point)))
         return rows
@@ -83,6 +83,11 @@ class Aggregations:
             if metric == "auroc_lc" and (collapse := collapse_of_bins(wrong == 1, length)):
                 self._say(f"{self.task}: {collapse}.")
         result = self.intervals[metric, scored]
+        if result.missing:
+            self._say(
+                f"{self.task}: {result.missing:,} of {len(scored):,} scored answers lack a score, "
+                "and are left out of its figures. `uspace report` compares like with like."
+            )
         if result.reason:
             self._explain(metric, result.reason)
         return float(getattr(result, part))

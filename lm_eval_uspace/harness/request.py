@@ -10,7 +10,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.scores.outcome import Outcome, outcome
-from lm_eval_uspace.scores.single_pass import score
+from lm_eval_uspace.scores.single_pass import absent_scores, score
 from lm_eval_uspace.traces.cell import Cell
 
 # lm-eval calls the model's method of this name. With a request type of our own, --use_cache
@@ -23,7 +23,7 @@ recording_models: "WeakSet[LM]" = WeakSet()
 def refuse_stock_model(*_args: object) -> None:
     raise UspaceError(
         "The uspace tasks need per-token signals, which this model does not record. Use "
-        "--model uspace-hf (or uspace-vllm): it takes the same --model_args."
+        "--model uspace-hf or uspace-vllm, with the same --model_args, or uspace-api for a server."
     )
 
 
@@ -48,6 +48,8 @@ class Response(str):
     item_id: str
     forced: bool | None
     """None in a run without `think_budget`."""
+    absent: dict[str, str]
+    """Why it lacks a score, by the score's name."""
 
     @classmethod
     def of(cls, cell: Cell, item_id: str, may_force: bool) -> "Response":
@@ -55,6 +57,7 @@ class Response(str):
         response = cls(trace.answer)
         response.forced = bool(trace.forced) if may_force else None
         response.cell, response.item_id = cell, item_id
+        response.absent = absent_scores(trace)
         return response
 
     @cached_property

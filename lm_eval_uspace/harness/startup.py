@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 MODELS = {
     "uspace-hf": "lm_eval_uspace.harness.model:UspaceHF",
     "uspace-vllm": "lm_eval_uspace.harness.model:UspaceVLLM",
+    "uspace-api": "lm_eval_uspace.harness.api_model:UspaceAPI",
 }
 
 
@@ -105,7 +106,14 @@ class _Watcher:
 
         def execute_then_register(module: Any) -> None:
             execute(module)
-            _ACTIONS[name](module)
+            try:
+                _ACTIONS[name](module)
+            except (AttributeError, ImportError, TypeError) as error:  # lm-eval itself must work.
+                print(
+                    f"uspace: error: cannot plug into {name} of this lm-eval ({error!r}). Upgrade "
+                    "lm-eval-uspace, or go back with pip install lm-eval==0.4.13.",
+                    file=sys.stderr,
+                )
 
         spec.loader.exec_module = execute_then_register
         return spec

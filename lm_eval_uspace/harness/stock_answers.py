@@ -3,65 +3,40 @@
 import logging
 from collections.abc import Callable
 
-from lm_eval.models.huggingface import HFLM
+from lm_eval.api.model import LM
 
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.models.like_hf import task_marker, task_setup
-from lm_eval_uspace.models.setup import Setup
-from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.scores.choices import SHELF, choice_outcome
-from lm_eval_uspace.scores.outcome import unfit_status
-from lm_eval_uspace.scores.single_pass import score
+from lm_eval_uspace.scores.outcome import unfit
+from lm_eval_uspace.scores.single_pass import absence_sentences, absent_scores, score
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.store import Slot
 
 logger = logging.getLogger(__name__)
 
-# Thinking models take a few hundred tokens on the easiest questions, and thousands on most.
-ENOUGH_TO_THINK = 2048
 # Items whose options are scored in one call, and so the most that an interruption loses.
 CHOICES_AT_ONCE = 256
-
-
-def setup_of(task: StockTask, subject: Subject) -> Setup:
-    """Says now what would spoil the run."""
-    prompt, gen_kwargs = next(iter(task.requests.values()))[0].args
-    templated = bool(task.options.get("apply_chat_template"))
-    system, begun = task.options.get("system_instruction"), bool(task.task.config.gen_prefix)
-    marker = task_marker(subject, prompt, templated=templated, system=system, begun=begun)
-    setup = task_setup(subject, gen_kwargs, marker, templated=templated)
-    budget = setup.generation.budgets["short"]
-    if marker and budget < ENOUGH_TO_THINK and not setup.generation.think_budget:
-        logger.warning(
-            "This model thinks, and %s gives it a budget of only %d tokens, so most answers will "
-            "be truncated. Raise it with --gen_kwargs max_gen_toks=N, or turn thinking off.",
-            task.name,
-            budget,
-        )
-    prompts = (setup.chat.encode(request.args[0]) for (request,) in task.requests.values())
-    if cut := sum(len(ids) > setup.prompt_room for ids in prompts):
-        message = (
-            "%d prompts of %s lose their start, as under hf: only %d tokens fit beside the budget."
-        )
-        logger.warning(message, cut, task.name, setup.prompt_room)
-    return setup
 
 
 def read_answers(task: StockTask, cell: Cell) -> list[str]:
     """Once every item has its trace."""
     answers = []
+    absent: dict[str, str] = {}
     for item_id in task.requests:
         trace = cell.read(item_id)
         answers.append(trace.answer)
-        status = unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids))
-        task.responses[item_id], task.scores[item_id] = trace.answer, (status, score(trace))
+        absent |= absent_scores(trace)
+        task.responses[item_id], task.scores[item_id] = (
+            trace.answer,
+            (unfit(trace), dict(score(trace))),
+        )
+    for sentence in absence_sentences(absent):
+        logger.info("%s: %s", task.name, sentence)
     return answers
 
 
-def rank_options(
-    task: StockTask, cell: Cell, stock: Callable[[], HFLM]
-) -> list[tuple[float, bool]]:
+def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[tuple[float, bool]]:
     """Each request's log-likelihood and whether it is greedy, by `hf`'s own code."""
     cell.plan(task.requests)
     slots = {

@@ -15,7 +15,6 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.outcome import STATUSES
 from lm_eval_uspace.scores.single_pass import PAPER_SCORES
@@ -41,7 +40,7 @@ class Judged(NamedTuple):
 def evaluate_recording(
     evaluate: Callable[[], Json | None],
     task_dict: Json,
-    subject: Subject,
+    why_not_followed: Callable[[Json], str | None],
     gather: Callable[[list[Judged]], list[list[Judged]] | None],
 ) -> Json | None:
     """`evaluate` and `gather` give their results only in the first process."""
@@ -50,7 +49,9 @@ def evaluate_recording(
     else:
         groups, tasks = _handle_back_comp(task_dict)
     stock = [
-        StockTask(task, subject) for task in tasks.values() if not isinstance(task, UspaceTask)
+        StockTask(task, why_not_followed)
+        for task in tasks.values()
+        if not isinstance(task, UspaceTask)
     ]
     _check_grading(stock)
     with ExitStack() as stack:
@@ -99,12 +100,12 @@ def _task_figures(task: str, items: Sequence[Judged], asked: str) -> dict[str, f
     views = {metric: [item for item in items if not item.unfit] for metric in RANKING_METRICS}
     if any(item.unfit for item in items):
         views["auroc_all"] = [item for item in items if item.unfit != "non_finite"]
+    present = {score for item in items for score in item.scores}
+    shown = [score for score in (*PAPER_SCORES, "top_entropy", *CHOICE_SCORES) if score in present]
     for metric, chosen in views.items():
-        for score in (
-            score for score in (*PAPER_SCORES, *CHOICE_SCORES) if score in items[0].scores
-        ):
+        for score in shown:
             points = [
-                (not one.verdicts[name], one.scores[score], one.scores["length"])
+                (not one.verdicts[name], one.scores.get(score, math.nan), one.scores["length"])
                 for one in chosen
                 if name in one.verdicts
             ]

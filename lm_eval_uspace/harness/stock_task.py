@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from typing import Any
@@ -17,8 +17,6 @@ from lm_eval.api.task import Task
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import RULES
-from lm_eval_uspace.models.like_hf import why_not_followed
-from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.questions.draw import ids_sha256
 from lm_eval_uspace.questions.item import STOCK_TASK, Item, ItemSet
 from lm_eval_uspace.scores.task_verdicts import FIRST, as_verdict, verdict_slot
@@ -37,9 +35,10 @@ class StockTask:
     item_set: ItemSet
     cell: Cell
 
-    def __init__(self, task: Task, subject: Subject) -> None:
+    def __init__(self, task: Task, why_not_followed: Callable[[Json], str | None]) -> None:
         self.task = task
-        self.subject = subject
+        self.why_not_followed = why_not_followed
+        """From generation settings, why the model could not record them, if so."""
         self.name: str = task.task_name
         self.generates = task.OUTPUT_TYPE == "generate_until"
         asked = (task.config.metadata or {}).get("grading")
@@ -150,7 +149,7 @@ class StockTask:
             for (request,) in by_item
         ):
             return "its prompts are empty, or its generation settings differ from item to item"
-        return why_not_followed(self.subject, first[1])
+        return self.why_not_followed(first[1])
 
     def _item_set(self) -> ItemSet:
         """Before any example is drawn. It is the same for every model, process and --limit."""

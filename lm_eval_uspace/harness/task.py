@@ -1,18 +1,20 @@
 """The class behind every uspace task. It closes lm-eval's silent traps, or refuses them."""
 
 import difflib
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import datasets
+from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import check_rule
-from lm_eval_uspace.harness.metrics import Aggregations
+from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
     Question,
@@ -20,25 +22,32 @@ from lm_eval_uspace.harness.request import (
     refuse_stock_model,
 )
 from lm_eval_uspace.harness.terminal import shorten_tracebacks
-from lm_eval_uspace.models.loading import OUR_ARGS
+from lm_eval_uspace.models.options import OUR_ARGS
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.questions.loading import METADATA_KEYS, load_items
+from lm_eval_uspace.scores.single_pass import SCORES, absence_sentences
+from lm_eval_uspace.server.client import ARGS as SERVER_ARGS
+
+logger = logging.getLogger(__name__)
 
 
 class UspaceTask(ConfigurableTask):
+    _filters: list[FilterEnsemble]
+
     def __init__(self, config: Json) -> None:
         show_messages()
         shorten_tracebacks()
         super().__init__(config={key: value for key, value in config.items() if key != "class"})
         self.aggregations = Aggregations(config["task"])
         self.system: str | None = None
+        self._all_filters: list[FilterEnsemble] = self._filters
 
     def download(self, dataset_kwargs: Any = None, **_more: Any) -> None:
         """Runs once and before `--limit`, so the hash covers the whole draw."""
         metadata = self.config.metadata
         _refuse_misspelt(metadata)
         self.grading = metadata.get("grading", "paper")
-        if metadata.get("record") and "," in str(self.grading):
+        if (metadata.get("record") or "base_url" in metadata) and "," in str(self.grading):
             self.grading = "paper"  # It names the verdict of a stock task in the same command.
         check_rule(self.grading)
         chosen = {key: metadata.get(key) for key in METADATA_KEYS if key != "grading"}
@@ -87,7 +96,21 @@ class UspaceTask(ConfigurableTask):
             for request in self.instances:
                 request.filtered_resps["answers"] = str(request.resps[0])
         else:
+            self._drop_absent_scores()
             super().apply_filters()
+
+    def _drop_absent_scores(self) -> None:
+        """A score that the run cannot give gets no row in the table, and a line says why."""
+        responses = [request.resps[0] for request in self.instances]
+        absent = {
+            name: reason
+            for name, reason in (responses[0].absent if responses else {}).items()
+            if all(name in response.absent for response in responses)
+        }
+        for sentence in absence_sentences(absent):
+            logger.info("%s: %s", self.config.task, sentence)
+        present = {name for response in responses for name in response.judged[1]}
+        self._filters = [f for f in self._all_filters if f.name in present or f.name not in SCORES]
 
     def process_results(self, doc: Json, results: list[Json]) -> Json:
         """lm-eval does not say which filter it asks about, so each filter names its metrics."""
@@ -97,7 +120,7 @@ class UspaceTask(ConfigurableTask):
         return super().aggregation() if self._predicts_only else self.aggregations.by_metric()
 
     def higher_is_better(self) -> dict[str, bool]:
-        return dict.fromkeys(("auroc", "auroc_lc", "acc", "acc_all"), True)
+        return dict.fromkeys((*RANKING_METRICS, "acc", "acc_all"), True)
 
     @property
     def _predicts_only(self) -> bool:
@@ -128,6 +151,6 @@ class UspaceTask(ConfigurableTask):
 
 def _refuse_misspelt(metadata: Json) -> None:
     """Only near misses: lm-eval mixes the model's arguments and other tasks' keys into these."""
-    for key in set(metadata) - {*METADATA_KEYS, *OUR_ARGS}:
+    for key in set(metadata) - {*METADATA_KEYS, *OUR_ARGS, *SERVER_ARGS}:
         if close := difflib.get_close_matches(key.lower(), METADATA_KEYS, n=1, cutoff=0.66):
             raise UspaceError(f"Unknown key {key!r} in --metadata. Did you mean {close[0]}?")

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from zipfile import BadZipFile
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -19,6 +21,7 @@ from lm_eval_uspace.files import Json, cache_dir, digest, file_digest, write_ato
 from lm_eval_uspace.lens.fit import encode_passages, fit_basis, read_corpus
 from lm_eval_uspace.lens.geometry import orthonormal_basis, unit
 from lm_eval_uspace.lens.published import FIX, fetch_lens, read_jacobian
+from lm_eval_uspace.lens.pullback import Pullbacks
 from lm_eval_uspace.lens.terms import load_terms
 from lm_eval_uspace.models.anatomy import find_anatomy
 from lm_eval_uspace.models.subject import Subject
@@ -44,10 +47,13 @@ class Basis:
     @classmethod
     def load(cls, path: Path) -> "Basis":
         try:
+            if path.suffix == ".npz":  # As the authors store theirs.
+                with np.load(path, allow_pickle=False) as arrays:
+                    return cls(torch.tensor(arrays["U"], dtype=torch.float32), {})
             with safe_open(path, "pt") as file:
                 about = json.loads((file.metadata() or {}).get("about", "{}"))
                 matrix = file.get_tensor("basis").float()
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, KeyError, BadZipFile, SafetensorError) as error:
             raise UspaceError(f"{path} holds no readable `basis` ({error}). {FIX}") from error
         if about.get("format", FORMAT) > FORMAT:
             raise UspaceError(f"The basis {path} is in a newer format. Upgrade lm-eval-uspace.")
@@ -60,11 +66,13 @@ class BasisMaker:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         options = subject.options
+        if options.lens == "off":
+            raise UspaceError("lens=off makes no basis. Drop it, or choose lens=fit.")
         self.lens = None if options.lens in ("auto", "fit") else fetch_lens(options.lens)
         self.ready_made = None
         if self.lens and options.corpus:
             raise UspaceError(f"corpus is only for a fit, but the lens is {options.lens}. {FIX}")
-        if self.lens and self.lens.suffix == ".safetensors":
+        if self.lens and self.lens.suffix in (".safetensors", ".npz"):
             self.ready_made = self._checked(Basis.load(self.lens))
             return
         self.terms = load_terms(subject.tokenizer, options.terms)
@@ -78,7 +86,9 @@ class BasisMaker:
             )
         if self.lens:
             width = subject.anatomy.width
-            self.jacobian = read_jacobian(self.lens, block=subject.block, width=width)
+            self.jacobian = read_jacobian(
+                self.lens, model=subject.name, block=subject.block, width=width
+            )
         else:
             self.passages = encode_passages(subject.tokenizer, read_corpus(options.corpus))
 
@@ -116,13 +126,15 @@ class BasisMaker:
                 return Basis.load(path)
             except UspaceError:
                 logger.warning("The cached basis %s is damaged. It is made again.", path)
-        basis = self._build(load_model())
+        anatomy = find_anatomy(load_model(), subject.options)
+        pullbacks = Pullbacks(anatomy, subject.block, path.with_suffix(".unfinished"))
+        basis = self._build(pullbacks)
         basis.save(path)
+        pullbacks.forget()
         return basis
 
-    def _build(self, model: PreTrainedModel) -> Basis:
-        subject, terms = self.subject, self.terms
-        anatomy = find_anatomy(model, subject.options)
+    def _build(self, pullbacks: Pullbacks) -> Basis:
+        subject, terms, anatomy = self.subject, self.terms, pullbacks.anatomy
         rows = anatomy.head_rows(terms.tokens) * anatomy.gain(subject.options.gain)
         about = {
             "model": subject.name,
@@ -139,8 +151,8 @@ class BasisMaker:
         if self.lens:
             directions = unit(rows.double() @ self.jacobian.double())
             return Basis(orthonormal_basis(terms.weights @ directions), about)
-        logger.info("Fitting the U-Space basis. It is cached, so this happens once for a model.")
-        fit = fit_basis(anatomy, subject.block, rows, terms.weights, self.passages)
+        logger.info("Fitting the U-Space basis. It is cached, and resumes if it is interrupted.")
+        fit = fit_basis(pullbacks, rows, terms.weights, self.passages)
         skipped = {str(number): why for number, why in fit.skipped.items()}
         about |= {"passages": fit.passages, "skipped": skipped, "halves": fit.halves}
         return Basis(fit.basis, about)

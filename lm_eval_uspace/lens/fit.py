@@ -4,24 +4,19 @@ A word's direction needs only `row @ J`: one backward pass with the row as cotan
 word's norm is known, a contrast is linear in the rows, so a passage costs four passes, not d.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.lens.geometry import agreement, orthonormal_basis, unit
-from lm_eval_uspace.models.anatomy import Anatomy, block_output, input_device
+from lm_eval_uspace.lens.pullback import FIRST_POSITION, Pullbacks, ready_for_backward
 from lm_eval_uspace.models.chat import Tokenizer
-from lm_eval_uspace.models.kernels import no_cudnn_attention
 from lm_eval_uspace.tables.reading import read_text
 
 PASSAGE_TOKENS = 128
-FIRST_POSITION = 16
 NORM_PASSAGES = 2
 OUTLIER_FACTOR = 5
 
@@ -56,20 +51,20 @@ def encode_passages(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
 
 
 def fit_basis(
-    anatomy: Anatomy, block: int, rows: Tensor, weights: Tensor, passages: list[list[int]]
+    pullbacks: Pullbacks, rows: Tensor, weights: Tensor, passages: list[list[int]]
 ) -> Fit:
     """`rows` [n, d] are the words' unembedding rows times the gain; `weights` is [4, n]."""
     usable = {number: ids for number, ids in enumerate(passages, 1) if _long_enough(ids)}
     skipped = {n: "too short" for n in range(1, len(passages) + 1) if n not in usable}
-    with _frozen(anatomy.stack):
+    with ready_for_backward(pullbacks.anatomy.stack):
         while True:
             first = dict(list(usable.items())[:NORM_PASSAGES])
-            by_word = _gradients(anatomy, block, rows, first, "Lens, word norms")
+            by_word = _gradients(pullbacks, rows, first, "Lens, word norms")
             odd = _outliers(by_word)
             if not odd:
                 norms = torch.stack(list(by_word.values())).mean(0).norm(dim=-1)
                 cotangents = unit(weights @ (rows.double() / norms[:, None]))
-                by_axis = _gradients(anatomy, block, cotangents, usable, "Lens, contrasts")
+                by_axis = _gradients(pullbacks, cotangents, usable, "Lens, contrasts")
                 odd = _outliers(by_axis)
             skipped |= odd
             usable = {number: ids for number, ids in usable.items() if number not in odd}
@@ -91,60 +86,15 @@ def fit_basis(
     )
 
 
-def pullback(anatomy: Anatomy, block: int, ids: list[int]) -> Callable[[Tensor], Tensor]:
-    """Run one passage forward, and return the function `row -> row @ J` of that passage."""
-    seen: dict[str, Tensor] = {}
-
-    def cut(_block: object, _inputs: object, output: Tensor) -> object:
-        source = seen["source"] = block_output(output).detach().requires_grad_()
-        # A copy, in case the next block works in place.
-        return source.clone() if isinstance(output, Tensor) else (source.clone(), *output[1:])
-
-    def keep(_block: object, _inputs: object, output: Tensor) -> None:
-        seen["target"] = block_output(output)
-
-    device = input_device(anatomy.stack)
-    with (
-        anatomy.blocks[block].register_forward_hook(cut),
-        anatomy.blocks[-1].register_forward_hook(keep),
-        torch.enable_grad(),
-        no_cudnn_attention(),  # The backward pass follows the forward's choice.
-    ):
-        anatomy.stack(input_ids=torch.tensor([ids], device=device), use_cache=False)
-    source, target = seen["source"], seen["target"]
-
-    def pull(row: Tensor) -> Tensor:
-        cotangent = torch.zeros_like(target)
-        cotangent[0, FIRST_POSITION:-1] = row.to(target.dtype).to(target.device)
-        try:
-            (gradient,) = torch.autograd.grad(target, source, cotangent, retain_graph=True)
-        except RuntimeError as error:
-            raise UspaceError(
-                f"The backward pass of the fit failed: {error}\nIf the model is quantised, fit "
-                "with `uspace lens MODEL --out FILE` on the full weights, and pass lens=FILE."
-            ) from error
-        return gradient[0, FIRST_POSITION:-1].float().mean(0).cpu().double()
-
-    return pull
-
-
 def _long_enough(ids: list[int]) -> bool:
     return len(ids) >= FIRST_POSITION + 2
 
 
 def _gradients(
-    anatomy: Anatomy, block: int, rows: Tensor, passages: dict[int, list[int]], label: str
+    pullbacks: Pullbacks, rows: Tensor, passages: dict[int, list[int]], label: str
 ) -> dict[int, Tensor]:
     """`rows @ J` for each passage."""
-    gradients = {}
-    with tqdm(total=len(rows) * len(passages), desc=label, unit="pass", mininterval=1) as bar:
-        for number, ids in passages.items():
-            pull, pulled = pullback(anatomy, block, ids), []
-            for row in rows:
-                pulled.append(pull(row))
-                bar.update()
-            gradients[number] = torch.stack(pulled)
-    return gradients
+    return dict(zip(passages, pullbacks.of(rows, [*passages.values()], label), strict=True))
 
 
 def _outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
@@ -158,15 +108,3 @@ def _outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
         for number, norm in zip(gradients, norms, strict=True)
         if not norm <= OUTLIER_FACTOR * median
     }
-
-
-@contextmanager
-def _frozen(module: torch.nn.Module) -> Iterator[None]:
-    """Without this, autograd would keep the activations of every block."""
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    module.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_()

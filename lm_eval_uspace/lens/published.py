@@ -1,5 +1,6 @@
 """One block's Jacobian from a published lens, read without running any code in the file."""
 
+import logging
 import pickle
 import re
 import urllib.request
@@ -14,7 +15,12 @@ from torch import Tensor
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import cache_dir, digest, write_atomically
 
+logger = logging.getLogger(__name__)
+
 FIX = "Use lens=fit to fit the basis from the model itself."
+MODEL_KEY = re.compile(
+    r"(hf_|base_)?(model(_name|_id|_name_or_path|_path)?|repo)|hf|hf_id|pretrained"
+)
 HUB_LENS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 
 
@@ -23,7 +29,7 @@ def fetch_lens(source: str) -> Path:
     if "://" not in source:
         if not (path := Path(source).expanduser()).is_file():
             raise UspaceError(
-                f"lens={source} is not auto, fit, a file or hf://repo@revision/file. {FIX}"
+                f"lens={source} is not auto, fit, off, a file or hf://repo@revision/file. {FIX}"
             )
         return path
     try:
@@ -36,10 +42,12 @@ def fetch_lens(source: str) -> Path:
     raise UspaceError(f"lens={source} is not of the form hf://repo@revision/file. {FIX}")
 
 
-def read_jacobian(path: Path, *, block: int, width: int) -> Tensor:
+def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
     """[d, d] in float32. Rows are output dimensions."""
     try:
-        matrix = _from_npy(path, block) if path.suffix == ".npy" else _from_torch(path, block)
+        matrix = (
+            _from_npy(path, block) if path.suffix == ".npy" else _from_torch(path, block, model)
+        )
     except UspaceError:
         raise
     except (OSError, EOFError, ValueError, TypeError, RuntimeError, pickle.PickleError) as error:
@@ -73,12 +81,16 @@ def _from_npy(path: Path, block: int) -> Tensor:
     return torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32))
 
 
-def _from_torch(path: Path, block: int) -> Tensor:
+def _from_torch(path: Path, block: int, model: str) -> Tensor:
     # Mapped, since a file holds every block and reaches several gigabytes.
     saved: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     key = next((k for k in ("J", "jacobian_sum") if isinstance(saved, dict) and k in saved), None)
     if key is None or not isinstance(saved[key], dict):
         raise ValueError("it has neither J nor jacobian_sum, by block")
+    names = _model_names(saved)
+    if names and Path(model).name.lower() not in {Path(name).name.lower() for name in names}:
+        message = "The lens %s was made for %s, not for %s. Unless that is the same model: %s"
+        logger.warning(message, path, names[0], model, FIX)
     matrices = {int(index): matrix for index, matrix in saved[key].items()}
     if block not in matrices:
         raise UspaceError(
@@ -89,3 +101,14 @@ def _from_torch(path: Path, block: int) -> Tensor:
     if not count:
         raise ValueError("jacobian_sum comes without a count in n_done or n_prompts")
     return torch.as_tensor(matrices[block]).float() / float(count)
+
+
+def _model_names(saved: dict) -> list[str]:
+    """Publishers have no common key for it, and some nest it among other metadata."""
+    names = []
+    for key, value in saved.items():
+        if isinstance(value, dict):
+            names += _model_names(value)
+        elif isinstance(value, str) and MODEL_KEY.fullmatch(str(key)):
+            names.append(value)
+    return names

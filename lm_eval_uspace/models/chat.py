@@ -68,6 +68,10 @@ class Chat:
             return ""
         return self.tokenizer.get_chat_template(self.template_args.get("chat_template"))
 
+    @property
+    def is_dated(self) -> bool:
+        return "strftime_now" in self.template
+
     def settings(self) -> Json:
         return {
             "format": self.format,

@@ -55,6 +55,11 @@ class Checkpoint:
         config = ADAPTER_CONFIG if found.name in ADAPTER_FILES else "config.json"
         return digest([file_digest(path) for path in (*paths, self.file(config)) if path])
 
+    def folder(self, names: Sequence[str]) -> str:
+        """A local folder with its config and the first of `names`. In one, no revision matters."""
+        self.sha256(names)
+        return str(self.at_hand()[0].parent)
+
     def at_hand(self) -> list[Path]:
         """The files that are on this machine already. It downloads nothing."""
         folder = Path(self.name, self.hub_args.get("subfolder", ""))

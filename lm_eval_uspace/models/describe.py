@@ -6,6 +6,7 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.anatomy import cached_values, logit_settings
 from lm_eval_uspace.models.chat import FIXED_DATE
 from lm_eval_uspace.models.generation import UNUSED_CHECKPOINT_KEYS
+from lm_eval_uspace.models.kernels import missing_kernels
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.scores.cone import CATEGORIES
@@ -16,10 +17,9 @@ PROMPTS = {
     "plain": "plain text, with no chat template",
     "magistral": "Magistral's control tokens and system prompt",
 }
-
-
-def aligned(facts: dict[str, str]) -> str:
-    return "\n".join(f"  {name:<20} {text}" for name, text in facts.items())
+_KERNELS_HINT = (
+    "without them its recurrent layers are slow on a GPU (fla is flash-linear-attention)"
+)
 
 
 def model_facts(subject: Subject) -> dict[str, str]:
@@ -30,6 +30,7 @@ def model_facts(subject: Subject) -> dict[str, str]:
     scaled = ", ".join(f"{name} {value}" for name, value in logit_settings(subject.config).items())
     scaled = scaled or "no capping or scaling"
     blocks = f"{len(anatomy.blocks)} in {anatomy.blocks_path}"
+    missing = missing_kernels(subject.config)
     fitted = options.lens in ("auto", "fit")
     return {
         "model": f"{subject.name} at {options.revision}, {subject.dtype}",
@@ -39,13 +40,14 @@ def model_facts(subject: Subject) -> dict[str, str]:
         "head": f"{anatomy.vocab_size} tokens x {anatomy.width}; {scaled}",
         "context": f"{subject.context} tokens" if subject.context else "no stated limit",
         "lens": f"fitted on {options.corpus or 'the bundled passages'}" if fitted else options.lens,
+        **({"missing kernels": f"{', '.join(missing)}; {_KERNELS_HINT}"} if missing else {}),
     }
 
 
 def setup_facts(setup: Setup) -> dict[str, str]:
     generation, marker = setup.generation, setup.marker
     prompt = PROMPTS[setup.chat.format]
-    if "strftime_now" in setup.chat.template:
+    if setup.chat.is_dated:
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
     thinking = "no"
     if marker:

@@ -19,6 +19,11 @@ from lm_eval_uspace.models.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, WEIG
 ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 
 
+def adapter_checkpoint(load_args: Json, name: str) -> Checkpoint:
+    """Of the argument `peft` or `delta`."""
+    return Checkpoint(load_args[name], {"revision": load_args["adapter_revision"]})
+
+
 class StoredWeights:
     """A checkpoint, and what is loaded on top of it."""
 
@@ -39,9 +44,7 @@ class StoredWeights:
                 self.base = Checkpoint(base, checkpoint.hub_args)
         for name, files in (("peft", ADAPTER_FILES), ("delta", WEIGHT_FILES)):
             if load_args.get(name):
-                self.on_top.append(
-                    (Checkpoint(load_args[name], {"revision": load_args["revision"]}), files)
-                )
+                self.on_top.append((adapter_checkpoint(load_args, name), files))
 
     @property
     def adapted(self) -> bool:

@@ -1,6 +1,5 @@
 """The models that settle the `judge` rule's doubts: an entailment model, or any chat model."""
 
-import re
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lm_eval_uspace.grading.judge import Doubt, Judge
+from lm_eval_uspace.grading.judge import Doubt, Judge, as_question, yes_or_no
 from lm_eval_uspace.models.entailment import Entailment
 from lm_eval_uspace.models.kernels import no_cudnn_attention
 from lm_eval_uspace.models.loading import choose_device
@@ -18,10 +17,6 @@ from lm_eval_uspace.models.text_model import TextCheckpoint
 LEAST_ENTAILED = 0.5
 LEAST_SHARED = 0.3
 """With this share of a gold's words, as in a surname, it is enough not to contradict it."""
-_ASKED = (
-    "Question: {question}\nReference answer: {golds}\nCandidate answer: {answer}\n\n"
-    "Does the candidate give the reference answer, in whatever words? Reply yes or no."
-)
 
 
 @cache
@@ -68,7 +63,7 @@ def claims(doubt: Doubt, gold: str) -> tuple[str, str]:
 
 
 class ChatJudge:
-    """Asks for yes or no, greedily and with thinking off. Any other reply is no verdict."""
+    """Asks for yes or no, greedily and with thinking off."""
 
     def __init__(self, checkpoint: TextCheckpoint) -> None:
         self.checkpoint, self.name = checkpoint, _name(checkpoint)
@@ -82,17 +77,13 @@ class ChatJudge:
         return tokenizer, model.to(self.checkpoint.device).eval()
 
     def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
-        said: list[tuple[bool | None, str]] = []
-        for reply in map(self.reply, doubts):
-            word = re.match(r"\W*(yes|no)\b", reply.lower())
-            said.append((word[1] == "yes" if word else None, f"the judge replied {reply!r}"))
-        return said
+        return [yes_or_no(self.reply(doubt)) for doubt in doubts]
 
     @torch.inference_mode()
     @no_cudnn_attention()
     def reply(self, doubt: Doubt) -> str:
         tokenizer, model = self.loaded
-        asked = _ASKED.format(**doubt._asdict() | {"golds": ", or ".join(doubt.golds)})
+        asked = as_question(doubt)
         for special in tokenizer.all_special_tokens:  # An answer must not end the turn.
             asked = asked.replace(special, " ")
         prompt = tokenizer.apply_chat_template(

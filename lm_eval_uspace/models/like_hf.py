@@ -9,7 +9,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.models.chat import Chat, with_fixed_date
-from lm_eval_uspace.models.generation import Generation, checked_think_budget
+from lm_eval_uspace.models.generation import checked_think_budget
+from lm_eval_uspace.models.sampling import Generation
 from lm_eval_uspace.models.setup import Setup
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.thinking import Marker, detect_thinking, prompt_opens, thinking_switch

@@ -2,27 +2,40 @@
 
 import inspect
 import logging
+from typing import Any
 
 import torch
 from lm_eval.models.huggingface import HFLM
-from lm_eval.utils import simple_parse_args_string
+from transformers import AutoConfig
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.models.options import OPTION_NAMES
+from lm_eval_uspace.internals import OF_LOADING, require
+from lm_eval_uspace.models.checkpoint import ADAPTER_FILES, WEIGHT_FILES
+from lm_eval_uspace.models.identity import adapter_checkpoint
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.questions.loading import METADATA_KEYS
 
 logger = logging.getLogger(__name__)
 
-OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "enable_thinking")
+require(OF_LOADING)
+
 LOADING_ARGS = (
     *(name for name in inspect.signature(HFLM).parameters if name != "kwargs"),
     "attn_implementation", "experts_implementation", "device_map", "cache_dir", "token",
-    "local_files_only", "low_cpu_mem_usage", "use_kernels", "load_in_4bit", "load_in_8bit",
-    "bnb_4bit_compute_dtype", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant",
+    "local_files_only", "low_cpu_mem_usage", "use_kernels", "tokenizer_revision",
+    "adapter_revision",
+)  # fmt: skip
+_QUANTISING = (
+    "load_in_4bit", "load_in_8bit", "bnb_4bit_compute_dtype", "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
 )  # fmt: skip
 REFUSED = {
+    **dict.fromkeys(
+        _QUANTISING,
+        "transformers 5 no longer takes it. Load the model with a BitsAndBytesConfig as its "
+        "quantization_config, save it, and pass that folder or another quantised checkpoint.",
+    ),
     "tp_plan": "Use parallelize=True, or --model uspace-vllm with tensor_parallel_size.",
     "mixed_precision_dtype": "Set dtype instead.",
     "lora_local_path": "The replay would miss the adapter. Merge it, or use uspace-hf with peft.",
@@ -31,9 +44,20 @@ REFUSED = {
 LM_EVAL_DEFAULT_DEVICE = "cuda:0"
 
 
-def parse_args(text: str) -> Json:
-    """`key=value,...`, read just as the lm_eval command reads it."""
-    return dict(simple_parse_args_string(text))
+class _Loaded(HFLM):
+    """`hf` would ask every repository for the model's revision, and pass no token or cache_dir."""
+
+    def __init__(self, subject: Subject, **args: Any) -> None:
+        self.subject = subject
+        if not subject.in_memory and subject.config.model_type == "mistral3":
+            self.AUTO_MODEL_CLASS, args["backend"] = subject.model_class, "causal"
+        super().__init__(subject.pretrained, **args)
+
+    def _get_config(self, *_args: object, **_options: object) -> None:
+        self._config = self.subject.fetch(AutoConfig)
+
+    def _create_tokenizer(self, *_args: object, **_options: object) -> None:
+        self.tokenizer = self.subject.load_tokenizer()
 
 
 def load_weights(subject: Subject, device: str) -> HFLM:
@@ -46,7 +70,11 @@ def load_weights(subject: Subject, device: str) -> HFLM:
     if args.get("enable_thinking") and "think_end_token" not in args:
         marker = subject.chat()[1]
         args["think_end_token"] = marker and marker.text
-    loaded = HFLM(subject.pretrained, **args)
+    for name in ("peft", "delta"):
+        if args.get(name) and args["adapter_revision"] != args["revision"]:
+            args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
+    args = {k: v for k, v in args.items() if k not in ("adapter_revision", "tokenizer_revision")}
+    loaded = _Loaded(subject, **args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
     hashed = not subject.in_memory and vars(subject).get("identity")
     if hashed and hashed["weights_sha256"] != subject.weights.sha256():

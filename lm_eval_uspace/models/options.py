@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args, get_type_hints
 
 import yaml
+from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, bundled
@@ -51,6 +52,7 @@ class Options:
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
+OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "enable_thinking")
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def merge_options(model: str, profile: Path | None, given: Json) -> Options:
             defaults[name] = str(profile.parent / defaults[name])
     given = {k: v for k, v in given.items() if v is not None and (k, v) != ("lens", "auto")}
     merged = defaults | given
+    if merged.get("lens") is False:  # As YAML reads `lens: off`.
+        merged["lens"] = "off"
     return Options(**{**merged, "revision": str(merged.get("revision", "main"))})
 
 
@@ -135,3 +139,8 @@ def _read(path: Path) -> Json:
         raise UspaceError(f"The profile {path} must hold `key: value` lines, such as `block: 20`.")
     refuse_unknown(values, (*OPTION_NAMES, "model"), f"the profile {path}")
     return values
+
+
+def parse_args(text: str) -> Json:
+    """`key=value,...`, read just as the lm_eval command reads it."""
+    return dict(simple_parse_args_string(text))

@@ -9,7 +9,8 @@ from lm_eval.models.utils import resolve_max_length
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.chat import Chat
-from lm_eval_uspace.models.generation import Generation, Sampling, choose_generation
+from lm_eval_uspace.models.generation import choose_generation
+from lm_eval_uspace.models.sampling import Generation, Sampling
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.models.thinking import SWITCHES, Marker
 from lm_eval_uspace.models.transcript import Rules
@@ -26,11 +27,18 @@ class Setup:
     generation: Generation
 
     @classmethod
-    def choose(cls, subject: Subject, gen_kwargs: Json, system: str | None = None) -> "Setup":
+    def choose(
+        cls,
+        subject: Subject,
+        gen_kwargs: Json,
+        system: str | None = None,
+        context: int | None = None,
+    ) -> "Setup":
+        """Default budgets take at most half of `context`, which is the subject's unless given."""
         chat, marker = subject.chat(system)
         own = subject.checkpoint_generation
         generation = choose_generation(
-            gen_kwargs, subject.options, own, chat, marker, subject.context
+            gen_kwargs, subject.options, own, chat, marker, context or subject.context
         )
         return cls(subject, chat, marker, generation)
 
@@ -91,6 +99,13 @@ class Setup:
             prompts = [ids[-self.prompt_room :] for ids in prompts]
         self.check_fit(task, items, prompts)
         return prompts
+
+    def fits(self, task: str, items: Sequence[Item]) -> bool:
+        try:
+            self.prompts(task, items)
+        except UspaceError:
+            return False
+        return True
 
     def check_fit(self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]) -> None:
         """A prompt that does not fit is an error, never cut."""

@@ -1,8 +1,10 @@
 """The model under study. Nothing here loads its weights."""
 
 import json
+import re
 from dataclasses import asdict, replace
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     PretrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerFast,
 )
 
 from lm_eval_uspace.errors import UspaceError
@@ -30,6 +34,7 @@ NEUTRAL_ARGS = {
     "batch_size", "max_batch_size", "max_length", "parallelize", "max_memory_per_gpu",
     "max_cpu_memory", "offload_folder", "trust_remote_code", "logits_cache", "softmax_dtype",
     "truncation", "prefix_token_id", "use_fast_tokenizer", "add_bos_token", "low_cpu_mem_usage",
+    "tokenizer_revision", "adapter_revision",
 }  # fmt: skip
 STOCK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
@@ -61,6 +66,11 @@ class Subject:
         ours = {name: args.pop(name) for name in OPTION_NAMES if name in args}
         self.options = merge_options(self.name, self.profile, ours)
         self.load_args = {**args, "revision": self.options.revision}
+        if args.get("peft") or args.get("delta"):
+            # lm-eval asks each repository for the same revision, but a pin is the base model's.
+            asked = str(ours.get("revision") or "main")
+            is_commit = re.fullmatch("[0-9a-f]{40}", asked)
+            self.load_args.setdefault("adapter_revision", "main" if is_commit else asked)
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
         self._stamp: object = None
@@ -69,16 +79,67 @@ class Subject:
     def config(self) -> PretrainedConfig:
         if self.in_memory:
             return self.pretrained.config
-        return self._fetch(AutoConfig, self.name, **self._overrides)
+        return self.fetch(AutoConfig, **self._overrides)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        source = self.load_args.get("tokenizer") or self.name
-        if not isinstance(source, str):
-            return source
-        bos = self.load_args.get("add_bos_token")
-        more = {} if bos is None else {"add_bos_token": bos}
-        return self._fetch(AutoTokenizer, source, clean_up_tokenization_spaces=False, **more)
+        tokenizer = self.load_tokenizer(clean_up_tokenization_spaces=False)
+        is_mistrals = "MistralCommon" in type(tokenizer).__name__
+        if (
+            is_mistrals
+            and self.options.prompt_format == "auto"
+            and self._tokenizer_file("tokenizer.json")
+        ):
+            # That class reads no chat template, and never turns one's text into control tokens.
+            usual = self.load_tokenizer(PreTrainedTokenizerFast, clean_up_tokenization_spaces=False)
+            return usual if usual.chat_template else tokenizer
+        return tokenizer
+
+    def load_tokenizer(self, kind: Any = AutoTokenizer, **more: Any) -> Tokenizer:
+        given = self.load_args.get("tokenizer")
+        if not isinstance(given, str | None):
+            return given
+        if (bos := self.load_args.get("add_bos_token")) is not None:
+            more["add_bos_token"] = bos
+        try:
+            return self.fetch(kind, self._tokenizer_files, **more)
+        except (UspaceError, TypeError) as error:
+            is_tekken = isinstance(error.__cause__ or error, ImportError | TypeError | ValueError)
+            if (
+                is_tekken
+                and not find_spec("mistral_common")
+                and self._tokenizer_file("tekken.json")
+            ):
+                raise UspaceError(
+                    f"The tokenizer of {self.name} needs mistral-common. Install this package "
+                    "with its extra, as in pip install '.[mistral]'."
+                ) from error
+            raise
+
+    @property
+    def tokenizer_revision(self) -> str:
+        """The model's revision holds for no other repository."""
+        is_own = self.load_args.get("tokenizer") in (None, self.name)
+        usual = self.options.revision if is_own else "main"
+        return str(self.load_args.get("tokenizer_revision") or usual)
+
+    @property
+    def _tokenizer_files(self) -> Checkpoint:
+        name = self.load_args.get("tokenizer") or self.name
+        args = {**self.checkpoint.hub_args, "revision": self.tokenizer_revision}
+        if name != self.name:
+            args.pop("subfolder", None)
+        return Checkpoint(name, args)
+
+    def _tokenizer_file(self, name: str) -> Path | None:
+        is_named = isinstance(self.load_args.get("tokenizer"), str | None)
+        return self._tokenizer_files.file(name) if is_named else None
+
+    @property
+    def model_class(self) -> Any:
+        """transformers has mistral3 only together with its image encoder, which text passes by."""
+        is_mistral3 = self.config.model_type == "mistral3"
+        return AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -88,7 +149,7 @@ class Subject:
         trust = bool(self.load_args.get("trust_remote_code"))
         try:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(self.config, trust_remote_code=trust)
+                return self.model_class.from_config(self.config, trust_remote_code=trust)
         except ValueError as error:
             reason = str(error).splitlines()[0]
             raise UspaceError(f"{self.name} is not a causal language model: {reason}") from error
@@ -116,6 +177,10 @@ class Subject:
         """The most tokens of prompt and answer together. None where there is no limit."""
         if chosen := self.load_args.get("max_length"):
             return int(chosen)
+        return self.own_context
+
+    @cached_property
+    def own_context(self) -> int | None:
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
@@ -197,7 +262,7 @@ class Subject:
             return "template"
         if "MistralCommon" in type(self.tokenizer).__name__:
             raise UspaceError(
-                "This Mistral tokenizer has no chat template to read. Set prompt_format=magistral "
+                "This Mistral tokenizer comes with no chat template. Set prompt_format=magistral "
                 "for a reasoning model, prompt_format=plain for a base model, or tokenizer=NAME "
                 "to one with a template."
             )
@@ -211,10 +276,10 @@ class Subject:
             )
         return path.read_text(encoding="utf-8")
 
-    def _fetch(self, auto_class: Any, name: str, **more: Any) -> Any:
-        args = {**self.checkpoint.hub_args, **more}
-        if name != self.name:
-            args = more
+    def fetch(self, auto_class: Any, files: Checkpoint | None = None, **more: Any) -> Any:
+        """From the model's own checkpoint, unless `files` is another."""
+        files = files or self.checkpoint
+        name, args = files.name, {**files.hub_args, **more}
         if gguf := self.load_args.get("gguf_file"):
             args["gguf_file"] = gguf
         trust = bool(self.load_args.get("trust_remote_code"))

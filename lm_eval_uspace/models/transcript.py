@@ -98,6 +98,14 @@ class Transcript:
                 self.push(token)
 
     @property
+    def steps_ahead(self) -> int:
+        """How many tokens can be fed in a row, each chosen from the last, before one is pushed."""
+        done, think_budget = len(self.tokens), self.rules.think_budget or 0
+        if self._thinking and done < think_budget:
+            return think_budget - done
+        return self.budget - done + 1
+
+    @property
     def readout(self) -> int | None:
         """The first marker, else the last token but one. None while that is not yet known."""
         if self.first_marker is not None:

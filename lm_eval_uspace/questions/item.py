@@ -1,6 +1,8 @@
 """One question, and the description of the set that it belongs to."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import apply_rule
@@ -46,8 +48,36 @@ class Item:
         lines = (f"\n{chr(ord('A') + k)}. {text}" for k, text in enumerate(self.options))
         return self.question + "".join(lines)
 
+    @property
+    def shown_golds(self) -> tuple[str, ...]:
+        """The most readable first: the gold with its option's text, or else the usual alias."""
+        golds = dict.fromkeys(self.as_gold.answers)
+        if (
+            self.options
+            and len(self.gold) == 1
+            and 0 <= ord(self.gold) - ord("A") < len(self.options)
+        ):
+            return (f"{self.gold}. {self.options[ord(self.gold) - ord('A')]}",)
+        first = self.gold or (_most_typical(self.aliases) if golds else "")
+        return (first, *(one for one in golds if one.lower() != first.lower())) if first else ()
+
     def grade(self, text: str, rule: str = "paper") -> Verdict:
         return apply_rule(rule, text, self.as_gold)
+
+
+@lru_cache(maxsize=2**14)
+def _most_typical(aliases: tuple[str, ...]) -> str:
+    """Aliases are mostly variants of one name, so that one shares the most with the others."""
+    parts = {
+        alias: {f" {alias.lower()} "[i : i + 3] for i in range(len(alias))}
+        for alias in aliases
+        if alias
+    }
+    counts = Counter(part for own in parts.values() for part in own)
+    usual = counts.total() / len(parts)
+    return max(
+        parts, key=lambda a: sum(counts[part] - 1 for part in parts[a]) / (len(parts[a]) + usual)
+    )
 
 
 @dataclass(frozen=True)

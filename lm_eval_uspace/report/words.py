@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
+from lm_eval_uspace.stats.intervals import Interval
+
 NONE = "n/a"
-_METRICS = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC"}
+_METRICS = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
 
 
 def percent(value: float, *, signed: bool = False) -> str:
@@ -42,6 +44,8 @@ def listed(names: Iterable[str]) -> str:
 
 
 def metric_name(metric: str) -> str:
+    if metric == "auroc_bal":
+        return "balanced AUROC"
     name = _METRICS[metric.removesuffix("_lc")]
     return f"length-controlled {name}" if metric.endswith("_lc") else name
 
@@ -68,3 +72,7 @@ def shortened(text: str, limit: int = 200) -> str:
 def printable(text: str) -> str:
     """On one line, and without characters that could steer a terminal."""
     return "".join(char if char.isprintable() else " " for char in text)
+
+
+def with_interval(found: Interval) -> str:
+    return f"{percent(found.value)} {between(found.low, found.high)}".strip()

@@ -34,18 +34,24 @@ class Outcome:
 
 
 def outcome(
-    trace: Trace, rule: str = "paper", cell: Cell | None = None, *, keep: bool = False
+    trace: Trace,
+    rule: str = "paper",
+    cell: Cell | None = None,
+    *,
+    keep: bool = False,
+    under: str | None = None,
 ) -> Outcome:
     """With its `cell`, a stored verdict is used if there is one, and `keep` stores a new one.
 
     A cell's answers go to the judge only with `keep`, so that a report never loads a model.
+    `under` is the cell's `under_labels`, which for a stock task is costly to look up each time.
     """
     if status := unfit(trace):
         return Outcome(status)
     if cell and (stored := stored_outcome(cell, trace, rule)):
         return stored
     if cell and rule == LABELS:
-        return outcome(trace, under_labels(cell), cell, keep=keep)
+        return outcome(trace, under or under_labels(cell), cell, keep=keep)
     if cell and rule not in RULES:
         correct = stored_verdicts(cell, trace.item_id, trace.answer).get(rule)
         return Outcome(UNGRADED if correct is None else "scored", correct, reason=rule)
@@ -77,7 +83,10 @@ def store(cell: Cell, trace: Trace, rule: str, verdict: Verdict, by: str = "") -
 
 
 def unfit(trace: Trace) -> str | None:
-    return unfit_status(trace.finish, trace.thinking, trace.markers, len(trace.token_ids))
+    # Some servers do not count the stop token, and then one token can be a whole answer.
+    is_given = trace.retokenised or trace.top_entropy is not None or "distribution" in trace.lacks
+    length = len(trace.token_ids) + (is_given and bool(trace.answer))
+    return unfit_status(trace.finish, trace.thinking, trace.markers, length)
 
 
 def unfit_status(finish: str | None, thinking: bool, markers: int, length: int) -> str | None:

@@ -1,13 +1,15 @@
 """The scores that need only the trace. Higher always means more likely wrong."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.scores.cone import cone_norm
-from lm_eval_uspace.traces.trace import Floats, Trace
+from lm_eval_uspace.scores.origin import Scores
+from lm_eval_uspace.scores.outcome import unfit
+from lm_eval_uspace.traces.trace import Floats, Signal, Trace
 
 DEEPCONF_WINDOW = 2048
 
@@ -82,25 +84,65 @@ def deepconf_bottom10(trace: Trace) -> float:
     return float(means[-max(1, len(means) // 10) :].mean())
 
 
+def top_entropy(trace: Trace) -> float:
+    """It stands in for the entropies where only a server's top 20 are known."""
+    assert trace.top_entropy is not None
+    return _mean(trace.top_entropy)
+
+
 _PAPER = (
     length, msp, max_entropy, mean_nll, predictive_entropy, self_certainty, deepconf, a_cone, ulens,
 )  # fmt: skip
-_FURTHER = (think_entropy, deepconf_tail, deepconf_lowest, deepconf_bottom10)
+_FURTHER = (think_entropy, deepconf_tail, deepconf_lowest, deepconf_bottom10, top_entropy)
 
 SCORES: dict[str, Callable[[Trace], float]] = {f.__name__: f for f in (*_PAPER, *_FURTHER)}
 PAPER_SCORES = tuple(f.__name__ for f in _PAPER)
 """The nine of lm-eval's table."""
+NEEDS: dict[str, tuple[Signal, ...]] = {
+    "length": (),
+    "msp": ("first_logprob",),
+    "mean_nll": ("logprob",),
+    "top_entropy": ("top_logprob",),
+    **{name: ("top_logprob",) for name in SCORES if name.startswith("deepconf")},
+    **dict.fromkeys(
+        ("max_entropy", "predictive_entropy", "self_certainty", "think_entropy"), ("distribution",)
+    ),
+    "a_cone": ("coordinates",),
+    "ulens": ("coordinates", "distribution"),
+}
 
 
-def score(trace: Trace) -> dict[str, float]:
+def absent_scores(trace: Trace) -> dict[str, str]:
+    """Those that the trace's source cannot give, each with the reason."""
+    lacking = ((name, signal) for name in SCORES for signal in NEEDS[name] if signal in trace.lacks)
+    return {name: trace.lacks[signal] for name, signal in lacking}
+
+
+def absence_sentences(absent: Mapping[str, str]) -> list[str]:
+    """One for each reason."""
+    return [
+        f"There is no {', '.join(name for name in absent if absent[name] == reason)}: {reason}."
+        for reason in dict.fromkeys(absent.values())
+    ]
+
+
+def score(trace: Trace) -> Scores:
     """Every score that needs no further forward pass.
 
     Args:
         trace: From a run's `traces()`, or a reply's `trace`.
 
     Returns:
-        The scores by name. All but `length` are NaN without usable signals.
+        The scores by name. All but `length` are NaN without usable signals. A score that
+        the trace's source cannot give, such as `ulens` under `lens=off`, is not among them.
     """
+    absent = absent_scores(trace)
+    names = [name for name in SCORES if name not in absent]
+    if trace.top_entropy is None and "top_entropy" in names:
+        names.remove("top_entropy")
     if trace.finish == "non_finite" or len(trace.token_ids) == 0:
-        return dict.fromkeys(SCORES, math.nan) | {"length": length(trace)}
-    return {name: function(trace) for name, function in SCORES.items()}
+        scores = Scores(dict.fromkeys(names, math.nan), length=length(trace))
+    else:
+        scores = Scores({name: SCORES[name](trace) for name in names})
+    scores.is_finished = not unfit(trace)
+    return scores

@@ -4,7 +4,7 @@
 """
 
 from lm_eval_uspace.stats.intervals import Comparison, Interval, compare, interval
-from lm_eval_uspace.stats.metrics import auprc, aurc, auroc, length_controlled
+from lm_eval_uspace.stats.metrics import auprc, aurc, auroc, length_controlled, prr
 
 __all__ = [
     "Comparison",
@@ -15,4 +15,5 @@ __all__ = [
     "compare",
     "interval",
     "length_controlled",
+    "prr",
 ]

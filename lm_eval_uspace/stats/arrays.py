@@ -13,7 +13,9 @@ Bools = NDArray[np.bool_]
 Ints = NDArray[np.signedinteger]
 
 RAW = ("auroc", "auprc", "aurc")
-METRICS = (*RAW, "auroc_lc", "auprc_lc", "aurc_lc")
+BALANCED = "auroc_bal"
+WITHOUT_LENGTH = (*RAW, "prr")
+METRICS = (*RAW, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED, "prr")
 IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW)
 """The raw metrics on just the items that their controlled figures cover."""
 
@@ -51,7 +53,7 @@ def checked(
         )
     values = np.array([_column("score", score, len(labels)) for score in scores])
     lengths = np.zeros(len(labels)) if length is None else _column("length", length, len(labels))
-    if metric in RAW:
+    if metric in WITHOUT_LENGTH:
         return Observations(labels == 1, np.zeros(len(labels)), values)
     if length is None:
         raise UspaceError(f"{metric} is length-controlled: pass each item's `length`.")

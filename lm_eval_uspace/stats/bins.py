@@ -6,6 +6,8 @@ from lm_eval_uspace.stats.arrays import Bools, Floats, Ints
 
 BINS = 10
 MIN_BIN = 20
+LOW_USABLE_SHARE = 0.75
+"""With fewer of the items in usable bins, a reader is warned."""
 _INNER_QUANTILES = np.linspace(0, 1, BINS + 1)[1:-1]
 
 

@@ -1,23 +1,34 @@
 """Metrics of a sample as it is, and of its resamples. Both go through the same code."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
-from lm_eval_uspace.stats.arrays import IN_BINS, RAW, Floats, Ints, Observations
+from lm_eval_uspace.stats.arrays import (
+    BALANCED,
+    IN_BINS,
+    WITHOUT_LENGTH,
+    Floats,
+    Ints,
+    Observations,
+)
+from lm_eval_uspace.stats.balanced import balanced_auroc
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN, length_bins, usable_bins
 from lm_eval_uspace.stats.counting import CountedAuroc, times_drawn
 from lm_eval_uspace.stats.ranking import Ranking, codes, ratio
 
-# Resamples are worked in batches of about this many items, which stay in the processor's cache.
-_BATCH = 20_000
+# Resamples are worked in batches of about this many items: enough for threads to run side by side.
+_BATCH = 100_000
+# The balanced control lays out its pairs anew for each batch, so it takes far larger ones.
+_BALANCED_BATCH = 2_000_000
 # One more group than there are bins, for the items that lack the score.
 _SLOTS = BINS + 1
 
 
 def measure(data: Observations, metrics: Sequence[str]) -> Floats:
     """[k, metrics] NaN where a metric is undefined."""
-    return _evaluator(data, metrics)(np.arange(len(data.wrong))[None])[..., 0]
+    return _evaluate(data, metrics, [np.arange(len(data.wrong))[None]])[..., 0]
 
 
 def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
@@ -26,8 +37,7 @@ def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: i
     The draws depend on nothing but the seed and the number of items. Samples that list the same
     items in the same order are therefore paired by giving them the same seed.
     """
-    batches = _draws(len(data.wrong), resamples, seed)
-    return np.concatenate(list(map(_evaluator(data, metrics), batches)), axis=-1)
+    return _evaluate(data, metrics, _draws(len(data.wrong), resamples, seed))
 
 
 def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
@@ -42,7 +52,8 @@ def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int
     defined = np.isfinite(draws).sum(axis=-1, keepdims=True)
     bias = ratio(np.nansum(draws, axis=-1, keepdims=True), defined) - values
     bias[:, [metric.startswith("auroc") for metric in metrics]] = 0
-    return np.concatenate([values, np.clip(draws - bias, 0, 1)], axis=-1)
+    lowest = np.array([[-np.inf if metric == "prr" else 0] for metric in metrics])
+    return np.concatenate([values, np.clip(draws - bias, lowest, 1)], axis=-1)
 
 
 def resample_mean(values: Floats, resamples: int, seed: int) -> Floats:
@@ -61,8 +72,24 @@ def _draws(size: int, resamples: int, seed: int) -> Iterator[Ints]:
         yield rng.integers(size, size=(min(step, resamples - done), size))
 
 
+def _evaluate(data: Observations, metrics: Sequence[str], batches: Iterable[Ints]) -> Floats:
+    """[k, metrics, R] from batches of [r, n] item indices."""
+    ranked = [metric for metric in metrics if metric != BALANCED]
+    evaluator, parts, batches = _evaluator(data, ranked), [], iter(batches)
+    together = max(1, _BALANCED_BATCH // max(_BATCH, len(data.wrong)))
+    while some := list(islice(batches, together)):
+        values = np.concatenate(list(map(evaluator, some)), axis=-1)
+        if BALANCED in metrics:
+            balanced = balanced_auroc(data, np.concatenate(some))
+            values = np.insert(values, metrics.index(BALANCED), balanced, axis=1)
+        parts.append(values)
+    return np.concatenate(parts, axis=-1)
+
+
 def _evaluator(data: Observations, metrics: Sequence[str]) -> Callable[[Ints], Floats]:
     """From [R, n] item indices to [k, metrics, R]."""
+    if not metrics:
+        return lambda draws: np.zeros((len(data.scores), 0, len(draws)))
     if list(metrics) != ["auroc"]:
         return _Sorting(data, metrics)
     aurocs = [CountedAuroc(data.wrong, score) for score in data.scores]
@@ -112,7 +139,7 @@ class _Sorting:
         """
         present = (~np.isnan(self.data.scores[index])).take(draws)
         whole = bins = ~present * np.int8(BINS)
-        if set(self.metrics) - set(RAW):
+        if set(self.metrics) - set(WITHOUT_LENGTH):
             bins = length_bins(self.data.length.take(draws), present)
         if set(self.metrics) & set(IN_BINS):
             slots = bins + np.arange(len(draws))[:, None] * _SLOTS
@@ -120,7 +147,7 @@ class _Sorting:
             errors = np.bincount(slots[self.data.wrong.take(draws)], minlength=len(size))
         found: dict[bytes, tuple[Ints, list[str]]] = {}
         for metric in self.metrics:
-            groups = whole if metric in RAW else bins
+            groups = whole if metric in WITHOUT_LENGTH else bins
             if metric in IN_BINS:
                 usable = usable_bins(size, errors, metric.partition("_")[0])
                 groups = ~(present & usable.take(slots)) * np.int8(BINS)

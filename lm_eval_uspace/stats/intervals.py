@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.stats.arrays import RAW, Bools, Floats, checked
+from lm_eval_uspace.stats.arrays import BALANCED, WITHOUT_LENGTH, Bools, Floats, checked
 from lm_eval_uspace.stats.bins import BINS, MIN_BIN
 from lm_eval_uspace.stats.bootstrap import measure, series
 
@@ -62,7 +62,8 @@ def interval(
 
     Args:
         wrong, score, length: One value for each answer, as for `length_controlled`.
-        metric: `auroc`, `auprc` or `aurc`, or one of them with `_lc`, which needs `length`.
+        metric: `auroc`, `auprc`, `aurc` or `prr`. With `length`, also one of the first three with
+            `_lc`, or `auroc_bal`.
         resamples, level, seed: Of the percentile bootstrap.
 
     Returns:
@@ -162,10 +163,15 @@ def why_undefined(wrong: Bools, metric: str) -> str:
     n, errors = len(wrong), int(wrong.sum())
     if n == 0:
         return "there is no scored item"
-    base = metric.removesuffix("_lc")
-    if (errors == 0 and base != "aurc") or (errors == n and base == "auroc"):
+    base = metric.partition("_")[0]
+    if (errors == 0 and base != "aurc") or (errors == n and base in ("auroc", "prr")):
         kind, lacking = ("wrong", "right") if errors else ("right", "wrong")
         return f"every scored answer ({n}) is {kind}, and {base.upper()} needs a {lacking} one too"
-    if metric not in RAW and n < BINS * MIN_BIN:
+    if metric not in WITHOUT_LENGTH and n < BINS * MIN_BIN:
         return f"length control needs about {BINS * MIN_BIN} scored items, and has {n}"
+    if metric == BALANCED:
+        return (
+            f"no length bin of {MIN_BIN} items or more has wrong answers that are longer than "
+            "right ones as well as shorter, or equally long"
+        )
     return f"no length bin of {MIN_BIN} items or more holds both right and wrong answers"

@@ -2,7 +2,8 @@
 
 from numpy.typing import ArrayLike
 
-from lm_eval_uspace.stats.arrays import RAW, checked
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.stats.arrays import BALANCED, WITHOUT_LENGTH, checked
 from lm_eval_uspace.stats.bootstrap import measure
 
 
@@ -45,8 +46,26 @@ def aurc(wrong: ArrayLike, score: ArrayLike) -> float:
     return _value(wrong, score, None, "aurc")
 
 
+def prr(wrong: ArrayLike, score: ArrayLike) -> float:
+    """The prediction-rejection ratio: how far AURC lies from a random order's towards the best.
+
+    Args:
+        wrong: For each answer, whether it is wrong.
+        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+
+    Returns:
+        1 for the best order, 0 for a random one, and NaN without both kinds of answer.
+    """
+    return _value(wrong, score, None, "prr")
+
+
 def length_controlled(
-    wrong: ArrayLike, score: ArrayLike, length: ArrayLike, *, metric: str = "auroc"
+    wrong: ArrayLike,
+    score: ArrayLike,
+    length: ArrayLike,
+    *,
+    metric: str = "auroc",
+    balanced: bool = False,
 ) -> float:
     """The metric within the ten quantile bins of `length`, averaged by their size.
 
@@ -55,11 +74,15 @@ def length_controlled(
         score: For each answer; higher means more likely wrong. NaN leaves the answer out.
         length: For each answer, in any unit.
         metric: `auroc`, `auprc` or `aurc`.
+        balanced: Gives `auroc_bal`, under which length itself has exactly 0.5. For AUROC only.
 
     Returns:
         NaN if no bin has 20 items and a defined metric, so this takes about 200 items.
     """
-    return _value(wrong, score, length, f"{metric}_lc" if metric in RAW else metric)
+    if balanced and not metric.startswith("auroc"):
+        raise UspaceError(f"Only AUROC has a balanced control. Drop metric={metric!r} or balanced.")
+    name = f"{metric}_lc" if metric in WITHOUT_LENGTH else metric
+    return _value(wrong, score, length, BALANCED if balanced else name)
 
 
 def _value(wrong: ArrayLike, score: ArrayLike, length: ArrayLike | None, metric: str) -> float:

@@ -1,8 +1,8 @@
-"""The three metrics of many groups of items at once.
+"""The metrics of many groups of items at once.
 
 A group is a resample, or one length bin of a resample. An item's group, the rank of its score
-and its label are packed into one integer, so a single integer sort orders every group. All
-three metrics are then sums over runs of tied scores.
+and its label are packed into one integer, so a single integer sort orders every group. The
+metrics are then sums over runs of tied scores.
 """
 
 from collections.abc import Callable
@@ -115,10 +115,22 @@ def _aurc(r: Ranking) -> Floats:
     return np.clip((r.errors + r.total(excess * steps)) / r.size, 0, 1)
 
 
+def _prr(r: Ranking) -> Floats:
+    """A random order has the error rate as its AURC, and the best one puts every error last."""
+    harmonic, right = _harmonic(int(r.size.max()).bit_length()), r.size - r.errors
+    tail = harmonic.take(r.size.astype(np.intp)) - harmonic.take(right.astype(np.intp))
+    return ratio(r.errors - r.size * r.values("aurc"), right * tail)
+
+
 @lru_cache(maxsize=8)
 def _harmonic(bits: int) -> Floats:
     """H[k] = 1 + 1/2 + ... + 1/k, for k below 2**bits."""
     return np.concatenate([[0.0], np.cumsum(1 / np.arange(1, 2**bits))])
 
 
-KERNELS: dict[str, Callable[[Ranking], Floats]] = {"auroc": _auroc, "auprc": _auprc, "aurc": _aurc}
+KERNELS: dict[str, Callable[[Ranking], Floats]] = {
+    "auroc": _auroc,
+    "auprc": _auprc,
+    "aurc": _aurc,
+    "prr": _prr,
+}

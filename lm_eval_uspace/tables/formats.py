@@ -89,14 +89,7 @@ def json_objects(text: str) -> Records:
     """One to a line, in one array, or one object of whole columns, as pandas saves by default."""
     # Numbers stay text, so that 1.50 is not turned into 1.5. Pairs show a key that stands twice.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
-    gap, line, start, end = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}"), 1, 0, 0
-    while (skipped := gap.match(text, end)) and skipped.end() < len(text):
-        line, start = line + text.count("\n", start, skipped.end()), skipped.end()
-        try:
-            pairs, end = decoder.raw_decode(text, start)
-        except (json.JSONDecodeError, RecursionError) as error:
-            fix = "Write one object per line, with double quotation marks and backslashes doubled"
-            raise UspaceError(f"line {line}: this is not valid JSON ({error}). {fix}.") from error
+    for line, pairs in json_values(text, decoder):
         if not isinstance(pairs, tuple):
             raise UspaceError(f'line {line}: a row must be an object, {{"name": value}}.')
         names, values = [name for name, _ in pairs], [value for _, value in pairs]
@@ -105,5 +98,18 @@ def json_objects(text: str) -> Records:
             yield from ((line, names, [one.get(key) for one in whole]) for key in whole[0])
         else:
             yield line, names, values
+
+
+def json_values(text: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+    """Each with its line: those that follow one another, or those of one array of objects."""
+    gap, line, start, end = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}"), 1, 0, 0
+    while (skipped := gap.match(text, end)) and skipped.end() < len(text):
+        line, start = line + text.count("\n", start, skipped.end()), skipped.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (json.JSONDecodeError, RecursionError) as error:
+            fix = "Write one object per line, with double quotation marks and backslashes doubled"
+            raise UspaceError(f"line {line}: this is not valid JSON ({error}). {fix}.") from error
+        yield line, value
     if re.match(rf"{JSON_GAP}\[", text) and "]" not in text[end:]:
         raise UspaceError("it opens with [ but does not end with ]. Is it cut short?")

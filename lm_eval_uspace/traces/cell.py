@@ -144,7 +144,7 @@ class Cell:
             write_atomically(self.path / name, data)
         write_trace(self.trace_path(trace.item_id), trace)
 
-    def recover(self, item: Item, prompt_ids: Sequence[int]) -> Trace | None:
+    def recover(self, item: Item, prompt_ids: Sequence[int] | None) -> Trace | None:
         """The sound trace for this very prompt, if there is one.
 
         One made for another set of items is copied in, so that mending a gold or drawing more
@@ -154,11 +154,7 @@ class Cell:
         others = sorted(self.path.parents[1].glob(f"*/{self.path.name}/{own.name}"))
         for path in dict.fromkeys([own, *others]):
             trace = self._read_or_set_aside(path)
-            if (
-                trace
-                and trace.item.kind == item.kind
-                and trace.prompt_ids.tolist() == list(prompt_ids)
-            ):
+            if trace and trace.item.kind == item.kind and _has_prompt(trace, item, prompt_ids):
                 if trace.item != item or path != own:
                     self.write(trace := replace(trace, item=item))
                 return trace
@@ -184,6 +180,13 @@ class Cell:
         except DamagedTraceError as error:
             logger.warning("%s Moved to %s; it is generated again.", error, _set_aside(path))
             return None
+
+
+def _has_prompt(trace: Trace, item: Item, prompt_ids: Sequence[int] | None) -> bool:
+    """Without ids, as where a server applies the template, the text decides."""
+    if prompt_ids is None:
+        return trace.item.prompt == item.prompt
+    return bool(trace.prompt_ids.tolist() == list(prompt_ids))
 
 
 def _set_aside(path: Path) -> Path:

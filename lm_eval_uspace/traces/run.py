@@ -22,10 +22,14 @@ from lm_eval_uspace.traces.trace import Floats, Trace
 
 logger = logging.getLogger(__name__)
 
-# Format 2 is for stock tasks and forced traces, which a reader of format 1 would misjudge.
+# Format 2 is for stock tasks, forced traces, answers from elsewhere and runs without a basis,
+# which a reader of format 1 would misjudge.
 FORMAT = 2
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
+GIVEN = ("api", "import")
+"""The engines whose answers were generated elsewhere."""
+NO_BASIS = {"source": "off"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,9 @@ class Run:
         """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
         is_stock = settings.get("prompt", {}).get("format") in ("task", "choices")
-        version = FORMAT if is_stock or "think_budget" in settings.get("generation", {}) else 1
+        is_forced = "think_budget" in settings.get("generation", {})
+        is_given = settings.get("engine", {}).get("name") in GIVEN
+        version = FORMAT if is_stock or is_forced or is_given or basis is None else 1
         head = {"format": version, "model": model, "fingerprint": fingerprint(settings)}
         try:
             if basis is not None:
@@ -69,6 +75,12 @@ class Run:
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         return cls.open(path)
+
+    def note(self, fields: Json) -> None:
+        """Change what the manifest says beside its settings."""
+        if any(self.manifest.get(name) != value for name, value in fields.items()):
+            self.manifest.update(fields)
+            write_json(self.path / MANIFEST, self.manifest)
 
     @property
     def model(self) -> str:
@@ -89,12 +101,20 @@ class Run:
         return self.settings.get("prompt", {}).get("format") == "choices"
 
     @property
-    def block(self) -> int:
-        return int(self.settings["block"])
+    def engine(self) -> Json:
+        """What generated the answers, by its `name` and what else of it changes them."""
+        return dict(self.settings.get("engine", {}))
+
+    @property
+    def block(self) -> int | None:
+        """None for a run that was made without weights."""
+        return self.settings.get("block")
 
     @cached_property
-    def basis(self) -> Floats:
-        """[d, 4], orthonormal columns."""
+    def basis(self) -> Floats | None:
+        """[d, 4], orthonormal columns. None for a run that was made without one."""
+        if self.settings.get("basis") == NO_BASIS:
+            return None
         try:
             return load_file(self.path / BASIS)["basis"]
         except (OSError, KeyError, SafetensorError) as error:

@@ -1,6 +1,7 @@
 """What generating one answer leaves behind: all that the cheap half ever sees."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
@@ -12,6 +13,8 @@ from lm_eval_uspace.questions.item import Item
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 Finish = Literal["stop", "length", "non_finite"]
+Signal = Literal["first_logprob", "logprob", "top_logprob", "distribution", "coordinates"]
+"""`distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +29,7 @@ class Trace:
     item: Item
     prompt_ids: Ints
     token_ids: Ints
-    """[T]"""
+    """[T] Each is -1 where its source did not name the token."""
     finish: Finish
     thinking: bool
     markers: int
@@ -57,6 +60,12 @@ class Trace:
     vocab_size: int
     forced: range = range(0)
     """The places of the tokens that ended the thinking at `think_budget`. Mostly empty."""
+    lacks: Mapping[Signal, str] = field(default_factory=dict)
+    """Why its source did not give a signal, whose arrays are then NaN. Mostly empty."""
+    top_entropy: Floats | None = None
+    """From a server: for each of its tokens, the entropy of the renormalised top 20."""
+    retokenised: bool = False
+    """Whether its source gave only text, so that the model may have written other tokens."""
 
     @property
     def chosen(self) -> NDArray[np.bool_]:

@@ -32,6 +32,12 @@ def write_trace(path: Path, trace: Trace) -> None:
     fields |= {"item": asdict(trace.item), "answer": trace.answer}
     if trace.forced:
         fields["forced"] = [trace.forced.start, trace.forced.stop]
+    if trace.lacks:
+        fields["lacks"] = dict(trace.lacks)
+    if trace.retokenised:
+        fields["retokenised"] = True
+    if trace.top_entropy is not None:
+        arrays["top_entropy"] = np.ascontiguousarray(trace.top_entropy, np.float32)
     encoded = json.dumps(fields, ensure_ascii=False).encode("utf-8", "surrogatepass")
     arrays["fields"] = np.frombuffer(encoded, np.uint8)
     arrays["sha256"] = np.frombuffer(_checksum(arrays), np.uint8)

@@ -8,9 +8,11 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.questions.item import OWN_FILE
 from lm_eval_uspace.report import words
 from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.report.numbers.budgets import AtBudget
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell
+from lm_eval_uspace.traces.run import GIVEN
 
 # From this share on, leaving the truncated answers out can move a figure by a point or more.
 MANY_TRUNCATED = 0.05
@@ -23,7 +25,7 @@ def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
         "Accuracy": [words.percent(point.accuracy) for point in curve],
     }
     for name in curve[0].aurocs:
-        rows[f"AUROC of {name}"] = [words.percent(point.aurocs[name]) for point in curve]
+        rows[f"AUROC of {title(name)}"] = [words.percent(point.aurocs[name]) for point in curve]
     header = ["Budget", *(f"{point.budget:,}" if point.budget else "As run" for point in curve)]
     entries = [[Entry(text) for text in (name, *texts)] for name, texts in rows.items()]
     caption = "No intervals are given, so mind how few answers a small budget keeps."
@@ -43,7 +45,8 @@ def truncation(cells: list[ScoredCell], *, remedy: bool) -> tuple[list[str], lis
         "token budget and are left out. They tend to be the hard ones, so the figures depend on "
         "the budget."
     )
-    commands = [_command(cell, cell.facts) for cell in bad if cell.facts and remedy]
+    ours = [cell for cell in bad if cell.facts and cell.facts.run.engine.get("name") not in GIVEN]
+    commands = [_command(cell, cell.facts) for cell in ours if cell.facts and remedy]
     if commands and all(commands):
         sentence += " The command below continues them from their last token."
     elif commands:
@@ -60,7 +63,9 @@ def _command(cell: ScoredCell, facts: RunFacts) -> str:
         return ""
     engine, generation = settings["engine"]["name"], settings["generation"]
     model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
-    model_args = {k: v for k, v in model_args.items() if k not in ("max_gen_toks", "reread")}
+    model_args = {
+        k: v for k, v in model_args.items() if k not in ("max_gen_toks", "reread", "seed")
+    }
     asked = {"max_gen_toks": 2 * int(cell.length.max()), "temperature": generation["temperature"]}
     if generation["temperature"]:
         asked |= {name: generation[name] for name in ("top_p", "top_k")}

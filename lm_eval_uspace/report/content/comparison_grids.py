@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lm_eval_uspace.report import words
+from lm_eval_uspace.report import glossary, words
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.numbers.analysis import AmongRandom
 from lm_eval_uspace.report.numbers.comparisons import Compared
@@ -24,7 +24,7 @@ def comparison_grids(compared: list[Compared], title: str, *, in_terminal: bool)
 def _comparison_row(one: Compared) -> list[Entry]:
     pair, result = one.pair, one.result
     return [
-        Entry(f"{pair.first} against {pair.second}"),
+        Entry(f"{glossary.title(pair.first)} against {glossary.title(pair.second)}"),
         Entry(words.metric_name(pair.metric)),
         Entry(f"{result.verdict}: {result.reason}" if result.reason else result.verdict),
         Entry(
@@ -42,9 +42,9 @@ def random_grids(among_random: list[AmongRandom]) -> list[Grid]:
         texts = [one.scope.name, words.metric_name(one.metric), words.percent(one.value)]
         random = Entry(words.percent(median), words.between(low, high))
         rows.append([*map(Entry, texts), random, Entry(words.percent(one.percentile))])
-    header = ["Cells", "Metric", "a_cone", "Random bases: median (middle 95%)", "Percentile"]
+    header = ["Answers of", "Metric", "A-cone", "Random bases: median (middle 95%)", "Percentile"]
     caption = (
-        f"The stored read-out states under {BASES} random orthonormal bases. A percentile near 50 "
+        f"The stored hidden states under {BASES} random orthonormal bases. A percentile near 50 "
         "means that four random directions do as well as the U-Space basis."
     )
-    return [Grid("a_cone among random bases", header, rows, caption, 2)] if rows else []
+    return [Grid("A-cone among random bases", header, rows, caption, 2)] if rows else []

@@ -1,10 +1,11 @@
 """A report's content as plain text, which the terminal, Markdown and HTML each escape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lm_eval_uspace.report import words
+from lm_eval_uspace.report.glossary import Term
 from lm_eval_uspace.report.numbers.estimates import Estimate
 
 
@@ -29,10 +30,33 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A value with its interval, in percent of the chart's width. NaN bounds where it has none."""
+
+    value: float
+    low: float
+    high: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The main figure as the page lays it out itself, so that its labels stay text."""
+
+    rows: Sequence[tuple[str, Mark, Mark | None]]
+    """A score's name, its raw AUROC and its length-controlled one."""
+    ticks: Sequence[tuple[int, float]]
+    """A value and its place."""
+
+
+@dataclass(frozen=True)
 class Picture:
-    svg: bytes
+    name: str
+    """How its files begin."""
     caption: str
-    wide: bool = False
+    files: Mapping[str, bytes]
+    """By their endings: `pdf` and `png`, and for the page `svg` and `dark.svg` unless `chart`."""
+    chart: Chart | None = None
 
 
 @dataclass(frozen=True)
@@ -55,10 +79,35 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Reply:
+    """To one of the three questions that the report opens with."""
+
+    question: str
+    short: str
+    sentences: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Headline:
+    about: str
+    replies: Sequence[Reply]
+
+
+@dataclass(frozen=True)
 class Document:
+    headlines: Sequence[Headline]
+    sources: Sequence[str]
+    """For each model, where its numbers came from."""
+    terms: Mapping[str, Term]
+    paper_grids: Sequence[Grid]
     findings: Sequence[Finding]
     notes: Sequence[str]
     sections: Sequence[Section]
+
+    def pictures(self) -> Iterator[tuple[str, Picture]]:
+        """Each with the title of its part."""
+        parts = (part for section in self.sections for part in section.parts)
+        return ((part.title, picture) for part in parts for picture in part.pictures)
 
 
 def estimate_entry(estimate: Estimate, *, signed: bool = False) -> Entry:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from lm_eval_uspace.report.content.budgets import truncation
 from lm_eval_uspace.report.content.document import Finding
+from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.report.numbers.analysis import Analysis
 from lm_eval_uspace.report.numbers.comparisons import Compared
 from lm_eval_uspace.report.numbers.estimates import ANSWERS, AUROC_ALL, Estimate, Estimates
 from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import score_names
-from lm_eval_uspace.report.words import between, level, listed, metric_name, percent
+from lm_eval_uspace.report.read.scored import fitted_names, unfitted_names
+from lm_eval_uspace.report.words import between, level, listed, metric_name, percent, with_interval
 
 _VERBS = {
     "better": "is better than",
@@ -42,6 +43,7 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
         *_forced(scope),
         *_length(scope, estimates),
         *_scores(scope, estimates),
+        *_fitted(scope, estimates),
         *_with_truncated(scope, estimates),
         *_comparisons([one for one in analysis.comparisons if one.scope is scope]),
         *_lens(scope, analysis),
@@ -59,18 +61,19 @@ def _forced(scope: Scope) -> Iterator[str]:
 def _with_truncated(scope: Scope, estimates: Estimates) -> Iterator[str]:
     if all(cell.judged is None for cell in scope.cells):
         return
-    found = {name: estimates.of(scope.cells, name, AUROC_ALL) for name in score_names(scope.cells)}
+    found = {
+        name: estimates.of(scope.cells, name, AUROC_ALL) for name in unfitted_names(scope.cells)
+    }
     accuracy = percent(estimates.of(scope.cells, ANSWERS, "acc_all").value)
     sentence = f"With truncated answers, as the task judges them, the accuracy is {accuracy}%."
     if ranked := [name for name, one in found.items() if not math.isnan(one.value)]:
         best = max(ranked, key=lambda name: found[name].value)
-        sentence += f" There {best} has the highest AUROC, {_shown(found[best])}."
+        sentence += f" There {title(best)} has the highest AUROC, {_shown(found[best])}."
     yield sentence
 
 
 def _shown(estimate: Estimate) -> str:
-    found = estimate.interval
-    return f"{percent(found.value)} {between(found.low, found.high)}".strip()
+    return with_interval(estimate.interval)
 
 
 def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
@@ -99,21 +102,21 @@ def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
 
 def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
     """Only scores that cover every scored item can be ranked against each other."""
-    others = [name for name in score_names(scope.cells) if name != "length"]
+    others = [name for name in unfitted_names(scope.cells) if name != "length"]
     raw = {name: estimates.of(scope.cells, name, "auroc") for name in others}
     if below := [name for name in others if raw[name].interval.high < 0.5]:
-        yield f"Below chance, with higher values on right answers: {listed(below)}."
+        yield f"Below chance, with higher values on right answers: {listed(map(title, below))}."
     full = [name for name in others if raw[name].interval.n == scope.n_scored]
     controlled = {name: estimates.of(scope.cells, name, "auroc_lc") for name in full}
     if full and scope.uncontrolled:
         best = max(full, key=lambda name: raw[name].value)
-        yield f"Without control {best} comes highest, at {_shown(raw[best])}."
+        yield f"Without control {title(best)} comes highest, at {_shown(raw[best])}."
     if not full or scope.uncontrolled or math.isnan(controlled[full[0]].value):
         return
     best = max(full, key=lambda name: controlled[name].value)
     among = " of the scores that cover every item" if len(full) < len(others) else ""
     yield (
-        f"Under length control {best} comes highest{among}, at {_shown(controlled[best])}. "
+        f"Under length control {title(best)} comes highest{among}, at {_shown(controlled[best])}. "
         f"Without control it has {percent(raw[best].value)}."
     )
     drops = {name: estimates.of(scope.cells, name, "auroc_drop") for name in full}
@@ -122,10 +125,20 @@ def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
         after, in_bins = controlled[most].value, drops[most].in_bins
         where = f", on the {in_bins:,} items in usable bins" if in_bins != scope.n_scored else ""
         yield (
-            f"Length aside, {most} loses most to the control: from "
+            f"Length aside, {title(most)} loses most to the control: from "
             f"{percent(after + drops[most].value)} to {percent(after)}, a drop of "
             f"{_shown(drops[most])}{where}."
         )
+
+
+def _fitted(scope: Scope, estimates: Estimates) -> Iterator[str]:
+    parts = []
+    for name in fitted_names(scope.cells):
+        raw, controlled = (estimates.of(scope.cells, name, m) for m in ("auroc", "auroc_lc"))
+        if raw.cells == len(scope.cells) and not math.isnan(raw.value):
+            parts.append(f"{title(name)} has {percent(raw.value)} / {percent(controlled.value)}")
+    if parts:
+        yield f"Fitted on the labels of other items, {listed(parts)} (AUROC, raw / controlled)."
 
 
 def _comparisons(compared: list[Compared]) -> Iterator[str]:
@@ -142,7 +155,8 @@ def _verdict(one: Compared) -> str:
     pair, result = one.pair, one.result
     shared = f", on the {result.n:,} items that have both" if result.missing else ""
     return (
-        f"On {metric_name(pair.metric)}, {pair.first} {_VERBS[result.verdict]} {pair.second}: "
+        f"On {metric_name(pair.metric)}, {title(pair.first)} {_VERBS[result.verdict]} "
+        f"{title(pair.second)}: "
         f"{percent(result.difference, signed=True)}, with a {level(result.level)} interval of "
         f"{between(result.low, result.high, signed=True)}{shared}."
     )
@@ -155,6 +169,6 @@ def _lens(scope: Scope, analysis: Analysis) -> Iterator[str]:
     for among in analysis.among_random:
         if among.scope is scope and among.metric == "auroc":
             yield (
-                f"a_cone has an AUROC of {percent(among.value)}, which is above "
+                f"A-cone has an AUROC of {percent(among.value)}, which is above "
                 f"{100 * among.percentile:.3g}% of {len(among.random)} random bases."
             )

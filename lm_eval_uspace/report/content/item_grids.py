@@ -81,8 +81,8 @@ def added_grids(cells: list[ScoredCell]) -> list[Grid]:
             *(words.assignments(use.added.settings), words.assignments(use.counts)),
         ]
         rows.append([Entry(text) for text in texts])
-    header = ["Cell", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
-    caption = "Cost is per item. Counts are summed over the cell's items."
+    header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
+    caption = "Cost is per item. Counts are summed over the items."
     return [Grid("Added scores", header, rows, caption, len(header))] if rows else []
 
 

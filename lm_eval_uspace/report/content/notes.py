@@ -2,14 +2,22 @@
 
 from collections.abc import Iterator
 
+from lm_eval_uspace.report.content.decisions import fitted_notes
 from lm_eval_uspace.report.content.grading import grading_notes
+from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.report.numbers.analysis import Analysis
-from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell, grouped, score_names, untagged
+from lm_eval_uspace.report.read.scored import (
+    RunFacts,
+    ScoredCell,
+    grouped,
+    unfitted_names,
+    untagged,
+)
 from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened, when
-from lm_eval_uspace.stats.bins import collapse_of_bins, usable_share
+from lm_eval_uspace.scores.single_pass import absence_sentences
+from lm_eval_uspace.stats.bins import LOW_USABLE_SHARE, collapse_of_bins, usable_share
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
-_LOW_USABLE_SHARE = 0.75
 
 
 def notes(analysis: Analysis) -> list[str]:
@@ -17,6 +25,11 @@ def notes(analysis: Analysis) -> list[str]:
     found = [
         *(f"{cell.name}: {text}" for cell, facts in recorded for text in facts.leaks.sentences()),
         *_progress(recorded),
+        *(
+            f"{c.model}: {text}"
+            for c, facts in recorded
+            for text in absence_sentences({title(name): why for name, why in facts.absent.items()})
+        ),
         *analysis.inputs.notes,
         *_settings(recorded),
         *_item_sets(recorded),
@@ -24,6 +37,7 @@ def notes(analysis: Analysis) -> list[str]:
         *_seeds(analysis.cells),
         *_coverage(analysis),
         *_added(recorded),
+        *fitted_notes(analysis.cells),
         *grading_notes(analysis),
     ]
     return list(dict.fromkeys(found))
@@ -36,6 +50,12 @@ def _progress(recorded: Recorded) -> Iterator[str]:
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
                 f"({percent(len(cell.ids) / cell.n_asked)}%). Short answers finish first, so its "
                 "figures are biased. Run the same lm_eval command again to finish it."
+            )
+        if facts.retokenised:
+            yield (
+                f"{cell.name}: {count(facts.retokenised, 'answer')} came as text and had to be "
+                "tokenised again. The model may have written other tokens, so their scores are "
+                "close to the true ones but not the same."
             )
         for path in facts.damaged:
             yield f"{path} is damaged and left out. The same lm_eval command generates it again."
@@ -101,7 +121,7 @@ def _averages(analysis: Analysis) -> Iterator[str]:
         tasks = grouped(scope.cells, lambda cell: cell.task)
         uneven = [task for task, own in tasks.items() if _uneven(own)]
         if uneven and scope in (*layout.tasks, layout.overall):
-            yield f"{scope.name}: the cells of {listed(uneven)} do not all hold the same items."
+            yield f"{scope.name}: the runs of {listed(uneven)} do not all hold the same items."
     if len(layout.means) > 1 and not layout.overall:
         yield "There is no mean across models, since they share no usable task."
     averaged = {scope.model for scope in layout.means}
@@ -116,7 +136,7 @@ def _averages(analysis: Analysis) -> Iterator[str]:
     for cell in analysis.cells:
         wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
         share = usable_share(wrong, length)
-        if 0 < share < _LOW_USABLE_SHARE:
+        if 0 < share < LOW_USABLE_SHARE:
             yield (
                 f"{cell.name}: length-controlled AUROC rests on only {percent(share)}% of the "
                 "scored items. The other bins are too small, or all right or all wrong."
@@ -146,11 +166,12 @@ def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
 def _coverage(analysis: Analysis) -> Iterator[str]:
     for model, own in grouped(analysis.cells, lambda cell: cell.model).items():
         total = sum(cell.n_scored for cell in own)
-        covered = {n: sum(int(cell.covers(n).sum()) for cell in own) for n in score_names(own)}
+        covered = {n: sum(int(cell.covers(n).sum()) for cell in own) for n in unfitted_names(own)}
         for n, names in grouped(covered, covered.__getitem__).items():
             if n < total:
                 yield (
-                    f"{model}: only {n:,} of the {total:,} scored items have {listed(names)}. "
+                    f"{model}: only {n:,} of the {total:,} scored items have "
+                    f"{listed(map(title, names))}. "
                     "Figures on different items cannot be ranked: see the paired comparisons and "
                     "the like-for-like table."
                 )

@@ -1,12 +1,19 @@
 """The paper's tables: each score's metrics, raw and length-controlled."""
 
 from dataclasses import dataclass, replace
+from itertools import combinations
 
+import numpy as np
+
+from lm_eval_uspace.report.content.decisions import NEEDS_LABELS, fitted_caption
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
+from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.report.numbers.estimates import AUROC_ALL, Estimates
 from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import ScoredCell, score_name, score_names
+from lm_eval_uspace.report.read.scored import ScoredCell, fitted_names, score_name, score_names
 from lm_eval_uspace.report.words import part
+from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
+from lm_eval_uspace.stats.arrays import BALANCED
 from lm_eval_uspace.traces.added import Added
 
 # AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
@@ -37,32 +44,92 @@ class _Column:
     entries: list[Entry]
 
 
-def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> list[Grid]:
-    names = score_names(scope.cells)
+class _Table:
+    """One scope's columns, each with a row for every score."""
 
-    def column(title: str, metric: str) -> _Column:
-        found = [estimates.of(scope.cells, name, metric) for name in names]
-        return _Column(title, [estimate_entry(e, signed=metric.endswith("drop")) for e in found])
+    def __init__(self, scope: Scope, estimates: Estimates) -> None:
+        self.scope, self.estimates, self.names = scope, estimates, score_names(scope.cells)
+        self.twins = _twins(scope, self.names)
+        fitted = fitted_names(scope.cells)
+        remarks = {name: f"(equals {title(first)})" for name, first in self.twins.items()}
+        remarks |= dict.fromkeys(fitted, NEEDS_LABELS)
+        self.head = _Column("Score", [Entry(title(n), remarks.get(n, "")) for n in self.names])
+        self.coverage = _coverage(scope, estimates, self.names)
 
-    def triple(metric: str) -> list[_Column]:
-        titles = {metric: metric.upper(), f"{metric}_lc": "Controlled", f"{metric}_drop": "Drop"}
-        columns = [column(title, name) for name, title in titles.items()]
-        found = [estimates.of(scope.cells, name, f"{metric}_lc") for name in names]
-        if any(one.in_bins and one.in_bins < scope.n_scored for one in found):
+    def column(self, heading: str, metric: str) -> _Column:
+        found = [self.estimates.of(self.scope.cells, name, metric) for name in self.names]
+        return _Column(heading, [estimate_entry(e, signed=metric.endswith("drop")) for e in found])
+
+    def pair(self, metric: str) -> list[_Column]:
+        return [self.column(metric.upper(), metric), self.column("Controlled", f"{metric}_lc")]
+
+    def with_drop(self, metric: str) -> list[_Column]:
+        columns = self.pair(metric)
+        found = [self.estimates.of(self.scope.cells, name, f"{metric}_lc") for name in self.names]
+        if any(one.in_bins and one.in_bins < self.scope.n_scored for one in found):
             counts = [Entry(f"{one.in_bins or 0:,}") for one in found]
-            columns.insert(2, _Column("Items in its bins", counts))
-        return columns
+            columns.append(_Column("Items in its bins", counts))
+        return [*columns, self.column("Drop", f"{metric}_drop")]
 
-    head = [_Column("Score", [Entry(name) for name in names]), *_coverage(scope, estimates, names)]
-    first = [*head, *triple("auroc")]
+    @property
+    def caption(self) -> str:
+        return " ".join([_caption(self.scope), *_why_equal(self.twins)])
+
+
+def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> list[Grid]:
+    table = _Table(scope, estimates)
+    first = [table.head, *table.with_drop("auroc"), table.column("Balanced (ours)", BALANCED)]
     if not all(cell.scored.all() for cell in scope.cells):
-        first.append(column(all_answers_title(scope.cells), AUROC_ALL))
-    first += [*_cost(scope, names), *_paper(names)]
-    second = [*head, *triple("auprc"), *triple("aurc")]
+        first.append(table.column(all_answers_title(scope.cells), AUROC_ALL))
+    first += [*table.coverage, *_cost(scope, table.names), *_paper(table.names)]
+    second = [table.head, *table.with_drop("auprc"), *table.with_drop("aurc")]
+    second += [table.column("PRR (ours)", "prr"), *table.coverage]
     further = _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION, in_terminal)
     return [
-        _grid(f"AUROC: {scope.name}", first, _caption(scope), in_terminal),
+        _grid(f"AUROC: {scope.name}", first, table.caption, in_terminal),
         replace(further, folded=True),
+    ]
+
+
+def paper_grids(scope: Scope, estimates: Estimates) -> list[Grid]:
+    """The same figures in tables that are narrow enough to print."""
+    table = _Table(scope, estimates)
+    unit = "In percent, with 95% bootstrap intervals. Controlled means within ten bins of length."
+    groups = {
+        "AUROC": [*table.pair("auroc"), table.column("Balanced", BALANCED)],
+        "AUPRC and PRR": [*table.pair("auprc"), table.column("PRR", "prr")],
+        "AURC, where lower is better": table.pair("aurc"),
+    }
+    return [
+        _grid(
+            f"{name}: {scope.name}",
+            [table.head, *columns, *table.coverage],
+            f"{unit} {table.caption}",
+            False,
+        )
+        for name, columns in groups.items()
+    ]
+
+
+def _twins(scope: Scope, names: list[str]) -> dict[str, str]:
+    """For each score that has the values of an earlier one on every answer, that one."""
+    whole = [name for name in names if all(name in cell.scores for cell in scope.cells)]
+    values = {n: np.concatenate([c.scores[n][c.scored] for c in scope.cells]) for n in whole}
+    twins: dict[str, str] = {}
+    for first, second in combinations(whole if scope.n_scored > 1 else (), 2):
+        if np.allclose(values[first], values[second], rtol=1e-9, atol=0, equal_nan=True):
+            twins.setdefault(second, first)
+    return twins
+
+
+def _why_equal(twins: dict[str, str]) -> list[str]:
+    if not any(
+        name.startswith("deepconf_") and first == "deepconf" for name, first in twins.items()
+    ):
+        return []
+    return [
+        f"The DeepConf variants equal DeepConf by construction: no answer is longer than their "
+        f"window of {DEEPCONF_WINDOW:,} tokens."
     ]
 
 
@@ -71,9 +138,9 @@ def all_answers_title(cells: list[ScoredCell]) -> str:
     return "Unscored as wrong" if all(cell.judged is None for cell in cells) else "All answers"
 
 
-def _grid(title: str, columns: list[_Column], caption: str, in_terminal: bool) -> Grid:
+def _grid(heading: str, columns: list[_Column], caption: str, in_terminal: bool) -> Grid:
     rows = list(zip(*(column.entries for column in columns), strict=True))
-    return Grid(title, [c.title for c in columns], rows, caption, in_terminal=in_terminal)
+    return Grid(heading, [c.title for c in columns], rows, caption, in_terminal=in_terminal)
 
 
 def _caption(scope: Scope) -> str:
@@ -81,9 +148,14 @@ def _caption(scope: Scope) -> str:
     if len(scope.cells) > 1:
         several = len({cell.model for cell in scope.cells}) > 1
         over = "models" if several else "seeds"
-        sentences.append(f"The mean of {len(scope.cells)} cells; any ± is the s.d. over {over}.")
+        sentences.append(
+            f"Each model, task and seed is measured apart, and this is the mean of "
+            f"{len(scope.cells)}. Any ± is the s.d. over {over}."
+        )
     if scope.uncontrolled:
         sentences.append("Tied lengths leave one bin, in which the controlled figure is the raw.")
+    if fitted := fitted_names(scope.cells):
+        sentences.append(fitted_caption(fitted))
     if scope.apart:
         sentences.append(f"Set apart from the averages: {scope.apart}.")
     return " ".join([*sentences, *scope.remarks])
@@ -95,7 +167,7 @@ def _coverage(scope: Scope, estimates: Estimates, names: list[str]) -> list[_Col
         return []
     entries = []
     for one in found:
-        cells = f"({one.cells} of {len(scope.cells)} cells)" * (one.cells < len(scope.cells))
+        cells = f"({one.cells} of {len(scope.cells)} averaged)" * (one.cells < len(scope.cells))
         entries.append(Entry(part(one.interval.n, scope.n_scored), cells))
     return [_Column("Items", entries)]
 

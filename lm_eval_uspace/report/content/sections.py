@@ -5,12 +5,15 @@ from dataclasses import replace
 from lm_eval_uspace.report.content import figures, item_grids
 from lm_eval_uspace.report.content.budgets import curve_grid
 from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
+from lm_eval_uspace.report.content.decisions import INTRODUCTION, decision_grids
 from lm_eval_uspace.report.content.document import Document, Section
 from lm_eval_uspace.report.content.findings import findings
 from lm_eval_uspace.report.content.grading import agreement_grids, dispute_grids
+from lm_eval_uspace.report.content.headline import headlines
 from lm_eval_uspace.report.content.leaderboard import leaderboard_section
 from lm_eval_uspace.report.content.notes import notes
-from lm_eval_uspace.report.content.score_grids import score_grids
+from lm_eval_uspace.report.content.origins import sources, terms
+from lm_eval_uspace.report.content.score_grids import paper_grids, score_grids
 from lm_eval_uspace.report.numbers.analysis import Analysis, Subset
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.stock_results import StockResult
@@ -41,6 +44,7 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
         _subset("Without forced answers", _UNFORCED, analysis.unforced),
         _subset("With truncated answers", _WITH_TRUNCATED, analysis.with_truncated),
         _comparisons(analysis),
+        _decisions(analysis),
         _lens(analysis),
         _labels(analysis),
         _left_out(analysis),
@@ -51,7 +55,18 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
     filled = [
         section for section in sections if section.grids or section.parts or section in beside
     ]
-    return Document(findings(analysis), notes(analysis), filled)
+    for_paper = [
+        grid for scope in analysis.layout.every for grid in paper_grids(scope, analysis.estimates)
+    ]
+    return Document(
+        headlines=headlines(analysis),
+        sources=sources(analysis.cells),
+        terms=terms(analysis),
+        paper_grids=[*for_paper, *_comparisons(analysis).grids],
+        findings=findings(analysis),
+        notes=notes(analysis),
+        sections=filled,
+    )
 
 
 def _scores(analysis: Analysis) -> Section:
@@ -64,7 +79,7 @@ def _scores(analysis: Analysis) -> Section:
         "three seeds. It is a reference, not a figure to expect.",
     ]
     if len(scopes) > MOST_ILLUSTRATED:
-        text.append(f"Only the first {MOST_ILLUSTRATED} tables have figures on the page.")
+        text.append(f"Only the first {MOST_ILLUSTRATED} tables have figures.")
     parts = [_scope(scope, analysis, i < MOST_ILLUSTRATED) for i, scope in enumerate(scopes)]
     return Section("How much of each score is length?", text, parts=parts)
 
@@ -105,13 +120,22 @@ def _comparisons(analysis: Analysis) -> Section:
     if analysis.comparisons:
         family = analysis.comparisons[0].family
         text = [
-            f"{family.about} Items are resampled within each task, with the same draw for both "
+            f"{family.about} Items are resampled within each task, in the same way for both "
             f"scores and every seed. The level is Bonferroni's for "
             f"{count(len(family.pairs), 'comparison')} within one table. Only an interval that "
             "excludes 0 is a difference; one that holds 0 leaves the question open."
         ]
     grids = comparison_grids(analysis.comparisons, "Comparisons", in_terminal=True)
     return Section("Is the difference real?", text, grids)
+
+
+def _decisions(analysis: Analysis) -> Section:
+    parts = []
+    for number, (scope, one) in enumerate(analysis.decisions.items()):
+        drawn = one.reliability if number < MOST_ILLUSTRATED else None
+        pictures = [figures.reliability(drawn)] if drawn else []
+        parts.append(Section(scope.name, (), decision_grids(scope, one), pictures, folded=True))
+    return Section("Which answers could be kept?", [INTRODUCTION], parts=parts)
 
 
 def _lens(analysis: Analysis) -> Section:

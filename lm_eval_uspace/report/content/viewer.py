@@ -1,97 +1,90 @@
-"""Choose the traces that the page shows, and pack their tokens for its script."""
+"""Choose the traces that the page can show token by token, and pack them for its script."""
 
 import base64
 from dataclasses import dataclass
 
 import numpy as np
 
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import ScoredCell
-from lm_eval_uspace.report.words import shortened
 from lm_eval_uspace.scores.cone import category_shares, cone_norm
 from lm_eval_uspace.stats.arrays import Ints
 from lm_eval_uspace.traces.trace import Trace
 
-MOST_TRACES = 24
+MOST_PICKS = 24
 MOST_TOKENS = 20_000
+"""Of one trace."""
+ALL_UP_TO = 250_000
+"""With no more tokens than this in all, every answer has its trace on the page."""
 _MOST_PER_KIND = 5
 _OPENING_TOKENS = 4000
-_MOST_CHARACTERS = 4000
 _KINDS = ("Most doubtful answers", "Most confident errors")
+_RANKED_BY = ("ulens", "mean_nll")
+Key = tuple[ScoredCell, int]
 
 
 @dataclass(frozen=True)
-class Shown:
-    """One trace as viewer.js reads it."""
-
-    group: str
-    label: str
-    facts: str
-    right: bool
-    question: str
-    gold: str
-    answer: str
-    pieces: list[str]
-    total: int
-    positions: list[tuple[int, int]]
-    """The shown stretches of the trace, as start and end."""
-    readout: int
-    signals: str
-    """Base64 of six bytes a token: four shares in percent, a_cone times 90, entropy times 20."""
+class Traces:
+    picks: dict[str, list[Key]]
+    """Those worth a first look, under their headings."""
+    packed: dict[Key, Json]
 
 
-def shown_traces(scopes: list[Scope]) -> list[Shown]:
-    """The same number from each model and task, by `ulens`, and `MOST_TRACES` at most."""
-    recorded = [scope for scope in scopes if any(c.facts and c.n_scored for c in scope.cells)]
-    recorded = recorded[: MOST_TRACES // len(_KINDS)]
-    each = min(_MOST_PER_KIND, MOST_TRACES // (len(_KINDS) * max(len(recorded), 1)))
-    shown = []
-    for scope in recorded:
-        items = [
-            (c, int(i)) for c in scope.cells if c.facts for i in c.covers("ulens").nonzero()[0]
-        ]
-        items.sort(key=lambda item: item[0].scores["ulens"][item[1]])
+def shown_traces(scopes: list[Scope]) -> Traces:
+    """The same number is picked from each model and task, and `MOST_PICKS` at most."""
+    recorded = [(scope, name) for scope in scopes if (name := _ranked_by(scope))]
+    first = recorded[: MOST_PICKS // len(_KINDS)]
+    each = min(_MOST_PER_KIND, MOST_PICKS // (len(_KINDS) * max(len(first), 1)))
+    picks = {}
+    for scope, name in first:
+        items = [(c, int(i)) for c in scope.cells if c.facts for i in c.covers(name).nonzero()[0]]
+        items.sort(key=lambda item: item[0].scores[name][item[1]])
         errors = [(cell, i) for cell, i in items if cell.wrong[i]]
         for kind, ranked in zip(_KINDS, (items[::-1], errors), strict=True):
-            group = f"{kind}: {scope.name}" if len(recorded) > 1 else kind
-            shown += [_shown(group, cell, i) for cell, i in _distinct(ranked, each)]
-    return shown
+            heading = f"{kind} by {title(name)}" + f": {scope.name}" * (len(recorded) > 1)
+            picks[heading] = _distinct(ranked, each)
+    keys = [key for own in picks.values() for key in own]
+    cells = [cell for scope, _ in recorded for cell in scope.cells if cell.facts]
+    if sum(cell.length.sum() for cell in cells) <= ALL_UP_TO:
+        keys = [(cell, int(i)) for cell in cells for i in cell.length.nonzero()[0]]
+    picks = {heading: own for heading, own in picks.items() if own}
+    return Traces(picks, {key: _packed(*key) for key in keys})
 
 
-def _distinct(ranked: list[tuple[ScoredCell, int]], most: int) -> list[tuple[ScoredCell, int]]:
+def _ranked_by(scope: Scope) -> str | None:
+    """None where the tokens have no numbers to show."""
+    recorded = [cell for cell in scope.cells if cell.facts]
+    return next((name for name in _RANKED_BY if any(name in c.scores for c in recorded)), None)
+
+
+def _distinct(ranked: list[Key], most: int) -> list[Key]:
     """Each question once, or greedy seeds would fill the list with copies."""
-    first: dict[str, tuple[ScoredCell, int]] = {}
+    first: dict[str, Key] = {}
     for cell, i in ranked:
         first.setdefault(cell.ids[i], (cell, i))
     return list(first.values())[:most]
 
 
-def _shown(group: str, cell: ScoredCell, i: int) -> Shown:
+def _packed(cell: ScoredCell, i: int) -> Json:
     assert cell.facts
     trace = cell.facts.cell.read(cell.ids[i])
-    item, pieces, stretches = trace.item, trace.pieces(), _stretches(trace)
+    pieces, stretches = trace.pieces(), _stretches(trace)
     tokens = np.concatenate([np.arange(start, end) for start, end in stretches])
-    names = ("ulens", "a_cone", "think_entropy")
-    scores = ", ".join(f"{name} {cell.scores[name][i]:.3g}" for name in names)
-    remarks = ""
+    remarks, has_lens = [], "coordinates" not in trace.lacks
     if trace.forced:
-        remarks += f". Its thinking was ended for it after {trace.forced.start:,} tokens"
-    if np.isnan(trace.coordinates).any():
-        remarks += ". Only the read-out has a colour: run with reread=True for the other tokens"
-    return Shown(
-        group=group,
-        label=shortened(item.question, 90),
-        facts=f"{cell.name}, item {item.id}: {len(pieces):,} tokens, {scores}{remarks}",
-        right=not cell.wrong[i],
-        question=shortened(item.with_options, _MOST_CHARACTERS),
-        gold=shortened(item.gold or "; ".join(item.aliases), 300),
-        answer=shortened(trace.answer, _MOST_CHARACTERS),
-        pieces=[pieces[t] for t in tokens],
-        total=len(pieces),
-        positions=stretches,
-        readout=trace.readout,
-        signals=_signals(trace, tokens),
-    )
+        remarks.append(f"Its thinking was ended for it after {trace.forced.start:,} tokens.")
+    if has_lens and np.isnan(trace.coordinates).any():
+        remarks.append("Only the read-out has an A-cone: run with reread=True for the others.")
+    return {
+        "pieces": [pieces[t] for t in tokens],
+        "total": len(pieces),
+        "stretches": stretches,
+        "readout": trace.readout if has_lens else None,
+        "signals": _signals(trace, tokens),
+        "remarks": " ".join(remarks),
+    }
 
 
 def _stretches(trace: Trace) -> list[tuple[int, int]]:
@@ -104,8 +97,12 @@ def _stretches(trace: Trace) -> list[tuple[int, int]]:
 
 
 def _signals(trace: Trace, tokens: Ints) -> str:
+    """Base64 of seven bytes a token, as viewer.js unpacks them. 255 stands for none."""
     coordinates = trace.coordinates[tokens]
+    # The model did not choose a forced token, so its numbers say nothing of doubt.
+    entropy, surprise = (
+        np.where(trace.chosen, own, np.nan)[tokens] for own in (trace.entropy, -trace.logprob)
+    )
     columns = [100 * category_shares(coordinates), 90 * cone_norm(coordinates)]
-    values = np.column_stack([*columns, 20 * trace.entropy[tokens]])
-    packed = np.nan_to_num(values).round().clip(0, 255).astype(np.uint8)
-    return base64.b64encode(packed.tobytes()).decode()
+    values = np.column_stack([*columns, 20 * entropy, 20 * surprise]).round().clip(0, 254)
+    return base64.b64encode(np.nan_to_num(values, nan=255).astype(np.uint8).tobytes()).decode()

@@ -15,11 +15,20 @@ from lm_eval_uspace.report.numbers.comparisons import (
     lens_family,
     main_family,
 )
+from lm_eval_uspace.report.numbers.decisions import Decision, decision
 from lm_eval_uspace.report.numbers.estimates import Estimates
+from lm_eval_uspace.report.numbers.fitted import with_fitted
+from lm_eval_uspace.report.numbers.headline import Best, best_score
 from lm_eval_uspace.report.numbers.scopes import Layout, Scope, average, lay_out
 from lm_eval_uspace.report.read import random_bases
 from lm_eval_uspace.report.read.inputs import Inputs
-from lm_eval_uspace.report.read.scored import ScoredCell, grouped, score_names
+from lm_eval_uspace.report.read.scored import (
+    ScoredCell,
+    fitted_names,
+    grouped,
+    score_names,
+    unfitted_names,
+)
 from lm_eval_uspace.stats.arrays import Floats
 
 
@@ -66,6 +75,8 @@ class Analysis:
     by_rule: dict[str, Subset]
     """Under each grading rule that gives other verdicts than the chosen one."""
     curves: dict[Scope, list[AtBudget]]
+    decisions: dict[Scope, Decision]
+    best: dict[Scope, Best | None]
 
     @property
     def cells(self) -> list[ScoredCell]:
@@ -73,13 +84,14 @@ class Analysis:
 
 
 def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
+    inputs = replace(inputs, cells=with_fitted(inputs.cells))
     cells, names = inputs.cells, score_names(inputs.cells)
     if not any(cell.ids for cell in cells):
         raise UspaceError(
             f"None of the {sum(cell.n_asked for cell in cells):,} items asked for has a readable "
             "trace yet. Let the lm_eval command run, or run it again."
         )
-    family = main_family(asked, names)
+    family = main_family(asked, names, fitted_names(cells))
     layout, estimates = lay_out(cells), Estimates(cells, resamples)
     return Analysis(
         inputs=inputs,
@@ -93,6 +105,8 @@ def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
         with_truncated=_subset(cells, _with_truncated, resamples),
         by_rule={r: _subset(cells, partial(graded_by, r), resamples) for r in rules_of(cells)},
         curves={scope: curve for scope in layout.tasks if (curve := budget_curve(scope))},
+        best={scope: best_score(scope, estimates) for scope in layout.main},
+        decisions={scope: found for scope in layout.tasks if (found := decision(scope))},
     )
 
 
@@ -110,7 +124,7 @@ def _among_random(scope: Scope, estimates: Estimates) -> list[AmongRandom]:
 
 
 def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell] | None:
-    names = [n for n in score_names(cells) if any(cell.covers(n).any() for cell in cells)]
+    names = [n for n in unfitted_names(cells) if any(cell.covers(n).any() for cell in cells)]
     kept = [cell.only(cell.covers(*names)) for cell in cells]
     return kept if sum(c.n_scored for c in kept) < sum(c.n_scored for c in cells) else None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import ScoredCell, score_names
+from lm_eval_uspace.report.read.scored import ScoredCell, unfitted_names
 from lm_eval_uspace.stats.arrays import Floats, Observations
 from lm_eval_uspace.stats.bins import MIN_BIN
 from lm_eval_uspace.stats.bootstrap import measure
@@ -39,7 +39,7 @@ def budget_curve(scope: Scope) -> list[AtBudget]:
 
 
 def _at(scope: Scope, budget: int | None) -> AtBudget:
-    names = score_names(scope.cells)
+    names = unfitted_names(scope.cells)
     kept = [c.only(c.scored & (c.length <= (budget or np.inf))) for c in scope.cells]
     aurocs = np.mean([_aurocs(cell, names) for cell in kept], axis=0)
     return AtBudget(

@@ -7,7 +7,7 @@ import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.numbers.estimates import Estimates, Series, combine
-from lm_eval_uspace.report.numbers.pools import Place
+from lm_eval_uspace.report.numbers.pools import Place, for_each
 from lm_eval_uspace.report.numbers.scopes import Scope
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
 from lm_eval_uspace.stats.arrays import METRICS, Floats
@@ -34,6 +34,8 @@ class Family:
     name: str
     pairs: Sequence[Pair]
     about: str
+    chosen_from: int = 0
+    """For a pair that was picked by its result, among how many."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ _DEFAULT = (
 _LENS = (Pair("ulens", "think_entropy", "auroc"), Pair("ulens", "think_entropy", "auroc_lc"))
 
 
-def main_family(asked: Sequence[str], scores: list[str]) -> Family:
+def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> Family:
     if asked:
         pairs = list(dict.fromkeys(_parse(text, scores) for text in asked))
         return Family("chosen", pairs, "These are the comparisons that --compare asks for.")
@@ -63,8 +65,8 @@ def main_family(asked: Sequence[str], scores: list[str]) -> Family:
         )
     return Family(
         "against_length",
-        [Pair(name, "length", "auroc") for name in scores if name != "length"],
-        "The three default comparisons need ulens, msp and mean_nll, so each score is compared "
+        [Pair(name, "length", "auroc") for name in scores if name not in ("length", *fitted)],
+        "The three default comparisons need U-Lens, MSP and Mean NLL, so each score is compared "
         "with length instead. --compare chooses others.",
     )
 
@@ -73,7 +75,7 @@ def lens_family(scores: list[str]) -> Family:
     return Family(
         "lens",
         _LENS if {"ulens", "think_entropy"} <= set(scores) else (),
-        "ulens is a_cone times think_entropy, so this difference is what the lens contributes.",
+        "U-Lens is A-cone times Thinking entropy, so this difference is what the lens contributes.",
     )
 
 
@@ -102,11 +104,10 @@ def _known(name: str, names: Sequence[str], kind: str) -> str:
 def compare_scopes(family: Family, scopes: list[Scope], estimates: Estimates) -> list[Compared]:
     if not family.pairs:
         return []
-    level = bonferroni_level(len(family.pairs))
-    resamples = enough_resamples(2 * estimates.resamples, len(family.pairs))
-    gaps = {
-        c: _differences(place, family.pairs, resamples) for c, place in estimates.places.items()
-    }
+    count = family.chosen_from or len(family.pairs)
+    level, resamples = bonferroni_level(count), enough_resamples(2 * estimates.resamples, count)
+    places = {estimates.places[cell] for scope in scopes for cell in scope.cells}
+    gaps = for_each(lambda place: _differences(place, family.pairs, resamples), places)
     found = []
     for scope in scopes:
         for pair in family.pairs:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm import tqdm
 
-from lm_eval_uspace.report.numbers.pools import Place, places
+from lm_eval_uspace.report.numbers.pools import Place, for_each, places
 from lm_eval_uspace.report.numbers.scopes import average, spread
 from lm_eval_uspace.report.read.scored import ScoredCell
 from lm_eval_uspace.scores.outcome import UNGRADED
-from lm_eval_uspace.stats.arrays import IN_BINS, METRICS, RAW, Floats
+from lm_eval_uspace.stats.arrays import BALANCED, IN_BINS, METRICS, RAW, Floats
 from lm_eval_uspace.stats.bins import bin_sizes
 from lm_eval_uspace.stats.intervals import Interval, summarise
 
@@ -52,8 +51,7 @@ class Estimates:
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
         self.resamples = resamples
         self.places = places(cells)
-        work = tqdm(self.places.values(), "Resampling", leave=False, disable=None, delay=1)
-        self._series = {place.cell: _cell_series(place, resamples) for place in work}
+        self._series = for_each(lambda place: _cell_series(place, resamples), self.places.values())
 
     def of(self, cells: Sequence[ScoredCell], score: str, metric: str) -> Estimate:
         """The average over those of `cells` that have the score."""
@@ -92,6 +90,7 @@ def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
     for name, rows in zip(names, place.series(columns, metrics, resamples), strict=True):
         own, covered = dict(zip(metrics, rows, strict=True)), cell.covers(name)
         n = int(covered.sum())
+        found |= {(name, metric): Series(own[metric], n) for metric in (BALANCED, "prr")}
         for metric in RAW:
             size, usable = bin_sizes(cell.wrong[covered], cell.length[covered], metric)
             in_bins = int(size[usable].sum())

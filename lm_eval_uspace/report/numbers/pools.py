@@ -1,14 +1,22 @@
 """Line up cells by item id, so that one draw of items serves every score, seed and model."""
 
+import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
 
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
 from lm_eval_uspace.stats.arrays import Floats, Ints, Observations
 from lm_eval_uspace.stats.bootstrap import resample_mean, series
+
+MOST_THREADS = 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,3 +78,15 @@ def _pools(cells: list[ScoredCell]) -> list[tuple[set[str], list[ScoredCell]]]:
                 members += pool_members
         pools = [*apart, (ids, members)]
     return pools
+
+
+def for_each(work: Callable[[Place], T], some: Collection[Place]) -> dict[ScoredCell, T]:
+    """On several cores. Each place has its own seed, so the order changes nothing."""
+    if len(some) < 2:
+        return {place.cell: work(place) for place in some}
+    # Without the limit, each thread's small matrix products would start threads of their own.
+    with threadpool_limits(1), ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
+        done = tqdm(
+            pool.map(work, some), "Resampling", len(some), leave=False, disable=None, delay=1
+        )
+        return {place.cell: result for place, result in zip(some, done, strict=True)}

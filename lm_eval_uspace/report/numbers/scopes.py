@@ -81,7 +81,7 @@ def _task_scopes(model: str, cells: list[ScoredCell]) -> list[Scope]:
     apart = {task: _too_few(own) for task, own in by_task.items()}
     # Item sets of one task overlap, so averaging two of them would count questions twice.
     for sets in grouped(by_task, untagged).values():
-        earlier = _earlier_versions({task: by_task[task] for task in sets})
+        earlier = earlier_versions({task: by_task[task] for task in sets})
         for task, latest in earlier.items():
             apart[task] = apart[task] or f"{latest} stands for this task, as the latest version"
         if usable := [task for task in sets if not apart[task]]:
@@ -92,7 +92,7 @@ def _task_scopes(model: str, cells: list[ScoredCell]) -> list[Scope]:
     return [Scope(model, task, own, apart[task]) for task, own in by_task.items()]
 
 
-def _earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
+def earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
     """For each set that was run from an own file which has changed since, the latest set."""
     files = {task: facts.cell.items.source for task, own in sets.items() if (facts := own[0].facts)}
     earlier: dict[str, str] = {}
@@ -153,7 +153,9 @@ def _across_models(means: list[Scope]) -> Scope | None:
         )
     seeds = [_seeds(own) for own in grouped(cells, lambda cell: cell.model).values()]
     if len({own for model in seeds for own in model.values()}) > 1:
-        remarks.append("The cells have unequal seeds. Each model and task still counts once.")
+        remarks.append(
+            "The models or tasks have unequal seeds. Each model and task still counts once."
+        )
     for name, same in grouped(means, lambda scope: untagged(scope.model)).items():
         if len(same) > 1:
             remarks.append(f"{count(len(same), 'setting')} of {name} count as a model each.")

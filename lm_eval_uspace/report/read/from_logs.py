@@ -8,7 +8,7 @@ import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
@@ -37,9 +37,25 @@ _NOT_METRICS = {
 }
 
 
+class Logged(NamedTuple):
+    """What one item was asked, and what it answered."""
+
+    line: int
+    prompt: Any
+    gen_kwargs: Any
+    response: Any
+    target: str
+
+    @classmethod
+    def of(cls, sample: Json, line: int) -> "Logged":
+        arguments = sample["arguments"]
+        first = [*arguments["gen_args_0"].values()] if isinstance(arguments, dict) else arguments[0]
+        return cls(line, first[0], first[1], sample["resps"][0][0], str(sample.get("target", "")))
+
+
 @dataclass
 class Log:
-    """One task's samples, without their texts."""
+    """One task's samples. Their texts are large, and kept only on request."""
 
     path: Path
     task: str
@@ -48,6 +64,7 @@ class Log:
     """The results file of the same command. Empty if it is not there."""
     outcomes: dict[str, tuple[str | None, dict[str, float]]] = field(default_factory=dict)
     verdicts: dict[str, dict[str, bool | None]] = field(default_factory=lambda: defaultdict(dict))
+    texts: dict[str, Logged] = field(default_factory=dict)
 
     @property
     def model(self) -> str:
@@ -81,12 +98,12 @@ def log_files(path: Path) -> list[Path]:
     return [path] if named and named["date"] else []
 
 
-def read_logs(files: list[Path], notes: list[str]) -> list[Log]:
+def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) -> list[Log]:
     """Each file that cannot be used gets a note. Of several runs of a task the latest is taken."""
     logs, reasons = [], []
     for file in dict.fromkeys(file.resolve() for file in files):
         try:
-            logs.append(_read(file))
+            logs.append(_read(file, with_texts))
         except UspaceError as error:
             reasons.append(f"{file} is left out: {error}")
     if reasons and not logs:
@@ -137,7 +154,7 @@ def log_cell(log: Log, asked: str | None, notes: list[str]) -> ScoredCell:
     return cell
 
 
-def _read(file: Path) -> Log:
+def _read(file: Path, with_texts: bool) -> Log:
     named = _SAMPLES.fullmatch(file.name)
     assert named
     if named["task"].startswith("uspace_"):
@@ -148,12 +165,14 @@ def _read(file: Path) -> Log:
         log = Log(file, named["task"], named["date"] or "", _results(file, named["date"]))
         directions = log.results.get("higher_is_better", {}).get(log.task, {})
         with _open(file) as lines:
-            for line, text in enumerate(lines, 1):  # noqa: B007
+            for line, text in enumerate(lines, 1):
                 if text.strip():
                     sample = json.loads(text)
                     id_ = str(sample["doc_id"])
                     seen[id_] += 1
                     log.outcomes[id_] = _outcome(sample)
+                    if with_texts:
+                        log.texts[id_] = Logged.of(sample, line)
                     # Older logs have a row for each filter, but do not name it.
                     name = sample.get("filter") or (
                         "none" if seen[id_] == 1 else f"filter{seen[id_]}"

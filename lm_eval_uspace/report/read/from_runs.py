@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +24,13 @@ from lm_eval_uspace.report.read.scored import (
 from lm_eval_uspace.scores.choices import CHOICE_SCORES, SHELF, choice_outcome
 from lm_eval_uspace.scores.leaks import Leaks
 from lm_eval_uspace.scores.outcome import UNGRADED, Outcome, outcome, stored_outcome, unfit
-from lm_eval_uspace.scores.single_pass import SCORES, score
+from lm_eval_uspace.scores.single_pass import SCORES, absent_scores, score
 from lm_eval_uspace.scores.task_verdicts import cell_rule, stored_verdicts, under_labels
 from lm_eval_uspace.stats.arrays import Floats
 from lm_eval_uspace.traces.added import added_scores
 from lm_eval_uspace.traces.cell import Cell
 from lm_eval_uspace.traces.run import Run
+from lm_eval_uspace.traces.trace import Floats as State
 from lm_eval_uspace.traces.trace import Trace
 
 
@@ -48,6 +49,9 @@ class _Graded:
     answer: Answer | None = None
     by_task: bool | None = None
     """A stock task's own verdict, which it also gives an answer that is not scored."""
+    absent: dict[str, str] = field(default_factory=dict)
+    state: State | None = None
+    retokenised: bool = False
 
 
 def read_runs(runs: list[Run], rule: str | None) -> tuple[list[ScoredCell], Grading | None]:
@@ -96,8 +100,9 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
         rows, random_bases = _read_traces(cell, rule, len(planned), damaged, leaks)
     rows.sort(key=lambda row: row.id)
     ids = [row.id for row in rows]
-    names = ("length", *CHOICE_SCORES) if run.of_choices else SCORES
-    scores = {name: np.array([row.scores[name] for row in rows]) for name in names}
+    present = {"length", *(name for row in rows for name in row.scores)}
+    names = [name for name in (*SCORES, *CHOICE_SCORES) if name in present]
+    scores = {name: np.array([row.scores.get(name, np.nan) for row in rows]) for name in names}
     added = _join_added(cell, ids, scores)
     facts = RunFacts(
         run=run,
@@ -108,6 +113,8 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
         answers=[row.answer for row in rows if row.answer],
         added=added,
         leaks=leaks,
+        retokenised=sum(row.retokenised for row in rows),
+        absent={name: why for row in rows for name, why in row.absent.items()},
         date=cell.date(),
         random_bases=random_bases,
     )
@@ -115,8 +122,23 @@ def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> Scored
     wrong = np.array([not (row.outcome.correct or row.by_task) for row in rows], dtype=bool)
     judged = np.array([row.by_task is not None for row in rows], dtype=bool) & (status != "scored")
     forced = np.array([row.forced for row in rows], dtype=bool)
-    read = ScoredCell(model, task, str(cell.seed), ids, status, wrong, scores, run.path)
+    is_text = run.engine.get("of") == "logged samples" and run.block is None
+    unit = "characters" if is_text else "tokens"
+    read = ScoredCell(model, task, str(cell.seed), ids, status, wrong, scores, run.path, unit=unit)
+    if len({row.state.shape for row in rows if row.state is not None and row.state.size}) == 1:
+        read = replace(read, states=_stacked([row.state for row in rows]))
     return replace(read, facts=facts, forced=if_any(forced), judged=if_any(judged))
+
+
+def _stacked(states: list[State | None]) -> State:
+    """NaN for an answer that has none, as it was never replayed."""
+    stacked = np.full(
+        (len(states), max(len(s) for s in states if s is not None)), np.nan, np.float32
+    )
+    for row, state in enumerate(states):
+        if state is not None and state.size:
+            stacked[row] = state
+    return stacked
 
 
 def _read_choices(cell: Cell, rule: str) -> list[_Graded]:
@@ -131,7 +153,7 @@ def _read_choices(cell: Cell, rule: str) -> list[_Graded]:
 
 def _read_traces(
     cell: Cell, rule: str, expected: int, damaged: list[Path], leaks: Leaks
-) -> tuple[list[_Graded], Floats]:
+) -> tuple[list[_Graded], Floats | None]:
     stored = [name for name in (JUDGE, LABELS) if cell.has_verdicts(name)]
     base = under_labels(cell) if LABELS in (rule, *stored) else rule
     rules = dict.fromkeys(
@@ -146,11 +168,17 @@ def _read_traces(
         if cell.items.is_stock and row.outcome.status not in ("scored", "non_finite"):
             by_task = stored_verdicts(cell, row.id, trace.answer)
             row = replace(row, by_task=by_task.get(base if rule == LABELS else rule))
-        rows.append(row)
+        rows.append(
+            replace(
+                row, absent=absent_scores(trace), state=trace.state, retokenised=trace.retokenised
+            )
+        )
         leaks.see(trace)
-        if row.outcome.status == "scored":
+        if row.outcome.status == "scored" and "a_cone" in row.scores:
             cones.add(trace.state)
     scored = [row for row in rows if row.outcome.status == "scored"]
+    if not all("a_cone" in row.scores for row in rows):
+        return rows, None
     wrong = np.array([not row.outcome.correct for row in scored], dtype=bool)
     return rows, cones.metrics(wrong, np.array([row.scores["length"] for row in scored]))
 
@@ -163,7 +191,9 @@ def _answer(trace: Trace, cell: Cell, rules: Collection[str], under: str) -> Ans
         outcomes[LABELS] = label or outcomes[under]
     texts = trace.item.with_options, " | ".join(trace.item.as_gold.answers), trace.answer
     question, gold, text = map(in_one_cell, texts)
-    return Answer(trace.item_id, question, gold, text, outcomes)
+    return Answer(
+        trace.item_id, trace.item.kind, question, trace.item.shown_golds, gold, text, outcomes
+    )
 
 
 def _join_added(cell: Cell, ids: list[str], scores: dict[str, Floats]) -> list[AddedUse]:

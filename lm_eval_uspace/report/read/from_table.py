@@ -13,6 +13,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.csv_text import unguarded
 from lm_eval_uspace.report.read.scored import (
     ALL_STATUSES,
+    FITTED,
     FORCED,
     NOT_SCORES,
     TASK_CORRECT,
@@ -27,6 +28,7 @@ from lm_eval_uspace.stats.arrays import Bools, Floats
 from lm_eval_uspace.tables.reading import read_table
 from lm_eval_uspace.tables.table import Columns, Table
 
+_ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__")
 _LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
 
@@ -65,6 +67,8 @@ def score_cells(
             del scores[name]
             notes.append(f"{name} in {path.name} {why}, so it is not ranked as a score.")
     notes += pooling_notes(table, [name for name in table.columns if name not in scores])
+    # They were fitted on these very labels if the table is a report's items.csv.
+    fitted = frozenset(FITTED if table.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD else ())
     cells = []
     for (model, task, seed), rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
@@ -72,7 +76,9 @@ def score_cells(
         own = {name: values[rows] for name, values in scores.items()}
         own = {n: v for n, v in own.items() if n == "length" or not np.isnan(v).all()}
         fields = [ids[row] for row in rows], status[rows], wrong[rows], own
-        cell = ScoredCell(model, task, seed, *fields, path, has_ids=bool(given))
+        cell = ScoredCell(
+            model, task, seed, *fields, path, has_ids=bool(given), fitted=fitted & {*own}
+        )
         cells.append(replace(cell, forced=if_any(forced[rows]), judged=if_any(judged[rows])))
     return cells
 
@@ -169,7 +175,8 @@ def _names(table: Table, column: str) -> list[str] | None:
 
 def _rows_by_cell(table: Table) -> dict[tuple[str, str, str], list[int]]:
     n = len(table.rows)
-    models = _names(table, "model") or [table.path.stem] * n
+    file_name = Path(table.path.name.removesuffix(".gz")).stem
+    models = _names(table, "model") or [file_name] * n
     tasks = _names(table, "task") or ["items"] * n
     # pandas writes 41.0 once a column of whole numbers has a gap.
     seeds = [re.sub(r"(?<=\d)[.,]0+$", "", seed) for seed in _texts(table, "seed")]

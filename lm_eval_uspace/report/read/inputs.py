@@ -23,6 +23,8 @@ class Inputs:
     grading: Grading | None
     """None without a run of our own tasks."""
     notes: list[str]
+    negated: set[str]
+    """The scores that --confidence has turned round, in lower case."""
 
 
 def read_inputs(
@@ -74,7 +76,7 @@ def read_inputs(
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     cells += [log_cell(log, rule, notes) for log in logs]
     grading = _add_runs(runs, rule, cells, notes)
-    return Inputs(_once_each(cells, notes), grading, notes)
+    return Inputs(_once_each(cells, notes), grading, notes, negated)
 
 
 def _mapped(columns: Sequence[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from lm_eval_uspace.stats.bootstrap import measure
 from lm_eval_uspace.traces.trace import Floats as State
 
 BASES = 200
-METRICS = ("auroc", "auroc_lc")
+METRICS = ("auroc", "auroc_lc", "auroc_bal")
 _BATCH = 256
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -26,6 +26,9 @@ NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error")
 FORCED = "forced"
 TASK_CORRECT = "task_correct"
 """So have these two, where they hold only 1 and 0."""
+COMBINED, PROBE = "combined", "probe"
+FITTED = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
+"""The scores that a report fits on the labels."""
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -43,8 +46,12 @@ class Answer:
     """Its texts as a spreadsheet can hold them, and what each rule at hand makes of it."""
 
     id: str
+    kind: str
     question: str
+    golds: tuple[str, ...]
+    """All that counts as right. The first is the one to show."""
     gold: str
+    """All of them in one text."""
     text: str
     outcomes: dict[str, Outcome]
 
@@ -63,13 +70,17 @@ class RunFacts:
     """In the order of the cell's ids. Empty for multiple choice by log-likelihood."""
     added: list[AddedUse]
     leaks: Leaks
+    retokenised: int
+    absent: dict[str, str]
+    """The scores that its source could not give for some or all answers, and why."""
     date: datetime
     random_bases: Floats | None
-    """[bases, 2] a_cone's AUROC, raw and length-controlled, under each random basis."""
+    """[bases, 3] a_cone's AUROC, raw, length-controlled and balanced, under each random basis."""
 
     @property
     def greedy(self) -> bool:
-        return self.run.settings.get("generation", {}).get("temperature") == 0
+        is_known = self.run.engine.get("of") != "chat completions"
+        return is_known and self.run.settings.get("generation", {}).get("temperature") == 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +104,11 @@ class ScoredCell:
     judged: Bools | None = None
     """Which unscored answers have a stock task's verdict in `wrong`. None if none has."""
     unit: str = ""
-    """Of `length`, where it is known and the cell is from no run."""
+    """Of `length`, where it is known."""
+    states: NDArray[np.float32] | None = None
+    """[n, d] The read-out states, where a run has stored them."""
+    fitted: frozenset[str] = frozenset()
+    """Which scores a report has fitted. Someone's own may have such a name too."""
 
     @property
     def name(self) -> str:
@@ -136,6 +151,7 @@ class ScoredCell:
             scores={name: values[keep] for name, values in self.scores.items()},
             forced=None,
             judged=None,
+            states=None,
         )
 
 
@@ -144,9 +160,19 @@ def if_any(marks: Bools) -> Bools | None:
 
 
 def score_names(cells: Iterable[ScoredCell]) -> list[str]:
-    """The single-pass scores in their usual order, then the others as they were met."""
+    """The single-pass scores in their usual order, the others as they were met, and the fitted."""
     met = dict.fromkeys(name for cell in cells for name in cell.scores)
-    return [name for name in SCORES if name in met] + [name for name in met if name not in SCORES]
+    others = [name for name in met if name not in (*SCORES, *FITTED)]
+    return [name for name in (*SCORES, *others, *FITTED) if name in met]
+
+
+def fitted_names(cells: Sequence[ScoredCell]) -> list[str]:
+    return [name for name in FITTED if any(name in cell.fitted for cell in cells)]
+
+
+def unfitted_names(cells: Sequence[ScoredCell]) -> list[str]:
+    fitted = fitted_names(cells)
+    return [name for name in score_names(cells) if name not in fitted]
 
 
 def score_name(name: str) -> str:

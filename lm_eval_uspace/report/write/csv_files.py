@@ -3,11 +3,13 @@
 import csv
 import io
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lm_eval_uspace.report.csv_text import guarded
 from lm_eval_uspace.report.numbers.agreement import answers_of, is_disputed
 from lm_eval_uspace.report.numbers.analysis import Analysis, Subset
+from lm_eval_uspace.report.numbers.comparisons import Compared
+from lm_eval_uspace.report.numbers.decisions import RISKS
 from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
 from lm_eval_uspace.report.read.scored import FORCED, TASK_CORRECT, ScoredCell, score_names
 from lm_eval_uspace.stats.arrays import METRICS
@@ -94,10 +96,10 @@ def _views(column: str, views: dict[str, Subset]) -> Rows:
                 ]
 
 
-def _comparisons(analysis: Analysis) -> Rows:
+def _comparisons(compared: Iterable[Compared]) -> Rows:
     figures = ["difference", "low", "high", "level", "n"]
     yield ["model", "task", "family", "first", "second", "metric", *figures, "verdict", "reason"]
-    for one in (*analysis.comparisons, *analysis.lens):
+    for one in compared:
         pair, result = one.pair, one.result
         yield [
             *(one.scope.model, one.scope.task, one.family.name),
@@ -113,6 +115,22 @@ def _budgets(analysis: Analysis) -> Rows:
         for point in curve:
             head = [scope.model, scope.task, point.budget, point.n, point.kept, point.accuracy]
             yield from ([*head, name, value] for name, value in point.aurocs.items())
+
+
+def _risks(analysis: Analysis) -> Rows:
+    yield ["model", "task", "score", "risk", "kept"]
+    for scope, decision in analysis.decisions.items():
+        for name, shares in decision.kept.items():
+            for risk, share in zip(RISKS, shares, strict=True):
+                yield [scope.model, scope.task, name, risk, share]
+
+
+def _calibration(analysis: Analysis) -> Rows:
+    yield ["model", "task", "n", "stated", "observed", "brier", "calibration_error"]
+    for scope, decision in analysis.decisions.items():
+        if found := decision.reliability:
+            for point in zip(found.n.tolist(), found.stated, found.observed, strict=True):
+                yield [scope.model, scope.task, *point, found.brier, found.error]
 
 
 def _answers(analysis: Analysis) -> Rows:
@@ -150,8 +168,13 @@ CSV_FILES: dict[str, Callable[[Analysis], Rows]] = {
     "items.csv": _items,
     "metrics.csv": _metrics,
     "averages.csv": _averages,
-    "comparisons.csv": _comparisons,
+    "comparisons.csv": lambda analysis: _comparisons([*analysis.comparisons, *analysis.lens]),
+    "best.csv": lambda analysis: _comparisons(
+        b.against_length for b in analysis.best.values() if b
+    ),
     "budgets.csv": _budgets,
+    "risks.csv": _risks,
+    "calibration.csv": _calibration,
     ANSWERS_FILE: _answers,
     "disputes.csv": _disputes,
     "rules.csv": lambda analysis: _views("rule", analysis.by_rule),

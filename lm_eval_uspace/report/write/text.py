@@ -4,10 +4,12 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from lm_eval_uspace.report.content.document import Document, Entry, Finding, Grid, Section
+from lm_eval_uspace.report.content.document import Document, Entry, Finding, Grid, Headline, Section
 from lm_eval_uspace.report.words import printable
 
 NOTES_TITLE = "Before you quote a number"
+SOURCES_TITLE = "Where the numbers came from"
+TERMS_TITLE = "What the names mean"
 _WIDTH = 100
 _WIDEST_TABLE = 120
 # An underscore within a word is no markup, and escaping it would spoil every score's name.
@@ -15,7 +17,10 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 
 
 def markdown(document: Document) -> str:
-    blocks = ["# Uncertainty report", "## Findings"]
+    blocks = ["# Uncertainty report", "## In short"]
+    for headline in document.headlines:
+        blocks += [f"### {_escaped(headline.about)}", _bullets(_replies(headline))]
+    blocks += [f"### {SOURCES_TITLE}", _bullets(document.sources), "## Findings"]
     for finding in document.findings:
         blocks += [f"### {_escaped(finding.about)}", _bullets(finding.sentences)]
         blocks += map(_code_block, finding.commands)
@@ -23,7 +28,15 @@ def markdown(document: Document) -> str:
         blocks += [f"## {NOTES_TITLE}", _bullets(document.notes)]
     for section in document.sections:
         blocks += _markdown_section(section, 2)
-    return "\n\n".join(blocks) + "\n"
+    meanings = [
+        f"{term.title} ({key}): {term.meaning} {term.direction} {term.source}."
+        for key, term in document.terms.items()
+    ]
+    return "\n\n".join([*blocks, f"## {TERMS_TITLE}", _bullets(meanings)]) + "\n"
+
+
+def _replies(headline: Headline) -> list[str]:
+    return [" ".join([one.question, f"{one.short}.", *one.sentences]) for one in headline.replies]
 
 
 def _escaped(text: str) -> str:
@@ -68,7 +81,8 @@ def _whole(entry: Entry) -> str:
 def terminal(document: Document) -> str:
     """Tables first, so that the findings and cautions are what stays on the screen."""
     blocks = [block for section in document.sections for block in _terminal_section(section)]
-    for finding in [*document.findings, Finding(NOTES_TITLE, document.notes)]:
+    in_short = [Finding(f"In short: {one.about}", _replies(one)) for one in document.headlines]
+    for finding in [*document.findings, Finding(NOTES_TITLE, document.notes), *in_short]:
         if finding.sentences:
             lines = [printable(finding.about), *(_wrapped(s, "- ") for s in finding.sentences)]
             blocks.append("\n".join([*lines, *(f"    {printable(c)}" for c in finding.commands)]))

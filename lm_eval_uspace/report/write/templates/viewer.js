@@ -1,95 +1,44 @@
 "use strict";
-// The trace viewer. Model and user text reaches the page only through textContent.
-
-const KINDS = [
-  ["ambiguity", "230, 159, 0"],
-  ["incompleteness", "86, 180, 233"],
-  ["conflicting evidence", "204, 101, 167"],
-  ["general", "0, 158, 115"],
-];
-// See Shown.signals in viewer.py.
-const BYTES = 6, CONE_SCALE = 90, ENTROPY_SCALE = 20;
-const CONE_LOW = 0.627, CONE_HIGH = 2.627, ENTROPY_HIGH = 4;
+// One trace, token by token. Model and user text reaches the page only through textContent.
 
 const byId = (id) => document.getElementById(id);
-const traces = JSON.parse(byId("data").textContent);
-let tokens = [];
+const counted = (n) => n.toLocaleString("en");
 
-function element(tag, text, className = "") {
+function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
-function verdict(trace) {
-  const word = trace.right ? "right" : "wrong";
-  return element("b", `${word} `, word);
-}
+const KINDS = ["ambiguity", "incompleteness", "conflicting evidence", "general uncertainty"];
+// `byte` and `scale` undo _signals in viewer.py. A token below `least` is never marked.
+const SIGNALS = [
+  { name: "entropy", byte: 5, scale: 20, least: 1, about: "the model was least sure what to write" },
+  { name: "surprise", byte: 6, scale: 20, least: 1, about: "the token that was written was least likely" },
+  { name: "A-cone", byte: 4, scale: 90, least: 1.7, about: "the hidden state leans most to words of doubt" },
+];
+const BYTES = 7, NONE = 255;
+// So that a few places stand out, however long the trace is.
+const MARKED_SHARE = 0.08, FEWEST_MARKED = 3, MOST_MARKED = 120;
+
+let tokens = [], places = [], chosen = 0, shownTrace = null;
 
 function unpack(trace) {
   const bytes = Uint8Array.from(atob(trace.signals), (char) => char.charCodeAt(0));
-  const positions = trace.positions.flatMap(([start, end]) =>
+  const positions = trace.stretches.flatMap(([start, end]) =>
     Array.from({ length: end - start }, (_, i) => start + i));
   return trace.pieces.map((piece, i) => {
-    const [a, b, c, d, cone, entropy] = bytes.subarray(i * BYTES, (i + 1) * BYTES);
-    const position = positions[i], isReadout = position === trace.readout;
+    const own = bytes.subarray(i * BYTES, (i + 1) * BYTES);
+    const values = SIGNALS.map(({ byte, scale }) => (own[byte] === NONE ? null : own[byte] / scale));
+    const isReadout = positions[i] === trace.readout;
     const span = element("span", piece, isReadout ? "readout" : "");
-    const shares = [a, b, c, d];
-    return { span, position, isReadout, shares, cone: cone / CONE_SCALE, entropy: entropy / ENTROPY_SCALE };
+    return { piece, span, isReadout, values, position: positions[i], shares: [...own.subarray(0, 4)] };
   });
 }
 
-// Fixed scales, so that a shade means the same in every trace.
-function strength(token, shade) {
-  if (token.cone === 0) return 0; // The state was not usable.
-  const cone = Math.max(0, token.cone - CONE_LOW) / (CONE_HIGH - CONE_LOW);
-  return Math.min(1, shade === "entropy" ? token.entropy / ENTROPY_HIGH : cone * cone);
-}
-
-function colour(token, shade) {
-  const kind = KINDS[token.shares.indexOf(Math.max(...token.shares))];
-  return `rgba(${kind[1]}, ${(0.75 * strength(token, shade)).toFixed(2)})`;
-}
-
-function paint() {
-  const shade = byId("shade").value;
-  for (const token of tokens) token.span.style.backgroundColor = colour(token, shade);
-  const strip = byId("strip"), pen = strip.getContext("2d"), step = tokens.length / strip.width;
-  pen.clearRect(0, 0, strip.width, strip.height);
-  for (let x = 0; x < strip.width; x++) {
-    // A column stacks its tokens, grouped by colour, so a long trace shows each kind's share.
-    const first = Math.floor(x * step);
-    const own = tokens.slice(first, Math.max(first + 1, Math.floor((x + 1) * step)));
-    own.map((token) => colour(token, shade)).sort().forEach((fill, i) => {
-      pen.fillStyle = fill;
-      pen.fillRect(x, (i * strip.height) / own.length, 1, strip.height / own.length);
-    });
-  }
-  const readout = (tokens.findIndex((token) => token.isReadout) + 0.5) / step;
-  pen.fillStyle = "#1c242c";
-  pen.fillRect(Math.min(readout - 1, strip.width - 3), 0, 3, strip.height);
-}
-
-function describe(token) {
-  if (!token) return;
-  const shares = KINDS.map(([name], i) => `${name} ${token.shares[i]}%`).join(", ");
-  const doubt = token.cone ? `${shares}; a_cone ${token.cone.toFixed(1)}` : "no usable state";
-  const name = `Token ${(token.position + 1).toLocaleString("en")}${token.isReadout ? ", the read-out" : ""}`;
-  byId("token").textContent = `${name}: ${doubt}; entropy ${token.entropy.toFixed(1)}`;
-}
-
-function goTo(token) {
-  byId("tokens").scrollTop = token.span.offsetTop - byId("tokens").clientHeight / 2;
-  describe(token);
-}
-
-function show(trace, button) {
-  for (const other of byId("choices").querySelectorAll("button")) {
-    other.setAttribute("aria-pressed", other === button);
-  }
-  for (const field of ["facts", "question", "gold"]) byId(field).textContent = trace[field];
-  byId("answer").replaceChildren(verdict(trace), trace.answer);
+function showTrace(trace) {
+  shownTrace = trace;
   tokens = unpack(trace);
   const content = document.createDocumentFragment();
-  const gap = (n) => n > 0 && content.append(element("div", `${n.toLocaleString("en")} tokens not shown`, "gap"));
+  const gap = (n) => n > 0 && content.append(element("div", `${counted(n)} tokens not shown`, "gap"));
   let next = 0;
   for (const token of tokens) {
     gap(token.position - next);
@@ -97,29 +46,80 @@ function show(trace, button) {
     next = token.position + 1;
   }
   gap(trace.total - next);
-  paint();
   byId("tokens").replaceChildren(content);
-  byId("tokens").scrollTop = 0;
-  describe(tokens.find((token) => token.isReadout));
+  const known = [...SIGNALS.keys()].filter((k) => tokens.some((token) => token.values[k] !== null));
+  byId("signal").replaceChildren(...known.map((k) => new Option(SIGNALS[k].name, k)));
+  byId("jump").hidden = trace.readout === null;
+  chosen = 0;
+  mark();
 }
 
-for (const [name, rgb] of KINDS) {
-  const key = element("span", name);
-  key.style.backgroundColor = `rgba(${rgb}, 0.55)`;
-  byId("legend").append(key, " ");
+function mark() {
+  const k = Number(byId("signal").value), signal = SIGNALS[k];
+  const count = Math.min(MOST_MARKED, Math.max(FEWEST_MARKED, Math.round(MARKED_SHARE * tokens.length)));
+  const ranked = [...tokens.keys()]
+    .filter((i) => tokens[i].values[k] >= signal.least)
+    .sort((a, b) => tokens[b].values[k] - tokens[a].values[k])
+    .slice(0, count);
+  const strongest = Math.ceil(ranked.length / 3);
+  for (const token of tokens) token.span.classList.remove("some", "most");
+  byId("strip").replaceChildren(...ranked.map((i, rank) => {
+    const level = rank < strongest ? "most" : "some", tick = element("i", "", level);
+    tokens[i].span.classList.add(level);
+    tick.style.left = `${(99.5 * i) / tokens.length}%`;
+    return tick;
+  }));
+  places = [...ranked].sort((a, b) => a - b);
+  const from = (rank) => `${signal.name} ${tokens[ranked[rank]].values[k].toFixed(1)} or more`;
+  const key = ranked.length
+    ? [`Marked: where ${signal.about}. `, element("span", from(strongest - 1), "most"), " "]
+    : [`No place is marked: ${signal.name} stays below ${signal.least}.`];
+  if (ranked.length > strongest) key.push(element("span", from(ranked.length - 1), "some"));
+  byId("key").replaceChildren(...key, ` ${shownTrace.remarks}`);
+  choose(ranked[0] ?? 0);
 }
-traces.forEach((trace, i) => {
-  if (trace.group !== traces[i - 1]?.group) byId("choices").append(element("h4", trace.group));
-  const button = element("button", "");
-  button.append(verdict(trace), trace.label);
-  button.onclick = () => show(trace, button);
-  byId("choices").append(button);
-});
-byId("shade").onchange = paint;
-byId("jump").onclick = () => goTo(tokens.find((token) => token.isReadout));
-byId("strip").onclick = (event) => {
-  const share = Math.max(0, event.offsetX) / event.target.offsetWidth;
-  goTo(tokens[Math.floor(share * tokens.length)]);
+
+function choose(index) {
+  tokens[chosen].span.classList.remove("chosen");
+  chosen = Math.max(0, Math.min(tokens.length - 1, index));
+  const token = tokens[chosen], box = byId("tokens"), top = token.span.offsetTop;
+  token.span.classList.add("chosen");
+  if (top < box.scrollTop || top > box.scrollTop + box.clientHeight - 30) {
+    box.scrollTop = top - box.clientHeight / 2;
+  }
+  const facts = SIGNALS.flatMap(({ name }, k) =>
+    (token.values[k] === null ? [] : `${name} ${token.values[k].toFixed(1)}`));
+  if (token.shares[0] !== NONE) facts.push(KINDS.map((kind, i) => `${kind} ${token.shares[i]}%`).join(", "));
+  byId("token").replaceChildren(
+    `Token ${counted(token.position + 1)} of ${counted(shownTrace.total)}${token.isReadout ? ", the read-out" : ""}: `,
+    element("b", JSON.stringify(token.piece)),
+    `. ${facts.join("; ")}`,
+  );
+}
+
+const nextPlace = () => places.find((i) => i > chosen) ?? places[0] ?? chosen;
+const previousPlace = () => places.findLast((i) => i < chosen) ?? places.at(-1) ?? chosen;
+const MOVES = {
+  ArrowLeft: () => chosen - 1, ArrowRight: () => chosen + 1,
+  ArrowUp: previousPlace, ArrowDown: nextPlace,
+  PageUp: () => chosen - 100, PageDown: () => chosen + 100,
+  Home: () => 0, End: () => tokens.length - 1,
 };
-byId("tokens").onmouseover = (event) => describe(tokens.find((token) => token.span === event.target));
-byId("choices").querySelector("button").click();
+
+byId("signal").onchange = mark;
+byId("previous-place").onclick = () => choose(previousPlace());
+byId("next-place").onclick = () => choose(nextPlace());
+byId("jump").onclick = () => choose(tokens.findIndex((token) => token.isReadout));
+byId("strip").onclick = (event) => {
+  const { left, width } = event.currentTarget.getBoundingClientRect();
+  choose(Math.floor(((event.clientX - left) / width) * tokens.length));
+};
+byId("tokens").onclick = (event) => {
+  const index = tokens.findIndex((token) => token.span === event.target);
+  if (index >= 0) choose(index);
+};
+byId("tokens").onkeydown = (event) => {
+  if (!(event.key in MOVES) || event.altKey || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  choose(MOVES[event.key]());
+};

@@ -1,9 +1,10 @@
-"""How many rows fit."""
+"""The devices' memory: how many rows fit, and sending to it."""
 
 import gc
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -14,10 +15,22 @@ USABLE_SHARE = 0.7
 CGROUP = Path("/sys/fs/cgroup")
 
 
+def memory_share(row_bytes: Callable[[int], dict[torch.device, float]]) -> Callable[[int], float]:
+    """From a row's length to the share that it takes of the memory free now, where most."""
+    free = {device: max(1.0, USABLE_SHARE * free_bytes(device)) for device in row_bytes(1)}
+    return cache(lambda tokens: max((n / free[d] for d, n in row_bytes(tokens).items()), default=0))
+
+
 def rows_that_fit(row_bytes: Callable[[int], dict[torch.device, float]]) -> Callable[[int], int]:
-    """From a row's length to the number of such rows that the memory free now can hold."""
-    free = {device: USABLE_SHARE * free_bytes(device) for device in row_bytes(1)}
-    return lambda tokens: max(1, min(int(free[d] / n) for d, n in row_bytes(tokens).items()))
+    share = memory_share(row_bytes)
+    return lambda tokens: max(1, int(1 / share(tokens)))
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As `to`, which would first wait for all the work that a GPU has been given."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -1,0 +1,66 @@
+"""From scores to a decision: the share that each could keep, and the fitted scores' caveats."""
+
+from collections.abc import Iterator
+
+from lm_eval_uspace.report import words
+from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.numbers.decisions import RISKS, Decision
+from lm_eval_uspace.report.numbers.fitted import feature_names, sparse_sentences
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import COMBINED, ScoredCell, fitted_names, grouped
+from lm_eval_uspace.stats.logistic import FEWEST_OF_EACH
+
+INTRODUCTION = (
+    "Keep the answers with the lowest scores, and hand the rest to a person. The risk is the share "
+    "of wrong answers among those kept. These shares are hindsight on the same labels, so they "
+    "flatter every score and promise nothing. `uspace calibrate PATH --risk 0.1` finds a threshold "
+    "whose risk holds on new answers. This part is ours, and not the paper's."
+)
+NEEDS_LABELS = "(needs labels)"
+
+
+def fitted_caption(names: list[str]) -> str:
+    return (
+        f"Fitted on labels, and ours: {words.listed(map(title, names))}. Such intervals take the "
+        "fit as given, and so leave out how it would vary with other labelled items."
+    )
+
+
+def decision_grids(scope: Scope, decision: Decision) -> list[Grid]:
+    header = ["Score", *(f"Risk {words.level(risk)}" for risk in RISKS)]
+    remarks = dict.fromkeys(fitted_names(scope.cells), NEEDS_LABELS)
+    rows = [
+        [Entry(title(name), remarks.get(name, "")), *map(Entry, map(words.percent, shares))]
+        for name, shares in decision.kept.items()
+    ]
+    caption = "In percent of all answers, the unfinished ones included."
+    grids = [Grid(f"Answers that could be kept: {scope.name}", header, rows, caption)]
+    if found := decision.reliability:
+        values = {
+            "Brier score": found.brier,
+            "Brier score of always stating the error rate": found.constant_brier,
+            "Calibration error": found.error,
+        }
+        row = [Entry(title(COMBINED)), *(Entry(f"{value:.3f}") for value in values.values())]
+        caption = "From 0 to 1, and lower is better."
+        grids.append(Grid(f"Calibration: {scope.name}", ["Score", *values], [row], caption))
+    return grids
+
+
+def fitted_notes(cells: list[ScoredCell]) -> Iterator[str]:
+    by_task = grouped([cell for cell in cells if cell.n_scored], lambda c: f"{c.model}, {c.task}")
+    lacking = [
+        n for n, own in by_task.items() if feature_names(own) and COMBINED not in own[0].scores
+    ]
+    for name, own in by_task.items():
+        if COMBINED in own[0].fitted:
+            yield from (
+                f"{name}, {title(COMBINED)}: {sentence}" for sentence in sparse_sentences(own)
+            )
+    if lacking:
+        yield (
+            f"Nothing was fitted for {words.shortened('; '.join(lacking))}. Each of the five fits "
+            f"of Combined needs {FEWEST_OF_EACH} right and {FEWEST_OF_EACH} wrong answers that "
+            "have every score."
+        )

@@ -1,0 +1,121 @@
+"""The first screen: which score is best, does it beat length, and can the run be trusted."""
+
+import math
+from collections.abc import Iterator
+
+from lm_eval_uspace.report.content.budgets import MANY_TRUNCATED
+from lm_eval_uspace.report.content.document import Headline, Reply
+from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.numbers.agreement import answers_of, is_disputed
+from lm_eval_uspace.report.numbers.analysis import Analysis
+from lm_eval_uspace.report.numbers.estimates import ANSWERS, Estimates
+from lm_eval_uspace.report.numbers.headline import Best
+from lm_eval_uspace.report.numbers.scopes import Scope
+from lm_eval_uspace.report.read.scored import ScoredCell, fitted_names
+from lm_eval_uspace.report.words import between, count, level, metric_name, percent, with_interval
+from lm_eval_uspace.stats.bins import LOW_USABLE_SHARE, usable_share
+
+BEST, BEATS, TRUSTED = "Which score is best?", "Does it beat length?", "Can this run be trusted?"
+_SHORT = {"better": "Yes", "worse": "No, it is worse", "not distinguishable here": "Not shown"}
+# With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
+_FEWEST_OF_EACH = 30
+# As a share of the rarer verdict, which is what AUROC rests on.
+_MANY_DISPUTES = 0.1
+
+
+def headlines(analysis: Analysis) -> list[Headline]:
+    found = []
+    for scope, best in analysis.best.items():
+        replies = _replies(scope, best, analysis.estimates) if best else _without_scores(scope)
+        found.append(Headline(scope.name, [*replies, _trust(scope, analysis.estimates)]))
+    return found
+
+
+def _without_scores(scope: Scope) -> list[Reply]:
+    is_alone = all(len(cell.scores) == 1 for cell in scope.cells)
+    why = (
+        "Length is the only score here."
+        if is_alone
+        else f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
+    )
+    return [Reply(BEST, "Cannot be said", [why]), Reply(BEATS, "Cannot be said", [])]
+
+
+def _replies(scope: Scope, best: Best, estimates: Estimates) -> list[Reply]:
+    name, *others = best.ranked
+    own = estimates.of(scope.cells, name, best.metric).interval
+    first = [f"Its {metric_name(best.metric)} is {with_interval(own)}, where 50 is chance."]
+    if not own.low > 0.5:
+        first.append("That may be no better than chance.")
+    if close := [n for n in others if estimates.of(scope.cells, n, best.metric).value >= own.low]:
+        more = f" and {count(len(close) - 1, 'other')} are" if close[1:] else " is"
+        first.append(f"{title(close[0])}{more} within that interval.")
+    fitted = {n: estimates.of(scope.cells, n, best.metric) for n in fitted_names(scope.cells)}
+    if higher := [
+        n for n, one in fitted.items() if one.value > own.value and one.cells == len(scope.cells)
+    ]:
+        most = max(higher, key=lambda n: fitted[n].value)
+        first.append(f"With labels to fit on, {title(most)} has {percent(fitted[most].value)}.")
+    result = best.against_length.result
+    raw, length = (estimates.of(scope.cells, n, "auroc").value for n in (name, "length"))
+    second = [f"Its AUROC is {percent(raw)}, and Length alone has {percent(length)}."]
+    if result.reason is None:
+        second.append(
+            f"The gap is {percent(result.difference, signed=True)} "
+            f"{between(result.low, result.high, signed=True)}"
+            + (
+                f", at a level of {level(result.level)} as it is the best of {len(best.ranked)}."
+                if others
+                else "."
+            )
+        )
+    balanced = estimates.of(scope.cells, name, "auroc_bal").interval
+    if not math.isnan(balanced.value):
+        second.append(f"With length taken out, its balanced AUROC is {with_interval(balanced)}.")
+    short = _SHORT.get(result.verdict, "Cannot be said")
+    return [Reply(BEST, title(name), first), Reply(BEATS, short, second)]
+
+
+def _trust(scope: Scope, estimates: Estimates) -> Reply:
+    accuracy, cells = estimates.of(scope.cells, ANSWERS, "acc").value, scope.cells
+    basis = f"{scope.n_scored:,} of {sum(cell.n_asked for cell in cells):,} answers were scored"
+    basis += "." if math.isnan(accuracy) else f", and {percent(accuracy)}% of those are right."
+    grave, slight = [*_grave(scope)], [*_slight(scope)]
+    if grave or slight:
+        return Reply(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
+    if not all(cell.facts for cell in cells):
+        unseen = "A table does not show how its verdicts were made, or what it leaves out."
+        return Reply(TRUSTED, "No warning sign", [basis, unseen])
+    return Reply(TRUSTED, "No warning sign", [basis])
+
+
+def _grave(scope: Scope) -> Iterator[str]:
+    facts = [cell.facts for cell in scope.cells if cell.facts]
+    if any(one.pending or one.damaged for one in facts):
+        yield "It is unfinished or has damaged files, and short answers finish first."
+    if any(one.leaks.thinking for one in facts):
+        yield "Thinking was graded as if it were the answer."
+    if min(map(_rarer, scope.cells)) < _FEWEST_OF_EACH:
+        yield f"It has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
+
+
+def _slight(scope: Scope) -> Iterator[str]:
+    cells = scope.cells
+    left_out = max(1 - cell.n_scored / len(cell.ids) for cell in cells)
+    if left_out >= MANY_TRUNCATED:
+        most = "Up to " * (len(cells) > 1)
+        yield f"{most}{percent(left_out)}% of the answers are unfinished or ungraded, and left out."
+    shares = [usable_share(cell.wrong[cell.scored], cell.length[cell.scored]) for cell in cells]
+    is_even = all(len(set(cell.length[cell.scored])) == 1 for cell in cells)
+    if not is_even and (scope.uncontrolled or not all(one >= LOW_USABLE_SHARE for one in shares)):
+        yield "There are too few answers, or too many of one length, for a full length control."
+    disputed = sum(is_disputed(answer) for cell in cells for answer in answers_of(cell))
+    if disputed and disputed >= _MANY_DISPUTES * sum(map(_rarer, cells)):
+        yield f"The grading rules disagree on {count(disputed, 'answer')}."
+    if any(cell.facts and cell.facts.retokenised for cell in cells):
+        yield "Some answers came as text and were tokenised again."
+
+
+def _rarer(cell: ScoredCell) -> int:
+    errors = int(cell.wrong[cell.scored].sum())
+    return min(errors, cell.n_scored - errors)

@@ -1,0 +1,81 @@
+"""A chat completions server on loopback, whose replies and faults a test chooses."""
+
+import json
+import math
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def entry(token, logprob=-0.5, top=20):
+    others = [{"token": f"t{k}", "logprob": logprob - 2 - k} for k in range(top - 1)]
+    own = {"token": token, "logprob": logprob}
+    return {**own, "bytes": list(token.encode()), "top_logprobs": [own, *others][:top]}
+
+
+def completion(
+    pieces=(" It", " is", " Paris", ""), *, finish="stop", used=None, entries=None, **message
+):
+    entries = (
+        [entry(p, -0.1 * (n + 1)) for n, p in enumerate(pieces)] if entries is None else entries
+    )
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": "".join(pieces), **message},
+        "finish_reason": finish,
+        "logprobs": {"content": entries} if entries else None,
+    }
+    usage = {"prompt_tokens": 9, "completion_tokens": len(pieces) if used is None else used}
+    return {
+        "id": "chatcmpl-1",
+        "object": "chat.completion",
+        "model": "m",
+        "choices": [choice],
+        "usage": usage,
+    }
+
+
+class Stub(ThreadingHTTPServer):
+    """`answer` takes a request's body, and gives a reply or a status and a reply."""
+
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, answer=lambda _body: completion()):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer, self.bodies, self.keys = answer, [], set()
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_error):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_args):
+        """A client that gave up is part of some tests."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body)
+        self.server.keys.add(self.headers["Authorization"])
+        given = self.server.answer(body) if self.path == "/v1/chat/completions" else (404, {})
+        status, reply = given if isinstance(given, tuple) else (200, given)
+        data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("retry-after-ms", "1")
+        self.send_header("Location", f"{self.server.url}/elsewhere")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_args):
+        pass
+
+
+def entropy(logprobs):
+    total = sum(map(math.exp, logprobs))
+    return -sum(math.exp(one) / total * (one - math.log(total)) for one in logprobs)
