@@ -1,4 +1,4 @@
-"""Compare the two grading rules on public data, and print the tables of docs/grading.md.
+"""Compare the two grading rules on public data, for the figures in docs/grading.md.
 
     python benchmarks/grading.py FOLDER
 

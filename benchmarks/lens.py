@@ -15,8 +15,9 @@ from pathlib import Path
 import torch
 
 from lm_eval_uspace.lens.basis import BasisMaker
-from lm_eval_uspace.lens.fit import fit_basis, pullback
+from lm_eval_uspace.lens.fit import fit_basis
 from lm_eval_uspace.lens.geometry import agreement
+from lm_eval_uspace.lens.pullback import Pullbacks
 from lm_eval_uspace.models.anatomy import find_anatomy
 from lm_eval_uspace.models.subject import Subject
 from lm_eval_uspace.recorder import Recorder
@@ -47,13 +48,12 @@ def main() -> None:
     rows = anatomy.head_rows(terms.tokens) * anatomy.gain(subject.options.gain)
 
     start = time.perf_counter()
-    fit = fit_basis(anatomy, subject.block, rows, terms.weights, maker.passages)
+    pullbacks = Pullbacks(anatomy, subject.block, None)
+    fit = fit_basis(pullbacks, rows, terms.weights, maker.passages)
     fitting = time.perf_counter() - start
 
     start = time.perf_counter()
-    for ids in maker.passages[:TIMED_PASSAGES]:
-        pull = pullback(anatomy, subject.block, ids)
-        torch.stack([pull(row) for row in torch.eye(anatomy.width)])
+    pullbacks.of(torch.eye(anatomy.width), maker.passages[:TIMED_PASSAGES], "Full Jacobian")
     full = (time.perf_counter() - start) * len(texts) / TIMED_PASSAGES
 
     print(

@@ -21,8 +21,8 @@ from lm_eval_uspace.engine.network import Network
 from lm_eval_uspace.engine.replay import replay
 from lm_eval_uspace.engine.self_test import choose_mode, choose_reading
 from lm_eval_uspace.models.anatomy import cached_values
-from lm_eval_uspace.models.generation import Sampling
 from lm_eval_uspace.models.options import Options, RowLimit
+from lm_eval_uspace.models.sampling import Sampling
 from lm_eval_uspace.models.transcript import Rules
 
 LENGTHS = (1_000, 10_000)
