@@ -1,6 +1,7 @@
 """Ways to drive lm-eval from tests."""
 
 import json
+import socket
 import subprocess
 import sys
 import tempfile
@@ -90,13 +91,16 @@ def _without_stock_tasks():
     return mock.patch.object(TaskIndex, "build", staticmethod(build))
 
 
-def run_two_ranks(words, env, log_path):
-    """The command as the two processes of one job. Returns their exit codes."""
-    with log_path.open("a") as log:
-        ranks = [{"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-        processes = [subprocess.Popen(words, env=env | rank, stderr=log) for rank in ranks]
-        try:
-            return [process.wait(300) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
+def two_ranks():
+    """What torchrun sets for each of two processes, over loopback alone."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "CUDA_VISIBLE_DEVICES": ""}
+    env |= {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    return [env | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+
+
+if __name__ == "__main__":  # The `lm_eval` command, for a process of its own.
+    with _without_stock_tasks():
+        cli_evaluate()

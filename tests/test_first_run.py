@@ -4,7 +4,6 @@ import base64
 import json
 import logging
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,8 @@ import plain
 import pytest
 import tiny
 import transformers as hf
-from driving import assert_same_traces, evaluate, run_process, traces_by_id
+from driving import assert_same_traces, evaluate, traces_by_id
+from forks import run_forked
 from made_runs import Report
 from test_adapters import adapt, lora
 
@@ -177,5 +177,5 @@ def test_an_internal_of_lm_eval_that_is_gone_is_named(monkeypatch):
 
 def test_the_gpu_benchmark_passes_its_checks_on_a_cpu():
     script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
-    said = run_process(sys.executable, script, "--shape", "small").stdout
+    said = run_forked(script, "--shape", "small")
     assert said.count("| ok |") == 11

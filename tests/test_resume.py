@@ -1,13 +1,14 @@
 import json
 import os
 import shutil
-import socket
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import tiny
-from driving import assert_same_traces, evaluate, run_process, run_two_ranks, traces_by_id
+from driving import assert_same_traces, evaluate, traces_by_id, two_ranks
+from forks import run_forked
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.engine.job import Job
@@ -43,20 +44,21 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_uninterrupted_one(
     thinker, whole, tmp_path
 ):
     stops = ["SIGKILL:0", "SIGKILL:7", "SIGINT:11", "full_disk:5", "SIGKILL:16"]
-    done = run_process(sys.executable, KILLABLE, thinker, tmp_path / "run", LIMIT, *stops)
-    assert "No space left on device" in done.stderr and "39 already done" in done.stderr
+    said = run_forked(KILLABLE, thinker, tmp_path / "run", LIMIT, *stops)
+    assert "No space left on device" in said and "39 already done" in said
     assert_same_run(tmp_path / "run", whole)
 
 
 def test_two_processes_fit_one_basis_and_give_the_table_of_one(thinker, whole, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    # What torchrun sets, over loopback alone.
-    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    env |= {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "LOCAL_WORLD_SIZE": "2"}
-    env |= {"USPACE_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
     words = [sys.executable, KILLABLE, thinker, tmp_path / "run", str(LIMIT)]
-    codes = run_two_ranks(words, env, tmp_path / "stderr")
+    env = os.environ | {"USPACE_CACHE_DIR": str(tmp_path / "cache")}
+    with (tmp_path / "stderr").open("a") as log:  # Not forks: each must also exit cleanly.
+        ranks = [subprocess.Popen(words, env=env | rank, stderr=log) for rank in two_ranks()]
+    try:
+        codes = [rank.wait(300) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
     said = (tmp_path / "stderr").read_text()
     assert codes == [0, 0], said[-3000:]
     assert said.count("Fitting the U-Space basis") == 1

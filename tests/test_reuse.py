@@ -1,10 +1,8 @@
 """Never pay for a token twice. Each reused run is held against a fresh one."""
 
 import json
-import os
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,8 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from driving import assert_same_traces, command, evaluate, run_process
+from driving import assert_same_traces, command, evaluate
+from forks import run_forked
 from made_runs import Report
 from test_score_command import contents
 
@@ -202,15 +201,13 @@ def test_what_depends_only_on_the_tokens_carries_over(go, tmp_path, capsys):
 def test_killing_it_loses_only_what_was_in_flight(go, thinker, lenses, tmp_path, change):
     first, args = go(max_gen_toks=4), {"lens": lenses[0], "max_gen_toks": 4, **change}
     before = contents(first.path)
-    env = os.environ | {"KILLABLE_OPTIONS": json.dumps({"model_args": args, "gen_kwargs": None})}
+    env = {"KILLABLE_OPTIONS": json.dumps({"model_args": args, "gen_kwargs": None})}
     script = Path(__file__).with_name("killable.py")
-    done = run_process(
-        sys.executable, script, thinker, tmp_path / "runs", LIMIT, "SIGKILL:9", env=env
-    )
+    said = run_forked(script, thinker, tmp_path / "runs", LIMIT, "SIGKILL:9", envs=[env])
     written = Path(f"{tmp_path / 'runs'}.log").read_text().split()
-    assert len(written) == len(set(written)) == LIMIT and "9 already done" in done.stderr
+    assert len(written) == len(set(written)) == LIMIT and "9 already done" in said
     if "block" in change:  # What was continued had been kept for its replay.
-        assert "0 to continue; 0 to generate, 9 already done" in done.stderr
+        assert "0 to continue; 0 to generate, 9 already done" in said
     assert_as_fresh(go(**args), go("fresh", **args))
     assert contents(first.path) == before
 

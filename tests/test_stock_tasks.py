@@ -3,10 +3,7 @@
 import gzip
 import json
 import math
-import os
 import shutil
-import socket
-import sys
 from pathlib import Path
 
 import lm_eval
@@ -15,7 +12,8 @@ import plain
 import pytest
 import tiny
 import torch
-from driving import command, run_two_ranks
+from driving import command, two_ranks
+from forks import run_forked
 from made_runs import Report
 from reference_data import reference_file
 from scipy.special import softmax
@@ -364,18 +362,8 @@ def test_two_processes_give_the_figures_of_one(bench, thinker, tmp_path):
     flags = [thinker, tasks, "--apply_chat_template", *SAMPLED]
     expected = bench(*flags, limit=41)["results"]
     shutil.rmtree(bench.runs)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    env |= {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "LOCAL_WORLD_SIZE": "2"}
-    words = [
-        sys.executable,
-        "-m",
-        "lm_eval",
-        *bench.words(*flags, "--limit", 41, "--output_path", tmp_path / "out"),
-    ]
-    codes = run_two_ranks(words, env | {"CUDA_VISIBLE_DEVICES": ""}, tmp_path / "stderr")
-    assert codes == [0, 0], (tmp_path / "stderr").read_text()[-3000:]
+    words = bench.words(*flags, "--limit", 41, "--output_path", tmp_path / "out")
+    run_forked(Path(__file__).with_name("driving.py"), *words, envs=two_ranks())
     found = json.loads(next((tmp_path / "out").rglob("results_*.json")).read_text())["results"]
     for name, figures in expected.items():
         assert found[name] == pytest.approx(figures, nan_ok=True)
