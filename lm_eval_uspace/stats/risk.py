@@ -37,7 +37,7 @@ def candidates(wrong: Bools, chance: Floats, risk: float) -> tuple[Floats, list[
     """
     finite = chance[~np.isnan(chance)]
     shares = np.arange(1, THRESHOLDS) / THRESHOLDS
-    inner = np.quantile(finite, shares, method="inverted_cdf") if len(finite) else []
+    inner = np.quantile(finite, shares, method="inverted_cdf") if len(finite) else np.empty(0)
     thresholds = np.unique([*inner, 1.0])
     kept, errors = kept_and_errors(wrong, chance, thresholds)
     evidence = (risk * kept - errors) / np.sqrt(np.maximum(kept, 1))
