@@ -148,7 +148,7 @@ def test_without_mistral_common_the_error_names_the_extra(kind, tmp_path, monkey
 
     tiny.random_model("mistral").save_pretrained(tmp_path)
     write_tekken(tmp_path)
-    monkeypatch.setattr(subjects, "find_spec", lambda _: None)
+    monkeypatch.setattr(subjects, "is_mistral_common_available", lambda: False)
     monkeypatch.setattr(subjects.AutoTokenizer, "from_pretrained", fail)
     with pytest.raises(UspaceError, match=r"mistral-common.*\[mistral\]"):
         Subject(str(tmp_path)).chat()

@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import asdict, replace
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerFast,
 )
+from transformers.utils import is_mistral_common_available
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
@@ -107,12 +107,12 @@ class Subject:
             is_tekken = isinstance(error.__cause__ or error, ImportError | TypeError | ValueError)
             if (
                 is_tekken
-                and not find_spec("mistral_common")
+                and not is_mistral_common_available()
                 and self._tokenizer_file("tekken.json")
             ):
                 raise UspaceError(
-                    f"The tokenizer of {self.name} needs mistral-common. Install this package "
-                    "with its extra, as in pip install '.[mistral]'."
+                    f"The tokenizer of {self.name} needs a recent mistral-common. Install this "
+                    "package with its extra, as in pip install '.[mistral]'."
                 ) from error
             raise
 
