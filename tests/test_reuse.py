@@ -3,7 +3,9 @@
 import json
 import shlex
 import shutil
+from functools import wraps
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import plain
@@ -23,6 +25,8 @@ from lm_eval_uspace.lens.basis import Basis
 from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.traces.added import added_scores
 
+pytestmark = pytest.mark.usefixtures("passed_self_test")
+
 LIMIT = 24
 
 
@@ -41,14 +45,16 @@ def go(thinker, lenses, tmp_path):
     """Runs the demo into `tmp_path / root`. Returns the run, with the forward `passes` it took."""
 
     def go(root="runs", model=thinker, seed=1234, limit=LIMIT, **args):
-        passes = []
+        passes, forward = [], hf.LlamaForCausalLM.forward
 
-        def count(module, *_):
-            passes.append(isinstance(module, hf.LlamaForCausalLM))
+        @wraps(forward)
+        def counting(*args, **options):
+            passes.append(1)
+            return forward(*args, **options)
 
         args = {"lens": lenses[0], "max_gen_toks": 16, **args}
         options = {"gen_kwargs": None, "bootstrap_iters": 0, "torch_random_seed": seed}
-        with torch.nn.modules.module.register_module_forward_hook(count):
+        with mock.patch.object(hf.LlamaForCausalLM, "forward", counting):
             results = evaluate(model, tmp_path / root, limit=limit, model_args=args, **options)
         (run,) = load_runs(results["config"]["uspace_runs"][0]["folder"])
         vars(run).update(passes=sum(passes), table=results["results"]["uspace_demo"])
