@@ -12,7 +12,6 @@ from pkgutil import resolve_name
 from typing import Any, overload
 
 import torch
-from lm_eval.models.huggingface import HFLM
 from transformers import PreTrainedModel
 
 from lm_eval_uspace import asking
@@ -29,7 +28,7 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.filling import Filling
 from lm_eval_uspace.folders import find_folder, open_folder, same_extras, token_settings
 from lm_eval_uspace.lens.basis import Basis, BasisMaker
-from lm_eval_uspace.models.loading import choose_device, load_weights
+from lm_eval_uspace.models.loading import Loaded, choose_device, load_weights
 from lm_eval_uspace.models.memory import free_unused
 from lm_eval_uspace.models.options import RowLimit
 from lm_eval_uspace.models.sampling import Sampling
@@ -128,7 +127,7 @@ class Recorder:
         return self.subject.options.lens != "off"
 
     @cached_property
-    def loaded(self) -> HFLM:
+    def loaded(self) -> Loaded:
         return load_weights(self.subject, self.device)
 
     @property

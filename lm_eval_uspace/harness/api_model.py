@@ -4,19 +4,26 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
+
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_uspace.console import aligned
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.base import UspaceLM, Wanted
 from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.outside.requests import Requests, why_not_followed
+from lm_eval_uspace.models.sampling import BUDGET_KEYS, SAMPLING_KEYS
+from lm_eval_uspace.outside.requests import Requests
 from lm_eval_uspace.outside.server_model import ServerModel
 from lm_eval_uspace.questions.item import Item
 from lm_eval_uspace.traces.cell import Cell
 
 logger = logging.getLogger(__name__)
+
+STOCK_BUDGET = 256  # lm-eval's own.
+FOLLOWED = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
 
 
 class UspaceAPI(UspaceLM[Requests]):
@@ -36,12 +43,19 @@ class UspaceAPI(UspaceLM[Requests]):
 
     def stock_way(self, task: StockTask) -> Requests:
         gen_kwargs = next(iter(task.requests.values()))[0].args[1]
-        templated = bool(task.options.get("apply_chat_template"))
-        return Requests.of_stock_task(self.model.options, gen_kwargs, templated=templated)
+        asked = normalize_gen_kwargs(gen_kwargs, self.model.options.max_gen_toks or STOCK_BUDGET)
+        asked["until"] = [text for text in asked["until"] if text]
+        if not asked["do_sample"]:
+            asked = {k: v for k, v in asked.items() if k not in SAMPLING_KEYS}
+        form = "messages" if task.options.get("apply_chat_template") else "task"
+        return replace(Requests.choose(self.model.options, asked, None), form=form)
 
     def why_not_followed(self, gen_kwargs: Json) -> str | None:
-        if why := why_not_followed(gen_kwargs):
-            raise UspaceError(f"A task cannot run on uspace-api: {why}. Use uspace-hf for it.")
+        if unknown := set(normalize_gen_kwargs(gen_kwargs, STOCK_BUDGET)) - set(FOLLOWED):
+            raise UspaceError(
+                f"A task cannot run on uspace-api: its generation setting {min(unknown)} is not "
+                "sent to a server. Use uspace-hf for it."
+            )
         return None
 
     def fill(self, way: Requests, wanted: list[Wanted], seed: int) -> dict[str, Cell]:

@@ -44,7 +44,7 @@ REFUSED = {
 LM_EVAL_DEFAULT_DEVICE = "cuda:0"
 
 
-class _Loaded(HFLM):
+class Loaded(HFLM):
     """`hf` would ask every repository for the model's revision, and pass no token or cache_dir."""
 
     def __init__(self, subject: Subject, **args: Any) -> None:
@@ -60,7 +60,7 @@ class _Loaded(HFLM):
         self.tokenizer = self.subject.load_tokenizer()
 
 
-def load_weights(subject: Subject, device: str) -> HFLM:
+def load_weights(subject: Subject, device: str) -> Loaded:
     """Its `model` is the transformers model, and the whole of it serves stock tasks."""
     args = {**subject.load_args, **subject.stock_args, "device": device}
     if args.get("parallelize") and device == "cpu":
@@ -74,7 +74,7 @@ def load_weights(subject: Subject, device: str) -> HFLM:
         if args.get(name) and args["adapter_revision"] != args["revision"]:
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     args = {k: v for k, v in args.items() if k not in ("adapter_revision", "tokenizer_revision")}
-    loaded = _Loaded(subject, **args)
+    loaded = Loaded(subject, **args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
     hashed = not subject.in_memory and vars(subject).get("identity")
     if hashed and hashed["weights_sha256"] != subject.weights.sha256():

@@ -3,23 +3,16 @@
 import json
 from dataclasses import asdict, dataclass
 
-from lm_eval.models.utils import normalize_gen_kwargs
-
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.options import Options
 from lm_eval_uspace.models.sampling import (
-    BUDGET_KEYS,
-    SAMPLING_KEYS,
     Generation,
     choose_budgets,
     choose_sampling,
     stop_strings,
 )
 from lm_eval_uspace.questions.item import Item
-
-STOCK_BUDGET = 256  # lm-eval's own.
-FOLLOWED = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until")
 
 
 @dataclass(frozen=True)
@@ -44,16 +37,6 @@ class Requests:
         )
         return cls(generation, system)
 
-    @classmethod
-    def of_stock_task(cls, options: Options, gen_kwargs: Json, *, templated: bool) -> "Requests":
-        asked = normalize_gen_kwargs(gen_kwargs, options.max_gen_toks or STOCK_BUDGET)
-        asked["until"] = [text for text in asked["until"] if text]
-        if not asked["do_sample"]:
-            asked = {k: v for k, v in asked.items() if k not in SAMPLING_KEYS}
-        return cls(
-            cls.choose(options, asked, None).generation, None, "messages" if templated else "task"
-        )
-
     def settings(self) -> Json:
         prompt = {"format": self.form, "system": self.system}
         return {"prompt": prompt, "generation": self.generation.settings()}
@@ -74,8 +57,3 @@ class Requests:
             "top_k": generation.top_k or None,  # It is no field of OpenAI's.
             "seed": stream % 2**31,
         }
-
-
-def why_not_followed(gen_kwargs: Json) -> str | None:
-    unknown = set(normalize_gen_kwargs(gen_kwargs, STOCK_BUDGET)) - {*FOLLOWED, "think_budget"}
-    return f"its generation setting {min(unknown)} is not sent to a server" if unknown else None
