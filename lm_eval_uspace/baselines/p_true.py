@@ -66,15 +66,16 @@ def reply_logprobs(network: Network, asked: Sequence[tuple[list[int], list[int]]
 
 def _from_server(model: ServerModel, system: str | None, case: Case) -> Result:
     """It is exact only if the first token is the reply's, and "True" is among the likely ones."""
+    trace = case.trace()
     messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": question_text(case.item, case.trace().answer)})
+    messages.append({"role": "user", "content": question_text(case.item, trace.answer)})
     fields: Json = {"max_tokens": 1, "temperature": 1}
-    if case.trace().thinking:
+    if trace.thinking:
         switched = {**(model.options.chat_template_args or {}), "enable_thinking": False}
         fields["chat_template_kwargs"] = switched
     top = model.server.complete(model.body(messages, fields)).first_top
     likeliest = max(top, key=top.__getitem__, default="").strip().lower()
-    if case.trace().thinking and likeliest not in ("true", "false"):
+    if trace.thinking and likeliest not in ("true", "false"):
         return Result(counts={"thinks_first": 1})
     return Result([-top["True"]]) if "True" in top else Result(counts={"true_not_in_top": 1})
 

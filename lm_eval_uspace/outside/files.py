@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 MOST_BYTES = 2**31
 TRACES, COMPLETIONS, SAMPLES = "traces", "chat completions", "logged samples"
+Records = Iterator[tuple[str, Json]]
+"""JSON objects, each with where it stands."""
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 
 
@@ -49,8 +51,7 @@ def json_files(path: Path) -> list[Path]:
     return sorted(file for file in path.rglob("*") if _JSON_FILE.fullmatch(file.name))
 
 
-def records(path: Path) -> Iterator[tuple[str, Json]]:
-    """Each JSON object of the file, with where it stands."""
+def records(path: Path) -> Records:
     try:
         with path.open("rb") as file:
             is_gzip = file.peek().startswith(b"\x1f\x8b")

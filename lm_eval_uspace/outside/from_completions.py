@@ -9,7 +9,7 @@ from typing import Any
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.outside.answers import Answer
-from lm_eval_uspace.outside.files import COMPLETIONS, Found, records
+from lm_eval_uspace.outside.files import COMPLETIONS, Found, Records
 from lm_eval_uspace.outside.tasks import Tasks
 from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.server.completion import BadReplyError, read_completion
@@ -22,12 +22,12 @@ TASK = "imported"
 _ITEMS = ItemSet("imported answers", 0, 0, digest(TASK), digest(TASK), is_paper=False)
 
 
-def read_completions(path: Path, tasks: Tasks, seed: int) -> Iterator[Found]:
+def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Iterator[Found]:
     """One for each model that answers in the file."""
     by_model: dict[str, Found] = {}
     task, failed = tasks.only or TASK, []
     by_prompt = cache(lambda: {item.prompt: item for item in tasks.items(task).values()})
-    for where, record in records(path):
+    for where, record in lines:
         reply = _within(record, "response", "completion", "body")
         if record.get("error") or reply.get("error") or _is_stopped(reply):
             failed.append(where)

@@ -8,7 +8,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.models.sampling import SAMPLING_KEYS
 from lm_eval_uspace.outside.answers import Answer
-from lm_eval_uspace.outside.files import TRACES, Found, records
+from lm_eval_uspace.outside.files import TRACES, Found, Records, records
 from lm_eval_uspace.outside.tasks import Tasks
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.server.completion import Completion
@@ -17,7 +17,7 @@ _NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}
 
 
-def read_traces(path: Path, tasks: Tasks) -> Found:
+def read_traces(path: Path, lines: Records, tasks: Tasks) -> Found:
     if not (named := _NAME.fullmatch(path.name)):
         raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
     task = _TASKS.get(named["key"]) or tasks.only
@@ -36,7 +36,7 @@ def read_traces(path: Path, tasks: Tasks) -> Found:
     sampling = {k: v for k, v in (meta.get("sampling") or {}).items() if k in SAMPLING_KEYS}
     found.gen_kwargs = {"temperature": 0} if sampling.get("temperature") == 0 else sampling
     found.gen_kwargs["max_gen_toks"] = meta["budget"]
-    for where, record in records(path):
+    for where, record in lines:
         try:
             prompt, tokens = (array("i", record[name]) for name in ("prompt_ids", "gen_ids"))
             item_id, is_cut = str(record["id"]), record["finish"] == "length"

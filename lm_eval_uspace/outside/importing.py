@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,10 +44,13 @@ def find_answers(paths: Sequence[Path], tasks: Tasks, seed: int) -> list[Found]:
             found += [one for one in read_samples(logs, seed) if tasks.only in (None, one.task)]
             continue
         for file in json_files(path):
-            if "gen_ids" in next(records(file), ("", {}))[1]:
-                found.append(read_traces(file, tasks))
+            lines = records(file)
+            if not (first := next(lines, None)):
+                continue
+            if "gen_ids" in first[1]:
+                found.append(read_traces(file, chain([first], lines), tasks))
             else:
-                found += read_completions(file, tasks, seed)
+                found += read_completions(file, chain([first], lines), tasks, seed)
     merged: dict[str, Found] = {}
     for one in found:
         key = digest(

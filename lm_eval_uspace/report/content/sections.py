@@ -38,12 +38,13 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
     beside = (
         [leaderboard_section(stock, analysis.layout.tasks, analysis.estimates)] if stock else []
     )
+    comparisons = _comparisons(analysis)
     sections = [
         _scores(analysis),
         _subset("Like for like", _LIKE_FOR_LIKE, analysis.like_for_like),
         _subset("Without forced answers", _UNFORCED, analysis.unforced),
         _subset("With truncated answers", _WITH_TRUNCATED, analysis.with_truncated),
-        _comparisons(analysis),
+        comparisons,
         _decisions(analysis),
         _lens(analysis),
         _labels(analysis),
@@ -62,7 +63,7 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
         headlines=headlines(analysis),
         sources=sources(analysis.cells),
         terms=terms(analysis),
-        paper_grids=[*for_paper, *_comparisons(analysis).grids],
+        paper_grids=[*for_paper, *comparisons.grids],
         findings=findings(analysis),
         notes=notes(analysis),
         sections=filled,

@@ -52,12 +52,15 @@ class Estimates:
         self.resamples = resamples
         self.places = places(cells)
         self._series = for_each(lambda place: _cell_series(place, resamples), self.places.values())
+        self._averages: dict[tuple[tuple[ScoredCell, ...], str, str], Estimate] = {}
 
     def of(self, cells: Sequence[ScoredCell], score: str, metric: str) -> Estimate:
-        """The average over those of `cells` that have the score."""
-        key = (score, metric)
-        found = {cell: self._series[cell][key] for cell in cells if key in self._series[cell]}
-        return combine(found, LEVEL)
+        """The average over those of `cells` that have the score. Many parts ask for the same."""
+        key, asked = (score, metric), (tuple(cells), score, metric)
+        if asked not in self._averages:
+            found = {cell: self._series[cell][key] for cell in cells if key in self._series[cell]}
+            self._averages[asked] = combine(found, LEVEL)
+        return self._averages[asked]
 
 
 def combine(series: dict[ScoredCell, Series], level: float) -> Estimate:
