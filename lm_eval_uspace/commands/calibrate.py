@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import textwrap
 from pathlib import Path
 
 from lm_eval_uspace.calibration import make_gate
@@ -12,6 +11,7 @@ from lm_eval_uspace.report.numbers.scopes import earlier_versions
 from lm_eval_uspace.report.read.inputs import read_inputs
 from lm_eval_uspace.report.read.scored import ScoredCell, grouped
 from lm_eval_uspace.report.words import printable
+from lm_eval_uspace.report.write.text import wrapped
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,7 @@ def run(args: argparse.Namespace) -> int:
     gate, sentences = make_gate(cells, sorted(inputs.negated), args.risk, args.level)
     gate.save(args.out)
     for sentence in (*sentences, f"The gate is {args.out}. Open it with load_gate."):
-        print(
-            textwrap.fill(printable(sentence), 100, break_long_words=False, break_on_hyphens=False)
-        )
+        print(wrapped(sentence))
     return 0
 
 

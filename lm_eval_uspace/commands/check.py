@@ -11,8 +11,6 @@ from lm_eval_uspace.baselines.scoring import whole_number
 from lm_eval_uspace.commands.trial import trial_facts
 from lm_eval_uspace.console import aligned
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import check_rule
 from lm_eval_uspace.models.describe import (
     basis_facts,
     memory_text,
@@ -20,12 +18,12 @@ from lm_eval_uspace.models.describe import (
     setup_facts,
 )
 from lm_eval_uspace.models.kernels import missing_kernels
-from lm_eval_uspace.models.options import parse_args, refuse_unknown
+from lm_eval_uspace.models.options import parse_args
 from lm_eval_uspace.models.sampling import BUDGET_KEYS
 from lm_eval_uspace.models.setup import Setup
+from lm_eval_uspace.outside.tasks import Tasks
 from lm_eval_uspace.questions.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.questions.item import Item, ItemSet
-from lm_eval_uspace.questions.loading import BENCHMARKS, METADATA_KEYS, load_items
 from lm_eval_uspace.recorder import Recorder
 
 GROUP = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
@@ -54,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    refuse_unknown(args.metadata, METADATA_KEYS, "--metadata")
+    known = Tasks(None, args.metadata)
     model_args = {"pretrained": args.model, **parse_args(args.model_args)}
     recorder = Recorder(args.kind.removeprefix("uspace-"), **model_args)
     print(f"Model\n{aligned(model_facts(recorder.subject))}")
@@ -64,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     for name in (name for given in args.tasks for name in given.split(",")):
         for task in GROUP if name == "uspace" else [name]:
             with _noting(problems):
-                tasks[task] = _load_task(task, args.metadata)
+                tasks[task] = list(known.items(task).values()), known.item_set(task)
     items_of = {task: items for task, (items, _) in tasks.items()}
     setup = recorder.choose_setup(None, gen_kwargs, args.system_instruction, items_of)
     print(aligned(setup_facts(setup)))
@@ -94,13 +92,6 @@ def _noting(problems: list[UspaceError]) -> Iterator[None]:
         yield
     except UspaceError as problem:
         problems.append(problem)
-
-
-def _load_task(task: str, metadata: Json) -> tuple[list[Item], ItemSet]:
-    refuse_unknown([task], [f"uspace_{name}" for name in BENCHMARKS], "--tasks")
-    check_rule(metadata.get("grading", "paper"))
-    chosen = {key: value for key, value in metadata.items() if key != "grading"}
-    return load_items(task.removeprefix("uspace_"), **chosen)
 
 
 def _check_task(task: str, setup: Setup, items: list[Item], item_set: ItemSet) -> None:

@@ -84,7 +84,7 @@ def terminal(document: Document) -> str:
     in_short = [Finding(f"In short: {one.about}", _replies(one)) for one in document.headlines]
     for finding in [*document.findings, Finding(NOTES_TITLE, document.notes), *in_short]:
         if finding.sentences:
-            lines = [printable(finding.about), *(_wrapped(s, "- ") for s in finding.sentences)]
+            lines = [printable(finding.about), *(wrapped(s, "- ") for s in finding.sentences)]
             blocks.append("\n".join([*lines, *(f"    {printable(c)}" for c in finding.commands)]))
     return "\n\n".join(blocks)
 
@@ -93,13 +93,13 @@ def _terminal_section(section: Section) -> Iterator[str]:
     grids = [g for part in (section, *section.parts) for g in part.grids if g.in_terminal]
     if grids or not (section.grids or section.parts):
         title = printable(section.title)
-        yield "\n".join([title, "=" * len(title), *map(_wrapped, section.text)])
+        yield "\n".join([title, "=" * len(title), *map(wrapped, section.text)])
     for grid in grids:
         lines = _aligned(grid, [[_whole(entry) for entry in row] for row in grid.rows])
         # Where words make the table wide, dropping the intervals would gain little.
         if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
             lines = _aligned(grid, [[entry.text for entry in row] for row in grid.rows])
-        yield "\n".join([printable(grid.title), *lines, _wrapped(grid.caption)]).rstrip()
+        yield "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).rstrip()
 
 
 def _aligned(grid: Grid, rows: list[list[str]]) -> list[str]:
@@ -114,7 +114,7 @@ def _aligned(grid: Grid, rows: list[list[str]]) -> list[str]:
     return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
 
 
-def _wrapped(text: str, bullet: str = "") -> str:
+def wrapped(text: str, bullet: str = "") -> str:
     return textwrap.fill(
         printable(text),
         _WIDTH,
