@@ -23,12 +23,6 @@ def messages_reach_caplog():
     logger.handlers, logger.propagate = [logging.NullHandler()], True
 
 
-@pytest.fixture
-def passed_self_test(monkeypatch):
-    """For tests that load the same Llama again and again. The engine's tests run the real one."""
-    monkeypatch.setattr("lm_eval_uspace.engine.self_test._disagreement", lambda *_, **__: None)
-
-
 @pytest.fixture(scope="session")
 def thinker(tmp_path_factory):
     """The folder of a model that thinks, answers, and now and then fails in each known way."""

@@ -140,10 +140,8 @@ def test_a_run_is_the_same_in_pages_with_forcing_and_poisoned_rows(thinker, tmp_
     assert any(trace.finish == "non_finite" for trace in traces.values())
 
 
-@pytest.mark.parametrize(
-    ("family", "sampling"),
-    [("llama", Sampling()), ("gemma4", Sampling(0.6, 0.95)), ("qwen3.5", Sampling(1.0, 0.95, 20))],
-)
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3.5"])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.6, 0.95), Sampling(1.0, 0.95, 20)])
 @pytest.mark.parametrize("page", [0, 4])
 @torch.inference_mode()
 def test_steps_read_no_value_from_the_device(family, sampling, page):

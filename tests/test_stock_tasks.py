@@ -25,8 +25,6 @@ from lm_eval_uspace.lens.basis import Basis
 from lm_eval_uspace.recorder import Recorder
 from lm_eval_uspace.traces.added import added_scores
 
-pytestmark = pytest.mark.usefixtures("passed_self_test")
-
 METRIC = {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}
 FIRST_WORD = [{"function": "regex", "regex_pattern": r"(\w+)"}, {"function": "take_first"}]
 SAY = {
