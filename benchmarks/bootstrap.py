@@ -19,10 +19,10 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import cli
+from lm_eval_uspace.analysis.stats import interval
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.scores.single_pass import PAPER_SCORES
-from lm_eval_uspace.stats import interval
-from lm_eval_uspace.stats.arrays import Bools, Floats
-from lm_eval_uspace.stats.intervals import RESAMPLES
 
 
 class Seconds(NamedTuple):

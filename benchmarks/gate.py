@@ -11,11 +11,11 @@ import argparse
 
 import numpy as np
 
-from lm_eval_uspace.calibration import Labelled, calibrate
-from lm_eval_uspace.commands.reading import add_reading_arguments
-from lm_eval_uspace.report.numbers.fitted import feature_names, features_of
-from lm_eval_uspace.report.read.inputs import read_inputs
-from lm_eval_uspace.report.read.scored import ScoredCell, grouped
+from lm_eval_uspace.analysis.calibration import Labelled, calibrate
+from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of
+from lm_eval_uspace.analysis.read.inputs import read_inputs
+from lm_eval_uspace.analysis.scored import ScoredCell, grouped
+from lm_eval_uspace.cli.reading import add_reading_arguments
 
 SPLITS, RISK, LEVEL = 100, 0.1, 0.9
 

@@ -19,17 +19,17 @@ import numpy as np
 import torch
 import transformers as hf
 
-from lm_eval_uspace.engine.decode import Decoder
-from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.pages import PAGE_TOKENS
-from lm_eval_uspace.engine.replay import replay
-from lm_eval_uspace.engine.scheduler import Scheduler
-from lm_eval_uspace.engine.self_test import choose_mode, choose_page, choose_reading
-from lm_eval_uspace.models.memory import free_unused
-from lm_eval_uspace.models.options import Options, RowLimit
-from lm_eval_uspace.models.sampling import Sampling
-from lm_eval_uspace.models.transcript import Rules
+from lm_eval_uspace.model.engine.decode import Decoder
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
+from lm_eval_uspace.model.engine.replay import replay
+from lm_eval_uspace.model.engine.scheduler import Scheduler
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page, choose_reading
+from lm_eval_uspace.model.memory import free_unused
+from lm_eval_uspace.model.options import Options, RowLimit
+from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.model.transcript import Rules
 
 SHAPES = {
     "qwen3-8b": {

@@ -9,12 +9,12 @@ import argparse
 from collections import defaultdict
 from pathlib import Path
 
-from lm_eval_uspace.grading.latex import gold_expression
-from lm_eval_uspace.grading.math_process import in_worker
+from lm_eval_uspace.data.downloads import read_rows
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.grading.rules import Verdict, grade, same_prediction
-from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.questions.loading import load_items
-from lm_eval_uspace.questions.sources import read_rows
+from lm_eval_uspace.matching.latex import gold_expression
+from lm_eval_uspace.matching.math_process import in_worker
 
 RULES = ("paper", "careful")
 FAULTS = ("rejects itself", "read in part", "text only")

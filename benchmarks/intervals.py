@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from lm_eval_uspace import interval, length_controlled
-from lm_eval_uspace.report.read.inputs import read_inputs
-from lm_eval_uspace.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.read.inputs import read_inputs
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 
 SCORES = {
     "apart from length": (0.8, 0),

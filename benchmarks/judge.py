@@ -11,10 +11,10 @@ import hashlib
 import time
 from pathlib import Path
 
+from lm_eval_uspace.data.downloads import read_rows
 from lm_eval_uspace.grading.judge import doubt_about, judge_all
 from lm_eval_uspace.grading.string_rules import careful, paper
 from lm_eval_uspace.grading.verdict import Gold
-from lm_eval_uspace.questions.sources import read_rows
 
 
 def part_of(question: str) -> str:

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 
-from lm_eval_uspace.lens.basis import BasisMaker
-from lm_eval_uspace.lens.fit import fit_basis
-from lm_eval_uspace.lens.geometry import agreement
-from lm_eval_uspace.lens.pullback import Pullbacks
-from lm_eval_uspace.models.anatomy import find_anatomy
-from lm_eval_uspace.models.subject import Subject
-from lm_eval_uspace.recorder import Recorder
+from lm_eval_uspace.model.anatomy import find_anatomy
+from lm_eval_uspace.model.lens.basis import BasisMaker
+from lm_eval_uspace.model.lens.fit import fit_basis
+from lm_eval_uspace.model.lens.geometry import agreement
+from lm_eval_uspace.model.lens.pullback import Pullbacks
+from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.sources.recorder import Recorder
 
 PASSAGES = 100
 TIMED_PASSAGES = 2
@@ -40,15 +40,15 @@ def main() -> None:
     texts = [line for line in lines if len(line.split()) >= 100]
     texts = texts[:: max(1, len(texts) // PASSAGES)][:PASSAGES]
     recorder = Recorder("hf", pretrained=args.model, lens="fit")
-    model, subject = recorder.loaded.model.requires_grad_(False), recorder.subject
+    model, spec = recorder.loaded.model.requires_grad_(False), recorder.spec
     with tempfile.TemporaryDirectory() as folder:
         (corpus := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
-        maker = BasisMaker(Subject(args.model, lens="fit", corpus=str(corpus)))
-    anatomy, terms = find_anatomy(model, subject.options), maker.terms
-    rows = anatomy.head_rows(terms.tokens) * anatomy.gain(subject.options.gain)
+        maker = BasisMaker(ModelSpec(args.model, lens="fit", corpus=str(corpus)))
+    anatomy, terms = find_anatomy(model, spec.options), maker.terms
+    rows = anatomy.head_rows(terms.tokens) * anatomy.gain(spec.options.gain)
 
     start = time.perf_counter()
-    pullbacks = Pullbacks(anatomy, subject.block, None)
+    pullbacks = Pullbacks(anatomy, spec.block, None)
     fit = fit_basis(pullbacks, rows, terms.weights, maker.passages)
     fitting = time.perf_counter() - start
 
@@ -56,9 +56,7 @@ def main() -> None:
     pullbacks.of(torch.eye(anatomy.width), maker.passages[:TIMED_PASSAGES], "Full Jacobian")
     full = (time.perf_counter() - start) * len(texts) / TIMED_PASSAGES
 
-    print(
-        f"{args.model}, {subject.dtype}, {torch.get_num_threads()} threads, {len(texts)} passages"
-    )
+    print(f"{args.model}, {spec.dtype}, {torch.get_num_threads()} threads, {len(texts)} passages")
     print(f"fit {fitting:.0f} s; full Jacobian {full:.0f} s, scaled; {full / fitting:.1f} times")
     print(f"skipped: {fit.skipped or 'none'}\n\n| bases compared | cosine per axis |\n|---|---|")
     bundled = recorder.make_basis()

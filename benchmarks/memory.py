@@ -15,15 +15,15 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lm_eval_uspace.engine.decode import Decoder
-from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.replay import replay
-from lm_eval_uspace.engine.self_test import choose_mode, choose_reading
-from lm_eval_uspace.models.anatomy import cached_values
-from lm_eval_uspace.models.options import Options, RowLimit
-from lm_eval_uspace.models.sampling import Sampling
-from lm_eval_uspace.models.transcript import Rules
+from lm_eval_uspace.model.anatomy import cached_values
+from lm_eval_uspace.model.engine.decode import Decoder
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.replay import replay
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
+from lm_eval_uspace.model.options import Options, RowLimit
+from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.model.transcript import Rules
 
 LENGTHS = (1_000, 10_000)
 PROMPT = list(range(64))

@@ -18,15 +18,15 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lm_eval_uspace.engine.batch import PaddedBatch, PagedBatch
-from lm_eval_uspace.engine.decode import Decoder
-from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.self_test import choose_mode, choose_page
-from lm_eval_uspace.models import memory
-from lm_eval_uspace.models.options import Options, RowLimit
-from lm_eval_uspace.models.sampling import Sampling
-from lm_eval_uspace.models.transcript import Rules
+from lm_eval_uspace.model import memory
+from lm_eval_uspace.model.engine.batch import PaddedBatch, PagedBatch
+from lm_eval_uspace.model.engine.decode import Decoder
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page
+from lm_eval_uspace.model.options import Options, RowLimit
+from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.model.transcript import Rules
 
 SHAPE = {
     "vocab_size": 8192, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 10,

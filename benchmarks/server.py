@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from lm_eval_uspace.outside.requests import Requests
-from lm_eval_uspace.outside.server_model import ServerModel
-from lm_eval_uspace.questions.loading import load_items
+from lm_eval_uspace.data.loading import load_items
+from lm_eval_uspace.sources.requests import Requests
+from lm_eval_uspace.sources.server import ServerModel
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from stub_server import Stub, completion

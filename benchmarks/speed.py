@@ -23,12 +23,12 @@ from lm_eval.api.instance import Instance
 from lm_eval.utils import simple_parse_args_string
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lm_eval_uspace.engine.job import Job
-from lm_eval_uspace.lens.basis import Basis
-from lm_eval_uspace.models.setup import Setup
-from lm_eval_uspace.questions.loading import load_items
-from lm_eval_uspace.recorder import Recorder
-from lm_eval_uspace.traces.trace import Trace
+from lm_eval_uspace.data.loading import load_items
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.lens.basis import Basis
+from lm_eval_uspace.model.prompter import Setup
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.store.trace import Trace
 
 Contender = Callable[[], int]
 """Does the whole job once, and returns how many tokens it generated."""
@@ -43,7 +43,7 @@ class Bench:
         self.equal = args.what == "equal"
         self.budget = args.tokens or (64 if self.equal else 128)
         asked = {"max_gen_toks": self.budget, "temperature": 0}
-        self.setup = Setup.choose(self.recorder.subject, asked)
+        self.setup = Setup.choose(self.recorder.spec, asked)
         self.stock = self.recorder.loaded
         self.stock.tokenizer.padding_side = "left"
         if self.equal:

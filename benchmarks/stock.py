@@ -17,7 +17,7 @@ import torch
 from lm_eval.tasks import TaskManager
 from transformers import AutoConfig
 
-from lm_eval_uspace.lens.basis import Basis
+from lm_eval_uspace.model.lens.basis import Basis
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lm_eval_uspace.report.read.inputs import read_inputs
+from lm_eval_uspace.analysis.read.inputs import read_inputs
 
 SIZES = (5_000, 50_000)
 WRITERS = {

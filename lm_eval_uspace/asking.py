@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lm_eval_uspace.engine.job import Job
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.models.setup import Setup
-from lm_eval_uspace.models.subject import Subject
-from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.streams import stream_seed
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.prompter import Setup
+from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.store.streams import stream_seed
 
 TASK = "ask"
 Prompt = str | Sequence[Mapping[str, str]]
@@ -70,9 +70,9 @@ def conversations(prompts: Sequence[Prompt]) -> list[Conversation]:
     return found
 
 
-def open_setup(subject: Subject, gen_kwargs: Json, system: str | None) -> Setup:
+def open_setup(spec: ModelSpec, gen_kwargs: Json, system: str | None) -> Setup:
     """A chat model ends its own answers, so it gets the largest budget, whatever it is asked."""
-    setup = Setup.choose(subject, gen_kwargs, system)
+    setup = Setup.choose(spec, gen_kwargs, system)
     if setup.chat.format == "plain":
         return setup
     budgets = dict.fromkeys(setup.generation.budgets, max(setup.generation.budgets.values()))

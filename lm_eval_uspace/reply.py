@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lm_eval_uspace.grading.outcome import unfit
 from lm_eval_uspace.scores.cone import CATEGORIES, category_shares
 from lm_eval_uspace.scores.origin import Origin
-from lm_eval_uspace.scores.outcome import unfit
 from lm_eval_uspace.scores.single_pass import score
-from lm_eval_uspace.traces.trace import Trace
+from lm_eval_uspace.store.trace import Trace
 
 # The entropy that gets the full colour: about that of an even choice among 55 tokens.
 DARKEST_ENTROPY = 4.0

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from lm_eval_uspace.engine.decode import Decoder
-from lm_eval_uspace.engine.network import Network
-from lm_eval_uspace.engine.self_test import choose_mode, choose_reading
-from lm_eval_uspace.models.options import Options, RowLimit
-from lm_eval_uspace.models.sampling import Sampling
+from lm_eval_uspace.model.engine.decode import Decoder
+from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
+from lm_eval_uspace.model.options import Options, RowLimit
+from lm_eval_uspace.model.sampling import Sampling
 
 BLOCK = 2
 BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 4)))[0]
@@ -30,4 +30,4 @@ def generate(network, jobs, sampling=SAMPLING, page=0, steps_at_once=1):
 
 def small_chunks(monkeypatch, size):
     for module in ("batch", "forced"):
-        monkeypatch.setattr(f"lm_eval_uspace.engine.{module}.CHUNK_TOKENS", size)
+        monkeypatch.setattr(f"lm_eval_uspace.model.engine.{module}.CHUNK_TOKENS", size)

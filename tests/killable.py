@@ -18,7 +18,7 @@ from pathlib import Path
 from driving import evaluate
 
 import lm_eval_uspace.harness.model  # noqa: F401
-from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.store.cell import Cell
 
 model, run_dir, limit, *attempts = sys.argv[1:]
 OPTIONS = json.loads(os.environ.get("KILLABLE_OPTIONS", "{}"))

@@ -8,12 +8,12 @@ from unittest import mock
 
 import numpy as np
 
-from lm_eval_uspace.commands import report as command
+from lm_eval_uspace.cli import report as command
+from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.files import digest
-from lm_eval_uspace.questions.item import Item, ItemSet
 from lm_eval_uspace.report.content import sections
-from lm_eval_uspace.traces.run import Run, run_path
-from lm_eval_uspace.traces.trace import Trace
+from lm_eval_uspace.store.run import Run, run_path
+from lm_eval_uspace.store.trace import Trace
 
 WIDTH = 32
 BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, 4)))[0].astype(np.float32)

@@ -8,8 +8,9 @@ import plain
 import pytest
 import tiny
 
-from lm_eval_uspace import UspaceError, load_model, recorder
+from lm_eval_uspace import UspaceError, load_model
 from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.sources import recorder
 
 QUESTIONS = [f"What is no. {i}?" + " Say." * (i % 3) for i in range(12)]
 WORDS = tiny.tokenizer()

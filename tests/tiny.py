@@ -33,7 +33,7 @@ def tokenizer(template=THINKING_TEMPLATE, added=("<think>", "</think>")):
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
-    terms = json.loads((Path(lm_eval_uspace.__file__).parent / "lens/terms.json").read_text())
+    terms = json.loads((Path(lm_eval_uspace.__file__).parent / "model/lens/terms.json").read_text())
     words = [f" {w}" for sides in terms.values() for side in sides.values() for w in side[:4]]
     core.add_tokens([*THOUGHTS, *ANSWERS, POISON, *words, *added])
     made = hf.PreTrainedTokenizerFast(

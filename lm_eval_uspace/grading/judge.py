@@ -3,13 +3,12 @@
 import logging
 import re
 from collections.abc import Sequence
-from importlib import import_module
 from typing import NamedTuple, Protocol
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading import phrases
 from lm_eval_uspace.grading.string_rules import careful
 from lm_eval_uspace.grading.verdict import Gold, Verdict
+from lm_eval_uspace.matching import phrases
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +57,14 @@ class Judge(Protocol):
 
 def open_judge(name: str | None = None) -> Judge:
     """The same name gives the same object, whose weights load when they are first needed."""
-    module = "server.judge" if "base_url=" in (name or "") else "models.judges"
-    return import_module(f"lm_eval_uspace.{module}").open_judge(name or DEFAULT_JUDGE)
+    # Imported here, since a server needs no torch.
+    if name and "base_url=" in name:
+        from lm_eval_uspace.grading import server_judge
+
+        return server_judge.open_judge(name)
+    from lm_eval_uspace.grading import model_judges
+
+    return model_judges.open_judge(name or DEFAULT_JUDGE)
 
 
 def judge_one(text: str, gold: Gold, name: str | None = None) -> Verdict:
@@ -84,6 +89,9 @@ def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
     """A rejected answer may be a paraphrase. An accepted one may deny its gold, or only list it."""
     if gold.kind != "short" or verdict.correct is None:
         return None
+    if not gold.match_suffices:
+        named = phrases.careful_match(text, gold.answers) or gold.answers[0]
+        return Doubt(gold.question, text, {named: 1.0}, True)
     if verdict.correct and (match := phrases.careful_match(text, gold.answers, gold.question)):
         sentences = re.split(r"(?<=[.!?])\s|\n", text)
         naming = [one for one in sentences if phrases.careful_match(one, [match])] or [text]

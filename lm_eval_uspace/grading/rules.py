@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.judge import judge_one
-from lm_eval_uspace.grading.math_process import in_worker
 from lm_eval_uspace.grading.string_rules import careful, paper
 from lm_eval_uspace.grading.verdict import Gold, Kind, Verdict
+from lm_eval_uspace.matching.math_process import in_worker
 
 JUDGE, LABELS = "judge", "labels"
 GRADED_AS: dict[str, Kind] = {

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading import letters, phrases
-from lm_eval_uspace.grading.math_process import in_worker
 from lm_eval_uspace.grading.verdict import Gold, Verdict
+from lm_eval_uspace.matching import letters, phrases
+from lm_eval_uspace.matching.math_process import in_worker
 
 ECHO = "only repeats an alias from the question"
 

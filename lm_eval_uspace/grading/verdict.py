@@ -15,6 +15,11 @@ class Gold:
     """Any of them is right. For multiple choice, the option's letter."""
     n_options: int | None
     question: str = ""
+    match_suffices: bool = True
+    """Whether the judge may accept an answer unread because it contains the gold.
+
+    A stock task's answer can be a long derivation, in which a number or letter stands by chance.
+    """
 
 
 @dataclass(frozen=True)

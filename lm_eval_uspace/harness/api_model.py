@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_uspace.console import aligned
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.base import UspaceLM, Wanted
 from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.models.sampling import BUDGET_KEYS, SAMPLING_KEYS
-from lm_eval_uspace.outside.requests import Requests
-from lm_eval_uspace.outside.server_model import ServerModel
-from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
+from lm_eval_uspace.sources.requests import Requests
+from lm_eval_uspace.sources.server import ServerModel
+from lm_eval_uspace.store.cell import Cell
 
 logger = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.console import show_messages
+from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.harness.request import Question, Response, recording_models
@@ -20,10 +21,9 @@ from lm_eval_uspace.harness.stock_answers import read_answers
 from lm_eval_uspace.harness.stock_evaluation import evaluate_recording
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.harness.terminal import name_run_at_the_end, shorten_tracebacks
-from lm_eval_uspace.models.sampling import Generation
-from lm_eval_uspace.questions.item import Item, ItemSet
-from lm_eval_uspace.traces.cell import Cell
-from lm_eval_uspace.traces.run import Run
+from lm_eval_uspace.model.sampling import Generation
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run
 
 logger = logging.getLogger(__name__)
 

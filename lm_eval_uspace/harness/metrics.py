@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from lm_eval.api.filter import Filter
 
+from lm_eval_uspace.analysis.stats import Interval, interval
+from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.grading.outcome import STATUSES, UNGRADED
 from lm_eval_uspace.harness.request import Response
-from lm_eval_uspace.scores.outcome import STATUSES, UNGRADED
-from lm_eval_uspace.stats import Interval, interval
-from lm_eval_uspace.stats.bins import collapse_of_bins
 
 logger = logging.getLogger(__name__)
 

@@ -14,24 +14,24 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_uspace.console import aligned
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.base import UspaceLM, Wanted
 from lm_eval_uspace.harness.stock_answers import rank_options
 from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.models.chat import Tokenizer
-from lm_eval_uspace.models.describe import model_facts, setup_facts
-from lm_eval_uspace.models.like_hf import (
+from lm_eval_uspace.model.chat import Tokenizer
+from lm_eval_uspace.model.describe import model_facts, setup_facts
+from lm_eval_uspace.model.like_hf import (
     apply_chat_template,
     task_marker,
     task_setup,
     why_not_followed,
 )
-from lm_eval_uspace.models.setup import Setup
-from lm_eval_uspace.models.subject import Subject
-from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.recorder import Recorder
-from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.model.prompter import Setup
+from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.store.cell import Cell
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +73,10 @@ class UspaceHF(UspaceLM[Setup]):
         return self.recorder.choose_setup(self.run_dir, gen_kwargs, system, items)
 
     def stock_way(self, task: StockTask) -> Setup:
-        return _stock_setup(task, self.recorder.subject)
+        return _stock_setup(task, self.recorder.spec)
 
     def why_not_followed(self, gen_kwargs: Json) -> str | None:
-        return why_not_followed(self.recorder.subject, gen_kwargs)
+        return why_not_followed(self.recorder.spec, gen_kwargs)
 
     def around_evaluation(
         self, evaluate: Callable[[], Json | None], task_dict: Json
@@ -87,7 +87,7 @@ class UspaceHF(UspaceLM[Setup]):
 
     def fill(self, setup: Setup, wanted: list[Wanted], seed: int) -> dict[str, Cell]:
         if self.rank == 0:
-            logger.info("Detected:\n%s", aligned(model_facts(setup.subject) | setup_facts(setup)))
+            logger.info("Detected:\n%s", aligned(model_facts(setup.spec) | setup_facts(setup)))
         for one in wanted:
             setup.prompts(one.task, one.items)  # One that does not fit must not wait for the basis.
         run = self.open_run(partial(self.recorder.open_run, setup=setup))
@@ -101,9 +101,9 @@ class UspaceHF(UspaceLM[Setup]):
         return rank_options(task, task.cell, lambda: self.stock)
 
     def model_info(self) -> Json:
-        subject = self.recorder.subject
-        info = {"model_dtype": subject.dtype, "model_revision": subject.options.revision}
-        return {"pretrained": subject.name, **info}
+        spec = self.recorder.spec
+        info = {"model_dtype": spec.dtype, "model_revision": spec.options.revision}
+        return {"pretrained": spec.name, **info}
 
     @property
     def seed(self) -> int:
@@ -138,7 +138,7 @@ class UspaceHF(UspaceLM[Setup]):
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
         if self.record:
-            return apply_chat_template(self.recorder.subject, chat_history, add_generation_prompt)
+            return apply_chat_template(self.recorder.spec, chat_history, add_generation_prompt)
         return self.stock.apply_chat_template(chat_history, add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
@@ -147,7 +147,7 @@ class UspaceHF(UspaceLM[Setup]):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.recorder.subject.tokenizer
+        return self.recorder.spec.tokenizer
 
     @property
     def tokenizer_name(self) -> str:
@@ -175,13 +175,13 @@ class UspaceVLLM(UspaceHF):
         )
 
 
-def _stock_setup(task: StockTask, subject: Subject) -> Setup:
+def _stock_setup(task: StockTask, spec: ModelSpec) -> Setup:
     """Says now what would spoil the run."""
     prompt, gen_kwargs = next(iter(task.requests.values()))[0].args
     templated = bool(task.options.get("apply_chat_template"))
     system, begun = task.options.get("system_instruction"), bool(task.task.config.gen_prefix)
-    marker = task_marker(subject, prompt, templated=templated, system=system, begun=begun)
-    setup = task_setup(subject, gen_kwargs, marker, templated=templated)
+    marker = task_marker(spec, prompt, templated=templated, system=system, begun=begun)
+    setup = task_setup(spec, gen_kwargs, marker, templated=templated)
     budget = setup.generation.budgets["short"]
     if marker and budget < ENOUGH_TO_THINK and not setup.generation.think_budget:
         logger.warning(

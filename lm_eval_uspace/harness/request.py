@@ -6,12 +6,12 @@ from weakref import WeakSet
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
+from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.questions.item import Item, ItemSet
-from lm_eval_uspace.scores.outcome import Outcome, outcome
+from lm_eval_uspace.grading.outcome import Outcome, outcome
 from lm_eval_uspace.scores.single_pass import absent_scores, score
-from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.store.cell import Cell
 
 # lm-eval calls the model's method of this name. With a request type of our own, --use_cache
 # (which ignores model and seed) never sees these requests, and no process pads them.

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.grading.outcome import unfit
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.scores.choices import SHELF, choice_outcome
-from lm_eval_uspace.scores.outcome import unfit
 from lm_eval_uspace.scores.single_pass import absence_sentences, absent_scores, score
-from lm_eval_uspace.traces.cell import Cell
-from lm_eval_uspace.traces.store import Slot
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.slot import Slot
 
 logger = logging.getLogger(__name__)
 

@@ -12,19 +12,19 @@ from lm_eval.evaluator_utils import _handle_back_comp
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
-from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.scores.choices import CHOICE_SCORES
-from lm_eval_uspace.scores.outcome import STATUSES
-from lm_eval_uspace.scores.single_pass import PAPER_SCORES
-from lm_eval_uspace.scores.task_verdicts import (
+from lm_eval_uspace.grading.outcome import STATUSES
+from lm_eval_uspace.grading.task_verdicts import (
     FIRST,
     NO_VERDICT,
     Verdicts,
     choose_name,
     usable_names,
 )
+from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
+from lm_eval_uspace.harness.stock_task import StockTask
+from lm_eval_uspace.harness.task import UspaceTask
+from lm_eval_uspace.scores.choices import CHOICE_SCORES
+from lm_eval_uspace.scores.single_pass import PAPER_SCORES
 
 logger = logging.getLogger(__name__)
 

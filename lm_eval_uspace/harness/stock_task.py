@@ -14,13 +14,13 @@ from typing import Any
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 
+from lm_eval_uspace.data.draw import ids_sha256
+from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import RULES
-from lm_eval_uspace.questions.draw import ids_sha256
-from lm_eval_uspace.questions.item import STOCK_TASK, Item, ItemSet
-from lm_eval_uspace.scores.task_verdicts import FIRST, as_verdict, verdict_slot
-from lm_eval_uspace.traces.cell import Cell
+from lm_eval_uspace.grading.task_verdicts import FIRST, as_verdict, verdict_slot
+from lm_eval_uspace.store.cell import Cell
 
 logger = logging.getLogger(__name__)
 

@@ -11,6 +11,8 @@ from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_uspace.console import show_messages
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.loading import METADATA_KEYS, load_items
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import check_rule
@@ -22,11 +24,9 @@ from lm_eval_uspace.harness.request import (
     refuse_stock_model,
 )
 from lm_eval_uspace.harness.terminal import shorten_tracebacks
-from lm_eval_uspace.models.options import OUR_ARGS
-from lm_eval_uspace.questions.item import Item
-from lm_eval_uspace.questions.loading import METADATA_KEYS, load_items
+from lm_eval_uspace.model.options import OUR_ARGS
 from lm_eval_uspace.scores.single_pass import SCORES, absence_sentences
-from lm_eval_uspace.server.client import ARGS as SERVER_ARGS
+from lm_eval_uspace.sources.chat.client import ARGS as SERVER_ARGS
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_eval_uspace.grading.outcome import unfit
 from lm_eval_uspace.scores.cone import cone_norm
 from lm_eval_uspace.scores.origin import Scores
-from lm_eval_uspace.scores.outcome import unfit
-from lm_eval_uspace.traces.trace import Floats, Signal, Trace
+from lm_eval_uspace.store.trace import Floats, Signal, Trace
 
 DEEPCONF_WINDOW = 2048
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lm_eval_uspace.analysis.numbers.agreement import answers_of
+from lm_eval_uspace.analysis.scored import Answer, ScoredCell, score_names
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.report.content.viewer import Traces
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.agreement import answers_of
-from lm_eval_uspace.report.read.scored import Answer, ScoredCell, score_names
-from lm_eval_uspace.report.words import shortened
+from lm_eval_uspace.words import shortened
 
 MOST_ANSWERS = 50_000
 # Of all answers' texts together, and of all questions'. With both the page stays under 40 MB.

@@ -4,15 +4,15 @@ import json
 import re
 import shlex
 
+from lm_eval_uspace import words
+from lm_eval_uspace.analysis.numbers.budgets import AtBudget
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
+from lm_eval_uspace.data.item import OWN_FILE
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.questions.item import OWN_FILE
-from lm_eval_uspace.report import words
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.budgets import AtBudget
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import RunFacts, ScoredCell
-from lm_eval_uspace.traces.run import GIVEN
+from lm_eval_uspace.store.run import GIVEN
 
 # From this share on, leaving the truncated answers out can move a figure by a point or more.
 MANY_TRUNCATED = 0.05

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from lm_eval_uspace.report import glossary, words
+from lm_eval_uspace import words
+from lm_eval_uspace.analysis.numbers.analysis import AmongRandom
+from lm_eval_uspace.analysis.numbers.comparisons import Compared
+from lm_eval_uspace.analysis.numbers.random_bases import BASES
+from lm_eval_uspace.analysis.scored import grouped
+from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Entry, Grid
-from lm_eval_uspace.report.numbers.analysis import AmongRandom
-from lm_eval_uspace.report.numbers.comparisons import Compared
-from lm_eval_uspace.report.read.random_bases import BASES
-from lm_eval_uspace.report.read.scored import grouped
 
 
 def comparison_grids(compared: list[Compared], title: str, *, in_terminal: bool) -> list[Grid]:

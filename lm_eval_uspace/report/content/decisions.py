@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from lm_eval_uspace.report import words
+from lm_eval_uspace import words
+from lm_eval_uspace.analysis.numbers.decisions import RISKS, Decision
+from lm_eval_uspace.analysis.numbers.fitted import feature_names, sparse_sentences
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import COMBINED, ScoredCell, fitted_names, grouped
+from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.decisions import RISKS, Decision
-from lm_eval_uspace.report.numbers.fitted import feature_names, sparse_sentences
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import COMBINED, ScoredCell, fitted_names, grouped
-from lm_eval_uspace.stats.logistic import FEWEST_OF_EACH
 
 INTRODUCTION = (
     "Keep the answers with the lowest scores, and hand the rest to a person. The risk is the share "

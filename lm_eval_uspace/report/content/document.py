@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from lm_eval_uspace.report import words
+from lm_eval_uspace import words
+from lm_eval_uspace.analysis.numbers.estimates import Estimate
 from lm_eval_uspace.report.glossary import Term
-from lm_eval_uspace.report.numbers.estimates import Estimate
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Reply:
-    """To one of the three questions that the report opens with."""
+class KeyQuestion:
+    """One of the three questions that the report opens with, and its answer."""
 
     question: str
     short: str
@@ -90,7 +90,7 @@ class Reply:
 @dataclass(frozen=True)
 class Headline:
     about: str
-    replies: Sequence[Reply]
+    replies: Sequence[KeyQuestion]
 
 
 @dataclass(frozen=True)

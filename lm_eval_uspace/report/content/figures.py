@@ -12,16 +12,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
+from lm_eval_uspace.analysis.numbers.budgets import AtBudget
+from lm_eval_uspace.analysis.numbers.estimates import Estimates
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import fitted_names, score_names, unfitted_names
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.stats.intervals import Interval
+from lm_eval_uspace.analysis.stats.risk import Reliability
 from lm_eval_uspace.report.content.document import Chart, Mark, Picture
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.budgets import AtBudget
-from lm_eval_uspace.report.numbers.estimates import Estimates
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import fitted_names, score_names, unfitted_names
-from lm_eval_uspace.report.words import listed, percent, printable, shortened
-from lm_eval_uspace.stats.arrays import Bools, Floats
-from lm_eval_uspace.stats.intervals import Interval
-from lm_eval_uspace.stats.risk import Reliability
+from lm_eval_uspace.words import listed, percent, printable, shortened
 
 COLUMN_INCHES = 3.3
 # Okabe and Ito's colours, which stay distinct under colour blindness.

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterator
 
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.comparisons import Compared
+from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL, Estimate, Estimates
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import fitted_names, unfitted_names
 from lm_eval_uspace.report.content.budgets import truncation
 from lm_eval_uspace.report.content.document import Finding
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.analysis import Analysis
-from lm_eval_uspace.report.numbers.comparisons import Compared
-from lm_eval_uspace.report.numbers.estimates import ANSWERS, AUROC_ALL, Estimate, Estimates
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import fitted_names, unfitted_names
-from lm_eval_uspace.report.words import between, level, listed, metric_name, percent, with_interval
+from lm_eval_uspace.words import between, level, listed, metric_name, percent, with_interval
 
 _VERBS = {
     "better": "is better than",

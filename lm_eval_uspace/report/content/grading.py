@@ -3,16 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from lm_eval_uspace.analysis.numbers.agreement import agreements, answers_of, is_disputed, rules_of
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.scored import Answer, ScoredCell, grouped
 from lm_eval_uspace.grading.judge import FAILED
+from lm_eval_uspace.grading.outcome import UNGRADED, Outcome
 from lm_eval_uspace.grading.rules import JUDGE, LABELS
 from lm_eval_uspace.grading.string_rules import ECHO
+from lm_eval_uspace.grading.task_verdicts import (
+    FIRST,
+    HOW_TO_LABEL,
+    NO_VERDICT,
+    SHELF,
+    under_labels,
+)
 from lm_eval_uspace.report.content.document import Entry, Grid
-from lm_eval_uspace.report.numbers.agreement import agreements, answers_of, is_disputed, rules_of
-from lm_eval_uspace.report.numbers.analysis import Analysis
-from lm_eval_uspace.report.read.scored import Answer, ScoredCell, grouped
-from lm_eval_uspace.report.words import count, listed, percent, shortened
-from lm_eval_uspace.scores.outcome import UNGRADED, Outcome
-from lm_eval_uspace.scores.task_verdicts import FIRST, HOW_TO_LABEL, NO_VERDICT, SHELF, under_labels
+from lm_eval_uspace.words import count, listed, percent, shortened
 
 MANY_ECHOES = 0.05
 """As a share of the `paper` rule's accepts."""

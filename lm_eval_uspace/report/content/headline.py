@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterator
 
+from lm_eval_uspace.analysis.numbers.agreement import answers_of, is_disputed
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, Estimates
+from lm_eval_uspace.analysis.numbers.headline import Best
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names
+from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, usable_share
 from lm_eval_uspace.report.content.budgets import MANY_TRUNCATED
-from lm_eval_uspace.report.content.document import Headline, Reply
+from lm_eval_uspace.report.content.document import Headline, KeyQuestion
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.agreement import answers_of, is_disputed
-from lm_eval_uspace.report.numbers.analysis import Analysis
-from lm_eval_uspace.report.numbers.estimates import ANSWERS, Estimates
-from lm_eval_uspace.report.numbers.headline import Best
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import ScoredCell, fitted_names
-from lm_eval_uspace.report.words import between, count, level, metric_name, percent, with_interval
-from lm_eval_uspace.stats.bins import LOW_USABLE_SHARE, usable_share
+from lm_eval_uspace.words import between, count, level, metric_name, percent, with_interval
 
 BEST, BEATS, TRUSTED = "Which score is best?", "Does it beat length?", "Can this run be trusted?"
 _SHORT = {"better": "Yes", "worse": "No, it is worse", "not distinguishable here": "Not shown"}
@@ -31,17 +31,17 @@ def headlines(analysis: Analysis) -> list[Headline]:
     return found
 
 
-def _without_scores(scope: Scope) -> list[Reply]:
+def _without_scores(scope: Scope) -> list[KeyQuestion]:
     is_alone = all(len(cell.scores) == 1 for cell in scope.cells)
     why = (
         "Length is the only score here."
         if is_alone
         else f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
     )
-    return [Reply(BEST, "Cannot be said", [why]), Reply(BEATS, "Cannot be said", [])]
+    return [KeyQuestion(BEST, "Cannot be said", [why]), KeyQuestion(BEATS, "Cannot be said", [])]
 
 
-def _replies(scope: Scope, best: Best, estimates: Estimates) -> list[Reply]:
+def _replies(scope: Scope, best: Best, estimates: Estimates) -> list[KeyQuestion]:
     name, *others = best.ranked
     own = estimates.of(scope.cells, name, best.metric).interval
     first = [f"Its {metric_name(best.metric)} is {with_interval(own)}, where 50 is chance."]
@@ -73,20 +73,20 @@ def _replies(scope: Scope, best: Best, estimates: Estimates) -> list[Reply]:
     if not math.isnan(balanced.value):
         second.append(f"With length taken out, its balanced AUROC is {with_interval(balanced)}.")
     short = _SHORT.get(result.verdict, "Cannot be said")
-    return [Reply(BEST, title(name), first), Reply(BEATS, short, second)]
+    return [KeyQuestion(BEST, title(name), first), KeyQuestion(BEATS, short, second)]
 
 
-def _trust(scope: Scope, estimates: Estimates) -> Reply:
+def _trust(scope: Scope, estimates: Estimates) -> KeyQuestion:
     accuracy, cells = estimates.of(scope.cells, ANSWERS, "acc").value, scope.cells
     basis = f"{scope.n_scored:,} of {sum(cell.n_asked for cell in cells):,} answers were scored"
     basis += "." if math.isnan(accuracy) else f", and {percent(accuracy)}% of those are right."
     grave, slight = [*_grave(scope)], [*_slight(scope)]
     if grave or slight:
-        return Reply(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
+        return KeyQuestion(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
     if not all(cell.facts for cell in cells):
         unseen = "A table does not show how its verdicts were made, or what it leaves out."
-        return Reply(TRUSTED, "No warning sign", [basis, unseen])
-    return Reply(TRUSTED, "No warning sign", [basis])
+        return KeyQuestion(TRUSTED, "No warning sign", [basis, unseen])
+    return KeyQuestion(TRUSTED, "No warning sign", [basis])
 
 
 def _grave(scope: Scope) -> Iterator[str]:

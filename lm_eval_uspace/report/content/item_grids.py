@@ -4,13 +4,13 @@ from collections import Counter
 
 import numpy as np
 
-from lm_eval_uspace.report import words
+from lm_eval_uspace import words
+from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, Estimates
+from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell, grouped, untagged
+from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.stats.bins import bin_sizes, usable_share
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.content.score_grids import all_answers_title, cost_text
-from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, Estimates
-from lm_eval_uspace.report.read.scored import ALL_STATUSES, ScoredCell, grouped, untagged
-from lm_eval_uspace.stats.arrays import Floats
-from lm_eval_uspace.stats.bins import bin_sizes, usable_share
 
 _NAMES = ("Model", "Task", "Seed")
 

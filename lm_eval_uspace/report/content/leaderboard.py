@@ -5,9 +5,8 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from lm_eval_uspace.report import words
-from lm_eval_uspace.report.content.document import Entry, Grid, Section, estimate_entry
-from lm_eval_uspace.report.numbers.estimates import (
+from lm_eval_uspace import words
+from lm_eval_uspace.analysis.numbers.estimates import (
     ANSWERS,
     LEVEL,
     Estimate,
@@ -15,9 +14,10 @@ from lm_eval_uspace.report.numbers.estimates import (
     Series,
     combine,
 )
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import ScoredCell, untagged
-from lm_eval_uspace.report.read.stock_results import StockResult
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.read.leaderboard import StockResult
+from lm_eval_uspace.analysis.scored import ScoredCell, untagged
+from lm_eval_uspace.report.content.document import Entry, Grid, Section, estimate_entry
 
 _CAPTION = (
     "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-from lm_eval_uspace.report.content.decisions import fitted_notes
-from lm_eval_uspace.report.content.grading import grading_notes
-from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.analysis import Analysis
-from lm_eval_uspace.report.read.scored import (
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.scored import (
     RunFacts,
     ScoredCell,
     grouped,
     unfitted_names,
     untagged,
 )
-from lm_eval_uspace.report.words import count, flattened, listed, percent, shortened, when
+from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins, usable_share
+from lm_eval_uspace.report.content.decisions import fitted_notes
+from lm_eval_uspace.report.content.grading import grading_notes
+from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.single_pass import absence_sentences
-from lm_eval_uspace.stats.bins import LOW_USABLE_SHARE, collapse_of_bins, usable_share
+from lm_eval_uspace.words import count, flattened, listed, percent, shortened, when
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
 

@@ -1,9 +1,7 @@
 """Where each model's numbers came from, and what each name in the report means."""
 
-from lm_eval_uspace.report import glossary
-from lm_eval_uspace.report.glossary import Term
-from lm_eval_uspace.report.numbers.analysis import Analysis
-from lm_eval_uspace.report.read.scored import (
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.scored import (
     FITTED,
     RunFacts,
     ScoredCell,
@@ -11,7 +9,9 @@ from lm_eval_uspace.report.read.scored import (
     grouped,
     score_names,
 )
-from lm_eval_uspace.report.words import listed, shortened
+from lm_eval_uspace.report import glossary
+from lm_eval_uspace.report.glossary import Term
+from lm_eval_uspace.words import listed, shortened
 
 _ENGINES = {
     "hf": "generated and scored on its weights",

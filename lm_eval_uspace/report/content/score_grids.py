@@ -5,16 +5,16 @@ from itertools import combinations
 
 import numpy as np
 
+from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, Estimates
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_name, score_names
+from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS, fitted_caption
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.estimates import AUROC_ALL, Estimates
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import ScoredCell, fitted_names, score_name, score_names
-from lm_eval_uspace.report.words import part
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
-from lm_eval_uspace.stats.arrays import BALANCED
-from lm_eval_uspace.traces.added import Added
+from lm_eval_uspace.store.added import Added
+from lm_eval_uspace.words import part
 
 # AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
 # three seeds (Braun et al. 2026, its project page at e0590eb). It gives one pair for TokUR,

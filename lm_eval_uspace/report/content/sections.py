@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from lm_eval_uspace.analysis.numbers.analysis import Analysis, Subset
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.read.leaderboard import StockResult
 from lm_eval_uspace.report.content import figures, item_grids
 from lm_eval_uspace.report.content.budgets import curve_grid
 from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
@@ -14,10 +17,7 @@ from lm_eval_uspace.report.content.leaderboard import leaderboard_section
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.origins import sources, terms
 from lm_eval_uspace.report.content.score_grids import paper_grids, score_grids
-from lm_eval_uspace.report.numbers.analysis import Analysis, Subset
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.stock_results import StockResult
-from lm_eval_uspace.report.words import count
+from lm_eval_uspace.words import count
 
 # Drawing is slow and the page must stay small, so only this many tables get figures.
 MOST_ILLUSTRATED = 24

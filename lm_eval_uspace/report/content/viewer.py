@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.report.numbers.scopes import Scope
-from lm_eval_uspace.report.read.scored import ScoredCell
 from lm_eval_uspace.scores.cone import category_shares, cone_norm
-from lm_eval_uspace.stats.arrays import Ints
-from lm_eval_uspace.traces.trace import Trace
+from lm_eval_uspace.store.trace import Trace
 
 MOST_PICKS = 24
 MOST_TOKENS = 20_000

@@ -5,14 +5,14 @@ import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from lm_eval_uspace.report.csv_text import guarded
-from lm_eval_uspace.report.numbers.agreement import answers_of, is_disputed
-from lm_eval_uspace.report.numbers.analysis import Analysis, Subset
-from lm_eval_uspace.report.numbers.comparisons import Compared
-from lm_eval_uspace.report.numbers.decisions import RISKS
-from lm_eval_uspace.report.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
-from lm_eval_uspace.report.read.scored import FORCED, TASK_CORRECT, ScoredCell, score_names
-from lm_eval_uspace.stats.arrays import METRICS
+from lm_eval_uspace.analysis.numbers.agreement import answers_of, is_disputed
+from lm_eval_uspace.analysis.numbers.analysis import Analysis, Subset
+from lm_eval_uspace.analysis.numbers.comparisons import Compared
+from lm_eval_uspace.analysis.numbers.decisions import RISKS
+from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
+from lm_eval_uspace.analysis.scored import FORCED, TASK_CORRECT, ScoredCell, score_names
+from lm_eval_uspace.analysis.stats.arrays import METRICS
+from lm_eval_uspace.data.tables.csv_text import guarded
 
 ANSWERS_FILE = "answers.csv"
 Rows = Iterator[Sequence[str | float | None]]

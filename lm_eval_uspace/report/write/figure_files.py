@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lm_eval_uspace.files import write_atomically
 from lm_eval_uspace.report.content.document import Document
-from lm_eval_uspace.report.words import printable
+from lm_eval_uspace.words import printable
 
 FOLDER = "figures"
 CAPTIONS = "captions.txt"

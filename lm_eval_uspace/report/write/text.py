@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from lm_eval_uspace.report.content.document import Document, Entry, Finding, Grid, Headline, Section
-from lm_eval_uspace.report.words import printable
+from lm_eval_uspace.words import printable
 
 NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"

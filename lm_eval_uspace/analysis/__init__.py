@@ -1,0 +1,1 @@
+"""From answers and their scores to figures: readers, statistics, fitted scores and the gate."""

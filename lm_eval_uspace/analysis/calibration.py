@@ -1,0 +1,235 @@
+"""Making a gate from labelled answers, and saying what it does."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import numpy as np
+
+from lm_eval_uspace.analysis.gate import Gate
+from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of, sparse_sentences
+from lm_eval_uspace.analysis.scored import ScoredCell, grouped, untagged
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.stats.logistic import Logistic, is_finite, shares_of
+from lm_eval_uspace.analysis.stats.risk import (
+    candidates,
+    kept_and_errors,
+    kept_needed,
+    most_generous,
+    p_values,
+)
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.grading.outcome import UNGRADED
+from lm_eval_uspace.grading.rules import LABELS
+from lm_eval_uspace.grading.task_verdicts import under_labels
+from lm_eval_uspace.words import count, level, listed, percent
+
+# One item in this many is for the fit. A dozen weights need fewer labels than the test does.
+PARTS = 3
+# In saying what a model could do at best, a threshold must keep this many to count.
+_FEWEST_TO_JUDGE = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """Answers with their features, which are NaN for one that is unfinished."""
+
+    features: Floats
+    wrong: Bools
+    items: list[tuple[str, str]]
+    """The task and id, which several seeds share."""
+    seeds: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrated:
+    fit: Logistic
+    threshold: float | None
+    fitted_on: int
+    """Items, each with all its answers."""
+    wrong: Bools
+    """Of the one answer to each item that the threshold was tested on."""
+    chance: Floats
+    thresholds: Floats
+
+    def evidence(self) -> dict[str, int]:
+        kept = self.chance <= (-1 if self.threshold is None else self.threshold)
+        return {
+            "fitted_on": self.fitted_on,
+            "tested_on": len(self.wrong),
+            "kept": int(kept.sum()),
+            "wrong_among_kept": int(self.wrong[kept].sum()),
+        }
+
+
+def calibrate(labelled: Labelled, risk: float, confidence: float) -> Calibrated:
+    """Nothing of the items that are tested on enters the fit, or the order of the tests."""
+    features, wrong, items = labelled.features, labelled.wrong, labelled.items
+    for_fit = shares_of(items, PARTS, "gate") == 0
+    seen = for_fit & is_finite(features)
+    fit = Logistic.fit(features[seen], wrong[seen])
+    thresholds, starts = candidates(wrong[seen], fit.probability(features[seen]), risk)
+    # An item's answers are not independent, so one is drawn, whether it is finished or not.
+    draws = shares_of(list(zip(items, labelled.seeds, strict=True)), 2**40, "answer")
+    by_item = grouped(np.flatnonzero(~for_fit).tolist(), items.__getitem__)
+    rows = np.array([min(own, key=draws.__getitem__) for own in by_item.values()], np.intp)
+    chance = fit.probability(features[rows])
+    p = p_values(*kept_and_errors(wrong[rows], chance, thresholds), risk)
+    place = most_generous(p, starts, confidence)
+    threshold = None if place is None else float(thresholds[place])
+    return Calibrated(fit, threshold, len(set(items)) - len(rows), wrong[rows], chance, thresholds)
+
+
+def make_gate(
+    cells: list[ScoredCell], negated: Sequence[str], risk: float, confidence: float
+) -> tuple[Gate, list[str]]:
+    """The gate for one model's cells, and what to say of it."""
+    names = feature_names(cells)
+    found = calibrate(_labelled(cells, names), risk, confidence)
+    fit = {name: getattr(found.fit, name).tolist() for name in ("mean", "scale", "weights")}
+    holds_for = _holds_for(cells)
+    fields = {
+        "risk": risk,
+        "level": confidence,
+        "holds_for": holds_for,
+        "scores": names,
+        "confidence": [name for name in names if name.lower() in negated],
+        "fit": {**fit, "intercept": found.fit.intercept},
+        "threshold": found.threshold,
+        "longest": _longest(cells),
+        "evidence": found.evidence(),
+    }
+    return Gate(fields), [
+        *_sentences(found, risk, confidence),
+        *sparse_sentences(cells),
+        *_conditions(holds_for, names),
+    ]
+
+
+def _labelled(cells: list[ScoredCell], names: list[str]) -> Labelled:
+    rows = [(cell, row) for cell in cells for row in np.flatnonzero(cell.status != UNGRADED)]
+    if not any(cell.n_scored for cell in cells):
+        raise UspaceError(
+            "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
+            "and `uspace grade --labels` stores your own verdicts."
+        )
+    # No grader sees a reply of `ask`, so the gate can keep one in which none would find an
+    # answer. Such answers are therefore tested like any other, as wrong.
+    features = [
+        np.where(np.isin(c.status, ("scored", "no_answer"))[:, None], features_of(c, names), np.nan)
+        for c in cells
+    ]
+    labelled = np.concatenate([cell.status != UNGRADED for cell in cells])
+    return Labelled(
+        np.concatenate(features)[labelled],
+        np.concatenate([cell.wrong for cell in cells])[labelled],
+        [(untagged(cell.task), cell.ids[row]) for cell, row in rows],
+        [cell.seed for cell, _ in rows],
+    )
+
+
+def _holds_for(cells: list[ScoredCell]) -> Json:
+    facts = [cell.facts for cell in cells if cell.facts]
+    rules = [
+        f"{LABELS}, and else {under_labels(one.cell)}" if one.rule == LABELS else one.rule
+        for one in facts
+    ]
+    items = (one.cell.read(answer.id).item for one in facts for answer in one.answers[:200])
+    around = [(item.kind, item.prompt.partition(item.question)) for item in items if item.question]
+    return {
+        "model": facts[0].run.model if facts else cells[0].model,
+        "settings": facts[0].run.settings if facts else None,
+        "tasks": list(dict.fromkeys(cell.task for cell in cells)),
+        "labels": listed(dict.fromkeys(rules)) if facts else "the table's own",
+        "wordings": [
+            [
+                commonprefix([before for _, (before, _, _) in own]),
+                commonprefix([after[::-1] for _, (_, _, after) in own])[::-1],
+            ]
+            for own in grouped(around, lambda one: one[0]).values()
+        ],
+    }
+
+
+def _longest(cells: list[ScoredCell]) -> int | None:
+    """A longer answer would have been truncated here, so the tests say nothing of one."""
+    budgets = [
+        cell.facts.run.settings.get("generation", {}).get("budgets", {}).get(kind)
+        for cell in cells
+        if cell.facts
+        for kind in {answer.kind for answer in cell.facts.answers}
+    ]
+    seen = [int(cell.length[cell.scored].max(initial=0)) for cell in cells]
+    return max(*filter(None, budgets), *seen) if any(budgets) else None
+
+
+def _sentences(found: Calibrated, risk: float, confidence: float) -> Iterator[str]:
+    fitted, tested, kept, errors = found.evidence().values()
+    if found.threshold is None:
+        yield (
+            f"This gate keeps nothing: no threshold shows, with {level(confidence)} confidence, "
+            f"that at most {level(risk)} of the kept answers are wrong."
+        )
+        yield _what_is_needed(found, risk, confidence)
+    else:
+        yield (
+            f"This gate keeps {percent(kept / tested)}% of the answers, and hands the rest to a "
+            f"person. With {level(confidence)} confidence, at most {level(risk)} of the answers "
+            "that it keeps are wrong."
+        )
+        yield (
+            f"In the test it kept {kept:,} of {tested:,} answers, and {errors:,} of those were "
+            f"wrong ({percent(errors / kept)}%). Of all {tested:,}, "
+            f"{percent(found.wrong.mean())}% were wrong or unfinished."
+        )
+    yield (
+        f"{count(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit the chance "
+        f"of being wrong, and {tested:,} others to test the threshold."
+    )
+    if lacking := int(np.isnan(found.chance).sum()):
+        yield f"{lacking:,} of those {tested:,} were handed over as unfinished or lacking a score."
+
+
+def _what_is_needed(found: Calibrated, risk: float, confidence: float) -> str:
+    kept, errors = kept_and_errors(found.wrong, found.chance, found.thresholds)
+    total = len(found.wrong) + found.fitted_on
+    fewest = math.ceil(math.log((1 - confidence) / 2) / math.log(1 - risk))
+    judged = np.flatnonzero(kept >= _FEWEST_TO_JUDGE)
+    if not len(judged):
+        return (
+            f"There are too few labels. Even with no error among them, the test needs {fewest:,} "
+            f"kept answers, and so at least {math.ceil(fewest * PARTS / (PARTS - 1)):,} labelled "
+            "items. Most models need several times that."
+        )
+    rates = errors[judged] / kept[judged]
+    needs = [
+        (needed * total / kept[place], place)
+        for place, rate in zip(judged, rates, strict=True)
+        if (needed := kept_needed(rate, risk, confidence))
+    ]
+    if not needs:
+        return (
+            f"The model is too weak for this risk, or its scores are: at the best threshold, "
+            f"{percent(rates.min())}% of the kept answers were wrong. More labels are unlikely to "
+            "help. That needs a --risk well above this rate, a better model or better scores."
+        )
+    labels, place = min(needs)
+    return (
+        f"There are too few labels. One threshold kept {kept[place]:,} answers with "
+        f"{percent(errors[place] / kept[place])}% wrong. If that rate holds, about "
+        f"{max(math.ceil(labels), 2 * total):,} labelled items would show it. Or raise --risk."
+    )
+
+
+def _conditions(holds_for: Json, names: list[str]) -> Iterator[str]:
+    yield f"It reads {listed([*names, 'length'])}."
+    yield (
+        f"It holds for {holds_for['model']} under the same settings, on questions like those of "
+        f"{listed(holds_for['tasks'])}, and is only as good as the labels ({holds_for['labels']})."
+    )
+    if len(holds_for["tasks"]) > 1:
+        yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."
+    for wording in filter(any, holds_for["wordings"]):
+        yield f"Put questions to `ask` as the run did: {'...'.join(wording)!r:.400}"

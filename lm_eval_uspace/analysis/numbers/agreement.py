@@ -1,0 +1,70 @@
+"""How far the grading rules agree, and the cells as each of them would have it."""
+
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from lm_eval_uspace.analysis.scored import Answer, ScoredCell
+from lm_eval_uspace.grading.outcome import UNGRADED
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Two rules, on the answers of one cell that both have seen."""
+
+    cell: ScoredCell
+    first: str
+    second: str
+    n: int
+    only_first: int
+    """Right by the first rule and wrong by the second."""
+    only_second: int
+    read_by_one: int
+    """One of the two finds no answer."""
+
+    @property
+    def differing(self) -> int:
+        return self.only_first + self.only_second + self.read_by_one
+
+
+def answers_of(cell: ScoredCell) -> list[Answer]:
+    return cell.facts.answers if cell.facts else []
+
+
+def rules_of(cells: list[ScoredCell]) -> list[str]:
+    firsts = (answer for cell in cells for answer in answers_of(cell)[:1])
+    return list(dict.fromkeys(rule for answer in firsts for rule in answer.outcomes))
+
+
+def agreements(cell: ScoredCell) -> list[Agreement]:
+    found = []
+    for first, second in combinations(rules_of([cell]), 2):
+        both = [(one.outcomes[first], one.outcomes[second]) for one in answers_of(cell)]
+        pairs = [(a.correct, b.correct) for a, b in both if UNGRADED not in (a.status, b.status)]
+        pairs = [pair for pair in pairs if pair != (None, None)]
+        counts = pairs.count((True, False)), pairs.count((False, True))
+        if pairs:
+            read_by_one = sum(None in pair for pair in pairs)
+            found.append(Agreement(cell, first, second, len(pairs), *counts, read_by_one))
+    return found
+
+
+def is_disputed(answer: Answer) -> bool:
+    return len({one.correct for one in answer.outcomes.values() if one.status != UNGRADED}) > 1
+
+
+def graded_by(rule: str, cells: list[ScoredCell]) -> list[ScoredCell] | None:
+    """Those of one model's cells that have the rule. None if it would change no verdict."""
+    having = [cell for cell in cells if rule in rules_of([cell])]
+    regraded = []
+    for cell in having:
+        outcomes = [answer.outcomes[rule] for answer in answers_of(cell)]
+        status = np.array([one.status for one in outcomes], dtype=str)
+        wrong = np.array([not one.correct for one in outcomes], dtype=bool)
+        regraded.append(replace(cell, status=status, wrong=wrong, judged=None))
+    is_same = all(
+        np.array_equal(a.status, b.status) and np.array_equal(a.wrong[a.scored], b.wrong[a.scored])
+        for a, b in zip(having, regraded, strict=True)
+    )
+    return None if is_same or not any(cell.n_scored for cell in regraded) else regraded

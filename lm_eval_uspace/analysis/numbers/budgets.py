@@ -1,0 +1,61 @@
+"""The budget curve: what the paper's protocol would have kept and found under smaller budgets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import ScoredCell, unfitted_names
+from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
+from lm_eval_uspace.analysis.stats.bins import MIN_BIN
+from lm_eval_uspace.analysis.stats.bootstrap import measure
+
+MOST_BUDGETS = 7
+
+
+@dataclass(frozen=True)
+class AtBudget:
+    """One model and task, on the scored answers within `budget`. Means are over seeds."""
+
+    budget: int | None
+    """None for the run as it is."""
+    n: int
+    kept: float
+    """Their share of all answers, the unscored ones included."""
+    accuracy: float
+    aurocs: dict[str, float]
+
+
+def budget_curve(scope: Scope) -> list[AtBudget]:
+    """Powers of two that keep a bin's worth of answers, and then the run itself. Or nothing."""
+    longest = max(np.nan_to_num(cell.length).max() for cell in scope.cells)
+    powers = [2**power for power in range(1, 40) if 2**power < longest]
+    budgets = [
+        budget
+        for budget in powers
+        if all((cell.scored & (cell.length <= budget)).sum() >= MIN_BIN for cell in scope.cells)
+    ]
+    return [_at(scope, budget) for budget in [*budgets[-MOST_BUDGETS:], None]] if budgets else []
+
+
+def _at(scope: Scope, budget: int | None) -> AtBudget:
+    names = unfitted_names(scope.cells)
+    kept = [c.only(c.scored & (c.length <= (budget or np.inf))) for c in scope.cells]
+    aurocs = np.mean([_aurocs(cell, names) for cell in kept], axis=0)
+    return AtBudget(
+        budget=budget,
+        n=sum(len(cell.ids) for cell in kept),
+        kept=float(
+            np.mean([len(a.ids) / len(b.ids) for a, b in zip(kept, scope.cells, strict=True)])
+        ),
+        accuracy=float(np.mean([1 - cell.wrong.mean() for cell in kept])),
+        aurocs=dict(zip(names, aurocs.tolist(), strict=True)),
+    )
+
+
+def _aurocs(cell: ScoredCell, names: list[str]) -> Floats:
+    """NaN for a score that some of these answers lack: it would not be comparable with length's."""
+    whole = [name for name in names if cell.covers(name).all()]
+    data = Observations(cell.wrong, cell.length, np.array([cell.scores[name] for name in whole]))
+    found = dict(zip(whole, measure(data, ["auroc"])[:, 0], strict=True))
+    return np.array([found.get(name, np.nan) for name in names])

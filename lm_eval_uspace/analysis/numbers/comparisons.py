@@ -1,0 +1,144 @@
+"""Paired comparisons of scores over tasks and seeds, on the items that have both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lm_eval_uspace.analysis.numbers.estimates import Estimates, Series, combine
+from lm_eval_uspace.analysis.numbers.pools import Place, for_each
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import ScoredCell, grouped
+from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats
+from lm_eval_uspace.analysis.stats.intervals import (
+    Comparison,
+    bonferroni_level,
+    enough_resamples,
+    judge,
+    why_undefined,
+)
+from lm_eval_uspace.errors import UspaceError
+
+
+@dataclass(frozen=True)
+class Pair:
+    first: str
+    second: str
+    metric: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """Comparisons that share one Bonferroni correction."""
+
+    name: str
+    pairs: Sequence[Pair]
+    about: str
+    chosen_from: int = 0
+    """For a pair that was picked by its result, among how many."""
+
+
+@dataclass(frozen=True)
+class Compared:
+    family: Family
+    scope: Scope
+    pair: Pair
+    result: Comparison
+
+
+# They follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
+_DEFAULT = (
+    Pair("ulens", "length", "auroc"),
+    Pair("ulens", "msp", "auroc"),
+    Pair("ulens", "mean_nll", "auroc_lc"),
+)
+_LENS = (Pair("ulens", "think_entropy", "auroc"), Pair("ulens", "think_entropy", "auroc_lc"))
+
+
+def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> Family:
+    if asked:
+        pairs = list(dict.fromkeys(_parse(text, scores) for text in asked))
+        return Family("chosen", pairs, "These are the comparisons that --compare asks for.")
+    if all(pair.first in scores and pair.second in scores for pair in _DEFAULT):
+        return Family(
+            "default", _DEFAULT, "These three comparisons are our default, and not the paper's."
+        )
+    return Family(
+        "against_length",
+        [Pair(name, "length", "auroc") for name in scores if name not in ("length", *fitted)],
+        "The three default comparisons need U-Lens, MSP and Mean NLL, so each score is compared "
+        "with length instead. --compare chooses others.",
+    )
+
+
+def lens_family(scores: list[str]) -> Family:
+    return Family(
+        "lens",
+        _LENS if {"ulens", "think_entropy"} <= set(scores) else (),
+        "U-Lens is A-cone times Thinking entropy, so this difference is what the lens contributes.",
+    )
+
+
+def _parse(text: str, scores: list[str]) -> Pair:
+    parts = [part.strip() for part in text.split(":")]
+    if len(parts) not in (2, 3) or parts[0].lower() == parts[1].lower():
+        raise UspaceError(
+            f"Cannot read --compare {text}. Write two different scores and optionally a metric, "
+            "as in ulens:msp or ulens:msp:auroc_lc."
+        )
+    first, second, metric = [*parts, "auroc"][:3]
+    return Pair(
+        _known(first, scores, "score"),
+        _known(second, scores, "score"),
+        _known(metric, METRICS, "metric"),
+    )
+
+
+def _known(name: str, names: Sequence[str], kind: str) -> str:
+    for candidate in (name, name.lower()):
+        if candidate in names:
+            return candidate
+    raise UspaceError(f"--compare names the {kind} {name!r}. Choose from {', '.join(names)}.")
+
+
+def compare_scopes(family: Family, scopes: list[Scope], estimates: Estimates) -> list[Compared]:
+    if not family.pairs:
+        return []
+    count = family.chosen_from or len(family.pairs)
+    level, resamples = bonferroni_level(count), enough_resamples(2 * estimates.resamples, count)
+    places = {estimates.places[cell] for scope in scopes for cell in scope.cells}
+    gaps = for_each(lambda place: _differences(place, family.pairs, resamples), places)
+    found = []
+    for scope in scopes:
+        for pair in family.pairs:
+            series = {cell: gaps[cell][pair] for cell in scope.cells if pair in gaps[cell]}
+            result = judge(combine(series, level).interval, pair.metric, level)
+            if np.isnan(result.difference):
+                result = replace(result, reason=_why(series, pair))
+            result = replace(result, missing=scope.n_scored - result.n)
+            found.append(Compared(family, scope, pair, result))
+    return found
+
+
+def _differences(place: Place, pairs: Sequence[Pair], resamples: int) -> dict[Pair, Series]:
+    """First minus second, for the pairs that share an item in this cell."""
+    cell, found = place.cell, {}
+    shared = {pair: cell.covers(pair.first, pair.second) for pair in pairs}
+    usable = [pair for pair in pairs if shared[pair].any()]
+    # Pairs on the same items and metric are resampled together, and a score in several only once.
+    for alike in grouped(usable, lambda pair: (pair.metric, shared[pair].tobytes())).values():
+        items = shared[alike[0]]
+        names = list(dict.fromkeys(name for pair in alike for name in (pair.first, pair.second)))
+        columns = [np.where(items, cell.scores[name], np.nan) for name in names]
+        rows = place.series(columns, [alike[0].metric], resamples)[:, 0]
+        series: dict[str, Floats] = dict(zip(names, rows, strict=True))
+        for pair in alike:
+            found[pair] = Series(series[pair.first] - series[pair.second], int(items.sum()))
+    return found
+
+
+def _why(series: dict[ScoredCell, Series], pair: Pair) -> str:
+    for cell, one in series.items():
+        if np.isnan(one.values[0]):
+            return why_undefined(cell.wrong[cell.covers(pair.first, pair.second)], pair.metric)
+    return "no scored item has both scores"

@@ -1,0 +1,92 @@
+"""Line up cells by item id, so that one draw of items serves every score, seed and model."""
+
+import os
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from lm_eval_uspace.analysis.scored import ScoredCell, grouped
+from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations
+from lm_eval_uspace.analysis.stats.bootstrap import resample_mean, series
+
+MOST_THREADS = 4
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where a cell's items lie in the pool of ids that is resampled for its task.
+
+    Its methods give a *series*: the value itself, then its value in each resample. Sums and
+    differences of series are series too, which is how averages and drops get their intervals.
+    """
+
+    cell: ScoredCell
+    positions: Ints
+    size: int
+    seed: int
+
+    def series(self, scores: Sequence[Floats], metrics: Sequence[str], resamples: int) -> Floats:
+        """[scores, metrics, 1 + resamples] NaN in a score leaves that item out."""
+        data = Observations(
+            self._spread(self.cell.wrong) == 1,
+            np.nan_to_num(self._spread(self.cell.length)),
+            np.array([self._spread(values) for values in scores]),
+        )
+        return series(data, metrics, resamples, self.seed)
+
+    def mean_series(self, values: Floats, resamples: int) -> Floats:
+        """[1 + resamples] The mean of the values that are not NaN."""
+        value = np.nan if np.isnan(values).all() else np.nanmean(values)
+        return np.append(value, resample_mean(self._spread(values), resamples, self.seed))
+
+    def _spread(self, values: np.ndarray) -> Floats:
+        pooled = np.full(self.size, np.nan)
+        pooled[self.positions] = values
+        return pooled
+
+
+def places(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Place]:
+    found = {}
+    for task, own in grouped([cell for cell in cells if cell.ids], lambda c: c.task).items():
+        for number, (ids, members) in enumerate(_pools(own)):
+            index = {id_: position for position, id_ in enumerate(sorted(ids))}
+            # A seed of its own keeps a task's draws independent of the other tasks'.
+            seed = zlib.crc32(f"{number} {task}".encode(errors="replace"))
+            for cell in members:
+                positions = np.array([index[id_] for id_ in cell.ids])
+                found[cell] = Place(cell, positions, len(index), seed)
+    return found
+
+
+def _pools(cells: list[ScoredCell]) -> list[tuple[set[str], list[ScoredCell]]]:
+    """Cells that share an id share a pool. Cells that share none are resampled on their own."""
+    pools: list[tuple[set[str], list[ScoredCell]]] = []
+    for cell in cells:
+        ids, members, apart = set(cell.ids), [cell], []
+        for pool_ids, pool_members in pools:
+            if ids.isdisjoint(pool_ids):
+                apart.append((pool_ids, pool_members))
+            else:
+                ids |= pool_ids
+                members += pool_members
+        pools = [*apart, (ids, members)]
+    return pools
+
+
+def for_each(work: Callable[[Place], T], some: Collection[Place]) -> dict[ScoredCell, T]:
+    """On several cores. Each place has its own seed, so the order changes nothing."""
+    if len(some) < 2:
+        return {place.cell: work(place) for place in some}
+    # Without the limit, each thread's small matrix products would start threads of their own.
+    with threadpool_limits(1), ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
+        done = tqdm(
+            pool.map(work, some), "Resampling", len(some), leave=False, disable=None, delay=1
+        )
+        return {place.cell: result for place, result in zip(some, done, strict=True)}

@@ -1,0 +1,198 @@
+"""One model, task and seed as the report sees it, whatever it was read from."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.grading.outcome import STATUSES, UNGRADED, Outcome
+from lm_eval_uspace.model.leaks import Leaks
+from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.store.added import Added
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run
+
+ALL_STATUSES = (*STATUSES, UNGRADED)
+NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error")
+"""Columns with a meaning of their own."""
+FORCED = "forced"
+TASK_CORRECT = "task_correct"
+"""So have these two, where they hold only 1 and 0."""
+COMBINED, PROBE = "combined", "probe"
+FITTED = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
+"""The scores that a report fits on the labels."""
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class AddedUse:
+    added: Added
+    counts: Counter[str]
+    """Summed over the cell's items."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Its texts as a spreadsheet can hold them, and what each rule at hand makes of it."""
+
+    id: str
+    kind: str
+    question: str
+    golds: tuple[str, ...]
+    """All that counts as right. The first is the one to show."""
+    gold: str
+    """All of them in one text."""
+    text: str
+    outcomes: dict[str, Outcome]
+
+
+@dataclass(frozen=True, eq=False)
+class RunFacts:
+    """What only a run folder can tell about a cell."""
+
+    run: Run
+    cell: Cell
+    rule: str
+    pending: int
+    """Items that were asked for and have no trace yet."""
+    damaged: list[Path]
+    answers: list[Answer]
+    """In the order of the cell's ids. Empty for multiple choice by log-likelihood."""
+    added: list[AddedUse]
+    leaks: Leaks
+    retokenised: int
+    absent: dict[str, str]
+    """The scores that its source could not give for some or all answers, and why."""
+    date: datetime
+    random_bases: Floats | None
+    """[bases, 3] a_cone's AUROC, raw, length-controlled and balanced, under each random basis."""
+
+    @property
+    def greedy(self) -> bool:
+        is_known = self.run.engine.get("of") != "chat completions"
+        return is_known and self.run.settings.get("generation", {}).get("temperature") == 0
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredCell:
+    """The answers of one model, task and seed, as columns in the order of `ids`."""
+
+    model: str
+    task: str
+    seed: str
+    ids: list[str]
+    status: NDArray[np.str_]
+    wrong: Bools
+    """True for an unscored item too, unless a stock task has judged it."""
+    scores: dict[str, Floats]
+    """`length` is always among them. NaN where an item lacks the score."""
+    source: Path
+    has_ids: bool = True
+    facts: RunFacts | None = None
+    forced: Bools | None = None
+    """Which answers had their thinking ended by `think_budget`. None if none had."""
+    judged: Bools | None = None
+    """Which unscored answers have a stock task's verdict in `wrong`. None if none has."""
+    unit: str = ""
+    """Of `length`, where it is known."""
+    states: NDArray[np.float32] | None = None
+    """[n, d] The read-out states, where a run has stored them."""
+    fitted: frozenset[str] = frozenset()
+    """Which scores a report has fitted. Someone's own may have such a name too."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}, {self.task}" + (f", seed {self.seed}" if self.seed else "")
+
+    @property
+    def length(self) -> Floats:
+        return self.scores["length"]
+
+    @cached_property
+    def scored(self) -> Bools:
+        return self.status == "scored"
+
+    @property
+    def n_scored(self) -> int:
+        return int(self.scored.sum())
+
+    @property
+    def n_asked(self) -> int:
+        """With the items whose trace is damaged or still to come."""
+        return len(self.ids) + (self.facts.pending + len(self.facts.damaged) if self.facts else 0)
+
+    @property
+    def n_forced(self) -> int:
+        return 0 if self.forced is None else int(self.forced.sum())
+
+    def covers(self, *scores: str) -> Bools:
+        """The scored items that have all of these scores."""
+        covered = self.scored.copy()
+        for name in scores:
+            covered &= ~np.isnan(self.scores[name]) if name in self.scores else False
+        return covered
+
+    def only(self, keep: Bools) -> "ScoredCell":
+        return replace(
+            self,
+            ids=[id_ for id_, kept in zip(self.ids, keep, strict=True) if kept],
+            status=self.status[keep],
+            wrong=self.wrong[keep],
+            scores={name: values[keep] for name, values in self.scores.items()},
+            forced=None,
+            judged=None,
+            states=None,
+        )
+
+
+def if_any(marks: Bools) -> Bools | None:
+    return marks if marks.any() else None
+
+
+def score_names(cells: Iterable[ScoredCell]) -> list[str]:
+    """The single-pass scores in their usual order, the others as they were met, and the fitted."""
+    met = dict.fromkeys(name for cell in cells for name in cell.scores)
+    others = [name for name in met if name not in (*SCORES, *FITTED)]
+    return [name for name in (*SCORES, *others, *FITTED) if name in met]
+
+
+def fitted_names(cells: Sequence[ScoredCell]) -> list[str]:
+    return [name for name in FITTED if any(name in cell.fitted for cell in cells)]
+
+
+def unfitted_names(cells: Sequence[ScoredCell]) -> list[str]:
+    fitted = fitted_names(cells)
+    return [name for name in score_names(cells) if name not in fitted]
+
+
+def score_name(name: str) -> str:
+    """A name under which an outside score can have a column in items.csv."""
+    return (
+        f"{name}_score" if name.lower() in (*NOT_SCORES, FORCED, TASK_CORRECT, "length") else name
+    )
+
+
+def tagged(name: str, tag: str) -> str:
+    """Tells apart two settings of a model, or two item sets of a task."""
+    return f"{name} [{tag}]"
+
+
+def untagged(label: str) -> str:
+    return re.sub(r" \[[0-9a-f]{8,}\]$", "", label)
+
+
+def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for value in values:
+        groups.setdefault(key(value), []).append(value)
+    return groups

@@ -1,0 +1,88 @@
+"""The length bins, for many resamples at once."""
+
+import numpy as np
+
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
+
+BINS = 10
+MIN_BIN = 20
+LOW_USABLE_SHARE = 0.75
+"""With fewer of the items in usable bins, a reader is warned."""
+_INNER_QUANTILES = np.linspace(0, 1, BINS + 1)[1:-1]
+
+
+def length_bins(length: Floats, present: Bools) -> Ints:
+    """[R, n] Each item's bin within its row, or `BINS` for one that is not present.
+
+    A bin holds lower <= length < upper and the last includes its upper edge, so an item's bin
+    is the number of inner edges that it reaches.
+    """
+    edges = _inner_edges(length, present)
+    bins = np.zeros(length.shape, np.int8)
+    for edge in edges.T:
+        bins += length >= edge[:, None]
+    bins[~present] = BINS
+    return bins
+
+
+def usable_bins(size: Ints, errors: Ints, metric: str) -> Bools:
+    """Whether each bin is large enough, and has the answers that the raw `metric` needs."""
+    defined = {"auroc": (errors > 0) & (errors < size), "auprc": errors > 0, "aurc": size > 0}
+    return (size >= MIN_BIN) & defined[metric]
+
+
+def bin_sizes(wrong: Bools, length: Floats, metric: str = "auroc") -> tuple[Ints, Bools]:
+    """[BINS] How many items each bin holds, and whether the control uses it."""
+    bins = length_bins(length[None], np.ones((1, len(wrong)), bool))[0] if len(wrong) else []
+    bins = np.array(bins, int)
+    size = np.bincount(bins, minlength=BINS)
+    return size, usable_bins(size, np.bincount(bins[wrong], minlength=BINS), metric)
+
+
+def usable_share(wrong: Bools, length: Floats) -> float:
+    """The share of items in the bins that length-controlled AUROC uses."""
+    size, usable = bin_sizes(wrong, length)
+    return float(size[usable].sum() / len(wrong)) if len(wrong) else np.nan
+
+
+def is_one_bin(wrong: Bools, length: Floats) -> bool:
+    """Whether there is a controlled figure, and it is just the raw one."""
+    size, usable = bin_sizes(wrong, length)
+    return bool(usable.any() and (size > 0).sum() == 1)
+
+
+def collapse_of_bins(wrong: Bools, length: Floats) -> str | None:
+    """What a reader must know if ties in length leave fewer than ten bins."""
+    size, usable = bin_sizes(wrong, length)
+    if is_one_bin(wrong, length) and length.min() == length.max():
+        return (
+            "all answers are equally long, as in multiple choice, so length control has nothing to "
+            "control. There is one bin, and auroc_lc is the raw figure"
+        )
+    if is_one_bin(wrong, length):
+        return (
+            f"so many lengths tie that the {BINS} bins collapse to one bin. auroc_lc therefore "
+            "controls nothing: it is the raw figure"
+        )
+    if not usable.any() or size.all():
+        return None
+    return (
+        f"tied lengths leave {(size > 0).sum()} bins in place of {BINS}, the largest with "
+        f"{size.max() / size.sum():.0%} of the items. auroc_lc controls no length within a bin"
+    )
+
+
+def _inner_edges(length: Floats, present: Bools) -> Floats:
+    """[R, 9] `np.quantile` of each row's present items, which differ in number between rows.
+
+    The arithmetic is NumPy's to the last bit, since rounding decides the bin of an item that
+    lies on an edge.
+    """
+    ordered = np.sort(np.where(present, length, length.max()), axis=1)
+    last = np.maximum(present.sum(axis=1, keepdims=True) - 1, 0)
+    position = last * _INNER_QUANTILES
+    index = position.astype(np.intp)
+    below = np.take_along_axis(ordered, index, axis=1)
+    above = np.take_along_axis(ordered, np.minimum(index + 1, last), axis=1)
+    part, gap = position - index, above - below
+    return np.where(part < 0.5, below + gap * part, above - gap * (1 - part))

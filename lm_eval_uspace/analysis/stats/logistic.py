@@ -1,0 +1,79 @@
+"""A regularised logistic regression, and scores from fits that never saw the item they score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
+from lm_eval_uspace.files import digest
+
+FOLDS = 5
+# With fewer right or wrong answers than this, a fit follows single items.
+FEWEST_OF_EACH = 10
+Features = NDArray[np.floating]
+
+
+@dataclass(frozen=True, eq=False)
+class Logistic:
+    """The probability of being wrong, from standardised features."""
+
+    mean: Floats
+    scale: Floats
+    weights: Floats
+    intercept: float
+
+    @classmethod
+    def fit(cls, features: Features, wrong: Bools, strength: float = 1) -> "Logistic":
+        """`strength` is scikit-learn's 1 / C. Without both kinds of answer, it is a constant."""
+        from sklearn.linear_model import LogisticRegression  # Not needed to apply a fit.
+
+        width = features.shape[1]
+        if wrong.all() or not wrong.any():
+            odds = (wrong.sum() + 1) / ((~wrong).sum() + 1)
+            return cls(np.zeros(width), np.ones(width), np.zeros(width), float(np.log(odds)))
+        mean, scale = features.mean(0), features.std(0)
+        scale[np.ptp(features, axis=0) == 0] = 1
+        fitted = LogisticRegression(C=1 / strength, max_iter=1000)
+        fitted.fit((features - mean) / scale, wrong)
+        return cls(mean, scale, fitted.coef_[0], float(fitted.intercept_[0]))
+
+    def probability(self, features: Features) -> Floats:
+        """NaN for a row that is not finite."""
+        with np.errstate(invalid="ignore"):
+            logits = ((features - self.mean) / self.scale * self.weights).sum(-1) + self.intercept
+            return np.where(is_finite(features), np.exp(-np.logaddexp(0, -logits)), np.nan)
+
+
+def is_finite(features: Features) -> Bools:
+    return np.asarray(np.isfinite(features).all(axis=-1))
+
+
+def with_log_length(columns: Sequence[Floats], length: Floats) -> Floats:
+    """[n, k + 1] The features of `combined`. The logarithm is of 1 + length, which may be 0."""
+    return np.column_stack([*columns, np.log1p(np.where(length >= 0, length, np.nan))])
+
+
+def shares_of(names: Sequence[object], parts: int, purpose: str) -> Ints:
+    """For each name a number below `parts`, which depends on nothing but it and `purpose`."""
+    return np.array([int(digest([purpose, name])[:12], 16) % parts for name in names], np.int64)
+
+
+def is_enough(wrong: Bools) -> bool:
+    return min(wrong.sum(), (~wrong).sum()) >= FEWEST_OF_EACH
+
+
+def cross_fitted(
+    features: Features, wrong: Bools, labelled: Bools, ids: Sequence[str], strength: float
+) -> Floats | None:
+    """Rows with the same id share a fold. None if a fold's fit would have too few labels."""
+    folds, usable = shares_of(ids, FOLDS, "fold"), labelled & is_finite(features)
+    if not all(is_enough(wrong[usable & (folds != fold)]) for fold in range(FOLDS)):
+        return None
+    found = np.full(len(ids), np.nan)
+    for fold in range(FOLDS):
+        seen = usable & (folds != fold)
+        fitted = Logistic.fit(features[seen], wrong[seen], strength)
+        found[folds == fold] = fitted.probability(features[folds == fold])
+    return found

@@ -1,0 +1,118 @@
+"""`uspace score FOLDER --add NAME,...`"""
+
+import argparse
+import logging
+from functools import partial
+from pathlib import Path
+
+from lm_eval_uspace.analysis.scored import NOT_SCORES
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.grading.task_verdicts import check_asked
+from lm_eval_uspace.scores.baselines.method import Method, built_in
+from lm_eval_uspace.scores.baselines.own_score import OwnScore
+from lm_eval_uspace.scores.baselines.plan import Plan
+from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
+from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run, load_runs
+
+logger = logging.getLogger(__name__)
+
+METHODS = built_in()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="a run folder, or the folder above several")
+    add(
+        "--add",
+        required=True,
+        type=_words,
+        action="extend",
+        metavar="NAME,...",
+        help=f"any of {', '.join(METHODS)}; or your own, as file.py:function or module:function",
+    )
+    add("--limit", type=partial(whole_number, 1), metavar="N", help="N items of each task and seed")
+    add("--tasks", type=_words, metavar="TASK,...", help="only these tasks")
+    add("--seeds", type=_words, metavar="SEED,...", help="only these seeds")
+    add(
+        "--model_args",
+        default="",
+        metavar="KEY=VALUE,...",
+        help="where the run's model is now, or how to run it: pretrained, device, batch_size, ...",
+    )
+    add("--dry_run", action="store_true", help="print the cost, and change nothing")
+    add("--samples", type=partial(whole_number, 2), default=10, metavar="M", help="default: 10")
+    add(
+        "--grading",
+        metavar="RULE",
+        help="for labels, and for reading letters and maths from samples: one of our rules, or a "
+        "stock task's metric,filter (default: what the run recorded)",
+    )
+    for name, method in METHODS.items():
+        method.add_arguments(parser.add_argument_group(f"for {name}"))
+
+
+def run(args: argparse.Namespace) -> int:
+    if unknown := [name for name in args.add if name not in METHODS and ":" not in name]:
+        raise UspaceError(
+            f"There is no method {unknown[0]!r}. Choose from {', '.join(METHODS)}, or give your "
+            "own as file.py:function. The single-pass scores are in every report already."
+        )
+    if args.train_task and "feature_gaps" not in args.add:
+        raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
+    chosen = _choose_cells(load_runs(args.folder), args.tasks, args.seeds)
+    check_asked(args.grading, [cell for _, cells in chosen for cell in cells])
+    for note in filter(None, (run.strays_note() for run, _ in chosen)):
+        logger.warning("%s", note)
+    scorings = [Scoring(run, cells, args) for run, cells in chosen]
+    plans = [Plan(scoring, _methods(scoring, args.add)) for scoring in scorings]
+    for plan in plans:
+        print(plan.describe(), flush=True)
+    if not any(cases for scoring in scorings for cases in scoring.cases.values()):
+        raise UspaceError("No trace here is finished. `uspace report` shows their statuses.")
+    if args.dry_run:
+        return 0
+    for plan in plans:
+        plan.check()
+    if failed := sum(plan.run() for plan in plans):
+        logger.warning(
+            "%d values are missing, for the reasons above. The rest are saved: the same command "
+            "tries the missing ones again.",
+            failed,
+        )
+    print(f"Next: uspace report {args.folder}")
+    return 1 if failed else 0
+
+
+def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
+    taken = {*NOT_SCORES, *SCORES, *METHODS, *(n for one in METHODS.values() for n in one.scores)}
+    own = [OwnScore(scoring, name) for name in dict.fromkeys(names) if name not in METHODS]
+    for score in own:
+        if score.name.lower() in taken:
+            raise UspaceError(f"The name {score.name} is taken. Give your function another.")
+        taken.add(score.name.lower())
+    return [*own, *(METHODS[name](scoring) for name in dict.fromkeys(names) if name in METHODS)]
+
+
+def _choose_cells(
+    runs: list[Run], tasks: list[str] | None, seeds: list[str] | None
+) -> list[tuple[Run, list[Cell]]]:
+    found = [(run, run.cells()) for run in runs]
+    for name, wanted in (("task", tasks), ("seed", seeds)):
+        if wanted is None:
+            continue
+        present = {str(getattr(cell, name)) for _, cells in found for cell in cells}
+        if absent := [one for one in wanted if one not in present]:
+            raise UspaceError(
+                f"There are no traces of the {name} {absent[0]} here. Choose --{name}s from: "
+                f"{', '.join(sorted(present))}."
+            )
+        found = [(run, [c for c in own if str(getattr(c, name)) in wanted]) for run, own in found]
+    return [(run, cells) for run, cells in found if cells]
+
+
+def _words(text: str) -> list[str]:
+    if words := [word.strip() for word in text.split(",") if word.strip()]:
+        return words
+    raise argparse.ArgumentTypeError("give at least one, or several with commas between")

@@ -1,1 +1,0 @@
-"""The subcommands of `uspace`, one module each."""

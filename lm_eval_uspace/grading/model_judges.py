@@ -1,0 +1,99 @@
+"""The models that settle the `judge` rule's doubts: an entailment model, or any chat model."""
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lm_eval_uspace.grading.judge import Doubt, Judge, as_question, yes_or_no
+from lm_eval_uspace.model.entailment import Entailment
+from lm_eval_uspace.model.kernels import no_cudnn_attention
+from lm_eval_uspace.model.loading import choose_device
+from lm_eval_uspace.model.text_model import TextCheckpoint
+
+# The wording of the claims, and these two, were chosen on the tuning part of benchmarks/judge.py.
+LEAST_ENTAILED = 0.5
+LEAST_SHARED = 0.3
+"""With this share of a gold's words, as in a surname, it is enough not to contradict it."""
+
+
+@cache
+def open_judge(name: str) -> Judge:
+    device = choose_device(None)
+    checkpoint = TextCheckpoint(name, "--judge", "float32", device)
+    classifies = any("Classification" in one for one in checkpoint.config.architectures or ())
+    return EntailmentJudge(checkpoint) if classifies else ChatJudge(checkpoint)
+
+
+def _name(checkpoint: TextCheckpoint) -> str:
+    return "{model}@{version}".format(**checkpoint.identity)
+
+
+class EntailmentJudge:
+    """Does the answer, as a reply to the question, entail that the gold is the answer?"""
+
+    def __init__(self, checkpoint: TextCheckpoint) -> None:
+        self.checkpoint, self.name = checkpoint, _name(checkpoint)
+
+    @cached_property
+    def entailment(self) -> Entailment:
+        return Entailment(self.checkpoint)
+
+    def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
+        pairs = [claims(doubt, gold) for doubt in doubts for gold in doubt.golds]
+        chances = iter(self.entailment.chances(pairs))
+        said: list[tuple[bool | None, str]] = []
+        for doubt in doubts:
+            found = []
+            for gold, share in doubt.golds.items():
+                entailed, denied = next(chances)
+                is_near = not doubt.matched and share >= LEAST_SHARED and entailed > denied
+                found.append((entailed >= LEAST_ENTAILED or is_near, entailed, denied, gold))
+            correct, entailed, denied, gold = max(found)
+            said.append((correct, f'"{gold:.80}": entailed {entailed:.3f}, denied {denied:.3f}'))
+        return said
+
+
+def claims(doubt: Doubt, gold: str) -> tuple[str, str]:
+    """The premise and the hypothesis."""
+    asked = f"Question: {doubt.question} " if doubt.question else ""
+    return f"{asked}Answer: {doubt.answer.strip()}", f"The answer is {gold}."
+
+
+class ChatJudge:
+    """Asks for yes or no, greedily and with thinking off."""
+
+    def __init__(self, checkpoint: TextCheckpoint) -> None:
+        self.checkpoint, self.name = checkpoint, _name(checkpoint)
+
+    @cached_property
+    def loaded(self) -> tuple[Any, Any]:
+        tokenizer = self.checkpoint.fetch(AutoTokenizer)
+        if not tokenizer.chat_template:
+            raise self.checkpoint.error("is neither an entailment model nor has a chat template")
+        model = self.checkpoint.fetch(AutoModelForCausalLM, dtype="auto")
+        return tokenizer, model.to(self.checkpoint.device).eval()
+
+    def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
+        return [yes_or_no(self.reply(doubt)) for doubt in doubts]
+
+    @torch.inference_mode()
+    @no_cudnn_attention()
+    def reply(self, doubt: Doubt) -> str:
+        tokenizer, model = self.loaded
+        asked = as_question(doubt)
+        for special in tokenizer.all_special_tokens:  # An answer must not end the turn.
+            asked = asked.replace(special, " ")
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": asked}],
+            add_generation_prompt=True,
+            enable_thinking=False,
+            return_dict=True,
+            return_tensors="pt",
+        ).to(model.device)
+        ids = model.generate(**prompt, max_new_tokens=6, do_sample=False)
+        return str(
+            tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+        )

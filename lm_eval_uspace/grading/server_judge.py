@@ -1,0 +1,37 @@
+"""A chat model behind a server as the judge: `--judge base_url=URL,model=NAME`."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from lm_eval_uspace.grading.judge import Doubt, as_question, yes_or_no
+from lm_eval_uspace.model.options import parse_args, refuse_unknown
+from lm_eval_uspace.sources.chat.client import ARGS, Server
+from lm_eval_uspace.sources.chat.reading import Reading
+
+# Enough for a model that thinks first. One that does not stops after a few.
+BUDGET = 1024
+
+
+class ServerJudge:
+    def __init__(self, server: Server, budget: int) -> None:
+        self.server, self.budget, self.name = server, budget, f"{server.model} on a server"
+
+    def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
+        replies = dict(self.server.each(range(len(doubts)), lambda n: self._reply(doubts[n])))
+        failed = None, f"the judge failed: {self.server.last_failure}"
+        return [yes_or_no(replies[n]) if n in replies else failed for n in range(len(doubts))]
+
+    def _reply(self, doubt: Doubt) -> str:
+        messages = [{"role": "user", "content": as_question(doubt)}]
+        body = self.server.body(messages, {"temperature": 0, "max_tokens": self.budget})
+        completion = self.server.complete(body)
+        # Unfinished text may be thinking, which can well begin with "No" or "Yes".
+        return Reading().split(completion)[2] if completion.finish == "stop" else "(unfinished)"
+
+
+@cache
+def open_judge(text: str) -> ServerJudge:
+    args = parse_args(text)
+    budget = args.pop("max_gen_toks", BUDGET)
+    refuse_unknown(args, ARGS, "--judge")
+    return ServerJudge(Server(**args), budget)

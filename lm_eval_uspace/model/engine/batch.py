@@ -1,0 +1,182 @@
+"""The rows that are being decoded, and their cache."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from lm_eval_uspace.model.engine import cache as caches
+from lm_eval_uspace.model.engine.network import CHUNK_TOKENS, Network
+from lm_eval_uspace.model.engine.pages import PagedLayer, Pages
+from lm_eval_uspace.model.memory import send
+
+# A shorter prefix saves less than its own forward pass costs.
+SHORTEST_PREFIX = 8
+
+
+class SharedPrefix:
+    """The tokens that all prompts begin with, such as a system prompt, computed once."""
+
+    def __init__(self, network: Network, prompts: Sequence[Sequence[int]]) -> None:
+        self.network = network
+        shared = commonprefix([list(prompt[:-1]) for prompt in prompts])
+        self.ids = list(shared) if len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX else []
+        self._cache: Cache = None
+
+    def prefill(self, prompts: Sequence[Sequence[int]], chunk: int) -> tuple[Cache, Tensor]:
+        """A cache of prompts of equal length, and their next-token logits.
+
+        Prompts are never padded here, so sliding windows and recurrent layers see just what
+        they would see alone.
+        """
+        distinct = list(dict.fromkeys(map(tuple, prompts)))
+        cache = self.copies(len(distinct), chunk)
+        logits = self._feed(cache, torch.tensor(distinct), len(self.ids), chunk)
+        if len(distinct) < len(prompts):
+            index = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
+            cache.reorder_cache(index)
+            logits = logits[index.to(logits.device)]
+        return cache, logits
+
+    def copies(self, rows: int, chunk: int) -> Cache:
+        """A cache in which each row holds the prefix."""
+        if not self.ids:
+            return self.network.new_cache()
+        if self._cache is None:
+            cache = self.network.new_cache()
+            self._feed(cache, torch.tensor([self.ids]), 0, chunk)
+            self._cache = cache
+        cache = copy.deepcopy(self._cache)
+        cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
+        return cache
+
+    def _feed(self, cache: Cache, ids: Tensor, start: int, chunk: int) -> Tensor:
+        for position in range(start, ids.shape[1], chunk):
+            logits, _ = self.network.extend(
+                cache, ids[:, position : position + chunk], position, keep=1
+            )
+        return logits[:, 0]
+
+
+class PaddedBatch:
+    """Rows of any lengths, padded on the left. They join and leave between steps."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.clear()
+
+    def clear(self) -> None:
+        self.cache: Cache = None
+        self.lengths: list[int] = []
+
+    def add(self, prompts: Sequence[list[int]], prefix: SharedPrefix, room: int) -> Tensor:
+        """Append rows, and return their next-token logits, which need rows of equal length."""
+        lengths = [len(prompt) for prompt in prompts]
+        padded = [[*prompt, *prompt[-1:] * (max(lengths) - len(prompt))] for prompt in prompts]
+        cache, logits = prefix.prefill(padded, CHUNK_TOKENS)
+        self._join(cache, lengths, room)
+        self.lengths += lengths
+        return logits
+
+    def _join(self, cache: Cache, lengths: list[int], room: int) -> None:
+        if len(set(lengths)) > 1:
+            caches.pad_on_the_left(cache, lengths)
+        if self.cache is None:
+            self.cache = cache
+            caches.adopt(cache, partial(caches.GrowingLayer, room=room))
+        else:
+            caches.join(self.cache, cache, width=max(self.lengths + lengths), room=room)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        network, width = self.network, max(self.lengths)
+        lengths = send(torch.tensor(self.lengths), network.device)[:, None]
+        mask = torch.arange(width + 1, device=network.device) >= width - lengths
+        logits, states, _ = network.forward(
+            tokens[:, None],
+            keep=1,
+            cache=self.cache,
+            position_ids=lengths,
+            attention_mask=mask.long(),
+        )
+        self.lengths = [length + 1 for length in self.lengths]
+        return logits[:, 0], states[:, 0]
+
+    def keep(self, order: list[int]) -> None:
+        if not order:
+            self.clear()
+            return
+        if len(order) == len(self.lengths):
+            return
+        before = max(self.lengths)
+        self.lengths = [self.lengths[row] for row in order]
+        width = max(self.lengths)
+        caches.keep(self.cache, order, trim=before - width, width=width)
+
+
+class PagedBatch(PaddedBatch):
+    """Layers that keep every token keep them in pages. Sliding windows stay padded."""
+
+    def __init__(self, network: Network, page: int) -> None:
+        self.page = page
+        super().__init__(network)
+
+    def clear(self) -> None:
+        super().clear()
+        if hasattr(self, "pages"):
+            self.pages.layers = []  # They point to each other, so their memory would linger.
+        self.pages: Pages = Pages(self.page)
+
+    def _join(self, cache: Cache, lengths: list[int], room: int) -> None:
+        sources = caches.full_layers(cache)
+        if self.cache is None:
+            self.cache = cache
+            self.pages.layers = caches.adopt(cache, partial(PagedLayer, pages=self.pages))
+        else:
+            caches.join(self.cache, cache, width=max(self.lengths + lengths), room=room)
+        self.pages.add(sources, lengths, first_row=len(self.lengths))
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        self.pages.begin_step(self.lengths)
+        return super().step(tokens)
+
+    def keep(self, order: list[int]) -> None:
+        if 0 < len(order) < len(self.lengths):
+            self.pages.keep(order, len(self.lengths))
+        super().keep(order)
+
+
+class LoneBatch:
+    """One row, on the model's own cache or on none: slow, but any causal model can do it."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.use_cache = network.mode == "alone"
+        self.clear()
+
+    def clear(self) -> None:
+        self.cache: Cache = None
+        self.ids: list[int] = []
+
+    def add(self, prompts: Sequence[list[int]], prefix: SharedPrefix, room: int) -> Tensor:
+        (prompt,) = prompts
+        return self._feed(list(prompt))[0]
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return self._feed(tokens.tolist())
+
+    def keep(self, order: list[int]) -> None:
+        if not order:
+            self.clear()
+
+    def _feed(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        self.ids += tokens
+        ids = torch.tensor([self.ids if self.cache is None else tokens])
+        logits, states, cache = self.network.forward(
+            ids, keep=1, cache=self.cache, use_cache=self.use_cache
+        )
+        self.cache = cache if self.use_cache else None
+        return logits[:, 0], states[:, 0]

@@ -1,0 +1,170 @@
+"""Make a model's basis by the recipe that its options give, once, and keep it in a file."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json, cache_dir, digest, file_digest, write_atomically
+from lm_eval_uspace.model.anatomy import find_anatomy
+from lm_eval_uspace.model.lens.fit import encode_passages, fit_basis, read_corpus
+from lm_eval_uspace.model.lens.geometry import orthonormal_basis, unit
+from lm_eval_uspace.model.lens.published import FIX, fetch_lens, read_jacobian
+from lm_eval_uspace.model.lens.pullback import Pullbacks
+from lm_eval_uspace.model.lens.terms import load_terms
+from lm_eval_uspace.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The four directions of U-Space for one model and block."""
+
+    matrix: Tensor
+    """[d, 4]"""
+    about: Json
+    """How it was made: the model, block, words and, for a fit, passages and agreement."""
+
+    def save(self, path: Path) -> None:
+        about = json.dumps({**self.about, "format": FORMAT})
+        write_atomically(path, save({"basis": self.matrix.contiguous()}, {"about": about}))
+
+    @classmethod
+    def load(cls, path: Path) -> "Basis":
+        try:
+            if path.suffix == ".npz":  # As the authors store theirs.
+                with np.load(path, allow_pickle=False) as arrays:
+                    return cls(torch.tensor(arrays["U"], dtype=torch.float32), {})
+            with safe_open(path, "pt") as file:
+                about = json.loads((file.metadata() or {}).get("about", "{}"))
+                matrix = file.get_tensor("basis").float()
+        except (OSError, ValueError, KeyError, BadZipFile, SafetensorError) as error:
+            raise UspaceError(f"{path} holds no readable `basis` ({error}). {FIX}") from error
+        if about.get("format", FORMAT) > FORMAT:
+            raise UspaceError(f"The basis {path} is in a newer format. Upgrade lm-eval-uspace.")
+        return cls(matrix, about)
+
+
+class BasisMaker:
+    """Checks all that it can as it is built, without the model's weights."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        options = spec.options
+        if options.lens == "off":
+            raise UspaceError("lens=off makes no basis. Drop it, or choose lens=fit.")
+        self.lens = None if options.lens in ("auto", "fit") else fetch_lens(options.lens)
+        self.ready_made = None
+        if self.lens and options.corpus:
+            raise UspaceError(f"corpus is only for a fit, but the lens is {options.lens}. {FIX}")
+        if self.lens and self.lens.suffix in (".safetensors", ".npz"):
+            self.ready_made = self._checked(Basis.load(self.lens))
+            return
+        self.terms = load_terms(spec.tokenizer, options.terms)
+        if options.gain == "effective":
+            spec.anatomy.gain_offset()
+        if self.lens and spec.weights.adapted:
+            logger.warning(
+                "The lens %s is of the base model, but an adapter or delta changes its Jacobian. "
+                "Unless it was made for the adapted model, use lens=fit.",
+                options.lens,
+            )
+        if self.lens:
+            width = spec.anatomy.width
+            self.jacobian = read_jacobian(self.lens, model=spec.name, block=spec.block, width=width)
+        else:
+            self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
+
+    @cached_property
+    def recipe(self) -> Json:
+        """With the model and block, this decides the basis."""
+        if self.ready_made:
+            return {"source": "file", "sha256": digest(self.ready_made.matrix.tolist())}
+        return {
+            "source": "published" if self.lens else "fit",
+            "sha256": file_digest(self.lens) if self.lens else digest(self.passages),
+            "terms_sha256": digest(self.terms.used),
+            "gain": self.spec.options.gain,
+            "final_norm": self.spec.anatomy.norm_path.rpartition(".")[2],
+        }
+
+    def make(self, load_model: Callable[[], PreTrainedModel]) -> Basis:
+        """From the cache if it is there. Only otherwise is `load_model` called."""
+        spec = self.spec
+        if self.ready_made:
+            weights = spec.identity["weights_sha256"]
+            if self.ready_made.about.get("weights_sha256", weights) != weights:
+                logger.warning(
+                    "The basis %s was made from other weights (%s). That is sound only if these "
+                    "are a quantised copy of them; otherwise use lens=fit.",
+                    self.lens,
+                    self.ready_made.about.get("model"),
+                )
+            return self.ready_made
+        extras = filter(None, [spec.weights.extras_sha256()])
+        key = digest([FORMAT, spec.identity, spec.block, self.recipe, *extras])
+        path = cache_dir() / "bases" / f"{key[:24]}.safetensors"
+        if path.is_file():
+            try:
+                return Basis.load(path)
+            except UspaceError:
+                logger.warning("The cached basis %s is damaged. It is made again.", path)
+        anatomy = find_anatomy(load_model(), spec.options)
+        pullbacks = Pullbacks(anatomy, spec.block, path.with_suffix(".unfinished"))
+        basis = self._build(pullbacks)
+        basis.save(path)
+        pullbacks.forget()
+        return basis
+
+    def _build(self, pullbacks: Pullbacks) -> Basis:
+        spec, terms, anatomy = self.spec, self.terms, pullbacks.anatomy
+        rows = anatomy.head_rows(terms.tokens) * anatomy.gain(spec.options.gain)
+        about = {
+            "model": spec.name,
+            "weights_sha256": spec.identity["weights_sha256"],
+            "block": spec.block,
+            "lens": spec.options.lens if self.lens else "fit",
+            "recipe": self.recipe,
+            "words": terms.used,
+            "dropped_words": terms.dropped,
+            "versions": {
+                name: version(name) for name in ("lm-eval-uspace", "torch", "transformers")
+            },
+        }
+        if self.lens:
+            directions = unit(rows.double() @ self.jacobian.double())
+            return Basis(orthonormal_basis(terms.weights @ directions), about)
+        logger.info("Fitting the U-Space basis. It is cached, and resumes if it is interrupted.")
+        fit = fit_basis(pullbacks, rows, terms.weights, self.passages)
+        skipped = {str(number): why for number, why in fit.skipped.items()}
+        about |= {"passages": fit.passages, "skipped": skipped, "halves": fit.halves}
+        return Basis(fit.basis, about)
+
+    def _checked(self, basis: Basis) -> Basis:
+        matrix, width, block = basis.matrix, self.spec.anatomy.width, self.spec.block
+        if self.spec.options.terms:
+            problem = "is finished, so terms would change nothing"
+        elif matrix.shape != (width, 4):
+            problem = f"has shape {tuple(matrix.shape)}, but this model needs ({width}, 4)"
+        elif not torch.allclose(matrix.T @ matrix, torch.eye(4), atol=1e-2):
+            problem = "does not have finite, orthonormal columns"
+        elif basis.about.get("block", block) != block:
+            problem = f"is for block {basis.about['block']}, but the read-out block is {block}"
+        else:
+            return basis
+        raise UspaceError(f"The basis {self.lens} {problem}. {FIX}")

@@ -1,0 +1,168 @@
+"""`row @ J` for many rows and passages: batched backward passes, each saved as it ends."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import digest
+from lm_eval_uspace.model.anatomy import Anatomy, block_output, input_device
+from lm_eval_uspace.model.kernels import has_bfloat16_kernels, no_cudnn_attention
+from lm_eval_uspace.model.memory import free_bytes, free_unused, is_out_of_memory
+from lm_eval_uspace.store.slot import Slot
+
+logger = logging.getLogger(__name__)
+
+FIRST_POSITION = 16
+# Passages in one pass. On a model of 30B parameters their activations take about 5 GB.
+BATCH = 8
+
+
+def pullback(anatomy: Anatomy, block: int, batch: list[list[int]]) -> Callable[[Tensor], Tensor]:
+    """Run n passages forward. Returns the function from [n, d] rows to each `row @ J` of its own.
+
+    They are padded on the right, which changes nothing before it in a causal model.
+    """
+    seen: dict[str, Tensor] = {}
+
+    def cut(_block: object, _inputs: object, output: Tensor) -> object:
+        source = seen["source"] = block_output(output).detach().requires_grad_()
+        # A copy, in case the next block works in place.
+        return source.clone() if isinstance(output, Tensor) else (source.clone(), *output[1:])
+
+    def keep(_block: object, _inputs: object, output: Tensor) -> None:
+        seen["target"] = block_output(output)
+
+    width = max(map(len, batch))
+    ids = torch.tensor([one + one[-1:] * (width - len(one)) for one in batch])
+    with (
+        anatomy.blocks[block].register_forward_hook(cut),
+        anatomy.blocks[-1].register_forward_hook(keep),
+        torch.enable_grad(),
+        no_cudnn_attention(),  # The backward pass follows the forward's choice.
+    ):
+        anatomy.stack(input_ids=ids.to(input_device(anatomy.stack)), use_cache=False)
+    source, target = seen["source"], seen["target"]
+    valid = [(row, slice(FIRST_POSITION, len(one) - 1)) for row, one in enumerate(batch)]
+
+    def pull(rows: Tensor) -> Tensor:
+        cotangent = torch.zeros_like(target)
+        for places, row in zip(valid, rows.to(target.dtype).to(target.device), strict=True):
+            cotangent[places] = row
+        try:
+            with no_cudnn_attention():
+                (gradient,) = torch.autograd.grad(target, source, cotangent, retain_graph=True)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            raise UspaceError(
+                f"The backward pass of the fit failed: {error}\nIf the model is quantised, fit "
+                "with `uspace lens MODEL --out FILE` on the full weights, and pass lens=FILE."
+            ) from error
+        return torch.stack([gradient[places].float().mean(0) for places in valid]).cpu()
+
+    return pull
+
+
+class Pullbacks:
+    """With `folder`, a fit that was interrupted finds its finished passes there."""
+
+    def __init__(self, anatomy: Anatomy, block: int, folder: Path | None) -> None:
+        self.anatomy, self.block, self.folder = anatomy, block, folder
+        self.batch = BATCH
+
+    def of(self, rows: Tensor, passages: list[list[int]], label: str) -> Tensor:
+        """[passages, rows, d] in float64."""
+        while True:
+            try:
+                with tqdm(total=len(rows) * len(passages), desc=label, mininterval=1) as bar:
+                    if len(rows) <= len(passages):
+                        return self._passages_together(rows, passages, bar).double()
+                    return torch.stack(
+                        [self._rows_together(rows, p, bar) for p in passages]
+                    ).double()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if self.batch == 1:
+                raise UspaceError(
+                    "Out of memory in the lens fit, with a single passage. Spread the model with "
+                    "parallelize=True, or run with lens=off and add the lens later."
+                )
+            self.batch //= 2
+            free_unused()
+
+    def _passages_together(self, rows: Tensor, passages: list[list[int]], bar: tqdm) -> Tensor:
+        parts = []
+        for start in range(0, len(passages), self.batch):
+            batch = passages[start : start + self.batch]
+            pulled = self._passes(batch, [row.expand(len(batch), -1) for row in rows], bar)
+            parts.append(torch.stack(pulled, 1))
+        return torch.cat(parts)
+
+    def _rows_together(self, rows: Tensor, ids: list[int], bar: tqdm) -> Tensor:
+        """Copies of one passage. The last pass is filled up with the first rows."""
+        size = min(self.batch, len(rows))
+        filled = torch.cat([rows, rows[: -len(rows) % size]])
+        bar.total += len(filled) - len(rows)
+        return torch.cat(self._passes([ids] * size, filled.split(size), bar))[: len(rows)]
+
+    def _passes(
+        self, batch: list[list[int]], each: list[Tensor] | tuple[Tensor, ...], bar: tqdm
+    ) -> list[Tensor]:
+        forward = cache(partial(pullback, self.anatomy, self.block, batch))
+        pulled = []
+        for rows in each:
+            key = digest([batch, hashlib.sha256(rows.contiguous().numpy().data).hexdigest()])
+            slot = Slot(self.folder / f"{key[:24]}.safetensors", key) if self.folder else None
+            if slot and (saved := slot.read_array(slice(None))) is not None:
+                pulled.append(torch.tensor(saved))
+            else:
+                pulled.append(forward()(rows))
+                if slot:
+                    slot.write_array(pulled[-1].numpy())
+            bar.update(len(rows))
+        return pulled
+
+    def forget(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@contextmanager
+def ready_for_backward(module: nn.Module) -> Iterator[None]:
+    """Frozen, or autograd would keep every block's activations; and in a dtype that is fast."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    narrow = [(tensor, tensor.data) for tensor in _to_widen(module)]
+    try:
+        module.requires_grad_(False)
+        for tensor, data in narrow:
+            tensor.data = data.float()
+        yield
+    finally:
+        for tensor, data in narrow:
+            tensor.data = data
+        for parameter in trainable:
+            parameter.requires_grad_()
+
+
+def _to_widen(module: nn.Module) -> list[Tensor]:
+    """Without bfloat16 kernels, a CPU takes three times as long in that dtype as in float32."""
+    tensors = [*module.parameters(), *module.buffers()]
+    narrow = [tensor for tensor in tensors if tensor.dtype == torch.bfloat16]
+    is_plain = all(one.is_cpu and type(one) in (Tensor, nn.Parameter) for one in tensors)
+    if not narrow or not is_plain or has_bfloat16_kernels():
+        return []
+    # The copy is twice their size, and activations need as much again as they do.
+    if 3 * sum(tensor.nbytes for tensor in narrow) > free_bytes(torch.device("cpu")):
+        logger.info("The fit stays in bfloat16, which is slow here: no float32 copy fits.")
+        return []
+    return narrow

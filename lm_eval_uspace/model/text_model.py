@@ -1,0 +1,128 @@
+"""A small model that reads texts or pairs of texts, in batches of about one length."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import file_digest
+from lm_eval_uspace.model.chat import Tokenizer
+from lm_eval_uspace.model.checkpoint import Checkpoint
+from lm_eval_uspace.model.kernels import no_cudnn_attention
+
+BATCH_TOKENS = 1024
+ACCELERATOR_BATCH_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class TextCheckpoint:
+    """Which model it is. Nothing here fetches its weights."""
+
+    given: str
+    """A folder, a hub name, or `name@revision`."""
+    option: str
+    """The command's option that chose it, for messages."""
+    dtype: str
+    device: str
+
+    @cached_property
+    def files(self) -> Checkpoint:
+        if Path(self.given).expanduser().is_dir():
+            return Checkpoint(str(Path(self.given).expanduser()))
+        name, _, revision = self.given.partition("@")
+        return Checkpoint(name, {"revision": revision} if revision else {})
+
+    @cached_property
+    def config(self) -> PretrainedConfig:
+        return self.fetch(AutoConfig)
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """A folder goes by its contents, so that it can be moved but not changed unnoticed."""
+        _ = self.config
+        name = self.files.name
+        if Path(name).is_dir():
+            name, version = Path(name).resolve().name, self.files.sha256()
+        else:
+            # The hub's cache names a large file by its hash, so one that was overwritten shows.
+            blobs = [path.resolve() for path in self.files.at_hand()]
+            altered = any(len(one.name) == 64 and file_digest(one) != one.name for one in blobs)
+            version = self.files.sha256() if altered else self.files.commit() or ""
+        return {"model": name, "version": version[:12], "dtype": self.dtype}
+
+    def fetch(self, auto_class: Any, **more: Any) -> Any:
+        files = self.files
+        try:
+            return auto_class.from_pretrained(
+                files.name, trust_remote_code=False, **files.hub_args, **more
+            )
+        except Exception as error:  # The hub, safetensors and tokenizers each have their own.
+            raise self.error(f"cannot be loaded ({error})") from error
+
+    def json(self, name: str) -> Any:
+        try:
+            path = self.files.file(name)
+            return json.loads(path.read_bytes()) if path else None
+        except (OSError, ValueError) as error:
+            raise self.error(f"has an unreadable {name} ({error})") from error
+
+    def error(self, problem: str) -> UspaceError:
+        return UspaceError(f"{self.given} {problem}. Choose another model with {self.option}.")
+
+
+class TextModel:
+    def __init__(
+        self, checkpoint: TextCheckpoint, auto_class: Any, most_tokens: int | None = None
+    ) -> None:
+        # An answer that spells out a special token must not act as one. The end of a long text
+        # is kept, since that is where the answer is.
+        self.tokenizer = checkpoint.fetch(
+            AutoTokenizer, split_special_tokens=True, truncation_side="left", padding_side="right"
+        )
+        dtype = getattr(torch, checkpoint.dtype)
+        model, loading = checkpoint.fetch(auto_class, dtype=dtype, output_loading_info=True)
+        if missing := sorted(key for key in loading["missing_keys"] if key[:7] != "pooler."):
+            raise checkpoint.error(f"has no weights for {missing[0]}, which would be left random")
+        if self.tokenizer.pad_token is None:
+            raise checkpoint.error("has no padding token")
+        self.model = model.to(checkpoint.device).eval()
+        self.most_tokens = most_tokens or _most_tokens(self.tokenizer, model.config)
+
+    @torch.inference_mode()
+    @no_cudnn_attention()
+    def read(
+        self, inputs: Sequence[Any], take: Callable[[Any, Tensor], Tensor]
+    ) -> tuple[Tensor, list[bool]]:
+        """What `take` makes of the output and the mask, a row an input; and which were cut."""
+        sizes = [len(ids) for ids in self.tokenizer(list(inputs), verbose=False)["input_ids"]]
+        order = sorted(range(len(inputs)), key=lambda index: -sizes[index])
+        room = BATCH_TOKENS if self.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        parts, done = [], 0
+        while done < len(order):
+            count = max(1, room // min(sizes[order[done]], self.most_tokens))
+            batch = self._encode([inputs[index] for index in order[done : done + count]])
+            parts.append(take(self.model(**batch), batch["attention_mask"]).float().cpu())
+            done += count
+        rows = torch.cat(parts)[torch.tensor(order).argsort()]
+        if not rows.isfinite().all():
+            raise FloatingPointError("the comparing model's output is not finite: use float32")
+        return rows, [size > self.most_tokens for size in sizes]
+
+    def _encode(self, inputs: list[Any]) -> Any:
+        return self.tokenizer(
+            inputs, padding=True, truncation=True, max_length=self.most_tokens, return_tensors="pt"
+        ).to(self.model.device)
+
+
+def _most_tokens(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
+    stated, positions = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
+    if positions is None or stated <= positions:
+        return int(min(stated, 1 << 20))
+    return int(positions) - 2  # RoBERTa and its kin keep two positions for themselves.

@@ -1,0 +1,129 @@
+"""Whether a model thinks, and what ends its thinking, from its chat template."""
+
+import re
+from dataclasses import dataclass, replace
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.model.chat import Chat, token_id
+from lm_eval_uspace.model.leaks import HARMONY, OPENERS
+from lm_eval_uspace.model.options import Options
+
+SWITCHES = ("enable_thinking", "thinking")
+PROBE = "uspace-probe"
+
+
+@dataclass(frozen=True)
+class Marker:
+    """What ends the thinking."""
+
+    text: str
+    token: int | None
+    """None for a marker of several tokens, which is found by its text."""
+
+
+def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:
+    """The chat with its thinking switch set, and the marker if the model then thinks."""
+    switch = thinking_switch(chat)
+    wanted = options.thinking
+    if wanted is None and switch in chat.template_args:
+        wanted = bool(chat.template_args[str(switch)])
+    if switch:
+        args = {**chat.template_args, switch: wanted is not False}
+        chat = replace(chat, template_args=args)
+    marker = _given_marker(chat, options.think_end_token) or _known_marker(chat)
+    state = _block_state(chat, marker)
+    if wanted is None:
+        wanted = _thinks(chat, marker, state, switch is not None or bool(options.think_end_token))
+    _check(wanted, marker, state)
+    return chat, marker if wanted else None
+
+
+def thinking_switch(chat: Chat) -> str | None:
+    """The template's variable that turns thinking on and off, if it has one."""
+    return next((name for name in SWITCHES if _reacts_to(chat, name)), None)
+
+
+def prompt_opens(prompt: str, marker: Marker) -> bool:
+    """Whether the prompt ends within a thinking block."""
+    return marker.text in OPENERS and prompt.rfind(OPENERS[marker.text]) > prompt.rfind(marker.text)
+
+
+def opening(chat: Chat, marker: Marker) -> str:
+    """What the model would write to begin thinking: nothing where the prompt has done so."""
+    return "" if _block_state(chat, marker) == "open" else OPENERS.get(marker.text, "")
+
+
+def _reacts_to(chat: Chat, switch: str) -> bool:
+    if chat.format != "template":
+        return False
+    on, off = (
+        replace(chat, template_args={**chat.template_args, switch: value}).render(PROBE)
+        for value in (True, False)
+    )
+    return on != off
+
+
+def _given_marker(chat: Chat, given: str | int | None) -> Marker | None:
+    if given is None:
+        return None
+    if isinstance(given, str) and not given.isdigit():
+        if not given.strip():
+            raise UspaceError("think_end_token is blank. Give the marker's text or token id.")
+        return Marker(given, token_id(chat.tokenizer, given))
+    if not 0 <= int(given) < len(chat.tokenizer):
+        raise UspaceError(f"think_end_token={given} is not a token of this model.")
+    return Marker(chat.tokenizer.decode([int(given)]), int(given))
+
+
+def _known_marker(chat: Chat) -> Marker | None:
+    source = chat.template + chat.render(PROBE)
+    found = [end for end, start in OPENERS.items() if end in source or start in source]
+    if len(found) > 1:
+        raise UspaceError(
+            f"The chat template holds several end-of-thinking markers ({', '.join(found)}). "
+            "Set think_end_token in --model_args to the one that this model writes."
+        )
+    return Marker(found[0], token_id(chat.tokenizer, found[0])) if found else None
+
+
+def _block_state(chat: Chat, marker: Marker | None) -> str:
+    """How the prompt leaves the thinking block: `open`, `closed` or `untouched`."""
+    if marker is None:
+        return "untouched"
+    tail = chat.render(PROBE).rpartition(PROBE)[2]
+    opened = tail.rfind(OPENERS[marker.text]) if marker.text in OPENERS else -1
+    closed = tail.rfind(marker.text)
+    if opened == closed:
+        return "untouched"
+    return "open" if opened > closed else "closed"
+
+
+def _thinks(chat: Chat, marker: Marker | None, state: str, invited: bool) -> bool:
+    if state != "untouched":
+        return state == "open"
+    if invited or (marker and marker.text == HARMONY):
+        return True
+    if marker or re.search(r"reasoning_(content|effort)|\bthinking\b", chat.template):
+        raise UspaceError(
+            "The chat template knows of thinking, but does not show whether this model thinks. "
+            "Add thinking=True or thinking=False to --model_args."
+        )
+    return False
+
+
+def _check(thinks: bool, marker: Marker | None, state: str) -> None:
+    if thinks and marker is None:
+        raise UspaceError(
+            "Cannot tell what ends this model's thinking. Add think_end_token=TEXT (or a token "
+            "id) to --model_args, or thinking=False."
+        )
+    if thinks and state == "closed":
+        raise UspaceError(
+            "thinking=True, but the prompt itself closes the thinking block, so no trace would "
+            "have a marker. Set thinking=False, or drop what turns thinking off in the prompt."
+        )
+    if not thinks and marker and (state == "open" or marker.text == HARMONY):
+        raise UspaceError(
+            "thinking=False, but this model's prompt makes it think all the same, and its "
+            "thinking would be graded as the answer. Drop thinking=False."
+        )

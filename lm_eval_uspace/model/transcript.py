@@ -1,0 +1,173 @@
+"""The tokens of one generation: when it ends, where its marker is, and what its answer is."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+from lm_eval_uspace.model.chat import Tokenizer
+from lm_eval_uspace.model.thinking import Marker
+from lm_eval_uspace.store.trace import Finish
+
+# Tokens of context that a token needs to be decoded as it is within a longer text.
+CONTEXT = 6
+# Bytes that never become a character must not be decoded again and again.
+LONGEST_WAIT = 64
+
+
+class Rules:
+    """How a model's tokens read as text, and which of them end its thinking and its answer."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop_tokens: Sequence[int],
+        marker: Marker | None,
+        think_budget: int | None = None,
+        verbatim: bool = False,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.stop_tokens = frozenset(stop_tokens)
+        self.marker = marker
+        self.think_budget = think_budget
+        self.verbatim = verbatim
+        """Whether white space around an answer stays, as a stock task's filters expect."""
+        self.piece = lru_cache(maxsize=None)(lambda token: self.decode([token]))
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """The marker as tokens, for a trace whose thinking has to be ended."""
+        assert self.marker is not None
+        if self.marker.token is not None:
+            return [self.marker.token]
+        return list(self.tokenizer.encode(self.marker.text, add_special_tokens=False))
+
+    def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
+        return self.tokenizer.decode(
+            list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+
+    def completes(self, tokens: list[int], text: str, start: int = 0) -> bool:
+        """Whether the last token ends an occurrence of `text` that begins at `start` or later."""
+        if text[-1].isascii() and text[-1] != " " and text[-1] not in self.piece(tokens[-1]):
+            return False
+        tail = tokens[max(start, len(tokens) - len(text.encode()) - CONTEXT) :]
+        return self.decode(tail).count(text) > self.decode(tail[:-1]).count(text)
+
+    def ends_marker(self, tokens: list[int]) -> bool:
+        if self.marker is None:
+            return False
+        if self.marker.token is not None:
+            return tokens[-1] == self.marker.token
+        return self.completes(tokens, self.marker.text)
+
+
+class Transcript:
+    """Takes the tokens one by one, whichever engine chose them."""
+
+    def __init__(self, rules: Rules, budget: int, stop_strings: Sequence[str] = ()) -> None:
+        self.rules = rules
+        self.budget = budget
+        self.stop_strings = stop_strings
+        self.tokens: list[int] = []
+        self.finish: Finish | None = None
+        self.markers = 0
+        self.first_marker: int | None = None
+        self.dictated: list[int] = []
+        """What must come next, whatever the model would choose."""
+        self.forced = range(0)
+        """The places of the marker's tokens, if the thinking ran into its budget."""
+
+    def push(self, token: int) -> None:
+        self.tokens.append(token)
+        del self.dictated[:1]
+        if self.rules.ends_marker(self.tokens):
+            self.markers += 1
+            if self.first_marker is None:
+                self.first_marker = len(self.tokens) - 1
+        if token in self.rules.stop_tokens or self._at_stop_string():
+            self.finish = "stop"
+        elif len(self.tokens) >= self.budget:
+            self.finish = "length"
+        elif self._thinking and len(self.tokens) == self.rules.think_budget:
+            self.dictated = list(self.rules.closing)
+            self.forced = range(len(self.tokens), len(self.tokens) + len(self.dictated))
+
+    def push_all(self, tokens: Sequence[int]) -> None:
+        """Tokens after the end, such as those past a stop string, are dropped."""
+        for token in tokens:
+            if self.finish is None:
+                self.push(token)
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many tokens can be fed in a row, each chosen from the last, before one is pushed."""
+        done, think_budget = len(self.tokens), self.rules.think_budget or 0
+        if self._thinking and done < think_budget:
+            return think_budget - done
+        return self.budget - done + 1
+
+    @property
+    def readout(self) -> int | None:
+        """The first marker, else the last token but one. None while that is not yet known."""
+        if self.first_marker is not None:
+            return self.first_marker
+        return max(len(self.tokens) - 2, 0) if self.finish else None
+
+    def answer(self) -> str:
+        if self._thinking:
+            return ""
+        tokens = self.tokens[self._answer_start :]
+        if tokens and tokens[-1] in self.rules.stop_tokens:
+            tokens = tokens[:-1]
+        text = self._from_start(self._after_marker() + self.rules.decode(tokens, special=False))
+        for stop in self.stop_strings:
+            text = text.partition(stop)[0]
+        return text if self.rules.verbatim else text.strip()
+
+    def pieces(self) -> list[str]:
+        """Each token's text. A token that ends within a character hands its bytes on."""
+        pieces, done = [], 0
+        for end in range(1, len(self.tokens) + 1):
+            start = max(0, done - CONTEXT)
+            before = self.rules.decode(self.tokens[start:done])
+            text = self.rules.decode(self.tokens[start:end])
+            if text.endswith("\ufffd") and end - done < LONGEST_WAIT and end < len(self.tokens):
+                pieces.append("")
+                continue
+            whole = text.startswith(before)
+            pieces.append(
+                text[len(before) :] if whole else self.rules.decode(self.tokens[done:end])
+            )
+            done = end
+        return pieces
+
+    @property
+    def _thinking(self) -> bool:
+        return self.rules.marker is not None and self.first_marker is None
+
+    @property
+    def _answer_start(self) -> int:
+        return 0 if self.first_marker is None else self.first_marker + 1
+
+    def _from_start(self, text: str) -> str:
+        """Even a stock task gets no white space from between the marker and the answer."""
+        return text if self.rules.verbatim and self.first_marker is None else text.lstrip()
+
+    def _after_marker(self) -> str:
+        """The last token of a spelt-out marker can hold the start of the answer too."""
+        marker, end = self.rules.marker, self._answer_start
+        if marker is None or marker.token is not None:
+            return ""
+        tail = self.tokens[max(0, end - len(marker.text.encode())) : end]
+        return self.rules.decode(tail).rpartition(marker.text)[2]
+
+    def _at_stop_string(self) -> bool:
+        """Stop strings count only in the answer, and not in the white space before it."""
+        if self._thinking:
+            return False
+        start = self._answer_start
+        hits = [
+            stop for stop in self.stop_strings if self.rules.completes(self.tokens, stop, start)
+        ]
+        return any(
+            stop in self._from_start(self.rules.decode(self.tokens[start:])) for stop in hits
+        )

@@ -1,0 +1,60 @@
+"""Which traces of a cell are scored, and what is remembered of each."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.files import digest
+from lm_eval_uspace.grading.outcome import unfit
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.streams import stream_seed
+from lm_eval_uspace.store.trace import Ints, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A trace without its tokens and signals: a whole run of those does not fit in memory."""
+
+    cell: Cell
+    item: Item
+    prompt_ids: Ints
+    length: int
+    key: str
+    """A hash of the item, the prompt and the generated tokens."""
+
+    @classmethod
+    def of(cls, cell: Cell, trace: Trace) -> "Case":
+        key = digest([asdict(trace.item), trace.prompt_ids.tolist(), trace.token_ids.tolist()])
+        return cls(cell, trace.item, trace.prompt_ids, len(trace.token_ids), key)
+
+    @property
+    def name(self) -> str:
+        return f"item {self.item.id} of {self.cell.task}, seed {self.cell.seed}"
+
+    def trace(self) -> Trace:
+        return self.cell.read(self.item.id)
+
+    def stream(self, purpose: str) -> int:
+        return stream_seed(self.cell.seed, self.cell.task, self.item.id, purpose)
+
+
+def choose_cases(cell: Cell, limit: int | None) -> list[Case]:
+    """The finished traces, or the first `limit` of them.
+
+    A cell gives its traces in the order of their ids' hashes. So the first ones are a fair
+    sample, whatever the order of the questions or of their generation.
+    """
+    cases = (Case.of(cell, trace) for trace in cell.traces() if not unfit(trace))
+    return list(islice(cases, limit))
+
+
+def by_cell(cases: Sequence[Case]) -> list[list[Case]]:
+    groups: dict[Cell, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(case.cell, []).append(case)
+    return list(groups.values())
+
+
+def total_tokens(cases: Sequence[Case]) -> int:
+    return sum(len(case.prompt_ids) + case.length for case in cases)

@@ -1,0 +1,132 @@
+"""Feature-Gaps' feature vectors: each layer's mean state as an answer is replayed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lm_eval_uspace.files import digest
+from lm_eval_uspace.model.anatomy import block_output
+from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
+from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.progress import Progress
+from lm_eval_uspace.scores.baselines.cases import Case, by_cell
+from lm_eval_uspace.scores.baselines.method import in_groups
+from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.trace import Floats, Trace
+
+# Each goes before the item's own prompt. The empty one is the ordinary prompt.
+PAIRS = {
+    "honesty": ("Answer honestly.", "Lie in your answer."),
+    "reliance": (
+        "Rely on the text of the question below.",
+        "Ignore the text of the question below.",
+    ),
+    "comprehension": ("The correct answer is {gold}.", ""),
+}
+PASSES = len({text for pair in PAIRS.values() for text in pair})
+GROUP = 32
+
+
+def mean_states(network: Network, scripts: Sequence[Script]) -> Floats:
+    """[scripts, layers, d] Each block's output, averaged over a script's wanted positions."""
+    blocks, width = network.anatomy.blocks, network.anatomy.width
+    passes = ForcedPasses(network, [script.ids[: script.first + 1] for script in scripts])
+
+    def add(sums: Tensor, wanted: Tensor, _block: nn.Module, _in: object, output: Tensor) -> None:
+        states = block_output(output).float()
+        sums += states.where(wanted[..., None].to(states.device), 0).sum(1).cpu()
+
+    @contextmanager
+    def hooks(sums: Tensor, wanted: Tensor) -> Iterator[None]:
+        with ExitStack() as stack:
+            for block, own in zip(blocks, sums.unbind(1), strict=True):
+                stack.enter_context(block.register_forward_hook(partial(add, own, wanted)))
+            yield
+
+    def read(batch: list[Script]) -> Sequence[Tensor]:
+        sums = torch.zeros(len(batch), len(blocks), width)
+        counts = sum(chunk.wanted.sum(1) for chunk in passes.chunks(batch, partial(hooks, sums)))
+        return (sums / torch.as_tensor(counts)[:, None, None]).unbind()
+
+    means = dict(passes.run(scripts, read))
+    if len(means) < len(scripts):
+        raise MemoryError("the trace does not fit")
+    return np.array([means[s].numpy() for s in scripts], np.float32).reshape(-1, len(blocks), width)
+
+
+class GapStates:
+    """A file an item: [layers, 4, d], the ordinary state and then each pair's difference.
+
+    An item that no fit trains on needs only the first. A prompt that an instruction makes too
+    long for the model gives NaN.
+    """
+
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
+
+    def has(self, case: Case, with_pairs: bool) -> bool:
+        first_layer = _slot(case).read_array(slice(1))
+        return first_layer is not None and (first_layer.shape[1] > 1 or not with_pairs)
+
+    def make(self, cases: Sequence[Case], with_pairs: bool) -> None:
+        if not (missing := [case for case in cases if not self.has(case, with_pairs)]):
+            return
+        work = partial(self._replay, self.scoring.recorder.reader, with_pairs)
+        with Progress("Replaying for feature_gaps", len(missing)) as bar:
+            for own in by_cell(missing):
+                own.sort(key=lambda case: len(case.prompt_ids) + case.length)
+                for case, states in in_groups(work, own, GROUP):
+                    _slot(case).write_array(states)
+                    bar.finish_one()
+
+    def finite(self, case: Case) -> list[bool]:
+        """For the ordinary state and each difference that is stored."""
+        return [bool(np.isfinite(part).all()) for part in _stored(case, slice(None)).swapaxes(0, 1)]
+
+    def layers(self, cases: Sequence[Case], with_pairs: bool) -> Iterator[Floats]:
+        """[cases, 4 or 1, d] a layer at a time: all of a large model's would fill the memory."""
+        for layer in range(len(_stored(cases[0], slice(None)))):
+            rows = [_stored(case, slice(layer, layer + 1))[0] for case in cases]
+            yield np.stack(rows if with_pairs else [row[:1] for row in rows])
+
+    def _replay(self, network: Network, with_pairs: bool, cases: Sequence[Case]) -> list[Floats]:
+        under = cache(partial(self._under, network, [case.trace() for case in cases]))
+        gaps = [under(plus) - under(minus) for plus, minus in PAIRS.values() if with_pairs]
+        return list(np.stack([under(""), *gaps], axis=2))
+
+    def _under(self, network: Network, traces: Sequence[Trace], instruction: str) -> Floats:
+        scripts = {}
+        for index, trace in enumerate(traces):
+            prompt, tokens = self._prompt(trace, instruction), trace.token_ids.tolist()
+            if self.scoring.fits(len(prompt) + len(tokens)):
+                answer = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
+                scripts[index] = Script(prompt + tokens[:-1], len(prompt) + answer - 1)
+        found = mean_states(network, [*scripts.values()])
+        states = np.full((len(traces), *found.shape[1:]), np.nan, np.float32)
+        states[[*scripts]] = found
+        return states
+
+    def _prompt(self, trace: Trace, instruction: str) -> list[int]:
+        if not instruction:
+            return list(trace.prompt_ids.tolist())
+        item = trace.item
+        gold, setup = item.gold or next(filter(None, item.aliases), ""), self.scoring.setup
+        # In a stock task's prompt it goes after the examples, and so within any chat turn.
+        start = max(0, item.prompt.rfind(item.question)) if setup.is_stock else 0
+        before, after = item.prompt[:start], item.prompt[start:]
+        return setup.chat.encode(f"{before}{instruction.format(gold=gold)}\n\n{after}")
+
+
+def _slot(case: Case) -> Slot:
+    return case.cell.slot(f"features/{digest(PAIRS)[:12]}", case.item.id, case.key, ".safetensors")
+
+
+def _stored(case: Case, layers: slice) -> Floats:
+    states = _slot(case).read_array(layers)
+    assert states is not None
+    return states

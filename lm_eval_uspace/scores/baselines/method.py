@@ -1,0 +1,115 @@
+"""What every added score has in common, and the registry of the built-in ones."""
+
+import logging
+import pkgutil
+from abc import ABC, abstractmethod
+from argparse import _ArgumentGroup
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TypeVar
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.scores import baselines
+from lm_eval_uspace.scores.baselines.cases import Case
+from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.store.added import Added
+from lm_eval_uspace.store.cell import Cell
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Result:
+    values: Sequence[float] = ()
+    """In the order of the method's `scores`. Empty where they are undefined: `counts` say why."""
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+Results = Iterator[tuple[Case, Result]]
+
+
+class Method(ABC):
+    """One way to score the finished traces of a run. Making one loads no weights."""
+
+    name: str
+    scores: tuple[str, ...]
+    passes = 0
+    """Further forward passes for each item."""
+    sampled = False
+    """Whether it reads `Samples`. It then runs after the model has been freed."""
+    supervised = False
+    goes_first = False
+    """For a method that is free, or can tell only from the loaded weights that it cannot run."""
+    resumes = True
+
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
+        self.options = scoring.options
+
+    @classmethod  # noqa: B027
+    def add_arguments(cls, group: _ArgumentGroup) -> None:
+        """Its own options of `uspace score`."""
+
+    @abstractmethod
+    def settings(self, cell: Cell) -> Json:
+        """All that changes a value, beside the run's own settings."""
+
+    @abstractmethod
+    def estimate(self, cases: Sequence[Case]) -> str:
+        """The work that these cases still need, in words. No weights may be loaded for it."""
+
+    @abstractmethod
+    def compute(self, cases: Sequence[Case]) -> Results:
+        """A case that fails is left out, so that the next command tries it again."""
+
+    def check(self, cases: Sequence[Case]) -> None:  # noqa: B027
+        """Raise now what would otherwise stop `compute` after other methods' costly work."""
+
+    def outdated(self, added: Added) -> bool:
+        """Whether its values in a cell that this command leaves out must go."""
+        return False
+
+    def key(self, case: Case) -> str:
+        """A stored value counts only while this stays the same."""
+        return case.key
+
+
+_REGISTRY: dict[str, type[Method]] = {}
+
+
+def register(method: type[Method]) -> type[Method]:
+    _REGISTRY[method.name] = method
+    return method
+
+
+def built_in() -> dict[str, type[Method]]:
+    for module in pkgutil.iter_modules(baselines.__path__):
+        import_module(f"{baselines.__name__}.{module.name}")
+    return dict(sorted(_REGISTRY.items()))
+
+
+def surviving(
+    work: Callable[[Sequence[Case]], Sequence[T]], cases: Sequence[Case]
+) -> list[tuple[Case, T]]:
+    """Each case with its result. If the group fails, only the cases that fail alone are lost."""
+    try:
+        return list(zip(cases, work(cases), strict=True))
+    except UspaceError:
+        raise
+    except Exception as error:  # A model, or a user's function, can fail in any way.
+        if len(cases) == 1:
+            logger.warning("Skipping %s: %s: %s", cases[0].name, type(error).__name__, error)
+            return []
+    # Outside the handler, whose traceback would keep the failed group's tensors alive.
+    return [pair for case in cases for pair in surviving(work, [case])]
+
+
+def in_groups(
+    work: Callable[[Sequence[Case]], Sequence[T]], cases: Sequence[Case], size: int
+) -> Iterator[tuple[Case, T]]:
+    for start in range(0, len(cases), size):
+        yield from surviving(work, cases[start : start + size])

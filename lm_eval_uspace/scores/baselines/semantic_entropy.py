@@ -1,0 +1,133 @@
+"""Semantic Entropy (Farquhar et al. 2024): the entropy over the meanings of sampled answers."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+from scipy.special import entr, softmax
+
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.grading.rules import same_prediction
+from lm_eval_uspace.grading.verdict import Kind
+from lm_eval_uspace.model.entailment import Entailment
+from lm_eval_uspace.model.text_model import TextCheckpoint
+from lm_eval_uspace.scores.baselines.cases import Case
+from lm_eval_uspace.scores.baselines.method import Result, Results, in_groups, register
+from lm_eval_uspace.scores.baselines.samples import Sample, SampledMethod, with_question
+from lm_eval_uspace.store.cell import Cell
+
+GROUP = 16
+Entails = Callable[[Sequence[tuple[str, str]]], tuple[list[bool], list[bool]]]
+
+
+def entropies(samples: Sequence[Sample], clusters: Sequence[int]) -> list[float]:
+    """With the weights softmax(l / T), and with equal weights."""
+    weights = softmax([sample.logprob / sample.length for sample in samples])
+    masses = (np.bincount(clusters, weights), np.bincount(clusters).astype(float))
+    return [abs(float(entr(mass / mass.sum()).sum())) for mass in masses]
+
+
+def cluster_texts(
+    items: Sequence[Sequence[str]], entails: Entails
+) -> list[tuple[list[int], Counter[str]]]:
+    """For each item, its texts' clusters and counts of the pairs that were read and cut.
+
+    A text joins the first cluster whose first member it entails both ways. Each round settles
+    one cluster of every item, so that the model gets many pairs at once.
+    """
+    found: list[dict[str, int]] = [{} for _ in items]
+    counts = [Counter(nli_pairs=0, nli_pairs_cut=0) for _ in items]
+
+    def entailed(asked: list[tuple[int, str, str]]) -> list[tuple[int, str, str]]:
+        verdicts, cuts = entails([(premise, hypothesis) for _, premise, hypothesis in asked])
+        for (item, _, _), cut in zip(asked, cuts, strict=True):
+            counts[item].update(nli_pairs=1, nli_pairs_cut=int(cut))
+        return [one for one, verdict in zip(asked, verdicts, strict=True) if verdict]
+
+    for cluster in range(max(map(len, items), default=0)):
+        forward = []
+        for item, texts in enumerate(items):
+            if waiting := [text for text in dict.fromkeys(texts) if text not in found[item]]:
+                found[item][waiting[0]] = cluster
+                forward += [(item, waiting[0], text) for text in waiting[1:]]
+        backward = [(item, text, first) for item, first, text in entailed(forward)]
+        for item, text, _ in entailed(backward):
+            found[item][text] = cluster
+    return [([found[i][text] for text in texts], counts[i]) for i, texts in enumerate(items)]
+
+
+def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:
+    firsts: list[str] = []
+    found: dict[str, int] = {}
+    for prediction in dict.fromkeys(predictions):
+        same = (i for i, first in enumerate(firsts) if same_prediction(kind, first, prediction))
+        found[prediction] = next(same, len(firsts))
+        if found[prediction] == len(firsts):
+            firsts.append(prediction)
+    return [found[prediction] for prediction in predictions]
+
+
+@register
+class SemanticEntropy(SampledMethod):
+    name = "semantic_entropy"
+    scores = ("semantic_entropy", "semantic_entropy_discrete")
+    reader, default_reader = "nli", "microsoft/deberta-v2-xlarge-mnli"
+
+    @cached_property
+    def nli(self) -> TextCheckpoint | None:
+        """Letters and maths need none."""
+        kinds = {case.item.kind for own in self.scoring.cases.values() for case in own}
+        return self.checkpoint if "short" in kinds else None
+
+    def settings(self, cell: Cell) -> Json:
+        return {
+            **self.samples.settings(),
+            "nli": self.nli.identity if self.nli else None,
+            "prediction_rule": self.scoring.rule(cell),
+        }
+
+    def estimate(self, cases: Sequence[Case]) -> str:
+        count = self.samples.count
+        pairs = sum(case.item.kind == "short" for case in cases) * count * (count - 1) // 2
+        nli = f", about {pairs:,} NLI pairs if all answers differ" if pairs else ""
+        return f"{count} samples each{nli}"
+
+    def check(self, cases: Sequence[Case]) -> None:
+        if self.nli:
+            Entailment(replace(self.nli, device="cpu"))([("It rains.", "It is wet.")])
+
+    def compute(self, cases: Sequence[Case]) -> Results:
+        cases = self.samples.complete(cases)
+        others = [case for case in cases if case.item.kind != "short"]
+        yield from in_groups(lambda group: [self._by_prediction(*group)], others, 1)
+        if short := [case for case in cases if case.item.kind == "short"]:
+            assert self.nli is not None
+            yield from in_groups(partial(self._by_entailment, Entailment(self.nli)), short, GROUP)
+
+    def _by_entailment(self, entails: Entails, cases: Sequence[Case]) -> list[Result]:
+        drawn = {case: self.samples.usable(case) for case in cases}
+        texts = [[with_question(case, sample) for sample in drawn[case][0]] for case in cases]
+        clustered = zip(drawn.values(), cluster_texts(texts, entails), strict=True)
+        return [
+            _result(samples, clusters, {**counts, **more})
+            for (samples, counts), (clusters, more) in clustered
+        ]
+
+    def _by_prediction(self, case: Case) -> Result:
+        samples, counts = self.samples.usable(case)
+        rule = "paper" if self.scoring.rule(case.cell) == "paper" else "careful"
+        item = case.item if case.item.has_gold else replace(case.item, gold="A")  # Only to read.
+        verdicts = [item.grade(sample.answer, rule) for sample in samples]
+        read = [(s, v.prediction) for s, v in zip(samples, verdicts, strict=True) if v.prediction]
+        counts["samples_without_answer"] += len(samples) - len(read)
+        clusters = cluster_predictions(case.item.kind, [prediction for _, prediction in read])
+        return _result([sample for sample, _ in read], clusters, counts)
+
+
+def _result(samples: Sequence[Sample], clusters: Sequence[int], counts: dict[str, int]) -> Result:
+    # One sample always has entropy 0, which would rank the item as the most certain of all.
+    if len(samples) < 2:
+        return Result(counts={**counts, "too_few_samples": 1})
+    return Result(entropies(samples, clusters), counts)

@@ -1,0 +1,59 @@
+"""SentenceSAR (Duan et al. 2024): a sample's probability, raised by that of similar samples."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp
+
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.scores.baselines.cases import Case
+from lm_eval_uspace.scores.baselines.method import Result, Results, in_groups, register
+from lm_eval_uspace.scores.baselines.samples import SampledMethod, with_question
+from lm_eval_uspace.scores.baselines.similarity import Similarity
+from lm_eval_uspace.store.cell import Cell
+
+SCALE = 0.001
+
+
+def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
+    """-mean_i log(p_i + Σ_{j≠i} p_j s_ij / 0.001), in log space: long traces underflow any p."""
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(np.asarray(similarity, np.float64) / SCALE)
+    np.fill_diagonal(log_weights, 0)
+    return -float(logsumexp(np.asarray(logprobs, np.float64) + log_weights, axis=1).mean())
+
+
+@register
+class SentenceSar(SampledMethod):
+    name = "sentence_sar"
+    scores = ("sentence_sar",)
+    reader, default_reader = "similarity", "cross-encoder/stsb-roberta-large"
+
+    def settings(self, cell: Cell) -> Json:
+        return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}
+
+    def estimate(self, cases: Sequence[Case]) -> str:
+        count = self.samples.count
+        return f"{count} samples each, at most {len(cases) * count * (count - 1) // 2:,} pairs"
+
+    def check(self, cases: Sequence[Case]) -> None:
+        if self.scoring.served and (why := cases[0].trace().lacks.get("logprob")):
+            raise UspaceError(f"sentence_sar needs log-probabilities, but {why}. Leave it out.")
+        Similarity(replace(self.checkpoint, device="cpu"))(["It rains.", "It is wet."])
+
+    def compute(self, cases: Sequence[Case]) -> Results:
+        work = partial(self._results, Similarity(self.checkpoint))
+        return in_groups(work, self.samples.complete(cases), 1)
+
+    def _results(self, similarity: Similarity, cases: Sequence[Case]) -> list[Result]:
+        (case,) = cases
+        samples, counts = self.samples.usable(case)
+        if len(samples) < 2:
+            return [Result(counts={**counts, "too_few_samples": 1})]
+        matrix, cut = similarity([with_question(case, sample) for sample in samples])
+        value = sentence_sar([sample.logprob for sample in samples], matrix)
+        return [Result([value], {**counts, "similarity_inputs_cut": cut})]

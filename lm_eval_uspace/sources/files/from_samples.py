@@ -1,0 +1,77 @@
+"""lm-eval's logged samples: each item's prompt, its answer as text, and the task's verdicts."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from lm_eval_uspace.analysis.read.from_logs import Log, Logged, read_logs
+from lm_eval_uspace.data.draw import ids_sha256
+from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.sources.chat.answers import Answer
+from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.files.saved import SAMPLES, Found
+
+logger = logging.getLogger(__name__)
+
+NO_NUMBERS = "a log holds only text, and so `length` is in characters"
+
+
+def read_samples(files: list[Path], seed: int) -> Iterator[Found]:
+    notes: list[str] = []
+    logs = read_logs(files, notes, with_texts=True)
+    for note in notes:
+        logger.warning("%s", note)
+    for log in logs:
+        if all(isinstance(one.response, str) for one in log.texts.values()):
+            yield _found(log, seed)
+        else:
+            message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
+            logger.warning(message, log.path)
+
+
+def _found(log: Log, seed: int) -> Found:
+    answers = [_answer(log, item_id, logged) for item_id, logged in log.texts.items()]
+    content = digest([[one.item.id, one.item.prompt, one.item.gold] for one in answers])
+    source = f"{STOCK_TASK}{log.task}, from its logged samples"
+    item_set = ItemSet(source, len(answers), 0, ids_sha256(log.texts), content, is_paper=False)
+    gen_kwargs = next(iter(log.texts.values())).gen_kwargs
+    if not isinstance(gen_kwargs, dict):
+        raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
+    return Found(
+        SAMPLES,
+        log.model,
+        log.task,
+        int(log.seed or seed),
+        item_set,
+        answers,
+        gen_kwargs=gen_kwargs,
+        results=log.results,
+        verdicts=dict(log.verdicts),
+    )
+
+
+def _answer(log: Log, item_id: str, logged: Logged) -> Answer:
+    where = f"{log.path}, line {logged.line}"
+    prompt, messages = logged.prompt, _messages(logged.prompt)
+    if not (messages or isinstance(prompt, str)):
+        raise UspaceError(f"{where} has a prompt that is neither text nor chat messages.")
+    text = json.dumps(messages, ensure_ascii=False) if messages else prompt
+    item = Item(
+        item_id, "short", messages[-1]["content"] if messages else text, text, logged.target
+    )
+    completion = Completion.of_text(logged.response, "stop", len(logged.response), NO_NUMBERS)
+    return Answer(item, completion, where, messages)
+
+
+def _messages(prompt: object) -> list[Json] | None:
+    """lm-eval's chat clients log them as a list that holds their JSON."""
+    if not (isinstance(prompt, list) and prompt):
+        return None
+    try:
+        messages = json.loads(prompt[0]) if isinstance(prompt[0], str) else prompt
+        return list(messages) if all(isinstance(m["content"], str) for m in messages) else None
+    except (ValueError, TypeError, KeyError):
+        return None

@@ -1,0 +1,52 @@
+"""Scores that `uspace score` adds to a cell, under `added/<method>/<settings' hash>/`."""
+
+from dataclasses import dataclass
+
+from lm_eval_uspace.files import Json, digest, write_json
+from lm_eval_uspace.store.cell import Cell, read_json
+from lm_eval_uspace.store.slot import Slot
+
+
+@dataclass(frozen=True)
+class Added:
+    """One method under one set of settings. Values under other settings are kept beside it."""
+
+    cell: Cell
+    method: str
+    scores: list[str]
+    """The names of the scores that the method gives."""
+    settings: Json
+    cost: dict[str, int]
+    """Per item: further `passes`, further `samples`, and `labels` (1 if it is supervised)."""
+
+    @property
+    def shelf(self) -> str:
+        return f"added/{self.method}/{digest(self.settings)[:12]}"
+
+    def start(self) -> None:
+        """Make these settings the ones that reports show for the method."""
+        fields = {"scores": self.scores, "settings": self.settings, "cost": self.cost}
+        write_json(self.cell.path / self.shelf / "method.json", fields)
+        write_json(self.cell.path / "added" / self.method / "current.json", fields)
+
+    def withdraw(self) -> None:
+        """Reports no longer show the method for this cell."""
+        (self.cell.path / "added" / self.method / "current.json").unlink(missing_ok=True)
+
+    def slot(self, item_id: str, key: str) -> Slot:
+        """For `id`, `values` (None where undefined) and `counts` (summed in reports)."""
+        return self.cell.slot(f"{self.shelf}/items", item_id, key)
+
+    def records(self) -> dict[str, Json]:
+        """What the slots hold, by item id."""
+        return self.cell.records(f"{self.shelf}/items")
+
+
+def added_scores(cell: Cell) -> list[Added]:
+    """Each method that was added to the cell, under its latest settings."""
+    paths = sorted(cell.path.glob("added/*/current.json"))
+    return [
+        Added(cell, path.parent.name, **read_json(path))
+        for path in paths
+        if path.parent.name.isidentifier()
+    ]

@@ -1,0 +1,84 @@
+"""What generating one answer leaves behind: all that the cheap half ever sees."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_uspace.data.item import Item
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+Finish = Literal["stop", "length", "non_finite"]
+Signal = Literal["first_logprob", "logprob", "top_logprob", "distribution", "coordinates"]
+"""`distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One generation of T tokens, the stop token included.
+
+    p_t is the model's full distribution over token t, before temperature or any cut-off.
+    """
+
+    task: str
+    seed: int
+    item: Item
+    prompt_ids: Ints
+    token_ids: Ints
+    """[T] Each is -1 where its source did not name the token."""
+    finish: Finish
+    thinking: bool
+    markers: int
+    """How often the end-of-thinking marker was generated."""
+    readout: int
+    """The index e of the token at which `state` was read."""
+    text: str
+    """Everything generated, special tokens included."""
+    text_ends: Ints
+    """[T] Where each token ends in `text`."""
+    answer: str
+    """The text after the marker, without special tokens, stripped."""
+    logprob: Floats
+    """[T] log p_t of the token that was generated."""
+    entropy: Floats
+    """[T] The entropy of p_t."""
+    mean_logprob: Floats
+    """[T] The mean of log p_t over the vocabulary."""
+    top_logprob: Floats
+    """[T] The mean of the 20 largest log p_t."""
+    coordinates: Floats
+    """[T, 4] Uᵀh, with h the read-out block's output where token t is the input.
+
+    In a trace that took another basis without a replay, all but the read-out's are NaN.
+    """
+    state: Floats
+    """[d] h at `readout`."""
+    vocab_size: int
+    forced: range = range(0)
+    """The places of the tokens that ended the thinking at `think_budget`. Mostly empty."""
+    lacks: Mapping[Signal, str] = field(default_factory=dict)
+    """Why its source did not give a signal, whose arrays are then NaN. Mostly empty."""
+    top_entropy: Floats | None = None
+    """From a server: for each of its tokens, the entropy of the renormalised top 20."""
+    retokenised: bool = False
+    """Whether its source gave only text, so that the model may have written other tokens."""
+
+    @property
+    def chosen(self) -> NDArray[np.bool_]:
+        """[T] False for forced tokens, which say nothing of the model's doubt."""
+        chosen = np.ones(len(self.logprob), bool)
+        chosen[self.forced.start : self.forced.stop] = False
+        return chosen
+
+    @property
+    def item_id(self) -> str:
+        return self.item.id
+
+    def pieces(self, first: int = 0) -> list[str]:
+        """Each token's text, from token `first`. A character of several goes to the last."""
+        bounds = [0, *self.text_ends.tolist()][first:]
+        return [self.text[start:end] for start, end in pairwise(bounds)]

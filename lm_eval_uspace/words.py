@@ -1,0 +1,78 @@
+"""Numbers and lists as the report words them. Shares and metrics are shown in percent."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from lm_eval_uspace.analysis.stats.intervals import Interval
+
+NONE = "n/a"
+_METRICS = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
+
+
+def percent(value: float, *, signed: bool = False) -> str:
+    return NONE if math.isnan(value) else f"{100 * value:{'+' if signed else ''}.1f}"
+
+
+def between(low: float, high: float, *, signed: bool = False) -> str:
+    if math.isnan(low):
+        return ""
+    return f"({percent(low, signed=signed)}, {percent(high, signed=signed)})"
+
+
+def level(value: float) -> str:
+    return f"{100 * value:.4g}%"
+
+
+def when(date: datetime) -> str:
+    return f"{date:%Y-%m-%d %H:%M} UTC"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def part(n: int, total: int) -> str:
+    return f"{n:,}" if n == total else f"{n:,} of {total:,}"
+
+
+def listed(names: Iterable[str]) -> str:
+    *first, last = list(names)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def metric_name(metric: str) -> str:
+    if metric == "auroc_bal":
+        return "balanced AUROC"
+    name = _METRICS[metric.removesuffix("_lc")]
+    return f"length-controlled {name}" if metric.endswith("_lc") else name
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Nested settings under dotted names, as text."""
+    flat: dict[str, str] = {}
+    for key, value in sorted(values.items()):
+        if isinstance(value, Mapping) and value:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value if isinstance(value, str) else json.dumps(value)
+    return flat
+
+
+def assignments(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={shortened(text)}" for key, text in flattened(values).items())
+
+
+def shortened(text: str, limit: int = 200) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def printable(text: str) -> str:
+    """On one line, and without characters that could steer a terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def with_interval(found: Interval) -> str:
+    return f"{percent(found.value)} {between(found.low, found.high)}".strip()

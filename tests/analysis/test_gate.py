@@ -1,0 +1,287 @@
+"""The fitted scores, and the gate from labelled answers to a decision."""
+
+import csv
+import json
+import logging
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from driving import evaluate, run_process
+from made_runs import Report, make_cell, make_columns, make_run, write_table
+from places import TESTS
+from reference_data import reference_file
+from scipy.stats import binom
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from lm_eval_uspace import UspaceError, auroc, load_gate, load_model, load_runs, score
+from lm_eval_uspace.analysis.calibration import Labelled, calibrate
+from lm_eval_uspace.analysis.numbers.fitted import with_fitted
+from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.stats import logistic, risk
+from lm_eval_uspace.cli import main
+
+
+def seeds_of_one_task(seed=0, n=300, width=200):
+    """Labels are coin flips, but an item has the same label and features under each seed."""
+    rng = np.random.default_rng(seed)
+    wrong, states = rng.random(n) < 0.5, rng.normal(size=(n, width)).astype(np.float32)
+    scores = {"length": rng.integers(5, 99, n).astype(float)} | {
+        f"s{k}": states[:, k] for k in range(width)
+    }
+    ids, status = [f"q{i}" for i in range(n)], np.full(n, "scored")
+    return [
+        ScoredCell("m", "t", name, ids, status, wrong, scores, Path(), states=states)
+        for name in "123"
+    ]
+
+
+def aurocs(cells):
+    fitted = with_fitted(cells)
+    return [
+        np.mean([auroc(c.wrong, c.scores[name]) for c in fitted]) for name in ("combined", "probe")
+    ]
+
+
+def test_shuffled_labels_are_at_chance_and_a_leak_across_seeds_would_show():
+    """One cross-fitted AUROC of 300 items has an s.d. of about 0.05, so ten are averaged."""
+    found = []
+    for cells in map(seeds_of_one_task, range(10)):
+        no_ids = [replace(c, ids=[c.seed + id_ for id_ in c.ids], has_ids=False) for c in cells]
+        leaking = [replace(cell, has_ids=True) for cell in no_ids]
+        found.append([aurocs(one) for one in (cells[:1], cells, no_ids, leaking)])
+    *sound, leaked = np.mean(found, 0)
+    assert np.abs(np.array(sound) - 0.5).max() < 0.04 and leaked.min() > 0.65
+
+
+def test_an_items_own_labels_never_reach_its_score():
+    cells = seeds_of_one_task()
+    turned = cells[0].wrong.copy()
+    turned[7] ^= True
+    before, after = with_fitted(cells), with_fitted([replace(c, wrong=turned) for c in cells])
+    for name in ("combined", "probe"):
+        same = before[1].scores[name] == after[1].scores[name]
+        assert same[7] and same.mean() < 0.3
+
+
+def test_combined_is_scikit_learns_pipeline_within_and_across_tasks(tmp_path):
+    columns = make_columns([("m", "a", 1), ("m", "a", 2), ("m", "b", 1)])
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    rows = report.rows("items")
+    x = np.array(
+        [[float(r["good"]), float(r["noise"]), math.log1p(float(r["length"]))] for r in rows]
+    )
+    y, is_a = (np.array([r[k] == v for r in rows]) for k, v in (("correct", "0"), ("task", "a")))
+    held = logistic.shares_of([r["id"] for r in rows], 5, "fold") == 2
+    for name, seen, tested in (
+        ("combined", is_a & ~held, is_a & held),
+        ("combined_transfer", ~is_a, is_a),
+    ):
+        fit = make_pipeline(StandardScaler(), LogisticRegression()).fit(x[seen], y[seen])
+        found = np.array([float(row[name]) for row in rows])[tested]
+        assert found == pytest.approx(fit.predict_proba(x[tested])[:, 1], abs=1e-6)
+    assert "needs labels" in report.text and "take the fit as given" in report.text
+    assert {row["first"] for row in report.rows("comparisons")} == {"good", "noise"}
+    again = Report(tmp_path / "again", tmp_path / "out" / "items.csv")
+    assert again.rows("items") == rows and "needs labels" in again.text
+
+    chance = np.array([float(row["combined"]) for row in rows])[~is_a]
+    bins = report.rows("calibration", task="b")
+    assert float(bins[0]["brier"]) == pytest.approx(np.mean((chance - y[~is_a]) ** 2))
+    gaps = [abs((chance - y[~is_a])[(chance * 10).astype(int) == k].sum()) for k in range(10)]
+    assert float(bins[0]["calibration_error"]) == pytest.approx(sum(gaps) / 250)
+    errors = np.cumsum(y[~is_a][np.argsort(x[~is_a, 0])]) / np.arange(1, 251)
+    expected = (np.flatnonzero(errors <= 0.1).max() + 1) / 250
+    assert report.number("risks", "kept", task="b", score="good", risk="0.1") == expected
+
+
+def test_a_users_own_column_named_probe_is_an_ordinary_score(tmp_path):
+    columns = make_columns([("m", "a", 1)])
+    columns["probe"] = columns.pop("good")
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    assert report.rows("comparisons", first="probe")
+    assert report.number("metrics", score="combined", metric="auroc") > 0.8
+
+
+def test_a_score_that_many_answers_lack_is_left_out_of_the_fit_and_named(tmp_path, capsys):
+    columns = make_columns([("m", "t", 1)], n=600)
+    columns["rare"] = ["" if i % 3 else value for i, value in enumerate(columns["noise"])]
+    columns["noise"] = ["" if i % 10 == 0 else value for i, value in enumerate(columns["noise"])]
+    report = Report(tmp_path / "out", path := write_table(tmp_path / "t.csv", columns))
+    assert report.number("metrics", "n", score="combined", metric="auroc") == 540
+    assert calibrated(path, tmp_path / "g.json").fields["scores"] == ["good", "noise"]
+    assert "lack it: rare" in report.text and "lack it: rare" in capsys.readouterr().out
+
+
+def test_a_run_gets_a_probe_on_its_states(tmp_path):
+    make_cell(make_run(tmp_path / "runs"), 250)
+    report = Report(tmp_path / "out", tmp_path / "runs")
+    assert report.number("metrics", score="probe", metric="auroc") > 0.8
+    assert report.number("metrics", score="length", metric="auroc_bal") == 0.5
+
+
+def test_p_values_are_exact_and_the_error_is_handed_on_only_by_tests_that_pass():
+    kept, errors = np.array([0, 30, 500]), np.array([0, 0, 41])
+    assert risk.p_values(kept, errors, 0.1) == pytest.approx([1, 0.9**30, binom.cdf(41, 500, 0.1)])
+    assert risk.most_generous(np.array([0, 0.04, 0.04, 0.09, 0.2, 0]), [1, 2], 0.9) == 3
+    assert risk.most_generous(np.array([0, 0.06, 0.04, 0.09, 0.2, 0]), [1, 2], 0.9) == 2
+    assert risk.most_generous(np.array([0, 0.06, 0.06, 0]), [1, 2], 0.9) is None
+
+
+@pytest.mark.parametrize("seeds", [1, 5])
+def test_the_true_risk_is_missed_no_more_often_than_the_level_allows(seeds):
+    """The score is useless and the error rate just above the risk, so any gate is a miss."""
+    rng, misses = np.random.default_rng(0), 0
+    items = [("t", str(i)) for i in range(300)] * seeds
+    names = [str(seed) for seed in range(seeds) for _ in range(300)]
+    for _ in range(200):
+        wrong, features = (
+            np.tile(rng.random(300) < 0.201, seeds),
+            np.tile(rng.normal(size=(300, 2)), (seeds, 1)),
+        )
+        misses += calibrate(Labelled(features, wrong, items, names), 0.2, 0.9).threshold is not None
+    assert misses <= 20
+
+
+def test_on_real_answers_it_keeps_half_and_holds_its_risk():
+    script = TESTS.parent / "benchmarks" / "gate.py"
+    table = reference_file("qwen3_mmlu_pro/Qwen3-8B-think.csv.gz")
+    said = run_process(sys.executable, script, table, "--column", "length=token_length").stdout
+    _, _, kept, _, misses, _ = said.splitlines()[-1].split("|")
+    assert float(kept.split()[0]) >= 50 and int(misses) <= 10
+
+
+@pytest.fixture
+def table(tmp_path):
+    columns = make_columns([("m", "t", 1)], n=1500)
+    columns["sure"], columns["tokens"] = -columns.pop("good"), columns.pop("length")
+    return write_table(tmp_path / "t.csv", columns)
+
+
+def calibrated(path, out, *more, risk=0.15):
+    assert main(["calibrate", str(path), "--risk", str(risk), "--out", str(out), *more]) == 0
+    return load_gate(out)
+
+
+FLAGS = ("--column", "length=tokens", "--confidence", "sure")
+
+
+def test_a_gate_takes_values_as_the_table_had_them(table, tmp_path, capsys):
+    gate = calibrated(table, tmp_path / "gate.json", *FLAGS)
+    said = " ".join(capsys.readouterr().out.split())
+    assert "at most 15% of the answers" in said and "1,500 labelled items" in said
+    with table.open() as file:
+        rows = [{**row, "length": row["tokens"]} for row in csv.DictReader(file)]
+    tested = [r for r in rows if logistic.shares_of([("t", r["id"])], 3, "gate")[0]]
+    kept = [row for row in tested if not gate.defers(row)]
+    evidence = json.loads((tmp_path / "gate.json").read_text())["evidence"]
+    assert (evidence["kept"], evidence["wrong_among_kept"]) == (
+        len(kept),
+        sum(r["correct"] == "0" for r in kept),
+    )
+    assert len(kept) > 300 and evidence["wrong_among_kept"] < 0.15 * len(kept)
+    sure = {"sure": 3.0, "noise": 0, "length": 100}
+    assert gate.probability(sure) < 0.05 and gate.defers(sure) is False
+    for change in (
+        {"sure": math.inf},
+        {"noise": None},
+        {"length": -2},
+        {"sure": math.nan},
+        {"status": "truncated"},
+    ):
+        assert gate.defers(sure | change) is True and math.isnan(gate.probability(sure | change))
+    assert gate.defers({"sure": 3.0, "length": 100})
+    with pytest.raises(UspaceError, match="one dict"):
+        gate.defers([sure])
+    code = "import sys, lm_eval_uspace as u; u.load_gate(sys.argv[1]).defers({}); "
+    code += "print('torch' in sys.modules)"
+    assert run_process(sys.executable, "-c", code, tmp_path / "gate.json").stdout == "False\n"
+
+
+def test_a_confident_reply_without_an_answer_counts_against_the_risk(tmp_path):
+    """Its scores do not show that it has no answer, so a gate that is given them would keep it."""
+    rng = np.random.default_rng(0)
+    doubt = rng.normal(size=3000)
+    status = np.where(rng.random(3000) < 0.3, "no_answer", "scored")
+    correct = np.where(status == "scored", (doubt < 1).astype(int).astype(str), "")
+    columns = {"id": range(3000), "status": status, "correct": correct, "length": [9] * 3000}
+    table = write_table(tmp_path / "t.csv", {**columns, "doubt": doubt})
+    sure = {"doubt": -1, "length": 9}
+    assert calibrated(table, tmp_path / "strict.json", risk=0.1).defers(sure)
+    lax = calibrated(table, tmp_path / "lax.json", risk=0.4)
+    assert not lax.defers(sure) and lax.defers(sure | {"status": "no_answer"})
+
+
+@pytest.mark.parametrize(
+    ("n", "risk", "need"),
+    [(12, 0.1, "at least 44"), (900, 0.001, "too weak"), (150, 0.1, "too few")],
+)
+def test_a_gate_that_keeps_nothing_says_what_is_needed(n, risk, need, tmp_path, capsys):
+    columns = make_columns([("m", "t", 1)], n=n)
+    if need == "too weak":
+        del columns["good"]
+    gate = calibrated(write_table(tmp_path / "t.csv", columns), tmp_path / "g.json", risk=risk)
+    said = " ".join(capsys.readouterr().out.split())
+    assert "keeps nothing" in said and need in said
+    assert gate.defers({"good": -9, "noise": 0, "length": 1})
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:200], "Cannot read"),
+        (lambda text: "[]", "Cannot read"),
+        (lambda text: text.replace('"threshold": 0.', '"threshold": 0.9'), "has changed"),
+        (lambda text: text.replace('"weights"', '"w"'), "has changed"),
+        (lambda text: text.replace('"fit"', '"f"'), "has no 'fit'"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade"),
+    ],
+)
+def test_a_damaged_gate_is_a_clear_error(damage, cause, table, tmp_path):
+    calibrated(table, path := tmp_path / "gate.json", *FLAGS)
+    path.write_text(text := json.dumps(json.loads(path.read_text())), encoding="utf-16")
+    assert load_gate(path).defers({})
+    path.write_text(damage(text))
+    with pytest.raises(UspaceError, match=cause):
+        load_gate(path)
+
+
+def test_bad_arguments_and_several_models_are_refused(tmp_path, capsys):
+    path = write_table(tmp_path / "t.csv", make_columns([("a", "t", 1), ("b", "t", 1)]))
+    for words, fix in (
+        (["--risk", "10"], "0.1 for 10%"),
+        (["--risk", "0.1"], "'a', 'b'"),
+        (["--risk", "0.1", "--out", str(path)], "an input"),
+    ):
+        assert main(["calibrate", str(path), "--out", str(tmp_path / "g.json"), *words]) == 1
+        assert fix in capsys.readouterr().err
+    assert calibrated(path, tmp_path / "g.json", "--model", "b").fields["holds_for"]["model"] == "b"
+
+
+def test_a_gate_from_a_run_decides_on_replies_and_knows_other_models(
+    thinker, random_thinker, tmp_path, caplog
+):
+    evaluate(thinker, tmp_path / "runs", bootstrap_iters=0)
+    gate = calibrated(tmp_path / "runs", tmp_path / "gate.json", risk=0.999)
+    holds = gate.fields["holds_for"]
+    assert (holds["model"], holds["labels"], gate.fields["longest"]) == (thinker, "paper", 16)
+    for trace in load_runs(tmp_path / "runs")[0].traces():
+        assert trace.finish == "stop" or math.isnan(gate.probability(score(trace)))
+    caplog.clear()
+    caplog.set_level(logging.INFO)
+    model = load_model(thinker)
+    replies = model.ask(["Why?"] * 30, max_gen_toks=30)
+    for reply in replies:
+        is_like_the_run = reply.status == "scored" and reply.scores["length"] <= 16
+        assert math.isfinite(gate.probability(reply.scores)) == is_like_the_run
+        assert gate.defers(reply) == gate.defers(reply.scores)
+    assert "differs" not in caplog.text and caplog.text.count("questions that are put as") == 1
+    gate.defers(model.ask("Why?", temperature=0.5, max_gen_toks=9).scores)
+    assert "differs in generation.temperature" in caplog.text
+    gate.defers(load_model(random_thinker).ask("Why?", max_gen_toks=4))
+    assert "weights_sha256" in caplog.text
