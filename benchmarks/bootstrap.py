@@ -22,7 +22,7 @@ from lm_eval_uspace import cli
 from lm_eval_uspace.analysis.stats import interval
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
-from lm_eval_uspace.scores.single_pass import PAPER_SCORES
+from lm_eval_uspace.scores.registry import SCORES
 
 
 class Seconds(NamedTuple):
@@ -31,6 +31,9 @@ class Seconds(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.wall:.3g} | {self.cpu:.3g}"
+
+
+PAPER_SCORES = list(SCORES)[:9]
 
 
 def timed(work: Callable[[], object], repeats: int = 1) -> Seconds:

@@ -28,8 +28,8 @@ from lm_eval_uspace.model.engine.scheduler import Scheduler
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page, choose_reading
 from lm_eval_uspace.model.memory import free_unused
 from lm_eval_uspace.model.options import Options, RowLimit
-from lm_eval_uspace.model.sampling import Sampling
 from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.store.settings import Sampling
 
 SHAPES = {
     "qwen3-8b": {

@@ -12,7 +12,8 @@ from pathlib import Path
 from lm_eval_uspace.data.downloads import read_rows
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.grading.rules import Verdict, grade, same_prediction
+from lm_eval_uspace.grading.rules import Verdict, apply_rule, grade, same_prediction
+from lm_eval_uspace.grading.verdict import Gold
 from lm_eval_uspace.matching.latex import gold_expression
 from lm_eval_uspace.matching.math_process import in_worker
 
@@ -49,7 +50,7 @@ def compare_letters(path: Path) -> None:
 def fault(item: Item, rule: str) -> str | None:
     """Why a gold is unusable. The test answer is the gold's own expression, in a box."""
     whole = " ".join((gold_expression(item.gold) or item.gold).split())
-    if not item.grade(f"$\\boxed{{{whole}}}$", rule=rule).correct:
+    if not apply_rule(rule, f"$\\boxed{{{whole}}}$", Gold.of(item)).correct:
         return "rejects itself"
     reading = in_worker("gold", gold=item.gold, rule=rule).value
     if reading is None:

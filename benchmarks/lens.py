@@ -39,7 +39,7 @@ def main() -> None:
     lines = (gzip.decompress(data) if args.wikitext.suffix == ".gz" else data).decode().split("\n")
     texts = [line for line in lines if len(line.split()) >= 100]
     texts = texts[:: max(1, len(texts) // PASSAGES)][:PASSAGES]
-    recorder = Recorder("hf", pretrained=args.model, lens="fit")
+    recorder = Recorder(pretrained=args.model, lens="fit")
     model, spec = recorder.loaded.model.requires_grad_(False), recorder.spec
     with tempfile.TemporaryDirectory() as folder:
         (corpus := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")

@@ -22,8 +22,8 @@ from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
 from lm_eval_uspace.model.options import Options, RowLimit
-from lm_eval_uspace.model.sampling import Sampling
 from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.store.settings import Sampling
 
 LENGTHS = (1_000, 10_000)
 PROMPT = list(range(64))

@@ -25,8 +25,8 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page
 from lm_eval_uspace.model.options import Options, RowLimit
-from lm_eval_uspace.model.sampling import Sampling
 from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.store.settings import Sampling
 
 SHAPE = {
     "vocab_size": 8192, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 10,

@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.sources.requests import Requests
-from lm_eval_uspace.sources.server import ServerModel
+from lm_eval_uspace.sources.fill import fill
+from lm_eval_uspace.sources.folders import open_run
+from lm_eval_uspace.sources.server import ServerSource
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from stub_server import Stub, completion
@@ -22,13 +23,12 @@ LATENCY, ITEMS, TOKENS = 0.25, 96, 32
 
 def seconds(url: str, in_flight: int) -> float:
     items, item_set = load_items("demo")
-    model = ServerModel(base_url=url, model="stub", num_concurrent=in_flight)
-    requests = Requests.choose(model.options, {}, None)
+    source = ServerSource(base_url=url, model="stub", num_concurrent=in_flight)
+    setup = source.setup({})
     with tempfile.TemporaryDirectory() as folder:
-        tracer = model.tracer(requests)
-        run = tracer.open_run(Path(folder))
+        run = open_run(Path(folder), source, source.settings(setup))
         started = time.perf_counter()
-        model.record(run, tracer, requests, {run.cell("demo", 0, item_set): items[:ITEMS]})
+        fill(source, setup, run, {run.cell("demo", 0, item_set, "careful"): items[:ITEMS]})
         return time.perf_counter() - started
 
 

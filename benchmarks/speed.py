@@ -15,7 +15,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -26,8 +25,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.lens.basis import Basis
-from lm_eval_uspace.model.prompter import Setup
-from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.sources.fill import fill
+from lm_eval_uspace.sources.folders import open_run
+from lm_eval_uspace.sources.source import Source, open_source
 from lm_eval_uspace.store.trace import Trace
 
 Contender = Callable[[], int]
@@ -39,34 +39,36 @@ class Bench:
         self.args, self.folder = args, folder
         name = _random_copy(args.model, folder / "model") if args.random_weights else args.model
         self.model_args = {"pretrained": name, "dtype": args.dtype, "lens": self._any_basis(name)}
-        self.recorder = Recorder("hf", **self.model_args, batch_size=args.batch)
+        self.source = open_source("hf", **self.model_args, batch_size=args.batch)
+        self.recorder = self.source.recorder
         self.equal = args.what == "equal"
         self.budget = args.tokens or (64 if self.equal else 128)
         asked = {"max_gen_toks": self.budget, "temperature": 0}
-        self.setup = Setup.choose(self.recorder.spec, asked)
+        self.setup = self.source.setup(asked)
         self.stock = self.recorder.loaded
         self.stock.tokenizer.padding_side = "left"
         if self.equal:
-            self.setup = replace(
-                self.setup, generation=replace(self.setup.generation, stop_tokens=[])
-            )
+            self.setup = self.setup.with_generation(stop_tokens=[])
+        self.prompter = self.recorder.prompter(self.setup)
         items, self.item_set = load_items(args.benchmark)
         self.items = items[: args.items or (args.batch if self.equal else None)]
         self.traces: list[Trace] = []
-        self.prompts = self.setup.prompts(args.benchmark, self.items)
+        self.prompts = self.prompter.prompts(args.benchmark, self.items)
 
     def uspace_hf(self) -> int:
         """Every signal, and each trace written to disk."""
-        return self._record(self.recorder)
+        return self._record(self.source)
 
     def uspace_vllm(self) -> int:
         own = simple_parse_args_string(self.args.vllm_args)
-        return self._record(Recorder("vllm", **self.model_args, batch_size=self.args.batch, **own))
+        return self._record(
+            open_source("vllm", **self.model_args, batch_size=self.args.batch, **own)
+        )
 
     def stock_hf(self) -> int:
         """lm-eval's `hf` model, with no signal and no stop."""
         options = {"max_gen_toks": self.budget, "min_new_tokens": self.budget, "until": []}
-        texts = [self.setup.chat.render(item.prompt) for item in self.items]
+        texts = [self.prompter.chat.render(item.prompt) for item in self.items]
         requests = [Instance("generate_until", {}, (text, options), 0) for text in texts]
         self.stock.generate_until(requests, disable_tqdm=True)
         return self.budget * len(requests)
@@ -88,7 +90,7 @@ class Bench:
         return total
 
     def batched_replay(self) -> int:
-        jobs = [Job.of(self.setup, t.item, t.prompt_ids.tolist(), 0) for t in self.traces]
+        jobs = [Job(t.prompt_ids.tolist(), self.prompter.rules, self.budget) for t in self.traces]
         for job, trace in zip(jobs, self.traces, strict=True):
             job.push_all(trace.token_ids.tolist())
         return sum(len(job.logprob) for job in self.recorder.replay(jobs))
@@ -99,10 +101,10 @@ class Bench:
         pairs = [(trace.prompt_ids.tolist(), trace.token_ids.tolist()) for trace in self.traces]
         return sum(_plain_replay(model, *pair).shape[1] for pair in pairs)
 
-    def _record(self, recorder: Recorder) -> int:
-        run = recorder.open_run(Path(tempfile.mkdtemp(dir=self.folder)), self.setup)
-        cell = run.cell("benchmark", 0, self.item_set)
-        recorder.record(run, self.setup, {cell: self.items})
+    def _record(self, source: Source) -> int:
+        run = open_run(Path(tempfile.mkdtemp(dir=self.folder)), source, source.settings(self.setup))
+        cell = run.cell("benchmark", 0, self.item_set, "careful")
+        fill(source, self.setup, run, {cell: self.items})
         self.traces = list(cell.traces())
         return sum(len(trace.token_ids) for trace in self.traces)
 

@@ -1,50 +1,122 @@
-"""What `ask` is given, as prompts: a text, chat messages, or a list of either."""
+"""`load_model(...).ask`: answers and their scores from Python, with no run folder."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any, overload
 
+from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.prompter import Setup
-from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.store.streams import stream_seed
+from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.reply import Reply
+from lm_eval_uspace.scores.registry import Origin
+from lm_eval_uspace.sources.fill import answer_all
+from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_source
+from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.store.trace import Floats
 
 TASK = "ask"
+# A quick answer in a notebook needs no progress bar.
+QUIET_SECONDS = 5
 Prompt = str | Sequence[Mapping[str, str]]
 _FORMS = (
     'Pass a text, chat messages such as [{"role": "user", "content": "Why?"}], or a list of either.'
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Conversation:
-    """One thing asked. Its item has no gold."""
+class Model:
+    """A model that can be asked, whether its weights are here or behind a server."""
 
-    item: Item
-    system: str | None
-    turns: list[Json]
-    """All messages but a leading system message."""
+    def __init__(self, source: Source) -> None:
+        self.source = source
 
-    def job(self, setup: Setup, seed: int) -> Job:
-        chat = setup.chat
-        if len(self.turns) == 1 and self.turns[0]["role"] == "user":
-            ids = chat.encode(self.item.prompt)
-        elif chat.format == "template":
-            system = [{"role": "system", "content": self.system}] if self.system else []
-            text = chat.apply_template(system + self.turns)
-            ids = chat.tokenizer.encode(text, add_special_tokens=False)
-        else:
-            raise UspaceError(
-                "This model has no chat template to lay out several turns. Pass one text."
-            )
-        setup.check_fit(TASK, [self.item], [ids])
-        return Job.of(setup, self.item, ids, stream_seed(seed, TASK, self.item.id))
+    @property
+    def block(self) -> int | None:
+        """The read-out block, counted from 0. None without weights."""
+        return self.source.recorder.spec.block if self.source.recorder else None
+
+    @property
+    def basis(self) -> Floats | None:
+        """[d, 4] The U-Space basis. None without weights, or under `lens=off`."""
+        return self.source.recorder.basis if self.source.recorder else None
+
+    @overload
+    def ask(self, prompt: Prompt, *, seed: int = ..., **gen_kwargs: Any) -> Reply: ...
+    @overload
+    def ask(
+        self, prompt: Iterable[Prompt], *, seed: int = ..., **gen_kwargs: Any
+    ) -> list[Reply]: ...
+    def ask(self, prompt: Any, *, seed: int = DEFAULT_SEED, **gen_kwargs: Any) -> Any:
+        """Answer and score, without a run folder.
+
+        Args:
+            prompt: The user's text, chat messages, or a list of either, which is batched.
+            seed: With the same seed a prompt gets the same answer, whatever else is in the list.
+            **gen_kwargs: As `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
+
+        Returns:
+            A reply or, for a list, the replies in its order.
+        """
+        if not isinstance(seed, Integral):
+            raise UspaceError(f"seed={seed!r} is not valid: give a whole number.")
+        source, is_one = self.source, _is_one(prompt)
+        systems = _requests([prompt] if is_one else list(prompt), int(seed))
+        if source.recorder and source.recorder.spec.in_memory:
+            source.recorder.refresh()
+        replies = {}
+        # A system message can turn thinking on or off, so each has a setup of its own.
+        for system, requests in grouped(systems, systems.__getitem__).items():
+            setup = self._setup(gen_kwargs, system)
+            source.check(setup, requests)
+            settings = source.settings(setup).to_json()
+            watch = Watch("Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup))
+            for request, trace in answer_all(source, setup, requests, watch):
+                replies[request] = Reply.of(
+                    trace, Origin(source.model, settings, trace.item.prompt)
+                )
+            watch.conclude()
+        ordered = [replies[request] for request in systems]
+        return ordered[0] if is_one else ordered
+
+    def _setup(self, gen_kwargs: Json, system: str | None) -> Setup:
+        """A chat model ends its own answers, so it gets the largest budget for any question."""
+        setup, recorder = self.source.setup(gen_kwargs, system), self.source.recorder
+        if recorder and recorder.prompter(setup).chat.format == "plain":
+            return setup
+        budgets = setup.generation.budgets
+        return setup.with_generation(budgets=dict.fromkeys(budgets, max(budgets.values())))
 
 
-def is_one(asked: object) -> bool:
+def load_model(pretrained: Any = None, **model_args: Any) -> Model:
+    """Load a model, and fit or fetch its basis if that has not been done before.
+
+    Args:
+        pretrained: A name on the hub, a folder, or a loaded transformers model.
+        **model_args: As `--model_args` of `uspace-hf`, such as `dtype`, `device` and `lens`. For a
+            server, leave `pretrained` out and give those of `uspace-api`: `base_url` and `model`.
+
+    Returns:
+        The model, with `ask`, `basis` and `block`.
+    """
+    show_messages()
+    if pretrained is not None:
+        model_args["pretrained"] = pretrained
+    elif "base_url" not in model_args:
+        raise UspaceError("Name the model's weights, or a server with base_url= and model=.")
+    args = {k: fspath(v) if isinstance(v, PathLike) else v for k, v in model_args.items()}
+    source = open_source("api" if "base_url" in args else "hf", **args)
+    if recorder := source.recorder:
+        recorder.spec.chat()  # A template that cannot be read must not wait for the weights.
+        recorder.refresh()
+        _ = recorder.basis, recorder.network
+    return Model(source)
+
+
+def _is_one(asked: object) -> bool:
     """Whether it is one prompt, and not a list of them."""
     if isinstance(asked, str):
         return True
@@ -53,30 +125,23 @@ def is_one(asked: object) -> bool:
     return isinstance(asked, Sequence) and bool(asked) and isinstance(asked[0], Mapping)
 
 
-def conversations(prompts: Sequence[Prompt]) -> list[Conversation]:
-    """An id comes from the content alone, so that the rest of the list changes no answer.
+def _requests(prompts: Sequence[Prompt], seed: int) -> dict[Request, str | None]:
+    """Each prompt's request, with its system message.
 
-    A prompt that is repeated gets another id, and so another sample.
+    An id comes from the content alone, so that the rest of the list changes no answer. A prompt
+    that is repeated gets another id, and so another sample.
     """
     seen: Counter[str] = Counter()
-    found = []
+    systems = {}
     for messages in map(_messages, prompts):
         name = digest([[message["role"], message["content"]] for message in messages])[:16]
         seen[name] += 1
-        text = messages[-1]["content"]
-        system = messages.pop(0)["content"] if messages[0]["role"] == "system" else None
+        text, roles = messages[-1]["content"], [message["role"] for message in messages]
         item = Item(f"{name}-{seen[name]}", "short", text, text, gold="")
-        found.append(Conversation(item, system, messages))
-    return found
-
-
-def open_setup(spec: ModelSpec, gen_kwargs: Json, system: str | None) -> Setup:
-    """A chat model ends its own answers, so it gets the largest budget, whatever it is asked."""
-    setup = Setup.choose(spec, gen_kwargs, system)
-    if setup.chat.format == "plain":
-        return setup
-    budgets = dict.fromkeys(setup.generation.budgets, max(setup.generation.budgets.values()))
-    return replace(setup, generation=replace(setup.generation, budgets=budgets))
+        is_one_turn = roles in (["user"], ["system", "user"])
+        request = Request(item, TASK, seed, messages=None if is_one_turn else messages)
+        systems[request] = messages[0]["content"] if roles[0] == "system" else None
+    return systems
 
 
 def _messages(prompt: Prompt) -> list[Json]:

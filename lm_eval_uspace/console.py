@@ -23,3 +23,19 @@ class _Formatter(logging.Formatter):
 
 def aligned(facts: dict[str, str]) -> str:
     return "\n".join(f"  {name:<20} {text}" for name, text in facts.items())
+
+
+class OnceLogger:
+    """Says each thing once, and not for each of a thousand answers."""
+
+    def __init__(self, name: str) -> None:
+        self._logger = logging.getLogger(name)
+        self._said: set[str] = set()
+
+    def log(self, level: int, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._logger.log(level, "%s", text)
+
+    def warning(self, text: str) -> None:
+        self.log(logging.WARNING, text)

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lm_eval_uspace.grading.outcome import unfit
-from lm_eval_uspace.scores.cone import CATEGORIES, category_shares
-from lm_eval_uspace.scores.origin import Origin
-from lm_eval_uspace.scores.single_pass import score
-from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.scores.cone import category_shares
+from lm_eval_uspace.scores.registry import Origin, score
+from lm_eval_uspace.store.trace import CATEGORIES, Trace
 
 # The entropy that gets the full colour: about that of an even choice among 55 tokens.
 DARKEST_ENTROPY = 4.0
@@ -29,7 +27,7 @@ class Reply:
 
     @classmethod
     def of(cls, trace: Trace, origin: Origin | None = None) -> "Reply":
-        status, scores = unfit(trace) or ("scored" if trace.answer else "no_answer"), score(trace)
+        status, scores = trace.fault or ("scored" if trace.answer else "no_answer"), score(trace)
         scores.is_finished, scores.origin = status == "scored", origin
         return cls(trace.answer, status, scores, trace)
 

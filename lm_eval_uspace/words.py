@@ -2,13 +2,17 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lm_eval_uspace.analysis.stats.intervals import Interval
+if TYPE_CHECKING:
+    from lm_eval_uspace.analysis.stats.intervals import Interval
 
 NONE = "n/a"
+NAMED_SET = re.compile(r"(?P<task>.+?)(?: \((?P<file>.+)\))?(?: \[(?P<tag>[0-9a-f]{8})\])?")
+"""A task as a report names it: with its file among several, and its tag among versions."""
 _METRICS = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
 
 
@@ -74,5 +78,14 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else " " for char in text)
 
 
-def with_interval(found: Interval) -> str:
+def with_interval(found: "Interval") -> str:
     return f"{percent(found.value)} {between(found.low, found.high)}".strip()
+
+
+def tagged(name: str, tag: str) -> str:
+    """Tells apart two settings of a model, or two versions of a task's items."""
+    return f"{name} [{tag}]"
+
+
+def untagged(label: str) -> str:
+    return re.sub(r" \[[0-9a-f]{8,}\]$", "", label)

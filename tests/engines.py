@@ -7,7 +7,7 @@ from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
 from lm_eval_uspace.model.options import Options, RowLimit
-from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.store.settings import Sampling
 
 BLOCK = 2
 BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 4)))[0]

@@ -13,6 +13,7 @@ from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.report.content import sections
 from lm_eval_uspace.store.run import Run, run_path
+from lm_eval_uspace.store.settings import Generation, RunSettings, WeightsIdentity
 from lm_eval_uspace.store.trace import Trace
 
 WIDTH = 32
@@ -21,7 +22,11 @@ WORDS = [" so", " the", " capital", " might", " be", " wait", ",", " perhaps", "
 
 
 def make_run(root, model="made/model", temperature=0.6):
-    settings = {"block": 3, "weights": model, "generation": {"temperature": temperature}}
+    weights = WeightsIdentity(digest(model), "", "float32", {})
+    generation = Generation(temperature, 1.0, 0, {}, {}, [])
+    settings = RunSettings(
+        weights=weights, generation=generation, basis={"source": "made"}, block=3
+    )
     path = run_path(root, model, settings)
     return Run.create(
         path, model=model, settings=settings, basis=BASIS, provenance={"device": "cpu"}

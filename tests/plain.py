@@ -48,3 +48,9 @@ def assert_trace_matches(trace, model, block, basis):
     np.testing.assert_allclose(trace.coordinates, states @ basis, atol=1e-4)
     np.testing.assert_allclose(trace.state, states[trace.readout], atol=1e-4)
     return logprobs, states
+
+
+PAPER_SCORES = (
+    "length", "msp", "max_entropy", "mean_nll", "predictive_entropy", "self_certainty", "deepconf",
+    "a_cone", "ulens",
+)  # fmt: skip

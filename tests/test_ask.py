@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from lm_eval_uspace import UspaceError, load_model
-from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.sources import recorder
 
 QUESTIONS = [f"What is no. {i}?" + " Say." * (i % 3) for i in range(12)]
@@ -44,7 +44,9 @@ def test_a_list_is_batched_and_changes_no_answer(model, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(recorder, "load_weights", lambda *_: pytest.fail("loaded again"))
     rows = []
-    with model.loaded.model.lm_head.register_forward_hook(lambda *call: rows.append(len(call[2]))):
+    with model.source.recorder.loaded.model.lm_head.register_forward_hook(
+        lambda *call: rows.append(len(call[2]))
+    ):
         together = model.ask(np.array(QUESTIONS), seed=7)
     assert max(rows) == len(QUESTIONS)
     assert [reply.trace.item.question for reply in together] == QUESTIONS

@@ -3,25 +3,32 @@
 import ast
 from pathlib import Path
 
+from places import TESTS
+
 import lm_eval_uspace
 
 PACKAGE = Path(lm_eval_uspace.__file__).parent
 # Each part may import only itself and those before it.
 ORDER = [
-    "errors", "internals", "console", "child", "files", "streams", "provenance", "progress",
-    "stats", "tables", "grading", "questions", "traces", "scores", "report.words",
-    "report.glossary",
-    "report.csv_text", "report.read", "report.numbers", "report.content", "report.write", "gate",
-    "calibration", "models", "server", "lens", "engine", "backends", "folders", "reuse", "filling",
-    "asking", "reply", "recorder", "outside", "baselines", "harness", "commands", "cli",
+    "errors", "groups", "console", "child", "files", "progress", "words", "matching", "data",
+    "store", "model", "sources", "grading", "scores", "reply", "asking", "analysis", "report",
+    "harness", "cli",
 ]  # fmt: skip
 MODEL_LIBRARIES = {"torch", "transformers", "lm_eval", "accelerate"}
+
+
+def nodes(tree):
+    """All but those that only a type checker sees."""
+    for node in ast.iter_child_nodes(tree):
+        if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            yield node
+            yield from nodes(node)
 
 
 def imports_by_module():
     for path in PACKAGE.rglob("*.py"):
         names = set()
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in nodes(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
@@ -47,7 +54,14 @@ def test_no_part_imports_a_later_one():
     assert not upward
 
 
-def test_the_report_and_the_scheduler_need_no_model_library():
+def test_what_reads_and_reports_names_no_model_library():
+    light = ("matching", "data", "store", "grading", "analysis", "report", "model.engine.scheduler")
     for module, names in imports_by_module():
-        if rank(module) < rank("models") or module in ("engine.scheduler", "engine.job"):
+        if module.startswith(light) and module != "grading.model_judges":
             assert not MODEL_LIBRARIES & {name.partition(".")[0] for name in names}, module
+
+
+def test_every_package_is_in_the_wheel():
+    listed = (TESTS.parent / "setup.cfg").read_text().split()
+    for path in PACKAGE.rglob("__init__.py"):
+        assert ".".join(path.parent.relative_to(PACKAGE.parent).parts) in listed

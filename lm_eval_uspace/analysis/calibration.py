@@ -9,7 +9,7 @@ import numpy as np
 
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of, sparse_sentences
-from lm_eval_uspace.analysis.scored import ScoredCell, grouped, untagged
+from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.logistic import Logistic, is_finite, shares_of
 from lm_eval_uspace.analysis.stats.risk import (
@@ -21,10 +21,10 @@ from lm_eval_uspace.analysis.stats.risk import (
 )
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.outcome import UNGRADED
-from lm_eval_uspace.grading.rules import LABELS
-from lm_eval_uspace.grading.task_verdicts import under_labels
-from lm_eval_uspace.words import count, level, listed, percent
+from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.store.verdicts import LABELS
+from lm_eval_uspace.words import count, level, listed, percent, untagged
 
 # One item in this many is for the fit. A dozen weights need fewer labels than the test does.
 PARTS = 3
@@ -133,14 +133,13 @@ def _labelled(cells: list[ScoredCell], names: list[str]) -> Labelled:
 def _holds_for(cells: list[ScoredCell]) -> Json:
     facts = [cell.facts for cell in cells if cell.facts]
     rules = [
-        f"{LABELS}, and else {under_labels(one.cell)}" if one.rule == LABELS else one.rule
-        for one in facts
+        f"{LABELS}, and else {one.base_rule}" if one.rule == LABELS else one.rule for one in facts
     ]
-    items = (one.cell.read(answer.id).item for one in facts for answer in one.answers[:200])
+    items = (answer.cell.read(answer.id).item for one in facts for answer in one.answers[:200])
     around = [(item.kind, item.prompt.partition(item.question)) for item in items if item.question]
     return {
         "model": facts[0].run.model if facts else cells[0].model,
-        "settings": facts[0].run.settings if facts else None,
+        "settings": facts[0].run.settings.to_json() if facts else None,
         "tasks": list(dict.fromkeys(cell.task for cell in cells)),
         "labels": listed(dict.fromkeys(rules)) if facts else "the table's own",
         "wordings": [
@@ -156,7 +155,7 @@ def _holds_for(cells: list[ScoredCell]) -> Json:
 def _longest(cells: list[ScoredCell]) -> int | None:
     """A longer answer would have been truncated here, so the tests say nothing of one."""
     budgets = [
-        cell.facts.run.settings.get("generation", {}).get("budgets", {}).get(kind)
+        cell.facts.run.settings.budget(kind)
         for cell in cells
         if cell.facts
         for kind in {answer.kind for answer in cell.facts.answers}

@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
-from lm_eval_uspace.console import show_messages
+from lm_eval_uspace.console import OnceLogger, show_messages
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest, write_json
-from lm_eval_uspace.grading.outcome import STATUSES
-from lm_eval_uspace.scores.origin import Origin
+from lm_eval_uspace.scores.registry import Origin
+from lm_eval_uspace.store.trace import STATUSES
 from lm_eval_uspace.words import flattened
-
-logger = logging.getLogger(__name__)
 
 FORMAT = 1
 MOST_BYTES = 2**24
@@ -39,7 +37,7 @@ class Gate:
         self._fit = Logistic(arrays[0], arrays[1], arrays[2], float(fit["intercept"]))
         self._threshold = -math.inf if fields["threshold"] is None else float(fields["threshold"])
         self._longest = float(fields["longest"] or math.inf)
-        self._said: set[str] = set()
+        self._log = OnceLogger(__name__)
 
     def probability(self, scores: Any) -> float:
         """The chance that the answer is wrong.
@@ -60,7 +58,7 @@ class Gate:
             self._check(origin)
         given = {str(name).strip().lower(): value for name, value in scores.items()}
         if absent := [name for name in (*self._names, "length") if name.lower() not in given]:
-            self._say(logging.WARNING, f"The gate defers for want of {', '.join(absent)}.")
+            self._log.warning(f"The gate defers for want of {', '.join(absent)}.")
         *values, length = (_number(given.get(name.lower())) for name in (*self._names, "length"))
         is_finished = getattr(scores, "is_finished", True) and _is_answered(given.get("status"))
         if not is_finished or length > self._longest:
@@ -87,8 +85,7 @@ class Gate:
     def _check(self, origin: Origin) -> None:
         holds = self.fields["holds_for"]
         if differing := list(self._differences(origin)):
-            self._say(
-                logging.WARNING,
+            self._log.warning(
                 f"The gate was calibrated for {holds['model']}, but this reply of {origin.model} "
                 f"differs in {', '.join(differing)}. Its risk does not hold here: use the same "
                 "model and settings, or calibrate again.",
@@ -99,7 +96,9 @@ class Gate:
             for before, after in wordings
         ):
             wording = "...".join(wordings[0])
-            self._say(logging.INFO, f"The gate holds for questions that are put as {wording!r}.")
+            self._log.log(
+                logging.INFO, f"The gate holds for questions that are put as {wording!r}."
+            )
 
     def _differences(self, origin: Origin) -> Iterator[str]:
         holds = self.fields["holds_for"]
@@ -112,12 +111,6 @@ class Gate:
         for name in sorted(ours.keys() | theirs.keys()):
             if ours.get(name) != theirs.get(name) and not name.startswith(ignored):
                 yield name
-
-    def _say(self, level: int, text: str) -> None:
-        """Once, and not for each of a thousand answers."""
-        if text not in self._said:
-            self._said.add(text)
-            logger.log(level, "%s", text)
 
 
 def load_gate(path: str | PathLike[str]) -> Gate:

@@ -1,24 +1,23 @@
 """One model, task and seed as the report sees it, whatever it was read from."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.grading.outcome import STATUSES, UNGRADED, Outcome
+from lm_eval_uspace.grading.grader import UNGRADED, Outcome
 from lm_eval_uspace.model.leaks import Leaks
-from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.scores.registry import free_scores
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.trace import STATUSES
 
 ALL_STATUSES = (*STATUSES, UNGRADED)
 NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error")
@@ -30,12 +29,11 @@ COMBINED, PROBE = "combined", "probe"
 FITTED = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
 """The scores that a report fits on the labels."""
 
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
-
 
 @dataclass(frozen=True)
 class AddedUse:
+    """A method of `uspace score` in one cell."""
+
     added: Added
     counts: Counter[str]
     """Summed over the cell's items."""
@@ -43,9 +41,13 @@ class AddedUse:
 
 @dataclass(frozen=True)
 class Answer:
-    """Its texts as a spreadsheet can hold them, and what each rule at hand makes of it."""
+    """One answer's texts as a spreadsheet can hold them, and each rule's verdict on it."""
 
+    cell: Cell
+    """Where its trace lies."""
     id: str
+    identity: str
+    """Of its question."""
     kind: str
     question: str
     golds: tuple[str, ...]
@@ -60,9 +62,12 @@ class Answer:
 class RunFacts:
     """What only a run folder can tell about a cell."""
 
-    run: Run
-    cell: Cell
+    parts: Sequence[Cell]
+    """The stored cell, or several whose answers are merged."""
     rule: str
+    """Whose verdicts the figures rest on: `labels` if any label counts, and else `base_rule`."""
+    base_rule: str
+    """What judges an answer that has no label."""
     pending: int
     """Items that were asked for and have no trace yet."""
     damaged: list[Path]
@@ -73,14 +78,25 @@ class RunFacts:
     retokenised: int
     absent: dict[str, str]
     """The scores that its source could not give for some or all answers, and why."""
-    date: datetime
-    random_bases: Floats | None
-    """[bases, 3] a_cone's AUROC, raw, length-controlled and balanced, under each random basis."""
+
+    @property
+    def cell(self) -> Cell:
+        """Any one of the parts, for what they have in common."""
+        return self.parts[0]
+
+    @property
+    def run(self) -> Run:
+        return self.cell.run
+
+    @cached_property
+    def date(self) -> datetime:
+        return max(part.date() for part in self.parts)
 
     @property
     def greedy(self) -> bool:
-        is_known = self.run.engine.get("of") != "chat completions"
-        return is_known and self.run.settings.get("generation", {}).get("temperature") == 0
+        settings = self.run.settings
+        is_known = settings.imported_from != "chat completions"
+        return is_known and settings.generation is not None and not settings.generation.temperature
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,8 +178,9 @@ def if_any(marks: Bools) -> Bools | None:
 def score_names(cells: Iterable[ScoredCell]) -> list[str]:
     """The single-pass scores in their usual order, the others as they were met, and the fitted."""
     met = dict.fromkeys(name for cell in cells for name in cell.scores)
-    others = [name for name in met if name not in (*SCORES, *FITTED)]
-    return [name for name in (*SCORES, *others, *FITTED) if name in met]
+    free = free_scores()
+    others = [name for name in met if name not in (*free, *FITTED)]
+    return [name for name in (*free, *others, *FITTED) if name in met]
 
 
 def fitted_names(cells: Sequence[ScoredCell]) -> list[str]:
@@ -180,19 +197,3 @@ def score_name(name: str) -> str:
     return (
         f"{name}_score" if name.lower() in (*NOT_SCORES, FORCED, TASK_CORRECT, "length") else name
     )
-
-
-def tagged(name: str, tag: str) -> str:
-    """Tells apart two settings of a model, or two item sets of a task."""
-    return f"{name} [{tag}]"
-
-
-def untagged(label: str) -> str:
-    return re.sub(r" \[[0-9a-f]{8,}\]$", "", label)
-
-
-def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for value in values:
-        groups.setdefault(key(value), []).append(value)
-    return groups

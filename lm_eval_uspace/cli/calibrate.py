@@ -6,10 +6,10 @@ from pathlib import Path
 
 from lm_eval_uspace.analysis.calibration import make_gate
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
-from lm_eval_uspace.analysis.read.inputs import read_inputs
-from lm_eval_uspace.analysis.scored import ScoredCell, grouped
-from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
+from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.cli.reading import add_reading_arguments, path_of, read_paths
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.write.text import wrapped
 from lm_eval_uspace.words import printable
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         if not 0 < getattr(args, name) < 1:
             raise UspaceError(f"--{name} must lie between 0 and 1, such as {example}.")
     _check_out(args.out, args.paths)
-    inputs = read_inputs(args.paths, args.grading, args.column, args.confidence)
+    inputs = read_paths(args)
     cells = _independent(_one_model(inputs.cells, args.model))
     for note in inputs.notes:
         logger.info("%s", printable(note))

@@ -7,16 +7,16 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+from lm_eval_uspace.cli.reading import add_encoding_argument
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, judge_all, open_judge
-from lm_eval_uspace.grading.labels import read_labels
-from lm_eval_uspace.grading.outcome import outcome, store, stored_outcome, unfit
-from lm_eval_uspace.grading.rules import JUDGE, LABELS, RULES
-from lm_eval_uspace.grading.task_verdicts import under_labels
-from lm_eval_uspace.grading.verdict import Verdict
+from lm_eval_uspace.grading.grader import Grader
+from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
+from lm_eval_uspace.grading.labels import REPORTED, store_labels
+from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
+from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.words import count
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,10 @@ GROUP = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "a run folder, or the folder above several"
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help=about)
+    about = "run folders, or the folders above them"
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help=about)
     source = parser.add_mutually_exclusive_group(required=True)
-    rules = [name for name in RULES if name != LABELS]
-    source.add_argument("--rule", choices=rules, help="store this rule's verdicts")
+    source.add_argument("--rule", choices=RULES, help="store this rule's verdicts")
     about = "a report's answers.csv, or some of its rows, with your own `correct`"
     source.add_argument("--labels", type=Path, metavar="FILE", help=about)
     parser.add_argument(
@@ -40,81 +39,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "base_url=URL,model=NAME "
         f"(default: {DEFAULT_JUDGE})",
     )
+    add_encoding_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.judge and args.rule != JUDGE:
         raise UspaceError("--judge is for --rule judge. Drop it, or choose that rule.")
-    runs, failed = load_runs(args.folder), 0
+    runs, failed = [run for folder in args.folders for run in load_runs(folder)], 0
     if args.labels:
-        _store_labels(args.labels.expanduser(), runs)
+        _store_labels(args.labels.expanduser(), runs, args.encoding)
     else:
-        failed = sum(_grade(cell, args.rule, args.judge) for cell in _our_cells(runs))
+        failed = _grade_runs(runs, args.rule, args.judge)
     if failed:
         logger.warning(
             "%s got no stored verdict. The same command tries again.", count(failed, "answer")
         )
-    report = ["uspace", "report", str(args.folder), "--grading", args.rule or LABELS]
+    report = [
+        "uspace",
+        "report",
+        *map(str, args.folders),
+        *(("--grading", args.rule) if args.rule else ()),
+    ]
     print(f"Next: {shlex.join(report)}")
     return 1 if failed else 0
 
 
-def _our_cells(runs: list[Run]) -> list[Cell]:
-    cells = [cell for run in runs for cell in run.cells()]
-    ours = [cell for cell in cells if not cell.items.is_stock]
-    if not ours:
-        raise UspaceError(
-            "Our rules need a uspace task's golds, and there is none here. A stock task is graded "
-            "by its own metrics, or by --labels."
-        )
-    for task in dict.fromkeys(cell.task for cell in cells if cell.items.is_stock):
-        logger.warning("%s is passed over: a stock task is graded by its own metrics.", task)
-    return ours
-
-
-def _grade(cell: Cell, rule: str, judge: str | None) -> int:
+def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
     """Returns the number of failures."""
-    waiting, tally = {}, Counter[str]()
+    store = VerdictStore(runs)
+    graders = {cell: Grader([cell], store) for run in runs for cell in run.cells()}
+    fitting = [
+        cell
+        for cell, grader in graders.items()
+        if rule in grader.rules or (rule == JUDGE and not cell.run.settings.of_choices)
+    ]
+    why = "a stock task has its own metrics, and only its generated answers can go to the judge"
+    if not fitting:
+        raise UspaceError(f"Nothing here can be graded by {rule}: {why}.")
+    for task in dict.fromkeys(cell.task for cell in graders if cell not in fitting):
+        logger.warning("%s is passed over: %s.", task, why)
+    return sum(_grade_cell(cell, graders[cell], rule, judge) for cell in fitting)
+
+
+def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int:
+    waiting, tally = [], Counter[str]()
     for trace in cell.traces():
         by = open_judge(judge).name if rule == JUDGE and trace.item.kind == "short" else ""
-        if unfit(trace) or not trace.item.has_gold:
+        if trace.fault or not trace.item.golds:
             tally["without an answer or a gold"] += 1
-        elif (stored := stored_outcome(cell, trace, rule)) and stored.by == by:
+        elif grader.known(rule, cell, trace, by):
+            grader.store.copy_into(cell, trace)
             tally["already done"] += 1
         else:
-            waiting[trace.item_id] = by
-    ids, name = iter(waiting), f"{cell.task}, seed {cell.seed}"
-    with Progress(f"Grading {name}", len(waiting)) as progress:
+            waiting.append(trace.item_id)
+    ids = iter(waiting)
+    with Progress(f"Grading {cell.name}", len(waiting)) as progress:
         while traces := [cell.read(id_) for id_ in islice(ids, GROUP)]:
-            if rule == JUDGE:
-                verdicts = judge_all([(one.answer, one.item.as_gold) for one in traces], judge)
-            else:
-                verdicts = [one.item.grade(one.answer, rule) for one in traces]
-            for trace, verdict in zip(traces, verdicts, strict=True):
-                store(cell, trace, rule, verdict, waiting[trace.item_id])
-                word = {True: "right", False: "wrong", None: "no answer"}[verdict.correct]
-                tally["failed" if verdict.problem else word] += 1
+            for outcome in grader.grade(rule, cell, traces, judge):
+                word = {True: "right", False: "wrong", None: "no answer"}[outcome.correct]
+                tally["failed" if outcome.grader_problem else word] += 1
                 progress.finish_one()
-    print(f"{name}: {', '.join(f'{n:,} {what}' for what, n in tally.items()) or 'no trace yet'}.")
+    said = ", ".join(f"{n:,} {what}" for what, n in tally.items())
+    print(f"{cell.name}: {said or 'no trace yet'}.")
     return tally["failed"]
 
 
-def _store_labels(path: Path, runs: list[Run]) -> None:
-    labels, turned, unused = read_labels(path, runs), 0, 0
-    rules = {cell: under_labels(cell) for cell in {label.cell for label in labels}}
-    for label in labels:
-        trace = label.cell.read(label.item_id)
-        if unfit(trace):
-            unused += 1
-            continue
-        before = outcome(trace, rules[label.cell], label.cell)
-        turned += before.correct not in (None, label.correct)
-        verdict = Verdict(
-            before.prediction, label.correct, reason=f"line {label.line} of {path.name}"
-        )
-        store(label.cell, trace, LABELS, verdict, path.name)
-    print(f"Stored {count(len(labels) - unused, 'label')}, of which {turned:,} turn a verdict.")
-    if unused:
-        logger.warning(
-            "Not stored: %s on unfinished answers, which are never scored.", count(unused, "label")
-        )
+def _store_labels(path: Path, runs: list[Run], encoding: str | None) -> None:
+    counts = store_labels(path, runs, encoding)
+    print(f"Stored {count(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict.")
+    vouch = f"To store a row as it stands, empty its cell in the column `{REPORTED}`."
+    if counts.overruled:
+        rows = count(counts.overruled, "unchanged row")
+        print(f"The labels that were stored before are kept against {rows}. {vouch}")
+    elif not counts.stored:
+        print(f"A row that still has the report's verdict is no label. {vouch}")
+    if counts.unfinished:
+        labels = count(counts.unfinished, "label")
+        logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)

@@ -3,12 +3,25 @@
 import argparse
 import json
 import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from lm_eval_uspace.cli.reading import path_of
 from lm_eval_uspace.data.tasks import Tasks
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.grading.grader import check_grading, open_cell
+from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.model.options import parse_args
-from lm_eval_uspace.sources.files.source import Importer, find_answers
+from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
+from lm_eval_uspace.sources.files.finding import find_answers
+from lm_eval_uspace.sources.files.from_completions import TASK
+from lm_eval_uspace.sources.files.source import FileSource
+from lm_eval_uspace.sources.fill import fill
+from lm_eval_uspace.sources.folders import open_run
+from lm_eval_uspace.sources.source import Request
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.words import printable
 
 
@@ -30,14 +43,43 @@ def run(args: argparse.Namespace) -> int:
         raise UspaceError(f"--seed {args.seed} is not valid: give a whole number below 2**32.")
     model_args, tasks = parse_args(args.model_args), Tasks(args.tasks, args.metadata)
     root = path_of(str(model_args.pop("run_dir", "uspace_runs")))
-    importer = Importer(
-        root, tasks, model_args, parse_args(args.gen_kwargs), args.system_instruction
-    )
-    prepared = [importer.prepare(found) for found in find_answers(args.paths, tasks, args.seed)]
+    found = find_answers(args.paths, tasks, args.seed)
+    recorders: dict[str, Any] = {}
+    metrics = (name for saved in found for own in saved.verdicts.values() for name in own)
+    check_grading(tasks.grading, [*RULES, *metrics])
+    # All that can be known without the weights is checked before anything is written.
+    setups = {}
+    for saved in found:
+        source = FileSource(saved, model_args, recorders)
+        setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
+        source.check(
+            setups[source], [Request(a.item, saved.task, saved.seed) for a in saved.answers]
+        )
     folders = []
-    for found, tracer in prepared:
-        made, said = importer.save(found, tracer)
-        folders.append(str(made.path))
-        print(printable(f"{found.model}, {said}"))
+    for source, setup in setups.items():
+        for recorder in [one for one in recorders.values() if one is not source.recorder]:
+            recorder.unload()
+        folders.append(str(_import(source, setup, root, tasks).path))
     print(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
     return 0
+
+
+def _import(source: FileSource, setup: Setup, root: Path, tasks: Tasks) -> Run:
+    saved, items = source.saved, [answer.item for answer in source.saved.answers]
+    run = open_run(root, source, source.settings(setup))
+    cell = open_cell(run, saved.task, saved.seed, saved.item_set, tasks.grading, tasks.chosen_by)
+    if saved.task == TASK:  # Its items are whichever have been imported.
+        size = len(cell.planned() | {item.id for item in items})
+        cell = replace(cell, items=replace(cell.items, size=size))
+    new = [item for item in items if not cell.trace_path(item.id).exists()]
+    fill(source, setup, run, {cell: items})
+    absent, retokenised = dict[str, str](), 0
+    for trace in (cell.read(item.id) for item in new):
+        absent |= absent_scores(trace)
+        retokenised += trace.retokenised
+    counts = f"{len(new):,} imported, {len(items) - len(new):,} already there"
+    said = [f"{saved.model}, {cell.name}: {counts}."]
+    if retokenised:
+        said.append(f"{retokenised:,} came as text and were tokenised again, and are marked so.")
+    print(printable(" ".join([*said, *absence_sentences(absent)])))
+    return run

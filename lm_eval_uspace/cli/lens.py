@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out and args.out.suffix != ".safetensors":
         raise UspaceError(f"--out {args.out} must end in .safetensors, for lens=FILE to read it.")
     corpus = {"lens": "fit", "corpus": args.corpus} if args.corpus else {}
-    recorder = Recorder("hf", **{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
+    recorder = Recorder(**{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
     facts = model_facts(recorder.spec)
     basis = recorder.make_basis()
     print(aligned(facts | basis_facts(basis.about)))

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from lm_eval_uspace.analysis.read.inputs import Inputs, read_inputs
+
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -16,8 +18,8 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grading",
         metavar="RULE",
-        help="paper, careful, judge, labels, or a stock task's metric,filter (default: what the "
-        "runs recorded)",
+        help="paper, careful, judge, or a stock task's metric,filter, without stored labels; add "
+        "+labels to count them (default: the labels, and else the rule that the runs recorded)",
     )
     parser.add_argument(
         "--column",
@@ -33,6 +35,16 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a table's score in which higher means more likely right; repeat it for several",
     )
+    add_encoding_argument(parser)
+
+
+def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
+    about = "of a table that is not saved as Unicode, such as cp1252 for Western Windows"
+    parser.add_argument("--encoding", metavar="NAME", help=about)
+
+
+def read_paths(args: argparse.Namespace) -> Inputs:
+    return read_inputs(args.paths, args.grading, args.column, args.confidence, args.encoding)
 
 
 def path_of(text: str) -> Path:

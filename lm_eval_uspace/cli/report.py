@@ -5,22 +5,18 @@ import sys
 from pathlib import Path
 
 from lm_eval_uspace.analysis.numbers.analysis import analyse
-from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.read.leaderboard import read_stock
 from lm_eval_uspace.analysis.stats.intervals import check_resampling
-from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
+from lm_eval_uspace.cli.reading import add_reading_arguments, path_of, read_paths
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import file_digest, write_atomically
 from lm_eval_uspace.report.content.answers import answer_table
 from lm_eval_uspace.report.content.sections import document
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE, CSV_FILES, csv_text
-from lm_eval_uspace.report.write.figure_files import write_figures
+from lm_eval_uspace.report.write.folder import figure_files, write_folder
 from lm_eval_uspace.report.write.latex import latex
 from lm_eval_uspace.report.write.page import page
 from lm_eval_uspace.report.write.text import markdown, terminal
-
-_STAMP = ".answers.sha256"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +57,7 @@ def run(args: argparse.Namespace) -> int:
     check_resampling(args.resamples)
     _check_out(args.out, args.paths)
     stock = [result for path in dict.fromkeys(args.leaderboard) for result in read_stock(path)]
-    analysis = analyse(
-        read_inputs(args.paths, args.grading, args.column, args.confidence),
-        args.compare,
-        args.resamples,
-    )
+    analysis = analyse(read_paths(args), args.compare, args.resamples)
     content = document(analysis, stock)
     texts = {name: csv_text(rows(analysis)) for name, rows in CSV_FILES.items()}
     # Without this mark Excel reads a CSV file in the system's old encoding.
@@ -75,23 +67,12 @@ def run(args: argparse.Namespace) -> int:
         content, answer_table(analysis.cells, shown_traces(analysis.layout.tasks))
     )
     texts["tables.tex"] = latex(content.paper_grids)
-    _keep_edits(args.out)
-    for name, text in texts.items():
-        write_atomically(args.out / name, text.encode(errors="backslashreplace"))
-    write_atomically(args.out / _STAMP, file_digest(args.out / ANSWERS_FILE).encode())
-    write_figures(content, args.out)
+    files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    write_folder(args.out, files | figure_files(content))
     shown = f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}"
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, "replace").decode(encoding))
     return 0
-
-
-def _keep_edits(out: Path) -> None:
-    """People label answers.csv where it lies, and a new report must not undo an hour's work."""
-    path, stamp = out / ANSWERS_FILE, out / _STAMP
-    if path.is_file() and not (stamp.is_file() and stamp.read_text() == file_digest(path)):
-        kept = path.replace(out / f"answers-edited-{file_digest(path)[:8]}.csv")
-        print(f"{path} had been edited, and is kept as {kept}.", file=sys.stderr)
 
 
 def _check_out(out: Path, paths: list[Path]) -> None:

@@ -7,18 +7,19 @@ from pathlib import Path
 
 from lm_eval_uspace.analysis.scored import NOT_SCORES
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.task_verdicts import check_asked
-from lm_eval_uspace.scores.baselines.method import Method, built_in
+from lm_eval_uspace.grading.grader import check_stored
+from lm_eval_uspace.scores.baselines.method import Method, baselines
 from lm_eval_uspace.scores.baselines.own_score import OwnScore
 from lm_eval_uspace.scores.baselines.plan import Plan
 from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
-from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
+from lm_eval_uspace.store.verdicts import VerdictStore
 
 logger = logging.getLogger(__name__)
 
-METHODS = built_in()
+METHODS = baselines()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
     if args.train_task and "feature_gaps" not in args.add:
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
     chosen = _choose_cells(load_runs(args.folder), args.tasks, args.seeds)
-    check_asked(args.grading, [cell for _, cells in chosen for cell in cells])
+    store = VerdictStore(run for run, _ in chosen)
+    check_stored(args.grading, [cell for _, cells in chosen for cell in cells], store)
     for note in filter(None, (run.strays_note() for run, _ in chosen)):
         logger.warning("%s", note)
     scorings = [Scoring(run, cells, args) for run, cells in chosen]
@@ -86,7 +88,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
-    taken = {*NOT_SCORES, *SCORES, *METHODS, *(n for one in METHODS.values() for n in one.scores)}
+    taken = {
+        *NOT_SCORES,
+        *METHODS,
+        *free_scores(),
+        *(name for name in SCORES if SCORES[name].method),
+    }
     own = [OwnScore(scoring, name) for name in dict.fromkeys(names) if name not in METHODS]
     for score in own:
         if score.name.lower() in taken:

@@ -18,12 +18,14 @@ from pathlib import Path
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.scores.single_pass import PAPER_SCORES
+from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.run import load_runs
 
 # Enough for the ten length bins.
 ITEMS = 240
 MOST_SECONDS = 600
+# Those of lm-eval's table that local weights give.
+SHOWN = [n for n, one in SCORES.items() if one.formula and one.in_table and n != "top_entropy"]
 _CACHES = (
     "USPACE_CACHE_DIR",
     "HF_HOME",
@@ -104,9 +106,7 @@ def _evaluate(folder: Path) -> None:
     words += ["--metadata", '{"file": "q.jsonl"}', "--gen_kwargs", "max_gen_toks=40"]
     _call(folder, "lm_eval", *words, "--output_path", "results")
     results = _results(folder)
-    if undefined := [
-        name for name in PAPER_SCORES if not math.isfinite(results[f"auroc_lc,{name}"])
-    ]:
+    if undefined := [name for name in SHOWN if not math.isfinite(results[f"auroc_lc,{name}"])]:
         raise ValueError(f"lm-eval's table has no length-controlled AUROC for {undefined[0]}.")
 
 
@@ -131,7 +131,7 @@ def _report(folder: Path) -> None:
     out, expected = folder / "uspace_report", _results(folder)
     with (out / "metrics.csv").open(encoding="utf-8") as file:
         found = {f"{row['metric']},{row['score']}": row["value"] for row in csv.DictReader(file)}
-    for key in (f"{metric},{name}" for metric in ("auroc", "auroc_lc") for name in PAPER_SCORES):
+    for key in (f"{metric},{name}" for metric in ("auroc", "auroc_lc") for name in SHOWN):
         if not math.isclose(float(found[key]), expected[key], abs_tol=1e-9):
             raise ValueError(f"{key} is {found[key]} in the report and {expected[key]} in lm-eval.")
     for pattern in ("report.html", "tables.tex", "figures/*.pdf", "figures/*.png"):

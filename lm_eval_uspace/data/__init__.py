@@ -1,1 +1,1 @@
-"""Items, the hash-checked draw, and prompts."""
+"""Questions, their prompts, and reading users' files."""

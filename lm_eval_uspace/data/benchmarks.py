@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lm_eval_uspace.data.downloads import Source
+from lm_eval_uspace.data.downloads import Download
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.files import Json
@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
-    source: Source
+    source: Download
     key: str
     """Seeds the draw."""
     ids_sha256: str
@@ -89,7 +89,7 @@ def _text(value: object) -> str:
 
 PAPER_BENCHMARKS = {
     "mmlu_pro": Benchmark(
-        Source(
+        Download(
             "hub",
             "TIGER-Lab/MMLU-Pro",
             "b189ec765aa7ed75c8acfea42df31fdae71f97be",
@@ -100,7 +100,7 @@ PAPER_BENCHMARKS = {
         _mmlu_pro,
     ),
     "omni_math": Benchmark(
-        Source(
+        Download(
             "github",
             "KbsdJames/omni-math-rule",
             "4793415ef37d31c9cdb4e5b82dbe172f76f8cf08",
@@ -112,7 +112,7 @@ PAPER_BENCHMARKS = {
         _omni_math,
     ),
     "supergpqa": Benchmark(
-        Source(
+        Download(
             "hub",
             "m-a-p/SuperGPQA",
             "4430d4458112c7d4497fdcf94d7cc223313d6acf",
@@ -123,7 +123,7 @@ PAPER_BENCHMARKS = {
         _supergpqa,
     ),
     "triviaqa": Benchmark(
-        Source(
+        Download(
             "hub",
             "mandarjoshi/trivia_qa",
             "0f7faf33a3908546c6fd5b73a660e0f8ff173c2f",

@@ -8,12 +8,11 @@ from pathlib import Path
 from lm_eval_uspace.data import choices, values
 from lm_eval_uspace.data.benchmarks import Candidate
 from lm_eval_uspace.data.doubts import warn_of_doubts
-from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.item import Item, Kind
 from lm_eval_uspace.data.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, Row, Table
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.verdict import Kind
 from lm_eval_uspace.matching.letters import LETTERS
 
 logger = logging.getLogger(__name__)
@@ -28,13 +27,15 @@ _LABEL_LATER = "Label them in the report's answers.csv, for `uspace grade FOLDER
 _COLUMNS = ("id", "question", *_ANSWERS, "aliases", "options", "choices", "kind", "subject")
 
 
-def read_questions(path: Path, mapped: Mapping[str, str]) -> list[Candidate]:
+def read_questions(
+    path: Path, mapped: Mapping[str, str], encoding: str | None = None
+) -> list[Candidate]:
     """Every row, in file order. Without an `id` column the rows are numbered from 1.
 
     `mapped` gives the file's own name for any of our columns.
     """
     columns = Columns.of([("question",)], mapped)
-    table = read_table(path, columns)
+    table = read_table(path, columns, encoding)
     option_columns = choices.option_columns(table)
     for theirs, ours in columns.ours.items():
         if ours not in table.mapped or ours not in (*_COLUMNS, *option_columns):

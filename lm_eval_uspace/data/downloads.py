@@ -1,15 +1,14 @@
 """Getting a benchmark's file, from its pinned public source or a local folder, and its rows."""
 
-import gzip
 import hashlib
 import http.client
 import json
 import os
 import urllib.request
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from lm_eval_uspace.data.user_files import READ_ERRORS, open_bytes
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, cache_dir, write_atomically
 
@@ -19,7 +18,9 @@ LOCAL_SUFFIXES = (".jsonl.gz", ".jsonl", ".parquet")
 
 
 @dataclass(frozen=True)
-class Source:
+class Download:
+    """A benchmark's file at a pinned revision."""
+
     host: str
     """`hub` or `github`."""
     repo: str
@@ -31,7 +32,7 @@ class Source:
         return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
 
 
-def fetch(name: str, source: Source) -> Path:
+def fetch(name: str, source: Download) -> Path:
     """The file in the cache, downloaded if need be. With a cached copy no request is made."""
     try:
         return _from_hub(source) if source.host == "hub" else _from_github(source)
@@ -48,7 +49,7 @@ def fetch(name: str, source: Source) -> Path:
         ) from error
 
 
-def find_local(name: str, source: Source, folder: Path) -> Path:
+def find_local(name: str, source: Download, folder: Path) -> Path:
     """Under our name for it, or as a download of the source leaves it."""
     repo = Path(source.repo)
     paths = [folder / f"{name}{suffix}" for suffix in LOCAL_SUFFIXES]
@@ -89,7 +90,7 @@ def _local_names(name: str) -> str:
     return " or ".join(name + suffix for suffix in LOCAL_SUFFIXES)
 
 
-def _from_hub(source: Source) -> Path:
+def _from_hub(source: Download) -> Path:
     import huggingface_hub as hub
 
     where: Json = {"repo_type": "dataset", "revision": source.revision}
@@ -102,7 +103,7 @@ def _from_hub(source: Source) -> Path:
     return Path(hub.hf_hub_download(source.repo, source.file, **where))
 
 
-def _from_github(source: Source) -> Path:
+def _from_github(source: Download) -> Path:
     path = cache_dir() / "questions" / source.revision / source.file
     if path.is_file() and file_sha256(path) == source.sha256:
         return path
@@ -119,9 +120,9 @@ def _from_github(source: Source) -> Path:
 
 def _content(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
-        return gzip.decompress(data) if path.suffix == ".gz" else data
-    except (OSError, EOFError, zlib.error) as error:
+        with open_bytes(path) as file:
+            return file.read()
+    except READ_ERRORS as error:
         raise _damaged(path, str(error)) from error
 
 

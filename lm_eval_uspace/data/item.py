@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import apply_rule
-from lm_eval_uspace.grading.verdict import Gold, Kind, Verdict
+from lm_eval_uspace.files import Json, digest
 
+Kind = Literal["short", "choice", "math"]
 OWN_FILE = "own file "
 """How the `source` of a user's own questions begins."""
 STOCK_TASK = "lm-eval task "
@@ -34,13 +34,14 @@ class Item:
         return cls(**{**fields, **lists})
 
     @property
-    def as_gold(self) -> Gold:
-        answers = list(filter(None, (self.gold, *self.aliases)))
-        return Gold(self.kind, answers, len(self.options), self.question)
+    def identity(self) -> str:
+        """A hash of the question's text and options. An id is only a name, and may differ."""
+        return digest([" ".join(text.split()) for text in (self.question, *self.options)])[:24]
 
     @property
-    def has_gold(self) -> bool:
-        return bool(self.as_gold.answers)
+    def golds(self) -> list[str]:
+        """All that counts as right. Empty for a question without a gold."""
+        return list(filter(None, (self.gold, *self.aliases)))
 
     @property
     def with_options(self) -> str:
@@ -51,7 +52,7 @@ class Item:
     @property
     def shown_golds(self) -> tuple[str, ...]:
         """The most readable first: the gold with its option's text, or else the usual alias."""
-        golds = dict.fromkeys(self.as_gold.answers)
+        golds = dict.fromkeys(self.golds)
         if (
             self.options
             and len(self.gold) == 1
@@ -60,9 +61,6 @@ class Item:
             return (f"{self.gold}. {self.options[ord(self.gold) - ord('A')]}",)
         first = self.gold or (_most_typical(self.aliases) if golds else "")
         return (first, *(one for one in golds if one.lower() != first.lower())) if first else ()
-
-    def grade(self, text: str, rule: str = "paper") -> Verdict:
-        return apply_rule(rule, text, self.as_gold)
 
 
 @lru_cache(maxsize=2**14)
@@ -94,6 +92,11 @@ class ItemSet:
     content_sha256: str
     """Of every field of every item served."""
     is_paper: bool
+    part_of: str = ""
+    """For `--samples` of a few-shot task, a hash that its other parts share.
+
+    Their examples are drawn anew, so each part has a `content_sha256` of its own.
+    """
 
     @property
     def is_stock(self) -> bool:

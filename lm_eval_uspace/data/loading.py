@@ -6,18 +6,18 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from lm_eval_uspace.data import downloads as sources
+from lm_eval_uspace.data import downloads
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, Candidate
 from lm_eval_uspace.data.custom import read_questions
 from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
 from lm_eval_uspace.data.item import OWN_FILE, Item, ItemSet
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.files import Json, digest
 
 logger = logging.getLogger(__name__)
 
 BENCHMARKS = (*PAPER_BENCHMARKS, "demo", "custom")
-METADATA_KEYS = ("data_dir", "items", "grading", "file", "columns")
+METADATA_KEYS = ("data_dir", "items", "grading", "file", "columns", "encoding")
 """What a task takes from lm-eval's `--metadata`."""
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
 PathLike = str | os.PathLike[str]
@@ -30,6 +30,7 @@ def load_items(
     items: int | str | None = None,
     file: PathLike | None = None,
     columns: dict[str, str] | None = None,
+    encoding: str | None = None,
 ) -> tuple[list[Item], ItemSet]:
     """The paper's items, checked against its hash, in a fixed shuffled order.
 
@@ -45,11 +46,21 @@ def load_items(
         raise UspaceError(
             'uspace_custom needs your file of questions: add --metadata \'{"file": "q.csv"}\'.'
         )
-    path = DEMO_FILE if benchmark == "demo" else _as_path("file", file)
-    mapped = _checked_columns(columns) if benchmark == "custom" else {}
-    drawn = _draw(read_questions(path, mapped), items or "all", benchmark)
-    source = "bundled demo questions" if benchmark == "demo" else f"{OWN_FILE}{path.name}"
-    return _serve(drawn, source, is_paper=False)
+    if benchmark == "demo":
+        pool, source = read_questions(DEMO_FILE, {}), "bundled demo questions"
+    else:
+        path = _as_path("file", file)
+        pool = read_questions(path, _checked_columns(columns), encoding and str(encoding))
+        source = f"{OWN_FILE}{path.name}"
+    return _serve(_draw(pool, items or "all", benchmark), source, is_paper=False)
+
+
+def item_choice(metadata: Json) -> Json:
+    """The part of `--metadata` that chooses a task's items, with absolute paths."""
+    keys = [key for key in METADATA_KEYS if key != "grading" and metadata.get(key) is not None]
+    chosen = {key: metadata[key] for key in keys}
+    paths = {key: _as_path(key, chosen[key]) for key in ("file", "data_dir") if chosen.get(key)}
+    return chosen | {key: str(path.absolute()) for key, path in paths.items()}
 
 
 def _check_items(items: object) -> None:
@@ -78,10 +89,10 @@ def _load_benchmark(
 ) -> tuple[list[Item], ItemSet]:
     benchmark = PAPER_BENCHMARKS[name]
     if folder := data_dir or os.environ.get("USPACE_DATA_DIR"):
-        path = sources.find_local(name, benchmark.source, _as_path("data_dir", folder))
+        path = downloads.find_local(name, benchmark.source, _as_path("data_dir", folder))
         source = f"local copy {path.name}"
     else:
-        path, source = sources.fetch(name, benchmark.source), str(benchmark.source)
+        path, source = downloads.fetch(name, benchmark.source), str(benchmark.source)
     drawn = _draw(_pool(name, path), items or PAPER_SIZE, benchmark.key)
     if items is not None:
         return _serve(drawn, source, is_paper=False)
@@ -96,7 +107,7 @@ def _load_benchmark(
 
 
 def _pool(name: str, path: Path) -> list[Candidate]:
-    rows = sources.read_rows(path)
+    rows = downloads.read_rows(path)
     benchmark = PAPER_BENCHMARKS[name]
     try:
         pool = list(benchmark.pool(rows))
@@ -112,9 +123,9 @@ def _pool(name: str, path: Path) -> list[Candidate]:
     return pool
 
 
-def _is_pinned_file(path: Path, source: sources.Source) -> bool:
+def _is_pinned_file(path: Path, source: downloads.Download) -> bool:
     """Ids that are line numbers say nothing of the questions, so the file's own hash must."""
-    if source.sha256 is None or (found := sources.file_sha256(path)) == source.sha256:
+    if source.sha256 is None or (found := downloads.file_sha256(path)) == source.sha256:
         return True
     logger.warning(
         "%s has the SHA-256 %s, but the paper's file has %s. Its items are marked as not the "

@@ -1,28 +1,30 @@
 """The items of our tasks, for answers that name them by id."""
 
 from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, load_items
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_choice, load_items
+from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import check_rule
-from lm_eval_uspace.model.options import refuse_unknown
 
 
 class Tasks:
-    """`only` is what --tasks names, and `metadata` chooses its items as for lm_eval."""
+    """The items of our tasks, each loaded once.
+
+    Args:
+        only: The one task that `--tasks` names, if any.
+        metadata: Chooses the items, as for `lm_eval`.
+    """
 
     def __init__(self, only: str | None, metadata: Json) -> None:
         if not isinstance(metadata, dict):
             raise UspaceError("""--metadata must be a JSON object, as in '{"file": "q.csv"}'.""")
         refuse_unknown(metadata, METADATA_KEYS, "--metadata")
-        self.only, self.grading = only, metadata.get("grading", "paper")
-        self.chosen_by = {key: value for key, value in metadata.items() if key != "grading"}
+        self.only, self.chosen_by = only, item_choice(metadata)
+        self.grading: str | None = metadata.get("grading")
         self._loaded: dict[str, tuple[dict[str, Item], ItemSet]] = {}
 
     def items(self, task: str) -> dict[str, Item]:
         if task not in self._loaded:
             refuse_unknown([task], [f"uspace_{name}" for name in BENCHMARKS], "--tasks")
-            check_rule(self.grading)
             items, item_set = load_items(task.removeprefix("uspace_"), **self.chosen_by)
             self._loaded[task] = {item.id: item for item in items}, item_set
         return self._loaded[task][0]

@@ -1,1 +1,1 @@
-"""From an answer and its gold to a verdict. `rules.py` has the one table of rules."""
+"""Whether an answer is right: string rules, judges, a task's metrics and a person's labels."""

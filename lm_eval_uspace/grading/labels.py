@@ -1,92 +1,161 @@
 """A person's labels: rows of answers.csv, each traced back to the answer that it is about."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lm_eval_uspace.analysis.scored import grouped, tagged
 from lm_eval_uspace.data.tables.csv_text import in_one_cell, unguarded
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, as_truth
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.grading.grader import Grader
+from lm_eval_uspace.grading.verdict import Verdict
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.verdicts import VerdictStore, answer_name
+from lm_eval_uspace.words import NAMED_SET, tagged
 
+REPORTED = "reported"
+"""The column of answers.csv that repeats `correct` as the report wrote it, to tell edits by."""
 _NAMES = ("model", "task", "seed")
 Typed = Mapping[str, str]
 """One row, by column."""
 
 
 @dataclass(frozen=True)
-class Label:
-    cell: Cell
-    item_id: str
-    correct: bool
+class LabelRow:
+    """A row of the file, with the one answer that it is about and each cell that holds it."""
+
     line: int
+    correct: bool
+    is_edited: bool
+    """False where `correct` is still the report's verdict, and so no person's."""
+    item_ids: dict[Cell, str]
 
 
-class _Answers:
-    """The traces of one cell, under every name that a report may have given them."""
+@dataclass
+class LabelCounts:
+    """What became of a file's rows."""
 
-    def __init__(self, run: Run, cell: Cell) -> None:
-        self.cell = cell
-        self.names = {
-            "model": {run.model, tagged(run.model, run.fingerprint)},
-            "task": {cell.task, tagged(cell.task, cell.items.content_sha256[:8])},
-            "seed": {str(cell.seed)},
-        }
+    stored: int = 0
+    turned: int = 0
+    """Of those stored, the labels that contradict the rule."""
+    unfinished: int = 0
+    overruled: int = 0
+    """Unedited rows that differ from a stored label, which stays."""
+
+
+class _NamedCell:
+    """One cell, under every name that a report may have given it."""
+
+    def __init__(self, cell: Cell, store: VerdictStore) -> None:
+        self.cell, self.grader = cell, Grader([cell], store)
+        self.names = {"model": cell.run.model, "task": cell.task, "seed": str(cell.seed)}
         self.ids = grouped(sorted(cell.planned()), _as_retyped)
 
     def fits(self, typed: Typed, name: str) -> bool:
-        given = typed.get(name)
-        return not given or (_as_retyped(given) if name == "seed" else given) in self.names[name]
+        cell, given = self.cell, typed[name]
+        if not given or (_as_retyped(given) if name == "seed" else given) == self.names[name]:
+            return True
+        if name == "model":
+            return given == tagged(cell.run.model, cell.run.fingerprint)
+        parts = NAMED_SET.fullmatch(given) if name == "task" else None
+        if not parts or parts["task"] != cell.task:
+            return False
+        if parts["tag"] and not cell.items.part_of:
+            return cell.items.content_sha256.startswith(parts["tag"])
+        file = (parts["file"] or "").removeprefix(cell.items.content_sha256[:8] + "/")
+        return cell.file().as_posix().endswith(file)
 
     def traces(self, item_id: str) -> list[Trace]:
         ids = self.ids.get(_as_retyped(item_id), [])
         # Beside 007, a typed 7 may be either, and the row's other columns must tell.
         if item_id in ids and item_id != _as_retyped(item_id):
             ids = [item_id]
-        return [self.cell.read(id_) for id_ in ids if self.cell.trace_path(id_).is_file()]
+        return [trace for id_ in ids if (trace := self.cell.find(id_))]
 
 
-def read_labels(path: Path, runs: list[Run]) -> list[Label]:
-    """All of the file's labels, or an error that names the first row at fault."""
-    table = read_table(path, Columns.of([("id",), ("correct",)], {}))
-    cells = [_Answers(run, cell) for run in runs if not run.of_choices for cell in run.cells()]
-    labels: dict[tuple[Path, str], Label] = {}
-    for row, correct in zip(table.rows, table.booleans("correct"), strict=True):
+def store_labels(path: Path, runs: list[Run], encoding: str | None = None) -> LabelCounts:
+    """Store the labels in a file: all of them, or none and an error that names the row at fault."""
+    store, counts = VerdictStore(runs), LabelCounts()
+    stored = (cell for run in runs if not run.settings.of_choices for cell in run.cells())
+    cells = {cell: _NamedCell(cell, store) for cell in stored}
+    for row in _read_rows(path, list(cells.values()), encoding):
+        answers = [(cell, cell.read(item_id)) for cell, item_id in row.item_ids.items()]
+        finished = [(cell, trace) for cell, trace in answers if not trace.fault]
+        if not finished:
+            counts.unfinished += row.is_edited
+            continue
+        grader = cells[finished[0][0]].grader
+        if not row.is_edited:
+            label = grader.label(*finished[0])
+            counts.overruled += bool(label and label.correct != row.correct)
+            continue
+        before = grader.under(grader.rule, *finished[0])
+        verdict = Verdict(before.prediction, row.correct, reason=f"line {row.line} of {path.name}")
+        for cell, trace in finished:
+            grader.save_label(cell, trace, verdict, path.name)
+        counts.stored += 1
+        counts.turned += before.correct not in (None, row.correct)
+    return counts
+
+
+def _read_rows(path: Path, cells: list[_NamedCell], encoding: str | None) -> list[LabelRow]:
+    """Each answer once. An edited row stands for the unedited ones of the same answer."""
+    table = read_table(path, Columns.of([("id",), ("correct",)], {}), encoding)
+    has_reported = REPORTED in table.columns
+    reported = table.booleans(REPORTED) if has_reported else [None] * len(table.rows)
+    rows: dict[str, LabelRow] = {}
+    by_place: dict[tuple[tuple[Cell, str], ...], LabelRow] = {}
+    for row, correct, before in zip(table.rows, table.booleans("correct"), reported, strict=True):
         if correct is None:
             continue
         typed = {name: str(value).strip() for name, value in row.values.items()}
         try:
-            for cell, trace in _meant(typed, cells):
-                label = Label(cell, trace.item_id, correct, row.line)
-                first = labels.setdefault((cell.path, trace.item_id), label)
-                if first.correct != correct:
+            found = _meant(typed, cells)
+            named, trace = found[0]
+            if "gold" in table.columns and not has_reported:
+                # It is a report's file that has lost the column, so the run's own rule stands in.
+                before = named.grader.under(named.grader.rule, named.cell, trace).correct
+            item_ids = {one.cell: its_trace.item_id for one, its_trace in found}
+            new, name = (
+                LabelRow(row.line, correct, correct != before, item_ids),
+                answer_name(named.cell, trace),
+            )
+            first = rows.setdefault(name, new)
+            twin = by_place.setdefault((*item_ids.items(),), new)
+            # Another seed's row may hold the same answer, and need not have been edited too.
+            for other in (twin, first) if first.is_edited and new.is_edited else (twin,):
+                if other.correct != correct:
                     raise ValueError(
-                        f"line {first.line} says the opposite of this answer. Keep one"
+                        f"line {other.line} says the opposite of this answer. Keep one"
                     )
+            if new.is_edited:
+                rows[name] = replace(new, item_ids=first.item_ids | item_ids)
         except ValueError as error:
             raise UspaceError(f"{path}, line {row.line}: {error}. No label was stored.") from error
-    if not labels:
-        raise UspaceError(f"{path} has no label. Fill its column `correct` with 1 and 0.")
-    return list(labels.values())
+    if not rows:
+        raise UspaceError(
+            f"{path} has no label for these runs. Fill its column `correct` with 1 and 0."
+        )
+    return list(rows.values())
 
 
-def _meant(typed: Typed, cells: list[_Answers]) -> Iterator[tuple[Cell, Trace]]:
-    """Several only where runs share the very answer, as those of two lenses do."""
+def _meant(typed: Typed, cells: list[_NamedCell]) -> list[tuple[_NamedCell, Trace]]:
+    """The answer that a row is about, in each cell that holds it."""
     names = {name: unguarded(typed.get(name, "")) for name in (*_NAMES, "id")}
     for name in _NAMES:
         if not (fitting := [one for one in cells if one.fits(names, name)]):
-            known = sorted({min(one.names[name], key=len) for one in cells})
+            known = sorted({one.names[name] for one in cells})
             raise ValueError(
                 f"there is no {name} {names[name]!r} here, only {known}. Name the folder that "
                 "the report was made from, or remove the row"
             )
         cells = fitting
-    found = [(one.cell, trace) for one in cells for trace in one.traces(names["id"])]
+    found = [(one, trace) for one in cells for trace in one.traces(names["id"])]
     if not found:
         raise ValueError(f"no answer here has the id {names['id']!r}. Mend or remove the row")
     for name in [name for name in ("question", "answer") if name in typed]:
@@ -99,15 +168,12 @@ def _meant(typed: Typed, cells: list[_Answers]) -> Iterator[tuple[Cell, Trace]]:
                 f"the column `{name}`"
             )
         found = same
-    is_named = all(
-        names[name] or len({min(one.names[name]) for one in cells}) == 1 for name in _NAMES
-    )
-    if len({(t.item.prompt, t.answer) for _, t in found}) > 1 or (found[1:] and not is_named):
+    if len({(answer_name(one.cell, trace), *one.names.values()) for one, trace in found}) > 1:
         raise ValueError(
             f"the id {names['id']!r} fits {len(found)} answers. Keep the columns model, task, "
             "seed and answer, or name one run folder"
         )
-    yield from found
+    return found
 
 
 def _shown(trace: Trace) -> dict[str, str]:

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lm_eval_uspace.data.item import Kind
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.judge import judge_one
 from lm_eval_uspace.grading.string_rules import careful, paper
-from lm_eval_uspace.grading.verdict import Gold, Kind, Verdict
+from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching.math_process import in_worker
 
-JUDGE, LABELS = "judge", "labels"
+JUDGE = "judge"
+DEFAULT_RULE = "paper"
 GRADED_AS: dict[str, Kind] = {
     "mmlu_pro": "choice",
     "omni_math": "math",
@@ -20,29 +22,19 @@ GRADED_AS: dict[str, Kind] = {
 
 @dataclass(frozen=True)
 class Rule:
+    """One way to tell from an answer and its gold whether it is right."""
+
     grade: Callable[[str, Gold], Verdict]
     version: int
     """Raise it with any change to a verdict, or stored verdicts would still be used."""
-
-
-def _only_stored(_text: str, _gold: Gold) -> Verdict:
-    raise UspaceError(
-        "Labels belong to a run's answers. Store them with `uspace grade FOLDER --labels FILE`, "
-        "or choose another rule."
-    )
 
 
 RULES = {
     "paper": Rule(paper, version=1),
     "careful": Rule(careful, version=2),
     JUDGE: Rule(judge_one, version=1),
-    LABELS: Rule(_only_stored, version=1),
 }
-
-
-def check_rule(rule: str) -> None:
-    if rule not in RULES:
-        raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")
+"""Every report applies each of them, but for the judge, which needs a model."""
 
 
 def grade(
@@ -52,7 +44,7 @@ def grade(
     gold: str,
     aliases: Sequence[str] = (),
     n_options: int | None = None,
-    rule: str = "paper",
+    rule: str = DEFAULT_RULE,
     question: str | None = None,
     judge: str | None = None,
 ) -> Verdict:
@@ -86,7 +78,8 @@ def grade(
 
 
 def apply_rule(rule: str, text: str, gold: Gold, judge: str | None = None) -> Verdict:
-    check_rule(rule)
+    if rule not in RULES:
+        raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")
     if not gold.answers:
         raise UspaceError("There is nothing to grade against. Give a gold or at least one alias.")
     return judge_one(text, gold, judge) if judge else RULES[rule].grade(text, gold)

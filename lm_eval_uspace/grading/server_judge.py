@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from functools import cache
 
+from lm_eval_uspace.errors import refuse_unknown
 from lm_eval_uspace.grading.judge import Doubt, as_question, yes_or_no
-from lm_eval_uspace.model.options import parse_args, refuse_unknown
-from lm_eval_uspace.sources.chat.client import ARGS, Server
-from lm_eval_uspace.sources.chat.reading import Reading
+from lm_eval_uspace.model.options import parse_args
+from lm_eval_uspace.sources.chat.client import SERVER_ARGS, Server
+from lm_eval_uspace.sources.chat.reading import ReplyReader
 
 # Enough for a model that thinks first. One that does not stops after a few.
 BUDGET = 1024
@@ -26,12 +27,12 @@ class ServerJudge:
         body = self.server.body(messages, {"temperature": 0, "max_tokens": self.budget})
         completion = self.server.complete(body)
         # Unfinished text may be thinking, which can well begin with "No" or "Yes".
-        return Reading().split(completion)[2] if completion.finish == "stop" else "(unfinished)"
+        return ReplyReader().split(completion)[2] if completion.finish == "stop" else "(unfinished)"
 
 
 @cache
 def open_judge(text: str) -> ServerJudge:
     args = parse_args(text)
     budget = args.pop("max_gen_toks", BUDGET)
-    refuse_unknown(args, ARGS, "--judge")
+    refuse_unknown(args, SERVER_ARGS, "--judge")
     return ServerJudge(Server(**args), budget)

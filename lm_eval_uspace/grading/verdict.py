@@ -1,9 +1,9 @@
 """What a rule is given, and what it gives."""
 
+import ast
 from dataclasses import dataclass, field
-from typing import Literal
 
-Kind = Literal["short", "choice", "math"]
+from lm_eval_uspace.data.item import Item, Kind
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,21 @@ class Gold:
 
     A stock task's answer can be a long derivation, in which a number or letter stands by chance.
     """
+
+    @classmethod
+    def of(cls, item: Item) -> "Gold":
+        return cls(item.kind, item.golds, len(item.options), item.question)
+
+    @classmethod
+    def of_stock(cls, item: Item) -> "Gold":
+        """From a stock task's target, which may be a list of golds or end a worked solution."""
+        try:
+            listed = ast.literal_eval(item.gold) if item.gold.startswith(("['", '["')) else None
+        except (ValueError, SyntaxError):
+            listed = None
+        golds = map(str, listed or [item.gold.rpartition("#### ")[2]])
+        answers = [gold.strip() for gold in golds if gold.strip()]
+        return cls("short", answers, None, item.question, match_suffices=False)
 
 
 @dataclass(frozen=True)

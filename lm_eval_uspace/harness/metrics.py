@@ -1,6 +1,5 @@
 """lm-eval's filters and aggregations. They call the same functions as the report."""
 
-import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -11,11 +10,12 @@ from lm_eval.api.filter import Filter
 
 from lm_eval_uspace.analysis.stats import Interval, interval
 from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
+from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.outcome import STATUSES, UNGRADED
+from lm_eval_uspace.grading.grader import UNGRADED
 from lm_eval_uspace.harness.request import Response
-
-logger = logging.getLogger(__name__)
+from lm_eval_uspace.scores.registry import SCORES
+from lm_eval_uspace.store.trace import STATUSES
 
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
 SHARES = ("acc", "acc_all", *STATUSES, "grader_failed", "forced")
@@ -54,15 +54,26 @@ class AnswerFilter(Filter):
         return rows
 
 
+def filter_list() -> list[Json]:
+    """For a task's config: a filter for the answers, and one for each score of lm-eval's table."""
+    names = [name for name, score in SCORES.items() if score.formula and score.in_table]
+    scores = [
+        {"name": name, "filter": [{"function": ScoreFilter, "score": name}]} for name in names
+    ]
+    return [{"name": "answers", "filter": [{"function": AnswerFilter}]}, *scores]
+
+
 def _with_stderr(values: Json) -> Json:
     """lm-eval gives a custom metric no standard error, but a later `<name>_stderr` fills it in."""
     return values | {f"{name}_stderr": value for name, value in values.items()}
 
 
 class Aggregations:
+    """From one task's values for each answer to its figures, with a line on any that is NaN."""
+
     def __init__(self, task: str) -> None:
         self.task = task
-        self.said: set[str] = set()
+        self.log = OnceLogger(__name__)
         self.intervals: dict[object, Interval] = {}
 
     def by_metric(self) -> dict[str, Callable[[list[Any]], float]]:
@@ -81,10 +92,10 @@ class Aggregations:
             wrong, score, length = np.array(scored, dtype=float).reshape(-1, 3).T
             self.intervals[metric, scored] = interval(wrong, score, length, metric=metric)
             if metric == "auroc_lc" and (collapse := collapse_of_bins(wrong == 1, length)):
-                self._say(f"{self.task}: {collapse}.")
+                self.log.warning(f"{self.task}: {collapse}.")
         result = self.intervals[metric, scored]
         if result.missing:
-            self._say(
+            self.log.warning(
                 f"{self.task}: {result.missing:,} of {len(scored):,} scored answers lack a score, "
                 "and are left out of its figures. `uspace report` compares like with like."
             )
@@ -104,13 +115,7 @@ class Aggregations:
         return sum(known) / len(known) if known else math.nan
 
     def _explain(self, metric: str, reason: str) -> None:
-        self._say(f"{metric} of {self.task} is NaN: {reason}")
-
-    def _say(self, text: str) -> None:
-        """Once, not once for each of the nine scores."""
-        if text not in self.said:
-            self.said.add(text)
-            logger.warning("%s", text)
+        self.log.warning(f"{metric} of {self.task} is NaN: {reason}")
 
 
 def _share_stderr(values: list[bool | None]) -> float:

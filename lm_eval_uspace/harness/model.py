@@ -1,199 +1,238 @@
-"""`--model uspace-hf` and `--model uspace-vllm`."""
+"""A source as an lm-eval model. It needs no torch; `local_model.py` adds what weights allow."""
 
+import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
-from functools import partial
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate import Accelerator, InitProcessGroupKwargs
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import TemplateLM
-from lm_eval.models.huggingface import HFLM
+from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
 
-from lm_eval_uspace.console import aligned
-from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.console import aligned, show_messages
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.harness.base import UspaceLM, Wanted
-from lm_eval_uspace.harness.stock_answers import rank_options
+from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
+from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.harness.request import Question, Response, TaskItems, recording_models
+from lm_eval_uspace.harness.stock_evaluation import evaluate_recording
 from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.model.chat import Tokenizer
-from lm_eval_uspace.model.describe import model_facts, setup_facts
-from lm_eval_uspace.model.like_hf import (
-    apply_chat_template,
-    task_marker,
-    task_setup,
-    why_not_followed,
-)
-from lm_eval_uspace.model.prompter import Setup
-from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.harness.terminal import name_run_at_the_end, shorten_tracebacks
+from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
+from lm_eval_uspace.sources import SOURCES
+from lm_eval_uspace.sources.fill import fill
+from lm_eval_uspace.sources.folders import open_run
+from lm_eval_uspace.sources.source import Request, open_source
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import RunSettings, Setup
+from lm_eval_uspace.store.verdicts import VerdictStore
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Thinking models take a few hundred tokens on the easiest questions, and thousands on most.
-ENOUGH_TO_THINK = 2048
+STOCK_BUDGET = 256  # lm-eval's own.
+FOLLOWED = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
 
 
-class UspaceHF(UspaceLM[Setup]):
-    """Hands our tasks to a recorder, and stock tasks to lm-eval's `hf` model unless `record`."""
+class UspaceLM(LM):
+    """Runs our tasks, and records generative stock tasks, on a source that takes messages."""
 
-    backend_name = "hf"
+    source_name: str
+    always_records = True
+    """Whether it has no other way to run a stock task, and so records whatever `record` says."""
 
-    all_gather = HFLM.all_gather
-    gather_object = HFLM.gather_object
-    barrier = HFLM.barrier
-
-    def __init__(
-        self,
-        pretrained: Any = None,
-        run_dir: str = "./uspace_runs",
-        record: bool = False,
-        **args: Any,
-    ) -> None:
-        super().__init__(run_dir, record)
-        self.recorder = Recorder(self.backend_name, pretrained=pretrained or DEFAULT_MODEL, **args)
-        if not pretrained:
-            logger.info(
-                "Using %s. Choose another with --model_args pretrained=NAME.", DEFAULT_MODEL
-            )
-        self._device = torch.device(self.recorder.device)
+    def __init__(self, run_dir: str = "./uspace_runs", record: bool = False, **args: Any) -> None:
+        super().__init__()
+        if not isinstance(record, bool):
+            raise UspaceError(f"record={record} is not valid: give True or False.")
+        self.record = record or self.always_records
+        show_messages()
+        shorten_tracebacks()
+        self.source = open_source(self.source_name, **args)
+        self.run_dir = Path(str(run_dir)).expanduser()
+        self.runs: dict[Path, Run] = {}
+        self._named_template = self._evaluating = False
+        recording_models.add(self)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            self._join_other_processes()
+            self.join_other_processes()
 
-    def our_way(
-        self, gen_kwargs: Json, system: str | None, items: Mapping[str, Sequence[Item]]
-    ) -> Setup:
-        self.recorder.refresh()
-        return self.recorder.choose_setup(self.run_dir, gen_kwargs, system, items)
+    def join_other_processes(self) -> None:
+        raise UspaceError("One process is enough for a server. Raise num_concurrent instead.")
 
-    def stock_way(self, task: StockTask) -> Setup:
-        return _stock_setup(task, self.recorder.spec)
-
-    def why_not_followed(self, gen_kwargs: Json) -> str | None:
-        return why_not_followed(self.recorder.spec, gen_kwargs)
+    def record_traces(self, requests: list[Question]) -> list[Response]:
+        """Answer our own tasks. Those with the same settings share a run folder and a batch."""
+        if self._named_template:
+            raise UspaceError(
+                "--apply_chat_template NAME does not reach the uspace tasks. Drop the name, and "
+                "give chat_template_args: {chat_template: NAME} in a profile."
+            )
+        if not self._evaluating:  # There, a stock task's metric may be named too.
+            for grading in {request.task.grading for request in requests}:
+                check_grading(grading)
+        self._refresh()
+        responses: dict[tuple[str, str], Response] = {}
+        for alike in grouped(requests, lambda one: digest([one.args[1], one.system])).values():
+            by_task = grouped(alike, lambda one: one.task_name)
+            tasks = [
+                replace(own[0].task, items=[one.item for one in own]) for own in by_task.values()
+            ]
+            items = {task.name: task.items for task in tasks}
+            setup = self.source.setup(alike[0].args[1], alike[0].system, items, self.run_dir)
+            cells = self._fill(setup, tasks)
+            store = VerdictStore([cells[0].run])
+            for task, cell in zip(tasks, cells, strict=True):
+                grader = Grader([cell], store, task.grading)
+                responses |= {
+                    (task.name, i.id): Response.of(cell, i.id, grader) for i in task.items
+                }
+        return [responses[request.task_name, request.item.id] for request in requests]
 
     def around_evaluation(
         self, evaluate: Callable[[], Json | None], task_dict: Json
     ) -> Json | None:
-        if self.record:
-            self.recorder.refresh()
-        return super().around_evaluation(evaluate, task_dict)
+        """lm-eval shows a model only requests, so the start-up hook shows it the tasks here."""
+        if not self.record:
+            return evaluate()
+        self._refresh()
+        self._evaluating = True
+        try:
+            return evaluate_recording(
+                evaluate, task_dict, self.why_not_followed, self.gather_object
+            )
+        finally:
+            self._evaluating = False
 
-    def fill(self, setup: Setup, wanted: list[Wanted], seed: int) -> dict[str, Cell]:
-        if self.rank == 0:
-            logger.info("Detected:\n%s", aligned(model_facts(setup.spec) | setup_facts(setup)))
-        for one in wanted:
-            setup.prompts(one.task, one.items)  # One that does not fit must not wait for the basis.
-        run = self.open_run(partial(self.recorder.open_run, setup=setup))
-        cells = self.cells_of(run, wanted, seed)
-        self.recorder.record(run, setup, {cells[one.task]: one.items for one in wanted})
-        return cells
+    def record_stock(self, requests: list[Instance]) -> list[object]:
+        """Answer stock tasks. Those with the same settings share a run folder and a batch."""
+        tasks: list[StockTask] = [*dict.fromkeys(request.stock_task for request in requests)]
+        setups = {task: self.stock_setup(task) for task in tasks if task.generates}
+        for alike in grouped(setups, lambda task: repr(setups[task])).values():
+            cells = self._fill(setups[alike[0]], [task.task_items() for task in alike])
+            for task, cell in zip(alike, cells, strict=True):
+                task.cell = cell
+                task.responses = {item_id: cell.read(item_id).answer for item_id in task.requests}
+        return [
+            response
+            for task in tasks
+            for response in (task.responses.values() if task.generates else self.rank_options(task))
+        ]
 
-    def rank_options(self, task: StockTask, seed: int) -> list[tuple[float, bool]]:
-        run = self.open_run(self.recorder.open_choices_run)
-        task.cell = run.cell(task.name, seed, task.item_set, task.grading)
-        return rank_options(task, task.cell, lambda: self.stock)
+    def stock_setup(self, task: StockTask) -> Setup:
+        gen_kwargs = next(iter(task.requests.values()))[0].args[1]
+        asked = normalize_gen_kwargs(gen_kwargs, self.source.budget or STOCK_BUDGET)
+        asked["until"] = [text for text in asked["until"] if text]
+        if not asked["do_sample"]:
+            asked = {k: v for k, v in asked.items() if k not in SAMPLING_KEYS}
+        is_chat = task.options.get("apply_chat_template")
+        return replace(self.source.setup(asked), form="messages" if is_chat else "task")
 
-    def model_info(self) -> Json:
-        spec = self.recorder.spec
-        info = {"model_dtype": spec.dtype, "model_revision": spec.options.revision}
-        return {"pretrained": spec.name, **info}
+    def why_not_followed(self, gen_kwargs: Json) -> str | None:
+        """Why a stock task with these settings cannot be recorded, if so."""
+        if unknown := set(normalize_gen_kwargs(gen_kwargs, STOCK_BUDGET)) - set(FOLLOWED):
+            raise UspaceError(
+                f"A task cannot run on uspace-{self.source_name}: its generation setting "
+                f"{min(unknown)} is not sent to a server. Use uspace-hf for it."
+            )
+        return None
 
-    @property
-    def seed(self) -> int:
-        own = self.recorder.backend.seed
-        return super().seed if own is None else own
-
-    def _join_other_processes(self) -> None:
-        # A process may wait for days on the one that has the longest traces.
-        patience = InitProcessGroupKwargs(timeout=timedelta(weeks=52))
-        self.accelerator = Accelerator(cpu=self._device.type == "cpu", kwargs_handlers=[patience])
-        self._rank = self.accelerator.process_index
-        self._world_size = self.accelerator.num_processes
-        self._device = self.accelerator.device
-
-    @property
-    def stock(self) -> HFLM:
-        self.recorder.loaded.set_cache_hook(self.cache_hook)
-        return self.recorder.loaded
-
-    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+    def _refuse(self, _requests: Any) -> list[Any]:
         self._check_hook()
-        return self.stock.loglikelihood(requests)
+        raise UspaceError(
+            "A chat server gives one generated answer to an item, and no likelihood of a given "
+            "text. Run this task with uspace-hf, or choose its generative version."
+        )
 
-    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        return self.stock.loglikelihood_rolling(requests)
-
-    def generate_until(self, requests: list[Instance]) -> list[str]:
-        self._check_hook()
-        return self.stock.generate_until(requests)
+    rank_options = loglikelihood = loglikelihood_rolling = generate_until = _refuse
 
     def apply_chat_template(
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
-        if self.record:
-            return apply_chat_template(self.recorder.spec, chat_history, add_generation_prompt)
-        return self.stock.apply_chat_template(chat_history, add_generation_prompt)
+        """The server has the template, so the prompt is the messages themselves."""
+        if not add_generation_prompt:
+            raise UspaceError(
+                "This task writes the start of the reply, which a chat server cannot go on from. "
+                "Drop --apply_chat_template, or use uspace-hf."
+            )
+        return json.dumps(chat_history, ensure_ascii=False)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         self._named_template = isinstance(chat_template, str)
-        return TemplateLM.chat_template(self, chat_template)
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.recorder.spec.tokenizer
+        return ""
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self.tokenizer.name_or_path).replace("/", "__")
+        return f"uspace-{self.source_name}"
 
+    def open_run(self, settings: RunSettings) -> Run:
+        """The first process fits the basis, once. The others then find its folder."""
+        if self.rank == 0:
+            run = open_run(self.run_dir, self.source, settings)
+            if run.path not in self.runs:
+                logger.info(
+                    "Traces go to %s. The same command resumes an interrupted run.", run.path
+                )
+        self.barrier()
+        if self.rank != 0:
+            run = open_run(self.run_dir, self.source, settings, create=False)
+        self.runs[run.path] = run
+        return run
 
-class UspaceVLLM(UspaceHF):
-    """vLLM generates in a child process; transformers then replays the tokens for the signals."""
+    def _fill(self, setup: Setup, tasks: Sequence[TaskItems]) -> list[Cell]:
+        """Give every item its trace. Returns each task's cell."""
+        source, seed = self.source, self.seed
+        if self.rank == 0:
+            logger.info("Detected:\n%s", aligned(source.facts(setup)))
+        for task in tasks:  # A prompt that does not fit must not wait for the basis.
+            source.check(setup, [Request(item, task.name, seed) for item in task.items])
+        run = self.open_run(source.settings(setup))
+        wanted = {
+            open_cell(run, one.name, seed, one.item_set, one.grading, one.chosen_by): one.items
+            for one in tasks
+        }
+        fill(source, setup, run, wanted)
+        return list(wanted)
 
-    backend_name = "vllm"
+    def _refresh(self) -> None:
+        if self.source.recorder:
+            self.source.recorder.refresh()
 
-    def _join_other_processes(self) -> None:
-        raise UspaceError(
-            "vLLM starts its own processes. Run plain lm_eval, and set tensor_parallel_size (and "
-            "distributed_executor_backend=ray for several hosts) in --model_args."
-        )
+    def get_model_info(self) -> Json:
+        """lm-eval asks for this once the results are in, and keeps it in results.json."""
+        for path in self.runs:
+            name_run_at_the_end(path.resolve())
+        runs = [
+            {"folder": str(p.resolve()), **run.settings.to_json()} for p, run in self.runs.items()
+        ]
+        self.runs = {}  # The next evaluation may be of other weights.
+        return {"uspace_runs": runs}
 
     @property
-    def stock(self) -> HFLM:
-        if self.record:
-            return super().stock
-        raise UspaceError(
-            "uspace-vllm runs stock tasks only with record=True in --model_args. Add that, or run "
-            "them with --model vllm."
-        )
+    def seed(self) -> int:
+        """lm-eval has seeded torch with the third value of --seed. Unseeded, that is huge."""
+        if self.source.seed is not None:
+            return self.source.seed
+        seed = sys.modules["torch"].initial_seed() if "torch" in sys.modules else 2**63
+        if seed >= 2**32:
+            raise UspaceError(
+                "This run has no seed, so it could be neither repeated nor resumed. Give --seed a "
+                "number below 2**32, or call torch.manual_seed before lm_eval.evaluate."
+            )
+        return int(seed)
+
+    def _check_hook(self) -> None:
+        if self.record and not self._evaluating:
+            raise UspaceError(
+                "record=True works only within lm-eval's own evaluate or simple_evaluate, with our "
+                "hook in place. Call lm_eval_uspace.register() before you import those."
+            )
 
 
-def _stock_setup(task: StockTask, spec: ModelSpec) -> Setup:
-    """Says now what would spoil the run."""
-    prompt, gen_kwargs = next(iter(task.requests.values()))[0].args
-    templated = bool(task.options.get("apply_chat_template"))
-    system, begun = task.options.get("system_instruction"), bool(task.task.config.gen_prefix)
-    marker = task_marker(spec, prompt, templated=templated, system=system, begun=begun)
-    setup = task_setup(spec, gen_kwargs, marker, templated=templated)
-    budget = setup.generation.budgets["short"]
-    if marker and budget < ENOUGH_TO_THINK and not setup.generation.think_budget:
-        logger.warning(
-            "This model thinks, and %s gives it a budget of only %d tokens, so most answers will "
-            "be truncated. Raise it with --gen_kwargs max_gen_toks=N, or turn thinking off.",
-            task.name,
-            budget,
-        )
-    prompts = (setup.chat.encode(request.args[0]) for (request,) in task.requests.values())
-    if cut := sum(len(ids) > setup.prompt_room for ids in prompts):
-        message = (
-            "%d prompts of %s lose their start, as under hf: only %d tokens fit beside the budget."
-        )
-        logger.warning(message, cut, task.name, setup.prompt_room)
-    return setup
+def __getattr__(name: str) -> type[UspaceLM]:
+    """The model for a registered source, as lm-eval asks for it: `model:api` for `uspace-api`."""
+    if name not in SOURCES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return type(f"Uspace{name.upper()}", (UspaceLM,), {"source_name": name})

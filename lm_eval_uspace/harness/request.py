@@ -1,5 +1,7 @@
 """What our task asks of our model, and what it gets back."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakSet
 
@@ -9,8 +11,8 @@ from lm_eval.api.model import LM
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.outcome import Outcome, outcome
-from lm_eval_uspace.scores.single_pass import absent_scores, score
+from lm_eval_uspace.grading.grader import Grader, Outcome
+from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
 
 # lm-eval calls the model's method of this name. With a request type of our own, --use_cache
@@ -30,14 +32,24 @@ def refuse_stock_model(*_args: object) -> None:
 setattr(LM, REQUEST_TYPE, refuse_stock_model)
 
 
+@dataclass(frozen=True)
+class TaskItems:
+    """The items that one task asks for, and what its cell notes of them."""
+
+    name: str
+    items: Sequence[Item]
+    item_set: ItemSet
+    grading: str | None
+    """As `--metadata` names it."""
+    chosen_by: Json | None = None
+    """The part of `--metadata` that chose the items."""
+
+
 class Question(Instance):
-    """A request for one item's trace."""
+    """lm-eval's request for one item's trace."""
 
     item: Item
-    item_set: ItemSet
-    grading: str
-    chosen_by: Json
-    """The part of `--metadata` that chose the items."""
+    task: TaskItems
     system: str | None
 
 
@@ -46,17 +58,18 @@ class Response(str):
 
     cell: Cell
     item_id: str
+    grader: Grader
     forced: bool | None
     """None in a run without `think_budget`."""
     absent: dict[str, str]
     """Why it lacks a score, by the score's name."""
 
     @classmethod
-    def of(cls, cell: Cell, item_id: str, may_force: bool) -> "Response":
+    def of(cls, cell: Cell, item_id: str, grader: Grader) -> "Response":
         trace = cell.read(item_id)
         response = cls(trace.answer)
-        response.forced = bool(trace.forced) if may_force else None
-        response.cell, response.item_id = cell, item_id
+        response.forced = bool(trace.forced) if cell.run.settings.think_budget else None
+        response.cell, response.item_id, response.grader = cell, item_id, grader
         response.absent = absent_scores(trace)
         return response
 
@@ -64,4 +77,4 @@ class Response(str):
     def judged(self) -> tuple[Outcome, dict[str, float]]:
         """Graded once, however many filters ask."""
         trace = self.cell.read(self.item_id)
-        return outcome(trace, self.cell.grading, self.cell, keep=True), score(trace)
+        return self.grader.outcome(self.cell, trace, keep=True), score(trace)

@@ -12,11 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-MODELS = {
-    "uspace-hf": "lm_eval_uspace.harness.model:UspaceHF",
-    "uspace-vllm": "lm_eval_uspace.harness.model:UspaceVLLM",
-    "uspace-api": "lm_eval_uspace.harness.api_model:UspaceAPI",
-}
+LOCAL_MODELS = {"hf": "local_model:UspaceHF", "vllm": "local_model:UspaceVLLM"}
+"""The sources that can also run a stock task unrecorded. All others share `UspaceLM`."""
 
 
 def register() -> None:
@@ -35,9 +32,12 @@ def watch() -> None:
 def _add_models(_module: Any) -> None:
     from lm_eval.api.registry import model_registry
 
-    for name, target in MODELS.items():
-        if name not in model_registry:
-            model_registry.register(name, target=target)
+    from lm_eval_uspace.sources import SOURCES
+
+    for source in SOURCES:
+        if (name := f"uspace-{source}") not in model_registry:
+            target = LOCAL_MODELS.get(source, f"model:{source}")
+            model_registry.register(name, target=f"lm_eval_uspace.harness.{target}")
 
 
 def _add_tasks(module: Any) -> None:

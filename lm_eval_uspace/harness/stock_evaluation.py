@@ -2,88 +2,87 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from itertools import chain
-from typing import NamedTuple
 
+import numpy as np
 from lm_eval.api.group import Group
-from lm_eval.evaluator_utils import _handle_back_comp
 
+from lm_eval_uspace.analysis.read.from_runs import read_cell
+from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.outcome import STATUSES
-from lm_eval_uspace.grading.task_verdicts import (
-    FIRST,
+from lm_eval_uspace.grading.grader import (
+    FIRST_METRIC,
     NO_VERDICT,
-    Verdicts,
-    choose_name,
-    usable_names,
+    Grader,
+    check_grading,
+    split_grading,
 )
+from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.scores.choices import CHOICE_SCORES
-from lm_eval_uspace.scores.single_pass import PAPER_SCORES
+from lm_eval_uspace.scores.registry import SCORES, absence_sentences
+from lm_eval_uspace.store.trace import STATUSES
+from lm_eval_uspace.store.verdicts import VerdictStore
 
 logger = logging.getLogger(__name__)
-
-
-class Judged(NamedTuple):
-    """One item, as every process sends it to the first."""
-
-    unfit: str | None
-    scores: dict[str, float]
-    verdicts: Verdicts
 
 
 def evaluate_recording(
     evaluate: Callable[[], Json | None],
     task_dict: Json,
     why_not_followed: Callable[[Json], str | None],
-    gather: Callable[[list[Judged]], list[list[Judged]] | None],
+    gather: Callable[[list[str]], list[list[str]] | None],
 ) -> Json | None:
     """`evaluate` and `gather` give their results only in the first process."""
-    if "tasks" in task_dict:
-        groups, tasks = task_dict.get("groups", {}), task_dict["tasks"]
-    else:
-        groups, tasks = _handle_back_comp(task_dict)
-    stock = [
-        StockTask(task, why_not_followed)
-        for task in tasks.values()
-        if not isinstance(task, UspaceTask)
-    ]
-    _check_grading(stock)
+    if "tasks" not in task_dict:
+        raise UspaceError("To record stock tasks, give `evaluate` what TaskManager.load returns.")
+    tasks = task_dict["tasks"].values()
+    stock = [StockTask(one, why_not_followed) for one in tasks if not isinstance(one, UspaceTask)]
+    # Before anything is generated. One task that has the name is enough, as in a group.
+    names = [*(name for task in stock for name in task.planned_names()), *RULES]
+    for task in tasks:
+        check_grading((task.config.metadata or {}).get("grading"), names)
     with ExitStack() as stack:
         for task in stock:
             stack.enter_context(task.listening())
         results = evaluate()
     figures = {}
     for task in (task for task in stock if task.requests):
-        verdicts = task.store_verdicts()
-        if parts := gather(
-            [Judged(*task.scores[id_], verdicts.get(id_, {})) for id_ in task.requests]
-        ):
-            figures[task.name] = _task_figures(task.name, [*chain(*parts)], task.grading)
+        task.store_verdicts()
+        if parts := gather(list(task.requests)):
+            figures[task.name] = _task_figures(_scored_cell(task, {*chain(*parts)}))
     if results:
-        _add_figures(results, figures, groups)
+        _add_figures(results, figures, task_dict.get("groups", {}))
     return results
 
 
-def _check_grading(tasks: list[StockTask]) -> None:
-    """Before anything is generated. One task that has the name is enough, as in a group."""
-    names = dict.fromkeys(name for task in tasks for name in task.planned_names())
-    for task in tasks:
-        if names and task.grading not in (FIRST, *names):
-            choices = ", ".join(f'"{name}"' for name in names)
-            raise UspaceError(
-                f"No task has the metric {task.grading!r}. For `grading`, choose from {choices}."
-            )
+def _scored_cell(task: StockTask, item_ids: set[str]) -> ScoredCell:
+    """This evaluation's items, as the report would read them. It says what they are judged by."""
+    grader = Grader([task.cell], VerdictStore([task.cell.run]), task.grading)
+    cell = read_cell([task.cell], grader, item_ids, keep=True)
+    assert cell.facts
+    for sentence in absence_sentences(cell.facts.absent):
+        logger.info("%s: %s", task.name, sentence)
+    named = split_grading(task.grading)[0]
+    if named not in (None, *RULES, grader.rule):
+        logger.warning("%s has no metric %s that is 0 or 1 on every item.", task.name, named)
+    if grader.rule != FIRST_METRIC:
+        others = ", ".join(f'"{name}"' for name in grader.rules if name != grader.rule)
+        hint = f" `grading` in --metadata can choose {others}." if others else ""
+        logger.info("%s: an answer counts as right by %s.%s", task.name, grader.rule, hint)
+    elif not cell.n_scored and "bypass" not in task.task.aggregation():
+        logger.warning("%s is recorded, but has no AUROC: %s", task.name, NO_VERDICT)
+    return cell
 
 
-def _task_figures(task: str, items: Sequence[Judged], asked: str) -> dict[str, float]:
+def _task_figures(cell: ScoredCell) -> dict[str, float]:
     """By lm-eval's keys, such as `auroc,mean_nll`."""
-    aggregate = Aggregations(task).by_metric()
+    assert cell.facts
+    aggregate = Aggregations(cell.task).by_metric()
     figures = {}
 
     def add(metric: str, name: str, values: list, like: str) -> None:
@@ -91,41 +90,20 @@ def _task_figures(task: str, items: Sequence[Judged], asked: str) -> dict[str, f
         figures[f"{metric}_stderr,{name}"] = aggregate[f"{like}_stderr"](values)
 
     for status in STATUSES[1:]:
-        hits = [item.unfit == status for item in items]
-        if any(hits) or (status == "truncated" and CHOICE_SCORES[0] not in items[0].scores):
+        hits = (cell.status == status).tolist()
+        if any(hits) or (status == "truncated" and not cell.facts.run.settings.of_choices):
             add(status, "answers", hits, status)
-    if not (name := _verdict_name(task, items, asked)):
+    if cell.facts.rule == FIRST_METRIC:
         return figures
+    views = dict.fromkeys(RANKING_METRICS, cell.scored)
     # The task judges a truncated answer too, so the second view needs no guess.
-    views = {metric: [item for item in items if not item.unfit] for metric in RANKING_METRICS}
-    if any(item.unfit for item in items):
-        views["auroc_all"] = [item for item in items if item.unfit != "non_finite"]
-    present = {score for item in items for score in item.scores}
-    shown = [score for score in (*PAPER_SCORES, "top_entropy", *CHOICE_SCORES) if score in present]
-    for metric, chosen in views.items():
-        for score in shown:
-            points = [
-                (not one.verdicts[name], one.scores.get(score, math.nan), one.scores["length"])
-                for one in chosen
-                if name in one.verdicts
-            ]
-            add(metric, score, points, metric.removesuffix("_all"))
+    if np.isin(cell.status, STATUSES[1:]).any():
+        views["auroc_all"] = cell.scored if cell.judged is None else cell.scored | cell.judged
+    for metric, rows in views.items():
+        for name in [name for name, one in SCORES.items() if one.in_table and name in cell.scores]:
+            columns = (one[rows].tolist() for one in (cell.wrong, cell.scores[name], cell.length))
+            add(metric, name, [*zip(*columns, strict=True)], metric.removesuffix("_all"))
     return figures
-
-
-def _verdict_name(task: str, items: Sequence[Judged], asked: str) -> str | None:
-    usable = usable_names([item.verdicts for item in items])
-    name = choose_name(usable, asked)
-    if name is None:
-        if any(item.verdicts for item in items):
-            logger.warning("%s is recorded, but has no AUROC: %s", task, NO_VERDICT)
-        return None
-    if asked not in (FIRST, name):
-        logger.warning("%s has no metric %s that is 0 or 1 on every item.", task, asked)
-    others = ", ".join(f'"{other}"' for other in usable if other != name)
-    hint = f" `grading` in --metadata can choose {others}." if others else ""
-    logger.info("%s: an answer counts as right by %s.%s", task, name, hint)
-    return name
 
 
 def _add_figures(

@@ -16,10 +16,10 @@ from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
+from lm_eval_uspace.data.logs import as_verdict
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import RULES
-from lm_eval_uspace.grading.task_verdicts import FIRST, as_verdict, verdict_slot
+from lm_eval_uspace.harness.request import TaskItems
 from lm_eval_uspace.store.cell import Cell
 
 logger = logging.getLogger(__name__)
@@ -41,16 +41,13 @@ class StockTask:
         """From generation settings, why the model could not record them, if so."""
         self.name: str = task.task_name
         self.generates = task.OUTPUT_TYPE == "generate_until"
-        asked = (task.config.metadata or {}).get("grading")
-        self.grading: str = FIRST if asked in (None, *RULES) else str(asked)
+        self.grading: str | None = (task.config.metadata or {}).get("grading")
         self.requests: dict[str, list[Instance]] = {}
         """By item id. Empty unless the task is recorded."""
         self.options: Json = {}
         """What lm-eval built the requests with."""
         self.responses: dict[str, object] = {}
         """By item id, what the task's verdicts belong to."""
-        self.scores: dict[str, tuple[str | None, dict[str, float]]] = {}
-        """By item id, why it has no answer to grade, if so, and its scores."""
         self._metrics: list[Json] = []
 
     @contextmanager
@@ -82,9 +79,14 @@ class StockTask:
         filters = [one.name for one in getattr(self.task, "_filters", ())]
         return [f"{metric},{name}" for name in filters for metric in self.task.aggregation()]
 
-    def item(self, item_id: str) -> Item:
+    def task_items(self) -> TaskItems:
+        return TaskItems(self.name, [*map(self._item, self.requests)], self.item_set, self.grading)
+
+    def _item(self, item_id: str) -> Item:
         (request,) = self.requests[item_id]
-        question = self.task.doc_to_text(request.doc)
+        # A description that is a template holds a part of the question, such as its passage.
+        is_whole = "{{" not in str(self.task.config.description)
+        question = self.task.doc_to_text(request.doc) if is_whole else None
         question = question if isinstance(question, str) and question else request.args[0]
         return Item(
             item_id, "short", question, request.args[0], str(self.task.doc_to_target(request.doc))
@@ -95,7 +97,7 @@ class StockTask:
         requests = self.requests[item_id]
         return len(requests) // 2 if "acc_mutual_info" in self.task.aggregation() else len(requests)
 
-    def store_verdicts(self) -> dict[str, dict[str, bool | None]]:
+    def store_verdicts(self) -> None:
         """Once the task has judged: for each filter in turn, it went through the items in order."""
         filters, directions = [*self.task.instances[0].filtered_resps], self.task.higher_is_better()
         order = [(name, item_id) for name in filters for item_id in self.requests]
@@ -105,13 +107,9 @@ class StockTask:
         for (name, item_id), metrics in zip(order, self._metrics, strict=True):
             for metric, value in metrics.items():
                 verdicts[item_id][f"{metric},{name}"] = as_verdict(value, directions.get(metric))
-        if "bypass" in self.task.aggregation():  # --predict_only judges nothing.
-            return {}
-        for item_id, own in verdicts.items():
-            slot = verdict_slot(self.cell, item_id, self.responses[item_id])
-            if (slot.read() or {}).get("verdicts") != own:
-                slot.write({"id": item_id, "verdicts": own})
-        return verdicts
+        if "bypass" not in self.task.aggregation():  # --predict_only judges nothing.
+            for item_id, own in verdicts.items():
+                self.cell.save_task_verdicts(item_id, self.responses[item_id], own)
 
     def _take_requests(self) -> None:
         # lm-eval numbers the documents of --samples afresh, in the data set's order.
@@ -157,20 +155,17 @@ class StockTask:
         config = {k: v for k, v in vars(task.config).items() if k not in NOT_OF_ITEMS}
         flags = ("system_instruction", "apply_chat_template", "fewshot_as_multiturn")
         parts: list[object] = [config, [options.get(name) for name in flags], _hash(task.eval_docs)]
+        part_of = ""
         if shots:
             # Examples are drawn item by item, so they depend on which items a process has.
             sampler = getattr(task, "sampler", None)
             random = sampler.rnd if sampler else task.fewshot_rnd
-            parts += [
-                random.getstate(),
-                _hash(task.fewshot_docs()),
-                options.get("world_size"),
-                options.get("samples"),
-            ]
-        size = len(task.eval_docs)
-        source = f"{STOCK_TASK}{self.name}, {shots}-shot"
+            parts += [random.getstate(), _hash(task.fewshot_docs())]
+            part_of = _hash(parts) if options.get("samples") else ""
+            parts += [options.get("world_size"), options.get("samples")]
+        size, source = len(task.eval_docs), f"{STOCK_TASK}{self.name}, {shots}-shot"
         return ItemSet(
-            source, size, 0, ids_sha256(map(str, range(size))), _hash(parts), is_paper=False
+            source, size, 0, ids_sha256(map(str, range(size))), _hash(parts), False, part_of
         )
 
 

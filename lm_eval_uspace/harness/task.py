@@ -3,7 +3,6 @@
 import difflib
 import logging
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -12,21 +11,21 @@ from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.loading import METADATA_KEYS, load_items
+from lm_eval_uspace.data.loading import METADATA_KEYS, item_choice, load_items
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import check_rule
-from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
+from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
     Question,
+    TaskItems,
     recording_models,
     refuse_stock_model,
 )
 from lm_eval_uspace.harness.terminal import shorten_tracebacks
 from lm_eval_uspace.model.options import OUR_ARGS
-from lm_eval_uspace.scores.single_pass import SCORES, absence_sentences
-from lm_eval_uspace.sources.chat.client import ARGS as SERVER_ARGS
+from lm_eval_uspace.scores.registry import SCORES, absence_sentences
+from lm_eval_uspace.sources.chat.client import SERVER_ARGS
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +36,8 @@ class UspaceTask(ConfigurableTask):
     def __init__(self, config: Json) -> None:
         show_messages()
         shorten_tracebacks()
-        super().__init__(config={key: value for key, value in config.items() if key != "class"})
+        own = {key: value for key, value in config.items() if key != "class"}
+        super().__init__(config={"filter_list": filter_list(), **own})
         self.aggregations = Aggregations(config["task"])
         self.system: str | None = None
         self._all_filters: list[FilterEnsemble] = self._filters
@@ -46,18 +46,14 @@ class UspaceTask(ConfigurableTask):
         """Runs once and before `--limit`, so the hash covers the whole draw."""
         metadata = self.config.metadata
         _refuse_misspelt(metadata)
-        self.grading = metadata.get("grading", "paper")
-        if (metadata.get("record") or "base_url" in metadata) and "," in str(self.grading):
-            self.grading = "paper"  # It names the verdict of a stock task in the same command.
-        check_rule(self.grading)
-        chosen = {key: metadata.get(key) for key in METADATA_KEYS if key != "grading"}
-        items, self.item_set = load_items(dataset_kwargs["benchmark"], **chosen)
-        self.chosen_by = {key: value for key, value in chosen.items() if value is not None}
-        for key in self.chosen_by.keys() & {"file", "data_dir"}:
-            self.chosen_by[key] = str(Path(self.chosen_by[key]).expanduser().absolute())
+        chosen_by = item_choice(metadata)
+        items, item_set = load_items(dataset_kwargs["benchmark"], **chosen_by)
+        self.served = TaskItems(
+            self.config.task, items, item_set, metadata.get("grading"), chosen_by
+        )
         self.items: dict[str, Item] = {item.id: item for item in items}
-        metadata["uspace_items"] = asdict(self.item_set)
-        if metadata.get("items") is not None and not self.item_set.is_paper:
+        metadata["uspace_items"] = asdict(item_set)
+        if metadata.get("items") is not None and not item_set.is_paper:
             self.config.task_alias = f"{self.config.task} (own draw)"
         self.dataset = {"test": datasets.Dataset.from_list([asdict(item) for item in items])}
 
@@ -82,9 +78,7 @@ class UspaceTask(ConfigurableTask):
             )
         arguments = (ctx, dict(self.config.generation_kwargs))
         request = Question(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
-        request.item, request.item_set = item, self.item_set
-        request.grading, request.system = self.grading, self.system
-        request.chosen_by = self.chosen_by
+        request.item, request.task, request.system = item, self.served, self.system
         return request
 
     def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:

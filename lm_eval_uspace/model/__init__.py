@@ -1,5 +1,1 @@
-"""What a model is, as far as that can be told without its weights."""
-
-from lm_eval_uspace.model.internals import OF_TASKS, require
-
-require(OF_TASKS)
+"""A model on local weights: detection, loading, the decode engine and the lens."""

@@ -7,9 +7,9 @@ from lm_eval_uspace.model.anatomy import cached_values, logit_settings
 from lm_eval_uspace.model.chat import FIXED_DATE
 from lm_eval_uspace.model.generation import UNUSED_CHECKPOINT_KEYS
 from lm_eval_uspace.model.kernels import missing_kernels
-from lm_eval_uspace.model.prompter import Setup
+from lm_eval_uspace.model.prompter import Prompter
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.scores.cone import CATEGORIES
+from lm_eval_uspace.store.trace import CATEGORIES
 
 PROMPTS = {
     "template": "the model's chat template, applied once",
@@ -44,10 +44,10 @@ def model_facts(spec: ModelSpec) -> dict[str, str]:
     }
 
 
-def setup_facts(setup: Setup) -> dict[str, str]:
-    generation, marker = setup.generation, setup.marker
-    prompt = PROMPTS[setup.chat.format]
-    if setup.chat.is_dated:
+def prompt_facts(prompter: Prompter) -> dict[str, str]:
+    generation, marker = prompter.generation, prompter.marker
+    prompt = PROMPTS[prompter.chat.format]
+    if prompter.chat.is_dated:
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
     thinking = "no"
     if marker:
@@ -55,18 +55,18 @@ def setup_facts(setup: Setup) -> dict[str, str]:
         thinking = f"yes, until {marker.text!r} ({found})"
         if generation.think_budget:
             thinking += f", which is forced after {generation.think_budget} tokens"
-    own = setup.spec.checkpoint_generation
+    own = prompter.spec.checkpoint_generation
     unused = [
         f"{k} {own[k]}" for k, off in UNUSED_CHECKPOINT_KEYS.items() if own.get(k, off) != off
     ]
     ignored = f"; not applied from the checkpoint: {', '.join(unused)}" if unused else ""
-    stops = [f"{setup.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
+    stops = [f"{prompter.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
     strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
     stops += [
-        f"{texts}" if setup.is_stock else f"{texts} on {kind}" for kind, texts in strings.items()
+        f"{texts}" if prompter.is_raw else f"{texts} on {kind}" for kind, texts in strings.items()
     ]
     budget = ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items())
-    if setup.is_stock:
+    if prompter.is_raw:
         budget, ignored = f"{generation.budgets['short']} tokens", ""
     return {
         "prompt": prompt,

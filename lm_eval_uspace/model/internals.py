@@ -17,7 +17,6 @@ OF_TASKS = {
         "ConfigurableTask.construct_requests",
         "ConfigurableTask.download",
     ),
-    "lm_eval.evaluator_utils": ("_handle_back_comp",),
     "lm_eval.models.utils": ("normalize_gen_kwargs", "resolve_max_length"),
     "lm_eval.utils": ("simple_parse_args_string",),
 }

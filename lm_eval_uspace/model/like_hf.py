@@ -4,16 +4,15 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from lm_eval.models.huggingface import HFLM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.model.chat import Chat, with_fixed_date
 from lm_eval_uspace.model.generation import checked_think_budget
-from lm_eval_uspace.model.prompter import Setup
-from lm_eval_uspace.model.sampling import Generation
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.model.thinking import Marker, detect_thinking, prompt_opens, thinking_switch
+from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, thinking_switch
+from lm_eval_uspace.store.settings import Generation, Marker, Setup
 
 DEFAULT_BUDGET = 256
 DEFAULT_TOP_K = 50  # transformers' own, which `hf` leaves in place when it samples.
@@ -76,7 +75,16 @@ def task_setup(
     noted = {"add_bos_token": spec.load_args.get("add_bos_token")}
     if templated:
         noted["chat_template"] = digest([(chat := _task_chat(spec)).template, chat.template_args])
-    return Setup(spec, Chat(tokenizer, "task", noted), marker, generation)
+    return Setup(generation, form="raw", marker=marker, template_args=noted)
+
+
+def prompt_room(spec: ModelSpec, setup: Setup) -> int:
+    """How many tokens at the end of a prompt `hf` keeps."""
+    limit = spec.load_args.get("max_length") or resolve_max_length(spec.config, spec.tokenizer)
+    budget = setup.generation.budgets["short"]
+    if limit <= budget:
+        raise UspaceError(f"A budget of {budget} fills the context of {limit}. Lower max_gen_toks.")
+    return int(limit - budget)
 
 
 def task_marker(

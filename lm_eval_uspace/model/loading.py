@@ -77,7 +77,7 @@ def load_weights(spec: ModelSpec, device: str) -> Loaded:
     loaded = Loaded(spec, **args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
     hashed = not spec.in_memory and vars(spec).get("identity")
-    if hashed and hashed["weights_sha256"] != spec.weights.sha256():
+    if hashed and hashed.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. Nothing was mixed: put "
             "the earlier ones back to go on, or run it again for a new run on these."

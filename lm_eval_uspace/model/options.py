@@ -1,16 +1,13 @@
 """Our model arguments, and the profiles that give them defaults."""
 
-import difflib
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import get_args, get_type_hints
 
 import yaml
-from lm_eval.utils import simple_parse_args_string
 
-from lm_eval_uspace.data.tables.reading import read_text
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.data.user_files import read_text
+from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json, bundled
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
@@ -75,15 +72,6 @@ class RowLimit:
         return cls(min(int(size), int(most or size)), fixed=True)
 
 
-def refuse_unknown(given: Iterable[str], known: Iterable[str], where: str) -> None:
-    names = sorted(known)
-    for name in given:
-        if name not in names:
-            close = difflib.get_close_matches(str(name), names, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Known keys: {', '.join(names)}."
-            raise UspaceError(f"Unknown key {name!r} in {where}. {hint}")
-
-
 def find_profile(model: str, chosen: str | None) -> Path | None:
     """The profile given by path or by the name of a bundled one, else the model's own."""
     profiles = sorted((bundled("configs") / "profiles").glob("*.yaml"))
@@ -143,4 +131,6 @@ def _read(path: Path) -> Json:
 
 def parse_args(text: str) -> Json:
     """`key=value,...`, read just as the lm_eval command reads it."""
+    from lm_eval.utils import simple_parse_args_string  # Reading a run must not wait for lm-eval.
+
     return dict(simple_parse_args_string(text))

@@ -1,69 +1,42 @@
-"""How a run prompts, samples and stops: all of it settled before any weights load."""
+"""A setup applied to one model: its prompts as token ids, and the rules that end its answers."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
-
-from lm_eval.models.utils import resolve_max_length
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.generation import choose_generation
-from lm_eval_uspace.model.sampling import Generation, Sampling
+from lm_eval_uspace.model.like_hf import prompt_room
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.model.thinking import SWITCHES, Marker
+from lm_eval_uspace.model.thinking import SWITCHES
 from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.store.settings import Setup
 
 
-@dataclass(frozen=True)
-class Setup:
-    """One way of asking a model. A run folder holds the answers under one setup."""
+def choose_setup(
+    spec: ModelSpec, gen_kwargs: Json, system: str | None = None, context: int | None = None
+) -> Setup:
+    """For our own tasks. Default budgets take at most half of `context`, or of the model's."""
+    chat, marker = spec.chat(system)
+    own, context = spec.checkpoint_generation, context or spec.context
+    return Setup(choose_generation(gen_kwargs, spec.options, own, chat, marker, context), system)
 
-    spec: ModelSpec
-    chat: Chat
-    marker: Marker | None
-    generation: Generation
 
-    @classmethod
-    def choose(
-        cls,
-        spec: ModelSpec,
-        gen_kwargs: Json,
-        system: str | None = None,
-        context: int | None = None,
-    ) -> "Setup":
-        """Default budgets take at most half of `context`, which is the spec's unless given."""
-        chat, marker = spec.chat(system)
-        own = spec.checkpoint_generation
-        generation = choose_generation(
-            gen_kwargs, spec.options, own, chat, marker, context or spec.context
-        )
-        return cls(spec, chat, marker, generation)
+class Prompter:
+    """Turns items into prompts for one model under one setup. It loads no weights."""
 
-    @classmethod
-    def stored(cls, spec: ModelSpec, settings: Json) -> "Setup":
-        """From a run's manifest."""
-        prompt, generation = settings["prompt"], Generation(**settings["generation"])
-        if prompt["format"] != "task":
-            return cls(spec, *spec.chat(prompt["system"]), generation)
-        chat = Chat(spec.tokenizer, "task", prompt["template_args"])
-        return cls(spec, chat, settings["marker"] and Marker(**settings["marker"]), generation)
-
-    @property
-    def is_stock(self) -> bool:
+    def __init__(self, spec: ModelSpec, setup: Setup) -> None:
+        self.spec, self.setup, self.generation = spec, setup, setup.generation
+        self.is_raw = setup.form == "raw"
         """Whether a stock task makes the prompts, and lm-eval's `hf` model sets the rules."""
-        return self.chat.format == "task"
-
-    @cached_property
-    def rules(self) -> Rules:
+        if self.is_raw:
+            self.chat, self.marker = Chat(spec.tokenizer, "task", setup.template_args), setup.marker
+        else:
+            self.chat, self.marker = spec.chat(setup.system)
         stops, think_budget = self.generation.stop_tokens, self.generation.think_budget
-        return Rules(self.chat.tokenizer, stops, self.marker, think_budget, self.is_stock)
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.generation.temperature, self.generation.top_p, self.generation.top_k)
+        self.rules = Rules(spec.tokenizer, stops, self.marker, think_budget, setup.form != "user")
+        self._encoded: dict[str, list[int]] = {}
 
     @property
     def thinking_unsure(self) -> bool:
@@ -71,41 +44,30 @@ class Setup:
         said = self.spec.options.thinking is not None or any(
             name in (self.spec.options.chat_template_args or {}) for name in SWITCHES
         )
-        return self.marker is None and not said and not self.is_stock
+        return self.marker is None and not said and not self.is_raw
 
-    def settings(self) -> Json:
-        return {
-            "prompt": self.chat.settings(),
-            "marker": asdict(self.marker) if self.marker else None,
-            "generation": self.generation.settings(),
-        }
-
-    @cached_property
-    def prompt_room(self) -> int:
-        """For a stock task: `hf` keeps this many tokens at the end of a prompt."""
-        limit = self.spec.load_args.get("max_length") or resolve_max_length(
-            self.spec.config, self.chat.tokenizer
-        )
-        budget = self.generation.budgets["short"]
-        if limit <= budget:
-            raise UspaceError(
-                f"A budget of {budget} fills the context of {limit}. Lower max_gen_toks."
+    def encode(self, item: Item, messages: list[Json] | None = None) -> list[int]:
+        """The prompt's ids. `messages` stand in for an item that is more than one user turn."""
+        if messages:
+            chat = self.spec.chat()[0] if self.is_raw else self.chat
+            if chat.format != "template":
+                raise UspaceError(
+                    f"{self.spec.name} has no chat template for several turns. Pass one text."
+                )
+            return list(
+                chat.tokenizer.encode(chat.apply_template(messages), add_special_tokens=False)
             )
-        return int(limit - budget)
+        if item.prompt not in self._encoded:
+            ids = self.chat.encode(item.prompt)
+            room = prompt_room(self.spec, self.setup) if self.is_raw else len(ids)
+            self._encoded[item.prompt] = ids[-room:]
+        return self._encoded[item.prompt]
 
     def prompts(self, task: str, items: Sequence[Item]) -> list[list[int]]:
-        prompts = [self.chat.encode(item.prompt) for item in items]
-        if self.is_stock:
-            prompts = [ids[-self.prompt_room :] for ids in prompts]
+        """Each item's prompt, once all are known to fit."""
+        prompts = [self.encode(item) for item in items]
         self.check_fit(task, items, prompts)
         return prompts
-
-    def fits(self, task: str, items: Sequence[Item]) -> bool:
-        try:
-            self.prompts(task, items)
-        except UspaceError:
-            return False
-        return True
 
     def check_fit(self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]) -> None:
         """A prompt that does not fit is an error, never cut."""

@@ -1,11 +1,11 @@
 """Every setting of sampling and of budgets, made explicit. None needs a model."""
 
 import math
-from dataclasses import asdict, dataclass
 
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.model.options import OPTION_NAMES, Options, refuse_unknown
+from lm_eval_uspace.model.options import OPTION_NAMES, Options
+from lm_eval_uspace.store.settings import Sampling
 
 BUDGETS = {"short": 128, "choice": 2048, "math": 4096}
 THINKING_BUDGETS = {"short": 8192, "choice": 32768, "math": 32768}
@@ -13,39 +13,6 @@ THINKING_BUDGETS = {"short": 8192, "choice": 32768, "math": 32768}
 THINKING_SAMPLING = {"temperature": 0.6, "top_p": 0.95}
 BUDGET_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens")
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How the next token is drawn. Temperature 0 is greedy, and top-k 0 is off."""
-
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-
-
-@dataclass(frozen=True)
-class Generation:
-    """How a run samples and stops. Manifests store these fields, so they are a format."""
-
-    temperature: float
-    top_p: float
-    top_k: int
-    budgets: dict[str, int]
-    """Most tokens to generate, by kind of question."""
-    stop_strings: dict[str, list[str]]
-    stop_tokens: list[int]
-    think_budget: int | None = None
-    """After this many tokens of thinking, the marker is written for the model."""
-
-    def settings(self) -> Json:
-        """An unset `think_budget` is left out, so that folders of release 0.1 keep their names."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
-    def sampling_text(self) -> str:
-        if not self.temperature:
-            return "greedy"
-        return f"temperature {self.temperature}, top-p {self.top_p}, top-k {self.top_k or 'off'}"
 
 
 def choose_sampling(asked: Json, options: Options, checkpoint: Json, thinks: bool) -> Sampling:

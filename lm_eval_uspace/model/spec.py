@@ -1,4 +1,4 @@
-"""The model under study. Nothing here loads its weights."""
+"""A model as its config, tokenizer and arguments describe it. Nothing here loads its weights."""
 
 import json
 import re
@@ -26,7 +26,8 @@ from lm_eval_uspace.model.chat import Chat, Tokenizer
 from lm_eval_uspace.model.checkpoint import HUB_ARGS, Checkpoint
 from lm_eval_uspace.model.identity import LiveWeights, StoredWeights
 from lm_eval_uspace.model.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
-from lm_eval_uspace.model.thinking import PROBE, Marker, detect_thinking
+from lm_eval_uspace.model.thinking import PROBE, detect_thinking
+from lm_eval_uspace.store.settings import Marker, WeightsIdentity
 
 # Loading arguments that are hashed in another way, or change only where and how fast a model runs.
 NEUTRAL_ARGS = {
@@ -230,16 +231,17 @@ class ModelSpec:
         return self._stamp is not None and self._stamp != self.weights.stamp()
 
     @cached_property
-    def identity(self) -> Json:
+    def identity(self) -> WeightsIdentity:
         """What decides the model's outputs. This downloads the weights, but does not load them."""
         weights_sha256 = self.weights.sha256()
         self.pin()
-        return {
-            "weights_sha256": weights_sha256,
-            "vocabulary_sha256": digest(self.tokenizer.get_vocab()),
-            "dtype": self.dtype,
-            "loading": {name: repr(value) for name, value in self._overrides.items()},
-        }
+        return WeightsIdentity(
+            weights_sha256=weights_sha256,
+            vocabulary_sha256=digest(self.tokenizer.get_vocab()),
+            dtype=self.dtype,
+            loading={name: repr(value) for name, value in self._overrides.items()},
+            extras_sha256=self.weights.extras_sha256(),
+        )
 
     def saved_args(self) -> Json:
         """Arguments that make this spec again, from any folder. They hold no credentials."""

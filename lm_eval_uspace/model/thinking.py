@@ -1,24 +1,16 @@
 """Whether a model thinks, and what ends its thinking, from its chat template."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.chat import Chat, token_id
 from lm_eval_uspace.model.leaks import HARMONY, OPENERS
 from lm_eval_uspace.model.options import Options
+from lm_eval_uspace.store.settings import Marker
 
 SWITCHES = ("enable_thinking", "thinking")
 PROBE = "uspace-probe"
-
-
-@dataclass(frozen=True)
-class Marker:
-    """What ends the thinking."""
-
-    text: str
-    token: int | None
-    """None for a marker of several tokens, which is found by its text."""
 
 
 def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:

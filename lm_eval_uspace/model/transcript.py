@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 from lm_eval_uspace.model.chat import Tokenizer
-from lm_eval_uspace.model.thinking import Marker
+from lm_eval_uspace.store.settings import Marker
 from lm_eval_uspace.store.trace import Finish
 
 # Tokens of context that a token needs to be decoded as it is within a longer text.

@@ -4,8 +4,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lm_eval_uspace.scores.registry import OURS, Score, register
+
 SHELF = "choices"
-CHOICE_SCORES = ("choice_prob", "choice_margin", "choice_entropy")
+CHOICE_SCORES = (
+    register(
+        Score(
+            "choice_prob",
+            "Choice probability",
+            "Minus the probability of the likeliest option.",
+            OURS,
+            in_table=True,
+        )
+    ),
+    register(
+        Score(
+            "choice_margin",
+            "Choice margin",
+            "The second option's probability minus the first's.",
+            OURS,
+            in_table=True,
+        )
+    ),
+    register(
+        Score(
+            "choice_entropy", "Choice entropy", "The entropy over the options.", OURS, in_table=True
+        )
+    ),
+)
 
 
 def choice_outcome(logprobs: Sequence[float]) -> tuple[str | None, dict[str, float]]:

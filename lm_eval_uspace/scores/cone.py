@@ -3,8 +3,6 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-CATEGORIES = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
-
 
 def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:
     """softplus(2z), z being the coordinates [..., 4] at unit length. NaN for a zero vector."""

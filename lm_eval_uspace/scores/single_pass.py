@@ -1,16 +1,15 @@
 """The scores that need only the trace. Higher always means more likely wrong."""
 
 import math
-from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_eval_uspace.grading.outcome import unfit
 from lm_eval_uspace.scores.cone import cone_norm
-from lm_eval_uspace.scores.origin import Scores
-from lm_eval_uspace.store.trace import Floats, Signal, Trace
+from lm_eval_uspace.scores.registry import OURS, PAPER, single_pass
+from lm_eval_uspace.store.trace import Floats, Trace
 
+BASELINE, DEEPCONF = f"A baseline of {PAPER}", "Fu et al. 2025"
 DEEPCONF_WINDOW = 2048
 
 
@@ -18,48 +17,113 @@ def _mean(values: Floats) -> float:
     return float(values.mean(dtype=np.float64))
 
 
+@single_pass(
+    "Length", "How long the answer is, its thinking included.", BASELINE, needs=(), in_table=True
+)
 def length(trace: Trace) -> float:
     return float(len(trace.token_ids))
 
 
+@single_pass(
+    "MSP",
+    "Maximum sequence probability, here minus the probability of the first token.",
+    BASELINE,
+    needs=("first_logprob",),
+    in_table=True,
+)
 def msp(trace: Trace) -> float:
-    """Minus the probability of the first generated token."""
     return -math.exp(trace.logprob[0])
 
 
+@single_pass(
+    "Max entropy",
+    "The model's entropy at the token where it was least sure.",
+    BASELINE,
+    needs=("distribution",),
+    in_table=True,
+)
 def max_entropy(trace: Trace) -> float:
     return float(trace.entropy[trace.chosen].max())
 
 
+@single_pass(
+    "Mean NLL",
+    "Minus the mean log-probability of the tokens that the model wrote.",
+    BASELINE,
+    needs=("logprob",),
+    in_table=True,
+)
 def mean_nll(trace: Trace) -> float:
     return -_mean(trace.logprob[trace.chosen])
 
 
+@single_pass(
+    "Predictive entropy",
+    "The model's entropy, averaged over all tokens.",
+    BASELINE,
+    needs=("distribution",),
+    in_table=True,
+)
 def predictive_entropy(trace: Trace) -> float:
     return _mean(trace.entropy[trace.chosen])
 
 
+@single_pass(
+    "Self-Certainty",
+    "How far the model's distributions are from an even one, with its sign turned.",
+    BASELINE,
+    needs=("distribution",),
+    in_table=True,
+)
 def self_certainty(trace: Trace) -> float:
     """Minus the mean KL divergence of the uniform distribution from p_t."""
     return _mean(trace.mean_logprob[trace.chosen]) + math.log(trace.vocab_size)
 
 
+@single_pass(
+    "DeepConf",
+    "The mean log-probability of the 20 likeliest tokens at each step, which is "
+    "DeepConf's confidence with its sign turned.",
+    DEEPCONF,
+    needs=("top_logprob",),
+    in_table=True,
+)
 def deepconf(trace: Trace) -> float:
     return _mean(trace.top_logprob[trace.chosen])
 
 
+@single_pass(
+    "A-cone",
+    "How far the hidden state at the end of the thinking leans towards words of doubt.",
+    PAPER,
+    needs=("coordinates",),
+    in_table=True,
+)
 def a_cone(trace: Trace) -> float:
     return float(cone_norm(trace.coordinates[trace.readout]))
 
 
+@single_pass(
+    "U-Lens",
+    "A-cone times the mean entropy of the thinking.",
+    PAPER,
+    needs=("coordinates", "distribution"),
+    in_table=True,
+)
+def ulens(trace: Trace) -> float:
+    return a_cone(trace) * think_entropy(trace)
+
+
+@single_pass(
+    "Thinking entropy",
+    "The mean entropy up to the end of the thinking, which is U-Lens without its lens.",
+    OURS,
+    needs=("distribution",),
+)
 def think_entropy(trace: Trace) -> float:
     """The mean entropy up to and including the read-out token."""
     end = trace.readout + 1
     return _mean(trace.entropy[:end][trace.chosen[:end]])
-
-
-def ulens(trace: Trace) -> float:
-    return a_cone(trace) * think_entropy(trace)
 
 
 def _window_means(trace: Trace) -> NDArray[np.float64]:
@@ -70,79 +134,42 @@ def _window_means(trace: Trace) -> NDArray[np.float64]:
     return (sums[width:] - sums[:-width]) / width
 
 
+@single_pass(
+    "DeepConf tail", "DeepConf over the last 2,048 tokens.", DEEPCONF, needs=("top_logprob",)
+)
 def deepconf_tail(trace: Trace) -> float:
     return float(_window_means(trace)[-1])
 
 
+@single_pass(
+    "DeepConf lowest",
+    "DeepConf over the least confident window of 2,048 tokens.",
+    DEEPCONF,
+    needs=("top_logprob",),
+)
 def deepconf_lowest(trace: Trace) -> float:
     """The least confident window. Confidence is minus this score, so it is the largest."""
     return float(_window_means(trace).max())
 
 
+@single_pass(
+    "DeepConf bottom 10%",
+    "DeepConf over the least confident tenth of the windows of 2,048 tokens.",
+    DEEPCONF,
+    needs=("top_logprob",),
+)
 def deepconf_bottom10(trace: Trace) -> float:
     means = np.sort(_window_means(trace))
     return float(means[-max(1, len(means) // 10) :].mean())
 
 
+@single_pass(
+    "Top-20 entropy",
+    "The mean entropy among the 20 likeliest tokens, for servers that give no more.",
+    OURS,
+    needs=("top_logprob", "top_entropy"),
+    in_table=True,
+)
 def top_entropy(trace: Trace) -> float:
-    """It stands in for the entropies where only a server's top 20 are known."""
     assert trace.top_entropy is not None
     return _mean(trace.top_entropy)
-
-
-_PAPER = (
-    length, msp, max_entropy, mean_nll, predictive_entropy, self_certainty, deepconf, a_cone, ulens,
-)  # fmt: skip
-_FURTHER = (think_entropy, deepconf_tail, deepconf_lowest, deepconf_bottom10, top_entropy)
-
-SCORES: dict[str, Callable[[Trace], float]] = {f.__name__: f for f in (*_PAPER, *_FURTHER)}
-PAPER_SCORES = tuple(f.__name__ for f in _PAPER)
-"""The nine of lm-eval's table."""
-NEEDS: dict[str, tuple[Signal, ...]] = {
-    "length": (),
-    "msp": ("first_logprob",),
-    "mean_nll": ("logprob",),
-    "top_entropy": ("top_logprob",),
-    **{name: ("top_logprob",) for name in SCORES if name.startswith("deepconf")},
-    **dict.fromkeys(
-        ("max_entropy", "predictive_entropy", "self_certainty", "think_entropy"), ("distribution",)
-    ),
-    "a_cone": ("coordinates",),
-    "ulens": ("coordinates", "distribution"),
-}
-
-
-def absent_scores(trace: Trace) -> dict[str, str]:
-    """Those that the trace's source cannot give, each with the reason."""
-    lacking = ((name, signal) for name in SCORES for signal in NEEDS[name] if signal in trace.lacks)
-    return {name: trace.lacks[signal] for name, signal in lacking}
-
-
-def absence_sentences(absent: Mapping[str, str]) -> list[str]:
-    """One for each reason."""
-    return [
-        f"There is no {', '.join(name for name in absent if absent[name] == reason)}: {reason}."
-        for reason in dict.fromkeys(absent.values())
-    ]
-
-
-def score(trace: Trace) -> Scores:
-    """Every score that needs no further forward pass.
-
-    Args:
-        trace: From a run's `traces()`, or a reply's `trace`.
-
-    Returns:
-        The scores by name. All but `length` are NaN without usable signals. A score that
-        the trace's source cannot give, such as `ulens` under `lens=off`, is not among them.
-    """
-    absent = absent_scores(trace)
-    names = [name for name in SCORES if name not in absent]
-    if trace.top_entropy is None and "top_entropy" in names:
-        names.remove("top_entropy")
-    if trace.finish == "non_finite" or len(trace.token_ids) == 0:
-        scores = Scores(dict.fromkeys(names, math.nan), length=length(trace))
-    else:
-        scores = Scores({name: SCORES[name](trace) for name in names})
-    scores.is_finished = not unfit(trace)
-    return scores

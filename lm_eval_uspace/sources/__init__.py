@@ -1,4 +1,7 @@
-"""Where tokens come from. A back end takes jobs and gives them back with their tokens."""
+"""Where answers come from. Each `Source` fills a run folder through the one `fill`."""
 
-BACKENDS = {"hf": "local:Local", "vllm": "vllm:Vllm", "api": "local:Given", "import": "local:Given"}
-"""By the name that manifests store: the module and the class."""
+SOURCES = {"hf": "local:LocalSource", "vllm": "vllm:VllmSource", "api": "server:ServerSource"}
+"""The module and class of each source that can be asked, by the name after `--model uspace-`.
+
+They are named and not imported, since a server's user should not wait for PyTorch.
+"""

@@ -1,127 +1,140 @@
-"""Filling a run folder: what each item still needs, and saving what comes back."""
+"""Filling a run folder, whatever the source: resume, reuse, ask, store and show progress."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.leaks import Leaks
-from lm_eval_uspace.model.prompter import Setup
-from lm_eval_uspace.sources.folders import related_runs
-from lm_eval_uspace.sources.reuse import Earlier, adopt, carry_over, find_earlier
-from lm_eval_uspace.sources.watch import refuse_thinking
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.sources.carry_over import derived_files
+from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
+from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.streams import stream_seed
+from lm_eval_uspace.store.run import Run, runs_in
+from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import write_trace
+from lm_eval_uspace.store.verdicts import VerdictStore
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Wanted:
-    cell: Cell
-    item: Item
-    prompt_ids: list[int]
-    stored: list[tuple[Run, Cell]]
-    """The cells that may hold its tokens already."""
+def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[Item]]) -> None:
+    """Give each item a trace in its cell. Nothing that a run beside it holds is paid for again.
+
+    All cells are answered together, so that no task waits for another's longest answer.
+    """
+    source.resume(run, setup)
+    beside = [other for other in runs_in(run.path.parent) if other.fingerprint != run.fingerprint]
+    writer = _Writer(source, setup, run, [one for one in beside if source.can_reuse(run, one)])
+    waiting = [request for cell, items in wanted.items() for request in writer.begin(cell, items)]
+    for request, trace in answer_all(source, setup, waiting, writer.watch):
+        writer.save(request, trace)
+    writer.watch.conclude()
 
 
-class Filling:
-    """One command's work on one run. It needs no model: the recorder brings that."""
+def answer_all(source: Source, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
+    """The source's answers, and then an error if any is missing. Save each as it comes."""
+    missing = len(requests)
+    for request, trace in source.answer(setup, requests, watch) if requests else ():
+        watch.inspect(trace)
+        yield request, trace
+        missing -= 1
+    if missing:
+        raise UspaceError(
+            f"{missing:,} of {len(requests):,} answers are missing ({source.why_missing()}). None "
+            "of them is graded. A run keeps the rest, and the same command tries those alone."
+        )
 
-    def __init__(self, run: Run, setup: Setup) -> None:
-        self.run = run
-        self.setup = setup
-        self.related = related_runs(run, setup.spec)
-        self.reread = setup.spec.options.reread
-        self.leaks = Leaks()
-        self.to_generate: list[Job] = []
-        self.to_replay: list[_Wanted] = []
-        self._open: dict[Job, tuple[_Wanted, Earlier | None]] = {}
 
-    def add(self, cell: Cell, items: Sequence[Item]) -> None:
-        """Save what can be copied, note what needs the model, and say so in one line."""
+class _Writer:
+    """Writes into one run, and reads the related ones."""
+
+    def __init__(self, source: Source, setup: Setup, run: Run, related: list[Run]) -> None:
+        self.source, self.setup, self.run, self.related = source, setup, run, related
+        self.verdicts = VerdictStore([run])
+        self.watch = Watch("Generating", no_thinking=source.stops_at_thinking(setup))
+
+    def begin(self, cell: Cell, items: Sequence[Item]) -> list[Request]:
+        """Save what can be copied, and say so in one line. Returns what the source must answer."""
+        requests = (Request(item, cell.task, cell.seed, cell) for item in items)
+        lacking = [request for request in requests if not self._is_done(request, cell)]
         cell.plan(item.id for item in items)
-        stored = [
-            (run, other)
+        cells = [
+            other
             for run in (self.run, *self.related)
             for other in run.cells()
             if (other.task, other.seed) == (cell.task, cell.seed)
         ]
-        counts, folders = Counter[str](), set()
-        for item, prompt_ids in zip(items, self.setup.prompts(cell.task, items), strict=True):
-            trace = cell.recover(item, prompt_ids)
-            if trace and not (self.reread and _lacks_coordinates(trace)):
-                self._check(trace)
+        waiting, counts, folders = [], Counter(done=len(items) - len(lacking)), set()
+        for request in lacking:
+            if same := self._from_same_run(request, cells):
+                request.reuse = same
                 counts["done"] += 1
-                continue
-            job = self._job(_Wanted(cell, item, prompt_ids, stored))
-            if earlier := self._open[job][1]:
-                folders.add(str(earlier.run.path))
-            counts[self._place(job)] += 1
-        reused = ""
-        if folders:
-            copied = f"{counts['copied'] + counts['rebased']} copied"
-            if counts["rebased"]:
-                copied += " (scored from their stored state; reread=True also reads each token)"
-            reused = (
-                f"reusing {' and '.join(sorted(folders))}: {copied}, {counts['replay']} to replay, "
-                f"{counts['continue']} to continue; "
-            )
-        message = "%s, seed %d: %s%d to generate, %d already done."
-        logger.info(message, cell.task, cell.seed, reused, counts["generate"], counts["done"])
+            elif reuse := self.source.reuse(self.setup, request, cells):
+                request.reuse = reuse
+                folders.add(str(reuse.cell.run.path))
+                counts[reuse.step] += 1
+            else:
+                counts["generate"] += 1
+            if (reuse := request.reuse) and reuse.trace:
+                self.watch.inspect(reuse.trace)
+                self.save(request, reuse.trace)
+                counts["rebased"] += lacks_coordinates(reuse.trace)
+            else:
+                waiting.append(request)
+        logger.info("%s: %s", cell.name, _plan_text(counts, folders))
+        return waiting
 
-    def ended(self) -> Iterator[Job]:
-        """The jobs that lack only signals. Each is read again now, as all would fill the memory."""
-        return map(self._job, self.to_replay)
-
-    def save(self, job: Job) -> Trace:
-        wanted, earlier = self._open.pop(job)
-        cell, anatomy = wanted.cell, self.setup.spec.anatomy
-        trace = job.trace(cell.task, cell.seed, wanted.item, anatomy, self.run.basis is not None)
-        if earlier and earlier.run is self.run and earlier.trace:
+    def save(self, request: Request, trace: Trace) -> None:
+        cell, earlier = request.cell, request.reuse and request.reuse.cell
+        assert cell
+        self.verdicts.copy_into(cell, trace)
+        if earlier and earlier.path == cell.path and cell.trace_path(trace.item_id).exists():
             write_trace(cell.trace_path(trace.item_id), trace)  # Read again, with the same tokens.
         else:
-            cell.write(trace, carry_over(earlier, trace, self.run, cell) if earlier else None)
-        self._check(trace)
-        return trace
+            cell.set_aside(trace.item_id)
+            cell.write(trace, derived_files(earlier, cell, trace) if earlier else None)
+        request.reuse = None  # Or the list of requests would hold every trace that was copied.
 
-    def _job(self, wanted: _Wanted) -> Job:
-        cell, item = wanted.cell, wanted.item
-        job = Job.of(
-            self.setup, item, wanted.prompt_ids, stream_seed(cell.seed, cell.task, item.id)
-        )
-        job.task = cell.task
-        job.stash = cell.slot("generated", item.id, job.key)
-        if earlier := find_earlier(job, item, self.run, wanted.stored):
-            adopt(job, earlier, self.run, reread=self.reread)
-        self._open[job] = wanted, earlier
-        return job
+    def _is_done(self, request: Request, cell: Cell) -> bool:
+        if not (trace := cell.find(request.item.id)):
+            cell.set_aside(request.item.id)  # It is damaged, if it is there.
+            return False
+        if trace.item != request.item or not self.source.accepts(self.setup, request, cell, trace):
+            return False
+        self.watch.inspect(trace)
+        self.verdicts.copy_into(cell, trace)
+        return True
 
-    def _place(self, job: Job) -> str:
-        if job.recorded:
-            return "rebased" if _lacks_coordinates(self.save(job)) else "copied"
-        if job.finish:
-            self.to_replay.append(self._open.pop(job)[0])
-            return "replay"
-        self.to_generate.append(job)
-        return "continue" if job.tokens else "generate"
-
-    def _check(self, trace: Trace) -> None:
-        if self.setup.thinking_unsure:
-            refuse_thinking(trace.text)
-        said = len(self.leaks.sentences())
-        self.leaks.see(trace)
-        if self.to_generate and len(self.leaks.sentences()) > said:
-            logger.warning("So far %s", " ".join(self.leaks.sentences()))
+    def _from_same_run(self, request: Request, cells: list[Cell]) -> Reuse | None:
+        """So that mending a gold, or adding questions to a file, generates nothing twice."""
+        item = request.item
+        for cell in cells:
+            trace = cell.find(item.id) if cell.run is self.run else None
+            is_alike = trace and trace.item.kind == item.kind
+            if trace and is_alike and self.source.accepts(self.setup, request, cell, trace):
+                return Reuse(cell, "copy", replace(trace, item=item))
+        return None
 
 
-def _lacks_coordinates(trace: Trace) -> bool:
-    could_have = trace.finish != "non_finite" and "coordinates" not in trace.lacks
+def lacks_coordinates(trace: Trace) -> bool:
+    """Whether it took another basis from its stored state, and so lacks most coordinates."""
+    could_have = trace.finish != "non_finite" and trace.has("coordinates")
     return could_have and bool(np.isnan(trace.coordinates).any())
+
+
+def _plan_text(counts: Counter[str], folders: set[str]) -> str:
+    rest = f"{counts['generate']} to generate, {counts['done']} already done."
+    if not folders:
+        return rest
+    copied = f"{counts['copy']} copied"
+    if counts["rebased"]:
+        copied += " (scored from their stored state; reread=True also reads each token)"
+    return (
+        f"reusing {' and '.join(sorted(folders))}: {copied}, {counts['replay']} to replay, "
+        f"{counts['continue']} to continue; {rest}"
+    )

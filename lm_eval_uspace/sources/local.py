@@ -1,57 +1,155 @@
-"""Our own decode loop, in this process. It records the signals of the tokens that it makes."""
+"""`uspace-hf`: our own decode loop, in this process. It records signals as it makes the tokens."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.model.describe import model_facts, prompt_facts
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page
-from lm_eval_uspace.model.loading import LOADING_ARGS, refuse_unsupported
-from lm_eval_uspace.model.options import OUR_ARGS, refuse_unknown
-from lm_eval_uspace.model.sampling import Sampling
-from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.sources.source import Backend, Weights
+from lm_eval_uspace.model.prompter import choose_setup
+from lm_eval_uspace.model.transcript import Transcript
+from lm_eval_uspace.sources.chat.client import SERVER_ARGS
+from lm_eval_uspace.sources.fill import lacks_coordinates
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.sources.source import Answers, ItemsByTask, Request, Reuse, Source
+from lm_eval_uspace.sources.token_reuse import adopt, best_first
 from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import Engine, Sampling, Setup
+from lm_eval_uspace.store.trace import Trace
 
 
-class Local(Backend):
-    name = "hf"
+class LocalSource(Source):
+    """Generates token by token on local weights, so it can go on from any stored beginning."""
+
+    engine = Engine("hf")
+    recorder: Recorder
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
-        refuse_unsupported(args)
-        known = {*OUR_ARGS, *LOADING_ARGS}
-        if set(args) - known:
-            # As with `hf`, any other key overrides the model's config.
-            config = ModelSpec(pretrained, **{k: args[k] for k in known & set(args)}).config
-            refuse_unknown(args, known | set(config.to_dict()), "--model_args")
-        self.spec = ModelSpec(pretrained, **args)
+        self.recorder = Recorder(pretrained, **args)
+        self.model = self.recorder.spec.name
 
-    def generate(
-        self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
-    ) -> Iterator[Job]:
-        choose_mode(network := weights.network)
+    @classmethod
+    def reopen(cls, run: Run, changes: Json) -> tuple["LocalSource", Setup]:
+        then, manifest = run.settings, run.manifest
+        run.require_weights()
+        assert then.generation
+        args = manifest["model_args"] | (manifest.get(f"{cls.engine.name}_args") or {})
+        source = cls(**args | {k: v for k, v in changes.items() if k not in SERVER_ARGS})
+        setup = Setup(then.generation, then.prompt.get("system"))
+        if then.prompt["format"] == "task":
+            setup = Setup(then.generation, None, "raw", then.marker, then.prompt["template_args"])
+        prompter, is_own = source.recorder.prompter(setup), then.source == source.engine.name
+        now = replace(
+            then,
+            engine=source.engine if is_own else then.engine,
+            weights=source.recorder.spec.identity,
+            prompt=prompter.chat.settings(),
+            marker=prompter.marker,
+        )
+        if differing := run.differences(now):
+            commit = manifest["provenance"].get("commit") or "COMMIT"
+            raise UspaceError(
+                f"{source.model} differs from the model of {run.path} in {', '.join(differing)}. "
+                f"Point to the same model with --model_args pretrained=...,revision={commit}."
+            )
+        source.recorder.basis = run.basis
+        return source, setup
+
+    def setup(
+        self,
+        gen_kwargs: Json,
+        system: str | None = None,
+        items: ItemsByTask | None = None,
+        root: Path | None = None,
+    ) -> Setup:
+        return choose_setup(self.recorder.spec, gen_kwargs, system)
+
+    def facts(self, setup: Setup) -> dict[str, str]:
+        return model_facts(self.recorder.spec) | prompt_facts(self.recorder.prompter(setup))
+
+    def check(self, setup: Setup, requests: Sequence[Request]) -> None:
+        prompts = [self._prompt(setup, request) for request in requests]
+        items = [request.item for request in requests]
+        self.recorder.prompter(setup).check_fit(requests[0].task, items, prompts)
+
+    def stops_at_thinking(self, setup: Setup) -> bool:
+        return self.recorder.prompter(setup).thinking_unsure
+
+    def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
+        is_whole = not (self.recorder.spec.options.reread and lacks_coordinates(trace))
+        return is_whole and trace.prompt_ids.tolist() == self._prompt(setup, request)
+
+    def reuse(self, setup: Setup, request: Request, cells: Sequence[Cell]) -> Reuse | None:
+        assert request.cell
+        job = self._job(setup, request)
+        for cell in best_first(cells, request.cell.run, request.item):
+            if self._adopt(job, request, cell):
+                if job.recorded:
+                    return Reuse(cell, "copy", self.recorder.trace(job, request))
+                return Reuse(cell, "replay" if job.finish else "continue")
+        return None
+
+    def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
+        owners: dict[Job, Request] = {}
+
+        def job_of(request: Request) -> Job:
+            owners[job := self._job(setup, request)] = request
+            if request.reuse:
+                self._adopt(job, request, request.reuse.cell)
+            return job
+
+        ended = dict.fromkeys(one for one in requests if one.reuse and one.reuse.step == "replay")
+        jobs = [job_of(request) for request in requests if request not in ended]
+        generated = self.generate(jobs, setup.generation.sampling, watch) if jobs else ()
+        # Those that only lack signals are read one by one, as all would fill the memory.
+        for job in self.recorder.replay(chain(generated, map(job_of, ended))):
+            request = owners.pop(job)
+            yield request, self.recorder.trace(job, request)
+            job.release()
+
+    def generate(self, jobs: Sequence[Job], sampling: Sampling, watch: Watch) -> Iterator[Job]:
+        """Yield each job once it has ended. One that is not yet `recorded` is then replayed."""
+        choose_mode(network := self.recorder.network)
         page = choose_page(network, jobs)
         decoder = Decoder(network, jobs, sampling, watch.add_tokens, page=page, padded_first=True)
-        with watch:
+        with watch.over(len(jobs), is_fresh=not any(job.tokens for job in jobs)):
             for job in decoder.run():
-                watch.see(job)
+                show(job, watch)
                 if job.stash and not job.recorded:  # It was continued, and waits for a replay.
                     job.stash.write({"tokens": job.tokens})
                 yield job
 
+    def _prompt(self, setup: Setup, request: Request) -> list[int]:
+        prompter = self.recorder.prompter(setup)
+        return request.prompt_ids or prompter.encode(request.item, request.messages)
 
-class Given(Local):
-    """The weights that replay answers from a server or a file. They also draw further samples."""
+    def _job(self, setup: Setup, request: Request) -> Job:
+        rules, kind = self.recorder.prompter(setup).rules, request.item.kind
+        budget, stops = setup.generation.budgets[kind], setup.generation.stop_strings[kind]
+        job = Job(self._prompt(setup, request), rules, budget, stops, request.stream)
+        job.task, job.stash = request.task, request.slot("generated", job.key)
+        return job
 
-    def __init__(self, pretrained: str | PreTrainedModel, engine: Json, **args: Any) -> None:
-        super().__init__(pretrained, **args)
-        self.engine, self.name = engine, engine["name"]
+    def _adopt(self, job: Job, request: Request, cell: Cell) -> bool:
+        assert request.cell
+        reread = self.recorder.spec.options.reread
+        return adopt(job, request.item, cell, request.cell.run, reread=reread)
 
-    def settings(self) -> Json:
-        return self.engine
 
-    def manifest_fields(self) -> Json:
-        return super().manifest_fields() | {f"{self.name}_args": {"engine": self.engine}}
+def show(transcript: Transcript, watch: Watch) -> None:
+    """Let the watch see a generation. Decoding a long one is slow, so only if it looks at text."""
+    rules = transcript.rules
+    text = rules.decode(transcript.tokens) if watch.no_thinking else ""
+    watch.see(
+        transcript.finish, lacks_marker=bool(rules.marker and not transcript.markers), text=text
+    )

@@ -1,59 +1,186 @@
-"""What every source of tokens has in common."""
+"""The seam between a run and whatever gives its answers: our loop, vLLM, a server or a file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal
 
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.sampling import Sampling
-from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.model.internals import OF_TASKS, require
+from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import NO_BASIS, Engine, RunSettings, Setup
+from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.streams import stream_seed
+from lm_eval_uspace.store.trace import Trace
 
 if TYPE_CHECKING:
-    from lm_eval_uspace.model.engine.network import Network
+    from lm_eval_uspace.sources.recorder import Recorder
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_SEED = 1234  # As lm-eval's.
 
 
-class Weights(Protocol):
-    """The recorder's own copy of the model, which a back end may use or ask to have freed."""
+@dataclass(frozen=True)
+class Reuse:
+    """What an earlier cell holds of an answer, and so what is left to do."""
+
+    cell: Cell
+    step: Literal["copy", "replay", "continue"]
+    trace: Trace | None = None
+    """For `copy`, the finished trace."""
+
+
+@dataclass(eq=False)
+class Request:
+    """One answer that a source is asked for."""
+
+    item: Item
+    task: str
+    seed: int
+    cell: Cell | None = None
+    """Where a source may keep work in progress. `ask` has none."""
+    sample: int | None = None
+    """The number of a further answer to the same item, for a baseline."""
+    shelf: str = ""
+    """The folder within the cell under which a sample's work in progress lies."""
+    messages: list[Json] | None = None
+    """The whole conversation, where it is more than the item's prompt."""
+    prompt_ids: list[int] | None = None
+    """The prompt's tokens, where an earlier trace has settled them."""
+    reuse: Reuse | None = None
 
     @property
-    def network(self) -> "Network": ...
+    def name(self) -> str:
+        return f"item {self.item.id} of {self.task}"
 
-    def unload(self) -> None: ...
+    @property
+    def stream(self) -> int:
+        """The seed of this answer's own random numbers."""
+        purpose = 0 if self.sample is None else f"sample-{self.sample}"
+        return stream_seed(self.seed, self.task, self.item.id, purpose)
+
+    def slot(self, kind: str, key: str) -> Slot | None:
+        """Where its work in progress of this kind is kept, if anywhere."""
+        ending = ".json" if self.sample is None else f"-{self.sample}.json"
+        return self.cell.slot(self.shelf + kind, self.item.id, key, ending) if self.cell else None
 
 
-class Backend(ABC):
-    """Built from `pretrained` and the other `--model_args`, which it checks at once."""
+Answers = Iterator[tuple[Request, Trace]]
+ItemsByTask = Mapping[str, Sequence[Item]]
 
-    name: str
-    spec: ModelSpec
-    has_own_limit = False
-    """Whether the spec's `max_length` is only how much memory the back end is to plan for."""
+
+class Source(ABC):
+    """Gives a model's answers as traces. It is built from `--model_args`, and checks them at once.
+
+    A subclass sets `model` and `engine`, and writes `setup` and `answer`. The rest has defaults.
+    """
+
+    model_key = "pretrained"
+    """The model argument that names the model."""
+    model: str
+    engine: Engine
+    recorder: "Recorder | None" = None
+    """The model's weights, where they are at hand."""
     seed: int | None = None
-    """The run's seed, where the back end's own arguments give one."""
-
-    def settings(self) -> Json:
-        """What of this back end changes the tokens. It goes into a run's fingerprint."""
-        return {"name": self.name}
-
-    def older_settings(self) -> Json:
-        """As release 0.1 had them, whose folders must still resume."""
-        return self.settings()
-
-    def manifest_fields(self) -> Json:
-        """`model_args`, and its own as `<name>_args`, for opening the run again. No credentials."""
-        return {"model_args": self.spec.saved_args()}
-
-    def proven_fields(self) -> Json:
-        """Those that the manifest gets only once they have been seen to work."""
-        return {}
+    """The run's seed, where the source's own arguments give one."""
+    budget: int | None = None
+    """Its own `max_gen_toks`, for a stock task that sets none."""
 
     @abstractmethod
-    def generate(
-        self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
-    ) -> Iterator[Job]:
-        """Yield each job once it has ended, and leave out one that failed.
+    def setup(
+        self,
+        gen_kwargs: Json,
+        system: str | None = None,
+        items: ItemsByTask | None = None,
+        root: Path | None = None,
+    ) -> Setup:
+        """How to ask our own tasks' questions.
 
-        The recorder replays those that are not yet `recorded`. `watch` must see each job.
+        Args:
+            gen_kwargs: As the user gave them.
+            system: The system instruction.
+            items: The questions to come, in case the budget has to make room for them.
+            root: The folder of run folders, in case a run has been begun under another budget.
         """
+
+    @abstractmethod
+    def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
+        """Yield each request with its trace as soon as it has one. One that fails is left out."""
+
+    def settings(self, setup: Setup) -> RunSettings:
+        """All that changes a trace, which is what tells one run from another."""
+        if self.recorder:
+            return self.recorder.settings(setup, self.engine)
+        prompt = {"format": setup.form, "system": setup.system}
+        return RunSettings(self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS)
+
+    def check(self, setup: Setup, requests: Sequence[Request]) -> None:  # noqa: B027
+        """Raise what can be known of one task's requests before any is answered or stored."""
+
+    def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
+        """Whether a trace in a cell of this very run answers the request as it stands."""
+        return trace.item.prompt == request.item.prompt
+
+    def can_reuse(self, run: Run, other: Run) -> bool:
+        """Whether the other run's answers are this one's, as far as both go."""
+        return not other.differences(run.settings, of_tokens=True)
+
+    def reuse(self, setup: Setup, request: Request, cells: Sequence[Cell]) -> Reuse | None:
+        """The best of what these cells, of the same task and seed, hold for the request."""
+        return None
+
+    def resume(self, run: Run, setup: Setup) -> None:
+        """Get ready to add to this run."""
+        if self.recorder:
+            self.recorder.basis = run.basis
+
+    def notes(self) -> Json:
+        """What the manifest needs, beside the settings, to open the model again. No secrets."""
+        return {"model_args": self.recorder.spec.saved_args()} if self.recorder else {}
+
+    @classmethod
+    def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
+        """The source and setup of a stored run. `changes` may move the model, but not alter it."""
+        return source_class("hf").reopen(run, changes)
+
+    def facts(self, setup: Setup) -> dict[str, str]:
+        """What was detected, in words for the terminal."""
+        return {"model": self.model, "sampling": setup.generation.sampling_text()}
+
+    def stops_at_thinking(self, setup: Setup) -> bool:
+        """Whether an answer that thinks shows the setup to be wrong, and must stop the run."""
+        return False
+
+    def why_missing(self) -> str:
+        """The likely cause, and the fix, where `answer` has left requests out."""
+        return "if memory ran out, free some, or spread the model with parallelize=True"
+
+    def word_logprobs(
+        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
+    ) -> list[float | str | None]:
+        """For each question, the log-probability that the reply begins with `word`.
+
+        Returns:
+            In place of a value, a short name for why there is none, or None after a failure.
+        """
+        assert self.recorder
+        return self.recorder.word_logprobs(setup, questions, word)
+
+
+def source_class(name: str) -> type[Source]:
+    """Imported answers have no source that could be asked again, so their weights stand in."""
+    require(OF_TASKS)
+    found: type[Source] = resolve_name(f"{__package__}.{SOURCES.get(name, SOURCES['hf'])}")
+    return found
+
+
+def open_source(name: str, /, **model_args: Any) -> Source:
+    """The source of `--model uspace-NAME`. It takes the arguments that `lm_eval` does."""
+    own = {key: value for key, value in model_args.items() if key not in ("run_dir", "record")}
+    return source_class(name)(**own)

@@ -1,4 +1,4 @@
-"""Generate with vLLM in a child process. Each finished generation waits on disk for its replay."""
+"""`uspace-vllm`: vLLM generates in a child process, and the answers wait on disk for a replay."""
 
 import inspect
 import json
@@ -6,25 +6,29 @@ import logging
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lm_eval_uspace.child import child_command, child_environment
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.loading import LM_EVAL_DEFAULT_DEVICE, refuse_unsupported
-from lm_eval_uspace.model.options import OUR_ARGS, RowLimit, refuse_unknown
-from lm_eval_uspace.model.sampling import Sampling
-from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
+from lm_eval_uspace.model.prompter import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
-from lm_eval_uspace.sources.source import Backend, Weights
+from lm_eval_uspace.sources.local import LocalSource, show
+from lm_eval_uspace.sources.source import ItemsByTask
 from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.store.run import Run, find_run
+from lm_eval_uspace.store.settings import Engine, Sampling, Setup
 from lm_eval_uspace.store.streams import stream_seed
 
 logger = logging.getLogger(__name__)
@@ -55,10 +59,10 @@ MOST_SEQUENCES = 256
 MOST_BATCHED_TOKENS = 2048
 
 
-class Vllm(Backend):
+class VllmSource(LocalSource):
     """It yields no job before vLLM has exited, so that the replay has the GPU to itself."""
 
-    name = "vllm"
+    engine = Engine("vllm")
 
     def __init__(self, pretrained: str, **args: Any) -> None:
         refuse_unsupported(args)
@@ -87,7 +91,7 @@ class Vllm(Backend):
             del theirs["max_model_len"]  # We ask for just the length that the jobs need.
         self.seed = _checked_seed(theirs.pop("seed", None))
         self.visible = _visible_devices(ours.get("device"), theirs)
-        self.has_run = False
+        self._run: Run | None = None
         self.has_own_limit = bool(theirs.get("max_model_len"))
         if self.has_own_limit:
             ours["max_length"] = theirs["max_model_len"]
@@ -95,41 +99,59 @@ class Vllm(Backend):
             logger.warning("vLLM quantises the model, but signals come from its weights as stored.")
         if _devices(theirs) > 1 and torch.cuda.device_count() > 1:
             ours.setdefault("parallelize", True)
-        self.spec = ModelSpec(pretrained, **ours)
-        if self.spec.weights.adapted:
+        super().__init__(pretrained, **ours)
+        if self.recorder.spec.weights.adapted:
             raise UspaceError(
                 f"{pretrained} holds an adapter, which the replay would load and vLLM would not. "
                 "Merge it into the weights, move it away, or use --model uspace-hf."
             )
         self.args = theirs
         """vLLM's own arguments, passed through."""
+        self.engine = Engine("vllm", {k: v for k, v in theirs.items() if k not in NEUTRAL_ARGS})
 
-    def settings(self) -> Json:
-        return super().settings() | {k: v for k, v in self.args.items() if k not in NEUTRAL_ARGS}
+    def setup(
+        self,
+        gen_kwargs: Json,
+        system: str | None = None,
+        items: ItemsByTask | None = None,
+        root: Path | None = None,
+    ) -> Setup:
+        """`max_model_len` cuts the default budgets only where these items need that."""
+        spec, cut = self.recorder.spec, super().setup(gen_kwargs, system)
+        if not (self.has_own_limit and items):
+            return cut
+        whole = choose_setup(spec, gen_kwargs, system, spec.own_context or sys.maxsize)
+        # A run that was begun under the cut budget resumes under it.
+        begun = whole != cut and root and find_run(root, self.settings(cut))
+        if whole == cut or (begun and any(cell.task in items for cell in begun.cells())):
+            return cut
+        try:
+            for task, own in items.items():
+                self.recorder.prompter(whole).prompts(task, own)
+        except UspaceError:
+            logger.warning(
+                "The usual budget does not fit in max_model_len, so it is cut to half of that. To "
+                "choose another, add --gen_kwargs max_gen_toks=N."
+            )
+            return cut
+        return whole
 
-    def older_settings(self) -> Json:
-        return self.settings() | {k: v for k, v in self.args.items() if k == "language_model_only"}
+    def resume(self, run: Run, setup: Setup) -> None:
+        super().resume(run, setup)
+        self._run = run
 
-    def manifest_fields(self) -> Json:
-        """An argument that stops vLLM must not stop `uspace score` on the same run later."""
-        ours = self.spec.saved_args()
+    def notes(self) -> Json:
+        ours = self.recorder.spec.saved_args()
         if self.has_own_limit:
             del ours["max_length"]
-        theirs = {k: v for k, v in self.args.items() if k not in NEUTRAL_ARGS}
-        return {"model_args": ours, "vllm_args": theirs}
+        return {"model_args": ours, "vllm_args": self.engine.options}
 
-    def proven_fields(self) -> Json:
-        theirs = {k: v for k, v in self.args.items() if k != "hf_token"}
-        return self.manifest_fields() | {"vllm_args": theirs} if self.has_run else {}
-
-    def generate(
-        self, jobs: Sequence[Job], sampling: Sampling, watch: Watch, weights: Weights
-    ) -> Iterator[Job]:
+    def generate(self, jobs: Sequence[Job], sampling: Sampling, watch: Watch) -> Iterator[Job]:
         # vLLM cannot write the marker for a model, so forced traces take a second round.
         waiting: Sequence[Job] = jobs
         while requests := {job: request for job in waiting if (request := _request(job))}:
-            weights.unload()
-            watch.total = len(requests)
+            self.recorder.unload()
+            watch.over(len(requests), is_fresh=not any(one["tokens"] for one in requests.values()))
             failed = set(self._run_child(requests, sampling, watch))
             waiting = [job for job in requests if job not in failed]
         for job in jobs:
@@ -154,11 +176,14 @@ class Vllm(Backend):
                 f"vLLM stopped with status {child.returncode}; its own message is above. Finished "
                 "generations are kept: mend the cause and run the same command again."
             )
-        self.has_run = True
+        # Only now, as an argument that stops vLLM must not stop `uspace score` on this run later.
+        if self._run:
+            proven = {k: v for k, v in self.args.items() if k != "hf_token"}
+            self._run.note(self.notes() | {"vllm_args": proven})
         return waiting
 
     def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:
-        spec, jobs = self.spec, [*requests]
+        spec, jobs = self.recorder.spec, [*requests]
         engine = {
             "model": spec.name,
             "dtype": spec.dtype,
@@ -257,7 +282,7 @@ def _arrived(job: Job, request: Json, watch: Watch) -> bool:
     if new < 0 or (new == 0 and request["tokens"]):
         return False
     watch.add_tokens(new)
-    watch.see(_latest(job))
+    show(_latest(job), watch)
     return True
 
 

@@ -3,9 +3,9 @@
 import logging
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.model.leaks import how_to_mend, opened_block
-from lm_eval_uspace.model.transcript import Transcript
+from lm_eval_uspace.model.leaks import Leaks, how_to_mend, opened_block
 from lm_eval_uspace.progress import Progress
+from lm_eval_uspace.store.trace import Finish, Trace
 
 logger = logging.getLogger(__name__)
 
@@ -20,50 +20,53 @@ FAULTS = {
 
 
 class Watch(Progress):
-    """A progress bar that also looks at the generations. `no_thinking` stops at one that thinks."""
+    """A progress bar that also looks at the answers. `no_thinking` stops at one that thinks."""
 
-    def __init__(
-        self,
-        label: str,
-        total: int,
-        delay: float = 0,
-        *,
-        no_thinking: bool = False,
-        judge_first: bool = True,
-    ) -> None:
-        super().__init__(label, total, delay)
+    def __init__(self, label: str, delay: float = 0, *, no_thinking: bool = False) -> None:
+        super().__init__(label, 0, delay)
         self.no_thinking = no_thinking
-        # The last few traces of a resumed run are the long ones, and no sign of a fault.
-        self.left = FIRST if judge_first and total >= FIRST else 0
-        self.common = set(FAULTS)
+        self.leaks = Leaks()
+        self._to_judge = 0
+        self._common = set(FAULTS)
 
-    def see(self, transcript: Transcript) -> None:
+    def over(self, total: int, *, is_fresh: bool = True) -> "Watch":
+        """The bar for `total` answers, for a `with` block.
+
+        Continued answers, and the last few of a run, are the long ones and no sign of a fault.
+        """
+        self.total = total
+        self._to_judge = FIRST if is_fresh and total >= FIRST else 0
+        return self
+
+    def see(self, finish: Finish | None, *, lacks_marker: bool, text: str = "") -> None:
+        """Count an answer as soon as it is generated, which can be long before it is a trace."""
         self.finish_one()
-        if self.no_thinking:
-            refuse_thinking(transcript.rules.decode(transcript.tokens))
-        if not self.left or not transcript.finish:
+        self._refuse_thinking(text)
+        if not self._to_judge or not finish:
             return
-        self.common &= _faults(transcript)
-        self.left -= 1
-        if not self.left and self.common:
-            fault = next(text for name, text in FAULTS.items() if name in self.common)
+        found = {"truncated": finish == "length", "non_finite": finish == "non_finite"}
+        self._common &= {name for name in FAULTS if found.get(name, lacks_marker)}
+        self._to_judge -= 1
+        if not self._to_judge and self._common:
+            fault = next(text for name, text in FAULTS.items() if name in self._common)
             logger.warning("The first %d traces all %s. Ctrl-C stops the run.", FIRST, fault)
 
+    def inspect(self, trace: Trace) -> None:
+        """Look for text that would be graded as the answer, but is none."""
+        self._refuse_thinking(trace.text)
+        said = len(self.leaks.sentences())
+        self.leaks.see(trace)
+        if self.total > FIRST and len(self.leaks.sentences()) > said:
+            logger.warning("So far %s", " ".join(self.leaks.sentences()))
 
-def refuse_thinking(text: str) -> None:
-    if marker := opened_block(text):
-        raise UspaceError(
-            f"This model thinks, though its chat template does not say so: it wrote {text!r:.80}. "
-            f"Its thinking would be graded as the answer. {how_to_mend(marker)} To grade all that "
-            "it writes, add thinking=False."
-        )
+    def conclude(self) -> None:
+        for sentence in self.leaks.sentences():
+            logger.warning("%s", sentence)
 
-
-def _faults(transcript: Transcript) -> set[str]:
-    rules = transcript.rules
-    found = {
-        "truncated": transcript.finish == "length",
-        "no_marker": rules.marker is not None and not transcript.markers,
-        "non_finite": transcript.finish == "non_finite",
-    }
-    return {name for name, present in found.items() if present}
+    def _refuse_thinking(self, text: str) -> None:
+        if self.no_thinking and (marker := opened_block(text)):
+            raise UspaceError(
+                f"This model thinks, though its chat template does not say so: it wrote "
+                f"{text!r:.80}. Its thinking would be graded as the answer. {how_to_mend(marker)} "
+                "To grade all that it writes, add thinking=False."
+            )

@@ -1,1 +1,1 @@
-"""Traces, run folders and their files. See docs/run-folder.md for the format."""
+"""Run folders and all that they hold. docs/run-folder.md describes the format."""

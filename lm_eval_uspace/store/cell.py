@@ -4,20 +4,27 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lm_eval_uspace.data.item import Item, ItemSet
+from lm_eval_uspace.data.item import OWN_FILE, ItemSet
+from lm_eval_uspace.data.logs import TaskVerdicts
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest, write_atomically, write_json
+from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import DamagedTraceError, read_trace, write_trace
 
+if TYPE_CHECKING:
+    from lm_eval_uspace.store.run import Run
+
 logger = logging.getLogger(__name__)
+
+TASK_VERDICTS = "verdicts/task"
 
 
 def read_json(path: Path) -> Any:
@@ -44,32 +51,50 @@ def is_ours(path: Path) -> bool:
 class Cell:
     """The folder `traces/<task>/<items' content hash>/seed-<seed>` of a run."""
 
+    run: "Run" = field(compare=False, repr=False)
     path: Path
     task: str
     seed: int
     items: ItemSet
     grading: str
-    """The rule that the latest command asked for. Traces do not depend on it."""
+    """The rule that judges an answer without a label. Traces do not depend on it."""
     metadata: Json | None = field(default=None, compare=False)
     """The `--metadata` that chooses these items, where the command at hand has given it."""
 
     @classmethod
-    def open(cls, path: Path) -> "Cell":
-        fields = read_json(path / "cell.json")
-        return cls(path=path, **{**fields, "items": ItemSet(**fields["items"])})
+    def open(cls, run: "Run", path: Path) -> "Cell":
+        fields = legacy.cell_fields(read_json(path / "cell.json"))
+        return cls(run, path, **{**fields, "items": ItemSet(**fields["items"])})
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}, seed {self.seed}"
+
+    def stored(self) -> "Cell | None":
+        """The cell as its folder describes it, once a command has begun it."""
+        try:
+            return Cell.open(self.run, self.path)
+        except UspaceError:  # `plan` writes the description again.
+            return None
 
     def plan(self, item_ids: Iterable[str]) -> None:
         """Note what is about to be generated, so that a report can tell an unfinished run.
 
         Each process writes a list of its own, and the plan is their union: no lock is needed.
+        A command that changes nothing writes nothing.
         """
-        fields = asdict(self)
-        del fields["path"], fields["metadata"]
-        write_json(self.path / "cell.json", fields)
-        now = datetime.now(timezone.utc).isoformat()
-        write_json(self.path / "last-run.json", {"date": now, "metadata": self.metadata})
+        if self.stored() != self:
+            fields = {"task": self.task, "seed": self.seed, "grading": self.grading}
+            write_json(self.path / "cell.json", {**fields, "items": asdict(self.items)})
         ids = sorted(item_ids)
-        write_json(self.path / f"planned-{digest(ids)[:12]}.json", ids)
+        is_new = not set(ids) <= self.planned()
+        if is_new:
+            write_json(self.path / f"planned-{digest(ids)[:12]}.json", ids)
+        # Of several versions of a file, the report takes the one that was run last.
+        others = (cell for cell in self.run.cells() if cell.task == self.task)
+        if is_new or max(others, key=Cell.date).items != self.items:
+            now = datetime.now(timezone.utc).isoformat()
+            write_json(self.path / "last-run.json", {"date": now, "metadata": self.metadata})
 
     def planned(self) -> set[str]:
         """The ids that any command has asked for."""
@@ -77,16 +102,17 @@ class Cell:
         return {id_ for path in paths for id_ in read_json(path)}
 
     def last_run(self) -> Json:
-        """The `date` and `metadata` of the latest command. Release 0.1 stored neither."""
+        """The `date` and `metadata` of the latest command that added to it."""
         path = self.path / "last-run.json"
-        return dict(read_json(path)) if path.is_file() else {}
+        return dict(read_json(path)) if path.is_file() else legacy.last_run(self.path, self.items)
 
     def date(self) -> datetime:
-        """When a command last asked for it or, where that is not stored, its newest trace's."""
-        if stored := self.last_run().get("date"):
-            return datetime.fromisoformat(stored)
-        files = [*filter(is_ours, self.path.glob("*.safetensors"))] or [self.path / "cell.json"]
-        return datetime.fromtimestamp(max(path.stat().st_mtime for path in files), timezone.utc)
+        return datetime.fromisoformat(self.last_run()["date"])
+
+    def file(self) -> Path:
+        """The user's file that its questions came from, or an empty path."""
+        is_own = self.items.source.startswith(OWN_FILE)
+        return Path((self.last_run()["metadata"] or {}).get("file", "") if is_own else "")
 
     def traces(self, on_damaged: Callable[[Path], None] | None = None) -> Iterator[Trace]:
         """Read the finished traces one by one. A damaged file is named and passed over."""
@@ -115,8 +141,18 @@ class Cell:
         """Where the folder `shelf` keeps what it has for an item."""
         return Slot(self.path / shelf / f"{file_stem(item_id)}{ending}", key)
 
-    def has_verdicts(self, rule: str) -> bool:
-        return any(map(is_ours, (self.path / "verdicts" / rule).glob("*.json")))
+    def task_verdicts(self, item_id: str, response: object) -> TaskVerdicts:
+        """What a stock task made of this very response. Empty if it has not judged it."""
+        record = self._task_slot(item_id, response).read()
+        return dict(record["verdicts"]) if record else {}
+
+    def save_task_verdicts(self, item_id: str, response: object, verdicts: TaskVerdicts) -> None:
+        if list(self.task_verdicts(item_id, response).items()) != list(verdicts.items()):
+            self._task_slot(item_id, response).write({"id": item_id, "verdicts": verdicts})
+
+    def _task_slot(self, item_id: str, response: object) -> Slot:
+        """These lie in the cell, as they rest on the task's documents, filters and metrics."""
+        return self.slot(TASK_VERDICTS, item_id, digest([self.items.content_sha256, response]))
 
     def records(self, shelf: str) -> dict[str, Json]:
         """All that `shelf` holds as JSON, by item id, whatever its keys."""
@@ -144,23 +180,22 @@ class Cell:
             write_atomically(self.path / name, data)
         write_trace(self.trace_path(trace.item_id), trace)
 
-    def recover(self, item: Item, prompt_ids: Sequence[int] | None) -> Trace | None:
-        """The sound trace for this very prompt, if there is one.
+    def find(self, item_id: str) -> Trace | None:
+        """The item's trace, unless it is missing or damaged."""
+        try:
+            return self.read_checked(self.trace_path(item_id))
+        except FileNotFoundError:
+            return None
+        except DamagedTraceError as error:
+            logger.warning("%s It is not reused.", error)
+            return None
 
-        One made for another set of items is copied in, so that mending a gold or drawing more
-        items generates nothing twice.
-        """
-        own = self.trace_path(item.id)
-        others = sorted(self.path.parents[1].glob(f"*/{self.path.name}/{own.name}"))
-        for path in dict.fromkeys([own, *others]):
-            trace = self._read_or_set_aside(path)
-            if trace and trace.item.kind == item.kind and _has_prompt(trace, item, prompt_ids):
-                if trace.item != item or path != own:
-                    self.write(trace := replace(trace, item=item))
-                return trace
-        if own.exists():
-            logger.warning("%s is for another prompt. Moved to %s.", own, _set_aside(own))
-        return None
+    def set_aside(self, item_id: str) -> None:
+        """Move away the item's trace file, if it has one, so that a new one overwrites nothing."""
+        if (path := self.trace_path(item_id)).exists():
+            target = self.path / "set-aside" / f"{path.stem}-{uuid.uuid4().hex[:8]}{path.suffix}"
+            target.parent.mkdir(exist_ok=True)
+            logger.warning("%s is generated again. Moved to %s.", path, path.replace(target))
 
     def read_checked(self, path: Path) -> Trace:
         """A file that was renamed, or copied in from another seed, would count an answer twice."""
@@ -171,25 +206,3 @@ class Cell:
                 f"{trace.task}, seed {trace.seed}."
             )
         return trace
-
-    def _read_or_set_aside(self, path: Path) -> Trace | None:
-        try:
-            return self.read_checked(path)
-        except FileNotFoundError:
-            return None
-        except DamagedTraceError as error:
-            logger.warning("%s Moved to %s; it is generated again.", error, _set_aside(path))
-            return None
-
-
-def _has_prompt(trace: Trace, item: Item, prompt_ids: Sequence[int] | None) -> bool:
-    """Without ids, as where a server applies the template, the text decides."""
-    if prompt_ids is None:
-        return trace.item.prompt == item.prompt
-    return bool(trace.prompt_ids.tolist() == list(prompt_ids))
-
-
-def _set_aside(path: Path) -> Path:
-    target = path.parent / "set-aside" / f"{path.stem}-{uuid.uuid4().hex[:8]}{path.suffix}"
-    target.parent.mkdir(exist_ok=True)
-    return path.replace(target)

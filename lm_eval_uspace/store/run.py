@@ -5,6 +5,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -16,23 +17,20 @@ from safetensors.numpy import load_file, save
 
 from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest, write_atomically, write_json
+from lm_eval_uspace.files import Json, write_atomically, write_json
+from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell, read_json
+from lm_eval_uspace.store.settings import NO_BASIS, RunSettings
 from lm_eval_uspace.store.trace import Floats, Trace
 
 logger = logging.getLogger(__name__)
 
-# Format 2 is for stock tasks, forced traces, answers from elsewhere and runs without a basis,
-# which a reader of format 1 would misjudge.
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
-GIVEN = ("api", "import")
-"""The engines whose answers were generated elsewhere."""
-NO_BASIS = {"source": "off"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     """A run folder that has been opened: its manifest, its basis and its cells."""
 
@@ -54,19 +52,15 @@ class Run:
 
     @classmethod
     def create(
-        cls, path: Path, *, model: str, settings: Json, basis: Floats | None, **more: Any
+        cls, path: Path, *, model: str, settings: RunSettings, basis: Floats | None, **more: Any
     ) -> "Run":
         """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        is_stock = settings.get("prompt", {}).get("format") in ("task", "choices")
-        is_forced = "think_budget" in settings.get("generation", {})
-        is_given = settings.get("engine", {}).get("name") in GIVEN
-        version = FORMAT if is_stock or is_forced or is_given or basis is None else 1
-        head = {"format": version, "model": model, "fingerprint": fingerprint(settings)}
+        head = {"format": FORMAT, "model": model, "fingerprint": settings.fingerprint}
         try:
             if basis is not None:
                 write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))
-            write_json(staged / MANIFEST, {**head, "settings": settings, **more})
+            write_json(staged / MANIFEST, {**head, "settings": settings.to_json(), **more})
             staged.rename(path)
         except OSError:
             for name in (BASIS, MANIFEST):
@@ -90,30 +84,37 @@ class Run:
     def fingerprint(self) -> str:
         return str(self.manifest["fingerprint"])
 
-    @property
-    def settings(self) -> Json:
-        """All that changes a trace. The fingerprint is its hash."""
-        return dict(self.manifest["settings"])
+    @cached_property
+    def settings(self) -> RunSettings:
+        return legacy.settings_of(self.manifest)
 
-    @property
-    def of_choices(self) -> bool:
-        """Whether it holds options' log-likelihoods. It then has no traces, block or basis."""
-        return self.settings.get("prompt", {}).get("format") == "choices"
+    def differences(self, settings: RunSettings, *, of_tokens: bool = False) -> list[str]:
+        """The settings in which it differs from these, or only those that change its tokens."""
+        ours, theirs = self.settings, legacy.as_far_as_noted(settings, self.manifest)
+        return (
+            ours.of_tokens().differences(theirs.of_tokens())
+            if of_tokens
+            else ours.differences(theirs)
+        )
 
-    @property
-    def engine(self) -> Json:
-        """What generated the answers, by its `name` and what else of it changes them."""
-        return dict(self.settings.get("engine", {}))
+    def require_weights(self) -> None:
+        """Refuse a run from a server or a file that was not replayed."""
+        if not self.settings.weights:
+            again = "pretrained=WEIGHTS" if self.settings.imported_from else "replay=WEIGHTS"
+            raise UspaceError(
+                f"This needs the model's weights, and {self.path} was made without them. Run its "
+                f"command again with {again} in --model_args: no answer is generated again."
+            )
 
     @property
     def block(self) -> int | None:
         """None for a run that was made without weights."""
-        return self.settings.get("block")
+        return self.settings.block
 
     @cached_property
     def basis(self) -> Floats | None:
         """[d, 4], orthonormal columns. None for a run that was made without one."""
-        if self.settings.get("basis") == NO_BASIS:
+        if self.settings.basis in (None, NO_BASIS):
             return None
         try:
             return load_file(self.path / BASIS)["basis"]
@@ -128,11 +129,11 @@ class Run:
         task: str,
         seed: int,
         items: ItemSet,
-        grading: str = "paper",
+        grading: str,
         metadata: Json | None = None,
     ) -> Cell:
         folder = self.path / "traces" / _safe(task) / items.content_sha256[:12] / f"seed-{seed}"
-        return Cell(folder, task, seed, items, grading, metadata)
+        return Cell(self, folder, task, seed, items, grading, metadata)
 
     def cells(self) -> list[Cell]:
         """Each task, set of items and seed once, however often its folder has been copied."""
@@ -140,8 +141,8 @@ class Run:
         for path in self._cell_folders():
             # Only a folder with a name of ours is missed if it lacks its description.
             if (path / "cell.json").exists() or re.fullmatch(r"seed-\d+", path.name):
-                cell = Cell.open(path)
-                home = self.cell(cell.task, cell.seed, cell.items).path
+                cell = Cell.open(self, path)
+                home = self.cell(cell.task, cell.seed, cell.items, cell.grading).path
                 if path == home or home not in found:
                     found[home] = cell
         return [found[home] for home in sorted(found)]
@@ -169,14 +170,28 @@ class Run:
         ]
 
 
-def fingerprint(settings: Json) -> str:
-    return digest(settings)[:12]
+def run_path(root: Path, model: str, settings: RunSettings) -> Path:
+    """Where a new run with these settings goes."""
+    return root / f"{_safe(Path(model).name)}-{settings.fingerprint}"
 
 
-def run_path(root: Path, model: str, settings: Json) -> Path:
-    """The folder for these settings. A model that was moved or renamed finds its old one."""
-    found = sorted(root.glob(f"*-{fingerprint(settings)}/{MANIFEST}"))
-    return found[0].parent if found else root / f"{_safe(Path(model).name)}-{fingerprint(settings)}"
+def find_run(root: Path, settings: RunSettings) -> Run | None:
+    """The run with these settings. A model that was moved or renamed finds its old folder."""
+    named = sorted(root.glob(f"*-{settings.fingerprint}/{MANIFEST}"))
+    # An earlier release may have hashed the same settings otherwise.
+    others = [run for run in runs_in(root) if run.path.name.endswith(run.fingerprint)]
+    runs = [*(Run.open(manifest.parent) for manifest in named), *others]
+    return next((run for run in runs if not run.differences(settings)), None)
+
+
+def runs_in(root: Path) -> list[Run]:
+    """The run folders directly under `root` that this release can read."""
+    runs = []
+    for manifest in sorted(root.glob(f"[!.]*/{MANIFEST}")):
+        with suppress(UspaceError, KeyError, TypeError):
+            if (run := Run.open(manifest.parent)).settings:
+                runs.append(run)
+    return runs
 
 
 def load_runs(folder: str | PathLike[str]) -> list[Run]:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from lm_eval_uspace.files import Json, write_atomically
+from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import Floats
 
 
@@ -26,9 +27,7 @@ class Slot:
     def read(self) -> Json | None:
         try:
             record = json.loads(self.path.read_bytes())
-            # Release 0.1 kept an added score's key among its values, as a number of 52 bits.
-            key = record.get("key") or f"{record['values']['_inputs']:013x}"
-            return record if self.key.startswith(key) else None
+            return record if self.key.startswith(legacy.record_key(record)) else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
 

@@ -1,4 +1,4 @@
-"""What generating one answer leaves behind: all that the cheap half ever sees."""
+"""A trace: one answer with the numbers behind its scores. Reading it needs no model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,8 +13,13 @@ from lm_eval_uspace.data.item import Item
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 Finish = Literal["stop", "length", "non_finite"]
-Signal = Literal["first_logprob", "logprob", "top_logprob", "distribution", "coordinates"]
+Signal = Literal[
+    "first_logprob", "logprob", "top_logprob", "top_entropy", "distribution", "coordinates"
+]
 """`distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary."""
+CATEGORIES = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
+"""The four kinds of doubt, in the order of the basis and of a trace's coordinates."""
+STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +82,22 @@ class Trace:
     @property
     def item_id(self) -> str:
         return self.item.id
+
+    @property
+    def fault(self) -> str | None:
+        """The status that says why it has no answer to grade, or None if it has one."""
+        if self.finish != "stop":
+            return "truncated" if self.finish == "length" else "non_finite"
+        if self.thinking and self.markers != 1:
+            return "multi_marker" if self.markers else "no_marker"
+        # Some servers do not count the stop token, and then one token can be a whole answer.
+        is_external = self.retokenised or self.has("top_entropy") or not self.has("distribution")
+        length = len(self.token_ids) + (is_external and bool(self.answer))
+        return "no_answer" if length <= 1 else None
+
+    def has(self, signal: Signal) -> bool:
+        """Whether its source gave this signal."""
+        return self.top_entropy is not None if signal == "top_entropy" else signal not in self.lacks
 
     def pieces(self, first: int = 0) -> list[str]:
         """Each token's text, from token `first`. A character of several goes to the last."""

@@ -25,7 +25,7 @@ from lm_eval_uspace.model import spec as specs
 from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.sources.local import Local
+from lm_eval_uspace.sources.local import LocalSource
 
 PIN = "ab" * 20
 
@@ -104,7 +104,7 @@ def test_a_profiles_revision_pins_only_the_base_model(random_thinker, tmp_path, 
     local = {"peft": str(tmp_path / "adapter"), "lens": "off"}
     evaluate(random_thinker, tmp_path / "local", limit=3, model_args=local)
     assert_same_traces(traces_by_id(tmp_path / "pinned"), traces_by_id(tmp_path / "local"))
-    assert isinstance(load_model("lab/base", **args).loaded.model, peft.PeftModel)
+    assert isinstance(load_model("lab/base", **args).source.recorder.loaded.model, peft.PeftModel)
 
 
 def test_the_weights_load_from_cache_dir_with_the_tokenizers_own_revision(random_thinker, tmp_path):
@@ -112,14 +112,14 @@ def test_the_weights_load_from_cache_dir_with_the_tokenizers_own_revision(random
     tiny.save(tiny.random_model(), tmp_path / "later", tiny.PLAIN_TEMPLATE)
     on_hub(tmp_path, "lab/base", tmp_path / "later", "cd" * 20, branch="later")
     model = load_model("lab/base", cache_dir=tmp_path, tokenizer_revision="later", lens="off")
-    assert model.spec.tokenizer.chat_template == tiny.PLAIN_TEMPLATE
-    assert model.loaded.tokenizer.chat_template == tiny.PLAIN_TEMPLATE
+    assert model.source.recorder.spec.tokenizer.chat_template == tiny.PLAIN_TEMPLATE
+    assert model.source.recorder.loaded.tokenizer.chat_template == tiny.PLAIN_TEMPLATE
 
 
 @pytest.mark.parametrize("name", ["load_in_4bit", "load_in_8bit"])
 def test_bitsandbytes_arguments_name_the_fix(name, thinker):
     with pytest.raises(UspaceError, match=f"{name}.*BitsAndBytesConfig"):
-        Local(thinker, **{name: True})
+        LocalSource(thinker, **{name: True})
 
 
 def test_think_end_token_in_gen_kwargs_points_to_model_args(thinker, tmp_path):
@@ -167,13 +167,13 @@ def test_mistral3_runs_as_its_text_model(tmp_path):
     loaded = load_model(tiny.save(model, tmp_path))
     trace = loaded.ask("Why?", max_gen_toks=9).trace
     plain.assert_trace_matches(trace, model, loaded.block, loaded.basis.astype(np.float64))
-    assert loaded.network.mode == "batched"
+    assert loaded.source.recorder.network.mode == "batched"
 
 
 def test_an_internal_of_lm_eval_that_is_gone_is_named(monkeypatch):
     internals.require(internals.OF_TASKS | internals.OF_LOADING)
-    monkeypatch.delattr("lm_eval.evaluator_utils._handle_back_comp")
-    with pytest.raises(UspaceError, match=r"_handle_back_comp.*pip install lm-eval==0.4.13"):
+    monkeypatch.delattr("lm_eval.models.utils.resolve_max_length")
+    with pytest.raises(UspaceError, match=r"resolve_max_length.*pip install lm-eval==0.4.13"):
         internals.require(internals.OF_TASKS)
 
 

@@ -17,18 +17,19 @@ from places import TESTS
 from safetensors.numpy import load_file
 from scores.test_baselines_judges import NLI_LABELS, save_judge
 from transformers import AutoModelForCausalLM
+from verdicts import graded, status_of
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.cli.score import METHODS
-from lm_eval_uspace.grading.outcome import outcome
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.sampling import Sampling
 from lm_eval_uspace.scores.baselines import feature_gaps
 from lm_eval_uspace.scores.baselines.gap_states import GapStates
+from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.cell import file_stem
+from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.store.streams import stream_seed
 
 ALL = ",".join(METHODS)
@@ -117,11 +118,12 @@ def test_the_report_has_every_baseline_with_its_stored_values(scored, tmp_path):
 
 def test_samples_are_the_engines_own_at_temperature_1(scored):
     (run,), cell = load_runs(scored), cell_of(scored)
-    recorder, setup = Recorder.reopen(run)
+    source, setup = LocalSource.reopen(run, {})
+    recorder, budget = source.recorder, setup.generation.budgets["short"]
     trace = cell.read(min(values(scored, "sentence_sar")))
     for index, stored in enumerate(samples_of(scored, trace.item_id)):
         stream = stream_seed(cell.seed, cell.task, trace.item_id, f"sample-{index}")
-        job = Job.of(setup, trace.item, trace.prompt_ids.tolist(), stream)
+        job = Job(trace.prompt_ids.tolist(), recorder.prompter(setup).rules, budget, stream=stream)
         generate(recorder.network, [job], Sampling(temperature=1.0))
         assert (stored["answer"], stored["length"]) == (job.answer(), len(job.logprob))
         assert not stored["finished"] or stored["logprob"] == pytest.approx(job.logprob.sum())
@@ -225,7 +227,9 @@ def test_no_item_is_scored_by_a_fit_that_saw_it(done, monkeypatch):
         layers = list(layers)
         known, unknown = ([row[0].tobytes() for row in part] for part in layers[-1])
         fits[:] = [({known[i] for i in s.train}, {unknown[i] for i in s.test}) for s in splits]
-        assert wrong.sum() == sum(outcome(cell.read(id_)).correct is False for id_ in trained)
+        assert wrong.sum() == sum(
+            graded(t.item, t.answer).correct is False for t in map(cell.read, trained)
+        )
         return real(layers, wrong, splits)
 
     monkeypatch.setattr(feature_gaps, "fit_and_score", spy)
@@ -236,13 +240,13 @@ def test_no_item_is_scored_by_a_fit_that_saw_it(done, monkeypatch):
     assert len(set().union(*(test for _, test in fits))) == len(trained)
 
     # Another task, which shares one question with the first.
-    other = load_runs(done)[0].cell("other", cell.seed, cell.items)
+    other = load_runs(done)[0].cell("other", cell.seed, cell.items, "paper")
     other.plan(["new"])
     shared = cell.read(trained.pop(trained.index(min(trained, key=int))))
     other.write(replace(shared, task="other", item=replace(shared.item, id="new")))
     assert score(done, "feature_gaps", "--tasks", "other", "--train_task", cell.task) == 0
     ((train, test),) = fits
-    assert len(train) == sum(outcome(cell.read(id_)).status == "scored" for id_ in trained)
+    assert len(train) == sum(status_of(cell.read(id_)) == "scored" for id_ in trained)
     assert len(test) == 1 and [*values(done, "feature_gaps", "other")] == ["new"]
 
 

@@ -10,6 +10,7 @@ from driving import command
 from made_runs import Report, make_columns, write_table
 from places import TESTS
 from sklearn.metrics import roc_auc_score
+from verdicts import graded
 
 from lm_eval_uspace import UspaceError, length_controlled
 from lm_eval_uspace.data.loading import load_items
@@ -34,7 +35,7 @@ def load(tmp_path):
 
 def test_missing_values_are_no_alias_gold_or_option(caplog):
     peru, italy = items_of("r_na.csv")
-    assert (peru.aliases, italy.aliases) == ((), ("Roma",)) and not peru.grade("Montana").correct
+    assert (peru.aliases, italy.aliases) == ((), ("Roma",)) and not graded(peru, "Montana").correct
     assert items_of("r_na_opt.csv")[0].options == ("yes", "no") and not caplog.messages
     assert [(item.gold, item.aliases) for item in items_of("nan_alias.jsonl")] == [("Lima", ())]
 
@@ -54,7 +55,8 @@ def test_elsewhere_an_na_stays_and_gets_a_warning(tmp_path, caplog):
 def test_other_ways_of_saving_give_the_same_items(name, tmp_path):
     clean = "question,answer\nCapital of Colombia?,Bogotá\nWho wrote “Emma”?,Austen\n"
     (tmp_path / "clean.csv").write_text(clean, encoding="utf-8")
-    assert items_of(name) == items_of(tmp_path / "clean.csv")
+    named = {"encoding": "cp1252"} if "1252" in name else {}
+    assert items_of(name, **named) == items_of(tmp_path / "clean.csv")
 
 
 @pytest.mark.parametrize("name", ["arc.jsonl", "medqa.jsonl"])

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from verdicts import graded
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.loading import load_items
@@ -27,9 +28,9 @@ def test_each_kind_gets_its_prompt_and_is_graded_as_that_kind(load):
     assert (short.id, short.gold, short.aliases) == ("1", "Mark Twain", ("Twain", "Clemens"))
     assert choice.prompt.startswith("The following are multiple choice questions (with answers). ")
     assert choice.prompt.endswith("Question:\nWhich?\nOptions:\nA. red\nB. blue")
-    assert short.grade("It was Clemens.").correct
-    assert choice.grade("the answer is (B)").correct
-    assert math.grade(r"\boxed{0.5}").correct
+    assert graded(short, "It was Clemens.").correct
+    assert graded(choice, "the answer is (B)").correct
+    assert graded(math, r"\boxed{0.5}").correct
     assert (item_set.size, item_set.is_paper, item_set.source) == (3, False, "own file q.csv")
 
 

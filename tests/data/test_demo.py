@@ -1,3 +1,5 @@
+from verdicts import graded
+
 from lm_eval_uspace.data.loading import load_items
 
 
@@ -10,6 +12,6 @@ def test_the_demo_has_enough_distinct_items_for_length_control_and_needs_no_data
 def test_each_gold_is_right_and_neither_an_echo_nor_a_refusal_is():
     for item in load_items("demo")[0]:
         for rule in ("paper", "careful"):
-            assert item.grade(f"It is {item.gold}.", rule=rule).correct, item.id
+            assert graded(item, f"It is {item.gold}.", rule=rule).correct, item.id
             echo = f"{item.prompt} Sorry, I do not know what you are asking about."
-            assert item.grade(echo, rule=rule).correct is False, item.id
+            assert graded(item, echo, rule=rule).correct is False, item.id

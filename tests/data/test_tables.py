@@ -19,10 +19,10 @@ COLUMNS = Columns([("a", "first"), ("b",)], {})
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, encoding=None):
         path = tmp_path / "table.txt"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, COLUMNS)
+        return read_table(path, COLUMNS, encoding)
 
     return read
 
@@ -75,8 +75,8 @@ def test_what_is_missing_is_empty_text(read):
         ('a,b\n1,"open\n2,x\n', "line 2: a value opens with a quotation mark"),
         ('{"a": 1, "b": 2}\n{"a": 1,\n', "line 2: this is not valid JSON"),
         ('{"a": 1, "b": 2}\n[1]\n', "line 2: a row must be an object"),
-        (b"a,b\n1,\x81\n", "not text in UTF-8, UTF-16 or Windows-1252"),
-        ("a,b\n1,2\n".encode("utf-32"), "not text in"),
+        (b"a,b\n1,\x81\n", "line 2: the byte 0x81 is not valid in UTF-8"),
+        (b"a,b\n1,\0", "it is not text"),
         (b"\xd0\xcf\x11\xe0\0\0 an old workbook", "Save it as"),
         (b"PK\3\4 half a workbook", "Cannot read"),
         (b"PAR1 half a table", "Cannot read"),
@@ -126,7 +126,8 @@ TEXTS = {"a": ["007", "Où est-ce?", "\\frac{~^}{|_|}"], "b": ["NA", "“Emma”
 def test_every_format_and_encoding_gives_the_same_rows(read, form, compress):
     frame = pd.DataFrame(TEXTS)
     content = saved(frame, form) if form.isalpha() else frame.to_csv().encode(form)
-    assert [row.values for row in read(compress(content)).rows] == frame.to_dict("records")
+    table = read(compress(content), form if form == "cp1252" else None)
+    assert [row.values for row in table.rows] == frame.to_dict("records")
 
 
 def test_utf_8_is_never_taken_for_another_encoding(read):

@@ -6,6 +6,7 @@ import string
 import pytest
 from places import TESTS
 from reference_data import reference_file
+from verdicts import graded
 
 from lm_eval_uspace import UspaceError, grade
 from lm_eval_uspace.data.prompts import choice_item, short_item
@@ -209,11 +210,11 @@ def test_no_random_text_breaks_a_rule():
 
 def test_an_item_is_graded_by_its_own_options_and_aliases():
     item = choice_item("1", "Which?", "B", ["x", "y"], "maths")
-    assert item.grade("the answer is (B)") == Verdict("B", True)
-    assert item.grade("the answer is (C)") == Verdict(None, None)
+    assert graded(item, "the answer is (B)") == Verdict("B", True)
+    assert graded(item, "the answer is (C)") == Verdict(None, None)
     without_value = short_item("2", "Who?", "", ["mark twain"])
-    assert without_value.grade("Mark Twain.").correct
-    assert without_value.grade("Dickens.").correct is False
+    assert graded(without_value, "Mark Twain.").correct
+    assert graded(without_value, "Dickens.").correct is False
 
 
 def test_letters_are_the_same_prediction_only_if_equal():

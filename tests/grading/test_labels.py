@@ -111,7 +111,9 @@ def test_turning_every_verdict_turns_the_report_and_touches_no_trace(tmp_path, c
             "utf-16": ("utf-16", "\t"),
         }
         save(path, rows, *ways[form])
-    assert uspace_grade(tmp_path, "--labels", path) == 0
+    assert (
+        uspace_grade(tmp_path, "--labels", path, *["--encoding=cp1252"] * (form == "windows")) == 0
+    )
     after = report(tmp_path, "--grading", "labels")
     assert verdicts(after) == expected
     assert after.number("metrics", score="ulens", metric="auroc") == pytest.approx(1 - auroc)
@@ -125,8 +127,8 @@ def test_a_partial_file_overrides_only_its_rows_and_only_while_the_answer_stands
     before = verdicts(report(tmp_path))
     labels = {"id": ["q10", "q11", "q11", "q12", "q0"], "correct": ["no", "yes", "1", "", "1"]}
     assert uspace_grade(tmp_path, "--labels", write_table(tmp_path / "l.csv", labels)) == 0
-    assert verdicts(report(tmp_path)) == before
-    after = report(tmp_path, "--grading", "labels")
+    assert verdicts(report(tmp_path, "--grading", "paper")) == before
+    after = report(tmp_path)
     assert verdicts(after) == before | {"q10": "0", "q11": "1"}
     assert "2 of 90 answers have a person's label" in after.text
     answer(cell, ["Surely Oman."])

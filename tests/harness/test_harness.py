@@ -11,15 +11,15 @@ import plain
 import pytest
 import tiny
 from driving import assert_same_traces, command, evaluate, run_process, traces_by_id
+from plain import PAPER_SCORES
 
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.files import bundled
-from lm_eval_uspace.grading.outcome import STATUSES
 from lm_eval_uspace.harness.metrics import Aggregations
 from lm_eval_uspace.model.loading import choose_device
-from lm_eval_uspace.scores.single_pass import PAPER_SCORES
 from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.store.trace import STATUSES
 
 
 @pytest.fixture

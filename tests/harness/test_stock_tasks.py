@@ -120,7 +120,7 @@ def test_the_task_stays_the_task(bench, random_thinker, flags, args):
     options = {"args": args, "limit": None if "--samples" in flags else 25}
     stock = bench(random_thinker, tasks, *flags, kind="hf", **options)
     assert_as_hf(bench(random_thinker, tasks, *flags, **options), stock)
-    (run,) = [run for run in load_runs(bench.runs) if not run.of_choices]
+    (run,) = [run for run in load_runs(bench.runs) if not run.settings.of_choices]
     traces = {trace.item_id: trace for trace in run.traces()}
     assert traces.keys() == {str(s["doc_id"]) for s in stock["samples"] if "exact_match" in s}
     assert flags[0] != "--num_fewshot" or {t.finish for t in traces.values()} == {"stop", "length"}

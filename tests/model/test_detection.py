@@ -12,7 +12,7 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import bundled
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.options import find_profile, merge_options
-from lm_eval_uspace.model.prompter import Setup
+from lm_eval_uspace.model.prompter import Prompter, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
 
 MODEL = tiny.random_model()
@@ -33,7 +33,7 @@ CHANNELS = "{# <|channel|>analysis<|message|> #}" + PLAIN
 
 def setup_of(template, *, gen_kwargs=None, system=None, added=("<think>", "</think>"), **args):
     spec = ModelSpec(MODEL, tokenizer=tiny.tokenizer(template, added), **args)
-    return Setup.choose(spec, gen_kwargs or {}, system)
+    return Prompter(spec, choose_setup(spec, gen_kwargs or {}, system))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_sampling_has_no_hidden_default(checkpoint, template, args, expected, tm
     (tmp_path / "generation_config.json").write_text(json.dumps(checkpoint))
     args = dict(args)
     asked = args.pop("gen_kwargs", {})
-    generation = Setup.choose(ModelSpec(folder, **args), asked).generation
+    generation = choose_setup(ModelSpec(folder, **args), asked).generation
     assert (generation.temperature, generation.top_p, generation.top_k) == expected
 
 
@@ -145,7 +145,8 @@ def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):
     controls = ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]", "[THINK]", "[/THINK]"]
     folder = tiny.save(MODEL, tmp_path, None, added=controls)
     (tmp_path / "SYSTEM_PROMPT.txt").write_text("a[THINK]b[/THINK]c")
-    setup = Setup.choose(ModelSpec(folder, profile="magistral-small-2507"), {})
+    spec = ModelSpec(folder, profile="magistral-small-2507")
+    setup = Prompter(spec, choose_setup(spec, {}))
     assert setup.chat.tokenizer.convert_ids_to_tokens(setup.chat.encode("q")) == [
         "<bos>", "[SYSTEM_PROMPT]", "a", "[THINK]", "b", "[/THINK]", "c", "[/SYSTEM_PROMPT]",
         "[INST]", "q", "[/INST]", "[THINK]",

@@ -17,7 +17,7 @@ from model.test_adapters import adapt, lora
 
 from lm_eval_uspace import UspaceError, load_model, load_runs
 from lm_eval_uspace.files import bundled, digest, file_digest
-from lm_eval_uspace.harness.model import UspaceHF
+from lm_eval_uspace.harness.local_model import UspaceHF
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
 
@@ -49,7 +49,7 @@ def train(model):
 def test_untouched_weights_keep_the_hash_of_release_0_1(thinker):
     files = [Path(thinker, name).read_bytes() for name in ("model.safetensors", "config.json")]
     then = digest([digest([hashlib.sha256(data).hexdigest() for data in files])])
-    assert ModelSpec(thinker).identity["weights_sha256"] == then
+    assert ModelSpec(thinker).identity.weights_sha256 == then
 
 
 def test_an_adapter_saved_into_the_models_folder_is_another_model(random_thinker, args, tmp_path):
@@ -107,7 +107,7 @@ def test_an_adapter_that_is_switched_off_in_memory_is_another_model(random_think
 
 def test_weights_that_change_between_hashing_and_loading_are_refused(tmp_path):
     model = tiny.random_model()
-    recorder = Recorder("hf", pretrained=tiny.save(model, tmp_path))
+    recorder = Recorder(pretrained=tiny.save(model, tmp_path))
     assert recorder.spec.identity
     train(model)
     model.save_pretrained(tmp_path)

@@ -3,7 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lm_eval_uspace.model.engine.signals import choose, largest
-from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.store.streams import stream_seed
 
 

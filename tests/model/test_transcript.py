@@ -4,9 +4,10 @@ import pytest
 import tiny
 
 from lm_eval_uspace.model.leaks import HARMONY
-from lm_eval_uspace.model.thinking import Marker
 from lm_eval_uspace.model.transcript import Rules, Transcript
+from lm_eval_uspace.sources.local import show
 from lm_eval_uspace.sources.watch import FIRST, Watch
+from lm_eval_uspace.store.settings import Marker
 
 WORDS = tiny.tokenizer()
 THINK = Marker("</think>", WORDS.convert_tokens_to_ids("</think>"))
@@ -72,8 +73,8 @@ def test_pieces_join_to_the_text_whatever_the_bytes():
 def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker, said, caplog):
     bad, sound = transcribe(text, marker, budget=4), transcribe("</think> A<eos>")
     for first, warned in ((sound, False), (bad, True)):
-        with Watch("", 1000) as watch:
+        with Watch("").over(1000) as watch:
             for transcript in [first] + [bad] * (FIRST - 1):
                 assert not caplog.text
-                watch.see(transcript)
+                show(transcript, watch)
         assert (said in caplog.text) == warned

@@ -68,12 +68,21 @@ def test_mmlu_pro_subjects_are_weighted_by_size(tmp_path):
     assert result.right == {"1": 1, "2": 1, "3": 0, "4": 0}
 
 
+TWO_SAMPLES = "\n".join(
+    json.dumps(
+        {"doc_id": i, "doc": {"question_id": i}, "filter": "remove_whitespace", "exact_match": 1}
+    )
+    for i in range(2)
+)
+
+
 @pytest.mark.parametrize(
     ("pattern", "text", "message"),
     [
         ("results*", "{", "Cannot read .* as the results"),
         ("results*", '{"results": {"gsm8k": {}}}', "holds no lm-eval results for triviaqa"),
-        ("samples*", "", "holds 0 items, where results.* counts 1"),
+        ("samples*", "", "Cannot read the samples.*it is empty"),
+        ("samples*", TWO_SAMPLES, "holds 2 items, where results.* counts 1"),
         ("samples*", '{"doc', "Cannot read the samples"),
     ],
 )

@@ -16,7 +16,6 @@ from made_runs import Report, make_cell, make_columns, make_run, make_trace, wri
 from PIL import Image
 
 from lm_eval_uspace.analysis.scored import FITTED
-from lm_eval_uspace.cli.score import METHODS
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content import answers, viewer
@@ -24,7 +23,7 @@ from lm_eval_uspace.report.content.figures import kept_accuracy
 from lm_eval_uspace.report.content.viewer import MOST_TOKENS
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.cone import category_shares
-from lm_eval_uspace.scores.single_pass import SCORES
+from lm_eval_uspace.scores.registry import SCORES
 
 MARKUP = '</script><marquee onstart="x()">*a* | [b](c) $\\frac{$ {{ 7 * 7 }} <!-- \x1b[2J 中'
 
@@ -84,12 +83,8 @@ def test_the_page_is_self_contained_and_opens_with_three_answers(made):
 
 def test_every_score_has_its_name_and_its_meaning_one_tap_away(made):
     _, report, _ = made
-    assert {
-        *SCORES,
-        *CHOICE_SCORES,
-        *FITTED,
-        *(n for m in METHODS.values() for n in m.scores),
-    } == set(glossary.SCORES)
+    assert {*CHOICE_SCORES, *FITTED, "p_true", "tokur_total"} < set(SCORES)
+    assert all(one.title and one.meaning.endswith(".") and one.source for one in SCORES.values())
     for key in {row["score"] for row in report.rows("metrics")} - {"answers"}:
         (number,) = re.findall(f'popover id="term-(\\d+)" data-key="{key}"', report.html)
         assert f'popovertarget="term-{number}">{glossary.title(key)}<' in report.html

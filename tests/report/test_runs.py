@@ -14,11 +14,11 @@ from made_runs import WIDTH, Report, make_cell, make_run, make_trace
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, interval, score
-from lm_eval_uspace.analysis.numbers.random_bases import BASES, random_bases
+from lm_eval_uspace.analysis.numbers.random_bases import BASES, random_bases, random_metrics
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.stats.arrays import METRICS
-from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.grading.rules import Verdict
+from lm_eval_uspace.data.item import ItemSet
+from lm_eval_uspace.grading.rules import RULES, Rule, Verdict
 from lm_eval_uspace.scores.cone import cone_norm
 from lm_eval_uspace.store.added import Added
 
@@ -92,7 +92,7 @@ def test_random_bases_are_orthonormal_unbiased_and_applied_to_the_stored_states(
     states = np.array([trace.state for trace in scored])
     expected = [roc_auc_score(wrong_of(scored), cone_norm(states @ basis)) for basis in bases[::20]]
     (cell,) = read_inputs([run.path]).cells
-    np.testing.assert_allclose(cell.facts.random_bases[::20, 0], expected)
+    np.testing.assert_allclose(random_metrics(cell)[::20, 0], expected)
     assert "above 100% of 200 random bases" in report.text
 
 
@@ -158,7 +158,7 @@ def test_grading_follows_the_run_unless_asked_and_counts_disagreements(tmp_path)
 
 def test_grader_problems_are_counted(tmp_path, monkeypatch):
     make_cell(make_run(tmp_path), 6)
-    monkeypatch.setattr(Item, "grade", lambda *_: Verdict("9^9^9", False, "timeout"))
+    monkeypatch.setitem(RULES, "paper", Rule(lambda *_: Verdict("9^9^9", False, "timeout"), 1))
     assert "could not finish on 6 items (timeout 6)" in Report(tmp_path / "out", tmp_path).text
 
 
@@ -238,10 +238,9 @@ def test_copies_and_foreign_files_count_nothing_and_get_one_note(run, report, tm
 
 def test_a_trace_of_another_seed_is_not_taken_for_this_ones(tmp_path):
     first, second = (make_cell(make_run(tmp_path), 3, seed=seed) for seed in (41, 42))
-    trace = first.read("q0")
     shutil.copy(first.trace_path("q0"), second.trace_path("q0"))
     assert {one.item_id for one in second.traces()} == {"q1", "q2"}
-    assert second.recover(trace.item, trace.prompt_ids.tolist()) is None
+    assert second.find("q0") is None
 
 
 @pytest.mark.parametrize("dates_stored", [True, False])

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
+from lm_eval_uspace.scores.baselines.noisy_passes import decompose
 from lm_eval_uspace.scores.baselines.samples import Sample
 from lm_eval_uspace.scores.baselines.semantic_entropy import (
     cluster_predictions,
@@ -17,7 +18,6 @@ from lm_eval_uspace.scores.baselines.semantic_entropy import (
     entropies,
 )
 from lm_eval_uspace.scores.baselines.sentence_sar import sentence_sar
-from lm_eval_uspace.scores.baselines.tokur import decompose
 
 
 def test_semantic_entropy_matches_a_worked_example():

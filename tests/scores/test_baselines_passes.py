@@ -12,14 +12,15 @@ from engines import network_of, small_chunks
 
 from lm_eval_uspace.data.prompts import choice_item
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.model import one_word
 from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.model.leaks import HARMONY
-from lm_eval_uspace.model.thinking import Marker
 from lm_eval_uspace.scores.baselines import p_true
 from lm_eval_uspace.scores.baselines.gap_states import mean_states
+from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 from lm_eval_uspace.scores.baselines.projections import find_projections
-from lm_eval_uspace.scores.baselines.tokur import NoisyPasses
+from lm_eval_uspace.store.settings import Marker
 
 IDS = np.random.default_rng(0).integers(256, size=400).tolist()
 PROMPT, TOKENS, STREAMS = IDS[:14], IDS[14:44], [None, 11, 12]
@@ -175,7 +176,7 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
     for prompt, reply in asked:
         logprobs = plain_logprobs(passes.network.model, prompt + reply)[len(prompt) - 1 :]
         expected.append(sum(float(logprobs[t, token]) for t, token in enumerate(reply)))
-    assert p_true.reply_logprobs(passes.network, asked) == pytest.approx(expected, abs=1e-4)
+    assert one_word.reply_logprobs(passes.network, asked) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("family", "mode"), WAYS)
@@ -203,14 +204,18 @@ def test_mean_states_equal_a_plain_pass(family, mode):
 )
 def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
     words = tiny.tokenizer(template)
-    prompt, reply = p_true.encode(Chat(words, "template"), marker and Marker(marker, None), "Q")
+    prompt, reply = one_word.encode(
+        Chat(words, "template"), marker and Marker(marker, None), "Q", "True"
+    )
     assert words.decode(prompt) == f"<bos><user>Q<eos><assistant>{ending}"
     assert words.decode(reply) == "True"
 
 
 def test_p_true_cues_a_base_model_and_shows_the_options():
     words, item = tiny.tokenizer(None), choice_item("1", "Which {x}?", "A", ["Sun", "Moon"], "")
-    prompt, reply = p_true.encode(Chat(words, "plain"), None, p_true.question_text(item, "(B)"))
+    prompt, reply = one_word.encode(
+        Chat(words, "plain"), None, p_true.question_text(item, "(B)"), "True"
+    )
     assert words.decode(prompt + reply) == (
         "Question: Which {x}?\nA. Sun\nB. Moon\nProposed answer: (B)\n"
         "Is the proposed answer true? Reply with one word, True or False.\nReply: True"

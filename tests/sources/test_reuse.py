@@ -22,7 +22,7 @@ from places import TESTS
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens.basis import Basis
-from lm_eval_uspace.sources.local import Local
+from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.added import added_scores
 
@@ -80,7 +80,7 @@ def assert_as_fresh(run, fresh, *, every_token=True):
 
 
 def forbid_generating(monkeypatch):
-    monkeypatch.setattr(Local, "generate", lambda *_: pytest.fail("it generated"))
+    monkeypatch.setattr(LocalSource, "generate", lambda *_: pytest.fail("it generated"))
 
 
 def test_20_tokens_and_then_24_are_24_afresh(go, random_thinker, caplog):
@@ -259,7 +259,6 @@ def test_forcing_starts_from_an_unforced_run_and_the_report_has_both_views(go, t
         forced.table["forced,answers"] == len(marked) / 80
         and "forced,answers" not in plain_run.table
     )
-    assert (plain_run.manifest["format"], forced.manifest["format"]) == (1, 2)
 
     report = Report(tmp_path / "out", forced.path)
     assert {row["id"] for row in report.rows("items", forced="1")} == marked

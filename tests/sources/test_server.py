@@ -26,11 +26,9 @@ from stub_server import Stub, completion, entropy, entry
 from lm_eval_uspace import UspaceError, grade, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.grading.outcome import unfit
-from lm_eval_uspace.scores.single_pass import absent_scores
-from lm_eval_uspace.sources.chat import replay as replaying
+from lm_eval_uspace.scores.registry import absent_scores
 from lm_eval_uspace.sources.chat.completion import BadReplyError, read_completion
-from lm_eval_uspace.sources.chat.reading import Reading
+from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.store.added import added_scores
 
 DEEPCONF = {"deepconf", "deepconf_tail", "deepconf_lowest", "deepconf_bottom10", "top_entropy"}
@@ -39,7 +37,7 @@ THOUGHT = ["<think>", "No", ".\n\n", "</think>", "\n\n", "Rome", "\n\n", "More",
 
 def trace_of(reply, stops=(), **reading):
     item = Item("1", "short", "?", "?", "Rome")
-    return Reading(**reading).trace(read_completion(reply), "t", 0, item, stops)
+    return ReplyReader(**reading).trace(read_completion(reply), "t", 0, item, stops)
 
 
 def test_the_scores_follow_from_the_numbers_and_a_21st_entry_is_left_out():
@@ -88,7 +86,7 @@ def test_one_certain_token_is_an_answer_and_its_zero_is_true():
         "top_logprobs": [{"token": "Rome", "logprob": 0.0}, {"token": "x", "logprob": -19.0}],
     }
     trace = trace_of(completion(["Rome"], entries=[sure]))
-    assert (unfit(trace), trace.answer, score(trace)["mean_nll"]) == (None, "Rome", 0)
+    assert (trace.fault, trace.answer, score(trace)["mean_nll"]) == (None, "Rome", 0)
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content", None])
@@ -96,7 +94,7 @@ def test_one_certain_token_is_an_answer_and_its_zero_is_true():
 def test_thinking_counts_and_stop_strings_fire_only_in_the_answer(field, finish):
     apart = {field: "No.", "content": "Rome\n\nMore"} if field else {}
     trace = trace_of(completion(THOUGHT, finish=finish, **apart), ["\n\n"])
-    assert (unfit(trace), trace.answer, trace.thinking) == (None, "Rome", True)
+    assert (trace.fault, trace.answer, trace.thinking) == (None, "Rome", True)
     assert (score(trace)["length"], score(trace)["mean_nll"]) == pytest.approx((7, 0.4))
 
 
@@ -113,7 +111,7 @@ def test_thinking_counts_and_stop_strings_fire_only_in_the_answer(field, finish)
     ],
 )
 def test_statuses(reply, reading, status):
-    assert unfit(trace_of(reply, **reading)) == status
+    assert trace_of(reply, **reading).fault == status
 
 
 def test_hidden_thinking_counts_wherever_usage_has_it():
@@ -242,7 +240,7 @@ def test_ctrl_c_loses_only_what_is_in_flight_and_no_model_library_is_ours(tmp_pa
         return completion()
 
     code = (
-        "import signal, sys, lm_eval_uspace.harness.api_model, lm_eval_uspace.harness.task\n"
+        "import signal, sys, lm_eval_uspace.harness.model, lm_eval_uspace.harness.task\n"
         "assert not {'torch', 'transformers'} & set(sys.modules)\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "from driving import command; command(*sys.argv[1:])"
@@ -354,7 +352,6 @@ def test_other_weights_or_another_template_stop_the_replay_early(
 def test_rounding_or_an_estimated_count_alone_does_not_stop_the_replay(
     noise, miscount, random_thinker, tmp_path, caplog
 ):
-    replaying._say_once.cache_clear()
     with Stub(served(tiny.random_model(), noise=noise, miscount=miscount)) as stub:
         ask(stub, tmp_path, limit=4, replay=random_thinker)
     assert len(traces_by_id(tmp_path)) == 4

@@ -10,19 +10,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_runs import make_cell, make_run
 from places import TESTS
+from verdicts import status_of
 
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.grading.outcome import outcome
+from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import RULES, Verdict
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.scores.baselines.cases import choose_cases
 from lm_eval_uspace.scores.baselines.gap_states import GapStates
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.streams import stream_seed
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import DamagedTraceError, read_trace, write_trace
+from lm_eval_uspace.store.verdicts import VerdictStore
 
 FORMAT_1 = TESTS / "fixtures" / "format-1"
 
@@ -67,8 +70,13 @@ def test_a_token_costs_under_64_bytes(tmp_path):
 
 @pytest.mark.parametrize("name", ["../../../../../out", "/tmp/out", "..", "a\0b", "x" * 5000])
 def test_no_id_or_task_name_leaves_the_run_folder(name, tmp_path):
-    run = Run.create(tmp_path / "run", model="m", settings={}, basis=np.eye(4, dtype=np.float32))
-    cell = run.cell(name, 0, ItemSet("", 1, 0, "", "a" * 64, False))
+    run = Run.create(
+        tmp_path / "run",
+        model="m",
+        settings=RunSettings(basis={"source": "made"}),
+        basis=np.eye(4, dtype=np.float32),
+    )
+    cell = run.cell(name, 0, ItemSet("", 1, 0, "", "a" * 64, False), "paper")
     cell.write(make_trace(3, item_id=name))
     assert cell.trace_path(name).resolve().is_relative_to(tmp_path / "run" / "traces")
     assert cell.read(name).item_id == name
@@ -77,7 +85,9 @@ def test_no_id_or_task_name_leaves_the_run_folder(name, tmp_path):
 def test_of_two_jobs_that_start_at_once_the_first_basis_stays(tmp_path):
     first = np.eye(4, dtype=np.float32)
     for basis in (first, -first):
-        run = Run.create(tmp_path / "run", model="m", settings={}, basis=basis)
+        run = Run.create(
+            tmp_path / "run", model="m", settings=RunSettings(basis={"source": "made"}), basis=basis
+        )
     assert (run.basis == first).all() and len(list(tmp_path.iterdir())) == 1
 
 
@@ -93,7 +103,7 @@ def test_deepconf_windows_match_a_plain_loop():
 
 def test_an_empty_generation_is_counted_and_never_ranked():
     trace = make_trace(0)
-    assert outcome(trace).status == "no_answer" and np.isnan(score(trace)["ulens"])
+    assert status_of(trace) == "no_answer" and np.isnan(score(trace)["ulens"])
 
 
 def test_a_folder_of_format_1_opens_whole(tmp_path):
@@ -105,7 +115,7 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert traces.keys() == expected.keys()
     for key, trace in traces.items():
         then = expected[key]
-        assert (trace.token_ids.tolist(), outcome(trace).status) == (then["tokens"], then["status"])
+        assert (trace.token_ids.tolist(), status_of(trace)) == (then["tokens"], then["status"])
         now = {name: score(trace)[name] for name in then["scores"]}
         assert now == pytest.approx(then["scores"], nan_ok=True)
     assert main(["report", str(FORMAT_1), "--out", str(tmp_path)]) == 0
@@ -130,17 +140,21 @@ def test_what_format_1_derived_from_its_traces_is_not_made_again(capsys):
 def test_a_stored_verdict_serves_only_its_own_answer_gold_and_rule(tmp_path, monkeypatch):
     cell = make_cell(make_run(tmp_path), 1)
     trace = replace(cell.read("q0"), answer="It is Oman.")
-    assert outcome(trace, "paper", cell, keep=True).correct
-    monkeypatch.setattr(Item, "grade", lambda *_: Verdict("graded again", False))
-    assert outcome(trace, "paper", cell).correct
+    grader = Grader([cell], VerdictStore([cell.run]))
+    assert grader.under("paper", cell, trace, keep=True).correct
+    for name, rule in RULES.items():
+        monkeypatch.setitem(RULES, name, replace(rule, grade=lambda *_: Verdict("again", False)))
+    assert grader.under("paper", cell, trace).correct
+    assert grader.under("paper", cell, replace(trace, item=replace(trace.item, id="x"))).correct
     for changed in (
         replace(trace, answer="Oman"),
         replace(trace, item=replace(trace.item, gold="x")),
+        replace(trace, item=replace(trace.item, question="Where?")),
     ):
-        assert outcome(changed, "paper", cell).prediction == "graded again"
-    assert not outcome(trace, "careful", cell).correct
+        assert grader.under("paper", cell, changed).prediction == "again"
+    assert not grader.under("careful", cell, trace).correct
     monkeypatch.setitem(RULES, "paper", replace(RULES["paper"], version=-1))
-    assert not outcome(trace, "paper", cell).correct
+    assert not grader.under("paper", cell, trace).correct
 
 
 def test_a_newer_format_is_refused(tmp_path):

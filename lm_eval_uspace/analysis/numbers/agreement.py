@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell
-from lm_eval_uspace.grading.outcome import UNGRADED
+from lm_eval_uspace.grading.grader import UNGRADED
 
 
 @dataclass(frozen=True)

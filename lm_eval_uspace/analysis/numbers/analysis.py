@@ -21,15 +21,10 @@ from lm_eval_uspace.analysis.numbers.fitted import with_fitted
 from lm_eval_uspace.analysis.numbers.headline import Best, best_score
 from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope, average, lay_out
 from lm_eval_uspace.analysis.read.inputs import Inputs
-from lm_eval_uspace.analysis.scored import (
-    ScoredCell,
-    fitted_names,
-    grouped,
-    score_names,
-    unfitted_names,
-)
+from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.groups import grouped
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,13 +88,16 @@ def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
         )
     family = main_family(asked, names, fitted_names(cells))
     layout, estimates = lay_out(cells), Estimates(cells, resamples)
+    randoms = {cell: random_bases.random_metrics(cell) for cell in cells}
     return Analysis(
         inputs=inputs,
         layout=layout,
         estimates=estimates,
         comparisons=compare_scopes(family, layout.main, estimates),
         lens=compare_scopes(lens_family(names), layout.main, estimates),
-        among_random=[one for scope in layout.every for one in _among_random(scope, estimates)],
+        among_random=[
+            one for scope in layout.every for one in _among_random(scope, randoms, estimates)
+        ],
         like_for_like=_subset(cells, _with_every_score, resamples),
         unforced=_subset(cells, _unforced, resamples),
         with_truncated=_subset(cells, _with_truncated, resamples),
@@ -110,9 +108,10 @@ def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
     )
 
 
-def _among_random(scope: Scope, estimates: Estimates) -> list[AmongRandom]:
-    known = {cell: cell.facts.random_bases for cell in scope.cells if cell.facts}
-    per_cell = {cell: values for cell, values in known.items() if values is not None}
+def _among_random(
+    scope: Scope, randoms: dict[ScoredCell, Floats | None], estimates: Estimates
+) -> list[AmongRandom]:
+    per_cell = {cell: values for cell in scope.cells if (values := randoms[cell]) is not None}
     if len(per_cell) < len(scope.cells):
         return []
     random = average(per_cell)

@@ -8,7 +8,7 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, Series, combine
 from lm_eval_uspace.analysis.numbers.pools import Place, for_each
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell, grouped
+from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats
 from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
@@ -18,6 +18,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
     why_undefined,
 )
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.groups import grouped
 
 
 @dataclass(frozen=True)

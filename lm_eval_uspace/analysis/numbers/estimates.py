@@ -11,7 +11,7 @@ from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW, Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
-from lm_eval_uspace.grading.outcome import UNGRADED
+from lm_eval_uspace.grading.grader import UNGRADED
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW)

@@ -9,14 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import (
-    COMBINED,
-    PROBE,
-    ScoredCell,
-    grouped,
-    unfitted_names,
-    untagged,
-)
+from lm_eval_uspace.analysis.scored import COMBINED, PROBE, ScoredCell, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.logistic import (
     Features,
@@ -26,9 +19,43 @@ from lm_eval_uspace.analysis.stats.logistic import (
     is_finite,
     with_log_length,
 )
-from lm_eval_uspace.scores.choices import CHOICE_SCORES
-from lm_eval_uspace.scores.single_pass import SCORES
-from lm_eval_uspace.words import listed
+from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.scores.registry import OURS, Score, free_scores, register
+from lm_eval_uspace.words import listed, untagged
+
+register(
+    Score(
+        "combined",
+        "Combined",
+        "The chance of being wrong, fitted from the other scores and length on the labels of "
+        "other items.",
+        OURS,
+    )
+)
+register(
+    Score(
+        "probe",
+        "Probe",
+        "The chance of being wrong, fitted from the hidden state on the labels of other items.",
+        OURS,
+    )
+)
+register(
+    Score(
+        "combined_transfer",
+        "Combined (other tasks)",
+        "Combined, fitted only on the labels of the other tasks.",
+        OURS,
+    )
+)
+register(
+    Score(
+        "probe_transfer",
+        "Probe (other tasks)",
+        "Probe, fitted only on the labels of the other tasks.",
+        OURS,
+    )
+)
 
 MOST_LACKING = 0.25
 Added = dict[ScoredCell, dict[str, Floats]]
@@ -71,7 +98,7 @@ def _candidates(cells: Sequence[ScoredCell]) -> list[str]:
         for name in unfitted_names(cells)
         if name != "length"
         and all(name in cell.scores for cell in cells if cell.ids)
-        and (name in (*SCORES, *CHOICE_SCORES) or not any(cell.facts for cell in cells))
+        and (name in free_scores() or not any(cell.facts for cell in cells))
     ]
 
 
@@ -92,7 +119,6 @@ def with_fitted(cells: list[ScoredCell]) -> list[ScoredCell]:
             c,
             scores=added[c] | c.scores,
             fitted=c.fitted | (added[c].keys() - c.scores),
-            states=None,
         )
         for c in cells
     ]

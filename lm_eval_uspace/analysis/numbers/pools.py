@@ -11,9 +11,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from lm_eval_uspace.analysis.scored import ScoredCell, grouped
+from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import resample_mean, series
+from lm_eval_uspace.groups import grouped
 
 MOST_THREADS = 4
 T = TypeVar("T")

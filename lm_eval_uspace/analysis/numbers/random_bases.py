@@ -4,10 +4,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Observations
+from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
-from lm_eval_uspace.scores.cone import CATEGORIES, cone_norm
-from lm_eval_uspace.store.trace import Floats as State
+from lm_eval_uspace.scores.cone import cone_norm
+from lm_eval_uspace.store.trace import CATEGORIES
 
 BASES = 200
 METRICS = ("auroc", "auroc_lc", "auroc_bal")
@@ -24,28 +25,18 @@ def random_bases(width: int) -> Floats:
     return np.ascontiguousarray((q * signs[:, None, :]).transpose(1, 0, 2))
 
 
-class RandomCones:
-    """Takes read-out states one by one, and keeps only their a_cone under each basis."""
-
-    def __init__(self) -> None:
-        self._waiting: list[State] = []
-        self._cones: list[Floats] = [np.empty((0, BASES))]
-
-    def add(self, state: State) -> None:
-        self._waiting.append(state)
-        if len(self._waiting) == _BATCH:
-            self._project()
-
-    def metrics(self, wrong: Bools, length: Floats) -> Floats:
-        """[BASES, METRICS] The arguments list the items in the order in which they were added."""
-        self._project()
-        return measure(Observations(wrong, length, np.concatenate(self._cones).T), METRICS)
-
-    def _project(self) -> None:
-        if self._waiting:
-            states = np.array(self._waiting, dtype=np.float64)
-            self._cones.append(cone_norm(np.tensordot(states, random_bases(states.shape[1]), 1)))
-            self._waiting.clear()
+def random_metrics(cell: ScoredCell) -> Floats | None:
+    """[BASES, METRICS] a_cone's figures under each random basis. None without stored states."""
+    if cell.states is None or not cell.facts or "a_cone" in cell.facts.absent:
+        return None
+    states, bases = cell.states[cell.scored], random_bases(cell.states.shape[1])
+    batches = np.split(states, range(_BATCH, len(states), _BATCH))
+    cones = np.concatenate(
+        [cone_norm(np.tensordot(one.astype(float), bases, 1)) for one in batches]
+    )
+    return measure(
+        Observations(cell.wrong[cell.scored], cell.length[cell.scored], cones.T), METRICS
+    )
 
 
 def percentile(value: float, others: Floats) -> float:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import ScoredCell, grouped, untagged
+from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import is_one_bin, usable_share
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
 from lm_eval_uspace.data.item import OWN_FILE
-from lm_eval_uspace.words import count, listed
+from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.words import count, listed, untagged
 
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
@@ -96,7 +97,7 @@ def earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
     """For each set that was run from an own file which has changed since, the latest set."""
     files = {task: facts.cell.items.source for task, own in sets.items() if (facts := own[0].facts)}
     earlier: dict[str, str] = {}
-    for source, versions in grouped(files, files.__getitem__).items():
+    for (_, source), versions in grouped(files, lambda t: (untagged(t), files[t])).items():
         if source.startswith(OWN_FILE):
             latest = max(versions, key=lambda task: last_run(sets[task]))
             earlier |= {task: latest for task in versions if task != latest}

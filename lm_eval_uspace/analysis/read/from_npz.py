@@ -8,9 +8,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import ScoredCell, grouped, score_name
+from lm_eval_uspace.analysis.scored import ScoredCell, score_name
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.groups import grouped
 
 _CELL = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
 _ARRAYS = ("id", "error", "gen_length", "score")

@@ -1,14 +1,14 @@
-"""Grade and score the traces of run folders, one trace at a time."""
+"""Run folders as `ScoredCell`s: each trace is graded and scored, and the parts of a run merge."""
 
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from lm_eval_uspace.analysis.numbers.random_bases import RandomCones
+from lm_eval_uspace.analysis.read.names import with_names
 from lm_eval_uspace.analysis.scored import (
     AddedUse,
     Answer,
@@ -16,118 +16,229 @@ from lm_eval_uspace.analysis.scored import (
     ScoredCell,
     if_any,
     score_name,
-    tagged,
 )
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.outcome import UNGRADED, Outcome, outcome, stored_outcome, unfit
-from lm_eval_uspace.grading.rules import JUDGE, LABELS, RULES
-from lm_eval_uspace.grading.task_verdicts import cell_rule, stored_verdicts, under_labels
+from lm_eval_uspace.files import digest
+from lm_eval_uspace.grading.grader import UNGRADED, Grader, Outcome, split_grading
+from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.leaks import Leaks
-from lm_eval_uspace.scores.choices import CHOICE_SCORES, SHELF, choice_outcome
-from lm_eval_uspace.scores.single_pass import SCORES, absent_scores, score
+from lm_eval_uspace.scores.choices import SHELF, choice_outcome
+from lm_eval_uspace.scores.registry import absent_scores, free_scores, score
 from lm_eval_uspace.store.added import added_scores
-from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Floats as State
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
 
 
 @dataclass(frozen=True)
 class Grading:
+    """The rule for our own tasks, and why it is that one."""
+
     rule: str
     why: str
 
 
 @dataclass(frozen=True)
-class _Graded:
+class _Row:
+    """One answer, without its tokens."""
+
+    cell: Cell
     id: str
-    outcome: Outcome
+    content: str
+    """A hash of what the model gave, to tell a copy from another answer to the same item."""
     scores: dict[str, float]
-    forced: bool = False
-    answer: Answer | None = None
+    outcomes: dict[str, Outcome]
     by_task: bool | None = None
     """A stock task's own verdict, which it also gives an answer that is not scored."""
+    answer: Answer | None = None
+    forced: bool = False
     absent: dict[str, str] = field(default_factory=dict)
     state: State | None = None
     retokenised: bool = False
 
 
-def read_runs(runs: list[Run], rule: str | None) -> tuple[list[ScoredCell], Grading | None]:
-    found = [(run, cell) for run in runs for cell in run.cells()]
-    for run in runs:
-        if not any(owner is run for owner, _ in found):
-            raise UspaceError(
-                f"{run.path} holds no task yet. Let its lm_eval command run, or name only the "
-                "other run folders."
-            )
-    ours = {cell.grading for _, cell in found if not cell.items.is_stock}
-    grading = _choose_rule(rule if rule in RULES else None, ours) if ours else None
-    models = _model_labels(runs)
-    item_sets = Counter(task for task, _ in {(c.task, c.items.content_sha256) for _, c in found})
-    cells = []
-    for run, cell in found:
-        several = item_sets[cell.task] > 1
-        task = tagged(cell.task, cell.items.content_sha256[:8]) if several else cell.task
-        own_rule = grading.rule if grading and not cell.items.is_stock else cell_rule(cell, rule)
-        cells.append(_read_cell(run, cell, models[run.fingerprint], task, own_rule))
-    return cells, grading
+def read_runs(
+    runs: list[Run], asked: str | None, store: VerdictStore
+) -> tuple[list[ScoredCell], Grading | None]:
+    """`asked` is `--grading`."""
+    cells = [cell for run in runs for cell in run.cells()]
+    if empty := [run for run in runs if not any(cell.run is run for cell in cells)]:
+        raise UspaceError(
+            f"{empty[0].path} holds no task yet. Let its lm_eval command run, or name only the "
+            "other run folders."
+        )
+    named, labels_count = split_grading(asked)
+    grading = _one_rule(named, {cell.grading for cell in cells if not cell.items.is_stock})
+    ours = grading.rule + f"+{LABELS}" * labels_count if grading else None
+    read = [
+        read_cell(parts, Grader(parts, store, asked if parts[0].items.is_stock else ours))
+        for parts in _parts(cells)
+    ]
+    return with_names(read), grading
 
 
-def _choose_rule(asked: str | None, recorded: set[str]) -> Grading:
-    if asked:
-        return Grading(asked, "as --grading asks")
+def _one_rule(named: str | None, recorded: set[str]) -> Grading | None:
+    """Figures under different rules cannot be averaged, so our tasks all get the same."""
+    if not recorded:
+        return None
+    if named in RULES:
+        return Grading(str(named), "as --grading asks")
     if len(recorded) == 1:
         return Grading(recorded.pop(), "as the runs recorded")
-    return Grading("paper", "since the runs recorded different rules; --grading chooses")
+    return Grading(DEFAULT_RULE, "since the runs recorded different rules; --grading chooses")
 
 
-def _model_labels(runs: list[Run]) -> dict[str, str]:
-    """By fingerprint. Runs with the same one are the same model, whatever it was called."""
-    names = {run.fingerprint: run.model for run in reversed(runs)}
-    uses = Counter(names.values())
-    return {key: tagged(name, key) if uses[name] > 1 else name for key, name in names.items()}
+def _parts(cells: list[Cell]) -> Iterator[list[Cell]]:
+    """The cells that are parts of one: they have the same settings, task, seed and questions."""
+
+    def whole(cell: Cell) -> tuple[str, str, int, str]:
+        items = cell.items.part_of or cell.items.content_sha256
+        return cell.run.settings.fingerprint, cell.task, cell.seed, items
+
+    for alike in grouped(sorted(cells, key=lambda c: c.items.content_sha256), whole).values():
+        draws = grouped(alike, lambda cell: cell.items.content_sha256).values()
+        asked = [{id_ for cell in draw for id_ in cell.planned()} for draw in draws]
+        # Where two draws of a few-shot task's examples share an item, they are two runs of it.
+        yield from [alike] if sum(map(len, asked)) == len(set().union(*asked)) else draws
 
 
-def _read_cell(run: Run, cell: Cell, model: str, task: str, rule: str) -> ScoredCell:
-    damaged: list[Path] = []
-    planned = cell.planned()
-    leaks = Leaks()
-    if run.of_choices:
-        rows, random_bases = _read_choices(cell, rule), None
-    else:
-        rows, random_bases = _read_traces(cell, rule, len(planned), damaged, leaks)
-    rows.sort(key=lambda row: row.id)
-    ids = [row.id for row in rows]
+def read_cell(
+    parts: Sequence[Cell],
+    grader: Grader,
+    only: Collection[str] | None = None,
+    *,
+    keep: bool = False,
+) -> ScoredCell:
+    """The answers in a cell's parts, or `only` those to some items. `keep` is the grader's."""
+    first, leaks, damaged = parts[0], Leaks(), list[Path]()
+    planned = {id_ for cell in parts for id_ in cell.planned()} if only is None else set(only)
+    found: dict[str, _Row] = {}
+    for cell in parts:
+        if cell.run.settings.of_choices:
+            _add_rows(found, _choice_rows(cell, grader, only))
+            continue
+        traces = cell.traces(damaged.append) if only is None else map(cell.read, only)
+        for trace in tqdm(
+            traces, f"Reading {cell.name}", len(planned), False, disable=None, delay=1
+        ):
+            if trace.item_id not in found:
+                leaks.see(trace)
+            _add_rows(found, [_trace_row(cell, trace, grader, keep)])
+    ids = sorted(found)
+    rows = [found[id_] for id_ in ids]
+    base_rule, rule = _rules_in_use(rows, grader)
     present = {"length", *(name for row in rows for name in row.scores)}
-    names = [name for name in (*SCORES, *CHOICE_SCORES) if name in present]
+    names = [name for name in free_scores() if name in present]
     scores = {name: np.array([row.scores.get(name, np.nan) for row in rows]) for name in names}
-    added = _join_added(cell, ids, scores)
+    lacking = {file_stem(id_) for id_ in planned - set(ids)}
+    sound = set(map(file_stem, ids)) if damaged else set()
+    damaged = [path for path in damaged if path.stem not in sound]
     facts = RunFacts(
-        run=run,
-        cell=cell,
+        parts=parts,
         rule=rule,
-        pending=len({cell.trace_path(id_) for id_ in planned - set(ids)} - set(damaged)),
+        base_rule=base_rule,
+        pending=len(lacking - {path.stem for path in damaged}),
         damaged=damaged,
         answers=[row.answer for row in rows if row.answer],
-        added=added,
+        added=[use for cell in parts for use in _join_added(cell, rows, scores)],
         leaks=leaks,
         retokenised=sum(row.retokenised for row in rows),
         absent={name: why for row in rows for name, why in row.absent.items()},
-        date=cell.date(),
-        random_bases=random_bases,
     )
-    status = np.array([row.outcome.status for row in rows], dtype=str)
-    wrong = np.array([not (row.outcome.correct or row.by_task) for row in rows], dtype=bool)
-    judged = np.array([row.by_task is not None for row in rows], dtype=bool) & (status != "scored")
-    forced = np.array([row.forced for row in rows], dtype=bool)
-    is_text = run.engine.get("of") == "logged samples" and run.block is None
-    unit = "characters" if is_text else "tokens"
-    read = ScoredCell(model, task, str(cell.seed), ids, status, wrong, scores, run.path, unit=unit)
-    if len({row.state.shape for row in rows if row.state is not None and row.state.size}) == 1:
-        read = replace(read, states=_stacked([row.state for row in rows]))
-    return replace(read, facts=facts, forced=if_any(forced), judged=if_any(judged))
+    outcomes = [row.outcomes[rule] for row in rows]
+    status = np.array([one.status for one in outcomes], dtype=str)
+    judged = np.array([row.by_task is not None for row in rows], bool) & (status != "scored")
+    right = [r.by_task if j else o.correct for r, o, j in zip(rows, outcomes, judged, strict=True)]
+    is_text = first.run.settings.imported_from == "logged samples" and first.run.block is None
+    has_states = len({row.state.shape for row in rows if row.state is not None and row.state.size})
+    return ScoredCell(
+        *(first.run.model, first.task, str(first.seed), ids, status),
+        wrong=np.array([not one for one in right], bool),
+        scores=scores,
+        source=first.run.path,
+        facts=facts,
+        forced=if_any(np.array([row.forced for row in rows], bool)),
+        judged=if_any(judged),
+        unit="characters" if is_text else "tokens",
+        states=_stacked([row.state for row in rows]) if has_states == 1 else None,
+    )
+
+
+def _add_rows(found: dict[str, _Row], rows: list[_Row]) -> None:
+    for row in rows:
+        if (first := found.setdefault(row.id, row)).content != row.content:
+            raise UspaceError(
+                f"{first.cell.run.path} and {row.cell.run.path} hold different answers to item "
+                f"{row.id} of {row.cell.name}, so they are not parts of one run. Pass only one."
+            )
+
+
+def _trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> _Row:
+    store, item = grader.store, trace.item
+    rules = [grader.metric] if grader.metric else grader.rules
+    rules = [*rules, *[JUDGE] * (JUDGE in (*store.rules, grader.rule))]
+    outcomes = {r: grader.under(r, cell, trace, keep=keep and r == grader.rule) for r in rules}
+    if label := grader.label(cell, trace):
+        outcomes[LABELS] = label
+    texts = item.with_options, " | ".join(item.golds), trace.answer
+    question, gold, text = map(in_one_cell, texts)
+    is_judged = grader.metric and trace.fault not in (None, "non_finite")
+    by_task = cell.task_verdicts(item.id, trace.answer) if is_judged else {}
+    return _Row(
+        cell=cell,
+        id=item.id,
+        content=digest([trace.text, len(trace.token_ids), trace.finish]),
+        scores=score(trace),
+        outcomes=outcomes,
+        by_task=by_task.get(str(grader.metric)),
+        answer=Answer(
+            cell,
+            item.id,
+            item.identity,
+            item.kind,
+            question,
+            item.shown_golds,
+            gold,
+            text,
+            outcomes,
+        ),
+        forced=bool(trace.forced),
+        absent=absent_scores(trace),
+        state=trace.state,
+        retokenised=trace.retokenised,
+    )
+
+
+def _choice_rows(cell: Cell, grader: Grader, only: Collection[str] | None) -> list[_Row]:
+    rows, metric = [], str(grader.metric)
+    for id_, record in cell.records(SHELF).items():
+        if only is None or id_ in only:
+            logprobs = record["logprobs"][: record["options"]]
+            status, scores = choice_outcome(logprobs)
+            correct = None if status else cell.task_verdicts(id_, record["logprobs"]).get(metric)
+            outcome = Outcome(status or (UNGRADED if correct is None else "scored"), correct)
+            # Another batch rounds the log-likelihoods otherwise, and that is no other answer.
+            rows.append(_Row(cell, id_, str(np.argmax(logprobs)), scores, {metric: outcome}))
+    return rows
+
+
+def _rules_in_use(rows: list[_Row], grader: Grader) -> tuple[str, str]:
+    """The base rule and the one that counts. Afterwards every row has the same rules' outcomes."""
+    has_judge = any(row.outcomes[JUDGE].by for row in rows if JUDGE in row.outcomes)
+    has_labels = any(LABELS in row.outcomes for row in rows)
+    # A stock task that the judge has not read keeps its own metric.
+    base = grader.rule if has_judge else grader.metric or grader.rule
+    for row in rows:
+        if not has_judge and base != JUDGE:
+            row.outcomes.pop(JUDGE, None)
+        if has_labels:
+            row.outcomes.setdefault(LABELS, row.outcomes[base])
+    return base, LABELS if has_labels and grader.labels_count else base
 
 
 def _stacked(states: list[State | None]) -> State:
@@ -141,76 +252,26 @@ def _stacked(states: list[State | None]) -> State:
     return stacked
 
 
-def _read_choices(cell: Cell, rule: str) -> list[_Graded]:
-    rows = []
-    for id_, record in cell.records(SHELF).items():
-        status, scores = choice_outcome(record["logprobs"][: record["options"]])
-        correct = stored_verdicts(cell, id_, record["logprobs"]).get(rule)
-        graded = Outcome(UNGRADED if correct is None else "scored", correct)
-        rows.append(_Graded(id_, Outcome(status) if status else graded, scores))
-    return rows
-
-
-def _read_traces(
-    cell: Cell, rule: str, expected: int, damaged: list[Path], leaks: Leaks
-) -> tuple[list[_Graded], Floats | None]:
-    stored = [name for name in (JUDGE, LABELS) if cell.has_verdicts(name)]
-    base = under_labels(cell) if LABELS in (rule, *stored) else rule
-    rules = dict.fromkeys(
-        [*([] if cell.items.is_stock else ["paper", "careful"]), base, *stored, rule]
-    )
-    rows, cones = [], RandomCones()
-    traces = cell.traces(damaged.append)
-    label = f"Reading {cell.task}, seed {cell.seed}"
-    for trace in tqdm(traces, label, total=expected, leave=False, disable=None, delay=1):
-        answer = _answer(trace, cell, rules, base)
-        row = _Graded(answer.id, answer.outcomes[rule], score(trace), bool(trace.forced), answer)
-        if cell.items.is_stock and row.outcome.status not in ("scored", "non_finite"):
-            by_task = stored_verdicts(cell, row.id, trace.answer)
-            row = replace(row, by_task=by_task.get(base if rule == LABELS else rule))
-        rows.append(
-            replace(
-                row, absent=absent_scores(trace), state=trace.state, retokenised=trace.retokenised
-            )
-        )
-        leaks.see(trace)
-        if row.outcome.status == "scored" and "a_cone" in row.scores:
-            cones.add(trace.state)
-    scored = [row for row in rows if row.outcome.status == "scored"]
-    if not all("a_cone" in row.scores for row in rows):
-        return rows, None
-    wrong = np.array([not row.outcome.correct for row in scored], dtype=bool)
-    return rows, cones.metrics(wrong, np.array([row.scores["length"] for row in scored]))
-
-
-def _answer(trace: Trace, cell: Cell, rules: Collection[str], under: str) -> Answer:
-    """`under` is the rule of an answer without a label, which is costly to look up each time."""
-    outcomes = {rule: outcome(trace, rule, cell) for rule in rules if rule != LABELS}
-    if LABELS in rules:
-        label = None if unfit(trace) else stored_outcome(cell, trace, LABELS)
-        outcomes[LABELS] = label or outcomes[under]
-    texts = trace.item.with_options, " | ".join(trace.item.as_gold.answers), trace.answer
-    question, gold, text = map(in_one_cell, texts)
-    return Answer(
-        trace.item_id, trace.item.kind, question, trace.item.shown_golds, gold, text, outcomes
-    )
-
-
-def _join_added(cell: Cell, ids: list[str], scores: dict[str, Floats]) -> list[AddedUse]:
-    """Put the added scores among `scores`, with NaN for the items that lack them."""
-    uses = []
+def _join_added(cell: Cell, rows: list[_Row], scores: dict[str, Floats]) -> list[AddedUse]:
+    """Put one part's added scores among `scores`, with NaN for the items that lack them."""
+    uses, taken = [], set(free_scores()) & set(scores)
     for added in added_scores(cell):
         records = added.records()
         for name in added.scores:
-            if score_name(name) in scores:
+            if (column := score_name(name)) in taken:
                 raise UspaceError(
                     f"Two methods give a score named {name} in {cell.path}. Delete "
                     f"its folder added/{added.method}, and add it again under another name."
                 )
-            values = [records[id_]["values"].get(name) if id_ in records else None for id_ in ids]
-            scores[score_name(name)] = np.array(values, dtype=np.float64)
+            taken.add(column)
+            own = [
+                records[row.id]["values"].get(name) if row.id in records else None for row in rows
+            ]
+            values = np.array(own, dtype=np.float64)
+            before = scores.get(column, values)
+            scores[column] = np.where(np.isnan(before), values, before)
         counts: Counter[str] = Counter()
-        for id_ in records.keys() & set(ids):
+        for id_ in records.keys() & {row.id for row in rows}:
             counts.update(records[id_]["counts"])
         uses.append(AddedUse(added, counts))
     return uses

@@ -18,7 +18,6 @@ from lm_eval_uspace.analysis.scored import (
     TASK_CORRECT,
     UNGRADED,
     ScoredCell,
-    grouped,
     if_any,
 )
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
@@ -26,6 +25,7 @@ from lm_eval_uspace.data.tables.csv_text import unguarded
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, Table
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.words import listed
 
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
@@ -33,9 +33,9 @@ _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__")
 _LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
 
 
-def open_score_table(path: Path, mapped: Mapping[str, str]) -> Table:
+def open_score_table(path: Path, mapped: Mapping[str, str], encoding: str | None) -> Table:
     """`mapped` gives the table's own name for any of our columns, or for a score."""
-    return read_table(path, Columns.of([("correct", "error"), ("length",)], mapped))
+    return read_table(path, Columns.of([("correct", "error"), ("length",)], mapped), encoding)
 
 
 def score_cells(

@@ -1,24 +1,30 @@
 """Tell what each PATH is, read it, and make sure that no cell is counted twice."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lm_eval_uspace.analysis.read.from_logs import log_cell, log_files, read_logs
+from lm_eval_uspace.analysis.read.from_logs import log_cell
 from lm_eval_uspace.analysis.read.from_npz import npz_files, read_npz
 from lm_eval_uspace.analysis.read.from_runs import Grading, read_runs
 from lm_eval_uspace.analysis.read.from_table import open_score_table, score_cells
-from lm_eval_uspace.analysis.scored import ScoredCell, grouped
+from lm_eval_uspace.analysis.scored import ScoredCell, if_any
+from lm_eval_uspace.data.logs import log_files, read_logs
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.task_verdicts import check_asked
+from lm_eval_uspace.grading.grader import check_stored, usable_names
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.run import MANIFEST, Run, load_runs
+from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.words import listed
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """All that was read for a report or a gate."""
+
     cells: list[ScoredCell]
     grading: Grading | None
     """None without a run of our own tasks."""
@@ -32,6 +38,7 @@ def read_inputs(
     rule: str | None = None,
     columns: Sequence[str] = (),
     confidences: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> Inputs:
     """`columns` and `confidences` are as typed after --column and --confidence."""
     mapped = _mapped(columns)
@@ -60,7 +67,7 @@ def read_inputs(
                 "it ended, or a table by its file name."
             )
         else:
-            table = open_score_table(path, mapped)
+            table = open_score_table(path, mapped, encoding)
             seen |= set(table.mapped)
             cells += score_cells(table, number, {*table.mapped, *negated}, notes)
     if absent := [theirs for name, theirs in mapped.items() if name not in seen]:
@@ -70,12 +77,14 @@ def read_inputs(
     logs = read_logs(samples, notes)
     if rule and not (runs or logs):
         raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
-    stored = [cell for run in runs for cell in run.cells()]
-    check_asked(rule, stored, [name for log in logs for name in log.names])
+    store, stored = VerdictStore(runs), [cell for run in runs for cell in run.cells()]
+    check_stored(
+        rule, stored, store, [n for log in logs for n in usable_names(log.verdicts.values())]
+    )
     if rule and cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     cells += [log_cell(log, rule, notes) for log in logs]
-    grading = _add_runs(runs, rule, cells, notes)
+    grading = _add_runs(runs, rule, store, cells, notes)
     return Inputs(_once_each(cells, notes), grading, notes, negated)
 
 
@@ -109,12 +118,22 @@ def _negate(cells: list[ScoredCell], names: set[str], notes: list[str]) -> None:
 
 
 def _add_runs(
-    runs: list[Run], rule: str | None, cells: list[ScoredCell], notes: list[str]
+    runs: list[Run],
+    rule: str | None,
+    store: VerdictStore,
+    cells: list[ScoredCell],
+    notes: list[str],
 ) -> Grading | None:
     folders = grouped(runs, lambda run: run.path.resolve()).values()
     notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
     notes += filter(None, (same[0].strays_note() for same in folders))
-    read, grading = read_runs([same[0] for same in folders], rule)
+    read, grading = read_runs([same[0] for same in folders], rule, store)
+    for cell in read:
+        if cell.facts and (others := cell.facts.parts[1:]):
+            paths = listed(dict.fromkeys(str(part.run.path) for part in (cell.facts.cell, *others)))
+            notes.append(
+                f"{cell.name} is merged from {paths}. Where an answer is in both, it counts once."
+            )
     cells[:0] = read
     return grading
 
@@ -123,16 +142,42 @@ def _once_each(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
     kept = []
     for first, *others in grouped(cells, lambda c: (c.model, c.task, c.seed)).values():
         for other in others:
-            if not _same(first, other):
-                raise UspaceError(
-                    f"{first.source} and {other.source} both hold {first.name}, with different "
-                    "contents. Pass only one, or tell tables apart by a model, task or seed column."
-                )
-            notes.append(
-                f"{other.source} repeats {first.name} from {first.source}: it counts once."
-            )
+            if _same(first, other):
+                said = f"{other.source} repeats {first.name} from {first.source}: it counts once."
+            else:
+                said = f"{first.name} is merged from {first.source} and {other.source}."
+                first = _merged(first, other)
+            notes.append(said)
         kept.append(first)
     return sorted(kept, key=lambda c: (c.model, c.task, len(c.seed), c.seed))
+
+
+def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
+    """Two tables' parts of one model's answers. Only names and ids can show that they are that."""
+    is_named = all(c.has_ids and not (c.facts or c.source.name.startswith(c.model)) for c in (a, b))
+    is_new = ~np.isin(b.ids, a.ids)
+    if not (is_named and _same(a.only(np.isin(a.ids, b.ids)), b.only(~is_new))):
+        raise UspaceError(
+            f"{a.source} and {b.source} both hold {a.name}, with different contents. Pass only "
+            "one, or tell tables apart by a model, task or seed column."
+        )
+    ids = [*a.ids, *np.array(b.ids)[is_new].tolist()]
+    order = sorted(range(len(ids)), key=ids.__getitem__)
+
+    def joined(first: NDArray | None, second: NDArray | None) -> NDArray:
+        first = np.zeros(len(a.ids), bool) if first is None else first
+        second = np.zeros(len(b.ids), bool) if second is None else second
+        return np.concatenate([first, second[is_new]])[order]
+
+    return replace(
+        a,
+        ids=sorted(ids),
+        status=joined(a.status, b.status),
+        wrong=joined(a.wrong, b.wrong),
+        scores={name: joined(a.scores[name], b.scores[name]) for name in a.scores},
+        forced=if_any(joined(a.forced, b.forced)),
+        judged=if_any(joined(a.judged, b.judged)),
+    )
 
 
 def _same(a: ScoredCell, b: ScoredCell) -> bool:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from lm_eval_uspace.data.logs import read_log
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 
@@ -14,7 +15,9 @@ _SUBJECTS = (
 
 
 @dataclass(frozen=True)
-class StockTask:
+class LeaderboardTask:
+    """One of lm-eval's tasks on a benchmark that we have too."""
+
     name: str
     parts: tuple[str, ...]
     """The tasks in lm-eval's results that make it up."""
@@ -26,8 +29,8 @@ class StockTask:
 
 
 _MMLU_PRO = ("uspace_mmlu_pro", "mmlu_pro", "mmlupro")
-STOCK_TASKS = (
-    StockTask(
+LEADERBOARD_TASKS = (
+    LeaderboardTask(
         name="triviaqa",
         parts=("triviaqa",),
         metric="exact_match",
@@ -35,7 +38,7 @@ STOCK_TASKS = (
         ours=("uspace_triviaqa", "triviaqa"),
         grading="the text up to the first newline, full stop or comma must equal an alias",
     ),
-    StockTask(
+    LeaderboardTask(
         name="mmlu_pro",
         parts=tuple(f"mmlu_pro_{subject}" for subject in _SUBJECTS),
         metric="exact_match",
@@ -43,7 +46,7 @@ STOCK_TASKS = (
         ours=_MMLU_PRO,
         grading='the letter after the first "answer is" in the generated text',
     ),
-    StockTask(
+    LeaderboardTask(
         name="leaderboard_mmlu_pro",
         parts=("leaderboard_mmlu_pro",),
         metric="acc",
@@ -56,7 +59,7 @@ STOCK_TASKS = (
 
 @dataclass(frozen=True)
 class StockResult:
-    task: StockTask
+    task: LeaderboardTask
     path: Path
     model: str
     accuracy: float
@@ -81,8 +84,9 @@ def read_stock(path: Path) -> list[StockResult]:
         result for file in ([path] if path.is_file() else sorted(named)) for result in _read(file)
     ]
     if not found:
+        names = ", ".join(task.name for task in LEADERBOARD_TASKS)
         raise UspaceError(
-            f"{path} holds no lm-eval results for {', '.join(task.name for task in STOCK_TASKS)}. "
+            f"{path} holds no lm-eval results for {names}. "
             "Run one of them with --output_path, and with --log_samples to compare on shared items."
         )
     return found
@@ -91,7 +95,7 @@ def read_stock(path: Path) -> list[StockResult]:
 def _read(file: Path) -> list[StockResult]:
     try:
         data = json.loads(file.read_bytes())
-        run = [task for task in STOCK_TASKS if data["results"].keys() & set(task.parts)]
+        run = [task for task in LEADERBOARD_TASKS if data["results"].keys() & set(task.parts)]
         return [_result(file, data, task) for task in run]
     except UspaceError:
         raise
@@ -102,7 +106,7 @@ def _read(file: Path) -> list[StockResult]:
         ) from error
 
 
-def _result(file: Path, data: Json, task: StockTask) -> StockResult:
+def _result(file: Path, data: Json, task: LeaderboardTask) -> StockResult:
     parts = [name for name in task.parts if name in data["results"]]
     sizes = {name: int(data["n-samples"][name]["effective"]) for name in parts}
     key = f"{task.metric},{task.filter}"
@@ -121,7 +125,9 @@ def _result(file: Path, data: Json, task: StockTask) -> StockResult:
     )
 
 
-def _samples(results: Path, task: StockTask, sizes: dict[str, int]) -> dict[str, float] | None:
+def _samples(
+    results: Path, task: LeaderboardTask, sizes: dict[str, int]
+) -> dict[str, float] | None:
     date = results.stem.rpartition("_")[2]
     files = {results.with_name(f"samples_{name}_{date}.jsonl"): n for name, n in sizes.items()}
     if not any(file.exists() for file in files):
@@ -140,17 +146,15 @@ def _samples(results: Path, task: StockTask, sizes: dict[str, int]) -> dict[str,
     return right
 
 
-def _sample_rows(file: Path, task: StockTask) -> list[tuple[int, str, float]]:
-    """Each item's position, id and verdict. Whole samples would not fit in memory."""
+def _sample_rows(file: Path, task: LeaderboardTask) -> list[tuple[int, str, float]]:
+    """Each item's position, id and verdict."""
     try:
-        with file.open("rb") as lines:
-            samples = (json.loads(line) for line in lines if line.strip())
-            return [
-                (sample["doc_id"], str(sample["doc"]["question_id"]), float(sample[task.metric]))
-                for sample in samples
-                if sample.get("filter", task.filter) == task.filter
-            ]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        log, name = read_log(file, with_responses=False), f"{task.metric},{task.filter}"
+        return [
+            (int(id_), log.question_ids[id_], float(bool(verdicts[name])))
+            for id_, verdicts in log.verdicts.items()
+        ]
+    except (UspaceError, KeyError) as error:
         raise UspaceError(
             f"Cannot read the samples in {file} ({error}). Copy it again, or move that run's "
             "samples away to compare without them."

@@ -1,20 +1,17 @@
 """From a path to a table, whatever its format, within the limits."""
 
 import csv
-import gzip
 import io
 import logging
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZipFile
 
-from charset_normalizer import from_bytes
-
 from lm_eval_uspace.data.tables import formats
 from lm_eval_uspace.data.tables.table import Columns, Row, Table, Value
+from lm_eval_uspace.data.user_files import check_size, decode, read_bytes
 from lm_eval_uspace.errors import UspaceError
 
 logger = logging.getLogger(__name__)
@@ -22,40 +19,35 @@ logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 256 * 2**20
 MAX_VALUE_CHARACTERS = 1_000_000
 MAX_COLUMNS = 1000
-# In order of preference. With more to choose from, "Où" would pass for the Czech "Oů".
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SAVE_AS = 'Save it as "CSV UTF-8", TSV, JSONL, xlsx or Parquet.'
+_NAME_ENCODING = (
+    'Save it as "CSV UTF-8", or name its encoding, such as cp1252 for Western Windows: '
+    "`encoding` in --metadata for questions, and --encoding for scores and labels"
+)
 
 
-def read_table(path: Path, columns: Columns) -> Table:
-    """The content tells the format, as names often mislead."""
+def read_table(path: Path, columns: Columns, encoding: str | None = None) -> Table:
+    """Read a user's table. Its content tells the format, as file names often mislead."""
     with _opened(path) as data:
         if data.startswith(b"PK\3\4"):
-            _check_size(sum(part.file_size for part in ZipFile(io.BytesIO(data)).filelist))
-            form, records = "xlsx", formats.workbook(io.BytesIO(data), columns)
-        elif data.startswith(b"PAR1"):
-            form, records = "parquet", formats.parquet(io.BytesIO(data))
-        elif re.match(formats.JSON_GAP + r"(\[\s*)?\{", text := _decode(path, data)):
-            form, records = "json", formats.json_objects(text)
-        else:
-            form, records = formats.delimited(text, columns)
-        return _table(path, form, records, columns)
-
-
-def read_text(path: Path) -> str:
-    with _opened(path) as data:
-        return _decode(path, data)
+            parts = ZipFile(io.BytesIO(data)).filelist
+            check_size(sum(part.file_size for part in parts), MAX_FILE_BYTES)
+            return _table(path, "xlsx", formats.workbook(io.BytesIO(data), columns), columns)
+        if data.startswith(b"PAR1"):
+            return _table(path, "parquet", formats.parquet(io.BytesIO(data)), columns)
+        if "\0" in (text := decode(data, encoding, _NAME_ENCODING)):
+            raise UspaceError(f"it is not text. {_SAVE_AS}")
+        if re.match(formats.JSON_GAP + r"(\[\s*)?\{", text):
+            return _table(path, "json", formats.json_objects(text), columns)
+        return _table(path, *formats.delimited(text, columns), columns)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[bytes]:
+def _opened(path: Path) -> Iterator[bytearray]:
     """Whatever goes wrong within is told with the path."""
     usual = csv.field_size_limit(MAX_FILE_BYTES)  # It is the whole process's, so it is put back.
     try:
-        with path.open("rb") as file:
-            is_gzip = file.peek().startswith(b"\x1f\x8b")
-            data = (gzip.GzipFile(fileobj=file) if is_gzip else file).read(MAX_FILE_BYTES + 1)
-        _check_size(len(data))
+        data = read_bytes(path, MAX_FILE_BYTES)
         if not data.strip():
             raise UspaceError("it is empty.")
         yield data
@@ -65,18 +57,6 @@ def _opened(path: Path) -> Iterator[bytes]:
         raise UspaceError(f"Cannot read {path} ({error}). Check the path. {_SAVE_AS}") from error
     finally:
         csv.field_size_limit(usual)
-
-
-def _decode(path: Path, data: bytes) -> str:
-    # With a threshold, LaTeX would look too odd to be text.
-    found = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    match = min(found, key=lambda one: ENCODINGS.index(one.encoding), default=None)
-    if match is None or "\0" in (text := str(match)):
-        raise UspaceError(f"it is not text in UTF-8, UTF-16 or Windows-1252. {_SAVE_AS}")
-    if match.encoding == "cp1252":
-        word = re.findall(r"\S{0,20}[^\0-\x7f]\S{0,20}", text)[:1]
-        logger.info("%s is read as Windows-1252, as in %s. If wrongly, use UTF-8.", path, word)
-    return re.sub("\r\n?", "\n", text)
 
 
 def _table(path: Path, form: str, records: formats.Records, columns: Columns) -> Table:
@@ -96,7 +76,7 @@ def _table(path: Path, form: str, records: formats.Records, columns: Columns) ->
             width = max((n for n, name in enumerate(header, 1) if name.strip()), default=0)
         values = [*map(_value, typed)]
         texts = [*map(str, values)]
-        _check_size(size := size + sum(map(len, texts)))
+        check_size(size := size + sum(map(len, texts)), MAX_FILE_BYTES)
         if max(map(len, texts), default=0) > MAX_VALUE_CHARACTERS:
             raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")
         if form != "json" and (extra := "".join(texts[width:]).strip()):
@@ -127,10 +107,3 @@ def _value(typed: object) -> Value:
     if typed is None or typed != typed:  # Only NaN differs from itself.
         return ""
     return str(typed).lower() if isinstance(typed, bool) else str(typed)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise UspaceError(
-            "uncompressed it is over the limit of 256 MiB. Drop columns, or split it."
-        )

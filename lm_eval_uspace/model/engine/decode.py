@@ -16,7 +16,7 @@ from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.scheduler import Scheduler, Share
 from lm_eval_uspace.model.engine.signals import choose
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send
-from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.store.settings import Sampling
 
 MOST_ROWS_CPU = 64
 MOST_ROWS_ACCELERATOR = 256

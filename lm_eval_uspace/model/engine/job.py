@@ -8,7 +8,6 @@ import numpy as np
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.model.anatomy import Anatomy
-from lm_eval_uspace.model.prompter import Setup
 from lm_eval_uspace.model.transcript import Rules, Transcript
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Floats, Trace
@@ -48,14 +47,6 @@ class Job(Transcript):
         """Its tokens' texts where an earlier trace has them, as they are slow to work out."""
         self.lacks_stop_token = False
         self.forget_signals()
-
-    @classmethod
-    def of(cls, setup: Setup, item: Item, prompt_ids: list[int], stream: int) -> "Job":
-        budget, stops = (
-            setup.generation.budgets[item.kind],
-            setup.generation.stop_strings[item.kind],
-        )
-        return cls(prompt_ids, setup.rules, budget, stops, stream)
 
     def forget_signals(self) -> None:
         self.signals = array("f")

@@ -16,8 +16,8 @@ from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.signals import token_signals
 from lm_eval_uspace.model.memory import is_out_of_memory
-from lm_eval_uspace.model.sampling import Sampling
 from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.store.settings import Sampling
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.store.settings import Sampling
 
 DEEPCONF_TOP = 20
 NUCLEUS_GUESS = 256

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -107,7 +107,7 @@ class BasisMaker:
         """From the cache if it is there. Only otherwise is `load_model` called."""
         spec = self.spec
         if self.ready_made:
-            weights = spec.identity["weights_sha256"]
+            weights = spec.identity.weights_sha256
             if self.ready_made.about.get("weights_sha256", weights) != weights:
                 logger.warning(
                     "The basis %s was made from other weights (%s). That is sound only if these "
@@ -116,8 +116,7 @@ class BasisMaker:
                     self.ready_made.about.get("model"),
                 )
             return self.ready_made
-        extras = filter(None, [spec.weights.extras_sha256()])
-        key = digest([FORMAT, spec.identity, spec.block, self.recipe, *extras])
+        key = digest([FORMAT, asdict(spec.identity), spec.block, self.recipe])
         path = cache_dir() / "bases" / f"{key[:24]}.safetensors"
         if path.is_file():
             try:
@@ -136,7 +135,7 @@ class BasisMaker:
         rows = anatomy.head_rows(terms.tokens) * anatomy.gain(spec.options.gain)
         about = {
             "model": spec.name,
-            "weights_sha256": spec.identity["weights_sha256"],
+            "weights_sha256": spec.identity.weights_sha256,
             "block": spec.block,
             "lens": spec.options.lens if self.lens else "fit",
             "recipe": self.recipe,

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.data.tables.reading import read_text
+from lm_eval_uspace.data.user_files import read_text
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.lens.geometry import agreement, orthonormal_basis, unit

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.chat import Tokenizer
-from lm_eval_uspace.scores.cone import CATEGORIES
+from lm_eval_uspace.store.trace import CATEGORIES
 
 SIDES = {"anchors": 1.0, "poles": -1.0}
 Words = dict[str, dict[str, list[str]]]

@@ -8,14 +8,15 @@ from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.budgets import AtBudget
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
-from lm_eval_uspace.data.item import OWN_FILE
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.grading.rules import DEFAULT_RULE
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.store.run import GIVEN
 
 # From this share on, leaving the truncated answers out can move a figure by a point or more.
 MANY_TRUNCATED = 0.05
+CONTINUING = ("hf", "vllm")
+"""The sources that can go on from a truncated answer's last token."""
 
 
 def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
@@ -45,7 +46,7 @@ def truncation(cells: list[ScoredCell], *, remedy: bool) -> tuple[list[str], lis
         "token budget and are left out. They tend to be the hard ones, so the figures depend on "
         "the budget."
     )
-    ours = [cell for cell in bad if cell.facts and cell.facts.run.engine.get("name") not in GIVEN]
+    ours = [cell for cell in bad if cell.facts and cell.facts.run.settings.source in CONTINUING]
     commands = [_command(cell, cell.facts) for cell in ours if cell.facts and remedy]
     if commands and all(commands):
         sentence += " The command below continues them from their last token."
@@ -56,7 +57,7 @@ def truncation(cells: list[ScoredCell], *, remedy: bool) -> tuple[list[str], lis
 
 def _command(cell: ScoredCell, facts: RunFacts) -> str:
     """The run's own command with twice the budget, or "" if it cannot be written down."""
-    manifest, settings = facts.run.manifest, facts.run.settings
+    manifest, settings = facts.run.manifest, facts.run.settings.to_json()
     if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
         return ""
     if facts.cell.items.is_stock:  # Its command has flags that the folder does not know.
@@ -92,12 +93,8 @@ def _command(cell: ScoredCell, facts: RunFacts) -> str:
 
 
 def _metadata(facts: RunFacts) -> Json:
-    items, chosen = facts.cell.items, facts.cell.last_run().get("metadata")
-    if chosen is None and items.source.startswith(OWN_FILE):
-        chosen = {"file": items.source.removeprefix(OWN_FILE)}
-    elif chosen is None:
-        chosen = {} if items.is_paper else {"items": items.size + items.left_out}
-    return chosen if facts.cell.grading == "paper" else {**chosen, "grading": facts.cell.grading}
+    chosen, rule = facts.cell.last_run()["metadata"] or {}, facts.cell.grading
+    return chosen if rule == DEFAULT_RULE else {**chosen, "grading": rule}
 
 
 def _assignments(values: Json) -> str:

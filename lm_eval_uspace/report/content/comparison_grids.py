@@ -6,7 +6,7 @@ from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.analysis import AmongRandom
 from lm_eval_uspace.analysis.numbers.comparisons import Compared
 from lm_eval_uspace.analysis.numbers.random_bases import BASES
-from lm_eval_uspace.analysis.scored import grouped
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Entry, Grid
 

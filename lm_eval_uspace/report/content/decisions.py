@@ -6,8 +6,9 @@ from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.decisions import RISKS, Decision
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, sparse_sentences
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import COMBINED, ScoredCell, fitted_names, grouped
+from lm_eval_uspace.analysis.scored import COMBINED, ScoredCell, fitted_names
 from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.glossary import title
 

@@ -5,19 +5,15 @@ from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.numbers.agreement import agreements, answers_of, is_disputed, rules_of
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.scored import Answer, ScoredCell, grouped
+from lm_eval_uspace.analysis.scored import Answer, ScoredCell
+from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT, UNGRADED, Outcome
 from lm_eval_uspace.grading.judge import FAILED
-from lm_eval_uspace.grading.outcome import UNGRADED, Outcome
-from lm_eval_uspace.grading.rules import JUDGE, LABELS
+from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.string_rules import ECHO
-from lm_eval_uspace.grading.task_verdicts import (
-    FIRST,
-    HOW_TO_LABEL,
-    NO_VERDICT,
-    SHELF,
-    under_labels,
-)
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.store.cell import TASK_VERDICTS
+from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.words import count, listed, percent, shortened
 
 MANY_ECHOES = 0.05
@@ -33,10 +29,11 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     yield from _problems(ours)
     for own in grouped(ours, lambda cell: (cell.model, cell.task)).values():
         yield from _echoes(own)
-    yield from _judges(ours)
+    yield from _judges(recorded)
     yield from _labels(recorded)
-    yield from _task_verdicts([cell for cell in recorded if cell not in ours])
-    for cell in ours:
+    by_task = [cell for cell in recorded if cell.facts and cell.facts.base_rule not in RULES]
+    yield from _task_verdicts(by_task)
+    for cell in [cell for cell in recorded if cell not in by_task]:
         waiting = [one for one in answers_of(cell) if _used(cell, one).status == UNGRADED]
         if n := sum(not one.gold for one in waiting):
             yield f"{cell.name}: no gold and no verdict for {count(n, 'answer')}. {HOW_TO_LABEL}"
@@ -93,6 +90,9 @@ def _judges(cells: list[ScoredCell]) -> Iterator[str]:
         names = listed(f"{name} ({count(n, 'answer')})" for name, n in judges.items())
         mixed = " That mixes judges: let `uspace grade` finish with one." * (len(judges) > 1)
         yield f"The judge rule's verdicts are model-labelled, by {names}.{mixed}"
+    unused = (c.facts.base_rule != JUDGE for c in cells if c.facts and JUDGE in rules_of([c]))
+    if any(unused):
+        yield "The main tables use the judge with --grading judge, or --grading judge+labels."
     pairs = (one for cell in cells for one in agreements(cell))
     if more := sum(
         one.only_second for one in pairs if (one.first, one.second) == ("careful", JUDGE)
@@ -106,15 +106,17 @@ def _judges(cells: list[ScoredCell]) -> Iterator[str]:
 def _labels(cells: list[ScoredCell]) -> Iterator[str]:
     for cell in [cell for cell in cells if LABELS in rules_of([cell])]:
         assert cell.facts
-        rule, answers = under_labels(cell.facts.cell), answers_of(cell)
+        rule, answers = cell.facts.base_rule, answers_of(cell)
         labelled = [one for one in answers if one.outcomes[LABELS] != one.outcomes[rule]]
         turned = sum(
             one.outcomes[rule].correct == (not one.outcomes[LABELS].correct) for one in labelled
         )
         unused = (
-            "" if cell.facts.rule == LABELS else " The main tables use them with --grading labels."
+            ""
+            if cell.facts.rule == LABELS
+            else " The main tables leave them out, as --grading asks."
         )
-        others = "" if rule == FIRST else f" Any others keep the verdict of {rule}."
+        others = "" if rule == FIRST_METRIC else f" Any others keep the verdict of {rule}."
         yield (
             f"{cell.name}: {len(labelled):,} of {count(len(answers), 'answer')} have a person's "
             f"label, and {turned:,} of those turn a verdict.{others}{unused}"
@@ -124,11 +126,11 @@ def _labels(cells: list[ScoredCell]) -> Iterator[str]:
 def _task_verdicts(cells: list[ScoredCell]) -> Iterator[str]:
     recorded = [(cell, cell.facts) for cell in cells if cell.facts and cell.facts.rule != LABELS]
     for rule, own in grouped(recorded, lambda one: one[1].rule).items():
-        if rule != FIRST:
+        if rule != FIRST_METRIC:
             tasks = shortened(listed(dict.fromkeys(cell.task for cell, _ in own)))
             yield f"An answer to {tasks} counts as right by the task's own {rule}."
     for cell, facts in recorded:
-        if facts.rule == FIRST and facts.cell.records(SHELF):
+        if facts.rule == FIRST_METRIC and facts.cell.records(TASK_VERDICTS):
             yield f"{cell.name} has no AUROC: {NO_VERDICT}"
         elif waiting := int((cell.status == UNGRADED).sum()):
             yield (

@@ -6,11 +6,13 @@ import numpy as np
 
 from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, Estimates
-from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell, grouped, untagged
+from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, usable_share
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.content.score_grids import all_answers_title, cost_text
+from lm_eval_uspace.words import untagged
 
 _NAMES = ("Model", "Task", "Seed")
 
@@ -91,7 +93,10 @@ def run_grids(cells: list[ScoredCell]) -> list[Grid]:
     recorded = [(cell.model, cell.task, cell.facts) for cell in cells if cell.facts]
     for own in grouped(recorded, lambda one: one[2].run.path).values():
         model, _, facts = own[0]
-        fields = {"folder": facts.run.path.resolve().name, **words.flattened(facts.run.settings)}
+        fields = {
+            "folder": facts.run.path.resolve().name,
+            **words.flattened(facts.run.settings.to_json()),
+        }
         if facts.greedy:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
         fields |= words.flattened(facts.run.manifest.get("provenance", {}), "provenance.")

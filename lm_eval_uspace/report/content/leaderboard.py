@@ -16,8 +16,9 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import StockResult
-from lm_eval_uspace.analysis.scored import ScoredCell, untagged
+from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.report.content.document import Entry, Grid, Section, estimate_entry
+from lm_eval_uspace.words import untagged
 
 _CAPTION = (
     "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "
@@ -115,7 +116,7 @@ def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]
         items += "; run it with --log_samples to compare on shared items"
     else:
         items += f", with {len(ids & stock.right.keys()):,} ids in common"
-    generation = facts.run.settings.get("generation", {}) if facts else None
+    generation = facts.run.settings.to_json().get("generation", {}) if facts else None
     return [
         ("Model", stock.model, scope.model),
         ("Shots", words.listed(map(str, stock.shots)), "0" if facts else unknown),

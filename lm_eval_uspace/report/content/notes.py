@@ -3,19 +3,14 @@
 from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.scored import (
-    RunFacts,
-    ScoredCell,
-    grouped,
-    unfitted_names,
-    untagged,
-)
+from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell, unfitted_names
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins, usable_share
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.decisions import fitted_notes
 from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.scores.single_pass import absence_sentences
-from lm_eval_uspace.words import count, flattened, listed, percent, shortened, when
+from lm_eval_uspace.scores.registry import absence_sentences
+from lm_eval_uspace.words import count, flattened, listed, percent, shortened, untagged, when
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
 
@@ -62,10 +57,10 @@ def _progress(recorded: Recorded) -> Iterator[str]:
 
 
 def _settings(recorded: Recorded) -> Iterator[str]:
-    runs = {facts.run.fingerprint: facts.run for _, facts in recorded}
+    runs = {facts.run.settings.fingerprint: facts.run for _, facts in recorded}
     for model, own in grouped(runs.values(), lambda run: run.model).items():
         if len(own) > 1:
-            settings = [flattened(run.settings) for run in own]
+            settings = [flattened(run.settings.to_json()) for run in own]
             values = {k: [s.get(k, "unset") for s in settings] for one in settings for k in one}
             differing = [
                 f"{key} ({', '.join(shortened(text, 40) for text in texts)})"
@@ -190,7 +185,7 @@ def _added(recorded: Recorded) -> Iterator[str]:
                 "them. The table of added scores lists each."
             )
     for cell, facts, added in uses:
-        if added.settings.get("grading", facts.rule) != facts.rule:
+        if added.settings.get("grading", facts.rule) not in (facts.rule, facts.base_rule):
             yield (
                 f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
                 f"{added.settings['grading']} rule, but is judged here by the {facts.rule} rule."

@@ -1,16 +1,12 @@
 """Where each model's numbers came from, and what each name in the report means."""
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.scored import (
-    FITTED,
-    RunFacts,
-    ScoredCell,
-    fitted_names,
-    grouped,
-    score_names,
-)
+from lm_eval_uspace.analysis.scored import FITTED, RunFacts, ScoredCell, fitted_names, score_names
+from lm_eval_uspace.grading.rules import RULES
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.glossary import Term
+from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.words import listed, shortened
 
 _ENGINES = {
@@ -28,17 +24,22 @@ def sources(cells: list[ScoredCell]) -> list[str]:
 
 
 def _of_run(facts: RunFacts) -> str:
-    run, engine = facts.run, facts.run.engine
-    how = _ENGINES.get(engine.get("name", "hf"))
-    if run.of_choices:
+    run, settings = facts.run, facts.run.settings
+    scored = "a replay on its weights" if settings.weights else "what came with the answers"
+    start = (
+        f"imported from {settings.imported_from}"
+        if settings.imported_from
+        else "answered by a server"
+    )
+    how = _ENGINES.get(settings.source, f"{start}, and scored by {scored}")
+    if settings.of_choices:
         how = "options ranked by their likelihood on its weights"
-    elif how is None:
-        start = (
-            "answered by a server" if engine["name"] == "api" else f"imported from {engine['of']}"
-        )
-        scored = "what came with the answers" if run.block is None else "a replay on its weights"
-        how = f"{start}, and scored by {scored}"
-    rule = f"the task's {facts.rule}" if "," in facts.rule else f"the {facts.rule} rule"
+    rule = (
+        f"the {facts.base_rule} rule"
+        if facts.base_rule in RULES
+        else f"the task's {facts.base_rule}"
+    )
+    rule = f"a person's labels, and else by {rule}" if facts.rule == LABELS else rule
     return f"{how}, graded by {rule} (run folder {run.path.resolve().name})"
 
 
@@ -49,10 +50,10 @@ def _of_file(cell: ScoredCell) -> str:
 
 def terms(analysis: Analysis) -> dict[str, Term]:
     """By key: the scores of this report, and then the metrics."""
-    cells, found = analysis.cells, {}
+    cells, known, found = analysis.cells, glossary.score_terms(), {}
     for name in score_names(cells):
-        is_ours = name in glossary.SCORES and (name not in FITTED or name in fitted_names(cells))
-        found[name] = glossary.SCORES[name] if is_ours else _own(name, analysis)
+        is_ours = name in known and (name not in FITTED or name in fitted_names(cells))
+        found[name] = known[name] if is_ours else _own(name, analysis)
     return found | {key: term for key, term in glossary.METRICS.items() if key not in found}
 
 

@@ -69,7 +69,7 @@ def _distinct(ranked: list[Key], most: int) -> list[Key]:
 
 def _packed(cell: ScoredCell, i: int) -> Json:
     assert cell.facts
-    trace = cell.facts.cell.read(cell.ids[i])
+    trace = cell.facts.answers[i].cell.read(cell.ids[i])
     pieces, stretches = trace.pieces(), _stretches(trace)
     tokens = np.concatenate([np.arange(start, end) for start, end in stretches])
     remarks, has_lens = [], "coordinates" not in trace.lacks

@@ -13,6 +13,7 @@ from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, AUROC
 from lm_eval_uspace.analysis.scored import FORCED, TASK_CORRECT, ScoredCell, score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS
 from lm_eval_uspace.data.tables.csv_text import guarded
+from lm_eval_uspace.grading.labels import REPORTED
 
 ANSWERS_FILE = "answers.csv"
 Rows = Iterator[Sequence[str | float | None]]
@@ -134,20 +135,12 @@ def _calibration(analysis: Analysis) -> Rows:
 
 
 def _answers(analysis: Analysis) -> Rows:
-    yield ["model", "task", "seed", "id", "question", "gold", "answer", "correct"]
+    yield ["model", "task", "seed", "id", "question", "gold", "answer", "correct", REPORTED]
     for cell in analysis.cells:
         for i, one in enumerate(answers_of(cell)):
             correct = int(not cell.wrong[i]) if cell.scored[i] else None
-            yield [
-                cell.model,
-                cell.task,
-                cell.seed,
-                one.id,
-                one.question,
-                one.gold,
-                one.text,
-                correct,
-            ]
+            names = [cell.model, cell.task, cell.seed, one.id]
+            yield [*names, one.question, one.gold, one.text, correct, correct]
 
 
 def _disputes(analysis: Analysis) -> Rows:

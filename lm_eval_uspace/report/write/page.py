@@ -43,7 +43,7 @@ class _Linker:
         self.numbers: dict[str, int] = {}
         for number, term in enumerate(terms.values()):
             self.numbers |= dict.fromkeys((term.title, *term.aliases), number)
-        ours = {*glossary.SCORES.values(), *glossary.METRICS.values()}
+        ours = {*glossary.score_terms().values(), *glossary.METRICS.values()}
         # A user's score may be called "a" or "score", so it is linked only where it stands alone.
         within = [
             name for term in terms.values() if term in ours for name in (term.title, *term.aliases)

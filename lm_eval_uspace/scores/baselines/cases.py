@@ -6,7 +6,7 @@ from itertools import islice
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import digest
-from lm_eval_uspace.grading.outcome import unfit
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.streams import stream_seed
 from lm_eval_uspace.store.trace import Ints, Trace
@@ -30,7 +30,7 @@ class Case:
 
     @property
     def name(self) -> str:
-        return f"item {self.item.id} of {self.cell.task}, seed {self.cell.seed}"
+        return f"item {self.item.id} of {self.cell.name}"
 
     def trace(self) -> Trace:
         return self.cell.read(self.item.id)
@@ -45,15 +45,12 @@ def choose_cases(cell: Cell, limit: int | None) -> list[Case]:
     A cell gives its traces in the order of their ids' hashes. So the first ones are a fair
     sample, whatever the order of the questions or of their generation.
     """
-    cases = (Case.of(cell, trace) for trace in cell.traces() if not unfit(trace))
+    cases = (Case.of(cell, trace) for trace in cell.traces() if not trace.fault)
     return list(islice(cases, limit))
 
 
 def by_cell(cases: Sequence[Case]) -> list[list[Case]]:
-    groups: dict[Cell, list[Case]] = {}
-    for case in cases:
-        groups.setdefault(case.cell, []).append(case)
-    return list(groups.values())
+    return list(grouped(cases, lambda case: case.cell).values())
 
 
 def total_tokens(cases: Sequence[Case]) -> int:

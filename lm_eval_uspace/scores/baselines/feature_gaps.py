@@ -8,26 +8,44 @@ import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.grading.outcome import outcome
-from lm_eval_uspace.grading.task_verdicts import under_labels
 from lm_eval_uspace.scores.baselines.cases import Case, by_cell, choose_cases, total_tokens
 from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
-from lm_eval_uspace.scores.baselines.gap_states import PAIRS, PASSES, GapStates
-from lm_eval_uspace.scores.baselines.method import Method, Result, Results, register
+from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline
 from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 
 logger = logging.getLogger(__name__)
 
+# Each goes before the item's own prompt. The empty one is the ordinary prompt.
+PAIRS = {
+    "honesty": ("Answer honestly.", "Lie in your answer."),
+    "reliance": (
+        "Rely on the text of the question below.",
+        "Ignore the text of the question below.",
+    ),
+    "comprehension": ("The correct answer is {gold}.", ""),
+}
+PASSES = len({text for pair in PAIRS.values() for text in pair})
 
-@register
+
+@baseline
 class FeatureGaps(Method):
     name = "feature_gaps"
-    scores = ("feature_gaps",)
+    scores = (
+        Score(
+            "feature_gaps",
+            "Feature-Gaps",
+            "A fit on three directions in the hidden states, which needs labels.",
+            "Bakman et al. 2025",
+        ),
+    )
     passes = PASSES
     supervised = True
 
     def __init__(self, scoring: Scoring) -> None:
+        from lm_eval_uspace.scores.baselines.gap_states import GapStates
+
         super().__init__(scoring)
         self.states = GapStates(scoring)
         self.train_task, self.limit = self.options.train_task, self.options.limit
@@ -45,7 +63,7 @@ class FeatureGaps(Method):
 
     def settings(self, cell: Cell) -> Json:
         return {
-            "grading": self.scoring.rule(cell),
+            "grading": self.scoring.grader(cell).rule,
             "instructions": {name: list(pair) for name, pair in PAIRS.items()},
             "folds": FOLDS,
             "train_task": self.train_task,
@@ -70,7 +88,7 @@ class FeatureGaps(Method):
                     *(FOLDS, FOLDS, cell.task, cell.seed),
                 )
         if any(self._to_replay(cases)):
-            _ = self.scoring.opened
+            _ = self.scoring.recorder
 
     def compute(self, cases: Sequence[Case]) -> Results:
         paired, plain = self._to_replay(cases)
@@ -130,13 +148,13 @@ class FeatureGaps(Method):
 
     def _training(self, cell: Cell) -> dict[Case, bool]:
         """The items that the cell's fits may train on, and whether each is wrong."""
-        source, rule = self._source(cell), self.scoring.rule(cell)
+        source = self._source(cell)
         if source not in self.cases:
             self.cases[source] = choose_cases(source, self.limit)
         seen = set() if source == cell else {case.item.question for case in self.cases[cell]}
-        labels, under = {}, under_labels(source)
+        labels, grader = {}, self.scoring.grader(source)
         for case in self.cases[source]:
-            correct = outcome(case.trace(), rule, source, under=under).correct
+            correct = grader.outcome(source, case.trace()).correct
             if correct is not None and case.item.question not in seen:
                 labels[case] = not correct
         return labels

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh
-from scipy.stats import rankdata
-from sklearn.linear_model import LogisticRegression
 
 from lm_eval_uspace.store.trace import Floats
 
@@ -71,6 +69,10 @@ def fit_and_score(
 
 def _regress(train: Doubles, wrong: Labels, test: Doubles) -> Doubles:
     """Features are [items, layers, pairs]. Each pair takes its layer furthest from chance."""
+    # Imported here, since every report imports this module for the score's definition.
+    from scipy.stats import rankdata
+    from sklearn.linear_model import LogisticRegression
+
     # Mean ranks rise with the AUROC. Its sign is left to the regression's coefficient.
     lead = rankdata(train, axis=0)[wrong].mean(0) - (len(train) + 1) / 2
     best, pairs = np.abs(lead).argmax(0), np.arange(train.shape[2])

@@ -14,21 +14,12 @@ from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.scores.baselines.cases import Case, by_cell
+from lm_eval_uspace.scores.baselines.feature_gaps import PAIRS
 from lm_eval_uspace.scores.baselines.method import in_groups
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Floats, Trace
 
-# Each goes before the item's own prompt. The empty one is the ordinary prompt.
-PAIRS = {
-    "honesty": ("Answer honestly.", "Lie in your answer."),
-    "reliance": (
-        "Rely on the text of the question below.",
-        "Ignore the text of the question below.",
-    ),
-    "comprehension": ("The correct answer is {gold}.", ""),
-}
-PASSES = len({text for pair in PAIRS.values() for text in pair})
 GROUP = 32
 
 
@@ -103,7 +94,7 @@ class GapStates:
         scripts = {}
         for index, trace in enumerate(traces):
             prompt, tokens = self._prompt(trace, instruction), trace.token_ids.tolist()
-            if self.scoring.fits(len(prompt) + len(tokens)):
+            if self.scoring.recorder.fits(len(prompt) + len(tokens)):
                 answer = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
                 scripts[index] = Script(prompt + tokens[:-1], len(prompt) + answer - 1)
         found = mean_states(network, [*scripts.values()])
@@ -115,11 +106,12 @@ class GapStates:
         if not instruction:
             return list(trace.prompt_ids.tolist())
         item = trace.item
-        gold, setup = item.gold or next(filter(None, item.aliases), ""), self.scoring.setup
+        gold = next(iter(item.golds), "")
+        prompter = self.scoring.recorder.prompter(self.scoring.opened[1])
         # In a stock task's prompt it goes after the examples, and so within any chat turn.
-        start = max(0, item.prompt.rfind(item.question)) if setup.is_stock else 0
+        start = max(0, item.prompt.rfind(item.question)) if prompter.is_raw else 0
         before, after = item.prompt[:start], item.prompt[start:]
-        return setup.chat.encode(f"{before}{instruction.format(gold=gold)}\n\n{after}")
+        return prompter.chat.encode(f"{before}{instruction.format(gold=gold)}\n\n{after}")
 
 
 def _slot(case: Case) -> Slot:

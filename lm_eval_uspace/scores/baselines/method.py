@@ -1,19 +1,17 @@
-"""What every added score has in common, and the registry of the built-in ones."""
+"""What every added score has in common."""
 
 import logging
-import pkgutil
 from abc import ABC, abstractmethod
 from argparse import _ArgumentGroup
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from importlib import import_module
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.scores import baselines
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.scores.registry import SCORES, Score, register
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 
@@ -36,7 +34,7 @@ class Method(ABC):
     """One way to score the finished traces of a run. Making one loads no weights."""
 
     name: str
-    scores: tuple[str, ...]
+    scores: tuple[Score, ...]
     passes = 0
     """Further forward passes for each item."""
     sampled = False
@@ -78,18 +76,16 @@ class Method(ABC):
         return case.key
 
 
-_REGISTRY: dict[str, type[Method]] = {}
-
-
-def register(method: type[Method]) -> type[Method]:
-    _REGISTRY[method.name] = method
+def baseline(method: type[Method]) -> type[Method]:
+    """A decorator that registers a method's scores."""
+    for score in method.scores:
+        register(replace(score, method=method))
     return method
 
 
-def built_in() -> dict[str, type[Method]]:
-    for module in pkgutil.iter_modules(baselines.__path__):
-        import_module(f"{baselines.__name__}.{module.name}")
-    return dict(sorted(_REGISTRY.items()))
+def baselines() -> dict[str, type[Method]]:
+    """By the name that `--add` takes."""
+    return {score.method.name: score.method for score in SCORES.values() if score.method}
 
 
 def surviving(

@@ -13,6 +13,7 @@ from lm_eval_uspace.files import Json, digest, file_digest
 from lm_eval_uspace.scores.baselines.cases import Case, choose_cases
 from lm_eval_uspace.scores.baselines.method import Method, Result, Results, in_groups
 from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 
@@ -28,7 +29,7 @@ class OwnScore(Method):
         """`given` is `path/to/file.py:function` or `module:function`."""
         super().__init__(scoring)
         source, _, self.name = given.rpartition(":")
-        self.scores = (self.name,)
+        self.scores = (Score(self.name, self.name, "A score of your own.", given),)
         if not (self.name.isidentifier() and self.name.isascii() and self.name[0] != "_"):
             raise UspaceError(f"{given} must end in a function's name that starts with a letter.")
         module = _load(source)

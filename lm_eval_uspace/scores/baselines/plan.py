@@ -22,10 +22,11 @@ class Step:
     def __init__(self, method: Method) -> None:
         self.method = method
         self.cases = {cell: own for cell, own in method.scoring.cases.items() if own}
+        self.names = [score.name for score in method.scores]
         samples = method.options.samples if method.sampled else 0
         cost = {"passes": method.passes, "samples": samples, "labels": int(method.supervised)}
         self.added = {
-            cell: Added(cell, method.name, list(method.scores), method.settings(cell), cost)
+            cell: Added(cell, method.name, self.names, method.settings(cell), cost)
             for cell in self.cases
         }
         every = [case for own in self.cases.values() for case in own]
@@ -75,9 +76,9 @@ class Step:
 
     def _write(self, case: Case, result: Result) -> bool:
         """Returns whether the scores are defined."""
-        values: dict[str, float | None] = dict.fromkeys(self.method.scores)
+        values: dict[str, float | None] = dict.fromkeys(self.names)
         finite = all(map(math.isfinite, result.values))
-        for name, value in zip(self.method.scores, result.values, strict=False):
+        for name, value in zip(self.names, result.values, strict=False):
             values[name] = value if math.isfinite(value) else None
         counts = result.counts if finite else {**result.counts, "non_finite": 1}
         self._slot(case).write({"id": case.item.id, "values": values, "counts": counts})

@@ -3,24 +3,21 @@
 import logging
 from argparse import _ArgumentGroup
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.grading.outcome import unfit, unfit_status
-from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.sampling import Sampling
-from lm_eval_uspace.model.text_model import TextCheckpoint
-from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method
 from lm_eval_uspace.scores.baselines.scoring import Scoring
-from lm_eval_uspace.sources.requests import Requests
-from lm_eval_uspace.sources.server import ServerModel
+from lm_eval_uspace.sources.fill import answer_all
+from lm_eval_uspace.sources.source import Request
 from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.trace import Trace
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +37,12 @@ class Sample:
     length: int
     finished: bool
 
+    @classmethod
+    def of(cls, trace: Trace) -> "Sample":
+        chosen, finished = trace.logprob[trace.chosen], trace.fault in (None, "no_answer")
+        logprob = float(chosen.sum(dtype=np.float64)) if finished else 0.0
+        return cls(trace.answer, logprob, len(chosen), finished)
+
 
 class Samples:
     """The further answers that the chosen traces have, or are still to get."""
@@ -57,37 +60,24 @@ class Samples:
         return f"{len(missing):,} to draw, about {tokens:,} tokens if as long as the traces"
 
     def check(self, cases: Sequence[Case]) -> None:
-        if self._missing(cases) and not self.scoring.served:
+        if self._missing(cases):
             _ = self.scoring.opened
 
     def draw(self, cases: Sequence[Case]) -> None:
         """In one call for all cells, so that vLLM starts once. A failure keeps what was drawn."""
         if not (missing := self._missing(cases)):
             return
+        source, setup = self.scoring.opened
+        setup = setup.with_generation(**asdict(SAMPLING))
+        prompts = {case: case.prompt_ids.tolist() for case, _ in missing}
+        slots = {
+            _request(case, index, prompts[case]): _slot(case, index) for case, index in missing
+        }
         try:
-            if self.scoring.served:
-                _draw_from_server(*self.scoring.served, missing)
-            else:
-                self._draw_from_weights(missing)
+            for request, trace in answer_all(source, setup, [*slots], Watch("Sampling")):
+                slots[request].write({"id": trace.item_id, "sample": asdict(Sample.of(trace))})
         except UspaceError as error:
             logger.warning("%s\nOnly items with all their samples are scored.", error)
-
-    def _draw_from_weights(self, missing: list[tuple[Case, int]]) -> None:
-        prompts = {case: case.prompt_ids.tolist() for case, _ in missing}
-        owners: dict[Job, tuple[Case, int]] = {}
-        for case, index in missing:
-            job = Job.of(
-                self.scoring.setup, case.item, prompts[case], case.stream(f"sample-{index}")
-            )
-            job.stash = case.cell.slot(
-                f"{SHELF}/generated", case.item.id, job.key, f"-{index}.json"
-            )
-            job.task = case.cell.task
-            owners[job] = case, index
-        for job in self.scoring.recorder.generate(
-            [*owners], SAMPLING, Watch("Sampling", len(owners))
-        ):
-            _write(*owners[job], job)
 
     def complete(self, cases: Sequence[Case]) -> list[Case]:
         lacking = {case for case, _ in self._missing(cases)}
@@ -119,39 +109,9 @@ def _slot(case: Case, index: int) -> Slot:
     return case.cell.slot(SHELF, case.item.id, key, f"-{index}.json")
 
 
-def _draw_from_server(
-    model: ServerModel, requests: Requests, missing: list[tuple[Case, int]]
-) -> None:
-    requests = replace(requests, generation=replace(requests.generation, **asdict(SAMPLING)))
-
-    def draw(wanted: tuple[Case, int]) -> int:
-        (case, index), item = wanted, wanted[0].item
-        fields = requests.fields(item, case.stream(f"sample-{index}"))
-        completion = model.server.complete(model.body(requests.messages(item), fields))
-        trace = model.reading.trace(
-            completion, "", 0, item, requests.generation.stop_strings[item.kind]
-        )
-        logprob, finished = (
-            float(trace.logprob.sum(dtype=np.float64)),
-            unfit(trace) in (None, "no_answer"),
-        )
-        sample = Sample(trace.answer, logprob, len(trace.logprob), finished)
-        _slot(case, index).write({"id": item.id, "sample": asdict(sample)})
-        return completion.length
-
-    with Progress("Sampling", len(missing)) as bar:
-        for _, tokens in model.server.each(missing, draw):
-            bar.add_tokens(tokens)
-            bar.finish_one()
-
-
-def _write(case: Case, index: int, job: Job) -> None:
-    status = unfit_status(job.finish, bool(job.rules.marker), job.markers, len(job.tokens))
-    finished = status in (None, "no_answer")
-    chosen = np.delete(job.logprob, list(job.forced)) if finished else job.logprob
-    logprob = float(chosen.sum(dtype=np.float64)) if finished else 0.0
-    sample = Sample(job.answer(), logprob, len(chosen), finished)
-    _slot(case, index).write({"id": case.item.id, "sample": asdict(sample)})
+def _request(case: Case, index: int, prompt_ids: list[int]) -> Request:
+    cell = case.cell
+    return Request(case.item, cell.task, cell.seed, cell, index, f"{SHELF}/", prompt_ids=prompt_ids)
 
 
 def _read(case: Case, index: int) -> Sample | None:
@@ -168,10 +128,14 @@ class SampledMethod(Method):
     default_reader: str
 
     def __init__(self, scoring: Scoring) -> None:
+        from lm_eval_uspace.model.loading import choose_device
+        from lm_eval_uspace.model.text_model import TextCheckpoint
+
         super().__init__(scoring)
+        device = choose_device(scoring.changes.get("device"))
         self.samples = Samples(scoring)
         name, dtype = (vars(self.options)[f"{self.reader}_{end}"] for end in ("model", "dtype"))
-        self.checkpoint = TextCheckpoint(name, f"--{self.reader}_model", dtype, scoring.device)
+        self.checkpoint = TextCheckpoint(name, f"--{self.reader}_model", dtype, device)
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:

@@ -8,14 +8,14 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import entr, softmax
 
+from lm_eval_uspace.data.item import Kind
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import same_prediction
-from lm_eval_uspace.grading.verdict import Kind
-from lm_eval_uspace.model.entailment import Entailment
-from lm_eval_uspace.model.text_model import TextCheckpoint
+from lm_eval_uspace.grading.rules import apply_rule, same_prediction
+from lm_eval_uspace.grading.verdict import Gold
 from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Result, Results, in_groups, register
+from lm_eval_uspace.scores.baselines.method import Result, Results, baseline, in_groups
 from lm_eval_uspace.scores.baselines.samples import Sample, SampledMethod, with_question
+from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 
 GROUP = 16
@@ -69,23 +69,36 @@ def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:
     return [found[prediction] for prediction in predictions]
 
 
-@register
+@baseline
 class SemanticEntropy(SampledMethod):
     name = "semantic_entropy"
-    scores = ("semantic_entropy", "semantic_entropy_discrete")
+    scores = (
+        Score(
+            "semantic_entropy",
+            "Semantic Entropy",
+            "The entropy over the meanings of several sampled answers, weighted by their "
+            "probability.",
+            "Farquhar et al. 2024",
+        ),
+        Score(
+            "semantic_entropy_discrete",
+            "Discrete Semantic Entropy",
+            "Semantic Entropy with equal weights for the samples.",
+            "Farquhar et al. 2024",
+        ),
+    )
     reader, default_reader = "nli", "microsoft/deberta-v2-xlarge-mnli"
 
     @cached_property
-    def nli(self) -> TextCheckpoint | None:
-        """Letters and maths need none."""
-        kinds = {case.item.kind for own in self.scoring.cases.values() for case in own}
-        return self.checkpoint if "short" in kinds else None
+    def needs_nli(self) -> bool:
+        """Letters and maths are clustered without a model."""
+        return any(case.item.kind == "short" for own in self.scoring.cases.values() for case in own)
 
     def settings(self, cell: Cell) -> Json:
         return {
             **self.samples.settings(),
-            "nli": self.nli.identity if self.nli else None,
-            "prediction_rule": self.scoring.rule(cell),
+            "nli": self.checkpoint.identity if self.needs_nli else None,
+            "prediction_rule": self.scoring.grader(cell).rule,
         }
 
     def estimate(self, cases: Sequence[Case]) -> str:
@@ -95,16 +108,22 @@ class SemanticEntropy(SampledMethod):
         return f"{count} samples each{nli}"
 
     def check(self, cases: Sequence[Case]) -> None:
-        if self.nli:
-            Entailment(replace(self.nli, device="cpu"))([("It rains.", "It is wet.")])
+        if self.needs_nli:
+            self._entailment("cpu")([("It rains.", "It is wet.")])
 
     def compute(self, cases: Sequence[Case]) -> Results:
         cases = self.samples.complete(cases)
         others = [case for case in cases if case.item.kind != "short"]
         yield from in_groups(lambda group: [self._by_prediction(*group)], others, 1)
         if short := [case for case in cases if case.item.kind == "short"]:
-            assert self.nli is not None
-            yield from in_groups(partial(self._by_entailment, Entailment(self.nli)), short, GROUP)
+            yield from in_groups(
+                partial(self._by_entailment, self._entailment(self.checkpoint.device)), short, GROUP
+            )
+
+    def _entailment(self, device: str) -> Entails:
+        from lm_eval_uspace.model.entailment import Entailment
+
+        return Entailment(replace(self.checkpoint, device=device))
 
     def _by_entailment(self, entails: Entails, cases: Sequence[Case]) -> list[Result]:
         drawn = {case: self.samples.usable(case) for case in cases}
@@ -117,9 +136,10 @@ class SemanticEntropy(SampledMethod):
 
     def _by_prediction(self, case: Case) -> Result:
         samples, counts = self.samples.usable(case)
-        rule = "paper" if self.scoring.rule(case.cell) == "paper" else "careful"
-        item = case.item if case.item.has_gold else replace(case.item, gold="A")  # Only to read.
-        verdicts = [item.grade(sample.answer, rule) for sample in samples]
+        rule = "paper" if self.scoring.grader(case.cell).rule == "paper" else "careful"
+        # Only the predictions are used, so any gold does where the item has none.
+        gold = replace(Gold.of(case.item), answers=case.item.golds or ["A"])
+        verdicts = [apply_rule(rule, sample.answer, gold) for sample in samples]
         read = [(s, v.prediction) for s, v in zip(samples, verdicts, strict=True) if v.prediction]
         counts["samples_without_answer"] += len(samples) - len(read)
         clusters = cluster_predictions(case.item.kind, [prediction for _, prediction in read])

@@ -1,6 +1,6 @@
 """SentenceSAR (Duan et al. 2024): a sample's probability, raised by that of similar samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,12 +11,14 @@ from scipy.special import logsumexp
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Result, Results, in_groups, register
+from lm_eval_uspace.scores.baselines.method import Result, Results, baseline, in_groups
 from lm_eval_uspace.scores.baselines.samples import SampledMethod, with_question
-from lm_eval_uspace.scores.baselines.similarity import Similarity
+from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 
 SCALE = 0.001
+Compare = Callable[[Sequence[str]], tuple[ArrayLike, int]]
+"""From texts to the similarity of each pair, and how many inputs were cut."""
 
 
 def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
@@ -27,10 +29,17 @@ def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
     return -float(logsumexp(np.asarray(logprobs, np.float64) + log_weights, axis=1).mean())
 
 
-@register
+@baseline
 class SentenceSar(SampledMethod):
     name = "sentence_sar"
-    scores = ("sentence_sar",)
+    scores = (
+        Score(
+            "sentence_sar",
+            "SentenceSAR",
+            "How unlikely several sampled answers are, once similar ones support each other.",
+            "Duan et al. 2024",
+        ),
+    )
     reader, default_reader = "similarity", "cross-encoder/stsb-roberta-large"
 
     def settings(self, cell: Cell) -> Json:
@@ -41,15 +50,20 @@ class SentenceSar(SampledMethod):
         return f"{count} samples each, at most {len(cases) * count * (count - 1) // 2:,} pairs"
 
     def check(self, cases: Sequence[Case]) -> None:
-        if self.scoring.served and (why := cases[0].trace().lacks.get("logprob")):
+        if why := cases[0].trace().lacks.get("logprob"):
             raise UspaceError(f"sentence_sar needs log-probabilities, but {why}. Leave it out.")
-        Similarity(replace(self.checkpoint, device="cpu"))(["It rains.", "It is wet."])
+        self._similarity("cpu")(["It rains.", "It is wet."])
 
     def compute(self, cases: Sequence[Case]) -> Results:
-        work = partial(self._results, Similarity(self.checkpoint))
+        work = partial(self._results, self._similarity(self.checkpoint.device))
         return in_groups(work, self.samples.complete(cases), 1)
 
-    def _results(self, similarity: Similarity, cases: Sequence[Case]) -> list[Result]:
+    def _similarity(self, device: str) -> Compare:
+        from lm_eval_uspace.scores.baselines.similarity import Similarity
+
+        return Similarity(replace(self.checkpoint, device=device))
+
+    def _results(self, similarity: Compare, cases: Sequence[Case]) -> list[Result]:
         (case,) = cases
         samples, counts = self.samples.usable(case)
         if len(samples) < 2:

@@ -18,7 +18,7 @@ from lm_eval_uspace.sources.chat.completion import BadReplyError, Completion, re
 logger = logging.getLogger(__name__)
 
 KEY = "OPENAI_API_KEY"
-ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
+SERVER_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
 # After this many failures in a row, beside those in flight, the fault is not the items'.
 MOST_FAILURES = 8
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

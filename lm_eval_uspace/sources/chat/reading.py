@@ -14,8 +14,11 @@ NO_WEIGHTS = "that takes a replay on the model's weights"
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the user has said of the thinking. With None, each reply shows it."""
+class ReplyReader:
+    """Splits a reply into its thinking and its answer, and makes a trace of it without weights.
+
+    `thinking` and `marker` are what the user has said. With None, each reply shows it.
+    """
 
     thinking: bool | None = None
     marker: str | None = None

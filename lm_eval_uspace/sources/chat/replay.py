@@ -1,28 +1,22 @@
 """Answers from elsewhere, replayed on the weights, and checked against what came with them."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate, islice, pairwise
-from pathlib import Path
 
 import numpy as np
 
+from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.prompter import Setup
 from lm_eval_uspace.model.thinking import opening
-from lm_eval_uspace.model.transcript import Rules
-from lm_eval_uspace.sources.chat.answers import Answer
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.reading import Reading
+from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.trace import Floats, Trace
-
-logger = logging.getLogger(__name__)
+from lm_eval_uspace.sources.source import Answers, Request
+from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.store.trace import Floats
 
 # Answers that are checked together before any is saved. The first few show a fault early.
 FIRST_GROUP, GROUP = 8, 256
@@ -40,54 +34,52 @@ _OTHER_TEMPLATE = (
 )
 
 
-@dataclass(frozen=True)
-class Replaying:
-    recorder: Recorder
-    setup: Setup
-    reading: Reading
+class Replayer:
+    """Reads finished answers with the weights, for the signals that their source did not give.
 
-    @cached_property
-    def rules(self) -> Rules:
-        usual = self.setup.rules
-        stops = sorted(usual.stop_tokens)
-        return Rules(usual.tokenizer, stops, usual.marker, verbatim=self.reading.verbatim)
+    That is sound only on the same weights and prompt, so it compares what it can with the source.
+    """
 
-    def open_run(self, root: Path) -> Run:
-        return self.recorder.open_run(root, self.setup)
+    def __init__(self, recorder: Recorder, setup: Setup, reader: ReplyReader) -> None:
+        self.recorder, self.reader = recorder, reader
+        self.prompter = recorder.prompter(setup)
+        self.rules = self.prompter.rules
+        self.log = OnceLogger(__name__)
 
-    def traces(self, run: Run, cell: Cell, answers: Iterable[Answer]) -> Iterator[Trace]:
+    def traces(self, answers: Iterable[tuple[Request, ExternalAnswer]]) -> Answers:
         """One that does not fit in memory is left out."""
-        self.recorder.basis = run.basis
         answers, size = iter(answers), FIRST_GROUP
         while group := list(islice(answers, size)):
-            owners = {self.job(answer): answer for answer in group}
+            owners = {self.job(answer): (request, answer) for request, answer in group}
             jobs = list(self.recorder.replay(owners))
-            self._check({job: owners[job] for job in jobs})
+            self._check({job: owners[job][1] for job in jobs})
             for job in jobs:
-                answer, anatomy = owners[job], self.setup.spec.anatomy
-                trace = job.trace(cell.task, cell.seed, answer.item, anatomy, run.basis is not None)
-                top = answer.completion.top_entropy
-                yield replace(
-                    trace,
-                    retokenised=answer.completion.token_ids is None,
-                    top_entropy=np.array(top[: len(job.tokens)], np.float32) if top else None,
+                request, completion = owners[job][0], owners[job][1].completion
+                top = completion.top_entropy
+                yield (
+                    request,
+                    replace(
+                        self.recorder.trace(job, request),
+                        retokenised=completion.token_ids is None,
+                        top_entropy=np.array(top[: len(job.tokens)], np.float32) if top else None,
+                    ),
                 )
             size = GROUP
 
-    def job(self, answer: Answer) -> Job:
+    def job(self, answer: ExternalAnswer) -> Job:
         """It has ended, and lacks only its signals."""
-        completion, setup = answer.completion, self.setup
-        thinks = self.reading.split(completion)[0] and completion.reasoning != ""
-        if thinks and not setup.marker:
+        completion, prompter = answer.completion, self.prompter
+        thinks = self.reader.split(completion)[0] and completion.reasoning != ""
+        if thinks and not prompter.marker:
             raise UspaceError(
-                f"{answer.where} has thinking, but {setup.spec.name} is replayed as a model "
+                f"{answer.where} has thinking, but {prompter.spec.name} is replayed as a model "
                 "without any. Add thinking=True,think_end_token=TEXT to --model_args."
             )
         prompt, tokens = self._prompt(answer), self._tokens(answer)
-        if setup.spec.context and len(prompt) + len(tokens) > setup.spec.context:
+        if not self.recorder.fits(len(prompt) + len(tokens)):
             raise UspaceError(
                 f"{answer.where} has {len(prompt) + len(tokens):,} tokens, which pass the context "
-                f"of {setup.spec.name}. If the server had a longer one, set max_length."
+                f"of {prompter.spec.name}. If the server had a longer one, set max_length."
             )
         budget = len(tokens) + (completion.finish != "length")
         job = Job(prompt, self.rules, budget, answer.stops)
@@ -95,36 +87,26 @@ class Replaying:
         job.lacks_stop_token, job.finish = not job.finish, job.finish or "stop"
         return job
 
-    def _prompt(self, answer: Answer) -> list[int]:
-        chat, given = self.setup.chat, answer.completion.prompt_ids
-        if answer.messages is None:
-            ours = chat.encode(answer.item.prompt)
-        else:
-            chat = chat if chat.format == "template" else self.setup.spec.chat()[0]
-            if chat.format != "template":
-                raise UspaceError(
-                    f"{answer.where} has chat messages, but the model has no template."
-                )
-            ours = chat.tokenizer.encode(
-                chat.apply_template(answer.messages), add_special_tokens=False
-            )
+    def _prompt(self, answer: ExternalAnswer) -> list[int]:
+        given = answer.completion.prompt_ids
+        ours = self.prompter.encode(answer.item, answer.messages)
         if given is None or list(given) == ours:
             return ours
-        theirs = self.setup.rules.decode(self._checked(given, answer))
+        theirs = self.rules.decode(self._checked(given, answer))
         # Such a template writes the day of the generation, and ours is fixed.
-        if chat.is_dated and answer.item.question.strip() in theirs:
+        if self.prompter.chat.is_dated and answer.item.question.strip() in theirs:
             return list(given)
         start = next(
             (i for i, pair in enumerate(zip(given, ours, strict=False)) if pair[0] != pair[1]), 0
         )
-        shown = [self.setup.rules.decode(ids[start : start + 16]) for ids in (given, ours)]
+        shown = [self.rules.decode(ids[start : start + 16]) for ids in (given, ours)]
         raise UspaceError(
             f"{answer.where} answers another prompt, or one under another template: it has "
             f"{shown[0]!r} where the task has {shown[1]!r}. {_OTHER_TEMPLATE}."
         )
 
-    def _tokens(self, answer: Answer) -> list[int]:
-        completion, rules = answer.completion, self.setup.rules
+    def _tokens(self, answer: ExternalAnswer) -> list[int]:
+        completion, rules = answer.completion, self.rules
         if completion.token_ids is not None:
             return self._checked(completion.token_ids, answer)
         if pieces := completion.pieces:
@@ -136,13 +118,13 @@ class Replaying:
             return list(tokens)
         tokens = rules.tokenizer.encode(self._text(answer), add_special_tokens=False)
         # It ended on a stop token, which a message does not show. A log may have hit a string.
-        if completion.finish == "stop" and not self.setup.is_stock:
+        if completion.finish == "stop" and not self.prompter.is_raw:
             end = rules.tokenizer.eos_token_id
             tokens.append(end if end in rules.stop_tokens else min(rules.stop_tokens))
         return list(tokens)
 
-    def _text(self, answer: Answer) -> str:
-        completion, marker = answer.completion, self.setup.marker
+    def _text(self, answer: ExternalAnswer) -> str:
+        completion, marker = answer.completion, self.prompter.marker
         if completion.reasoning == "" and completion.length > 2 * len(completion.content.encode()):
             raise UspaceError(
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
@@ -151,10 +133,10 @@ class Replaying:
         if not (completion.reasoning and marker):
             return completion.content
         end = marker.text + completion.content if completion.content else ""
-        return opening(self.setup.chat, marker) + completion.reasoning + end
+        return opening(self.prompter.chat, marker) + completion.reasoning + end
 
-    def _checked(self, ids: Sequence[int], answer: Answer) -> list[int]:
-        spec = self.setup.spec
+    def _checked(self, ids: Sequence[int], answer: ExternalAnswer) -> list[int]:
+        spec = self.prompter.spec
         size = spec.anatomy.vocab_size
         if bad := [one for one in ids if type(one) is not int or not 0 <= one < size]:
             raise UspaceError(
@@ -163,7 +145,7 @@ class Replaying:
             )
         return list(ids)
 
-    def _check(self, answers: dict[Job, Answer]) -> None:
+    def _check(self, answers: dict[Job, ExternalAnswer]) -> None:
         gaps = {job: _gaps(job, answer.completion) for job, answer in answers.items()}
         gaps = {job: own for job, own in gaps.items() if len(own)}
         counts = self._other_counts(answers)
@@ -173,27 +155,27 @@ class Replaying:
             limit = MOST_GAP_IF_COUNTS_DIFFER if counts else MOST_GAP
             if mean > limit or (most > MOST_GAP_OF_ONE and len(gaps[worst]) >= 8):
                 raise UspaceError(
-                    f"The replay on {self.setup.spec.name} does not give the server's "
+                    f"The replay on {self.prompter.spec.name} does not give the server's "
                     f"log-probabilities: they differ by {mean:.2f} on average, and by {most:.2f} "
                     f"on {answers[worst].where}. {counts}So the server has other or quantised "
                     "weights, has another chat template, or scales its values by the temperature. "
                     f"{_OTHER_TEMPLATE}, or go without the replay. No reply is lost."
                 )
-        elif self.recorder.backend.settings().get("of") != "traces":
-            _say_once(
+        elif not all(answer.completion.prompt_ids for answer in answers.values()):
+            self.log.warning(
                 "No log-probabilities came with these answers, so nothing shows whether the "
                 "weights and template of the replay are the right ones."
             )
         if counts:
-            _say_once(
+            self.log.warning(
                 "The server counts other numbers of tokens in the prompts than the replay. Unless "
                 "it only estimates them, it has another chat template. Compare its prompt with "
                 "that of `uspace check`."
             )
 
-    def _other_counts(self, answers: dict[Job, Answer]) -> str:
+    def _other_counts(self, answers: dict[Job, ExternalAnswer]) -> str:
         """A sentence on the prompts' lengths, if most are not those that the server counted."""
-        slack = TOKENS_OF_A_DATE if self.setup.chat.is_dated else 0
+        slack = TOKENS_OF_A_DATE if self.prompter.chat.is_dated else 0
         others = [
             f"The server counts {theirs} tokens in the prompt of {answer.where}, and the replay "
             f"{len(job.prompt_ids)}. "
@@ -203,11 +185,6 @@ class Replaying:
             and abs(theirs - len(job.prompt_ids)) > slack
         ]
         return others[0] if 2 * len(others) > len(answers) else ""
-
-
-@cache
-def _say_once(text: str) -> None:
-    logger.warning("%s", text)
 
 
 def _gaps(job: Job, completion: Completion) -> Floats:

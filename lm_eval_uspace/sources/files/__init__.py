@@ -1,1 +1,1 @@
-"""Answers that we did not decode: from a server or from files, with or without a replay."""
+"""Answers that were generated elsewhere and saved to files, for `uspace import`."""

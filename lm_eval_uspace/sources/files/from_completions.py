@@ -8,11 +8,12 @@ from typing import Any
 
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.user_files import Records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.sources.chat.answers import Answer
 from lm_eval_uspace.sources.chat.completion import BadReplyError, read_completion
-from lm_eval_uspace.sources.files.saved import COMPLETIONS, Found, Records
+from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.files.saved import COMPLETIONS, SavedAnswers
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +23,9 @@ TASK = "imported"
 _ITEMS = ItemSet("imported answers", 0, 0, digest(TASK), digest(TASK), is_paper=False)
 
 
-def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Iterator[Found]:
+def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Iterator[SavedAnswers]:
     """One for each model that answers in the file."""
-    by_model: dict[str, Found] = {}
+    by_model: dict[str, SavedAnswers] = {}
     task, failed = tasks.only or TASK, []
     by_prompt = cache(lambda: {item.prompt: item for item in tasks.items(task).values()})
     for where, record in lines:
@@ -56,8 +57,8 @@ def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Ite
             raise UspaceError(f"{where} was asked another question than item {item.id} of {task}.")
         model = completion.model or path.name
         item_set = tasks.item_set(task) if tasks.only else _ITEMS
-        found = by_model.setdefault(model, Found(COMPLETIONS, model, task, seed, item_set))
-        found.answers.append(Answer(item, completion, where, messages))
+        saved = by_model.setdefault(model, SavedAnswers(COMPLETIONS, model, task, seed, item_set))
+        saved.answers.append(ExternalAnswer(item, completion, where, messages))
     if failed:
         message = "%d requests have no whole answer and are passed over, the first at %s."
         logger.warning(message, len(failed), failed[0])

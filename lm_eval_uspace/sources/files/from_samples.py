@@ -5,34 +5,34 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from lm_eval_uspace.analysis.read.from_logs import Log, Logged, read_logs
 from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
+from lm_eval_uspace.data.logs import Log, Logged, read_logs
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.sources.chat.answers import Answer
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.files.saved import SAMPLES, Found
+from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.files.saved import SAMPLES, SavedAnswers
 
 logger = logging.getLogger(__name__)
 
 NO_NUMBERS = "a log holds only text, and so `length` is in characters"
 
 
-def read_samples(files: list[Path], seed: int) -> Iterator[Found]:
+def read_samples(files: list[Path], seed: int) -> Iterator[SavedAnswers]:
     notes: list[str] = []
     logs = read_logs(files, notes, with_texts=True)
     for note in notes:
         logger.warning("%s", note)
     for log in logs:
         if all(isinstance(one.response, str) for one in log.texts.values()):
-            yield _found(log, seed)
+            yield _saved(log, seed)
         else:
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
             logger.warning(message, log.path)
 
 
-def _found(log: Log, seed: int) -> Found:
+def _saved(log: Log, seed: int) -> SavedAnswers:
     answers = [_answer(log, item_id, logged) for item_id, logged in log.texts.items()]
     content = digest([[one.item.id, one.item.prompt, one.item.gold] for one in answers])
     source = f"{STOCK_TASK}{log.task}, from its logged samples"
@@ -40,7 +40,7 @@ def _found(log: Log, seed: int) -> Found:
     gen_kwargs = next(iter(log.texts.values())).gen_kwargs
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
-    return Found(
+    return SavedAnswers(
         SAMPLES,
         log.model,
         log.task,
@@ -53,7 +53,7 @@ def _found(log: Log, seed: int) -> Found:
     )
 
 
-def _answer(log: Log, item_id: str, logged: Logged) -> Answer:
+def _answer(log: Log, item_id: str, logged: Logged) -> ExternalAnswer:
     where = f"{log.path}, line {logged.line}"
     prompt, messages = logged.prompt, _messages(logged.prompt)
     if not (messages or isinstance(prompt, str)):
@@ -63,7 +63,7 @@ def _answer(log: Log, item_id: str, logged: Logged) -> Answer:
         item_id, "short", messages[-1]["content"] if messages else text, text, logged.target
     )
     completion = Completion.of_text(logged.response, "stop", len(logged.response), NO_NUMBERS)
-    return Answer(item, completion, where, messages)
+    return ExternalAnswer(item, completion, where, messages)
 
 
 def _messages(prompt: object) -> list[Json] | None:

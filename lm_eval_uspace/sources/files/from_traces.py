@@ -6,18 +6,19 @@ from pathlib import Path
 
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.user_files import Records, read_records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
-from lm_eval_uspace.sources.chat.answers import Answer
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.files.saved import TRACES, Found, Records, records
+from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.files.saved import TRACES, SavedAnswers
 
 _NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}
 
 
-def read_traces(path: Path, lines: Records, tasks: Tasks) -> Found:
+def read_traces(path: Path, lines: Records, tasks: Tasks) -> SavedAnswers:
     if not (named := _NAME.fullmatch(path.name)):
         raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
     task = _TASKS.get(named["key"]) or tasks.only
@@ -27,15 +28,15 @@ def read_traces(path: Path, lines: Records, tasks: Tasks) -> Found:
             "with --tasks, and import the files of other tasks apart."
         )
     meta = _meta(path.with_name(f"{named['stem']}.meta.json"))
-    found = Found(TRACES, meta["hf"], task, int(named["seed"]), tasks.item_set(task))
-    found.model_args = {"pretrained": meta["hf"], "revision": meta.get("revision")}
-    found.model_args["chat_template_args"] = meta.get("chat_kwargs") or None
+    saved = SavedAnswers(TRACES, meta["hf"], task, int(named["seed"]), tasks.item_set(task))
+    saved.model_args = {"pretrained": meta["hf"], "revision": meta.get("revision")}
+    saved.model_args["chat_template_args"] = meta.get("chat_kwargs") or None
     folder = path.absolute().parent
     if (basis := folder.parent.parent / "uspace" / f"{folder.name}.npz").is_file():
-        found.model_args["lens"] = str(basis)
+        saved.model_args["lens"] = str(basis)
     sampling = {k: v for k, v in (meta.get("sampling") or {}).items() if k in SAMPLING_KEYS}
-    found.gen_kwargs = {"temperature": 0} if sampling.get("temperature") == 0 else sampling
-    found.gen_kwargs["max_gen_toks"] = meta["budget"]
+    saved.gen_kwargs = {"temperature": 0} if sampling.get("temperature") == 0 else sampling
+    saved.gen_kwargs["max_gen_toks"] = meta["budget"]
     for where, record in lines:
         try:
             prompt, tokens = (array("i", record[name]) for name in ("prompt_ids", "gen_ids"))
@@ -48,15 +49,15 @@ def read_traces(path: Path, lines: Records, tasks: Tasks) -> Found:
         completion = Completion(
             "", "length" if is_cut else "stop", len(tokens), token_ids=tokens, prompt_ids=prompt
         )
-        found.answers.append(Answer(tasks.item(task, item_id, where), completion, where))
-    return found
+        saved.answers.append(ExternalAnswer(tasks.item(task, item_id, where), completion, where))
+    return saved
 
 
 def _meta(path: Path) -> Json:
     fix = "It says which model, budget and sampling the traces beside it have"
     if not path.is_file():
         raise UspaceError(f"There is no {path}. {fix}: copy it too.")
-    meta = next((record for _, record in records(path)), {})
+    meta = next((record for _, record in read_records(path)), {})
     optional = (dict, type(None))
     kinds = {"hf": (str,), "budget": (int,), "sampling": optional, "chat_kwargs": optional}
     if wrong := [name for name, kind in kinds.items() if type(meta.get(name)) not in kind]:

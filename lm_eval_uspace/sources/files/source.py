@@ -1,218 +1,136 @@
-"""Answers that were found in files, into run folders."""
+"""`uspace import`: saved answers as a source, with or without a replay."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import astuple, replace
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lm_eval_uspace.analysis.read.from_logs import log_files
-from lm_eval_uspace.data.tasks import Tasks
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.grading.task_verdicts import FIRST, verdict_slot
-from lm_eval_uspace.model.options import Options, refuse_unknown
+from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.sampling import stop_strings
-from lm_eval_uspace.scores.single_pass import absence_sentences, absent_scores
-from lm_eval_uspace.sources.chat.answers import Answer, Tracer, WithoutWeights
-from lm_eval_uspace.sources.chat.reading import Reading
-from lm_eval_uspace.sources.files.from_completions import TASK, read_completions
-from lm_eval_uspace.sources.files.from_samples import read_samples
-from lm_eval_uspace.sources.files.from_traces import read_traces
-from lm_eval_uspace.sources.files.saved import (
-    COMPLETIONS,
-    SAMPLES,
-    TRACES,
-    Found,
-    json_files,
-    records,
-)
+from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
+from lm_eval_uspace.sources.files.saved import SAMPLES, TRACES, SavedAnswers
+from lm_eval_uspace.sources.source import Answers, ItemsByTask, Request
+from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import NO_BASIS, Engine, Generation, RunSettings, Setup
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.trace import Trace
 
 if TYPE_CHECKING:
     from lm_eval_uspace.sources.recorder import Recorder
 
-logger = logging.getLogger(__name__)
-
 SHELF = "imported"
-_WITHOUT_WEIGHTS = ("thinking", "think_end_token")
+_OF_THINKING = ("thinking", "think_end_token")
 
 
-def find_answers(paths: Sequence[Path], tasks: Tasks, seed: int) -> list[Found]:
-    """Each model, task and seed once, with each of its answers once."""
-    found: list[Found] = []
-    for path in paths:
-        if not path.exists():
-            raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
-        if logs := log_files(path):
-            found += [one for one in read_samples(logs, seed) if tasks.only in (None, one.task)]
-            continue
-        for file in json_files(path):
-            lines = records(file)
-            if not (first := next(lines, None)):
-                continue
-            if "gen_ids" in first[1]:
-                found.append(read_traces(file, chain([first], lines), tasks))
-            else:
-                found += read_completions(file, chain([first], lines), tasks, seed)
-    merged: dict[str, Found] = {}
-    for one in found:
-        key = digest(
-            [
-                one.kind,
-                one.model,
-                one.task,
-                one.seed,
-                astuple(one.item_set),
-                one.gen_kwargs,
-                one.model_args,
-            ]
-        )
-        merged.setdefault(key, replace(one, answers=[])).answers += one.answers
-    if not any(one.answers for one in merged.values()):
-        raise UspaceError(
-            f"There is no answer to import in {', '.join(map(str, paths))}. Name the authors' "
-            "trace files, saved chat completions, or logged samples of a generative task."
-        )
-    return [replace(one, answers=_once_each(one.answers)) for one in merged.values()]
-
-
-class Importer:
-    """`model_args` are the user's. With `pretrained`, here or in a file, there is a replay."""
+class FileSource(CompletionSource):
+    """One model's saved answers to one task. They are replayed if the weights are named."""
 
     def __init__(
-        self, root: Path, tasks: Tasks, model_args: Json, gen_kwargs: Json, system: str | None
+        self, saved: SavedAnswers, model_args: Json, recorders: dict[str, "Recorder"]
     ) -> None:
-        self.root, self.tasks, self.gen_kwargs, self.system = root, tasks, gen_kwargs, system
-        self.model_args = dict(model_args)
-        if "replay" in self.model_args:  # As `uspace-api` names the weights.
-            self.model_args["pretrained"] = self.model_args.pop("replay")
-        if "think_budget" in model_args or "think_budget" in gen_kwargs:
+        """`recorders` is shared by one command's sources, so that a model is loaded only once."""
+        self.saved, self.model = saved, saved.model
+        self.answers = {answer.item.id: answer for answer in saved.answers}
+        self.engine = Engine("import", {"of": saved.kind, "model": saved.model})
+        if "think_budget" in model_args:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
-        self._recorders: dict[str, Recorder] = {}
-
-    def prepare(self, found: Found) -> tuple[Found, Tracer]:
-        """Raises what can be known without the weights, before anything is written."""
-        engine = {"name": "import", "of": found.kind, "model": found.model}
-        options = Options(**{k: v for k, v in self.model_args.items() if k in _WITHOUT_WEIGHTS})
+        options = Options(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
         marker = options.think_end_token if isinstance(options.think_end_token, str) else None
-        reading = Reading(options.thinking, marker, verbatim=found.kind == SAMPLES)
-        stops = stop_strings(self.gen_kwargs.get("until"))
-        found = replace(
-            found, answers=[replace(a, stops=stops[a.item.kind]) for a in found.answers]
-        )
-        if "pretrained" in self.model_args or found.kind == TRACES:
-            return self._with_weights(found, engine, reading)
-        refuse_unknown(
-            self.model_args, (*_WITHOUT_WEIGHTS, "pretrained", "run_dir"), "--model_args"
-        )
-        refuse_unknown(self.gen_kwargs, ["until"], "--gen_kwargs, without weights")
-        settings = {"engine": engine, "thinking": [options.thinking, marker], "stop_strings": stops}
-        return found, WithoutWeights(found.model, settings, reading)
+        self.reader = ReplyReader(options.thinking, marker)
+        if "replay" in model_args:
+            raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
+        if "pretrained" not in model_args and saved.kind != TRACES:
+            refuse_unknown(model_args, (*_OF_THINKING, "pretrained", "run_dir"), "--model_args")
+            return
+        from lm_eval_uspace.sources.recorder import Recorder  # Only now is torch needed.
 
-    def _with_weights(self, found: Found, engine: Json, reading: Reading) -> tuple[Found, Tracer]:
-        # Imported here, since without weights no torch is needed.
-        from lm_eval_uspace.sources.chat.replay import Replaying
-        from lm_eval_uspace.sources.files.setups import import_setup, replayable
-        from lm_eval_uspace.sources.recorder import Recorder
-
-        own = {k: v for k, v in found.model_args.items() if v is not None}
-        if self.model_args.get("pretrained", found.model) != found.model:
+        own = {k: v for k, v in saved.model_args.items() if v is not None}
+        if model_args.get("pretrained", saved.model) != saved.model:
             own.pop("revision", None)  # It is a commit of the repository that the file names.
-        args = own | self.model_args
-        if (key := digest([engine, args])) not in self._recorders:
-            self._recorders[key] = Recorder("import", engine=engine, **args)
-        recorder = self._recorders[key]
-        setup = import_setup(found, recorder.spec, self.gen_kwargs, self.system)
-        tracer = Replaying(recorder, setup, reading)
-        found = replace(found, answers=[replayable(one, found, setup) for one in found.answers])
-        for answer in found.answers:
-            tracer.job(answer)
-        return found, tracer
+        if (key := digest(own | model_args)) not in recorders:
+            recorders[key] = Recorder(**own | model_args)
+        self.recorder = recorders[key]
+        self.model = self.recorder.spec.name
 
-    def save(self, found: Found, tracer: Tracer) -> tuple[Run, str]:
-        """Returns the run, and what happened in words."""
-        for recorder in self._recorders.values():
-            if recorder is not getattr(tracer, "recorder", None):
-                recorder.unload()
-        run = tracer.open_run(self.root)
-        cell = self._cell(run, found)
-        new = {one.item.id: one for one in found.answers if _is_new(one, cell)}
-        if new or not (cell.path / "cell.json").exists():
-            cell.plan(one.item.id for one in found.answers)
-        absent: dict[str, str] = {}
-        retokenised = done = 0
-        for trace in tracer.traces(run, cell, new.values()):
-            if verdicts := found.verdicts.get(trace.item_id):
-                slot = verdict_slot(cell, trace.item_id, trace.answer)
-                slot.write({"id": trace.item_id, "verdicts": verdicts})
-            _slot(cell, new[trace.item_id]).write({"id": trace.item_id})
-            cell.write(trace)
-            absent |= absent_scores(trace)
-            retokenised, done = retokenised + trace.retokenised, done + 1
-        if done < len(new):
-            raise UspaceError(
-                f"{len(new) - done:,} answers did not fit in memory. The rest are saved: free "
-                "some, or add parallelize=True, and run the same command again."
-            )
-        said = [
-            f"{found.task}, seed {found.seed}: {done:,} imported, "
-            f"{len(found.answers) - done:,} already there."
-        ]
-        if retokenised:
-            said.append(
-                f"{retokenised:,} came as text and were tokenised again, and are marked so."
-            )
-        return run, " ".join([*said, *absence_sentences(absent)])
+    def setup(
+        self,
+        gen_kwargs: Json,
+        system: str | None = None,
+        items: ItemsByTask | None = None,
+        root: Path | None = None,
+    ) -> Setup:
+        """How the answers were prompted and stopped, as far as their files and the user say."""
+        if "think_budget" in gen_kwargs:
+            raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
+        stops = stop_strings(gen_kwargs.get("until"))
+        self.answers = {k: replace(a, stops=stops[a.item.kind]) for k, a in self.answers.items()}
+        if self.recorder:
+            from lm_eval_uspace.sources.files.with_weights import replay_setup
 
-    def _cell(self, run: Run, found: Found) -> Cell:
-        if found.kind == SAMPLES:
-            return run.cell(
-                found.task,
-                found.seed,
-                found.item_set,
-                self.tasks.grading if "," in self.tasks.grading else FIRST,
-            )
-        cell = run.cell(
-            found.task, found.seed, found.item_set, self.tasks.grading, self.tasks.chosen_by
-        )
-        if found.kind == COMPLETIONS and found.task == TASK:
-            size = len(cell.planned() | {one.item.id for one in found.answers})
-            return replace(cell, items=replace(cell.items, size=size))
-        return cell
+            return replay_setup(self.saved, self.recorder.spec, gen_kwargs, system)
+        refuse_unknown(gen_kwargs, ["until"], "--gen_kwargs, without weights")
+        unknown = Generation(0, 1, 0, budgets={}, stop_strings=stops, stop_tokens=[])
+        return Setup(unknown, form="task" if self.saved.kind == SAMPLES else "user")
+
+    def settings(self, setup: Setup) -> RunSettings:
+        if self.recorder:
+            return super().settings(setup)
+        thinking = [self.reader.thinking, self.reader.marker]
+        reading = {"thinking": thinking, "stop_strings": setup.generation.stop_strings}
+        return RunSettings(self.engine, basis=NO_BASIS, reading=reading)
+
+    def check(self, setup: Setup, requests: Sequence[Request]) -> None:
+        if self.recorder:
+            from lm_eval_uspace.sources.chat.replay import Replayer
+
+            replayer = Replayer(self.recorder, setup, self.reader)
+            for request in requests:
+                replayer.job(self._answer(setup, request))
+
+    def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
+        """Nothing could generate an imported answer again, so it is never replaced by another."""
+        answer = self._answer(setup, request)
+        slot, own = _slot(cell, answer), request.cell and _slot(request.cell, answer)
+        if not (slot.read() and super().accepts(setup, request, cell, trace)):
+            if slot == own and slot.path.exists():
+                raise UspaceError(
+                    f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
+                    "which is kept. Import this one with another --seed, or another run_dir in "
+                    "--model_args."
+                )
+            return False
+        if own and own != slot:  # The trace is about to be copied.
+            own.write({"id": answer.item.id})
+        return True
+
+    def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
+        answers = ((request, self._answer(setup, request)) for request in requests)
+        for request, trace in self.traces(setup, answers):
+            assert request.cell
+            if verdicts := self.saved.verdicts.get(trace.item_id):
+                request.cell.save_task_verdicts(trace.item_id, trace.answer, verdicts)
+            _slot(request.cell, self._answer(setup, request)).write({"id": trace.item_id})
+            yield request, trace
+
+    def _answer(self, setup: Setup, request: Request) -> ExternalAnswer:
+        answer = self.answers[request.item.id]
+        if not self.recorder:
+            return answer
+        from lm_eval_uspace.sources.files.with_weights import replayable
+
+        return replayable(answer, self.saved, self.recorder.spec, setup)
 
 
-def _key(answer: Answer) -> str:
+def answer_key(answer: ExternalAnswer) -> str:
+    """A hash that tells two answers to one item apart."""
     own = answer.completion
     return digest([own.content, own.reasoning, own.finish, list(own.token_ids or ()), own.logprob])
 
 
-def _slot(cell: Cell, answer: Answer) -> Slot:
-    return cell.slot(SHELF, answer.item.id, _key(answer))
-
-
-def _once_each(answers: list[Answer]) -> list[Answer]:
-    first: dict[str, Answer] = {}
-    for answer in answers:
-        other = first.setdefault(answer.item.id, answer)
-        if other is not answer and _key(other) != _key(answer):
-            raise UspaceError(
-                f"{answer.where}: item {answer.item.id} has another answer at {other.where}. "
-                "Import them apart, each with its own --seed. Nothing was imported."
-            )
-    return list(first.values())
-
-
-def _is_new(answer: Answer, cell: Cell) -> bool:
-    slot = _slot(cell, answer)
-    if slot.read():
-        return cell.recover(answer.item, None) is None
-    if cell.trace_path(answer.item.id).exists() and slot.path.exists():
-        raise UspaceError(
-            f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, which is "
-            "kept. Import this one with another --seed, or another run_dir in --model_args."
-        )
-    return True
+def _slot(cell: Cell, answer: ExternalAnswer) -> Slot:
+    """Where a cell notes which saved answer an item's trace was made from."""
+    return cell.slot(SHELF, answer.item.id, answer_key(answer))

@@ -21,9 +21,9 @@ from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.signals import token_signals
 from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.memory import rows_that_fit
-from lm_eval_uspace.model.sampling import Sampling
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.store.settings import Sampling
 
 RULES = Rules(tiny.tokenizer(), [], None)
 

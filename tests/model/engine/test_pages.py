@@ -14,7 +14,7 @@ from lm_eval_uspace.model.engine.batch import PagedBatch
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.self_test import choose_page
-from lm_eval_uspace.model.sampling import Sampling
+from lm_eval_uspace.store.settings import Sampling
 
 LONG = [Job([1, 2], RULES, 600)]
 WITHOUT_PAGES = ("mistral", "gpt-oss")  # Only sliding windows; sinks.

@@ -12,7 +12,8 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens import fit, pullback
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.scores.cone import CATEGORIES, category_shares, cone_norm
+from lm_eval_uspace.scores.cone import category_shares, cone_norm
+from lm_eval_uspace.store.trace import CATEGORIES
 
 WORDS = tiny.tokenizer()
 TEXTS = fit.read_corpus(None)[:6]

@@ -5,38 +5,43 @@ from dataclasses import replace
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.like_hf import task_marker, task_setup
-from lm_eval_uspace.model.prompter import Setup
+from lm_eval_uspace.model.prompter import choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.sources.chat.answers import Answer
-from lm_eval_uspace.sources.files.saved import SAMPLES, Found
+from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.files.saved import SAMPLES, SavedAnswers
+from lm_eval_uspace.store.settings import Setup
 
 
-def import_setup(found: Found, spec: ModelSpec, gen_kwargs: Json, system: str | None) -> Setup:
-    asked = found.gen_kwargs | gen_kwargs
-    if found.kind != SAMPLES:
-        return Setup.choose(spec, asked, system)
-    if "think_end_token" in str(found.results.get("config", {}).get("model_args")):
+def replay_setup(
+    saved: SavedAnswers, spec: ModelSpec, gen_kwargs: Json, system: str | None
+) -> Setup:
+    asked = saved.gen_kwargs | gen_kwargs
+    if saved.kind != SAMPLES:
+        return choose_setup(spec, asked, system)
+    if "think_end_token" in str(saved.results.get("config", {}).get("model_args")):
         raise UspaceError(
-            f"think_end_token took the thinking out of the log of {found.task}, so its answers "
+            f"think_end_token took the thinking out of the log of {saved.task}, so its answers "
             "cannot be replayed. Import it without pretrained, or run it with record=True."
         )
-    first = found.answers[0]
-    templated = bool(found.results.get("chat_template") or first.messages)
-    system = system or found.results.get("system_instruction")
+    first = saved.answers[0]
+    templated = bool(saved.results.get("chat_template") or first.messages)
+    system = system or saved.results.get("system_instruction")
     marker = task_marker(spec, first.item.prompt, templated=templated, system=system, begun=False)
     return task_setup(spec, asked, marker, templated=templated)
 
 
-def replayable(answer: Answer, found: Found, setup: Setup) -> Answer:
+def replayable(
+    answer: ExternalAnswer, saved: SavedAnswers, spec: ModelSpec, setup: Setup
+) -> ExternalAnswer:
     if not (answer.item.prompt or answer.messages):
         raise UspaceError(
             f"{answer.where} does not say what was asked, so it cannot be replayed. Name its task "
             "with --tasks, save its `messages` beside it, or import it without weights."
         )
-    if found.kind != SAMPLES:
+    if saved.kind != SAMPLES:
         return answer
     # A log has no finish reason. Text that fills the budget was cut by it.
-    count = len(setup.chat.tokenizer.encode(answer.completion.content, add_special_tokens=False))
+    count = len(spec.tokenizer.encode(answer.completion.content, add_special_tokens=False))
     is_cut = count >= setup.generation.budgets["short"]
     return replace(
         answer, completion=replace(answer.completion, finish="length" if is_cut else "stop")

@@ -1,4 +1,4 @@
-"""Answering a recorded stock task's requests, from the run folder or through the recorder."""
+"""A recorded multiple-choice task: its options' log-likelihoods, stored or computed."""
 
 import logging
 from collections.abc import Callable
@@ -6,10 +6,8 @@ from collections.abc import Callable
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.grading.outcome import unfit
 from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.scores.choices import SHELF, choice_outcome
-from lm_eval_uspace.scores.single_pass import absence_sentences, absent_scores, score
+from lm_eval_uspace.scores.choices import SHELF
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.slot import Slot
 
@@ -17,23 +15,6 @@ logger = logging.getLogger(__name__)
 
 # Items whose options are scored in one call, and so the most that an interruption loses.
 CHOICES_AT_ONCE = 256
-
-
-def read_answers(task: StockTask, cell: Cell) -> list[str]:
-    """Once every item has its trace."""
-    answers = []
-    absent: dict[str, str] = {}
-    for item_id in task.requests:
-        trace = cell.read(item_id)
-        answers.append(trace.answer)
-        absent |= absent_scores(trace)
-        task.responses[item_id], task.scores[item_id] = (
-            trace.answer,
-            (unfit(trace), dict(score(trace))),
-        )
-    for sentence in absence_sentences(absent):
-        logger.info("%s: %s", task.name, sentence)
-    return answers
 
 
 def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[tuple[float, bool]]:
@@ -47,13 +28,7 @@ def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[t
         item_id: record for item_id, slot in slots.items() if (record := _recover(slot, cell))
     }
     missing = [item_id for item_id in slots if item_id not in records]
-    logger.info(
-        "%s, seed %d: %d to score, %d already done.",
-        task.name,
-        cell.seed,
-        len(missing),
-        len(records),
-    )
+    logger.info("%s: %d to score, %d already done.", cell.name, len(missing), len(records))
     for start in range(0, len(missing), CHOICES_AT_ONCE):
         some = missing[start : start + CHOICES_AT_ONCE]
         results = iter(
@@ -68,11 +43,7 @@ def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[t
                 "options": task.n_options(item_id),
             }
             slots[item_id].write(records[item_id])
-    for item_id, record in records.items():
-        task.responses[item_id], task.scores[item_id] = (
-            record["logprobs"],
-            choice_outcome(record["logprobs"][: record["options"]]),
-        )
+    task.responses = {item_id: records[item_id]["logprobs"] for item_id in slots}
     return [
         pair
         for item_id in slots

@@ -1,0 +1,47 @@
+"""How likely a model is to reply with a given word at once, without thinking first."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from lm_eval_uspace.model.chat import Chat
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.replay import replay
+from lm_eval_uspace.model.thinking import opening
+from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.store.settings import Marker
+
+PLAIN_CUE = "\nReply:"
+# Inside and after an empty thinking block, as these models' templates write one.
+EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
+
+
+def encode(chat: Chat, marker: Marker | None, user: str, word: str) -> tuple[list[int], list[int]]:
+    """The prompt, with any thinking block closed, and the tokens of `word` after it."""
+    plain = chat.format == "plain"
+    bare = partial(chat.tokenizer.encode, add_special_tokens=False)
+    if chat.format == "magistral":
+        closing = [] if marker is None else [marker.token] if marker.token else bare(marker.text)
+        return chat.encode(user) + closing, bare(word)
+    text = chat.render(user + PLAIN_CUE if plain else user)
+    if marker:
+        inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
+        text += opening(chat, marker)
+        text = text.removesuffix(inside).rstrip("\n") if inside else text
+        text += inside + marker.text + after
+    word = f" {word}" if plain else word
+    # A word can be spelt with other tokens at the start of a text than within one.
+    prompt, whole = (
+        chat.tokenizer.encode(t, add_special_tokens=plain) for t in (text, text + word)
+    )
+    return prompt, whole[len(prompt) :] if whole[: len(prompt)] == prompt else bare(word)
+
+
+def reply_logprobs(network: Network, asked: Sequence[tuple[list[int], list[int]]]) -> list[float]:
+    """For each prompt and reply, the reply's log-probability."""
+    jobs = [Job(prompt, Rules(None, [], None), len(reply)) for prompt, reply in asked]
+    for job, (_, reply) in zip(jobs, asked, strict=True):
+        job.push_all(reply)
+    if len(list(replay(network, jobs))) < len(jobs):
+        raise MemoryError("the prompt does not fit")
+    return [float(job.logprob.sum(dtype=float)) for job in jobs]

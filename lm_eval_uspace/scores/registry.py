@@ -1,0 +1,115 @@
+"""The one registry of scores. Each states what it is and what it needs, beside its formula."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.store.trace import Signal, Trace
+
+if TYPE_CHECKING:
+    from lm_eval_uspace.scores.baselines.method import Method
+
+PAPER, OURS = "Braun et al. 2026", "Ours"
+Formula = Callable[[Trace], float]
+
+
+@dataclass(frozen=True)
+class Score:
+    """One score, as the tables name it and the report defines it."""
+
+    name: str
+    """Its key in CSV files and in lm-eval's results."""
+    title: str
+    meaning: str
+    """One sentence."""
+    source: str
+    """Who proposed it."""
+    formula: Formula | None = None
+    """For a score that needs only the trace."""
+    needs: tuple[Signal, ...] = ()
+    """What the formula reads. An answer whose source lacks one of these has no such score."""
+    method: "type[Method] | None" = None
+    """For a score that needs further passes, what `uspace score` runs."""
+    in_table: bool = False
+    """Whether lm-eval's table has rows for it. The report has every score."""
+
+
+SCORES: dict[str, Score] = {}
+
+
+def register(score: Score) -> str:
+    """Returns its name."""
+    SCORES[score.name] = score
+    return score.name
+
+
+def single_pass(
+    title: str, meaning: str, source: str, *, needs: tuple[Signal, ...], in_table: bool = False
+) -> Callable[[Formula], Formula]:
+    """A decorator that registers a function from a trace to a number, under its own name."""
+
+    def decorate(formula: Formula) -> Formula:
+        register(Score(formula.__name__, title, meaning, source, formula, needs, in_table=in_table))
+        return formula
+
+    return decorate
+
+
+def free_scores() -> list[str]:
+    """Those that come with every run that can give them, at no further cost."""
+    return [name for name, one in SCORES.items() if one.formula or one.in_table]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What answered, and to which text."""
+
+    model: str
+    settings: Json
+    """As a run's manifest has them."""
+    asked: str
+
+
+class Scores(dict[str, float]):
+    """One answer's scores by name. It also remembers its answer, so that a gate can check it.
+
+    A copy of it is an ordinary dict.
+    """
+
+    is_finished = True
+    origin: Origin | None = None
+
+
+def score(trace: Trace) -> Scores:
+    """Every score that needs no further forward pass.
+
+    Args:
+        trace: From a run's `traces()`, or a reply's `trace`.
+
+    Returns:
+        The scores by name. All but `length` are NaN without usable signals. A score that
+        the trace's source cannot give, such as `ulens` under `lens=off`, is not among them.
+    """
+    has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
+    scores = Scores()
+    for name, one in SCORES.items():
+        if one.formula and all(map(trace.has, one.needs)):
+            scores[name] = one.formula(trace) if has_signals or name == "length" else math.nan
+    scores.is_finished = not trace.fault
+    return scores
+
+
+def absent_scores(trace: Trace) -> dict[str, str]:
+    """Those that the trace's source cannot give, each with the reason."""
+    needs = ((name, signal) for name, one in SCORES.items() for signal in one.needs)
+    return {name: trace.lacks[signal] for name, signal in needs if signal in trace.lacks}
+
+
+def absence_sentences(absent: Mapping[str, str]) -> list[str]:
+    """One for each reason."""
+    return [
+        f"There is no {', '.join(name for name in absent if absent[name] == reason)}: {reason}."
+        for reason in dict.fromkeys(absent.values())
+    ]

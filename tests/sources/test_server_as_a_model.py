@@ -1,0 +1,51 @@
+"""A server is a model like any other: it has `ask`, and `uspace check` tries it."""
+
+import math
+
+import pytest
+import tiny
+from sources.test_server import served
+from stub_server import Stub, completion
+
+from lm_eval_uspace import UspaceError, load_model
+from lm_eval_uspace.cli import main
+
+
+def test_ask_gives_the_scores_of_the_replies_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "Why?")]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    with Stub(lambda body: completion([body["messages"][-1]["content"], ""])) as stub:
+        model = load_model(base_url=stub.url, model="m")
+        replies = model.ask(["Who?", chat, chat[:2]], max_gen_toks=7)
+        assert (
+            chat in [body["messages"] for body in stub.bodies] and stub.bodies[0]["max_tokens"] == 7
+        )
+        stub.answer = lambda _: (400, {})
+        with pytest.raises(UspaceError, match="1 of 1 answers are missing .status 400"):
+            model.ask("Who?")
+    assert [(one.answer, one.status) for one in replies] == [
+        (t, "scored") for t in ("Who?", "Why?", "Hi")
+    ]
+    assert (
+        replies[0].scores["mean_nll"] == pytest.approx(0.15) and "Who?" in replies[0]._repr_html_()
+    )
+    assert (model.basis, model.block) == (None, None) and not list(tmp_path.iterdir())
+
+
+def test_ask_with_a_replay_has_the_lens(random_thinker):
+    with Stub(served(tiny.random_model())) as stub:
+        model = load_model(base_url=stub.url, model="m", replay=random_thinker)
+        assert math.isfinite(model.ask("Why?", max_gen_toks=20).scores["ulens"])
+    assert model.basis.shape == (32, 4)
+
+
+def test_check_tries_a_server(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with Stub() as stub:
+        words = ["check", "--model", "uspace-api", "--model_args"]
+        assert main([*words, f"base_url={stub.url},model=m", "--run", "--limit", "3"]) == 0
+        said = capsys.readouterr().out
+        assert "3 scored" in said and "takes a replay" in said and not list(tmp_path.iterdir())
+        stub.answer = lambda _: (401, {})
+        assert main([*words, f"base_url={stub.url}", "m", "--run"]) == 1

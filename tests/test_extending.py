@@ -1,0 +1,79 @@
+"""A new score, grading rule or source is one module and one registration: see docs/design.md."""
+
+import re
+import sys
+from dataclasses import replace
+from types import ModuleType
+
+import numpy as np
+import pytest
+from driving import command, evaluate, traces_by_id
+from lm_eval.api.registry import model_registry
+from made_runs import Report, make_cell, make_run, make_trace, write_table
+from places import TESTS
+from sklearn.metrics import roc_auc_score
+
+import lm_eval_uspace
+from lm_eval_uspace import grade, score
+from lm_eval_uspace.grading.rules import RULES, Rule
+from lm_eval_uspace.grading.verdict import Verdict
+from lm_eval_uspace.scores.registry import SCORES
+from lm_eval_uspace.sources import SOURCES
+from lm_eval_uspace.sources.source import Source
+from lm_eval_uspace.store.settings import Engine, Generation, Setup
+
+
+def test_the_score_in_the_docs_reaches_the_table_the_report_and_its_glossary(
+    thinker, tmp_path, monkeypatch
+):
+    docs = (TESTS.parent / "docs/design.md").read_text(encoding="utf-8")
+    monkeypatch.setitem(SCORES, "last_entropy", None)  # So that it goes again afterwards.
+    exec(re.findall("```python\n(.*?)```", docs, re.DOTALL)[0], {})
+    questions = {"question": [f"No. {i}?" for i in range(60)], "answer": ["Rome"] * 60}
+    metadata = {"file": str(write_table(tmp_path / "q.csv", questions))}
+    table = evaluate(thinker, tmp_path, tasks=["uspace_custom"], metadata=metadata)["results"]
+    report, traces = Report(tmp_path / "out", tmp_path), traces_by_id(tmp_path)
+    rows = report.rows("items", status="scored")
+    expected = [traces[row["id"]].entropy[-1] for row in rows]
+    assert [float(row["last_entropy"]) for row in rows] == pytest.approx(expected)
+    auroc = roc_auc_score([row["correct"] == "0" for row in rows], expected)
+    assert table["uspace_custom"]["auroc,last_entropy"] == pytest.approx(auroc)
+    assert SCORES["last_entropy"].meaning in report.html
+    assert "last_entropy" not in score(replace(traces[rows[0]["id"]], lacks={"distribution": "?"}))
+
+
+def test_a_rule_reaches_grade_and_the_report(tmp_path, monkeypatch):
+    monkeypatch.setitem(RULES, "lenient", Rule(lambda text, _gold: Verdict(text, True), version=1))
+    make_cell(make_run(tmp_path), 30)
+    assert grade("triviaqa", "Rome", gold="Oslo", rule="lenient").correct
+    assert (
+        Report(tmp_path / "out", tmp_path, "--grading", "lenient").number("metrics", metric="acc")
+        == 1
+    )
+
+
+class Parrot(Source):
+    model, engine = "parrot", Engine("parrot")
+
+    def __init__(self, **_model_args):
+        pass
+
+    def setup(self, gen_kwargs, system=None, items=None, root=None):
+        return Setup(Generation(0.0, 1.0, 0, {"short": 9}, {"short": []}, []))
+
+    def answer(self, setup, requests, watch):
+        for one in requests:
+            trace = make_trace(np.random.default_rng(0), "", wrong=False, answer=one.item.gold)
+            yield one, replace(trace, item=one.item, task=one.task, seed=one.seed)
+
+
+def test_a_source_becomes_a_model_of_lm_eval(tmp_path, monkeypatch):
+    module = ModuleType("lm_eval_uspace.sources.parrot")
+    module.Parrot = Parrot
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(SOURCES, "parrot", "parrot:Parrot")
+    lm_eval_uspace.register()
+    assert "uspace-parrot" in model_registry
+    words = ["--model", "uspace-parrot", "--model_args", f"run_dir={tmp_path}"]
+    assert command(*words, "--tasks", "uspace_demo")["results"]["uspace_demo"]["acc,answers"] == 1
+    assert len(Report(tmp_path / "out", tmp_path).rows("items", model="parrot")) == 12
