@@ -58,7 +58,7 @@ class Parrot(Source):
     def __init__(self, **_model_args):
         pass
 
-    def setup(self, gen_kwargs, system=None, items=None, root=None):
+    def setup(self, gen_kwargs, system=None):
         return Setup(Generation(0.0, 1.0, 0, {"short": 9}, {"short": []}, []))
 
     def answer(self, setup, requests, watch):

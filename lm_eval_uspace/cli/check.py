@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
             with _noting(problems):
                 tasks[task] = list(known.items(task).values()), known.item_set(task)
     items_of = {task: items for task, (items, _) in tasks.items()}
-    setup = source.setup(gen_kwargs, args.system_instruction, items_of)
+    setup = source.setup_for(items_of, None, gen_kwargs, args.system_instruction)
     print(f"Model\n{aligned(source.facts(setup))}")
     with _noting(problems):
         recorder = source.recorder

@@ -81,7 +81,7 @@ class UspaceLM(LM):
                 replace(own[0].task, items=[one.item for one in own]) for own in by_task.values()
             ]
             items = {task.name: task.items for task in tasks}
-            setup = self.source.setup(alike[0].args[1], alike[0].system, items, self.run_dir)
+            setup = self.source.setup_for(items, self.run_dir, alike[0].args[1], alike[0].system)
             cells = self._fill(setup, tasks)
             store = VerdictStore([cells[0].run])
             for task, cell in zip(tasks, cells, strict=True):

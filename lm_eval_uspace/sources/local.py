@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -19,7 +18,7 @@ from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
 from lm_eval_uspace.sources.fill import lacks_coordinates
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.sources.source import Answers, ItemsByTask, Request, Reuse, Source
+from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
 from lm_eval_uspace.sources.token_reuse import adopt, best_first
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
@@ -65,13 +64,7 @@ class LocalSource(Source):
         source.recorder.basis = run.basis
         return source, setup
 
-    def setup(
-        self,
-        gen_kwargs: Json,
-        system: str | None = None,
-        items: ItemsByTask | None = None,
-        root: Path | None = None,
-    ) -> Setup:
+    def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         return choose_setup(self.recorder.spec, gen_kwargs, system)
 
     def facts(self, setup: Setup) -> dict[str, str]:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lm_eval_uspace.console import OnceLogger
@@ -22,7 +21,7 @@ from lm_eval_uspace.sources.chat.client import KEY, SERVER_ARGS, Server
 from lm_eval_uspace.sources.chat.completion import TOP, BadReplyError, Completion
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
-from lm_eval_uspace.sources.source import Answers, ItemsByTask, Request, Reuse, Source
+from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
@@ -108,13 +107,7 @@ class ServerSource(CompletionSource):
             source.recorder = super().reopen(run, changes)[0].recorder
         return source, Setup(then.generation, noted["system"], noted["form"])
 
-    def setup(
-        self,
-        gen_kwargs: Json,
-        system: str | None = None,
-        items: ItemsByTask | None = None,
-        root: Path | None = None,
-    ) -> Setup:
+    def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         options = self.options
         if "think_budget" in gen_kwargs or options.think_budget:
             raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")

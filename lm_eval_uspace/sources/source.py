@@ -93,25 +93,18 @@ class Source(ABC):
     """Its own `max_gen_toks`, for a stock task that sets none."""
 
     @abstractmethod
-    def setup(
-        self,
-        gen_kwargs: Json,
-        system: str | None = None,
-        items: ItemsByTask | None = None,
-        root: Path | None = None,
-    ) -> Setup:
-        """How to ask our own tasks' questions.
-
-        Args:
-            gen_kwargs: As the user gave them.
-            system: The system instruction.
-            items: The questions to come, in case the budget has to make room for them.
-            root: The folder of run folders, in case a run has been begun under another budget.
-        """
+    def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
+        """How to ask our own tasks' questions, from `--gen_kwargs` and the system instruction."""
 
     @abstractmethod
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
         """Yield each request with its trace as soon as it has one. One that fails is left out."""
+
+    def setup_for(
+        self, items: ItemsByTask, root: Path | None, gen_kwargs: Json, system: str | None
+    ) -> Setup:
+        """As `setup`, for a source whose budget depends on the items or on a run under `root`."""
+        return self.setup(gen_kwargs, system)
 
     def settings(self, setup: Setup) -> RunSettings:
         """All that changes a trace, which is what tells one run from another."""

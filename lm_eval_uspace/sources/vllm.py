@@ -109,16 +109,12 @@ class VllmSource(LocalSource):
         """vLLM's own arguments, passed through."""
         self.engine = Engine("vllm", {k: v for k, v in theirs.items() if k not in NEUTRAL_ARGS})
 
-    def setup(
-        self,
-        gen_kwargs: Json,
-        system: str | None = None,
-        items: ItemsByTask | None = None,
-        root: Path | None = None,
+    def setup_for(
+        self, items: ItemsByTask, root: Path | None, gen_kwargs: Json, system: str | None
     ) -> Setup:
         """`max_model_len` cuts the default budgets only where these items need that."""
-        spec, cut = self.recorder.spec, super().setup(gen_kwargs, system)
-        if not (self.has_own_limit and items):
+        spec, cut = self.recorder.spec, self.setup(gen_kwargs, system)
+        if not self.has_own_limit:
             return cut
         whole = choose_setup(spec, gen_kwargs, system, spec.own_context or sys.maxsize)
         # A run that was begun under the cut budget resumes under it.

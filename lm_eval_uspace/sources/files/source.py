@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
@@ -12,7 +11,7 @@ from lm_eval_uspace.model.sampling import stop_strings
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
 from lm_eval_uspace.sources.files.saved import SAMPLES, TRACES, SavedAnswers
-from lm_eval_uspace.sources.source import Answers, ItemsByTask, Request
+from lm_eval_uspace.sources.source import Answers, Request
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.settings import NO_BASIS, Engine, Generation, RunSettings, Setup
@@ -56,13 +55,7 @@ class FileSource(CompletionSource):
         self.recorder = recorders[key]
         self.model = self.recorder.spec.name
 
-    def setup(
-        self,
-        gen_kwargs: Json,
-        system: str | None = None,
-        items: ItemsByTask | None = None,
-        root: Path | None = None,
-    ) -> Setup:
+    def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """How the answers were prompted and stopped, as far as their files and the user say."""
         if "think_budget" in gen_kwargs:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
