@@ -14,6 +14,7 @@ from lm_eval_uspace.data.user_files import read_text
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.lens.geometry import agreement, orthonormal_basis, unit
+from lm_eval_uspace.model.lens.gradient_check import check_gradients
 from lm_eval_uspace.model.lens.pullback import FIRST_POSITION, Pullbacks, ready_for_backward
 
 PASSAGE_TOKENS = 128
@@ -57,6 +58,7 @@ def fit_basis(
     usable = {number: ids for number, ids in enumerate(passages, 1) if _long_enough(ids)}
     skipped = {n: "too short" for n in range(1, len(passages) + 1) if n not in usable}
     with ready_for_backward(pullbacks.anatomy.stack):
+        check_gradients(pullbacks.anatomy, pullbacks.block, max(passages, key=len))
         while True:
             first = dict(list(usable.items())[:NORM_PASSAGES])
             by_word = _gradients(pullbacks, rows, first, "Lens, word norms")

@@ -24,6 +24,14 @@ logger = logging.getLogger(__name__)
 FIRST_POSITION = 16
 # Passages in one pass. On a model of 30B parameters their activations take about 5 GB.
 BATCH = 8
+OUT_OF_MEMORY = (
+    "Out of memory in the lens fit, with a single passage. Spread the model with "
+    "parallelize=True, or run with lens=off and add the lens later."
+)
+WITHOUT_A_FIT = (
+    "Fit on the full weights with `uspace lens MODEL --out FILE` and pass lens=FILE, pass a "
+    "published lens as lens=hf://repo@revision/file, or run with lens=off."
+)
 
 
 def pullback(anatomy: Anatomy, block: int, batch: list[list[int]]) -> Callable[[Tensor], Tensor]:
@@ -57,19 +65,31 @@ def pullback(anatomy: Anatomy, block: int, batch: list[list[int]]) -> Callable[[
         cotangent = torch.zeros_like(target)
         for places, row in zip(valid, rows.to(target.dtype).to(target.device), strict=True):
             cotangent[places] = row
-        try:
-            with no_cudnn_attention():
-                (gradient,) = torch.autograd.grad(target, source, cotangent, retain_graph=True)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            raise UspaceError(
-                f"The backward pass of the fit failed: {error}\nIf the model is quantised, fit "
-                "with `uspace lens MODEL --out FILE` on the full weights, and pass lens=FILE."
-            ) from error
+        (gradient,) = backward(target, [source], cotangent)
         return torch.stack([gradient[places].float().mean(0) for places in valid]).cpu()
 
     return pull
+
+
+def backward(
+    output: Tensor, inputs: list[Tensor], cotangent: Tensor, *, allow_unused: bool = False
+) -> tuple[Tensor, ...]:
+    """The gradient of `output · cotangent` for each input. The graph stays for further passes.
+
+    With `allow_unused`, an input that the graph does not reach gets None.
+    """
+    try:
+        with no_cudnn_attention():
+            return torch.autograd.grad(
+                output, inputs, cotangent, retain_graph=True, allow_unused=allow_unused
+            )
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise UspaceError(
+            f"The backward pass of the fit failed: {error}\nQuantised models often have none. "
+            f"{WITHOUT_A_FIT}"
+        ) from error
 
 
 class Pullbacks:
@@ -93,10 +113,7 @@ class Pullbacks:
                 if not is_out_of_memory(error):
                     raise
             if self.batch == 1:
-                raise UspaceError(
-                    "Out of memory in the lens fit, with a single passage. Spread the model with "
-                    "parallelize=True, or run with lens=off and add the lens later."
-                )
+                raise UspaceError(OUT_OF_MEMORY)
             self.batch //= 2
             free_unused()
 
