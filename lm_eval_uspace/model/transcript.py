@@ -14,7 +14,11 @@ LONGEST_WAIT = 64
 
 
 class Rules:
-    """How a model's tokens read as text, and which of them end its thinking and its answer."""
+    """How a model's tokens read as text, and which of them end its thinking and its answer.
+
+    `closing` is the text that ends the thinking at `think_budget`: the marker, with the white
+    space that the model puts around it. None is the bare marker.
+    """
 
     def __init__(
         self,
@@ -23,6 +27,7 @@ class Rules:
         marker: Marker | None,
         think_budget: int | None = None,
         verbatim: bool = False,
+        closing: str | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens = frozenset(stop_tokens)
@@ -30,15 +35,39 @@ class Rules:
         self.think_budget = think_budget
         self.verbatim = verbatim
         """Whether white space around an answer stays, as a stock task's filters expect."""
+        self.space_before, self.space_after = _space_around(marker, closing)
         self.piece = lru_cache(maxsize=None)(lambda token: self.decode([token]))
 
     @cached_property
     def closing(self) -> list[int]:
-        """The marker as tokens, for a trace whose thinking has to be ended."""
+        """All the tokens that end the thinking: the marker, and the white space around it."""
+        return self._encode(self.space_before) + self._from_marker
+
+    def closing_after(self, tokens: Sequence[int]) -> list[int]:
+        """The tokens that end this thinking: `closing`, less what the model has begun of it."""
+        text = self.decode(tokens[-len(self.closing) - CONTEXT :])
         assert self.marker is not None
-        if self.marker.token is not None:
-            return [self.marker.token]
-        return list(self.tokenizer.encode(self.marker.text, add_special_tokens=False))
+        if self.marker.token is None:
+            for count in range(len(self._from_marker) - 1, 0, -1):
+                if text.endswith(self.decode(self._from_marker[:count])):
+                    return self._from_marker[count:]
+        space = self.space_before
+        written = max(size for size in range(len(space) + 1) if text.endswith(space[:size]))
+        return self._encode(space[written:]) + self._from_marker
+
+    @cached_property
+    def _from_marker(self) -> list[int]:
+        """The marker and the white space after it, as tokens."""
+        assert self.marker is not None
+        if self.marker.token is None:
+            # Together, since the model too writes a spelt-out marker's end as one with the space.
+            return self._encode(self.marker.text + self.space_after)
+        return [self.marker.token, *self._encode(self.space_after)]
+
+    def _encode(self, text: str) -> list[int]:
+        """As within a longer text: without the space that SentencePiece puts at a text's start."""
+        tokens = list(self.tokenizer.encode(text, add_special_tokens=False)) if text else []
+        return tokens[1:] if tokens and self.decode(tokens[1:]) == text else tokens
 
     def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
         return self.tokenizer.decode(
@@ -74,7 +103,7 @@ class Transcript:
         self.dictated: list[int] = []
         """What must come next, whatever the model would choose."""
         self.forced = range(0)
-        """The places of the marker's tokens, if the thinking ran into its budget."""
+        """The places of the dictated tokens, if the thinking ran into its budget."""
 
     def push(self, token: int) -> None:
         self.tokens.append(token)
@@ -88,7 +117,7 @@ class Transcript:
         elif len(self.tokens) >= self.budget:
             self.finish = "length"
         elif self._thinking and len(self.tokens) == self.rules.think_budget:
-            self.dictated = list(self.rules.closing)
+            self.dictated = self.rules.closing_after(self.tokens)
             self.forced = range(len(self.tokens), len(self.tokens) + len(self.dictated))
 
     def push_all(self, tokens: Sequence[int]) -> None:
@@ -171,3 +200,13 @@ class Transcript:
         return any(
             stop in self._from_start(self.rules.decode(self.tokens[start:])) for stop in hits
         )
+
+
+def _space_around(marker: Marker | None, closing: str | None) -> tuple[str, str]:
+    """The white space before and after the marker in `closing`."""
+    if marker is None or closing is None:
+        return "", ""
+    before, found, after = closing.partition(marker.text)
+    if not found or (before + after).strip():
+        raise ValueError(f"{closing!r} is not the marker {marker.text!r} within white space")
+    return before, after

@@ -1,8 +1,13 @@
 import random
 
+import plain
 import pytest
 import tiny
+from engines import BASIS, BLOCK, generate, network_of
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
+from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.transcript import Rules, Transcript
 from lm_eval_uspace.sources.local import show
@@ -78,3 +83,73 @@ def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker
                 assert not caplog.text
                 show(transcript, watch)
         assert (said in caplog.text) == warned
+
+
+CLOSING = "\n</think>\n\n"
+SPELT_OUT = tiny.tokenizer(added=["</", "think", ">\n\n"]), Marker("</think>", None)
+
+
+def force(thought, answer, words=WORDS, marker=THINK, *, closing=CLOSING, stops=()):
+    """The budget ends after `thought`. As under a stock task, white space is not stripped."""
+    thinking = words.encode(thought, add_special_tokens=False)
+    rules = Rules(words, [words.eos_token_id], marker, len(thinking), True, closing=closing)
+    transcript = Transcript(rules, 99, stops)
+    transcript.push_all(thinking)
+    transcript.push_all(list(transcript.dictated))
+    transcript.push_all(words.encode(answer, add_special_tokens=False))
+    return transcript
+
+
+@pytest.mark.parametrize(
+    ("thought", "model", "closing", "dictated"),
+    [
+        (" hmm so", (), None, ["</think>"]),
+        (" hmm so", (), CLOSING, ["\n", "</think>", "\n", "\n"]),
+        (" hmm\n", (), CLOSING, ["</think>", "\n", "\n"]),
+        (" hmm\n", (), "\n\n</think>", ["\n", "</think>"]),
+        (" hmm so", SPELT_OUT, CLOSING, ["\n", "</", "think", ">\n\n"]),
+        (" hmm <", SPELT_OUT, CLOSING, ["\n", "</", "think", ">\n\n"]),
+        (" hmm\n</", SPELT_OUT, CLOSING, ["think", ">\n\n"]),
+        (" hmm</think", SPELT_OUT, None, [">"]),
+    ],
+)
+def test_forcing_dictates_what_the_closing_still_lacks(thought, model, closing, dictated):
+    got = force(thought, "Rome\n\n", *model, closing=closing, stops=["\n\n"])
+    pieces = got.pieces()
+    assert "".join(pieces[: got.forced.start]) == thought
+    assert [pieces[place] for place in got.forced] == dictated
+    assert got.readout in got.forced and ">" in pieces[got.readout]
+    assert (got.markers, got.finish, got.answer()) == (1, "stop", "Rome")
+
+
+def test_the_marker_stays_its_own_token_where_the_tokenizer_would_merge_it():
+    words = tiny.tokenizer(added=["</think>", "\n</think>\n\n"])
+    marker = Marker("</think>", words.convert_tokens_to_ids("</think>"))
+    assert len(words.encode(CLOSING)) == 1
+    got = force(" hmm", "Rome<eos>", words, marker)
+    assert (got.forced, got.readout, got.tokens[2]) == (range(1, 5), 2, marker.token)
+
+
+def test_the_closing_gets_no_space_from_a_tokenizer_that_starts_each_text_with_one():
+    core = Tokenizer(models.BPE({"▁": 0, "\n": 1, "</think>": 2}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    words = PreTrainedTokenizerFast(tokenizer_object=core)
+    assert words.encode("\n") == [0, 1]
+    assert Rules(words, [], Marker("</think>", 2), closing=CLOSING).closing == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize("closing", ["\n", "</think> Answer:"])
+def test_a_closing_is_the_marker_and_white_space_only(closing):
+    with pytest.raises(ValueError, match="is not the marker"):
+        Rules(WORDS, [], THINK, closing=closing)
+
+
+@pytest.mark.parametrize("steps_at_once", [1, 8])
+def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(steps_at_once):
+    model, rules = tiny.random_model(), Rules(WORDS, [], THINK, 3, closing=CLOSING)
+    jobs = [Job(list(range(5 + row)), rules, 10, stream=row) for row in range(3)]
+    for job in generate(network_of(model), jobs, steps_at_once=steps_at_once):
+        assert rules.decode(job.tokens[3:7]) == CLOSING
+        assert (job.forced, job.readout) == (range(3, 7), 4)
+        trace = job.trace("", 0, None, network_of(model).anatomy)
+        plain.assert_trace_matches(trace, model, BLOCK, BASIS)
