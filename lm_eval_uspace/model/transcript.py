@@ -1,9 +1,11 @@
 """The tokens of one generation: when it ends, where its marker is, and what its answer is."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 from lm_eval_uspace.model.chat import Tokenizer
+from lm_eval_uspace.model.leaks import OPENERS
 from lm_eval_uspace.store.settings import Marker
 from lm_eval_uspace.store.trace import Finish
 
@@ -11,6 +13,8 @@ from lm_eval_uspace.store.trace import Finish
 CONTEXT = 6
 # Bytes that never become a character must not be decoded again and again.
 LONGEST_WAIT = 64
+# Not every tokenizer marks the tokens of its chat format as special.
+CONTROL_TOKEN = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
 class Rules:
@@ -73,6 +77,11 @@ class Rules:
         return self.tokenizer.decode(
             list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
+
+    def is_control(self, token: int) -> bool:
+        """Whether the token belongs to the chat's format, and is no text."""
+        piece = self.piece(token)
+        return piece != self.decode([token], special=False) or bool(CONTROL_TOKEN.fullmatch(piece))
 
     def completes(self, tokens: list[int], text: str, start: int = 0) -> bool:
         """Whether the last token ends an occurrence of `text` that begins at `start` or later."""
@@ -141,8 +150,21 @@ class Transcript:
             return self.first_marker
         return max(len(self.tokens) - 2, 0) if self.finish else None
 
+    @property
+    def derailed(self) -> bool:
+        """Whether the model, made to stop thinking, began a new chat turn or thought again."""
+        marker = self.rules.marker
+        if not self.forced or marker is None or self._thinking:
+            return False
+        # What ends the answer may well be a control token.
+        tokens = self.tokens[self._answer_start : -1 if self.finish == "stop" else None]
+        opener = OPENERS.get(marker.text)
+        thinks_again = self.markers > 1 or bool(opener and opener in self.rules.decode(tokens))
+        return thinks_again or any(map(self.rules.is_control, set(tokens)))
+
     def answer(self) -> str:
-        if self._thinking:
+        """The text after the marker. Empty if the thinking never ended, or the trace derailed."""
+        if self._thinking or self.derailed:
             return ""
         tokens = self.tokens[self._answer_start :]
         if tokens and tokens[-1] in self.rules.stop_tokens:

@@ -153,3 +153,27 @@ def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(s
         assert (job.forced, job.readout) == (range(3, 7), 4)
         trace = job.trace("", 0, None, network_of(model).anatomy)
         plain.assert_trace_matches(trace, model, BLOCK, BASIS)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("Rome<eos>", "Rome"),
+        ("The user asks for <b>Rome</b><eos>", "The user asks for <b>Rome</b>"),
+        ("Rome<system>", "Rome"),
+        ("<user>Answer: Rome<eos>", ""),
+        ("Rome\n<assistant> hmm", ""),
+        ("<｜User｜> Rome<eos>", ""),
+        ("<think> maybe Rome<eos>", ""),
+        (" maybe Paris</think> Rome<eos>", ""),
+    ],
+)
+def test_a_forced_answer_that_starts_a_new_turn_or_thinks_again_is_none(text, answer):
+    words = tiny.tokenizer(added=["<think>", "</think>", "<｜User｜>"])
+    got = force(" hmm", text, words, stops=["<system>"])
+    assert (got.derailed, got.answer()) == (not answer, answer)
+
+
+def test_a_spelt_out_opener_derails_too_and_an_unforced_trace_never_does():
+    assert force(" hmm", "<think> Rome<eos>", *SPELT_OUT).answer() == ""
+    assert transcribe(" hmm</think><user> Rome<eos>").answer() == "Rome"

@@ -8,7 +8,7 @@ from torch import nn
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.model.anatomy import find_anatomy
 from lm_eval_uspace.model.lens import fit
-from lm_eval_uspace.model.lens.basis import CHECKED, Basis, BasisMaker
+from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.lens.gradient_check import GradientError, check_gradients
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.spec import ModelSpec
@@ -141,12 +141,11 @@ def maker_of(tmp_path, monkeypatch):
 
 
 def fit_unchecked(maker, model, folder, monkeypatch):
-    """Leaves the cache as a release without the check did. Returns the basis and its file."""
+    """Returns the basis and its file in the cache."""
     with monkeypatch.context() as patch:
         patch.setattr(fit, "check_gradients", lambda *_: None)
         basis = maker.make(lambda: model)
     (path,) = folder.rglob("*.safetensors")
-    Basis(basis.matrix, {k: v for k, v in basis.about.items() if k != CHECKED}).save(path)
     return basis, path
 
 
