@@ -6,3 +6,5 @@ model_args:
 tasks:
   - uspace
 seed: 41
+metadata:
+  grading: paper

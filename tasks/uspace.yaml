@@ -10,6 +10,7 @@ aggregate_metric_list:
   - {metric: auroc_lc, weight_by_size: false}
   - {metric: auroc_bal, weight_by_size: false}
   - {metric: acc, weight_by_size: false}
+  - {metric: acc_paper, weight_by_size: false}
   - {metric: acc_all, weight_by_size: false}
   - {metric: scored, weight_by_size: false}
 metadata:

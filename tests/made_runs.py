@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 from lm_eval_uspace.cli import report as command
+from lm_eval_uspace.data.draw import place_in_order
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.report.content import sections
@@ -79,11 +80,14 @@ def make_cell(
     paper=True,
     items=None,
 ):
-    """Items q0, q1, ...: `n` with a trace, of which the first are `truncated`, then `pending`."""
+    """Items q0, q1, ...: `n` with a trace, of which the first are `truncated`. `pending` follow."""
     rng = np.random.default_rng([seed, int(digest([run.model, task])[:8], 16)])
     items = items or ItemSet("made up", n + pending, 0, digest("ids"), digest([task, paper]), paper)
     cell = run.cell(task, seed, items, grading)
-    cell.plan(f"q{i}" for i in range(n + pending))
+    ids = [f"q{i}" for i in range(n)]
+    last = max(map(place_in_order, ids), default=b"")
+    later = (id_ for id_ in map("p{}".format, itertools.count()) if place_in_order(id_) > last)
+    cell.plan([*ids, *itertools.islice(later, pending)])
     for i in range(n):
         trace = make_trace(rng, f"q{i}", wrong=rng.random() < 0.4, task=task, seed=seed)
         cell.write(replace(trace, finish="length") if i < truncated else trace)

@@ -9,7 +9,13 @@ import numpy as np
 
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of, sparse_sentences
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.scored import (
+    HOW_TO_COMPLETE,
+    ScoredCell,
+    question_names,
+    repeat_sentences,
+    why_unfair,
+)
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.logistic import Logistic, is_finite, shares_of
 from lm_eval_uspace.analysis.stats.risk import (
@@ -24,7 +30,7 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.grader import UNGRADED
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.words import count, level, listed, percent, untagged
+from lm_eval_uspace.words import count, level, listed, percent
 
 # One item in this many is for the fit. A dozen weights need fewer labels than the test does.
 PARTS = 3
@@ -39,8 +45,9 @@ class Labelled:
     features: Floats
     wrong: Bools
     items: list[tuple[str, str]]
-    """The task and id, which several seeds share."""
+    """Each answer's question, which other seeds and ids may share."""
     seeds: list[str]
+    """What tells the answers to one question apart."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +93,8 @@ def make_gate(
     cells: list[ScoredCell], negated: Sequence[str], risk: float, confidence: float
 ) -> tuple[Gate, list[str]]:
     """The gate for one model's cells, and what to say of it."""
+    if any(cell.lacks_many for cell in cells):
+        raise UspaceError(f"No gate is made: {why_unfair(cells)}. {HOW_TO_COMPLETE}")
     names = feature_names(cells)
     found = calibrate(_labelled(cells, names), risk, confidence)
     fit = {name: getattr(found.fit, name).tolist() for name in ("mean", "scale", "weights")}
@@ -104,6 +113,7 @@ def make_gate(
     return Gate(fields), [
         *_sentences(found, risk, confidence),
         *sparse_sentences(cells),
+        *repeat_sentences(cells),
         *_conditions(holds_for, names),
     ]
 
@@ -121,12 +131,16 @@ def _labelled(cells: list[ScoredCell], names: list[str]) -> Labelled:
         np.where(np.isin(c.status, ("scored", "no_answer"))[:, None], features_of(c, names), np.nan)
         for c in cells
     ]
+    questions = question_names(cells)
     labelled = np.concatenate([cell.status != UNGRADED for cell in cells])
     return Labelled(
         np.concatenate(features)[labelled],
         np.concatenate([cell.wrong for cell in cells])[labelled],
-        [(untagged(cell.task), cell.ids[row]) for cell, row in rows],
-        [cell.seed for cell, _ in rows],
+        [questions[cell][row] for cell, row in rows],
+        [
+            cell.seed + f" {cell.ids[row]}" * (cell.ids[row] != questions[cell][row][1])
+            for cell, row in rows
+        ],
     )
 
 

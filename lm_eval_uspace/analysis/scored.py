@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,15 @@ from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import STATUSES
+from lm_eval_uspace.words import untagged
 
-ALL_STATUSES = (*STATUSES, UNGRADED)
-NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error")
+MISSING = "missing"
+"""The status of a request that failed for a passing reason, and so has no answer yet."""
+ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
+# Long answers are the ones that go missing, so beyond this share the rest are no fair sample.
+MOST_MISSING = 0.01
+HOW_TO_COMPLETE = "Run the same command again, or send those requests again and import the replies."
+NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error", "question")
 """Columns with a meaning of their own."""
 FORCED = "forced"
 TASK_CORRECT = "task_correct"
@@ -46,8 +53,6 @@ class Answer:
     cell: Cell
     """Where its trace lies."""
     id: str
-    identity: str
-    """Of its question."""
     kind: str
     question: str
     golds: tuple[str, ...]
@@ -69,7 +74,7 @@ class RunFacts:
     base_rule: str
     """What judges an answer that has no label."""
     pending: int
-    """Items that were asked for and have no trace yet."""
+    """Items that do not count yet: in the shuffled order, all from the first unfinished one."""
     damaged: list[Path]
     answers: list[Answer]
     """In the order of the cell's ids. Empty for multiple choice by log-likelihood."""
@@ -125,6 +130,10 @@ class ScoredCell:
     """[n, d] The read-out states, where a run has stored them."""
     fitted: frozenset[str] = frozenset()
     """Which scores a report has fitted. Someone's own may have such a name too."""
+    questions: Sequence[str] | None = None
+    """A text that is equal for the rows that ask the same question. Without it, the ids tell."""
+    missing: Sequence[str] = ()
+    """The ids of failed requests. They have no row."""
 
     @property
     def name(self) -> str:
@@ -144,8 +153,18 @@ class ScoredCell:
 
     @property
     def n_asked(self) -> int:
-        """With the items whose trace is damaged or still to come."""
-        return len(self.ids) + (self.facts.pending + len(self.facts.damaged) if self.facts else 0)
+        """With the items that are missing, damaged or still to come."""
+        absent = self.facts.pending + len(self.facts.damaged) if self.facts else 0
+        return len(self.ids) + len(self.missing) + absent
+
+    @property
+    def lacks_many(self) -> bool:
+        """Whether so many answers are missing that the rest allow no verdict."""
+        return len(self.missing) > MOST_MISSING * (len(self.ids) + len(self.missing))
+
+    @cached_property
+    def truncated(self) -> Bools:
+        return self.status == "truncated"
 
     @property
     def n_forced(self) -> int:
@@ -161,14 +180,41 @@ class ScoredCell:
     def only(self, keep: Bools) -> "ScoredCell":
         return replace(
             self,
-            ids=[id_ for id_, kept in zip(self.ids, keep, strict=True) if kept],
+            ids=list(compress(self.ids, keep)),
             status=self.status[keep],
             wrong=self.wrong[keep],
             scores={name: values[keep] for name, values in self.scores.items()},
+            questions=self.questions and list(compress(self.questions, keep)),
             forced=None,
             judged=None,
             states=None,
         )
+
+
+def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[tuple[str, str]]]:
+    """Each row's question, named by the task and id of the first item that asks it."""
+    names = {cell: [(untagged(cell.task), id_) for id_ in cell.ids] for cell in cells}
+    rows = (zip(own, c.questions, strict=True) for c, own in names.items() if c.questions)
+    first = {question: name for name, question in sorted(chain(*rows), reverse=True)}
+    return {c: [first[q] for q in c.questions] if c.questions else own for c, own in names.items()}
+
+
+def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
+    """One sentence if some items ask the same question, and else none."""
+    items = len({(cell.task, id_) for cell in cells for id_ in cell.ids})
+    questions = len({*chain(*question_names(cells).values())})
+    sentence = (
+        f"{items - questions:,} of {items:,} items repeat another's question. Folds, splits and "
+        f"resamples go by the {questions:,} distinct questions."
+    )
+    return [sentence] if questions < items else []
+
+
+def why_unfair(cells: Sequence[ScoredCell]) -> str:
+    """For cells of which one `lacks_many`."""
+    missing = sum(len(cell.missing) for cell in cells)
+    total = missing + sum(len(cell.ids) for cell in cells)
+    return f"{missing:,} of {total:,} answers are missing, and those tend to be long and wrong"
 
 
 def if_any(marks: Bools) -> Bools | None:

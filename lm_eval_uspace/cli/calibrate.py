@@ -37,9 +37,8 @@ def run(args: argparse.Namespace) -> int:
     for note in inputs.notes:
         logger.info("%s", printable(note))
     if any(cell.facts and cell.facts.pending for cell in cells):
-        logger.warning(
-            "The run is unfinished, and short answers finish first, so the risk may not hold. "
-            "Finish it with the same lm_eval command, and calibrate again."
+        logger.info(
+            "The run is unfinished, so only a fair beginning of its shuffled order is used."
         )
     gate, sentences = make_gate(cells, sorted(inputs.negated), args.risk, args.level)
     gate.save(args.out)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_uspace.cli.reading import path_of
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import Tasks
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_grading, open_cell
@@ -17,9 +18,10 @@ from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
 from lm_eval_uspace.sources.files.finding import find_answers
 from lm_eval_uspace.sources.files.from_completions import TASK
 from lm_eval_uspace.sources.files.source import FileSource
-from lm_eval_uspace.sources.fill import fill
+from lm_eval_uspace.sources.fill import MissingAnswersError, fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import Request
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.words import printable
@@ -36,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metadata", type=json.loads, default={}, help="as for lm_eval")
     add("--system_instruction", help="as for lm_eval, if the answers were generated with one")
     add("--seed", type=int, default=1234, help="for files that name none (default: 1234)")
+    about = (
+        "the batch was for only some of the task's items, so those that it lacks are not missing"
+    )
+    add("--subset", action="store_true", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,20 +65,27 @@ def run(args: argparse.Namespace) -> int:
     for source, setup in setups.items():
         for recorder in [one for one in recorders.values() if one is not source.recorder]:
             recorder.unload()
-        folders.append(str(_import(source, setup, root, tasks).path))
+        folders.append(str(_import(source, setup, root, tasks, args.subset).path))
     print(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
     return 0
 
 
-def _import(source: FileSource, setup: Setup, root: Path, tasks: Tasks) -> Run:
+def _import(source: FileSource, setup: Setup, root: Path, tasks: Tasks, is_subset: bool) -> Run:
     saved, items = source.saved, [answer.item for answer in source.saved.answers]
     run = open_run(root, source, source.settings(setup))
     cell = open_cell(run, saved.task, saved.seed, saved.item_set, tasks.grading, tasks.chosen_by)
+    failed = [item for item in saved.failed if not cell.trace_path(item.id).exists()]
+    if saved.is_batch and tasks.only and not is_subset:
+        failed += _absent(tasks, cell, {one.id for one in (*items, *failed)})
     if saved.task == TASK:  # Its items are whichever have been imported.
-        size = len(cell.planned() | {item.id for item in items})
+        size = len(cell.planned() | {item.id for item in (*items, *failed)})
         cell = replace(cell, items=replace(cell.items, size=size))
     new = [item for item in items if not cell.trace_path(item.id).exists()]
-    fill(source, setup, run, {cell: items})
+    try:
+        fill(source, setup, run, {cell: [*items, *failed]})
+    except MissingAnswersError as error:
+        if any(request.item.id in source.answers for request in error.requests):
+            raise
     absent, retokenised = dict[str, str](), 0
     for trace in (cell.read(item.id) for item in new):
         absent |= absent_scores(trace)
@@ -81,5 +94,20 @@ def _import(source: FileSource, setup: Setup, root: Path, tasks: Tasks) -> Run:
     said = [f"{saved.model}, {cell.name}: {counts}."]
     if retokenised:
         said.append(f"{retokenised:,} came as text and were tokenised again, and are marked so.")
+    if failed:
+        said.append(
+            f"{len(failed):,} requests have no whole answer, such as {failed[0].id}, and count as "
+            "missing until you send them again and import the replies."
+        )
+    if len(failed) > len(saved.failed):
+        said.append("If some were never asked, import into a new run_dir with --subset.")
     print(printable(" ".join([*said, *absence_sentences(absent)])))
     return run
+
+
+def _absent(tasks: Tasks, cell: Cell, named: set[str]) -> list[Item]:
+    """The items that a batch's output lacks. Hosts list those that expired in another file."""
+    served = list(tasks.items(cell.task).values())
+    absent = [one for one in served if one.id not in named and not cell.trace_path(one.id).exists()]
+    # Those after a beginning of the shuffled order were left out on purpose, as by --limit.
+    return [] if absent == served[len(served) - len(absent) :] else absent

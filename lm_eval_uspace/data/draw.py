@@ -28,4 +28,9 @@ def ids_sha256(ids: Iterable[str]) -> str:
 
 def shuffled(ids: Iterable[str]) -> list[str]:
     """An order that mixes the strata. Unlike `random.shuffle`, no Python release can change it."""
-    return sorted(ids, key=lambda id_: hashlib.sha256(f"order:{id_}".encode()).digest())
+    return sorted(ids, key=place_in_order)
+
+
+def place_in_order(item_id: str) -> bytes:
+    """The key of `shuffled`. It says nothing of the item, so any beginning is a fair sample."""
+    return hashlib.sha256(f"order:{item_id}".encode()).digest()

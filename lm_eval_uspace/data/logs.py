@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 
 from lm_eval_uspace.data.user_files import READ_ERRORS, open_bytes
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.groups import grouped
 
 TaskVerdicts = Mapping[str, bool | None]
@@ -36,6 +36,21 @@ def as_verdict(value: object, higher_is_better: bool | None = True) -> bool | No
     if not isinstance(value, Real | np.bool_) or value not in (0, 1):
         return None
     return bool(value) != (higher_is_better is False)
+
+
+def in_listed_order(metrics: Iterable[str], listed: Iterable[str]) -> list[str]:
+    """lm-eval gives an item's metrics in an order of its own, but the task's first one decides."""
+    given = list(metrics)
+    return list(dict.fromkeys([*(name for name in listed if name in given), *given]))
+
+
+@dataclass(frozen=True)
+class LoggedOptions:
+    """What was logged of one multiple-choice item."""
+
+    logprobs: list[float]
+    count: int
+    texts: list[str] | None
 
 
 class Logged(NamedTuple):
@@ -63,8 +78,10 @@ class Log:
     date: str
     results: Json
     """The results file of the same command. Empty if it is not there."""
-    responses: dict[str, int | list[float]] = field(default_factory=dict)
+    responses: dict[str, int | LoggedOptions] = field(default_factory=dict)
     """By item id, the answer's length in characters, or the options' log-likelihoods."""
+    questions: dict[str, str] = field(default_factory=dict)
+    """By item id, a hash of what was asked."""
     question_ids: dict[str, str] = field(default_factory=dict)
     """By item id, the data set's own `question_id` where it has one."""
     verdicts: dict[str, dict[str, bool | None]] = field(default_factory=lambda: defaultdict(dict))
@@ -131,6 +148,8 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
     try:
         log = Log(file, named["task"], named["date"] or "", _results(file, named["date"]))
         directions = log.results.get("higher_is_better", {}).get(log.task, {})
+        config = log.results.get("configs", {}).get(log.task, {})
+        listed = [one["metric"] for one in config.get("metric_list") or ()]
         with open_bytes(file) as lines:
             for line, text in enumerate(lines, 1):
                 if text.strip():
@@ -138,7 +157,8 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
                     id_ = str(sample["doc_id"])
                     seen[id_] += 1
                     if with_responses:
-                        log.responses[id_] = _response(sample)
+                        log.responses[id_] = _response(sample, config.get("target_delimiter", " "))
+                        log.questions[id_] = digest(sample["arguments"])[:24]
                     if isinstance(doc := sample.get("doc"), dict) and "question_id" in doc:
                         log.question_ids[id_] = str(doc["question_id"])
                     if with_texts:
@@ -147,9 +167,8 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
                     name = sample.get("filter") or (
                         "none" if seen[id_] == 1 else f"filter{seen[id_]}"
                     )
-                    for metric in sample.get("metrics") or [
-                        key for key in sample if key not in _NOT_METRICS
-                    ]:
+                    metrics = sample.get("metrics") or [k for k in sample if k not in _NOT_METRICS]
+                    for metric in in_listed_order(metrics, listed):
                         log.verdicts[id_][f"{metric},{name}"] = as_verdict(
                             sample[metric], directions.get(metric)
                         )
@@ -167,16 +186,19 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
     return log
 
 
-def _response(sample: Json) -> int | list[float]:
-    firsts = [responses[0] for responses in sample["resps"]]
+def _response(sample: Json, delimiter: str) -> int | LoggedOptions:
+    firsts, arguments = [responses[0] for responses in sample["resps"]], sample["arguments"]
+    is_named = isinstance(arguments, dict)
+    requests = [[*one.values()] for one in arguments.values()] if is_named else arguments
     if len(firsts) > 1 and all(isinstance(first, list) for first in firsts):
         # acc_mutual_info asks for each option once more, without the question.
-        options = len(firsts) // 2 if "acc_mutual_info" in sample else len(firsts)
-        return [float(first[0]) for first in firsts[:options]]
+        count = len(firsts) // 2 if "acc_mutual_info" in sample else len(firsts)
+        texts = [request[1].removeprefix(delimiter) for request in requests[:count]]
+        # Where the options differ in their context, as in WinoGrande, the log does not show them.
+        is_shown = len({request[0] for request in requests[:count]}) == 1
+        return LoggedOptions([float(one[0]) for one in firsts], count, texts if is_shown else None)
     is_generated = len(firsts) == 1 and isinstance(firsts[0], str)
-    arguments = sample["arguments"]
-    first_request = arguments["gen_args_0"] if isinstance(arguments, dict) else arguments[0]
-    if not is_generated or len(first_request) < 2:
+    if not is_generated or len(requests[0]) < 2:
         raise UspaceError(
             "it has no single answer and no choice for each item, as with perplexity."
         )

@@ -11,7 +11,7 @@ from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching.math_process import in_worker
 
 JUDGE = "judge"
-DEFAULT_RULE = "paper"
+PAPER_RULE, DEFAULT_RULE = "paper", "careful"
 GRADED_AS: dict[str, Kind] = {
     "mmlu_pro": "choice",
     "omni_math": "math",
@@ -56,7 +56,7 @@ def grade(
         gold: The right answer. For multiple choice, its letter.
         aliases: Other answers that count as right.
         n_options: For multiple choice, as only the item's own letters count.
-        rule: `paper`, `careful` or `judge`.
+        rule: `careful`, `judge`, or `paper` for figures to set beside the paper's.
         question: Lets `careful` tell an echo from an answer, and the judge understand both.
         judge: For the `judge` rule, another model than the default.
 

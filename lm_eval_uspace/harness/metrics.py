@@ -13,32 +13,43 @@ from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
 from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.rules import PAPER_RULE
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.harness.request import Response
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import STATUSES
 
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
-SHARES = ("acc", "acc_all", *STATUSES, "grader_failed", "forced")
+SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, "grader_failed", "forced")
 
 
 class ScoreFilter(Filter):
-    """For each answer: whether it is wrong (None if unscored), one score, and its length."""
+    """For each answer: whether it is wrong (None if unscored), a score, its length and question."""
 
     def __init__(self, score: str) -> None:
         self.score = score
 
     def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
         rows = []
-        for result, scores in (responses[0].judged for responses in resps):
+        for response, *_ in resps:
+            result, scores = response.judged
             wrong = None if result.correct is None else not result.correct
             value = scores.get(self.score, math.nan)
-            point = (wrong, value if math.isfinite(value) else None, scores["length"])
-            rows.append(_with_stderr(dict.fromkeys(RANKING_METRICS, point)))
+            point = (
+                wrong,
+                value if math.isfinite(value) else None,
+                scores["length"],
+                response.question,
+            )
+            rows.append(dict.fromkeys([*RANKING_METRICS, *map(_stderr, RANKING_METRICS)], point))
         return rows
 
 
 class AnswerFilter(Filter):
-    """For each answer: its verdict and status."""
+    """For each answer: its verdict and status, and on a benchmark the paper's verdict too."""
+
+    def __init__(self, is_benchmark: bool = False) -> None:
+        self.is_benchmark = is_benchmark
 
     def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
         rows = []
@@ -50,22 +61,28 @@ class AnswerFilter(Filter):
                 values["acc_all"] = None
             if response.forced is not None:
                 values["forced"] = response.forced
-            rows.append(_with_stderr({**values, "grader_failed": bool(result.grader_problem)}))
+            if self.is_benchmark:
+                values["acc_paper"] = response.under(PAPER_RULE).correct
+            values["grader_failed"] = bool(result.grader_problem)
+            rows.append(values | {_stderr(k): (v, response.question) for k, v in values.items()})
         return rows
 
 
-def filter_list() -> list[Json]:
+def filter_list(*, is_benchmark: bool) -> list[Json]:
     """For a task's config: a filter for the answers, and one for each score of lm-eval's table."""
     names = [name for name, score in SCORES.items() if score.formula and score.in_table]
     scores = [
         {"name": name, "filter": [{"function": ScoreFilter, "score": name}]} for name in names
     ]
-    return [{"name": "answers", "filter": [{"function": AnswerFilter}]}, *scores]
+    return [
+        {"name": "answers", "filter": [{"function": AnswerFilter, "is_benchmark": is_benchmark}]},
+        *scores,
+    ]
 
 
-def _with_stderr(values: Json) -> Json:
+def _stderr(metric: str) -> str:
     """lm-eval gives a custom metric no standard error, but a later `<name>_stderr` fills it in."""
-    return values | {f"{name}_stderr": value for name, value in values.items()}
+    return f"{metric}_stderr"
 
 
 class Aggregations:
@@ -80,17 +97,20 @@ class Aggregations:
         functions: dict[str, Callable[[list[Any]], float]] = {}
         for name in RANKING_METRICS:
             functions[name] = partial(self._ranking, name, "value")
-            functions[f"{name}_stderr"] = partial(self._ranking, name, "stderr")
+            functions[_stderr(name)] = partial(self._ranking, name, "stderr")
         for name in SHARES:
             functions[name] = partial(self._share, name)
-            functions[f"{name}_stderr"] = _share_stderr
+            functions[_stderr(name)] = _share_stderr
         return functions
 
     def _ranking(self, metric: str, part: str, points: list[Any]) -> float:
         scored = tuple(tuple(point) for point in points if point[0] is not None)
         if (metric, scored) not in self.intervals:
-            wrong, score, length = np.array(scored, dtype=float).reshape(-1, 3).T
-            self.intervals[metric, scored] = interval(wrong, score, length, metric=metric)
+            wrong, score, length = np.array([p[:3] for p in scored], float).reshape(-1, 3).T
+            questions = [point[3] for point in scored]
+            self.intervals[metric, scored] = interval(
+                wrong, score, length, metric=metric, questions=questions
+            )
             if metric == "auroc_lc" and (collapse := collapse_of_bins(wrong == 1, length)):
                 self.log.warning(f"{self.task}: {collapse}.")
         result = self.intervals[metric, scored]
@@ -118,6 +138,12 @@ class Aggregations:
         self.log.warning(f"{metric} of {self.task} is NaN: {reason}")
 
 
-def _share_stderr(values: list[bool | None]) -> float:
-    known = [value for value in values if value is not None]
-    return float(np.std(known, ddof=1) / math.sqrt(len(known))) if len(known) > 1 else math.nan
+def _share_stderr(answers: list[tuple[bool | None, str]]) -> float:
+    """From each answer's value and question. The answers to one question count as one draw."""
+    known = [(value, question) for value, question in answers if value is not None]
+    questions = grouped(known, lambda one: one[1]).values()
+    if len(questions) < 2:
+        return math.nan
+    mean = sum(value for value, _ in known) / len(known)
+    squares = sum(sum(value - mean for value, _ in own) ** 2 for own in questions)
+    return math.sqrt(squares * len(questions) / (len(questions) - 1)) / len(known)

@@ -61,6 +61,8 @@ class Response(str):
     grader: Grader
     forced: bool | None
     """None in a run without `think_budget`."""
+    question: str
+    """A hash of its question, which other items may share."""
     absent: dict[str, str]
     """Why it lacks a score, by the score's name."""
 
@@ -70,7 +72,7 @@ class Response(str):
         response = cls(trace.answer)
         response.forced = bool(trace.forced) if cell.run.settings.think_budget else None
         response.cell, response.item_id, response.grader = cell, item_id, grader
-        response.absent = absent_scores(trace)
+        response.absent, response.question = absent_scores(trace), trace.item.identity
         return response
 
     @cached_property
@@ -78,3 +80,6 @@ class Response(str):
         """Graded once, however many filters ask."""
         trace = self.cell.read(self.item_id)
         return self.grader.outcome(self.cell, trace, keep=True), score(trace)
+
+    def under(self, rule: str) -> Outcome:
+        return self.grader.under(rule, self.cell, self.cell.read(self.item_id), keep=True)

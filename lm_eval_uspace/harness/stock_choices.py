@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from lm_eval.api.model import LM
 
+from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.scores.choices import SHELF
@@ -27,7 +28,10 @@ def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[t
     records = {
         item_id: record for item_id, slot in slots.items() if (record := _recover(slot, cell))
     }
-    missing = [item_id for item_id in slots if item_id not in records]
+    missing = shuffled(slots.keys() - records.keys())
+    for item_id, record in records.items():  # A record may lack the options' texts.
+        if (now := record | task.options_of(item_id)) != record:
+            slots[item_id].write(now)
     logger.info("%s: %d to score, %d already done.", cell.name, len(missing), len(records))
     for start in range(0, len(missing), CHOICES_AT_ONCE):
         some = missing[start : start + CHOICES_AT_ONCE]
@@ -40,7 +44,7 @@ def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[t
                 "id": item_id,
                 "logprobs": [*logprobs],
                 "greedy": [*greedy],
-                "options": task.n_options(item_id),
+                **task.options_of(item_id),
             }
             slots[item_id].write(records[item_id])
     task.responses = {item_id: records[item_id]["logprobs"] for item_id in slots}

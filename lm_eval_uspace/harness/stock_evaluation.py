@@ -85,14 +85,14 @@ def _task_figures(cell: ScoredCell) -> dict[str, float]:
     aggregate = Aggregations(cell.task).by_metric()
     figures = {}
 
-    def add(metric: str, name: str, values: list, like: str) -> None:
-        figures[f"{metric},{name}"] = aggregate[like](values)
-        figures[f"{metric}_stderr,{name}"] = aggregate[f"{like}_stderr"](values)
+    questions = np.array(cell.questions)
 
     for status in STATUSES[1:]:
         hits = (cell.status == status).tolist()
         if any(hits) or (status == "truncated" and not cell.facts.run.settings.of_choices):
-            add(status, "answers", hits, status)
+            figures[f"{status},answers"] = aggregate[status](hits)
+            answers = [*zip(hits, questions, strict=True)]
+            figures[f"{status}_stderr,answers"] = aggregate[f"{status}_stderr"](answers)
     if cell.facts.rule == FIRST_METRIC:
         return figures
     views = dict.fromkeys(RANKING_METRICS, cell.scored)
@@ -101,8 +101,12 @@ def _task_figures(cell: ScoredCell) -> dict[str, float]:
         views["auroc_all"] = cell.scored if cell.judged is None else cell.scored | cell.judged
     for metric, rows in views.items():
         for name in [name for name, one in SCORES.items() if one.in_table and name in cell.scores]:
-            columns = (one[rows].tolist() for one in (cell.wrong, cell.scores[name], cell.length))
-            add(metric, name, [*zip(*columns, strict=True)], metric.removesuffix("_all"))
+            columns = (cell.wrong, cell.scores[name], cell.length, questions)
+            points = [*zip(*(column[rows].tolist() for column in columns), strict=True)]
+            for part in ("", "_stderr"):
+                figures[f"{metric}{part},{name}"] = aggregate[metric.removesuffix("_all") + part](
+                    points
+                )
     return figures
 
 

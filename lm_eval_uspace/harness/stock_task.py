@@ -16,9 +16,9 @@ from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
-from lm_eval_uspace.data.logs import as_verdict
+from lm_eval_uspace.data.logs import as_verdict, in_listed_order
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.harness.request import TaskItems
 from lm_eval_uspace.store.cell import Cell
 
@@ -84,18 +84,26 @@ class StockTask:
 
     def _item(self, item_id: str) -> Item:
         (request,) = self.requests[item_id]
+        gold = str(self.task.doc_to_target(request.doc))
+        return Item(item_id, "short", self._question(request), request.args[0], gold)
+
+    def _question(self, request: Instance) -> str:
+        """The prompt without its examples, where the task shows which part that is."""
         # A description that is a template holds a part of the question, such as its passage.
         is_whole = "{{" not in str(self.task.config.description)
         question = self.task.doc_to_text(request.doc) if is_whole else None
-        question = question if isinstance(question, str) and question else request.args[0]
-        return Item(
-            item_id, "short", question, request.args[0], str(self.task.doc_to_target(request.doc))
-        )
+        return question if isinstance(question, str) and question else request.args[0]
 
-    def n_options(self, item_id: str) -> int:
-        """acc_mutual_info asks for each option once more, without the question."""
+    def options_of(self, item_id: str) -> Json:
+        """A multiple-choice item's options and a hash of its question, as its record keeps them."""
         requests = self.requests[item_id]
-        return len(requests) // 2 if "acc_mutual_info" in self.task.aggregation() else len(requests)
+        # acc_mutual_info asks for each option once more, without the question.
+        count = (
+            len(requests) // 2 if "acc_mutual_info" in self.task.aggregation() else len(requests)
+        )
+        texts = [*map(str, self.task.doc_to_choice(requests[0].doc))]
+        question = digest([self._question(requests[0]), texts])[:24]
+        return {"options": count, "texts": texts, "question": question}
 
     def store_verdicts(self) -> None:
         """Once the task has judged: for each filter in turn, it went through the items in order."""
@@ -105,8 +113,10 @@ class StockTask:
             raise UspaceError(f"{self.name} judges its items in an unusual way. Drop record=True.")
         verdicts: dict[str, dict[str, bool | None]] = defaultdict(dict)
         for (name, item_id), metrics in zip(order, self._metrics, strict=True):
-            for metric, value in metrics.items():
-                verdicts[item_id][f"{metric},{name}"] = as_verdict(value, directions.get(metric))
+            for metric in in_listed_order(metrics, self.task.aggregation()):
+                verdicts[item_id][f"{metric},{name}"] = as_verdict(
+                    metrics[metric], directions.get(metric)
+                )
         if "bypass" not in self.task.aggregation():  # --predict_only judges nothing.
             for item_id, own in verdicts.items():
                 self.cell.save_task_verdicts(item_id, self.responses[item_id], own)

@@ -10,6 +10,7 @@ from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_uspace.console import show_messages
+from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.loading import METADATA_KEYS, item_choice, load_items
 from lm_eval_uspace.errors import UspaceError
@@ -37,7 +38,8 @@ class UspaceTask(ConfigurableTask):
         show_messages()
         shorten_tracebacks()
         own = {key: value for key, value in config.items() if key != "class"}
-        super().__init__(config={"filter_list": filter_list(), **own})
+        is_benchmark = config["dataset_kwargs"]["benchmark"] in PAPER_BENCHMARKS
+        super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **own})
         self.aggregations = Aggregations(config["task"])
         self.system: str | None = None
         self._all_filters: list[FilterEnsemble] = self._filters
@@ -114,7 +116,7 @@ class UspaceTask(ConfigurableTask):
         return super().aggregation() if self._predicts_only else self.aggregations.by_metric()
 
     def higher_is_better(self) -> dict[str, bool]:
-        return dict.fromkeys((*RANKING_METRICS, "acc", "acc_all"), True)
+        return dict.fromkeys((*RANKING_METRICS, "acc", "acc_paper", "acc_all"), True)
 
     @property
     def _predicts_only(self) -> bool:

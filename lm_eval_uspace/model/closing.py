@@ -10,7 +10,8 @@ from dataclasses import replace
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat
-from lm_eval_uspace.model.thinking import SWITCHES, Marker
+from lm_eval_uspace.model.thinking import SWITCHES
+from lm_eval_uspace.store.settings import Marker
 
 QUESTION, THOUGHT, ANSWER = "uspace-question", "uspace-thought", "uspace-answer"
 # The fields of a message in which templates look for its reasoning.

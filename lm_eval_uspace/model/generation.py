@@ -6,6 +6,7 @@ from typing import Any
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat, Tokenizer, token_id
+from lm_eval_uspace.model.closing import closing_text
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.sampling import choose_budgets, choose_sampling, stop_strings
 from lm_eval_uspace.model.thinking import PROBE
@@ -31,11 +32,12 @@ def choose_generation(
         budgets=choose_budgets(asked, options, bool(marker), context),
         stop_strings=dict(PLAIN_STOPS) if is_bare else stop_strings(until),
         stop_tokens=_stop_tokens(options, checkpoint, chat, marker),
-        think_budget=checked_think_budget(asked.get("think_budget", options.think_budget), marker),
+        **forcing(asked.get("think_budget", options.think_budget), chat, marker),
     )
 
 
-def checked_think_budget(given: int | None, marker: Marker | None) -> int | None:
+def forcing(given: int | None, chat: Chat, marker: Marker | None) -> Json:
+    """The fields of a `Generation` that end the thinking after `given` tokens."""
     if given is not None and (type(given) is not int or given < 1):
         raise UspaceError(f"think_budget={given} is not valid: give a number of tokens, 1 or more.")
     if given is not None and marker is None:
@@ -43,7 +45,10 @@ def checked_think_budget(given: int | None, marker: Marker | None) -> int | None
             "think_budget ends a model's thinking, but this model runs without any. Drop it, or "
             "add thinking=True and think_end_token if the model does think."
         )
-    return given
+    if given is None or marker is None:
+        return {}
+    closing = closing_text(chat, marker)
+    return {"think_budget": given, "closing": None if closing == marker.text else closing}
 
 
 def _stop_tokens(

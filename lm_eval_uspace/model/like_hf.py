@@ -9,7 +9,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.model.chat import Chat, with_fixed_date
-from lm_eval_uspace.model.generation import checked_think_budget
+from lm_eval_uspace.model.generation import forcing
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, thinking_switch
 from lm_eval_uspace.store.settings import Generation, Marker, Setup
@@ -65,8 +65,8 @@ def task_setup(
         budgets={"short": asked["max_gen_toks"]},
         stop_strings={"short": [text for text in asked["until"] if text]},
         stop_tokens=sorted({*ends, tokenizer.eos_token_id} - {None}),
-        think_budget=checked_think_budget(
-            asked.get("think_budget", spec.options.think_budget), marker
+        **forcing(
+            asked.get("think_budget", spec.options.think_budget), Chat(tokenizer, "task"), marker
         ),
     )
     if generation.temperature < 0 or not 0 < generation.top_p <= 1 or asked["max_gen_toks"] < 1:

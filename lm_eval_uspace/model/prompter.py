@@ -34,8 +34,14 @@ class Prompter:
             self.chat, self.marker = Chat(spec.tokenizer, "task", setup.template_args), setup.marker
         else:
             self.chat, self.marker = spec.chat(setup.system)
-        stops, think_budget = self.generation.stop_tokens, self.generation.think_budget
-        self.rules = Rules(spec.tokenizer, stops, self.marker, think_budget, setup.form != "user")
+        self.rules = Rules(
+            spec.tokenizer,
+            self.generation.stop_tokens,
+            self.marker,
+            self.generation.think_budget,
+            verbatim=setup.form != "user",
+            closing=self.generation.closing,
+        )
         self._encoded: dict[str, list[int]] = {}
 
     @property

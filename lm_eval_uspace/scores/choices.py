@@ -1,5 +1,6 @@
 """Scores of a choice among options that were ranked by log-likelihood. They are ours."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from lm_eval_uspace.scores.registry import OURS, Score, register
 
 SHELF = "choices"
+NO_TEXTS = (
+    "the metric weighs each option by its length, which was not kept. Run the same command again"
+)
 CHOICE_SCORES = (
     register(
         Score(
@@ -34,8 +38,33 @@ CHOICE_SCORES = (
 )
 
 
-def choice_outcome(logprobs: Sequence[float]) -> tuple[str | None, dict[str, float]]:
+def ranked_values(
+    logprobs: Sequence[float], options: int, texts: Sequence[str] | None, metric: str | None
+) -> list[float] | None:
+    """What a task's metric ranks the options by, so that the scores describe the graded option.
+
+    Args:
+        logprobs: Of each option and, for `acc_mutual_info`, of each without its question too.
+        texts: The options, where they are known.
+
+    Returns:
+        None if the metric needs the options' texts, and they are not known.
+    """
+    name, own = str(metric).partition(",")[0], list(logprobs[:options])
+    if name == "acc_mutual_info":
+        return [one - alone for one, alone in zip(own, logprobs[options:], strict=True)]
+    if name not in ("acc_norm", "acc_bytes"):
+        return own
+    if not texts:
+        return None
+    sizes = [len(text.encode() if name == "acc_bytes" else text) for text in texts]
+    return [one / size if size else -math.inf for one, size in zip(own, sizes, strict=True)]
+
+
+def choice_outcome(logprobs: Sequence[float] | None) -> tuple[str | None, dict[str, float]]:
     """Why there is no choice to grade, if so, and the scores. `length` is 1: nothing is written."""
+    if logprobs is None:
+        return None, {"length": 1.0}
     values = np.sort(np.array(logprobs, np.float64))
     if len(values) < 2 or not np.isfinite(values[-1]):
         status = "no_answer" if len(values) < 2 else "non_finite"

@@ -55,7 +55,7 @@ def _methods_that_hold(earlier: Cell, cell: Cell, *, all_samples: bool) -> Itera
 
 def _sample_holds(data: bytes, then: RunSettings, now: RunSettings, kind: str) -> bool:
     """Samples keep no tokens, so one that a budget cut or would cut is drawn again."""
-    if (then.think_budget, then.budget(kind)) == (now.think_budget, now.budget(kind)):
+    if (then.forcing, then.budget(kind)) == (now.forcing, now.budget(kind)):
         return True
     try:
         sample = json.loads(data)["sample"]

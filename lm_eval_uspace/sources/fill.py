@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lm_eval_uspace.data.draw import place_in_order
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.sources.carry_over import derived_files
@@ -22,6 +23,14 @@ from lm_eval_uspace.store.verdicts import VerdictStore
 logger = logging.getLogger(__name__)
 
 
+class MissingAnswersError(UspaceError):
+    """A source went through all its requests, and failed on some."""
+
+    def __init__(self, message: str, requests: Sequence[Request]) -> None:
+        super().__init__(message)
+        self.requests = requests
+
+
 def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[Item]]) -> None:
     """Give each item a trace in its cell. Nothing that a run beside it holds is paid for again.
 
@@ -31,22 +40,29 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
     beside = [other for other in runs_in(run.path.parent) if other.fingerprint != run.fingerprint]
     writer = _Writer(source, setup, run, [one for one in beside if source.can_reuse(run, one)])
     waiting = [request for cell, items in wanted.items() for request in writer.begin(cell, items)]
-    for request, trace in answer_all(source, setup, waiting, writer.watch):
-        writer.save(request, trace)
+    try:
+        for request, trace in answer_all(source, setup, waiting, writer.watch):
+            writer.save(request, trace)
+    except MissingAnswersError as error:
+        for request in error.requests:
+            assert request.cell
+            request.cell.note_failure(request.item.id)
+        raise
     writer.watch.conclude()
 
 
 def answer_all(source: Source, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
     """The source's answers, and then an error if any is missing. Save each as it comes."""
-    missing = len(requests)
+    missing = dict.fromkeys(requests)
     for request, trace in source.answer(setup, requests, watch) if requests else ():
         watch.inspect(trace)
+        del missing[request]
         yield request, trace
-        missing -= 1
     if missing:
-        raise UspaceError(
-            f"{missing:,} of {len(requests):,} answers are missing ({source.why_missing()}). None "
-            "of them is graded. A run keeps the rest, and the same command tries those alone."
+        raise MissingAnswersError(
+            f"{len(missing):,} of {len(requests):,} answers are missing ({source.why_missing()}). "
+            "None of them is graded. A run keeps the rest, and the same command tries those alone.",
+            list(missing),
         )
 
 
@@ -60,7 +76,9 @@ class _Writer:
 
     def begin(self, cell: Cell, items: Sequence[Item]) -> list[Request]:
         """Save what can be copied, and say so in one line. Returns what the source must answer."""
-        requests = (Request(item, cell.task, cell.seed, cell) for item in items)
+        # A report on an interrupted run counts only a beginning of this order.
+        ordered = sorted(items, key=lambda item: place_in_order(item.id))
+        requests = (Request(item, cell.task, cell.seed, cell) for item in ordered)
         lacking = [request for request in requests if not self._is_done(request, cell)]
         cell.plan(item.id for item in items)
         cells = [

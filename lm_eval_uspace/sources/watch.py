@@ -3,7 +3,7 @@
 import logging
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.model.leaks import Leaks, how_to_mend, opened_block
+from lm_eval_uspace.model.leaks import Leaks, how_to_mend, thinking_marker
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.store.trace import Finish, Trace
 
@@ -64,7 +64,7 @@ class Watch(Progress):
             logger.warning("%s", sentence)
 
     def _refuse_thinking(self, text: str) -> None:
-        if self.no_thinking and (marker := opened_block(text)):
+        if self.no_thinking and (marker := thinking_marker(text)):
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
                 f"{text!r:.80}. Its thinking would be graded as the answer. {how_to_mend(marker)} "

@@ -101,6 +101,13 @@ class Cell:
         paths = self.path.glob(f"planned-{'?' * 12}.json")
         return {id_ for path in paths for id_ in read_json(path)}
 
+    def note_failure(self, item_id: str) -> None:
+        """Note that the item was asked for in vain. It is `missing` until it has a trace."""
+        self.slot("failed", item_id, "").write({"id": item_id})
+
+    def failed(self) -> set[str]:
+        return set(self.records("failed"))
+
     def last_run(self) -> Json:
         """The `date` and `metadata` of the latest command that added to it."""
         path = self.path / "last-run.json"

@@ -31,6 +31,8 @@ class Generation:
     stop_tokens: list[int]
     think_budget: int | None = None
     """After this many tokens of thinking, the marker is written for the model."""
+    closing: str | None = None
+    """That marker with the white space that the model puts around it. None if it has none."""
 
     @property
     def sampling(self) -> Sampling:
@@ -166,13 +168,20 @@ class RunSettings:
     def think_budget(self) -> int | None:
         return self.generation.think_budget if self.generation else None
 
+    @property
+    def forcing(self) -> tuple[int | None, str | None]:
+        """When the thinking is ended for the model, and with which text."""
+        return self.think_budget, self.generation.closing if self.generation else None
+
     def budget(self, kind: str) -> int:
         """Most tokens of an answer to this kind of question. 0 where that is not known."""
         return self.generation.budgets.get(kind, 0) if self.generation else 0
 
     def of_tokens(self) -> "RunSettings":
         """Without the budgets and the lens, which only end a trace sooner or later, or read it."""
-        generation = self.generation and replace(self.generation, budgets={}, think_budget=None)
+        generation = self.generation and replace(
+            self.generation, budgets={}, think_budget=None, closing=None
+        )
         return replace(self, generation=generation, basis=None, block=None)
 
     def differences(self, other: "RunSettings") -> list[str]:

@@ -90,6 +90,8 @@ class Trace:
             return "truncated" if self.finish == "length" else "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
+        if self.forced and not self.answer:  # It derailed into a new turn of the chat.
+            return "no_answer"
         # Some servers do not count the stop token, and then one token can be a whole answer.
         is_external = self.retokenised or self.has("top_entropy") or not self.has("distribution")
         length = len(self.token_ids) + (is_external and bool(self.answer))

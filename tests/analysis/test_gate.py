@@ -269,7 +269,7 @@ def test_a_gate_from_a_run_decides_on_replies_and_knows_other_models(
     evaluate(thinker, tmp_path / "runs", bootstrap_iters=0)
     gate = calibrated(tmp_path / "runs", tmp_path / "gate.json", risk=0.999)
     holds = gate.fields["holds_for"]
-    assert (holds["model"], holds["labels"], gate.fields["longest"]) == (thinker, "paper", 16)
+    assert (holds["model"], holds["labels"], gate.fields["longest"]) == (thinker, "careful", 16)
     for trace in load_runs(tmp_path / "runs")[0].traces():
         assert trace.finish == "stop" or math.isnan(gate.probability(score(trace)))
     caplog.clear()

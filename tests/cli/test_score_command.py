@@ -51,7 +51,7 @@ def bare(thinker, tmp_path_factory):
     rows = [{"question": f"City {n}?", "answer": "Paris", "aliases": ["Rome"]} for n in range(36)]
     rows += [{"question": f"Pick {n}", "answer": "A", "options": ["x", "y"]} for n in range(4)]
     (root / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    metadata = {"file": str(root / "own.jsonl")}
+    metadata = {"file": str(root / "own.jsonl"), "grading": "paper"}
     evaluate(thinker, root / "runs", tasks=["uspace_custom"], metadata=metadata, bootstrap_iters=0)
     return root / "runs"
 

@@ -254,12 +254,12 @@ def test_check_shows_everything_without_weights_and_fails_on_a_problem(thinker, 
 
 
 def test_lm_evals_run_says_when_tied_lengths_leave_one_bin(caplog):
-    points = [(i % 3 == 0, i, 2 if i % 20 else 50) for i in range(300)]
+    points = [(i % 3 == 0, i, 2 if i % 20 else 50, str(i)) for i in range(300)]
     Aggregations("task").by_metric()["auroc_lc"](points)
     assert "collapse to one bin" in caplog.text
     Aggregations("task").by_metric()["auroc_lc"](
-        [(w, i, i % 3) for w, i, _ in points[:150]]
-        + [(not w, i, i % 3) for w, i, _ in points[150:]]
+        [(w, i, i % 3, q) for w, i, _, q in points[:150]]
+        + [(not w, i, i % 3, q) for w, i, _, q in points[150:]]
     )
     assert "leave 3 bins in place of 10" in caplog.text
 

@@ -198,6 +198,8 @@ def test_the_latex_tables_hold_the_numbers_of_the_csv_files_and_no_markup(with_m
         ("auprc", "auprc_lc", "prr"),
         ("aurc", "aurc_lc"),
     )
+    chance = with_markup.number("metrics", score="noise", metric="auprc_lc_random")
+    assert found[1].pop(2) == f"{100 * chance:.1f}"
     for cells, names in zip(found, metrics, strict=True):
         rows = [with_markup.rows("metrics", score="noise", metric=name)[0] for name in names]
         numbers = [[100 * float(row[part]) for part in ("value", "low", "high")] for row in rows]

@@ -125,9 +125,7 @@ def test_every_item_has_one_status_even_in_a_damaged_and_unfinished_run(tmp_path
     assert f"| Items | {statuses} | damaged | pending |" in report.text
     assert "| 41 | 50 | 21 | 4 | 1 | 1 | 1 | 1 | 1 | 20 |" in report.text
     assert f"{cell.trace_path('q14')} is damaged" in report.text
-    assert (
-        "seed 41 is unfinished: 29 of 50 items (58.0%). Short answers finish first" in report.text
-    )
+    assert "seed 41 is unfinished: 29 of 50 items (58.0%) count" in report.text
     assert "seed 42 is unfinished: 0 of 50" in report.text
     assert report.number("metrics", "n", score="ulens", metric="auroc_all") == 28
 
@@ -152,8 +150,8 @@ def test_grading_follows_the_run_unless_asked_and_counts_disagreements(tmp_path)
     assert graded("--grading", "paper")[0] == "1"
     make_cell(make_run(tmp_path), 5, seed=42, grading="paper")
     verdict, text = graded()
-    assert verdict == "1" and "paper rule, since the runs recorded different rules" in text
-    assert graded("--grading", "careful")[0] == "0"
+    assert verdict == "0" and "careful rule, since the runs recorded different rules" in text
+    assert graded("--grading", "paper")[0] == "1"
 
 
 def test_grader_problems_are_counted(tmp_path, monkeypatch):

@@ -161,7 +161,7 @@ def batch_line(item_id, reply):
 
 
 @pytest.mark.parametrize("form", ["batch", "array", "beside its request", "utf-16"])
-def test_saved_completions_find_their_items(form, tmp_path, capsys, caplog):
+def test_saved_completions_find_their_items(form, tmp_path, capsys):
     records = [batch_line(item.id, completion([item.gold, "."])) for item in ITEMS[:3]]
     if form == "beside its request":
         asked = [[{"role": "user", "content": item.prompt}] for item in ITEMS]
@@ -177,7 +177,7 @@ def test_saved_completions_find_their_items(form, tmp_path, capsys, caplog):
         )
     assert imported(path, tmp_path / "runs", "--tasks", "uspace_demo") == 0
     assert {t.item for t in traces_by_id(tmp_path / "runs").values()} == set(ITEMS[:3])
-    assert "1 requests have no whole answer" in caplog.text
+    assert "1 requests have no whole answer" in capsys.readouterr().out
     before = snapshot(tmp_path / "runs")
     other = write_lines(tmp_path / "other.jsonl", [batch_line(ITEMS[0].id, completion())])
     assert imported(other, tmp_path / "runs", "--tasks", "uspace_demo") == 1

@@ -186,7 +186,7 @@ def test_what_depends_only_on_the_tokens_carries_over(go, tmp_path, capsys):
     assert main(["score", str(first.path), *words, "--add", f"{tmp_path}/mine.py:mine"]) == 0
     then, reread = added_values(first), go(max_gen_toks=8, limit=12, block=1)
     del then["mine"]
-    assert added_values(reread) == then and list(reread.path.rglob("verdicts/paper/*"))
+    assert added_values(reread) == then and list(reread.path.rglob("verdicts/careful/*"))
 
     longer, fresh = go(limit=12), go("fresh", limit=12)
     carried = added_values(longer)
@@ -309,3 +309,23 @@ def test_the_reports_command_continues_the_truncated_answers(
     results = command(*shlex.split(line)[1:], limit=None)
     assert f"{12 - cut} copied, 0 to replay, {cut} to continue; 0 to generate" in caplog.text
     assert results["config"]["uspace_runs"][0]["generation"]["budgets"]["short"] == 8
+
+
+def test_thinking_is_closed_as_the_template_closes_it_and_a_derailed_answer_is_not_graded(tmp_path):
+    template = tiny.PLAIN_TEMPLATE + (
+        "{% if add_generation_prompt %}<think>{% if enable_thinking is false %}"
+        "{{ '\\n\\n' }}</think>{{ '\\n' }}{% endif %}{% endif %}"
+    )
+    folder = tiny.save(tiny.scripted_thinker(poison=False), tmp_path / "model", template)
+    args = {"lens": "off", "think_budget": 2}
+    table = evaluate(
+        folder, tmp_path / "runs", model_args=args, limit=20, gen_kwargs={"max_gen_toks": 99}
+    )
+    (run,) = load_runs(tmp_path / "runs")
+    assert run.settings.generation.closing == "\n</think>\n"
+    forced = [trace for trace in run.traces() if trace.forced]
+    assert {"".join(trace.pieces()[2:5]) for trace in forced} == {"\n</think>\n"}
+    # After a line break this model thinks again.
+    derailed = [trace for trace in forced if trace.markers > 1]
+    assert len(derailed) > 5 and not any(trace.answer for trace in derailed)
+    assert table["results"]["uspace_demo"]["scored,answers"] <= 1 - len(derailed) / 20

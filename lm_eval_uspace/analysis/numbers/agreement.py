@@ -50,8 +50,10 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
     return found
 
 
-def is_disputed(answer: Answer) -> bool:
-    return len({one.correct for one in answer.outcomes.values() if one.status != UNGRADED}) > 1
+def is_disputed(answer: Answer, but: str | None = None) -> bool:
+    """Whether the rules, `but` one, differ on it."""
+    outcomes = (one for rule, one in answer.outcomes.items() if rule != but)
+    return len({one.correct for one in outcomes if one.status != UNGRADED}) > 1
 
 
 def graded_by(rule: str, cells: list[ScoredCell]) -> list[ScoredCell] | None:
@@ -62,7 +64,8 @@ def graded_by(rule: str, cells: list[ScoredCell]) -> list[ScoredCell] | None:
         outcomes = [answer.outcomes[rule] for answer in answers_of(cell)]
         status = np.array([one.status for one in outcomes], dtype=str)
         wrong = np.array([not one.correct for one in outcomes], dtype=bool)
-        regraded.append(replace(cell, status=status, wrong=wrong, judged=None))
+        facts = cell.facts and replace(cell.facts, rule=rule)
+        regraded.append(replace(cell, status=status, wrong=wrong, judged=None, facts=facts))
     is_same = all(
         np.array_equal(a.status, b.status) and np.array_equal(a.wrong[a.scored], b.wrong[a.scored])
         for a, b in zip(having, regraded, strict=True)

@@ -1,5 +1,6 @@
 """Paired comparisons of scores over tasks and seeds, on the items that have both."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, Series, combine
 from lm_eval_uspace.analysis.numbers.pools import Place, for_each
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats
 from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
@@ -19,6 +20,8 @@ from lm_eval_uspace.analysis.stats.intervals import (
 )
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.groups import grouped
+
+DEPENDS = "depends on the truncated answers"
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,17 @@ class Family:
     """For a pair that was picked by its result, among how many."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Compared:
+    """One pair of scores in one scope."""
+
     family: Family
     scope: Scope
     pair: Pair
     result: Comparison
+    """On the scored answers. Its verdict is `DEPENDS` unless the other way gives the same."""
+    with_truncated: Comparison | None = None
+    """With the truncated answers counted as wrong, if there are any."""
 
 
 # They follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
@@ -113,11 +121,83 @@ def compare_scopes(family: Family, scopes: list[Scope], estimates: Estimates) ->
     for scope in scopes:
         for pair in family.pairs:
             series = {cell: gaps[cell][pair] for cell in scope.cells if pair in gaps[cell]}
-            result = judge(combine(series, level).interval, pair.metric, level)
-            if np.isnan(result.difference):
-                result = replace(result, reason=_why(series, pair))
-            result = replace(result, missing=scope.n_scored - result.n)
-            found.append(Compared(family, scope, pair, result))
+            found.append(Compared(family, scope, pair, _result(scope, pair, series, level)))
+    return _both_ways(found, estimates, resamples)
+
+
+def _result(scope: Scope, pair: Pair, series: dict[ScoredCell, Series], level: float) -> Comparison:
+    result = judge(combine(series, level).interval, pair.metric, level)
+    names = (pair.first, pair.second)
+    if scope.lacks_many:
+        reason = why_unfair(scope.cells)
+    elif series and (lacking := [name for name in names if name not in scope.scores]):
+        reason = f"not every model and task has {lacking[0]}"
+    elif constant := [name for name in names if name in scope.constant]:
+        reason = f"{constant[0]} is constant"
+    elif np.isnan(result.difference):
+        reason = _why(series, pair)
+    else:
+        return replace(result, missing=scope.n_scored - result.n)
+    return Comparison(
+        np.nan, np.nan, np.nan, level, result.n, "undefined", reason, scope.n_scored - result.n
+    )
+
+
+def _both_ways(compared: list[Compared], estimates: Estimates, resamples: int) -> list[Compared]:
+    """Leaving the truncated answers out can turn a verdict, so each is tried with them as well."""
+    doubtful = [
+        one
+        for one in compared
+        if one.result.reason is None and any(cell.truncated.any() for cell in one.scope.cells)
+    ]
+    cases: dict[ScoredCell, set[tuple[Pair, str]]] = defaultdict(set)
+    for one in doubtful:
+        for cell in one.scope.cells:
+            cases[cell].add((one.pair, one.result.verdict))
+    gaps = for_each(
+        lambda place: _with_truncated(place, cases[place.cell], resamples),
+        [estimates.places[cell] for cell in cases],
+    )
+    for one in doubtful:
+        case, level = (one.pair, one.result.verdict), one.result.level
+        series = {cell: gaps[cell][case] for cell in one.scope.cells if case in gaps[cell]}
+        other = judge(combine(series, level).interval, one.pair.metric, level)
+        verdict = other.verdict if other.verdict == one.result.verdict else DEPENDS
+        result = replace(one.result, verdict=verdict)
+        compared[compared.index(one)] = replace(one, result=result, with_truncated=other)
+    return compared
+
+
+def _with_truncated(
+    place: Place, cases: set[tuple[Pair, str]], resamples: int
+) -> dict[tuple[Pair, str], Series]:
+    """For each pair with its verdict so far, the differences once truncated answers count.
+
+    A truncated answer can lack a score, as it does a baseline. It then gets the value that is worst
+    for the verdict, so that a verdict stands only if no value could turn it.
+    """
+    cell, found = place.cell, {}
+    longest = np.nanmax(cell.length, initial=0)
+    length = np.where(cell.truncated & np.isnan(cell.length), longest + 1, cell.length)
+    counted = replace(place, cell=replace(cell, scores=cell.scores | {"length": length}))
+    known: dict[tuple[bytes, str], Floats] = {}
+    for pair, verdict in [
+        case for case in cases if cell.covers(case[0].first, case[0].second).any()
+    ]:
+        lean = {"better": 1, "worse": -1}.get(verdict, np.nan) * np.where(
+            cell.wrong, np.inf, -np.inf
+        )
+        columns = []
+        for name, worst in ((pair.first, -lean), (pair.second, lean)):
+            values = counted.cell.scores[name]
+            columns.append(np.where(cell.truncated & np.isnan(values), worst, values))
+        items = (cell.scored | cell.truncated) & ~np.isnan(columns).any(axis=0)
+        rows = []
+        for column in (np.where(items, column, np.nan) for column in columns):
+            if (key := (column.tobytes(), pair.metric)) not in known:
+                known[key] = counted.series([column], [pair.metric], resamples)[0, 0]
+            rows.append(known[key])
+        found[pair, verdict] = Series(rows[0] - rows[1], int(items.sum()))
     return found
 
 

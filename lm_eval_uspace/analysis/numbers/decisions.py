@@ -23,7 +23,7 @@ class Decision:
 
 def decision(scope: Scope) -> Decision | None:
     cells = scope.cells
-    if not all(cell.n_scored for cell in cells):
+    if scope.lacks_many or not all(cell.n_scored for cell in cells):
         return None
     names = [name for name in score_names(cells) if all(name in cell.scores for cell in cells)]
     kept = {name: np.mean([_shares(cell, name) for cell in cells], 0).tolist() for name in names}

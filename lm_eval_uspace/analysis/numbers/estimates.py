@@ -7,17 +7,20 @@ import numpy as np
 
 from lm_eval_uspace.analysis.numbers.pools import Place, for_each, places
 from lm_eval_uspace.analysis.numbers.scopes import average, spread
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW, Floats
-from lm_eval_uspace.analysis.stats.bins import bin_sizes
+from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.groups import grouped
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW)
 """Raw minus controlled, both on the items in usable bins."""
 AUROC_ALL = "auroc_all"
 """AUROC over all items, the unscored ones counting as wrong."""
+RANDOM_AUPRC = "auprc_lc_random"
+"""What a random score gets as its length-controlled AUPRC, in a score's own bins."""
 ACCURACIES = ("acc", "acc_all")
 ANSWERS = "answers"
 """Stands in for a score beside the accuracies, as in lm-eval's table."""
@@ -59,18 +62,46 @@ class Estimates:
         key, asked = (score, metric), (tuple(cells), score, metric)
         if asked not in self._averages:
             found = {cell: self._series[cell][key] for cell in cells if key in self._series[cell]}
-            self._averages[asked] = combine(found, LEVEL)
+            estimate = combine(found, LEVEL)
+            if score == ANSWERS and any(cell.lacks_many for cell in found):
+                estimate = _accuracy_range(found, estimate)
+            self._averages[asked] = estimate
         return self._averages[asked]
 
 
 def combine(series: dict[ScoredCell, Series], level: float) -> Estimate:
     if not series:
         return Estimate(Interval(np.nan, np.nan, np.nan, np.nan, 0, "no item has it"), np.nan, 0)
-    mean = average({cell: one.values for cell, one in series.items()})
+    mean = average(_aligned(series))
     found = summarise(float(mean[0]), mean[1:], level, sum(one.n for one in series.values()))
     sd = spread({cell: one.values[:1] for cell, one in series.items()})
     in_bins = [one.in_bins for one in series.values() if one.in_bins is not None]
     return Estimate(found, sd, len(series), sum(in_bins) if in_bins else None)
+
+
+def _aligned(series: dict[ScoredCell, Series]) -> dict[ScoredCell, Floats]:
+    """Without ids it is not known how far a task's seeds and models share their questions.
+
+    So their resamples are put in the same order of size, as if they rose and fell together. That
+    gives the widest interval that their mean can have.
+    """
+    values = {cell: one.values for cell, one in series.items()}
+    for number, own in enumerate(grouped(series, lambda cell: cell.task).values()):
+        if own[1:] and not all(cell.has_ids for cell in own):
+            order = np.random.default_rng(number).permutation(len(values[own[0]]) - 1)
+            values |= {c: np.append(values[c][0], np.sort(values[c][1:])[order]) for c in own}
+    return values
+
+
+def _accuracy_range(series: dict[ScoredCell, Series], of_the_rest: Estimate) -> Estimate:
+    """No value, and as bounds the accuracy if the missing answers are all wrong or all right."""
+    ends = {}
+    for cell, one in series.items():
+        right, missing = one.values[0] * one.n, len(cell.missing)
+        ends[cell] = np.array([right, right + missing]) / max(one.n + missing, 1)
+    low, high = average(ends).tolist()
+    found = Interval(np.nan, low, high, np.nan, of_the_rest.interval.n, why_unfair([*series]))
+    return Estimate(found, np.nan, of_the_rest.cells)
 
 
 def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
@@ -94,6 +125,8 @@ def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
         own, covered = dict(zip(metrics, rows, strict=True)), cell.covers(name)
         n = int(covered.sum())
         found |= {(name, metric): Series(own[metric], n) for metric in (BALANCED, "prr")}
+        chance = random_auprc(cell.wrong[covered], cell.length[covered])
+        found[name, RANDOM_AUPRC] = Series(np.append(chance, np.full(resamples, np.nan)), n)
         for metric in RAW:
             size, usable = bin_sizes(cell.wrong[covered], cell.length[covered], metric)
             in_bins = int(size[usable].sum())

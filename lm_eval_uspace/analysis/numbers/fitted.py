@@ -9,7 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import COMBINED, PROBE, ScoredCell, unfitted_names
+from lm_eval_uspace.analysis.scored import (
+    COMBINED,
+    PROBE,
+    ScoredCell,
+    question_names,
+    unfitted_names,
+)
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.logistic import (
     Features,
@@ -145,7 +151,7 @@ def _fit_within_tasks(
     # Without ids it is not known which rows of two seeds are one item, so each seed is alone.
     for own in grouped(cells, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
         if kind := kind_of(own):
-            ids = [id_ for cell in own for id_ in cell.ids]
+            ids = [id_ for names in question_names(own).values() for _, id_ in names]
             found = cross_fitted(*_joined(own, kind), ids, kind.strength)
             if found is not None:
                 ends = np.cumsum([len(cell.ids) for cell in own])[:-1]
@@ -158,9 +164,13 @@ def _fit_across_tasks(name: str, kind: _Kind | None, cells: list[ScoredCell], ad
     by_task = grouped(cells, lambda cell: untagged(cell.task))
     if kind is None or len(by_task) < 2:
         return
+    names = question_names(cells)
     for own in by_task.values():
-        features, wrong, labelled = _joined([cell for cell in cells if cell not in own], kind)
-        seen = labelled & is_finite(features)
+        others = [cell for cell in cells if cell not in own]
+        features, wrong, labelled = _joined(others, kind)
+        asked = {name for cell in own for name in names[cell]}
+        is_new = np.array([name not in asked for cell in others for name in names[cell]])
+        seen = labelled & is_new & is_finite(features)
         if is_enough(wrong[seen]):
             fit = Logistic.fit(features[seen], wrong[seen], kind.strength)
             for cell in own:

@@ -1,37 +1,77 @@
 """The score that comes highest, and whether it beats length once that choice is allowed for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from lm_eval_uspace.analysis.numbers.comparisons import Compared, Family, Pair, compare_scopes
 from lm_eval_uspace.analysis.numbers.estimates import Estimates
-from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import unfitted_names
+from lm_eval_uspace.analysis.numbers.scopes import Scope, average
+from lm_eval_uspace.analysis.stats.arrays import Observations
+from lm_eval_uspace.analysis.stats.bootstrap import measure
 
 ENOUGH_COVERAGE = 0.95
 
 
 @dataclass(frozen=True)
 class Best:
+    """A scope's ranking, made on the answers that all the ranked scores have."""
+
     ranked: list[str]
     """The scores that need no fit and cover the answers, best first. Length is not among them."""
     metric: str
     """What they are ranked by: length-controlled AUROC, where there is one."""
     against_length: Compared
+    """Its scope has just those answers."""
+    estimates: Estimates
+    """For that scope."""
+    sparse: list[str]
+    """The scores that too many answers lack to be ranked."""
+    with_truncated: str | None
+    """Another score, if that comes first once the truncated answers count as wrong."""
 
 
 def best_score(scope: Scope, estimates: Estimates) -> Best | None:
+    covered = {name: sum(int(c.covers(name).sum()) for c in scope.cells) for name in scope.rivals}
+    most = max(covered.values(), default=0)
+    names = [name for name, n in covered.items() if n and n >= ENOUGH_COVERAGE * most]
+    if scope.lacks_many or not names:
+        return None
+    if any((cell.scored != cell.covers(*names)).any() for cell in scope.cells):
+        cells = [
+            c.only(c.covers(*names) | ~c.scored) for c in scope.cells if c.covers(*names).any()
+        ]
+        if not cells:
+            return None
+        scope, estimates = replace(scope, cells=cells), Estimates(cells, estimates.resamples)
     is_controlled = not math.isnan(estimates.of(scope.cells, "length", "auroc_lc").value)
     metric = "auroc_lc" if is_controlled and not scope.uncontrolled else "auroc"
-    names = [name for name in unfitted_names(scope.cells) if name != "length"]
-    found = {name: estimates.of(scope.cells, name, metric) for name in names}
-    found = {name: one for name, one in found.items() if not math.isnan(one.value)}
-    if not found:
+    values = {name: estimates.of(scope.cells, name, metric).value for name in names}
+    ranked = sorted((n for n in names if not math.isnan(values[n])), key=lambda n: -values[n])
+    if not ranked:
         return None
-    # Figures on other answers cannot be ranked, so only the scores that cover the most are.
-    most = max(one.interval.n for one in found.values())
-    ranked = [name for name, one in found.items() if one.interval.n >= ENOUGH_COVERAGE * most]
-    ranked.sort(key=lambda name: -found[name].value)
     # Any of them might have come first, so the level is that of as many comparisons.
     family = Family("best", [Pair(ranked[0], "length", "auroc")], "", len(ranked))
-    return Best(ranked, metric, compare_scopes(family, [scope], estimates)[0])
+    (compared,) = compare_scopes(family, [scope], estimates)
+    sparse = [name for name in covered if name not in names]
+    return Best(
+        ranked, metric, compared, estimates, sparse, _first_with_truncated(scope, ranked, metric)
+    )
+
+
+def _first_with_truncated(scope: Scope, ranked: list[str], metric: str) -> str | None:
+    cut = {cell: cell.truncated for cell in scope.cells}
+    names = [n for n in ranked if not any(np.isnan(c.scores[n][cut[c]]).any() for c in cut)]
+    if not any(rows.any() for rows in cut.values()) or ranked[0] not in names:
+        return None
+    values = {}
+    for cell in scope.cells:
+        rows = (cell.scored | cut[cell]) & ~np.isnan(cell.length)
+        scores = np.array([cell.scores[name][rows] for name in names])
+        values[cell] = measure(Observations(cell.wrong[rows], cell.length[rows], scores), [metric])[
+            :, 0
+        ]
+    means = average(values)
+    # Scores that are equal by construction differ by rounding.
+    return names[int(means.argmax())] if means.max() > means[0] + 1e-9 else None

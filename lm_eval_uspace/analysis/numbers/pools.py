@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from lm_eval_uspace.analysis.scored import ScoredCell
-from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations
+from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import resample_mean, series
 from lm_eval_uspace.groups import grouped
 
@@ -32,6 +32,8 @@ class Place:
     positions: Ints
     size: int
     seed: int
+    questions: Ints | None
+    """Which of the pool's ids ask the same question, and so are drawn together."""
 
     def series(self, scores: Sequence[Floats], metrics: Sequence[str], resamples: int) -> Floats:
         """[scores, metrics, 1 + resamples] NaN in a score leaves that item out."""
@@ -39,13 +41,16 @@ class Place:
             self._spread(self.cell.wrong) == 1,
             np.nan_to_num(self._spread(self.cell.length)),
             np.array([self._spread(values) for values in scores]),
+            self.questions,
         )
         return series(data, metrics, resamples, self.seed)
 
     def mean_series(self, values: Floats, resamples: int) -> Floats:
         """[1 + resamples] The mean of the values that are not NaN."""
         value = np.nan if np.isnan(values).all() else np.nanmean(values)
-        return np.append(value, resample_mean(self._spread(values), resamples, self.seed))
+        return np.append(
+            value, resample_mean(self._spread(values), resamples, self.seed, self.questions)
+        )
 
     def _spread(self, values: np.ndarray) -> Floats:
         pooled = np.full(self.size, np.nan)
@@ -60,9 +65,16 @@ def places(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Place]:
             index = {id_: position for position, id_ in enumerate(sorted(ids))}
             # A seed of its own keeps a task's draws independent of the other tasks'.
             seed = zlib.crc32(f"{number} {task}".encode(errors="replace"))
+            asked = {
+                i: q
+                for c in members
+                if c.questions
+                for i, q in zip(c.ids, c.questions, strict=True)
+            }
+            questions = numbered([asked.get(id_, f"id {id_}") for id_ in index])
             for cell in members:
                 positions = np.array([index[id_] for id_ in cell.ids])
-                found[cell] = Place(cell, positions, len(index), seed)
+                found[cell] = Place(cell, positions, len(index), seed, questions)
     return found
 
 

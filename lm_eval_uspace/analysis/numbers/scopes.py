@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import is_one_bin, usable_share
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
@@ -37,6 +38,33 @@ class Scope:
     @property
     def n_scored(self) -> int:
         return sum(cell.n_scored for cell in self.cells)
+
+    @cached_property
+    def scores(self) -> list[str]:
+        """Those that every model and task here has. A mean over only some is not comparable."""
+        parts = grouped(self.cells, lambda cell: (cell.model, cell.task)).values()
+        names = score_names(self.cells)
+        return [n for n in names if all(any(n in cell.scores for cell in own) for own in parts)]
+
+    @cached_property
+    def constant(self) -> list[str]:
+        """The scores, other than length, that have one value on all answers of each cell."""
+        sizes = {
+            name: [len(set(c.scores[name][c.covers(name)])) for c in self.cells if name in c.scores]
+            for name in self.scores
+        }
+        enough = self.n_scored > len(self.cells)
+        return [name for name in sizes if enough and name != "length" and max(sizes[name]) == 1]
+
+    @property
+    def rivals(self) -> list[str]:
+        """The scores that can be ranked against length: those neither fitted nor constant."""
+        unranked = ("length", *fitted_names(self.cells), *self.constant)
+        return [name for name in self.scores if name not in unranked]
+
+    @property
+    def lacks_many(self) -> bool:
+        return any(cell.lacks_many for cell in self.cells)
 
     @property
     def uncontrolled(self) -> bool:

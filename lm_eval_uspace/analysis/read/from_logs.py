@@ -1,34 +1,40 @@
 """lm-eval's logged samples as a `ScoredCell`, with the task's own verdicts."""
 
 import shlex
+from dataclasses import replace
 
 import numpy as np
 
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.data.logs import Log
 from lm_eval_uspace.grading.grader import NO_VERDICT, UNGRADED, choose_name, usable_names
-from lm_eval_uspace.scores.choices import choice_outcome
+from lm_eval_uspace.scores.choices import choice_outcome, ranked_values
 
 
 def log_cell(log: Log, asked: str | None, notes: list[str]) -> ScoredCell:
+    ids, name = sorted(log.responses), choose_name(usable_names(log.verdicts.values()), asked)
     outcomes = {
-        id_: choice_outcome(one) if isinstance(one, list) else (None, {"length": float(one)})
+        id_: (None, {"length": float(one)})
+        if isinstance(one, int)
+        else choice_outcome(ranked_values(one.logprobs, one.count, one.texts, name))
         for id_, one in log.responses.items()
     }
-    ids, name = sorted(outcomes), choose_name(usable_names(log.verdicts.values()), asked)
     right = [log.verdicts[id_].get(name or "") for id_ in ids]
     status = [
         outcomes[id_][0] or (UNGRADED if one is None else "scored")
         for id_, one in zip(ids, right, strict=True)
     ]
     names = outcomes[ids[0]][1]
-    scores = {score: np.array([outcomes[id_][1][score] for id_ in ids]) for score in names}
+    scores = {
+        score: np.array([outcomes[id_][1].get(score, np.nan) for id_ in ids]) for score in names
+    }
     wrong = np.array([not one or own != "scored" for one, own in zip(right, status, strict=True)])
-    generated = len(names) == 1
+    generated = isinstance(log.responses[ids[0]], int)
     unit = "characters" if generated else ""
     cell = ScoredCell(
         log.model, log.task, log.seed, ids, np.array(status), wrong, scores, log.path, unit=unit
     )
+    cell = replace(cell, questions=[log.questions[id_] for id_ in ids])
     if name:
         notes.append(f"{log.task}: an answer counts as right by {name}.")
     else:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from lm_eval_uspace.analysis.scored import (
     score_name,
 )
 from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import digest
@@ -25,7 +27,13 @@ from lm_eval_uspace.grading.grader import UNGRADED, Grader, Outcome, split_gradi
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.leaks import Leaks
-from lm_eval_uspace.scores.choices import SHELF, choice_outcome
+from lm_eval_uspace.scores.choices import (
+    CHOICE_SCORES,
+    NO_TEXTS,
+    SHELF,
+    choice_outcome,
+    ranked_values,
+)
 from lm_eval_uspace.scores.registry import absent_scores, free_scores, score
 from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.cell import Cell, file_stem
@@ -49,6 +57,7 @@ class _Row:
 
     cell: Cell
     id: str
+    question: str
     content: str
     """A hash of what the model gave, to tell a copy from another answer to the same item."""
     scores: dict[str, float]
@@ -129,21 +138,24 @@ def read_cell(
             if trace.item_id not in found:
                 leaks.see(trace)
             _add_rows(found, [_trace_row(cell, trace, grader, keep)])
-    ids = sorted(found)
+    failed = {id_ for cell in parts for id_ in cell.failed()} & planned - found.keys()
+    broken = {path.stem: path for path in damaged}
+    lost = {
+        id_: broken[file_stem(id_)] for id_ in planned - found.keys() if file_stem(id_) in broken
+    }
+    pending = _not_yet_counted(planned, {*found, *failed, *lost})
+    ids = sorted(found.keys() - pending)
     rows = [found[id_] for id_ in ids]
     base_rule, rule = _rules_in_use(rows, grader)
     present = {"length", *(name for row in rows for name in row.scores)}
     names = [name for name in free_scores() if name in present]
     scores = {name: np.array([row.scores.get(name, np.nan) for row in rows]) for name in names}
-    lacking = {file_stem(id_) for id_ in planned - set(ids)}
-    sound = set(map(file_stem, ids)) if damaged else set()
-    damaged = [path for path in damaged if path.stem not in sound]
     facts = RunFacts(
         parts=parts,
         rule=rule,
         base_rule=base_rule,
-        pending=len(lacking - {path.stem for path in damaged}),
-        damaged=damaged,
+        pending=len(pending - lost.keys()),
+        damaged=list(lost.values()),
         answers=[row.answer for row in rows if row.answer],
         added=[use for cell in parts for use in _join_added(cell, rows, scores)],
         leaks=leaks,
@@ -162,11 +174,22 @@ def read_cell(
         scores=scores,
         source=first.run.path,
         facts=facts,
+        questions=[row.question for row in rows],
+        missing=sorted(failed - pending),
         forced=if_any(np.array([row.forced for row in rows], bool)),
         judged=if_any(judged),
         unit="characters" if is_text else "tokens",
         states=_stacked([row.state for row in rows]) if has_states == 1 else None,
     )
+
+
+def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:
+    """The first item in the shuffled order that has not ended, and all after it.
+
+    Short answers end first, and are more often right. So the later ones that have ended are no
+    fair sample, but a beginning of the order is.
+    """
+    return set(dropwhile(ended.__contains__, shuffled(planned)))
 
 
 def _add_rows(found: dict[str, _Row], rows: list[_Row]) -> None:
@@ -192,6 +215,7 @@ def _trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> _Row:
     return _Row(
         cell=cell,
         id=item.id,
+        question=item.identity if item.question else f"{cell.task} {item.id}",
         content=digest([trace.text, len(trace.token_ids), trace.finish]),
         scores=score(trace),
         outcomes=outcomes,
@@ -199,7 +223,6 @@ def _trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> _Row:
         answer=Answer(
             cell,
             item.id,
-            item.identity,
             item.kind,
             question,
             item.shown_golds,
@@ -218,12 +241,17 @@ def _choice_rows(cell: Cell, grader: Grader, only: Collection[str] | None) -> li
     rows, metric = [], str(grader.metric)
     for id_, record in cell.records(SHELF).items():
         if only is None or id_ in only:
-            logprobs = record["logprobs"][: record["options"]]
-            status, scores = choice_outcome(logprobs)
+            values = ranked_values(
+                record["logprobs"], record["options"], record.get("texts"), metric
+            )
+            status, scores = choice_outcome(values)
             correct = None if status else cell.task_verdicts(id_, record["logprobs"]).get(metric)
             outcome = Outcome(status or (UNGRADED if correct is None else "scored"), correct)
             # Another batch rounds the log-likelihoods otherwise, and that is no other answer.
-            rows.append(_Row(cell, id_, str(np.argmax(logprobs)), scores, {metric: outcome}))
+            pick = str(np.argmax(record["logprobs"][: record["options"]]))
+            absent = {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS)
+            question = record.get("question") or record["key"]
+            rows.append(_Row(cell, id_, question, pick, scores, {metric: outcome}, absent=absent))
     return rows
 
 

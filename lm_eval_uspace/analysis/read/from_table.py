@@ -14,6 +14,7 @@ from lm_eval_uspace.analysis.scored import (
     ALL_STATUSES,
     FITTED,
     FORCED,
+    MISSING,
     NOT_SCORES,
     TASK_CORRECT,
     UNGRADED,
@@ -73,14 +74,31 @@ def score_cells(
     for (model, task, seed), rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
         _check_distinct(table, rows, ids)
+        missing = [ids[row] for row in rows if status[row] == MISSING]
+        rows = [row for row in rows if status[row] != MISSING]
         own = {name: values[rows] for name, values in scores.items()}
         own = {n: v for n, v in own.items() if n == "length" or not np.isnan(v).all()}
         fields = [ids[row] for row in rows], status[rows], wrong[rows], own
         cell = ScoredCell(
             model, task, seed, *fields, path, has_ids=bool(given), fitted=fitted & {*own}
         )
+        cell = replace(cell, missing=missing, questions=_questions(table, task, rows, ids))
         cells.append(replace(cell, forced=if_any(forced[rows]), judged=if_any(judged[rows])))
     return cells
+
+
+def _questions(table: Table, task: str, rows: list[int], ids: list[str]) -> list[str] | None:
+    """What the column `question` has, with any options. Equal values are one question."""
+    if "question" not in table.columns:
+        return None
+    found = []
+    for row in rows:
+        values = table.rows[row].values
+        text = " ".join(f"{values['question']} {values.get('options', '')}".split())
+        # A short value, such as a number, names a question only within its task.
+        found.append(text if len(text) > 12 else f"{task} {text or [ids[row]]}")
+    # One value on every row is a placeholder, and names no question.
+    return found if len(set(found)) > 1 else None
 
 
 def _refuse(table: Table, faulty: Bools, complaint: str) -> None:

@@ -175,6 +175,10 @@ def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
         status=joined(a.status, b.status),
         wrong=joined(a.wrong, b.wrong),
         scores={name: joined(a.scores[name], b.scores[name]) for name in a.scores},
+        questions=joined(*(np.array(one.questions or one.ids) for one in (a, b))).tolist()
+        if a.questions
+        else None,
+        missing=sorted({*a.missing, *b.missing} - set(ids)),
         forced=if_any(joined(a.forced, b.forced)),
         judged=if_any(joined(a.judged, b.judged)),
     )

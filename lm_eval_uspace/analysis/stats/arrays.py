@@ -30,18 +30,32 @@ class Observations:
     """[n]"""
     scores: Floats
     """[k, n] NaN where an item has no such score: it then takes no part in that score's figures."""
+    questions: Ints | None = None
+    """[n] Numbers from 0 that are equal for the items of one question. None if none repeats."""
 
     def take(self, items: Ints) -> "Observations":
-        return Observations(self.wrong[items], self.length[items], self.scores[:, items])
+        questions = None if self.questions is None else numbered(self.questions[items])
+        return Observations(self.wrong[items], self.length[items], self.scores[:, items], questions)
 
     def complete(self) -> "Observations":
         """The items that have every score, in an order that the caller's order cannot change."""
         kept = self.take(np.flatnonzero(~np.isnan(self.scores).any(axis=0)))
-        return kept.take(np.lexsort((kept.length, kept.wrong, *kept.scores)))
+        questions = np.zeros(len(kept.wrong)) if kept.questions is None else kept.questions
+        return kept.take(np.lexsort((questions, kept.length, kept.wrong, *kept.scores)))
+
+
+def numbered(questions: ArrayLike) -> Ints | None:
+    """Each item's question as a number from 0, or None if no question stands twice."""
+    distinct, numbers = np.unique(np.asarray(questions), return_inverse=True)
+    return numbers if len(distinct) < len(numbers) else None
 
 
 def checked(
-    wrong: ArrayLike, scores: Sequence[ArrayLike], length: ArrayLike | None, metric: str
+    wrong: ArrayLike,
+    scores: Sequence[ArrayLike],
+    length: ArrayLike | None,
+    metric: str,
+    questions: ArrayLike | None = None,
 ) -> Observations:
     if metric not in METRICS:
         raise UspaceError(f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
@@ -53,13 +67,16 @@ def checked(
         )
     values = np.array([_column("score", score, len(labels)) for score in scores])
     lengths = np.zeros(len(labels)) if length is None else _column("length", length, len(labels))
+    if questions is not None and np.shape(questions) != labels.shape:
+        raise UspaceError("`questions` must hold one text or number for each item.")
+    numbers = None if questions is None else numbered(questions)
     if metric in WITHOUT_LENGTH:
-        return Observations(labels == 1, np.zeros(len(labels)), values)
+        return Observations(labels == 1, np.zeros(len(labels)), values, numbers)
     if length is None:
         raise UspaceError(f"{metric} is length-controlled: pass each item's `length`.")
     if not np.isfinite(lengths).all():
         raise UspaceError("`length` holds a missing or infinite value. Leave that item out.")
-    return Observations(labels == 1, lengths, values)
+    return Observations(labels == 1, lengths, values, numbers)
 
 
 def _column(name: str, values: ArrayLike, size: int | None = None) -> Floats:

@@ -86,3 +86,19 @@ def _inner_edges(length: Floats, present: Bools) -> Floats:
     above = np.take_along_axis(ordered, np.minimum(index + 1, last), axis=1)
     part, gap = position - index, above - below
     return np.where(part < 0.5, below + gap * part, above - gap * (1 - part))
+
+
+def random_auprc(wrong: Bools, length: Floats) -> float:
+    """The length-controlled AUPRC that a random order is expected to get in the same bins.
+
+    It lies above the error rate, and the more so the smaller the bins are.
+    """
+    size, usable = bin_sizes(wrong, length, "auprc")
+    if not usable.any():
+        return np.nan
+    bins = length_bins(length[None], np.ones((1, len(wrong)), bool))[0]
+    n, errors = size[usable], np.bincount(bins[wrong], minlength=BINS)[usable]
+    harmonic = np.cumsum(1 / np.arange(1, n.max() + 1))[n - 1]
+    # An error at rank k has k - 1 answers above it, each an error with a chance of this.
+    others = (errors - 1) / (n - 1)
+    return float(np.average(others + (1 - others) * harmonic / n, weights=n))

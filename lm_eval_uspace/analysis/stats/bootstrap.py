@@ -34,10 +34,14 @@ def measure(data: Observations, metrics: Sequence[str]) -> Floats:
 def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
     """[k, metrics, resamples] The bins are redone in each resample.
 
-    The draws depend on nothing but the seed and the number of items. Samples that list the same
+    The draws depend on nothing but the seed and the items' questions. Samples that list the same
     items in the same order are therefore paired by giving them the same seed.
     """
-    return _evaluate(data, metrics, _draws(len(data.wrong), resamples, seed))
+    width, batches = _item_draws(len(data.wrong), data.questions, resamples, seed)
+    more = width - len(data.wrong)
+    scores = np.pad(data.scores, ((0, 0), (0, more)), constant_values=np.nan)
+    padded = Observations(np.pad(data.wrong, (0, more)), np.pad(data.length, (0, more)), scores)
+    return _evaluate(padded, metrics, batches)
 
 
 def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
@@ -56,14 +60,45 @@ def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int
     return np.concatenate([values, np.clip(draws - bias, lowest, 1)], axis=-1)
 
 
-def resample_mean(values: Floats, resamples: int, seed: int) -> Floats:
+def resample_mean(
+    values: Floats, resamples: int, seed: int, questions: Ints | None = None
+) -> Floats:
     """[resamples] The mean of the values that are not NaN, under the draws of `resample`."""
-    filled, present = np.nan_to_num(values), ~np.isnan(values)
+    padded = np.append(values, np.nan)
+    filled, present = np.nan_to_num(padded), ~np.isnan(padded)
     batches = [
         ratio(filled.take(draws).sum(axis=1), present.take(draws).sum(axis=1))
-        for draws in _draws(len(values), resamples, seed)
+        for draws in _item_draws(len(values), questions, resamples, seed)[1]
     ]
     return np.concatenate(batches)
+
+
+def _item_draws(
+    size: int, questions: Ints | None, resamples: int, seed: int
+) -> tuple[int, Iterator[Ints]]:
+    """A width, and batches of [r, width] item indices. A question is drawn with all its items.
+
+    Resamples then differ in size. The shorter ones are filled up with the index `size`, which
+    stands for an item that has no score.
+    """
+    if questions is None:
+        return size, _draws(size, resamples, seed)
+    sizes, members = np.bincount(questions), np.argsort(questions, kind="stable")
+    if len(sizes) == 1:  # Every resample would be the sample, and the interval a point.
+        sizes[0] = 0
+    starts = np.cumsum(sizes) - sizes
+    largest = max(sizes[drawn].sum(1).max() for drawn in _draws(len(sizes), resamples, seed))
+    width = max(int(largest), size + 1)
+
+    def items_of(drawn: Ints) -> Ints:
+        counts = sizes[drawn].ravel()
+        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        rows = np.full((len(drawn), width), size)
+        is_used = np.arange(width) < sizes[drawn].sum(1, keepdims=True)
+        rows[is_used] = members[np.repeat(starts[drawn].ravel(), counts) + within]
+        return rows
+
+    return width, map(items_of, _draws(len(sizes), resamples, seed))
 
 
 def _draws(size: int, resamples: int, seed: int) -> Iterator[Ints]:

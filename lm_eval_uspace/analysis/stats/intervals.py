@@ -57,6 +57,7 @@ def interval(
     resamples: int = RESAMPLES,
     level: float = 0.95,
     seed: int = 0,
+    questions: ArrayLike | None = None,
 ) -> Interval:
     """A metric with its interval over resampled items. The order of the items does not matter.
 
@@ -65,12 +66,14 @@ def interval(
         metric: `auroc`, `auprc`, `aurc` or `prr`. With `length`, also one of the first three with
             `_lc`, or `auroc_bal`.
         resamples, level, seed: Of the percentile bootstrap.
+        questions: Where some answers are to the same question, a text or number for each that
+            shows which. Those are then resampled together.
 
     Returns:
         The value and its bounds. Where they are NaN, `reason` says why.
     """
     check_resampling(resamples, level)
-    given = checked(wrong, [score], length, metric)
+    given = checked(wrong, [score], length, metric, questions)
     data = given.complete()
     n, missing = len(data.wrong), len(given.wrong) - len(data.wrong)
     value = float(measure(data, [metric])[0, 0])
@@ -89,11 +92,12 @@ def compare(
     comparisons: int = 1,
     resamples: int = 2 * RESAMPLES,
     seed: int = 0,
+    questions: ArrayLike | None = None,
 ) -> Comparison:
     """Two scores on the items that have both, with the same resamples for each.
 
     Args:
-        wrong, length, metric, resamples, seed: As for `interval`.
+        wrong, length, metric, resamples, seed, questions: As for `interval`.
         first, second: The two scores.
         comparisons: How many you make. With k the interval has Bonferroni's level 1 - 0.05 / k,
             and at least 400 k resamples are drawn.
@@ -105,7 +109,7 @@ def compare(
         raise UspaceError(f"`comparisons` is {comparisons}. Pass how many you make: 1 or more.")
     level = bonferroni_level(comparisons)
     check_resampling(resamples, level)
-    given = checked(wrong, [first, second], length, metric)
+    given = checked(wrong, [first, second], length, metric, questions)
     data = given.complete()
     n, missing = len(data.wrong), len(given.wrong) - len(data.wrong)
     values = measure(data, [metric])[:, 0]

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.engine.job import Job
@@ -16,9 +16,10 @@ PREFILL_TOKENS = 2048
 LEAST_PREFILL_ROWS = 8
 # Rows that are padded to be prefilled together reach at least this share of the longest.
 SHORTEST_SHARE = 0.75
-# Prompts of equal length are prefilled together. Sorting only this many batches at a time keeps
-# an unfinished run close to the order that was asked for.
-SORTED_BATCHES = 8
+# Jobs start in the order that was asked for, since an unfinished run counts only a beginning of
+# it. But one takes along later prompts of its own length, as those are prefilled together. They
+# come from one batch ahead at first, and later from half as far as the run has come, up to this.
+MOST_BATCHES_AHEAD = 8
 Share = Callable[[int], float]
 
 
@@ -46,12 +47,9 @@ class Scheduler:
         """How many jobs must finish before a shrunken batch grows, and how many still must."""
         self.padded_share, self.own_share = padded_share, own_share
         self.running: list[Job] = []
-        self.waiting: deque[Job] = deque()
+        self.waiting = deque(jobs)
         self.finished: deque[Job] = deque()
-        window = SORTED_BATCHES * most
-        for start in range(0, len(jobs), window):
-            for _, same_task in groupby(jobs[start : start + window], lambda job: job.task):
-                self.waiting += sorted(same_task, key=lambda job: -job.cached)
+        self.total = len(jobs)
 
     def admit(self) -> Iterator[tuple[list[Job], int]]:
         """Start groups to prefill together. With each comes how many rows to keep space for."""
@@ -116,8 +114,11 @@ class Scheduler:
     def _next_group(self, free: int) -> list[Job]:
         group = [self.waiting.popleft()]
         size = min(free, max(LEAST_PREFILL_ROWS, PREFILL_TOKENS // group[0].cached))
-        while self.waiting and len(group) < size and self._may_join(group, self.waiting[0]):
-            group.append(self.waiting.popleft())
+        ahead = min((self.total - len(self.waiting)) // 2, MOST_BATCHES_AHEAD * self.allowed)
+        for job in list(islice(self.waiting, max(self.allowed, ahead))):
+            if len(group) < size and self._may_join(group, job):
+                self.waiting.remove(job)
+                group.append(job)
         return group
 
     def _may_join(self, group: list[Job], job: Job) -> bool:

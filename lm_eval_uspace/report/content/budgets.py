@@ -33,10 +33,15 @@ def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
     return Grid(f"By budget: {scope.name}", header, entries, caption)
 
 
-def truncation(cells: list[ScoredCell], *, remedy: bool) -> tuple[list[str], list[str]]:
-    """If any of the cells has many truncated answers: what to say, and the commands to show."""
-    counts = {cell: int((cell.status == "truncated").sum()) for cell in cells}
-    bad = [cell for cell in cells if counts[cell] >= max(1, MANY_TRUNCATED * len(cell.ids))]
+def truncation(
+    cells: list[ScoredCell], *, remedy: bool, matters: bool
+) -> tuple[list[str], list[str]]:
+    """What to say, and the commands to show, if truncated answers are many or turn a verdict."""
+    counts, least = (
+        {cell: int(cell.truncated.sum()) for cell in cells},
+        0 if matters else MANY_TRUNCATED,
+    )
+    bad = [cell for cell in cells if counts[cell] >= max(1, least * len(cell.ids))]
     if not bad:
         return [], []
     count, total = sum(counts[cell] for cell in bad), sum(len(cell.ids) for cell in bad)
@@ -52,6 +57,8 @@ def truncation(cells: list[ScoredCell], *, remedy: bool) -> tuple[list[str], lis
         sentence += " The command below continues them from their last token."
     elif commands:
         sentence += " Run it again with a larger max_gen_toks, which continues them."
+    elif remedy:
+        sentence += " Generate them again under a larger budget, such as max_gen_toks=N."
     return [sentence], list(dict.fromkeys(commands)) if all(commands) else []
 
 

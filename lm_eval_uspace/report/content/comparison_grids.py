@@ -6,6 +6,7 @@ from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.analysis import AmongRandom
 from lm_eval_uspace.analysis.numbers.comparisons import Compared
 from lm_eval_uspace.analysis.numbers.random_bases import BASES
+from lm_eval_uspace.analysis.stats.intervals import Comparison
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Entry, Grid
@@ -18,6 +19,10 @@ def comparison_grids(compared: list[Compared], title: str, *, in_terminal: bool)
         level = words.level(own[0].result.level)
         header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)", "Items"]
         rows = [_comparison_row(one) for one in own]
+        if any(one.with_truncated for one in own):
+            header.insert(4, "With truncated as wrong")
+            for one, row in zip(own, rows, strict=True):
+                row.insert(4, _gap(one.with_truncated or one.result))
         grids.append(Grid(f"{title}: {scope.name}", header, rows, "", 3, in_terminal))
     return grids
 
@@ -28,12 +33,14 @@ def _comparison_row(one: Compared) -> list[Entry]:
         Entry(f"{glossary.title(pair.first)} against {glossary.title(pair.second)}"),
         Entry(words.metric_name(pair.metric)),
         Entry(f"{result.verdict}: {result.reason}" if result.reason else result.verdict),
-        Entry(
-            words.percent(result.difference, signed=True),
-            words.between(result.low, result.high, signed=True),
-        ),
+        _gap(result),
         Entry(words.part(result.n, result.n + result.missing)),
     ]
+
+
+def _gap(result: Comparison) -> Entry:
+    bounds = words.between(result.low, result.high, signed=True)
+    return Entry(words.percent(result.difference, signed=True), bounds)
 
 
 def random_grids(among_random: list[AmongRandom]) -> list[Grid]:

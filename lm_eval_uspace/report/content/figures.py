@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFor
 from lm_eval_uspace.analysis.numbers.budgets import AtBudget
 from lm_eval_uspace.analysis.numbers.estimates import Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import fitted_names, score_names, unfitted_names
+from lm_eval_uspace.analysis.scored import fitted_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.analysis.stats.risk import Reliability
@@ -55,7 +55,7 @@ _HANDED_OVER = np.linspace(0, 0.9, 91)
 def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None:
     found = {
         name: [estimates.of(scope.cells, name, metric).interval for metric in ("auroc", "auroc_lc")]
-        for name in score_names(scope.cells)
+        for name in scope.scores
     }
     if not (found := {name: own for name, own in found.items() if not math.isnan(own[0].value)}):
         return None

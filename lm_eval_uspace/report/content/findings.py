@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.comparisons import Compared
+from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, Compared
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import fitted_names, unfitted_names
+from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, fitted_names, why_unfair
 from lm_eval_uspace.report.content.budgets import truncation
 from lm_eval_uspace.report.content.document import Finding
 from lm_eval_uspace.report.glossary import title
@@ -25,7 +25,11 @@ def findings(analysis: Analysis) -> list[Finding]:
     found = []
     for scope in analysis.layout.main:
         # The mean across models leaves the commands to each model's own finding.
-        warning, commands = truncation(scope.cells, remedy=scope is not analysis.layout.overall)
+        remedy, best = scope is not analysis.layout.overall, analysis.best[scope]
+        compared = [one for one in (*analysis.comparisons, *analysis.lens) if one.scope is scope]
+        compared += [best.against_length] if best else []
+        matters = any(one.result.verdict == DEPENDS for one in compared)
+        warning, commands = truncation(scope.cells, remedy=remedy, matters=matters)
         found.append(Finding(scope.name, [*warning, *_sentences(scope, analysis)], commands))
     return found
 
@@ -35,7 +39,9 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     accuracy = estimates.of(scope.cells, ANSWERS, "acc").value
     counted = f"{scope.n_scored:,} of {total:,} answers were scored"
     if any(cell.facts and cell.facts.pending for cell in scope.cells):
-        counted = f"The run is unfinished, which biases these figures. So far {counted}"
+        counted = f"The run is unfinished. In a fair beginning of its shuffled order, {counted}"
+    if scope.lacks_many:
+        return [f"{counted}. {accuracy_range(scope, estimates)}", HOW_TO_COMPLETE]
     if math.isnan(accuracy):
         return [f"{counted}. The status table says why.", *_with_truncated(scope, estimates)]
     return [
@@ -50,6 +56,15 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     ]
 
 
+def accuracy_range(scope: Scope, estimates: Estimates) -> str:
+    """For a scope that lacks many answers."""
+    ends = estimates.of(scope.cells, ANSWERS, "acc").interval
+    return (
+        f"No finding can be stated, since {why_unfair(scope.cells)}. The accuracy lies between "
+        f"{percent(ends.low)}% and {percent(ends.high)}%."
+    )
+
+
 def _forced(scope: Scope) -> Iterator[str]:
     if forced := sum(int(c.forced[c.scored].sum()) for c in scope.cells if c.forced is not None):
         yield (
@@ -61,8 +76,9 @@ def _forced(scope: Scope) -> Iterator[str]:
 def _with_truncated(scope: Scope, estimates: Estimates) -> Iterator[str]:
     if all(cell.judged is None for cell in scope.cells):
         return
+    found = {name: estimates.of(scope.cells, name, AUROC_ALL) for name in ("length", *scope.rivals)}
     found = {
-        name: estimates.of(scope.cells, name, AUROC_ALL) for name in unfitted_names(scope.cells)
+        name: one for name, one in found.items() if one.interval.n == found["length"].interval.n
     }
     accuracy = percent(estimates.of(scope.cells, ANSWERS, "acc_all").value)
     sentence = f"With truncated answers, as the task judges them, the accuracy is {accuracy}%."
@@ -102,7 +118,9 @@ def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
 
 def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
     """Only scores that cover every scored item can be ranked against each other."""
-    others = [name for name in unfitted_names(scope.cells) if name != "length"]
+    if scope.constant:
+        yield f"Constant, and so not ranked: {listed(map(title, scope.constant))}."
+    others = scope.rivals
     raw = {name: estimates.of(scope.cells, name, "auroc") for name in others}
     if below := [name for name in others if raw[name].interval.high < 0.5]:
         yield f"Below chance, with higher values on right answers: {listed(map(title, below))}."
@@ -154,6 +172,11 @@ def _comparisons(compared: list[Compared]) -> Iterator[str]:
 def _verdict(one: Compared) -> str:
     pair, result = one.pair, one.result
     shared = f", on the {result.n:,} items that have both" if result.missing else ""
+    if result.verdict == DEPENDS:
+        return (
+            f"On {metric_name(pair.metric)}, whether {title(pair.first)} beats "
+            f"{title(pair.second)} {DEPENDS}. {both_ways(one)}"
+        )
     return (
         f"On {metric_name(pair.metric)}, {title(pair.first)} {_VERBS[result.verdict]} "
         f"{title(pair.second)}: "
@@ -162,13 +185,24 @@ def _verdict(one: Compared) -> str:
     )
 
 
+def both_ways(one: Compared) -> str:
+    """A comparison's gap without the truncated answers, and with them."""
+    first, second = (
+        f"{percent(way.difference, signed=True)} {between(way.low, way.high, signed=True)}".strip()
+        for way in (one.result, one.with_truncated or one.result)
+    )
+    return f"The gap is {first} without them, and {second} with them counted as wrong."
+
+
 def _lens(scope: Scope, analysis: Analysis) -> Iterator[str]:
     for one in analysis.lens:
         if one.scope is scope and one.pair.metric == "auroc" and one.result.reason is None:
             yield f"Does the lens add to entropy alone? {_verdict(one)}"
-    for among in analysis.among_random:
-        if among.scope is scope and among.metric == "auroc":
-            yield (
-                f"A-cone has an AUROC of {percent(among.value)}, which is above "
-                f"{100 * among.percentile:.3g}% of {len(among.random)} random bases."
-            )
+    parts = [
+        f"its {metric_name(among.metric)} of {percent(among.value)} is above "
+        f"{100 * among.percentile:.3g}% of {len(among.random)} random bases"
+        for among in analysis.among_random
+        if among.scope is scope and among.metric in ("auroc", "auroc_lc")
+    ]
+    if parts:
+        yield f"For A-cone, {listed(parts)}."

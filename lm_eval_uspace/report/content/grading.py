@@ -80,7 +80,7 @@ def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
         yield (
             f"{cells[0].model}, {cells[0].task}: {echoes:,} of the {len(accepted):,} answers that "
             f"the paper rule accepts ({percent(echoes / len(accepted))}%) are echoes: they only "
-            "repeat an alias that stands in the question. --grading careful rejects them."
+            "repeat an alias that stands in the question. The careful rule rejects them."
         )
 
 
@@ -93,14 +93,6 @@ def _judges(cells: list[ScoredCell]) -> Iterator[str]:
     unused = (c.facts.base_rule != JUDGE for c in cells if c.facts and JUDGE in rules_of([c]))
     if any(unused):
         yield "The main tables use the judge with --grading judge, or --grading judge+labels."
-    pairs = (one for cell in cells for one in agreements(cell))
-    if more := sum(
-        one.only_second for one in pairs if (one.first, one.second) == ("careful", JUDGE)
-    ):
-        yield (
-            f"The judge accepts {count(more, 'answer')} that the careful rule rejects. Read some "
-            "in disputes.csv: where a model is mostly wrong, most of them can be false accepts."
-        )
 
 
 def _labels(cells: list[ScoredCell]) -> Iterator[str]:

@@ -3,20 +3,28 @@
 import math
 from collections.abc import Iterator
 
-from lm_eval_uspace.analysis.numbers.agreement import answers_of, is_disputed
+from lm_eval_uspace.analysis.numbers.agreement import is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, Estimates
 from lm_eval_uspace.analysis.numbers.headline import Best
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names
+from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, ScoredCell, fitted_names, why_unfair
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, usable_share
+from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.budgets import MANY_TRUNCATED
 from lm_eval_uspace.report.content.document import Headline, KeyQuestion
+from lm_eval_uspace.report.content.findings import accuracy_range, both_ways
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import between, count, level, metric_name, percent, with_interval
+from lm_eval_uspace.words import between, count, level, listed, metric_name, percent, with_interval
 
 BEST, BEATS, TRUSTED = "Which score is best?", "Does it beat length?", "Can this run be trusted?"
-_SHORT = {"better": "Yes", "worse": "No, it is worse", "not distinguishable here": "Not shown"}
+_SHORT = {
+    DEPENDS: "It depends on the truncated answers",
+    "better": "Yes",
+    "worse": "No, it is worse",
+    "not distinguishable here": "Not shown",
+}
 # With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
 _FEWEST_OF_EACH = 30
 # As a share of the rarer verdict, which is what AUROC rests on.
@@ -26,22 +34,26 @@ _MANY_DISPUTES = 0.1
 def headlines(analysis: Analysis) -> list[Headline]:
     found = []
     for scope, best in analysis.best.items():
-        replies = _replies(scope, best, analysis.estimates) if best else _without_scores(scope)
+        replies = _replies(scope.n_scored, best) if best else _without_scores(scope)
         found.append(Headline(scope.name, [*replies, _trust(scope, analysis.estimates)]))
     return found
 
 
 def _without_scores(scope: Scope) -> list[KeyQuestion]:
-    is_alone = all(len(cell.scores) == 1 for cell in scope.cells)
-    why = (
-        "Length is the only score here."
-        if is_alone
-        else f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
-    )
+    if scope.lacks_many:
+        why = f"{why_unfair(scope.cells)}."
+    elif not scope.rivals:
+        but = (
+            f", but for the constant {listed(map(title, scope.constant))}" if scope.constant else ""
+        )
+        why = f"Length is the only score here{but}."
+    else:
+        why = f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
     return [KeyQuestion(BEST, "Cannot be said", [why]), KeyQuestion(BEATS, "Cannot be said", [])]
 
 
-def _replies(scope: Scope, best: Best, estimates: Estimates) -> list[KeyQuestion]:
+def _replies(n_scored: int, best: Best) -> list[KeyQuestion]:
+    scope, estimates = best.against_length.scope, best.estimates
     name, *others = best.ranked
     own = estimates.of(scope.cells, name, best.metric).interval
     first = [f"Its {metric_name(best.metric)} is {with_interval(own)}, where 50 is chance."]
@@ -50,6 +62,12 @@ def _replies(scope: Scope, best: Best, estimates: Estimates) -> list[KeyQuestion
     if close := [n for n in others if estimates.of(scope.cells, n, best.metric).value >= own.low]:
         more = f" and {count(len(close) - 1, 'other')} are" if close[1:] else " is"
         first.append(f"{title(close[0])}{more} within that interval.")
+    if best.with_truncated:
+        first.append(f"With truncated answers as wrong, {title(best.with_truncated)} comes first.")
+    if scope.n_scored < n_scored:
+        first.append(f"All are compared on the {scope.n_scored:,} answers that have each score.")
+    if best.sparse:
+        first.append(f"Too many answers lack {listed(map(title, best.sparse))} to rank it here.")
     fitted = {n: estimates.of(scope.cells, n, best.metric) for n in fitted_names(scope.cells)}
     if higher := [
         n for n, one in fitted.items() if one.value > own.value and one.cells == len(scope.cells)
@@ -59,7 +77,9 @@ def _replies(scope: Scope, best: Best, estimates: Estimates) -> list[KeyQuestion
     result = best.against_length.result
     raw, length = (estimates.of(scope.cells, n, "auroc").value for n in (name, "length"))
     second = [f"Its AUROC is {percent(raw)}, and Length alone has {percent(length)}."]
-    if result.reason is None:
+    if result.verdict == DEPENDS:
+        second.append(both_ways(best.against_length))
+    elif result.reason is None:
         second.append(
             f"The gap is {percent(result.difference, signed=True)} "
             f"{between(result.low, result.high, signed=True)}"
@@ -80,6 +100,8 @@ def _trust(scope: Scope, estimates: Estimates) -> KeyQuestion:
     accuracy, cells = estimates.of(scope.cells, ANSWERS, "acc").value, scope.cells
     basis = f"{scope.n_scored:,} of {sum(cell.n_asked for cell in cells):,} answers were scored"
     basis += "." if math.isnan(accuracy) else f", and {percent(accuracy)}% of those are right."
+    if scope.lacks_many:
+        return KeyQuestion(TRUSTED, "Not yet", [accuracy_range(scope, estimates), HOW_TO_COMPLETE])
     grave, slight = [*_grave(scope)], [*_slight(scope)]
     if grave or slight:
         return KeyQuestion(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
@@ -91,8 +113,8 @@ def _trust(scope: Scope, estimates: Estimates) -> KeyQuestion:
 
 def _grave(scope: Scope) -> Iterator[str]:
     facts = [cell.facts for cell in scope.cells if cell.facts]
-    if any(one.pending or one.damaged for one in facts):
-        yield "It is unfinished or has damaged files, and short answers finish first."
+    if any(one.leaks.with_tokens for one in facts):
+        yield "Text on both sides of an unknown special token was graded."
     if any(one.leaks.thinking for one in facts):
         yield "Thinking was graded as if it were the answer."
     if min(map(_rarer, scope.cells)) < _FEWEST_OF_EACH:
@@ -101,6 +123,8 @@ def _grave(scope: Scope) -> Iterator[str]:
 
 def _slight(scope: Scope) -> Iterator[str]:
     cells = scope.cells
+    if any(cell.facts and (cell.facts.pending or cell.facts.damaged) for cell in cells):
+        yield "It is unfinished or has damaged files, so the figures rest on a fair part of it."
     left_out = max(1 - cell.n_scored / len(cell.ids) for cell in cells)
     if left_out >= MANY_TRUNCATED:
         most = "Up to " * (len(cells) > 1)
@@ -109,7 +133,13 @@ def _slight(scope: Scope) -> Iterator[str]:
     is_even = all(len(set(cell.length[cell.scored])) == 1 for cell in cells)
     if not is_even and (scope.uncontrolled or not all(one >= LOW_USABLE_SHARE for one in shares)):
         yield "There are too few answers, or too many of one length, for a full length control."
-    disputed = sum(is_disputed(answer) for cell in cells for answer in answers_of(cell))
+    # Where another rule is in use, the paper's known misreadings are no doubt about it.
+    disputed = sum(
+        is_disputed(answer, but=None if cell.facts.rule == PAPER_RULE else PAPER_RULE)
+        for cell in cells
+        if cell.facts
+        for answer in cell.facts.answers
+    )
     if disputed and disputed >= _MANY_DISPUTES * sum(map(_rarer, cells)):
         yield f"The grading rules disagree on {count(disputed, 'answer')}."
     if any(cell.facts and cell.facts.retokenised for cell in cells):

@@ -25,7 +25,7 @@ def _names(cell: ScoredCell) -> list[Entry]:
 
 
 def status_counts(cell: ScoredCell) -> Counter[str]:
-    counts = Counter(cell.status.tolist())
+    counts = Counter(cell.status.tolist(), missing=len(cell.missing))
     if cell.facts:
         counts.update(damaged=len(cell.facts.damaged), pending=cell.facts.pending)
     return counts

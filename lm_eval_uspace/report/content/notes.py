@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell, unfitted_names
+from lm_eval_uspace.analysis.scored import (
+    HOW_TO_COMPLETE,
+    RunFacts,
+    ScoredCell,
+    repeat_sentences,
+    unfitted_names,
+    why_unfair,
+)
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins, usable_share
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.decisions import fitted_notes
@@ -29,6 +36,7 @@ def notes(analysis: Analysis) -> list[str]:
         *_settings(recorded),
         *_item_sets(recorded),
         *_averages(analysis),
+        *_samples(analysis),
         *_seeds(analysis.cells),
         *_coverage(analysis),
         *_added(recorded),
@@ -43,8 +51,9 @@ def _progress(recorded: Recorded) -> Iterator[str]:
         if facts.pending:
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
-                f"({percent(len(cell.ids) / cell.n_asked)}%). Short answers finish first, so its "
-                "figures are biased. Run the same lm_eval command again to finish it."
+                f"({percent(len(cell.ids) / cell.n_asked)}%) count. They are the longest beginning "
+                "of its shuffled order in which all have ended, since short answers end first. Run "
+                "the same command again to finish it."
             )
         if facts.retokenised:
             yield (
@@ -142,6 +151,13 @@ def _uneven(cells: list[ScoredCell]) -> bool:
     return len({frozenset(cell.ids) for cell in cells if cell.has_ids}) > 1
 
 
+def _samples(analysis: Analysis) -> Iterator[str]:
+    for scope in analysis.layout.tasks:
+        yield from (f"{scope.name}: {sentence}" for sentence in repeat_sentences(scope.cells))
+    for cell in [cell for cell in analysis.cells if cell.missing]:
+        yield f"{cell.name}: {why_unfair([cell])}. {HOW_TO_COMPLETE}"
+
+
 def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
     for model, own in grouped(cells, lambda cell: cell.model).items():
         if len({cell.seed for cell in own if cell.facts and cell.facts.greedy}) > 1:
@@ -152,9 +168,9 @@ def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
     for task, own in grouped(cells, lambda cell: cell.task).items():
         if len(own) > 1 and not all(cell.has_ids for cell in own):
             yield (
-                f"{task} has rows without an id, so its seeds and models are resampled as if they "
-                "answered different questions. If they did not, the intervals of averages are too "
-                "narrow: add an id column."
+                f"{task} has rows without an id, so it is not known which questions its seeds and "
+                "models share. Their averages get the widest interval that they could have: add an "
+                "id column to narrow it."
             )
 
 

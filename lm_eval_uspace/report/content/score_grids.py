@@ -5,16 +5,23 @@ from itertools import combinations
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, Estimates
+from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_name, score_names
+from lm_eval_uspace.analysis.scored import (
+    ScoredCell,
+    fitted_names,
+    score_name,
+    score_names,
+    why_unfair,
+)
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS, fitted_caption
 from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
 from lm_eval_uspace.store.added import Added
-from lm_eval_uspace.words import part
+from lm_eval_uspace.words import listed, part
 
 # AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
 # three seeds (Braun et al. 2026, its project page at e0590eb). It gives one pair for TokUR,
@@ -34,7 +41,8 @@ PAPER_MEANS = {
     **dict.fromkeys(("tokur_total", "tokur_aleatoric", "tokur_epistemic"), (69.6, 60.2)),
 }
 _SECOND_CAPTION = (
-    "A lower AURC is better. AUPRC runs high in small bins, so a negative drop need not be a gain."
+    "A lower AURC is better. Read controlled AUPRC against what a random score gets in the same "
+    "bins, which is higher the smaller they are."
 )
 
 
@@ -48,11 +56,12 @@ class _Table:
     """One scope's columns, each with a row for every score."""
 
     def __init__(self, scope: Scope, estimates: Estimates) -> None:
-        self.scope, self.estimates, self.names = scope, estimates, score_names(scope.cells)
+        self.scope, self.estimates, self.names = scope, estimates, scope.scores
         self.twins = _twins(scope, self.names)
         fitted = fitted_names(scope.cells)
         remarks = {name: f"(equals {title(first)})" for name, first in self.twins.items()}
         remarks |= dict.fromkeys(fitted, NEEDS_LABELS)
+        remarks |= dict.fromkeys(scope.constant, "(constant)")
         self.head = _Column("Score", [Entry(title(n), remarks.get(n, "")) for n in self.names])
         self.coverage = _coverage(scope, estimates, self.names)
 
@@ -61,7 +70,8 @@ class _Table:
         return _Column(heading, [estimate_entry(e, signed=metric.endswith("drop")) for e in found])
 
     def pair(self, metric: str) -> list[_Column]:
-        return [self.column(metric.upper(), metric), self.column("Controlled", f"{metric}_lc")]
+        columns = [self.column(metric.upper(), metric), self.column("Controlled", f"{metric}_lc")]
+        return columns + [self.column("Random, same bins", RANDOM_AUPRC)] * (metric == "auprc")
 
     def with_drop(self, metric: str) -> list[_Column]:
         columns = self.pair(metric)
@@ -81,7 +91,7 @@ def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> lis
     first = [table.head, *table.with_drop("auroc"), table.column("Balanced (ours)", BALANCED)]
     if not all(cell.scored.all() for cell in scope.cells):
         first.append(table.column(all_answers_title(scope.cells), AUROC_ALL))
-    first += [*table.coverage, *_cost(scope, table.names), *_paper(table.names)]
+    first += [*table.coverage, *_cost(scope, table.names), *_paper(scope, table.names)]
     second = [table.head, *table.with_drop("auprc"), *table.with_drop("aurc")]
     second += [table.column("PRR (ours)", "prr"), *table.coverage]
     further = _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION, in_terminal)
@@ -154,6 +164,10 @@ def _caption(scope: Scope) -> str:
         )
     if scope.uncontrolled:
         sentences.append("Tied lengths leave one bin, in which the controlled figure is the raw.")
+    if others := [name for name in score_names(scope.cells) if name not in scope.scores]:
+        sentences.append(f"Not every model and task has {listed(map(title, others))}.")
+    if scope.lacks_many:
+        sentences.append(f"These figures are no fair sample: {why_unfair(scope.cells)}.")
     if fitted := fitted_names(scope.cells):
         sentences.append(fitted_caption(fitted))
     if scope.apart:
@@ -187,6 +201,9 @@ def _cost(scope: Scope, names: list[str]) -> list[_Column]:
     return [_Column("Extra passes / samples / labels", entries)] if costs else []
 
 
-def _paper(names: list[str]) -> list[_Column]:
+def _paper(scope: Scope, names: list[str]) -> list[_Column]:
+    """Only under the paper's own rule, which the authors' score files have too."""
+    if not all(c.facts.rule == PAPER_RULE if c.facts else c.source.is_dir() for c in scope.cells):
+        return []
     means = [" / ".join(map(str, PAPER_MEANS.get(name, ()))) for name in names]
     return [_Column("Paper (reference only)", [Entry(text) for text in means])]

@@ -76,8 +76,8 @@ def _scores(analysis: Analysis) -> Section:
         "Figures are in percent. Controlled means within ten bins of similar length, and the drop "
         "is raw minus controlled, both on the items in usable bins. Parentheses hold 95% "
         f"intervals from {analysis.estimates.resamples:,} resamples of the items.",
-        "The paper's AUROC, raw / controlled, is its mean over three large models, four tasks and "
-        "three seeds. It is a reference, not a figure to expect.",
+        "Under --grading paper the tables also have the paper's AUROC, raw / controlled: its mean "
+        "over three large models, four tasks and three seeds. It is no figure to expect.",
     ]
     if len(scopes) > MOST_ILLUSTRATED:
         text.append(f"Only the first {MOST_ILLUSTRATED} tables have figures.")

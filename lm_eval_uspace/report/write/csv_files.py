@@ -9,8 +9,14 @@ from lm_eval_uspace.analysis.numbers.agreement import answers_of, is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis, Subset
 from lm_eval_uspace.analysis.numbers.comparisons import Compared
 from lm_eval_uspace.analysis.numbers.decisions import RISKS
-from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, AUROC_ALL, DROPS
-from lm_eval_uspace.analysis.scored import FORCED, TASK_CORRECT, ScoredCell, score_names
+from lm_eval_uspace.analysis.numbers.estimates import (
+    ACCURACIES,
+    ANSWERS,
+    AUROC_ALL,
+    DROPS,
+    RANDOM_AUPRC,
+)
+from lm_eval_uspace.analysis.scored import FORCED, MISSING, TASK_CORRECT, score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS
 from lm_eval_uspace.data.tables.csv_text import guarded
 from lm_eval_uspace.grading.labels import REPORTED
@@ -36,6 +42,8 @@ def _items(analysis: Analysis) -> Rows:
     has_forced = any(cell.n_forced for cell in analysis.cells)
     has_judged = any(cell.judged is not None for cell in analysis.cells)
     marks = [FORCED] * has_forced + [TASK_CORRECT] * has_judged
+    has_repeats = any(len(set(c.questions)) < len(c.ids) for c in analysis.cells if c.questions)
+    marks += ["question"] * has_repeats
     yield ["model", "task", "seed", "id", "status", "correct", "length", *names, *marks]
     for cell in analysis.cells:
         columns = [cell.scores[name].tolist() if name in cell.scores else None for name in names]
@@ -47,18 +55,28 @@ def _items(analysis: Analysis) -> Rows:
             forced = [int(cell.forced is not None and cell.forced[i])] if has_forced else []
             is_judged = cell.scored[i] or (cell.judged is not None and cell.judged[i])
             by_task = [int(not cell.wrong[i]) if is_judged else None] if has_judged else []
-            yield [*head, whole, *values, *forced, *by_task]
+            question = [cell.questions[i] if cell.questions else None] if has_repeats else []
+            yield [*head, whole, *values, *forced, *by_task, *question]
+        for id_ in cell.missing:
+            yield [
+                cell.model,
+                cell.task,
+                cell.seed,
+                id_,
+                MISSING,
+                *[None] * (2 + len(names + marks)),
+            ]
 
 
-def _keys(cells: list[ScoredCell], metrics: Sequence[str]) -> list[tuple[str, str]]:
-    per_score = [(name, metric) for name in score_names(cells) for metric in metrics]
+def _keys(names: list[str], metrics: Sequence[str]) -> list[tuple[str, str]]:
+    per_score = [(name, metric) for name in names for metric in metrics]
     return [(ANSWERS, metric) for metric in ACCURACIES] + per_score
 
 
 def _metrics(analysis: Analysis) -> Rows:
     yield ["model", "task", "seed", "score", "metric", "value", "low", "high", "n", "n_in_bins"]
     for cell in [cell for cell in analysis.cells if cell.ids]:
-        for score, metric in _keys([cell], (*METRICS, AUROC_ALL)):
+        for score, metric in _keys(score_names([cell]), (*METRICS, RANDOM_AUPRC, AUROC_ALL)):
             found = analysis.estimates.of([cell], score, metric)
             one = found.interval
             figures = [one.value, one.low, one.high, one.n, found.in_bins]
@@ -81,7 +99,7 @@ def _views(column: str, views: dict[str, Subset]) -> Rows:
     for items, view in views.items():
         for scope in view.scopes:
             note = f"Set apart: {scope.apart}." if scope.apart else " ".join(scope.remarks)
-            for score, metric in _keys(scope.cells, (*METRICS, *DROPS, AUROC_ALL)):
+            for score, metric in _keys(scope.scores, (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)):
                 found = view.estimates.of(scope.cells, score, metric)
                 one, head = found.interval, [scope.model, scope.task, items, score, metric]
                 yield [
@@ -99,14 +117,27 @@ def _views(column: str, views: dict[str, Subset]) -> Rows:
 
 def _comparisons(compared: Iterable[Compared]) -> Rows:
     figures = ["difference", "low", "high", "level", "n"]
-    yield ["model", "task", "family", "first", "second", "metric", *figures, "verdict", "reason"]
+    others = [f"{name}_with_truncated" for name in figures[:3]]
+    yield [
+        "model",
+        "task",
+        "family",
+        "first",
+        "second",
+        "metric",
+        *figures,
+        "verdict",
+        "reason",
+        *others,
+    ]
     for one in compared:
         pair, result = one.pair, one.result
+        other = one.with_truncated or result
         yield [
             *(one.scope.model, one.scope.task, one.family.name),
             *(pair.first, pair.second, pair.metric),
             *(result.difference, result.low, result.high, result.level, result.n),
-            *(result.verdict, result.reason),
+            *(result.verdict, result.reason, other.difference, other.low, other.high),
         ]
 
 

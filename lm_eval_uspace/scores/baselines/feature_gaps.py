@@ -8,6 +8,7 @@ import numpy as np
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.scores.baselines.cases import Case, by_cell, choose_cases, total_tokens
 from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
 from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline
@@ -184,7 +185,14 @@ def _enough(labels: dict[Case, bool]) -> bool:
 def _splits(training: dict[Case, bool], scored: list[Case]) -> list[Split]:
     if training.keys().isdisjoint(scored):
         return [Split(np.arange(len(training)), np.arange(len(scored)))]
-    folds = assign_folds([training.get(c) for c in scored], [c.stream("fold") for c in scored])
-    fold_of = dict(zip(scored, folds, strict=True))
+    # The first item of each question draws the fold, and its repeats follow it.
+    alike = list(
+        grouped(scored, lambda case: case.item.identity if case.item.question else case).values()
+    )
+    drawn = assign_folds(
+        [training.get(own[0]) for own in alike], [own[0].stream("fold") for own in alike]
+    )
+    fold_of = {case: fold for own, fold in zip(alike, drawn, strict=True) for case in own}
+    folds = np.array([fold_of[case] for case in scored])
     trained = np.array([fold_of[case] for case in training])
     return [Split(np.flatnonzero(trained != k), np.flatnonzero(folds == k)) for k in range(FOLDS)]

@@ -15,7 +15,7 @@ from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.from_completions import read_completions
 from lm_eval_uspace.sources.files.from_samples import read_samples
 from lm_eval_uspace.sources.files.from_traces import read_traces
-from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.sources.files.saved import COMPLETIONS, SavedAnswers
 from lm_eval_uspace.sources.files.source import answer_key
 
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
@@ -39,16 +39,23 @@ def find_answers(paths: Sequence[Path], tasks: Tasks, seed: int) -> list[SavedAn
             else:
                 found += read_completions(file, chain([first], lines), tasks, seed)
     merged: dict[str, SavedAnswers] = {}
-    for one in found:
+    failed = [item for one in found for item in one.failed]
+    for one in [one for one in found if one.answers]:
         names = [one.kind, one.model, one.task, one.seed]
         key = digest([*names, astuple(one.item_set), one.gen_kwargs, one.model_args])
         merged.setdefault(key, replace(one, answers=[])).answers += one.answers
-    if not any(one.answers for one in merged.values()):
+    if not merged:
         raise UspaceError(
             f"There is no answer to import in {', '.join(map(str, paths))}. Name the authors' "
             "trace files, saved chat completions, or logged samples of a generative task."
         )
-    return [replace(one, answers=_once_each(one.answers)) for one in merged.values()]
+    for one in merged.values():
+        one.answers = _once_each(one.answers)
+        answered = {answer.item.id for answer in one.answers}
+        # A failed request does not say which model it was for.
+        own = {item.id: item for item in failed if item.id not in answered}
+        one.failed = list(own.values()) if one.kind == COMPLETIONS else []
+    return list(merged.values())
 
 
 def _json_files(path: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """Saved chat completions: bare, beside their request, or as the output of a batch."""
 
-import logging
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -15,8 +14,6 @@ from lm_eval_uspace.sources.chat.completion import BadReplyError, read_completio
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.saved import COMPLETIONS, SavedAnswers
 
-logger = logging.getLogger(__name__)
-
 TASK = "imported"
 """For answers to no task of ours. They have no gold, and can be labelled afterwards."""
 # Its hashes stay the same as answers are added, so that all of them are one set of items.
@@ -24,17 +21,16 @@ _ITEMS = ItemSet("imported answers", 0, 0, digest(TASK), digest(TASK), is_paper=
 
 
 def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Iterator[SavedAnswers]:
-    """One for each model that answers in the file."""
+    """One for each model that answers in the file, and one without a model for what failed."""
     by_model: dict[str, SavedAnswers] = {}
-    task, failed = tasks.only or TASK, []
+    task = tasks.only or TASK
+    item_set = tasks.item_set(task) if tasks.only else _ITEMS
     by_prompt = cache(lambda: {item.prompt: item for item in tasks.items(task).values()})
     for where, record in lines:
         reply = _within(record, "response", "completion", "body")
-        if record.get("error") or reply.get("error") or _is_stopped(reply):
-            failed.append(where)
-            continue
+        has_failed = record.get("error") or reply.get("error") or _is_stopped(reply)
         try:
-            completion = read_completion(reply)
+            completion = None if has_failed else read_completion(reply)
         except BadReplyError as error:
             raise UspaceError(
                 f"{where}: {error}. Mend or remove it. Nothing was imported."
@@ -42,7 +38,7 @@ def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Ite
         messages, item_id = _messages(record, where), _id(record, reply)
         asked = messages[-1]["content"] if messages else ""
         if not tasks.only:
-            name = item_id or digest([asked, completion.content])[:16]
+            name = item_id or digest([asked, completion.content if completion else where])[:16]
             item = Item(name, "short", asked, asked, gold="")
         elif (
             asked
@@ -55,13 +51,13 @@ def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Ite
             item = tasks.item(task, item_id, where)
         if asked and item.question.strip() not in asked:
             raise UspaceError(f"{where} was asked another question than item {item.id} of {task}.")
-        model = completion.model or path.name
-        item_set = tasks.item_set(task) if tasks.only else _ITEMS
+        model = (completion.model or path.name) if completion else ""
         saved = by_model.setdefault(model, SavedAnswers(COMPLETIONS, model, task, seed, item_set))
-        saved.answers.append(ExternalAnswer(item, completion, where, messages))
-    if failed:
-        message = "%d requests have no whole answer and are passed over, the first at %s."
-        logger.warning(message, len(failed), failed[0])
+        saved.is_batch |= "custom_id" in record
+        if completion:
+            saved.answers.append(ExternalAnswer(item, completion, where, messages))
+        else:
+            saved.failed.append(item)
     yield from by_model.values()
 
 

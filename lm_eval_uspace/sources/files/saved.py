@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lm_eval_uspace.data.item import ItemSet
+from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.logs import TaskVerdicts
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
@@ -21,6 +21,10 @@ class SavedAnswers:
     seed: int
     item_set: ItemSet
     answers: list[ExternalAnswer] = field(default_factory=list)
+    failed: list[Item] = field(default_factory=list)
+    """The items that were asked for, and have no answer in the files."""
+    is_batch: bool = False
+    """Whether it is a batch's output, whose failed requests may be in another file."""
     model_args: Json = field(default_factory=dict)
     """What the files themselves say of the model. --model_args win over it."""
     gen_kwargs: Json = field(default_factory=dict)

@@ -86,6 +86,8 @@ class FileSource(CompletionSource):
 
     def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
         """Nothing could generate an imported answer again, so it is never replaced by another."""
+        if request.item.id not in self.answers:  # It failed here, but was imported before.
+            return super().accepts(setup, request, cell, trace)
         answer = self._answer(setup, request)
         slot, own = _slot(cell, answer), request.cell and _slot(request.cell, answer)
         if not (slot.read() and super().accepts(setup, request, cell, trace)):
@@ -101,7 +103,8 @@ class FileSource(CompletionSource):
         return True
 
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
-        answers = ((request, self._answer(setup, request)) for request in requests)
+        known = (request for request in requests if request.item.id in self.answers)
+        answers = ((request, self._answer(setup, request)) for request in known)
         for request, trace in self.traces(setup, answers):
             assert request.cell
             if verdicts := self.saved.verdicts.get(trace.item_id):

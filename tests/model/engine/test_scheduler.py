@@ -32,10 +32,20 @@ def step(scheduler):
     return len(rows)
 
 
-def test_prompts_of_equal_length_start_together_longest_first():
+def test_jobs_start_in_order_and_take_along_near_prompts_of_their_length():
     scheduler = Scheduler(jobs_of((3, 5), (9, 5), (3, 5), (9, 5), (4, 5)), 4)
     groups = [[job.cached for job in group] for group, _ in scheduler.admit()]
-    assert groups == [[9, 9], [4], [3]] and len(scheduler.waiting) == 1
+    assert groups == [[3, 3], [9, 9]] and len(scheduler.waiting) == 1
+
+
+def test_most_of_what_has_ended_is_a_beginning_of_the_order():
+    draw = random.Random(0)
+    jobs = jobs_of(*((draw.randint(10, 40), draw.randint(5, 30)) for _ in range(1000)))
+    scheduler = Scheduler(jobs, 64)
+    for ended in (250, 500, 750):
+        while len(scheduler.finished) < ended:
+            step(scheduler)
+        assert [job.done for job in jobs].index(False) > 0.6 * ended
 
 
 def test_a_finished_rows_place_is_filled():
