@@ -14,12 +14,18 @@ _AFTER_PRONOUN = {"of", "who", "that", "which", "another", "might", "could", "ca
 
 def with_digits(words: list[str], *, lone_one: bool) -> list[str]:
     """`one` by itself becomes 1 only if `lone_one`, and never in "the one who" and the like."""
+    if _VALUES.keys().isdisjoint(words):
+        return words
     result, at = [], 0
     while at < len(words):
+        if words[at] not in _VALUES:
+            result.append(words[at])
+            at += 1
+            continue
         value, end = _number(words, at)
-        stays = end == at or (words[at:end] == ["one"] and not (lone_one and _is_count(words, at)))
+        stays = words[at:end] == ["one"] and not (lone_one and _is_count(words, at))
         result.append(words[at] if stays else str(value))
-        at = max(end, at + 1)
+        at = end
     return result
 
 

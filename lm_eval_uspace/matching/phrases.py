@@ -4,6 +4,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
 
 from lm_eval_uspace.matching.number_words import with_digits
 
@@ -35,7 +36,12 @@ _LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])"
 _WORD = re.compile(
     rf"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?|[{_UNSPACED}]|{_LETTER}+(?:[+#]+(?![\w+#]))?"
 )
-_INNER_PUNCTUATION = re.compile(r"(?<=[^\W\d])[^\w\s](?=\w)|(?<=\d)[^\w\s](?=[^\W\d])")
+# The same for ASCII, at a third of the cost.
+_ASCII_WORD = re.compile(
+    r"[a-z][a-z0-9]*(?:[+#]+(?![\w+#]))?|(?:-(?<![\w.)-]-))?\d+(?:[.,/:]\d+)*(?:s\b)?", re.ASCII
+)
+_INNER_PUNCTUATION = re.compile(r"[^\w\s](?:(?<=[^\W\d].)(?=\w)|(?<=\d.)(?=[^\W\d]))")
+_DIGIT = re.compile(r"\d")
 
 
 def has_words(text: str) -> bool:
@@ -44,10 +50,10 @@ def has_words(text: str) -> bool:
 
 def careful_match(text: str, golds: Sequence[str], question: str = "") -> str | None:
     """The first gold that occurs in whole words, and is no mere echo of the question."""
-    answer, asked = _Text(text), _Text(question)
+    answer = _text(text)
     for number, gold in enumerate(golds):
-        found = set(answer.neighbours(gold))
-        if found and (echoes := set(asked.neighbours(gold))):
+        found = answer.neighbours(gold)
+        if found and question and (echoes := _text(question).neighbours(gold)):
             if is_offered(gold, question):
                 found = {pair for pair in found if "or" not in pair}
             elif number == 0:  # "Who lies in Grant's Tomb?" has to be answered somehow.
@@ -62,7 +68,7 @@ def careful_match(text: str, golds: Sequence[str], question: str = "") -> str | 
 
 def is_offered(gold: str, question: str) -> bool:
     """Whether the question lists the gold among the things to choose from."""
-    asked = _Text(re.sub(r"[,;/]|\(?\b[a-eA-E1-5][).](?= )", " comma ", question))
+    asked = _text(re.sub(r"[,;/]|\(?\b[a-eA-E1-5][).](?= )", " comma ", question))
     around = {word for pair in asked.neighbours(gold) for word in pair}
     has_or = re.search(r"\bor\b", question, re.IGNORECASE)
     among = re.search(
@@ -77,45 +83,25 @@ def plain_words(text: str) -> list[str]:
     return _words(_fold(text))
 
 
-class _Text:
-    """A text in each of the ways in which its words can be read."""
+class _Phrase:
+    """One reading of a gold, with the forms in which its last word may stand."""
 
-    def __init__(self, text: str) -> None:
-        self.text, self.folded = text, _fold(text)
-        self.split, self.joined = _readings(self.folded), _readings(_join(self.folded))
-        self.lower_case = set(plain_words(" ".join(re.findall(r"\b[a-z]\w+", text))))
-
-    def neighbours(self, gold: str) -> Iterator[tuple[str, str]]:
-        """The words before and after each place where the gold stands."""
-        folded = _fold(gold)
-        if all(word in _ARTICLES for word in _words(folded)):
-            # The note A or the band The The: a capital that opens no sentence, or is all of one.
-            name = re.escape(gold.strip().title())
-            alone = rf"(?<![\w-]){name}(?=[.,;!)*\"]|\s*$)(?!\.\w)|(?<=[a-z] ){name}(?= [a-z])"
-            if has_words(gold) and re.search(alone, self.text):
-                yield "", ""
-            return
-        readings = self.split + self.joined
-        if len(folded.strip()) == 1 and folded.strip().isalpha():
-            readings = self.joined  # Or the s of "it's" would be the symbol of sulphur.
-        elif re.search(r"\d \d", folded):
-            readings.append(re.findall(r"\w+", self.folded))  # TriviaQA spells 2.5 as "2 5".
-        for wanted in _readings(folded) + _readings(_join(folded)):
-            for words in readings:
-                yield from self._places(words, wanted)
-
-    def _places(self, words: list[str], gold: list[str]) -> Iterator[tuple[str, str]]:
+    def __init__(self, words: list[str]) -> None:
         # The A of "vitamin A" is no article: without it, any vitamin would do.
-        dropped = ("an", "the") if gold[-1:] == ["a"] else _ARTICLES
-        words = ["", *(word for word in words if word not in dropped), ""]
-        *head, last = [word for word in gold if word not in dropped] or [""]
+        self.dropped = ("an", "the") if words[-1:] == ["a"] else _ARTICLES
+        *self.head, self.last = [word for word in words if word not in self.dropped] or [""]
+        stem = self.last[:-3] if self.last.endswith("s") else self.last.removesuffix("y")
+        self.stem = "".join(self.head) + (stem or self.last[:1])
+        """What every form begins with, if written without spaces."""
+
+    def places(self, words: list[str], text: "_Text") -> Iterator[tuple[str, str]]:
+        head, last = self.head, self.last
         # A name keeps its s: Adam is not Adams.
-        singulars = [one for one in self.lower_case if last in _with_plurals(one)]
+        singulars = [one for one in _singulars(last) if one in text.lower_case]
         forms = [[*head, one] for one in (*_with_plurals(last), *singulars)] if last else []
         solid = {"".join(form) for form in forms if "".join(form).isalpha()}
-        for start in range(1, len(words) - 1):
-            if not (head[0] if head else last).startswith(words[start][:1]):
-                continue
+        initial = self.stem[:1]
+        for start in [at for at, word in enumerate(words) if word and word[0] == initial]:
             for end in range(start + 1, min(start + len(head) + 3, len(words))):
                 run = words[start:end]
                 # Short words run together by chance: "to go" is not Togo.
@@ -124,17 +110,86 @@ class _Text:
                     yield words[start - 1], words[end]
 
 
-def _readings(folded: str) -> list[list[str]]:
-    one_kept, one_read = (with_digits(_words(folded), lone_one=flag) for flag in (False, True))
+class _Gold:
+    """A gold in each of the ways in which its words can be read."""
+
+    def __init__(self, gold: str) -> None:
+        folded = _fold(gold)
+        words = _words(folded)
+        self.is_article = all(word in _ARTICLES for word in words)
+        self.way = "usual"
+        if len(folded.strip()) == 1 and folded.strip().isalpha():
+            self.way = "joined"  # Or the s of "it's" would be the symbol of sulphur.
+        elif _DIGIT.search(folded) and re.search(r"\d \d", folded):
+            self.way = "split at any sign"  # TriviaQA spells 2.5 as "2 5".
+        readings = _readings(words)
+        if (joined := _join(folded)) != folded:
+            readings += _readings(_words(joined))
+        self.phrases = [_Phrase(reading) for reading in readings]
+
+
+class _Text:
+    """A text in each of the ways in which its words can be read."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.folded = text, _fold(text)
+        self._known: dict[tuple[str, tuple[str, ...]], list[tuple[list[str], str]]] = {}
+
+    @cached_property
+    def lower_case(self) -> set[str]:
+        return set(plain_words(" ".join(re.findall(r"\b[a-z]\w+", self.text))))
+
+    def neighbours(self, gold: str) -> set[tuple[str, str]]:
+        """The words before and after each place where the gold stands."""
+        wanted, found = _gold(gold), set()
+        if wanted.is_article:
+            return {("", "")} if self._names_article(gold) else set()
+        for phrase in wanted.phrases:
+            for words, solid in self._readings(wanted.way, phrase.dropped):
+                if phrase.stem in solid:  # Rules out most aliases at once.
+                    found.update(phrase.places(words, self))
+        return found
+
+    def _names_article(self, gold: str) -> bool:
+        """The note A or the band The The: a capital that opens no sentence, or is all of one."""
+        name = re.escape(gold.strip().title())
+        alone = rf"(?<![\w-]){name}(?=[.,;!)*\"]|\s*$)(?!\.\w)|(?<=[a-z] ){name}(?= [a-z])"
+        return has_words(gold) and bool(re.search(alone, self.text))
+
+    def _readings(self, way: str, dropped: tuple[str, ...]) -> list[tuple[list[str], str]]:
+        """Each as words between two empty ones, and as those words without spaces."""
+        if (way, dropped) not in self._known:
+            joined = _join(self.folded)
+            readings = _readings(_words(joined))
+            if way != "joined" and joined != self.folded:
+                readings += _readings(_words(self.folded))
+            if way == "split at any sign":
+                readings.append(re.findall(r"\w+", self.folded))
+            kept = [["", *[word for word in one if word not in dropped], ""] for one in readings]
+            self._known[way, dropped] = [(words, "".join(words)) for words in kept]
+        return self._known[way, dropped]
+
+
+# An answer is searched for each alias, and an alias in the answers of each model and seed.
+_text = lru_cache(maxsize=32)(_Text)
+_gold = lru_cache(maxsize=2**15)(_Gold)
+
+
+def _readings(words: list[str]) -> list[list[str]]:
+    one_kept = with_digits(words, lone_one=False)
+    one_read = with_digits(words, lone_one=True) if "one" in one_kept else one_kept
     return [one_kept] if one_kept == one_read else [one_kept, one_read]
 
 
 def _fold(text: str) -> str:
-    text = re.sub("(?=[\u00bc-\u00be\u2150-\u215e])", " ", text)  # 1½ is not 11/2.
-    text = re.sub(r"(?<![^\s(*=])(?<!\d )[\u2010-\u2013](?=\d)|\b[Mm]inus (?=\d)", "-", text)
+    if text.isascii() and not _DIGIT.search(text):
+        return text.lower().replace("_", " ")
+    text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text)  # 1½ is not 11/2.
+    if "inus " in text or not text.isascii():
+        text = re.sub(r"(?<![^\s(*=])(?<!\d )[\u2010-\u2013](?=\d)|\b[Mm]inus (?=\d)", "-", text)
     text = re.sub("[\u00b4\u2122]", "'", text)  # These would decompose into a space and "TM".
     text = re.sub("[\u0300-\u036f\u00ad]", "", unicodedata.normalize("NFKD", text).casefold())
-    return re.sub(r"(?<![\w.])\.(?=\d)", "0.", text.translate(_PLAIN))
+    return re.sub(r"\.(?<![\w.]\.)(?=\d)", "0.", text.translate(_PLAIN))
 
 
 def _join(text: str) -> str:
@@ -143,7 +198,10 @@ def _join(text: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return [part for word in _WORD.findall(text) for part in _plain_numbers(word)]
+    words = (_ASCII_WORD if text.isascii() else _WORD).findall(text)
+    if not re.search(r"[.,]\d", text):
+        return words
+    return [part for word in words for part in ([word] if word.isalnum() else _plain_numbers(word))]
 
 
 def _plain_numbers(word: str) -> list[str]:
@@ -162,3 +220,9 @@ def _with_plurals(word: str) -> list[str]:
         return [word, word + "es"]
     other = {"o": [word + "es"], "y": [word[:-1] + "ies"]}.get(word[-1], [])
     return [word, word + "s", *other]
+
+
+def _singulars(word: str) -> list[str]:
+    """The words that this one may be the plural of."""
+    shorter = (word[:-1], word[:-2], word[:-3] + "y") if word.endswith("s") else ()
+    return [one for one in shorter if word in _with_plurals(one)]
