@@ -31,8 +31,8 @@ class Rule:
 
 RULES = {
     "paper": Rule(paper, version=1),
-    "careful": Rule(careful, version=2),
-    JUDGE: Rule(judge_one, version=1),
+    "careful": Rule(careful, version=3),
+    JUDGE: Rule(judge_one, version=2),
 }
 """Every report applies each of them, but for the judge, which needs a model."""
 

@@ -3,12 +3,15 @@
 import re
 from itertools import pairwise
 
+from lm_eval_uspace.matching import domains
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 SPAN = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(.+?)(?<!\\)\$", re.DOTALL)
 _NUMBER = re.compile(r"(?<![\w.^{])-?\d+(?:[.,/]\d+)*(?![\w^])")
 _VERB = re.compile(r"\b(?:is|are|equals?(?: to)?|be)\b:?\s*")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
 _LISTED = re.compile(r"(?:,|,?(?:and|or))(?:\\?[A-Za-z]+(?:_\w+)?=)?")
+_BEFORE_DOMAIN = re.compile(r",?\s+(?:where|with|for(?: some| any| all)?) ")
 _DRESSING = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}]")
 # b_4, f(n), \alpha: what a sentence is about, not its value.
 _NAME = re.compile(r"\s*(?:[A-Za-z]+|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?(?:\([\w, ]+\))?\s*")
@@ -41,9 +44,18 @@ def gold_expression(gold: str) -> str | None:
     values = sorted([span for span in spans if not _NAME.fullmatch(span[2])] + numbers) or spans
     if values and all(_are_listed(gold, a, b) for a, b in pairwise(values)):
         return ", ".join(content for _, _, content in values)
+    if len(values) == 2 and (both := with_domain(gold, *values)):
+        return both
     after_verbs = {verb.end() for verb in _VERB.finditer(gold)}
     stated = [content for start, _, content in values if start in after_verbs]
     return stated[0] if len(stated) == 1 else None
+
+
+def with_domain(text: str, a: Piece, b: Piece) -> str | None:
+    """The two as one expression, if the second only says what a parameter of the first may be."""
+    both = f"{a[2].strip()}, {b[2].strip()}"
+    is_joined = _BEFORE_DOMAIN.fullmatch(text[a[1] : b[0]])
+    return both if is_joined and domains.split(both).text != both else None
 
 
 def _boxes(text: str) -> list[Piece]:

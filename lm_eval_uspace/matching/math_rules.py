@@ -10,7 +10,7 @@ from typing import Any
 import math_verify
 import sympy
 
-from lm_eval_uspace.matching import latex, spelling
+from lm_eval_uspace.matching import domains, latex, spelling
 from lm_eval_uspace.matching.unboxed import final_expression
 
 Parsed = list[Any]
@@ -55,6 +55,13 @@ def same(a: str, b: str) -> bool:
 
 def _matches(gold: str, prediction: str) -> bool:
     """Both are tidy."""
+    expected, given = domains.split(gold), domains.split(prediction)
+    if (expected.text, given.text) == (gold, prediction):
+        return _same_value(gold, prediction)
+    return expected.is_met_by(given) and _same_value(expected.text, given.text)
+
+
+def _same_value(gold: str, prediction: str) -> bool:
     pairs = product(spelling.readings(gold, prediction), spelling.readings(prediction, gold))
     return not spelling.contradict(gold, prediction) and any(
         _equal(_expression(expected), _expression(given)) for expected, given in pairs

@@ -7,6 +7,8 @@ _SMALL = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _VALUES = {word: value for value, word in enumerate(_SMALL.split())}
 _VALUES |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+NUMBER_WORD = f"(?:{'|'.join(sorted(_VALUES, key=len, reverse=True))})"
+"""A pattern for one word below a hundred."""
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _BEFORE_PRONOUN = {"the", "this", "that", "which", "no", "any", "each", "every", "another"}
 _AFTER_PRONOUN = {"of", "who", "that", "which", "another", "might", "could", "can", "would"}

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 
+from lm_eval_uspace.matching import names
 from lm_eval_uspace.matching.number_words import with_digits
 
 _ARTICLES = ("a", "an", "the")
@@ -126,6 +127,8 @@ class _Gold:
         if (joined := _join(folded)) != folded:
             readings += _readings(_words(joined))
         self.phrases = [_Phrase(reading) for reading in readings]
+        self.numbered = names.with_plain_numbers(gold)
+        self.initialled = names.with_joined_initials(gold)
 
 
 class _Text:
@@ -139,8 +142,30 @@ class _Text:
     def lower_case(self) -> set[str]:
         return set(plain_words(" ".join(re.findall(r"\b[a-z]\w+", self.text))))
 
+    @cached_property
+    def numbered(self) -> "_Text":
+        return self._respelt(names.with_plain_numbers(self.text))
+
+    @cached_property
+    def initialled(self) -> "_Text":
+        return self._respelt(names.with_joined_initials(self.text))
+
+    def _respelt(self, text: str) -> "_Text":
+        return self if text == self.text else _Text(text)
+
     def neighbours(self, gold: str) -> set[tuple[str, str]]:
         """The words before and after each place where the gold stands."""
+        wanted, found = _gold(gold), self._as_spelt(gold)
+        if wanted.numbered != gold:
+            found |= self.numbered._as_spelt(wanted.numbered)
+        if wanted.initialled != gold or self.initialled is not self:
+            name = wanted.initialled.strip()
+            # Without a surname the capitals must be there: U. S. is not "us", nor A. L. "Al".
+            if " " in name or (not name.istitle() and name.upper() in self.initialled.text):
+                found |= self.initialled._as_spelt(name)
+        return found
+
+    def _as_spelt(self, gold: str) -> set[tuple[str, str]]:
         wanted, found = _gold(gold), set()
         if wanted.is_article:
             return {("", "")} if self._names_article(gold) else set()

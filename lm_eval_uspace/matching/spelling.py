@@ -14,6 +14,10 @@ _SIGNS = str.maketrans(
     | {"≠": r"\ne ", "≈": r"\approx ", "°": r"^{\circ}", "…": "...", "\u2044": "/"}
     | {"⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "∀": r"\forall "}
     | {"√": r"\sqrt ", "∛": r"\sqrt[3] ", "∈": r"\in ", "\u222a": r"\cup "}
+    | {
+        sign: rf"\mathbb{{{unicodedata.normalize('NFKC', sign)}}}"
+        for sign in "\u2115\u2124\u211a\u211d\u2102"
+    }
 )
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 # Words that change what a value says. Any other word after a number is taken for its unit.

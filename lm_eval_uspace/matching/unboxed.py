@@ -2,7 +2,7 @@
 
 import re
 
-from lm_eval_uspace.matching.latex import SPAN
+from lm_eval_uspace.matching.latex import SPAN, with_domain
 
 _CUE = re.compile(
     r"\banswers?(?: \w+){0,4}? ?(?:\b(?:is|are|be)\b(?! not\b)|[:=\n])", re.IGNORECASE
@@ -42,6 +42,8 @@ def final_expression(text: str) -> str | None:
         return None
     if _GIVING_UP.search(text, valued[-1][1]):
         return None
+    if valued[1:] and (both := with_domain(text, *valued[-2:])):
+        return both
     first = len(valued) - 1
     while first and _are_listed(text[valued[first - 1][1] : valued[first][0]]):
         first -= 1

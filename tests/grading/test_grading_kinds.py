@@ -1,6 +1,9 @@
 """Further model-written cases of the kinds of fault in data/grading_cases_field.jsonl."""
 
+import json
+
 import pytest
+from places import TESTS
 
 from lm_eval_uspace import grade
 
@@ -173,9 +176,122 @@ def test_a_short_answer_may_be_spelt_otherwise(text, gold, right):
 def test_an_echo_of_the_question_is_no_evidence(question, text, golds, right):
     given = {"gold": golds[0], "aliases": golds[1:], "question": question}
     assert grade("triviaqa", text, rule="careful", **given).correct is right
-    assert grade("triviaqa", text, **given).correct
+    assert grade("triviaqa", text, rule="paper", **given).correct
 
 
 def test_the_paper_rule_shows_its_prediction_as_written():
     written = r"2 \binom{100}{50} + 1"
-    assert grade("omni_math", rf"$\boxed{{{written}}}$", gold="1").prediction == written
+    verdict = grade("omni_math", rf"$\boxed{{{written}}}$", gold="1", rule="paper")
+    assert verdict.prediction == written
+
+
+def short(text, gold):
+    return grade("triviaqa", text, gold=gold, rule="careful").correct
+
+
+@pytest.mark.parametrize(
+    "line", (TESTS / "fixtures/field/grading.jsonl").read_text(encoding="utf-8").splitlines()
+)
+def test_each_case_from_the_field_gets_its_verdict(line):
+    case = json.loads(line)
+    verdict = grade(case["benchmark"], case["answer_text"], gold=case["gold"], rule="careful")
+    assert verdict.correct is case["careful"]["correct"]
+
+
+@pytest.mark.parametrize(
+    ("spellings", "others"),
+    [
+        (
+            ["Henry VIII", "henry viii", "Henry the Eighth", "Henry 8", "Henry the 8th", "Henry Ⅷ"],
+            ["Henry VII", "Henry the Seventh", "Henry 18", "Henry the Eighteenth", "Edward 8"],
+        ),
+        (["Elizabeth I", "Elizabeth the first", "Elizabeth 1st"], ["Elizabeth II", "Elizabeth 2"]),
+        (["John XXIII", "John the Twenty-Third", "John 23"], ["John XX", "John the Third"]),
+        (["John XX", "John the Twentieth"], ["John the twenty first", "John XXI"]),
+        (["Louis XIV of France", "Louis the fourteenth of France"], ["Louis XVI of France"]),
+        (["Charles X", "Charles the Tenth"], ["Charles IX", "Charles the 11th"]),
+        (
+            ["World War II", "World War 2", "World War Two", "WWII", "WW2", "Second World War"],
+            ["World War I", "World War One", "WW1", "First World War", "World War III"],
+        ),
+        (["Super Bowl XLVIII", "Super Bowl 48", "Super Bowl forty-eight"], ["Super Bowl XLVII"]),
+        (
+            ["J. R. R. Tolkien", "J.R.R. Tolkien", "JRR Tolkien", "j r r tolkien", "J.R.R.Tolkien"],
+            ["JR Tolkien", "J. R. Tolkien", "CJR Tolkien"],
+        ),
+        (["George R. R. Martin", "George RR Martin", "George R.R. Martin"], ["George JR Martin"]),
+        (["C. S. Lewis", "CS Lewis", "C S Lewis"], ["SC Lewis", "C. D. Lewis"]),
+        (["U. S. A.", "USA", "U.S.A."], ["U. S. B."]),
+    ],
+)
+def test_a_name_is_the_same_in_each_spelling_and_no_other_is(spellings, others):
+    for gold in spellings:
+        assert [one for one in spellings if not short(f"It was {one}.", gold)] == [], gold
+        assert [one for one in others if short(f"It was {one}.", gold)] == [], gold
+        assert [one for one in others if short(f"It was {gold}.", one)] == [], gold
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "right"),
+    [
+        ("Henry the eighth founded it.", "Henry VIII", True),
+        ("It is a J. K. Rowling book.", "JK Rowling", True),
+        ("It is 8.", "VIII", False),
+        ("Henry VIII", "8", False),
+        ("It was Henry, 8 years later.", "Henry VIII", False),
+        ("They gave Henry 8,000 men.", "Henry VIII", False),
+        ("They gave Henry five hundred men.", "Henry V", False),
+        ("Henry first married Anne.", "Henry I", False),
+        ("That made Henry the second son to rule.", "Henry II", False),
+        ("That made Henry one of them.", "Henry I", False),
+        ("Mary I think.", "Mary the First", False),
+        ("Malcolm 10", "Malcolm X", False),
+        ("Vitamin 100", "Vitamin C", False),
+        ("Jet 51", "Jet Li", False),
+        ("Tell us.", "U. S.", False),
+        ("A. L. Smith", "Al", False),
+        ("Harold Wilson", "A. N. Wilson", False),
+    ],
+)
+def test_a_number_or_letter_beside_a_name_need_not_belong_to_it(text, gold, right):
+    assert short(text, gold) is right
+
+
+@pytest.mark.parametrize(
+    ("boxed", "gold", "right"),
+    [
+        (r"f(x)=x+c \quad (c \in \mathbb{R})", "f(x)=c+x", True),
+        (r"f(x)=cx^2 \left(c \in \mathbb R\right)", "f(x)=cx^2", True),
+        (r"f(x)=cx \text{ for some constant } c", "f(x)=cx", True),
+        (r"f(x)=ax+b \text{ for some real numbers } a \text{ and } b", "f(x)=ax+b", True),
+        (r"f(x)=ax, \text{ where $a$ is a real constant}", "f(x)=ax", True),
+        (r"f(x)=ax+b \text{ with } a \neq 0,\; b \in \mathbb{R}", "f(x)=ax+b", True),
+        (r"x = 2k\pi,\ k \in \mathbb{Z}", r"x=2\pi k", True),
+        (r"(k, 2k), \; k \in \mathbb{Z}_{>0}", "(k,2k)", True),
+        (r"a_n = 2^n, n \ge 1", "a_n=2^n", True),
+        (r"f(x)=\lambda x; \lambda ∈ " "\u211d", r"f(x)=\lambda x", True),
+        (r"f(x)=cx", r"f(x)=cx, c \in \mathbb{R}", True),
+        (r"f(x)=cx, c \in \mathbb{R}", r"$f(x)=cx$ for some $c \in \mathbb{R}$", True),
+        (r"3k \text{ for a positive integer } k", r"3k, k \in \mathbb{N}", True),
+        (r"f(x)=cx, c \geq 0", r"f(x)=cx \text{ where } c \ge 0", True),
+        (r"P(x)=ax^3+b,\ a,b\in\mathbb{R}", "P(x)=ax^2+b", False),
+        (r"P(x)=ax^2,\ a\in\mathbb{R}", "P(x)=ax^2+b", False),
+        (r"P(x)=ax^2+b,\ a=1", "P(x)=ax^2+b", False),
+        (r"f(x)=cx, c \in \{0, 1\}", "f(x)=cx", False),
+        (r"f(x)=cx, c \in \mathbb{R}, f(x)=1", "f(x)=cx", False),
+        (r"f(x)=cx, c \in \mathbb{Z}", r"f(x)=cx, c \in \mathbb{R}", False),
+        (r"f(x)=cx, c > 0", r"f(x)=cx, c \in \mathbb{R}", False),
+        (r"f(x)=cx", r"f(x)=cx, c > 0", False),
+        (r"f(x)=cx, c \ge 0", r"f(x)=cx, c > 0", False),
+        (r"y=2x, x > 0", "y=2x", False),
+        (r"a < 5, a > 0", "a < 5", False),
+        (r"3, n \ge 5", "3", False),
+    ],
+)
+def test_a_formula_may_be_followed_by_its_parameters_domain(boxed, gold, right):
+    assert maths(rf"$\boxed{{{boxed}}}$", gold) is right
+
+
+def test_an_answer_without_a_box_may_end_on_a_domain():
+    text = r"So the solutions are $f(x) = x + c$, where $c \in \mathbb{R}$."
+    assert (maths(text, "f(x)=x+c"), maths(text, "f(x)=cx")) == (True, False)

@@ -75,7 +75,7 @@ def test_an_exception_in_the_comparison_is_wrong_and_counted():
 
 
 def test_an_alias_is_another_right_value():
-    assert grade("omni_math", r"\boxed{3}", gold="2", aliases=["3"]).correct
+    assert grade("omni_math", r"\boxed{3}", gold="2", aliases=["3"], rule="paper").correct
 
 
 def test_random_fractions_are_graded_as_exact_arithmetic_grades_them():
