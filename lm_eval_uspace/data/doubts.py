@@ -16,6 +16,22 @@ _LOST_LATEX = re.compile(
     r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])|(?<=[$\w] )\ne |(?<=\$)\n[eu]"
     r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])|\r(?:ho|angle|ceil|floor|m\b)"
 )
+_DATE_CELL = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d")
+# As spreadsheets shorten them in English, German, French, Spanish, Portuguese, Italian and Dutch.
+_MONTH = (
+    r"(?:janv?|ene|gen|feb|f[eé]vr?|mars?|mär|mrz|mrt|apr|avr|abr|ma[yig]|mei|jun|juin|giu|jul"
+    r"|juil|lug|aug|août|ago|sept?|set|o[ck]t|out|ott|nov|de[cz]|déc|dic)\.?"
+)
+_DAY = r"(?:0?[1-9]|[12]\d|3[01])"
+# What a spreadsheet saves as text for 1/2, 1-2 or 1:30. It adds the present year, so a date of an
+# earlier century was typed as one. So was "2 Jan", and 1.2.10 is a version.
+_SAVED_DATE = re.compile(
+    rf"{_DAY}(?:[-/]|\. ?){_MONTH}(?:[-/ ](?:20)?\d\d)?|{_MONTH}(?:[-/]\d\d?| 0\d)"
+    rf"|(?:{_DAY}(?:[-/]|\. ?){_DAY}(?:[-/]|\. ?)20\d\d|20\d\d[-/.]{_DAY}[-/.]{_DAY}"
+    rf"|{_DAY}/{_DAY}/\d\d|[0-3]\d[-.][01]\d[-.]\d\d)(?:[ T]0?0:00(?::00)?)?"
+    rf"|{_DAY}月{_DAY}日|\d\d:\d\d:00|\d\d?:\d\d:00 [AP]M",
+    re.IGNORECASE,
+)
 # No reply is expected to repeat a gold of more words than this to the letter.
 _MOST_GOLD_WORDS = 30
 
@@ -38,10 +54,9 @@ def _of_the_file(table: Table, row: Row, item: Item) -> Iterator[str]:
     ]
     if table.form == "json" and any(_LOST_LATEX.search(str(part)) for part in parts):
         yield "LaTeX such as \\neq or \\tan reads as a line break or tab. Double each backslash"
-    if table.form == "xlsx" and any(
-        re.fullmatch(r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d", one)
-        for one in (item.gold, *item.aliases, *item.options)
-    ):
+    dates = (_SAVED_DATE, _DATE_CELL) if table.form == "xlsx" else (_SAVED_DATE,)
+    texts = (item.gold, *item.aliases, *item.options)
+    if any(date.fullmatch(text) for date in dates for text in texts):
         yield (
             "an answer or option is a date or time, which a spreadsheet also makes of 1/2. If it "
             "should not be, format the column as text and type it again"
