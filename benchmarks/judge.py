@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from lm_eval_uspace.data.downloads import read_rows
-from lm_eval_uspace.grading.judge import doubt_about, judge_all
+from lm_eval_uspace.grading.judge import judge_all
 from lm_eval_uspace.grading.string_rules import careful, paper
 from lm_eval_uspace.grading.verdict import Gold
 
@@ -29,11 +29,10 @@ def main() -> None:
     args = parser.parse_args()
     rows = [row for row in read_rows(args.file) if part_of(row["question"]) == args.part]
     answers = [(row["answer"], Gold("short", row["golds"], None, row["question"])) for row in rows]
-    doubts = sum(bool(doubt_about(*one, careful(*one))) for one in answers)
     right = sum(row["human"] for row in rows)
-    print(f"{len(rows)} answers, {right} of them right; the judge's model reads {doubts}.\n")
-    print("| rule | agreement | false accepts | false rejects | answers a second |")
-    print("|---|---|---|---|---|")
+    print(f"{len(rows)} answers, {right} of them right.\n")
+    print("| rule | agreement | false accepts | of the wrong | false rejects | answers a second |")
+    print("|---|---|---|---|---|---|")
     rules = {
         "paper": lambda: [paper(*one) for one in answers],
         "careful": lambda: [careful(*one) for one in answers],
@@ -45,7 +44,8 @@ def main() -> None:
         rate = len(rows) / (time.perf_counter() - start)
         accepts, rejects = pairs.count((True, False)), pairs.count((False, True))
         agreement = 1 - (accepts + rejects) / len(rows)
-        print(f"| `{name}` | {agreement:.1%} | {accepts} | {rejects} | {rate:,.1f} |", flush=True)
+        errors = f"{accepts} | {accepts / (len(rows) - right):.1%} | {rejects}"
+        print(f"| `{name}` | {agreement:.1%} | {errors} | {rate:,.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,32 +8,16 @@ from typing import NamedTuple, Protocol
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.string_rules import careful
 from lm_eval_uspace.grading.verdict import Gold, Verdict
-from lm_eval_uspace.matching import phrases
+from lm_eval_uspace.matching import overlap, phrases, yes_no
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_JUDGE = "facebook/bart-large-mnli"
 FAILED = "judge"
 """The `problem` of an answer on which the judge failed."""
-_SMALL_WORDS = {
-    "a",
-    "an",
-    "the",
-    "of",
-    "in",
-    "on",
-    "and",
-    "or",
-    "to",
-    "for",
-    "is",
-    "was",
-    "it",
-    "s",
-}
 _DENIAL = re.compile(
-    r"\b(?:not|never|no|neither|nor|cannot|rather than|instead of|unlike|wrong(?:ly)?|incorrect"
-    r"(?:ly)?|mistaken(?:ly)?|false(?:ly)?|myth|misconception)\b|n['\u2019]t\b",
+    r"\b(?:not|never|no(?!\.? ?\d)|neither|nor|cannot|rather than|instead of|unlike|wrong(?:ly)?"
+    r"|incorrect(?:ly)?|mistaken(?:ly)?|false(?:ly)?|myth|misconception)\b|n['\u2019]t\b",
     re.IGNORECASE,
 )
 
@@ -93,7 +77,7 @@ def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
         named = phrases.careful_match(text, gold.answers) or gold.answers[0]
         return Doubt(gold.question, text, {named: 1.0}, True)
     if verdict.correct and (match := phrases.careful_match(text, gold.answers, gold.question)):
-        sentences = re.split(r"(?<=[.!?])\s|\n", text)
+        sentences = re.split(r"(?<=[.!?])(?!(?<=[Nn]o\.) \d)\s|\n", text)
         naming = [one for one in sentences if phrases.careful_match(one, [match])] or [text]
         is_denied = len(_DENIAL.findall(naming[0])) > len(_DENIAL.findall(match))
         is_listed = phrases.is_offered(match, gold.question) and len(text.split()) > 3
@@ -108,11 +92,9 @@ def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
             or not phrases.careful_match(gold.question, [one])
         )
     ]
-    asked = _stems(gold.question)
-    said = _stems(text) - asked
-    if not usable or not said:
+    if not usable or not overlap.own_words(text, gold.question):
         return None
-    shares = {one: len(_stems(one) & said) / max(len(_stems(one) - asked), 1) for one in usable}
+    shares = overlap.shares(text, usable, gold.question)
     nearest = max(shares, key=shares.__getitem__)
     return Doubt(gold.question, text, {one: shares[one] for one in (usable[0], nearest)})
 
@@ -120,10 +102,6 @@ def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
 def _without_gloss(gold: str) -> str:
     """No answer entails all of "Mercury (planet)"."""
     return re.sub(r"(?<=\S) \([^()]*\)", "", gold).strip()
-
-
-def _stems(text: str) -> set[str]:
-    return {word[:5] for word in phrases.plain_words(text) if word not in _SMALL_WORDS}
 
 
 def _ask(judge: Judge, doubts: list[Doubt]) -> list[tuple[bool | None, str]]:
@@ -149,6 +127,6 @@ def as_question(doubt: Doubt) -> str:
 
 
 def yes_or_no(reply: str) -> tuple[bool | None, str]:
-    """Any other reply is no verdict."""
-    word = re.match(r"\W*(yes|no)\b", reply.lower())
-    return word[1] == "yes" if word else None, f"the judge replied {reply!r:.200}"
+    """A chat model's verdict, or None for an unclear reply; and the reason to store."""
+    shown = reply if len(reply) <= 200 else f"{reply[:95]} ... {reply[-100:]}"
+    return yes_no.final_verdict(reply), f"the judge replied {shown!r}"

@@ -8,15 +8,20 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_eval_uspace.grading.judge import Doubt, Judge, as_question, yes_or_no
+from lm_eval_uspace.matching.overlap import may_be_synonym
 from lm_eval_uspace.model.entailment import Entailment
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.loading import choose_device
 from lm_eval_uspace.model.text_model import TextCheckpoint
 
-# The wording of the claims, and these two, were chosen on the tuning part of benchmarks/judge.py.
+# The wording of the claims, and these three, were chosen on the tuning part of benchmarks/judge.py.
 LEAST_ENTAILED = 0.5
-LEAST_SHARED = 0.3
-"""With this share of a gold's words, as in a surname, it is enough not to contradict it."""
+LEAST_SHARED = 0.5
+"""With less of a gold's words, a text that only restates the question often seems to entail it."""
+LEAST_ENTAILED_SYNONYM = 0.9
+"""For an answer with less than that, if it is so brief that it may be the gold in other words."""
+REPLY_TOKENS = 256
+"""Enough for a chat model that explains first. One that does not stops after a few."""
 
 
 @cache
@@ -42,18 +47,27 @@ class EntailmentJudge:
         return Entailment(self.checkpoint)
 
     def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
-        pairs = [claims(doubt, gold) for doubt in doubts for gold in doubt.golds]
-        chances = iter(self.entailment.chances(pairs))
+        golds = [max(doubt.golds, key=doubt.golds.__getitem__) for doubt in doubts]
+        bars = [_bar(doubt, gold) for doubt, gold in zip(doubts, golds, strict=True)]
+        pairs = [claims(doubt, gold) for doubt, gold in zip(doubts, golds, strict=True)]
+        asked = [*dict.fromkeys(pair for pair, bar in zip(pairs, bars, strict=True) if bar)]
+        chances = dict(zip(asked, self.entailment.chances(asked), strict=True)) if asked else {}
         said: list[tuple[bool | None, str]] = []
-        for doubt in doubts:
-            found = []
-            for gold, share in doubt.golds.items():
-                entailed, denied = next(chances)
-                is_near = not doubt.matched and share >= LEAST_SHARED and entailed > denied
-                found.append((entailed >= LEAST_ENTAILED or is_near, entailed, denied, gold))
-            correct, entailed, denied, gold = max(found)
-            said.append((correct, f'"{gold:.80}": entailed {entailed:.3f}, denied {denied:.3f}'))
+        for gold, bar, pair in zip(golds, bars, pairs, strict=True):
+            if bar is None:
+                said.append((False, f'has too little of "{gold:.80}", or names another'))
+                continue
+            entailed, denied = chances[pair]
+            reason = f'"{gold:.80}": entailed {entailed:.3f}, denied {denied:.3f}'
+            said.append((entailed >= bar, reason))
         return said
+
+
+def _bar(doubt: Doubt, gold: str) -> float | None:
+    """How likely entailment must be. None for an answer that is wrong whatever the model says."""
+    if doubt.matched or doubt.golds[gold] >= LEAST_SHARED:
+        return LEAST_ENTAILED
+    return LEAST_ENTAILED_SYNONYM if may_be_synonym(doubt.answer, doubt.question) else None
 
 
 def claims(doubt: Doubt, gold: str) -> tuple[str, str]:
@@ -93,7 +107,9 @@ class ChatJudge:
             return_dict=True,
             return_tensors="pt",
         ).to(model.device)
-        ids = model.generate(**prompt, max_new_tokens=6, do_sample=False)
-        return str(
-            tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-        )
+        ids = model.generate(**prompt, max_new_tokens=REPLY_TOKENS + 1, do_sample=False)
+        reply = ids[0, prompt["input_ids"].shape[1] :]
+        # A reply that was cut short may have been about to take back its first word.
+        if len(reply) > REPLY_TOKENS:
+            return "(unfinished)"
+        return str(tokenizer.decode(reply, skip_special_tokens=True))

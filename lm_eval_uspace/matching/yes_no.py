@@ -1,0 +1,69 @@
+"""The yes or no that a chat judge's reply comes to, wherever in the reply it stands."""
+
+import re
+
+# "No name is shared", "No. 10" and "yes or no" hold no verdict.
+_YES_OR_NO = re.compile(
+    r"\b(?:yes|no)(?=$|[\n.,;:!)\u2013\u2014]| [-(\u2013\u2014]"
+    r"| (?:it|the|they|because|since|as)\b)(?!\. ?\d|,? (?:and|or) (?:yes|no)\b)"
+)
+# The candidate's answer and the reference answer may themselves be yes or no.
+_CONCLUSION = re.compile(
+    r"(?:(?<!candidate )(?<!candidates )(?<!reference )(?<!correct )\b(?:answer|reply|response)"
+    r"|\b(?:verdict|conclusion|judge?ment|decision|result))(?: is)?[\s:=-]+$"
+    r"|\b(?:so|thus|therefore|hence|overall|actually|wait|i(?: would|d)? say)[ ,:]+$"
+)
+_HEDGE = re.compile(
+    r"\b(?:if|whether|unless|maybe|perhaps|might|unclear|unsure|not sure|(?:cannot|cant|not) say)\b"
+)
+_TURN = re.compile(r"\b(?:but|however|yet|(?:al)?though|wait|actually|except|on second thought)\b")
+_FAULT = re.compile(
+    r"\b(?:wrong|incorrect|differs?\b|different(?! (?:word|spell|form|way|phras))"
+    r"|(?:not|doesnt|dont|isnt|arent) (?:match|give|the same|correct|right|equivalent))"
+)
+_SAMENESS = re.compile(
+    r"(?<!not )(?<!nt )\b(?:the same|equivalent|synonym|matches|(?:is|are) (?:correct|right))"
+)
+
+
+def final_verdict(reply: str) -> bool | None:
+    """None for a reply that states none, states both and concludes neither, or takes it back."""
+    text = reply.lower().rpartition("</think>")[2]
+    if "<think>" in text:
+        return None
+    text = text.replace("\\boxed", "verdict: ")
+    text = re.sub(r"\\text\w*|</?\w+>|[*_`#$\"'\u2018-\u201d{}\[\]\r]", "", text).strip()
+    stated = [
+        (found, is_concluded)
+        for found in _YES_OR_NO.finditer(text)
+        if (is_concluded := bool(_CONCLUSION.search(text[: found.start()][-40:])))
+        or _opens_sentence(text[: found.start()])
+    ]
+    if not stated:
+        return None
+    last, is_concluded = stated[-1]
+    if not is_concluded and len({found[0] for found, _ in stated}) > 1:
+        return None
+    is_yes, rest = last[0] == "yes", text[last.end() :]
+    lead = re.split(r"[.!?\n]", text[: last.start()])[-1]
+    return None if _HEDGE.search(lead) or _takes_back(rest, is_yes=is_yes) else is_yes
+
+
+def _opens_sentence(before: str) -> bool:
+    """The yes after "Do they differ?" answers another question than ours."""
+    if before.rstrip().endswith("?"):
+        return bool(re.search(r"candidate give the reference answer[^.?]*\?\s*$", before))
+    return bool(re.search(r"(?:^|[.!\n])[\s-]*$", before))
+
+
+def _takes_back(rest: str, *, is_yes: bool) -> bool:
+    """A "but" is taken for a change of mind, unless what follows it bears the verdict out."""
+    against = _FAULT if is_yes else _SAMENESS
+    if against.search(rest) or re.search(r"\bno[.!]?$" if is_yes else r"\byes\b", rest):
+        return True
+    _, *turns = _TURN.split(rest)
+    if not turns:
+        return False
+    if is_yes:
+        return not _SAMENESS.search(turns[-1])
+    return not (_FAULT.search(turns[-1]) or re.match(r" the (?:reference|correct)", turns[-1]))
