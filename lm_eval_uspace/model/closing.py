@@ -5,12 +5,11 @@ mid-sentence, it may take that for the end of its turn and never answer.
 """
 
 import re
-from dataclasses import replace
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat
-from lm_eval_uspace.model.thinking import SWITCHES
+from lm_eval_uspace.model.thinking import switched, thinking_switch
 from lm_eval_uspace.store.settings import Marker
 
 QUESTION, THOUGHT, ANSWER = "uspace-question", "uspace-thought", "uspace-answer"
@@ -50,7 +49,7 @@ def _in_finished_turn(chat: Chat, marker: Marker) -> str | None:
 
 def _in_empty_block(chat: Chat, marker: Marker) -> str | None:
     """How the template closes the block that it leaves empty when thinking is off."""
-    off = replace(chat, template_args=chat.template_args | dict.fromkeys(SWITCHES, False))
+    off = switched(chat, thinking_switch(chat) or "enable_thinking", on=False)
     found = re.search(rf"(\s*)({re.escape(marker.text)}\s*)\Z", _after_question(off, []))
     if not found:
         return None

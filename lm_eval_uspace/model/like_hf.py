@@ -11,7 +11,7 @@ from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.model.chat import Chat, with_fixed_date
 from lm_eval_uspace.model.generation import forcing
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, thinking_switch
+from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, switched, thinking_switch
 from lm_eval_uspace.store.settings import Generation, Marker, Setup
 
 DEFAULT_BUDGET = 256
@@ -103,9 +103,7 @@ def task_marker(
         return detect_thinking(chat, replace(spec.options, thinking=True))[1]
     chat = replace(_task_chat(spec), system=system)
     if switch := thinking_switch(chat):
-        told = chat.render("?") == replace(
-            chat, template_args={**chat.template_args, switch: True}
-        ).render("?")
+        told = chat.render("?") == switched(chat, switch, on=True).render("?")
         # The switch may be on while a system instruction turns thinking off.
         options = replace(spec.options, thinking=None if told else False)
     else:
@@ -119,5 +117,4 @@ def _task_chat(spec: ModelSpec) -> Chat:
     chat = Chat(spec.tokenizer, "template", dict(spec.stock_args.get("chat_template_args", {})))
     if spec.said_thinking is None:
         return chat
-    switch = thinking_switch(chat) or "enable_thinking"
-    return replace(chat, template_args={**chat.template_args, switch: spec.said_thinking})
+    return switched(chat, thinking_switch(chat) or "enable_thinking", on=spec.said_thinking)

@@ -9,7 +9,12 @@ from lm_eval_uspace.model.leaks import HARMONY, OPENERS
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.store.settings import Marker
 
-SWITCHES = ("enable_thinking", "thinking")
+SWITCHES: dict[str, dict[bool, bool | str]] = {
+    "enable_thinking": {True: True, False: False},
+    "thinking": {True: True, False: False},
+    "reasoning_effort": {True: "high", False: "none"},
+}
+"""The templates' variables for thinking, each with its values for on and off."""
 PROBE = "uspace-probe"
 
 
@@ -18,10 +23,9 @@ def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:
     switch = thinking_switch(chat)
     wanted = options.thinking
     if wanted is None and switch in chat.template_args:
-        wanted = bool(chat.template_args[str(switch)])
+        wanted = chat.template_args[str(switch)] not in (False, None, "none")
     if switch:
-        args = {**chat.template_args, switch: wanted is not False}
-        chat = replace(chat, template_args=args)
+        chat = switched(chat, switch, on=wanted is not False)
     marker = _given_marker(chat, options.think_end_token) or _known_marker(chat)
     state = _block_state(chat, marker)
     if wanted is None:
@@ -33,6 +37,11 @@ def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:
 def thinking_switch(chat: Chat) -> str | None:
     """The template's variable that turns thinking on and off, if it has one."""
     return next((name for name in SWITCHES if _reacts_to(chat, name)), None)
+
+
+def switched(chat: Chat, switch: str, *, on: bool) -> Chat:
+    """The chat with that variable set."""
+    return replace(chat, template_args={**chat.template_args, switch: SWITCHES[switch][on]})
 
 
 def prompt_opens(prompt: str, marker: Marker) -> bool:
@@ -48,11 +57,16 @@ def opening(chat: Chat, marker: Marker) -> str:
 def _reacts_to(chat: Chat, switch: str) -> bool:
     if chat.format != "template":
         return False
-    on, off = (
-        replace(chat, template_args={**chat.template_args, switch: value}).render(PROBE)
-        for value in (True, False)
-    )
-    return on != off
+    try:
+        on, off = (switched(chat, switch, on=value).render(PROBE) for value in (True, False))
+    except UspaceError:  # A template that raises when thinking is turned off always thinks.
+        return False
+    if switch != "reasoning_effort":
+        return on != off
+    # Mostly that sets only how long a model thinks. It is a switch where "none" is the default.
+    others = {name: value for name, value in chat.template_args.items() if name != switch}
+    default = replace(chat, template_args=others).render(PROBE)
+    return default == off and off.count("none") > on.count("none")
 
 
 def _given_marker(chat: Chat, given: str | int | None) -> Marker | None:
