@@ -1,6 +1,9 @@
 """Our messages on the terminal."""
 
 import logging
+import sys
+
+from lm_eval_uspace.words import without_escapes
 
 
 def show_messages() -> None:
@@ -18,7 +21,13 @@ def show_messages() -> None:
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         warning = "warning: " if record.levelno >= logging.WARNING else ""
-        return f"uspace: {warning}{record.getMessage()}"
+        return f"uspace: {warning}{without_escapes(record.getMessage())}"
+
+
+def say(text: str) -> None:
+    """Print a command's output, in which users' and models' text stays text."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(without_escapes(text).encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def aligned(facts: dict[str, str]) -> str:
@@ -35,7 +44,7 @@ class OnceLogger:
     def log(self, level: int, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._logger.log(level, "%s", text)
+            self._logger.log(level, "%s", without_escapes(text))
 
     def warning(self, text: str) -> None:
         self.log(logging.WARNING, text)

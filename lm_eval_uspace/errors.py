@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from lm_eval_uspace.words import without_escapes
+
 
 class UspaceError(ValueError):
     """Bad input or settings. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return without_escapes(super().__str__())  # It may quote a file or a server.
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str], where: str) -> None:

@@ -78,6 +78,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else " " for char in text)
 
 
+def without_escapes(text: str) -> str:
+    """With its lines and tabs, but without the control codes that could steer a terminal."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)
+
+
 def with_interval(found: "Interval") -> str:
     return f"{percent(found.value)} {between(found.low, found.high)}".strip()
 

@@ -5,6 +5,8 @@ import math
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from lm_eval_uspace.sources.chat.probe import PROMPTS
+
 
 def entry(token, logprob=-0.5, top=20):
     others = [{"token": f"t{k}", "logprob": logprob - 2 - k} for k in range(top - 1)]
@@ -35,14 +37,18 @@ def completion(
 
 
 class Stub(ThreadingHTTPServer):
-    """`answer` takes a request's body, and gives a reply or a status and a reply."""
+    """`answer` takes a request's body, and gives a reply or a status and a reply.
+
+    `probed` does so for the short requests that try the server before a run. They go to `probes`.
+    """
 
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, answer=lambda _body: completion()):
+    def __init__(self, answer=lambda _body: completion(), probed=lambda _body: completion()):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer, self.bodies, self.keys = answer, [], set()
+        self.probed, self.probes = probed, []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
 
     def __enter__(self):
@@ -60,9 +66,11 @@ class Stub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.bodies.append(body)
+        is_probe = body["messages"][-1]["content"] in PROMPTS
+        (self.server.probes if is_probe else self.server.bodies).append(body)
         self.server.keys.add(self.headers["Authorization"])
-        given = self.server.answer(body) if self.path == "/v1/chat/completions" else (404, {})
+        answer = self.server.probed if is_probe else self.server.answer
+        given = answer(body) if self.path == "/v1/chat/completions" else (404, {})
         status, reply = given if isinstance(given, tuple) else (200, given)
         data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)

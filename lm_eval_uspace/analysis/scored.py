@@ -18,14 +18,10 @@ from lm_eval_uspace.scores.registry import free_scores
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.trace import STATUSES
+from lm_eval_uspace.store.trace import MISSING, MOST_MISSING, STATUSES
 from lm_eval_uspace.words import untagged
 
-MISSING = "missing"
-"""The status of a request that failed for a passing reason, and so has no answer yet."""
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
-# Long answers are the ones that go missing, so beyond this share the rest are no fair sample.
-MOST_MISSING = 0.01
 HOW_TO_COMPLETE = "Run the same command again, or send those requests again and import the replies."
 NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error", "question")
 """Columns with a meaning of their own."""
@@ -81,6 +77,10 @@ class RunFacts:
     added: list[AddedUse]
     leaks: Leaks
     retokenised: int
+    unlisted: list[int]
+    """For each answer that has any, how many of its tokens the server counted but did not list."""
+    problems: Counter[str]
+    """Why replies that are kept count as missing."""
     absent: dict[str, str]
     """The scores that its source could not give for some or all answers, and why."""
 
@@ -101,7 +101,7 @@ class RunFacts:
     def greedy(self) -> bool:
         settings = self.run.settings
         is_known = settings.imported_from != "chat completions"
-        return is_known and settings.generation is not None and not settings.generation.temperature
+        return is_known and settings.generation is not None and settings.generation.is_greedy
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from lm_eval_uspace.analysis.calibration import make_gate
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.cli.reading import add_reading_arguments, path_of, read_paths
+from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.write.text import wrapped
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     gate, sentences = make_gate(cells, sorted(inputs.negated), args.risk, args.level)
     gate.save(args.out)
     for sentence in (*sentences, f"The gate is {args.out}. Open it with load_gate."):
-        print(wrapped(sentence))
+        say(wrapped(sentence))
     return 0
 
 

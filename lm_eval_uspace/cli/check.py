@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from lm_eval_uspace.cli.trial import trial_facts
-from lm_eval_uspace.console import aligned
+from lm_eval_uspace.console import aligned, say
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tasks import Tasks
@@ -64,25 +64,25 @@ def run(args: argparse.Namespace) -> int:
             with _noting(problems):
                 tasks[task] = list(known.items(task).values()), known.item_set(task)
     items_of = {task: items for task, (items, _) in tasks.items()}
-    setup = source.setup_for(items_of, None, gen_kwargs, args.system_instruction)
-    print(f"Model\n{aligned(source.facts(setup))}")
+    setup = source.setup_for(items_of, gen_kwargs, args.system_instruction)
+    say(f"Model\n{aligned(source.facts(setup))}")
     with _noting(problems):
         recorder = source.recorder
         if recorder and recorder.has_lens and not (maker := recorder.basis_maker).ready_made:
             words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
-            print(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
+            say(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
     for task, (items, item_set) in tasks.items():
         with _noting(problems):
             _check_task(task, source, setup, items, item_set)
     if args.run and not problems:
         asked = any(key in gen_kwargs for key in BUDGET_KEYS) or "max_gen_toks" in model_args
-        print(
+        say(
             f"\nTrial\n{aligned(trial_facts(source, setup, tasks, args.limit, whole_budget=asked))}"
         )
     for problem in problems:
         print(f"\nuspace: error: {problem}", file=sys.stderr)
     if not problems:
-        print("\nNo problem found.")
+        say("\nNo problem found.")
     return 1 if problems else 0
 
 
@@ -114,4 +114,4 @@ def _check_task(
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
         facts["memory"] = memory_text(prompter.spec, longest + budget)
         shown = f"Its first prompt, as the model gets it:\n{prompter.rules.decode(prompts[0])}"
-    print(f"\n{task}\n{aligned(facts)}\n\n{shown}")
+    say(f"\n{task}\n{aligned(facts)}\n\n{shown}")

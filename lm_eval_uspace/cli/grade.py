@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from lm_eval_uspace.cli.reading import add_encoding_argument
+from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         *map(str, args.folders),
         *(("--grading", args.rule) if args.rule else ()),
     ]
-    print(f"Next: {shlex.join(report)}")
+    say(f"Next: {shlex.join(report)}")
     return 1 if failed else 0
 
 
@@ -100,19 +101,19 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
                 tally["failed" if outcome.grader_problem else word] += 1
                 progress.finish_one()
     said = ", ".join(f"{n:,} {what}" for what, n in tally.items())
-    print(f"{cell.name}: {said or 'no trace yet'}.")
+    say(f"{cell.name}: {said or 'no trace yet'}.")
     return tally["failed"]
 
 
 def _store_labels(path: Path, runs: list[Run], encoding: str | None) -> None:
     counts = store_labels(path, runs, encoding)
-    print(f"Stored {count(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict.")
+    say(f"Stored {count(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict.")
     vouch = f"To store a row as it stands, empty its cell in the column `{REPORTED}`."
     if counts.overruled:
         rows = count(counts.overruled, "unchanged row")
-        print(f"The labels that were stored before are kept against {rows}. {vouch}")
+        say(f"The labels that were stored before are kept against {rows}. {vouch}")
     elif not counts.stored:
-        print(f"A row that still has the report's verdict is no label. {vouch}")
+        say(f"A row that still has the report's verdict is no label. {vouch}")
     if counts.unfinished:
         labels = count(counts.unfinished, "label")
         logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_uspace.cli.reading import path_of
+from lm_eval_uspace.console import say
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import Tasks
 from lm_eval_uspace.errors import UspaceError
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         for recorder in [one for one in recorders.values() if one is not source.recorder]:
             recorder.unload()
         folders.append(str(_import(source, setup, root, tasks, args.subset).path))
-    print(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
+    say(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
     return 0
 
 
@@ -101,7 +102,7 @@ def _import(source: FileSource, setup: Setup, root: Path, tasks: Tasks, is_subse
         )
     if len(failed) > len(saved.failed):
         said.append("If some were never asked, import into a new run_dir with --subset.")
-    print(printable(" ".join([*said, *absence_sentences(absent)])))
+    say(printable(" ".join([*said, *absence_sentences(absent)])))
     return run
 
 

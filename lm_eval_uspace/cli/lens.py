@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lm_eval_uspace.console import aligned
+from lm_eval_uspace.console import aligned, say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.describe import basis_facts, model_facts
 from lm_eval_uspace.model.options import parse_args
@@ -24,11 +24,11 @@ def run(args: argparse.Namespace) -> int:
     recorder = Recorder(**{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
     facts = model_facts(recorder.spec)
     basis = recorder.make_basis()
-    print(aligned(facts | basis_facts(basis.about)))
+    say(aligned(facts | basis_facts(basis.about)))
     for category, sides in basis.about.get("words", {}).items():
         for side, words in sides.items():
-            print(f"\n{category} {side}: {', '.join(words)}")
+            say(f"\n{category} {side}: {', '.join(words)}")
     if args.out:
         basis.save(args.out)
-        print(f"\nSaved. Use it with --model_args pretrained={args.model},lens={args.out}")
+        say(f"\nSaved. Use it with --model_args pretrained={args.model},lens={args.out}")
     return 0

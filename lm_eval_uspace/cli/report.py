@@ -1,13 +1,13 @@
 """`uspace report PATH...`"""
 
 import argparse
-import sys
 from pathlib import Path
 
 from lm_eval_uspace.analysis.numbers.analysis import analyse
 from lm_eval_uspace.analysis.read.leaderboard import read_stock
 from lm_eval_uspace.analysis.stats.intervals import check_resampling
 from lm_eval_uspace.cli.reading import add_reading_arguments, path_of, read_paths
+from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.content.answers import answer_table
 from lm_eval_uspace.report.content.sections import document
@@ -69,9 +69,7 @@ def run(args: argparse.Namespace) -> int:
     texts["tables.tex"] = latex(content.paper_grids)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     write_folder(args.out, files | figure_files(content))
-    shown = f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}"
-    encoding = sys.stdout.encoding or "utf-8"
-    print(shown.encode(encoding, "replace").decode(encoding))
+    say(f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}")
     return 0
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lm_eval_uspace.analysis.scored import NOT_SCORES
+from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_stored
 from lm_eval_uspace.scores.baselines.method import Method, baselines
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     scorings = [Scoring(run, cells, args) for run, cells in chosen]
     plans = [Plan(scoring, _methods(scoring, args.add)) for scoring in scorings]
     for plan in plans:
-        print(plan.describe(), flush=True)
+        say(plan.describe())
     if not any(cases for scoring in scorings for cases in scoring.cases.values()):
         raise UspaceError("No trace here is finished. `uspace report` shows their statuses.")
     if args.dry_run:
@@ -83,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
             "tries the missing ones again.",
             failed,
         )
-    print(f"Next: uspace report {args.folder}")
+    say(f"Next: uspace report {args.folder}")
     return 1 if failed else 0
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.run import load_runs
@@ -61,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
                 step(Path(folder))
             except (ValueError, OSError, LookupError, subprocess.SubprocessError) as error:
                 raise UspaceError(f"The smoke test broke at: {name}\n{error}") from error
-            print(f"ok  {name} ({time.monotonic() - started:.0f} s)", flush=True)
-    print("The installation works.")
+            say(f"ok  {name} ({time.monotonic() - started:.0f} s)")
+    say("The installation works.")
     return 0
 
 

@@ -71,6 +71,10 @@ def read_questions(
     return pool
 
 
+def has_ids(path: Path, mapped: Mapping[str, str], encoding: str | None = None) -> bool:
+    return "id" in read_table(path, Columns.of([("question",)], mapped), encoding).columns
+
+
 def _answer_column(table: Table, columns: Columns, option_columns: list[str]) -> str | None:
     """None for a file without golds."""
     present = [

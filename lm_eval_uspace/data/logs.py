@@ -115,6 +115,16 @@ def log_files(path: Path) -> list[Path]:
     return [path] if named and named["date"] else []
 
 
+def refuse_other_logs(path: Path, first: Json, formats: str) -> None:
+    """From a file's first JSON object, name the tools whose logs look like ours but are not."""
+    if {"eval", "version"} <= first.keys():
+        raise UspaceError(f"{path} is a log of inspect_ai, which is not read. {formats}")
+    if {"doc_id", "resps"} <= first.keys() or {"results", "config"} <= first.keys():
+        raise UspaceError(
+            f"{path} is of an early lm-eval, or has been renamed, and so is not read. {formats}"
+        )
+
+
 def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) -> list[Log]:
     """Each file that cannot be used gets a note. Of several runs of a task the latest is taken."""
     logs, reasons = [], []
@@ -150,6 +160,7 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
         directions = log.results.get("higher_is_better", {}).get(log.task, {})
         config = log.results.get("configs", {}).get(log.task, {})
         listed = [one["metric"] for one in config.get("metric_list") or ()]
+        filters = [one["name"] for one in config.get("filter_list") or ()] or ["none"]
         with open_bytes(file) as lines:
             for line, text in enumerate(lines, 1):
                 if text.strip():
@@ -163,10 +174,9 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
                         log.question_ids[id_] = str(doc["question_id"])
                     if with_texts:
                         log.texts[id_] = Logged.of(sample, line)
-                    # Older logs have a row for each filter, but do not name it.
-                    name = sample.get("filter") or (
-                        "none" if seen[id_] == 1 else f"filter{seen[id_]}"
-                    )
+                    # Older logs have a row for each filter, in the task's order but unnamed.
+                    unnamed = [*filters[seen[id_] - 1 :], f"filter{seen[id_]}"]
+                    name = sample.get("filter") or unnamed[0]
                     metrics = sample.get("metrics") or [k for k in sample if k not in _NOT_METRICS]
                     for metric in in_listed_order(metrics, listed):
                         log.verdicts[id_][f"{metric},{name}"] = as_verdict(

@@ -1,5 +1,9 @@
 """The items of our tasks, for answers that name them by id."""
 
+from functools import cached_property
+from pathlib import Path
+
+from lm_eval_uspace.data.custom import has_ids
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_choice, load_items
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
@@ -32,6 +36,14 @@ class Tasks:
     def item_set(self, task: str) -> ItemSet:
         self.items(task)
         return self._loaded[task][1]
+
+    @cached_property
+    def numbers_rows(self) -> bool:
+        """Whether the one task is a user's file without ids, so that its rows are numbered."""
+        chosen = self.chosen_by
+        return self.only == "uspace_custom" and not has_ids(
+            Path(chosen["file"]), chosen.get("columns", {}), chosen.get("encoding")
+        )
 
     def item(self, task: str, item_id: str, where: str) -> Item:
         items = self.items(task)

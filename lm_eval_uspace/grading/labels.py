@@ -53,15 +53,19 @@ class _NamedCell:
 
     def __init__(self, cell: Cell, store: VerdictStore) -> None:
         self.cell, self.grader = cell, Grader([cell], store)
-        self.names = {"model": cell.run.model, "task": cell.task, "seed": str(cell.seed)}
-        self.ids = grouped(sorted(cell.planned()), _as_retyped)
+        self.names = {
+            "model": in_one_cell(cell.run.model),
+            "task": cell.task,
+            "seed": str(cell.seed),
+        }
+        self.ids = grouped(sorted(cell.planned()), lambda id_: _as_retyped(in_one_cell(id_)))
 
     def fits(self, typed: Typed, name: str) -> bool:
         cell, given = self.cell, typed[name]
         if not given or (_as_retyped(given) if name == "seed" else given) == self.names[name]:
             return True
         if name == "model":
-            return given == tagged(cell.run.model, cell.run.fingerprint)
+            return given == tagged(self.names[name], cell.run.fingerprint)
         parts = NAMED_SET.fullmatch(given) if name == "task" else None
         if not parts or parts["task"] != cell.task:
             return False

@@ -7,6 +7,7 @@ from lm_eval_uspace.errors import refuse_unknown
 from lm_eval_uspace.grading.judge import Doubt, as_question, yes_or_no
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS, Server
+from lm_eval_uspace.sources.chat.probe import Probe
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 
 # Enough for a model that thinks first. One that does not stops after a few.
@@ -16,6 +17,7 @@ BUDGET = 1024
 class ServerJudge:
     def __init__(self, server: Server, budget: int) -> None:
         self.server, self.budget, self.name = server, budget, f"{server.model} on a server"
+        self.traits = Probe(server, {}).find_fields()
 
     def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
         replies = dict(self.server.each(range(len(doubts)), lambda n: self._reply(doubts[n])))
@@ -24,7 +26,11 @@ class ServerJudge:
 
     def _reply(self, doubt: Doubt) -> str:
         messages = [{"role": "user", "content": as_question(doubt)}]
-        body = self.server.body(messages, {"temperature": 0, "max_tokens": self.budget})
+        traits = self.traits
+        fields = {traits.budget_field: self.budget, **(traits.neutral or {}), "temperature": 0}
+        body = self.server.body(
+            messages, {k: v for k, v in fields.items() if k not in traits.refused}
+        )
         completion = self.server.complete(body)
         # Unfinished text may be thinking, which can well begin with "No" or "Yes".
         return ReplyReader().split(completion)[2] if completion.finish == "stop" else "(unfinished)"

@@ -17,10 +17,10 @@ from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.harness.request import Response
 from lm_eval_uspace.scores.registry import SCORES
-from lm_eval_uspace.store.trace import STATUSES
+from lm_eval_uspace.store.trace import MISSING, MOST_MISSING, STATUSES
 
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
-SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, "grader_failed", "forced")
+SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, MISSING, "grader_failed", "forced")
 
 
 class ScoreFilter(Filter):
@@ -53,16 +53,21 @@ class AnswerFilter(Filter):
 
     def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
         rows = []
+        missing = sum(response.judged[0].status == MISSING for response, *_ in resps)
         for response, *_ in resps:
             result = response.judged[0]
             values = {"acc": result.correct, "acc_all": bool(result.correct)}
             values |= {status: result.status == status for status in STATUSES}
-            if result.status == UNGRADED:
+            if missing:
+                values[MISSING] = result.status == MISSING
+            if result.status in (UNGRADED, MISSING):
                 values["acc_all"] = None
             if response.forced is not None:
                 values["forced"] = response.forced
             if self.is_benchmark:
                 values["acc_paper"] = response.under(PAPER_RULE).correct
+            if missing > MOST_MISSING * len(resps):  # The rest are no fair sample.
+                values |= dict.fromkeys(values.keys() & {"acc", "acc_paper"})
             values["grader_failed"] = bool(result.grader_problem)
             rows.append(values | {_stderr(k): (v, response.question) for k, v in values.items()})
         return rows
@@ -126,12 +131,10 @@ class Aggregations:
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
         if metric == "acc_all" and len(known) < len(values):
-            self._explain(
-                metric, "some answers have no verdict, for want of a gold or of the judge"
-            )
+            self._explain(metric, "some answers are missing, or lack a gold or the judge's verdict")
             return math.nan
         if not known:
-            self._explain(metric, "no item was scored; the statuses say why")
+            self._explain(metric, "no item was scored, or many are missing; see the statuses")
         return sum(known) / len(known) if known else math.nan
 
     def _explain(self, metric: str, reason: str) -> None:

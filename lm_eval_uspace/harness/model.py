@@ -22,6 +22,7 @@ from lm_eval_uspace.harness.request import Question, Response, TaskItems, record
 from lm_eval_uspace.harness.stock_evaluation import evaluate_recording
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.harness.terminal import name_run_at_the_end, shorten_tracebacks
+from lm_eval_uspace.hiding import without_secrets
 from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.fill import fill
@@ -53,7 +54,8 @@ class UspaceLM(LM):
         show_messages()
         shorten_tracebacks()
         self.source = open_source(self.source_name, **args)
-        self.run_dir = Path(str(run_dir)).expanduser()
+        self.run_dir = self.source.root = Path(str(run_dir)).expanduser()
+        self._given = {**args, "run_dir": run_dir}
         self.runs: dict[Path, Run] = {}
         self._named_template = self._evaluating = False
         recording_models.add(self)
@@ -81,7 +83,7 @@ class UspaceLM(LM):
                 replace(own[0].task, items=[one.item for one in own]) for own in by_task.values()
             ]
             items = {task.name: task.items for task in tasks}
-            setup = self.source.setup_for(items, self.run_dir, alike[0].args[1], alike[0].system)
+            setup = self.source.setup_for(items, alike[0].args[1], alike[0].system)
             cells = self._fill(setup, tasks)
             store = VerdictStore([cells[0].run])
             for task, cell in zip(tasks, cells, strict=True):
@@ -100,11 +102,16 @@ class UspaceLM(LM):
         self._refresh()
         self._evaluating = True
         try:
-            return evaluate_recording(
+            results = evaluate_recording(
                 evaluate, task_dict, self.why_not_followed, self.gather_object
             )
         finally:
             self._evaluating = False
+        # lm-eval copies the model's arguments into each task's metadata.
+        for config in (results or {}).get("configs", {}).values():
+            if config.get("metadata"):
+                config["metadata"] = without_secrets(config["metadata"])
+        return results
 
     def record_stock(self, requests: list[Instance]) -> list[object]:
         """Answer stock tasks. Those with the same settings share a run folder and a batch."""
@@ -208,7 +215,10 @@ class UspaceLM(LM):
             {"folder": str(p.resolve()), **run.settings.to_json()} for p, run in self.runs.items()
         ]
         self.runs = {}  # The next evaluation may be of other weights.
-        return {"uspace_runs": runs}
+        shown = without_secrets(self._given)
+        # This takes the place of lm-eval's own record of the arguments.
+        has_secrets = shown.get("extra_body") != self._given.get("extra_body")
+        return {"uspace_runs": runs, **({"model_args": shown} if has_secrets else {})}
 
     @property
     def seed(self) -> int:

@@ -98,14 +98,10 @@ class UspaceTask(ConfigurableTask):
     def _drop_absent_scores(self) -> None:
         """A score that the run cannot give gets no row in the table, and a line says why."""
         responses = [request.resps[0] for request in self.instances]
-        absent = {
-            name: reason
-            for name, reason in (responses[0].absent if responses else {}).items()
-            if all(name in response.absent for response in responses)
-        }
-        for sentence in absence_sentences(absent):
-            logger.info("%s: %s", self.config.task, sentence)
         present = {name for response in responses for name in response.judged[1]}
+        reasons = (pair for response in responses for pair in response.absent.items())
+        for sentence in absence_sentences({n: why for n, why in reasons if n not in present}):
+            logger.info("%s: %s", self.config.task, sentence)
         self._filters = [f for f in self._all_filters if f.name in present or f.name not in SCORES]
 
     def process_results(self, doc: Json, results: list[Json]) -> Json:

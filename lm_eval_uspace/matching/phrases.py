@@ -166,7 +166,7 @@ class _Text:
         return found
 
     def _as_spelt(self, gold: str) -> set[tuple[str, str]]:
-        wanted, found = _gold(gold), set()
+        wanted, found = _gold(gold), set[tuple[str, str]]()
         if wanted.is_article:
             return {("", "")} if self._names_article(gold) else set()
         for phrase in wanted.phrases:

@@ -22,6 +22,10 @@ _BLOCKS = OPENERS | {
     "<|END_THINKING|>": "<|START_THINKING|>",
     "◁/think▷": "◁think▷",
 }
+OF_THINKING = "".join([*_BLOCKS, *_BLOCKS.values()])
+"""Holds every token that is known to open or end thinking."""
+SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
+"""The usual forms of a chat format's own tokens."""
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
 
 
@@ -53,9 +57,8 @@ def unknown_tokens(trace: Trace) -> set[str]:
     pieces = {
         piece.strip() for piece in trace.pieces(first)[: -1 if trace.finish == "stop" else None]
     }
-    known = "".join([*_BLOCKS, *_BLOCKS.values()])
     special = filter(_LIKE_A_SPECIAL_TOKEN.fullmatch, pieces)
-    return {piece for piece in special if piece not in trace.answer and piece not in known}
+    return {piece for piece in special if piece not in trace.answer and piece not in OF_THINKING}
 
 
 class Leaks:

@@ -103,6 +103,8 @@ def score(trace: Trace) -> Scores:
 
 def absent_scores(trace: Trace) -> dict[str, str]:
     """Those that the trace's source cannot give, each with the reason."""
+    if trace.is_void:  # It has no answer, which its status says.
+        return {}
     needs = ((name, signal) for name, one in SCORES.items() for signal in one.needs)
     return {name: trace.lacks[signal] for name, signal in needs if signal in trace.lacks}
 

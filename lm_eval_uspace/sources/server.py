@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.hiding import HIDDEN, hide_secrets, secrets_in
 from lm_eval_uspace.model.leaks import opened_block, thinking_marker
 from lm_eval_uspace.model.options import OPTION_NAMES, Options
 from lm_eval_uspace.model.sampling import (
@@ -19,16 +20,31 @@ from lm_eval_uspace.model.sampling import (
 )
 from lm_eval_uspace.sources.chat.client import KEY, SERVER_ARGS, Server
 from lm_eval_uspace.sources.chat.completion import TOP, BadReplyError, Completion
+from lm_eval_uspace.sources.chat.first_answers import FIRST, FirstAnswers
+from lm_eval_uspace.sources.chat.probe import Probe
 from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.replies import (
+    FOREIGN_SHELF,
+    SHELF,
+    Authorship,
+    request_key,
+    save_reply,
+    stored_reply,
+)
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
+from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields
 from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import Engine, Generation, Setup
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.run import Run, runs_in
+from lm_eval_uspace.store.settings import Engine, Generation, Sampling, Setup
+from lm_eval_uspace.store.trace import Trace
 
-SHELF = "replies"
+SCALED = (
+    "the server scales its log-probabilities by the temperature, so they are not the model's. "
+    "SGLang gives those with SGLANG_RETURN_ORIGINAL_LOGPROB=1, and vLLM with its default "
+    "--logprobs-mode"
+)
 # With replay=, only this many are asked for until the replay is seen to match the server.
 TRIED_FIRST = 8
 _OF_REQUESTS = (*SAMPLING_KEYS, "max_gen_toks", "think_budget")
@@ -68,12 +84,13 @@ class ServerSource(CompletionSource):
         # The address is no setting, since a cluster gives each job another.
         own = {
             "model": self.model,
-            "extra_body": self.server.extra_body,
+            "extra_body": hide_secrets(self.server.extra_body),
             "top_logprobs": top_logprobs,
         }
         self.engine = Engine(
             "api", own | {name: getattr(self.options, name) for name in _OF_THINKING}
         )
+        self.take_trust(args)
         if replay is None:
             _refuse_others(args)
         else:
@@ -84,7 +101,8 @@ class ServerSource(CompletionSource):
             )
             self.model = self.recorder.spec.name
         self.log = OnceLogger(__name__)
-        self._run: Run | None = None
+        self._authorship, self._first_answers = Authorship(), FirstAnswers()
+        self._is_scaled: dict[Sampling, bool] = {}
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple[Source, Setup]:
@@ -99,6 +117,12 @@ class ServerSource(CompletionSource):
             )
         assert then.engine and then.generation
         source = cls(**then.engine.options | {k: changes[k] for k in SERVER_ARGS if k in changes})
+        if HIDDEN in secrets_in(source.server.extra_body):
+            raise UspaceError(
+                f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
+                "same extra_body again, in --model_args."
+            )
+        source.traits = _noted_traits(run, source.options)
         if source.engine != then.engine:
             raise UspaceError(
                 f"{run.path} was answered by {then.engine.options['model']}, as it was asked then."
@@ -107,40 +131,89 @@ class ServerSource(CompletionSource):
             source.recorder = super().reopen(run, changes)[0].recorder
         return source, Setup(then.generation, noted["system"], noted["form"])
 
+    @cached_property
+    def traits(self) -> ServerTraits:
+        """As an earlier run with usable answers noted them, so that it goes on as it was begun."""
+
+        def asks_alike(run: Run) -> bool:
+            theirs, trust = run.settings.engine, {"trust_template": None}
+            return bool(
+                theirs
+                and theirs.name == "api"
+                and theirs.options | trust == self.engine.options | trust
+            )
+
+        for run in filter(asks_alike, runs_in(self.root) if self.root else ()):
+            if any(not trace.fault for trace in run.traces()):
+                return _noted_traits(run, self.options)
+        common = self._common_fields() | {"return_token_ids": True}
+        return Probe(self.server, common).find_traits(self.reader.thinking, self.reader.marker)
+
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         options = self.options
         if "think_budget" in gen_kwargs or options.think_budget:
             raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")
-        thinks = bool(options.thinking or (options.think_end_token and options.thinking is None))
+        stops = stop_strings(gen_kwargs.get("until"))
+        choose_sampling(gen_kwargs, options, {}, thinks=True)  # A mistake must cost no request.
+        choose_budgets(gen_kwargs, options, True, None)
+        traits = self.traits
+        thinks = traits.thinks or bool(options.think_end_token and options.thinking is None)
+        sampling = choose_sampling(gen_kwargs, options, {}, thinks)
+        if traits.neutral is not None:
+            # These reach the server in place of ours, and so are the settings to record.
+            extra = self.server.extra_body
+            sampling = replace(
+                sampling, **{k: extra[k] for k in SAMPLING_KEYS if extra.get(k) is not None}
+            )
+            removed = [name for name, value in extra.items() if value is None]
+            traits = replace(traits, ignored=traits.ignored + removed)
         generation = Generation(
-            **asdict(choose_sampling(gen_kwargs, options, {}, thinks)),
+            **asdict(sampling),
             budgets=choose_budgets(gen_kwargs, options, thinks, None),
-            stop_strings=stop_strings(gen_kwargs.get("until")),
+            stop_strings=stops,
             stop_tokens=self.recorder.stop_tokens(system) if self.recorder else [],
+            request_fields=traits.request_fields(options.thinking),
+            servers_own=traits.servers_own(sampling),
         )
         return Setup(generation, system)
 
     def facts(self, setup: Setup) -> dict[str, str]:
-        generation, thinking = setup.generation, self.options.thinking
+        generation, traits = setup.generation, self.traits
+        thinking = "yes" if traits.thinks else "no"
+        if traits.switch:
+            thinking += f", asked for with {', '.join(SWITCHES[traits.switch][True])}"
+        numbers = "none" if self.top_logprobs is None else "for every token, the thinking included"
+        if self.root is None and self._scales(generation.sampling):  # A run says so as it asks.
+            numbers = SCALED
         return {
             "model": f"{self.server.model} at {self.server.base_url}",
             "in flight": f"{self.server.num_concurrent} requests",
-            "thinking": {None: "as each reply shows", True: "yes", False: "no"}[thinking],
+            "thinking": thinking,
             "sampling": generation.sampling_text(),
-            "budget": ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items()),
+            "neutral values": ", ".join(traits.neutral or ())
+            or "none sent, so the server's own penalties apply",
+            "refused fields": ", ".join(traits.refused) or "none",
+            "log-probabilities": traits.why_no_logprobs or numbers,
+            "budget": ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items())
+            + f", as {traits.budget_field}",
             "replay": self.model if self.recorder else "none; replay=WEIGHTS adds it",
         }
 
     def resume(self, run: Run, setup: Setup) -> None:
         super().resume(run, setup)
-        self._run, before = run, run.manifest.get("server", {})
+        before = run.manifest.get("server", {})
         if before.get("base_url", self.server.base_url) != self.server.base_url:
             self.log.warning(
                 f"{run.path} has answers from {before['base_url']}, and they are kept. If "
                 f"{self.server.model} is another model at this address, choose another run_dir."
             )
         now = {"base_url": self.server.base_url, "system": setup.system, "form": setup.form}
-        run.note({"server": before | now})
+        run.note({"server": before | now | {"traits": asdict(self.traits)}})
+        self._authorship, self._first_answers = Authorship(run), FirstAnswers()
+
+    def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
+        self._first_answers.has_usable |= not trace.fault
+        return not trace.problem and super().accepts(setup, request, cell, trace)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
         """A reply is stored under its request, which shows whether it is the same one."""
@@ -148,19 +221,23 @@ class ServerSource(CompletionSource):
 
     def reuse(self, setup: Setup, request: Request, cells: Sequence[Cell]) -> Reuse | None:
         body = self._body(setup, request)
+        key, is_greedy = request_key(body), setup.generation.is_greedy
         for cell in cells:
-            if record := _usable(cell.slot(SHELF, request.item.id, _key(body)), body):
-                if (own := request.slot(SHELF, _key(body))) and not _usable(own, body):
-                    own.write(record)
+            reply = stored_reply(cell.slot(SHELF, request.item.id, key), body, is_greedy=is_greedy)
+            if reply and self._authorship.admits(reply):
+                if (own := request.slot(SHELF, key)) and not stored_reply(
+                    own, body, is_greedy=is_greedy
+                ):
+                    save_reply(own, request.item.id, body, reply)
                 if self.recorder:
                     return Reuse(cell, "replay")
-                answer = self._answer(setup, request, Completion(**record["reply"]))
+                answer = self._answer(setup, request, reply)
                 return Reuse(cell, "copy", next(self.traces(setup, [(request, answer)]))[1])
         return None
 
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
         def has_failed(request: Request) -> bool:
-            slot = request.slot(SHELF, _key(self._body(setup, request)))
+            slot = request.slot(SHELF, request_key(self._body(setup, request)))
             return not request.reuse and "failed" in (slot and slot.read() or {})
 
         # Those that failed before come last, so that they cannot hold up the others.
@@ -178,14 +255,11 @@ class ServerSource(CompletionSource):
         """It is exact only if the first token is the reply's, and is among the likely ones."""
         if self.recorder:
             return super().word_logprobs(setup, questions, word, thinks=thinks)
-        fields = {**self._common_fields(), "max_tokens": 1, "temperature": 1}
-        if thinks:
-            switched = {**(self.options.chat_template_args or {}), "enable_thinking": False}
-            fields["chat_template_kwargs"] = switched
+        if self._scales(Sampling(temperature=1.0)):
+            raise UspaceError(f"This needs log-probabilities, but {SCALED}.")
 
         def ask(number: int) -> float | str:
-            body = self.server.body(_turns(setup.system, questions[number]), fields)
-            top = self.server.complete(body).first_top
+            top = self._aside(setup, questions[number], 1, 1.0, thinks=thinks).first_top
             likeliest = max(top, key=top.__getitem__, default="").strip().lower()
             if thinks and likeliest not in ("true", "false"):
                 return "thinks_first"
@@ -193,6 +267,15 @@ class ServerSource(CompletionSource):
 
         found = dict(self.server.each(range(len(questions)), ask))
         return [found.get(number) for number in range(len(questions))]
+
+    def _aside(
+        self, setup: Setup, question: str, budget: int, temperature: float, *, thinks: bool
+    ) -> Completion:
+        """The reply to a question about an answer, with the thinking turned off if it can be."""
+        off = SWITCHES[self.traits.switch or "template"][False] if thinks else {}
+        generation = replace(setup.generation, **asdict(Sampling(temperature)))
+        fields = self.traits.fields(generation, budget, merged_fields(self._common_fields(), off))
+        return self.server.complete(self.server.body(_turns(setup.system, question), fields))
 
     def _replies(
         self, setup: Setup, requests: Sequence[Request], watch: Watch
@@ -204,51 +287,86 @@ class ServerSource(CompletionSource):
             yield request, self._answer(setup, request, self._complete(setup, request))
         if not to_ask:
             return
-        with watch.over(len(to_ask)):
-            for request, completion in self.server.each(to_ask, partial(self._complete, setup)):
-                thinks, markers, _ = self.reader.split(completion)
+        # Found before the threads start, and anew in each command, as a server may be restarted.
+        _ = self._scales(setup.generation.sampling), self._window
+        # To stop saves nothing once every request has been sent.
+        may_stop = len(to_ask) >= FIRST + self.server.num_concurrent and to_ask[0].sample is None
+
+        def ask(request: Request) -> Completion:
+            completion = self._complete(setup, request)
+            if may_stop and not self._first_answers.has_usable:
+                self._judge(setup, request, completion)
+            return completion
+
+        with watch.over(len(to_ask), is_fresh=False):
+            for request, completion in self.server.each(to_ask, ask):
                 watch.add_tokens(completion.length)
-                watch.see(completion.finish, lacks_marker=thinks and not markers)
+                watch.finish_one()
                 yield request, self._answer(setup, request, completion)
+
+    def _judge(self, setup: Setup, request: Request, completion: Completion) -> None:
+        if self.recorder:  # The replay counts the tokens.
+            completion = replace(completion, length=completion.length or 2)
+        stops = setup.generation.stop_strings[request.item.kind]
+        trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
+        # A stock task grades a truncated answer too.
+        if setup.form == "user" or trace.fault != "truncated":
+            self._first_answers.see(trace)
 
     def _complete(self, setup: Setup, request: Request) -> Completion:
         """The reply to a request, which is paid for only if it is not stored."""
-        body = self._body(setup, request)
-        slot = request.slot(SHELF, _key(body))
-        if slot and (record := _usable(slot, body)):
-            return Completion(**record["reply"])
+        body, generation = self._body(setup, request), setup.generation
+        slot = request.slot(SHELF, key := request_key(body))
+        stored = slot and stored_reply(slot, body, is_greedy=generation.is_greedy)
+        if stored and self._authorship.admits(stored):
+            return stored
         try:
-            completion = self.server.complete(body)
+            completion = self.server.complete(body).checked_against(body["messages"], self._window)
         except BadReplyError:
-            if slot:
+            if slot and not slot.path.exists():
                 slot.write({"failed": True})
             raise
-        if slot:
-            budget = body.get("max_tokens")
-            slot.write({"id": request.item.id, "budget": budget, "reply": asdict(completion)})
+        if completion.logprob and self._scales(generation.sampling):
+            completion = completion.without_numbers(SCALED)
+        is_admitted = self._authorship.admits(completion)
+        if place := slot if is_admitted else request.slot(FOREIGN_SHELF, key):
+            save_reply(place, request.item.id, body, completion)
+        if not is_admitted:
+            raise self._authorship.refusal(completion)
         return completion
+
+    def _scales(self, sampling: Sampling) -> bool:
+        if sampling not in self._is_scaled:
+            can_scale = self.top_logprobs is not None and "temperature" not in self.traits.refused
+            self._is_scaled[sampling] = can_scale and self._probe.changes_logprobs(sampling)
+        return self._is_scaled[sampling]
+
+    @cached_property
+    def _window(self) -> int | None:
+        return self._probe.window()
+
+    @property
+    def _probe(self) -> Probe:
+        return Probe(self.server, self._common_fields(), self.traits)
 
     def _body(self, setup: Setup, request: Request) -> Json:
         """No stop string is in it: on the server it would also fire within the thinking."""
-        generation = setup.generation
-        fields = {
-            "max_tokens": generation.budgets[request.item.kind],
-            "temperature": generation.temperature,
-            "top_p": generation.top_p,
-            "top_k": generation.top_k or None,  # It is no field of OpenAI's.
-            "seed": request.stream % 2**31,
-        }
+        # A server that has not been tried may refuse it, and only a replay needs the ids.
+        with_ids = self.traits.neutral is not None or bool(self.recorder)
+        more = {"seed": request.stream % 2**31, "return_token_ids": with_ids or None}
+        budget = setup.generation.budgets[request.item.kind]
+        fields = self.traits.fields(setup.generation, budget, self._common_fields() | more)
         messages = _messages(setup, request) or _turns(setup.system, request.item.prompt)
-        return self.server.body(messages, self._common_fields() | fields)
+        return self.server.body(messages, fields)
 
     def _common_fields(self) -> Json:
-        return {
-            "logprobs": self.top_logprobs is not None or None,
-            "top_logprobs": self.top_logprobs or None,
-            "chat_template_kwargs": self.options.chat_template_args,
-            # It is vLLM's field, and hosts of closed models refuse what they do not know.
-            "return_token_ids": bool(self.recorder) or None,
-        }
+        return merged_fields(
+            {
+                "logprobs": self.top_logprobs is not None or None,
+                "top_logprobs": self.top_logprobs or None,
+                "chat_template_kwargs": self.options.chat_template_args,
+            }
+        )
 
     def _answer(self, setup: Setup, request: Request, completion: Completion) -> ExternalAnswer:
         stops = setup.generation.stop_strings[request.item.kind]
@@ -259,17 +377,9 @@ class ServerSource(CompletionSource):
 
     def _look_at(self, completion: Completion, *, has_stops: bool) -> None:
         """Says at the first reply what would otherwise show only after all are paid for."""
-        for reason in set(completion.lacks.values()) if completion.length else ():
+        for reason in set(completion.lacks.values()) if not completion.is_void else ():
             fix = "The replay gives them" if self.recorder else "Those scores are left out"
             self.log.warning(f"Some scores cannot come from a reply: {reason}. {fix}.")
-        if run := self._run:
-            served = run.manifest["server"].get("served_model") or completion.model
-            run.note({"server": {**run.manifest["server"], "served_model": served}})
-            if completion.model != served:
-                self.log.warning(
-                    f"A reply is of {completion.model}, but earlier ones were of {served}. If "
-                    "these are other weights, the run mixes them: start again with another run_dir."
-                )
         if self.reader != ReplyReader() or not self.reader.split(completion)[0]:
             return
         if (
@@ -281,7 +391,7 @@ class ServerSource(CompletionSource):
                 "This model's prompt opens its thinking, so a reply that is cut short does not "
                 "show it, and a stop string would fire there. Add thinking=True to --model_args."
             )
-        if completion.finish == "length":
+        if completion.finish == "length" and not self.traits.thinks:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
@@ -294,7 +404,9 @@ def _refuse_others(args: Json) -> None:
     if of_weights := [name for name in others if name in (*OPTION_NAMES, "dtype", "profile")]:
         raise UspaceError(f"{of_weights[0]} is for the weights. Add replay=WEIGHTS, or drop it.")
     refuse_unknown(
-        others, (*known, *SERVER_ARGS, "replay", "top_logprobs", "run_dir"), "--model_args"
+        others,
+        (*known, *SERVER_ARGS, "replay", "top_logprobs", "trust_template", "run_dir"),
+        "--model_args",
     )
     if isinstance(args.get("think_end_token"), int):
         raise UspaceError("Without replay=WEIGHTS, give think_end_token as text, not as an id.")
@@ -310,20 +422,7 @@ def _turns(system: str | None, user: str) -> list[Json]:
     return [*first, {"role": "user", "content": user}]
 
 
-def _key(body: Json) -> str:
-    """A hash of the request, but for what does not change the answer's tokens."""
-    return digest({k: v for k, v in body.items() if k not in ("max_tokens", "return_token_ids")})
-
-
-def _usable(slot: Slot, body: Json) -> Json | None:
-    """The request's stored reply. Under another budget only a greedy one that ended is the same.
-
-    To keep the short sampled answers and draw the long ones again would favour short ones.
-    """
-    record, budget = slot.read(), body.get("max_tokens")
-    if not record or "reply" not in record:
-        return None
-    reply = record["reply"]
-    has_ended = reply["finish"] == "stop" and reply["length"] <= (budget or 0)
-    is_same = record["budget"] == budget or (has_ended and body.get("temperature") == 0)
-    return record if is_same else None
+def _noted_traits(run: Run, options: Options) -> ServerTraits:
+    """Release 0.2 noted none, and took the user's word on thinking."""
+    noted = run.manifest.get("server", {}).get("traits")
+    return ServerTraits(**noted) if noted else ServerTraits(thinks=bool(options.thinking))

@@ -91,6 +91,8 @@ class Source(ABC):
     """The run's seed, where the source's own arguments give one."""
     budget: int | None = None
     """Its own `max_gen_toks`, for a stock task that sets none."""
+    root: Path | None = None
+    """Where its runs lie, so that it can go on with one as that was begun."""
 
     @abstractmethod
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
@@ -100,10 +102,8 @@ class Source(ABC):
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
         """Yield each request with its trace as soon as it has one. One that fails is left out."""
 
-    def setup_for(
-        self, items: ItemsByTask, root: Path | None, gen_kwargs: Json, system: str | None
-    ) -> Setup:
-        """As `setup`, for a source whose budget depends on the items or on a run under `root`."""
+    def setup_for(self, items: ItemsByTask, gen_kwargs: Json, system: str | None) -> Setup:
+        """As `setup`, for a source whose budget depends on the items."""
         return self.setup(gen_kwargs, system)
 
     def settings(self, setup: Setup) -> RunSettings:

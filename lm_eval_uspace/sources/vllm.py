@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -109,16 +108,14 @@ class VllmSource(LocalSource):
         """vLLM's own arguments, passed through."""
         self.engine = Engine("vllm", {k: v for k, v in theirs.items() if k not in NEUTRAL_ARGS})
 
-    def setup_for(
-        self, items: ItemsByTask, root: Path | None, gen_kwargs: Json, system: str | None
-    ) -> Setup:
+    def setup_for(self, items: ItemsByTask, gen_kwargs: Json, system: str | None) -> Setup:
         """`max_model_len` cuts the default budgets only where these items need that."""
         spec, cut = self.recorder.spec, self.setup(gen_kwargs, system)
         if not self.has_own_limit:
             return cut
         whole = choose_setup(spec, gen_kwargs, system, spec.own_context or sys.maxsize)
         # A run that was begun under the cut budget resumes under it.
-        begun = whole != cut and root and find_run(root, self.settings(cut))
+        begun = whole != cut and self.root and find_run(self.root, self.settings(cut))
         if whole == cut or (begun and any(cell.task in items for cell in begun.cells())):
             return cut
         try:

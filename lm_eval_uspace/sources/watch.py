@@ -1,6 +1,7 @@
 """Say early when a run is going nowhere, not after the GPU-days are spent."""
 
 import logging
+from collections import Counter
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.leaks import Leaks, how_to_mend, thinking_marker
@@ -26,6 +27,7 @@ class Watch(Progress):
         super().__init__(label, 0, delay)
         self.no_thinking = no_thinking
         self.leaks = Leaks()
+        self.problems = Counter[str]()
         self._to_judge = 0
         self._common = set(FAULTS)
 
@@ -54,12 +56,16 @@ class Watch(Progress):
     def inspect(self, trace: Trace) -> None:
         """Look for text that would be graded as the answer, but is none."""
         self._refuse_thinking(trace.text)
+        if trace.problem:
+            self.problems[trace.problem] += 1
         said = len(self.leaks.sentences())
         self.leaks.see(trace)
         if self.total > FIRST and len(self.leaks.sentences()) > said:
             logger.warning("So far %s", " ".join(self.leaks.sentences()))
 
     def conclude(self) -> None:
+        for why, count in self.problems.items():
+            logger.warning("%d of the replies are kept but count as missing, since %s.", count, why)
         for sentence in self.leaks.sentences():
             logger.warning("%s", sentence)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
 from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.hiding import without_secrets
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
 
@@ -26,7 +27,8 @@ def settings_of(manifest: Json) -> RunSettings:
         stored["extras_sha256"] = manifest["extras_sha256"]
     # Release 0.1 counted this argument of vLLM, which changes no token.
     if "engine" in stored:
-        stored["engine"] = {k: v for k, v in stored["engine"].items() if k != "language_model_only"}
+        engine = {k: v for k, v in stored["engine"].items() if k != "language_model_only"}
+        stored["engine"] = without_secrets(engine)  # Release 0.2 stored `extra_body` whole.
     return RunSettings.from_json(stored)
 
 

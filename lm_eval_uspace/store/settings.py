@@ -33,15 +33,24 @@ class Generation:
     """After this many tokens of thinking, the marker is written for the model."""
     closing: str | None = None
     """That marker with the white space that the model puts around it. None if it has none."""
+    request_fields: Json | None = None
+    """What a server is sent beside the sampling: neutral penalties, and the thinking switch."""
+    servers_own: list[str] | None = None
+    """The settings that a server refuses or ignores, so that its own values apply."""
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the same prompt gets the same answer, whatever the seed."""
+        return not self.temperature and "temperature" not in (self.servers_own or ())
 
     @property
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_p, self.top_k)
 
     def sampling_text(self) -> str:
-        if not self.temperature:
-            return "greedy"
-        return f"temperature {self.temperature}, top-p {self.top_p}, top-k {self.top_k or 'off'}"
+        text = f"temperature {self.temperature}, top-p {self.top_p}, top-k {self.top_k or 'off'}"
+        own = f", but the server's own {', '.join(self.servers_own)}" if self.servers_own else ""
+        return ("greedy" if self.is_greedy else text) + own
 
 
 @dataclass(frozen=True)

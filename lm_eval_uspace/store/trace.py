@@ -12,14 +12,24 @@ from lm_eval_uspace.data.item import Item
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
-Finish = Literal["stop", "length", "non_finite"]
+Finish = Literal["stop", "length", "non_finite", "refused"]
 Signal = Literal[
-    "first_logprob", "logprob", "top_logprob", "top_entropy", "distribution", "coordinates"
+    "first_logprob",
+    "logprob",
+    "top_logprob",
+    "top_entropy",
+    "distribution",
+    "coordinates",
+    "answer_start",
 ]
 """`distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary."""
 CATEGORIES = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
 """The four kinds of doubt, in the order of the basis and of a trace's coordinates."""
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
+MISSING = "missing"
+"""The status of a request that has no whole answer yet, for a reason that is not the model's."""
+# Long answers are the ones that go missing, so beyond this share the rest are no fair sample.
+MOST_MISSING = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +81,17 @@ class Trace:
     """From a server: for each of its tokens, the entropy of the renormalised top 20."""
     retokenised: bool = False
     """Whether its source gave only text, so that the model may have written other tokens."""
+    unlisted: int = 0
+    """How many tokens a server counted but did not list. The last places stand for them."""
+    problem: str | None = None
+    """Why a server's reply, which is kept, is not the model's whole answer to the prompt."""
 
     @property
     def chosen(self) -> NDArray[np.bool_]:
-        """[T] False for forced tokens, which say nothing of the model's doubt."""
+        """[T] False for forced and unlisted tokens, which say nothing of the model's doubt."""
         chosen = np.ones(len(self.logprob), bool)
         chosen[self.forced.start : self.forced.stop] = False
+        chosen[len(chosen) - self.unlisted :] = False
         return chosen
 
     @property
@@ -84,8 +99,15 @@ class Trace:
         return self.item.id
 
     @property
+    def is_void(self) -> bool:
+        """Whether a server refused it, or gave something that is not the model's answer."""
+        return self.finish == "refused" or bool(self.problem)
+
+    @property
     def fault(self) -> str | None:
         """The status that says why it has no answer to grade, or None if it has one."""
+        if self.is_void:
+            return MISSING if self.problem else "no_answer"
         if self.finish != "stop":
             return "truncated" if self.finish == "length" else "non_finite"
         if self.thinking and self.markers != 1:

@@ -18,6 +18,7 @@ from lm_eval_uspace.store.trace import Trace
 INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
+RARE_FIELDS = ("retokenised", "unlisted", "problem")
 
 
 class DamagedTraceError(UspaceError):
@@ -34,8 +35,7 @@ def write_trace(path: Path, trace: Trace) -> None:
         fields["forced"] = [trace.forced.start, trace.forced.stop]
     if trace.lacks:
         fields["lacks"] = dict(trace.lacks)
-    if trace.retokenised:
-        fields["retokenised"] = True
+    fields |= {name: getattr(trace, name) for name in RARE_FIELDS if getattr(trace, name)}
     if trace.top_entropy is not None:
         arrays["top_entropy"] = np.ascontiguousarray(trace.top_entropy, np.float32)
     encoded = json.dumps(fields, ensure_ascii=False).encode("utf-8", "surrogatepass")

@@ -28,6 +28,10 @@ OFF_BY_DEFAULT = prompting("{% if not enable_thinking %}<|channel>thought<channe
 ON_ONLY_OPENS = "{% if enable_thinking %}!{% endif %}{# <|channel> #}" + PLAIN
 ALWAYS_OPENS = prompting("<think>\n")
 MENTIONS = "{# strips </think> from earlier turns #}" + PLAIN
+BY_EFFORT = "{# [THINK] #}[SETTINGS]{{ reasoning_effort or 'none' }}" + PLAIN
+NEVER_OFF = (
+    "{% if enable_thinking is false %}{{ raise_exception('No.') }}{% endif %}" + ALWAYS_OPENS
+)
 CHANNELS = "{# <|channel|>analysis<|message|> #}" + PLAIN
 
 
@@ -52,6 +56,8 @@ def setup_of(template, *, gen_kwargs=None, system=None, added=("<think>", "</thi
         (MENTIONS, {"thinking": True}, "</think>"),
         (MENTIONS, {"thinking": False}, None),
         (CHANNELS, {}, HARMONY),
+        (NEVER_OFF, {}, "</think>"),
+        (BY_EFFORT, {"thinking": False}, None),
         (PLAIN, {"think_end_token": "Answer:"}, "Answer:"),
         (PLAIN, {"think_end_token": 262}, " hmm"),
     ],
@@ -60,6 +66,11 @@ def test_thinking_is_read_from_the_template(template, args, marker):
     setup = setup_of(template, **args)
     assert (setup.marker and setup.marker.text) == marker
     assert marker is None or marker not in setup.chat.render("?")
+
+
+def test_reasoning_effort_is_a_switch_where_its_default_is_none():
+    on = setup_of(BY_EFFORT)
+    assert on.marker.text == "[/THINK]" and "[SETTINGS]high" in on.chat.render("?")
 
 
 def test_a_marker_is_one_token_or_several():

@@ -197,12 +197,8 @@ def test_completions_are_replayed_and_marked_as_tokenised_again(
             reply["choices"][0]["logprobs"] = None
         records.append(batch_line(item.id, reply))
     path = write_lines(tmp_path / "out.jsonl", records)
-    assert (
-        imported(
-            path, tmp_path / "runs", "--tasks", "uspace_demo", args=f"pretrained={random_thinker}"
-        )
-        == 0
-    )
+    args = f"pretrained={random_thinker},trust_template={not with_numbers}"
+    assert imported(path, tmp_path / "runs", "--tasks", "uspace_demo", args=args) == 0
     (run,) = load_runs(tmp_path / "runs")
     for trace in run.traces():
         assert (len(trace.token_ids), trace.readout, trace.retokenised) == (12, 9, True)

@@ -1,9 +1,8 @@
-"""`uspace-api` against a stub. The real llama-server runs on request: see docs/sources.md."""
+"""`uspace-api` against a stub. test_real_servers.py has real ones."""
 
 import json
 import logging
 import math
-import os
 import signal
 import subprocess
 import sys
@@ -15,8 +14,6 @@ import numpy as np
 import plain
 import pytest
 import tiny
-import torch
-import transformers as hf
 from driving import command, traces_by_id
 from harness.test_stock_tasks import PICK, SAY, Bench
 from made_runs import Report
@@ -27,8 +24,9 @@ from lm_eval_uspace import UspaceError, grade, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.scores.registry import absent_scores
-from lm_eval_uspace.sources.chat.completion import BadReplyError, read_completion
+from lm_eval_uspace.sources.chat.completion import read_completion
 from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.traits import NEUTRAL
 from lm_eval_uspace.store.added import added_scores
 
 DEEPCONF = {"deepconf", "deepconf_tail", "deepconf_lowest", "deepconf_bottom10", "top_entropy"}
@@ -119,8 +117,8 @@ def test_hidden_thinking_counts_wherever_usage_has_it():
         reply = completion()
         reply["usage"] |= {**usage, "completion_tokens_details": {"reasoning_tokens": 50}}
         assert score(trace_of(reply, thinking=True)) == {"length": 54}
-    with pytest.raises(BadReplyError, match="length is unknown"):
-        read_completion(completion(reasoning="A long thought."))
+    uncounted = trace_of(completion(reasoning="A long thought."))
+    assert uncounted.fault == "missing" and "length is unknown" in uncounted.problem
 
 
 def ask(stub, folder, limit=6, gen_kwargs=None, **args):
@@ -139,16 +137,9 @@ def test_a_run_resumes_and_never_pays_twice(tmp_path, monkeypatch, caplog):
         ask(moved, tmp_path, limit=8, gen_kwargs="until=END")
         ask(moved, tmp_path / "", limit=8, gen_kwargs="max_gen_toks=50")
     assert (len(stub.bodies), len(moved.bodies), stub.keys) == (6, 2, {"Bearer sk-secret"})
-    assert {
-        "model",
-        "messages",
-        "logprobs",
-        "top_logprobs",
-        "max_tokens",
-        "temperature",
-        "top_p",
-        "seed",
-    } == {key for body in stub.bodies for key in body}
+    ours = {"model", "messages", "logprobs", "top_logprobs", "max_tokens", "temperature", "top_p"}
+    sent = {key for body in stub.bodies for key in body}
+    assert sent == {*ours, *NEUTRAL, "seed", "return_token_ids"}
     scores = {key[6:] for key in results["results"]["uspace_demo"] if key.startswith("auroc,")}
     assert scores == {"length", "msp", "mean_nll", "deepconf", "top_entropy"}
     assert "takes a replay" in caplog.text and "has answers from" in caplog.text
@@ -408,40 +399,3 @@ def test_baselines_and_the_judge_use_the_server(tmp_path, capsys):
     assert (
         0 < max(record["values"]["semantic_entropy"] for record in entropies) <= math.log(2) + 1e-9
     )
-
-
-@pytest.mark.skipif(
-    not os.environ.get("USPACE_TEST_LLAMA"), reason="set USPACE_TEST_LLAMA to a server's base_url"
-)
-def test_a_real_llama_server(tmp_path):
-    """It must serve SmolLM2-135M-Instruct in float32, which must be in the hub's cache."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    url = os.environ["USPACE_TEST_LLAMA"]
-    args = f"base_url={url},model={name},num_concurrent=4,run_dir={tmp_path}"
-    words = [
-        "--model",
-        "uspace-api",
-        "--tasks",
-        "uspace_triviaqa",
-        "--metadata",
-        json.dumps({"data_dir": f"{os.environ['USPACE_TEST_DATA']}/benchmarks"}),
-    ]
-    bare = command(*words, "--model_args", args, limit=24)["config"]["uspace_runs"][0]["folder"]
-    torch.save({"J": {19: torch.eye(576)}}, tmp_path / "lens.pt")  # A fit would take minutes.
-    results = command(
-        *words, "--model_args", f"{args},replay={name},lens={tmp_path / 'lens.pt'}", limit=24
-    )
-    replayed = traces_by_id(results["config"]["uspace_runs"][0]["folder"])
-    model, gaps = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), []
-    for item_id, trace in traces_by_id(bare).items():
-        tokens = trace.token_ids.tolist()
-        logprobs = plain.forward(model, 1, replayed[item_id].prompt_ids.tolist(), tokens)[0]
-        gaps.append(
-            abs(score(trace)["mean_nll"] + plain.signals(logprobs, tokens)["logprob"].mean())
-        )
-        assert (
-            math.isfinite(score(replayed[item_id])["ulens"])
-            and replayed[item_id].answer == trace.answer
-        )
-    print(f"largest gap in mean_nll: {max(gaps):.4f}")
-    assert len(gaps) == 24 and max(gaps) < 0.01

@@ -69,6 +69,7 @@ class _Row:
     absent: dict[str, str] = field(default_factory=dict)
     state: State | None = None
     retokenised: bool = False
+    unlisted: int = 0
 
 
 def read_runs(
@@ -127,6 +128,7 @@ def read_cell(
     first, leaks, damaged = parts[0], Leaks(), list[Path]()
     planned = {id_ for cell in parts for id_ in cell.planned()} if only is None else set(only)
     found: dict[str, _Row] = {}
+    problems: dict[str, str] = {}
     for cell in parts:
         if cell.run.settings.of_choices:
             _add_rows(found, _choice_rows(cell, grader, only))
@@ -135,10 +137,13 @@ def read_cell(
         for trace in tqdm(
             traces, f"Reading {cell.name}", len(planned), False, disable=None, delay=1
         ):
+            if trace.problem:
+                problems[trace.item_id] = trace.problem
+                continue
             if trace.item_id not in found:
                 leaks.see(trace)
             _add_rows(found, [_trace_row(cell, trace, grader, keep)])
-    failed = {id_ for cell in parts for id_ in cell.failed()} & planned - found.keys()
+    failed = {*problems, *(id_ for cell in parts for id_ in cell.failed())} & planned - found.keys()
     broken = {path.stem: path for path in damaged}
     lost = {
         id_: broken[file_stem(id_)] for id_ in planned - found.keys() if file_stem(id_) in broken
@@ -160,6 +165,8 @@ def read_cell(
         added=[use for cell in parts for use in _join_added(cell, rows, scores)],
         leaks=leaks,
         retokenised=sum(row.retokenised for row in rows),
+        unlisted=[row.unlisted for row in rows if row.unlisted],
+        problems=Counter(why for id_, why in problems.items() if id_ in failed),
         absent={name: why for row in rows for name, why in row.absent.items()},
     )
     outcomes = [row.outcomes[rule] for row in rows]
@@ -234,6 +241,7 @@ def _trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> _Row:
         absent=absent_scores(trace),
         state=trace.state,
         retokenised=trace.retokenised,
+        unlisted=trace.unlisted,
     )
 
 

@@ -1,6 +1,7 @@
 """Tell what each PATH is, read it, and make sure that no cell is counted twice."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,13 +13,20 @@ from lm_eval_uspace.analysis.read.from_npz import npz_files, read_npz
 from lm_eval_uspace.analysis.read.from_runs import Grading, read_runs
 from lm_eval_uspace.analysis.read.from_table import open_score_table, score_cells
 from lm_eval_uspace.analysis.scored import ScoredCell, if_any
-from lm_eval_uspace.data.logs import log_files, read_logs
+from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
+from lm_eval_uspace.data.tables.table import Table
+from lm_eval_uspace.data.user_files import read_records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_stored, usable_names
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.run import MANIFEST, Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.words import listed
+
+FORMATS = (
+    "What is read: run folders, the samples_*.jsonl that lm-eval's --log_samples writes, tables of "
+    "scores in CSV, JSONL, xlsx or Parquet, and the U-Space authors' scores/ tree."
+)
 
 
 @dataclass(frozen=True)
@@ -62,12 +70,11 @@ def read_inputs(
             samples += found
         elif path.is_dir():
             raise UspaceError(
-                f"There is no run in {path}, no samples_*.jsonl of lm_eval --log_samples, and no "
-                "<model>/<dataset>_s<seed>/<method>.npz. Pass the run folder that lm_eval named as "
-                "it ended, or a table by its file name."
+                f"There is no run in {path}. Pass the run folder that lm_eval named as it ended, "
+                f"or a table by its file name. {FORMATS}"
             )
         else:
-            table = open_score_table(path, mapped, encoding)
+            table = _table(path, mapped, encoding)
             seen |= set(table.mapped)
             cells += score_cells(table, number, {*table.mapped, *negated}, notes)
     if absent := [theirs for name, theirs in mapped.items() if name not in seen]:
@@ -86,6 +93,17 @@ def read_inputs(
     cells += [log_cell(log, rule, notes) for log in logs]
     grading = _add_runs(runs, rule, store, cells, notes)
     return Inputs(_once_each(cells, notes), grading, notes, negated)
+
+
+def _table(path: Path, mapped: dict[str, str], encoding: str | None) -> Table:
+    try:
+        return open_score_table(path, mapped, encoding)
+    except UspaceError:
+        first = {}
+        with suppress(UspaceError, StopIteration):
+            first = next(read_records(path))[1]
+        refuse_other_logs(path, first, FORMATS)
+        raise
 
 
 def _mapped(columns: Sequence[str]) -> dict[str, str]:

@@ -2,11 +2,14 @@
 
 import re
 
+from lm_eval_uspace.words import without_escapes
+
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _MOST_IN_CELL = 16_000  # Excel counts some characters as two.
 
 
 def guarded(text: str) -> str:
+    text = without_escapes(text)
     return f"'{text}" if _FORMULA.match(text) else text
 
 
@@ -16,5 +19,5 @@ def unguarded(text: str) -> str:
 
 def in_one_cell(text: str) -> str:
     """Without what a spreadsheet cannot hold: control characters, or over 32,767 in a cell."""
-    text = re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff]", " ", text).strip()
+    text = without_escapes(text).strip()
     return text if len(text) <= _MOST_IN_CELL else f"...{text[-_MOST_IN_CELL:]}"

@@ -61,12 +61,27 @@ def _progress(recorded: Recorded) -> Iterator[str]:
                 "tokenised again. The model may have written other tokens, so their scores are "
                 "close to the true ones but not the same."
             )
+        if facts.unlisted:
+            yield (
+                f"{cell.name}: the server counted {count(sum(facts.unlisted), 'token')} in "
+                f"{count(len(facts.unlisted), 'answer')} but left them unlisted, as it can with a "
+                "stop token or part of a character. They count in length; the other scores come "
+                "from the listed tokens, which spell the whole text."
+            )
+        for why, n in facts.problems.items():
+            yield f"{cell.name}: {n:,} of the replies are kept but count as missing, since {why}."
         for path in facts.damaged:
             yield f"{path} is damaged and left out. The same lm_eval command generates it again."
 
 
 def _settings(recorded: Recorded) -> Iterator[str]:
     runs = {facts.run.settings.fingerprint: facts.run for _, facts in recorded}
+    for run in runs.values():
+        generation = run.settings.generation
+        if run.settings.source == "api" and generation:
+            is_neutral = generation.request_fields is not None
+            if theirs := generation.servers_own if is_neutral else ["penalties", "cut-offs"]:
+                yield f"{run.model} was decoded with the server's own {listed(theirs)}."
     for model, own in grouped(runs.values(), lambda run: run.model).items():
         if len(own) > 1:
             settings = [flattened(run.settings.to_json()) for run in own]

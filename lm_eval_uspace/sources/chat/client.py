@@ -6,6 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -13,7 +14,16 @@ from urllib.parse import urlsplit
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.sources.chat.completion import BadReplyError, Completion, read_completion
+from lm_eval_uspace.hiding import secrets_in
+from lm_eval_uspace.sources.chat.completion import (
+    BadReplyError,
+    Completion,
+    EmptyReplyError,
+    FailedRequestError,
+    read_completion,
+)
+from lm_eval_uspace.sources.chat.dialects import is_filter_error
+from lm_eval_uspace.words import printable
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +79,18 @@ class Server:
         return {name: value for name, value in merged.items() if value is not None}
 
     def complete(self, body: Json) -> Completion:
-        """Raises `BadReplyError` if this request failed, and `UspaceError` if every one would."""
+        """Raises `BadReplyError` if this request failed, and `UspaceError` if every one would.
+
+        An empty reply is asked for again, and so is a refusal, as filters can be erratic.
+        """
+        with suppress(EmptyReplyError):
+            if (completion := self._complete_once(body)).finish != "refused":
+                return completion
+        with suppress(EmptyReplyError):
+            return self._complete_once(body)
+        return self._complete_once(body)
+
+    def _complete_once(self, body: Json) -> Completion:
         import openai
 
         more = {name: value for name, value in body.items() if name not in ("model", "messages")}
@@ -79,6 +100,8 @@ class Server:
             )
             completion = read_completion(json.loads(response.content))
         except openai.APIStatusError as error:
+            if is_filter_error(error.response.text):
+                return Completion.blocked()
             raise self._refusal(error.status_code, error.response.text) from None
         except openai.APIConnectionError as error:
             cause = error.__cause__
@@ -87,9 +110,11 @@ class Server:
                     f"Cannot reach {self.base_url} ({self._safe(cause)}). Check base_url and that "
                     "the server runs. Finished answers are saved."
                 ) from None
-            raise BadReplyError(f"{error} {self._safe(cause)}") from None
+            raise FailedRequestError(f"{error} {self._safe(cause)}") from None
+        except EmptyReplyError:
+            raise
         except ValueError as error:
-            raise BadReplyError(f"the reply cannot be used: {self._safe(error)}") from None
+            raise FailedRequestError(f"the reply cannot be used: {self._safe(error)}") from None
         self._has_answered = True
         return completion
 
@@ -146,12 +171,14 @@ class Server:
                 f"{self.base_url} does not serve {self.model} at /chat/completions ({said}). Check "
                 "model, and base_url, which mostly ends in /v1. A redirect is not followed."
             )
-        return BadReplyError(said)
+        return FailedRequestError(said, status)
 
     def _safe(self, said: object) -> str:
         """Servers repeat the key in their complaints."""
-        text = str(said).replace(self._key, "[key]") if self._key else str(said)
-        return "".join(char if char.isprintable() else " " for char in text[:300])
+        text = str(said)
+        for key in filter(None, (self._key, *secrets_in(self.extra_body))):
+            text = text.replace(key, "[key]").replace(json.dumps(key)[1:-1], "[key]")
+        return printable(text[:300])
 
 
 def _work(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> None:

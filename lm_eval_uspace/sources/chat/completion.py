@@ -1,8 +1,6 @@
-"""One reply, with just the numbers that it truly gives. docs/sources.md lists them."""
+"""The one checked form of a reply, live or from a file, with just the numbers that it gives."""
 
-import codecs
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,32 +9,46 @@ import numpy as np
 from scipy.special import entr, softmax
 
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.sources.chat.dialects import FAILURES, FINISHES, RawReply, read_dialect
+from lm_eval_uspace.sources.chat.tally import tally, why_context_dropped
 from lm_eval_uspace.store.trace import Finish, Signal
+from lm_eval_uspace.words import printable
 
 TOP = 20
 # OpenAI writes -9999 for a token outside its top list, and others the lowest float.
 STAND_IN = -9000
-FINISHES: dict[str, Finish] = {
-    **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
-    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
-}
 _OF_THE_SERVER: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
-# A special token at the end of the tokens' text, which the message leaves out, is no longer.
-_LONGEST_STOP = 24
 
 
 class BadReplyError(ValueError):
-    """It is no whole answer, so it must be neither kept nor graded."""
+    """It is no chat completion."""
+
+
+class FailedRequestError(BadReplyError):
+    """The request got no answer, and the same one may get it later."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        """Of the HTTP response, where that was an error."""
+
+
+class EmptyReplyError(FailedRequestError):
+    """An overloaded host can send a reply that has neither text nor tokens."""
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Run folders store these fields, so they are a format. A list has a value for each token."""
+    """Run folders store these fields, so they are a format.
+
+    A list has a value for each listed token. Those spell the whole text, but can be a few fewer
+    than `length`.
+    """
 
     content: str
     finish: Finish
     length: int
-    """In tokens, the thinking included."""
+    """In tokens, the thinking included. 0 where only a tokenizer could tell."""
     reasoning: str | None = None
     """Thinking that came apart from the content. Empty if the server keeps it to itself."""
     model: str = ""
@@ -51,148 +63,123 @@ class Completion:
     first_top: dict[str, float] = field(default_factory=dict)
     """The most likely first tokens, with their log-probabilities."""
     lacks: dict[Signal, str] = field(default_factory=dict)
+    provider: str = ""
+    """Where a router names the host that answered."""
+    fingerprint: str = ""
+    """The server's `system_fingerprint`."""
+    problem: str | None = None
+    """Why it is not the model's whole answer to the prompt, so that it must not be graded."""
 
     @classmethod
     def of_text(cls, text: str, finish: Finish, length: int, why: str) -> "Completion":
-        return cls(text, finish, length, lacks=dict.fromkeys(_OF_THE_SERVER, why))
+        return cls(text, finish, length).without_numbers(why)
+
+    @classmethod
+    def blocked(cls) -> "Completion":
+        """For a prompt that a content filter refused with an error."""
+        return cls("", "refused", 0)
+
+    @property
+    def author(self) -> str:
+        """The model that wrote it, with its provider if there is one."""
+        return self.model + (f" ({self.provider})" if self.provider else "")
+
+    @property
+    def is_void(self) -> bool:
+        """Whether it holds no answer, so that any later reply to its request takes its place."""
+        return self.finish == "refused" or bool(self.problem)
+
+    def without_numbers(self, why: str) -> "Completion":
+        lacks = dict.fromkeys(_OF_THE_SERVER, why)
+        return replace(self, logprob=None, top_logprob=None, top_entropy=None, lacks=lacks)
+
+    def checked_against(self, messages: Sequence[Json], window: int | None = None) -> "Completion":
+        """With a `problem` if the server did not keep all of these messages in its context."""
+        prompt = "\n".join(message["content"] for message in messages)
+        why = why_context_dropped(prompt, self.prompt_length, self.length, self.fingerprint, window)
+        return replace(self, problem=self.problem or why)
 
 
 def read_completion(reply: Any) -> Completion:
+    """Read a chat completion in any server's dialect, and keep the numbers that add up."""
     try:
-        return _read(reply)
+        if (count := len(reply["choices"])) > 1:
+            raise BadReplyError(f"it has {count} choices, and a score belongs to one")
+        return _checked(read_dialect(reply))
     except BadReplyError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         said = reply.get("error") if isinstance(reply, dict) else None
-        raise BadReplyError(f"it is no chat completion ({said or repr(error)!s:.200})") from error
+        raise BadReplyError(f"it is no chat completion ({said or repr(error)})") from error
 
 
-def _read(reply: Json) -> Completion:
-    if len(reply["choices"]) != 1:
-        raise BadReplyError(f"it has {len(reply['choices'])} choices, and a score belongs to one")
-    (choice,) = reply["choices"]
-    if (reason := choice.get("finish_reason")) not in FINISHES:
-        raise BadReplyError(f"its finish_reason is {reason!r:.40}, so the answer is not whole")
-    message, usage = choice["message"], reply.get("usage") or {}
-    counted, hidden = _usage(usage)
-    content = _text(message.get("content")) or _text(message.get("refusal"))
-    apart = [message.get(name) for name in ("reasoning", "reasoning_content")]
-    reasoning = max((one for one in apart if isinstance(one, str)), key=len, default=None)
-    entries = (choice.get("logprobs") or {}).get("content") or []
-    ids, pieces = _ids(choice, entries), _pieces(entries)
-    length = max(counted, len(entries), len(ids or ()))
-    is_answer_only = _is_answer_only(pieces, content, reasoning) and length == len(entries)
-    if is_answer_only or (not length and (content or reasoning)):
-        raise BadReplyError(
-            "neither its usage nor its log-probabilities count all its tokens, so its length is "
-            "unknown"
-        )
+def _checked(reply: RawReply) -> Completion:
+    reason, pieces = reply.finish_reason, reply.pieces
+    if reason in FAILURES:
+        raise FailedRequestError(f"its finish_reason is {reason!r}, so the answer is not whole")
+    length, why_none = tally(reply, pieces)
+    finish = FINISHES.get(reason)
+    if finish != "refused" and not (length or reply.content or reply.reasoning):
+        raise EmptyReplyError("the reply is empty, and has no tokens")
+    ids = reply.token_ids
     completion = Completion(
-        content=content,
-        finish=FINISHES[reason],
+        content=reply.content,
+        finish=finish or "stop",
         length=length,
-        reasoning="" if reasoning is None and hidden else reasoning,
-        model=str(reply.get("model") or ""),
-        pieces=pieces if len(entries) == length else None,
+        reasoning="" if reply.reasoning is None and reply.counted_thinking else reply.reasoning,
+        model=printable(reply.model),
+        pieces=None if why_none else pieces,
         token_ids=ids if ids and len(ids) == length else None,
-        prompt_ids=reply.get("prompt_token_ids") or choice.get("prompt_token_ids"),
-        prompt_length=int(usage.get("prompt_tokens") or 0) or None,
+        prompt_ids=reply.prompt_ids,
+        prompt_length=reply.prompt_length,
+        provider=printable(reply.provider),
+        fingerprint=reply.fingerprint,
+        problem=None if finish else f"the finish_reason {reason!r:.40} does not say that it ended",
     )
-    return _with_numbers(completion, entries)
-
-
-def _text(content: Any) -> str:
-    """Some servers give a list of parts."""
-    if isinstance(content, list):
-        return "".join(part["text"] for part in content)
-    return "" + (content or "")
-
-
-def _usage(usage: Json) -> tuple[int, int]:
-    """The generated tokens, and those of them that are thinking."""
-    counted = int(usage.get("completion_tokens") or 0)
-    thinking = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
-    # Some hosts count the thinking only in the total.
-    beside = (usage.get("total_tokens") or 0) - (usage.get("prompt_tokens") or 0) - counted
-    is_apart = thinking > counted or (thinking and beside == thinking)
-    return counted + (thinking if is_apart else 0), thinking
-
-
-def _ids(choice: Json, entries: list[Json]) -> list[int] | None:
-    """vLLM lists them apart or as `token_id:N`, and llama.cpp in each entry."""
-    if choice.get("token_ids"):
-        return list(choice["token_ids"])
-    if all(isinstance(entry.get("id"), int) for entry in entries):
-        return [entry["id"] for entry in entries]
-    named = [re.fullmatch(r"token_id:(\d+)", entry["token"]) for entry in entries]
-    return [int(one[1]) for one in named if one] if all(named) else None
-
-
-def _pieces(entries: list[Json]) -> list[str] | None:
-    """A token that ends within a character hands its bytes on."""
-    if not entries or entries[0]["token"].startswith("token_id:"):
-        return None
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    return [decoder.decode(bytes(e["bytes"])) if e.get("bytes") else e["token"] for e in entries]
-
-
-def _is_answer_only(pieces: list[str] | None, content: str, reasoning: str | None) -> bool:
-    text, thought = "".join(pieces or ()).strip(), (reasoning or "").strip()
-    if not (pieces and thought) or thought in text:
-        return False
-    return text.startswith(content.strip()) and len(text) <= len(content) + _LONGEST_STOP
+    if why_none:
+        return completion.without_numbers(why_none)
+    return _with_numbers(completion, reply.entries)
 
 
 def _with_numbers(completion: Completion, entries: list[Json]) -> Completion:
-    chosen = [_number(entry.get("logprob")) for entry in entries]
-    tops = [
-        sorted(
-            (_number(one.get("logprob")) for one in entry.get("top_logprobs") or ()), key=_falling
-        )
-        for entry in entries
-    ]
-    if why := _why_none(chosen, tops, completion.length):
-        return replace(completion, lacks=dict.fromkeys(_OF_THE_SERVER, why))
+    chosen = _numbers([entry.get("logprob") for entry in entries])
+    tops = [[one.get("logprob") for one in entry.get("top_logprobs") or ()] for entry in entries]
+    width = max(TOP, *map(len, tops))
+    # Falling, with NaN last. The sampled token can be a 21st entry, and is then the smallest.
+    top = -np.sort(-_numbers([own + [None] * (width - len(own)) for own in tops]))[:, :TOP]
+    if why := _why_made_up(chosen, top, np.array([len(own) for own in tops])):
+        return completion.without_numbers(why)
     lacks: dict[Signal, str] = {}
-    if any(map(math.isnan, chosen)):
+    if np.isnan(chosen).any():
         lacks["logprob"] = "the server gave -9999 or nothing as the log-probability of a token"
-    if math.isnan(chosen[0]):
+    if np.isnan(chosen[0]):
         lacks["first_logprob"] = lacks["logprob"]
-    first = {
-        one["token"]: _number(one.get("logprob"))
-        for one in (entries[0].get("top_logprobs") or ())[::-1]
-    }
-    completion = replace(completion, logprob=chosen, lacks=lacks, first_top=first)
-    # The sampled token can be a 21st entry, and is then the smallest.
-    if any(len(top) < TOP or math.isnan(top[TOP - 1]) for top in tops):
+    firsts = [*(entries[0].get("top_logprobs") or ()), entries[0]][::-1]
+    first = {one["token"]: float(_numbers(one.get("logprob"))) for one in firsts}
+    first = {token: value for token, value in first.items() if not math.isnan(value)}
+    completion = replace(completion, logprob=chosen.tolist(), lacks=lacks, first_top=first)
+    if np.isnan(top).any():
         lacks["top_logprob"] = f"the server did not give the {TOP} most likely tokens at each step"
         return completion
-    values = np.array([top[:TOP] for top in tops])
-    entropies = entr(softmax(values, axis=1)).sum(axis=1)
-    return replace(completion, top_logprob=values.mean(1).tolist(), top_entropy=entropies.tolist())
+    entropies = entr(softmax(top, axis=1)).sum(axis=1)
+    return replace(completion, top_logprob=top.mean(1).tolist(), top_entropy=entropies.tolist())
 
 
-def _why_none(chosen: list[float], tops: list[list[float]], length: int) -> str | None:
-    if not chosen:
-        return "the server gave no log-probabilities"
-    if len(chosen) < length:
-        return (
-            "the server's log-probabilities cover fewer tokens than its usage counts, as when it "
-            "leaves out the thinking"
-        )
+def _why_made_up(chosen: np.ndarray, top: np.ndarray, listed: np.ndarray) -> str | None:
+    """Why the values are no model's, from each token's, its top list, and that list's length."""
     # A true 0 is a token that is all but certain, and then its top list says so too.
-    zeros = [top for value, top in zip(chosen, tops, strict=True) if value == 0]
-    doubtful = [top for top in zeros if not (len(top) > 1 and top[0] > -1e-3 and not top[1] > -5)]
-    is_blank_there = any(tops) and not all(doubtful)
-    if doubtful and (len(zeros) == len(chosen) or is_blank_there):
-        return "the server gave zeros for log-probabilities, as under speculative decoding"
+    is_zero = chosen == 0
+    is_doubtful = is_zero & ~((top[:, 0] > -1e-3) & (top[:, 1] < -5))
+    is_all_blank = (is_doubtful | np.isnan(chosen)).all() or (is_doubtful.any() and is_zero.all())
+    if is_all_blank or (listed.any() and (is_doubtful & (listed == 0)).any()):
+        return (
+            "the server gave zeros or -9999 in place of log-probabilities, as under speculative "
+            "decoding"
+        )
     return None
 
 
-def _number(value: Any) -> float:
-    number = math.nan if value is None else float(value)
-    return number if STAND_IN < number < 1e-3 else math.nan
-
-
-def _falling(value: float) -> float:
-    return math.inf if math.isnan(value) else -value
+def _numbers(values: Any) -> np.ndarray:
+    """NaN for a stand-in, for None, and for what cannot be a log-probability."""
+    numbers = np.array(values, np.float64)
+    return np.where((numbers > STAND_IN) & (numbers < 1e-3), numbers, np.nan)

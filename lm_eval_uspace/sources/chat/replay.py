@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import Answers, Request
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.store.trace import Floats
+from lm_eval_uspace.store.trace import Floats, Trace
 
 # Answers that are checked together before any is saved. The first few show a fault early.
 FIRST_GROUP, GROUP = 8, 256
@@ -24,13 +24,17 @@ FIRST_GROUP, GROUP = 8, 256
 COMPARED_TOKENS = 32
 # Mean gaps in log-probability. docs/sources.md has those measured for sound and unsound replays.
 MOST_GAP, MOST_GAP_OF_ONE = 0.08, 0.5
-# Another system prompt moves them only a little more than rounding does, but it also changes the
-# server's count of the prompt. That count alone is no proof, since some proxies estimate it.
-MOST_GAP_IF_COUNTS_DIFFER = 0.02
+# What rounding alone stays below. Another system prompt moves them only a little more.
+MOST_GAP_OF_ROUNDING = 0.02
 TOKENS_OF_A_DATE = 3
 _OTHER_TEMPLATE = (
     "Give the weights, thinking, chat_template_args and --system_instruction that it was "
     "generated with"
+)
+UNCONFIRMED = (
+    "the hidden state depends on the prompt's template, and neither the prompt's ids nor equal "
+    "log-probabilities confirm the replay's. If you know it to be the same, add "
+    "trust_template=True to --model_args"
 )
 
 
@@ -40,8 +44,11 @@ class Replayer:
     That is sound only on the same weights and prompt, so it compares what it can with the source.
     """
 
-    def __init__(self, recorder: Recorder, setup: Setup, reader: ReplyReader) -> None:
-        self.recorder, self.reader = recorder, reader
+    def __init__(
+        self, recorder: Recorder, setup: Setup, reader: ReplyReader, trust_template: bool = False
+    ) -> None:
+        self.recorder, self.reader, self.trust_template = recorder, reader, trust_template
+        self._gaps: list[Floats] = []
         self.prompter = recorder.prompter(setup)
         self.rules = self.prompter.rules
         self.log = OnceLogger(__name__)
@@ -50,21 +57,39 @@ class Replayer:
         """One that does not fit in memory is left out."""
         answers, size = iter(answers), FIRST_GROUP
         while group := list(islice(answers, size)):
-            owners = {self.job(answer): (request, answer) for request, answer in group}
-            jobs = list(self.recorder.replay(owners))
-            self._check({job: owners[job][1] for job in jobs})
-            for job in jobs:
-                request, completion = owners[job][0], owners[job][1].completion
-                top = completion.top_entropy
+            for request, one in [pair for pair in group if pair[1].completion.is_void]:
                 yield (
                     request,
-                    replace(
-                        self.recorder.trace(job, request),
-                        retokenised=completion.token_ids is None,
-                        top_entropy=np.array(top[: len(job.tokens)], np.float32) if top else None,
-                    ),
+                    self.reader.trace(one.completion, request.task, request.seed, one.item),
                 )
+            owners = {self.job(a): (request, a) for request, a in group if not a.completion.is_void}
+            jobs = list(self.recorder.replay(owners))
+            self._check({job: owners[job][1] for job in jobs})
+            is_as_close = (
+                bool(self._gaps) and np.concatenate(self._gaps).mean() <= MOST_GAP_OF_ROUNDING
+            )
+            for job in jobs:
+                yield owners[job][0], self._trace(job, *owners[job], is_as_close=is_as_close)
             size = GROUP
+
+    def _trace(
+        self, job: Job, request: Request, answer: ExternalAnswer, *, is_as_close: bool
+    ) -> Trace:
+        """`is_as_close` says that the log-probabilities so far differ no more than by rounding."""
+        completion, top = answer.completion, answer.completion.top_entropy
+        trace = replace(
+            self.recorder.trace(job, request),
+            retokenised=completion.token_ids is None,
+            top_entropy=np.array(top[: len(job.tokens)], np.float32) if top else None,
+        )
+        # A log of a stock task has the prompt's whole text, so no template is applied to it.
+        has_prompt = completion.prompt_ids or (self.prompter.is_raw and not answer.messages)
+        if has_prompt or is_as_close or self.trust_template:
+            return trace
+        unknown = np.full_like(trace.coordinates, np.nan)
+        return replace(
+            trace, coordinates=unknown, lacks={"coordinates": UNCONFIRMED, **trace.lacks}
+        )
 
     def job(self, answer: ExternalAnswer) -> Job:
         """It has ended, and lacks only its signals."""
@@ -109,16 +134,26 @@ class Replayer:
         completion, rules = answer.completion, self.rules
         if completion.token_ids is not None:
             return self._checked(completion.token_ids, answer)
-        if pieces := completion.pieces:
+        pieces = completion.pieces
+        # Tokens that leave out the markers around the thinking are not all that was written.
+        marker = self.prompter.marker
+        lacks_marker = (
+            completion.reasoning
+            and completion.content
+            and marker
+            and marker.text not in "".join(pieces or ())
+        )
+        if pieces and not lacks_marker:
             # A server's own division is the true one, wherever each part is one token here.
             each = [rules.tokenizer.encode(piece, add_special_tokens=False) for piece in pieces]
             tokens = [token for part in each for token in part]
             if rules.decode(tokens) != "".join(pieces):
                 tokens = rules.tokenizer.encode("".join(pieces), add_special_tokens=False)
-            return list(tokens)
-        tokens = rules.tokenizer.encode(self._text(answer), add_special_tokens=False)
-        # It ended on a stop token, which a message does not show. A log may have hit a string.
-        if completion.finish == "stop" and not self.prompter.is_raw:
+            hides_stop = not pieces[-1] or len(pieces) < completion.length
+        else:
+            tokens = rules.tokenizer.encode(self._text(answer), add_special_tokens=False)
+            hides_stop = not self.prompter.is_raw  # A log may have hit a stop string.
+        if completion.finish == "stop" and hides_stop and not rules.stop_tokens & {*tokens[-1:]}:
             end = rules.tokenizer.eos_token_id
             tokens.append(end if end in rules.stop_tokens else min(rules.stop_tokens))
         return list(tokens)
@@ -131,7 +166,7 @@ class Replayer:
                 "server return the thinking, or go without the weights."
             )
         if not (completion.reasoning and marker):
-            return completion.content
+            return self.reader.written(completion)
         end = marker.text + completion.content if completion.content else ""
         return opening(self.prompter.chat, marker) + completion.reasoning + end
 
@@ -149,10 +184,12 @@ class Replayer:
         gaps = {job: _gaps(job, answer.completion) for job, answer in answers.items()}
         gaps = {job: own for job, own in gaps.items() if len(own)}
         counts = self._other_counts(answers)
+        self._gaps += gaps.values()
         if gaps:
             worst = max(gaps, key=lambda job: gaps[job].sum() / max(len(gaps[job]), 8))
             mean, most = np.concatenate([*gaps.values()]).mean(), gaps[worst].mean()
-            limit = MOST_GAP_IF_COUNTS_DIFFER if counts else MOST_GAP
+            # Another count alone is no proof of another prompt, since some proxies estimate it.
+            limit = MOST_GAP_OF_ROUNDING if counts else MOST_GAP
             if mean > limit or (most > MOST_GAP_OF_ONE and len(gaps[worst]) >= 8):
                 raise UspaceError(
                     f"The replay on {self.prompter.spec.name} does not give the server's "
@@ -191,10 +228,19 @@ def _gaps(job: Job, completion: Completion) -> Floats:
     """On the first tokens that both have. Text that was tokenised again is lined up by place."""
     theirs, ours = np.array(completion.logprob or (), np.float32), job.logprob[:COMPARED_TOKENS]
     if completion.token_ids is None and completion.pieces and len(theirs):
-        own = pairwise([0, *accumulate(len(job.rules.piece(t)) for t in job.tokens[: len(ours)])])
-        spans = pairwise([0, *accumulate(map(len, completion.pieces))])
-        by_span = dict(zip(spans, theirs, strict=True))
-        theirs = np.array([by_span.get(span, np.nan) for span in own], np.float32)
+        own = [job.rules.piece(token) for token in job.tokens[: len(ours)]]
+        by_place = dict(zip(_placed(completion.pieces), theirs, strict=True))
+        # A token that is not all ASCII may stand for several, and have the last one's value.
+        theirs = np.array(
+            [by_place.get(one, np.nan) if one[1].isascii() else np.nan for one in _placed(own)],
+            np.float32,
+        )
     count = min(len(theirs), len(ours))
     gaps = np.abs(theirs[:count] - ours[:count])
     return gaps[~np.isnan(gaps)]
+
+
+def _placed(pieces: Sequence[str]) -> list[tuple[int, str]]:
+    """Each with the count of ASCII characters before it, which no split character changes."""
+    starts = accumulate((sum(map(str.isascii, piece)) for piece in pieces), initial=0)
+    return list(zip(starts, pieces, strict=False))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import ReplyReader
@@ -28,13 +29,27 @@ class CompletionSource(Source):
     """A source of chat completions. With a recorder they are replayed, which gives every score."""
 
     reader: ReplyReader
+    trust_template = False
+    """Whether the user vouches that the replay's template is the one that was answered."""
+
+    def take_trust(self, model_args: Json) -> None:
+        """Move `trust_template` from the model arguments to the settings."""
+        self.trust_template = model_args.pop("trust_template", False)
+        if not isinstance(self.trust_template, bool):
+            raise UspaceError(
+                f"trust_template={self.trust_template} is not valid: give True or False."
+            )
+        if self.trust_template:
+            self.engine = replace(
+                self.engine, options={**self.engine.options, "trust_template": True}
+            )
 
     def traces(self, setup: Setup, answers: Iterable[tuple[Request, ExternalAnswer]]) -> Answers:
         reader = replace(self.reader, verbatim=setup.form != "user")
         if self.recorder:
             from lm_eval_uspace.sources.chat.replay import Replayer  # Only now is torch needed.
 
-            yield from Replayer(self.recorder, setup, reader).traces(answers)
+            yield from Replayer(self.recorder, setup, reader, self.trust_template).traces(answers)
             return
         for request, one in answers:
             yield (

@@ -6,16 +6,20 @@ from dataclasses import astuple, replace
 from itertools import chain
 from pathlib import Path
 
-from lm_eval_uspace.data.logs import log_files
+from lm_eval_uspace.data.logs import log_files, refuse_other_logs
 from lm_eval_uspace.data.tasks import Tasks
 from lm_eval_uspace.data.user_files import read_records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
-from lm_eval_uspace.sources.files.from_completions import read_completions
+from lm_eval_uspace.sources.files.from_completions import (
+    batch_requests,
+    is_batch_input,
+    read_completions,
+)
 from lm_eval_uspace.sources.files.from_samples import read_samples
 from lm_eval_uspace.sources.files.from_traces import read_traces
-from lm_eval_uspace.sources.files.saved import COMPLETIONS, SavedAnswers
+from lm_eval_uspace.sources.files.saved import COMPLETIONS, FORMATS, SavedAnswers
 from lm_eval_uspace.sources.files.source import answer_key
 
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
@@ -24,37 +28,43 @@ _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 def find_answers(paths: Sequence[Path], tasks: Tasks, seed: int) -> list[SavedAnswers]:
     """Each model, task and seed once, with each of its answers once."""
     found: list[SavedAnswers] = []
+    files: list[Path] = []
     for path in paths:
         if not path.exists():
             raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
         if logs := log_files(path):
             found += [one for one in read_samples(logs, seed) if tasks.only in (None, one.task)]
+        else:
+            files += _json_files(path)
+    inputs = [file for file in files if is_batch_input(next(read_records(file), ("", {}))[1])]
+    requests = batch_requests(line for file in inputs for line in read_records(file))
+    for file in [file for file in files if file not in inputs]:
+        lines = read_records(file)
+        if not (first := next(lines, None)):
             continue
-        for file in _json_files(path):
-            lines = read_records(file)
-            if not (first := next(lines, None)):
-                continue
-            if "gen_ids" in first[1]:
-                found.append(read_traces(file, chain([first], lines), tasks))
-            else:
-                found += read_completions(file, chain([first], lines), tasks, seed)
+        refuse_other_logs(file, first[1], FORMATS)
+        if "gen_ids" in first[1]:
+            found.append(read_traces(file, chain([first], lines), tasks))
+        else:
+            found += read_completions(file, chain([first], lines), tasks, seed, requests)
     merged: dict[str, SavedAnswers] = {}
     failed = [item for one in found for item in one.failed]
-    for one in [one for one in found if one.answers]:
+    blocked = [answer for one in found if not one.model for answer in one.answers]
+    for one in [one for one in found if one.answers and one.model]:
         names = [one.kind, one.model, one.task, one.seed]
         key = digest([*names, astuple(one.item_set), one.gen_kwargs, one.model_args])
         merged.setdefault(key, replace(one, answers=[])).answers += one.answers
     if not merged:
         raise UspaceError(
-            f"There is no answer to import in {', '.join(map(str, paths))}. Name the authors' "
-            "trace files, saved chat completions, or logged samples of a generative task."
+            f"There is no answer to import in {', '.join(map(str, paths))}. {FORMATS}"
         )
     for one in merged.values():
-        one.answers = _once_each(one.answers)
+        # A request that failed or was blocked does not say which model it was for.
+        is_chat = one.kind == COMPLETIONS
+        one.answers = _once_each(one.answers + blocked * is_chat)
         answered = {answer.item.id for answer in one.answers}
-        # A failed request does not say which model it was for.
         own = {item.id: item for item in failed if item.id not in answered}
-        one.failed = list(own.values()) if one.kind == COMPLETIONS else []
+        one.failed = list(own.values()) if is_chat else []
     return list(merged.values())
 
 
@@ -66,9 +76,13 @@ def _json_files(path: Path) -> list[Path]:
 
 def _once_each(answers: list[ExternalAnswer]) -> list[ExternalAnswer]:
     first: dict[str, ExternalAnswer] = {}
-    for answer in answers:
+    for answer in sorted(answers, key=lambda one: one.completion.is_void):
         other = first.setdefault(answer.item.id, answer)
-        if other is not answer and answer_key(other) != answer_key(answer):
+        if (
+            not answer.completion.is_void
+            and other is not answer
+            and answer_key(other) != answer_key(answer)
+        ):
             raise UspaceError(
                 f"{answer.where}: item {answer.item.id} has another answer at {other.where}. "
                 "Import them apart, each with its own --seed. Nothing was imported."

@@ -1,6 +1,6 @@
 """Saved chat completions: bare, beside their request, or as the output of a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,15 @@ from lm_eval_uspace.data.tasks import Tasks
 from lm_eval_uspace.data.user_files import Records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.sources.chat.completion import BadReplyError, read_completion
+from lm_eval_uspace.sources.chat.completion import (
+    BadReplyError,
+    Completion,
+    FailedRequestError,
+    read_completion,
+)
+from lm_eval_uspace.sources.chat.dialects import is_filter_error
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
-from lm_eval_uspace.sources.files.saved import COMPLETIONS, SavedAnswers
+from lm_eval_uspace.sources.files.saved import COMPLETIONS, FORMATS, SavedAnswers
 
 TASK = "imported"
 """For answers to no task of ours. They have no gold, and can be labelled afterwards."""
@@ -20,45 +26,88 @@ TASK = "imported"
 _ITEMS = ItemSet("imported answers", 0, 0, digest(TASK), digest(TASK), is_paper=False)
 
 
-def read_completions(path: Path, lines: Records, tasks: Tasks, seed: int) -> Iterator[SavedAnswers]:
-    """One for each model that answers in the file, and one without a model for what failed."""
+def is_batch_input(record: Json) -> bool:
+    body = record.get("body")
+    return (
+        "custom_id" in record
+        and isinstance(body, dict)
+        and "messages" in body
+        and "choices" not in body
+    )
+
+
+def batch_requests(lines: Iterable[tuple[str, Json]]) -> dict[str, list[Json] | None]:
+    """The messages of a batch's input, by the id that its output repeats."""
+    return {_id(record, {}): _messages({"request": record}, where) for where, record in lines}
+
+
+def read_completions(
+    path: Path, lines: Records, tasks: Tasks, seed: int, requests: dict[str, list[Json] | None]
+) -> Iterator[SavedAnswers]:
+    """One for each model that answers in the file, and one without a model for the rest."""
     by_model: dict[str, SavedAnswers] = {}
     task = tasks.only or TASK
     item_set = tasks.item_set(task) if tasks.only else _ITEMS
     by_prompt = cache(lambda: {item.prompt: item for item in tasks.items(task).values()})
     for where, record in lines:
         reply = _within(record, "response", "completion", "body")
-        has_failed = record.get("error") or reply.get("error") or _is_stopped(reply)
-        try:
-            completion = None if has_failed else read_completion(reply)
-        except BadReplyError as error:
-            raise UspaceError(
-                f"{where}: {error}. Mend or remove it. Nothing was imported."
-            ) from error
-        messages, item_id = _messages(record, where), _id(record, reply)
+        completion, item_id = _completion(record, reply, where), _id(record, reply)
+        messages = _messages(record, where) or requests.get(item_id)
         asked = messages[-1]["content"] if messages else ""
         if not tasks.only:
             name = item_id or digest([asked, completion.content if completion else where])[:16]
             item = Item(name, "short", asked, asked, gold="")
         elif (
-            asked
-            and item_id not in tasks.items(task)
+            item_id not in tasks.items(task)
             and not record.get("custom_id")
             and asked in by_prompt()
         ):
             item = by_prompt()[asked]
         else:
             item = tasks.item(task, item_id, where)
-        if asked and item.question.strip() not in asked:
-            raise UspaceError(f"{where} was asked another question than item {item.id} of {task}.")
-        model = (completion.model or path.name) if completion else ""
+            _check_match(
+                item, asked, tasks, where, has_answer=bool(completion and not completion.is_void)
+            )
+        is_named = completion and (completion.model or completion.finish != "refused")
+        model = (completion.author or path.name) if completion and is_named else ""
         saved = by_model.setdefault(model, SavedAnswers(COMPLETIONS, model, task, seed, item_set))
         saved.is_batch |= "custom_id" in record
         if completion:
+            completion = completion.checked_against(messages or [{"content": item.with_options}])
             saved.answers.append(ExternalAnswer(item, completion, where, messages))
         else:
             saved.failed.append(item)
     yield from by_model.values()
+
+
+def _completion(record: Json, reply: Json, where: str) -> Completion | None:
+    """None for a request that failed."""
+    if error := record.get("error") or reply.get("error"):
+        return Completion.blocked() if is_filter_error(error) else None
+    try:
+        return read_completion(reply)
+    except FailedRequestError:
+        return None
+    except BadReplyError as error:
+        raise UspaceError(
+            f"{where}: {error!s:.300}. Mend or remove it. Nothing was imported. {FORMATS}"
+        ) from error
+
+
+def _check_match(item: Item, asked: str, tasks: Tasks, where: str, *, has_answer: bool) -> None:
+    """A row's number is no id: one inserted row would grade each later answer on another gold."""
+    by_row = tasks.numbers_rows
+    parts = (item.question, *item.options) if by_row else (item.question,)
+    if asked and not all(part.strip() in asked for part in parts):
+        raise UspaceError(
+            f"{where} was asked another question than item {item.id} of {tasks.only}."
+        )
+    if by_row and has_answer and not asked:
+        raise UspaceError(
+            f"{where} names row {item.id} of a file of questions that has no column `id`, and "
+            "holds no prompt that confirms it. Add a column `id` that gives each question the id "
+            "that it was sent with, or name the batch's input file too. Nothing was imported."
+        )
 
 
 def _within(record: Json, *names: str) -> Json:
@@ -66,16 +115,6 @@ def _within(record: Json, *names: str) -> Json:
         if isinstance(record.get(name), dict) and "choices" not in record:
             record = record[name]
     return record
-
-
-def _is_stopped(reply: Json) -> bool:
-    choices = reply.get("choices")
-    first = choices[0] if isinstance(choices, list) and choices else None
-    return isinstance(first, dict) and first.get("finish_reason") in (
-        "content_filter",
-        "abort",
-        "error",
-    )
 
 
 def _id(record: Json, reply: Json) -> str:

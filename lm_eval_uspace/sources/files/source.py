@@ -8,7 +8,7 @@ from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.sampling import stop_strings
-from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, ReplyReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
 from lm_eval_uspace.sources.files.saved import SAMPLES, TRACES, SavedAnswers
 from lm_eval_uspace.sources.source import Answers, Request
@@ -35,6 +35,8 @@ class FileSource(CompletionSource):
         self.saved, self.model = saved, saved.model
         self.answers = {answer.item.id: answer for answer in saved.answers}
         self.engine = Engine("import", {"of": saved.kind, "model": saved.model})
+        model_args = dict(model_args)
+        self.take_trust(model_args)
         if "think_budget" in model_args:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
         options = Options(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
@@ -77,12 +79,21 @@ class FileSource(CompletionSource):
         return RunSettings(self.engine, basis=NO_BASIS, reading=reading)
 
     def check(self, setup: Setup, requests: Sequence[Request]) -> None:
+        answers = [self._answer(setup, request) for request in requests]
+        answers = [answer for answer in answers if not answer.completion.is_void]
         if self.recorder:
             from lm_eval_uspace.sources.chat.replay import Replayer
 
             replayer = Replayer(self.recorder, setup, self.reader)
-            for request in requests:
-                replayer.job(self._answer(setup, request))
+            for answer in answers:
+                replayer.job(answer)
+        elif uncounted := [
+            one for one in answers if not one.completion.length and self.saved.kind != SAMPLES
+        ]:
+            raise UspaceError(
+                f"{uncounted[0].where}: {UNKNOWN_LENGTH}, with --model_args pretrained=WEIGHTS. "
+                "Nothing was imported."
+            )
 
     def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
         """Nothing could generate an imported answer again, so it is never replaced by another."""
@@ -90,8 +101,10 @@ class FileSource(CompletionSource):
             return super().accepts(setup, request, cell, trace)
         answer = self._answer(setup, request)
         slot, own = _slot(cell, answer), request.cell and _slot(request.cell, answer)
+        if answer.completion.is_void and not trace.is_void:  # It was sent again since.
+            return super().accepts(setup, request, cell, trace)
         if not (slot.read() and super().accepts(setup, request, cell, trace)):
-            if slot == own and slot.path.exists():
+            if slot == own and slot.path.exists() and not trace.is_void:
                 raise UspaceError(
                     f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
                     "which is kept. Import this one with another --seed, or another run_dir in "
@@ -124,7 +137,8 @@ class FileSource(CompletionSource):
 def answer_key(answer: ExternalAnswer) -> str:
     """A hash that tells two answers to one item apart."""
     own = answer.completion
-    return digest([own.content, own.reasoning, own.finish, list(own.token_ids or ()), own.logprob])
+    parts = [own.content, own.reasoning, own.finish, list(own.token_ids or ()), own.logprob]
+    return digest(parts + [own.problem] * bool(own.problem))
 
 
 def _slot(cell: Cell, answer: ExternalAnswer) -> Slot:

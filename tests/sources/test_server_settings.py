@@ -1,0 +1,207 @@
+"""A server run's settings are those that were really applied, and its answers are one model's."""
+
+import itertools
+import json
+
+import pytest
+import tiny
+from driving import command, traces_by_id
+from made_runs import Report
+from sources.test_server import THOUGHT, ask, served
+from stub_server import Stub, completion, entry
+
+from lm_eval_uspace import UspaceError, load_runs, score
+from lm_eval_uspace.cli import main
+from lm_eval_uspace.sources.chat.traits import NEUTRAL
+
+
+def like(answer):
+    """A server that answers the probes as it does the items."""
+    return Stub(answer, answer)
+
+
+def generation(folder):
+    return load_runs(folder)[0].settings.generation
+
+
+def test_a_strict_host_gets_only_what_it_takes_and_the_rest_is_recorded(tmp_path, capsys):
+    known = {"model", "messages", "max_completion_tokens", "seed", "frequency_penalty"}
+
+    def answer(body):
+        return completion(entries=[]) if set(body) <= known else (400, {"error": "unknown field"})
+
+    with like(answer) as stub:
+        ask(stub, tmp_path)
+        ask(stub, tmp_path, gen_kwargs="max_gen_toks=50")
+        assert (
+            main(["check", "--model", "uspace-api", "--model_args", f"base_url={stub.url}", "m"])
+            == 0
+        )
+    assert len(stub.bodies) == 12 and all(set(body) == known for body in stub.bodies)
+    found = generation(tmp_path)
+    assert {"temperature", "top_k", "repetition_penalty"} <= set(found.servers_own)
+    assert not found.is_greedy and "frequency_penalty" not in found.servers_own
+    said = capsys.readouterr().out
+    assert "as max_completion_tokens" in said and "gave no log-probabilities" in said
+    assert "the server's own temperature" in Report(tmp_path / "report", tmp_path).text
+
+
+def test_neutral_values_are_sent_and_a_finished_run_needs_no_server(tmp_path):
+    with Stub() as stub:
+        ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
+    assert all(body.items() >= {**NEUTRAL, "top_k": 20}.items() for body in stub.bodies)
+    assert len(stub.probes) <= 6 and generation(tmp_path).servers_own is None
+    ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
+
+
+def test_answers_are_not_repeatable_where_temperature_is_ignored(tmp_path):
+    numbers = itertools.count()
+    with like(lambda _: completion([f"No. {next(numbers)}", ""])) as stub:
+        for budget in (50, 60):
+            ask(stub, tmp_path, gen_kwargs=f"max_gen_toks={budget}")
+    assert len(stub.bodies) == 12 and not generation(tmp_path).is_greedy
+
+
+@pytest.mark.parametrize(
+    "is_on",
+    [
+        lambda body: body.get("chat_template_kwargs", {}).get("enable_thinking"),
+        lambda body: body.get("chat_template_kwargs", {}).get("thinking"),
+        lambda body: body.get("reasoning_effort") == "high",
+        lambda body: body.get("thinking") == {"type": "enabled"},
+    ],
+)
+def test_thinking_is_asked_for_in_the_servers_own_way(is_on, tmp_path):
+    with like(lambda body: completion(THOUGHT) if is_on(body) else completion()) as stub:
+        ask(stub, tmp_path, thinking=True)
+    assert all(t.thinking and not t.fault for t in traces_by_id(tmp_path).values())
+
+
+def test_a_server_that_thinks_gets_a_thinking_models_defaults(tmp_path):
+    with like(lambda _: completion(THOUGHT)) as stub:
+        ask(stub, tmp_path)
+    assert {(b["temperature"], b["top_p"]) for b in stub.bodies} == {(0.6, 0.95)}
+    assert min(body["max_tokens"] for body in stub.bodies) >= 8192
+
+
+@pytest.mark.parametrize(("temperature", "has_scores"), [(0.6, False), (1, True), (0, True)])
+def test_values_that_are_scaled_give_no_score(temperature, has_scores, tmp_path):
+    def answer(body):
+        first = entry("It")
+        for one in (first, *first["top_logprobs"]):
+            one["logprob"] /= body.get("temperature") or 1
+        return completion(["It", ""], entries=[first, entry("")])
+
+    with like(answer) as stub:
+        ask(stub, tmp_path, gen_kwargs=f"temperature={temperature}")
+    for trace in traces_by_id(tmp_path).values():
+        assert ("mean_nll" in score(trace)) == has_scores
+        assert has_scores or "SGLANG_RETURN_ORIGINAL_LOGPROB" in trace.lacks["logprob"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "args", "fix"),
+    [
+        (completion(), {"thinking": True}, "drop thinking=True"),
+        (completion(finish="length"), {}, "max_gen_toks"),
+        (completion([], finish="content_filter"), {}, "content filter"),
+    ],
+)
+def test_a_run_whose_first_answers_are_all_unusable_stops(reply, args, fix, tmp_path):
+    with like(lambda _: reply) as stub, pytest.raises(UspaceError, match=fix):
+        ask(stub, tmp_path, limit=60, num_concurrent=2, **args)
+    assert len(stub.bodies) <= 20
+
+
+@pytest.mark.parametrize("change", [{"model": "other"}, {"provider": "Cheap"}])
+def test_another_model_or_provider_stops_the_run(change, tmp_path):
+    def answer(_body):
+        return completion() | {"provider": "Good"} | (change if len(stub.bodies) > 3 else {})
+
+    with Stub(answer) as stub:
+        with pytest.raises(UspaceError, match=r"m \(Good\), but now .*(other|Cheap)"):
+            ask(stub, tmp_path, num_concurrent=1)
+        assert len(traces_by_id(tmp_path)) == 3 and len(stub.bodies) == 4
+        assert len(list(tmp_path.rglob("replies*/*.json"))) == 4
+        stub.bodies.clear()
+        ask(stub, tmp_path, num_concurrent=1)
+    assert len(traces_by_id(tmp_path)) == 6
+
+
+def test_an_empty_reply_is_asked_again_and_a_blocked_item_is_no_answer(tmp_path):
+    blocked = (400, {"error": {"code": "content_filter"}})
+
+    def answer(body):
+        if body == stub.bodies[0]:
+            return blocked
+        return completion() if stub.bodies.count(body) > 1 else completion([])
+
+    with Stub(answer) as stub:
+        for _ in range(2):
+            results = ask(stub, tmp_path)["results"]["uspace_demo"]
+    assert len(stub.bodies) == 12 and "auroc,mean_nll" in results
+    assert sorted(str(t.fault) for t in traces_by_id(tmp_path).values()) == ["None"] * 5 + [
+        "no_answer"
+    ]
+
+
+@pytest.mark.parametrize(("words", "generated"), [(6000, 4), (3000, 2000)])
+def test_an_answer_from_a_cut_context_is_kept_but_not_scored(words, generated, tmp_path):
+    window = 4096
+
+    def answer(body):
+        read = len(body["messages"][0]["content"].split())
+        reply = completion(entries=[], used=generated if read > 2000 else 4)
+        reply["usage"]["prompt_tokens"] = min(window, read + 10)
+        return reply | {"system_fingerprint": "fp_ollama"}
+
+    (tmp_path / "q.csv").write_text(f"id,question,answer\n1,Where?,Paris\n2,{'why ' * words},Paris")
+    with like(answer) as stub:
+        run = [
+            "--model",
+            "uspace-api",
+            "--model_args",
+            f"base_url={stub.url},model=m,run_dir={tmp_path / 'runs'}",
+        ]
+        run += [
+            "--tasks",
+            "uspace_custom",
+            "--metadata",
+            json.dumps({"file": str(tmp_path / "q.csv")}),
+        ]
+        results = command(*run)["results"]["uspace_custom"]
+        report = Report(tmp_path / "report", tmp_path / "runs")
+        assert results["missing,answers"] == 0.5 and str(results["acc,answers"]) == "nan"
+        assert report.rows("items", id="2", status="missing") and "OLLAMA_CONTEXT" in report.text
+        window = 32768
+        assert command(*run)["results"]["uspace_custom"]["acc,answers"] == 1
+    assert len(stub.bodies) == 3
+
+
+@pytest.mark.parametrize(
+    ("ids", "noise", "has_lens"),
+    [("id", 0.01, True), ("id", 0.04, False), ("token_ids", 0.04, True)],
+)
+def test_lens_scores_need_a_confirmed_prompt(ids, noise, has_lens, random_thinker, tmp_path):
+    with Stub(served(tiny.random_model(), ids, noise=noise)) as stub:
+        ask(stub, tmp_path, replay=random_thinker)
+    for trace in traces_by_id(tmp_path).values():
+        assert ("ulens" in score(trace)) == has_lens and "max_entropy" in score(trace)
+
+
+def test_a_key_in_extra_body_is_sent_and_written_nowhere(tmp_path, caplog, capsys):
+    key = "abcdefghijklmnopqrstuvwxyz"
+    extra = {"auth": {"value": key}, "safe_prompt": False}
+    with Stub(
+        lambda body: (400, {"error": "x" * 275 + key}) if len(stub.bodies) == 1 else completion()
+    ) as stub:
+        with pytest.raises(UspaceError, match="missing") as raised:
+            ask(stub, tmp_path, extra_body=extra, num_concurrent=1)
+        results = ask(stub, tmp_path, extra_body=extra)
+        words = ["score", str(tmp_path), "--add", "p_true", "--model_args", f"base_url={stub.url}"]
+        assert main(words) == 1 and "same extra_body again" in capsys.readouterr().err
+    assert all(body["auth"] == {"value": key} for body in stub.bodies)
+    Report(tmp_path / "report", tmp_path)
+    ours = "".join(r.getMessage() for r in caplog.records if r.name.startswith("lm_eval_uspace"))
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert key[:8] not in f"{json.dumps(results)}{raised.value}{ours}{written}"
