@@ -1,7 +1,10 @@
 """`load_model(...).ask`: answers and their scores from Python, with no run folder."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from os import PathLike, fspath
 from typing import Any, overload
@@ -12,12 +15,11 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.reply import Reply
-from lm_eval_uspace.scores.registry import Origin
 from lm_eval_uspace.sources.fill import answer_all
 from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_source
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.store.trace import Floats
+from lm_eval_uspace.store.trace import Floats, Origin
 
 TASK = "ask"
 # A quick answer in a notebook needs no progress bar.
@@ -26,6 +28,25 @@ Prompt = str | Sequence[Mapping[str, str]]
 _FORMS = (
     'Pass a text, chat messages such as [{"role": "user", "content": "Why?"}], or a list of either.'
 )
+_IN_PYTHON = {
+    r"--(gen_kwargs|model_args) (?=\w+=)": "",
+    "--gen_kwargs": "the keywords of ask",
+    "--model_args": "the keywords of load_model",
+    "--system_instruction": "the system message",
+    "--(?=(device|batch_size|max_batch_size|seed)\\b)": "",
+    "--model uspace-": "the source uspace-",
+}
+
+
+@contextmanager
+def _errors_in_python_terms() -> Iterator[None]:
+    """The same checks serve the commands, so their messages name flags."""
+    try:
+        yield
+    except UspaceError as error:
+        for flag, words in _IN_PYTHON.items():
+            error.args = (re.sub(flag, words, error.args[0]),)
+        raise
 
 
 class Model:
@@ -50,6 +71,7 @@ class Model:
     def ask(
         self, prompt: Iterable[Prompt], *, seed: int = ..., **gen_kwargs: Any
     ) -> list[Reply]: ...
+    @_errors_in_python_terms()
     def ask(self, prompt: Any, *, seed: int = DEFAULT_SEED, **gen_kwargs: Any) -> Any:
         """Answer and score, without a run folder.
 
@@ -75,9 +97,8 @@ class Model:
             settings = source.settings(setup).to_json()
             watch = Watch("Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup))
             for request, trace in answer_all(source, setup, requests, watch):
-                replies[request] = Reply.of(
-                    trace, Origin(source.model, settings, trace.item.prompt)
-                )
+                origin = Origin(source.model, settings, source.served_model, bool(request.messages))
+                replies[request] = Reply.of(replace(trace, origin=origin))
             watch.conclude()
         ordered = [replies[request] for request in systems]
         return ordered[0] if is_one else ordered
@@ -91,6 +112,7 @@ class Model:
         return setup.with_generation(budgets=dict.fromkeys(budgets, max(budgets.values())))
 
 
+@_errors_in_python_terms()
 def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     """Load a model, and fit or fetch its basis if that has not been done before.
 

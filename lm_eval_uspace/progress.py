@@ -8,7 +8,7 @@ SLOW_SECONDS = 0.1
 
 
 class Progress:
-    """Shown from the start of a `with` block, or after `delay` seconds of it."""
+    """Shown from the start of a `with` block, or after `delay` seconds of it. Not for one trace."""
 
     def __init__(self, label: str, total: int, delay: float = 0) -> None:
         self.label, self.total, self.delay = label, total, delay
@@ -26,7 +26,11 @@ class Progress:
     def finish_one(self) -> None:
         # Slow work ends in groups. tqdm would draw only a group's first trace, and that count
         # and its far too long estimate would stand until the next group ends.
-        if not self.bar.update() and self.bar.format_dict["elapsed"] > SLOW_SECONDS * self.bar.n:
+        if (
+            self.total > 1
+            and not self.bar.update()
+            and self.bar.format_dict["elapsed"] > SLOW_SECONDS * self.bar.n
+        ):
             self.bar.refresh()
 
     def __enter__(self) -> "Progress":
@@ -37,6 +41,7 @@ class Progress:
             smoothing=0,
             mininterval=1,
             delay=self.delay,
+            disable=self.total == 1,
         )
         return self
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lm_eval_uspace.scores.cone import category_shares
-from lm_eval_uspace.scores.registry import Origin, score
+from lm_eval_uspace.scores.registry import score
 from lm_eval_uspace.store.trace import CATEGORIES, Trace
 
 # The entropy that gets the full colour: about that of an even choice among 55 tokens.
@@ -26,10 +26,9 @@ class Reply:
     trace: Trace = field(repr=False)
 
     @classmethod
-    def of(cls, trace: Trace, origin: Origin | None = None) -> "Reply":
-        status, scores = trace.fault or ("scored" if trace.answer else "no_answer"), score(trace)
-        scores.is_finished, scores.origin = status == "scored", origin
-        return cls(trace.answer, status, scores, trace)
+    def of(cls, trace: Trace) -> "Reply":
+        scores = score(trace)
+        return cls(trace.answer, scores.status, scores, trace)
 
     def _repr_html_(self) -> str:
         """For Jupyter. The classes keep its maths renderer away from dollar signs in the text."""

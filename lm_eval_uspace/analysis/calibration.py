@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from os.path import commonprefix
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from lm_eval_uspace.analysis.gate import Gate
-from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of, sparse_sentences
+from lm_eval_uspace.analysis.numbers.fitted import (
+    checked_choice,
+    feature_names,
+    features_of,
+    unused_sentences,
+)
+from lm_eval_uspace.analysis.promise import Promise
+from lm_eval_uspace.analysis.read.inputs import Inputs
 from lm_eval_uspace.analysis.scored import (
     HOW_TO_COMPLETE,
     ScoredCell,
@@ -25,8 +31,8 @@ from lm_eval_uspace.analysis.stats.risk import (
     most_generous,
     p_values,
 )
+from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.grader import UNGRADED
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.verdicts import LABELS
@@ -90,31 +96,41 @@ def calibrate(labelled: Labelled, risk: float, confidence: float) -> Calibrated:
 
 
 def make_gate(
-    cells: list[ScoredCell], negated: Sequence[str], risk: float, confidence: float
+    cells: list[ScoredCell],
+    inputs: Inputs,
+    risk: float,
+    confidence: float,
+    fit_on: Sequence[str] | None = None,
 ) -> tuple[Gate, list[str]]:
-    """The gate for one model's cells, and what to say of it."""
+    """The gate for one model's cells among `inputs`, and what to say of it."""
     if any(cell.lacks_many for cell in cells):
         raise UspaceError(f"No gate is made: {why_unfair(cells)}. {HOW_TO_COMPLETE}")
-    names = feature_names(cells)
+    chosen = checked_choice(cells, fit_on)
+    names = feature_names(cells, chosen)
     found = calibrate(_labelled(cells, names), risk, confidence)
-    fit = {name: getattr(found.fit, name).tolist() for name in ("mean", "scale", "weights")}
-    holds_for = _holds_for(cells)
+    fit = {name: value for name, value in vars(found.fit).items() if value is not None}
+    promise, budgets = _promise(cells), _budgets(cells)
+    seen = [int(cell.length[cell.scored].max(initial=0)) for cell in cells]
     fields = {
         "risk": risk,
         "level": confidence,
-        "holds_for": holds_for,
+        "holds_for": asdict(promise),
         "scores": names,
-        "confidence": [name for name in names if name.lower() in negated],
-        "fit": {**fit, "intercept": found.fit.intercept},
+        "confidence": [name for name in names if name.lower() in inputs.negated],
+        "columns": inputs.columns,
+        "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
         "threshold": found.threshold,
-        "longest": _longest(cells),
+        "budgets": budgets,
+        # A longer answer would have been truncated here, so the tests say nothing of one.
+        "longest": max(*budgets, *seen) if budgets else None,
         "evidence": found.evidence(),
     }
     return Gate(fields), [
         *_sentences(found, risk, confidence),
-        *sparse_sentences(cells),
         *repeat_sentences(cells),
-        *_conditions(holds_for, names),
+        f"It reads {listed([*names, 'length'])}.",
+        *unused_sentences(cells, chosen),
+        *_conditions(promise),
     ]
 
 
@@ -144,38 +160,30 @@ def _labelled(cells: list[ScoredCell], names: list[str]) -> Labelled:
     )
 
 
-def _holds_for(cells: list[ScoredCell]) -> Json:
-    facts = [cell.facts for cell in cells if cell.facts]
+def _promise(cells: list[ScoredCell]) -> Promise:
+    tasks = list(dict.fromkeys(cell.task for cell in cells))
+    if not (facts := [cell.facts for cell in cells if cell.facts]):
+        return Promise(cells[0].model, None, tasks, "the table's own", [], cells[0].is_named)
     rules = [
         f"{LABELS}, and else {one.base_rule}" if one.rule == LABELS else one.rule for one in facts
     ]
-    items = (answer.cell.read(answer.id).item for one in facts for answer in one.answers[:200])
-    around = [(item.kind, item.prompt.partition(item.question)) for item in items if item.question]
-    return {
-        "model": facts[0].run.model if facts else cells[0].model,
-        "settings": facts[0].run.settings.to_json() if facts else None,
-        "tasks": list(dict.fromkeys(cell.task for cell in cells)),
-        "labels": listed(dict.fromkeys(rules)) if facts else "the table's own",
-        "wordings": [
-            [
-                commonprefix([before for _, (before, _, _) in own]),
-                commonprefix([after[::-1] for _, (_, _, after) in own])[::-1],
-            ]
-            for own in grouped(around, lambda one: one[0]).values()
-        ],
+    wordings = {
+        (answer.kind, one.cell.items.wording or WORDINGS[answer.kind])
+        for one in facts
+        for answer in one.answers
+        if one.cell.task.startswith("uspace_")
     }
+    origin = facts[0].run.origin
+    labels, served = listed(dict.fromkeys(rules)), origin.served_model
+    return Promise(origin.model, origin.settings, tasks, labels, sorted(wordings), True, served)
 
 
-def _longest(cells: list[ScoredCell]) -> int | None:
-    """A longer answer would have been truncated here, so the tests say nothing of one."""
-    budgets = [
-        cell.facts.run.settings.budget(kind)
-        for cell in cells
-        if cell.facts
-        for kind in {answer.kind for answer in cell.facts.answers}
-    ]
-    seen = [int(cell.length[cell.scored].max(initial=0)) for cell in cells]
-    return max(*filter(None, budgets), *seen) if any(budgets) else None
+def _budgets(cells: list[ScoredCell]) -> list[int]:
+    """The lengths at which answers are cut off. A table shows them only in its truncated rows."""
+    budgets = {int(np.nanmax(cell.length[cell.truncated], initial=0)) for cell in cells}
+    for facts in (cell.facts for cell in cells if cell.facts):
+        budgets |= {facts.run.settings.budget(answer.kind) for answer in facts.answers}
+    return sorted(budgets - {0})
 
 
 def _sentences(found: Calibrated, risk: float, confidence: float) -> Iterator[str]:
@@ -236,13 +244,12 @@ def _what_is_needed(found: Calibrated, risk: float, confidence: float) -> str:
     )
 
 
-def _conditions(holds_for: Json, names: list[str]) -> Iterator[str]:
-    yield f"It reads {listed([*names, 'length'])}."
+def _conditions(promise: Promise) -> Iterator[str]:
     yield (
-        f"It holds for {holds_for['model']} under the same settings, on questions like those of "
-        f"{listed(holds_for['tasks'])}, and is only as good as the labels ({holds_for['labels']})."
+        f"It holds for {promise.model} under the same settings, on questions like those of "
+        f"{listed(promise.tasks)}, and is only as good as the labels ({promise.labels})."
     )
-    if len(holds_for["tasks"]) > 1:
+    if len(promise.tasks) > 1:
         yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."
-    for wording in filter(any, holds_for["wordings"]):
-        yield f"Put questions to `ask` as the run did: {'...'.join(wording)!r:.400}"
+    if promise.wordings:
+        yield "Ask in the run's wording, which gate.prompt(question) gives."

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.data.item import Kind
 from lm_eval_uspace.grading.grader import UNGRADED, Outcome
 from lm_eval_uspace.model.leaks import Leaks
-from lm_eval_uspace.scores.registry import free_scores
+from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
@@ -49,7 +50,7 @@ class Answer:
     cell: Cell
     """Where its trace lies."""
     id: str
-    kind: str
+    kind: Kind
     question: str
     golds: tuple[str, ...]
     """All that counts as right. The first is the one to show."""
@@ -134,6 +135,10 @@ class ScoredCell:
     """A text that is equal for the rows that ask the same question. Without it, the ids tell."""
     missing: Sequence[str] = ()
     """The ids of failed requests. They have no row."""
+    has_statuses: bool = True
+    """False where a table does not say which answers were finished."""
+    is_named: bool = True
+    """False where a table names no model, so that its file's name stands in."""
 
     @property
     def name(self) -> str:
@@ -169,6 +174,11 @@ class ScoredCell:
     @property
     def n_forced(self) -> int:
         return 0 if self.forced is None else int(self.forced.sum())
+
+    def is_added(self, name: str) -> bool:
+        """Whether this score took further work: a baseline, or a run's score of the user's own."""
+        is_baseline = name in SCORES and SCORES[name].method is not None
+        return name not in free_scores() if self.facts else is_baseline and bool(self.fitted)
 
     def covers(self, *scores: str) -> Bools:
         """The scored items that have all of these scores."""

@@ -18,6 +18,7 @@ COMMANDS = {
     "grade": "have a judge grade a run, or store your own labels",
     "report": "turn runs or score tables into tables and a web page",
     "calibrate": "make a gate that keeps answers at a stated risk, and hands the rest to a person",
+    "apply": "let a gate decide on a run or a table, and check that its risk still holds",
     "smoke": "test the installation offline, on a tiny model, in under a minute",
 }
 """Each is a module of this package, with `add_arguments` and `run`."""

@@ -7,7 +7,12 @@ from pathlib import Path
 from lm_eval_uspace.analysis.calibration import make_gate
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
 from lm_eval_uspace.analysis.scored import ScoredCell
-from lm_eval_uspace.cli.reading import add_reading_arguments, path_of, read_paths
+from lm_eval_uspace.cli.reading import (
+    add_reading_arguments,
+    add_scores_argument,
+    path_of,
+    read_paths,
+)
 from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.groups import grouped
@@ -19,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading_arguments(parser)
+    add_scores_argument(parser)
     about = "the largest share of wrong answers to allow among those kept, such as 0.1"
     parser.add_argument("--risk", type=float, required=True, metavar="R", help=about)
     about = "the confidence with which that must hold (default: 0.9)"
@@ -41,9 +47,10 @@ def run(args: argparse.Namespace) -> int:
         logger.info(
             "The run is unfinished, so only a fair beginning of its shuffled order is used."
         )
-    gate, sentences = make_gate(cells, sorted(inputs.negated), args.risk, args.level)
+    gate, sentences = make_gate(cells, inputs, args.risk, args.level, args.scores)
     gate.save(args.out)
-    for sentence in (*sentences, f"The gate is {args.out}. Open it with load_gate."):
+    last = f"The gate is {args.out}. Open it with load_gate, or try it with `uspace apply`."
+    for sentence in (*sentences, last):
         say(wrapped(sentence))
     return 0
 

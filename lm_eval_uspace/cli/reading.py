@@ -1,4 +1,4 @@
-"""The arguments that say which answers to read, for `report` and `calibrate`."""
+"""The arguments that say which answers to read, for `report`, `calibrate` and `apply`."""
 
 import argparse
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 from lm_eval_uspace.analysis.read.inputs import Inputs, read_inputs
 
 
-def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+def add_reading_arguments(parser: argparse.ArgumentParser, paths: int | str = "+") -> None:
     parser.add_argument(
         "paths",
-        nargs="+",
+        nargs=paths,
         type=path_of,
         metavar="PATH",
         help="a run folder or the folder above several; logged samples; a table with correct "
@@ -38,6 +38,17 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add_encoding_argument(parser)
 
 
+def add_scores_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--scores",
+        type=comma_list,
+        action="extend",
+        metavar="A,B",
+        help="the scores to fit on, beside length (default: a run's single-pass scores, or all "
+        "of a table's)",
+    )
+
+
 def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     about = "of a table that is not saved as Unicode, such as cp1252 for Western Windows"
     parser.add_argument("--encoding", metavar="NAME", help=about)
@@ -49,3 +60,9 @@ def read_paths(args: argparse.Namespace) -> Inputs:
 
 def path_of(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def comma_list(text: str) -> list[str]:
+    if words := [word.strip() for word in text.split(",") if word.strip()]:
+        return words
+    raise argparse.ArgumentTypeError("give at least one, or several with commas between")

@@ -6,7 +6,12 @@ from pathlib import Path
 from lm_eval_uspace.analysis.numbers.analysis import analyse
 from lm_eval_uspace.analysis.read.leaderboard import read_stock
 from lm_eval_uspace.analysis.stats.intervals import check_resampling
-from lm_eval_uspace.cli.reading import add_reading_arguments, path_of, read_paths
+from lm_eval_uspace.cli.reading import (
+    add_reading_arguments,
+    add_scores_argument,
+    path_of,
+    read_paths,
+)
 from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.content.answers import answer_table
@@ -21,6 +26,7 @@ from lm_eval_uspace.report.write.text import markdown, terminal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading_arguments(parser)
+    add_scores_argument(parser)
     parser.add_argument(
         "--out",
         type=path_of,
@@ -57,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     check_resampling(args.resamples)
     _check_out(args.out, args.paths)
     stock = [result for path in dict.fromkeys(args.leaderboard) for result in read_stock(path)]
-    analysis = analyse(read_paths(args), args.compare, args.resamples)
+    analysis = analyse(read_paths(args), args.compare, args.resamples, args.scores)
     content = document(analysis, stock)
     texts = {name: csv_text(rows(analysis)) for name, rows in CSV_FILES.items()}
     # Without this mark Excel reads a CSV file in the system's old encoding.

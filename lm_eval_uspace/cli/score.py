@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lm_eval_uspace.analysis.scored import NOT_SCORES
+from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_stored
@@ -14,6 +15,7 @@ from lm_eval_uspace.scores.baselines.own_score import OwnScore
 from lm_eval_uspace.scores.baselines.plan import Plan
 from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
 from lm_eval_uspace.scores.registry import SCORES, free_scores
+from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
@@ -26,17 +28,24 @@ METHODS = baselines()
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="FOLDER", help="a run folder, or the folder above several")
-    add(
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument(
         "--add",
-        required=True,
-        type=_words,
+        type=comma_list,
         action="extend",
         metavar="NAME,...",
         help=f"any of {', '.join(METHODS)}; or your own, as file.py:function or module:function",
     )
+    action.add_argument(
+        "--remove",
+        type=comma_list,
+        action="extend",
+        metavar="NAME,...",
+        help="take added scores out of the run; --add brings a baseline back at no cost",
+    )
     add("--limit", type=partial(whole_number, 1), metavar="N", help="N items of each task and seed")
-    add("--tasks", type=_words, metavar="TASK,...", help="only these tasks")
-    add("--seeds", type=_words, metavar="SEED,...", help="only these seeds")
+    add("--tasks", type=comma_list, metavar="TASK,...", help="only these tasks")
+    add("--seeds", type=comma_list, metavar="SEED,...", help="only these seeds")
     add(
         "--model_args",
         default="",
@@ -56,6 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.remove:
+        return _remove(args)
     if unknown := [name for name in args.add if name not in METHODS and ":" not in name]:
         raise UspaceError(
             f"There is no method {unknown[0]!r}. Choose from {', '.join(METHODS)}, or give your "
@@ -88,6 +99,23 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _remove(args: argparse.Namespace) -> int:
+    chosen = _choose_cells(load_runs(args.folder), args.tasks, args.seeds)
+    every = [added for _, cells in chosen for cell in cells for added in added_scores(cell)]
+    having = {name: [a for a in every if name in (a.method, *a.scores)] for name in args.remove}
+    if absent := [name for name, own in having.items() if not own]:
+        raise UspaceError(
+            f"No score named {absent[0]!r} was added here, and the single-pass scores always stay. "
+            f"Those that can go: {', '.join(sorted({added.method for added in every})) or 'none'}."
+        )
+    for own in having.values():
+        for added in () if args.dry_run else own:
+            added.withdraw()
+        verb = "would be" if args.dry_run else "is"
+        say(f"{', '.join(own[0].scores)} {verb} taken out of {args.folder}.")
+    return 0
+
+
 def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
     taken = {
         *NOT_SCORES,
@@ -118,9 +146,3 @@ def _choose_cells(
             )
         found = [(run, [c for c in own if str(getattr(c, name)) in wanted]) for run, own in found]
     return [(run, cells) for run, cells in found if cells]
-
-
-def _words(text: str) -> list[str]:
-    if words := [word.strip() for word in text.split(",") if word.strip()]:
-        return words
-    raise argparse.ArgumentTypeError("give at least one, or several with commas between")

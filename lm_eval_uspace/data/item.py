@@ -97,6 +97,10 @@ class ItemSet:
 
     Their examples are drawn anew, so each part has a `content_sha256` of its own.
     """
+    wording: str = ""
+    """The user's own template for the prompts, if there is one."""
+    unworded_sha256: str = ""
+    """With a `wording`, the `content_sha256` that these questions have under the usual one."""
 
     @property
     def is_stock(self) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from lm_eval_uspace.data import downloads
@@ -11,13 +11,14 @@ from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, Candida
 from lm_eval_uspace.data.custom import read_questions
 from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
 from lm_eval_uspace.data.item import OWN_FILE, Item, ItemSet
+from lm_eval_uspace.data.prompts import check_wording, reworded
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 
 logger = logging.getLogger(__name__)
 
 BENCHMARKS = (*PAPER_BENCHMARKS, "demo", "custom")
-METADATA_KEYS = ("data_dir", "items", "grading", "file", "columns", "encoding")
+METADATA_KEYS = ("data_dir", "items", "grading", "file", "columns", "encoding", "prompt")
 """What a task takes from lm-eval's `--metadata`."""
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
 PathLike = str | os.PathLike[str]
@@ -31,6 +32,7 @@ def load_items(
     file: PathLike | None = None,
     columns: dict[str, str] | None = None,
     encoding: str | None = None,
+    prompt: str | None = None,
 ) -> tuple[list[Item], ItemSet]:
     """The paper's items, checked against its hash, in a fixed shuffled order.
 
@@ -41,6 +43,11 @@ def load_items(
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(BENCHMARKS)}.")
     _check_items(items)
     if benchmark in PAPER_BENCHMARKS:
+        if prompt is not None and not file:
+            raise UspaceError(
+                f"prompt is for your own questions: the wording of {benchmark} is part of that "
+                "benchmark. Drop it, or put the questions in a file for uspace_custom."
+            )
         return _load_benchmark(benchmark, data_dir, items)
     if benchmark == "custom" and not file:
         raise UspaceError(
@@ -52,7 +59,21 @@ def load_items(
         path = _as_path("file", file)
         pool = read_questions(path, _checked_columns(columns), encoding and str(encoding))
         source = f"{OWN_FILE}{path.name}"
-    return _serve(_draw(pool, items or "all", benchmark), source, is_paper=False)
+    served, item_set = _serve(_draw(pool, items or "all", benchmark), source, is_paper=False)
+    if prompt is None:
+        return served, item_set
+    wording = check_wording(prompt)
+    served = [reworded(item, wording) for item in served]
+    return served, replace(
+        item_set,
+        content_sha256=_content_sha256(served),
+        wording=wording,
+        unworded_sha256=item_set.content_sha256,
+    )
+
+
+def _content_sha256(items: list[Item]) -> str:
+    return digest([asdict(item) for item in items])
 
 
 def item_choice(metadata: Json) -> Json:
@@ -162,6 +183,6 @@ def _serve(drawn: list[Candidate], source: str, *, is_paper: bool) -> tuple[list
         size=len(items),
         left_out=len(missing),
         ids_sha256=ids_sha256(candidate.id for candidate in drawn),
-        content_sha256=digest([asdict(item) for item in items]),
+        content_sha256=_content_sha256(items),
         is_paper=is_paper,
     )

@@ -76,7 +76,7 @@ class UspaceTask(ConfigurableTask):
         if ctx != item.prompt:
             raise UspaceError(
                 f"{self.config.task} changes the prompt (doc_to_text, description or gen_prefix), "
-                "which is part of the benchmark. Put your own wording in a file for uspace_custom."
+                "which is part of the benchmark. For own questions, give `prompt` in --metadata."
             )
         arguments = (ctx, dict(self.config.generation_kwargs))
         request = Question(REQUEST_TYPE, doc, arguments, 0, options["metadata"])

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.store.trace import Signal, Trace
+from lm_eval_uspace.sources.chat.live import live_trace
+from lm_eval_uspace.store.trace import Origin, Signal, Trace
 
 if TYPE_CHECKING:
     from lm_eval_uspace.scores.baselines.method import Method
@@ -62,42 +64,47 @@ def free_scores() -> list[str]:
     return [name for name, one in SCORES.items() if one.formula or one.in_table]
 
 
-@dataclass(frozen=True)
-class Origin:
-    """What answered, and to which text."""
-
-    model: str
-    settings: Json
-    """As a run's manifest has them."""
-    asked: str
-
-
 class Scores(dict[str, float]):
     """One answer's scores by name. It also remembers its answer, so that a gate can check it.
 
-    A copy of it is an ordinary dict.
+    So does `scores | {"mine": 0.3}`, while `dict(scores)` is only the numbers.
     """
 
-    is_finished = True
+    status = "scored"
     origin: Origin | None = None
+    item: Item | None = None
+
+    def copy(self) -> "Scores":
+        copied = Scores(self)
+        vars(copied).update(vars(self))
+        return copied
+
+    def __or__(self, more: Any) -> Any:
+        joined = self.copy()
+        joined.update(more)
+        return joined
 
 
-def score(trace: Trace) -> Scores:
+def score(trace: Trace | Json | Any) -> Scores:
     """Every score that needs no further forward pass.
 
     Args:
-        trace: From a run's `traces()`, or a reply's `trace`.
+        trace: From a run's `traces()`, or a reply's `trace`. Or a server's chat completion, as a
+            dict or as the `openai` library's object.
 
     Returns:
         The scores by name. All but `length` are NaN without usable signals. A score that
-        the trace's source cannot give, such as `ulens` under `lens=off`, is not among them.
+        the answer's source cannot give, such as `ulens` under `lens=off`, is not among them.
     """
+    if not isinstance(trace, Trace):
+        trace = live_trace(trace)
     has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
     scores = Scores()
     for name, one in SCORES.items():
         if one.formula and all(map(trace.has, one.needs)):
             scores[name] = one.formula(trace) if has_signals or name == "length" else math.nan
-    scores.is_finished = not trace.fault
+    scores.status = trace.fault or ("scored" if trace.answer.strip() else "no_answer")
+    scores.origin, scores.item = trace.origin, trace.item
     return scores
 
 

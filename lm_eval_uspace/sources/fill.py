@@ -47,7 +47,8 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
         for request in error.requests:
             assert request.cell
             request.cell.note_failure(request.item.id)
-        raise
+        kept = "None of them is graded. The rest are kept, and the same command tries those alone."
+        raise MissingAnswersError(f"{error} {kept}", error.requests) from None
     writer.watch.conclude()
 
 
@@ -60,8 +61,7 @@ def answer_all(source: Source, setup: Setup, requests: Sequence[Request], watch:
         yield request, trace
     if missing:
         raise MissingAnswersError(
-            f"{len(missing):,} of {len(requests):,} answers are missing ({source.why_missing()}). "
-            "None of them is graded. A run keeps the rest, and the same command tries those alone.",
+            f"{len(missing):,} of {len(requests):,} answers are missing ({source.why_missing()}).",
             list(missing),
         )
 

@@ -149,6 +149,10 @@ class ServerSource(CompletionSource):
         common = self._common_fields() | {"return_token_ids": True}
         return Probe(self.server, common).find_traits(self.reader.thinking, self.reader.marker)
 
+    @property
+    def served_model(self) -> str:
+        return self._authorship.author
+
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         options = self.options
         if "think_budget" in gen_kwargs or options.think_budget:

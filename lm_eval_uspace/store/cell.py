@@ -173,7 +173,7 @@ class Cell:
         return records
 
     def read(self, item_id: str) -> Trace:
-        return read_trace(self.trace_path(item_id))
+        return read_trace(self.trace_path(item_id), self.run.origin)
 
     def write(self, trace: Trace, derived: Mapping[str, bytes] | None = None) -> None:
         """`derived` has files that belong to it, by their paths within the cell.
@@ -206,7 +206,7 @@ class Cell:
 
     def read_checked(self, path: Path) -> Trace:
         """A file that was renamed, or copied in from another seed, would count an answer twice."""
-        trace = read_trace(path)
+        trace = read_trace(path, self.run.origin)
         if (file_stem(trace.item_id), trace.task, trace.seed) != (path.stem, self.task, self.seed):
             raise DamagedTraceError(
                 f"The trace file {path} is out of place: it holds item {trace.item_id} of "

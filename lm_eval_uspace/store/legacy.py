@@ -5,6 +5,7 @@ release 0.2 wrote formats 1 and 2.
 """
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
@@ -13,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
+from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.hiding import without_secrets
 from lm_eval_uspace.store.settings import RunSettings
@@ -91,3 +93,23 @@ class CellVerdicts:
 @cache
 def _math_verify() -> str:
     return metadata.version("math-verify")
+
+
+def gate_fields(stored: Json) -> Json:
+    """A gate of format 1 noted only the text around its questions, and no budget of its own."""
+    if stored["format"] > 1:
+        return stored
+    holds = dict(stored["holds_for"])
+    around = "".join(text for pair in holds["wordings"] for text in pair)
+    # Only the usual wordings could be run then. Each is known by its longest fixed part.
+    parts = {kind: max(re.split(r"{\w+}", text), key=len) for kind, text in WORDINGS.items()}
+    known = [
+        kind for kind, part in parts.items() if part in around or WORDINGS[kind][:40] in around
+    ]
+    holds["wordings"] = [[kind, WORDINGS[kind]] for kind in known]
+    budgets = []
+    if holds["settings"]:
+        settings = settings_of(holds)
+        budgets = list(settings.generation.budgets.values()) if settings.generation else []
+        holds |= {"settings": settings.to_json(), "unknown": ["extras_sha256"]}
+    return {**stored, "holds_for": holds, "budgets": budgets}

@@ -21,7 +21,7 @@ from lm_eval_uspace.files import Json, write_atomically, write_json
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell, read_json
 from lm_eval_uspace.store.settings import NO_BASIS, RunSettings
-from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.store.trace import Floats, Origin, Trace
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +87,11 @@ class Run:
     @cached_property
     def settings(self) -> RunSettings:
         return legacy.settings_of(self.manifest)
+
+    @cached_property
+    def origin(self) -> Origin:
+        served = self.manifest.get("server", {}).get("served_model", "")
+        return Origin(self.model, self.settings.to_json(), served)
 
     def differences(self, settings: RunSettings, *, of_tokens: bool = False) -> list[str]:
         """The settings in which it differs from these, or only those that change its tokens."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.files import Json
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -30,6 +31,19 @@ MISSING = "missing"
 """The status of a request that has no whole answer yet, for a reason that is not the model's."""
 # Long answers are the ones that go missing, so beyond this share the rest are no fair sample.
 MOST_MISSING = 0.01
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What gave an answer, as far as that is known. A gate checks it."""
+
+    model: str
+    settings: Json | None = None
+    """As a run's manifest has them."""
+    served_model: str = ""
+    """How a server named the model in its replies."""
+    has_history: bool = False
+    """Whether earlier turns of a conversation came before the question."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +99,8 @@ class Trace:
     """How many tokens a server counted but did not list. The last places stand for them."""
     problem: str | None = None
     """Why a server's reply, which is kept, is not the model's whole answer to the prompt."""
+    origin: Origin | None = field(default=None, repr=False)
+    """Set as it is read from a run, or given by `ask`. Its file does not hold it."""
 
     @property
     def chosen(self) -> NDArray[np.bool_]:

@@ -13,7 +13,7 @@ from safetensors.numpy import load, save
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import write_atomically
-from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.trace import Origin, Trace
 
 INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")
@@ -44,14 +44,14 @@ def write_trace(path: Path, trace: Trace) -> None:
     write_atomically(path, save(arrays))
 
 
-def read_trace(path: Path) -> Trace:
+def read_trace(path: Path, origin: Origin | None = None) -> Trace:
     try:
         arrays = load(path.read_bytes())
         if arrays.pop("sha256").tobytes() != _checksum(arrays):
             raise ValueError("its checksum does not match")
         fields = json.loads(arrays.pop("fields").tobytes().decode("utf-8", "surrogatepass"))
         fields["forced"] = range(*fields.get("forced", [0]))
-        return Trace(**{**fields, **arrays, "item": Item.from_dict(fields["item"])})
+        return Trace(**{**fields, **arrays, "item": Item.from_dict(fields["item"])}, origin=origin)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedTraceError(f"The trace file {path} is damaged ({error}).") from error
 

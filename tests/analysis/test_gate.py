@@ -2,24 +2,24 @@
 
 import csv
 import json
-import logging
 import math
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from driving import evaluate, run_process
+from driving import run_process
 from made_runs import Report, make_cell, make_columns, make_run, write_table
 from places import TESTS
 from reference_data import reference_file
-from scipy.stats import binom
+from scipy.stats import binom, norm
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from lm_eval_uspace import UspaceError, auroc, load_gate, load_model, load_runs, score
+from lm_eval_uspace import UspaceError, auroc, load_gate
 from lm_eval_uspace.analysis.calibration import Labelled, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import with_fitted
 from lm_eval_uspace.analysis.scored import ScoredCell
@@ -69,7 +69,7 @@ def test_an_items_own_labels_never_reach_its_score():
         assert same[7] and same.mean() < 0.3
 
 
-def test_combined_is_scikit_learns_pipeline_within_and_across_tasks(tmp_path):
+def test_combined_is_scikit_learns_pipeline_on_ranks_within_and_across_tasks(tmp_path):
     columns = make_columns([("m", "a", 1), ("m", "a", 2), ("m", "b", 1)])
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
     rows = report.rows("items")
@@ -82,9 +82,11 @@ def test_combined_is_scikit_learns_pipeline_within_and_across_tasks(tmp_path):
         ("combined", is_a & ~held, is_a & held),
         ("combined_transfer", ~is_a, is_a),
     ):
-        fit = make_pipeline(StandardScaler(), LogisticRegression()).fit(x[seen], y[seen])
+        mid_ranks = ((x[:, None] > x[seen]) + (x[:, None] == x[seen]) / 2).sum(1) + 0.5
+        normal = norm.ppf(mid_ranks / (seen.sum() + 1))
+        fit = make_pipeline(StandardScaler(), LogisticRegression()).fit(normal[seen], y[seen])
         found = np.array([float(row[name]) for row in rows])[tested]
-        assert found == pytest.approx(fit.predict_proba(x[tested])[:, 1], abs=1e-6)
+        assert found == pytest.approx(fit.predict_proba(normal[tested])[:, 1], abs=1e-6)
     assert "needs labels" in report.text and "take the fit as given" in report.text
     assert {row["first"] for row in report.rows("comparisons")} == {"good", "noise"}
     again = Report(tmp_path / "again", tmp_path / "out" / "items.csv")
@@ -239,7 +241,7 @@ def test_a_gate_that_keeps_nothing_says_what_is_needed(n, risk, need, tmp_path, 
         (lambda text: text.replace('"threshold": 0.', '"threshold": 0.9'), "has changed"),
         (lambda text: text.replace('"weights"', '"w"'), "has changed"),
         (lambda text: text.replace('"fit"', '"f"'), "has no 'fit'"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "Upgrade"),
     ],
 )
 def test_a_damaged_gate_is_a_clear_error(damage, cause, table, tmp_path):
@@ -263,25 +265,49 @@ def test_bad_arguments_and_several_models_are_refused(tmp_path, capsys):
     assert calibrated(path, tmp_path / "g.json", "--model", "b").fields["holds_for"]["model"] == "b"
 
 
-def test_a_gate_from_a_run_decides_on_replies_and_knows_other_models(
-    thinker, random_thinker, tmp_path, caplog
-):
-    evaluate(thinker, tmp_path / "runs", bootstrap_iters=0)
-    gate = calibrated(tmp_path / "runs", tmp_path / "gate.json", risk=0.999)
-    holds = gate.fields["holds_for"]
-    assert (holds["model"], holds["labels"], gate.fields["longest"]) == (thinker, "careful", 16)
-    for trace in load_runs(tmp_path / "runs")[0].traces():
-        assert trace.finish == "stop" or math.isnan(gate.probability(score(trace)))
-    caplog.clear()
-    caplog.set_level(logging.INFO)
-    model = load_model(thinker)
-    replies = model.ask(["Why?"] * 30, max_gen_toks=30)
-    for reply in replies:
-        is_like_the_run = reply.status == "scored" and reply.scores["length"] <= 16
-        assert math.isfinite(gate.probability(reply.scores)) == is_like_the_run
-        assert gate.defers(reply) == gate.defers(reply.scores)
-    assert "differs" not in caplog.text and caplog.text.count("questions that are put as") == 1
-    gate.defers(model.ask("Why?", temperature=0.5, max_gen_toks=9).scores)
-    assert "differs in generation.temperature" in caplog.text
-    gate.defers(load_model(random_thinker).ask("Why?", max_gen_toks=4))
-    assert "weights_sha256" in caplog.text
+def test_a_monotone_scale_changes_nothing(tmp_path):
+    kept = []
+    for name in ("heavy_tailed_score", "heavy_tailed_score.logged"):
+        gate = calibrated(TESTS / "fixtures/field" / f"{name}.csv", tmp_path / "g.json", risk=0.1)
+        kept.append(gate.fields["evidence"]["kept"] / gate.fields["evidence"]["tested_on"])
+    assert kept[0] == pytest.approx(kept[1], abs=0.005) and kept[0] > 0.637
+
+
+def test_own_scores_are_named_or_chosen_and_can_be_removed(tmp_path, capsys):
+    make_cell(make_run(runs := tmp_path / "runs"), 600)
+    (tmp_path / "mine.py").write_text(
+        "def mine(t):\n    return ('Rome' in t.answer) + t.entropy[0] / 99"
+    )
+    assert main(["score", str(runs), "--add", f"{tmp_path}/mine.py:mine"]) == 0
+    plain = calibrated(runs, tmp_path / "g.json", risk=0.1)
+    assert "come with it: mine. --scores" in " ".join(capsys.readouterr().out.split())
+    gate = calibrated(runs, tmp_path / "g.json", "--scores", "Mine,ulens", risk=0.1)
+    assert gate.fields["scores"] == ["mine", "ulens"] and "def " not in json.dumps(gate.fields)
+    assert gate.fields["evidence"]["kept"] > plain.fields["evidence"]["kept"]
+    assert "come with it: mine" in Report(tmp_path / "out", runs).text
+    chosen = Report(tmp_path / "out", runs, "--scores", "mine")
+    assert chosen.number("metrics", score="combined", metric="auroc") > 0.99
+    again = Report(tmp_path / "again", tmp_path / "out/items.csv", "--scores", "msp")
+    assert again.number("metrics", score="combined", metric="auroc") < 0.9
+    for words, cause in (
+        (["calibrate", runs, "--risk", "0.1", "--scores", "mien"], "Choose from"),
+        (["calibrate", again.out / "items.csv", "--risk", "0.1", "--scores", "probe"], "itself"),
+        (["score", runs, "--remove", "ulens"], "can go: mine"),
+    ):
+        assert main([*map(str, words)]) == 1 and cause in capsys.readouterr().err
+    assert main(["score", str(runs), "--remove", "mine"]) == 0
+    assert "mine" not in Report(tmp_path / "out", runs).rows("items")[0]
+
+
+def test_a_dataframe_gets_a_decision_for_each_row(table, tmp_path):
+    gate = calibrated(table, tmp_path / "gate.json", *FLAGS)
+    frame = pd.read_csv(table).rename(columns={"tokens": "length"})[:50]
+    one_by_one = [gate.defers(row) for _, row in frame.iterrows()]
+    assert gate.defers(frame).tolist() == one_by_one and len(set(one_by_one)) == 2
+    assert [reason is None for reason in gate.reason(frame)] == (~gate.defers(frame)).tolist()
+    for bad, cause in (
+        (frame.drop(columns="sure"), "no column sure"),
+        (frame.to_dict("list"), "lists"),
+    ):
+        with pytest.raises(UspaceError, match=cause):
+            gate.defers(bad)

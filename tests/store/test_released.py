@@ -8,7 +8,6 @@ tests outlive any change of the internals.
 import csv
 import hashlib
 import json
-import logging
 import math
 import re
 import shutil
@@ -203,9 +202,10 @@ def test_the_same_command_finds_its_work_done(kind, passes):
         assert_same_figures(kind, grading)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("forced", "vllm-older")])
+# A new run on a server is sent neutral values, and so has other settings.
+@pytest.mark.parametrize("kind", sorted({*KINDS} - {"forced", "vllm-older", "server", "replay"}))
 def test_the_same_command_gives_a_new_run_the_same_fingerprint(kind, tmp_path):
-    assert bool(run_command(kind, tmp_path)) == (kind in ("server", "replay"))
+    run_command(kind, tmp_path)
     assert names(tmp_path) == EXPECTED["runs"][kind]["names"]
 
 
@@ -244,10 +244,12 @@ def test_a_gate_decides_as_before(name):
         assert gate.defers(scores) == defers
 
 
-def test_a_runs_gate_knows_its_model_and_settings(caplog):
+def test_a_runs_gate_knows_its_model_settings_and_wording():
     gate, model = load_gate("gate-of-run.json"), load_model("thinker")
-    with caplog.at_level(logging.WARNING):
-        gate.defers(model.ask("Where?", max_gen_toks=10))
-        assert "calibrated for" not in caplog.text
-        gate.defers(model.ask("Where?", max_gen_toks=10, temperature=0.5))
-        assert "calibrated for" in caplog.text
+    trace = next(one for one in load_runs("runs/own")[0].traces() if not one.fault)
+    assert gate.prompt(trace.item.question, trace.item.options) == trace.item.prompt
+    assert gate.probability(trace) == gate.probability(dict(score(trace)) | {"status": "scored"})
+    replies = model.ask([trace.item.prompt] * 9, max_gen_toks=10)
+    assert any(math.isfinite(gate.probability(reply)) for reply in replies)
+    assert "settings" in gate.reason(model.ask(trace.item.prompt, max_gen_toks=10, temperature=0.5))
+    assert "wording" in gate.reason(model.ask("Where?", max_gen_toks=10))

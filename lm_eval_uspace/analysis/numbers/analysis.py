@@ -17,7 +17,7 @@ from lm_eval_uspace.analysis.numbers.comparisons import (
 )
 from lm_eval_uspace.analysis.numbers.decisions import Decision, decision
 from lm_eval_uspace.analysis.numbers.estimates import Estimates
-from lm_eval_uspace.analysis.numbers.fitted import with_fitted
+from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
 from lm_eval_uspace.analysis.numbers.headline import Best, best_score
 from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope, average, lay_out
 from lm_eval_uspace.analysis.read.inputs import Inputs
@@ -56,6 +56,8 @@ class Analysis:
     """What was read, and every figure that follows from it."""
 
     inputs: Inputs
+    fit_on: list[str] | None
+    """The scores that `--scores` has chosen for `combined`."""
     layout: Layout
     estimates: Estimates
     comparisons: list[Compared]
@@ -78,8 +80,11 @@ class Analysis:
         return self.inputs.cells
 
 
-def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
-    inputs = replace(inputs, cells=with_fitted(inputs.cells))
+def analyse(
+    inputs: Inputs, asked: Sequence[str], resamples: int, fit_on: Sequence[str] | None = None
+) -> Analysis:
+    chosen = checked_choice(inputs.cells, fit_on)
+    inputs = replace(inputs, cells=with_fitted(inputs.cells, chosen))
     cells, names = inputs.cells, score_names(inputs.cells)
     if not any(cell.ids for cell in cells):
         raise UspaceError(
@@ -91,6 +96,7 @@ def analyse(inputs: Inputs, asked: Sequence[str], resamples: int) -> Analysis:
     randoms = {cell: random_bases.random_metrics(cell) for cell in cells}
     return Analysis(
         inputs=inputs,
+        fit_on=chosen,
         layout=layout,
         estimates=estimates,
         comparisons=compare_scopes(family, layout.main, estimates),

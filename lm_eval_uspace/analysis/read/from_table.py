@@ -40,21 +40,22 @@ def open_score_table(path: Path, mapped: Mapping[str, str], encoding: str | None
 
 
 def score_cells(
-    table: Table, number: int, named: Collection[str], notes: list[str]
+    table: Table, number: int, named: Collection[str], notes: list[str], *, only_named: bool = False
 ) -> list[ScoredCell]:
     """`number` tells this table's rows from another's where they have no ids.
 
-    `named` are the columns that the command names, which are taken as they are.
+    `named` are the columns that the command names, which are taken as they are. With
+    `only_named`, no other is read as a score.
     """
     path, right = table.path, _verdicts(table, named)
     status = _statuses(table, right, notes)
     scored = status == "scored"
-    scores = _scores(table, notes)
+    scores = _scores(table, [c for c in table.columns if c in named or not only_named], notes)
     usable = np.isfinite(scores["length"]) & (scores["length"] >= 0)
     _refuse(table, scored & ~usable, "`length` must be a number, 0 or more. Mend or remove the row")
     scores["length"][~usable] = np.nan
     given = _labels(table, "id")
-    ids = given or [f"table{number}-row{row + 1:08}" for row in range(len(table.rows))]
+    ids = _ids(table, number)
     wrong = ~scored | np.array([not value for value in right])
     marks = {name: _marks(table, name) for name in (FORCED, TASK_CORRECT)}
     scores = {
@@ -70,6 +71,8 @@ def score_cells(
     notes += pooling_notes(table, [name for name in table.columns if name not in scores])
     # They were fitted on these very labels if the table is a report's items.csv.
     fitted = frozenset(FITTED if table.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD else ())
+    is_named = any(_texts(table, "model"))
+    has_statuses = _texts(table, "status")[0].lower() in ALL_STATUSES
     cells = []
     for (model, task, seed), rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
@@ -82,9 +85,21 @@ def score_cells(
         cell = ScoredCell(
             model, task, seed, *fields, path, has_ids=bool(given), fitted=fitted & {*own}
         )
+        cell = replace(cell, is_named=is_named, has_statuses=has_statuses)
         cell = replace(cell, missing=missing, questions=_questions(table, task, rows, ids))
         cells.append(replace(cell, forced=if_any(forced[rows]), judged=if_any(judged[rows])))
     return cells
+
+
+def row_keys(table: Table, number: int) -> list[tuple[str, str, str, str]]:
+    """For each row, the model, task, seed and id under which `score_cells` has it."""
+    ids = _ids(table, number)
+    cells = {row: cell for cell, rows in _rows_by_cell(table).items() for row in rows}
+    return [(*cells[row], id_) for row, id_ in enumerate(ids)]
+
+
+def _ids(table: Table, number: int) -> list[str]:
+    return _labels(table, "id") or [f"table{number}-row{n + 1:08}" for n in range(len(table.rows))]
 
 
 def _questions(table: Table, task: str, rows: list[int], ids: list[str]) -> list[str] | None:
@@ -112,6 +127,8 @@ def _texts(table: Table, column: str) -> list[str]:
 
 def _verdicts(table: Table, named: Collection[str]) -> list[bool | None]:
     """Whether each row is right. Of `correct` and `error`, one that the command names counts."""
+    if not {"correct", "error"} & {*table.columns}:
+        return [None] * len(table.rows)
     if "error" not in table.columns or ("correct" in named and "error" not in named):
         return table.booleans("correct")
     right = [None if error is None else not error for error in table.booleans("error")]
@@ -136,13 +153,15 @@ def _statuses(table: Table, right: list[bool | None], notes: list[str]) -> NDArr
             notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
         return np.where(graded, "scored", UNGRADED)
     _refuse(table, ~known, f"`status` must be one of {', '.join(ALL_STATUSES)}. Mend or remove it")
+    if not {"correct", "error"} & {*table.columns}:
+        stated = np.where(stated == "scored", UNGRADED, stated)
     _refuse(table, (stated == "scored") & ~graded, "the row is scored but has no verdict. Add it")
     return np.where((stated == UNGRADED) & graded, "scored", stated)  # Labelled by the user.
 
 
-def _scores(table: Table, notes: list[str]) -> dict[str, Floats]:
+def _scores(table: Table, columns: list[str], notes: list[str]) -> dict[str, Floats]:
     scores, ignored = {"length": np.array(table.numbers("length"))}, []
-    for column in table.columns:
+    for column in columns:
         if column in (*NOT_SCORES, "length"):
             continue
         values = None if _ROW_NUMBERS.fullmatch(column) else _numbers(table, column)

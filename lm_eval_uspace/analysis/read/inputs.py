@@ -39,6 +39,8 @@ class Inputs:
     notes: list[str]
     negated: set[str]
     """The scores that --confidence has turned round, in lower case."""
+    columns: dict[str, str]
+    """The tables' own names for ours, as --column gives them."""
 
 
 def read_inputs(
@@ -49,7 +51,7 @@ def read_inputs(
     encoding: str | None = None,
 ) -> Inputs:
     """`columns` and `confidences` are as typed after --column and --confidence."""
-    mapped = _mapped(columns)
+    mapped = parse_columns(columns)
     # A confidence may be named as the table has it, or as --column renames it.
     ours = {theirs: name for name, theirs in mapped.items()}
     negated = {ours.get(name, name) for name in (text.strip().lower() for text in confidences)}
@@ -92,7 +94,12 @@ def read_inputs(
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     cells += [log_cell(log, rule, notes) for log in logs]
     grading = _add_runs(runs, rule, store, cells, notes)
-    return Inputs(_once_each(cells, notes), grading, notes, negated)
+    return Inputs(_once_each(cells, notes), grading, notes, negated, mapped)
+
+
+def is_table(path: Path) -> bool:
+    """Whether `read_inputs` would read it as a table of scores."""
+    return path.is_file() and not npz_files(path) and not log_files(path)
 
 
 def _table(path: Path, mapped: dict[str, str], encoding: str | None) -> Table:
@@ -106,7 +113,7 @@ def _table(path: Path, mapped: dict[str, str], encoding: str | None) -> Table:
         raise
 
 
-def _mapped(columns: Sequence[str]) -> dict[str, str]:
+def parse_columns(columns: Sequence[str]) -> dict[str, str]:
     mapped: dict[str, str] = {}
     for text in columns:
         ours, _, theirs = (part.strip().lower() for part in text.partition("="))
@@ -172,7 +179,7 @@ def _once_each(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
 
 def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
     """Two tables' parts of one model's answers. Only names and ids can show that they are that."""
-    is_named = all(c.has_ids and not (c.facts or c.source.name.startswith(c.model)) for c in (a, b))
+    is_named = all(cell.has_ids and cell.is_named and not cell.facts for cell in (a, b))
     is_new = ~np.isin(b.ids, a.ids)
     if not (is_named and _same(a.only(np.isin(a.ids, b.ids)), b.only(~is_new))):
         raise UspaceError(

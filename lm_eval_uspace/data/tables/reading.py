@@ -61,11 +61,13 @@ def _opened(path: Path) -> Iterator[bytearray]:
 
 def _table(path: Path, form: str, records: formats.Records, columns: Columns) -> Table:
     blank: dict[str, Value] = {}
+    spelt: dict[str, str] = {}
     rows, size, header, mapped = [], 0, None, set()
     for line, typed_names, typed in records:
         if typed_names != header:
             header, names = typed_names, columns.names(typed_names)
             mapped |= {columns.ours.get(name.strip().lower(), "") for name in header} - {""}
+            spelt |= dict(zip(names, header, strict=True))
             blank |= dict.fromkeys(filter(None, names), "")
             if max(len(blank), sum(map(bool, names))) > MAX_COLUMNS:
                 raise UspaceError(f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
@@ -96,7 +98,8 @@ def _table(path: Path, form: str, records: formats.Records, columns: Columns) ->
         )
     if not rows:
         raise UspaceError("there are column names but no rows. Add some beneath them.")
-    return Table(path, form, [*blank], [Row(row.line, blank | row.values) for row in rows], mapped)
+    whole = [Row(row.line, blank | row.values) for row in rows]
+    return Table(path, form, [*blank], whole, mapped, spelt)
 
 
 def _value(typed: object) -> Value:

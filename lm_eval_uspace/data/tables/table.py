@@ -56,6 +56,8 @@ class Table:
     rows: list[Row]
     mapped: set[str]
     """The columns that the file has under another name."""
+    typed: dict[str, str]
+    """Each column's name as the file spells it."""
 
     def texts(self, column: str) -> list[str]:
         return [str(row.values[column]).strip() for row in self.rows]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.decisions import RISKS, Decision
-from lm_eval_uspace.analysis.numbers.fitted import feature_names, sparse_sentences
+from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import COMBINED, ScoredCell, fitted_names
 from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
@@ -49,15 +49,18 @@ def decision_grids(scope: Scope, decision: Decision) -> list[Grid]:
     return grids
 
 
-def fitted_notes(cells: list[ScoredCell]) -> Iterator[str]:
+def fitted_notes(cells: list[ScoredCell], chosen: list[str] | None) -> Iterator[str]:
     by_task = grouped([cell for cell in cells if cell.n_scored], lambda c: f"{c.model}, {c.task}")
     lacking = [
-        n for n, own in by_task.items() if feature_names(own) and COMBINED not in own[0].scores
+        n
+        for n, own in by_task.items()
+        if feature_names(own, chosen) and COMBINED not in own[0].scores
     ]
     for name, own in by_task.items():
         if COMBINED in own[0].fitted:
             yield from (
-                f"{name}, {title(COMBINED)}: {sentence}" for sentence in sparse_sentences(own)
+                f"{name}, {title(COMBINED)}: {sentence}"
+                for sentence in unused_sentences(own, chosen)
             )
     if lacking:
         yield (

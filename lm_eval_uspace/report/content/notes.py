@@ -40,7 +40,7 @@ def notes(analysis: Analysis) -> list[str]:
         *_seeds(analysis.cells),
         *_coverage(analysis),
         *_added(recorded),
-        *fitted_notes(analysis.cells),
+        *fitted_notes(analysis.cells, analysis.fit_on),
         *grading_notes(analysis),
     ]
     return list(dict.fromkeys(found))

@@ -16,7 +16,7 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     DROPS,
     RANDOM_AUPRC,
 )
-from lm_eval_uspace.analysis.scored import FORCED, MISSING, TASK_CORRECT, score_names
+from lm_eval_uspace.analysis.scored import FORCED, MISSING, TASK_CORRECT, ScoredCell, score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS
 from lm_eval_uspace.data.tables.csv_text import guarded
 from lm_eval_uspace.grading.labels import REPORTED
@@ -25,27 +25,31 @@ ANSWERS_FILE = "answers.csv"
 Rows = Iterator[Sequence[str | float | None]]
 
 
-def csv_text(rows: Rows) -> str:
+class Verbatim(str):
+    """A numeral as the user typed it, which a leading minus does not make a formula."""
+
+
+def csv_text(rows: Rows, delimiter: str = ",") -> str:
     buffer = io.StringIO()
-    csv.writer(buffer).writerows([_field(value) for value in row] for row in rows)
+    csv.writer(buffer, delimiter=delimiter).writerows([*map(_field, row)] for row in rows)
     return buffer.getvalue()
 
 
 def _field(value: str | float | None) -> str:
     if isinstance(value, str):
-        return guarded(value)
+        return value if isinstance(value, Verbatim) else guarded(value)
     return "" if value is None or math.isnan(value) else str(value)
 
 
-def _items(analysis: Analysis) -> Rows:
-    names = [name for name in score_names(analysis.cells) if name != "length"]
-    has_forced = any(cell.n_forced for cell in analysis.cells)
-    has_judged = any(cell.judged is not None for cell in analysis.cells)
+def item_rows(cells: list[ScoredCell]) -> Rows:
+    names = [name for name in score_names(cells) if name != "length"]
+    has_forced = any(cell.n_forced for cell in cells)
+    has_judged = any(cell.judged is not None for cell in cells)
     marks = [FORCED] * has_forced + [TASK_CORRECT] * has_judged
-    has_repeats = any(len(set(c.questions)) < len(c.ids) for c in analysis.cells if c.questions)
+    has_repeats = any(len(set(c.questions)) < len(c.ids) for c in cells if c.questions)
     marks += ["question"] * has_repeats
     yield ["model", "task", "seed", "id", "status", "correct", "length", *names, *marks]
-    for cell in analysis.cells:
+    for cell in cells:
         columns = [cell.scores[name].tolist() if name in cell.scores else None for name in names]
         for i, (id_, length) in enumerate(zip(cell.ids, cell.length.tolist(), strict=True)):
             correct = int(not cell.wrong[i]) if cell.scored[i] else None
@@ -189,7 +193,7 @@ def _disputes(analysis: Analysis) -> Rows:
 
 
 CSV_FILES: dict[str, Callable[[Analysis], Rows]] = {
-    "items.csv": _items,
+    "items.csv": lambda analysis: item_rows(analysis.cells),
     "metrics.csv": _metrics,
     "averages.csv": _averages,
     "comparisons.csv": lambda analysis: _comparisons([*analysis.comparisons, *analysis.lens]),

@@ -94,12 +94,15 @@ def _terminal_section(section: Section) -> Iterator[str]:
     if grids or not (section.grids or section.parts):
         title = printable(section.title)
         yield "\n".join([title, "=" * len(title), *map(wrapped, section.text)])
-    for grid in grids:
-        lines = _aligned(grid, [[_whole(entry) for entry in row] for row in grid.rows])
-        # Where words make the table wide, dropping the intervals would gain little.
-        if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
-            lines = _aligned(grid, [[entry.text for entry in row] for row in grid.rows])
-        yield "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).rstrip()
+    yield from map(terminal_grid, grids)
+
+
+def terminal_grid(grid: Grid) -> str:
+    lines = _aligned(grid, [[_whole(entry) for entry in row] for row in grid.rows])
+    # Where words make the table wide, dropping the intervals would gain little.
+    if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
+        lines = _aligned(grid, [[entry.text for entry in row] for row in grid.rows])
+    return "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).rstrip()
 
 
 def _aligned(grid: Grid, rows: list[list[str]]) -> list[str]:

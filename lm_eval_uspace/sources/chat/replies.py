@@ -46,22 +46,22 @@ class Authorship:
 
     def __init__(self, run: Run | None = None) -> None:
         self._run, self._lock = run, threading.Lock()
-        self._author: str = run.manifest["server"].get("served_model", "") if run else ""
+        self.author: str = run.manifest["server"].get("served_model", "") if run else ""
 
     def admits(self, reply: Completion) -> bool:
         with self._lock:
             # Release 0.2 noted the model alone.
-            if reply.model and self._author in ("", reply.model):
-                self._author = reply.author
-                self._note({"served_model": self._author})
-            return not reply.model or reply.author == self._author
+            if reply.model and self.author in ("", reply.model):
+                self.author = reply.author
+                self._note({"served_model": self.author})
+            return not reply.model or reply.author == self.author
 
     def refusal(self, reply: Completion) -> UspaceError:
         """The error for a reply that is not admitted. The manifest then names its author too."""
         with self._lock:
             self._note({"refused_replies_of": reply.author})
         return UspaceError(
-            f"The earlier replies were of {self._author}, but now one is of {reply.author}. A run "
+            f"The earlier replies were of {self.author}, but now one is of {reply.author}. A run "
             "must not mix them, so it stops, and keeps every reply. Serve the first again and "
             "repeat the command, or choose another run_dir. On a router, name one provider in "
             "extra_body."

@@ -35,7 +35,7 @@ def tally(reply: RawReply, pieces: list[str] | None) -> tuple[int, str | None]:
         return length if counted > listed else 0, why
     # More entries than counted are sound only if they hold nothing but the reply's text.
     rest = "".join(spelt.replace(thinking, "", 1).rsplit(answer or " ", 1))
-    if listed > counted + 1 and not _FORMAT_WORDS.fullmatch(rest):
+    if listed > counted and not _FORMAT_WORDS.fullmatch(rest):
         return length, _other_count(listed, counted)
     if counted - listed > _may_be_unlisted(reply, pieces):
         return length, _other_count(listed, counted)

@@ -1,0 +1,102 @@
+"""What a gate's risk holds for, and why an answer lies outside that."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.prompts import WORDINGS, is_worded, reworded
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.store.trace import Origin
+from lm_eval_uspace.words import flattened, listed
+
+# These change no answer. The gate sees to budgets itself, by an answer's length.
+_NO_MATTER = ("generation.budgets", "engine.top_logprobs", "engine.trust_template")
+# One model under one sampling answers alike on any engine.
+_OF_AN_ENGINE = ("engine.name", "engine.model", "engine.of", "generation.request_fields")
+_UNSET = (None, "null", "{}")
+
+
+@dataclass(frozen=True)
+class Promise:
+    """A gate file's `holds_for`, so these fields are a format."""
+
+    model: str
+    settings: Json | None
+    """None for a table, which has no more than a name."""
+    tasks: Sequence[str]
+    labels: str
+    wordings: Sequence[Sequence[str]]
+    """Each kind of question with its template. Empty where they are not known."""
+    is_named: bool = True
+    """False for a table without a column `model`, whose file's name stands in."""
+    served_model: str = ""
+    unknown: Sequence[str] = ()
+    """The settings that were not noted, and so cannot be compared."""
+
+    def why_not(self, origin: Origin, item: Item | None, *, reads_lens: bool) -> str | None:
+        """Why the risk does not hold for an answer of this origin to this item, if it does not."""
+        ours, theirs = self.settings or {}, origin.settings or {}
+        by_weights = "weights_sha256" in ours and "weights_sha256" in theirs
+        is_same = ours["weights_sha256"] == theirs["weights_sha256"] if by_weights else None
+        if not (is_same if by_weights else self._has_the_name(origin)):
+            theirs_is = "other weights" if by_weights else origin.served_model or origin.model
+            return f"it is of another model: {theirs_is}, not {self.served_model or self.model}"
+        if "generation" in ours and "generation" in theirs:
+            ignored = (*_NO_MATTER, *self.unknown, *(() if reads_lens else ("basis", "block")))
+            if differing := list(_differences(ours, theirs, ignored)):
+                return f"it was made under other settings: {listed(differing)}"
+        if origin.has_history:
+            return "it answers a conversation, and the gate holds for single questions"
+        if self.wordings and item and item.prompt and not self._has_the_wording(item):
+            return "it answers a prompt in another wording than gate.prompt(question) gives"
+        return None
+
+    def reading(self) -> tuple[ReplyReader, list[str]]:
+        """How the labelled replies of a server were split, and where they were stopped."""
+        settings = self.settings or {}
+        engine = settings.get("engine", {})
+        said = engine.get("thinking"), engine.get("think_end_token")
+        thinking, marker = settings.get("thinking", said)
+        stops = settings.get("generation", settings).get("stop_strings", {})
+        kind = self.wordings[0][0] if self.wordings else "short"
+        reader = ReplyReader(thinking, marker if isinstance(marker, str) else None)
+        return reader, stops.get(kind, [])
+
+    def _has_the_name(self, origin: Origin) -> bool:
+        if self.served_model and origin.served_model:
+            return self.served_model == origin.served_model
+        asked_as = (self.settings or {}).get("engine", {}).get("model", "")
+        ours = {_bare(name) for name in (self.model, self.served_model, asked_as) if name}
+        return not (self.is_named and origin.model) or _bare(origin.model) in ours
+
+    def _has_the_wording(self, item: Item) -> bool:
+        own = [wording for _, wording in self.wordings]
+        if item.question != item.prompt:  # A run knows which part is the question.
+            return any(
+                is_worded(item.prompt, wording)
+                if wording in WORDINGS.values()
+                else reworded(item, wording).prompt == item.prompt
+                for wording in own
+            )
+        # Any text could be a bare question, so the most specific known wording decides.
+        fitting = [one for one in (*own, *WORDINGS.values()) if is_worded(item.prompt, one)]
+        return max(fitting, key=len, default=None) in own
+
+
+def _differences(ours: Json, theirs: Json, ignored: tuple[str, ...]) -> Iterator[str]:
+    first, second = flattened(ours), flattened(theirs)
+    # What a server ignores is found by trial, and says nothing of what it was asked.
+    is_one_engine = first.get("engine.name") == second.get("engine.name")
+    ignored += ("generation.servers_own", "engine.model") if is_one_engine else _OF_AN_ENGINE
+    for name in sorted(first.keys() | second.keys()):
+        values = first.get(name), second.get(name)
+        is_set = any(value not in _UNSET for value in values)
+        if is_set and values[0] != values[1] and not name.startswith(ignored):
+            yield name
+
+
+def _bare(model: str) -> str:
+    """Without its owner or folder."""
+    return PurePosixPath(model).name.lower()
