@@ -1,24 +1,13 @@
-"""Time the bootstrap and the whole report: python benchmarks/bootstrap.py (about two minutes).
+"""Time an interval against a loop over scikit-learn: python benchmarks/bootstrap.py"""
 
-The targets are 20 times the speed of a loop over scikit-learn, a paper-sized report in about a
-minute, and no more than 12 times as long for ten times the rows.
-"""
-
-import csv
-import io
-import itertools
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from lm_eval_uspace import cli
 from lm_eval_uspace.analysis.stats import interval
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
@@ -72,22 +61,6 @@ def loop_controlled(wrong: Bools, score: Floats, length: Floats) -> float:
     return float(np.average(values, weights=[mask.sum() for mask in used]))
 
 
-def timed_report(models: int, tasks: int, seeds: int, n: int) -> Seconds:
-    """From a CSV file to the finished folder, figures included. One item in 50 is unscored."""
-    rng = np.random.default_rng(0)
-    with tempfile.TemporaryDirectory() as folder:
-        table = Path(folder) / "scores.csv"
-        with table.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["model", "task", "seed", "id", "correct", *PAPER_SCORES])
-            for cell in itertools.product(range(models), range(tasks), range(seeds)):
-                wrong, length, scores = made_items(rng, n)
-                correct = [int(not value) if i % 50 else "" for i, value in enumerate(wrong)]
-                writer.writerows([*cell, i, correct[i], length[i], *scores[:, i]] for i in range(n))
-        with redirect_stdout(io.StringIO()):
-            return timed(partial(cli.main, ["report", str(table), "--out", f"{folder}/out"]))
-
-
 def row(work: str, seconds: Seconds, remark: str = "") -> None:
     print(f"| {work} | {seconds} | {remark} |", flush=True)
 
@@ -101,12 +74,6 @@ def main() -> None:
         ours = timed(partial(interval, wrong, scores[0], lengths, metric=metric), repeats=5)
         row(f"`{metric}` of 1,000 items, loop over scikit-learn", loop)
         row(f"`{metric}` of 1,000 items, `interval`", ours, f"{loop.cpu / ours.cpu:.0f}x as fast")
-    row("Report on 36 cells of 1,000 items, nine scores", timed_report(3, 4, 3, 1000))
-    # Alternating, and the fastest of each, since a ratio of two single timings is mostly noise.
-    rounds = [(timed_report(1, 1, 1, 2000), timed_report(1, 1, 1, 20_000)) for _ in range(3)]
-    small, large = map(min, zip(*rounds, strict=True))
-    row("Report on one cell of 2,000 items", small)
-    row("Report on one cell of 20,000 items", large, f"{large.cpu / small.cpu:.1f}x as long")
 
 
 if __name__ == "__main__":

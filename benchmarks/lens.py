@@ -16,7 +16,7 @@ import torch
 
 from lm_eval_uspace.model.anatomy import find_anatomy
 from lm_eval_uspace.model.lens.basis import BasisMaker
-from lm_eval_uspace.model.lens.fit import fit_basis
+from lm_eval_uspace.model.lens.fit import fit_bases
 from lm_eval_uspace.model.lens.geometry import agreement
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.spec import ModelSpec
@@ -48,12 +48,13 @@ def main() -> None:
     rows = anatomy.head_rows(terms.tokens) * anatomy.gain(spec.options.gain)
 
     start = time.perf_counter()
-    pullbacks = Pullbacks(anatomy, spec.block, None)
-    fit = fit_basis(pullbacks, rows, terms.weights, maker.passages)
+    pullbacks = Pullbacks(anatomy, None)
+    fit = fit_bases(pullbacks, [spec.block], rows, terms.weights, maker.passages)[spec.block]
     fitting = time.perf_counter() - start
 
     start = time.perf_counter()
-    pullbacks.of(torch.eye(anatomy.width), maker.passages[:TIMED_PASSAGES], "Full Jacobian")
+    passages = maker.passages[:TIMED_PASSAGES]
+    pullbacks.shared(torch.eye(anatomy.width), [spec.block], passages, "Full Jacobian")
     full = (time.perf_counter() - start) * len(texts) / TIMED_PASSAGES
 
     print(f"{args.model}, {spec.dtype}, {torch.get_num_threads()} threads, {len(texts)} passages")

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.data.item import Item
@@ -20,6 +21,10 @@ from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_so
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats, Origin
+
+if TYPE_CHECKING:
+    from lm_eval_uspace.model.engine.job import Job
+    from lm_eval_uspace.sources.recorder import Recorder
 
 TASK = "ask"
 # A quick answer in a notebook needs no progress bar.
@@ -103,6 +108,38 @@ class Model:
         ordered = [replies[request] for request in systems]
         return ordered[0] if is_one else ordered
 
+    @_errors_in_python_terms()
+    def read(self, prompt: Any, text: Any = None) -> Any:
+        """Score a text as if the model had written it in reply to the prompt.
+
+        Args:
+            prompt: As for `ask`. With a list of texts: one prompt for all, or one for each.
+            text: All that follows the prompt, so for a thinking model the thinking, its marker and
+                the answer. A stop token is added. Leave it out to pass a list of pairs.
+
+        Returns:
+            A reply as `ask` gives or, for a list, the replies in its order.
+        """
+        if not (recorder := self.source.recorder):
+            raise UspaceError("read needs the model's weights. Add replay=WEIGHTS to load_model.")
+        prompts, texts = _pairs(prompt, text)
+        if recorder.spec.in_memory:
+            recorder.refresh()
+        systems, replies = _requests(prompts, DEFAULT_SEED), {}
+        given = dict(zip(systems, texts, strict=True))
+        # No gate holds for a text that the model did not write.
+        origin = Origin("a text that was read")
+        for system, requests in grouped(systems, systems.__getitem__).items():
+            setup = recorder.usual_setup(system)
+            jobs = {_job_to_read(recorder, setup, one, given[one]): one for one in requests}
+            for job in recorder.replay(jobs, quiet_seconds=QUIET_SECONDS):
+                trace = replace(recorder.trace(job, jobs[job]), retokenised=True, origin=origin)
+                replies[jobs[job]] = Reply.of(trace)
+        if len(replies) < len(systems):
+            raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
+        ordered = [replies[request] for request in systems]
+        return ordered[0] if isinstance(text, str) else ordered
+
     def _setup(self, gen_kwargs: Json, system: str | None) -> Setup:
         """A chat model ends its own answers, so it gets the largest budget for any question."""
         setup, recorder = self.source.setup(gen_kwargs, system), self.source.recorder
@@ -122,9 +159,11 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
             server, leave `pretrained` out and give those of `uspace-api`: `base_url` and `model`.
 
     Returns:
-        The model, with `ask`, `basis` and `block`.
+        The model, with `ask`, `read`, `basis` and `block`.
     """
     show_messages()
+    if "shard" in model_args:
+        raise UspaceError("shard splits the items of a run. For ask, split the list of prompts.")
     if pretrained is not None:
         model_args["pretrained"] = pretrained
     elif "base_url" not in model_args:
@@ -136,6 +175,39 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
         recorder.refresh()
         _ = recorder.basis, recorder.network
     return Model(source)
+
+
+def _pairs(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:
+    """The prompts and texts of `read`, as lists of one length."""
+    if (
+        text is None
+        and isinstance(prompt, list)
+        and all(isinstance(p, tuple | list) for p in prompt)
+    ):
+        pairs = [tuple(pair) for pair in prompt]
+    elif isinstance(text, str) or not isinstance(text, Iterable):
+        pairs = [(prompt, text)] if _is_one(prompt) else [()]
+    else:
+        texts = list(text)
+        prompts = [prompt] * len(texts) if _is_one(prompt) else list(prompt)
+        pairs = list(zip_longest(prompts, texts))
+    if not all(len(pair) == 2 and pair[0] and isinstance(pair[1], str) for pair in pairs):
+        raise UspaceError(
+            "read takes a prompt and a text, a list of texts with one prompt or as many, or a list "
+            "of (prompt, text) pairs."
+        )
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
+def _job_to_read(recorder: "Recorder", setup: Setup, request: Request, text: str) -> "Job":
+    prompter = recorder.prompter(setup)
+    prompt, tokens = prompter.encode(request.item, request.messages), prompter.given_answer(text)
+    if not recorder.fits(len(prompt) + len(tokens)):
+        raise UspaceError(
+            f"The prompt and the text {text!r:.40} have {len(prompt) + len(tokens):,} tokens, and "
+            f"the model's context is {recorder.spec.context:,}. Read a shorter text."
+        )
+    return recorder.finished_job(setup, prompt, tokens)
 
 
 def _is_one(asked: object) -> bool:

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,3 +74,28 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_atomically(path, (json.dumps(value, indent=1, sort_keys=True) + "\n").encode())
+
+
+@contextmanager
+def locked(path: Path, waiting_for: str = "") -> Iterator[None]:
+    """Keep processes that start together from doing the same work. The holder's death frees it.
+
+    It only saves work, so on a file system without locks each process goes ahead.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError, ImportError):
+            import fcntl  # Windows has none.
+
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("ab"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if waiting_for:
+                    logging.getLogger(__name__).info("%s, so this one waits for it.", waiting_for)
+                fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()

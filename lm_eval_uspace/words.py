@@ -93,4 +93,9 @@ def tagged(name: str, tag: str) -> str:
 
 
 def untagged(label: str) -> str:
-    return re.sub(r" \[[0-9a-f]{8,}\]$", "", label)
+    return re.sub(r" \[([0-9a-f]{8,}|[^][]+=[^][]*)\]$", "", label)
+
+
+def whole_words(text: str, *, is_cut: bool) -> str:
+    """Without the last word of a text that was cut off, since 9 may be the start of 95."""
+    return re.sub(r"\S+$", "", text) if is_cut else text

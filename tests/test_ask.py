@@ -36,7 +36,11 @@ def test_every_score_equals_a_plain_pass(model):
         expected = plain.nine_scores(logprobs, states, model.basis, tokens(reply), marker)
         expected["think_entropy"] = expected["ulens"] / expected["a_cone"]
         expected |= {name: expected["deepconf"] for name in SCORES if "deepconf_" in name}
-        assert reply.scores == pytest.approx(expected, abs=1e-4)
+        expected["sum_nll"] = expected["length"] * expected["mean_nll"]
+        start = tokens(reply).index(marker) + 1 if marker in tokens(reply) else len(logprobs)
+        after = [-logprobs[t, token] for t, token in enumerate(tokens(reply)) if t >= start]
+        expected["answer_nll"] = np.mean(after) if after else np.nan
+        assert reply.scores == pytest.approx(expected, abs=1e-4, nan_ok=True)
         assert reply.status != "scored" or f"</think> {reply.answer}<eos>" in reply.trace.text
 
 

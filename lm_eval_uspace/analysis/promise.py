@@ -44,6 +44,7 @@ class Promise:
             theirs_is = "other weights" if by_weights else origin.served_model or origin.model
             return f"it is of another model: {theirs_is}, not {self.served_model or self.model}"
         if "generation" in ours and "generation" in theirs:
+            reads_lens |= "steer" in ours.get("engine", {})
             ignored = (*_NO_MATTER, *self.unknown, *(() if reads_lens else ("basis", "block")))
             if differing := list(_differences(ours, theirs, ignored)):
                 return f"it was made under other settings: {listed(differing)}"

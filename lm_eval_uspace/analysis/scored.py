@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, compress
@@ -19,16 +19,31 @@ from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.trace import MISSING, MOST_MISSING, STATUSES
+from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUSES
 from lm_eval_uspace.words import untagged
 
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
 HOW_TO_COMPLETE = "Run the same command again, or send those requests again and import the replies."
-NOT_SCORES = ("model", "task", "seed", "id", "status", "correct", "error", "question")
+PREDICTION = "prediction"
+SHARES = tuple(f"share_{kind}" for kind in CATEGORIES)
+ALONG, TENTHS = "along", 10
+NOT_SCORES = (
+    "model",
+    "task",
+    "seed",
+    "id",
+    "status",
+    "correct",
+    "error",
+    "question",
+    PREDICTION,
+    *SHARES,
+)
 """Columns with a meaning of their own."""
 FORCED = "forced"
 TASK_CORRECT = "task_correct"
 """So have these two, where they hold only 1 and 0."""
+DISAGREEMENT = "disagreement"
 COMBINED, PROBE = "combined", "probe"
 FITTED = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
 """The scores that a report fits on the labels."""
@@ -58,6 +73,8 @@ class Answer:
     """All of them in one text."""
     text: str
     outcomes: dict[str, Outcome]
+    has_gold: bool
+    """False where the item has only aliases, of which none is the answer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +89,8 @@ class RunFacts:
     """What judges an answer that has no label."""
     pending: int
     """Items that do not count yet: in the shuffled order, all from the first unfinished one."""
+    of_other_shards: int
+    """Items that belong to shards which are not here."""
     damaged: list[Path]
     answers: list[Answer]
     """In the order of the cell's ids. Empty for multiple choice by log-likelihood."""
@@ -135,6 +154,9 @@ class ScoredCell:
     """A text that is equal for the rows that ask the same question. Without it, the ids tell."""
     missing: Sequence[str] = ()
     """The ids of failed requests. They have no row."""
+    columns: dict[str, NDArray] = field(default_factory=dict)
+    """What else is known of each answer: its `PREDICTION`, which is empty where it has none, its
+    `SHARES` at the read-out, and under `ALONG` the [10, 4] shares by tenth of its thinking."""
     has_statuses: bool = True
     """False where a table does not say which answers were finished."""
     is_named: bool = True
@@ -177,6 +199,8 @@ class ScoredCell:
 
     def is_added(self, name: str) -> bool:
         """Whether this score took further work: a baseline, or a run's score of the user's own."""
+        if name == DISAGREEMENT and PREDICTION in self.columns:
+            return True
         is_baseline = name in SCORES and SCORES[name].method is not None
         return name not in free_scores() if self.facts else is_baseline and bool(self.fitted)
 
@@ -194,6 +218,7 @@ class ScoredCell:
             status=self.status[keep],
             wrong=self.wrong[keep],
             scores={name: values[keep] for name, values in self.scores.items()},
+            columns={name: values[keep] for name, values in self.columns.items()},
             questions=self.questions and list(compress(self.questions, keep)),
             forced=None,
             judged=None,
@@ -253,3 +278,8 @@ def score_name(name: str) -> str:
     return (
         f"{name}_score" if name.lower() in (*NOT_SCORES, FORCED, TASK_CORRECT, "length") else name
     )
+
+
+def seed_order(cell: ScoredCell) -> tuple[int, str]:
+    """Seed 2 comes before seed 10."""
+    return len(cell.seed), cell.seed

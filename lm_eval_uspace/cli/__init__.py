@@ -12,9 +12,11 @@ from lm_eval_uspace.errors import UspaceError
 
 COMMANDS = {
     "check": "show what a run would use, and with --run try a few items",
+    "fetch": "download all that a run needs, for machines without a network",
     "lens": "fit or fetch a model's U-Space basis",
     "import": "make a run of generations that exist already",
     "score": "add baselines, or a score of your own, to a run",
+    "study": "read a run's answers again: at other blocks, or with padding",
     "grade": "have a judge grade a run, or store your own labels",
     "report": "turn runs or score tables into tables and a web page",
     "calibrate": "make a gate that keeps answers at a stated risk, and hands the rest to a person",

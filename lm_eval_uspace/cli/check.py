@@ -1,46 +1,27 @@
 """`uspace check`: all that a run would detect and refuse, and with --run a trial of it."""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.cli.trial import trial_facts
 from lm_eval_uspace.console import aligned, say
-from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tasks import Tasks
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_grading
 from lm_eval_uspace.model.describe import basis_facts, memory_text
-from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.model.sampling import BUDGET_KEYS
 from lm_eval_uspace.scores.baselines.scoring import whole_number
-from lm_eval_uspace.sources import SOURCES
-from lm_eval_uspace.sources.source import DEFAULT_MODEL, Request, Source, open_source, source_class
+from lm_eval_uspace.sources.source import Request, Source, open_source
 from lm_eval_uspace.store.settings import Setup
-
-GROUP = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", nargs="?", help="a name on the hub, a folder, or a server's name for it"
-    )
-    parser.add_argument("--tasks", nargs="+", default=["uspace_demo"], help="default: uspace_demo")
-    for flag in ("--model_args", "--gen_kwargs"):
-        parser.add_argument(flag, default="", help="as for lm_eval")
-    parser.add_argument("--metadata", type=json.loads, default={}, help="as for lm_eval")
-    parser.add_argument("--system_instruction", help="as for lm_eval")
-    parser.add_argument(
-        "--model",
-        dest="kind",
-        choices=[f"uspace-{name}" for name in SOURCES],
-        default="uspace-hf",
-        help="as for lm_eval (default: uspace-hf)",
-    )
+    add_run_flags(parser)
     about = "also answer a few items; no run folder is kept"
     parser.add_argument("--run", action="store_true", help=about)
     about = "for --run, the items of each task (default: 8)"
@@ -50,21 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    known = Tasks(None, args.metadata)
+    flags = RunFlags.of(args)
+    known = Tasks(None, flags.metadata)
     check_grading(known.grading)
-    name, model_args = args.kind.removeprefix("uspace-"), parse_args(args.model_args)
-    key = source_class(name).model_key
-    model = args.model or (DEFAULT_MODEL if key == "pretrained" else None)
-    source = open_source(name, **{key: model, **model_args})
-    gen_kwargs = parse_args(args.gen_kwargs)
+    source = open_source(flags.source, **flags.model_args)
     problems: list[UspaceError] = []
     tasks = {}
-    for name in (name for given in args.tasks for name in given.split(",")):
-        for task in GROUP if name == "uspace" else [name]:
-            with _noting(problems):
-                tasks[task] = list(known.items(task).values()), known.item_set(task)
+    for task in flags.tasks:
+        with _noting(problems):
+            tasks[task] = list(known.items(task).values()), known.item_set(task)
     items_of = {task: items for task, (items, _) in tasks.items()}
-    setup = source.setup_for(items_of, gen_kwargs, args.system_instruction)
+    setup = source.setup_for(items_of, flags.gen_kwargs, flags.system)
     say(f"Model\n{aligned(source.facts(setup))}")
     with _noting(problems):
         recorder = source.recorder
@@ -75,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         with _noting(problems):
             _check_task(task, source, setup, items, item_set)
     if args.run and not problems:
-        asked = any(key in gen_kwargs for key in BUDGET_KEYS) or "max_gen_toks" in model_args
+        asked = any(key in flags.gen_kwargs | flags.model_args for key in BUDGET_KEYS)
         say(
             f"\nTrial\n{aligned(trial_facts(source, setup, tasks, args.limit, whole_budget=asked))}"
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval_uspace.cli.reading import path_of
 from lm_eval_uspace.console import say
+from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import Tasks
 from lm_eval_uspace.errors import UspaceError
@@ -25,6 +26,7 @@ from lm_eval_uspace.sources.source import Request
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.words import printable
 
 
@@ -50,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
         raise UspaceError(f"--seed {args.seed} is not valid: give a whole number below 2**32.")
     model_args, tasks = parse_args(args.model_args), Tasks(args.tasks, args.metadata)
     root = path_of(str(model_args.pop("run_dir", "uspace_runs")))
+    shard = Shard.parse(model_args.pop("shard", None))
     found = find_answers(args.paths, tasks, args.seed)
     recorders: dict[str, Any] = {}
     metrics = (name for saved in found for own in saved.verdicts.values() for name in own)
@@ -66,21 +69,29 @@ def run(args: argparse.Namespace) -> int:
     for source, setup in setups.items():
         for recorder in [one for one in recorders.values() if one is not source.recorder]:
             recorder.unload()
-        folders.append(str(_import(source, setup, root, tasks, args.subset).path))
+        folders.append(str(_import(source, setup, root, tasks, args.subset, shard).path))
     say(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
     return 0
 
 
-def _import(source: FileSource, setup: Setup, root: Path, tasks: Tasks, is_subset: bool) -> Run:
+def _import(
+    source: FileSource, setup: Setup, root: Path, tasks: Tasks, is_subset: bool, shard: Shard | None
+) -> Run:
     saved, items = source.saved, [answer.item for answer in source.saved.answers]
     run = open_run(root, source, source.settings(setup))
     cell = open_cell(run, saved.task, saved.seed, saved.item_set, tasks.grading, tasks.chosen_by)
-    failed = [item for item in saved.failed if not cell.trace_path(item.id).exists()]
+    failed = list(saved.failed)
     if saved.is_batch and tasks.only and not is_subset:
         failed += _absent(tasks, cell, {one.id for one in (*items, *failed)})
+    every = shuffled(item.id for item in (*items, *failed))
+    own = set(shard.of(every) if shard else every)
+    items = [item for item in items if item.id in own]
+    failed = [item for item in failed if item.id in own and not cell.trace_path(item.id).exists()]
     if saved.task == TASK:  # Its items are whichever have been imported.
-        size = len(cell.planned() | {item.id for item in (*items, *failed)})
-        cell = replace(cell, items=replace(cell.items, size=size))
+        cell = replace(cell, items=replace(cell.items, size=len(cell.planned() | set(every))))
+    if shard:
+        cell.plan(own)
+        shard.note(cell, [*own], len(every))
     new = [item for item in items if not cell.trace_path(item.id).exists()]
     try:
         fill(source, setup, run, {cell: [*items, *failed]})
@@ -100,7 +111,7 @@ def _import(source: FileSource, setup: Setup, root: Path, tasks: Tasks, is_subse
             f"{len(failed):,} requests have no whole answer, such as {failed[0].id}, and count as "
             "missing until you send them again and import the replies."
         )
-    if len(failed) > len(saved.failed):
+    if {item.id for item in failed} - {item.id for item in saved.failed}:
         said.append("If some were never asked, import into a new run_dir with --subset.")
     say(printable(" ".join([*said, *absence_sentences(absent)])))
     return run

@@ -1,6 +1,7 @@
 """The arguments that say which answers to read, for `report`, `calibrate` and `apply`."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from lm_eval_uspace.analysis.read.inputs import Inputs, read_inputs
@@ -54,8 +55,9 @@ def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help=about)
 
 
-def read_paths(args: argparse.Namespace) -> Inputs:
-    return read_inputs(args.paths, args.grading, args.column, args.confidence, args.encoding)
+def read_paths(args: argparse.Namespace, same_tasks: Sequence[str] = ()) -> Inputs:
+    flags = args.grading, args.column, args.confidence, args.encoding
+    return read_inputs(args.paths, *flags, same_tasks)
 
 
 def path_of(text: str) -> Path:

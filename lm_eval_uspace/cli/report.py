@@ -43,6 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "repeat it for several",
     )
     parser.add_argument(
+        "--compare-models",
+        metavar="A:B",
+        help="A minus B on the items that both have; name each by its run folder, or by any part "
+        "of its name in the report, such as block=25",
+    )
+    parser.add_argument(
+        "--same-task",
+        action="append",
+        default=[],
+        metavar="A=B",
+        help="take task B as task A, since their ids name the same questions",
+    )
+    parser.add_argument(
         "--leaderboard",
         action="append",
         default=[],
@@ -63,7 +76,8 @@ def run(args: argparse.Namespace) -> int:
     check_resampling(args.resamples)
     _check_out(args.out, args.paths)
     stock = [result for path in dict.fromkeys(args.leaderboard) for result in read_stock(path)]
-    analysis = analyse(read_paths(args), args.compare, args.resamples, args.scores)
+    inputs = read_paths(args, args.same_task)
+    analysis = analyse(inputs, args.compare, args.resamples, args.scores, args.compare_models)
     content = document(analysis, stock)
     texts = {name: csv_text(rows(analysis)) for name, rows in CSV_FILES.items()}
     # Without this mark Excel reads a CSV file in the system's old encoding.

@@ -1,33 +1,26 @@
 """`uspace score FOLDER --add NAME,...`"""
 
 import argparse
-import logging
 from functools import partial
-from pathlib import Path
 
 from lm_eval_uspace.analysis.scored import NOT_SCORES
+from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, choose_cells
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.grader import check_stored
 from lm_eval_uspace.scores.baselines.method import Method, baselines
 from lm_eval_uspace.scores.baselines.own_score import OwnScore
-from lm_eval_uspace.scores.baselines.plan import Plan
+from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
 from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
 from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import added_scores
-from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run, load_runs
-from lm_eval_uspace.store.verdicts import VerdictStore
-
-logger = logging.getLogger(__name__)
 
 METHODS = baselines()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, metavar="FOLDER", help="a run folder, or the folder above several")
+    add_trace_arguments(parser)
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument(
         "--add",
@@ -43,17 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help="take added scores out of the run; --add brings a baseline back at no cost",
     )
-    add("--limit", type=partial(whole_number, 1), metavar="N", help="N items of each task and seed")
-    add("--tasks", type=comma_list, metavar="TASK,...", help="only these tasks")
-    add("--seeds", type=comma_list, metavar="SEED,...", help="only these seeds")
     add(
-        "--model_args",
-        default="",
-        metavar="KEY=VALUE,...",
-        help="where the run's model is now, or how to run it: pretrained, device, batch_size, ...",
+        "--samples",
+        type=partial(whole_number, 2),
+        default=USUAL_SAMPLES,
+        metavar="M",
+        help="default: %(default)s",
     )
-    add("--dry_run", action="store_true", help="print the cost, and change nothing")
-    add("--samples", type=partial(whole_number, 2), default=10, metavar="M", help="default: 10")
     add(
         "--grading",
         metavar="RULE",
@@ -74,33 +63,11 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.train_task and "feature_gaps" not in args.add:
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
-    chosen = _choose_cells(load_runs(args.folder), args.tasks, args.seeds)
-    store = VerdictStore(run for run, _ in chosen)
-    check_stored(args.grading, [cell for _, cells in chosen for cell in cells], store)
-    for note in filter(None, (run.strays_note() for run, _ in chosen)):
-        logger.warning("%s", note)
-    scorings = [Scoring(run, cells, args) for run, cells in chosen]
-    plans = [Plan(scoring, _methods(scoring, args.add)) for scoring in scorings]
-    for plan in plans:
-        say(plan.describe())
-    if not any(cases for scoring in scorings for cases in scoring.cases.values()):
-        raise UspaceError("No trace here is finished. `uspace report` shows their statuses.")
-    if args.dry_run:
-        return 0
-    for plan in plans:
-        plan.check()
-    if failed := sum(plan.run() for plan in plans):
-        logger.warning(
-            "%d values are missing, for the reasons above. The rest are saved: the same command "
-            "tries the missing ones again.",
-            failed,
-        )
-    say(f"Next: uspace report {args.folder}")
-    return 1 if failed else 0
+    return add_to_runs(args, partial(_methods, names=args.add))
 
 
 def _remove(args: argparse.Namespace) -> int:
-    chosen = _choose_cells(load_runs(args.folder), args.tasks, args.seeds)
+    chosen = choose_cells(args)
     every = [added for _, cells in chosen for cell in cells for added in added_scores(cell)]
     having = {name: [a for a in every if name in (a.method, *a.scores)] for name in args.remove}
     if absent := [name for name, own in having.items() if not own]:
@@ -117,6 +84,11 @@ def _remove(args: argparse.Namespace) -> int:
 
 
 def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
+    if scoring.shard and (fitted := [n for n in names if n in METHODS and METHODS[n].supervised]):
+        raise UspaceError(
+            f"{fitted[0]} is fitted on all answers together, so it cannot be sharded. Add it in "
+            "one job of its own, without shard."
+        )
     taken = {
         *NOT_SCORES,
         *METHODS,
@@ -129,20 +101,3 @@ def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
             raise UspaceError(f"The name {score.name} is taken. Give your function another.")
         taken.add(score.name.lower())
     return [*own, *(METHODS[name](scoring) for name in dict.fromkeys(names) if name in METHODS)]
-
-
-def _choose_cells(
-    runs: list[Run], tasks: list[str] | None, seeds: list[str] | None
-) -> list[tuple[Run, list[Cell]]]:
-    found = [(run, run.cells()) for run in runs]
-    for name, wanted in (("task", tasks), ("seed", seeds)):
-        if wanted is None:
-            continue
-        present = {str(getattr(cell, name)) for _, cells in found for cell in cells}
-        if absent := [one for one in wanted if one not in present]:
-            raise UspaceError(
-                f"There are no traces of the {name} {absent[0]} here. Choose --{name}s from: "
-                f"{', '.join(sorted(present))}."
-            )
-        found = [(run, [c for c in own if str(getattr(c, name)) in wanted]) for run, own in found]
-    return [(run, cells) for run, cells in found if cells]

@@ -7,15 +7,20 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.grading.grader import Grader, open_cell
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.engine.decode import most_rows
+from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.self_test import choose_mode
 from lm_eval_uspace.model.kernels import missing_kernels
 from lm_eval_uspace.model.memory import rows_that_fit
+from lm_eval_uspace.scores.baselines.method import baselines
+from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
 from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
@@ -24,6 +29,7 @@ from lm_eval_uspace.sources.source import DEFAULT_SEED, Source
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import VerdictStore
+from lm_eval_uspace.words import listed
 
 # At 20 steps a second this takes under two minutes, where the paper's budget would take an hour.
 TRIAL_BUDGET = 2048
@@ -68,17 +74,71 @@ def trial_facts(
         facts["missing kernels"] = ", ".join(missing_kernels(recorder.spec.config)) or "none"
     if recorder and source.engine.name != "api":
         facts["rows that fit"], rows = _rows(recorder, setup, traces, is_local=is_local)
-    means = {task: _mean_length([t for t in traces if t.task == task]) for task in tasks}
-    at_this_speed = sum(len(tasks[task][0]) * means[task] for task in tasks) * seconds / tokens
-    at_best = at_this_speed * min(1, len(traces) / rows)
-    span = " to ".join(dict.fromkeys(map(_duration, (at_best, at_this_speed))))
-    facts["whole run"] = (
-        f"{'more than ' if cut else 'roughly '}{span} for "
-        f"{sum(len(items) for items, _ in tasks.values()):,} items and one seed"
-    )
-    if rows > len(traces):
+    sizes = {task: len(items) for task, (items, _) in tasks.items()}
+    reading = _reading_seconds(recorder, tried, traces) if recorder else 0.0
+    # Elsewhere than in our own loop, the trial's time includes its replay.
+    writing = max(seconds - reading * (not is_local), seconds / 10)
+    return facts | _estimates(setup, traces, sizes, writing, reading, len(traces) / rows, is_local)
+
+
+def _reading_seconds(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float:
+    """The time of one replay of these answers."""
+    whole = [trace for trace in traces if not trace.is_void and len(trace.token_ids)]
+    jobs = [
+        recorder.finished_job(setup, t.prompt_ids.tolist(), t.token_ids.tolist()) for t in whole
+    ]
+    network, started = recorder.reader, time.perf_counter()
+    list(replay(network, jobs))
+    return time.perf_counter() - started
+
+
+def _estimates(
+    setup: Setup,
+    traces: list[Trace],
+    sizes: dict[str, int],
+    writing: float,
+    reading: float,
+    batch_share: float,
+    is_local: bool,
+) -> dict[str, str]:
+    """The times of a whole run, from the trial's `writing` and `reading` seconds.
+
+    At the low end, an answer that the trial cut off was about to end, and a full batch is as fast
+    as the trial's. At the high end, it runs to the real budget, and batching gains nothing.
+    """
+    growth = np.zeros(2)
+    for task, own in grouped(traces, lambda trace: trace.task).items():
+        seen = np.array([len(trace.token_ids) for trace in own])
+        most = [_budget(setup, t) if t.finish == "length" else len(t.token_ids) for t in own]
+        # A few answers give the mean length only within about two standard errors.
+        margin = 2 * seen.std() / np.sqrt(len(own))
+        longest = max(_budget(setup, trace) for trace in own)
+        growth += sizes[task] * np.clip([seen.mean() - margin, np.mean(most) + margin], 1, longest)
+    growth /= max(1, sum(len(trace.token_ids) for trace in traces))
+    generating, one_pass = writing * growth * [min(1, batch_share), 1], reading * growth
+    whole = generating + one_pass * (not is_local)
+    facts = {"whole run": f"{_span(whole)} for {sum(sizes.values()):,} items and one seed"}
+    if batch_share < 1:
         facts["whole run"] += ". A GPU is nearer the first, as further rows cost it little"
-    return facts
+    if reading:
+        facts["replay"] = (
+            f"none is needed; one would take {_span(one_pass)}"
+            if is_local
+            else f"{_span(one_pass)} of that"
+        )
+    costs = {
+        name: USUAL_SAMPLES * whole if method.sampled else method.passes * one_pass
+        for name, method in baselines().items()
+        if method.sampled or reading
+    }
+    sampled = [name for name, method in baselines().items() if method.sampled]
+    each = [f"{name} {_span(cost)}" for name, cost in costs.items() if name not in sampled]
+    each.append(f"{_span(costs[sampled[0]])} for the samples that {listed(sampled)} share")
+    return facts | {"baselines": "; ".join(each) + ", without their helper models"}
+
+
+def _span(seconds: np.ndarray) -> str:
+    return " to ".join(dict.fromkeys(map(_duration, seconds)))
 
 
 def _shortened(setup: Setup) -> Setup:

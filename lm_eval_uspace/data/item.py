@@ -103,5 +103,10 @@ class ItemSet:
     """With a `wording`, the `content_sha256` that these questions have under the usual one."""
 
     @property
+    def questions_sha256(self) -> str:
+        """The same under every wording."""
+        return self.unworded_sha256 or self.content_sha256
+
+    @property
     def is_stock(self) -> bool:
         return self.source.startswith(STOCK_TASK)

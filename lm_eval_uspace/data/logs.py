@@ -21,6 +21,7 @@ TaskVerdicts = Mapping[str, bool | None]
 
 None stands for a metric that is there, but is not 0 or 1.
 """
+_MOST_WORDS = 8
 _DATE = r"(?P<date>\d{4}-\d\d-\d\dT[\d.-]+?)"
 _SAMPLES = re.compile(rf"samples_(?P<task>.+?)(?:_{_DATE})?\.jsonl(?:\.gz)?")
 _RESULTS = re.compile(rf".*_{_DATE}\.json(?:\.gz)?")
@@ -36,6 +37,13 @@ def as_verdict(value: object, higher_is_better: bool | None = True) -> bool | No
     if not isinstance(value, Real | np.bool_) or value not in (0, 1):
         return None
     return bool(value) != (higher_is_better is False)
+
+
+def as_prediction(filtered: object, response: object) -> str:
+    """A stock task's filtered response. Empty if no filter found one, or if it is free text."""
+    text = filtered.strip() if isinstance(filtered, str) else ""
+    is_free = text == str(response).strip() and len(text.split()) > _MOST_WORDS
+    return "" if is_free or text == "[invalid]" else text
 
 
 def in_listed_order(metrics: Iterable[str], listed: Iterable[str]) -> list[str]:
@@ -85,6 +93,8 @@ class Log:
     question_ids: dict[str, str] = field(default_factory=dict)
     """By item id, the data set's own `question_id` where it has one."""
     verdicts: dict[str, dict[str, bool | None]] = field(default_factory=lambda: defaultdict(dict))
+    predictions: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    """By item id and filter."""
     texts: dict[str, Logged] = field(default_factory=dict)
 
     @property
@@ -177,6 +187,9 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
                     # Older logs have a row for each filter, in the task's order but unnamed.
                     unnamed = [*filters[seen[id_] - 1 :], f"filter{seen[id_]}"]
                     name = sample.get("filter") or unnamed[0]
+                    if isinstance(log.responses.get(id_), int):
+                        filtered = next(iter(sample.get("filtered_resps") or ()), None)
+                        log.predictions[id_][name] = as_prediction(filtered, sample["resps"][0][0])
                     metrics = sample.get("metrics") or [k for k in sample if k not in _NOT_METRICS]
                     for metric in in_listed_order(metrics, listed):
                         log.verdicts[id_][f"{metric},{name}"] = as_verdict(

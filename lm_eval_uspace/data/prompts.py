@@ -7,9 +7,11 @@ answers, Farquhar et al. (2024).
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 
 from lm_eval_uspace.data.item import Item, Kind
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.matching.letters import LETTERS
 
 WORDINGS: dict[Kind, str] = {
@@ -81,3 +83,10 @@ def math_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) -
 
 def short_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) -> Item:
     return Item(id_, "short", question, worded(WORDINGS["short"], question), gold, tuple(aliases))
+
+
+def as_messages(system: str | None, turns: Sequence[str]) -> list[Json]:
+    """From the user's turns and the model's, one after the other."""
+    first = [{"role": "system", "content": system}] if system else []
+    roles = cycle(("user", "assistant"))
+    return [*first, *({"role": next(roles), "content": turn} for turn in turns)]

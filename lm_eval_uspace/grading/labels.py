@@ -13,6 +13,7 @@ from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.naming import has_tag
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import VerdictStore, answer_name
@@ -65,12 +66,14 @@ class _NamedCell:
         if not given or (_as_retyped(given) if name == "seed" else given) == self.names[name]:
             return True
         if name == "model":
-            return given == tagged(self.names[name], cell.run.fingerprint)
+            tag = given.removeprefix(f"{self.names[name]} [").removesuffix("]")
+            is_ours = tag == cell.run.fingerprint or has_tag(cell.run, cell.items.wording, tag)
+            return given == tagged(self.names[name], tag) and is_ours
         parts = NAMED_SET.fullmatch(given) if name == "task" else None
         if not parts or parts["task"] != cell.task:
             return False
         if parts["tag"] and not cell.items.part_of:
-            return cell.items.content_sha256.startswith(parts["tag"])
+            return cell.items.questions_sha256.startswith(parts["tag"])
         file = (parts["file"] or "").removeprefix(cell.items.content_sha256[:8] + "/")
         return cell.file().as_posix().endswith(file)
 

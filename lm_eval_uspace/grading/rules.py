@@ -27,12 +27,28 @@ class Rule:
     grade: Callable[[str, Gold], Verdict]
     version: int
     """Raise it with any change to a verdict, or stored verdicts would still be used."""
+    meaning: str = "A rule of your own."
+    """For the report."""
 
 
 RULES = {
-    "paper": Rule(paper, version=1),
-    "careful": Rule(careful, version=3),
-    JUDGE: Rule(judge_one, version=2),
+    "paper": Rule(
+        paper,
+        version=1,
+        meaning="The authors' rule. It takes the last letter named, or any gold that stands "
+        "anywhere in the text, even within a word or in an echo of the question.",
+    ),
+    "careful": Rule(
+        careful,
+        version=3,
+        meaning="Our default. It matches whole words and other spellings, and rejects an answer "
+        "that only echoes the question.",
+    ),
+    JUDGE: Rule(
+        judge_one,
+        version=2,
+        meaning="The careful rule, after which a model reads the short answers that are in doubt.",
+    ),
 }
 """Every report applies each of them, but for the judge, which needs a model."""
 
@@ -92,3 +108,15 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
     if a == b or kind == "choice":
         return a == b
     return bool(in_worker("same", a=a, b=b).value)
+
+
+def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:
+    """For each, a number that equal predictions share."""
+    firsts: list[str] = []
+    found: dict[str, int] = {}
+    for prediction in dict.fromkeys(predictions):
+        same = (i for i, first in enumerate(firsts) if same_prediction(kind, first, prediction))
+        found[prediction] = next(same, len(firsts))
+        if found[prediction] == len(firsts):
+            firsts.append(prediction)
+    return [found[prediction] for prediction in predictions]

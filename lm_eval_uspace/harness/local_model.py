@@ -60,8 +60,11 @@ class UspaceHF(UspaceLM):
         return like_hf.why_not_followed(self.recorder.spec, gen_kwargs)
 
     def rank_options(self, task: StockTask) -> list[tuple[float, bool]]:
+        if self.recorder.steer:
+            raise UspaceError(f"{task.name} generates nothing, so there is nothing to steer.")
         run = self.open_run(self.recorder.choices_settings())
         task.cell = open_cell(run, task.name, self.seed, task.item_set, task.grading)
+        self.note_cell(task.cell, [*task.requests], task.grading)
         return rank_options(task, task.cell, lambda: self.stock)
 
     def get_model_info(self) -> Json:
@@ -81,6 +84,11 @@ class UspaceHF(UspaceLM):
 
     @property
     def stock(self) -> HFLM:
+        if self.recorder.steer:
+            raise UspaceError(
+                "steer applies only to answers that we generate: our tasks, and generative stock "
+                "tasks with record=True. Drop it for this task."
+            )
         self.recorder.loaded.set_cache_hook(self.cache_hook)
         return self.recorder.loaded
 

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.harness.request import Question, Response, TaskItems, recording_models
+from lm_eval_uspace.harness.sharding import sharded
 from lm_eval_uspace.harness.stock_evaluation import evaluate_recording
 from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.harness.terminal import name_run_at_the_end, shorten_tracebacks
+from lm_eval_uspace.harness.task import UspaceTask
+from lm_eval_uspace.harness.terminal import Answered, close_with_summary, shorten_tracebacks
 from lm_eval_uspace.hiding import without_secrets
 from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
 from lm_eval_uspace.sources import SOURCES
@@ -31,12 +34,17 @@ from lm_eval_uspace.sources.source import Request, open_source
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings, Setup
+from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.store.verdicts import VerdictStore
 
 logger = logging.getLogger(__name__)
 
 STOCK_BUDGET = 256  # lm-eval's own.
 FOLLOWED = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
+_NEEDS_HOOK = (
+    "works only within lm-eval's own evaluate or simple_evaluate, with our hook in place. Call "
+    "lm_eval_uspace.register() before you import those."
+)
 
 
 class UspaceLM(LM):
@@ -46,20 +54,31 @@ class UspaceLM(LM):
     always_records = True
     """Whether it has no other way to run a stock task, and so records whatever `record` says."""
 
-    def __init__(self, run_dir: str = "./uspace_runs", record: bool = False, **args: Any) -> None:
+    def __init__(
+        self,
+        run_dir: str = "./uspace_runs",
+        record: bool = False,
+        shard: str | None = None,
+        **args: Any,
+    ) -> None:
         super().__init__()
         if not isinstance(record, bool):
             raise UspaceError(f"record={record} is not valid: give True or False.")
         self.record = record or self.always_records
+        self.shard = Shard.parse(shard)
+        self._wholes: dict[str, int] = {}
+        self._answered: list[Answered] = []
         show_messages()
         shorten_tracebacks()
         self.source = open_source(self.source_name, **args)
         self.run_dir = self.source.root = Path(str(run_dir)).expanduser()
-        self._given = {**args, "run_dir": run_dir}
+        self._given = {**args, "run_dir": run_dir, **({"shard": shard} if shard else {})}
         self.runs: dict[Path, Run] = {}
         self._named_template = self._evaluating = False
         recording_models.add(self)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            if self.shard:
+                raise UspaceError("A shard is one process. Drop shard, or run plain lm_eval.")
             self.join_other_processes()
 
     def join_other_processes(self) -> None:
@@ -97,8 +116,21 @@ class UspaceLM(LM):
         self, evaluate: Callable[[], Json | None], task_dict: Json
     ) -> Json | None:
         """lm-eval shows a model only requests, so the start-up hook shows it the tasks here."""
-        if not self.record:
-            return evaluate()
+        self._answered = []
+        with ExitStack() as stack:
+            for task in task_dict.get("tasks", {}).values() if self.shard else ():
+                assert self.shard
+                if not (self.record or isinstance(task, UspaceTask)):
+                    raise UspaceError(
+                        f"Shards of {task.task_name} merge only if they are recorded. Add "
+                        "record=True to --model_args."
+                    )
+                stack.enter_context(sharded(task, self.shard, self._wholes))
+            return self._evaluate_recording(evaluate, task_dict) if self.record else evaluate()
+
+    def _evaluate_recording(
+        self, evaluate: Callable[[], Json | None], task_dict: Json
+    ) -> Json | None:
         self._refresh()
         self._evaluating = True
         try:
@@ -200,8 +232,19 @@ class UspaceLM(LM):
             open_cell(run, one.name, seed, one.item_set, one.grading, one.chosen_by): one.items
             for one in tasks
         }
+        for (cell, items), task in zip(wanted.items(), tasks, strict=True):
+            self.note_cell(cell, [item.id for item in items], task.grading)
         fill(source, setup, run, wanted)
         return list(wanted)
+
+    def note_cell(self, cell: Cell, ids: list[str], grading: str | None) -> None:
+        """Before these items are answered: for the closing lines, and for a shard's report."""
+        self._answered.append(Answered(cell, ids if self.world_size == 1 else None, grading))
+        if self.shard:
+            if cell.task not in self._wholes:
+                raise UspaceError(f"shard {_NEEDS_HOOK}")
+            cell.plan(ids)
+            self.shard.note(cell, ids, self._wholes[cell.task])
 
     def _refresh(self) -> None:
         if self.source.recorder:
@@ -209,8 +252,7 @@ class UspaceLM(LM):
 
     def get_model_info(self) -> Json:
         """lm-eval asks for this once the results are in, and keeps it in results.json."""
-        for path in self.runs:
-            name_run_at_the_end(path.resolve())
+        close_with_summary([path.resolve() for path in self.runs], self._answered)
         runs = [
             {"folder": str(p.resolve()), **run.settings.to_json()} for p, run in self.runs.items()
         ]
@@ -235,10 +277,7 @@ class UspaceLM(LM):
 
     def _check_hook(self) -> None:
         if self.record and not self._evaluating:
-            raise UspaceError(
-                "record=True works only within lm-eval's own evaluate or simple_evaluate, with our "
-                "hook in place. Call lm_eval_uspace.register() before you import those."
-            )
+            raise UspaceError(f"record=True {_NEEDS_HOOK}")
 
 
 def __getattr__(name: str) -> type[UspaceLM]:

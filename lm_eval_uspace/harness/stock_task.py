@@ -16,7 +16,7 @@ from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
-from lm_eval_uspace.data.logs import as_verdict, in_listed_order
+from lm_eval_uspace.data.logs import as_prediction, as_verdict, in_listed_order
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.harness.request import TaskItems
@@ -119,7 +119,12 @@ class StockTask:
                 )
         if "bypass" not in self.task.aggregation():  # --predict_only judges nothing.
             for item_id, own in verdicts.items():
-                self.cell.save_task_verdicts(item_id, self.responses[item_id], own)
+                response = self.responses[item_id]
+                self.cell.save_task_verdicts(item_id, response, own, self._predictions(item_id))
+
+    def _predictions(self, item_id: str) -> dict[str, str]:
+        filtered = self.requests[item_id][0].filtered_resps if self.generates else {}
+        return {name: as_prediction(one, self.responses[item_id]) for name, one in filtered.items()}
 
     def _take_requests(self) -> None:
         # lm-eval numbers the documents of --samples afresh, in the data set's order.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 
 from lm_eval_uspace.matching import names
-from lm_eval_uspace.matching.number_words import with_digits
+from lm_eval_uspace.matching.number_words import NUMBER_WORD, with_digits
 
 _ARTICLES = ("a", "an", "the")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -43,6 +43,12 @@ _ASCII_WORD = re.compile(
 )
 _INNER_PUNCTUATION = re.compile(r"[^\w\s](?:(?<=[^\W\d].)(?=\w)|(?<=\d.)(?=[^\W\d]))")
 _DIGIT = re.compile(r"\d")
+_LONG_WORD = re.compile(r"(?<![a-z\d])[a-z]{3,}")
+# The words that some reading drops or writes otherwise.
+_RESPELT = re.compile(
+    rf"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
+    rf"|{NUMBER_WORD}|\w\ws"
+)
 
 
 def has_words(text: str) -> bool:
@@ -143,6 +149,12 @@ class _Text:
         return set(plain_words(" ".join(re.findall(r"\b[a-z]\w+", self.text))))
 
     @cached_property
+    def letters(self) -> str:
+        """All its readings without their spaces, in which any gold's `_telltale` would stand."""
+        solids = (solid for _, solid in self._readings("usual", _ARTICLES))
+        return " ".join([re.sub("[^a-z]+", "", self.folded), *solids])
+
+    @cached_property
     def numbered(self) -> "_Text":
         return self._respelt(names.with_plain_numbers(self.text))
 
@@ -155,6 +167,8 @@ class _Text:
 
     def neighbours(self, gold: str) -> set[tuple[str, str]]:
         """The words before and after each place where the gold stands."""
+        if (word := _telltale(gold)) and word not in self.letters:
+            return set()
         wanted, found = _gold(gold), self._as_spelt(gold)
         if wanted.numbered != gold:
             found |= self.numbered._as_spelt(wanted.numbered)
@@ -198,6 +212,17 @@ class _Text:
 # An answer is searched for each alias, and an alias in the answers of each model and seed.
 _text = lru_cache(maxsize=32)(_Text)
 _gold = lru_cache(maxsize=2**15)(_Gold)
+
+
+def _telltale(gold: str) -> str:
+    """Letters that every spelling of this gold has, if there are such.
+
+    Most aliases are in no answer, and this rules them out before their readings are worked out.
+    """
+    for word in _LONG_WORD.findall(gold.lower()) if gold.isascii() else ():
+        if not _RESPELT.fullmatch(word):
+            return word[:-3] if word.endswith("s") else word.removesuffix("y")
+    return ""
 
 
 def _readings(words: list[str]) -> list[list[str]]:

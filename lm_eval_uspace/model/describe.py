@@ -40,6 +40,7 @@ def model_facts(spec: ModelSpec) -> dict[str, str]:
         "head": f"{anatomy.vocab_size} tokens x {anatomy.width}; {scaled}",
         "context": f"{spec.context} tokens" if spec.context else "no stated limit",
         "lens": f"fitted on {options.corpus or 'the bundled passages'}" if fitted else options.lens,
+        **({"steering": options.steer} if options.steer else {}),
         **({"missing kernels": f"{', '.join(missing)}; {_KERNELS_HINT}"} if missing else {}),
     }
 

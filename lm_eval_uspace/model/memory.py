@@ -43,7 +43,11 @@ def free_bytes(device: torch.device) -> int:
     with suppress(OSError, ValueError):
         limit = int((CGROUP / "memory.max").read_text())
         free = min(free, limit - int((CGROUP / "memory.stat").read_text().split()[1]))
-    return int(free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "mps":
+        # It shares the host's memory, but Metal lets a process use only a part of that.
+        torch.mps.empty_cache()
+        free = min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
+    return max(0, int(free)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -55,4 +59,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def free_unused() -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    for backend in (torch.cuda, torch.mps, torch.xpu):
+        if backend.is_available():
+            backend.empty_cache()

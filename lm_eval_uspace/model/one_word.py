@@ -1,8 +1,9 @@
-"""How likely a model is to reply with a given word at once, without thinking first."""
+"""Short replies that a model gives at once, without thinking first."""
 
 from collections.abc import Sequence
 from functools import partial
 
+from lm_eval_uspace.data.prompts import as_messages
 from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.network import Network
@@ -16,14 +17,22 @@ PLAIN_CUE = "\nReply:"
 EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
 
 
-def encode(chat: Chat, marker: Marker | None, user: str, word: str) -> tuple[list[int], list[int]]:
-    """The prompt, with any thinking block closed, and the tokens of `word` after it."""
-    plain = chat.format == "plain"
+def encode(
+    chat: Chat, marker: Marker | None, turns: Sequence[str], word: str = ""
+) -> tuple[list[int], list[int]]:
+    """The prompt, with any thinking block closed, and the tokens of `word` after it.
+
+    `turns` are the user's and the model's, in turn. Without a template they are one text.
+    """
+    plain, user = chat.format == "plain", "\n".join(turns)
     bare = partial(chat.tokenizer.encode, add_special_tokens=False)
     if chat.format == "magistral":
         closing = [] if marker is None else [marker.token] if marker.token else bare(marker.text)
         return chat.encode(user) + closing, bare(word)
-    text = chat.render(user + PLAIN_CUE if plain else user)
+    if plain:
+        text = chat.render(user + PLAIN_CUE)
+    else:
+        text = chat.apply_template(as_messages(chat.system, turns))
     if marker:
         inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
         text += opening(chat, marker)

@@ -1,5 +1,6 @@
 """Our model arguments, and the profiles that give them defaults."""
 
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -9,6 +10,7 @@ import yaml
 from lm_eval_uspace.data.user_files import read_text
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json, bundled
+from lm_eval_uspace.store.trace import CATEGORIES
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
 CHOICES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
@@ -24,6 +26,7 @@ class Options:
     corpus: str | None = None
     block: int | None = None
     gain: str = "effective"
+    steer: str | None = None
     thinking: bool | None = None
     think_end_token: str | int | None = None
     prompt_format: str = "auto"
@@ -46,10 +49,38 @@ class Options:
                 raise UspaceError(f"{name}={value!r} is not valid: its type must be {wanted}.")
             if name in CHOICES and value not in CHOICES[name]:
                 raise UspaceError(f"{name}={value} is unknown: use {' or '.join(CHOICES[name])}.")
+        if self.steer and Steer.of(self.steer).kind in CATEGORIES and self.lens == "off":
+            raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
 
 
+@dataclass(frozen=True)
+class Steer:
+    """`steer=KIND:STRENGTH`"""
+
+    kind: str
+    strength: float
+
+    @classmethod
+    def of(cls, text: str) -> "Steer":
+        kind, _, strength = text.partition(":")
+        kinds = (*CATEGORIES, "random")
+        if kind not in kinds or not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?", strength):
+            raise UspaceError(
+                f"steer={text} is not valid. Write KIND:STRENGTH, as in ambiguity:0.1, with a kind "
+                f"from {', '.join(kinds)}."
+            )
+        return cls(kind, float(strength) + 0.0)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.strength:.12g}"
+
+
+NO_STEERING = (
+    "steer changes the model's hidden state as it generates, which only uspace-hf and ask on local "
+    "weights can do. Drop it, or use those."
+)
 OPTION_NAMES = tuple(field.name for field in fields(Options))
-OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "enable_thinking")
+OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "shard", "enable_thinking")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A setup applied to one model: its prompts as token ids, and the rules that end its answers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
@@ -68,6 +70,29 @@ class Prompter:
             room = prompt_room(self.spec, self.setup) if self.is_raw else len(ids)
             self._encoded[item.prompt] = ids[-room:]
         return self._encoded[item.prompt]
+
+    @cached_property
+    def stop_token(self) -> int:
+        """The stop token that the template puts after a reply, or else the tokenizer's own."""
+        tokenizer, stops = self.spec.tokenizer, self.rules.stop_tokens
+        after = ""
+        if self.chat.format == "template":
+            with suppress(UspaceError):
+                after = self.chat.render("Why?", "Because.").partition("Because.")[2]
+        likely = [*tokenizer.encode(after, add_special_tokens=False), tokenizer.eos_token_id]
+        return int(next((token for token in likely if token in stops), min(stops)))
+
+    def given_answer(self, text: str) -> list[int]:
+        """The tokens of a text as a finished answer, which ends in a stop token or string."""
+        tokens = list(self.spec.tokenizer.encode(text, add_special_tokens=False))
+        if early := self.rules.stop_tokens & set(tokens[:-1]):
+            raise UspaceError(
+                f"The text goes on after {self.rules.piece(min(early))!r}, which ends an answer. "
+                "Remove that, or read the parts apart."
+            )
+        stop_strings = tuple(self.generation.stop_strings["short"])
+        has_ended = self.rules.stop_tokens & set(tokens[-1:]) or text.endswith(stop_strings)
+        return tokens if has_ended else [*tokens, self.stop_token]
 
     def prompts(self, task: str, items: Sequence[Item]) -> list[list[int]]:
         """Each item's prompt, once all are known to fit."""

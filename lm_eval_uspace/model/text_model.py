@@ -23,7 +23,7 @@ ACCELERATOR_BATCH_TOKENS = 8192
 
 @dataclass(frozen=True)
 class TextCheckpoint:
-    """Which model it is. Nothing here fetches its weights."""
+    """Which model it is. Nothing here loads its weights."""
 
     given: str
     """A folder, a hub name, or `name@revision`."""
@@ -65,6 +65,11 @@ class TextCheckpoint:
             )
         except Exception as error:  # The hub, safetensors and tokenizers each have their own.
             raise self.error(f"cannot be loaded ({error})") from error
+
+    def download(self) -> None:
+        """Its weights and tokenizer, without loading the weights."""
+        self.files.sha256()
+        self.fetch(AutoTokenizer)
 
     def json(self, name: str) -> Any:
         try:

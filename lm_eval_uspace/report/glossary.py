@@ -88,6 +88,15 @@ METRICS = {
 }
 
 
+KINDS = {
+    "ambiguity": "that the question can be read in several ways",
+    "incompleteness": "that something needed is missing",
+    "conflicting_evidence": "that the grounds point different ways",
+    "general_uncertainty": "plain unsureness, with no cause named",
+}
+"""What each kind of doubt is."""
+
+
 def title(name: str) -> str:
     """Someone's own score keeps its name."""
     return SCORES[name].title if name in SCORES else name

@@ -12,7 +12,9 @@ MODULES = (
     "baselines.p_true",
     "baselines.semantic_entropy",
     "baselines.sentence_sar",
+    "baselines.cocoa",
     "baselines.tokur",
+    "baselines.verbal",
 )
 for _name in MODULES:
     import_module(f"{__name__}.{_name}")

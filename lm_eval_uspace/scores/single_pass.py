@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_eval_uspace.scores.cone import cone_norm
 from lm_eval_uspace.scores.registry import OURS, PAPER, single_pass
+from lm_eval_uspace.store.cone import cone_norm
 from lm_eval_uspace.store.trace import Floats, Trace
 
 BASELINE, DEEPCONF = f"A baseline of {PAPER}", "Fu et al. 2025"
@@ -124,6 +124,27 @@ def think_entropy(trace: Trace) -> float:
     """The mean entropy up to and including the read-out token."""
     end = trace.readout + 1
     return _mean(trace.entropy[:end][trace.chosen[:end]])
+
+
+@single_pass(
+    "Sum NLL",
+    "Length times Mean NLL. It is what LM-Polygraph calls MSP, which the paper's MSP is not.",
+    "As in LM-Polygraph",
+    needs=("logprob",),
+)
+def sum_nll(trace: Trace) -> float:
+    return length(trace) * mean_nll(trace)
+
+
+@single_pass(
+    "Answer NLL",
+    "Mean NLL of the answer alone, without its thinking.",
+    OURS,
+    needs=("logprob", "answer_start"),
+)
+def answer_nll(trace: Trace) -> float:
+    values = trace.logprob[trace.answer_span][trace.chosen[trace.answer_span]]
+    return -_mean(values) if len(values) else math.nan
 
 
 def _window_means(trace: Trace) -> NDArray[np.float64]:

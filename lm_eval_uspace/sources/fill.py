@@ -113,10 +113,16 @@ class _Writer:
         self.verdicts.copy_into(cell, trace)
         if earlier and earlier.path == cell.path and cell.trace_path(trace.item_id).exists():
             write_trace(cell.trace_path(trace.item_id), trace)  # Read again, with the same tokens.
-        else:
+        elif not self._has_arrived(request, cell, trace):
             cell.set_aside(trace.item_id)
             cell.write(trace, derived_files(earlier, cell, trace) if earlier else None)
         request.reuse = None  # Or the list of requests would hold every trace that was copied.
+
+    def _has_arrived(self, request: Request, cell: Cell, trace: Trace) -> bool:
+        """Whether a job beside this one has stored the very same answer meanwhile."""
+        there = cell.find(trace.item_id) if cell.trace_path(trace.item_id).exists() else None
+        is_same = there and (there.text, there.finish) == (trace.text, trace.finish)
+        return bool(is_same and self._is_done(request, cell))
 
     def _is_done(self, request: Request, cell: Cell) -> bool:
         if not (trace := cell.find(request.item.id)):

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import locked
 from lm_eval_uspace.sources.source import Source
 from lm_eval_uspace.store.provenance import provenance
 from lm_eval_uspace.store.run import Run, find_run, run_path, runs_in
@@ -22,8 +23,13 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
             f"This process does not see the run folder {path} that the first one made. "
             "Give every host the same model, and a run_dir on a file system that they share."
         )
+    with locked(root / f".{settings.fingerprint}.lock", "Another job is making this run's folder"):
+        return find_run(root, settings) or _new_run(path, source, settings)
+
+
+def _new_run(path: Path, source: Source, settings: RunSettings) -> Run:
     # Someone who meant to resume should learn at once why a new run starts.
-    for other in runs_in(root):
+    for other in runs_in(path.parent):
         is_namesake = other.path.name.rpartition("-")[0] == path.name.rpartition("-")[0]
         if is_namesake and (differing := other.differences(settings, of_tokens=True)):
             logger.info("Not adding to %s: it differs in %s.", other.path, ", ".join(differing))

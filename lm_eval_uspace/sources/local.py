@@ -34,7 +34,9 @@ class LocalSource(Source):
     recorder: Recorder
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
-        self.recorder = Recorder(pretrained, **args)
+        self.recorder = Recorder(pretrained, can_steer=self.engine.name == "hf", **args)
+        if self.recorder.steer:
+            self.engine = Engine("hf", {"steer": str(self.recorder.steer)})
         self.model = self.recorder.spec.name
 
     @classmethod
@@ -50,7 +52,7 @@ class LocalSource(Source):
         prompter, is_own = source.recorder.prompter(setup), then.source == source.engine.name
         now = replace(
             then,
-            engine=source.engine if is_own else then.engine,
+            engine=source.engine if is_own or source.recorder.steer else then.engine,
             weights=source.recorder.spec.identity,
             prompt=prompter.chat.settings(),
             marker=prompter.marker,

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.errors import refuse_unknown
+from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model import one_word
+from lm_eval_uspace.model.chat import Chat
+from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.replay import replay
-from lm_eval_uspace.model.engine.self_test import choose_reading
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
+from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.loading import (
     LOADING_ARGS,
@@ -25,13 +28,15 @@ from lm_eval_uspace.model.loading import (
     refuse_unsupported,
 )
 from lm_eval_uspace.model.memory import free_unused
-from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
+from lm_eval_uspace.model.options import NO_STEERING, OUR_ARGS, RowLimit, Steer
 from lm_eval_uspace.model.prompter import Prompter, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.model.transcript import Rules
 from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.sources.source import Request
-from lm_eval_uspace.store.settings import NO_BASIS, Engine, RunSettings, Setup
+from lm_eval_uspace.store.settings import NO_BASIS, Engine, Marker, RunSettings, Sampling, Setup
 from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.words import whole_words
 
 # Tokens that wait in memory for one replay: enough to pack rows well, and about 100 MB.
 REPLAY_WINDOW = 2**21
@@ -42,7 +47,9 @@ LIKELIHOOD_ARGS = ("add_bos_token", "prefix_token_id", "max_length", "softmax_dt
 class Recorder:
     """Holds the weights and their basis, and records the signals of any source's tokens."""
 
-    def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
+    def __init__(
+        self, pretrained: str | PreTrainedModel, *, can_steer: bool = False, **args: Any
+    ) -> None:
         refuse_unsupported(args)
         known = {*OUR_ARGS, *LOADING_ARGS}
         if set(args) - known:
@@ -51,6 +58,9 @@ class Recorder:
             refuse_unknown(args, known | set(config.to_dict()), "--model_args")
         self._args = args
         self.spec = ModelSpec(pretrained, **args)
+        if self.spec.options.steer and not can_steer:
+            raise UspaceError(NO_STEERING)
+        self.steer = Steer.of(self.spec.options.steer) if self.spec.options.steer else None
         self.rows = RowLimit.of(self.spec.load_args)
         self.device = choose_device(self.spec.load_args.get("device"))
         self._prompter: Prompter | None = None
@@ -111,6 +121,8 @@ class Recorder:
         """Do not keep it: vLLM may need the weights to be freed."""
         if self.basis is not None:
             self._network.basis = torch.tensor(self.basis)
+        if self.steer:
+            self._network.steering = Steering.of(self.steer, self.basis, self.spec.anatomy.width)
         return self._network
 
     @cached_property
@@ -135,9 +147,12 @@ class Recorder:
             vars(self).pop(name, None)
         free_unused()
 
+    def usual_setup(self, system: str | None) -> Setup:
+        return choose_setup(self.spec, {}, system)
+
     def stop_tokens(self, system: str | None) -> list[int]:
         """Those that end the model's answers, whoever generates them."""
-        return choose_setup(self.spec, {}, system).generation.stop_tokens
+        return self.usual_setup(system).generation.stop_tokens
 
     def fits(self, tokens: int) -> bool:
         return self.spec.context is None or tokens <= self.spec.context
@@ -151,15 +166,39 @@ class Recorder:
         self, setup: Setup, questions: Sequence[str], word: str
     ) -> list[float | str | None]:
         """As `Source.word_logprobs`."""
-        prompter = self.prompter(setup)
-        # A stock task's prompts have no form that another question could be put in.
-        chat, marker = self.spec.chat() if prompter.is_raw else (prompter.chat, prompter.marker)
-        asked = [one_word.encode(chat, marker, question, word) for question in questions]
+        chat, marker = self._asides(setup)
+        asked = [one_word.encode(chat, marker, [question], word) for question in questions]
         fits = [self.fits(len(prompt) + len(reply)) for prompt, reply in asked]
         values = iter(one_word.reply_logprobs(self.reader, [*compress(asked, fits)]))
         return [next(values) if fitting else "too_long" for fitting in fits]
 
-    def replay(self, jobs: Iterable[Job]) -> Iterator[Job]:
+    def short_replies(
+        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int
+    ) -> list[str | None]:
+        """As `Source.short_replies`."""
+        chat, marker = self._asides(setup)
+        rules = Rules(chat.tokenizer, self.prompter(setup).generation.stop_tokens, None)
+        jobs = [Job(one_word.encode(chat, marker, one)[0], rules, budget) for one in conversations]
+        if fitting := [job for job in jobs if self.fits(len(job.prompt_ids) + budget)]:
+            choose_mode(network := self.network)
+            list(Decoder(network, fitting, Sampling()).run())
+        return [whole_words(job.answer(), is_cut=job.finish != "stop") for job in jobs]
+
+    def _asides(self, setup: Setup) -> tuple[Chat, Marker | None]:
+        """How to ask about an answer. A stock task's prompts have no form for another question."""
+        prompter = self.prompter(setup)
+        return self.spec.chat() if prompter.is_raw else (prompter.chat, prompter.marker)
+
+    def finished_job(self, setup: Setup, prompt: list[int], tokens: list[int]) -> Job:
+        """For tokens that are taken as one whole answer, whatever the setup's budgets and stops."""
+        own = self.prompter(setup).rules
+        rules = Rules(own.tokenizer, [*own.stop_tokens], own.marker, verbatim=own.verbatim)
+        job = Job(prompt, rules, len(tokens) + 1)
+        job.push_all(tokens)
+        job.finish = "stop"
+        return job
+
+    def replay(self, jobs: Iterable[Job], quiet_seconds: float = 0) -> Iterator[Job]:
         """Yield jobs that have ended, each with its signals. Those that lack them are read."""
         waiting: list[Job] = []
         tokens = 0
@@ -170,14 +209,14 @@ class Recorder:
             waiting.append(job)
             tokens += job.cached
             if tokens >= REPLAY_WINDOW:
-                yield from self._replay(waiting)
+                yield from self._replay(waiting, quiet_seconds)
                 waiting, tokens = [], 0
         if waiting:
-            yield from self._replay(waiting)
+            yield from self._replay(waiting, quiet_seconds)
 
-    def _replay(self, jobs: list[Job]) -> Iterator[Job]:
+    def _replay(self, jobs: list[Job], quiet_seconds: float) -> Iterator[Job]:
         network = self.reader
-        with Progress("Replaying", len(jobs)) as bar:
+        with Progress("Replaying", len(jobs), quiet_seconds) as bar:
             for job in replay(network, jobs):
                 bar.add_tokens(len(job.tokens))
                 bar.finish_one()

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from lm_eval_uspace.console import OnceLogger
+from lm_eval_uspace.data.prompts import as_messages
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.files import Json, locked
 from lm_eval_uspace.hiding import HIDDEN, hide_secrets, secrets_in
 from lm_eval_uspace.model.leaks import opened_block, thinking_marker
-from lm_eval_uspace.model.options import OPTION_NAMES, Options
+from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, Options
 from lm_eval_uspace.model.sampling import (
     SAMPLING_KEYS,
     choose_budgets,
@@ -39,6 +41,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, runs_in
 from lm_eval_uspace.store.settings import Engine, Generation, Sampling, Setup
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.words import whole_words
 
 SCALED = (
     "the server scales its log-probabilities by the temperature, so they are not the model's. "
@@ -61,6 +64,8 @@ class ServerSource(CompletionSource):
     def __init__(self, replay: Any = None, top_logprobs: int | None = TOP, **args: Any) -> None:
         if secret := [name for name in _SECRETS if name in args]:
             raise UspaceError(f"lm-eval stores --model_args. Drop {secret[0]}, and set {KEY}.")
+        if "steer" in args:
+            raise UspaceError(NO_STEERING)
         if "pretrained" in args:
             raise UspaceError("Name the server's model with model=, and its weights with replay=.")
         self.server = Server(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
@@ -263,7 +268,7 @@ class ServerSource(CompletionSource):
             raise UspaceError(f"This needs log-probabilities, but {SCALED}.")
 
         def ask(number: int) -> float | str:
-            top = self._aside(setup, questions[number], 1, 1.0, thinks=thinks).first_top
+            top = self._aside(setup, [questions[number]], 1, 1.0, thinks=thinks).first_top
             likeliest = max(top, key=top.__getitem__, default="").strip().lower()
             if thinks and likeliest not in ("true", "false"):
                 return "thinks_first"
@@ -272,14 +277,31 @@ class ServerSource(CompletionSource):
         found = dict(self.server.each(range(len(questions)), ask))
         return [found.get(number) for number in range(len(questions))]
 
+    def short_replies(
+        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
+    ) -> list[str | None]:
+        if self.recorder:
+            return super().short_replies(setup, conversations, budget, thinks=thinks)
+
+        def ask(number: int) -> str:
+            reply = self._aside(setup, conversations[number], budget, 0.0, thinks=thinks)
+            # Thinking that is cut off does not show itself, and its numbers are no reply.
+            if thinks and reply.finish != "stop":
+                return ""
+            answer = ReplyReader().split(reply)[2]
+            return whole_words(answer, is_cut=reply.finish != "stop")
+
+        found = dict(self.server.each(range(len(conversations)), ask))
+        return [found.get(number) for number in range(len(conversations))]
+
     def _aside(
-        self, setup: Setup, question: str, budget: int, temperature: float, *, thinks: bool
+        self, setup: Setup, turns: Sequence[str], budget: int, temperature: float, *, thinks: bool
     ) -> Completion:
         """The reply to a question about an answer, with the thinking turned off if it can be."""
         off = SWITCHES[self.traits.switch or "template"][False] if thinks else {}
         generation = replace(setup.generation, **asdict(Sampling(temperature)))
         fields = self.traits.fields(generation, budget, merged_fields(self._common_fields(), off))
-        return self.server.complete(self.server.body(_turns(setup.system, question), fields))
+        return self.server.complete(self.server.body(as_messages(setup.system, turns), fields))
 
     def _replies(
         self, setup: Setup, requests: Sequence[Request], watch: Watch
@@ -318,8 +340,13 @@ class ServerSource(CompletionSource):
             self._first_answers.see(trace)
 
     def _complete(self, setup: Setup, request: Request) -> Completion:
-        """The reply to a request, which is paid for only if it is not stored."""
-        body, generation = self._body(setup, request), setup.generation
+        """The reply to a request, which is paid for only if no process has stored it."""
+        body = self._body(setup, request)
+        slot = request.slot(SHELF, request_key(body))
+        with locked(slot.path.with_name(f".{slot.path.stem}.lock")) if slot else nullcontext():
+            return self._stored_or_new(body, setup.generation, request)
+
+    def _stored_or_new(self, body: Json, generation: Generation, request: Request) -> Completion:
         slot = request.slot(SHELF, key := request_key(body))
         stored = slot and stored_reply(slot, body, is_greedy=generation.is_greedy)
         if stored and self._authorship.admits(stored):
@@ -360,7 +387,7 @@ class ServerSource(CompletionSource):
         more = {"seed": request.stream % 2**31, "return_token_ids": with_ids or None}
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, self._common_fields() | more)
-        messages = _messages(setup, request) or _turns(setup.system, request.item.prompt)
+        messages = _messages(setup, request) or as_messages(setup.system, [request.item.prompt])
         return self.server.body(messages, fields)
 
     def _common_fields(self) -> Json:
@@ -409,7 +436,7 @@ def _refuse_others(args: Json) -> None:
         raise UspaceError(f"{of_weights[0]} is for the weights. Add replay=WEIGHTS, or drop it.")
     refuse_unknown(
         others,
-        (*known, *SERVER_ARGS, "replay", "top_logprobs", "trust_template", "run_dir"),
+        (*known, *SERVER_ARGS, "replay", "top_logprobs", "trust_template", "run_dir", "shard"),
         "--model_args",
     )
     if isinstance(args.get("think_end_token"), int):
@@ -419,11 +446,6 @@ def _refuse_others(args: Json) -> None:
 def _messages(setup: Setup, request: Request) -> list[Json] | None:
     """The conversation, where it is more than the item's prompt."""
     return list(json.loads(request.item.prompt)) if setup.form == "messages" else request.messages
-
-
-def _turns(system: str | None, user: str) -> list[Json]:
-    first = [{"role": "system", "content": system}] if system else []
-    return [*first, {"role": "user", "content": user}]
 
 
 def _noted_traits(run: Run, options: Options) -> ServerTraits:

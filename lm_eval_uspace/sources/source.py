@@ -170,6 +170,17 @@ class Source(ABC):
         assert self.recorder
         return self.recorder.word_logprobs(setup, questions, word)
 
+    def short_replies(
+        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
+    ) -> list[str | None]:
+        """The greedy reply to each, without thinking. Their turns are the user's and the model's.
+
+        Returns:
+            Each reply's whole words, which are none if it does not fit. None after a failure.
+        """
+        assert self.recorder
+        return self.recorder.short_replies(setup, conversations, budget)
+
 
 def source_class(name: str) -> type[Source]:
     """Imported answers have no source that could be asked again, so their weights stand in."""
@@ -180,5 +191,7 @@ def source_class(name: str) -> type[Source]:
 
 def open_source(name: str, /, **model_args: Any) -> Source:
     """The source of `--model uspace-NAME`. It takes the arguments that `lm_eval` does."""
-    own = {key: value for key, value in model_args.items() if key not in ("run_dir", "record")}
+    own = {
+        key: value for key, value in model_args.items() if key not in ("run_dir", "record", "shard")
+    }
     return source_class(name)(**own)

@@ -83,7 +83,7 @@ class VllmSource(LocalSource):
         if theirs.get("data_parallel_size", 1) != 1:
             raise UspaceError(
                 "vLLM refuses data_parallel_size in one process. Use tensor_parallel_size, or run "
-                "one command for each GPU with its own --seed or task: they share the folder."
+                "one command for each GPU with shard=I/N: together they are one run."
             )
         ours |= {name: theirs[key] for key, name in HUB_NAMES.items() if theirs.get(key)}
         if theirs.get("max_model_len") in (-1, "auto"):

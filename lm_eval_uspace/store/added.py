@@ -1,10 +1,12 @@
-"""Scores that `uspace score` adds to a cell, under `added/<method>/<settings' hash>/`."""
+"""What `uspace score` and `study` add to a cell, under `<root>/<method>/<settings' hash>/`."""
 
 from dataclasses import dataclass
 
 from lm_eval_uspace.files import Json, digest, write_json
 from lm_eval_uspace.store.cell import Cell, read_json
 from lm_eval_uspace.store.slot import Slot
+
+ADDED, STUDIES = "added", "studies"
 
 
 @dataclass(frozen=True)
@@ -18,20 +20,22 @@ class Added:
     settings: Json
     cost: dict[str, int]
     """Per item: further `passes`, further `samples`, and `labels` (1 if it is supervised)."""
+    root: str = ADDED
+    """`STUDIES` for values that are no scores of the run, but have a section of their own."""
 
     @property
     def shelf(self) -> str:
-        return f"added/{self.method}/{digest(self.settings)[:12]}"
+        return f"{self.root}/{self.method}/{digest(self.settings)[:12]}"
 
     def start(self) -> None:
         """Make these settings the ones that reports show for the method."""
         fields = {"scores": self.scores, "settings": self.settings, "cost": self.cost}
         write_json(self.cell.path / self.shelf / "method.json", fields)
-        write_json(self.cell.path / "added" / self.method / "current.json", fields)
+        write_json(self.cell.path / self.root / self.method / "current.json", fields)
 
     def withdraw(self) -> None:
         """Reports no longer show the method for this cell."""
-        (self.cell.path / "added" / self.method / "current.json").unlink(missing_ok=True)
+        (self.cell.path / self.root / self.method / "current.json").unlink(missing_ok=True)
 
     def slot(self, item_id: str, key: str) -> Slot:
         """For `id`, `values` (None where undefined) and `counts` (summed in reports)."""
@@ -42,11 +46,11 @@ class Added:
         return self.cell.records(f"{self.shelf}/items")
 
 
-def added_scores(cell: Cell) -> list[Added]:
+def added_scores(cell: Cell, root: str = ADDED) -> list[Added]:
     """Each method that was added to the cell, under its latest settings."""
-    paths = sorted(cell.path.glob("added/*/current.json"))
+    paths = sorted(cell.path.glob(f"{root}/*/current.json"))
     return [
-        Added(cell, path.parent.name, **read_json(path))
+        Added(cell, path.parent.name, **read_json(path), root=root)
         for path in paths
         if path.parent.name.isidentifier()
     ]

@@ -153,9 +153,24 @@ class Cell:
         record = self._task_slot(item_id, response).read()
         return dict(record["verdicts"]) if record else {}
 
-    def save_task_verdicts(self, item_id: str, response: object, verdicts: TaskVerdicts) -> None:
-        if list(self.task_verdicts(item_id, response).items()) != list(verdicts.items()):
-            self._task_slot(item_id, response).write({"id": item_id, "verdicts": verdicts})
+    def task_prediction(self, item_id: str, response: object, metric: str) -> str:
+        """What the filter of a stock task's `metric,filter` made of this response, or nothing."""
+        record = self._task_slot(item_id, response).read() or {}
+        return str(record.get("predictions", {}).get(metric.partition(",")[2], ""))
+
+    def save_task_verdicts(
+        self,
+        item_id: str,
+        response: object,
+        verdicts: TaskVerdicts,
+        predictions: Json | None = None,
+    ) -> None:
+        """`predictions` are by the filter's name."""
+        slot = self._task_slot(item_id, response)
+        record: Json = {"id": item_id, "verdicts": verdicts}
+        record |= {"predictions": predictions} if predictions else {}
+        if json.dumps(slot.read()) != json.dumps(record | {"key": slot.key}):
+            slot.write(record)
 
     def _task_slot(self, item_id: str, response: object) -> Slot:
         """These lie in the cell, as they rest on the task's documents, filters and metrics."""
@@ -181,7 +196,7 @@ class Cell:
         They come first: once the trace is there, nothing looks at the item again.
         """
         # Whatever was added for an earlier trace of this item does not describe the new one.
-        for stale in self.path.glob(f"added/*/*/items/{file_stem(trace.item_id)}.json"):
+        for stale in self.path.glob(f"*/*/*/items/{file_stem(trace.item_id)}.json"):
             stale.unlink(missing_ok=True)
         for name, data in (derived or {}).items():
             write_atomically(self.path / name, data)

@@ -191,6 +191,8 @@ class RunSettings:
         generation = self.generation and replace(
             self.generation, budgets={}, think_budget=None, closing=None
         )
+        if self.engine and "steer" in self.engine.options:  # Then the lens changes the tokens.
+            return replace(self, generation=generation)
         return replace(self, generation=generation, basis=None, block=None)
 
     def differences(self, other: "RunSettings") -> list[str]:

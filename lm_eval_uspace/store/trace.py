@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.store.cone import category_shares
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -109,6 +110,19 @@ class Trace:
         chosen[self.forced.start : self.forced.stop] = False
         chosen[len(chosen) - self.unlisted :] = False
         return chosen
+
+    @property
+    def answer_span(self) -> slice:
+        """The tokens after the thinking, to the stop token. Empty if the thinking never ended."""
+        count = len(self.token_ids)
+        if not self.thinking:
+            return slice(0, count)
+        return slice(self.readout + 1 if self.markers else count, count)
+
+    @property
+    def shares(self) -> dict[str, NDArray[np.float64]]:
+        """For each kind of doubt, its share [T] at each token. A token's four shares sum to 1."""
+        return dict(zip(CATEGORIES, category_shares(self.coordinates).T, strict=True))
 
     @property
     def item_id(self) -> str:

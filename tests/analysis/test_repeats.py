@@ -12,7 +12,7 @@ from lm_eval_uspace import interval, load_gate
 from lm_eval_uspace.analysis.calibration import make_gate
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Observations, numbered
-from lm_eval_uspace.analysis.stats.bootstrap import measure, resample, resample_mean
+from lm_eval_uspace.analysis.stats.bootstrap import mean_series, measure, resample
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.harness.metrics import Aggregations
 
@@ -23,7 +23,10 @@ def test_a_resample_is_that_of_whole_questions():
     wrong, length = rng.random(400) < 0.4, rng.integers(1, 99, 400).astype(float)
     data = Observations(wrong, length, (wrong + rng.normal(size=400))[None], questions)
     metrics, count = ["auroc", "auroc_lc", "auroc_bal", "auprc"], questions.max() + 1
-    found, means = resample(data, metrics, 20, 7), resample_mean(length, 20, 7, questions)
+    found, means = (
+        resample(data, metrics, 20, 7),
+        mean_series(length[None], 20, 7, questions)[0, 1:],
+    )
     for number, drawn in enumerate(np.random.default_rng(7).integers(count, size=(20, count))):
         rows = np.concatenate([np.flatnonzero(questions == one) for one in drawn])
         np.testing.assert_allclose(found[0, :, number], measure(data.take(rows), metrics)[0])

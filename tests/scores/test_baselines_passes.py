@@ -205,7 +205,7 @@ def test_mean_states_equal_a_plain_pass(family, mode):
 def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
     words = tiny.tokenizer(template)
     prompt, reply = one_word.encode(
-        Chat(words, "template"), marker and Marker(marker, None), "Q", "True"
+        Chat(words, "template"), marker and Marker(marker, None), ["Q"], "True"
     )
     assert words.decode(prompt) == f"<bos><user>Q<eos><assistant>{ending}"
     assert words.decode(reply) == "True"
@@ -214,7 +214,7 @@ def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
 def test_p_true_cues_a_base_model_and_shows_the_options():
     words, item = tiny.tokenizer(None), choice_item("1", "Which {x}?", "A", ["Sun", "Moon"], "")
     prompt, reply = one_word.encode(
-        Chat(words, "plain"), None, p_true.question_text(item, "(B)"), "True"
+        Chat(words, "plain"), None, [p_true.question_text(item, "(B)")], "True"
     )
     assert words.decode(prompt + reply) == (
         "Question: Which {x}?\nA. Sun\nB. Moon\nProposed answer: (B)\n"

@@ -46,19 +46,19 @@ class Driver:
         questions = [f"Which is city no. {i}?" for i in range(n)]
         write_table(self.file, {"id": range(n), "question": questions, "answer": ["Rome"] * n})
 
-    def run(self, root=None, budget=BUDGET, places=None):
+    def run(self, root=None, budget=BUDGET, places=None, shard=None):
         """`places` are those of `--samples`. Returns the run."""
         root, metadata = root or self.runs, json.dumps({"file": str(self.file)})
         words = ["--tasks", "uspace_custom", "--metadata", metadata]
         if self.name == "import":
-            return self._import(root, words, budget, places)
-        args = json.dumps({**self.args, "run_dir": str(root)})
+            return self._import(root, words, budget, places, shard)
+        args = json.dumps({**self.args, "run_dir": str(root), "shard": shard})
         words += ["--model", f"uspace-{self.name}", "--model_args", args]
         words += ["--gen_kwargs", f"max_gen_toks={budget}"]
         words += ["--samples", json.dumps({"uspace_custom": list(places)})] if places else []
         return load_runs(command(*words, limit=None)["config"]["uspace_runs"][0]["folder"])[0]
 
-    def _import(self, root, words, budget, places):
+    def _import(self, root, words, budget, places, shard):
         """A file has no budget. Its other settings are a stop string that never fires."""
         items = load_items("custom", file=self.file)[0]
         lines = [
@@ -67,7 +67,12 @@ class Driver:
             if not places or place in places
         ]
         (path := self.folder / "batch.jsonl").write_text("\n".join(lines))
-        words += ["--model_args", f"run_dir={root}", "--gen_kwargs", f"until=never{budget}"]
+        words += [
+            "--model_args",
+            f"run_dir={root},shard={shard}",
+            "--gen_kwargs",
+            f"until=never{budget}",
+        ]
         if (status := main(["import", str(path), *words])) == 130:
             raise KeyboardInterrupt
         assert status == 0
@@ -186,3 +191,22 @@ def test_parts_in_two_folders_are_one_run(source):
         writer.writerows({**row, "correct": 1} for row in rows)
     assert main(["grade", *map(str, parts), "--labels", str(source.folder / "l.csv")]) == 0
     assert set(source.verdicts(*parts).values()) <= {"1", ""}
+
+
+@pytest.mark.parametrize("folders", [1, 3])
+def test_shards_together_are_one_run_and_one_alone_is_a_part(folders, source):
+    whole, paid = source.rows(source.run(source.folder / "whole").path), source.paid
+    roots = [source.folder / f"part{index % folders}" for index in range(3)]
+    for index, root in enumerate(roots):
+        source.run(root, shard=f"{index}/3")
+        report = Report(source.folder / "out", *dict.fromkeys(roots[: index + 1]))
+        assert len(report.rows("items")) == 4 * (index + 1)
+        assert ("only a part" in report.text) == (index < 2)
+    assert source.paid == 2 * paid
+    for ours, theirs in zip(report.rows("items"), whole, strict=True):
+        assert (ours["id"], ours["correct"], ours["length"]) == (
+            theirs["id"],
+            theirs["correct"],
+            theirs["length"],
+        )
+        assert float(ours["mean_nll"]) == pytest.approx(float(theirs["mean_nll"]), abs=1e-5)

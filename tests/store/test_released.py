@@ -246,8 +246,9 @@ def test_a_gate_decides_as_before(name):
 
 def test_a_runs_gate_knows_its_model_settings_and_wording():
     gate, model = load_gate("gate-of-run.json"), load_model("thinker")
-    trace = next(one for one in load_runs("runs/own")[0].traces() if not one.fault)
-    assert gate.prompt(trace.item.question, trace.item.options) == trace.item.prompt
+    traces = load_runs("runs/own")[0].traces()
+    trace = next(one for one in traces if not one.fault and one.item.kind == "short")
+    assert gate.prompt(trace.item.question) == trace.item.prompt
     assert gate.probability(trace) == gate.probability(dict(score(trace)) | {"status": "scored"})
     replies = model.ask([trace.item.prompt] * 9, max_gen_toks=10)
     assert any(math.isfinite(gate.probability(reply)) for reply in replies)

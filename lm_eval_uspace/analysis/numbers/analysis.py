@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers import random_bases
+from lm_eval_uspace.analysis.numbers import random_bases, studies
 from lm_eval_uspace.analysis.numbers.agreement import graded_by, rules_of
 from lm_eval_uspace.analysis.numbers.budgets import AtBudget, budget_curve
 from lm_eval_uspace.analysis.numbers.comparisons import (
     Compared,
     compare_scopes,
+    lens_against_length,
     lens_family,
     main_family,
 )
@@ -19,12 +21,18 @@ from lm_eval_uspace.analysis.numbers.decisions import Decision, decision
 from lm_eval_uspace.analysis.numbers.estimates import Estimates
 from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
 from lm_eval_uspace.analysis.numbers.headline import Best, best_score
+from lm_eval_uspace.analysis.numbers.paired import Paired, compare_models
+from lm_eval_uspace.analysis.numbers.samples import Votes, votes, within_questions
 from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope, average, lay_out
 from lm_eval_uspace.analysis.read.inputs import Inputs
+from lm_eval_uspace.analysis.read.predictions import are_samples, can_vote
 from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.groups import grouped
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +69,8 @@ class Analysis:
     layout: Layout
     estimates: Estimates
     comparisons: list[Compared]
+    against_length: dict[Scope, Compared]
+    """U-Lens minus length, in each main scope that has U-Lens."""
     lens: list[Compared]
     among_random: list[AmongRandom]
     like_for_like: Subset
@@ -74,6 +84,14 @@ class Analysis:
     curves: dict[Scope, list[AtBudget]]
     decisions: dict[Scope, Decision]
     best: dict[Scope, Best | None]
+    paired: Paired | None
+    """The two models that `--compare-models` names."""
+    votes: dict[Scope, Votes]
+    within: dict[Scope, dict[str, Interval]]
+    """Each score's AUROC among the answers to one question."""
+    kinds: dict[Scope, studies.Kinds]
+    layers: dict[Scope, studies.Layers]
+    padding: dict[Scope, studies.Padding]
 
     @property
     def cells(self) -> list[ScoredCell]:
@@ -81,7 +99,11 @@ class Analysis:
 
 
 def analyse(
-    inputs: Inputs, asked: Sequence[str], resamples: int, fit_on: Sequence[str] | None = None
+    inputs: Inputs,
+    asked: Sequence[str],
+    resamples: int,
+    fit_on: Sequence[str] | None = None,
+    models: str | None = None,
 ) -> Analysis:
     chosen = checked_choice(inputs.cells, fit_on)
     inputs = replace(inputs, cells=with_fitted(inputs.cells, chosen))
@@ -93,13 +115,19 @@ def analyse(
         )
     family = main_family(asked, names, fitted_names(cells))
     layout, estimates = lay_out(cells), Estimates(cells, resamples)
+    paired = compare_models(models, layout, resamples) if models else None
+    sampled = [s for s in layout.tasks if are_samples(s.cells) and not s.lacks_many]
+    comparisons = compare_scopes(family, layout.main, estimates)
+    against_length = lens_against_length(layout.main, estimates, comparisons)
+    planned = [*comparisons, *against_length.values()]
     randoms = {cell: random_bases.random_metrics(cell) for cell in cells}
     return Analysis(
         inputs=inputs,
         fit_on=chosen,
         layout=layout,
         estimates=estimates,
-        comparisons=compare_scopes(family, layout.main, estimates),
+        comparisons=comparisons,
+        against_length=against_length,
         lens=compare_scopes(lens_family(names), layout.main, estimates),
         among_random=[
             one for scope in layout.every for one in _among_random(scope, randoms, estimates)
@@ -109,9 +137,22 @@ def analyse(
         with_truncated=_subset(cells, _with_truncated, resamples),
         by_rule={r: _subset(cells, partial(graded_by, r), resamples) for r in rules_of(cells)},
         curves={scope: curve for scope in layout.tasks if (curve := budget_curve(scope))},
-        best={scope: best_score(scope, estimates) for scope in layout.main},
+        best={scope: best_score(scope, estimates, planned) for scope in layout.main},
+        paired=paired,
+        votes=_each([scope for scope in sampled if can_vote(scope.cells)], votes, resamples),
+        within=_each(sampled, within_questions, resamples),
+        kinds=_each(layout.tasks, studies.kinds, resamples),
+        layers=_each(layout.tasks, studies.layers, resamples),
+        padding=_each(layout.tasks, studies.padding, resamples),
         decisions={scope: found for scope in layout.tasks if (found := decision(scope))},
     )
+
+
+def _each(
+    scopes: list[Scope], figures: Callable[[Scope, int], T | None], resamples: int
+) -> dict[Scope, T]:
+    """For the scopes that have such figures."""
+    return {scope: found for scope in scopes if (found := figures(scope, resamples))}
 
 
 def _among_random(

@@ -11,6 +11,8 @@ from lm_eval_uspace.analysis.stats.bins import MIN_BIN
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 
 MOST_BUDGETS = 7
+# With fewer right or wrong answers, single ones decide an AUROC.
+FEWEST_OF_EACH = 5
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def _at(scope: Scope, budget: int | None) -> AtBudget:
 
 def _aurocs(cell: ScoredCell, names: list[str]) -> Floats:
     """NaN for a score that some of these answers lack: it would not be comparable with length's."""
+    if min(cell.wrong.sum(), (~cell.wrong).sum()) < FEWEST_OF_EACH:
+        return np.full(len(names), np.nan)
     whole = [name for name in names if cell.covers(name).all()]
     data = Observations(cell.wrong, cell.length, np.array([cell.scores[name] for name in whole]))
     found = dict(zip(whole, measure(data, ["auroc"])[:, 0], strict=True))

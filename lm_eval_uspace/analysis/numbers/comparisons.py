@@ -223,3 +223,18 @@ def _why(series: dict[ScoredCell, Series], pair: Pair) -> str:
         if np.isnan(one.values[0]):
             return why_undefined(cell.wrong[cell.covers(pair.first, pair.second)], pair.metric)
     return "no scored item has both scores"
+
+
+def lens_against_length(
+    scopes: list[Scope], estimates: Estimates, planned: Sequence[Compared] = ()
+) -> dict[Scope, Compared]:
+    """The product's own question, for each scope that has U-Lens.
+
+    A gap gets only one interval: the planned one, or else one at the default family's level.
+    """
+    pair, having = _DEFAULT[0], [scope for scope in scopes if "ulens" in scope.scores]
+    known = {one.scope: one for one in planned if one.pair == pair}
+    others = [scope for scope in having if scope not in known]
+    family = Family("default", [pair] if others else [], "", len(_DEFAULT))
+    known |= {one.scope: one for one in compare_scopes(family, others, estimates)}
+    return {scope: known[scope] for scope in having}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -54,14 +55,18 @@ class Estimates:
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
         self.resamples = resamples
         self.places = places(cells)
-        self._series = for_each(lambda place: _cell_series(place, resamples), self.places.values())
         self._averages: dict[tuple[tuple[ScoredCell, ...], str, str], Estimate] = {}
+
+    @cached_property
+    def series(self) -> dict[ScoredCell, dict[tuple[str, str], Series]]:
+        """For each cell, by score and metric."""
+        return for_each(lambda place: _cell_series(place, self.resamples), self.places.values())
 
     def of(self, cells: Sequence[ScoredCell], score: str, metric: str) -> Estimate:
         """The average over those of `cells` that have the score. Many parts ask for the same."""
         key, asked = (score, metric), (tuple(cells), score, metric)
         if asked not in self._averages:
-            found = {cell: self._series[cell][key] for cell in cells if key in self._series[cell]}
+            found = {cell: self.series[cell][key] for cell in cells if key in self.series[cell]}
             estimate = combine(found, LEVEL)
             if score == ANSWERS and any(cell.lacks_many for cell in found):
                 estimate = _accuracy_range(found, estimate)

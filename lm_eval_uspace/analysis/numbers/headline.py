@@ -1,6 +1,7 @@
 """The score that comes highest, and whether it beats length once that choice is allowed for."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,7 +33,8 @@ class Best:
     """Another score, if that comes first once the truncated answers count as wrong."""
 
 
-def best_score(scope: Scope, estimates: Estimates) -> Best | None:
+def best_score(scope: Scope, estimates: Estimates, planned: Sequence[Compared]) -> Best | None:
+    """If its gap to length is among the `planned` comparisons, it keeps their interval."""
     covered = {name: sum(int(c.covers(name).sum()) for c in scope.cells) for name in scope.rivals}
     most = max(covered.values(), default=0)
     names = [name for name, n in covered.items() if n and n >= ENOUGH_COVERAGE * most]
@@ -53,7 +55,8 @@ def best_score(scope: Scope, estimates: Estimates) -> Best | None:
         return None
     # Any of them might have come first, so the level is that of as many comparisons.
     family = Family("best", [Pair(ranked[0], "length", "auroc")], "", len(ranked))
-    (compared,) = compare_scopes(family, [scope], estimates)
+    known = [one for one in planned if one.scope is scope and one.pair == family.pairs[0]]
+    compared = (known or compare_scopes(family, [scope], estimates))[0]
     sparse = [name for name in covered if name not in names]
     return Best(
         ranked, metric, compared, estimates, sparse, _first_with_truncated(scope, ranked, metric)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations, numbered
-from lm_eval_uspace.analysis.stats.bootstrap import resample_mean, series
+from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
 from lm_eval_uspace.groups import grouped
 
 MOST_THREADS = 4
@@ -47,10 +47,7 @@ class Place:
 
     def mean_series(self, values: Floats, resamples: int) -> Floats:
         """[1 + resamples] The mean of the values that are not NaN."""
-        value = np.nan if np.isnan(values).all() else np.nanmean(values)
-        return np.append(
-            value, resample_mean(self._spread(values), resamples, self.seed, self.questions)
-        )
+        return mean_series(self._spread(values)[None], resamples, self.seed, self.questions)[0]
 
     def _spread(self, values: np.ndarray) -> Floats:
         pooled = np.full(self.size, np.nan)

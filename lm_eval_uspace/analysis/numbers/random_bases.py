@@ -7,7 +7,7 @@ import numpy as np
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
-from lm_eval_uspace.scores.cone import cone_norm
+from lm_eval_uspace.store.cone import cone_norm
 from lm_eval_uspace.store.trace import CATEGORIES
 
 BASES = 200

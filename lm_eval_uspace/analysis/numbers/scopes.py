@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 
@@ -56,6 +57,17 @@ class Scope:
         enough = self.n_scored > len(self.cells)
         return [name for name in sizes if enough and name != "length" and max(sizes[name]) == 1]
 
+    @cached_property
+    def twins(self) -> dict[str, str]:
+        """For each score that has the values of an earlier one on every answer, that one."""
+        whole = [name for name in self.scores if all(name in c.scores for c in self.cells)]
+        values = {n: np.concatenate([c.scores[n][c.scored] for c in self.cells]) for n in whole}
+        twins: dict[str, str] = {}
+        for first, second in combinations(whole if self.n_scored > 1 else (), 2):
+            if np.allclose(values[first], values[second], rtol=1e-9, atol=0, equal_nan=True):
+                twins.setdefault(second, first)
+        return twins
+
     @property
     def rivals(self) -> list[str]:
         """The scores that can be ranked against length: those neither fitted nor constant."""
@@ -84,7 +96,7 @@ class Layout:
     def main(self) -> list[Scope]:
         """The scopes that get findings and comparisons. Every cell is in one of them."""
         own = [*self.means, *(scope for scope in self.tasks if scope.apart)]
-        return ([self.overall] if self.overall else []) + sorted(own, key=lambda s: s.model)
+        return sorted(own, key=lambda s: s.model) + ([self.overall] if self.overall else [])
 
     @property
     def every(self) -> list[Scope]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.scored import PREDICTION, ScoredCell
 from lm_eval_uspace.data.logs import Log
 from lm_eval_uspace.grading.grader import NO_VERDICT, UNGRADED, choose_name, usable_names
 from lm_eval_uspace.scores.choices import choice_outcome, ranked_values
@@ -35,6 +35,9 @@ def log_cell(log: Log, asked: str | None, notes: list[str]) -> ScoredCell:
         log.model, log.task, log.seed, ids, np.array(status), wrong, scores, log.path, unit=unit
     )
     cell = replace(cell, questions=[log.questions[id_] for id_ in ids])
+    predictions = [log.predictions[id_].get(str(name).partition(",")[2], "") for id_ in ids]
+    if any(predictions):
+        cell = replace(cell, columns={PREDICTION: np.array(predictions, object)})
     if name:
         notes.append(f"{log.task}: an answer counts as right by {name}.")
     else:

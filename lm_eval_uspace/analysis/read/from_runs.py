@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from lm_eval_uspace.analysis.read.names import with_names
 from lm_eval_uspace.analysis.scored import (
+    ALONG,
+    PREDICTION,
+    SHARES,
+    TENTHS,
     AddedUse,
     Answer,
     RunFacts,
@@ -18,7 +23,7 @@ from lm_eval_uspace.analysis.scored import (
     if_any,
     score_name,
 )
-from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.errors import UspaceError
@@ -37,7 +42,9 @@ from lm_eval_uspace.scores.choices import (
 from lm_eval_uspace.scores.registry import absent_scores, free_scores, score
 from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.cell import Cell, file_stem
+from lm_eval_uspace.store.cone import category_shares
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.shard import whole_of
 from lm_eval_uspace.store.trace import Floats as State
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
@@ -70,6 +77,9 @@ class _Row:
     state: State | None = None
     retokenised: bool = False
     unlisted: int = 0
+    prediction: str = ""
+    shares: Floats | None = None
+    """[11, 4] The kinds of doubt by tenth of the thinking, and then at the read-out."""
 
 
 def read_runs(
@@ -160,6 +170,7 @@ def read_cell(
         rule=rule,
         base_rule=base_rule,
         pending=len(pending - lost.keys()),
+        of_other_shards=max(0, whole_of(parts) - len(planned)),
         damaged=list(lost.values()),
         answers=[row.answer for row in rows if row.answer],
         added=[use for cell in parts for use in _join_added(cell, rows, scores)],
@@ -186,6 +197,7 @@ def read_cell(
         forced=if_any(np.array([row.forced for row in rows], bool)),
         judged=if_any(judged),
         unit="characters" if is_text else "tokens",
+        columns=_columns(rows, status == "scored"),
         states=_stacked([row.state for row in rows]) if has_states == 1 else None,
     )
 
@@ -236,13 +248,43 @@ def _trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> _Row:
             gold,
             text,
             outcomes,
+            bool(item.gold),
         ),
         forced=bool(trace.forced),
         absent=absent_scores(trace),
         state=trace.state,
         retokenised=trace.retokenised,
         unlisted=trace.unlisted,
+        prediction=in_one_cell(_prediction(cell, trace, grader, outcomes)),
+        shares=_shares(trace) if trace.has("coordinates") and len(trace.token_ids) else None,
     )
+
+
+def _prediction(cell: Cell, trace: Trace, grader: Grader, outcomes: dict[str, Outcome]) -> str:
+    """The letter or the maths that the rule has read. A free sentence has none."""
+    if grader.metric:
+        return cell.task_prediction(trace.item_id, trace.answer, grader.metric)
+    return "" if trace.item.kind == "short" else outcomes[grader.rule].prediction or ""
+
+
+def _shares(trace: Trace) -> Floats:
+    """As `_Row.shares`. Without thinking, the tenths are of the answer."""
+    shares = category_shares(trace.coordinates[: trace.readout + 1])
+    tenths = np.arange(len(shares)) * TENTHS // len(shares)
+    sums = np.column_stack([np.bincount(tenths, own, TENTHS) for own in shares.T])
+    with np.errstate(invalid="ignore"):
+        return np.vstack([sums / np.bincount(tenths, minlength=TENTHS)[:, None], shares[-1]])
+
+
+def _columns(rows: list[_Row], scored: Bools) -> dict[str, NDArray]:
+    columns = {}
+    if any(row.prediction for row in rows):
+        columns[PREDICTION] = np.where(scored, np.array([r.prediction for r in rows], object), "")
+    if any(row.shares is not None for row in rows):
+        unknown = np.full((TENTHS + 1, len(SHARES)), np.nan)
+        shares = np.array([unknown if row.shares is None else row.shares for row in rows])
+        columns |= {ALONG: shares[:, :-1], **dict(zip(SHARES, shares[:, -1].T, strict=True))}
+    return columns
 
 
 def _choice_rows(cell: Cell, grader: Grader, only: Collection[str] | None) -> list[_Row]:
@@ -259,7 +301,8 @@ def _choice_rows(cell: Cell, grader: Grader, only: Collection[str] | None) -> li
             pick = str(np.argmax(record["logprobs"][: record["options"]]))
             absent = {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS)
             question = record.get("question") or record["key"]
-            rows.append(_Row(cell, id_, question, pick, scores, {metric: outcome}, absent=absent))
+            row = _Row(cell, id_, question, pick, scores, {metric: outcome}, absent=absent)
+            rows.append(replace(row, prediction=str(np.argmax(values)) if values else ""))
     return rows
 
 

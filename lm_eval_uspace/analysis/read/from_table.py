@@ -16,6 +16,8 @@ from lm_eval_uspace.analysis.scored import (
     FORCED,
     MISSING,
     NOT_SCORES,
+    PREDICTION,
+    SHARES,
     TASK_CORRECT,
     UNGRADED,
     ScoredCell,
@@ -30,6 +32,7 @@ from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.words import listed
 
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
+_NO_PREDICTION = ("NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__")
 _LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
 
@@ -73,6 +76,7 @@ def score_cells(
     fitted = frozenset(FITTED if table.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD else ())
     is_named = any(_texts(table, "model"))
     has_statuses = _texts(table, "status")[0].lower() in ALL_STATUSES
+    columns = _other_columns(table, scored)
     cells = []
     for (model, task, seed), rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
@@ -85,10 +89,30 @@ def score_cells(
         cell = ScoredCell(
             model, task, seed, *fields, path, has_ids=bool(given), fitted=fitted & {*own}
         )
+        cell = replace(cell, columns=_filled({name: own[rows] for name, own in columns.items()}))
         cell = replace(cell, is_named=is_named, has_statuses=has_statuses)
         cell = replace(cell, missing=missing, questions=_questions(table, task, rows, ids))
         cells.append(replace(cell, forced=if_any(forced[rows]), judged=if_any(judged[rows])))
     return cells
+
+
+def _other_columns(table: Table, scored: Bools) -> dict[str, NDArray]:
+    columns = {name: np.array(table.numbers(name)) for name in SHARES if name in table.columns}
+    if PREDICTION in table.columns:
+        # pandas writes 70.0 for 70 once a column has a gap. "None" may well be an answer.
+        texts = (re.sub(r"^(-?\d+)[.,]0$", r"\1", text) for text in _texts(table, PREDICTION))
+        given = ["" if text in _NO_PREDICTION else text for text in texts]
+        columns[PREDICTION] = np.where(scored, np.array(given, object), "")
+    return columns
+
+
+def _filled(columns: dict[str, NDArray]) -> dict[str, NDArray]:
+    """Without those that are blank on all of a cell's rows."""
+    return {
+        name: values
+        for name, values in columns.items()
+        if (values != "" if name == PREDICTION else ~np.isnan(values)).any()
+    }
 
 
 def row_keys(table: Table, number: int) -> list[tuple[str, str, str, str]]:

@@ -12,7 +12,8 @@ from lm_eval_uspace.analysis.read.from_logs import log_cell
 from lm_eval_uspace.analysis.read.from_npz import npz_files, read_npz
 from lm_eval_uspace.analysis.read.from_runs import Grading, read_runs
 from lm_eval_uspace.analysis.read.from_table import open_score_table, score_cells
-from lm_eval_uspace.analysis.scored import ScoredCell, if_any
+from lm_eval_uspace.analysis.read.predictions import with_disagreement
+from lm_eval_uspace.analysis.scored import ScoredCell, if_any, seed_order
 from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
 from lm_eval_uspace.data.tables.table import Table
 from lm_eval_uspace.data.user_files import read_records
@@ -49,8 +50,9 @@ def read_inputs(
     columns: Sequence[str] = (),
     confidences: Sequence[str] = (),
     encoding: str | None = None,
+    same_tasks: Sequence[str] = (),
 ) -> Inputs:
-    """`columns` and `confidences` are as typed after --column and --confidence."""
+    """`columns`, `confidences` and `same_tasks` are as typed after their flags."""
     mapped = parse_columns(columns)
     # A confidence may be named as the table has it, or as --column renames it.
     ours = {theirs: name for name, theirs in mapped.items()}
@@ -94,7 +96,8 @@ def read_inputs(
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     cells += [log_cell(log, rule, notes) for log in logs]
     grading = _add_runs(runs, rule, store, cells, notes)
-    return Inputs(_once_each(cells, notes), grading, notes, negated, mapped)
+    cells = _once_each(_renamed(cells, same_tasks), notes)
+    return Inputs(with_disagreement(cells, notes), grading, notes, negated, mapped)
 
 
 def is_table(path: Path) -> bool:
@@ -163,6 +166,21 @@ def _add_runs(
     return grading
 
 
+def _renamed(cells: list[ScoredCell], same_tasks: Sequence[str]) -> list[ScoredCell]:
+    """Only the user can know that two tasks' ids name the same questions."""
+    for text in same_tasks:
+        tasks = sorted({cell.task for cell in cells})
+        pairs = [(a, b) for a in tasks for b in tasks if a != b and text == f"{a}={b}"]
+        if not pairs:
+            raise UspaceError(
+                f"Cannot use --same-task {text}. Write two of these with = between: "
+                f"{', '.join(tasks)}."
+            )
+        kept, other = pairs[0]
+        cells = [replace(cell, task=kept) if cell.task == other else cell for cell in cells]
+    return cells
+
+
 def _once_each(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
     kept = []
     for first, *others in grouped(cells, lambda c: (c.model, c.task, c.seed)).values():
@@ -174,7 +192,7 @@ def _once_each(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
                 first = _merged(first, other)
             notes.append(said)
         kept.append(first)
-    return sorted(kept, key=lambda c: (c.model, c.task, len(c.seed), c.seed))
+    return sorted(kept, key=lambda c: (c.model, c.task, seed_order(c)))
 
 
 def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
@@ -200,6 +218,7 @@ def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
         status=joined(a.status, b.status),
         wrong=joined(a.wrong, b.wrong),
         scores={name: joined(a.scores[name], b.scores[name]) for name in a.scores},
+        columns={n: joined(a.columns[n], b.columns[n]) for n in a.columns if n in b.columns},
         questions=joined(*(np.array(one.questions or one.ids) for one in (a, b))).tolist()
         if a.questions
         else None,

@@ -1,6 +1,5 @@
 """What a report calls each model and task, so that different ones never share a name."""
 
-from collections import Counter
 from dataclasses import replace
 from itertools import chain
 from os.path import commonpath
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
 from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.store.naming import telling_apart
 from lm_eval_uspace.words import tagged
 
 Version = list[ScoredCell]
@@ -16,19 +16,22 @@ Version = list[ScoredCell]
 
 def with_names(cells: list[ScoredCell]) -> list[ScoredCell]:
     """The cells of run folders, with a tag on each name that stands for several things."""
-    # Runs with the same settings are the same model, whatever it was called.
-    runs = {_facts(cell).run.settings.fingerprint: _facts(cell).run for cell in reversed(cells)}
-    uses = Counter(run.model for run in runs.values())
-    models = {
-        key: tagged(run.model, run.fingerprint) if uses[run.model] > 1 else run.model
-        for key, run in runs.items()
-    }
+    # Runs with the same settings and wording are the same model, whatever it was called.
+    runs = {_setting(cell): _facts(cell).run for cell in reversed(cells)}
+    models: dict[tuple[str, str], str] = {}
+    for model, keys in grouped(sorted(runs), lambda key: runs[key].model).items():
+        tags = telling_apart([(runs[key], key[1]) for key in keys]) if keys[1:] else [""]
+        models |= {
+            k: tagged(model, tag) if tag else model for k, tag in zip(keys, tags, strict=True)
+        }
     tasks: dict[ScoredCell, str] = {}
     for task, own in grouped(cells, lambda cell: cell.task).items():
         tasks |= _task_names(task, own)
-    return [
-        replace(c, model=models[_facts(c).run.settings.fingerprint], task=tasks[c]) for c in cells
-    ]
+    return [replace(cell, model=models[_setting(cell)], task=tasks[cell]) for cell in cells]
+
+
+def _setting(cell: ScoredCell) -> tuple[str, str]:
+    return _facts(cell).run.settings.fingerprint, _facts(cell).cell.items.wording
 
 
 def _facts(cell: ScoredCell) -> RunFacts:
@@ -37,7 +40,7 @@ def _facts(cell: ScoredCell) -> RunFacts:
 
 
 def _content(cell: ScoredCell) -> str:
-    return _facts(cell).cell.items.content_sha256
+    return _facts(cell).cell.items.questions_sha256
 
 
 def _task_names(task: str, cells: list[ScoredCell]) -> dict[ScoredCell, str]:

@@ -60,17 +60,18 @@ def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int
     return np.concatenate([values, np.clip(draws - bias, lowest, 1)], axis=-1)
 
 
-def resample_mean(
-    values: Floats, resamples: int, seed: int, questions: Ints | None = None
-) -> Floats:
-    """[resamples] The mean of the values that are not NaN, under the draws of `resample`."""
-    padded = np.append(values, np.nan)
-    filled, present = np.nan_to_num(padded), ~np.isnan(padded)
-    batches = [
-        ratio(filled.take(draws).sum(axis=1), present.take(draws).sum(axis=1))
-        for draws in _item_draws(len(values), questions, resamples, seed)[1]
-    ]
-    return np.concatenate(batches)
+def mean_series(values: Floats, resamples: int, seed: int, questions: Ints | None = None) -> Floats:
+    """[m, 1 + resamples] from [m, n]: each row's mean, then that under the draws of `resample`.
+
+    NaN values take no part.
+    """
+    size = values.shape[1]
+    filled, present = np.nan_to_num(values), (~np.isnan(values)).astype(np.float64)
+    means = [ratio(filled.sum(1), present.sum(1))[:, None]]
+    for draws in _item_draws(size, questions, resamples, seed)[1]:
+        counts = times_drawn(draws)[:, :size].T.astype(np.float64)
+        means.append(ratio(filled @ counts, present @ counts))
+    return np.concatenate(means, axis=1)
 
 
 def _item_draws(

@@ -85,7 +85,7 @@ class Ranking:
         return np.add.reduceat(per_run, self.first_run)
 
 
-def ratio(top: Floats, bottom: Floats) -> Floats:
+def ratio(top: Floats | Ints, bottom: Floats | Ints) -> Floats:
     """NaN where `bottom` is 0."""
     return np.divide(top, bottom, out=np.full(top.shape, np.nan), where=bottom > 0)
 

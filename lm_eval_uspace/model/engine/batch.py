@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import Cache
 
 from lm_eval_uspace.model.engine import cache as caches
-from lm_eval_uspace.model.engine.network import CHUNK_TOKENS, Network
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.engine.network import CHUNK_TOKENS, Network, past_prompts
 from lm_eval_uspace.model.engine.pages import PagedLayer, Pages
 from lm_eval_uspace.model.memory import send
 
@@ -27,17 +28,20 @@ class SharedPrefix:
         self.ids = list(shared) if len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX else []
         self._cache: Cache = None
 
-    def prefill(self, prompts: Sequence[Sequence[int]], chunk: int) -> tuple[Cache, Tensor]:
-        """A cache of prompts of equal length, and their next-token logits.
+    def prefill(
+        self, rows: Sequence[Sequence[int]], prompts: Sequence[int], chunk: int
+    ) -> tuple[Cache, Tensor]:
+        """A cache of rows of equal length, and their next-token logits.
 
-        Prompts are never padded here, so sliding windows and recurrent layers see just what
-        they would see alone.
+        `prompts` are the lengths of their prompts. Rows are never padded here, so sliding windows
+        and recurrent layers see just what they would see alone.
         """
-        distinct = list(dict.fromkeys(map(tuple, prompts)))
-        cache = self.copies(len(distinct), chunk)
-        logits = self._feed(cache, torch.tensor(distinct), len(self.ids), chunk)
-        if len(distinct) < len(prompts):
-            index = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
+        every = list(zip(map(tuple, rows), prompts, strict=True))
+        distinct = list(dict.fromkeys(every))
+        cache, (ids, lengths) = self.copies(len(distinct), chunk), zip(*distinct, strict=True)
+        logits = self._feed(cache, torch.tensor(ids), len(self.ids), chunk, lengths)
+        if len(distinct) < len(every):
+            index = torch.tensor([distinct.index(one) for one in every])
             cache.reorder_cache(index)
             logits = logits[index.to(logits.device)]
         return cache, logits
@@ -54,10 +58,12 @@ class SharedPrefix:
         cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
         return cache
 
-    def _feed(self, cache: Cache, ids: Tensor, start: int, chunk: int) -> Tensor:
+    def _feed(
+        self, cache: Cache, ids: Tensor, start: int, chunk: int, prompts: Sequence[int] = ()
+    ) -> Tensor:
         for position in range(start, ids.shape[1], chunk):
             logits, _ = self.network.extend(
-                cache, ids[:, position : position + chunk], position, keep=1
+                cache, ids[:, position : position + chunk], position, keep=1, prompts=prompts
             )
         return logits[:, 0]
 
@@ -73,11 +79,11 @@ class PaddedBatch:
         self.cache: Cache = None
         self.lengths: list[int] = []
 
-    def add(self, prompts: Sequence[list[int]], prefix: SharedPrefix, room: int) -> Tensor:
+    def add(self, jobs: Sequence[Job], prefix: SharedPrefix, room: int) -> Tensor:
         """Append rows, and return their next-token logits, which need rows of equal length."""
-        lengths = [len(prompt) for prompt in prompts]
-        padded = [[*prompt, *prompt[-1:] * (max(lengths) - len(prompt))] for prompt in prompts]
-        cache, logits = prefix.prefill(padded, CHUNK_TOKENS)
+        rows, lengths = [job.context for job in jobs], [job.cached for job in jobs]
+        padded = [[*row, *row[-1:] * (max(lengths) - len(row))] for row in rows]
+        cache, logits = prefix.prefill(padded, [len(job.prompt_ids) for job in jobs], CHUNK_TOKENS)
         self._join(cache, lengths, room)
         self.lengths += lengths
         return logits
@@ -99,6 +105,7 @@ class PaddedBatch:
             tokens[:, None],
             keep=1,
             cache=self.cache,
+            generated=True,
             position_ids=lengths,
             attention_mask=mask.long(),
         )
@@ -160,10 +167,12 @@ class LoneBatch:
     def clear(self) -> None:
         self.cache: Cache = None
         self.ids: list[int] = []
+        self.prompt = 0
 
-    def add(self, prompts: Sequence[list[int]], prefix: SharedPrefix, room: int) -> Tensor:
-        (prompt,) = prompts
-        return self._feed(list(prompt))[0]
+    def add(self, jobs: Sequence[Job], prefix: SharedPrefix, room: int) -> Tensor:
+        (job,) = jobs
+        self.prompt = len(job.prompt_ids)
+        return self._feed(job.context)[0]
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         return self._feed(tokens.tolist())
@@ -175,8 +184,9 @@ class LoneBatch:
     def _feed(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
         self.ids += tokens
         ids = torch.tensor([self.ids if self.cache is None else tokens])
+        generated = past_prompts([self.prompt], len(self.ids) - ids.shape[1], ids.shape[1])
         logits, states, cache = self.network.forward(
-            ids, keep=1, cache=self.cache, use_cache=self.use_cache
+            ids, keep=1, cache=self.cache, use_cache=self.use_cache, generated=generated
         )
         self.cache = cache if self.use_cache else None
         return logits[:, 0], states[:, 0]

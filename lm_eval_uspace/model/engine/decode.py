@@ -121,8 +121,7 @@ class Decoder:
         return True
 
     def _prefill(self, jobs: list[Job], room: int) -> None:
-        contexts = [job.prompt_ids + job.tokens[:-1] for job in jobs]
-        logits = self.batch.add(contexts, self.prefix_of(jobs[0].task), room)
+        logits = self.batch.add(jobs, self.prefix_of(jobs[0].task), room)
         tokens, signals = self._choose(jobs, logits, 0)
         for job, token, own in zip(jobs, tokens.tolist(), signals.tolist(), strict=True):
             if not job.tokens:

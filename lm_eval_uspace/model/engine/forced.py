@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from lm_eval_uspace.model.engine.batch import SharedPrefix
-from lm_eval_uspace.model.engine.network import CHUNK_TOKENS, Network
+from lm_eval_uspace.model.engine.network import CHUNK_TOKENS, Network, past_prompts
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, rows_that_fit
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,13 @@ class Script:
 
     ids: list[int]
     first: int
+    prompt: int
+    """The length of its prompt."""
+
+    @classmethod
+    def of(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "Script":
+        """Wanted from the position that predicts `tokens[skip]`."""
+        return cls(prompt + tokens, len(prompt) + skip - 1, len(prompt))
 
 
 Reader = Callable[[list[Script]], Sequence[T]]
@@ -104,7 +111,7 @@ class ForcedPasses:
         for start in range(begin, width, step):
             here = slice(start, start + step)
             with hooks(wanted[:, here]):
-                outputs = self._feed(cache, ids[:, here], start)
+                outputs = self._feed(cache, ids[:, here], start, [one.prompt for one in batch])
             yield Chunk(start, wanted[:, here], *outputs)
 
     def _next_batch(self, waiting: list[Script], most_rows: int) -> list[Script]:
@@ -131,10 +138,12 @@ class ForcedPasses:
         first = min(script.first for script in batch)
         heads = [tuple(script.ids[:first]) for script in batch]
         if first > len(self.prefix.ids) and len(set(heads)) < len(heads):
-            return self.prefix.prefill(heads, self.chunk)[0], first
+            return self.prefix.prefill(heads, [one.prompt for one in batch], self.chunk)[0], first
         return self.prefix.copies(len(batch), self.chunk), len(self.prefix.ids)
 
-    def _feed(self, cache: Cache, ids: Tensor, start: int) -> tuple[Tensor, Tensor]:
+    def _feed(
+        self, cache: Cache, ids: Tensor, start: int, prompts: list[int]
+    ) -> tuple[Tensor, Tensor]:
         """The head gets a single position, so that no logits are made for the others."""
         network, taken = self.network, []
 
@@ -144,7 +153,10 @@ class ForcedPasses:
 
         with network.anatomy.head.register_forward_pre_hook(take):
             if cache is None:
-                states = network.forward(ids, keep=ids.shape[1], use_cache=False)[1]
+                generated = past_prompts(prompts, 0, ids.shape[1])
+                states = network.forward(
+                    ids, keep=ids.shape[1], use_cache=False, generated=generated
+                )[1]
             else:
-                states = network.extend(cache, ids, start, keep=ids.shape[1])[1]
+                states = network.extend(cache, ids, start, keep=ids.shape[1], prompts=prompts)[1]
         return taken[0], states

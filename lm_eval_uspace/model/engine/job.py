@@ -79,8 +79,13 @@ class Job(Transcript):
         return np.array(self.signals[::4], np.float32)
 
     @property
+    def context(self) -> list[int]:
+        """What its cache holds between steps: all tokens but the latest that it generated."""
+        return self.prompt_ids + self.tokens[:-1]
+
+    @property
     def cached(self) -> int:
-        """How many tokens its cache holds between steps: all but the latest that it generated."""
+        """The length of `context`."""
         return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
 
     def set_signals(self, signals: Floats, coordinates: Floats, state: Floats | None) -> None:

@@ -3,9 +3,9 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from lm_eval_uspace.model.engine import cache as caches
 from lm_eval_uspace.model.engine.attention import lean_attention
 from lm_eval_uspace.model.engine.packing import PackedWeights
 from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
+from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.memory import send
 from lm_eval_uspace.model.options import Options, RowLimit
@@ -39,6 +40,7 @@ class Network:
         self.block = self.anatomy.readout_block(options.block)
         self.basis = torch.eye(self.anatomy.width, 4)
         """[d, 4] The recorder sets it to the basis of the run at hand."""
+        self.steering: Steering | None = None
         self.mode: Mode | None = None
         """How it can decode, once the self-test has tried."""
         self.can_page: bool | None = None
@@ -61,9 +63,13 @@ class Network:
         keep: int,
         cache: Cache = None,
         use_cache: bool = True,
+        generated: Tensor | bool = False,
         **inputs: Tensor,
     ) -> tuple[Tensor, Tensor, Cache]:
-        """For the last `keep` positions, logits [n, keep, V] and states [n, keep, d]; the cache."""
+        """For the last `keep` positions, logits [n, keep, V] and states [n, keep, d]; the cache.
+
+        `generated` says which of the ids lie past their prompt, for steering.
+        """
         states = []
         arguments: dict[str, object] = {
             name: send(tensor, self.device)
@@ -75,11 +81,14 @@ class Network:
         if self.cache_name:
             arguments |= {self.cache_name: cache, "use_cache": use_cache}
 
-        def read(_block: nn.Module, _inputs: object, output: Tensor) -> None:
+        def read(_block: nn.Module, _inputs: object, output: Any) -> object:
+            if self.steering and generated is not False:
+                output = self.steering.apply(output, generated)
             states.append(block_output(output)[:, -keep:].to(torch.float32, copy=True))
+            return output
 
         with (
-            self.anatomy.blocks[self.block].register_forward_hook(read),
+            self.anatomy.blocks[self.block].register_forward_hook(read, prepend=True),
             self.anatomy.head.register_forward_hook(self._widen),
             lean_attention(),
             no_cudnn_attention(),
@@ -88,13 +97,19 @@ class Network:
         cache = output.get(self.cache_name) if cache is None else cache
         return output.logits[:, -keep:], states[-1], cache
 
-    def extend(self, cache: Cache, ids: Tensor, start: int, *, keep: int) -> tuple[Tensor, Tensor]:
-        """Feed unpadded rows [n, t] to a cache that holds their first `start` tokens."""
+    def extend(
+        self, cache: Cache, ids: Tensor, start: int, *, keep: int, prompts: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """Feed unpadded rows [n, t] to a cache that holds their first `start` tokens.
+
+        `prompts` are the lengths of the rows' prompts, where some tokens lie past them.
+        """
         rows, count = ids.shape
         return self.forward(
             ids,
             keep=keep,
             cache=cache,
+            generated=past_prompts(prompts, start, count),
             position_ids=torch.arange(start, start + count).repeat(rows, 1),
             attention_mask=torch.ones(rows, start + count, dtype=torch.long),
         )[:2]
@@ -150,3 +165,10 @@ class Network:
         """Runs the whole model on one idle token, and swaps what reaches its head."""
         with self.anatomy.head.register_forward_pre_hook(lambda *_: (head_inputs,)):
             return self.forward(torch.tensor([[1]]), keep=head_inputs.shape[1], use_cache=False)[0]
+
+
+def past_prompts(prompts: Sequence[int], start: int, count: int) -> Tensor | bool:
+    """[n, count] Which of the positions from `start` on lie past prompts of these lengths."""
+    if start + count <= min(prompts, default=start + count):
+        return False
+    return torch.arange(start, start + count) >= torch.tensor(prompts)[:, None]

@@ -20,7 +20,7 @@ def replay(network: Network, jobs: Sequence[Job]) -> Iterator[Job]:
 
 def _replay_alike(network: Network, jobs: list[Job]) -> Iterator[Job]:
     passes = ForcedPasses(network, [job.prompt_ids for job in jobs])
-    owners = {Script(job.prompt_ids + job.tokens, len(job.prompt_ids) - 1): job for job in jobs}
+    owners = {Script.of(job.prompt_ids, job.tokens): job for job in jobs}
     for script, (signals, coordinates, state) in passes.run(
         [*owners], partial(_read, passes, owners)
     ):

@@ -110,6 +110,7 @@ def _disagreement(
     """Why the jobs that `record` gives are not as a plain forward pass has them, if so."""
     vocab_size = network.anatomy.vocab_size
     ids = np.random.default_rng(0).integers(vocab_size // 100, vocab_size // 4, 40).tolist()
+    steering, network.steering = network.steering, None  # The plain pass has none.
     try:
         if batched and not (network.cache_name and can_join(network.new_cache())):
             return "its cache is of an unknown kind"
@@ -121,6 +122,8 @@ def _disagreement(
         if isinstance(error, UspaceError) or is_out_of_memory(error):
             raise
         return f"{type(error).__name__}: {error}"
+    finally:
+        network.steering = steering
     # Half precision rounds differently from batch to batch, so the bound only finds faults.
     bound = 0.01 if network.model.dtype == torch.float32 else 0.3
     return None if gap <= bound else f"log-probabilities differ by {gap:.2g}"

@@ -17,9 +17,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, cache_dir, digest, file_digest, write_atomically
+from lm_eval_uspace.files import Json, cache_dir, digest, file_digest, locked, write_atomically
 from lm_eval_uspace.model.anatomy import find_anatomy
-from lm_eval_uspace.model.lens.fit import encode_passages, fit_basis, read_corpus
+from lm_eval_uspace.model.lens.fit import encode_passages, fit_bases, read_corpus
 from lm_eval_uspace.model.lens.geometry import orthonormal_basis, unit
 from lm_eval_uspace.model.lens.published import FIX, fetch_lens, read_jacobian
 from lm_eval_uspace.model.lens.pullback import Pullbacks
@@ -116,21 +116,31 @@ class BasisMaker:
                     self.ready_made.about.get("model"),
                 )
             return self.ready_made
-        key = digest([FORMAT, asdict(spec.identity), spec.block, self.recipe])
-        path = cache_dir() / "bases" / f"{key[:24]}.safetensors"
-        if path.is_file():
-            try:
-                return Basis.load(path)
-            except UspaceError:
-                logger.warning("The cached basis %s is damaged. It is made again.", path)
-        anatomy = find_anatomy(load_model(), spec.options)
-        pullbacks = Pullbacks(anatomy, spec.block, path.with_suffix(".unfinished"))
-        basis = self._build(pullbacks)
-        basis.save(path)
-        pullbacks.forget()
-        return basis
+        return self.at_blocks([spec.block], load_model)[spec.block]
 
-    def _build(self, pullbacks: Pullbacks) -> Basis:
+    def at_blocks(
+        self, blocks: list[int], load_model: Callable[[], PreTrainedModel]
+    ) -> dict[int, Basis]:
+        """Those that the cache lacks are fitted together. A published lens is of one block only."""
+        paths = {block: self._cache_path(block) for block in blocks}
+        bases = _cached(paths)
+        if lacking := [block for block in blocks if block not in bases]:
+            unfinished = paths[lacking[0]].with_suffix(".unfinished")
+            with locked(unfinished.with_suffix(".lock"), "Another job is fitting this basis"):
+                bases = _cached(paths, quiet=True)
+                if lacking := [block for block in blocks if block not in bases]:
+                    pullbacks = Pullbacks(find_anatomy(load_model(), self.spec.options), unfinished)
+                    for block, basis in self._build(pullbacks, lacking).items():
+                        basis.save(paths[block])
+                        bases[block] = basis
+                    pullbacks.forget()
+        return bases
+
+    def _cache_path(self, block: int) -> Path:
+        key = digest([FORMAT, asdict(self.spec.identity), block, self.recipe])
+        return cache_dir() / "bases" / f"{key[:24]}.safetensors"
+
+    def _build(self, pullbacks: Pullbacks, blocks: list[int]) -> dict[int, Basis]:
         spec, terms, anatomy = self.spec, self.terms, pullbacks.anatomy
         rows = anatomy.head_rows(terms.tokens) * anatomy.gain(spec.options.gain)
         about = {
@@ -147,12 +157,19 @@ class BasisMaker:
         }
         if self.lens:
             directions = unit(rows.double() @ self.jacobian.double())
-            return Basis(orthonormal_basis(terms.weights @ directions), about)
+            return {spec.block: Basis(orthonormal_basis(terms.weights @ directions), about)}
         logger.info("Fitting the U-Space basis. It is cached, and resumes if it is interrupted.")
-        fit = fit_basis(pullbacks, rows, terms.weights, self.passages)
-        skipped = {str(number): why for number, why in fit.skipped.items()}
-        about |= {"passages": fit.passages, "skipped": skipped, "halves": fit.halves}
-        return Basis(fit.basis, about)
+        bases = {}
+        for block, fit in fit_bases(pullbacks, blocks, rows, terms.weights, self.passages).items():
+            skipped = {str(number): why for number, why in fit.skipped.items()}
+            own = {
+                "block": block,
+                "passages": fit.passages,
+                "skipped": skipped,
+                "halves": fit.halves,
+            }
+            bases[block] = Basis(fit.basis, about | own)
+        return bases
 
     def _checked(self, basis: Basis) -> Basis:
         matrix, width, block = basis.matrix, self.spec.anatomy.width, self.spec.block
@@ -167,3 +184,14 @@ class BasisMaker:
         else:
             return basis
         raise UspaceError(f"The basis {self.lens} {problem}. {FIX}")
+
+
+def _cached(paths: dict[int, Path], *, quiet: bool = False) -> dict[int, Basis]:
+    bases = {}
+    for block, path in paths.items():
+        try:
+            bases[block] = Basis.load(path)
+        except UspaceError:
+            if path.is_file() and not quiet:
+                logger.warning("The cached basis %s is damaged. It is made again.", path)
+    return bases

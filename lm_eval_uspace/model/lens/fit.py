@@ -51,34 +51,67 @@ def encode_passages(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return passages
 
 
-def fit_basis(
-    pullbacks: Pullbacks, rows: Tensor, weights: Tensor, passages: list[list[int]]
-) -> Fit:
-    """`rows` [n, d] are the words' unembedding rows times the gain; `weights` is [4, n]."""
-    usable = {number: ids for number, ids in enumerate(passages, 1) if _long_enough(ids)}
-    skipped = {n: "too short" for n in range(1, len(passages) + 1) if n not in usable}
+def fit_bases(
+    pullbacks: Pullbacks,
+    blocks: list[int],
+    rows: Tensor,
+    weights: Tensor,
+    passages: list[list[int]],
+) -> dict[int, Fit]:
+    """Each block's basis, just as if it were fitted alone.
+
+    `rows` [n, d] are the words' unembedding rows times the gain; `weights` is [4, n].
+    """
+    short = {n: "too short" for n, ids in enumerate(passages, 1) if not _long_enough(ids)}
+    skipped = {block: dict(short) for block in blocks}
+    fits: dict[int, Fit] = {}
     with ready_for_backward(pullbacks.anatomy.stack):
-        check_gradients(pullbacks.anatomy, pullbacks.block, max(passages, key=len))
-        while True:
-            first = dict(list(usable.items())[:NORM_PASSAGES])
-            by_word = _gradients(pullbacks, rows, first, "Lens, word norms")
-            odd = _outliers(by_word)
-            if not odd:
-                norms = torch.stack(list(by_word.values())).mean(0).norm(dim=-1)
-                cotangents = unit(weights @ (rows.double() / norms[:, None]))
-                by_axis = _gradients(pullbacks, cotangents, usable, "Lens, contrasts")
-                odd = _outliers(by_axis)
-            skipped |= odd
-            usable = {number: ids for number, ids in usable.items() if number not in odd}
-            if len(usable) <= sum(why != "too short" for why in skipped.values()):
-                raise UspaceError(
-                    "Half of the passages or more give unusable gradients. If the model runs in "
-                    "float16, set dtype=bfloat16 or dtype=float32."
-                )
-            # Norms from a passage that is itself skipped would carry it into the basis.
-            if not odd.keys() & first.keys():
-                break
-    kept = torch.stack([by_axis[number] for number in usable])
+        check_gradients(pullbacks.anatomy, min(blocks), max(passages, key=len))
+        while waiting := [block for block in blocks if block not in fits]:
+            # Blocks share their passes as long as they skip the same passages.
+            alike = [block for block in waiting if skipped[block] == skipped[waiting[0]]]
+            usable = {n: ids for n, ids in enumerate(passages, 1) if n not in skipped[alike[0]]}
+            for block, (by_axis, odd) in _attempt(pullbacks, alike, rows, weights, usable).items():
+                skipped[block] |= odd
+                if len(usable) - len(odd) <= len(skipped[block]) - len(short):
+                    raise UspaceError(
+                        "Half of the passages or more give unusable gradients. If the model runs "
+                        "in float16, set dtype=bfloat16 or dtype=float32."
+                    )
+                # Norms from a passage that is itself skipped would carry it into the basis.
+                if not odd.keys() & list(usable)[:NORM_PASSAGES]:
+                    kept = torch.stack([own for n, own in by_axis.items() if n not in odd])
+                    fits[block] = _fit(kept, skipped[block])
+    return fits
+
+
+def _attempt(
+    pullbacks: Pullbacks,
+    blocks: list[int],
+    rows: Tensor,
+    weights: Tensor,
+    usable: dict[int, list[int]],
+) -> dict[int, tuple[dict[int, Tensor], dict[int, str]]]:
+    """For each block, each passage's contrasts, and the passages to skip."""
+    first = dict(list(usable.items())[:NORM_PASSAGES])
+    by_word = pullbacks.shared(rows, blocks, [*first.values()], "Lens, word norms")
+    found: dict[int, tuple[dict[int, Tensor], dict[int, str]]] = {}
+    cotangents = {}
+    for block, own in zip(blocks, by_word, strict=True):
+        if odd := _outliers(dict(zip(first, own, strict=True))):
+            found[block] = {}, odd
+        else:
+            cotangents[block] = unit(weights @ (rows.double() / own.mean(0).norm(dim=-1)[:, None]))
+    pulled = (
+        pullbacks.apart(cotangents, [*usable.values()], "Lens, contrasts") if cotangents else ()
+    )
+    for block, own in zip(cotangents, pulled, strict=True):
+        by_axis = dict(zip(usable, own, strict=True))
+        found[block] = by_axis, _outliers(by_axis)
+    return found
+
+
+def _fit(kept: Tensor, skipped: dict[int, str]) -> Fit:
     halves = [orthonormal_basis(half.mean(0)) for half in kept.chunk(2)]
     return Fit(
         orthonormal_basis(kept.mean(0)),
@@ -90,13 +123,6 @@ def fit_basis(
 
 def _long_enough(ids: list[int]) -> bool:
     return len(ids) >= FIRST_POSITION + 2
-
-
-def _gradients(
-    pullbacks: Pullbacks, rows: Tensor, passages: dict[int, list[int]], label: str
-) -> dict[int, Tensor]:
-    """`rows @ J` for each passage."""
-    return dict(zip(passages, pullbacks.of(rows, [*passages.values()], label), strict=True))
 
 
 def _outliers(gradients: dict[int, Tensor]) -> dict[int, str]:

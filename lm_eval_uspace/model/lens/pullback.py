@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 
@@ -34,39 +34,48 @@ WITHOUT_A_FIT = (
 )
 
 
-def pullback(anatomy: Anatomy, block: int, batch: list[list[int]]) -> Callable[[Tensor], Tensor]:
-    """Run n passages forward. Returns the function from [n, d] rows to each `row @ J` of its own.
+Pull = Callable[[Tensor, list[int]], Tensor]
+"""From [n, d] rows and some blocks to [blocks, n, d]: each `row @ J` on its own passage."""
+Asked = tuple[Tensor, list[int]]
+"""Rows, and the blocks to pull them back to."""
 
-    They are padded on the right, which changes nothing before it in a causal model.
+
+def pullback(anatomy: Anatomy, blocks: Sequence[int], batch: list[list[int]]) -> Pull:
+    """Run n passages forward. One backward pass then serves any of these blocks.
+
+    The passages are padded on the right, which changes nothing before it in a causal model.
     """
-    seen: dict[str, Tensor] = {}
+    sources: dict[int, Tensor] = {}
+    targets = []
 
-    def cut(_block: object, _inputs: object, output: Tensor) -> object:
-        source = seen["source"] = block_output(output).detach().requires_grad_()
+    def cut(block: int, _module: object, _inputs: object, output: Tensor) -> object:
+        source = block_output(output)
+        sources[block] = source.detach().requires_grad_() if block == min(blocks) else source
         # A copy, in case the next block works in place.
-        return source.clone() if isinstance(output, Tensor) else (source.clone(), *output[1:])
+        copy = sources[block].clone()
+        return copy if isinstance(output, Tensor) else (copy, *output[1:])
 
-    def keep(_block: object, _inputs: object, output: Tensor) -> None:
-        seen["target"] = block_output(output)
+    def keep(_module: object, _inputs: object, output: Tensor) -> None:
+        targets.append(block_output(output))
 
     width = max(map(len, batch))
     ids = torch.tensor([one + one[-1:] * (width - len(one)) for one in batch])
-    with (
-        anatomy.blocks[block].register_forward_hook(cut),
-        anatomy.blocks[-1].register_forward_hook(keep),
-        torch.enable_grad(),
-        no_cudnn_attention(),  # The backward pass follows the forward's choice.
-    ):
+    # The backward pass follows the forward's choice of attention.
+    with ExitStack() as hooks, torch.enable_grad(), no_cudnn_attention():
+        for block in blocks:
+            hooks.enter_context(anatomy.blocks[block].register_forward_hook(partial(cut, block)))
+        hooks.enter_context(anatomy.blocks[-1].register_forward_hook(keep))
         anatomy.stack(input_ids=ids.to(input_device(anatomy.stack)), use_cache=False)
-    source, target = seen["source"], seen["target"]
+    target = targets[-1]
     valid = [(row, slice(FIRST_POSITION, len(one) - 1)) for row, one in enumerate(batch)]
 
-    def pull(rows: Tensor) -> Tensor:
+    def pull(rows: Tensor, wanted: list[int]) -> Tensor:
         cotangent = torch.zeros_like(target)
         for places, row in zip(valid, rows.to(target.dtype).to(target.device), strict=True):
             cotangent[places] = row
-        (gradient,) = backward(target, [source], cotangent)
-        return torch.stack([gradient[places].float().mean(0) for places in valid]).cpu()
+        gradients = backward(target, [sources[block] for block in wanted], cotangent)
+        means = ([one[places].float().mean(0) for places in valid] for one in gradients)
+        return torch.stack([torch.stack(own).cpu() for own in means])
 
     return pull
 
@@ -95,20 +104,31 @@ def backward(
 class Pullbacks:
     """With `folder`, a fit that was interrupted finds its finished passes there."""
 
-    def __init__(self, anatomy: Anatomy, block: int, folder: Path | None) -> None:
-        self.anatomy, self.block, self.folder = anatomy, block, folder
+    def __init__(self, anatomy: Anatomy, folder: Path | None) -> None:
+        self.anatomy, self.folder = anatomy, folder
         self.batch = BATCH
 
-    def of(self, rows: Tensor, passages: list[list[int]], label: str) -> Tensor:
-        """[passages, rows, d] in float64."""
+    def shared(
+        self, rows: Tensor, blocks: list[int], passages: list[list[int]], label: str
+    ) -> Tensor:
+        """[blocks, passages, rows, d] in float64. Each backward pass serves all the blocks."""
+        if len(rows) <= len(passages):
+            return self._fitting(
+                partial(self._passages_together, [(rows, blocks)], passages), label
+            )
+        return self._fitting(partial(self._rows_together, rows, blocks, passages), label)
+
+    def apart(self, rows: dict[int, Tensor], passages: list[list[int]], label: str) -> Tensor:
+        """As `shared`, with other rows for each block, which share only the forward pass."""
+        each = [(own, [block]) for block, own in rows.items()]
+        return self._fitting(partial(self._passages_together, each, passages), label)
+
+    def _fitting(self, work: Callable[[tqdm], Tensor], label: str) -> Tensor:
+        """In smaller batches, if memory runs out."""
         while True:
             try:
-                with tqdm(total=len(rows) * len(passages), desc=label, mininterval=1) as bar:
-                    if len(rows) <= len(passages):
-                        return self._passages_together(rows, passages, bar).double()
-                    return torch.stack(
-                        [self._rows_together(rows, p, bar) for p in passages]
-                    ).double()
+                with tqdm(desc=label, mininterval=1) as bar:
+                    return work(bar).double()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -117,33 +137,43 @@ class Pullbacks:
             self.batch //= 2
             free_unused()
 
-    def _passages_together(self, rows: Tensor, passages: list[list[int]], bar: tqdm) -> Tensor:
-        parts = []
+    def _passages_together(
+        self, asked: list[Asked], passages: list[list[int]], bar: tqdm
+    ) -> Tensor:
+        bar.total, parts = len(passages) * sum(len(rows) for rows, _ in asked), []
         for start in range(0, len(passages), self.batch):
             batch = passages[start : start + self.batch]
-            pulled = self._passes(batch, [row.expand(len(batch), -1) for row in rows], bar)
-            parts.append(torch.stack(pulled, 1))
-        return torch.cat(parts)
+            each = [(row.expand(len(batch), -1), blocks) for rows, blocks in asked for row in rows]
+            pulled = iter(self._passes(batch, each, bar))
+            parts.append(torch.cat([torch.stack([next(pulled) for _ in r], 2) for r, _ in asked]))
+        return torch.cat(parts, 1)
 
-    def _rows_together(self, rows: Tensor, ids: list[int], bar: tqdm) -> Tensor:
+    def _rows_together(
+        self, rows: Tensor, blocks: list[int], passages: list[list[int]], bar: tqdm
+    ) -> Tensor:
         """Copies of one passage. The last pass is filled up with the first rows."""
         size = min(self.batch, len(rows))
         filled = torch.cat([rows, rows[: -len(rows) % size]])
-        bar.total += len(filled) - len(rows)
-        return torch.cat(self._passes([ids] * size, filled.split(size), bar))[: len(rows)]
+        bar.total, each = (
+            len(filled) * len(passages),
+            [(some, blocks) for some in filled.split(size)],
+        )
+        pulled = [torch.cat(self._passes([ids] * size, each, bar), 1) for ids in passages]
+        return torch.stack(pulled, 1)[:, :, : len(rows)]
 
-    def _passes(
-        self, batch: list[list[int]], each: list[Tensor] | tuple[Tensor, ...], bar: tqdm
-    ) -> list[Tensor]:
-        forward = cache(partial(pullback, self.anatomy, self.block, batch))
+    def _passes(self, batch: list[list[int]], each: list[Asked], bar: tqdm) -> list[Tensor]:
+        every = sorted({block for _, blocks in each for block in blocks})
+        forward = cache(partial(pullback, self.anatomy, every, batch))
         pulled = []
-        for rows in each:
-            key = digest([batch, hashlib.sha256(rows.contiguous().numpy().data).hexdigest()])
+        for rows, blocks in each:
+            key = digest(
+                [batch, blocks, hashlib.sha256(rows.contiguous().numpy().data).hexdigest()]
+            )
             slot = Slot(self.folder / f"{key[:24]}.safetensors", key) if self.folder else None
             if slot and (saved := slot.read_array(slice(None))) is not None:
                 pulled.append(torch.tensor(saved))
             else:
-                pulled.append(forward()(rows))
+                pulled.append(forward()(rows, blocks))
                 if slot:
                     slot.write_array(pulled[-1].numpy())
             bar.update(len(rows))

@@ -37,10 +37,12 @@ def answer_table(cells: list[ScoredCell], traces: Traces) -> AnswerTable:
         if row % step == 0 or (cell, row) in traces.packed
     ]
     answers = [answers_of(cell)[row] if answers_of(cell) else None for _, cell, row in chosen]
-    asked = list(dict.fromkeys((one.question, one.golds) for one in answers if one))
+    asked = list(dict.fromkeys(_asked(one) for one in answers if one))
     places = {question: place for place, question in enumerate(asked)}
     longest = _longest([len(one.text) for one in answers if one])
-    longest_question = _longest([len(question) + sum(map(len, golds)) for question, golds in asked])
+    longest_question = _longest(
+        [len(question) + sum(map(len, golds)) for question, golds, _ in asked]
+    )
     names, reasons, rows = score_names(cells), dict[str, int](), []
     for (number, cell, row), answer in zip(chosen, answers, strict=True):
         verdict = int(not cell.wrong[row]) if cell.scored[row] else None
@@ -50,7 +52,7 @@ def answer_table(cells: list[ScoredCell], traces: Traces) -> AnswerTable:
         rows.append([number, cell.ids[row], str(cell.status[row]), verdict, scores])
         if answer:
             reason = reasons.setdefault(_reason(cell, answer), len(reasons))
-            rows[-1] += [places[answer.question, answer.golds], _ends(answer.text, longest), reason]
+            rows[-1] += [places[_asked(answer)], _ends(answer.text, longest), reason]
     index = {(cell, row): place for place, (_, cell, row) in enumerate(chosen)}
     data = {
         "cells": [[cell.model, cell.task, cell.seed] for cell in cells],
@@ -90,9 +92,13 @@ def _ends(text: str, limit: int) -> str:
     )
 
 
-def _question(question: str, golds: tuple[str, ...], limit: int) -> list[object]:
+def _asked(answer: Answer) -> tuple[str, tuple[str, ...], bool]:
+    return answer.question, answer.golds, answer.has_gold
+
+
+def _question(question: str, golds: tuple[str, ...], has_gold: bool, limit: int) -> list[object]:
     shown = [shortened(gold, limit) for gold in golds[: 1 + min(MOST_ALIASES, limit // 20)]]
-    return [_ends(question, limit), shown, len(golds)]
+    return [_ends(question, limit), shown, len(golds), has_gold]
 
 
 def _reason(cell: ScoredCell, answer: Answer) -> str:

@@ -1,11 +1,12 @@
 """The budget curve's table, and the command that continues truncated answers."""
 
 import json
+import math
 import re
 import shlex
 
 from lm_eval_uspace import words
-from lm_eval_uspace.analysis.numbers.budgets import AtBudget
+from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, AtBudget
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
 from lm_eval_uspace.files import Json
@@ -19,6 +20,25 @@ CONTINUING = ("hf", "vllm")
 """The sources that can go on from a truncated answer's last token."""
 
 
+def budget_answer(curve: list[AtBudget]) -> str:
+    *smaller, whole = curve
+    usable = [point for point in smaller if not math.isnan(point.aurocs["length"])]
+    if not usable:
+        return "Smaller budgets keep too few right or wrong answers to say."
+    # The one that leaves out nearest to half.
+    point = min(usable, key=lambda one: abs(one.kept - whole.kept / 2))
+    moves = [
+        f"that of {title(name)} from {words.percent(whole.aurocs[name])} to {words.percent(value)}"
+        for name, value in point.aurocs.items()
+        if name in ("length", "ulens") and not math.isnan(value)
+    ]
+    return (
+        f"A budget of {point.budget:,} would keep {words.percent(point.kept)}% of the answers. "
+        f"Accuracy would go from {words.percent(whole.accuracy)} to "
+        f"{words.percent(point.accuracy)}, and as for AUROC, {words.listed(moves)}."
+    )
+
+
 def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
     rows = {
         "Answers kept": [f"{point.n:,}" for point in curve],
@@ -29,7 +49,10 @@ def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
         rows[f"AUROC of {title(name)}"] = [words.percent(point.aurocs[name]) for point in curve]
     header = ["Budget", *(f"{point.budget:,}" if point.budget else "As run" for point in curve)]
     entries = [[Entry(text) for text in (name, *texts)] for name, texts in rows.items()]
-    caption = "No intervals are given, so mind how few answers a small budget keeps."
+    caption = (
+        "No intervals are given. An AUROC is left out where a budget keeps under "
+        f"{FEWEST_OF_EACH} right or wrong answers."
+    )
     return Grid(f"By budget: {scope.name}", header, entries, caption)
 
 
@@ -93,7 +116,7 @@ def _command(cell: ScoredCell, facts: RunFacts) -> str:
         "--system_instruction": settings["prompt"]["format"] != "magistral"
         and settings["prompt"]["system"],
         "--metadata": (metadata := _metadata(facts)) and json.dumps(metadata),
-        "--limit": cell.n_asked < facts.cell.items.size and str(cell.n_asked),
+        "--limit": (n := cell.n_asked + facts.of_other_shards) < facts.cell.items.size and str(n),
     }
     command = shlex.join(["lm_eval", *(part for pair in flags.items() if pair[1] for part in pair)])
     return command if command.isprintable() else ""

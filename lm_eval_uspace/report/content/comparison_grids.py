@@ -6,13 +6,12 @@ from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.analysis import AmongRandom
 from lm_eval_uspace.analysis.numbers.comparisons import Compared
 from lm_eval_uspace.analysis.numbers.random_bases import BASES
-from lm_eval_uspace.analysis.stats.intervals import Comparison
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report import glossary
-from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
 
 
-def comparison_grids(compared: list[Compared], title: str, *, in_terminal: bool) -> list[Grid]:
+def comparison_grids(compared: list[Compared], title: str) -> list[Grid]:
     """One table per scope."""
     grids = []
     for scope, own in grouped(compared, lambda one: one.scope).items():
@@ -22,8 +21,8 @@ def comparison_grids(compared: list[Compared], title: str, *, in_terminal: bool)
         if any(one.with_truncated for one in own):
             header.insert(4, "With truncated as wrong")
             for one, row in zip(own, rows, strict=True):
-                row.insert(4, _gap(one.with_truncated or one.result))
-        grids.append(Grid(f"{title}: {scope.name}", header, rows, "", 3, in_terminal))
+                row.insert(4, interval_entry(one.with_truncated or one.result, signed=True))
+        grids.append(Grid(f"{title}: {scope.name}", header, rows, "", 3))
     return grids
 
 
@@ -33,14 +32,9 @@ def _comparison_row(one: Compared) -> list[Entry]:
         Entry(f"{glossary.title(pair.first)} against {glossary.title(pair.second)}"),
         Entry(words.metric_name(pair.metric)),
         Entry(f"{result.verdict}: {result.reason}" if result.reason else result.verdict),
-        _gap(result),
+        interval_entry(result, signed=True),
         Entry(words.part(result.n, result.n + result.missing)),
     ]
-
-
-def _gap(result: Comparison) -> Entry:
-    bounds = words.between(result.low, result.high, signed=True)
-    return Entry(words.percent(result.difference, signed=True), bounds)
 
 
 def random_grids(among_random: list[AmongRandom]) -> list[Grid]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.decisions import RISKS, Decision
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
@@ -19,6 +21,8 @@ INTRODUCTION = (
     "whose risk holds on new answers. This part is ours, and not the paper's."
 )
 NEEDS_LABELS = "(needs labels)"
+# A smaller share is a handful of answers that happen to come first.
+_NEXT_TO_NOTHING = 0.02
 
 
 def fitted_caption(names: list[str]) -> str:
@@ -26,6 +30,26 @@ def fitted_caption(names: list[str]) -> str:
         f"Fitted on labels, and ours: {words.listed(map(title, names))}. Such intervals take the "
         "fit as given, and so leave out how it would vary with other labelled items."
     )
+
+
+def decision_answer(scope: Scope, decision: Decision) -> str:
+    if _keeps_nothing(decision):
+        wrong = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
+        return (
+            f"Next to none. {words.percent(wrong)}% of the answers are wrong, and no score sets "
+            f"apart even {words.level(_NEXT_TO_NOTHING)} of them with at most "
+            f"{words.level(RISKS[-1])} wrong."
+        )
+    best = [max(decision.kept, key=lambda name: decision.kept[name][n]) for n in range(len(RISKS))]
+    place = next(n for n in (2, 3) if n == 3 or decision.kept[best[n]][n] >= _NEXT_TO_NOTHING)
+    return (
+        f"At a risk of {words.level(RISKS[place])}, {title(best[place])} could keep the most: "
+        f"{words.percent(decision.kept[best[place]][place])}% of the answers, in hindsight."
+    )
+
+
+def _keeps_nothing(decision: Decision) -> bool:
+    return max(map(max, decision.kept.values())) < _NEXT_TO_NOTHING
 
 
 def decision_grids(scope: Scope, decision: Decision) -> list[Grid]:
@@ -36,7 +60,8 @@ def decision_grids(scope: Scope, decision: Decision) -> list[Grid]:
         for name, shares in decision.kept.items()
     ]
     caption = "In percent of all answers, the unfinished ones included."
-    grids = [Grid(f"Answers that could be kept: {scope.name}", header, rows, caption)]
+    kept = Grid(f"Answers that could be kept: {scope.name}", header, rows, caption)
+    grids = [] if _keeps_nothing(decision) else [kept]
     if found := decision.reliability:
         values = {
             "Brier score": found.brier,

@@ -1,12 +1,15 @@
 """A report's content as plain text, which the terminal, Markdown and HTML each escape."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import Estimate
+from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
 from lm_eval_uspace.report.glossary import Term
+
+MOST_ANSWERS = 4
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,10 @@ class Section:
     parts: Sequence["Section"] = ()
     folded: bool = False
     """Whether the page shows only its title at first."""
+    answer: Sequence[str] = ()
+    """To the question in its title. It comes before all else."""
+    in_terminal: bool = False
+    """Whether the terminal has its answer too, as the user asked for this part."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +87,24 @@ class Finding:
 
 @dataclass(frozen=True)
 class KeyQuestion:
-    """One of the three questions that the report opens with, and its answer."""
+    """One of the questions on the first screen, and its answer."""
 
     question: str
     short: str
     sentences: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Lead:
+    """One model's line on the first screen: does its score beat length?"""
+
+    about: str
+    score: str
+    """U-Lens or, where there is none, the best score."""
+    verdict: str
+    gap: str
+    """With its interval, or why there is none."""
+    trust: str
 
 
 @dataclass(frozen=True)
@@ -95,7 +115,13 @@ class Headline:
 
 @dataclass(frozen=True)
 class Document:
+    question: str
+    leads: Sequence[Lead]
     headlines: Sequence[Headline]
+    overview: Grid | None
+    """The leading scores of each model, in few enough lines for the terminal."""
+    chart: Picture | None
+    """The same for the page, if there is only one model."""
     sources: Sequence[str]
     """For each model, where its numbers came from."""
     terms: Mapping[str, Term]
@@ -115,3 +141,18 @@ def estimate_entry(estimate: Estimate, *, signed: bool = False) -> Entry:
     if not math.isnan(estimate.sd):
         text += f" ±{words.percent(estimate.sd)}"
     return Entry(text, words.between(estimate.interval.low, estimate.interval.high, signed=signed))
+
+
+def interval_entry(one: Interval | Comparison, *, signed: bool = False) -> Entry:
+    value = one.value if isinstance(one, Interval) else one.difference
+    return Entry(
+        words.percent(value, signed=signed), words.between(one.low, one.high, signed=signed)
+    )
+
+
+def answers_by_scope(sentences: Mapping[str, Iterable[str]]) -> list[str]:
+    """A paragraph for each of the first few models or tasks, named if there are several."""
+    texts = {name: text for name, own in sentences.items() if (text := " ".join(own))}
+    shown = [f"{name}: " * (len(sentences) > 1) + text for name, text in texts.items()]
+    more = [f"The tables have the other {len(shown) - MOST_ANSWERS:,}."]
+    return shown if len(shown) <= MOST_ANSWERS + 1 else shown[:MOST_ANSWERS] + more

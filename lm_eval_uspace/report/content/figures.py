@@ -1,74 +1,56 @@
-"""The report's figures, at the width of a paper's column. A colour always has a shape with it."""
+"""The figures of the scores, of length, and of what a budget or a threshold keeps."""
 
-import io
 import math
-import warnings
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 
 from lm_eval_uspace.analysis.numbers.budgets import AtBudget
 from lm_eval_uspace.analysis.numbers.estimates import Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import fitted_names, unfitted_names
+from lm_eval_uspace.analysis.scored import DISAGREEMENT, fitted_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.analysis.stats.risk import Reliability
 from lm_eval_uspace.report.content.document import Chart, Mark, Picture
+from lm_eval_uspace.report.content.drawing import (
+    BLUE,
+    COLUMN_INCHES,
+    GREY,
+    LINES,
+    STYLE,
+    count_axis,
+    draw_key,
+    files_of,
+    label_of,
+    small_figure,
+)
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import listed, percent, printable, shortened
+from lm_eval_uspace.words import percent
 
-COLUMN_INCHES = 3.3
-# Okabe and Ito's colours, which stay distinct under colour blindness.
-_INK, _BLUE, _ORANGE, _GREEN, _GREY = "#1c242c", "#0072b2", "#d55e00", "#009e73", "#6b7580"
-_ON_DARK = {
-    _INK: "#e4e8ec",
-    _BLUE: "#56b4e9",
-    _ORANGE: "#f0a04b",
-    _GREEN: "#3ccba2",
-    _GREY: "#9aa5b1",
-}
-_LINES = [(_GREY, ":", "o"), (_BLUE, "-", "s"), (_ORANGE, "--", "D"), (_GREEN, "-.", "^")]
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "uspace",  # The same input then gives the same file.
-    "pdf.fonttype": 42,  # Many venues refuse matplotlib's usual Type 3 fonts.
-    "text.parse_math": False,  # Labels are the user's text.
-    "text.usetex": False,
-    "font.size": 8.5,
-    "font.family": "sans-serif",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": _GREY,
-    "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+_SIGNS = {
+    "*": "On fewer answers.",
+    "†": "Needs labels to be fitted on.",
+    "‡": "Needs further samples.",
 }
 _HANDED_OVER = np.linspace(0, 0.9, 91)
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None:
-    found = {
-        name: [estimates.of(scope.cells, name, metric).interval for metric in ("auroc", "auroc_lc")]
-        for name in scope.scores
-    }
-    if not (found := {name: own for name, own in found.items() if not math.isnan(own[0].value)}):
+    if not (picture := auroc_chart(scope, estimates, scope.scores)):
         return None
-    fitted = fitted_names(scope.cells)
-    signs = {
-        n: " *" * (own[0].n < scope.n_scored) + " †" * (n in fitted) for n, own in found.items()
-    }
-    labels = [_label(name) + signs[name] for name in found]
+    found, signs = _aurocs(scope, estimates, scope.scores)
+    labels = [label_of(name) + signs[name] for name in found]
     height = 0.75 + 0.2 * len(found)
     figure = Figure((COLUMN_INCHES, height))
     left = min(0.62, 0.05 + 0.021 * max(map(len, labels)))
     axes = figure.add_axes((left, 0.45 / height, 0.96 - left, 1 - 0.75 / height))
-    kinds = (("raw", _GREY, "o", "none", -0.18), ("length-controlled", _BLUE, "s", _BLUE, 0.18))
+    kinds = (("raw", GREY, "o", "none", -0.18), ("length-controlled", BLUE, "s", BLUE, 0.18))
     for column, (label, colour, marker, fill, shift) in enumerate(kinds):
         own = [pair[column] for pair in found.values()]
         value, low, high = 100 * np.array([(one.value, one.low, one.high) for one in own]).T
@@ -79,12 +61,40 @@ def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None
     axes.set_yticks(range(len(found)), labels)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.set(xlabel="AUROC (%)", ylim=(len(found) - 0.5, -0.5))
-    axes.axvline(50, color=_GREY, linestyle=":", linewidth=1)
+    axes.axvline(50, color=GREY, linestyle=":", linewidth=1)
     figure.legend(loc="upper center", ncols=2)
-    caption = "AUROC, raw and length-controlled, with 95% intervals. The dotted line is chance."
-    for sign, meaning in (("*", "On fewer answers."), ("†", "Needs labels to be fitted on.")):
+    return replace(picture, files=files_of(figure, for_page=False))
+
+
+def auroc_chart(scope: Scope, estimates: Estimates, names: list[str]) -> Picture | None:
+    """Only for the page, which lays it out itself."""
+    found, signs = _aurocs(scope, estimates, names)
+    caption = (
+        "AUROC, raw and length-controlled, with 95% intervals. The dotted line is chance. Two "
+        "scores can differ here by chance: only a paired test tells."
+    )
+    for sign, meaning in _SIGNS.items():
         caption += f" {sign} {meaning}" * (sign in "".join(signs.values()))
-    return Picture("auroc", caption, _files(figure, for_page=False), _chart(found, signs))
+    return Picture("auroc", caption, {}, _chart(found, signs)) if found else None
+
+
+def _aurocs(
+    scope: Scope, estimates: Estimates, names: list[str]
+) -> tuple[dict[str, list[Interval]], dict[str, str]]:
+    """Raw and controlled, for the scores that have one; and the `_SIGNS` after each name."""
+    found = {
+        name: [estimates.of(scope.cells, name, metric).interval for metric in ("auroc", "auroc_lc")]
+        for name in names
+    }
+    found = {name: own for name, own in found.items() if not math.isnan(own[0].value)}
+    fitted = fitted_names(scope.cells)
+    signs = {
+        name: " *" * (own[0].n < scope.n_scored)
+        + " †" * (name in fitted)
+        + " ‡" * (name == DISAGREEMENT and scope.cells[0].is_added(name))
+        for name, own in found.items()
+    }
+    return found, signs
 
 
 def _chart(found: dict[str, list[Interval]], signs: dict[str, str]) -> Chart:
@@ -107,17 +117,17 @@ def _chart(found: dict[str, list[Interval]], signs: dict[str, str]) -> Chart:
     return Chart(rows, [(tick, place(tick / 100)) for tick in ticks])
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def lengths(scope: Scope) -> Picture | None:
     length = np.concatenate([cell.length[cell.scored] for cell in scope.cells])
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
     if not len(length) or length.min() == length.max() == 1:
         return None
-    figure, axes = _small()
+    figure, axes = small_figure()
     edges = _histogram_edges(length, axes)
     for own, label, line in ((length[~wrong], "right", 1), (length[wrong], "wrong", 2)):
         if len(own):
-            shares, (colour, dashes, _) = 100 * np.histogram(own, edges)[0] / len(own), _LINES[line]
+            shares, (colour, dashes, _) = 100 * np.histogram(own, edges)[0] / len(own), LINES[line]
             axes.stairs(shares, edges, fill=True, color=colour, alpha=0.15)
             axes.stairs(
                 shares, edges, color=colour, linestyle=dashes, label=f"{label} ({len(own):,})"
@@ -125,16 +135,16 @@ def lengths(scope: Scope) -> Picture | None:
     unit = scope.cells[0].unit
     axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of them (%)")
     figure.legend(loc="upper center", ncols=2)
-    return Picture("lengths", "Length of right and wrong answers, over all seeds.", _files(figure))
+    return Picture(
+        "lengths", "Length of right and wrong answers, over all seeds.", files_of(figure)
+    )
 
 
 def _histogram_edges(length: Floats, axes: Axes) -> Floats:
     low, high = length.min(), length.max()
-    if low >= 10 and high > 30 * low:
-        axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 3)))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        axes.xaxis.set_minor_locator(NullLocator())
+    is_wide = low >= 10 and high > 30 * low
+    count_axis(axes, low, high, logarithmic=is_wide)
+    if is_wide:
         return np.geomspace(low, high, 25)
     if (length % 1).any():
         return np.histogram_bin_edges(length, 24)
@@ -143,7 +153,7 @@ def _histogram_edges(length: Floats, axes: Axes) -> Floats:
     return np.arange(low - 0.5, high + width, width)
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     if not all(cell.n_scored for cell in scope.cells):
         return None
@@ -151,45 +161,46 @@ def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     shown = _leading(
         {n: -one.value for n, one in risks.items() if one.interval.n == scope.n_scored}
     )
-    figure, axes = _small()
+    figure, axes = small_figure()
     lines = []
-    for name, (colour, dashes, _) in zip(shown, _LINES, strict=False):
+    for name, (colour, dashes, _) in zip(shown, LINES, strict=False):
         curves = [kept_accuracy(c.wrong[c.scored], c.scores[name][c.scored]) for c in scope.cells]
         lines += axes.plot(100 * _HANDED_OVER, 100 * np.mean(curves, 0), dashes, color=colour)
     axes.set(xlabel="Answers handed to a person (%)", ylabel="Accuracy of the rest (%)")
-    caption = (
-        f"Accuracy when the most doubtful answers go to a person, by {_key(figure, lines, shown)}."
-    )
-    return Picture("handing-over", caption, _files(figure))
+    names = draw_key(figure, lines, shown)
+    caption = f"Accuracy when the most doubtful answers go to a person, by {names}."
+    return Picture("handing-over", caption, files_of(figure))
 
 
-@rc_context(_STYLE)
-def by_budget(curve: list[AtBudget]) -> Picture:
+@rc_context(STYLE)
+def by_budget(curve: list[AtBudget]) -> Picture | None:
+    if len(curve := [point for point in curve if not math.isnan(point.aurocs["length"])]) < 2:
+        return None
     shown = _leading({name: np.nan_to_num(value) for name, value in curve[-1].aurocs.items()})
-    figure, axes = _small()
+    figure, axes = small_figure()
     lines = []
-    for name, (colour, dashes, marker) in zip(shown, _LINES, strict=False):
+    for name, (colour, dashes, marker) in zip(shown, LINES, strict=False):
         values = [100 * point.aurocs[name] for point in curve]
         lines += axes.plot(values, dashes, marker=marker, markersize=3.5, color=colour)
     budgets = [point.budget or 0 for point in curve]
     labels = [f"{n // 1024}k" if n >= 1024 else str(n or "all") for n in budgets]
     axes.set_xticks(range(len(curve)), labels)
     axes.set(xlabel="Budget", ylabel="AUROC (%)")
-    caption = f"AUROC on what each budget keeps, of {_key(figure, lines, shown)}."
-    return Picture("budgets", caption, _files(figure))
+    caption = f"AUROC on what each budget keeps, of {draw_key(figure, lines, shown)}."
+    return Picture("budgets", caption, files_of(figure))
 
 
-@rc_context(_STYLE)
+@rc_context(STYLE)
 def reliability(found: Reliability) -> Picture:
-    figure, axes = _small()
-    axes.plot([0, 100], [0, 100], ":", color=_GREY, label="perfect")
+    figure, axes = small_figure()
+    axes.plot([0, 100], [0, 100], ":", color=GREY, label="perfect")
     stated, observed = 100 * found.stated, 100 * found.observed
-    axes.plot(stated, observed, color=_BLUE, label="Combined")
-    axes.scatter(stated, observed, 6 + 60 * found.n / found.n.max(), _BLUE)
+    axes.plot(stated, observed, color=BLUE, label="Combined")
+    axes.scatter(stated, observed, 6 + 60 * found.n / found.n.max(), BLUE)
     axes.set(xlabel="Stated chance of being wrong (%)", ylabel="Wrong (%)")
     figure.legend(loc="upper center", ncols=2)
     caption = "How true the chances of Combined are. A larger dot stands for more answers."
-    return Picture("reliability", caption, _files(figure))
+    return Picture("reliability", caption, files_of(figure))
 
 
 def kept_accuracy(wrong: Bools, score: Floats) -> Floats:
@@ -202,45 +213,4 @@ def kept_accuracy(wrong: Bools, score: Floats) -> Floats:
 
 def _leading(merits: dict[str, float]) -> list[str]:
     ranked = sorted(merits, key=lambda name: (name != "length", name != "ulens", -merits[name]))
-    return ranked[: len(_LINES)]
-
-
-def _key(figure: Figure, lines: list[Line2D], names: list[str]) -> str:
-    """Draws the legend, and returns the names for the caption."""
-    labels = [_label(name, 17) for name in names]
-    figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
-    return listed(map(title, names))
-
-
-def _small() -> tuple[Figure, Axes]:
-    """Fixed margins, since a layout engine draws everything twice."""
-    figure = Figure((COLUMN_INCHES, 2.6))
-    return figure, figure.add_axes((0.18, 0.17, 0.77, 0.66))
-
-
-def _label(name: str, limit: int = 25) -> str:
-    return shortened(printable(title(name)), limit)
-
-
-def _files(figure: Figure, *, for_page: bool = True) -> dict[str, bytes]:
-    """They hold no date, so the same input gives the same bytes."""
-    options: dict[str, dict[str, Any]] = {
-        "pdf": {"metadata": {"CreationDate": None}},
-        "png": {"dpi": 300, "pil_kwargs": {"compress_level": 3}},
-    }
-    if for_page:
-        options["svg"] = {"metadata": {"Date": None}, "transparent": True}
-    files = {}
-    with warnings.catch_warnings():
-        # matplotlib's font lacks some scripts. A browser draws the page's text with its own.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        for ending, own in options.items():
-            figure.savefig(buffer := io.BytesIO(), format=ending, **own)
-            files[ending] = buffer.getvalue()
-    if for_page:
-        files["dark.svg"] = files["svg"]
-        for light, dark in _ON_DARK.items():
-            files["dark.svg"] = files["dark.svg"].replace(
-                f": {light}".encode(), f": {dark}".encode()
-            )
-    return files
+    return ranked[: len(LINES)]

@@ -28,6 +28,7 @@ def findings(analysis: Analysis) -> list[Finding]:
         remedy, best = scope is not analysis.layout.overall, analysis.best[scope]
         compared = [one for one in (*analysis.comparisons, *analysis.lens) if one.scope is scope]
         compared += [best.against_length] if best else []
+        compared += filter(None, [analysis.against_length.get(scope)])
         matters = any(one.result.verdict == DEPENDS for one in compared)
         warning, commands = truncation(scope.cells, remedy=remedy, matters=matters)
         found.append(Finding(scope.name, [*warning, *_sentences(scope, analysis)], commands))
@@ -47,12 +48,11 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     return [
         f"{counted}, with an accuracy of {percent(accuracy)}%.",
         *_forced(scope),
-        *_length(scope, estimates),
-        *_scores(scope, estimates),
+        *length_sentences(scope, estimates),
         *_fitted(scope, estimates),
         *_with_truncated(scope, estimates),
-        *_comparisons([one for one in analysis.comparisons if one.scope is scope]),
-        *_lens(scope, analysis),
+        *comparison_sentences([one for one in analysis.comparisons if one.scope is scope]),
+        *lens_sentences(scope, analysis),
     ]
 
 
@@ -90,6 +90,14 @@ def _with_truncated(scope: Scope, estimates: Estimates) -> Iterator[str]:
 
 def _shown(estimate: Estimate) -> str:
     return with_interval(estimate.interval)
+
+
+def length_sentences(scope: Scope, estimates: Estimates) -> list[str]:
+    """How much of the scores is length."""
+    if scope.lacks_many or not all(cell.n_scored for cell in scope.cells):
+        why = why_unfair(scope.cells) if scope.lacks_many else "there is no scored answer"
+        return [f"That cannot be said, since {why}."]
+    return [*_length(scope, estimates), *_scores(scope, estimates)]
 
 
 def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
@@ -159,7 +167,7 @@ def _fitted(scope: Scope, estimates: Estimates) -> Iterator[str]:
         yield f"Fitted on the labels of other items, {listed(parts)} (AUROC, raw / controlled)."
 
 
-def _comparisons(compared: list[Compared]) -> Iterator[str]:
+def comparison_sentences(compared: list[Compared]) -> Iterator[str]:
     for one in compared[:_MOST_COMPARISONS]:
         if one.result.reason is None and not (
             one.scope.uncontrolled and one.pair.metric.endswith("_lc")
@@ -194,10 +202,10 @@ def both_ways(one: Compared) -> str:
     return f"The gap is {first} without them, and {second} with them counted as wrong."
 
 
-def _lens(scope: Scope, analysis: Analysis) -> Iterator[str]:
+def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     for one in analysis.lens:
         if one.scope is scope and one.pair.metric == "auroc" and one.result.reason is None:
-            yield f"Does the lens add to entropy alone? {_verdict(one)}"
+            yield _verdict(one)
     parts = [
         f"its {metric_name(among.metric)} of {percent(among.value)} is above "
         f"{100 * among.percentile:.3g}% of {len(among.random)} random bases"

@@ -2,16 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lm_eval_uspace.analysis.numbers.agreement import agreements, answers_of, is_disputed, rules_of
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.comparisons import Compared, compare_scopes
+from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
+from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell
 from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT, UNGRADED, Outcome
 from lm_eval_uspace.grading.judge import FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.string_rules import ECHO
 from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.content.document import Entry, Grid, answers_by_scope
+from lm_eval_uspace.report.content.leads import gap_text, short_verdict
+from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.store.cell import TASK_VERDICTS
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.words import count, listed, percent, shortened
@@ -19,6 +25,50 @@ from lm_eval_uspace.words import count, listed, percent, shortened
 MANY_ECHOES = 0.05
 """As a share of the `paper` rule's accepts."""
 MOST_DISPUTES = 50
+
+
+def rule_definitions(cells: list[ScoredCell]) -> list[str]:
+    meanings = {name: rule.meaning for name, rule in RULES.items()}
+    meanings[LABELS] = "Your own verdicts. An answer without one keeps the rule's."
+    return [
+        f"{rule}: {meanings.get(rule, 'A metric of the task itself, with its filter.')}"
+        for rule in rules_of(cells)
+    ]
+
+
+def labels_answer(analysis: Analysis) -> list[str]:
+    """Whether U-Lens or the best score beats length under each other rule too."""
+    sentences: dict[str, list[str]] = {}
+    for scope, best in analysis.best.items():
+        used = analysis.against_length.get(scope) or (best and best.against_length)
+        has_others = rules_of(scope.cells)[1:] and scope is not analysis.layout.overall
+        if used and not used.result.reason and has_others:
+            sentences[scope.name] = _under_other_rules(scope, used, analysis)
+    return answers_by_scope(sentences) or ["There is no finding to hold against another rule."]
+
+
+def _under_other_rules(scope: Scope, used: Compared, analysis: Analysis) -> list[str]:
+    family = replace(used.family, pairs=[used.pair])
+    family = replace(family, chosen_from=used.family.chosen_from or len(used.family.pairs))
+    others, is_same = [], True
+    for rule, subset in analysis.by_rule.items():
+        for own in [own for own in subset.scopes if own.name == scope.name]:
+            (one,) = compare_scopes(family, [own], subset.estimates)
+            accuracy = percent(subset.estimates.of(own.cells, ANSWERS, "acc").value)
+            is_same &= one.result.verdict == used.result.verdict
+            others.append(
+                f"Under {rule}, the accuracy is {accuracy}% and the gap is {gap_text(one)}: "
+                f"{short_verdict(one).lower()}."
+            )
+    if not others:
+        return ["Yes. No other rule changes a verdict."]
+    asked = f"Whether {title(used.pair.first)} beats Length"
+    first = (
+        f"Yes. {asked} is the same under each rule."
+        if is_same
+        else f"No. {asked} depends on the rule."
+    )
+    return [first, *others]
 
 
 def grading_notes(analysis: Analysis) -> Iterator[str]:
@@ -140,8 +190,7 @@ def agreement_grids(cells: list[ScoredCell]) -> list[Grid]:
         rows.append([Entry(text) for text in texts])
     header = ["Model", "Task", "Seed", "First rule", "Second rule", "Answers", "Agreement"]
     header += ["Right only by the first", "Right only by the second", "Only one finds an answer"]
-    shown = bool({JUDGE, LABELS} & set(rules_of(cells)))
-    return [Grid("Agreement", header, rows, text_columns=5, in_terminal=shown)] if rows else []
+    return [Grid("Agreement", header, rows, text_columns=5)] if rows else []
 
 
 def dispute_grids(cells: list[ScoredCell]) -> list[Grid]:
@@ -157,5 +206,5 @@ def dispute_grids(cells: list[ScoredCell]) -> list[Grid]:
         )
     header = ["Item", "Question", "Gold", "Answer", *rules]
     caption = f"{len(rows):,} of {len(disputes):,}, evenly spread. disputes.csv has them all."
-    title = "Answers on which the rules differ"
-    return [Grid(title, header, rows, caption, len(header), folded=True)] if rows else []
+    heading = "Answers on which the rules differ"
+    return [Grid(heading, header, rows, caption, len(header), folded=True)] if rows else []

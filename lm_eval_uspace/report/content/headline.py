@@ -1,7 +1,8 @@
-"""The first screen: which score is best, does it beat length, and can the run be trusted."""
+"""The first screen: does U-Lens beat length, which score is best, and can the run be trusted."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lm_eval_uspace.analysis.numbers.agreement import is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
@@ -13,28 +14,69 @@ from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, ScoredCell, fitted_n
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, usable_share
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.budgets import MANY_TRUNCATED
-from lm_eval_uspace.report.content.document import Headline, KeyQuestion
+from lm_eval_uspace.report.content.document import Grid, Headline, KeyQuestion, Lead
 from lm_eval_uspace.report.content.findings import accuracy_range, both_ways
+from lm_eval_uspace.report.content.leads import (
+    MOST_MODELS,
+    NO_WARNING,
+    UNDECIDED,
+    gap_text,
+    leading_scores,
+    short_verdict,
+    side_by_side,
+)
+from lm_eval_uspace.report.content.score_grids import leading_grid
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import between, count, level, listed, metric_name, percent, with_interval
+from lm_eval_uspace.words import count, listed, metric_name, percent, with_interval
 
-BEST, BEATS, TRUSTED = "Which score is best?", "Does it beat length?", "Can this run be trusted?"
-_SHORT = {
-    DEPENDS: "It depends on the truncated answers",
-    "better": "Yes",
-    "worse": "No, it is worse",
-    "not distinguishable here": "Not shown",
-}
+BEST, BEATS = "Which score is best?", "Does the best score beat length?"
+TRUSTED = "Can this run be trusted?"
 # With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
 _FEWEST_OF_EACH = 30
 # As a share of the rarer verdict, which is what AUROC rests on.
 _MANY_DISPUTES = 0.1
 
 
+def leads(analysis: Analysis) -> tuple[str, list[Lead]]:
+    """The question, and each model's answer. One that has no U-Lens answers for its best score."""
+    found = []
+    for scope, best in analysis.best.items():
+        compared = analysis.against_length.get(scope) or (best and best.against_length)
+        trust = _trust(scope, analysis.estimates).short
+        if compared:
+            score = title(compared.pair.first)
+            found.append(
+                Lead(scope.name, score, short_verdict(compared), gap_text(compared), trust)
+            )
+        else:
+            why = _without_scores(scope)[0].sentences[0].removesuffix(".")
+            found.append(Lead(scope.name, "", UNDECIDED, why, trust))
+    whose = "U-Lens" if analysis.against_length else "the best score"
+    return f"Does {whose} beat length?", found
+
+
+def overview(analysis: Analysis) -> Grid | None:
+    scopes = [s for s in analysis.layout.main if s is not analysis.layout.overall]
+    estimates = analysis.estimates
+    scopes = [s for s in scopes if not math.isnan(estimates.of(s.cells, "length", "auroc").value)]
+    if not scopes or len(scopes) > MOST_MODELS:
+        return None
+    names = leading_scores(scopes[0], estimates)
+    hidden = len({name for scope in scopes for name in scope.scores}) - len(names)
+    more = f" The report has {count(hidden, 'more score')}." if hidden else ""
+    if len(scopes) == 1:
+        caption = f"In percent, with 95% intervals; 50 is chance.{more}"
+        return replace(leading_grid(scopes[0], estimates, names), caption=caption)
+    caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
+    return replace(side_by_side(scopes, names, estimates), caption=caption)
+
+
 def headlines(analysis: Analysis) -> list[Headline]:
     found = []
     for scope, best in analysis.best.items():
         replies = _replies(scope.n_scored, best) if best else _without_scores(scope)
+        if best and best.against_length is analysis.against_length.get(scope):
+            del replies[1]  # Its line at the top has said so.
         found.append(Headline(scope.name, [*replies, _trust(scope, analysis.estimates)]))
     return found
 
@@ -49,7 +91,7 @@ def _without_scores(scope: Scope) -> list[KeyQuestion]:
         why = f"Length is the only score here{but}."
     else:
         why = f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
-    return [KeyQuestion(BEST, "Cannot be said", [why]), KeyQuestion(BEATS, "Cannot be said", [])]
+    return [KeyQuestion(BEST, UNDECIDED, [why]), KeyQuestion(BEATS, UNDECIDED, [])]
 
 
 def _replies(n_scored: int, best: Best) -> list[KeyQuestion]:
@@ -80,19 +122,11 @@ def _replies(n_scored: int, best: Best) -> list[KeyQuestion]:
     if result.verdict == DEPENDS:
         second.append(both_ways(best.against_length))
     elif result.reason is None:
-        second.append(
-            f"The gap is {percent(result.difference, signed=True)} "
-            f"{between(result.low, result.high, signed=True)}"
-            + (
-                f", at a level of {level(result.level)} as it is the best of {len(best.ranked)}."
-                if others
-                else "."
-            )
-        )
+        second.append(f"The gap is {gap_text(best.against_length)}.")
     balanced = estimates.of(scope.cells, name, "auroc_bal").interval
     if not math.isnan(balanced.value):
         second.append(f"With length taken out, its balanced AUROC is {with_interval(balanced)}.")
-    short = _SHORT.get(result.verdict, "Cannot be said")
+    short = short_verdict(best.against_length)
     return [KeyQuestion(BEST, title(name), first), KeyQuestion(BEATS, short, second)]
 
 
@@ -107,8 +141,8 @@ def _trust(scope: Scope, estimates: Estimates) -> KeyQuestion:
         return KeyQuestion(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
     if not all(cell.facts for cell in cells):
         unseen = "A table does not show how its verdicts were made, or what it leaves out."
-        return KeyQuestion(TRUSTED, "No warning sign", [basis, unseen])
-    return KeyQuestion(TRUSTED, "No warning sign", [basis])
+        return KeyQuestion(TRUSTED, NO_WARNING, [basis, unseen])
+    return KeyQuestion(TRUSTED, NO_WARNING, [basis])
 
 
 def _grave(scope: Scope) -> Iterator[str]:
@@ -125,6 +159,8 @@ def _slight(scope: Scope) -> Iterator[str]:
     cells = scope.cells
     if any(cell.facts and (cell.facts.pending or cell.facts.damaged) for cell in cells):
         yield "It is unfinished or has damaged files, so the figures rest on a fair part of it."
+    if any(cell.facts and cell.facts.of_other_shards for cell in cells):
+        yield "It is only a part: some of its shards are not here."
     left_out = max(1 - cell.n_scored / len(cell.ids) for cell in cells)
     if left_out >= MANY_TRUNCATED:
         most = "Up to " * (len(cells) > 1)

@@ -31,6 +31,15 @@ def status_counts(cell: ScoredCell) -> Counter[str]:
     return counts
 
 
+def left_out_answer(cells: list[ScoredCell]) -> str:
+    counts, total = sum(map(status_counts, cells), Counter[str]()), sum(c.n_asked for c in cells)
+    del counts["scored"]
+    if not counts:
+        return f"Nothing: all {total:,} answers were scored."
+    each = words.listed(f"{n:,} {status}" for status, n in counts.most_common())
+    return f"{counts.total():,} of {total:,} answers: {each}."
+
+
 def status_grid(cells: list[ScoredCell]) -> Grid:
     counts = [status_counts(cell) for cell in cells]
     every = (*ALL_STATUSES, "damaged", "pending")
@@ -44,7 +53,7 @@ def status_grid(cells: list[ScoredCell]) -> Grid:
         for cell, row in zip(cells, rows, strict=True):
             row.append(Entry(f"{cell.n_forced:,}"))
     caption = "A row's statuses add up to its items. A status that no item has is not shown."
-    return Grid("Status", [*_NAMES, "Items", *shown], rows, caption, 3, in_terminal=True)
+    return Grid("Status", [*_NAMES, "Items", *shown], rows, caption, 3)
 
 
 def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:

@@ -23,24 +23,25 @@ Recorded = list[tuple[ScoredCell, RunFacts]]
 
 
 def notes(analysis: Analysis) -> list[str]:
+    """The weightiest come first, since the terminal has room for only a few."""
     recorded = [(cell, cell.facts) for cell in analysis.cells if cell.facts]
     found = [
         *(f"{cell.name}: {text}" for cell, facts in recorded for text in facts.leaks.sentences()),
         *_progress(recorded),
+        *_samples(analysis),
+        *analysis.inputs.notes,
+        *fitted_notes(analysis.cells, analysis.fit_on),
         *(
             f"{c.model}: {text}"
             for c, facts in recorded
             for text in absence_sentences({title(name): why for name, why in facts.absent.items()})
         ),
-        *analysis.inputs.notes,
         *_settings(recorded),
         *_item_sets(recorded),
         *_averages(analysis),
-        *_samples(analysis),
         *_seeds(analysis.cells),
         *_coverage(analysis),
         *_added(recorded),
-        *fitted_notes(analysis.cells, analysis.fit_on),
         *grading_notes(analysis),
     ]
     return list(dict.fromkeys(found))
@@ -54,6 +55,12 @@ def _progress(recorded: Recorded) -> Iterator[str]:
                 f"({percent(len(cell.ids) / cell.n_asked)}%) count. They are the longest beginning "
                 "of its shuffled order in which all have ended, since short answers end first. Run "
                 "the same command again to finish it."
+            )
+        if facts.of_other_shards:
+            yield (
+                f"{cell.name} is only a part: its shards hold {cell.n_asked:,} of "
+                f"{cell.n_asked + facts.of_other_shards:,} items. Run the other shards, and report "
+                "on all their folders together."
             )
         if facts.retokenised:
             yield (
@@ -92,8 +99,8 @@ def _settings(recorded: Recorded) -> Iterator[str]:
                 if len(set(texts)) > 1
             ]
             yield (
-                f"{model} was run under {len(own)} settings, which are kept apart by fingerprint "
-                f"({', '.join(run.fingerprint for run in own)}). "
+                f"{model} was run under {len(own)} settings, which are kept apart "
+                f"(fingerprints {', '.join(run.fingerprint for run in own)}). "
                 f"They differ in {listed(differing)}."
             )
 
@@ -118,7 +125,9 @@ def _item_sets(recorded: Recorded) -> Iterator[str]:
             )
         if items.left_out:
             yield f"{cell.task} lacks {count(items.left_out, 'row')} with no question or gold."
-    limited = [(cell, facts) for cell, facts in recorded if cell.n_asked < facts.cell.items.size]
+    limited = [
+        (c, f) for c, f in recorded if c.n_asked < f.cell.items.size and not f.of_other_shards
+    ]
     for (model, task, asked), own in grouped(limited, _limit).items():
         seeds = listed(cell.seed for cell, _ in own)
         yield (
@@ -152,13 +161,14 @@ def _averages(analysis: Analysis) -> Iterator[str]:
     for collapse, own in collapsed.items():
         if collapse:
             yield f"{shortened('; '.join(cell.name for cell in own))}: {collapse}."
-    for cell in analysis.cells:
-        wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
-        share = usable_share(wrong, length)
-        if 0 < share < LOW_USABLE_SHARE:
+    for scope in layout.tasks:
+        shares = [usable_share(c.wrong[c.scored], c.length[c.scored]) for c in scope.cells]
+        if low := [share for share in shares if 0 < share < LOW_USABLE_SHARE]:
+            where = f", in {len(low)} of its seeds" if shares[1:] else ""
             yield (
-                f"{cell.name}: length-controlled AUROC rests on only {percent(share)}% of the "
-                "scored items. The other bins are too small, or all right or all wrong."
+                f"{scope.name}{where}: length-controlled AUROC rests on only {percent(min(low))}% "
+                f"of the scored items{' at worst' * bool(low[1:])}. The other bins are too small, "
+                "or all right or all wrong."
             )
 
 

@@ -1,13 +1,11 @@
 """The paper's tables: each score's metrics, raw and length-controlled."""
 
 from dataclasses import dataclass, replace
-from itertools import combinations
-
-import numpy as np
 
 from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import (
+    DISAGREEMENT,
     ScoredCell,
     fitted_names,
     score_name,
@@ -55,12 +53,14 @@ class _Column:
 class _Table:
     """One scope's columns, each with a row for every score."""
 
-    def __init__(self, scope: Scope, estimates: Estimates) -> None:
-        self.scope, self.estimates, self.names = scope, estimates, scope.scores
-        self.twins = _twins(scope, self.names)
+    def __init__(self, scope: Scope, estimates: Estimates, names: list[str] | None = None) -> None:
+        self.scope, self.estimates, self.names = scope, estimates, names or scope.scores
+        self.twins = scope.twins
         fitted = fitted_names(scope.cells)
         remarks = {name: f"(equals {title(first)})" for name, first in self.twins.items()}
         remarks |= dict.fromkeys(fitted, NEEDS_LABELS)
+        if any(cell.is_added(DISAGREEMENT) for cell in scope.cells):
+            remarks[DISAGREEMENT] = "(needs further samples)"
         remarks |= dict.fromkeys(scope.constant, "(constant)")
         self.head = _Column("Score", [Entry(title(n), remarks.get(n, "")) for n in self.names])
         self.coverage = _coverage(scope, estimates, self.names)
@@ -86,7 +86,14 @@ class _Table:
         return " ".join([_caption(self.scope), *_why_equal(self.twins)])
 
 
-def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> list[Grid]:
+def leading_grid(scope: Scope, estimates: Estimates, names: list[str]) -> Grid:
+    """For the terminal."""
+    table = _Table(scope, estimates, names)
+    columns = [table.head, *table.pair("auroc"), table.column("Balanced (ours)", BALANCED)]
+    return _grid("", columns + table.coverage, "")
+
+
+def score_grids(scope: Scope, estimates: Estimates) -> list[Grid]:
     table = _Table(scope, estimates)
     first = [table.head, *table.with_drop("auroc"), table.column("Balanced (ours)", BALANCED)]
     if not all(cell.scored.all() for cell in scope.cells):
@@ -94,9 +101,9 @@ def score_grids(scope: Scope, estimates: Estimates, *, in_terminal: bool) -> lis
     first += [*table.coverage, *_cost(scope, table.names), *_paper(scope, table.names)]
     second = [table.head, *table.with_drop("auprc"), *table.with_drop("aurc")]
     second += [table.column("PRR (ours)", "prr"), *table.coverage]
-    further = _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION, in_terminal)
+    further = _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION)
     return [
-        _grid(f"AUROC: {scope.name}", first, table.caption, in_terminal),
+        _grid(f"AUROC: {scope.name}", first, table.caption),
         replace(further, folded=True),
     ]
 
@@ -115,21 +122,9 @@ def paper_grids(scope: Scope, estimates: Estimates) -> list[Grid]:
             f"{name}: {scope.name}",
             [table.head, *columns, *table.coverage],
             f"{unit} {table.caption}",
-            False,
         )
         for name, columns in groups.items()
     ]
-
-
-def _twins(scope: Scope, names: list[str]) -> dict[str, str]:
-    """For each score that has the values of an earlier one on every answer, that one."""
-    whole = [name for name in names if all(name in cell.scores for cell in scope.cells)]
-    values = {n: np.concatenate([c.scores[n][c.scored] for c in scope.cells]) for n in whole}
-    twins: dict[str, str] = {}
-    for first, second in combinations(whole if scope.n_scored > 1 else (), 2):
-        if np.allclose(values[first], values[second], rtol=1e-9, atol=0, equal_nan=True):
-            twins.setdefault(second, first)
-    return twins
 
 
 def _why_equal(twins: dict[str, str]) -> list[str]:
@@ -148,9 +143,9 @@ def all_answers_title(cells: list[ScoredCell]) -> str:
     return "Unscored as wrong" if all(cell.judged is None for cell in cells) else "All answers"
 
 
-def _grid(heading: str, columns: list[_Column], caption: str, in_terminal: bool) -> Grid:
+def _grid(heading: str, columns: list[_Column], caption: str) -> Grid:
     rows = list(zip(*(column.entries for column in columns), strict=True))
-    return Grid(heading, [c.title for c in columns], rows, caption, in_terminal=in_terminal)
+    return Grid(heading, [c.title for c in columns], rows, caption)
 
 
 def _caption(scope: Scope) -> str:

@@ -5,6 +5,8 @@ import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
+
 from lm_eval_uspace.analysis.numbers.agreement import answers_of, is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis, Subset
 from lm_eval_uspace.analysis.numbers.comparisons import Compared
@@ -16,8 +18,17 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     DROPS,
     RANDOM_AUPRC,
 )
-from lm_eval_uspace.analysis.scored import FORCED, MISSING, TASK_CORRECT, ScoredCell, score_names
-from lm_eval_uspace.analysis.stats.arrays import METRICS
+from lm_eval_uspace.analysis.scored import (
+    FORCED,
+    MISSING,
+    PREDICTION,
+    SHARES,
+    TASK_CORRECT,
+    ScoredCell,
+    score_names,
+)
+from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools
+from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.data.tables.csv_text import guarded
 from lm_eval_uspace.grading.labels import REPORTED
 
@@ -42,34 +53,43 @@ def _field(value: str | float | None) -> str:
 
 
 def item_rows(cells: list[ScoredCell]) -> Rows:
-    names = [name for name in score_names(cells) if name != "length"]
-    has_forced = any(cell.n_forced for cell in cells)
-    has_judged = any(cell.judged is not None for cell in cells)
-    marks = [FORCED] * has_forced + [TASK_CORRECT] * has_judged
-    has_repeats = any(len(set(c.questions)) < len(c.ids) for c in cells if c.questions)
-    marks += ["question"] * has_repeats
-    yield ["model", "task", "seed", "id", "status", "correct", "length", *names, *marks]
-    for cell in cells:
-        columns = [cell.scores[name].tolist() if name in cell.scores else None for name in names]
-        for i, (id_, length) in enumerate(zip(cell.ids, cell.length.tolist(), strict=True)):
-            correct = int(not cell.wrong[i]) if cell.scored[i] else None
-            head = [cell.model, cell.task, cell.seed, id_, cell.status[i], correct]
-            whole = int(length) if length.is_integer() else length
-            values = [column[i] if column else None for column in columns]
-            forced = [int(cell.forced is not None and cell.forced[i])] if has_forced else []
-            is_judged = cell.scored[i] or (cell.judged is not None and cell.judged[i])
-            by_task = [int(not cell.wrong[i]) if is_judged else None] if has_judged else []
-            question = [cell.questions[i] if cell.questions else None] if has_repeats else []
-            yield [*head, whole, *values, *forced, *by_task, *question]
+    """A column is there if any cell has it."""
+    columns = {cell: _item_columns(cell) for cell in cells}
+    names = [*score_names(cells), PREDICTION, *SHARES]
+    names += [FORCED] * any(cell.n_forced for cell in cells)
+    names += [TASK_CORRECT] * any(cell.judged is not None for cell in cells)
+    names += ["question"] * any(len(set(c.questions)) < len(c.ids) for c in cells if c.questions)
+    names = [name for name in names if any(name in own for own in columns.values())]
+    names = ["id", "status", "correct", "length", *(name for name in names if name != "length")]
+    yield ["model", "task", "seed", *names]
+    for cell, own in columns.items():
+        head, blank = [cell.model, cell.task, cell.seed], [None] * len(cell.ids)
+        for values in zip(*(own.get(name, blank) for name in names), strict=True):
+            yield [*head, *values]
         for id_ in cell.missing:
-            yield [
-                cell.model,
-                cell.task,
-                cell.seed,
-                id_,
-                MISSING,
-                *[None] * (2 + len(names + marks)),
-            ]
+            yield [*head, id_, MISSING, *[None] * (len(names) - 2)]
+
+
+def _item_columns(cell: ScoredCell) -> dict[str, list]:
+    def verdicts(is_known: Bools) -> list[int | None]:
+        return np.where(is_known, (~cell.wrong).astype(int), np.array(None)).tolist()
+
+    is_judged = cell.scored if cell.judged is None else cell.scored | cell.judged
+    forced = np.zeros(len(cell.ids)) if cell.forced is None else cell.forced
+    return {
+        FORCED: forced.astype(int).tolist(),
+        TASK_CORRECT: verdicts(is_judged),
+        **{
+            name: own.tolist()
+            for name, own in (cell.scores | cell.columns).items()
+            if own.ndim == 1
+        },
+        "id": cell.ids,
+        "status": cell.status.tolist(),
+        "correct": verdicts(cell.scored),
+        "length": [int(one) if one.is_integer() else one for one in cell.length.tolist()],
+        "question": list(cell.questions or [""] * len(cell.ids)),
+    }
 
 
 def _keys(names: list[str], metrics: Sequence[str]) -> list[tuple[str, str]]:
@@ -192,6 +212,52 @@ def _disputes(analysis: Analysis) -> Rows:
                 ]
 
 
+def _figures(one: Interval) -> list[float]:
+    return [one.value, one.low, one.high]
+
+
+def _models(analysis: Analysis) -> Rows:
+    yield ["task", "score", "metric", "value", "low", "high", "n"]
+    for task, gaps in analysis.paired.gaps.items() if analysis.paired else ():
+        for (score, metric), one in gaps.items():
+            yield [task, score, metric, *_figures(one), one.n]
+
+
+def _votes(analysis: Analysis) -> Rows:
+    yield ["model", "task", "method", "k", "value", "low", "high", "tokens"]
+    for scope, votes in analysis.votes.items():
+        for (method, k), one in votes.accuracy.items():
+            yield [scope.model, scope.task, method, k, *_figures(one), votes.tokens[k]]
+
+
+def _within(analysis: Analysis) -> Rows:
+    yield ["model", "task", "score", "value", "low", "high", "n"]
+    for scope, by_score in analysis.within.items():
+        for name, one in by_score.items():
+            yield [scope.model, scope.task, name, *_figures(one), one.n]
+
+
+def _kinds(analysis: Analysis) -> Rows:
+    yield ["model", "task", "kind", "answers", "tenth", "value", "low", "high", "n"]
+    for scope, kinds in analysis.kinds.items():
+        for (kind, verdict, tenth), one in kinds.along.items():
+            yield [scope.model, scope.task, kind, verdict, tenth, *_figures(one), one.n]
+
+
+def _layers(analysis: Analysis) -> Rows:
+    yield ["model", "task", "block", "score", "metric", "value", "low", "high"]
+    for scope, layers in analysis.layers.items():
+        for (block, score, metric), one in layers.figures.items():
+            yield [scope.model, scope.task, block, score, metric, *_figures(one)]
+
+
+def _padding(analysis: Analysis) -> Rows:
+    yield ["model", "task", "tokens", "score", "value", "low", "high"]
+    for scope, padding in analysis.padding.items():
+        for (tokens, score), one in padding.items():
+            yield [scope.model, scope.task, tokens, score, *_figures(one)]
+
+
 CSV_FILES: dict[str, Callable[[Analysis], Rows]] = {
     "items.csv": lambda analysis: item_rows(analysis.cells),
     "metrics.csv": _metrics,
@@ -200,6 +266,12 @@ CSV_FILES: dict[str, Callable[[Analysis], Rows]] = {
     "best.csv": lambda analysis: _comparisons(
         b.against_length for b in analysis.best.values() if b
     ),
+    "models.csv": _models,
+    "votes.csv": _votes,
+    "within.csv": _within,
+    "kinds.csv": _kinds,
+    "layers.csv": _layers,
+    "padding.csv": _padding,
     "budgets.csv": _budgets,
     "risks.csv": _risks,
     "calibration.csv": _calibration,

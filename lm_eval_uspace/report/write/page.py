@@ -52,7 +52,7 @@ class _Linker:
         self.pattern = re.compile(rf"(?<![\w/-])({names})(?![\w/-])")
 
     def __call__(self, plain: str) -> Markup:
-        if (name := plain.removesuffix(" †").removesuffix(" *")) in self.numbers:
+        if (name := re.sub("( [*†‡])+$", "", plain)) in self.numbers:
             return _BUTTON.format(self.numbers[name], plain)
         parts = self.pattern.split(plain)
         return Markup().join(

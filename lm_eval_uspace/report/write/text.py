@@ -3,13 +3,25 @@
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-from lm_eval_uspace.report.content.document import Document, Entry, Finding, Grid, Headline, Section
+from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.report.content.document import (
+    Document,
+    Entry,
+    Grid,
+    Headline,
+    Lead,
+    Section,
+)
+from lm_eval_uspace.report.content.leads import HOW_TO_READ, NO_WARNING
 from lm_eval_uspace.words import printable
 
 NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"
 TERMS_TITLE = "What the names mean"
+_GAP = "Each is the gap in AUROC, with the interval to quote. If that includes 0, it may be chance."
+_MOST_LEADS, _MOST_WARNINGS, _NOTE_LINES = 12, 3, 9
 _WIDTH = 100
 _WIDEST_TABLE = 120
 # An underscore within a word is no markup, and escaping it would spoil every score's name.
@@ -17,7 +29,9 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 
 
 def markdown(document: Document) -> str:
-    blocks = ["# Uncertainty report", "## In short"]
+    blocks = ["# Uncertainty report", f"## {document.question}"]
+    blocks += [_bullets([_lead(lead, document) for lead in document.leads]), HOW_TO_READ]
+    blocks.append("## In short")
     for headline in document.headlines:
         blocks += [f"### {_escaped(headline.about)}", _bullets(_replies(headline))]
     blocks += [f"### {SOURCES_TITLE}", _bullets(document.sources), "## Findings"]
@@ -33,6 +47,11 @@ def markdown(document: Document) -> str:
         for key, term in document.terms.items()
     ]
     return "\n\n".join([*blocks, f"## {TERMS_TITLE}", _bullets(meanings)]) + "\n"
+
+
+def _lead(lead: Lead, document: Document) -> str:
+    whose = f" for {lead.score}" if lead.score and lead.score not in document.question else ""
+    return f"{lead.about}: {lead.verdict}{whose}, {lead.gap}."
 
 
 def _replies(headline: Headline) -> list[str]:
@@ -60,7 +79,7 @@ def _bullets(sentences: Sequence[str]) -> str:
 
 def _markdown_section(section: Section, depth: int) -> Iterator[str]:
     yield f"{'#' * depth} {_escaped(section.title)}"
-    yield from map(_paragraph, section.text)
+    yield from map(_paragraph, (*section.answer, *section.text))
     for grid in section.grids:
         if grid.title != section.title:
             yield f"{'#' * (depth + 1)} {_escaped(grid.title)}"
@@ -79,22 +98,40 @@ def _whole(entry: Entry) -> str:
 
 
 def terminal(document: Document) -> str:
-    """Tables first, so that the findings and cautions are what stays on the screen."""
-    blocks = [block for section in document.sections for block in _terminal_section(section)]
-    in_short = [Finding(f"In short: {one.about}", _replies(one)) for one in document.headlines]
-    for finding in [*document.findings, Finding(NOTES_TITLE, document.notes), *in_short]:
-        if finding.sentences:
-            lines = [printable(finding.about), *(wrapped(s, "- ") for s in finding.sentences)]
-            blocks.append("\n".join([*lines, *(f"    {printable(c)}" for c in finding.commands)]))
-    return "\n\n".join(blocks)
+    """About one screen, with the answer first. The files have the rest."""
+    shown = document.leads[:_MOST_LEADS]
+    lines = [document.question, *(wrapped(_lead(lead, document), "  ") for lead in shown)]
+    if more := len(document.leads) - len(shown):
+        lines.append(f"  The report has {more:,} more.")
+    blocks = ["\n".join([*lines, wrapped(_GAP, "  ")])]
+    if document.overview:
+        blocks.append(terminal_grid(document.overview))
+    for section in [section for section in document.sections if section.in_terminal]:
+        lines = [wrapped(text, "  ") for text in section.answer or section.text]
+        tables = [terminal_grid(grid) for grid in section.grids if grid.in_terminal]
+        blocks.append("\n".join([printable(section.title), *lines, *tables]))
+    return "\n\n".join([*blocks, "\n".join(_cautions(document))]).rstrip()
 
 
-def _terminal_section(section: Section) -> Iterator[str]:
-    grids = [g for part in (section, *section.parts) for g in part.grids if g.in_terminal]
-    if grids or not (section.grids or section.parts):
-        title = printable(section.title)
-        yield "\n".join([title, "=" * len(title), *map(wrapped, section.text)])
-    yield from map(terminal_grid, grids)
+def _cautions(document: Document) -> Iterator[str]:
+    first, *others = document.headlines
+    if not others:
+        best = first.replies[0]
+        yield wrapped(" ".join([best.question, f"{best.short}.", *best.sentences[:1]]))
+        yield wrapped(_replies(first)[-1])
+    doubted = [one for one in document.headlines if others and one.replies[-1].short != NO_WARNING]
+    alike = grouped(doubted, lambda one: (one.replies[-1].short, one.replies[-1].sentences[0]))
+    for (short, why), own in list(alike.items())[:_MOST_WARNINGS]:
+        whose = own[0].about + f" and {len(own) - 1} more" * bool(own[1:])
+        yield wrapped(f"Trust {whose}? {short}. {why}")
+    if commands := [command for one in document.findings for command in one.commands]:
+        yield f"To continue the truncated answers:\n    {printable(commands[0])}"
+    notes = [wrapped(note, "- ") for note in document.notes]
+    ends = accumulate(note.count("\n") + 1 for note in notes)
+    fitting = max(1, sum(end <= _NOTE_LINES for end in ends))
+    if notes:
+        part = f" ({fitting} of {len(notes)})" if fitting < len(notes) else ""
+        yield "\n".join([f"{NOTES_TITLE}{part}:", *notes[:fitting]])
 
 
 def terminal_grid(grid: Grid) -> str:
@@ -102,7 +139,7 @@ def terminal_grid(grid: Grid) -> str:
     # Where words make the table wide, dropping the intervals would gain little.
     if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
         lines = _aligned(grid, [[entry.text for entry in row] for row in grid.rows])
-    return "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).rstrip()
+    return "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).strip("\n")
 
 
 def _aligned(grid: Grid, rows: list[list[str]]) -> list[str]:

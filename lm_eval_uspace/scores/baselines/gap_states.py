@@ -96,7 +96,7 @@ class GapStates:
             prompt, tokens = self._prompt(trace, instruction), trace.token_ids.tolist()
             if self.scoring.recorder.fits(len(prompt) + len(tokens)):
                 answer = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
-                scripts[index] = Script(prompt + tokens[:-1], len(prompt) + answer - 1)
+                scripts[index] = Script.of(prompt, tokens[:-1], answer)
         found = mean_states(network, [*scripts.values()])
         states = np.full((len(traces), *found.shape[1:]), np.nan, np.float32)
         states[[*scripts]] = found

@@ -12,7 +12,7 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.scores.registry import SCORES, Score, register
-from lm_eval_uspace.store.added import Added
+from lm_eval_uspace.store.added import ADDED, Added
 from lm_eval_uspace.store.cell import Cell
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Method(ABC):
     """One way to score the finished traces of a run. Making one loads no weights."""
 
     name: str
-    scores: tuple[Score, ...]
+    scores: tuple[Score, ...] = ()
     passes = 0
     """Further forward passes for each item."""
     sampled = False
@@ -43,6 +43,7 @@ class Method(ABC):
     goes_first = False
     """For a method that is free, or can tell only from the loaded weights that it cannot run."""
     resumes = True
+    root = ADDED
 
     def __init__(self, scoring: Scoring) -> None:
         self.scoring = scoring
@@ -63,6 +64,10 @@ class Method(ABC):
     @abstractmethod
     def compute(self, cases: Sequence[Case]) -> Results:
         """A case that fails is left out, so that the next command tries it again."""
+
+    def value_names(self) -> list[str]:
+        """The names of a result's values."""
+        return [score.name for score in self.scores]
 
     def check(self, cases: Sequence[Case]) -> None:  # noqa: B027
         """Raise now what would otherwise stop `compute` after other methods' costly work."""

@@ -42,7 +42,7 @@ class NoisyPasses:
 
         The tokens at the places `forced` are read, but enter no sum.
         """
-        seeds = {Script(prompt + tokens[:-1], len(prompt) - 1): seed for seed in streams}
+        seeds = {Script.of(prompt, tokens[:-1]): seed for seed in streams}
         read = [states for _, states in self.passes.run([*seeds], partial(self._read, seeds))]
         if len(read) < len(streams):
             raise MemoryError("the trace does not fit")

@@ -10,7 +10,7 @@ from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method, Result
 from lm_eval_uspace.scores.baselines.samples import Samples
 from lm_eval_uspace.scores.baselines.scoring import Scoring
-from lm_eval_uspace.store.added import Added, added_scores
+from lm_eval_uspace.store.added import STUDIES, Added, added_scores
 from lm_eval_uspace.store.slot import Slot
 
 logger = logging.getLogger(__name__)
@@ -22,11 +22,11 @@ class Step:
     def __init__(self, method: Method) -> None:
         self.method = method
         self.cases = {cell: own for cell, own in method.scoring.cases.items() if own}
-        self.names = [score.name for score in method.scores]
+        self.names = method.value_names()
         samples = method.options.samples if method.sampled else 0
         cost = {"passes": method.passes, "samples": samples, "labels": int(method.supervised)}
         self.added = {
-            cell: Added(cell, method.name, self.names, method.settings(cell), cost)
+            cell: Added(cell, method.name, self.names, method.settings(cell), cost, method.root)
             for cell in self.cases
         }
         every = [case for own in self.cases.values() for case in own]
@@ -44,7 +44,7 @@ class Step:
             # A value from another fit, or from a function as it once was, must not stay.
             if self.method.supervised or not self.method.resumes:
                 kept = {case.item.id for case in self.cases[cell] if case not in missing}
-                for item_id in added.records().keys() - kept:
+                for item_id in added.records().keys() - kept - self.method.scoring.of_others[cell]:
                     added.slot(item_id, "").clear()
             added.start()
         self._drop_outdated()
@@ -80,6 +80,8 @@ class Step:
         finite = all(map(math.isfinite, result.values))
         for name, value in zip(self.names, result.values, strict=False):
             values[name] = value if math.isfinite(value) else None
+        # A study's values are many, and some may be absent by design.
+        finite |= self.method.root == STUDIES
         counts = result.counts if finite else {**result.counts, "non_finite": 1}
         self._slot(case).write({"id": case.item.id, "values": values, "counts": counts})
         return bool(result.values) and finite

@@ -22,6 +22,7 @@ from lm_eval_uspace.store.trace import Trace
 logger = logging.getLogger(__name__)
 
 SAMPLING = Sampling(temperature=1.0)
+USUAL_SAMPLES = 10
 DTYPES = ("float32", "bfloat16", "float16")
 SHELF = f"samples/{digest(asdict(SAMPLING))[:12]}"
 
@@ -98,8 +99,8 @@ class Samples:
         return [(c, index) for c in cases for index in range(self.count) if not _read(c, index)]
 
 
-def with_question(case: Case, sample: Sample) -> str:
-    return f"{case.item.question} {sample.answer}"
+def with_question(case: Case, answer: str) -> str:
+    return f"{case.item.question} {answer}"
 
 
 def _slot(case: Case, index: int) -> Slot:

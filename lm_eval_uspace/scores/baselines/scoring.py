@@ -12,6 +12,7 @@ from lm_eval_uspace.sources.source import Source, source_class
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.store.verdicts import VerdictStore
 
 if TYPE_CHECKING:
@@ -24,8 +25,17 @@ class Scoring:
     def __init__(self, run: Run, cells: Sequence[Cell], options: Namespace) -> None:
         self.run = run
         self.options = options
-        self.cases = {cell: choose_cases(cell, options.limit) for cell in cells}
         self.changes = parse_args(options.model_args)
+        self.shard = Shard.parse(self.changes.pop("shard", None))
+        self.of_others = {
+            cell: cell.planned() - self.shard.ids_in(cell) if self.shard else set()
+            for cell in cells
+        }
+        """The ids that are left to the other shards."""
+        self.cases = {
+            cell: [case for case in choose_cases(cell, options.limit) if case.item.id not in others]
+            for cell, others in self.of_others.items()
+        }
         self._verdicts = VerdictStore([run])
         self._graders: dict[Cell, Grader] = {}
 

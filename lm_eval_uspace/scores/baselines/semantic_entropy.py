@@ -8,9 +8,8 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import entr, softmax
 
-from lm_eval_uspace.data.item import Kind
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import apply_rule, same_prediction
+from lm_eval_uspace.grading.rules import apply_rule, cluster_predictions
 from lm_eval_uspace.grading.verdict import Gold
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Result, Results, baseline, in_groups
@@ -56,17 +55,6 @@ def cluster_texts(
         for item, text, _ in entailed(backward):
             found[item][text] = cluster
     return [([found[i][text] for text in texts], counts[i]) for i, texts in enumerate(items)]
-
-
-def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:
-    firsts: list[str] = []
-    found: dict[str, int] = {}
-    for prediction in dict.fromkeys(predictions):
-        same = (i for i, first in enumerate(firsts) if same_prediction(kind, first, prediction))
-        found[prediction] = next(same, len(firsts))
-        if found[prediction] == len(firsts):
-            firsts.append(prediction)
-    return [found[prediction] for prediction in predictions]
 
 
 @baseline
@@ -127,7 +115,9 @@ class SemanticEntropy(SampledMethod):
 
     def _by_entailment(self, entails: Entails, cases: Sequence[Case]) -> list[Result]:
         drawn = {case: self.samples.usable(case) for case in cases}
-        texts = [[with_question(case, sample) for sample in drawn[case][0]] for case in cases]
+        texts = [
+            [with_question(case, sample.answer) for sample in drawn[case][0]] for case in cases
+        ]
         clustered = zip(drawn.values(), cluster_texts(texts, entails), strict=True)
         return [
             _result(samples, clusters, {**counts, **more})

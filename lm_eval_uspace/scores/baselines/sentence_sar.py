@@ -1,8 +1,9 @@
 """SentenceSAR (Duan et al. 2024): a sample's probability, raised by that of similar samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,9 +17,10 @@ from lm_eval_uspace.scores.baselines.samples import SampledMethod, with_question
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 
+if TYPE_CHECKING:
+    from lm_eval_uspace.scores.baselines.similarity import Similarity
+
 SCALE = 0.001
-Compare = Callable[[Sequence[str]], tuple[ArrayLike, int]]
-"""From texts to the similarity of each pair, and how many inputs were cut."""
 
 
 def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
@@ -51,23 +53,23 @@ class SentenceSar(SampledMethod):
 
     def check(self, cases: Sequence[Case]) -> None:
         if why := cases[0].trace().lacks.get("logprob"):
-            raise UspaceError(f"sentence_sar needs log-probabilities, but {why}. Leave it out.")
+            raise UspaceError(f"{self.name} needs log-probabilities, but {why}. Leave it out.")
         self._similarity("cpu")(["It rains.", "It is wet."])
 
     def compute(self, cases: Sequence[Case]) -> Results:
         work = partial(self._results, self._similarity(self.checkpoint.device))
         return in_groups(work, self.samples.complete(cases), 1)
 
-    def _similarity(self, device: str) -> Compare:
+    def _similarity(self, device: str) -> "Similarity":
         from lm_eval_uspace.scores.baselines.similarity import Similarity
 
         return Similarity(replace(self.checkpoint, device=device))
 
-    def _results(self, similarity: Compare, cases: Sequence[Case]) -> list[Result]:
+    def _results(self, similarity: "Similarity", cases: Sequence[Case]) -> list[Result]:
         (case,) = cases
         samples, counts = self.samples.usable(case)
         if len(samples) < 2:
             return [Result(counts={**counts, "too_few_samples": 1})]
-        matrix, cut = similarity([with_question(case, sample) for sample in samples])
+        matrix, cut = similarity([with_question(case, sample.answer) for sample in samples])
         value = sentence_sar([sample.logprob for sample in samples], matrix)
         return [Result([value], {**counts, "similarity_inputs_cut": cut})]

@@ -1,7 +1,6 @@
 """How alike two texts are, from 0 to 1, by a cross-encoder or by sentence embeddings."""
 
 from collections.abc import Sequence
-from itertools import combinations
 
 import numpy as np
 import torch
@@ -31,25 +30,32 @@ class Similarity:
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
         """The symmetric matrix, and how many inputs were cut. Equal texts have similarity 1."""
         distinct = list(dict.fromkeys(texts))
-        matrix, cut = np.eye(len(distinct)), 0
-        if len(distinct) > 1:
-            upper = np.triu_indices(len(distinct), 1)
-            values, cuts = self._cosines(distinct) if self.pooling else self._crossed(distinct)
-            matrix[upper] = matrix[upper[::-1]] = values.clamp(0, 1).numpy()
-            cut = sum(cuts)
+        matrix, upper = np.eye(len(distinct)), np.triu_indices(len(distinct), 1)
+        values, cut = self._of_pairs(distinct, *upper)
+        matrix[upper] = matrix[upper[::-1]] = values
         places = [distinct.index(text) for text in texts]
         return matrix[np.ix_(places, places)], cut
 
-    def _crossed(self, texts: list[str]) -> tuple[Tensor, list[bool]]:
-        pairs = list(combinations(texts, 2))
-        logits, cut = self.model.read(pairs, lambda output, _mask: output.logits[:, 0])
-        return logits.sigmoid(), cut
+    def to_each(self, text: str, others: Sequence[str]) -> tuple[NDArray[np.float64], int]:
+        """As the first row of that matrix, without its first entry."""
+        distinct = list(dict.fromkeys([text, *others]))
+        second = np.arange(1, len(distinct))
+        values, cut = self._of_pairs(distinct, 0 * second, second)
+        return np.append(1.0, values)[[distinct.index(other) for other in others]], cut
 
-    def _cosines(self, texts: list[str]) -> tuple[Tensor, list[bool]]:
-        vectors, cut = self.model.read([t.lower() if self.lower else t for t in texts], self._pool)
-        vectors = torch.nn.functional.normalize(vectors, dim=-1)
-        first, second = torch.triu_indices(len(texts), len(texts), 1)
-        return (vectors @ vectors.T)[first, second], cut
+    def _of_pairs(self, texts: list[str], first: NDArray, second: NDArray) -> tuple[NDArray, int]:
+        if not len(first):
+            return np.zeros(0), 0
+        if self.pooling:
+            lowered = [text.lower() if self.lower else text for text in texts]
+            vectors, cut = self.model.read(lowered, self._pool)
+            vectors = torch.nn.functional.normalize(vectors, dim=-1)
+            values = (vectors @ vectors.T)[first, second]
+        else:
+            pairs = [(texts[a], texts[b]) for a, b in zip(first, second, strict=True)]
+            logits, cut = self.model.read(pairs, lambda output, _mask: output.logits[:, 0])
+            values = logits.sigmoid()
+        return values.clamp(0, 1).numpy(), sum(cut)
 
     def _pool(self, output: ModelOutput, mask: Tensor) -> Tensor:
         states = output.last_hidden_state.float()

@@ -154,8 +154,7 @@ class Replayer:
             tokens = rules.tokenizer.encode(self._text(answer), add_special_tokens=False)
             hides_stop = not self.prompter.is_raw  # A log may have hit a stop string.
         if completion.finish == "stop" and hides_stop and not rules.stop_tokens & {*tokens[-1:]}:
-            end = rules.tokenizer.eos_token_id
-            tokens.append(end if end in rules.stop_tokens else min(rules.stop_tokens))
+            tokens.append(self.prompter.stop_token)
         return list(tokens)
 
     def _text(self, answer: ExternalAnswer) -> str:

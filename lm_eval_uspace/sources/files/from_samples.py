@@ -49,6 +49,7 @@ def _saved(log: Log, seed: int) -> SavedAnswers:
         answers,
         gen_kwargs=gen_kwargs,
         results=log.results,
+        predictions=log.predictions,
         verdicts=dict(log.verdicts),
     )
 

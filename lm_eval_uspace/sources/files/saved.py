@@ -36,3 +36,5 @@ class SavedAnswers:
     """For logged samples, lm-eval's results file."""
     verdicts: dict[str, TaskVerdicts] = field(default_factory=dict)
     """For logged samples, the task's own, by item id."""
+    predictions: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For logged samples, by item id and filter."""

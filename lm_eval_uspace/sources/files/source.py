@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.model.options import Options
+from lm_eval_uspace.model.options import NO_STEERING, Options
 from lm_eval_uspace.model.sampling import stop_strings
 from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, ReplyReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
@@ -42,6 +42,8 @@ class FileSource(CompletionSource):
         options = Options(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
         marker = options.think_end_token if isinstance(options.think_end_token, str) else None
         self.reader = ReplyReader(options.thinking, marker)
+        if "steer" in model_args:
+            raise UspaceError(NO_STEERING)
         if "replay" in model_args:
             raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
         if "pretrained" not in model_args and saved.kind != TRACES:
@@ -121,7 +123,8 @@ class FileSource(CompletionSource):
         for request, trace in self.traces(setup, answers):
             assert request.cell
             if verdicts := self.saved.verdicts.get(trace.item_id):
-                request.cell.save_task_verdicts(trace.item_id, trace.answer, verdicts)
+                predictions = self.saved.predictions.get(trace.item_id)
+                request.cell.save_task_verdicts(trace.item_id, trace.answer, verdicts, predictions)
             _slot(request.cell, self._answer(setup, request)).write({"id": trace.item_id})
             yield request, trace
 

@@ -12,7 +12,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens import fit, pullback
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.scores.cone import category_shares, cone_norm
+from lm_eval_uspace.store.cone import category_shares, cone_norm
 from lm_eval_uspace.store.trace import CATEGORIES
 
 WORDS = tiny.tokenizer()
@@ -267,9 +267,10 @@ def test_passages_of_unequal_length_in_one_pass_give_what_each_gives_alone():
     model = tiny.random_model("gemma3").requires_grad_(False)
     anatomy = ModelSpec(model, tokenizer=WORDS).anatomy
     passages, rows = [list(range(n)) for n in (40, 18, 25)], torch.randn(2, 32)
-    together = pullback.Pullbacks(anatomy, BLOCK, None).of(rows, passages, "")
+    together = pullback.Pullbacks(anatomy, None).shared(rows, [BLOCK], passages, "")[0]
     for ids, found in zip(passages, together, strict=True):
-        alone = torch.cat([pullback.pullback(anatomy, BLOCK, [ids])(row[None]) for row in rows])
+        pull = pullback.pullback(anatomy, [BLOCK], [ids])
+        alone = torch.cat([pull(row[None], [BLOCK])[0] for row in rows])
         torch.testing.assert_close(found.float(), alone, atol=1e-4, rtol=1e-4)
 
 

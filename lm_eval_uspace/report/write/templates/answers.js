@@ -1,7 +1,7 @@
 
 // The table of all answers, and one answer's own view. See answers.py for the data.
 
-const PAGE_ROWS = 25;
+const PAGE_ROWS = 25, ALIASES_IN_VIEW = 6, DOUBLE_CLICK_MS = 250;
 const VERDICTS = new Map([[1, "right"], [0, "wrong"], [null, "none"]]);
 const SIGNS = { right: "\u2713", wrong: "\u2717", none: "\u2013" };
 const STATUSES = {
@@ -16,16 +16,17 @@ const STATUSES = {
 const data = JSON.parse(byId("data").textContent);
 const answers = data.rows.map(([cell, id, status, right, scores, asked, text = "", reason], index) => {
   const [model, task, seed] = data.cells[cell];
-  const [question, golds, goldCount] = data.questions[asked] ?? ["", [], 0];
+  const [question, golds, goldCount, hasGold] = data.questions[asked] ?? ["", [], 0];
   return {
-    model, task, seed, id, status, scores, question, golds, goldCount, text,
+    model, task, seed, id, status, scores, question, golds, goldCount, hasGold, text,
     verdict: VERDICTS.get(right), reason: data.reasons[reason] ?? "", trace: data.traces[index],
   };
 });
-let matching = answers, firstRow = 0;
+let matching = answers, firstRow = 0, opening;
 
 const shortened = (text, limit) => (text.length > limit ? `${text.slice(0, limit)}...` : text);
-const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+// Without accents, case and punctuation, since a typed quote or dash is seldom the text's own.
+const folded = (text) => text.replace(/[\u00b4\u02bc`]/g, "'").normalize("NFKD").replace(/\p{Pd}/gu, " ").replace(/[\p{M}\p{P}]/gu, "").toLowerCase();
 const shownValue = (value) => (value === null ? "n/a" : String(Number.isInteger(value) ? value : Number(value.toPrecision(4))));
 const nameOf = (one) => [one.model, one.task, one.seed && `seed ${one.seed}`, `item ${one.id}`].filter(Boolean).join(", ");
 
@@ -35,7 +36,19 @@ function linkOf({ model, task, seed, id }) {
 }
 
 function anchor(one) {
-  return Object.assign(element("a", shortened(one.question, 160) || `Item ${one.id}`), { href: linkOf(one) });
+  const link = Object.assign(element("a", shortened(one.question, 160) || `Item ${one.id}`), { href: linkOf(one) });
+  link.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    openAnswer(one);
+  };
+  return link;
+}
+
+// An open answer is one step of the history, so that Back closes it. Closing takes that step away.
+function openAnswer(one) {
+  history.pushState({ isOurs: true }, "", linkOf(one));
+  showAnswer(one);
 }
 
 function verdictOf(one) {
@@ -76,7 +89,12 @@ function showPage(first) {
     if (data.cells.length > 1) texts.append(element("small", nameOf(one)));
     verdict.append(verdictOf(one));
     row.append(texts, verdict, element("td", shownValue(one.scores[k])));
-    row.onclick = (event) => event.target === link || link.click();
+    row.onclick = (event) => {
+      clearTimeout(opening);
+      if (event.target === link || event.detail > 1 || !getSelection().isCollapsed) return;
+      // It may be the first click of two that select a word.
+      opening = setTimeout(() => openAnswer(one), DOUBLE_CLICK_MS);
+    };
     return row;
   }));
   byId("count").textContent = shown.length
@@ -87,11 +105,14 @@ function showPage(first) {
   byId("later").setAttribute("aria-disabled", first + PAGE_ROWS >= matching.length);
 }
 
-function showGold({ golds: [gold = "None is known here.", ...aliases], goldCount }) {
-  byId("gold").replaceChildren(gold);
-  if (goldCount > 1) {
-    const more = element("details"), cut = goldCount > aliases.length + 1 ? "; ..." : "";
-    more.append(element("summary", `${counted(goldCount - 1)} more that count as right`), aliases.join("; ") + cut);
+function showGold({ golds, goldCount, hasGold }) {
+  // An item with only aliases has no one gold, so no alias may pass for it.
+  const inView = hasGold ? golds.slice(0, 1) : golds.slice(0, ALIASES_IN_VIEW), rest = golds.slice(inView.length);
+  const opener = hasGold || goldCount < 2 ? "" : `One of ${counted(goldCount)} accepted: `;
+  byId("gold").replaceChildren(goldCount ? opener + inView.join("; ") : "None is known here.");
+  if (goldCount > inView.length) {
+    const more = element("details"), cut = goldCount > golds.length ? "; ..." : "";
+    more.append(element("summary", `${counted(goldCount - inView.length)} more that count as right`), rest.join("; ") + cut);
     byId("gold").append(more);
   }
 }
@@ -113,6 +134,7 @@ function showAnswer(one) {
   if (!byId("detail").open) byId("detail").showModal();
   byId("trace").hidden = !one.trace;
   if (one.trace) showTrace(one.trace);
+  byId("detail").scrollTop = 0;
 }
 
 function followLink() {
@@ -137,8 +159,13 @@ for (const field of ["model", "task", "verdict", "status"]) {
 }
 byId("sort").append(...data.scores.map(([key, name], k) => new Option(name, k, false, key === "ulens")));
 for (const id of ["search", "model", "task", "verdict", "status", "sort", "order"]) byId(id).oninput = filter;
-byId("earlier").onclick = () => showPage(firstRow - PAGE_ROWS);
-byId("later").onclick = () => showPage(firstRow + PAGE_ROWS);
+for (const [id, step] of [["earlier", -PAGE_ROWS], ["later", PAGE_ROWS]]) {
+  byId(id).onclick = () => {
+    const before = firstRow;
+    showPage(firstRow + step);
+    if (firstRow !== before) byId("count").scrollIntoView();
+  };
+}
 for (const [heading, indexes] of data.picks) {
   const list = element("ul");
   for (const index of indexes) {
@@ -150,9 +177,23 @@ for (const [heading, indexes] of data.picks) {
 byId("detail").onclose = () => {
   if (byId("detail").open) return; // Another answer has been opened since.
   document.body.append(byId("meanings"));
-  // Or the same answer's link would do nothing the next time.
-  if (location.hash.startsWith("#answer=")) history.replaceState(null, "", location.href.split("#")[0]);
+  if (!location.hash.startsWith("#answer=")) return;
+  if (history.state?.isOurs) history.back();
+  else history.replaceState(null, "", location.href.split("#")[0]);
 };
+// A click beside an open meaning only closes it, and must not reach what lies beneath.
+let wasOpen = false;
+addEventListener("pointerdown", (event) => {
+  const meaning = document.querySelector(":popover-open");
+  wasOpen = Boolean(meaning) && !meaning.contains(event.target);
+}, true);
+addEventListener("click", (event) => {
+  if (wasOpen && event.detail) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  wasOpen = false;
+}, true);
 addEventListener("hashchange", followLink);
 filter();
 followLink();

@@ -61,7 +61,9 @@ function mark() {
     .filter((i) => tokens[i].values[k] >= signal.least)
     .sort((a, b) => tokens[b].values[k] - tokens[a].values[k])
     .slice(0, count);
-  const strongest = Math.ceil(ranked.length / 3);
+  // Tokens whose values read alike get the same colour, so the legend tells the two apart.
+  const shown = (i) => tokens[i].values[k].toFixed(2), third = ranked[Math.ceil(ranked.length / 3) - 1];
+  const strongest = ranked.filter((i) => Number(shown(i)) >= Number(shown(third))).length;
   for (const token of tokens) token.span.classList.remove("some", "most");
   byId("strip").replaceChildren(...ranked.map((i, rank) => {
     const level = rank < strongest ? "most" : "some", tick = element("i", "", level);
@@ -70,11 +72,10 @@ function mark() {
     return tick;
   }));
   places = [...ranked].sort((a, b) => a - b);
-  const from = (rank) => `${signal.name} ${tokens[ranked[rank]].values[k].toFixed(1)} or more`;
   const key = ranked.length
-    ? [`Marked: where ${signal.about}. `, element("span", from(strongest - 1), "most"), " "]
-    : [`No place is marked: ${signal.name} stays below ${signal.least}.`];
-  if (ranked.length > strongest) key.push(element("span", from(ranked.length - 1), "some"));
+    ? [`Marked: where ${signal.about}. `, element("span", `${signal.name} ${shown(third)} or more`, "most"), " "]
+    : [`No place is marked, since ${signal.name} stays below ${signal.least} on every token of this answer.`];
+  if (ranked.length > strongest) key.push(element("span", `from ${shown(ranked.at(-1))} to under ${shown(third)}`, "some"));
   byId("key").replaceChildren(...key, ` ${shownTrace.remarks}`);
   choose(ranked[0] ?? 0);
 }

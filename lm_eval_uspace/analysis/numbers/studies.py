@@ -1,0 +1,151 @@
+"""The figures of `uspace study`, and the kinds of doubt along the thinking."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimates
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import ALONG, SHARES, TENTHS, ScoredCell
+from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Ints, Observations, numbered
+from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
+from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
+from lm_eval_uspace.files import Json
+from lm_eval_uspace.store.added import STUDIES, added_scores
+from lm_eval_uspace.store.trace import CATEGORIES
+
+LENS_SCORES = ("a_cone", "ulens")
+# With fewer right or wrong answers, an interval of their mean is not to be trusted.
+_FEWEST = 10
+
+
+@dataclass(frozen=True)
+class Layers:
+    figures: dict[tuple[int, str, str], Interval]
+    """By block, score and metric."""
+    papers_block: int
+    n: int
+
+    @property
+    def blocks(self) -> list[int]:
+        return sorted({block for block, _, _ in self.figures})
+
+
+def layers(scope: Scope, resamples: int) -> Layers | None:
+    """On the answers that have been read at every block."""
+    studied = {cell: found for cell in scope.cells if (found := _stored(cell, "layers"))}
+    if not studied:
+        return None
+    settings = next(iter(studied.values()))[0]
+    blocks = sorted(set.intersection(*(set(own["blocks"]) for own, _ in studied.values())))
+    names = {f"{name}@{block}": (block, name) for block in blocks for name in LENS_SCORES}
+    cells = []
+    for cell, (_, values) in studied.items():
+        scores = {"length": cell.length, **{name: values[name] for name in names}}
+        cell = replace(cell, scores=scores)
+        cells += [cell.only(cell.covers(*names))] if cell.covers(*names).any() else []
+    if not (cells and names):
+        return None
+    estimates = Estimates(cells, resamples)
+    figures = {
+        (block, score, metric): estimates.of(cells, name, metric).interval
+        for name, (block, score) in names.items()
+        for metric in METRICS
+    }
+    return Layers(figures, settings["papers_block"], sum(len(cell.ids) for cell in cells))
+
+
+Padding = dict[tuple[int, str], Interval]
+"""By the tokens put in and the score: the AUROC of padded against unpadded answers."""
+
+
+def padding(scope: Scope, resamples: int) -> Padding:
+    """An answer is resampled together with its padded copy, and all seeds are pooled."""
+    pairs: dict[int, list[tuple[ScoredCell, dict[str, Floats]]]] = {}
+    for cell in scope.cells:
+        settings, values = _stored(cell, "padding") or ({"multiples": []}, {})
+        for multiple in settings["multiples"]:
+            own = {n: values[key] for n in cell.scores if (key := f"{n}@{multiple}") in values}
+            pairs.setdefault(multiple * settings["median"], []).append((cell, own))
+    found: Padding = {}
+    for tokens, own_pairs in sorted(pairs.items()):
+        names = [name for name in scope.scores if all(name in own for _, own in own_pairs)]
+        plain = np.array([np.concatenate([c.scores[n] for c, _ in own_pairs]) for n in names])
+        padded = np.array([np.concatenate([own[n] for _, own in own_pairs]) for n in names])
+        asked = np.concatenate([cell.questions or cell.ids for cell, _ in own_pairs])
+        is_pair = ~np.isnan(plain) & ~np.isnan(padded)
+        if not (read := is_pair.any(0)).any():
+            continue
+        scores = np.hstack([np.where(is_pair, one, np.nan)[:, read] for one in (plain, padded)])
+        is_padded = np.repeat([False, True], read.sum())
+        data = Observations(is_padded, 0.0 * is_padded, scores, numbered(np.tile(asked[read], 2)))
+        aurocs = series(data, ["auroc"], resamples, _seed(scope))[:, 0]
+        for name, one, n in zip(names, aurocs, is_pair.sum(1).tolist(), strict=True):
+            found |= {(tokens, name): summarise(float(one[0]), one[1:], LEVEL, n)} if n else {}
+    return found
+
+
+def _stored(cell: ScoredCell, study: str) -> tuple[Json, dict[str, Floats]] | None:
+    """A study's settings, and its values in the order of the cell's rows, with NaN for none."""
+    parts = cell.facts.parts if cell.facts else ()
+    every = [added for part in parts for added in added_scores(part, STUDIES)]
+    if not (own := [added for added in every if added.method == study]):
+        return None
+    # Shards in several folders can differ in their settings, and such values do not go together.
+    records = {
+        id_: record["values"]
+        for added in own
+        if added.settings == own[0].settings
+        for id_, record in added.records().items()
+    }
+    rows = [records.get(id_, {}) for id_ in cell.ids]
+    values = {name: np.array([row.get(name) for row in rows], float) for name in own[0].scores}
+    return own[0].settings, values
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """Each kind's share of the doubt, in the scored answers of all seeds."""
+
+    along: dict[tuple[str, str, int], Interval]
+    """By kind, "right" or "wrong", and tenth of the thinking, from 1."""
+    at_readout: dict[str, Interval]
+    """By kind, the wrong answers' mean share minus the right ones'. The level allows for four."""
+
+
+def kinds(scope: Scope, resamples: int) -> Kinds | None:
+    if not all(ALONG in cell.columns for cell in scope.cells):
+        return None
+    cells = [cell.only(cell.scored) for cell in scope.cells]
+    along = np.concatenate([cell.columns[ALONG] for cell in cells])
+    last = np.array([np.concatenate([cell.columns[name] for cell in cells]) for name in SHARES])
+    wrong, is_known = np.concatenate([cell.wrong for cell in cells]), ~np.isnan(along).all((1, 2))
+    if min((wrong & is_known).sum(), (~wrong & is_known).sum()) < _FEWEST:
+        return None
+    questions = numbered(np.concatenate([cell.questions or cell.ids for cell in cells]))
+    rows = np.vstack([along.transpose(2, 1, 0).reshape(-1, len(wrong)), last])
+    right_rows, wrong_rows = np.where(wrong, np.nan, rows), np.where(wrong, rows, np.nan)
+    both = np.vstack([right_rows, wrong_rows])
+    of_right, of_wrong = np.split(mean_series(both, resamples, _seed(scope), questions), 2)
+    places = [(kind, tenth) for kind in CATEGORIES for tenth in range(1, TENTHS + 1)]
+    found: dict[tuple[str, str, int], Interval] = {}
+    for verdict, means, values in (
+        ("right", of_right, right_rows),
+        ("wrong", of_wrong, wrong_rows),
+    ):
+        each = _intervals(means, (~np.isnan(values)).sum(1), LEVEL)
+        found |= {(kind, verdict, tenth): next(each) for kind, tenth in places}
+    gaps = (of_wrong - of_right)[len(places) :]
+    each = _intervals(gaps, (~np.isnan(last)).sum(1), bonferroni_level(len(CATEGORIES)))
+    return Kinds(found, dict(zip(CATEGORIES, each, strict=True)))
+
+
+def _intervals(rows: Floats, counts: Ints, level: float) -> Iterator[Interval]:
+    for row, n in zip(rows, counts.tolist(), strict=True):
+        yield summarise(float(row[0]), row[1:], level, n)
+
+
+def _seed(scope: Scope) -> int:
+    return zlib.crc32(scope.task.encode(errors="replace"))

@@ -1,0 +1,77 @@
+"""What `uspace score` and `uspace study` share: choosing traces, and going through a plan."""
+
+import argparse
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from lm_eval_uspace.cli.reading import comma_list
+from lm_eval_uspace.console import say
+from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.grading.grader import check_stored
+from lm_eval_uspace.scores.baselines.method import Method
+from lm_eval_uspace.scores.baselines.plan import Plan
+from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run, load_runs
+from lm_eval_uspace.store.verdicts import VerdictStore
+
+logger = logging.getLogger(__name__)
+
+
+def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="a run folder, or the folder above several")
+    add("--limit", type=partial(whole_number, 1), metavar="N", help="N items of each task and seed")
+    add("--tasks", type=comma_list, metavar="TASK,...", help="only these tasks")
+    add("--seeds", type=comma_list, metavar="SEED,...", help="only these seeds")
+    add(
+        "--model_args",
+        default="",
+        metavar="KEY=VALUE,...",
+        help="where the run's model is now, or how to run it: pretrained, device, shard=I/N, ...",
+    )
+    add("--dry_run", action="store_true", help="print the cost, and change nothing")
+
+
+def add_to_runs(args: argparse.Namespace, methods: Callable[[Scoring], list[Method]]) -> int:
+    """Say what it costs, and do it. Returns the exit status."""
+    chosen = choose_cells(args)
+    store = VerdictStore(run for run, _ in chosen)
+    check_stored(args.grading, [cell for _, cells in chosen for cell in cells], store)
+    for note in filter(None, (run.strays_note() for run, _ in chosen)):
+        logger.warning("%s", note)
+    scorings = [Scoring(run, cells, args) for run, cells in chosen]
+    plans = [Plan(scoring, methods(scoring)) for scoring in scorings]
+    for plan in plans:
+        say(plan.describe())
+    if not any(own for one in scorings for own in (*one.cases.values(), *one.of_others.values())):
+        raise UspaceError("No trace here is finished. `uspace report` shows their statuses.")
+    if args.dry_run:
+        return 0
+    for plan in plans:
+        plan.check()
+    if failed := sum(plan.run() for plan in plans):
+        logger.warning(
+            "%d values are missing, for the reasons above. The rest are saved: the same command "
+            "tries the missing ones again.",
+            failed,
+        )
+    say(f"Next: uspace report {args.folder}")
+    return 1 if failed else 0
+
+
+def choose_cells(args: argparse.Namespace) -> list[tuple[Run, list[Cell]]]:
+    found = [(run, run.cells()) for run in load_runs(args.folder)]
+    for name, wanted in (("task", args.tasks), ("seed", args.seeds)):
+        if wanted is None:
+            continue
+        present = {str(getattr(cell, name)) for _, cells in found for cell in cells}
+        if absent := [one for one in wanted if one not in present]:
+            raise UspaceError(
+                f"There are no traces of the {name} {absent[0]} here. Choose --{name}s from: "
+                f"{', '.join(sorted(present))}."
+            )
+        found = [(run, [c for c in own if str(getattr(c, name)) in wanted]) for run, own in found]
+    return [(run, cells) for run, cells in found if cells]

@@ -1,0 +1,84 @@
+"""`uspace fetch`: download all that a run will need, so that it then works offline."""
+
+import argparse
+
+from lm_eval.tasks import TaskManager
+
+from lm_eval_uspace.cli.reading import comma_list
+from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
+from lm_eval_uspace.console import say
+from lm_eval_uspace.data.loading import METADATA_KEYS
+from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.files import cache_dir
+from lm_eval_uspace.grading.grader import split_grading
+from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
+from lm_eval_uspace.grading.rules import JUDGE
+from lm_eval_uspace.model.entailment import Entailment
+from lm_eval_uspace.model.text_model import TextCheckpoint
+from lm_eval_uspace.scores.baselines.method import baselines
+from lm_eval_uspace.scores.baselines.samples import SampledMethod
+from lm_eval_uspace.scores.baselines.similarity import Similarity
+from lm_eval_uspace.sources.source import open_source
+
+READERS = {"nli": Entailment, "similarity": Similarity}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_flags(parser)
+    add = parser.add_argument
+    add("--limit", help="as for lm_eval; all items are fetched either way")
+    about = "also the helper models of these baselines, as for `uspace score`"
+    add("--add", type=comma_list, action="extend", default=[], metavar="NAME,...", help=about)
+    for reader in READERS:
+        add(f"--{reader}_model", metavar="NAME", help="as for `uspace score`")
+    about = "also the judge of `uspace grade`: the default one, or the one named"
+    add("--judge", nargs="?", const=DEFAULT_JUDGE, metavar="NAME", help=about)
+
+
+def run(args: argparse.Namespace) -> int:
+    flags, methods = RunFlags.of(args), baselines()
+    refuse_unknown(args.add, methods, "--add")
+    _fetch_items(flags)
+    _fetch_model(flags)
+    asked = [method for method in map(methods.get, args.add) if method]
+    helpers = {m.reader: m.default_reader for m in asked if issubclass(m, SampledMethod)}
+    helpers |= {reader: name for reader in READERS if (name := vars(args)[f"{reader}_model"])}
+    for reader, name in helpers.items():
+        READERS[reader](TextCheckpoint(name, f"--{reader}_model", "float32", "cpu"))
+        say(f"Fetched the helper model {name}.")
+    if args.judge or split_grading(flags.metadata.get("grading"))[0] == JUDGE:
+        judge = open_judge(args.judge)
+        if checkpoint := getattr(judge, "checkpoint", None):
+            checkpoint.download()
+        say(f"Fetched the judge {judge.name}.")
+    say(
+        f"All is in the hub's cache and in {cache_dir()}. Where both are shared, set "
+        "HF_HUB_OFFLINE=1 and run as usual."
+    )
+    return 0
+
+
+def _fetch_items(flags: RunFlags) -> None:
+    ours = [task for task in flags.tasks if task.startswith("uspace_")]
+    stock = [task for task in flags.tasks if task not in ours]
+    # A stock task may read keys of its own.
+    metadata = {k: v for k, v in flags.metadata.items() if k in METADATA_KEYS or not stock}
+    known = Tasks(None, metadata)
+    for task in ours:
+        say(f"Fetched {task}: {known.item_set(task).size:,} items.")
+    if stock:
+        manager = TaskManager(include_path=flags.include_path, metadata=flags.metadata)
+        if absent := [task for task in stock if not manager.match_tasks([task])]:
+            raise UspaceError(f"There is no task {absent[0]}. `lm_eval ls tasks` lists them.")
+        manager.load(manager.match_tasks(stock))
+        say(f"Fetched {', '.join(stock)}.")
+
+
+def _fetch_model(flags: RunFlags) -> None:
+    """Settling a run's settings reads every file that it needs, but loads no weights."""
+    source = open_source(flags.source, **flags.model_args)
+    if recorder := source.recorder:
+        recorder.settings(recorder.usual_setup(flags.system), source.engine)
+        lens = "" if recorder.spec.options.lens in ("auto", "fit", "off") else " and its lens"
+        say(f"Fetched {source.model}{lens}.")

@@ -1,0 +1,108 @@
+"""`--compare-models`, and several models side by side."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from driving import evaluate
+from made_runs import Report, make_cell, make_columns, make_run, write_table
+from scipy.stats import norm
+from sklearn.metrics import roc_auc_score
+
+from lm_eval_uspace import UspaceError
+from lm_eval_uspace.analysis.numbers.paired import anchor_rate, compare_models
+from lm_eval_uspace.analysis.numbers.scopes import lay_out
+from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.cli import main
+
+
+def test_the_paired_interval_covers_a_known_difference_at_about_its_level():
+    """The two models share each item's difficulty and noise, so unpaired intervals cover always."""
+    rng, n, covered = np.random.default_rng(0), 150, []
+    truth = {
+        ("answers", "acc"): norm.cdf(0.5) - norm.cdf(0.2),
+        ("doubt", "auroc"): norm.cdf(1 / 2**0.5) - norm.cdf(0.6 / 2**0.5),
+    }
+    ids, status = [f"q{i:03}" for i in range(n)], np.full(n, "scored")
+    for _ in range(200):
+        hardness, noise, cells = rng.normal(size=n), rng.normal(size=n), []
+        for model, skill, signal in (("a", 0.5, 1), ("b", 0.2, 0.6)):
+            wrong = 0.9 * hardness + 0.19**0.5 * rng.normal(size=n) > skill
+            own = 0.9 * noise + 0.19**0.5 * rng.normal(size=n)
+            scores = {"length": np.ones(n), "doubt": signal * wrong + own}
+            cells.append(ScoredCell(model, "t", "1", ids, status, wrong, scores, Path()))
+        gaps = compare_models("a:b", lay_out(cells), 200).gaps["t"]
+        covered.append([gaps[key].low <= value <= gaps[key].high for key, value in truth.items()])
+    assert all(0.9 <= share <= 0.985 for share in np.mean(covered, 0))
+
+
+def test_differences_are_on_the_items_that_both_have(tmp_path, capsys):
+    columns = make_columns([("org/a:7b", "t", 1), ("b", "t", 1)], n=300)
+    keep = np.r_[0:280, 320:600]
+    columns = {name: np.array(own, object)[keep] for name, own in columns.items()}
+    columns["good"][300:350] = ""
+    report = Report(
+        tmp_path / "out", write_table(tmp_path / "t.csv", columns), "--compare-models", "a:7b:b"
+    )
+    a, b = ({k: v[rows] for k, v in columns.items()} for rows in (slice(20, 280), slice(280, 540)))
+    assert list(a["id"]) == list(b["id"])
+    (acc,) = report.rows("models", metric="acc")
+    assert (
+        list(acc) == ["task", "score", "metric", "value", "low", "high", "n"] and acc["n"] == "260"
+    )
+    assert float(acc["value"]) == pytest.approx(a["correct"].mean() - b["correct"].mean())
+    both = b["good"] != ""
+    first, second = (
+        roc_auc_score(1 - m["correct"][both].astype(int), m["good"][both]) for m in (a, b)
+    )
+    assert report.number("models", score="good", metric="auroc") == pytest.approx(first - second)
+    assert report.number("models", "n", score="good", metric="auroc") == 210
+    assert "Models side by side: t" in (report.out / "tables.tex").read_text()
+    said = capsys.readouterr().out
+    assert said.index("b, t:") < said.index("all models") and len(said.splitlines()) < 45
+
+
+def test_a_run_and_a_table_are_paired_once_the_user_says_their_tasks_are_one(tmp_path):
+    make_cell(make_run(tmp_path / "runs"), 60)
+    table = write_table(tmp_path / "t.csv", make_columns([("theirs", "triviaqa", 1)], n=80))
+    words = [tmp_path / "runs", table, "--compare-models"]
+    for asked, cause in (("made:theirs", "--same-task"), ("made:nobody", "'theirs'")):
+        with pytest.raises(UspaceError, match=cause):
+            Report(tmp_path / "out", *words, asked)
+    report = Report(
+        tmp_path / "out", *words, "made:theirs", "--same-task", "uspace_triviaqa=triviaqa"
+    )
+    assert report.number("models", "n", metric="acc") == 60
+
+
+def test_runs_of_one_model_are_named_by_what_differs_and_take_their_own_labels(thinker, tmp_path):
+    for args, metadata in (({}, {}), ({"block": 1}, {}), ({}, {"prompt": "Say, now: {question}"})):
+        evaluate(
+            thinker,
+            tmp_path / "runs",
+            model_args=args,
+            metadata=metadata,
+            limit=12,
+            bootstrap_iters=0,
+        )
+    report = Report(tmp_path / "out", tmp_path / "runs", "--compare-models", "block=1:now")
+    tags = {row["model"].removeprefix(thinker) for row in report.rows("items")}
+    assert tags == {
+        " [block=1, prompt=usual]",
+        " [block=2, prompt=usual]",
+        " [block=2, prompt=Say now: {question}]",
+    }
+    assert {row["task"] for row in report.rows("items")} == {"uspace_demo"}
+    assert report.number("models", "n", metric="anchor_rate") == 12
+    rows = report.rows("answers")
+    changed = next(row for row in rows if "now" in row["model"] and row["correct"] == "0")
+    with (tmp_path / "labels.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([list(changed), (changed | {"correct": "1"}).values()])
+    assert main(["grade", str(tmp_path / "runs"), "--labels", str(tmp_path / "labels.csv")]) == 0
+    again = Report(tmp_path / "out", tmp_path / "runs")
+    assert again.number("items", "correct", model=changed["model"], id=changed["id"]) == 1
+
+
+def test_the_rate_of_anchor_words_counts_whole_words():
+    assert anchor_rate("It is Unclear, or ambiguous; unclearish too.") == 2 / 7

@@ -1,0 +1,139 @@
+"""Several answers to one question: agreement, votes, and AUROC within a question."""
+
+import csv
+import gzip
+import random
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations
+from statistics import mean
+
+import numpy as np
+import pytest
+from made_runs import Report, make_run, make_trace, write_table
+from reference_data import reference_file
+
+from lm_eval_uspace.data.item import ItemSet
+from lm_eval_uspace.data.logs import as_prediction
+from lm_eval_uspace.data.prompts import math_item
+
+COLUMNS = ("id", "seed", "prediction", "correct", "length", "doubt")
+
+
+def made_rows(seed):
+    """With ties in every score, missing predictions, and items that have different seeds."""
+    rng, rows = random.Random(seed), []
+    for item in range(30):
+        for number in rng.sample(range(12), rng.randint(1, 9)):
+            said = rng.choice(["A", "A", "B", "C", "D", ""])
+            values = item, number, said, int(said == "A"), rng.randint(1, 3), rng.randint(0, 4)
+            rows.append(dict(zip(COLUMNS, values, strict=True)))
+    return rows
+
+
+def slow_majority(answers):
+    votes = Counter(one["prediction"] for one in answers)
+    return mean(said == "A" for said, n in votes.items() if n == max(votes.values()))
+
+
+def slow_vote(method, group):
+    way, _, name = method.partition(":")
+    if not (answers := [one for one in group if one["prediction"]]):
+        return 0
+    if way == "majority":
+        return slow_majority(answers)
+    size = 1 if way == "lowest" else (len(answers) + 1) // 2
+    lowest = sorted(one[name] for one in answers)[:size]
+    choices = (own for own in combinations(answers, size) if sorted(a[name] for a in own) == lowest)
+    return mean(map(slow_majority, choices))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_votes_within_and_disagreement_equal_slow_versions(seed, tmp_path):
+    rows = made_rows(seed)
+    table = write_table(tmp_path / "t.csv", {name: [row[name] for row in rows] for name in COLUMNS})
+    report = Report(tmp_path / "out", table)
+    items = [sorted((r for r in rows if r["id"] == n), key=lambda r: r["seed"]) for n in range(30)]
+    found = [row for row in report.rows("votes") if "combined" not in row["method"]]
+    assert len(found) == 5 * 4
+    for row in found:
+        k = int(row["k"])
+        groups = [[own[n : n + k] for n in range(0, len(own) - k + 1, k)] for own in items]
+        groups = [own for own in groups if own]
+        right = mean(mean(slow_vote(row["method"], group) for group in own) for own in groups)
+        cost = mean(mean(sum(a["length"] for a in group) for group in own) for own in groups)
+        assert (float(row["value"]), float(row["tokens"])) == pytest.approx((right, cost))
+    for name in ("length", "doubt"):
+        pairs = [
+            [
+                np.sign(a[name] - b[name]) / 2 + 0.5
+                for a in own
+                for b in own
+                if a["correct"] < b["correct"]
+            ]
+            for own in items
+        ]
+        assert report.number("within", score=name) == pytest.approx(
+            mean(map(mean, filter(None, pairs)))
+        )
+    for row in report.rows("items"):
+        others = [one for one in items[int(row["id"])] if one["seed"] != int(row["seed"])]
+        differ = [not row["prediction"] or one["prediction"] != row["prediction"] for one in others]
+        assert (
+            row["disagreement"] == ""
+            if not others
+            else float(row["disagreement"]) == pytest.approx(mean(differ))
+        )
+
+
+def test_the_check_figures_of_real_samples(tmp_path):
+    with gzip.open(reference_file("samples/gpqa_diamond.csv.gz"), "rt", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["model"] == "gpt-oss-20b"]
+    write_table(tmp_path / "t.csv", {name: [row[name] for row in rows] for name in rows[0]})
+    report = Report(tmp_path / "out", tmp_path / "t.csv", figures=1)
+    found = [
+        *(
+            report.number("averages", score=n, metric="auroc", items="own")
+            for n in ("disagreement", "length")
+        ),
+        report.number("within", score="length"),
+        *(report.number("votes", method="majority", k=k) for k in ("1", "4", "16")),
+        report.number("votes", method="lowest:length", k="4"),
+    ]
+    assert found == pytest.approx(
+        [0.8566, 0.7373, 0.5609, 0.6354, 0.6826, 0.7222, 0.6515], abs=5e-5
+    )
+    assert "Disagreement (needs further samples)" in report.text
+    assert "combined" not in report.rows("items")[0] and list(
+        report.out.glob("figures/votes-*.pdf")
+    )
+
+
+def maths_run(root, temperature):
+    run, rng = make_run(root, temperature=temperature), np.random.default_rng(0)
+    said = {1: r"\boxed{\frac{1}{2}}", 2: r"\boxed{3}", 3: r"\boxed{0.5}", 4: "No idea."}
+    for seed, answer in said.items():
+        cell = run.cell("sums", seed, ItemSet("made up", 1, 0, "", "abc", False), "careful")
+        cell.plan(["q"])
+        trace = make_trace(rng, "q", wrong=False, task="sums", seed=seed, answer=answer)
+        cell.write(replace(trace, item=math_item("q", "Half?", "1/2")))
+    return Report(root / "out", root)
+
+
+def test_maths_is_equal_as_the_grader_sees_it_also_after_a_round_trip(tmp_path):
+    report = maths_run(tmp_path / "sampled", 0.6)
+    for one in (report, Report(tmp_path / "again", report.out / "items.csv")):
+        half, three, same, none = (row["prediction"] for row in one.rows("items"))
+        assert half == same != three and none == ""
+        assert [float(row["disagreement"]) for row in one.rows("items")] == pytest.approx(
+            [2 / 3, 1, 2 / 3, 1]
+        )
+        assert one.number("votes", method="majority", k="4") == 1
+    greedy = maths_run(tmp_path / "greedy", 0)
+    assert not greedy.rows("votes") and "disagreement" not in greedy.rows("items")[0]
+
+
+def test_a_stock_tasks_prediction_is_what_its_filter_found():
+    worked = "First add two and two, and then take the sum, which is 4."
+    assert [as_prediction(one, worked) for one in ("4", "[invalid]", worked)] == ["4", "", ""]
+    assert as_prediction("Paris", " Paris") == "Paris"

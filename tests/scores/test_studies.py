@@ -1,0 +1,273 @@
+"""`read`, the layer and padding studies, and steering, each held against a plain pass."""
+
+import shutil
+
+import numpy as np
+import plain
+import pytest
+import tiny
+import torch
+from driving import evaluate, traces_by_id
+from engines import small_chunks
+from made_runs import Report, make_cell, make_run, write_table
+from sklearn.metrics import roc_auc_score
+
+from lm_eval_uspace import UspaceError, load_model, load_runs, score
+from lm_eval_uspace.cli import main
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.store.added import STUDIES, added_scores
+from lm_eval_uspace.store.trace import CATEGORIES
+
+WORDS = tiny.tokenizer()
+MARKER = WORDS.convert_tokens_to_ids("</think>")
+QUESTIONS = [f"What is no. {i}?" + " Say." * (i % 3) for i in range(10)]
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return tiny.scripted_thinker(poison=False)
+
+
+@pytest.fixture(scope="module")
+def folder(weights, tmp_path_factory):
+    return tiny.save(weights, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load_model(folder)
+
+
+def run_on(folder, root, n=40, **options):
+    questions = {"question": [f"City {i}?" for i in range(n)], "answer": ["Paris"] * n}
+    metadata = {"file": str(write_table(root / "q.csv", questions))}
+    options = {"gen_kwargs": {"max_gen_toks": 30}, "bootstrap_iters": 0, **options}
+    evaluate(folder, root / "runs", tasks=["uspace_custom"], metadata=metadata, **options)
+    return root / "runs"
+
+
+@pytest.fixture(scope="module")
+def bare(folder, tmp_path_factory):
+    return run_on(folder, tmp_path_factory.mktemp("bare"))
+
+
+@pytest.fixture
+def runs(bare, tmp_path):
+    return shutil.copytree(bare, tmp_path / "runs")
+
+
+def plain_scores(weights, block, basis, prompt, tokens):
+    logprobs, states = plain.forward(weights, block, prompt, tokens)
+    return plain.nine_scores(logprobs, states, basis, tokens, MARKER)
+
+
+def stored(runs):
+    (added,) = added_scores(load_runs(runs)[0].cells()[0], STUDIES)
+    return {id_: record["values"] for id_, record in added.records().items()}
+
+
+def test_reading_the_models_own_answer_gives_the_scores_of_ask(model):
+    replies = [reply for reply in model.ask(QUESTIONS) if reply.status == "scored"]
+    prompts, texts = [r.trace.item.prompt for r in replies], [r.trace.text for r in replies]
+    bare_texts = [text.removesuffix("<eos>") for text in texts]
+    for found in (
+        model.read(prompts, texts),
+        model.read(list(zip(prompts, bare_texts, strict=True))),
+        [*map(model.read, prompts, bare_texts)],
+    ):
+        for reply, read in zip(replies, found, strict=True):
+            assert (
+                read.scores == pytest.approx(reply.scores, abs=1e-4) and read.answer == reply.answer
+            )
+    assert replies
+
+
+def test_a_text_that_the_model_would_not_write_equals_a_plain_pass(model, weights):
+    reply, unended = model.read("Why?", ["Zürich, I think.</think> Rome or Paris", "No marker"])
+    trace = reply.trace
+    plain.assert_trace_matches(trace, weights, model.block, model.basis)
+    assert "".join(trace.pieces()[trace.answer_span]) == " Rome or Paris<eos>"
+    assert reply.scores["answer_nll"] == pytest.approx(-trace.logprob[trace.readout + 1 :].mean())
+    assert reply.scores["sum_nll"] == pytest.approx(-trace.logprob.sum())
+    z = trace.coordinates / np.linalg.norm(trace.coordinates, axis=1, keepdims=True)
+    shares = np.log1p(np.exp(2 * z)) / np.log1p(np.exp(2 * z)).sum(1, keepdims=True)
+    assert tuple(trace.shares) == CATEGORIES
+    np.testing.assert_allclose(list(trace.shares.values()), shares.T, atol=1e-6)
+    assert unended.status == "no_marker" and not unended.trace.pieces()[unended.trace.answer_span]
+    for given, cause in (
+        (("Why?", "a<eos>b"), "goes on after"),
+        ((["a", "b"], ["c"]), "as many"),
+        (("Why?",), "a prompt and a text"),
+        (("Why?", "x" * 5000), "context"),
+    ):
+        with pytest.raises(UspaceError, match=cause):
+            model.read(*given)
+
+
+def test_a_layers_scores_are_those_of_a_run_at_that_block(
+    runs, folder, weights, tmp_path, monkeypatch, capsys
+):
+    small_chunks(monkeypatch, 16)
+    monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path / "together"))
+    words = ["study", "layers", str(runs), "--blocks", "0,1,2"]
+    assert main([*words, "--limit", "9"]) == 0 and main(words) == 0
+    assert "9 items done" in capsys.readouterr().out
+    monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path / "alone"))
+    values, traces = stored(runs), traces_by_id(runs)
+    report = Report(tmp_path / "out", runs, figures=1)
+    scored = {row["id"]: row["correct"] == "0" for row in report.rows("items", status="scored")}
+    for block in range(3):
+        basis = load_model(folder, block=block).basis
+        for id_, own in values.items():
+            tokens = traces[id_].prompt_ids.tolist(), traces[id_].token_ids.tolist()
+            expected = plain_scores(weights, block, basis, *tokens)
+            for name in ("a_cone", "ulens"):
+                assert own[f"{name}@{block}"] == pytest.approx(expected[name], abs=1e-4)
+        auroc = roc_auc_score([*scored.values()], [values[id_][f"ulens@{block}"] for id_ in scored])
+        found = report.number("layers", block=str(block), score="ulens", metric="auroc")
+        assert found == pytest.approx(auroc)
+    assert "2 (the paper's)" in report.text and "no finding" in report.text
+    assert not any("@" in name for name in report.rows("items")[0])
+    assert main([*words[:-1], "4"]) == 1 and "choose from 0 to 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gen_kwargs": {"max_gen_toks": 30, "think_budget": 3}},
+        {"model_args": {"thinking": False}},
+    ],
+    ids=["thinking", "forced", "plain"],
+)
+def test_padded_scores_equal_a_plain_pass(options, folder, weights, tmp_path):
+    runs = run_on(folder, tmp_path, n=12, **options)
+    assert main(["study", "padding", str(runs)]) == 0
+    values, traces, (run,) = stored(runs), traces_by_id(runs), load_runs(runs)
+    median = round(np.median([len(one.token_ids) for one in traces.values() if not one.fault]))
+    counting = WORDS.encode(", ".join(map(str, range(1, 999))), add_special_tokens=False)
+    report = Report(tmp_path / "out", runs)
+    for multiple in (1, 4, 16):
+        filler = counting[: multiple * median]
+        for id_, own in values.items():
+            trace, tokens = traces[id_], traces[id_].token_ids.tolist()
+            place = trace.forced.start or trace.readout if trace.thinking else 0
+            padded = tokens[:place] + filler + tokens[place:]
+            logprobs, states = plain.forward(weights, run.block, trace.prompt_ids.tolist(), padded)
+            expected = plain.nine_scores(
+                logprobs, states, run.basis, padded, MARKER if trace.thinking else -1
+            )
+            if trace.forced:
+                chosen = np.insert(trace.chosen, place, [True] * len(filler))
+                nll = -plain.signals(logprobs, padded)["logprob"][chosen].mean()
+                expected = {"length": len(padded), "a_cone": expected["a_cone"], "mean_nll": nll}
+            found = {name: own[f"{name}@{multiple}"] for name in expected}
+            assert found == pytest.approx(expected, abs=1e-3)
+        both = [score(traces[id_])["mean_nll"] for id_ in values]
+        both += [own[f"mean_nll@{multiple}"] for own in values.values()]
+        auroc = roc_auc_score([0] * len(values) + [1] * len(values), both)
+        assert report.number("padding", tokens=str(len(filler)), score="mean_nll") == pytest.approx(
+            auroc
+        )
+    assert report.number("padding", tokens=str(16 * median), score="length") == 1
+
+
+def test_padding_goes_as_far_as_the_context_allows(runs, tmp_path):
+    assert main(["study", "padding", str(runs), "--limit", "5", "--multiples", "1,1000"]) == 0
+    assert len({row["tokens"] for row in Report(tmp_path / "out", runs).rows("padding")}) == 1
+    assert main(["study", "padding", str(runs), "--multiples", "1000"]) == 1
+
+
+def steered_pass(weights, block, direction, strength, prompt, tokens):
+    def push(_block, _inputs, states):
+        added = strength * states.norm(dim=-1, keepdim=True) * torch.tensor(direction)
+        added[:, : len(prompt)] = 0
+        seen.append(states + added)
+        return seen[0]
+
+    seen = []
+    with weights.model.layers[block].register_forward_hook(push), torch.no_grad():
+        logits = weights(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1).numpy(), seen[0][0, len(prompt) :].numpy()
+
+
+def assert_steered(trace, weights, block, basis, strength=0.7):
+    prompt, tokens = trace.prompt_ids.tolist(), trace.token_ids.tolist()
+    logprobs, states = steered_pass(weights, block, basis[:, 1], strength, prompt, tokens)
+    np.testing.assert_allclose(trace.logprob, logprobs[range(len(tokens)), tokens], atol=1e-4)
+    np.testing.assert_allclose(trace.coordinates, states @ basis, atol=1e-3)
+    return logprobs
+
+
+@pytest.mark.parametrize("mode", ["batched", "alone", "uncached"])
+def test_steered_generation_and_reading_equal_a_plain_pass_with_a_hook(mode, random_thinker):
+    model, weights = load_model(random_thinker, steer="incompleteness:0.7"), tiny.random_model()
+    if mode != "batched":
+        network = model.source.recorder.network
+        network.mode, network.reads_in_batches = mode, False
+    replies = model.ask(QUESTIONS[:4], max_gen_toks=12, temperature=0)
+    for reply in replies:
+        logprobs = assert_steered(reply.trace, weights, model.block, model.basis)
+        assert logprobs.argmax(1).tolist() == reply.trace.token_ids.tolist()
+    for reply in model.read("Why?", ["So</think> A", "Hm, hm</think> B"]):
+        assert_steered(reply.trace, weights, model.block, model.basis)
+
+
+def test_a_steered_run_is_its_own_and_is_continued_under_the_same_steering(
+    random_thinker, tmp_path
+):
+    def traces(budget=8, **args):
+        options = {"gen_kwargs": {"max_gen_toks": budget}, "limit": 6, "bootstrap_iters": 0}
+        results = evaluate(random_thinker, tmp_path, model_args=args, **options)
+        (run,) = load_runs(results["config"]["uspace_runs"][0]["folder"])
+        return run, {trace.item_id: trace for trace in run.traces()}
+
+    def tokens(found):
+        return {id_: trace.token_ids.tolist() for id_, trace in found[1].items()}
+
+    unsteered = tokens(traces())
+    assert tokens(traces(steer="ambiguity:0")) == unsteered != tokens(traces(steer="random:0.7"))
+    assert tokens(traces(steer="incompleteness:0.7")) != unsteered
+    for run, own in (
+        traces(14, steer="incompleteness:0.70"),
+        traces(steer="incompleteness:0.7", block=1),
+    ):
+        for trace in own.values():
+            assert_steered(trace, tiny.random_model(), run.block, run.basis)
+    report = Report(tmp_path / "out", tmp_path, "--compare-models", "steer=ambiguity:0:steer=off")
+    assert report.number("models", score="answers", metric="length") == 0
+    assert main(["study", "padding", str(run.path), "--model_args", "steer=ambiguity:1"]) == 1
+
+
+def test_other_sources_and_bad_values_refuse_steering(folder):
+    for args, cause in (
+        (
+            {"base_url": "http://127.0.0.1:9/v1", "model": "m", "steer": "random:1"},
+            "only uspace-hf",
+        ),
+        ({"pretrained": folder, "steer": "doubt:1"}, "from ambiguity"),
+        ({"pretrained": folder, "steer": "ambiguity:nan"}, "KIND:STRENGTH"),
+        ({"pretrained": folder, "steer": "ambiguity:1", "lens": "off"}, "needs the basis"),
+    ):
+        with pytest.raises(UspaceError, match=cause):
+            load_model(**args)
+    with pytest.raises(UspaceError, match="only uspace-hf"):
+        Recorder(folder, steer="random:1")
+
+
+def test_the_kinds_of_doubt_at_the_read_out_and_along_the_thinking(tmp_path):
+    cell = make_cell(make_run(tmp_path / "runs"), 80)
+    report = Report(tmp_path / "out", tmp_path / "runs", figures=1)
+    last_tenths = []
+    for row in report.rows("items"):
+        trace = cell.read(row["id"])
+        shares = trace.shares["ambiguity"][: trace.readout + 1]
+        assert float(row["share_ambiguity"]) == pytest.approx(shares[-1])
+        last = [share for t, share in enumerate(shares) if 10 * t >= 9 * len(shares)]
+        last_tenths += [np.mean(last)] if last and row["correct"] == "0" else []
+    found = report.number("kinds", kind="ambiguity", answers="wrong", tenth="10")
+    assert found == pytest.approx(np.mean(last_tenths)) and "Ambiguity is that" in report.text
+    again = Report(tmp_path / "again", report.out / "items.csv")
+    assert again.rows("items") == report.rows("items") and not again.rows(
+        "metrics", score="share_ambiguity"
+    )

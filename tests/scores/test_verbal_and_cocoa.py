@@ -1,0 +1,94 @@
+"""The baselines that peers have: the stated confidence, and CoCoA."""
+
+import math
+
+import pytest
+import tiny
+import torch
+from driving import command, evaluate
+from made_runs import Report
+from scores.test_baselines_judges import save_judge
+from stub_server import Stub, completion
+
+from lm_eval_uspace import load_model, load_runs, score
+from lm_eval_uspace.cli import main
+from lm_eval_uspace.scores.baselines import verbal
+from lm_eval_uspace.scores.baselines.cases import Case
+from lm_eval_uspace.scores.baselines.samples import _read
+
+
+@pytest.mark.parametrize(
+    ("reply", "number"),
+    [
+        ("85", 85),
+        ("**90**\n\nIt was in 1969.", 90),
+        ("I am 99.5% sure that it was in 1969.", 99.5),
+        ("On a scale from 0 to 100, I would say 70.", 70),
+        ("Confidence: 80/100", 80),
+        ("0", 0),
+        ("100.", 100),
+        ("The answer is 42.", None),
+        ("Between 60 and 70", None),
+        ("0.9", None),
+        ("8/10", None),
+        ("1969", None),
+        ("-5", None),
+        ("", None),
+    ],
+)
+def test_only_one_clear_number_is_a_confidence(reply, number):
+    assert verbal.stated_confidence(reply) == number
+
+
+def test_verbal_works_on_a_server_that_gives_only_text(tmp_path):
+    def answer(body):
+        if len(body["messages"]) == 1:
+            return completion(["Paris"], entries=[], used=9, reasoning_content="Hm, so.")
+        return completion(["75" if len(stub.bodies) % 2 else "Very."], entries=[], used=2)
+
+    with Stub(answer) as stub:
+        args = f"base_url={stub.url},num_concurrent=1"
+        words = ["--model_args", f"{args},model=m,run_dir={tmp_path}", "--tasks", "uspace_demo"]
+        command("--model", "uspace-api", *words, limit=4)
+        assert main(["score", str(tmp_path), "--add", "verbal", "--model_args", args]) == 0
+    roles, texts = zip(*(turn.values() for turn in stub.bodies[-1]["messages"]), strict=True)
+    assert roles == ("user", "assistant", "user") and texts[1:] == ("Paris", verbal.PROMPT)
+    assert stub.bodies[-1]["temperature"] == 0
+    found = sorted(row["verbal"] for row in Report(tmp_path / "out", tmp_path).rows("items"))
+    assert found == ["", "", "-0.75", "-0.75"]
+
+
+def test_a_short_reply_on_weights_is_greedy_and_comes_after_closed_thinking(random_thinker):
+    source, words = load_model(random_thinker, lens="off").source, tiny.tokenizer()
+    (reply,) = source.short_replies(source.setup({}), [["Q", "A", "Sure?"]], 24, thinks=True)
+    text = "<bos><user>Q<eos><assistant>A<eos><user>Sure?<eos><assistant><think>\n\n</think>\n\n"
+    ids = torch.tensor([words.encode(text, add_special_tokens=False)])
+    tokens = tiny.random_model().generate(ids, max_new_tokens=24, do_sample=False)[
+        0, ids.shape[1] :
+    ]
+    assert reply and words.decode(tokens, skip_special_tokens=True).strip().startswith(reply)
+
+
+def test_cocoa_is_mean_nll_times_the_distance_to_the_samples(thinker, tmp_path):
+    alone = save_judge(tmp_path / "judge", ["score"], most=512)
+    evaluate(thinker, tmp_path / "runs", limit=8, bootstrap_iters=0)
+    words = ["--add", "cocoa", "--samples", "3", "--similarity_model", str(tmp_path / "judge")]
+    assert main(["score", str(tmp_path / "runs"), *words]) == 0
+    (cell,), report = (
+        load_runs(tmp_path / "runs")[0].cells(),
+        Report(tmp_path / "out", tmp_path / "runs"),
+    )
+    traces = [trace for trace in cell.traces() if not trace.fault]
+    for trace in traces:
+        samples = [_read(Case.of(cell, trace), index) for index in range(3)]
+        own, *others = (
+            f"{trace.item.question} {one.answer}"
+            for one in (trace, *(sample for sample in samples if sample.finished and sample.answer))
+        )
+        distances = [
+            (own != other) * (1 - alone(own, other).logits.sigmoid().item()) for other in others
+        ]
+        expected = score(trace)["mean_nll"] * sum(distances) / len(others) if others else math.nan
+        found = report.number("items", "cocoa", id=trace.item_id)
+        assert found == pytest.approx(expected, abs=1e-4, nan_ok=True)
+    assert traces
