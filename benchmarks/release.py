@@ -157,7 +157,11 @@ def careful(pythons: list[str], folder: Path, data: Path) -> None:
     items = load_items("triviaqa", data_dir=data / "benchmarks", items="all")[0]
     golds = {item.question.strip().lower(): item.golds for item in items}
     with gzip.open(data / "evouna_triviaqa.jsonl.gz", "rt") as file:
-        answers = {row["question"]: row["answer"] for row in map(json.loads, file)}
+        answers = {
+            row["question"]: row["answer"]
+            for row in map(json.loads, file)
+            if row["system"] == "gpt35"
+        }
     cases = [[a, golds[key], q] for q, a in answers.items() if (key := q.strip().lower()) in golds]
     (folder / "cases.json").write_text(json.dumps(cases))
     found = []

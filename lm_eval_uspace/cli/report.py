@@ -21,6 +21,7 @@ from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE, CSV_FILES, csv_t
 from lm_eval_uspace.report.write.folder import figure_files, write_folder
 from lm_eval_uspace.report.write.latex import latex
 from lm_eval_uspace.report.write.page import page
+from lm_eval_uspace.report.write.pictures import draw
 from lm_eval_uspace.report.write.text import markdown, terminal
 
 
@@ -83,12 +84,12 @@ def run(args: argparse.Namespace) -> int:
     # Without this mark Excel reads a CSV file in the system's old encoding.
     texts[ANSWERS_FILE] = ("" if texts[ANSWERS_FILE].isascii() else "\ufeff") + texts[ANSWERS_FILE]
     texts["tables.md"] = markdown(content)
-    texts["report.html"] = page(
-        content, answer_table(analysis.cells, shown_traces(analysis.layout.tasks))
-    )
+    answers = answer_table(analysis.cells, shown_traces(analysis.layout.tasks))
+    drawn = draw([picture for _, picture in content.pictures()])
+    texts["report.html"] = page(content, answers, drawn)
     texts["tables.tex"] = latex(content.paper_grids)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
-    write_folder(args.out, files | figure_files(content))
+    write_folder(args.out, files | figure_files(content, drawn))
     say(f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}")
     return 0
 

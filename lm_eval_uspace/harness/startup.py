@@ -67,6 +67,36 @@ def _add_tasks(module: Any) -> None:
     module.TaskManager.__init__ = with_our_tasks
 
 
+def _index_only_ours(module: Any) -> None:
+    """Reading lm-eval's thousands of task files takes seconds, and our own tasks need none."""
+    from functools import wraps
+
+    from lm_eval_uspace.files import bundled
+
+    original = module.EvaluatorConfig.process_tasks
+    if hasattr(original, "knows_uspace"):
+        return
+
+    @wraps(original)
+    def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from lm_eval import tasks
+
+        typed = [self.tasks] if isinstance(self.tasks, str) else self.tasks
+        names = {name for one in typed for name in str(one).split(",")}
+        ours, usual = {path.stem for path in bundled("tasks").glob("*.yaml")}, tasks.TaskManager
+        if names <= ours and not self.include_path:
+            vars(tasks)["TaskManager"] = lambda **given: usual(
+                **given | {"include_path": bundled("tasks"), "include_defaults": False}
+            )
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            vars(tasks)["TaskManager"] = usual
+
+    vars(process_tasks)["knows_uspace"] = True
+    module.EvaluatorConfig.process_tasks = process_tasks
+
+
 def _show_tasks_to_model(module: Any) -> None:
     """For record=True. A model without `around_evaluation` is evaluated as ever."""
     from functools import partial, wraps
@@ -89,6 +119,7 @@ def _show_tasks_to_model(module: Any) -> None:
 _ACTIONS = {
     "lm_eval.models": _add_models,
     "lm_eval.tasks": _add_tasks,
+    "lm_eval.config.evaluate_config": _index_only_ours,
     "lm_eval.evaluator": _show_tasks_to_model,
 }
 

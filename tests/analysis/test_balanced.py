@@ -57,7 +57,7 @@ def test_each_resample_equals_the_loop_on_its_items(seed, monkeypatch):
     wrong, score, length = made(seed, 300)
     data = Observations(wrong, length, np.array([score, -length]))
     found = bootstrap.resample(data, ["aurc", "auroc_bal", "auroc"], 5, seed)[0, 1]
-    draws = np.concatenate(list(bootstrap._draws(300, 5, seed)))
+    draws = np.random.default_rng(seed).integers(300, size=(5, 300))
     expected = [by_pairs(wrong[draw], score[draw], length[draw]) for draw in draws]
     assert found == pytest.approx(expected, abs=1e-12, nan_ok=True)
 

@@ -181,7 +181,7 @@ def test_a_constant_score_is_named_and_not_ranked(tmp_path):
 def test_random_auprc_is_what_random_scores_get_in_the_same_bins(n):
     rng = np.random.default_rng(n)
     wrong, length = rng.random(n) < 0.3, rng.permutation(n).astype(float)
-    bins = length_bins(length[None], np.ones((1, n), bool))[0]
+    bins = length_bins(length)
     found = [
         average_precision_score(wrong[bins == b], rng.random(n // 10))
         for b in range(10)

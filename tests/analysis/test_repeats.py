@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import interval, load_gate
 from lm_eval_uspace.analysis.calibration import make_gate
+from lm_eval_uspace.analysis.read.inputs import Inputs
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, measure, resample
@@ -89,7 +90,9 @@ def test_with_every_question_five_times_gates_miss_no_more_often_than_their_leve
         ids, questions = [f"{n:04}" for n in range(2500)], [f"q{n // 5}" for n in range(2500)]
         scores = {"length": np.ones(2500), "score": score}
         cell = ScoredCell("m", "t", "", ids, np.full(2500, "scored"), wrong, scores, tmp_path)
-        gate, _ = make_gate([replace(cell, questions=questions)], [], 0.1, 0.9)
+        gate, _ = make_gate(
+            [replace(cell, questions=questions)], Inputs([], None, [], set(), {}), 0.1, 0.9
+        )
         grid = score_of_new[order][::200]
         kept = 200 * sum(not gate.defers({"length": 1, "score": value}) for value in grid)
         misses += kept and wrong_of_new[order[:kept]].mean() > 0.1

@@ -94,10 +94,10 @@ def test_aurc_of_ties_is_the_mean_over_all_their_orders():
 def test_bins_are_numpys_quantiles_even_for_items_on_an_edge():
     rng = np.random.default_rng(0)
     for n in range(1, 402, 5):
-        length, present = rng.integers(1, 3 * n + 1, 401).astype(float), np.arange(401) < n
+        length = rng.integers(1, 3 * n + 1, 401).astype(float)
         edges = np.quantile(length[:n], np.linspace(0, 1, 11))
         expected = np.searchsorted(edges[1:-1], length[:n], side="right")
-        assert length_bins(length[None], present[None])[0, :n].tolist() == expected.tolist()
+        assert length_bins(length[:n]).tolist() == expected.tolist()
 
 
 def test_the_usable_share_leaves_out_bins_of_one_kind():

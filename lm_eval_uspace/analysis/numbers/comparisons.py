@@ -115,7 +115,7 @@ def compare_scopes(family: Family, scopes: list[Scope], estimates: Estimates) ->
         return []
     count = family.chosen_from or len(family.pairs)
     level, resamples = bonferroni_level(count), enough_resamples(2 * estimates.resamples, count)
-    places = {estimates.places[cell] for scope in scopes for cell in scope.cells}
+    places = dict.fromkeys(estimates.places[cell] for scope in scopes for cell in scope.cells)
     gaps = for_each(lambda place: _differences(place, family.pairs, resamples), places)
     found = []
     for scope in scopes:

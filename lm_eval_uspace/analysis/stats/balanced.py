@@ -8,9 +8,7 @@ known which answer is longer, and those pairs are counted from ranks. That makes
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints, Observations
-from lm_eval_uspace.analysis.stats.bins import BINS, MIN_BIN, length_bins
-from lm_eval_uspace.analysis.stats.counting import times_drawn
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.analysis.stats.ranking import ratio
 
 LONGER, SHORTER, EQUAL = range(3)
@@ -20,40 +18,14 @@ _MOST_BY_PRODUCT = 512
 Weights = NDArray[np.float32]
 
 
-def balanced_auroc(data: Observations, draws: Ints) -> Floats:
-    """[k, R] from [R, n] item indices. NaN where no bin can be used."""
-    values = np.full((len(data.scores), len(draws)), np.nan)
-    alike: dict[bytes, list[int]] = {}
-    for index, score in enumerate(data.scores):
-        if not np.isnan(score).all():
-            alike.setdefault(np.isnan(score).tobytes(), []).append(index)
-    counts = times_drawn(draws).T.astype(np.float32)
-    for indices in alike.values():
-        present = ~np.isnan(data.scores[indices[0]])
-        bins = np.full(draws.shape, BINS, np.int8)
-        drawn = length_bins(data.length.take(draws), present.take(draws))
-        np.put_along_axis(bins, draws, drawn, axis=1)
-        # As a score, the label itself wins every pair, and so counts them.
-        scores = np.vstack([data.wrong, data.scores[indices]])
-        values[indices] = _mean_over_bins(data, scores, counts, np.ascontiguousarray(bins.T))
-    return values
+def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) -> Floats:
+    """[k, R] One bin's balanced AUROC on a scale from -1 to 1, or NaN where it has none.
 
-
-def _mean_over_bins(data: Observations, scores: Floats, counts: Weights, bins: Ints) -> Floats:
-    by_length = np.argsort(data.length, kind="stable")
-    total, weight = np.zeros((len(scores) - 1, counts.shape[1])), np.zeros(counts.shape[1])
-    for number in range(BINS):
-        items = by_length[(bins == number).any(axis=1)[by_length]]
-        if not len(items):
-            continue
-        weights = counts[items] * (bins[items] == number)
-        leads = _leads(data.wrong[items], data.length[items], scores[:, items], weights)
-        value, size = _bin_value(leads[:, 1:], leads[:, 0]), weights.sum(axis=0, dtype=np.float64)
-        used = (size >= MIN_BIN) & ~np.isnan(value[0])
-        total += np.where(used, value * size, 0)
-        weight += used * size
-    # Leads are centred on 0, so that a function of length alone gives exactly one half.
-    return 0.5 + ratio(total, np.broadcast_to(weight, total.shape)) / 2
+    Centred on 0, a function of length alone stays exactly there. The items are sorted by length.
+    """
+    # As a score, the label itself wins every pair, and so counts them.
+    leads = _leads(wrong, length, np.vstack([wrong, scores]), counts.astype(np.float32))
+    return _bin_value(leads[:, 1:], leads[:, 0])
 
 
 def _bin_value(leads: Floats, pairs: Floats) -> Floats:
@@ -75,10 +47,15 @@ def _leads(wrong: Bools, length: Floats, scores: Floats, weights: Weights) -> Fl
     elif len(length) <= _MOST_BY_PRODUCT:
         longer = _signs(length[wrong], length[~wrong])
         wins = _signs(scores[:, wrong], scores[:, ~wrong])
+        of_right, of_wrong = weights[~wrong], weights[wrong]
         for kind, sign in ((LONGER, 1), (SHORTER, -1), (EQUAL, 0)):
-            if (longer == sign).any():
-                beaten = (wins * (longer == sign)) @ weights[~wrong]
-                leads[kind] = np.einsum("kwr,wr->kr", beaten, weights[wrong])
+            # Few pairs are equally long, so most rows and columns drop out there.
+            rows, columns = ((longer == sign).any(axis) for axis in (1, 0))
+            if rows.any():
+                pairs = (wins * (longer == sign))[:, rows][:, :, columns]
+                beaten = pairs.reshape(-1, pairs.shape[2]) @ of_right[columns]
+                beaten = beaten.reshape(len(scores), -1, weights.shape[1])
+                leads[kind] = np.einsum("kwr,wr->kr", beaten, of_wrong[rows])
     else:
         steps = np.flatnonzero(np.diff(length)) + 1
         is_long = np.arange(len(length)) >= steps[np.abs(steps - len(length) / 2).argmin()]

@@ -1,5 +1,8 @@
 """The length bins, for many resamples at once."""
 
+from collections.abc import Iterator
+from itertools import pairwise
+
 import numpy as np
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
@@ -11,18 +14,27 @@ LOW_USABLE_SHARE = 0.75
 _INNER_QUANTILES = np.linspace(0, 1, BINS + 1)[1:-1]
 
 
-def length_bins(length: Floats, present: Bools) -> Ints:
-    """[R, n] Each item's bin within its row, or `BINS` for one that is not present.
+def resampled_bins(length: Floats, counts: Ints) -> Iterator[tuple[slice, Ints]]:
+    """For each bin, the items that some resample has in it, and their [m, R] counts there.
 
-    A bin holds lower <= length < upper and the last includes its upper edge, so an item's bin
-    is the number of inner edges that it reaches.
+    `length` [n] is sorted, and `counts` [n, R] says how often each item is in each resample. A bin
+    holds lower <= length < upper, and the last includes its upper edge.
     """
-    edges = _inner_edges(length, present)
-    bins = np.zeros(length.shape, np.int8)
-    for edge in edges.T:
-        bins += length >= edge[:, None]
-    bins[~present] = BINS
-    return bins
+    cuts = np.searchsorted(length, _inner_edges(length, counts))
+    cuts = np.pad(cuts, ((1, 1), (0, 0)), constant_values=((0, len(length)), (0, 0)))
+    for first, last in pairwise(cuts):
+        if (first < last).any():
+            places = np.arange(first.min(), last.max())[:, None]
+            items = slice(first.min(), last.max())
+            yield items, counts[items] * ((places >= first) & (places < last))
+
+
+def length_bins(length: Floats) -> Ints:
+    """[n] Each item's bin in the sample itself, which is the number of edges that it reaches."""
+    if not len(length):
+        return np.zeros(0, np.intp)
+    edges = _inner_edges(np.sort(length), np.ones((len(length), 1), np.intp))[:, 0]
+    return np.searchsorted(edges, length, "right")
 
 
 def usable_bins(size: Ints, errors: Ints, metric: str) -> Bools:
@@ -33,8 +45,7 @@ def usable_bins(size: Ints, errors: Ints, metric: str) -> Bools:
 
 def bin_sizes(wrong: Bools, length: Floats, metric: str = "auroc") -> tuple[Ints, Bools]:
     """[BINS] How many items each bin holds, and whether the control uses it."""
-    bins = length_bins(length[None], np.ones((1, len(wrong)), bool))[0] if len(wrong) else []
-    bins = np.array(bins, int)
+    bins = length_bins(length)
     size = np.bincount(bins, minlength=BINS)
     return size, usable_bins(size, np.bincount(bins[wrong], minlength=BINS), metric)
 
@@ -72,18 +83,25 @@ def collapse_of_bins(wrong: Bools, length: Floats) -> str | None:
     )
 
 
-def _inner_edges(length: Floats, present: Bools) -> Floats:
-    """[R, 9] `np.quantile` of each row's present items, which differ in number between rows.
+def _inner_edges(length: Floats, counts: Ints) -> Floats:
+    """[9, R] `np.quantile` of each resample of the sorted `length`.
 
     The arithmetic is NumPy's to the last bit, since rounding decides the bin of an item that
     lies on an edge.
     """
-    ordered = np.sort(np.where(present, length, length.max()), axis=1)
-    last = np.maximum(present.sum(axis=1, keepdims=True) - 1, 0)
-    position = last * _INNER_QUANTILES
+    size, width = counts.shape
+    # One running count through all resamples lets one search serve them all.
+    running = np.cumsum(counts.T, dtype=np.int64)
+    before = np.append(0, running[size - 1 : -1 : size])
+    last = np.maximum(running[size - 1 :: size] - before - 1, 0)
+    position = last * _INNER_QUANTILES[:, None]
     index = position.astype(np.intp)
-    below = np.take_along_axis(ordered, index, axis=1)
-    above = np.take_along_axis(ordered, np.minimum(index + 1, last), axis=1)
+    below, above = (
+        length.take(
+            running.searchsorted(before + rank, "right") - size * np.arange(width), mode="clip"
+        )
+        for rank in (index, np.minimum(index + 1, last))
+    )
     part, gap = position - index, above - below
     return np.where(part < 0.5, below + gap * part, above - gap * (1 - part))
 
@@ -96,7 +114,7 @@ def random_auprc(wrong: Bools, length: Floats) -> float:
     size, usable = bin_sizes(wrong, length, "auprc")
     if not usable.any():
         return np.nan
-    bins = length_bins(length[None], np.ones((1, len(wrong)), bool))[0]
+    bins = length_bins(length)
     n, errors = size[usable], np.bincount(bins[wrong], minlength=BINS)[usable]
     harmonic = np.cumsum(1 / np.arange(1, n.max() + 1))[n - 1]
     # An error at rank k has k - 1 answers above it, each an error with a chance of this.

@@ -18,7 +18,7 @@ from lm_eval_uspace.model.engine.signals import choose
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send
 from lm_eval_uspace.store.settings import Sampling
 
-MOST_ROWS_CPU = 64
+MOST_ROWS_CPU = 128
 MOST_ROWS_ACCELERATOR = 256
 # An accelerator is given this many steps before any token is read back. A row that ends among
 # them wastes the rest, which is little beside a trace of thousands.

@@ -1,8 +1,8 @@
-"""Faster products with bfloat16 weights on a CPU.
+"""Faster products on a CPU.
 
-Where oneDNN has bfloat16 kernels, the weights are laid out for them once, and not again in every
-product. Elsewhere torch's own kernel is no faster for many rows than for a few, so the weights
-are widened to float32 as they are used.
+The weights are laid out for oneDNN's kernels once, and not again in every product. Without
+bfloat16 kernels, torch's own is no faster for many rows than for a few, so such weights are widened
+to float32: once if memory holds the copy, and else as they are used.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,12 +42,26 @@ class PackedWeights:
 
 
 def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
-    if not has_bfloat16_kernels():
-        return {layer: partial(_widened_linear, layer) for layer in layers}
-    # Packing makes a second copy, so half the free memory has to hold it.
-    if 2 * sum(layer.weight.nbytes for layer in layers) > free_bytes(torch.device("cpu")):
-        return {}
-    return {layer: partial(_linear, _pack(layer.weight), layer.bias) for layer in layers}
+    narrow = [layer for layer in layers if layer.weight.dtype == torch.bfloat16]
+    to_widen = set() if has_bfloat16_kernels() else set(narrow)
+    # Packing makes a second copy, which must leave room for the cache.
+    size = sum(layer.weight.nbytes * (1 + (layer in to_widen)) for layer in layers)
+    if 2 * size > free_bytes(torch.device("cpu")):
+        return {layer: partial(_widened_linear, layer) for layer in to_widen}
+    return {layer: _packed(layer, widen=layer in to_widen) for layer in layers}
+
+
+def _packed(layer: nn.Linear, *, widen: bool) -> Forward:
+    dtype = torch.float32 if widen else layer.weight.dtype
+    weight = _pack(layer.weight.to(dtype))
+    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+
+    def forward(inputs: Tensor) -> Tensor:
+        if dtype == torch.float32 and inputs.shape[:-1].numel() < FEWEST_ROWS_TO_WIDEN:
+            return nn.functional.linear(inputs, layer.weight, layer.bias)
+        return _linear(weight, bias, inputs.to(dtype).contiguous()).to(inputs.dtype)
+
+    return forward
 
 
 def _widened_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -76,7 +90,8 @@ def _packable(module: nn.Linear) -> bool:
     return (
         "forward" not in vars(module)
         and type(module.weight) is nn.Parameter
-        and (module.weight.device.type, module.weight.dtype) == ("cpu", torch.bfloat16)
+        and module.weight.is_cpu
+        and module.weight.dtype in (torch.bfloat16, torch.float32)
     )
 
 

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import Estimate
 from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
 from lm_eval_uspace.report.glossary import Term
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MOST_ANSWERS = 4
 
@@ -52,13 +56,13 @@ class Chart:
     """A value and its place."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Picture:
     name: str
     """How its files begin."""
     caption: str
-    files: Mapping[str, bytes]
-    """By their endings: `pdf` and `png`, and for the page `svg` and `dark.svg` unless `chart`."""
+    figure: "Figure | None"
+    """None for a chart that only the page has."""
     chart: Chart | None = None
 
 

@@ -1,7 +1,5 @@
-"""What all figures share: a paper's column width, colours that each have a shape, and files."""
+"""What all figures share: a paper's column width, and colours that each have a shape."""
 
-import io
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +16,7 @@ from lm_eval_uspace.words import listed, printable, shortened
 COLUMN_INCHES = 3.3
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 INK, BLUE, ORANGE, GREEN, GREY = "#1c242c", "#0072b2", "#d55e00", "#009e73", "#6b7580"
-_ON_DARK = {
+ON_DARK = {
     INK: "#e4e8ec",
     BLUE: "#56b4e9",
     ORANGE: "#f0a04b",
@@ -79,27 +77,3 @@ def draw_intervals(
 
 def label_of(name: str, limit: int = 25) -> str:
     return shortened(printable(title(name)), limit)
-
-
-def files_of(figure: Figure, *, for_page: bool = True) -> dict[str, bytes]:
-    """They hold no date, so the same input gives the same bytes."""
-    options: dict[str, dict[str, Any]] = {
-        "pdf": {"metadata": {"CreationDate": None}},
-        "png": {"dpi": 300, "pil_kwargs": {"compress_level": 3}},
-    }
-    if for_page:
-        options["svg"] = {"metadata": {"Date": None}, "transparent": True}
-    files = {}
-    with warnings.catch_warnings():
-        # matplotlib's font lacks some scripts. A browser draws the page's text with its own.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        for ending, own in options.items():
-            figure.savefig(buffer := io.BytesIO(), format=ending, **own)
-            files[ending] = buffer.getvalue()
-    if for_page:
-        files["dark.svg"] = files["svg"]
-        for light, dark in _ON_DARK.items():
-            files["dark.svg"] = files["dark.svg"].replace(
-                f": {light}".encode(), f": {dark}".encode()
-            )
-    return files

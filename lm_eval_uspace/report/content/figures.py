@@ -25,7 +25,6 @@ from lm_eval_uspace.report.content.drawing import (
     STYLE,
     count_axis,
     draw_key,
-    files_of,
     label_of,
     small_figure,
 )
@@ -63,7 +62,7 @@ def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None
     axes.set(xlabel="AUROC (%)", ylim=(len(found) - 0.5, -0.5))
     axes.axvline(50, color=GREY, linestyle=":", linewidth=1)
     figure.legend(loc="upper center", ncols=2)
-    return replace(picture, files=files_of(figure, for_page=False))
+    return replace(picture, figure=figure)
 
 
 def auroc_chart(scope: Scope, estimates: Estimates, names: list[str]) -> Picture | None:
@@ -75,7 +74,7 @@ def auroc_chart(scope: Scope, estimates: Estimates, names: list[str]) -> Picture
     )
     for sign, meaning in _SIGNS.items():
         caption += f" {sign} {meaning}" * (sign in "".join(signs.values()))
-    return Picture("auroc", caption, {}, _chart(found, signs)) if found else None
+    return Picture("auroc", caption, None, _chart(found, signs)) if found else None
 
 
 def _aurocs(
@@ -135,9 +134,7 @@ def lengths(scope: Scope) -> Picture | None:
     unit = scope.cells[0].unit
     axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of them (%)")
     figure.legend(loc="upper center", ncols=2)
-    return Picture(
-        "lengths", "Length of right and wrong answers, over all seeds.", files_of(figure)
-    )
+    return Picture("lengths", "Length of right and wrong answers, over all seeds.", figure)
 
 
 def _histogram_edges(length: Floats, axes: Axes) -> Floats:
@@ -169,7 +166,7 @@ def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     axes.set(xlabel="Answers handed to a person (%)", ylabel="Accuracy of the rest (%)")
     names = draw_key(figure, lines, shown)
     caption = f"Accuracy when the most doubtful answers go to a person, by {names}."
-    return Picture("handing-over", caption, files_of(figure))
+    return Picture("handing-over", caption, figure)
 
 
 @rc_context(STYLE)
@@ -187,7 +184,7 @@ def by_budget(curve: list[AtBudget]) -> Picture | None:
     axes.set_xticks(range(len(curve)), labels)
     axes.set(xlabel="Budget", ylabel="AUROC (%)")
     caption = f"AUROC on what each budget keeps, of {draw_key(figure, lines, shown)}."
-    return Picture("budgets", caption, files_of(figure))
+    return Picture("budgets", caption, figure)
 
 
 @rc_context(STYLE)
@@ -200,7 +197,7 @@ def reliability(found: Reliability) -> Picture:
     axes.set(xlabel="Stated chance of being wrong (%)", ylabel="Wrong (%)")
     figure.legend(loc="upper center", ncols=2)
     caption = "How true the chances of Combined are. A larger dot stands for more answers."
-    return Picture("reliability", caption, files_of(figure))
+    return Picture("reliability", caption, figure)
 
 
 def kept_accuracy(wrong: Bools, score: Floats) -> Floats:

@@ -20,7 +20,6 @@ from lm_eval_uspace.report.content.drawing import (
     STYLE,
     count_axis,
     draw_intervals,
-    files_of,
     small_figure,
 )
 from lm_eval_uspace.report.glossary import title
@@ -99,7 +98,7 @@ def _by_tokens(scope: Scope, votes: Votes) -> Picture:
     labels = [shortened(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
     caption = "Accuracy against what a group of answers costs, with 95% intervals."
-    return Picture("votes", caption, files_of(figure))
+    return Picture("votes", caption, figure)
 
 
 def within_section(analysis: Analysis) -> Section:

@@ -25,7 +25,6 @@ from lm_eval_uspace.report.content.drawing import (
     STYLE,
     draw_intervals,
     draw_key,
-    files_of,
     small_figure,
 )
 from lm_eval_uspace.report.glossary import KINDS, title
@@ -102,7 +101,7 @@ def _along(kinds: Kinds) -> Picture:
         "Each kind's share along the thinking (or the answer, if there is none), for right and "
         "wrong answers, with 95% intervals."
     )
-    return Picture("kinds", caption, files_of(figure))
+    return Picture("kinds", caption, figure)
 
 
 def layers_section(analysis: Analysis, most_illustrated: int) -> Section:
@@ -162,7 +161,7 @@ def _by_block(layers: Layers, metric: str) -> Picture | None:
         f"{name} of {draw_key(figure, lines, [*LENS_SCORES])} by block, with 95% intervals. The "
         "dotted line is the paper's block."
     )
-    return Picture(f"layers-{metric.replace('_', '-')}", caption, files_of(figure))
+    return Picture(f"layers-{metric.replace('_', '-')}", caption, figure)
 
 
 def padding_section(analysis: Analysis) -> Section:

@@ -12,6 +12,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import file_digest, write_atomically
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE
+from lm_eval_uspace.report.write.pictures import Drawn
 from lm_eval_uspace.words import printable
 
 CAPTIONS = "figures/captions.txt"
@@ -21,7 +22,7 @@ Files = dict[str, bytes]
 """Contents, by their paths within the folder."""
 
 
-def figure_files(document: Document) -> Files:
+def figure_files(document: Document, drawn: Drawn) -> Files:
     """Each figure of the page as PDF and PNG, and their captions."""
     files: Files = {}
     used, captions = Counter[str](), []
@@ -29,7 +30,7 @@ def figure_files(document: Document) -> Files:
         stem = f"{picture.name}-{re.sub('[^a-z0-9]+', '-', about.lower()).strip('-')[-80:]}"
         used[stem] += 1
         stem += f"_{used[stem]}" * (used[stem] > 1)
-        files |= {f"figures/{stem}.{ending}": picture.files[ending] for ending in ENDINGS}
+        files |= {f"figures/{stem}.{ending}": drawn[picture][ending] for ending in ENDINGS}
         captions.append(f"{stem}: {printable(f'{about}. {picture.caption}')}\n")
     return files | {CAPTIONS: "".join(captions).encode()}
 

@@ -14,11 +14,12 @@ from lm_eval_uspace.report.content.answers import AnswerTable
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.glossary import Term
 from lm_eval_uspace.report.write import text
+from lm_eval_uspace.report.write.pictures import Drawn
 
 _BUTTON = Markup('<button type="button" class="term" popovertarget="term-{}">{}</button>')
 
 
-def page(document: Document, answers: AnswerTable) -> str:
+def page(document: Document, answers: AnswerTable, drawn: Drawn) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -28,6 +29,7 @@ def page(document: Document, answers: AnswerTable) -> str:
     return environment.from_string(_template("report.html")).render(
         document=document,
         answers=answers,
+        drawn=drawn,
         titles=text,
         style=_template("report.css"),
         script=script,

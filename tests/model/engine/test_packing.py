@@ -6,10 +6,12 @@ from lm_eval_uspace.model.engine import packing
 pytestmark = pytest.mark.skipif(not packing._has_onednn(), reason="this torch has no oneDNN")
 
 
-@pytest.fixture(params=["this processor", "one without bfloat16"])
+@pytest.fixture(params=["this processor", "one without bfloat16", "one with little memory too"])
 def processor(request, monkeypatch):
     monkeypatch.setattr(packing, "WIDENED_AT_ONCE", 96 * 16)  # Four pieces, the last one short.
-    if request.param == "one without bfloat16":
+    if request.param == "one with little memory too":
+        monkeypatch.setattr(packing, "free_bytes", lambda _: 0)
+    if request.param != "this processor":
         monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
 
 
