@@ -55,6 +55,10 @@ class RunFlags:
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> "RunFlags":
+        # These flags take several words, and so also the model's name if it follows them.
+        for words in (args.model_args, args.gen_kwargs):
+            if words and words[1:] and not args.name and not {"=", "}"} & set(words[-1]):
+                args.name = words.pop()
         given = _config(args.config) | {k: v for k, v in vars(args).items() if v is not None}
         if (kind := given.get("model", KINDS[0])) not in KINDS:
             raise UspaceError(f"{args.config} is for the model {kind}. Add --model uspace-hf.")

@@ -7,14 +7,15 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.scores.registry import OURS, PAPER, single_pass
 from lm_eval_uspace.store.cone import cone_norm
-from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.store.trace import Trace
 
 BASELINE, DEEPCONF = f"A baseline of {PAPER}", "Fu et al. 2025"
 DEEPCONF_WINDOW = 2048
 
 
-def _mean(values: Floats) -> float:
-    return float(values.mean(dtype=np.float64))
+def _mean(values: NDArray[np.floating]) -> float:
+    """As `values.mean`, which takes three times as long on a short answer."""
+    return float(np.add.reduce(values, dtype=np.float64) / len(values))
 
 
 @single_pass(
@@ -150,9 +151,10 @@ def answer_nll(trace: Trace) -> float:
 def _window_means(trace: Trace) -> NDArray[np.float64]:
     """Per-token DeepConf over every window, at stride 1. A shorter trace is one window."""
     values = trace.top_logprob[trace.chosen]
-    width = min(DEEPCONF_WINDOW, len(values))
+    if len(values) <= DEEPCONF_WINDOW:
+        return np.array([_mean(values)])
     sums = np.concatenate([[0.0], np.cumsum(values, dtype=np.float64)])
-    return (sums[width:] - sums[:-width]) / width
+    return (sums[DEEPCONF_WINDOW:] - sums[:-DEEPCONF_WINDOW]) / DEEPCONF_WINDOW
 
 
 @single_pass(
@@ -181,7 +183,7 @@ def deepconf_lowest(trace: Trace) -> float:
 )
 def deepconf_bottom10(trace: Trace) -> float:
     means = np.sort(_window_means(trace))
-    return float(means[-max(1, len(means) // 10) :].mean())
+    return _mean(means[-max(1, len(means) // 10) :])
 
 
 @single_pass(

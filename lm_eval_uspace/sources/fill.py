@@ -73,6 +73,8 @@ class _Writer:
         self.source, self.setup, self.run, self.related = source, setup, run, related
         self.verdicts = VerdictStore([run])
         self.watch = Watch("Generating", no_thinking=source.stops_at_thinking(setup))
+        self.outdated: set[Request] = set()
+        """Those whose stored trace does not serve, even if the new one has the same text."""
 
     def begin(self, cell: Cell, items: Sequence[Item]) -> list[Request]:
         """Save what can be copied, and say so in one line. Returns what the source must answer."""
@@ -80,6 +82,7 @@ class _Writer:
         ordered = sorted(items, key=lambda item: place_in_order(item.id))
         requests = (Request(item, cell.task, cell.seed, cell) for item in ordered)
         lacking = [request for request in requests if not self._is_done(request, cell)]
+        self.outdated |= {one for one in lacking if cell.trace_path(one.item.id).exists()}
         cell.plan(item.id for item in items)
         cells = [
             other
@@ -113,7 +116,7 @@ class _Writer:
         self.verdicts.copy_into(cell, trace)
         if earlier and earlier.path == cell.path and cell.trace_path(trace.item_id).exists():
             write_trace(cell.trace_path(trace.item_id), trace)  # Read again, with the same tokens.
-        elif not self._has_arrived(request, cell, trace):
+        elif request in self.outdated or not self._has_arrived(request, cell, trace):
             cell.set_aside(trace.item_id)
             cell.write(trace, derived_files(earlier, cell, trace) if earlier else None)
         request.reuse = None  # Or the list of requests would hold every trace that was copied.

@@ -8,7 +8,8 @@ def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:
     """softplus(2z), z being the coordinates [..., 4] at unit length. NaN for a zero vector."""
     values = np.asarray(coordinates, dtype=np.float64)
     with np.errstate(invalid="ignore"):
-        return np.logaddexp(0, 2 * values / np.linalg.norm(values, axis=-1, keepdims=True))
+        norms = np.sqrt(np.einsum("...k,...k->...", values, values))[..., None]
+        return np.log1p(np.exp(2 * values / norms))
 
 
 def cone_norm(coordinates: ArrayLike) -> NDArray[np.float64]:

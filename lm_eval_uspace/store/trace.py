@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
@@ -103,12 +104,13 @@ class Trace:
     origin: Origin | None = field(default=None, repr=False)
     """Set as it is read from a run, or given by `ask`. Its file does not hold it."""
 
-    @property
+    @cached_property
     def chosen(self) -> NDArray[np.bool_]:
         """[T] False for forced and unlisted tokens, which say nothing of the model's doubt."""
         chosen = np.ones(len(self.logprob), bool)
         chosen[self.forced.start : self.forced.stop] = False
         chosen[len(chosen) - self.unlisted :] = False
+        chosen.flags.writeable = False  # Every score reads this one array.
         return chosen
 
     @property

@@ -1,5 +1,6 @@
 """A trace as one safetensors file, with a checksum."""
 
+from functools import cache
 import hashlib
 import json
 from dataclasses import asdict
@@ -59,6 +60,12 @@ def read_trace(path: Path, origin: Origin | None = None) -> Trace:
 def _checksum(arrays: dict[str, Any]) -> bytes:
     checksum = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        checksum.update(f"{name} {array.dtype} {array.shape}".encode())
+        checksum.update(f"{name} {_name(array.dtype)} {array.shape}".encode())
         checksum.update(array.tobytes())
     return checksum.digest()
+
+
+@cache
+def _name(dtype: np.dtype) -> str:
+    """NumPy takes longer to name a type than we take to hash an array of it."""
+    return str(dtype)

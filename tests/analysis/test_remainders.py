@@ -140,7 +140,7 @@ def test_a_verdict_is_plain_only_if_it_holds_both_ways(truncated, their_score, v
     ] * 2
     assert report.number("comparisons", "difference") > 0.25
     assert (report.number("comparisons", "difference_with_truncated") < 0) == (verdict == DEPENDS)
-    assert ("Does it beat length? Yes" in report.text) == (verdict == "better")
+    assert ("m, t: Yes for good" in report.text) == (verdict == "better")
     assert verdict == "better" or "larger budget" in report.text
 
 
@@ -174,7 +174,8 @@ def test_a_constant_score_is_named_and_not_ranked(tmp_path):
     assert [(row["verdict"], row["reason"]) for row in report.rows("comparisons")] == [
         ("undefined", "flat is constant")
     ]
-    assert "Constant, and so not ranked: flat" in report.text and "best of 2" in report.text
+    assert "Constant, and so not ranked: flat" in report.text
+    assert report.number("best", "level") == pytest.approx(1 - 0.05 / 2)
 
 
 @pytest.mark.parametrize("n", [300, 1000])
@@ -197,10 +198,8 @@ def test_the_report_sets_each_figure_beside_what_it_must_be_read_against(tmp_pat
     tex = (report.out / "tables.tex").read_text()
     assert "Random, same bins" in report.text and "Random, same bins" in tex
     assert 0.4 < report.number("metrics", score="ulens", metric="auprc_lc_random") < 0.6
-    assert (
-        report.text.count("% of 200 random bases") == 2
-        and "length-controlled AUROC of" in report.text
-    )
+    findings = report.text.partition("## Findings")[2].partition("\n## ")[0]
+    assert findings.count("% of 200 random bases") == 2 and "length-controlled AUROC of" in findings
     assert "Paper (reference only)" not in report.text
     replace(cell, grading="paper").plan([])
     assert "Paper (reference only)" in Report(tmp_path / "out", tmp_path / "runs").text

@@ -74,9 +74,9 @@ def test_check_run_tries_a_few_items_and_leaves_nothing(thinker, tmp_path, monke
     monkeypatch.setattr("lm_eval_uspace.cli.trial.TRIAL_BUDGET", 6)
     assert main(["check", thinker, "--run", "--limit", "12"]) == 0
     said = capsys.readouterr().out.partition("\nTrial\n")[2]
-    for part in ("truncated", "this trial's budget", "on 12 answers", "GB", "at most 64", "none"):
+    for part in ("truncated", "this trial's budget", "on 12 answers", "GB", "at most 128", "none"):
         assert part in said
-    assert "more than" in said and "305 items" in said and not list(tmp_path.iterdir())
+    assert "; tokur " in said and "305 items" in said and not list(tmp_path.iterdir())
 
 
 def test_check_names_missing_kernels(tmp_path, capsys):

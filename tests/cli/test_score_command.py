@@ -108,8 +108,8 @@ def test_the_report_has_every_baseline_with_its_stored_values(scored, tmp_path):
     report = Report(tmp_path, scored)
     rows = report.rows("items", status="scored")
     names = [name for added in added_scores(cell_of(scored)) for name in added.scores]
-    assert len(names) == 8
-    for name in names:
+    assert len(names) == 10
+    for name in set(names) - {"verbal"}:  # This model never states a number.
         shown, stored = {r["id"]: float(r[name]) for r in rows if r[name]}, values(scored, name)
         assert len(shown) > 15
         assert shown == pytest.approx({id_: stored[id_] for id_ in shown}, rel=1e-5)

@@ -236,7 +236,7 @@ def test_the_judge_resumes_and_a_failure_is_no_verdict(tmp_path, cell, scripted)
 
 
 def test_the_report_warns_of_echoes(tmp_path, cell):
-    assert "echoes" not in report(tmp_path).text
+    assert "are echoes" not in report(tmp_path).text
     item = {"question": "Which land is the Sultanate?", "aliases": ("sultanate",)}
     answer(cell, ["The Sultanate is Rome."] * 9, **item)
     accepted = list(verdicts(made := report(tmp_path)).values()).count("1")

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -54,6 +55,11 @@ def test_the_installed_command_reaches_every_status_and_the_report_agrees(thinke
     assert all(name in done.stdout for name in PAPER_SCORES) and "trace/s" in done.stderr
     results = json.loads(next(tmp_path.glob("out/*/results_*.json")).read_text())
     table = results["results"]["uspace_custom"]
+    ending = done.stderr.rpartition("uspace_custom: ")[2]
+    raw, controlled = (100 * table[f"{metric},ulens"] for metric in ("auroc", "auroc_lc"))
+    assert re.search(rf"^U-Lens +{raw:.1f} +{controlled:.1f}$", ending, re.MULTILINE)
+    assert "Does U-Lens beat length?" in ending and len(ending.splitlines()) < 22
+    assert "fatal:" not in done.stderr
     shares = [table[f"{status},answers"] for status in STATUSES]
     assert min(shares) > 0 and sum(shares) == pytest.approx(1)
     assert table["acc_all,answers"] == pytest.approx(table["acc,answers"] * shares[0])
@@ -184,7 +190,7 @@ def test_a_mistake_is_refused_before_the_weights_load(flags, args, fix, run, no_
 
 
 @pytest.mark.parametrize(
-    ("line", "fix"), [("repeats: 3", "--seed"), ("description: Be sure.", "uspace_custom")]
+    ("line", "fix"), [("repeats: 3", "--seed"), ("description: Be sure.", "`prompt` in")]
 )
 def test_a_variant_of_our_task_cannot_change_it_silently(line, fix, run, tmp_path, no_weights):
     base = bundled("tasks") / "uspace_demo.yaml"

@@ -324,9 +324,8 @@ def test_selecting_a_rows_text_does_not_open_it(page):
         page.mouse.dblclick(box["x"] + 45, box["y"] + 8)
 
     # In Firefox, Playwright's double click arrives as two single ones.
-    for select in (drag, double_click)[
-        : 1 + (page.context.browser.browser_type.name == "chromium")
-    ]:
+    is_firefox = page.context.browser.browser_type.name == "firefox"
+    for select in [drag] if is_firefox else [drag, double_click]:
         select()
         page.wait_for_timeout(600)
         assert page.evaluate("String(getSelection())") and not page.locator("dialog[open]").count()

@@ -71,13 +71,18 @@ def test_the_page_is_self_contained_and_opens_with_three_answers(made):
     _, report, page = made
     assert all(link.startswith(("#", "data:")) for link in page.links)
     assert not re.search(r"https?:|url\(|@import", report.html)
-    first_screen = report.html.partition("<body>")[2].partition("<details")[0]
-    for question in ("Which score is best?", "Does it beat length?", "Can this run be trusted?"):
+    first_screen = re.sub("<.*?>", "", report.html.partition("<body>")[2].partition("<details")[0])
+    for question in (
+        "Which score is best?",
+        "Does U-Lens beat length?",
+        "Can this run be trusted?",
+    ):
         assert question in first_screen and question in report.text
     assert "higher means more doubt" in first_screen and "Not yet" in first_screen
     allowed = base64.b64encode(hashlib.sha256(page.scripts[1].encode()).digest()).decode()
     assert f"script-src 'sha256-{allowed}'" in report.html
-    for figure, label in zip(page.figures(), ("Length", "handed", "chance", "Budget"), strict=True):
+    labels = ("Length", "handed", "chance", "Tenth of the thinking", "Budget")
+    for figure, label in zip(page.figures(), labels, strict=True):
         assert label in figure
 
 
@@ -242,13 +247,18 @@ def test_user_text_stays_text_everywhere(tmp_path, capsys):
     )
 
 
-def test_the_main_tables_print_in_the_terminal(tmp_path, capsys):
-    table = write_table(tmp_path / "t.csv", make_columns([("m", "t", 41)]))
-    value = Report(tmp_path / "out", table).number("metrics", score="good", metric="auroc")
-    printed = capsys.readouterr().out
-    assert re.search(rf"^good +{100 * value:.1f} \(", printed, re.MULTILINE)
-    assert "Fitted on labels, and ours: Combined." in " ".join(printed.split())
-    assert "good against Length" in printed and printed.rstrip().endswith("report.html")
+@pytest.mark.parametrize("models", [1, 2, 4])
+def test_the_terminal_gets_one_screen_with_the_answer_first(models, tmp_path, capsys):
+    columns = make_columns([(f"m{number}", "t", 41) for number in range(models)])
+    rng = np.random.default_rng(1)
+    columns |= {f"more{n}": rng.normal(size=250 * models).round(4) for n in range(20)}
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    value = report.number("metrics", model="m0", score="good", metric="auroc")
+    lines = capsys.readouterr().out.strip().splitlines()
+    assert len(lines) <= 36 and lines[0].endswith("beat length?")
+    assert all(f"m{number}, t: " in lines[1 + number] for number in range(models))
+    assert any(re.match(rf"good +{100 * value:.1f} ", line) for line in lines)
+    assert lines[-1].endswith("report.html")
 
 
 def test_handing_over_keeps_the_lowest_scores_and_splits_ties_evenly():

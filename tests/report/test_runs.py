@@ -173,7 +173,7 @@ def test_settings_and_item_sets_are_kept_apart_and_greedy_seeds_are_named(run, t
         "2 settings of made/model count as a model each",
         f"[{own.items.content_sha256[:8]}] is not the paper's set of items",
         "stands for this task in the averages",
-        f"[{greedy.fingerprint}] is greedy (temperature 0), so its seeds are not independent",
+        "[temperature=0] is greedy (temperature 0), so its seeds are not independent",
     ):
         assert sentence in report.text
 

@@ -72,9 +72,9 @@ def test_the_budget_curve_equals_a_plain_filter(tmp_path):
             kept.groupby("seed").correct.mean().mean(),
             per_cell(kept).mean(),
         ]
-        assert [float(row[name]) for name in ("kept", "accuracy", "auroc")] == pytest.approx(
-            expected
-        )
+        assert bool(row["auroc"]) == (kept.groupby(["seed", "correct"]).size().min() >= 5)
+        found = [float(row[name]) for name in ("kept", "accuracy", "auroc") if row[name]]
+        assert found == pytest.approx(expected[: len(found)])
     first_finding = report.text.split("## Findings")[1].split("\n- ")[1]
     assert "hit the token budget" in first_finding and "lm_eval " not in report.text
 

@@ -182,7 +182,7 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
 @pytest.mark.parametrize(("family", "mode"), WAYS)
 def test_mean_states_equal_a_plain_pass(family, mode):
     passes, firsts = passes_of(family, mode), [30, 12, 12]
-    found, outputs = mean_states(passes.network, [*map(Script, ROWS, firsts)]), []
+    found, outputs = mean_states(passes.network, [*map(Script, ROWS, firsts, firsts)]), []
     for block in passes.network.anatomy.blocks:
         block.register_forward_hook(lambda *call: outputs.append(call[2][0]))
     for row, first, own in zip(ROWS, firsts, found, strict=True):

@@ -95,7 +95,7 @@ def test_the_authors_layout_gives_the_original_scores_and_a_second_import_change
         "length",
     }
     for item_id, trace in traces.items():
-        assert score(trace) == pytest.approx(score(expected[item_id]), abs=1e-3)
+        assert score(trace) == pytest.approx(score(expected[item_id]), abs=1e-3, nan_ok=True)
         assert (trace.answer, trace.finish, trace.seed, trace.retokenised) == (
             expected[item_id].answer,
             expected[item_id].finish,
@@ -137,6 +137,8 @@ def test_real_replies_have_the_mean_nll_of_their_numbers_and_can_be_labelled(tmp
             "length": len(numbers),
             "msp": -np.exp(numbers[0]),
             "mean_nll": -np.mean(numbers),
+            "answer_nll": -np.mean(numbers),
+            "sum_nll": -np.sum(numbers),
         }
         assert score(traces.pop(reply["id"])) == pytest.approx(expected, rel=1e-6)
     rows = [

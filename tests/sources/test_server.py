@@ -29,6 +29,7 @@ from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.traits import NEUTRAL
 from lm_eval_uspace.store.added import added_scores
 
+NLL = {"mean_nll", "sum_nll", "answer_nll"}
 DEEPCONF = {"deepconf", "deepconf_tail", "deepconf_lowest", "deepconf_bottom10", "top_entropy"}
 THOUGHT = ["<think>", "No", ".\n\n", "</think>", "\n\n", "Rome", "\n\n", "More", ""]
 
@@ -44,7 +45,7 @@ def test_the_scores_follow_from_the_numbers_and_a_21st_entry_is_left_out():
     entries[1]["top_logprobs"].insert(0, {"token": "rare", "logprob": -40.0})
     entries[1]["logprob"] = -40.0
     scores = score(trace_of(completion("ab", entries=entries)))
-    assert scores.keys() == {"length", "msp", "mean_nll", *DEEPCONF}
+    assert scores.keys() == {"length", "msp", *NLL, *DEEPCONF}
     expected = (2, -math.exp(-0.2), 20.1, np.mean(top), np.mean([entropy(own) for own in top]))
     names = ("length", "msp", "mean_nll", "deepconf", "top_entropy")
     assert [scores[name] for name in names] == pytest.approx(expected, rel=1e-6)
@@ -68,7 +69,7 @@ def test_the_scores_follow_from_the_numbers_and_a_21st_entry_is_left_out():
             DEEPCONF,
             "-9999",
         ),
-        (completion("ab", entries=[entry("a"), entry("b", top=5)]), {"msp", "mean_nll"}, "20 most"),
+        (completion("ab", entries=[entry("a"), entry("b", top=5)]), {"msp", *NLL}, "20 most"),
     ],
 )
 def test_numbers_that_are_not_whole_give_no_score(reply, names, why):

@@ -101,12 +101,16 @@ def _evaluate(data: Observations, metrics: Sequence[str], counts: Ints) -> Float
     """[k, metrics, R] from [n, R]."""
     values = np.full((len(data.scores), len(metrics), counts.shape[1]), np.nan)
     by_length, lacking = np.argsort(data.length, kind="stable"), np.isnan(data.scores)
+    # Equal scores, as DeepConf's four are on short answers, are measured once.
+    equal = grouped(range(len(lacking)), lambda index: data.scores[index].tobytes()).values()
     # Scores that cover the same items share their bins.
-    for alike in grouped(range(len(lacking)), lambda index: lacking[index].tobytes()).values():
+    for alike in grouped([own[0] for own in equal], lambda i: lacking[i].tobytes()).values():
         if len(items := by_length[~lacking[alike[0], by_length]]):
             wrong, scores, own = data.wrong[items], data.scores[alike][:, items], counts[items]
             found = _of_items(wrong, data.length[items], scores, own, metrics)
             values[alike] = np.stack([found[metric] for metric in metrics], axis=1)
+    for first, *others in equal:
+        values[others] = values[first]
     return values
 
 

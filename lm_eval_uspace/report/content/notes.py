@@ -116,15 +116,15 @@ def _item_sets(recorded: Recorded) -> Iterator[str]:
                 for label in sorted(labels, key=lambda label: dated[label].date, reverse=True)
             )
             yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {each}."
-    for cell, facts in recorded:
-        items = facts.cell.items
-        if not (items.is_paper or items.is_stock):
-            yield (
-                f"{cell.task} is not the paper's set of items ({items.size:,} from "
-                f"{items.source}), so its figures cannot be set against the paper's."
-            )
+    sets = {cell.task: facts.cell.items for cell, facts in recorded}
+    if others := [task for task, one in sets.items() if not (one.is_paper or one.is_stock)]:
+        yield (
+            f"{listed(others)} {'are' if others[1:] else 'is'} not the paper's set of items, so "
+            "the figures cannot be set against the paper's."
+        )
+    for task, items in sets.items():
         if items.left_out:
-            yield f"{cell.task} lacks {count(items.left_out, 'row')} with no question or gold."
+            yield f"{task} lacks {count(items.left_out, 'row')} with no question or gold."
     limited = [
         (c, f) for c, f in recorded if c.n_asked < f.cell.items.size and not f.of_other_shards
     ]

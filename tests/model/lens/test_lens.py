@@ -112,7 +112,7 @@ def test_a_passage_that_would_dominate_is_skipped_and_named(place, factor, tmp_p
 
     def distorted(anatomy, block, batch):
         pull, is_wild = usual(anatomy, block, batch), torch.tensor([[ids == wild] for ids in batch])
-        return lambda rows: torch.where(is_wild, factor * pull(rows).flip(1), pull(rows))
+        return lambda *asked: torch.where(is_wild, factor * pull(*asked).flip(-1), pull(*asked))
 
     monkeypatch.setattr(pullback, "pullback", distorted)
     basis = basis_of(model, corpus=str(every))
@@ -239,11 +239,11 @@ def test_a_fit_that_is_interrupted_halfway_resumes_to_the_same_basis(corpus, tmp
     def counting(*args):
         pull = usual(*args)
 
-        def counted(rows):
+        def counted(rows, blocks):
             if len(passes) == stop_at:
                 raise KeyboardInterrupt
             passes.append(len(rows))
-            return pull(rows)
+            return pull(rows, blocks)
 
         return counted
 

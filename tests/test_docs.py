@@ -1,0 +1,64 @@
+"""The manual names every flag and argument, and its links and examples hold."""
+
+import argparse
+import re
+from importlib import import_module
+
+import pytest
+from places import TESTS
+
+from lm_eval_uspace import load_model
+from lm_eval_uspace.cli import COMMANDS
+from lm_eval_uspace.data.loading import METADATA_KEYS
+from lm_eval_uspace.model.options import OUR_ARGS
+from lm_eval_uspace.report.write.csv_files import CSV_FILES
+from lm_eval_uspace.scores.registry import SCORES
+
+ROOT = TESTS.parent
+PAGES = {
+    path: path.read_text(encoding="utf-8") for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+}
+
+
+def flags_of(parser):
+    for action in parser._actions:
+        yield from action.option_strings
+        if isinstance(action, argparse._SubParsersAction):
+            yield from (flag for one in action.choices.values() for flag in flags_of(one))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_is_on_the_page_of_commands(command):
+    parser, page = argparse.ArgumentParser(), PAGES[ROOT / "docs/commands.md"]
+    import_module(f"lm_eval_uspace.cli.{command.replace('import', 'import_')}").add_arguments(
+        parser
+    )
+    flags = set(flags_of(parser)) - {"-h", "--help"}
+    assert f"uspace {command}" in page
+    assert [flag for flag in flags if not re.search(f"`{flag}[` ]", page)] == []
+
+
+def test_every_argument_file_and_single_pass_score_is_named():
+    manual = "".join(PAGES.values())
+    scores = [name for name, one in SCORES.items() if one.formula and "deepconf_" not in name]
+    names = (*OUR_ARGS, *METADATA_KEYS, *CSV_FILES, *scores)
+    assert [name for name in names if not re.search(f'[`"]{name}[`"=]', manual)] == []
+
+
+def test_every_link_leads_somewhere():
+    for path, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (path.parent / file).resolve() if file else path
+            assert target.exists(), f"{path.name}: {file}"
+            headings = re.findall("^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+            assert not anchor or anchor in anchors, f"{path.name}: {file}#{anchor}"
+
+
+def test_the_examples_of_reading_and_of_tokens_run(thinker):
+    blocks = re.findall("```python\n(.*?)```", PAGES[ROOT / "docs/python.md"], re.DOTALL)
+    model = load_model(thinker)
+    names = {"model": model, "reply": model.read("Who?", "so</think>Rome")}
+    exec("\n".join(blocks[1:3]), names)
+    assert names["right"].scores["mean_nll"] != names["wrong"].scores["mean_nll"]
+    assert 0 < names["answer_ambiguity"](names["trace"]) < 1
