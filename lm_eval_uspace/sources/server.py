@@ -9,18 +9,25 @@ from typing import Any
 
 from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.data.prompts import as_messages
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, locked
 from lm_eval_uspace.hiding import HIDDEN, hide_secrets, secrets_in
 from lm_eval_uspace.model.leaks import opened_block, thinking_marker
-from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, Options
+from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.sampling import (
     SAMPLING_KEYS,
     choose_budgets,
     choose_sampling,
     stop_strings,
 )
-from lm_eval_uspace.sources.chat.client import KEY, SERVER_ARGS, Server
+from lm_eval_uspace.sources.chat.arguments import (
+    OF_REQUESTS,
+    OF_THINKING,
+    refuse_unfit_args,
+    refuse_weights_args,
+    request_options,
+)
+from lm_eval_uspace.sources.chat.client import SERVER_ARGS, Server
 from lm_eval_uspace.sources.chat.completion import TOP, BadReplyError, Completion
 from lm_eval_uspace.sources.chat.first_answers import FIRST, FirstAnswers
 from lm_eval_uspace.sources.chat.probe import Probe
@@ -50,10 +57,6 @@ SCALED = (
 )
 # With replay=, only this many are asked for until the replay is seen to match the server.
 TRIED_FIRST = 8
-_OF_REQUESTS = (*SAMPLING_KEYS, "max_gen_toks", "think_budget")
-_OF_THINKING = ("thinking", "think_end_token", "chat_template_args")
-_FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
-_SECRETS = ("api_key", "key", "auth_token", "header")
 
 
 class ServerSource(CompletionSource):
@@ -62,25 +65,9 @@ class ServerSource(CompletionSource):
     model_key = "model"
 
     def __init__(self, replay: Any = None, top_logprobs: int | None = TOP, **args: Any) -> None:
-        if secret := [name for name in _SECRETS if name in args]:
-            raise UspaceError(f"lm-eval stores --model_args. Drop {secret[0]}, and set {KEY}.")
-        if "steer" in args:
-            raise UspaceError(NO_STEERING)
-        if "pretrained" in args:
-            raise UspaceError("Name the server's model with model=, and its weights with replay=.")
+        refuse_unfit_args(args, top_logprobs)
         self.server = Server(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
-        if top_logprobs is not None and not (type(top_logprobs) is int and top_logprobs >= 0):
-            raise UspaceError(f"top_logprobs={top_logprobs} is not valid: give 0 or more, or None.")
-        self.top_logprobs = top_logprobs
-        if (switch := args.pop("enable_thinking", None)) is not None:
-            args["chat_template_args"] = {
-                **args.get("chat_template_args", {}),
-                "enable_thinking": switch,
-            }
-            args.setdefault("thinking", switch)
-        self.options = Options(
-            **{k: v for k, v in args.items() if k in (*_OF_REQUESTS, *_OF_THINKING)}
-        )
+        self.top_logprobs, self.options = top_logprobs, request_options(args)
         marker = self.options.think_end_token
         self.reader = ReplyReader(
             self.options.thinking, marker if isinstance(marker, str) else None
@@ -93,16 +80,16 @@ class ServerSource(CompletionSource):
             "top_logprobs": top_logprobs,
         }
         self.engine = Engine(
-            "api", own | {name: getattr(self.options, name) for name in _OF_THINKING}
+            "api", own | {name: getattr(self.options, name) for name in OF_THINKING}
         )
         self.take_trust(args)
         if replay is None:
-            _refuse_others(args)
+            refuse_weights_args(args)
         else:
             from lm_eval_uspace.sources.recorder import Recorder  # Only now is torch needed.
 
             self.recorder = Recorder(
-                replay, **{k: v for k, v in args.items() if k not in _OF_REQUESTS}
+                replay, **{k: v for k, v in args.items() if k not in OF_REQUESTS}
             )
             self.model = self.recorder.spec.name
         self.log = OnceLogger(__name__)
@@ -427,20 +414,6 @@ class ServerSource(CompletionSource):
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
             )
-
-
-def _refuse_others(args: Json) -> None:
-    known = (*_OF_REQUESTS, *_OF_THINKING, *_FROM_LM_EVAL)
-    others = [name for name in args if name not in known and (name, args[name]) != ("lens", "off")]
-    if of_weights := [name for name in others if name in (*OPTION_NAMES, "dtype", "profile")]:
-        raise UspaceError(f"{of_weights[0]} is for the weights. Add replay=WEIGHTS, or drop it.")
-    refuse_unknown(
-        others,
-        (*known, *SERVER_ARGS, "replay", "top_logprobs", "trust_template", "run_dir", "shard"),
-        "--model_args",
-    )
-    if isinstance(args.get("think_end_token"), int):
-        raise UspaceError("Without replay=WEIGHTS, give think_end_token as text, not as an id.")
 
 
 def _messages(setup: Setup, request: Request) -> list[Json] | None:

@@ -1,9 +1,9 @@
 """A trace as one safetensors file, with a checksum."""
 
-from functools import cache
 import hashlib
 import json
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
