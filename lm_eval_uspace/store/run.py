@@ -96,11 +96,9 @@ class Run:
     def differences(self, settings: RunSettings, *, of_tokens: bool = False) -> list[str]:
         """The settings in which it differs from these, or only those that change its tokens."""
         ours, theirs = self.settings, legacy.as_far_as_noted(settings, self.manifest)
-        return (
-            ours.of_tokens().differences(theirs.of_tokens())
-            if of_tokens
-            else ours.differences(theirs)
-        )
+        every = ours.differences(theirs)
+        asked = ours.of_tokens().differences(theirs.of_tokens()) if of_tokens else every
+        return [name for name in asked if name in every]
 
     def require_weights(self) -> None:
         """Refuse a run from a server or a file that was not replayed."""

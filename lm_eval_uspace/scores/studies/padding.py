@@ -21,7 +21,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace
 
 # Tokens that are replayed before any result is stored.
-GROUP_TOKENS = 2**15
+GROUP_TOKENS = 2**12
 
 
 class Padding(Method):
