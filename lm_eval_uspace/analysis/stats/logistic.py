@@ -14,6 +14,8 @@ FOLDS = 5
 # With fewer right or wrong answers than this, a fit follows single items.
 FEWEST_OF_EACH = 10
 MOST_KNOTS = 1000
+# Of the rarer verdict. With fewer for each weight, squares would fit noise.
+LABELS_A_WEIGHT = 20
 Features = NDArray[np.floating]
 
 
@@ -34,7 +36,8 @@ class Logistic:
     ) -> "Logistic":
         """`strength` is scikit-learn's 1 / C. Without both kinds of answer, it is a constant.
 
-        On ranks, a score gives the same fit on any monotone scale.
+        On ranks, a score gives the same fit on any monotone scale. With enough labels their
+        squares enter too, since the very surest answers can be loops, and wrong.
         """
         from sklearn.linear_model import LogisticRegression  # Not needed to apply a fit.
 
@@ -45,7 +48,8 @@ class Logistic:
         if on_ranks:
             places = np.linspace(0, len(wrong) - 1, min(len(wrong), MOST_KNOTS)).round()
             knots = np.sort(features.T)[:, places.astype(np.intp)].astype(np.float64)
-            features = _normal_scores(features, knots)
+            is_bent = min(wrong.sum(), (~wrong).sum()) >= LABELS_A_WEIGHT * 2 * width
+            features = _normal_scores(features, knots, with_squares=is_bent)
         mean, scale = features.mean(0), features.std(0)
         scale[np.ptp(features, axis=0) == 0] = 1
         fitted = LogisticRegression(C=1 / strength, max_iter=1000)
@@ -54,7 +58,10 @@ class Logistic:
 
     def probability(self, features: Features) -> Floats:
         """NaN for a row that is not finite."""
-        values = features if self.knots is None else _normal_scores(features, self.knots)
+        values = features
+        if self.knots is not None:
+            is_bent = len(self.weights) > len(self.knots)
+            values = _normal_scores(features, self.knots, with_squares=is_bent)
         with np.errstate(invalid="ignore"):
             logits = ((values - self.mean) / self.scale * self.weights).sum(-1) + self.intercept
             return np.where(is_finite(features), np.exp(-np.logaddexp(0, -logits)), np.nan)
@@ -63,13 +70,14 @@ class Logistic:
 Fitter = Callable[[Features, Bools], Logistic]
 
 
-def _normal_scores(features: Features, knots: Floats) -> Floats:
+def _normal_scores(features: Features, knots: Floats, *, with_squares: bool) -> Floats:
     """Each value's mid-rank among its feature's knots, as a quantile of the normal distribution."""
     twice_ranks = [
         own.searchsorted(values, "left") + own.searchsorted(values, "right")
         for own, values in zip(knots, features.T, strict=True)
     ]
-    return ndtri((np.column_stack(twice_ranks) + 1) / (2 * knots.shape[1] + 2))
+    normal = ndtri((np.column_stack(twice_ranks) + 1) / (2 * knots.shape[1] + 2))
+    return np.hstack([normal, normal**2]) if with_squares else normal
 
 
 def is_finite(features: Features) -> Bools:
