@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("environment", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--items", type=int, default=256)
-    parser.add_argument("--batches", type=int, nargs="+", default=[4, 8, 16, 32])
+    parser.add_argument("--batches", type=int, nargs="+", default=[8, 16, 32])
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     python = peer_python(args.environment)

@@ -54,10 +54,18 @@ def main() -> None:
         setup = source.setup({"max_gen_toks": BUDGET, "temperature": 0})
         run = open_run(folder / "runs", source, source.settings(setup))
         cell = run.cell("benchmark", 0, item_set, "careful")
+        generate, ends = source.generate, []
+
+        def noting_the_end(*arguments):
+            jobs = list(generate(*arguments))
+            ends.append(time.time())
+            return iter(jobs)
+
+        source.generate = noting_the_end
         start = time.time()
         fill(source, setup, run, {cell: items})
         ours = time.time() - start
-        replay = start + ours - max(one.stat().st_mtime for one in cell.path.glob("generated/*"))
+        replay = start + ours - ends[-1]
         traces = [cell.read(item.id) for item in items]
         prompts = [trace.prompt_ids.tolist() for trace in traces]
         job = {"engine": {"model": args.model, **shared}, "prompts": prompts, "budget": BUDGET}
@@ -66,7 +74,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-c", ALONE, file], check=True, stdout=sys.stderr)
         alone, answers = time.time() - start, json.loads(file.read_text())
     same = sum(t.token_ids.tolist() == own for t, own in zip(traces, answers, strict=True))
-    print(f"uspace-vllm: {ours:.0f} s, of which {replay:.0f} s after vLLM's last answer.")
+    print(f"uspace-vllm: {ours:.0f} s, of which {replay:.0f} s for the replay.")
     print(f"vLLM alone: {alone:.0f} s. {same} of {len(items)} answers have the same tokens.")
 
 

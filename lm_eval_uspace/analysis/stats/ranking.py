@@ -13,7 +13,7 @@ import numpy as np
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
 # Counts that are worked on at once: few enough for a processor's cache.
-_BLOCK = 500_000
+_BLOCK = 250_000
 # NumPy adds up along the first axis one column at a time, which is slow for this many and more.
 _MANY_COLUMNS = 32
 
