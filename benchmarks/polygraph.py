@@ -18,12 +18,10 @@ import venv
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-from transformers import AutoConfig
+from any_basis import any_basis
 
 from lm_eval_uspace import score
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import DEFAULT_MODEL, open_source
@@ -42,9 +40,7 @@ def peer_python(folder: Path) -> Path:
 
 def ours(model: str, count: int, folder: Path) -> tuple[float, list[str], list[dict]]:
     """Seconds, the prompts, and each answer's tokens and scores."""
-    width = AutoConfig.from_pretrained(model).get_text_config().hidden_size
-    Basis(torch.eye(width, 4), {}).save(lens := folder / "basis.safetensors")
-    source = open_source("hf", pretrained=model, dtype="float32", lens=str(lens))
+    source = open_source("hf", pretrained=model, dtype="float32", lens=any_basis(model, folder))
     setup = source.setup({"max_gen_toks": BUDGET, "temperature": 0})
     items, item_set = load_items("triviaqa")
     items = items[:count]

@@ -18,13 +18,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from any_basis import any_basis
 from lm_eval.api.instance import Instance
 from lm_eval.utils import simple_parse_args_string
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import Source, open_source
@@ -38,7 +38,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.folder = args, folder
         name = _random_copy(args.model, folder / "model") if args.random_weights else args.model
-        self.model_args = {"pretrained": name, "dtype": args.dtype, "lens": self._any_basis(name)}
+        self.model_args = {"pretrained": name, "dtype": args.dtype, "lens": any_basis(name, folder)}
         self.source = open_source("hf", **self.model_args, batch_size=args.batch)
         self.recorder = self.source.recorder
         self.equal = args.what == "equal"
@@ -107,12 +107,6 @@ class Bench:
         fill(source, self.setup, run, {cell: self.items})
         self.traces = list(cell.traces())
         return sum(len(trace.token_ids) for trace in self.traces)
-
-    def _any_basis(self, name: str) -> str:
-        """Speed does not depend on where the basis points, so none is fitted."""
-        width = AutoConfig.from_pretrained(name).get_text_config().hidden_size
-        Basis(torch.eye(width, 4), {}).save(path := self.folder / "basis.safetensors")
-        return str(path)
 
 
 def _plain_replay(model: torch.nn.Module, prompt: list[int], tokens: list[int]) -> torch.Tensor:

@@ -14,10 +14,8 @@ from pathlib import Path
 
 import lm_eval
 import torch
+from any_basis import any_basis
 from lm_eval.tasks import TaskManager
-from transformers import AutoConfig
-
-from lm_eval_uspace.model.lens.basis import Basis
 
 
 def main() -> None:
@@ -43,9 +41,8 @@ def main() -> None:
         ]
 
     with tempfile.TemporaryDirectory() as folder:
-        width = AutoConfig.from_pretrained(args.model).get_text_config().hidden_size
-        Basis(torch.eye(width, 4), {}).save(lens := Path(folder, "basis.safetensors"))
-        ours, answers = timed("uspace-hf", 1, record=True, lens=str(lens), run_dir=folder)
+        lens = any_basis(args.model, Path(folder))
+        ours, answers = timed("uspace-hf", 1, record=True, lens=lens, run_dir=folder)
     print(f"{args.model}, {args.dtype}, {args.items} items of {args.task}\n")
     print(
         "| contender | seconds | times as long as ours | answers equal to ours |\n|---|---|---|---|"

@@ -15,11 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-from transformers import AutoConfig
+from any_basis import any_basis
 
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import DEFAULT_MODEL, open_source
@@ -48,9 +46,9 @@ def main() -> None:
     items, item_set = load_items("triviaqa")
     items = items[: args.items]
     with tempfile.TemporaryDirectory() as name:
-        folder, width = Path(name), AutoConfig.from_pretrained(args.model).hidden_size
-        Basis(torch.eye(width, 4), {}).save(lens := folder / "basis.safetensors")
-        source = open_source("vllm", pretrained=args.model, lens=str(lens), **shared)
+        folder = Path(name)
+        lens = any_basis(args.model, folder)
+        source = open_source("vllm", pretrained=args.model, lens=lens, **shared)
         setup = source.setup({"max_gen_toks": BUDGET, "temperature": 0})
         run = open_run(folder / "runs", source, source.settings(setup))
         cell = run.cell("benchmark", 0, item_set, "careful")

@@ -2,18 +2,17 @@
 
 import argparse
 
-from lm_eval.tasks import TaskManager
-
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.console import say
 from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.data.tasks import Tasks
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.errors import refuse_unknown
 from lm_eval_uspace.files import cache_dir
 from lm_eval_uspace.grading.grader import split_grading
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
 from lm_eval_uspace.grading.rules import JUDGE
+from lm_eval_uspace.harness.preparing import fetch_stock_tasks
 from lm_eval_uspace.model.entailment import Entailment
 from lm_eval_uspace.model.text_model import TextCheckpoint
 from lm_eval_uspace.scores.baselines.method import baselines
@@ -68,10 +67,7 @@ def _fetch_items(flags: RunFlags) -> None:
     for task in ours:
         say(f"Fetched {task}: {known.item_set(task).size:,} items.")
     if stock:
-        manager = TaskManager(include_path=flags.include_path, metadata=flags.metadata)
-        if absent := [task for task in stock if not manager.match_tasks([task])]:
-            raise UspaceError(f"There is no task {absent[0]}. `lm_eval ls tasks` lists them.")
-        manager.load(manager.match_tasks(stock))
+        fetch_stock_tasks(stock, flags.include_path, flags.metadata)
         say(f"Fetched {', '.join(stock)}.")
 
 

@@ -4,11 +4,10 @@ import argparse
 import json
 from dataclasses import dataclass
 
-from lm_eval.config.evaluate_config import EvaluatorConfig
-
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.harness.preparing import read_config
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.source import DEFAULT_MODEL, source_class
@@ -59,7 +58,7 @@ class RunFlags:
         for words in (args.model_args, args.gen_kwargs):
             if words and words[1:] and not args.name and not {"=", "}"} & set(words[-1]):
                 args.name = words.pop()
-        given = _config(args.config) | {k: v for k, v in vars(args).items() if v is not None}
+        given = read_config(args.config) | {k: v for k, v in vars(args).items() if v is not None}
         if (kind := given.get("model", KINDS[0])) not in KINDS:
             raise UspaceError(f"{args.config} is for the model {kind}. Add --model uspace-hf.")
         source = kind.removeprefix("uspace-")
@@ -83,13 +82,6 @@ class RunFlags:
             given.get("system_instruction"),
             given.get("include_path"),
         )
-
-
-def _config(file: str | None) -> Json:
-    try:
-        return dict(EvaluatorConfig.load_yaml_config(file)) if file else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise UspaceError(f"Cannot use --config {file}: {error}") from error
 
 
 def _assignments(given: Json | list[str] | str | None) -> Json:

@@ -97,8 +97,10 @@ class Run:
         """The settings in which it differs from these, or only those that change its tokens."""
         ours, theirs = self.settings, legacy.as_far_as_noted(settings, self.manifest)
         every = ours.differences(theirs)
-        asked = ours.of_tokens().differences(theirs.of_tokens()) if of_tokens else every
-        return [name for name in asked if name in every]
+        if not of_tokens:
+            return every
+        # Only a steered run's tokens depend on its lens, which is no difference if it is the same.
+        return [name for name in ours.of_tokens().differences(theirs.of_tokens()) if name in every]
 
     def require_weights(self) -> None:
         """Refuse a run from a server or a file that was not replayed."""
