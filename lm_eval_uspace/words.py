@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lm_eval_uspace.analysis.stats.intervals import Interval
+    from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
 
 NONE = "n/a"
 NAMED_SET = re.compile(r"(?P<task>.+?)(?: \((?P<file>.+)\))?(?: \[(?P<tag>[0-9a-f]{8})\])?")
@@ -83,8 +83,9 @@ def without_escapes(text: str) -> str:
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)
 
 
-def with_interval(found: "Interval") -> str:
-    return f"{percent(found.value)} {between(found.low, found.high)}".strip()
+def with_interval(found: "Interval | Comparison", *, signed: bool = False) -> str:
+    bounds = between(found.low, found.high, signed=signed)
+    return f"{percent(found.value, signed=signed)} {bounds}".strip()
 
 
 def tagged(name: str, tag: str) -> str:

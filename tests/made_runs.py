@@ -12,7 +12,7 @@ from lm_eval_uspace.cli import report as command
 from lm_eval_uspace.data.draw import place_in_order
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.files import digest
-from lm_eval_uspace.report.content import sections
+from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.store.run import Run, run_path
 from lm_eval_uspace.store.settings import Generation, RunSettings, WeightsIdentity
 from lm_eval_uspace.store.trace import Trace
@@ -122,7 +122,7 @@ class Report:
         parser = argparse.ArgumentParser()
         command.add_arguments(parser)
         words = map(str, ["--resamples", 100, "--out", out, *arguments])
-        with mock.patch.object(sections, "MOST_ILLUSTRATED", figures):  # Drawing is slow.
+        with mock.patch.object(topic, "MOST_ILLUSTRATED", figures):  # Drawing is slow.
             assert command.run(parser.parse_args(list(words))) == 0
         self.out = out
         self.markdown = (out / "tables.md").read_text(encoding="utf-8")

@@ -8,7 +8,6 @@ from scipy.special import betaincinv
 from lm_eval_uspace.analysis.gate import Decision, Gate
 from lm_eval_uspace.analysis.scored import ScoredCell, question_names
 from lm_eval_uspace.analysis.stats.logistic import shares_of
-from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.grader import UNGRADED
 from lm_eval_uspace.scores.registry import Scores
@@ -29,17 +28,12 @@ def decisions_on(gate: Gate, cell: ScoredCell) -> list[Decision]:
         if cell.facts:
             given = scores = Scores(given)
             scores.status, scores.origin = status, cell.facts.run.origin
-            scores.item = _item(cell, row)
+            scores.item = cell.answers[row].item if cell.answers else None
         else:
             given["model"] = cell.model if cell.is_named else None
             given["status"] = status if cell.has_statuses else None
         decisions.append(gate.decide(given))
     return decisions
-
-
-def _item(cell: ScoredCell, row: int) -> Item | None:
-    answers = cell.facts.answers if cell.facts else []
-    return answers[row].cell.read(answers[row].id).item if answers else None
 
 
 @dataclass(frozen=True)

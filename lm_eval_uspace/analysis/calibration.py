@@ -168,10 +168,10 @@ def _promise(cells: list[ScoredCell]) -> Promise:
         f"{LABELS}, and else {one.base_rule}" if one.rule == LABELS else one.rule for one in facts
     ]
     wordings = {
-        (answer.kind, one.cell.items.wording or WORDINGS[answer.kind])
-        for one in facts
-        for answer in one.answers
-        if one.cell.task.startswith("uspace_")
+        (answer.item.kind, answer.cell.items.wording or WORDINGS[answer.item.kind])
+        for cell in cells
+        for answer in cell.answers
+        if answer.cell.task.startswith("uspace_")
     }
     origin = facts[0].run.origin
     labels, served = listed(dict.fromkeys(rules)), origin.served_model
@@ -181,8 +181,8 @@ def _promise(cells: list[ScoredCell]) -> Promise:
 def _budgets(cells: list[ScoredCell]) -> list[int]:
     """The lengths at which answers are cut off. A table shows them only in its truncated rows."""
     budgets = {int(np.nanmax(cell.length[cell.truncated], initial=0)) for cell in cells}
-    for facts in (cell.facts for cell in cells if cell.facts):
-        budgets |= {facts.run.settings.budget(answer.kind) for answer in facts.answers}
+    answers = (answer for cell in cells for answer in cell.answers)
+    budgets |= {answer.cell.run.settings.budget(answer.item.kind) for answer in answers}
     return sorted(budgets - {0})
 
 

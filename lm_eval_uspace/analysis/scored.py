@@ -11,15 +11,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.data.item import Kind
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Observations
+from lm_eval_uspace.analysis.stats.bins import usable_share
+from lm_eval_uspace.analysis.stats.bootstrap import measure
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.grading.grader import UNGRADED, Outcome
 from lm_eval_uspace.model.leaks import Leaks
 from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUSES
+from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUSES, Trace
 from lm_eval_uspace.words import untagged
 
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
@@ -27,6 +30,7 @@ HOW_TO_COMPLETE = "Run the same command again, or send those requests again and 
 PREDICTION = "prediction"
 SHARES = tuple(f"share_{kind}" for kind in CATEGORIES)
 ALONG, TENTHS = "along", 10
+JUDGED = "judged"
 NOT_SCORES = (
     "model",
     "task",
@@ -50,31 +54,23 @@ FITTED = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
 
 
 @dataclass(frozen=True)
-class AddedUse:
-    """A method of `uspace score` in one cell."""
-
-    added: Added
-    counts: Counter[str]
-    """Summed over the cell's items."""
-
-
-@dataclass(frozen=True)
 class Answer:
-    """One answer's texts as a spreadsheet can hold them, and each rule's verdict on it."""
+    """One stored answer's text, as a spreadsheet can hold it, and each rule's verdict on it."""
 
     cell: Cell
     """Where its trace lies."""
-    id: str
-    kind: Kind
-    question: str
-    golds: tuple[str, ...]
-    """All that counts as right. The first is the one to show."""
-    gold: str
-    """All of them in one text."""
+    item: Item
     text: str
     outcomes: dict[str, Outcome]
-    has_gold: bool
-    """False where the item has only aliases, of which none is the answer."""
+
+    @property
+    def texts(self) -> tuple[str, str, str]:
+        """The question, the golds and the answer, for three cells of a row."""
+        question, golds = self.item.with_options, " | ".join(self.item.golds)
+        return in_one_cell(question), in_one_cell(golds), self.text
+
+    def trace(self) -> Trace:
+        return self.cell.read(self.item.id)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,14 +83,8 @@ class RunFacts:
     """Whose verdicts the figures rest on: `labels` if any label counts, and else `base_rule`."""
     base_rule: str
     """What judges an answer that has no label."""
-    pending: int
-    """Items that do not count yet: in the shuffled order, all from the first unfinished one."""
-    of_other_shards: int
-    """Items that belong to shards which are not here."""
-    damaged: list[Path]
-    answers: list[Answer]
-    """In the order of the cell's ids. Empty for multiple choice by log-likelihood."""
-    added: list[AddedUse]
+    added: dict[Added, Counter[str]]
+    """Each method of `uspace score`, with its counts summed over the items."""
     leaks: Leaks
     retokenised: int
     unlisted: list[int]
@@ -140,10 +130,6 @@ class ScoredCell:
     source: Path
     has_ids: bool = True
     facts: RunFacts | None = None
-    forced: Bools | None = None
-    """Which answers had their thinking ended by `think_budget`. None if none had."""
-    judged: Bools | None = None
-    """Which unscored answers have a stock task's verdict in `wrong`. None if none has."""
     unit: str = ""
     """Of `length`, where it is known."""
     states: NDArray[np.float32] | None = None
@@ -152,10 +138,16 @@ class ScoredCell:
     """Which scores a report has fitted. Someone's own may have such a name too."""
     questions: Sequence[str] | None = None
     """A text that is equal for the rows that ask the same question. Without it, the ids tell."""
+    answers: Sequence[Answer] = ()
+    """Only from a run folder, and not for multiple choice by log-likelihood."""
     missing: Sequence[str] = ()
-    """The ids of failed requests. They have no row."""
+    """The ids of failed requests. Like the three kinds of item below, they have no row."""
+    pending: int = 0
+    """Items that do not count yet: in the shuffled order, all from the first unfinished one."""
+    damaged: Sequence[Path] = ()
+    of_other_shards: int = 0
     columns: dict[str, NDArray] = field(default_factory=dict)
-    """What else is known of each answer: its `PREDICTION`, which is empty where it has none, its
+    """What else is known of each answer: `FORCED`, `JUDGED`, its `PREDICTION` or an empty text, its
     `SHARES` at the read-out, and under `ALONG` the [10, 4] shares by tenth of its thinking."""
     has_statuses: bool = True
     """False where a table does not say which answers were finished."""
@@ -180,9 +172,7 @@ class ScoredCell:
 
     @property
     def n_asked(self) -> int:
-        """With the items that are missing, damaged or still to come."""
-        absent = self.facts.pending + len(self.facts.damaged) if self.facts else 0
-        return len(self.ids) + len(self.missing) + absent
+        return len(self.ids) + len(self.missing) + self.pending + len(self.damaged)
 
     @property
     def lacks_many(self) -> bool:
@@ -194,8 +184,28 @@ class ScoredCell:
         return self.status == "truncated"
 
     @property
-    def n_forced(self) -> int:
-        return 0 if self.forced is None else int(self.forced.sum())
+    def forced(self) -> Bools:
+        """The answers whose thinking was ended by `think_budget`."""
+        return self.columns.get(FORCED, np.zeros(len(self.ids), bool))
+
+    @property
+    def judged(self) -> Bools:
+        """The unscored answers that have a stock task's verdict in `wrong`."""
+        return ~self.scored & self.columns.get(JUDGED, False)
+
+    @cached_property
+    def usable_share(self) -> float:
+        """Of the scored answers, those in the bins that length-controlled AUROC uses."""
+        return usable_share(self.wrong[self.scored], self.length[self.scored])
+
+    def column(self, score: str) -> Floats:
+        """All NaN for a score that it lacks."""
+        return self.scores[score] if score in self.scores else np.full(len(self.ids), np.nan)
+
+    def measure(self, scores: Sequence[str], metrics: Sequence[str], rows: Bools) -> Floats:
+        """[scores, metrics] on these rows, without intervals."""
+        values = np.array([self.column(name)[rows] for name in scores])
+        return measure(Observations(self.wrong[rows], self.length[rows], values), metrics)
 
     def is_added(self, name: str) -> bool:
         """Whether this score took further work: a baseline, or a run's score of the user's own."""
@@ -208,7 +218,7 @@ class ScoredCell:
         """The scored items that have all of these scores."""
         covered = self.scored.copy()
         for name in scores:
-            covered &= ~np.isnan(self.scores[name]) if name in self.scores else False
+            covered &= ~np.isnan(self.column(name))
         return covered
 
     def only(self, keep: Bools) -> "ScoredCell":
@@ -220,8 +230,7 @@ class ScoredCell:
             scores={name: values[keep] for name, values in self.scores.items()},
             columns={name: values[keep] for name, values in self.columns.items()},
             questions=self.questions and list(compress(self.questions, keep)),
-            forced=None,
-            judged=None,
+            answers=list(compress(self.answers, keep)),
             states=None,
         )
 
@@ -250,10 +259,6 @@ def why_unfair(cells: Sequence[ScoredCell]) -> str:
     missing = sum(len(cell.missing) for cell in cells)
     total = missing + sum(len(cell.ids) for cell in cells)
     return f"{missing:,} of {total:,} answers are missing, and those tend to be long and wrong"
-
-
-def if_any(marks: Bools) -> Bools | None:
-    return marks if marks.any() else None
 
 
 def score_names(cells: Iterable[ScoredCell]) -> list[str]:

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     cells = _independent(_one_model(inputs.cells, args.model))
     for note in inputs.notes:
         logger.info("%s", printable(note))
-    if any(cell.facts and cell.facts.pending for cell in cells):
+    if any(cell.pending for cell in cells):
         logger.info(
             "The run is unfinished, so only a fair beginning of its shuffled order is used."
         )

@@ -16,7 +16,6 @@ from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.report.content.answers import answer_table
 from lm_eval_uspace.report.content.sections import document
-from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE, CSV_FILES, csv_text
 from lm_eval_uspace.report.write.folder import figure_files, write_folder
 from lm_eval_uspace.report.write.latex import latex
@@ -84,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     # Without this mark Excel reads a CSV file in the system's old encoding.
     texts[ANSWERS_FILE] = ("" if texts[ANSWERS_FILE].isascii() else "\ufeff") + texts[ANSWERS_FILE]
     texts["tables.md"] = markdown(content)
-    answers = answer_table(analysis.cells, shown_traces(analysis.layout.tasks))
+    answers = answer_table(analysis.layout)
     drawn = draw([picture for _, picture in content.pictures()])
     texts["report.html"] = page(content, answers, drawn)
     texts["tables.tex"] = latex(content.paper_grids)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.tables.table import MISSING, Row, Table
+from lm_eval_uspace.data.tables.table import BLANKS, Row, Table
 from lm_eval_uspace.matching import phrases
 from lm_eval_uspace.matching.math_process import in_worker
 
@@ -61,7 +61,7 @@ def _of_the_file(table: Table, row: Row, item: Item) -> Iterator[str]:
             "an answer or option is a date or time, which a spreadsheet also makes of 1/2. If it "
             "should not be, format the column as text and type it again"
         )
-    if any(alias.lower() in MISSING for alias in item.aliases):
+    if any(alias.lower() in BLANKS for alias in item.aliases):
         yield (
             "an alias is only NA or the like, and so matches words such as Montana. If it stands "
             "for a missing value, leave it blank"

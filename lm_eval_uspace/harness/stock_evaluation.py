@@ -98,7 +98,7 @@ def _task_figures(cell: ScoredCell) -> dict[str, float]:
     views = dict.fromkeys(RANKING_METRICS, cell.scored)
     # The task judges a truncated answer too, so the second view needs no guess.
     if np.isin(cell.status, STATUSES[1:]).any():
-        views["auroc_all"] = cell.scored if cell.judged is None else cell.scored | cell.judged
+        views["auroc_all"] = cell.scored | cell.judged
     for metric, rows in views.items():
         for name in [name for name, one in SCORES.items() if one.in_table and name in cell.scores]:
             columns = (cell.wrong, cell.scores[name], cell.length, questions)

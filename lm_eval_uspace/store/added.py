@@ -9,7 +9,7 @@ from lm_eval_uspace.store.slot import Slot
 ADDED, STUDIES = "added", "studies"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Added:
     """One method under one set of settings. Values under other settings are kept beside it."""
 

@@ -32,7 +32,7 @@ def test_the_paired_interval_covers_a_known_difference_at_about_its_level():
             own = 0.9 * noise + 0.19**0.5 * rng.normal(size=n)
             scores = {"length": np.ones(n), "doubt": signal * wrong + own}
             cells.append(ScoredCell(model, "t", "1", ids, status, wrong, scores, Path()))
-        gaps = compare_models("a:b", lay_out(cells), 200).gaps["t"]
+        gaps = compare_models("a:b", lay_out(cells, 200)).gaps["t"]
         covered.append([gaps[key].low <= value <= gaps[key].high for key, value in truth.items()])
     assert all(0.9 <= share <= 0.985 for share in np.mean(covered, 0))
 

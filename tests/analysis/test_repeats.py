@@ -91,7 +91,7 @@ def test_with_every_question_five_times_gates_miss_no_more_often_than_their_leve
         scores = {"length": np.ones(2500), "score": score}
         cell = ScoredCell("m", "t", "", ids, np.full(2500, "scored"), wrong, scores, tmp_path)
         gate, _ = make_gate(
-            [replace(cell, questions=questions)], Inputs([], None, [], set(), {}), 0.1, 0.9
+            [replace(cell, questions=questions)], Inputs([], "", [], set(), {}), 0.1, 0.9
         )
         grid = score_of_new[order][::200]
         kept = 200 * sum(not gate.defers({"length": 1, "score": value}) for value in grid)

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import Answer, ScoredCell
+from lm_eval_uspace.analysis.scored import JUDGED, Answer, ScoredCell
 from lm_eval_uspace.grading.grader import UNGRADED
 
 
@@ -28,19 +28,15 @@ class Agreement:
         return self.only_first + self.only_second + self.read_by_one
 
 
-def answers_of(cell: ScoredCell) -> list[Answer]:
-    return cell.facts.answers if cell.facts else []
-
-
 def rules_of(cells: list[ScoredCell]) -> list[str]:
-    firsts = (answer for cell in cells for answer in answers_of(cell)[:1])
+    firsts = (answer for cell in cells for answer in cell.answers[:1])
     return list(dict.fromkeys(rule for answer in firsts for rule in answer.outcomes))
 
 
 def agreements(cell: ScoredCell) -> list[Agreement]:
     found = []
     for first, second in combinations(rules_of([cell]), 2):
-        both = [(one.outcomes[first], one.outcomes[second]) for one in answers_of(cell)]
+        both = [(one.outcomes[first], one.outcomes[second]) for one in cell.answers]
         pairs = [(a.correct, b.correct) for a, b in both if UNGRADED not in (a.status, b.status)]
         pairs = [pair for pair in pairs if pair != (None, None)]
         counts = pairs.count((True, False)), pairs.count((False, True))
@@ -61,11 +57,12 @@ def graded_by(rule: str, cells: list[ScoredCell]) -> list[ScoredCell] | None:
     having = [cell for cell in cells if rule in rules_of([cell])]
     regraded = []
     for cell in having:
-        outcomes = [answer.outcomes[rule] for answer in answers_of(cell)]
+        outcomes = [answer.outcomes[rule] for answer in cell.answers]
         status = np.array([one.status for one in outcomes], dtype=str)
         wrong = np.array([not one.correct for one in outcomes], dtype=bool)
         facts = cell.facts and replace(cell.facts, rule=rule)
-        regraded.append(replace(cell, status=status, wrong=wrong, judged=None, facts=facts))
+        columns = {name: values for name, values in cell.columns.items() if name != JUDGED}
+        regraded.append(replace(cell, status=status, wrong=wrong, columns=columns, facts=facts))
     is_same = all(
         np.array_equal(a.status, b.status) and np.array_equal(a.wrong[a.scored], b.wrong[a.scored])
         for a, b in zip(having, regraded, strict=True)

@@ -6,9 +6,8 @@ import numpy as np
 
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import ScoredCell, unfitted_names
-from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
+from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import MIN_BIN
-from lm_eval_uspace.analysis.stats.bootstrap import measure
 
 MOST_BUDGETS = 7
 # With fewer right or wrong answers, single ones decide an AUROC.
@@ -59,7 +58,5 @@ def _aurocs(cell: ScoredCell, names: list[str]) -> Floats:
     """NaN for a score that some of these answers lack: it would not be comparable with length's."""
     if min(cell.wrong.sum(), (~cell.wrong).sum()) < FEWEST_OF_EACH:
         return np.full(len(names), np.nan)
-    whole = [name for name in names if cell.covers(name).all()]
-    data = Observations(cell.wrong, cell.length, np.array([cell.scores[name] for name in whole]))
-    found = dict(zip(whole, measure(data, ["auroc"])[:, 0], strict=True))
-    return np.array([found.get(name, np.nan) for name in names])
+    aurocs = cell.measure(names, ["auroc"], cell.scored)[:, 0]
+    return np.where([cell.covers(name).all() for name in names], aurocs, np.nan)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, Series, combine
-from lm_eval_uspace.analysis.numbers.pools import Place, for_each
+from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats
@@ -110,13 +110,16 @@ def _known(name: str, names: Sequence[str], kind: str) -> str:
     raise UspaceError(f"--compare names the {kind} {name!r}. Choose from {', '.join(names)}.")
 
 
-def compare_scopes(family: Family, scopes: list[Scope], estimates: Estimates) -> list[Compared]:
-    if not family.pairs:
+def compare_scopes(family: Family, scopes: list[Scope]) -> list[Compared]:
+    """The scopes are of one layout."""
+    if not (family.pairs and scopes):
         return []
-    count = family.chosen_from or len(family.pairs)
+    count, estimates = family.chosen_from or len(family.pairs), scopes[0].estimates
     level, resamples = bonferroni_level(count), enough_resamples(2 * estimates.resamples, count)
-    places = dict.fromkeys(estimates.places[cell] for scope in scopes for cell in scope.cells)
-    gaps = for_each(lambda place: _differences(place, family.pairs, resamples), places)
+    resamplers = dict.fromkeys(
+        estimates.resamplers[cell] for scope in scopes for cell in scope.cells
+    )
+    gaps = for_each(lambda resampler: _differences(resampler, family.pairs, resamples), resamplers)
     found = []
     for scope in scopes:
         for pair in family.pairs:
@@ -126,7 +129,7 @@ def compare_scopes(family: Family, scopes: list[Scope], estimates: Estimates) ->
 
 
 def _result(scope: Scope, pair: Pair, series: dict[ScoredCell, Series], level: float) -> Comparison:
-    result = judge(combine(series, level).interval, pair.metric, level)
+    result = judge(combine(series, level), pair.metric, level)
     names = (pair.first, pair.second)
     if scope.lacks_many:
         reason = why_unfair(scope.cells)
@@ -155,13 +158,13 @@ def _both_ways(compared: list[Compared], estimates: Estimates, resamples: int) -
         for cell in one.scope.cells:
             cases[cell].add((one.pair, one.result.verdict))
     gaps = for_each(
-        lambda place: _with_truncated(place, cases[place.cell], resamples),
-        [estimates.places[cell] for cell in cases],
+        lambda resampler: _with_truncated(resampler, cases[resampler.cell], resamples),
+        [estimates.resamplers[cell] for cell in cases],
     )
     for one in doubtful:
         case, level = (one.pair, one.result.verdict), one.result.level
         series = {cell: gaps[cell][case] for cell in one.scope.cells if case in gaps[cell]}
-        other = judge(combine(series, level).interval, one.pair.metric, level)
+        other = judge(combine(series, level), one.pair.metric, level)
         verdict = other.verdict if other.verdict == one.result.verdict else DEPENDS
         result = replace(one.result, verdict=verdict)
         compared[compared.index(one)] = replace(one, result=result, with_truncated=other)
@@ -169,17 +172,17 @@ def _both_ways(compared: list[Compared], estimates: Estimates, resamples: int) -
 
 
 def _with_truncated(
-    place: Place, cases: set[tuple[Pair, str]], resamples: int
+    resampler: Resampler, cases: set[tuple[Pair, str]], resamples: int
 ) -> dict[tuple[Pair, str], Series]:
     """For each pair with its verdict so far, the differences once truncated answers count.
 
     A truncated answer can lack a score, as it does a baseline. It then gets the value that is worst
     for the verdict, so that a verdict stands only if no value could turn it.
     """
-    cell, found = place.cell, {}
+    cell, found = resampler.cell, {}
     longest = np.nanmax(cell.length, initial=0)
     length = np.where(cell.truncated & np.isnan(cell.length), longest + 1, cell.length)
-    counted = replace(place, cell=replace(cell, scores=cell.scores | {"length": length}))
+    counted = replace(resampler, cell=replace(cell, scores=cell.scores | {"length": length}))
     known: dict[tuple[bytes, str], Floats] = {}
     for pair, verdict in [
         case for case in cases if cell.covers(case[0].first, case[0].second).any()
@@ -201,9 +204,9 @@ def _with_truncated(
     return found
 
 
-def _differences(place: Place, pairs: Sequence[Pair], resamples: int) -> dict[Pair, Series]:
+def _differences(resampler: Resampler, pairs: Sequence[Pair], resamples: int) -> dict[Pair, Series]:
     """First minus second, for the pairs that share an item in this cell."""
-    cell, found = place.cell, {}
+    cell, found = resampler.cell, {}
     shared = {pair: cell.covers(pair.first, pair.second) for pair in pairs}
     usable = [pair for pair in pairs if shared[pair].any()]
     # Pairs on the same items and metric are resampled together, and a score in several only once.
@@ -211,7 +214,7 @@ def _differences(place: Place, pairs: Sequence[Pair], resamples: int) -> dict[Pa
         items = shared[alike[0]]
         names = list(dict.fromkeys(name for pair in alike for name in (pair.first, pair.second)))
         columns = [np.where(items, cell.scores[name], np.nan) for name in names]
-        rows = place.series(columns, [alike[0].metric], resamples)[:, 0]
+        rows = resampler.series(columns, [alike[0].metric], resamples)[:, 0]
         series: dict[str, Floats] = dict(zip(names, rows, strict=True))
         for pair in alike:
             found[pair] = Series(series[pair.first] - series[pair.second], int(items.sum()))
@@ -226,7 +229,7 @@ def _why(series: dict[ScoredCell, Series], pair: Pair) -> str:
 
 
 def lens_against_length(
-    scopes: list[Scope], estimates: Estimates, planned: Sequence[Compared] = ()
+    scopes: list[Scope], planned: Sequence[Compared] = ()
 ) -> dict[Scope, Compared]:
     """The product's own question, for each scope that has U-Lens.
 
@@ -235,6 +238,6 @@ def lens_against_length(
     pair, having = _DEFAULT[0], [scope for scope in scopes if "ulens" in scope.scores]
     known = {one.scope: one for one in planned if one.pair == pair}
     others = [scope for scope in having if scope not in known]
-    family = Family("default", [pair] if others else [], "", len(_DEFAULT))
-    known |= {one.scope: one for one in compare_scopes(family, others, estimates)}
+    family = Family("default", [pair], "", len(_DEFAULT))
+    known |= {one.scope: one for one in compare_scopes(family, others)}
     return {scope: known[scope] for scope in having}

@@ -1,13 +1,13 @@
 """Every metric of every score in every cell, and their averages, with intervals."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.pools import Place, for_each, places
-from lm_eval_uspace.analysis.numbers.scopes import average, spread
+from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, resamplers
 from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW, Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
@@ -37,16 +37,13 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Estimate:
-    interval: Interval
-    sd: float
-    """Over seeds, or over models. NaN where there is only one."""
-    cells: int
-    in_bins: int | None = None
+class Estimate(Interval):
+    """The mean of one figure over some cells."""
 
-    @property
-    def value(self) -> float:
-        return self.interval.value
+    sd: float = np.nan
+    """Over seeds, or over models. NaN where there is only one."""
+    cells: int = 0
+    in_bins: int | None = None
 
 
 class Estimates:
@@ -54,13 +51,15 @@ class Estimates:
 
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
         self.resamples = resamples
-        self.places = places(cells)
+        self.resamplers = resamplers(cells)
         self._averages: dict[tuple[tuple[ScoredCell, ...], str, str], Estimate] = {}
 
     @cached_property
     def series(self) -> dict[ScoredCell, dict[tuple[str, str], Series]]:
         """For each cell, by score and metric."""
-        return for_each(lambda place: _cell_series(place, self.resamples), self.places.values())
+        return for_each(
+            lambda resampler: _cell_series(resampler, self.resamples), self.resamplers.values()
+        )
 
     def of(self, cells: Sequence[ScoredCell], score: str, metric: str) -> Estimate:
         """The average over those of `cells` that have the score. Many parts ask for the same."""
@@ -76,12 +75,14 @@ class Estimates:
 
 def combine(series: dict[ScoredCell, Series], level: float) -> Estimate:
     if not series:
-        return Estimate(Interval(np.nan, np.nan, np.nan, np.nan, 0, "no item has it"), np.nan, 0)
+        return Estimate(np.nan, np.nan, np.nan, np.nan, 0, "no item has it")
     mean = average(_aligned(series))
-    found = summarise(float(mean[0]), mean[1:], level, sum(one.n for one in series.values()))
+    found = summarise(mean, level, sum(one.n for one in series.values()))
     sd = spread({cell: one.values[:1] for cell, one in series.items()})
     in_bins = [one.in_bins for one in series.values() if one.in_bins is not None]
-    return Estimate(found, sd, len(series), sum(in_bins) if in_bins else None)
+    return Estimate(
+        **vars(found), sd=sd, cells=len(series), in_bins=sum(in_bins) if in_bins else None
+    )
 
 
 def _aligned(series: dict[ScoredCell, Series]) -> dict[ScoredCell, Floats]:
@@ -105,18 +106,18 @@ def _accuracy_range(series: dict[ScoredCell, Series], of_the_rest: Estimate) -> 
         right, missing = one.values[0] * one.n, len(cell.missing)
         ends[cell] = np.array([right, right + missing]) / max(one.n + missing, 1)
     low, high = average(ends).tolist()
-    found = Interval(np.nan, low, high, np.nan, of_the_rest.interval.n, why_unfair([*series]))
-    return Estimate(found, np.nan, of_the_rest.cells)
+    reason, cells = why_unfair([*series]), of_the_rest.cells
+    return Estimate(np.nan, low, high, np.nan, of_the_rest.n, reason, cells=cells)
 
 
-def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
+def _cell_series(resampler: Resampler, resamples: int) -> dict[tuple[str, str], Series]:
     """By score and metric."""
-    cell = place.cell
+    cell = resampler.cell
     right = (~cell.wrong).astype(np.float64)
     scored_right = np.where(cell.scored, right, np.nan)
     found = {
-        (ANSWERS, "acc"): Series(place.mean_series(scored_right, resamples), cell.n_scored),
-        (ANSWERS, "acc_all"): Series(place.mean_series(right, resamples), len(right)),
+        (ANSWERS, "acc"): Series(resampler.mean_series(scored_right, resamples), cell.n_scored),
+        (ANSWERS, "acc_all"): Series(resampler.mean_series(right, resamples), len(right)),
     }
     # Counted as wrong, an answer that awaits its verdict would pass for an error.
     awaits = cell.facts is not None and UNGRADED in cell.status
@@ -126,7 +127,7 @@ def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
     names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
     columns = [np.where(cell.scored, cell.scores[name], np.nan) for name in names]
     metrics = (*METRICS, *IN_BINS)
-    for name, rows in zip(names, place.series(columns, metrics, resamples), strict=True):
+    for name, rows in zip(names, resampler.series(columns, metrics, resamples), strict=True):
         own, covered = dict(zip(metrics, rows, strict=True)), cell.covers(name)
         n = int(covered.sum())
         found |= {(name, metric): Series(own[metric], n) for metric in (BALANCED, "prr")}
@@ -143,20 +144,49 @@ def _cell_series(place: Place, resamples: int) -> dict[tuple[str, str], Series]:
         return found | {(name, AUROC_ALL): found[ANSWERS, "acc_all"] for name in names}
     if cell.scored.all():
         return found | {(name, AUROC_ALL): found[name, "auroc"] for name in names}
-    return found | _with_unscored(place, names, resamples)
+    return found | _with_unscored(resampler, names, resamples)
 
 
-def _with_unscored(place: Place, names: list[str], resamples: int) -> dict[tuple[str, str], Series]:
+def _with_unscored(
+    resampler: Resampler, names: list[str], resamples: int
+) -> dict[tuple[str, str], Series]:
     """NaN for a score that unscored items lack: its value would pass for one that holds them."""
-    cell = place.cell
+    cell = resampler.cell
     # No score but length exists where the logits were not finite, so those items are excused.
     needed = ~cell.scored & (cell.status != "non_finite")
     columns = [
         np.full(len(needed), np.nan) if np.isnan(values[needed]).any() else values
         for values in (cell.scores[name] for name in names)
     ]
-    series = place.series(columns, ["auroc"], resamples)[:, 0]
+    series = resampler.series(columns, ["auroc"], resamples)[:, 0]
     return {
         (name, AUROC_ALL): Series(values, int((~np.isnan(column)).sum()))
         for name, column, values in zip(names, columns, series, strict=True)
     }
+
+
+def average(values: Mapping[ScoredCell, Floats]) -> Floats:
+    """Each model counts once, and within it each task. One NaN makes the mean NaN.
+
+    With the same seeds in every task, this is the mean over tasks and then over seeds.
+    """
+    means = []
+    for model in grouped(values, lambda cell: cell.model).values():
+        tasks = grouped(model, lambda cell: cell.task).values()
+        means.append(np.mean([np.mean([values[c] for c in task], 0) for task in tasks], 0))
+    return np.mean(means, 0)
+
+
+def spread(values: Mapping[ScoredCell, Floats]) -> float:
+    """The sample s.d. of the models' means or, for a single model, of its seeds' means."""
+    parts = grouped(values, lambda cell: cell.model)
+    if len(parts) == 1 and len(set(seeds_by_task(list(values)).values())) == 1:
+        parts = grouped(values, lambda cell: cell.seed)
+    if len(parts) < 2:
+        return math.nan
+    return float(np.std([average({c: values[c] for c in part}) for part in parts.values()], ddof=1))
+
+
+def seeds_by_task(cells: Sequence[ScoredCell]) -> dict[str, tuple[str, ...]]:
+    by_task = grouped(cells, lambda cell: cell.task)
+    return {task: tuple(sorted(cell.seed for cell in own)) for task, own in by_task.items()}

@@ -67,7 +67,7 @@ register(
 )
 
 MOST_LACKING = 0.25
-Added = dict[ScoredCell, dict[str, Floats]]
+NewScores = dict[ScoredCell, dict[str, Floats]]
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ def checked_choice(cells: Sequence[ScoredCell], typed: Sequence[str] | None) -> 
     if typed is None:
         return None
     known = {name.lower(): name for name in unfitted_names(cells)}
-    uses = (use for cell in cells if cell.facts for use in cell.facts.added)
-    supervised = [name for use in uses if use.added.cost["labels"] for name in use.added.scores]
+    methods = (added for cell in cells if cell.facts for added in cell.facts.added)
+    supervised = [name for added in methods if added.cost["labels"] for name in added.scores]
     for name in typed:
         if name.lower() in (*supervised, *fitted_names(cells)):
             raise UspaceError(
@@ -141,15 +141,14 @@ def checked_choice(cells: Sequence[ScoredCell], typed: Sequence[str] | None) -> 
 
 
 def features_of(cell: ScoredCell, names: list[str]) -> Floats:
-    absent = np.full(len(cell.ids), np.nan)
-    return with_log_length([cell.scores.get(name, absent) for name in names], cell.length)
+    return with_log_length([*map(cell.column, names)], cell.length)
 
 
 def with_fitted(cells: list[ScoredCell], chosen: Sequence[str] | None = None) -> list[ScoredCell]:
     """A cell that has a column of such a name keeps it, unless the fit's scores are `chosen`."""
     if chosen is not None:
         cells = [_without_combined(cell) for cell in cells]
-    added: Added = {cell: {} for cell in cells}
+    added: NewScores = {cell: {} for cell in cells}
     for own in grouped([cell for cell in cells if cell.ids], lambda cell: cell.model).values():
         for name, kind_of in ((COMBINED, partial(_combined, chosen=chosen)), (PROBE, _probe)):
             if not any(name in cell.scores for cell in own):
@@ -188,7 +187,7 @@ def _fit_within_tasks(
     name: str,
     kind_of: Callable[[list[ScoredCell]], _Kind | None],
     cells: list[ScoredCell],
-    added: Added,
+    added: NewScores,
 ) -> None:
     # Without ids it is not known which rows of two seeds are one item, so each seed is alone.
     for own in grouped(cells, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
@@ -201,7 +200,9 @@ def _fit_within_tasks(
                     added[cell][name] = values
 
 
-def _fit_across_tasks(name: str, kind: _Kind | None, cells: list[ScoredCell], added: Added) -> None:
+def _fit_across_tasks(
+    name: str, kind: _Kind | None, cells: list[ScoredCell], added: NewScores
+) -> None:
     """Two sets of items of one task overlap, so neither is fitted on the other."""
     by_task = grouped(cells, lambda cell: untagged(cell.task))
     if kind is None or len(by_task) < 2:

@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lm_eval_uspace.analysis.numbers.comparisons import Compared, Family, Pair, compare_scopes
-from lm_eval_uspace.analysis.numbers.estimates import Estimates
-from lm_eval_uspace.analysis.numbers.scopes import Scope, average
-from lm_eval_uspace.analysis.stats.arrays import Observations
-from lm_eval_uspace.analysis.stats.bootstrap import measure
+from lm_eval_uspace.analysis.numbers.estimates import Estimates, average
+from lm_eval_uspace.analysis.numbers.scopes import Scope
 
 ENOUGH_COVERAGE = 0.95
 
@@ -25,15 +23,13 @@ class Best:
     """What they are ranked by: length-controlled AUROC, where there is one."""
     against_length: Compared
     """Its scope has just those answers."""
-    estimates: Estimates
-    """For that scope."""
     sparse: list[str]
     """The scores that too many answers lack to be ranked."""
     with_truncated: str | None
     """Another score, if that comes first once the truncated answers count as wrong."""
 
 
-def best_score(scope: Scope, estimates: Estimates, planned: Sequence[Compared]) -> Best | None:
+def best_score(scope: Scope, planned: Sequence[Compared]) -> Best | None:
     """If its gap to length is among the `planned` comparisons, it keeps their interval."""
     covered = {name: sum(int(c.covers(name).sum()) for c in scope.cells) for name in scope.rivals}
     most = max(covered.values(), default=0)
@@ -46,21 +42,19 @@ def best_score(scope: Scope, estimates: Estimates, planned: Sequence[Compared]) 
         ]
         if not cells:
             return None
-        scope, estimates = replace(scope, cells=cells), Estimates(cells, estimates.resamples)
-    is_controlled = not math.isnan(estimates.of(scope.cells, "length", "auroc_lc").value)
+        scope = replace(scope, cells=cells, estimates=Estimates(cells, scope.resamples))
+    is_controlled = not math.isnan(scope.estimate("length", "auroc_lc").value)
     metric = "auroc_lc" if is_controlled and not scope.uncontrolled else "auroc"
-    values = {name: estimates.of(scope.cells, name, metric).value for name in names}
+    values = {name: scope.estimate(name, metric).value for name in names}
     ranked = sorted((n for n in names if not math.isnan(values[n])), key=lambda n: -values[n])
     if not ranked:
         return None
     # Any of them might have come first, so the level is that of as many comparisons.
     family = Family("best", [Pair(ranked[0], "length", "auroc")], "", len(ranked))
     known = [one for one in planned if one.scope is scope and one.pair == family.pairs[0]]
-    compared = (known or compare_scopes(family, [scope], estimates))[0]
+    compared = (known or compare_scopes(family, [scope]))[0]
     sparse = [name for name in covered if name not in names]
-    return Best(
-        ranked, metric, compared, estimates, sparse, _first_with_truncated(scope, ranked, metric)
-    )
+    return Best(ranked, metric, compared, sparse, _first_with_truncated(scope, ranked, metric))
 
 
 def _first_with_truncated(scope: Scope, ranked: list[str], metric: str) -> str | None:
@@ -68,13 +62,7 @@ def _first_with_truncated(scope: Scope, ranked: list[str], metric: str) -> str |
     names = [n for n in ranked if not any(np.isnan(c.scores[n][cut[c]]).any() for c in cut)]
     if not any(rows.any() for rows in cut.values()) or ranked[0] not in names:
         return None
-    values = {}
-    for cell in scope.cells:
-        rows = (cell.scored | cut[cell]) & ~np.isnan(cell.length)
-        scores = np.array([cell.scores[name][rows] for name in names])
-        values[cell] = measure(Observations(cell.wrong[rows], cell.length[rows], scores), [metric])[
-            :, 0
-        ]
-    means = average(values)
+    counted = {cell: (cell.scored | cell.truncated) & ~np.isnan(cell.length) for cell in cut}
+    means = average({c: c.measure(names, [metric], rows)[:, 0] for c, rows in counted.items()})
     # Scores that are equal by construction differ by rounding.
     return names[int(means.argmax())] if means.max() > means[0] + 1e-9 else None

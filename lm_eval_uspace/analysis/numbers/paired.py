@@ -10,8 +10,15 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, LEVEL, Estimates, Series
-from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Layout, average
+from lm_eval_uspace.analysis.numbers.estimates import (
+    ACCURACIES,
+    ANSWERS,
+    LEVEL,
+    Estimates,
+    Series,
+    average,
+)
+from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Layout
 from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, ScoredCell, score_names, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
@@ -36,14 +43,14 @@ class Paired:
     """Each model's own figure on the same items."""
 
 
-def compare_models(asked: str, layout: Layout, resamples: int) -> Paired:
+def compare_models(asked: str, layout: Layout) -> Paired:
     cells = [cell for scope in layout.tasks for cell in scope.cells]
     names = _two_models(asked, cells)
     tasks = _shared_tasks(names, layout)
     shared = [cell for sides in tasks.values() for side in sides for cell in side]
     if unfair := [cell for cell in cells if cell.model in names and cell.lacks_many]:
         raise UspaceError(f"Cannot compare {asked} yet: {why_unfair(unfair)}. {HOW_TO_COMPLETE}")
-    estimates = Estimates(shared, resamples)
+    estimates = Estimates(shared, layout.estimates.resamples)
     series = {cell: estimates.series[cell] | _of_texts(cell, estimates) for cell in shared}
     if len(tasks) > 1:
         first, second = ([c for c in shared if c.model == name] for name in names)
@@ -57,13 +64,13 @@ def compare_models(asked: str, layout: Layout, resamples: int) -> Paired:
         for key in [key for key in keys if all(key in series[c] for c in (*first, *second))]:
             a, b = (average({c: series[c][key].values for c in own}) for own in (first, second))
             having = n if key[0] == ANSWERS else _having(first + second, key[0])
-            gaps[task][key] = summarise(float(a[0] - b[0]), (a - b)[1:], LEVEL, having)
+            gaps[task][key] = summarise(a - b, LEVEL, having)
             sides[task][key] = float(a[0]), float(b[0])
     return Paired(*names, gaps, sides)
 
 
 def _two_models(asked: str, cells: list[ScoredCell]) -> tuple[str, str]:
-    """A name may hold colons of its own, as in `steer=ambiguity:2`, so each place is tried."""
+    """A name may hold colons of its own, as in `steer=ambiguity:2`, so each resampler is tried."""
     splits = [(asked[:n], asked[n + 1 :]) for n, sign in enumerate(asked) if sign == ":"]
     pairs = {(_model(first, cells), _model(second, cells)) for first, second in splits}
     found = [(first, second) for first, second in pairs if first and second and first != second]
@@ -157,13 +164,11 @@ def _having(cells: Sequence[ScoredCell], score: str) -> int:
 def _of_texts(cell: ScoredCell, estimates: Estimates) -> dict[Key, Series]:
     """Means over all answers, the unfinished ones included."""
     columns: dict[str, Floats] = {MEAN_LENGTH: cell.length}
-    if cell.facts and cell.facts.answers:
-        homes = {answer.id: answer.cell for answer in cell.facts.answers}
-        rates = [anchor_rate(homes[id_].read(id_).text) for id_ in cell.ids]
-        columns[ANCHOR_RATE] = np.array(rates)
-    place = estimates.places[cell]
+    if cell.answers:
+        columns[ANCHOR_RATE] = np.array([anchor_rate(one.trace().text) for one in cell.answers])
+    resampler = estimates.resamplers[cell]
     return {
-        (ANSWERS, name): Series(place.mean_series(values, estimates.resamples), len(values))
+        (ANSWERS, name): Series(resampler.mean_series(values, estimates.resamples), len(values))
         for name, values in columns.items()
     }
 

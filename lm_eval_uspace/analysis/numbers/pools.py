@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
-    """Where a cell's items lie in the pool of ids that is resampled for its task.
+class Resampler:
+    """Resamples one cell, by drawing from the pool of ids that its task's cells have.
 
     Its methods give a *series*: the value itself, then its value in each resample. Sums and
     differences of series are series too, which is how averages and drops get their intervals.
@@ -55,7 +55,7 @@ class Place:
         return pooled
 
 
-def places(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Place]:
+def resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
     found = {}
     for task, own in grouped([cell for cell in cells if cell.ids], lambda c: c.task).items():
         for number, (ids, members) in enumerate(_pools(own)):
@@ -71,7 +71,7 @@ def places(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Place]:
             questions = numbered([asked.get(id_, f"id {id_}") for id_ in index])
             for cell in members:
                 positions = np.array([index[id_] for id_ in cell.ids])
-                found[cell] = Place(cell, positions, len(index), seed, questions)
+                found[cell] = Resampler(cell, positions, len(index), seed, questions)
     return found
 
 
@@ -90,13 +90,13 @@ def _pools(cells: list[ScoredCell]) -> list[tuple[set[str], list[ScoredCell]]]:
     return pools
 
 
-def for_each(work: Callable[[Place], T], some: Collection[Place]) -> dict[ScoredCell, T]:
-    """On several cores. Each place has its own seed, so the order changes nothing."""
+def for_each(work: Callable[[Resampler], T], some: Collection[Resampler]) -> dict[ScoredCell, T]:
+    """On several cores. Each resampler has its own seed, so the order changes nothing."""
     if len(some) < 2:
-        return {place.cell: work(place) for place in some}
+        return {resampler.cell: work(resampler) for resampler in some}
     # Without the limit, each thread's small matrix products would start threads of their own.
     with threadpool_limits(1), ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
         done = tqdm(
             pool.map(work, some), "Resampling", len(some), leave=False, disable=None, delay=1
         )
-        return {place.cell: result for place, result in zip(some, done, strict=True)}
+        return {resampler.cell: result for resampler, result in zip(some, done, strict=True)}

@@ -4,6 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from lm_eval_uspace.analysis.numbers.estimates import average
+from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
@@ -39,8 +41,17 @@ def random_metrics(cell: ScoredCell) -> Floats | None:
     )
 
 
+def among_random(layout: Layout) -> dict[Scope, dict[str, Floats]]:
+    """By metric, a_cone's figure under each random basis, averaged as the scope's own are."""
+    of_cells = {cell: own for cell in layout.cells if (own := random_metrics(cell)) is not None}
+    found = {}
+    for scope in [scope for scope in layout.every if of_cells.keys() >= set(scope.cells)]:
+        means = zip(METRICS, average({cell: of_cells[cell] for cell in scope.cells}).T, strict=True)
+        found[scope] = {metric: values for metric, values in means if not np.isnan(values).any()}
+    return found
+
+
 def percentile(value: float, others: Floats) -> float:
     """The share of `others` below `value`, with ties counting half."""
-    if np.isnan(value) or np.isnan(others).any():
-        return np.nan
-    return float(np.mean(others < value) + np.mean(others == value) / 2)
+    share = np.mean(others < value) + np.mean(others == value) / 2
+    return np.nan if np.isnan(value) else float(share)

@@ -1,6 +1,5 @@
 """What several seeds allow: votes among an item's answers, and AUROC within a question."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.read.predictions import are_samples, can_vote
 from lm_eval_uspace.analysis.scored import DISAGREEMENT, PREDICTION, ScoredCell, seed_order
 from lm_eval_uspace.analysis.stats.arrays import Floats, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series
@@ -31,12 +31,13 @@ MAJORITY, SHORTEST = "majority", "lowest:length"
 class ByItem:
     """The cells of one model and task, with an item in each row and its answers by seed."""
 
-    def __init__(self, cells: Sequence[ScoredCell]) -> None:
-        self.cells = sorted(cells, key=seed_order)
-        asked = {i: q for c in cells for i, q in zip(c.ids, c.questions or c.ids, strict=True)}
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.cells = scope, sorted(scope.cells, key=seed_order)
+        asked = {
+            i: q for c in scope.cells for i, q in zip(c.ids, c.questions or c.ids, strict=True)
+        }
         index = {id_: row for row, id_ in enumerate(sorted(asked))}
         self._questions = numbered([asked[id_] for id_ in index])
-        self._seed = zlib.crc32(cells[0].task.encode(errors="replace"))
         self.counts = np.zeros(len(index), np.intp)
         """How many answers each item has. They stand at the start of its row."""
         self._places = []
@@ -54,25 +55,27 @@ class ByItem:
         return table
 
     def scores(self, name: str) -> Floats:
-        return self.table(lambda c: c.scores.get(name, np.full(len(c.ids), np.nan)), np.nan)
+        return self.table(lambda cell: cell.column(name), np.nan)
 
     def series(self, values: Sequence[Floats], resamples: int) -> Floats:
         """[m, 1 + resamples] Means over the items, with the questions resampled."""
-        return mean_series(np.array(values), resamples, self._seed, self._questions)
+        return mean_series(np.array(values), resamples, self.scope.seed, self._questions)
 
-    def intervals(self, values: Sequence[Floats], resamples: int) -> list[Interval]:
+    def intervals(self, values: Sequence[Floats]) -> list[Interval]:
         return [
-            summarise(float(one[0]), one[1:], LEVEL, int((~np.isnan(own)).sum()))
-            for own, one in zip(values, self.series(values, resamples), strict=True)
+            summarise(one, LEVEL, int((~np.isnan(own)).sum()))
+            for own, one in zip(values, self.series(values, self.scope.resamples), strict=True)
         ]
 
 
-def within_questions(scope: Scope, resamples: int) -> dict[str, Interval]:
+def within_questions(scope: Scope) -> dict[str, Interval]:
     """By score. Empty if no item has both a right and a wrong answer."""
-    items = ByItem(scope.cells)
+    if scope.lacks_many or not are_samples(scope.cells):
+        return {}
+    items = ByItem(scope)
     wrong, scored = items.table(lambda c: c.wrong, False), items.table(lambda c: c.scored, False)
     values = [within_auroc(wrong, np.where(scored, items.scores(n), np.nan)) for n in scope.scores]
-    found = dict(zip(scope.scores, items.intervals(values, resamples), strict=True))
+    found = dict(zip(scope.scores, items.intervals(values), strict=True))
     return found if found["length"].n else {}
 
 
@@ -92,8 +95,10 @@ class Votes:
     """The best method minus the majority, and minus the shortest answer."""
 
 
-def votes(scope: Scope, resamples: int) -> Votes | None:
-    items = ByItem(scope.cells)
+def votes(scope: Scope) -> Votes | None:
+    if scope.lacks_many or not can_vote(scope.cells):
+        return None
+    items = ByItem(scope)
     said = items.table(lambda cell: cell.columns[PREDICTION], "")
     numbers = {"": -1}
     codes = np.array([[numbers.setdefault(one, len(numbers)) for one in row] for row in said])
@@ -113,19 +118,22 @@ def votes(scope: Scope, resamples: int) -> Votes | None:
         return None
     by_size = {k: _by_method(codes, right, scores, counts, k) for k in sizes}
     values = {(method, k): own for k in sizes for method, own in by_size[k][0].items()}
-    accuracy = dict(zip(values, items.intervals([*values.values()], resamples), strict=True))
+    accuracy = dict(zip(values, items.intervals([*values.values()]), strict=True))
     k = max(k for k in sizes if k == 2 or 2 * (counts >= k).sum() >= (counts > 0).sum())
     methods = [
         m for m in by_size[k][0] if m != MAJORITY and (len(scores) == 1) == m.endswith(":length")
     ]
     best = max(methods, key=lambda method: accuracy[method, k].value)
     # Any of them might have come first, and each would have been held against two others.
-    level, draws = bonferroni_level(2 * len(methods)), enough_resamples(resamples, 2 * len(methods))
+    level, draws = (
+        bonferroni_level(2 * len(methods)),
+        enough_resamples(scope.resamples, 2 * len(methods)),
+    )
     others = [other for other in (MAJORITY, SHORTEST) if other != best]
     gaps = items.series([values[best, k] - values[other, k] for other in others], draws)
     n = accuracy[best, k].n
     against = {
-        other: judge(summarise(float(gap[0]), gap[1:], level, n), "acc", level)
+        other: judge(summarise(gap, level, n), "acc", level)
         for other, gap in zip(others, gaps, strict=True)
     }
     return Votes(accuracy, {size: by_size[size][1] for size in sizes}, k, best, against)

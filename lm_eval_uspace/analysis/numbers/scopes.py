@@ -1,16 +1,16 @@
 """Which cells each table averages, and how."""
 
-import math
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 
+from lm_eval_uspace.analysis.numbers.estimates import Estimate, Estimates, seeds_by_task
 from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names
-from lm_eval_uspace.analysis.stats.arrays import Floats
-from lm_eval_uspace.analysis.stats.bins import is_one_bin, usable_share
+from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
 from lm_eval_uspace.data.item import OWN_FILE
 from lm_eval_uspace.groups import grouped
@@ -27,6 +27,7 @@ class Scope:
     model: str
     task: str
     cells: list[ScoredCell]
+    estimates: Estimates
     apart: str | None = None
     """Why this task is in no average."""
     remarks: Sequence[str] = ()
@@ -39,6 +40,18 @@ class Scope:
     @property
     def n_scored(self) -> int:
         return sum(cell.n_scored for cell in self.cells)
+
+    @property
+    def resamples(self) -> int:
+        return self.estimates.resamples
+
+    @property
+    def seed(self) -> int:
+        """For resamples of its task's items, which are then the same for every model."""
+        return zlib.crc32(self.task.encode(errors="replace"))
+
+    def estimate(self, score: str, metric: str) -> Estimate:
+        return self.estimates.of(self.cells, score, metric)
 
     @cached_property
     def scores(self) -> list[str]:
@@ -79,6 +92,10 @@ class Scope:
         return any(cell.lacks_many for cell in self.cells)
 
     @property
+    def is_equally_long(self) -> bool:
+        return all(len(set(cell.length[cell.scored])) == 1 for cell in self.cells)
+
+    @property
     def uncontrolled(self) -> bool:
         """Whether any cell's lengths tie into one bin."""
         return any(is_one_bin(c.wrong[c.scored], c.length[c.scored]) for c in self.cells)
@@ -86,6 +103,10 @@ class Scope:
 
 @dataclass(frozen=True)
 class Layout:
+    """The scopes of some cells."""
+
+    cells: list[ScoredCell]
+    estimates: Estimates
     tasks: list[Scope]
     """One per model and task."""
     means: list[Scope]
@@ -93,31 +114,44 @@ class Layout:
     overall: Scope | None
 
     @property
-    def main(self) -> list[Scope]:
-        """The scopes that get findings and comparisons. Every cell is in one of them."""
+    def by_model(self) -> list[Scope]:
+        """Each model's mean, and the tasks that it leaves out. Every cell is in one of them."""
         own = [*self.means, *(scope for scope in self.tasks if scope.apart)]
-        return sorted(own, key=lambda s: s.model) + ([self.overall] if self.overall else [])
+        return sorted(own, key=lambda scope: scope.model)
+
+    @property
+    def main(self) -> list[Scope]:
+        """The scopes that get findings and comparisons."""
+        return self.by_model + ([self.overall] if self.overall else [])
 
     @property
     def every(self) -> list[Scope]:
         return list(dict.fromkeys([*self.main, *self.tasks]))
 
+    @property
+    def unscored_models(self) -> list[str]:
+        by_model = grouped(self.cells, lambda cell: cell.model)
+        return [model for model, own in by_model.items() if not any(c.n_scored for c in own)]
 
-def lay_out(cells: list[ScoredCell]) -> Layout:
-    tasks, means = [], []
+
+def lay_out(cells: list[ScoredCell], resamples: int) -> Layout:
+    """Nothing is resampled until a scope is asked for an estimate."""
+    tasks, means, estimates = [], [], Estimates(cells, resamples)
     for model, own in grouped([cell for cell in cells if cell.ids], lambda c: c.model).items():
-        scopes = _task_scopes(model, own)
+        scopes = _task_scopes(model, own, estimates)
         tasks += scopes
         used = [scope for scope in scopes if not scope.apart]
         if len(used) > 1:
             averaged = [cell for scope in used for cell in scope.cells]
-            means.append(Scope(model, ALL_TASKS, averaged, remarks=_unequal_seeds(averaged)))
+            means.append(
+                Scope(model, ALL_TASKS, averaged, estimates, remarks=_unequal_seeds(averaged))
+            )
         else:
             means += used
-    return Layout(tasks, means, _across_models(means) if len(means) > 1 else None)
+    return Layout(cells, estimates, tasks, means, _across_models(means) if len(means) > 1 else None)
 
 
-def _task_scopes(model: str, cells: list[ScoredCell]) -> list[Scope]:
+def _task_scopes(model: str, cells: list[ScoredCell], estimates: Estimates) -> list[Scope]:
     by_task = grouped(cells, lambda cell: cell.task)
     apart = {task: _too_few(own) for task, own in by_task.items()}
     # Item sets of one task overlap, so averaging two of them would count questions twice.
@@ -130,7 +164,7 @@ def _task_scopes(model: str, cells: list[ScoredCell]) -> list[Scope]:
             apart |= {
                 t: f"{chosen} stands for this task in the averages" for t in usable if t != chosen
             }
-    return [Scope(model, task, own, apart[task]) for task, own in by_task.items()]
+    return [Scope(model, task, own, estimates, apart[task]) for task, own in by_task.items()]
 
 
 def earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
@@ -156,20 +190,14 @@ def _standing(cells: list[ScoredCell]) -> tuple[bool, int, float]:
 
 def _too_few(cells: list[ScoredCell]) -> str | None:
     for cell in cells:
-        wrong = cell.wrong[cell.scored]
-        if not usable_share(wrong, cell.length[cell.scored]) > 0:
+        if not cell.usable_share > 0:
             where = f"with seed {cell.seed}, " if len(cells) > 1 else ""
-            return where + why_undefined(wrong, "auroc_lc")
+            return where + why_undefined(cell.wrong[cell.scored], "auroc_lc")
     return None
 
 
-def _seeds(cells: Sequence[ScoredCell]) -> dict[str, tuple[str, ...]]:
-    by_task = grouped(cells, lambda cell: cell.task)
-    return {task: tuple(sorted(cell.seed for cell in own)) for task, own in by_task.items()}
-
-
 def _unequal_seeds(cells: list[ScoredCell]) -> list[str]:
-    seeds = _seeds(cells)
+    seeds = seeds_by_task(cells)
     if len(set(seeds.values())) == 1:
         return []
     each = "; ".join(f"{task}: {', '.join(own)}" for task, own in seeds.items())
@@ -192,7 +220,7 @@ def _across_models(means: list[Scope]) -> Scope | None:
             f"Only tasks that every model can use are averaged. That leaves out "
             f"{listed(sorted(others - shared))}."
         )
-    seeds = [_seeds(own) for own in grouped(cells, lambda cell: cell.model).values()]
+    seeds = [seeds_by_task(own) for own in grouped(cells, lambda cell: cell.model).values()]
     if len({own for model in seeds for own in model.values()}) > 1:
         remarks.append(
             "The models or tasks have unequal seeds. Each model and task still counts once."
@@ -200,26 +228,5 @@ def _across_models(means: list[Scope]) -> Scope | None:
     for name, same in grouped(means, lambda scope: untagged(scope.model)).items():
         if len(same) > 1:
             remarks.append(f"{count(len(same), 'setting')} of {name} count as a model each.")
-    return Scope(ALL_MODELS, ALL_TASKS if len(shared) > 1 else shared.pop(), cells, None, remarks)
-
-
-def average(values: Mapping[ScoredCell, Floats]) -> Floats:
-    """Each model counts once, and within it each task. One NaN makes the mean NaN.
-
-    With the same seeds in every task, this is the mean over tasks and then over seeds.
-    """
-    means = []
-    for model in grouped(values, lambda cell: cell.model).values():
-        tasks = grouped(model, lambda cell: cell.task).values()
-        means.append(np.mean([np.mean([values[c] for c in task], 0) for task in tasks], 0))
-    return np.mean(means, 0)
-
-
-def spread(values: Mapping[ScoredCell, Floats]) -> float:
-    """The sample s.d. of the models' means or, for a single model, of its seeds' means."""
-    parts = grouped(values, lambda cell: cell.model)
-    if len(parts) == 1 and len(set(_seeds(list(values)).values())) == 1:
-        parts = grouped(values, lambda cell: cell.seed)
-    if len(parts) < 2:
-        return math.nan
-    return float(np.std([average({c: values[c] for c in part}) for part in parts.values()], ddof=1))
+    task = ALL_TASKS if len(shared) > 1 else shared.pop()
+    return Scope(ALL_MODELS, task, cells, means[0].estimates, remarks=remarks)

@@ -1,12 +1,11 @@
 """The figures of `uspace study`, and the kinds of doubt along the thinking."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimates
+from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import ALONG, SHARES, TENTHS, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Ints, Observations, numbered
@@ -22,8 +21,8 @@ _FEWEST = 10
 
 
 @dataclass(frozen=True)
-class Layers:
-    figures: dict[tuple[int, str, str], Interval]
+class BlockSweep:
+    figures: dict[tuple[int, str, str], Estimate]
     """By block, score and metric."""
     papers_block: int
     n: int
@@ -33,7 +32,7 @@ class Layers:
         return sorted({block for block, _, _ in self.figures})
 
 
-def layers(scope: Scope, resamples: int) -> Layers | None:
+def layers(scope: Scope) -> BlockSweep | None:
     """On the answers that have been read at every block."""
     studied = {cell: found for cell in scope.cells if (found := _stored(cell, "layers"))}
     if not studied:
@@ -48,20 +47,20 @@ def layers(scope: Scope, resamples: int) -> Layers | None:
         cells += [cell.only(cell.covers(*names))] if cell.covers(*names).any() else []
     if not (cells and names):
         return None
-    estimates = Estimates(cells, resamples)
+    estimates = Estimates(cells, scope.resamples)
     figures = {
-        (block, score, metric): estimates.of(cells, name, metric).interval
+        (block, score, metric): estimates.of(cells, name, metric)
         for name, (block, score) in names.items()
         for metric in METRICS
     }
-    return Layers(figures, settings["papers_block"], sum(len(cell.ids) for cell in cells))
+    return BlockSweep(figures, settings["papers_block"], sum(len(cell.ids) for cell in cells))
 
 
-Padding = dict[tuple[int, str], Interval]
+PaddingEffects = dict[tuple[int, str], Interval]
 """By the tokens put in and the score: the AUROC of padded against unpadded answers."""
 
 
-def padding(scope: Scope, resamples: int) -> Padding:
+def padding(scope: Scope) -> PaddingEffects:
     """An answer is resampled together with its padded copy, and all seeds are pooled."""
     pairs: dict[int, list[tuple[ScoredCell, dict[str, Floats]]]] = {}
     for cell in scope.cells:
@@ -69,7 +68,7 @@ def padding(scope: Scope, resamples: int) -> Padding:
         for multiple in settings["multiples"]:
             own = {n: values[key] for n in cell.scores if (key := f"{n}@{multiple}") in values}
             pairs.setdefault(multiple * settings["median"], []).append((cell, own))
-    found: Padding = {}
+    found: PaddingEffects = {}
     for tokens, own_pairs in sorted(pairs.items()):
         names = [name for name in scope.scores if all(name in own for _, own in own_pairs)]
         plain = np.array([np.concatenate([c.scores[n] for c, _ in own_pairs]) for n in names])
@@ -81,9 +80,9 @@ def padding(scope: Scope, resamples: int) -> Padding:
         scores = np.hstack([np.where(is_pair, one, np.nan)[:, read] for one in (plain, padded)])
         is_padded = np.repeat([False, True], read.sum())
         data = Observations(is_padded, 0.0 * is_padded, scores, numbered(np.tile(asked[read], 2)))
-        aurocs = series(data, ["auroc"], resamples, _seed(scope))[:, 0]
+        aurocs = series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
         for name, one, n in zip(names, aurocs, is_pair.sum(1).tolist(), strict=True):
-            found |= {(tokens, name): summarise(float(one[0]), one[1:], LEVEL, n)} if n else {}
+            found |= {(tokens, name): summarise(one, LEVEL, n)} if n else {}
     return found
 
 
@@ -106,7 +105,7 @@ def _stored(cell: ScoredCell, study: str) -> tuple[Json, dict[str, Floats]] | No
 
 
 @dataclass(frozen=True)
-class Kinds:
+class DoubtShares:
     """Each kind's share of the doubt, in the scored answers of all seeds."""
 
     along: dict[tuple[str, str, int], Interval]
@@ -115,7 +114,7 @@ class Kinds:
     """By kind, the wrong answers' mean share minus the right ones'. The level allows for four."""
 
 
-def kinds(scope: Scope, resamples: int) -> Kinds | None:
+def kinds(scope: Scope) -> DoubtShares | None:
     if not all(ALONG in cell.columns for cell in scope.cells):
         return None
     cells = [cell.only(cell.scored) for cell in scope.cells]
@@ -128,7 +127,7 @@ def kinds(scope: Scope, resamples: int) -> Kinds | None:
     rows = np.vstack([along.transpose(2, 1, 0).reshape(-1, len(wrong)), last])
     right_rows, wrong_rows = np.where(wrong, np.nan, rows), np.where(wrong, rows, np.nan)
     both = np.vstack([right_rows, wrong_rows])
-    of_right, of_wrong = np.split(mean_series(both, resamples, _seed(scope), questions), 2)
+    of_right, of_wrong = np.split(mean_series(both, scope.resamples, scope.seed, questions), 2)
     places = [(kind, tenth) for kind in CATEGORIES for tenth in range(1, TENTHS + 1)]
     found: dict[tuple[str, str, int], Interval] = {}
     for verdict, means, values in (
@@ -139,13 +138,9 @@ def kinds(scope: Scope, resamples: int) -> Kinds | None:
         found |= {(kind, verdict, tenth): next(each) for kind, tenth in places}
     gaps = (of_wrong - of_right)[len(places) :]
     each = _intervals(gaps, (~np.isnan(last)).sum(1), bonferroni_level(len(CATEGORIES)))
-    return Kinds(found, dict(zip(CATEGORIES, each, strict=True)))
+    return DoubtShares(found, dict(zip(CATEGORIES, each, strict=True)))
 
 
 def _intervals(rows: Floats, counts: Ints, level: float) -> Iterator[Interval]:
     for row, n in zip(rows, counts.tolist(), strict=True):
-        yield summarise(float(row[0]), row[1:], level, n)
-
-
-def _seed(scope: Scope) -> int:
-    return zlib.crc32(scope.task.encode(errors="replace"))
+        yield summarise(row, level, n)

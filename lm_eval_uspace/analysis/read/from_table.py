@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +13,21 @@ from lm_eval_uspace.analysis.scored import (
     ALL_STATUSES,
     FITTED,
     FORCED,
-    MISSING,
+    JUDGED,
     NOT_SCORES,
     PREDICTION,
     SHARES,
     TASK_CORRECT,
-    UNGRADED,
     ScoredCell,
-    if_any,
 )
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.tables.csv_text import unguarded
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, Table
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.grading.grader import UNGRADED
 from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.store.trace import MISSING
 from lm_eval_uspace.words import listed
 
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
@@ -76,7 +75,7 @@ def score_cells(
     fitted = frozenset(FITTED if table.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD else ())
     is_named = any(_texts(table, "model"))
     has_statuses = _texts(table, "status")[0].lower() in ALL_STATUSES
-    columns = _other_columns(table, scored)
+    columns = _other_columns(table, scored) | {FORCED: forced, JUDGED: judged}
     cells = []
     for (model, task, seed), rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
@@ -85,14 +84,17 @@ def score_cells(
         rows = [row for row in rows if status[row] != MISSING]
         own = {name: values[rows] for name, values in scores.items()}
         own = {n: v for n, v in own.items() if n == "length" or not np.isnan(v).all()}
-        fields = [ids[row] for row in rows], status[rows], wrong[rows], own
         cell = ScoredCell(
-            model, task, seed, *fields, path, has_ids=bool(given), fitted=fitted & {*own}
+            *(model, task, seed, [ids[row] for row in rows], status[rows], wrong[rows], own, path),
+            has_ids=bool(given),
+            fitted=fitted & {*own},
+            questions=_questions(table, task, rows, ids),
+            missing=missing,
+            columns=_filled({name: values[rows] for name, values in columns.items()}),
+            has_statuses=has_statuses,
+            is_named=is_named,
         )
-        cell = replace(cell, columns=_filled({name: own[rows] for name, own in columns.items()}))
-        cell = replace(cell, is_named=is_named, has_statuses=has_statuses)
-        cell = replace(cell, missing=missing, questions=_questions(table, task, rows, ids))
-        cells.append(replace(cell, forced=if_any(forced[rows]), judged=if_any(judged[rows])))
+        cells.append(cell)
     return cells
 
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis.read.from_logs import log_cell
 from lm_eval_uspace.analysis.read.from_npz import npz_files, read_npz
-from lm_eval_uspace.analysis.read.from_runs import Grading, read_runs
+from lm_eval_uspace.analysis.read.from_runs import read_runs
 from lm_eval_uspace.analysis.read.from_table import open_score_table, score_cells
 from lm_eval_uspace.analysis.read.predictions import with_disagreement
-from lm_eval_uspace.analysis.scored import ScoredCell, if_any, seed_order
+from lm_eval_uspace.analysis.scored import FORCED, JUDGED, ScoredCell, seed_order
 from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
 from lm_eval_uspace.data.tables.table import Table
 from lm_eval_uspace.data.user_files import read_records
@@ -35,8 +35,8 @@ class Inputs:
     """All that was read for a report or a gate."""
 
     cells: list[ScoredCell]
-    grading: Grading | None
-    """None without a run of our own tasks."""
+    grading: str
+    """The rule for our own tasks, and why it is that one. Empty without a run of those."""
     notes: list[str]
     negated: set[str]
     """The scores that --confidence has turned round, in lower case."""
@@ -151,7 +151,7 @@ def _add_runs(
     store: VerdictStore,
     cells: list[ScoredCell],
     notes: list[str],
-) -> Grading | None:
+) -> str:
     folders = grouped(runs, lambda run: run.path.resolve()).values()
     notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
     notes += filter(None, (same[0].strays_note() for same in folders))
@@ -207,9 +207,7 @@ def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
     ids = [*a.ids, *np.array(b.ids)[is_new].tolist()]
     order = sorted(range(len(ids)), key=ids.__getitem__)
 
-    def joined(first: NDArray | None, second: NDArray | None) -> NDArray:
-        first = np.zeros(len(a.ids), bool) if first is None else first
-        second = np.zeros(len(b.ids), bool) if second is None else second
+    def joined(first: NDArray, second: NDArray) -> NDArray:
         return np.concatenate([first, second[is_new]])[order]
 
     return replace(
@@ -218,13 +216,12 @@ def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
         status=joined(a.status, b.status),
         wrong=joined(a.wrong, b.wrong),
         scores={name: joined(a.scores[name], b.scores[name]) for name in a.scores},
-        columns={n: joined(a.columns[n], b.columns[n]) for n in a.columns if n in b.columns},
+        columns={n: joined(a.columns[n], b.columns[n]) for n in a.columns if n in b.columns}
+        | {FORCED: joined(a.forced, b.forced), JUDGED: joined(a.judged, b.judged)},
         questions=joined(*(np.array(one.questions or one.ids) for one in (a, b))).tolist()
         if a.questions
         else None,
         missing=sorted({*a.missing, *b.missing} - set(ids)),
-        forced=if_any(joined(a.forced, b.forced)),
-        judged=if_any(joined(a.judged, b.judged)),
     )
 
 

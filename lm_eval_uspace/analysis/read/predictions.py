@@ -61,9 +61,9 @@ def _spelt_alike(cells: list[ScoredCell]) -> list[ScoredCell]:
     columns = {cell: _predictions(cell).tolist() for cell in cells}
     places = defaultdict(list)
     for cell in cells:
-        for row, answer in enumerate(cell.facts.answers if cell.facts else ()):
-            if answer.kind == "math" and columns[cell][row]:
-                places[answer.id].append((cell, row))
+        for row, answer in enumerate(cell.answers):
+            if answer.item.kind == "math" and columns[cell][row]:
+                places[answer.item.id].append((cell, row))
     for own in places.values():
         texts = [columns[cell][row] for cell, row in own]
         clusters = cluster_predictions("math", texts)

@@ -1,12 +1,19 @@
 """Percentile bootstrap intervals: of one score's metric, and of two scores' difference."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lm_eval_uspace.analysis.stats.arrays import BALANCED, WITHOUT_LENGTH, Bools, Floats, checked
+from lm_eval_uspace.analysis.stats.arrays import (
+    BALANCED,
+    WITHOUT_LENGTH,
+    Bools,
+    Floats,
+    Observations,
+    checked,
+)
 from lm_eval_uspace.analysis.stats.bins import BINS, MIN_BIN
 from lm_eval_uspace.analysis.stats.bootstrap import measure, series
 from lm_eval_uspace.errors import UspaceError
@@ -47,6 +54,11 @@ class Comparison:
     """Why the verdict is "undefined"."""
     missing: int = 0
 
+    @property
+    def value(self) -> float:
+        """The difference, so that it can be shown like any `Interval`."""
+        return self.difference
+
 
 def interval(
     wrong: ArrayLike,
@@ -73,13 +85,9 @@ def interval(
         The value and its bounds. Where they are NaN, `reason` says why.
     """
     check_resampling(resamples, level)
-    given = checked(wrong, [score], length, metric, questions)
-    data = given.complete()
-    n, missing = len(data.wrong), len(given.wrong) - len(data.wrong)
-    value = float(measure(data, [metric])[0, 0])
-    if math.isnan(value):
-        return Interval(value, value, value, value, n, why_undefined(data.wrong, metric), missing)
-    return summarise(value, series(data, [metric], resamples, seed)[0, 0, 1:], level, n, missing)
+    return _of_items(
+        checked(wrong, [score], length, metric, questions), metric, resamples, level, seed
+    )
 
 
 def compare(
@@ -110,16 +118,22 @@ def compare(
     level = bonferroni_level(comparisons)
     check_resampling(resamples, level)
     given = checked(wrong, [first, second], length, metric, questions)
+    gap = _of_items(given, metric, enough_resamples(resamples, comparisons), level, seed)
+    return judge(gap, metric, level)
+
+
+def _of_items(
+    given: Observations, metric: str, resamples: int, level: float, seed: int
+) -> Interval:
+    """Of the one score or, with two, of the first minus the second."""
     data = given.complete()
     n, missing = len(data.wrong), len(given.wrong) - len(data.wrong)
-    values = measure(data, [metric])[:, 0]
-    gap = float(values[0] - values[1])
-    if math.isnan(gap):
-        found = Interval(gap, gap, gap, gap, n, why_undefined(data.wrong, metric), missing)
-    else:
-        draws = series(data, [metric], enough_resamples(resamples, comparisons), seed)[:, 0, 1:]
-        found = summarise(gap, draws[0] - draws[1], level, n, missing)
-    return judge(found, metric, level)
+    if np.isnan(measure(data, [metric])).any():
+        return Interval(
+            np.nan, np.nan, np.nan, np.nan, n, why_undefined(data.wrong, metric), missing
+        )
+    first, *second = series(data, [metric], resamples, seed)[:, 0]
+    return replace(summarise(first - sum(second), level, n), missing=missing)
 
 
 def bonferroni_level(comparisons: int) -> float:
@@ -140,15 +154,16 @@ def check_resampling(resamples: int, level: float = 0.95) -> None:
         raise UspaceError(f"`level` is {level}. Pass a share between 0 and 1, such as 0.95.")
 
 
-def summarise(value: float, draws: Floats, level: float, n: int, missing: int = 0) -> Interval:
-    """The percentile interval of the resampled values that are defined."""
+def summarise(values: Floats, level: float, n: int) -> Interval:
+    """From a value and then its resamples: the percentile interval of those that are defined."""
+    value, draws = float(values[0]), values[1:]
     defined = draws[~np.isnan(draws)]
     undefined = 1 - len(defined) / len(draws)
     if math.isnan(value) or undefined > _MOST_UNDEFINED:
         reason = f"too few items for an interval: undefined in {undefined:.0%} of the resamples"
-        return Interval(value, math.nan, math.nan, math.nan, n, reason, missing)
+        return Interval(value, math.nan, math.nan, math.nan, n, reason)
     low, high = np.quantile(defined, [(1 - level) / 2, (1 + level) / 2])
-    return Interval(value, float(low), float(high), float(defined.std(ddof=1)), n, None, missing)
+    return Interval(value, float(low), float(high), float(defined.std(ddof=1)), n)
 
 
 def judge(gap: Interval, metric: str, level: float) -> Comparison:

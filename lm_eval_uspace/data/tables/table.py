@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lm_eval_uspace.errors import UspaceError
 
 Value = str | list["Value"] | dict[str, "Value"]
-MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
+BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 # With the words that spreadsheets save in German, French, Spanish, Portuguese, Italian and Dutch.
 _TRUE = "1 true t yes y wahr vrai verdadero verdadeiro vero waar"
 _FALSE = "0 false f no n falsch faux falso onwaar"
@@ -85,7 +85,7 @@ class Table:
         words = {
             text: re.sub(r"(?<=^[01])[.,]0+$", "", text.lower()) for text in self.texts(column)
         }
-        if bad := [text for text, word in words.items() if word not in {*_TRUTH, *MISSING}]:
+        if bad := [text for text, word in words.items() if word not in {*_TRUTH, *BLANKS}]:
             raise self._bad(column, bad[0], "is neither true nor false. Write 1 or 0, or nothing")
         return [_TRUTH.get(words[text]) for text in self.texts(column)]
 
@@ -114,7 +114,7 @@ def _proven_mark(text: str) -> str | None:
 
 
 def _number(text: str, mark: str) -> float | None:
-    if text.lower() in MISSING:
+    if text.lower() in BLANKS:
         return math.nan
     text = (text.translate(_SWAP_MARKS) if mark == "," else text).replace("\u2212", "-")
     if whole := _THOUSANDS.match(text):

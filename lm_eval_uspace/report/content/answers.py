@@ -1,14 +1,15 @@
 """The table of all answers, packed for the page's script."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.agreement import answers_of
+from lm_eval_uspace.analysis.numbers.scopes import Layout
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell, score_names
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.report.content.viewer import Traces
+from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.words import shortened
 
@@ -20,24 +21,20 @@ MOST_ALIASES = 50
 _VERDICTS = {True: "right", False: "wrong", None: "no verdict"}
 
 
-@dataclass(frozen=True)
-class AnswerTable:
-    data: Json
-    """answers.js names its parts."""
-    limits: str
-
-
-def answer_table(cells: list[ScoredCell], traces: Traces) -> AnswerTable:
+def answer_table(layout: Layout) -> Json:
+    """answers.js names its parts, but for `limits`, which the page shows beneath the table."""
+    cells, (picks, packed) = layout.cells, shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
     step = -(-total // MOST_ANSWERS)
     chosen = [
         (number, cell, row)
         for number, cell in enumerate(cells)
         for row in range(len(cell.ids))
-        if row % step == 0 or (cell, row) in traces.packed
+        if row % step == 0 or (cell, row) in packed
     ]
-    answers = [answers_of(cell)[row] if answers_of(cell) else None for _, cell, row in chosen]
-    asked = list(dict.fromkeys(_asked(one) for one in answers if one))
+    answers = [cell.answers[row] if cell.answers else None for _, cell, row in chosen]
+    shown = {item: _asked(item) for item in {one.item: None for one in answers if one}}
+    asked = list(dict.fromkeys(shown.values()))
     places = {question: place for place, question in enumerate(asked)}
     longest = _longest([len(one.text) for one in answers if one])
     longest_question = _longest(
@@ -46,13 +43,11 @@ def answer_table(cells: list[ScoredCell], traces: Traces) -> AnswerTable:
     names, reasons, rows = score_names(cells), dict[str, int](), []
     for (number, cell, row), answer in zip(chosen, answers, strict=True):
         verdict = int(not cell.wrong[row]) if cell.scored[row] else None
-        scores = [
-            _number(cell.scores[name][row]) if name in cell.scores else None for name in names
-        ]
+        scores = [_number(cell.scores[n][row]) if n in cell.scores else None for n in names]
         rows.append([number, cell.ids[row], str(cell.status[row]), verdict, scores])
         if answer:
             reason = reasons.setdefault(_reason(cell, answer), len(reasons))
-            rows[-1] += [places[_asked(answer)], _ends(answer.text, longest), reason]
+            rows[-1] += [places[shown[answer.item]], _ends(answer.text, longest), reason]
     index = {(cell, row): place for place, (_, cell, row) in enumerate(chosen)}
     data = {
         "cells": [[cell.model, cell.task, cell.seed] for cell in cells],
@@ -60,8 +55,8 @@ def answer_table(cells: list[ScoredCell], traces: Traces) -> AnswerTable:
         "questions": [_question(*one, longest_question) for one in asked],
         "reasons": list(reasons),
         "rows": rows,
-        "traces": {index[key]: packed for key, packed in traces.packed.items()},
-        "picks": [[group, [index[key] for key in keys]] for group, keys in traces.picks.items()],
+        "traces": {index[key]: trace for key, trace in packed.items()},
+        "picks": [[group, [index[key] for key in keys]] for group, keys in picks.items()],
     }
     held = (
         f"all {total:,} answers"
@@ -74,9 +69,9 @@ def answer_table(cells: list[ScoredCell], traces: Traces) -> AnswerTable:
     )
     limits = (
         f"This page holds {held}, and never more than about {MOST_ANSWERS:,}.{texts} "
-        f"{len(traces.packed):,} have their tokens too. The CSV files have every answer."
+        f"{len(packed):,} have their tokens too. The CSV files have every answer."
     )
-    return AnswerTable(data, limits)
+    return data | {"limits": limits}
 
 
 def _longest(sizes: list[int]) -> int:
@@ -92,8 +87,9 @@ def _ends(text: str, limit: int) -> str:
     )
 
 
-def _asked(answer: Answer) -> tuple[str, tuple[str, ...], bool]:
-    return answer.question, answer.golds, answer.has_gold
+def _asked(item: Item) -> tuple[str, tuple[str, ...], bool]:
+    """The question, all that counts as right, and whether the first of those is the gold."""
+    return in_one_cell(item.with_options), item.shown_golds, bool(item.gold)
 
 
 def _question(question: str, golds: tuple[str, ...], has_gold: bool, limit: int) -> list[object]:
@@ -107,7 +103,7 @@ def _reason(cell: ScoredCell, answer: Answer) -> str:
     used, sentences = answer.outcomes[cell.facts.rule], []
     for rule, one in {cell.facts.rule: used, **answer.outcomes}.items():
         why = [shortened(one.reason)] if one.reason not in ("", rule) else []
-        if one.prediction and answer.kind != "short":
+        if one.prediction and answer.item.kind != "short":
             why.insert(0, f'read as "{shortened(one.prediction, 60)}"')
         if (one is used and (why or one.correct is not None)) or one.correct != used.correct:
             because = f" ({'; '.join(why)})" if why else ""

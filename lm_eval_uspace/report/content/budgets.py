@@ -1,30 +1,25 @@
-"""The budget curve's table, and the command that continues truncated answers."""
+"""The budget curve: what a smaller budget would have kept and found."""
 
-import json
 import math
-import re
-import shlex
+from collections.abc import Iterator
+
+import numpy as np
 
 from lm_eval_uspace import words
-from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, AtBudget
+from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, AtBudget, budget_curve
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.rules import DEFAULT_RULE
-from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.content.document import Grid, Picture
+from lm_eval_uspace.report.content.drawing import LINES, draw_key, drawn_scores, small_figure
+from lm_eval_uspace.report.content.topic import Rows, Topic
 from lm_eval_uspace.report.glossary import title
 
-# From this share on, leaving the truncated answers out can move a figure by a point or more.
-MANY_TRUNCATED = 0.05
-CONTINUING = ("hf", "vllm")
-"""The sources that can go on from a truncated answer's last token."""
 
-
-def budget_answer(curve: list[AtBudget]) -> str:
+def _answer(_scope: Scope, curve: list[AtBudget]) -> Iterator[str]:
     *smaller, whole = curve
     usable = [point for point in smaller if not math.isnan(point.aurocs["length"])]
     if not usable:
-        return "Smaller budgets keep too few right or wrong answers to say."
+        yield "Smaller budgets keep too few right or wrong answers to say."
+        return
     # The one that leaves out nearest to half.
     point = min(usable, key=lambda one: abs(one.kept - whole.kept / 2))
     moves = [
@@ -32,14 +27,14 @@ def budget_answer(curve: list[AtBudget]) -> str:
         for name, value in point.aurocs.items()
         if name in ("length", "ulens") and not math.isnan(value)
     ]
-    return (
+    yield (
         f"A budget of {point.budget:,} would keep {words.percent(point.kept)}% of the answers. "
         f"Accuracy would go from {words.percent(whole.accuracy)} to "
         f"{words.percent(point.accuracy)}, and as for AUROC, {words.listed(moves)}."
     )
 
 
-def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
+def _grids(scope: Scope, curve: list[AtBudget]) -> Iterator[Grid]:
     rows = {
         "Answers kept": [f"{point.n:,}" for point in curve],
         "Share of all answers": [words.percent(point.kept) for point in curve],
@@ -48,94 +43,47 @@ def curve_grid(scope: Scope, curve: list[AtBudget]) -> Grid:
     for name in curve[0].aurocs:
         rows[f"AUROC of {title(name)}"] = [words.percent(point.aurocs[name]) for point in curve]
     header = ["Budget", *(f"{point.budget:,}" if point.budget else "As run" for point in curve)]
-    entries = [[Entry(text) for text in (name, *texts)] for name, texts in rows.items()]
+    entries = [[name, *texts] for name, texts in rows.items()]
     caption = (
         "No intervals are given. An AUROC is left out where a budget keeps under "
         f"{FEWEST_OF_EACH} right or wrong answers."
     )
-    return Grid(f"By budget: {scope.name}", header, entries, caption)
+    yield Grid(f"By budget: {scope.name}", header, entries, caption)
 
 
-def truncation(
-    cells: list[ScoredCell], *, remedy: bool, matters: bool
-) -> tuple[list[str], list[str]]:
-    """What to say, and the commands to show, if truncated answers are many or turn a verdict."""
-    counts, least = (
-        {cell: int(cell.truncated.sum()) for cell in cells},
-        0 if matters else MANY_TRUNCATED,
-    )
-    bad = [cell for cell in cells if counts[cell] >= max(1, least * len(cell.ids))]
-    if not bad:
-        return [], []
-    count, total = sum(counts[cell] for cell in bad), sum(len(cell.ids) for cell in bad)
-    tasks = words.listed(dict.fromkeys(cell.task for cell in bad))
-    sentence = (
-        f"{count:,} of {total:,} answers on {tasks} ({words.percent(count / total)}%) hit the "
-        "token budget and are left out. They tend to be the hard ones, so the figures depend on "
-        "the budget."
-    )
-    ours = [cell for cell in bad if cell.facts and cell.facts.run.settings.source in CONTINUING]
-    commands = [_command(cell, cell.facts) for cell in ours if cell.facts and remedy]
-    if commands and all(commands):
-        sentence += " The command below continues them from their last token."
-    elif commands:
-        sentence += " Run it again with a larger max_gen_toks, which continues them."
-    elif remedy:
-        sentence += " Generate them again under a larger budget, such as max_gen_toks=N."
-    return [sentence], list(dict.fromkeys(commands)) if all(commands) else []
+def _pictures(_scope: Scope, curve: list[AtBudget]) -> Iterator[Picture]:
+    if len(curve := [point for point in curve if not math.isnan(point.aurocs["length"])]) < 2:
+        return
+    shown = drawn_scores({name: np.nan_to_num(value) for name, value in curve[-1].aurocs.items()})
+    figure, axes = small_figure()
+    lines = []
+    for name, (colour, dashes, marker) in zip(shown, LINES, strict=False):
+        values = [100 * point.aurocs[name] for point in curve]
+        lines += axes.plot(values, dashes, marker=marker, markersize=3.5, color=colour)
+    budgets = [point.budget or 0 for point in curve]
+    labels = [f"{n // 1024}k" if n >= 1024 else str(n or "all") for n in budgets]
+    axes.set_xticks(range(len(curve)), labels)
+    axes.set(xlabel="Budget", ylabel="AUROC (%)")
+    caption = f"AUROC on what each budget keeps, of {draw_key(figure, lines, shown)}."
+    yield Picture("budgets", caption, figure)
 
 
-def _command(cell: ScoredCell, facts: RunFacts) -> str:
-    """The run's own command with twice the budget, or "" if it cannot be written down."""
-    manifest, settings = facts.run.manifest, facts.run.settings.to_json()
-    if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
-        return ""
-    if facts.cell.items.is_stock:  # Its command has flags that the folder does not know.
-        return ""
-    engine, generation = settings["engine"]["name"], settings["generation"]
-    model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
-    model_args = {
-        k: v for k, v in model_args.items() if k not in ("max_gen_toks", "reread", "seed")
-    }
-    asked = {"max_gen_toks": 2 * int(cell.length.max()), "temperature": generation["temperature"]}
-    if generation["temperature"]:
-        asked |= {name: generation[name] for name in ("top_p", "top_k")}
-    if "think_budget" in generation:
-        asked["think_budget"] = generation["think_budget"]
-    first, *others = generation["stop_strings"].values()
-    if first and all(first == other for other in others):
-        asked["until"] = first
-    flags = {
-        "--model": f"uspace-{engine}",
-        "--model_args": _assignments(
-            {**model_args, "run_dir": str(facts.run.path.resolve().parent)}
-        ),
-        "--tasks": facts.cell.task,
-        "--seed": cell.seed,
-        "--gen_kwargs": _assignments(asked),
-        "--system_instruction": settings["prompt"]["format"] != "magistral"
-        and settings["prompt"]["system"],
-        "--metadata": (metadata := _metadata(facts)) and json.dumps(metadata),
-        "--limit": (n := cell.n_asked + facts.of_other_shards) < facts.cell.items.size and str(n),
-    }
-    command = shlex.join(["lm_eval", *(part for pair in flags.items() if pair[1] for part in pair)])
-    return command if command.isprintable() else ""
+def _rows(curve: list[AtBudget]) -> Rows:
+    for point in curve:
+        head = point.budget, point.n, point.kept, point.accuracy
+        yield from ([*head, name, value] for name, value in point.aurocs.items())
 
 
-def _metadata(facts: RunFacts) -> Json:
-    chosen, rule = facts.cell.last_run()["metadata"] or {}, facts.cell.grading
-    return chosen if rule == DEFAULT_RULE else {**chosen, "grading": rule}
-
-
-def _assignments(values: Json) -> str:
-    """As key=value where lm-eval reads that back the same, and otherwise as JSON."""
-    texts = [value for value in values.values() if not isinstance(value, int | float)]
-    plain = all(
-        isinstance(text, str)
-        and re.fullmatch(r"[A-Za-z/<][\w./<>:@|-]*", text)
-        and text.lower() not in ("true", "false", "none", "nan", "inf")
-        for text in texts
-    )
-    return (
-        ",".join(f"{key}={value}" for key, value in values.items()) if plain else json.dumps(values)
-    )
+BUDGET_CURVE = Topic(
+    "What if the budget were smaller?",
+    [
+        "The paper's protocol leaves out each answer that hits the token budget. These are the "
+        "figures that a smaller budget would have given. For a table of scores, a budget is in the "
+        "unit of its length column."
+    ],
+    budget_curve,
+    _answer,
+    _grids,
+    {"budgets.csv": ("budget,n,kept,accuracy,score,auroc", _rows)},
+    _pictures,
+)

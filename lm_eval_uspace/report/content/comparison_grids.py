@@ -3,9 +3,10 @@
 import numpy as np
 
 from lm_eval_uspace import words
-from lm_eval_uspace.analysis.numbers.analysis import AmongRandom
 from lm_eval_uspace.analysis.numbers.comparisons import Compared
-from lm_eval_uspace.analysis.numbers.random_bases import BASES
+from lm_eval_uspace.analysis.numbers.random_bases import BASES, percentile
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
@@ -26,7 +27,7 @@ def comparison_grids(compared: list[Compared], title: str) -> list[Grid]:
     return grids
 
 
-def _comparison_row(one: Compared) -> list[Entry]:
+def _comparison_row(one: Compared) -> list[Entry | str]:
     pair, result = one.pair, one.result
     return [
         Entry(f"{glossary.title(pair.first)} against {glossary.title(pair.second)}"),
@@ -37,13 +38,15 @@ def _comparison_row(one: Compared) -> list[Entry]:
     ]
 
 
-def random_grids(among_random: list[AmongRandom]) -> list[Grid]:
-    rows = []
-    for one in among_random:
-        low, median, high = np.quantile(one.random, [0.025, 0.5, 0.975])
-        texts = [one.scope.name, words.metric_name(one.metric), words.percent(one.value)]
-        random = Entry(words.percent(median), words.between(low, high))
-        rows.append([*map(Entry, texts), random, Entry(words.percent(one.percentile))])
+def random_grids(among_random: dict[Scope, dict[str, Floats]]) -> list[Grid]:
+    rows: list[list[Entry | str]] = []
+    for scope, by_metric in among_random.items():
+        for metric, values in by_metric.items():
+            own = scope.estimate("a_cone", metric).value
+            low, median, high = np.quantile(values, [0.025, 0.5, 0.975])
+            random = Entry(words.percent(median), words.between(low, high))
+            place = words.percent(percentile(own, values))
+            rows.append([scope.name, words.metric_name(metric), words.percent(own), random, place])
     header = ["Answers of", "Metric", "A-cone", "Random bases: median (middle 95%)", "Percentile"]
     caption = (
         f"The stored hidden states under {BASES} random orthonormal bases. A percentile near 50 "

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import Estimate
@@ -22,12 +25,15 @@ class Entry:
     detail: str = ""
     """An interval, which is set smaller."""
 
+    def __str__(self) -> str:
+        return f"{self.text} {self.detail}".strip()
+
 
 @dataclass(frozen=True)
 class Grid:
     title: str
     header: Sequence[str]
-    rows: Sequence[Sequence[Entry]]
+    rows: Sequence[Sequence[Entry | str]]
     caption: str = ""
     text_columns: int = 1
     """How many columns, from the left, hold words and not numbers."""
@@ -35,25 +41,32 @@ class Grid:
     folded: bool = False
     """Whether the page shows only its title at first."""
 
-
-@dataclass(frozen=True)
-class Mark:
-    """A value with its interval, in percent of the chart's width. NaN bounds where it has none."""
-
-    value: float
-    low: float
-    high: float
-    text: str
+    @property
+    def entries(self) -> list[list[Entry]]:
+        return [[Entry(one) if isinstance(one, str) else one for one in row] for row in self.rows]
 
 
 @dataclass(frozen=True)
 class Chart:
     """The main figure as the page lays it out itself, so that its labels stay text."""
 
-    rows: Sequence[tuple[str, Mark, Mark | None]]
-    """A score's name, its raw AUROC and its length-controlled one."""
-    ticks: Sequence[tuple[int, float]]
-    """A value and its place."""
+    rows: Sequence[tuple[str, Interval, Interval]]
+    """A score's label, its raw AUROC and its length-controlled one."""
+
+    @cached_property
+    def span(self) -> range:
+        """Whole tens of percent that hold every interval, and chance."""
+        ends = [x for _, *own in self.rows for one in own for x in (one.value, one.low, one.high)]
+        low, high = np.nanmin([*ends, 0.49]), np.nanmax([*ends, 0.51])
+        return range(10 * math.floor(10 * low), 10 * math.ceil(10 * high) + 1, 10)
+
+    @property
+    def ticks(self) -> list[int]:
+        return [tick for tick in self.span if len(self.span) <= 6 or tick % 20 == 10]
+
+    def place(self, value: float) -> float:
+        """In percent of the chart's width."""
+        return round(100 * (100 * value - self.span[0]) / (self.span[-1] - self.span[0]), 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +95,6 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Finding:
-    about: str
-    sentences: Sequence[str]
-    commands: Sequence[str] = ()
-    """For a shell, so never wrapped."""
-
-
-@dataclass(frozen=True)
 class KeyQuestion:
     """One of the questions on the first screen, and its answer."""
 
@@ -99,8 +104,8 @@ class KeyQuestion:
 
 
 @dataclass(frozen=True)
-class Lead:
-    """One model's line on the first screen: does its score beat length?"""
+class Headline:
+    """All that is said of one model before its tables. First: does its score beat length?"""
 
     about: str
     score: str
@@ -108,19 +113,16 @@ class Lead:
     verdict: str
     gap: str
     """With its interval, or why there is none."""
-    trust: str
-
-
-@dataclass(frozen=True)
-class Headline:
-    about: str
     replies: Sequence[KeyQuestion]
+    """The last is whether the run can be trusted."""
+    findings: Sequence[str]
+    commands: Sequence[str]
+    """For a shell, so never wrapped."""
 
 
 @dataclass(frozen=True)
 class Document:
     question: str
-    leads: Sequence[Lead]
     headlines: Sequence[Headline]
     overview: Grid | None
     """The leading scores of each model, in few enough lines for the terminal."""
@@ -130,7 +132,6 @@ class Document:
     """For each model, where its numbers came from."""
     terms: Mapping[str, Term]
     paper_grids: Sequence[Grid]
-    findings: Sequence[Finding]
     notes: Sequence[str]
     sections: Sequence[Section]
 
@@ -140,18 +141,11 @@ class Document:
         return ((part.title, picture) for part in parts for picture in part.pictures)
 
 
-def estimate_entry(estimate: Estimate, *, signed: bool = False) -> Entry:
-    text = words.percent(estimate.value, signed=signed)
-    if not math.isnan(estimate.sd):
-        text += f" ±{words.percent(estimate.sd)}"
-    return Entry(text, words.between(estimate.interval.low, estimate.interval.high, signed=signed))
-
-
 def interval_entry(one: Interval | Comparison, *, signed: bool = False) -> Entry:
-    value = one.value if isinstance(one, Interval) else one.difference
-    return Entry(
-        words.percent(value, signed=signed), words.between(one.low, one.high, signed=signed)
-    )
+    text = words.percent(one.value, signed=signed)
+    if isinstance(one, Estimate) and not math.isnan(one.sd):
+        text += f" ±{words.percent(one.sd)}"
+    return Entry(text, words.between(one.low, one.high, signed=signed))
 
 
 def answers_by_scope(sentences: Mapping[str, Iterable[str]]) -> list[str]:

@@ -77,3 +77,9 @@ def draw_intervals(
 
 def label_of(name: str, limit: int = 25) -> str:
     return shortened(printable(title(name)), limit)
+
+
+def drawn_scores(merits: dict[str, float]) -> list[str]:
+    """Length, U-Lens and the best others: as many as there are kinds of line."""
+    ranked = sorted(merits, key=lambda name: (name != "length", name != "ulens", -merits[name]))
+    return ranked[: len(LINES)]

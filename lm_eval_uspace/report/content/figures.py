@@ -1,35 +1,30 @@
-"""The figures of the scores, of length, and of what a budget or a threshold keeps."""
+"""The figures of the main section: the scores, length, and what a threshold keeps."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lm_eval_uspace.analysis.numbers.budgets import AtBudget
-from lm_eval_uspace.analysis.numbers.estimates import Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import DISAGREEMENT, fitted_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval
-from lm_eval_uspace.analysis.stats.risk import Reliability
-from lm_eval_uspace.report.content.document import Chart, Mark, Picture
+from lm_eval_uspace.report.content.document import Chart, Picture
 from lm_eval_uspace.report.content.drawing import (
     BLUE,
     COLUMN_INCHES,
     GREY,
     LINES,
-    STYLE,
     count_axis,
     draw_key,
+    drawn_scores,
     label_of,
     small_figure,
 )
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import percent
 
 _SIGNS = {
     "*": "On fewer answers.",
@@ -39,12 +34,11 @@ _SIGNS = {
 _HANDED_OVER = np.linspace(0, 0.9, 91)
 
 
-@rc_context(STYLE)
-def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None:
-    if not (picture := auroc_chart(scope, estimates, scope.scores)):
+def raw_against_controlled(scope: Scope) -> Picture | None:
+    if not (picture := auroc_chart(scope, scope.scores)):
         return None
-    found, signs = _aurocs(scope, estimates, scope.scores)
-    labels = [label_of(name) + signs[name] for name in found]
+    found = _aurocs(scope, scope.scores)
+    labels = [label_of(name) + _signs(scope, name) for name in found]
     height = 0.75 + 0.2 * len(found)
     figure = Figure((COLUMN_INCHES, height))
     left = min(0.62, 0.05 + 0.021 * max(map(len, labels)))
@@ -65,58 +59,33 @@ def raw_against_controlled(scope: Scope, estimates: Estimates) -> Picture | None
     return replace(picture, figure=figure)
 
 
-def auroc_chart(scope: Scope, estimates: Estimates, names: list[str]) -> Picture | None:
+def auroc_chart(scope: Scope, names: list[str]) -> Picture | None:
     """Only for the page, which lays it out itself."""
-    found, signs = _aurocs(scope, estimates, names)
+    found = _aurocs(scope, names)
     caption = (
         "AUROC, raw and length-controlled, with 95% intervals. The dotted line is chance. Two "
         "scores can differ here by chance: only a paired test tells."
     )
     for sign, meaning in _SIGNS.items():
-        caption += f" {sign} {meaning}" * (sign in "".join(signs.values()))
-    return Picture("auroc", caption, None, _chart(found, signs)) if found else None
+        caption += f" {sign} {meaning}" * any(sign in _signs(scope, name) for name in found)
+    chart = Chart([(title(name) + _signs(scope, name), *own) for name, own in found.items()])
+    return Picture("auroc", caption, None, chart) if found else None
 
 
-def _aurocs(
-    scope: Scope, estimates: Estimates, names: list[str]
-) -> tuple[dict[str, list[Interval]], dict[str, str]]:
-    """Raw and controlled, for the scores that have one; and the `_SIGNS` after each name."""
-    found = {
-        name: [estimates.of(scope.cells, name, metric).interval for metric in ("auroc", "auroc_lc")]
-        for name in names
-    }
-    found = {name: own for name, own in found.items() if not math.isnan(own[0].value)}
-    fitted = fitted_names(scope.cells)
-    signs = {
-        name: " *" * (own[0].n < scope.n_scored)
-        + " †" * (name in fitted)
+def _aurocs(scope: Scope, names: list[str]) -> dict[str, tuple[Interval, Interval]]:
+    """Raw and controlled, for the scores that have one."""
+    having = [name for name in names if not math.isnan(scope.estimate(name, "auroc").value)]
+    return {n: (scope.estimate(n, "auroc"), scope.estimate(n, "auroc_lc")) for n in having}
+
+
+def _signs(scope: Scope, name: str) -> str:
+    return (
+        " *" * (scope.estimate(name, "auroc").n < scope.n_scored)
+        + " †" * (name in fitted_names(scope.cells))
         + " ‡" * (name == DISAGREEMENT and scope.cells[0].is_added(name))
-        for name, own in found.items()
-    }
-    return found, signs
+    )
 
 
-def _chart(found: dict[str, list[Interval]], signs: dict[str, str]) -> Chart:
-    every = [x for own in found.values() for one in own for x in (one.value, one.low, one.high)]
-    start = 10 * math.floor(10 * np.nanmin([*every, 0.49]))
-    end = 10 * math.ceil(10 * np.nanmax([*every, 0.51]))
-
-    def place(value: float) -> float:
-        return round(100 * (100 * value - start) / (end - start), 2)
-
-    def mark(one: Interval) -> Mark:
-        return Mark(place(one.value), place(one.low), place(one.high), percent(one.value))
-
-    rows = [
-        (title(name) + signs[name], mark(raw), None if math.isnan(own.value) else mark(own))
-        for name, (raw, own) in found.items()
-    ]
-    step = 20 if end - start > 50 else 10
-    ticks = [tick for tick in range(start, end + 1, 10) if (tick - 50) % step == 0]
-    return Chart(rows, [(tick, place(tick / 100)) for tick in ticks])
-
-
-@rc_context(STYLE)
 def lengths(scope: Scope) -> Picture | None:
     length = np.concatenate([cell.length[cell.scored] for cell in scope.cells])
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
@@ -150,14 +119,11 @@ def _histogram_edges(length: Floats, axes: Axes) -> Floats:
     return np.arange(low - 0.5, high + width, width)
 
 
-@rc_context(STYLE)
-def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
+def handing_over(scope: Scope) -> Picture | None:
     if not all(cell.n_scored for cell in scope.cells):
         return None
-    risks = {name: estimates.of(scope.cells, name, "aurc") for name in unfitted_names(scope.cells)}
-    shown = _leading(
-        {n: -one.value for n, one in risks.items() if one.interval.n == scope.n_scored}
-    )
+    risks = {name: scope.estimate(name, "aurc") for name in unfitted_names(scope.cells)}
+    shown = drawn_scores({n: -one.value for n, one in risks.items() if one.n == scope.n_scored})
     figure, axes = small_figure()
     lines = []
     for name, (colour, dashes, _) in zip(shown, LINES, strict=False):
@@ -169,45 +135,9 @@ def handing_over(scope: Scope, estimates: Estimates) -> Picture | None:
     return Picture("handing-over", caption, figure)
 
 
-@rc_context(STYLE)
-def by_budget(curve: list[AtBudget]) -> Picture | None:
-    if len(curve := [point for point in curve if not math.isnan(point.aurocs["length"])]) < 2:
-        return None
-    shown = _leading({name: np.nan_to_num(value) for name, value in curve[-1].aurocs.items()})
-    figure, axes = small_figure()
-    lines = []
-    for name, (colour, dashes, marker) in zip(shown, LINES, strict=False):
-        values = [100 * point.aurocs[name] for point in curve]
-        lines += axes.plot(values, dashes, marker=marker, markersize=3.5, color=colour)
-    budgets = [point.budget or 0 for point in curve]
-    labels = [f"{n // 1024}k" if n >= 1024 else str(n or "all") for n in budgets]
-    axes.set_xticks(range(len(curve)), labels)
-    axes.set(xlabel="Budget", ylabel="AUROC (%)")
-    caption = f"AUROC on what each budget keeps, of {draw_key(figure, lines, shown)}."
-    return Picture("budgets", caption, figure)
-
-
-@rc_context(STYLE)
-def reliability(found: Reliability) -> Picture:
-    figure, axes = small_figure()
-    axes.plot([0, 100], [0, 100], ":", color=GREY, label="perfect")
-    stated, observed = 100 * found.stated, 100 * found.observed
-    axes.plot(stated, observed, color=BLUE, label="Combined")
-    axes.scatter(stated, observed, 6 + 60 * found.n / found.n.max(), BLUE)
-    axes.set(xlabel="Stated chance of being wrong (%)", ylabel="Wrong (%)")
-    figure.legend(loc="upper center", ncols=2)
-    caption = "How true the chances of Combined are. A larger dot stands for more answers."
-    return Picture("reliability", caption, figure)
-
-
 def kept_accuracy(wrong: Bools, score: Floats) -> Floats:
     """Per share handed over. A cut through tied scores gives the mean over their orders."""
     _, rank, sizes = np.unique(score, return_inverse=True, return_counts=True)
     right = np.bincount(rank, weights=~wrong)
     kept = (1 - _HANDED_OVER) * len(wrong)
     return np.interp(kept, np.append(0, sizes.cumsum()), np.append(0, right.cumsum())) / kept
-
-
-def _leading(merits: dict[str, float]) -> list[str]:
-    ranked = sorted(merits, key=lambda name: (name != "length", name != "ulens", -merits[name]))
-    return ranked[: len(LINES)]

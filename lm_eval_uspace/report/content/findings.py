@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, Compared
-from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL, Estimate, Estimates
+from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL
+from lm_eval_uspace.analysis.numbers.random_bases import percentile
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, fitted_names, why_unfair
-from lm_eval_uspace.report.content.budgets import truncation
-from lm_eval_uspace.report.content.document import Finding
+from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.report.content.truncation import truncation
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.words import between, level, listed, metric_name, percent, with_interval
 
@@ -21,44 +22,42 @@ _VERBS = {
 _MOST_COMPARISONS = 5
 
 
-def findings(analysis: Analysis) -> list[Finding]:
-    found = []
-    for scope in analysis.layout.main:
-        # The mean across models leaves the commands to each model's own finding.
-        remedy, best = scope is not analysis.layout.overall, analysis.best[scope]
-        compared = [one for one in (*analysis.comparisons, *analysis.lens) if one.scope is scope]
-        compared += [best.against_length] if best else []
-        compared += filter(None, [analysis.against_length.get(scope)])
-        matters = any(one.result.verdict == DEPENDS for one in compared)
-        warning, commands = truncation(scope.cells, remedy=remedy, matters=matters)
-        found.append(Finding(scope.name, [*warning, *_sentences(scope, analysis)], commands))
-    return found
+def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
+    """The sentences, and the commands that they point to."""
+    best = analysis.best[scope]
+    compared = [one for one in (*analysis.comparisons, *analysis.lens) if one.scope is scope]
+    compared += filter(None, [best.against_length if best else None, analysis.lead(scope)])
+    matters = any(one.result.verdict == DEPENDS for one in compared)
+    # The mean across models leaves the commands to each model's own finding.
+    remedy = scope is not analysis.layout.overall
+    warning, commands = truncation(scope.cells, remedy=remedy, matters=matters)
+    return [*warning, *_sentences(scope, analysis)], commands
 
 
 def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
-    estimates, total = analysis.estimates, sum(cell.n_asked for cell in scope.cells)
-    accuracy = estimates.of(scope.cells, ANSWERS, "acc").value
+    total = sum(cell.n_asked for cell in scope.cells)
+    accuracy = scope.estimate(ANSWERS, "acc").value
     counted = f"{scope.n_scored:,} of {total:,} answers were scored"
-    if any(cell.facts and cell.facts.pending for cell in scope.cells):
+    if any(cell.pending for cell in scope.cells):
         counted = f"The run is unfinished. In a fair beginning of its shuffled order, {counted}"
     if scope.lacks_many:
-        return [f"{counted}. {accuracy_range(scope, estimates)}", HOW_TO_COMPLETE]
+        return [f"{counted}. {accuracy_range(scope)}", HOW_TO_COMPLETE]
     if math.isnan(accuracy):
-        return [f"{counted}. The status table says why.", *_with_truncated(scope, estimates)]
+        return [f"{counted}. The status table says why.", *_with_truncated(scope)]
     return [
         f"{counted}, with an accuracy of {percent(accuracy)}%.",
         *_forced(scope),
-        *length_sentences(scope, estimates),
-        *_fitted(scope, estimates),
-        *_with_truncated(scope, estimates),
+        *length_sentences(scope),
+        *_fitted(scope),
+        *_with_truncated(scope),
         *comparison_sentences([one for one in analysis.comparisons if one.scope is scope]),
         *lens_sentences(scope, analysis),
     ]
 
 
-def accuracy_range(scope: Scope, estimates: Estimates) -> str:
+def accuracy_range(scope: Scope) -> str:
     """For a scope that lacks many answers."""
-    ends = estimates.of(scope.cells, ANSWERS, "acc").interval
+    ends = scope.estimate(ANSWERS, "acc")
     return (
         f"No finding can be stated, since {why_unfair(scope.cells)}. The accuracy lies between "
         f"{percent(ends.low)}% and {percent(ends.high)}%."
@@ -66,101 +65,88 @@ def accuracy_range(scope: Scope, estimates: Estimates) -> str:
 
 
 def _forced(scope: Scope) -> Iterator[str]:
-    if forced := sum(int(c.forced[c.scored].sum()) for c in scope.cells if c.forced is not None):
+    if forced := sum(int(c.forced[c.scored].sum()) for c in scope.cells):
         yield (
             f"{forced:,} of the scored answers were forced when their thinking reached "
             'think_budget. They count here. "Without forced answers" has the rest alone.'
         )
 
 
-def _with_truncated(scope: Scope, estimates: Estimates) -> Iterator[str]:
-    if all(cell.judged is None for cell in scope.cells):
+def _with_truncated(scope: Scope) -> Iterator[str]:
+    if not any(cell.judged.any() for cell in scope.cells):
         return
-    found = {name: estimates.of(scope.cells, name, AUROC_ALL) for name in ("length", *scope.rivals)}
-    found = {
-        name: one for name, one in found.items() if one.interval.n == found["length"].interval.n
-    }
-    accuracy = percent(estimates.of(scope.cells, ANSWERS, "acc_all").value)
+    found = {name: scope.estimate(name, AUROC_ALL) for name in ("length", *scope.rivals)}
+    found = {name: one for name, one in found.items() if one.n == found["length"].n}
+    accuracy = percent(scope.estimate(ANSWERS, "acc_all").value)
     sentence = f"With truncated answers, as the task judges them, the accuracy is {accuracy}%."
     if ranked := [name for name, one in found.items() if not math.isnan(one.value)]:
         best = max(ranked, key=lambda name: found[name].value)
-        sentence += f" There {title(best)} has the highest AUROC, {_shown(found[best])}."
+        sentence += f" There {title(best)} has the highest AUROC, {with_interval(found[best])}."
     yield sentence
 
 
-def _shown(estimate: Estimate) -> str:
-    return with_interval(estimate.interval)
-
-
-def length_sentences(scope: Scope, estimates: Estimates) -> list[str]:
+def length_sentences(scope: Scope) -> list[str]:
     """How much of the scores is length."""
     if scope.lacks_many or not all(cell.n_scored for cell in scope.cells):
         why = why_unfair(scope.cells) if scope.lacks_many else "there is no scored answer"
         return [f"That cannot be said, since {why}."]
-    return [*_length(scope, estimates), *_scores(scope, estimates)]
+    return [*_length(scope), *_scores(scope)]
 
 
-def _length(scope: Scope, estimates: Estimates) -> Iterator[str]:
-    raw, controlled = (estimates.of(scope.cells, "length", m) for m in ("auroc", "auroc_lc"))
+def _length(scope: Scope) -> Iterator[str]:
+    raw, controlled = (scope.estimate("length", m) for m in ("auroc", "auroc_lc"))
+    alone = f"Length alone has an AUROC of {with_interval(raw)}, where 50 is chance."
+    unsaid = f"{alone} How much of the other scores is length cannot be said"
     if math.isnan(raw.value):
         yield f"AUROC is undefined: {scope.apart}."
     elif math.isnan(controlled.value):
-        yield (
-            f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. How much of the "
-            f"other scores is length cannot be said: {scope.apart}."
-        )
-    elif all(len(set(cell.length[cell.scored])) == 1 for cell in scope.cells):
+        yield f"{unsaid}: {scope.apart}."
+    elif scope.is_equally_long:
         yield "All answers are equally long, so length control has nothing to control here."
     elif scope.uncontrolled:
-        yield (
-            f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. How much of the "
-            "other scores is length cannot be said: tied lengths collapse the ten bins to one."
-        )
+        yield f"{unsaid}: tied lengths collapse the ten bins to one."
     else:
         bar = ", which is the figure to beat" if controlled.value > 0.5 else ""
-        yield (
-            f"Length alone has an AUROC of {_shown(raw)}, where 50 is chance. Under length control "
-            f"it has {_shown(controlled)}{bar}."
-        )
+        yield f"{alone} Under length control it has {with_interval(controlled)}{bar}."
 
 
-def _scores(scope: Scope, estimates: Estimates) -> Iterator[str]:
+def _scores(scope: Scope) -> Iterator[str]:
     """Only scores that cover every scored item can be ranked against each other."""
     if scope.constant:
         yield f"Constant, and so not ranked: {listed(map(title, scope.constant))}."
     others = scope.rivals
-    raw = {name: estimates.of(scope.cells, name, "auroc") for name in others}
-    if below := [name for name in others if raw[name].interval.high < 0.5]:
+    raw = {name: scope.estimate(name, "auroc") for name in others}
+    if below := [name for name in others if raw[name].high < 0.5]:
         yield f"Below chance, with higher values on right answers: {listed(map(title, below))}."
-    full = [name for name in others if raw[name].interval.n == scope.n_scored]
-    controlled = {name: estimates.of(scope.cells, name, "auroc_lc") for name in full}
+    full = [name for name in others if raw[name].n == scope.n_scored]
+    controlled = {name: scope.estimate(name, "auroc_lc") for name in full}
     if full and scope.uncontrolled:
         best = max(full, key=lambda name: raw[name].value)
-        yield f"Without control {title(best)} comes highest, at {_shown(raw[best])}."
+        yield f"Without control {title(best)} comes highest, at {with_interval(raw[best])}."
     if not full or scope.uncontrolled or math.isnan(controlled[full[0]].value):
         return
     best = max(full, key=lambda name: controlled[name].value)
     among = " of the scores that cover every item" if len(full) < len(others) else ""
     yield (
-        f"Under length control {title(best)} comes highest{among}, at {_shown(controlled[best])}. "
-        f"Without control it has {percent(raw[best].value)}."
+        f"Under length control {title(best)} comes highest{among}, at "
+        f"{with_interval(controlled[best])}. Without control it has {percent(raw[best].value)}."
     )
-    drops = {name: estimates.of(scope.cells, name, "auroc_drop") for name in full}
+    drops = {name: scope.estimate(name, "auroc_drop") for name in full}
     most = max(full, key=lambda name: drops[name].value)
-    if drops[most].interval.low > 0:
+    if drops[most].low > 0:
         after, in_bins = controlled[most].value, drops[most].in_bins
         where = f", on the {in_bins:,} items in usable bins" if in_bins != scope.n_scored else ""
         yield (
             f"Length aside, {title(most)} loses most to the control: from "
             f"{percent(after + drops[most].value)} to {percent(after)}, a drop of "
-            f"{_shown(drops[most])}{where}."
+            f"{with_interval(drops[most])}{where}."
         )
 
 
-def _fitted(scope: Scope, estimates: Estimates) -> Iterator[str]:
+def _fitted(scope: Scope) -> Iterator[str]:
     parts = []
     for name in fitted_names(scope.cells):
-        raw, controlled = (estimates.of(scope.cells, name, m) for m in ("auroc", "auroc_lc"))
+        raw, controlled = (scope.estimate(name, m) for m in ("auroc", "auroc_lc"))
         if raw.cells == len(scope.cells) and not math.isnan(raw.value):
             parts.append(f"{title(name)} has {percent(raw.value)} / {percent(controlled.value)}")
     if parts:
@@ -195,10 +181,8 @@ def _verdict(one: Compared) -> str:
 
 def both_ways(one: Compared) -> str:
     """A comparison's gap without the truncated answers, and with them."""
-    first, second = (
-        f"{percent(way.difference, signed=True)} {between(way.low, way.high, signed=True)}".strip()
-        for way in (one.result, one.with_truncated or one.result)
-    )
+    ways = one.result, one.with_truncated or one.result
+    first, second = (with_interval(way, signed=True) for way in ways)
     return f"The gap is {first} without them, and {second} with them counted as wrong."
 
 
@@ -206,11 +190,13 @@ def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     for one in analysis.lens:
         if one.scope is scope and one.pair.metric == "auroc" and one.result.reason is None:
             yield _verdict(one)
-    parts = [
-        f"its {metric_name(among.metric)} of {percent(among.value)} is above "
-        f"{100 * among.percentile:.3g}% of {len(among.random)} random bases"
-        for among in analysis.among_random
-        if among.scope is scope and among.metric in ("auroc", "auroc_lc")
-    ]
+    parts = []
+    for metric, random in analysis.among_random.get(scope, {}).items():
+        if metric != BALANCED:
+            value = scope.estimate("a_cone", metric).value
+            parts.append(
+                f"its {metric_name(metric)} of {percent(value)} is above "
+                f"{100 * percentile(value, random):.3g}% of {len(random)} random bases"
+            )
     if parts:
         yield f"For A-cone, {listed(parts)}."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lm_eval_uspace.analysis.numbers.agreement import agreements, answers_of, is_disputed, rules_of
+from lm_eval_uspace.analysis.numbers.agreement import agreements, is_disputed, rules_of
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import Compared, compare_scopes
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
@@ -39,10 +39,9 @@ def rule_definitions(cells: list[ScoredCell]) -> list[str]:
 def labels_answer(analysis: Analysis) -> list[str]:
     """Whether U-Lens or the best score beats length under each other rule too."""
     sentences: dict[str, list[str]] = {}
-    for scope, best in analysis.best.items():
-        used = analysis.against_length.get(scope) or (best and best.against_length)
-        has_others = rules_of(scope.cells)[1:] and scope is not analysis.layout.overall
-        if used and not used.result.reason and has_others:
+    for scope in analysis.layout.by_model:
+        used = analysis.lead(scope)
+        if used and not used.result.reason and rules_of(scope.cells)[1:]:
             sentences[scope.name] = _under_other_rules(scope, used, analysis)
     return answers_by_scope(sentences) or ["There is no finding to hold against another rule."]
 
@@ -51,10 +50,10 @@ def _under_other_rules(scope: Scope, used: Compared, analysis: Analysis) -> list
     family = replace(used.family, pairs=[used.pair])
     family = replace(family, chosen_from=used.family.chosen_from or len(used.family.pairs))
     others, is_same = [], True
-    for rule, subset in analysis.by_rule.items():
-        for own in [own for own in subset.scopes if own.name == scope.name]:
-            (one,) = compare_scopes(family, [own], subset.estimates)
-            accuracy = percent(subset.estimates.of(own.cells, ANSWERS, "acc").value)
+    for rule, layout in analysis.by_rule.items():
+        for own in [own for own in layout.by_model if own.name == scope.name]:
+            (one,) = compare_scopes(family, [own])
+            accuracy = percent(own.estimate(ANSWERS, "acc").value)
             is_same &= one.result.verdict == used.result.verdict
             others.append(
                 f"Under {rule}, the accuracy is {accuracy}% and the gap is {gap_text(one)}: "
@@ -75,7 +74,7 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     recorded = [cell for cell in analysis.cells if cell.facts]
     ours = [cell for cell in recorded if cell.facts and not cell.facts.cell.items.is_stock]
     if grading := analysis.inputs.grading:
-        yield f"Answers are graded by the {grading.rule} rule, {grading.why}. {_string_rules(ours)}"
+        yield f"Answers are graded by {grading}. {_string_rules(ours)}"
     yield from _problems(ours)
     for own in grouped(ours, lambda cell: (cell.model, cell.task)).values():
         yield from _echoes(own)
@@ -84,10 +83,10 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     by_task = [cell for cell in recorded if cell.facts and cell.facts.base_rule not in RULES]
     yield from _task_verdicts(by_task)
     for cell in [cell for cell in recorded if cell not in by_task]:
-        waiting = [one for one in answers_of(cell) if _used(cell, one).status == UNGRADED]
-        if n := sum(not one.gold for one in waiting):
+        waiting = [one for one in cell.answers if _used(cell, one).status == UNGRADED]
+        if n := sum(not one.item.golds for one in waiting):
             yield f"{cell.name}: no gold and no verdict for {count(n, 'answer')}. {HOW_TO_LABEL}"
-        if n := sum(bool(one.gold) for one in waiting):
+        if n := sum(bool(one.item.golds) for one in waiting):
             yield (
                 f"{cell.name}: the judge has given no verdict on {count(n, 'answer')}, which the "
                 "figures leave out. Run `uspace grade FOLDER --rule judge`."
@@ -114,7 +113,7 @@ def _string_rules(cells: list[ScoredCell]) -> str:
 
 
 def _problems(cells: list[ScoredCell]) -> Iterator[str]:
-    found = (_used(cell, answer).grader_problem for cell in cells for answer in answers_of(cell))
+    found = (_used(cell, answer).grader_problem for cell in cells for answer in cell.answers)
     if problems := Counter(problem for problem in found if problem not in (None, FAILED)):
         each = ", ".join(f"{name} {n:,}" for name, n in sorted(problems.items()))
         yield (
@@ -124,7 +123,7 @@ def _problems(cells: list[ScoredCell]) -> Iterator[str]:
 
 
 def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
-    accepted = [one for cell in cells for one in answers_of(cell) if one.outcomes["paper"].correct]
+    accepted = [one for cell in cells for one in cell.answers if one.outcomes["paper"].correct]
     echoes = sum(one.outcomes["careful"].reason == ECHO for one in accepted)
     if echoes and echoes >= MANY_ECHOES * len(accepted):
         yield (
@@ -135,7 +134,7 @@ def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
 
 
 def _judges(cells: list[ScoredCell]) -> Iterator[str]:
-    outcomes = (one.outcomes.get(JUDGE) for cell in cells for one in answers_of(cell))
+    outcomes = (one.outcomes.get(JUDGE) for cell in cells for one in cell.answers)
     if judges := Counter(one.by for one in outcomes if one and one.by):
         names = listed(f"{name} ({count(n, 'answer')})" for name, n in judges.items())
         mixed = " That mixes judges: let `uspace grade` finish with one." * (len(judges) > 1)
@@ -148,7 +147,7 @@ def _judges(cells: list[ScoredCell]) -> Iterator[str]:
 def _labels(cells: list[ScoredCell]) -> Iterator[str]:
     for cell in [cell for cell in cells if LABELS in rules_of([cell])]:
         assert cell.facts
-        rule, answers = cell.facts.base_rule, answers_of(cell)
+        rule, answers = cell.facts.base_rule, cell.answers
         labelled = [one for one in answers if one.outcomes[LABELS] != one.outcomes[rule]]
         turned = sum(
             one.outcomes[rule].correct == (not one.outcomes[LABELS].correct) for one in labelled
@@ -186,24 +185,21 @@ def agreement_grids(cells: list[ScoredCell]) -> list[Grid]:
     for one in (one for cell in cells for one in agreements(cell)):
         names = (one.cell.model, one.cell.task, one.cell.seed, one.first, one.second)
         counts = (f"{n:,}" for n in (one.only_first, one.only_second, one.read_by_one))
-        texts = (*names, f"{one.n:,}", percent(1 - one.differing / one.n), *counts)
-        rows.append([Entry(text) for text in texts])
+        rows.append([*names, f"{one.n:,}", percent(1 - one.differing / one.n), *counts])
     header = ["Model", "Task", "Seed", "First rule", "Second rule", "Answers", "Agreement"]
     header += ["Right only by the first", "Right only by the second", "Only one finds an answer"]
     return [Grid("Agreement", header, rows, text_columns=5)] if rows else []
 
 
 def dispute_grids(cells: list[ScoredCell]) -> list[Grid]:
-    disputes = [(cell, one) for cell in cells for one in answers_of(cell) if is_disputed(one)]
+    disputes = [(cell, one) for cell in cells for one in cell.answers if is_disputed(one)]
     rules, words = rules_of(cells), {True: "right", False: "wrong", None: "none"}
     rows = []
     for cell, answer in disputes[:: -(-len(disputes) // MOST_DISPUTES) or 1]:
-        texts = (f"{cell.name}, {answer.id}", answer.question, answer.gold, answer.text)
+        texts = (f"{cell.name}, {answer.item.id}", *answer.texts)
         verdicts = [answer.outcomes.get(rule, Outcome(UNGRADED)) for rule in rules]
-        rows.append(
-            [Entry(shortened(text)) for text in texts]
-            + [Entry(words[one.correct], one.reason) for one in verdicts]
-        )
+        said = [Entry(words[one.correct], one.reason) for one in verdicts]
+        rows.append([*map(Entry, map(shortened, texts)), *said])
     header = ["Item", "Question", "Gold", "Answer", *rules]
     caption = f"{len(rows):,} of {len(disputes):,}, evenly spread. disputes.csv has them all."
     heading = "Answers on which the rules differ"

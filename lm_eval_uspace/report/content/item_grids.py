@@ -8,9 +8,9 @@ from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, Estimates
 from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
-from lm_eval_uspace.analysis.stats.bins import bin_sizes, usable_share
+from lm_eval_uspace.analysis.stats.bins import bin_sizes
 from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
+from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
 from lm_eval_uspace.report.content.score_grids import all_answers_title, cost_text
 from lm_eval_uspace.words import untagged
 
@@ -25,10 +25,8 @@ def _names(cell: ScoredCell) -> list[Entry]:
 
 
 def status_counts(cell: ScoredCell) -> Counter[str]:
-    counts = Counter(cell.status.tolist(), missing=len(cell.missing))
-    if cell.facts:
-        counts.update(damaged=len(cell.facts.damaged), pending=cell.facts.pending)
-    return counts
+    absent = {"missing": len(cell.missing), "damaged": len(cell.damaged), "pending": cell.pending}
+    return Counter(cell.status.tolist()) + Counter(absent)
 
 
 def left_out_answer(cells: list[ScoredCell]) -> str:
@@ -48,10 +46,10 @@ def status_grid(cells: list[ScoredCell]) -> Grid:
         [*_names(cell), *(Entry(f"{n:,}") for n in (cell.n_asked, *(one[name] for name in shown)))]
         for cell, one in zip(cells, counts, strict=True)
     ]
-    if any(cell.n_forced for cell in cells):
+    if any(cell.forced.any() for cell in cells):
         shown.append("Of all these, forced")
         for cell, row in zip(cells, rows, strict=True):
-            row.append(Entry(f"{cell.n_forced:,}"))
+            row.append(Entry(f"{cell.forced.sum():,}"))
     caption = "A row's statuses add up to its items. A status that no item has is not shown."
     return Grid("Status", [*_NAMES, "Items", *shown], rows, caption, 3)
 
@@ -60,8 +58,8 @@ def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
     rows = []
     for cell in [cell for cell in cells if cell.ids]:
         wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
-        accuracies = [estimate_entry(estimates.of([cell], ANSWERS, m)) for m in ACCURACIES]
-        share = Entry(words.percent(usable_share(wrong, length)))
+        accuracies = [interval_entry(estimates.of([cell], ANSWERS, m)) for m in ACCURACIES]
+        share = Entry(words.percent(cell.usable_share))
         sizes, usable = bin_sizes(wrong, length)
         bins = f"{usable.sum()} of {(sizes > 0).sum()}"
         medians = [_median(length[~wrong]), _median(length[wrong])]
@@ -84,14 +82,17 @@ def _median(lengths: Floats) -> Entry:
 
 
 def added_grids(cells: list[ScoredCell]) -> list[Grid]:
-    uses = [(cell, use) for cell in cells if cell.facts for use in cell.facts.added]
-    rows = []
-    for cell, use in uses:
-        texts = [
-            *(cell.name, use.added.method, cost_text(use.added)),
-            *(words.assignments(use.added.settings), words.assignments(use.counts)),
+    rows = [
+        [
+            cell.name,
+            added.method,
+            cost_text(added),
+            *map(words.assignments, (added.settings, counts)),
         ]
-        rows.append([Entry(text) for text in texts])
+        for cell in cells
+        if cell.facts
+        for added, counts in cell.facts.added.items()
+    ]
     header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
     caption = "Cost is per item. Counts are summed over the items."
     return [Grid("Added scores", header, rows, caption, len(header))] if rows else []

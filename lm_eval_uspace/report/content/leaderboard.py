@@ -1,6 +1,6 @@
 """Our accuracy beside a stock lm-eval task's, with all that makes them differ."""
 
-from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -10,14 +10,12 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     ANSWERS,
     LEVEL,
     Estimate,
-    Estimates,
     Series,
     combine,
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import StockResult
-from lm_eval_uspace.analysis.scored import ScoredCell
-from lm_eval_uspace.report.content.document import Entry, Grid, Section, estimate_entry
+from lm_eval_uspace.report.content.document import Entry, Grid, Section, interval_entry
 from lm_eval_uspace.words import untagged
 
 _CAPTION = (
@@ -26,19 +24,7 @@ _CAPTION = (
 )
 
 
-@dataclass(frozen=True)
-class Shared:
-    """Accuracy on the items that both have, with our unscored items as wrong."""
-
-    n: int
-    stock: Estimate
-    ours: Estimate
-    difference: Estimate
-
-
-def leaderboard_section(
-    results: list[StockResult], scopes: list[Scope], estimates: Estimates
-) -> Section:
+def leaderboard_section(results: list[StockResult], scopes: list[Scope]) -> Section:
     header = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
     rows, differences, text = [], [], []
     files = {stock.path for stock in results}
@@ -50,9 +36,9 @@ def leaderboard_section(
                 f"{stock.model}. This report has no run of that model on that benchmark."
             )
         for scope in partners:
-            rows += _rows(stock, scope, estimates, name_file=len(files) > 1)
+            rows += _rows(stock, scope, name_file=len(files) > 1)
             title = f"What differs: {scope.name} and {stock.task.name} ({stock.path.name})"
-            table = [[Entry(text) for text in row] for row in _differences(stock, scope)]
+            table = _differences(stock, scope)
             differences.append(Grid(title, ["", "Stock", "Ours"], table, text_columns=3))
     accuracy = [Grid("Accuracy", header, rows, _CAPTION, 3, in_terminal=True)] if rows else []
     return Section("Beside the leaderboard", text, [*accuracy, *differences])
@@ -72,37 +58,30 @@ def _partners(stock: StockResult, scopes: list[Scope]) -> list[Scope]:
     return [scope for scope in same_task if _same_model(stock, scope)]
 
 
-def _rows(
-    stock: StockResult, scope: Scope, estimates: Estimates, *, name_file: bool
-) -> list[list[Entry]]:
+def _rows(stock: StockResult, scope: Scope, *, name_file: bool) -> list[list[Entry]]:
     other = "" if _same_model(stock, scope) else f" of ANOTHER MODEL, {stock.model}"
     names = [Entry(scope.name), Entry(stock.task.name + other, stock.path.stem * name_file)]
-    ours = [estimate_entry(estimates.of(scope.cells, ANSWERS, m)) for m in ("acc_all", "acc")]
+    ours = [interval_entry(scope.estimate(ANSWERS, m)) for m in ("acc_all", "acc")]
     none = Entry(words.NONE)
     rows = [[*names, Entry("each its own"), Entry(words.percent(stock.accuracy)), *ours, none]]
-    if shared := on_shared_items(stock, scope.cells, estimates):
-        figures = [estimate_entry(shared.stock), estimate_entry(shared.ours), none]
-        gap = estimate_entry(shared.difference, signed=True)
-        rows.append([*names, Entry(f"{shared.n:,} shared"), *figures, gap])
+    if n := len({id_ for cell in scope.cells for id_ in cell.ids} & (stock.right or {}).keys()):
+        *figures, gap = _on_shared_items(stock.right or {}, scope)
+        entries = [*map(interval_entry, figures), none, interval_entry(gap, signed=True)]
+        rows.append([*names, Entry(f"{n:,} shared"), *entries])
     return rows
 
 
-def on_shared_items(
-    stock: StockResult, cells: list[ScoredCell], estimates: Estimates
-) -> Shared | None:
-    right = stock.right or {}
+def _on_shared_items(right: dict[str, float], scope: Scope) -> list[Estimate]:
+    """The stock task's accuracy, ours with the unscored items as wrong, and ours minus theirs."""
     theirs, ours, gaps = {}, {}, {}
-    for cell in cells:
+    for cell in scope.cells:
         values = np.array([right.get(id_, np.nan) for id_ in cell.ids])
         if n := int((~np.isnan(values)).sum()):
-            place, own = estimates.places[cell], np.where(np.isnan(values), np.nan, ~cell.wrong)
-            theirs[cell] = Series(place.mean_series(values, estimates.resamples), n)
-            ours[cell] = Series(place.mean_series(own, estimates.resamples), n)
+            mean = partial(scope.estimates.resamplers[cell].mean_series, resamples=scope.resamples)
+            theirs[cell] = Series(mean(values), n)
+            ours[cell] = Series(mean(np.where(np.isnan(values), np.nan, ~cell.wrong)), n)
             gaps[cell] = Series(ours[cell].values - theirs[cell].values, n)
-    if not gaps:
-        return None
-    n = len({id_ for cell in cells for id_ in cell.ids} & right.keys())
-    return Shared(n, combine(theirs, LEVEL), combine(ours, LEVEL), combine(gaps, LEVEL))
+    return [combine(series, LEVEL) for series in (theirs, ours, gaps)]
 
 
 def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]:

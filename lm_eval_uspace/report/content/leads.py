@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 
 from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, Compared
-from lm_eval_uspace.analysis.numbers.estimates import Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import between, percent, untagged
+from lm_eval_uspace.words import percent, untagged, with_interval
 
 UNDECIDED, NO_WARNING = "Cannot be said", "No warning sign"
 HOW_TO_READ = (
@@ -29,18 +28,14 @@ def short_verdict(compared: Compared) -> str:
 
 
 def gap_text(compared: Compared) -> str:
-    result = compared.result
-    if result.reason:
-        return result.reason
-    gap = percent(result.difference, signed=True)
-    return f"{gap} {between(result.low, result.high, signed=True)}"
+    return compared.result.reason or with_interval(compared.result, signed=True)
 
 
-def leading_scores(scope: Scope, estimates: Estimates) -> list[str]:
+def leading_scores(scope: Scope) -> list[str]:
     """Length, U-Lens and the best others in their usual order, however many scores there are."""
 
     def rank(name: str) -> tuple[bool, float]:
-        values = (estimates.of(scope.cells, name, metric).value for metric in ("auroc_lc", "auroc"))
+        values = (scope.estimate(name, metric).value for metric in ("auroc_lc", "auroc"))
         return name not in ("length", "ulens"), -next((v for v in values if not math.isnan(v)), 0)
 
     distinct = [name for name in scope.scores if name not in scope.twins or name == "ulens"]
@@ -48,16 +43,16 @@ def leading_scores(scope: Scope, estimates: Estimates) -> list[str]:
     return [name for name in scope.scores if name in shown]
 
 
-def side_by_side(scopes: Sequence[Scope], names: Sequence[str], estimates: Estimates) -> Grid:
+def side_by_side(scopes: Sequence[Scope], names: Sequence[str]) -> Grid:
     """With a column for each model, which holds its AUROC, raw and controlled."""
 
     def entry(scope: Scope, name: str) -> Entry:
         if name not in scope.scores:
             return Entry("")
-        found = (estimates.of(scope.cells, name, metric) for metric in ("auroc", "auroc_lc"))
+        found = (scope.estimate(name, metric) for metric in ("auroc", "auroc_lc"))
         return Entry(" / ".join(percent(one.value) for one in found))
 
-    accuracies = [Entry(percent(estimates.of(s.cells, "answers", "acc").value)) for s in scopes]
+    accuracies = [Entry(percent(s.estimate("answers", "acc").value)) for s in scopes]
     rows = [[Entry(title(name)), *(entry(scope, name) for scope in scopes)] for name in names]
     return Grid("", ["Score", *_headings(scopes)], [[Entry("Accuracy"), *accuracies], *rows])
 

@@ -44,7 +44,7 @@ def side_by_side_section(analysis: Analysis) -> Section:
     for task, scopes in grouped(analysis.layout.tasks, lambda scope: scope.task).items():
         if scopes[1:]:
             names = score_names(cell for scope in scopes for cell in scope.cells)
-            grid = side_by_side(scopes, names, analysis.estimates)
+            grid = side_by_side(scopes, names)
             grid = _transposed(grid) if len(scopes) > max(MOST_MODELS, len(names)) else grid
             grids.append(replace(grid, title=f"Models side by side: {task}", caption=_CAPTION))
     return Section("The models side by side", grids=grids)
@@ -52,8 +52,8 @@ def side_by_side_section(analysis: Analysis) -> Section:
 
 def _transposed(grid: Grid) -> Grid:
     """Many models and few scores fit a page only with a row for each model."""
-    (_, *names), *rows = zip(map(Entry, grid.header), *grid.rows, strict=True)
-    return Grid("", ["Model", *(entry.text for entry in names)], rows)
+    (_, *names), *rows = zip(grid.header, *grid.rows, strict=True)
+    return Grid("", ["Model", *map(str, names)], rows)
 
 
 def paired_section(paired: Paired | None) -> Section:
@@ -79,16 +79,17 @@ def _answer(paired: Paired, task: str) -> Iterator[str]:
     elif not math.isnan(every.low) and _sign(scored) != _sign(every):
         yield (
             f"Whether A is more accurate depends on the unfinished answers: the gap is "
-            f"{_gap(scored, 100)} points without them, and {_gap(every, 100)} with them as wrong."
+            f"{_scaled(scored, 100)} points without them, and {_scaled(every, 100)} with them as "
+            "wrong."
         )
     else:
         how = {1: "is higher than", 0: "cannot be told from", -1: "is lower than"}[_sign(scored)]
-        yield f"On {scored.n:,} items, A's accuracy {how} B's: {_gap(scored, 100)} points."
-    yield f"A minus B in mean length is {_gap(gaps[ANSWERS, MEAN_LENGTH], 1)}."
+        yield f"On {scored.n:,} items, A's accuracy {how} B's: {_scaled(scored, 100)} points."
+    yield f"A minus B in mean length is {_scaled(gaps[ANSWERS, MEAN_LENGTH], 1)}."
     if (anchors := gaps.get((ANSWERS, ANCHOR_RATE))) and not math.isnan(anchors.value):
-        yield f"In words of doubt it is {_gap(anchors, 1000)} in 1,000 words."
+        yield f"In words of doubt it is {_scaled(anchors, 1000)} in 1,000 words."
     if (lens := gaps.get(("ulens", "auroc"))) and not math.isnan(lens.value):
-        yield f"In the AUROC of U-Lens it is {_gap(lens, 100)}."
+        yield f"In the AUROC of U-Lens it is {_scaled(lens, 100)}."
 
 
 def _sign(gap: Interval) -> int:
@@ -98,11 +99,6 @@ def _sign(gap: Interval) -> int:
 def _scaled(gap: Interval, scale: float) -> Entry:
     value, low, high = (one * scale / 100 for one in (gap.value, gap.low, gap.high))
     return Entry(percent(value, signed=True), between(low, high, signed=True))
-
-
-def _gap(gap: Interval, scale: float) -> str:
-    entry = _scaled(gap, scale)
-    return f"{entry.text} {entry.detail}".strip()
 
 
 def _paired_grids(paired: Paired, task: str) -> list[Grid]:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
 from lm_eval_uspace.analysis.scored import (
+    COMBINED,
     HOW_TO_COMPLETE,
     RunFacts,
     ScoredCell,
@@ -11,9 +13,9 @@ from lm_eval_uspace.analysis.scored import (
     unfitted_names,
     why_unfair,
 )
-from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins, usable_share
+from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins
+from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
 from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.report.content.decisions import fitted_notes
 from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.registry import absence_sentences
@@ -30,7 +32,7 @@ def notes(analysis: Analysis) -> list[str]:
         *_progress(recorded),
         *_samples(analysis),
         *analysis.inputs.notes,
-        *fitted_notes(analysis.cells, analysis.fit_on),
+        *_fitted(analysis.cells, analysis.fit_on),
         *(
             f"{c.model}: {text}"
             for c, facts in recorded
@@ -49,17 +51,17 @@ def notes(analysis: Analysis) -> list[str]:
 
 def _progress(recorded: Recorded) -> Iterator[str]:
     for cell, facts in recorded:
-        if facts.pending:
+        if cell.pending:
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
                 f"({percent(len(cell.ids) / cell.n_asked)}%) count. They are the longest beginning "
                 "of its shuffled order in which all have ended, since short answers end first. Run "
                 "the same command again to finish it."
             )
-        if facts.of_other_shards:
+        if cell.of_other_shards:
             yield (
                 f"{cell.name} is only a part: its shards hold {cell.n_asked:,} of "
-                f"{cell.n_asked + facts.of_other_shards:,} items. Run the other shards, and report "
+                f"{cell.n_asked + cell.of_other_shards:,} items. Run the other shards, and report "
                 "on all their folders together."
             )
         if facts.retokenised:
@@ -77,7 +79,7 @@ def _progress(recorded: Recorded) -> Iterator[str]:
             )
         for why, n in facts.problems.items():
             yield f"{cell.name}: {n:,} of the replies are kept but count as missing, since {why}."
-        for path in facts.damaged:
+        for path in cell.damaged:
             yield f"{path} is damaged and left out. The same lm_eval command generates it again."
 
 
@@ -126,7 +128,7 @@ def _item_sets(recorded: Recorded) -> Iterator[str]:
         if items.left_out:
             yield f"{task} lacks {count(items.left_out, 'row')} with no question or gold."
     limited = [
-        (c, f) for c, f in recorded if c.n_asked < f.cell.items.size and not f.of_other_shards
+        (c, f) for c, f in recorded if c.n_asked < f.cell.items.size and not c.of_other_shards
     ]
     for (model, task, asked), own in grouped(limited, _limit).items():
         seeds = listed(cell.seed for cell, _ in own)
@@ -162,7 +164,7 @@ def _averages(analysis: Analysis) -> Iterator[str]:
         if collapse:
             yield f"{shortened('; '.join(cell.name for cell in own))}: {collapse}."
     for scope in layout.tasks:
-        shares = [usable_share(c.wrong[c.scored], c.length[c.scored]) for c in scope.cells]
+        shares = [cell.usable_share for cell in scope.cells]
         if low := [share for share in shares if 0 < share < LOW_USABLE_SHARE]:
             where = f", in {len(low)} of its seeds" if shares[1:] else ""
             yield (
@@ -211,14 +213,14 @@ def _coverage(analysis: Analysis) -> Iterator[str]:
                     "Figures on different items cannot be ranked: see the paired comparisons and "
                     "the like-for-like table."
                 )
-    for model in analysis.unforced.without_items:
+    for model in analysis.subsets["unforced"].unscored_models:
         yield f"{model} has no figures without forced answers, since every scored one was forced."
-    for model in analysis.like_for_like.without_items:
+    for model in analysis.subsets["like_for_like"].unscored_models:
         yield f"{model} has no like-for-like table, since no item has every score."
 
 
 def _added(recorded: Recorded) -> Iterator[str]:
-    uses = [(cell, facts, use.added) for cell, facts in recorded for use in facts.added]
+    uses = [(cell, facts, added) for cell, facts in recorded for added in facts.added]
     for method, own in grouped(uses, lambda use: use[2].method).items():
         if len(variants := {added.shelf for _, _, added in own}) > 1:
             yield (
@@ -231,3 +233,24 @@ def _added(recorded: Recorded) -> Iterator[str]:
                 f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
                 f"{added.settings['grading']} rule, but is judged here by the {facts.rule} rule."
             )
+
+
+def _fitted(cells: list[ScoredCell], chosen: list[str] | None) -> Iterator[str]:
+    by_task = grouped([cell for cell in cells if cell.n_scored], lambda c: f"{c.model}, {c.task}")
+    lacking = [
+        n
+        for n, own in by_task.items()
+        if feature_names(own, chosen) and COMBINED not in own[0].scores
+    ]
+    for name, own in by_task.items():
+        if COMBINED in own[0].fitted:
+            yield from (
+                f"{name}, {title(COMBINED)}: {sentence}"
+                for sentence in unused_sentences(own, chosen)
+            )
+    if lacking:
+        yield (
+            f"Nothing was fitted for {shortened('; '.join(lacking))}. Each of the five fits "
+            f"of Combined needs {FEWEST_OF_EACH} right and {FEWEST_OF_EACH} wrong answers that "
+            "have every score."
+        )

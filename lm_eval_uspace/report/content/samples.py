@@ -2,28 +2,29 @@
 
 from collections.abc import Iterator
 
-from matplotlib import rc_context
-
-from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.samples import MAJORITY, SHORTEST, Votes
+from lm_eval_uspace.analysis.numbers.samples import (
+    MAJORITY,
+    SHORTEST,
+    Votes,
+    votes,
+    within_questions,
+)
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
     Entry,
     Grid,
     Picture,
-    Section,
-    answers_by_scope,
-    estimate_entry,
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
-    STYLE,
     count_axis,
     draw_intervals,
     small_figure,
 )
+from lm_eval_uspace.report.content.topic import Rows, Topic, figures_of
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import between, percent, printable, shortened, with_interval
+from lm_eval_uspace.words import percent, printable, shortened, with_interval
 
 _OF_VOTES = (
     "An item's answers are cut into groups of k, in the order of their seeds. Each method picks "
@@ -40,57 +41,41 @@ _OF_WITHIN = (
 _VERBS = {"better": "beats", "worse": "loses to"}
 
 
-def votes_section(analysis: Analysis, most_illustrated: int) -> Section:
-    parts, several = [], len(analysis.votes) > 1
-    for number, (scope, one) in enumerate(analysis.votes.items()):
-        pictures = [_by_tokens(scope, one)] if number < most_illustrated else []
-        parts.append(Section(scope.name, (), [_votes_grid(scope, one)], pictures, folded=several))
-    answer = answers_by_scope({s.name: _votes_answer(one) for s, one in analysis.votes.items()})
-    heading = "Can a score pick the right answer among several?"
-    return Section(heading, [_OF_VOTES], parts=parts, answer=answer, in_terminal=len(parts) <= 2)
-
-
 def _method_name(method: str) -> str:
     way, _, score = method.partition(":")
     return "Shortest answer" if method == SHORTEST else f"{way.title()} {title(score)}".strip()
 
 
-def _votes_answer(votes: Votes) -> Iterator[str]:
+def _votes_answer(_scope: Scope, found: Votes) -> Iterator[str]:
     one, majority, best = (
-        percent(votes.accuracy[key].value)
-        for key in ((MAJORITY, 1), (MAJORITY, votes.k), (votes.best, votes.k))
+        percent(found.accuracy[key].value)
+        for key in ((MAJORITY, 1), (MAJORITY, found.k), (found.best, found.k))
     )
-    yield f"One answer is right on {one}%, and the majority of {votes.k} on {majority}%."
-    yield f"The best choice by a score, {_method_name(votes.best)}, has {best}%."
-    for other, gap in votes.against.items():
+    yield f"One answer is right on {one}%, and the majority of {found.k} on {majority}%."
+    yield f"The best choice by a score, {_method_name(found.best)}, has {best}%."
+    for other, gap in found.against.items():
         whom = "the majority" if other == MAJORITY else "the shortest answer"
         verb = _VERBS.get(gap.verdict, "cannot be told from")
-        bounds = between(gap.low, gap.high, signed=True)
-        yield f"It {verb} {whom}: {percent(gap.difference, signed=True)} {bounds}."
+        yield f"It {verb} {whom}: {with_interval(gap, signed=True)}."
 
 
-def _votes_grid(scope: Scope, votes: Votes) -> Grid:
-    methods = dict.fromkeys(method for method, _ in votes.accuracy)
-    rows = [
-        [Entry(_method_name(m)), *(interval_entry(votes.accuracy[m, k]) for k in votes.tokens)]
-        for m in methods
+def _votes_grids(scope: Scope, found: Votes) -> Iterator[Grid]:
+    rows: list[list[Entry | str]] = [
+        [_method_name(m), *(interval_entry(found.accuracy[m, k]) for k in found.tokens)]
+        for m in dict.fromkeys(method for method, _ in found.accuracy)
     ]
-    rows.append([Entry("Cost of a group"), *(Entry(f"{n:,.0f}") for n in votes.tokens.values())])
-    rows.append(
-        [Entry("Items"), *(Entry(f"{votes.accuracy[MAJORITY, k].n:,}") for k in votes.tokens)]
-    )
+    rows.append(["Cost of a group", *(f"{n:,.0f}" for n in found.tokens.values())])
+    rows.append(["Items", *(f"{found.accuracy[MAJORITY, k].n:,}" for k in found.tokens)])
+    header = ["Method", *(f"k = {k}" for k in found.tokens)]
     caption = "Accuracy in percent, with 95% intervals over the questions. The cost is its length."
-    return Grid(
-        f"Votes: {scope.name}", ["Method", *(f"k = {k}" for k in votes.tokens)], rows, caption
-    )
+    yield Grid(f"Votes: {scope.name}", header, rows, caption)
 
 
-@rc_context(STYLE)
-def _by_tokens(scope: Scope, votes: Votes) -> Picture:
+def _by_tokens(scope: Scope, found: Votes) -> Iterator[Picture]:
     figure, axes = small_figure()
-    methods, costs = list(dict.fromkeys([SHORTEST, MAJORITY, votes.best])), [*votes.tokens.values()]
+    methods, costs = list(dict.fromkeys([SHORTEST, MAJORITY, found.best])), [*found.tokens.values()]
     lines = [
-        draw_intervals(axes, costs, [votes.accuracy[method, k] for k in votes.tokens], line)
+        draw_intervals(axes, costs, [found.accuracy[method, k] for k in found.tokens], line)
         for line, method in enumerate(methods)
     ]
     count_axis(axes, min(costs), max(costs), logarithmic=max(costs) > 4 * min(costs) > 0)
@@ -98,28 +83,51 @@ def _by_tokens(scope: Scope, votes: Votes) -> Picture:
     labels = [shortened(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
     caption = "Accuracy against what a group of answers costs, with 95% intervals."
-    return Picture("votes", caption, figure)
+    yield Picture("votes", caption, figure)
 
 
-def within_section(analysis: Analysis) -> Section:
-    grids, answers = [], {}
-    for scope, within in analysis.within.items():
-        across = {name: analysis.estimates.of(scope.cells, name, "auroc") for name in within}
-        rows = [
-            [Entry(title(n)), estimate_entry(across[n]), interval_entry(one), Entry(f"{one.n:,}")]
-            for n, one in within.items()
-        ]
-        header = ["Score", "AUROC across questions", "Within a question", "Questions"]
-        grids.append(
-            Grid(f"Within a question: {scope.name}", header, rows, folded=len(analysis.within) > 1)
-        )
-        full = [name for name in scope.rivals if within[name].n == within["length"].n]
-        best = sorted(full, key=lambda name: -within[name].value)[:1]
-        answers[scope.name] = [
+def _votes_rows(found: Votes) -> Rows:
+    return ([m, k, *figures_of(one), found.tokens[k]] for (m, k), one in found.accuracy.items())
+
+
+def _within_answer(scope: Scope, within: dict[str, Interval]) -> Iterator[str]:
+    full = [name for name in scope.rivals if within[name].n == within["length"].n]
+    for name in ("length", *sorted(full, key=lambda name: -within[name].value)[:1]):
+        yield (
             f"{title(name)}{', the highest there,' * (name != 'length')} has an AUROC of "
-            f"{with_interval(within[name])} within a question, and {percent(across[name].value)} "
-            "across questions."
-            for name in ("length", *best)
-        ]
-    heading = "Does a score tell more than which questions are hard?"
-    return Section(heading, [_OF_WITHIN], grids, answer=answers_by_scope(answers))
+            f"{with_interval(within[name])} within a question, and "
+            f"{percent(scope.estimate(name, 'auroc').value)} across questions."
+        )
+
+
+def _within_grids(scope: Scope, within: dict[str, Interval]) -> Iterator[Grid]:
+    rows: list[list[Entry | str]] = [
+        [title(n), interval_entry(scope.estimate(n, "auroc")), interval_entry(one), f"{one.n:,}"]
+        for n, one in within.items()
+    ]
+    header = ["Score", "AUROC across questions", "Within a question", "Questions"]
+    yield Grid(f"Within a question: {scope.name}", header, rows)
+
+
+def _within_rows(within: dict[str, Interval]) -> Rows:
+    return ([name, *figures_of(one), one.n] for name, one in within.items())
+
+
+VOTES = Topic(
+    "Can a score pick the right answer among several?",
+    [_OF_VOTES],
+    votes,
+    _votes_answer,
+    _votes_grids,
+    {"votes.csv": ("method,k,value,low,high,tokens", _votes_rows)},
+    _by_tokens,
+    most_in_terminal=2,
+)
+WITHIN = Topic(
+    "Does a score tell more than which questions are hard?",
+    [_OF_WITHIN],
+    within_questions,
+    _within_answer,
+    _within_grids,
+    {"within.csv": ("score,value,low,high,n", _within_rows)},
+)

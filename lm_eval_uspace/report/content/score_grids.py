@@ -1,8 +1,9 @@
 """The paper's tables: each score's metrics, raw and length-controlled."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC, Estimates
+from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import (
     DISAGREEMENT,
@@ -14,8 +15,8 @@ from lm_eval_uspace.analysis.scored import (
 )
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.grading.rules import PAPER_RULE
-from lm_eval_uspace.report.content.decisions import NEEDS_LABELS, fitted_caption
-from lm_eval_uspace.report.content.document import Entry, Grid, estimate_entry
+from lm_eval_uspace.report.content.decisions import NEEDS_LABELS
+from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
 from lm_eval_uspace.store.added import Added
@@ -44,17 +45,15 @@ _SECOND_CAPTION = (
 )
 
 
-@dataclass(frozen=True)
-class _Column:
-    title: str
-    entries: list[Entry]
+_Column = tuple[str, Sequence[Entry | str]]
+"""A heading, and an entry for each score."""
 
 
 class _Table:
     """One scope's columns, each with a row for every score."""
 
-    def __init__(self, scope: Scope, estimates: Estimates, names: list[str] | None = None) -> None:
-        self.scope, self.estimates, self.names = scope, estimates, names or scope.scores
+    def __init__(self, scope: Scope, names: list[str] | None = None) -> None:
+        self.scope, self.names = scope, names or scope.scores
         self.twins = scope.twins
         fitted = fitted_names(scope.cells)
         remarks = {name: f"(equals {title(first)})" for name, first in self.twins.items()}
@@ -62,12 +61,12 @@ class _Table:
         if any(cell.is_added(DISAGREEMENT) for cell in scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
         remarks |= dict.fromkeys(scope.constant, "(constant)")
-        self.head = _Column("Score", [Entry(title(n), remarks.get(n, "")) for n in self.names])
-        self.coverage = _coverage(scope, estimates, self.names)
+        self.head = ("Score", [Entry(title(n), remarks.get(n, "")) for n in self.names])
+        self.coverage = _coverage(scope, self.names)
 
     def column(self, heading: str, metric: str) -> _Column:
-        found = [self.estimates.of(self.scope.cells, name, metric) for name in self.names]
-        return _Column(heading, [estimate_entry(e, signed=metric.endswith("drop")) for e in found])
+        found = [self.scope.estimate(name, metric) for name in self.names]
+        return (heading, [interval_entry(e, signed=metric.endswith("drop")) for e in found])
 
     def pair(self, metric: str) -> list[_Column]:
         columns = [self.column(metric.upper(), metric), self.column("Controlled", f"{metric}_lc")]
@@ -75,10 +74,10 @@ class _Table:
 
     def with_drop(self, metric: str) -> list[_Column]:
         columns = self.pair(metric)
-        found = [self.estimates.of(self.scope.cells, name, f"{metric}_lc") for name in self.names]
+        found = [self.scope.estimate(name, f"{metric}_lc") for name in self.names]
         if any(one.in_bins and one.in_bins < self.scope.n_scored for one in found):
             counts = [Entry(f"{one.in_bins or 0:,}") for one in found]
-            columns.append(_Column("Items in its bins", counts))
+            columns.append(("Items in its bins", counts))
         return [*columns, self.column("Drop", f"{metric}_drop")]
 
     @property
@@ -86,15 +85,15 @@ class _Table:
         return " ".join([_caption(self.scope), *_why_equal(self.twins)])
 
 
-def leading_grid(scope: Scope, estimates: Estimates, names: list[str]) -> Grid:
+def leading_grid(scope: Scope, names: list[str]) -> Grid:
     """For the terminal."""
-    table = _Table(scope, estimates, names)
+    table = _Table(scope, names)
     columns = [table.head, *table.pair("auroc"), table.column("Balanced (ours)", BALANCED)]
     return _grid("", columns + table.coverage, "")
 
 
-def score_grids(scope: Scope, estimates: Estimates) -> list[Grid]:
-    table = _Table(scope, estimates)
+def score_grids(scope: Scope) -> list[Grid]:
+    table = _Table(scope)
     first = [table.head, *table.with_drop("auroc"), table.column("Balanced (ours)", BALANCED)]
     if not all(cell.scored.all() for cell in scope.cells):
         first.append(table.column(all_answers_title(scope.cells), AUROC_ALL))
@@ -108,9 +107,9 @@ def score_grids(scope: Scope, estimates: Estimates) -> list[Grid]:
     ]
 
 
-def paper_grids(scope: Scope, estimates: Estimates) -> list[Grid]:
+def paper_grids(scope: Scope) -> list[Grid]:
     """The same figures in tables that are narrow enough to print."""
-    table = _Table(scope, estimates)
+    table = _Table(scope)
     unit = "In percent, with 95% bootstrap intervals. Controlled means within ten bins of length."
     groups = {
         "AUROC": [*table.pair("auroc"), table.column("Balanced", BALANCED)],
@@ -140,12 +139,12 @@ def _why_equal(twins: dict[str, str]) -> list[str]:
 
 def all_answers_title(cells: list[ScoredCell]) -> str:
     """A stock task judges every answer itself."""
-    return "Unscored as wrong" if all(cell.judged is None for cell in cells) else "All answers"
+    return "All answers" if any(cell.judged.any() for cell in cells) else "Unscored as wrong"
 
 
 def _grid(heading: str, columns: list[_Column], caption: str) -> Grid:
-    rows = list(zip(*(column.entries for column in columns), strict=True))
-    return Grid(heading, [c.title for c in columns], rows, caption)
+    header, entries = zip(*columns, strict=True)
+    return Grid(heading, header, list(zip(*entries, strict=True)), caption)
 
 
 def _caption(scope: Scope) -> str:
@@ -164,21 +163,21 @@ def _caption(scope: Scope) -> str:
     if scope.lacks_many:
         sentences.append(f"These figures are no fair sample: {why_unfair(scope.cells)}.")
     if fitted := fitted_names(scope.cells):
-        sentences.append(fitted_caption(fitted))
+        sentences.append(_fitted_caption(fitted))
     if scope.apart:
         sentences.append(f"Set apart from the averages: {scope.apart}.")
     return " ".join([*sentences, *scope.remarks])
 
 
-def _coverage(scope: Scope, estimates: Estimates, names: list[str]) -> list[_Column]:
-    found = [estimates.of(scope.cells, name, "auroc") for name in names]
-    if all(one.interval.n == scope.n_scored for one in found):
+def _coverage(scope: Scope, names: list[str]) -> list[_Column]:
+    found = [scope.estimate(name, "auroc") for name in names]
+    if all(one.n == scope.n_scored for one in found):
         return []
     entries = []
     for one in found:
         cells = f"({one.cells} of {len(scope.cells)} averaged)" * (one.cells < len(scope.cells))
-        entries.append(Entry(part(one.interval.n, scope.n_scored), cells))
-    return [_Column("Items", entries)]
+        entries.append(Entry(part(one.n, scope.n_scored), cells))
+    return [("Items", entries)]
 
 
 def cost_text(added: Added) -> str:
@@ -189,11 +188,11 @@ def cost_text(added: Added) -> str:
 def _cost(scope: Scope, names: list[str]) -> list[_Column]:
     costs: dict[str, set[str]] = {}
     for cell in scope.cells:
-        for use in cell.facts.added if cell.facts else ():
-            for name in use.added.scores:
-                costs.setdefault(score_name(name), set()).add(cost_text(use.added))
+        for added in cell.facts.added if cell.facts else ():
+            for name in added.scores:
+                costs.setdefault(score_name(name), set()).add(cost_text(added))
     entries = [Entry(" or ".join(sorted(costs.get(name, ())))) for name in names]
-    return [_Column("Extra passes / samples / labels", entries)] if costs else []
+    return [("Extra passes / samples / labels", entries)] if costs else []
 
 
 def _paper(scope: Scope, names: list[str]) -> list[_Column]:
@@ -201,4 +200,11 @@ def _paper(scope: Scope, names: list[str]) -> list[_Column]:
     if not all(c.facts.rule == PAPER_RULE if c.facts else c.source.is_dir() for c in scope.cells):
         return []
     means = [" / ".join(map(str, PAPER_MEANS.get(name, ()))) for name in names]
-    return [_Column("Paper (reference only)", [Entry(text) for text in means])]
+    return [("Paper (reference only)", [Entry(text) for text in means])]
+
+
+def _fitted_caption(names: list[str]) -> str:
+    return (
+        f"Fitted on labels, and ours: {listed(map(title, names))}. Such intervals take the "
+        "fit as given, and so leave out how it would vary with other labelled items."
+    )

@@ -1,21 +1,24 @@
 """The order of the report, and the few words that introduce each part."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from lm_eval_uspace.analysis.numbers.analysis import Analysis, Subset
-from lm_eval_uspace.analysis.numbers.scopes import Scope
+from matplotlib import rc_context
+
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope
 from lm_eval_uspace.analysis.read.leaderboard import StockResult
 from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.report.content import figures, item_grids
-from lm_eval_uspace.report.content.budgets import budget_answer, curve_grid
+from lm_eval_uspace.report.content import figures, item_grids, topic
+from lm_eval_uspace.report.content.budgets import BUDGET_CURVE
 from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
-from lm_eval_uspace.report.content.decisions import INTRODUCTION, decision_answer, decision_grids
+from lm_eval_uspace.report.content.decisions import KEEPING
 from lm_eval_uspace.report.content.document import Document, Section, answers_by_scope
+from lm_eval_uspace.report.content.drawing import STYLE
 from lm_eval_uspace.report.content.findings import (
     comparison_sentences,
-    findings,
     length_sentences,
     lens_sentences,
 )
@@ -25,75 +28,63 @@ from lm_eval_uspace.report.content.grading import (
     labels_answer,
     rule_definitions,
 )
-from lm_eval_uspace.report.content.headline import headlines, leads, overview
+from lm_eval_uspace.report.content.headline import headline, overview
 from lm_eval_uspace.report.content.leaderboard import leaderboard_section
 from lm_eval_uspace.report.content.leads import leading_scores
 from lm_eval_uspace.report.content.models import paired_section, side_by_side_section
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.origins import sources, terms
-from lm_eval_uspace.report.content.samples import votes_section, within_section
+from lm_eval_uspace.report.content.samples import VOTES, WITHIN
 from lm_eval_uspace.report.content.score_grids import paper_grids, score_grids
-from lm_eval_uspace.report.content.studies import kinds_section, layers_section, padding_section
+from lm_eval_uspace.report.content.studies import KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY
+from lm_eval_uspace.report.content.topic import Topic
 from lm_eval_uspace.words import count
 
-# Drawing is slow and the page must stay small, so only this many tables get figures.
-MOST_ILLUSTRATED = 24
-_LIKE_FOR_LIKE = (
-    "Some scores cover only some items. Here every score is on the items that all cover."
-)
-_WITH_TRUNCATED = (
-    "The paper's protocol leaves out unfinished answers, but a stock task judges them like any "
-    "other, and some tasks are meant to end at their budget. Here they count, by its verdict."
-)
-_UNFORCED = (
-    "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
-    "protocol leaves out what hits a budget."
-)
+TOPICS: Sequence[Topic[Any]] = (
+    KEEPING, WITHIN, VOTES, KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY, BUDGET_CURVE,
+)  # fmt: skip
+_SUBSETS = {
+    "like_for_like": (
+        "Like for like",
+        "Some scores cover only some items. Here every score is on the items that all cover.",
+    ),
+    "unforced": (
+        "Without forced answers",
+        "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
+        "protocol leaves out what hits a budget.",
+    ),
+    "with_truncated": (
+        "With truncated answers",
+        "The paper's protocol leaves out unfinished answers, but a stock task judges them like any "
+        "other, and some tasks are meant to end at their budget. Here they count, by its verdict.",
+    ),
+}
 
 
+@rc_context(STYLE)
 def document(analysis: Analysis, stock: list[StockResult]) -> Document:
     comparisons, paired = _comparisons(analysis), paired_section(analysis.paired)
-    models, decisions = side_by_side_section(analysis), _decisions(analysis)
-    sections = [
-        paired,
-        models,
-        _scores(analysis),
-        _subset("Like for like", _LIKE_FOR_LIKE, analysis.like_for_like),
-        _subset("Without forced answers", _UNFORCED, analysis.unforced),
-        _subset("With truncated answers", _WITH_TRUNCATED, analysis.with_truncated),
-        comparisons,
-        decisions,
-        within_section(analysis),
-        votes_section(analysis, MOST_ILLUSTRATED),
-        _lens(analysis),
-        kinds_section(analysis, MOST_ILLUSTRATED),
-        layers_section(analysis, MOST_ILLUSTRATED),
-        padding_section(analysis),
-        _labels(analysis),
-        _left_out(analysis),
-        _budgets(analysis),
-    ]
-    sections = [s for s in sections if s.grids or s.parts or (s is decisions and s.answer)]
+    layout, models = analysis.layout, side_by_side_section(analysis)
+    subsets = [_subset(*_SUBSETS[name], own) for name, own in analysis.subsets.items()]
+    sections = [paired, models, _scores(analysis), *subsets, comparisons, _lens(analysis)]
+    sections += [one.section(analysis) for one in TOPICS]
+    sections += [_labels(analysis), _left_out(analysis)]
+    sections = [section for section in sections if section.grids or section.parts]
     if stock:
-        beside = leaderboard_section(stock, analysis.layout.tasks, analysis.estimates)
+        beside = leaderboard_section(stock, layout.tasks)
         sections.append(replace(beside, in_terminal=True))
     if (runs := _runs(analysis)).grids or runs.parts:
         sections.append(runs)
-    for_paper = [
-        grid for scope in analysis.layout.every for grid in paper_grids(scope, analysis.estimates)
-    ]
-    (question, lines), (first, *others) = leads(analysis), analysis.layout.main
-    names = leading_scores(first, analysis.estimates)
+    for_paper = [grid for scope in layout.every for grid in paper_grids(scope)]
+    first, *others = layout.main
     return Document(
-        question=question,
-        leads=lines,
-        headlines=headlines(analysis),
+        question=f"Does {'U-Lens' if analysis.against_length else 'the best score'} beat length?",
+        headlines=[headline(scope, analysis) for scope in layout.main],
         overview=overview(analysis),
-        chart=None if others else figures.auroc_chart(first, analysis.estimates, names),
+        chart=None if others else figures.auroc_chart(first, leading_scores(first)),
         sources=sources(analysis.cells),
         terms=terms(analysis),
         paper_grids=[*models.grids, *paired.grids, *for_paper, *comparisons.grids],
-        findings=findings(analysis),
         notes=notes(analysis),
         sections=sections,
     )
@@ -109,48 +100,33 @@ def _scores(analysis: Analysis) -> Section:
     text = [
         "Figures are in percent. Controlled means within ten bins of similar length, and the drop "
         "is raw minus controlled, both on the items in usable bins. Parentheses hold 95% "
-        f"intervals from {analysis.estimates.resamples:,} resamples of the items.",
+        f"intervals from {scopes[0].resamples:,} resamples of the items.",
         "Under --grading paper the tables also have the paper's AUROC, raw / controlled: its mean "
         "over three large models, four tasks and three seeds. It is no figure to expect.",
     ]
-    if len(scopes) > MOST_ILLUSTRATED:
-        text.append(f"Only the first {MOST_ILLUSTRATED} tables have figures.")
-    parts = [_scope(scope, analysis, i < MOST_ILLUSTRATED) for i, scope in enumerate(scopes)]
-    answer = _answers(analysis, partial(length_sentences, estimates=analysis.estimates))
+    if len(scopes) > topic.MOST_ILLUSTRATED:
+        text.append(f"Only the first {topic.MOST_ILLUSTRATED} tables have figures.")
+    parts = [_scope(scope, analysis, i < topic.MOST_ILLUSTRATED) for i, scope in enumerate(scopes)]
+    answer = _answers(analysis, length_sentences)
     return Section("How much of each score is length?", text, parts=parts, answer=answer)
 
 
 def _scope(scope: Scope, analysis: Analysis, illustrated: bool) -> Section:
-    main, estimates = scope in analysis.layout.main, analysis.estimates
-    pictures = [figures.raw_against_controlled(scope, estimates)] if illustrated else []
+    main = scope in analysis.layout.main
+    pictures = [figures.raw_against_controlled(scope)] if illustrated else []
     if illustrated and scope in analysis.layout.tasks:
-        pictures += [figures.lengths(scope), figures.handing_over(scope, estimates)]
-    grids = score_grids(scope, estimates)
+        pictures += [figures.lengths(scope), figures.handing_over(scope)]
+    grids = score_grids(scope)
     return Section(scope.name, (), grids, [p for p in pictures if p], folded=not main)
 
 
-def _subset(title: str, text: str, subset: Subset) -> Section:
+def _subset(title: str, text: str, subset: Layout) -> Section:
     grids = [
         replace(grid, title=f"{title}, {grid.title}")
-        for scope in subset.scopes
-        for grid in score_grids(scope, subset.estimates)
+        for scope in subset.by_model
+        for grid in score_grids(scope)
     ]
     return Section(title, [text], grids)
-
-
-def _budgets(analysis: Analysis) -> Section:
-    text = (
-        "The paper's protocol leaves out each answer that hits the token budget. These are the "
-        "figures that a smaller budget would have given. For a table of scores, a budget is in the "
-        "unit of its length column."
-    )
-    parts = []
-    for number, (scope, curve) in enumerate(analysis.curves.items()):
-        picture = figures.by_budget(curve) if number < MOST_ILLUSTRATED else None
-        pictures = [picture] if picture else []
-        parts.append(Section(scope.name, (), [curve_grid(scope, curve)], pictures, folded=True))
-    answer = answers_by_scope({s.name: [budget_answer(own)] for s, own in analysis.curves.items()})
-    return Section("What if the budget were smaller?", [text], parts=parts, answer=answer)
 
 
 def _comparisons(analysis: Analysis) -> Section:
@@ -168,18 +144,6 @@ def _comparisons(analysis: Analysis) -> Section:
     is_asked = any(one.family.name == "chosen" for one in analysis.comparisons)
     grids = comparison_grids(analysis.comparisons, "Comparisons")
     return Section("Is the difference real?", text, grids, answer=answer, in_terminal=is_asked)
-
-
-def _decisions(analysis: Analysis) -> Section:
-    parts = []
-    for number, (scope, one) in enumerate(analysis.decisions.items()):
-        drawn = one.reliability if number < MOST_ILLUSTRATED else None
-        pictures = [figures.reliability(drawn)] if drawn else []
-        parts.append(Section(scope.name, (), decision_grids(scope, one), pictures, folded=True))
-    answers = {s.name: [decision_answer(s, one)] for s, one in analysis.decisions.items()}
-    parts = [part for part in parts if part.grids]
-    heading, answer = "Which answers could be kept?", answers_by_scope(answers)
-    return Section(heading, [INTRODUCTION], parts=parts, answer=answer)
 
 
 def _lens(analysis: Analysis) -> Section:
@@ -213,7 +177,7 @@ def _left_out(analysis: Analysis) -> Section:
     )
     grids = [
         item_grids.status_grid(analysis.cells),
-        item_grids.length_grid(analysis.cells, analysis.estimates),
+        item_grids.length_grid(analysis.cells, analysis.layout.estimates),
     ]
     return Section(
         "What was left out?", [text], grids, answer=[item_grids.left_out_answer(analysis.cells)]

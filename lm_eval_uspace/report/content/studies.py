@@ -1,32 +1,40 @@
 """The sections on when and why the model doubts: its kinds of doubt, the layers, and padding."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
+from typing import Any
 
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.studies import LENS_SCORES, Kinds, Layers, Padding
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.studies import (
+    LENS_SCORES,
+    BlockSweep,
+    DoubtShares,
+    PaddingEffects,
+    kinds,
+    layers,
+    padding,
+)
 from lm_eval_uspace.analysis.scored import TENTHS
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
     Entry,
     Grid,
     Picture,
-    Section,
-    answers_by_scope,
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
     COLUMN_INCHES,
     GREY,
-    STYLE,
     draw_intervals,
     draw_key,
     small_figure,
 )
+from lm_eval_uspace.report.content.topic import Rows, Topic, figures_of
 from lm_eval_uspace.report.glossary import KINDS, title
 from lm_eval_uspace.words import between, listed, metric_name, percent, with_interval
 
@@ -49,46 +57,36 @@ _MAIN_METRICS = ("auroc", "auroc_lc", BALANCED)
 _OTHER_METRICS = ("auprc", "auprc_lc", "aurc", "aurc_lc", "prr")
 
 
-def kinds_section(analysis: Analysis, most_illustrated: int) -> Section:
-    parts = []
-    for number, (scope, kinds) in enumerate(analysis.kinds.items()):
-        rows = [
-            [Entry(_kind(k)), interval_entry(gap, signed=True)]
-            for k, gap in kinds.at_readout.items()
-        ]
-        caption = "In points. The intervals allow for the four comparisons."
-        grid = Grid(f"At the read-out: {scope.name}", ["Kind", "Wrong minus right"], rows, caption)
-        pictures = [_along(kinds)] if number < most_illustrated else []
-        parts.append(Section(scope.name, (), [grid], pictures, folded=len(analysis.kinds) > 1))
-    meanings = " ".join(f"{_kind(kind)} is {meaning}." for kind, meaning in KINDS.items())
-    answer = answers_by_scope({s.name: [_kinds_answer(own)] for s, own in analysis.kinds.items()})
-    return Section("What kind of doubt is it?", [_OF_KINDS, meanings], parts=parts, answer=answer)
+def _kinds_grids(scope: Scope, found: DoubtShares) -> Iterator[Grid]:
+    rows = [(_kind(k), interval_entry(gap, signed=True)) for k, gap in found.at_readout.items()]
+    caption = "In points. The intervals allow for the four comparisons."
+    yield Grid(f"At the read-out: {scope.name}", ["Kind", "Wrong minus right"], rows, caption)
 
 
 def _kind(name: str) -> str:
     return name.replace("_", " ").capitalize()
 
 
-def _kinds_answer(kinds: Kinds) -> str:
+def _kinds_answer(_scope: Scope, found: DoubtShares) -> Iterator[str]:
     differing = [
         f"{'more' if gap.value > 0 else 'less'} {_kind(kind).lower()}, by "
         f"{percent(gap.value, signed=True)} points {between(gap.low, gap.high, signed=True)}"
-        for kind, gap in kinds.at_readout.items()
+        for kind, gap in found.at_readout.items()
         if gap.low > 0 or gap.high < 0
     ]
-    if not differing:
-        return "At the read-out, no kind's share tells wrong answers from right ones here."
-    return f"At the read-out, wrong answers show {'; '.join(differing)}."
+    if differing:
+        yield f"At the read-out, wrong answers show {'; '.join(differing)}."
+    else:
+        yield "At the read-out, no kind's share tells wrong answers from right ones here."
 
 
-@rc_context(STYLE)
-def _along(kinds: Kinds) -> Picture:
+def _along(_scope: Scope, found: DoubtShares) -> Iterator[Picture]:
     figure, tenths = Figure((COLUMN_INCHES, 3.4)), range(1, TENTHS + 1)
     grid = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(0.18, 0.14, 0.98, 0.85, wspace=0.45, hspace=0.35)
     for axes, kind in zip(grid.flat, KINDS, strict=True):
         lines = [
-            draw_intervals(axes, tenths, [kinds.along[kind, verdict, n] for n in tenths], line)
+            draw_intervals(axes, tenths, [found.along[kind, verdict, n] for n in tenths], line)
             for line, verdict in ((1, "right"), (2, "wrong"))
         ]
         axes.set_title(_kind(kind), fontsize=8)
@@ -101,59 +99,44 @@ def _along(kinds: Kinds) -> Picture:
         "Each kind's share along the thinking (or the answer, if there is none), for right and "
         "wrong answers, with 95% intervals."
     )
-    return Picture("kinds", caption, figure)
+    yield Picture("kinds", caption, figure)
 
 
-def layers_section(analysis: Analysis, most_illustrated: int) -> Section:
-    parts = []
-    for number, (scope, layers) in enumerate(analysis.layers.items()):
-        header = [
-            "Block",
-            *(f"{title(s)}, {metric_name(m)}" for s in LENS_SCORES for m in _MAIN_METRICS),
+def _layers_grids(scope: Scope, sweep: BlockSweep) -> Iterator[Grid]:
+    columns = list(product(LENS_SCORES, _MAIN_METRICS))
+    header = ["Block", *(f"{title(score)}, {metric_name(metric)}" for score, metric in columns)]
+    rows = [
+        [
+            Entry(str(block), "(the paper's)" * (block == sweep.papers_block)),
+            *(interval_entry(sweep.figures[block, score, metric]) for score, metric in columns),
         ]
-        rows = [
-            [
-                Entry(str(block), "(the paper's)" * (block == layers.papers_block)),
-                *(
-                    interval_entry(layers.figures[block, s, m])
-                    for s in LENS_SCORES
-                    for m in _MAIN_METRICS
-                ),
-            ]
-            for block in layers.blocks
-        ]
-        grid = Grid(f"By block: {scope.name}", header, rows, f"{layers.n:,} scored answers.")
-        metrics = (*_MAIN_METRICS, *_OTHER_METRICS) if number < most_illustrated else ()
-        pictures = [picture for metric in metrics if (picture := _by_block(layers, metric))]
-        parts.append(Section(scope.name, (), [grid], pictures, folded=len(analysis.layers) > 1))
-    answer = answers_by_scope({s.name: _layers_answer(one) for s, one in analysis.layers.items()})
-    heading = "At which block does the doubt show?"
-    return Section(heading, [_OF_LAYERS], parts=parts, answer=answer, in_terminal=True)
+        for block in sweep.blocks
+    ]
+    yield Grid(f"By block: {scope.name}", header, rows, f"{sweep.n:,} scored answers.")
 
 
-def _layers_answer(layers: Layers) -> Iterator[str]:
-    aurocs = {block: layers.figures[block, "a_cone", "auroc"] for block in layers.blocks}
-    if math.isnan(aurocs[layers.blocks[0]].value):
+def _layers_answer(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
+    aurocs = {block: sweep.figures[block, "a_cone", "auroc"] for block in sweep.blocks}
+    if math.isnan(aurocs[sweep.blocks[0]].value):
         yield "That cannot be said: AUROC needs both right and wrong answers."
         return
     best = max(aurocs, key=lambda block: aurocs[block].value)
-    if layers.papers_block in aurocs:
-        own = with_interval(aurocs[layers.papers_block])
-        yield f"At the paper's block, {layers.papers_block}, A-cone has an AUROC of {own}."
+    if sweep.papers_block in aurocs:
+        own = with_interval(aurocs[sweep.papers_block])
+        yield f"At the paper's block, {sweep.papers_block}, A-cone has an AUROC of {own}."
     yield (
         f"A-cone's AUROC is highest at block {best}, with {with_interval(aurocs[best])}. That is "
         f"the pick of {len(aurocs)} after looking, and no finding."
     )
 
 
-@rc_context(STYLE)
-def _by_block(layers: Layers, metric: str) -> Picture | None:
-    found = {s: [layers.figures[block, s, metric] for block in layers.blocks] for s in LENS_SCORES}
+def _by_block(sweep: BlockSweep, metric: str) -> Picture | None:
+    found = {s: [sweep.figures[block, s, metric] for block in sweep.blocks] for s in LENS_SCORES}
     if all(math.isnan(one.value) for own in found.values() for one in own):
         return None
     figure, axes = small_figure()
-    lines = [draw_intervals(axes, layers.blocks, found[s], n) for n, s in enumerate(LENS_SCORES, 1)]
-    axes.axvline(layers.papers_block, color=GREY, linestyle=":", linewidth=1)
+    lines = [draw_intervals(axes, sweep.blocks, found[s], n) for n, s in enumerate(LENS_SCORES, 1)]
+    axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     name = metric_name(metric)[0].upper() + metric_name(metric)[1:]
     axes.set(xlabel="Block", ylabel=f"{name} (%)")
@@ -164,34 +147,61 @@ def _by_block(layers: Layers, metric: str) -> Picture | None:
     return Picture(f"layers-{metric.replace('_', '-')}", caption, figure)
 
 
-def padding_section(analysis: Analysis) -> Section:
-    grids = []
-    for scope, padding in analysis.padding.items():
-        counts, names = (list(dict.fromkeys(own)) for own in zip(*padding, strict=True))
-        rows = [
-            [
-                Entry(title(name)),
-                *(
-                    interval_entry(padding[n, name]) if (n, name) in padding else Entry("")
-                    for n in counts
-                ),
-            ]
-            for name in names
-        ]
-        rows.append([Entry("Answers"), *(Entry(f"{padding[n, 'length'].n:,}") for n in counts)])
-        header = ["Score", *(f"{n:,} tokens" for n in counts)]
-        caption = (
-            "In percent, with 95% intervals. An answer that would pass the context is left out."
-        )
-        grids.append(Grid(f"Padded against unpadded: {scope.name}", header, rows, caption))
-    answer = answers_by_scope({s.name: _padding_answer(one) for s, one in analysis.padding.items()})
-    heading = "How far does each score move when only the length changes?"
-    return Section(heading, [_OF_PADDING], grids, answer=answer, in_terminal=True)
+def _layers_pictures(_scope: Scope, sweep: BlockSweep) -> Iterable[Picture]:
+    return filter(None, (_by_block(sweep, metric) for metric in (*_MAIN_METRICS, *_OTHER_METRICS)))
 
 
-def _padding_answer(padding: Padding) -> Iterator[str]:
-    most = max(tokens for tokens, _ in padding)
-    found = {name: one for (tokens, name), one in padding.items() if tokens == most}
+def _padding_grids(scope: Scope, effects: PaddingEffects) -> Iterator[Grid]:
+    counts, names = (list(dict.fromkeys(own)) for own in zip(*effects, strict=True))
+    entries = {key: interval_entry(one) for key, one in effects.items()}
+    rows = [[title(name), *(entries.get((n, name), "") for n in counts)] for name in names]
+    rows.append(["Answers", *(f"{effects[n, 'length'].n:,}" for n in counts)])
+    header = ["Score", *(f"{n:,} tokens" for n in counts)]
+    caption = "In percent, with 95% intervals. An answer that would pass the context is left out."
+    yield Grid(f"Padded against unpadded: {scope.name}", header, rows, caption)
+
+
+def _padding_answer(_scope: Scope, effects: PaddingEffects) -> Iterator[str]:
+    most = max(tokens for tokens, _ in effects)
+    found = {name: one for (tokens, name), one in effects.items() if tokens == most}
     named = [name for name in ("length", "mean_nll", *LENS_SCORES) if name in found]
     each = listed(f"{title(name)} has {with_interval(found[name])}" for name in named)
     yield f"With {most:,} tokens of padding, where 50 is blind to it, {each}."
+
+
+def _kinds_rows(found: DoubtShares) -> Rows:
+    return ([*key, *figures_of(one), one.n] for key, one in found.along.items())
+
+
+def _rows(figures: Mapping[Any, Interval]) -> Rows:
+    return ([*key, *figures_of(one)] for key, one in figures.items())
+
+
+KINDS_OF_DOUBT = Topic(
+    "What kind of doubt is it?",
+    [_OF_KINDS, " ".join(f"{_kind(kind)} is {meaning}." for kind, meaning in KINDS.items())],
+    kinds,
+    _kinds_answer,
+    _kinds_grids,
+    {"kinds.csv": ("kind,answers,tenth,value,low,high,n", _kinds_rows)},
+    _along,
+)
+LAYER_STUDY = Topic(
+    "At which block does the doubt show?",
+    [_OF_LAYERS],
+    layers,
+    _layers_answer,
+    _layers_grids,
+    {"layers.csv": ("block,score,metric,value,low,high", lambda sweep: _rows(sweep.figures))},
+    _layers_pictures,
+    most_in_terminal=math.inf,
+)
+PADDING_STUDY = Topic(
+    "How far does each score move when only the length changes?",
+    [_OF_PADDING],
+    padding,
+    _padding_answer,
+    _padding_grids,
+    {"padding.csv": ("tokens,score,value,low,high", _rows)},
+    most_in_terminal=math.inf,
+)

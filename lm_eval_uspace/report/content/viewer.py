@@ -1,7 +1,6 @@
 """Choose the traces that the page can show token by token, and pack them for its script."""
 
 import base64
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,15 +24,11 @@ _RANKED_BY = ("ulens", "mean_nll")
 Key = tuple[ScoredCell, int]
 
 
-@dataclass(frozen=True)
-class Traces:
-    picks: dict[str, list[Key]]
-    """Those worth a first look, under their headings."""
-    packed: dict[Key, Json]
+def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[Key]], dict[Key, Json]]:
+    """The answers worth a first look, under their headings, and all traces that the page holds.
 
-
-def shown_traces(scopes: list[Scope]) -> Traces:
-    """The same number is picked from each model and task, and `MOST_PICKS` at most."""
+    The same number is picked from each model and task, and `MOST_PICKS` at most.
+    """
     recorded = [(scope, name) for scope in scopes if (name := _ranked_by(scope))]
     first = recorded[: MOST_PICKS // len(_KINDS)]
     each = min(_MOST_PER_KIND, MOST_PICKS // (len(_KINDS) * max(len(first), 1)))
@@ -50,7 +45,7 @@ def shown_traces(scopes: list[Scope]) -> Traces:
     if sum(cell.length.sum() for cell in cells) <= ALL_UP_TO:
         keys = [(cell, int(i)) for cell in cells for i in cell.length.nonzero()[0]]
     picks = {heading: own for heading, own in picks.items() if own}
-    return Traces(picks, {key: _packed(*key) for key in keys})
+    return picks, {(cell, row): _packed(cell.answers[row].trace()) for cell, row in keys}
 
 
 def _ranked_by(scope: Scope) -> str | None:
@@ -67,9 +62,7 @@ def _distinct(ranked: list[Key], most: int) -> list[Key]:
     return list(first.values())[:most]
 
 
-def _packed(cell: ScoredCell, i: int) -> Json:
-    assert cell.facts
-    trace = cell.facts.answers[i].cell.read(cell.ids[i])
+def _packed(trace: Trace) -> Json:
     pieces, stretches = trace.pieces(), _stretches(trace)
     tokens = np.concatenate([np.arange(start, end) for start, end in stretches])
     remarks, has_lens = [], "coordinates" not in trace.lacks

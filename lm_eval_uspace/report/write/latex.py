@@ -78,7 +78,7 @@ def _table(grid: Grid) -> str:
         r"\toprule",
         _row([Entry(heading) for heading in grid.header]),
         r"\midrule",
-        *map(_row, grid.rows),
+        *map(_row, grid.entries),
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table*}",

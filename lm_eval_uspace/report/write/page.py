@@ -9,21 +9,26 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.report import glossary
-from lm_eval_uspace.report.content.answers import AnswerTable
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.glossary import Term
 from lm_eval_uspace.report.write import text
 from lm_eval_uspace.report.write.pictures import Drawn
+from lm_eval_uspace.words import percent
 
 _BUTTON = Markup('<button type="button" class="term" popovertarget="term-{}">{}</button>')
 
 
-def page(document: Document, answers: AnswerTable, drawn: Drawn) -> str:
+def page(document: Document, answers: Json, drawn: Drawn) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"base64": _base64, "linked": _Linker(document.terms)}
+    environment.filters |= {
+        "base64": _base64,
+        "percent": percent,
+        "linked": _Linker(document.terms),
+    }
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _template("viewer.js") + _template("answers.js")
     return environment.from_string(_template("report.html")).render(

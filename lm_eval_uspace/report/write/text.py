@@ -6,14 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.report.content.document import (
-    Document,
-    Entry,
-    Grid,
-    Headline,
-    Lead,
-    Section,
-)
+from lm_eval_uspace.report.content.document import Document, Grid, Headline, Section
 from lm_eval_uspace.report.content.leads import HOW_TO_READ, NO_WARNING
 from lm_eval_uspace.words import printable
 
@@ -30,13 +23,13 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 
 def markdown(document: Document) -> str:
     blocks = ["# Uncertainty report", f"## {document.question}"]
-    blocks += [_bullets([_lead(lead, document) for lead in document.leads]), HOW_TO_READ]
+    blocks += [_bullets([_lead(lead, document) for lead in document.headlines]), HOW_TO_READ]
     blocks.append("## In short")
     for headline in document.headlines:
         blocks += [f"### {_escaped(headline.about)}", _bullets(_replies(headline))]
     blocks += [f"### {SOURCES_TITLE}", _bullets(document.sources), "## Findings"]
-    for finding in document.findings:
-        blocks += [f"### {_escaped(finding.about)}", _bullets(finding.sentences)]
+    for finding in document.headlines:
+        blocks += [f"### {_escaped(finding.about)}", _bullets(finding.findings)]
         blocks += map(_code_block, finding.commands)
     if document.notes:
         blocks += [f"## {NOTES_TITLE}", _bullets(document.notes)]
@@ -49,7 +42,7 @@ def markdown(document: Document) -> str:
     return "\n\n".join([*blocks, f"## {TERMS_TITLE}", _bullets(meanings)]) + "\n"
 
 
-def _lead(lead: Lead, document: Document) -> str:
+def _lead(lead: Headline, document: Document) -> str:
     whose = f" for {lead.score}" if lead.score and lead.score not in document.question else ""
     return f"{lead.about}: {lead.verdict}{whose}, {lead.gap}."
 
@@ -84,24 +77,20 @@ def _markdown_section(section: Section, depth: int) -> Iterator[str]:
         if grid.title != section.title:
             yield f"{'#' * (depth + 1)} {_escaped(grid.title)}"
         rule = ["---" if i < grid.text_columns else "--:" for i in range(len(grid.header))]
-        rows = [[_escaped(_whole(entry)) for entry in row] for row in grid.rows]
+        rows = [[_escaped(str(entry)) for entry in row] for row in grid.rows]
         lines = [[_escaped(title) for title in grid.header], rule, *rows]
         yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
         if grid.caption:
             yield _paragraph(grid.caption)
-    for part in section.parts:
+    for part in [part for part in section.parts if part.grids]:
         yield from _markdown_section(part, depth + 1)
-
-
-def _whole(entry: Entry) -> str:
-    return f"{entry.text} {entry.detail}".strip()
 
 
 def terminal(document: Document) -> str:
     """About one screen, with the answer first. The files have the rest."""
-    shown = document.leads[:_MOST_LEADS]
+    shown = document.headlines[:_MOST_LEADS]
     lines = [document.question, *(wrapped(_lead(lead, document), "  ") for lead in shown)]
-    if more := len(document.leads) - len(shown):
+    if more := len(document.headlines) - len(shown):
         lines.append(f"  The report has {more:,} more.")
     blocks = ["\n".join([*lines, wrapped(_GAP, "  ")])]
     if document.overview:
@@ -124,7 +113,7 @@ def _cautions(document: Document) -> Iterator[str]:
     for (short, why), own in list(alike.items())[:_MOST_WARNINGS]:
         whose = own[0].about + f" and {len(own) - 1} more" * bool(own[1:])
         yield wrapped(f"Trust {whose}? {short}. {why}")
-    if commands := [command for one in document.findings for command in one.commands]:
+    if commands := [command for one in document.headlines for command in one.commands]:
         yield f"To continue the truncated answers:\n    {printable(commands[0])}"
     notes = [wrapped(note, "- ") for note in document.notes]
     ends = accumulate(note.count("\n") + 1 for note in notes)
@@ -135,10 +124,10 @@ def _cautions(document: Document) -> Iterator[str]:
 
 
 def terminal_grid(grid: Grid) -> str:
-    lines = _aligned(grid, [[_whole(entry) for entry in row] for row in grid.rows])
+    lines = _aligned(grid, [[str(entry) for entry in row] for row in grid.rows])
     # Where words make the table wide, dropping the intervals would gain little.
     if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
-        lines = _aligned(grid, [[entry.text for entry in row] for row in grid.rows])
+        lines = _aligned(grid, [[entry.text for entry in row] for row in grid.entries])
     return "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).strip("\n")
 
 
