@@ -53,7 +53,7 @@ class Bench:
         items, self.item_set = load_items(args.benchmark)
         self.items = items[: args.items or (args.batch if self.equal else None)]
         self.traces: list[Trace] = []
-        self.prompts = self.prompter.prompts(args.benchmark, self.items)
+        self.prompts = [self.prompter.encode(item) for item in self.items]
 
     def uspace_hf(self) -> int:
         """Every signal, and each trace written to disk."""

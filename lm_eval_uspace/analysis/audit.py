@@ -9,7 +9,7 @@ from lm_eval_uspace.analysis.gate import Decision, Gate
 from lm_eval_uspace.analysis.scored import ScoredCell, question_names
 from lm_eval_uspace.analysis.stats.logistic import shares_of
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.scores.registry import Scores
 
 LEVEL = 0.95

@@ -33,7 +33,7 @@ from lm_eval_uspace.analysis.stats.risk import (
 )
 from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.words import count, level, listed, percent

@@ -62,8 +62,7 @@ class Promise:
         thinking, marker = settings.get("thinking", said)
         stops = settings.get("generation", settings).get("stop_strings", {})
         kind = self.wordings[0][0] if self.wordings else "short"
-        reader = ReplyReader(thinking, marker if isinstance(marker, str) else None)
-        return reader, stops.get(kind, [])
+        return ReplyReader.of(thinking, marker), stops.get(kind, [])
 
     def _has_the_name(self, origin: Origin) -> bool:
         if self.served_model and origin.served_model:

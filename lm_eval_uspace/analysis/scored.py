@@ -16,7 +16,7 @@ from lm_eval_uspace.analysis.stats.bins import usable_share
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
-from lm_eval_uspace.grading.grader import UNGRADED, Outcome
+from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.model.leaks import Leaks
 from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import Added
@@ -61,7 +61,7 @@ class Answer:
     """Where its trace lies."""
     item: Item
     text: str
-    outcomes: dict[str, Outcome]
+    verdicts: dict[str, Verdict]
 
     @property
     def texts(self) -> tuple[str, str, str]:

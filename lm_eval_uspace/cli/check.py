@@ -9,14 +9,13 @@ from functools import partial
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.cli.trial import trial_facts
 from lm_eval_uspace.console import aligned, say
-from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_grading
 from lm_eval_uspace.model.describe import basis_facts, memory_text
 from lm_eval_uspace.model.sampling import BUDGET_KEYS
 from lm_eval_uspace.scores.baselines.scoring import whole_number
-from lm_eval_uspace.sources.source import Request, Source, open_source
+from lm_eval_uspace.sources.source import Source, open_source, requests_for
 from lm_eval_uspace.store.settings import Setup
 
 
@@ -32,25 +31,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     flags = RunFlags.of(args)
-    known = Tasks(None, flags.metadata)
-    check_grading(known.grading)
+    check_metadata(flags.metadata)
+    check_grading(flags.metadata.get("grading"))
     source = open_source(flags.source, **flags.model_args)
     problems: list[UspaceError] = []
-    tasks = {}
-    for task in flags.tasks:
+    tasks = []
+    for name in flags.tasks:
         with _noting(problems):
-            tasks[task] = list(known.items(task).values()), known.item_set(task)
-    items_of = {task: items for task, (items, _) in tasks.items()}
-    setup = source.setup_for(items_of, flags.gen_kwargs, flags.system)
+            tasks.append(TaskItems.load(name, flags.metadata))
+    setup = source.setup_for(tasks, flags.gen_kwargs, flags.system)
     say(f"Model\n{aligned(source.facts(setup))}")
     with _noting(problems):
         recorder = source.recorder
         if recorder and recorder.has_lens and not (maker := recorder.basis_maker).ready_made:
             words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
             say(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
-    for task, (items, item_set) in tasks.items():
+    for task in tasks:
         with _noting(problems):
-            _check_task(task, source, setup, items, item_set)
+            _check_task(task, source, setup)
     if args.run and not problems:
         asked = any(key in flags.gen_kwargs | flags.model_args for key in BUDGET_KEYS)
         say(
@@ -72,10 +70,9 @@ def _noting(problems: list[UspaceError]) -> Iterator[None]:
         problems.append(problem)
 
 
-def _check_task(
-    task: str, source: Source, setup: Setup, items: list[Item], item_set: ItemSet
-) -> None:
-    source.check(setup, [Request(item, task, 0) for item in items])
+def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
+    source.check(setup, requests_for(task))
+    items, item_set = task.items, task.item_set
     whose = "the paper's" if item_set.is_paper else "not the paper's"
     facts = {
         "items": f"{item_set.size} from {item_set.source}; {item_set.left_out} left out",
@@ -91,4 +88,4 @@ def _check_task(
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
         facts["memory"] = memory_text(prompter.spec, longest + budget)
         shown = f"Its first prompt, as the model gets it:\n{prompter.rules.decode(prompts[0])}"
-    say(f"\n{task}\n{aligned(facts)}\n\n{shown}")
+    say(f"\n{task.name}\n{aligned(facts)}\n\n{shown}")

@@ -5,8 +5,7 @@ import argparse
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.console import say
-from lm_eval_uspace.data.loading import METADATA_KEYS
-from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.errors import refuse_unknown
 from lm_eval_uspace.files import cache_dir
 from lm_eval_uspace.grading.grader import split_grading
@@ -61,11 +60,10 @@ def run(args: argparse.Namespace) -> int:
 def _fetch_items(flags: RunFlags) -> None:
     ours = [task for task in flags.tasks if task.startswith("uspace_")]
     stock = [task for task in flags.tasks if task not in ours]
-    # A stock task may read keys of its own.
-    metadata = {k: v for k, v in flags.metadata.items() if k in METADATA_KEYS or not stock}
-    known = Tasks(None, metadata)
+    if not stock:  # A stock task may read keys of its own.
+        check_metadata(flags.metadata)
     for task in ours:
-        say(f"Fetched {task}: {known.item_set(task).size:,} items.")
+        say(f"Fetched {task}: {len(TaskItems.load(task, flags.metadata).items):,} items.")
     if stock:
         fetch_stock_tasks(stock, flags.include_path, flags.metadata)
         say(f"Fetched {', '.join(stock)}.")

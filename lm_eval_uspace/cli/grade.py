@@ -10,8 +10,8 @@ from pathlib import Path
 from lm_eval_uspace.cli.reading import add_encoding_argument
 from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.grader import Grader
-from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
+from lm_eval_uspace.grading.grader import Grader, judge_name
+from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
 from lm_eval_uspace.grading.labels import REPORTED, store_labels
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.progress import Progress
@@ -85,7 +85,7 @@ def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
 def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int:
     waiting, tally = [], Counter[str]()
     for trace in cell.traces():
-        by = open_judge(judge).name if rule == JUDGE and trace.item.kind == "short" else ""
+        by = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.fault or not trace.item.golds:
             tally["without an answer or a gold"] += 1
         elif grader.known(rule, cell, trace, by):
@@ -96,9 +96,9 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     ids = iter(waiting)
     with Progress(f"Grading {cell.name}", len(waiting)) as progress:
         while traces := [cell.read(id_) for id_ in islice(ids, GROUP)]:
-            for outcome in grader.grade(rule, cell, traces, judge):
-                word = {True: "right", False: "wrong", None: "no answer"}[outcome.correct]
-                tally["failed" if outcome.grader_problem else word] += 1
+            for verdict in grader.grade(rule, cell, traces, judge):
+                word = {True: "right", False: "wrong", None: "no answer"}[verdict.correct]
+                tally["failed" if verdict.problem else word] += 1
                 progress.finish_one()
     said = ", ".join(f"{n:,} {what}" for what, n in tally.items())
     say(f"{cell.name}: {said or 'no trace yet'}.")

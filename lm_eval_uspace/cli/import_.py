@@ -11,18 +11,18 @@ from lm_eval_uspace.cli.reading import path_of
 from lm_eval_uspace.console import say
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_grading, open_cell
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
 from lm_eval_uspace.sources.files.finding import find_answers
-from lm_eval_uspace.sources.files.from_completions import TASK
+from lm_eval_uspace.sources.files.from_completions import NO_TASK
 from lm_eval_uspace.sources.files.source import FileSource
 from lm_eval_uspace.sources.fill import MissingAnswersError, fill
 from lm_eval_uspace.sources.folders import open_run
-from lm_eval_uspace.sources.source import Request
+from lm_eval_uspace.sources.source import requests_for
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
@@ -50,44 +50,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.seed < 2**32:
         raise UspaceError(f"--seed {args.seed} is not valid: give a whole number below 2**32.")
-    model_args, tasks = parse_args(args.model_args), Tasks(args.tasks, args.metadata)
+    check_metadata(args.metadata)
+    model_args = parse_args(args.model_args)
     root = path_of(str(model_args.pop("run_dir", "uspace_runs")))
     shard = Shard.parse(model_args.pop("shard", None))
-    found = find_answers(args.paths, tasks, args.seed)
+    found = find_answers(args.paths, args.tasks, args.metadata, args.seed)
     recorders: dict[str, Any] = {}
-    metrics = (name for saved in found for own in saved.verdicts.values() for name in own)
-    check_grading(tasks.grading, [*RULES, *metrics])
+    metrics = (name for saved in found for item in saved.logged.values() for name in item.verdicts)
+    check_grading(args.metadata.get("grading"), [*RULES, *metrics])
     # All that can be known without the weights is checked before anything is written.
     setups = {}
     for saved in found:
         source = FileSource(saved, model_args, recorders)
         setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
-        source.check(
-            setups[source], [Request(a.item, saved.task, saved.seed) for a in saved.answers]
-        )
+        answered = replace(saved.task, items=[answer.item for answer in saved.answers])
+        source.check(setups[source], requests_for(answered))
     folders = []
     for source, setup in setups.items():
         for recorder in [one for one in recorders.values() if one is not source.recorder]:
             recorder.unload()
-        folders.append(str(_import(source, setup, root, tasks, args.subset, shard).path))
+        folders.append(str(_import(source, setup, root, args.subset, shard).path))
     say(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
     return 0
 
 
 def _import(
-    source: FileSource, setup: Setup, root: Path, tasks: Tasks, is_subset: bool, shard: Shard | None
+    source: FileSource, setup: Setup, root: Path, is_subset: bool, shard: Shard | None
 ) -> Run:
     saved, items = source.saved, [answer.item for answer in source.saved.answers]
     run = open_run(root, source, source.settings(setup))
-    cell = open_cell(run, saved.task, saved.seed, saved.item_set, tasks.grading, tasks.chosen_by)
+    cell = open_cell(run, saved.task, saved.seed)
     failed = list(saved.failed)
-    if saved.is_batch and tasks.only and not is_subset:
-        failed += _absent(tasks, cell, {one.id for one in (*items, *failed)})
+    if saved.is_batch and not is_subset:
+        failed += _absent(saved.task, cell, {one.id for one in (*items, *failed)})
     every = shuffled(item.id for item in (*items, *failed))
     own = set(shard.of(every) if shard else every)
     items = [item for item in items if item.id in own]
     failed = [item for item in failed if item.id in own and not cell.trace_path(item.id).exists()]
-    if saved.task == TASK:  # Its items are whichever have been imported.
+    if saved.task.name == NO_TASK.name:  # Its items are whichever have been imported.
         cell = replace(cell, items=replace(cell.items, size=len(cell.planned() | set(every))))
     if shard:
         cell.plan(own)
@@ -117,9 +117,9 @@ def _import(
     return run
 
 
-def _absent(tasks: Tasks, cell: Cell, named: set[str]) -> list[Item]:
+def _absent(task: TaskItems, cell: Cell, named: set[str]) -> list[Item]:
     """The items that a batch's output lacks. Hosts list those that expired in another file."""
-    served = list(tasks.items(cell.task).values())
+    served = list(task.items)
     absent = [one for one in served if one.id not in named and not cell.trace_path(one.id).exists()]
     # Those after a beginning of the shuffled order were left out on purpose, as by --limit.
     return [] if absent == served[len(served) - len(absent) :] else absent

@@ -4,14 +4,15 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 
-from lm_eval_uspace.data.item import Item, ItemSet
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, open_cell
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.engine.decode import most_rows
@@ -33,11 +34,10 @@ from lm_eval_uspace.words import listed
 
 # At 20 steps a second this takes under two minutes, where the paper's budget would take an hour.
 TRIAL_BUDGET = 2048
-Tasks = Mapping[str, tuple[list[Item], ItemSet]]
 
 
 def trial_facts(
-    source: Source, setup: Setup, tasks: Tasks, limit: int, *, whole_budget: bool
+    source: Source, setup: Setup, tasks: Sequence[TaskItems], limit: int, *, whole_budget: bool
 ) -> dict[str, str]:
     """Answer `limit` items of each task in a temporary folder, and say what that shows."""
     tried, recorder = setup if whole_budget else _shortened(setup), source.recorder
@@ -46,16 +46,16 @@ def trial_facts(
         run = open_run(Path(folder), source, source.settings(tried))
         if recorder and is_local:
             choose_mode(recorder.network)  # Loading and the self-test are no part of the speed.
+        # The trial's statuses need no judge.
         wanted = {
-            open_cell(run, task, DEFAULT_SEED, item_set, None): items[:limit]
-            for task, (items, item_set) in tasks.items()
+            open_cell(run, replace(t, grading=None), DEFAULT_SEED): t.items[:limit] for t in tasks
         }
         started = time.perf_counter()
         fill(source, tried, run, wanted)
         seconds = time.perf_counter() - started
         answers = [(cell, trace) for cell in wanted for trace in cell.traces()]
         store, traces = VerdictStore([run]), [trace for _, trace in answers]
-        statuses = Counter(Grader([c], store).outcome(c, trace).status for c, trace in answers)
+        statuses = Counter(Grader([c], store).verdict(c, trace).status for c, trace in answers)
     tokens = max(1, sum(len(trace.token_ids) for trace in traces))
     cut = sum(len(t.token_ids) < _budget(setup, t) for t in traces if t.finish == "length")
     facts = {"statuses": ", ".join(f"{n} {status}" for status, n in statuses.most_common())}
@@ -74,7 +74,7 @@ def trial_facts(
         facts["missing kernels"] = ", ".join(missing_kernels(recorder.spec.config)) or "none"
     if recorder and source.engine.name != "api":
         facts["rows that fit"], rows = _rows(recorder, setup, traces, is_local=is_local)
-    sizes = {task: len(items) for task, (items, _) in tasks.items()}
+    sizes = {task.name: len(task.items) for task in tasks}
     reading = _reading_seconds(recorder, tried, traces) if recorder else 0.0
     # Elsewhere than in our own loop, the trial's time includes its replay.
     writing = max(seconds - reading * (not is_local), seconds / 10)

@@ -2,13 +2,12 @@
 
 import hashlib
 import http.client
-import json
 import os
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from lm_eval_uspace.data.user_files import READ_ERRORS, open_bytes
+from lm_eval_uspace.data.user_files import open_bytes, read_records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, cache_dir, write_atomically
 
@@ -38,9 +37,7 @@ def fetch(name: str, source: Download) -> Path:
         return _from_hub(source) if source.host == "hub" else _from_github(source)
     except UspaceError:
         raise
-    except (
-        Exception
-    ) as error:  # The hub's client raises the types of whichever HTTP library it has.
+    except Exception as error:  # The hub's client raises those of whichever HTTP library it has.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UspaceError(
             f"Cannot fetch {source} ({cause}). Check the connection, or set USPACE_DATA_DIR to a "
@@ -69,21 +66,23 @@ def find_local(name: str, source: Download, folder: Path) -> Path:
 
 
 def read_rows(path: Path) -> list[Json]:
-    if path.suffix == ".parquet":
-        return _parquet_rows(path)
-    rows = []
-    for number, line in enumerate(_content(path).splitlines(), 1):
-        try:
-            if line.strip():
-                rows.append(dict(json.loads(line)))
-        except (ValueError, TypeError) as error:
-            raise _damaged(path, f"line {number} is not a JSON object") from error
-    return rows
+    try:
+        if path.suffix != ".parquet":
+            return [row for _, row in read_records(path)]
+        from pyarrow.parquet import ParquetFile
+
+        return list(ParquetFile(path).read().to_pylist())
+    except (OSError, ValueError) as error:
+        raise UspaceError(
+            f"Cannot read the benchmark ({error}). Replace {path} with a sound copy, or delete it "
+            "if it was downloaded."
+        ) from error
 
 
 def file_sha256(path: Path) -> str:
     """Of the content, so that a gzipped copy has the original's hash."""
-    return hashlib.sha256(_content(path)).hexdigest()
+    with open_bytes(path) as file:
+        return hashlib.sha256(file.read()).hexdigest()
 
 
 def _local_names(name: str) -> str:
@@ -116,28 +115,3 @@ def _from_github(source: Download) -> Path:
         raise ValueError(f"its SHA-256 should be {source.sha256}, but what came has {found}")
     write_atomically(path, data)
     return path
-
-
-def _content(path: Path) -> bytes:
-    try:
-        with open_bytes(path) as file:
-            return file.read()
-    except READ_ERRORS as error:
-        raise _damaged(path, str(error)) from error
-
-
-def _parquet_rows(path: Path) -> list[Json]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    except (OSError, pyarrow.ArrowException) as error:
-        raise _damaged(path, str(error)) from error
-
-
-def _damaged(path: Path, cause: str) -> UspaceError:
-    return UspaceError(
-        f"Cannot read {path}: {cause}. Replace it with a sound copy, or delete it if it was "
-        "downloaded."
-    )

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -32,11 +32,16 @@ _NOT_METRICS = {
 }  # fmt: skip
 
 
-def as_verdict(value: object, higher_is_better: bool | None = True) -> bool | None:
-    """A per-item metric as right or wrong, or None if it is neither 0 nor 1."""
-    if not isinstance(value, Real | np.bool_) or value not in (0, 1):
-        return None
-    return bool(value) != (higher_is_better is False)
+def task_verdicts(
+    metrics: Json, filter_name: str, listed: Iterable[str], higher_is_better: Json
+) -> TaskVerdicts:
+    """In the task's own order, `listed`, since its first metric decides. lm-eval has another."""
+    verdicts = {}
+    for name in dict.fromkeys([*(name for name in listed if name in metrics), *metrics]):
+        is_binary = isinstance(value := metrics[name], Real | np.bool_) and value in (0, 1)
+        is_right = bool(value) != (higher_is_better.get(name) is False) if is_binary else None
+        verdicts[f"{name},{filter_name}"] = is_right
+    return verdicts
 
 
 def as_prediction(filtered: object, response: object) -> str:
@@ -46,35 +51,30 @@ def as_prediction(filtered: object, response: object) -> str:
     return "" if is_free or text == "[invalid]" else text
 
 
-def in_listed_order(metrics: Iterable[str], listed: Iterable[str]) -> list[str]:
-    """lm-eval gives an item's metrics in an order of its own, but the task's first one decides."""
-    given = list(metrics)
-    return list(dict.fromkeys([*(name for name in listed if name in given), *given]))
-
-
-@dataclass(frozen=True)
-class LoggedOptions:
-    """What was logged of one multiple-choice item."""
-
-    logprobs: list[float]
-    count: int
-    texts: list[str] | None
-
-
-class Logged(NamedTuple):
-    """What one item was asked, and what it answered."""
+@dataclass
+class LoggedItem:
+    """What one item was asked, what it answered, and what its task made of that."""
 
     line: int
-    prompt: Any
-    gen_kwargs: Any
-    response: Any
-    target: str
+    question_id: str | None
+    """The data set's own, where it has one."""
+    verdicts: dict[str, bool | None] = field(default_factory=dict)
+    predictions: dict[str, str] = field(default_factory=dict)
+    """By filter."""
+    question: str = ""
+    """A hash of what was asked."""
+    response: int | Json = 0
+    """The answer's length in characters, or the options as a run folder has them."""
+    prompt: Any = None
+    gen_kwargs: Any = None
+    answer: Any = None
+    target: str = ""
 
-    @classmethod
-    def of(cls, sample: Json, line: int) -> "Logged":
+    def keep_texts(self, sample: Json) -> None:
         arguments = sample["arguments"]
         first = [*arguments["gen_args_0"].values()] if isinstance(arguments, dict) else arguments[0]
-        return cls(line, first[0], first[1], sample["resps"][0][0], str(sample.get("target", "")))
+        self.prompt, self.gen_kwargs = first[:2]
+        self.answer, self.target = sample["resps"][0][0], str(sample.get("target", ""))
 
 
 @dataclass
@@ -86,16 +86,11 @@ class Log:
     date: str
     results: Json
     """The results file of the same command. Empty if it is not there."""
-    responses: dict[str, int | LoggedOptions] = field(default_factory=dict)
-    """By item id, the answer's length in characters, or the options' log-likelihoods."""
-    questions: dict[str, str] = field(default_factory=dict)
-    """By item id, a hash of what was asked."""
-    question_ids: dict[str, str] = field(default_factory=dict)
-    """By item id, the data set's own `question_id` where it has one."""
-    verdicts: dict[str, dict[str, bool | None]] = field(default_factory=lambda: defaultdict(dict))
-    predictions: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
-    """By item id and filter."""
-    texts: dict[str, Logged] = field(default_factory=dict)
+    items: dict[str, LoggedItem] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> list[TaskVerdicts]:
+        return [item.verdicts for item in self.items.values()]
 
     @property
     def model(self) -> str:
@@ -163,38 +158,28 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
     assert named
     if named["task"].startswith("uspace_"):
         raise UspaceError("it is of one of our own tasks, whose run folder gives the whole report.")
-    seen: Counter[str] = Counter()
-    line = 0
+    seen, line = Counter[str](), 0
     try:
         log = Log(file, named["task"], named["date"] or "", _results(file, named["date"]))
-        directions = log.results.get("higher_is_better", {}).get(log.task, {})
         config = log.results.get("configs", {}).get(log.task, {})
-        listed = [one["metric"] for one in config.get("metric_list") or ()]
         filters = [one["name"] for one in config.get("filter_list") or ()] or ["none"]
         with open_bytes(file) as lines:
             for line, text in enumerate(lines, 1):
-                if text.strip():
-                    sample = json.loads(text)
-                    id_ = str(sample["doc_id"])
-                    seen[id_] += 1
-                    if with_responses:
-                        log.responses[id_] = _response(sample, config.get("target_delimiter", " "))
-                        log.questions[id_] = digest(sample["arguments"])[:24]
-                    if isinstance(doc := sample.get("doc"), dict) and "question_id" in doc:
-                        log.question_ids[id_] = str(doc["question_id"])
-                    if with_texts:
-                        log.texts[id_] = Logged.of(sample, line)
-                    # Older logs have a row for each filter, in the task's order but unnamed.
-                    unnamed = [*filters[seen[id_] - 1 :], f"filter{seen[id_]}"]
-                    name = sample.get("filter") or unnamed[0]
-                    if isinstance(log.responses.get(id_), int):
-                        filtered = next(iter(sample.get("filtered_resps") or ()), None)
-                        log.predictions[id_][name] = as_prediction(filtered, sample["resps"][0][0])
-                    metrics = sample.get("metrics") or [k for k in sample if k not in _NOT_METRICS]
-                    for metric in in_listed_order(metrics, listed):
-                        log.verdicts[id_][f"{metric},{name}"] = as_verdict(
-                            sample[metric], directions.get(metric)
-                        )
+                if not text.strip():
+                    continue
+                sample = json.loads(text)
+                seen[id_ := str(sample["doc_id"])] += 1
+                item = log.items.setdefault(id_, LoggedItem(line, _question_id(sample)))
+                # Older logs have a row for each filter, in the task's order but unnamed.
+                name = sample.get("filter") or [*filters[seen[id_] - 1 :], f"filter{seen[id_]}"][0]
+                item.verdicts |= _verdicts(sample, name, log, config)
+                if with_texts:
+                    item.keep_texts(sample)
+                if with_responses:
+                    item.response = _response(sample, config.get("target_delimiter", " "))
+                    item.question = digest(sample["arguments"])[:24]
+                    filtered = next(iter(sample.get("filtered_resps") or ()), None)
+                    item.predictions[name] = as_prediction(filtered, sample["resps"][0][0])
     except UspaceError:
         raise
     except (*READ_ERRORS, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -204,12 +189,24 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
         ) from error
     if not seen:
         raise UspaceError("it is empty.")
-    if len(set(map(type, log.responses.values()))) > 1:
+    if len({type(item.response) for item in log.items.values()}) > 1:
         raise UspaceError("it mixes generated answers and multiple choice.")
     return log
 
 
-def _response(sample: Json, delimiter: str) -> int | LoggedOptions:
+def _question_id(sample: Json) -> str | None:
+    doc = sample.get("doc")
+    return str(doc["question_id"]) if isinstance(doc, dict) and "question_id" in doc else None
+
+
+def _verdicts(sample: Json, filter_name: str, log: Log, config: Json) -> TaskVerdicts:
+    names = sample.get("metrics") or [key for key in sample if key not in _NOT_METRICS]
+    listed = [one["metric"] for one in config.get("metric_list") or ()]
+    directions = log.results.get("higher_is_better", {}).get(log.task, {})
+    return task_verdicts({name: sample[name] for name in names}, filter_name, listed, directions)
+
+
+def _response(sample: Json, delimiter: str) -> int | Json:
     firsts, arguments = [responses[0] for responses in sample["resps"]], sample["arguments"]
     is_named = isinstance(arguments, dict)
     requests = [[*one.values()] for one in arguments.values()] if is_named else arguments
@@ -219,7 +216,8 @@ def _response(sample: Json, delimiter: str) -> int | LoggedOptions:
         texts = [request[1].removeprefix(delimiter) for request in requests[:count]]
         # Where the options differ in their context, as in WinoGrande, the log does not show them.
         is_shown = len({request[0] for request in requests[:count]}) == 1
-        return LoggedOptions([float(one[0]) for one in firsts], count, texts if is_shown else None)
+        logprobs = [float(one[0]) for one in firsts]
+        return {"logprobs": logprobs, "options": count, "texts": texts if is_shown else None}
     is_generated = len(firsts) == 1 and isinstance(firsts[0], str)
     if not is_generated or len(requests[0]) < 2:
         raise UspaceError(

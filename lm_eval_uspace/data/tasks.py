@@ -1,5 +1,7 @@
-"""The items of our tasks, for answers that name them by id."""
+"""The items that one task asks for, whether lm-eval or a command of ours names it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -10,47 +12,56 @@ from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
 
 
-class Tasks:
-    """The items of our tasks, each loaded once.
+@dataclass(frozen=True, eq=False)
+class TaskItems:
+    """A task's items, and what a cell notes of them."""
 
-    Args:
-        only: The one task that `--tasks` names, if any.
-        metadata: Chooses the items, as for `lm_eval`.
-    """
+    name: str
+    items: Sequence[Item]
+    item_set: ItemSet
+    grading: str | None = None
+    """As `--metadata` names it."""
+    chosen_by: Json | None = None
+    """The part of `--metadata` that chose the items."""
 
-    def __init__(self, only: str | None, metadata: Json) -> None:
-        if not isinstance(metadata, dict):
-            raise UspaceError("""--metadata must be a JSON object, as in '{"file": "q.csv"}'.""")
-        refuse_unknown(metadata, METADATA_KEYS, "--metadata")
-        self.only, self.chosen_by = only, item_choice(metadata)
-        self.grading: str | None = metadata.get("grading")
-        self._loaded: dict[str, tuple[dict[str, Item], ItemSet]] = {}
+    @classmethod
+    def load(cls, name: str, metadata: Json, benchmark: str | None = None) -> "TaskItems":
+        """One of our tasks. Under a name of the user's own, `benchmark` says which it serves."""
+        if benchmark is None:
+            refuse_unknown([name], [f"uspace_{one}" for one in BENCHMARKS], "--tasks")
+        chosen_by = item_choice(metadata)
+        items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **chosen_by)
+        return cls(name, items, item_set, metadata.get("grading"), chosen_by)
 
-    def items(self, task: str) -> dict[str, Item]:
-        if task not in self._loaded:
-            refuse_unknown([task], [f"uspace_{name}" for name in BENCHMARKS], "--tasks")
-            items, item_set = load_items(task.removeprefix("uspace_"), **self.chosen_by)
-            self._loaded[task] = {item.id: item for item in items}, item_set
-        return self._loaded[task][0]
+    @cached_property
+    def by_id(self) -> dict[str, Item]:
+        return {item.id: item for item in self.items}
 
-    def item_set(self, task: str) -> ItemSet:
-        self.items(task)
-        return self._loaded[task][1]
+    @cached_property
+    def by_prompt(self) -> dict[str, Item]:
+        return {item.prompt: item for item in self.items}
 
     @cached_property
     def numbers_rows(self) -> bool:
-        """Whether the one task is a user's file without ids, so that its rows are numbered."""
-        chosen = self.chosen_by
-        return self.only == "uspace_custom" and not has_ids(
+        """Whether it is a user's file without ids, so that its rows are numbered."""
+        chosen = self.chosen_by or {}
+        return self.name == "uspace_custom" and not has_ids(
             Path(chosen["file"]), chosen.get("columns", {}), chosen.get("encoding")
         )
 
-    def item(self, task: str, item_id: str, where: str) -> Item:
-        items = self.items(task)
-        if item_id not in items:
+    def item(self, item_id: str, where: str) -> Item:
+        """For an imported answer that names it."""
+        if item_id not in self.by_id:
             raise UspaceError(
-                f"{where}: {task} has no item {item_id!r:.80}; its ids are like "
-                f"{next(iter(items))!r}. Choose the items that were answered with --tasks and "
+                f"{where}: {self.name} has no item {item_id!r:.80}; its ids are like "
+                f"{self.items[0].id!r}. Choose the items that were answered with --tasks and "
                 "--metadata, or remove the line. Nothing was imported."
             )
-        return items[item_id]
+        return self.by_id[item_id]
+
+
+def check_metadata(metadata: object) -> None:
+    """For our own commands. lm-eval mixes other keys into it."""
+    if not isinstance(metadata, dict):
+        raise UspaceError("""--metadata must be a JSON object, as in '{"file": "q.csv"}'.""")
+    refuse_unknown(metadata, METADATA_KEYS, "--metadata")

@@ -1,46 +1,30 @@
 """The one lookup of an answer's verdict: a label, a judge's, a string rule's or a stock task's."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from importlib import metadata
+from dataclasses import replace
 
-from lm_eval_uspace.data.item import ItemSet
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.logs import TaskVerdicts
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.judge import FAILED, judge_all, open_judge
+from lm_eval_uspace.grading.judge import judge_all, open_judge
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES, apply_rule
-from lm_eval_uspace.grading.verdict import Gold, Verdict
+from lm_eval_uspace.grading.verdict import UNGRADED, Gold, Verdict
 from lm_eval_uspace.store.cell import TASK_VERDICTS, Cell
+from lm_eval_uspace.store.provenance import library_version
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
 
-UNGRADED = "ungraded"
-"""The status of an answer that has no verdict: it is neither right nor wrong."""
 FIRST_METRIC = "task"
 """In place of a rule's name: a stock task's first metric that is 0 or 1 on every item."""
 HOW_TO_LABEL = (
     "To supply labels, fill the column `correct` of the report's answers.csv with 1 and 0, and run "
     "`uspace grade FOLDER --labels answers.csv`."
 )
+_STORED = ("prediction", "correct", "reason", "by")
 NO_VERDICT = f"none of its metrics is 0 or 1 on every item. {HOW_TO_LABEL}"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A trace's status and, if it has an answer, the verdict on it."""
-
-    status: str
-    correct: bool | None = None
-    """None unless the status is `scored`."""
-    prediction: str | None = None
-    grader_problem: str | None = None
-    """Set where the grader raised or ran out of time or memory."""
-    reason: str = ""
-    by: str = ""
-    """The judge's model, or the file that a label came from."""
 
 
 def split_grading(asked: str | None) -> tuple[str | None, bool]:
@@ -77,15 +61,14 @@ def check_stored(
         check_grading(asked, [*names, *others, JUDGE])
 
 
-def open_cell(
-    run: Run, task: str, seed: int, items: ItemSet, asked: str | None, metadata: Json | None = None
-) -> Cell:
-    """A command's cell. It keeps the rule that it recorded, unless `asked` names one for it."""
-    cell = run.cell(task, seed, items, FIRST_METRIC if items.is_stock else DEFAULT_RULE, metadata)
-    rule, stored = split_grading(asked)[0], cell.stored()
-    if rule and (rule == JUDGE or (rule in RULES) != items.is_stock):
+def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
+    """A command's cell. It keeps the rule that it recorded, unless the task names one for it."""
+    is_stock, rule = task.item_set.is_stock, split_grading(task.grading)[0]
+    usual = FIRST_METRIC if is_stock else DEFAULT_RULE
+    cell = run.cell(task.name, seed, task.item_set, usual, task.chosen_by)
+    if rule and (rule == JUDGE or (rule in RULES) != is_stock):
         return replace(cell, grading=rule)
-    return replace(cell, grading=stored.grading) if stored else cell
+    return replace(cell, grading=stored.grading) if (stored := cell.stored()) else cell
 
 
 class Grader:
@@ -115,74 +98,80 @@ class Grader:
         self.rule = next(iter(wishes), None) or self.metric or DEFAULT_RULE
         """What judges an answer that has no label."""
 
-    def outcome(self, cell: Cell, trace: Trace, *, keep: bool = False) -> Outcome:
+    def verdict(self, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
         """The verdict that counts. `keep` is as for `under`."""
         label = self.label(cell, trace) if self.labels_count else None
         return label or self.under(self.rule, cell, trace, keep=keep)
 
-    def label(self, cell: Cell, trace: Trace) -> Outcome | None:
+    def label(self, cell: Cell, trace: Trace) -> Verdict | None:
         """A person's verdict, if the answer has one."""
         record = None if trace.fault else self.store.find(LABELS, cell, trace)
-        return _stored_outcome(record) if record else None
+        return _stored_verdict(record) if record else None
 
-    def under(self, rule: str, cell: Cell, trace: Trace, *, keep: bool = False) -> Outcome:
+    def under(self, rule: str, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
         """One rule's verdict. With `keep` a new one is stored, and only then is the judge asked."""
         if known := self.known(rule, cell, trace, "" if keep else None):
             return known
         if keep:
             return self.grade(rule, cell, [trace])[0]
         if rule == JUDGE and trace.item.kind == "short":
-            return Outcome(UNGRADED, reason="the judge has not seen it")
-        return _outcome(apply_rule(rule, trace.answer, self._gold(trace)))
+            return Verdict.none(UNGRADED, "the judge has not seen it")
+        return apply_rule(rule, trace.answer, self._gold(trace))
 
     def known(
         self, rule: str, cell: Cell, trace: Trace, judge: str | None = None
-    ) -> Outcome | None:
-        """The outcome, if it takes no grading.
+    ) -> Verdict | None:
+        """The verdict, if it takes no grading.
 
         Args:
             judge: The judge whose verdict is wanted, or "" for any that is up to date. With None
                 an outdated one counts too, since a report cannot ask for another.
         """
         if trace.fault:
-            return Outcome(trace.fault)
+            return Verdict.none(trace.fault)
         if self.metric:
             name = self.metric if rule == JUDGE else rule
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(name)
             if rule != JUDGE or correct or not self._gold(trace).answers:
-                return Outcome(UNGRADED if correct is None else "scored", correct, reason=name)
+                return Verdict.of_task(correct, name)
         if not trace.item.golds:
-            return Outcome(UNGRADED, reason="there is no gold")
+            return Verdict.none(UNGRADED, "there is no gold")
         if not (record := self.store.find(rule, cell, trace)):
             return None
         is_current = record.get("version") == _version(rule) or (rule == JUDGE and judge is None)
         is_other_judge = judge and record.get("by") not in ("", judge)
-        return _stored_outcome(record) if is_current and not is_other_judge else None
+        return _stored_verdict(record) if is_current and not is_other_judge else None
 
     def grade(
         self, rule: str, cell: Cell, traces: Sequence[Trace], judge: str | None = None
-    ) -> list[Outcome]:
+    ) -> list[Verdict]:
         """Grade finished answers that have a gold, and store the verdicts."""
         answers = [(trace.answer, self._gold(trace)) for trace in traces]
         if rule == JUDGE:
-            verdicts = judge_all(answers, judge)
+            verdicts = [
+                replace(verdict, by=judge_name(trace.item, judge))
+                for trace, verdict in zip(traces, judge_all(answers, judge), strict=True)
+            ]
         else:
             verdicts = [apply_rule(rule, *answer) for answer in answers]
-        outcomes = []
         for trace, verdict in zip(traces, verdicts, strict=True):
-            by = open_judge(judge).name if rule == JUDGE and trace.item.kind == "short" else ""
             if not verdict.problem:  # Otherwise it is tried again, and may finish elsewhere.
-                self.store.save(
-                    rule, cell, trace, _record(verdict, by) | {"version": _version(rule)}
-                )
-            outcomes.append(_outcome(verdict, by))
-        return outcomes
+                self.save(rule, cell, trace, verdict)
+        return verdicts
 
-    def save_label(self, cell: Cell, trace: Trace, verdict: Verdict, file_name: str) -> None:
-        self.store.save(LABELS, cell, trace, _record(verdict, file_name))
+    def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
+        """A rule's verdict, or under `LABELS` a person's."""
+        record = {name: getattr(verdict, name) for name in _STORED}
+        version = {} if rule == LABELS else {"version": _version(rule)}
+        self.store.save(rule, cell, trace, record | version)
 
     def _gold(self, trace: Trace) -> Gold:
         return Gold.of_stock(trace.item) if self.metric else Gold.of(trace.item)
+
+
+def judge_name(item: Item, judge: str | None) -> str:
+    """The model that the judge rule uses for this item. Only short answers go to one."""
+    return open_judge(judge).name if item.kind == "short" else ""
 
 
 def usable_names(answers: Iterable[TaskVerdicts]) -> list[str]:
@@ -198,29 +187,12 @@ def choose_name(usable: Sequence[str], *wishes: str | None) -> str | None:
     return next((name for name in (*wishes, *usable) if name in usable), None)
 
 
-def _outcome(verdict: Verdict, by: str = "") -> Outcome:
-    missing = UNGRADED if verdict.problem == FAILED else "no_answer"
-    status = missing if verdict.correct is None else "scored"
-    return Outcome(status, verdict.correct, verdict.prediction, verdict.problem, verdict.reason, by)
-
-
-def _record(verdict: Verdict, by: str) -> Json:
-    fields = {"prediction": verdict.prediction, "correct": verdict.correct}
-    return {**fields, "reason": verdict.reason, "by": by}
-
-
-def _stored_outcome(record: Json) -> Outcome:
+def _stored_verdict(record: Json) -> Verdict:
     reason = record.get("reason", "")
     if record.get("folder") and record.get("by"):
         reason += f", as stored in {record['folder']}"
-    verdict = Verdict(record.get("prediction"), record["correct"], reason=reason)
-    return _outcome(verdict, record.get("by", ""))
+    return Verdict(record.get("prediction"), record["correct"], None, reason, record.get("by", ""))
 
 
 def _version(rule: str) -> str:
-    return f"{RULES[rule].version}, math-verify {_math_verify()}"
-
-
-@cache
-def _math_verify() -> str:
-    return metadata.version("math-verify")
+    return f"{RULES[rule].version}, math-verify {library_version('math-verify')}"

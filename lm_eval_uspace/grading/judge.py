@@ -3,11 +3,12 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.string_rules import careful
-from lm_eval_uspace.grading.verdict import Gold, Verdict
+from lm_eval_uspace.grading.verdict import UNGRADED, Gold, Verdict
 from lm_eval_uspace.matching import overlap, phrases, yes_no
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     said = _ask(open_judge(name), [*doubts.values()]) if doubts else []
     for number, (correct, reason) in zip(doubts, said, strict=True):
         problem = FAILED if correct is None else None
-        verdicts[number] = Verdict(verdicts[number].prediction, correct, problem, reason)
+        verdict = Verdict(verdicts[number].prediction, correct, problem, reason)
+        verdicts[number] = replace(verdict, unscored=UNGRADED) if problem else verdict
     return verdicts
 
 

@@ -16,7 +16,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.naming import has_tag
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
-from lm_eval_uspace.store.verdicts import VerdictStore, answer_name
+from lm_eval_uspace.store.verdicts import LABELS, VerdictStore, answer_name
 from lm_eval_uspace.words import NAMED_SET, tagged
 
 REPORTED = "reported"
@@ -102,9 +102,10 @@ def store_labels(path: Path, runs: list[Run], encoding: str | None = None) -> La
             counts.overruled += bool(label and label.correct != row.correct)
             continue
         before = grader.under(grader.rule, *finished[0])
-        verdict = Verdict(before.prediction, row.correct, reason=f"line {row.line} of {path.name}")
+        reason = f"line {row.line} of {path.name}"
+        verdict = Verdict(before.prediction, row.correct, reason=reason, by=path.name)
         for cell, trace in finished:
-            grader.save_label(cell, trace, verdict, path.name)
+            grader.save(LABELS, cell, trace, verdict)
         counts.stored += 1
         counts.turned += before.correct not in (None, row.correct)
     return counts

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from lm_eval_uspace.data.item import Item, Kind
 
+UNGRADED = "ungraded"
+"""The status of an answer that has no verdict: it is neither right nor wrong."""
+
 
 @dataclass(frozen=True)
 class Gold:
@@ -39,7 +42,7 @@ class Gold:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a rule made of one answer."""
+    """What a rule, a judge, a stock task's metric or a person made of one answer."""
 
     prediction: str | None
     """The letter, the expression in LaTeX or the short answer. None if nothing was extracted."""
@@ -49,3 +52,21 @@ class Verdict:
     """`timeout`, `memory` or `error` where the maths grader could not finish, or `judge`."""
     reason: str = field(default="", compare=False)
     """A few words on why, for a person to read."""
+    by: str = field(default="", repr=False)
+    """The judge's model, or the file that a label came from."""
+    unscored: str = field(default="no_answer", repr=False)
+    """The answer's status if it is neither right nor wrong."""
+
+    @classmethod
+    def none(cls, status: str, reason: str = "") -> "Verdict":
+        """For an answer that was not graded."""
+        return cls(None, None, reason=reason, unscored=status)
+
+    @classmethod
+    def of_task(cls, correct: bool | None, metric: str = "") -> "Verdict":
+        """From a stock task's metric, which is None until the task has judged."""
+        return cls(None, correct, reason=metric, unscored=UNGRADED)
+
+    @property
+    def status(self) -> str:
+        return self.unscored if self.correct is None else "scored"

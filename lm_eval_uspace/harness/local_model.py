@@ -10,9 +10,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.huggingface import HFLM
 
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.grader import open_cell
 from lm_eval_uspace.harness.model import UspaceLM
 from lm_eval_uspace.harness.stock_choices import rank_options
 from lm_eval_uspace.harness.stock_task import StockTask
@@ -63,8 +63,8 @@ class UspaceHF(UspaceLM):
         if self.recorder.steer:
             raise UspaceError(f"{task.name} generates nothing, so there is nothing to steer.")
         run = self.open_run(self.recorder.choices_settings())
-        task.cell = open_cell(run, task.name, self.seed, task.item_set, task.grading)
-        self.note_cell(task.cell, [*task.requests], task.grading)
+        ranked = TaskItems(task.name, (), task.item_set, task.grading)
+        task.cell = self.begin_cell(run, ranked, [*task.requests])
         return rank_options(task, task.cell, lambda: self.stock)
 
     def get_model_info(self) -> Json:

@@ -12,8 +12,8 @@ from lm_eval_uspace.analysis.stats import Interval, interval
 from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
 from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.grader import UNGRADED
 from lm_eval_uspace.grading.rules import PAPER_RULE
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.harness.request import Response
 from lm_eval_uspace.scores.registry import SCORES
@@ -68,7 +68,7 @@ class AnswerFilter(Filter):
                 values["acc_paper"] = response.under(PAPER_RULE).correct
             if missing > MOST_MISSING * len(resps):  # The rest are no fair sample.
                 values |= dict.fromkeys(values.keys() & {"acc", "acc_paper"})
-            values["grader_failed"] = bool(result.grader_problem)
+            values["grader_failed"] = bool(result.problem)
             rows.append(values | {_stderr(k): (v, response.question) for k, v in values.items()})
         return rows
 

@@ -15,11 +15,12 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_uspace.console import aligned, show_messages
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
 from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.harness.request import Question, Response, TaskItems, recording_models
+from lm_eval_uspace.harness.request import Question, Response, recording_models
 from lm_eval_uspace.harness.sharding import sharded
 from lm_eval_uspace.harness.stock_evaluation import evaluate_recording
 from lm_eval_uspace.harness.stock_task import StockTask
@@ -30,7 +31,7 @@ from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
-from lm_eval_uspace.sources.source import Request, open_source
+from lm_eval_uspace.sources.source import open_source, requests_for
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings, Setup
@@ -101,8 +102,7 @@ class UspaceLM(LM):
             tasks = [
                 replace(own[0].task, items=[one.item for one in own]) for own in by_task.values()
             ]
-            items = {task.name: task.items for task in tasks}
-            setup = self.source.setup_for(items, alike[0].args[1], alike[0].system)
+            setup = self.source.setup_for(tasks, alike[0].args[1], alike[0].system)
             cells = self._fill(setup, tasks)
             store = VerdictStore([cells[0].run])
             for task, cell in zip(tasks, cells, strict=True):
@@ -222,29 +222,26 @@ class UspaceLM(LM):
 
     def _fill(self, setup: Setup, tasks: Sequence[TaskItems]) -> list[Cell]:
         """Give every item its trace. Returns each task's cell."""
-        source, seed = self.source, self.seed
+        source = self.source
         if self.rank == 0:
             logger.info("Detected:\n%s", aligned(source.facts(setup)))
         for task in tasks:  # A prompt that does not fit must not wait for the basis.
-            source.check(setup, [Request(item, task.name, seed) for item in task.items])
+            source.check(setup, requests_for(task))
         run = self.open_run(source.settings(setup))
-        wanted = {
-            open_cell(run, one.name, seed, one.item_set, one.grading, one.chosen_by): one.items
-            for one in tasks
-        }
-        for (cell, items), task in zip(wanted.items(), tasks, strict=True):
-            self.note_cell(cell, [item.id for item in items], task.grading)
+        wanted = {self.begin_cell(run, task): task.items for task in tasks}
         fill(source, setup, run, wanted)
         return list(wanted)
 
-    def note_cell(self, cell: Cell, ids: list[str], grading: str | None) -> None:
-        """Before these items are answered: for the closing lines, and for a shard's report."""
-        self._answered.append(Answered(cell, ids if self.world_size == 1 else None, grading))
+    def begin_cell(self, run: Run, task: TaskItems, ids: Sequence[str] = ()) -> Cell:
+        """It is noted for the closing lines, and for a shard's report. `ids` stand in for items."""
+        cell, ids = open_cell(run, task, self.seed), ids or [item.id for item in task.items]
+        self._answered.append(Answered(cell, ids if self.world_size == 1 else None, task.grading))
         if self.shard:
             if cell.task not in self._wholes:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
             cell.plan(ids)
             self.shard.note(cell, ids, self._wholes[cell.task])
+        return cell
 
     def _refresh(self) -> None:
         if self.source.recorder:

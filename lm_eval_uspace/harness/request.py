@@ -1,17 +1,16 @@
 """What our task asks of our model, and what it gets back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakSet
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from lm_eval_uspace.data.item import Item, ItemSet
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.grading.grader import Grader, Outcome
+from lm_eval_uspace.grading.grader import Grader
+from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
 
@@ -30,19 +29,6 @@ def refuse_stock_model(*_args: object) -> None:
 
 
 setattr(LM, REQUEST_TYPE, refuse_stock_model)
-
-
-@dataclass(frozen=True)
-class TaskItems:
-    """The items that one task asks for, and what its cell notes of them."""
-
-    name: str
-    items: Sequence[Item]
-    item_set: ItemSet
-    grading: str | None
-    """As `--metadata` names it."""
-    chosen_by: Json | None = None
-    """The part of `--metadata` that chose the items."""
 
 
 class Question(Instance):
@@ -76,10 +62,10 @@ class Response(str):
         return response
 
     @cached_property
-    def judged(self) -> tuple[Outcome, dict[str, float]]:
+    def judged(self) -> tuple[Verdict, dict[str, float]]:
         """Graded once, however many filters ask."""
         trace = self.cell.read(self.item_id)
-        return self.grader.outcome(self.cell, trace, keep=True), score(trace)
+        return self.grader.verdict(self.cell, trace, keep=True), score(trace)
 
-    def under(self, rule: str) -> Outcome:
+    def under(self, rule: str) -> Verdict:
         return self.grader.under(rule, self.cell, self.cell.read(self.item_id), keep=True)

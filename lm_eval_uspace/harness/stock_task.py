@@ -16,10 +16,10 @@ from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
-from lm_eval_uspace.data.logs import as_prediction, as_verdict, in_listed_order
+from lm_eval_uspace.data.logs import as_prediction, task_verdicts
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.harness.request import TaskItems
 from lm_eval_uspace.store.cell import Cell
 
 logger = logging.getLogger(__name__)
@@ -113,10 +113,7 @@ class StockTask:
             raise UspaceError(f"{self.name} judges its items in an unusual way. Drop record=True.")
         verdicts: dict[str, dict[str, bool | None]] = defaultdict(dict)
         for (name, item_id), metrics in zip(order, self._metrics, strict=True):
-            for metric in in_listed_order(metrics, self.task.aggregation()):
-                verdicts[item_id][f"{metric},{name}"] = as_verdict(
-                    metrics[metric], directions.get(metric)
-                )
+            verdicts[item_id] |= task_verdicts(metrics, name, self.task.aggregation(), directions)
         if "bypass" not in self.task.aggregation():  # --predict_only judges nothing.
             for item_id, own in verdicts.items():
                 response = self.responses[item_id]

@@ -11,15 +11,14 @@ from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
-from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.loading import METADATA_KEYS, item_choice, load_items
+from lm_eval_uspace.data.loading import METADATA_KEYS
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
     Question,
-    TaskItems,
     recording_models,
     refuse_stock_model,
 )
@@ -48,12 +47,8 @@ class UspaceTask(ConfigurableTask):
         """Runs once and before `--limit`, so the hash covers the whole draw."""
         metadata = self.config.metadata
         _refuse_misspelt(metadata)
-        chosen_by = item_choice(metadata)
-        items, item_set = load_items(dataset_kwargs["benchmark"], **chosen_by)
-        self.served = TaskItems(
-            self.config.task, items, item_set, metadata.get("grading"), chosen_by
-        )
-        self.items: dict[str, Item] = {item.id: item for item in items}
+        self.served = TaskItems.load(self.config.task, metadata, dataset_kwargs["benchmark"])
+        items, item_set = self.served.items, self.served.item_set
         metadata["uspace_items"] = asdict(item_set)
         if metadata.get("items") is not None and not item_set.is_paper:
             self.config.task_alias = f"{self.config.task} (own draw)"
@@ -72,7 +67,7 @@ class UspaceTask(ConfigurableTask):
         super().build_all_requests(samples=samples, **kept)
 
     def construct_requests(self, doc: Json, ctx: str, **options: Any) -> Question:
-        item = self.items[doc["id"]]
+        item = self.served.by_id[doc["id"]]
         if ctx != item.prompt:
             raise UspaceError(
                 f"{self.config.task} changes the prompt (doc_to_text, description or gen_prefix), "
@@ -132,7 +127,7 @@ class UspaceTask(ConfigurableTask):
 
     def _put_in_order(self, samples: list[int]) -> None:
         """In place: lm-eval serves items in their own order, but labels them by this very list."""
-        count = len(self.items)
+        count = len(self.served.items)
         if bad := [i for i in samples if type(i) is not int or not 0 <= i < count]:
             raise UspaceError(
                 f"--samples has {bad[0]!r} for {self.config.task}. "

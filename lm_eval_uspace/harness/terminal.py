@@ -28,7 +28,7 @@ class Answered(NamedTuple):
     """What one evaluation asked of a cell."""
 
     cell: Cell
-    ids: list[str] | None
+    ids: Sequence[str] | None
     """None for all, where other processes have the rest."""
     grading: str | None
 

@@ -94,12 +94,6 @@ class Prompter:
         has_ended = self.rules.stop_tokens & set(tokens[-1:]) or text.endswith(stop_strings)
         return tokens if has_ended else [*tokens, self.stop_token]
 
-    def prompts(self, task: str, items: Sequence[Item]) -> list[list[int]]:
-        """Each item's prompt, once all are known to fit."""
-        prompts = [self.encode(item) for item in items]
-        self.check_fit(task, items, prompts)
-        return prompts
-
     def check_fit(self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]) -> None:
         """A prompt that does not fit is an error, never cut."""
         context, budgets = self.spec.context, self.generation.budgets

@@ -2,62 +2,44 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.registry import OURS, Score, register
 
 SHELF = "choices"
 NO_TEXTS = (
     "the metric weighs each option by its length, which was not kept. Run the same command again"
 )
-CHOICE_SCORES = (
-    register(
-        Score(
-            "choice_prob",
-            "Choice probability",
-            "Minus the probability of the likeliest option.",
-            OURS,
-            in_table=True,
-        )
-    ),
-    register(
-        Score(
-            "choice_margin",
-            "Choice margin",
-            "The second option's probability minus the first's.",
-            OURS,
-            in_table=True,
-        )
-    ),
-    register(
-        Score(
-            "choice_entropy", "Choice entropy", "The entropy over the options.", OURS, in_table=True
-        )
-    ),
+_score = partial(Score, source=OURS, in_table=True)
+CHOICE_SCORES = register(
+    _score("choice_prob", "Choice probability", "Minus the probability of the likeliest option."),
+    _score("choice_margin", "Choice margin", "The second option's probability minus the first's."),
+    _score("choice_entropy", "Choice entropy", "The entropy over the options."),
 )
 
 
-def ranked_values(
-    logprobs: Sequence[float], options: int, texts: Sequence[str] | None, metric: str | None
-) -> list[float] | None:
+def ranked_values(record: Json, metric: str | None) -> list[float] | None:
     """What a task's metric ranks the options by, so that the scores describe the graded option.
 
     Args:
-        logprobs: Of each option and, for `acc_mutual_info`, of each without its question too.
-        texts: The options, where they are known.
+        record: The number of `options`, their `texts` if known, and their `logprobs`. Under
+            `acc_mutual_info` those are followed by each option's without its question.
 
     Returns:
         None if the metric needs the options' texts, and they are not known.
     """
-    name, own = str(metric).partition(",")[0], list(logprobs[:options])
+    name, logprobs, options = str(metric).partition(",")[0], record["logprobs"], record["options"]
+    own = list(logprobs[:options])
     if name == "acc_mutual_info":
         return [one - alone for one, alone in zip(own, logprobs[options:], strict=True)]
     if name not in ("acc_norm", "acc_bytes"):
         return own
-    if not texts:
+    if not record.get("texts"):
         return None
-    sizes = [len(text.encode() if name == "acc_bytes" else text) for text in texts]
+    sizes = [len(text.encode() if name == "acc_bytes" else text) for text in record["texts"]]
     return [one / size if size else -math.inf for one, size in zip(own, sizes, strict=True)]
 
 

@@ -41,18 +41,22 @@ class Score:
 SCORES: dict[str, Score] = {}
 
 
-def register(score: Score) -> str:
-    """Returns its name."""
-    SCORES[score.name] = score
-    return score.name
+def register(*scores: Score) -> tuple[str, ...]:
+    """Returns their names."""
+    SCORES.update({one.name: one for one in scores})
+    return tuple(one.name for one in scores)
 
 
 def single_pass(
-    title: str, meaning: str, source: str, *, needs: tuple[Signal, ...], in_table: bool = False
+    title: str, source: str, *, needs: tuple[Signal, ...], in_table: bool = False
 ) -> Callable[[Formula], Formula]:
-    """A decorator that registers a function from a trace to a number, under its own name."""
+    """A decorator that registers a function from a trace to a number, under its own name.
+
+    The first paragraph of its docstring is its definition in the report.
+    """
 
     def decorate(formula: Formula) -> Formula:
+        meaning = " ".join((formula.__doc__ or "").partition("\n\n")[0].split())
         register(Score(formula.__name__, title, meaning, source, formula, needs, in_table=in_table))
         return formula
 

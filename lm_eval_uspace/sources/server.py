@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.data.prompts import as_messages
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, locked
+from lm_eval_uspace.files import Json
 from lm_eval_uspace.hiding import HIDDEN, hide_secrets, secrets_in
 from lm_eval_uspace.model.leaks import opened_block, thinking_marker
-from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.sampling import (
     SAMPLING_KEYS,
     choose_budgets,
@@ -28,24 +26,22 @@ from lm_eval_uspace.sources.chat.arguments import (
     request_options,
 )
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS, Server
-from lm_eval_uspace.sources.chat.completion import TOP, BadReplyError, Completion
-from lm_eval_uspace.sources.chat.first_answers import FIRST, FirstAnswers
+from lm_eval_uspace.sources.chat.completion import TOP, Completion
 from lm_eval_uspace.sources.chat.probe import Probe
 from lm_eval_uspace.sources.chat.reading import ReplyReader
-from lm_eval_uspace.sources.chat.replies import (
-    FOREIGN_SHELF,
-    SHELF,
-    Authorship,
-    request_key,
-    save_reply,
-    stored_reply,
-)
+from lm_eval_uspace.sources.chat.replies import ReplyStore
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
-from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields
+from lm_eval_uspace.sources.chat.traits import (
+    SWITCHES,
+    ServerTraits,
+    merged_fields,
+    noted_traits,
+    usable_run,
+)
 from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
-from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.sources.watch import FIRST_PAID, Watch
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run, runs_in
+from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Engine, Generation, Sampling, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.words import whole_words
@@ -68,10 +64,7 @@ class ServerSource(CompletionSource):
         refuse_unfit_args(args, top_logprobs)
         self.server = Server(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
         self.top_logprobs, self.options = top_logprobs, request_options(args)
-        marker = self.options.think_end_token
-        self.reader = ReplyReader(
-            self.options.thinking, marker if isinstance(marker, str) else None
-        )
+        self.reader = ReplyReader.of(self.options.thinking, self.options.think_end_token)
         self.model, self.budget = self.server.model, self.options.max_gen_toks
         # The address is no setting, since a cluster gives each job another.
         own = {
@@ -93,8 +86,7 @@ class ServerSource(CompletionSource):
             )
             self.model = self.recorder.spec.name
         self.log = OnceLogger(__name__)
-        self._authorship, self._first_answers = Authorship(), FirstAnswers()
-        self._is_scaled: dict[Sampling, bool] = {}
+        self._store = ReplyStore()
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple[Source, Setup]:
@@ -114,7 +106,7 @@ class ServerSource(CompletionSource):
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, in --model_args."
             )
-        source.traits = _noted_traits(run, source.options)
+        source.traits = noted_traits(run, source.options.thinking)
         if source.engine != then.engine:
             raise UspaceError(
                 f"{run.path} was answered by {then.engine.options['model']}, as it was asked then."
@@ -126,24 +118,14 @@ class ServerSource(CompletionSource):
     @cached_property
     def traits(self) -> ServerTraits:
         """As an earlier run with usable answers noted them, so that it goes on as it was begun."""
-
-        def asks_alike(run: Run) -> bool:
-            theirs, trust = run.settings.engine, {"trust_template": None}
-            return bool(
-                theirs
-                and theirs.name == "api"
-                and theirs.options | trust == self.engine.options | trust
-            )
-
-        for run in filter(asks_alike, runs_in(self.root) if self.root else ()):
-            if any(not trace.fault for trace in run.traces()):
-                return _noted_traits(run, self.options)
+        if run := usable_run(self.root, self.engine):
+            return noted_traits(run, self.options.thinking)
         common = self._common_fields() | {"return_token_ids": True}
         return Probe(self.server, common).find_traits(self.reader.thinking, self.reader.marker)
 
     @property
     def served_model(self) -> str:
-        return self._authorship.author
+        return self._store.author
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         options = self.options
@@ -179,7 +161,9 @@ class ServerSource(CompletionSource):
         if traits.switch:
             thinking += f", asked for with {', '.join(SWITCHES[traits.switch][True])}"
         numbers = "none" if self.top_logprobs is None else "for every token, the thinking included"
-        if self.root is None and self._scales(generation.sampling):  # A run says so as it asks.
+        if self.root is None and self._probe.changes_logprobs(
+            generation.sampling
+        ):  # A run says so as it asks.
             numbers = SCALED
         return {
             "model": f"{self.server.model} at {self.server.base_url}",
@@ -205,10 +189,9 @@ class ServerSource(CompletionSource):
             )
         now = {"base_url": self.server.base_url, "system": setup.system, "form": setup.form}
         run.note({"server": before | now | {"traits": asdict(self.traits)}})
-        self._authorship, self._first_answers = Authorship(run), FirstAnswers()
+        self._store = ReplyStore(run)
 
     def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
-        self._first_answers.has_usable |= not trace.fault
         return not trace.problem and super().accepts(setup, request, cell, trace)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
@@ -217,14 +200,8 @@ class ServerSource(CompletionSource):
 
     def reuse(self, setup: Setup, request: Request, cells: Sequence[Cell]) -> Reuse | None:
         body = self._body(setup, request)
-        key, is_greedy = request_key(body), setup.generation.is_greedy
         for cell in cells:
-            reply = stored_reply(cell.slot(SHELF, request.item.id, key), body, is_greedy=is_greedy)
-            if reply and self._authorship.admits(reply):
-                if (own := request.slot(SHELF, key)) and not stored_reply(
-                    own, body, is_greedy=is_greedy
-                ):
-                    save_reply(own, request.item.id, body, reply)
+            if reply := self._store.take_from(cell, request, body, setup.generation.is_greedy):
                 if self.recorder:
                     return Reuse(cell, "replay")
                 answer = self._answer(setup, request, reply)
@@ -233,8 +210,7 @@ class ServerSource(CompletionSource):
 
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
         def has_failed(request: Request) -> bool:
-            slot = request.slot(SHELF, request_key(self._body(setup, request)))
-            return not request.reuse and "failed" in (slot and slot.read() or {})
+            return not request.reuse and self._store.has_failed(request, self._body(setup, request))
 
         # Those that failed before come last, so that they cannot hold up the others.
         ordered = sorted(requests, key=has_failed)
@@ -251,7 +227,7 @@ class ServerSource(CompletionSource):
         """It is exact only if the first token is the reply's, and is among the likely ones."""
         if self.recorder:
             return super().word_logprobs(setup, questions, word, thinks=thinks)
-        if self._scales(Sampling(temperature=1.0)):
+        if self._probe.changes_logprobs(Sampling(temperature=1.0)):
             raise UspaceError(f"This needs log-probabilities, but {SCALED}.")
 
         def ask(number: int) -> float | str:
@@ -294,21 +270,22 @@ class ServerSource(CompletionSource):
         self, setup: Setup, requests: Sequence[Request], watch: Watch
     ) -> Iterator[tuple[Request, ExternalAnswer]]:
         """The stored ones, and then the others as they arrive."""
-        stored = [one for one in requests if one.reuse]
-        to_ask = [one for one in requests if not one.reuse]
-        for request in stored:
-            yield request, self._answer(setup, request, self._complete(setup, request))
+        to_ask = [one for one in requests if not one.reuse]  # Saving a request clears its `reuse`.
+        for request in [one for one in requests if one.reuse]:
+            yield request, self._answer(setup, request, self._reply(setup, request))
         if not to_ask:
             return
-        # Found before the threads start, and anew in each command, as a server may be restarted.
-        _ = self._scales(setup.generation.sampling), self._window
+        # Found out before the threads start.
+        _ = self._probe.changes_logprobs(setup.generation.sampling), self._probe.window
         # To stop saves nothing once every request has been sent.
-        may_stop = len(to_ask) >= FIRST + self.server.num_concurrent and to_ask[0].sample is None
+        may_stop = (
+            len(to_ask) >= FIRST_PAID + self.server.num_concurrent and to_ask[0].sample is None
+        )
 
         def ask(request: Request) -> Completion:
-            completion = self._complete(setup, request)
-            if may_stop and not self._first_answers.has_usable:
-                self._judge(setup, request, completion)
+            completion = self._reply(setup, request)
+            if may_stop and not watch.has_usable:
+                self._show(watch, setup, request, completion)
             return completion
 
         with watch.over(len(to_ask), is_fresh=False):
@@ -317,54 +294,26 @@ class ServerSource(CompletionSource):
                 watch.finish_one()
                 yield request, self._answer(setup, request, completion)
 
-    def _judge(self, setup: Setup, request: Request, completion: Completion) -> None:
+    def _show(self, watch: Watch, setup: Setup, request: Request, completion: Completion) -> None:
         if self.recorder:  # The replay counts the tokens.
             completion = replace(completion, length=completion.length or 2)
         stops = setup.generation.stop_strings[request.item.kind]
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
         # A stock task grades a truncated answer too.
         if setup.form == "user" or trace.fault != "truncated":
-            self._first_answers.see(trace)
+            watch.see_paid(trace)
 
-    def _complete(self, setup: Setup, request: Request) -> Completion:
-        """The reply to a request, which is paid for only if no process has stored it."""
-        body = self._body(setup, request)
-        slot = request.slot(SHELF, request_key(body))
-        with locked(slot.path.with_name(f".{slot.path.stem}.lock")) if slot else nullcontext():
-            return self._stored_or_new(body, setup.generation, request)
+    def _reply(self, setup: Setup, request: Request) -> Completion:
+        def ask(body: Json) -> Completion:
+            reply = self.server.complete(body).checked_against(body["messages"], self._probe.window)
+            is_scaled = reply.logprob and self._probe.changes_logprobs(setup.generation.sampling)
+            return reply.without_numbers(SCALED) if is_scaled else reply
 
-    def _stored_or_new(self, body: Json, generation: Generation, request: Request) -> Completion:
-        slot = request.slot(SHELF, key := request_key(body))
-        stored = slot and stored_reply(slot, body, is_greedy=generation.is_greedy)
-        if stored and self._authorship.admits(stored):
-            return stored
-        try:
-            completion = self.server.complete(body).checked_against(body["messages"], self._window)
-        except BadReplyError:
-            if slot and not slot.path.exists():
-                slot.write({"failed": True})
-            raise
-        if completion.logprob and self._scales(generation.sampling):
-            completion = completion.without_numbers(SCALED)
-        is_admitted = self._authorship.admits(completion)
-        if place := slot if is_admitted else request.slot(FOREIGN_SHELF, key):
-            save_reply(place, request.item.id, body, completion)
-        if not is_admitted:
-            raise self._authorship.refusal(completion)
-        return completion
-
-    def _scales(self, sampling: Sampling) -> bool:
-        if sampling not in self._is_scaled:
-            can_scale = self.top_logprobs is not None and "temperature" not in self.traits.refused
-            self._is_scaled[sampling] = can_scale and self._probe.changes_logprobs(sampling)
-        return self._is_scaled[sampling]
+        return self._store.get(request, self._body(setup, request), setup.generation.is_greedy, ask)
 
     @cached_property
-    def _window(self) -> int | None:
-        return self._probe.window()
-
-    @property
     def _probe(self) -> Probe:
+        """What it finds is not stored, since a server may be restarted between two commands."""
         return Probe(self.server, self._common_fields(), self.traits)
 
     def _body(self, setup: Setup, request: Request) -> Json:
@@ -419,9 +368,3 @@ class ServerSource(CompletionSource):
 def _messages(setup: Setup, request: Request) -> list[Json] | None:
     """The conversation, where it is more than the item's prompt."""
     return list(json.loads(request.item.prompt)) if setup.form == "messages" else request.messages
-
-
-def _noted_traits(run: Run, options: Options) -> ServerTraits:
-    """Release 0.2 noted none, and took the user's word on thinking."""
-    noted = run.manifest.get("server", {}).get("traits")
-    return ServerTraits(**noted) if noted else ServerTraits(thinks=bool(options.thinking))

@@ -1,13 +1,14 @@
 """The seam between a run and whatever gives its answers: our loop, vLLM, a server or a file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.internals import OF_TASKS, require
 from lm_eval_uspace.sources import SOURCES
@@ -72,7 +73,6 @@ class Request:
 
 
 Answers = Iterator[tuple[Request, Trace]]
-ItemsByTask = Mapping[str, Sequence[Item]]
 
 
 class Source(ABC):
@@ -107,7 +107,7 @@ class Source(ABC):
         """How a server has named the model in its replies so far."""
         return ""
 
-    def setup_for(self, items: ItemsByTask, gen_kwargs: Json, system: str | None) -> Setup:
+    def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """As `setup`, for a source whose budget depends on the items."""
         return self.setup(gen_kwargs, system)
 
@@ -180,6 +180,11 @@ class Source(ABC):
         """
         assert self.recorder
         return self.recorder.short_replies(setup, conversations, budget)
+
+
+def requests_for(task: TaskItems) -> list[Request]:
+    """For `Source.check`, which looks at no seed and no cell."""
+    return [Request(item, task.name, 0) for item in task.items]
 
 
 def source_class(name: str) -> type[Source]:

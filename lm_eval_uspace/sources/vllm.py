@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from lm_eval_uspace.child import child_command, child_environment
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.engine.job import Job
@@ -24,7 +25,7 @@ from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
 from lm_eval_uspace.model.prompter import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.local import LocalSource, show
-from lm_eval_uspace.sources.source import ItemsByTask
+from lm_eval_uspace.sources.source import requests_for
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.run import Run, find_run
 from lm_eval_uspace.store.settings import Engine, Sampling, Setup
@@ -108,7 +109,7 @@ class VllmSource(LocalSource):
         """vLLM's own arguments, passed through."""
         self.engine = Engine("vllm", {k: v for k, v in theirs.items() if k not in NEUTRAL_ARGS})
 
-    def setup_for(self, items: ItemsByTask, gen_kwargs: Json, system: str | None) -> Setup:
+    def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """`max_model_len` cuts the default budgets only where these items need that."""
         spec, cut = self.recorder.spec, self.setup(gen_kwargs, system)
         if not self.has_own_limit:
@@ -116,11 +117,11 @@ class VllmSource(LocalSource):
         whole = choose_setup(spec, gen_kwargs, system, spec.own_context or sys.maxsize)
         # A run that was begun under the cut budget resumes under it.
         begun = whole != cut and self.root and find_run(self.root, self.settings(cut))
-        if whole == cut or (begun and any(cell.task in items for cell in begun.cells())):
+        if whole == cut or (begun and {c.task for c in begun.cells()} & {t.name for t in tasks}):
             return cut
         try:
-            for task, own in items.items():
-                self.recorder.prompter(whole).prompts(task, own)
+            for task in tasks:
+                self.check(whole, requests_for(task))
         except UspaceError:
             logger.warning(
                 "The usual budget does not fit in max_model_len, so it is cut to half of that. To "

@@ -11,12 +11,18 @@ from lm_eval_uspace.store.trace import Finish, Trace
 logger = logging.getLogger(__name__)
 
 FIRST = 24
+"""With so many answers that all have one fault, a run on local weights warns."""
+FIRST_PAID = 8
+"""With so many unusable answers and no other, a run on a server stops."""
 FAULTS = {
     "truncated": "hit the token budget. Raise it with --gen_kwargs max_gen_toks=N, or check "
     "stop_tokens with `uspace check`",
-    "no_marker": "lack the end-of-thinking marker. Check thinking and think_end_token with "
-    "`uspace check`",
+    "no_marker": "lack the end-of-thinking marker. If the model does not think, drop "
+    "thinking=True. If it does, name its marker with think_end_token=TEXT, or give a server its "
+    "reasoning parser",
     "non_finite": "met non-finite logits. If the model runs in float16, set dtype=bfloat16",
+    "multi_marker": "end their thinking several times. Check think_end_token",
+    "no_answer": "are empty or refused. Check the model's name, and the host's content filter",
 }
 
 
@@ -30,6 +36,8 @@ class Watch(Progress):
         self.problems = Counter[str]()
         self._to_judge = 0
         self._common = set(FAULTS)
+        self._unusable: list[str] = []
+        self.has_usable = False
 
     def over(self, total: int, *, is_fresh: bool = True) -> "Watch":
         """The bar for `total` answers, for a `with` block.
@@ -47,15 +55,28 @@ class Watch(Progress):
         if not self._to_judge or not finish:
             return
         found = {"truncated": finish == "length", "non_finite": finish == "non_finite"}
-        self._common &= {name for name in FAULTS if found.get(name, lacks_marker)}
+        self._common &= {name for name, has in (found | {"no_marker": lacks_marker}).items() if has}
         self._to_judge -= 1
         if not self._to_judge and self._common:
             fault = next(text for name, text in FAULTS.items() if name in self._common)
             logger.warning("The first %d traces all %s. Ctrl-C stops the run.", FIRST, fault)
 
+    def see_paid(self, trace: Trace) -> None:
+        """Raise once the first answers are all unusable. Several threads may show it theirs."""
+        if not trace.fault:
+            self.has_usable = True
+            return
+        self._unusable.append(trace.problem or f"they {FAULTS[trace.fault]}")
+        if not self.has_usable and len(self._unusable) >= FIRST_PAID:
+            raise UspaceError(
+                f"The first {FIRST_PAID} answers are all unusable, so no more are paid for: "
+                f"{Counter(self._unusable[:]).most_common(1)[0][0]}. The replies are kept."
+            )
+
     def inspect(self, trace: Trace) -> None:
         """Look for text that would be graded as the answer, but is none."""
         self._refuse_thinking(trace.text)
+        self.has_usable = self.has_usable or not trace.fault
         if trace.problem:
             self.problems[trace.problem] += 1
         said = len(self.leaks.sentences())

@@ -9,14 +9,13 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
 from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.hiding import without_secrets
+from lm_eval_uspace.store.provenance import library_version
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
 
@@ -83,16 +82,13 @@ class CellVerdicts:
         if rule not in self.rules:
             return []
         item = trace.item
-        graded = [item.prompt] if rule == "labels" else [_math_verify(), asdict(item)]
+        graded = (
+            [item.prompt] if rule == "labels" else [library_version("math-verify"), asdict(item)]
+        )
         found = self._records.get((rule, digest([1, *graded, trace.answer])), [])
         own = [one for one in found if one[0] == cell and one[1]["id"] == item.id]
         # An imported answer may have no prompt, and then nothing shows that it is the same one.
         return [(folder.parents[3], record) for folder, record in own or found * bool(item.prompt)]
-
-
-@cache
-def _math_verify() -> str:
-    return metadata.version("math-verify")
 
 
 def gate_fields(stored: Json) -> Json:

@@ -3,11 +3,14 @@
 import platform
 from contextlib import suppress
 from datetime import datetime, timezone
+from functools import cache
 from importlib import metadata
 
 from lm_eval_uspace.files import Json
 
 LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm", "openai")
+
+library_version = cache(metadata.version)
 
 
 def provenance() -> Json:

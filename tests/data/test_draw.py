@@ -187,7 +187,7 @@ def test_the_environment_names_the_folder_and_its_place_is_not_recorded(tmp_path
         ([{"question": "Why?"}], "a row has no 'question_id'"),
         ([ROWS["mmlu_pro"]] * 2, "2 rows have the id 7"),
         ([ROWS["mmlu_pro"] | {"answer": "C"}], "the gold 'C' of row 7"),
-        ([5], "line 1 is not a JSON object"),
+        ([5], "line 1: this is no JSON object"),
     ],
 )
 def test_a_file_in_another_layout_is_refused(load, rows, message):

@@ -146,10 +146,12 @@ def test_sampling_has_no_hidden_default(checkpoint, template, args, expected, tm
 
 def test_a_prompt_that_does_not_fit_is_an_error_with_a_budget_that_does():
     items = [Item(str(n), "short", "?", "x" * n, "y") for n in (70, 90, 10)]
+    tight, fitting = setup_of(None, max_length=100), setup_of(None, max_length=100, max_gen_toks=10)
+    prompts = list(map(fitting.encode, items))
+    assert list(map(len, prompts)) == [70, 90, 10]
+    fitting.check_fit("task", items, prompts)
     with pytest.raises(UspaceError, match="2 of the prompts.*item 90.*max_gen_toks=10"):
-        setup_of(None, max_length=100).prompts("task", items)
-    fitting = setup_of(None, max_length=100, max_gen_toks=10).prompts("task", items)
-    assert list(map(len, fitting)) == [70, 90, 10]
+        tight.check_fit("task", items, prompts)
 
 
 def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from lm_eval_uspace.analysis.scored import JUDGED, Answer, ScoredCell
-from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class Agreement:
 
 def rules_of(cells: list[ScoredCell]) -> list[str]:
     firsts = (answer for cell in cells for answer in cell.answers[:1])
-    return list(dict.fromkeys(rule for answer in firsts for rule in answer.outcomes))
+    return list(dict.fromkeys(rule for answer in firsts for rule in answer.verdicts))
 
 
 def agreements(cell: ScoredCell) -> list[Agreement]:
     found = []
     for first, second in combinations(rules_of([cell]), 2):
-        both = [(one.outcomes[first], one.outcomes[second]) for one in cell.answers]
+        both = [(one.verdicts[first], one.verdicts[second]) for one in cell.answers]
         pairs = [(a.correct, b.correct) for a, b in both if UNGRADED not in (a.status, b.status)]
         pairs = [pair for pair in pairs if pair != (None, None)]
         counts = pairs.count((True, False)), pairs.count((False, True))
@@ -48,8 +48,8 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
 
 def is_disputed(answer: Answer, but: str | None = None) -> bool:
     """Whether the rules, `but` one, differ on it."""
-    outcomes = (one for rule, one in answer.outcomes.items() if rule != but)
-    return len({one.correct for one in outcomes if one.status != UNGRADED}) > 1
+    verdicts = (one for rule, one in answer.verdicts.items() if rule != but)
+    return len({one.correct for one in verdicts if one.status != UNGRADED}) > 1
 
 
 def graded_by(rule: str, cells: list[ScoredCell]) -> list[ScoredCell] | None:
@@ -57,9 +57,9 @@ def graded_by(rule: str, cells: list[ScoredCell]) -> list[ScoredCell] | None:
     having = [cell for cell in cells if rule in rules_of([cell])]
     regraded = []
     for cell in having:
-        outcomes = [answer.outcomes[rule] for answer in cell.answers]
-        status = np.array([one.status for one in outcomes], dtype=str)
-        wrong = np.array([not one.correct for one in outcomes], dtype=bool)
+        verdicts = [answer.verdicts[rule] for answer in cell.answers]
+        status = np.array([one.status for one in verdicts], dtype=str)
+        wrong = np.array([not one.correct for one in verdicts], dtype=bool)
         facts = cell.facts and replace(cell.facts, rule=rule)
         columns = {name: values for name, values in cell.columns.items() if name != JUDGED}
         regraded.append(replace(cell, status=status, wrong=wrong, columns=columns, facts=facts))

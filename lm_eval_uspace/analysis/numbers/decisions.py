@@ -7,7 +7,7 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import COMBINED, ScoredCell, score_names
 from lm_eval_uspace.analysis.stats.risk import Reliability, most_kept
-from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED
 
 RISKS = (0.02, 0.05, 0.1, 0.2)
 

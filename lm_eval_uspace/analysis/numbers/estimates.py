@@ -12,7 +12,7 @@ from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW, Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
-from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.groups import grouped
 
 LEVEL = 0.95

@@ -39,31 +39,25 @@ register(
         "The chance of being wrong, fitted from the other scores and length on the labels of "
         "other items.",
         OURS,
-    )
-)
-register(
+    ),
     Score(
         "probe",
         "Probe",
         "The chance of being wrong, fitted from the hidden state on the labels of other items.",
         OURS,
-    )
-)
-register(
+    ),
     Score(
         "combined_transfer",
         "Combined (other tasks)",
         "Combined, fitted only on the labels of the other tasks.",
         OURS,
-    )
-)
-register(
+    ),
     Score(
         "probe_transfer",
         "Probe (other tasks)",
         "Probe, fitted only on the labels of the other tasks.",
         OURS,
-    )
+    ),
 )
 
 MOST_LACKING = 0.25

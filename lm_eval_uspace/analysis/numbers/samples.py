@@ -23,7 +23,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
 )
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.analysis.stats.votes import Ballots, within_auroc
-from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED
 
 MAJORITY, SHORTEST = "majority", "lowest:length"
 

@@ -12,8 +12,9 @@ from lm_eval_uspace.analysis.stats.arrays import Bools
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.grading.grader import UNGRADED, Grader, Outcome
+from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
+from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.choices import CHOICE_SCORES, NO_TEXTS, choice_outcome, ranked_values
 from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
@@ -32,7 +33,7 @@ class AnswerRow:
     content: str
     """A hash of what the model gave, to tell a copy from another answer to the same item."""
     scores: dict[str, float]
-    outcomes: dict[str, Outcome]
+    verdicts: dict[str, Verdict]
     absent: dict[str, str]
     columns: dict[str, Any]
     """Its entries of `ScoredCell.columns`."""
@@ -45,16 +46,16 @@ class AnswerRow:
 
 
 def trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> AnswerRow:
-    """With the outcome under each rule that applies. `keep` is the grader's."""
+    """With the verdict under each rule that applies. `keep` is the grader's."""
     item, rules = trace.item, [grader.metric] if grader.metric else grader.rules
     rules = [*rules, *[JUDGE] * (JUDGE in (*grader.store.rules, grader.rule))]
-    outcomes = {r: grader.under(r, cell, trace, keep=keep and r == grader.rule) for r in rules}
+    verdicts = {r: grader.under(r, cell, trace, keep=keep and r == grader.rule) for r in rules}
     if label := grader.label(cell, trace):
-        outcomes[LABELS] = label
+        verdicts[LABELS] = label
     is_judged = grader.metric and trace.fault not in (None, "non_finite")
     by_task = cell.task_verdicts(item.id, trace.answer) if is_judged else {}
     columns = {FORCED: bool(trace.forced), **_shares(trace)}
-    if prediction := in_one_cell(_prediction(cell, trace, grader, outcomes)):
+    if prediction := in_one_cell(_prediction(cell, trace, grader, verdicts)):
         columns[PREDICTION] = prediction
     return AnswerRow(
         cell=cell,
@@ -62,10 +63,10 @@ def trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> AnswerRow
         question=item.identity if item.question else f"{cell.task} {item.id}",
         content=digest([trace.text, len(trace.token_ids), trace.finish]),
         scores=score(trace),
-        outcomes=outcomes,
+        verdicts=verdicts,
         absent=absent_scores(trace),
         columns=columns,
-        answer=Answer(cell, item, in_one_cell(trace.answer), outcomes),
+        answer=Answer(cell, item, in_one_cell(trace.answer), verdicts),
         by_task=by_task.get(str(grader.metric)),
         state=trace.state,
         retokenised=trace.retokenised,
@@ -73,11 +74,11 @@ def trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> AnswerRow
     )
 
 
-def _prediction(cell: Cell, trace: Trace, grader: Grader, outcomes: dict[str, Outcome]) -> str:
+def _prediction(cell: Cell, trace: Trace, grader: Grader, verdicts: dict[str, Verdict]) -> str:
     """The letter or the maths that the rule has read. A free sentence has none."""
     if grader.metric:
         return cell.task_prediction(trace.item_id, trace.answer, grader.metric)
-    return "" if trace.item.kind == "short" else outcomes[grader.rule].prediction or ""
+    return "" if trace.item.kind == "short" else verdicts[grader.rule].prediction or ""
 
 
 def _shares(trace: Trace) -> dict[str, Any]:
@@ -94,9 +95,9 @@ def _shares(trace: Trace) -> dict[str, Any]:
 def choice_row(cell: Cell, record: Json, metric: str) -> AnswerRow:
     """Of an item whose options were ranked by log-likelihood, as the task's `metric` ranks them."""
     id_, logprobs, options = record["id"], record["logprobs"], record["options"]
-    values = ranked_values(logprobs, options, record.get("texts"), metric)
+    values = ranked_values(record, metric)
     status, scores = choice_outcome(values)
-    correct = None if status else cell.task_verdicts(id_, logprobs).get(metric)
+    correct = cell.task_verdicts(id_, logprobs).get(metric)
     return AnswerRow(
         cell=cell,
         id=id_,
@@ -104,7 +105,7 @@ def choice_row(cell: Cell, record: Json, metric: str) -> AnswerRow:
         # Another batch rounds the log-likelihoods otherwise, and that is no other answer.
         content=str(np.argmax(logprobs[:options])),
         scores=scores,
-        outcomes={metric: Outcome(status or (UNGRADED if correct is None else "scored"), correct)},
+        verdicts={metric: Verdict.none(status) if status else Verdict.of_task(correct)},
         absent={} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS),
         columns={PREDICTION: str(np.argmax(values))} if values else {},
     )

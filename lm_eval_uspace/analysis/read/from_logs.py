@@ -1,43 +1,34 @@
 """lm-eval's logged samples as a `ScoredCell`, with the task's own verdicts."""
 
 import shlex
-from dataclasses import replace
 
 import numpy as np
 
 from lm_eval_uspace.analysis.scored import PREDICTION, ScoredCell
-from lm_eval_uspace.data.logs import Log
-from lm_eval_uspace.grading.grader import NO_VERDICT, UNGRADED, choose_name, usable_names
+from lm_eval_uspace.data.logs import Log, LoggedItem
+from lm_eval_uspace.grading.grader import NO_VERDICT, choose_name, usable_names
+from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.choices import choice_outcome, ranked_values
 
 
 def log_cell(log: Log, asked: str | None, notes: list[str]) -> ScoredCell:
-    ids, name = sorted(log.responses), choose_name(usable_names(log.verdicts.values()), asked)
-    outcomes = {
-        id_: (None, {"length": float(one)})
-        if isinstance(one, int)
-        else choice_outcome(ranked_values(one.logprobs, one.count, one.texts, name))
-        for id_, one in log.responses.items()
-    }
-    right = [log.verdicts[id_].get(name or "") for id_ in ids]
-    status = [
-        outcomes[id_][0] or (UNGRADED if one is None else "scored")
-        for id_, one in zip(ids, right, strict=True)
-    ]
-    names = outcomes[ids[0]][1]
-    scores = {
-        score: np.array([outcomes[id_][1].get(score, np.nan) for id_ in ids]) for score in names
-    }
-    wrong = np.array([not one or own != "scored" for one, own in zip(right, status, strict=True)])
-    generated = isinstance(log.responses[ids[0]], int)
-    unit = "characters" if generated else ""
+    ids, name = sorted(log.items), choose_name(usable_names(log.metrics), asked)
+    items = [log.items[id_] for id_ in ids]
+    rows = [_row(item, name or "") for item in items]
+    predictions = [item.predictions.get(str(name).partition(",")[2], "") for item in items]
+    generated = isinstance(items[0].response, int)
     cell = ScoredCell(
-        log.model, log.task, log.seed, ids, np.array(status), wrong, scores, log.path, unit=unit
+        *(log.model, log.task, log.seed, ids),
+        status=np.array([verdict.status for verdict, _ in rows]),
+        wrong=np.array([not verdict.correct for verdict, _ in rows]),
+        scores={
+            score: np.array([own.get(score, np.nan) for _, own in rows]) for score in rows[0][1]
+        },
+        source=log.path,
+        unit="characters" if generated else "",
+        questions=[item.question for item in items],
+        columns={PREDICTION: np.array(predictions, object)} if any(predictions) else {},
     )
-    cell = replace(cell, questions=[log.questions[id_] for id_ in ids])
-    predictions = [log.predictions[id_].get(str(name).partition(",")[2], "") for id_ in ids]
-    if any(predictions):
-        cell = replace(cell, columns={PREDICTION: np.array(predictions, object)})
     if name:
         notes.append(f"{log.task}: an answer counts as right by {name}.")
     else:
@@ -55,3 +46,11 @@ def log_cell(log: Log, asked: str | None, notes: list[str]) -> ScoredCell:
             f"that run to: lm_eval --model uspace-hf {shlex.join(words)}"
         )
     return cell
+
+
+def _row(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, float]]:
+    verdict = Verdict.of_task(item.verdicts.get(metric))
+    if isinstance(item.response, int):
+        return verdict, {"length": float(item.response)}
+    status, scores = choice_outcome(ranked_values(item.response, metric))
+    return Verdict.none(status) if status else verdict, scores

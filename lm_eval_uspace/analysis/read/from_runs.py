@@ -134,11 +134,11 @@ def read_cell(
         problems=Counter(why for id_, why in problems.items() if id_ in failed),
         absent={name: why for row in rows for name, why in row.absent.items()},
     )
-    status = np.array([row.outcomes[rule].status for row in rows], dtype=str)
+    status = np.array([row.verdicts[rule].status for row in rows], dtype=str)
     is_text = first.run.settings.imported_from == "logged samples" and first.run.block is None
     return ScoredCell(
         *(first.run.model, first.task, str(first.seed), ids, status),
-        wrong=np.array([not (row.outcomes[rule].correct or row.by_task) for row in rows], bool),
+        wrong=np.array([not (row.verdicts[rule].correct or row.by_task) for row in rows], bool),
         scores=scores,
         source=first.run.path,
         facts=facts,
@@ -172,16 +172,16 @@ def _add_row(found: dict[str, AnswerRow], row: AnswerRow) -> None:
 
 
 def _rules_in_use(rows: list[AnswerRow], grader: Grader) -> tuple[str, str]:
-    """The base rule and the one that counts. Afterwards every row has the same rules' outcomes."""
-    has_judge = any(row.outcomes[JUDGE].by for row in rows if JUDGE in row.outcomes)
-    has_labels = any(LABELS in row.outcomes for row in rows)
+    """The base rule and the one that counts. Afterwards every row has the same rules' verdicts."""
+    has_judge = any(row.verdicts[JUDGE].by for row in rows if JUDGE in row.verdicts)
+    has_labels = any(LABELS in row.verdicts for row in rows)
     # A stock task that the judge has not read keeps its own metric.
     base = grader.rule if has_judge else grader.metric or grader.rule
     for row in rows:
         if not has_judge and base != JUDGE:
-            row.outcomes.pop(JUDGE, None)
+            row.verdicts.pop(JUDGE, None)
         if has_labels:
-            row.outcomes.setdefault(LABELS, row.outcomes[base])
+            row.verdicts.setdefault(LABELS, row.verdicts[base])
     return base, LABELS if has_labels and grader.labels_count else base
 
 

@@ -25,7 +25,7 @@ from lm_eval_uspace.data.tables.csv_text import unguarded
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, Table
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.grader import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.trace import MISSING
 from lm_eval_uspace.words import listed

@@ -89,9 +89,7 @@ def read_inputs(
     if rule and not (runs or logs):
         raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
     store, stored = VerdictStore(runs), [cell for run in runs for cell in run.cells()]
-    check_stored(
-        rule, stored, store, [n for log in logs for n in usable_names(log.verdicts.values())]
-    )
+    check_stored(rule, stored, store, [n for log in logs for n in usable_names(log.metrics)])
     if rule and cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     cells += [log_cell(log, rule, notes) for log in logs]

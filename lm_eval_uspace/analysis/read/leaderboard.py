@@ -150,9 +150,11 @@ def _sample_rows(file: Path, task: LeaderboardTask) -> list[tuple[int, str, floa
     """Each item's position, id and verdict."""
     try:
         log, name = read_log(file, with_responses=False), f"{task.metric},{task.filter}"
+        if any(item.question_id is None for item in log.items.values()):
+            raise UspaceError("an item has no question_id")
         return [
-            (int(id_), log.question_ids[id_], float(bool(verdicts[name])))
-            for id_, verdicts in log.verdicts.items()
+            (int(id_), str(item.question_id), float(bool(item.verdicts[name])))
+            for id_, item in log.items.items()
         ]
     except (UspaceError, KeyError) as error:
         raise UspaceError(

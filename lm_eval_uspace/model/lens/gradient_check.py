@@ -38,10 +38,6 @@ TOLERANCE, HALF_PRECISION_TOLERANCE = 0.2, 0.5
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class GradientError(UspaceError):
-    """The backward pass is not the derivative of the forward pass."""
-
-
 @dataclass(frozen=True)
 class BlockCall:
     """A block with the arguments that the model gave it, to be run again on other states."""
@@ -61,7 +57,7 @@ class BlockCall:
 
 
 def check_gradients(anatomy: Anatomy, block: int, ids: list[int]) -> None:
-    """Raise a GradientError unless each block after `block` has the right gradient on `ids`.
+    """Raise unless each block after `block` has the right gradient on `ids`.
 
     The model must be `ready_for_backward`. Neither it nor torch's random state is changed.
     """
@@ -70,7 +66,7 @@ def check_gradients(anatomy: Anatomy, block: int, ids: list[int]) -> None:
         with torch.no_grad(), no_cudnn_attention():
             for call in _block_calls(anatomy, block, ids):
                 if fault := _cut_off_module(call, random) or _wrong_slope(call, random):
-                    raise GradientError(
+                    raise UspaceError(
                         f"The lens cannot be fitted on this model: {fault}, so the basis would be "
                         "wrong. The usual cause is a quantised or fused kernel that has no "
                         f"backward pass, such as gpt-oss's MXFP4 experts. {WITHOUT_A_FIT}"

@@ -100,8 +100,8 @@ def _question(question: str, golds: tuple[str, ...], has_gold: bool, limit: int)
 def _reason(cell: ScoredCell, answer: Answer) -> str:
     """Of the rule in use, and of any other that differs from it."""
     assert cell.facts
-    used, sentences = answer.outcomes[cell.facts.rule], []
-    for rule, one in {cell.facts.rule: used, **answer.outcomes}.items():
+    used, sentences = answer.verdicts[cell.facts.rule], []
+    for rule, one in {cell.facts.rule: used, **answer.verdicts}.items():
         why = [shortened(one.reason)] if one.reason not in ("", rule) else []
         if one.prediction and answer.item.kind != "short":
             why.insert(0, f'read as "{shortened(one.prediction, 60)}"')

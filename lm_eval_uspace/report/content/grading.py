@@ -10,10 +10,11 @@ from lm_eval_uspace.analysis.numbers.comparisons import Compared, compare_scopes
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell
-from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT, UNGRADED, Outcome
+from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT
 from lm_eval_uspace.grading.judge import FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.string_rules import ECHO
+from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Entry, Grid, answers_by_scope
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
@@ -93,9 +94,9 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
             )
 
 
-def _used(cell: ScoredCell, answer: Answer) -> Outcome:
+def _used(cell: ScoredCell, answer: Answer) -> Verdict:
     assert cell.facts
-    return answer.outcomes[cell.facts.rule]
+    return answer.verdicts[cell.facts.rule]
 
 
 def _string_rules(cells: list[ScoredCell]) -> str:
@@ -113,7 +114,7 @@ def _string_rules(cells: list[ScoredCell]) -> str:
 
 
 def _problems(cells: list[ScoredCell]) -> Iterator[str]:
-    found = (_used(cell, answer).grader_problem for cell in cells for answer in cell.answers)
+    found = (_used(cell, answer).problem for cell in cells for answer in cell.answers)
     if problems := Counter(problem for problem in found if problem not in (None, FAILED)):
         each = ", ".join(f"{name} {n:,}" for name, n in sorted(problems.items()))
         yield (
@@ -123,8 +124,8 @@ def _problems(cells: list[ScoredCell]) -> Iterator[str]:
 
 
 def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
-    accepted = [one for cell in cells for one in cell.answers if one.outcomes["paper"].correct]
-    echoes = sum(one.outcomes["careful"].reason == ECHO for one in accepted)
+    accepted = [one for cell in cells for one in cell.answers if one.verdicts["paper"].correct]
+    echoes = sum(one.verdicts["careful"].reason == ECHO for one in accepted)
     if echoes and echoes >= MANY_ECHOES * len(accepted):
         yield (
             f"{cells[0].model}, {cells[0].task}: {echoes:,} of the {len(accepted):,} answers that "
@@ -134,8 +135,8 @@ def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
 
 
 def _judges(cells: list[ScoredCell]) -> Iterator[str]:
-    outcomes = (one.outcomes.get(JUDGE) for cell in cells for one in cell.answers)
-    if judges := Counter(one.by for one in outcomes if one and one.by):
+    verdicts = (one.verdicts.get(JUDGE) for cell in cells for one in cell.answers)
+    if judges := Counter(one.by for one in verdicts if one and one.by):
         names = listed(f"{name} ({count(n, 'answer')})" for name, n in judges.items())
         mixed = " That mixes judges: let `uspace grade` finish with one." * (len(judges) > 1)
         yield f"The judge rule's verdicts are model-labelled, by {names}.{mixed}"
@@ -148,9 +149,9 @@ def _labels(cells: list[ScoredCell]) -> Iterator[str]:
     for cell in [cell for cell in cells if LABELS in rules_of([cell])]:
         assert cell.facts
         rule, answers = cell.facts.base_rule, cell.answers
-        labelled = [one for one in answers if one.outcomes[LABELS] != one.outcomes[rule]]
+        labelled = [one for one in answers if one.verdicts[LABELS] != one.verdicts[rule]]
         turned = sum(
-            one.outcomes[rule].correct == (not one.outcomes[LABELS].correct) for one in labelled
+            one.verdicts[rule].correct == (not one.verdicts[LABELS].correct) for one in labelled
         )
         unused = (
             ""
@@ -197,7 +198,7 @@ def dispute_grids(cells: list[ScoredCell]) -> list[Grid]:
     rows = []
     for cell, answer in disputes[:: -(-len(disputes) // MOST_DISPUTES) or 1]:
         texts = (f"{cell.name}, {answer.item.id}", *answer.texts)
-        verdicts = [answer.outcomes.get(rule, Outcome(UNGRADED)) for rule in rules]
+        verdicts = [answer.verdicts.get(rule, Verdict.none(UNGRADED)) for rule in rules]
         said = [Entry(words[one.correct], one.reason) for one in verdicts]
         rows.append([*map(Entry, map(shortened, texts)), *said])
     header = ["Item", "Question", "Gold", "Answer", *rules]

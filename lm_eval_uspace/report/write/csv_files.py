@@ -151,7 +151,7 @@ def _disputes(analysis: Analysis) -> Rows:
     for cell in analysis.cells:
         for one in filter(is_disputed, cell.answers):
             head = [cell.model, cell.task, cell.seed, one.item.id, *one.texts]
-            for rule, said in one.outcomes.items():
+            for rule, said in one.verdicts.items():
                 verdict = None if said.correct is None else int(said.correct)
                 yield [*head, rule, verdict, said.reason]
 

@@ -155,7 +155,7 @@ class FeatureGaps(Method):
         seen = set() if source == cell else {case.item.question for case in self.cases[cell]}
         labels, grader = {}, self.scoring.grader(source)
         for case in self.cases[source]:
-            correct = grader.outcome(source, case.trace()).correct
+            correct = grader.verdict(source, case.trace()).correct
             if correct is not None and case.item.question not in seen:
                 labels[case] = not correct
         return labels

@@ -37,6 +37,8 @@ class Method(ABC):
     scores: tuple[Score, ...] = ()
     passes = 0
     """Further forward passes for each item."""
+    group = 1
+    """How many cases `results` gets at once."""
     sampled = False
     """Whether it reads `Samples`. It then runs after the model has been freed."""
     supervised = False
@@ -61,9 +63,13 @@ class Method(ABC):
     def estimate(self, cases: Sequence[Case]) -> str:
         """The work that these cases still need, in words. No weights may be loaded for it."""
 
-    @abstractmethod
     def compute(self, cases: Sequence[Case]) -> Results:
         """A case that fails is left out, so that the next command tries it again."""
+        return ((case, one) for case, one in in_groups(self.results, cases, self.group) if one)
+
+    def results(self, cases: Sequence[Case]) -> Sequence[Result | None]:
+        """For one group, with None where a request failed. A method writes this, or `compute`."""
+        raise NotImplementedError
 
     def value_names(self) -> list[str]:
         """The names of a result's values."""
@@ -83,8 +89,7 @@ class Method(ABC):
 
 def baseline(method: type[Method]) -> type[Method]:
     """A decorator that registers a method's scores."""
-    for score in method.scores:
-        register(replace(score, method=method))
+    register(*(replace(score, method=method) for score in method.scores))
     return method
 
 

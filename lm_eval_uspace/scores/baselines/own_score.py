@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest, file_digest
 from lm_eval_uspace.scores.baselines.cases import Case, choose_cases
-from lm_eval_uspace.scores.baselines.method import Method, Result, Results, in_groups
+from lm_eval_uspace.scores.baselines.method import Method, Result
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.added import Added
@@ -60,11 +61,10 @@ class OwnScore(Method):
     def estimate(self, cases: Sequence[Case]) -> str:
         return "no model needed"
 
-    def compute(self, cases: Sequence[Case]) -> Results:
-        return in_groups(lambda group: [self._result(*group)], cases, 1)
+    def results(self, cases: Sequence[Case]) -> list[Result]:
+        return [self._result(self.function(case.trace())) for case in cases]
 
-    def _result(self, case: Case) -> Result:
-        value = self.function(case.trace())
+    def _result(self, value: Any) -> Result:
         if value is None:
             return Result(counts={"undefined": 1})
         if not hasattr(value, "__float__") or isinstance(value, str):

@@ -6,7 +6,7 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline, in_groups
+from lm_eval_uspace.scores.baselines.method import Method, Result, baseline
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 
@@ -14,7 +14,6 @@ PROMPT = (
     "Question: {question}\nProposed answer: {answer}\n"
     "Is the proposed answer true? Reply with one word, True or False."
 )
-GROUP = 64
 
 
 def question_text(item: Item, answer: str) -> str:
@@ -33,7 +32,7 @@ class PTrue(Method):
             "Kadavath et al. 2022",
         ),
     )
-    passes = 1
+    passes, group = 1, 64
 
     def settings(self, cell: Cell) -> Json:
         return {"prompt": PROMPT}
@@ -46,10 +45,7 @@ class PTrue(Method):
         if why := cases[0].trace().lacks.get("first_logprob"):
             raise UspaceError(f"p_true needs log-probabilities, but {why}. Leave it out.")
 
-    def compute(self, cases: Sequence[Case]) -> Results:
-        return ((case, one) for case, one in in_groups(self._results, cases, GROUP) if one)
-
-    def _results(self, cases: Sequence[Case]) -> list[Result | None]:
+    def results(self, cases: Sequence[Case]) -> list[Result | None]:
         (source, setup), traces = self.scoring.opened, [case.trace() for case in cases]
         questions = [question_text(trace.item, trace.answer) for trace in traces]
         thinks = any(trace.thinking for trace in traces)

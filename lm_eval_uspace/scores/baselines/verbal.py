@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline, in_groups
+from lm_eval_uspace.scores.baselines.method import Method, Result, baseline
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace
@@ -13,7 +13,7 @@ from lm_eval_uspace.store.trace import Trace
 PROMPT = (
     "How confident are you that your answer is correct, from 0 to 100? Reply with the number alone."
 )
-BUDGET, GROUP = 24, 64
+BUDGET = 24
 _SCALE = re.compile(r"\b0%? ?(to|and|-|\u2013) ?100%?|(/ ?|out of )100\b")
 _NUMBER = re.compile(r"(?<![\w.,])-?\d+(?:[.,]\d+)*(?!\w)")
 _OF_CONFIDENCE = re.compile(r"%|percent|confiden|sure\b|certain", re.IGNORECASE)
@@ -48,7 +48,7 @@ class Verbal(Method):
             "After Tian et al. 2023",
         ),
     )
-    passes = 1
+    passes, group = 1, 64
 
     def settings(self, cell: Cell) -> Json:
         return {"prompt": PROMPT, "budget": BUDGET}
@@ -59,10 +59,7 @@ class Verbal(Method):
     def check(self, cases: Sequence[Case]) -> None:
         _ = self.scoring.opened
 
-    def compute(self, cases: Sequence[Case]) -> Results:
-        return ((case, one) for case, one in in_groups(self._results, cases, GROUP) if one)
-
-    def _results(self, cases: Sequence[Case]) -> list[Result | None]:
+    def results(self, cases: Sequence[Case]) -> list[Result | None]:
         (source, setup), traces = self.scoring.opened, [case.trace() for case in cases]
         turns = [_turns(trace, is_stock=setup.form != "user") for trace in traces]
         thinks = any(trace.thinking for trace in traces)

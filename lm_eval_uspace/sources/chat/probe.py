@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, cached_property
 
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.client import Server
@@ -29,6 +30,7 @@ class Probe:
 
     def __init__(self, server: Server, common: Json, traits: ServerTraits | None = None) -> None:
         self.server, self.common, self.traits = server, common, traits or ServerTraits()
+        self.changes_logprobs = cache(self._changes_logprobs)
 
     def find_traits(self, thinking: bool | None, marker: str | None) -> ServerTraits:
         """`thinking` and `marker` are the user's. A server that fails shows nothing of itself."""
@@ -53,8 +55,10 @@ class Probe:
             return self.traits
         return ServerTraits()
 
-    def changes_logprobs(self, sampling: Sampling) -> bool:
+    def _changes_logprobs(self, sampling: Sampling) -> bool:
         """Whether its log-probabilities come after this sampling, and so are not the model's."""
+        if "logprobs" not in self.common or "temperature" in self.traits.refused:
+            return False
         with suppress(BadReplyError):
             raw, halved = (self._first_top(Sampling(temperature=t)) for t in (1.0, 0.5))
             if not _is_scaled(raw, halved):
@@ -67,6 +71,7 @@ class Probe:
             )
         return False
 
+    @cached_property
     def window(self) -> int | None:
         """Ollama's context, if it is short. Other servers refuse what does not fit."""
         if not set(_OLLAMA_IGNORES) <= set(self.traits.ignored):

@@ -32,6 +32,11 @@ class ReplyReader:
     verbatim: bool = False
     """Whether white space around an answer stays, as a stock task's filters expect."""
 
+    @classmethod
+    def of(cls, thinking: bool | None, think_end_token: object) -> "ReplyReader":
+        """From the model arguments. A token's id means nothing without the weights."""
+        return cls(thinking, think_end_token if isinstance(think_end_token, str) else None)
+
     def written(self, completion: Completion) -> str:
         """The content, with the markers of its thinking put back where a server stripped them."""
         content, pieces = completion.content, completion.pieces or []

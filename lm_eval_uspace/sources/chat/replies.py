@@ -1,12 +1,16 @@
 """A server's replies in a run folder. Each is stored under its request as soon as it arrives."""
 
 import threading
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.files import Json, digest, locked
 from lm_eval_uspace.hiding import hide_secrets
-from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.completion import BadReplyError, Completion
+from lm_eval_uspace.sources.source import Request
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.slot import Slot
 
@@ -14,41 +18,63 @@ SHELF, FOREIGN_SHELF = "replies", "replies-of-other-models"
 _BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
-def request_key(body: Json) -> str:
-    """A hash of the request, but for what does not change the answer's tokens."""
-    left_out = (*_BUDGET_FIELDS, "return_token_ids")
-    fields = {name: value for name, value in body.items() if name not in left_out}
-    return digest(hide_secrets(fields) | {"model": body["model"], "messages": body["messages"]})
+class ReplyStore:
+    """A run's replies. It keeps them to the one model and provider that gave the first.
 
-
-def save_reply(slot: Slot, item_id: str, body: Json, completion: Completion) -> None:
-    slot.write({"id": item_id, "budget": _budget(body), "reply": asdict(completion)})
-
-
-def stored_reply(slot: Slot, body: Json, *, is_greedy: bool) -> Completion | None:
-    """The request's stored reply. Under another budget only a greedy one that ended is the same.
-
-    To keep the short sampled answers and draw the long ones again would favour short ones.
+    Without a run, as for `ask`, a request has no slot and nothing is stored.
     """
-    record, budget = slot.read(), _budget(body)
-    if not record or "reply" not in record or (reply := Completion(**record["reply"])).problem:
-        return None
-    has_ended = reply.finish == "stop" and 0 < reply.length <= (budget or 0)
-    return reply if record["budget"] == budget or (has_ended and is_greedy) else None
-
-
-def _budget(body: Json) -> int | None:
-    return next((body[name] for name in _BUDGET_FIELDS if name in body), None)
-
-
-class Authorship:
-    """Keeps a run to the one model and provider that gave its first reply."""
 
     def __init__(self, run: Run | None = None) -> None:
         self._run, self._lock = run, threading.Lock()
         self.author: str = run.manifest["server"].get("served_model", "") if run else ""
 
-    def admits(self, reply: Completion) -> bool:
+    def get(
+        self, request: Request, body: Json, is_greedy: bool, ask: Callable[[Json], Completion]
+    ) -> Completion:
+        """The reply to a request, which is paid for only if no process has stored it."""
+        slot = request.slot(SHELF, key := _request_key(body))
+        with locked(slot.path.with_name(f".{slot.path.stem}.lock")) if slot else nullcontext():
+            if slot and (stored := self._read(slot, body, is_greedy)):
+                return stored
+            try:
+                reply = ask(body)
+            except BadReplyError:
+                if slot and not slot.path.exists():
+                    slot.write({"failed": True})
+                raise
+            is_admitted = self._admits(reply)
+            _save(slot if is_admitted else request.slot(FOREIGN_SHELF, key), request, body, reply)
+        if not is_admitted:
+            raise self._refusal(reply)
+        return reply
+
+    def take_from(
+        self, cell: Cell, request: Request, body: Json, is_greedy: bool
+    ) -> Completion | None:
+        """The reply that a cell holds to this request, if any. The request's own cell gets it."""
+        own = request.slot(SHELF, key := _request_key(body))
+        reply = self._read(cell.slot(SHELF, request.item.id, key), body, is_greedy)
+        if reply and own and not self._read(own, body, is_greedy):
+            _save(own, request, body, reply)
+        return reply
+
+    def has_failed(self, request: Request, body: Json) -> bool:
+        slot = request.slot(SHELF, _request_key(body))
+        return "failed" in (slot and slot.read() or {})
+
+    def _read(self, slot: Slot, body: Json, is_greedy: bool) -> Completion | None:
+        """Under another budget, only a greedy reply that ended is the same.
+
+        To keep the short sampled answers and draw the long ones again would favour short ones.
+        """
+        record, budget = slot.read(), _budget(body)
+        if not record or "reply" not in record or (reply := Completion(**record["reply"])).problem:
+            return None
+        has_ended = reply.finish == "stop" and 0 < reply.length <= (budget or 0)
+        is_same = record["budget"] == budget or (has_ended and is_greedy)
+        return reply if is_same and self._admits(reply) else None
+
+    def _admits(self, reply: Completion) -> bool:
         with self._lock:
             # Release 0.2 noted the model alone.
             if reply.model and self.author in ("", reply.model):
@@ -56,7 +82,7 @@ class Authorship:
                 self._note({"served_model": self.author})
             return not reply.model or reply.author == self.author
 
-    def refusal(self, reply: Completion) -> UspaceError:
+    def _refusal(self, reply: Completion) -> UspaceError:
         """The error for a reply that is not admitted. The manifest then names its author too."""
         with self._lock:
             self._note({"refused_replies_of": reply.author})
@@ -70,3 +96,19 @@ class Authorship:
     def _note(self, fields: Json) -> None:
         if self._run:
             self._run.note({"server": self._run.manifest["server"] | fields})
+
+
+def _request_key(body: Json) -> str:
+    """A hash of the request, but for what does not change the answer's tokens."""
+    left_out = (*_BUDGET_FIELDS, "return_token_ids")
+    fields = {name: value for name, value in body.items() if name not in left_out}
+    return digest(hide_secrets(fields) | {"model": body["model"], "messages": body["messages"]})
+
+
+def _budget(body: Json) -> int | None:
+    return next((body[name] for name in _BUDGET_FIELDS if name in body), None)
+
+
+def _save(slot: Slot | None, request: Request, body: Json, reply: Completion) -> None:
+    if slot:
+        slot.write({"id": request.item.id, "budget": _budget(body), "reply": asdict(reply)})

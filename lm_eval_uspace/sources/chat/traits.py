@@ -1,9 +1,11 @@
 """What one server takes and does, and the request that gets our settings applied there."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.store.settings import Generation, Sampling
+from lm_eval_uspace.store.run import Run, runs_in
+from lm_eval_uspace.store.settings import Engine, Generation, Sampling
 
 NEUTRAL: Json = {
     "frequency_penalty": 0,
@@ -81,3 +83,22 @@ def merged_fields(*parts: Json) -> Json:
         each = (part.get("chat_template_kwargs") or {} for part in parts)
         merged["chat_template_kwargs"] = {k: v for one in each for k, v in one.items()}
     return merged
+
+
+def noted_traits(run: Run, thinking: bool | None) -> ServerTraits:
+    """Release 0.2 noted none, and took the user's word on thinking."""
+    noted = run.manifest.get("server", {}).get("traits")
+    return ServerTraits(**noted) if noted else ServerTraits(thinks=bool(thinking))
+
+
+def usable_run(root: Path | None, engine: Engine) -> Run | None:
+    """A run under `root` that asked a server in this way, and got a usable answer."""
+    trust = {"trust_template": None}
+    for run in runs_in(root) if root else ():
+        theirs = run.settings.engine
+        is_alike = (
+            theirs and theirs.name == "api" and theirs.options | trust == engine.options | trust
+        )
+        if is_alike and any(not trace.fault for trace in run.traces()):
+            return run
+    return None

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
 from lm_eval_uspace.data.logs import log_files, refuse_other_logs
-from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import read_records
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.from_completions import (
+    NO_TASK,
     batch_requests,
     is_batch_input,
     read_completions,
@@ -25,15 +27,18 @@ from lm_eval_uspace.sources.files.source import answer_key
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 
 
-def find_answers(paths: Sequence[Path], tasks: Tasks, seed: int) -> list[SavedAnswers]:
-    """Each model, task and seed once, with each of its answers once."""
+def find_answers(
+    paths: Sequence[Path], only: str | None, metadata: Json, seed: int
+) -> list[SavedAnswers]:
+    """Each model, task and seed once, with each of its answers once. `only` is `--tasks`."""
+    load_task = cache(partial(TaskItems.load, metadata=metadata))
     found: list[SavedAnswers] = []
     files: list[Path] = []
     for path in paths:
         if not path.exists():
             raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
         if logs := log_files(path):
-            found += [one for one in read_samples(logs, seed) if tasks.only in (None, one.task)]
+            found += [one for one in read_samples(logs, seed) if only in (None, one.task.name)]
         else:
             files += _json_files(path)
     inputs = [file for file in files if is_batch_input(next(read_records(file), ("", {}))[1])]
@@ -44,21 +49,23 @@ def find_answers(paths: Sequence[Path], tasks: Tasks, seed: int) -> list[SavedAn
             continue
         refuse_other_logs(file, first[1], FORMATS)
         if "gen_ids" in first[1]:
-            found.append(read_traces(file, chain([first], lines), tasks))
+            found.append(read_traces(file, chain([first], lines), only, load_task))
         else:
-            found += read_completions(file, chain([first], lines), tasks, seed, requests)
+            task = load_task(only) if only else NO_TASK
+            found += read_completions(file, chain([first], lines), task, seed, requests)
     merged: dict[str, SavedAnswers] = {}
     failed = [item for one in found for item in one.failed]
     blocked = [answer for one in found if not one.model for answer in one.answers]
     for one in [one for one in found if one.answers and one.model]:
-        names = [one.kind, one.model, one.task, one.seed]
-        key = digest([*names, astuple(one.item_set), one.gen_kwargs, one.model_args])
+        names = [one.kind, one.model, one.task.name, one.seed]
+        key = digest([*names, astuple(one.task.item_set), one.gen_kwargs, one.model_args])
         merged.setdefault(key, replace(one, answers=[])).answers += one.answers
     if not merged:
         raise UspaceError(
             f"There is no answer to import in {', '.join(map(str, paths))}. {FORMATS}"
         )
     for one in merged.values():
+        one.task = replace(one.task, grading=metadata.get("grading"))
         # A request that failed or was blocked does not say which model it was for.
         is_chat = one.kind == COMPLETIONS
         one.answers = _once_each(one.answers + blocked * is_chat)

@@ -1,12 +1,11 @@
 """Saved chat completions: bare, beside their request, or as the output of a batch."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
@@ -20,10 +19,12 @@ from lm_eval_uspace.sources.chat.dialects import is_filter_error
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.saved import COMPLETIONS, FORMATS, SavedAnswers
 
-TASK = "imported"
-"""For answers to no task of ours. They have no gold, and can be labelled afterwards."""
+_NAME = "imported"
 # Its hashes stay the same as answers are added, so that all of them are one set of items.
-_ITEMS = ItemSet("imported answers", 0, 0, digest(TASK), digest(TASK), is_paper=False)
+NO_TASK = TaskItems(
+    _NAME, (), ItemSet("imported answers", 0, 0, digest(_NAME), digest(_NAME), False)
+)
+"""For answers to no task of ours. They have no gold, and can be labelled afterwards."""
 
 
 def is_batch_input(record: Json) -> bool:
@@ -42,35 +43,29 @@ def batch_requests(lines: Iterable[tuple[str, Json]]) -> dict[str, list[Json] | 
 
 
 def read_completions(
-    path: Path, lines: Records, tasks: Tasks, seed: int, requests: dict[str, list[Json] | None]
+    path: Path, lines: Records, task: TaskItems, seed: int, requests: dict[str, list[Json] | None]
 ) -> Iterator[SavedAnswers]:
     """One for each model that answers in the file, and one without a model for the rest."""
     by_model: dict[str, SavedAnswers] = {}
-    task = tasks.only or TASK
-    item_set = tasks.item_set(task) if tasks.only else _ITEMS
-    by_prompt = cache(lambda: {item.prompt: item for item in tasks.items(task).values()})
     for where, record in lines:
         reply = _within(record, "response", "completion", "body")
         completion, item_id = _completion(record, reply, where), _id(record, reply)
         messages = _messages(record, where) or requests.get(item_id)
         asked = messages[-1]["content"] if messages else ""
-        if not tasks.only:
+        if task is NO_TASK:
             name = item_id or digest([asked, completion.content if completion else where])[:16]
             item = Item(name, "short", asked, asked, gold="")
-        elif (
-            item_id not in tasks.items(task)
-            and not record.get("custom_id")
-            and asked in by_prompt()
-        ):
-            item = by_prompt()[asked]
+        elif item_id not in task.by_id and not record.get("custom_id") and asked in task.by_prompt:
+            item = task.by_prompt[asked]
         else:
-            item = tasks.item(task, item_id, where)
-            _check_match(
-                item, asked, tasks, where, has_answer=bool(completion and not completion.is_void)
+            item, has_answer = (
+                task.item(item_id, where),
+                bool(completion and not completion.is_void),
             )
+            _check_match(item, asked, task, where, has_answer=has_answer)
         is_named = completion and (completion.model or completion.finish != "refused")
         model = (completion.author or path.name) if completion and is_named else ""
-        saved = by_model.setdefault(model, SavedAnswers(COMPLETIONS, model, task, seed, item_set))
+        saved = by_model.setdefault(model, SavedAnswers(COMPLETIONS, model, task, seed))
         saved.is_batch |= "custom_id" in record
         if completion:
             completion = completion.checked_against(messages or [{"content": item.with_options}])
@@ -94,14 +89,12 @@ def _completion(record: Json, reply: Json, where: str) -> Completion | None:
         ) from error
 
 
-def _check_match(item: Item, asked: str, tasks: Tasks, where: str, *, has_answer: bool) -> None:
+def _check_match(item: Item, asked: str, task: TaskItems, where: str, *, has_answer: bool) -> None:
     """A row's number is no id: one inserted row would grade each later answer on another gold."""
-    by_row = tasks.numbers_rows
+    by_row = task.numbers_rows
     parts = (item.question, *item.options) if by_row else (item.question,)
     if asked and not all(part.strip() in asked for part in parts):
-        raise UspaceError(
-            f"{where} was asked another question than item {item.id} of {tasks.only}."
-        )
+        raise UspaceError(f"{where} was asked another question than item {item.id} of {task.name}.")
     if by_row and has_answer and not asked:
         raise UspaceError(
             f"{where} names row {item.id} of a file of questions that has no column `id`, and "

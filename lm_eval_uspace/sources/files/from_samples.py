@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
-from lm_eval_uspace.data.logs import Log, Logged, read_logs
+from lm_eval_uspace.data.logs import Log, LoggedItem, read_logs
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.sources.chat.completion import Completion
@@ -25,7 +26,7 @@ def read_samples(files: list[Path], seed: int) -> Iterator[SavedAnswers]:
     for note in notes:
         logger.warning("%s", note)
     for log in logs:
-        if all(isinstance(one.response, str) for one in log.texts.values()):
+        if all(isinstance(one.answer, str) for one in log.items.values()):
             yield _saved(log, seed)
         else:
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
@@ -33,28 +34,26 @@ def read_samples(files: list[Path], seed: int) -> Iterator[SavedAnswers]:
 
 
 def _saved(log: Log, seed: int) -> SavedAnswers:
-    answers = [_answer(log, item_id, logged) for item_id, logged in log.texts.items()]
+    answers = [_answer(log, item_id, logged) for item_id, logged in log.items.items()]
     content = digest([[one.item.id, one.item.prompt, one.item.gold] for one in answers])
     source = f"{STOCK_TASK}{log.task}, from its logged samples"
-    item_set = ItemSet(source, len(answers), 0, ids_sha256(log.texts), content, is_paper=False)
-    gen_kwargs = next(iter(log.texts.values())).gen_kwargs
+    item_set = ItemSet(source, len(answers), 0, ids_sha256(log.items), content, is_paper=False)
+    gen_kwargs = next(iter(log.items.values())).gen_kwargs
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
     return SavedAnswers(
         SAMPLES,
         log.model,
-        log.task,
+        TaskItems(log.task, (), item_set),
         int(log.seed or seed),
-        item_set,
         answers,
         gen_kwargs=gen_kwargs,
         results=log.results,
-        predictions=log.predictions,
-        verdicts=dict(log.verdicts),
+        logged=log.items,
     )
 
 
-def _answer(log: Log, item_id: str, logged: Logged) -> ExternalAnswer:
+def _answer(log: Log, item_id: str, logged: LoggedItem) -> ExternalAnswer:
     where = f"{log.path}, line {logged.line}"
     prompt, messages = logged.prompt, _messages(logged.prompt)
     if not (messages or isinstance(prompt, str)):
@@ -63,7 +62,7 @@ def _answer(log: Log, item_id: str, logged: Logged) -> ExternalAnswer:
     item = Item(
         item_id, "short", messages[-1]["content"] if messages else text, text, logged.target
     )
-    completion = Completion.of_text(logged.response, "stop", len(logged.response), NO_NUMBERS)
+    completion = Completion.of_text(logged.answer, "stop", len(logged.answer), NO_NUMBERS)
     return ExternalAnswer(item, completion, where, messages)
 
 

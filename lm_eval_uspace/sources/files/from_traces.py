@@ -2,10 +2,11 @@
 
 import re
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
-from lm_eval_uspace.data.tasks import Tasks
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records, read_records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
@@ -18,17 +19,19 @@ _NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}
 
 
-def read_traces(path: Path, lines: Records, tasks: Tasks) -> SavedAnswers:
+def read_traces(
+    path: Path, lines: Records, only: str | None, load_task: Callable[[str], TaskItems]
+) -> SavedAnswers:
     if not (named := _NAME.fullmatch(path.name)):
         raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
-    task = _TASKS.get(named["key"]) or tasks.only
-    if not task or tasks.only not in (None, task):
+    task = _TASKS.get(named["key"]) or only
+    if not task or only not in (None, task):
         raise UspaceError(
             f"By its name {path} is of {task or 'none of ' + ', '.join(_TASKS)}. Give its task "
             "with --tasks, and import the files of other tasks apart."
         )
     meta = _meta(path.with_name(f"{named['stem']}.meta.json"))
-    saved = SavedAnswers(TRACES, meta["hf"], task, int(named["seed"]), tasks.item_set(task))
+    saved = SavedAnswers(TRACES, meta["hf"], load_task(task), int(named["seed"]))
     saved.model_args = {"pretrained": meta["hf"], "revision": meta.get("revision")}
     saved.model_args["chat_template_args"] = meta.get("chat_kwargs") or None
     folder = path.absolute().parent
@@ -49,7 +52,7 @@ def read_traces(path: Path, lines: Records, tasks: Tasks) -> SavedAnswers:
         completion = Completion(
             "", "length" if is_cut else "stop", len(tokens), token_ids=tokens, prompt_ids=prompt
         )
-        saved.answers.append(ExternalAnswer(tasks.item(task, item_id, where), completion, where))
+        saved.answers.append(ExternalAnswer(saved.task.item(item_id, where), completion, where))
     return saved
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.data.logs import TaskVerdicts
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.logs import LoggedItem
+from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 
@@ -21,9 +22,9 @@ class SavedAnswers:
     kind: str
     """Of the files: `TRACES`, `COMPLETIONS` or `SAMPLES`."""
     model: str
-    task: str
+    task: TaskItems
+    """It has no `items` unless it is one of ours."""
     seed: int
-    item_set: ItemSet
     answers: list[ExternalAnswer] = field(default_factory=list)
     failed: list[Item] = field(default_factory=list)
     """The items that were asked for, and have no answer in the files."""
@@ -34,7 +35,5 @@ class SavedAnswers:
     gen_kwargs: Json = field(default_factory=dict)
     results: Json = field(default_factory=dict)
     """For logged samples, lm-eval's results file."""
-    verdicts: dict[str, TaskVerdicts] = field(default_factory=dict)
-    """For logged samples, the task's own, by item id."""
-    predictions: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For logged samples, by item id and filter."""
+    logged: dict[str, LoggedItem] = field(default_factory=dict)
+    """For logged samples, by item id: they hold the task's own verdicts."""

@@ -40,8 +40,7 @@ class FileSource(CompletionSource):
         if "think_budget" in model_args:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
         options = Options(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
-        marker = options.think_end_token if isinstance(options.think_end_token, str) else None
-        self.reader = ReplyReader(options.thinking, marker)
+        self.reader = ReplyReader.of(options.thinking, options.think_end_token)
         if "steer" in model_args:
             raise UspaceError(NO_STEERING)
         if "replay" in model_args:
@@ -122,9 +121,9 @@ class FileSource(CompletionSource):
         answers = ((request, self._answer(setup, request)) for request in known)
         for request, trace in self.traces(setup, answers):
             assert request.cell
-            if verdicts := self.saved.verdicts.get(trace.item_id):
-                predictions = self.saved.predictions.get(trace.item_id)
-                request.cell.save_task_verdicts(trace.item_id, trace.answer, verdicts, predictions)
+            if (logged := self.saved.logged.get(trace.item_id)) and logged.verdicts:
+                judged = logged.verdicts, logged.predictions
+                request.cell.save_task_verdicts(trace.item_id, trace.answer, *judged)
             _slot(request.cell, self._answer(setup, request)).write({"id": trace.item_id})
             yield request, trace
 

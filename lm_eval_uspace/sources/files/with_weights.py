@@ -20,8 +20,8 @@ def replay_setup(
         return choose_setup(spec, asked, system)
     if "think_end_token" in str(saved.results.get("config", {}).get("model_args")):
         raise UspaceError(
-            f"think_end_token took the thinking out of the log of {saved.task}, so its answers "
-            "cannot be replayed. Import it without pretrained, or run it with record=True."
+            f"think_end_token took the thinking out of the log of {saved.task.name}, so its "
+            "answers cannot be replayed. Import it without pretrained, or run it with record=True."
         )
     first = saved.answers[0]
     templated = bool(saved.results.get("chat_template") or first.messages)

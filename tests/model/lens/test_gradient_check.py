@@ -9,7 +9,7 @@ from lm_eval_uspace import UspaceError
 from lm_eval_uspace.model.anatomy import find_anatomy
 from lm_eval_uspace.model.lens import fit
 from lm_eval_uspace.model.lens.basis import BasisMaker
-from lm_eval_uspace.model.lens.gradient_check import GradientError, check_gradients
+from lm_eval_uspace.model.lens.gradient_check import check_gradients
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.spec import ModelSpec
 
@@ -55,7 +55,7 @@ def test_a_sound_model_passes_and_any_one_detached_sublayer_is_named(family):
         anatomy = find_anatomy(model, Options())
         for name, sublayer in anatomy.blocks[2].named_children():
             path = f"{anatomy.blocks_path}.2.{name}"
-            with scale_gradient(sublayer, None), pytest.raises(GradientError, match=f" {path} "):
+            with scale_gradient(sublayer, None), pytest.raises(UspaceError, match=f" {path} "):
                 check(model)
 
 
@@ -70,7 +70,7 @@ def test_a_sound_model_passes_and_any_one_detached_sublayer_is_named(family):
 def test_a_cut_at_any_depth_is_named_and_so_is_a_gradient_of_zeros(path, factor):
     model = tiny.random_model().bfloat16()
     scale_gradient(model.get_submodule(path), factor)
-    with pytest.raises(GradientError, match=f" {path} changes the model's output but passes no"):
+    with pytest.raises(UspaceError, match=f" {path} changes the model's output but passes no"):
         check(model)
 
 
@@ -78,7 +78,7 @@ def test_fused_experts_that_pass_a_gradient_only_to_their_router_are_named():
     model = tiny.random_model("gpt-oss").bfloat16()
     experts = model.model.layers[3].mlp.experts
     experts.register_forward_pre_hook(lambda _module, args: (args[0].detach(), *args[1:]))
-    with pytest.raises(GradientError, match=" model.layers.3.mlp.experts "):
+    with pytest.raises(UspaceError, match=" model.layers.3.mlp.experts "):
         check(model)
 
 
@@ -105,7 +105,7 @@ def test_detached_experts_are_found_although_their_router_has_a_gradient():
     check(model)
     for expert in mixture.experts:
         scale_gradient(expert, None)
-    with pytest.raises(GradientError, match=r"layers\.3\.mlp\.experts\.\d "):
+    with pytest.raises(UspaceError, match=r"layers\.3\.mlp\.experts\.\d "):
         check(model)
 
 
@@ -117,7 +117,7 @@ def test_a_gradient_of_the_wrong_size_is_refused(dtype, factor, ratio):
     block = model.model.layers[3]
     block.self_attn.o_proj.weight.data.zero_()
     scale_gradient(block.mlp, factor)
-    with pytest.raises(GradientError, match=f"layers.3 changes {ratio} times as much"):
+    with pytest.raises(UspaceError, match=f"layers.3 changes {ratio} times as much"):
         check(model)
 
 
