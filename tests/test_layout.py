@@ -10,9 +10,9 @@ import lm_eval_uspace
 PACKAGE = Path(lm_eval_uspace.__file__).parent
 # Each part may import only itself and those before it.
 ORDER = [
-    "words", "errors", "hiding", "groups", "console", "child", "files", "progress", "matching",
-    "data", "store", "model", "sources", "grading", "scores", "reply", "asking", "analysis",
-    "report", "harness", "cli",
+    "words", "errors", "hiding", "groups", "console", "child", "files", "progress", "parallel",
+    "matching", "data", "store", "model", "sources", "grading", "scores", "reply", "asking",
+    "analysis", "report", "harness", "cli",
 ]  # fmt: skip
 MODEL_LIBRARIES = {"torch", "transformers", "lm_eval", "accelerate"}
 

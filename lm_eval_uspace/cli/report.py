@@ -1,7 +1,10 @@
 """`uspace report PATH...`"""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lm_eval_uspace.analysis.numbers.analysis import analyse
 from lm_eval_uspace.analysis.read.leaderboard import read_stock
@@ -14,13 +17,14 @@ from lm_eval_uspace.cli.reading import (
 )
 from lm_eval_uspace.console import say
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.report.content.answers import answer_table
 from lm_eval_uspace.report.content.sections import document
-from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE, CSV_FILES, csv_text
+from lm_eval_uspace.report.write.csv_files import CSV_FILES, csv_file
 from lm_eval_uspace.report.write.folder import figure_files, write_folder
 from lm_eval_uspace.report.write.latex import latex
 from lm_eval_uspace.report.write.page import page
-from lm_eval_uspace.report.write.pictures import draw
+from lm_eval_uspace.report.write.pictures import add_small_font, picture_files
 from lm_eval_uspace.report.write.text import markdown, terminal
 
 
@@ -78,14 +82,15 @@ def run(args: argparse.Namespace) -> int:
     stock = [result for path in dict.fromkeys(args.leaderboard) for result in read_stock(path)]
     inputs = read_paths(args, args.same_task)
     analysis = analyse(inputs, args.compare, args.resamples, args.scores, args.compare_models)
+    add_small_font()
     content = document(analysis, stock)
-    texts = {name: csv_text(rows(analysis)) for name, rows in CSV_FILES.items()}
-    # Without this mark Excel reads a CSV file in the system's old encoding.
-    texts[ANSWERS_FILE] = ("" if texts[ANSWERS_FILE].isascii() else "\ufeff") + texts[ANSWERS_FILE]
+    texts = in_parallel("Tables", {name: partial(csv_file, name, analysis) for name in CSV_FILES})
+    jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, analysis.layout)}
+    drawn = in_parallel(
+        "Drawing", jobs | {p: partial(picture_files, p) for _, p in content.pictures()}
+    )
     texts["tables.md"] = markdown(content)
-    answers = answer_table(analysis.layout)
-    drawn = draw([picture for _, picture in content.pictures()])
-    texts["report.html"] = page(content, answers, drawn)
+    texts["report.html"] = page(content, drawn.pop("answers"), drawn)
     texts["tables.tex"] = latex(content.paper_grids)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     write_folder(args.out, files | figure_files(content, drawn))

@@ -25,6 +25,7 @@ from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.parallel import in_parallel
 
 T = TypeVar("T")
 
@@ -58,7 +59,8 @@ class Analysis:
     def by_task(self, measure: Callable[[Scope], T | None]) -> dict[Scope, T]:
         """For each model and task that has such figures. They are measured only once."""
         if measure not in self._by_task:
-            self._by_task[measure] = {s: one for s in self.layout.tasks if (one := measure(s))}
+            found = in_parallel("Measuring", {s: partial(measure, s) for s in self.layout.tasks})
+            self._by_task[measure] = {scope: one for scope, one in found.items() if one}
         return dict(self._by_task[measure])
 
     def lead(self, scope: Scope) -> Compared | None:

@@ -173,8 +173,13 @@ def average(values: Mapping[ScoredCell, Floats]) -> Floats:
     means = []
     for model in grouped(values, lambda cell: cell.model).values():
         tasks = grouped(model, lambda cell: cell.task).values()
-        means.append(np.mean([np.mean([values[c] for c in task], 0) for task in tasks], 0))
-    return np.mean(means, 0)
+        means.append(_mean([_mean([values[cell] for cell in task]) for task in tasks]))
+    return _mean(means)
+
+
+def _mean(arrays: list[Floats]) -> Floats:
+    """As `np.mean`, which is slow on so few."""
+    return sum(arrays[1:], arrays[0]) / len(arrays)
 
 
 def spread(values: Mapping[ScoredCell, Floats]) -> float:

@@ -6,6 +6,7 @@ Their features and regularisation are fixed. Nothing is chosen by how well it do
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from lm_eval_uspace.analysis.stats.logistic import (
 )
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.words import listed, untagged
 
@@ -61,11 +63,10 @@ register(
 )
 
 MOST_LACKING = 0.25
-NewScores = dict[ScoredCell, dict[str, Floats]]
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _Recipe:
     """How some cells give their features, and how those are fitted."""
 
     features: Callable[[ScoredCell], Features]
@@ -142,18 +143,26 @@ def with_fitted(cells: list[ScoredCell], chosen: Sequence[str] | None = None) ->
     """A cell that has a column of such a name keeps it, unless the fit's scores are `chosen`."""
     if chosen is not None:
         cells = [_without_combined(cell) for cell in cells]
-    added: NewScores = {cell: {} for cell in cells}
+    jobs: dict[tuple[str, tuple[ScoredCell, ...]], Callable[[], list[Floats]]] = {}
     for own in grouped([cell for cell in cells if cell.ids], lambda cell: cell.model).values():
-        for name, kind_of in ((COMBINED, partial(_combined, chosen=chosen)), (PROBE, _probe)):
-            if not any(name in cell.scores for cell in own):
-                _fit_within_tasks(name, kind_of, own, added)
-                _fit_across_tasks(f"{name}_transfer", kind_of(own), own, added)
+        for name, recipe_of in ((COMBINED, partial(_combined, chosen=chosen)), (PROBE, _probe)):
+            if any(name in cell.scores for cell in own):
+                continue
+            # Without ids it is not known which rows of two seeds are one item, so each is alone.
+            for task in grouped(own, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
+                jobs[name, (*task,)] = partial(_fit_within, recipe_of(task), task)
+            # Two sets of items of one task overlap, so neither is fitted on the other.
+            for task in grouped(own, lambda cell: untagged(cell.task)).values():
+                jobs[f"{name}_transfer", (*task,)] = partial(
+                    _fit_on_others, recipe_of(own), task, own
+                )
+    import_module("sklearn.linear_model")  # Once, and not in each process.
+    added: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in cells}
+    for (name, own_cells), columns in in_parallel("Fitting", jobs).items():
+        for cell, values in zip(own_cells, columns, strict=False):
+            added[cell][name] = values
     return [
-        replace(
-            c,
-            scores=added[c] | c.scores,
-            fitted=c.fitted | (added[c].keys() - c.scores),
-        )
+        replace(c, scores=added[c] | c.scores, fitted=c.fitted | (added[c].keys() - c.scores))
         for c in cells
     ]
 
@@ -164,59 +173,45 @@ def _without_combined(cell: ScoredCell) -> ScoredCell:
     return replace(cell, scores=scores, fitted=cell.fitted - old)
 
 
-def _combined(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Kind | None:
+def _combined(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
     names = feature_names(cells, chosen)
-    return _Kind(partial(features_of, names=names), Logistic.fit) if names or chosen else None
+    return _Recipe(partial(features_of, names=names), Logistic.fit) if names or chosen else None
 
 
-def _probe(cells: list[ScoredCell]) -> _Kind | None:
+def _probe(cells: list[ScoredCell]) -> _Recipe | None:
     """With C = 1 / d the prior on the logit has variance 1, however wide the model is."""
     widths = {None if cell.states is None else cell.states.shape[1] for cell in cells}
     width = widths.pop() if len(widths) == 1 else None
     fit = partial(Logistic.fit, strength=width or 1, on_ranks=False)
-    return _Kind(lambda cell: np.asarray(cell.states), fit) if width else None
+    return _Recipe(lambda cell: np.asarray(cell.states), fit) if width else None
 
 
-def _fit_within_tasks(
-    name: str,
-    kind_of: Callable[[list[ScoredCell]], _Kind | None],
-    cells: list[ScoredCell],
-    added: NewScores,
-) -> None:
-    # Without ids it is not known which rows of two seeds are one item, so each seed is alone.
-    for own in grouped(cells, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
-        if kind := kind_of(own):
-            ids = [id_ for names in question_names(own).values() for _, id_ in names]
-            found = cross_fitted(*_joined(own, kind), ids, kind.fit)
-            if found is not None:
-                ends = np.cumsum([len(cell.ids) for cell in own])[:-1]
-                for cell, values in zip(own, np.split(found, ends), strict=True):
-                    added[cell][name] = values
+def _fit_within(recipe: _Recipe | None, cells: list[ScoredCell]) -> list[Floats]:
+    """A column for each of one task's cells, or none if nothing can be fitted."""
+    ids = [id_ for names in question_names(cells).values() for _, id_ in names]
+    found = cross_fitted(*_joined(cells, recipe), ids, recipe.fit) if recipe else None
+    return [] if found is None else np.split(found, np.cumsum([len(c.ids) for c in cells])[:-1])
 
 
-def _fit_across_tasks(
-    name: str, kind: _Kind | None, cells: list[ScoredCell], added: NewScores
-) -> None:
-    """Two sets of items of one task overlap, so neither is fitted on the other."""
-    by_task = grouped(cells, lambda cell: untagged(cell.task))
-    if kind is None or len(by_task) < 2:
-        return
-    names = question_names(cells)
-    for own in by_task.values():
-        others = [cell for cell in cells if cell not in own]
-        features, wrong, labelled = _joined(others, kind)
-        asked = {name for cell in own for name in names[cell]}
-        is_new = np.array([name not in asked for cell in others for name in names[cell]])
-        seen = labelled & is_new & is_finite(features)
-        if is_enough(wrong[seen]):
-            fit = kind.fit(features[seen], wrong[seen])
-            for cell in own:
-                added[cell][name] = fit.probability(kind.features(cell)).astype(np.float64)
+def _fit_on_others(
+    recipe: _Recipe | None, own: list[ScoredCell], every: list[ScoredCell]
+) -> list[Floats]:
+    """Likewise, from the other tasks' answers to other questions."""
+    if not (recipe and (others := [cell for cell in every if cell not in own])):
+        return []
+    names, (features, wrong, labelled) = question_names(every), _joined(others, recipe)
+    asked = {name for cell in own for name in names[cell]}
+    is_new = np.array([name not in asked for cell in others for name in names[cell]])
+    seen = labelled & is_new & is_finite(features)
+    if not is_enough(wrong[seen]):
+        return []
+    fit = recipe.fit(features[seen], wrong[seen])
+    return [fit.probability(recipe.features(cell)).astype(np.float64) for cell in own]
 
 
-def _joined(cells: list[ScoredCell], kind: _Kind) -> tuple[Features, Bools, Bools]:
+def _joined(cells: list[ScoredCell], recipe: _Recipe) -> tuple[Features, Bools, Bools]:
     return (
-        np.concatenate([kind.features(cell) for cell in cells]),
+        np.concatenate([recipe.features(cell) for cell in cells]),
         np.concatenate([cell.wrong for cell in cells]),
         np.concatenate([cell.scored for cell in cells]),
     )

@@ -1,22 +1,19 @@
 """Line up cells by item id, so that one draw of items serves every score, seed and model."""
 
-import os
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
 from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.parallel import in_parallel
 
-MOST_THREADS = 4
 T = TypeVar("T")
 
 
@@ -90,13 +87,6 @@ def _pools(cells: list[ScoredCell]) -> list[tuple[set[str], list[ScoredCell]]]:
     return pools
 
 
-def for_each(work: Callable[[Resampler], T], some: Collection[Resampler]) -> dict[ScoredCell, T]:
+def for_each(work: Callable[[Resampler], T], some: Iterable[Resampler]) -> dict[ScoredCell, T]:
     """On several cores. Each resampler has its own seed, so the order changes nothing."""
-    if len(some) < 2:
-        return {resampler.cell: work(resampler) for resampler in some}
-    # Without the limit, each thread's small matrix products would start threads of their own.
-    with threadpool_limits(1), ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
-        done = tqdm(
-            pool.map(work, some), "Resampling", len(some), leave=False, disable=None, delay=1
-        )
-        return {resampler.cell: result for resampler, result in zip(some, done, strict=True)}
+    return in_parallel("Resampling", {one.cell: partial(work, one) for one in some})

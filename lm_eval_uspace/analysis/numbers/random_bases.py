@@ -1,6 +1,6 @@
 """a_cone under random orthonormal bases: the null for "the lens found something"."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
+from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.store.cone import cone_norm
 from lm_eval_uspace.store.trace import CATEGORIES
 
@@ -43,7 +44,8 @@ def random_metrics(cell: ScoredCell) -> Floats | None:
 
 def among_random(layout: Layout) -> dict[Scope, dict[str, Floats]]:
     """By metric, a_cone's figure under each random basis, averaged as the scope's own are."""
-    of_cells = {cell: own for cell in layout.cells if (own := random_metrics(cell)) is not None}
+    jobs = {cell: partial(random_metrics, cell) for cell in layout.cells if cell.states is not None}
+    of_cells = {c: own for c, own in in_parallel("Random bases", jobs).items() if own is not None}
     found = {}
     for scope in [scope for scope in layout.every if of_cells.keys() >= set(scope.cells)]:
         means = zip(METRICS, average({cell: of_cells[cell] for cell in scope.cells}).T, strict=True)

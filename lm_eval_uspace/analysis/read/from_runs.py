@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from lm_eval_uspace.analysis.read.answer_rows import (
     AnswerRow,
@@ -28,6 +28,7 @@ from lm_eval_uspace.grading.grader import Grader, split_grading
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.leaks import Leaks
+from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.scores.choices import (
     SHELF,
 )
@@ -53,11 +54,12 @@ def read_runs(
     recorded = {cell.grading for cell in cells if not cell.items.is_stock}
     rule, why = _one_rule(named, recorded)
     ours = rule + f"+{LABELS}" * labels_count
-    read = [
-        read_cell(parts, Grader(parts, store, asked if parts[0].items.is_stock else ours))
-        for parts in _parts(cells)
-    ]
-    return with_names(read), f"the {rule} rule, {why}" if recorded else ""
+
+    def read_parts(parts: list[Cell]) -> ScoredCell:
+        return read_cell(parts, Grader(parts, store, asked if parts[0].items.is_stock else ours))
+
+    read = in_parallel("Reading", {own[0]: partial(read_parts, own) for own in _parts(cells)})
+    return with_names([*read.values()]), f"the {rule} rule, {why}" if recorded else ""
 
 
 def _one_rule(named: str | None, recorded: set[str]) -> tuple[str, str]:
@@ -102,9 +104,7 @@ def read_cell(
                     _add_row(found, choice_row(cell, record, str(grader.metric)))
             continue
         traces = cell.traces(damaged.append) if only is None else map(cell.read, only)
-        for trace in tqdm(
-            traces, f"Reading {cell.name}", len(planned), False, disable=None, delay=1
-        ):
+        for trace in traces:
             if trace.problem:
                 problems[trace.item_id] = trace.problem
                 continue

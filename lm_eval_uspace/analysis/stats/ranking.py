@@ -4,7 +4,7 @@ A resample only changes how often each item counts. So the items are sorted once
 every metric is a sum over the wrong items, of the counts below each and up to it.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from math import isqrt
 
@@ -14,8 +14,7 @@ from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
 # Counts that are worked on at once: few enough for a processor's cache.
 _BLOCK = 250_000
-# NumPy adds up along the first axis one column at a time, which is slow for this many and more.
-_MANY_COLUMNS = 32
+_FEWEST_COLUMNS = 32
 
 
 def ratio(top: Floats | Ints, bottom: Floats | Ints) -> Floats:
@@ -38,13 +37,14 @@ def ranked(
     if wrong.any():
         counts = counts.astype(np.int16 if size.max() < 2**14 else np.int32, copy=False)
         order = _Order(wrong, scores)
-        step = max(_MANY_COLUMNS, _BLOCK // len(wrong))
+        step = max(_FEWEST_COLUMNS, _BLOCK // len(wrong))
         together = max(1, _BLOCK // (len(wrong) * min(step, counts.shape[1])))
         for start in range(0, counts.shape[1], step):
-            part = np.ascontiguousarray(counts[:, start : start + step])
+            here = slice(start, start + step)
+            part = np.ascontiguousarray(counts[:, here])
             for first in range(0, len(scores), together):
                 some = slice(first, first + together)
-                sums[:, some, start : start + step] = order.sums(some, part, metrics)
+                sums[:, some, here] = order.sums(some, part, size[here], errors[here], metrics)
     harmonic = _tables(int(size.max()).bit_length())[0]
     twice_ranks, precisions, passed = sums
     # Each wrong answer adds 1/t to the error rate of every prefix of t answers that holds it.
@@ -79,46 +79,53 @@ class _Order:
         )
         """For each wrong item: the items below its run of ties, up to its end, and wrong below."""
 
-    def sums(self, some: slice, counts: Ints, metrics: Collection[str]) -> Floats:
+    def sums(
+        self, some: slice, counts: Ints, size: Ints, errors: Ints, metrics: Collection[str]
+    ) -> Floats:
         """[3, k, R] Over the wrong answers: twice the mid-rank, the precision, and H[rank - 1]."""
         starts, ends = self.starts[some], self.ends[some]
-        running, own = _running(counts, self.items[some]), counts[self.wrongs[some]]
-        rows = np.arange(len(starts))[:, None]
-        below, up_to = running[rows, starts], running[rows, ends]
+        own, has_ties = counts.take(self.wrongs[some], axis=0), (ends - starts > 1).any()
+        sums_before = _running(counts, self.items[some])
+        below = sums_before(starts)
+        up_to = sums_before(ends) if has_ties else below + own
         weights, sums = own.astype(np.float64), np.zeros((3, len(starts), counts.shape[1]))
         if "auroc" in metrics:
             sums[0] = np.einsum("kwr,kwr->kr", weights, (below + up_to).astype(np.float64))
         if "auprc" in metrics:
-            errors = _running(counts, self.wrongs[some])
-            flagged_errors = errors[:, -1:] - errors[rows, self.wrong_before[some]]
-            precision = flagged_errors.astype(np.float64)
-            precision /= np.maximum(running[:, -1:] - below, 1)
+            errors_before = _running(counts, self.wrongs[some])(self.wrong_before[some])
+            precision = (errors.astype(counts.dtype) - errors_before).astype(np.float64)
+            precision /= np.maximum(size.astype(counts.dtype) - below, 1)
             sums[1] = np.einsum("kwr,kwr->kr", weights, precision)
         if "aurc" in metrics or "prr" in metrics:
-            summed = _tables(int(running[:, -1].max()).bit_length())[1]
+            summed = _tables(int(size.max()).bit_length())[1]
             in_run = summed.take(up_to.astype(np.intp), mode="clip")
             in_run -= summed.take(below.astype(np.intp), mode="clip")
             # Among tied answers each place is as likely, so it gets the mean over them.
-            if (ends - starts > 1).any():
+            if has_ties:
                 in_run *= weights / np.maximum(up_to - below, 1)
             sums[2] = in_run.sum(1)
         return sums
 
 
-def _running(counts: Ints, order: Ints) -> Ints:
-    """[k, at least n + 1, R] The sum of the first 0, 1, 2, ... of each row of `order` [k, n]."""
-    (rows, size), width = order.shape, counts.shape[1]
-    side = isqrt(size) + 1
-    running = np.zeros((rows, side * side, width), counts.dtype)
-    for row, items in zip(running, order, strict=True):
-        counts.take(items, axis=0, out=row[1 : size + 1], mode="clip")
-    if width < _MANY_COLUMNS:
-        return running.cumsum(1, dtype=counts.dtype)
-    blocks = running.reshape(rows, side, side, width)
-    for place in range(1, side):
-        blocks[:, :, place] += blocks[:, :, place - 1]
-    blocks[:, 1:] += blocks[:, :-1, -1].cumsum(1, dtype=counts.dtype)[:, :, None]
-    return running
+def _running(counts: Ints, order: Ints) -> Callable[[Ints], Ints]:
+    """From places [k, m] to [k, m, R]: the sum of the counts before each, in its row of `order`.
+
+    NumPy's own running sum goes one column at a time. So the rows are cut into blocks, and all
+    blocks take their next step in one addition.
+    """
+    (rows, size), side = order.shape, isqrt(order.shape[1]) + 1
+    shifted = np.zeros((rows, side * side), order.dtype)
+    shifted[:, 1 : size + 1] = order
+    steps = counts.take(shifted.reshape(rows, side, side).transpose(2, 0, 1), axis=0)
+    steps[0, :, 0] = 0
+    for step in range(1, side):
+        steps[step] += steps[step - 1]
+    before = np.zeros((side, rows, counts.shape[1]), counts.dtype)
+    for block in range(1, side):
+        np.add(before[block - 1], steps[-1, :, block - 1], out=before[block])
+    steps += np.ascontiguousarray(before.swapaxes(0, 1))
+    flat, row = steps.reshape(-1, counts.shape[1]), np.arange(rows)[:, None]
+    return lambda places: flat.take((places % side * rows + row) * side + places // side, axis=0)
 
 
 @lru_cache(maxsize=8)

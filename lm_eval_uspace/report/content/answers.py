@@ -41,9 +41,10 @@ def answer_table(layout: Layout) -> Json:
         [len(question) + sum(map(len, golds)) for question, golds, _ in asked]
     )
     names, reasons, rows = score_names(cells), dict[str, int](), []
+    columns = {cell: np.column_stack([*map(cell.column, names)]) for cell in cells}
     for (number, cell, row), answer in zip(chosen, answers, strict=True):
         verdict = int(not cell.wrong[row]) if cell.scored[row] else None
-        scores = [_number(cell.scores[n][row]) if n in cell.scores else None for n in names]
+        scores = [_number(value) for value in columns[cell][row].tolist()]
         rows.append([number, cell.ids[row], str(cell.status[row]), verdict, scores])
         if answer:
             reason = reasons.setdefault(_reason(cell, answer), len(reasons))

@@ -24,6 +24,7 @@ ON_DARK = {
     GREY: "#9aa5b1",
 }
 LINES = [(GREY, ":", "o"), (BLUE, "-", "s"), (ORANGE, "--", "D"), (GREEN, "-.", "^")]
+FONTS = ["UspaceSans", "DejaVu Sans", "sans-serif"]
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "uspace",  # The same input then gives the same file.
@@ -31,7 +32,8 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # Labels are the user's text.
     "text.usetex": False,
     "font.size": 8.5,
-    "font.family": "sans-serif",
+    "font.family": FONTS,
+    "axes.titley": 1.0,  # Or each drawing would measure all ticks for it.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,

@@ -41,6 +41,12 @@ class Verbatim(str):
     """A numeral as the user typed it, which a leading minus does not make a formula."""
 
 
+def csv_file(name: str, analysis: Analysis) -> str:
+    text = csv_text(CSV_FILES[name](analysis))
+    # Without this mark Excel reads a CSV file in the system's old encoding.
+    return "\ufeff" + text if name == ANSWERS_FILE and not text.isascii() else text
+
+
 def csv_text(rows: Rows, delimiter: str = ",") -> str:
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([*map(_field, row)] for row in rows)

@@ -1,51 +1,49 @@
-"""Figures as files. Matplotlib draws on one core, so many figures are shared among processes."""
+"""Figures as files."""
 
+import atexit
 import io
-import os
-import pickle
-import subprocess
-import sys
+import shutil
+import tempfile
 import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from matplotlib import rc_context
+from fontTools import subset
+from fontTools.ttLib import TTFont
+from matplotlib import font_manager, rc_context
 
-from lm_eval_uspace.child import child_command, child_environment
 from lm_eval_uspace.report.content.document import Picture
-from lm_eval_uspace.report.content.drawing import ON_DARK, STYLE
+from lm_eval_uspace.report.content.drawing import FONTS, ON_DARK, STYLE
 
-# A process takes as long to start as several figures take to draw.
-FIGURES_A_PROCESS, MOST_PROCESSES = 12, 4
-# Start-up hooks of the user's environment may print before a child does.
-_START = b"\0figures\0"
 Drawn = dict[Picture, dict[str, bytes]]
 """By their endings: `pdf` and `png`, and `svg` and `dark.svg` unless the page has a chart."""
+_LATIN = [*range(0x20, 0x100), *map(ord, "\u2212\u2020\u2021")]
 
 
-def draw(pictures: Sequence[Picture]) -> Drawn:
-    count = max(1, min(os.cpu_count() or 1, MOST_PROCESSES, len(pictures) // FIGURES_A_PROCESS))
-    own, *others = shares = [pictures[first::count] for first in range(count)]
-    with ThreadPoolExecutor() as pool:
-        elsewhere = pool.map(_in_a_child, [pickle.dumps(share) for share in others])
-        files = [[*map(_files, own)], *elsewhere]
-    # Where a child has failed, drawing here either works or shows why not.
-    return {
-        picture: drawn[place] if drawn else _files(picture)
-        for share, drawn in zip(shares, files, strict=True)
-        for place, picture in enumerate(share)
-    }
+@cache
+def add_small_font() -> None:
+    """Our figures' first font: the Latin letters of their second, which has thousands more.
 
-
-def _in_a_child(pictures: bytes) -> list[dict[str, bytes]]:
-    command, env = child_command("lm_eval_uspace.report.write.pictures"), child_environment()
-    done = subprocess.run(command, input=pictures, capture_output=True, env=env, check=False)
-    return [] if done.returncode else list(pickle.loads(done.stdout.partition(_START)[2]))
+    Each PDF gets just the letters that it uses, and to cut those out of the whole font takes as
+    long as all the drawing.
+    """
+    font = TTFont(font_manager.findfont(FONTS[1]), recalcTimestamp=False)
+    cutter = subset.Subsetter(subset.Options(layout_features=[], legacy_kern=True))
+    cutter.options.drop_tables += ["GSUB", "GPOS", "GDEF", "MATH", "FFTM"]
+    cutter.populate(unicodes=_LATIN)
+    cutter.subset(font)
+    font["name"].names = [record for record in font["name"].names if record.nameID == 0]
+    for number, name in {1: FONTS[0], 2: "Regular", 4: FONTS[0], 6: FONTS[0]}.items():
+        font["name"].setName(name, number, 3, 1, 0x409)
+    folder = tempfile.mkdtemp(prefix="uspace-font-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    font.save(path := Path(folder, "small.ttf"))
+    font_manager.fontManager.addfont(path)
 
 
 @rc_context(STYLE)
-def _files(picture: Picture) -> dict[str, bytes]:
+def picture_files(picture: Picture) -> dict[str, bytes]:
     """They hold no date, so the same input gives the same bytes."""
     assert picture.figure
     options: dict[str, dict[str, Any]] = {
@@ -66,7 +64,3 @@ def _files(picture: Picture) -> dict[str, bytes]:
             dark = dark.replace(f": {on_light}".encode(), f": {on_dark}".encode())
         files["dark.svg"] = dark
     return files
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(_START + pickle.dumps([*map(_files, pickle.load(sys.stdin.buffer))]))
