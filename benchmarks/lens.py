@@ -16,8 +16,7 @@ import torch
 
 from lm_eval_uspace.model.anatomy import find_anatomy
 from lm_eval_uspace.model.lens.basis import BasisMaker
-from lm_eval_uspace.model.lens.fit import fit_bases
-from lm_eval_uspace.model.lens.geometry import agreement
+from lm_eval_uspace.model.lens.fit import agreement, fit_bases
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder

@@ -20,7 +20,7 @@ from lm_eval_uspace.sources.fill import answer_all
 from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_source
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.store.trace import Floats, Origin
+from lm_eval_uspace.store.trace import Floats32, Origin
 
 if TYPE_CHECKING:
     from lm_eval_uspace.model.engine.job import Job
@@ -66,7 +66,7 @@ class Model:
         return self.source.recorder.spec.block if self.source.recorder else None
 
     @property
-    def basis(self) -> Floats | None:
+    def basis(self) -> Floats32 | None:
         """[d, 4] The U-Space basis. None without weights, or under `lens=off`."""
         return self.source.recorder.basis if self.source.recorder else None
 

@@ -7,6 +7,8 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from lm_eval_uspace.errors import UspaceError
 
 Json = dict[str, Any]
 """An object as a JSON file holds it."""
+
+library_version = cache(metadata.version)
 
 
 def digest(value: object) -> str:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lm_eval_uspace.scores.registry import score
-from lm_eval_uspace.store.cone import category_shares
-from lm_eval_uspace.store.trace import CATEGORIES, Trace
+from lm_eval_uspace.store.trace import CATEGORIES, Trace, category_shares
 
 # The entropy that gets the full colour: about that of an even choice among 55 tokens.
 DARKEST_ENTROPY = 4.0

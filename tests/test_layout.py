@@ -10,7 +10,7 @@ import lm_eval_uspace
 PACKAGE = Path(lm_eval_uspace.__file__).parent
 # Each part may import only itself and those before it.
 ORDER = [
-    "words", "errors", "hiding", "groups", "console", "child", "files", "progress", "parallel",
+    "words", "errors", "hiding", "groups", "console", "child", "files", "parallel",
     "matching", "data", "store", "model", "sources", "grading", "scores", "reply", "asking",
     "analysis", "report", "harness", "cli",
 ]  # fmt: skip

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lm_eval_uspace.progress import Progress
+from lm_eval_uspace.console import Progress
 
 
 @pytest.fixture

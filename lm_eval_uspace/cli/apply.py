@@ -34,7 +34,7 @@ BROKEN = 3
 """The exit status if the risk is shown to be broken. Bad input gives 1, and bad flags 2."""
 _NUMERAL = re.compile(r"[+-]?([\d.,]+([eE][+-]?\d+)?%?|inf)")
 _NO_ROW = Decision(math.nan, "it is no finished answer: its status is missing")
-Row = list[str | float | None]
+Fields = list[str | float | None]
 Key = tuple[str, ...]
 
 
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
             for id_, decision in zip(cell.ids, own, strict=True)
         }
         # The user's own column of such a name stays, under another.
-        lines: list[Row] = [
+        lines: list[Fields] = [
             [*(f"{n} (input)" if n.lower() in ADDED else n for n in header), *ADDED]
         ]
         for key, row in rows:
@@ -90,7 +90,7 @@ def _check_arguments(args: argparse.Namespace, gate: Gate) -> None:
 
 def _of_table(
     path: Path, args: argparse.Namespace, gate: Gate
-) -> tuple[list[ScoredCell], list[str], list[tuple[Key, Row]]]:
+) -> tuple[list[ScoredCell], list[str], list[tuple[Key, Fields]]]:
     if args.grading:
         raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
     table = _read_table(path, parse_columns(args.column), gate, args.encoding)
@@ -121,7 +121,7 @@ def _as_typed(text: str) -> str | float | None:
 
 def _of_runs(
     path: Path, args: argparse.Namespace
-) -> tuple[list[ScoredCell], list[str], list[tuple[Key, Row]]]:
+) -> tuple[list[ScoredCell], list[str], list[tuple[Key, Fields]]]:
     cells = read_inputs([path], args.grading, args.column).cells
     header, *rows = item_rows(cells)
     return cells, [*map(str, header)], [(tuple(map(str, row[:4])), [*row]) for row in rows]

@@ -12,8 +12,7 @@ from lm_eval_uspace.grading.grader import split_grading
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.harness.preparing import fetch_stock_tasks
-from lm_eval_uspace.model.entailment import Entailment
-from lm_eval_uspace.model.text_model import TextCheckpoint
+from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 from lm_eval_uspace.scores.baselines.method import baselines
 from lm_eval_uspace.scores.baselines.samples import SampledMethod
 from lm_eval_uspace.scores.baselines.similarity import Similarity

@@ -11,7 +11,6 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.matching.letters import LETTERS
 
 PAPER_SIZE = 1000
-Rows = list[Json]
 
 
 class Candidate(NamedTuple):
@@ -28,15 +27,15 @@ class Benchmark:
     """Seeds the draw."""
     ids_sha256: str
     """Of the paper's list."""
-    pool: Callable[[Rows], Iterator[Candidate]]
+    pool: Callable[[list[Json]], Iterator[Candidate]]
 
 
-def _mmlu_pro(rows: Rows) -> Iterator[Candidate]:
+def _mmlu_pro(rows: list[Json]) -> Iterator[Candidate]:
     for row in rows:
         yield _choice(str(row["question_id"]), row, row.get("answer"), row["category"])
 
 
-def _supergpqa(rows: Rows) -> Iterator[Candidate]:
+def _supergpqa(rows: list[Json]) -> Iterator[Candidate]:
     for row in rows:
         if row["difficulty"] == "hard" and 2 <= len(row["options"] or ()) <= 10:
             yield _choice(str(row["uuid"]), row, row.get("answer_letter"), row["discipline"])
@@ -53,7 +52,7 @@ def _choice(id_: str, row: Json, gold: str | None, subject: str) -> Candidate:
     return Candidate(id_, subject, choice_item(id_, question, gold, options, subject))
 
 
-def _omni_math(rows: Rows) -> Iterator[Candidate]:
+def _omni_math(rows: list[Json]) -> Iterator[Candidate]:
     bands = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
     for index, row in enumerate(rows):
         difficulty = float(row["difficulty"])
@@ -66,7 +65,7 @@ def _omni_math(rows: Rows) -> Iterator[Candidate]:
             )
 
 
-def _triviaqa(rows: Rows) -> Iterator[Candidate]:
+def _triviaqa(rows: list[Json]) -> Iterator[Candidate]:
     seen = set()
     for row in rows:
         id_ = str(row["question_id"])

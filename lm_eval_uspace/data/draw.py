@@ -1,8 +1,10 @@
-"""The paper's stratified draw, its hash, and the order in which items are served."""
+"""What is drawn at random, alike on every machine: the paper's items, their order, and streams."""
 
 import hashlib
 import random
 from collections.abc import Iterable, Mapping
+
+from lm_eval_uspace.files import digest
 
 
 def draw(stratum_of: Mapping[str, str], n: int, key: str) -> list[str]:
@@ -34,3 +36,8 @@ def shuffled(ids: Iterable[str]) -> list[str]:
 def place_in_order(item_id: str) -> bytes:
     """The key of `shuffled`. It says nothing of the item, so any beginning is a fair sample."""
     return hashlib.sha256(f"order:{item_id}".encode()).digest()
+
+
+def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
+    """Names a random stream. Nothing of the batch, the process or the order goes into it."""
+    return int(digest([seed, task, item_id, sample])[:15], 16)

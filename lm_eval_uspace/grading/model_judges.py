@@ -9,10 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_eval_uspace.grading.judge import Doubt, Judge, as_question, yes_or_no
 from lm_eval_uspace.matching.overlap import may_be_synonym
-from lm_eval_uspace.model.entailment import Entailment
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.loading import choose_device
-from lm_eval_uspace.model.text_model import TextCheckpoint
+from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 
 # The wording of the claims, and these three, were chosen on the tuning part of benchmarks/judge.py.
 LEAST_ENTAILED = 0.5

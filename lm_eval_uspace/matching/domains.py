@@ -74,7 +74,7 @@ def _with_domain(head: str, tail: str) -> Formula | None:
     while tail:
         clauses = [found for one in _CLAUSES if (found := one.match(tail))]
         if not clauses:
-            return None
+            return _with_next(formula, tail)
         clause = max(clauses, key=lambda one: one.end())
         kind, bounds = _meaning(clause.groupdict(""))
         for name in re.split(r" ?, ?| and ", clause["names"]):
@@ -84,6 +84,20 @@ def _with_domain(head: str, tail: str) -> Formula | None:
             formula.bounds.update((name, bound) for bound in bounds)
         tail = tail[clause.end() :]
     return formula
+
+
+def _with_next(first: Formula, tail: str) -> Formula | None:
+    """A domain within a list of solutions, as in "f(x) = cx, c > 0, f(x) = 0"."""
+    named = {*first.sets, *(name for name, _ in first.bounds)}
+    subject, is_equation, _ = first.text.partition("=")
+    if not (named and is_equation and tail.startswith(",")):
+        return None
+    rest = split(tail.lstrip(", "))
+    # A parameter that stands in both would take the first one's domain along.
+    is_apart = not any(_stands_in(name, rest.text) for name in named)
+    if not (is_apart and rest.text.startswith(f"{subject}=") and _is_formula(rest.text)):
+        return None
+    return Formula(f"{first.text}, {rest.text}", first.sets | rest.sets, first.bounds | rest.bounds)
 
 
 def _meaning(clause: dict[str, str]) -> tuple[str, set[str]]:

@@ -232,6 +232,8 @@ def _readings(words: list[str]) -> list[list[str]]:
 
 
 def _fold(text: str) -> str:
+    if "AN " in text:  # The initials of AN Wilson are no article.
+        text = re.sub(r"\bAN(?= [A-Z][a-z])", "A N", text)
     if text.isascii() and not _DIGIT.search(text):
         return text.lower().replace("_", " ")
     text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", text)  # 1½ is not 11/2.

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from accelerate.utils import align_module_device
@@ -10,7 +11,6 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.model.adapters import base_model, check_adapter, is_adapted
 from lm_eval_uspace.model.options import Options
 
 FINAL_NORM_NAMES = (
@@ -95,7 +95,7 @@ def find_anatomy(model: PreTrainedModel, options: Options) -> Anatomy:
     absent = norm_path == "identity"
     norm = nn.Identity() if absent else _module_at(model, norm_path, "final_norm_path")
     head = model.get_output_embeddings()
-    check_adapter(whole, norm, head)
+    _check_adapter(whole, norm, head)
     width = getattr(model.config.get_text_config(), "hidden_size", None)
     if head is None or not _has_weight(head) or width not in (None, head.weight.shape[-1]):
         raise UspaceError(
@@ -195,3 +195,35 @@ def _apply_norm(norm: nn.Module, weight: float, probe: Tensor) -> Tensor:
     }
     with torch.no_grad():
         return type(norm).forward(twin, probe)
+
+
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
+    """The transformers model within a PEFT wrapper, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """A PEFT adapter is told by its class, so that peft need not be installed."""
+    return type(module).__module__.startswith("peft.")
+
+
+def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | None) -> None:
+    """Refuses an adapter that the basis or the engine's cache would miss."""
+    for config in getattr(model, "peft_config", {}).values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise UspaceError(
+                "This adapter adds virtual tokens or acts only after certain tokens, which is "
+                "not supported. Use one that can be merged into the weights, such as LoRA."
+            )
+    if is_adapted(norm):
+        _refuse_adapter("final norm")
+    # A head that was saved whole gives its own weight. Any other gives the base model's.
+    if head is not None and is_adapted(head) and type(head).__name__ != "ModulesToSaveWrapper":
+        _refuse_adapter("output head")
+
+
+def _refuse_adapter(part: str) -> NoReturn:
+    raise UspaceError(
+        f"This adapter changes the model's {part}, whose weights the basis is made from. Merge it "
+        "with peft's merge_and_unload(), save the model, and pass that folder as pretrained."
+    )

@@ -6,10 +6,9 @@ from typing import Any
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat, Tokenizer, token_id
-from lm_eval_uspace.model.closing import closing_text
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.sampling import choose_budgets, choose_sampling, stop_strings
-from lm_eval_uspace.model.thinking import PROBE
+from lm_eval_uspace.model.thinking import PROBE, closing_text
 from lm_eval_uspace.store.settings import Generation, Marker
 
 # A base model does not end its answer: it goes on to invent the next question.

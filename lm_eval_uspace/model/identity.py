@@ -12,7 +12,7 @@ from transformers.utils import is_peft_available
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest, file_digest
-from lm_eval_uspace.model.adapters import is_adapted
+from lm_eval_uspace.model.anatomy import is_adapted
 from lm_eval_uspace.model.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, Checkpoint
 
 # What a PEFT layer computes with, beside its weights.

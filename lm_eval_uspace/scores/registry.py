@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lm_eval_uspace.scores.baselines.method import Method
 
 PAPER, OURS = "Braun et al. 2026", "Ours"
-Formula = Callable[[Trace], float]
+TraceFormula = Callable[[Trace], float]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Score:
     """One sentence."""
     source: str
     """Who proposed it."""
-    formula: Formula | None = None
+    formula: TraceFormula | None = None
     """For a score that needs only the trace."""
     needs: tuple[Signal, ...] = ()
     """What the formula reads. An answer whose source lacks one of these has no such score."""
@@ -49,13 +49,13 @@ def register(*scores: Score) -> tuple[str, ...]:
 
 def single_pass(
     title: str, source: str, *, needs: tuple[Signal, ...], in_table: bool = False
-) -> Callable[[Formula], Formula]:
+) -> Callable[[TraceFormula], TraceFormula]:
     """A decorator that registers a function from a trace to a number, under its own name.
 
     The first paragraph of its docstring is its definition in the report.
     """
 
-    def decorate(formula: Formula) -> Formula:
+    def decorate(formula: TraceFormula) -> TraceFormula:
         meaning = " ".join((formula.__doc__ or "").partition("\n\n")[0].split())
         register(Score(formula.__name__, title, meaning, source, formula, needs, in_table=in_table))
         return formula

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.scores.registry import OURS, PAPER, single_pass
-from lm_eval_uspace.store.cone import cone_norm
-from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.trace import Trace, cone_norm
 
 BASELINE, DEEPCONF = f"A baseline of {PAPER}", "Fu et al. 2025"
 DEEPCONF_WINDOW = 2048

@@ -1,16 +1,20 @@
 """Finding the run folder for a source and a setup, or making it."""
 
 import logging
+import platform
+from contextlib import suppress
+from datetime import datetime, timezone
+from importlib import metadata
 from pathlib import Path
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import locked
+from lm_eval_uspace.files import Json, locked
 from lm_eval_uspace.sources.source import Source
-from lm_eval_uspace.store.provenance import provenance
 from lm_eval_uspace.store.run import Run, find_run, run_path, runs_in
 from lm_eval_uspace.store.settings import NO_BASIS, RunSettings
 
 logger = logging.getLogger(__name__)
+LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm", "openai")
 
 
 def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool = True) -> Run:
@@ -41,6 +45,16 @@ def _new_run(path: Path, source: Source, settings: RunSettings) -> Run:
         settings=settings,
         basis=basis.matrix.numpy() if basis else None,
         lens=basis.about if basis else None,
-        provenance=provenance() | (recorder.provenance() if recorder else {}),
+        provenance=_provenance() | (recorder.provenance() if recorder else {}),
         **source.notes(),
     )
+
+
+def _provenance() -> Json:
+    """When and with what a run folder is made."""
+    versions = {}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return {"created": created, "python": platform.python_version(), **versions}

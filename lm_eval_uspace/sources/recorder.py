@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from lm_eval_uspace.console import Progress
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.model import one_word
@@ -32,10 +33,9 @@ from lm_eval_uspace.model.options import NO_STEERING, OUR_ARGS, RowLimit, Steer
 from lm_eval_uspace.model.prompter import Prompter, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.transcript import Rules
-from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.sources.source import Request
 from lm_eval_uspace.store.settings import NO_BASIS, Engine, Marker, RunSettings, Sampling, Setup
-from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.words import whole_words
 
 # Tokens that wait in memory for one replay: enough to pack rows well, and about 100 MB.
@@ -104,7 +104,7 @@ class Recorder:
         }
 
     @cached_property
-    def basis(self) -> Floats | None:
+    def basis(self) -> Floats32 | None:
         """[d, 4] The U-Space basis, unless `lens=off`. Work on a run takes the run's own."""
         return self.make_basis().matrix.numpy() if self.has_lens else None
 

@@ -31,15 +31,10 @@ from lm_eval_uspace.sources.chat.probe import Probe
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.replies import ReplyStore
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
-from lm_eval_uspace.sources.chat.traits import (
-    SWITCHES,
-    ServerTraits,
-    merged_fields,
-    noted_traits,
-    usable_run,
-)
+from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields, usable_run
 from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
 from lm_eval_uspace.sources.watch import FIRST_PAID, Watch
+from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Engine, Generation, Sampling, Setup
@@ -106,7 +101,7 @@ class ServerSource(CompletionSource):
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, in --model_args."
             )
-        source.traits = noted_traits(run, source.options.thinking)
+        source.traits = ServerTraits(**legacy.server_traits(run.manifest, source.options.thinking))
         if source.engine != then.engine:
             raise UspaceError(
                 f"{run.path} was answered by {then.engine.options['model']}, as it was asked then."
@@ -119,7 +114,7 @@ class ServerSource(CompletionSource):
     def traits(self) -> ServerTraits:
         """As an earlier run with usable answers noted them, so that it goes on as it was begun."""
         if run := usable_run(self.root, self.engine):
-            return noted_traits(run, self.options.thinking)
+            return ServerTraits(**legacy.server_traits(run.manifest, self.options.thinking))
         common = self._common_fields() | {"return_token_ids": True}
         return Probe(self.server, common).find_traits(self.reader.thinking, self.reader.marker)
 

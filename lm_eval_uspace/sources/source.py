@@ -7,6 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
+from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.files import Json
@@ -17,7 +18,6 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import NO_BASIS, Engine, RunSettings, Setup
 from lm_eval_uspace.store.slot import Slot
-from lm_eval_uspace.store.streams import stream_seed
 from lm_eval_uspace.store.trace import Trace
 
 if TYPE_CHECKING:

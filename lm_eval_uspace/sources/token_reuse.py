@@ -11,7 +11,7 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.model.engine.job import Job, stash_key
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.store.trace import Floats32, Trace
 
 
 def best_first(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
@@ -75,7 +75,7 @@ def _adopt_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
 
 
 def _adopt_signals(
-    job: Job, trace: Trace, basis: Floats | None, its_basis: Floats | None, reread: bool
+    job: Job, trace: Trace, basis: Floats32 | None, its_basis: Floats32 | None, reread: bool
 ) -> None:
     count = len(job.tokens)
     columns = (trace.logprob, trace.entropy, trace.mean_logprob, trace.top_logprob)

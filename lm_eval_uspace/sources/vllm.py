@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from lm_eval_uspace.child import child_command, child_environment
+from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.files import Json
@@ -29,7 +30,6 @@ from lm_eval_uspace.sources.source import requests_for
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.run import Run, find_run
 from lm_eval_uspace.store.settings import Engine, Sampling, Setup
-from lm_eval_uspace.store.streams import stream_seed
 
 logger = logging.getLogger(__name__)
 

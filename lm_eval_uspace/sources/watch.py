@@ -3,9 +3,9 @@
 import logging
 from collections import Counter
 
+from lm_eval_uspace.console import Progress
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.leaks import Leaks, how_to_mend, thinking_marker
-from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.store.trace import Finish, Trace
 
 logger = logging.getLogger(__name__)

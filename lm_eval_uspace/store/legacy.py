@@ -13,9 +13,8 @@ from pathlib import Path
 
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
 from lm_eval_uspace.data.prompts import WORDINGS
-from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.files import Json, digest, library_version
 from lm_eval_uspace.hiding import without_secrets
-from lm_eval_uspace.store.provenance import library_version
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
 
@@ -109,3 +108,8 @@ def gate_fields(stored: Json) -> Json:
         budgets = list(settings.generation.budgets.values()) if settings.generation else []
         holds |= {"settings": settings.to_json(), "unknown": ["extras_sha256"]}
     return {**stored, "holds_for": holds, "budgets": budgets}
+
+
+def server_traits(manifest: Json, thinking: bool | None) -> Json:
+    """Release 0.2 noted none, and took the user's word on thinking."""
+    return manifest.get("server", {}).get("traits") or {"thinks": bool(thinking)}

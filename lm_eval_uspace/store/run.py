@@ -21,7 +21,7 @@ from lm_eval_uspace.files import Json, write_atomically, write_json
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell, read_json
 from lm_eval_uspace.store.settings import NO_BASIS, RunSettings
-from lm_eval_uspace.store.trace import Floats, Origin, Trace
+from lm_eval_uspace.store.trace import Floats32, Origin, Trace
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Run:
 
     @classmethod
     def create(
-        cls, path: Path, *, model: str, settings: RunSettings, basis: Floats | None, **more: Any
+        cls, path: Path, *, model: str, settings: RunSettings, basis: Floats32 | None, **more: Any
     ) -> "Run":
         """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -117,7 +117,7 @@ class Run:
         return self.settings.block
 
     @cached_property
-    def basis(self) -> Floats | None:
+    def basis(self) -> Floats32 | None:
         """[d, 4], orthonormal columns. None for a run that was made without one."""
         if self.settings.basis in (None, NO_BASIS):
             return None

@@ -14,7 +14,7 @@ from safetensors.numpy import save
 
 from lm_eval_uspace.files import Json, write_atomically
 from lm_eval_uspace.store import legacy
-from lm_eval_uspace.store.trace import Floats
+from lm_eval_uspace.store.trace import Floats32
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Slot:
     def write(self, record: Json) -> None:
         write_atomically(self.path, json.dumps({**record, "key": self.key}).encode())
 
-    def read_array(self, part: slice) -> Floats | None:
+    def read_array(self, part: slice) -> Floats32 | None:
         """Only `part` of its first axis is read from the disk."""
         try:
             with safe_open(self.path, "numpy") as file:
@@ -46,7 +46,7 @@ class Slot:
         except (OSError, SafetensorError):
             return None
 
-    def write_array(self, array: Floats) -> None:
+    def write_array(self, array: Floats32) -> None:
         write_atomically(
             self.path, save({"states": np.ascontiguousarray(array)}, {"trace": self.key})
         )

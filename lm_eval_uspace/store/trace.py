@@ -7,14 +7,13 @@ from itertools import pairwise
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.store.cone import category_shares
 
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int32]
+Floats32 = NDArray[np.float32]
+Ints32 = NDArray[np.int32]
 Finish = Literal["stop", "length", "non_finite", "refused"]
 Signal = Literal[
     "first_logprob",
@@ -58,8 +57,8 @@ class Trace:
     task: str
     seed: int
     item: Item
-    prompt_ids: Ints
-    token_ids: Ints
+    prompt_ids: Ints32
+    token_ids: Ints32
     """[T] Each is -1 where its source did not name the token."""
     finish: Finish
     thinking: bool
@@ -69,31 +68,31 @@ class Trace:
     """The index e of the token at which `state` was read."""
     text: str
     """Everything generated, special tokens included."""
-    text_ends: Ints
+    text_ends: Ints32
     """[T] Where each token ends in `text`."""
     answer: str
     """The text after the marker, without special tokens, stripped."""
-    logprob: Floats
+    logprob: Floats32
     """[T] log p_t of the token that was generated."""
-    entropy: Floats
+    entropy: Floats32
     """[T] The entropy of p_t."""
-    mean_logprob: Floats
+    mean_logprob: Floats32
     """[T] The mean of log p_t over the vocabulary."""
-    top_logprob: Floats
+    top_logprob: Floats32
     """[T] The mean of the 20 largest log p_t."""
-    coordinates: Floats
+    coordinates: Floats32
     """[T, 4] Uᵀh, with h the read-out block's output where token t is the input.
 
     In a trace that took another basis without a replay, all but the read-out's are NaN.
     """
-    state: Floats
+    state: Floats32
     """[d] h at `readout`."""
     vocab_size: int
     forced: range = range(0)
     """The places of the tokens that ended the thinking at `think_budget`. Mostly empty."""
     lacks: Mapping[Signal, str] = field(default_factory=dict)
     """Why its source did not give a signal, whose arrays are then NaN. Mostly empty."""
-    top_entropy: Floats | None = None
+    top_entropy: Floats32 | None = None
     """From a server: for each of its tokens, the entropy of the renormalised top 20."""
     retokenised: bool = False
     """Whether its source gave only text, so that the model may have written other tokens."""
@@ -159,3 +158,22 @@ class Trace:
         """Each token's text, from token `first`. A character of several goes to the last."""
         bounds = [0, *self.text_ends.tolist()][first:]
         return [self.text[start:end] for start, end in pairwise(bounds)]
+
+
+def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:
+    """softplus(2z), z being the coordinates [..., 4] at unit length. NaN for a zero vector."""
+    values = np.asarray(coordinates, dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        norms = np.sqrt(np.einsum("...k,...k->...", values, values))[..., None]
+        return np.log1p(np.exp(2 * values / norms))
+
+
+def cone_norm(coordinates: ArrayLike) -> NDArray[np.float64]:
+    """‖softplus(2z)‖ over the last axis. It lies in [0.627, 2.627]."""
+    return np.linalg.norm(_activations(coordinates), axis=-1)
+
+
+def category_shares(coordinates: ArrayLike) -> NDArray[np.float64]:
+    """softplus(2z) divided by its sum, in the order of `CATEGORIES`."""
+    activations = _activations(coordinates)
+    return activations / activations.sum(axis=-1, keepdims=True)

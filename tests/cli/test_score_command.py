@@ -22,6 +22,7 @@ from verdicts import graded, status_of
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.cli.score import METHODS
+from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.scores.baselines import feature_gaps
 from lm_eval_uspace.scores.baselines.gap_states import GapStates
@@ -30,7 +31,6 @@ from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.cell import file_stem
 from lm_eval_uspace.store.settings import Sampling
-from lm_eval_uspace.store.streams import stream_seed
 
 ALL = ",".join(METHODS)
 FEW = ("--samples", 4, "--tokur_passes", 3)

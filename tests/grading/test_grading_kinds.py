@@ -221,6 +221,7 @@ def test_each_case_from_the_field_gets_its_verdict(line):
         ),
         (["George R. R. Martin", "George RR Martin", "George R.R. Martin"], ["George JR Martin"]),
         (["C. S. Lewis", "CS Lewis", "C S Lewis"], ["SC Lewis", "C. D. Lewis"]),
+        (["A. N. Wilson", "AN Wilson", "A N Wilson"], ["Woodrow Wilson", "an old Wilson"]),
         (["U. S. A.", "USA", "U.S.A."], ["U. S. B."]),
     ],
 )
@@ -286,6 +287,13 @@ def test_a_number_or_letter_beside_a_name_need_not_belong_to_it(text, gold, righ
         (r"y=2x, x > 0", "y=2x", False),
         (r"a < 5, a > 0", "a < 5", False),
         (r"3, n \ge 5", "3", False),
+        (r"f(x)=cx, c\in\mathbb{R}, f(x)=1", "f(x)=cx, f(x)=1", True),
+        (r"f(x)=x+c \text{ where } c\in\mathbb{R} \text{ or } f(x)=0", "f(x)=0, f(x)=x+c", True),
+        (r"f(x)=1, f(x)=cx, c>0", "f(x)=cx, c>0, f(x)=1", True),
+        (r"f(x)=cx, c\in\mathbb{R}, f(x)=2", "f(x)=cx, f(x)=1", False),
+        (r"f(x)=cx, c<0, f(x)=1", "f(x)=cx, c>0, f(x)=1", False),
+        (r"f(x)=cx, f(x)=1", "f(x)=cx, c>0, f(x)=1", False),
+        (r"f(x)=cx, c>0, f(x)=c", "f(x)=cx, f(x)=c, c>0", False),
     ],
 )
 def test_a_formula_may_be_followed_by_its_parameters_domain(boxed, gold, right):

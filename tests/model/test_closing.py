@@ -2,9 +2,8 @@ import pytest
 import tiny
 
 from lm_eval_uspace.model.chat import Chat
-from lm_eval_uspace.model.closing import closing_text
 from lm_eval_uspace.model.leaks import HARMONY
-from lm_eval_uspace.model.thinking import Marker
+from lm_eval_uspace.model.thinking import Marker, closing_text
 
 REFUSES_OFF = "{% if enable_thinking is false %}{{ raise_exception('It must think.') }}{% endif %}"
 

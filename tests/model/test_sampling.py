@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.model.engine.signals import choose, largest
 from lm_eval_uspace.store.settings import Sampling
-from lm_eval_uspace.store.streams import stream_seed
 
 
 @pytest.mark.parametrize("size", [50, 5120, 20_001])

@@ -23,7 +23,7 @@ from lm_eval_uspace.report.content.figures import kept_accuracy
 from lm_eval_uspace.report.content.viewer import MOST_TOKENS
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
-from lm_eval_uspace.store.cone import category_shares
+from lm_eval_uspace.store.trace import category_shares
 
 MARKUP = '</script><marquee onstart="x()">*a* | [b](c) $\\frac{$ {{ 7 * 7 }} <!-- \x1b[2J 中'
 

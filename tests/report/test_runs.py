@@ -20,7 +20,7 @@ from lm_eval_uspace.analysis.stats.arrays import METRICS
 from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.grading.rules import RULES, Rule, Verdict
 from lm_eval_uspace.store.added import Added
-from lm_eval_uspace.store.cone import cone_norm
+from lm_eval_uspace.store.trace import cone_norm
 
 COST = {"passes": 0, "samples": 10, "labels": 0}
 

@@ -10,8 +10,7 @@ import torch
 import transformers as hf
 
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.model.entailment import Entailment
-from lm_eval_uspace.model.text_model import TextCheckpoint
+from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 from lm_eval_uspace.scores.baselines.similarity import Similarity
 
 NLI_LABELS = ("neutral", "ENTAILMENT", "contradiction")

@@ -14,6 +14,7 @@ from verdicts import status_of
 
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
+from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import RULES, Verdict
@@ -22,7 +23,6 @@ from lm_eval_uspace.scores.baselines.cases import choose_cases
 from lm_eval_uspace.scores.baselines.gap_states import GapStates
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings
-from lm_eval_uspace.store.streams import stream_seed
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import DamagedTraceError, read_trace, write_trace
 from lm_eval_uspace.store.verdicts import VerdictStore

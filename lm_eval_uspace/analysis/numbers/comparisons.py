@@ -15,8 +15,8 @@ from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
     bonferroni_level,
     enough_resamples,
-    judge,
     why_undefined,
+    with_verdict,
 )
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.groups import grouped
@@ -129,7 +129,7 @@ def compare_scopes(family: Family, scopes: list[Scope]) -> list[Compared]:
 
 
 def _result(scope: Scope, pair: Pair, series: dict[ScoredCell, Series], level: float) -> Comparison:
-    result = judge(combine(series, level), pair.metric, level)
+    result = with_verdict(combine(series, level), pair.metric, level)
     names = (pair.first, pair.second)
     if scope.lacks_many:
         reason = why_unfair(scope.cells)
@@ -164,7 +164,7 @@ def _both_ways(compared: list[Compared], estimates: Estimates, resamples: int) -
     for one in doubtful:
         case, level = (one.pair, one.result.verdict), one.result.level
         series = {cell: gaps[cell][case] for cell in one.scope.cells if case in gaps[cell]}
-        other = judge(combine(series, level), one.pair.metric, level)
+        other = with_verdict(combine(series, level), one.pair.metric, level)
         verdict = other.verdict if other.verdict == one.result.verdict else DEPENDS
         result = replace(one.result, verdict=verdict)
         compared[compared.index(one)] = replace(one, result=result, with_truncated=other)

@@ -18,8 +18,8 @@ from lm_eval_uspace.analysis.stats.intervals import (
     Interval,
     bonferroni_level,
     enough_resamples,
-    judge,
     summarise,
+    with_verdict,
 )
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.analysis.stats.votes import Ballots, within_auroc
@@ -133,7 +133,7 @@ def votes(scope: Scope) -> Votes | None:
     gaps = items.series([values[best, k] - values[other, k] for other in others], draws)
     n = accuracy[best, k].n
     against = {
-        other: judge(summarise(gap, level, n), "acc", level)
+        other: with_verdict(summarise(gap, level, n), "acc", level)
         for other, gap in zip(others, gaps, strict=True)
     }
     return Votes(accuracy, {size: by_size[size][1] for size in sizes}, k, best, against)

@@ -173,19 +173,19 @@ def earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
     earlier: dict[str, str] = {}
     for (_, source), versions in grouped(files, lambda t: (untagged(t), files[t])).items():
         if source.startswith(OWN_FILE):
-            latest = max(versions, key=lambda task: last_run(sets[task]))
+            latest = max(versions, key=lambda task: _latest_date(sets[task]))
             earlier |= {task: latest for task in versions if task != latest}
     return earlier
 
 
-def last_run(cells: Sequence[ScoredCell]) -> float:
+def _latest_date(cells: Sequence[ScoredCell]) -> float:
     """As a timestamp, and 0 for tables."""
     return max((cell.facts.date.timestamp() for cell in cells if cell.facts), default=0)
 
 
 def _standing(cells: list[ScoredCell]) -> tuple[bool, int, float]:
     is_paper = any(cell.facts and cell.facts.cell.items.is_paper for cell in cells)
-    return is_paper, sum(cell.n_scored for cell in cells), last_run(cells)
+    return is_paper, sum(cell.n_scored for cell in cells), _latest_date(cells)
 
 
 def _too_few(cells: list[ScoredCell]) -> str | None:

@@ -18,8 +18,7 @@ from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.choices import CHOICE_SCORES, NO_TEXTS, choice_outcome, ranked_values
 from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.cone import category_shares
-from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.trace import Trace, category_shares
 from lm_eval_uspace.store.verdicts import LABELS
 
 

@@ -119,7 +119,7 @@ def compare(
     check_resampling(resamples, level)
     given = checked(wrong, [first, second], length, metric, questions)
     gap = _of_items(given, metric, enough_resamples(resamples, comparisons), level, seed)
-    return judge(gap, metric, level)
+    return with_verdict(gap, metric, level)
 
 
 def _of_items(
@@ -166,7 +166,7 @@ def summarise(values: Floats, level: float, n: int) -> Interval:
     return Interval(value, float(low), float(high), float(defined.std(ddof=1)), n)
 
 
-def judge(gap: Interval, metric: str, level: float) -> Comparison:
+def with_verdict(gap: Interval, metric: str, level: float) -> Comparison:
     """Only an interval that excludes 0 is a difference. One that holds 0 does not show equality."""
     if math.isnan(gap.low):
         verdict = "undefined"

@@ -11,13 +11,13 @@ from typing import Any
 from lm_eval_uspace.data.tables.table import Columns
 from lm_eval_uspace.errors import UspaceError
 
-Records = Iterator[tuple[int, Sequence[str], Sequence[object]]]
+TypedRows = Iterator[tuple[int, Sequence[str], Sequence[object]]]
 HEADER_WITHIN_LINES = 100
 # Comments and the fences of a chat reply are passed over, as title rows are in a CSV file.
 JSON_GAP = r"(?:[\s,\ufeff]|(?:#|//|```).*(?:\n|$))*"
 
 
-def delimited(text: str, columns: Columns) -> tuple[str, Records]:
+def delimited(text: str, columns: Columns) -> tuple[str, TypedRows]:
     """The delimiter is the one that finds the most required names in a line."""
     lines = text.split("\n", HEADER_WITHIN_LINES)
     _, number, mark, header = max(
@@ -34,7 +34,7 @@ def delimited(text: str, columns: Columns) -> tuple[str, Records]:
     # Strict, or one stray quotation mark would swallow all the rows below it.
     reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=spaced, strict=True)
 
-    def records(line: int) -> Records:
+    def records(line: int) -> TypedRows:
         try:
             for fields in reader:
                 yield line, header, fields
@@ -48,7 +48,7 @@ def delimited(text: str, columns: Columns) -> tuple[str, Records]:
     return mark, records(number + 1)
 
 
-def workbook(file: io.BytesIO, columns: Columns) -> Records:
+def workbook(file: io.BytesIO, columns: Columns) -> TypedRows:
     import openpyxl
 
     tables = []
@@ -78,14 +78,14 @@ def _rank(columns: Columns, fields: Sequence[str], number: int) -> tuple[int, ..
     return -len(columns.missing(names)), min(len(names), 2), -number, len(names)
 
 
-def parquet(file: io.BytesIO) -> Records:
+def parquet(file: io.BytesIO) -> TypedRows:
     from pyarrow.parquet import ParquetFile
 
     rows = (row for part in ParquetFile(file).iter_batches(64) for row in part.to_pylist())
     return ((line, [*row], [*row.values()]) for line, row in enumerate(rows, 1))
 
 
-def json_objects(text: str) -> Records:
+def json_objects(text: str) -> TypedRows:
     """One to a line, in one array, or one object of whole columns, as pandas saves by default."""
     # Numbers stay text, so that 1.50 is not turned into 1.5. Pairs show a key that stands twice.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)

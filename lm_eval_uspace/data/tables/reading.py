@@ -59,7 +59,7 @@ def _opened(path: Path) -> Iterator[bytearray]:
         csv.field_size_limit(usual)
 
 
-def _table(path: Path, form: str, records: formats.Records, columns: Columns) -> Table:
+def _table(path: Path, form: str, records: formats.TypedRows, columns: Columns) -> Table:
     blank: dict[str, Value] = {}
     spelt: dict[str, str] = {}
     rows, size, header, mapped = [], 0, None, set()

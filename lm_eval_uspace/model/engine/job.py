@@ -10,7 +10,7 @@ from lm_eval_uspace.files import digest
 from lm_eval_uspace.model.anatomy import Anatomy
 from lm_eval_uspace.model.transcript import Rules, Transcript
 from lm_eval_uspace.store.slot import Slot
-from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.store.trace import Floats32, Trace
 
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
@@ -53,7 +53,7 @@ class Job(Transcript):
         """Four a token, in the order of `token_signals`."""
         self.coordinates = array("f")
         """Four a token. While decoding, the latest token has none: it was not yet an input."""
-        self.state: Floats | None = None
+        self.state: Floats32 | None = None
 
     @property
     def recorded(self) -> bool:
@@ -75,7 +75,7 @@ class Job(Transcript):
         return stash_key(self.prompt_ids, self.stream, self.budget)
 
     @property
-    def logprob(self) -> Floats:
+    def logprob(self) -> Floats32:
         return np.array(self.signals[::4], np.float32)
 
     @property
@@ -88,7 +88,7 @@ class Job(Transcript):
         """The length of `context`."""
         return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
 
-    def set_signals(self, signals: Floats, coordinates: Floats, state: Floats | None) -> None:
+    def set_signals(self, signals: Floats32, coordinates: Floats32, state: Floats32 | None) -> None:
         """From [T, 4] arrays."""
         self.signals = array("f", signals.astype(np.float32).tobytes())
         self.coordinates = array("f", coordinates.astype(np.float32).tobytes())

@@ -11,8 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from lm_eval_uspace.model.adapters import base_model
-from lm_eval_uspace.model.anatomy import block_output, find_anatomy, input_device, logit_settings
+from lm_eval_uspace.model.anatomy import (
+    base_model,
+    block_output,
+    find_anatomy,
+    input_device,
+    logit_settings,
+)
 from lm_eval_uspace.model.engine import cache as caches
 from lm_eval_uspace.model.engine.attention import lean_attention
 from lm_eval_uspace.model.engine.packing import PackedWeights

@@ -19,8 +19,13 @@ from transformers import PreTrainedModel
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, cache_dir, digest, file_digest, locked, write_atomically
 from lm_eval_uspace.model.anatomy import find_anatomy
-from lm_eval_uspace.model.lens.fit import encode_passages, fit_bases, read_corpus
-from lm_eval_uspace.model.lens.geometry import orthonormal_basis, unit
+from lm_eval_uspace.model.lens.fit import (
+    encode_passages,
+    fit_bases,
+    orthonormal_basis,
+    read_corpus,
+    unit,
+)
 from lm_eval_uspace.model.lens.published import FIX, fetch_lens, read_jacobian
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.lens.terms import load_terms

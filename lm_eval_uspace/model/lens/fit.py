@@ -13,7 +13,6 @@ from torch import Tensor
 from lm_eval_uspace.data.user_files import read_text
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.chat import Tokenizer
-from lm_eval_uspace.model.lens.geometry import agreement, orthonormal_basis, unit
 from lm_eval_uspace.model.lens.gradient_check import check_gradients
 from lm_eval_uspace.model.lens.pullback import FIRST_POSITION, Pullbacks, ready_for_backward
 
@@ -136,3 +135,25 @@ def _outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
         for number, norm in zip(gradients, norms, strict=True)
         if not norm <= OUTLIER_FACTOR * median
     }
+
+
+def unit(vectors: Tensor) -> Tensor:
+    return vectors / vectors.norm(dim=-1, keepdim=True)
+
+
+def orthonormal_basis(contrasts: Tensor) -> Tensor:
+    """[4, d] contrasts of any length to U = M (MᵀM)^(-1/2), [d, 4] in float32 (Löwdin)."""
+    columns = unit(contrasts.double()).T
+    if columns.isfinite().all():
+        left, singular, right = torch.linalg.svd(columns, full_matrices=False)
+        if singular.min() > 1e-4:
+            return (left @ right).float().contiguous()
+    raise UspaceError(
+        "The four contrasts do not span four dimensions. Give each category its own words in "
+        "terms=FILE; if the lens is a published one, try lens=fit."
+    )
+
+
+def agreement(first: Tensor, second: Tensor) -> list[float]:
+    """The cosine between two bases, axis by axis."""
+    return (first * second).sum(0).tolist()

@@ -9,8 +9,7 @@ from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.store.cone import category_shares, cone_norm
-from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.trace import Trace, category_shares, cone_norm
 
 MOST_PICKS = 24
 MOST_TOKENS = 20_000

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 
+from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.streams import stream_seed
-from lm_eval_uspace.store.trace import Ints, Trace
+from lm_eval_uspace.store.trace import Ints32, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class Case:
 
     cell: Cell
     item: Item
-    prompt_ids: Ints
+    prompt_ids: Ints32
     length: int
     key: str
     """A hash of the item, the prompt and the generated tokens."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh
 
-from lm_eval_uspace.store.trace import Floats
+from lm_eval_uspace.store.trace import Floats32
 
 FOLDS = 5
 Doubles = NDArray[np.float64]
@@ -33,7 +33,7 @@ def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices
     return np.argsort(order) % FOLDS
 
 
-def first_component(rows: Floats) -> Doubles:
+def first_component(rows: Floats32) -> Doubles:
     """The first principal component of the centred rows. Zero if they are all the same."""
     centred = rows - rows.mean(0, dtype=np.float64)
     wide = len(centred) < centred.shape[1]
@@ -46,7 +46,7 @@ def first_component(rows: Floats) -> Doubles:
 
 
 def fit_and_score(
-    layers: Iterable[tuple[Floats, Floats]], wrong: Labels, splits: Sequence[Split]
+    layers: Iterable[tuple[Floats32, Floats32]], wrong: Labels, splits: Sequence[Split]
 ) -> list[Doubles]:
     """For each split, its test items' log-odds of being wrong.
 

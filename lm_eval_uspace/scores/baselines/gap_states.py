@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lm_eval_uspace.console import Progress
 from lm_eval_uspace.files import digest
 from lm_eval_uspace.model.anatomy import block_output
 from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.model.engine.network import Network
-from lm_eval_uspace.progress import Progress
 from lm_eval_uspace.scores.baselines.cases import Case, by_cell
 from lm_eval_uspace.scores.baselines.feature_gaps import PAIRS
 from lm_eval_uspace.scores.baselines.method import in_groups
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.store.slot import Slot
-from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.store.trace import Floats32, Trace
 
 GROUP = 32
 
 
-def mean_states(network: Network, scripts: Sequence[Script]) -> Floats:
+def mean_states(network: Network, scripts: Sequence[Script]) -> Floats32:
     """[scripts, layers, d] Each block's output, averaged over a script's wanted positions."""
     blocks, width = network.anatomy.blocks, network.anatomy.width
     passes = ForcedPasses(network, [script.ids[: script.first + 1] for script in scripts])
@@ -79,18 +79,18 @@ class GapStates:
         """For the ordinary state and each difference that is stored."""
         return [bool(np.isfinite(part).all()) for part in _stored(case, slice(None)).swapaxes(0, 1)]
 
-    def layers(self, cases: Sequence[Case], with_pairs: bool) -> Iterator[Floats]:
+    def layers(self, cases: Sequence[Case], with_pairs: bool) -> Iterator[Floats32]:
         """[cases, 4 or 1, d] a layer at a time: all of a large model's would fill the memory."""
         for layer in range(len(_stored(cases[0], slice(None)))):
             rows = [_stored(case, slice(layer, layer + 1))[0] for case in cases]
             yield np.stack(rows if with_pairs else [row[:1] for row in rows])
 
-    def _replay(self, network: Network, with_pairs: bool, cases: Sequence[Case]) -> list[Floats]:
+    def _replay(self, network: Network, with_pairs: bool, cases: Sequence[Case]) -> list[Floats32]:
         under = cache(partial(self._under, network, [case.trace() for case in cases]))
         gaps = [under(plus) - under(minus) for plus, minus in PAIRS.values() if with_pairs]
         return list(np.stack([under(""), *gaps], axis=2))
 
-    def _under(self, network: Network, traces: Sequence[Trace], instruction: str) -> Floats:
+    def _under(self, network: Network, traces: Sequence[Trace], instruction: str) -> Floats32:
         scripts = {}
         for index, trace in enumerate(traces):
             prompt, tokens = self._prompt(trace, instruction), trace.token_ids.tolist()
@@ -118,7 +118,7 @@ def _slot(case: Case) -> Slot:
     return case.cell.slot(f"features/{digest(PAIRS)[:12]}", case.item.id, case.key, ".safetensors")
 
 
-def _stored(case: Case, layers: slice) -> Floats:
+def _stored(case: Case, layers: slice) -> Floats32:
     states = _slot(case).read_array(layers)
     assert states is not None
     return states

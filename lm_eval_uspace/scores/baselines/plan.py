@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from lm_eval_uspace.progress import Progress
+from lm_eval_uspace.console import Progress
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method, Result
 from lm_eval_uspace.scores.baselines.samples import Samples

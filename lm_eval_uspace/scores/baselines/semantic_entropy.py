@@ -109,7 +109,7 @@ class SemanticEntropy(SampledMethod):
             )
 
     def _entailment(self, device: str) -> Entails:
-        from lm_eval_uspace.model.entailment import Entailment
+        from lm_eval_uspace.model.text_model import Entailment
 
         return Entailment(replace(self.checkpoint, device=device))
 

@@ -17,7 +17,7 @@ from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.scores.single_pass import think_entropy
 from lm_eval_uspace.store.added import STUDIES
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.cone import cone_norm
+from lm_eval_uspace.store.trace import cone_norm
 
 USUAL_BLOCKS = 8
 GROUP = 1024

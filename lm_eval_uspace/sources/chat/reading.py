@@ -10,7 +10,7 @@ import numpy as np
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.model.leaks import HARMONY, OF_THINKING, OPENERS, SPECIAL_TOKEN, thinking_marker
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.store.trace import Floats, Signal, Trace
+from lm_eval_uspace.store.trace import Floats32, Signal, Trace
 
 NO_WEIGHTS = "that takes a replay on the model's weights"
 UNKNOWN_LENGTH = (
@@ -128,7 +128,7 @@ class ReplyReader:
         return [""] * (completion.length - 1) + [text] if completion.length else []
 
 
-def _signal(values: list[float] | None, count: int) -> Floats:
+def _signal(values: list[float] | None, count: int) -> Floats32:
     signal, given = np.full(count, np.nan, np.float32), (values or [])[:count]
     signal[: len(given)] = given
     return signal

@@ -16,7 +16,7 @@ from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import Answers, Request
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.store.trace import Floats, Trace
+from lm_eval_uspace.store.trace import Floats32, Trace
 
 # Answers that are checked together before any is saved. The first few show a fault early.
 FIRST_GROUP, GROUP = 8, 256
@@ -48,7 +48,7 @@ class Replayer:
         self, recorder: Recorder, setup: Setup, reader: ReplyReader, trust_template: bool = False
     ) -> None:
         self.recorder, self.reader, self.trust_template = recorder, reader, trust_template
-        self._gaps: list[Floats] = []
+        self._gaps: list[Floats32] = []
         self.prompter = recorder.prompter(setup)
         self.rules = self.prompter.rules
         self.log = OnceLogger(__name__)
@@ -223,7 +223,7 @@ class Replayer:
         return others[0] if 2 * len(others) > len(answers) else ""
 
 
-def _gaps(job: Job, completion: Completion) -> Floats:
+def _gaps(job: Job, completion: Completion) -> Floats32:
     """On the first tokens that both have. Text that was tokenised again is lined up by place."""
     theirs, ours = np.array(completion.logprob or (), np.float32), job.logprob[:COMPARED_TOKENS]
     if completion.token_ids is None and completion.pieces and len(theirs):

@@ -76,7 +76,7 @@ class ReplyStore:
 
     def _admits(self, reply: Completion) -> bool:
         with self._lock:
-            # Release 0.2 noted the model alone.
+            # A name without a provider gives way to the first that has one.
             if reply.model and self.author in ("", reply.model):
                 self.author = reply.author
                 self._note({"served_model": self.author})

@@ -85,12 +85,6 @@ def merged_fields(*parts: Json) -> Json:
     return merged
 
 
-def noted_traits(run: Run, thinking: bool | None) -> ServerTraits:
-    """Release 0.2 noted none, and took the user's word on thinking."""
-    noted = run.manifest.get("server", {}).get("traits")
-    return ServerTraits(**noted) if noted else ServerTraits(thinks=bool(thinking))
-
-
 def usable_run(root: Path | None, engine: Engine) -> Run | None:
     """A run under `root` that asked a server in this way, and got a usable answer."""
     trust = {"trust_template": None}

@@ -12,8 +12,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens import fit, pullback
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.store.cone import category_shares, cone_norm
-from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.store.trace import CATEGORIES, category_shares, cone_norm
 
 WORDS = tiny.tokenizer()
 TEXTS = fit.read_corpus(None)[:6]
