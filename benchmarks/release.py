@@ -17,10 +17,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.data.item import Item, ItemSet
@@ -45,21 +47,27 @@ json.dump([time.perf_counter() - start, verdicts], open(sys.argv[2], "w"))
 
 
 def timed(python: str, words: list[object], folder: Path, **env: object) -> tuple[float, float]:
-    """Seconds, and the peak memory in GB."""
+    """Seconds, and the peak memory in GB of the process and all its children."""
     clean = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     with (folder / "log.txt").open("w") as log:
         start = time.perf_counter()
-        process = subprocess.Popen(
+        process = psutil.Popen(
             [python, *map(str, words)],
             cwd=folder,
             env=clean | {name: str(value) for name, value in env.items()},
             stdout=log,
             stderr=log,
         )
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+        peak = 0
+        while process.poll() is None:
+            with suppress(psutil.Error):  # Its `pss` counts a page that they share only once.
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(one.memory_full_info().pss for one in family))
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=1)
+    if process.returncode:
         sys.exit((folder / "log.txt").read_text()[-3000:])
-    return time.perf_counter() - start, usage.ru_maxrss / 1e6
+    return time.perf_counter() - start, peak / 1e9
 
 
 def row(work: str, old: float, new: float, remark: str = "") -> None:
