@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,17 +28,12 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
     """Each job's result, under its key. A job may change nothing outside itself.
 
     The processes are forked, so they start at once and have all that a job refers to. Only its
-    result is pickled. Forking is safe only on Linux, and not once torch has started its threads.
+    result is pickled.
     """
-    can_fork = sys.platform == "linux" and "torch" not in sys.modules
-    count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES, len(jobs)) if can_fork else 1
     shown = partial(tqdm, desc=label, total=len(jobs), leave=False, disable=None, delay=1)
-    if count < 2 or multiprocessing.parent_process():
+    if not (pool := _pool([*jobs.values()])):
         return {key: job() for key, job in shown(jobs.items())}
     gc.freeze()  # Or each process would go through, and so copy, all objects that it inherits.
-    pool = ProcessPoolExecutor(
-        count, multiprocessing.get_context("fork"), _start, ([*jobs.values()],)
-    )
     try:
         with threadpool_limits(1):  # Or each small matrix product would start threads of its own.
             return dict(zip(jobs, shown(pool.map(_do, range(len(jobs)))), strict=True))
@@ -48,6 +44,17 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
+    """Forking is safe only on Linux, and not once torch has started its threads."""
+    if sys.platform != "linux" or "torch" in sys.modules or multiprocessing.parent_process():
+        return None
+    count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES, len(jobs))
+    with suppress(OSError, NotImplementedError):  # Some containers have no semaphores.
+        if count > 1:
+            return ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (jobs,))
+    return None
 
 
 def _start(jobs: Sequence[Callable[[], Any]]) -> None:

@@ -85,10 +85,10 @@ def run(args: argparse.Namespace) -> int:
     add_small_font()
     content = document(analysis, stock)
     texts = in_parallel("Tables", {name: partial(csv_file, name, analysis) for name in CSV_FILES})
+    figures = {picture: partial(picture_files, picture) for _, picture in content.pictures()}
+    # The page's table of answers is as slow as several figures, so it is made beside them.
     jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, analysis.layout)}
-    drawn = in_parallel(
-        "Drawing", jobs | {p: partial(picture_files, p) for _, p in content.pictures()}
-    )
+    drawn = in_parallel("Drawing", jobs | figures)
     texts["tables.md"] = markdown(content)
     texts["report.html"] = page(content, drawn.pop("answers"), drawn)
     texts["tables.tex"] = latex(content.paper_grids)

@@ -280,3 +280,16 @@ def test_a_gzipped_table_gives_its_model_the_same_name(tmp_path):
     assert {row["model"] for row in Report(tmp_path / "out", packed).rows("items")} == {
         "Qwen3-0.6B"
     }
+
+
+def test_without_forced_answers_a_task_keeps_its_verdicts_on_truncated_ones(tmp_path):
+    columns = make_columns([("m", "t", 1)])
+    rows = np.arange(250)
+    is_cut, is_forced = rows % 10 == 0, rows % 7 == 0
+    columns |= {"status": np.where(is_cut, "truncated", "scored"), "forced": 1 * is_forced}
+    columns["task_correct"] = columns["correct"]
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    found = report.number("averages", items="unforced", metric="acc_all")
+    assert found == pytest.approx(columns["correct"][~is_forced].mean())
+    section = report.text.partition("## Without forced answers")[2].partition("\n## ")[0]
+    assert "| All answers |" in section and "Unscored as wrong" not in section
