@@ -76,7 +76,8 @@ class Watch(Progress):
     def inspect(self, trace: Trace) -> None:
         """Look for text that would be graded as the answer, but is none."""
         self._refuse_thinking(trace.text)
-        self.has_usable = self.has_usable or not trace.fault
+        if not trace.fault:
+            self.has_usable = True
         if trace.problem:
             self.problems[trace.problem] += 1
         said = len(self.leaks.sentences())

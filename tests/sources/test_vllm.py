@@ -56,7 +56,9 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     monkeypatch.setattr(vllm, "_child", lambda p: asked.append(len(p["requests"])) or child(p))
 
     def run(options=None, **args):
-        task = {"tasks": ["uspace_custom"], "metadata": {"file": str(tmp_path / "q.jsonl")}}
+        # Only the paper's rule reads a letter out of such replies as "B Paris".
+        metadata = {"file": str(tmp_path / "q.jsonl"), "grading": "paper"}
+        task = {"tasks": ["uspace_custom"], "metadata": metadata}
         return evaluate(
             folder, runs, model_name="uspace-vllm", model_args=ARGS | args, **task, **options or {}
         )
