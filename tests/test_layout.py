@@ -1,11 +1,13 @@
 """The order of imports that docs/design.md describes."""
 
 import ast
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from places import TESTS
 
 import lm_eval_uspace
+from lm_eval_uspace.sources import SOURCES
 
 PACKAGE = Path(lm_eval_uspace.__file__).parent
 # Each part may import only itself and those before it.
@@ -65,3 +67,9 @@ def test_every_package_is_in_the_wheel():
     listed = (TESTS.parent / "setup.cfg").read_text().split()
     for path in PACKAGE.rglob("__init__.py"):
         assert ".".join(path.parent.relative_to(PACKAGE.parent).parts) in listed
+
+
+def test_every_source_has_an_entry_point_for_lm_evals_own_loader():
+    points = entry_points(group="lm_eval.models")
+    for name in SOURCES:
+        assert points[f"uspace-{name}"].load().source_name == name
