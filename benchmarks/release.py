@@ -114,10 +114,8 @@ def write_runs(root: Path, data: Path) -> None:
     """On real TriviaQA items, with no verdict stored, and in the format that both releases read."""
     rng, pool = np.random.default_rng(0), load_items("triviaqa", data_dir=data, items=5000)[0]
     for model in [f"model{number}" for number in range(MODELS)]:
-        weights, generation = (
-            WeightsIdentity(digest(model), "", "", {}),
-            Generation(1, 1, 0, {}, {}, []),
-        )
+        weights = WeightsIdentity(digest(model), "", "", {})
+        generation = Generation(1, 1, 0, {}, {}, [])
         settings = RunSettings(
             Engine("hf"), weights, {"format": "plain"}, None, generation, {"source": "fit"}, 19
         )

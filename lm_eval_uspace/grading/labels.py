@@ -129,10 +129,8 @@ def _read_rows(path: Path, cells: list[_NamedCell], encoding: str | None) -> lis
                 # It is a report's file that has lost the column, so the run's own rule stands in.
                 before = named.grader.under(named.grader.rule, named.cell, trace).correct
             item_ids = {one.cell: its_trace.item_id for one, its_trace in found}
-            new, name = (
-                LabelRow(row.line, correct, correct != before, item_ids),
-                answer_name(named.cell, trace),
-            )
+            new = LabelRow(row.line, correct, correct != before, item_ids)
+            name = answer_name(named.cell, trace)
             first = rows.setdefault(name, new)
             twin = by_place.setdefault((*item_ids.items(),), new)
             # Another seed's row may hold the same answer, and need not have been edited too.

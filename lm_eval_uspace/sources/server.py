@@ -156,9 +156,8 @@ class ServerSource(CompletionSource):
         if traits.switch:
             thinking += f", asked for with {', '.join(SWITCHES[traits.switch][True])}"
         numbers = "none" if self.top_logprobs is None else "for every token, the thinking included"
-        if self.root is None and self._probe.changes_logprobs(
-            generation.sampling
-        ):  # A run says so as it asks.
+        # A run says so as it asks.
+        if self.root is None and self._probe.changes_logprobs(generation.sampling):
             numbers = SCALED
         return {
             "model": f"{self.server.model} at {self.server.base_url}",

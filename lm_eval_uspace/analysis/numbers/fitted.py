@@ -150,13 +150,15 @@ def with_fitted(cells: list[ScoredCell], chosen: Sequence[str] | None = None) ->
                 continue
             # Without ids it is not known which rows of two seeds are one item, so each is alone.
             for task in grouped(own, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
-                jobs[name, (*task,)] = partial(_fit_within, recipe_of(task), task)
+                if recipe := recipe_of(task):
+                    jobs[name, (*task,)] = partial(_fit_within, recipe, task)
             # Two sets of items of one task overlap, so neither is fitted on the other.
-            for task in grouped(own, lambda cell: untagged(cell.task)).values():
-                jobs[f"{name}_transfer", (*task,)] = partial(
-                    _fit_on_others, recipe_of(own), task, own
-                )
-    import_module("sklearn.linear_model")  # Once, and not in each process.
+            tasks = grouped(own, lambda cell: untagged(cell.task)).values()
+            if len(tasks) > 1 and (recipe := recipe_of(own)):
+                for task in tasks:
+                    jobs[f"{name}_transfer", (*task,)] = partial(_fit_on_others, recipe, task, own)
+    if jobs:
+        import_module("sklearn.linear_model")  # Once, and not in each process.
     added: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in cells}
     for (name, own_cells), columns in in_parallel("Fitting", jobs).items():
         for cell, values in zip(own_cells, columns, strict=False):
@@ -186,19 +188,16 @@ def _probe(cells: list[ScoredCell]) -> _Recipe | None:
     return _Recipe(lambda cell: np.asarray(cell.states), fit) if width else None
 
 
-def _fit_within(recipe: _Recipe | None, cells: list[ScoredCell]) -> list[Floats]:
+def _fit_within(recipe: _Recipe, cells: list[ScoredCell]) -> list[Floats]:
     """A column for each of one task's cells, or none if nothing can be fitted."""
     ids = [id_ for names in question_names(cells).values() for _, id_ in names]
-    found = cross_fitted(*_joined(cells, recipe), ids, recipe.fit) if recipe else None
+    found = cross_fitted(*_joined(cells, recipe), ids, recipe.fit)
     return [] if found is None else np.split(found, np.cumsum([len(c.ids) for c in cells])[:-1])
 
 
-def _fit_on_others(
-    recipe: _Recipe | None, own: list[ScoredCell], every: list[ScoredCell]
-) -> list[Floats]:
+def _fit_on_others(recipe: _Recipe, own: list[ScoredCell], every: list[ScoredCell]) -> list[Floats]:
     """Likewise, from the other tasks' answers to other questions."""
-    if not (recipe and (others := [cell for cell in every if cell not in own])):
-        return []
+    others = [cell for cell in every if cell not in own]
     names, (features, wrong, labelled) = question_names(every), _joined(others, recipe)
     asked = {name for cell in own for name in names[cell]}
     is_new = np.array([name not in asked for cell in others for name in names[cell]])

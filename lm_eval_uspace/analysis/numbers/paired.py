@@ -70,7 +70,7 @@ def compare_models(asked: str, layout: Layout) -> Paired:
 
 
 def _two_models(asked: str, cells: list[ScoredCell]) -> tuple[str, str]:
-    """A name may hold colons of its own, as in `steer=ambiguity:2`, so each resampler is tried."""
+    """A name may hold colons of its own, as in `steer=ambiguity:2`, so each place is tried."""
     splits = [(asked[:n], asked[n + 1 :]) for n, sign in enumerate(asked) if sign == ":"]
     pairs = {(_model(first, cells), _model(second, cells)) for first, second in splits}
     found = [(first, second) for first, second in pairs if first and second and first != second]

@@ -125,10 +125,8 @@ def votes(scope: Scope) -> Votes | None:
     ]
     best = max(methods, key=lambda method: accuracy[method, k].value)
     # Any of them might have come first, and each would have been held against two others.
-    level, draws = (
-        bonferroni_level(2 * len(methods)),
-        enough_resamples(scope.resamples, 2 * len(methods)),
-    )
+    level = bonferroni_level(2 * len(methods))
+    draws = enough_resamples(scope.resamples, 2 * len(methods))
     others = [other for other in (MAJORITY, SHORTEST) if other != best]
     gaps = items.series([values[best, k] - values[other, k] for other in others], draws)
     n = accuracy[best, k].n

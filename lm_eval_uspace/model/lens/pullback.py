@@ -154,10 +154,8 @@ class Pullbacks:
         """Copies of one passage. The last pass is filled up with the first rows."""
         size = min(self.batch, len(rows))
         filled = torch.cat([rows, rows[: -len(rows) % size]])
-        bar.total, each = (
-            len(filled) * len(passages),
-            [(some, blocks) for some in filled.split(size)],
-        )
+        bar.total = len(filled) * len(passages)
+        each = [(some, blocks) for some in filled.split(size)]
         pulled = [torch.cat(self._passes([ids] * size, each, bar), 1) for ids in passages]
         return torch.stack(pulled, 1)[:, :, : len(rows)]
 

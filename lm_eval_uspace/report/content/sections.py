@@ -162,10 +162,8 @@ def _labels(analysis: Analysis) -> Section:
     parts = [_subset(f"Graded by {rule}", "", subset) for rule, subset in analysis.by_rule.items()]
     parts = [Section(part.title, grids=part.grids, folded=True) for part in parts if part.grids]
     grids = agreement_grids(analysis.cells) + dispute_grids(analysis.cells)
-    heading, texts = (
-        "Does the finding survive the labels?",
-        [text, *rule_definitions(analysis.cells)],
-    )
+    heading = "Does the finding survive the labels?"
+    texts = [text, *rule_definitions(analysis.cells)]
     return Section(heading, texts, grids, parts=parts, answer=labels_answer(analysis))
 
 

@@ -19,10 +19,8 @@ def truncation(
     cells: list[ScoredCell], *, remedy: bool, matters: bool
 ) -> tuple[list[str], list[str]]:
     """What to say, and the commands to show, if truncated answers are many or turn a verdict."""
-    counts, least = (
-        {cell: int(cell.truncated.sum()) for cell in cells},
-        0 if matters else MANY_TRUNCATED,
-    )
+    counts = {cell: int(cell.truncated.sum()) for cell in cells}
+    least = 0 if matters else MANY_TRUNCATED
     bad = [cell for cell in cells if counts[cell] >= max(1, least * len(cell.ids))]
     if not bad:
         return [], []

@@ -63,11 +63,9 @@ class Server:
             raise UspaceError(f"timeout={timeout} is not valid: give a number of seconds.")
         if not isinstance(extra_body, dict | None) or set(extra_body or ()) & set(_OUR_FIELDS):
             raise UspaceError(f"extra_body must be a JSON object without {', '.join(_OUR_FIELDS)}.")
-        self.model, self.num_concurrent, self.extra_body = (
-            str(model),
-            num_concurrent,
-            extra_body or {},
-        )
+        self.model = str(model)
+        self.num_concurrent = num_concurrent
+        self.extra_body = extra_body or {}
         self.last_failure = ""
         self._has_answered = False
         self._key = os.environ.get(KEY, "").strip()

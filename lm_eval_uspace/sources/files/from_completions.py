@@ -58,10 +58,8 @@ def read_completions(
         elif item_id not in task.by_id and not record.get("custom_id") and asked in task.by_prompt:
             item = task.by_prompt[asked]
         else:
-            item, has_answer = (
-                task.item(item_id, where),
-                bool(completion and not completion.is_void),
-            )
+            item = task.item(item_id, where)
+            has_answer = bool(completion and not completion.is_void)
             _check_match(item, asked, task, where, has_answer=has_answer)
         is_named = completion and (completion.model or completion.finish != "refused")
         model = (completion.author or path.name) if completion and is_named else ""
