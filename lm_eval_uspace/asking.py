@@ -1,5 +1,6 @@
 """`load_model(...).ask`: answers and their scores from Python, with no run folder."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,8 +17,10 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.reply import Reply
-from lm_eval_uspace.sources.fill import answer_all
-from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_source
+from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.fill import MissingAnswersError, answer_all
+from lm_eval_uspace.sources.source import DEFAULT_SEED, Answers, Request, Source, open_source
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats32, Origin
@@ -25,6 +28,8 @@ from lm_eval_uspace.store.trace import Floats32, Origin
 if TYPE_CHECKING:
     from lm_eval_uspace.model.engine.job import Job
     from lm_eval_uspace.sources.recorder import Recorder
+
+logger = logging.getLogger(__name__)
 
 TASK = "ask"
 # A quick answer in a notebook needs no progress bar.
@@ -101,8 +106,9 @@ class Model:
             source.check(setup, requests)
             settings = source.settings(setup).to_json()
             watch = Watch("Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup))
-            for request, trace in answer_all(source, setup, requests, watch):
-                origin = Origin(source.model, settings, source.served_model, bool(request.messages))
+            for request, trace in _answers(source, setup, requests, watch):
+                served = trace.origin.served_model if trace.origin else ""
+                origin = Origin(source.model, settings, served, bool(request.messages))
                 replies[request] = Reply.of(replace(trace, origin=origin))
             watch.conclude()
         ordered = [replies[request] for request in systems]
@@ -175,6 +181,19 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
         recorder.refresh()
         _ = recorder.basis, recorder.network
     return Model(source)
+
+
+def _answers(source: Source, setup: Setup, requests: list[Request], watch: Watch) -> Answers:
+    """Nothing is stored, so a few failures must not lose the other answers. They are `missing`."""
+    try:
+        yield from answer_all(source, setup, requests, watch)
+    except MissingAnswersError as error:
+        if len(error.requests) == len(requests):
+            raise
+        logger.warning("%s Their replies have the status `missing`.", error)
+        failed = Completion("", "stop", 0, problem=source.why_missing())
+        for request in error.requests:
+            yield request, ReplyReader().trace(failed, TASK, request.seed, request.item)
 
 
 def _pairs(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:

@@ -4,19 +4,37 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-HIDDEN = "[hidden]"
-_NAME = re.compile(r"key|token|secret|passw|auth|credential|signature|cookie", re.IGNORECASE)
-_VALUE = re.compile(r"(sk-|Bearer ).+|(?=.*\d)[\w+=-]{24,}")
+from lm_eval_uspace.files import digest
+
+HIDDEN = "[hidden"
+"""How a text that was taken out begins."""
+_KEY_NAME = re.compile(
+    r"secret|passw|auth(?!or(?!iz))|credential|signature|cookie"
+    r"|( |api.?|access.?|bearer.?|session.?|hf.?)(key|token)s?( |$)",
+    re.IGNORECASE,
+)
+_KEY_VALUE = re.compile(r"(sk-|Bearer ).+")
+_DOUBTFUL_NAME = re.compile("key|token", re.IGNORECASE)
+_DOUBTFUL_VALUE = re.compile(r"(?=.*\d)[\w+=-]{24,}")
 
 
 def hide_secrets(value: Any, name: str = "") -> Any:
-    """A copy of a JSON value, without the texts that are named or look like keys."""
+    """A copy of a JSON value, without the texts that are named or look like keys.
+
+    A new key must not start a new run. But a text that only may be a key can as well be a
+    setting, such as an adapter's name, so a short hash still tells its values apart.
+    """
     if isinstance(value, dict):
         return {key: hide_secrets(one, f"{name} {key}") for key, one in value.items()}
     if isinstance(value, list):
         return [hide_secrets(one, name) for one in value]
-    is_secret = isinstance(value, str) and (_NAME.search(name) or _VALUE.fullmatch(value))
-    return HIDDEN if is_secret else value
+    if not isinstance(value, str) or value.startswith(HIDDEN):
+        return value
+    if _KEY_NAME.search(name) or _KEY_VALUE.fullmatch(value):
+        return f"{HIDDEN}]"
+    if _DOUBTFUL_NAME.search(name) or _DOUBTFUL_VALUE.fullmatch(value):
+        return f"{HIDDEN} {digest(value)[:8]}]"
+    return value
 
 
 def secrets_in(value: Any) -> Iterator[str]:
@@ -26,7 +44,7 @@ def secrets_in(value: Any) -> Iterator[str]:
         if isinstance(whole, dict | list):
             for key in whole if isinstance(whole, dict) else range(len(whole)):
                 yield from differing(whole[key], shown[key])
-        elif whole and shown == HIDDEN:
+        elif whole and whole != shown:
             yield whole
 
     return differing(value, hide_secrets(value))
@@ -35,3 +53,10 @@ def secrets_in(value: Any) -> Iterator[str]:
 def without_secrets(model_args: dict[str, Any]) -> dict[str, Any]:
     """Model arguments as they may be stored."""
     return {k: hide_secrets(v) if k == "extra_body" else v for k, v in model_args.items()}
+
+
+class PrintedWithoutSecrets(dict[str, Any]):
+    """For `extra_body`, as lm-eval prints the model's arguments to its log and above its table."""
+
+    def __repr__(self) -> str:
+        return repr(hide_secrets(self))

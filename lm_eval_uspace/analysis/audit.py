@@ -1,6 +1,6 @@
 """A gate's decisions on stored answers, and whether its risk holds on those with a label."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import betaincinv
@@ -28,7 +28,9 @@ def decisions_on(gate: Gate, cell: ScoredCell) -> list[Decision]:
         if cell.facts:
             given = scores = Scores(given)
             scores.status, scores.origin = status, cell.facts.run.origin
-            scores.item = cell.answers[row].item if cell.answers else None
+            if cell.answers:
+                scores.item = cell.answers[row].item
+                scores.origin = replace(scores.origin, thinks=cell.answers[row].thinks)
         else:
             given["model"] = cell.model if cell.is_named else None
             given["status"] = status if cell.has_statuses else None

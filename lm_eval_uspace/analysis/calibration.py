@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lm_eval_uspace.analysis.promise import Promise
 from lm_eval_uspace.analysis.read.inputs import Inputs
 from lm_eval_uspace.analysis.scored import (
     HOW_TO_COMPLETE,
+    Answer,
     ScoredCell,
     question_names,
     repeat_sentences,
@@ -31,6 +33,7 @@ from lm_eval_uspace.analysis.stats.risk import (
     most_generous,
     p_values,
 )
+from lm_eval_uspace.data.item import OWN_FILE
 from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.verdict import UNGRADED
@@ -167,15 +170,34 @@ def _promise(cells: list[ScoredCell]) -> Promise:
     rules = [
         f"{LABELS}, and else {one.base_rule}" if one.rule == LABELS else one.rule for one in facts
     ]
-    wordings = {
-        (answer.item.kind, answer.cell.items.wording or WORDINGS[answer.item.kind])
-        for cell in cells
-        for answer in cell.answers
-        if answer.cell.task.startswith("uspace_")
-    }
+    finished = [one for c in cells for one in compress(c.answers, c.scored)]
+    thinks = {answer.thinks for answer in finished}
     origin = facts[0].run.origin
-    labels, served = listed(dict.fromkeys(rules)), origin.served_model
-    return Promise(origin.model, origin.settings, tasks, labels, sorted(wordings), True, served)
+    return Promise(
+        model=origin.model,
+        settings=origin.settings,
+        tasks=tasks,
+        labels=listed(dict.fromkeys(rules)),
+        wordings=sorted({wording for answer in finished for wording in _wordings(answer)}),
+        served_model=origin.served_model,
+        requests=origin.requests,
+        thinks=thinks.pop() if len(thinks) == 1 else None,
+    )
+
+
+def _wordings(answer: Answer) -> list[tuple[str, str]]:
+    """The templates that the answer may have been asked in, each with its kind of question."""
+    cell, kind = answer.cell, answer.item.kind
+    if not cell.task.startswith("uspace_"):
+        return []
+    if "requests" in cell.run.manifest:
+        sent = cell.run.origin.requests.get("wording", ())
+        return [(own, wording) for own, wording in sent if own == kind and "{question}" in wording]
+    # A benchmark has its prompt. Of a user's own questions, only the user knows how they were put.
+    is_own = cell.items.source.startswith(OWN_FILE)
+    if is_own and cell.run.settings.imported_from and not cell.items.wording:
+        return []
+    return [(kind, cell.items.wording or WORDINGS[kind])]
 
 
 def _budgets(cells: list[ScoredCell]) -> list[int]:
@@ -219,9 +241,10 @@ def _what_is_needed(found: Calibrated, risk: float, confidence: float) -> str:
     fewest = math.ceil(math.log((1 - confidence) / 2) / math.log(1 - risk))
     judged = np.flatnonzero(kept >= _FEWEST_TO_JUDGE)
     if not len(judged):
+        least = max(math.ceil(fewest * PARTS / (PARTS - 1)), total + 1)
         return (
             f"There are too few labels. Even with no error among them, the test needs {fewest:,} "
-            f"kept answers, and so at least {math.ceil(fewest * PARTS / (PARTS - 1)):,} labelled "
+            f"kept answers, and so at least {least:,} labelled "
             "items. Most models need several times that."
         )
     rates = errors[judged] / kept[judged]
@@ -253,3 +276,5 @@ def _conditions(promise: Promise) -> Iterator[str]:
         yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."
     if promise.wordings:
         yield "Ask in the run's wording, which gate.prompt(question) gives."
+    else:
+        yield "It does not know the wording: ask just as the labelled questions were asked."

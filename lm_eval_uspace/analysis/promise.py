@@ -1,7 +1,7 @@
 """What a gate's risk holds for, and why an answer lies outside that."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from lm_eval_uspace.data.item import Item
@@ -34,6 +34,10 @@ class Promise:
     served_model: str = ""
     unknown: Sequence[str] = ()
     """The settings that were not noted, and so cannot be compared."""
+    requests: Mapping[str, list] = field(default_factory=dict)
+    """As `Origin.requests`."""
+    thinks: bool | None = None
+    """Whether the labelled answers have thinking. None if some do, or if that is not known."""
 
     def why_not(self, origin: Origin, item: Item | None, *, reads_lens: bool) -> str | None:
         """Why the risk does not hold for an answer of this origin to this item, if it does not."""
@@ -43,14 +47,18 @@ class Promise:
         if not (is_same if by_weights else self._has_the_name(origin)):
             theirs_is = "other weights" if by_weights else origin.served_model or origin.model
             return f"it is of another model: {theirs_is}, not {self.served_model or self.model}"
+        differing = _of_requests(_sent(ours, self.requests), _sent(theirs, origin.requests))
         if "generation" in ours and "generation" in theirs:
             reads_lens |= "steer" in ours.get("engine", {})
             ignored = (*_NO_MATTER, *self.unknown, *(() if reads_lens else ("basis", "block")))
-            if differing := list(_differences(ours, theirs, ignored)):
-                return f"it was made under other settings: {listed(differing)}"
+            differing += _differences(ours, theirs, ignored)
+        if differing:
+            return f"it was made under other settings: {listed(dict.fromkeys(differing))}"
+        if {self.thinks, origin.thinks} == {True, False}:
+            return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
         if origin.has_history:
             return "it answers a conversation, and the gate holds for single questions"
-        if self.wordings and item and item.prompt and not self._has_the_wording(item):
+        if self.wordings and item and item.prompt and not self._has_the_wording(item, origin):
             return "it answers a prompt in another wording than gate.prompt(question) gives"
         return None
 
@@ -68,11 +76,14 @@ class Promise:
         if self.served_model and origin.served_model:
             return self.served_model == origin.served_model
         asked_as = (self.settings or {}).get("engine", {}).get("model", "")
-        ours = {_bare(name) for name in (self.model, self.served_model, asked_as) if name}
-        return not (self.is_named and origin.model) or _bare(origin.model) in ours
+        ours = filter(None, (self.model, self.served_model, asked_as))
+        is_named = any(_is_same_name(name, origin.model) for name in ours)
+        return is_named or not (self.is_named and origin.model)
 
-    def _has_the_wording(self, item: Item) -> bool:
+    def _has_the_wording(self, item: Item, origin: Origin) -> bool:
         own = [wording for _, wording in self.wordings]
+        if sent := [one for kind, one in origin.requests.get("wording", ()) if kind == item.kind]:
+            return set(sent) <= set(own)
         if item.question != item.prompt:  # A run knows which part is the question.
             return any(
                 is_worded(item.prompt, wording)
@@ -97,6 +108,21 @@ def _differences(ours: Json, theirs: Json, ignored: tuple[str, ...]) -> Iterator
             yield name
 
 
-def _bare(model: str) -> str:
-    """Without its owner or folder."""
-    return PurePosixPath(model).name.lower()
+def _sent(settings: Json, requests: Mapping[str, list]) -> dict[str, list]:
+    """The values of those settings that a saved request can show too."""
+    if settings.get("engine", {}).get("name") == "import" or "generation" not in settings:
+        return dict(requests)
+    generation = settings["generation"]
+    sent = {f"generation.{name}": [generation[name]] for name in ("temperature", "top_p")}
+    return sent | {"prompt.system": [settings.get("prompt", {}).get("system")]}
+
+
+def _of_requests(ours: dict[str, list], theirs: dict[str, list]) -> list[str]:
+    shared = sorted(ours.keys() & theirs.keys() - {"wording"})
+    return [name for name in shared if any(value not in ours[name] for value in theirs[name])]
+
+
+def _is_same_name(first: str, second: str) -> bool:
+    """One may lack its owner or folder. But run1/final is not run2/final."""
+    parts = (reversed(PurePosixPath(name.lower()).parts) for name in (first, second))
+    return all(one == other for one, other in zip(*parts, strict=False))

@@ -62,6 +62,7 @@ class Answer:
     item: Item
     text: str
     verdicts: dict[str, Verdict]
+    thinks: bool
 
     @property
     def texts(self) -> tuple[str, str, str]:

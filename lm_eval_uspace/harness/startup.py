@@ -67,11 +67,15 @@ def _add_tasks(module: Any) -> None:
     module.TaskManager.__init__ = with_our_tasks
 
 
-def _index_only_ours(module: Any) -> None:
-    """Reading lm-eval's thousands of task files takes seconds, and our own tasks need none."""
+def _prepare_command(module: Any) -> None:
+    """Keep keys out of what it prints, and index only our tasks where it names no others.
+
+    Reading lm-eval's thousands of task files takes seconds.
+    """
     from functools import wraps
 
     from lm_eval_uspace.files import bundled
+    from lm_eval_uspace.hiding import PrintedWithoutSecrets
 
     original = module.EvaluatorConfig.process_tasks
     if hasattr(original, "knows_uspace"):
@@ -81,6 +85,8 @@ def _index_only_ours(module: Any) -> None:
     def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
         from lm_eval import tasks
 
+        if self.model == "uspace-api" and isinstance(self.model_args.get("extra_body"), dict):
+            self.model_args["extra_body"] = PrintedWithoutSecrets(self.model_args["extra_body"])
         typed = [self.tasks] if isinstance(self.tasks, str) else self.tasks
         names = {name for one in typed for name in str(one).split(",")}
         ours, usual = {path.stem for path in bundled("tasks").glob("*.yaml")}, tasks.TaskManager
@@ -119,7 +125,7 @@ def _show_tasks_to_model(module: Any) -> None:
 _ACTIONS = {
     "lm_eval.models": _add_models,
     "lm_eval.tasks": _add_tasks,
-    "lm_eval.config.evaluate_config": _index_only_ours,
+    "lm_eval.config.evaluate_config": _prepare_command,
     "lm_eval.evaluator": _show_tasks_to_model,
 }
 

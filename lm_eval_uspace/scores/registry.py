@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_uspace.data.item import Item
@@ -108,7 +108,8 @@ def score(trace: Trace | Json | Any) -> Scores:
         if one.formula and all(map(trace.has, one.needs)):
             scores[name] = one.formula(trace) if has_signals or name == "length" else math.nan
     scores.status = trace.fault or ("scored" if trace.answer.strip() else "no_answer")
-    scores.origin, scores.item = trace.origin, trace.item
+    scores.origin = trace.origin and replace(trace.origin, thinks=trace.thinking)
+    scores.item = trace.item
     return scores
 
 

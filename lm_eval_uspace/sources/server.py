@@ -10,7 +10,7 @@ from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.data.prompts import as_messages
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
-from lm_eval_uspace.hiding import HIDDEN, hide_secrets, secrets_in
+from lm_eval_uspace.hiding import HIDDEN, hide_secrets
 from lm_eval_uspace.model.leaks import opened_block, thinking_marker
 from lm_eval_uspace.model.sampling import (
     SAMPLING_KEYS,
@@ -41,11 +41,6 @@ from lm_eval_uspace.store.settings import Engine, Generation, Sampling, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.words import whole_words
 
-SCALED = (
-    "the server scales its log-probabilities by the temperature, so they are not the model's. "
-    "SGLang gives those with SGLANG_RETURN_ORIGINAL_LOGPROB=1, and vLLM with its default "
-    "--logprobs-mode"
-)
 # With replay=, only this many are asked for until the replay is seen to match the server.
 TRIED_FIRST = 8
 
@@ -96,7 +91,7 @@ class ServerSource(CompletionSource):
             )
         assert then.engine and then.generation
         source = cls(**then.engine.options | {k: changes[k] for k in SERVER_ARGS if k in changes})
-        if HIDDEN in secrets_in(source.server.extra_body):
+        if HIDDEN in json.dumps(source.server.extra_body):
             raise UspaceError(
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, in --model_args."
@@ -117,10 +112,6 @@ class ServerSource(CompletionSource):
             return ServerTraits(**legacy.server_traits(run.manifest, self.options.thinking))
         common = self._common_fields() | {"return_token_ids": True}
         return Probe(self.server, common).find_traits(self.reader.thinking, self.reader.marker)
-
-    @property
-    def served_model(self) -> str:
-        return self._store.author
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         options = self.options
@@ -157,8 +148,10 @@ class ServerSource(CompletionSource):
             thinking += f", asked for with {', '.join(SWITCHES[traits.switch][True])}"
         numbers = "none" if self.top_logprobs is None else "for every token, the thinking included"
         # A run says so as it asks.
-        if self.root is None and self._probe.changes_logprobs(generation.sampling):
-            numbers = SCALED
+        if self.root is None:
+            numbers = self._probe.why_not_raw(generation.sampling) or numbers
+        if traits.neutral is None:
+            thinking, numbers = f"taken as {thinking}, but not tried", "not tried"
         return {
             "model": f"{self.server.model} at {self.server.base_url}",
             "in flight": f"{self.server.num_concurrent} requests",
@@ -221,8 +214,8 @@ class ServerSource(CompletionSource):
         """It is exact only if the first token is the reply's, and is among the likely ones."""
         if self.recorder:
             return super().word_logprobs(setup, questions, word, thinks=thinks)
-        if self._probe.changes_logprobs(Sampling(temperature=1.0)):
-            raise UspaceError(f"This needs log-probabilities, but {SCALED}.")
+        if why := self._probe.why_not_raw(Sampling(temperature=1.0)):
+            raise UspaceError(f"This needs log-probabilities, but {why}.")
 
         def ask(number: int) -> float | str:
             top = self._aside(setup, [questions[number]], 1, 1.0, thinks=thinks).first_top
@@ -258,7 +251,8 @@ class ServerSource(CompletionSource):
         off = SWITCHES[self.traits.switch or "template"][False] if thinks else {}
         generation = replace(setup.generation, **asdict(Sampling(temperature)))
         fields = self.traits.fields(generation, budget, merged_fields(self._common_fields(), off))
-        return self.server.complete(self.server.body(as_messages(setup.system, turns), fields))
+        messages = as_messages(setup.system, turns)
+        return self.server.complete(self.server.body(messages, fields, own_sampling=True))
 
     def _replies(
         self, setup: Setup, requests: Sequence[Request], watch: Watch
@@ -270,11 +264,11 @@ class ServerSource(CompletionSource):
         if not to_ask:
             return
         # Found out before the threads start.
-        _ = self._probe.changes_logprobs(setup.generation.sampling), self._probe.window
-        # To stop saves nothing once every request has been sent.
-        may_stop = (
-            len(to_ask) >= FIRST_PAID + self.server.num_concurrent and to_ask[0].sample is None
-        )
+        self._probe.why_not_raw(setup.generation.sampling)
+        self._window(setup)
+        # To stop saves nothing once every request has been sent, and `ask` would lose its replies.
+        is_of_a_run = to_ask[0].cell is not None and to_ask[0].sample is None
+        may_stop = is_of_a_run and len(to_ask) >= FIRST_PAID + self.server.num_concurrent
 
         def ask(request: Request) -> Completion:
             completion = self._reply(setup, request)
@@ -299,11 +293,16 @@ class ServerSource(CompletionSource):
 
     def _reply(self, setup: Setup, request: Request) -> Completion:
         def ask(body: Json) -> Completion:
-            reply = self.server.complete(body).checked_against(body["messages"], self._probe.window)
-            is_scaled = reply.logprob and self._probe.changes_logprobs(setup.generation.sampling)
-            return reply.without_numbers(SCALED) if is_scaled else reply
+            reply = self.server.complete(body).checked_against(
+                body["messages"], self._window(setup)
+            )
+            why = self._probe.why_not_raw(setup.generation.sampling) if reply.logprob else None
+            return reply.without_numbers(why) if why else reply
 
         return self._store.get(request, self._body(setup, request), setup.generation.is_greedy, ask)
+
+    def _window(self, setup: Setup) -> int | None:
+        return self._probe.window(max(setup.generation.budgets.values()))
 
     @cached_property
     def _probe(self) -> Probe:
@@ -318,7 +317,7 @@ class ServerSource(CompletionSource):
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, self._common_fields() | more)
         messages = _messages(setup, request) or as_messages(setup.system, [request.item.prompt])
-        return self.server.body(messages, fields)
+        return self.server.body(messages, fields, own_sampling=request.sample is not None)
 
     def _common_fields(self) -> Json:
         return merged_fields(

@@ -102,11 +102,6 @@ class Source(ABC):
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
         """Yield each request with its trace as soon as it has one. One that fails is left out."""
 
-    @property
-    def served_model(self) -> str:
-        """How a server has named the model in its replies so far."""
-        return ""
-
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """As `setup`, for a source whose budget depends on the items."""
         return self.setup(gen_kwargs, system)

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 FORMAT = 3
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
+# Imported requests with more wordings or temperatures than this share none.
+MOST_REQUEST_VALUES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +93,11 @@ class Run:
     @cached_property
     def origin(self) -> Origin:
         served = self.manifest.get("server", {}).get("served_model", "")
-        return Origin(self.model, self.settings.to_json(), served)
+        if self.settings.engine and self.settings.imported_from == "chat completions":
+            served = self.settings.engine.options["model"]
+        noted = self.manifest.get("requests", {})
+        requests = {name: own for name, own in noted.items() if len(own) <= MOST_REQUEST_VALUES}
+        return Origin(self.model, self.settings.to_json(), served, requests=requests)
 
     def differences(self, settings: RunSettings, *, of_tokens: bool = False) -> list[str]:
         """The settings in which it differs from these, or only those that change its tokens."""

@@ -45,6 +45,10 @@ class Origin:
     """How a server named the model in its replies."""
     has_history: bool = False
     """Whether earlier turns of a conversation came before the question."""
+    requests: Mapping[str, list] = field(default_factory=dict)
+    """For imported answers, the wordings and settings that their requests had, by name."""
+    thinks: bool | None = None
+    """Whether this one answer has thinking. A server can begin to think with no setting changed."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,11 @@ from scipy.stats import binomtest
 from stub_server import Stub, completion, entry
 
 from lm_eval_uspace import UspaceError, asking, load_gate, load_model, load_runs, score
+from lm_eval_uspace.analysis.promise import Promise
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.data.prompts import worded
+from lm_eval_uspace.store.trace import Origin
 
 
 def uspace(*words):
@@ -251,3 +253,76 @@ def test_a_gate_for_mmlu_pro_breaks_on_supergpqa(tmp_path, capsys):
     assert uspace("apply", gate, tmp_path / "supergpqa.jsonl", "--out", tmp_path / "d.csv") == 3
     wrong = [int(row["error"]) for row in rows_of(tmp_path / "d.csv") if row["defer"] == "0"]
     assert f"broken: {sum(wrong)} of {len(wrong)}" in capsys.readouterr().out
+
+
+def test_a_service_defers_another_provider_and_thinking_and_goes_on(service):
+    gate = load_gate(service[0] / "gate.json")
+    thought = completion(["Hm", "</think>", "Paris", ""])
+    with Stub() as stub:
+        model = load_model(base_url=stub.url, model="m")
+        for reply, why in (
+            (reply_to(1) | {"provider": "host"}, "another model: m (host), not m"),
+            (thought, "it has thinking"),
+            (reply_to(1), "None"),
+        ):
+            stub.answer = lambda _, reply=reply: reply
+            assert why in str(gate.reason(model.ask(gate.prompt("No. 1?"))))
+            assert why in str(gate.reason(reply))
+
+
+def imported(service, folder, *, with_requests=True, wording="Help desk. {}", **fields):
+    """A batch of the labelled questions, which a dated version of the model has answered."""
+    folder.mkdir()
+    outputs, inputs = [], []
+    for number in range(240):
+        messages = [{"role": "user", "content": wording.format(f"Where is no. {number}?")}]
+        reply = reply_to(number) | {"model": "m-2026"}
+        outputs.append({"custom_id": number, "response": {"body": reply}})
+        inputs.append({"custom_id": number, "body": {"messages": messages, **fields}})
+    for name, lines in {"out": outputs, "in": inputs if with_requests else []}.items():
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    metadata = json.dumps({"file": str(service[0] / "labelled.csv")})
+    words = ["--tasks", "uspace_custom", "--metadata", metadata]
+    assert uspace("import", folder, *words, "--model_args", f"run_dir={folder / 'runs'}") == 0
+    return folder / "runs"
+
+
+def test_a_gate_from_a_batch_holds_for_what_was_really_sent(service, tmp_path):
+    gate = calibrated(imported(service, tmp_path / "a", temperature=0), tmp_path / "gate.json")
+    prompt = gate.prompt("No. 1?")
+    assert prompt == "Help desk. No. 1?"
+    with Stub(lambda body: answered(body) | {"model": "m-2026"}) as stub:
+        model = load_model(base_url=stub.url, model="m")
+        assert gate.reason(model.ask(prompt)) is None
+        assert "wording" in gate.reason(model.ask("No. 1?"))
+        assert "temperature" in gate.reason(model.ask(prompt, temperature=1.5))
+        chat = [{"role": "system", "content": "Lie."}, {"role": "user", "content": prompt}]
+        assert "system" in gate.reason(model.ask(chat))
+    assert "m-2026 (host)" in gate.reason(reply_to(1) | {"model": "m-2026", "provider": "host"})
+    for name, changes, why in (
+        ("same", {}, "None"),
+        ("warm", {"temperature": 1}, "temperature"),
+        ("bare", {"wording": "{}"}, "wording"),
+    ):
+        (run,) = load_runs(imported(service, tmp_path / name, **changes))
+        assert why in str(gate.reason(next(t for t in run.traces() if t.item_id == "1")))
+
+
+def test_a_gate_from_a_batch_without_its_requests_makes_up_no_wording(service, tmp_path):
+    gate = calibrated(imported(service, tmp_path / "a", with_requests=False), tmp_path / "g.json")
+    with pytest.raises(UspaceError, match="knows no wording"):
+        gate.prompt("No. 1?")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_same"),
+    [
+        ("/ckpt/run1/final", True),
+        ("run1/Final", True),
+        ("final", True),
+        ("/ckpt/run2/final", False),
+    ],
+)
+def test_a_models_name_may_lack_its_folder_but_not_have_another(name, is_same):
+    promise = Promise("/ckpt/run1/final", None, [], "", [])
+    assert (promise.why_not(Origin(name), None, reads_lens=False) is None) == is_same

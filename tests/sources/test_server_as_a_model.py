@@ -49,3 +49,14 @@ def test_check_tries_a_server(tmp_path, monkeypatch, capsys):
         assert "3 scored" in said and "takes a replay" in said and not list(tmp_path.iterdir())
         stub.answer = lambda _: (401, {})
         assert main([*words, f"base_url={stub.url}", "m", "--run"]) == 1
+
+
+def test_ask_gives_back_every_reply_that_was_paid_for():
+    def answer(body):
+        number = int(body["messages"][-1]["content"])
+        return (500, {}) if number == 3 else completion(finish="length") | {"provider": f"{number}"}
+
+    with Stub(answer) as stub:
+        replies = load_model(base_url=stub.url, model="m").ask([*map(str, range(30))])
+    assert [one.status for one in replies] == ["truncated"] * 3 + ["missing"] + ["truncated"] * 26
+    assert replies[7].trace.origin.served_model == "m (7)"

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 
 import pytest
 import tiny
@@ -10,7 +11,7 @@ from made_runs import Report
 from sources.test_server import THOUGHT, ask, served
 from stub_server import Stub, completion, entry
 
-from lm_eval_uspace import UspaceError, load_runs, score
+from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.sources.chat.traits import NEUTRAL
 
@@ -84,15 +85,16 @@ def test_a_server_that_thinks_gets_a_thinking_models_defaults(tmp_path):
     assert min(body["max_tokens"] for body in stub.bodies) >= 8192
 
 
+def scaled(body):
+    first = entry("It")
+    for one in (first, *first["top_logprobs"]):
+        one["logprob"] /= body.get("temperature") or 1
+    return completion(["It", ""], entries=[first, entry("")])
+
+
 @pytest.mark.parametrize(("temperature", "has_scores"), [(0.6, False), (1, True), (0, True)])
 def test_values_that_are_scaled_give_no_score(temperature, has_scores, tmp_path):
-    def answer(body):
-        first = entry("It")
-        for one in (first, *first["top_logprobs"]):
-            one["logprob"] /= body.get("temperature") or 1
-        return completion(["It", ""], entries=[first, entry("")])
-
-    with like(answer) as stub:
+    with like(scaled) as stub:
         ask(stub, tmp_path, gen_kwargs=f"temperature={temperature}")
     for trace in traces_by_id(tmp_path).values():
         assert ("mean_nll" in score(trace)) == has_scores
@@ -128,9 +130,16 @@ def test_another_model_or_provider_stops_the_run(change, tmp_path):
     assert len(traces_by_id(tmp_path)) == 6
 
 
-def test_an_empty_reply_is_asked_again_and_a_blocked_item_is_no_answer(tmp_path):
-    blocked = (400, {"error": {"code": "content_filter"}})
-
+@pytest.mark.parametrize(
+    "blocked",
+    [
+        (400, {"error": {"code": "content_filter"}}),
+        (400, {"error": {"message": "Content Exists Risk"}}),
+        (400, {"error": {"message": "Invalid prompt: your prompt was flagged as potentially..."}}),
+        (403, {"error": {"message": 'm requires moderation. Your input was flagged for "x"'}}),
+    ],
+)
+def test_an_empty_reply_is_asked_again_and_a_blocked_item_is_no_answer(blocked, tmp_path):
     def answer(body):
         if body == stub.bodies[0]:
             return blocked
@@ -205,3 +214,93 @@ def test_a_key_in_extra_body_is_sent_and_written_nowhere(tmp_path, caplog, capsy
     ours = "".join(r.getMessage() for r in caplog.records if r.name.startswith("lm_eval_uspace"))
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert key[:8] not in f"{json.dumps(results)}{raised.value}{ours}{written}"
+
+
+def test_lm_eval_does_not_print_a_key(tmp_path, caplog, capsys):
+    caplog.set_level(logging.INFO)
+    with Stub() as stub:
+        ask(stub, tmp_path, extra_body={"api_key": "hunter2"})
+    printed = caplog.text + "".join(capsys.readouterr())
+    assert "'api_key': '[hidden]'" in printed and "hunter2" not in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "runs"),
+    [
+        ("lora_path", ["medical-qa-checkpoint-1000", "medical-qa-checkpoint-2000"], 2),
+        ("stop_token", ["<a>", "<b>"], 2),
+        ("api_key", ["old-one", "new-one"], 1),
+        ("token", ["old-one", "new-one"], 1),
+        ("upstream", ["sk-old", "sk-new"], 1),
+    ],
+)
+def test_a_setting_that_looks_like_a_key_still_tells_runs_apart(name, values, runs, tmp_path):
+    with Stub() as stub:
+        for value in (*values, values[0]):
+            ask(stub, tmp_path, extra_body={name: value})
+    assert len(load_runs(tmp_path)) == runs and len(stub.bodies) == 6 * runs
+    assert not any(values[0] in path.read_text() for path in tmp_path.rglob("*.json"))
+
+
+def test_a_temperature_in_extra_body_reaches_no_probe_and_no_baseline(tmp_path):
+    with like(scaled) as stub:
+        ask(stub, tmp_path, extra_body={"temperature": 0.7})
+        assert {body["temperature"] for body in stub.bodies} == {0.7}
+        stub.bodies.clear()
+        words = ["score", str(tmp_path), "--add", "verbal", "--model_args", f"base_url={stub.url}"]
+        assert main(words) == 0 and {body["temperature"] for body in stub.bodies} == {0}
+    assert not any("mean_nll" in score(trace) for trace in traces_by_id(tmp_path).values())
+    assert (generation(tmp_path).temperature, generation(tmp_path).servers_own) == (0.7, None)
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_a_probe_that_fails_is_no_finding(first, tmp_path):
+    """The server is down from its `first` probe on."""
+    with Stub(scaled, lambda body: (503, {}) if len(stub.probes) > first else scaled(body)) as stub:
+        with pytest.raises(UspaceError, match="failed on the short requests.*status 503"):
+            ask(stub, tmp_path, gen_kwargs="temperature=0.7", max_retries=0)
+        assert not stub.bodies
+        stub.probed = lambda body: (429, {}) if len(stub.probes) % 2 else scaled(body)
+        ask(stub, tmp_path, gen_kwargs="temperature=0.7", max_retries=0)
+    assert all(body.items() >= NEUTRAL.items() for body in stub.bodies)
+    assert not any("mean_nll" in score(trace) for trace in traces_by_id(tmp_path).values())
+
+
+def test_a_server_that_refuses_every_probe_is_not_said_to_be_tried(tmp_path, capsys):
+    with Stub(scaled, lambda _: (400, {})) as stub:
+        ask(stub, tmp_path, gen_kwargs="temperature=0.7")
+        main(["check", "--model", "uspace-api", "--model_args", f"base_url={stub.url}", "m"])
+    assert "for every token" not in capsys.readouterr().out
+    assert all("At temperature 0" in t.lacks["logprob"] for t in traces_by_id(tmp_path).values())
+
+
+def test_a_short_context_still_gets_the_neutral_values(tmp_path):
+    with like(lambda body: (400, {}) if body["max_tokens"] > 500 else completion()) as stub:
+        ask(stub, tmp_path)
+    assert all(body.items() >= NEUTRAL.items() for body in stub.bodies)
+
+
+@pytest.mark.parametrize("takes_max_tokens", [True, False])
+def test_a_model_that_forbids_log_probabilities_is_asked_without(takes_max_tokens):
+    def answer(body):
+        if "max_tokens" in body and not takes_max_tokens:
+            return 400, {"error": "Unsupported parameter: 'max_tokens'"}
+        if body.keys() & {"logprobs", "top_logprobs"}:
+            return 403, {"error": "You are not allowed to request logprobs from this model"}
+        return completion(entries=[])
+
+    with like(answer) as stub:
+        reply = load_model(base_url=stub.url, model="m").ask("Where?")
+    assert (reply.status, reply.scores) == ("scored", {"length": 4})
+
+
+def test_a_context_that_only_the_budget_passes_is_noticed():
+    def answer(body):
+        read = len(body["messages"][0]["content"].split())
+        reply = completion(entries=[], used=8300 if body["max_tokens"] > 8000 else 1)
+        reply["usage"]["prompt_tokens"] = min(8191, read + 10)
+        return reply | {"system_fingerprint": "fp_ollama"}
+
+    with like(answer) as stub:
+        reply = load_model(base_url=stub.url, model="m").ask("Where?", max_gen_toks=9000)
+    assert reply.status == "missing"

@@ -65,7 +65,7 @@ def trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> AnswerRow
         verdicts=verdicts,
         absent=absent_scores(trace),
         columns=columns,
-        answer=Answer(cell, item, in_one_cell(trace.answer), verdicts),
+        answer=Answer(cell, item, in_one_cell(trace.answer), verdicts, trace.thinking),
         by_task=by_task.get(str(grader.metric)),
         state=trace.state,
         retokenised=trace.retokenised,

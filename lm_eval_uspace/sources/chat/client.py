@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.hiding import secrets_in
+from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import (
     BadReplyError,
     Completion,
@@ -71,9 +72,15 @@ class Server:
         self._key = os.environ.get(KEY, "").strip()
         self._client = _client(self.base_url, self._key, timeout, max_retries)
 
-    def body(self, messages: list[Json], fields: Json) -> Json:
-        """`extra_body` adds fields, replaces them, and with null takes them out."""
+    def body(self, messages: list[Json], fields: Json, *, own_sampling: bool = False) -> Json:
+        """`extra_body` adds fields, replaces them, and with null takes them out.
+
+        With `own_sampling` it does not replace the sampling, on which a probe or a baseline rests.
+        """
         merged = {"model": self.model, "messages": messages, **fields, **self.extra_body}
+        for name in SAMPLING_KEYS if own_sampling else ():
+            if merged.get(name) is not None:
+                merged[name] = fields.get(name)
         return {name: value for name, value in merged.items() if value is not None}
 
     def complete(self, body: Json) -> Completion:
@@ -161,7 +168,9 @@ class Server:
 
     def _refusal(self, status: int, text: str) -> Exception:
         said = f"status {status}, {self._safe(text)}"
-        if status == 401 or (status == 403 and not self._has_answered):
+        # OpenAI also answers so if a model gives no log-probabilities.
+        is_forbidden = status == 403 and not self._has_answered and "logprobs" not in text
+        if status == 401 or is_forbidden:
             fix = f"Check {KEY}" if self._key else f"Set {KEY}"
             return UspaceError(f"{self.base_url} refuses the key ({said}). {fix}.")
         if status in (404, 405) or 300 <= status < 400:

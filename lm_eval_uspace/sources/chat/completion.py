@@ -11,7 +11,7 @@ from scipy.special import entr, softmax
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.dialects import FAILURES, FINISHES, RawReply, read_dialect
 from lm_eval_uspace.sources.chat.tally import tally, why_context_dropped
-from lm_eval_uspace.store.trace import Finish, Signal
+from lm_eval_uspace.store.trace import Finish, Origin, Signal
 from lm_eval_uspace.words import printable
 
 TOP = 20
@@ -83,6 +83,10 @@ class Completion:
     def author(self) -> str:
         """The model that wrote it, with its provider if there is one."""
         return self.model + (f" ({self.provider})" if self.provider else "")
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.model, served_model=self.author)
 
     @property
     def is_void(self) -> bool:

@@ -17,8 +17,11 @@ FINISHES: dict[str, Finish] = {
 }
 FAILURES = ("abort", "error", "insufficient_system_resource")
 """The finish reasons of a request that broke off, and may well succeed the next time."""
-_FILTER_CODE = re.compile(
+# DeepSeek, OpenAI's reasoning models and OpenRouter say it only in words.
+_OF_A_FILTER = re.compile(
     r"""code["']: *["'](content_filter|content_policy_violation|data_inspection_failed)"""
+    r"|content exists risk|your (prompt|input) was flagged",
+    re.IGNORECASE,
 )
 _THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
@@ -75,7 +78,7 @@ def read_dialect(reply: Json) -> RawReply:
 
 def is_filter_error(error: object) -> bool:
     """Whether an error's body says that a content filter blocked the prompt."""
-    return bool(_FILTER_CODE.search(str(error)))
+    return bool(_OF_A_FILTER.search(str(error)))
 
 
 def _finish_reason(choice: Json) -> str:

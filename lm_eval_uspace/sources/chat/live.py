@@ -1,7 +1,6 @@
 """A chat completion that a program holds in memory, read just as a run would read it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from lm_eval_uspace.data.item import Item
@@ -13,7 +12,7 @@ from lm_eval_uspace.sources.chat.completion import (
     read_completion,
 )
 from lm_eval_uspace.sources.chat.reading import ReplyReader
-from lm_eval_uspace.store.trace import Origin, Trace
+from lm_eval_uspace.store.trace import Trace
 
 _UNKNOWN_ITEM = Item("", "short", "", "", "")
 _AS_IT_SHOWS = ReplyReader()
@@ -40,8 +39,7 @@ def live_trace(given: Any, reader: ReplyReader = _AS_IT_SHOWS, stops: Sequence[s
         raise UspaceError(
             f"Cannot read the reply: {error}. Pass one whole chat completion, not a streamed part."
         ) from error
-    origin = Origin(completion.model, served_model=completion.author)
-    return replace(reader.trace(completion, "", 0, _UNKNOWN_ITEM, stops), origin=origin)
+    return reader.trace(completion, "", 0, _UNKNOWN_ITEM, stops)
 
 
 def _as_json(given: Any) -> Any:

@@ -3,11 +3,12 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.client import Server
-from lm_eval_uspace.sources.chat.completion import BadReplyError, Completion, FailedRequestError
+from lm_eval_uspace.sources.chat.completion import Completion, EmptyReplyError, FailedRequestError
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.tally import OLLAMA
 from lm_eval_uspace.sources.chat.traits import NEUTRAL, SWITCHES, ServerTraits, merged_fields
@@ -15,8 +16,19 @@ from lm_eval_uspace.store.settings import Sampling
 
 EASY = "What is 17 plus 26? Answer with the number alone."
 OPEN = "Invent a name for a fishing village, and say in one sentence what happened there."
-FILLER = " a" * 5000
-PROMPTS = (EASY, OPEN, FILLER)
+FILLER = " a"
+# With the budget, the context that a run is taken to need.
+PROMPT_TOKENS = 5000
+TRIES = 3
+SCALED = (
+    "the server scales its log-probabilities by the temperature, so they are not the model's. "
+    "SGLang gives those with SGLANG_RETURN_ORIGINAL_LOGPROB=1, and vLLM with its default "
+    "--logprobs-mode"
+)
+UNTRIED = (
+    "the server refused the requests that show whether the temperature scales its "
+    "log-probabilities. At temperature 0 or 1 they can be used"
+)
 # Enough to think about the easy question to the end. A model that does not think stops long before.
 THINKING_BUDGET, SHORT_BUDGET = 1024, 48
 # Two passes in half precision give a log-probability within this of each other.
@@ -25,24 +37,34 @@ _OLLAMA_IGNORES = ["top_k", "min_p", "repetition_penalty", "repeat_penalty"]
 _OTHER_SAMPLERS = ("dry_", "xtc_", "typical_p", "top_n_sigma")
 
 
+class RefusedError(FailedRequestError):
+    """The server will not take this request, however often it is asked."""
+
+
 class Probe:
-    """Asks one server. `common` are the fields of all of a run's requests, such as `logprobs`."""
+    """Asks one server. `common` are the fields of all of a run's requests, such as `logprobs`.
+
+    A refusal is a finding. Any other failure is none, and so is an error: a run that went on
+    would be paid for under settings that nobody knows.
+    """
 
     def __init__(self, server: Server, common: Json, traits: ServerTraits | None = None) -> None:
         self.server, self.common, self.traits = server, common, traits or ServerTraits()
-        self.changes_logprobs = cache(self._changes_logprobs)
+        self.why_not_raw = cache(self._why_not_raw)
+        self.window = cache(self._window)
+        self._thinking_budget = THINKING_BUDGET
 
     def find_traits(self, thinking: bool | None, marker: str | None) -> ServerTraits:
-        """`thinking` and `marker` are the user's. A server that fails shows nothing of itself."""
+        """`thinking` and `marker` are the user's. A server that refuses all shows nothing."""
         try:
             reply = self._find_fields()
-        except BadReplyError:
+        except RefusedError:
             return ServerTraits(thinks=bool(thinking))
-        with suppress(BadReplyError):
+        with suppress(RefusedError):
             reply = self._find_switch(thinking, marker, reply)
         why = reply.lacks.get("logprob") or reply.lacks.get("top_logprob")
         ignored = _OLLAMA_IGNORES if reply.fingerprint == OLLAMA else []
-        with suppress(BadReplyError):
+        with suppress(RefusedError):
             if "temperature" not in self.traits.refused and not self._repeats_at_zero(thinking):
                 ignored = [*ignored, "temperature"]
         thinks = _thinks(reply, marker) if thinking is None else thinking
@@ -50,35 +72,36 @@ class Probe:
 
     def find_fields(self) -> ServerTraits:
         """Only which fields it takes."""
-        with suppress(BadReplyError):
+        with suppress(RefusedError):
             self._find_fields()
             return self.traits
         return ServerTraits()
 
-    def _changes_logprobs(self, sampling: Sampling) -> bool:
-        """Whether its log-probabilities come after this sampling, and so are not the model's."""
+    def _why_not_raw(self, sampling: Sampling) -> str | None:
+        """Why its log-probabilities under this sampling are not the model's own, if so."""
         if "logprobs" not in self.common or "temperature" in self.traits.refused:
-            return False
-        with suppress(BadReplyError):
+            return None
+        # Some servers leave the values alone when they decode greedily, and most do at 1.
+        may_be_raw = sampling.temperature in (0, 1)
+        try:
             raw, halved = (self._first_top(Sampling(temperature=t)) for t in (1.0, 0.5))
             if not _is_scaled(raw, halved):
-                return False
-            # Some servers leave the values alone when they decode greedily, and most do at 1.
-            own = self._first_top(sampling) if sampling.temperature in (0, 1) else {}
-            likeliest = sorted(raw, key=raw.__getitem__)[-5:]
-            return any(
-                abs(raw[token] - own.get(token, -math.inf)) > ROUNDING for token in likeliest
-            )
-        return False
+                return None
+            own = self._first_top(sampling) if may_be_raw else {}
+        except RefusedError:
+            return None if may_be_raw else UNTRIED
+        likeliest = sorted(raw, key=raw.__getitem__)[-5:]
+        gap = max(abs(raw[token] - own.get(token, -math.inf)) for token in likeliest)
+        return SCALED if gap > ROUNDING else None
 
-    @cached_property
-    def window(self) -> int | None:
-        """Ollama's context, if it is short. Other servers refuse what does not fit."""
+    def _window(self, budget: int) -> int | None:
+        """Ollama's context, if this budget can pass it. Other servers refuse what does not fit."""
         if not set(_OLLAMA_IGNORES) <= set(self.traits.ignored):
             return None
-        with suppress(BadReplyError):
-            read = self._ask(FILLER, 1, {}).prompt_length or 0
-            return read + 1 if 0 < read < len(FILLER.split()) else None
+        sent = PROMPT_TOKENS + budget
+        with suppress(RefusedError):
+            read = self._ask(FILLER * sent, 1, {}).prompt_length or 0
+            return read + 1 if 0 < read < sent else None
         return None
 
     def _find_fields(self) -> Completion:
@@ -87,7 +110,7 @@ class Probe:
         if any(name.startswith(_OTHER_SAMPLERS) for name in self.server.extra_body):
             del neutral["samplers"]  # It would turn off those that the user asks for.
         wanted = {**self.common, "temperature": 0.0, "top_p": 1.0, "seed": 1, **neutral}
-        if not (reply := self._try(THINKING_BUDGET, wanted)):
+        if not (reply := self._try(self._thinking_budget, wanted)):
             if not self._try(SHORT_BUDGET, {}):
                 self.traits = replace(self.traits, budget_field="max_completion_tokens")
                 self._ask(EASY, SHORT_BUDGET, {})
@@ -100,7 +123,7 @@ class Probe:
                     taken[name] = found
             neutral = {name: taken[name] for name in neutral if name in taken}
             self.traits = replace(self.traits, refused=[one for one in wanted if one not in taken])
-            reply = self._ask(EASY, THINKING_BUDGET, taken)
+            reply = self._with_room_to_think(taken)
         self.traits = replace(self.traits, neutral=neutral)
         return reply
 
@@ -113,7 +136,7 @@ class Probe:
             asked = merged_fields(
                 fields[bool(thinking)], self.common, {"temperature": 0.0, "seed": 1}
             )
-            if reply := self._try(THINKING_BUDGET, asked):
+            if reply := self._try(self._thinking_budget, asked):
                 replies[name] = reply
                 if _thinks(reply, marker) == thinking:
                     replies = {name: reply}
@@ -139,26 +162,46 @@ class Probe:
         }
         # A difference between two tokens shows the scale best.
         top = {"top_logprobs": self.common.get("top_logprobs") or 2, "seed": 1}
-        return self._ask(
-            OPEN, 1, merged_fields(self.traits.neutral or {}, self.common, asked, top)
-        ).first_top
+        fields = merged_fields(self.traits.neutral or {}, self.common, asked, top)
+        with suppress(RefusedError):
+            return self._ask(OPEN, 1, fields).first_top
+        return self._ask(OPEN, SHORT_BUDGET, fields).first_top  # Some hosts have a least budget.
+
+    def _with_room_to_think(self, fields: Json) -> Completion:
+        """A server with a short context refuses the usual budget."""
+        while self._thinking_budget > SHORT_BUDGET:
+            if reply := self._try(self._thinking_budget, fields):
+                return reply
+            self._thinking_budget = max(SHORT_BUDGET, self._thinking_budget // 4)
+        return self._ask(EASY, SHORT_BUDGET, fields)
 
     def _try(self, budget: int, fields: Json) -> Completion | None:
         """None if the server refuses one of these fields."""
-        try:
+        with suppress(RefusedError):
             return self._ask(EASY, budget, fields)
-        except FailedRequestError as error:
-            names_one = any(name in str(error) for name in (*fields, self.traits.budget_field))
-            if error.status in (400, 422) or (error.status == 500 and names_one):
-                return None
-            raise
+        return None
 
     def _ask(self, prompt: str, budget: int, fields: Json) -> Completion:
         taken = {name: value for name, value in fields.items() if name not in self.traits.refused}
-        messages = [{"role": "user", "content": prompt}]
-        return self.server.complete(
-            self.server.body(messages, {self.traits.budget_field: budget, **taken})
+        asked = {self.traits.budget_field: budget, **taken}
+        body = self.server.body([{"role": "user", "content": prompt}], asked, own_sampling=True)
+        for _ in range(TRIES):
+            try:
+                return self.server.complete(body)
+            except FailedRequestError as error:
+                if _is_refusal(error, asked):
+                    raise RefusedError(str(error)) from None
+                failure = error
+        raise UspaceError(
+            f"{self.server.base_url} failed on the short requests that find out what it does: "
+            f"{failure}\nOnce it answers, run the same command again."
         )
+
+
+def _is_refusal(error: FailedRequestError, fields: Json) -> bool:
+    """llama.cpp refuses a field with status 500, and an empty reply has been asked for again."""
+    names_one = error.status == 500 and any(name in str(error) for name in fields)
+    return error.status in (400, 403, 422) or names_one or isinstance(error, EmptyReplyError)
 
 
 def _thinks(reply: Completion, marker: str | None) -> bool:

@@ -120,6 +120,7 @@ class ReplyReader:
             top_entropy=np.array(top_entropy[:count], np.float32) if top_entropy else None,
             unlisted=max(0, count - len(completion.logprob or pieces)),
             problem=completion.problem,
+            origin=completion.origin,
         )
 
     def _one_piece(self, completion: Completion) -> list[str]:

@@ -80,6 +80,7 @@ class Replayer:
         trace = replace(
             self.recorder.trace(job, request),
             retokenised=completion.token_ids is None,
+            origin=completion.origin,
             top_entropy=np.array(top[: len(job.tokens)], np.float32) if top else None,
         )
         # A log of a stock task has the prompt's whole text, so no template is applied to it.

@@ -75,6 +75,8 @@ class ReplyStore:
         return reply if is_same and self._admits(reply) else None
 
     def _admits(self, reply: Completion) -> bool:
+        if not self._run:  # Each reply of `ask` stands alone, and says whose it is.
+            return True
         with self._lock:
             # A name without a provider gives way to the first that has one.
             if reply.model and self.author in ("", reply.model):
@@ -94,8 +96,8 @@ class ReplyStore:
         )
 
     def _note(self, fields: Json) -> None:
-        if self._run:
-            self._run.note({"server": self._run.manifest["server"] | fields})
+        assert self._run
+        self._run.note({"server": self._run.manifest["server"] | fields})
 
 
 def _request_key(body: Json) -> str:

@@ -1,7 +1,7 @@
 """What a server and a file have in common: their answers come as text, and may be replayed."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.errors import UspaceError
@@ -23,6 +23,8 @@ class ExternalAnswer:
     messages: list[Json] | None = None
     """What the model was asked, unless that is the item's prompt as one user turn."""
     stops: Sequence[str] = ()
+    request: Json = field(default_factory=dict)
+    """For an imported answer whose file has its request, that one's wording and settings."""
 
 
 class CompletionSource(Source):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tasks import TaskItems
@@ -17,6 +16,7 @@ from lm_eval_uspace.sources.chat.completion import (
 )
 from lm_eval_uspace.sources.chat.dialects import is_filter_error
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.files.requests import how_asked
 from lm_eval_uspace.sources.files.saved import COMPLETIONS, FORMATS, SavedAnswers
 
 _NAME = "imported"
@@ -37,20 +37,21 @@ def is_batch_input(record: Json) -> bool:
     )
 
 
-def batch_requests(lines: Iterable[tuple[str, Json]]) -> dict[str, list[Json] | None]:
-    """The messages of a batch's input, by the id that its output repeats."""
-    return {_id(record, {}): _messages({"request": record}, where) for where, record in lines}
+def batch_requests(lines: Iterable[tuple[str, Json]]) -> dict[str, Json]:
+    """The bodies of a batch's input, by the id that its output repeats."""
+    return {_id(record, {}): _request({"request": record}, where) for where, record in lines}
 
 
 def read_completions(
-    path: Path, lines: Records, task: TaskItems, seed: int, requests: dict[str, list[Json] | None]
+    path: Path, lines: Records, task: TaskItems, seed: int, requests: dict[str, Json]
 ) -> Iterator[SavedAnswers]:
     """One for each model that answers in the file, and one without a model for the rest."""
     by_model: dict[str, SavedAnswers] = {}
     for where, record in lines:
         reply = _within(record, "response", "completion", "body")
         completion, item_id = _completion(record, reply, where), _id(record, reply)
-        messages = _messages(record, where) or requests.get(item_id)
+        request = _request(record, where) or requests.get(item_id, {})
+        messages = request.get("messages")
         asked = messages[-1]["content"] if messages else ""
         if task is NO_TASK:
             name = item_id or digest([asked, completion.content if completion else where])[:16]
@@ -67,7 +68,8 @@ def read_completions(
         saved.is_batch |= "custom_id" in record
         if completion:
             completion = completion.checked_against(messages or [{"content": item.with_options}])
-            saved.answers.append(ExternalAnswer(item, completion, where, messages))
+            how = how_asked(item, request, task.item_set.wording) if request else {}
+            saved.answers.append(ExternalAnswer(item, completion, where, messages, request=how))
         else:
             saved.failed.append(item)
     yield from by_model.values()
@@ -113,15 +115,16 @@ def _id(record: Json, reply: Json) -> str:
     return next((str(one).strip() for one in ids if one is not None), "")
 
 
-def _messages(record: Json, where: str) -> list[Json] | None:
+def _request(record: Json, where: str) -> Json:
+    """Empty unless it has `messages`."""
     request = record.get("request")
-    given: Any = (_within(request, "body") if isinstance(request, dict) else record).get("messages")
-    if given is None:
-        return None
+    body = _within(request, "body") if isinstance(request, dict) else record
+    if (given := body.get("messages")) is None:
+        return {}
     if not (
         isinstance(given, list)
         and given
         and all(isinstance(one, dict) and isinstance(one.get("content"), str) for one in given)
     ):
         raise UspaceError(f"{where}: each of its `messages` needs a role and a text as content.")
-    return given
+    return body
