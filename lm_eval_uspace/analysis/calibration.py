@@ -17,9 +17,9 @@ from lm_eval_uspace.analysis.numbers.fitted import (
 from lm_eval_uspace.analysis.promise import Promise
 from lm_eval_uspace.analysis.read.inputs import Inputs
 from lm_eval_uspace.analysis.scored import (
-    HOW_TO_COMPLETE,
     Answer,
     ScoredCell,
+    how_to_complete,
     question_names,
     repeat_sentences,
     why_unfair,
@@ -107,7 +107,7 @@ def make_gate(
 ) -> tuple[Gate, list[str]]:
     """The gate for one model's cells among `inputs`, and what to say of it."""
     if any(cell.lacks_many for cell in cells):
-        raise UspaceError(f"No gate is made: {why_unfair(cells)}. {HOW_TO_COMPLETE}")
+        raise UspaceError(f"No gate is made: {why_unfair(cells)}. {how_to_complete(cells)}")
     chosen = checked_choice(cells, fit_on)
     names = feature_names(cells, chosen)
     found = calibrate(_labelled(cells, names), risk, confidence)

@@ -16,6 +16,7 @@ from lm_eval_uspace.analysis.stats.bins import usable_share
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
+from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.model.leaks import Leaks
 from lm_eval_uspace.scores.registry import SCORES, free_scores
@@ -26,7 +27,6 @@ from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUS
 from lm_eval_uspace.words import untagged
 
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
-HOW_TO_COMPLETE = "Run the same command again, or send those requests again and import the replies."
 PREDICTION = "prediction"
 SHARES = tuple(f"share_{kind}" for kind in CATEGORIES)
 ALONG, TENTHS = "along", 10
@@ -178,7 +178,15 @@ class ScoredCell:
     @property
     def lacks_many(self) -> bool:
         """Whether so many answers are missing that the rest allow no verdict."""
-        return len(self.missing) > MOST_MISSING * (len(self.ids) + len(self.missing))
+        lacking = len(self.missing) + self.unjudged
+        return lacking > MOST_MISSING * (len(self.ids) + len(self.missing))
+
+    @cached_property
+    def unjudged(self) -> int:
+        """The answers that await the judge. Those came late or were continued, and so are long."""
+        if not (self.facts and JUDGE in (self.facts.rule, self.facts.base_rule)):
+            return 0
+        return sum(bool(one.item.golds) for one in compress(self.answers, self.status == UNGRADED))
 
     @cached_property
     def truncated(self) -> Bools:
@@ -257,9 +265,19 @@ def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
 
 def why_unfair(cells: Sequence[ScoredCell]) -> str:
     """For cells of which one `lacks_many`."""
-    missing = sum(len(cell.missing) for cell in cells)
+    missing, unjudged = sum(len(c.missing) for c in cells), sum(c.unjudged for c in cells)
     total = missing + sum(len(cell.ids) for cell in cells)
-    return f"{missing:,} of {total:,} answers are missing, and those tend to be long and wrong"
+    ways = ["are missing"] * bool(missing) + ["lack the judge's verdict"] * bool(unjudged)
+    return (
+        f"{missing + unjudged:,} of {total:,} answers {' or '.join(ways)}, and those tend to be "
+        "long and wrong"
+    )
+
+
+def how_to_complete(cells: Sequence[ScoredCell]) -> str:
+    if any(cell.missing for cell in cells):
+        return "Run the same command again, or send those requests again and import the replies."
+    return "Run `uspace grade FOLDER --rule judge` again, or label them."
 
 
 def score_names(cells: Iterable[ScoredCell]) -> list[str]:

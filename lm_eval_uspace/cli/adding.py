@@ -37,7 +37,8 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_to_runs(args: argparse.Namespace, methods: Callable[[Scoring], list[Method]]) -> int:
     """Say what it costs, and do it. Returns the exit status."""
-    chosen = choose_cells(args)
+    # Options that were ranked by likelihood leave no answer to read.
+    chosen = [one for one in choose_cells(args) if not one[0].settings.of_choices]
     store = VerdictStore(run for run, _ in chosen)
     check_stored(args.grading, [cell for _, cells in chosen for cell in cells], store)
     for note in filter(None, (run.strays_note() for run, _ in chosen)):

@@ -13,7 +13,7 @@ from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
 from lm_eval_uspace.analysis.read.from_table import row_keys, score_cells
 from lm_eval_uspace.analysis.read.inputs import is_table, parse_columns, read_inputs
-from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, ScoredCell, why_unfair
+from lm_eval_uspace.analysis.scored import ScoredCell, how_to_complete, why_unfair
 from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
 from lm_eval_uspace.console import say
 from lm_eval_uspace.data.tables.csv_text import unguarded
@@ -155,7 +155,7 @@ def _say_how_it_did(gate: Gate, decisions: Decisions) -> bool:
     for reason, n in Counter(one.reason for one in undecided).most_common(5):
         say(wrapped(f"{n:,} deferred without a probability: {reason}."))
     if not is_fair:
-        say(wrapped(f"The risk cannot be checked: {why_unfair(cells)}. {HOW_TO_COMPLETE}"))
+        say(wrapped(f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"))
         return False
     for sentence in _verdict(whole, audits, risk):
         say(wrapped(sentence))

@@ -10,7 +10,7 @@ from pathlib import Path
 from lm_eval_uspace.cli.reading import add_encoding_argument
 from lm_eval_uspace.console import Progress, say
 from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.grading.grader import Grader, judge_name
+from lm_eval_uspace.grading.grader import Grader, check_stored, judge_name
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
 from lm_eval_uspace.grading.labels import REPORTED, store_labels
 from lm_eval_uspace.grading.rules import JUDGE, RULES
@@ -39,15 +39,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "base_url=URL,model=NAME "
         f"(default: {DEFAULT_JUDGE})",
     )
+    about = "for --labels without the column `reported`: the rule that its report was made under"
+    parser.add_argument("--grading", metavar="RULE", help=about)
     add_encoding_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.judge and args.rule != JUDGE:
         raise UspaceError("--judge is for --rule judge. Drop it, or choose that rule.")
+    if args.grading and not args.labels:
+        raise UspaceError("--grading is for --labels. To grade by a rule, give --rule alone.")
     runs, failed = [run for folder in args.folders for run in load_runs(folder)], 0
     if args.labels:
-        _store_labels(args.labels.expanduser(), runs, args.encoding)
+        _store_labels(args.labels.expanduser(), runs, args.encoding, args.grading)
     else:
         failed = _grade_runs(runs, args.rule, args.judge)
     if failed:
@@ -104,8 +108,9 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     return tally["failed"]
 
 
-def _store_labels(path: Path, runs: list[Run], encoding: str | None) -> None:
-    counts = store_labels(path, runs, encoding)
+def _store_labels(path: Path, runs: list[Run], encoding: str | None, grading: str | None) -> None:
+    check_stored(grading, [cell for run in runs for cell in run.cells()], VerdictStore(runs))
+    counts = store_labels(path, runs, encoding, grading)
     say(f"Stored {count(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict.")
     vouch = f"To store a row as it stands, empty its cell in the column `{REPORTED}`."
     if counts.overruled:

@@ -93,18 +93,18 @@ class ItemSet:
     """Of every field of every item served."""
     is_paper: bool
     part_of: str = ""
-    """For `--samples` of a few-shot task, a hash that its other parts share.
+    """For `--samples` of a few-shot task, or an imported log, a hash that its other parts share.
 
-    Their examples are drawn anew, so each part has a `content_sha256` of its own.
+    Each part has a `content_sha256` of its own.
     """
     wording: str = ""
     """The user's own template for the prompts, if there is one."""
     unworded_sha256: str = ""
-    """With a `wording`, the `content_sha256` that these questions have under the usual one."""
+    """A hash of the questions without their `wording` or their drawn examples, if they have any."""
 
     @property
     def questions_sha256(self) -> str:
-        """The same under every wording."""
+        """The same under every wording, and every draw of a few-shot task's examples."""
         return self.unworded_sha256 or self.content_sha256
 
     @property

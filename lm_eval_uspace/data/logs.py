@@ -22,6 +22,7 @@ TaskVerdicts = Mapping[str, bool | None]
 None stands for a metric that is there, but is not 0 or 1.
 """
 _MOST_WORDS = 8
+_AN_ID = re.compile(r"(.*_|q|uu|gu)?(id|idx|ind|index)", re.IGNORECASE)
 _DATE = r"(?P<date>\d{4}-\d\d-\d\dT[\d.-]+?)"
 _SAMPLES = re.compile(rf"samples_(?P<task>.+?)(?:_{_DATE})?\.jsonl(?:\.gz)?")
 _RESULTS = re.compile(rf".*_{_DATE}\.json(?:\.gz)?")
@@ -100,6 +101,15 @@ class Log:
         )
 
     @property
+    def setup(self) -> str:
+        """A hash of how the model was asked, which the parts of one run share."""
+        task = dict(self.results.get("configs", {}).get(self.task, {}), metadata=None)
+        args = self.results.get("config", {}).get("model_args")
+        args = dict(args, run_dir=None) if isinstance(args, dict) else args
+        prompting = [self.results.get(name) for name in ("system_instruction", "chat_template")]
+        return digest([task, args, prompting])
+
+    @property
     def seed(self) -> str:
         seed = self.results.get("config", {}).get("torch_seed")
         return "" if seed is None else str(seed)
@@ -131,7 +141,10 @@ def refuse_other_logs(path: Path, first: Json, formats: str) -> None:
 
 
 def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) -> list[Log]:
-    """Each file that cannot be used gets a note. Of several runs of a task the latest is taken."""
+    """Each file that cannot be used gets a note.
+
+    Of several runs of a task the latest is taken, with those that hold other items of the same run.
+    """
     logs, reasons = [], []
     for file in dict.fromkeys(file.resolve() for file in files):
         try:
@@ -144,11 +157,14 @@ def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) 
     latest = []
     for same in grouped(logs, lambda log: (log.model, log.task, log.seed)).values():
         *earlier, last = sorted(same, key=lambda log: log.date)
-        notes += [
-            f"{log.path} is left out for the later {last.path.name}. Name it alone to see it."
-            for log in earlier
-        ]
-        latest.append(last)
+        parts = [last]
+        for log in reversed(earlier):
+            if log.setup == last.setup and all(log.items.keys().isdisjoint(p.items) for p in parts):
+                parts.append(log)
+            else:
+                left_out = f"{log.path} is left out for the later {last.path.name}."
+                notes.append(f"{left_out} Name it alone to see it.")
+        latest += parts
     return latest
 
 
@@ -177,7 +193,7 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
                     item.keep_texts(sample)
                 if with_responses:
                     item.response = _response(sample, config.get("target_delimiter", " "))
-                    item.question = digest(sample["arguments"])[:24]
+                    item.question = _question(sample, config)
                     filtered = next(iter(sample.get("filtered_resps") or ()), None)
                     item.predictions[name] = as_prediction(filtered, sample["resps"][0][0])
     except UspaceError:
@@ -192,6 +208,13 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
     if len({type(item.response) for item in log.items.values()}) > 1:
         raise UspaceError("it mixes generated answers and multiple choice.")
     return log
+
+
+def _question(sample: Json, config: Json) -> str:
+    """A few-shot prompt has other examples each time, so its document must tell, without ids."""
+    if not (config.get("num_fewshot") and isinstance(sample.get("doc"), dict)):
+        return digest(sample["arguments"])[:24]
+    return digest({k: v for k, v in sample["doc"].items() if not _AN_ID.fullmatch(k)})[:24]
 
 
 def _question_id(sample: Json) -> str | None:

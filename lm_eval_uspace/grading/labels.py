@@ -1,6 +1,7 @@
 """A person's labels: rows of answers.csv, each traced back to the answer that it is about."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, as_truth
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import Grader
+from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.cell import Cell
@@ -52,14 +54,23 @@ class LabelCounts:
 class _NamedCell:
     """One cell, under every name that a report may have given it."""
 
-    def __init__(self, cell: Cell, store: VerdictStore) -> None:
+    def __init__(self, cell: Cell, store: VerdictStore, made_under: str | None) -> None:
         self.cell, self.grader = cell, Grader([cell], store)
+        self.reporter = Grader([cell], store, made_under)
         self.names = {
             "model": in_one_cell(cell.run.model),
             "task": cell.task,
             "seed": str(cell.seed),
         }
         self.ids = grouped(sorted(cell.planned()), lambda id_: _as_retyped(in_one_cell(id_)))
+
+    @property
+    def other_rules(self) -> list[str]:
+        """Those that a report on it could also have been made under."""
+        return [*self.grader.rules, *[JUDGE] * (JUDGE in self.grader.store.rules)]
+
+    def under(self, rule: str, trace: Trace) -> bool | None:
+        return self.grader.under(rule, self.cell, trace).correct
 
     def fits(self, typed: Typed, name: str) -> bool:
         cell, given = self.cell, typed[name]
@@ -73,7 +84,8 @@ class _NamedCell:
         if not parts or parts["task"] != cell.task:
             return False
         if parts["tag"] and not cell.items.part_of:
-            return cell.items.questions_sha256.startswith(parts["tag"])
+            hashes = cell.items.questions_sha256, cell.items.content_sha256
+            return any(one.startswith(parts["tag"]) for one in hashes)
         file = (parts["file"] or "").removeprefix(cell.items.content_sha256[:8] + "/")
         return cell.file().as_posix().endswith(file)
 
@@ -85,12 +97,17 @@ class _NamedCell:
         return [trace for id_ in ids if (trace := self.cell.find(id_))]
 
 
-def store_labels(path: Path, runs: list[Run], encoding: str | None = None) -> LabelCounts:
-    """Store the labels in a file: all of them, or none and an error that names the row at fault."""
+def store_labels(
+    path: Path, runs: list[Run], encoding: str | None = None, made_under: str | None = None
+) -> LabelCounts:
+    """Store the labels in a file: all of them, or none and an error that names the row at fault.
+
+    `made_under` is the `--grading` of the report that wrote the file, if that lacks `reported`.
+    """
     store, counts = VerdictStore(runs), LabelCounts()
     stored = (cell for run in runs if not run.settings.of_choices for cell in run.cells())
-    cells = {cell: _NamedCell(cell, store) for cell in stored}
-    for row in _read_rows(path, list(cells.values()), encoding):
+    cells = {cell: _NamedCell(cell, store, made_under) for cell in stored}
+    for row in _read_rows(path, list(cells.values()), encoding, is_sure=bool(made_under)):
         answers = [(cell, cell.read(item_id)) for cell, item_id in row.item_ids.items()]
         finished = [(cell, trace) for cell, trace in answers if not trace.fault]
         if not finished:
@@ -111,12 +128,15 @@ def store_labels(path: Path, runs: list[Run], encoding: str | None = None) -> La
     return counts
 
 
-def _read_rows(path: Path, cells: list[_NamedCell], encoding: str | None) -> list[LabelRow]:
+def _read_rows(
+    path: Path, cells: list[_NamedCell], encoding: str | None, *, is_sure: bool
+) -> list[LabelRow]:
     """Each answer once. An edited row stands for the unedited ones of the same answer."""
     table = read_table(path, Columns.of([("id",), ("correct",)], {}), encoding)
     has_reported = REPORTED in table.columns
     reported = table.booleans(REPORTED) if has_reported else [None] * len(table.rows)
     rows: dict[str, LabelRow] = {}
+    better_fit = Counter[str]()
     by_place: dict[tuple[tuple[Cell, str], ...], LabelRow] = {}
     for row, correct, before in zip(table.rows, table.booleans("correct"), reported, strict=True):
         if correct is None:
@@ -126,8 +146,11 @@ def _read_rows(path: Path, cells: list[_NamedCell], encoding: str | None) -> lis
             found = _meant(typed, cells)
             named, trace = found[0]
             if "gold" in table.columns and not has_reported:
-                # It is a report's file that has lost the column, so the run's own rule stands in.
-                before = named.grader.under(named.grader.rule, named.cell, trace).correct
+                # It is a report's file that lacks the column, so that report's rule stands in.
+                before = named.under(named.reporter.rule, trace)
+                for rule in [] if is_sure else named.other_rules:
+                    fits = [verdict == correct for verdict in (named.under(rule, trace), before)]
+                    better_fit[rule] += fits[0] - fits[1]
             item_ids = {one.cell: its_trace.item_id for one, its_trace in found}
             new = LabelRow(row.line, correct, correct != before, item_ids)
             name = answer_name(named.cell, trace)
@@ -146,6 +169,12 @@ def _read_rows(path: Path, cells: list[_NamedCell], encoding: str | None) -> lis
     if not rows:
         raise UspaceError(
             f"{path} has no label for these runs. Fill its column `correct` with 1 and 0."
+        )
+    if likelier := list(+better_fit):
+        raise UspaceError(
+            f"{path} has no column `{REPORTED}`, so only the rule of its report shows which rows "
+            f"you changed, and it is nearer to {likelier[0]} than to the run's own. Name that "
+            "report's rule with --grading. No label was stored."
         )
     return list(rows.values())
 

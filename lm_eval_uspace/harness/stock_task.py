@@ -167,8 +167,9 @@ class StockTask:
         config = {k: v for k, v in vars(task.config).items() if k not in NOT_OF_ITEMS}
         flags = ("system_instruction", "apply_chat_template", "fewshot_as_multiturn")
         parts: list[object] = [config, [options.get(name) for name in flags], _hash(task.eval_docs)]
-        part_of = ""
+        part_of = questions = ""
         if shots:
+            questions = _hash([*parts, _hash(task.fewshot_docs())])
             # Examples are drawn item by item, so they depend on which items a process has.
             sampler = getattr(task, "sampler", None)
             random = sampler.rnd if sampler else task.fewshot_rnd
@@ -176,9 +177,8 @@ class StockTask:
             part_of = _hash(parts) if options.get("samples") else ""
             parts += [options.get("world_size"), options.get("samples")]
         size, source = len(task.eval_docs), f"{STOCK_TASK}{self.name}, {shots}-shot"
-        return ItemSet(
-            source, size, 0, ids_sha256(map(str, range(size))), _hash(parts), False, part_of
-        )
+        ids = ids_sha256(map(str, range(size)))
+        return ItemSet(source, size, 0, ids, _hash(parts), False, part_of, "", questions)
 
 
 def _hash(values: Iterable[object]) -> str:

@@ -1,6 +1,7 @@
 """The yes or no that a chat judge's reply comes to, wherever in the reply it stands."""
 
 import re
+import unicodedata
 
 # "No name is shared", "No. 10" and "yes or no" hold no verdict.
 _YES_OR_NO = re.compile(
@@ -13,6 +14,12 @@ _CONCLUSION = re.compile(
     r"|\b(?:verdict|conclusion|judge?ment|decision|result))(?: is)?[\s:=-]+$"
     r"|\b(?:so|thus|therefore|hence|overall|actually|wait|i(?: would|d)? say)[ ,:]+$"
 )
+_LABELLED = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*(?:%s)(?=$|[\n.,;!]| [-(])"
+_IN_OTHER_WORDS = {
+    "no": re.compile(_LABELLED % "false|incorrect|wrong|(?:mis|no |not a )match|not correct"),
+    "yes": re.compile(_LABELLED % "true|correct|right|(?:a )?match"),
+}
+_UNREAD = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
 _HEDGE = re.compile(
     r"\b(?:if|whether|unless|maybe|perhaps|might|unclear|unsure|not sure|(?:cannot|cant|not) say)\b"
 )
@@ -33,6 +40,9 @@ def final_verdict(reply: str) -> bool | None:
         return None
     text = text.replace("\\boxed", "verdict: ")
     text = re.sub(r"\\text\w*|</?\w+>|[*_`#$\"'\u2018-\u201d{}\[\]\r]", "", text).strip()
+    text = "\n".join(map(str.strip, "".join(map(_without_symbol, text)).split("\n"))).strip()
+    for word, pattern in _IN_OTHER_WORDS.items():
+        text = pattern.sub(f"verdict: {word}", text)
     stated = [
         (found, is_concluded)
         for found in _YES_OR_NO.finditer(text)
@@ -49,6 +59,11 @@ def final_verdict(reply: str) -> bool | None:
     return None if _HEDGE.search(lead) or _takes_back(rest, is_yes=is_yes) else is_yes
 
 
+def _without_symbol(sign: str) -> str:
+    """A tick or a cross beside a verdict adds nothing to it."""
+    return "" if unicodedata.category(sign) in ("So", "Mn") else sign
+
+
 def _opens_sentence(before: str) -> bool:
     """The yes after "Do they differ?" answers another question than ours."""
     if before.rstrip().endswith("?"):
@@ -59,7 +74,8 @@ def _opens_sentence(before: str) -> bool:
 def _takes_back(rest: str, *, is_yes: bool) -> bool:
     """A "but" is taken for a change of mind, unless what follows it bears the verdict out."""
     against = _FAULT if is_yes else _SAMENESS
-    if against.search(rest) or re.search(r"\bno[.!]?$" if is_yes else r"\byes\b", rest):
+    says_the_opposite = "no" in _YES_OR_NO.findall(rest) if is_yes else re.search(r"\byes\b", rest)
+    if says_the_opposite or against.search(rest) or _UNREAD.search(rest):
         return True
     _, *turns = _TURN.split(rest)
     if not turns:

@@ -23,7 +23,7 @@ from lm_eval_uspace.sources.token_reuse import adopt, best_first
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import Engine, Sampling, Setup
+from lm_eval_uspace.store.settings import NO_BASIS, Engine, Sampling, Setup
 from lm_eval_uspace.store.trace import Trace
 
 
@@ -56,12 +56,16 @@ class LocalSource(Source):
             weights=source.recorder.spec.identity,
             prompt=prompter.chat.settings(),
             marker=prompter.marker,
+            # The run's basis belongs to its block, and is needed wherever the run has one.
+            block=source.recorder.spec.block,
+            basis=then.basis if source.recorder.has_lens else NO_BASIS,
         )
         if differing := run.differences(now):
             commit = manifest["provenance"].get("commit") or "COMMIT"
             raise UspaceError(
                 f"{source.model} differs from the model of {run.path} in {', '.join(differing)}. "
-                f"Point to the same model with --model_args pretrained=...,revision={commit}."
+                "Drop what changes that from --model_args, or point to the same model with "
+                f"pretrained=...,revision={commit}."
             )
         source.recorder.basis = run.basis
         return source, setup

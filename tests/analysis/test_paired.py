@@ -106,3 +106,56 @@ def test_runs_of_one_model_are_named_by_what_differs_and_take_their_own_labels(t
 
 def test_the_rate_of_anchor_words_counts_whole_words():
     assert anchor_rate("It is Unclear, or ambiguous; unclearish too.") == 2 / 7
+
+
+def test_the_same_answers_under_two_budgets_differ_only_in_what_was_cut(tmp_path):
+    whole = make_columns([("long", "t", 1)], n=300) | {"status": ["scored"] * 300}
+    is_cut = whole["length"] > np.median(whole["length"])
+    cut = whole | {"model": ["short"] * 300, "status": np.where(is_cut, "truncated", "scored")}
+    tables = [write_table(tmp_path / f"{n}.csv", own) for n, own in enumerate((whole, cut))]
+    report = Report(tmp_path / "out", *tables, "--compare-models", "long:short")
+    for where in ({"metric": "acc"}, {"score": "good", "metric": "auroc"}):
+        (row,) = report.rows("models", **where)
+        assert [float(row[name]) for name in ("value", "low", "high")] == [0, 0, 0]
+        assert int(row["n"]) == (~is_cut).sum()
+    lost = whole["correct"][is_cut].sum() / 300
+    assert report.number("models", metric="acc_all") == pytest.approx(lost)
+    assert "depends on the unfinished answers" in report.text
+
+
+def test_a_seed_on_a_few_hard_items_makes_no_difference_between_equal_runs(tmp_path):
+    first = make_columns([("a", "t", 1)], n=300)
+    hard = np.argsort(first["correct"])[90:130]
+    second = {name: np.array(own)[hard] for name, own in first.items()} | {"seed": [2] * 40}
+    own = (first, second, first | {"model": ["b"] * 300})
+    tables = [write_table(tmp_path / f"{n}.csv", one) for n, one in enumerate(own)]
+    report = Report(tmp_path / "out", *tables, "--compare-models", "a:b")
+    for where in ({"metric": "acc"}, {"score": "good", "metric": "auroc"}):
+        assert report.number("models", **where) == pytest.approx(0)
+    assert "340 of 340 answers were scored, and the mean accuracy" in report.text
+    assert "a, t, seed 2 has under 30" in report.text
+
+
+def test_other_seeds_on_the_same_items_give_the_difference_of_the_means(tmp_path):
+    cells = [("a", "t", 1), ("a", "t", 2), ("a", "t", 3), ("b", "t", 3), ("b", "t", 4)]
+    table = write_table(tmp_path / "t.csv", make_columns(cells))
+    report = Report(tmp_path / "out", table, "--compare-models", "a:b")
+    where = {"score": "good", "metric": "auroc_lc"}
+    a, b = (report.number("averages", model=model, items="own", **where) for model in "ab")
+    assert report.number("models", **where) == pytest.approx(a - b)
+
+
+def test_an_id_that_names_another_question_is_no_shared_item(tmp_path):
+    columns = make_columns([("a", "t", 1), ("b", "t", 1)], n=100)
+    columns["question"] = [f"What is no. {n}?" for n in (*range(100), *range(60), *range(200, 240))]
+    table = write_table(tmp_path / "t.csv", columns)
+    report = Report(tmp_path / "out", table, "--compare-models", "a:b")
+    assert report.number("models", "n", metric="acc") == 60
+
+
+def test_a_score_on_few_answers_is_marked_beside_the_others(tmp_path, capsys):
+    columns = make_columns([("a", "t", 1), ("b", "t", 1)])
+    columns["rare"] = [value if n % 25 == 0 else "" for n, value in enumerate(columns["good"])]
+    Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    (line,) = [one for one in capsys.readouterr().out.splitlines() if one.startswith("rare")]
+    assert line.count("(on 10)") == 2

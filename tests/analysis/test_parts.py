@@ -96,3 +96,71 @@ def test_files_of_one_name_are_two_tasks_and_a_moved_and_grown_one_is_a_version(
     made, *counts = averaged()
     assert counts == [601, 601]
     assert {one["correct"] for one in made.rows("answers", question=row["question"])} == {"1"}
+
+
+def test_a_few_questions_of_each_do_not_make_two_files_one(tmp_path, server):
+    runs = tmp_path / "runs"
+    for topic in ("biology", "law"):
+        run_file(server, runs, tmp_path / topic / "test.csv", topic, 40)
+    mixed = {"question": ["biology 1?", "law 1?"], "answer": ["Paris"] * 2}
+    metadata = json.dumps({"file": str(write_table(tmp_path / "try.csv", mixed))})
+    command(*server(runs), "--tasks", "uspace_custom", "--metadata", metadata)
+    names = {f"uspace_custom ({name}.csv)" for name in ("biology/test", "law/test", "try")}
+    assert {row["task"] for row in Report(tmp_path / "out", runs).rows("items")} == names
+
+
+def test_seeds_of_a_few_shot_task_are_one_task_whatever_examples_they_draw(tmp_path, server):
+    flags = ["--include_path", tmp_path, "--tasks", Bench(tmp_path).task("say", **SAY)]
+    flags += ["--num_fewshot", 2, "--gen_kwargs", "do_sample=True,temperature=1"]
+    for seed in (1, 2):
+        command(*server(tmp_path / "runs"), *flags, "--seed", seed)
+    report = Report(tmp_path / "out", tmp_path / "runs")
+    assert {(row["task"], row["seed"]) for row in report.rows("items")} == {
+        ("say", s) for s in "12"
+    }
+    command(*server(tmp_path / "runs"), *flags, "--seed", "0,0,2,3")
+    assert (
+        len({row["task"] for row in Report(tmp_path / "out", tmp_path / "runs").rows("items")}) == 3
+    )
+
+
+def write_log(folder, ids, date):
+    """Of a few-shot task in which items 0 to 9 ask the same questions as 10 to 19, and so on."""
+    folder.mkdir()
+    samples = [
+        {
+            "doc_id": id_,
+            "doc": {"id": id_, "q": f"No. {id_ % 10}?"},
+            "arguments": {"gen_args_0": {"arg_0": f"Example {id_}. No. {id_ % 10}?", "arg_1": {}}},
+            "resps": [["so " * id_ + "Paris"]],
+            "filter": "none",
+            "metrics": ["acc"],
+            "acc": id_ % 2,
+        }
+        for id_ in ids
+    ]
+    (folder / f"samples_t_{date}.jsonl").write_text("\n".join(map(json.dumps, samples)))
+    results = {"model_name": "m", "configs": {"t": {"num_fewshot": 1}}}
+    results["n-samples"] = {"t": {"original": 30, "effective": len(ids)}}
+    (folder / f"results_{date}.json").write_text(json.dumps(results))
+    return folder
+
+
+def test_logs_of_a_runs_parts_merge_and_show_their_repeats(tmp_path):
+    parts = [
+        write_log(tmp_path / "a", range(12), "2026-01-01T00-00-00.1"),
+        write_log(tmp_path / "b", range(12, 30), "2026-01-02T00-00-00.1"),
+    ]
+    for part in parts:
+        assert main(["import", str(part), "--model_args", f"run_dir={tmp_path / 'runs'}"]) == 0
+    for paths in (parts, [tmp_path / "runs"]):
+        report = Report(tmp_path / "out", *paths)
+        assert [row["task"] for row in report.rows("items")] == ["t"] * 30
+        assert "20 of 30 items repeat another's question" in report.text
+
+
+def test_the_terminal_says_when_runs_recorded_different_rules(tmp_path, capsys):
+    for rule in ("paper", "careful"):
+        make_cell(make_run(tmp_path / "runs", rule), 30, grading=rule)
+    Report(tmp_path / "out", tmp_path / "runs")
+    assert "all are graded by careful here" in " ".join(capsys.readouterr().out.split())

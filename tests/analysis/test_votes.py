@@ -137,3 +137,19 @@ def test_a_stock_tasks_prediction_is_what_its_filter_found():
     worked = "First add two and two, and then take the sum, which is 4."
     assert [as_prediction(one, worked) for one in ("4", "[invalid]", worked)] == ["4", "", ""]
     assert as_prediction("Paris", " Paris") == "Paris"
+
+
+def test_one_answer_and_a_majority_are_compared_on_the_same_items(tmp_path):
+    """Only the easy items have several seeds, and an item's answers are all the same."""
+    rows = [
+        (item, seed, "A", int(item % 10 < (9 if item < 120 else 2)), 5 + seed, item)
+        for item in range(200)
+        for seed in range(4 if item < 120 else 1)
+    ]
+    table = write_table(
+        tmp_path / "t.csv", dict(zip(COLUMNS, zip(*rows, strict=True), strict=True))
+    )
+    report = Report(tmp_path / "out", table, figures=1)
+    assert "One answer is right on 90.0%, and the majority of 4 on 90.0%" in report.text
+    assert "Every point is on the same 120 items" in report.html
+    assert report.number("votes", method="majority", k="1") == pytest.approx(0.62)

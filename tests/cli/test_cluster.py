@@ -155,6 +155,7 @@ def test_the_estimate_spans_the_real_budget_where_the_trial_cut_answers_off():
     )
     facts = trial._estimates(setup, [cut] * 4, {cut.task: 400}, 6, 0.6, 1, False)
     assert facts["whole run"].startswith("11 minutes to 110 minutes")
+    assert " 0 seconds" not in facts["baselines"] and "tokur" in facts["baselines"]
     assert facts["replay"].startswith("60 seconds to 10 minutes")
 
 

@@ -273,3 +273,33 @@ def test_a_chat_model_that_says_neither_yes_nor_no_gives_no_verdict(thinker, mon
     for reply, correct in {"**Yes**.": True, "No, it": False, "Nothing": None}.items():
         monkeypatch.setattr(judges.ChatJudge, "reply", lambda *_, reply=reply: reply)
         assert grade("triviaqa", "Rome", **given).correct is correct
+
+
+def test_answers_that_await_the_judge_allow_no_verdict_and_no_gate(
+    tmp_path, cell, scripted, capsys
+):
+    assert uspace_grade(tmp_path, "--rule", "judge") == 0
+    answer(cell, ["A late answer."] * 9)
+    made = report(tmp_path, "--grading", "judge")
+    (row,) = made.rows("metrics", metric="acc")
+    right = list(verdicts(made).values()).count("1")
+    bounds = float(row["low"]), float(row["high"])
+    assert row["value"] == "" and bounds == pytest.approx((right / 87, (right + 9) / 87))
+    assert {row["verdict"] for row in made.rows("comparisons")} == {"undefined"}
+    words = ["calibrate", str(tmp_path / "runs"), "--risk", "0.5", "--out", str(tmp_path / "g")]
+    assert main([*words, "--grading", "judge"]) == 1
+    assert "9 of 90 answers lack the judge's verdict" in capsys.readouterr().err
+    assert main(words) == 0
+
+
+def test_a_file_without_reported_is_not_read_against_the_wrong_rule(tmp_path, cell, capsys):
+    answer(cell, ["It is Romania."] * 9)
+    rows = report(tmp_path, "--grading", "careful").rows("answers")
+    for row in rows:
+        del row["reported"]
+        row["correct"] = "1" if row["id"] in ("q10", "q11") else row["correct"]
+    labels = save(tmp_path / "old.csv", rows)
+    assert uspace_grade(tmp_path, "--labels", labels) == 1
+    assert "nearer to careful" in capsys.readouterr().err
+    assert uspace_grade(tmp_path, "--labels", labels, "--grading", "careful") == 0
+    assert "Stored 2 labels" in capsys.readouterr().out

@@ -9,6 +9,7 @@ import tiny
 import torch
 from driving import evaluate, traces_by_id
 from engines import small_chunks
+from harness.test_stock_tasks import PICK, Bench
 from made_runs import Report, make_cell, make_run, write_table
 from sklearn.metrics import roc_auc_score
 
@@ -271,3 +272,51 @@ def test_the_kinds_of_doubt_at_the_read_out_and_along_the_thinking(tmp_path):
     assert again.rows("items") == report.rows("items") and not again.rows(
         "metrics", score="share_ambiguity"
     )
+
+
+@pytest.mark.parametrize("change", ["block=1", "lens=off"])
+def test_padding_refuses_another_reading_than_the_runs(change, runs, capsys):
+    assert main(["study", "padding", str(runs), "--model_args", change]) == 1
+    assert "Drop what changes that" in capsys.readouterr().err
+
+
+def test_a_padding_study_keeps_its_work_when_the_run_grows(folder, tmp_path, capsys):
+    words = ["study", "padding", str(tmp_path / "runs"), "--multiples", "1"]
+    medians = []
+    for limit in (3, 40):
+        runs = run_on(folder, tmp_path, limit=limit)
+        lengths = [len(one.token_ids) for one in traces_by_id(runs).values() if not one.fault]
+        medians.append((round(np.median(lengths)), len(lengths)))
+        assert main(words) == 0
+    assert medians[0][0] != medians[1][0]
+    assert f"padding: {medians[0][1]} items done" in capsys.readouterr().out
+
+
+def test_shards_in_separate_folders_all_count_in_the_padding_study(folder, tmp_path):
+    folders, medians = [], []
+    for index in range(3):
+        (root := tmp_path / str(index)).mkdir()
+        folders.append(runs := run_on(folder, root, n=18, model_args={"shard": f"{index}/3"}))
+        assert main(["study", "padding", str(runs), "--multiples", "4"]) == 0
+        (added,) = added_scores(load_runs(runs)[0].cells()[0], STUDIES)
+        medians += [added.settings["median"]] * len(added.records())
+    assert len(set(medians)) > 1
+    report = Report(tmp_path / "out", *folders)
+    assert {row["tokens"] for row in report.rows("padding")} == {str(round(4 * np.mean(medians)))}
+    assert f"| Answers | {len(medians)} |" in report.text
+
+
+def test_layers_under_other_blocks_are_counted_and_not_mixed_in(runs, folder, tmp_path):
+    run_on(folder, tmp_path, limit=10, torch_random_seed=2)
+    for seed, blocks in (("1234", "0,2"), ("2", "1")):
+        assert main(["study", "layers", str(runs), "--seeds", seed, "--blocks", blocks]) == 0
+    report = Report(tmp_path / "out", runs)
+    assert {row["block"] for row in report.rows("layers")} == {"0", "2"}
+    assert "others were studied with other blocks" in report.text
+
+
+def test_a_study_passes_over_a_run_of_ranked_options(runs, folder, tmp_path):
+    bench = Bench(tmp_path)
+    bench(folder, bench.task("pick", **PICK, metric_list=[{"metric": "acc"}]))
+    assert main(["study", "padding", str(runs), "--limit", "3"]) == 0
+    assert len(load_runs(runs)) == 2 and Report(tmp_path / "out", runs).rows("padding")

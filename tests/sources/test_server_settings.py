@@ -218,8 +218,9 @@ def test_a_key_in_extra_body_is_sent_and_written_nowhere(tmp_path, caplog, capsy
 
 def test_lm_eval_does_not_print_a_key(tmp_path, caplog, capsys):
     caplog.set_level(logging.INFO)
+    extra = {"api_key": "hunter2"}
     with Stub() as stub:
-        ask(stub, tmp_path, extra_body={"api_key": "hunter2"})
+        ask(stub, tmp_path, extra_body=extra)
     printed = caplog.text + "".join(capsys.readouterr())
     assert "'api_key': '[hidden]'" in printed and "hunter2" not in printed
 

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
+from itertools import compress
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -16,19 +17,19 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     LEVEL,
     Estimates,
     Series,
-    average,
 )
 from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Layout
-from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, ScoredCell, score_names, why_unfair
-from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats
+from lm_eval_uspace.analysis.scored import ScoredCell, how_to_complete, score_names, why_unfair
+from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.files import digest
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.words import untagged
 
 MEAN_LENGTH, ANCHOR_RATE = "length", "anchor_rate"
 Key = tuple[str, str]
-Sides = tuple[list[ScoredCell], list[ScoredCell]]
+CellPair = tuple[ScoredCell, ScoredCell]
 
 
 @dataclass(frozen=True)
@@ -46,27 +47,34 @@ class Paired:
 def compare_models(asked: str, layout: Layout) -> Paired:
     cells = [cell for scope in layout.tasks for cell in scope.cells]
     names = _two_models(asked, cells)
-    tasks = _shared_tasks(names, layout)
-    shared = [cell for sides in tasks.values() for side in sides for cell in side]
     if unfair := [cell for cell in cells if cell.model in names and cell.lacks_many]:
-        raise UspaceError(f"Cannot compare {asked} yet: {why_unfair(unfair)}. {HOW_TO_COMPLETE}")
+        why = f"{why_unfair(unfair)}. {how_to_complete(unfair)}"
+        raise UspaceError(f"Cannot compare {asked} yet: {why}")
+    tasks = _shared_tasks(names, layout)
+    shared = list(dict.fromkeys(c for pairs in tasks.values() for pair in pairs for c in pair))
     estimates = Estimates(shared, layout.estimates.resamples)
     series = {cell: estimates.series[cell] | _of_texts(cell, estimates) for cell in shared}
+    scopes = {task: [pairs] for task, pairs in tasks.items()}
     if len(tasks) > 1:
-        first, second = ([c for c in shared if c.model == name] for name in names)
-        tasks[ALL_TASKS] = first, second
-    gaps: dict[str, dict[Key, Interval]] = {task: {} for task in tasks}
-    sides: dict[str, dict[Key, tuple[float, float]]] = {task: {} for task in tasks}
+        scopes[ALL_TASKS] = list(tasks.values())
+    gaps: dict[str, dict[Key, Interval]] = {task: {} for task in scopes}
+    sides: dict[str, dict[Key, tuple[float, float]]] = {task: {} for task in scopes}
     keys = [(ANSWERS, metric) for metric in (*ACCURACIES, MEAN_LENGTH, ANCHOR_RATE)]
     keys += [(name, metric) for name in score_names(shared) for metric in METRICS]
-    for task, (first, second) in tasks.items():
-        n = len({(cell.task, id_) for cell in first for id_ in cell.ids})
-        for key in [key for key in keys if all(key in series[c] for c in (*first, *second))]:
-            a, b = (average({c: series[c][key].values for c in own}) for own in (first, second))
-            having = n if key[0] == ANSWERS else _having(first + second, key[0])
-            gaps[task][key] = summarise(a - b, LEVEL, having)
+    for task, own in scopes.items():
+        used = {cell for pairs in own for pair in pairs for cell in pair}
+        for key in [key for key in keys if all(key in series[cell] for cell in used)]:
+            values = {cell: series[cell][key].values for cell in used}
+            a, b = np.mean([_weighted(pairs, values) for pairs in own], axis=0)
+            gaps[task][key] = summarise(a - b, LEVEL, _having(used, key))
             sides[task][key] = float(a[0]), float(b[0])
     return Paired(*names, gaps, sides)
+
+
+def _weighted(pairs: list[CellPair], values: dict[ScoredCell, Floats]) -> Floats:
+    """[2, 1 + resamples] Each side's mean over the pairs, which count by their items."""
+    each = [(values[first], values[second]) for first, second in pairs]
+    return np.average(each, axis=0, weights=[len(first.ids) for first, _ in pairs])
 
 
 def _two_models(asked: str, cells: list[ScoredCell]) -> tuple[str, str]:
@@ -100,7 +108,7 @@ def _model(typed: str, cells: list[ScoredCell]) -> str | None:
     return None
 
 
-def _shared_tasks(names: tuple[str, str], layout: Layout) -> dict[str, Sides]:
+def _shared_tasks(names: tuple[str, str], layout: Layout) -> dict[str, list[CellPair]]:
     """Two sets of items of one task are paired too, on the questions that both have."""
     first, second = ([s for s in layout.tasks if s.model == name] for name in names)
     tasks = {}
@@ -112,53 +120,73 @@ def _shared_tasks(names: tuple[str, str], layout: Layout) -> dict[str, Sides]:
                 pairs, key=lambda p: (p[0].task != p[1].task, bool(p[0].apart or p[1].apart))
             )
             name = a.task if a.task == b.task else task
-            if all(sides := _on_shared_items(a.cells, b.cells, name)):
-                tasks[name] = sides
+            if cell_pairs := _cell_pairs(a.cells, b.cells, name):
+                tasks[name] = cell_pairs
     if not tasks:
         own = [f"{s.model} has {s.task}" for s in (*first, *second)]
         raise UspaceError(
             f"{names[0]} and {names[1]} share no item: {'; '.join(own)}. Items are paired by task "
-            "and id, so a table needs a column `id`. If two tasks are one, add --same-task A=B."
+            "and id, so a table needs a column `id`, and any `question` must be the same. If two "
+            "tasks are one, add --same-task A=B."
         )
     return tasks
 
 
-def _on_shared_items(first: list[ScoredCell], second: list[ScoredCell], task: str) -> Sides:
-    cells = [*first, *second]
-    # Two runs know their questions, so an id that names another one in each is no shared item.
-    by_question = all(cell.facts and not cell.facts.cell.items.is_stock for cell in cells)
-    items = {
-        cell: [*zip(cell.ids, by_question and cell.questions or cell.ids, strict=True)]
-        for cell in cells
-        if cell.has_ids
-    }
-    ours, theirs = ({one for c in side for one in items.get(c, ())} for side in (first, second))
-    shared = ours & theirs
-    cut = [c.only(np.array([one in shared for one in own], bool)) for c, own in items.items()]
-    cut = _with_common_scores([replace(cell, task=task) for cell in cut if cell.ids])
-    return [c for c in cut if c.model == first[0].model], [
-        c for c in cut if c.model != first[0].model
-    ]
+def _cell_pairs(first: list[ScoredCell], second: list[ScoredCell], task: str) -> list[CellPair]:
+    """Seed by seed if both have the same seeds, and else each with each."""
+    is_alike = {cell.seed for cell in first} == {cell.seed for cell in second}
+    made: dict[tuple[ScoredCell, str], ScoredCell] = {}
+
+    def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
+        """A cell that comes out the same beside several others is resampled only once."""
+        own = replace(_as_far_as(cell, other), task=task)
+        lacking = [np.flatnonzero(np.isnan(values)).tolist() for values in own.scores.values()]
+        return made.setdefault((cell, digest([own.ids, own.scored.tolist(), lacking])), own)
+
+    pairs = [(a, b) for a in first for b in second if a.seed == b.seed or not is_alike]
+    cuts = [(cut(a, b), cut(b, a)) for a, b in pairs if a.has_ids and b.has_ids]
+    return [pair for pair in cuts if pair[0].ids]
 
 
-def _with_common_scores(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """A costly score may cover other items in each run, and is compared where both have it."""
-    scores = {cell: dict(cell.scores) for cell in cells}
-    for name in [name for name in score_names(cells) if name != "length"]:
-        having = [cell for cell in cells if name in cell.scores]
-        lacking = [id_ for c in having for id_ in np.array(c.ids)[c.scored & ~c.covers(name)]]
-        for cell in having if lacking else ():
-            scores[cell][name] = np.where(np.isin(cell.ids, lacking), np.nan, cell.scores[name])
-    return [replace(cell, scores=scores[cell]) for cell in cells]
+def _as_far_as(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
+    """The items that both have. An answer is scored, and has a score, only if the other's does.
 
-
-def _having(cells: Sequence[ScoredCell], score: str) -> int:
-    """How many items have the score in both models."""
-    by_model = grouped(cells, lambda cell: cell.model).values()
-    items = (
-        {(c.task, i) for c in own for i in np.array(c.ids)[c.covers(score)]} for own in by_model
+    Otherwise a larger budget would seem to change answers that are the same in both.
+    """
+    # An id that names another question in each is no shared item.
+    by_question = _question_form(cell) == _question_form(other) != ""
+    ours, theirs = (
+        [*zip(one.ids, by_question and one.questions or one.ids, strict=True)]
+        for one in (cell, other)
     )
-    return len(set.intersection(*items))
+    places = {item: row for row, item in enumerate(theirs)}
+    kept = cell.only(np.array([item in places for item in ours], bool))
+    rows = [places[item] for item in ours if item in places]
+    status = np.where(kept.scored & ~other.scored[rows], "no_answer", kept.status)
+    scores = {
+        name: np.where(np.isnan(other.column(name)[rows]) & (name != "length"), np.nan, values)
+        for name, values in kept.scores.items()
+    }
+    return replace(kept, status=status, scores=scores)
+
+
+def _question_form(cell: ScoredCell) -> str:
+    """Only questions of one form can be compared. A stock task's, or a log's, hold its prompt."""
+    if cell.facts:
+        return "" if cell.facts.cell.items.is_stock else "hash"
+    return "text" if cell.questions and not re.fullmatch("[0-9a-f]{24}", cell.questions[0]) else ""
+
+
+def _having(cells: Iterable[ScoredCell], key: Key) -> int:
+    """How many items a figure rests on."""
+    score, metric = key
+
+    def rows(cell: ScoredCell) -> Bools:
+        if score != ANSWERS:
+            return cell.covers(score)
+        return cell.scored if metric == "acc" else np.ones(len(cell.ids), bool)
+
+    return len({(cell.task, id_) for cell in cells for id_ in compress(cell.ids, rows(cell))})
 
 
 def _of_texts(cell: ScoredCell, estimates: Estimates) -> dict[Key, Series]:

@@ -1,7 +1,7 @@
 """What several seeds allow: votes among an item's answers, and AUROC within a question."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,6 +93,8 @@ class Votes:
     """Among those that choose by a score. Length counts only if it is the only one."""
     against: dict[str, Comparison]
     """The best method minus the majority, and minus the shortest answer."""
+    like_for_like: "Votes | None" = None
+    """On just the items that reach `k`, if some do not. Only there can sizes be compared."""
 
 
 def votes(scope: Scope) -> Votes | None:
@@ -113,9 +115,20 @@ def votes(scope: Scope) -> Votes | None:
         if name not in scope.constant
         and (~np.isnan(table[codes >= 0])).sum() >= ENOUGH_COVERAGE * (codes >= 0).sum()
     }
-    sizes = [2**power for power in range(int(counts.max()).bit_length())]
-    if len(sizes) < 2 or "length" not in scores:
+    if counts.max() < 2 or "length" not in scores:
         return None
+    found = _votes(items, codes, right, scores, counts)
+    even = np.where(counts >= found.k, np.minimum(counts, 2 * found.k - 1), 0)
+    if (even > 0).sum() == (counts > 0).sum() and found.k == max(found.tokens):
+        return found
+    return replace(found, like_for_like=_votes(items, codes, right, scores, even))
+
+
+def _votes(
+    items: ByItem, codes: NDArray, right: NDArray, scores: dict[str, Floats], counts: NDArray
+) -> Votes:
+    """With the first `counts` answers to each item."""
+    sizes = [2**power for power in range(int(counts.max()).bit_length())]
     by_size = {k: _by_method(codes, right, scores, counts, k) for k in sizes}
     values = {(method, k): own for k in sizes for method, own in by_size[k][0].items()}
     accuracy = dict(zip(values, items.intervals([*values.values()]), strict=True))
@@ -126,7 +139,7 @@ def votes(scope: Scope) -> Votes | None:
     best = max(methods, key=lambda method: accuracy[method, k].value)
     # Any of them might have come first, and each would have been held against two others.
     level = bonferroni_level(2 * len(methods))
-    draws = enough_resamples(scope.resamples, 2 * len(methods))
+    draws = enough_resamples(items.scope.resamples, 2 * len(methods))
     others = [other for other in (MAJORITY, SHORTEST) if other != best]
     gaps = items.series([values[best, k] - values[other, k] for other in others], draws)
     n = accuracy[best, k].n

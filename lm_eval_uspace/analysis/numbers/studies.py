@@ -1,5 +1,6 @@
 """The figures of `uspace study`, and the kinds of doubt along the thinking."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,8 @@ from lm_eval_uspace.analysis.scored import ALONG, SHARES, TENTHS, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Ints, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
 from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.added import STUDIES, added_scores
 from lm_eval_uspace.store.trace import CATEGORIES
 
@@ -26,6 +28,8 @@ class BlockSweep:
     """By block, score and metric."""
     papers_block: int
     n: int
+    left_out: int
+    """The answers that were studied under other settings."""
 
     @property
     def blocks(self) -> list[int]:
@@ -33,27 +37,31 @@ class BlockSweep:
 
 
 def layers(scope: Scope) -> BlockSweep | None:
-    """On the answers that have been read at every block."""
-    studied = {cell: found for cell in scope.cells if (found := _stored(cell, "layers"))}
-    if not studied:
+    """On the answers that were read at the same blocks, and with the same kind of basis."""
+    studied = [(cell, *one) for cell in scope.cells for one in _stored(cell, "layers")]
+    groups = [
+        (own[0][1], [_with_scores(cell, values) for cell, _, values in own])
+        for own in grouped(studied, lambda one: digest(one[1])).values()
+    ]
+    sizes = [sum(len(cell.ids) for cell in cells) for _, cells in groups]
+    if not any(sizes):
         return None
-    settings = next(iter(studied.values()))[0]
-    blocks = sorted(set.intersection(*(set(own["blocks"]) for own, _ in studied.values())))
-    names = {f"{name}@{block}": (block, name) for block in blocks for name in LENS_SCORES}
-    cells = []
-    for cell, (_, values) in studied.items():
-        scores = {"length": cell.length, **{name: values[name] for name in names}}
-        cell = replace(cell, scores=scores)
-        cells += [cell.only(cell.covers(*names))] if cell.covers(*names).any() else []
-    if not (cells and names):
-        return None
+    settings, cells = groups[int(np.argmax(sizes))]
+    cells = [cell for cell in cells if cell.ids]
+    names = {f"{n}@{block}": (block, n) for block in settings["blocks"] for n in LENS_SCORES}
     estimates = Estimates(cells, scope.resamples)
     figures = {
         (block, score, metric): estimates.of(cells, name, metric)
         for name, (block, score) in names.items()
         for metric in METRICS
     }
-    return BlockSweep(figures, settings["papers_block"], sum(len(cell.ids) for cell in cells))
+    return BlockSweep(figures, settings["papers_block"], max(sizes), sum(sizes) - max(sizes))
+
+
+def _with_scores(cell: ScoredCell, values: dict[str, Floats]) -> ScoredCell:
+    """The scored answers that have all these values, as its only scores beside length."""
+    cell = replace(cell, scores={"length": cell.length, **values})
+    return cell.only(cell.covers(*values))
 
 
 PaddingEffects = dict[tuple[int, str], Interval]
@@ -61,47 +69,55 @@ PaddingEffects = dict[tuple[int, str], Interval]
 
 
 def padding(scope: Scope) -> PaddingEffects:
-    """An answer is resampled together with its padded copy, and all seeds are pooled."""
-    pairs: dict[int, list[tuple[ScoredCell, dict[str, Floats]]]] = {}
+    """An answer is resampled together with its padded copy, and all seeds are pooled.
+
+    Shards in separate folders each have a median of their own, so the tokens are their mean.
+    """
+    pairs: dict[int, list[tuple[ScoredCell, dict[str, Floats]]]] = defaultdict(list)
+    put_in: dict[int, list[int]] = defaultdict(list)
     for cell in scope.cells:
-        settings, values = _stored(cell, "padding") or ({"multiples": []}, {})
-        for multiple in settings["multiples"]:
-            own = {n: values[key] for n in cell.scores if (key := f"{n}@{multiple}") in values}
-            pairs.setdefault(multiple * settings["median"], []).append((cell, own))
+        for settings, values in _stored(cell, "padding"):
+            for multiple in settings["multiples"]:
+                own = {n: values[key] for n in cell.scores if (key := f"{n}@{multiple}") in values}
+                pairs[multiple].append((cell, own))
+                read = int((~np.isnan(own["length"])).sum())
+                put_in[multiple] += [multiple * settings["median"]] * read
     found: PaddingEffects = {}
-    for tokens, own_pairs in sorted(pairs.items()):
+    for multiple, own_pairs in sorted(pairs.items()):
+        if not put_in[multiple]:
+            continue
+        tokens = round(np.mean(put_in[multiple]))
         names = [name for name in scope.scores if all(name in own for _, own in own_pairs)]
         plain = np.array([np.concatenate([c.scores[n] for c, _ in own_pairs]) for n in names])
         padded = np.array([np.concatenate([own[n] for _, own in own_pairs]) for n in names])
         asked = np.concatenate([cell.questions or cell.ids for cell, _ in own_pairs])
         is_pair = ~np.isnan(plain) & ~np.isnan(padded)
-        if not (read := is_pair.any(0)).any():
-            continue
-        scores = np.hstack([np.where(is_pair, one, np.nan)[:, read] for one in (plain, padded)])
-        is_padded = np.repeat([False, True], read.sum())
-        data = Observations(is_padded, 0.0 * is_padded, scores, numbered(np.tile(asked[read], 2)))
+        is_read = is_pair.any(0)
+        scores = np.hstack([np.where(is_pair, one, np.nan)[:, is_read] for one in (plain, padded)])
+        is_padded = np.repeat([False, True], is_read.sum())
+        data = Observations(
+            is_padded, 0.0 * is_padded, scores, numbered(np.tile(asked[is_read], 2))
+        )
         aurocs = series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
         for name, one, n in zip(names, aurocs, is_pair.sum(1).tolist(), strict=True):
             found |= {(tokens, name): summarise(one, LEVEL, n)} if n else {}
     return found
 
 
-def _stored(cell: ScoredCell, study: str) -> tuple[Json, dict[str, Floats]] | None:
-    """A study's settings, and its values in the order of the cell's rows, with NaN for none."""
+def _stored(cell: ScoredCell, study: str) -> Iterator[tuple[Json, dict[str, Floats]]]:
+    """For each of a study's settings, its values by the cell's rows, with NaN for none.
+
+    Parts in several folders can differ in their settings. An answer counts under only one.
+    """
     parts = cell.facts.parts if cell.facts else ()
-    every = [added for part in parts for added in added_scores(part, STUDIES)]
-    if not (own := [added for added in every if added.method == study]):
-        return None
-    # Shards in several folders can differ in their settings, and such values do not go together.
-    records = {
-        id_: record["values"]
-        for added in own
-        if added.settings == own[0].settings
-        for id_, record in added.records().items()
-    }
-    rows = [records.get(id_, {}) for id_ in cell.ids]
-    values = {name: np.array([row.get(name) for row in rows], float) for name in own[0].scores}
-    return own[0].settings, values
+    every = [a for part in parts for a in added_scores(part, STUDIES) if a.method == study]
+    waiting = set(cell.ids)
+    for own in grouped(every, lambda added: added.shelf).values():
+        records = {id_: one["values"] for added in own for id_, one in added.records().items()}
+        rows: list[Json] = [records.get(id_, {}) if id_ in waiting else {} for id_ in cell.ids]
+        waiting -= records.keys()
+        columns = {name: np.array([row.get(name) for row in rows], float) for name in own[0].scores}
+        yield own[0].settings, columns
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ from lm_eval_uspace.scores.choices import (
     SHELF,
 )
 from lm_eval_uspace.scores.registry import free_scores
+from lm_eval_uspace.sources.files.saved import IMPORTED, SAMPLES
 from lm_eval_uspace.store.added import Added, added_scores
 from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.run import Run
@@ -135,14 +136,14 @@ def read_cell(
         absent={name: why for row in rows for name, why in row.absent.items()},
     )
     status = np.array([row.verdicts[rule].status for row in rows], dtype=str)
-    is_text = first.run.settings.imported_from == "logged samples" and first.run.block is None
+    is_text = first.run.settings.imported_from == SAMPLES and first.run.block is None
     return ScoredCell(
         *(first.run.model, first.task, str(first.seed), ids, status),
         wrong=np.array([not (row.verdicts[rule].correct or row.by_task) for row in rows], bool),
         scores=scores,
         source=first.run.path,
         facts=facts,
-        questions=[row.question for row in rows],
+        questions=_questions(parts, rows),
         missing=sorted(failed - pending),
         pending=len(pending - lost.keys()),
         damaged=list(lost.values()),
@@ -152,6 +153,12 @@ def read_cell(
         columns=stacked_columns(rows, status == "scored"),
         states=stacked_states(rows),
     )
+
+
+def _questions(parts: Sequence[Cell], rows: list[AnswerRow]) -> list[str]:
+    of_logs = (cell for cell in parts if cell.run.settings.imported_from == SAMPLES)
+    noted = {id_: one for cell in of_logs for id_, one in cell.records(IMPORTED).items()}
+    return [noted.get(row.id, {}).get("question", row.question) for row in rows]
 
 
 def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:

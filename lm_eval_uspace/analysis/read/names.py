@@ -39,14 +39,25 @@ def _facts(cell: ScoredCell) -> RunFacts:
     return cell.facts
 
 
-def _content(cell: ScoredCell) -> str:
-    return _facts(cell).cell.items.questions_sha256
+def _contents(cells: list[ScoredCell]) -> dict[ScoredCell, str]:
+    """A hash of each cell's questions.
+
+    `--seed` also draws a few-shot task's examples, and such runs are seeds of one task. Only two
+    draws under one seed are two tasks.
+    """
+    contents = {}
+    for shared, own in grouped(cells, lambda c: _facts(c).cell.items.questions_sha256).items():
+        is_once_each = len({(_setting(cell), cell.seed) for cell in own}) == len(own)
+        for cell in own:
+            contents[cell] = shared if is_once_each else _facts(cell).cell.items.content_sha256
+    return contents
 
 
 def _task_names(task: str, cells: list[ScoredCell]) -> dict[ScoredCell, str]:
     """Each file of other questions is a task of its own, and its versions get a tag."""
+    contents = _contents(cells)
     sets: list[list[Version]] = []
-    for version in grouped(cells, _content).values():
+    for version in grouped(cells, contents.__getitem__).values():
         related = [own for own in sets if any(_is_related(version, other) for other in own)]
         sets = [own for own in sets if own not in related]
         sets.append([*chain(*related), version])
@@ -55,10 +66,10 @@ def _task_names(task: str, cells: list[ScoredCell]) -> dict[ScoredCell, str]:
     names: dict[ScoredCell, str] = {}
     for versions, file, last in zip(sets, files, latest, strict=True):
         if files.count(file) > 1:  # Their folders are not known.
-            file = f"{_content(last)[:8]}/{file}"
+            file = f"{contents[last][:8]}/{file}"
         name = f"{task} ({file})" if sets[1:] else task
         for cell in chain(*versions):
-            names[cell] = tagged(name, _content(cell)[:8]) if versions[1:] else name
+            names[cell] = tagged(name, contents[cell][:8]) if versions[1:] else name
     return names
 
 
@@ -68,7 +79,8 @@ def _is_related(first: Version, second: Version) -> bool:
     if Path() in files[0] | files[1] or any(file.is_absolute() for file in files[0] & files[1]):
         return True
     asked = [{q for cell in version for q in cell.questions or ()} for version in (first, second)]
-    return 2 * len(asked[0] & asked[1]) >= min(map(len, asked)) > 0
+    # Most of the larger one's, or a few questions of each would join two files.
+    return 2 * len(asked[0] & asked[1]) > max(map(len, asked))
 
 
 def _short_paths(files: list[Path]) -> list[str]:

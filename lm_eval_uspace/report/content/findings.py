@@ -8,7 +8,7 @@ from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, Compared
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL
 from lm_eval_uspace.analysis.numbers.random_bases import percentile
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, fitted_names, why_unfair
+from lm_eval_uspace.analysis.scored import fitted_names, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.truncation import truncation
 from lm_eval_uspace.report.glossary import title
@@ -41,11 +41,12 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     if any(cell.pending for cell in scope.cells):
         counted = f"The run is unfinished. In a fair beginning of its shuffled order, {counted}"
     if scope.lacks_many:
-        return [f"{counted}. {accuracy_range(scope)}", HOW_TO_COMPLETE]
+        return [f"{counted}. {accuracy_range(scope)}", how_to_complete(scope.cells)]
     if math.isnan(accuracy):
         return [f"{counted}. The status table says why.", *_with_truncated(scope)]
+    kind = "a mean" if len(scope.cells) > 1 else "an"
     return [
-        f"{counted}, with an accuracy of {percent(accuracy)}%.",
+        f"{counted}, with {kind} accuracy of {percent(accuracy)}%.",
         *_forced(scope),
         *length_sentences(scope),
         *_fitted(scope),
@@ -58,10 +59,10 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
 def accuracy_range(scope: Scope) -> str:
     """For a scope that lacks many answers."""
     ends = scope.estimate(ANSWERS, "acc")
-    return (
-        f"No finding can be stated, since {why_unfair(scope.cells)}. The accuracy lies between "
-        f"{percent(ends.low)}% and {percent(ends.high)}%."
-    )
+    sentence = f"No finding can be stated, since {why_unfair(scope.cells)}."
+    if math.isnan(ends.low):  # A stock task judges only once all its answers are there.
+        return sentence
+    return f"{sentence} The accuracy lies between {percent(ends.low)}% and {percent(ends.high)}%."
 
 
 def _forced(scope: Scope) -> Iterator[str]:

@@ -10,7 +10,7 @@ from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.headline import Best
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import HOW_TO_COMPLETE, ScoredCell, fitted_names, why_unfair
+from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.document import Grid, Headline, KeyQuestion
@@ -116,9 +116,16 @@ def _replies(n_scored: int, best: Best) -> list[KeyQuestion]:
 def _trust(scope: Scope) -> KeyQuestion:
     accuracy, cells = scope.estimate(ANSWERS, "acc").value, scope.cells
     basis = f"{scope.n_scored:,} of {sum(cell.n_asked for cell in cells):,} answers were scored"
-    basis += "." if math.isnan(accuracy) else f", and {percent(accuracy)}% of those are right."
+    if math.isnan(accuracy):
+        basis += "."
+    elif len(cells) > 1:
+        basis += f", and the mean accuracy over tasks and seeds is {percent(accuracy)}%."
+    else:
+        basis += f", and {percent(accuracy)}% of those are right."
     if scope.lacks_many:
-        return KeyQuestion(TRUSTED, "Not yet", [accuracy_range(scope), HOW_TO_COMPLETE])
+        return KeyQuestion(
+            TRUSTED, "Not yet", [accuracy_range(scope), how_to_complete(scope.cells)]
+        )
     grave, slight = [*_grave(scope)], [*_slight(scope)]
     if grave or slight:
         return KeyQuestion(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
@@ -134,8 +141,9 @@ def _grave(scope: Scope) -> Iterator[str]:
         yield "Text on both sides of an unknown special token was graded."
     if any(one.leaks.thinking for one in facts):
         yield "Thinking was graded as if it were the answer."
-    if min(map(_rarer, scope.cells)) < _FEWEST_OF_EACH:
-        yield f"It has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
+    if _rarer(least := min(scope.cells, key=_rarer)) < _FEWEST_OF_EACH:
+        whose = least.name if len(scope.cells) > 1 else "It"
+        yield f"{whose} has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
 
 
 def _slight(scope: Scope) -> Iterator[str]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, Compared
+from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.glossary import title
@@ -34,9 +35,10 @@ def gap_text(compared: Compared) -> str:
 def leading_scores(scope: Scope) -> list[str]:
     """Length, U-Lens and the best others in their usual order, however many scores there are."""
 
-    def rank(name: str) -> tuple[bool, float]:
+    def rank(name: str) -> tuple[bool, bool, float]:
         values = (scope.estimate(name, metric).value for metric in ("auroc_lc", "auroc"))
-        return name not in ("length", "ulens"), -next((v for v in values if not math.isnan(v)), 0)
+        best = next((value for value in values if not math.isnan(value)), 0)
+        return name not in ("length", "ulens"), _is_sparse(scope, name), -best
 
     distinct = [name for name in scope.scores if name not in scope.twins or name == "ulens"]
     shown = sorted(distinct, key=rank)[:MOST_SCORES]
@@ -50,11 +52,16 @@ def side_by_side(scopes: Sequence[Scope], names: Sequence[str]) -> Grid:
         if name not in scope.scores:
             return Entry("")
         found = (scope.estimate(name, metric) for metric in ("auroc", "auroc_lc"))
-        return Entry(" / ".join(percent(one.value) for one in found))
+        on = f"(on {scope.estimate(name, 'auroc').n:,})" * _is_sparse(scope, name)
+        return Entry(" / ".join(percent(one.value) for one in found) + f" {on}".rstrip())
 
     accuracies = [Entry(percent(s.estimate("answers", "acc").value)) for s in scopes]
     rows = [[Entry(title(name)), *(entry(scope, name) for scope in scopes)] for name in names]
     return Grid("", ["Score", *_headings(scopes)], [[Entry("Accuracy"), *accuracies], *rows])
+
+
+def _is_sparse(scope: Scope, name: str) -> bool:
+    return scope.estimate(name, "auroc").n < ENOUGH_COVERAGE * scope.n_scored
 
 
 def _headings(scopes: Sequence[Scope]) -> list[str]:

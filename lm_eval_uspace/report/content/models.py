@@ -27,8 +27,9 @@ _CAPTION = (
     "answers. --compare-models A:B tests the differences between two models."
 )
 _OF_PAIRS = (
-    "Both are measured on the items that both have, and resampled together. The intervals are at "
-    "95% each, so among many some exclude 0 by chance. This part is ours, and not the paper's."
+    "Both are measured on the items that both have, and resampled together. Accuracy and the "
+    "scores are on the answers that are scored in both. The intervals are at 95% each, so among "
+    "many some exclude 0 by chance. This part is ours, and not the paper's."
 )
 _OF_ANSWERS = {
     "acc": ("Accuracy (%)", 100),

@@ -6,9 +6,9 @@ from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
 from lm_eval_uspace.analysis.scored import (
     COMBINED,
-    HOW_TO_COMPLETE,
     RunFacts,
     ScoredCell,
+    how_to_complete,
     repeat_sentences,
     unfitted_names,
     why_unfair,
@@ -29,6 +29,7 @@ def notes(analysis: Analysis) -> list[str]:
     recorded = [(cell, cell.facts) for cell in analysis.cells if cell.facts]
     found = [
         *(f"{cell.name}: {text}" for cell, facts in recorded for text in facts.leaks.sentences()),
+        *_mixed_rules(recorded),
         *_progress(recorded),
         *_samples(analysis),
         *analysis.inputs.notes,
@@ -47,6 +48,15 @@ def notes(analysis: Analysis) -> list[str]:
         *grading_notes(analysis),
     ]
     return list(dict.fromkeys(found))
+
+
+def _mixed_rules(recorded: Recorded) -> Iterator[str]:
+    ours = [facts for _, facts in recorded if not facts.cell.items.is_stock]
+    if len(rules := sorted({facts.cell.grading for facts in ours})) > 1:
+        yield (
+            f"The runs recorded different rules, {listed(rules)}. To be comparable, all are graded "
+            f"by {ours[0].base_rule} here. --grading chooses another."
+        )
 
 
 def _progress(recorded: Recorded) -> Iterator[str]:
@@ -182,7 +192,7 @@ def _samples(analysis: Analysis) -> Iterator[str]:
     for scope in analysis.layout.tasks:
         yield from (f"{scope.name}: {sentence}" for sentence in repeat_sentences(scope.cells))
     for cell in [cell for cell in analysis.cells if cell.missing]:
-        yield f"{cell.name}: {why_unfair([cell])}. {HOW_TO_COMPLETE}"
+        yield f"{cell.name}: {why_unfair([cell])}. {how_to_complete([cell])}"
 
 
 def _seeds(cells: list[ScoredCell]) -> Iterator[str]:

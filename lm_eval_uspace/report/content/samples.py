@@ -47,11 +47,12 @@ def _method_name(method: str) -> str:
 
 
 def _votes_answer(_scope: Scope, found: Votes) -> Iterator[str]:
-    one, majority, best = (
-        percent(found.accuracy[key].value)
-        for key in ((MAJORITY, 1), (MAJORITY, found.k), (found.best, found.k))
-    )
-    yield f"One answer is right on {one}%, and the majority of {found.k} on {majority}%."
+    one = (found.like_for_like or found).accuracy[MAJORITY, 1]
+    majority, best = (percent(found.accuracy[m, found.k].value) for m in (MAJORITY, found.best))
+    if one.n < found.accuracy[MAJORITY, 1].n:
+        yield f"This is on the {one.n:,} items that have {found.k} answers or more."
+    alone = percent(one.value)
+    yield f"One answer is right on {alone}%, and the majority of {found.k} on {majority}%."
     yield f"The best choice by a score, {_method_name(found.best)}, has {best}%."
     for other, gap in found.against.items():
         whom = "the majority" if other == MAJORITY else "the shortest answer"
@@ -73,7 +74,9 @@ def _votes_grids(scope: Scope, found: Votes) -> Iterator[Grid]:
 
 def _by_tokens(scope: Scope, found: Votes) -> Iterator[Picture]:
     figure, axes = small_figure()
-    methods, costs = list(dict.fromkeys([SHORTEST, MAJORITY, found.best])), [*found.tokens.values()]
+    methods = list(dict.fromkeys([SHORTEST, MAJORITY, found.best]))
+    found = found.like_for_like or found
+    costs = [*found.tokens.values()]
     lines = [
         draw_intervals(axes, costs, [found.accuracy[method, k] for k in found.tokens], line)
         for line, method in enumerate(methods)
@@ -82,7 +85,10 @@ def _by_tokens(scope: Scope, found: Votes) -> Iterator[Picture]:
     axes.set(xlabel=f"{scope.cells[0].unit or 'length'} spent".capitalize(), ylabel="Accuracy (%)")
     labels = [shortened(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
-    caption = "Accuracy against what a group of answers costs, with 95% intervals."
+    caption = (
+        "Accuracy against what a group of answers costs, with 95% intervals. Every point is on "
+        f"the same {found.accuracy[MAJORITY, 1].n:,} items."
+    )
     yield Picture("votes", caption, figure)
 
 

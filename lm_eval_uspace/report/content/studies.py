@@ -117,6 +117,11 @@ def _layers_grids(scope: Scope, sweep: BlockSweep) -> Iterator[Grid]:
 
 def _layers_answer(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
     aurocs = {block: sweep.figures[block, "a_cone", "auroc"] for block in sweep.blocks}
+    if sweep.left_out:
+        yield (
+            f"This is on {sweep.n:,} answers. {sweep.left_out:,} others were studied with other "
+            "blocks or bases: run one study on all."
+        )
     if math.isnan(aurocs[sweep.blocks[0]].value):
         yield "That cannot be said: AUROC needs both right and wrong answers."
         return

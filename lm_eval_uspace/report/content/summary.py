@@ -41,7 +41,8 @@ def _heading(scope: Scope) -> str:
     accuracy = average(
         {cell: np.array([1 - cell.wrong[cell.scored].mean()]) for cell in scope.cells}
     )
-    right = "" if scope.lacks_many else f", {percent(accuracy[0])}% of those right"
+    whose = "right as the tasks' mean" if len(scope.cells) > 1 else "of those right"
+    right = "" if scope.lacks_many else f", {percent(accuracy[0])}% {whose}"
     total = sum(cell.n_asked for cell in scope.cells)
     is_part = any(cell.of_other_shards for cell in scope.cells)
     name = scope.task + ", one shard" * is_part

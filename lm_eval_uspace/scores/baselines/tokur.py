@@ -41,7 +41,7 @@ class Tokur(Method):
             "TokUR, 2025",
         ),
     )
-    goes_first = True
+    passes, goes_first = 10, True
 
     def __init__(self, scoring: Scoring) -> None:
         super().__init__(scoring)
@@ -49,9 +49,13 @@ class Tokur(Method):
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        about = "passes an item, the clean one included (default: 10)"
+        about = "passes an item, the clean one included (default: %(default)s)"
         group.add_argument(
-            "--tokur_passes", type=partial(whole_number, 2), default=10, metavar="N", help=about
+            "--tokur_passes",
+            type=partial(whole_number, 2),
+            default=cls.passes,
+            metavar="N",
+            help=about,
         )
 
     def settings(self, cell: Cell) -> Json:

@@ -16,7 +16,7 @@ from lm_eval_uspace.scores.baselines.method import Method, Result, Results
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.scores.registry import SCORES, score
 from lm_eval_uspace.sources.source import Request
-from lm_eval_uspace.store.added import STUDIES
+from lm_eval_uspace.store.added import STUDIES, added_scores
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace
 
@@ -37,12 +37,19 @@ class Padding(Method):
             n for n, one in SCORES.items() if one.formula and "top_entropy" not in one.needs
         ]
         self.counting = cache(self._counting)
-        self.medians = {}
-        """By task, over all its finished answers, whichever of them are chosen."""
-        for task, cells in grouped(scoring.run.cells(), lambda cell: cell.task).items():
-            if any(scoring.cases.get(cell) for cell in cells):
-                lengths = [len(t.token_ids) for c in cells for t in c.traces() if not t.fault]
-                self.medians[task] = round(float(np.median(lengths)))
+        self.medians = {
+            task: self._median(cells)
+            for task, cells in grouped(scoring.run.cells(), lambda cell: cell.task).items()
+            if any(scoring.cases.get(cell) for cell in cells)
+        }
+
+    def _median(self, cells: list[Cell]) -> int:
+        """Over all finished answers. A study keeps its own, or more items would start it anew."""
+        for added in (one for cell in cells for one in added_scores(cell, STUDIES)):
+            if added.method == self.name:
+                return int(added.settings["median"])
+        lengths = [len(t.token_ids) for c in cells for t in c.traces() if not t.fault]
+        return round(np.median(lengths))
 
     def value_names(self) -> list[str]:
         return [f"{name}@{multiple}" for multiple in self.multiples for name in self.names]

@@ -37,7 +37,9 @@ def _saved(log: Log, seed: int) -> SavedAnswers:
     answers = [_answer(log, item_id, logged) for item_id, logged in log.items.items()]
     content = digest([[one.item.id, one.item.prompt, one.item.gold] for one in answers])
     source = f"{STOCK_TASK}{log.task}, from its logged samples"
-    item_set = ItemSet(source, len(answers), 0, ids_sha256(log.items), content, is_paper=False)
+    whole = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
+    part_of = log.setup if len(answers) < whole else ""
+    item_set = ItemSet(source, len(answers), 0, ids_sha256(log.items), content, False, part_of)
     gen_kwargs = next(iter(log.items.values())).gen_kwargs
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")

@@ -9,6 +9,8 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 
 TRACES, COMPLETIONS, SAMPLES = "traces", "chat completions", "logged samples"
+IMPORTED = "imported"
+"""The shelf on which a cell notes what each trace was made from."""
 FORMATS = (
     "`uspace import` reads saved chat completions, a batch's output, the samples_*.jsonl that "
     "lm-eval's --log_samples writes, and the U-Space authors' trace files."

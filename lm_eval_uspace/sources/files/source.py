@@ -11,7 +11,7 @@ from lm_eval_uspace.model.sampling import stop_strings
 from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, ReplyReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
 from lm_eval_uspace.sources.files.requests import note_requests
-from lm_eval_uspace.sources.files.saved import SAMPLES, TRACES, SavedAnswers
+from lm_eval_uspace.sources.files.saved import IMPORTED, SAMPLES, TRACES, SavedAnswers
 from lm_eval_uspace.sources.source import Answers, Request
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
@@ -23,7 +23,6 @@ from lm_eval_uspace.store.trace import Trace
 if TYPE_CHECKING:
     from lm_eval_uspace.sources.recorder import Recorder
 
-SHELF = "imported"
 _OF_THINKING = ("thinking", "think_end_token")
 
 
@@ -119,7 +118,7 @@ class FileSource(CompletionSource):
                 )
             return False
         if own and own != slot:  # The trace is about to be copied.
-            own.write({"id": answer.item.id})
+            own.write(self._record(answer.item.id))
         return True
 
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
@@ -130,8 +129,13 @@ class FileSource(CompletionSource):
             if (logged := self.saved.logged.get(trace.item_id)) and logged.verdicts:
                 judged = logged.verdicts, logged.predictions
                 request.cell.save_task_verdicts(trace.item_id, trace.answer, *judged)
-            _slot(request.cell, self._answer(setup, request)).write({"id": trace.item_id})
+            _slot(request.cell, self._answer(setup, request)).write(self._record(trace.item_id))
             yield request, trace
+
+    def _record(self, item_id: str) -> Json:
+        """A log's prompt holds its examples too, so the item alone would not show a repeat."""
+        logged = self.saved.logged.get(item_id)
+        return {"id": item_id, **({"question": logged.question} if logged else {})}
 
     def _answer(self, setup: Setup, request: Request) -> ExternalAnswer:
         answer = self.answers[request.item.id]
@@ -151,4 +155,4 @@ def answer_key(answer: ExternalAnswer) -> str:
 
 def _slot(cell: Cell, answer: ExternalAnswer) -> Slot:
     """Where a cell notes which saved answer an item's trace was made from."""
-    return cell.slot(SHELF, answer.item.id, answer_key(answer))
+    return cell.slot(IMPORTED, answer.item.id, answer_key(answer))
