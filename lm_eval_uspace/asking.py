@@ -17,10 +17,11 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.reply import Reply
+from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.fill import MissingAnswersError, answer_all
-from lm_eval_uspace.sources.source import DEFAULT_SEED, Answers, Request, Source, open_source
+from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_source
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats32, Origin
@@ -99,19 +100,28 @@ class Model:
         systems = _requests([prompt] if is_one else list(prompt), int(seed))
         if source.recorder and source.recorder.spec.in_memory:
             source.recorder.refresh()
-        replies = {}
+        replies, failures = {}, []
         # A system message can turn thinking on or off, so each has a setup of its own.
         for system, requests in grouped(systems, systems.__getitem__).items():
             setup = self._setup(gen_kwargs, system)
             source.check(setup, requests)
             settings = source.settings(setup).to_json()
             watch = Watch("Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup))
-            for request, trace in _answers(source, setup, requests, watch):
-                served = trace.origin.served_model if trace.origin else ""
-                origin = Origin(source.model, settings, served, bool(request.messages))
-                replies[request] = Reply.of(replace(trace, origin=origin))
+            try:
+                for request, trace in answer_all(source, setup, requests, watch):
+                    served = trace.origin.served_model if trace.origin else ""
+                    origin = Origin(source.model, settings, served, bool(request.messages))
+                    replies[request] = Reply.of(replace(trace, origin=origin))
+            except (MissingAnswersError, ServerError) as error:
+                failures.append(error)
             watch.conclude()
-        ordered = [replies[request] for request in systems]
+        # Nothing is stored, so an error would lose the answers that did come.
+        if failures and not replies:
+            raise failures[0]
+        if failures:
+            message = "%d of the replies have the status `missing`: %s"
+            logger.warning(message, len(systems) - len(replies), failures[0])
+        ordered = [replies.get(one) or _missing(one, failures[0]) for one in systems]
         return ordered[0] if is_one else ordered
 
     @_errors_in_python_terms()
@@ -183,17 +193,9 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     return Model(source)
 
 
-def _answers(source: Source, setup: Setup, requests: list[Request], watch: Watch) -> Answers:
-    """Nothing is stored, so a few failures must not lose the other answers. They are `missing`."""
-    try:
-        yield from answer_all(source, setup, requests, watch)
-    except MissingAnswersError as error:
-        if len(error.requests) == len(requests):
-            raise
-        logger.warning("%s Their replies have the status `missing`.", error)
-        failed = Completion("", "stop", 0, problem=source.why_missing())
-        for request in error.requests:
-            yield request, ReplyReader().trace(failed, TASK, request.seed, request.item)
+def _missing(request: Request, failure: UspaceError) -> Reply:
+    failed = Completion("", "stop", 0, problem=str(failure))
+    return Reply.of(ReplyReader().trace(failed, TASK, request.seed, request.item))
 
 
 def _pairs(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:

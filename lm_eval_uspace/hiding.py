@@ -9,13 +9,15 @@ from lm_eval_uspace.files import digest
 HIDDEN = "[hidden"
 """How a text that was taken out begins."""
 _KEY_NAME = re.compile(
-    r"secret|passw|auth(?!or(?!iz))|credential|signature|cookie"
+    r"secret|passw|auth(?!or(?!iz))|credential|signature|cookie|jwt"
     r"|( |api.?|access.?|bearer.?|session.?|hf.?)(key|token)s?( |$)",
     re.IGNORECASE,
 )
-_KEY_VALUE = re.compile(r"(sk-|Bearer ).+")
+_KEY_VALUE = re.compile(r"(sk-|Bearer |eyJ).+")
 _DOUBTFUL_NAME = re.compile("key|token", re.IGNORECASE)
-_DOUBTFUL_VALUE = re.compile(r"(?=.*\d)[\w+=-]{24,}")
+_DOUBTFUL_VALUE = re.compile(
+    r"(?=.*\d)[\w+=-]{24,}|.*(://[^/@]+@|(key|token|sig|secret|password|pwd)=).+", re.IGNORECASE
+)
 
 
 def hide_secrets(value: Any, name: str = "") -> Any:

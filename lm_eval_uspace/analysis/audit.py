@@ -10,6 +10,7 @@ from lm_eval_uspace.analysis.scored import ScoredCell, question_names
 from lm_eval_uspace.analysis.stats.logistic import shares_of
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.scores.registry import Scores
 
 LEVEL = 0.95
@@ -53,7 +54,10 @@ class Audit:
     def of(cls, decisions: Decisions) -> "Audit":
         """A question's answers are not independent, so an exact test can take only one."""
         drawn: dict[tuple[str, str], tuple[int, bool, bool]] = {}
-        for cell, questions in question_names(decisions).items():
+        # Without ids or questions, it is not known which answers of two seeds are to one item.
+        unknown = [cell for cell in decisions if not (cell.has_ids or cell.questions)]
+        further = [c for own in grouped(unknown, lambda one: one.task).values() for c in own[1:]]
+        for cell, questions in question_names(c for c in decisions if c not in further).items():
             draws = shares_of([(cell.model, cell.seed, id_) for id_ in cell.ids], 2**40, "audit")
             for row in np.flatnonzero(cell.status != UNGRADED):
                 one = int(draws[row]), decisions[cell][row].reason is None, bool(cell.wrong[row])

@@ -8,6 +8,7 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import WORDINGS, is_worded, reworded
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.files.requests import further_fields
 from lm_eval_uspace.store.trace import Origin
 from lm_eval_uspace.words import flattened, listed
 
@@ -47,7 +48,8 @@ class Promise:
         if not (is_same if by_weights else self._has_the_name(origin)):
             theirs_is = "other weights" if by_weights else origin.served_model or origin.model
             return f"it is of another model: {theirs_is}, not {self.served_model or self.model}"
-        differing = _of_requests(_sent(ours, self.requests), _sent(theirs, origin.requests))
+        sent = _sent(ours, self.requests, False), _sent(theirs, origin.requests, origin.has_history)
+        differing = _of_requests(*sent) if self.requests or origin.requests else []
         if "generation" in ours and "generation" in theirs:
             reads_lens |= "steer" in ours.get("engine", {})
             ignored = (*_NO_MATTER, *self.unknown, *(() if reads_lens else ("basis", "block")))
@@ -56,7 +58,7 @@ class Promise:
             return f"it was made under other settings: {listed(dict.fromkeys(differing))}"
         if {self.thinks, origin.thinks} == {True, False}:
             return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
-        if origin.has_history:
+        if origin.has_history and True not in self.requests.get("earlier turns", ()):
             return "it answers a conversation, and the gate holds for single questions"
         if self.wordings and item and item.prompt and not self._has_the_wording(item, origin):
             return "it answers a prompt in another wording than gate.prompt(question) gives"
@@ -108,13 +110,20 @@ def _differences(ours: Json, theirs: Json, ignored: tuple[str, ...]) -> Iterator
             yield name
 
 
-def _sent(settings: Json, requests: Mapping[str, list]) -> dict[str, list]:
+def _sent(settings: Json, requests: Mapping[str, list], has_history: bool) -> dict[str, list]:
     """The values of those settings that a saved request can show too."""
     if settings.get("engine", {}).get("name") == "import" or "generation" not in settings:
         return dict(requests)
     generation = settings["generation"]
     sent = {f"generation.{name}": [generation[name]] for name in ("temperature", "top_p")}
-    return sent | {"prompt.system": [settings.get("prompt", {}).get("system")]}
+    fields = generation.get("request_fields", {}) | {"top_k": generation["top_k"] or None}
+    return sent | {
+        "prompt.system": [settings.get("prompt", {}).get("system")],
+        "earlier turns": [has_history],
+        "further fields": [
+            further_fields(fields | settings.get("engine", {}).get("extra_body", {}))
+        ],
+    }
 
 
 def _of_requests(ours: dict[str, list], theirs: dict[str, list]) -> list[str]:

@@ -27,6 +27,8 @@ from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUS
 from lm_eval_uspace.words import untagged
 
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
+FINISHED = ("scored", UNGRADED)
+"""The statuses of an answer that has a prediction, whether or not it has a verdict."""
 PREDICTION = "prediction"
 SHARES = tuple(f"share_{kind}" for kind in CATEGORIES)
 ALONG, TENTHS = "along", 10

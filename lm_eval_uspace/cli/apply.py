@@ -6,14 +6,22 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_uspace.analysis.audit import Audit, Decisions, decisions_on
 from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
-from lm_eval_uspace.analysis.read.from_table import row_keys, score_cells
+from lm_eval_uspace.analysis.read.from_table import is_items_file, row_keys, score_cells
 from lm_eval_uspace.analysis.read.inputs import is_table, parse_columns, read_inputs
-from lm_eval_uspace.analysis.scored import ScoredCell, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.read.predictions import with_disagreement
+from lm_eval_uspace.analysis.scored import (
+    DISAGREEMENT,
+    PREDICTION,
+    ScoredCell,
+    how_to_complete,
+    why_unfair,
+)
 from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
 from lm_eval_uspace.console import say
 from lm_eval_uspace.data.tables.csv_text import unguarded
@@ -94,7 +102,16 @@ def _of_table(
     if args.grading:
         raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
     table = _read_table(path, parse_columns(args.column), gate, args.encoding)
+    vouched = {name.strip().lower() for name in args.confidence}
+    turned = [name for name in gate.fields["confidence"] if name.lower() not in vouched]
+    if turned and is_items_file(table):
+        raise UspaceError(
+            f"{path} looks like a report's items.csv, where --confidence has turned {turned[0]} "
+            "round already. Apply the gate to your own table. If this one has the values as the "
+            f"gate's table had them, add --confidence {turned[0]}."
+        )
     cells = score_cells(table, 1, {*table.mapped, *map(str.lower, gate.names)}, [], only_named=True)
+    cells = with_disagreement(cells, [])
     rows = [[_as_typed(str(row.values[name])) for name in table.columns] for row in table.rows]
     header = [unguarded(table.typed[name].lstrip("\ufeff")) for name in table.columns]
     return cells, header, list(zip(row_keys(table, 1), rows, strict=True))
@@ -108,7 +125,10 @@ def _read_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
     if absent := [theirs for ours, theirs in mapped.items() if ours not in table.mapped]:
         raise UspaceError(f"--column names {absent[0]!r}, but {path} has no such column.")
     more = {k: v for k, v in remembered.items() if v in table.columns and k not in mapped}
-    needed = [(name.lower(),) for name in ("length", *gate.names)]
+    needed: list[tuple[str, ...]] = [
+        (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
+        for name in ("length", *gate.names)
+    ]
     if more or Columns.of(needed, mapped).missing(table.columns):
         return read_table(path, Columns.of(needed, mapped | more), encoding)
     return table
@@ -154,7 +174,9 @@ def _say_how_it_did(gate: Gate, decisions: Decisions) -> bool:
     undecided = (one for own in decisions.values() for one in own if math.isnan(one.probability))
     for reason, n in Counter(one.reason for one in undecided).most_common(5):
         say(wrapped(f"{n:,} deferred without a probability: {reason}."))
-    if not is_fair:
+    # The missing answers matter only if they could rescue the gate, by being kept and right.
+    at_best = replace(whole, tested=whole.tested + sum(len(c.missing) + c.unjudged for c in cells))
+    if not (is_fair or at_best.breaks(risk)):
         say(wrapped(f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"))
         return False
     for sentence in _verdict(whole, audits, risk):
@@ -178,7 +200,10 @@ def _grid(audits: dict[str, Audit], is_fair: bool) -> Grid:
         ]
         for task, one in audits.items()
     ]
-    caption = "Tested are the kept answers that have a label, one for each question."
+    caption = (
+        "Tested are the kept answers that have a label: one for each question or, in a table "
+        "without ids, those of one seed."
+    )
     return Grid("The gate's decisions", header, rows, caption)
 
 

@@ -88,8 +88,4 @@ def _assignments(given: Json | list[str] | str | None) -> Json:
     """As a config file or the command line has them: a mapping, JSON, or key=value."""
     if not isinstance(given, list | str):
         return dict(given or {})
-    text = given if isinstance(given, str) else ",".join(given)
-    try:
-        return dict(json.loads(text)) if text.lstrip().startswith("{") else parse_args(text)
-    except ValueError as error:
-        raise UspaceError(f"Cannot read {text!r:.200}. Write key=value,... or JSON.") from error
+    return parse_args(given if isinstance(given, str) else ",".join(given))

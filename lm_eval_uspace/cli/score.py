@@ -14,6 +14,7 @@ from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
 from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
 from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import added_scores
+from lm_eval_uspace.store.shard import whole_of
 
 METHODS = baselines()
 
@@ -84,10 +85,12 @@ def _remove(args: argparse.Namespace) -> int:
 
 
 def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
-    if scoring.shard and (fitted := [n for n in names if n in METHODS and METHODS[n].supervised]):
+    is_part = scoring.shard or any(whole_of([c]) > len(c.planned()) for c in scoring.cases)
+    if is_part and (fitted := [n for n in names if n in METHODS and METHODS[n].supervised]):
         raise UspaceError(
-            f"{fitted[0]} is fitted on all answers together, so it cannot be sharded. Add it in "
-            "one job of its own, without shard."
+            f"{fitted[0]} is fitted on all answers together, so it cannot be sharded. Once all "
+            "shards have ended, copy any separate run_dirs into one, and add it there in one job "
+            "without shard."
         )
     taken = {
         *NOT_SCORES,

@@ -105,7 +105,7 @@ class Log:
         """A hash of how the model was asked, which the parts of one run share."""
         task = dict(self.results.get("configs", {}).get(self.task, {}), metadata=None)
         args = self.results.get("config", {}).get("model_args")
-        args = dict(args, run_dir=None) if isinstance(args, dict) else args
+        args = dict(args, run_dir=None, shard=None) if isinstance(args, dict) else args
         prompting = [self.results.get(name) for name in ("system_instruction", "chat_template")]
         return digest([task, args, prompting])
 

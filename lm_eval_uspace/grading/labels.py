@@ -18,7 +18,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.naming import has_tag
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
-from lm_eval_uspace.store.verdicts import LABELS, VerdictStore, answer_name
+from lm_eval_uspace.store.verdicts import LABELS, VerdictStore, answer_name, file_name
 from lm_eval_uspace.words import NAMED_SET, tagged
 
 REPORTED = "reported"
@@ -54,11 +54,16 @@ class LabelCounts:
 class _NamedCell:
     """One cell, under every name that a report may have given it."""
 
-    def __init__(self, cell: Cell, store: VerdictStore, made_under: str | None) -> None:
+    def __init__(
+        self, cell: Cell, runs: list[Run], store: VerdictStore, made_under: str | None
+    ) -> None:
         self.cell, self.grader = cell, Grader([cell], store)
         self.reporter = Grader([cell], store, made_under)
+        # A report gives the parts of a run one name, though each may have had a copy of the model.
+        parts = (run for run in runs if run.settings.fingerprint == cell.run.settings.fingerprint)
+        self.models = [in_one_cell(run.model) for run in parts]
         self.names = {
-            "model": in_one_cell(cell.run.model),
+            "model": self.models[0],
             "task": cell.task,
             "seed": str(cell.seed),
         }
@@ -77,9 +82,7 @@ class _NamedCell:
         if not given or (_as_retyped(given) if name == "seed" else given) == self.names[name]:
             return True
         if name == "model":
-            tag = given.removeprefix(f"{self.names[name]} [").removesuffix("]")
-            is_ours = tag == cell.run.fingerprint or has_tag(cell.run, cell.items.wording, tag)
-            return given == tagged(self.names[name], tag) and is_ours
+            return any(self._has_the_name(model, given) for model in self.models)
         parts = NAMED_SET.fullmatch(given) if name == "task" else None
         if not parts or parts["task"] != cell.task:
             return False
@@ -88,6 +91,11 @@ class _NamedCell:
             return any(one.startswith(parts["tag"]) for one in hashes)
         file = (parts["file"] or "").removeprefix(cell.items.content_sha256[:8] + "/")
         return cell.file().as_posix().endswith(file)
+
+    def _has_the_name(self, model: str, given: str) -> bool:
+        run, tag = self.cell.run, given.removeprefix(f"{model} [").removesuffix("]")
+        is_ours = tag == run.fingerprint or has_tag(run, self.cell.items.wording, tag)
+        return given == model or (given == tagged(model, tag) and is_ours)
 
     def traces(self, item_id: str) -> list[Trace]:
         ids = self.ids.get(_as_retyped(item_id), [])
@@ -106,7 +114,7 @@ def store_labels(
     """
     store, counts = VerdictStore(runs), LabelCounts()
     stored = (cell for run in runs if not run.settings.of_choices for cell in run.cells())
-    cells = {cell: _NamedCell(cell, store, made_under) for cell in stored}
+    cells = {cell: _NamedCell(cell, runs, store, made_under) for cell in stored}
     for row in _read_rows(path, list(cells.values()), encoding, is_sure=bool(made_under)):
         answers = [(cell, cell.read(item_id)) for cell, item_id in row.item_ids.items()]
         finished = [(cell, trace) for cell, trace in answers if not trace.fault]
@@ -153,7 +161,7 @@ def _read_rows(
                     better_fit[rule] += fits[0] - fits[1]
             item_ids = {one.cell: its_trace.item_id for one, its_trace in found}
             new = LabelRow(row.line, correct, correct != before, item_ids)
-            name = answer_name(named.cell, trace)
+            name = file_name(LABELS, named.cell, trace)
             first = rows.setdefault(name, new)
             twin = by_place.setdefault((*item_ids.items(),), new)
             # Another seed's row may hold the same answer, and need not have been edited too.

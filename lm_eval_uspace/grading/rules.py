@@ -40,7 +40,7 @@ RULES = {
     ),
     "careful": Rule(
         careful,
-        version=3,
+        version=4,
         meaning="Our default. It matches whole words and other spellings, and rejects an answer "
         "that only echoes the question.",
     ),

@@ -84,8 +84,10 @@ class StockTask:
 
     def _item(self, item_id: str) -> Item:
         (request,) = self.requests[item_id]
-        gold = str(self.task.doc_to_target(request.doc))
-        return Item(item_id, "short", self._question(request), request.args[0], gold)
+        gold = self.task.doc_to_target(request.doc)
+        if self.task.config.doc_to_choice is not None and isinstance(gold, int):
+            gold = self.task.doc_to_choice(request.doc)[gold]  # As lm-eval grades it.
+        return Item(item_id, "short", self._question(request), request.args[0], str(gold))
 
     def _question(self, request: Instance) -> str:
         """The prompt without its examples, where the task shows which part that is."""

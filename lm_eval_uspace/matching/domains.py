@@ -8,11 +8,13 @@ _NAMES = rf"(?P<names>{_NAME}(?:(?: ?, ?| and ){_NAME})*)"
 _QUALITY = r"(?:arbitrary|fixed|any|some|complex|natural|positive|negative|non-?(?:negative|zero))"
 _NOUN = r"(?:real|rational|integer|constant|number|parameter|arbitrary)s?"
 _WORDS = rf"(?P<words>(?:an? )?(?:(?:{_QUALITY}|{_NOUN}) )*{_NOUN})"
+_COMPARISON = r"(?:[<>]=?|\\(?:[gl]e|ne)q?(?:slant)?) ?-?\d+"
 _SET = (
     r"\\in ?(?:\\(?:mathbb|mathbf|Bbb) ?)?\{? ?(?P<set>[NZQRC])\}?"
-    r"(?P<part>(?:[_^](?:\{[^{}]*\}|[+*0])| ?\\(?:setminus|backslash) ?\\\{ ?0 ?\\\})*)"
+    rf"(?P<part>(?:[_^](?:\{{ ?(?:[-+*0]|{_COMPARISON}) ?\}}|[-+*0])"
+    r"| ?\\(?:setminus|backslash) ?\\\{ ?0 ?\\\})*)"
 )
-_BOUND = r"(?P<bound>(?:[<>]=?|\\(?:[gl]e|ne)q?(?:slant)?) ?-?\d+)"
+_BOUND = rf"(?P<bound>{_COMPARISON})"
 _LEAD = r"(?:[ ,;(]|(?:where|with|for|some|any|and)\b)*"
 _CLAUSES = [
     re.compile(rf"{_LEAD}{clause}(?=$|[ ,;)])[ .)]*")
@@ -106,7 +108,8 @@ def _meaning(clause: dict[str, str]) -> tuple[str, set[str]]:
     kind = clause.get("set") or next((one for word, one in _SETS.items() if word in words), "")
     said = words + _plain(clause.get("part", ""))
     bounds = {bound for sign, bound in _SIGNS.items() if re.search(sign, said)}
-    bounds |= {_plain(clause.get("bound", ""))} - {""}
+    compared = re.findall(_COMPARISON, clause.get("bound", "") + clause.get("part", ""))
+    bounds |= set(map(_plain, compared))
     if kind in ("Z", "N") and bounds & {">0", r"\ge1", r"\ge0"}:
         return "N", bounds - {">0", r"\ge1"}
     return kind, bounds

@@ -26,13 +26,17 @@ _NUMBERED = re.compile(
     re.IGNORECASE,
 )
 _NO_NAMES = {"the", "and", "for", "was", "are", "malcolm", "generation", "planet", "vitamin"}
+_NO_NAMES |= {"chromosome", "model"}
 # What goes on after "Henry the first", where a noun would show that it only counts something.
 _GOES_ON = re.compile(
     r"(?! [a-z])| (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
-    r"|had|did|took|became|won|lost|built|wrote|began|[a-z]+ed)\b"
+    r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
+    r"|[a-z]+ed)\b"
 )
+_COUNTED = re.compile(r" (?:(?:year|month|week|day|hour|time|decade)s?|centur(?:y|ies))\b")
 _PRONOUN_I = re.compile(
     r"['\u2019](?:m|d|ll|ve)\b| (?:am|think|believe|guess|suppose|know|do|don|have|would|can)\b"
+    r"| (?:suspect|recall|remember|reckon|hope)\b"
 )
 _WORLD_WAR = re.compile(r"\bWW ?(II?|[12])\b|\b(First|Second|1st|2nd) World War\b", re.IGNORECASE)
 _INITIALS = re.compile(
@@ -71,9 +75,12 @@ def _number(found: re.Match[str]) -> int | None:
     if roman := found["roman"]:
         is_word = roman.istitle() and len(roman) > 1  # Li, Xi and Liv are names.
         is_pronoun = roman.lower() == "i" and _PRONOUN_I.match(rest)
-        return None if is_word or is_pronoun else _ROMAN.get(roman.lower())
+        is_versus = roman in ("v", "x") and re.match(r"\.? [A-Z]", rest)
+        return None if is_word or is_pronoun or is_versus else _ROMAN.get(roman.lower())
     spelt = found["ordinal"] or found["cardinal"]
-    if found["ordinal"] and not spelt[0].isupper():
+    if _COUNTED.match(rest):
+        return None
+    if spelt[0].islower() or (found["ordinal"] and spelt[0].isdigit()):
         is_adverb = spelt == "first" and " the " not in found[0] and re.match(" (?!of )", rest)
         if is_adverb or not _GOES_ON.match(rest):
             return None
@@ -92,4 +99,7 @@ def _number(found: re.Match[str]) -> int | None:
 def _joined(found: re.Match[str]) -> str:
     letters = re.sub(r"\W", "", found[0])
     # An article is passed over, so that any Wilson would do for A. N. Wilson.
-    return found[0] if letters.lower() in ("an", "the") else f"{letters} "
+    is_article = letters.lower() in ("an", "the")
+    # In "Elizabeth I. I hope", the last letter begins a sentence.
+    goes_on = found[0][-1] in "AI" and re.match(" [a-z]", found.string[found.end() :][:2])
+    return found[0] if is_article or (goes_on and " " in found[0][-3:]) else f"{letters} "

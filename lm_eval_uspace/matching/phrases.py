@@ -175,7 +175,11 @@ class _Text:
         if wanted.initialled != gold or self.initialled is not self:
             name = wanted.initialled.strip()
             # Without a surname the capitals must be there: U. S. is not "us", nor A. L. "Al".
-            if " " in name or (not name.istitle() and name.upper() in self.initialled.text):
+            has_capitals = not name.istitle() and name.upper() in self.initialled.text
+            # Nor is Mr. James the writer M. R. James.
+            joined = [word.title() for word in set(name.split()) - set(gold.split())]
+            is_a_word = any(word in re.findall(r"\w+", self.text) for word in joined if word[1:])
+            if (" " in name or has_capitals) and not is_a_word:
                 found |= self.initialled._as_spelt(name)
         return found
 

@@ -1,5 +1,6 @@
 """Our model arguments, and the profiles that give them defaults."""
 
+import json
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -161,7 +162,12 @@ def _read(path: Path) -> Json:
 
 
 def parse_args(text: str) -> Json:
-    """`key=value,...`, read just as the lm_eval command reads it."""
+    """`key=value,...` or a JSON object, read just as the lm_eval command reads them."""
+    if text.lstrip().startswith("{"):
+        try:
+            return dict(json.loads(text))
+        except ValueError as error:
+            raise UspaceError(f"Cannot read the arguments as JSON: {error}.") from None
     from lm_eval.utils import simple_parse_args_string  # Reading a run must not wait for lm-eval.
 
     return dict(simple_parse_args_string(text))

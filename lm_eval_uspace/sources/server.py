@@ -94,7 +94,7 @@ class ServerSource(CompletionSource):
         if HIDDEN in json.dumps(source.server.extra_body):
             raise UspaceError(
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
-                "same extra_body again, in --model_args."
+                "same extra_body again, with all of --model_args as one JSON object."
             )
         source.traits = ServerTraits(**legacy.server_traits(run.manifest, source.options.thinking))
         if source.engine != then.engine:
@@ -123,17 +123,20 @@ class ServerSource(CompletionSource):
         traits = self.traits
         thinks = traits.thinks or bool(options.think_end_token and options.thinking is None)
         sampling = choose_sampling(gen_kwargs, options, {}, thinks)
+        budgets = choose_budgets(gen_kwargs, options, thinks, None)
         if traits.neutral is not None:
             # These reach the server in place of ours, and so are the settings to record.
             extra = self.server.extra_body
             sampling = replace(
                 sampling, **{k: extra[k] for k in SAMPLING_KEYS if extra.get(k) is not None}
             )
+            if budget := extra.get("max_completion_tokens") or extra.get("max_tokens"):
+                budgets = {kind: int(budget) for kind in budgets}
             removed = [name for name, value in extra.items() if value is None]
             traits = replace(traits, ignored=traits.ignored + removed)
         generation = Generation(
             **asdict(sampling),
-            budgets=choose_budgets(gen_kwargs, options, thinks, None),
+            budgets=budgets,
             stop_strings=stops,
             stop_tokens=self.recorder.stop_tokens(system) if self.recorder else [],
             request_fields=traits.request_fields(options.thinking),

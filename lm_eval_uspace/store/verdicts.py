@@ -6,6 +6,7 @@ a replay and a merge.
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
@@ -31,20 +32,24 @@ class VerdictStore:
         beside = (path.parent for root in roots for path in root.glob(f"[!.]*/{MANIFEST}"))
         folders = sorted({*self._homes.values(), *beside})
         self._older = CellVerdicts(folders)
-        self._holders: dict[tuple[str, str], list[Path]] = {}
-        for folder in folders:
-            for path in folder.glob("verdicts/*/*.json"):
-                self._holders.setdefault((path.parent.name, path.name), []).append(folder)
-        self.rules = self._older.rules | {rule for rule, _ in self._holders}
+        self._files: dict[tuple[str, str], set[Path]] = defaultdict(set)
+        """By rule and `answer_name`."""
+        for path in (path for folder in folders for path in folder.glob("verdicts/*/*.json")):
+            self._files[path.parent.name, path.stem.partition("-")[0]].add(path)
+        self.rules = self._older.rules | {rule for rule, _ in self._files}
         """The rules of which any verdict is stored."""
 
     def find(self, rule: str, cell: Cell, trace: Trace) -> Json | None:
         """The latest label on this answer. Of a rule's verdicts, the run's own comes first."""
         if rule not in self.rules:
             return None
-        home, name = self._homes[cell.run.path], _file_name(rule, cell, trace)
-        holders = self._holders.get((rule, name), [])
-        found = [(folder, _read(folder / "verdicts" / rule / name)) for folder in holders]
+        home, found = self._homes[cell.run.path], []
+        for path in sorted(self._files.get((rule, answer_name(cell, trace)), ())):
+            if path.name == file_name(rule, cell, trace):
+                found.append((path.parents[2], _read(path)))
+            # Another instruction can ask the opposite of the same text, but then has other golds.
+            elif rule == LABELS and (record := _read(path)).get("golds") == _golds(trace) != "":
+                found.append((path.parents[2], record))
         found += self._older.find(rule, home / cell.path.relative_to(cell.run.path), trace)
         if not (sound := [(folder, record) for folder, record in found if record]):
             return None
@@ -56,13 +61,12 @@ class VerdictStore:
         return record if folder == home else {**record, "folder": folder.name}
 
     def save(self, rule: str, cell: Cell, trace: Trace, record: Json) -> None:
-        home, name = self._homes[cell.run.path], _file_name(rule, cell, trace)
+        path = self._homes[cell.run.path] / "verdicts" / rule / file_name(rule, cell, trace)
         # An older release would not see it, and so must not open the folder.
         cell.run.note({"format": FORMAT})
         record = {"date": datetime.now(timezone.utc).isoformat(), **record}
-        write_atomically(home / "verdicts" / rule / name, json.dumps(record).encode())
-        holders = self._holders.setdefault((rule, name), [])
-        holders += [] if home in holders else [home]
+        write_atomically(path, json.dumps({**record, "golds": _golds(trace)}).encode())
+        self._files[rule, answer_name(cell, trace)].add(path)
         self.rules.add(rule)
 
     def copy_into(self, cell: Cell, trace: Trace) -> None:
@@ -74,16 +78,22 @@ class VerdictStore:
 
 
 def answer_name(cell: Cell, trace: Trace) -> str:
-    """A hash of the question and the answer's text, which is all that a label depends on."""
+    """A hash of the question and the answer's text."""
     item = trace.item
     # An imported answer may come without its question, and then only its place tells which it is.
     question = item.identity if item.question else [cell.run.model, cell.seed, item.id]
     return digest([question, trace.answer.strip()])[:24]
 
 
-def _file_name(rule: str, cell: Cell, trace: Trace) -> str:
-    gold = digest([trace.item.kind, trace.item.golds, cell.items.is_stock])[:12]
-    return answer_name(cell, trace) + ("" if rule == LABELS else f"-{gold}") + ".json"
+def file_name(rule: str, cell: Cell, trace: Trace) -> str:
+    """A rule's verdict also rests on the gold, and a label on the instruction."""
+    gold = [trace.item.kind, trace.item.golds, cell.items.is_stock]
+    instruction = cell.task if cell.items.is_stock else cell.items.wording
+    return f"{answer_name(cell, trace)}-{digest(instruction if rule == LABELS else gold)[:12]}.json"
+
+
+def _golds(trace: Trace) -> str:
+    return digest(trace.item.golds)[:12] if trace.item.golds else ""
 
 
 def _read(path: Path) -> Json:

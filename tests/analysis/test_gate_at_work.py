@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from driving import command, evaluate, run_process
-from made_runs import make_columns, write_table
+from made_runs import Report, make_columns, write_table
 from openai.types.chat import ChatCompletion
 from places import TESTS
 from reference_data import reference_file
@@ -270,12 +270,13 @@ def test_a_service_defers_another_provider_and_thinking_and_goes_on(service):
             assert why in str(gate.reason(reply))
 
 
-def imported(service, folder, *, with_requests=True, wording="Help desk. {}", **fields):
+def imported(service, folder, *, with_requests=True, wording="Help desk. {}", turns=(), **fields):
     """A batch of the labelled questions, which a dated version of the model has answered."""
     folder.mkdir()
     outputs, inputs = [], []
     for number in range(240):
-        messages = [{"role": "user", "content": wording.format(f"Where is no. {number}?")}]
+        text = {"type": "text", "text": wording.format(f"Where is no. {number}?")}
+        messages = [*turns, {"role": "user", "content": [text]}]
         reply = reply_to(number) | {"model": "m-2026"}
         outputs.append({"custom_id": number, "response": {"body": reply}})
         inputs.append({"custom_id": number, "body": {"messages": messages, **fields}})
@@ -326,3 +327,73 @@ def test_a_gate_from_a_batch_without_its_requests_makes_up_no_wording(service, t
 def test_a_models_name_may_lack_its_folder_but_not_have_another(name, is_same):
     promise = Promise("/ckpt/run1/final", None, [], "", [])
     assert (promise.why_not(Origin(name), None, reads_lens=False) is None) == is_same
+
+
+@pytest.fixture
+def table_gate(tmp_path):
+    """A table with a confidence, and a gate at 20% on it."""
+    columns = make_columns([("m", "t", 1)], n=1500)
+    columns["good"] = -columns["good"]
+    table = write_table(tmp_path / "t.csv", columns)
+    calibrated(table, tmp_path / "gate.json", "--confidence", "good", risk=0.2)
+    return columns, tmp_path / "gate.json"
+
+
+def test_seeds_without_ids_are_not_tested_as_more_questions(table_gate, tmp_path, capsys):
+    columns = {k: list(v[:100]) for k, v in table_gate[0].items() if k != "id"}
+    lines = []
+    for seeds in (1, 8):
+        own = {k: v * seeds for k, v in columns.items()} | {"seed": np.repeat(range(seeds), 100)}
+        uspace("apply", table_gate[1], write_table(tmp_path / "new.csv", own))
+        lines += [one for one in capsys.readouterr().out.splitlines() if one.startswith("t ")]
+    assert lines[0].split()[2:] == lines[1].split()[2:]
+
+
+def test_a_confidence_is_not_turned_round_twice(table_gate, tmp_path, capsys):
+    report = Report(tmp_path / "out", tmp_path / "t.csv", "--confidence", "good")
+    assert uspace("apply", table_gate[1], report.out / "items.csv") == 1
+    assert "turned good round already" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("missing", "status"), [(30, 3), (1400, 0)])
+def test_missing_answers_excuse_only_what_they_could_rescue(missing, status, table_gate, tmp_path):
+    columns = table_gate[0] | {"status": ["missing"] * missing + ["scored"] * (1500 - missing)}
+    columns["correct"] = [*(1 - columns["correct"][:-5]), *[""] * 5]
+    assert uspace("apply", table_gate[1], write_table(tmp_path / "new.csv", columns)) == status
+
+
+def test_a_gate_on_disagreement_applies_to_a_table_of_predictions(tmp_path):
+    columns = make_columns([("m", "t", 1), ("m", "t", 2)], n=300)
+    columns["prediction"] = np.where(columns["correct"], "A", "B")
+    table = write_table(tmp_path / "t.csv", columns)
+    calibrated(table, tmp_path / "gate.json", "--scores", "disagreement,good", risk=0.3)
+    assert uspace("apply", tmp_path / "gate.json", table, "--out", tmp_path / "d.csv") == 0
+    assert all(row["probability"] for row in rows_of(tmp_path / "d.csv"))
+
+
+@pytest.mark.parametrize(
+    ("turns", "fields", "why"),
+    [
+        ([("developer", "Be brief.")], {}, "prompt.system"),
+        ([("user", "No. 2?"), ("assistant", "Paris")], {}, "earlier turns"),
+        ([], {"reasoning_effort": "high"}, "further fields"),
+    ],
+)
+def test_a_gate_from_a_batch_holds_for_all_of_its_requests(turns, fields, why, service, tmp_path):
+    turns = [{"role": role, "content": text} for role, text in turns]
+    gate = calibrated(imported(service, tmp_path / "a", turns=turns, **fields), tmp_path / "g.json")
+    same = [turn | {"role": turn["role"].replace("developer", "system")} for turn in turns]
+    same.append({"role": "user", "content": gate.prompt("No. 1?")})
+    with Stub(lambda body: answered(body) | {"model": "m-2026"}) as stub:
+        assert why in gate.reason(load_model(base_url=stub.url, model="m").ask(same[-1:]))
+        model = load_model(base_url=stub.url, model="m", extra_body=fields)
+        assert gate.reason(model.ask(same)) is None
+
+
+def test_a_batch_under_other_settings_is_no_further_seed(service, tmp_path, capsys):
+    runs = imported(service, tmp_path / "a", temperature=0)
+    imported(service, tmp_path / "b", temperature=1.5)
+    metadata = json.dumps({"file": str(service[0] / "labelled.csv")})
+    words = ["--tasks", "uspace_custom", "--metadata", metadata, "--model_args", f"run_dir={runs}"]
+    assert uspace("import", *(tmp_path / "b").glob("*.jsonl"), *words, "--seed", 2) == 1
+    assert "temperature 1.5" in capsys.readouterr().err and len(load_runs(runs)[0].cells()) == 1

@@ -159,3 +159,24 @@ def test_a_score_on_few_answers_is_marked_beside_the_others(tmp_path, capsys):
     Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
     (line,) = [one for one in capsys.readouterr().out.splitlines() if one.startswith("rare")]
     assert line.count("(on 10)") == 2
+
+
+@pytest.mark.parametrize("blank", ["correct", "length", "question"])
+def test_what_one_of_two_equal_runs_leaves_blank_makes_no_difference(blank, tmp_path):
+    first = make_columns([("a", "t", 1)], n=200)
+    first["question"] = [f"What is the number {n}?" for n in range(200)]
+    if blank == "length":
+        first["status"] = ["truncated"] * 50 + ["scored"] * 150
+    second = first | {"model": ["b"] * 200, "question": [q[:-1] for q in first["question"]]}
+    count = 200 if blank == "question" else 50
+    second[blank] = [""] * count + list(first[blank][count:])
+    tables = [write_table(tmp_path / f"{n}.csv", own) for n, own in enumerate((first, second))]
+    report = Report(tmp_path / "out", *tables, "--compare-models", "a:b")
+    assert {float(row["value"]) for row in report.rows("models", score="answers")} == {0}
+    assert report.number("models", "n", metric="acc") == (200 if blank == "question" else 150)
+
+
+def test_two_items_get_no_verdict(tmp_path):
+    columns = make_columns([("a", "t", 1), ("b", "t", 1)], n=2) | {"correct": [1, 1, 0, 0]}
+    table = write_table(tmp_path / "t.csv", columns)
+    assert "t: They share only 2" in Report(tmp_path / "out", table, "--compare-models", "a:b").text

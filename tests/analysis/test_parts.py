@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from driving import command
+from driving import command, evaluate
 from harness.test_stock_tasks import SAY, Bench
 from made_runs import Report, make_cell, make_columns, make_run, make_trace, write_table
 from stub_server import Stub, completion
@@ -141,6 +141,7 @@ def write_log(folder, ids, date):
     ]
     (folder / f"samples_t_{date}.jsonl").write_text("\n".join(map(json.dumps, samples)))
     results = {"model_name": "m", "configs": {"t": {"num_fewshot": 1}}}
+    results["config"] = {"model_args": {"shard": folder.name}}
     results["n-samples"] = {"t": {"original": 30, "effective": len(ids)}}
     (folder / f"results_{date}.json").write_text(json.dumps(results))
     return folder
@@ -164,3 +165,44 @@ def test_the_terminal_says_when_runs_recorded_different_rules(tmp_path, capsys):
         make_cell(make_run(tmp_path / "runs", rule), 30, grading=rule)
     Report(tmp_path / "out", tmp_path / "runs")
     assert "all are graded by careful here" in " ".join(capsys.readouterr().out.split())
+
+
+def test_parts_that_had_a_copy_of_the_model_each_take_their_reports_labels(thinker, tmp_path):
+    copy = str(shutil.copytree(thinker, tmp_path / "copy"))
+    folders = [str(tmp_path / name) for name in "ab"]
+    for index, model in enumerate((thinker, copy)):
+        evaluate(model, folders[index], limit=12, model_args={"shard": f"{index}/2"})
+    rows = [row for row in Report(tmp_path / "out", *folders).rows("answers") if row["correct"]]
+    columns = {name: [row[name] for row in rows] for name in ("model", "id")}
+    labels = write_table(tmp_path / "l.csv", columns | {"correct": [1] * len(rows)})
+    assert main(["grade", *folders, "--labels", str(labels)]) == 0
+    assert Report(tmp_path / "out", *folders).number("metrics", metric="acc") == 1
+
+
+def test_a_label_follows_another_instruction_only_if_the_gold_is_the_same(tmp_path):
+    """Each task asks about the same texts, and gets the same answers."""
+    bench = Bench(tmp_path)
+    golds = {"praise": "Oslo", "complaint": "Bern", "praise_again": "Oslo"}
+    for name, gold in golds.items():
+        bench.task(name, **SAY, description=f"{name}?", doc_to_target=gold)
+    with Stub() as stub:
+        args = f"base_url={stub.url},model=m,run_dir={tmp_path / 'runs'}"
+        flags = ["--model", "uspace-api", "--model_args", args, "--include_path", tmp_path]
+        command(*flags, "--tasks", ",".join(golds), limit=4)
+
+    def label(task, correct):
+        columns = {"task": [task] * 4, "id": range(4), "correct": [correct] * 4}
+        labels = write_table(tmp_path / "l.csv", columns)
+        assert main(["grade", str(tmp_path / "runs"), "--labels", str(labels)]) == 0
+        report = Report(tmp_path / "out", tmp_path / "runs")
+        return [report.number("metrics", task=name, metric="acc") for name in golds]
+
+    assert label("praise", 1) == [1, 0, 1]
+    assert label("complaint", 0) == [1, 0, 1]
+
+
+def test_a_generative_task_with_choices_has_the_choice_as_its_gold(tmp_path, server):
+    Bench(tmp_path).task("say", **SAY, doc_to_choice=["Oslo", "Bern", "Rome"], doc_to_target="n")
+    command(*server(tmp_path / "runs"), "--include_path", tmp_path, "--tasks", "say", limit=3)
+    rows = Report(tmp_path / "out", tmp_path / "runs").rows("answers")
+    assert [row["gold"] for row in rows] == ["Oslo", "Bern", "Rome"]

@@ -203,3 +203,31 @@ def test_the_report_sets_each_figure_beside_what_it_must_be_read_against(tmp_pat
     assert "Paper (reference only)" not in report.text
     replace(cell, grading="paper").plan([])
     assert "Paper (reference only)" in Report(tmp_path / "out", tmp_path / "runs").text
+
+
+def test_a_seed_without_any_answer_is_a_warning_sign(tmp_path):
+    columns = make_columns([("m", "t", 1), ("m", "t", 2)])
+    columns["status"] = ["scored"] * 250 + ["missing"] * 250
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    assert "With care. No figure has m, t, seed 2" in report.text
+
+
+def test_a_score_that_is_constant_for_one_model_is_not_ranked_for_all(tmp_path):
+    columns = make_columns([("a", "t", 1), ("b", "t", 1)])
+    columns["good"][:250] = 1
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    assert [row["first"] for row in report.rows("best")] == ["noise", "good", "noise"]
+
+
+def test_a_request_of_the_input_file_without_an_output_is_missing(tmp_path, metadata):
+    lines = (
+        {"custom_id": n, "body": {"messages": [{"role": "user", "content": f"No. {n}?"}]}}
+        for n in range(90)
+    )
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    import_batch(tmp_path, metadata, range(70), (), "--subset")
+    files = [str(tmp_path / name) for name in ("batch.jsonl", "in.jsonl")]
+    words = ["--subset", "--model_args", f"run_dir={tmp_path / 'runs'}", *metadata]
+    assert main(["import", *files, *words]) == 0
+    report = Report(tmp_path / "out", tmp_path / "runs")
+    assert {int(row["id"]) for row in report.rows("items", status="missing")} == {*range(70, 90)}

@@ -153,3 +153,15 @@ def test_one_answer_and_a_majority_are_compared_on_the_same_items(tmp_path):
     assert "One answer is right on 90.0%, and the majority of 4 on 90.0%" in report.text
     assert "Every point is on the same 120 items" in report.html
     assert report.number("votes", method="majority", k="1") == pytest.approx(0.62)
+
+
+def test_an_unlabelled_answer_still_counts_in_the_others_disagreement(tmp_path):
+    rows = [
+        (item, seed, "A", "" if (item, seed) == (0, 0) else item % 2, 5, item)
+        for item in range(30)
+        for seed in range(4)
+    ]
+    columns = dict(zip(COLUMNS, zip(*rows, strict=True), strict=True))
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    assert {(r["prediction"], float(r["disagreement"])) for r in report.rows("items")} == {("A", 0)}
+    assert "on the 29 items" in report.text

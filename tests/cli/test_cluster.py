@@ -89,6 +89,9 @@ def test_shards_of_uspace_score_cover_the_run_once(thinker, tmp_path, capsys):
     assert 0 < counts[0] < counts[1] == len(rows)
     assert main([*words, "feature_gaps", "--model_args", "shard=0/2"]) == 1
     assert "cannot be sharded" in capsys.readouterr().err
+    evaluate(thinker, tmp_path / "part", limit=18, model_args={"shard": "0/2"}, bootstrap_iters=0)
+    assert main(["score", str(tmp_path / "part"), "--add", "feature_gaps"]) == 1
+    assert "copy any separate run_dirs into one" in capsys.readouterr().err
 
 
 def test_shards_of_few_shot_stock_tasks_get_the_prompts_of_one_run(thinker, tmp_path):

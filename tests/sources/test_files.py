@@ -18,6 +18,7 @@ from stub_server import completion
 from lm_eval_uspace import load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
+from lm_eval_uspace.sources.chat import replay
 
 ITEMS = load_items("demo")[0]
 
@@ -250,3 +251,31 @@ def test_a_file_of_something_else_is_refused(text, cause, tmp_path, capsys):
     (tmp_path / "x.json").write_text(text)
     assert imported(tmp_path / "x.json", tmp_path / "runs") == 1
     assert cause in capsys.readouterr().err
+
+
+GARBLED = ["x" * 40, "</think>", "Dvo", "\ufffd", "\ufffd", "ak", ""]
+
+
+@pytest.mark.parametrize(
+    ("reply", "ending"),
+    [
+        (completion(GARBLED, content="x" * 40 + "</think>Dvo\u0159ak"), "</think>Dvo\u0159ak"),
+        (completion(["Oslo"], entries=[], used=9, reasoning="hmm"), "hmm\n</think>\n\nOslo"),
+        (completion(["Oslo"], entries=[], used=9, reasoning="hmm\n"), "hmm\n</think>\n\nOslo"),
+        (completion(["Oslo"], entries=[], used=9, reasoning=""), "</think>\n\nOslo"),
+        (completion(["Oslo" * 9], entries=[], used=70, reasoning=""), None),
+    ],
+    ids=["split character", "stripped", "half stripped", "empty thinking", "hidden thinking"],
+)
+def test_a_replay_reads_the_text_as_the_model_wrote_it(
+    reply, ending, random_thinker, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(replay, "closing_text", lambda *_: "\n</think>\n\n")  # As Qwen3's.
+    for one in (reply["choices"][0]["logprobs"] or {}).get("content", ()):
+        one |= {"bytes": None, "logprob": -9999, "top_logprobs": []}
+    path = write_lines(tmp_path / "out.jsonl", [batch_line(ITEMS[0].id, reply)])
+    args = f"pretrained={random_thinker}"
+    status = imported(path, tmp_path / "runs", "--tasks", "uspace_demo", "--subset", args=args)
+    assert status == (0 if ending else 1)
+    for trace in load_runs(tmp_path / "runs")[0].traces() if ending else ():
+        assert ending in trace.text and not trace.fault

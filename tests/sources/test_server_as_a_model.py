@@ -60,3 +60,10 @@ def test_ask_gives_back_every_reply_that_was_paid_for():
         replies = load_model(base_url=stub.url, model="m").ask([*map(str, range(30))])
     assert [one.status for one in replies] == ["truncated"] * 3 + ["missing"] + ["truncated"] * 26
     assert replies[7].trace.origin.served_model == "m (7)"
+
+
+def test_ask_keeps_the_earlier_replies_when_the_server_stops_serving():
+    with Stub(lambda _: (404, {}) if len(stub.bodies) > 5 else completion()) as stub:
+        model = load_model(base_url=stub.url, model="m", num_concurrent=1)
+        replies = model.ask([*map(str, range(8))])
+    assert [one.status for one in replies] == ["scored"] * 5 + ["missing"] * 3

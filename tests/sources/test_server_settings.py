@@ -14,6 +14,9 @@ from stub_server import Stub, completion, entry
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.sources.chat.traits import NEUTRAL
+from lm_eval_uspace.sources.server import ServerSource
+from lm_eval_uspace.sources.source import Request
+from lm_eval_uspace.sources.watch import Watch
 
 
 def like(answer):
@@ -209,6 +212,7 @@ def test_a_key_in_extra_body_is_sent_and_written_nowhere(tmp_path, caplog, capsy
         results = ask(stub, tmp_path, extra_body=extra)
         words = ["score", str(tmp_path), "--add", "p_true", "--model_args", f"base_url={stub.url}"]
         assert main(words) == 1 and "same extra_body again" in capsys.readouterr().err
+        assert main([*words[:-1], json.dumps({"base_url": stub.url, "extra_body": extra})]) == 0
     assert all(body["auth"] == {"value": key} for body in stub.bodies)
     Report(tmp_path / "report", tmp_path)
     ours = "".join(r.getMessage() for r in caplog.records if r.name.startswith("lm_eval_uspace"))
@@ -233,6 +237,9 @@ def test_lm_eval_does_not_print_a_key(tmp_path, caplog, capsys):
         ("api_key", ["old-one", "new-one"], 1),
         ("token", ["old-one", "new-one"], 1),
         ("upstream", ["sk-old", "sk-new"], 1),
+        ("identity", ["eyJa.b.c", "eyJd.e.f"], 1),
+        ("api_base", ["https://bob:pw@a.example", "https://bob:pw@b.example"], 2),
+        ("connection", ["Name=a;AccountKey=x", "Name=b;AccountKey=x"], 2),
     ],
 )
 def test_a_setting_that_looks_like_a_key_still_tells_runs_apart(name, values, runs, tmp_path):
@@ -305,3 +312,26 @@ def test_a_context_that_only_the_budget_passes_is_noticed():
     with like(answer) as stub:
         reply = load_model(base_url=stub.url, model="m").ask("Where?", max_gen_toks=9000)
     assert reply.status == "missing"
+
+
+def test_extra_body_is_recorded_as_sent_and_leaves_the_switch_and_the_samples_seeds(tmp_path):
+    extra = {"seed": 42, "max_tokens": 30, "chat_template_kwargs": {"mood": "calm"}}
+    with like(lambda _: completion(THOUGHT)) as stub:
+        ask(stub, tmp_path, limit=1, thinking=True, extra_body=extra)
+        (run,) = load_runs(tmp_path)
+        source, setup = ServerSource.reopen(run, {"base_url": stub.url})
+        item = next(run.traces()).item
+        list(source.answer(setup, [Request(item, "t", 1, sample=n) for n in range(3)], Watch("")))
+    assert {"mood", "enable_thinking"} <= stub.bodies[0]["chat_template_kwargs"].keys()
+    assert stub.bodies[0]["seed"] == 42 and len({body["seed"] for body in stub.bodies}) == 4
+    assert set(generation(tmp_path).budgets.values()) == {30}
+
+
+def test_a_probe_that_a_filter_blocks_shows_nothing_of_the_scale():
+    def probed(body):
+        is_blocked = "village" in body["messages"][0]["content"]
+        return (400, {"error": {"code": "content_filter"}}) if is_blocked else scaled(body)
+
+    with Stub(scaled, probed) as stub:
+        reply = load_model(base_url=stub.url, model="m").ask("Where?", temperature=0.5)
+    assert reply.scores.keys() == {"length"}

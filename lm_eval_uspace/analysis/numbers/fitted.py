@@ -107,10 +107,12 @@ def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
             reasons[name] = None
     # An answer that lacks one of the fit's scores gets no value at all.
     names, total = [n for n in reasons if not reasons[n]], sum(cell.n_scored for cell in cells)
-    lacking = {n: total - sum(int(cell.covers(n).sum()) for cell in cells) for n in names}
+    lacking = {
+        n: sum(int((c.scored & ~np.isfinite(c.column(n))).sum()) for c in cells) for n in names
+    }
     sparse = [name for name in names if lacking[name] > MOST_LACKING * total]
     if len(sparse) < len(names):
-        reasons |= dict.fromkeys(sparse, "as over a quarter of the answers lack it")
+        reasons |= dict.fromkeys(sparse, "as over a quarter of the answers lack a finite value")
     return reasons
 
 

@@ -24,6 +24,7 @@ from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import digest
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.words import untagged
 
@@ -153,21 +154,32 @@ def _as_far_as(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
 
     Otherwise a larger budget would seem to change answers that are the same in both.
     """
-    # An id that names another question in each is no shared item.
     by_question = _question_form(cell) == _question_form(other) != ""
-    ours, theirs = (
-        [*zip(one.ids, by_question and one.questions or one.ids, strict=True)]
-        for one in (cell, other)
-    )
-    places = {item: row for row, item in enumerate(theirs)}
-    kept = cell.only(np.array([item in places for item in ours], bool))
-    rows = [places[item] for item in ours if item in places]
+    ours, theirs = (_graded_items(one, by_question=by_question) for one in (cell, other))
+    shared = [item for item in ours if item in theirs]
+    kept = cell.only(np.isin(np.arange(len(cell.ids)), [ours[item] for item in shared]))
+    rows = [theirs[item] for item in shared]
     status = np.where(kept.scored & ~other.scored[rows], "no_answer", kept.status)
     scores = {
-        name: np.where(np.isnan(other.column(name)[rows]) & (name != "length"), np.nan, values)
+        name: np.where(np.isnan(other.column(name)[rows]), np.nan, values)
         for name, values in kept.scores.items()
     }
     return replace(kept, status=status, scores=scores)
+
+
+def _graded_items(cell: ScoredCell, *, by_question: bool) -> dict[tuple[str, str], int]:
+    """Each item's row. An id that names another question in each run is no shared item."""
+    questions = cell.questions if by_question and cell.questions else [""] * len(cell.ids)
+    return {
+        (id_, _gist(question)): row
+        for row, (id_, question) in enumerate(zip(cell.ids, questions, strict=True))
+        if cell.status[row] != UNGRADED
+    }
+
+
+def _gist(question: str) -> str:
+    """Without case, punctuation and its first word, which for a short one is its task's name."""
+    return re.sub(r"\W", "", question.lower().split(" ", 1)[-1])
 
 
 def _question_form(cell: ScoredCell) -> str:

@@ -62,13 +62,15 @@ class Scope:
 
     @cached_property
     def constant(self) -> list[str]:
-        """The scores, other than length, that have one value on all answers of each cell."""
-        sizes = {
-            name: [len(set(c.scores[name][c.covers(name)])) for c in self.cells if name in c.scores]
-            for name in self.scores
-        }
-        enough = self.n_scored > len(self.cells)
-        return [name for name in sizes if enough and name != "length" and max(sizes[name]) == 1]
+        """The scores, other than length, that have one value in each cell of some model."""
+
+        def is_constant(name: str, cells: list[ScoredCell]) -> bool:
+            sizes = [len(set(c.scores[name][c.covers(name)])) for c in cells if name in c.scores]
+            return sum(cell.n_scored for cell in cells) > len(cells) and max(sizes) == 1
+
+        models = grouped(self.cells, lambda cell: cell.model).values()
+        names = [name for name in self.scores if name != "length"]
+        return [name for name in names if any(is_constant(name, own) for own in models)]
 
     @cached_property
     def twins(self) -> dict[str, str]:

@@ -110,7 +110,7 @@ def choice_row(cell: Cell, record: Json, metric: str) -> AnswerRow:
     )
 
 
-def stacked_columns(rows: Sequence[AnswerRow], scored: Bools) -> dict[str, NDArray]:
+def stacked_columns(rows: Sequence[AnswerRow], finished: Bools) -> dict[str, NDArray]:
     """The columns that any row has, blank in the other rows."""
     blanks = {FORCED: False, PREDICTION: "", ALONG: np.full((TENTHS, len(SHARES)), np.nan)}
     columns = {}
@@ -118,7 +118,7 @@ def stacked_columns(rows: Sequence[AnswerRow], scored: Bools) -> dict[str, NDArr
         values = [row.columns.get(name, blanks.get(name, np.nan)) for row in rows]
         is_text = name == PREDICTION
         columns[name] = (
-            np.where(scored, np.array(values, object), "") if is_text else np.array(values)
+            np.where(finished, np.array(values, object), "") if is_text else np.array(values)
         )
     return columns | {JUDGED: np.array([row.by_task is not None for row in rows], bool)}
 

@@ -17,6 +17,7 @@ from lm_eval_uspace.analysis.read.answer_rows import (
 )
 from lm_eval_uspace.analysis.read.names import with_names
 from lm_eval_uspace.analysis.scored import (
+    FINISHED,
     RunFacts,
     ScoredCell,
     score_name,
@@ -150,7 +151,7 @@ def read_cell(
         of_other_shards=max(0, whole_of(parts) - len(planned)),
         answers=[row.answer for row in rows if row.answer],
         unit="characters" if is_text else "tokens",
-        columns=stacked_columns(rows, status == "scored"),
+        columns=stacked_columns(rows, np.isin(status, FINISHED)),
         states=stacked_states(rows),
     )
 

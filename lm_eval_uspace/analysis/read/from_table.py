@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.analysis.read.suspects import pooling_notes, why_no_score
 from lm_eval_uspace.analysis.scored import (
     ALL_STATUSES,
+    FINISHED,
     FITTED,
     FORCED,
     JUDGED,
@@ -47,10 +48,10 @@ def score_cells(
     """`number` tells this table's rows from another's where they have no ids.
 
     `named` are the columns that the command names, which are taken as they are. With
-    `only_named`, no other is read as a score.
+    `only_named`, no other is read as a score, and labels may be lacking.
     """
     path, right = table.path, _verdicts(table, named)
-    status = _statuses(table, right, notes)
+    status = _statuses(table, right, notes, needs_labels=not only_named)
     scored = status == "scored"
     scores = _scores(table, [c for c in table.columns if c in named or not only_named], notes)
     usable = np.isfinite(scores["length"]) & (scores["length"] >= 0)
@@ -72,10 +73,10 @@ def score_cells(
             notes.append(f"{name} in {path.name} {why}, so it is not ranked as a score.")
     notes += pooling_notes(table, [name for name in table.columns if name not in scores])
     # They were fitted on these very labels if the table is a report's items.csv.
-    fitted = frozenset(FITTED if table.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD else ())
+    fitted = frozenset(FITTED if is_items_file(table) else ())
     is_named = any(_texts(table, "model"))
     has_statuses = _texts(table, "status")[0].lower() in ALL_STATUSES
-    columns = _other_columns(table, scored) | {FORCED: forced, JUDGED: judged}
+    columns = _other_columns(table, np.isin(status, FINISHED)) | {FORCED: forced, JUDGED: judged}
     cells = []
     for (model, task, seed), rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
@@ -98,13 +99,18 @@ def score_cells(
     return cells
 
 
-def _other_columns(table: Table, scored: Bools) -> dict[str, NDArray]:
+def is_items_file(table: Table) -> bool:
+    """Whether it begins as a report's items.csv does."""
+    return table.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD
+
+
+def _other_columns(table: Table, finished: Bools) -> dict[str, NDArray]:
     columns = {name: np.array(table.numbers(name)) for name in SHARES if name in table.columns}
     if PREDICTION in table.columns:
         # pandas writes 70.0 for 70 once a column has a gap. "None" may well be an answer.
         texts = (re.sub(r"^(-?\d+)[.,]0$", r"\1", text) for text in _texts(table, PREDICTION))
         given = ["" if text in _NO_PREDICTION else text for text in texts]
-        columns[PREDICTION] = np.where(scored, np.array(given, object), "")
+        columns[PREDICTION] = np.where(finished, np.array(given, object), "")
     return columns
 
 
@@ -130,7 +136,7 @@ def _ids(table: Table, number: int) -> list[str]:
 
 def _questions(table: Table, task: str, rows: list[int], ids: list[str]) -> list[str] | None:
     """What the column `question` has, with any options. Equal values are one question."""
-    if "question" not in table.columns:
+    if not any(str(table.rows[row].values.get("question", "")).strip() for row in rows):
         return None
     found = []
     for row in rows:
@@ -170,7 +176,9 @@ def _marks(table: Table, column: str) -> NDArray[np.str_]:
     return np.array(table.texts(column) if is_ours else [""] * len(table.rows))
 
 
-def _statuses(table: Table, right: list[bool | None], notes: list[str]) -> NDArray[np.str_]:
+def _statuses(
+    table: Table, right: list[bool | None], notes: list[str], *, needs_labels: bool
+) -> NDArray[np.str_]:
     graded = np.array([value is not None for value in right])
     stated = np.array([text.lower() for text in _texts(table, "status")])
     known = np.isin(stated, ALL_STATUSES)
@@ -179,9 +187,10 @@ def _statuses(table: Table, right: list[bool | None], notes: list[str]) -> NDArr
             notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
         return np.where(graded, "scored", UNGRADED)
     _refuse(table, ~known, f"`status` must be one of {', '.join(ALL_STATUSES)}. Mend or remove it")
-    if not {"correct", "error"} & {*table.columns}:
-        stated = np.where(stated == "scored", UNGRADED, stated)
-    _refuse(table, (stated == "scored") & ~graded, "the row is scored but has no verdict. Add it")
+    unlabelled = (stated == "scored") & ~graded
+    if needs_labels:
+        _refuse(table, unlabelled, "the row is scored but has no verdict. Add it, or say ungraded")
+    stated = np.where(unlabelled, UNGRADED, stated)
     return np.where((stated == UNGRADED) & graded, "scored", stated)  # Labelled by the user.
 
 

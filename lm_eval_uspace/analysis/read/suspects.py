@@ -25,6 +25,8 @@ def why_no_score(
     known = scored & ~np.isnan(values)
     if known.sum() < _FEWEST_ROWS or len(set(wrong[known])) < 2:
         return None
+    if np.isinf(values).any():
+        return None
     if (values == wrong)[known].all() or (values == ~wrong)[known].all():
         return "equals the label"
     counts_up = (np.diff(values) == 1).all() or all(

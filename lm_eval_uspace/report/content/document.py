@@ -148,9 +148,9 @@ def interval_entry(one: Interval | Comparison, *, signed: bool = False) -> Entry
     return Entry(text, words.between(one.low, one.high, signed=signed))
 
 
-def answers_by_scope(sentences: Mapping[str, Iterable[str]]) -> list[str]:
-    """A paragraph for each of the first few models or tasks, named if there are several."""
+def answers_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:
+    """A paragraph for each of the first few models or tasks. `named` if the report has several."""
     texts = {name: text for name, own in sentences.items() if (text := " ".join(own))}
-    shown = [f"{name}: " * (len(sentences) > 1) + text for name, text in texts.items()]
+    shown = [f"{name}: " * named + text for name, text in texts.items()]
     more = [f"The tables have the other {len(shown) - MOST_ANSWERS:,}."]
     return shown if len(shown) <= MOST_ANSWERS + 1 else shown[:MOST_ANSWERS] + more

@@ -44,7 +44,8 @@ def labels_answer(analysis: Analysis) -> list[str]:
         used = analysis.lead(scope)
         if used and not used.result.reason and rules_of(scope.cells)[1:]:
             sentences[scope.name] = _under_other_rules(scope, used, analysis)
-    return answers_by_scope(sentences) or ["There is no finding to hold against another rule."]
+    found = answers_by_scope(sentences, named=len(analysis.layout.by_model) > 1)
+    return found or ["There is no finding to hold against another rule."]
 
 
 def _under_other_rules(scope: Scope, used: Compared, analysis: Analysis) -> list[str]:

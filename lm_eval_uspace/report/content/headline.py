@@ -48,7 +48,8 @@ def overview(analysis: Analysis) -> Grid | None:
     more = f" The report has {count(hidden, 'more score')}." if hidden else ""
     if len(scopes) == 1:
         caption = f"In percent, with 95% intervals; 50 is chance.{more}"
-        return replace(leading_grid(scopes[0], names), caption=caption)
+        whose = scopes[0].name * (len(analysis.layout.by_model) > 1)
+        return replace(leading_grid(scopes[0], names), title=whose, caption=caption)
     caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
     return replace(side_by_side(scopes, names), caption=caption)
 
@@ -61,7 +62,9 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     said = "", UNDECIDED, replies[0].sentences[0].removesuffix(".")
     if lead:
         said = title(lead.pair.first), short_verdict(lead), gap_text(lead)
-    return Headline(scope.name, *said, [*replies, _trust(scope)], *findings(scope, analysis))
+    return Headline(
+        scope.name, *said, [*replies, _trust(scope, analysis)], *findings(scope, analysis)
+    )
 
 
 def _without_scores(scope: Scope) -> list[KeyQuestion]:
@@ -113,7 +116,7 @@ def _replies(n_scored: int, best: Best) -> list[KeyQuestion]:
     return [KeyQuestion(BEST, title(name), first), KeyQuestion(BEATS, short, second)]
 
 
-def _trust(scope: Scope) -> KeyQuestion:
+def _trust(scope: Scope, analysis: Analysis) -> KeyQuestion:
     accuracy, cells = scope.estimate(ANSWERS, "acc").value, scope.cells
     basis = f"{scope.n_scored:,} of {sum(cell.n_asked for cell in cells):,} answers were scored"
     if math.isnan(accuracy):
@@ -127,6 +130,9 @@ def _trust(scope: Scope) -> KeyQuestion:
             TRUSTED, "Not yet", [accuracy_range(scope), how_to_complete(scope.cells)]
         )
     grave, slight = [*_grave(scope)], [*_slight(scope)]
+    models = {cell.model for cell in cells}
+    if empty := [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]:
+        slight.insert(0, f"No figure has {'; '.join(empty)}, for want of any answer.")
     if grave or slight:
         return KeyQuestion(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
     if not all(cell.facts for cell in cells):

@@ -20,7 +20,7 @@ from lm_eval_uspace.report.content.document import (
 )
 from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import between, metric_name, percent
+from lm_eval_uspace.words import between, count, metric_name, percent
 
 _CAPTION = (
     "Accuracy, and each score's AUROC, raw / length-controlled, in percent and each on its own "
@@ -37,6 +37,8 @@ _OF_ANSWERS = {
     MEAN_LENGTH: ("Mean length", 1),
     ANCHOR_RATE: ("Words of doubt in 1,000 words", 1000),
 }
+# With fewer, a bootstrap interval is far too narrow.
+_FEWEST_ITEMS = 10
 _METRICS = ("auroc", "auroc_lc", BALANCED)
 
 
@@ -62,7 +64,8 @@ def paired_section(paired: Paired | None) -> Section:
         return Section("")
     grids = [grid for task in paired.gaps for grid in _paired_grids(paired, task)]
     # The mean over the tasks, where there is one, is the last.
-    answer = answers_by_scope({task: _answer(paired, task) for task in reversed(paired.gaps)})
+    sentences = {task: _answer(paired, task) for task in reversed(paired.gaps)}
+    answer = answers_by_scope(sentences, named=True)
     return Section(
         "How do the two runs differ?",
         [_OF_PAIRS],
@@ -75,7 +78,10 @@ def paired_section(paired: Paired | None) -> Section:
 def _answer(paired: Paired, task: str) -> Iterator[str]:
     gaps = paired.gaps[task]
     scored, every = gaps[ANSWERS, "acc"], gaps[ANSWERS, "acc_all"]
-    if math.isnan(scored.low):
+    if every.n < _FEWEST_ITEMS:
+        yield f"They share only {count(every.n, 'item')}, which is too few to compare."
+        return
+    if math.isnan(scored.low) or scored.n < _FEWEST_ITEMS:
         yield f"Their accuracy cannot be compared on these {scored.n:,} items."
     elif not math.isnan(every.low) and _sign(scored) != _sign(every):
         yield (

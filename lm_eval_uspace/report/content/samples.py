@@ -46,11 +46,11 @@ def _method_name(method: str) -> str:
     return "Shortest answer" if method == SHORTEST else f"{way.title()} {title(score)}".strip()
 
 
-def _votes_answer(_scope: Scope, found: Votes) -> Iterator[str]:
+def _votes_answer(scope: Scope, found: Votes) -> Iterator[str]:
     one = (found.like_for_like or found).accuracy[MAJORITY, 1]
     majority, best = (percent(found.accuracy[m, found.k].value) for m in (MAJORITY, found.best))
-    if one.n < found.accuracy[MAJORITY, 1].n:
-        yield f"This is on the {one.n:,} items that have {found.k} answers or more."
+    if one.n < len({id_ for cell in scope.cells for id_ in cell.ids}):
+        yield f"This is on the {one.n:,} items that have {found.k} answers or more, all graded."
     alone = percent(one.value)
     yield f"One answer is right on {alone}%, and the majority of {found.k} on {majority}%."
     yield f"The best choice by a score, {_method_name(found.best)}, has {best}%."

@@ -91,7 +91,8 @@ def document(analysis: Analysis, stock: list[StockResult]) -> Document:
 
 
 def _answers(analysis: Analysis, sentences: Callable[[Scope], Iterable[str]]) -> list[str]:
-    found = answers_by_scope({scope.name: sentences(scope) for scope in analysis.layout.main})
+    by_scope = {scope.name: sentences(scope) for scope in analysis.layout.main}
+    found = answers_by_scope(by_scope, named=len(by_scope) > 1)
     return found or ["That cannot be said for these answers. The tables say why."]
 
 

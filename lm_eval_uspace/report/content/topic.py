@@ -36,7 +36,8 @@ class Topic(Generic[T]):
             pictures = [*self.pictures(scope, one)] if number < MOST_ILLUSTRATED else []
             grids = [*self.grids(scope, one)]
             parts.append(Section(scope.name, (), grids, pictures, folded=len(found) > 1))
-        answer = answers_by_scope({s.name: self.answer(s, one) for s, one in found.items()})
+        sentences = {scope.name: self.answer(scope, one) for scope, one in found.items()}
+        answer = answers_by_scope(sentences, named=len(analysis.layout.tasks) > 1)
         is_brief = len(found) <= self.most_in_terminal
         return Section(self.question, self.text, parts=parts, answer=answer, in_terminal=is_brief)
 

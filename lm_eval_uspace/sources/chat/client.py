@@ -39,6 +39,10 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 
+class ServerError(UspaceError):
+    """The server fails in a way that is not one request's."""
+
+
 class Server:
     """`timeout` is long: a thinking model can take an hour, and a retry would pay again."""
 
@@ -75,16 +79,20 @@ class Server:
     def body(self, messages: list[Json], fields: Json, *, own_sampling: bool = False) -> Json:
         """`extra_body` adds fields, replaces them, and with null takes them out.
 
-        With `own_sampling` it does not replace the sampling, on which a probe or a baseline rests.
+        With `own_sampling` it replaces neither the sampling nor the seed, on which a probe or a
+        baseline rests.
         """
         merged = {"model": self.model, "messages": messages, **fields, **self.extra_body}
-        for name in SAMPLING_KEYS if own_sampling else ():
+        if merged.get("chat_template_kwargs"):  # Or it would undo the switch for thinking.
+            ours = fields.get("chat_template_kwargs", {})
+            merged["chat_template_kwargs"] = ours | merged["chat_template_kwargs"]
+        for name in (*SAMPLING_KEYS, "seed") if own_sampling else ():
             if merged.get(name) is not None:
                 merged[name] = fields.get(name)
         return {name: value for name, value in merged.items() if value is not None}
 
     def complete(self, body: Json) -> Completion:
-        """Raises `BadReplyError` if this request failed, and `UspaceError` if every one would.
+        """Raises `BadReplyError` if this request failed, and `ServerError` if every one would.
 
         An empty reply is asked for again, and so is a refusal, as filters can be erratic.
         """
@@ -111,7 +119,7 @@ class Server:
         except openai.APIConnectionError as error:
             cause = error.__cause__
             if type(cause).__name__.startswith("Connect"):
-                raise UspaceError(
+                raise ServerError(
                     f"Cannot reach {self.base_url} ({self._safe(cause)}). Check base_url and that "
                     "the server runs. Finished answers are saved."
                 ) from None
@@ -160,7 +168,7 @@ class Server:
         self.last_failure = text
         if in_a_row < MOST_FAILURES + self.num_concurrent:
             return None
-        return UspaceError(
+        return ServerError(
             f"{in_a_row} requests in a row failed at {self.base_url}, the last with: {text}\n"
             "Finished answers are saved. Check base_url, model and the settings that it names, "
             "then run the same command again."
@@ -172,9 +180,9 @@ class Server:
         is_forbidden = status == 403 and not self._has_answered and "logprobs" not in text
         if status == 401 or is_forbidden:
             fix = f"Check {KEY}" if self._key else f"Set {KEY}"
-            return UspaceError(f"{self.base_url} refuses the key ({said}). {fix}.")
+            return ServerError(f"{self.base_url} refuses the key ({said}). {fix}.")
         if status in (404, 405) or 300 <= status < 400:
-            return UspaceError(
+            return ServerError(
                 f"{self.base_url} does not serve {self.model} at /chat/completions ({said}). Check "
                 "model, and base_url, which mostly ends in /v1. A redirect is not followed."
             )

@@ -94,14 +94,15 @@ def _texts(message: Json) -> tuple[str, str | None]:
     content = message.get("content")
     apart = [message[name] for name in _THINKING_FIELDS if isinstance(message.get(name), str)]
     if isinstance(content, list):
-        thoughts = [_joined(part["thinking"]) for part in content if "thinking" in part]
+        thoughts = [joined_text(part["thinking"]) for part in content if "thinking" in part]
         apart += ["".join(thoughts)] if thoughts else []
         content = [part for part in content if "thinking" not in part]
-    answer = _joined(content) or _joined(message.get("refusal"))
+    answer = joined_text(content) or joined_text(message.get("refusal"))
     return answer, max(apart, key=len, default=None)
 
 
-def _joined(parts: Any) -> str:
+def joined_text(parts: Any) -> str:
+    """Of a content that is a text, or a list of parts."""
     if isinstance(parts, list):
         return "".join(part.get("text") or "" for part in parts)
     return "" + (parts or "")

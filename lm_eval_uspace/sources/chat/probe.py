@@ -187,11 +187,15 @@ class Probe:
         body = self.server.body([{"role": "user", "content": prompt}], asked, own_sampling=True)
         for _ in range(TRIES):
             try:
-                return self.server.complete(body)
+                reply = self.server.complete(body)
             except FailedRequestError as error:
                 if _is_refusal(error, asked):
                     raise RefusedError(str(error)) from None
                 failure = error
+                continue
+            if reply.finish == "refused":
+                raise RefusedError("a content filter has blocked it")
+            return reply
         raise UspaceError(
             f"{self.server.base_url} failed on the short requests that find out what it does: "
             f"{failure}\nOnce it answers, run the same command again."

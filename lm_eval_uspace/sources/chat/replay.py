@@ -9,7 +9,7 @@ import numpy as np
 from lm_eval_uspace.console import OnceLogger
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.thinking import opening
+from lm_eval_uspace.model.thinking import closing_text, opening
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
@@ -27,6 +27,8 @@ MOST_GAP, MOST_GAP_OF_ONE = 0.08, 0.5
 # What rounding alone stays below. Another system prompt moves them only a little more.
 MOST_GAP_OF_ROUNDING = 0.02
 TOKENS_OF_A_DATE = 3
+# An empty block of thinking, and the stop token.
+TOKENS_OF_MARKERS = 12
 _OTHER_TEMPLATE = (
     "Give the weights, thinking, chat_template_args and --system_instruction that it was "
     "generated with"
@@ -144,7 +146,10 @@ class Replayer:
             and marker
             and marker.text not in "".join(pieces or ())
         )
-        if pieces and not lacks_marker:
+        # Without their bytes, the tokens of a split character do not spell it.
+        text = completion.content + (completion.reasoning or "")
+        is_garbled = not {sign for sign in text if not sign.isascii()} <= set("".join(pieces or ()))
+        if pieces and not (lacks_marker or is_garbled):
             # A server's own division is the true one, wherever each part is one token here.
             each = [rules.tokenizer.encode(piece, add_special_tokens=False) for piece in pieces]
             tokens = [token for part in each for token in part]
@@ -160,15 +165,24 @@ class Replayer:
 
     def _text(self, answer: ExternalAnswer) -> str:
         completion, marker = answer.completion, self.prompter.marker
-        if completion.reasoning == "" and completion.length > 2 * len(completion.content.encode()):
+        shown = len(self.rules.tokenizer.encode(completion.content, add_special_tokens=False))
+        if completion.reasoning == "" and completion.length > 1.1 * shown + TOKENS_OF_MARKERS:
             raise UspaceError(
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
                 "server return the thinking, or go without the weights."
             )
-        if not (completion.reasoning and marker):
-            return self.reader.written(completion)
-        end = marker.text + completion.content if completion.content else ""
-        return opening(self.prompter.chat, marker) + completion.reasoning + end
+        written = self.reader.written(completion)
+        is_inline = marker and not completion.reasoning and marker.text in written
+        if completion.reasoning is None or not marker or is_inline:
+            return written
+        chat, thinking = self.prompter.chat, completion.reasoning
+        if not completion.content:
+            return opening(chat, marker) + thinking
+        # Servers strip the white space that the model puts around its marker.
+        before, _, after = closing_text(chat, marker).partition(marker.text)
+        before *= thinking == thinking.rstrip()
+        after *= completion.content == completion.content.lstrip()
+        return opening(chat, marker) + thinking + before + marker.text + after + completion.content
 
     def _checked(self, ids: Sequence[int], answer: ExternalAnswer) -> list[int]:
         spec = self.prompter.spec

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lm_eval_uspace.data.logs import log_files, refuse_other_logs
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.data.user_files import read_records
+from lm_eval_uspace.data.user_files import Records, read_records
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
@@ -53,6 +53,11 @@ def find_answers(
         else:
             task = load_task(only) if only else NO_TASK
             found += read_completions(file, chain([first], lines), task, seed, requests)
+    if requests:
+        task = load_task(only) if only else NO_TASK
+        found += read_completions(
+            inputs[0], _unanswered(requests, found, task), task, seed, requests
+        )
     merged: dict[str, SavedAnswers] = {}
     failed = [item for one in found for item in one.failed]
     blocked = [answer for one in found if not one.model for answer in one.answers]
@@ -73,6 +78,14 @@ def find_answers(
         own = {item.id: item for item in failed if item.id not in answered}
         one.failed = list(own.values()) if is_chat else []
     return list(merged.values())
+
+
+def _unanswered(requests: dict[str, Json], found: list[SavedAnswers], task: TaskItems) -> Records:
+    """A line as of a failed request, for each of the batch's input that its output lacks."""
+    named = {answer.item.id for one in found for answer in one.answers}
+    for id_ in sorted(requests.keys() - named):
+        if task is NO_TASK or id_ in task.by_id:
+            yield f"request {id_} of the batch's input", {"custom_id": id_, "error": "no output"}
 
 
 def _json_files(path: Path) -> list[Path]:

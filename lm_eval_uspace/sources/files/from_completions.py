@@ -14,7 +14,7 @@ from lm_eval_uspace.sources.chat.completion import (
     FailedRequestError,
     read_completion,
 )
-from lm_eval_uspace.sources.chat.dialects import is_filter_error
+from lm_eval_uspace.sources.chat.dialects import is_filter_error, joined_text
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.requests import how_asked
 from lm_eval_uspace.sources.files.saved import COMPLETIONS, FORMATS, SavedAnswers
@@ -116,15 +116,15 @@ def _id(record: Json, reply: Json) -> str:
 
 
 def _request(record: Json, where: str) -> Json:
-    """Empty unless it has `messages`."""
+    """Empty unless it has `messages`. Each of those then has one text as its content."""
     request = record.get("request")
-    body = _within(request, "body") if isinstance(request, dict) else record
-    if (given := body.get("messages")) is None:
+    body = _within(request, "body") if isinstance(request, dict) else {}
+    if (given := (body or record).get("messages")) is None:
         return {}
-    if not (
-        isinstance(given, list)
-        and given
-        and all(isinstance(one, dict) and isinstance(one.get("content"), str) for one in given)
-    ):
+    try:
+        messages = [{**one, "content": joined_text(one["content"])} for one in given]
+    except (LookupError, TypeError, AttributeError):
+        messages = []
+    if not messages:
         raise UspaceError(f"{where}: each of its `messages` needs a role and a text as content.")
-    return body
+    return {**body, "messages": messages}

@@ -8,33 +8,69 @@ from collections.abc import Iterable
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import WORDINGS, worded
+from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.hiding import hide_secrets
+from lm_eval_uspace.sources.chat.traits import NEUTRAL
 from lm_eval_uspace.store.run import MOST_REQUEST_VALUES, Run
+
+# These change no answer, or are noted under a name of their own.
+_NOT_FURTHER = {
+    "model", "messages", "temperature", "top_p", "logprobs", "top_logprobs", "max_tokens",
+    "max_completion_tokens", "seed", "n", "stream", "user", "metadata", "store", "service_tier",
+    "prompt_cache_key", "safety_identifier", "return_token_ids",
+}  # fmt: skip
+_OF_THE_SYSTEM = ("system", "developer")
 
 
 def how_asked(item: Item, request: Json, own_wording: str) -> Json:
-    """One request's wording, system message and sampling. `own_wording` is the task's, if any."""
+    """One request's wording and settings. `own_wording` is the task's, if it has one."""
     *earlier, last = request["messages"]
     wording = own_wording or WORDINGS[item.kind]
     if last["content"] != item.prompt:
         # With its options, as a wording that has no place for them puts those after the question.
         question = worded("{question}", item.question, item.options)
         wording = last["content"].replace(question, "{question}")
-    system = next((one["content"] for one in earlier if one.get("role") == "system"), None)
-    asked = {"wording": [item.kind, wording], "prompt.system": system}
+    system = [one["content"] for one in earlier if one.get("role") in _OF_THE_SYSTEM]
+    asked = {
+        "wording": [item.kind, wording],
+        "prompt.system": next(iter(system), None),
+        "earlier turns": len(earlier) > len(system),
+    }
     if isinstance(temperature := request.get("temperature"), int | float):
         asked["generation.temperature"] = temperature
     if temperature != 0 and isinstance(request.get("top_p"), int | float):
         asked["generation.top_p"] = request["top_p"]
+    if len(request) > 1:  # Bare messages do not show what else was sent.
+        asked["further fields"] = further_fields(request)
     return asked
 
 
+def further_fields(body: Json) -> Json:
+    """Those of a request that can change its answer, beside the sampling and the messages."""
+    own = {name: value for name, value in body.items() if name not in _NOT_FURTHER}
+    changed = {name: value for name, value in own.items() if value not in (None, NEUTRAL.get(name))}
+    return dict(hide_secrets(changed))
+
+
 def note_requests(run: Run, requests: Iterable[Json]) -> None:
-    """Add to the distinct values that the manifest lists under each name."""
-    noted = {name: list(values) for name, values in run.manifest.get("requests", {}).items()}
+    """Add to the distinct values that the manifest lists. A batch of other settings is refused."""
+    before, new = run.manifest.get("requests", {}), _distinct({}, requests)
+    for name in sorted(before.keys() & new.keys() - {"wording"}):
+        if len(before[name]) == len(new[name]) == 1 and before[name] != new[name]:
+            raise UspaceError(
+                f"These requests have {name} {new[name][0]!r:.80}, and those in {run.path} "
+                f"{before[name][0]!r:.80}, so they are not one run. Import them with another "
+                "run_dir in --model_args, and report on each folder apart."
+            )
+    if new:
+        run.note({"requests": _distinct(before, ({k: v} for k in new for v in new[k]))})
+
+
+def _distinct(known: dict[str, list], requests: Iterable[Json]) -> dict[str, list]:
+    found = {name: list(values) for name, values in known.items()}
     for name, value in (pair for asked in requests for pair in asked.items()):
-        values = noted.setdefault(name, [])
+        values = found.setdefault(name, [])
         if value not in values and len(values) <= MOST_REQUEST_VALUES:
             values.append(value)
-    if noted:
-        run.note({"requests": noted})
+    return found
