@@ -119,7 +119,10 @@ def test_a_score_that_many_answers_lack_is_left_out_of_the_fit_and_named(tmp_pat
     report = Report(tmp_path / "out", path := write_table(tmp_path / "t.csv", columns))
     assert report.number("metrics", "n", score="combined", metric="auroc") == 540
     assert calibrated(path, tmp_path / "g.json").fields["scores"] == ["good", "noise"]
-    assert "lack it: rare" in report.text and "lack it: rare" in capsys.readouterr().out
+    assert (
+        "lack a finite value: rare" in report.text
+        and "lack a finite value: rare" in capsys.readouterr().out
+    )
 
 
 def test_a_run_gets_a_probe_on_its_states(tmp_path):
