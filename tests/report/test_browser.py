@@ -2,7 +2,7 @@
 
     pip install 'playwright==1.60.*' && USPACE_TEST_BROWSER=1 pytest tests/report/test_browser.py
 
-Later releases of Playwright send a command that Firefox ESR 153 lacks.
+It needs Firefox ESR 153. ESR 140 lacks a command of this Playwright, and 153 one of later releases.
 """
 
 import base64
