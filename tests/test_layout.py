@@ -63,6 +63,15 @@ def test_what_reads_and_reports_names_no_model_library():
             assert not MODEL_LIBRARIES & {name.partition(".")[0] for name in names}, module
 
 
+def test_outside_the_harness_only_what_must_mean_the_same_as_under_hf_imports_lm_eval():
+    importing = {
+        module
+        for module, names in imports_by_module()
+        if not module.startswith("harness.") and any(n.startswith("lm_eval.") for n in names)
+    }
+    assert importing == {"model.like_hf", "model.loading", "model.options"}
+
+
 def test_every_package_is_in_the_wheel():
     listed = (TESTS.parent / "setup.cfg").read_text().split()
     for path in PACKAGE.rglob("__init__.py"):

@@ -13,6 +13,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
+from lm_eval_uspace.harness import stock_hf
 from lm_eval_uspace.harness.model import UspaceLM
 from lm_eval_uspace.harness.stock_choices import rank_options
 from lm_eval_uspace.harness.stock_task import StockTask
@@ -57,7 +58,7 @@ class UspaceHF(UspaceLM):
         return _stock_setup(task, self.recorder.spec)
 
     def why_not_followed(self, gen_kwargs: Json) -> str | None:
-        return like_hf.why_not_followed(self.recorder.spec, gen_kwargs)
+        return stock_hf.why_not_followed(self.recorder.spec, gen_kwargs)
 
     def rank_options(self, task: StockTask) -> list[tuple[float, bool]]:
         if self.recorder.steer:
@@ -107,7 +108,7 @@ class UspaceHF(UspaceLM):
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
         if self.record:
-            return like_hf.apply_chat_template(
+            return stock_hf.apply_chat_template(
                 self.recorder.spec, chat_history, add_generation_prompt
             )
         return self.stock.apply_chat_template(chat_history, add_generation_prompt)

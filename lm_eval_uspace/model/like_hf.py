@@ -1,14 +1,12 @@
 """How lm-eval's `hf` model would prompt, sample and stop on a stock task, as a `Setup`."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
-from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.model.chat import Chat, with_fixed_date
+from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.generation import forcing
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, switched, thinking_switch
@@ -16,38 +14,6 @@ from lm_eval_uspace.store.settings import Generation, Marker, Setup
 
 DEFAULT_BUDGET = 256
 DEFAULT_TOP_K = 50  # transformers' own, which `hf` leaves in place when it samples.
-FOLLOWED = ("until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "think_budget")
-# What else changes the tokens of transformers' `generate`, with the value at which it does not.
-NOT_FOLLOWED = {
-    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_length": 0,
-    "min_new_tokens": 0, "bad_words_ids": None, "suppress_tokens": None, "sequence_bias": None,
-    "begin_suppress_tokens": None, "forced_bos_token_id": None, "forced_eos_token_id": None,
-    "num_return_sequences": 1, "stop_strings": None, "exponential_decay_length_penalty": None,
-}  # fmt: skip
-NOT_FOLLOWED_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
-
-
-def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_prompt: bool) -> str:
-    """`hf`'s own code, without its weights, and with the template's date fixed."""
-    chat = _task_chat(spec)
-    args = {**chat.template_args, "chat_template": with_fixed_date(chat.template)}
-    stand_in = SimpleNamespace(tokenizer=spec.tokenizer, chat_template_args=args)
-    return str(HFLM.apply_chat_template(stand_in, messages, add_generation_prompt))
-
-
-def why_not_followed(spec: ModelSpec, gen_kwargs: Json) -> str | None:
-    """Why our loop would not give `hf`'s tokens under these settings, if it would not."""
-    asked = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
-    if asked["do_sample"] and not asked.get("temperature"):
-        return "it samples without a temperature"
-    neutral = NOT_FOLLOWED | (NOT_FOLLOWED_IN_SAMPLING if asked["do_sample"] else {})
-    for name, value in (spec.checkpoint_generation | asked).items():
-        if name in neutral and value not in (neutral[name], None, []):
-            whose = "its" if name in asked else "the checkpoint's"
-            fix = f"--gen_kwargs {name}={neutral[name]} turns it off"
-            return f"{whose} {name}={value} is not implemented here ({fix})"
-    unknown = set(asked) - {*FOLLOWED, *NOT_FOLLOWED, *NOT_FOLLOWED_IN_SAMPLING}
-    return f"its generation setting {min(unknown)} is not implemented here" if unknown else None
 
 
 def task_setup(
@@ -74,7 +40,7 @@ def task_setup(
     # The prompts hold all this already. It is noted so that another template is another run.
     noted = {"add_bos_token": spec.load_args.get("add_bos_token")}
     if templated:
-        noted["chat_template"] = digest([(chat := _task_chat(spec)).template, chat.template_args])
+        noted["chat_template"] = digest([(chat := task_chat(spec)).template, chat.template_args])
     return Setup(generation, form="raw", marker=marker, template_args=noted)
 
 
@@ -101,7 +67,7 @@ def task_marker(
             return None
         chat = Chat(spec.tokenizer, "template" if spec.tokenizer.chat_template else "plain")
         return detect_thinking(chat, replace(spec.options, thinking=True))[1]
-    chat = replace(_task_chat(spec), system=system)
+    chat = replace(task_chat(spec), system=system)
     if switch := thinking_switch(chat):
         told = chat.render("?") == switched(chat, switch, on=True).render("?")
         # The switch may be on while a system instruction turns thinking off.
@@ -112,7 +78,7 @@ def task_marker(
     return None if marker and begun and not prompt_opens(prompt, marker) else marker
 
 
-def _task_chat(spec: ModelSpec) -> Chat:
+def task_chat(spec: ModelSpec) -> Chat:
     """Unlike on our own tasks, the thinking switch stays as the template has it unless asked."""
     chat = Chat(spec.tokenizer, "template", dict(spec.stock_args.get("chat_template_args", {})))
     if spec.said_thinking is None:
