@@ -3,11 +3,10 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from lm_eval_uspace.console import OnceLogger
-from lm_eval_uspace.data.prompts import as_messages
 from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.hiding import HIDDEN, hide_secrets
@@ -25,6 +24,7 @@ from lm_eval_uspace.sources.chat.arguments import (
     refuse_weights_args,
     request_options,
 )
+from lm_eval_uspace.sources.chat.asker import Asker, conversation
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS, Server
 from lm_eval_uspace.sources.chat.completion import TOP, Completion
 from lm_eval_uspace.sources.chat.probe import Probe
@@ -37,9 +37,8 @@ from lm_eval_uspace.sources.watch import FIRST_PAID, Watch
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import Engine, Generation, Sampling, Setup
+from lm_eval_uspace.store.settings import Engine, Generation, Setup
 from lm_eval_uspace.store.trace import Trace
-from lm_eval_uspace.words import whole_words
 
 # With replay=, only this many are asked for until the replay is seen to match the server.
 TRIED_FIRST = 8
@@ -152,7 +151,7 @@ class ServerSource(CompletionSource):
         numbers = "none" if self.top_logprobs is None else "for every token, the thinking included"
         # A run says so as it asks.
         if self.root is None:
-            numbers = self._probe.why_not_raw(generation.sampling) or numbers
+            numbers = self._asker.probe.why_not_raw(generation.sampling) or numbers
         if traits.neutral is None:
             thinking, numbers = f"taken as {thinking}, but not tried", "not tried"
         return {
@@ -189,7 +188,7 @@ class ServerSource(CompletionSource):
         return other.settings.source == self.engine.name
 
     def reuse(self, setup: Setup, request: Request, cells: Sequence[Cell]) -> Reuse | None:
-        body = self._body(setup, request)
+        body = self._asker.body(setup, request)
         for cell in cells:
             if reply := self._store.take_from(cell, request, body, setup.generation.is_greedy):
                 if self.recorder:
@@ -200,7 +199,9 @@ class ServerSource(CompletionSource):
 
     def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
         def has_failed(request: Request) -> bool:
-            return not request.reuse and self._store.has_failed(request, self._body(setup, request))
+            if request.reuse:
+                return False
+            return self._store.has_failed(request, self._asker.body(setup, request))
 
         # Those that failed before come last, so that they cannot hold up the others.
         ordered = sorted(requests, key=has_failed)
@@ -214,48 +215,16 @@ class ServerSource(CompletionSource):
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
     ) -> list[float | str | None]:
-        """It is exact only if the first token is the reply's, and is among the likely ones."""
         if self.recorder:
             return super().word_logprobs(setup, questions, word, thinks=thinks)
-        if why := self._probe.why_not_raw(Sampling(temperature=1.0)):
-            raise UspaceError(f"This needs log-probabilities, but {why}.")
-
-        def ask(number: int) -> float | str:
-            top = self._aside(setup, [questions[number]], 1, 1.0, thinks=thinks).first_top
-            likeliest = max(top, key=top.__getitem__, default="").strip().lower()
-            if thinks and likeliest not in ("true", "false"):
-                return "thinks_first"
-            return top.get(word, f"{word.lower()}_not_in_top")
-
-        found = dict(self.server.each(range(len(questions)), ask))
-        return [found.get(number) for number in range(len(questions))]
+        return self._asker.word_logprobs(setup, questions, word, thinks=thinks)
 
     def short_replies(
         self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
     ) -> list[str | None]:
         if self.recorder:
             return super().short_replies(setup, conversations, budget, thinks=thinks)
-
-        def ask(number: int) -> str:
-            reply = self._aside(setup, conversations[number], budget, 0.0, thinks=thinks)
-            # Thinking that is cut off does not show itself, and its numbers are no reply.
-            if thinks and reply.finish != "stop":
-                return ""
-            answer = ReplyReader().split(reply)[2]
-            return whole_words(answer, is_cut=reply.finish != "stop")
-
-        found = dict(self.server.each(range(len(conversations)), ask))
-        return [found.get(number) for number in range(len(conversations))]
-
-    def _aside(
-        self, setup: Setup, turns: Sequence[str], budget: int, temperature: float, *, thinks: bool
-    ) -> Completion:
-        """The reply to a question about an answer, with the thinking turned off if it can be."""
-        off = SWITCHES[self.traits.switch or "template"][False] if thinks else {}
-        generation = replace(setup.generation, **asdict(Sampling(temperature)))
-        fields = self.traits.fields(generation, budget, merged_fields(self._common_fields(), off))
-        messages = as_messages(setup.system, turns)
-        return self.server.complete(self.server.body(messages, fields, own_sampling=True))
+        return self._asker.short_replies(setup, conversations, budget, thinks=thinks)
 
     def _replies(
         self, setup: Setup, requests: Sequence[Request], watch: Watch
@@ -266,9 +235,7 @@ class ServerSource(CompletionSource):
             yield request, self._answer(setup, request, self._reply(setup, request))
         if not to_ask:
             return
-        # Found out before the threads start.
-        self._probe.why_not_raw(setup.generation.sampling)
-        self._window(setup)
+        self._asker.prepare(setup)
         # To stop saves nothing once every request has been sent, and `ask` would lose its replies.
         is_of_a_run = to_ask[0].cell is not None and to_ask[0].sample is None
         may_stop = is_of_a_run and len(to_ask) >= FIRST_PAID + self.server.num_concurrent
@@ -295,32 +262,13 @@ class ServerSource(CompletionSource):
             watch.see_paid(trace)
 
     def _reply(self, setup: Setup, request: Request) -> Completion:
-        def ask(body: Json) -> Completion:
-            reply = self.server.complete(body).checked_against(
-                body["messages"], self._window(setup)
-            )
-            why = self._probe.why_not_raw(setup.generation.sampling) if reply.logprob else None
-            return reply.without_numbers(why) if why else reply
-
-        return self._store.get(request, self._body(setup, request), setup.generation.is_greedy, ask)
-
-    def _window(self, setup: Setup) -> int | None:
-        return self._probe.window(max(setup.generation.budgets.values()))
+        body, ask = self._asker.body(setup, request), partial(self._asker.checked_reply, setup)
+        return self._store.get(request, body, setup.generation.is_greedy, ask)
 
     @cached_property
-    def _probe(self) -> Probe:
-        """What it finds is not stored, since a server may be restarted between two commands."""
-        return Probe(self.server, self._common_fields(), self.traits)
-
-    def _body(self, setup: Setup, request: Request) -> Json:
-        """No stop string is in it: on the server it would also fire within the thinking."""
-        # A server that has not been tried may refuse it, and only a replay needs the ids.
-        with_ids = self.traits.neutral is not None or bool(self.recorder)
-        more = {"seed": request.stream % 2**31, "return_token_ids": with_ids or None}
-        budget = setup.generation.budgets[request.item.kind]
-        fields = self.traits.fields(setup.generation, budget, self._common_fields() | more)
-        messages = _messages(setup, request) or as_messages(setup.system, [request.item.prompt])
-        return self.server.body(messages, fields, own_sampling=request.sample is not None)
+    def _asker(self) -> Asker:
+        has_replay = bool(self.recorder)
+        return Asker(self.server, self._common_fields(), self.traits, has_replay=has_replay)
 
     def _common_fields(self) -> Json:
         return merged_fields(
@@ -335,7 +283,7 @@ class ServerSource(CompletionSource):
         stops = setup.generation.stop_strings[request.item.kind]
         self._look_at(completion, has_stops=bool(stops))
         return ExternalAnswer(
-            request.item, completion, request.name, _messages(setup, request), stops
+            request.item, completion, request.name, conversation(setup, request), stops
         )
 
     def _look_at(self, completion: Completion, *, has_stops: bool) -> None:
@@ -359,8 +307,3 @@ class ServerSource(CompletionSource):
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
             )
-
-
-def _messages(setup: Setup, request: Request) -> list[Json] | None:
-    """The conversation, where it is more than the item's prompt."""
-    return list(json.loads(request.item.prompt)) if setup.form == "messages" else request.messages
