@@ -23,6 +23,7 @@ from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import COMPLETIONS
 from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUSES, Trace
 from lm_eval_uspace.words import untagged
 
@@ -113,7 +114,7 @@ class RunFacts:
     @property
     def greedy(self) -> bool:
         settings = self.run.settings
-        is_known = settings.imported_from != "chat completions"
+        is_known = settings.imported_from != COMPLETIONS
         return is_known and settings.generation is not None and settings.generation.is_greedy
 
 
@@ -180,8 +181,12 @@ class ScoredCell:
     @property
     def lacks_many(self) -> bool:
         """Whether so many answers are missing that the rest allow no verdict."""
-        lacking = len(self.missing) + self.unjudged
-        return lacking > MOST_MISSING * (len(self.ids) + len(self.missing))
+        return self.n_lacking > MOST_MISSING * (len(self.ids) + len(self.missing))
+
+    @property
+    def n_lacking(self) -> int:
+        """The answers that are missing or await the judge."""
+        return len(self.missing) + self.unjudged
 
     @cached_property
     def unjudged(self) -> int:

@@ -175,7 +175,7 @@ def _say_how_it_did(gate: Gate, decisions: Decisions) -> bool:
     for reason, n in Counter(one.reason for one in undecided).most_common(5):
         say(wrapped(f"{n:,} deferred without a probability: {reason}."))
     # The missing answers matter only if they could rescue the gate, by being kept and right.
-    at_best = replace(whole, tested=whole.tested + sum(len(c.missing) + c.unjudged for c in cells))
+    at_best = replace(whole, tested=whole.tested + sum(cell.n_lacking for cell in cells))
     if not (is_fair or at_best.breaks(risk)):
         say(wrapped(f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"))
         return False

@@ -180,7 +180,16 @@ class StockTask:
             parts += [options.get("world_size"), options.get("samples")]
         size, source = len(task.eval_docs), f"{STOCK_TASK}{self.name}, {shots}-shot"
         ids = ids_sha256(map(str, range(size)))
-        return ItemSet(source, size, 0, ids, _hash(parts), False, part_of, "", questions)
+        return ItemSet(
+            source,
+            size,
+            0,
+            ids,
+            _hash(parts),
+            is_paper=False,
+            part_of=part_of,
+            unworded_sha256=questions,
+        )
 
 
 def _hash(values: Iterable[object]) -> str:

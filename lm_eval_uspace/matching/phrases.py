@@ -177,8 +177,8 @@ class _Text:
             # Without a surname the capitals must be there: U. S. is not "us", nor A. L. "Al".
             has_capitals = not name.istitle() and name.upper() in self.initialled.text
             # Nor is Mr. James the writer M. R. James.
-            joined = [word.title() for word in set(name.split()) - set(gold.split())]
-            is_a_word = any(word in re.findall(r"\w+", self.text) for word in joined if word[1:])
+            joined = {word.title() for word in set(name.split()) - set(gold.split()) if word[1:]}
+            is_a_word = joined and not joined.isdisjoint(re.findall(r"\w+", self.text))
             if (" " in name or has_capitals) and not is_a_word:
                 found |= self.initialled._as_spelt(name)
         return found

@@ -20,7 +20,7 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, write_atomically, write_json
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell, read_json
-from lm_eval_uspace.store.settings import NO_BASIS, RunSettings
+from lm_eval_uspace.store.settings import COMPLETIONS, NO_BASIS, RunSettings
 from lm_eval_uspace.store.trace import Floats32, Origin, Trace
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Run:
     @cached_property
     def origin(self) -> Origin:
         served = self.manifest.get("server", {}).get("served_model", "")
-        if self.settings.engine and self.settings.imported_from == "chat completions":
+        if self.settings.engine and self.settings.imported_from == COMPLETIONS:
             served = self.settings.engine.options["model"]
         noted = self.manifest.get("requests", {})
         requests = {name: own for name, own in noted.items() if len(own) <= MOST_REQUEST_VALUES}

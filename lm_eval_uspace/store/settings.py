@@ -7,6 +7,8 @@ from lm_eval_uspace.files import Json, digest
 
 NO_BASIS = {"source": "off"}
 """In place of a basis's recipe, for a run without a lens."""
+TRACES, COMPLETIONS, SAMPLES = "traces", "chat completions", "logged samples"
+"""The kinds of file that answers can be imported from."""
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def _accuracy_range(series: dict[ScoredCell, Series], of_the_rest: Estimate) -> 
     """No value, and as bounds the accuracy if the missing answers are all wrong or all right."""
     ends = {}
     for cell, one in series.items():
-        right, missing = one.values[0] * one.n, len(cell.missing) + cell.unjudged
+        right, missing = one.values[0] * one.n, cell.n_lacking
         ends[cell] = np.array([right, right + missing]) / max(one.n + missing, 1)
     low, high = average(ends).tolist()
     reason, cells = why_unfair([*series]), of_the_rest.cells

@@ -34,10 +34,11 @@ from lm_eval_uspace.scores.choices import (
     SHELF,
 )
 from lm_eval_uspace.scores.registry import free_scores
-from lm_eval_uspace.sources.files.saved import IMPORTED, SAMPLES
+from lm_eval_uspace.sources.files.saved import IMPORTED
 from lm_eval_uspace.store.added import Added, added_scores
 from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import SAMPLES
 from lm_eval_uspace.store.shard import whole_of
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
 

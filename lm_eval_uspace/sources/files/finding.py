@@ -21,8 +21,9 @@ from lm_eval_uspace.sources.files.from_completions import (
 )
 from lm_eval_uspace.sources.files.from_samples import read_samples
 from lm_eval_uspace.sources.files.from_traces import read_traces
-from lm_eval_uspace.sources.files.saved import COMPLETIONS, FORMATS, SavedAnswers
+from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
 from lm_eval_uspace.sources.files.source import answer_key
+from lm_eval_uspace.store.settings import COMPLETIONS
 
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 

@@ -17,7 +17,8 @@ from lm_eval_uspace.sources.chat.completion import (
 from lm_eval_uspace.sources.chat.dialects import is_filter_error, joined_text
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.requests import how_asked
-from lm_eval_uspace.sources.files.saved import COMPLETIONS, FORMATS, SavedAnswers
+from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
+from lm_eval_uspace.store.settings import COMPLETIONS
 
 _NAME = "imported"
 # Its hashes stay the same as answers are added, so that all of them are one set of items.

@@ -13,7 +13,8 @@ from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
-from lm_eval_uspace.sources.files.saved import SAMPLES, SavedAnswers
+from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.store.settings import SAMPLES
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,9 @@ def _saved(log: Log, seed: int) -> SavedAnswers:
     source = f"{STOCK_TASK}{log.task}, from its logged samples"
     whole = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
     part_of = log.setup if len(answers) < whole else ""
-    item_set = ItemSet(source, len(answers), 0, ids_sha256(log.items), content, False, part_of)
+    item_set = ItemSet(
+        source, len(answers), 0, ids_sha256(log.items), content, is_paper=False, part_of=part_of
+    )
     gen_kwargs = next(iter(log.items.values())).gen_kwargs
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")

@@ -13,7 +13,8 @@ from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
-from lm_eval_uspace.sources.files.saved import TRACES, SavedAnswers
+from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.store.settings import TRACES
 
 _NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}

@@ -4,7 +4,7 @@ It is no setting of the run, since the same answers can come with their requests
 manifest notes it, so that a gate holds for what was really sent.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import WORDINGS, worded
@@ -53,7 +53,7 @@ def further_fields(body: Json) -> Json:
     return dict(hide_secrets(changed))
 
 
-def note_requests(run: Run, requests: Iterable[Json]) -> None:
+def note_requests(run: Run, requests: Sequence[Json]) -> None:
     """Add to the distinct values that the manifest lists. A batch of other settings is refused."""
     before, new = run.manifest.get("requests", {}), _distinct({}, requests)
     for name in sorted(before.keys() & new.keys() - {"wording"}):
@@ -64,10 +64,10 @@ def note_requests(run: Run, requests: Iterable[Json]) -> None:
                 "run_dir in --model_args, and report on each folder apart."
             )
     if new:
-        run.note({"requests": _distinct(before, ({k: v} for k in new for v in new[k]))})
+        run.note({"requests": _distinct(before, requests)})
 
 
-def _distinct(known: dict[str, list], requests: Iterable[Json]) -> dict[str, list]:
+def _distinct(known: dict[str, list], requests: Sequence[Json]) -> dict[str, list]:
     found = {name: list(values) for name, values in known.items()}
     for name, value in (pair for asked in requests for pair in asked.items()):
         values = found.setdefault(name, [])

@@ -8,7 +8,6 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 
-TRACES, COMPLETIONS, SAMPLES = "traces", "chat completions", "logged samples"
 IMPORTED = "imported"
 """The shelf on which a cell notes what each trace was made from."""
 FORMATS = (

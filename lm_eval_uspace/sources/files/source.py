@@ -11,12 +11,20 @@ from lm_eval_uspace.model.sampling import stop_strings
 from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, ReplyReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
 from lm_eval_uspace.sources.files.requests import note_requests
-from lm_eval_uspace.sources.files.saved import IMPORTED, SAMPLES, TRACES, SavedAnswers
+from lm_eval_uspace.sources.files.saved import IMPORTED, SavedAnswers
 from lm_eval_uspace.sources.source import Answers, Request
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import NO_BASIS, Engine, Generation, RunSettings, Setup
+from lm_eval_uspace.store.settings import (
+    NO_BASIS,
+    SAMPLES,
+    TRACES,
+    Engine,
+    Generation,
+    RunSettings,
+    Setup,
+)
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
 
@@ -82,7 +90,7 @@ class FileSource(CompletionSource):
 
     def resume(self, run: Run, setup: Setup) -> None:
         super().resume(run, setup)
-        note_requests(run, (answer.request for answer in self.saved.answers))
+        note_requests(run, [answer.request for answer in self.saved.answers])
 
     def check(self, setup: Setup, requests: Sequence[Request]) -> None:
         answers = [self._answer(setup, request) for request in requests]

@@ -8,8 +8,8 @@ from lm_eval_uspace.model.like_hf import task_marker, task_setup
 from lm_eval_uspace.model.prompter import choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
-from lm_eval_uspace.sources.files.saved import SAMPLES, SavedAnswers
-from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.store.settings import SAMPLES, Setup
 
 
 def replay_setup(
