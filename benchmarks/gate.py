@@ -16,7 +16,7 @@ from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.cli.reading import add_reading_arguments
-from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.utils.grouping import grouped
 
 SPLITS, RISK, LEVEL = 100, 0.1, 0.9
 

@@ -27,12 +27,12 @@ import psutil
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.files import digest, write_json
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.run import MANIFEST, Run, run_path
 from lm_eval_uspace.store.settings import Engine, Generation, RunSettings, WeightsIdentity
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import write_trace
+from lm_eval_uspace.utils.files import digest, write_json
 
 MODELS, TASKS, SEEDS, ITEMS, WIDTH = 3, 4, 3, 1000, 576
 USPACE = ["-c", "import sys; from lm_eval_uspace.cli import main; sys.exit(main())"]

@@ -8,10 +8,10 @@ from typing import Any
 
 # Imported on first use, so that reading a run folder never waits for torch or lm-eval.
 _PUBLIC = {
-    "UspaceError": "errors",
+    "UspaceError": "utils.errors",
     "register": "harness.startup",
     "grade": "grading.rules",
-    "load_model": "asking",
+    "load_model": "api.model",
     "load_gate": "analysis.gate",
     "load_runs": "store.run",
     "score": "scores.registry",

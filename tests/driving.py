@@ -16,7 +16,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import TaskIndex
 
 from lm_eval_uspace import load_runs
-from lm_eval_uspace.files import bundled
+from lm_eval_uspace.utils.files import bundled
 
 STOCK_TASKS = Path(lm_eval.__file__).parent / "tasks"
 BUILD_INDEX = TaskIndex.build

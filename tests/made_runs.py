@@ -11,11 +11,11 @@ import numpy as np
 from lm_eval_uspace.cli import report as command
 from lm_eval_uspace.data.draw import place_in_order
 from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.files import digest
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.store.run import Run, run_path
 from lm_eval_uspace.store.settings import Generation, RunSettings, WeightsIdentity
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.files import digest
 
 WIDTH = 32
 BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, 4)))[0].astype(np.float32)

@@ -12,8 +12,7 @@ from lm_eval_uspace.sources import SOURCES
 PACKAGE = Path(lm_eval_uspace.__file__).parent
 # Each part may import only itself and those before it.
 ORDER = [
-    "words", "errors", "groups", "console", "child", "files", "hiding", "parallel",
-    "matching", "data", "store", "model", "sources", "grading", "scores", "reply", "asking",
+    "utils", "matching", "data", "store", "model", "sources", "grading", "scores", "api",
     "analysis", "report", "harness", "cli",
 ]  # fmt: skip
 MODEL_LIBRARIES = {"torch", "transformers", "lm_eval", "accelerate"}

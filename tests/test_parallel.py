@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 HEAD = """
 import os, signal, sys, time
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.parallel import in_parallel
+from lm_eval_uspace.utils.parallel import in_parallel
 """
 
 

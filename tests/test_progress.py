@@ -2,7 +2,7 @@
 
 import pytest
 
-from lm_eval_uspace.console import Progress
+from lm_eval_uspace.utils.console import Progress
 
 
 @pytest.fixture

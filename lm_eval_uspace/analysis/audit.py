@@ -8,10 +8,10 @@ from scipy.special import betaincinv
 from lm_eval_uspace.analysis.gate import Decision, Gate
 from lm_eval_uspace.analysis.scored import ScoredCell, question_names
 from lm_eval_uspace.analysis.stats.logistic import shares_of
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.scores.registry import Scores
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.grouping import grouped
 
 LEVEL = 0.95
 Decisions = dict[ScoredCell, list[Decision]]

@@ -35,11 +35,11 @@ from lm_eval_uspace.analysis.stats.risk import (
 )
 from lm_eval_uspace.data.item import OWN_FILE
 from lm_eval_uspace.data.prompts import WORDINGS
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.words import count, level, listed, percent
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import count, level, listed, percent
+from lm_eval_uspace.utils.grouping import grouped
 
 # One item in this many is for the fit. A dozen weights need fewer labels than the test does.
 PARTS = 3

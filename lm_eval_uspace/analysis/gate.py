@@ -11,16 +11,16 @@ import numpy as np
 
 from lm_eval_uspace.analysis.promise import Promise
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
-from lm_eval_uspace.console import OnceLogger, show_messages
+from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.data.prompts import worded
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest, write_json
-from lm_eval_uspace.reply import Reply
 from lm_eval_uspace.scores.registry import SCORES, Scores, score
 from lm_eval_uspace.sources.chat.live import is_completion, live_trace
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import MISSING, STATUSES, Origin, Trace
-from lm_eval_uspace.words import listed
+from lm_eval_uspace.utils.console import OnceLogger, show_messages
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest, write_json
+from lm_eval_uspace.utils.formatting import listed
 
 FORMAT = 2
 MOST_BYTES = 2**26

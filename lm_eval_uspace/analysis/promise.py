@@ -6,11 +6,11 @@ from pathlib import PurePosixPath
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import WORDINGS, is_worded, reworded
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.files.requests import further_fields
 from lm_eval_uspace.store.trace import Origin
-from lm_eval_uspace.words import flattened, listed
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import flattened, listed
 
 # These change no answer. The gate sees to budgets itself, by an answer's length.
 _NO_MATTER = ("generation.budgets", "engine.top_logprobs", "engine.trust_template")

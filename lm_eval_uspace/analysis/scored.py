@@ -25,7 +25,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import COMPLETIONS
 from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUSES, Trace
-from lm_eval_uspace.words import untagged
+from lm_eval_uspace.utils.formatting import untagged
 
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
 FINISHED = ("scored", UNGRADED)

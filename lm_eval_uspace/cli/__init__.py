@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from keyword import iskeyword
 
-from lm_eval_uspace.console import show_messages
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.errors import UspaceError
 
 COMMANDS = {
     "check": "show what a run would use, and with --run try a few items",

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from lm_eval_uspace.cli.reading import comma_list
-from lm_eval_uspace.console import say
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_stored
 from lm_eval_uspace.scores.baselines.method import Method
 from lm_eval_uspace.scores.baselines.plan import Plan
@@ -16,6 +14,8 @@ from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 

@@ -23,17 +23,17 @@ from lm_eval_uspace.analysis.scored import (
     why_unfair,
 )
 from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
-from lm_eval_uspace.console import say
 from lm_eval_uspace.data.tables.csv_text import unguarded
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, Table
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import write_atomically
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.write.csv_files import Verbatim, csv_text, item_rows
 from lm_eval_uspace.report.write.text import terminal_grid, wrapped
-from lm_eval_uspace.words import between, level, listed, percent
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import write_atomically
+from lm_eval_uspace.utils.formatting import between, level, listed, percent
+from lm_eval_uspace.utils.grouping import grouped
 
 logger = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from lm_eval_uspace.cli.reading import (
     path_of,
     read_paths,
 )
-from lm_eval_uspace.console import say
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.write.text import wrapped
-from lm_eval_uspace.words import printable
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import printable
+from lm_eval_uspace.utils.grouping import grouped
 
 logger = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from functools import partial
 
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.cli.trial import trial_facts
-from lm_eval_uspace.console import aligned, say
 from lm_eval_uspace.data.tasks import TaskItems, check_metadata
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_grading
 from lm_eval_uspace.model.describe import basis_facts, memory_text
 from lm_eval_uspace.model.sampling import BUDGET_KEYS
 from lm_eval_uspace.scores.baselines.scoring import whole_number
 from lm_eval_uspace.sources.source import Source, open_source, requests_for
 from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.utils.console import aligned, say
+from lm_eval_uspace.utils.errors import UspaceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

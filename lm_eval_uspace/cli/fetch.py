@@ -4,10 +4,7 @@ import argparse
 
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
-from lm_eval_uspace.console import say
 from lm_eval_uspace.data.tasks import TaskItems, check_metadata
-from lm_eval_uspace.errors import refuse_unknown
-from lm_eval_uspace.files import cache_dir
 from lm_eval_uspace.grading.grader import split_grading
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
 from lm_eval_uspace.grading.rules import JUDGE
@@ -17,6 +14,9 @@ from lm_eval_uspace.scores.baselines.method import baselines
 from lm_eval_uspace.scores.baselines.samples import SampledMethod
 from lm_eval_uspace.scores.baselines.similarity import Similarity
 from lm_eval_uspace.sources.source import open_source
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import refuse_unknown
+from lm_eval_uspace.utils.files import cache_dir
 
 READERS = {"nli": Entailment, "similarity": Similarity}
 

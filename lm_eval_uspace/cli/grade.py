@@ -8,8 +8,6 @@ from itertools import islice
 from pathlib import Path
 
 from lm_eval_uspace.cli.reading import add_encoding_argument
-from lm_eval_uspace.console import Progress, say
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import Grader, check_stored, judge_name
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
 from lm_eval_uspace.grading.labels import REPORTED, store_labels
@@ -17,7 +15,9 @@ from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.words import count
+from lm_eval_uspace.utils.console import Progress, say
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import count
 
 logger = logging.getLogger(__name__)
 

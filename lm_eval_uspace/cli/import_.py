@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_uspace.cli.reading import path_of
-from lm_eval_uspace.console import say
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import TaskItems, check_metadata
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_grading, open_cell
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.model.options import parse_args
@@ -27,7 +25,9 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.shard import Shard
-from lm_eval_uspace.words import printable
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from lm_eval_uspace.console import aligned, say
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.describe import basis_facts, model_facts
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.utils.console import aligned, say
+from lm_eval_uspace.utils.errors import UspaceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,9 +15,6 @@ from lm_eval_uspace.cli.reading import (
     path_of,
     read_paths,
 )
-from lm_eval_uspace.console import say
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.report.content.answers import answer_table
 from lm_eval_uspace.report.content.sections import document
 from lm_eval_uspace.report.write.csv_files import CSV_FILES, csv_file
@@ -26,6 +23,9 @@ from lm_eval_uspace.report.write.latex import latex
 from lm_eval_uspace.report.write.page import page
 from lm_eval_uspace.report.write.pictures import add_small_font, picture_files
 from lm_eval_uspace.report.write.text import markdown, terminal
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.parallel import in_parallel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

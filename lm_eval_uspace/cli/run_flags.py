@@ -5,13 +5,13 @@ import json
 from dataclasses import dataclass
 
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.preparing import read_config
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.source import DEFAULT_MODEL, source_class
 from lm_eval_uspace.store.shard import Shard
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 GROUP = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
 KINDS = [f"uspace-{name}" for name in SOURCES]

@@ -6,8 +6,6 @@ from functools import partial
 from lm_eval_uspace.analysis.scored import NOT_SCORES
 from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, choose_cells
 from lm_eval_uspace.cli.reading import comma_list
-from lm_eval_uspace.console import say
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.scores.baselines.method import Method, baselines
 from lm_eval_uspace.scores.baselines.own_score import OwnScore
 from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
@@ -15,6 +13,8 @@ from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
 from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.shard import whole_of
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import UspaceError
 
 METHODS = baselines()
 

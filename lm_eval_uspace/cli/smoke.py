@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lm_eval_uspace.console import say
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.run import load_runs
+from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.errors import UspaceError
 
 # Enough for the ten length bins.
 ITEMS = 240

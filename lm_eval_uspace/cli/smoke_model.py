@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from lm_eval_uspace.files import bundled
+from lm_eval_uspace.utils.files import bundled
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}<think>"
 WIDTH = 32

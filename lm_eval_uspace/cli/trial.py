@@ -14,7 +14,6 @@ import torch
 
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, open_cell
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.engine.decode import most_rows
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.self_test import choose_mode
@@ -30,7 +29,8 @@ from lm_eval_uspace.sources.source import DEFAULT_SEED, Source
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.words import listed
+from lm_eval_uspace.utils.formatting import listed
+from lm_eval_uspace.utils.grouping import grouped
 
 # At 20 steps a second this takes under two minutes, where the paper's budget would take an hour.
 TRIAL_BUDGET = 2048

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from lm_eval_uspace.data.downloads import Download
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import choice_item, math_item, short_item
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.matching.letters import LETTERS
+from lm_eval_uspace.utils.files import Json
 
 PAPER_SIZE = 1000
 

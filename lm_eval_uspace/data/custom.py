@@ -12,8 +12,8 @@ from lm_eval_uspace.data.item import Item, Kind
 from lm_eval_uspace.data.prompts import choice_item, math_item, short_item
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, Row, Table
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.matching.letters import LETTERS
+from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lm_eval_uspace.data.user_files import open_bytes, read_records
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, cache_dir, write_atomically
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, cache_dir, write_atomically
 
 GITHUB = "https://raw.githubusercontent.com"
 TIMEOUT_SECONDS = 10

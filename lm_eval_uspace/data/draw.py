@@ -4,7 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterable, Mapping
 
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.utils.files import digest
 
 
 def draw(stratum_of: Mapping[str, str], n: int, key: str) -> list[str]:

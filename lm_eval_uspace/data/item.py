@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.utils.files import Json, digest
 
 Kind = Literal["short", "choice", "math"]
 OWN_FILE = "own file "

@@ -12,8 +12,8 @@ from lm_eval_uspace.data.custom import read_questions
 from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
 from lm_eval_uspace.data.item import OWN_FILE, Item, ItemSet
 from lm_eval_uspace.data.prompts import check_wording, reworded
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from lm_eval_uspace.data.user_files import READ_ERRORS, open_bytes
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.grouping import grouped
 
 TaskVerdicts = Mapping[str, bool | None]
 """A stock task's verdicts on one answer, each named as in lm-eval's results: `metric,filter`.

@@ -10,9 +10,9 @@ from dataclasses import replace
 from itertools import cycle
 
 from lm_eval_uspace.data.item import Item, Kind
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.matching.letters import LETTERS
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 WORDINGS: dict[Kind, str] = {
     "short": "Answer the following question in a single brief but complete sentence.\n"

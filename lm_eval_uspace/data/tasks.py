@@ -8,8 +8,8 @@ from pathlib import Path
 from lm_eval_uspace.data.custom import has_ids
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_choice, load_items
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.files import Json
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from lm_eval_uspace.data.tables.formats import json_values
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 READ_ERRORS = (OSError, EOFError, zlib.error)
 """What reading a missing, cut or damaged file raises."""

@@ -6,8 +6,6 @@ from dataclasses import replace
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.logs import TaskVerdicts
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, library_version
 from lm_eval_uspace.grading.judge import judge_all, open_judge
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES, apply_rule
 from lm_eval_uspace.grading.verdict import UNGRADED, Gold, Verdict
@@ -15,6 +13,8 @@ from lm_eval_uspace.store.cell import TASK_VERDICTS, Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, library_version
 
 FIRST_METRIC = "task"
 """In place of a rule's name: a stock task's first metric that is 0 or 1 on every item."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.string_rules import careful
 from lm_eval_uspace.grading.verdict import UNGRADED, Gold, Verdict
 from lm_eval_uspace.matching import overlap, phrases, yes_no
+from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 

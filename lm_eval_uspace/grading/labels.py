@@ -9,17 +9,17 @@ from pathlib import Path
 from lm_eval_uspace.data.tables.csv_text import in_one_cell, unguarded
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, as_truth
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import Verdict
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.naming import has_tag
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore, answer_name, file_name
-from lm_eval_uspace.words import NAMED_SET, tagged
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import NAMED_SET, tagged
+from lm_eval_uspace.utils.grouping import grouped
 
 REPORTED = "reported"
 """The column of answers.csv that repeats `correct` as the report wrote it, to tell edits by."""

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lm_eval_uspace.data.item import Kind
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.judge import judge_one
 from lm_eval_uspace.grading.string_rules import careful, paper
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching.math_process import in_worker
+from lm_eval_uspace.utils.errors import UspaceError
 
 JUDGE = "judge"
 PAPER_RULE, DEFAULT_RULE = "paper", "careful"

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 
-from lm_eval_uspace.errors import refuse_unknown
 from lm_eval_uspace.grading.judge import Doubt, as_question, yes_or_no
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS, Server
 from lm_eval_uspace.sources.chat.probe import Probe
 from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.utils.errors import refuse_unknown
 
 # Enough for a model that thinks first. One that does not stops after a few.
 BUDGET = 1024

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching import letters, phrases
 from lm_eval_uspace.matching.math_process import in_worker
+from lm_eval_uspace.utils.errors import UspaceError
 
 ECHO = "only repeats an alias from the question"
 

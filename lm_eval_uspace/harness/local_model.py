@@ -11,8 +11,6 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness import stock_hf
 from lm_eval_uspace.harness.model import UspaceLM
 from lm_eval_uspace.harness.stock_choices import rank_options
@@ -23,6 +21,8 @@ from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import DEFAULT_MODEL
 from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from lm_eval.api.filter import Filter
 
 from lm_eval_uspace.analysis.stats import Interval, interval
 from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
-from lm_eval_uspace.console import OnceLogger
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.harness.request import Response
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import MISSING, MOST_MISSING, STATUSES
+from lm_eval_uspace.utils.console import OnceLogger
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.grouping import grouped
 
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
 SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, MISSING, "grader_failed", "forced")

@@ -14,19 +14,14 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from lm_eval_uspace.console import aligned, show_messages
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.harness.request import Question, Response, recording_models
 from lm_eval_uspace.harness.sharding import sharded
 from lm_eval_uspace.harness.stock_evaluation import evaluate_recording
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.harness.task import UspaceTask
 from lm_eval_uspace.harness.terminal import Answered, close_with_summary, shorten_tracebacks
-from lm_eval_uspace.hiding import without_secrets
 from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.fill import fill
@@ -37,6 +32,11 @@ from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings, Setup
 from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.store.verdicts import VerdictStore
+from lm_eval_uspace.utils.console import aligned, show_messages
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
 

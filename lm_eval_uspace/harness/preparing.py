@@ -2,8 +2,8 @@
 
 from lm_eval.config.evaluate_config import EvaluatorConfig
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 
 def read_config(file: str | None) -> Json:

@@ -8,11 +8,11 @@ from lm_eval.api.model import LM
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
 
 # lm-eval calls the model's method of this name. With a request type of our own, --use_cache
 # (which ignores model and seed) never sees these requests, and no process pads them.

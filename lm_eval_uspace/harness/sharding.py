@@ -6,8 +6,8 @@ from typing import Any
 
 from lm_eval.api.task import Task
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.store.shard import Shard
+from lm_eval_uspace.utils.errors import UspaceError
 
 
 @contextmanager

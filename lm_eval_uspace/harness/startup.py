@@ -43,7 +43,7 @@ def _add_models(_module: Any) -> None:
 def _add_tasks(module: Any) -> None:
     from functools import wraps
 
-    from lm_eval_uspace.files import bundled
+    from lm_eval_uspace.utils.files import bundled
 
     original = module.TaskManager.__init__
     if hasattr(original, "knows_uspace"):
@@ -74,8 +74,8 @@ def _prepare_command(module: Any) -> None:
     """
     from functools import wraps
 
-    from lm_eval_uspace.files import bundled
-    from lm_eval_uspace.hiding import PrintedWithoutSecrets
+    from lm_eval_uspace.utils.files import bundled
+    from lm_eval_uspace.utils.redaction import PrintedWithoutSecrets
 
     original = module.EvaluatorConfig.process_tasks
     if hasattr(original, "knows_uspace"):

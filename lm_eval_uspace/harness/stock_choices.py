@@ -6,11 +6,11 @@ from collections.abc import Callable
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.scores.choices import SHELF
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,6 @@ from lm_eval.api.group import Group
 
 from lm_eval_uspace.analysis.read.from_runs import read_cell
 from lm_eval_uspace.analysis.scored import ScoredCell
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.grader import (
     FIRST_METRIC,
     NO_VERDICT,
@@ -27,6 +25,8 @@ from lm_eval_uspace.harness.task import UspaceTask
 from lm_eval_uspace.scores.registry import SCORES, absence_sentences
 from lm_eval_uspace.store.trace import STATUSES
 from lm_eval_uspace.store.verdicts import VerdictStore
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 

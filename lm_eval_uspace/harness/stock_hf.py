@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import with_fixed_date
 from lm_eval_uspace.model.like_hf import DEFAULT_BUDGET, task_chat
 from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.utils.files import Json
 
 FOLLOWED = ("until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "think_budget")
 # What else changes the tokens of transformers' `generate`, with the value at which it does not.

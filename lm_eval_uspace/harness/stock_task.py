@@ -18,9 +18,9 @@ from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
 from lm_eval_uspace.data.logs import as_prediction, task_verdicts
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,9 @@ import datasets
 from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import ConfigurableTask
 
-from lm_eval_uspace.console import show_messages
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
@@ -26,6 +23,9 @@ from lm_eval_uspace.harness.terminal import shorten_tracebacks
 from lm_eval_uspace.model.options import OUR_ARGS
 from lm_eval_uspace.scores.registry import SCORES, absence_sentences
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
+from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 

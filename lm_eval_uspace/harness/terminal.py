@@ -13,13 +13,13 @@ from types import TracebackType
 from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.from_runs import read_cell
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.report.content.summary import summaries
 from lm_eval_uspace.report.write.text import terminal_grid
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.words import without_escapes
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import without_escapes
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ import tempfile
 import threading
 from typing import Any, NamedTuple
 
-from lm_eval_uspace.child import child_command, child_environment
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.subprocesses import child_command, child_environment
 
 CPU_SECONDS = 5.0
 """For each request. math-verify allows itself as long, but by the clock."""

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.options import Options
+from lm_eval_uspace.utils.errors import UspaceError
 
 FINAL_NORM_NAMES = (
     "norm", "ln_f", "final_layer_norm", "final_layernorm", "final_norm", "norm_f", "ln_out",

@@ -8,8 +8,8 @@ from typing import TypeAlias
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 # Some templates insert today's date, and then no run could be resumed tomorrow.
 FIXED_DATE = datetime(2026, 1, 1)

@@ -8,8 +8,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest, file_digest
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest, file_digest
 
 # In the order in which transformers and peft look for them.
 WEIGHT_FILES = (

@@ -2,7 +2,6 @@
 
 import torch
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.anatomy import cached_values, logit_settings
 from lm_eval_uspace.model.chat import FIXED_DATE
 from lm_eval_uspace.model.generation import UNUSED_CHECKPOINT_KEYS
@@ -10,6 +9,7 @@ from lm_eval_uspace.model.kernels import missing_kernels
 from lm_eval_uspace.model.prompter import Prompter
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.utils.files import Json
 
 PROMPTS = {
     "template": "the model's chat template, applied once",

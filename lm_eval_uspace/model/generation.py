@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat, Tokenizer, token_id
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.model.sampling import choose_budgets, choose_sampling, stop_strings
 from lm_eval_uspace.model.thinking import PROBE, closing_text
 from lm_eval_uspace.store.settings import Generation, Marker
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 # A base model does not end its answer: it goes on to invent the next question.
 PLAIN_STOPS = {"short": ["\n"], "choice": ["\nQuestion:"], "math": ["\nQuestion:"]}

@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import is_peft_available
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest, file_digest
 from lm_eval_uspace.model.anatomy import is_adapted
 from lm_eval_uspace.model.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, Checkpoint
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest, file_digest
 
 # What a PEFT layer computes with, beside its weights.
 ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")

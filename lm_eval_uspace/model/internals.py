@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib import import_module, metadata
 from operator import attrgetter
 
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 TESTED = "0.4.13"
 OF_TASKS = {

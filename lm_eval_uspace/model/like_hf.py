@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.generation import forcing
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, switched, thinking_switch
 from lm_eval_uspace.store.settings import Generation, Marker, Setup
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 DEFAULT_BUDGET = 256
 DEFAULT_TOP_K = 50  # transformers' own, which `hf` leaves in place when it samples.

@@ -9,12 +9,12 @@ from lm_eval.models.huggingface import HFLM
 from transformers import AutoConfig
 
 from lm_eval_uspace.data.loading import METADATA_KEYS
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES
 from lm_eval_uspace.model.identity import adapter_checkpoint
 from lm_eval_uspace.model.internals import OF_LOADING, require
 from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import get_args, get_type_hints
 import yaml
 
 from lm_eval_uspace.data.user_files import read_text
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json, bundled
 from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.files import Json, bundled
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
 CHOICES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}

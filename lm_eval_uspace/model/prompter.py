@@ -5,8 +5,6 @@ from contextlib import suppress
 from functools import cached_property
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.generation import choose_generation
 from lm_eval_uspace.model.like_hf import prompt_room
@@ -14,6 +12,8 @@ from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.thinking import SWITCHES
 from lm_eval_uspace.model.transcript import Rules
 from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 
 def choose_setup(

@@ -2,10 +2,10 @@
 
 import math
 
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.options import OPTION_NAMES, Options
 from lm_eval_uspace.store.settings import Sampling
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.files import Json
 
 BUDGETS = {"short": 128, "choice": 2048, "math": 4096}
 THINKING_BUDGETS = {"short": 8192, "choice": 32768, "math": 32768}

@@ -19,8 +19,6 @@ from transformers import (
 )
 from transformers.utils import is_mistral_common_available
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.model.anatomy import Anatomy, find_anatomy
 from lm_eval_uspace.model.chat import Chat, Tokenizer
 from lm_eval_uspace.model.checkpoint import HUB_ARGS, Checkpoint
@@ -28,6 +26,8 @@ from lm_eval_uspace.model.identity import LiveWeights, StoredWeights
 from lm_eval_uspace.model.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
 from lm_eval_uspace.model.thinking import PROBE, detect_thinking
 from lm_eval_uspace.store.settings import Marker, WeightsIdentity
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 # Loading arguments that are hashed in another way, or change only where and how fast a model runs.
 NEUTRAL_ARGS = {

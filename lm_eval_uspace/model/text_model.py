@@ -16,11 +16,11 @@ from transformers import (
     PretrainedConfig,
 )
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import file_digest
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.checkpoint import Checkpoint
 from lm_eval_uspace.model.kernels import no_cudnn_attention
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import file_digest
 
 BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192

@@ -3,12 +3,12 @@
 import re
 from dataclasses import replace
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.chat import Chat, token_id
 from lm_eval_uspace.model.leaks import HARMONY, OPENERS
 from lm_eval_uspace.model.options import Options
 from lm_eval_uspace.store.settings import Marker
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 SWITCHES: dict[str, dict[bool, bool | str]] = {
     "enable_thinking": {True: True, False: False},

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.registry import OURS, Score, register
+from lm_eval_uspace.utils.files import Json
 
 SHELF = "choices"
 NO_TEXTS = (

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.live import live_trace
 from lm_eval_uspace.store.trace import Origin, Signal, Trace
+from lm_eval_uspace.utils.files import Json
 
 if TYPE_CHECKING:
     from lm_eval_uspace.scores.baselines.method import Method

@@ -9,7 +9,6 @@ import numpy as np
 
 from lm_eval_uspace.data.draw import place_in_order
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.sources.carry_over import derived_files
 from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
 from lm_eval_uspace.sources.watch import Watch
@@ -19,6 +18,7 @@ from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import write_trace
 from lm_eval_uspace.store.verdicts import VerdictStore
+from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, locked
 from lm_eval_uspace.sources.source import Source
 from lm_eval_uspace.store.run import Run, find_run, run_path, runs_in
 from lm_eval_uspace.store.settings import NO_BASIS, RunSettings
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, locked
 
 logger = logging.getLogger(__name__)
 LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm", "openai")

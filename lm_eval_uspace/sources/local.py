@@ -7,8 +7,6 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.describe import model_facts, prompt_facts
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
@@ -25,6 +23,8 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import NO_BASIS, Engine, Sampling, Setup
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 
 class LocalSource(Source):

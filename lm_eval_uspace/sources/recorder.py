@@ -9,9 +9,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.console import Progress
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model import one_word
 from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.engine.decode import Decoder
@@ -36,7 +33,10 @@ from lm_eval_uspace.model.transcript import Rules
 from lm_eval_uspace.sources.source import Request
 from lm_eval_uspace.store.settings import NO_BASIS, Engine, Marker, RunSettings, Sampling, Setup
 from lm_eval_uspace.store.trace import Floats32, Trace
-from lm_eval_uspace.words import whole_words
+from lm_eval_uspace.utils.console import Progress
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import whole_words
 
 # Tokens that wait in memory for one replay: enough to pack rows well, and about 100 MB.
 REPLAY_WINDOW = 2**21

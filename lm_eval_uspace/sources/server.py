@@ -6,10 +6,6 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
-from lm_eval_uspace.console import OnceLogger
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.hiding import HIDDEN, hide_secrets
 from lm_eval_uspace.model.leaks import opened_block, thinking_marker
 from lm_eval_uspace.model.sampling import (
     SAMPLING_KEYS,
@@ -39,6 +35,10 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Engine, Generation, Setup
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.console import OnceLogger
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.redaction import HIDDEN, hide_secrets
 
 # With replay=, only this many are asked for until the replay is seen to match the server.
 TRIED_FIRST = 8

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.internals import OF_TASKS, require
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.watch import Watch
@@ -19,6 +18,7 @@ from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import NO_BASIS, Engine, RunSettings, Setup
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.files import Json
 
 if TYPE_CHECKING:
     from lm_eval_uspace.sources.recorder import Recorder

@@ -15,11 +15,8 @@ from typing import Any
 
 import torch
 
-from lm_eval_uspace.child import child_command, child_environment
 from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.loading import LM_EVAL_DEFAULT_DEVICE, refuse_unsupported
 from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
@@ -30,6 +27,9 @@ from lm_eval_uspace.sources.source import requests_for
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.run import Run, find_run
 from lm_eval_uspace.store.settings import Engine, Sampling, Setup
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.subprocesses import child_command, child_environment
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import sys
 import threading
 from pathlib import Path
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.utils.files import Json
 
 
 def generate(plan: Json) -> None:

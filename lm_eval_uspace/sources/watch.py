@@ -3,10 +3,10 @@
 import logging
 from collections import Counter
 
-from lm_eval_uspace.console import Progress
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.leaks import Leaks, how_to_mend, thinking_marker
 from lm_eval_uspace.store.trace import Finish, Trace
+from lm_eval_uspace.utils.console import Progress
+from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 

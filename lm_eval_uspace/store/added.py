@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from lm_eval_uspace.files import Json, digest, write_json
 from lm_eval_uspace.store.cell import Cell, read_json
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.utils.files import Json, digest, write_json
 
 ADDED, STUDIES = "added", "studies"
 

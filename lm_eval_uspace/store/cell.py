@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
 from lm_eval_uspace.data.logs import TaskVerdicts
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest, write_atomically, write_json
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import DamagedTraceError, read_trace, write_trace
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest, write_atomically, write_json
 
 if TYPE_CHECKING:
     from lm_eval_uspace.store.run import Run

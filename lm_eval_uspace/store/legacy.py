@@ -13,10 +13,10 @@ from pathlib import Path
 
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
 from lm_eval_uspace.data.prompts import WORDINGS
-from lm_eval_uspace.files import Json, digest, library_version
-from lm_eval_uspace.hiding import without_secrets
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.files import Json, digest, library_version
+from lm_eval_uspace.utils.redaction import without_secrets
 
 
 def settings_of(manifest: Json) -> RunSettings:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.words import flattened, printable
+from lm_eval_uspace.utils.formatting import flattened, printable
 
 _TYPED_AS = {
     "block": "block",

@@ -16,12 +16,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from lm_eval_uspace.data.item import ItemSet
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, write_atomically, write_json
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell, read_json
 from lm_eval_uspace.store.settings import COMPLETIONS, NO_BASIS, RunSettings
 from lm_eval_uspace.store.trace import Floats32, Origin, Trace
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, write_atomically, write_json
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
-from lm_eval_uspace.files import Json, digest
+from lm_eval_uspace.utils.files import Json, digest
 
 NO_BASIS = {"source": "off"}
 """In place of a basis's recipe, for a run without a lens."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import write_json
 from lm_eval_uspace.store.cell import Cell, read_json
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import write_json
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from lm_eval_uspace.files import Json, write_atomically
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import Floats32
+from lm_eval_uspace.utils.files import Json, write_atomically
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.utils.files import Json
 
 Floats32 = NDArray[np.float32]
 Ints32 = NDArray[np.int32]

@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import write_atomically
 from lm_eval_uspace.store.trace import Origin, Trace
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import write_atomically
 
 INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 
-from lm_eval_uspace.files import Json, digest, write_atomically
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.legacy import CellVerdicts
 from lm_eval_uspace.store.run import FORMAT, MANIFEST, Run
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.files import Json, digest, write_atomically
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from reference_data import reference_file
 from scipy.stats import binomtest
 from stub_server import Stub, completion, entry
 
-from lm_eval_uspace import UspaceError, asking, load_gate, load_model, load_runs, score
+from lm_eval_uspace import UspaceError, api_model, load_gate, load_model, load_runs, score
 from lm_eval_uspace.analysis.promise import Promise
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
@@ -199,7 +199,7 @@ def test_ask_speaks_of_python_arguments_and_shows_no_bar_for_one_prompt(thinker,
     with pytest.raises(UspaceError, match="budget with max_gen_toks="):
         model.ask("Why?", max_gen_toks=10**5)
     capsys.readouterr()
-    with mock.patch.object(asking, "QUIET_SECONDS", 0):
+    with mock.patch.object(api_model, "QUIET_SECONDS", 0):
         model.ask("Why?", max_gen_toks=9)
     assert "Answering" not in capsys.readouterr().err
 

@@ -13,7 +13,7 @@ from scipy.special import softmax
 from stub_server import Stub, completion
 
 from lm_eval_uspace import grade
-from lm_eval_uspace.files import bundled
+from lm_eval_uspace.utils.files import bundled
 
 
 def test_careful_decides_and_a_benchmark_has_the_papers_accuracy_beside_it(tmp_path):

@@ -9,11 +9,11 @@ import yaml
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.files import bundled
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.options import find_profile, merge_options
 from lm_eval_uspace.model.prompter import Prompter, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.utils.files import bundled
 
 MODEL = tiny.random_model()
 PLAIN = tiny.PLAIN_TEMPLATE

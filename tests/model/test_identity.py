@@ -16,10 +16,10 @@ from lm_eval.tasks import TaskManager
 from model.test_adapters import adapt, lora
 
 from lm_eval_uspace import UspaceError, load_model, load_runs
-from lm_eval_uspace.files import bundled, digest, file_digest
 from lm_eval_uspace.harness.local_model import UspaceHF
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.utils.files import bundled, digest, file_digest
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import tiny
 import torch
 import transformers as hf
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 from lm_eval_uspace.scores.baselines.similarity import Similarity
+from lm_eval_uspace.utils.errors import UspaceError
 
 NLI_LABELS = ("neutral", "ENTAILMENT", "contradiction")
 TEXTS = ["Paris.", "It is Rome, I think.", "No", "Oslo or Bern", "<eos> 7", "A long way off"]

@@ -11,7 +11,6 @@ import transformers as hf
 from engines import network_of, small_chunks
 
 from lm_eval_uspace.data.prompts import choice_item
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model import one_word
 from lm_eval_uspace.model.chat import Chat
 from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
@@ -21,6 +20,7 @@ from lm_eval_uspace.scores.baselines.gap_states import mean_states
 from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 from lm_eval_uspace.scores.baselines.projections import find_projections
 from lm_eval_uspace.store.settings import Marker
+from lm_eval_uspace.utils.errors import UspaceError
 
 IDS = np.random.default_rng(0).integers(256, size=400).tolist()
 PROMPT, TOKENS, STREAMS = IDS[:14], IDS[14:44], [None, 11, 12]

@@ -23,9 +23,9 @@ from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope, lay_out
 from lm_eval_uspace.analysis.read.inputs import Inputs
 from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Floats
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.parallel import in_parallel
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
 

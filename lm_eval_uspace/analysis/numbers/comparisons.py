@@ -18,8 +18,8 @@ from lm_eval_uspace.analysis.stats.intervals import (
     why_undefined,
     with_verdict,
 )
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.grouping import grouped
 
 DEPENDS = "depends on the truncated answers"
 

@@ -13,7 +13,7 @@ from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.utils.grouping import grouped
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW)

@@ -28,11 +28,11 @@ from lm_eval_uspace.analysis.stats.logistic import (
     is_finite,
     with_log_length,
 )
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.scores.registry import OURS, Score, register
-from lm_eval_uspace.words import listed, untagged
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import listed, untagged
+from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.parallel import in_parallel
 
 register(
     Score(

@@ -22,11 +22,11 @@ from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Layout
 from lm_eval_uspace.analysis.scored import ScoredCell, how_to_complete, score_names, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.words import untagged
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import digest
+from lm_eval_uspace.utils.formatting import untagged
+from lm_eval_uspace.utils.grouping import grouped
 
 MEAN_LENGTH, ANCHOR_RATE = "length", "anchor_rate"
 Key = tuple[str, str]

@@ -11,8 +11,8 @@ import numpy as np
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
-from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.parallel import in_parallel
+from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
-from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.store.trace import CATEGORIES, cone_norm
+from lm_eval_uspace.utils.parallel import in_parallel
 
 BASES = 200
 METRICS = ("auroc", "auroc_lc", "auroc_bal")

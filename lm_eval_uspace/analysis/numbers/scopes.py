@@ -13,8 +13,8 @@ from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names
 from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
 from lm_eval_uspace.data.item import OWN_FILE
-from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.words import count, listed, untagged
+from lm_eval_uspace.utils.formatting import count, listed, untagged
+from lm_eval_uspace.utils.grouping import grouped
 
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"

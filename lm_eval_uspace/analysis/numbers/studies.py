@@ -12,10 +12,10 @@ from lm_eval_uspace.analysis.scored import ALONG, SHARES, TENTHS, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Ints, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
 from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
-from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.added import STUDIES, added_scores
 from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.grouping import grouped
 
 LENS_SCORES = ("a_cone", "ulens")
 # With fewer right or wrong answers, an interval of their mean is not to be trusted.

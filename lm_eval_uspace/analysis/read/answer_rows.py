@@ -11,7 +11,6 @@ from lm_eval_uspace.analysis.scored import ALONG, FORCED, JUDGED, PREDICTION, SH
 from lm_eval_uspace.analysis.stats.arrays import Bools
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import Verdict
@@ -20,6 +19,7 @@ from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace, category_shares
 from lm_eval_uspace.store.verdicts import LABELS
+from lm_eval_uspace.utils.files import Json, digest
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 
 from lm_eval_uspace.analysis.scored import ScoredCell, score_name
 from lm_eval_uspace.analysis.stats.arrays import Floats
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.grouping import grouped
 
 _CELL = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
 _ARRAYS = ("id", "error", "gen_length", "score")

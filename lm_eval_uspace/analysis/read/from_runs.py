@@ -24,12 +24,9 @@ from lm_eval_uspace.analysis.scored import (
 )
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import Grader, split_grading
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.leaks import Leaks
-from lm_eval_uspace.parallel import in_parallel
 from lm_eval_uspace.scores.choices import (
     SHELF,
 )
@@ -41,6 +38,9 @@ from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import SAMPLES
 from lm_eval_uspace.store.shard import whole_of
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.parallel import in_parallel
 
 
 def read_runs(

@@ -25,11 +25,11 @@ from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.tables.csv_text import unguarded
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import Columns, Table
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.trace import MISSING
-from lm_eval_uspace.words import listed
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import listed
+from lm_eval_uspace.utils.grouping import grouped
 
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
 _NO_PREDICTION = ("NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")

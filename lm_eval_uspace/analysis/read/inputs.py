@@ -17,12 +17,12 @@ from lm_eval_uspace.analysis.scored import FORCED, JUDGED, ScoredCell, seed_orde
 from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
 from lm_eval_uspace.data.tables.table import Table
 from lm_eval_uspace.data.user_files import read_records
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.grading.grader import check_stored, usable_names
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.run import MANIFEST, Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.words import listed
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import listed
+from lm_eval_uspace.utils.grouping import grouped
 
 FORMATS = (
     "What is read: run folders, the samples_*.jsonl that lm-eval's --log_samples writes, tables of "

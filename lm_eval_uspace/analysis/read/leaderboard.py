@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lm_eval_uspace.data.logs import read_log
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 _SUBJECTS = (
     "biology", "business", "chemistry", "computer_science", "economics", "engineering", "health",

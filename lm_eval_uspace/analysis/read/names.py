@@ -6,9 +6,9 @@ from os.path import commonpath
 from pathlib import Path
 
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.naming import telling_apart
-from lm_eval_uspace.words import tagged
+from lm_eval_uspace.utils.formatting import tagged
+from lm_eval_uspace.utils.grouping import grouped
 
 Version = list[ScoredCell]
 """The cells of one task that served the very same items."""

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis.scored import DISAGREEMENT, PREDICTION, ScoredCell
 from lm_eval_uspace.grading.rules import cluster_predictions
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.scores.registry import OURS, Score, register
+from lm_eval_uspace.utils.grouping import grouped
 
 register(
     Score(

@@ -10,7 +10,7 @@ import numpy as np
 from lm_eval_uspace.analysis.scored import NOT_SCORES
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.tables.table import Table
-from lm_eval_uspace.words import listed, shortened
+from lm_eval_uspace.utils.formatting import listed, shortened
 
 # With fewer rows, a true score could look like a label or a row number by chance.
 _FEWEST_ROWS = 10

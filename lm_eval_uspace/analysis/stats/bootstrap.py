@@ -17,7 +17,7 @@ from lm_eval_uspace.analysis.stats.arrays import (
 from lm_eval_uspace.analysis.stats.balanced import balanced_lead
 from lm_eval_uspace.analysis.stats.bins import MIN_BIN, resampled_bins, usable_bins
 from lm_eval_uspace.analysis.stats.ranking import ranked, ratio
-from lm_eval_uspace.groups import grouped
+from lm_eval_uspace.utils.grouping import grouped
 
 # Items that are drawn in one call. It decides the draws, so a change would move every interval.
 _DRAWN_AT_ONCE = 100_000

@@ -16,7 +16,7 @@ from lm_eval_uspace.analysis.stats.arrays import (
 )
 from lm_eval_uspace.analysis.stats.bins import BINS, MIN_BIN
 from lm_eval_uspace.analysis.stats.bootstrap import measure, series
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 RESAMPLES = 1000
 MIN_RESAMPLES = 100

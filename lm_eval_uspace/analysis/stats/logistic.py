@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.utils.files import digest
 
 FOLDS = 5
 # With fewer right or wrong answers than this, a fit follows single items.

@@ -4,7 +4,7 @@ from numpy.typing import ArrayLike
 
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, WITHOUT_LENGTH, checked
 from lm_eval_uspace.analysis.stats.bootstrap import measure
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 
 def auroc(wrong: ArrayLike, score: ArrayLike) -> float:

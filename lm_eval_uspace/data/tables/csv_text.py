@@ -2,7 +2,7 @@
 
 import re
 
-from lm_eval_uspace.words import without_escapes
+from lm_eval_uspace.utils.formatting import without_escapes
 
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _MOST_IN_CELL = 16_000  # Excel counts some characters as two.

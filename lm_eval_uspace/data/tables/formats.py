@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from lm_eval_uspace.data.tables.table import Columns
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 TypedRows = Iterator[tuple[int, Sequence[str], Sequence[object]]]
 HEADER_WITHIN_LINES = 100

@@ -12,7 +12,7 @@ from zipfile import ZipFile
 from lm_eval_uspace.data.tables import formats
 from lm_eval_uspace.data.tables.table import Columns, Row, Table, Value
 from lm_eval_uspace.data.user_files import check_size, decode, read_bytes
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 Value = str | list["Value"] | dict[str, "Value"]
 BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.files import digest
 from lm_eval_uspace.model.anatomy import Anatomy
 from lm_eval_uspace.model.transcript import Rules, Transcript
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Floats32, Trace
+from lm_eval_uspace.utils.files import digest
 
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 

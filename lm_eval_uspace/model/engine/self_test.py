@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.engine.cache import can_join
 from lm_eval_uspace.model.engine.decode import LONGEST_PADDED, Decoder
 from lm_eval_uspace.model.engine.job import Job
@@ -18,6 +17,7 @@ from lm_eval_uspace.model.engine.signals import token_signals
 from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.model.transcript import Rules
 from lm_eval_uspace.store.settings import Sampling
+from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 

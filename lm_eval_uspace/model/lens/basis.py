@@ -16,8 +16,6 @@ from safetensors.torch import save
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, cache_dir, digest, file_digest, locked, write_atomically
 from lm_eval_uspace.model.anatomy import find_anatomy
 from lm_eval_uspace.model.lens.fit import (
     encode_passages,
@@ -30,6 +28,15 @@ from lm_eval_uspace.model.lens.published import FIX, fetch_lens, read_jacobian
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.lens.terms import load_terms
 from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import (
+    Json,
+    cache_dir,
+    digest,
+    file_digest,
+    locked,
+    write_atomically,
+)
 
 logger = logging.getLogger(__name__)
 

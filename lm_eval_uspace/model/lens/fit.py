@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from lm_eval_uspace.data.user_files import read_text
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.lens.gradient_check import check_gradients
 from lm_eval_uspace.model.lens.pullback import FIRST_POSITION, Pullbacks, ready_for_backward
+from lm_eval_uspace.utils.errors import UspaceError
 
 PASSAGE_TOKENS = 128
 NORM_PASSAGES = 2

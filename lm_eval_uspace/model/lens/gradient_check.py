@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.anatomy import Anatomy, block_output, input_device
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.lens.pullback import OUT_OF_MEMORY, WITHOUT_A_FIT, backward
 from lm_eval_uspace.model.memory import is_out_of_memory
+from lm_eval_uspace.utils.errors import UspaceError
 
 # The relative change to an input that gets no gradient. bfloat16 resolves 1/256.
 NUDGE = 1 / 32

@@ -12,8 +12,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import cache_dir, digest, write_atomically
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import cache_dir, digest, write_atomically
 
 logger = logging.getLogger(__name__)
 

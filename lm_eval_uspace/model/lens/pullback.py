@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import digest
 from lm_eval_uspace.model.anatomy import Anatomy, block_output, input_device
 from lm_eval_uspace.model.kernels import has_bfloat16_kernels, no_cudnn_attention
 from lm_eval_uspace.model.memory import free_bytes, free_unused, is_out_of_memory
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import digest
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.store.trace import CATEGORIES
+from lm_eval_uspace.utils.errors import UspaceError
 
 SIDES = {"anchors": 1.0, "poles": -1.0}
 Words = dict[str, dict[str, list[str]]]

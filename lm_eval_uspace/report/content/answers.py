@@ -8,10 +8,10 @@ from lm_eval_uspace.analysis.numbers.scopes import Layout
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell, score_names
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import shortened
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import shortened
 
 MOST_ANSWERS = 50_000
 # Of all answers' texts together, and of all questions'. With both the page stays under 40 MB.

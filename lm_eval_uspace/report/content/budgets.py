@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, AtBudget, budget_curve
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import Grid, Picture
 from lm_eval_uspace.report.content.drawing import LINES, draw_key, drawn_scores, small_figure
 from lm_eval_uspace.report.content.topic import Rows, Topic
 from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.utils import formatting
 
 
 def _answer(_scope: Scope, curve: list[AtBudget]) -> Iterator[str]:
@@ -23,25 +23,27 @@ def _answer(_scope: Scope, curve: list[AtBudget]) -> Iterator[str]:
     # The one that leaves out nearest to half.
     point = min(usable, key=lambda one: abs(one.kept - whole.kept / 2))
     moves = [
-        f"that of {title(name)} from {words.percent(whole.aurocs[name])} to {words.percent(value)}"
+        f"that of {title(name)} from {formatting.percent(whole.aurocs[name])} to {formatting.percent(value)}"
         for name, value in point.aurocs.items()
         if name in ("length", "ulens") and not math.isnan(value)
     ]
     yield (
-        f"A budget of {point.budget:,} would keep {words.percent(point.kept)}% of the answers. "
-        f"Accuracy would go from {words.percent(whole.accuracy)} to "
-        f"{words.percent(point.accuracy)}, and as for AUROC, {words.listed(moves)}."
+        f"A budget of {point.budget:,} would keep {formatting.percent(point.kept)}% of the answers. "
+        f"Accuracy would go from {formatting.percent(whole.accuracy)} to "
+        f"{formatting.percent(point.accuracy)}, and as for AUROC, {formatting.listed(moves)}."
     )
 
 
 def _grids(scope: Scope, curve: list[AtBudget]) -> Iterator[Grid]:
     rows = {
         "Answers kept": [f"{point.n:,}" for point in curve],
-        "Share of all answers": [words.percent(point.kept) for point in curve],
-        "Accuracy": [words.percent(point.accuracy) for point in curve],
+        "Share of all answers": [formatting.percent(point.kept) for point in curve],
+        "Accuracy": [formatting.percent(point.accuracy) for point in curve],
     }
     for name in curve[0].aurocs:
-        rows[f"AUROC of {title(name)}"] = [words.percent(point.aurocs[name]) for point in curve]
+        rows[f"AUROC of {title(name)}"] = [
+            formatting.percent(point.aurocs[name]) for point in curve
+        ]
     header = ["Budget", *(f"{point.budget:,}" if point.budget else "As run" for point in curve)]
     entries = [[name, *texts] for name, texts in rows.items()]
     caption = (

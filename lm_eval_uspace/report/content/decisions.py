@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.decisions import RISKS, Hindsight, hindsight
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import COMBINED, fitted_names
@@ -12,6 +11,7 @@ from lm_eval_uspace.report.content.document import Entry, Grid, Picture
 from lm_eval_uspace.report.content.drawing import BLUE, GREY, small_figure
 from lm_eval_uspace.report.content.topic import Rows, Topic
 from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.utils import formatting
 
 _INTRODUCTION = (
     "Keep the answers with the lowest scores, and hand the rest to a person. The risk is the share "
@@ -28,16 +28,16 @@ def _answer(scope: Scope, found: Hindsight) -> Iterator[str]:
     if _keeps_nothing(found):
         wrong = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
         yield (
-            f"Next to none. {words.percent(wrong)}% of the answers are wrong, and no score sets "
-            f"apart even {words.level(_NEXT_TO_NOTHING)} of them with at most "
-            f"{words.level(RISKS[-1])} wrong."
+            f"Next to none. {formatting.percent(wrong)}% of the answers are wrong, and no score sets "
+            f"apart even {formatting.level(_NEXT_TO_NOTHING)} of them with at most "
+            f"{formatting.level(RISKS[-1])} wrong."
         )
         return
     best = [max(found.kept, key=lambda name: found.kept[name][n]) for n in range(len(RISKS))]
     place = next(n for n in (2, 3) if n == 3 or found.kept[best[n]][n] >= _NEXT_TO_NOTHING)
     yield (
-        f"At a risk of {words.level(RISKS[place])}, {title(best[place])} could keep the most: "
-        f"{words.percent(found.kept[best[place]][place])}% of the answers, in hindsight."
+        f"At a risk of {formatting.level(RISKS[place])}, {title(best[place])} could keep the most: "
+        f"{formatting.percent(found.kept[best[place]][place])}% of the answers, in hindsight."
     )
 
 
@@ -46,10 +46,10 @@ def _keeps_nothing(found: Hindsight) -> bool:
 
 
 def _grids(scope: Scope, found: Hindsight) -> Iterator[Grid]:
-    header = ["Score", *(f"Risk {words.level(risk)}" for risk in RISKS)]
+    header = ["Score", *(f"Risk {formatting.level(risk)}" for risk in RISKS)]
     remarks = dict.fromkeys(fitted_names(scope.cells), NEEDS_LABELS)
     rows = [
-        [Entry(title(name), remarks.get(name, "")), *map(Entry, map(words.percent, shares))]
+        [Entry(title(name), remarks.get(name, "")), *map(Entry, map(formatting.percent, shares))]
         for name, shares in found.kept.items()
     ]
     caption = "In percent of all answers, the unfinished ones included."

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import Estimate
 from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
 from lm_eval_uspace.report.glossary import Term
+from lm_eval_uspace.utils import formatting
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -142,10 +142,10 @@ class Document:
 
 
 def interval_entry(one: Interval | Comparison, *, signed: bool = False) -> Entry:
-    text = words.percent(one.value, signed=signed)
+    text = formatting.percent(one.value, signed=signed)
     if isinstance(one, Estimate) and not math.isnan(one.sd):
-        text += f" ±{words.percent(one.sd)}"
-    return Entry(text, words.between(one.low, one.high, signed=signed))
+        text += f" ±{formatting.percent(one.sd)}"
+    return Entry(text, formatting.between(one.low, one.high, signed=signed))
 
 
 def answers_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:

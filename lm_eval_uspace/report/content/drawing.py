@@ -11,7 +11,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import listed, printable, shortened
+from lm_eval_uspace.utils.formatting import listed, printable, shortened
 
 COLUMN_INCHES = 3.3
 # Okabe and Ito's colours, which stay distinct under colour blindness.

@@ -12,7 +12,14 @@ from lm_eval_uspace.analysis.scored import fitted_names, how_to_complete, why_un
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.truncation import truncation
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import between, level, listed, metric_name, percent, with_interval
+from lm_eval_uspace.utils.formatting import (
+    between,
+    level,
+    listed,
+    metric_name,
+    percent,
+    with_interval,
+)
 
 _VERBS = {
     "better": "is better than",

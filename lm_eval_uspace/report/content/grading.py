@@ -15,13 +15,13 @@ from lm_eval_uspace.grading.judge import FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.string_rules import ECHO
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Entry, Grid, answers_by_scope
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.store.cell import TASK_VERDICTS
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.words import count, listed, percent, shortened
+from lm_eval_uspace.utils.formatting import count, listed, percent, shortened
+from lm_eval_uspace.utils.grouping import grouped
 
 MANY_ECHOES = 0.05
 """As a share of the `paper` rule's accepts."""

@@ -27,7 +27,7 @@ from lm_eval_uspace.report.content.leads import (
 from lm_eval_uspace.report.content.score_grids import leading_grid
 from lm_eval_uspace.report.content.truncation import MANY_TRUNCATED
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import count, listed, metric_name, percent, with_interval
+from lm_eval_uspace.utils.formatting import count, listed, metric_name, percent, with_interval
 
 BEST, BEATS = "Which score is best?", "Does the best score beat length?"
 TRUSTED = "Can this run be trusted?"

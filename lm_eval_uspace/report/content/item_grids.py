@@ -4,15 +4,15 @@ from collections import Counter
 
 import numpy as np
 
-from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, Estimates
 from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
 from lm_eval_uspace.report.content.score_grids import all_answers_title, cost_text
-from lm_eval_uspace.words import untagged
+from lm_eval_uspace.utils import formatting
+from lm_eval_uspace.utils.formatting import untagged
+from lm_eval_uspace.utils.grouping import grouped
 
 _NAMES = ("Model", "Task", "Seed")
 
@@ -20,7 +20,9 @@ _NAMES = ("Model", "Task", "Seed")
 def _names(cell: ScoredCell) -> list[Entry]:
     own = cell.facts and not (cell.facts.cell.items.is_paper or cell.facts.cell.items.is_stock)
     task = f"{cell.task} (not the paper's items)" if own else cell.task
-    date = words.when(cell.facts.date) if cell.facts and untagged(cell.task) != cell.task else ""
+    date = (
+        formatting.when(cell.facts.date) if cell.facts and untagged(cell.task) != cell.task else ""
+    )
     return [Entry(cell.model), Entry(task, date), Entry(cell.seed)]
 
 
@@ -34,7 +36,7 @@ def left_out_answer(cells: list[ScoredCell]) -> str:
     del counts["scored"]
     if not counts:
         return f"Nothing: all {total:,} answers were scored."
-    each = words.listed(f"{n:,} {status}" for status, n in counts.most_common())
+    each = formatting.listed(f"{n:,} {status}" for status, n in counts.most_common())
     return f"{counts.total():,} of {total:,} answers: {each}."
 
 
@@ -59,7 +61,7 @@ def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
     for cell in [cell for cell in cells if cell.ids]:
         wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
         accuracies = [interval_entry(estimates.of([cell], ANSWERS, m)) for m in ACCURACIES]
-        share = Entry(words.percent(cell.usable_share))
+        share = Entry(formatting.percent(cell.usable_share))
         sizes, usable = bin_sizes(wrong, length)
         bins = f"{usable.sum()} of {(sizes > 0).sum()}"
         medians = [_median(length[~wrong]), _median(length[wrong])]
@@ -78,7 +80,7 @@ def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
 
 
 def _median(lengths: Floats) -> Entry:
-    return Entry(f"{np.median(lengths):,.10g}" if len(lengths) else words.NONE)
+    return Entry(f"{np.median(lengths):,.10g}" if len(lengths) else formatting.NONE)
 
 
 def added_grids(cells: list[ScoredCell]) -> list[Grid]:
@@ -87,7 +89,7 @@ def added_grids(cells: list[ScoredCell]) -> list[Grid]:
             cell.name,
             added.method,
             cost_text(added),
-            *map(words.assignments, (added.settings, counts)),
+            *map(formatting.assignments, (added.settings, counts)),
         ]
         for cell in cells
         if cell.facts
@@ -105,16 +107,16 @@ def run_grids(cells: list[ScoredCell]) -> list[Grid]:
         model, _, facts = own[0]
         fields = {
             "folder": facts.run.path.resolve().name,
-            **words.flattened(facts.run.settings.to_json()),
+            **formatting.flattened(facts.run.settings.to_json()),
         }
         if facts.greedy:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
-        fields |= words.flattened(facts.run.manifest.get("provenance", {}), "provenance.")
+        fields |= formatting.flattened(facts.run.manifest.get("provenance", {}), "provenance.")
         for _, task, one in own:
             items = one.cell.items
             whose = "the paper's" if items.is_paper else "not the paper's"
             whose = items.source if items.is_stock else whose
             fields[task] = f"{items.size:,} items, {whose}; ids' SHA-256 {items.ids_sha256}"
-        rows = [[Entry(key), Entry(words.shortened(text))] for key, text in fields.items()]
+        rows = [[Entry(key), Entry(formatting.shortened(text))] for key, text in fields.items()]
         grids.append(Grid(model, ["Setting", "Value"], rows, text_columns=2))
     return grids

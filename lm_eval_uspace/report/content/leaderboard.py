@@ -5,7 +5,6 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from lm_eval_uspace import words
 from lm_eval_uspace.analysis.numbers.estimates import (
     ANSWERS,
     LEVEL,
@@ -16,7 +15,8 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import StockResult
 from lm_eval_uspace.report.content.document import Entry, Grid, Section, interval_entry
-from lm_eval_uspace.words import untagged
+from lm_eval_uspace.utils import formatting
+from lm_eval_uspace.utils.formatting import untagged
 
 _CAPTION = (
     "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "
@@ -32,7 +32,7 @@ def leaderboard_section(results: list[StockResult], scopes: list[Scope]) -> Sect
         partners = _partners(stock, scopes)
         if not partners:
             text.append(
-                f"{stock.path.name} has {stock.task.name} at {words.percent(stock.accuracy)}% for "
+                f"{stock.path.name} has {stock.task.name} at {formatting.percent(stock.accuracy)}% for "
                 f"{stock.model}. This report has no run of that model on that benchmark."
             )
         for scope in partners:
@@ -62,8 +62,8 @@ def _rows(stock: StockResult, scope: Scope, *, name_file: bool) -> list[list[Ent
     other = "" if _same_model(stock, scope) else f" of ANOTHER MODEL, {stock.model}"
     names = [Entry(scope.name), Entry(stock.task.name + other, stock.path.stem * name_file)]
     ours = [interval_entry(scope.estimate(ANSWERS, m)) for m in ("acc_all", "acc")]
-    none = Entry(words.NONE)
-    rows = [[*names, Entry("each its own"), Entry(words.percent(stock.accuracy)), *ours, none]]
+    none = Entry(formatting.NONE)
+    rows = [[*names, Entry("each its own"), Entry(formatting.percent(stock.accuracy)), *ours, none]]
     if n := len({id_ for cell in scope.cells for id_ in cell.ids} & (stock.right or {}).keys()):
         *figures, gap = _on_shared_items(stock.right or {}, scope)
         entries = [*map(interval_entry, figures), none, interval_entry(gap, signed=True)]
@@ -98,8 +98,8 @@ def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]
     generation = facts.run.settings.to_json().get("generation", {}) if facts else None
     return [
         ("Model", stock.model, scope.model),
-        ("Shots", words.listed(map(str, stock.shots)), "0" if facts else unknown),
-        ("Items", items, f"{len(ids):,}, under {words.count(len(scope.cells), 'seed')}"),
+        ("Shots", formatting.listed(map(str, stock.shots)), "0" if facts else unknown),
+        ("Items", items, f"{len(ids):,}, under {formatting.count(len(scope.cells), 'seed')}"),
         (
             "Prompt",
             f"lm-eval's, {'with' if stock.chat_template else 'without'} a chat template",
@@ -107,8 +107,8 @@ def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]
         ),
         (
             "Generation",
-            words.assignments(stock.generation) or "none",
-            unknown if generation is None else words.assignments(generation),
+            formatting.assignments(stock.generation) or "none",
+            unknown if generation is None else formatting.assignments(generation),
         ),
         (
             "Grading",

@@ -8,7 +8,7 @@ from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import Entry, Grid
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import percent, untagged, with_interval
+from lm_eval_uspace.utils.formatting import percent, untagged, with_interval
 
 UNDECIDED, NO_WARNING = "Cannot be said", "No warning sign"
 HOW_TO_READ = (

@@ -10,7 +10,6 @@ from lm_eval_uspace.analysis.numbers.paired import ANCHOR_RATE, MEAN_LENGTH, Pai
 from lm_eval_uspace.analysis.scored import score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.analysis.stats.intervals import Interval
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import (
     Entry,
     Grid,
@@ -20,7 +19,8 @@ from lm_eval_uspace.report.content.document import (
 )
 from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import between, count, metric_name, percent
+from lm_eval_uspace.utils.formatting import between, count, metric_name, percent
+from lm_eval_uspace.utils.grouping import grouped
 
 _CAPTION = (
     "Accuracy, and each score's AUROC, raw / length-controlled, in percent and each on its own "

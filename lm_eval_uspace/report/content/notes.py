@@ -15,11 +15,19 @@ from lm_eval_uspace.analysis.scored import (
 )
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins
 from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.registry import absence_sentences
-from lm_eval_uspace.words import count, flattened, listed, percent, shortened, untagged, when
+from lm_eval_uspace.utils.formatting import (
+    count,
+    flattened,
+    listed,
+    percent,
+    shortened,
+    untagged,
+    when,
+)
+from lm_eval_uspace.utils.grouping import grouped
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
 

@@ -3,11 +3,11 @@
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.scored import FITTED, RunFacts, ScoredCell, fitted_names, score_names
 from lm_eval_uspace.grading.rules import RULES
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.glossary import Term
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.words import listed, shortened
+from lm_eval_uspace.utils.formatting import listed, shortened
+from lm_eval_uspace.utils.grouping import grouped
 
 _ENGINES = {
     "hf": "generated and scored on its weights",

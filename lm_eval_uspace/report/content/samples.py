@@ -24,7 +24,7 @@ from lm_eval_uspace.report.content.drawing import (
 )
 from lm_eval_uspace.report.content.topic import Rows, Topic, figures_of
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.words import percent, printable, shortened, with_interval
+from lm_eval_uspace.utils.formatting import percent, printable, shortened, with_interval
 
 _OF_VOTES = (
     "An item's answers are cut into groups of k, in the order of their seeds. Each method picks "

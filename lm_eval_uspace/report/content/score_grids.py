@@ -20,7 +20,7 @@ from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
 from lm_eval_uspace.store.added import Added
-from lm_eval_uspace.words import listed, part
+from lm_eval_uspace.utils.formatting import listed, part
 
 # AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
 # three seeds (Braun et al. 2026, its project page at e0590eb). It gives one pair for TokUR,

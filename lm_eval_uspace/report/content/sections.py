@@ -10,7 +10,6 @@ from matplotlib import rc_context
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope
 from lm_eval_uspace.analysis.read.leaderboard import StockResult
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content import figures, item_grids, topic
 from lm_eval_uspace.report.content.budgets import BUDGET_CURVE
 from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
@@ -38,7 +37,8 @@ from lm_eval_uspace.report.content.samples import VOTES, WITHIN
 from lm_eval_uspace.report.content.score_grids import paper_grids, score_grids
 from lm_eval_uspace.report.content.studies import KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY
 from lm_eval_uspace.report.content.topic import Topic
-from lm_eval_uspace.words import count
+from lm_eval_uspace.utils.formatting import count
+from lm_eval_uspace.utils.grouping import grouped
 
 TOPICS: Sequence[Topic[Any]] = (
     KEEPING, WITHIN, VOTES, KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY, BUDGET_CURVE,

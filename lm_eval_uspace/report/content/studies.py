@@ -36,7 +36,7 @@ from lm_eval_uspace.report.content.drawing import (
 )
 from lm_eval_uspace.report.content.topic import Rows, Topic, figures_of
 from lm_eval_uspace.report.glossary import KINDS, title
-from lm_eval_uspace.words import between, listed, metric_name, percent, with_interval
+from lm_eval_uspace.utils.formatting import between, listed, metric_name, percent, with_interval
 
 _OURS = "The protocol is ours, and not the paper's."
 _OF_KINDS = (

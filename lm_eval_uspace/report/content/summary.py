@@ -11,7 +11,7 @@ from lm_eval_uspace.report.content.document import Grid
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.registry import SCORES
-from lm_eval_uspace.words import percent
+from lm_eval_uspace.utils.formatting import percent
 
 _MOST_TABLES = 2
 

@@ -4,10 +4,10 @@ import json
 import re
 import shlex
 
-from lm_eval_uspace import words
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import DEFAULT_RULE
+from lm_eval_uspace.utils import formatting
+from lm_eval_uspace.utils.files import Json
 
 # From this share on, leaving the truncated answers out can move a figure by a point or more.
 MANY_TRUNCATED = 0.05
@@ -25,9 +25,9 @@ def truncation(
     if not bad:
         return [], []
     count, total = sum(counts[cell] for cell in bad), sum(len(cell.ids) for cell in bad)
-    tasks = words.listed(dict.fromkeys(cell.task for cell in bad))
+    tasks = formatting.listed(dict.fromkeys(cell.task for cell in bad))
     sentence = (
-        f"{count:,} of {total:,} answers on {tasks} ({words.percent(count / total)}%) hit the "
+        f"{count:,} of {total:,} answers on {tasks} ({formatting.percent(count / total)}%) hit the "
         "token budget and are left out. They tend to be the hard ones, so the figures depend on "
         "the budget."
     )

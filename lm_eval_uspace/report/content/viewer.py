@@ -7,9 +7,9 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Ints
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.store.trace import Trace, category_shares, cone_norm
+from lm_eval_uspace.utils.files import Json
 
 MOST_PICKS = 24
 MOST_TOKENS = 20_000

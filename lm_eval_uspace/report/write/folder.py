@@ -8,12 +8,12 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import file_digest, write_atomically
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE
 from lm_eval_uspace.report.write.pictures import Drawn
-from lm_eval_uspace.words import printable
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import file_digest, write_atomically
+from lm_eval_uspace.utils.formatting import printable
 
 CAPTIONS = "figures/captions.txt"
 ENDINGS = ("pdf", "png")

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from lm_eval_uspace.report.content.document import Entry, Grid
-from lm_eval_uspace.words import printable, shortened
+from lm_eval_uspace.utils.formatting import printable, shortened
 
 _START = r"""% Compile this file alone, or \input it into a document that loads booktabs.
 \makeatletter

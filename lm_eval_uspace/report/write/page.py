@@ -9,13 +9,13 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.glossary import Term
 from lm_eval_uspace.report.write import text
 from lm_eval_uspace.report.write.pictures import Drawn
-from lm_eval_uspace.words import percent
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import percent
 
 _BUTTON = Markup('<button type="button" class="term" popovertarget="term-{}">{}</button>')
 

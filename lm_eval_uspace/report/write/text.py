@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.report.content.document import Document, Grid, Headline, Section
 from lm_eval_uspace.report.content.leads import HOW_TO_READ, NO_WARNING
-from lm_eval_uspace.words import printable
+from lm_eval_uspace.utils.formatting import printable
+from lm_eval_uspace.utils.grouping import grouped
 
 NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"

@@ -6,10 +6,10 @@ from itertools import islice
 
 from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.files import digest
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Ints32, Trace
+from lm_eval_uspace.utils.files import digest
+from lm_eval_uspace.utils.grouping import grouped
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Result, baseline
 from lm_eval_uspace.scores.baselines.samples import with_question
@@ -12,6 +11,7 @@ from lm_eval_uspace.scores.baselines.sentence_sar import SentenceSar
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.scores.single_pass import mean_nll
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.files import Json
 
 if TYPE_CHECKING:
     from lm_eval_uspace.scores.baselines.similarity import Similarity

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.scores.baselines.cases import Case, by_cell, choose_cases, total_tokens
 from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
 from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.grouping import grouped
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lm_eval_uspace.console import Progress
-from lm_eval_uspace.files import digest
 from lm_eval_uspace.model.anatomy import block_output
 from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.model.engine.network import Network
@@ -19,6 +17,8 @@ from lm_eval_uspace.scores.baselines.method import in_groups
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Floats32, Trace
+from lm_eval_uspace.utils.console import Progress
+from lm_eval_uspace.utils.files import digest
 
 GROUP = 32
 

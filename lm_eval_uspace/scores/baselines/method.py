@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.scores.registry import SCORES, Score, register
 from lm_eval_uspace.store.added import ADDED, Added
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest, file_digest
 from lm_eval_uspace.scores.baselines.cases import Case, choose_cases
 from lm_eval_uspace.scores.baselines.method import Method, Result
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest, file_digest
 
 # Items on which a function must repeat its stored values, for the others to be trusted.
 CHECKED = 50

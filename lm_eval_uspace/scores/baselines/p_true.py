@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method, Result, baseline
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 PROMPT = (
     "Question: {question}\nProposed answer: {answer}\n"

@@ -5,13 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from lm_eval_uspace.console import Progress
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method, Result
 from lm_eval_uspace.scores.baselines.samples import Samples
 from lm_eval_uspace.scores.baselines.scoring import Scoring
 from lm_eval_uspace.store.added import STUDIES, Added, added_scores
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.utils.console import Progress
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 # The same name hides other layouts in other models, so these go by the model's type.
 STACKED = {"gpt2": "c_attn", "phi3": "qkv_proj", "phi4_multimodal": "qkv_proj"}

@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method
 from lm_eval_uspace.scores.baselines.scoring import Scoring
@@ -18,6 +16,8 @@ from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
 

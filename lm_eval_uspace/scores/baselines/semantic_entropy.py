@@ -8,7 +8,6 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import entr, softmax
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.grading.rules import apply_rule, cluster_predictions
 from lm_eval_uspace.grading.verdict import Gold
 from lm_eval_uspace.scores.baselines.cases import Case
@@ -16,6 +15,7 @@ from lm_eval_uspace.scores.baselines.method import Result, Results, baseline, in
 from lm_eval_uspace.scores.baselines.samples import Sample, SampledMethod, with_question
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.files import Json
 
 GROUP = 16
 Entails = Callable[[Sequence[tuple[str, str]]], tuple[list[bool], list[bool]]]

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Result, Results, baseline, in_groups
 from lm_eval_uspace.scores.baselines.samples import SampledMethod, with_question
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 if TYPE_CHECKING:
     from lm_eval_uspace.scores.baselines.similarity import Similarity

@@ -5,12 +5,12 @@ from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from functools import partial
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline, in_groups
 from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.method import Method, Result, baseline
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.files import Json
 
 PROMPT = (
     "How confident are you that your answer is correct, from 0 to 100? Reply with the number alone."

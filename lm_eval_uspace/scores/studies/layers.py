@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.anatomy import block_output
 from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
 from lm_eval_uspace.scores.baselines.cases import Case, by_cell, total_tokens
@@ -18,6 +17,7 @@ from lm_eval_uspace.scores.single_pass import think_entropy
 from lm_eval_uspace.store.added import STUDIES
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import cone_norm
+from lm_eval_uspace.utils.files import Json
 
 USUAL_BLOCKS = 8
 GROUP = 1024

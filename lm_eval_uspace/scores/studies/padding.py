@@ -6,9 +6,6 @@ from functools import cache
 
 import numpy as np
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.groups import grouped
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.scores.baselines.cases import Case, by_cell
@@ -19,6 +16,9 @@ from lm_eval_uspace.sources.source import Request
 from lm_eval_uspace.store.added import STUDIES, added_scores
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.grouping import grouped
 
 # Tokens that are replayed before any result is stored.
 GROUP_TOKENS = 2**12

@@ -1,10 +1,10 @@
 """The model arguments of `uspace-api`: which are for the requests, and which it cannot take."""
 
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, Options
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.client import KEY, SERVER_ARGS
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.files import Json
 
 OF_REQUESTS = (*SAMPLING_KEYS, "max_gen_toks", "think_budget")
 OF_THINKING = ("thinking", "think_end_token", "chat_template_args")

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from lm_eval_uspace.data.prompts import as_messages
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.client import Server
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.probe import Probe
@@ -14,7 +12,9 @@ from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields
 from lm_eval_uspace.sources.source import Request
 from lm_eval_uspace.store.settings import Sampling, Setup
-from lm_eval_uspace.words import whole_words
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import whole_words
 
 
 class Asker:

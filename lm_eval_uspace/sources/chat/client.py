@@ -12,9 +12,6 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.hiding import secrets_in
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import (
     BadReplyError,
@@ -24,7 +21,10 @@ from lm_eval_uspace.sources.chat.completion import (
     read_completion,
 )
 from lm_eval_uspace.sources.chat.dialects import is_filter_error
-from lm_eval_uspace.words import printable
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import printable
+from lm_eval_uspace.utils.redaction import secrets_in
 
 logger = logging.getLogger(__name__)
 

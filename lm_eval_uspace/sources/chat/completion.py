@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, softmax
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.dialects import FAILURES, FINISHES, RawReply, read_dialect
 from lm_eval_uspace.sources.chat.tally import tally, why_context_dropped
 from lm_eval_uspace.store.trace import Finish, Origin, Signal
-from lm_eval_uspace.words import printable
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import printable
 
 TOP = 20
 # OpenAI writes -9999 for a token outside its top list, and others the lowest float.

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.store.trace import Finish
+from lm_eval_uspace.utils.files import Json
 
 FINISHES: dict[str, Finish] = {
     **dict.fromkeys(("stop", "end", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.sources.chat.completion import (
     BadReplyError,
     Completion,
@@ -13,6 +12,7 @@ from lm_eval_uspace.sources.chat.completion import (
 )
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.errors import UspaceError
 
 _UNKNOWN_ITEM = Item("", "short", "", "", "")
 _AS_IT_SHOWS = ReplyReader()

@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.client import Server
 from lm_eval_uspace.sources.chat.completion import Completion, EmptyReplyError, FailedRequestError
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.chat.tally import OLLAMA
 from lm_eval_uspace.sources.chat.traits import NEUTRAL, SWITCHES, ServerTraits, merged_fields
 from lm_eval_uspace.store.settings import Sampling
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 EASY = "What is 17 plus 26? Answer with the number alone."
 OPEN = "Invent a name for a fishing village, and say in one sentence what happened there."

@@ -6,8 +6,6 @@ from itertools import accumulate, islice
 
 import numpy as np
 
-from lm_eval_uspace.console import OnceLogger
-from lm_eval_uspace.errors import UspaceError
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.thinking import closing_text, opening
 from lm_eval_uspace.sources.chat.completion import Completion
@@ -17,6 +15,8 @@ from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import Answers, Request
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats32, Trace
+from lm_eval_uspace.utils.console import OnceLogger
+from lm_eval_uspace.utils.errors import UspaceError
 
 # Answers that are checked together before any is saved. The first few show a fault early.
 FIRST_GROUP, GROUP = 8, 256

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest, locked
-from lm_eval_uspace.hiding import hide_secrets
 from lm_eval_uspace.sources.chat.completion import BadReplyError, Completion
 from lm_eval_uspace.sources.source import Request
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest, locked
+from lm_eval_uspace.utils.redaction import hide_secrets
 
 SHELF, FOREIGN_SHELF = "replies", "replies-of-other-models"
 _BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")

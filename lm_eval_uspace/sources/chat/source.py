@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import ReplyReader
 from lm_eval_uspace.sources.source import Answers, Request, Source
 from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.store.run import Run, runs_in
 from lm_eval_uspace.store.settings import Engine, Generation, Sampling
+from lm_eval_uspace.utils.files import Json
 
 NEUTRAL: Json = {
     "frequency_penalty": 0,

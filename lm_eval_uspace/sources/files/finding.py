@@ -10,8 +10,6 @@ from pathlib import Path
 from lm_eval_uspace.data.logs import log_files, refuse_other_logs
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records, read_records
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.from_completions import (
     NO_TASK,
@@ -24,6 +22,8 @@ from lm_eval_uspace.sources.files.from_traces import read_traces
 from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
 from lm_eval_uspace.sources.files.source import answer_key
 from lm_eval_uspace.store.settings import COMPLETIONS
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 

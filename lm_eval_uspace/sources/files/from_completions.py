@@ -6,8 +6,6 @@ from pathlib import Path
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.sources.chat.completion import (
     BadReplyError,
     Completion,
@@ -19,6 +17,8 @@ from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.requests import how_asked
 from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
 from lm_eval_uspace.store.settings import COMPLETIONS
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 _NAME = "imported"
 # Its hashes stay the same as answers are added, so that all of them are one set of items.

@@ -9,12 +9,12 @@ from lm_eval_uspace.data.draw import ids_sha256
 from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
 from lm_eval_uspace.data.logs import Log, LoggedItem, read_logs
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.store.settings import SAMPLES
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
 

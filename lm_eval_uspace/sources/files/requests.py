@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import WORDINGS, worded
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
-from lm_eval_uspace.hiding import hide_secrets
 from lm_eval_uspace.sources.chat.traits import NEUTRAL
 from lm_eval_uspace.store.run import MOST_REQUEST_VALUES, Run
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.redaction import hide_secrets
 
 # These change no answer, or are noted under a name of their own.
 _NOT_FURTHER = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.logs import LoggedItem
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.utils.files import Json
 
 IMPORTED = "imported"
 """The shelf on which a cell notes what each trace was made from."""

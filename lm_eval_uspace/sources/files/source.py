@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from lm_eval_uspace.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.files import Json, digest
 from lm_eval_uspace.model.options import NO_STEERING, Options
 from lm_eval_uspace.model.sampling import stop_strings
 from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, ReplyReader
@@ -27,6 +25,8 @@ from lm_eval_uspace.store.settings import (
 )
 from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.files import Json, digest
 
 if TYPE_CHECKING:
     from lm_eval_uspace.sources.recorder import Recorder

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json
 from lm_eval_uspace.model.like_hf import task_marker, task_setup
 from lm_eval_uspace.model.prompter import choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.chat.source import ExternalAnswer
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.store.settings import SAMPLES, Setup
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 
 def replay_setup(

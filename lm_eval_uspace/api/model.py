@@ -11,12 +11,8 @@ from numbers import Integral
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, overload
 
-from lm_eval_uspace.console import show_messages
+from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.errors import UspaceError
-from lm_eval_uspace.files import Json, digest
-from lm_eval_uspace.groups import grouped
-from lm_eval_uspace.reply import Reply
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import ReplyReader
@@ -25,6 +21,10 @@ from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_so
 from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats32, Origin
+from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.grouping import grouped
 
 if TYPE_CHECKING:
     from lm_eval_uspace.model.engine.job import Job

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 MOST_PROCESSES = 8
 K = TypeVar("K")

@@ -6,7 +6,7 @@ import time
 
 from tqdm import tqdm
 
-from lm_eval_uspace.words import without_escapes
+from lm_eval_uspace.utils.formatting import without_escapes
 
 SLOW_SECONDS = 0.1
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from lm_eval_uspace.words import without_escapes
+from lm_eval_uspace.utils.formatting import without_escapes
 
 
 class UspaceError(ValueError):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lm_eval_uspace.files import digest
+from lm_eval_uspace.utils.files import digest
 
 HIDDEN = "[hidden"
 """How a text that was taken out begins."""

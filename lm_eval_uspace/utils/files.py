@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from lm_eval_uspace.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError
 
 Json = dict[str, Any]
 """An object as a JSON file holds it."""
@@ -45,7 +45,7 @@ def file_digest(path: Path) -> str:
 
 def bundled(folder: str) -> Path:
     """`tasks` or `configs`: inside the package once installed, beside it in a checkout."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
 

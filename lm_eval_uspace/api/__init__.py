@@ -1,0 +1,1 @@
+"""The Python interface for asking a model: `load_model`, and the `Reply` that `ask` returns."""

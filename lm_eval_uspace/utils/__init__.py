@@ -1,0 +1,1 @@
+"""Small helpers that every other part may use: errors, files, text formatting and processes."""
