@@ -11,12 +11,12 @@ import argparse
 
 import numpy as np
 
-from lm_eval_uspace.analysis.calibration import Labelled, calibrate
+from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.cli.reading import add_reading_arguments
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 SPLITS, RISK, LEVEL = 100, 0.1, 0.9
 
@@ -31,7 +31,9 @@ def splits(cells: list[ScoredCell], labels: int) -> tuple[np.ndarray, np.ndarray
     shares, errors = np.zeros((2, SPLITS))
     for seed in range(SPLITS):
         seen, others = np.split(np.random.default_rng(seed).permutation(len(items)), [labels])
-        labelled = Labelled(features[seen], wrong[seen], [items[i] for i in seen], [""] * labels)
+        labelled = CalibrationData(
+            features[seen], wrong[seen], [items[i] for i in seen], [""] * labels
+        )
         found = calibrate(labelled, RISK, LEVEL)
         if found.threshold is not None:
             kept = found.fit.probability(features[others]) <= found.threshold
@@ -48,7 +50,7 @@ def main() -> None:
     print(
         "| model | kept: mean (middle 95% of splits) | keep nothing | misses |\n" + "|---" * 4 + "|"
     )
-    for model, cells in grouped(inputs.cells, lambda cell: cell.model).items():
+    for model, cells in group_by(inputs.cells, lambda cell: cell.model).items():
         shares, errors = splits(cells, args.labels)
         low, high = 100 * np.quantile(shares, [0.025, 0.975])
         kept = f"{100 * shares.mean():.1f} ({low:.1f}, {high:.1f})"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from lm_eval_uspace.model.anatomy import find_anatomy
+from lm_eval_uspace.model.architecture import find_architecture
 from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.lens.fit import agreement, fit_bases
 from lm_eval_uspace.model.lens.pullback import Pullbacks
@@ -43,17 +43,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (corpus := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
         maker = BasisMaker(ModelSpec(args.model, lens="fit", corpus=str(corpus)))
-    anatomy, terms = find_anatomy(model, spec.options), maker.terms
-    rows = anatomy.head_rows(terms.tokens) * anatomy.gain(spec.options.gain)
+    architecture, terms = find_architecture(model, spec.options), maker.terms
+    rows = architecture.head_rows(terms.tokens) * architecture.gain(spec.options.gain)
 
     start = time.perf_counter()
-    pullbacks = Pullbacks(anatomy, None)
+    pullbacks = Pullbacks(architecture, None)
     fit = fit_bases(pullbacks, [spec.block], rows, terms.weights, maker.passages)[spec.block]
     fitting = time.perf_counter() - start
 
     start = time.perf_counter()
     passages = maker.passages[:TIMED_PASSAGES]
-    pullbacks.shared(torch.eye(anatomy.width), [spec.block], passages, "Full Jacobian")
+    pullbacks.shared(torch.eye(architecture.width), [spec.block], passages, "Full Jacobian")
     full = (time.perf_counter() - start) * len(texts) / TIMED_PASSAGES
 
     print(f"{args.model}, {spec.dtype}, {torch.get_num_threads()} threads, {len(texts)} passages")

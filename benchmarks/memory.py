@@ -15,14 +15,14 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lm_eval_uspace.model.anatomy import cached_values
+from lm_eval_uspace.model.architecture import cached_values
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.replay import replay
+from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
-from lm_eval_uspace.model.options import Options, RowLimit
-from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.model.options import ModelOptions, RowLimit
+from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
 
 LENGTHS = (1_000, 10_000)
@@ -40,17 +40,17 @@ def measure(way: str, length: int) -> float:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16)
     model = model.to(device).eval()
-    network = Network(model, Options(), RowLimit())
-    choose_mode(network)
-    choose_reading(network)
-    assert network.mode == "batched"
-    job = Job(PROMPT, Rules(None, [], None), length)
+    runner = ModelRunner(model, ModelOptions(), RowLimit())
+    choose_mode(runner)
+    choose_reading(runner)
+    assert runner.mode == "batched"
+    job = Job(PROMPT, StopRules(None, [], None), length)
     before = _reset_peak(device)
     if way == "decoding":
-        list(Decoder(network, [job], Sampling(1.0, 0.95, 20)).run())
+        list(Decoder(runner, [job], Sampling(1.0, 0.95, 20)).run())
     else:
         job.push_all(range(length))
-        list(replay(network, [job]))
+        list(replay(runner, [job]))
     assert len(job.logprob) == length
     cache = 2 * cached_values(model.config, len(PROMPT) + length)
     return (_peak(device) - before - cache) / 1e6

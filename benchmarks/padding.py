@@ -22,10 +22,10 @@ from lm_eval_uspace.model import memory
 from lm_eval_uspace.model.engine.batch import PaddedBatch, PagedBatch
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page
-from lm_eval_uspace.model.options import Options, RowLimit
-from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.model.options import ModelOptions, RowLimit
+from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
 
 SHAPE = {
@@ -36,7 +36,7 @@ PROMPT, BUDGET, ROWS_AT_BUDGET, STOP = 512, 65_536, 4, 0
 
 
 def make_jobs(lengths: list[int], scale: int) -> list[Job]:
-    random, rules, jobs = np.random.default_rng(0), Rules(None, [STOP], None), []
+    random, rules, jobs = np.random.default_rng(0), StopRules(None, [STOP], None), []
     for length in lengths:
         prompt = random.integers(1, SHAPE["vocab_size"], PROMPT // scale).tolist()
         jobs.append(Job(prompt, rules, BUDGET // scale))
@@ -44,7 +44,7 @@ def make_jobs(lengths: list[int], scale: int) -> list[Job]:
     return jobs
 
 
-def measure(network: Network, jobs: list[Job], page: int, limit: float) -> str:
+def measure(runner: ModelRunner, jobs: list[Job], page: int, limit: float) -> str:
     steps, step = [], PaddedBatch.step
 
     def counting(batch: PaddedBatch, tokens: torch.Tensor) -> object:
@@ -61,7 +61,7 @@ def measure(network: Network, jobs: list[Job], page: int, limit: float) -> str:
         mock.patch.object(memory, "free_bytes", lambda _: limit / memory.USABLE_SHARE),
     ):
         started = time.perf_counter()
-        list(Decoder(network, jobs, Sampling(), page=page, padded_first=True).run())
+        list(Decoder(runner, jobs, Sampling(), page=page, padded_first=True).run())
         seconds = time.perf_counter() - started
     rows, real, read, reserved = np.sum(steps, axis=0)
     shares = f"{1 - real / read:.1%} | {1 - real / reserved:.1%}"
@@ -79,17 +79,17 @@ def main() -> None:
     drawn = np.random.default_rng(0).choice(every, args.traces, replace=False)
     lengths = np.maximum(2, drawn // args.scale).tolist()
     model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16).eval()
-    network = Network(
-        model.to("cuda" if torch.cuda.is_available() else "cpu"), Options(), RowLimit()
+    runner = ModelRunner(
+        model.to("cuda" if torch.cuda.is_available() else "cpu"), ModelOptions(), RowLimit()
     )
-    choose_mode(network)
-    limit = ROWS_AT_BUDGET * sum(network.row_bytes((PROMPT + BUDGET) // args.scale).values())
-    print(f"{len(lengths)} traces, {sum(lengths):,} tokens, {limit / 1e6:.0f} MB, {network.device}")
+    choose_mode(runner)
+    limit = ROWS_AT_BUDGET * sum(runner.row_bytes((PROMPT + BUDGET) // args.scale).values())
+    print(f"{len(lengths)} traces, {sum(lengths):,} tokens, {limit / 1e6:.0f} MB, {runner.device}")
     print("| cache | seconds | steps | mean rows | padding | with space kept free |")
     print("|---|---|---|---|---|---|")
-    pages = choose_page(network, make_jobs(lengths, args.scale))
+    pages = choose_page(runner, make_jobs(lengths, args.scale))
     for name, page in (("pages", pages), ("padded", 0)):
-        print(f"| {name} | {measure(network, make_jobs(lengths, args.scale), page, limit)} |")
+        print(f"| {name} | {measure(runner, make_jobs(lengths, args.scale), page, limit)} |")
 
 
 if __name__ == "__main__":

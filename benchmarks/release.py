@@ -29,7 +29,12 @@ from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.run import MANIFEST, Run, run_path
-from lm_eval_uspace.store.settings import Engine, Generation, RunSettings, WeightsIdentity
+from lm_eval_uspace.store.settings import (
+    BackendInfo,
+    GenerationSettings,
+    RunSettings,
+    WeightsIdentity,
+)
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import write_trace
 from lm_eval_uspace.utils.files import digest, write_json
@@ -115,9 +120,9 @@ def write_runs(root: Path, data: Path) -> None:
     rng, pool = np.random.default_rng(0), load_items("triviaqa", data_dir=data, items=5000)[0]
     for model in [f"model{number}" for number in range(MODELS)]:
         weights = WeightsIdentity(digest(model), "", "", {})
-        generation = Generation(1, 1, 0, {}, {}, [])
+        generation = GenerationSettings(1, 1, 0, {}, {}, [])
         settings = RunSettings(
-            Engine("hf"), weights, {"format": "plain"}, None, generation, {"source": "fit"}, 19
+            BackendInfo("hf"), weights, {"format": "plain"}, None, generation, {"source": "fit"}, 19
         )
         path = run_path(root, model, settings)
         run = Run.create(

@@ -49,11 +49,11 @@ class Bench:
         self.stock.tokenizer.padding_side = "left"
         if self.equal:
             self.setup = self.setup.with_generation(stop_tokens=[])
-        self.prompter = self.recorder.prompter(self.setup)
+        self.prompt_encoder = self.recorder.prompt_encoder(self.setup)
         items, self.item_set = load_items(args.benchmark)
         self.items = items[: args.items or (args.batch if self.equal else None)]
         self.traces: list[Trace] = []
-        self.prompts = [self.prompter.encode(item) for item in self.items]
+        self.prompts = [self.prompt_encoder.encode(item) for item in self.items]
 
     def uspace_hf(self) -> int:
         """Every signal, and each trace written to disk."""
@@ -68,7 +68,7 @@ class Bench:
     def stock_hf(self) -> int:
         """lm-eval's `hf` model, with no signal and no stop."""
         options = {"max_gen_toks": self.budget, "min_new_tokens": self.budget, "until": []}
-        texts = [self.prompter.chat.render(item.prompt) for item in self.items]
+        texts = [self.prompt_encoder.chat.render(item.prompt) for item in self.items]
         requests = [Instance("generate_until", {}, (text, options), 0) for text in texts]
         self.stock.generate_until(requests, disable_tqdm=True)
         return self.budget * len(requests)
@@ -90,7 +90,9 @@ class Bench:
         return total
 
     def batched_replay(self) -> int:
-        jobs = [Job(t.prompt_ids.tolist(), self.prompter.rules, self.budget) for t in self.traces]
+        jobs = [
+            Job(t.prompt_ids.tolist(), self.prompt_encoder.rules, self.budget) for t in self.traces
+        ]
         for job, trace in zip(jobs, self.traces, strict=True):
             job.push_all(trace.token_ids.tolist())
         return sum(len(job.logprob) for job in self.recorder.replay(jobs))

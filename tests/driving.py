@@ -16,7 +16,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import TaskIndex
 
 from lm_eval_uspace import load_runs
-from lm_eval_uspace.utils.files import bundled
+from lm_eval_uspace.utils.files import bundled_folder
 
 STOCK_TASKS = Path(lm_eval.__file__).parent / "tasks"
 BUILD_INDEX = TaskIndex.build
@@ -36,7 +36,9 @@ def evaluate(
     **options,
 ):
     """`simple_evaluate` on our tasks, with a small budget unless `gen_kwargs` is given."""
-    manager = TaskManager(include_path=bundled("tasks"), include_defaults=False, metadata=metadata)
+    manager = TaskManager(
+        include_path=bundled_folder("tasks"), include_defaults=False, metadata=metadata
+    )
     return lm_eval.simple_evaluate(
         **{"model": model_name, "gen_kwargs": {"max_gen_toks": 16}, **options},
         model_args={"pretrained": model, "run_dir": str(run_dir), **(model_args or {})},

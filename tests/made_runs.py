@@ -13,7 +13,7 @@ from lm_eval_uspace.data.draw import place_in_order
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.store.run import Run, run_path
-from lm_eval_uspace.store.settings import Generation, RunSettings, WeightsIdentity
+from lm_eval_uspace.store.settings import GenerationSettings, RunSettings, WeightsIdentity
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import digest
 
@@ -24,7 +24,7 @@ WORDS = [" so", " the", " capital", " might", " be", " wait", ",", " perhaps", "
 
 def make_run(root, model="made/model", temperature=0.6):
     weights = WeightsIdentity(digest(model), "", "float32", {})
-    generation = Generation(temperature, 1.0, 0, {}, {}, [])
+    generation = GenerationSettings(temperature, 1.0, 0, {}, {}, [])
     settings = RunSettings(
         weights=weights, generation=generation, basis={"source": "made"}, block=3
     )

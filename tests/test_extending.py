@@ -15,12 +15,12 @@ from sklearn.metrics import roc_auc_score
 
 import lm_eval_uspace
 from lm_eval_uspace import grade, score
-from lm_eval_uspace.grading.rules import RULES, Rule
+from lm_eval_uspace.grading.rules import RULES, GradingRule
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.source import Source
-from lm_eval_uspace.store.settings import Engine, Generation, Setup
+from lm_eval_uspace.store.settings import BackendInfo, GenerationSettings, Setup
 
 
 def test_the_score_in_the_docs_reaches_the_table_the_report_and_its_glossary(
@@ -43,7 +43,9 @@ def test_the_score_in_the_docs_reaches_the_table_the_report_and_its_glossary(
 
 
 def test_a_rule_reaches_grade_and_the_report(tmp_path, monkeypatch):
-    monkeypatch.setitem(RULES, "lenient", Rule(lambda text, _gold: Verdict(text, True), version=1))
+    monkeypatch.setitem(
+        RULES, "lenient", GradingRule(lambda text, _gold: Verdict(text, True), version=1)
+    )
     make_cell(make_run(tmp_path), 30)
     assert grade("triviaqa", "Rome", gold="Oslo", rule="lenient").correct
     assert (
@@ -53,15 +55,15 @@ def test_a_rule_reaches_grade_and_the_report(tmp_path, monkeypatch):
 
 
 class Parrot(Source):
-    model, engine = "parrot", Engine("parrot")
+    model, engine = "parrot", BackendInfo("parrot")
 
     def __init__(self, **_model_args):
         pass
 
     def setup(self, gen_kwargs, system=None):
-        return Setup(Generation(0.0, 1.0, 0, {"short": 9}, {"short": []}, []))
+        return Setup(GenerationSettings(0.0, 1.0, 0, {"short": 9}, {"short": []}, []))
 
-    def answer(self, setup, requests, watch):
+    def answer(self, setup, requests, monitor):
         for one in requests:
             trace = make_trace(np.random.default_rng(0), "", wrong=False, answer=one.item.gold)
             yield one, replace(trace, item=one.item, task=one.task, seed=one.seed)

@@ -68,7 +68,7 @@ def test_outside_the_harness_only_what_must_mean_the_same_as_under_hf_imports_lm
         for module, names in imports_by_module()
         if not module.startswith("harness.") and any(n.startswith("lm_eval.") for n in names)
     }
-    assert importing == {"model.like_hf", "model.loading", "model.options"}
+    assert importing == {"model.hf_compat", "model.loading", "model.options"}
 
 
 def test_every_package_is_in_the_wheel():

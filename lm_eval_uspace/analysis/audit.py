@@ -11,7 +11,7 @@ from lm_eval_uspace.analysis.stats.logistic import shares_of
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.scores.registry import Scores
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
 Decisions = dict[ScoredCell, list[Decision]]
@@ -40,7 +40,7 @@ def decisions_on(gate: Gate, cell: ScoredCell) -> list[Decision]:
 
 
 @dataclass(frozen=True)
-class Audit:
+class GateAudit:
     """How a gate did on some answers."""
 
     answers: int
@@ -51,12 +51,12 @@ class Audit:
     """The wrong ones among those."""
 
     @classmethod
-    def of(cls, decisions: Decisions) -> "Audit":
+    def of(cls, decisions: Decisions) -> "GateAudit":
         """A question's answers are not independent, so an exact test can take only one."""
         drawn: dict[tuple[str, str], tuple[int, bool, bool]] = {}
         # Without ids or questions, it is not known which answers of two seeds are to one item.
         unknown = [cell for cell in decisions if not (cell.has_ids or cell.questions)]
-        further = [c for own in grouped(unknown, lambda one: one.task).values() for c in own[1:]]
+        further = [c for own in group_by(unknown, lambda one: one.task).values() for c in own[1:]]
         for cell, questions in question_names(c for c in decisions if c not in further).items():
             draws = shares_of([(cell.model, cell.seed, id_) for id_ in cell.ids], 2**40, "audit")
             for row in np.flatnonzero(cell.status != UNGRADED):

@@ -8,14 +8,14 @@ from itertools import compress
 import numpy as np
 
 from lm_eval_uspace.analysis.gate import Gate
+from lm_eval_uspace.analysis.gate_conditions import GateConditions
 from lm_eval_uspace.analysis.numbers.fitted import (
     checked_choice,
     feature_names,
     features_of,
     unused_sentences,
 )
-from lm_eval_uspace.analysis.promise import Promise
-from lm_eval_uspace.analysis.read.inputs import Inputs
+from lm_eval_uspace.analysis.read.inputs import ReportInputs
 from lm_eval_uspace.analysis.scored import (
     Answer,
     ScoredCell,
@@ -38,8 +38,8 @@ from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import count, level, listed, percent
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import confidence_level, counted, join_with_and, percent
+from lm_eval_uspace.utils.grouping import group_by
 
 # One item in this many is for the fit. A dozen weights need fewer labels than the test does.
 PARTS = 3
@@ -48,7 +48,7 @@ _FEWEST_TO_JUDGE = 30
 
 
 @dataclass(frozen=True, eq=False)
-class Labelled:
+class CalibrationData:
     """Answers with their features, which are NaN for one that is unfinished."""
 
     features: Floats
@@ -60,7 +60,7 @@ class Labelled:
 
 
 @dataclass(frozen=True, eq=False)
-class Calibrated:
+class Calibration:
     fit: Logistic
     threshold: float | None
     fitted_on: int
@@ -80,7 +80,7 @@ class Calibrated:
         }
 
 
-def calibrate(labelled: Labelled, risk: float, confidence: float) -> Calibrated:
+def calibrate(labelled: CalibrationData, risk: float, confidence: float) -> Calibration:
     """Nothing of the items that are tested on enters the fit, or the order of the tests."""
     features, wrong, items = labelled.features, labelled.wrong, labelled.items
     for_fit = shares_of(items, PARTS, "gate") == 0
@@ -89,18 +89,18 @@ def calibrate(labelled: Labelled, risk: float, confidence: float) -> Calibrated:
     thresholds, starts = candidates(wrong[seen], fit.probability(features[seen]), risk)
     # An item's answers are not independent, so one is drawn, whether it is finished or not.
     draws = shares_of(list(zip(items, labelled.seeds, strict=True)), 2**40, "answer")
-    by_item = grouped(np.flatnonzero(~for_fit).tolist(), items.__getitem__)
+    by_item = group_by(np.flatnonzero(~for_fit).tolist(), items.__getitem__)
     rows = np.array([min(own, key=draws.__getitem__) for own in by_item.values()], np.intp)
     chance = fit.probability(features[rows])
     p = p_values(*kept_and_errors(wrong[rows], chance, thresholds), risk)
     place = most_generous(p, starts, confidence)
     threshold = None if place is None else float(thresholds[place])
-    return Calibrated(fit, threshold, len(set(items)) - len(rows), wrong[rows], chance, thresholds)
+    return Calibration(fit, threshold, len(set(items)) - len(rows), wrong[rows], chance, thresholds)
 
 
 def make_gate(
     cells: list[ScoredCell],
-    inputs: Inputs,
+    inputs: ReportInputs,
     risk: float,
     confidence: float,
     fit_on: Sequence[str] | None = None,
@@ -131,13 +131,13 @@ def make_gate(
     return Gate(fields), [
         *_sentences(found, risk, confidence),
         *repeat_sentences(cells),
-        f"It reads {listed([*names, 'length'])}.",
+        f"It reads {join_with_and([*names, 'length'])}.",
         *unused_sentences(cells, chosen),
         *_conditions(promise),
     ]
 
 
-def _labelled(cells: list[ScoredCell], names: list[str]) -> Labelled:
+def _labelled(cells: list[ScoredCell], names: list[str]) -> CalibrationData:
     rows = [(cell, row) for cell in cells for row in np.flatnonzero(cell.status != UNGRADED)]
     if not any(cell.n_scored for cell in cells):
         raise UspaceError(
@@ -152,7 +152,7 @@ def _labelled(cells: list[ScoredCell], names: list[str]) -> Labelled:
     ]
     questions = question_names(cells)
     labelled = np.concatenate([cell.status != UNGRADED for cell in cells])
-    return Labelled(
+    return CalibrationData(
         np.concatenate(features)[labelled],
         np.concatenate([cell.wrong for cell in cells])[labelled],
         [questions[cell][row] for cell, row in rows],
@@ -163,21 +163,21 @@ def _labelled(cells: list[ScoredCell], names: list[str]) -> Labelled:
     )
 
 
-def _promise(cells: list[ScoredCell]) -> Promise:
+def _promise(cells: list[ScoredCell]) -> GateConditions:
     tasks = list(dict.fromkeys(cell.task for cell in cells))
     if not (facts := [cell.facts for cell in cells if cell.facts]):
-        return Promise(cells[0].model, None, tasks, "the table's own", [], cells[0].is_named)
+        return GateConditions(cells[0].model, None, tasks, "the table's own", [], cells[0].is_named)
     rules = [
         f"{LABELS}, and else {one.base_rule}" if one.rule == LABELS else one.rule for one in facts
     ]
     finished = [one for c in cells for one in compress(c.answers, c.scored)]
     thinks = {answer.thinks for answer in finished}
     origin = facts[0].run.origin
-    return Promise(
+    return GateConditions(
         model=origin.model,
         settings=origin.settings,
         tasks=tasks,
-        labels=listed(dict.fromkeys(rules)),
+        labels=join_with_and(dict.fromkeys(rules)),
         wordings=sorted({wording for answer in finished for wording in _wordings(answer)}),
         served_model=origin.served_model,
         requests=origin.requests,
@@ -208,18 +208,20 @@ def _budgets(cells: list[ScoredCell]) -> list[int]:
     return sorted(budgets - {0})
 
 
-def _sentences(found: Calibrated, risk: float, confidence: float) -> Iterator[str]:
+def _sentences(found: Calibration, risk: float, confidence: float) -> Iterator[str]:
     fitted, tested, kept, errors = found.evidence().values()
     if found.threshold is None:
         yield (
-            f"This gate keeps nothing: no threshold shows, with {level(confidence)} confidence, "
-            f"that at most {level(risk)} of the kept answers are wrong."
+            "This gate keeps nothing: no threshold shows, with "
+            f"{confidence_level(confidence)} confidence, "
+            f"that at most {confidence_level(risk)} of the kept answers are wrong."
         )
         yield _what_is_needed(found, risk, confidence)
     else:
         yield (
             f"This gate keeps {percent(kept / tested)}% of the answers, and hands the rest to a "
-            f"person. With {level(confidence)} confidence, at most {level(risk)} of the answers "
+            f"person. With {confidence_level(confidence)} confidence, at most "
+            f"{confidence_level(risk)} of the answers "
             "that it keeps are wrong."
         )
         yield (
@@ -228,14 +230,15 @@ def _sentences(found: Calibrated, risk: float, confidence: float) -> Iterator[st
             f"{percent(found.wrong.mean())}% were wrong or unfinished."
         )
     yield (
-        f"{count(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit the chance "
+        f"{counted(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit "
+        "the chance "
         f"of being wrong, and {tested:,} others to test the threshold."
     )
     if lacking := int(np.isnan(found.chance).sum()):
         yield f"{lacking:,} of those {tested:,} were handed over as unfinished or lacking a score."
 
 
-def _what_is_needed(found: Calibrated, risk: float, confidence: float) -> str:
+def _what_is_needed(found: Calibration, risk: float, confidence: float) -> str:
     kept, errors = kept_and_errors(found.wrong, found.chance, found.thresholds)
     total = len(found.wrong) + found.fitted_on
     fewest = math.ceil(math.log((1 - confidence) / 2) / math.log(1 - risk))
@@ -267,10 +270,10 @@ def _what_is_needed(found: Calibrated, risk: float, confidence: float) -> str:
     )
 
 
-def _conditions(promise: Promise) -> Iterator[str]:
+def _conditions(promise: GateConditions) -> Iterator[str]:
     yield (
         f"It holds for {promise.model} under the same settings, on questions like those of "
-        f"{listed(promise.tasks)}, and is only as good as the labels ({promise.labels})."
+        f"{join_with_and(promise.tasks)}, and is only as good as the labels ({promise.labels})."
     )
     if len(promise.tasks) > 1:
         yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."

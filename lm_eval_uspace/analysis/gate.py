@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.promise import Promise
+from lm_eval_uspace.analysis.gate_conditions import GateConditions
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
 from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.data.prompts import worded
 from lm_eval_uspace.scores.registry import SCORES, Scores, score
 from lm_eval_uspace.sources.chat.live import is_completion, live_trace
 from lm_eval_uspace.store import legacy
-from lm_eval_uspace.store.trace import MISSING, STATUSES, Origin, Trace
+from lm_eval_uspace.store.trace import MISSING, STATUSES, AnswerOrigin, Trace
 from lm_eval_uspace.utils.console import OnceLogger, show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, write_json
-from lm_eval_uspace.utils.formatting import listed
+from lm_eval_uspace.utils.formatting import join_with_and
 
 FORMAT = 2
 MOST_BYTES = 2**26
@@ -45,7 +45,7 @@ class Gate:
         self.fields = fields
         self.names: list[str] = list(fields["scores"])
         """The scores that it reads, beside `length`."""
-        self.promise = Promise(**fields["holds_for"])
+        self.promise = GateConditions(**fields["holds_for"])
         self._signs = [-1 if name in fields["confidence"] else 1 for name in self.names]
         fit = {name: np.array(value, np.float64) for name, value in fields["fit"].items()}
         self._fit = Logistic(
@@ -113,7 +113,7 @@ class Gate:
         kinds = [kind] if kind else ["choice"] if len(options) else ["short", "math"]
         fitting = {wording for own, wording in self.promise.wordings if own in kinds}
         if len(fitting) != 1 or isinstance(options, str) or (kind == "choice" and not options):
-            known = listed(dict.fromkeys(own for own, _ in self.promise.wordings))
+            known = join_with_and(dict.fromkeys(own for own, _ in self.promise.wordings))
             raise UspaceError(
                 f"This gate holds for {known} questions. Pass a list "
                 'of options for multiple choice and none otherwise, and kind="math" or '
@@ -145,7 +145,9 @@ class Gate:
             return part(self.decide(given))
         columns = {str(name).strip().lower() for name in given.columns}
         if absent := [name for name in (*self.names, "length") if name.lower() not in columns]:
-            raise UspaceError(f"The DataFrame has no column {listed(absent)}. Add or rename it.")
+            raise UspaceError(
+                f"The DataFrame has no column {join_with_and(absent)}. Add or rename it."
+            )
         return np.array([part(self.decide(row)) for row in given.to_dict("records")], dtype)
 
     def _scores(self, given: Any) -> Any:
@@ -160,7 +162,7 @@ class Gate:
     def _why_outside(self, scores: Mapping[str, Any], values: Json) -> str | None:
         origin, item = getattr(scores, "origin", None), getattr(scores, "item", None)
         if origin is None and isinstance(values.get("model"), str):
-            origin = Origin(values["model"])
+            origin = AnswerOrigin(values["model"])
         why = origin and self.promise.why_not(origin, item, reads_lens=self._reads_lens)
         if why:
             self._log.warning(f"The gate defers an answer outside its promise: {why}.")
@@ -179,7 +181,7 @@ class Gate:
         length = numbers["length"]
         lacking = [name for name, value in numbers.items() if not math.isfinite(value)]
         if lacking or length < 0:
-            return f"it has no usable {listed(lacking or ['length'])}"
+            return f"it has no usable {join_with_and(lacking or ['length'])}"
         if length > (self.fields["longest"] or math.inf):
             return "it is longer than the budget of the labelled answers"
         if length in self.fields["budgets"] and status not in ("scored", "ungraded"):

@@ -18,12 +18,12 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
-from lm_eval_uspace.model.leaks import Leaks
+from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.registry import SCORES, free_scores
-from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import COMPLETIONS
+from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUSES, Trace
 from lm_eval_uspace.utils.formatting import untagged
 
@@ -87,9 +87,9 @@ class RunFacts:
     """Whose verdicts the figures rest on: `labels` if any label counts, and else `base_rule`."""
     base_rule: str
     """What judges an answer that has no label."""
-    added: dict[Added, Counter[str]]
+    added: dict[StoredScore, Counter[str]]
     """Each method of `uspace score`, with its counts summed over the items."""
-    leaks: Leaks
+    leaks: LeakCounter
     retokenised: int
     unlisted: list[int]
     """For each answer that has any, how many of its tokens the server counted but did not list."""

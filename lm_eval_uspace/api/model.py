@@ -15,16 +15,16 @@ from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.fill import MissingAnswersError, answer_all
-from lm_eval_uspace.sources.source import DEFAULT_SEED, Request, Source, open_source
-from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest, Source, open_source
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.store.trace import Floats32, Origin
+from lm_eval_uspace.store.trace import AnswerOrigin, Floats32
 from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 if TYPE_CHECKING:
     from lm_eval_uspace.model.engine.job import Job
@@ -102,19 +102,21 @@ class Model:
             source.recorder.refresh()
         replies, failures = {}, []
         # A system message can turn thinking on or off, so each has a setup of its own.
-        for system, requests in grouped(systems, systems.__getitem__).items():
+        for system, requests in group_by(systems, systems.__getitem__).items():
             setup = self._setup(gen_kwargs, system)
             source.check(setup, requests)
             settings = source.settings(setup).to_json()
-            watch = Watch("Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup))
+            monitor = GenerationMonitor(
+                "Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup)
+            )
             try:
-                for request, trace in answer_all(source, setup, requests, watch):
+                for request, trace in answer_all(source, setup, requests, monitor):
                     served = trace.origin.served_model if trace.origin else ""
-                    origin = Origin(source.model, settings, served, bool(request.messages))
+                    origin = AnswerOrigin(source.model, settings, served, bool(request.messages))
                     replies[request] = Reply.of(replace(trace, origin=origin))
             except (MissingAnswersError, ServerError) as error:
                 failures.append(error)
-            watch.conclude()
+            monitor.conclude()
         # Nothing is stored, so an error would lose the answers that did come.
         if failures and not replies:
             raise failures[0]
@@ -144,8 +146,8 @@ class Model:
         systems, replies = _requests(prompts, DEFAULT_SEED), {}
         given = dict(zip(systems, texts, strict=True))
         # No gate holds for a text that the model did not write.
-        origin = Origin("a text that was read")
-        for system, requests in grouped(systems, systems.__getitem__).items():
+        origin = AnswerOrigin("a text that was read")
+        for system, requests in group_by(systems, systems.__getitem__).items():
             setup = recorder.usual_setup(system)
             jobs = {_job_to_read(recorder, setup, one, given[one]): one for one in requests}
             for job in recorder.replay(jobs, quiet_seconds=QUIET_SECONDS):
@@ -159,7 +161,7 @@ class Model:
     def _setup(self, gen_kwargs: Json, system: str | None) -> Setup:
         """A chat model ends its own answers, so it gets the largest budget for any question."""
         setup, recorder = self.source.setup(gen_kwargs, system), self.source.recorder
-        if recorder and recorder.prompter(setup).chat.format == "plain":
+        if recorder and recorder.prompt_encoder(setup).chat.format == "plain":
             return setup
         budgets = setup.generation.budgets
         return setup.with_generation(budgets=dict.fromkeys(budgets, max(budgets.values())))
@@ -189,13 +191,13 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     if recorder := source.recorder:
         recorder.spec.chat()  # A template that cannot be read must not wait for the weights.
         recorder.refresh()
-        _ = recorder.basis, recorder.network
+        _ = recorder.basis, recorder.runner
     return Model(source)
 
 
-def _missing(request: Request, failure: UspaceError) -> Reply:
+def _missing(request: AnswerRequest, failure: UspaceError) -> Reply:
     failed = Completion("", "stop", 0, problem=str(failure))
-    return Reply.of(ReplyReader().trace(failed, TASK, request.seed, request.item))
+    return Reply.of(CompletionReader().trace(failed, TASK, request.seed, request.item))
 
 
 def _pairs(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:
@@ -220,9 +222,12 @@ def _pairs(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
-def _job_to_read(recorder: "Recorder", setup: Setup, request: Request, text: str) -> "Job":
-    prompter = recorder.prompter(setup)
-    prompt, tokens = prompter.encode(request.item, request.messages), prompter.given_answer(text)
+def _job_to_read(recorder: "Recorder", setup: Setup, request: AnswerRequest, text: str) -> "Job":
+    prompt_encoder = recorder.prompt_encoder(setup)
+    prompt, tokens = (
+        prompt_encoder.encode(request.item, request.messages),
+        prompt_encoder.given_answer(text),
+    )
     if not recorder.fits(len(prompt) + len(tokens)):
         raise UspaceError(
             f"The prompt and the text {text!r:.40} have {len(prompt) + len(tokens):,} tokens, and "
@@ -240,7 +245,7 @@ def _is_one(asked: object) -> bool:
     return isinstance(asked, Sequence) and bool(asked) and isinstance(asked[0], Mapping)
 
 
-def _requests(prompts: Sequence[Prompt], seed: int) -> dict[Request, str | None]:
+def _requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, str | None]:
     """Each prompt's request, with its system message.
 
     An id comes from the content alone, so that the rest of the list changes no answer. A prompt
@@ -254,7 +259,7 @@ def _requests(prompts: Sequence[Prompt], seed: int) -> dict[Request, str | None]
         text, roles = messages[-1]["content"], [message["role"] for message in messages]
         item = Item(f"{name}-{seen[name]}", "short", text, text, gold="")
         is_one_turn = roles in (["user"], ["system", "user"])
-        request = Request(item, TASK, seed, messages=None if is_one_turn else messages)
+        request = AnswerRequest(item, TASK, seed, messages=None if is_one_turn else messages)
         systems[request] = messages[0]["content"] if roles[0] == "system" else None
     return systems
 

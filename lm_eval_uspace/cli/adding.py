@@ -8,13 +8,13 @@ from pathlib import Path
 
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.grading.grader import check_stored
-from lm_eval_uspace.scores.baselines.method import Method
-from lm_eval_uspace.scores.baselines.plan import Plan
-from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
+from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
+from lm_eval_uspace.scores.baselines.method import ScoringMethod
+from lm_eval_uspace.scores.baselines.plan import ScoringPlan
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry_run", action="store_true", help="print the cost, and change nothing")
 
 
-def add_to_runs(args: argparse.Namespace, methods: Callable[[Scoring], list[Method]]) -> int:
+def add_to_runs(
+    args: argparse.Namespace, methods: Callable[[ScoringContext], list[ScoringMethod]]
+) -> int:
     """Say what it costs, and do it. Returns the exit status."""
     # Options that were ranked by likelihood leave no answer to read.
     chosen = [one for one in choose_cells(args) if not one[0].settings.of_choices]
@@ -43,10 +45,10 @@ def add_to_runs(args: argparse.Namespace, methods: Callable[[Scoring], list[Meth
     check_stored(args.grading, [cell for _, cells in chosen for cell in cells], store)
     for note in filter(None, (run.strays_note() for run, _ in chosen)):
         logger.warning("%s", note)
-    scorings = [Scoring(run, cells, args) for run, cells in chosen]
-    plans = [Plan(scoring, methods(scoring)) for scoring in scorings]
+    scorings = [ScoringContext(run, cells, args) for run, cells in chosen]
+    plans = [ScoringPlan(scoring, methods(scoring)) for scoring in scorings]
     for plan in plans:
-        say(plan.describe())
+        print_safely(plan.describe())
     if not any(own for one in scorings for own in (*one.cases.values(), *one.of_others.values())):
         raise UspaceError("No trace here is finished. `uspace report` shows their statuses.")
     if args.dry_run:
@@ -59,7 +61,7 @@ def add_to_runs(args: argparse.Namespace, methods: Callable[[Scoring], list[Meth
             "tries the missing ones again.",
             failed,
         )
-    say(f"Next: uspace report {args.folder}")
+    print_safely(f"Next: uspace report {args.folder}")
     return 1 if failed else 0
 
 

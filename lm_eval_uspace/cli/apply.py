@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from lm_eval_uspace.analysis.audit import Audit, Decisions, decisions_on
+from lm_eval_uspace.analysis.audit import Decisions, GateAudit, decisions_on
 from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
 from lm_eval_uspace.analysis.read.from_table import is_items_file, row_keys, score_cells
@@ -25,15 +25,20 @@ from lm_eval_uspace.analysis.scored import (
 from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
 from lm_eval_uspace.data.tables.csv_text import unguarded
 from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import Columns, Table
-from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.data.tables.table import ColumnSpec, Table
+from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.write.csv_files import Verbatim, csv_text, item_rows
 from lm_eval_uspace.report.write.text import terminal_grid, wrapped
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
-from lm_eval_uspace.utils.formatting import between, level, listed, percent
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import (
+    confidence_level,
+    interval_bounds,
+    join_with_and,
+    percent,
+)
+from lm_eval_uspace.utils.grouping import group_by
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +54,7 @@ Key = tuple[str, ...]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("gate", type=path_of, metavar="GATE", help="what `uspace calibrate` wrote")
     add_reading_arguments(parser, paths=1)
-    about = f"a CSV file for the rows with {listed(ADDED)} (default: only print the figures)"
+    about = f"a CSV file for the rows with {join_with_and(ADDED)} (default: only print the figures)"
     parser.add_argument("--out", type=path_of, metavar="FILE", help=about)
 
 
@@ -75,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
         write_atomically(args.out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
     is_broken = _say_how_it_did(gate, _current(decisions))
     if args.out:
-        say(f"The decisions are in {args.out}.")
+        print_safely(f"The decisions are in {args.out}.")
     return BROKEN if is_broken else 0
 
 
@@ -121,7 +126,7 @@ def _read_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
     """Under the gate's own --column names too, where the table has such columns."""
     remembered = gate.fields.get("columns", {})
     lengths = ("length", remembered.get("length", "length"))
-    table = read_table(path, Columns.of([lengths], mapped), encoding)
+    table = read_table(path, ColumnSpec.of([lengths], mapped), encoding)
     if absent := [theirs for ours, theirs in mapped.items() if ours not in table.mapped]:
         raise UspaceError(f"--column names {absent[0]!r}, but {path} has no such column.")
     more = {k: v for k, v in remembered.items() if v in table.columns and k not in mapped}
@@ -129,8 +134,8 @@ def _read_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
-    if more or Columns.of(needed, mapped).missing(table.columns):
-        return read_table(path, Columns.of(needed, mapped | more), encoding)
+    if more or ColumnSpec.of(needed, mapped).missing(table.columns):
+        return read_table(path, ColumnSpec.of(needed, mapped | more), encoding)
     return table
 
 
@@ -151,9 +156,9 @@ def _current(decisions: Decisions) -> Decisions:
     """Without the answers to a file of questions that has been mended since."""
     passed_over = [
         cell
-        for own in grouped(decisions, lambda cell: cell.model).values()
+        for own in group_by(decisions, lambda cell: cell.model).values()
         for cell in own
-        if cell.task in earlier_versions(grouped(own, lambda one: one.task))
+        if cell.task in earlier_versions(group_by(own, lambda one: one.task))
     ]
     return {cell: own for cell, own in decisions.items() if cell not in passed_over}
 
@@ -161,26 +166,30 @@ def _current(decisions: Decisions) -> Decisions:
 def _say_how_it_did(gate: Gate, decisions: Decisions) -> bool:
     """Returns whether the risk is shown to be broken."""
     # Answers of other models are all deferred, and would only thin out the figures.
-    by_model = grouped(decisions, lambda cell: cell.model)
+    by_model = group_by(decisions, lambda cell: cell.model)
     used = [own for own in by_model.values() if any(_judged(decisions[cell]) for cell in own)]
     cells = [cell for own in used or by_model.values() for cell in own]
     audits = {
-        task: Audit.of({cell: decisions[cell] for cell in own})
-        for task, own in grouped(cells, lambda cell: cell.task).items()
+        task: GateAudit.of({cell: decisions[cell] for cell in own})
+        for task, own in group_by(cells, lambda cell: cell.task).items()
     }
-    whole, risk = Audit.of({cell: decisions[cell] for cell in cells}), gate.fields["risk"]
+    whole, risk = GateAudit.of({cell: decisions[cell] for cell in cells}), gate.fields["risk"]
     is_fair = not any(cell.lacks_many for cell in cells)
-    say(terminal_grid(_grid({**audits, "all": whole} if len(audits) > 1 else audits, is_fair)))
+    print_safely(
+        terminal_grid(_grid({**audits, "all": whole} if len(audits) > 1 else audits, is_fair))
+    )
     undecided = (one for own in decisions.values() for one in own if math.isnan(one.probability))
     for reason, n in Counter(one.reason for one in undecided).most_common(5):
-        say(wrapped(f"{n:,} deferred without a probability: {reason}."))
+        print_safely(wrapped(f"{n:,} deferred without a probability: {reason}."))
     # The missing answers matter only if they could rescue the gate, by being kept and right.
     at_best = replace(whole, tested=whole.tested + sum(cell.n_lacking for cell in cells))
     if not (is_fair or at_best.breaks(risk)):
-        say(wrapped(f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"))
+        print_safely(
+            wrapped(f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}")
+        )
         return False
     for sentence in _verdict(whole, audits, risk):
-        say(wrapped(sentence))
+        print_safely(wrapped(sentence))
     return whole.breaks(risk)
 
 
@@ -188,15 +197,15 @@ def _judged(decisions: list[Decision]) -> bool:
     return any(not math.isnan(one.probability) for one in decisions)
 
 
-def _grid(audits: dict[str, Audit], is_fair: bool) -> Grid:
+def _grid(audits: dict[str, GateAudit], is_fair: bool) -> ReportTable:
     header = ["Task", "Answers", "Kept (%)", "Tested", "Wrong among kept (%, 95% interval)"]
     rows = [
         [
-            *map(Entry, (task, f"{one.answers:,}", percent(one.kept / max(one.answers, 1)))),
-            Entry(f"{one.tested:,}"),
-            Entry(percent(one.errors / one.tested), between(*one.bounds))
+            *map(TableEntry, (task, f"{one.answers:,}", percent(one.kept / max(one.answers, 1)))),
+            TableEntry(f"{one.tested:,}"),
+            TableEntry(percent(one.errors / one.tested), interval_bounds(*one.bounds))
             if one.tested and is_fair
-            else Entry(percent(math.nan)),
+            else TableEntry(percent(math.nan)),
         ]
         for task, one in audits.items()
     ]
@@ -204,20 +213,25 @@ def _grid(audits: dict[str, Audit], is_fair: bool) -> Grid:
         "Tested are the kept answers that have a label: one for each question or, in a table "
         "without ids, those of one seed."
     )
-    return Grid("The gate's decisions", header, rows, caption)
+    return ReportTable("The gate's decisions", header, rows, caption)
 
 
-def _verdict(whole: Audit, by_task: dict[str, Audit], risk: float) -> Iterator[str]:
+def _verdict(whole: GateAudit, by_task: dict[str, GateAudit], risk: float) -> Iterator[str]:
     if not whole.tested:
         yield "No kept answer has a label, so the risk is not checked."
         return
     found = f"{whole.errors:,} of {whole.tested:,} kept answers are wrong"
     if whole.breaks(risk):
-        yield f"The risk of {level(risk)} is broken: {found}. Calibrate again on such questions."
+        yield (
+            f"The risk of {confidence_level(risk)} is broken: {found}. Calibrate again on "
+            "such questions."
+        )
         return
     if whole.bounds[1] <= risk:
-        yield f"The risk of {level(risk)} holds here: {found}."
+        yield f"The risk of {confidence_level(risk)} holds here: {found}."
     else:
-        yield f"These labels do not contradict the risk of {level(risk)}: {found}."
+        yield f"These labels do not contradict the risk of {confidence_level(risk)}: {found}."
     if over := [task for task, one in by_task.items() if one.breaks(risk)]:
-        yield f"That is for the tasks' mixture. The share is above the risk on {listed(over)}."
+        yield (
+            f"That is for the tasks' mixture. The share is above the risk on {join_with_and(over)}."
+        )

@@ -14,10 +14,10 @@ from lm_eval_uspace.cli.reading import (
     read_paths,
 )
 from lm_eval_uspace.report.write.text import wrapped
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import printable
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     gate.save(args.out)
     last = f"The gate is {args.out}. Open it with load_gate, or try it with `uspace apply`."
     for sentence in (*sentences, last):
-        say(wrapped(sentence))
+        print_safely(wrapped(sentence))
     return 0
 
 
@@ -61,7 +61,7 @@ def _check_out(out: Path, paths: list[Path]) -> None:
 
 
 def _one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
-    by_model = grouped(cells, lambda cell: cell.model)
+    by_model = group_by(cells, lambda cell: cell.model)
     if chosen in by_model:
         return by_model[str(chosen)]
     if chosen or len(by_model) > 1:
@@ -74,7 +74,7 @@ def _one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
 
 def _independent(cells: list[ScoredCell]) -> list[ScoredCell]:
     """Without what would count a question twice, or under a gold that has since been mended."""
-    by_task, kept = grouped(cells, lambda cell: cell.task), []
+    by_task, kept = group_by(cells, lambda cell: cell.task), []
     earlier = earlier_versions(by_task)
     for task, own in by_task.items():
         if task in earlier:

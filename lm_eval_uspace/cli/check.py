@@ -12,10 +12,10 @@ from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.grading.grader import check_grading
 from lm_eval_uspace.model.describe import basis_facts, memory_text
 from lm_eval_uspace.model.sampling import BUDGET_KEYS
-from lm_eval_uspace.scores.baselines.scoring import whole_number
+from lm_eval_uspace.scores.baselines.context import whole_number
 from lm_eval_uspace.sources.source import Source, open_source, requests_for
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.utils.console import aligned, say
+from lm_eval_uspace.utils.console import aligned, print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 
@@ -40,24 +40,26 @@ def run(args: argparse.Namespace) -> int:
         with _noting(problems):
             tasks.append(TaskItems.load(name, flags.metadata))
     setup = source.setup_for(tasks, flags.gen_kwargs, flags.system)
-    say(f"Model\n{aligned(source.facts(setup))}")
+    print_safely(f"Model\n{aligned(source.facts(setup))}")
     with _noting(problems):
         recorder = source.recorder
         if recorder and recorder.has_lens and not (maker := recorder.basis_maker).ready_made:
             words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
-            say(f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}")
+            print_safely(
+                f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}"
+            )
     for task in tasks:
         with _noting(problems):
             _check_task(task, source, setup)
     if args.run and not problems:
         asked = any(key in flags.gen_kwargs | flags.model_args for key in BUDGET_KEYS)
-        say(
+        print_safely(
             f"\nTrial\n{aligned(trial_facts(source, setup, tasks, args.limit, whole_budget=asked))}"
         )
     for problem in problems:
         print(f"\nuspace: error: {problem}", file=sys.stderr)
     if not problems:
-        say("\nNo problem found.")
+        print_safely("\nNo problem found.")
     return 1 if problems else 0
 
 
@@ -81,11 +83,13 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
     }
     shown = f"Its first prompt, before the server's template:\n{items[0].prompt}"
     if source.recorder:
-        prompter = source.recorder.prompter(setup)
-        prompts = [prompter.encode(item) for item in items]
+        prompt_encoder = source.recorder.prompt_encoder(setup)
+        prompts = [prompt_encoder.encode(item) for item in items]
         longest = max(map(len, prompts))
         budget = max(setup.generation.budgets[item.kind] for item in items)
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
-        facts["memory"] = memory_text(prompter.spec, longest + budget)
-        shown = f"Its first prompt, as the model gets it:\n{prompter.rules.decode(prompts[0])}"
-    say(f"\n{task.name}\n{aligned(facts)}\n\n{shown}")
+        facts["memory"] = memory_text(prompt_encoder.spec, longest + budget)
+        shown = (
+            f"Its first prompt, as the model gets it:\n{prompt_encoder.rules.decode(prompts[0])}"
+        )
+    print_safely(f"\n{task.name}\n{aligned(facts)}\n\n{shown}")

@@ -8,13 +8,13 @@ from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.grading.grader import split_grading
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE, open_judge
 from lm_eval_uspace.grading.rules import JUDGE
-from lm_eval_uspace.harness.preparing import fetch_stock_tasks
+from lm_eval_uspace.harness.preparing import fetch_builtin_tasks
 from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 from lm_eval_uspace.scores.baselines.method import baselines
 from lm_eval_uspace.scores.baselines.samples import SampledMethod
 from lm_eval_uspace.scores.baselines.similarity import Similarity
 from lm_eval_uspace.sources.source import open_source
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import refuse_unknown
 from lm_eval_uspace.utils.files import cache_dir
 
@@ -43,13 +43,13 @@ def run(args: argparse.Namespace) -> int:
     helpers |= {reader: name for reader in READERS if (name := vars(args)[f"{reader}_model"])}
     for reader, name in helpers.items():
         READERS[reader](TextCheckpoint(name, f"--{reader}_model", "float32", "cpu"))
-        say(f"Fetched the helper model {name}.")
+        print_safely(f"Fetched the helper model {name}.")
     if args.judge or split_grading(flags.metadata.get("grading"))[0] == JUDGE:
         judge = open_judge(args.judge)
         if checkpoint := getattr(judge, "checkpoint", None):
             checkpoint.download()
-        say(f"Fetched the judge {judge.name}.")
-    say(
+        print_safely(f"Fetched the judge {judge.name}.")
+    print_safely(
         f"All is in the hub's cache and in {cache_dir()}. Where both are shared, set "
         "HF_HUB_OFFLINE=1 and run as usual."
     )
@@ -62,10 +62,10 @@ def _fetch_items(flags: RunFlags) -> None:
     if not stock:  # A stock task may read keys of its own.
         check_metadata(flags.metadata)
     for task in ours:
-        say(f"Fetched {task}: {len(TaskItems.load(task, flags.metadata).items):,} items.")
+        print_safely(f"Fetched {task}: {len(TaskItems.load(task, flags.metadata).items):,} items.")
     if stock:
-        fetch_stock_tasks(stock, flags.include_path, flags.metadata)
-        say(f"Fetched {', '.join(stock)}.")
+        fetch_builtin_tasks(stock, flags.include_path, flags.metadata)
+        print_safely(f"Fetched {', '.join(stock)}.")
 
 
 def _fetch_model(flags: RunFlags) -> None:
@@ -74,4 +74,4 @@ def _fetch_model(flags: RunFlags) -> None:
     if recorder := source.recorder:
         recorder.settings(recorder.usual_setup(flags.system), source.engine)
         lens = "" if recorder.spec.options.lens in ("auto", "fit", "off") else " and its lens"
-        say(f"Fetched {source.model}{lens}.")
+        print_safely(f"Fetched {source.model}{lens}.")

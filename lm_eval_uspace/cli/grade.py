@@ -15,9 +15,9 @@ from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.utils.console import Progress, say
+from lm_eval_uspace.utils.console import Progress, print_safely
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import count
+from lm_eval_uspace.utils.formatting import counted
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         failed = _grade_runs(runs, args.rule, args.judge)
     if failed:
         logger.warning(
-            "%s got no stored verdict. The same command tries again.", count(failed, "answer")
+            "%s got no stored verdict. The same command tries again.", counted(failed, "answer")
         )
     report = [
         "uspace",
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         *map(str, args.folders),
         *(("--grading", args.rule) if args.rule else ()),
     ]
-    say(f"Next: {shlex.join(report)}")
+    print_safely(f"Next: {shlex.join(report)}")
     return 1 if failed else 0
 
 
@@ -104,20 +104,22 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
                 tally["failed" if verdict.problem else word] += 1
                 progress.finish_one()
     said = ", ".join(f"{n:,} {what}" for what, n in tally.items())
-    say(f"{cell.name}: {said or 'no trace yet'}.")
+    print_safely(f"{cell.name}: {said or 'no trace yet'}.")
     return tally["failed"]
 
 
 def _store_labels(path: Path, runs: list[Run], encoding: str | None, grading: str | None) -> None:
     check_stored(grading, [cell for run in runs for cell in run.cells()], VerdictStore(runs))
     counts = store_labels(path, runs, encoding, grading)
-    say(f"Stored {count(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict.")
+    print_safely(
+        f"Stored {counted(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict."
+    )
     vouch = f"To store a row as it stands, empty its cell in the column `{REPORTED}`."
     if counts.overruled:
-        rows = count(counts.overruled, "unchanged row")
-        say(f"The labels that were stored before are kept against {rows}. {vouch}")
+        rows = counted(counts.overruled, "unchanged row")
+        print_safely(f"The labels that were stored before are kept against {rows}. {vouch}")
     elif not counts.stored:
-        say(f"A row that still has the report's verdict is no label. {vouch}")
+        print_safely(f"A row that still has the report's verdict is no label. {vouch}")
     if counts.unfinished:
-        labels = count(counts.unfinished, "label")
+        labels = counted(counts.unfinished, "label")
         logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)

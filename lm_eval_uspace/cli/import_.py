@@ -25,7 +25,7 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.shard import Shard
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import printable
 
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         for recorder in [one for one in recorders.values() if one is not source.recorder]:
             recorder.unload()
         folders.append(str(_import(source, setup, root, args.subset, shard).path))
-    say(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
+    print_safely(f"Next: {shlex.join(['uspace', 'report', *dict.fromkeys(folders)])}")
     return 0
 
 
@@ -113,7 +113,7 @@ def _import(
         )
     if {item.id for item in failed} - {item.id for item in saved.failed}:
         said.append("If some were never asked, import into a new run_dir with --subset.")
-    say(printable(" ".join([*said, *absence_sentences(absent)])))
+    print_safely(printable(" ".join([*said, *absence_sentences(absent)])))
     return run
 
 

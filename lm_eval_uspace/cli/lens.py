@@ -6,7 +6,7 @@ from pathlib import Path
 from lm_eval_uspace.model.describe import basis_facts, model_facts
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.utils.console import aligned, say
+from lm_eval_uspace.utils.console import aligned, print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 
@@ -24,11 +24,11 @@ def run(args: argparse.Namespace) -> int:
     recorder = Recorder(**{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
     facts = model_facts(recorder.spec)
     basis = recorder.make_basis()
-    say(aligned(facts | basis_facts(basis.about)))
+    print_safely(aligned(facts | basis_facts(basis.about)))
     for category, sides in basis.about.get("words", {}).items():
         for side, words in sides.items():
-            say(f"\n{category} {side}: {', '.join(words)}")
+            print_safely(f"\n{category} {side}: {', '.join(words)}")
     if args.out:
         basis.save(args.out)
-        say(f"\nSaved. Use it with --model_args pretrained={args.model},lens={args.out}")
+        print_safely(f"\nSaved. Use it with --model_args pretrained={args.model},lens={args.out}")
     return 0

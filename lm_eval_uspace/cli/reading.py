@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from lm_eval_uspace.analysis.read.inputs import Inputs, read_inputs
+from lm_eval_uspace.analysis.read.inputs import ReportInputs, read_inputs
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser, paths: int | str = "+") -> None:
@@ -55,7 +55,7 @@ def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help=about)
 
 
-def read_paths(args: argparse.Namespace, same_tasks: Sequence[str] = ()) -> Inputs:
+def read_paths(args: argparse.Namespace, same_tasks: Sequence[str] = ()) -> ReportInputs:
     flags = args.grading, args.column, args.confidence, args.encoding
     return read_inputs(args.paths, *flags, same_tasks)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_uspace.analysis.numbers.analysis import analyse
-from lm_eval_uspace.analysis.read.leaderboard import read_stock
+from lm_eval_uspace.analysis.read.leaderboard import read_leaderboard
 from lm_eval_uspace.analysis.stats.intervals import check_resampling
 from lm_eval_uspace.cli.reading import (
     add_reading_arguments,
@@ -23,7 +23,7 @@ from lm_eval_uspace.report.write.latex import latex
 from lm_eval_uspace.report.write.page import page
 from lm_eval_uspace.report.write.pictures import add_small_font, picture_files
 from lm_eval_uspace.report.write.text import markdown, terminal
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.parallel import in_parallel
 
@@ -79,7 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     check_resampling(args.resamples)
     _check_out(args.out, args.paths)
-    stock = [result for path in dict.fromkeys(args.leaderboard) for result in read_stock(path)]
+    stock = [
+        result for path in dict.fromkeys(args.leaderboard) for result in read_leaderboard(path)
+    ]
     inputs = read_paths(args, args.same_task)
     analysis = analyse(inputs, args.compare, args.resamples, args.scores, args.compare_models)
     add_small_font()
@@ -94,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
     texts["tables.tex"] = latex(content.paper_grids)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     write_folder(args.out, files | figure_files(content, drawn))
-    say(f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}")
+    print_safely(f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}")
     return 0
 
 

@@ -6,14 +6,14 @@ from functools import partial
 from lm_eval_uspace.analysis.scored import NOT_SCORES
 from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, choose_cells
 from lm_eval_uspace.cli.reading import comma_list
-from lm_eval_uspace.scores.baselines.method import Method, baselines
-from lm_eval_uspace.scores.baselines.own_score import OwnScore
+from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
+from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
 from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
-from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
+from lm_eval_uspace.scores.baselines.user_score import UserScore
 from lm_eval_uspace.scores.registry import SCORES, free_scores
-from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.shard import whole_of
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.store.stored_scores import stored_scores
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 METHODS = baselines()
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _remove(args: argparse.Namespace) -> int:
     chosen = choose_cells(args)
-    every = [added for _, cells in chosen for cell in cells for added in added_scores(cell)]
+    every = [added for _, cells in chosen for cell in cells for added in stored_scores(cell)]
     having = {name: [a for a in every if name in (a.method, *a.scores)] for name in args.remove}
     if absent := [name for name, own in having.items() if not own]:
         raise UspaceError(
@@ -80,11 +80,11 @@ def _remove(args: argparse.Namespace) -> int:
         for added in () if args.dry_run else own:
             added.withdraw()
         verb = "would be" if args.dry_run else "is"
-        say(f"{', '.join(own[0].scores)} {verb} taken out of {args.folder}.")
+        print_safely(f"{', '.join(own[0].scores)} {verb} taken out of {args.folder}.")
     return 0
 
 
-def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
+def _methods(scoring: ScoringContext, names: list[str]) -> list[ScoringMethod]:
     is_part = scoring.shard or any(whole_of([c]) > len(c.planned()) for c in scoring.cases)
     if is_part and (fitted := [n for n in names if n in METHODS and METHODS[n].supervised]):
         raise UspaceError(
@@ -98,7 +98,7 @@ def _methods(scoring: Scoring, names: list[str]) -> list[Method]:
         *free_scores(),
         *(name for name in SCORES if SCORES[name].method),
     }
-    own = [OwnScore(scoring, name) for name in dict.fromkeys(names) if name not in METHODS]
+    own = [UserScore(scoring, name) for name in dict.fromkeys(names) if name not in METHODS]
     for score in own:
         if score.name.lower() in taken:
             raise UspaceError(f"The name {score.name} is taken. Give your function another.")

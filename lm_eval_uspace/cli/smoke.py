@@ -19,7 +19,7 @@ import numpy as np
 
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.run import load_runs
-from lm_eval_uspace.utils.console import say
+from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 # Enough for the ten length bins.
@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
                 step(Path(folder))
             except (ValueError, OSError, LookupError, subprocess.SubprocessError) as error:
                 raise UspaceError(f"The smoke test broke at: {name}\n{error}") from error
-            say(f"ok  {name} ({time.monotonic() - started:.0f} s)")
-    say("The installation works.")
+            print_safely(f"ok  {name} ({time.monotonic() - started:.0f} s)")
+    print_safely("The installation works.")
     return 0
 
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from lm_eval_uspace.utils.files import bundled
+from lm_eval_uspace.utils.files import bundled_folder
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}<think>"
 WIDTH = 32
@@ -28,7 +28,7 @@ FOLLOWS = {
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
     """Bytes, and a few words from each side of each kind of doubt, for the lens."""
-    terms = json.loads((bundled("model") / "lens" / "terms.json").read_bytes())
+    terms = json.loads((bundled_folder("model") / "lens" / "terms.json").read_bytes())
     signs = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE(dict(zip(signs, range(len(signs)), strict=True)), []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()

@@ -5,9 +5,9 @@ from functools import partial
 
 from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments
 from lm_eval_uspace.cli.reading import comma_list
-from lm_eval_uspace.scores.baselines.scoring import whole_number
-from lm_eval_uspace.scores.studies.layers import USUAL_BLOCKS, Layers
-from lm_eval_uspace.scores.studies.padding import Padding
+from lm_eval_uspace.scores.baselines.context import whole_number
+from lm_eval_uspace.scores.studies.layers import USUAL_BLOCKS, LayerStudy
+from lm_eval_uspace.scores.studies.padding import PaddingStudy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="M,...",
         help="pad by these multiples of the task's median length (default: 1,4,16)",
     )
-    for command, study in ((layers, Layers), (padding, Padding)):
+    for command, study in ((layers, LayerStudy), (padding, PaddingStudy)):
         add_trace_arguments(command)
         command.set_defaults(study=study, grading=None, samples=0)
 

@@ -29,8 +29,8 @@ from lm_eval_uspace.sources.source import DEFAULT_SEED, Source
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.utils.formatting import listed
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import join_with_and
+from lm_eval_uspace.utils.grouping import group_by
 
 # At 20 steps a second this takes under two minutes, where the paper's budget would take an hour.
 TRIAL_BUDGET = 2048
@@ -45,7 +45,7 @@ def trial_facts(
     with tempfile.TemporaryDirectory(prefix="uspace-check-") as folder:
         run = open_run(Path(folder), source, source.settings(tried))
         if recorder and is_local:
-            choose_mode(recorder.network)  # Loading and the self-test are no part of the speed.
+            choose_mode(recorder.runner)  # Loading and the self-test are no part of the speed.
         # The trial's statuses need no judge.
         wanted = {
             open_cell(run, replace(t, grading=None), DEFAULT_SEED): t.items[:limit] for t in tasks
@@ -87,8 +87,8 @@ def _reading_seconds(recorder: Recorder, setup: Setup, traces: list[Trace]) -> f
     jobs = [
         recorder.finished_job(setup, t.prompt_ids.tolist(), t.token_ids.tolist()) for t in whole
     ]
-    network, started = recorder.reader, time.perf_counter()
-    list(replay(network, jobs))
+    runner, started = recorder.reader, time.perf_counter()
+    list(replay(runner, jobs))
     return time.perf_counter() - started
 
 
@@ -107,7 +107,7 @@ def _estimates(
     as the trial's. At the high end, it runs to the real budget, and batching gains nothing.
     """
     growth = np.zeros(2)
-    for task, own in grouped(traces, lambda trace: trace.task).items():
+    for task, own in group_by(traces, lambda trace: trace.task).items():
         seen = np.array([len(trace.token_ids) for trace in own])
         most = [_budget(setup, t) if t.finish == "length" else len(t.token_ids) for t in own]
         # A few answers give the mean length only within about two standard errors.
@@ -133,7 +133,7 @@ def _estimates(
     }
     sampled = [name for name, method in baselines().items() if method.sampled]
     each = [f"{name} {_span(cost)}" for name, cost in costs.items() if name not in sampled]
-    each.append(f"{_span(costs[sampled[0]])} for the samples that {listed(sampled)} share")
+    each.append(f"{_span(costs[sampled[0]])} for the samples that {join_with_and(sampled)} share")
     return facts | {"baselines": "; ".join(each) + ", without their helper models"}
 
 
@@ -160,10 +160,10 @@ def _rows(
     recorder: Recorder, setup: Setup, traces: list[Trace], *, is_local: bool
 ) -> tuple[str, int]:
     """In words, and how many a run would have at the length seen here."""
-    network = recorder.network
-    if network.mode not in (None, "batched"):
+    runner = recorder.runner
+    if runner.mode not in (None, "batched"):
         return "1, as batched decoding does not work for this model", 1
-    fitting, most = rows_that_fit(network.row_bytes), most_rows(network)
+    fitting, most = rows_that_fit(runner.row_bytes), most_rows(runner)
     prompt = max(len(trace.prompt_ids) for trace in traces)
     usual = prompt + round(_mean_length(traces))
     longest = prompt + max(_budget(setup, trace) for trace in traces)

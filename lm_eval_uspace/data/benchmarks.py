@@ -13,7 +13,7 @@ from lm_eval_uspace.utils.files import Json
 PAPER_SIZE = 1000
 
 
-class Candidate(NamedTuple):
+class PoolEntry(NamedTuple):
     id: str
     stratum: str
     item: Item | None
@@ -27,32 +27,32 @@ class Benchmark:
     """Seeds the draw."""
     ids_sha256: str
     """Of the paper's list."""
-    pool: Callable[[list[Json]], Iterator[Candidate]]
+    pool: Callable[[list[Json]], Iterator[PoolEntry]]
 
 
-def _mmlu_pro(rows: list[Json]) -> Iterator[Candidate]:
+def _mmlu_pro(rows: list[Json]) -> Iterator[PoolEntry]:
     for row in rows:
         yield _choice(str(row["question_id"]), row, row.get("answer"), row["category"])
 
 
-def _supergpqa(rows: list[Json]) -> Iterator[Candidate]:
+def _supergpqa(rows: list[Json]) -> Iterator[PoolEntry]:
     for row in rows:
         if row["difficulty"] == "hard" and 2 <= len(row["options"] or ()) <= 10:
             yield _choice(str(row["uuid"]), row, row.get("answer_letter"), row["discipline"])
 
 
-def _choice(id_: str, row: Json, gold: str | None, subject: str) -> Candidate:
+def _choice(id_: str, row: Json, gold: str | None, subject: str) -> PoolEntry:
     question, gold, options = _text(row.get("question")), _text(gold), row.get("options")
     if not isinstance(subject, str):
         raise ValueError(f"row {id_} has no subject")
     if not (question and gold and options):
-        return Candidate(id_, subject, None)
+        return PoolEntry(id_, subject, None)
     if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
         raise ValueError(f"the gold {gold!r} of row {id_} is not a letter in a list of options")
-    return Candidate(id_, subject, choice_item(id_, question, gold, options, subject))
+    return PoolEntry(id_, subject, choice_item(id_, question, gold, options, subject))
 
 
-def _omni_math(rows: list[Json]) -> Iterator[Candidate]:
+def _omni_math(rows: list[Json]) -> Iterator[PoolEntry]:
     bands = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
     for index, row in enumerate(rows):
         difficulty = float(row["difficulty"])
@@ -60,12 +60,12 @@ def _omni_math(rows: list[Json]) -> Iterator[Candidate]:
             id_ = f"omni-{index}"
             band = next((name for top, name in bands if difficulty <= top), "d8+")
             question, gold = _text(row.get("problem")), _text(row.get("answer"))
-            yield Candidate(
+            yield PoolEntry(
                 id_, band, math_item(id_, question, gold) if question and gold else None
             )
 
 
-def _triviaqa(rows: list[Json]) -> Iterator[Candidate]:
+def _triviaqa(rows: list[Json]) -> Iterator[PoolEntry]:
     seen = set()
     for row in rows:
         id_ = str(row["question_id"])
@@ -78,7 +78,7 @@ def _triviaqa(rows: list[Json]) -> Iterator[Candidate]:
             raise ValueError(f"the normalized_aliases of row {id_} are not a list")
         aliases = [alias for alias in map(_text, aliases) if alias]
         is_whole = question and (gold or aliases)
-        yield Candidate(id_, "", short_item(id_, question, gold, aliases) if is_whole else None)
+        yield PoolEntry(id_, "", short_item(id_, question, gold, aliases) if is_whole else None)
 
 
 def _text(value: object) -> str:

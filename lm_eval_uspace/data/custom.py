@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lm_eval_uspace.data import choices, values
-from lm_eval_uspace.data.benchmarks import Candidate
-from lm_eval_uspace.data.doubts import warn_of_doubts
+from lm_eval_uspace.data.benchmarks import PoolEntry
 from lm_eval_uspace.data.item import Item, Kind
 from lm_eval_uspace.data.prompts import choice_item, math_item, short_item
+from lm_eval_uspace.data.row_warnings import warn_of_doubts
 from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import Columns, Row, Table
+from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table
 from lm_eval_uspace.matching.letters import LETTERS
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -29,12 +29,12 @@ _COLUMNS = ("id", "question", *_ANSWERS, "aliases", "options", "choices", "kind"
 
 def read_questions(
     path: Path, mapped: Mapping[str, str], encoding: str | None = None
-) -> list[Candidate]:
+) -> list[PoolEntry]:
     """Every row, in file order. Without an `id` column the rows are numbered from 1.
 
     `mapped` gives the file's own name for any of our columns.
     """
-    columns = Columns.of([("question",)], mapped)
+    columns = ColumnSpec.of([("question",)], mapped)
     table = read_table(path, columns, encoding)
     option_columns = choices.option_columns(table)
     for theirs, ours in columns.ours.items():
@@ -54,7 +54,7 @@ def read_questions(
             if id_ in line_of:
                 raise ValueError(f"the id {id_!r} is also on line {line_of[id_]}. Change one")
             line_of[id_] = row.line
-            pool.append(Candidate(id_, "", _item(id_, row, answer_column, option_columns)))
+            pool.append(PoolEntry(id_, "", _item(id_, row, answer_column, option_columns)))
         except ValueError as error:
             raise UspaceError(f"{path}, line {row.line}: {error}.") from error
     items = [(row, one.item) for row, one in zip(table.rows, pool, strict=True) if one.item]
@@ -72,10 +72,10 @@ def read_questions(
 
 
 def has_ids(path: Path, mapped: Mapping[str, str], encoding: str | None = None) -> bool:
-    return "id" in read_table(path, Columns.of([("question",)], mapped), encoding).columns
+    return "id" in read_table(path, ColumnSpec.of([("question",)], mapped), encoding).columns
 
 
-def _answer_column(table: Table, columns: Columns, option_columns: list[str]) -> str | None:
+def _answer_column(table: Table, columns: ColumnSpec, option_columns: list[str]) -> str | None:
     """None for a file without golds."""
     present = [
         n for n in (*columns.ours.values(), *_ANSWERS) if n in _ANSWERS and n in table.columns

@@ -10,7 +10,7 @@ from lm_eval_uspace.utils.files import Json, digest
 Kind = Literal["short", "choice", "math"]
 OWN_FILE = "own file "
 """How the `source` of a user's own questions begins."""
-STOCK_TASK = "lm-eval task "
+BUILTIN_TASK = "lm-eval task "
 """How that of a recorded stock task begins."""
 
 
@@ -108,5 +108,5 @@ class ItemSet:
         return self.unworded_sha256 or self.content_sha256
 
     @property
-    def is_stock(self) -> bool:
-        return self.source.startswith(STOCK_TASK)
+    def is_builtin(self) -> bool:
+        return self.source.startswith(BUILTIN_TASK)

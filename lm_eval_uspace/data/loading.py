@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from lm_eval_uspace.data import downloads
-from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, Candidate
+from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, PoolEntry
 from lm_eval_uspace.data.custom import read_questions
 from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
 from lm_eval_uspace.data.item import OWN_FILE, Item, ItemSet
@@ -127,7 +127,7 @@ def _load_benchmark(
     return _serve(drawn, source, is_paper=_is_pinned_file(path, benchmark.source))
 
 
-def _pool(name: str, path: Path) -> list[Candidate]:
+def _pool(name: str, path: Path) -> list[PoolEntry]:
     rows = downloads.read_rows(path)
     benchmark = PAPER_BENCHMARKS[name]
     try:
@@ -158,13 +158,13 @@ def _is_pinned_file(path: Path, source: downloads.Download) -> bool:
     return False
 
 
-def _draw(pool: list[Candidate], size: int | str, key: str) -> list[Candidate]:
+def _draw(pool: list[PoolEntry], size: int | str, key: str) -> list[PoolEntry]:
     n = len(pool) if size == "all" else int(size)
     ids = set(draw({candidate.id: candidate.stratum for candidate in pool}, n, key))
     return [candidate for candidate in pool if candidate.id in ids]
 
 
-def _serve(drawn: list[Candidate], source: str, *, is_paper: bool) -> tuple[list[Item], ItemSet]:
+def _serve(drawn: list[PoolEntry], source: str, *, is_paper: bool) -> tuple[list[Item], ItemSet]:
     whole = {candidate.id: candidate.item for candidate in drawn if candidate.item}
     if not whole:
         raise UspaceError(f"No row drawn from {source} has both a question and its gold answer.")

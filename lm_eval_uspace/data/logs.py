@@ -14,7 +14,7 @@ import numpy as np
 from lm_eval_uspace.data.user_files import READ_ERRORS, open_bytes
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 TaskVerdicts = Mapping[str, bool | None]
 """A stock task's verdicts on one answer, each named as in lm-eval's results: `metric,filter`.
@@ -79,7 +79,7 @@ class LoggedItem:
 
 
 @dataclass
-class Log:
+class SampleLog:
     """One task's samples. Their texts are large, and kept only on request."""
 
     path: Path
@@ -140,7 +140,7 @@ def refuse_other_logs(path: Path, first: Json, formats: str) -> None:
         )
 
 
-def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) -> list[Log]:
+def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) -> list[SampleLog]:
     """Each file that cannot be used gets a note.
 
     Of several runs of a task the latest is taken, with those that hold other items of the same run.
@@ -155,7 +155,7 @@ def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) 
         raise UspaceError(" ".join(reasons[:5]))
     notes += reasons
     latest = []
-    for same in grouped(logs, lambda log: (log.model, log.task, log.seed)).values():
+    for same in group_by(logs, lambda log: (log.model, log.task, log.seed)).values():
         *earlier, last = sorted(same, key=lambda log: log.date)
         parts = [last]
         for log in reversed(earlier):
@@ -168,7 +168,7 @@ def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) 
     return latest
 
 
-def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = False) -> Log:
+def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = False) -> SampleLog:
     """Read one samples file. An error says what is wrong with "it", for the caller to name."""
     named = _SAMPLES.fullmatch(file.name)
     assert named
@@ -176,7 +176,7 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
         raise UspaceError("it is of one of our own tasks, whose run folder gives the whole report.")
     seen, line = Counter[str](), 0
     try:
-        log = Log(file, named["task"], named["date"] or "", _results(file, named["date"]))
+        log = SampleLog(file, named["task"], named["date"] or "", _results(file, named["date"]))
         config = log.results.get("configs", {}).get(log.task, {})
         filters = [one["name"] for one in config.get("filter_list") or ()] or ["none"]
         with open_bytes(file) as lines:
@@ -222,7 +222,7 @@ def _question_id(sample: Json) -> str | None:
     return str(doc["question_id"]) if isinstance(doc, dict) and "question_id" in doc else None
 
 
-def _verdicts(sample: Json, filter_name: str, log: Log, config: Json) -> TaskVerdicts:
+def _verdicts(sample: Json, filter_name: str, log: SampleLog, config: Json) -> TaskVerdicts:
     names = sample.get("metrics") or [key for key in sample if key not in _NOT_METRICS]
     listed = [one["metric"] for one in config.get("metric_list") or ()]
     directions = log.results.get("higher_is_better", {}).get(log.task, {})

@@ -62,10 +62,10 @@ def check_stored(
 
 def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
     """A command's cell. It keeps the rule that it recorded, unless the task names one for it."""
-    is_stock, rule = task.item_set.is_stock, split_grading(task.grading)[0]
-    usual = FIRST_METRIC if is_stock else DEFAULT_RULE
+    is_builtin, rule = task.item_set.is_builtin, split_grading(task.grading)[0]
+    usual = FIRST_METRIC if is_builtin else DEFAULT_RULE
     cell = run.cell(task.name, seed, task.item_set, usual, task.chosen_by)
-    if rule and (rule == JUDGE or (rule in RULES) != is_stock):
+    if rule and (rule == JUDGE or (rule in RULES) != is_builtin):
         return replace(cell, grading=rule)
     return replace(cell, grading=stored.grading) if (stored := cell.stored()) else cell
 
@@ -89,7 +89,7 @@ class Grader:
         """For a stock task, its own metric. The judge reads only the answers that it rejects."""
         self.rules = [name for name in RULES if name != JUDGE]
         """Those that apply here and need no model."""
-        if cells[0].items.is_stock:
+        if cells[0].items.is_builtin:
             records = (one for cell in cells for one in cell.records(TASK_VERDICTS).values())
             self.rules = usable_names(one["verdicts"] for one in records)
             self.metric = choose_name(self.rules, named, recorded) or FIRST_METRIC
@@ -165,7 +165,7 @@ class Grader:
         self.store.save(rule, cell, trace, record | version)
 
     def _gold(self, trace: Trace) -> Gold:
-        return Gold.of_stock(trace.item) if self.metric else Gold.of(trace.item)
+        return Gold.of_builtin_task(trace.item) if self.metric else Gold.of(trace.item)
 
 
 def judge_name(item: Item, judge: str | None) -> str:

@@ -23,7 +23,7 @@ _DENIAL = re.compile(
 )
 
 
-class Doubt(NamedTuple):
+class JudgeQuery(NamedTuple):
     question: str
     answer: str
     golds: dict[str, float]
@@ -36,7 +36,7 @@ class Judge(Protocol):
     name: str
     """Of the model, with its version."""
 
-    def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
+    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """For each: whether it is right, or None if the model could not say; and why."""
 
 
@@ -71,19 +71,21 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     return verdicts
 
 
-def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
+def doubt_about(text: str, gold: Gold, verdict: Verdict) -> JudgeQuery | None:
     """A rejected answer may be a paraphrase. An accepted one may deny its gold, or only list it."""
     if gold.kind != "short" or verdict.correct is None:
         return None
     if not gold.match_suffices:
         named = phrases.careful_match(text, gold.answers) or gold.answers[0]
-        return Doubt(gold.question, text, {named: 1.0}, True)
+        return JudgeQuery(gold.question, text, {named: 1.0}, True)
     if verdict.correct and (match := phrases.careful_match(text, gold.answers, gold.question)):
         sentences = re.split(r"(?<=[.!?])(?!(?<=[Nn]o\.) \d)\s|\n", text)
         naming = [one for one in sentences if phrases.careful_match(one, [match])] or [text]
         is_denied = len(_DENIAL.findall(naming[0])) > len(_DENIAL.findall(match))
         is_listed = phrases.is_offered(match, gold.question) and len(text.split()) > 3
-        return Doubt(gold.question, text, {match: 1.0}, True) if is_denied or is_listed else None
+        return (
+            JudgeQuery(gold.question, text, {match: 1.0}, True) if is_denied or is_listed else None
+        )
     # With an alias from the question, any answer that repeats the question would seem to agree.
     usable = [
         one
@@ -98,7 +100,7 @@ def doubt_about(text: str, gold: Gold, verdict: Verdict) -> Doubt | None:
         return None
     shares = overlap.shares(text, usable, gold.question)
     nearest = max(shares, key=shares.__getitem__)
-    return Doubt(gold.question, text, {one: shares[one] for one in (usable[0], nearest)})
+    return JudgeQuery(gold.question, text, {one: shares[one] for one in (usable[0], nearest)})
 
 
 def _without_gloss(gold: str) -> str:
@@ -106,7 +108,7 @@ def _without_gloss(gold: str) -> str:
     return re.sub(r"(?<=\S) \([^()]*\)", "", gold).strip()
 
 
-def _ask(judge: Judge, doubts: list[Doubt]) -> list[tuple[bool | None, str]]:
+def _ask(judge: Judge, doubts: list[JudgeQuery]) -> list[tuple[bool | None, str]]:
     """A failure costs only the answer that caused it. A model that cannot load is an error."""
     try:
         return judge(doubts)
@@ -119,7 +121,7 @@ def _ask(judge: Judge, doubts: list[Doubt]) -> list[tuple[bool | None, str]]:
         return [(None, f"the judge failed: {error}")]
 
 
-def as_question(doubt: Doubt) -> str:
+def as_question(doubt: JudgeQuery) -> str:
     """For a chat model."""
     return (
         f"Question: {doubt.question}\nReference answer: {', or '.join(doubt.golds)}\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lm_eval_uspace.data.tables.csv_text import in_one_cell, unguarded
 from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import Columns, as_truth
+from lm_eval_uspace.data.tables.table import ColumnSpec, as_truth
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import Verdict
@@ -19,7 +19,7 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore, answer_name, file_name
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import NAMED_SET, tagged
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 REPORTED = "reported"
 """The column of answers.csv that repeats `correct` as the report wrote it, to tell edits by."""
@@ -67,7 +67,7 @@ class _NamedCell:
             "task": cell.task,
             "seed": str(cell.seed),
         }
-        self.ids = grouped(sorted(cell.planned()), lambda id_: _as_retyped(in_one_cell(id_)))
+        self.ids = group_by(sorted(cell.planned()), lambda id_: _as_retyped(in_one_cell(id_)))
 
     @property
     def other_rules(self) -> list[str]:
@@ -140,7 +140,7 @@ def _read_rows(
     path: Path, cells: list[_NamedCell], encoding: str | None, *, is_sure: bool
 ) -> list[LabelRow]:
     """Each answer once. An edited row stands for the unedited ones of the same answer."""
-    table = read_table(path, Columns.of([("id",), ("correct",)], {}), encoding)
+    table = read_table(path, ColumnSpec.of([("id",), ("correct",)], {}), encoding)
     has_reported = REPORTED in table.columns
     reported = table.booleans(REPORTED) if has_reported else [None] * len(table.rows)
     rows: dict[str, LabelRow] = {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lm_eval_uspace.grading.judge import Doubt, Judge, as_question, yes_or_no
+from lm_eval_uspace.grading.judge import Judge, JudgeQuery, as_question, yes_or_no
 from lm_eval_uspace.matching.overlap import may_be_synonym
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.loading import choose_device
@@ -45,7 +45,7 @@ class EntailmentJudge:
     def entailment(self) -> Entailment:
         return Entailment(self.checkpoint)
 
-    def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
+    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         golds = [max(doubt.golds, key=doubt.golds.__getitem__) for doubt in doubts]
         bars = [_bar(doubt, gold) for doubt, gold in zip(doubts, golds, strict=True)]
         pairs = [claims(doubt, gold) for doubt, gold in zip(doubts, golds, strict=True)]
@@ -62,14 +62,14 @@ class EntailmentJudge:
         return said
 
 
-def _bar(doubt: Doubt, gold: str) -> float | None:
+def _bar(doubt: JudgeQuery, gold: str) -> float | None:
     """How likely entailment must be. None for an answer that is wrong whatever the model says."""
     if doubt.matched or doubt.golds[gold] >= LEAST_SHARED:
         return LEAST_ENTAILED
     return LEAST_ENTAILED_SYNONYM if may_be_synonym(doubt.answer, doubt.question) else None
 
 
-def claims(doubt: Doubt, gold: str) -> tuple[str, str]:
+def claims(doubt: JudgeQuery, gold: str) -> tuple[str, str]:
     """The premise and the hypothesis."""
     asked = f"Question: {doubt.question} " if doubt.question else ""
     return f"{asked}Answer: {doubt.answer.strip()}", f"The answer is {gold}."
@@ -89,12 +89,12 @@ class ChatJudge:
         model = self.checkpoint.fetch(AutoModelForCausalLM, dtype="auto")
         return tokenizer, model.to(self.checkpoint.device).eval()
 
-    def __call__(self, doubts: Sequence[Doubt]) -> list[tuple[bool | None, str]]:
+    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         return [yes_or_no(self.reply(doubt)) for doubt in doubts]
 
     @torch.inference_mode()
     @no_cudnn_attention()
-    def reply(self, doubt: Doubt) -> str:
+    def reply(self, doubt: JudgeQuery) -> str:
         tokenizer, model = self.loaded
         asked = as_question(doubt)
         for special in tokenizer.all_special_tokens:  # An answer must not end the turn.

@@ -21,7 +21,7 @@ GRADED_AS: dict[str, Kind] = {
 
 
 @dataclass(frozen=True)
-class Rule:
+class GradingRule:
     """One way to tell from an answer and its gold whether it is right."""
 
     grade: Callable[[str, Gold], Verdict]
@@ -32,19 +32,19 @@ class Rule:
 
 
 RULES = {
-    "paper": Rule(
+    "paper": GradingRule(
         paper,
         version=1,
         meaning="The authors' rule. It takes the last letter named, or any gold that stands "
         "anywhere in the text, even within a word or in an echo of the question.",
     ),
-    "careful": Rule(
+    "careful": GradingRule(
         careful,
         version=4,
         meaning="Our default. It matches whole words and other spellings, and rejects an answer "
         "that only echoes the question.",
     ),
-    JUDGE: Rule(
+    JUDGE: GradingRule(
         judge_one,
         version=2,
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",

@@ -29,7 +29,7 @@ class Gold:
         return cls(item.kind, item.golds, len(item.options), item.question)
 
     @classmethod
-    def of_stock(cls, item: Item) -> "Gold":
+    def of_builtin_task(cls, item: Item) -> "Gold":
         """From a stock task's target, which may be a list of golds or end a worked solution."""
         try:
             listed = ast.literal_eval(item.gold) if item.gold.startswith(("['", '["')) else None

@@ -11,12 +11,12 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.harness import stock_hf
+from lm_eval_uspace.harness import hf_fallback
+from lm_eval_uspace.harness.builtin_choices import rank_options
+from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.harness.model import UspaceLM
-from lm_eval_uspace.harness.stock_choices import rank_options
-from lm_eval_uspace.harness.stock_task import StockTask
-from lm_eval_uspace.model import like_hf
-from lm_eval_uspace.model.chat import Chat, Tokenizer
+from lm_eval_uspace.model import hf_compat
+from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import DEFAULT_MODEL
@@ -54,13 +54,13 @@ class UspaceHF(UspaceLM):
         assert self.source.recorder
         return self.source.recorder
 
-    def stock_setup(self, task: StockTask) -> Setup:
+    def stock_setup(self, task: BuiltinTaskRecording) -> Setup:
         return _stock_setup(task, self.recorder.spec)
 
     def why_not_followed(self, gen_kwargs: Json) -> str | None:
-        return stock_hf.why_not_followed(self.recorder.spec, gen_kwargs)
+        return hf_fallback.why_not_followed(self.recorder.spec, gen_kwargs)
 
-    def rank_options(self, task: StockTask) -> list[tuple[float, bool]]:
+    def rank_options(self, task: BuiltinTaskRecording) -> list[tuple[float, bool]]:
         if self.recorder.steer:
             raise UspaceError(f"{task.name} generates nothing, so there is nothing to steer.")
         run = self.open_run(self.recorder.choices_settings())
@@ -108,7 +108,7 @@ class UspaceHF(UspaceLM):
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
         if self.record:
-            return stock_hf.apply_chat_template(
+            return hf_fallback.apply_chat_template(
                 self.recorder.spec, chat_history, add_generation_prompt
             )
         return self.stock.apply_chat_template(chat_history, add_generation_prompt)
@@ -147,13 +147,13 @@ class UspaceVLLM(UspaceHF):
         )
 
 
-def _stock_setup(task: StockTask, spec: ModelSpec) -> Setup:
+def _stock_setup(task: BuiltinTaskRecording, spec: ModelSpec) -> Setup:
     """Says now what would spoil the run."""
     prompt, gen_kwargs = next(iter(task.requests.values()))[0].args
     templated = bool(task.options.get("apply_chat_template"))
     system, begun = task.options.get("system_instruction"), bool(task.task.config.gen_prefix)
-    marker = like_hf.task_marker(spec, prompt, templated=templated, system=system, begun=begun)
-    setup = like_hf.task_setup(spec, gen_kwargs, marker, templated=templated)
+    marker = hf_compat.task_marker(spec, prompt, templated=templated, system=system, begun=begun)
+    setup = hf_compat.task_setup(spec, gen_kwargs, marker, templated=templated)
     budget = setup.generation.budgets["short"]
     if marker and budget < ENOUGH_TO_THINK and not setup.generation.think_budget:
         logger.warning(
@@ -162,7 +162,10 @@ def _stock_setup(task: StockTask, spec: ModelSpec) -> Setup:
             task.name,
             budget,
         )
-    chat, room = Chat(spec.tokenizer, "task", setup.template_args), like_hf.prompt_room(spec, setup)
+    chat, room = (
+        ChatFormatter(spec.tokenizer, "task", setup.template_args),
+        hf_compat.prompt_room(spec, setup),
+    )
     if cut := sum(len(chat.encode(one.args[0])) > room for (one,) in task.requests.values()):
         message = (
             "%d prompts of %s lose their start, as under hf: only %d tokens fit beside the budget."

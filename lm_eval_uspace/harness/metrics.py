@@ -12,12 +12,12 @@ from lm_eval_uspace.analysis.stats import Interval, interval
 from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.harness.request import Response
+from lm_eval_uspace.harness.request import HarnessAnswer
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import MISSING, MOST_MISSING, STATUSES
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
 SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, MISSING, "grader_failed", "forced")
@@ -29,7 +29,7 @@ class ScoreFilter(Filter):
     def __init__(self, score: str) -> None:
         self.score = score
 
-    def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
+    def apply(self, resps: list[list[HarnessAnswer]], docs: object) -> list[Json]:
         rows = []
         for response, *_ in resps:
             result, scores = response.judged
@@ -51,7 +51,7 @@ class AnswerFilter(Filter):
     def __init__(self, is_benchmark: bool = False) -> None:
         self.is_benchmark = is_benchmark
 
-    def apply(self, resps: list[list[Response]], docs: object) -> list[Json]:
+    def apply(self, resps: list[list[HarnessAnswer]], docs: object) -> list[Json]:
         rows = []
         missing = sum(response.judged[0].status == MISSING for response, *_ in resps)
         for response, *_ in resps:
@@ -144,7 +144,7 @@ class Aggregations:
 def _share_stderr(answers: list[tuple[bool | None, str]]) -> float:
     """From each answer's value and question. The answers to one question count as one draw."""
     known = [(value, question) for value, question in answers if value is not None]
-    questions = grouped(known, lambda one: one[1]).values()
+    questions = group_by(known, lambda one: one[1]).values()
     if len(questions) < 2:
         return math.nan
     mean = sum(value for value, _ in known) / len(known)

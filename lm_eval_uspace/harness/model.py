@@ -16,12 +16,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
-from lm_eval_uspace.harness.request import Question, Response, recording_models
+from lm_eval_uspace.harness.builtin_evaluation import evaluate_recording
+from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
+from lm_eval_uspace.harness.request import HarnessAnswer, HarnessRequest, recording_models
 from lm_eval_uspace.harness.sharding import sharded
-from lm_eval_uspace.harness.stock_evaluation import evaluate_recording
-from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.harness.terminal import Answered, close_with_summary, shorten_tracebacks
+from lm_eval_uspace.harness.terminal import AnsweredCell, close_with_summary, shorten_tracebacks
 from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.fill import fill
@@ -35,7 +35,7 @@ from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.console import aligned, show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class UspaceLM(LM):
         self.record = record or self.always_records
         self.shard = Shard.parse(shard)
         self._wholes: dict[str, int] = {}
-        self._answered: list[Answered] = []
+        self._answered: list[AnsweredCell] = []
         show_messages()
         shorten_tracebacks()
         self.source = open_source(self.source_name, **args)
@@ -85,7 +85,7 @@ class UspaceLM(LM):
     def join_other_processes(self) -> None:
         raise UspaceError("One process is enough for a server. Raise num_concurrent instead.")
 
-    def record_traces(self, requests: list[Question]) -> list[Response]:
+    def record_traces(self, requests: list[HarnessRequest]) -> list[HarnessAnswer]:
         """Answer our own tasks. Those with the same settings share a run folder and a batch."""
         if self._named_template:
             raise UspaceError(
@@ -96,9 +96,9 @@ class UspaceLM(LM):
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
         self._refresh()
-        responses: dict[tuple[str, str], Response] = {}
-        for alike in grouped(requests, lambda one: digest([one.args[1], one.system])).values():
-            by_task = grouped(alike, lambda one: one.task_name)
+        responses: dict[tuple[str, str], HarnessAnswer] = {}
+        for alike in group_by(requests, lambda one: digest([one.args[1], one.system])).values():
+            by_task = group_by(alike, lambda one: one.task_name)
             tasks = [
                 replace(own[0].task, items=[one.item for one in own]) for own in by_task.values()
             ]
@@ -108,7 +108,7 @@ class UspaceLM(LM):
             for task, cell in zip(tasks, cells, strict=True):
                 grader = Grader([cell], store, task.grading)
                 responses |= {
-                    (task.name, i.id): Response.of(cell, i.id, grader) for i in task.items
+                    (task.name, i.id): HarnessAnswer.of(cell, i.id, grader) for i in task.items
                 }
         return [responses[request.task_name, request.item.id] for request in requests]
 
@@ -147,9 +147,11 @@ class UspaceLM(LM):
 
     def record_stock(self, requests: list[Instance]) -> list[object]:
         """Answer stock tasks. Those with the same settings share a run folder and a batch."""
-        tasks: list[StockTask] = [*dict.fromkeys(request.stock_task for request in requests)]
+        tasks: list[BuiltinTaskRecording] = [
+            *dict.fromkeys(request.stock_task for request in requests)
+        ]
         setups = {task: self.stock_setup(task) for task in tasks if task.generates}
-        for alike in grouped(setups, lambda task: repr(setups[task])).values():
+        for alike in group_by(setups, lambda task: repr(setups[task])).values():
             cells = self._fill(setups[alike[0]], [task.task_items() for task in alike])
             for task, cell in zip(alike, cells, strict=True):
                 task.cell = cell
@@ -160,7 +162,7 @@ class UspaceLM(LM):
             for response in (task.responses.values() if task.generates else self.rank_options(task))
         ]
 
-    def stock_setup(self, task: StockTask) -> Setup:
+    def stock_setup(self, task: BuiltinTaskRecording) -> Setup:
         gen_kwargs = next(iter(task.requests.values()))[0].args[1]
         asked = normalize_gen_kwargs(gen_kwargs, self.source.budget or STOCK_BUDGET)
         asked["until"] = [text for text in asked["until"] if text]
@@ -235,7 +237,9 @@ class UspaceLM(LM):
     def begin_cell(self, run: Run, task: TaskItems, ids: Sequence[str] = ()) -> Cell:
         """It is noted for the closing lines, and for a shard's report. `ids` stand in for items."""
         cell, ids = open_cell(run, task, self.seed), ids or [item.id for item in task.items]
-        self._answered.append(Answered(cell, ids if self.world_size == 1 else None, task.grading))
+        self._answered.append(
+            AnsweredCell(cell, ids if self.world_size == 1 else None, task.grading)
+        )
         if self.shard:
             if cell.task not in self._wholes:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")

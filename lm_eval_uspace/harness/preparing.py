@@ -13,7 +13,7 @@ def read_config(file: str | None) -> Json:
         raise UspaceError(f"Cannot use --config {file}: {error}") from error
 
 
-def fetch_stock_tasks(names: list[str], include_path: str | None, metadata: Json) -> None:
+def fetch_builtin_tasks(names: list[str], include_path: str | None, metadata: Json) -> None:
     from lm_eval.tasks import TaskManager  # `uspace check` need not wait for it.
 
     manager = TaskManager(include_path=include_path, metadata=metadata)

@@ -21,17 +21,17 @@ REQUEST_TYPE = "record_traces"
 recording_models: "WeakSet[LM]" = WeakSet()
 
 
-def refuse_stock_model(*_args: object) -> None:
+def refuse_foreign_model(*_args: object) -> None:
     raise UspaceError(
         "The uspace tasks need per-token signals, which this model does not record. Use "
         "--model uspace-hf or uspace-vllm, with the same --model_args, or uspace-api for a server."
     )
 
 
-setattr(LM, REQUEST_TYPE, refuse_stock_model)
+setattr(LM, REQUEST_TYPE, refuse_foreign_model)
 
 
-class Question(Instance):
+class HarnessRequest(Instance):
     """lm-eval's request for one item's trace."""
 
     item: Item
@@ -39,7 +39,7 @@ class Question(Instance):
     system: str | None
 
 
-class Response(str):
+class HarnessAnswer(str):
     """The answer without its thinking, which is all that lm-eval logs, and the way to its trace."""
 
     cell: Cell
@@ -53,7 +53,7 @@ class Response(str):
     """Why it lacks a score, by the score's name."""
 
     @classmethod
-    def of(cls, cell: Cell, item_id: str, grader: Grader) -> "Response":
+    def of(cls, cell: Cell, item_id: str, grader: Grader) -> "HarnessAnswer":
         trace = cell.read(item_id)
         response = cls(trace.answer)
         response.forced = bool(trace.forced) if cell.run.settings.think_budget else None

@@ -43,7 +43,7 @@ def _add_models(_module: Any) -> None:
 def _add_tasks(module: Any) -> None:
     from functools import wraps
 
-    from lm_eval_uspace.utils.files import bundled
+    from lm_eval_uspace.utils.files import bundled_folder
 
     original = module.TaskManager.__init__
     if hasattr(original, "knows_uspace"):
@@ -59,7 +59,7 @@ def _add_tasks(module: Any) -> None:
         **kwargs: Any,
     ) -> None:
         paths = include_path if isinstance(include_path, (list, tuple)) else [include_path]
-        paths = [bundled("tasks") if include_defaults else None, *paths]
+        paths = [bundled_folder("tasks") if include_defaults else None, *paths]
         original(self, verbosity, list(filter(None, paths)), include_defaults, *args, **kwargs)
         self.include_path = include_path
 
@@ -74,7 +74,7 @@ def _prepare_command(module: Any) -> None:
     """
     from functools import wraps
 
-    from lm_eval_uspace.utils.files import bundled
+    from lm_eval_uspace.utils.files import bundled_folder
     from lm_eval_uspace.utils.redaction import PrintedWithoutSecrets
 
     original = module.EvaluatorConfig.process_tasks
@@ -89,10 +89,13 @@ def _prepare_command(module: Any) -> None:
             self.model_args["extra_body"] = PrintedWithoutSecrets(self.model_args["extra_body"])
         typed = [self.tasks] if isinstance(self.tasks, str) else self.tasks
         names = {name for one in typed for name in str(one).split(",")}
-        ours, usual = {path.stem for path in bundled("tasks").glob("*.yaml")}, tasks.TaskManager
+        ours, usual = (
+            {path.stem for path in bundled_folder("tasks").glob("*.yaml")},
+            tasks.TaskManager,
+        )
         if names <= ours and not self.include_path:
             vars(tasks)["TaskManager"] = lambda **given: usual(
-                **given | {"include_path": bundled("tasks"), "include_defaults": False}
+                **given | {"include_path": bundled_folder("tasks"), "include_defaults": False}
             )
         try:
             return original(self, *args, **kwargs)

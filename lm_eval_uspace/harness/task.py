@@ -15,9 +15,9 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
-    Question,
+    HarnessRequest,
     recording_models,
-    refuse_stock_model,
+    refuse_foreign_model,
 )
 from lm_eval_uspace.harness.terminal import shorten_tracebacks
 from lm_eval_uspace.model.options import OUR_ARGS
@@ -56,7 +56,7 @@ class UspaceTask(ConfigurableTask):
 
     def build_all_requests(self, *, samples: list[int] | None = None, **options: Any) -> None:
         if not recording_models:
-            refuse_stock_model()
+            refuse_foreign_model()
         self._refuse_other_prompts()
         if samples:
             self._put_in_order(samples)
@@ -66,7 +66,7 @@ class UspaceTask(ConfigurableTask):
         kept = {key: options[key] for key in ("limit", "rank", "world_size") if key in options}
         super().build_all_requests(samples=samples, **kept)
 
-    def construct_requests(self, doc: Json, ctx: str, **options: Any) -> Question:
+    def construct_requests(self, doc: Json, ctx: str, **options: Any) -> HarnessRequest:
         item = self.served.by_id[doc["id"]]
         if ctx != item.prompt:
             raise UspaceError(
@@ -74,7 +74,7 @@ class UspaceTask(ConfigurableTask):
                 "which is part of the benchmark. For own questions, give `prompt` in --metadata."
             )
         arguments = (ctx, dict(self.config.generation_kwargs))
-        request = Question(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
+        request = HarnessRequest(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
         request.item, request.task, request.system = item, self.served, self.system
         return request
 

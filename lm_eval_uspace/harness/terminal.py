@@ -24,7 +24,7 @@ from lm_eval_uspace.utils.formatting import without_escapes
 logger = logging.getLogger(__name__)
 
 
-class Answered(NamedTuple):
+class AnsweredCell(NamedTuple):
     """What one evaluation asked of a cell."""
 
     cell: Cell
@@ -33,7 +33,7 @@ class Answered(NamedTuple):
     grading: str | None
 
 
-def close_with_summary(folders: Sequence[Path], answered: Sequence[Answered]) -> None:
+def close_with_summary(folders: Sequence[Path], answered: Sequence[AnsweredCell]) -> None:
     """The main figures, the finding and the next command, after lm-eval's own table."""
     if not folders:
         return

@@ -30,7 +30,7 @@ _OUT_OF_TIME = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
 _PROBLEM_OF_STATUS = {_OUT_OF_TIME: "timeout", OUT_OF_MEMORY: "memory"}
 
 
-class Returned(NamedTuple):
+class WorkerResult(NamedTuple):
     value: Any
     problem: str | None = None
 
@@ -45,17 +45,17 @@ class _Worker:
         self.lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
 
-    def call(self, request: Json) -> Returned:
+    def call(self, request: Json) -> WorkerResult:
         with self.lock:
             try:
                 # A worker that ended within its bounds may have retired or been killed from
                 # outside, which says nothing about the answer. So the request gets a second try.
-                return self._try(request) or self._try(request) or Returned(None, "error")
+                return self._try(request) or self._try(request) or WorkerResult(None, "error")
             except BaseException:
                 self.stop()  # After Ctrl-C, its late reply would pass for the next request's.
                 raise
 
-    def _try(self, request: Json) -> Returned | None:
+    def _try(self, request: Json) -> WorkerResult | None:
         process = self.process or self._start()
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError):
@@ -63,10 +63,10 @@ class _Worker:
             process.stdin.flush()
         line = process.stdout.readline()
         if line.endswith(b"\n"):
-            return Returned(*json.loads(line))
+            return WorkerResult(*json.loads(line))
         problem = _PROBLEM_OF_STATUS.get(process.wait())
         self.stop()
-        return Returned(None, problem) if problem else None
+        return WorkerResult(None, problem) if problem else None
 
     def _start(self) -> "subprocess.Popen[bytes]":
         try:
@@ -109,7 +109,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_worker.forget)  # Two readers would swap replies.
 
 
-def in_worker(job: str, **arguments: str) -> Returned:
+def in_worker(job: str, **arguments: str) -> WorkerResult:
     """Run one function of `math_rules` within the time and memory bounds, from any thread."""
     limits = {"seconds": CPU_SECONDS, "memory": MEMORY_BYTES}
     return _worker.call({"job": job, "arguments": arguments, **limits})

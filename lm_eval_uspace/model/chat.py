@@ -18,7 +18,7 @@ MAGISTRAL_CONTROLS = re.compile(r"(\[/?(?:SYSTEM_PROMPT|INST|THINK)\])")
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatFormatter:
     """How this model is spoken to."""
 
     tokenizer: Tokenizer

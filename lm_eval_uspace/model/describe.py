@@ -2,11 +2,11 @@
 
 import torch
 
-from lm_eval_uspace.model.anatomy import cached_values, logit_settings
+from lm_eval_uspace.model.architecture import cached_values, logit_settings
 from lm_eval_uspace.model.chat import FIXED_DATE
 from lm_eval_uspace.model.generation import UNUSED_CHECKPOINT_KEYS
 from lm_eval_uspace.model.kernels import missing_kernels
-from lm_eval_uspace.model.prompter import Prompter
+from lm_eval_uspace.model.prompt_encoder import PromptEncoder
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.store.trace import CATEGORIES
 from lm_eval_uspace.utils.files import Json
@@ -23,21 +23,21 @@ _KERNELS_HINT = (
 
 
 def model_facts(spec: ModelSpec) -> dict[str, str]:
-    anatomy, options = spec.anatomy, spec.options
+    architecture, options = spec.architecture, spec.options
     gain = "its stored weight"
     if options.gain == "effective":
-        gain = "1 + w" if anatomy.gain_offset() else "w"
+        gain = "1 + w" if architecture.gain_offset() else "w"
     scaled = ", ".join(f"{name} {value}" for name, value in logit_settings(spec.config).items())
     scaled = scaled or "no capping or scaling"
-    blocks = f"{len(anatomy.blocks)} in {anatomy.blocks_path}"
+    blocks = f"{len(architecture.blocks)} in {architecture.blocks_path}"
     missing = missing_kernels(spec.config)
     fitted = options.lens in ("auto", "fit")
     return {
         "model": f"{spec.name} at {options.revision}, {spec.dtype}",
         "profile": spec.profile.name if spec.profile else "none",
         "blocks": f"{blocks}; read-out at block {spec.block}",
-        "final norm": f"{anatomy.norm_path} ({type(anatomy.norm).__name__}); gain {gain}",
-        "head": f"{anatomy.vocab_size} tokens x {anatomy.width}; {scaled}",
+        "final norm": f"{architecture.norm_path} ({type(architecture.norm).__name__}); gain {gain}",
+        "head": f"{architecture.vocab_size} tokens x {architecture.width}; {scaled}",
         "context": f"{spec.context} tokens" if spec.context else "no stated limit",
         "lens": f"fitted on {options.corpus or 'the bundled passages'}" if fitted else options.lens,
         **({"steering": options.steer} if options.steer else {}),
@@ -45,10 +45,10 @@ def model_facts(spec: ModelSpec) -> dict[str, str]:
     }
 
 
-def prompt_facts(prompter: Prompter) -> dict[str, str]:
-    generation, marker = prompter.generation, prompter.marker
-    prompt = PROMPTS[prompter.chat.format]
-    if prompter.chat.is_dated:
+def prompt_facts(prompt_encoder: PromptEncoder) -> dict[str, str]:
+    generation, marker = prompt_encoder.generation, prompt_encoder.marker
+    prompt = PROMPTS[prompt_encoder.chat.format]
+    if prompt_encoder.chat.is_dated:
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
     thinking = "no"
     if marker:
@@ -56,18 +56,21 @@ def prompt_facts(prompter: Prompter) -> dict[str, str]:
         thinking = f"yes, until {marker.text!r} ({found})"
         if generation.think_budget:
             thinking += f", which is forced after {generation.think_budget} tokens"
-    own = prompter.spec.checkpoint_generation
+    own = prompt_encoder.spec.checkpoint_generation
     unused = [
         f"{k} {own[k]}" for k, off in UNUSED_CHECKPOINT_KEYS.items() if own.get(k, off) != off
     ]
     ignored = f"; not applied from the checkpoint: {', '.join(unused)}" if unused else ""
-    stops = [f"{prompter.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
+    stops = [
+        f"{prompt_encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens
+    ]
     strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
     stops += [
-        f"{texts}" if prompter.is_raw else f"{texts} on {kind}" for kind, texts in strings.items()
+        f"{texts}" if prompt_encoder.is_raw else f"{texts} on {kind}"
+        for kind, texts in strings.items()
     ]
     budget = ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items())
-    if prompter.is_raw:
+    if prompt_encoder.is_raw:
         budget, ignored = f"{generation.budgets['short']} tokens", ""
     return {
         "prompt": prompt,

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from lm_eval_uspace.model.chat import Chat, Tokenizer, token_id
-from lm_eval_uspace.model.options import Options
+from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer, token_id
+from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.model.sampling import choose_budgets, choose_sampling, stop_strings
 from lm_eval_uspace.model.thinking import PROBE, closing_text
-from lm_eval_uspace.store.settings import Generation, Marker
+from lm_eval_uspace.store.settings import GenerationSettings, ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -18,15 +18,15 @@ UNUSED_CHECKPOINT_KEYS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_
 
 def choose_generation(
     asked: Json,
-    options: Options,
+    options: ModelOptions,
     checkpoint: Json,
-    chat: Chat,
-    marker: Marker | None,
+    chat: ChatFormatter,
+    marker: ThinkingMarker | None,
     context: int | None,
-) -> Generation:
+) -> GenerationSettings:
     sampling, until = choose_sampling(asked, options, checkpoint, bool(marker)), asked.get("until")
     is_bare = chat.format == "plain" and not until
-    return Generation(
+    return GenerationSettings(
         **asdict(sampling),
         budgets=choose_budgets(asked, options, bool(marker), context),
         stop_strings=dict(PLAIN_STOPS) if is_bare else stop_strings(until),
@@ -35,8 +35,8 @@ def choose_generation(
     )
 
 
-def forcing(given: int | None, chat: Chat, marker: Marker | None) -> Json:
-    """The fields of a `Generation` that end the thinking after `given` tokens."""
+def forcing(given: int | None, chat: ChatFormatter, marker: ThinkingMarker | None) -> Json:
+    """The fields of a `GenerationSettings` that end the thinking after `given` tokens."""
     if given is not None and (type(given) is not int or given < 1):
         raise UspaceError(f"think_budget={given} is not valid: give a number of tokens, 1 or more.")
     if given is not None and marker is None:
@@ -51,7 +51,7 @@ def forcing(given: int | None, chat: Chat, marker: Marker | None) -> Json:
 
 
 def _stop_tokens(
-    options: Options, checkpoint: Json, chat: Chat, marker: Marker | None
+    options: ModelOptions, checkpoint: Json, chat: ChatFormatter, marker: ThinkingMarker | None
 ) -> list[int]:
     tokenizer = chat.tokenizer
     if options.stop_tokens is not None:
@@ -67,7 +67,7 @@ def _stop_tokens(
     return sorted(tokens)
 
 
-def _end_of_turn(chat: Chat) -> list[int]:
+def _end_of_turn(chat: ChatFormatter) -> list[int]:
     """The special token that the template puts after a reply: checkpoints often forget it."""
     if chat.format != "template":
         return []
@@ -76,7 +76,7 @@ def _end_of_turn(chat: Chat) -> list[int]:
     return first if not chat.tokenizer.decode(first, skip_special_tokens=True) else []
 
 
-def _in_marker(tokenizer: Tokenizer, token: int, marker: Marker | None) -> bool:
+def _in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | None) -> bool:
     piece = tokenizer.decode([token])
     return marker is not None and bool(piece) and piece in marker.text
 

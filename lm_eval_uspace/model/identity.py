@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import is_peft_available
 
-from lm_eval_uspace.model.anatomy import is_adapted
+from lm_eval_uspace.model.architecture import is_adapted
 from lm_eval_uspace.model.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES, Checkpoint
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest

@@ -61,7 +61,7 @@ def unknown_tokens(trace: Trace) -> set[str]:
     return {piece for piece in special if piece not in trace.answer and piece not in OF_THINKING}
 
 
-class Leaks:
+class LeakCounter:
     """Counts such traces, and says what to do about them."""
 
     def __init__(self) -> None:

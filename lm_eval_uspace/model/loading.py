@@ -44,7 +44,7 @@ REFUSED = {
 LM_EVAL_DEFAULT_DEVICE = "cuda:0"
 
 
-class Loaded(HFLM):
+class PinnedHFLM(HFLM):
     """`hf` would ask every repository for the model's revision, and pass no token or cache_dir."""
 
     def __init__(self, spec: ModelSpec, **args: Any) -> None:
@@ -60,7 +60,7 @@ class Loaded(HFLM):
         self.tokenizer = self.spec.load_tokenizer()
 
 
-def load_weights(spec: ModelSpec, device: str) -> Loaded:
+def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     """Its `model` is the transformers model, and the whole of it serves stock tasks."""
     args = {**spec.load_args, **spec.stock_args, "device": device}
     if args.get("parallelize") and device == "cpu":
@@ -74,7 +74,7 @@ def load_weights(spec: ModelSpec, device: str) -> Loaded:
         if args.get(name) and args["adapter_revision"] != args["revision"]:
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     args = {k: v for k, v in args.items() if k not in ("adapter_revision", "tokenizer_revision")}
-    loaded = Loaded(spec, **args)
+    loaded = PinnedHFLM(spec, **args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
     hashed = not spec.in_memory and vars(spec).get("identity")
     if hashed and hashed.weights_sha256 != spec.weights.sha256():

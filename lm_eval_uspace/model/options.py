@@ -11,14 +11,14 @@ import yaml
 from lm_eval_uspace.data.user_files import read_text
 from lm_eval_uspace.store.trace import CATEGORIES
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
-from lm_eval_uspace.utils.files import Json, bundled
+from lm_eval_uspace.utils.files import Json, bundled_folder
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
 CHOICES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
 
 
 @dataclass(frozen=True)
-class Options:
+class ModelOptions:
     """Each is a key of a profile and of `--model_args`. None means "detect it"."""
 
     revision: str = "main"
@@ -43,26 +43,26 @@ class Options:
     final_norm_path: str | None = None
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(Options).items():
+        for name, hint in get_type_hints(ModelOptions).items():
             value, allowed = getattr(self, name), get_args(hint) or (hint,)
             if type(value) not in allowed:
                 wanted = " or ".join(t.__name__ for t in allowed if t is not type(None))
                 raise UspaceError(f"{name}={value!r} is not valid: its type must be {wanted}.")
             if name in CHOICES and value not in CHOICES[name]:
                 raise UspaceError(f"{name}={value} is unknown: use {' or '.join(CHOICES[name])}.")
-        if self.steer and Steer.of(self.steer).kind in CATEGORIES and self.lens == "off":
+        if self.steer and SteerOption.of(self.steer).kind in CATEGORIES and self.lens == "off":
             raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
 
 
 @dataclass(frozen=True)
-class Steer:
+class SteerOption:
     """`steer=KIND:STRENGTH`"""
 
     kind: str
     strength: float
 
     @classmethod
-    def of(cls, text: str) -> "Steer":
+    def of(cls, text: str) -> "SteerOption":
         kind, _, strength = text.partition(":")
         kinds = (*CATEGORIES, "random")
         if kind not in kinds or not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?", strength):
@@ -80,7 +80,7 @@ NO_STEERING = (
     "steer changes the model's hidden state as it generates, which only uspace-hf and ask on local "
     "weights can do. Drop it, or use those."
 )
-OPTION_NAMES = tuple(field.name for field in fields(Options))
+OPTION_NAMES = tuple(field.name for field in fields(ModelOptions))
 OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "shard", "enable_thinking")
 
 
@@ -106,7 +106,7 @@ class RowLimit:
 
 def find_profile(model: str, chosen: str | None) -> Path | None:
     """The profile given by path or by the name of a bundled one, else the model's own."""
-    profiles = sorted((bundled("configs") / "profiles").glob("*.yaml"))
+    profiles = sorted((bundled_folder("configs") / "profiles").glob("*.yaml"))
     if chosen is None:
         return next((p for p in profiles if _read(p)["model"].lower() == model.lower()), None)
     if Path(chosen).expanduser().is_file():
@@ -118,7 +118,7 @@ def find_profile(model: str, chosen: str | None) -> Path | None:
     raise UspaceError(f"profile={chosen} is neither a file nor one of {names}.")
 
 
-def merge_options(model: str, profile: Path | None, given: Json) -> Options:
+def merge_options(model: str, profile: Path | None, given: Json) -> ModelOptions:
     """Arguments win over the profile. `lens=auto` leaves the choice to the profile."""
     defaults = _read(profile) if profile else {}
     if str(defaults.pop("model", model)).lower() != model.lower():
@@ -131,7 +131,7 @@ def merge_options(model: str, profile: Path | None, given: Json) -> Options:
     merged = defaults | given
     if merged.get("lens") is False:  # As YAML reads `lens: off`.
         merged["lens"] = "off"
-    return Options(**{**merged, "revision": str(merged.get("revision", "main"))})
+    return ModelOptions(**{**merged, "revision": str(merged.get("revision", "main"))})
 
 
 class _ProfileLoader(yaml.SafeLoader):

@@ -2,7 +2,7 @@
 
 import math
 
-from lm_eval_uspace.model.options import OPTION_NAMES, Options
+from lm_eval_uspace.model.options import OPTION_NAMES, ModelOptions
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json
@@ -15,7 +15,7 @@ BUDGET_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens")
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 
 
-def choose_sampling(asked: Json, options: Options, checkpoint: Json, thinks: bool) -> Sampling:
+def choose_sampling(asked: Json, options: ModelOptions, checkpoint: Json, thinks: bool) -> Sampling:
     """`--gen_kwargs` win over options, and those over the checkpoint's own settings."""
     known = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
     if misplaced := [name for name in asked if name in OPTION_NAMES and name not in known]:
@@ -68,7 +68,7 @@ def _override(base: Json, new: Json, do_sample: bool | None) -> Json:
 
 
 def choose_budgets(
-    asked: Json, options: Options, thinks: bool, context: int | None
+    asked: Json, options: ModelOptions, thinks: bool, context: int | None
 ) -> dict[str, int]:
     given = [asked[key] for key in BUDGET_KEYS if key in asked]
     budget = given[0] if given else options.max_gen_toks

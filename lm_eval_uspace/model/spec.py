@@ -19,13 +19,13 @@ from transformers import (
 )
 from transformers.utils import is_mistral_common_available
 
-from lm_eval_uspace.model.anatomy import Anatomy, find_anatomy
-from lm_eval_uspace.model.chat import Chat, Tokenizer
+from lm_eval_uspace.model.architecture import Architecture, find_architecture
+from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.checkpoint import HUB_ARGS, Checkpoint
 from lm_eval_uspace.model.identity import LiveWeights, StoredWeights
 from lm_eval_uspace.model.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
 from lm_eval_uspace.model.thinking import PROBE, detect_thinking
-from lm_eval_uspace.store.settings import Marker, WeightsIdentity
+from lm_eval_uspace.store.settings import ThinkingMarker, WeightsIdentity
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -156,12 +156,12 @@ class ModelSpec:
             raise UspaceError(f"{self.name} is not a causal language model: {reason}") from error
 
     @cached_property
-    def anatomy(self) -> Anatomy:
-        return find_anatomy(self.skeleton, self.options)
+    def architecture(self) -> Architecture:
+        return find_architecture(self.skeleton, self.options)
 
     @property
     def block(self) -> int:
-        return self.anatomy.readout_block(self.options.block)
+        return self.architecture.readout_block(self.options.block)
 
     @cached_property
     def dtype(self) -> str:
@@ -200,13 +200,15 @@ class ModelSpec:
             own = json.loads(path.read_bytes()) if path else {}
         return {"eos_token_id": getattr(self.config.get_text_config(), "eos_token_id", None)} | own
 
-    def chat(self, system: str | None = None) -> tuple[Chat, Marker | None]:
+    def chat(self, system: str | None = None) -> tuple[ChatFormatter, ThinkingMarker | None]:
         form = self.options.prompt_format
         if form == "auto":
             form = self._detect_format()
         if form == "magistral" and system is None:
             system = self._own_system_prompt()
-        chat = Chat(self.tokenizer, form, dict(self.options.chat_template_args or {}), system)
+        chat = ChatFormatter(
+            self.tokenizer, form, dict(self.options.chat_template_args or {}), system
+        )
         if (
             system
             and form == "template"

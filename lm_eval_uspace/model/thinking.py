@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
-from lm_eval_uspace.model.chat import Chat, token_id
+from lm_eval_uspace.model.chat import ChatFormatter, token_id
 from lm_eval_uspace.model.leaks import HARMONY, OPENERS
-from lm_eval_uspace.model.options import Options
-from lm_eval_uspace.store.settings import Marker
+from lm_eval_uspace.model.options import ModelOptions
+from lm_eval_uspace.store.settings import ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -29,7 +29,9 @@ USUAL_CLOSINGS = {
 """By marker, for templates that show none. Magistral, gpt-oss and Seed write theirs bare."""
 
 
-def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:
+def detect_thinking(
+    chat: ChatFormatter, options: ModelOptions
+) -> tuple[ChatFormatter, ThinkingMarker | None]:
     """The chat with its thinking switch set, and the marker if the model then thinks."""
     switch = thinking_switch(chat)
     wanted = options.thinking
@@ -45,27 +47,27 @@ def detect_thinking(chat: Chat, options: Options) -> tuple[Chat, Marker | None]:
     return chat, marker if wanted else None
 
 
-def thinking_switch(chat: Chat) -> str | None:
+def thinking_switch(chat: ChatFormatter) -> str | None:
     """The template's variable that turns thinking on and off, if it has one."""
     return next((name for name in SWITCHES if _reacts_to(chat, name)), None)
 
 
-def switched(chat: Chat, switch: str, *, on: bool) -> Chat:
+def switched(chat: ChatFormatter, switch: str, *, on: bool) -> ChatFormatter:
     """The chat with that variable set."""
     return replace(chat, template_args={**chat.template_args, switch: SWITCHES[switch][on]})
 
 
-def prompt_opens(prompt: str, marker: Marker) -> bool:
+def prompt_opens(prompt: str, marker: ThinkingMarker) -> bool:
     """Whether the prompt ends within a thinking block."""
     return marker.text in OPENERS and prompt.rfind(OPENERS[marker.text]) > prompt.rfind(marker.text)
 
 
-def opening(chat: Chat, marker: Marker) -> str:
+def opening(chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """What the model would write to begin thinking: nothing where the prompt has done so."""
     return "" if _block_state(chat, marker) == "open" else OPENERS.get(marker.text, "")
 
 
-def closing_text(chat: Chat, marker: Marker) -> str:
+def closing_text(chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """The marker, with the white space that the model puts around it.
 
     It ends the thinking at `think_budget`. Given the bare marker in mid-sentence, a model may take
@@ -74,7 +76,7 @@ def closing_text(chat: Chat, marker: Marker) -> str:
     """
     if chat.format != "template" and getattr(chat.tokenizer, "chat_template", None):
         # The template tells how the model was trained, even where it does not make the prompts.
-        chat = Chat(chat.tokenizer, "template")
+        chat = ChatFormatter(chat.tokenizer, "template")
     return (
         _in_finished_turn(chat, marker)
         or _in_empty_block(chat, marker)
@@ -82,7 +84,7 @@ def closing_text(chat: Chat, marker: Marker) -> str:
     )
 
 
-def _in_finished_turn(chat: Chat, marker: Marker) -> str | None:
+def _in_finished_turn(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
     """What the template writes between a turn's reasoning and its answer."""
     turn = {"role": "assistant", "content": ANSWER, **dict.fromkeys(REASONING_FIELDS, THOUGHT)}
     pattern = rf"{THOUGHT}(\s*{re.escape(marker.text)}\s*){ANSWER}"
@@ -90,7 +92,7 @@ def _in_finished_turn(chat: Chat, marker: Marker) -> str | None:
     return found[1] if found else None
 
 
-def _in_empty_block(chat: Chat, marker: Marker) -> str | None:
+def _in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
     """How the template closes the block that it leaves empty when thinking is off."""
     off = switched(chat, thinking_switch(chat) or "enable_thinking", on=False)
     found = re.search(rf"(\s*)({re.escape(marker.text)}\s*)\Z", _after_question(off, []))
@@ -101,7 +103,7 @@ def _in_empty_block(chat: Chat, marker: Marker) -> str | None:
     return inside[len(inside) // 2 :] + found[2]
 
 
-def _after_question(chat: Chat, turns: list[Json]) -> str:
+def _after_question(chat: ChatFormatter, turns: list[Json]) -> str:
     """The template's text after a user's question: these turns, or else the prompt to answer."""
     if chat.format != "template":
         return ""
@@ -112,7 +114,7 @@ def _after_question(chat: Chat, turns: list[Json]) -> str:
         return ""
 
 
-def _reacts_to(chat: Chat, switch: str) -> bool:
+def _reacts_to(chat: ChatFormatter, switch: str) -> bool:
     if chat.format != "template":
         return False
     try:
@@ -127,19 +129,19 @@ def _reacts_to(chat: Chat, switch: str) -> bool:
     return default == off and off.count("none") > on.count("none")
 
 
-def _given_marker(chat: Chat, given: str | int | None) -> Marker | None:
+def _given_marker(chat: ChatFormatter, given: str | int | None) -> ThinkingMarker | None:
     if given is None:
         return None
     if isinstance(given, str) and not given.isdigit():
         if not given.strip():
             raise UspaceError("think_end_token is blank. Give the marker's text or token id.")
-        return Marker(given, token_id(chat.tokenizer, given))
+        return ThinkingMarker(given, token_id(chat.tokenizer, given))
     if not 0 <= int(given) < len(chat.tokenizer):
         raise UspaceError(f"think_end_token={given} is not a token of this model.")
-    return Marker(chat.tokenizer.decode([int(given)]), int(given))
+    return ThinkingMarker(chat.tokenizer.decode([int(given)]), int(given))
 
 
-def _known_marker(chat: Chat) -> Marker | None:
+def _known_marker(chat: ChatFormatter) -> ThinkingMarker | None:
     source = chat.template + chat.render(PROBE)
     found = [end for end, start in OPENERS.items() if end in source or start in source]
     if len(found) > 1:
@@ -147,10 +149,10 @@ def _known_marker(chat: Chat) -> Marker | None:
             f"The chat template holds several end-of-thinking markers ({', '.join(found)}). "
             "Set think_end_token in --model_args to the one that this model writes."
         )
-    return Marker(found[0], token_id(chat.tokenizer, found[0])) if found else None
+    return ThinkingMarker(found[0], token_id(chat.tokenizer, found[0])) if found else None
 
 
-def _block_state(chat: Chat, marker: Marker | None) -> str:
+def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> str:
     """How the prompt leaves the thinking block: `open`, `closed` or `untouched`."""
     if marker is None:
         return "untouched"
@@ -162,7 +164,7 @@ def _block_state(chat: Chat, marker: Marker | None) -> str:
     return "open" if opened > closed else "closed"
 
 
-def _thinks(chat: Chat, marker: Marker | None, state: str, invited: bool) -> bool:
+def _thinks(chat: ChatFormatter, marker: ThinkingMarker | None, state: str, invited: bool) -> bool:
     if state != "untouched":
         return state == "open"
     if invited or (marker and marker.text == HARMONY):
@@ -175,7 +177,7 @@ def _thinks(chat: Chat, marker: Marker | None, state: str, invited: bool) -> boo
     return False
 
 
-def _check(thinks: bool, marker: Marker | None, state: str) -> None:
+def _check(thinks: bool, marker: ThinkingMarker | None, state: str) -> None:
     if thinks and marker is None:
         raise UspaceError(
             "Cannot tell what ends this model's thinking. Add think_end_token=TEXT (or a token "

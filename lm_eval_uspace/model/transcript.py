@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.leaks import OPENERS
-from lm_eval_uspace.store.settings import Marker
+from lm_eval_uspace.store.settings import ThinkingMarker
 from lm_eval_uspace.store.trace import Finish
 
 # Tokens of context that a token needs to be decoded as it is within a longer text.
@@ -17,7 +17,7 @@ LONGEST_WAIT = 64
 CONTROL_TOKEN = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
-class Rules:
+class StopRules:
     """How a model's tokens read as text, and which of them end its thinking and its answer.
 
     `closing` is the text that ends the thinking at `think_budget`: the marker, with the white
@@ -28,7 +28,7 @@ class Rules:
         self,
         tokenizer: Tokenizer,
         stop_tokens: Sequence[int],
-        marker: Marker | None,
+        marker: ThinkingMarker | None,
         think_budget: int | None = None,
         verbatim: bool = False,
         closing: str | None = None,
@@ -101,7 +101,7 @@ class Rules:
 class Transcript:
     """Takes the tokens one by one, whichever engine chose them."""
 
-    def __init__(self, rules: Rules, budget: int, stop_strings: Sequence[str] = ()) -> None:
+    def __init__(self, rules: StopRules, budget: int, stop_strings: Sequence[str] = ()) -> None:
         self.rules = rules
         self.budget = budget
         self.stop_strings = stop_strings
@@ -224,7 +224,7 @@ class Transcript:
         )
 
 
-def _space_around(marker: Marker | None, closing: str | None) -> tuple[str, str]:
+def _space_around(marker: ThinkingMarker | None, closing: str | None) -> tuple[str, str]:
     """The white space before and after the marker in `closing`."""
     if marker is None or closing is None:
         return "", ""

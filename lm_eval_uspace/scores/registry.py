@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.live import live_trace
-from lm_eval_uspace.store.trace import Origin, Signal, Trace
+from lm_eval_uspace.store.trace import AnswerOrigin, Signal, Trace
 from lm_eval_uspace.utils.files import Json
 
 if TYPE_CHECKING:
-    from lm_eval_uspace.scores.baselines.method import Method
+    from lm_eval_uspace.scores.baselines.method import ScoringMethod
 
 PAPER, OURS = "Braun et al. 2026", "Ours"
 TraceFormula = Callable[[Trace], float]
@@ -32,7 +32,7 @@ class Score:
     """For a score that needs only the trace."""
     needs: tuple[Signal, ...] = ()
     """What the formula reads. An answer whose source lacks one of these has no such score."""
-    method: "type[Method] | None" = None
+    method: "type[ScoringMethod] | None" = None
     """For a score that needs further passes, what `uspace score` runs."""
     in_table: bool = False
     """Whether lm-eval's table has rows for it. The report has every score."""
@@ -75,7 +75,7 @@ class Scores(dict[str, float]):
     """
 
     status = "scored"
-    origin: Origin | None = None
+    origin: AnswerOrigin | None = None
     item: Item | None = None
 
     def copy(self) -> "Scores":

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lm_eval_uspace.store.added import Added, added_scores
 from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.settings import RunSettings
+from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
 from lm_eval_uspace.store.trace import Trace
 
 
@@ -25,7 +25,7 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     paths = [one for one in samples if _sample_holds(one.read_bytes(), then, now, trace.item.kind)]
     if (old := earlier.find(trace.item_id)) and _is_same(old, trace):
         for added in _methods_that_hold(earlier, cell, all_samples=len(paths) == len(samples)):
-            if (path := added.slot(trace.item_id, "").path).is_file():
+            if (path := added.artifact(trace.item_id, "").path).is_file():
                 paths.append(path)
                 if not (cell.path / "added" / added.method / "current.json").exists():
                     replace(added, cell=cell).start()
@@ -38,10 +38,10 @@ def _is_same(old: Trace, new: Trace) -> bool:
     return same_tokens and (old.item, old.text, old.forced) == (new.item, new.text, new.forced)
 
 
-def _methods_that_hold(earlier: Cell, cell: Cell, *, all_samples: bool) -> Iterator[Added]:
+def _methods_that_hold(earlier: Cell, cell: Cell, *, all_samples: bool) -> Iterator[StoredScore]:
     """A method's cost tells what it depends on beside the trace's own tokens."""
     same_budgets = earlier.run.settings.generation == cell.run.settings.generation
-    for added in added_scores(earlier):
+    for added in stored_scores(earlier):
         if added.cost["labels"]:
             holds = same_budgets and earlier.items == cell.items  # Its fit saw the other traces.
         elif added.cost["samples"]:

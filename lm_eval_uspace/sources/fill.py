@@ -10,8 +10,8 @@ import numpy as np
 from lm_eval_uspace.data.draw import place_in_order
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.carry_over import derived_files
-from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
-from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, runs_in
 from lm_eval_uspace.store.settings import Setup
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 class MissingAnswersError(UspaceError):
     """A source went through all its requests, and failed on some."""
 
-    def __init__(self, message: str, requests: Sequence[Request]) -> None:
+    def __init__(self, message: str, requests: Sequence[AnswerRequest]) -> None:
         super().__init__(message)
         self.requests = requests
 
@@ -41,7 +41,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
     writer = _Writer(source, setup, run, [one for one in beside if source.can_reuse(run, one)])
     waiting = [request for cell, items in wanted.items() for request in writer.begin(cell, items)]
     try:
-        for request, trace in answer_all(source, setup, waiting, writer.watch):
+        for request, trace in answer_all(source, setup, waiting, writer.monitor):
             writer.save(request, trace)
     except MissingAnswersError as error:
         for request in error.requests:
@@ -49,14 +49,16 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
             request.cell.note_failure(request.item.id)
         kept = "None of them is graded. The rest are kept, and the same command tries those alone."
         raise MissingAnswersError(f"{error} {kept}", error.requests) from None
-    writer.watch.conclude()
+    writer.monitor.conclude()
 
 
-def answer_all(source: Source, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
+def answer_all(
+    source: Source, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+) -> Answers:
     """The source's answers, and then an error if any is missing. Save each as it comes."""
     missing = dict.fromkeys(requests)
-    for request, trace in source.answer(setup, requests, watch) if requests else ():
-        watch.inspect(trace)
+    for request, trace in source.answer(setup, requests, monitor) if requests else ():
+        monitor.inspect(trace)
         del missing[request]
         yield request, trace
     if missing:
@@ -72,15 +74,15 @@ class _Writer:
     def __init__(self, source: Source, setup: Setup, run: Run, related: list[Run]) -> None:
         self.source, self.setup, self.run, self.related = source, setup, run, related
         self.verdicts = VerdictStore([run])
-        self.watch = Watch("Generating", no_thinking=source.stops_at_thinking(setup))
-        self.outdated: set[Request] = set()
+        self.monitor = GenerationMonitor("Generating", no_thinking=source.stops_at_thinking(setup))
+        self.outdated: set[AnswerRequest] = set()
         """Those whose stored trace does not serve, even if the new one has the same text."""
 
-    def begin(self, cell: Cell, items: Sequence[Item]) -> list[Request]:
+    def begin(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
         """Save what can be copied, and say so in one line. Returns what the source must answer."""
         # A report on an interrupted run counts only a beginning of this order.
         ordered = sorted(items, key=lambda item: place_in_order(item.id))
-        requests = (Request(item, cell.task, cell.seed, cell) for item in ordered)
+        requests = (AnswerRequest(item, cell.task, cell.seed, cell) for item in ordered)
         lacking = [request for request in requests if not self._is_done(request, cell)]
         self.outdated |= {one for one in lacking if cell.trace_path(one.item.id).exists()}
         cell.plan(item.id for item in items)
@@ -102,7 +104,7 @@ class _Writer:
             else:
                 counts["generate"] += 1
             if (reuse := request.reuse) and reuse.trace:
-                self.watch.inspect(reuse.trace)
+                self.monitor.inspect(reuse.trace)
                 self.save(request, reuse.trace)
                 counts["rebased"] += lacks_coordinates(reuse.trace)
             else:
@@ -110,7 +112,7 @@ class _Writer:
         logger.info("%s: %s", cell.name, _plan_text(counts, folders))
         return waiting
 
-    def save(self, request: Request, trace: Trace) -> None:
+    def save(self, request: AnswerRequest, trace: Trace) -> None:
         cell, earlier = request.cell, request.reuse and request.reuse.cell
         assert cell
         self.verdicts.copy_into(cell, trace)
@@ -121,30 +123,30 @@ class _Writer:
             cell.write(trace, derived_files(earlier, cell, trace) if earlier else None)
         request.reuse = None  # Or the list of requests would hold every trace that was copied.
 
-    def _has_arrived(self, request: Request, cell: Cell, trace: Trace) -> bool:
+    def _has_arrived(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Whether a job beside this one has stored the very same answer meanwhile."""
         there = cell.find(trace.item_id) if cell.trace_path(trace.item_id).exists() else None
         is_same = there and (there.text, there.finish) == (trace.text, trace.finish)
         return bool(is_same and self._is_done(request, cell))
 
-    def _is_done(self, request: Request, cell: Cell) -> bool:
+    def _is_done(self, request: AnswerRequest, cell: Cell) -> bool:
         if not (trace := cell.find(request.item.id)):
             cell.set_aside(request.item.id)  # It is damaged, if it is there.
             return False
         if trace.item != request.item or not self.source.accepts(self.setup, request, cell, trace):
             return False
-        self.watch.inspect(trace)
+        self.monitor.inspect(trace)
         self.verdicts.copy_into(cell, trace)
         return True
 
-    def _from_same_run(self, request: Request, cells: list[Cell]) -> Reuse | None:
+    def _from_same_run(self, request: AnswerRequest, cells: list[Cell]) -> ReusePlan | None:
         """So that mending a gold, or adding questions to a file, generates nothing twice."""
         item = request.item
         for cell in cells:
             trace = cell.find(item.id) if cell.run is self.run else None
             is_alike = trace and trace.item.kind == item.kind
             if trace and is_alike and self.source.accepts(self.setup, request, cell, trace):
-                return Reuse(cell, "copy", replace(trace, item=item))
+                return ReusePlan(cell, "copy", replace(trace, item=item))
         return None
 
 

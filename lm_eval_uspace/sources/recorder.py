@@ -9,29 +9,36 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.model import one_word
-from lm_eval_uspace.model.chat import Chat
+from lm_eval_uspace.model import short_replies
+from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.replay import replay
+from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
 from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.loading import (
     LOADING_ARGS,
-    Loaded,
+    PinnedHFLM,
     choose_device,
     load_weights,
     refuse_unsupported,
 )
 from lm_eval_uspace.model.memory import free_unused
-from lm_eval_uspace.model.options import NO_STEERING, OUR_ARGS, RowLimit, Steer
-from lm_eval_uspace.model.prompter import Prompter, choose_setup
+from lm_eval_uspace.model.options import NO_STEERING, OUR_ARGS, RowLimit, SteerOption
+from lm_eval_uspace.model.prompt_encoder import PromptEncoder, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.model.transcript import Rules
-from lm_eval_uspace.sources.source import Request
-from lm_eval_uspace.store.settings import NO_BASIS, Engine, Marker, RunSettings, Sampling, Setup
+from lm_eval_uspace.model.transcript import StopRules
+from lm_eval_uspace.sources.source import AnswerRequest
+from lm_eval_uspace.store.settings import (
+    NO_BASIS,
+    BackendInfo,
+    RunSettings,
+    Sampling,
+    Setup,
+    ThinkingMarker,
+)
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
@@ -60,10 +67,10 @@ class Recorder:
         self.spec = ModelSpec(pretrained, **args)
         if self.spec.options.steer and not can_steer:
             raise UspaceError(NO_STEERING)
-        self.steer = Steer.of(self.spec.options.steer) if self.spec.options.steer else None
+        self.steer = SteerOption.of(self.spec.options.steer) if self.spec.options.steer else None
         self.rows = RowLimit.of(self.spec.load_args)
         self.device = choose_device(self.spec.load_args.get("device"))
-        self._prompter: Prompter | None = None
+        self._prompter: PromptEncoder | None = None
 
     def refresh(self) -> None:
         """Before each use: a model that has been trained or saved since is another model."""
@@ -75,18 +82,24 @@ class Recorder:
                 vars(self).pop(name, None)
             self.unload()
 
-    def prompter(self, setup: Setup) -> Prompter:
+    def prompt_encoder(self, setup: Setup) -> PromptEncoder:
         if self._prompter is None or self._prompter.setup != setup:
-            self._prompter = Prompter(self.spec, setup)
+            self._prompter = PromptEncoder(self.spec, setup)
         return self._prompter
 
-    def settings(self, setup: Setup, engine: Engine) -> RunSettings:
+    def settings(self, setup: Setup, engine: BackendInfo) -> RunSettings:
         # The basis comes first, so that a bad lens shows before any download.
         recipe = self.basis_maker.recipe if self.has_lens else NO_BASIS
-        block, prompter = self.spec.block, self.prompter(setup)
-        prompt = prompter.chat.settings()
+        block, prompt_encoder = self.spec.block, self.prompt_encoder(setup)
+        prompt = prompt_encoder.chat.settings()
         return RunSettings(
-            engine, self.spec.identity, prompt, prompter.marker, setup.generation, recipe, block
+            engine,
+            self.spec.identity,
+            prompt,
+            prompt_encoder.marker,
+            setup.generation,
+            recipe,
+            block,
         )
 
     def choices_settings(self) -> RunSettings:
@@ -113,27 +126,29 @@ class Recorder:
         return self.spec.options.lens != "off"
 
     @cached_property
-    def loaded(self) -> Loaded:
+    def loaded(self) -> PinnedHFLM:
         return load_weights(self.spec, self.device)
 
     @property
-    def network(self) -> Network:
+    def runner(self) -> ModelRunner:
         """Do not keep it: vLLM may need the weights to be freed."""
         if self.basis is not None:
             self._network.basis = torch.tensor(self.basis)
         if self.steer:
-            self._network.steering = Steering.of(self.steer, self.basis, self.spec.anatomy.width)
+            self._network.steering = Steering.of(
+                self.steer, self.basis, self.spec.architecture.width
+            )
         return self._network
 
     @cached_property
-    def _network(self) -> Network:
-        return Network(self.loaded.model, self.spec.options, self.rows)
+    def _network(self) -> ModelRunner:
+        return ModelRunner(self.loaded.model, self.spec.options, self.rows)
 
     @property
-    def reader(self) -> Network:
+    def reader(self) -> ModelRunner:
         """The network, once it has been tried for teacher-forced passes."""
-        choose_reading(network := self.network)
-        return network
+        choose_reading(runner := self.runner)
+        return runner
 
     @cached_property
     def basis_maker(self) -> BasisMaker:
@@ -157,19 +172,19 @@ class Recorder:
     def fits(self, tokens: int) -> bool:
         return self.spec.context is None or tokens <= self.spec.context
 
-    def trace(self, job: Job, request: Request) -> Trace:
+    def trace(self, job: Job, request: AnswerRequest) -> Trace:
         """Of a job that has its signals."""
-        anatomy, has_lens = self.spec.anatomy, self.has_lens
-        return job.trace(request.task, request.seed, request.item, anatomy, has_lens)
+        architecture, has_lens = self.spec.architecture, self.has_lens
+        return job.trace(request.task, request.seed, request.item, architecture, has_lens)
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str
     ) -> list[float | str | None]:
         """As `Source.word_logprobs`."""
         chat, marker = self._asides(setup)
-        asked = [one_word.encode(chat, marker, [question], word) for question in questions]
+        asked = [short_replies.encode(chat, marker, [question], word) for question in questions]
         fits = [self.fits(len(prompt) + len(reply)) for prompt, reply in asked]
-        values = iter(one_word.reply_logprobs(self.reader, [*compress(asked, fits)]))
+        values = iter(short_replies.reply_logprobs(self.reader, [*compress(asked, fits)]))
         return [next(values) if fitting else "too_long" for fitting in fits]
 
     def short_replies(
@@ -177,22 +192,28 @@ class Recorder:
     ) -> list[str | None]:
         """As `Source.short_replies`."""
         chat, marker = self._asides(setup)
-        rules = Rules(chat.tokenizer, self.prompter(setup).generation.stop_tokens, None)
-        jobs = [Job(one_word.encode(chat, marker, one)[0], rules, budget) for one in conversations]
+        rules = StopRules(chat.tokenizer, self.prompt_encoder(setup).generation.stop_tokens, None)
+        jobs = [
+            Job(short_replies.encode(chat, marker, one)[0], rules, budget) for one in conversations
+        ]
         if fitting := [job for job in jobs if self.fits(len(job.prompt_ids) + budget)]:
-            choose_mode(network := self.network)
-            list(Decoder(network, fitting, Sampling()).run())
+            choose_mode(runner := self.runner)
+            list(Decoder(runner, fitting, Sampling()).run())
         return [whole_words(job.answer(), is_cut=job.finish != "stop") for job in jobs]
 
-    def _asides(self, setup: Setup) -> tuple[Chat, Marker | None]:
+    def _asides(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
         """How to ask about an answer. A stock task's prompts have no form for another question."""
-        prompter = self.prompter(setup)
-        return self.spec.chat() if prompter.is_raw else (prompter.chat, prompter.marker)
+        prompt_encoder = self.prompt_encoder(setup)
+        return (
+            self.spec.chat()
+            if prompt_encoder.is_raw
+            else (prompt_encoder.chat, prompt_encoder.marker)
+        )
 
     def finished_job(self, setup: Setup, prompt: list[int], tokens: list[int]) -> Job:
         """For tokens that are taken as one whole answer, whatever the setup's budgets and stops."""
-        own = self.prompter(setup).rules
-        rules = Rules(own.tokenizer, [*own.stop_tokens], own.marker, verbatim=own.verbatim)
+        own = self.prompt_encoder(setup).rules
+        rules = StopRules(own.tokenizer, [*own.stop_tokens], own.marker, verbatim=own.verbatim)
         job = Job(prompt, rules, len(tokens) + 1)
         job.push_all(tokens)
         job.finish = "stop"
@@ -215,9 +236,9 @@ class Recorder:
             yield from self._replay(waiting, quiet_seconds)
 
     def _replay(self, jobs: list[Job], quiet_seconds: float) -> Iterator[Job]:
-        network = self.reader
+        runner = self.reader
         with Progress("Replaying", len(jobs), quiet_seconds) as bar:
-            for job in replay(network, jobs):
+            for job in replay(runner, jobs):
                 bar.add_tokens(len(job.tokens))
                 bar.finish_one()
                 yield job

@@ -20,20 +20,20 @@ from lm_eval_uspace.sources.chat.arguments import (
     refuse_weights_args,
     request_options,
 )
-from lm_eval_uspace.sources.chat.asker import Asker, conversation
-from lm_eval_uspace.sources.chat.client import SERVER_ARGS, Server
+from lm_eval_uspace.sources.chat.client import SERVER_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.completion import TOP, Completion
-from lm_eval_uspace.sources.chat.probe import Probe
-from lm_eval_uspace.sources.chat.reading import ReplyReader
-from lm_eval_uspace.sources.chat.replies import ReplyStore
-from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
+from lm_eval_uspace.sources.chat.completion_store import CompletionStore
+from lm_eval_uspace.sources.chat.probe import ServerProbe
+from lm_eval_uspace.sources.chat.reading import CompletionReader
+from lm_eval_uspace.sources.chat.request_builder import RequestBuilder, conversation
+from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion
 from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields, usable_run
-from lm_eval_uspace.sources.source import Answers, Request, Reuse, Source
-from lm_eval_uspace.sources.watch import FIRST_PAID, Watch
+from lm_eval_uspace.sources.monitor import FIRST_PAID, GenerationMonitor
+from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import Engine, Generation, Setup
+from lm_eval_uspace.store.settings import BackendInfo, GenerationSettings, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
@@ -51,9 +51,9 @@ class ServerSource(CompletionSource):
 
     def __init__(self, replay: Any = None, top_logprobs: int | None = TOP, **args: Any) -> None:
         refuse_unfit_args(args, top_logprobs)
-        self.server = Server(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
+        self.server = ChatClient(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
         self.top_logprobs, self.options = top_logprobs, request_options(args)
-        self.reader = ReplyReader.of(self.options.thinking, self.options.think_end_token)
+        self.reader = CompletionReader.of(self.options.thinking, self.options.think_end_token)
         self.model, self.budget = self.server.model, self.options.max_gen_toks
         # The address is no setting, since a cluster gives each job another.
         own = {
@@ -61,7 +61,7 @@ class ServerSource(CompletionSource):
             "extra_body": hide_secrets(self.server.extra_body),
             "top_logprobs": top_logprobs,
         }
-        self.engine = Engine(
+        self.engine = BackendInfo(
             "api", own | {name: getattr(self.options, name) for name in OF_THINKING}
         )
         self.take_trust(args)
@@ -75,7 +75,7 @@ class ServerSource(CompletionSource):
             )
             self.model = self.recorder.spec.name
         self.log = OnceLogger(__name__)
-        self._store = ReplyStore()
+        self._store = CompletionStore()
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple[Source, Setup]:
@@ -110,7 +110,9 @@ class ServerSource(CompletionSource):
         if run := usable_run(self.root, self.engine):
             return ServerTraits(**legacy.server_traits(run.manifest, self.options.thinking))
         common = self._common_fields() | {"return_token_ids": True}
-        return Probe(self.server, common).find_traits(self.reader.thinking, self.reader.marker)
+        return ServerProbe(self.server, common).find_traits(
+            self.reader.thinking, self.reader.marker
+        )
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         options = self.options
@@ -133,7 +135,7 @@ class ServerSource(CompletionSource):
                 budgets = {kind: int(budget) for kind in budgets}
             removed = [name for name, value in extra.items() if value is None]
             traits = replace(traits, ignored=traits.ignored + removed)
-        generation = Generation(
+        generation = GenerationSettings(
             **asdict(sampling),
             budgets=budgets,
             stop_strings=stops,
@@ -178,27 +180,31 @@ class ServerSource(CompletionSource):
             )
         now = {"base_url": self.server.base_url, "system": setup.system, "form": setup.form}
         run.note({"server": before | now | {"traits": asdict(self.traits)}})
-        self._store = ReplyStore(run)
+        self._store = CompletionStore(run)
 
-    def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
+    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         return not trace.problem and super().accepts(setup, request, cell, trace)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
         """A reply is stored under its request, which shows whether it is the same one."""
         return other.settings.source == self.engine.name
 
-    def reuse(self, setup: Setup, request: Request, cells: Sequence[Cell]) -> Reuse | None:
+    def reuse(
+        self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
+    ) -> ReusePlan | None:
         body = self._asker.body(setup, request)
         for cell in cells:
             if reply := self._store.take_from(cell, request, body, setup.generation.is_greedy):
                 if self.recorder:
-                    return Reuse(cell, "replay")
+                    return ReusePlan(cell, "replay")
                 answer = self._answer(setup, request, reply)
-                return Reuse(cell, "copy", next(self.traces(setup, [(request, answer)]))[1])
+                return ReusePlan(cell, "copy", next(self.traces(setup, [(request, answer)]))[1])
         return None
 
-    def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
-        def has_failed(request: Request) -> bool:
+    def answer(
+        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+    ) -> Answers:
+        def has_failed(request: AnswerRequest) -> bool:
             if request.reuse:
                 return False
             return self._store.has_failed(request, self._asker.body(setup, request))
@@ -207,7 +213,7 @@ class ServerSource(CompletionSource):
         ordered = sorted(requests, key=has_failed)
         first = TRIED_FIRST if self.recorder else 0
         for part in (ordered[:first], ordered[first:]):
-            yield from self.traces(setup, self._replies(setup, part, watch))
+            yield from self.traces(setup, self._replies(setup, part, monitor))
 
     def why_missing(self) -> str:
         return self.server.last_failure or super().why_missing()
@@ -227,8 +233,8 @@ class ServerSource(CompletionSource):
         return self._asker.short_replies(setup, conversations, budget, thinks=thinks)
 
     def _replies(
-        self, setup: Setup, requests: Sequence[Request], watch: Watch
-    ) -> Iterator[tuple[Request, ExternalAnswer]]:
+        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+    ) -> Iterator[tuple[AnswerRequest, ItemCompletion]]:
         """The stored ones, and then the others as they arrive."""
         to_ask = [one for one in requests if not one.reuse]  # Saving a request clears its `reuse`.
         for request in [one for one in requests if one.reuse]:
@@ -240,35 +246,43 @@ class ServerSource(CompletionSource):
         is_of_a_run = to_ask[0].cell is not None and to_ask[0].sample is None
         may_stop = is_of_a_run and len(to_ask) >= FIRST_PAID + self.server.num_concurrent
 
-        def ask(request: Request) -> Completion:
+        def ask(request: AnswerRequest) -> Completion:
             completion = self._reply(setup, request)
-            if may_stop and not watch.has_usable:
-                self._show(watch, setup, request, completion)
+            if may_stop and not monitor.has_usable:
+                self._show(monitor, setup, request, completion)
             return completion
 
-        with watch.over(len(to_ask), is_fresh=False):
+        with monitor.over(len(to_ask), is_fresh=False):
             for request, completion in self.server.each(to_ask, ask):
-                watch.add_tokens(completion.length)
-                watch.finish_one()
+                monitor.add_tokens(completion.length)
+                monitor.finish_one()
                 yield request, self._answer(setup, request, completion)
 
-    def _show(self, watch: Watch, setup: Setup, request: Request, completion: Completion) -> None:
+    def _show(
+        self,
+        monitor: GenerationMonitor,
+        setup: Setup,
+        request: AnswerRequest,
+        completion: Completion,
+    ) -> None:
         if self.recorder:  # The replay counts the tokens.
             completion = replace(completion, length=completion.length or 2)
         stops = setup.generation.stop_strings[request.item.kind]
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
         # A stock task grades a truncated answer too.
         if setup.form == "user" or trace.fault != "truncated":
-            watch.see_paid(trace)
+            monitor.see_paid(trace)
 
-    def _reply(self, setup: Setup, request: Request) -> Completion:
+    def _reply(self, setup: Setup, request: AnswerRequest) -> Completion:
         body, ask = self._asker.body(setup, request), partial(self._asker.checked_reply, setup)
         return self._store.get(request, body, setup.generation.is_greedy, ask)
 
     @cached_property
-    def _asker(self) -> Asker:
+    def _asker(self) -> RequestBuilder:
         has_replay = bool(self.recorder)
-        return Asker(self.server, self._common_fields(), self.traits, has_replay=has_replay)
+        return RequestBuilder(
+            self.server, self._common_fields(), self.traits, has_replay=has_replay
+        )
 
     def _common_fields(self) -> Json:
         return merged_fields(
@@ -279,10 +293,12 @@ class ServerSource(CompletionSource):
             }
         )
 
-    def _answer(self, setup: Setup, request: Request, completion: Completion) -> ExternalAnswer:
+    def _answer(
+        self, setup: Setup, request: AnswerRequest, completion: Completion
+    ) -> ItemCompletion:
         stops = setup.generation.stop_strings[request.item.kind]
         self._look_at(completion, has_stops=bool(stops))
-        return ExternalAnswer(
+        return ItemCompletion(
             request.item, completion, request.name, conversation(setup, request), stops
         )
 
@@ -291,7 +307,7 @@ class ServerSource(CompletionSource):
         for reason in set(completion.lacks.values()) if not completion.is_void else ():
             fix = "The replay gives them" if self.recorder else "Those scores are left out"
             self.log.warning(f"Some scores cannot come from a reply: {reason}. {fix}.")
-        if self.reader != ReplyReader() or not self.reader.split(completion)[0]:
+        if self.reader != CompletionReader() or not self.reader.split(completion)[0]:
             return
         if (
             has_stops

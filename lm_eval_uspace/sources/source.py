@@ -12,11 +12,11 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.model.internals import OF_TASKS, require
 from lm_eval_uspace.sources import SOURCES
-from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import NO_BASIS, Engine, RunSettings, Setup
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.settings import NO_BASIS, BackendInfo, RunSettings, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json
 
@@ -28,7 +28,7 @@ DEFAULT_SEED = 1234  # As lm-eval's.
 
 
 @dataclass(frozen=True)
-class Reuse:
+class ReusePlan:
     """What an earlier cell holds of an answer, and so what is left to do."""
 
     cell: Cell
@@ -38,7 +38,7 @@ class Reuse:
 
 
 @dataclass(eq=False)
-class Request:
+class AnswerRequest:
     """One answer that a source is asked for."""
 
     item: Item
@@ -48,13 +48,13 @@ class Request:
     """Where a source may keep work in progress. `ask` has none."""
     sample: int | None = None
     """The number of a further answer to the same item, for a baseline."""
-    shelf: str = ""
+    artifact_kind: str = ""
     """The folder within the cell under which a sample's work in progress lies."""
     messages: list[Json] | None = None
     """The whole conversation, where it is more than the item's prompt."""
     prompt_ids: list[int] | None = None
     """The prompt's tokens, where an earlier trace has settled them."""
-    reuse: Reuse | None = None
+    reuse: ReusePlan | None = None
 
     @property
     def name(self) -> str:
@@ -66,13 +66,17 @@ class Request:
         purpose = 0 if self.sample is None else f"sample-{self.sample}"
         return stream_seed(self.seed, self.task, self.item.id, purpose)
 
-    def slot(self, kind: str, key: str) -> Slot | None:
+    def artifact(self, kind: str, key: str) -> Artifact | None:
         """Where its work in progress of this kind is kept, if anywhere."""
         ending = ".json" if self.sample is None else f"-{self.sample}.json"
-        return self.cell.slot(self.shelf + kind, self.item.id, key, ending) if self.cell else None
+        return (
+            self.cell.artifact(self.artifact_kind + kind, self.item.id, key, ending)
+            if self.cell
+            else None
+        )
 
 
-Answers = Iterator[tuple[Request, Trace]]
+Answers = Iterator[tuple[AnswerRequest, Trace]]
 
 
 class Source(ABC):
@@ -84,7 +88,7 @@ class Source(ABC):
     model_key = "pretrained"
     """The model argument that names the model."""
     model: str
-    engine: Engine
+    engine: BackendInfo
     recorder: "Recorder | None" = None
     """The model's weights, where they are at hand."""
     seed: int | None = None
@@ -99,7 +103,9 @@ class Source(ABC):
         """How to ask our own tasks' questions, from `--gen_kwargs` and the system instruction."""
 
     @abstractmethod
-    def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
+    def answer(
+        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+    ) -> Answers:
         """Yield each request with its trace as soon as it has one. One that fails is left out."""
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
@@ -113,10 +119,10 @@ class Source(ABC):
         prompt = {"format": setup.form, "system": setup.system}
         return RunSettings(self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS)
 
-    def check(self, setup: Setup, requests: Sequence[Request]) -> None:  # noqa: B027
+    def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:  # noqa: B027
         """Raise what can be known of one task's requests before any is answered or stored."""
 
-    def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
+    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Whether a trace in a cell of this very run answers the request as it stands."""
         return trace.item.prompt == request.item.prompt
 
@@ -124,7 +130,9 @@ class Source(ABC):
         """Whether the other run's answers are this one's, as far as both go."""
         return not other.differences(run.settings, of_tokens=True)
 
-    def reuse(self, setup: Setup, request: Request, cells: Sequence[Cell]) -> Reuse | None:
+    def reuse(
+        self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
+    ) -> ReusePlan | None:
         """The best of what these cells, of the same task and seed, hold for the request."""
         return None
 
@@ -177,9 +185,9 @@ class Source(ABC):
         return self.recorder.short_replies(setup, conversations, budget)
 
 
-def requests_for(task: TaskItems) -> list[Request]:
+def requests_for(task: TaskItems) -> list[AnswerRequest]:
     """For `Source.check`, which looks at no seed and no cell."""
-    return [Request(item, task.name, 0) for item in task.items]
+    return [AnswerRequest(item, task.name, 0) for item in task.items]
 
 
 def source_class(name: str) -> type[Source]:

@@ -53,7 +53,7 @@ def adopt(job: Job, item: Item, cell: Cell, run: Run, *, reread: bool) -> bool:
     key = stash_key(job.prompt_ids, job.stream, then.budget(item.kind))
     # Bare tokens do not show which of them were forced.
     is_alike = then.think_budget is None or then.forcing == run.settings.forcing
-    if kept := is_alike and cell.slot("generated", item.id, key).read():
+    if kept := is_alike and cell.artifact("generated", item.id, key).read():
         _adopt_tokens(job, kept["tokens"], None)
     return bool(kept)
 

@@ -20,13 +20,13 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.loading import LM_EVAL_DEFAULT_DEVICE, refuse_unsupported
 from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
-from lm_eval_uspace.model.prompter import choose_setup
+from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.local import LocalSource, show
+from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import requests_for
-from lm_eval_uspace.sources.watch import Watch
 from lm_eval_uspace.store.run import Run, find_run
-from lm_eval_uspace.store.settings import Engine, Sampling, Setup
+from lm_eval_uspace.store.settings import BackendInfo, Sampling, Setup
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.subprocesses import child_command, child_environment
@@ -62,7 +62,7 @@ MOST_BATCHED_TOKENS = 2048
 class VllmSource(LocalSource):
     """It yields no job before vLLM has exited, so that the replay has the GPU to itself."""
 
-    engine = Engine("vllm")
+    engine = BackendInfo("vllm")
 
     def __init__(self, pretrained: str, **args: Any) -> None:
         refuse_unsupported(args)
@@ -107,7 +107,9 @@ class VllmSource(LocalSource):
             )
         self.args = theirs
         """vLLM's own arguments, passed through."""
-        self.engine = Engine("vllm", {k: v for k, v in theirs.items() if k not in NEUTRAL_ARGS})
+        self.engine = BackendInfo(
+            "vllm", {k: v for k, v in theirs.items() if k not in NEUTRAL_ARGS}
+        )
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """`max_model_len` cuts the default budgets only where these items need that."""
@@ -140,13 +142,17 @@ class VllmSource(LocalSource):
             del ours["max_length"]
         return {"model_args": ours, "vllm_args": self.engine.options}
 
-    def generate(self, jobs: Sequence[Job], sampling: Sampling, watch: Watch) -> Iterator[Job]:
+    def generate(
+        self, jobs: Sequence[Job], sampling: Sampling, monitor: GenerationMonitor
+    ) -> Iterator[Job]:
         # vLLM cannot write the marker for a model, so forced traces take a second round.
         waiting: Sequence[Job] = jobs
         while requests := {job: request for job in waiting if (request := _request(job))}:
             self.recorder.unload()
-            watch.over(len(requests), is_fresh=not any(one["tokens"] for one in requests.values()))
-            failed = set(self._run_child(requests, sampling, watch))
+            monitor.over(
+                len(requests), is_fresh=not any(one["tokens"] for one in requests.values())
+            )
+            failed = set(self._run_child(requests, sampling, monitor))
             waiting = [job for job in requests if job not in failed]
         for job in jobs:
             latest = _latest(job)
@@ -155,16 +161,18 @@ class VllmSource(LocalSource):
                 job.finish = latest.finish
                 yield job
 
-    def _run_child(self, requests: dict[Job, Json], sampling: Sampling, watch: Watch) -> list[Job]:
+    def _run_child(
+        self, requests: dict[Job, Json], sampling: Sampling, monitor: GenerationMonitor
+    ) -> list[Job]:
         """Returns the jobs for which vLLM gave nothing."""
         waiting = [*requests]
-        with _child(self._plan(requests, sampling)) as child, watch:
+        with _child(self._plan(requests, sampling)) as child, monitor:
             running = True
             while running:
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(1)
                 running = child.poll() is None
-                waiting = [job for job in waiting if not _arrived(job, requests[job], watch)]
+                waiting = [job for job in waiting if not _arrived(job, requests[job], monitor)]
         if child.returncode and waiting:
             raise UspaceError(
                 f"vLLM stopped with status {child.returncode}; its own message is above. Finished "
@@ -270,13 +278,13 @@ def _request(job: Job) -> Json | None:
     }
 
 
-def _arrived(job: Job, request: Json, watch: Watch) -> bool:
+def _arrived(job: Job, request: Json, monitor: GenerationMonitor) -> bool:
     kept = job.stash.read() if job.stash else None
     new = len(kept["tokens"]) - len(request["tokens"]) if kept else -1
     if new < 0 or (new == 0 and request["tokens"]):
         return False
-    watch.add_tokens(new)
-    show(_latest(job), watch)
+    monitor.add_tokens(new)
+    show(_latest(job), monitor)
     return True
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.utils.files import Json
 
 
@@ -30,7 +30,7 @@ def generate(plan: Json) -> None:
         for output in engine.step():
             if output.finished and output.outputs[0].finish_reason in ("stop", "length"):
                 request = plan["requests"][int(output.request_id)]
-                stash = Slot(Path(request["stash"]), request["key"])
+                stash = Artifact(Path(request["stash"]), request["key"])
                 stash.write({"tokens": [*request["tokens"], *output.outputs[0].token_ids]})
 
 

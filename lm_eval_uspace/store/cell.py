@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
 from lm_eval_uspace.data.logs import TaskVerdicts
 from lm_eval_uspace.store import legacy
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.trace_file import DamagedTraceError, read_trace, write_trace
 from lm_eval_uspace.utils.errors import UspaceError
@@ -103,7 +103,7 @@ class Cell:
 
     def note_failure(self, item_id: str) -> None:
         """Note that the item was asked for in vain. It is `missing` until it has a trace."""
-        self.slot("failed", item_id, "").write({"id": item_id})
+        self.artifact("failed", item_id, "").write({"id": item_id})
 
     def failed(self) -> set[str]:
         return set(self.records("failed"))
@@ -144,9 +144,11 @@ class Cell:
     def trace_path(self, item_id: str) -> Path:
         return self.path / f"{file_stem(item_id)}.safetensors"
 
-    def slot(self, shelf: str, item_id: str, key: str, ending: str = ".json") -> Slot:
-        """Where the folder `shelf` keeps what it has for an item."""
-        return Slot(self.path / shelf / f"{file_stem(item_id)}{ending}", key)
+    def artifact(
+        self, artifact_kind: str, item_id: str, key: str, ending: str = ".json"
+    ) -> Artifact:
+        """Where the folder `artifact_kind` keeps what it has for an item."""
+        return Artifact(self.path / artifact_kind / f"{file_stem(item_id)}{ending}", key)
 
     def task_verdicts(self, item_id: str, response: object) -> TaskVerdicts:
         """What a stock task made of this very response. Empty if it has not judged it."""
@@ -166,20 +168,20 @@ class Cell:
         predictions: Json | None = None,
     ) -> None:
         """`predictions` are by the filter's name."""
-        slot = self._task_slot(item_id, response)
+        artifact = self._task_slot(item_id, response)
         record: Json = {"id": item_id, "verdicts": verdicts}
         record |= {"predictions": predictions} if predictions else {}
-        if json.dumps(slot.read()) != json.dumps(record | {"key": slot.key}):
-            slot.write(record)
+        if json.dumps(artifact.read()) != json.dumps(record | {"key": artifact.key}):
+            artifact.write(record)
 
-    def _task_slot(self, item_id: str, response: object) -> Slot:
+    def _task_slot(self, item_id: str, response: object) -> Artifact:
         """These lie in the cell, as they rest on the task's documents, filters and metrics."""
-        return self.slot(TASK_VERDICTS, item_id, digest([self.items.content_sha256, response]))
+        return self.artifact(TASK_VERDICTS, item_id, digest([self.items.content_sha256, response]))
 
-    def records(self, shelf: str) -> dict[str, Json]:
-        """All that `shelf` holds as JSON, by item id, whatever its keys."""
+    def records(self, artifact_kind: str) -> dict[str, Json]:
+        """All that `artifact_kind` holds as JSON, by item id, whatever its keys."""
         records = {}
-        for path in filter(is_ours, sorted((self.path / shelf).glob("*.json"))):
+        for path in filter(is_ours, sorted((self.path / artifact_kind).glob("*.json"))):
             try:
                 record = read_json(path)
                 records[record["id"]] = record

@@ -19,7 +19,7 @@ from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell, read_json
 from lm_eval_uspace.store.settings import COMPLETIONS, NO_BASIS, RunSettings
-from lm_eval_uspace.store.trace import Floats32, Origin, Trace
+from lm_eval_uspace.store.trace import AnswerOrigin, Floats32, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, write_atomically, write_json
 
@@ -91,13 +91,13 @@ class Run:
         return legacy.settings_of(self.manifest)
 
     @cached_property
-    def origin(self) -> Origin:
+    def origin(self) -> AnswerOrigin:
         served = self.manifest.get("server", {}).get("served_model", "")
         if self.settings.engine and self.settings.imported_from == COMPLETIONS:
             served = self.settings.engine.options["model"]
         noted = self.manifest.get("requests", {})
         requests = {name: own for name, own in noted.items() if len(own) <= MOST_REQUEST_VALUES}
-        return Origin(self.model, self.settings.to_json(), served, requests=requests)
+        return AnswerOrigin(self.model, self.settings.to_json(), served, requests=requests)
 
     def differences(self, settings: RunSettings, *, of_tokens: bool = False) -> list[str]:
         """The settings in which it differs from these, or only those that change its tokens."""

@@ -21,7 +21,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationSettings:
     """How a run samples, and when an answer ends."""
 
     temperature: float
@@ -56,7 +56,7 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class Marker:
+class ThinkingMarker:
     """What ends the thinking."""
 
     text: str
@@ -68,7 +68,7 @@ class Marker:
 class Setup:
     """One way of asking a model, whatever its source: the part of the settings that a task sets."""
 
-    generation: Generation
+    generation: GenerationSettings
     system: str | None = None
     form: Literal["user", "task", "messages", "raw"] = "user"
     """What an item's prompt is. For our tasks it is a `user` turn.
@@ -76,7 +76,7 @@ class Setup:
     A stock task writes it: for a server as one `task` text or as `messages` in JSON, and for
     local weights as `raw` text that needs no further template.
     """
-    marker: Marker | None = None
+    marker: ThinkingMarker | None = None
     """For a `raw` prompt, what ends the thinking. Otherwise the chat template tells."""
     template_args: Json = field(default_factory=dict)
     """For a `raw` prompt, what it was rendered and tokenised with."""
@@ -86,7 +86,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Engine:
+class BackendInfo:
     """What generated the answers: a source's name, and those of its options that change them."""
 
     name: str
@@ -110,14 +110,14 @@ class WeightsIdentity:
 class RunSettings:
     """A run folder holds the answers under one such value, whose hash ends the folder's name."""
 
-    engine: Engine | None = None
+    engine: BackendInfo | None = None
     """None where options are ranked by likelihood, and nothing is generated."""
     weights: WeightsIdentity | None = None
     """None for answers from a server or a file that were not replayed."""
     prompt: Json = field(default_factory=dict)
     """Its `format`, and what else makes an item's text into the model's prompt."""
-    marker: Marker | None = None
-    generation: Generation | None = None
+    marker: ThinkingMarker | None = None
+    generation: GenerationSettings | None = None
     basis: Json | None = None
     """The recipe of the basis, or `NO_BASIS`."""
     block: int | None = None
@@ -131,11 +131,13 @@ class RunSettings:
             one.name: stored[one.name] for one in fields(WeightsIdentity) if one.name in stored
         }
         return cls(
-            engine=Engine(engine.pop("name"), engine) if engine else None,
+            engine=BackendInfo(engine.pop("name"), engine) if engine else None,
             weights=WeightsIdentity(**weights) if weights else None,
             prompt=stored.get("prompt", {}),
-            marker=Marker(**stored["marker"]) if stored.get("marker") else None,
-            generation=Generation(**stored["generation"]) if "generation" in stored else None,
+            marker=ThinkingMarker(**stored["marker"]) if stored.get("marker") else None,
+            generation=GenerationSettings(**stored["generation"])
+            if "generation" in stored
+            else None,
             basis=stored.get("basis"),
             block=stored.get("block"),
             reading={key: stored[key] for key in ("thinking", "stop_strings") if key in stored},

@@ -35,7 +35,7 @@ MOST_MISSING = 0.01
 
 
 @dataclass(frozen=True)
-class Origin:
+class AnswerOrigin:
     """What gave an answer, as far as that is known. A gate checks it."""
 
     model: str
@@ -104,7 +104,7 @@ class Trace:
     """How many tokens a server counted but did not list. The last places stand for them."""
     problem: str | None = None
     """Why a server's reply, which is kept, is not the model's whole answer to the prompt."""
-    origin: Origin | None = field(default=None, repr=False)
+    origin: AnswerOrigin | None = field(default=None, repr=False)
     """Set as it is read from a run, or given by `ask`. Its file does not hold it."""
 
     @cached_property

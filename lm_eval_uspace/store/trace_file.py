@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.store.trace import Origin, Trace
+from lm_eval_uspace.store.trace import AnswerOrigin, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
 
@@ -45,7 +45,7 @@ def write_trace(path: Path, trace: Trace) -> None:
     write_atomically(path, save(arrays))
 
 
-def read_trace(path: Path, origin: Origin | None = None) -> Trace:
+def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
     try:
         arrays = load(path.read_bytes())
         if arrays.pop("sha256").tobytes() != _checksum(arrays):

@@ -87,8 +87,8 @@ def answer_name(cell: Cell, trace: Trace) -> str:
 
 def file_name(rule: str, cell: Cell, trace: Trace) -> str:
     """A rule's verdict also rests on the gold, and a label on the instruction."""
-    gold = [trace.item.kind, trace.item.golds, cell.items.is_stock]
-    instruction = cell.task if cell.items.is_stock else cell.items.wording
+    gold = [trace.item.kind, trace.item.golds, cell.items.is_builtin]
+    instruction = cell.task if cell.items.is_builtin else cell.items.wording
     return f"{answer_name(cell, trace)}-{digest(instruction if rule == LABELS else gold)[:12]}.json"
 
 

@@ -29,7 +29,7 @@ class _Formatter(logging.Formatter):
         return f"uspace: {warning}{without_escapes(record.getMessage())}"
 
 
-def say(text: str) -> None:
+def print_safely(text: str) -> None:
     """Print a command's output, in which users' and models' text stays text."""
     encoding = sys.stdout.encoding or "utf-8"
     print(without_escapes(text).encode(encoding, "replace").decode(encoding), flush=True)

@@ -43,7 +43,7 @@ def file_digest(path: Path) -> str:
     return checksum.hexdigest()
 
 
-def bundled(folder: str) -> Path:
+def bundled_folder(folder: str) -> Path:
     """`tasks` or `configs`: inside the package once installed, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / folder if (package / folder).is_dir() else package.parent / folder

@@ -10,39 +10,39 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
 
-NONE = "n/a"
+NOT_AVAILABLE = "n/a"
 NAMED_SET = re.compile(r"(?P<task>.+?)(?: \((?P<file>.+)\))?(?: \[(?P<tag>[0-9a-f]{8})\])?")
 """A task as a report names it: with its file among several, and its tag among versions."""
 _METRICS = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
 
 
 def percent(value: float, *, signed: bool = False) -> str:
-    return NONE if math.isnan(value) else f"{100 * value:{'+' if signed else ''}.1f}"
+    return NOT_AVAILABLE if math.isnan(value) else f"{100 * value:{'+' if signed else ''}.1f}"
 
 
-def between(low: float, high: float, *, signed: bool = False) -> str:
+def interval_bounds(low: float, high: float, *, signed: bool = False) -> str:
     if math.isnan(low):
         return ""
     return f"({percent(low, signed=signed)}, {percent(high, signed=signed)})"
 
 
-def level(value: float) -> str:
+def confidence_level(value: float) -> str:
     return f"{100 * value:.4g}%"
 
 
-def when(date: datetime) -> str:
+def utc_time(date: datetime) -> str:
     return f"{date:%Y-%m-%d %H:%M} UTC"
 
 
-def count(n: int, noun: str) -> str:
+def counted(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
-def part(n: int, total: int) -> str:
+def part_of_total(n: int, total: int) -> str:
     return f"{n:,}" if n == total else f"{n:,} of {total:,}"
 
 
-def listed(names: Iterable[str]) -> str:
+def join_with_and(names: Iterable[str]) -> str:
     *first, last = list(names)
     return f"{', '.join(first)} and {last}" if first else last
 
@@ -84,7 +84,7 @@ def without_escapes(text: str) -> str:
 
 
 def with_interval(found: "Interval | Comparison", *, signed: bool = False) -> str:
-    bounds = between(found.low, found.high, signed=signed)
+    bounds = interval_bounds(found.low, found.high, signed=signed)
     return f"{percent(found.value, signed=signed)} {bounds}".strip()
 
 

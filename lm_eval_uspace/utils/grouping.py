@@ -7,7 +7,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 
-def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+def group_by(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     """The values under each key. Keys and values stay in the order in which they came."""
     groups: dict[K, list[T]] = {}
     for value in values:

@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lm_eval_uspace import UspaceError, auroc, load_gate
-from lm_eval_uspace.analysis.calibration import Labelled, calibrate
+from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import with_fitted
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats import logistic, risk
@@ -151,7 +151,10 @@ def test_the_true_risk_is_missed_no_more_often_than_the_level_allows(seeds):
             np.tile(rng.random(300) < 0.201, seeds),
             np.tile(rng.normal(size=(300, 2)), (seeds, 1)),
         )
-        misses += calibrate(Labelled(features, wrong, items, names), 0.2, 0.9).threshold is not None
+        misses += (
+            calibrate(CalibrationData(features, wrong, items, names), 0.2, 0.9).threshold
+            is not None
+        )
     assert misses <= 20
 
 

@@ -18,12 +18,13 @@ from reference_data import reference_file
 from scipy.stats import binomtest
 from stub_server import Stub, completion, entry
 
-from lm_eval_uspace import UspaceError, api_model, load_gate, load_model, load_runs, score
-from lm_eval_uspace.analysis.promise import Promise
+from lm_eval_uspace import UspaceError, load_gate, load_model, load_runs, score
+from lm_eval_uspace.analysis.gate_conditions import GateConditions
+from lm_eval_uspace.api import model as api_model
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.data.prompts import worded
-from lm_eval_uspace.store.trace import Origin
+from lm_eval_uspace.store.trace import AnswerOrigin
 
 
 def uspace(*words):
@@ -325,8 +326,8 @@ def test_a_gate_from_a_batch_without_its_requests_makes_up_no_wording(service, t
     ],
 )
 def test_a_models_name_may_lack_its_folder_but_not_have_another(name, is_same):
-    promise = Promise("/ckpt/run1/final", None, [], "", [])
-    assert (promise.why_not(Origin(name), None, reads_lens=False) is None) == is_same
+    promise = GateConditions("/ckpt/run1/final", None, [], "", [])
+    assert (promise.why_not(AnswerOrigin(name), None, reads_lens=False) is None) == is_same
 
 
 @pytest.fixture

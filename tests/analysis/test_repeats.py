@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import interval, load_gate
 from lm_eval_uspace.analysis.calibration import make_gate
-from lm_eval_uspace.analysis.read.inputs import Inputs
+from lm_eval_uspace.analysis.read.inputs import ReportInputs
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, measure, resample
@@ -91,7 +91,7 @@ def test_with_every_question_five_times_gates_miss_no_more_often_than_their_leve
         scores = {"length": np.ones(2500), "score": score}
         cell = ScoredCell("m", "t", "", ids, np.full(2500, "scored"), wrong, scores, tmp_path)
         gate, _ = make_gate(
-            [replace(cell, questions=questions)], Inputs([], "", [], set(), {}), 0.1, 0.9
+            [replace(cell, questions=questions)], ReportInputs([], "", [], set(), {}), 0.1, 0.9
         )
         grid = score_of_new[order][::200]
         kept = 200 * sum(not gate.defers({"length": 1, "score": value}) for value in grid)

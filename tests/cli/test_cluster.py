@@ -27,7 +27,7 @@ from lm_eval_uspace.model import memory
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import open_source
-from lm_eval_uspace.store.settings import Generation, Setup
+from lm_eval_uspace.store.settings import GenerationSettings, Setup
 
 
 def test_three_shards_in_processes_of_which_one_is_killed_equal_one_run(thinker, tmp_path):
@@ -152,7 +152,7 @@ def test_check_and_fetch_take_a_config_and_flags_replace_its_keys(thinker, tmp_p
 
 
 def test_the_estimate_spans_the_real_budget_where_the_trial_cut_answers_off():
-    setup = Setup(Generation(0, 1, 0, {"short": 1000}, {}, []))
+    setup = Setup(GenerationSettings(0, 1, 0, {"short": 1000}, {}, []))
     cut = replace(
         make_trace(np.random.default_rng(0), "q", wrong=False, tokens=100), finish="length"
     )

@@ -22,7 +22,7 @@ from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model import internals
 from lm_eval_uspace.model import spec as specs
-from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.local import LocalSource
@@ -54,7 +54,7 @@ def test_lens_off_needs_no_basis_and_a_lens_can_follow(thinker, tmp_path, monkey
 
     evaluate(thinker, tmp_path / "direct", limit=40)
     with monkeypatch.context() as patch:
-        patch.setattr(Network, "forward", refuse)
+        patch.setattr(ModelRunner, "forward", refuse)
         folder = evaluate(thinker, runs, limit=40)["config"]["uspace_runs"][0]["folder"]
         evaluate(thinker, tmp_path / "direct", limit=40, model_args={"lens": "off"})
     direct = next(run for run in load_runs(tmp_path / "direct") if run.basis is not None)
@@ -167,7 +167,7 @@ def test_mistral3_runs_as_its_text_model(tmp_path):
     loaded = load_model(tiny.save(model, tmp_path))
     trace = loaded.ask("Why?", max_gen_toks=9).trace
     plain.assert_trace_matches(trace, model, loaded.block, loaded.basis.astype(np.float64))
-    assert loaded.source.recorder.network.mode == "batched"
+    assert loaded.source.recorder.runner.mode == "batched"
 
 
 def test_an_internal_of_lm_eval_that_is_gone_is_named(monkeypatch):

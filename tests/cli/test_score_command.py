@@ -28,9 +28,9 @@ from lm_eval_uspace.scores.baselines import feature_gaps
 from lm_eval_uspace.scores.baselines.gap_states import GapStates
 from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.store.added import added_scores
 from lm_eval_uspace.store.cell import file_stem
 from lm_eval_uspace.store.settings import Sampling
+from lm_eval_uspace.store.stored_scores import stored_scores
 
 ALL = ",".join(METHODS)
 FEW = ("--samples", 4, "--tokur_passes", 3)
@@ -82,7 +82,7 @@ def cell_of(folder, task=None):
 
 
 def records(folder, name, task=None):
-    (added,) = [one for one in added_scores(cell_of(folder, task)) if name in one.scores]
+    (added,) = [one for one in stored_scores(cell_of(folder, task)) if name in one.scores]
     return added.records()
 
 
@@ -107,7 +107,7 @@ def forbid_weights(monkeypatch):
 def test_the_report_has_every_baseline_with_its_stored_values(scored, tmp_path):
     report = Report(tmp_path, scored)
     rows = report.rows("items", status="scored")
-    names = [name for added in added_scores(cell_of(scored)) for name in added.scores]
+    names = [name for added in stored_scores(cell_of(scored)) for name in added.scores]
     assert len(names) == 10
     for name in set(names) - {"verbal"}:  # This model never states a number.
         shown, stored = {r["id"]: float(r[name]) for r in rows if r[name]}, values(scored, name)
@@ -123,8 +123,10 @@ def test_samples_are_the_engines_own_at_temperature_1(scored):
     trace = cell.read(min(values(scored, "sentence_sar")))
     for index, stored in enumerate(samples_of(scored, trace.item_id)):
         stream = stream_seed(cell.seed, cell.task, trace.item_id, f"sample-{index}")
-        job = Job(trace.prompt_ids.tolist(), recorder.prompter(setup).rules, budget, stream=stream)
-        generate(recorder.network, [job], Sampling(temperature=1.0))
+        job = Job(
+            trace.prompt_ids.tolist(), recorder.prompt_encoder(setup).rules, budget, stream=stream
+        )
+        generate(recorder.runner, [job], Sampling(temperature=1.0))
         assert (stored["answer"], stored["length"]) == (job.answer(), len(job.logprob))
         assert not stored["finished"] or stored["logprob"] == pytest.approx(job.logprob.sum())
     assert index == 3

@@ -12,9 +12,9 @@ import pytest
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.tables import reading
 from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import Columns
+from lm_eval_uspace.data.tables.table import ColumnSpec
 
-COLUMNS = Columns([("a", "first"), ("b",)], {})
+COLUMNS = ColumnSpec([("a", "first"), ("b",)], {})
 
 
 @pytest.fixture

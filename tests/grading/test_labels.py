@@ -17,7 +17,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.grading import judge
 from lm_eval_uspace.grading import model_judges as judges
-from lm_eval_uspace.grading.judge import Doubt
+from lm_eval_uspace.grading.judge import JudgeQuery
 
 AWKWARD = ["=1+1", "007", "2.50", "true", 'Łódź; "Oman"\r\n\tor 東京 🙂', "'quoted", "x" * 40_000]
 
@@ -259,7 +259,7 @@ def test_a_named_entailment_model_gives_its_own_probability(tmp_path):
         verdict = grade(
             "triviaqa", text, gold="Oslo", question="Where?", rule="judge", judge=str(tmp_path)
         )
-        claims = judges.claims(Doubt("Where?", text, {}), "Oslo")
+        claims = judges.claims(JudgeQuery("Where?", text, {}), "Oslo")
         chance = alone(*claims).logits.softmax(-1)[0, 1].item()
         assert verdict.correct == (chance >= judges.LEAST_ENTAILED_SYNONYM)
         assert f"entailed {chance:.3f}" in verdict.reason

@@ -13,12 +13,12 @@ from scipy.special import softmax
 from stub_server import Stub, completion
 
 from lm_eval_uspace import grade
-from lm_eval_uspace.utils.files import bundled
+from lm_eval_uspace.utils.files import bundled_folder
 
 
 def test_careful_decides_and_a_benchmark_has_the_papers_accuracy_beside_it(tmp_path):
     assert not grade("triviaqa", "It is in Romania.", gold="Oman").correct
-    assert yaml.safe_load((bundled("configs") / "paper.yaml").read_text())["metadata"] == {
+    assert yaml.safe_load((bundled_folder("configs") / "paper.yaml").read_text())["metadata"] == {
         "grading": "paper"
     }
     answer = {"value": "Oman", "normalized_aliases": ["oman"]}

@@ -20,7 +20,7 @@ from lm_eval_uspace.harness.metrics import Aggregations
 from lm_eval_uspace.model.loading import choose_device
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.trace import STATUSES
-from lm_eval_uspace.utils.files import bundled
+from lm_eval_uspace.utils.files import bundled_folder
 
 
 @pytest.fixture
@@ -193,7 +193,7 @@ def test_a_mistake_is_refused_before_the_weights_load(flags, args, fix, run, no_
     ("line", "fix"), [("repeats: 3", "--seed"), ("description: Be sure.", "`prompt` in")]
 )
 def test_a_variant_of_our_task_cannot_change_it_silently(line, fix, run, tmp_path, no_weights):
-    base = bundled("tasks") / "uspace_demo.yaml"
+    base = bundled_folder("tasks") / "uspace_demo.yaml"
     (tmp_path / "mine.yaml").write_text(f"include: {base}\ntask: mine\n{line}\n")
     with pytest.raises(UspaceError, match=fix):
         run("--include_path", tmp_path, tasks="mine")
@@ -238,7 +238,7 @@ def test_stock_tasks_give_exactly_what_hf_gives(flags, run, tmp_path):
 
 def test_the_smoke_run_file_works(thinker, tmp_path):
     args = f"pretrained={thinker},run_dir={tmp_path}"
-    command("--config", bundled("configs") / "smoke.yaml", "--model_args", args, limit=None)
+    command("--config", bundled_folder("configs") / "smoke.yaml", "--model_args", args, limit=None)
     assert len(traces_by_id(tmp_path)) == 32
 
 

@@ -24,7 +24,7 @@ from lm_eval_uspace import UspaceError, load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.store.added import added_scores
+from lm_eval_uspace.store.stored_scores import stored_scores
 
 METRIC = {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}
 FIRST_WORD = [{"function": "regex", "regex_pattern": r"(\w+)"}, {"function": "take_first"}]
@@ -188,7 +188,7 @@ def test_thinking_is_hidden_and_results_report_and_scikit_learn_agree(
         )
         == 0
     )
-    for added in added_scores(run.cells()[0]):
+    for added in stored_scores(run.cells()[0]):
         assert any(None not in record["values"].values() for record in added.records().values())
     forbid_weights(monkeypatch)
     assert bench(thinker, *flags, *chosen, limit=None)["results"]["say"] == pytest.approx(

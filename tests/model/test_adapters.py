@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_eval_uspace import UspaceError, load_runs
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.store.added import added_scores
+from lm_eval_uspace.store.stored_scores import stored_scores
 
 
 def lora(**options):
@@ -37,7 +37,7 @@ def added_values(run):
     (cell,) = run.cells()
     return {
         (item_id, name): record["values"][name]
-        for added in added_scores(cell)
+        for added in stored_scores(cell)
         for item_id, record in added.records().items()
         for name in added.scores
     }

@@ -1,7 +1,7 @@
 import pytest
 import tiny
 
-from lm_eval_uspace.model.chat import Chat
+from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.thinking import Marker, closing_text
 
@@ -21,7 +21,7 @@ def template(*, closes=None, field="reasoning_content", off=""):
 
 
 def closing(text, marker="</think>", form="template"):
-    chat = Chat(tiny.tokenizer(text), form, {"enable_thinking": True})
+    chat = ChatFormatter(tiny.tokenizer(text), form, {"enable_thinking": True})
     return closing_text(chat, Marker(marker, None))
 
 

@@ -11,9 +11,9 @@ from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.options import find_profile, merge_options
-from lm_eval_uspace.model.prompter import Prompter, choose_setup
+from lm_eval_uspace.model.prompt_encoder import PromptEncoder, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.utils.files import bundled
+from lm_eval_uspace.utils.files import bundled_folder
 
 MODEL = tiny.random_model()
 PLAIN = tiny.PLAIN_TEMPLATE
@@ -37,7 +37,7 @@ CHANNELS = "{# <|channel|>analysis<|message|> #}" + PLAIN
 
 def setup_of(template, *, gen_kwargs=None, system=None, added=("<think>", "</think>"), **args):
     spec = ModelSpec(MODEL, tokenizer=tiny.tokenizer(template, added), **args)
-    return Prompter(spec, choose_setup(spec, gen_kwargs or {}, system))
+    return PromptEncoder(spec, choose_setup(spec, gen_kwargs or {}, system))
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):
     folder = tiny.save(MODEL, tmp_path, None, added=controls)
     (tmp_path / "SYSTEM_PROMPT.txt").write_text("a[THINK]b[/THINK]c")
     spec = ModelSpec(folder, profile="magistral-small-2507")
-    setup = Prompter(spec, choose_setup(spec, {}))
+    setup = PromptEncoder(spec, choose_setup(spec, {}))
     assert setup.chat.tokenizer.convert_ids_to_tokens(setup.chat.encode("q")) == [
         "<bos>", "[SYSTEM_PROMPT]", "a", "[THINK]", "b", "[/THINK]", "c", "[/SYSTEM_PROMPT]",
         "[INST]", "q", "[/INST]", "[THINK]",
@@ -200,7 +200,7 @@ def test_a_bad_profile_is_refused(text, fix, tmp_path):
 
 def test_run_files_name_models_that_have_a_profile():
     for name in ("paper", "qwen3.5-4b"):
-        config = yaml.safe_load((bundled("configs") / f"{name}.yaml").read_text())
+        config = yaml.safe_load((bundled_folder("configs") / f"{name}.yaml").read_text())
         assert find_profile(config["model_args"]["pretrained"], None)
 
 

@@ -19,7 +19,7 @@ from lm_eval_uspace import UspaceError, load_model, load_runs
 from lm_eval_uspace.harness.local_model import UspaceHF
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.utils.files import bundled, digest, file_digest
+from lm_eval_uspace.utils.files import bundled_folder, digest, file_digest
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def args(tmp_path):
 
 def run_of(lm):
     """The folder that one more evaluation of this very object uses."""
-    manager = TaskManager(include_path=bundled("tasks"), include_defaults=False)
+    manager = TaskManager(include_path=bundled_folder("tasks"), include_defaults=False)
     results = lm_eval.simple_evaluate(lm, tasks=["uspace_demo"], limit=2, task_manager=manager)
     (used,) = results["config"]["uspace_runs"]
     return load_runs(used["folder"])[0]

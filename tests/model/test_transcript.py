@@ -9,17 +9,17 @@ from transformers import PreTrainedTokenizerFast
 
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.leaks import HARMONY
-from lm_eval_uspace.model.transcript import Rules, Transcript
+from lm_eval_uspace.model.transcript import StopRules, Transcript
 from lm_eval_uspace.sources.local import show
-from lm_eval_uspace.sources.watch import FIRST, Watch
-from lm_eval_uspace.store.settings import Marker
+from lm_eval_uspace.sources.watch import FIRST, GenerationMonitor
+from lm_eval_uspace.store.settings import ThinkingMarker
 
 WORDS = tiny.tokenizer()
-THINK = Marker("</think>", WORDS.convert_tokens_to_ids("</think>"))
+THINK = ThinkingMarker("</think>", WORDS.convert_tokens_to_ids("</think>"))
 
 
 def transcribe(text, marker=THINK, *, words=WORDS, budget=999, stops=()):
-    transcript = Transcript(Rules(words, [words.eos_token_id], marker), budget, stops)
+    transcript = Transcript(StopRules(words, [words.eos_token_id], marker), budget, stops)
     transcript.push_all(words.encode(text, add_special_tokens=False))
     return transcript
 
@@ -44,14 +44,14 @@ def test_finish_markers_readout_and_answer(text, marker, budget, expected):
 @pytest.mark.parametrize(("last", "answer"), [(">", "Rome"), (">\n", "Rome"), (">It", "It Rome")])
 def test_a_spelt_out_marker_is_read_at_its_last_token_even_if_that_merges(last, answer):
     words = tiny.tokenizer(added=["</", "think", ">\n", ">It"])
-    got = transcribe(f" so></think{last} Rome><eos>", Marker("</think>", None), words=words)
+    got = transcribe(f" so></think{last} Rome><eos>", ThinkingMarker("</think>", None), words=words)
     assert (got.markers, got.readout, got.answer()) == (1, 4, answer + ">")
 
 
 def test_the_six_tokens_of_gpt_oss_are_one_marker():
     added = ["<|end|>", "<|start|>", "assistant", "<|channel|>", "final", "<|message|>"]
     text = f"<|channel|>x<|message|> hmm{HARMONY} Rome<eos>"
-    got = transcribe(text, Marker(HARMONY, None), words=tiny.tokenizer(added=added))
+    got = transcribe(text, ThinkingMarker(HARMONY, None), words=tiny.tokenizer(added=added))
     assert (got.markers, got.readout, got.answer()) == (1, 9, "Rome")
 
 
@@ -78,7 +78,7 @@ def test_pieces_join_to_the_text_whatever_the_bytes():
 def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker, said, caplog):
     bad, sound = transcribe(text, marker, budget=4), transcribe("</think> A<eos>")
     for first, warned in ((sound, False), (bad, True)):
-        with Watch("").over(1000) as watch:
+        with GenerationMonitor("").over(1000) as watch:
             for transcript in [first] + [bad] * (FIRST - 1):
                 assert not caplog.text
                 show(transcript, watch)
@@ -86,13 +86,13 @@ def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker
 
 
 CLOSING = "\n</think>\n\n"
-SPELT_OUT = tiny.tokenizer(added=["</", "think", ">\n\n"]), Marker("</think>", None)
+SPELT_OUT = tiny.tokenizer(added=["</", "think", ">\n\n"]), ThinkingMarker("</think>", None)
 
 
 def force(thought, answer, words=WORDS, marker=THINK, *, closing=CLOSING, stops=()):
     """The budget ends after `thought`. As under a stock task, white space is not stripped."""
     thinking = words.encode(thought, add_special_tokens=False)
-    rules = Rules(words, [words.eos_token_id], marker, len(thinking), True, closing=closing)
+    rules = StopRules(words, [words.eos_token_id], marker, len(thinking), True, closing=closing)
     transcript = Transcript(rules, 99, stops)
     transcript.push_all(thinking)
     transcript.push_all(list(transcript.dictated))
@@ -124,7 +124,7 @@ def test_forcing_dictates_what_the_closing_still_lacks(thought, model, closing, 
 
 def test_the_marker_stays_its_own_token_where_the_tokenizer_would_merge_it():
     words = tiny.tokenizer(added=["</think>", "\n</think>\n\n"])
-    marker = Marker("</think>", words.convert_tokens_to_ids("</think>"))
+    marker = ThinkingMarker("</think>", words.convert_tokens_to_ids("</think>"))
     assert len(words.encode(CLOSING)) == 1
     got = force(" hmm", "Rome<eos>", words, marker)
     assert (got.forced, got.readout, got.tokens[2]) == (range(1, 5), 2, marker.token)
@@ -135,23 +135,28 @@ def test_the_closing_gets_no_space_from_a_tokenizer_that_starts_each_text_with_o
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     words = PreTrainedTokenizerFast(tokenizer_object=core)
     assert words.encode("\n") == [0, 1]
-    assert Rules(words, [], Marker("</think>", 2), closing=CLOSING).closing == [1, 2, 1, 1]
+    assert StopRules(words, [], ThinkingMarker("</think>", 2), closing=CLOSING).closing == [
+        1,
+        2,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("closing", ["\n", "</think> Answer:"])
 def test_a_closing_is_the_marker_and_white_space_only(closing):
     with pytest.raises(ValueError, match="is not the marker"):
-        Rules(WORDS, [], THINK, closing=closing)
+        StopRules(WORDS, [], THINK, closing=closing)
 
 
 @pytest.mark.parametrize("steps_at_once", [1, 8])
 def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(steps_at_once):
-    model, rules = tiny.random_model(), Rules(WORDS, [], THINK, 3, closing=CLOSING)
+    model, rules = tiny.random_model(), StopRules(WORDS, [], THINK, 3, closing=CLOSING)
     jobs = [Job(list(range(5 + row)), rules, 10, stream=row) for row in range(3)]
     for job in generate(network_of(model), jobs, steps_at_once=steps_at_once):
         assert rules.decode(job.tokens[3:7]) == CLOSING
         assert (job.forced, job.readout) == (range(3, 7), 4)
-        trace = job.trace("", 0, None, network_of(model).anatomy)
+        trace = job.trace("", 0, None, network_of(model).architecture)
         plain.assert_trace_matches(trace, model, BLOCK, BASIS)
 
 

@@ -6,7 +6,7 @@ import pytest
 from made_runs import Report, make_cell, make_run
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.analysis.read.leaderboard import read_stock
+from lm_eval_uspace.analysis.read.leaderboard import read_leaderboard
 
 DATE = "2026-01-02T03-04-05.678901"
 KEYS = {"triviaqa": "exact_match,remove_whitespace", "leaderboard_mmlu_pro": "acc,none"}
@@ -63,7 +63,7 @@ def test_without_samples_or_for_another_model_the_report_says_so(runs, tmp_path)
 
 def test_mmlu_pro_subjects_are_weighted_by_size(tmp_path):
     tasks = {"mmlu_pro_law": [(1, 1.0), (2, 1.0), (3, 0.0)], "mmlu_pro_math": [(4, 0.0)]}
-    (result,) = read_stock(write_stock(tmp_path, tasks))
+    (result,) = read_leaderboard(write_stock(tmp_path, tasks))
     assert (result.task.name, result.accuracy, result.n) == ("mmlu_pro", 0.5, 4)
     assert result.right == {"1": 1, "2": 1, "3": 0, "4": 0}
 
@@ -90,4 +90,4 @@ def test_faulty_stock_results_are_refused(tmp_path, pattern, text, message):
     write_stock(tmp_path, {"triviaqa": [("q1", 1.0)]})
     next(tmp_path.rglob(pattern)).write_text(text)
     with pytest.raises(UspaceError, match=message):
-        read_stock(tmp_path)
+        read_leaderboard(tmp_path)

@@ -18,8 +18,8 @@ from lm_eval_uspace.analysis.numbers.random_bases import BASES, random_bases, ra
 from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.stats.arrays import METRICS
 from lm_eval_uspace.data.item import ItemSet
-from lm_eval_uspace.grading.rules import RULES, Rule, Verdict
-from lm_eval_uspace.store.added import Added
+from lm_eval_uspace.grading.rules import RULES, GradingRule, Verdict
+from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.store.trace import cone_norm
 
 COST = {"passes": 0, "samples": 10, "labels": 0}
@@ -156,7 +156,9 @@ def test_grading_follows_the_run_unless_asked_and_counts_disagreements(tmp_path)
 
 def test_grader_problems_are_counted(tmp_path, monkeypatch):
     make_cell(make_run(tmp_path), 6)
-    monkeypatch.setitem(RULES, "paper", Rule(lambda *_: Verdict("9^9^9", False, "timeout"), 1))
+    monkeypatch.setitem(
+        RULES, "paper", GradingRule(lambda *_: Verdict("9^9^9", False, "timeout"), 1)
+    )
     assert "could not finish on 6 items (timeout 6)" in Report(tmp_path / "out", tmp_path).text
 
 
@@ -182,12 +184,12 @@ def test_added_scores_show_their_cost_and_are_compared_on_shared_items(run, scor
     (cell,) = type(run).open(shutil.copytree(run.path, tmp_path / "run")).cells()
     some, rng = scored[:80], np.random.default_rng(0)
     values = wrong_of(some) + rng.normal(size=80)
-    added = Added(cell, "mine", scores=["mine"], settings={"grading": "careful"}, cost=COST)
+    added = StoredScore(cell, "mine", scores=["mine"], settings={"grading": "careful"}, cost=COST)
     added.start()
 
     def write(trace, value, **counts):
         record = {"id": trace.item_id, "values": {"mine": value}, "counts": counts}
-        added.slot(trace.item_id, "a key").write(record)
+        added.artifact(trace.item_id, "a key").write(record)
 
     for trace, value in zip(some, values, strict=True):
         write(trace, value, unfinished=2)

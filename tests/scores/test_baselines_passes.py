@@ -11,15 +11,15 @@ import transformers as hf
 from engines import network_of, small_chunks
 
 from lm_eval_uspace.data.prompts import choice_item
-from lm_eval_uspace.model import one_word
-from lm_eval_uspace.model.chat import Chat
-from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
+from lm_eval_uspace.model import short_replies
+from lm_eval_uspace.model.chat import ChatFormatter
+from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.scores.baselines import p_true
 from lm_eval_uspace.scores.baselines.gap_states import mean_states
 from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 from lm_eval_uspace.scores.baselines.projections import find_projections
-from lm_eval_uspace.store.settings import Marker
+from lm_eval_uspace.store.settings import ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 
 IDS = np.random.default_rng(0).integers(256, size=400).tolist()
@@ -40,9 +40,9 @@ def chunks_of_16(monkeypatch):
 
 def passes_of(family, mode="batched", **limits):
     model = tiny.random_model(FUSED[family]() if family in FUSED else family)
-    network = network_of(model, {"block": 0}, **limits)
-    network.reads_in_batches = mode == "batched"
-    return ForcedPasses(network, [PROMPT, PROMPT[:10] + IDS[-4:]])
+    runner = network_of(model, {"block": 0}, **limits)
+    runner.reads_in_batches = mode == "batched"
+    return ForcedPasses(runner, [PROMPT, PROMPT[:10] + IDS[-4:]])
 
 
 def tokur(passes, sigma=0.1, tokens=TOKENS):
@@ -100,7 +100,7 @@ def plain_tokur(family, model):
 @pytest.mark.parametrize("family", ["llama", "qwen3.5", "gemma4", "gpt-oss", "gpt2", *FUSED])
 def test_tokur_equals_a_plain_version_and_leaves_the_model_as_it_was(family):
     passes = passes_of(family)
-    model = passes.network.model
+    model = passes.runner.model
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     before = plain_logprobs(model, PROMPT)
     found = tokur(passes)
@@ -112,7 +112,7 @@ def test_tokur_equals_a_plain_version_and_leaves_the_model_as_it_was(family):
 
 def test_without_noise_tokur_is_the_summed_entropy_with_no_epistemic_part():
     passes = passes_of("gemma3")
-    clean = plain_logprobs(passes.network.model, PROMPT + TOKENS[:-1])[-len(TOKENS) :]
+    clean = plain_logprobs(passes.runner.model, PROMPT + TOKENS[:-1])[-len(TOKENS) :]
     total = float(entropy(clean.exp()).sum())
     assert tokur(passes, sigma=0) == pytest.approx([total, total, 0], abs=1e-4)
 
@@ -130,13 +130,15 @@ def test_tokur_goes_on_with_fewer_rows_when_memory_runs_out():
         if len(inputs[0]) > 1:
             raise torch.OutOfMemoryError
 
-    passes.network.anatomy.blocks[2].register_forward_pre_hook(refuse)
+    passes.runner.architecture.blocks[2].register_forward_pre_hook(refuse)
     assert tokur(passes) == pytest.approx(expected, abs=1e-4)
 
 
 def test_tokur_holds_one_chunk_of_logits_however_long_the_trace():
     passes, sizes = passes_of("llama"), []
-    passes.network.anatomy.head.register_forward_hook(lambda *call: sizes.append(call[2].numel()))
+    passes.runner.architecture.head.register_forward_hook(
+        lambda *call: sizes.append(call[2].numel())
+    )
     tokur(passes, tokens=IDS)
     assert max(sizes) == 15 * tiny.VOCAB
 
@@ -174,20 +176,20 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
     asked = list(zip(ROWS, ([5], [6, 7, 8], [9, 9]), strict=True))
     expected = []
     for prompt, reply in asked:
-        logprobs = plain_logprobs(passes.network.model, prompt + reply)[len(prompt) - 1 :]
+        logprobs = plain_logprobs(passes.runner.model, prompt + reply)[len(prompt) - 1 :]
         expected.append(sum(float(logprobs[t, token]) for t, token in enumerate(reply)))
-    assert one_word.reply_logprobs(passes.network, asked) == pytest.approx(expected, abs=1e-4)
+    assert short_replies.reply_logprobs(passes.runner, asked) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("family", "mode"), WAYS)
 def test_mean_states_equal_a_plain_pass(family, mode):
     passes, firsts = passes_of(family, mode), [30, 12, 12]
-    found, outputs = mean_states(passes.network, [*map(Script, ROWS, firsts, firsts)]), []
-    for block in passes.network.anatomy.blocks:
+    found, outputs = mean_states(passes.runner, [*map(ForcedSequence, ROWS, firsts, firsts)]), []
+    for block in passes.runner.architecture.blocks:
         block.register_forward_hook(lambda *call: outputs.append(call[2][0]))
     for row, first, own in zip(ROWS, firsts, found, strict=True):
         outputs.clear()
-        plain_logprobs(passes.network.model, row)
+        plain_logprobs(passes.runner.model, row)
         np.testing.assert_allclose(own, torch.stack(outputs)[:, first:].mean(1), atol=1e-4)
 
 
@@ -204,8 +206,8 @@ def test_mean_states_equal_a_plain_pass(family, mode):
 )
 def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
     words = tiny.tokenizer(template)
-    prompt, reply = one_word.encode(
-        Chat(words, "template"), marker and Marker(marker, None), ["Q"], "True"
+    prompt, reply = short_replies.encode(
+        ChatFormatter(words, "template"), marker and ThinkingMarker(marker, None), ["Q"], "True"
     )
     assert words.decode(prompt) == f"<bos><user>Q<eos><assistant>{ending}"
     assert words.decode(reply) == "True"
@@ -213,8 +215,8 @@ def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
 
 def test_p_true_cues_a_base_model_and_shows_the_options():
     words, item = tiny.tokenizer(None), choice_item("1", "Which {x}?", "A", ["Sun", "Moon"], "")
-    prompt, reply = one_word.encode(
-        Chat(words, "plain"), None, [p_true.question_text(item, "(B)")], "True"
+    prompt, reply = short_replies.encode(
+        ChatFormatter(words, "plain"), None, [p_true.question_text(item, "(B)")], "True"
     )
     assert words.decode(prompt + reply) == (
         "Question: Which {x}?\nA. Sun\nB. Moon\nProposed answer: (B)\n"

@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.store.added import STUDIES, added_scores
+from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
 from lm_eval_uspace.store.trace import CATEGORIES
 
 WORDS = tiny.tokenizer()
@@ -63,7 +63,7 @@ def plain_scores(weights, block, basis, prompt, tokens):
 
 
 def stored(runs):
-    (added,) = added_scores(load_runs(runs)[0].cells()[0], STUDIES)
+    (added,) = stored_scores(load_runs(runs)[0].cells()[0], STUDIES)
     return {id_: record["values"] for id_, record in added.records().items()}
 
 
@@ -204,8 +204,8 @@ def assert_steered(trace, weights, block, basis, strength=0.7):
 def test_steered_generation_and_reading_equal_a_plain_pass_with_a_hook(mode, random_thinker):
     model, weights = load_model(random_thinker, steer="incompleteness:0.7"), tiny.random_model()
     if mode != "batched":
-        network = model.source.recorder.network
-        network.mode, network.reads_in_batches = mode, False
+        runner = model.source.recorder.runner
+        runner.mode, runner.reads_in_batches = mode, False
     replies = model.ask(QUESTIONS[:4], max_gen_toks=12, temperature=0)
     for reply in replies:
         logprobs = assert_steered(reply.trace, weights, model.block, model.basis)
@@ -298,7 +298,7 @@ def test_shards_in_separate_folders_all_count_in_the_padding_study(folder, tmp_p
         (root := tmp_path / str(index)).mkdir()
         folders.append(runs := run_on(folder, root, n=18, model_args={"shard": f"{index}/3"}))
         assert main(["study", "padding", str(runs), "--multiples", "4"]) == 0
-        (added,) = added_scores(load_runs(runs)[0].cells()[0], STUDIES)
+        (added,) = stored_scores(load_runs(runs)[0].cells()[0], STUDIES)
         medians += [added.settings["median"]] * len(added.records())
     assert len(set(medians)) > 1
     report = Report(tmp_path / "out", *folders)

@@ -13,8 +13,8 @@ from stub_server import Stub, completion
 from lm_eval_uspace import load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.scores.baselines import verbal
-from lm_eval_uspace.scores.baselines.cases import Case
 from lm_eval_uspace.scores.baselines.samples import _read
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_cocoa_is_mean_nll_times_the_distance_to_the_samples(thinker, tmp_path):
     )
     traces = [trace for trace in cell.traces() if not trace.fault]
     for trace in traces:
-        samples = [_read(Case.of(cell, trace), index) for index in range(3)]
+        samples = [_read(TraceRef.of(cell, trace), index) for index in range(3)]
         own, *others = (
             f"{trace.item.question} {one.answer}"
             for one in (trace, *(sample for sample in samples if sample.finished and sample.answer))

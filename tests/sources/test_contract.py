@@ -19,8 +19,8 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.sources import SOURCES, vllm
 from lm_eval_uspace.sources.local import LocalSource
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.slot import Slot
 
 SIZE = 12
 BUDGET = 60  # Every answer here ends within it.
@@ -94,7 +94,7 @@ class Driver:
             self.paid += 1
             pieces = ["</think>", tiny.ANSWERS[request["sampling"]["seed"] % 2], "<eos>"]
             tokens = tiny.tokenizer().convert_tokens_to_ids(pieces)
-            Slot(Path(request["stash"]), request["key"]).write({"tokens": tokens})
+            Artifact(Path(request["stash"]), request["key"]).write({"tokens": tokens})
         yield SimpleNamespace(wait=lambda _: 0, poll=lambda: 0, returncode=0)
 
     def _serve(self, body):

@@ -24,7 +24,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.store.added import added_scores
+from lm_eval_uspace.store.stored_scores import stored_scores
 
 LIMIT = 24
 
@@ -171,7 +171,8 @@ def test_a_damaged_source_is_left_as_it_is_and_generated_again(go, caplog):
 def added_values(run):
     (cell,) = run.cells()
     return {
-        one.method: {k: r["values"] for k, r in one.records().items()} for one in added_scores(cell)
+        one.method: {k: r["values"] for k, r in one.records().items()}
+        for one in stored_scores(cell)
     }
 
 

@@ -25,9 +25,9 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.scores.registry import absent_scores
 from lm_eval_uspace.sources.chat.completion import read_completion
-from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.traits import NEUTRAL
-from lm_eval_uspace.store.added import added_scores
+from lm_eval_uspace.store.stored_scores import stored_scores
 
 NLL = {"mean_nll", "sum_nll", "answer_nll"}
 DEEPCONF = {"deepconf", "deepconf_tail", "deepconf_lowest", "deepconf_bottom10", "top_entropy"}
@@ -36,7 +36,7 @@ THOUGHT = ["<think>", "No", ".\n\n", "</think>", "\n\n", "Rome", "\n\n", "More",
 
 def trace_of(reply, stops=(), **reading):
     item = Item("1", "short", "?", "?", "Rome")
-    return ReplyReader(**reading).trace(read_completion(reply), "t", 0, item, stops)
+    return CompletionReader(**reading).trace(read_completion(reply), "t", 0, item, stops)
 
 
 def test_the_scores_follow_from_the_numbers_and_a_21st_entry_is_left_out():
@@ -394,7 +394,7 @@ def test_baselines_and_the_judge_use_the_server(tmp_path, capsys):
             "triviaqa", "The city of light.", gold="Paris", rule="judge", judge=judge
         ).correct
     p_true, entropies = (
-        one.records().values() for one in added_scores(load_runs(tmp_path / "runs")[0].cells()[0])
+        one.records().values() for one in stored_scores(load_runs(tmp_path / "runs")[0].cells()[0])
     )
     assert [record["values"]["p_true"] for record in p_true] == [0.25] * 3
     assert (

@@ -14,9 +14,9 @@ from stub_server import Stub, completion, entry
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.sources.chat.traits import NEUTRAL
+from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
-from lm_eval_uspace.sources.source import Request
-from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.sources.source import AnswerRequest
 
 
 def like(answer):
@@ -321,7 +321,13 @@ def test_extra_body_is_recorded_as_sent_and_leaves_the_switch_and_the_samples_se
         (run,) = load_runs(tmp_path)
         source, setup = ServerSource.reopen(run, {"base_url": stub.url})
         item = next(run.traces()).item
-        list(source.answer(setup, [Request(item, "t", 1, sample=n) for n in range(3)], Watch("")))
+        list(
+            source.answer(
+                setup,
+                [AnswerRequest(item, "t", 1, sample=n) for n in range(3)],
+                GenerationMonitor(""),
+            )
+        )
     assert {"mood", "enable_thinking"} <= stub.bodies[0]["chat_template_kwargs"].keys()
     assert stub.bodies[0]["seed"] == 42 and len({body["seed"] for body in stub.bodies}) == 4
     assert set(generation(tmp_path).budgets.values()) == {30}

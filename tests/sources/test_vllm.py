@@ -27,12 +27,12 @@ from driving import evaluate, traces_by_id
 from lm_eval_uspace import UspaceError, load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.sources import vllm
-from lm_eval_uspace.store.added import added_scores
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.settings import Sampling
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.stored_scores import stored_scores
 
 real = pytest.mark.skipif(not os.environ.get("USPACE_TEST_VLLM"), reason="set USPACE_TEST_VLLM=1")
 ARGS = {"enforce_eager": True, "enable_chunked_prefill": False, "dtype": "float32"}
@@ -108,7 +108,7 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
 
     del asked[2:]
     assert main(["score", str(saved.path), "--add", "semantic_entropy"]) == 0
-    records = added_scores(saved.cells()[0])[0].records().values()
+    records = stored_scores(saved.cells()[0])[0].records().values()
     assert asked[2:] == [10 * len(records)]
     assert any(record["values"]["semantic_entropy"] for record in records)
 
@@ -127,7 +127,9 @@ def test_forcing_takes_two_rounds_and_goes_on_from_the_stash(thinker, tmp_path, 
                 if marker in request["tokens"]
                 else [hmm] * request["sampling"]["max_tokens"]
             )
-            Slot(Path(request["stash"]), request["key"]).write({"tokens": request["tokens"] + new})
+            Artifact(Path(request["stash"]), request["key"]).write(
+                {"tokens": request["tokens"] + new}
+            )
         yield SimpleNamespace(wait=lambda _: 0, poll=lambda: 0, returncode=int(len(plans) == 2))
 
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
@@ -170,7 +172,7 @@ def test_vllms_arguments_get_roomy_defaults_that_leave_the_folder_alone(
     names = {"max_num_seqs", "max_model_len", "data_parallel_size", "hf_token", "download_dir"}
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
     monkeypatch.setattr(vllm, "_vllm_names", lambda: names)
-    job = Job([1, 2], Rules(None, [], None), 9)
+    job = Job([1, 2], StopRules(None, [], None), 9)
 
     def engine(**args):
         source = vllm.VllmSource(str(thinker), **args)
@@ -202,7 +204,7 @@ def plans(monkeypatch):
         crashes = plan["engine"].get("gpu_memory_utilization") == 2
         for request in () if crashes else plan["requests"]:
             tokens = [marker, request["sampling"]["seed"] % 200, end]
-            Slot(Path(request["stash"]), request["key"]).write({"tokens": tokens})
+            Artifact(Path(request["stash"]), request["key"]).write({"tokens": tokens})
         yield SimpleNamespace(wait=lambda _: 0, poll=lambda: 0, returncode=int(crashes))
 
     names = {*vllm.NEUTRAL_ARGS, "seed", "tokenizer_revision"}
@@ -265,7 +267,7 @@ def test_device_moves_vllm_too_or_says_that_it_does_not(thinker, plans, monkeypa
 
 
 def test_tokenizer_revision_reaches_vllm_and_the_replay(thinker, plans):
-    job = Job([1, 2], Rules(None, [], None), 9)
+    job = Job([1, 2], StopRules(None, [], None), 9)
     for args, revision in (({"tokenizer_revision": "v2"}, "v2"), ({"tokenizer": "lab/w"}, "main")):
         source = vllm.VllmSource(thinker, revision="v1", **args)
         assert source._plan({job: {}}, Sampling())["engine"]["tokenizer_revision"] == revision

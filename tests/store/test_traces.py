@@ -19,8 +19,8 @@ from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import RULES, Verdict
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.scores.baselines.cases import choose_cases
 from lm_eval_uspace.scores.baselines.gap_states import GapStates
+from lm_eval_uspace.scores.baselines.trace_refs import choose_traces
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
@@ -127,14 +127,14 @@ def test_what_format_1_derived_from_its_traces_is_not_made_again(capsys):
     folder = FORMAT_1.with_name("format-1-stores")
     words = ["score", str(folder), "--add", "semantic_entropy,p_true", "--dry_run", "--samples"]
     (cell,) = load_runs(folder)[0].cells()
-    cases = choose_cases(cell, None)
+    cases = choose_traces(cell, None)
     assert cases and main([*words, "2"]) == 0
     assert capsys.readouterr().out.count(f"{len(cases)} items done, 0 to score") == 2
     assert main([*words, "3"]) == 0 and f"samples: {len(cases)} to draw" in capsys.readouterr().out
     assert all(GapStates(None).has(case, with_pairs=True) for case in cases)
     trace, stream = cell.read("1"), stream_seed(cell.seed, cell.task, "1")
     job = Job(trace.prompt_ids.tolist(), None, 16, stream=stream)
-    assert cell.slot("generated", "1", job.key).read()["tokens"] == trace.token_ids.tolist()
+    assert cell.artifact("generated", "1", job.key).read()["tokens"] == trace.token_ids.tolist()
 
 
 def test_a_stored_verdict_serves_only_its_own_answer_gold_and_rule(tmp_path, monkeypatch):

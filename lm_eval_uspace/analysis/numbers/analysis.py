@@ -9,22 +9,22 @@ import numpy as np
 
 from lm_eval_uspace.analysis.numbers.agreement import graded_by, rules_of
 from lm_eval_uspace.analysis.numbers.comparisons import (
-    Compared,
+    ScoreComparison,
     compare_scopes,
     lens_against_length,
     lens_family,
     main_family,
 )
 from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
-from lm_eval_uspace.analysis.numbers.headline import Best, best_score
-from lm_eval_uspace.analysis.numbers.paired import Paired, compare_models
+from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, best_score
+from lm_eval_uspace.analysis.numbers.paired import ModelComparison, compare_models
 from lm_eval_uspace.analysis.numbers.random_bases import among_random
-from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope, lay_out
-from lm_eval_uspace.analysis.read.inputs import Inputs
+from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout, lay_out
+from lm_eval_uspace.analysis.read.inputs import ReportInputs
 from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
@@ -34,21 +34,21 @@ T = TypeVar("T")
 class Analysis:
     """What was read, and the figures that follow from it."""
 
-    inputs: Inputs
+    inputs: ReportInputs
     fit_on: list[str] | None
     """The scores that `--scores` has chosen for `combined`."""
-    layout: Layout
-    comparisons: list[Compared]
-    against_length: dict[Scope, Compared]
+    layout: ScopeLayout
+    comparisons: list[ScoreComparison]
+    against_length: dict[Scope, ScoreComparison]
     """U-Lens minus length, in each main scope that has U-Lens."""
-    lens: list[Compared]
+    lens: list[ScoreComparison]
     among_random: dict[Scope, dict[str, Floats]]
-    subsets: dict[str, Layout]
+    subsets: dict[str, ScopeLayout]
     """By its name in `_SUBSETS`, on other answers. Each has only the models that it changes."""
-    by_rule: dict[str, Layout]
+    by_rule: dict[str, ScopeLayout]
     """Likewise, under each grading rule."""
-    best: dict[Scope, Best | None]
-    paired: Paired | None
+    best: dict[Scope, ScoreRanking | None]
+    paired: ModelComparison | None
     """The two models that `--compare-models` names."""
     _by_task: dict[object, Any] = field(default_factory=dict)
 
@@ -63,14 +63,14 @@ class Analysis:
             self._by_task[measure] = {scope: one for scope, one in found.items() if one}
         return dict(self._by_task[measure])
 
-    def lead(self, scope: Scope) -> Compared | None:
+    def lead(self, scope: Scope) -> ScoreComparison | None:
         """The product's own question: U-Lens against length or, without U-Lens, the best score."""
         best = self.best[scope]
         return self.against_length.get(scope) or (best.against_length if best else None)
 
 
 def analyse(
-    inputs: Inputs,
+    inputs: ReportInputs,
     asked: Sequence[str],
     resamples: int,
     fit_on: Sequence[str] | None = None,
@@ -90,8 +90,8 @@ def analyse(
     against_length = lens_against_length(layout.main, comparisons)
     planned = [*comparisons, *against_length.values()]
 
-    def changed(choose: Callable[[list[ScoredCell]], list[ScoredCell] | None]) -> Layout:
-        by_model = grouped(cells, lambda cell: cell.model).values()
+    def changed(choose: Callable[[list[ScoredCell]], list[ScoredCell] | None]) -> ScopeLayout:
+        by_model = group_by(cells, lambda cell: cell.model).values()
         return lay_out([cell for own in by_model for cell in choose(own) or ()], resamples)
 
     return Analysis(

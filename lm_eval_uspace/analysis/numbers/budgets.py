@@ -15,7 +15,7 @@ FEWEST_OF_EACH = 5
 
 
 @dataclass(frozen=True)
-class AtBudget:
+class BudgetResult:
     """One model and task, on the scored answers within `budget`. Means are over seeds."""
 
     budget: int | None
@@ -27,7 +27,7 @@ class AtBudget:
     aurocs: dict[str, float]
 
 
-def budget_curve(scope: Scope) -> list[AtBudget]:
+def budget_curve(scope: Scope) -> list[BudgetResult]:
     """Powers of two that keep a bin's worth of answers, and then the run itself. Or nothing."""
     longest = max(np.nan_to_num(cell.length).max() for cell in scope.cells)
     powers = [2**power for power in range(1, 40) if 2**power < longest]
@@ -39,11 +39,11 @@ def budget_curve(scope: Scope) -> list[AtBudget]:
     return [_at(scope, budget) for budget in [*budgets[-MOST_BUDGETS:], None]] if budgets else []
 
 
-def _at(scope: Scope, budget: int | None) -> AtBudget:
+def _at(scope: Scope, budget: int | None) -> BudgetResult:
     names = unfitted_names(scope.cells)
     kept = [c.only(c.scored & (c.length <= (budget or np.inf))) for c in scope.cells]
     aurocs = np.mean([_aurocs(cell, names) for cell in kept], axis=0)
-    return AtBudget(
+    return BudgetResult(
         budget=budget,
         n=sum(len(cell.ids) for cell in kept),
         kept=float(

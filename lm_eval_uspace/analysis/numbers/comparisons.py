@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.estimates import Estimates, Series, combine
+from lm_eval_uspace.analysis.numbers.estimates import BootstrapSeries, Estimates, combine
 from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
@@ -19,36 +19,36 @@ from lm_eval_uspace.analysis.stats.intervals import (
     with_verdict,
 )
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 DEPENDS = "depends on the truncated answers"
 
 
 @dataclass(frozen=True)
-class Pair:
+class ScorePair:
     first: str
     second: str
     metric: str
 
 
 @dataclass(frozen=True)
-class Family:
+class ComparisonFamily:
     """Comparisons that share one Bonferroni correction."""
 
     name: str
-    pairs: Sequence[Pair]
+    pairs: Sequence[ScorePair]
     about: str
     chosen_from: int = 0
     """For a pair that was picked by its result, among how many."""
 
 
 @dataclass(frozen=True, eq=False)
-class Compared:
+class ScoreComparison:
     """One pair of scores in one scope."""
 
-    family: Family
+    family: ComparisonFamily
     scope: Scope
-    pair: Pair
+    pair: ScorePair
     result: Comparison
     """On the scored answers. Its verdict is `DEPENDS` unless the other way gives the same."""
     with_truncated: Comparison | None = None
@@ -57,38 +57,43 @@ class Compared:
 
 # They follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
 _DEFAULT = (
-    Pair("ulens", "length", "auroc"),
-    Pair("ulens", "msp", "auroc"),
-    Pair("ulens", "mean_nll", "auroc_lc"),
+    ScorePair("ulens", "length", "auroc"),
+    ScorePair("ulens", "msp", "auroc"),
+    ScorePair("ulens", "mean_nll", "auroc_lc"),
 )
-_LENS = (Pair("ulens", "think_entropy", "auroc"), Pair("ulens", "think_entropy", "auroc_lc"))
+_LENS = (
+    ScorePair("ulens", "think_entropy", "auroc"),
+    ScorePair("ulens", "think_entropy", "auroc_lc"),
+)
 
 
-def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> Family:
+def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> ComparisonFamily:
     if asked:
         pairs = list(dict.fromkeys(_parse(text, scores) for text in asked))
-        return Family("chosen", pairs, "These are the comparisons that --compare asks for.")
+        return ComparisonFamily(
+            "chosen", pairs, "These are the comparisons that --compare asks for."
+        )
     if all(pair.first in scores and pair.second in scores for pair in _DEFAULT):
-        return Family(
+        return ComparisonFamily(
             "default", _DEFAULT, "These three comparisons are our default, and not the paper's."
         )
-    return Family(
+    return ComparisonFamily(
         "against_length",
-        [Pair(name, "length", "auroc") for name in scores if name not in ("length", *fitted)],
+        [ScorePair(name, "length", "auroc") for name in scores if name not in ("length", *fitted)],
         "The three default comparisons need U-Lens, MSP and Mean NLL, so each score is compared "
         "with length instead. --compare chooses others.",
     )
 
 
-def lens_family(scores: list[str]) -> Family:
-    return Family(
+def lens_family(scores: list[str]) -> ComparisonFamily:
+    return ComparisonFamily(
         "lens",
         _LENS if {"ulens", "think_entropy"} <= set(scores) else (),
         "U-Lens is A-cone times Thinking entropy, so this difference is what the lens contributes.",
     )
 
 
-def _parse(text: str, scores: list[str]) -> Pair:
+def _parse(text: str, scores: list[str]) -> ScorePair:
     parts = [part.strip() for part in text.split(":")]
     if len(parts) not in (2, 3) or parts[0].lower() == parts[1].lower():
         raise UspaceError(
@@ -96,7 +101,7 @@ def _parse(text: str, scores: list[str]) -> Pair:
             "as in ulens:msp or ulens:msp:auroc_lc."
         )
     first, second, metric = [*parts, "auroc"][:3]
-    return Pair(
+    return ScorePair(
         _known(first, scores, "score"),
         _known(second, scores, "score"),
         _known(metric, METRICS, "metric"),
@@ -110,7 +115,7 @@ def _known(name: str, names: Sequence[str], kind: str) -> str:
     raise UspaceError(f"--compare names the {kind} {name!r}. Choose from {', '.join(names)}.")
 
 
-def compare_scopes(family: Family, scopes: list[Scope]) -> list[Compared]:
+def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
     """The scopes are of one layout."""
     if not (family.pairs and scopes):
         return []
@@ -124,11 +129,13 @@ def compare_scopes(family: Family, scopes: list[Scope]) -> list[Compared]:
     for scope in scopes:
         for pair in family.pairs:
             series = {cell: gaps[cell][pair] for cell in scope.cells if pair in gaps[cell]}
-            found.append(Compared(family, scope, pair, _result(scope, pair, series, level)))
+            found.append(ScoreComparison(family, scope, pair, _result(scope, pair, series, level)))
     return _both_ways(found, estimates, resamples)
 
 
-def _result(scope: Scope, pair: Pair, series: dict[ScoredCell, Series], level: float) -> Comparison:
+def _result(
+    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
+) -> Comparison:
     result = with_verdict(combine(series, level), pair.metric, level)
     names = (pair.first, pair.second)
     if scope.lacks_many:
@@ -146,14 +153,16 @@ def _result(scope: Scope, pair: Pair, series: dict[ScoredCell, Series], level: f
     )
 
 
-def _both_ways(compared: list[Compared], estimates: Estimates, resamples: int) -> list[Compared]:
+def _both_ways(
+    compared: list[ScoreComparison], estimates: Estimates, resamples: int
+) -> list[ScoreComparison]:
     """Leaving the truncated answers out can turn a verdict, so each is tried with them as well."""
     doubtful = [
         one
         for one in compared
         if one.result.reason is None and any(cell.truncated.any() for cell in one.scope.cells)
     ]
-    cases: dict[ScoredCell, set[tuple[Pair, str]]] = defaultdict(set)
+    cases: dict[ScoredCell, set[tuple[ScorePair, str]]] = defaultdict(set)
     for one in doubtful:
         for cell in one.scope.cells:
             cases[cell].add((one.pair, one.result.verdict))
@@ -172,8 +181,8 @@ def _both_ways(compared: list[Compared], estimates: Estimates, resamples: int) -
 
 
 def _with_truncated(
-    resampler: Resampler, cases: set[tuple[Pair, str]], resamples: int
-) -> dict[tuple[Pair, str], Series]:
+    resampler: Resampler, cases: set[tuple[ScorePair, str]], resamples: int
+) -> dict[tuple[ScorePair, str], BootstrapSeries]:
     """For each pair with its verdict so far, the differences once truncated answers count.
 
     A truncated answer can lack a score, as it does a baseline. It then gets the value that is worst
@@ -200,28 +209,32 @@ def _with_truncated(
             if (key := (column.tobytes(), pair.metric)) not in known:
                 known[key] = counted.series([column], [pair.metric], resamples)[0, 0]
             rows.append(known[key])
-        found[pair, verdict] = Series(rows[0] - rows[1], int(items.sum()))
+        found[pair, verdict] = BootstrapSeries(rows[0] - rows[1], int(items.sum()))
     return found
 
 
-def _differences(resampler: Resampler, pairs: Sequence[Pair], resamples: int) -> dict[Pair, Series]:
+def _differences(
+    resampler: Resampler, pairs: Sequence[ScorePair], resamples: int
+) -> dict[ScorePair, BootstrapSeries]:
     """First minus second, for the pairs that share an item in this cell."""
     cell, found = resampler.cell, {}
     shared = {pair: cell.covers(pair.first, pair.second) for pair in pairs}
     usable = [pair for pair in pairs if shared[pair].any()]
     # Pairs on the same items and metric are resampled together, and a score in several only once.
-    for alike in grouped(usable, lambda pair: (pair.metric, shared[pair].tobytes())).values():
+    for alike in group_by(usable, lambda pair: (pair.metric, shared[pair].tobytes())).values():
         items = shared[alike[0]]
         names = list(dict.fromkeys(name for pair in alike for name in (pair.first, pair.second)))
         columns = [np.where(items, cell.scores[name], np.nan) for name in names]
         rows = resampler.series(columns, [alike[0].metric], resamples)[:, 0]
         series: dict[str, Floats] = dict(zip(names, rows, strict=True))
         for pair in alike:
-            found[pair] = Series(series[pair.first] - series[pair.second], int(items.sum()))
+            found[pair] = BootstrapSeries(
+                series[pair.first] - series[pair.second], int(items.sum())
+            )
     return found
 
 
-def _why(series: dict[ScoredCell, Series], pair: Pair) -> str:
+def _why(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -> str:
     for cell, one in series.items():
         if np.isnan(one.values[0]):
             return why_undefined(cell.wrong[cell.covers(pair.first, pair.second)], pair.metric)
@@ -229,8 +242,8 @@ def _why(series: dict[ScoredCell, Series], pair: Pair) -> str:
 
 
 def lens_against_length(
-    scopes: list[Scope], planned: Sequence[Compared] = ()
-) -> dict[Scope, Compared]:
+    scopes: list[Scope], planned: Sequence[ScoreComparison] = ()
+) -> dict[Scope, ScoreComparison]:
     """The product's own question, for each scope that has U-Lens.
 
     A gap gets only one interval: the planned one, or else one at the default family's level.
@@ -238,6 +251,6 @@ def lens_against_length(
     pair, having = _DEFAULT[0], [scope for scope in scopes if "ulens" in scope.scores]
     known = {one.scope: one for one in planned if one.pair == pair}
     others = [scope for scope in having if scope not in known]
-    family = Family("default", [pair], "", len(_DEFAULT))
+    family = ComparisonFamily("default", [pair], "", len(_DEFAULT))
     known |= {one.scope: one for one in compare_scopes(family, others)}
     return {scope: known[scope] for scope in having}

@@ -12,7 +12,7 @@ from lm_eval_uspace.grading.verdict import UNGRADED
 RISKS = (0.02, 0.05, 0.1, 0.2)
 
 
-class Hindsight(NamedTuple):
+class HindsightResult(NamedTuple):
     """Of one model and task, with thresholds that were chosen on its own labels."""
 
     kept: dict[str, list[float]]
@@ -20,19 +20,19 @@ class Hindsight(NamedTuple):
     reliability: Reliability | None
 
 
-def hindsight(scope: Scope) -> Hindsight | None:
+def hindsight(scope: Scope) -> HindsightResult | None:
     cells = scope.cells
     if scope.lacks_many or not all(cell.n_scored for cell in cells):
         return None
     names = [name for name in score_names(cells) if all(name in cell.scores for cell in cells)]
     kept = {name: np.mean([_shares(cell, name) for cell in cells], 0).tolist() for name in names}
     if not all(COMBINED in cell.fitted for cell in cells):
-        return Hindsight(kept, None)
+        return HindsightResult(kept, None)
     wrong = np.concatenate([cell.wrong[cell.covers(COMBINED)] for cell in cells])
     chance = np.concatenate([cell.scores[COMBINED][cell.covers(COMBINED)] for cell in cells])
     # An items.csv may have been edited.
     is_chance = len(chance) and ((chance >= 0) & (chance <= 1)).all()
-    return Hindsight(kept, Reliability.of(wrong, chance) if is_chance else None)
+    return HindsightResult(kept, Reliability.of(wrong, chance) if is_chance else None)
 
 
 def _shares(cell: ScoredCell, name: str) -> list[float]:

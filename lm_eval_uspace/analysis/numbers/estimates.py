@@ -13,7 +13,7 @@ from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.grading.verdict import UNGRADED
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW)
@@ -28,7 +28,7 @@ ANSWERS = "answers"
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class BootstrapSeries:
     values: Floats
     """[1 + resamples] The value, then its resamples."""
     n: int
@@ -55,7 +55,7 @@ class Estimates:
         self._averages: dict[tuple[tuple[ScoredCell, ...], str, str], Estimate] = {}
 
     @cached_property
-    def series(self) -> dict[ScoredCell, dict[tuple[str, str], Series]]:
+    def series(self) -> dict[ScoredCell, dict[tuple[str, str], BootstrapSeries]]:
         """For each cell, by score and metric."""
         return for_each(
             lambda resampler: _cell_series(resampler, self.resamples), self.resamplers.values()
@@ -73,7 +73,7 @@ class Estimates:
         return self._averages[asked]
 
 
-def combine(series: dict[ScoredCell, Series], level: float) -> Estimate:
+def combine(series: dict[ScoredCell, BootstrapSeries], level: float) -> Estimate:
     if not series:
         return Estimate(np.nan, np.nan, np.nan, np.nan, 0, "no item has it")
     mean = average(_aligned(series))
@@ -85,21 +85,21 @@ def combine(series: dict[ScoredCell, Series], level: float) -> Estimate:
     )
 
 
-def _aligned(series: dict[ScoredCell, Series]) -> dict[ScoredCell, Floats]:
+def _aligned(series: dict[ScoredCell, BootstrapSeries]) -> dict[ScoredCell, Floats]:
     """Without ids it is not known how far a task's seeds and models share their questions.
 
     So their resamples are put in the same order of size, as if they rose and fell together. That
     gives the widest interval that their mean can have.
     """
     values = {cell: one.values for cell, one in series.items()}
-    for number, own in enumerate(grouped(series, lambda cell: cell.task).values()):
+    for number, own in enumerate(group_by(series, lambda cell: cell.task).values()):
         if own[1:] and not all(cell.has_ids for cell in own):
             order = np.random.default_rng(number).permutation(len(values[own[0]]) - 1)
             values |= {c: np.append(values[c][0], np.sort(values[c][1:])[order]) for c in own}
     return values
 
 
-def _accuracy_range(series: dict[ScoredCell, Series], of_the_rest: Estimate) -> Estimate:
+def _accuracy_range(series: dict[ScoredCell, BootstrapSeries], of_the_rest: Estimate) -> Estimate:
     """No value, and as bounds the accuracy if the missing answers are all wrong or all right."""
     ends = {}
     for cell, one in series.items():
@@ -110,19 +110,21 @@ def _accuracy_range(series: dict[ScoredCell, Series], of_the_rest: Estimate) -> 
     return Estimate(np.nan, low, high, np.nan, of_the_rest.n, reason, cells=cells)
 
 
-def _cell_series(resampler: Resampler, resamples: int) -> dict[tuple[str, str], Series]:
+def _cell_series(resampler: Resampler, resamples: int) -> dict[tuple[str, str], BootstrapSeries]:
     """By score and metric."""
     cell = resampler.cell
     right = (~cell.wrong).astype(np.float64)
     scored_right = np.where(cell.scored, right, np.nan)
     found = {
-        (ANSWERS, "acc"): Series(resampler.mean_series(scored_right, resamples), cell.n_scored),
-        (ANSWERS, "acc_all"): Series(resampler.mean_series(right, resamples), len(right)),
+        (ANSWERS, "acc"): BootstrapSeries(
+            resampler.mean_series(scored_right, resamples), cell.n_scored
+        ),
+        (ANSWERS, "acc_all"): BootstrapSeries(resampler.mean_series(right, resamples), len(right)),
     }
     # Counted as wrong, an answer that awaits its verdict would pass for an error.
     awaits = cell.facts is not None and UNGRADED in cell.status
     if awaits:
-        found[ANSWERS, "acc_all"] = Series(np.full(1 + resamples, np.nan), 0)
+        found[ANSWERS, "acc_all"] = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
     # A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
     names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
     columns = [np.where(cell.scored, cell.scores[name], np.nan) for name in names]
@@ -130,16 +132,18 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[tuple[str, str], 
     for name, rows in zip(names, resampler.series(columns, metrics, resamples), strict=True):
         own, covered = dict(zip(metrics, rows, strict=True)), cell.covers(name)
         n = int(covered.sum())
-        found |= {(name, metric): Series(own[metric], n) for metric in (BALANCED, "prr")}
+        found |= {(name, metric): BootstrapSeries(own[metric], n) for metric in (BALANCED, "prr")}
         chance = random_auprc(cell.wrong[covered], cell.length[covered])
-        found[name, RANDOM_AUPRC] = Series(np.append(chance, np.full(resamples, np.nan)), n)
+        found[name, RANDOM_AUPRC] = BootstrapSeries(
+            np.append(chance, np.full(resamples, np.nan)), n
+        )
         for metric in RAW:
             size, usable = bin_sizes(cell.wrong[covered], cell.length[covered], metric)
             in_bins = int(size[usable].sum())
             controlled, same_items = own[f"{metric}_lc"], own[f"{metric}_in_bins"]
-            found[name, metric] = Series(own[metric], n)
-            found[name, f"{metric}_lc"] = Series(controlled, n, in_bins)
-            found[name, f"{metric}_drop"] = Series(same_items - controlled, n, in_bins)
+            found[name, metric] = BootstrapSeries(own[metric], n)
+            found[name, f"{metric}_lc"] = BootstrapSeries(controlled, n, in_bins)
+            found[name, f"{metric}_drop"] = BootstrapSeries(same_items - controlled, n, in_bins)
     if awaits:
         return found | {(name, AUROC_ALL): found[ANSWERS, "acc_all"] for name in names}
     if cell.scored.all():
@@ -149,7 +153,7 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[tuple[str, str], 
 
 def _with_unscored(
     resampler: Resampler, names: list[str], resamples: int
-) -> dict[tuple[str, str], Series]:
+) -> dict[tuple[str, str], BootstrapSeries]:
     """NaN for a score that unscored items lack: its value would pass for one that holds them."""
     cell = resampler.cell
     # No score but length exists where the logits were not finite, so those items are excused.
@@ -160,7 +164,7 @@ def _with_unscored(
     ]
     series = resampler.series(columns, ["auroc"], resamples)[:, 0]
     return {
-        (name, AUROC_ALL): Series(values, int((~np.isnan(column)).sum()))
+        (name, AUROC_ALL): BootstrapSeries(values, int((~np.isnan(column)).sum()))
         for name, column, values in zip(names, columns, series, strict=True)
     }
 
@@ -171,8 +175,8 @@ def average(values: Mapping[ScoredCell, Floats]) -> Floats:
     With the same seeds in every task, this is the mean over tasks and then over seeds.
     """
     means = []
-    for model in grouped(values, lambda cell: cell.model).values():
-        tasks = grouped(model, lambda cell: cell.task).values()
+    for model in group_by(values, lambda cell: cell.model).values():
+        tasks = group_by(model, lambda cell: cell.task).values()
         means.append(_mean([_mean([values[cell] for cell in task]) for task in tasks]))
     return _mean(means)
 
@@ -184,14 +188,14 @@ def _mean(arrays: list[Floats]) -> Floats:
 
 def spread(values: Mapping[ScoredCell, Floats]) -> float:
     """The sample s.d. of the models' means or, for a single model, of its seeds' means."""
-    parts = grouped(values, lambda cell: cell.model)
+    parts = group_by(values, lambda cell: cell.model)
     if len(parts) == 1 and len(set(seeds_by_task(list(values)).values())) == 1:
-        parts = grouped(values, lambda cell: cell.seed)
+        parts = group_by(values, lambda cell: cell.seed)
     if len(parts) < 2:
         return math.nan
     return float(np.std([average({c: values[c] for c in part}) for part in parts.values()], ddof=1))
 
 
 def seeds_by_task(cells: Sequence[ScoredCell]) -> dict[str, tuple[str, ...]]:
-    by_task = grouped(cells, lambda cell: cell.task)
+    by_task = group_by(cells, lambda cell: cell.task)
     return {task: tuple(sorted(cell.seed for cell in own)) for task, own in by_task.items()}

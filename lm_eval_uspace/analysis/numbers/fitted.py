@@ -30,8 +30,8 @@ from lm_eval_uspace.analysis.stats.logistic import (
 )
 from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import listed, untagged
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import join_with_and, untagged
+from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 register(
@@ -90,8 +90,8 @@ def unused_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | None) 
     }
     hint = " --scores A,B chooses what is fitted." if chosen is None else ""
     return [
-        f"Not used in the fit, {why}: {listed(names)}.{hint}"
-        for why, names in grouped(reasons, reasons.__getitem__).items()
+        f"Not used in the fit, {why}: {join_with_and(names)}.{hint}"
+        for why, names in group_by(reasons, reasons.__getitem__).items()
     ]
 
 
@@ -146,16 +146,16 @@ def with_fitted(cells: list[ScoredCell], chosen: Sequence[str] | None = None) ->
     if chosen is not None:
         cells = [_without_combined(cell) for cell in cells]
     jobs: dict[tuple[str, tuple[ScoredCell, ...]], Callable[[], list[Floats]]] = {}
-    for own in grouped([cell for cell in cells if cell.ids], lambda cell: cell.model).values():
+    for own in group_by([cell for cell in cells if cell.ids], lambda cell: cell.model).values():
         for name, recipe_of in ((COMBINED, partial(_combined, chosen=chosen)), (PROBE, _probe)):
             if any(name in cell.scores for cell in own):
                 continue
             # Without ids it is not known which rows of two seeds are one item, so each is alone.
-            for task in grouped(own, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
+            for task in group_by(own, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
                 if recipe := recipe_of(task):
                     jobs[name, (*task,)] = partial(_fit_within, recipe, task)
             # Two sets of items of one task overlap, so neither is fitted on the other.
-            tasks = grouped(own, lambda cell: untagged(cell.task)).values()
+            tasks = group_by(own, lambda cell: untagged(cell.task)).values()
             if len(tasks) > 1 and (recipe := recipe_of(own)):
                 for task in tasks:
                     jobs[f"{name}_transfer", (*task,)] = partial(_fit_on_others, recipe, task, own)

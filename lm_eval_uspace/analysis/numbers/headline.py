@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.comparisons import Compared, Family, Pair, compare_scopes
+from lm_eval_uspace.analysis.numbers.comparisons import (
+    ComparisonFamily,
+    ScoreComparison,
+    ScorePair,
+    compare_scopes,
+)
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, average
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 
@@ -14,14 +19,14 @@ ENOUGH_COVERAGE = 0.95
 
 
 @dataclass(frozen=True)
-class Best:
+class ScoreRanking:
     """A scope's ranking, made on the answers that all the ranked scores have."""
 
     ranked: list[str]
     """The scores that need no fit and cover the answers, best first. Length is not among them."""
     metric: str
     """What they are ranked by: length-controlled AUROC, where there is one."""
-    against_length: Compared
+    against_length: ScoreComparison
     """Its scope has just those answers."""
     sparse: list[str]
     """The scores that too many answers lack to be ranked."""
@@ -29,7 +34,7 @@ class Best:
     """Another score, if that comes first once the truncated answers count as wrong."""
 
 
-def best_score(scope: Scope, planned: Sequence[Compared]) -> Best | None:
+def best_score(scope: Scope, planned: Sequence[ScoreComparison]) -> ScoreRanking | None:
     """If its gap to length is among the `planned` comparisons, it keeps their interval."""
     covered = {name: sum(int(c.covers(name).sum()) for c in scope.cells) for name in scope.rivals}
     most = max(covered.values(), default=0)
@@ -50,11 +55,13 @@ def best_score(scope: Scope, planned: Sequence[Compared]) -> Best | None:
     if not ranked:
         return None
     # Any of them might have come first, so the level is that of as many comparisons.
-    family = Family("best", [Pair(ranked[0], "length", "auroc")], "", len(ranked))
+    family = ComparisonFamily("best", [ScorePair(ranked[0], "length", "auroc")], "", len(ranked))
     known = [one for one in planned if one.scope is scope and one.pair == family.pairs[0]]
     compared = (known or compare_scopes(family, [scope]))[0]
     sparse = [name for name in covered if name not in names]
-    return Best(ranked, metric, compared, sparse, _first_with_truncated(scope, ranked, metric))
+    return ScoreRanking(
+        ranked, metric, compared, sparse, _first_with_truncated(scope, ranked, metric)
+    )
 
 
 def _first_with_truncated(scope: Scope, ranked: list[str], metric: str) -> str | None:

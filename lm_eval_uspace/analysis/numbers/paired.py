@@ -15,10 +15,10 @@ from lm_eval_uspace.analysis.numbers.estimates import (
     ACCURACIES,
     ANSWERS,
     LEVEL,
+    BootstrapSeries,
     Estimates,
-    Series,
 )
-from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Layout
+from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, ScopeLayout
 from lm_eval_uspace.analysis.scored import ScoredCell, how_to_complete, score_names, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
@@ -26,7 +26,7 @@ from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
 from lm_eval_uspace.utils.formatting import untagged
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 MEAN_LENGTH, ANCHOR_RATE = "length", "anchor_rate"
 Key = tuple[str, str]
@@ -34,7 +34,7 @@ CellPair = tuple[ScoredCell, ScoredCell]
 
 
 @dataclass(frozen=True)
-class Paired:
+class ModelComparison:
     """The first model minus the second."""
 
     first: str
@@ -45,7 +45,7 @@ class Paired:
     """Each model's own figure on the same items."""
 
 
-def compare_models(asked: str, layout: Layout) -> Paired:
+def compare_models(asked: str, layout: ScopeLayout) -> ModelComparison:
     cells = [cell for scope in layout.tasks for cell in scope.cells]
     names = _two_models(asked, cells)
     if unfair := [cell for cell in cells if cell.model in names and cell.lacks_many]:
@@ -69,7 +69,7 @@ def compare_models(asked: str, layout: Layout) -> Paired:
             a, b = np.mean([_weighted(pairs, values) for pairs in own], axis=0)
             gaps[task][key] = summarise(a - b, LEVEL, _having(used, key))
             sides[task][key] = float(a[0]), float(b[0])
-    return Paired(*names, gaps, sides)
+    return ModelComparison(*names, gaps, sides)
 
 
 def _weighted(pairs: list[CellPair], values: dict[ScoredCell, Floats]) -> Floats:
@@ -95,7 +95,7 @@ def _two_models(asked: str, cells: list[ScoredCell]) -> tuple[str, str]:
 def _model(typed: str, cells: list[ScoredCell]) -> str | None:
     """By its whole name, or else by a folder, a setting in its tag, or any part."""
     typed, aliases = typed.strip(), {}
-    for model, own in grouped(cells, lambda cell: cell.model).items():
+    for model, own in group_by(cells, lambda cell: cell.model).items():
         tags = model.removeprefix(untagged(model)).strip(" []")
         folders = [part.run.path.name for c in own if c.facts for part in c.facts.parts]
         aliases[model] = {PurePosixPath(model).name, tags, *tags.split(", "), *folders}
@@ -109,11 +109,11 @@ def _model(typed: str, cells: list[ScoredCell]) -> str | None:
     return None
 
 
-def _shared_tasks(names: tuple[str, str], layout: Layout) -> dict[str, list[CellPair]]:
+def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list[CellPair]]:
     """Two sets of items of one task are paired too, on the questions that both have."""
     first, second = ([s for s in layout.tasks if s.model == name] for name in names)
     tasks = {}
-    for task, ours in grouped(first, lambda scope: untagged(scope.task)).items():
+    for task, ours in group_by(first, lambda scope: untagged(scope.task)).items():
         theirs = [scope for scope in second if untagged(scope.task) == task]
         pairs = [(a, b) for a in ours for b in theirs]
         if pairs:
@@ -185,7 +185,7 @@ def _gist(question: str) -> str:
 def _question_form(cell: ScoredCell) -> str:
     """Only questions of one form can be compared. A stock task's, or a log's, hold its prompt."""
     if cell.facts:
-        return "" if cell.facts.cell.items.is_stock else "hash"
+        return "" if cell.facts.cell.items.is_builtin else "hash"
     return "text" if cell.questions and not re.fullmatch("[0-9a-f]{24}", cell.questions[0]) else ""
 
 
@@ -201,14 +201,16 @@ def _having(cells: Iterable[ScoredCell], key: Key) -> int:
     return len({(cell.task, id_) for cell in cells for id_ in compress(cell.ids, rows(cell))})
 
 
-def _of_texts(cell: ScoredCell, estimates: Estimates) -> dict[Key, Series]:
+def _of_texts(cell: ScoredCell, estimates: Estimates) -> dict[Key, BootstrapSeries]:
     """Means over all answers, the unfinished ones included."""
     columns: dict[str, Floats] = {MEAN_LENGTH: cell.length}
     if cell.answers:
         columns[ANCHOR_RATE] = np.array([anchor_rate(one.trace().text) for one in cell.answers])
     resampler = estimates.resamplers[cell]
     return {
-        (ANSWERS, name): Series(resampler.mean_series(values, estimates.resamples), len(values))
+        (ANSWERS, name): BootstrapSeries(
+            resampler.mean_series(values, estimates.resamples), len(values)
+        )
         for name, values in columns.items()
     }
 

@@ -11,7 +11,7 @@ import numpy as np
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Resampler:
 
 def resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
     found = {}
-    for task, own in grouped([cell for cell in cells if cell.ids], lambda c: c.task).items():
+    for task, own in group_by([cell for cell in cells if cell.ids], lambda c: c.task).items():
         for number, (ids, members) in enumerate(_pools(own)):
             index = {id_: position for position, id_ in enumerate(sorted(ids))}
             # A seed of its own keeps a task's draws independent of the other tasks'.

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from lm_eval_uspace.analysis.numbers.estimates import average
-from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope
+from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
@@ -41,7 +41,7 @@ def random_metrics(cell: ScoredCell) -> Floats | None:
     )
 
 
-def among_random(layout: Layout) -> dict[Scope, dict[str, Floats]]:
+def among_random(layout: ScopeLayout) -> dict[Scope, dict[str, Floats]]:
     """By metric, a_cone's figure under each random basis, averaged as the scope's own are."""
     jobs = {cell: partial(random_metrics, cell) for cell in layout.cells if cell.states is not None}
     of_cells = {c: own for c, own in in_parallel("Random bases", jobs).items() if own is not None}

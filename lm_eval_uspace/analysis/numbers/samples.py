@@ -80,7 +80,7 @@ def within_questions(scope: Scope) -> dict[str, Interval]:
 
 
 @dataclass(frozen=True)
-class Votes:
+class VoteResults:
     """Of one model and task."""
 
     accuracy: dict[tuple[str, int], Interval]
@@ -93,11 +93,11 @@ class Votes:
     """Among those that choose by a score. Length counts only if it is the only one."""
     against: dict[str, Comparison]
     """The best method minus the majority, and minus the shortest answer."""
-    like_for_like: "Votes | None" = None
+    like_for_like: "VoteResults | None" = None
     """On just the items that reach `k`, if some do not. Only there can sizes be compared."""
 
 
-def votes(scope: Scope) -> Votes | None:
+def votes(scope: Scope) -> VoteResults | None:
     if scope.lacks_many or not can_vote(scope.cells):
         return None
     items = ByItem(scope)
@@ -126,7 +126,7 @@ def votes(scope: Scope) -> Votes | None:
 
 def _votes(
     items: ByItem, codes: NDArray, right: NDArray, scores: dict[str, Floats], counts: NDArray
-) -> Votes:
+) -> VoteResults:
     """With the first `counts` answers to each item."""
     sizes = [2**power for power in range(int(counts.max()).bit_length())]
     by_size = {k: _by_method(codes, right, scores, counts, k) for k in sizes}
@@ -147,7 +147,7 @@ def _votes(
         other: with_verdict(summarise(gap, level, n), "acc", level)
         for other, gap in zip(others, gaps, strict=True)
     }
-    return Votes(accuracy, {size: by_size[size][1] for size in sizes}, k, best, against)
+    return VoteResults(accuracy, {size: by_size[size][1] for size in sizes}, k, best, against)
 
 
 def _by_method(

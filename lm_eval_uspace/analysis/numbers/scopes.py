@@ -13,8 +13,8 @@ from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names
 from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
 from lm_eval_uspace.data.item import OWN_FILE
-from lm_eval_uspace.utils.formatting import count, listed, untagged
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import counted, join_with_and, untagged
+from lm_eval_uspace.utils.grouping import group_by
 
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
@@ -56,7 +56,7 @@ class Scope:
     @cached_property
     def scores(self) -> list[str]:
         """Those that every model and task here has. A mean over only some is not comparable."""
-        parts = grouped(self.cells, lambda cell: (cell.model, cell.task)).values()
+        parts = group_by(self.cells, lambda cell: (cell.model, cell.task)).values()
         names = score_names(self.cells)
         return [n for n in names if all(any(n in cell.scores for cell in own) for own in parts)]
 
@@ -68,7 +68,7 @@ class Scope:
             sizes = [len(set(c.scores[name][c.covers(name)])) for c in cells if name in c.scores]
             return sum(cell.n_scored for cell in cells) > len(cells) and max(sizes) == 1
 
-        models = grouped(self.cells, lambda cell: cell.model).values()
+        models = group_by(self.cells, lambda cell: cell.model).values()
         names = [name for name in self.scores if name != "length"]
         return [name for name in names if any(is_constant(name, own) for own in models)]
 
@@ -104,7 +104,7 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ScopeLayout:
     """The scopes of some cells."""
 
     cells: list[ScoredCell]
@@ -132,14 +132,14 @@ class Layout:
 
     @property
     def unscored_models(self) -> list[str]:
-        by_model = grouped(self.cells, lambda cell: cell.model)
+        by_model = group_by(self.cells, lambda cell: cell.model)
         return [model for model, own in by_model.items() if not any(c.n_scored for c in own)]
 
 
-def lay_out(cells: list[ScoredCell], resamples: int) -> Layout:
+def lay_out(cells: list[ScoredCell], resamples: int) -> ScopeLayout:
     """Nothing is resampled until a scope is asked for an estimate."""
     tasks, means, estimates = [], [], Estimates(cells, resamples)
-    for model, own in grouped([cell for cell in cells if cell.ids], lambda c: c.model).items():
+    for model, own in group_by([cell for cell in cells if cell.ids], lambda c: c.model).items():
         scopes = _task_scopes(model, own, estimates)
         tasks += scopes
         used = [scope for scope in scopes if not scope.apart]
@@ -150,14 +150,16 @@ def lay_out(cells: list[ScoredCell], resamples: int) -> Layout:
             )
         else:
             means += used
-    return Layout(cells, estimates, tasks, means, _across_models(means) if len(means) > 1 else None)
+    return ScopeLayout(
+        cells, estimates, tasks, means, _across_models(means) if len(means) > 1 else None
+    )
 
 
 def _task_scopes(model: str, cells: list[ScoredCell], estimates: Estimates) -> list[Scope]:
-    by_task = grouped(cells, lambda cell: cell.task)
+    by_task = group_by(cells, lambda cell: cell.task)
     apart = {task: _too_few(own) for task, own in by_task.items()}
     # Item sets of one task overlap, so averaging two of them would count questions twice.
-    for sets in grouped(by_task, untagged).values():
+    for sets in group_by(by_task, untagged).values():
         earlier = earlier_versions({task: by_task[task] for task in sets})
         for task, latest in earlier.items():
             apart[task] = apart[task] or f"{latest} stands for this task, as the latest version"
@@ -173,7 +175,7 @@ def earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
     """For each set that was run from an own file which has changed since, the latest set."""
     files = {task: facts.cell.items.source for task, own in sets.items() if (facts := own[0].facts)}
     earlier: dict[str, str] = {}
-    for (_, source), versions in grouped(files, lambda t: (untagged(t), files[t])).items():
+    for (_, source), versions in group_by(files, lambda t: (untagged(t), files[t])).items():
         if source.startswith(OWN_FILE):
             latest = max(versions, key=lambda task: _latest_date(sets[task]))
             earlier |= {task: latest for task in versions if task != latest}
@@ -220,15 +222,15 @@ def _across_models(means: list[Scope]) -> Scope | None:
     if others - shared:
         remarks.append(
             f"Only tasks that every model can use are averaged. That leaves out "
-            f"{listed(sorted(others - shared))}."
+            f"{join_with_and(sorted(others - shared))}."
         )
-    seeds = [seeds_by_task(own) for own in grouped(cells, lambda cell: cell.model).values()]
+    seeds = [seeds_by_task(own) for own in group_by(cells, lambda cell: cell.model).values()]
     if len({own for model in seeds for own in model.values()}) > 1:
         remarks.append(
             "The models or tasks have unequal seeds. Each model and task still counts once."
         )
-    for name, same in grouped(means, lambda scope: untagged(scope.model)).items():
+    for name, same in group_by(means, lambda scope: untagged(scope.model)).items():
         if len(same) > 1:
-            remarks.append(f"{count(len(same), 'setting')} of {name} count as a model each.")
+            remarks.append(f"{counted(len(same), 'setting')} of {name} count as a model each.")
     task = ALL_TASKS if len(shared) > 1 else shared.pop()
     return Scope(ALL_MODELS, task, cells, means[0].estimates, remarks=remarks)

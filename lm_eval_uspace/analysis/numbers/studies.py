@@ -12,10 +12,10 @@ from lm_eval_uspace.analysis.scored import ALONG, SHARES, TENTHS, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Ints, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
 from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
-from lm_eval_uspace.store.added import STUDIES, added_scores
+from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
 from lm_eval_uspace.store.trace import CATEGORIES
 from lm_eval_uspace.utils.files import Json, digest
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 LENS_SCORES = ("a_cone", "ulens")
 # With fewer right or wrong answers, an interval of their mean is not to be trusted.
@@ -41,7 +41,7 @@ def layers(scope: Scope) -> BlockSweep | None:
     studied = [(cell, *one) for cell in scope.cells for one in _stored(cell, "layers")]
     groups = [
         (own[0][1], [_with_scores(cell, values) for cell, _, values in own])
-        for own in grouped(studied, lambda one: digest(one[1])).values()
+        for own in group_by(studied, lambda one: digest(one[1])).values()
     ]
     sizes = [sum(len(cell.ids) for cell in cells) for _, cells in groups]
     if not any(sizes):
@@ -110,9 +110,9 @@ def _stored(cell: ScoredCell, study: str) -> Iterator[tuple[Json, dict[str, Floa
     Parts in several folders can differ in their settings. An answer counts under only one.
     """
     parts = cell.facts.parts if cell.facts else ()
-    every = [a for part in parts for a in added_scores(part, STUDIES) if a.method == study]
+    every = [a for part in parts for a in stored_scores(part, STUDIES) if a.method == study]
     waiting = set(cell.ids)
-    for own in grouped(every, lambda added: added.shelf).values():
+    for own in group_by(every, lambda added: added.artifact_kind).values():
         records = {id_: one["values"] for added in own for id_, one in added.records().items()}
         rows: list[Json] = [records.get(id_, {}) if id_ in waiting else {} for id_ in cell.ids]
         waiting -= records.keys()

@@ -5,13 +5,13 @@ import shlex
 import numpy as np
 
 from lm_eval_uspace.analysis.scored import PREDICTION, ScoredCell
-from lm_eval_uspace.data.logs import Log, LoggedItem
+from lm_eval_uspace.data.logs import LoggedItem, SampleLog
 from lm_eval_uspace.grading.grader import NO_VERDICT, choose_name, usable_names
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.choices import choice_outcome, ranked_values
 
 
-def log_cell(log: Log, asked: str | None, notes: list[str]) -> ScoredCell:
+def log_cell(log: SampleLog, asked: str | None, notes: list[str]) -> ScoredCell:
     ids, name = sorted(log.items), choose_name(usable_names(log.metrics), asked)
     items = [log.items[id_] for id_ in ids]
     rows = [_row(item, name or "") for item in items]

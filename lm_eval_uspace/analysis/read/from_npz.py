@@ -11,7 +11,7 @@ import numpy as np
 from lm_eval_uspace.analysis.scored import ScoredCell, score_name
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 _CELL = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
 _ARRAYS = ("id", "error", "gen_length", "score")
@@ -35,7 +35,7 @@ def npz_files(path: Path) -> list[Path]:
 
 
 def read_npz(files: list[Path]) -> list[ScoredCell]:
-    folders = grouped(files, lambda file: file.parent)
+    folders = group_by(files, lambda file: file.parent)
     return [_read_cell(folder, members) for folder, members in folders.items()]
 
 

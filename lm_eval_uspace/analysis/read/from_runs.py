@@ -26,20 +26,20 @@ from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.grading.grader import Grader, split_grading
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES
-from lm_eval_uspace.model.leaks import Leaks
+from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.choices import (
     SHELF,
 )
 from lm_eval_uspace.scores.registry import free_scores
 from lm_eval_uspace.sources.files.saved import IMPORTED
-from lm_eval_uspace.store.added import Added, added_scores
 from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import SAMPLES
 from lm_eval_uspace.store.shard import whole_of
+from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 
@@ -54,12 +54,12 @@ def read_runs(
             "other run folders."
         )
     named, labels_count = split_grading(asked)
-    recorded = {cell.grading for cell in cells if not cell.items.is_stock}
+    recorded = {cell.grading for cell in cells if not cell.items.is_builtin}
     rule, why = _one_rule(named, recorded)
     ours = rule + f"+{LABELS}" * labels_count
 
     def read_parts(parts: list[Cell]) -> ScoredCell:
-        return read_cell(parts, Grader(parts, store, asked if parts[0].items.is_stock else ours))
+        return read_cell(parts, Grader(parts, store, asked if parts[0].items.is_builtin else ours))
 
     read = in_parallel("Reading", {own[0]: partial(read_parts, own) for own in _parts(cells)})
     return with_names([*read.values()]), f"the {rule} rule, {why}" if recorded else ""
@@ -81,8 +81,8 @@ def _parts(cells: list[Cell]) -> Iterator[list[Cell]]:
         items = cell.items.part_of or cell.items.content_sha256
         return cell.run.settings.fingerprint, cell.task, cell.seed, items
 
-    for alike in grouped(sorted(cells, key=lambda c: c.items.content_sha256), whole).values():
-        draws = grouped(alike, lambda cell: cell.items.content_sha256).values()
+    for alike in group_by(sorted(cells, key=lambda c: c.items.content_sha256), whole).values():
+        draws = group_by(alike, lambda cell: cell.items.content_sha256).values()
         asked = [{id_ for cell in draw for id_ in cell.planned()} for draw in draws]
         # Where two draws of a few-shot task's examples share an item, they are two runs of it.
         yield from [alike] if sum(map(len, asked)) == len(set().union(*asked)) else draws
@@ -96,7 +96,7 @@ def read_cell(
     keep: bool = False,
 ) -> ScoredCell:
     """The answers in a cell's parts, or `only` those to some items. `keep` is the grader's."""
-    first, leaks, damaged = parts[0], Leaks(), list[Path]()
+    first, leaks, damaged = parts[0], LeakCounter(), list[Path]()
     planned = {id_ for cell in parts for id_ in cell.planned()} if only is None else set(only)
     found: dict[str, AnswerRow] = {}
     problems: dict[str, str] = {}
@@ -196,10 +196,10 @@ def _rules_in_use(rows: list[AnswerRow], grader: Grader) -> tuple[str, str]:
 
 def _join_added(
     cell: Cell, rows: list[AnswerRow], scores: dict[str, Floats]
-) -> dict[Added, Counter[str]]:
+) -> dict[StoredScore, Counter[str]]:
     """Put one part's added scores among `scores`, with NaN for the items that lack them."""
     uses, taken = {}, set(free_scores()) & set(scores)
-    for added in added_scores(cell):
+    for added in stored_scores(cell):
         records = added.records()
         for name in added.scores:
             if (column := score_name(name)) in taken:

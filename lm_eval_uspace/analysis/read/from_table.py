@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_eval_uspace.analysis.read.suspects import pooling_notes, why_no_score
+from lm_eval_uspace.analysis.read.suspect_columns import pooling_notes, why_no_score
 from lm_eval_uspace.analysis.scored import (
     ALL_STATUSES,
     FINISHED,
@@ -24,12 +24,12 @@ from lm_eval_uspace.analysis.scored import (
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.tables.csv_text import unguarded
 from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import Columns, Table
+from lm_eval_uspace.data.tables.table import ColumnSpec, Table
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.trace import MISSING
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import listed
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import join_with_and
+from lm_eval_uspace.utils.grouping import group_by
 
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
 _NO_PREDICTION = ("NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
@@ -39,7 +39,7 @@ _LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
 
 def open_score_table(path: Path, mapped: Mapping[str, str], encoding: str | None) -> Table:
     """`mapped` gives the table's own name for any of our columns, or for a score."""
-    return read_table(path, Columns.of([("correct", "error"), ("length",)], mapped), encoding)
+    return read_table(path, ColumnSpec.of([("correct", "error"), ("length",)], mapped), encoding)
 
 
 def score_cells(
@@ -207,7 +207,7 @@ def _scores(table: Table, columns: list[str], notes: list[str]) -> dict[str, Flo
     if ignored:
         notes.append(
             f"Not read as scores from {table.path.name}, being text, empty or row numbers: "
-            f"{listed(ignored)}."
+            f"{join_with_and(ignored)}."
         )
     return scores
 
@@ -255,7 +255,7 @@ def _rows_by_cell(table: Table) -> dict[tuple[str, str, str], list[int]]:
     seeded = {(m, t) for m, t, seed in zip(models, tasks, seeds, strict=True) if seed}
     gaps = [not seed and (m, t) in seeded for m, t, seed in zip(models, tasks, seeds, strict=True)]
     _refuse(table, np.array(gaps), "`seed` is blank. Fill it in")
-    return grouped(range(n), lambda row: (models[row], tasks[row], seeds[row]))
+    return group_by(range(n), lambda row: (models[row], tasks[row], seeds[row]))
 
 
 def _check_distinct(table: Table, rows: list[int], ids: list[str]) -> None:

@@ -21,8 +21,8 @@ from lm_eval_uspace.grading.grader import check_stored, usable_names
 from lm_eval_uspace.store.run import MANIFEST, Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import listed
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import join_with_and
+from lm_eval_uspace.utils.grouping import group_by
 
 FORMATS = (
     "What is read: run folders, the samples_*.jsonl that lm-eval's --log_samples writes, tables of "
@@ -31,7 +31,7 @@ FORMATS = (
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ReportInputs:
     """All that was read for a report or a gate."""
 
     cells: list[ScoredCell]
@@ -51,7 +51,7 @@ def read_inputs(
     confidences: Sequence[str] = (),
     encoding: str | None = None,
     same_tasks: Sequence[str] = (),
-) -> Inputs:
+) -> ReportInputs:
     """`columns`, `confidences` and `same_tasks` are as typed after their flags."""
     mapped = parse_columns(columns)
     # A confidence may be named as the table has it, or as --column renames it.
@@ -95,7 +95,7 @@ def read_inputs(
     cells += [log_cell(log, rule, notes) for log in logs]
     grading = _add_runs(runs, rule, store, cells, notes)
     cells = _once_each(_renamed(cells, same_tasks), notes)
-    return Inputs(with_disagreement(cells, notes), grading, notes, negated, mapped)
+    return ReportInputs(with_disagreement(cells, notes), grading, notes, negated, mapped)
 
 
 def is_table(path: Path) -> bool:
@@ -139,7 +139,8 @@ def _negate(cells: list[ScoredCell], names: set[str], notes: list[str]) -> None:
         cell.scores.update({n: -values for n, values in cell.scores.items() if n.lower() in names})
     if names:
         notes.append(
-            f"Negated as --confidence asks, so that higher means doubt: {listed(sorted(names))}."
+            "Negated as --confidence asks, so that higher means doubt: "
+            f"{join_with_and(sorted(names))}."
         )
 
 
@@ -150,13 +151,15 @@ def _add_runs(
     cells: list[ScoredCell],
     notes: list[str],
 ) -> str:
-    folders = grouped(runs, lambda run: run.path.resolve()).values()
+    folders = group_by(runs, lambda run: run.path.resolve()).values()
     notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
     notes += filter(None, (same[0].strays_note() for same in folders))
     read, grading = read_runs([same[0] for same in folders], rule, store)
     for cell in read:
         if cell.facts and (others := cell.facts.parts[1:]):
-            paths = listed(dict.fromkeys(str(part.run.path) for part in (cell.facts.cell, *others)))
+            paths = join_with_and(
+                dict.fromkeys(str(part.run.path) for part in (cell.facts.cell, *others))
+            )
             notes.append(
                 f"{cell.name} is merged from {paths}. Where an answer is in both, it counts once."
             )
@@ -181,7 +184,7 @@ def _renamed(cells: list[ScoredCell], same_tasks: Sequence[str]) -> list[ScoredC
 
 def _once_each(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
     kept = []
-    for first, *others in grouped(cells, lambda c: (c.model, c.task, c.seed)).values():
+    for first, *others in group_by(cells, lambda c: (c.model, c.task, c.seed)).values():
         for other in others:
             if _same(first, other):
                 said = f"{other.source} repeats {first.name} from {first.source}: it counts once."

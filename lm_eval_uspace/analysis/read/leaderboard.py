@@ -58,7 +58,7 @@ LEADERBOARD_TASKS = (
 
 
 @dataclass(frozen=True)
-class StockResult:
+class LeaderboardResult:
     task: LeaderboardTask
     path: Path
     model: str
@@ -73,7 +73,7 @@ class StockResult:
     """1 or 0 by item id, if samples were logged."""
 
 
-def read_stock(path: Path) -> list[StockResult]:
+def read_leaderboard(path: Path) -> list[LeaderboardResult]:
     """`path` is a results file of lm-eval, or a folder with some at any depth."""
     if not path.exists():
         raise UspaceError(f"There is no {path}. Give --leaderboard the --output_path of lm_eval.")
@@ -92,7 +92,7 @@ def read_stock(path: Path) -> list[StockResult]:
     return found
 
 
-def _read(file: Path) -> list[StockResult]:
+def _read(file: Path) -> list[LeaderboardResult]:
     try:
         data = json.loads(file.read_bytes())
         run = [task for task in LEADERBOARD_TASKS if data["results"].keys() & set(task.parts)]
@@ -106,12 +106,12 @@ def _read(file: Path) -> list[StockResult]:
         ) from error
 
 
-def _result(file: Path, data: Json, task: LeaderboardTask) -> StockResult:
+def _result(file: Path, data: Json, task: LeaderboardTask) -> LeaderboardResult:
     parts = [name for name in task.parts if name in data["results"]]
     sizes = {name: int(data["n-samples"][name]["effective"]) for name in parts}
     key = f"{task.metric},{task.filter}"
     right = sum(float(data["results"][name][key]) * size for name, size in sizes.items())
-    return StockResult(
+    return LeaderboardResult(
         task=task,
         path=file,
         model=str(data.get("model_name") or "an unnamed model"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
 from lm_eval_uspace.store.naming import telling_apart
 from lm_eval_uspace.utils.formatting import tagged
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 Version = list[ScoredCell]
 """The cells of one task that served the very same items."""
@@ -19,13 +19,13 @@ def with_names(cells: list[ScoredCell]) -> list[ScoredCell]:
     # Runs with the same settings and wording are the same model, whatever it was called.
     runs = {_setting(cell): _facts(cell).run for cell in reversed(cells)}
     models: dict[tuple[str, str], str] = {}
-    for model, keys in grouped(sorted(runs), lambda key: runs[key].model).items():
+    for model, keys in group_by(sorted(runs), lambda key: runs[key].model).items():
         tags = telling_apart([(runs[key], key[1]) for key in keys]) if keys[1:] else [""]
         models |= {
             k: tagged(model, tag) if tag else model for k, tag in zip(keys, tags, strict=True)
         }
     tasks: dict[ScoredCell, str] = {}
-    for task, own in grouped(cells, lambda cell: cell.task).items():
+    for task, own in group_by(cells, lambda cell: cell.task).items():
         tasks |= _task_names(task, own)
     return [replace(cell, model=models[_setting(cell)], task=tasks[cell]) for cell in cells]
 
@@ -46,7 +46,7 @@ def _contents(cells: list[ScoredCell]) -> dict[ScoredCell, str]:
     draws under one seed are two tasks.
     """
     contents = {}
-    for shared, own in grouped(cells, lambda c: _facts(c).cell.items.questions_sha256).items():
+    for shared, own in group_by(cells, lambda c: _facts(c).cell.items.questions_sha256).items():
         is_once_each = len({(_setting(cell), cell.seed) for cell in own}) == len(own)
         for cell in own:
             contents[cell] = shared if is_once_each else _facts(cell).cell.items.content_sha256
@@ -57,7 +57,7 @@ def _task_names(task: str, cells: list[ScoredCell]) -> dict[ScoredCell, str]:
     """Each file of other questions is a task of its own, and its versions get a tag."""
     contents = _contents(cells)
     sets: list[list[Version]] = []
-    for version in grouped(cells, contents.__getitem__).values():
+    for version in group_by(cells, contents.__getitem__).values():
         related = [own for own in sets if any(_is_related(version, other) for other in own)]
         sets = [own for own in sets if own not in related]
         sets.append([*chain(*related), version])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.analysis.scored import DISAGREEMENT, PREDICTION, ScoredCell
 from lm_eval_uspace.grading.rules import cluster_predictions
 from lm_eval_uspace.scores.registry import OURS, Score, register
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 register(
     Score(
@@ -45,7 +45,7 @@ def _predictions(cell: ScoredCell) -> NDArray:
 def with_disagreement(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
     """A table that has a column of that name keeps it."""
     changed: dict[ScoredCell, ScoredCell] = {}
-    for own in grouped([cell for cell in cells if cell.ids], lambda c: (c.model, c.task)).values():
+    for own in group_by([cell for cell in cells if cell.ids], lambda c: (c.model, c.task)).values():
         if can_vote(own):
             changed |= dict(zip(own, _with_score(_spelt_alike(own)), strict=True))
         elif are_samples(own) and any(PREDICTION in cell.columns for cell in own):

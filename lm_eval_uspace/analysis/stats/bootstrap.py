@@ -17,7 +17,7 @@ from lm_eval_uspace.analysis.stats.arrays import (
 from lm_eval_uspace.analysis.stats.balanced import balanced_lead
 from lm_eval_uspace.analysis.stats.bins import MIN_BIN, resampled_bins, usable_bins
 from lm_eval_uspace.analysis.stats.ranking import ranked, ratio
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 # Items that are drawn in one call. It decides the draws, so a change would move every interval.
 _DRAWN_AT_ONCE = 100_000
@@ -102,9 +102,9 @@ def _evaluate(data: Observations, metrics: Sequence[str], counts: Ints) -> Float
     values = np.full((len(data.scores), len(metrics), counts.shape[1]), np.nan)
     by_length, lacking = np.argsort(data.length, kind="stable"), np.isnan(data.scores)
     # Equal scores, as DeepConf's four are on short answers, are measured once.
-    equal = grouped(range(len(lacking)), lambda index: data.scores[index].tobytes()).values()
+    equal = group_by(range(len(lacking)), lambda index: data.scores[index].tobytes()).values()
     # Scores that cover the same items share their bins.
-    for alike in grouped([own[0] for own in equal], lambda i: lacking[i].tobytes()).values():
+    for alike in group_by([own[0] for own in equal], lambda i: lacking[i].tobytes()).values():
         if len(items := by_length[~lacking[alike[0], by_length]]):
             wrong, scores, own = data.wrong[items], data.scores[alike][:, items], counts[items]
             found = _of_items(wrong, data.length[items], scores, own, metrics)

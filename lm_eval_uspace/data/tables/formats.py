@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from lm_eval_uspace.data.tables.table import Columns
+from lm_eval_uspace.data.tables.table import ColumnSpec
 from lm_eval_uspace.utils.errors import UspaceError
 
 TypedRows = Iterator[tuple[int, Sequence[str], Sequence[object]]]
@@ -17,7 +17,7 @@ HEADER_WITHIN_LINES = 100
 JSON_GAP = r"(?:[\s,\ufeff]|(?:#|//|```).*(?:\n|$))*"
 
 
-def delimited(text: str, columns: Columns) -> tuple[str, TypedRows]:
+def delimited(text: str, columns: ColumnSpec) -> tuple[str, TypedRows]:
     """The delimiter is the one that finds the most required names in a line."""
     lines = text.split("\n", HEADER_WITHIN_LINES)
     _, number, mark, header = max(
@@ -48,7 +48,7 @@ def delimited(text: str, columns: Columns) -> tuple[str, TypedRows]:
     return mark, records(number + 1)
 
 
-def workbook(file: io.BytesIO, columns: Columns) -> TypedRows:
+def workbook(file: io.BytesIO, columns: ColumnSpec) -> TypedRows:
     import openpyxl
 
     tables = []
@@ -72,7 +72,7 @@ def _as_shown(cell: Any) -> str:
     return text.upper() if isinstance(cell.value, bool) else text
 
 
-def _rank(columns: Columns, fields: Sequence[str], number: int) -> tuple[int, ...]:
+def _rank(columns: ColumnSpec, fields: Sequence[str], number: int) -> tuple[int, ...]:
     """The header is the first line with the most required names. Titles may stand above it."""
     names = [*filter(None, columns.names(fields))]
     return -len(columns.missing(names)), min(len(names), 2), -number, len(names)

@@ -10,7 +10,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from lm_eval_uspace.data.tables import formats
-from lm_eval_uspace.data.tables.table import Columns, Row, Table, Value
+from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, Value
 from lm_eval_uspace.data.user_files import check_size, decode, read_bytes
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -26,7 +26,7 @@ _NAME_ENCODING = (
 )
 
 
-def read_table(path: Path, columns: Columns, encoding: str | None = None) -> Table:
+def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> Table:
     """Read a user's table. Its content tells the format, as file names often mislead."""
     with _opened(path) as data:
         if data.startswith(b"PK\3\4"):
@@ -59,7 +59,7 @@ def _opened(path: Path) -> Iterator[bytearray]:
         csv.field_size_limit(usual)
 
 
-def _table(path: Path, form: str, records: formats.TypedRows, columns: Columns) -> Table:
+def _table(path: Path, form: str, records: formats.TypedRows, columns: ColumnSpec) -> Table:
     blank: dict[str, Value] = {}
     spelt: dict[str, str] = {}
     rows, size, header, mapped = [], 0, None, set()

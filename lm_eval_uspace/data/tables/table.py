@@ -19,14 +19,14 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?![\d,])")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
-class Columns(NamedTuple):
+class ColumnSpec(NamedTuple):
     """One name of each entry of `required` must be a column. `ours` has our name for theirs."""
 
     required: Sequence[Sequence[str]]
     ours: Mapping[str, str]
 
     @classmethod
-    def of(cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]) -> "Columns":
+    def of(cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]) -> "ColumnSpec":
         """`mapped` has their name for ours, as the user typed both."""
         return cls(required, {v.strip().lower(): k.strip().lower() for k, v in mapped.items()})
 

@@ -11,8 +11,8 @@ from transformers import Cache
 
 from lm_eval_uspace.model.engine import cache as caches
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import CHUNK_TOKENS, Network, past_prompts
 from lm_eval_uspace.model.engine.pages import PagedLayer, Pages
+from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, past_prompts
 from lm_eval_uspace.model.memory import send
 
 # A shorter prefix saves less than its own forward pass costs.
@@ -22,8 +22,8 @@ SHORTEST_PREFIX = 8
 class SharedPrefix:
     """The tokens that all prompts begin with, such as a system prompt, computed once."""
 
-    def __init__(self, network: Network, prompts: Sequence[Sequence[int]]) -> None:
-        self.network = network
+    def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
+        self.runner = runner
         shared = commonprefix([list(prompt[:-1]) for prompt in prompts])
         self.ids = list(shared) if len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX else []
         self._cache: Cache = None
@@ -49,9 +49,9 @@ class SharedPrefix:
     def copies(self, rows: int, chunk: int) -> Cache:
         """A cache in which each row holds the prefix."""
         if not self.ids:
-            return self.network.new_cache()
+            return self.runner.new_cache()
         if self._cache is None:
-            cache = self.network.new_cache()
+            cache = self.runner.new_cache()
             self._feed(cache, torch.tensor([self.ids]), 0, chunk)
             self._cache = cache
         cache = copy.deepcopy(self._cache)
@@ -62,7 +62,7 @@ class SharedPrefix:
         self, cache: Cache, ids: Tensor, start: int, chunk: int, prompts: Sequence[int] = ()
     ) -> Tensor:
         for position in range(start, ids.shape[1], chunk):
-            logits, _ = self.network.extend(
+            logits, _ = self.runner.extend(
                 cache, ids[:, position : position + chunk], position, keep=1, prompts=prompts
             )
         return logits[:, 0]
@@ -71,8 +71,8 @@ class SharedPrefix:
 class PaddedBatch:
     """Rows of any lengths, padded on the left. They join and leave between steps."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
         self.clear()
 
     def clear(self) -> None:
@@ -98,10 +98,10 @@ class PaddedBatch:
             caches.join(self.cache, cache, width=max(self.lengths + lengths), room=room)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        network, width = self.network, max(self.lengths)
-        lengths = send(torch.tensor(self.lengths), network.device)[:, None]
-        mask = torch.arange(width + 1, device=network.device) >= width - lengths
-        logits, states, _ = network.forward(
+        runner, width = self.runner, max(self.lengths)
+        lengths = send(torch.tensor(self.lengths), runner.device)[:, None]
+        mask = torch.arange(width + 1, device=runner.device) >= width - lengths
+        logits, states, _ = runner.forward(
             tokens[:, None],
             keep=1,
             cache=self.cache,
@@ -127,9 +127,9 @@ class PaddedBatch:
 class PagedBatch(PaddedBatch):
     """Layers that keep every token keep them in pages. Sliding windows stay padded."""
 
-    def __init__(self, network: Network, page: int) -> None:
+    def __init__(self, runner: ModelRunner, page: int) -> None:
         self.page = page
-        super().__init__(network)
+        super().__init__(runner)
 
     def clear(self) -> None:
         super().clear()
@@ -156,12 +156,12 @@ class PagedBatch(PaddedBatch):
         super().keep(order)
 
 
-class LoneBatch:
+class SingleRowBatch:
     """One row, on the model's own cache or on none: slow, but any causal model can do it."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.use_cache = network.mode == "alone"
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        self.use_cache = runner.mode == "alone"
         self.clear()
 
     def clear(self) -> None:
@@ -185,7 +185,7 @@ class LoneBatch:
         self.ids += tokens
         ids = torch.tensor([self.ids if self.cache is None else tokens])
         generated = past_prompts([self.prompt], len(self.ids) - ids.shape[1], ids.shape[1])
-        logits, states, cache = self.network.forward(
+        logits, states, cache = self.runner.forward(
             ids, keep=1, cache=self.cache, use_cache=self.use_cache, generated=generated
         )
         self.cache = cache if self.use_cache else None

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.model.engine.batch import LoneBatch, PaddedBatch, PagedBatch, SharedPrefix
+from lm_eval_uspace.model.engine.batch import PaddedBatch, PagedBatch, SharedPrefix, SingleRowBatch
 from lm_eval_uspace.model.engine.cache import is_all_full
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.scheduler import Scheduler, Share
 from lm_eval_uspace.model.engine.signals import choose
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send
@@ -34,7 +34,7 @@ class Decoder:
 
     def __init__(
         self,
-        network: Network,
+        runner: ModelRunner,
         jobs: Sequence[Job],
         sampling: Sampling,
         on_tokens: Callable[[int], object] = lambda _count: None,
@@ -47,7 +47,7 @@ class Decoder:
         With `page`, the cache lies in pages of that many tokens. `choose_page` says whether it may.
         With `padded_first`, it does so only from when that pays.
         """
-        self.network = network
+        self.runner = runner
         self.sampling = sampling
         self.on_tokens = on_tokens
         self.randoms: dict[Job, tuple[np.random.Generator, list[float]]] = {}
@@ -55,28 +55,28 @@ class Decoder:
         for job in jobs:
             prompts[job.task].append(job.prompt_ids)
         # Tasks start one after the other, so only the latest one's prefix is kept in memory.
-        self.prefix_of = lru_cache(maxsize=1)(lambda task: SharedPrefix(network, prompts[task]))
-        self.batch: PaddedBatch | LoneBatch
+        self.prefix_of = lru_cache(maxsize=1)(lambda task: SharedPrefix(runner, prompts[task]))
+        self.batch: PaddedBatch | SingleRowBatch
         self.later: tuple[PagedBatch, Shares] | None = None
-        if network.mode == "batched":
-            self.batch = PaddedBatch(network)
-            self.scheduler = Scheduler(jobs, rows) if rows else _scheduler(network, jobs)
+        if runner.mode == "batched":
+            self.batch = PaddedBatch(runner)
+            self.scheduler = Scheduler(jobs, rows) if rows else _scheduler(runner, jobs)
             if page:
                 is_fixed = self.scheduler.padded_share is None
-                shares = (None, None) if is_fixed else _paged_shares(network)
-                self.later = PagedBatch(network, page), shares
+                shares = (None, None) if is_fixed else _paged_shares(runner)
+                self.later = PagedBatch(runner, page), shares
                 if not padded_first:
                     self._start_paging()
         else:
-            self.batch = LoneBatch(network)
+            self.batch = SingleRowBatch(runner)
             self.scheduler = Scheduler(jobs, 1)
-        runs_ahead = network.mode == "batched" and network.device.type != "cpu"
+        runs_ahead = runner.mode == "batched" and runner.device.type != "cpu"
         self.steps_at_once = STEPS_AT_ONCE if runs_ahead else 1
 
     def run(self) -> Iterator[Job]:
         """Yield each job as it finishes."""
         scheduler = self.scheduler
-        with self.network.packed.in_use():
+        with self.runner.packed.in_use():
             while scheduler.running or scheduler.waiting:
                 if self.later and self._pages_pay():
                     self._start_paging()
@@ -143,7 +143,7 @@ class Decoder:
         for ahead in range(count):
             logits, states = self.batch.step(tokens)
             tokens, signals = self._choose(jobs, logits, ahead)
-            steps.append((tokens, signals, self.network.coordinates(states), states))
+            steps.append((tokens, signals, self.runner.coordinates(states), states))
         return steps
 
     def _choose(self, jobs: list[Job], logits: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
@@ -183,15 +183,15 @@ def _take(job: Job, token: int, signals: list[float]) -> None:
         job.finish, job.done = "non_finite", True
 
 
-def most_rows(network: Network) -> int:
-    usual = MOST_ROWS_CPU if network.device.type == "cpu" else MOST_ROWS_ACCELERATOR
-    return network.rows.most or usual
+def most_rows(runner: ModelRunner) -> int:
+    usual = MOST_ROWS_CPU if runner.device.type == "cpu" else MOST_ROWS_ACCELERATOR
+    return runner.rows.most or usual
 
 
-def _scheduler(network: Network, jobs: Sequence[Job]) -> Scheduler:
-    share = None if network.rows.fixed else memory_share(network.row_bytes)
-    return Scheduler(jobs, most_rows(network), share, may_pad=is_all_full(network.new_cache()))
+def _scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
+    share = None if runner.rows.fixed else memory_share(runner.row_bytes)
+    return Scheduler(jobs, most_rows(runner), share, may_pad=is_all_full(runner.new_cache()))
 
 
-def _paged_shares(network: Network) -> Shares:
-    return memory_share(partial(network.row_bytes, paged=True)), memory_share(network.page_bytes)
+def _paged_shares(runner: ModelRunner) -> Shares:
+    return memory_share(partial(runner.row_bytes, paged=True)), memory_share(runner.page_bytes)

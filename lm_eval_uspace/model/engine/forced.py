@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from lm_eval_uspace.model.engine.batch import SharedPrefix
-from lm_eval_uspace.model.engine.network import CHUNK_TOKENS, Network, past_prompts
+from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, past_prompts
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, rows_that_fit
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ Hooks = Callable[[Tensor], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True, eq=False)
-class Script:
+class ForcedSequence:
     """Tokens for the model to read. Its outputs are wanted from position `first` to the end."""
 
     ids: list[int]
@@ -38,23 +38,23 @@ class Script:
     """The length of its prompt."""
 
     @classmethod
-    def of(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "Script":
+    def of(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "ForcedSequence":
         """Wanted from the position that predicts `tokens[skip]`."""
         return cls(prompt + tokens, len(prompt) + skip - 1, len(prompt))
 
 
-Reader = Callable[[list[Script]], Sequence[T]]
+Reader = Callable[[list[ForcedSequence]], Sequence[T]]
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ForcedChunk:
     """t positions of n scripts, from position `start` on."""
 
     start: int
     wanted: Tensor
     """[n, t] False before a script's `first`, and past its end."""
     head_inputs: Tensor
-    """[n, t, d] For `Network.logits`."""
+    """[n, t, d] For `ModelRunner.logits`."""
     states: Tensor
     """[n, t, d] The read-out block's output."""
 
@@ -62,15 +62,17 @@ class Chunk:
 class ForcedPasses:
     """Reads scripts that begin with `prompts`, whose common start it computes only once."""
 
-    def __init__(self, network: Network, prompts: Sequence[Sequence[int]]) -> None:
-        self.network = network
-        self.prefix = SharedPrefix(network, prompts)
+    def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
+        self.runner = runner
+        self.prefix = SharedPrefix(runner, prompts)
         self.chunk = CHUNK_TOKENS
         """The most positions of a row that are fed, and the most logits held, at one time."""
-        self.most_rows = network.rows.most or PASS_TOKENS_ACCELERATOR
-        self.fitting = rows_that_fit(network.row_bytes) if network.reads_in_batches else None
+        self.most_rows = runner.rows.most or PASS_TOKENS_ACCELERATOR
+        self.fitting = rows_that_fit(runner.row_bytes) if runner.reads_in_batches else None
 
-    def run(self, scripts: Sequence[Script], read: Reader[T]) -> Iterator[tuple[Script, T]]:
+    def run(
+        self, scripts: Sequence[ForcedSequence], read: Reader[T]
+    ) -> Iterator[tuple[ForcedSequence, T]]:
         """Yield each script with its result, longest first.
 
         `read` gets a batch, goes through its `chunks`, and returns a result for each script. If
@@ -97,7 +99,9 @@ class ForcedPasses:
                 logger.warning("Out of memory on %d tokens alone.", len(waiting.pop(0).ids))
                 self.chunk = CHUNK_TOKENS
 
-    def chunks(self, batch: list[Script], hooks: Hooks = nullcontext) -> Iterator[Chunk]:
+    def chunks(
+        self, batch: list[ForcedSequence], hooks: Hooks = nullcontext
+    ) -> Iterator[ForcedChunk]:
         """Rows are padded on the right, which a causal model never looks ahead to."""
         width = max(len(script.ids) for script in batch)
         ids = torch.tensor([s.ids + s.ids[-1:] * (width - len(s.ids)) for s in batch])
@@ -112,28 +116,28 @@ class ForcedPasses:
             here = slice(start, start + step)
             with hooks(wanted[:, here]):
                 outputs = self._feed(cache, ids[:, here], start, [one.prompt for one in batch])
-            yield Chunk(start, wanted[:, here], *outputs)
+            yield ForcedChunk(start, wanted[:, here], *outputs)
 
-    def _next_batch(self, waiting: list[Script], most_rows: int) -> list[Script]:
+    def _next_batch(self, waiting: list[ForcedSequence], most_rows: int) -> list[ForcedSequence]:
         if not self.fitting:
             return waiting[:1]
         longest, shared = len(waiting[0].ids), len(self.prefix.ids)
-        tokens = PASS_TOKENS_CPU if self.network.device.type == "cpu" else PASS_TOKENS_ACCELERATOR
+        tokens = PASS_TOKENS_CPU if self.runner.device.type == "cpu" else PASS_TOKENS_ACCELERATOR
         rows = min(most_rows, self.fitting(longest), tokens // min(longest - shared, self.chunk))
         least = shared + SHORTEST_SHARE * (longest - shared)
         return [script for script in waiting[:rows] if len(script.ids) >= least]
 
     @torch.inference_mode()
-    def _attempt(self, read: Reader[T], batch: list[Script]) -> Sequence[T] | None:
+    def _attempt(self, read: Reader[T], batch: list[ForcedSequence]) -> Sequence[T] | None:
         try:
-            with self.network.packed.in_use():
+            with self.runner.packed.in_use():
                 return read(batch)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             return None
 
-    def _prefill(self, batch: list[Script]) -> tuple[Cache, int]:
+    def _prefill(self, batch: list[ForcedSequence]) -> tuple[Cache, int]:
         """A cache of the rows' start, and its length. Rows that begin alike share the work."""
         first = min(script.first for script in batch)
         heads = [tuple(script.ids[:first]) for script in batch]
@@ -145,18 +149,18 @@ class ForcedPasses:
         self, cache: Cache, ids: Tensor, start: int, prompts: list[int]
     ) -> tuple[Tensor, Tensor]:
         """The head gets a single position, so that no logits are made for the others."""
-        network, taken = self.network, []
+        runner, taken = self.runner, []
 
         def take(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             taken.append(inputs[0])
             return inputs[0][:1, :1]
 
-        with network.anatomy.head.register_forward_pre_hook(take):
+        with runner.architecture.head.register_forward_pre_hook(take):
             if cache is None:
                 generated = past_prompts(prompts, 0, ids.shape[1])
-                states = network.forward(
+                states = runner.forward(
                     ids, keep=ids.shape[1], use_cache=False, generated=generated
                 )[1]
             else:
-                states = network.extend(cache, ids, start, keep=ids.shape[1], prompts=prompts)[1]
+                states = runner.extend(cache, ids, start, keep=ids.shape[1], prompts=prompts)[1]
         return taken[0], states

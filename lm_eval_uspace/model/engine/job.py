@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.model.anatomy import Anatomy
-from lm_eval_uspace.model.transcript import Rules, Transcript
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.model.architecture import Architecture
+from lm_eval_uspace.model.transcript import StopRules, Transcript
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.files import digest
 
@@ -29,7 +29,7 @@ class Job(Transcript):
     def __init__(
         self,
         prompt_ids: list[int],
-        rules: Rules,
+        rules: StopRules,
         budget: int,
         stop_strings: Sequence[str] = (),
         stream: int = 0,
@@ -39,7 +39,7 @@ class Job(Transcript):
         self.stream = stream
         self.task = ""
         """Jobs of one task are likely to share the start of their prompts."""
-        self.stash: Slot | None = None
+        self.stash: Artifact | None = None
         """Where a back end may keep the tokens until the job is saved."""
         self.done = False
         """Whether the decoder is through with it."""
@@ -102,7 +102,7 @@ class Job(Transcript):
             self.stash.clear()
 
     def trace(
-        self, task: str, seed: int, item: Item, anatomy: Anatomy, has_lens: bool = True
+        self, task: str, seed: int, item: Item, architecture: Architecture, has_lens: bool = True
     ) -> Trace:
         assert self.finish is not None and self.readout is not None
         pieces = self.known_pieces or self.pieces()
@@ -126,8 +126,10 @@ class Job(Transcript):
             mean_logprob=mean,
             top_logprob=top,
             coordinates=coordinates if has_lens else np.full_like(coordinates, np.nan),
-            state=np.full(anatomy.width, np.nan, np.float32) if self.state is None else self.state,
-            vocab_size=anatomy.vocab_size,
+            state=np.full(architecture.width, np.nan, np.float32)
+            if self.state is None
+            else self.state,
+            vocab_size=architecture.vocab_size,
             forced=self.forced,
             lacks={} if has_lens else {"coordinates": NO_LENS},
         )

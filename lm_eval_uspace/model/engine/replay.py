@@ -6,21 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
+from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import Network
+from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.signals import token_signals
 
 
-def replay(network: Network, jobs: Sequence[Job]) -> Iterator[Job]:
+def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
     """Yield each job once it is recorded. One that does not fit in memory is left out."""
     for task in dict.fromkeys(job.task for job in jobs):
-        yield from _replay_alike(network, [job for job in jobs if job.task == task])
+        yield from _replay_alike(runner, [job for job in jobs if job.task == task])
 
 
-def _replay_alike(network: Network, jobs: list[Job]) -> Iterator[Job]:
-    passes = ForcedPasses(network, [job.prompt_ids for job in jobs])
-    owners = {Script.of(job.prompt_ids, job.tokens): job for job in jobs}
+def _replay_alike(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
+    passes = ForcedPasses(runner, [job.prompt_ids for job in jobs])
+    owners = {ForcedSequence.of(job.prompt_ids, job.tokens): job for job in jobs}
     for script, (signals, coordinates, state) in passes.run(
         [*owners], partial(_read, passes, owners)
     ):
@@ -32,22 +32,22 @@ def _replay_alike(network: Network, jobs: list[Job]) -> Iterator[Job]:
 
 
 def _read(
-    passes: ForcedPasses, owners: dict[Script, Job], batch: list[Script]
+    passes: ForcedPasses, owners: dict[ForcedSequence, Job], batch: list[ForcedSequence]
 ) -> list[tuple[Tensor, Tensor, Tensor]]:
     """For each script, its tokens' signals and coordinates, and the state at its read-out."""
-    network, width = passes.network, max(len(script.ids) for script in batch)
+    runner, width = passes.runner, max(len(script.ids) for script in batch)
     # A position's logits are for the next token, and its state is for its own.
     following = torch.tensor([s.ids[1:] + [0] * (width + 1 - len(s.ids)) for s in batch])
     signals, coordinates = torch.zeros(2, len(batch), width, 4)
     readouts = [script.first + 1 + (owners[script].readout or 0) for script in batch]
-    states = torch.full((len(batch), network.anatomy.width), torch.nan)
+    states = torch.full((len(batch), runner.architecture.width), torch.nan)
     for chunk in passes.chunks(batch):
         end = chunk.start + chunk.wanted.shape[1]
-        coordinates[:, chunk.start : end] = network.coordinates(chunk.states).cpu()
+        coordinates[:, chunk.start : end] = runner.coordinates(chunk.states).cpu()
         for places in chunk.wanted.nonzero().split(passes.chunk):
             if len(places):
                 rows, columns = places.T
-                logits = network.logits(chunk.head_inputs[rows, columns])
+                logits = runner.logits(chunk.head_inputs[rows, columns])
                 tokens = following[rows, chunk.start + columns].to(logits.device)
                 signals[rows, chunk.start + columns] = token_signals(logits, tokens).cpu()
                 del logits

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.model.anatomy import block_output
+from lm_eval_uspace.model.architecture import block_output
 from lm_eval_uspace.model.memory import send
-from lm_eval_uspace.model.options import Steer
+from lm_eval_uspace.model.options import SteerOption
 from lm_eval_uspace.store.trace import CATEGORIES, Floats32
 
 
@@ -20,7 +20,7 @@ class Steering:
     strength: float
 
     @classmethod
-    def of(cls, steer: Steer, basis: Floats32 | None, width: int) -> "Steering":
+    def of(cls, steer: SteerOption, basis: Floats32 | None, width: int) -> "Steering":
         """The random direction is the same in every run of a model, whatever its seed."""
         if steer.kind in CATEGORIES:
             assert basis is not None

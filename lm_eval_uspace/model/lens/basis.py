@@ -16,7 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lm_eval_uspace.model.anatomy import find_anatomy
+from lm_eval_uspace.model.architecture import find_architecture
 from lm_eval_uspace.model.lens.fit import (
     encode_passages,
     fit_bases,
@@ -89,7 +89,7 @@ class BasisMaker:
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
         if options.gain == "effective":
-            spec.anatomy.gain_offset()
+            spec.architecture.gain_offset()
         if self.lens and spec.weights.adapted:
             logger.warning(
                 "The lens %s is of the base model, but an adapter or delta changes its Jacobian. "
@@ -97,7 +97,7 @@ class BasisMaker:
                 options.lens,
             )
         if self.lens:
-            width = spec.anatomy.width
+            width = spec.architecture.width
             self.jacobian = read_jacobian(self.lens, model=spec.name, block=spec.block, width=width)
         else:
             self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
@@ -112,7 +112,7 @@ class BasisMaker:
             "sha256": file_digest(self.lens) if self.lens else digest(self.passages),
             "terms_sha256": digest(self.terms.used),
             "gain": self.spec.options.gain,
-            "final_norm": self.spec.anatomy.norm_path.rpartition(".")[2],
+            "final_norm": self.spec.architecture.norm_path.rpartition(".")[2],
         }
 
     def make(self, load_model: Callable[[], PreTrainedModel]) -> Basis:
@@ -141,7 +141,9 @@ class BasisMaker:
             with locked(unfinished.with_suffix(".lock"), "Another job is fitting this basis"):
                 bases = _cached(paths, quiet=True)
                 if lacking := [block for block in blocks if block not in bases]:
-                    pullbacks = Pullbacks(find_anatomy(load_model(), self.spec.options), unfinished)
+                    pullbacks = Pullbacks(
+                        find_architecture(load_model(), self.spec.options), unfinished
+                    )
                     for block, basis in self._build(pullbacks, lacking).items():
                         basis.save(paths[block])
                         bases[block] = basis
@@ -153,8 +155,8 @@ class BasisMaker:
         return cache_dir() / "bases" / f"{key[:24]}.safetensors"
 
     def _build(self, pullbacks: Pullbacks, blocks: list[int]) -> dict[int, Basis]:
-        spec, terms, anatomy = self.spec, self.terms, pullbacks.anatomy
-        rows = anatomy.head_rows(terms.tokens) * anatomy.gain(spec.options.gain)
+        spec, terms, architecture = self.spec, self.terms, pullbacks.architecture
+        rows = architecture.head_rows(terms.tokens) * architecture.gain(spec.options.gain)
         about = {
             "model": spec.name,
             "weights_sha256": spec.identity.weights_sha256,
@@ -184,7 +186,7 @@ class BasisMaker:
         return bases
 
     def _checked(self, basis: Basis) -> Basis:
-        matrix, width, block = basis.matrix, self.spec.anatomy.width, self.spec.block
+        matrix, width, block = basis.matrix, self.spec.architecture.width, self.spec.block
         if self.spec.options.terms:
             problem = "is finished, so terms would change nothing"
         elif matrix.shape != (width, 4):

@@ -22,7 +22,7 @@ OUTLIER_FACTOR = 5
 
 
 @dataclass(frozen=True)
-class Fit:
+class BasisFit:
     basis: Tensor
     passages: int
     """How many went into the basis."""
@@ -56,16 +56,16 @@ def fit_bases(
     rows: Tensor,
     weights: Tensor,
     passages: list[list[int]],
-) -> dict[int, Fit]:
+) -> dict[int, BasisFit]:
     """Each block's basis, just as if it were fitted alone.
 
     `rows` [n, d] are the words' unembedding rows times the gain; `weights` is [4, n].
     """
     short = {n: "too short" for n, ids in enumerate(passages, 1) if not _long_enough(ids)}
     skipped = {block: dict(short) for block in blocks}
-    fits: dict[int, Fit] = {}
-    with ready_for_backward(pullbacks.anatomy.stack):
-        check_gradients(pullbacks.anatomy, min(blocks), max(passages, key=len))
+    fits: dict[int, BasisFit] = {}
+    with ready_for_backward(pullbacks.architecture.stack):
+        check_gradients(pullbacks.architecture, min(blocks), max(passages, key=len))
         while waiting := [block for block in blocks if block not in fits]:
             # Blocks share their passes as long as they skip the same passages.
             alike = [block for block in waiting if skipped[block] == skipped[waiting[0]]]
@@ -110,9 +110,9 @@ def _attempt(
     return found
 
 
-def _fit(kept: Tensor, skipped: dict[int, str]) -> Fit:
+def _fit(kept: Tensor, skipped: dict[int, str]) -> BasisFit:
     halves = [orthonormal_basis(half.mean(0)) for half in kept.chunk(2)]
-    return Fit(
+    return BasisFit(
         orthonormal_basis(kept.mean(0)),
         len(kept),
         dict(sorted(skipped.items())),

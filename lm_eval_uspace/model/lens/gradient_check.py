@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lm_eval_uspace.model.anatomy import Anatomy, block_output, input_device
+from lm_eval_uspace.model.architecture import Architecture, block_output, input_device
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.lens.pullback import OUT_OF_MEMORY, WITHOUT_A_FIT, backward
 from lm_eval_uspace.model.memory import is_out_of_memory
@@ -56,7 +56,7 @@ class BlockCall:
         return block_output(self.block(*args, **kwargs))
 
 
-def check_gradients(anatomy: Anatomy, block: int, ids: list[int]) -> None:
+def check_gradients(architecture: Architecture, block: int, ids: list[int]) -> None:
     """Raise unless each block after `block` has the right gradient on `ids`.
 
     The model must be `ready_for_backward`. Neither it nor torch's random state is changed.
@@ -64,7 +64,7 @@ def check_gradients(anatomy: Anatomy, block: int, ids: list[int]) -> None:
     random = torch.Generator().manual_seed(0)
     try:
         with torch.no_grad(), no_cudnn_attention():
-            for call in _block_calls(anatomy, block, ids):
+            for call in _block_calls(architecture, block, ids):
                 if fault := _cut_off_module(call, random) or _wrong_slope(call, random):
                     raise UspaceError(
                         f"The lens cannot be fitted on this model: {fault}, so the basis would be "
@@ -77,11 +77,11 @@ def check_gradients(anatomy: Anatomy, block: int, ids: list[int]) -> None:
         raise UspaceError(OUT_OF_MEMORY) from error
 
 
-def _block_calls(anatomy: Anatomy, block: int, ids: list[int]) -> list[BlockCall]:
+def _block_calls(architecture: Architecture, block: int, ids: list[int]) -> list[BlockCall]:
     """The calls of the blocks after `block`, from one forward pass."""
     paths = {
-        anatomy.blocks[index]: f"{anatomy.blocks_path}.{index}"
-        for index in range(block + 1, len(anatomy.blocks))
+        architecture.blocks[index]: f"{architecture.blocks_path}.{index}"
+        for index in range(block + 1, len(architecture.blocks))
     }
     calls = []
 
@@ -90,8 +90,8 @@ def _block_calls(anatomy: Anatomy, block: int, ids: list[int]) -> list[BlockCall
         return states
 
     with _changing_inputs(paths, record):
-        inputs = torch.tensor([ids], device=input_device(anatomy.stack))
-        anatomy.stack(input_ids=inputs, use_cache=False)
+        inputs = torch.tensor([ids], device=input_device(architecture.stack))
+        architecture.stack(input_ids=inputs, use_cache=False)
     return calls
 
 

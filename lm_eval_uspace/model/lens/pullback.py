@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lm_eval_uspace.model.anatomy import Anatomy, block_output, input_device
+from lm_eval_uspace.model.architecture import Architecture, block_output, input_device
 from lm_eval_uspace.model.kernels import has_bfloat16_kernels, no_cudnn_attention
 from lm_eval_uspace.model.memory import free_bytes, free_unused, is_out_of_memory
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
 
@@ -40,7 +40,7 @@ Asked = tuple[Tensor, list[int]]
 """Rows, and the blocks to pull them back to."""
 
 
-def pullback(anatomy: Anatomy, blocks: Sequence[int], batch: list[list[int]]) -> Pull:
+def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list[int]]) -> Pull:
     """Run n passages forward. One backward pass then serves any of these blocks.
 
     The passages are padded on the right, which changes nothing before it in a causal model.
@@ -63,9 +63,11 @@ def pullback(anatomy: Anatomy, blocks: Sequence[int], batch: list[list[int]]) ->
     # The backward pass follows the forward's choice of attention.
     with ExitStack() as hooks, torch.enable_grad(), no_cudnn_attention():
         for block in blocks:
-            hooks.enter_context(anatomy.blocks[block].register_forward_hook(partial(cut, block)))
-        hooks.enter_context(anatomy.blocks[-1].register_forward_hook(keep))
-        anatomy.stack(input_ids=ids.to(input_device(anatomy.stack)), use_cache=False)
+            hooks.enter_context(
+                architecture.blocks[block].register_forward_hook(partial(cut, block))
+            )
+        hooks.enter_context(architecture.blocks[-1].register_forward_hook(keep))
+        architecture.stack(input_ids=ids.to(input_device(architecture.stack)), use_cache=False)
     target = targets[-1]
     valid = [(row, slice(FIRST_POSITION, len(one) - 1)) for row, one in enumerate(batch)]
 
@@ -104,8 +106,8 @@ def backward(
 class Pullbacks:
     """With `folder`, a fit that was interrupted finds its finished passes there."""
 
-    def __init__(self, anatomy: Anatomy, folder: Path | None) -> None:
-        self.anatomy, self.folder = anatomy, folder
+    def __init__(self, architecture: Architecture, folder: Path | None) -> None:
+        self.architecture, self.folder = architecture, folder
         self.batch = BATCH
 
     def shared(
@@ -161,19 +163,21 @@ class Pullbacks:
 
     def _passes(self, batch: list[list[int]], each: list[Asked], bar: tqdm) -> list[Tensor]:
         every = sorted({block for _, blocks in each for block in blocks})
-        forward = cache(partial(pullback, self.anatomy, every, batch))
+        forward = cache(partial(pullback, self.architecture, every, batch))
         pulled = []
         for rows, blocks in each:
             key = digest(
                 [batch, blocks, hashlib.sha256(rows.contiguous().numpy().data).hexdigest()]
             )
-            slot = Slot(self.folder / f"{key[:24]}.safetensors", key) if self.folder else None
-            if slot and (saved := slot.read_array(slice(None))) is not None:
+            artifact = (
+                Artifact(self.folder / f"{key[:24]}.safetensors", key) if self.folder else None
+            )
+            if artifact and (saved := artifact.read_array(slice(None))) is not None:
                 pulled.append(torch.tensor(saved))
             else:
                 pulled.append(forward()(rows, blocks))
-                if slot:
-                    slot.write_array(pulled[-1].numpy())
+                if artifact:
+                    artifact.write_array(pulled[-1].numpy())
             bar.update(len(rows))
         return pulled
 

@@ -20,7 +20,7 @@ Words = dict[str, dict[str, list[str]]]
 
 
 @dataclass(frozen=True)
-class Terms:
+class TermTokens:
     tokens: list[int]
     """The n distinct tokens."""
     weights: Tensor
@@ -29,7 +29,7 @@ class Terms:
     dropped: Words
 
 
-def load_terms(tokenizer: Tokenizer, file: str | None) -> Terms:
+def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
     words = _read(Path(file).expanduser() if file else Path(__file__).with_name("terms.json"))
     every = {word for sides in words.values() for side in sides.values() for word in side}
     token_of = {word: token for word in every if (token := _token(tokenizer, word)) is not None}
@@ -48,7 +48,7 @@ def load_terms(tokenizer: Tokenizer, file: str | None) -> Terms:
                 )
             for word in kept:
                 weights[row, tokens.index(token_of[word])] += sign / len(kept)
-    return Terms(tokens, weights, used, dropped)
+    return TermTokens(tokens, weights, used, dropped)
 
 
 def _token(tokenizer: Tokenizer, word: str) -> int | None:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.scopes import Layout
+from lm_eval_uspace.analysis.numbers.scopes import ScopeLayout
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell, score_names
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
@@ -21,7 +21,7 @@ MOST_ALIASES = 50
 _VERDICTS = {True: "right", False: "wrong", None: "no verdict"}
 
 
-def answer_table(layout: Layout) -> Json:
+def answer_table(layout: ScopeLayout) -> Json:
     """answers.js names its parts, but for `limits`, which the page shows beneath the table."""
     cells, (picks, packed) = layout.cells, shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)

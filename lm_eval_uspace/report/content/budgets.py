@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, AtBudget, budget_curve
+from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, BudgetResult, budget_curve
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.report.content.document import Grid, Picture
+from lm_eval_uspace.report.content.document import Plot, ReportTable
 from lm_eval_uspace.report.content.drawing import LINES, draw_key, drawn_scores, small_figure
 from lm_eval_uspace.report.content.topic import Rows, Topic
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.utils import formatting
+from lm_eval_uspace.utils.formatting import join_with_and, percent
 
 
-def _answer(_scope: Scope, curve: list[AtBudget]) -> Iterator[str]:
+def _answer(_scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
     *smaller, whole = curve
     usable = [point for point in smaller if not math.isnan(point.aurocs["length"])]
     if not usable:
@@ -23,37 +23,35 @@ def _answer(_scope: Scope, curve: list[AtBudget]) -> Iterator[str]:
     # The one that leaves out nearest to half.
     point = min(usable, key=lambda one: abs(one.kept - whole.kept / 2))
     moves = [
-        f"that of {title(name)} from {formatting.percent(whole.aurocs[name])} to {formatting.percent(value)}"
+        f"that of {title(name)} from {percent(whole.aurocs[name])} to {percent(value)}"
         for name, value in point.aurocs.items()
         if name in ("length", "ulens") and not math.isnan(value)
     ]
     yield (
-        f"A budget of {point.budget:,} would keep {formatting.percent(point.kept)}% of the answers. "
-        f"Accuracy would go from {formatting.percent(whole.accuracy)} to "
-        f"{formatting.percent(point.accuracy)}, and as for AUROC, {formatting.listed(moves)}."
+        f"A budget of {point.budget:,} would keep {percent(point.kept)}% of the answers. "
+        f"Accuracy would go from {percent(whole.accuracy)} to "
+        f"{percent(point.accuracy)}, and as for AUROC, {join_with_and(moves)}."
     )
 
 
-def _grids(scope: Scope, curve: list[AtBudget]) -> Iterator[Grid]:
+def _grids(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
     rows = {
         "Answers kept": [f"{point.n:,}" for point in curve],
-        "Share of all answers": [formatting.percent(point.kept) for point in curve],
-        "Accuracy": [formatting.percent(point.accuracy) for point in curve],
+        "Share of all answers": [percent(point.kept) for point in curve],
+        "Accuracy": [percent(point.accuracy) for point in curve],
     }
     for name in curve[0].aurocs:
-        rows[f"AUROC of {title(name)}"] = [
-            formatting.percent(point.aurocs[name]) for point in curve
-        ]
+        rows[f"AUROC of {title(name)}"] = [percent(point.aurocs[name]) for point in curve]
     header = ["Budget", *(f"{point.budget:,}" if point.budget else "As run" for point in curve)]
     entries = [[name, *texts] for name, texts in rows.items()]
     caption = (
         "No intervals are given. An AUROC is left out where a budget keeps under "
         f"{FEWEST_OF_EACH} right or wrong answers."
     )
-    yield Grid(f"By budget: {scope.name}", header, entries, caption)
+    yield ReportTable(f"By budget: {scope.name}", header, entries, caption)
 
 
-def _pictures(_scope: Scope, curve: list[AtBudget]) -> Iterator[Picture]:
+def _pictures(_scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
     if len(curve := [point for point in curve if not math.isnan(point.aurocs["length"])]) < 2:
         return
     shown = drawn_scores({name: np.nan_to_num(value) for name, value in curve[-1].aurocs.items()})
@@ -67,10 +65,10 @@ def _pictures(_scope: Scope, curve: list[AtBudget]) -> Iterator[Picture]:
     axes.set_xticks(range(len(curve)), labels)
     axes.set(xlabel="Budget", ylabel="AUROC (%)")
     caption = f"AUROC on what each budget keeps, of {draw_key(figure, lines, shown)}."
-    yield Picture("budgets", caption, figure)
+    yield Plot("budgets", caption, figure)
 
 
-def _rows(curve: list[AtBudget]) -> Rows:
+def _rows(curve: list[BudgetResult]) -> Rows:
     for point in curve:
         head = point.budget, point.n, point.kept, point.accuracy
         yield from ([*head, name, value] for name, value in point.aurocs.items())

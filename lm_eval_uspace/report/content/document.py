@@ -10,8 +10,8 @@ import numpy as np
 
 from lm_eval_uspace.analysis.numbers.estimates import Estimate
 from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
-from lm_eval_uspace.report.glossary import Term
-from lm_eval_uspace.utils import formatting
+from lm_eval_uspace.report.glossary import GlossaryTerm
+from lm_eval_uspace.utils.formatting import interval_bounds, percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,7 +20,7 @@ MOST_ANSWERS = 4
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableEntry:
     text: str
     detail: str = ""
     """An interval, which is set smaller."""
@@ -30,10 +30,10 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Grid:
+class ReportTable:
     title: str
     header: Sequence[str]
-    rows: Sequence[Sequence[Entry | str]]
+    rows: Sequence[Sequence[TableEntry | str]]
     caption: str = ""
     text_columns: int = 1
     """How many columns, from the left, hold words and not numbers."""
@@ -42,8 +42,10 @@ class Grid:
     """Whether the page shows only its title at first."""
 
     @property
-    def entries(self) -> list[list[Entry]]:
-        return [[Entry(one) if isinstance(one, str) else one for one in row] for row in self.rows]
+    def entries(self) -> list[list[TableEntry]]:
+        return [
+            [TableEntry(one) if isinstance(one, str) else one for one in row] for row in self.rows
+        ]
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Chart:
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class Plot:
     name: str
     """How its files begin."""
     caption: str
@@ -83,8 +85,8 @@ class Picture:
 class Section:
     title: str
     text: Sequence[str] = ()
-    grids: Sequence[Grid] = ()
-    pictures: Sequence[Picture] = ()
+    grids: Sequence[ReportTable] = ()
+    pictures: Sequence[Plot] = ()
     parts: Sequence["Section"] = ()
     folded: bool = False
     """Whether the page shows only its title at first."""
@@ -124,28 +126,28 @@ class Headline:
 class Document:
     question: str
     headlines: Sequence[Headline]
-    overview: Grid | None
+    overview: ReportTable | None
     """The leading scores of each model, in few enough lines for the terminal."""
-    chart: Picture | None
+    chart: Plot | None
     """The same for the page, if there is only one model."""
     sources: Sequence[str]
     """For each model, where its numbers came from."""
-    terms: Mapping[str, Term]
-    paper_grids: Sequence[Grid]
+    terms: Mapping[str, GlossaryTerm]
+    paper_grids: Sequence[ReportTable]
     notes: Sequence[str]
     sections: Sequence[Section]
 
-    def pictures(self) -> Iterator[tuple[str, Picture]]:
+    def pictures(self) -> Iterator[tuple[str, Plot]]:
         """Each with the title of its part."""
         parts = (part for section in self.sections for part in section.parts)
         return ((part.title, picture) for part in parts for picture in part.pictures)
 
 
-def interval_entry(one: Interval | Comparison, *, signed: bool = False) -> Entry:
-    text = formatting.percent(one.value, signed=signed)
+def interval_entry(one: Interval | Comparison, *, signed: bool = False) -> TableEntry:
+    text = percent(one.value, signed=signed)
     if isinstance(one, Estimate) and not math.isnan(one.sd):
-        text += f" ±{formatting.percent(one.sd)}"
-    return Entry(text, formatting.between(one.low, one.high, signed=signed))
+        text += f" ±{percent(one.sd)}"
+    return TableEntry(text, interval_bounds(one.low, one.high, signed=signed))
 
 
 def answers_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:

@@ -11,7 +11,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.utils.formatting import listed, printable, shortened
+from lm_eval_uspace.utils.formatting import join_with_and, printable, shortened
 
 COLUMN_INCHES = 3.3
 # Okabe and Ito's colours, which stay distinct under colour blindness.
@@ -46,7 +46,7 @@ def draw_key(figure: Figure, lines: list[Line2D], names: list[str]) -> str:
     """Draws the legend, and returns the names for the caption."""
     labels = [label_of(name, 17) for name in names]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
-    return listed(map(title, names))
+    return join_with_and(map(title, names))
 
 
 def small_figure() -> tuple[Figure, Axes]:

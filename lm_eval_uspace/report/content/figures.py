@@ -12,7 +12,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import DISAGREEMENT, fitted_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval
-from lm_eval_uspace.report.content.document import Chart, Picture
+from lm_eval_uspace.report.content.document import Chart, Plot
 from lm_eval_uspace.report.content.drawing import (
     BLUE,
     COLUMN_INCHES,
@@ -34,7 +34,7 @@ _SIGNS = {
 _HANDED_OVER = np.linspace(0, 0.9, 91)
 
 
-def raw_against_controlled(scope: Scope) -> Picture | None:
+def raw_against_controlled(scope: Scope) -> Plot | None:
     if not (picture := auroc_chart(scope, scope.scores)):
         return None
     found = _aurocs(scope, scope.scores)
@@ -59,7 +59,7 @@ def raw_against_controlled(scope: Scope) -> Picture | None:
     return replace(picture, figure=figure)
 
 
-def auroc_chart(scope: Scope, names: list[str]) -> Picture | None:
+def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
     """Only for the page, which lays it out itself."""
     found = _aurocs(scope, names)
     caption = (
@@ -69,7 +69,7 @@ def auroc_chart(scope: Scope, names: list[str]) -> Picture | None:
     for sign, meaning in _SIGNS.items():
         caption += f" {sign} {meaning}" * any(sign in _signs(scope, name) for name in found)
     chart = Chart([(title(name) + _signs(scope, name), *own) for name, own in found.items()])
-    return Picture("auroc", caption, None, chart) if found else None
+    return Plot("auroc", caption, None, chart) if found else None
 
 
 def _aurocs(scope: Scope, names: list[str]) -> dict[str, tuple[Interval, Interval]]:
@@ -86,7 +86,7 @@ def _signs(scope: Scope, name: str) -> str:
     )
 
 
-def lengths(scope: Scope) -> Picture | None:
+def lengths(scope: Scope) -> Plot | None:
     length = np.concatenate([cell.length[cell.scored] for cell in scope.cells])
     wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
     if not len(length) or length.min() == length.max() == 1:
@@ -103,7 +103,7 @@ def lengths(scope: Scope) -> Picture | None:
     unit = scope.cells[0].unit
     axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of them (%)")
     figure.legend(loc="upper center", ncols=2)
-    return Picture("lengths", "Length of right and wrong answers, over all seeds.", figure)
+    return Plot("lengths", "Length of right and wrong answers, over all seeds.", figure)
 
 
 def _histogram_edges(length: Floats, axes: Axes) -> Floats:
@@ -119,7 +119,7 @@ def _histogram_edges(length: Floats, axes: Axes) -> Floats:
     return np.arange(low - 0.5, high + width, width)
 
 
-def handing_over(scope: Scope) -> Picture | None:
+def handing_over(scope: Scope) -> Plot | None:
     if not all(cell.n_scored for cell in scope.cells):
         return None
     risks = {name: scope.estimate(name, "aurc") for name in unfitted_names(scope.cells)}
@@ -132,7 +132,7 @@ def handing_over(scope: Scope) -> Picture | None:
     axes.set(xlabel="Answers handed to a person (%)", ylabel="Accuracy of the rest (%)")
     names = draw_key(figure, lines, shown)
     caption = f"Accuracy when the most doubtful answers go to a person, by {names}."
-    return Picture("handing-over", caption, figure)
+    return Plot("handing-over", caption, figure)
 
 
 def kept_accuracy(wrong: Bools, score: Floats) -> Floats:

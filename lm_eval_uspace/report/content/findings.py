@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, Compared
+from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, ScoreComparison
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL
 from lm_eval_uspace.analysis.numbers.random_bases import percentile
 from lm_eval_uspace.analysis.numbers.scopes import Scope
@@ -13,9 +13,9 @@ from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.truncation import truncation
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.utils.formatting import (
-    between,
-    level,
-    listed,
+    confidence_level,
+    interval_bounds,
+    join_with_and,
     metric_name,
     percent,
     with_interval,
@@ -121,11 +121,14 @@ def _length(scope: Scope) -> Iterator[str]:
 def _scores(scope: Scope) -> Iterator[str]:
     """Only scores that cover every scored item can be ranked against each other."""
     if scope.constant:
-        yield f"Constant, and so not ranked: {listed(map(title, scope.constant))}."
+        yield f"Constant, and so not ranked: {join_with_and(map(title, scope.constant))}."
     others = scope.rivals
     raw = {name: scope.estimate(name, "auroc") for name in others}
     if below := [name for name in others if raw[name].high < 0.5]:
-        yield f"Below chance, with higher values on right answers: {listed(map(title, below))}."
+        yield (
+            "Below chance, with higher values on right answers: "
+            f"{join_with_and(map(title, below))}."
+        )
     full = [name for name in others if raw[name].n == scope.n_scored]
     controlled = {name: scope.estimate(name, "auroc_lc") for name in full}
     if full and scope.uncontrolled:
@@ -158,10 +161,13 @@ def _fitted(scope: Scope) -> Iterator[str]:
         if raw.cells == len(scope.cells) and not math.isnan(raw.value):
             parts.append(f"{title(name)} has {percent(raw.value)} / {percent(controlled.value)}")
     if parts:
-        yield f"Fitted on the labels of other items, {listed(parts)} (AUROC, raw / controlled)."
+        yield (
+            f"Fitted on the labels of other items, {join_with_and(parts)} (AUROC, raw / "
+            "controlled)."
+        )
 
 
-def comparison_sentences(compared: list[Compared]) -> Iterator[str]:
+def comparison_sentences(compared: list[ScoreComparison]) -> Iterator[str]:
     for one in compared[:_MOST_COMPARISONS]:
         if one.result.reason is None and not (
             one.scope.uncontrolled and one.pair.metric.endswith("_lc")
@@ -171,7 +177,7 @@ def comparison_sentences(compared: list[Compared]) -> Iterator[str]:
         yield f"The table of comparisons has all {len(compared)}."
 
 
-def _verdict(one: Compared) -> str:
+def _verdict(one: ScoreComparison) -> str:
     pair, result = one.pair, one.result
     shared = f", on the {result.n:,} items that have both" if result.missing else ""
     if result.verdict == DEPENDS:
@@ -182,12 +188,13 @@ def _verdict(one: Compared) -> str:
     return (
         f"On {metric_name(pair.metric)}, {title(pair.first)} {_VERBS[result.verdict]} "
         f"{title(pair.second)}: "
-        f"{percent(result.difference, signed=True)}, with a {level(result.level)} interval of "
-        f"{between(result.low, result.high, signed=True)}{shared}."
+        f"{percent(result.difference, signed=True)}, with a "
+        f"{confidence_level(result.level)} interval of "
+        f"{interval_bounds(result.low, result.high, signed=True)}{shared}."
     )
 
 
-def both_ways(one: Compared) -> str:
+def both_ways(one: ScoreComparison) -> str:
     """A comparison's gap without the truncated answers, and with them."""
     ways = one.result, one.with_truncated or one.result
     first, second = (with_interval(way, signed=True) for way in ways)
@@ -207,4 +214,4 @@ def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
                 f"{100 * percentile(value, random):.3g}% of {len(random)} random bases"
             )
     if parts:
-        yield f"For A-cone, {listed(parts)}."
+        yield f"For A-cone, {join_with_and(parts)}."

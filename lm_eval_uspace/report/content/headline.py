@@ -8,12 +8,12 @@ from lm_eval_uspace.analysis.numbers.agreement import is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
-from lm_eval_uspace.analysis.numbers.headline import Best
+from lm_eval_uspace.analysis.numbers.headline import ScoreRanking
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE
 from lm_eval_uspace.grading.rules import PAPER_RULE
-from lm_eval_uspace.report.content.document import Grid, Headline, KeyQuestion
+from lm_eval_uspace.report.content.document import Headline, KeyQuestion, ReportTable
 from lm_eval_uspace.report.content.findings import accuracy_range, both_ways, findings
 from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
@@ -24,10 +24,16 @@ from lm_eval_uspace.report.content.leads import (
     short_verdict,
     side_by_side,
 )
-from lm_eval_uspace.report.content.score_grids import leading_grid
+from lm_eval_uspace.report.content.score_tables import leading_grid
 from lm_eval_uspace.report.content.truncation import MANY_TRUNCATED
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.utils.formatting import count, listed, metric_name, percent, with_interval
+from lm_eval_uspace.utils.formatting import (
+    counted,
+    join_with_and,
+    metric_name,
+    percent,
+    with_interval,
+)
 
 BEST, BEATS = "Which score is best?", "Does the best score beat length?"
 TRUSTED = "Can this run be trusted?"
@@ -37,7 +43,7 @@ _FEWEST_OF_EACH = 30
 _MANY_DISPUTES = 0.1
 
 
-def overview(analysis: Analysis) -> Grid | None:
+def overview(analysis: Analysis) -> ReportTable | None:
     scopes = [
         s for s in analysis.layout.by_model if not math.isnan(s.estimate("length", "auroc").value)
     ]
@@ -45,7 +51,7 @@ def overview(analysis: Analysis) -> Grid | None:
         return None
     names = leading_scores(scopes[0])
     hidden = len({name for scope in scopes for name in scope.scores}) - len(names)
-    more = f" The report has {count(hidden, 'more score')}." if hidden else ""
+    more = f" The report has {counted(hidden, 'more score')}." if hidden else ""
     if len(scopes) == 1:
         caption = f"In percent, with 95% intervals; 50 is chance.{more}"
         whose = scopes[0].name * (len(analysis.layout.by_model) > 1)
@@ -72,7 +78,9 @@ def _without_scores(scope: Scope) -> list[KeyQuestion]:
         why = f"{why_unfair(scope.cells)}."
     elif not scope.rivals:
         but = (
-            f", but for the constant {listed(map(title, scope.constant))}" if scope.constant else ""
+            f", but for the constant {join_with_and(map(title, scope.constant))}"
+            if scope.constant
+            else ""
         )
         why = f"Length is the only score here{but}."
     else:
@@ -80,7 +88,7 @@ def _without_scores(scope: Scope) -> list[KeyQuestion]:
     return [KeyQuestion(BEST, UNDECIDED, [why]), KeyQuestion(BEATS, UNDECIDED, [])]
 
 
-def _replies(n_scored: int, best: Best) -> list[KeyQuestion]:
+def _replies(n_scored: int, best: ScoreRanking) -> list[KeyQuestion]:
     scope = best.against_length.scope
     name, *others = best.ranked
     own = scope.estimate(name, best.metric)
@@ -88,14 +96,16 @@ def _replies(n_scored: int, best: Best) -> list[KeyQuestion]:
     if not own.low > 0.5:
         first.append("That may be no better than chance.")
     if close := [n for n in others if scope.estimate(n, best.metric).value >= own.low]:
-        more = f" and {count(len(close) - 1, 'other')} are" if close[1:] else " is"
+        more = f" and {counted(len(close) - 1, 'other')} are" if close[1:] else " is"
         first.append(f"{title(close[0])}{more} within that interval.")
     if best.with_truncated:
         first.append(f"With truncated answers as wrong, {title(best.with_truncated)} comes first.")
     if scope.n_scored < n_scored:
         first.append(f"All are compared on the {scope.n_scored:,} answers that have each score.")
     if best.sparse:
-        first.append(f"Too many answers lack {listed(map(title, best.sparse))} to rank it here.")
+        first.append(
+            f"Too many answers lack {join_with_and(map(title, best.sparse))} to rank it here."
+        )
     fitted = {n: scope.estimate(n, best.metric) for n in fitted_names(scope.cells)}
     if higher := [
         n for n, one in fitted.items() if one.value > own.value and one.cells == len(scope.cells)
@@ -173,7 +183,7 @@ def _slight(scope: Scope) -> Iterator[str]:
         for answer in cell.answers
     )
     if disputed and disputed >= _MANY_DISPUTES * sum(map(_rarer, cells)):
-        yield f"The grading rules disagree on {count(disputed, 'answer')}."
+        yield f"The grading rules disagree on {counted(disputed, 'answer')}."
     if any(cell.facts and cell.facts.retokenised for cell in cells):
         yield "Some answers came as text and were tokenised again."
 

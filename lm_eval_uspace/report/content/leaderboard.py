@@ -8,15 +8,21 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.estimates import (
     ANSWERS,
     LEVEL,
+    BootstrapSeries,
     Estimate,
-    Series,
     combine,
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.read.leaderboard import StockResult
-from lm_eval_uspace.report.content.document import Entry, Grid, Section, interval_entry
-from lm_eval_uspace.utils import formatting
-from lm_eval_uspace.utils.formatting import untagged
+from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
+from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
+from lm_eval_uspace.utils.formatting import (
+    NOT_AVAILABLE,
+    assignments,
+    counted,
+    join_with_and,
+    percent,
+    untagged,
+)
 
 _CAPTION = (
     "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "
@@ -24,7 +30,7 @@ _CAPTION = (
 )
 
 
-def leaderboard_section(results: list[StockResult], scopes: list[Scope]) -> Section:
+def leaderboard_section(results: list[LeaderboardResult], scopes: list[Scope]) -> Section:
     header = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
     rows, differences, text = [], [], []
     files = {stock.path for stock in results}
@@ -32,25 +38,27 @@ def leaderboard_section(results: list[StockResult], scopes: list[Scope]) -> Sect
         partners = _partners(stock, scopes)
         if not partners:
             text.append(
-                f"{stock.path.name} has {stock.task.name} at {formatting.percent(stock.accuracy)}% for "
+                f"{stock.path.name} has {stock.task.name} at {percent(stock.accuracy)}% for "
                 f"{stock.model}. This report has no run of that model on that benchmark."
             )
         for scope in partners:
             rows += _rows(stock, scope, name_file=len(files) > 1)
             title = f"What differs: {scope.name} and {stock.task.name} ({stock.path.name})"
             table = _differences(stock, scope)
-            differences.append(Grid(title, ["", "Stock", "Ours"], table, text_columns=3))
-    accuracy = [Grid("Accuracy", header, rows, _CAPTION, 3, in_terminal=True)] if rows else []
+            differences.append(ReportTable(title, ["", "Stock", "Ours"], table, text_columns=3))
+    accuracy = (
+        [ReportTable("Accuracy", header, rows, _CAPTION, 3, in_terminal=True)] if rows else []
+    )
     return Section("Beside the leaderboard", text, [*accuracy, *differences])
 
 
-def _same_model(stock: StockResult, scope: Scope) -> bool:
+def _same_model(stock: LeaderboardResult, scope: Scope) -> bool:
     """A local copy of a model has the last part of its hub name."""
     ours, theirs = PurePosixPath(untagged(scope.model)), PurePosixPath(stock.model)
     return ours.name.lower() == theirs.name.lower()
 
 
-def _partners(stock: StockResult, scopes: list[Scope]) -> list[Scope]:
+def _partners(stock: LeaderboardResult, scopes: list[Scope]) -> list[Scope]:
     """Runs of the same model. Failing that the only model there is, which `_rows` points out."""
     same_task = [scope for scope in scopes if untagged(scope.task) in stock.task.ours]
     if len({scope.model for scope in scopes}) == 1:
@@ -58,16 +66,19 @@ def _partners(stock: StockResult, scopes: list[Scope]) -> list[Scope]:
     return [scope for scope in same_task if _same_model(stock, scope)]
 
 
-def _rows(stock: StockResult, scope: Scope, *, name_file: bool) -> list[list[Entry]]:
+def _rows(stock: LeaderboardResult, scope: Scope, *, name_file: bool) -> list[list[TableEntry]]:
     other = "" if _same_model(stock, scope) else f" of ANOTHER MODEL, {stock.model}"
-    names = [Entry(scope.name), Entry(stock.task.name + other, stock.path.stem * name_file)]
+    names = [
+        TableEntry(scope.name),
+        TableEntry(stock.task.name + other, stock.path.stem * name_file),
+    ]
     ours = [interval_entry(scope.estimate(ANSWERS, m)) for m in ("acc_all", "acc")]
-    none = Entry(formatting.NONE)
-    rows = [[*names, Entry("each its own"), Entry(formatting.percent(stock.accuracy)), *ours, none]]
+    none = TableEntry(NOT_AVAILABLE)
+    rows = [[*names, TableEntry("each its own"), TableEntry(percent(stock.accuracy)), *ours, none]]
     if n := len({id_ for cell in scope.cells for id_ in cell.ids} & (stock.right or {}).keys()):
         *figures, gap = _on_shared_items(stock.right or {}, scope)
         entries = [*map(interval_entry, figures), none, interval_entry(gap, signed=True)]
-        rows.append([*names, Entry(f"{n:,} shared"), *entries])
+        rows.append([*names, TableEntry(f"{n:,} shared"), *entries])
     return rows
 
 
@@ -78,13 +89,13 @@ def _on_shared_items(right: dict[str, float], scope: Scope) -> list[Estimate]:
         values = np.array([right.get(id_, np.nan) for id_ in cell.ids])
         if n := int((~np.isnan(values)).sum()):
             mean = partial(scope.estimates.resamplers[cell].mean_series, resamples=scope.resamples)
-            theirs[cell] = Series(mean(values), n)
-            ours[cell] = Series(mean(np.where(np.isnan(values), np.nan, ~cell.wrong)), n)
-            gaps[cell] = Series(ours[cell].values - theirs[cell].values, n)
+            theirs[cell] = BootstrapSeries(mean(values), n)
+            ours[cell] = BootstrapSeries(mean(np.where(np.isnan(values), np.nan, ~cell.wrong)), n)
+            gaps[cell] = BootstrapSeries(ours[cell].values - theirs[cell].values, n)
     return [combine(series, LEVEL) for series in (theirs, ours, gaps)]
 
 
-def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]:
+def _differences(stock: LeaderboardResult, scope: Scope) -> list[tuple[str, str, str]]:
     facts, unknown = scope.cells[0].facts, "not recorded in a score table"
     ids = {id_ for cell in scope.cells for id_ in cell.ids}
     total = sum(len(cell.ids) for cell in scope.cells)
@@ -98,8 +109,8 @@ def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]
     generation = facts.run.settings.to_json().get("generation", {}) if facts else None
     return [
         ("Model", stock.model, scope.model),
-        ("Shots", formatting.listed(map(str, stock.shots)), "0" if facts else unknown),
-        ("Items", items, f"{len(ids):,}, under {formatting.count(len(scope.cells), 'seed')}"),
+        ("Shots", join_with_and(map(str, stock.shots)), "0" if facts else unknown),
+        ("Items", items, f"{len(ids):,}, under {counted(len(scope.cells), 'seed')}"),
         (
             "Prompt",
             f"lm-eval's, {'with' if stock.chat_template else 'without'} a chat template",
@@ -107,8 +118,8 @@ def _differences(stock: StockResult, scope: Scope) -> list[tuple[str, str, str]]
         ),
         (
             "Generation",
-            formatting.assignments(stock.generation) or "none",
-            unknown if generation is None else formatting.assignments(generation),
+            assignments(stock.generation) or "none",
+            unknown if generation is None else assignments(generation),
         ),
         (
             "Grading",

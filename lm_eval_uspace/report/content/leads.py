@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, Compared
+from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, ScoreComparison
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.utils.formatting import percent, untagged, with_interval
 
@@ -24,11 +24,11 @@ _SHORT = {
 MOST_SCORES, MOST_MODELS = 8, 4
 
 
-def short_verdict(compared: Compared) -> str:
+def short_verdict(compared: ScoreComparison) -> str:
     return _SHORT.get(compared.result.verdict, UNDECIDED)
 
 
-def gap_text(compared: Compared) -> str:
+def gap_text(compared: ScoreComparison) -> str:
     return compared.result.reason or with_interval(compared.result, signed=True)
 
 
@@ -45,19 +45,21 @@ def leading_scores(scope: Scope) -> list[str]:
     return [name for name in scope.scores if name in shown]
 
 
-def side_by_side(scopes: Sequence[Scope], names: Sequence[str]) -> Grid:
+def side_by_side(scopes: Sequence[Scope], names: Sequence[str]) -> ReportTable:
     """With a column for each model, which holds its AUROC, raw and controlled."""
 
-    def entry(scope: Scope, name: str) -> Entry:
+    def entry(scope: Scope, name: str) -> TableEntry:
         if name not in scope.scores:
-            return Entry("")
+            return TableEntry("")
         found = (scope.estimate(name, metric) for metric in ("auroc", "auroc_lc"))
         on = f"(on {scope.estimate(name, 'auroc').n:,})" * _is_sparse(scope, name)
-        return Entry(" / ".join(percent(one.value) for one in found) + f" {on}".rstrip())
+        return TableEntry(" / ".join(percent(one.value) for one in found) + f" {on}".rstrip())
 
-    accuracies = [Entry(percent(s.estimate("answers", "acc").value)) for s in scopes]
-    rows = [[Entry(title(name)), *(entry(scope, name) for scope in scopes)] for name in names]
-    return Grid("", ["Score", *_headings(scopes)], [[Entry("Accuracy"), *accuracies], *rows])
+    accuracies = [TableEntry(percent(s.estimate("answers", "acc").value)) for s in scopes]
+    rows = [[TableEntry(title(name)), *(entry(scope, name) for scope in scopes)] for name in names]
+    return ReportTable(
+        "", ["Score", *_headings(scopes)], [[TableEntry("Accuracy"), *accuracies], *rows]
+    )
 
 
 def _is_sparse(scope: Scope, name: str) -> bool:

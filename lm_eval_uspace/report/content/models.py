@@ -6,21 +6,21 @@ from dataclasses import replace
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
-from lm_eval_uspace.analysis.numbers.paired import ANCHOR_RATE, MEAN_LENGTH, Paired
+from lm_eval_uspace.analysis.numbers.paired import ANCHOR_RATE, MEAN_LENGTH, ModelComparison
 from lm_eval_uspace.analysis.scored import score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
-    Entry,
-    Grid,
+    ReportTable,
     Section,
+    TableEntry,
     answers_by_scope,
     interval_entry,
 )
 from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
 from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.utils.formatting import between, count, metric_name, percent
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import counted, interval_bounds, metric_name, percent
+from lm_eval_uspace.utils.grouping import group_by
 
 _CAPTION = (
     "Accuracy, and each score's AUROC, raw / length-controlled, in percent and each on its own "
@@ -44,7 +44,7 @@ _METRICS = ("auroc", "auroc_lc", BALANCED)
 
 def side_by_side_section(analysis: Analysis) -> Section:
     grids = []
-    for task, scopes in grouped(analysis.layout.tasks, lambda scope: scope.task).items():
+    for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
         if scopes[1:]:
             names = score_names(cell for scope in scopes for cell in scope.cells)
             grid = side_by_side(scopes, names)
@@ -53,13 +53,13 @@ def side_by_side_section(analysis: Analysis) -> Section:
     return Section("The models side by side", grids=grids)
 
 
-def _transposed(grid: Grid) -> Grid:
+def _transposed(grid: ReportTable) -> ReportTable:
     """Many models and few scores fit a page only with a row for each model."""
     (_, *names), *rows = zip(grid.header, *grid.rows, strict=True)
-    return Grid("", ["Model", *map(str, names)], rows)
+    return ReportTable("", ["Model", *map(str, names)], rows)
 
 
-def paired_section(paired: Paired | None) -> Section:
+def paired_section(paired: ModelComparison | None) -> Section:
     if paired is None:
         return Section("")
     grids = [grid for task in paired.gaps for grid in _paired_grids(paired, task)]
@@ -75,11 +75,11 @@ def paired_section(paired: Paired | None) -> Section:
     )
 
 
-def _answer(paired: Paired, task: str) -> Iterator[str]:
+def _answer(paired: ModelComparison, task: str) -> Iterator[str]:
     gaps = paired.gaps[task]
     scored, every = gaps[ANSWERS, "acc"], gaps[ANSWERS, "acc_all"]
     if every.n < _FEWEST_ITEMS:
-        yield f"They share only {count(every.n, 'item')}, which is too few to compare."
+        yield f"They share only {counted(every.n, 'item')}, which is too few to compare."
         return
     if math.isnan(scored.low) or scored.n < _FEWEST_ITEMS:
         yield f"Their accuracy cannot be compared on these {scored.n:,} items."
@@ -103,18 +103,18 @@ def _sign(gap: Interval) -> int:
     return (gap.low > 0) - (gap.high < 0)
 
 
-def _scaled(gap: Interval, scale: float) -> Entry:
+def _scaled(gap: Interval, scale: float) -> TableEntry:
     value, low, high = (one * scale / 100 for one in (gap.value, gap.low, gap.high))
-    return Entry(percent(value, signed=True), between(low, high, signed=True))
+    return TableEntry(percent(value, signed=True), interval_bounds(low, high, signed=True))
 
 
-def _paired_grids(paired: Paired, task: str) -> list[Grid]:
+def _paired_grids(paired: ModelComparison, task: str) -> list[ReportTable]:
     gaps, sides = paired.gaps[task], paired.sides[task]
     caption = f"A is {paired.first}, and B is {paired.second}. Paired 95% intervals."
     of_answers = [
         [
-            Entry(name),
-            *(Entry(percent(value * scale / 100)) for value in sides[ANSWERS, metric]),
+            TableEntry(name),
+            *(TableEntry(percent(value * scale / 100)) for value in sides[ANSWERS, metric]),
             _scaled(gaps[ANSWERS, metric], scale),
         ]
         for metric, (name, scale) in _OF_ANSWERS.items()
@@ -122,20 +122,20 @@ def _paired_grids(paired: Paired, task: str) -> list[Grid]:
     ]
     of_scores = [
         [
-            Entry(title(name)),
+            TableEntry(title(name)),
             *(interval_entry(gaps[name, metric], signed=True) for metric in _METRICS),
-            Entry(f"{gaps[name, 'auroc'].n:,}"),
+            TableEntry(f"{gaps[name, 'auroc'].n:,}"),
         ]
         for name, own in gaps
         if own == "auroc"
     ]
     header = ["Score", *map(metric_name, _METRICS), "Items"]
     return [
-        Grid(
+        ReportTable(
             f"The answers of A and B: {task}",
             ["Figure", "A", "B", "A minus B"],
             of_answers,
             caption,
         ),
-        Grid(f"The scores, A minus B: {task}", header, of_scores, caption),
+        ReportTable(f"The scores, A minus B: {task}", header, of_scores, caption),
     ]

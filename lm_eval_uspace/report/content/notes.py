@@ -19,15 +19,15 @@ from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.registry import absence_sentences
 from lm_eval_uspace.utils.formatting import (
-    count,
+    counted,
     flattened,
-    listed,
+    join_with_and,
     percent,
     shortened,
     untagged,
-    when,
+    utc_time,
 )
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 Recorded = list[tuple[ScoredCell, RunFacts]]
 
@@ -59,10 +59,11 @@ def notes(analysis: Analysis) -> list[str]:
 
 
 def _mixed_rules(recorded: Recorded) -> Iterator[str]:
-    ours = [facts for _, facts in recorded if not facts.cell.items.is_stock]
+    ours = [facts for _, facts in recorded if not facts.cell.items.is_builtin]
     if len(rules := sorted({facts.cell.grading for facts in ours})) > 1:
         yield (
-            f"The runs recorded different rules, {listed(rules)}. To be comparable, all are graded "
+            f"The runs recorded different rules, {join_with_and(rules)}. To be comparable, "
+            "all are graded "
             f"by {ours[0].base_rule} here. --grading chooses another."
         )
 
@@ -84,14 +85,15 @@ def _progress(recorded: Recorded) -> Iterator[str]:
             )
         if facts.retokenised:
             yield (
-                f"{cell.name}: {count(facts.retokenised, 'answer')} came as text and had to be "
+                f"{cell.name}: {counted(facts.retokenised, 'answer')} came as text and had to be "
                 "tokenised again. The model may have written other tokens, so their scores are "
                 "close to the true ones but not the same."
             )
         if facts.unlisted:
             yield (
-                f"{cell.name}: the server counted {count(sum(facts.unlisted), 'token')} in "
-                f"{count(len(facts.unlisted), 'answer')} but left them unlisted, as it can with a "
+                f"{cell.name}: the server counted {counted(sum(facts.unlisted), 'token')} in "
+                f"{counted(len(facts.unlisted), 'answer')} but left them unlisted, as it "
+                "can with a "
                 "stop token or part of a character. They count in length; the other scores come "
                 "from the listed tokens, which spell the whole text."
             )
@@ -108,8 +110,8 @@ def _settings(recorded: Recorded) -> Iterator[str]:
         if run.settings.source == "api" and generation:
             is_neutral = generation.request_fields is not None
             if theirs := generation.servers_own if is_neutral else ["penalties", "cut-offs"]:
-                yield f"{run.model} was decoded with the server's own {listed(theirs)}."
-    for model, own in grouped(runs.values(), lambda run: run.model).items():
+                yield f"{run.model} was decoded with the server's own {join_with_and(theirs)}."
+    for model, own in group_by(runs.values(), lambda run: run.model).items():
         if len(own) > 1:
             settings = [flattened(run.settings.to_json()) for run in own]
             values = {k: [s.get(k, "unset") for s in settings] for one in settings for k in one}
@@ -121,35 +123,37 @@ def _settings(recorded: Recorded) -> Iterator[str]:
             yield (
                 f"{model} was run under {len(own)} settings, which are kept apart "
                 f"(fingerprints {', '.join(run.fingerprint for run in own)}). "
-                f"They differ in {listed(differing)}."
+                f"They differ in {join_with_and(differing)}."
             )
 
 
 def _item_sets(recorded: Recorded) -> Iterator[str]:
-    for task, labels in grouped(sorted({cell.task for cell, _ in recorded}), untagged).items():
+    for task, labels in group_by(sorted({cell.task for cell, _ in recorded}), untagged).items():
         if len(labels) > 1:
             dated = {
                 cell.task: facts for cell, facts in sorted(recorded, key=lambda one: one[1].date)
             }
             each = "; ".join(
-                f"{label} from {dated[label].cell.items.source}, last run {when(dated[label].date)}"
+                f"{label} from {dated[label].cell.items.source}, last run "
+                f"{utc_time(dated[label].date)}"
                 for label in sorted(labels, key=lambda label: dated[label].date, reverse=True)
             )
             yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {each}."
     sets = {cell.task: facts.cell.items for cell, facts in recorded}
-    if others := [task for task, one in sets.items() if not (one.is_paper or one.is_stock)]:
+    if others := [task for task, one in sets.items() if not (one.is_paper or one.is_builtin)]:
         yield (
-            f"{listed(others)} {'are' if others[1:] else 'is'} not the paper's set of items, so "
+            f"{join_with_and(others)} {'are' if others[1:] else 'is'} not the paper's set "
+            "of items, so "
             "the figures cannot be set against the paper's."
         )
     for task, items in sets.items():
         if items.left_out:
-            yield f"{task} lacks {count(items.left_out, 'row')} with no question or gold."
+            yield f"{task} lacks {counted(items.left_out, 'row')} with no question or gold."
     limited = [
         (c, f) for c, f in recorded if c.n_asked < f.cell.items.size and not c.of_other_shards
     ]
-    for (model, task, asked), own in grouped(limited, _limit).items():
-        seeds = listed(cell.seed for cell, _ in own)
+    for (model, task, asked), own in group_by(limited, _limit).items():
+        seeds = join_with_and(cell.seed for cell, _ in own)
         yield (
             f"{model}, {task} was asked for only {asked:,} of its {own[0][1].cell.items.size:,} "
             f"items (seed {seeds})."
@@ -166,16 +170,20 @@ def _averages(analysis: Analysis) -> Iterator[str]:
         if scope.apart:
             yield f"{scope.name} is set apart from the averages: {scope.apart}."
         yield from (f"{scope.name}: {remark}" for remark in scope.remarks)
-        tasks = grouped(scope.cells, lambda cell: cell.task)
+        tasks = group_by(scope.cells, lambda cell: cell.task)
         uneven = [task for task, own in tasks.items() if _uneven(own)]
         if uneven and scope in (*layout.tasks, layout.overall):
-            yield f"{scope.name}: the runs of {listed(uneven)} do not all hold the same items."
+            yield (
+                f"{scope.name}: the runs of {join_with_and(uneven)} do not all hold the same items."
+            )
     if len(layout.means) > 1 and not layout.overall:
         yield "There is no mean across models, since they share no usable task."
     averaged = {scope.model for scope in layout.means}
     if layout.overall and (others := sorted({c.model for c in analysis.cells} - averaged)):
-        yield f"The mean across models leaves out {listed(others)}, for want of a usable task."
-    collapsed = grouped(
+        yield (
+            f"The mean across models leaves out {join_with_and(others)}, for want of a usable task."
+        )
+    collapsed = group_by(
         analysis.cells, lambda c: collapse_of_bins(c.wrong[c.scored], c.length[c.scored])
     )
     for collapse, own in collapsed.items():
@@ -204,13 +212,13 @@ def _samples(analysis: Analysis) -> Iterator[str]:
 
 
 def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
-    for model, own in grouped(cells, lambda cell: cell.model).items():
+    for model, own in group_by(cells, lambda cell: cell.model).items():
         if len({cell.seed for cell in own if cell.facts and cell.facts.greedy}) > 1:
             yield (
                 f"{model} is greedy (temperature 0), so its seeds are not independent repeats, "
                 "and their s.d. says nothing about sampling."
             )
-    for task, own in grouped(cells, lambda cell: cell.task).items():
+    for task, own in group_by(cells, lambda cell: cell.task).items():
         if len(own) > 1 and not all(cell.has_ids for cell in own):
             yield (
                 f"{task} has rows without an id, so it is not known which questions its seeds and "
@@ -220,14 +228,14 @@ def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
 
 
 def _coverage(analysis: Analysis) -> Iterator[str]:
-    for model, own in grouped(analysis.cells, lambda cell: cell.model).items():
+    for model, own in group_by(analysis.cells, lambda cell: cell.model).items():
         total = sum(cell.n_scored for cell in own)
         covered = {n: sum(int(cell.covers(n).sum()) for cell in own) for n in unfitted_names(own)}
-        for n, names in grouped(covered, covered.__getitem__).items():
+        for n, names in group_by(covered, covered.__getitem__).items():
             if n < total:
                 yield (
                     f"{model}: only {n:,} of the {total:,} scored items have "
-                    f"{listed(map(title, names))}. "
+                    f"{join_with_and(map(title, names))}. "
                     "Figures on different items cannot be ranked: see the paired comparisons and "
                     "the like-for-like table."
                 )
@@ -239,8 +247,8 @@ def _coverage(analysis: Analysis) -> Iterator[str]:
 
 def _added(recorded: Recorded) -> Iterator[str]:
     uses = [(cell, facts, added) for cell, facts in recorded for added in facts.added]
-    for method, own in grouped(uses, lambda use: use[2].method).items():
-        if len(variants := {added.shelf for _, _, added in own}) > 1:
+    for method, own in group_by(uses, lambda use: use[2].method).items():
+        if len(variants := {added.artifact_kind for _, _, added in own}) > 1:
             yield (
                 f"{method} was added under {len(variants)} different settings, and averages mix "
                 "them. The table of added scores lists each."
@@ -254,7 +262,7 @@ def _added(recorded: Recorded) -> Iterator[str]:
 
 
 def _fitted(cells: list[ScoredCell], chosen: list[str] | None) -> Iterator[str]:
-    by_task = grouped([cell for cell in cells if cell.n_scored], lambda c: f"{c.model}, {c.task}")
+    by_task = group_by([cell for cell in cells if cell.n_scored], lambda c: f"{c.model}, {c.task}")
     lacking = [
         n
         for n, own in by_task.items()

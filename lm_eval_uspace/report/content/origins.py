@@ -4,10 +4,10 @@ from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.scored import FITTED, RunFacts, ScoredCell, fitted_names, score_names
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report import glossary
-from lm_eval_uspace.report.glossary import Term
+from lm_eval_uspace.report.glossary import GlossaryTerm
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.utils.formatting import listed, shortened
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import join_with_and, shortened
+from lm_eval_uspace.utils.grouping import group_by
 
 _ENGINES = {
     "hf": "generated and scored on its weights",
@@ -17,7 +17,7 @@ _ENGINES = {
 
 def sources(cells: list[ScoredCell]) -> list[str]:
     found = []
-    for model, own in grouped(cells, lambda cell: cell.model).items():
+    for model, own in group_by(cells, lambda cell: cell.model).items():
         ways = dict.fromkeys(_of_run(c.facts) if c.facts else _of_file(c) for c in own)
         found.append(f"{model}: {shortened('; '.join(ways), 400)}.")
     return found
@@ -48,7 +48,7 @@ def _of_file(cell: ScoredCell) -> str:
     return f"scores and verdicts as {name} gives them, which were not computed here"
 
 
-def terms(analysis: Analysis) -> dict[str, Term]:
+def terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
     """By key: the scores of this report, and then the metrics."""
     cells, known, found = analysis.cells, glossary.score_terms(), {}
     for name in score_names(cells):
@@ -57,7 +57,7 @@ def terms(analysis: Analysis) -> dict[str, Term]:
     return found | {key: term for key, term in glossary.METRICS.items() if key not in found}
 
 
-def _own(name: str, analysis: Analysis) -> Term:
+def _own(name: str, analysis: Analysis) -> GlossaryTerm:
     having = [cell for cell in analysis.cells if name in cell.scores]
     places = dict.fromkeys("`uspace score`" if cell.facts else cell.source.name for cell in having)
     is_turned = name.lower() in analysis.inputs.negated
@@ -66,4 +66,4 @@ def _own(name: str, analysis: Analysis) -> Term:
         if is_turned
         else "A score of your own, taken as it is."
     )
-    return Term(glossary.title(name), meaning, f"From {shortened(listed(places))}")
+    return GlossaryTerm(glossary.title(name), meaning, f"From {shortened(join_with_and(places))}")

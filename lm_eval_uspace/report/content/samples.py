@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from lm_eval_uspace.analysis.numbers.samples import (
     MAJORITY,
     SHORTEST,
-    Votes,
+    VoteResults,
     votes,
     within_questions,
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
-    Entry,
-    Grid,
-    Picture,
+    Plot,
+    ReportTable,
+    TableEntry,
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
@@ -46,7 +46,7 @@ def _method_name(method: str) -> str:
     return "Shortest answer" if method == SHORTEST else f"{way.title()} {title(score)}".strip()
 
 
-def _votes_answer(scope: Scope, found: Votes) -> Iterator[str]:
+def _votes_answer(scope: Scope, found: VoteResults) -> Iterator[str]:
     one = (found.like_for_like or found).accuracy[MAJORITY, 1]
     majority, best = (percent(found.accuracy[m, found.k].value) for m in (MAJORITY, found.best))
     if one.n < len({id_ for cell in scope.cells for id_ in cell.ids}):
@@ -60,8 +60,8 @@ def _votes_answer(scope: Scope, found: Votes) -> Iterator[str]:
         yield f"It {verb} {whom}: {with_interval(gap, signed=True)}."
 
 
-def _votes_grids(scope: Scope, found: Votes) -> Iterator[Grid]:
-    rows: list[list[Entry | str]] = [
+def _votes_grids(scope: Scope, found: VoteResults) -> Iterator[ReportTable]:
+    rows: list[list[TableEntry | str]] = [
         [_method_name(m), *(interval_entry(found.accuracy[m, k]) for k in found.tokens)]
         for m in dict.fromkeys(method for method, _ in found.accuracy)
     ]
@@ -69,10 +69,10 @@ def _votes_grids(scope: Scope, found: Votes) -> Iterator[Grid]:
     rows.append(["Items", *(f"{found.accuracy[MAJORITY, k].n:,}" for k in found.tokens)])
     header = ["Method", *(f"k = {k}" for k in found.tokens)]
     caption = "Accuracy in percent, with 95% intervals over the questions. The cost is its length."
-    yield Grid(f"Votes: {scope.name}", header, rows, caption)
+    yield ReportTable(f"Votes: {scope.name}", header, rows, caption)
 
 
-def _by_tokens(scope: Scope, found: Votes) -> Iterator[Picture]:
+def _by_tokens(scope: Scope, found: VoteResults) -> Iterator[Plot]:
     figure, axes = small_figure()
     methods = list(dict.fromkeys([SHORTEST, MAJORITY, found.best]))
     found = found.like_for_like or found
@@ -89,10 +89,10 @@ def _by_tokens(scope: Scope, found: Votes) -> Iterator[Picture]:
         "Accuracy against what a group of answers costs, with 95% intervals. Every point is on "
         f"the same {found.accuracy[MAJORITY, 1].n:,} items."
     )
-    yield Picture("votes", caption, figure)
+    yield Plot("votes", caption, figure)
 
 
-def _votes_rows(found: Votes) -> Rows:
+def _votes_rows(found: VoteResults) -> Rows:
     return ([m, k, *figures_of(one), found.tokens[k]] for (m, k), one in found.accuracy.items())
 
 
@@ -106,13 +106,13 @@ def _within_answer(scope: Scope, within: dict[str, Interval]) -> Iterator[str]:
         )
 
 
-def _within_grids(scope: Scope, within: dict[str, Interval]) -> Iterator[Grid]:
-    rows: list[list[Entry | str]] = [
+def _within_grids(scope: Scope, within: dict[str, Interval]) -> Iterator[ReportTable]:
+    rows: list[list[TableEntry | str]] = [
         [title(n), interval_entry(scope.estimate(n, "auroc")), interval_entry(one), f"{one.n:,}"]
         for n, one in within.items()
     ]
     header = ["Score", "AUROC across questions", "Within a question", "Questions"]
-    yield Grid(f"Within a question: {scope.name}", header, rows)
+    yield ReportTable(f"Within a question: {scope.name}", header, rows)
 
 
 def _within_rows(within: dict[str, Interval]) -> Rows:

@@ -8,11 +8,11 @@ from typing import Any
 from matplotlib import rc_context
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.scopes import Layout, Scope
-from lm_eval_uspace.analysis.read.leaderboard import StockResult
-from lm_eval_uspace.report.content import figures, item_grids, topic
+from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
+from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
+from lm_eval_uspace.report.content import figures, item_tables, topic
 from lm_eval_uspace.report.content.budgets import BUDGET_CURVE
-from lm_eval_uspace.report.content.comparison_grids import comparison_grids, random_grids
+from lm_eval_uspace.report.content.comparison_tables import comparison_grids, random_grids
 from lm_eval_uspace.report.content.decisions import KEEPING
 from lm_eval_uspace.report.content.document import Document, Section, answers_by_scope
 from lm_eval_uspace.report.content.drawing import STYLE
@@ -34,11 +34,11 @@ from lm_eval_uspace.report.content.models import paired_section, side_by_side_se
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.origins import sources, terms
 from lm_eval_uspace.report.content.samples import VOTES, WITHIN
-from lm_eval_uspace.report.content.score_grids import paper_grids, score_grids
+from lm_eval_uspace.report.content.score_tables import paper_grids, score_grids
 from lm_eval_uspace.report.content.studies import KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY
 from lm_eval_uspace.report.content.topic import Topic
-from lm_eval_uspace.utils.formatting import count
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.formatting import counted
+from lm_eval_uspace.utils.grouping import group_by
 
 TOPICS: Sequence[Topic[Any]] = (
     KEEPING, WITHIN, VOTES, KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY, BUDGET_CURVE,
@@ -62,7 +62,7 @@ _SUBSETS = {
 
 
 @rc_context(STYLE)
-def document(analysis: Analysis, stock: list[StockResult]) -> Document:
+def document(analysis: Analysis, stock: list[LeaderboardResult]) -> Document:
     comparisons, paired = _comparisons(analysis), paired_section(analysis.paired)
     layout, models = analysis.layout, side_by_side_section(analysis)
     subsets = [_subset(*_SUBSETS[name], own) for name, own in analysis.subsets.items()]
@@ -121,7 +121,7 @@ def _scope(scope: Scope, analysis: Analysis, illustrated: bool) -> Section:
     return Section(scope.name, (), grids, [p for p in pictures if p], folded=not main)
 
 
-def _subset(title: str, text: str, subset: Layout) -> Section:
+def _subset(title: str, text: str, subset: ScopeLayout) -> Section:
     grids = [
         replace(grid, title=f"{title}, {grid.title}")
         for scope in subset.by_model
@@ -137,10 +137,10 @@ def _comparisons(analysis: Analysis) -> Section:
         text = [
             f"{family.about} Items are resampled within each task, in the same way for both "
             f"scores and every seed. The intervals are widened for the "
-            f"{count(len(family.pairs), 'comparison')} in a table (Bonferroni). Only one that "
+            f"{counted(len(family.pairs), 'comparison')} in a table (Bonferroni). Only one that "
             "excludes 0 is a difference; one that holds 0 leaves the question open."
         ]
-    by_scope = grouped(analysis.comparisons, lambda one: one.scope)
+    by_scope = group_by(analysis.comparisons, lambda one: one.scope)
     answer = _answers(analysis, lambda scope: comparison_sentences(by_scope.get(scope, [])))
     is_asked = any(one.family.name == "chosen" for one in analysis.comparisons)
     grids = comparison_grids(analysis.comparisons, "Comparisons")
@@ -175,14 +175,14 @@ def _left_out(analysis: Analysis) -> Section:
         '"All answers" does too, by a stock task\'s own verdict where it has one.'
     )
     grids = [
-        item_grids.status_grid(analysis.cells),
-        item_grids.length_grid(analysis.cells, analysis.layout.estimates),
+        item_tables.status_grid(analysis.cells),
+        item_tables.length_grid(analysis.cells, analysis.layout.estimates),
     ]
     return Section(
-        "What was left out?", [text], grids, answer=[item_grids.left_out_answer(analysis.cells)]
+        "What was left out?", [text], grids, answer=[item_tables.left_out_answer(analysis.cells)]
     )
 
 
 def _runs(analysis: Analysis) -> Section:
-    runs = [Section(g.title, grids=[g], folded=True) for g in item_grids.run_grids(analysis.cells)]
-    return Section("Settings", grids=item_grids.added_grids(analysis.cells), parts=runs)
+    runs = [Section(g.title, grids=[g], folded=True) for g in item_tables.run_grids(analysis.cells)]
+    return Section("Settings", grids=item_tables.added_grids(analysis.cells), parts=runs)

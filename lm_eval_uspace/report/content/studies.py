@@ -22,9 +22,9 @@ from lm_eval_uspace.analysis.scored import TENTHS
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
-    Entry,
-    Grid,
-    Picture,
+    Plot,
+    ReportTable,
+    TableEntry,
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
@@ -36,7 +36,13 @@ from lm_eval_uspace.report.content.drawing import (
 )
 from lm_eval_uspace.report.content.topic import Rows, Topic, figures_of
 from lm_eval_uspace.report.glossary import KINDS, title
-from lm_eval_uspace.utils.formatting import between, listed, metric_name, percent, with_interval
+from lm_eval_uspace.utils.formatting import (
+    interval_bounds,
+    join_with_and,
+    metric_name,
+    percent,
+    with_interval,
+)
 
 _OURS = "The protocol is ours, and not the paper's."
 _OF_KINDS = (
@@ -57,10 +63,12 @@ _MAIN_METRICS = ("auroc", "auroc_lc", BALANCED)
 _OTHER_METRICS = ("auprc", "auprc_lc", "aurc", "aurc_lc", "prr")
 
 
-def _kinds_grids(scope: Scope, found: DoubtShares) -> Iterator[Grid]:
+def _kinds_grids(scope: Scope, found: DoubtShares) -> Iterator[ReportTable]:
     rows = [(_kind(k), interval_entry(gap, signed=True)) for k, gap in found.at_readout.items()]
     caption = "In points. The intervals allow for the four comparisons."
-    yield Grid(f"At the read-out: {scope.name}", ["Kind", "Wrong minus right"], rows, caption)
+    yield ReportTable(
+        f"At the read-out: {scope.name}", ["Kind", "Wrong minus right"], rows, caption
+    )
 
 
 def _kind(name: str) -> str:
@@ -70,7 +78,8 @@ def _kind(name: str) -> str:
 def _kinds_answer(_scope: Scope, found: DoubtShares) -> Iterator[str]:
     differing = [
         f"{'more' if gap.value > 0 else 'less'} {_kind(kind).lower()}, by "
-        f"{percent(gap.value, signed=True)} points {between(gap.low, gap.high, signed=True)}"
+        f"{percent(gap.value, signed=True)} points "
+        f"{interval_bounds(gap.low, gap.high, signed=True)}"
         for kind, gap in found.at_readout.items()
         if gap.low > 0 or gap.high < 0
     ]
@@ -80,7 +89,7 @@ def _kinds_answer(_scope: Scope, found: DoubtShares) -> Iterator[str]:
         yield "At the read-out, no kind's share tells wrong answers from right ones here."
 
 
-def _along(_scope: Scope, found: DoubtShares) -> Iterator[Picture]:
+def _along(_scope: Scope, found: DoubtShares) -> Iterator[Plot]:
     figure, tenths = Figure((COLUMN_INCHES, 3.4)), range(1, TENTHS + 1)
     grid = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(0.18, 0.14, 0.98, 0.85, wspace=0.45, hspace=0.35)
@@ -99,20 +108,20 @@ def _along(_scope: Scope, found: DoubtShares) -> Iterator[Picture]:
         "Each kind's share along the thinking (or the answer, if there is none), for right and "
         "wrong answers, with 95% intervals."
     )
-    yield Picture("kinds", caption, figure)
+    yield Plot("kinds", caption, figure)
 
 
-def _layers_grids(scope: Scope, sweep: BlockSweep) -> Iterator[Grid]:
+def _layers_grids(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
     columns = list(product(LENS_SCORES, _MAIN_METRICS))
     header = ["Block", *(f"{title(score)}, {metric_name(metric)}" for score, metric in columns)]
     rows = [
         [
-            Entry(str(block), "(the paper's)" * (block == sweep.papers_block)),
+            TableEntry(str(block), "(the paper's)" * (block == sweep.papers_block)),
             *(interval_entry(sweep.figures[block, score, metric]) for score, metric in columns),
         ]
         for block in sweep.blocks
     ]
-    yield Grid(f"By block: {scope.name}", header, rows, f"{sweep.n:,} scored answers.")
+    yield ReportTable(f"By block: {scope.name}", header, rows, f"{sweep.n:,} scored answers.")
 
 
 def _layers_answer(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
@@ -135,7 +144,7 @@ def _layers_answer(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
     )
 
 
-def _by_block(sweep: BlockSweep, metric: str) -> Picture | None:
+def _by_block(sweep: BlockSweep, metric: str) -> Plot | None:
     found = {s: [sweep.figures[block, s, metric] for block in sweep.blocks] for s in LENS_SCORES}
     if all(math.isnan(one.value) for own in found.values() for one in own):
         return None
@@ -149,28 +158,28 @@ def _by_block(sweep: BlockSweep, metric: str) -> Picture | None:
         f"{name} of {draw_key(figure, lines, [*LENS_SCORES])} by block, with 95% intervals. The "
         "dotted line is the paper's block."
     )
-    return Picture(f"layers-{metric.replace('_', '-')}", caption, figure)
+    return Plot(f"layers-{metric.replace('_', '-')}", caption, figure)
 
 
-def _layers_pictures(_scope: Scope, sweep: BlockSweep) -> Iterable[Picture]:
+def _layers_pictures(_scope: Scope, sweep: BlockSweep) -> Iterable[Plot]:
     return filter(None, (_by_block(sweep, metric) for metric in (*_MAIN_METRICS, *_OTHER_METRICS)))
 
 
-def _padding_grids(scope: Scope, effects: PaddingEffects) -> Iterator[Grid]:
+def _padding_grids(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     counts, names = (list(dict.fromkeys(own)) for own in zip(*effects, strict=True))
     entries = {key: interval_entry(one) for key, one in effects.items()}
     rows = [[title(name), *(entries.get((n, name), "") for n in counts)] for name in names]
     rows.append(["Answers", *(f"{effects[n, 'length'].n:,}" for n in counts)])
     header = ["Score", *(f"{n:,} tokens" for n in counts)]
     caption = "In percent, with 95% intervals. An answer that would pass the context is left out."
-    yield Grid(f"Padded against unpadded: {scope.name}", header, rows, caption)
+    yield ReportTable(f"Padded against unpadded: {scope.name}", header, rows, caption)
 
 
 def _padding_answer(_scope: Scope, effects: PaddingEffects) -> Iterator[str]:
     most = max(tokens for tokens, _ in effects)
     found = {name: one for (tokens, name), one in effects.items() if tokens == most}
     named = [name for name in ("length", "mean_nll", *LENS_SCORES) if name in found]
-    each = listed(f"{title(name)} has {with_interval(found[name])}" for name in named)
+    each = join_with_and(f"{title(name)} has {with_interval(found[name])}" for name in named)
     yield f"With {most:,} tokens of padding, where 50 is blind to it, {each}."
 
 

@@ -7,7 +7,7 @@ from lm_eval_uspace.analysis.numbers.estimates import average
 from lm_eval_uspace.analysis.numbers.scopes import Scope, lay_out
 from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
-from lm_eval_uspace.report.content.document import Grid
+from lm_eval_uspace.report.content.document import ReportTable
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.registry import SCORES
@@ -16,7 +16,7 @@ from lm_eval_uspace.utils.formatting import percent
 _MOST_TABLES = 2
 
 
-def summaries(cells: list[ScoredCell]) -> list[Grid]:
+def summaries(cells: list[ScoredCell]) -> list[ReportTable]:
     """Each score once, raw and controlled, with the finding as its caption."""
     main = lay_out(cells, RESAMPLES).main
     scopes = [scope for scope in main if all(cell.n_scored for cell in scope.cells)][:_MOST_TABLES]
@@ -33,7 +33,7 @@ def summaries(cells: list[ScoredCell]) -> list[Grid]:
             finding = f"No finding can be stated, since {why_unfair(scope.cells)}."
         elif one := compared.get(scope):
             finding = f"Does U-Lens beat length? {short_verdict(one)}: {gap_text(one)}."
-        grids.append(Grid(_heading(scope), ["Score", "AUROC", "Controlled"], rows, finding))
+        grids.append(ReportTable(_heading(scope), ["Score", "AUROC", "Controlled"], rows, finding))
     return grids
 
 

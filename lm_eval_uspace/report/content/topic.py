@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import Interval
-from lm_eval_uspace.report.content.document import Grid, Picture, Section, answers_by_scope
+from lm_eval_uspace.report.content.document import Plot, ReportTable, Section, answers_by_scope
 
 # Drawing is slow and the page must stay small, so only this many tables get figures.
 MOST_ILLUSTRATED = 24
@@ -23,10 +23,10 @@ class Topic(Generic[T]):
     text: Sequence[str]
     measure: Callable[[Scope], T | None]
     answer: Callable[[Scope, T], Iterable[str]]
-    grids: Callable[[Scope, T], Iterable[Grid]]
+    grids: Callable[[Scope, T], Iterable[ReportTable]]
     files: Mapping[str, tuple[str, Callable[[T], Rows]]]
     """By name, a CSV file's columns after `model,task`, and its rows."""
-    pictures: Callable[[Scope, T], Iterable[Picture]] = lambda _scope, _figures: ()
+    pictures: Callable[[Scope, T], Iterable[Plot]] = lambda _scope, _figures: ()
     most_in_terminal: float = 0
     """With no more models and tasks than this, the terminal has the answer too."""
 

@@ -6,8 +6,8 @@ import shlex
 
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
 from lm_eval_uspace.grading.rules import DEFAULT_RULE
-from lm_eval_uspace.utils import formatting
 from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import join_with_and, percent
 
 # From this share on, leaving the truncated answers out can move a figure by a point or more.
 MANY_TRUNCATED = 0.05
@@ -25,9 +25,9 @@ def truncation(
     if not bad:
         return [], []
     count, total = sum(counts[cell] for cell in bad), sum(len(cell.ids) for cell in bad)
-    tasks = formatting.listed(dict.fromkeys(cell.task for cell in bad))
+    tasks = join_with_and(dict.fromkeys(cell.task for cell in bad))
     sentence = (
-        f"{count:,} of {total:,} answers on {tasks} ({formatting.percent(count / total)}%) hit the "
+        f"{count:,} of {total:,} answers on {tasks} ({percent(count / total)}%) hit the "
         "token budget and are left out. They tend to be the hard ones, so the figures depend on "
         "the budget."
     )
@@ -47,7 +47,7 @@ def _command(cell: ScoredCell, facts: RunFacts) -> str:
     manifest, settings = facts.run.manifest, facts.run.settings.to_json()
     if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
         return ""
-    if facts.cell.items.is_stock:  # Its command has flags that the folder does not know.
+    if facts.cell.items.is_builtin:  # Its command has flags that the folder does not know.
         return ""
     engine, generation = settings["engine"]["name"], settings["generation"]
     model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})

@@ -10,7 +10,7 @@ import numpy as np
 
 from lm_eval_uspace.analysis.numbers.agreement import is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.comparisons import Compared
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.estimates import (
     ACCURACIES,
     ANSWERS,
@@ -128,7 +128,7 @@ def _views(column: str, views: dict[str, list[Scope]]) -> Rows:
                 yield [*head, score, metric, *figures, note, one.in_bins]
 
 
-def _comparisons(compared: Iterable[Compared]) -> Rows:
+def _comparisons(compared: Iterable[ScoreComparison]) -> Rows:
     figures = ["difference", "low", "high", "level", "n"]
     others = [f"{name}_with_truncated" for name in figures[:3]]
     names = ["model", "task", "family", "first", "second", "metric"]

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from lm_eval_uspace.report.content.document import Entry, Grid
+from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.utils.formatting import printable, shortened
 
 _START = r"""% Compile this file alone, or \input it into a document that loads booktabs.
@@ -42,7 +42,7 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 _TABLES_BETWEEN_BREAKS = 12
 
 
-def latex(grids: Sequence[Grid]) -> str:
+def latex(grids: Sequence[ReportTable]) -> str:
     blocks = [_START]
     for number, grid in enumerate(grids, 1):
         blocks.append(_table(grid))
@@ -67,7 +67,7 @@ def _sign(char: str) -> str:
     return f"{{[}}U+{ord(char):04X}{{]}}"
 
 
-def _table(grid: Grid) -> str:
+def _table(grid: ReportTable) -> str:
     columns = "l" * grid.text_columns + "r" * (len(grid.header) - grid.text_columns)
     lines = [
         r"\begin{table*}[htbp]",
@@ -76,7 +76,7 @@ def _table(grid: Grid) -> str:
         r"\smallskip",
         rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",
-        _row([Entry(heading) for heading in grid.header]),
+        _row([TableEntry(heading) for heading in grid.header]),
         r"\midrule",
         *map(_row, grid.entries),
         r"\bottomrule",
@@ -86,6 +86,6 @@ def _table(grid: Grid) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _row(entries: Sequence[Entry]) -> str:
+def _row(entries: Sequence[TableEntry]) -> str:
     cells = (escaped(f"{shortened(entry.text)} {entry.detail}".strip()) for entry in entries)
     return " & ".join(cells) + r" \\"

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Document
-from lm_eval_uspace.report.glossary import Term
+from lm_eval_uspace.report.glossary import GlossaryTerm
 from lm_eval_uspace.report.write import text
 from lm_eval_uspace.report.write.pictures import Drawn
 from lm_eval_uspace.utils.files import Json
@@ -46,7 +46,7 @@ def page(document: Document, answers: Json, drawn: Drawn) -> str:
 class _Linker:
     """Escapes a text, and makes each name in it a button that shows what it means."""
 
-    def __init__(self, terms: Mapping[str, Term]) -> None:
+    def __init__(self, terms: Mapping[str, GlossaryTerm]) -> None:
         self.numbers: dict[str, int] = {}
         for number, term in enumerate(terms.values()):
             self.numbers |= dict.fromkeys((term.title, *term.aliases), number)

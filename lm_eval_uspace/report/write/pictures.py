@@ -13,10 +13,10 @@ from fontTools import subset
 from fontTools.ttLib import TTFont
 from matplotlib import font_manager, rc_context
 
-from lm_eval_uspace.report.content.document import Picture
+from lm_eval_uspace.report.content.document import Plot
 from lm_eval_uspace.report.content.drawing import FONTS, ON_DARK, STYLE
 
-Drawn = dict[Picture, dict[str, bytes]]
+Drawn = dict[Plot, dict[str, bytes]]
 """By their endings: `pdf` and `png`, and `svg` and `dark.svg` unless the page has a chart."""
 _LATIN = [*range(0x20, 0x100), *map(ord, "\u2212\u2020\u2021")]
 
@@ -43,7 +43,7 @@ def add_small_font() -> None:
 
 
 @rc_context(STYLE)
-def picture_files(picture: Picture) -> dict[str, bytes]:
+def picture_files(picture: Plot) -> dict[str, bytes]:
     """They hold no date, so the same input gives the same bytes."""
     assert picture.figure
     options: dict[str, dict[str, Any]] = {

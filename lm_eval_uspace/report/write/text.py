@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from lm_eval_uspace.report.content.document import Document, Grid, Headline, Section
+from lm_eval_uspace.report.content.document import Document, Headline, ReportTable, Section
 from lm_eval_uspace.report.content.leads import HOW_TO_READ, NO_WARNING
 from lm_eval_uspace.utils.formatting import printable
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"
@@ -109,7 +109,7 @@ def _cautions(document: Document) -> Iterator[str]:
         yield wrapped(" ".join([best.question, f"{best.short}.", *best.sentences[:1]]))
         yield wrapped(_replies(first)[-1])
     doubted = [one for one in document.headlines if others and one.replies[-1].short != NO_WARNING]
-    alike = grouped(doubted, lambda one: (one.replies[-1].short, one.replies[-1].sentences[0]))
+    alike = group_by(doubted, lambda one: (one.replies[-1].short, one.replies[-1].sentences[0]))
     for (short, why), own in list(alike.items())[:_MOST_WARNINGS]:
         whose = own[0].about + f" and {len(own) - 1} more" * bool(own[1:])
         yield wrapped(f"Trust {whose}? {short}. {why}")
@@ -123,7 +123,7 @@ def _cautions(document: Document) -> Iterator[str]:
         yield "\n".join([f"{NOTES_TITLE}{part}:", *notes[:fitting]])
 
 
-def terminal_grid(grid: Grid) -> str:
+def terminal_grid(grid: ReportTable) -> str:
     lines = _aligned(grid, [[str(entry) for entry in row] for row in grid.rows])
     # Where words make the table wide, dropping the intervals would gain little.
     if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
@@ -131,7 +131,7 @@ def terminal_grid(grid: Grid) -> str:
     return "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).strip("\n")
 
 
-def _aligned(grid: Grid, rows: list[list[str]]) -> list[str]:
+def _aligned(grid: ReportTable, rows: list[list[str]]) -> list[str]:
     columns = []
     for i, (title, *texts) in enumerate(zip(grid.header, *rows, strict=True)):
         texts = [printable(text) for text in texts]

@@ -4,10 +4,10 @@ from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Result, baseline
+from lm_eval_uspace.scores.baselines.method import MethodResult, baseline
 from lm_eval_uspace.scores.baselines.samples import with_question
 from lm_eval_uspace.scores.baselines.sentence_sar import SentenceSar
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.scores.single_pass import mean_nll
 from lm_eval_uspace.store.cell import Cell
@@ -38,17 +38,19 @@ class Cocoa(SentenceSar):
     def settings(self, cell: Cell) -> Json:
         return {**self.samples.settings(), "similarity": self.checkpoint.identity}
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         return (
             f"{self.samples.count} samples each, at most {len(cases) * self.samples.count:,} pairs"
         )
 
-    def _results(self, similarity: "Similarity", cases: Sequence[Case]) -> list[Result]:
+    def _results(self, similarity: "Similarity", cases: Sequence[TraceRef]) -> list[MethodResult]:
         (case,) = cases
         (samples, counts), trace = self.samples.usable(case), case.trace()
         if not (samples and trace.has("logprob")):
-            return [Result(counts={**counts, "undefined" if samples else "too_few_samples": 1})]
+            return [
+                MethodResult(counts={**counts, "undefined" if samples else "too_few_samples": 1})
+            ]
         others = [with_question(case, sample.answer) for sample in samples]
         values, cut = similarity.to_each(with_question(case, trace.answer), others)
         value = mean_nll(trace) * float(1 - values.mean())
-        return [Result([value], {**counts, "similarity_inputs_cut": cut})]
+        return [MethodResult([value], {**counts, "similarity_inputs_cut": cut})]

@@ -6,15 +6,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lm_eval_uspace.scores.baselines.cases import Case, by_cell, choose_cases, total_tokens
+from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
-from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline
-from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod, baseline
+from lm_eval_uspace.scores.baselines.trace_refs import (
+    TraceRef,
+    by_cell,
+    choose_traces,
+    total_tokens,
+)
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +36,7 @@ PASSES = len({text for pair in PAIRS.values() for text in pair})
 
 
 @baseline
-class FeatureGaps(Method):
+class FeatureGaps(ScoringMethod):
     name = "feature_gaps"
     scores = (
         Score(
@@ -44,7 +49,7 @@ class FeatureGaps(Method):
     passes = PASSES
     supervised = True
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: ScoringContext) -> None:
         from lm_eval_uspace.scores.baselines.gap_states import GapStates
 
         super().__init__(scoring)
@@ -71,16 +76,16 @@ class FeatureGaps(Method):
             "limit": self.limit,
         }
 
-    def key(self, case: Case) -> str:
+    def key(self, case: TraceRef) -> str:
         """A value depends on every item and label of its fit."""
         return digest([case.key, self._fit_keys[case.cell]])
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         paired, plain = self._to_replay(cases)
         tokens = PASSES * total_tokens(paired) + total_tokens(plain)
         return f"{PASSES * len(paired) + len(plain):,} passes, about {tokens:,} tokens read"
 
-    def check(self, cases: Sequence[Case]) -> None:
+    def check(self, cases: Sequence[TraceRef]) -> None:
         for own in by_cell(cases):
             if not _enough(self.training[cell := own[0].cell]):
                 logger.warning(
@@ -91,7 +96,7 @@ class FeatureGaps(Method):
         if any(self._to_replay(cases)):
             _ = self.scoring.recorder
 
-    def compute(self, cases: Sequence[Case]) -> Results:
+    def compute(self, cases: Sequence[TraceRef]) -> Results:
         paired, plain = self._to_replay(cases)
         self.states.make(paired, with_pairs=True)
         self.states.make(plain, with_pairs=False)
@@ -99,9 +104,9 @@ class FeatureGaps(Method):
             # Also the items that were done, so that a cell never mixes values of two fits.
             yield from self._fit(own[0].cell).items()
 
-    def _fit(self, cell: Cell) -> dict[Case, Result]:
+    def _fit(self, cell: Cell) -> dict[TraceRef, MethodResult]:
         cases, training = self.cases[cell], self.training[cell]
-        too_few = Result(counts={"too_few_labels": 1})
+        too_few = MethodResult(counts={"too_few_labels": 1})
         if not _enough(training):
             return dict.fromkeys(cases, too_few)
         stored = [case for case in cases if self.states.has(case, with_pairs=False)]
@@ -114,14 +119,16 @@ class FeatureGaps(Method):
         }
         if not _enough(sound):
             return {} if failed else dict.fromkeys(cases, too_few)
-        results = dict.fromkeys(stored, Result(counts={"non_finite": 1}))
+        results = dict.fromkeys(stored, MethodResult(counts={"non_finite": 1}))
         scored = [case for case in stored if self.states.finite(case)[0]]
         for case, value in self._values(sound, scored).items():
             unused = case in training and case not in sound
-            results[case] = Result([value], {"not_trained_on": int(unused)})
+            results[case] = MethodResult([value], {"not_trained_on": int(unused)})
         return results
 
-    def _values(self, training: dict[Case, bool], scored: list[Case]) -> dict[Case, float]:
+    def _values(
+        self, training: dict[TraceRef, bool], scored: list[TraceRef]
+    ) -> dict[TraceRef, float]:
         if not scored:
             return {}
         splits = _splits(training, scored)
@@ -137,7 +144,7 @@ class FeatureGaps(Method):
             for index, value in zip(split.test, values, strict=True)
         }
 
-    def _to_replay(self, cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
+    def _to_replay(self, cases: Sequence[TraceRef]) -> tuple[list[TraceRef], list[TraceRef]]:
         """Those that lack the states under every instruction, and those that need just one."""
         cells = [own[0].cell for own in by_cell(cases) if _enough(self.training[own[0].cell])]
         paired = dict.fromkeys(case for cell in cells for case in self.training[cell])
@@ -147,11 +154,11 @@ class FeatureGaps(Method):
             [case for case in plain if not self.states.has(case, with_pairs=False)],
         )
 
-    def _training(self, cell: Cell) -> dict[Case, bool]:
+    def _training(self, cell: Cell) -> dict[TraceRef, bool]:
         """The items that the cell's fits may train on, and whether each is wrong."""
         source = self._source(cell)
         if source not in self.cases:
-            self.cases[source] = choose_cases(source, self.limit)
+            self.cases[source] = choose_traces(source, self.limit)
         seen = set() if source == cell else {case.item.question for case in self.cases[cell]}
         labels, grader = {}, self.scoring.grader(source)
         for case in self.cases[source]:
@@ -177,17 +184,17 @@ class FeatureGaps(Method):
         return [(case.key, wrong) for case, wrong in self.training[cell].items()]
 
 
-def _enough(labels: dict[Case, bool]) -> bool:
+def _enough(labels: dict[TraceRef, bool]) -> bool:
     wrong = sum(labels.values())
     return min(wrong, len(labels) - wrong) >= FOLDS
 
 
-def _splits(training: dict[Case, bool], scored: list[Case]) -> list[Split]:
+def _splits(training: dict[TraceRef, bool], scored: list[TraceRef]) -> list[Split]:
     if training.keys().isdisjoint(scored):
         return [Split(np.arange(len(training)), np.arange(len(scored)))]
     # The first item of each question draws the fold, and its repeats follow it.
     alike = list(
-        grouped(scored, lambda case: case.item.identity if case.item.question else case).values()
+        group_by(scored, lambda case: case.item.identity if case.item.question else case).values()
     )
     drawn = assign_folds(
         [training.get(own[0]) for own in alike], [own[0].stream("fold") for own in alike]

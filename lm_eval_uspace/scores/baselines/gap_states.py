@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lm_eval_uspace.model.anatomy import block_output
-from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
-from lm_eval_uspace.model.engine.network import Network
-from lm_eval_uspace.scores.baselines.cases import Case, by_cell
+from lm_eval_uspace.model.architecture import block_output
+from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
+from lm_eval_uspace.model.engine.runner import ModelRunner
+from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.feature_gaps import PAIRS
 from lm_eval_uspace.scores.baselines.method import in_groups
-from lm_eval_uspace.scores.baselines.scoring import Scoring
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.files import digest
@@ -23,10 +23,10 @@ from lm_eval_uspace.utils.files import digest
 GROUP = 32
 
 
-def mean_states(network: Network, scripts: Sequence[Script]) -> Floats32:
+def mean_states(runner: ModelRunner, scripts: Sequence[ForcedSequence]) -> Floats32:
     """[scripts, layers, d] Each block's output, averaged over a script's wanted positions."""
-    blocks, width = network.anatomy.blocks, network.anatomy.width
-    passes = ForcedPasses(network, [script.ids[: script.first + 1] for script in scripts])
+    blocks, width = runner.architecture.blocks, runner.architecture.width
+    passes = ForcedPasses(runner, [script.ids[: script.first + 1] for script in scripts])
 
     def add(sums: Tensor, wanted: Tensor, _block: nn.Module, _in: object, output: Tensor) -> None:
         states = block_output(output).float()
@@ -39,7 +39,7 @@ def mean_states(network: Network, scripts: Sequence[Script]) -> Floats32:
                 stack.enter_context(block.register_forward_hook(partial(add, own, wanted)))
             yield
 
-    def read(batch: list[Script]) -> Sequence[Tensor]:
+    def read(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
         counts = sum(chunk.wanted.sum(1) for chunk in passes.chunks(batch, partial(hooks, sums)))
         return (sums / torch.as_tensor(counts)[:, None, None]).unbind()
@@ -57,14 +57,14 @@ class GapStates:
     long for the model gives NaN.
     """
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
 
-    def has(self, case: Case, with_pairs: bool) -> bool:
+    def has(self, case: TraceRef, with_pairs: bool) -> bool:
         first_layer = _slot(case).read_array(slice(1))
         return first_layer is not None and (first_layer.shape[1] > 1 or not with_pairs)
 
-    def make(self, cases: Sequence[Case], with_pairs: bool) -> None:
+    def make(self, cases: Sequence[TraceRef], with_pairs: bool) -> None:
         if not (missing := [case for case in cases if not self.has(case, with_pairs)]):
             return
         work = partial(self._replay, self.scoring.recorder.reader, with_pairs)
@@ -75,29 +75,31 @@ class GapStates:
                     _slot(case).write_array(states)
                     bar.finish_one()
 
-    def finite(self, case: Case) -> list[bool]:
+    def finite(self, case: TraceRef) -> list[bool]:
         """For the ordinary state and each difference that is stored."""
         return [bool(np.isfinite(part).all()) for part in _stored(case, slice(None)).swapaxes(0, 1)]
 
-    def layers(self, cases: Sequence[Case], with_pairs: bool) -> Iterator[Floats32]:
+    def layers(self, cases: Sequence[TraceRef], with_pairs: bool) -> Iterator[Floats32]:
         """[cases, 4 or 1, d] a layer at a time: all of a large model's would fill the memory."""
         for layer in range(len(_stored(cases[0], slice(None)))):
             rows = [_stored(case, slice(layer, layer + 1))[0] for case in cases]
             yield np.stack(rows if with_pairs else [row[:1] for row in rows])
 
-    def _replay(self, network: Network, with_pairs: bool, cases: Sequence[Case]) -> list[Floats32]:
-        under = cache(partial(self._under, network, [case.trace() for case in cases]))
+    def _replay(
+        self, runner: ModelRunner, with_pairs: bool, cases: Sequence[TraceRef]
+    ) -> list[Floats32]:
+        under = cache(partial(self._under, runner, [case.trace() for case in cases]))
         gaps = [under(plus) - under(minus) for plus, minus in PAIRS.values() if with_pairs]
         return list(np.stack([under(""), *gaps], axis=2))
 
-    def _under(self, network: Network, traces: Sequence[Trace], instruction: str) -> Floats32:
+    def _under(self, runner: ModelRunner, traces: Sequence[Trace], instruction: str) -> Floats32:
         scripts = {}
         for index, trace in enumerate(traces):
             prompt, tokens = self._prompt(trace, instruction), trace.token_ids.tolist()
             if self.scoring.recorder.fits(len(prompt) + len(tokens)):
                 answer = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
-                scripts[index] = Script.of(prompt, tokens[:-1], answer)
-        found = mean_states(network, [*scripts.values()])
+                scripts[index] = ForcedSequence.of(prompt, tokens[:-1], answer)
+        found = mean_states(runner, [*scripts.values()])
         states = np.full((len(traces), *found.shape[1:]), np.nan, np.float32)
         states[[*scripts]] = found
         return states
@@ -107,18 +109,20 @@ class GapStates:
             return list(trace.prompt_ids.tolist())
         item = trace.item
         gold = next(iter(item.golds), "")
-        prompter = self.scoring.recorder.prompter(self.scoring.opened[1])
+        prompt_encoder = self.scoring.recorder.prompt_encoder(self.scoring.opened[1])
         # In a stock task's prompt it goes after the examples, and so within any chat turn.
-        start = max(0, item.prompt.rfind(item.question)) if prompter.is_raw else 0
+        start = max(0, item.prompt.rfind(item.question)) if prompt_encoder.is_raw else 0
         before, after = item.prompt[:start], item.prompt[start:]
-        return prompter.chat.encode(f"{before}{instruction.format(gold=gold)}\n\n{after}")
+        return prompt_encoder.chat.encode(f"{before}{instruction.format(gold=gold)}\n\n{after}")
 
 
-def _slot(case: Case) -> Slot:
-    return case.cell.slot(f"features/{digest(PAIRS)[:12]}", case.item.id, case.key, ".safetensors")
+def _slot(case: TraceRef) -> Artifact:
+    return case.cell.artifact(
+        f"features/{digest(PAIRS)[:12]}", case.item.id, case.key, ".safetensors"
+    )
 
 
-def _stored(case: Case, layers: slice) -> Floats32:
+def _stored(case: TraceRef, layers: slice) -> Floats32:
     states = _slot(case).read_array(layers)
     assert states is not None
     return states

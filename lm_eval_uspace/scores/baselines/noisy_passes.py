@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
+from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.scores.baselines.projections import find_projections
 from lm_eval_uspace.scores.baselines.tokur import RANK, SIGMA
 
@@ -26,8 +26,8 @@ class NoisyPasses:
 
     def __init__(self, passes: ForcedPasses, sigma: float = SIGMA) -> None:
         self.passes = passes
-        network = passes.network
-        self.projections = find_projections(network.anatomy.blocks, network.model.config)
+        runner = passes.runner
+        self.projections = find_projections(runner.architecture.blocks, runner.model.config)
         self.directions = [sigma * one.top_directions(RANK).T for one in self.projections]
 
     @torch.inference_mode()
@@ -42,7 +42,7 @@ class NoisyPasses:
 
         The tokens at the places `forced` are read, but enter no sum.
         """
-        seeds = {Script.of(prompt, tokens[:-1]): seed for seed in streams}
+        seeds = {ForcedSequence.of(prompt, tokens[:-1]): seed for seed in streams}
         read = [states for _, states in self.passes.run([*seeds], partial(self._read, seeds))]
         if len(read) < len(streams):
             raise MemoryError("the trace does not fit")
@@ -50,18 +50,20 @@ class NoisyPasses:
         total, aleatoric = self._entropies([states[chosen] for states in read]).tolist()
         return [total, aleatoric, total - aleatoric]
 
-    def _read(self, seeds: dict[Script, int | None], batch: list[Script]) -> Sequence[Tensor]:
+    def _read(
+        self, seeds: dict[ForcedSequence, int | None], batch: list[ForcedSequence]
+    ) -> Sequence[Tensor]:
         """[T, d] each, on the CPU. Keeping these lets passes take turns where memory is short."""
         randoms = [None if seeds[s] is None else np.random.default_rng(seeds[s]) for s in batch]
         chunks = self.passes.chunks(batch, partial(self._noise, randoms))
         return torch.cat([c.head_inputs[:, c.wanted[0]].cpu() for c in chunks], 1).unbind()
 
     def _entropies(self, states: Sequence[Tensor]) -> Tensor:
-        network = self.passes.network
+        runner = self.passes.runner
         sums, step = torch.zeros(2, dtype=torch.float64), max(1, self.passes.chunk // len(states))
         for start in range(0, len(states[0]), step):
-            with network.packed.in_use():
-                logits = network.logits(torch.cat([one[start : start + step] for one in states]))
+            with runner.packed.in_use():
+                logits = runner.logits(torch.cat([one[start : start + step] for one in states]))
             logprobs = logits.log_softmax(-1, dtype=torch.float32).unflatten(0, (len(states), -1))
             sums += decompose(logprobs).cpu().double().sum(0)
             del logits, logprobs
@@ -76,7 +78,7 @@ class NoisyPasses:
         for own, places, random in zip(noise, wanted.numpy(), randoms, strict=True):
             if random is not None:
                 own[places] = random.standard_normal(own[places].shape)
-        draws = torch.from_numpy(noise).to(self.passes.network.device)
+        draws = torch.from_numpy(noise).to(self.passes.runner.device)
         with ExitStack() as stack:
             for index, projection in enumerate(self.projections):
                 hook = partial(self._perturb, index, draws[:, :, index])

@@ -5,28 +5,30 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Method, Result
-from lm_eval_uspace.scores.baselines.samples import Samples
-from lm_eval_uspace.scores.baselines.scoring import Scoring
-from lm_eval_uspace.store.added import STUDIES, Added, added_scores
-from lm_eval_uspace.store.slot import Slot
+from lm_eval_uspace.scores.baselines.context import ScoringContext
+from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod
+from lm_eval_uspace.scores.baselines.samples import SampleSet
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
+from lm_eval_uspace.store.artifact import Artifact
+from lm_eval_uspace.store.stored_scores import STUDIES, StoredScore, stored_scores
 from lm_eval_uspace.utils.console import Progress
 
 logger = logging.getLogger(__name__)
 
 
-class Step:
+class ScoringStep:
     """One method over all the chosen cells."""
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: ScoringMethod) -> None:
         self.method = method
         self.cases = {cell: own for cell, own in method.scoring.cases.items() if own}
         self.names = method.value_names()
         samples = method.options.samples if method.sampled else 0
         cost = {"passes": method.passes, "samples": samples, "labels": int(method.supervised)}
         self.added = {
-            cell: Added(cell, method.name, self.names, method.settings(cell), cost, method.root)
+            cell: StoredScore(
+                cell, method.name, self.names, method.settings(cell), cost, method.root
+            )
             for cell in self.cases
         }
         every = [case for own in self.cases.values() for case in own]
@@ -45,7 +47,7 @@ class Step:
             if self.method.supervised or not self.method.resumes:
                 kept = {case.item.id for case in self.cases[cell] if case not in missing}
                 for item_id in added.records().keys() - kept - self.method.scoring.of_others[cell]:
-                    added.slot(item_id, "").clear()
+                    added.artifact(item_id, "").clear()
             added.start()
         self._drop_outdated()
         if not self.waiting:
@@ -63,18 +65,18 @@ class Step:
         logger.info("%s: %s", self.method.name, ", ".join(words))
         return len(missing)
 
-    def _slot(self, case: Case) -> Slot:
-        return self.added[case.cell].slot(case.item.id, self.method.key(case))
+    def _slot(self, case: TraceRef) -> Artifact:
+        return self.added[case.cell].artifact(case.item.id, self.method.key(case))
 
     def _drop_outdated(self) -> None:
         others = [cell for cell in self.method.scoring.run.cells() if cell not in self.added]
-        for added in (added for cell in others for added in added_scores(cell)):
+        for added in (added for cell in others for added in stored_scores(cell)):
             if added.method == self.method.name and self.method.outdated(added):
                 message = "%s has changed, so its values for %s, seed %d, are dropped."
                 logger.warning(message, added.method, added.cell.task, added.cell.seed)
                 added.withdraw()
 
-    def _write(self, case: Case, result: Result) -> bool:
+    def _write(self, case: TraceRef, result: MethodResult) -> bool:
         """Returns whether the scores are defined."""
         values: dict[str, float | None] = dict.fromkeys(self.names)
         finite = all(map(math.isfinite, result.values))
@@ -87,13 +89,15 @@ class Step:
         return bool(result.values) and finite
 
 
-class Plan:
+class ScoringPlan:
     """The steps in one run folder. Making one loads no weights and writes nothing."""
 
-    def __init__(self, scoring: Scoring, methods: Sequence[Method]) -> None:
+    def __init__(self, scoring: ScoringContext, methods: Sequence[ScoringMethod]) -> None:
         self.scoring = scoring
-        self.samples = Samples(scoring)
-        steps = [Step(method) for method in sorted(methods, key=lambda one: not one.goes_first)]
+        self.samples = SampleSet(scoring)
+        steps = [
+            ScoringStep(method) for method in sorted(methods, key=lambda one: not one.goes_first)
+        ]
         self.unsampled = [step for step in steps if not step.method.sampled]
         self.sampled = [step for step in steps if step.method.sampled]
         self.to_sample = [*dict.fromkeys(case for step in self.sampled for case in step.waiting)]

@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Method
-from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.scores.baselines.context import ScoringContext
+from lm_eval_uspace.scores.baselines.method import ScoringMethod
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.sources.fill import answer_all
-from lm_eval_uspace.sources.source import Request
-from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.sources.source import AnswerRequest
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.settings import Sampling
-from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
@@ -45,26 +45,26 @@ class Sample:
         return cls(trace.answer, logprob, len(chosen), finished)
 
 
-class Samples:
+class SampleSet:
     """The further answers that the chosen traces have, or are still to get."""
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
         self.count: int = scoring.options.samples
 
     def settings(self) -> Json:
         return {"samples": self.count, **asdict(SAMPLING)}
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         missing = self._missing(cases)
         tokens = sum(case.length for case, _ in missing)
         return f"{len(missing):,} to draw, about {tokens:,} tokens if as long as the traces"
 
-    def check(self, cases: Sequence[Case]) -> None:
+    def check(self, cases: Sequence[TraceRef]) -> None:
         if self._missing(cases):
             _ = self.scoring.opened
 
-    def draw(self, cases: Sequence[Case]) -> None:
+    def draw(self, cases: Sequence[TraceRef]) -> None:
         """In one call for all cells, so that vLLM starts once. A failure keeps what was drawn."""
         if not (missing := self._missing(cases)):
             return
@@ -75,16 +75,18 @@ class Samples:
             _request(case, index, prompts[case]): _slot(case, index) for case, index in missing
         }
         try:
-            for request, trace in answer_all(source, setup, [*slots], Watch("Sampling")):
+            for request, trace in answer_all(
+                source, setup, [*slots], GenerationMonitor("Sampling")
+            ):
                 slots[request].write({"id": trace.item_id, "sample": asdict(Sample.of(trace))})
         except UspaceError as error:
             logger.warning("%s\nOnly items with all their samples are scored.", error)
 
-    def complete(self, cases: Sequence[Case]) -> list[Case]:
+    def complete(self, cases: Sequence[TraceRef]) -> list[TraceRef]:
         lacking = {case for case, _ in self._missing(cases)}
         return [case for case in cases if case not in lacking]
 
-    def usable(self, case: Case) -> tuple[list[Sample], dict[str, int]]:
+    def usable(self, case: TraceRef) -> tuple[list[Sample], dict[str, int]]:
         """The finished samples that have an answer, and counts for the report."""
         drawn = [_read(case, index) for index in range(self.count)]
         finished = [sample for sample in drawn if sample and sample.finished]
@@ -95,32 +97,34 @@ class Samples:
             "samples_without_answer": len(finished) - len(usable),
         }
 
-    def _missing(self, cases: Sequence[Case]) -> list[tuple[Case, int]]:
+    def _missing(self, cases: Sequence[TraceRef]) -> list[tuple[TraceRef, int]]:
         return [(c, index) for c in cases for index in range(self.count) if not _read(c, index)]
 
 
-def with_question(case: Case, answer: str) -> str:
+def with_question(case: TraceRef, answer: str) -> str:
     return f"{case.item.question} {answer}"
 
 
-def _slot(case: Case, index: int) -> Slot:
+def _slot(case: TraceRef, index: int) -> Artifact:
     """The budget and the stop strings follow from the run and the item's kind."""
     prompt = case.prompt_ids.tolist() or case.item.prompt
     key = digest([prompt, case.item.kind, case.stream(f"sample-{index}")])
-    return case.cell.slot(SHELF, case.item.id, key, f"-{index}.json")
+    return case.cell.artifact(SHELF, case.item.id, key, f"-{index}.json")
 
 
-def _request(case: Case, index: int, prompt_ids: list[int]) -> Request:
+def _request(case: TraceRef, index: int, prompt_ids: list[int]) -> AnswerRequest:
     cell = case.cell
-    return Request(case.item, cell.task, cell.seed, cell, index, f"{SHELF}/", prompt_ids=prompt_ids)
+    return AnswerRequest(
+        case.item, cell.task, cell.seed, cell, index, f"{SHELF}/", prompt_ids=prompt_ids
+    )
 
 
-def _read(case: Case, index: int) -> Sample | None:
+def _read(case: TraceRef, index: int) -> Sample | None:
     record = _slot(case, index).read()
     return Sample(**record["sample"]) if record else None
 
 
-class SampledMethod(Method):
+class SampledMethod(ScoringMethod):
     """Compares an item's samples by a small text model, which its options name."""
 
     sampled = True
@@ -128,13 +132,13 @@ class SampledMethod(Method):
     """How its options begin, as in --nli_model."""
     default_reader: str
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: ScoringContext) -> None:
         from lm_eval_uspace.model.loading import choose_device
         from lm_eval_uspace.model.text_model import TextCheckpoint
 
         super().__init__(scoring)
         device = choose_device(scoring.changes.get("device"))
-        self.samples = Samples(scoring)
+        self.samples = SampleSet(scoring)
         name, dtype = (vars(self.options)[f"{self.reader}_{end}"] for end in ("model", "dtype"))
         self.checkpoint = TextCheckpoint(name, f"--{self.reader}_model", dtype, device)
 

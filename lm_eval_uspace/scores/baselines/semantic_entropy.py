@@ -10,9 +10,9 @@ from scipy.special import entr, softmax
 
 from lm_eval_uspace.grading.rules import apply_rule, cluster_predictions
 from lm_eval_uspace.grading.verdict import Gold
-from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Result, Results, baseline, in_groups
+from lm_eval_uspace.scores.baselines.method import MethodResult, Results, baseline, in_groups
 from lm_eval_uspace.scores.baselines.samples import Sample, SampledMethod, with_question
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.files import Json
@@ -89,17 +89,17 @@ class SemanticEntropy(SampledMethod):
             "prediction_rule": self.scoring.grader(cell).rule,
         }
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         count = self.samples.count
         pairs = sum(case.item.kind == "short" for case in cases) * count * (count - 1) // 2
         nli = f", about {pairs:,} NLI pairs if all answers differ" if pairs else ""
         return f"{count} samples each{nli}"
 
-    def check(self, cases: Sequence[Case]) -> None:
+    def check(self, cases: Sequence[TraceRef]) -> None:
         if self.needs_nli:
             self._entailment("cpu")([("It rains.", "It is wet.")])
 
-    def compute(self, cases: Sequence[Case]) -> Results:
+    def compute(self, cases: Sequence[TraceRef]) -> Results:
         cases = self.samples.complete(cases)
         others = [case for case in cases if case.item.kind != "short"]
         yield from in_groups(lambda group: [self._by_prediction(*group)], others, 1)
@@ -113,7 +113,7 @@ class SemanticEntropy(SampledMethod):
 
         return Entailment(replace(self.checkpoint, device=device))
 
-    def _by_entailment(self, entails: Entails, cases: Sequence[Case]) -> list[Result]:
+    def _by_entailment(self, entails: Entails, cases: Sequence[TraceRef]) -> list[MethodResult]:
         drawn = {case: self.samples.usable(case) for case in cases}
         texts = [
             [with_question(case, sample.answer) for sample in drawn[case][0]] for case in cases
@@ -124,7 +124,7 @@ class SemanticEntropy(SampledMethod):
             for (samples, counts), (clusters, more) in clustered
         ]
 
-    def _by_prediction(self, case: Case) -> Result:
+    def _by_prediction(self, case: TraceRef) -> MethodResult:
         samples, counts = self.samples.usable(case)
         rule = "paper" if self.scoring.grader(case.cell).rule == "paper" else "careful"
         # Only the predictions are used, so any gold does where the item has none.
@@ -136,8 +136,10 @@ class SemanticEntropy(SampledMethod):
         return _result([sample for sample, _ in read], clusters, counts)
 
 
-def _result(samples: Sequence[Sample], clusters: Sequence[int], counts: dict[str, int]) -> Result:
+def _result(
+    samples: Sequence[Sample], clusters: Sequence[int], counts: dict[str, int]
+) -> MethodResult:
     # One sample always has entropy 0, which would rank the item as the most certain of all.
     if len(samples) < 2:
-        return Result(counts={**counts, "too_few_samples": 1})
-    return Result(entropies(samples, clusters), counts)
+        return MethodResult(counts={**counts, "too_few_samples": 1})
+    return MethodResult(entropies(samples, clusters), counts)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Result, Results, baseline, in_groups
+from lm_eval_uspace.scores.baselines.method import MethodResult, Results, baseline, in_groups
 from lm_eval_uspace.scores.baselines.samples import SampledMethod, with_question
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
@@ -47,16 +47,16 @@ class SentenceSar(SampledMethod):
     def settings(self, cell: Cell) -> Json:
         return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         count = self.samples.count
         return f"{count} samples each, at most {len(cases) * count * (count - 1) // 2:,} pairs"
 
-    def check(self, cases: Sequence[Case]) -> None:
+    def check(self, cases: Sequence[TraceRef]) -> None:
         if why := cases[0].trace().lacks.get("logprob"):
             raise UspaceError(f"{self.name} needs log-probabilities, but {why}. Leave it out.")
         self._similarity("cpu")(["It rains.", "It is wet."])
 
-    def compute(self, cases: Sequence[Case]) -> Results:
+    def compute(self, cases: Sequence[TraceRef]) -> Results:
         work = partial(self._results, self._similarity(self.checkpoint.device))
         return in_groups(work, self.samples.complete(cases), 1)
 
@@ -65,11 +65,11 @@ class SentenceSar(SampledMethod):
 
         return Similarity(replace(self.checkpoint, device=device))
 
-    def _results(self, similarity: "Similarity", cases: Sequence[Case]) -> list[Result]:
+    def _results(self, similarity: "Similarity", cases: Sequence[TraceRef]) -> list[MethodResult]:
         (case,) = cases
         samples, counts = self.samples.usable(case)
         if len(samples) < 2:
-            return [Result(counts={**counts, "too_few_samples": 1})]
+            return [MethodResult(counts={**counts, "too_few_samples": 1})]
         matrix, cut = similarity([with_question(case, sample.answer) for sample in samples])
         value = sentence_sar([sample.logprob for sample in samples], matrix)
-        return [Result([value], {**counts, "similarity_inputs_cut": cut})]
+        return [MethodResult([value], {**counts, "similarity_inputs_cut": cut})]

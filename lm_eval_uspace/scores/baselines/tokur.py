@@ -5,9 +5,15 @@ from argparse import _ArgumentGroup
 from collections.abc import Sequence
 from functools import partial
 
-from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Method, Result, Results, baseline, in_groups
-from lm_eval_uspace.scores.baselines.scoring import Scoring, whole_number
+from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
+from lm_eval_uspace.scores.baselines.method import (
+    MethodResult,
+    Results,
+    ScoringMethod,
+    baseline,
+    in_groups,
+)
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.files import Json
@@ -19,7 +25,7 @@ SIGMA = 0.1
 
 
 @baseline
-class Tokur(Method):
+class Tokur(ScoringMethod):
     name = "tokur"
     scores = (
         Score(
@@ -43,7 +49,7 @@ class Tokur(Method):
     )
     passes, goes_first = 10, True
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
         self.passes = self.options.tokur_passes
 
@@ -61,16 +67,16 @@ class Tokur(Method):
     def settings(self, cell: Cell) -> Json:
         return {"clean_passes": 1, "noisy_passes": self.passes - 1, "rank": RANK, "sigma": SIGMA}
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         tokens = sum(len(case.prompt_ids) + self.passes * case.length for case in cases)
         return f"{self.passes} passes each, about {tokens:,} tokens read"
 
-    def check(self, cases: Sequence[Case]) -> None:
+    def check(self, cases: Sequence[TraceRef]) -> None:
         from lm_eval_uspace.scores.baselines.projections import find_projections
 
         spec = self.scoring.recorder.spec
-        found = len(find_projections(spec.anatomy.blocks, spec.config))
-        if found < (full := 2 * len(spec.anatomy.blocks)):
+        found = len(find_projections(spec.architecture.blocks, spec.config))
+        if found < (full := 2 * len(spec.architecture.blocks)):
             logger.info(
                 "TokUR perturbs %d query and value projections, not %d: some of this model's "
                 "layers have none of their own.",
@@ -78,17 +84,17 @@ class Tokur(Method):
                 full,
             )
 
-    def compute(self, cases: Sequence[Case]) -> Results:
+    def compute(self, cases: Sequence[TraceRef]) -> Results:
         from lm_eval_uspace.model.engine.forced import ForcedPasses
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
         prompts = [case.prompt_ids.tolist() for case in cases]
         noisy = NoisyPasses(ForcedPasses(self.scoring.recorder.reader, prompts))
 
-        def result(case: Case) -> Result:
+        def result(case: TraceRef) -> MethodResult:
             streams = [None, *(case.stream(f"tokur-{index}") for index in range(1, self.passes))]
             trace = case.trace()
             prompt, tokens = trace.prompt_ids.tolist(), trace.token_ids.tolist()
-            return Result(noisy.scores(prompt, tokens, streams, trace.forced))
+            return MethodResult(noisy.scores(prompt, tokens, streams, trace.forced))
 
         return in_groups(lambda group: [result(*group)], cases, 1)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from lm_eval_uspace.scores.baselines.cases import Case
-from lm_eval_uspace.scores.baselines.method import Method, Result, baseline
+from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod, baseline
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace
@@ -38,7 +38,7 @@ def stated_confidence(reply: str) -> float | None:
 
 
 @baseline
-class Verbal(Method):
+class VerbalConfidence(ScoringMethod):
     name = "verbal"
     scores = (
         Score(
@@ -53,26 +53,28 @@ class Verbal(Method):
     def settings(self, cell: Cell) -> Json:
         return {"prompt": PROMPT, "budget": BUDGET}
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         return f"1 further turn each, of up to {BUDGET} tokens"
 
-    def check(self, cases: Sequence[Case]) -> None:
+    def check(self, cases: Sequence[TraceRef]) -> None:
         _ = self.scoring.opened
 
-    def results(self, cases: Sequence[Case]) -> list[Result | None]:
+    def results(self, cases: Sequence[TraceRef]) -> list[MethodResult | None]:
         (source, setup), traces = self.scoring.opened, [case.trace() for case in cases]
-        turns = [_turns(trace, is_stock=setup.form != "user") for trace in traces]
+        turns = [_turns(trace, is_builtin=setup.form != "user") for trace in traces]
         thinks = any(trace.thinking for trace in traces)
         return [*map(_result, source.short_replies(setup, turns, BUDGET, thinks=thinks))]
 
 
-def _turns(trace: Trace, *, is_stock: bool) -> list[str]:
+def _turns(trace: Trace, *, is_builtin: bool) -> list[str]:
     """A stock task's prompt may hold a template and examples, so its question stands in."""
-    return [trace.item.question if is_stock else trace.item.prompt, trace.answer.strip(), PROMPT]
+    return [trace.item.question if is_builtin else trace.item.prompt, trace.answer.strip(), PROMPT]
 
 
-def _result(reply: str | None) -> Result | None:
+def _result(reply: str | None) -> MethodResult | None:
     if reply is None:
         return None
     number = stated_confidence(reply)
-    return Result(counts={"no_number": 1}) if number is None else Result([-number / 100])
+    return (
+        MethodResult(counts={"no_number": 1}) if number is None else MethodResult([-number / 100])
+    )

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm_eval_uspace.model.anatomy import block_output
-from lm_eval_uspace.model.engine.forced import ForcedPasses, Script
-from lm_eval_uspace.scores.baselines.cases import Case, by_cell, total_tokens
-from lm_eval_uspace.scores.baselines.method import Method, Result, Results
-from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.model.architecture import block_output
+from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
+from lm_eval_uspace.scores.baselines.context import ScoringContext
+from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell, total_tokens
 from lm_eval_uspace.scores.single_pass import think_entropy
-from lm_eval_uspace.store.added import STUDIES
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.stored_scores import STUDIES
 from lm_eval_uspace.store.trace import cone_norm
 from lm_eval_uspace.utils.files import Json
 
@@ -23,17 +23,17 @@ USUAL_BLOCKS = 8
 GROUP = 1024
 
 
-class Layers(Method):
+class LayerStudy(ScoringMethod):
     name, root, passes = "layers", STUDIES, 1
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
         scoring.changes["lens"] = "fit"  # A published lens or a stored basis is of one block.
         self.recorder = scoring.recorder
-        anatomy = self.recorder.spec.anatomy
-        self.papers_block = anatomy.readout_block(None)
-        chosen = self.options.blocks or self._usual_blocks(len(anatomy.blocks))
-        self.blocks = sorted({anatomy.readout_block(block) for block in chosen})
+        architecture = self.recorder.spec.architecture
+        self.papers_block = architecture.readout_block(None)
+        chosen = self.options.blocks or self._usual_blocks(len(architecture.blocks))
+        self.blocks = sorted({architecture.readout_block(block) for block in chosen})
 
     def _usual_blocks(self, count: int) -> list[int]:
         """Evenly spread, with the nearest moved to the paper's."""
@@ -48,7 +48,7 @@ class Layers(Method):
         recipe = self.recorder.basis_maker.recipe
         return {"blocks": self.blocks, "papers_block": self.papers_block, "basis": recipe}
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         maker = self.recorder.basis_maker
         return (
             f"a fit at each of the blocks {', '.join(map(str, self.blocks))} that has none cached "
@@ -56,7 +56,7 @@ class Layers(Method):
             f"{total_tokens(cases):,} tokens"
         )
 
-    def compute(self, cases: Sequence[Case]) -> Results:
+    def compute(self, cases: Sequence[TraceRef]) -> Results:
         bases = self._bases()
         for own in by_cell(cases):
             passes = ForcedPasses(self.recorder.reader, [case.prompt_ids.tolist() for case in own])
@@ -65,14 +65,14 @@ class Layers(Method):
                 for case in own[start : start + GROUP]:
                     trace = case.trace()
                     tokens = trace.token_ids[: trace.readout + 1].tolist()
-                    scripts[Script.of(trace.prompt_ids.tolist(), tokens)] = (
+                    scripts[ForcedSequence.of(trace.prompt_ids.tolist(), tokens)] = (
                         case,
                         think_entropy(trace),
                     )
                 for script, states in passes.run([*scripts], partial(self._last_states, passes)):
                     case, entropy = scripts[script]
                     cones = cone_norm(np.einsum("bd,bdk->bk", states.numpy(), bases))
-                    yield case, Result(np.outer(cones, [1, entropy]).ravel().tolist())
+                    yield case, MethodResult(np.outer(cones, [1, entropy]).ravel().tolist())
 
     def _bases(self) -> np.ndarray:
         """[blocks, d, 4] The run's own block keeps its basis, if that was fitted the same way."""
@@ -82,10 +82,10 @@ class Layers(Method):
         made = maker.at_blocks(lacking, lambda: self.recorder.loaded.model)
         return np.array([own[b] if b in own else made[b].matrix.numpy() for b in self.blocks])
 
-    def _last_states(self, passes: ForcedPasses, batch: list[Script]) -> list[Tensor]:
+    def _last_states(self, passes: ForcedPasses, batch: list[ForcedSequence]) -> list[Tensor]:
         """For each script, [blocks, d] at its last token."""
-        anatomy, outputs = passes.network.anatomy, {}
-        states = torch.zeros(len(batch), len(self.blocks), anatomy.width)
+        architecture, outputs = passes.runner.architecture, {}
+        states = torch.zeros(len(batch), len(self.blocks), architecture.width)
         ends = torch.tensor([len(script.ids) - 1 for script in batch])
 
         def keep(place: int, _module: object, _inputs: object, output: Tensor) -> None:
@@ -94,7 +94,7 @@ class Layers(Method):
         with ExitStack() as hooks:
             for place, block in enumerate(self.blocks):
                 hooks.enter_context(
-                    anatomy.blocks[block].register_forward_hook(partial(keep, place))
+                    architecture.blocks[block].register_forward_hook(partial(keep, place))
                 )
             for chunk in passes.chunks(batch):
                 columns = ends - chunk.start

@@ -1,6 +1,6 @@
 """The model arguments of `uspace-api`: which are for the requests, and which it cannot take."""
 
-from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, Options
+from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.client import KEY, SERVER_ARGS
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
@@ -23,13 +23,13 @@ def refuse_unfit_args(args: Json, top_logprobs: object) -> None:
         raise UspaceError(f"top_logprobs={top_logprobs} is not valid: give 0 or more, or None.")
 
 
-def request_options(args: Json) -> Options:
+def request_options(args: Json) -> ModelOptions:
     """It spells `enable_thinking` out within `args`, so that a replay gets the same switch."""
     if (switch := args.pop("enable_thinking", None)) is not None:
         variables = args.get("chat_template_args", {})
         args["chat_template_args"] = {**variables, "enable_thinking": switch}
         args.setdefault("thinking", switch)
-    return Options(**{k: v for k, v in args.items() if k in (*OF_REQUESTS, *OF_THINKING)})
+    return ModelOptions(**{k: v for k, v in args.items() if k in (*OF_REQUESTS, *OF_THINKING)})
 
 
 def refuse_weights_args(args: Json) -> None:

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import (
-    BadReplyError,
+    BadCompletionError,
     Completion,
-    EmptyReplyError,
+    EmptyCompletionError,
     FailedRequestError,
     read_completion,
 )
@@ -43,7 +43,7 @@ class ServerError(UspaceError):
     """The server fails in a way that is not one request's."""
 
 
-class Server:
+class ChatClient:
     """`timeout` is long: a thinking model can take an hour, and a retry would pay again."""
 
     def __init__(
@@ -92,14 +92,14 @@ class Server:
         return {name: value for name, value in merged.items() if value is not None}
 
     def complete(self, body: Json) -> Completion:
-        """Raises `BadReplyError` if this request failed, and `ServerError` if every one would.
+        """Raises `BadCompletionError` if this request failed, and `ServerError` if every one would.
 
         An empty reply is asked for again, and so is a refusal, as filters can be erratic.
         """
-        with suppress(EmptyReplyError):
+        with suppress(EmptyCompletionError):
             if (completion := self._complete_once(body)).finish != "refused":
                 return completion
-        with suppress(EmptyReplyError):
+        with suppress(EmptyCompletionError):
             return self._complete_once(body)
         return self._complete_once(body)
 
@@ -124,7 +124,7 @@ class Server:
                     "the server runs. Finished answers are saved."
                 ) from None
             raise FailedRequestError(f"{error} {self._safe(cause)}") from None
-        except EmptyReplyError:
+        except EmptyCompletionError:
             raise
         except ValueError as error:
             raise FailedRequestError(f"the reply cannot be used: {self._safe(error)}") from None
@@ -147,7 +147,7 @@ class Server:
             while running:
                 if (arrived := results.get()) is None:
                     running -= 1
-                elif isinstance(arrived[1], BadReplyError):
+                elif isinstance(arrived[1], BadCompletionError):
                     failures += 1
                     stop = stop or self._note_failure(str(arrived[1]), failures)
                 elif isinstance(arrived[1], Exception):
@@ -206,7 +206,7 @@ def _work(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> No
         try:
             results.put((key, work(key)))
         except Exception as error:  # The caller's thread raises it, or counts it as a failure.
-            if not isinstance(error, BadReplyError):
+            if not isinstance(error, BadCompletionError):
                 waiting.clear()
             results.put((key, error))
 

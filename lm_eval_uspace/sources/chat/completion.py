@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, softmax
 
-from lm_eval_uspace.sources.chat.dialects import FAILURES, FINISHES, RawReply, read_dialect
-from lm_eval_uspace.sources.chat.tally import tally, why_context_dropped
-from lm_eval_uspace.store.trace import Finish, Origin, Signal
+from lm_eval_uspace.sources.chat.consistency import tally, why_context_dropped
+from lm_eval_uspace.sources.chat.dialects import FAILURES, FINISHES, RawCompletion, read_dialect
+from lm_eval_uspace.store.trace import AnswerOrigin, Finish, Signal
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
@@ -20,11 +20,11 @@ STAND_IN = -9000
 _OF_THE_SERVER: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
 
 
-class BadReplyError(ValueError):
+class BadCompletionError(ValueError):
     """It is no chat completion."""
 
 
-class FailedRequestError(BadReplyError):
+class FailedRequestError(BadCompletionError):
     """The request got no answer, and the same one may get it later."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -33,7 +33,7 @@ class FailedRequestError(BadReplyError):
         """Of the HTTP response, where that was an error."""
 
 
-class EmptyReplyError(FailedRequestError):
+class EmptyCompletionError(FailedRequestError):
     """An overloaded host can send a reply that has neither text nor tokens."""
 
 
@@ -85,8 +85,8 @@ class Completion:
         return self.model + (f" ({self.provider})" if self.provider else "")
 
     @property
-    def origin(self) -> Origin:
-        return Origin(self.model, served_model=self.author)
+    def origin(self) -> AnswerOrigin:
+        return AnswerOrigin(self.model, served_model=self.author)
 
     @property
     def is_void(self) -> bool:
@@ -108,23 +108,23 @@ def read_completion(reply: Any) -> Completion:
     """Read a chat completion in any server's dialect, and keep the numbers that add up."""
     try:
         if (count := len(reply["choices"])) > 1:
-            raise BadReplyError(f"it has {count} choices, and a score belongs to one")
+            raise BadCompletionError(f"it has {count} choices, and a score belongs to one")
         return _checked(read_dialect(reply))
-    except BadReplyError:
+    except BadCompletionError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         said = reply.get("error") if isinstance(reply, dict) else None
-        raise BadReplyError(f"it is no chat completion ({said or repr(error)})") from error
+        raise BadCompletionError(f"it is no chat completion ({said or repr(error)})") from error
 
 
-def _checked(reply: RawReply) -> Completion:
+def _checked(reply: RawCompletion) -> Completion:
     reason, pieces = reply.finish_reason, reply.pieces
     if reason in FAILURES:
         raise FailedRequestError(f"its finish_reason is {reason!r}, so the answer is not whole")
     length, why_none = tally(reply, pieces)
     finish = FINISHES.get(reason)
     if finish != "refused" and not (length or reply.content or reply.reasoning):
-        raise EmptyReplyError("the reply is empty, and has no tokens")
+        raise EmptyCompletionError("the reply is empty, and has no tokens")
     ids = reply.token_ids
     completion = Completion(
         content=reply.content,

@@ -27,7 +27,7 @@ _THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
 
 @dataclass(frozen=True)
-class RawReply:
+class RawCompletion:
     """What a server said, under our names. Its parts may contradict each other."""
 
     content: str
@@ -54,13 +54,13 @@ class RawReply:
         return [decode(bytes(e["bytes"])) if e.get("bytes") else e["token"] for e in self.entries]
 
 
-def read_dialect(reply: Json) -> RawReply:
+def read_dialect(reply: Json) -> RawCompletion:
     """Raises `LookupError`, `TypeError` or the like for what is no chat completion."""
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     message = choice.get("message") or {} if _is_refused(choice) else choice["message"]
     content, reasoning = _texts(message)
     entries, (counted, counted_thinking) = _entries(choice.get("logprobs") or {}), _counts(usage)
-    return RawReply(
+    return RawCompletion(
         content=content,
         reasoning=reasoning,
         finish_reason="refusal" if message.get("refusal") else _finish_reason(choice),

@@ -5,17 +5,17 @@ from typing import Any
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.completion import (
-    BadReplyError,
+    BadCompletionError,
     Completion,
     FailedRequestError,
     read_completion,
 )
-from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 
 _UNKNOWN_ITEM = Item("", "short", "", "", "")
-_AS_IT_SHOWS = ReplyReader()
+_AS_IT_SHOWS = CompletionReader()
 
 
 def is_completion(given: object) -> bool:
@@ -24,7 +24,9 @@ def is_completion(given: object) -> bool:
     return isinstance(choices, list) and not any(isinstance(one, str | float) for one in choices)
 
 
-def live_trace(given: Any, reader: ReplyReader = _AS_IT_SHOWS, stops: Sequence[str] = ()) -> Trace:
+def live_trace(
+    given: Any, reader: CompletionReader = _AS_IT_SHOWS, stops: Sequence[str] = ()
+) -> Trace:
     """From a dict, or the `openai` library's object. A request that broke off is `missing`."""
     if not is_completion(given):
         raise UspaceError(
@@ -35,7 +37,7 @@ def live_trace(given: Any, reader: ReplyReader = _AS_IT_SHOWS, stops: Sequence[s
         completion = read_completion(_as_json(given)).checked_against([])
     except FailedRequestError as error:
         completion = Completion("", "stop", 0, problem=str(error))
-    except BadReplyError as error:
+    except BadCompletionError as error:
         raise UspaceError(
             f"Cannot read the reply: {error}. Pass one whole chat completion, not a streamed part."
         ) from error

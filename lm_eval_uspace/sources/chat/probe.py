@@ -5,10 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from lm_eval_uspace.sources.chat.client import Server
-from lm_eval_uspace.sources.chat.completion import Completion, EmptyReplyError, FailedRequestError
-from lm_eval_uspace.sources.chat.reading import ReplyReader
-from lm_eval_uspace.sources.chat.tally import OLLAMA
+from lm_eval_uspace.sources.chat.client import ChatClient
+from lm_eval_uspace.sources.chat.completion import (
+    Completion,
+    EmptyCompletionError,
+    FailedRequestError,
+)
+from lm_eval_uspace.sources.chat.consistency import OLLAMA
+from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.traits import NEUTRAL, SWITCHES, ServerTraits, merged_fields
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.errors import UspaceError
@@ -41,14 +45,16 @@ class RefusedError(FailedRequestError):
     """The server will not take this request, however often it is asked."""
 
 
-class Probe:
+class ServerProbe:
     """Asks one server. `common` are the fields of all of a run's requests, such as `logprobs`.
 
     A refusal is a finding. Any other failure is none, and so is an error: a run that went on
     would be paid for under settings that nobody knows.
     """
 
-    def __init__(self, server: Server, common: Json, traits: ServerTraits | None = None) -> None:
+    def __init__(
+        self, server: ChatClient, common: Json, traits: ServerTraits | None = None
+    ) -> None:
         self.server, self.common, self.traits = server, common, traits or ServerTraits()
         self.why_not_raw = cache(self._why_not_raw)
         self.window = cache(self._window)
@@ -205,19 +211,19 @@ class Probe:
 def _is_refusal(error: FailedRequestError, fields: Json) -> bool:
     """llama.cpp refuses a field with status 500, and an empty reply has been asked for again."""
     names_one = error.status == 500 and any(name in str(error) for name in fields)
-    return error.status in (400, 403, 422) or names_one or isinstance(error, EmptyReplyError)
+    return error.status in (400, 403, 422) or names_one or isinstance(error, EmptyCompletionError)
 
 
 def _thinks(reply: Completion, marker: str | None) -> bool:
     """A marker that the user names counts only where it is written."""
-    reader = ReplyReader(marker=marker)
+    reader = CompletionReader(marker=marker)
     if marker and marker in reader.written(reply):
         return True
     has_hidden = reply.reasoning == "" and reply.length > len(reply.content.encode()) + 2
     return (
         bool((reply.reasoning or "").strip())
         or has_hidden
-        or ReplyReader().split(replace(reply, reasoning=None))[0]
+        or CompletionReader().split(replace(reply, reasoning=None))[0]
     )
 
 

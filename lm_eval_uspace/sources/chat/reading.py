@@ -21,7 +21,7 @@ _BARE_HARMONY = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class ReplyReader:
+class CompletionReader:
     """Splits a reply into its thinking and its answer, and makes a trace of it without weights.
 
     `thinking` and `marker` are what the user has said. With None, each reply shows it.
@@ -33,7 +33,7 @@ class ReplyReader:
     """Whether white space around an answer stays, as a stock task's filters expect."""
 
     @classmethod
-    def of(cls, thinking: bool | None, think_end_token: object) -> "ReplyReader":
+    def of(cls, thinking: bool | None, think_end_token: object) -> "CompletionReader":
         """From the model arguments. A token's id means nothing without the weights."""
         return cls(thinking, think_end_token if isinstance(think_end_token, str) else None)
 

@@ -9,10 +9,10 @@ import numpy as np
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.thinking import closing_text, opening
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.reading import ReplyReader
-from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.chat.reading import CompletionReader
+from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.sources.source import Answers, Request
+from lm_eval_uspace.sources.source import AnswerRequest, Answers
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.console import OnceLogger
@@ -47,15 +47,19 @@ class Replayer:
     """
 
     def __init__(
-        self, recorder: Recorder, setup: Setup, reader: ReplyReader, trust_template: bool = False
+        self,
+        recorder: Recorder,
+        setup: Setup,
+        reader: CompletionReader,
+        trust_template: bool = False,
     ) -> None:
         self.recorder, self.reader, self.trust_template = recorder, reader, trust_template
         self._gaps: list[Floats32] = []
-        self.prompter = recorder.prompter(setup)
-        self.rules = self.prompter.rules
+        self.prompt_encoder = recorder.prompt_encoder(setup)
+        self.rules = self.prompt_encoder.rules
         self.log = OnceLogger(__name__)
 
-    def traces(self, answers: Iterable[tuple[Request, ExternalAnswer]]) -> Answers:
+    def traces(self, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]) -> Answers:
         """One that does not fit in memory is left out."""
         answers, size = iter(answers), FIRST_GROUP
         while group := list(islice(answers, size)):
@@ -75,7 +79,7 @@ class Replayer:
             size = GROUP
 
     def _trace(
-        self, job: Job, request: Request, answer: ExternalAnswer, *, is_as_close: bool
+        self, job: Job, request: AnswerRequest, answer: ItemCompletion, *, is_as_close: bool
     ) -> Trace:
         """`is_as_close` says that the log-probabilities so far differ no more than by rounding."""
         completion, top = answer.completion, answer.completion.top_entropy
@@ -86,7 +90,7 @@ class Replayer:
             top_entropy=np.array(top[: len(job.tokens)], np.float32) if top else None,
         )
         # A log of a stock task has the prompt's whole text, so no template is applied to it.
-        has_prompt = completion.prompt_ids or (self.prompter.is_raw and not answer.messages)
+        has_prompt = completion.prompt_ids or (self.prompt_encoder.is_raw and not answer.messages)
         if has_prompt or is_as_close or self.trust_template:
             return trace
         unknown = np.full_like(trace.coordinates, np.nan)
@@ -94,20 +98,21 @@ class Replayer:
             trace, coordinates=unknown, lacks={"coordinates": UNCONFIRMED, **trace.lacks}
         )
 
-    def job(self, answer: ExternalAnswer) -> Job:
+    def job(self, answer: ItemCompletion) -> Job:
         """It has ended, and lacks only its signals."""
-        completion, prompter = answer.completion, self.prompter
+        completion, prompt_encoder = answer.completion, self.prompt_encoder
         thinks = self.reader.split(completion)[0] and completion.reasoning != ""
-        if thinks and not prompter.marker:
+        if thinks and not prompt_encoder.marker:
             raise UspaceError(
-                f"{answer.where} has thinking, but {prompter.spec.name} is replayed as a model "
+                f"{answer.where} has thinking, but {prompt_encoder.spec.name} is replayed "
+                "as a model "
                 "without any. Add thinking=True,think_end_token=TEXT to --model_args."
             )
         prompt, tokens = self._prompt(answer), self._tokens(answer)
         if not self.recorder.fits(len(prompt) + len(tokens)):
             raise UspaceError(
                 f"{answer.where} has {len(prompt) + len(tokens):,} tokens, which pass the context "
-                f"of {prompter.spec.name}. If the server had a longer one, set max_length."
+                f"of {prompt_encoder.spec.name}. If the server had a longer one, set max_length."
             )
         budget = len(tokens) + (completion.finish != "length")
         job = Job(prompt, self.rules, budget, answer.stops)
@@ -115,14 +120,14 @@ class Replayer:
         job.lacks_stop_token, job.finish = not job.finish, job.finish or "stop"
         return job
 
-    def _prompt(self, answer: ExternalAnswer) -> list[int]:
+    def _prompt(self, answer: ItemCompletion) -> list[int]:
         given = answer.completion.prompt_ids
-        ours = self.prompter.encode(answer.item, answer.messages)
+        ours = self.prompt_encoder.encode(answer.item, answer.messages)
         if given is None or list(given) == ours:
             return ours
         theirs = self.rules.decode(self._checked(given, answer))
         # Such a template writes the day of the generation, and ours is fixed.
-        if self.prompter.chat.is_dated and answer.item.question.strip() in theirs:
+        if self.prompt_encoder.chat.is_dated and answer.item.question.strip() in theirs:
             return list(given)
         start = next(
             (i for i, pair in enumerate(zip(given, ours, strict=False)) if pair[0] != pair[1]), 0
@@ -133,13 +138,13 @@ class Replayer:
             f"{shown[0]!r} where the task has {shown[1]!r}. {_OTHER_TEMPLATE}."
         )
 
-    def _tokens(self, answer: ExternalAnswer) -> list[int]:
+    def _tokens(self, answer: ItemCompletion) -> list[int]:
         completion, rules = answer.completion, self.rules
         if completion.token_ids is not None:
             return self._checked(completion.token_ids, answer)
         pieces = completion.pieces
         # Tokens that leave out the markers around the thinking are not all that was written.
-        marker = self.prompter.marker
+        marker = self.prompt_encoder.marker
         lacks_marker = (
             completion.reasoning
             and completion.content
@@ -158,13 +163,13 @@ class Replayer:
             hides_stop = not pieces[-1] or len(pieces) < completion.length
         else:
             tokens = rules.tokenizer.encode(self._text(answer), add_special_tokens=False)
-            hides_stop = not self.prompter.is_raw  # A log may have hit a stop string.
+            hides_stop = not self.prompt_encoder.is_raw  # A log may have hit a stop string.
         if completion.finish == "stop" and hides_stop and not rules.stop_tokens & {*tokens[-1:]}:
-            tokens.append(self.prompter.stop_token)
+            tokens.append(self.prompt_encoder.stop_token)
         return list(tokens)
 
-    def _text(self, answer: ExternalAnswer) -> str:
-        completion, marker = answer.completion, self.prompter.marker
+    def _text(self, answer: ItemCompletion) -> str:
+        completion, marker = answer.completion, self.prompt_encoder.marker
         shown = len(self.rules.tokenizer.encode(completion.content, add_special_tokens=False))
         if completion.reasoning == "" and completion.length > 1.1 * shown + TOKENS_OF_MARKERS:
             raise UspaceError(
@@ -175,7 +180,7 @@ class Replayer:
         is_inline = marker and not completion.reasoning and marker.text in written
         if completion.reasoning is None or not marker or is_inline:
             return written
-        chat, thinking = self.prompter.chat, completion.reasoning
+        chat, thinking = self.prompt_encoder.chat, completion.reasoning
         if not completion.content:
             return opening(chat, marker) + thinking
         # Servers strip the white space that the model puts around its marker.
@@ -184,9 +189,9 @@ class Replayer:
         after *= completion.content == completion.content.lstrip()
         return opening(chat, marker) + thinking + before + marker.text + after + completion.content
 
-    def _checked(self, ids: Sequence[int], answer: ExternalAnswer) -> list[int]:
-        spec = self.prompter.spec
-        size = spec.anatomy.vocab_size
+    def _checked(self, ids: Sequence[int], answer: ItemCompletion) -> list[int]:
+        spec = self.prompt_encoder.spec
+        size = spec.architecture.vocab_size
         if bad := [one for one in ids if type(one) is not int or not 0 <= one < size]:
             raise UspaceError(
                 f"{answer.where} has the token id {bad[0]!r:.20}, but the vocabulary of "
@@ -194,7 +199,7 @@ class Replayer:
             )
         return list(ids)
 
-    def _check(self, answers: dict[Job, ExternalAnswer]) -> None:
+    def _check(self, answers: dict[Job, ItemCompletion]) -> None:
         gaps = {job: _gaps(job, answer.completion) for job, answer in answers.items()}
         gaps = {job: own for job, own in gaps.items() if len(own)}
         counts = self._other_counts(answers)
@@ -206,7 +211,7 @@ class Replayer:
             limit = MOST_GAP_OF_ROUNDING if counts else MOST_GAP
             if mean > limit or (most > MOST_GAP_OF_ONE and len(gaps[worst]) >= 8):
                 raise UspaceError(
-                    f"The replay on {self.prompter.spec.name} does not give the server's "
+                    f"The replay on {self.prompt_encoder.spec.name} does not give the server's "
                     f"log-probabilities: they differ by {mean:.2f} on average, and by {most:.2f} "
                     f"on {answers[worst].where}. {counts}So the server has other or quantised "
                     "weights, has another chat template, or scales its values by the temperature. "
@@ -224,9 +229,9 @@ class Replayer:
                 "that of `uspace check`."
             )
 
-    def _other_counts(self, answers: dict[Job, ExternalAnswer]) -> str:
+    def _other_counts(self, answers: dict[Job, ItemCompletion]) -> str:
         """A sentence on the prompts' lengths, if most are not those that the server counted."""
-        slack = TOKENS_OF_A_DATE if self.prompter.chat.is_dated else 0
+        slack = TOKENS_OF_A_DATE if self.prompt_encoder.chat.is_dated else 0
         others = [
             f"The server counts {theirs} tokens in the prompt of {answer.where}, and the replay "
             f"{len(job.prompt_ids)}. "

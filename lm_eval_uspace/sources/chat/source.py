@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.reading import ReplyReader
-from lm_eval_uspace.sources.source import Answers, Request, Source
+from lm_eval_uspace.sources.chat.reading import CompletionReader
+from lm_eval_uspace.sources.source import AnswerRequest, Answers, Source
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 
 @dataclass(frozen=True, eq=False)
-class ExternalAnswer:
+class ItemCompletion:
     """An answer that was generated elsewhere, with what it answers."""
 
     item: Item
@@ -30,7 +30,7 @@ class ExternalAnswer:
 class CompletionSource(Source):
     """A source of chat completions. With a recorder they are replayed, which gives every score."""
 
-    reader: ReplyReader
+    reader: CompletionReader
     trust_template = False
     """Whether the user vouches that the replay's template is the one that was answered."""
 
@@ -46,7 +46,9 @@ class CompletionSource(Source):
                 self.engine, options={**self.engine.options, "trust_template": True}
             )
 
-    def traces(self, setup: Setup, answers: Iterable[tuple[Request, ExternalAnswer]]) -> Answers:
+    def traces(
+        self, setup: Setup, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]
+    ) -> Answers:
         reader = replace(self.reader, verbatim=setup.form != "user")
         if self.recorder:
             from lm_eval_uspace.sources.chat.replay import Replayer  # Only now is torch needed.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lm_eval_uspace.store.run import Run, runs_in
-from lm_eval_uspace.store.settings import Engine, Generation, Sampling
+from lm_eval_uspace.store.settings import BackendInfo, GenerationSettings, Sampling
 from lm_eval_uspace.utils.files import Json
 
 NEUTRAL: Json = {
@@ -50,13 +50,13 @@ class ServerTraits:
     why_no_logprobs: str | None = None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """As `Generation.request_fields`."""
+        """As `GenerationSettings.request_fields`."""
         if self.neutral is None:
             return None
         return self.neutral | (SWITCHES[self.switch][bool(thinking)] if self.switch else {})
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """As `Generation.servers_own`."""
+        """As `GenerationSettings.servers_own`."""
         lost = {*self.refused, *self.ignored}
         if not {"repetition_penalty", "repeat_penalty"} <= lost:
             lost.discard("repetition_penalty")
@@ -65,7 +65,7 @@ class ServerTraits:
         names = ("temperature", *_OF_SAMPLING, *(name for name in NEUTRAL if "penalty" in name))
         return [name for name in names if name in lost and name != "repeat_penalty"] or None
 
-    def fields(self, generation: Generation, budget: int, more: Json) -> Json:
+    def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
         """A request's fields, in this server's words. `more` are added last."""
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
         if generation.top_k:
@@ -85,7 +85,7 @@ def merged_fields(*parts: Json) -> Json:
     return merged
 
 
-def usable_run(root: Path | None, engine: Engine) -> Run | None:
+def usable_run(root: Path | None, engine: BackendInfo) -> Run | None:
     """A run under `root` that asked a server in this way, and got a usable answer."""
     trust = {"trust_template": None}
     for run in runs_in(root) if root else ():

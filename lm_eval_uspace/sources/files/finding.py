@@ -10,7 +10,7 @@ from pathlib import Path
 from lm_eval_uspace.data.logs import log_files, refuse_other_logs
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records, read_records
-from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.from_completions import (
     NO_TASK,
     batch_requests,
@@ -95,8 +95,8 @@ def _json_files(path: Path) -> list[Path]:
     return sorted(file for file in path.rglob("*") if _JSON_FILE.fullmatch(file.name))
 
 
-def _once_each(answers: list[ExternalAnswer]) -> list[ExternalAnswer]:
-    first: dict[str, ExternalAnswer] = {}
+def _once_each(answers: list[ItemCompletion]) -> list[ItemCompletion]:
+    first: dict[str, ItemCompletion] = {}
     for answer in sorted(answers, key=lambda one: one.completion.is_void):
         other = first.setdefault(answer.item.id, answer)
         if (

@@ -7,13 +7,13 @@ from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records
 from lm_eval_uspace.sources.chat.completion import (
-    BadReplyError,
+    BadCompletionError,
     Completion,
     FailedRequestError,
     read_completion,
 )
 from lm_eval_uspace.sources.chat.dialects import is_filter_error, joined_text
-from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.requests import how_asked
 from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
 from lm_eval_uspace.store.settings import COMPLETIONS
@@ -70,7 +70,7 @@ def read_completions(
         if completion:
             completion = completion.checked_against(messages or [{"content": item.with_options}])
             how = how_asked(item, request, task.item_set.wording) if request else {}
-            saved.answers.append(ExternalAnswer(item, completion, where, messages, request=how))
+            saved.answers.append(ItemCompletion(item, completion, where, messages, request=how))
         else:
             saved.failed.append(item)
     yield from by_model.values()
@@ -84,7 +84,7 @@ def _completion(record: Json, reply: Json, where: str) -> Completion | None:
         return read_completion(reply)
     except FailedRequestError:
         return None
-    except BadReplyError as error:
+    except BadCompletionError as error:
         raise UspaceError(
             f"{where}: {error!s:.300}. Mend or remove it. Nothing was imported. {FORMATS}"
         ) from error

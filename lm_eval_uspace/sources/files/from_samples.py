@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lm_eval_uspace.data.draw import ids_sha256
-from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
-from lm_eval_uspace.data.logs import Log, LoggedItem, read_logs
+from lm_eval_uspace.data.item import BUILTIN_TASK, Item, ItemSet
+from lm_eval_uspace.data.logs import LoggedItem, SampleLog, read_logs
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.store.settings import SAMPLES
 from lm_eval_uspace.utils.errors import UspaceError
@@ -34,10 +34,10 @@ def read_samples(files: list[Path], seed: int) -> Iterator[SavedAnswers]:
             logger.warning(message, log.path)
 
 
-def _saved(log: Log, seed: int) -> SavedAnswers:
+def _saved(log: SampleLog, seed: int) -> SavedAnswers:
     answers = [_answer(log, item_id, logged) for item_id, logged in log.items.items()]
     content = digest([[one.item.id, one.item.prompt, one.item.gold] for one in answers])
-    source = f"{STOCK_TASK}{log.task}, from its logged samples"
+    source = f"{BUILTIN_TASK}{log.task}, from its logged samples"
     whole = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
     part_of = log.setup if len(answers) < whole else ""
     item_set = ItemSet(
@@ -58,7 +58,7 @@ def _saved(log: Log, seed: int) -> SavedAnswers:
     )
 
 
-def _answer(log: Log, item_id: str, logged: LoggedItem) -> ExternalAnswer:
+def _answer(log: SampleLog, item_id: str, logged: LoggedItem) -> ItemCompletion:
     where = f"{log.path}, line {logged.line}"
     prompt, messages = logged.prompt, _messages(logged.prompt)
     if not (messages or isinstance(prompt, str)):
@@ -68,7 +68,7 @@ def _answer(log: Log, item_id: str, logged: LoggedItem) -> ExternalAnswer:
         item_id, "short", messages[-1]["content"] if messages else text, text, logged.target
     )
     completion = Completion.of_text(logged.answer, "stop", len(logged.answer), NO_NUMBERS)
-    return ExternalAnswer(item, completion, where, messages)
+    return ItemCompletion(item, completion, where, messages)
 
 
 def _messages(prompt: object) -> list[Json] | None:

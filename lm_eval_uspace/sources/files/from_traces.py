@@ -10,7 +10,7 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records, read_records
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.store.settings import TRACES
 from lm_eval_uspace.utils.errors import UspaceError
@@ -53,7 +53,7 @@ def read_traces(
         completion = Completion(
             "", "length" if is_cut else "stop", len(tokens), token_ids=tokens, prompt_ids=prompt
         )
-        saved.answers.append(ExternalAnswer(saved.task.item(item_id, where), completion, where))
+        saved.answers.append(ItemCompletion(saved.task.item(item_id, where), completion, where))
     return saved
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.logs import LoggedItem
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.utils.files import Json
 
 IMPORTED = "imported"
@@ -26,7 +26,7 @@ class SavedAnswers:
     task: TaskItems
     """It has no `items` unless it is one of ours."""
     seed: int
-    answers: list[ExternalAnswer] = field(default_factory=list)
+    answers: list[ItemCompletion] = field(default_factory=list)
     failed: list[Item] = field(default_factory=list)
     """The items that were asked for, and have no answer in the files."""
     is_batch: bool = False

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from lm_eval_uspace.model.options import NO_STEERING, Options
+from lm_eval_uspace.model.options import NO_STEERING, ModelOptions
 from lm_eval_uspace.model.sampling import stop_strings
-from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, ReplyReader
-from lm_eval_uspace.sources.chat.source import CompletionSource, ExternalAnswer
+from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, CompletionReader
+from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion
 from lm_eval_uspace.sources.files.requests import note_requests
 from lm_eval_uspace.sources.files.saved import IMPORTED, SavedAnswers
-from lm_eval_uspace.sources.source import Answers, Request
-from lm_eval_uspace.sources.watch import Watch
+from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.sources.source import AnswerRequest, Answers
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import (
     NO_BASIS,
     SAMPLES,
     TRACES,
-    Engine,
-    Generation,
+    BackendInfo,
+    GenerationSettings,
     RunSettings,
     Setup,
 )
-from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json, digest
@@ -43,13 +43,13 @@ class FileSource(CompletionSource):
         """`recorders` is shared by one command's sources, so that a model is loaded only once."""
         self.saved, self.model = saved, saved.model
         self.answers = {answer.item.id: answer for answer in saved.answers}
-        self.engine = Engine("import", {"of": saved.kind, "model": saved.model})
+        self.engine = BackendInfo("import", {"of": saved.kind, "model": saved.model})
         model_args = dict(model_args)
         self.take_trust(model_args)
         if "think_budget" in model_args:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
-        options = Options(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
-        self.reader = ReplyReader.of(options.thinking, options.think_end_token)
+        options = ModelOptions(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
+        self.reader = CompletionReader.of(options.thinking, options.think_end_token)
         if "steer" in model_args:
             raise UspaceError(NO_STEERING)
         if "replay" in model_args:
@@ -78,7 +78,7 @@ class FileSource(CompletionSource):
 
             return replay_setup(self.saved, self.recorder.spec, gen_kwargs, system)
         refuse_unknown(gen_kwargs, ["until"], "--gen_kwargs, without weights")
-        unknown = Generation(0, 1, 0, budgets={}, stop_strings=stops, stop_tokens=[])
+        unknown = GenerationSettings(0, 1, 0, budgets={}, stop_strings=stops, stop_tokens=[])
         return Setup(unknown, form="task" if self.saved.kind == SAMPLES else "user")
 
     def settings(self, setup: Setup) -> RunSettings:
@@ -92,7 +92,7 @@ class FileSource(CompletionSource):
         super().resume(run, setup)
         note_requests(run, [answer.request for answer in self.saved.answers])
 
-    def check(self, setup: Setup, requests: Sequence[Request]) -> None:
+    def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         answers = [self._answer(setup, request) for request in requests]
         answers = [answer for answer in answers if not answer.completion.is_void]
         if self.recorder:
@@ -109,27 +109,29 @@ class FileSource(CompletionSource):
                 "Nothing was imported."
             )
 
-    def accepts(self, setup: Setup, request: Request, cell: Cell, trace: Trace) -> bool:
+    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Nothing could generate an imported answer again, so it is never replaced by another."""
         if request.item.id not in self.answers:  # It failed here, but was imported before.
             return super().accepts(setup, request, cell, trace)
         answer = self._answer(setup, request)
-        slot, own = _slot(cell, answer), request.cell and _slot(request.cell, answer)
+        artifact, own = _slot(cell, answer), request.cell and _slot(request.cell, answer)
         if answer.completion.is_void and not trace.is_void:  # It was sent again since.
             return super().accepts(setup, request, cell, trace)
-        if not (slot.read() and super().accepts(setup, request, cell, trace)):
-            if slot == own and slot.path.exists() and not trace.is_void:
+        if not (artifact.read() and super().accepts(setup, request, cell, trace)):
+            if artifact == own and artifact.path.exists() and not trace.is_void:
                 raise UspaceError(
                     f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
                     "which is kept. Import this one with another --seed, or another run_dir in "
                     "--model_args."
                 )
             return False
-        if own and own != slot:  # The trace is about to be copied.
+        if own and own != artifact:  # The trace is about to be copied.
             own.write(self._record(answer.item.id))
         return True
 
-    def answer(self, setup: Setup, requests: Sequence[Request], watch: Watch) -> Answers:
+    def answer(
+        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+    ) -> Answers:
         known = (request for request in requests if request.item.id in self.answers)
         answers = ((request, self._answer(setup, request)) for request in known)
         for request, trace in self.traces(setup, answers):
@@ -145,7 +147,7 @@ class FileSource(CompletionSource):
         logged = self.saved.logged.get(item_id)
         return {"id": item_id, **({"question": logged.question} if logged else {})}
 
-    def _answer(self, setup: Setup, request: Request) -> ExternalAnswer:
+    def _answer(self, setup: Setup, request: AnswerRequest) -> ItemCompletion:
         answer = self.answers[request.item.id]
         if not self.recorder:
             return answer
@@ -154,13 +156,13 @@ class FileSource(CompletionSource):
         return replayable(answer, self.saved, self.recorder.spec, setup)
 
 
-def answer_key(answer: ExternalAnswer) -> str:
+def answer_key(answer: ItemCompletion) -> str:
     """A hash that tells two answers to one item apart."""
     own = answer.completion
     parts = [own.content, own.reasoning, own.finish, list(own.token_ids or ()), own.logprob]
     return digest(parts + [own.problem] * bool(own.problem))
 
 
-def _slot(cell: Cell, answer: ExternalAnswer) -> Slot:
+def _slot(cell: Cell, answer: ItemCompletion) -> Artifact:
     """Where a cell notes which saved answer an item's trace was made from."""
-    return cell.slot(IMPORTED, answer.item.id, answer_key(answer))
+    return cell.artifact(IMPORTED, answer.item.id, answer_key(answer))

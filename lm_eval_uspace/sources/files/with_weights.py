@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from lm_eval_uspace.model.like_hf import task_marker, task_setup
-from lm_eval_uspace.model.prompter import choose_setup
+from lm_eval_uspace.model.hf_compat import task_marker, task_setup
+from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.sources.chat.source import ExternalAnswer
+from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.store.settings import SAMPLES, Setup
 from lm_eval_uspace.utils.errors import UspaceError
@@ -31,8 +31,8 @@ def replay_setup(
 
 
 def replayable(
-    answer: ExternalAnswer, saved: SavedAnswers, spec: ModelSpec, setup: Setup
-) -> ExternalAnswer:
+    answer: ItemCompletion, saved: SavedAnswers, spec: ModelSpec, setup: Setup
+) -> ItemCompletion:
     if not (answer.item.prompt or answer.messages):
         raise UspaceError(
             f"{answer.where} does not say what was asked, so it cannot be replayed. Name its task "

@@ -12,20 +12,20 @@ from engines import BASIS, BLOCK, generate, network_of, small_chunks
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.model.anatomy import cached_values
+from lm_eval_uspace.model.architecture import cached_values
 from lm_eval_uspace.model.engine import decode, scheduler
 from lm_eval_uspace.model.engine.batch import PaddedBatch
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import CHUNK_TOKENS
 from lm_eval_uspace.model.engine.replay import replay
+from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS
 from lm_eval_uspace.model.engine.signals import token_signals
 from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.memory import rows_that_fit
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
 
-RULES = Rules(tiny.tokenizer(), [], None)
+RULES = StopRules(tiny.tokenizer(), [], None)
 
 
 def make_jobs(count=9, longest=30, shared=10):
@@ -65,19 +65,19 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
     small_chunks(monkeypatch, 7)
     monkeypatch.setattr("lm_eval_uspace.model.engine.cache.HEADROOM", 5)
     model = tiny.random_model(family)
-    network = network_of(model, batch_size=4)
-    assert network.mode == "batched" and network.reads_in_batches
+    runner = network_of(model, batch_size=4)
+    assert runner.mode == "batched" and runner.reads_in_batches
     for shared in (0, 10):
-        jobs = generate(network, make_jobs(shared=shared))
+        jobs = generate(runner, make_jobs(shared=shared))
         assert len(jobs) == 9 and max(job.budget for job in jobs) > 2 * tiny.WINDOW
         assert_exact(jobs, model)
-    assert_exact(list(replay(network, unread(jobs))), model)
+    assert_exact(list(replay(runner, unread(jobs))), model)
 
     (tmp_path / "corpus").write_text("The river rises in the hills and flows north.\n" * 2)
     spec = ModelSpec(tiny.save(model, tmp_path / family), corpus=str(tmp_path / "corpus"))
     basis = BasisMaker(spec).make(lambda: model).matrix
     torch.testing.assert_close(basis.T @ basis, torch.eye(4), atol=1e-5, rtol=0)
-    assert spec.anatomy.gain_offset() == (family in ("qwen3.5", "gemma3"))
+    assert spec.architecture.gain_offset() == (family in ("qwen3.5", "gemma3"))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "gpt2"])
@@ -91,12 +91,12 @@ def test_the_estimate_from_the_config_is_the_size_of_the_real_cache(family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_jobs_that_have_tokens_already_go_on_as_if_they_had_never_stopped(family):
     model = tiny.random_model(family)
-    network = network_of(model, batch_size=4)
+    runner = network_of(model, batch_size=4)
     sampling = Sampling(1.0)  # Under top-p, rounding can swap two tokens that nearly tie.
-    expected, jobs = tokens_of(generate(network, make_jobs(), sampling)), make_jobs()
+    expected, jobs = tokens_of(generate(runner, make_jobs(), sampling)), make_jobs()
     for job in jobs[2:]:
         job.push_all(expected[job.stream][: job.budget // 2])
-    assert tokens_of(generate(network, jobs, sampling)) == expected
+    assert tokens_of(generate(runner, jobs, sampling)) == expected
 
 
 def test_tokens_do_not_depend_on_the_batch_or_the_order():
@@ -129,30 +129,30 @@ def rows_per_step(monkeypatch):
     ],
 )
 def test_batch_sizes_are_obeyed_and_no_step_is_spent_on_a_finished_row(limits, most, monkeypatch):
-    network = network_of(tiny.random_model(), **limits)
-    assert network.mode == "batched"
+    runner = network_of(tiny.random_model(), **limits)
+    assert runner.mode == "batched"
     seen = rows_per_step(monkeypatch)
-    jobs = generate(network, make_jobs())
+    jobs = generate(runner, make_jobs())
     assert max(seen) == most
     assert sum(seen) == sum(job.budget for job in jobs)
 
 
 def test_the_automatic_batch_follows_from_free_memory(monkeypatch):
-    network = network_of(tiny.random_model())
-    (row,) = network.row_bytes(1000).values()
+    runner = network_of(tiny.random_model())
+    (row,) = runner.row_bytes(1000).values()
     monkeypatch.setattr("lm_eval_uspace.model.memory.free_bytes", lambda _: 10.1 * row)
-    fitting = rows_that_fit(network.row_bytes)
+    fitting = rows_that_fit(runner.row_bytes)
     assert (fitting(1000), fitting(10**9)) == (7, 1) and fitting(100) > 20
 
 
 def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
     model = tiny.random_model("qwen3.5")
-    network = network_of(model)
-    expected = tokens_of(generate(network, make_jobs()))
+    runner = network_of(model)
+    expected = tokens_of(generate(runner, make_jobs()))
     monkeypatch.setattr(scheduler.Scheduler, "_horizon", lambda _, job: job.cached)
     monkeypatch.setattr(decode, "memory_share", lambda _: lambda n: 0.1 if n < 33 else 0.5)
     seen = rows_per_step(monkeypatch)
-    jobs = generate(network, make_jobs())
+    jobs = generate(runner, make_jobs())
     assert tokens_of(jobs) == expected and any(
         a - b > 2 for a, b in zip(seen, seen[1:], strict=False)
     )
@@ -162,8 +162,8 @@ def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
 @pytest.mark.parametrize("failing_call", [2, 9, 20])
 def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog):
     model = tiny.random_model("gemma3")
-    network = network_of(model)
-    expected = tokens_of(generate(network, make_jobs()))
+    runner = network_of(model)
+    expected = tokens_of(generate(runner, make_jobs()))
     calls = iter(range(10**6))
 
     def fail_once(*_):
@@ -172,21 +172,21 @@ def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog
 
     # In the middle of the stack, so that some layers have cached the token and some have not.
     with model.model.layers[1].register_forward_hook(fail_once):
-        jobs = generate(network, make_jobs())
+        jobs = generate(runner, make_jobs())
     assert tokens_of(jobs) == expected and "Out of memory" in caplog.text
     assert_exact(jobs, model)
 
 
 def test_out_of_memory_with_one_row_is_a_clear_error(monkeypatch):
-    network = network_of(tiny.random_model())
-    assert network.mode == "batched"
+    runner = network_of(tiny.random_model())
+    assert runner.mode == "batched"
 
     def fail(*_):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
     monkeypatch.setattr(PaddedBatch, "step", fail)
     with pytest.raises(UspaceError, match="single row.*parallelize"):
-        generate(network, make_jobs())
+        generate(runner, make_jobs())
 
 
 def test_a_model_that_batching_would_get_wrong_runs_alone_and_says_so(caplog):
@@ -197,11 +197,11 @@ def test_a_model_that_batching_would_get_wrong_runs_alone_and_says_so(caplog):
     )  # fmt: skip
     model = tiny.random_model(config)
     with caplog.at_level(logging.WARNING):
-        network = network_of(model, {"final_norm_path": "identity"})
-        jobs = generate(network, make_jobs(4))
+        runner = network_of(model, {"final_norm_path": "identity"})
+        jobs = generate(runner, make_jobs(4))
     assert "one row at a time" in caplog.text
     assert_exact(jobs, model)
-    assert_exact(list(replay(network, unread(jobs))), model)
+    assert_exact(list(replay(runner, unread(jobs))), model)
 
 
 @pytest.mark.parametrize("first", ["cpu", "disk"])
@@ -222,10 +222,10 @@ def long_job(length, start=0):
 
 def test_replay_packs_rows_and_never_holds_logits_for_more_than_a_chunk():
     model, logits, rows = tiny.random_model(), [], []
-    network, jobs = network_of(model), [long_job(700 - 9 * i, i) for i in range(8)]
+    runner, jobs = network_of(model), [long_job(700 - 9 * i, i) for i in range(8)]
     model.lm_head.register_forward_hook(lambda _m, _i, out: logits.append(out.shape[:2].numel()))
     model.model.norm.register_forward_hook(lambda _m, _i, out: rows.append(len(out)))
-    assert len(list(replay(network, jobs))) == 8
+    assert len(list(replay(runner, jobs))) == 8
     assert max(logits) == CHUNK_TOKENS and max(rows) >= 4
     assert_exact(jobs, model)
 
@@ -233,44 +233,44 @@ def test_replay_packs_rows_and_never_holds_logits_for_more_than_a_chunk():
 @pytest.mark.parametrize("room", [300, 40])
 def test_a_replay_that_runs_out_of_memory_takes_fewer_rows_then_shorter_chunks(room):
     model = tiny.random_model("gemma3")
-    network, jobs = network_of(model), [long_job(100 + i, i) for i in range(7)]
+    runner, jobs = network_of(model), [long_job(100 + i, i) for i in range(7)]
 
     def refuse(_block, _inputs, output):
         if output.shape[:2].numel() > room:
             raise torch.OutOfMemoryError
 
     with model.model.layers[1].register_forward_hook(refuse):
-        assert len(list(replay(network, jobs))) == 7
+        assert len(list(replay(runner, jobs))) == 7
     assert_exact(jobs, model)
 
 
 def test_a_trace_that_never_fits_is_left_out_and_the_others_are_replayed(caplog):
     model = tiny.random_model()
-    network, (huge, small) = network_of(model), (long_job(400), long_job(20))
+    runner, (huge, small) = network_of(model), (long_job(400), long_job(20))
 
     def refuse(_block, _args, kwargs):
         if kwargs["position_ids"].max() > 300:
             raise torch.OutOfMemoryError
 
     with model.model.layers[1].register_forward_pre_hook(refuse, with_kwargs=True):
-        assert list(replay(network, [huge, small])) == [small]
+        assert list(replay(runner, [huge, small])) == [small]
     assert "Out of memory on 403 tokens" in caplog.text and not huge.recorded
     assert_exact([small], model)
 
 
 def test_a_capped_head_needs_no_further_forward_pass():
     model = tiny.random_model("gemma3")
-    network, states = network_of(model), torch.randn(5, 32)
+    runner, states = network_of(model), torch.randn(5, 32)
     expected = 3 * torch.tanh(model.lm_head(states) / 3)
-    torch.testing.assert_close(network.logits(states), expected)
+    torch.testing.assert_close(runner.logits(states), expected)
     model.model.register_forward_hook(lambda *_: pytest.fail("the model ran"))
-    network.logits(states)
+    runner.logits(states)
 
 
 def test_a_head_that_is_scaled_in_an_unknown_way_is_still_exact():
     model = tiny.random_model(hf.GraniteConfig(**tiny.SHAPE, logits_scaling=3.0))
-    network = network_of(model)
-    assert_exact(list(replay(network, unread(generate(network, make_jobs())))), model)
+    runner = network_of(model)
+    assert_exact(list(replay(runner, unread(generate(runner, make_jobs())))), model)
 
 
 def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was():
@@ -286,9 +286,9 @@ def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was()
 
 def test_a_soft_cap_is_applied_in_float32():
     model, raw = tiny.random_model("gemma3").bfloat16(), []
-    network = network_of(model)
+    runner = network_of(model)
     with model.lm_head.register_forward_hook(lambda *call: raw.append(call[2])):
-        logits = network.forward(torch.tensor([[5, 6, 7]]), keep=3, use_cache=False)[0]
+        logits = runner.forward(torch.tensor([[5, 6, 7]]), keep=3, use_cache=False)[0]
     assert raw[0].dtype == torch.bfloat16
     assert torch.equal(logits, torch.tanh(raw[0].float() / 3) * 3)
 
@@ -310,7 +310,7 @@ def test_a_model_with_a_masked_vocabulary_decodes_without_cudnn_attention():
         return logits.index_fill(-1, torch.tensor([logits.shape[-1] - 1]), -np.inf)
 
     model.lm_head.register_forward_hook(mask)
-    network = network_of(model)
+    runner = network_of(model)
     seen.clear()
-    assert {job.finish for job in generate(network, make_jobs())} == {"length"}
+    assert {job.finish for job in generate(runner, make_jobs())} == {"length"}
     assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()

@@ -24,22 +24,22 @@ WITHOUT_PAGES = ("mistral", "gpt-oss")  # Only sliding windows; sinks.
 @pytest.mark.parametrize("steps_at_once", [1, 5])
 def test_pages_give_the_tokens_of_padding_and_the_signals_of_a_plain_pass(family, steps_at_once):
     model, sampling = tiny.random_model(family), Sampling(1.0)
-    network = network_of(model, batch_size=4)
-    assert choose_page(network, LONG) == 64 and choose_page(network, make_jobs()) == 0
-    expected, jobs = tokens_of(generate(network, make_jobs(), sampling)), make_jobs()
-    paged = generate(network, make_jobs(), sampling, 4, steps_at_once)
+    runner = network_of(model, batch_size=4)
+    assert choose_page(runner, LONG) == 64 and choose_page(runner, make_jobs()) == 0
+    expected, jobs = tokens_of(generate(runner, make_jobs(), sampling)), make_jobs()
+    paged = generate(runner, make_jobs(), sampling, 4, steps_at_once)
     assert tokens_of(paged) == expected
     assert_exact(paged, model)
     for job in jobs[2:]:
         job.push_all(expected[job.stream][: job.budget // 2])
-    assert tokens_of(generate(network, jobs, sampling, 4, steps_at_once)) == expected
+    assert tokens_of(generate(runner, jobs, sampling, 4, steps_at_once)) == expected
 
 
 def test_long_prompts_are_padded_unless_budgets_or_an_outlier_leave_much_room():
-    network = network_of(tiny.random_model(), batch_size=4)
+    runner = network_of(tiny.random_model(), batch_size=4)
 
     def page(prompts, budget):
-        return choose_page(network, [Job([1] * n, RULES, budget) for n in prompts])
+        return choose_page(runner, [Job([1] * n, RULES, budget) for n in prompts])
 
     assert page([600, 800, 1000], 256) == 0
     assert page([600, 800, 1000], 2048) == page([60, 80, 1000], 16) == 64
@@ -53,13 +53,13 @@ def test_a_model_that_pages_fail_is_padded_and_says_so(caplog):
 
 def test_pages_obey_a_window_that_only_the_mask_knows_of():
     model = tiny.random_model("olmo3")
-    network = network_of(model, batch_size=4)
-    network.new_cache = lambda: type(network).new_cache(network_of(tiny.random_model()))
-    assert_exact(generate(network, make_jobs(), page=4), model)
+    runner = network_of(model, batch_size=4)
+    runner.new_cache = lambda: type(runner).new_cache(network_of(tiny.random_model()))
+    assert_exact(generate(runner, make_jobs(), page=4), model)
 
 
 def test_a_row_holds_no_page_beyond_its_length_and_the_memory_is_filled(monkeypatch):
-    network, seen, step = network_of(tiny.random_model()), [], PagedBatch.step
+    runner, seen, step = network_of(tiny.random_model()), [], PagedBatch.step
 
     def counting(batch, tokens):
         result = step(batch, tokens)
@@ -69,12 +69,12 @@ def test_a_row_holds_no_page_beyond_its_length_and_the_memory_is_filled(monkeypa
         return result
 
     def share(row_bytes):
-        return lambda tokens: tokens / 240 if row_bytes == network.page_bytes else 0
+        return lambda tokens: tokens / 240 if row_bytes == runner.page_bytes else 0
 
-    expected = tokens_of(generate(network, make_jobs(20, longest=120), Sampling(1.0)))
+    expected = tokens_of(generate(runner, make_jobs(20, longest=120), Sampling(1.0)))
     monkeypatch.setattr(PagedBatch, "step", counting)
     monkeypatch.setattr(decode, "memory_share", share)
-    jobs = generate(network, make_jobs(20, longest=120), Sampling(1.0), page=4)
+    jobs = generate(runner, make_jobs(20, longest=120), Sampling(1.0), page=4)
     assert tokens_of(jobs) == expected and 230 < max(seen) <= 245
 
 
@@ -86,12 +86,12 @@ def test_a_padded_batch_moves_to_pages_when_they_pay(family, why, monkeypatch):
         return make_jobs(12, longest=60) if why == "ragged" else equal
 
     model = tiny.random_model(family)
-    network = network_of(model, max_batch_size=4)
-    expected = tokens_of(generate(network, jobs(), Sampling(1.0)))
+    runner = network_of(model, max_batch_size=4)
+    expected = tokens_of(generate(runner, jobs(), Sampling(1.0)))
     monkeypatch.setattr(decode, "LONGEST_PADDED", 35)
     if why == "memory":
         monkeypatch.setattr(decode, "memory_share", lambda _: lambda tokens: tokens / 120)
-    decoder = Decoder(network, jobs(), Sampling(1.0), page=4, padded_first=True)
+    decoder = Decoder(runner, jobs(), Sampling(1.0), page=4, padded_first=True)
     done, was_paged = [], []
     for job in decoder.run():
         done.append(job)
@@ -104,15 +104,15 @@ def test_a_padded_batch_moves_to_pages_when_they_pay(family, why, monkeypatch):
 @pytest.mark.parametrize("failing_call", [2, 9, 20])
 def test_out_of_memory_among_steps_that_ran_ahead_loses_nothing(failing_call):
     model, calls = tiny.random_model("gemma3"), iter(range(10**6))
-    network = network_of(model)
-    expected = tokens_of(generate(network, make_jobs()))
+    runner = network_of(model)
+    expected = tokens_of(generate(runner, make_jobs()))
 
     def fail_once(*_):
         if next(calls) == failing_call:
             raise torch.OutOfMemoryError
 
     with model.model.layers[1].register_forward_hook(fail_once):
-        jobs = generate(network, make_jobs(), page=4, steps_at_once=4)
+        jobs = generate(runner, make_jobs(), page=4, steps_at_once=4)
     assert tokens_of(jobs) == expected
     assert_exact(jobs, model)
 
@@ -146,12 +146,12 @@ def test_a_run_is_the_same_in_pages_with_forcing_and_poisoned_rows(thinker, tmp_
 @torch.inference_mode()
 def test_steps_read_no_value_from_the_device(family, sampling, page):
     """A tensor on the meta device has no values, so any read of one raises."""
-    network, jobs = network_of(tiny.random_model(family), batch_size=3), make_jobs(3)
-    decoder = Decoder(network, jobs, sampling, page=page)
+    runner, jobs = network_of(tiny.random_model(family), batch_size=3), make_jobs(3)
+    decoder = Decoder(runner, jobs, sampling, page=page)
     for group, room in decoder.scheduler.admit():
         decoder._prefill(group, room)
-    network.model.to("meta")
-    network.device = torch.device("meta")
+    runner.model.to("meta")
+    runner.device = torch.device("meta")
     for layer in decoder.batch.cache.layers:
         vars(layer).update(_on_meta(vars(layer)))
     steps = decoder.run_ahead(decoder.scheduler.running, 6)

@@ -7,9 +7,9 @@ import pytest
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.scheduler import Scheduler
-from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.model.transcript import StopRules
 
-RULES = Rules(None, [], None)
+RULES = StopRules(None, [], None)
 
 
 def jobs_of(*sizes):

@@ -6,11 +6,11 @@ import transformers as hf
 from torch import nn
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.model.anatomy import find_anatomy
+from lm_eval_uspace.model.architecture import find_architecture
 from lm_eval_uspace.model.lens import fit
 from lm_eval_uspace.model.lens.basis import BasisMaker
 from lm_eval_uspace.model.lens.gradient_check import check_gradients
-from lm_eval_uspace.model.options import Options
+from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.model.spec import ModelSpec
 
 WORDS = tiny.tokenizer()
@@ -30,7 +30,7 @@ MIXTURES = {
 
 def check(model):
     """Of blocks 2 and 3."""
-    check_gradients(find_anatomy(model.requires_grad_(False), Options()), 1, PASSAGE)
+    check_gradients(find_architecture(model.requires_grad_(False), ModelOptions()), 1, PASSAGE)
 
 
 def scale_gradient(module, factor):
@@ -52,9 +52,9 @@ def test_a_sound_model_passes_and_any_one_detached_sublayer_is_named(family):
         config = MIXTURES[family]() if family in MIXTURES else family
         model = tiny.scripted_thinker() if family == "thinker" else tiny.random_model(config)
         check(model.to(dtype))
-        anatomy = find_anatomy(model, Options())
-        for name, sublayer in anatomy.blocks[2].named_children():
-            path = f"{anatomy.blocks_path}.2.{name}"
+        architecture = find_architecture(model, ModelOptions())
+        for name, sublayer in architecture.blocks[2].named_children():
+            path = f"{architecture.blocks_path}.2.{name}"
             with scale_gradient(sublayer, None), pytest.raises(UspaceError, match=f" {path} "):
                 check(model)
 
@@ -125,7 +125,7 @@ def test_modules_that_rightly_get_no_gradient_pass():
     # An adapter that was never trained multiplies by zero.
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
     model = peft.get_peft_model(tiny.random_model(), config)
-    blocks = find_anatomy(model, Options()).blocks
+    blocks = find_architecture(model, ModelOptions()).blocks
     # Some kernels give slightly other values each time.
     blocks[3].mlp.register_forward_hook(lambda m, i, out: out + 1e-3 * torch.randn_like(out))
     # The fit never goes back through the read-out block.

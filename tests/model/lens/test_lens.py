@@ -109,8 +109,11 @@ def test_a_passage_that_would_dominate_is_skipped_and_named(place, factor, tmp_p
     expected = basis_of(model, corpus=str(rest)).matrix
     wild = fit.encode_passages(WORDS, TEXTS)[place]
 
-    def distorted(anatomy, block, batch):
-        pull, is_wild = usual(anatomy, block, batch), torch.tensor([[ids == wild] for ids in batch])
+    def distorted(architecture, block, batch):
+        pull, is_wild = (
+            usual(architecture, block, batch),
+            torch.tensor([[ids == wild] for ids in batch]),
+        )
         return lambda *asked: torch.where(is_wild, factor * pull(*asked).flip(-1), pull(*asked))
 
     monkeypatch.setattr(pullback, "pullback", distorted)
@@ -264,11 +267,11 @@ def test_a_fit_that_is_interrupted_halfway_resumes_to_the_same_basis(corpus, tmp
 
 def test_passages_of_unequal_length_in_one_pass_give_what_each_gives_alone():
     model = tiny.random_model("gemma3").requires_grad_(False)
-    anatomy = ModelSpec(model, tokenizer=WORDS).anatomy
+    architecture = ModelSpec(model, tokenizer=WORDS).architecture
     passages, rows = [list(range(n)) for n in (40, 18, 25)], torch.randn(2, 32)
-    together = pullback.Pullbacks(anatomy, None).shared(rows, [BLOCK], passages, "")[0]
+    together = pullback.Pullbacks(architecture, None).shared(rows, [BLOCK], passages, "")[0]
     for ids, found in zip(passages, together, strict=True):
-        pull = pullback.pullback(anatomy, [BLOCK], [ids])
+        pull = pullback.pullback(architecture, [BLOCK], [ids])
         alone = torch.cat([pull(row[None], [BLOCK])[0] for row in rows])
         torch.testing.assert_close(found.float(), alone, atol=1e-4, rtol=1e-4)
 

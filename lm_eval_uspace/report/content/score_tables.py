@@ -16,11 +16,11 @@ from lm_eval_uspace.analysis.scored import (
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS
-from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
+from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
 from lm_eval_uspace.report.glossary import title
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
-from lm_eval_uspace.store.added import Added
-from lm_eval_uspace.utils.formatting import listed, part
+from lm_eval_uspace.store.stored_scores import StoredScore
+from lm_eval_uspace.utils.formatting import join_with_and, part_of_total
 
 # AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
 # three seeds (Braun et al. 2026, its project page at e0590eb). It gives one pair for TokUR,
@@ -45,7 +45,7 @@ _SECOND_CAPTION = (
 )
 
 
-_Column = tuple[str, Sequence[Entry | str]]
+_Column = tuple[str, Sequence[TableEntry | str]]
 """A heading, and an entry for each score."""
 
 
@@ -61,7 +61,7 @@ class _Table:
         if any(cell.is_added(DISAGREEMENT) for cell in scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
         remarks |= dict.fromkeys(scope.constant, "(constant)")
-        self.head = ("Score", [Entry(title(n), remarks.get(n, "")) for n in self.names])
+        self.head = ("Score", [TableEntry(title(n), remarks.get(n, "")) for n in self.names])
         self.coverage = _coverage(scope, self.names)
 
     def column(self, heading: str, metric: str) -> _Column:
@@ -76,7 +76,7 @@ class _Table:
         columns = self.pair(metric)
         found = [self.scope.estimate(name, f"{metric}_lc") for name in self.names]
         if any(one.in_bins and one.in_bins < self.scope.n_scored for one in found):
-            counts = [Entry(f"{one.in_bins or 0:,}") for one in found]
+            counts = [TableEntry(f"{one.in_bins or 0:,}") for one in found]
             columns.append(("Items in its bins", counts))
         return [*columns, self.column("Drop", f"{metric}_drop")]
 
@@ -85,14 +85,14 @@ class _Table:
         return " ".join([_caption(self.scope), *_why_equal(self.twins)])
 
 
-def leading_grid(scope: Scope, names: list[str]) -> Grid:
+def leading_grid(scope: Scope, names: list[str]) -> ReportTable:
     """For the terminal."""
     table = _Table(scope, names)
     columns = [table.head, *table.pair("auroc"), table.column("Balanced (ours)", BALANCED)]
     return _grid("", columns + table.coverage, "")
 
 
-def score_grids(scope: Scope) -> list[Grid]:
+def score_grids(scope: Scope) -> list[ReportTable]:
     table = _Table(scope)
     first = [table.head, *table.with_drop("auroc"), table.column("Balanced (ours)", BALANCED)]
     if not all(cell.scored.all() for cell in scope.cells):
@@ -107,7 +107,7 @@ def score_grids(scope: Scope) -> list[Grid]:
     ]
 
 
-def paper_grids(scope: Scope) -> list[Grid]:
+def paper_grids(scope: Scope) -> list[ReportTable]:
     """The same figures in tables that are narrow enough to print."""
     table = _Table(scope)
     unit = "In percent, with 95% bootstrap intervals. Controlled means within ten bins of length."
@@ -142,9 +142,9 @@ def all_answers_title(cells: list[ScoredCell]) -> str:
     return "All answers" if any(cell.judged.any() for cell in cells) else "Unscored as wrong"
 
 
-def _grid(heading: str, columns: list[_Column], caption: str) -> Grid:
+def _grid(heading: str, columns: list[_Column], caption: str) -> ReportTable:
     header, entries = zip(*columns, strict=True)
-    return Grid(heading, header, list(zip(*entries, strict=True)), caption)
+    return ReportTable(heading, header, list(zip(*entries, strict=True)), caption)
 
 
 def _caption(scope: Scope) -> str:
@@ -159,7 +159,7 @@ def _caption(scope: Scope) -> str:
     if scope.uncontrolled:
         sentences.append("Tied lengths leave one bin, in which the controlled figure is the raw.")
     if others := [name for name in score_names(scope.cells) if name not in scope.scores]:
-        sentences.append(f"Not every model and task has {listed(map(title, others))}.")
+        sentences.append(f"Not every model and task has {join_with_and(map(title, others))}.")
     if scope.lacks_many:
         sentences.append(f"These figures are no fair sample: {why_unfair(scope.cells)}.")
     if fitted := fitted_names(scope.cells):
@@ -176,11 +176,11 @@ def _coverage(scope: Scope, names: list[str]) -> list[_Column]:
     entries = []
     for one in found:
         cells = f"({one.cells} of {len(scope.cells)} averaged)" * (one.cells < len(scope.cells))
-        entries.append(Entry(part(one.n, scope.n_scored), cells))
+        entries.append(TableEntry(part_of_total(one.n, scope.n_scored), cells))
     return [("Items", entries)]
 
 
-def cost_text(added: Added) -> str:
+def cost_text(added: StoredScore) -> str:
     passes, samples = added.cost.get("passes", 0), added.cost.get("samples", 0)
     return f"{passes} / {samples} / {'yes' if added.cost.get('labels') else 'no'}"
 
@@ -191,7 +191,7 @@ def _cost(scope: Scope, names: list[str]) -> list[_Column]:
         for added in cell.facts.added if cell.facts else ():
             for name in added.scores:
                 costs.setdefault(score_name(name), set()).add(cost_text(added))
-    entries = [Entry(" or ".join(sorted(costs.get(name, ())))) for name in names]
+    entries = [TableEntry(" or ".join(sorted(costs.get(name, ())))) for name in names]
     return [("Extra passes / samples / labels", entries)] if costs else []
 
 
@@ -200,11 +200,11 @@ def _paper(scope: Scope, names: list[str]) -> list[_Column]:
     if not all(c.facts.rule == PAPER_RULE if c.facts else c.source.is_dir() for c in scope.cells):
         return []
     means = [" / ".join(map(str, PAPER_MEANS.get(name, ()))) for name in names]
-    return [("Paper (reference only)", [Entry(text) for text in means])]
+    return [("Paper (reference only)", [TableEntry(text) for text in means])]
 
 
 def _fitted_caption(names: list[str]) -> str:
     return (
-        f"Fitted on labels, and ours: {listed(map(title, names))}. Such intervals take the "
+        f"Fitted on labels, and ours: {join_with_and(map(title, names))}. Such intervals take the "
         "fit as given, and so leave out how it would vary with other labelled items."
     )

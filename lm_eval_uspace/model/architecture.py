@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from lm_eval_uspace.model.options import Options
+from lm_eval_uspace.model.options import ModelOptions
 from lm_eval_uspace.utils.errors import UspaceError
 
 FINAL_NORM_NAMES = (
@@ -24,7 +24,7 @@ LOGIT_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class Architecture:
     """The parts of a model that U-Space is defined on."""
 
     stack: nn.Module
@@ -82,7 +82,7 @@ class Anatomy:
         )
 
 
-def find_anatomy(model: PreTrainedModel, options: Options) -> Anatomy:
+def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architecture:
     """Works on a model without weights, too."""
     whole, model = model, base_model(model)
     decoder = model.get_decoder()
@@ -103,7 +103,7 @@ def find_anatomy(model: PreTrainedModel, options: Options) -> Anatomy:
             "direction there and U-Space is undefined. Choose another model."
         )
     inside = any(module is blocks for module in decoder.modules())
-    return Anatomy(decoder if inside else model, blocks, norm, head, blocks_path, norm_path)
+    return Architecture(decoder if inside else model, blocks, norm, head, blocks_path, norm_path)
 
 
 def logit_settings(config: PretrainedConfig) -> dict[str, float]:

@@ -19,8 +19,8 @@ from lm_eval_uspace.grading.grader import (
     split_grading,
 )
 from lm_eval_uspace.grading.rules import RULES
+from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
-from lm_eval_uspace.harness.stock_task import StockTask
 from lm_eval_uspace.harness.task import UspaceTask
 from lm_eval_uspace.scores.registry import SCORES, absence_sentences
 from lm_eval_uspace.store.trace import STATUSES
@@ -41,7 +41,11 @@ def evaluate_recording(
     if "tasks" not in task_dict:
         raise UspaceError("To record stock tasks, give `evaluate` what TaskManager.load returns.")
     tasks = task_dict["tasks"].values()
-    stock = [StockTask(one, why_not_followed) for one in tasks if not isinstance(one, UspaceTask)]
+    stock = [
+        BuiltinTaskRecording(one, why_not_followed)
+        for one in tasks
+        if not isinstance(one, UspaceTask)
+    ]
     # Before anything is generated. One task that has the name is enough, as in a group.
     names = [*(name for task in stock for name in task.planned_names()), *RULES]
     for task in tasks:
@@ -60,7 +64,7 @@ def evaluate_recording(
     return results
 
 
-def _scored_cell(task: StockTask, item_ids: set[str]) -> ScoredCell:
+def _scored_cell(task: BuiltinTaskRecording, item_ids: set[str]) -> ScoredCell:
     """This evaluation's items, as the report would read them. It says what they are judged by."""
     grader = Grader([task.cell], VerdictStore([task.cell.run]), task.grading)
     cell = read_cell([task.cell], grader, item_ids, keep=True)

@@ -10,7 +10,7 @@ import numpy as np
 from lm_eval_uspace.analysis.scored import NOT_SCORES
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.tables.table import Table
-from lm_eval_uspace.utils.formatting import listed, shortened
+from lm_eval_uspace.utils.formatting import join_with_and, shortened
 
 # With fewer rows, a true score could look like a label or a row number by chance.
 _FEWEST_ROWS = 10
@@ -54,6 +54,7 @@ def pooling_notes(table: Table, unused: Iterable[str]) -> Iterator[str]:
             ours = "model" if "model" in column and "model" in open_columns else open_columns[0]
             yield (
                 f"The rows of {table.path.name} are pooled, though its column {column} holds "
-                f"{shortened(listed(sorted(sizes)), 80)}. If those are {ours}s, a score can look "
+                f"{shortened(join_with_and(sorted(sizes)), 80)}. If those are {ours}s, a "
+                "score can look "
                 f"good just by telling them apart: add --column {ours}={shlex.quote(column)}."
             )

@@ -5,31 +5,31 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from lm_eval_uspace.data.prompts import as_messages
-from lm_eval_uspace.sources.chat.client import Server
+from lm_eval_uspace.sources.chat.client import ChatClient
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.probe import Probe
-from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.probe import ServerProbe
+from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields
-from lm_eval_uspace.sources.source import Request
+from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.settings import Sampling, Setup
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import whole_words
 
 
-class Asker:
+class RequestBuilder:
     """For a server whose traits are known. `common` are the fields of all of its requests."""
 
     def __init__(
-        self, server: Server, common: Json, traits: ServerTraits, *, has_replay: bool
+        self, server: ChatClient, common: Json, traits: ServerTraits, *, has_replay: bool
     ) -> None:
         self.server, self.common, self.traits = server, common, traits
         # A server that has not been tried may refuse it, and only a replay needs the ids.
         self.with_ids = traits.neutral is not None or has_replay
-        self.probe = Probe(server, common, traits)
+        self.probe = ServerProbe(server, common, traits)
         """What it finds is not stored, since a server may be restarted between two commands."""
 
-    def body(self, setup: Setup, request: Request) -> Json:
+    def body(self, setup: Setup, request: AnswerRequest) -> Json:
         """No stop string is in it: on the server it would also fire within the thinking."""
         more = {"seed": request.stream % 2**31, "return_token_ids": self.with_ids or None}
         budget = setup.generation.budgets[request.item.kind]
@@ -72,7 +72,7 @@ class Asker:
             # Thinking that is cut off does not show itself, and its numbers are no reply.
             if thinks and reply.finish != "stop":
                 return ""
-            answer = ReplyReader().split(reply)[2]
+            answer = CompletionReader().split(reply)[2]
             return whole_words(answer, is_cut=reply.finish != "stop")
 
         found = dict(self.server.each(range(len(conversations)), ask))
@@ -92,6 +92,6 @@ class Asker:
         return self.probe.window(max(setup.generation.budgets.values()))
 
 
-def conversation(setup: Setup, request: Request) -> list[Json] | None:
+def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:
     """The request's messages, where they are more than the item's prompt."""
     return list(json.loads(request.item.prompt)) if setup.form == "messages" else request.messages

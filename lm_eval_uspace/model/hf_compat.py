@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
-from lm_eval_uspace.model.chat import Chat
+from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.generation import forcing
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, switched, thinking_switch
-from lm_eval_uspace.store.settings import Generation, Marker, Setup
+from lm_eval_uspace.store.settings import GenerationSettings, Setup, ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -17,14 +17,14 @@ DEFAULT_TOP_K = 50  # transformers' own, which `hf` leaves in place when it samp
 
 
 def task_setup(
-    spec: ModelSpec, gen_kwargs: Json, marker: Marker | None, *, templated: bool
+    spec: ModelSpec, gen_kwargs: Json, marker: ThinkingMarker | None, *, templated: bool
 ) -> Setup:
     asked = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
     own, tokenizer = spec.checkpoint_generation, spec.tokenizer
     given = {name: value for name, value in (own | asked).items() if value is not None}
     samples = asked["do_sample"]
     ends = own["eos_token_id"] if isinstance(own["eos_token_id"], list) else [own["eos_token_id"]]
-    generation = Generation(
+    generation = GenerationSettings(
         temperature=float(asked["temperature"]) if samples else 0.0,
         top_p=float(given.get("top_p", 1)) if samples else 1.0,
         top_k=max(0, int(given.get("top_k", DEFAULT_TOP_K))) if samples else 0,
@@ -32,7 +32,9 @@ def task_setup(
         stop_strings={"short": [text for text in asked["until"] if text]},
         stop_tokens=sorted({*ends, tokenizer.eos_token_id} - {None}),
         **forcing(
-            asked.get("think_budget", spec.options.think_budget), Chat(tokenizer, "task"), marker
+            asked.get("think_budget", spec.options.think_budget),
+            ChatFormatter(tokenizer, "task"),
+            marker,
         ),
     )
     if generation.temperature < 0 or not 0 < generation.top_p <= 1 or asked["max_gen_toks"] < 1:
@@ -55,7 +57,7 @@ def prompt_room(spec: ModelSpec, setup: Setup) -> int:
 
 def task_marker(
     spec: ModelSpec, prompt: str, *, templated: bool, system: str | None, begun: bool
-) -> Marker | None:
+) -> ThinkingMarker | None:
     """What ends the model's thinking on such a prompt, if it thinks.
 
     `begun` says that the task writes the start of the reply itself.
@@ -65,7 +67,9 @@ def task_marker(
         # Without its template a model just continues the text, unless the user knows better.
         if not (told or (told is None and "think_end_token" in spec.stock_args)):
             return None
-        chat = Chat(spec.tokenizer, "template" if spec.tokenizer.chat_template else "plain")
+        chat = ChatFormatter(
+            spec.tokenizer, "template" if spec.tokenizer.chat_template else "plain"
+        )
         return detect_thinking(chat, replace(spec.options, thinking=True))[1]
     chat = replace(task_chat(spec), system=system)
     if switch := thinking_switch(chat):
@@ -78,9 +82,11 @@ def task_marker(
     return None if marker and begun and not prompt_opens(prompt, marker) else marker
 
 
-def task_chat(spec: ModelSpec) -> Chat:
+def task_chat(spec: ModelSpec) -> ChatFormatter:
     """Unlike on our own tasks, the thinking switch stays as the template has it unless asked."""
-    chat = Chat(spec.tokenizer, "template", dict(spec.stock_args.get("chat_template_args", {})))
+    chat = ChatFormatter(
+        spec.tokenizer, "template", dict(spec.stock_args.get("chat_template_args", {}))
+    )
     if spec.said_thinking is None:
         return chat
     return switched(chat, thinking_switch(chat) or "enable_thinking", on=spec.said_thinking)

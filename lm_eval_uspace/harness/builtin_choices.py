@@ -6,10 +6,10 @@ from collections.abc import Callable
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.harness.stock_task import StockTask
+from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.scores.choices import SHELF
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
@@ -18,15 +18,19 @@ logger = logging.getLogger(__name__)
 CHOICES_AT_ONCE = 256
 
 
-def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[tuple[float, bool]]:
+def rank_options(
+    task: BuiltinTaskRecording, cell: Cell, stock: Callable[[], LM]
+) -> list[tuple[float, bool]]:
     """Each request's log-likelihood and whether it is greedy, by `hf`'s own code."""
     cell.plan(task.requests)
     slots = {
-        item_id: cell.slot(SHELF, item_id, digest([request.args for request in requests]))
+        item_id: cell.artifact(SHELF, item_id, digest([request.args for request in requests]))
         for item_id, requests in task.requests.items()
     }
     records = {
-        item_id: record for item_id, slot in slots.items() if (record := _recover(slot, cell))
+        item_id: record
+        for item_id, artifact in slots.items()
+        if (record := _recover(artifact, cell))
     }
     missing = shuffled(slots.keys() - records.keys())
     for item_id, record in records.items():  # A record may lack the options' texts.
@@ -55,12 +59,12 @@ def rank_options(task: StockTask, cell: Cell, stock: Callable[[], LM]) -> list[t
     ]
 
 
-def _recover(slot: Slot, cell: Cell) -> Json | None:
+def _recover(artifact: Artifact, cell: Cell) -> Json | None:
     """Also from another seed or set of items, if it was for the very same requests."""
-    if record := slot.read():
+    if record := artifact.read():
         return record
-    for path in cell.path.parents[1].glob(f"*/seed-*/{SHELF}/{slot.path.name}"):
-        if record := Slot(path, slot.key).read():
-            slot.write(record)
+    for path in cell.path.parents[1].glob(f"*/seed-*/{SHELF}/{artifact.path.name}"):
+        if record := Artifact(path, artifact.key).read():
+            artifact.write(record)
             return record
     return None

@@ -18,7 +18,7 @@ from lm_eval_uspace.utils.files import Json, write_atomically
 
 
 @dataclass(frozen=True)
-class Slot:
+class Artifact:
     """The place of one record, as JSON, or of one array, as safetensors."""
 
     path: Path

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
 
-from lm_eval_uspace.sources.chat.completion import BadReplyError, Completion
-from lm_eval_uspace.sources.source import Request
+from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion
+from lm_eval_uspace.sources.source import AnswerRequest
+from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.slot import Slot
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, locked
 from lm_eval_uspace.utils.redaction import hide_secrets
@@ -18,7 +18,7 @@ SHELF, FOREIGN_SHELF = "replies", "replies-of-other-models"
 _BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
-class ReplyStore:
+class CompletionStore:
     """A run's replies. It keeps them to the one model and provider that gave the first.
 
     Without a run, as for `ask`, a request has no slot and nothing is stored.
@@ -29,45 +29,54 @@ class ReplyStore:
         self.author: str = run.manifest["server"].get("served_model", "") if run else ""
 
     def get(
-        self, request: Request, body: Json, is_greedy: bool, ask: Callable[[Json], Completion]
+        self, request: AnswerRequest, body: Json, is_greedy: bool, ask: Callable[[Json], Completion]
     ) -> Completion:
         """The reply to a request, which is paid for only if no process has stored it."""
-        slot = request.slot(SHELF, key := _request_key(body))
-        with locked(slot.path.with_name(f".{slot.path.stem}.lock")) if slot else nullcontext():
-            if slot and (stored := self._read(slot, body, is_greedy)):
+        artifact = request.artifact(SHELF, key := _request_key(body))
+        with (
+            locked(artifact.path.with_name(f".{artifact.path.stem}.lock"))
+            if artifact
+            else nullcontext()
+        ):
+            if artifact and (stored := self._read(artifact, body, is_greedy)):
                 return stored
             try:
                 reply = ask(body)
-            except BadReplyError:
-                if slot and not slot.path.exists():
-                    slot.write({"failed": True})
+            except BadCompletionError:
+                if artifact and not artifact.path.exists():
+                    artifact.write({"failed": True})
                 raise
             is_admitted = self._admits(reply)
-            _save(slot if is_admitted else request.slot(FOREIGN_SHELF, key), request, body, reply)
+            _save(
+                artifact if is_admitted else request.artifact(FOREIGN_SHELF, key),
+                request,
+                body,
+                reply,
+            )
         if not is_admitted:
             raise self._refusal(reply)
         return reply
 
     def take_from(
-        self, cell: Cell, request: Request, body: Json, is_greedy: bool
+        self, cell: Cell, request: AnswerRequest, body: Json, is_greedy: bool
     ) -> Completion | None:
         """The reply that a cell holds to this request, if any. The request's own cell gets it."""
-        own = request.slot(SHELF, key := _request_key(body))
-        reply = self._read(cell.slot(SHELF, request.item.id, key), body, is_greedy)
+        own = request.artifact(SHELF, key := _request_key(body))
+        reply = self._read(cell.artifact(SHELF, request.item.id, key), body, is_greedy)
         if reply and own and not self._read(own, body, is_greedy):
             _save(own, request, body, reply)
         return reply
 
-    def has_failed(self, request: Request, body: Json) -> bool:
-        slot = request.slot(SHELF, _request_key(body))
-        return "failed" in (slot and slot.read() or {})
+    def has_failed(self, request: AnswerRequest, body: Json) -> bool:
+        artifact = request.artifact(SHELF, _request_key(body))
+        return "failed" in (artifact and artifact.read() or {})
 
-    def _read(self, slot: Slot, body: Json, is_greedy: bool) -> Completion | None:
+    def _read(self, artifact: Artifact, body: Json, is_greedy: bool) -> Completion | None:
         """Under another budget, only a greedy reply that ended is the same.
 
         To keep the short sampled answers and draw the long ones again would favour short ones.
         """
-        record, budget = slot.read(), _budget(body)
+        record, budget = artifact.read(), _budget(body)
         if not record or "reply" not in record or (reply := Completion(**record["reply"])).problem:
             return None
         has_ended = reply.finish == "stop" and 0 < reply.length <= (budget or 0)
@@ -111,6 +120,6 @@ def _budget(body: Json) -> int | None:
     return next((body[name] for name in _BUDGET_FIELDS if name in body), None)
 
 
-def _save(slot: Slot | None, request: Request, body: Json, reply: Completion) -> None:
-    if slot:
-        slot.write({"id": request.item.id, "budget": _budget(body), "reply": asdict(reply)})
+def _save(artifact: Artifact | None, request: AnswerRequest, body: Json, reply: Completion) -> None:
+    if artifact:
+        artifact.write({"id": request.item.id, "budget": _budget(body), "reply": asdict(reply)})

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.model.options import parse_args
-from lm_eval_uspace.scores.baselines.cases import choose_cases
+from lm_eval_uspace.scores.baselines.trace_refs import choose_traces
 from lm_eval_uspace.sources.source import Source, source_class
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lm_eval_uspace.sources.recorder import Recorder
 
 
-class Scoring:
+class ScoringContext:
     """The chosen traces, the command's options, and the run's model if a method asks for it."""
 
     def __init__(self, run: Run, cells: Sequence[Cell], options: Namespace) -> None:
@@ -33,7 +33,9 @@ class Scoring:
         }
         """The ids that are left to the other shards."""
         self.cases = {
-            cell: [case for case in choose_cases(cell, options.limit) if case.item.id not in others]
+            cell: [
+                case for case in choose_traces(cell, options.limit) if case.item.id not in others
+            ]
             for cell, others in self.of_others.items()
         }
         self._verdicts = VerdictStore([run])

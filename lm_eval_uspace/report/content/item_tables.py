@@ -8,22 +8,28 @@ from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, Estim
 from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes
-from lm_eval_uspace.report.content.document import Entry, Grid, interval_entry
-from lm_eval_uspace.report.content.score_grids import all_answers_title, cost_text
-from lm_eval_uspace.utils import formatting
-from lm_eval_uspace.utils.formatting import untagged
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
+from lm_eval_uspace.report.content.score_tables import all_answers_title, cost_text
+from lm_eval_uspace.utils.formatting import (
+    NOT_AVAILABLE,
+    assignments,
+    flattened,
+    join_with_and,
+    percent,
+    shortened,
+    untagged,
+    utc_time,
+)
+from lm_eval_uspace.utils.grouping import group_by
 
 _NAMES = ("Model", "Task", "Seed")
 
 
-def _names(cell: ScoredCell) -> list[Entry]:
-    own = cell.facts and not (cell.facts.cell.items.is_paper or cell.facts.cell.items.is_stock)
+def _names(cell: ScoredCell) -> list[TableEntry]:
+    own = cell.facts and not (cell.facts.cell.items.is_paper or cell.facts.cell.items.is_builtin)
     task = f"{cell.task} (not the paper's items)" if own else cell.task
-    date = (
-        formatting.when(cell.facts.date) if cell.facts and untagged(cell.task) != cell.task else ""
-    )
-    return [Entry(cell.model), Entry(task, date), Entry(cell.seed)]
+    date = utc_time(cell.facts.date) if cell.facts and untagged(cell.task) != cell.task else ""
+    return [TableEntry(cell.model), TableEntry(task, date), TableEntry(cell.seed)]
 
 
 def status_counts(cell: ScoredCell) -> Counter[str]:
@@ -36,36 +42,39 @@ def left_out_answer(cells: list[ScoredCell]) -> str:
     del counts["scored"]
     if not counts:
         return f"Nothing: all {total:,} answers were scored."
-    each = formatting.listed(f"{n:,} {status}" for status, n in counts.most_common())
+    each = join_with_and(f"{n:,} {status}" for status, n in counts.most_common())
     return f"{counts.total():,} of {total:,} answers: {each}."
 
 
-def status_grid(cells: list[ScoredCell]) -> Grid:
+def status_grid(cells: list[ScoredCell]) -> ReportTable:
     counts = [status_counts(cell) for cell in cells]
     every = (*ALL_STATUSES, "damaged", "pending")
     shown = [name for name in every if name == "scored" or any(one[name] for one in counts)]
     rows = [
-        [*_names(cell), *(Entry(f"{n:,}") for n in (cell.n_asked, *(one[name] for name in shown)))]
+        [
+            *_names(cell),
+            *(TableEntry(f"{n:,}") for n in (cell.n_asked, *(one[name] for name in shown))),
+        ]
         for cell, one in zip(cells, counts, strict=True)
     ]
     if any(cell.forced.any() for cell in cells):
         shown.append("Of all these, forced")
         for cell, row in zip(cells, rows, strict=True):
-            row.append(Entry(f"{cell.forced.sum():,}"))
+            row.append(TableEntry(f"{cell.forced.sum():,}"))
     caption = "A row's statuses add up to its items. A status that no item has is not shown."
-    return Grid("Status", [*_NAMES, "Items", *shown], rows, caption, 3)
+    return ReportTable("Status", [*_NAMES, "Items", *shown], rows, caption, 3)
 
 
-def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
+def length_grid(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
     rows = []
     for cell in [cell for cell in cells if cell.ids]:
         wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
         accuracies = [interval_entry(estimates.of([cell], ANSWERS, m)) for m in ACCURACIES]
-        share = Entry(formatting.percent(cell.usable_share))
+        share = TableEntry(percent(cell.usable_share))
         sizes, usable = bin_sizes(wrong, length)
         bins = f"{usable.sum()} of {(sizes > 0).sum()}"
         medians = [_median(length[~wrong]), _median(length[wrong])]
-        rows.append([*_names(cell), *accuracies, *medians, Entry(bins), share])
+        rows.append([*_names(cell), *accuracies, *medians, TableEntry(bins), share])
     lengths = ["Median length, right", "Median length, wrong"]
     header = [
         *_NAMES,
@@ -76,20 +85,20 @@ def length_grid(cells: list[ScoredCell], estimates: Estimates) -> Grid:
         "In usable bins",
     ]
     caption = "A usable bin has 20 scored items or more, with both right and wrong answers."
-    return Grid("Accuracy and length", header, rows, caption, 3)
+    return ReportTable("Accuracy and length", header, rows, caption, 3)
 
 
-def _median(lengths: Floats) -> Entry:
-    return Entry(f"{np.median(lengths):,.10g}" if len(lengths) else formatting.NONE)
+def _median(lengths: Floats) -> TableEntry:
+    return TableEntry(f"{np.median(lengths):,.10g}" if len(lengths) else NOT_AVAILABLE)
 
 
-def added_grids(cells: list[ScoredCell]) -> list[Grid]:
+def added_grids(cells: list[ScoredCell]) -> list[ReportTable]:
     rows = [
         [
             cell.name,
             added.method,
             cost_text(added),
-            *map(formatting.assignments, (added.settings, counts)),
+            *map(assignments, (added.settings, counts)),
         ]
         for cell in cells
         if cell.facts
@@ -97,26 +106,26 @@ def added_grids(cells: list[ScoredCell]) -> list[Grid]:
     ]
     header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
     caption = "Cost is per item. Counts are summed over the items."
-    return [Grid("Added scores", header, rows, caption, len(header))] if rows else []
+    return [ReportTable("Added scores", header, rows, caption, len(header))] if rows else []
 
 
-def run_grids(cells: list[ScoredCell]) -> list[Grid]:
+def run_grids(cells: list[ScoredCell]) -> list[ReportTable]:
     grids = []
     recorded = [(cell.model, cell.task, cell.facts) for cell in cells if cell.facts]
-    for own in grouped(recorded, lambda one: one[2].run.path).values():
+    for own in group_by(recorded, lambda one: one[2].run.path).values():
         model, _, facts = own[0]
         fields = {
             "folder": facts.run.path.resolve().name,
-            **formatting.flattened(facts.run.settings.to_json()),
+            **flattened(facts.run.settings.to_json()),
         }
         if facts.greedy:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
-        fields |= formatting.flattened(facts.run.manifest.get("provenance", {}), "provenance.")
+        fields |= flattened(facts.run.manifest.get("provenance", {}), "provenance.")
         for _, task, one in own:
             items = one.cell.items
             whose = "the paper's" if items.is_paper else "not the paper's"
-            whose = items.source if items.is_stock else whose
+            whose = items.source if items.is_builtin else whose
             fields[task] = f"{items.size:,} items, {whose}; ids' SHA-256 {items.ids_sha256}"
-        rows = [[Entry(key), Entry(formatting.shortened(text))] for key, text in fields.items()]
-        grids.append(Grid(model, ["Setting", "Value"], rows, text_columns=2))
+        rows = [[TableEntry(key), TableEntry(shortened(text))] for key, text in fields.items()]
+        grids.append(ReportTable(model, ["Setting", "Value"], rows, text_columns=2))
     return grids

@@ -15,7 +15,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.draw import ids_sha256
-from lm_eval_uspace.data.item import STOCK_TASK, Item, ItemSet
+from lm_eval_uspace.data.item import BUILTIN_TASK, Item, ItemSet
 from lm_eval_uspace.data.logs import as_prediction, task_verdicts
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.store.cell import Cell
@@ -29,7 +29,7 @@ REQUEST_TYPE = "record_stock"
 NOT_OF_ITEMS = ("generation_kwargs", "metadata", "task_alias", "dataset_kwargs")
 
 
-class StockTask:
+class BuiltinTaskRecording:
     """Listens to a task, and takes over its requests. An item's id is its document's index."""
 
     item_set: ItemSet
@@ -178,7 +178,7 @@ class StockTask:
             parts += [random.getstate(), _hash(task.fewshot_docs())]
             part_of = _hash(parts) if options.get("samples") else ""
             parts += [options.get("world_size"), options.get("samples")]
-        size, source = len(task.eval_docs), f"{STOCK_TASK}{self.name}, {shots}-shot"
+        size, source = len(task.eval_docs), f"{BUILTIN_TASK}{self.name}, {shots}-shot"
         ids = ids_sha256(map(str, range(size)))
         return ItemSet(
             source,

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import cached_property
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.model.chat import Chat
+from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.generation import choose_generation
-from lm_eval_uspace.model.like_hf import prompt_room
+from lm_eval_uspace.model.hf_compat import prompt_room
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.thinking import SWITCHES
-from lm_eval_uspace.model.transcript import Rules
+from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -25,7 +25,7 @@ def choose_setup(
     return Setup(choose_generation(gen_kwargs, spec.options, own, chat, marker, context), system)
 
 
-class Prompter:
+class PromptEncoder:
     """Turns items into prompts for one model under one setup. It loads no weights."""
 
     def __init__(self, spec: ModelSpec, setup: Setup) -> None:
@@ -33,10 +33,13 @@ class Prompter:
         self.is_raw = setup.form == "raw"
         """Whether a stock task makes the prompts, and lm-eval's `hf` model sets the rules."""
         if self.is_raw:
-            self.chat, self.marker = Chat(spec.tokenizer, "task", setup.template_args), setup.marker
+            self.chat, self.marker = (
+                ChatFormatter(spec.tokenizer, "task", setup.template_args),
+                setup.marker,
+            )
         else:
             self.chat, self.marker = spec.chat(setup.system)
-        self.rules = Rules(
+        self.rules = StopRules(
             spec.tokenizer,
             self.generation.stop_tokens,
             self.marker,

@@ -6,11 +6,11 @@ from pathlib import PurePosixPath
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import WORDINGS, is_worded, reworded
-from lm_eval_uspace.sources.chat.reading import ReplyReader
+from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.files.requests import further_fields
-from lm_eval_uspace.store.trace import Origin
+from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import flattened, listed
+from lm_eval_uspace.utils.formatting import flattened, join_with_and
 
 # These change no answer. The gate sees to budgets itself, by an answer's length.
 _NO_MATTER = ("generation.budgets", "engine.top_logprobs", "engine.trust_template")
@@ -20,7 +20,7 @@ _UNSET = (None, "null", "{}")
 
 
 @dataclass(frozen=True)
-class Promise:
+class GateConditions:
     """A gate file's `holds_for`, so these fields are a format."""
 
     model: str
@@ -36,11 +36,11 @@ class Promise:
     unknown: Sequence[str] = ()
     """The settings that were not noted, and so cannot be compared."""
     requests: Mapping[str, list] = field(default_factory=dict)
-    """As `Origin.requests`."""
+    """As `AnswerOrigin.requests`."""
     thinks: bool | None = None
     """Whether the labelled answers have thinking. None if some do, or if that is not known."""
 
-    def why_not(self, origin: Origin, item: Item | None, *, reads_lens: bool) -> str | None:
+    def why_not(self, origin: AnswerOrigin, item: Item | None, *, reads_lens: bool) -> str | None:
         """Why the risk does not hold for an answer of this origin to this item, if it does not."""
         ours, theirs = self.settings or {}, origin.settings or {}
         by_weights = "weights_sha256" in ours and "weights_sha256" in theirs
@@ -55,7 +55,7 @@ class Promise:
             ignored = (*_NO_MATTER, *self.unknown, *(() if reads_lens else ("basis", "block")))
             differing += _differences(ours, theirs, ignored)
         if differing:
-            return f"it was made under other settings: {listed(dict.fromkeys(differing))}"
+            return f"it was made under other settings: {join_with_and(dict.fromkeys(differing))}"
         if {self.thinks, origin.thinks} == {True, False}:
             return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
         if origin.has_history and True not in self.requests.get("earlier turns", ()):
@@ -64,7 +64,7 @@ class Promise:
             return "it answers a prompt in another wording than gate.prompt(question) gives"
         return None
 
-    def reading(self) -> tuple[ReplyReader, list[str]]:
+    def reading(self) -> tuple[CompletionReader, list[str]]:
         """How the labelled replies of a server were split, and where they were stopped."""
         settings = self.settings or {}
         engine = settings.get("engine", {})
@@ -72,9 +72,9 @@ class Promise:
         thinking, marker = settings.get("thinking", said)
         stops = settings.get("generation", settings).get("stop_strings", {})
         kind = self.wordings[0][0] if self.wordings else "short"
-        return ReplyReader.of(thinking, marker), stops.get(kind, [])
+        return CompletionReader.of(thinking, marker), stops.get(kind, [])
 
-    def _has_the_name(self, origin: Origin) -> bool:
+    def _has_the_name(self, origin: AnswerOrigin) -> bool:
         if self.served_model and origin.served_model:
             return self.served_model == origin.served_model
         asked_as = (self.settings or {}).get("engine", {}).get("model", "")
@@ -82,7 +82,7 @@ class Promise:
         is_named = any(_is_same_name(name, origin.model) for name in ours)
         return is_named or not (self.is_named and origin.model)
 
-    def _has_the_wording(self, item: Item, origin: Origin) -> bool:
+    def _has_the_wording(self, item: Item, origin: AnswerOrigin) -> bool:
         own = [wording for _, wording in self.wordings]
         if sent := [one for kind, one in origin.requests.get("wording", ()) if kind == item.kind]:
             return set(sent) <= set(own)

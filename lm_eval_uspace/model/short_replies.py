@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from lm_eval_uspace.data.prompts import as_messages
-from lm_eval_uspace.model.chat import Chat
+from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.network import Network
 from lm_eval_uspace.model.engine.replay import replay
+from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.thinking import opening
-from lm_eval_uspace.model.transcript import Rules
-from lm_eval_uspace.store.settings import Marker
+from lm_eval_uspace.model.transcript import StopRules
+from lm_eval_uspace.store.settings import ThinkingMarker
 
 PLAIN_CUE = "\nReply:"
 # Inside and after an empty thinking block, as these models' templates write one.
@@ -18,7 +18,7 @@ EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
 
 
 def encode(
-    chat: Chat, marker: Marker | None, turns: Sequence[str], word: str = ""
+    chat: ChatFormatter, marker: ThinkingMarker | None, turns: Sequence[str], word: str = ""
 ) -> tuple[list[int], list[int]]:
     """The prompt, with any thinking block closed, and the tokens of `word` after it.
 
@@ -46,11 +46,13 @@ def encode(
     return prompt, whole[len(prompt) :] if whole[: len(prompt)] == prompt else bare(word)
 
 
-def reply_logprobs(network: Network, asked: Sequence[tuple[list[int], list[int]]]) -> list[float]:
+def reply_logprobs(
+    runner: ModelRunner, asked: Sequence[tuple[list[int], list[int]]]
+) -> list[float]:
     """For each prompt and reply, the reply's log-probability."""
-    jobs = [Job(prompt, Rules(None, [], None), len(reply)) for prompt, reply in asked]
+    jobs = [Job(prompt, StopRules(None, [], None), len(reply)) for prompt, reply in asked]
     for job, (_, reply) in zip(jobs, asked, strict=True):
         job.push_all(reply)
-    if len(list(replay(network, jobs))) < len(jobs):
+    if len(list(replay(runner, jobs))) < len(jobs):
         raise MemoryError("the prompt does not fit")
     return [float(job.logprob.sum(dtype=float)) for job in jobs]

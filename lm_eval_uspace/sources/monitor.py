@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from lm_eval_uspace.model.leaks import Leaks, how_to_mend, thinking_marker
+from lm_eval_uspace.model.leaks import LeakCounter, how_to_mend, thinking_marker
 from lm_eval_uspace.store.trace import Finish, Trace
 from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.errors import UspaceError
@@ -26,20 +26,20 @@ FAULTS = {
 }
 
 
-class Watch(Progress):
+class GenerationMonitor(Progress):
     """A progress bar that also looks at the answers. `no_thinking` stops at one that thinks."""
 
     def __init__(self, label: str, delay: float = 0, *, no_thinking: bool = False) -> None:
         super().__init__(label, 0, delay)
         self.no_thinking = no_thinking
-        self.leaks = Leaks()
+        self.leaks = LeakCounter()
         self.problems = Counter[str]()
         self._to_judge = 0
         self._common = set(FAULTS)
         self._unusable: list[str] = []
         self.has_usable = False
 
-    def over(self, total: int, *, is_fresh: bool = True) -> "Watch":
+    def over(self, total: int, *, is_fresh: bool = True) -> "GenerationMonitor":
         """The bar for `total` answers, for a `with` block.
 
         Continued answers, and the last few of a run, are the long ones and no sign of a fault.

@@ -6,7 +6,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_uspace.model.chat import with_fixed_date
-from lm_eval_uspace.model.like_hf import DEFAULT_BUDGET, task_chat
+from lm_eval_uspace.model.hf_compat import DEFAULT_BUDGET, task_chat
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.utils.files import Json
 

@@ -3,7 +3,7 @@
 import re
 
 from lm_eval_uspace.model.leaks import SPECIAL_TOKEN
-from lm_eval_uspace.sources.chat.dialects import FINISHES, RawReply
+from lm_eval_uspace.sources.chat.dialects import FINISHES, RawCompletion
 
 # The plain words that chat formats write around the thinking.
 _FORMAT_WORDS = re.compile("(analysis|assistant|final|thought)*")
@@ -14,7 +14,7 @@ _MOST_CHARACTERS_A_TOKEN = 4.5
 OLLAMA = "fp_ollama"
 
 
-def tally(reply: RawReply, pieces: list[str] | None) -> tuple[int, str | None]:
+def tally(reply: RawCompletion, pieces: list[str] | None) -> tuple[int, str | None]:
     """The reply's length in tokens, or 0 if that is unknown, and why its tokens give no score."""
     listed, counted = len(reply.entries), max(reply.counted, len(reply.token_ids or ()))
     text = f"{reply.reasoning or ''} {reply.content}"
@@ -54,7 +54,7 @@ def _other_count(listed: int, counted: int) -> str:
     )
 
 
-def _may_be_unlisted(reply: RawReply, pieces: list[str]) -> int:
+def _may_be_unlisted(reply: RawCompletion, pieces: list[str]) -> int:
     """How many counted tokens can lack an entry, though the entries spell the whole text.
 
     Ollama lists no stop token, llama.cpp no token that ends within a character, and DeepSeek no

@@ -9,12 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lm_eval_uspace.scores.baselines.cases import Case, choose_cases
-from lm_eval_uspace.scores.baselines.method import Method, Result
-from lm_eval_uspace.scores.baselines.scoring import Scoring
+from lm_eval_uspace.scores.baselines.context import ScoringContext
+from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces
 from lm_eval_uspace.scores.registry import Score
-from lm_eval_uspace.store.added import Added
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
 
@@ -22,11 +22,11 @@ from lm_eval_uspace.utils.files import Json, digest, file_digest
 CHECKED = 50
 
 
-class OwnScore(Method):
+class UserScore(ScoringMethod):
     goes_first = True
     resumes = False  # What the function imports or reads may have changed.
 
-    def __init__(self, scoring: Scoring, given: str) -> None:
+    def __init__(self, scoring: ScoringContext, given: str) -> None:
         """`given` is `path/to/file.py:function` or `module:function`."""
         super().__init__(scoring)
         source, _, self.name = given.rpartition(":")
@@ -48,28 +48,28 @@ class OwnScore(Method):
     def settings(self, cell: Cell) -> Json:
         return {"function": self.name, "file_sha256": self.version}
 
-    def outdated(self, added: Added) -> bool:
+    def outdated(self, added: StoredScore) -> bool:
         """Whether stored values, in a cell that this command leaves out, are another function's."""
         if added.settings != self.settings(added.cell):
             return True
         records = added.records()
-        cases = [case for case in choose_cases(added.cell, CHECKED) if case.item.id in records]
+        cases = [case for case in choose_traces(added.cell, CHECKED) if case.item.id in records]
         now = {case.item.id: [*filter(math.isfinite, r.values)] for case, r in self.compute(cases)}
         then = {case.item.id: records[case.item.id]["values"][self.name] for case in cases}
         return now != {id_: [] if value is None else [value] for id_, value in then.items()}
 
-    def estimate(self, cases: Sequence[Case]) -> str:
+    def estimate(self, cases: Sequence[TraceRef]) -> str:
         return "no model needed"
 
-    def results(self, cases: Sequence[Case]) -> list[Result]:
+    def results(self, cases: Sequence[TraceRef]) -> list[MethodResult]:
         return [self._result(self.function(case.trace())) for case in cases]
 
-    def _result(self, value: Any) -> Result:
+    def _result(self, value: Any) -> MethodResult:
         if value is None:
-            return Result(counts={"undefined": 1})
+            return MethodResult(counts={"undefined": 1})
         if not hasattr(value, "__float__") or isinstance(value, str):
             raise TypeError(f"{self.name} returned a {type(value).__name__}, not a number")
-        return Result([float(value)])
+        return MethodResult([float(value)])
 
 
 def _load(source: str) -> ModuleType:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from lm_eval_uspace.model.anatomy import (
+from lm_eval_uspace.model.architecture import (
     base_model,
     block_output,
-    find_anatomy,
+    find_architecture,
     input_device,
     logit_settings,
 )
@@ -25,7 +25,7 @@ from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.memory import send
-from lm_eval_uspace.model.options import Options, RowLimit
+from lm_eval_uspace.model.options import ModelOptions, RowLimit
 
 # Positions fed, and logits held, at one time. With 128,000 words, 256 logits are 131 MB.
 CHUNK_TOKENS = 256
@@ -35,15 +35,15 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 Mode = Literal["batched", "alone", "uncached"]
 
 
-class Network:
+class ModelRunner:
     """Loaded weights, with all that the engine has found out about running them."""
 
-    def __init__(self, model: PreTrainedModel, options: Options, rows: RowLimit) -> None:
+    def __init__(self, model: PreTrainedModel, options: ModelOptions, rows: RowLimit) -> None:
         self.model = model
         self.rows = rows
-        self.anatomy = find_anatomy(model, options)
-        self.block = self.anatomy.readout_block(options.block)
-        self.basis = torch.eye(self.anatomy.width, 4)
+        self.architecture = find_architecture(model, options)
+        self.block = self.architecture.readout_block(options.block)
+        self.basis = torch.eye(self.architecture.width, 4)
         """[d, 4] The recorder sets it to the basis of the run at hand."""
         self.steering: Steering | None = None
         self.mode: Mode | None = None
@@ -93,8 +93,8 @@ class Network:
             return output
 
         with (
-            self.anatomy.blocks[self.block].register_forward_hook(read, prepend=True),
-            self.anatomy.head.register_forward_hook(self._widen),
+            self.architecture.blocks[self.block].register_forward_hook(read, prepend=True),
+            self.architecture.head.register_forward_hook(self._widen),
             lean_attention(),
             no_cudnn_attention(),
         ):
@@ -129,7 +129,9 @@ class Network:
 
     def row_bytes(self, tokens: int, paged: bool = False) -> dict[torch.device, float]:
         """What a row costs on each device if the longest has this length, beside its pages."""
-        total = defaultdict(float, {self.device: float(BYTES_PER_LOGIT * self.anatomy.vocab_size)})
+        total = defaultdict(
+            float, {self.device: float(BYTES_PER_LOGIT * self.architecture.vocab_size)}
+        )
         for (device, most), size in self.cache_sizes.items():
             if most < math.inf or not paged:
                 total[device] += size * min(most, tokens + caches.HEADROOM)
@@ -151,9 +153,9 @@ class Network:
     @cached_property
     def _head(self) -> Callable[[Tensor], Tensor]:
         """The first shortcut that gives the model's own logits to the last bit, if one does."""
-        head, cap = self.anatomy.head, self.cap or 1
+        head, cap = self.architecture.head, self.cap or 1
         # Large enough for a cap to show.
-        trial = torch.linspace(-64, 64, self.anatomy.width).to(self.device, self.model.dtype)[
+        trial = torch.linspace(-64, 64, self.architecture.width).to(self.device, self.model.dtype)[
             None, None
         ]
         own = self._through_forward(trial).float().cpu()
@@ -168,7 +170,7 @@ class Network:
 
     def _through_forward(self, head_inputs: Tensor) -> Tensor:
         """Runs the whole model on one idle token, and swaps what reaches its head."""
-        with self.anatomy.head.register_forward_pre_hook(lambda *_: (head_inputs,)):
+        with self.architecture.head.register_forward_pre_hook(lambda *_: (head_inputs,)):
             return self.forward(torch.tensor([[1]]), keep=head_inputs.shape[1], use_cache=False)[0]
 
 

@@ -9,11 +9,11 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Ints32, Trace
 from lm_eval_uspace.utils.files import digest
-from lm_eval_uspace.utils.grouping import grouped
+from lm_eval_uspace.utils.grouping import group_by
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class TraceRef:
     """A trace without its tokens and signals: a whole run of those does not fit in memory."""
 
     cell: Cell
@@ -24,7 +24,7 @@ class Case:
     """A hash of the item, the prompt and the generated tokens."""
 
     @classmethod
-    def of(cls, cell: Cell, trace: Trace) -> "Case":
+    def of(cls, cell: Cell, trace: Trace) -> "TraceRef":
         key = digest([asdict(trace.item), trace.prompt_ids.tolist(), trace.token_ids.tolist()])
         return cls(cell, trace.item, trace.prompt_ids, len(trace.token_ids), key)
 
@@ -39,19 +39,19 @@ class Case:
         return stream_seed(self.cell.seed, self.cell.task, self.item.id, purpose)
 
 
-def choose_cases(cell: Cell, limit: int | None) -> list[Case]:
+def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
     """The finished traces, or the first `limit` of them.
 
     A cell gives its traces in the order of their ids' hashes. So the first ones are a fair
     sample, whatever the order of the questions or of their generation.
     """
-    cases = (Case.of(cell, trace) for trace in cell.traces() if not trace.fault)
+    cases = (TraceRef.of(cell, trace) for trace in cell.traces() if not trace.fault)
     return list(islice(cases, limit))
 
 
-def by_cell(cases: Sequence[Case]) -> list[list[Case]]:
-    return list(grouped(cases, lambda case: case.cell).values())
+def by_cell(cases: Sequence[TraceRef]) -> list[list[TraceRef]]:
+    return list(group_by(cases, lambda case: case.cell).values())
 
 
-def total_tokens(cases: Sequence[Case]) -> int:
+def total_tokens(cases: Sequence[TraceRef]) -> int:
     return sum(len(case.prompt_ids) + case.length for case in cases)
