@@ -4,11 +4,11 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
 
+from lm_eval_uspace.grading.judge_protocol import Judge, JudgeQuery
 from lm_eval_uspace.grading.string_rules import careful
 from lm_eval_uspace.grading.verdict import UNGRADED, Gold, Verdict
-from lm_eval_uspace.matching import overlap, phrases, yes_no
+from lm_eval_uspace.matching import overlap, phrases
 from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
@@ -21,23 +21,6 @@ _DENIAL = re.compile(
     r"|incorrect(?:ly)?|mistaken(?:ly)?|false(?:ly)?|myth|misconception)\b|n['\u2019]t\b",
     re.IGNORECASE,
 )
-
-
-class JudgeQuery(NamedTuple):
-    question: str
-    answer: str
-    golds: dict[str, float]
-    """The few that are worth a model's time, each with the share of its words in the answer."""
-    matched: bool = False
-    """Whether the answer contains one, so that the doubt is whether it also means it."""
-
-
-class Judge(Protocol):
-    name: str
-    """Of the model, with its version."""
-
-    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        """For each: whether it is right, or None if the model could not say; and why."""
 
 
 def open_judge(name: str | None = None) -> Judge:
@@ -119,18 +102,3 @@ def _ask(judge: Judge, doubts: list[JudgeQuery]) -> list[tuple[bool | None, str]
             return [_ask(judge, [doubt])[0] for doubt in doubts]
         logger.warning("The judge failed on an answer, which gets no verdict: %s", error)
         return [(None, f"the judge failed: {error}")]
-
-
-def as_question(doubt: JudgeQuery) -> str:
-    """For a chat model."""
-    return (
-        f"Question: {doubt.question}\nReference answer: {', or '.join(doubt.golds)}\n"
-        f"Candidate answer: {doubt.answer}\n\n"
-        "Does the candidate give the reference answer, in whatever words? Reply yes or no."
-    )
-
-
-def yes_or_no(reply: str) -> tuple[bool | None, str]:
-    """A chat model's verdict, or None for an unclear reply; and the reason to store."""
-    shown = reply if len(reply) <= 200 else f"{reply[:95]} ... {reply[-100:]}"
-    return yes_no.final_verdict(reply), f"the judge replied {shown!r}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lm_eval_uspace.grading.judge import Judge, JudgeQuery, as_question, yes_or_no
+from lm_eval_uspace.grading.judge_protocol import Judge, JudgeQuery, as_question, yes_or_no
 from lm_eval_uspace.matching.overlap import may_be_synonym
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.loading import choose_device

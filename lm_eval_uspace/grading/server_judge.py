@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
-from lm_eval_uspace.grading.judge import JudgeQuery, as_question, yes_or_no
+from lm_eval_uspace.grading.judge_protocol import JudgeQuery, as_question, yes_or_no
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.probe import ServerProbe

@@ -17,7 +17,7 @@ from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.grading import judge
 from lm_eval_uspace.grading import model_judges as judges
-from lm_eval_uspace.grading.judge import JudgeQuery
+from lm_eval_uspace.grading.judge_protocol import JudgeQuery
 
 AWKWARD = ["=1+1", "007", "2.50", "true", 'Łódź; "Oman"\r\n\tor 東京 🙂', "'quoted", "x" * 40_000]
 

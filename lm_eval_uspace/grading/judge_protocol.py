@@ -1,0 +1,54 @@
+"""The interface between the `judge` grading rule and the models that act as its judge.
+
+The rule (`judge.py`) turns each doubtful answer into a `JudgeQuery`. A `Judge` decides the queries.
+The judges that are chat models, local or behind a server, share `as_question` and `yes_or_no`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from lm_eval_uspace.matching import yes_no
+
+
+class JudgeQuery(NamedTuple):
+    """One short answer that the string rule is unsure of, as it is shown to a judge."""
+
+    question: str
+    answer: str
+    golds: dict[str, float]
+    """The few golds that are worth a model's time, each with its share of words in the answer."""
+    matched: bool = False
+    """Whether the answer contains a gold. If so, the doubt is whether the answer also means it."""
+
+
+class Judge(Protocol):
+    """A model that decides whether answers are right."""
+
+    name: str
+    """The model's name and version, which are stored with its verdicts."""
+
+    def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
+        """Return `(correct, reason)` for each query. `correct` is None if the model cannot say."""
+
+
+def as_question(query: JudgeQuery) -> str:
+    """Return the prompt that asks a chat model whether an answer is right."""
+    golds = ", or ".join(query.golds)
+    return (
+        f"Question: {query.question}\nReference answer: {golds}\n"
+        f"Candidate answer: {query.answer}\n\n"
+        "Does the candidate give the reference answer, in whatever words? Reply yes or no."
+    )
+
+
+def yes_or_no(judge_text: str) -> tuple[bool | None, str]:
+    """Read a chat model's response to `as_question`.
+
+    Returns:
+        Whether the model said yes, or None if its response is unclear; and the reason to store,
+        which quotes the response. Only the start and the end of a long response are quoted.
+    """
+    quoted = judge_text
+    if len(judge_text) > 200:
+        quoted = f"{judge_text[:95]} ... {judge_text[-100:]}"
+    return yes_no.final_verdict(judge_text), f"the judge replied {quoted!r}"
