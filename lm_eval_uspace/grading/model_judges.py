@@ -86,7 +86,7 @@ class ChatJudge:
         tokenizer = self.checkpoint.fetch(AutoTokenizer)
         if not tokenizer.chat_template:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
-        model = self.checkpoint.fetch(AutoModelForCausalLM, dtype="auto")
+        model = self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
         return tokenizer, model.to(self.checkpoint.device).eval()
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:

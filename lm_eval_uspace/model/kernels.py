@@ -1,37 +1,119 @@
-"""Which kernels our passes may use, and which this machine lacks."""
+"""Control which compute kernels a model uses, and report those that this machine lacks.
 
+A kernel is a compiled implementation of one operation, such as attention. *Hub kernels* are
+those that transformers downloads from the Hugging Face hub. We keep them off unless the user asks:
+they come from branches that move, they change the numbers, and offline the download fails.
+"""
+
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import NoReturn
+from unittest import mock
 
 import torch
 from transformers import PretrainedConfig
+from transformers.integrations import hub_kernels
+
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+
+logger = logging.getLogger(__name__)
 
 FAST_KERNELS = {
     "linear_attention": ("fla", "causal_conv1d"),
     "mamba": ("mamba_ssm", "causal_conv1d"),
 }
+"""The packages that make each type of recurrent layer fast, by the type's name in a config."""
+DEQUANTISED_FORMATS = ("mxfp4", "fp8", "metal")
+"""Formats that run only on hub kernels, but that transformers can expand to plain weights."""
+
+
+@contextmanager
+def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
+    """Make transformers' attempts to download a kernel fail while a model is built or loaded.
+
+    The argument `use_kernels=False` is not enough, and neither is USE_HUB_KERNELS=NO. Some layers
+    (RWKV's), some quantised formats and the stand-in for a missing flash-attn ignore both. Those
+    that have a plain implementation fall back to it here.
+
+    Raises:
+        UspaceError: If the model cannot do without such a kernel. The message ends with `remedy`.
+    """
+    requested = []
+
+    def refuse_download(kernel_name: str, *_args: object, **_options: object) -> NoReturn:
+        requested.append(kernel_name)
+        # This is the error by which transformers learns that a kernel has no build for a machine.
+        raise FileNotFoundError(f"{kernel_name} is not downloaded, since hub kernels are off.")
+
+    try:
+        # All of these downloads go through this name. It is absent if `kernels` is not installed.
+        with mock.patch.object(hub_kernels, "get_kernel_hub", refuse_download, create=True):
+            yield
+    except (FileNotFoundError, ImportError, ValueError) as error:
+        if not requested:
+            raise
+        raise UspaceError(
+            f"{model_name} needs the kernel {requested[-1]} from the hub, and hub kernels are off "
+            f"({error}). {remedy}"
+        ) from error
+
+
+def dequantise_on_loading(config: PretrainedConfig) -> None:
+    """Change `config` so that weights whose format needs hub kernels are expanded as they load.
+
+    Some of those kernels are fetched only in the first forward pass, after `no_hub_kernels`.
+
+    Raises:
+        UspaceError: For NVFP4, which needs such a kernel and cannot be expanded.
+    """
+    quantisation: Json = getattr(config, "quantization_config", None) or {}
+    if quantisation.get("quant_method") == "nvfp4":
+        raise UspaceError(
+            f"The NVFP4 weights of {config.name_or_path} run only on hub kernels, which are off. "
+            "Choose another checkpoint, or for the model under test pass use_kernels=True."
+        )
+    if quantisation.get("quant_method") in DEQUANTISED_FORMATS:
+        logger.info(
+            "The %s weights are dequantised, which takes more memory, since hub kernels are off.",
+            quantisation["quant_method"],
+        )
+        config.quantization_config = quantisation | {"dequantize": True}
 
 
 @contextmanager
 def no_cudnn_attention() -> Iterator[None]:
-    """It plans anew for each key length, and has given corrupt output (pytorch#193893)."""
-    before = torch.backends.cuda.cudnn_sdp_enabled()
+    """Turn off cuDNN's attention kernel within the block.
+
+    That kernel plans anew for each key length, and has given corrupt output (pytorch#193893).
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def has_bfloat16_kernels() -> bool:
-    """Of this machine's CPU."""
-    supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)
-    return bool(supported and supported())
+    """Return whether torch has fast bfloat16 kernels for this machine's CPU."""
+    is_supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)
+    return is_supported is not None and bool(is_supported())
 
 
 def missing_kernels(config: PretrainedConfig) -> list[str]:
-    """The packages without which transformers runs this model's recurrent layers in plain torch."""
-    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    wanted = [name for kind, names in FAST_KERNELS.items() if kind in kinds for name in names]
-    return [name for name in dict.fromkeys(wanted) if find_spec(name) is None]
+    """Return the packages that would speed up this model's recurrent layers, but are not installed.
+
+    Without them, transformers runs those layers in plain torch.
+    """
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    missing = []
+    for layer_type, packages in FAST_KERNELS.items():
+        if layer_type not in layer_types:
+            continue
+        for package in packages:
+            if package not in missing and find_spec(package) is None:
+                missing.append(package)
+    return missing

@@ -12,6 +12,7 @@ from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES
 from lm_eval_uspace.model.identity import adapter_checkpoint
 from lm_eval_uspace.model.internals import OF_LOADING, require
+from lm_eval_uspace.model.kernels import dequantise_on_loading
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -55,6 +56,8 @@ class PinnedHFLM(HFLM):
 
     def _get_config(self, *_args: object, **_options: object) -> None:
         self._config = self.spec.fetch(AutoConfig)
+        if not self.spec.uses_hub_kernels:
+            dequantise_on_loading(self._config)
 
     def _create_tokenizer(self, *_args: object, **_options: object) -> None:
         self.tokenizer = self.spec.load_tokenizer()
@@ -74,7 +77,10 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
         if args.get(name) and args["adapter_revision"] != args["revision"]:
             args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
     args = {k: v for k, v in args.items() if k not in ("adapter_revision", "tokenizer_revision")}
-    loaded = PinnedHFLM(spec, **args)
+    if not (args.get("autogptq") or args.get("gptqmodel")):  # These load without transformers.
+        args["use_kernels"] = spec.uses_hub_kernels
+    with spec.kernel_policy():
+        loaded = PinnedHFLM(spec, **args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
     hashed = not spec.in_memory and vars(spec).get("identity")
     if hashed and hashed.weights_sha256 != spec.weights.sha256():

@@ -1,7 +1,9 @@
 """A model as its config, tokenizer and arguments describe it. Nothing here loads its weights."""
 
 import json
+import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,12 +19,13 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerFast,
 )
-from transformers.utils import is_mistral_common_available
+from transformers.utils import ENV_VARS_TRUE_VALUES, is_mistral_common_available
 
 from lm_eval_uspace.model.architecture import Architecture, find_architecture
 from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.checkpoint import HUB_ARGS, Checkpoint
 from lm_eval_uspace.model.identity import LiveWeights, StoredWeights
+from lm_eval_uspace.model.kernels import no_hub_kernels
 from lm_eval_uspace.model.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
 from lm_eval_uspace.model.thinking import PROBE, detect_thinking
 from lm_eval_uspace.store.settings import ThinkingMarker, WeightsIdentity
@@ -142,6 +145,31 @@ class ModelSpec:
         is_mistral3 = self.config.model_type == "mistral3"
         return AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
 
+    @property
+    def uses_hub_kernels(self) -> bool:
+        """Whether transformers replaces this model's layers with kernels from the hub."""
+        if self.in_memory:
+            return bool(getattr(self.pretrained, "use_kernels", False))
+        is_asked = self.load_args.get("use_kernels")
+        if not isinstance(is_asked, bool | None):
+            raise UspaceError(f"use_kernels={is_asked} is not valid: use True or False.")
+        switch = os.environ.get("USE_HUB_KERNELS", "YES")
+        if is_asked and switch.upper() not in ENV_VARS_TRUE_VALUES:
+            # transformers would go on without them, and the manifest would say that they were on.
+            raise UspaceError(
+                f"use_kernels=True contradicts USE_HUB_KERNELS={switch} in the environment. "
+                "Drop one of them."
+            )
+        return bool(is_asked)
+
+    def kernel_policy(self) -> AbstractContextManager[None]:
+        """Return the context in which to build the model: without hub kernels, unless asked."""
+        # To name a repository, as in attn_implementation=kernels-community/flash-attn2, is to ask.
+        names_a_kernel = "/" in str(self.load_args.get("attn_implementation"))
+        if self.uses_hub_kernels or names_a_kernel:
+            return nullcontext()
+        return no_hub_kernels(self.name, "Allow them with use_kernels=True in --model_args.")
+
     @cached_property
     def skeleton(self) -> PreTrainedModel:
         """The model's modules, without weights."""
@@ -149,7 +177,7 @@ class ModelSpec:
             return self.pretrained
         trust = bool(self.load_args.get("trust_remote_code"))
         try:
-            with torch.device("meta"):
+            with self.kernel_policy(), torch.device("meta"):
                 return self.model_class.from_config(self.config, trust_remote_code=trust)
         except ValueError as error:
             reason = str(error).splitlines()[0]

@@ -18,7 +18,7 @@ from transformers import (
 
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.checkpoint import Checkpoint
-from lm_eval_uspace.model.kernels import no_cudnn_attention
+from lm_eval_uspace.model.kernels import dequantise_on_loading, no_cudnn_attention, no_hub_kernels
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import file_digest
 
@@ -71,6 +71,25 @@ class TextCheckpoint:
         except Exception as error:  # The hub, safetensors and tokenizers each have their own.
             raise self.error(f"cannot be loaded ({error})") from error
 
+    def load_model(self, auto_class: Any, **more: Any) -> Any:
+        """Load the weights with a transformers class, without hub kernels."""
+        config = self.fetch(AutoConfig)
+        dequantise_on_loading(config)
+        try:
+            with no_hub_kernels(self.given, f"Choose another model with {self.option}."):
+                return auto_class.from_pretrained(
+                    self.files.name,
+                    config=config,
+                    trust_remote_code=False,
+                    use_kernels=False,
+                    **self.files.hub_args,
+                    **more,
+                )
+        except UspaceError:
+            raise
+        except Exception as error:  # The hub and safetensors each have their own.
+            raise self.error(f"cannot be loaded ({error})") from error
+
     def download(self) -> None:
         """Its weights and tokenizer, without loading the weights."""
         self.files.sha256()
@@ -97,7 +116,7 @@ class TextModel:
             AutoTokenizer, split_special_tokens=True, truncation_side="left", padding_side="right"
         )
         dtype = getattr(torch, checkpoint.dtype)
-        model, loading = checkpoint.fetch(auto_class, dtype=dtype, output_loading_info=True)
+        model, loading = checkpoint.load_model(auto_class, dtype=dtype, output_loading_info=True)
         if missing := sorted(key for key in loading["missing_keys"] if key[:7] != "pooler."):
             raise checkpoint.error(f"has no weights for {missing[0]}, which would be left random")
         if self.tokenizer.pad_token is None:

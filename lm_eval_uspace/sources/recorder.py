@@ -113,6 +113,7 @@ class Recorder:
         return {
             "commit": None if self.spec.in_memory else self.spec.checkpoint.commit(),
             "in_memory": self.spec.in_memory,
+            "hub_kernels": self.spec.uses_hub_kernels,
             "device": torch.cuda.get_device_name() if has_gpu else platform.machine(),
         }
 
