@@ -1,4 +1,7 @@
-"""Work on several cores, for a report: NumPy's small calls and Matplotlib each keep to one."""
+"""Run the jobs of a report on several cores, in forked processes.
+
+A report consists of small NumPy calls and Matplotlib plots, and each of those uses only one core.
+"""
 
 import gc
 import multiprocessing
@@ -9,34 +12,45 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
+from lm_eval_uspace.utils.console import progress_bar
 from lm_eval_uspace.utils.errors import UspaceError
 
 MOST_PROCESSES = 8
+"""The most worker processes, however many cores the machine has."""
 K = TypeVar("K")
 T = TypeVar("T")
-_jobs: Sequence[Callable[[], Any]] = ()
+_worker_jobs: Sequence[Callable[[], Any]] = ()
+"""All the jobs, inside a worker process. The parent sends a worker only the index of a job."""
 
 
 def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
-    """Each job's result, under its key. A job may change nothing outside itself.
+    """Call every job, in parallel where that is safe, and return each result under its job's key.
 
-    The processes are forked, so they start at once and have all that a job refers to. Only its
-    result is pickled.
+    The workers are forked, so they start at once and have everything that a job refers to. Only
+    a job's result is pickled.
+
+    Args:
+        label: The text of the progress bar.
+        jobs: Functions without arguments. A job must not change anything outside itself, since
+            the parent process would not see the change.
     """
-    shown = partial(tqdm, desc=label, total=len(jobs), leave=False, disable=None, delay=1)
-    if not (pool := _pool([*jobs.values()])):
-        return {key: job() for key, job in shown(jobs.items())}
-    gc.freeze()  # Or each process would go through, and so copy, all objects that it inherits.
+    with_progress = partial(progress_bar, desc=label, total=len(jobs), leave=False, delay=1)
+    pool = _make_pool(list(jobs.values()))
+    if pool is None:
+        return {key: job() for key, job in with_progress(jobs.items())}
+    # Without this, each worker's garbage collector would touch every inherited object, and the
+    # operating system would then have to copy its memory.
+    gc.freeze()
     try:
-        with threadpool_limits(1):  # Or each small matrix product would start threads of its own.
-            return dict(zip(jobs, shown(pool.map(_do, range(len(jobs)))), strict=True))
+        # Without this limit, each small matrix product would start threads of its own.
+        with threadpool_limits(1):
+            results = pool.map(_run_job, range(len(jobs)))
+            return dict(zip(jobs, with_progress(results), strict=True))
     except BrokenProcessPool as error:
         raise UspaceError(
             "One of its processes was killed, most likely for want of memory. Give it fewer "
@@ -46,30 +60,44 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
         pool.shutdown(cancel_futures=True)
 
 
-def _pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
-    """Forking is safe only on Linux, and not once torch has started its threads."""
-    if sys.platform != "linux" or "torch" in sys.modules or multiprocessing.parent_process():
+def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
+    """Return a pool of forked workers, or None if the jobs should run in this process."""
+    # Forking is safe only on Linux, and not once torch has started its threads.
+    if sys.platform != "linux" or "torch" in sys.modules:
         return None
-    count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES, len(jobs))
-    with suppress(OSError, NotImplementedError):  # Some containers have no semaphores.
-        if count > 1:
-            return ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (jobs,))
-    return None
+    is_worker = multiprocessing.parent_process() is not None
+    if is_worker:
+        return None
+    usable_cores = len(os.sched_getaffinity(0))
+    n_workers = min(usable_cores, MOST_PROCESSES, len(jobs))
+    if n_workers <= 1:
+        return None
+    try:
+        return ProcessPoolExecutor(
+            max_workers=n_workers,
+            mp_context=multiprocessing.get_context("fork"),
+            initializer=_start_worker,
+            initargs=(jobs,),
+        )
+    except (OSError, NotImplementedError):  # Some containers have no semaphores.
+        return None
 
 
-def _start(jobs: Sequence[Callable[[], Any]]) -> None:
-    global _jobs
-    _jobs = jobs
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _start_worker(jobs: Sequence[Callable[[], Any]]) -> None:
+    """Prepare a newly forked worker process."""
+    global _worker_jobs
+    _worker_jobs = jobs
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the worker without a traceback.
+    threading.Thread(target=_exit_when_parent_dies, daemon=True).start()
 
 
-def _end_with_parent() -> None:
+def _exit_when_parent_dies() -> None:
+    """Wait for the parent process to end, then end this worker, so that it is not left behind."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
     os._exit(1)
 
 
-def _do(number: int) -> Any:
-    return _jobs[number]()
+def _run_job(index: int) -> Any:
+    return _worker_jobs[index]()
