@@ -14,6 +14,7 @@ from lm_eval_uspace.model.identity import adapter_checkpoint
 from lm_eval_uspace.model.internals import OF_LOADING, require
 from lm_eval_uspace.model.kernels import dequantise_on_loading
 from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
@@ -43,6 +44,10 @@ REFUSED = {
     "hf_overrides": "The replay would miss them. Edit config.json in a local copy of the model.",
 }
 LM_EVAL_DEFAULT_DEVICE = "cuda:0"
+INCOMPLETE_REMEDY = (
+    "Download or save the model and any adapter again, and check that its config.json and "
+    "--model_args describe these weights."
+)
 
 
 class PinnedHFLM(HFLM):
@@ -79,7 +84,7 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     args = {k: v for k, v in args.items() if k not in ("adapter_revision", "tokenizer_revision")}
     if not (args.get("autogptq") or args.get("gptqmodel")):  # These load without transformers.
         args["use_kernels"] = spec.uses_hub_kernels
-    with spec.kernel_policy():
+    with spec.kernel_policy(), require_all_weights(spec.name, INCOMPLETE_REMEDY):
         loaded = PinnedHFLM(spec, **args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
     hashed = not spec.in_memory and vars(spec).get("identity")

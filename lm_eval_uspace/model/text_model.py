@@ -19,6 +19,7 @@ from transformers import (
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.checkpoint import Checkpoint
 from lm_eval_uspace.model.kernels import dequantise_on_loading, no_cudnn_attention, no_hub_kernels
+from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import file_digest
 
@@ -75,8 +76,9 @@ class TextCheckpoint:
         """Load the weights with a transformers class, without hub kernels."""
         config = self.fetch(AutoConfig)
         dequantise_on_loading(config)
+        remedy = f"Choose another model with {self.option}."
         try:
-            with no_hub_kernels(self.given, f"Choose another model with {self.option}."):
+            with no_hub_kernels(self.given, remedy), require_all_weights(self.given, remedy):
                 return auto_class.from_pretrained(
                     self.files.name,
                     config=config,
@@ -116,9 +118,7 @@ class TextModel:
             AutoTokenizer, split_special_tokens=True, truncation_side="left", padding_side="right"
         )
         dtype = getattr(torch, checkpoint.dtype)
-        model, loading = checkpoint.load_model(auto_class, dtype=dtype, output_loading_info=True)
-        if missing := sorted(key for key in loading["missing_keys"] if key[:7] != "pooler."):
-            raise checkpoint.error(f"has no weights for {missing[0]}, which would be left random")
+        model = checkpoint.load_model(auto_class, dtype=dtype)
         if self.tokenizer.pad_token is None:
             raise checkpoint.error("has no padding token")
         self.model = model.to(checkpoint.device).eval()

@@ -1,0 +1,118 @@
+"""Refuse a checkpoint that lacks weights, or whose weights have other shapes than its config says.
+
+transformers and peft fill a missing weight with random values, print a warning and go on. A run
+would then give numbers for a model that does not exist. Every model that we load is therefore
+loaded within `require_all_weights`, which listens to what the two libraries report.
+
+transformers' public `output_loading_info` would not do. lm-eval cannot pass it on, and where an
+adapter lies beside the weights it describes only the adapter.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from transformers import modeling_utils
+from transformers.integrations import peft as peft_integration
+
+from lm_eval_uspace.utils.errors import UspaceError
+
+UNUSED_WEIGHT = re.compile(r"^pooler\.|vision|visual|image|audio|multi_?modal")
+"""Weights that text never passes through, such as `model.vision_tower.encoder.layers.0.mlp.weight`.
+
+A multimodal checkpoint may be published without them, and an embedding model without its pooler.
+"""
+MISSING_FROM_ADAPTER = re.compile(r".*missing adapter keys.*?\[(?P<names>.*?)\]")
+"""peft's warning, as in `Found missing adapter keys: ['a.lora_A.weight', 'b.lora_A.weight']`."""
+MISMATCHED_IN_ADAPTER = re.compile(r"size mismatch for (\S+):")
+"""A line of torch's error for an adapter, as in `size mismatch for a.lora_A.weight: copying`."""
+MOST_NAMED = 6
+"""How many weights a message names. A lost shard can hold hundreds."""
+
+
+@contextmanager
+def require_all_weights(model_name: str, remedy: str) -> Iterator[None]:
+    """Check every model and adapter that is loaded within the block.
+
+    A weight that is tied to a stored one, as a head may be to the embedding, is not missing.
+
+    Raises:
+        UspaceError: Naming the missing or mismatched weights. The message ends with `remedy`.
+    """
+    missing: set[str] = set()
+    mismatched: set[str] = set()
+
+    def note_report(loading_info: Any) -> None:
+        missing.update(loading_info.missing_keys)
+        mismatched.update(name for name, _stored, _expected in loading_info.mismatched_keys)
+        # These are weights that could not be joined into one tensor, such as a layer's experts.
+        mismatched.update(loading_info.conversion_errors)
+
+    try:
+        with _watch_load_reports(note_report), _watch_peft_warnings(missing.update):
+            yield
+    except RuntimeError as error:
+        # Both libraries stop at a mismatch themselves, but they name no remedy.
+        mismatched.update(MISMATCHED_IN_ADAPTER.findall(str(error)))
+        if not mismatched:
+            raise
+        raise _mismatch_error(model_name, mismatched, remedy) from error
+    if mismatched:
+        raise _mismatch_error(model_name, mismatched, remedy)
+    needed = [name for name in missing if not UNUSED_WEIGHT.search(name)]
+    if needed:
+        raise UspaceError(
+            f"{model_name} has no weights for {_list_names(needed)}, which would be left random. "
+            f"{remedy}"
+        )
+
+
+@contextmanager
+def _watch_load_reports(note: Callable[[Any], None]) -> Iterator[None]:
+    """Call `note` with the `LoadStateDictInfo` of each model or adapter that transformers loads."""
+    log_report = modeling_utils.log_state_dict_report
+
+    def note_and_log(**arguments: Any) -> None:
+        note(arguments["loading_info"])
+        log_report(**arguments)
+
+    with ExitStack() as patches:
+        for module in (modeling_utils, peft_integration):
+            patches.enter_context(mock.patch.object(module, "log_state_dict_report", note_and_log))
+        yield
+
+
+@contextmanager
+def _watch_peft_warnings(note: Callable[[list[str]], None]) -> Iterator[None]:
+    """Call `note` with the names of the weights that peft finds missing from an adapter."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", message=MISSING_FROM_ADAPTER.pattern)
+        show_warning = warnings.showwarning
+
+        def note_or_show(message: Warning | str, *args: Any, **options: Any) -> None:
+            match = MISSING_FROM_ADAPTER.match(str(message))
+            if match:
+                note(match["names"].replace("'", "").split(", "))
+            else:
+                show_warning(message, *args, **options)
+
+        with mock.patch.object(warnings, "showwarning", note_or_show):
+            yield
+
+
+def _mismatch_error(model_name: str, names: Iterable[str], remedy: str) -> UspaceError:
+    return UspaceError(
+        f"The weights of {model_name} do not have the shapes that its config gives: "
+        f"{_list_names(names)}. {remedy}"
+    )
+
+
+def _list_names(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    text = ", ".join(ordered[:MOST_NAMED])
+    if len(ordered) > MOST_NAMED:
+        text += f" and {len(ordered) - MOST_NAMED} more"
+    return text
