@@ -3,16 +3,15 @@
 import gc
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import psutil
 import torch
 
+from lm_eval_uspace.model.cgroups import room_under_limits
+
 # The rest is for activations, and for the copy of a layer's cache as it grows.
 USABLE_SHARE = 0.7
-CGROUP = Path("/sys/fs/cgroup")
 
 
 def memory_share(row_bytes: Callable[[int], dict[torch.device, float]]) -> Callable[[int], float]:
@@ -40,9 +39,7 @@ def free_bytes(device: torch.device) -> int:
         return int(backend.mem_get_info(device)[0])
     free = psutil.virtual_memory().available
     # A container is killed at its own limit, whatever the host has free.
-    with suppress(OSError, ValueError):
-        limit = int((CGROUP / "memory.max").read_text())
-        free = min(free, limit - int((CGROUP / "memory.stat").read_text().split()[1]))
+    free = min([free, *room_under_limits()])
     if device.type == "mps":
         # It shares the host's memory, but Metal lets a process use only a part of that.
         torch.mps.empty_cache()

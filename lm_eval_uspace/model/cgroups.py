@@ -1,0 +1,91 @@
+"""Read the memory limits that Linux control groups (cgroups) put on this process.
+
+A container or a Slurm job is killed at its cgroup's limit, whatever the host has free. Cgroups
+are nested folders, and the limit of each one above the process applies. Slurm sets its limit on
+the job's folder, a few levels above that of the process. Both versions of cgroups are in use,
+and they name their files differently.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+PROC_SELF = Path("/proc/self")
+
+
+@dataclass(frozen=True)
+class CgroupVersion:
+    """Where one version of cgroups keeps what we read."""
+
+    file_system: str
+    """The type of file system as which it is mounted."""
+    controller: str
+    """The name of the hierarchy that limits memory. Version 2 has one hierarchy, with no name."""
+    limit_file: str
+    usage_keys: tuple[str, ...]
+    """The lines of `memory.stat` that count bytes in use, by the cgroup and those below it.
+
+    Cached files are left out, since the kernel drops them before it kills a process.
+    """
+
+
+VERSIONS = (
+    CgroupVersion("cgroup", "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    CgroupVersion("cgroup2", "", "memory.max", ("anon", "shmem")),
+)
+
+
+def room_under_limits() -> list[int]:
+    """Return the bytes that are still free under each memory limit that applies to this process."""
+    rooms = []
+    for version in VERSIONS:
+        for folder in _enclosing_folders(version):
+            limit = _read(folder / version.limit_file).strip()
+            if limit.isdigit():  # Without a limit the file is absent, or says "max".
+                rooms.append(int(limit) - _bytes_in_use(folder, version))
+    return rooms
+
+
+def _enclosing_folders(version: CgroupVersion) -> Iterator[Path]:
+    """Yield the folder of this process's cgroup, and that of each visible cgroup above it."""
+    cgroup = _cgroup_of_process(version)
+    if cgroup is None:
+        return
+    # A line is like "40 36 0:36 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory".
+    for line in _read(PROC_SELF / "mountinfo").splitlines():
+        mount, _, file_system = line.partition(" - ")
+        if not file_system.startswith(f"{version.file_system} "):
+            continue
+        # A container may mount only its own part of the hierarchy, which starts at `top_cgroup`.
+        top_cgroup, mount_point = mount.split()[3:5]
+        if cgroup.is_relative_to(top_cgroup):
+            below_top = cgroup.relative_to(top_cgroup)
+            for path in (below_top, *below_top.parents):
+                yield Path(mount_point, path)
+
+
+def _cgroup_of_process(version: CgroupVersion) -> PurePosixPath | None:
+    """Return this process's place in the hierarchy that limits memory, if it has one."""
+    # A line is like "4:memory:/slurm/job_7" in version 1, and "0::/slurm/job_7" in version 2.
+    for line in _read(PROC_SELF / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if version.controller in controllers.split(","):
+            return PurePosixPath(path)
+    return None
+
+
+def _bytes_in_use(folder: Path, version: CgroupVersion) -> int:
+    total = 0
+    for line in _read(folder / "memory.stat").splitlines():
+        key, _, value = line.partition(" ")
+        if key in version.usage_keys:
+            total += int(value)
+    return total
+
+
+def _read(path: Path) -> str:
+    """Return a file's text, or "" if it cannot be read, as on a system without cgroups."""
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
