@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shutil
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -31,6 +32,9 @@ OUT_OF_MEMORY = (
 WITHOUT_A_FIT = (
     "Fit on the full weights with `uspace lens MODEL --out FILE` and pass lens=FILE, pass a "
     "published lens as lens=hf://repo@revision/file, or run with lens=off."
+)
+WITHOUT_FLA = (
+    "Or run `uspace lens MODEL --out FILE` in an environment without fla, and pass lens=FILE."
 )
 
 
@@ -98,9 +102,22 @@ def backward(
         if is_out_of_memory(error):
             raise
         raise UspaceError(
-            f"The backward pass of the fit failed: {error}\nQuantised models often have none. "
-            f"{WITHOUT_A_FIT}"
+            f"The backward pass of the fit failed: {error}\n{_cause_and_remedy(error)}"
         ) from error
+
+
+def _cause_and_remedy(error: RuntimeError) -> str:
+    """Explain a failed backward pass, by its message and by the package that raised it."""
+    if "Triton" in str(error) and "Hopper" in str(error):
+        return (
+            "fla (flash-linear-attention) refuses this pass on a Hopper GPU, such as an H100, "
+            "since Triton 3.4 to 3.7.0 computes it wrongly. Install tilelang, or upgrade to Triton "
+            f"3.7.1 and the latest fla. {WITHOUT_FLA}"
+        )
+    for frame, _line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("fla."):
+            return f"The error is from fla (flash-linear-attention). Upgrade it. {WITHOUT_FLA}"
+    return f"Quantised models often have none. {WITHOUT_A_FIT}"
 
 
 class Pullbacks:

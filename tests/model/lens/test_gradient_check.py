@@ -166,3 +166,34 @@ def test_the_check_changes_no_bit_of_a_basis_nor_the_random_state(maker_of, tmp_
     maker, state = maker_of(model), torch.get_rng_state()
     assert torch.equal(maker.make(lambda: model).matrix, expected.matrix)
     assert torch.equal(torch.get_rng_state(), state) and path.is_file()
+
+
+REFUSING_KERNEL = """
+class Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(context, states):
+        return states.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        raise RuntimeError(message)
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "message", "cause"),
+    [
+        ("fla.ops.chunk", "Triton >= 3.4.0 on Hopper GPUs is wrong", "fla .* refuses.*tilelang"),
+        ("fla.ops.fused", "Backward pass is not implemented", "is from fla.*without fla"),
+        ("other_package", "No derivative", "Quantised models"),
+    ],
+)
+def test_a_refused_backward_pass_is_blamed_on_its_real_cause(module, message, cause):
+    namespace = {"__name__": module, "torch": torch, "message": message}
+    exec(REFUSING_KERNEL, namespace)
+    model = tiny.random_model("qwen3.5")
+    layer = model.model.layers[3].linear_attn
+    layer.register_forward_hook(lambda _module, _inputs, output: namespace["Kernel"].apply(output))
+    with pytest.raises(UspaceError, match=f"(?s){message}.*{cause}") as refusal:
+        check(model)
+    assert ("Quantised" in str(refusal.value)) == (module == "other_package")
