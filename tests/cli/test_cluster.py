@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -28,6 +29,40 @@ from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import open_source
 from lm_eval_uspace.store.settings import GenerationSettings, Setup
+
+
+def slurm_scripts():
+    page = (TESTS.parent / "docs" / "cluster.md").read_text(encoding="utf-8")
+    return re.findall(r"```sh\n(#!/bin/bash\n.*?)```", page, re.DOTALL)
+
+
+def slurm_options(script):
+    """Slurm reads no directive after the first command."""
+    head = re.match(r"(#.*\n)*", script)[0]
+    return dict(re.findall(r"#SBATCH --([\w-]+)=?(.*)", head))
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_slurm_scripts_ask_for_one_node_with_cores_and_memory(index):
+    options = slurm_options(slurm_scripts()[index])
+    gpus = int(options["gres"].removeprefix("gpu:"))
+    assert options["nodes"] == "1"
+    assert int(options["cpus-per-task"]) >= 2 + gpus
+    assert int(options["mem"].removesuffix("G")) > 62
+    assert re.fullmatch(r"\d+:\d\d:\d\d", options["time"])
+
+
+@pytest.mark.parametrize(("index", "runs"), [(0, 3 * 3), (1, 1)])
+def test_the_slurm_arrays_run_each_shard_once_and_offline(index, runs):
+    script = slurm_scripts()[index]
+    first, last = slurm_options(script)["array"].split("-")
+    stand_ins = 'lm_eval() { echo "$HF_HUB_OFFLINE $*"; }; uspace() { lm_eval "$@"; }'
+    loop = f"{stand_ins}\nfor SLURM_ARRAY_TASK_ID in {{{first}..{last}}}; do\n{script}done"
+    commands = subprocess.check_output(["bash", "-euc", loop], text=True).splitlines()
+    assert len(set(commands)) == len(commands) == 4 * runs
+    assert all(line.startswith("1 ") for line in commands)
+    for shard in range(4):
+        assert sum(f"shard={shard}/4" in line for line in commands) == runs
 
 
 def test_three_shards_in_processes_of_which_one_is_killed_equal_one_run(thinker, tmp_path):
