@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
@@ -165,14 +166,26 @@ class VllmSource(LocalSource):
         self, requests: dict[Job, Json], sampling: Sampling, monitor: GenerationMonitor
     ) -> list[Job]:
         """Returns the jobs for which vLLM gave nothing."""
-        waiting = [*requests]
-        with _child(self._plan(requests, sampling)) as child, monitor:
-            running = True
-            while running:
-                with suppress(subprocess.TimeoutExpired):
-                    child.wait(1)
-                running = child.poll() is None
-                waiting = [job for job in waiting if not _arrived(job, requests[job], monitor)]
+        pending = dict(enumerate(requests))
+        # The child appends each finished request's index to this log. To try every job's file
+        # each second would burden a cluster's shared file system.
+        with tempfile.NamedTemporaryFile(prefix="uspace-vllm-", buffering=0) as finished_log:
+            plan = self._plan(requests, sampling) | {"finished_log": finished_log.name}
+            with _child(plan) as child, monitor:
+                running = True
+                while running:
+                    with suppress(subprocess.TimeoutExpired):
+                        child.wait(1)
+                    running = child.poll() is None
+                    if running:
+                        to_check = [int(index) for index in finished_log.read().split()]
+                    else:  # The child may have died between saving an answer and logging it.
+                        to_check = list(pending)
+                    for index in to_check:
+                        job = pending.get(index)
+                        if job is not None and _arrived(job, requests[job], monitor):
+                            del pending[index]
+        waiting = list(pending.values())
         if child.returncode and waiting:
             raise UspaceError(
                 f"vLLM stopped with status {child.returncode}; its own message is above. Finished "

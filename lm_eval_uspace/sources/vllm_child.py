@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from lm_eval_uspace.store.artifact import Artifact
@@ -32,6 +33,9 @@ def generate(plan: Json) -> None:
                 request = plan["requests"][int(output.request_id)]
                 stash = Artifact(Path(request["stash"]), request["key"])
                 stash.write({"tokens": [*request["tokens"], *output.outputs[0].token_ids]})
+                # The log only drives the progress bar, so a full disk must not stop generation.
+                with suppress(OSError), Path(plan["finished_log"]).open("a") as log:
+                    log.write(f"{output.request_id}\n")
 
 
 def _end_with(parent: int) -> None:
