@@ -55,6 +55,12 @@ HUB_NAMES = {
     "tokenizer_revision": "tokenizer_revision",
 }
 """transformers' names for vLLM's, so that the replay finds the same files."""
+TRANSFORMERS_FORMAT = {"load_format": "hf", "config_format": "hf"}
+"""Makes vLLM load the files that the run's hash covers and that the replay reads.
+
+By default it prefers Mistral's `consolidated*.safetensors` and `params.json`. The two formats
+must match, so a user who sets either one gets neither of these.
+"""
 # With vLLM's own defaults, a model of 30B parameters is reported not to start on one H100.
 MOST_SEQUENCES = 256
 MOST_BATCHED_TOKENS = 2048
@@ -211,6 +217,8 @@ class VllmSource(LocalSource):
             **{name: spec.load_args[name] for name in SHARED_ARGS if name in spec.load_args},
             "tokenizer_revision": spec.tokenizer_revision,
         }
+        if not self.args.keys() & TRANSFORMERS_FORMAT.keys():
+            engine |= TRANSFORMERS_FORMAT
         if self.args.get("enable_chunked_prefill") is not False:  # Or a whole trace has to fit.
             engine["max_num_batched_tokens"] = max(
                 MOST_BATCHED_TOKENS, self.args.get("max_num_seqs") or 0

@@ -210,7 +210,7 @@ def plans(monkeypatch):
             Artifact(Path(request["stash"]), request["key"]).write({"tokens": tokens})
         yield SimpleNamespace(wait=lambda _: 0, poll=lambda: 0, returncode=int(crashes))
 
-    names = {*vllm.NEUTRAL_ARGS, "seed", "tokenizer_revision"}
+    names = {*vllm.NEUTRAL_ARGS, "seed", "tokenizer_revision", "load_format"}
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
     monkeypatch.setattr(vllm, "_vllm_names", lambda: names)
     monkeypatch.setattr(vllm, "_child", child)
@@ -258,6 +258,17 @@ def test_only_finished_files_are_opened_and_a_kill_loses_none(
     assert [len(paths) for paths in opened_by_poll] == [0, 0, 0, 1, 1, 1]
     assert len(list(run_of(thinker, tmp_path, limit=5).traces())) == 5
     assert [len(plan["requests"]) for plan in plans] == [3]
+
+
+def test_vllm_loads_the_hashed_weights_and_not_mistrals_own_files(thinker, tmp_path, plans):
+    run = run_of(thinker, tmp_path)
+    assert plans[0]["engine"]["load_format"] == "hf"
+    assert plans[0]["engine"]["config_format"] == "hf"
+    assert run.manifest["settings"]["engine"] == {"name": "vllm"}
+    chosen = run_of(thinker, tmp_path, load_format="mistral")
+    assert plans[1]["engine"]["load_format"] == "mistral"
+    assert "config_format" not in plans[1]["engine"]
+    assert chosen.fingerprint != run.fingerprint
 
 
 def test_arguments_that_stopped_vllm_are_not_kept(thinker, tmp_path, plans):
