@@ -1,32 +1,77 @@
 """Length-controlled evaluation of uncertainty scores, as a plugin for lm-evaluation-harness.
 
 The names in `__all__` are the public interface. Submodules may change in any release.
+
+Each public name is imported on first use, so that a program that only reads a run folder never
+waits for torch or lm-eval. Editors and type checkers read the ordinary imports below instead.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-# Imported on first use, so that reading a run folder never waits for torch or lm-eval.
-_PUBLIC = {
+__version__ = "0.3.0"
+
+__all__ = [
+    "UspaceError",
+    "auprc",
+    "aurc",
+    "auroc",
+    "compare",
+    "grade",
+    "interval",
+    "length_controlled",
+    "load_gate",
+    "load_model",
+    "load_runs",
+    "prr",
+    "register",
+    "score",
+]
+
+_MODULE_BY_NAME = {
     "UspaceError": "utils.errors",
-    "register": "harness.startup",
-    "grade": "grading.rules",
-    "load_model": "api.model",
-    "load_gate": "analysis.gate",
-    "load_runs": "store.run",
-    "score": "scores.registry",
-    "auroc": "analysis.stats",
     "auprc": "analysis.stats",
     "aurc": "analysis.stats",
-    "prr": "analysis.stats",
-    "length_controlled": "analysis.stats",
-    "interval": "analysis.stats",
+    "auroc": "analysis.stats",
     "compare": "analysis.stats",
+    "grade": "grading.rules",
+    "interval": "analysis.stats",
+    "length_controlled": "analysis.stats",
+    "load_gate": "analysis.gate",
+    "load_model": "api.model",
+    "load_runs": "store.run",
+    "prr": "analysis.stats",
+    "register": "harness.startup",
+    "score": "scores.registry",
 }
-__all__ = list(_PUBLIC)
+
+if TYPE_CHECKING:
+    from lm_eval_uspace.analysis.gate import load_gate
+    from lm_eval_uspace.analysis.stats import (
+        auprc,
+        aurc,
+        auroc,
+        compare,
+        interval,
+        length_controlled,
+        prr,
+    )
+    from lm_eval_uspace.api.model import load_model
+    from lm_eval_uspace.grading.rules import grade
+    from lm_eval_uspace.harness.startup import register
+    from lm_eval_uspace.scores.registry import score
+    from lm_eval_uspace.store.run import load_runs
+    from lm_eval_uspace.utils.errors import UspaceError
+else:
+    # A type checker that saw this function would accept any name, even a misspelt one.
+    def __getattr__(name: str) -> object:
+        """Import and return a public name. Python calls this for a name that the module lacks."""
+        if name not in _MODULE_BY_NAME:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = import_module(f"{__name__}.{_MODULE_BY_NAME[name]}")
+        return getattr(module, name)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _PUBLIC:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_PUBLIC[name]}"), name)
+def __dir__() -> list[str]:
+    """List the module's names, so that tab completion offers those that are not yet imported."""
+    return sorted([*globals(), *__all__])
