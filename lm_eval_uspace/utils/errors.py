@@ -1,4 +1,4 @@
-"""The one exception that stands for a mistake that the user can mend."""
+"""The exception for a mistake that the user can fix, and a check for misspelt keys."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,16 +7,25 @@ from lm_eval_uspace.utils.formatting import without_escapes
 
 
 class UspaceError(ValueError):
-    """Bad input or settings. The message names the cause and the fix."""
+    """An error in the user's input or settings. The message names the cause and the fix."""
 
     def __str__(self) -> str:
-        return without_escapes(super().__str__())  # It may quote a file or a server.
+        # The message may quote a file or a server, whose control codes must not reach a terminal.
+        return without_escapes(super().__str__())
 
 
-def refuse_unknown(given: Iterable[str], known: Iterable[str], where: str) -> None:
-    names = sorted(known)
-    for name in given:
-        if name not in names:
-            close = difflib.get_close_matches(str(name), names, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Known keys: {', '.join(names)}."
-            raise UspaceError(f"Unknown key {name!r} in {where}. {hint}")
+def refuse_unknown(keys: Iterable[str], known: Iterable[str], where: str) -> None:
+    """Raise a `UspaceError` for the first key that is not known, and suggest the nearest known one.
+
+    Args:
+        keys: The keys that the user gave.
+        known: The keys that are allowed.
+        where: Where the user gave them, for the message, such as "--gen_kwargs".
+    """
+    known_keys = sorted(known)
+    for key in keys:
+        if key in known_keys:
+            continue
+        nearest = difflib.get_close_matches(str(key), known_keys, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"Known keys: {', '.join(known_keys)}."
+        raise UspaceError(f"Unknown key {key!r} in {where}. {hint}")

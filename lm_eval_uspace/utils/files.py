@@ -1,4 +1,4 @@
-"""Hashing, and writes that leave either the whole file or none of it."""
+"""Helpers for files: hashes, our data and cache folders, atomic writes and a lock."""
 
 import hashlib
 import json
@@ -14,50 +14,70 @@ from typing import Any
 
 from lm_eval_uspace.utils.errors import UspaceError
 
-Json = dict[str, Any]
-"""An object as a JSON file holds it."""
+logger = logging.getLogger(__name__)
 
-library_version = cache(metadata.version)
+Json = dict[str, Any]
+"""A JSON object, as `json.loads` returns it."""
+READ_CHUNK_BYTES = 16 * 2**20
+"""A file is hashed in pieces of this size, so that it need not fit in memory."""
+LARGE_FILE_BYTES = 64 * 2**20
+"""The hash of a file above this size is cached. A smaller file is quick to read again."""
+
+
+@cache
+def library_version(name: str) -> str:
+    """Return the version of an installed package. The look-up is slow, so it is cached."""
+    return metadata.version(name)
 
 
 def digest(value: object) -> str:
-    """SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value in hexadecimal, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
-    """SHA-256 of a file. A large one is read only once while its size and times stay the same."""
+    """Return the SHA-256 of a file's contents in hexadecimal.
+
+    The hash of a large file is kept in the cache folder, and used again for as long as the file's
+    size and times stay the same.
+    """
     path = path.resolve()
     stat = path.stat()
-    key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    remembered = cache_dir() / "checksums" / key
-    if remembered.is_file():
-        return remembered.read_text()
+    cache_key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    cache_file = cache_dir() / "checksums" / cache_key
+    if cache_file.is_file():
+        return cache_file.read_text()
     checksum = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 24):
+        while chunk := file.read(READ_CHUNK_BYTES):
             checksum.update(chunk)
-    if stat.st_size > 1 << 26:
-        with suppress(UspaceError):  # Without a cache it is only slower.
-            write_atomically(remembered, checksum.hexdigest().encode())
+    if stat.st_size > LARGE_FILE_BYTES:
+        with suppress(UspaceError):  # If the cache cannot be written, the next call is only slower.
+            write_atomically(cache_file, checksum.hexdigest().encode())
     return checksum.hexdigest()
 
 
 def bundled_folder(folder: str) -> Path:
-    """`tasks` or `configs`: inside the package once installed, beside it in a checkout."""
+    """Return the path of a folder that ships with this package, such as `tasks` or `configs`.
+
+    Those two are inside the package once it is installed, and next to it in a git checkout.
+    """
     package = Path(__file__).parents[1]
-    return package / folder if (package / folder).is_dir() else package.parent / folder
+    installed = package / folder
+    return installed if installed.is_dir() else package.parent / folder
 
 
 def cache_dir() -> Path:
-    """Where bases and checksums are kept. All of it can be made again."""
-    if chosen := os.environ.get("USPACE_CACHE_DIR"):
+    """Return the folder for cached bases and checksums. Everything in it can be made again."""
+    chosen = os.environ.get("USPACE_CACHE_DIR")
+    if chosen:
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lm-eval-uspace"
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(user_cache) / "lm-eval-uspace"
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Write under a temporary name, then rename, so that no reader ever sees half a file."""
+    """Write a file under a temporary name and then rename it, so that no reader sees half of it."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,26 +97,34 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
-    write_atomically(path, (json.dumps(value, indent=1, sort_keys=True) + "\n").encode())
+    """Write a value atomically as indented JSON with sorted keys."""
+    text = json.dumps(value, indent=1, sort_keys=True) + "\n"
+    write_atomically(path, text.encode())
 
 
 @contextmanager
 def locked(path: Path, waiting_for: str = "") -> Iterator[None]:
-    """Keep processes that start together from doing the same work. The holder's death frees it.
+    """Hold a lock, so that processes that start together do not all do the same work.
 
-    It only saves work, so on a file system without locks each process goes ahead.
+    The lock only saves work, and no result depends on it. So on a system without file locks,
+    every process simply goes ahead. The operating system frees the lock if its holder dies.
+
+    Args:
+        path: The lock file. It is created here and removed afterwards.
+        waiting_for: What to log if another process holds the lock, as the start of a sentence.
     """
     with ExitStack() as stack:
         with suppress(OSError, ImportError):
-            import fcntl  # Windows has none.
+            import fcntl  # Windows does not have this module.
 
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(path.open("ab"))
             try:
+                # Try without waiting first, to learn whether there is a wait to announce.
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if waiting_for:
-                    logging.getLogger(__name__).info("%s, so this one waits for it.", waiting_for)
+                    logger.info("%s, so this one waits for it.", waiting_for)
                 fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield

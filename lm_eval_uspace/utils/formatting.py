@@ -1,102 +1,154 @@
-"""Numbers and lists as the report words them. Shares and metrics are shown in percent."""
+"""Turn numbers, lists and settings into text for reports and messages.
+
+Shares and metrics are fractions in the code, and are shown in percent.
+"""
 
 import json
 import math
 import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
+from typing import Any, Protocol
 
 NOT_AVAILABLE = "n/a"
-NAMED_SET = re.compile(r"(?P<task>.+?)(?: \((?P<file>.+)\))?(?: \[(?P<tag>[0-9a-f]{8})\])?")
-"""A task as a report names it: with its file among several, and its tag among versions."""
-_METRICS = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
+NAMED_SET = re.compile(
+    r"""
+    (?P<task>.+?)
+    (?:[ ]\((?P<file>.+)\))?           # The file, if the task was run on several.
+    (?:[ ]\[(?P<tag>[0-9a-f]{8})\])?   # A hash, if there are several versions of its items.
+    """,
+    re.VERBOSE,
+)
+"""Matches a task's label in a report, such as "uspace_custom (exam.csv) [0a1b2c3d]"."""
+_TRAILING_TAG = re.compile(
+    r"""
+    [ ]\[
+    (   [0-9a-f]{8,}      # A hash, as in "my-model [0a1b2c3d]",
+    |   [^][]+=[^][]*     # or settings without brackets, as in "my-model [temperature=0.7]".
+    )
+    \]$
+    """,
+    re.VERBOSE,
+)
+_UNSAFE_CHARACTER = re.compile(
+    "["
+    "\0-\x08\x0b-\x1f"  # ASCII control codes, except the tab and the newline.
+    "\x7f-\x9f"  # Delete, and the 8-bit control codes.
+    "\u202a-\u202e\u2066-\u2069"  # Marks that change the direction of the text.
+    "\ud800-\udfff"  # Lone surrogates, which cannot be encoded.
+    "]"
+)
+_METRIC_NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
+
+
+class _Estimate(Protocol):
+    """Any object that has a value and the two ends of a confidence interval."""
+
+    @property
+    def value(self) -> float: ...
+    @property
+    def low(self) -> float: ...
+    @property
+    def high(self) -> float: ...
 
 
 def percent(value: float, *, signed: bool = False) -> str:
-    return NOT_AVAILABLE if math.isnan(value) else f"{100 * value:{'+' if signed else ''}.1f}"
+    """Format a fraction in percent: 0.123 gives "12.3", or "+12.3" if `signed`. NaN gives "n/a"."""
+    if math.isnan(value):
+        return NOT_AVAILABLE
+    return f"{100 * value:+.1f}" if signed else f"{100 * value:.1f}"
 
 
 def interval_bounds(low: float, high: float, *, signed: bool = False) -> str:
+    """Format an interval in percent, as in "(61.0, 70.2)". An undefined one gives no text."""
     if math.isnan(low):
         return ""
     return f"({percent(low, signed=signed)}, {percent(high, signed=signed)})"
 
 
+def with_interval(estimate: _Estimate, *, signed: bool = False) -> str:
+    """Format a value and its interval in percent, as in "65.4 (61.0, 70.2)"."""
+    bounds = interval_bounds(estimate.low, estimate.high, signed=signed)
+    return f"{percent(estimate.value, signed=signed)} {bounds}".strip()
+
+
 def confidence_level(value: float) -> str:
+    """Format a confidence level: 0.95 gives "95%"."""
     return f"{100 * value:.4g}%"
 
 
 def utc_time(date: datetime) -> str:
+    """Format a time that is already in UTC, to the minute."""
     return f"{date:%Y-%m-%d %H:%M} UTC"
 
 
 def counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+    """Format a count with its noun, as in "1 answer" or "1,200 answers"."""
+    plural_ending = "" if n == 1 else "s"
+    return f"{n:,} {noun}{plural_ending}"
 
 
 def part_of_total(n: int, total: int) -> str:
+    """Format a count as in "3 of 10", or as just "10" if it equals the total."""
     return f"{n:,}" if n == total else f"{n:,} of {total:,}"
 
 
 def join_with_and(names: Iterable[str]) -> str:
-    *first, last = list(names)
-    return f"{', '.join(first)} and {last}" if first else last
+    """Join one or more names, as in "a, b and c"."""
+    *leading, last = names
+    return f"{', '.join(leading)} and {last}" if leading else last
 
 
 def metric_name(metric: str) -> str:
+    """Return a metric's name for readers: `auroc_lc` gives "length-controlled AUROC"."""
     if metric == "auroc_bal":
         return "balanced AUROC"
-    name = _METRICS[metric.removesuffix("_lc")]
+    name = _METRIC_NAMES[metric.removesuffix("_lc")]
     return f"length-controlled {name}" if metric.endswith("_lc") else name
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Nested settings under dotted names, as text."""
+    """Flatten nested settings to text under dotted names: {"a": {"b": 1}} gives {"a.b": "1"}."""
     flat: dict[str, str] = {}
     for key, value in sorted(values.items()):
+        name = f"{prefix}{key}"
         if isinstance(value, Mapping) and value:
-            flat |= flattened(value, f"{prefix}{key}.")
+            flat |= flattened(value, prefix=f"{name}.")
         else:
-            flat[f"{prefix}{key}"] = value if isinstance(value, str) else json.dumps(value)
+            flat[name] = value if isinstance(value, str) else json.dumps(value)
     return flat
 
 
 def assignments(values: Mapping[str, Any]) -> str:
+    """Format nested settings on one line, as in "a.b=1, c=text". Long values are cut short."""
     return ", ".join(f"{key}={shortened(text)}" for key, text in flattened(values).items())
 
 
 def shortened(text: str, limit: int = 200) -> str:
+    """Cut a text after `limit` characters, and mark the cut with three dots."""
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def printable(text: str) -> str:
-    """On one line, and without characters that could steer a terminal."""
+    """Replace every unprintable character with a space, which also puts the text on one line."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 
 def without_escapes(text: str) -> str:
-    """With its lines and tabs, but without the control codes that could steer a terminal."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", " ", text)
-
-
-def with_interval(found: "Interval | Comparison", *, signed: bool = False) -> str:
-    bounds = interval_bounds(found.low, found.high, signed=signed)
-    return f"{percent(found.value, signed=signed)} {bounds}".strip()
+    """Replace the control codes that could steer a terminal with spaces. Lines and tabs stay."""
+    return _UNSAFE_CHARACTER.sub(" ", text)
 
 
 def tagged(name: str, tag: str) -> str:
-    """Tells apart two settings of a model, or two versions of a task's items."""
+    """Add a tag to a name, to tell apart two settings of a model or two versions of a task."""
     return f"{name} [{tag}]"
 
 
 def untagged(label: str) -> str:
-    return re.sub(r" \[([0-9a-f]{8,}|[^][]+=[^][]*)\]$", "", label)
+    """Remove the tag that `tagged` added, if there is one."""
+    return _TRAILING_TAG.sub("", label)
 
 
 def whole_words(text: str, *, is_cut: bool) -> str:
-    """Without the last word of a text that was cut off, since 9 may be the start of 95."""
+    """Drop the last word of a text that was cut off, since "9" may be the start of "95"."""
     return re.sub(r"\S+$", "", text) if is_cut else text

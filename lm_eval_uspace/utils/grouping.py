@@ -8,7 +8,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def group_by(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """The values under each key. Keys and values stay in the order in which they came."""
+    """Group values by the result of `key`. Groups and their members keep the input's order."""
     groups: dict[K, list[T]] = {}
     for value in values:
         groups.setdefault(key(value), []).append(value)

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 from lm_eval_uspace.utils.console import progress_bar
 from lm_eval_uspace.utils.errors import UspaceError
 
-MOST_PROCESSES = 8
+MAX_WORKERS = 8
 """The most worker processes, however many cores the machine has."""
 K = TypeVar("K")
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
     if is_worker:
         return None
     usable_cores = len(os.sched_getaffinity(0))
-    n_workers = min(usable_cores, MOST_PROCESSES, len(jobs))
+    n_workers = min(usable_cores, MAX_WORKERS, len(jobs))
     if n_workers <= 1:
         return None
     try:

@@ -1,4 +1,9 @@
-"""Keys among a request's own fields. They are sent to the server, and written nowhere."""
+"""Find secrets, such as API keys, in a server's settings, and hide them.
+
+The model argument `extra_body` is a JSON object of extra fields for every request to a chat
+server, and users may put credentials in it. Those must be sent to the server, but never be
+printed or stored. A secret is recognised by its field's name or by the look of its value.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,58 +12,87 @@ from typing import Any
 from lm_eval_uspace.utils.files import digest
 
 HIDDEN = "[hidden"
-"""How a text that was taken out begins."""
-_KEY_NAME = re.compile(
-    r"secret|passw|auth(?!or(?!iz))|credential|signature|cookie|jwt"
-    r"|( |api.?|access.?|bearer.?|session.?|hf.?)(key|token)s?( |$)",
-    re.IGNORECASE,
+"""The start of both placeholders for a hidden value: "[hidden]" and "[hidden 0a1b2c3d]"."""
+
+# Searched for in a field's path: the nested fields' names, each with a space before it.
+_SECRET_NAME = re.compile(
+    r"""
+      secret | passw | credential | signature | cookie | jwt
+    | auth(?!or(?!iz))      # "auth" and "authorization", but not "author".
+    # "key" or "token" at the end of a name, alone or after one of these words. This matches
+    # "token" and "api_key", but not "max_tokens".
+    | ([ ] | api.? | access.? | bearer.? | session.? | hf.?) (key|token)s? ([ ]|$)
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
-_KEY_VALUE = re.compile(r"(sk-|Bearer |eyJ).+")
-_DOUBTFUL_NAME = re.compile("key|token", re.IGNORECASE)
-_DOUBTFUL_VALUE = re.compile(
-    r"(?=.*\d)[\w+=-]{24,}|.*(://[^/@]+@|(key|token|sig|secret|password|pwd)=).+", re.IGNORECASE
+# An OpenAI key, the value of an Authorization header, or a JSON Web Token.
+_SECRET_VALUE = re.compile(r"(sk-|Bearer |eyJ).+")
+_POSSIBLE_SECRET_NAME = re.compile("key|token", re.IGNORECASE)
+_POSSIBLE_SECRET_VALUE = re.compile(
+    r"""
+      (?=.*\d) [\w+=-]{24,}                            # A long word that has a digit.
+    | .* ( ://[^/@]+@                                  # A URL with a login: "https://me:pw@host".
+         | (key|token|sig|secret|password|pwd)=        # A parameter: "https://host?sig=abc".
+         ) .+
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
-def hide_secrets(value: Any, name: str = "") -> Any:
-    """A copy of a JSON value, without the texts that are named or look like keys.
+def hide_secrets(value: Any, path: str = "") -> Any:
+    """Return a copy of a JSON value with a placeholder for each string that may be a secret.
 
-    A new key must not start a new run. But a text that only may be a key can as well be a
-    setting, such as an adapter's name, so a short hash still tells its values apart.
+    The copy becomes part of a run's fingerprint. A sure secret becomes "[hidden]", so that a new
+    API key does not start a new run. A string that only may be a secret could as well be a
+    setting, such as an adapter's name. Its placeholder has a short hash, to tell its values apart.
+
+    Args:
+        value: The JSON value.
+        path: The names of the fields that enclose `value`, each with a space before it.
     """
     if isinstance(value, dict):
-        return {key: hide_secrets(one, f"{name} {key}") for key, one in value.items()}
+        return {name: hide_secrets(child, f"{path} {name}") for name, child in value.items()}
     if isinstance(value, list):
-        return [hide_secrets(one, name) for one in value]
+        return [hide_secrets(child, path) for child in value]
     if not isinstance(value, str) or value.startswith(HIDDEN):
         return value
-    if _KEY_NAME.search(name) or _KEY_VALUE.fullmatch(value):
+    if _SECRET_NAME.search(path) or _SECRET_VALUE.fullmatch(value):
         return f"{HIDDEN}]"
-    if _DOUBTFUL_NAME.search(name) or _DOUBTFUL_VALUE.fullmatch(value):
+    if _POSSIBLE_SECRET_NAME.search(path) or _POSSIBLE_SECRET_VALUE.fullmatch(value):
         return f"{HIDDEN} {digest(value)[:8]}]"
     return value
 
 
 def secrets_in(value: Any) -> Iterator[str]:
-    """The texts that `hide_secrets` takes out."""
+    """Yield the strings in a JSON value that `hide_secrets` would hide."""
+    return _changed_strings(value, hide_secrets(value))
 
-    def differing(whole: Any, shown: Any) -> Iterator[str]:
-        if isinstance(whole, dict | list):
-            for key in whole if isinstance(whole, dict) else range(len(whole)):
-                yield from differing(whole[key], shown[key])
-        elif whole and whole != shown:
-            yield whole
 
-    return differing(value, hide_secrets(value))
+def _changed_strings(original: Any, redacted: Any) -> Iterator[str]:
+    """Walk two JSON values of the same shape, and yield the non-empty strings that were changed."""
+    if isinstance(original, dict):
+        for name, child in original.items():
+            yield from _changed_strings(child, redacted[name])
+    elif isinstance(original, list):
+        for child, redacted_child in zip(original, redacted, strict=True):
+            yield from _changed_strings(child, redacted_child)
+    elif original and original != redacted:
+        yield original
 
 
 def without_secrets(model_args: dict[str, Any]) -> dict[str, Any]:
-    """Model arguments as they may be stored."""
-    return {k: hide_secrets(v) if k == "extra_body" else v for k, v in model_args.items()}
+    """Return a copy of the model's arguments that is safe to store, with `extra_body` redacted."""
+    redacted = dict(model_args)
+    if "extra_body" in redacted:
+        redacted["extra_body"] = hide_secrets(redacted["extra_body"])
+    return redacted
 
 
 class PrintedWithoutSecrets(dict[str, Any]):
-    """For `extra_body`, as lm-eval prints the model's arguments to its log and above its table."""
+    """A dict that keeps its secrets, but hides them when it is printed.
+
+    It wraps `extra_body`, because lm-eval prints the model's arguments in its log and its table.
+    """
 
     def __repr__(self) -> str:
         return repr(hide_secrets(self))

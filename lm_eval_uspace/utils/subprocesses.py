@@ -1,4 +1,4 @@
-"""Starting one of our modules in a process of its own."""
+"""Build the command and environment that run one of our modules in a child process."""
 
 import os
 import sys
@@ -6,8 +6,13 @@ from pathlib import Path
 
 
 def child_command(module: str) -> list[str]:
-    """As `python -m`, but not searching the working folder, where a user may keep a random.py."""
+    """Return a command that runs a module as `python -m` does, but more safely.
+
+    `python -m` looks for imports in the working folder first, where a user's file such as
+    random.py would shadow a library. This command does not look there.
+    """
     program = (
+        # The empty entry of sys.path stands for the working folder.
         "import sys; sys.path[:] = filter(None, sys.path); "
         f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
     )
@@ -15,6 +20,6 @@ def child_command(module: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    """Ours, with our search path, so that the child imports the very same libraries."""
-    path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-    return {**os.environ, "PYTHONPATH": path}
+    """Return our environment plus our import path, so that a child imports the same libraries."""
+    import_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+    return {**os.environ, "PYTHONPATH": import_path}
