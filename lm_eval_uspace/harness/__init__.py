@@ -1,4 +1,11 @@
-"""What lm-eval calls: registration, the models, the task, filters and aggregations."""
+"""The lm-eval side of the plugin: the models, tasks and hooks that lm-eval calls.
+
+`startup.py` registers them. `task.py` has the class of our tasks, and `model.py` and
+`local_model.py` have the models. The `builtin_*.py` modules record lm-eval's built-in tasks.
+
+Importing this package checks that the installed lm-eval still has the internal names that our
+tasks rely on, so that an incompatible version gives a clear error.
+"""
 
 from lm_eval_uspace.model.internals import OF_TASKS, require
 

@@ -21,7 +21,7 @@ from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.harness.request import HarnessAnswer, HarnessRequest, recording_models
 from lm_eval_uspace.harness.sharding import sharded
 from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.harness.terminal import AnsweredCell, close_with_summary, shorten_tracebacks
+from lm_eval_uspace.harness.terminal import AnsweredCell, close_with_summary
 from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.fill import fill
@@ -70,7 +70,6 @@ class UspaceLM(LM):
         self._wholes: dict[str, int] = {}
         self._answered: list[AnsweredCell] = []
         show_messages()
-        shorten_tracebacks()
         self.source = open_source(self.source_name, **args)
         self.run_dir = self.source.root = Path(str(run_dir)).expanduser()
         self._given = {**args, "run_dir": run_dir, **({"shard": shard} if shard else {})}
@@ -108,7 +107,8 @@ class UspaceLM(LM):
             for task, cell in zip(tasks, cells, strict=True):
                 grader = Grader([cell], store, task.grading)
                 responses |= {
-                    (task.name, i.id): HarnessAnswer.of(cell, i.id, grader) for i in task.items
+                    (task.name, i.id): HarnessAnswer.from_cell(cell, i.id, grader)
+                    for i in task.items
                 }
         return [responses[request.task_name, request.item.id] for request in requests]
 

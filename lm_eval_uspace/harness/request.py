@@ -1,6 +1,12 @@
-"""What our task asks of our model, and what it gets back."""
+"""The request that our tasks send to our models through lm-eval, and the answer that comes back.
+
+`UspaceTask` builds a `HarnessRequest` for each item. lm-eval hands those to the model's method
+`record_traces`, which returns a `HarnessAnswer` for each. The task then reads its verdicts and
+scores from the answers.
+"""
 
 from functools import cached_property
+from typing import NamedTuple
 from weakref import WeakSet
 
 from lm_eval.api.instance import Instance
@@ -14,58 +20,83 @@ from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
 
-# lm-eval calls the model's method of this name. With a request type of our own, --use_cache
-# (which ignores model and seed) never sees these requests, and no process pads them.
 REQUEST_TYPE = "record_traces"
+"""The type of our requests. lm-eval calls the model's method of this name.
+
+A type of our own keeps the requests away from two features of lm-eval. One is `--use_cache`, which
+ignores the model and the seed. The other pads each process's requests with duplicates.
+"""
 
 recording_models: "WeakSet[LM]" = WeakSet()
+"""Our models that exist in this process. If there is none, our tasks can fail early."""
 
 
 def refuse_foreign_model(*_args: object) -> None:
+    """Raise the error for one of our tasks that is run on a model that is not ours."""
     raise UspaceError(
         "The uspace tasks need per-token signals, which this model does not record. Use "
         "--model uspace-hf or uspace-vllm, with the same --model_args, or uspace-api for a server."
     )
 
 
+# Give every lm-eval model a `record_traces` method that explains the mistake. Ours override it.
 setattr(LM, REQUEST_TYPE, refuse_foreign_model)
 
 
 class HarnessRequest(Instance):
-    """lm-eval's request for one item's trace."""
+    """An lm-eval request for one item's trace. The task sets these attributes after creating it."""
 
     item: Item
     task: TaskItems
+    """The task that the item belongs to."""
     system: str | None
+    """The system instruction, if there is one."""
+
+
+class GradedAnswer(NamedTuple):
+    """An answer's verdict, and its scores by name."""
+
+    verdict: Verdict
+    scores: dict[str, float]
 
 
 class HarnessAnswer(str):
-    """The answer without its thinking, which is all that lm-eval logs, and the way to its trace."""
+    """The text of an answer without its thinking, with attributes that lead to its stored trace.
+
+    It is a string because lm-eval writes responses to its sample logs, where only the text belongs.
+    """
 
     cell: Cell
     item_id: str
     grader: Grader
     forced: bool | None
-    """None in a run without `think_budget`."""
+    """Whether the marker was forced. None in a run without `think_budget`."""
     question: str
-    """A hash of its question, which other items may share."""
+    """A hash of the item's question. Items that ask the same question share it."""
     absent: dict[str, str]
-    """Why it lacks a score, by the score's name."""
+    """For each score that this answer lacks, the reason."""
 
     @classmethod
-    def of(cls, cell: Cell, item_id: str, grader: Grader) -> "HarnessAnswer":
+    def from_cell(cls, cell: Cell, item_id: str, grader: Grader) -> "HarnessAnswer":
+        """Build the answer from an item's stored trace."""
         trace = cell.read(item_id)
-        response = cls(trace.answer)
-        response.forced = bool(trace.forced) if cell.run.settings.think_budget else None
-        response.cell, response.item_id, response.grader = cell, item_id, grader
-        response.absent, response.question = absent_scores(trace), trace.item.identity
-        return response
+        answer = cls(trace.answer)
+        answer.cell = cell
+        answer.item_id = item_id
+        answer.grader = grader
+        answer.forced = bool(trace.forced) if cell.run.settings.think_budget else None
+        answer.question = trace.item.identity
+        answer.absent = absent_scores(trace)
+        return answer
 
     @cached_property
-    def judged(self) -> tuple[Verdict, dict[str, float]]:
-        """Graded once, however many filters ask."""
+    def judged(self) -> GradedAnswer:
+        """The verdict and the scores. They are computed once, and the verdict is stored."""
         trace = self.cell.read(self.item_id)
-        return self.grader.verdict(self.cell, trace, keep=True), score(trace)
+        verdict = self.grader.verdict(self.cell, trace, keep=True)
+        return GradedAnswer(verdict, score(trace))
 
     def under(self, rule: str) -> Verdict:
-        return self.grader.under(rule, self.cell, self.cell.read(self.item_id), keep=True)
+        """Return and store the verdict of a named grading rule, whichever rule the task uses."""
+        trace = self.cell.read(self.item_id)
+        return self.grader.under(rule, self.cell, trace, keep=True)

@@ -19,7 +19,6 @@ from lm_eval_uspace.harness.request import (
     recording_models,
     refuse_foreign_model,
 )
-from lm_eval_uspace.harness.terminal import shorten_tracebacks
 from lm_eval_uspace.model.options import OUR_ARGS
 from lm_eval_uspace.scores.registry import SCORES, absence_sentences
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
@@ -35,7 +34,6 @@ class UspaceTask(ConfigurableTask):
 
     def __init__(self, config: Json) -> None:
         show_messages()
-        shorten_tracebacks()
         own = {key: value for key, value in config.items() if key != "class"}
         is_benchmark = config["dataset_kwargs"]["benchmark"] in PAPER_BENCHMARKS
         super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **own})

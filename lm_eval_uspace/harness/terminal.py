@@ -1,15 +1,15 @@
-"""How the `lm_eval` command ends. A program that only calls lm-eval is left alone."""
+"""The closing lines of an evaluation: a summary of the results, and the command for the report.
+
+Our model calls `close_with_summary` once lm-eval has its results. The summary is printed only
+under the `lm_eval` command. A program that calls lm-eval gets a short log message instead.
+"""
 
 import atexit
 import logging
 import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from types import TracebackType
 from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.from_runs import read_cell
@@ -18,76 +18,62 @@ from lm_eval_uspace.report.content.summary import summaries
 from lm_eval_uspace.report.write.text import terminal_grid
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import without_escapes
 
 logger = logging.getLogger(__name__)
 
 
 class AnsweredCell(NamedTuple):
-    """What one evaluation asked of a cell."""
+    """The part of a cell that one evaluation asked for. The cell may hold more answers."""
 
     cell: Cell
     ids: Sequence[str] | None
-    """None for all, where other processes have the rest."""
+    """The ids of the items. None means all, for when other processes answered some of them."""
     grading: str | None
+    """The grading rule that the user chose, or None for the default."""
 
 
 def close_with_summary(folders: Sequence[Path], answered: Sequence[AnsweredCell]) -> None:
-    """The main figures, the finding and the next command, after lm-eval's own table."""
+    """Arrange for the main results and the next command to be printed after lm-eval's table.
+
+    Args:
+        folders: The run folders that the evaluation used.
+        answered: The answers to summarise.
+    """
     if not folders:
         return
-    names = [*map(str, folders)]
-    text = f"Run folder: {', '.join(names)}\nFull report: uspace report {shlex.join(names)}"
-    if not _is_the_command():
-        logger.info("%s", text)
+    names = [str(folder) for folder in folders]
+    next_step = f"Run folder: {', '.join(names)}\nFull report: uspace report {shlex.join(names)}"
+    if not _is_lm_eval_command():
+        logger.info("%s", next_step)
         return
-    _quieten_git()
-    store = VerdictStore(one.cell.run for one in answered)
-    cells = [read_cell([cell], Grader([cell], store, rule), ids) for cell, ids, rule in answered]
-    text = without_escapes("\n\n".join([*map(terminal_grid, summaries(cells)), text]))
-
-    def say_last() -> None:
-        sys.stdout.flush()
-        print(text, file=sys.stderr)
-
-    # lm-eval prints its table after its last call to the model.
-    atexit.register(say_last)
+    text = "\n\n".join([*_summary_tables(answered), next_step])
+    # lm-eval prints its table after its last call to the model, so ours must wait for the exit.
+    atexit.register(_print_after_stdout, without_escapes(text))
 
 
-def _quieten_git() -> None:
-    """lm-eval asks git for the commit, and outside a repository git prints "fatal: ..."."""
-    from lm_eval import evaluator
-
-    def commit() -> str | None:
-        with suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "describe", "--always"]
-            return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True).strip()
-        return None
-
-    vars(evaluator)["get_git_commit_hash"] = commit
+def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
+    """Grade and score the answers as the report does, and return its summary tables as text."""
+    store = VerdictStore(part.cell.run for part in answered)
+    scored_cells = []
+    for part in answered:
+        grader = Grader([part.cell], store, part.grading)
+        scored_cells.append(read_cell([part.cell], grader, part.ids))
+    return [terminal_grid(table) for table in summaries(scored_cells)]
 
 
-@cache
-def shorten_tracebacks() -> None:
-    """A mistake in the command needs its message, not forty lines of lm-eval's stack."""
-    usual = sys.excepthook
-
-    def hook(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        if isinstance(error, UspaceError):
-            print(f"uspace: error: {error}", file=sys.stderr)
-        elif isinstance(error, KeyboardInterrupt):
-            print("\nuspace: stopped. The same command goes on from here.", file=sys.stderr)
-        else:
-            usual(kind, error, traceback)
-
-    if _is_the_command():
-        sys.excepthook = hook
+def _print_after_stdout(text: str) -> None:
+    """Print to stderr, after whatever still waits in the buffer of stdout."""
+    sys.stdout.flush()
+    print(text, file=sys.stderr)
 
 
-def _is_the_command() -> bool:
-    program = Path(getattr(sys.modules["__main__"], "__file__", None) or "python")
+def _is_lm_eval_command() -> bool:
+    """Return whether this process was started as `lm_eval`, `lm-eval` or `python -m lm_eval`."""
+    main_file = getattr(sys.modules["__main__"], "__file__", None)
+    if not main_file:  # An interactive session has no file.
+        return False
+    program = Path(main_file)
+    # Under `python -m lm_eval`, the file is lm_eval/__main__.py.
     name = program.parent.name if program.stem == "__main__" else program.stem
     return name in ("lm_eval", "lm-eval")

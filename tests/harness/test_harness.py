@@ -3,8 +3,10 @@
 import csv
 import json
 import math
+import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 import tiny
 from driving import assert_same_traces, command, evaluate, run_process, traces_by_id
 from plain import PAPER_SCORES
+from stub_server import Stub
 
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
@@ -59,7 +62,6 @@ def test_the_installed_command_reaches_every_status_and_the_report_agrees(thinke
     raw, controlled = (100 * table[f"{metric},ulens"] for metric in ("auroc", "auroc_lc"))
     assert re.search(rf"^U-Lens +{raw:.1f} +{controlled:.1f}$", ending, re.MULTILINE)
     assert "Does U-Lens beat length?" in ending and len(ending.splitlines()) < 22
-    assert "fatal:" not in done.stderr
     shares = [table[f"{status},answers"] for status in STATUSES]
     assert min(shares) > 0 and sum(shares) == pytest.approx(1)
     assert table["acc_all,answers"] == pytest.approx(table["acc,answers"] * shares[0])
@@ -75,6 +77,31 @@ def test_the_installed_command_reaches_every_status_and_the_report_agrees(thinke
         for metric in ("auroc", "auroc_lc"):
             assert float(reported[f"{metric},{name}"]) == pytest.approx(table[f"{metric},{name}"])
             assert 0 < table[f"{metric}_stderr,{name}"] < 0.2
+
+
+def test_the_installed_command_ends_with_an_errors_message_and_prints_no_secret(tmp_path):
+    with Stub(lambda _: (401, {"error": "bad sk-from-environment or sk-from-body"})) as stub:
+        args = {"base_url": stub.url, "model": "m", "extra_body": {"api_key": "sk-from-body"}}
+        program = Path(sys.executable).with_name("lm_eval")
+        words = [
+            "--model",
+            "uspace-api",
+            "--model_args",
+            json.dumps(args),
+            "--tasks",
+            "uspace_demo",
+        ]
+        done = subprocess.run(
+            [program, *words],
+            cwd=tmp_path,
+            env=os.environ | {"OPENAI_API_KEY": "sk-from-environment"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+    assert done.returncode == 1
+    assert done.stdout.rstrip().endswith("Check OPENAI_API_KEY.")
+    assert "sk-from" not in done.stdout
 
 
 @pytest.mark.parametrize("thinking", [True, False])
