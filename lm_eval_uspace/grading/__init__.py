@@ -1,1 +1,1 @@
-"""Whether an answer is right: string rules, judges, a task's metrics and a person's labels."""
+"""Deciding whether an answer is right, by a string rule, a judge, a task's metric or a label."""

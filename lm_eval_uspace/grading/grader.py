@@ -1,6 +1,11 @@
-"""The one lookup of an answer's verdict: a label, a judge's, a string rule's or a stock task's."""
+"""Look up the verdict of a stored answer, from a label, a judge, a string rule or a task's metric.
 
-from collections.abc import Iterable, Sequence
+lm-eval's table, the report and the gate all get their verdicts from `Grader`, so that they agree.
+A label comes first. Without one, a single rule decides: the one that `--grading` names, or else the
+one that the cell recorded when it ran. Verdicts are kept in a `VerdictStore` and reused.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from lm_eval_uspace.data.item import Item
@@ -17,100 +22,168 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, library_version
 
 FIRST_METRIC = "task"
-"""In place of a rule's name: a stock task's first metric that is 0 or 1 on every item."""
+"""The rule name that stands for a built-in task's first metric that is 0 or 1 on every item."""
 HOW_TO_LABEL = (
     "To supply labels, fill the column `correct` of the report's answers.csv with 1 and 0, and run "
     "`uspace grade FOLDER --labels answers.csv`."
 )
-_STORED = ("prediction", "correct", "reason", "by")
 NO_VERDICT = f"none of its metrics is 0 or 1 on every item. {HOW_TO_LABEL}"
+"""The end of the message for a built-in task whose answers cannot be graded."""
+_STORED_FIELDS = ("prediction", "correct", "reason", "by")
+"""The fields of a `Verdict` that are stored."""
+_ANY_CURRENT_JUDGE = ""
+"""The `judge` argument of `Grader.known` that accepts any judge's up-to-date verdict."""
 
 
 def split_grading(asked: str | None) -> tuple[str | None, bool]:
-    """From `--grading`: the rule that it names, if any, and whether labels count.
+    """Split the value of `--grading` into the rule that it names, and whether labels count.
 
-    They count unless a rule is named, and also after one, as in `judge+labels`.
+    Examples:
+        None or "labels" gives (None, True), "judge" gives ("judge", False), and "judge+labels"
+        gives ("judge", True).
     """
     if asked in (None, LABELS):
         return None, True
     rule = str(asked).removesuffix(f"+{LABELS}")
-    return rule, rule != asked
+    labels_count = rule != asked
+    return rule, labels_count
 
 
 def check_grading(asked: str | None, known: Iterable[str] = RULES) -> None:
-    """`known` are the rules and the tasks' metrics that apply to anything here."""
-    rule, names = split_grading(asked)[0], dict.fromkeys(known)
-    if rule and rule not in names:
-        choices = ", ".join(f'"{name}"' for name in (*names, LABELS))
+    """Raise an error if `--grading` names a rule that is not known.
+
+    Args:
+        asked: The value of `--grading`.
+        known: The rules and the built-in tasks' metrics that apply to any of the answers at hand.
+    """
+    rule, _ = split_grading(asked)
+    known_names = list(dict.fromkeys(known))  # Without repeats, in order.
+    if rule and rule not in known_names:
+        choices = ", ".join(f'"{name}"' for name in (*known_names, LABELS))
         raise UspaceError(f"There is no grading rule {rule!r} here: choose from {choices}.")
 
 
 def check_stored(
     asked: str | None, cells: Sequence[Cell], store: VerdictStore, others: Iterable[str] = ()
 ) -> None:
-    """`--grading` must apply to something that is stored. `others` are metrics in no cell."""
-    named = split_grading(asked)[0] or asked
-    if named in (JUDGE, LABELS) and named not in store.rules:
-        option = "--rule judge" if named == JUDGE else "--labels FILE"
+    """Raise an error if `--grading` applies to none of the stored answers.
+
+    Args:
+        asked: The value of `--grading`.
+        cells: The stored cells.
+        store: Their stored verdicts. Asking for the judge or for labels needs some of that kind.
+        others: Further metrics that may be named, which belong to no cell.
+    """
+    rule, _ = split_grading(asked)
+    requested = rule or asked  # A bare "labels" names no rule, but needs stored labels.
+    if requested in (JUDGE, LABELS) and requested not in store.rules:
+        option = "--rule judge" if requested == JUDGE else "--labels FILE"
         raise UspaceError(
-            f"No verdict of {named} is stored. First run `uspace grade FOLDER {option}`."
+            f"No verdict of {requested} is stored. First run `uspace grade FOLDER {option}`."
         )
     if asked:
-        names = [name for cell in cells for name in Grader([cell], store).rules]
-        check_grading(asked, [*names, *others, JUDGE])
+        cell_rules = []
+        for cell in cells:
+            cell_rules.extend(Grader([cell], store).rules)
+        check_grading(asked, [*cell_rules, *others, JUDGE])
 
 
 def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
-    """A command's cell. It keeps the rule that it recorded, unless the task names one for it."""
-    is_builtin, rule = task.item_set.is_builtin, split_grading(task.grading)[0]
-    usual = FIRST_METRIC if is_builtin else DEFAULT_RULE
-    cell = run.cell(task.name, seed, task.item_set, usual, task.chosen_by)
-    if rule and (rule == JUDGE or (rule in RULES) != is_builtin):
-        return replace(cell, grading=rule)
-    return replace(cell, grading=stored.grading) if (stored := cell.stored()) else cell
+    """Return the cell for a task and a seed, with the rule that the running command grades by.
+
+    That is the rule named in `--metadata`, if it applies to this task. Otherwise it is the rule
+    that the cell recorded in an earlier command, or else the default.
+    """
+    is_builtin = task.item_set.is_builtin
+    default_rule = FIRST_METRIC if is_builtin else DEFAULT_RULE
+    cell = run.cell(task.name, seed, task.item_set, default_rule, task.chosen_by)
+
+    named_rule, _ = split_grading(task.grading)
+    if named_rule and _applies(named_rule, is_builtin=is_builtin):
+        return replace(cell, grading=named_rule)
+    stored_cell = cell.stored()
+    if stored_cell:
+        return replace(cell, grading=stored_cell.grading)
+    return cell
+
+
+def _applies(rule: str, *, is_builtin: bool) -> bool:
+    """Return whether a rule can grade a built-in task, or else whether it can grade one of ours."""
+    if rule == JUDGE:
+        return True
+    if is_builtin:
+        return rule not in RULES  # Any other name is taken for one of the task's metrics.
+    return rule in RULES
 
 
 class Grader:
     """Gives the verdicts on the answers to one task under one seed.
 
     Args:
-        cells: The cell, or the cells of its parts.
+        cells: The cell, or one cell for each part of a run that was made in parts.
         store: Where labels and the rules' verdicts are looked up.
-        asked: `--grading`. Where it names no rule that applies, the recorded one does.
+        asked: The value of `--grading`. If it names no rule that applies, the cell's recorded
+            rule is used.
+
+    Attributes:
+        rules: The rules that apply here and need no model. For a built-in task, its metrics.
+        metric: The metric that grades a built-in task, or None for our tasks. Under the `judge`
+            rule, the judge reads only the answers that this metric rejects.
+        rule: The rule that grades an answer that has no label.
+        labels_count: Whether a label overrules that rule.
     """
 
     def __init__(
         self, cells: Sequence[Cell], store: VerdictStore, asked: str | None = None
     ) -> None:
         self.store = store
-        named, self.labels_count = split_grading(asked)
-        recorded = cells[0].grading
-        self.metric: str | None = None
-        """For a stock task, its own metric. The judge reads only the answers that it rejects."""
-        self.rules = [name for name in RULES if name != JUDGE]
-        """Those that apply here and need no model."""
+        named_rule, self.labels_count = split_grading(asked)
+        recorded_rule = cells[0].grading
+
+        self.metric: str | None
         if cells[0].items.is_builtin:
-            records = (one for cell in cells for one in cell.records(TASK_VERDICTS).values())
-            self.rules = usable_names(one["verdicts"] for one in records)
-            self.metric = choose_name(self.rules, named, recorded) or FIRST_METRIC
-        wishes = [name for name in (named, recorded) if name in (*self.rules, JUDGE)]
-        self.rule = next(iter(wishes), None) or self.metric or DEFAULT_RULE
-        """What judges an answer that has no label."""
+            self.rules = usable_names(_stored_task_verdicts(cells))
+            self.metric = choose_name(self.rules, named_rule, recorded_rule) or FIRST_METRIC
+        else:
+            self.rules = [name for name in RULES if name != JUDGE]
+            self.metric = None
+
+        applicable_rules = [*self.rules, JUDGE]
+        if named_rule and named_rule in applicable_rules:
+            self.rule = named_rule
+        elif recorded_rule in applicable_rules:
+            self.rule = recorded_rule
+        else:
+            self.rule = self.metric or DEFAULT_RULE
 
     def verdict(self, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
-        """The verdict that counts. `keep` is as for `under`."""
-        label = self.label(cell, trace) if self.labels_count else None
-        return label or self.under(self.rule, cell, trace, keep=keep)
+        """Return the verdict that counts: the answer's label, or else the verdict of `self.rule`.
+
+        `keep` is as for `under`.
+        """
+        if self.labels_count:
+            label = self.label(cell, trace)
+            if label:
+                return label
+        return self.under(self.rule, cell, trace, keep=keep)
 
     def label(self, cell: Cell, trace: Trace) -> Verdict | None:
-        """A person's verdict, if the answer has one."""
-        record = None if trace.fault else self.store.find(LABELS, cell, trace)
+        """Return a person's verdict on the answer, or None if it has no label."""
+        if trace.fault:
+            return None
+        record = self.store.find(LABELS, cell, trace)
         return _stored_verdict(record) if record else None
 
     def under(self, rule: str, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
-        """One rule's verdict. With `keep` a new one is stored, and only then is the judge asked."""
-        if known := self.known(rule, cell, trace, "" if keep else None):
-            return known
+        """Return the verdict of one rule, whether or not the answer has a label.
+
+        Args:
+            keep: Whether to store a verdict that had to be computed. The judge's model is asked
+                only if this is True.
+        """
+        known_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE if keep else None)
+        if known_verdict:
+            return known_verdict
         if keep:
             return self.grade(rule, cell, [trace])[0]
         if rule == JUDGE and trace.item.kind == "short":
@@ -120,31 +193,46 @@ class Grader:
     def known(
         self, rule: str, cell: Cell, trace: Trace, judge: str | None = None
     ) -> Verdict | None:
-        """The verdict, if it takes no grading.
+        """Return the verdict of one rule if it needs no grading, or None if it does.
+
+        No grading is needed if the trace has a fault (such as being truncated), if a built-in
+        task's metric decides, if there is no gold, or if a usable verdict is stored.
 
         Args:
-            judge: The judge whose verdict is wanted, or "" for any that is up to date. With None
-                an outdated one counts too, since a report cannot ask for another.
+            judge: Which stored verdicts of the `judge` rule are usable. A model's name accepts
+                that model's up-to-date verdicts, and "" those of any model. None accepts outdated
+                ones too, since a report cannot ask a judge again.
         """
         if trace.fault:
             return Verdict.none(trace.fault)
         if self.metric:
-            name = self.metric if rule == JUDGE else rule
-            correct = cell.task_verdicts(trace.item_id, trace.answer).get(name)
-            if rule != JUDGE or correct or not self._gold(trace).answers:
-                return Verdict.of_task(correct, name)
+            metric = self.metric if rule == JUDGE else rule
+            correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
+            needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
+            if not needs_judge:
+                return Verdict.of_task(correct, metric)
         if not trace.item.golds:
             return Verdict.none(UNGRADED, "there is no gold")
-        if not (record := self.store.find(rule, cell, trace)):
+
+        record = self.store.find(rule, cell, trace)
+        if not record:
             return None
-        is_current = record.get("version") == _version(rule) or (rule == JUDGE and judge is None)
-        is_other_judge = judge and record.get("by") not in ("", judge)
-        return _stored_verdict(record) if is_current and not is_other_judge else None
+        is_outdated = record.get("version") != _rule_version(rule)
+        accepts_outdated = rule == JUDGE and judge is None
+        if is_outdated and not accepts_outdated:
+            return None
+        # `by` is empty for an answer that needed no model, so any judge would give that verdict.
+        if judge and record.get("by") not in ("", judge):
+            return None
+        return _stored_verdict(record)
 
     def grade(
         self, rule: str, cell: Cell, traces: Sequence[Trace], judge: str | None = None
     ) -> list[Verdict]:
-        """Grade finished answers that have a gold, and store the verdicts."""
+        """Grade finished answers that have a gold, store the verdicts and return them.
+
+        `judge` is the value of `--judge`, which chooses the model of the `judge` rule.
+        """
         answers = [(trace.answer, self._gold(trace)) for trace in traces]
         if rule == JUDGE:
             verdicts = [
@@ -152,46 +240,76 @@ class Grader:
                 for trace, verdict in zip(traces, judge_all(answers, judge), strict=True)
             ]
         else:
-            verdicts = [apply_rule(rule, *answer) for answer in answers]
+            verdicts = [apply_rule(rule, text, gold) for text, gold in answers]
         for trace, verdict in zip(traces, verdicts, strict=True):
-            if not verdict.problem:  # Otherwise it is tried again, and may finish elsewhere.
+            # Grading that failed or timed out is not stored, since another try may finish.
+            if not verdict.problem:
                 self.save(rule, cell, trace, verdict)
         return verdicts
 
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
-        """A rule's verdict, or under `LABELS` a person's."""
-        record = {name: getattr(verdict, name) for name in _STORED}
-        version = {} if rule == LABELS else {"version": _version(rule)}
-        self.store.save(rule, cell, trace, record | version)
+        """Store a rule's verdict, or a person's label if `rule` is `LABELS`."""
+        record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
+        if rule != LABELS:
+            record["version"] = _rule_version(rule)
+        self.store.save(rule, cell, trace, record)
 
     def _gold(self, trace: Trace) -> Gold:
-        return Gold.of_builtin_task(trace.item) if self.metric else Gold.of(trace.item)
+        return Gold.from_builtin_task(trace.item) if self.metric else Gold.of(trace.item)
 
 
 def judge_name(item: Item, judge: str | None) -> str:
-    """The model that the judge rule uses for this item. Only short answers go to one."""
+    """Return the name of the model that the `judge` rule uses for an item, or "" for no model.
+
+    Only short answers go to a model.
+    """
     return open_judge(judge).name if item.kind == "short" else ""
 
 
 def usable_names(answers: Iterable[TaskVerdicts]) -> list[str]:
-    """A task's metrics that are 0 or 1 on every answer that has them, in the task's own order."""
-    usable: dict[str, bool] = {}
-    for name, verdict in (pair for verdicts in answers for pair in verdicts.items()):
-        usable[name] = usable.get(name, True) and verdict is not None
-    return [name for name, is_usable in usable.items() if is_usable]
+    """Return the names of a built-in task's metrics that can grade, in the task's own order.
+
+    A metric can grade if it is 0 or 1 on every answer that has it.
+
+    Args:
+        answers: For each answer, its verdicts by metric. None stands for a value other than 0 or 1.
+    """
+    is_usable: dict[str, bool] = {}
+    for verdicts in answers:
+        for name, verdict in verdicts.items():
+            is_usable[name] = is_usable.get(name, True) and verdict is not None
+    return [name for name in is_usable if is_usable[name]]
 
 
-def choose_name(usable: Sequence[str], *wishes: str | None) -> str | None:
-    """The first of `wishes` that is usable, or else the first that is."""
-    return next((name for name in (*wishes, *usable) if name in usable), None)
+def choose_name(usable: Sequence[str], *preferred: str | None) -> str | None:
+    """Return the first preferred metric that is usable, else the first usable one, else None."""
+    for name in preferred:
+        if name in usable:
+            return name
+    return usable[0] if usable else None
+
+
+def _stored_task_verdicts(cells: Sequence[Cell]) -> Iterator[TaskVerdicts]:
+    """Yield, for each answer in the cells, the verdicts of the built-in task's metrics."""
+    for cell in cells:
+        for record in cell.records(TASK_VERDICTS).values():
+            yield record["verdicts"]
 
 
 def _stored_verdict(record: Json) -> Verdict:
+    """Turn a record of the `VerdictStore` back into a verdict."""
     reason = record.get("reason", "")
+    # A record has a `folder` if it was found in another run's folder.
     if record.get("folder") and record.get("by"):
         reason += f", as stored in {record['folder']}"
-    return Verdict(record.get("prediction"), record["correct"], None, reason, record.get("by", ""))
+    return Verdict(
+        prediction=record.get("prediction"),
+        correct=record["correct"],
+        reason=reason,
+        by=record.get("by", ""),
+    )
 
 
-def _version(rule: str) -> str:
+def _rule_version(rule: str) -> str:
+    """Return the version that is stored with a rule's verdicts, to tell when they are outdated."""
     return f"{RULES[rule].version}, math-verify {library_version('math-verify')}"

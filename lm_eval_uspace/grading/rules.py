@@ -1,4 +1,9 @@
-"""Is an answer right? The one table of rules, and `grade`."""
+"""The table of grading rules, and the functions that apply a rule to one answer.
+
+`grade` is the public function, and checks its arguments. The rest of the package calls
+`apply_rule`. `same_prediction` and `cluster_predictions` compare answers with one another, for the
+scores that look at several samples.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,13 +16,15 @@ from lm_eval_uspace.matching.math_process import in_worker
 from lm_eval_uspace.utils.errors import UspaceError
 
 JUDGE = "judge"
-PAPER_RULE, DEFAULT_RULE = "paper", "careful"
+PAPER_RULE = "paper"
+DEFAULT_RULE = "careful"
 GRADED_AS: dict[str, Kind] = {
     "mmlu_pro": "choice",
     "omni_math": "math",
     "supergpqa": "choice",
     "triviaqa": "short",
 }
+"""The kind of question that each of the paper's benchmarks has."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +32,11 @@ class GradingRule:
     """One way to tell from an answer and its gold whether it is right."""
 
     grade: Callable[[str, Gold], Verdict]
+    """The function that takes an answer and its gold, and returns the verdict."""
     version: int
-    """Raise it with any change to a verdict, or stored verdicts would still be used."""
+    """A number to raise whenever any verdict changes, so that stored verdicts are made again."""
     meaning: str = "A rule of your own."
-    """For the report."""
+    """The description of the rule that the report shows."""
 
 
 RULES = {
@@ -50,7 +58,7 @@ RULES = {
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",
     ),
 }
-"""Every report applies each of them, but for the judge, which needs a model."""
+"""The grading rules by name. Every report applies all except the judge, which needs a model."""
 
 
 def grade(
@@ -71,8 +79,8 @@ def grade(
         text: The answer, without its thinking.
         gold: The right answer. For multiple choice, its letter.
         aliases: Other answers that count as right.
-        n_options: For multiple choice, as only the item's own letters count.
-        rule: `careful`, `judge`, or `paper` for figures to set beside the paper's.
+        n_options: For multiple choice, the number of options. Later letters are ignored.
+        rule: `careful`, `judge`, or `paper` for numbers to compare with the paper's.
         question: Lets `careful` tell an echo from an answer, and the judge understand both.
         judge: For the `judge` rule, another model than the default.
 
@@ -89,20 +97,31 @@ def grade(
             raise UspaceError(f"The answer, golds and question must be text, but one is {value!r}.")
     if judge and rule != JUDGE:
         raise UspaceError('judge= is for rule="judge". Drop it, or choose that rule.')
-    expected = Gold(GRADED_AS[benchmark], list(filter(None, golds)), n_options, question or "")
+    expected = Gold(
+        kind=GRADED_AS[benchmark],
+        answers=[value for value in golds if value],
+        n_options=n_options,
+        question=question or "",
+    )
     return apply_rule(rule, text, expected, judge)
 
 
 def apply_rule(rule: str, text: str, gold: Gold, judge: str | None = None) -> Verdict:
+    """Grade an answer under the named rule, or with the model that `judge` names, if any."""
     if rule not in RULES:
         raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")
     if not gold.answers:
         raise UspaceError("There is nothing to grade against. Give a gold or at least one alias.")
-    return judge_one(text, gold, judge) if judge else RULES[rule].grade(text, gold)
+    if judge:
+        return judge_one(text, gold, judge)
+    return RULES[rule].grade(text, gold)
 
 
 def same_prediction(kind: Kind, a: str, b: str) -> bool:
-    """Whether two values of `Verdict.prediction` are equal. One too costly to compare is not."""
+    """Return whether two values of `Verdict.prediction` are the same letter or equal as maths.
+
+    Two expressions that are too costly to compare count as different.
+    """
     if kind not in ("choice", "math"):
         raise UspaceError(f"Only letters and maths can be compared as predictions, not {kind!r}.")
     if a == b or kind == "choice":
@@ -111,12 +130,20 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
 
 
 def cluster_predictions(kind: Kind, predictions: Sequence[str]) -> list[int]:
-    """For each, a number that equal predictions share."""
-    firsts: list[str] = []
-    found: dict[str, int] = {}
-    for prediction in dict.fromkeys(predictions):
-        same = (i for i, first in enumerate(firsts) if same_prediction(kind, first, prediction))
-        found[prediction] = next(same, len(firsts))
-        if found[prediction] == len(firsts):
-            firsts.append(prediction)
-    return [found[prediction] for prediction in predictions]
+    """Return a cluster number for each prediction, which equal predictions share.
+
+    A prediction joins the first cluster whose first member it equals. Clusters are numbered from 0.
+    """
+    first_members: list[str] = []
+    cluster_of: dict[str, int] = {}
+    for prediction in predictions:
+        if prediction in cluster_of:
+            continue
+        for cluster, first_member in enumerate(first_members):
+            if same_prediction(kind, first_member, prediction):
+                cluster_of[prediction] = cluster
+                break
+        else:  # No cluster fits, so the prediction starts a new one.
+            cluster_of[prediction] = len(first_members)
+            first_members.append(prediction)
+    return [cluster_of[prediction] for prediction in predictions]

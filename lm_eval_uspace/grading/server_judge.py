@@ -1,4 +1,4 @@
-"""A chat model behind a server as the judge: `--judge base_url=URL,model=NAME`."""
+"""A judge that is a chat model behind an OpenAI-style server: `--judge base_url=URL,model=NAME`."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,39 +10,54 @@ from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.utils.errors import refuse_unknown
 
-# Enough for a model that thinks first. One that does not stops after a few.
-BUDGET = 1024
+DEFAULT_BUDGET = 1024
+"""The most tokens for one verdict. That is enough for a model that thinks before it answers."""
 
 
 class ServerJudge:
+    """A `Judge` that asks a chat server for a yes or a no on each answer."""
+
     def __init__(self, server: ChatClient, budget: int) -> None:
-        self.server, self.budget, self.name = server, budget, f"{server.model} on a server"
+        self.server = server
+        self.budget = budget
+        self.name = f"{server.model} on a server"
         self.traits = ServerProbe(server, {}).find_fields()
+        """Which request fields this server takes, as found by trial requests."""
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        replies = dict(self.server.each(range(len(doubts)), lambda n: self._reply(doubts[n])))
-        failed = None, f"the judge failed: {self.server.last_failure}"
-        return [yes_or_no(replies[n]) if n in replies else failed for n in range(len(doubts))]
+        """Return `(correct, reason)` for each query. `correct` is None if its request failed."""
+        indices = range(len(doubts))
+        # `each` sends the requests in parallel, and yields (index, text) for those that succeed.
+        text_by_index = dict(self.server.each(indices, lambda index: self._ask(doubts[index])))
+        decisions = []
+        for index in indices:
+            if index in text_by_index:
+                decisions.append(yes_or_no(text_by_index[index]))
+            else:
+                decisions.append((None, f"the judge failed: {self.server.last_failure}"))
+        return decisions
 
-    def _reply(self, doubt: JudgeQuery) -> str:
-        messages = [{"role": "user", "content": as_question(doubt)}]
-        traits = self.traits
-        fields = {traits.budget_field: self.budget, **(traits.neutral or {}), "temperature": 0}
-        body = self.server.body(
-            messages, {k: v for k, v in fields.items() if k not in traits.refused}
-        )
-        completion = self.server.complete(body)
-        # Unfinished text may be thinking, which can well begin with "No" or "Yes".
-        return (
-            CompletionReader().split(completion)[2]
-            if completion.finish == "stop"
-            else "(unfinished)"
-        )
+    def _ask(self, query: JudgeQuery) -> str:
+        """Send one query, and return the model's answer without its thinking."""
+        messages = [{"role": "user", "content": as_question(query)}]
+        # The neutral fields switch off any sampling settings that the server applies by default.
+        neutral_fields = self.traits.neutral or {}
+        fields = {self.traits.budget_field: self.budget, **neutral_fields, "temperature": 0}
+        accepted_fields = {
+            name: value for name, value in fields.items() if name not in self.traits.refused
+        }
+        completion = self.server.complete(self.server.body(messages, accepted_fields))
+        if completion.finish != "stop":
+            # Unfinished text may be thinking, which can well begin with "No" or "Yes".
+            return "(unfinished)"
+        _, _, answer = CompletionReader().split(completion)
+        return answer
 
 
 @cache
-def open_judge(text: str) -> ServerJudge:
-    args = parse_args(text)
-    budget = args.pop("max_gen_toks", BUDGET)
+def open_judge(judge_option: str) -> ServerJudge:
+    """Return the judge for a `--judge` value such as "base_url=URL,model=NAME"."""
+    args = parse_args(judge_option)
+    budget = args.pop("max_gen_toks", DEFAULT_BUDGET)
     refuse_unknown(args, SERVER_ARGS, "--judge")
     return ServerJudge(ChatClient(**args), budget)

@@ -1,4 +1,9 @@
-"""The two rules that need no model: `paper` gives comparable numbers, `careful` misreads less."""
+"""The two grading rules that need no model.
+
+`paper` is the rule of the U-Space paper, so its numbers can be compared with the paper's.
+`careful` is the default, and misreads fewer answers. Each rule chooses a matcher from `matching/`
+by the kind of question, and turns what the matcher finds into a `Verdict`.
+"""
 
 from collections.abc import Callable
 
@@ -8,58 +13,84 @@ from lm_eval_uspace.matching.math_process import in_worker
 from lm_eval_uspace.utils.errors import UspaceError
 
 ECHO = "only repeats an alias from the question"
+"""The reason given for a short answer that contains a gold only because the question does."""
 
 
 def paper(text: str, gold: Gold) -> Verdict:
+    """Grade an answer as the paper's authors do."""
     if gold.kind == "choice":
-        return _grade_choice(text, gold.answers[0], gold.n_options, letters.paper_letter)
+        return _grade_choice(text, gold, read_letter=letters.paper_letter)
     if gold.kind == "math":
-        return _grade_math(text, gold.answers, "paper")
-    return _found(text, phrases.paper_match(text, gold.answers))
+        return _grade_math(text, gold.answers, rule="paper")
+    return _short_answer_verdict(text, phrases.paper_match(text, gold.answers))
 
 
 def careful(text: str, gold: Gold) -> Verdict:
+    """Grade an answer by whole words and equivalent spellings, and reject echoed questions."""
     if gold.kind == "choice":
-        return _grade_choice(text, gold.answers[0], gold.n_options, letters.careful_letter)
+        return _grade_choice(text, gold, read_letter=letters.careful_letter)
     if gold.kind == "math":
-        return _grade_math(text, gold.answers, "careful")
+        return _grade_math(text, gold.answers, rule="careful")
     if not phrases.has_words(text):
-        return Verdict(None, None, reason="has no word")
-    match = phrases.careful_match(text, gold.answers)
-    if match and not (match := phrases.careful_match(text, gold.answers, gold.question)):
-        return Verdict(text.strip(), False, reason=ECHO)
-    return _found(text, match)
+        return Verdict(prediction=None, correct=None, reason="has no word")
+
+    matched_gold = phrases.careful_match(text, gold.answers)
+    if matched_gold:
+        # Given the question too, the matcher ignores a gold that the answer only copies from it.
+        matched_gold = phrases.careful_match(text, gold.answers, gold.question)
+        if not matched_gold:
+            return Verdict(prediction=text.strip(), correct=False, reason=ECHO)
+    return _short_answer_verdict(text, matched_gold)
 
 
-def _found(text: str, match: str | None) -> Verdict:
-    reason = "contains no gold" if match is None else f'contains "{match:.80}"'
-    return Verdict(text.strip(), match is not None, reason=reason)
+def _short_answer_verdict(text: str, matched_gold: str | None) -> Verdict:
+    """Return the verdict of a short answer that contains `matched_gold`, or no gold if None."""
+    if matched_gold is None:
+        return Verdict(prediction=text.strip(), correct=False, reason="contains no gold")
+    return Verdict(prediction=text.strip(), correct=True, reason=f'contains "{matched_gold:.80}"')
 
 
-def _grade_choice(
-    text: str, gold: str, n_options: int | None, read: Callable[[str, str], str | None]
-) -> Verdict:
-    if n_options is None or n_options not in range(1, len(letters.LETTERS) + 1):
+def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str | None]) -> Verdict:
+    """Grade a multiple-choice answer.
+
+    `read_letter` takes the answer and the item's letters, such as "ABCD", and returns the letter
+    that the answer chooses.
+    """
+    gold_letter = gold.answers[0]
+    most_options = len(letters.LETTERS)
+    if gold.n_options is None or gold.n_options not in range(1, most_options + 1):
         raise UspaceError(
-            f"Multiple choice needs n_options, from 1 to {len(letters.LETTERS)}, not {n_options!r}."
+            f"Multiple choice needs n_options, from 1 to {most_options}, not {gold.n_options!r}."
         )
-    own = letters.LETTERS[: int(n_options)]
-    if gold not in list(own):
-        raise UspaceError(f"The gold {gold!r} must be one of the letters A to {own[-1]}.")
-    if (letter := read(text, own)) is None:
-        return Verdict(None, None, reason="chooses no one option")
-    return Verdict(letter, letter == gold, reason=f"chooses {letter}")
+    item_letters = letters.LETTERS[: int(gold.n_options)]
+    if gold_letter not in list(item_letters):  # As a string, "ABCD" would also contain "AB".
+        raise UspaceError(
+            f"The gold {gold_letter!r} must be one of the letters A to {item_letters[-1]}."
+        )
+
+    letter = read_letter(text, item_letters)
+    if letter is None:
+        return Verdict(prediction=None, correct=None, reason="chooses no one option")
+    return Verdict(prediction=letter, correct=letter == gold_letter, reason=f"chooses {letter}")
 
 
 def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
+    """Grade a maths answer in the worker process, which limits SymPy's time and memory."""
     reading = in_worker("read", text=text, rule=rule)
-    if reading.value is None:
-        return Verdict(None, None, reading.problem, "has no final expression")
-    problem = None
+    prediction = reading.value
+    if prediction is None:
+        return Verdict(
+            prediction=None, correct=None, problem=reading.problem, reason="has no final expression"
+        )
+
+    first_problem = None
     for gold in golds:
-        reply = in_worker("judge", text=text, gold=gold, rule=rule)
-        if reply.value:
-            return Verdict(reading.value, True, reason=f"{reading.value:.80} equals the gold")
-        problem = problem or reply.problem
-    relation = "could not be compared with" if problem else "differs from"
-    return Verdict(reading.value, False, problem, f"{reading.value:.80} {relation} the gold")
+        comparison = in_worker("judge", text=text, gold=gold, rule=rule)
+        if comparison.value:
+            return Verdict(prediction, correct=True, reason=f"{prediction:.80} equals the gold")
+        if first_problem is None:
+            first_problem = comparison.problem
+
+    relation = "could not be compared with" if first_problem else "differs from"
+    reason = f"{prediction:.80} {relation} the gold"
+    return Verdict(prediction, correct=False, problem=first_problem, reason=reason)

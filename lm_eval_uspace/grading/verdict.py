@@ -1,4 +1,4 @@
-"""What a rule is given, and what it gives."""
+"""The input and the output of every grading rule: `Gold` and `Verdict`."""
 
 import ast
 from dataclasses import dataclass, field
@@ -11,62 +11,78 @@ UNGRADED = "ungraded"
 
 @dataclass(frozen=True)
 class Gold:
-    """What an answer is held against."""
+    """The reference answers of one item, with what else a rule needs to grade an answer."""
 
     kind: Kind
     answers: list[str]
-    """Any of them is right. For multiple choice, the option's letter."""
+    """The reference answers, any of which is right. For multiple choice, the option's letter."""
     n_options: int | None
+    """The number of options. Only multiple choice uses it."""
     question: str = ""
     match_suffices: bool = True
-    """Whether the judge may accept an answer unread because it contains the gold.
+    """Whether the `judge` rule may accept an answer that contains a gold without asking its model.
 
-    A stock task's answer can be a long derivation, in which a number or letter stands by chance.
+    This is False for a built-in task. Its answers can be long derivations, in which the gold's
+    number or letter may appear by chance.
     """
 
     @classmethod
     def of(cls, item: Item) -> "Gold":
-        return cls(item.kind, item.golds, len(item.options), item.question)
+        """Return the gold of an item of one of our tasks."""
+        return cls(item.kind, item.golds, n_options=len(item.options), question=item.question)
 
     @classmethod
-    def of_builtin_task(cls, item: Item) -> "Gold":
-        """From a stock task's target, which may be a list of golds or end a worked solution."""
+    def from_builtin_task(cls, item: Item) -> "Gold":
+        """Return the gold of an item of a built-in task, whose `item.gold` is lm-eval's target."""
+        answers = [gold.strip() for gold in _golds_in_target(item.gold) if gold.strip()]
+        return cls("short", answers, n_options=None, question=item.question, match_suffices=False)
+
+
+def _golds_in_target(target: str) -> list[str]:
+    """Return the reference answers in a built-in task's target.
+
+    A target is a list written as Python, such as "['Paris', 'City of Light']", a worked solution
+    that ends in "#### 42" as in GSM8K, or just the answer.
+    """
+    if target.startswith(("['", '["')):
         try:
-            listed = ast.literal_eval(item.gold) if item.gold.startswith(("['", '["')) else None
+            return [str(gold) for gold in ast.literal_eval(target)]
         except (ValueError, SyntaxError):
-            listed = None
-        golds = map(str, listed or [item.gold.rpartition("#### ")[2]])
-        answers = [gold.strip() for gold in golds if gold.strip()]
-        return cls("short", answers, None, item.question, match_suffices=False)
+            pass  # The target only looks like a list.
+    return [target.rpartition("#### ")[2]]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a rule, a judge, a stock task's metric or a person made of one answer."""
+    """The result of grading one answer, by a rule, a judge, a task's metric or a person."""
 
     prediction: str | None
     """The letter, the expression in LaTeX or the short answer. None if nothing was extracted."""
     correct: bool | None
-    """None if nothing was extracted, or if the judge failed."""
+    """Whether the answer is right. None if nothing was extracted, or if the judge failed."""
     problem: str | None = None
-    """`timeout`, `memory` or `error` where the maths grader could not finish, or `judge`."""
+    """Why grading did not finish: `timeout`, `memory` or `error` for maths, or `judge`."""
     reason: str = field(default="", compare=False)
-    """A few words on why, for a person to read."""
+    """A few words that explain the verdict to a person."""
     by: str = field(default="", repr=False)
     """The judge's model, or the file that a label came from."""
     unscored: str = field(default="no_answer", repr=False)
-    """The answer's status if it is neither right nor wrong."""
+    """The answer's status when `correct` is None."""
 
     @classmethod
     def none(cls, status: str, reason: str = "") -> "Verdict":
-        """For an answer that was not graded."""
-        return cls(None, None, reason=reason, unscored=status)
+        """Return the verdict of an answer that was not graded, and so has the given status."""
+        return cls(prediction=None, correct=None, reason=reason, unscored=status)
 
     @classmethod
     def of_task(cls, correct: bool | None, metric: str = "") -> "Verdict":
-        """From a stock task's metric, which is None until the task has judged."""
-        return cls(None, correct, reason=metric, unscored=UNGRADED)
+        """Return the verdict of a built-in task's metric.
+
+        `correct` is None until the task has graded the answer.
+        """
+        return cls(prediction=None, correct=correct, reason=metric, unscored=UNGRADED)
 
     @property
     def status(self) -> str:
+        """`scored` if the answer is right or wrong, and otherwise the reason why it is neither."""
         return self.unscored if self.correct is None else "scored"

@@ -10,7 +10,7 @@ from places import TESTS
 from stub_server import Stub, completion
 
 from lm_eval_uspace import grade
-from lm_eval_uspace.grading import judge, model_judges
+from lm_eval_uspace.grading import judge, judge_protocol, model_judges
 from lm_eval_uspace.grading.verdict import Gold
 
 FIELD = TESTS / "fixtures/field"
@@ -124,7 +124,7 @@ def test_a_local_reply_is_read_to_its_end_or_not_at_all(thinker, monkeypatch, re
     ],
 )
 def test_a_reply_gives_its_last_clear_verdict_or_none(reply, verdict):
-    assert judge.yes_or_no(reply)[0] is verdict
+    assert judge_protocol.yes_or_no(reply)[0] is verdict
 
 
 @pytest.fixture

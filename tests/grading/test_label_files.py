@@ -161,4 +161,4 @@ def test_a_stock_task_takes_the_judge_and_labels_in_the_report_and_in_lm_evals_t
     ],
 )
 def test_a_stock_tasks_target_gives_its_golds(target, golds):
-    assert Gold.of_builtin_task(Item("1", "short", "?", "?", target)).answers == golds
+    assert Gold.from_builtin_task(Item("1", "short", "?", "?", target)).answers == golds

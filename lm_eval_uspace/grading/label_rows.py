@@ -1,0 +1,182 @@
+"""Find the stored answer that a row of answers.csv is about.
+
+A row names its answer by the columns `model`, `task`, `seed` and `id`, and may repeat its
+`question` and `answer`. Only `id` is required. `find_answer` narrows the stored answers down by
+each column that the row has, and fails unless exactly one answer is left. `labels.py` then stores
+the row's label for it.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lm_eval_uspace.data.tables.csv_text import in_one_cell, unguarded
+from lm_eval_uspace.grading.retyped import is_same_text, normalise_number
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.naming import has_tag
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.verdicts import answer_name
+from lm_eval_uspace.utils.formatting import NAMED_SET, tagged
+from lm_eval_uspace.utils.grouping import group_by
+
+_CELL_COLUMNS = ("model", "task", "seed")
+"""The columns that say which cell a row belongs to."""
+
+
+class NamedCell:
+    """A cell, with every name that a report may have given it in answers.csv.
+
+    A report writes names through `in_one_cell`, which fits text into a spreadsheet's field.
+
+    Attributes:
+        model_names: The names that the cell's model may have in a report.
+        names: The cell's plain value for each of the columns `model`, `task` and `seed`.
+    """
+
+    def __init__(self, cell: Cell, runs: list[Run]) -> None:
+        self.cell = cell
+        # A report gives the parts of a run one name, though each may have had a copy of the model.
+        fingerprint = cell.run.settings.fingerprint
+        parts = [run for run in runs if run.settings.fingerprint == fingerprint]
+        self.model_names = [in_one_cell(run.model) for run in parts]
+        self.names = {"model": self.model_names[0], "task": cell.task, "seed": str(cell.seed)}
+        self._ids_by_normalised_id = group_by(
+            sorted(cell.planned()), lambda item_id: normalise_number(in_one_cell(item_id))
+        )
+
+    def fits(self, column: str, value: str) -> bool:
+        """Return whether a row's `model`, `task` or `seed` fits this cell. A blank value does."""
+        if not value:
+            return True
+        if column == "seed":
+            return normalise_number(value) == self.names["seed"]
+        if column == "model":
+            return any(self._fits_model(value, name) for name in self.model_names)
+        return self._fits_task(value)
+
+    def _fits_model(self, value: str, model_name: str) -> bool:
+        """Return whether `value` is the model's name, alone or with a tag that fits this run.
+
+        A report tells runs of one model apart as "NAME [TAG]". The tag is the run's fingerprint,
+        or the settings in which it differs.
+        """
+        if value == model_name:
+            return True
+        run = self.cell.run
+        tag = value.removeprefix(f"{model_name} [").removesuffix("]")
+        if value != tagged(model_name, tag):
+            return False
+        return tag == run.fingerprint or has_tag(run, self.cell.items.wording, tag)
+
+    def _fits_task(self, value: str) -> bool:
+        """Return whether `value` is the task's name, alone or with additions that fit this cell.
+
+        A report tells sets of questions of one task apart by adding the end of their file's path,
+        or a tag that is the start of their hash. `NAMED_SET` splits such a name.
+        """
+        if value == self.cell.task:
+            return True
+        name_parts = NAMED_SET.fullmatch(value)
+        if not name_parts or name_parts["task"] != self.cell.task:
+            return False
+        item_set = self.cell.items
+        # A cell with `part_of` holds only some of the questions, so it has other hashes.
+        if name_parts["tag"] and not item_set.part_of:
+            hashes = (item_set.questions_sha256, item_set.content_sha256)
+            return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
+        # Files that have the same path are shown behind the start of their hash.
+        hash_prefix = item_set.content_sha256[:8] + "/"
+        path_ending = (name_parts["file"] or "").removeprefix(hash_prefix)
+        return self.cell.file().as_posix().endswith(path_ending)
+
+    def traces(self, row_id: str) -> list[Trace]:
+        """Return the stored traces that a row with this id may be about.
+
+        A spreadsheet saves 007 as 7. If a task has both ids, a row with 7 may therefore be about
+        either, and its other columns must tell. A row with 007 can only be about 007.
+        """
+        normalised_id = normalise_number(row_id)
+        item_ids = self._ids_by_normalised_id.get(normalised_id, [])
+        if row_id in item_ids and row_id != normalised_id:
+            item_ids = [row_id]
+        traces = [self.cell.find(item_id) for item_id in item_ids]
+        return [trace for trace in traces if trace]
+
+
+class StoredAnswer(NamedTuple):
+    """A trace, and the cell that holds it."""
+
+    named_cell: NamedCell
+    trace: Trace
+
+    @property
+    def cell(self) -> Cell:
+        return self.named_cell.cell
+
+    def text_in_column(self, column: str) -> str:
+        """Return what a report writes for this answer in the column `question` or `answer`."""
+        text = self.trace.item.with_options if column == "question" else self.trace.answer
+        return in_one_cell(text)
+
+
+def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAnswer]:
+    """Return the one answer that a row is about, once for each cell that holds a copy of it.
+
+    Args:
+        row: The row's values by column.
+        cells: All the cells of the runs that are being labelled.
+
+    Raises:
+        ValueError: If no answer fits, or several different ones do. The message is for the user.
+    """
+    row_id = unguarded(row.get("id", ""))
+    candidates = []
+    for named_cell in _fitting_cells(row, cells):
+        for trace in named_cell.traces(row_id):
+            candidates.append(StoredAnswer(named_cell, trace))
+    if not candidates:
+        raise ValueError(f"no answer here has the id {row_id!r}. Mend or remove the row")
+
+    for column in ("question", "answer"):
+        if column not in row:
+            continue
+        unchanged = [
+            candidate
+            for candidate in candidates
+            if is_same_text(row[column], candidate.text_in_column(column))
+        ]
+        if not unchanged:
+            stored_text = candidates[0].text_in_column(column)
+            raise ValueError(
+                f"the {column} of {row_id!r} has changed: the run has {stored_text!r:.80}, and the "
+                f"row {row[column]!r:.80}. Label it again from a new answers.csv. If only the "
+                f"spreadsheet changed the text, delete the column `{column}`"
+            )
+        candidates = unchanged
+
+    # Copies of one answer have the same model, task and seed, and the same question and text.
+    distinct_answers = set()
+    for candidate in candidates:
+        cell_names = tuple(candidate.named_cell.names.values())
+        distinct_answers.add((cell_names, answer_name(candidate.cell, candidate.trace)))
+    if len(distinct_answers) > 1:
+        raise ValueError(
+            f"the id {row_id!r} fits {len(candidates)} answers. Keep the columns model, task, "
+            "seed and answer, or name one run folder"
+        )
+    return candidates
+
+
+def _fitting_cells(row: Mapping[str, str], cells: list[NamedCell]) -> list[NamedCell]:
+    """Return the cells that fit the row's model, task and seed, or raise a `ValueError`."""
+    for column in _CELL_COLUMNS:
+        value = unguarded(row.get(column, ""))
+        fitting = [cell for cell in cells if cell.fits(column, value)]
+        if not fitting:
+            known_values = sorted({cell.names[column] for cell in cells})
+            raise ValueError(
+                f"there is no {column} {value!r} here, only {known_values}. Name the folder that "
+                "the report was made from, or remove the row"
+            )
+        cells = fitting
+    return cells
