@@ -1,256 +1,374 @@
-"""What release 0.2.0 stored still opens, resumes and gives the figures that it gave then.
+"""What earlier releases stored still opens, resumes and gives the numbers that it gave then.
 
-That release wrote fixtures/format-2 with the commands below, and expected.json holds its figures.
-Never write them again with newer code. Only the public interface is used here, so that these
-tests outlive any change of the internals.
+Release 0.2.0 wrote tests/fixtures/format-2, and release 0.3.0 wrote tests/fixtures/format-3.
+tests/released.py lists the commands that they ran, and each expected.json holds their results.
+Never write the fixtures again with newer code. Only the public interface is used here, so that
+these tests outlive any change of the internals.
 """
 
 import csv
-import hashlib
 import json
 import math
 import re
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import transformers as hf
-from driving import command
 from made_runs import Report
-from places import TESTS
-from safetensors.numpy import load_file, save_file
-from stub_server import Stub, completion, entry
+from released import ADD_BASELINES, FORMAT_2, FORMAT_3, RELEASES, run_command
+from safetensors.numpy import load_file
 
 from lm_eval_uspace import load_gate, load_model, load_runs, score
-from lm_eval_uspace.cli import main
 
-FIXTURES = TESTS / "fixtures" / "format-2"
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
-
-OWN = ["--tasks", "uspace_custom", "--metadata", '{"file": "questions.csv"}']
-SHORT = [*OWN, "--gen_kwargs", "max_gen_toks=10"]
-STOCK = ["--log_samples", "--device", "cpu", "--tasks"]
-LOCAL, SERVER = "pretrained=thinker", "base_url={url},model=m"
-EXPLICIT = f"{LOCAL},lens=off,language_model_only=False"
-# By kind: lm_eval's --model, --model_args, further words and --limit.
-EVALUATIONS = {
-    "own": ("uspace-hf", LOCAL, SHORT, None),
-    "forced": ("uspace-hf", f"{LOCAL},think_budget=4", SHORT, 6),
-    "lens-off": ("uspace-hf", f"{LOCAL},lens=off", SHORT, 8),
-    "lens-file": ("uspace-hf", f"{LOCAL},lens=basis.safetensors", SHORT, 4),
-    "stock": ("uspace-hf", f"{LOCAL},record=True", [*STOCK, "say", "--apply_chat_template"], 8),
-    "choices": ("uspace-hf", f"{LOCAL},record=True", [*STOCK, "pick"], 8),
-    "server": ("uspace-api", SERVER, OWN, 6),
-    "replay": ("uspace-api", f"{SERVER},replay=thinker", OWN, 6),
-    "vllm": ("uspace-vllm", LOCAL, SHORT, 4),
-    "vllm-explicit": ("uspace-vllm", EXPLICIT, SHORT, 4),
-    # As release 0.1 named it, which counted language_model_only among the settings.
-    "vllm-older": ("uspace-vllm", EXPLICIT, SHORT, 4),
+# In format-3, the run folders that were asked to "Be wrong." and were not labelled. Each has a
+# labelled sibling that was asked to "Be right." and gave the same answers.
+UNLABELLED_SIBLING = {
+    "instructions": "thinker-dcd6071cf48f",
+    "instructions-no-references": "m-4f70588861ac",
+    "instructions-labelled-later": "m-4f70588861ac",
 }
-IMPORTS = {"completions": ["completions.jsonl", *OWN], "samples": ["logs"]}
-KINDS = [*EVALUATIONS, *IMPORTS]
-SCORE = ["score", "runs/own", "--add", "p_true,semantic_entropy", "--limit", "4", "--samples", "3"]
-SCORE += ["--nli_model", "nli", "--model_args", LOCAL]
-# The thinker's kinds of token, each with the head's weights for the tokens that may follow it.
-THOUGHTS, ANSWERS = [" hmm", " well", " so", " maybe"], [" Paris", " Rome"]
-CHAIN = [
-    ([], dict.fromkeys(THOUGHTS, 0)),
-    (THOUGHTS, dict.fromkeys([*THOUGHTS, "</think>"], 0)),
-    (["</think>"], dict.fromkeys(ANSWERS, 0)),
-    (ANSWERS, {"<eos>": 0, **dict.fromkeys(ANSWERS, -0.5)}),
-]
+# For each release, its run of questions.csv on local weights, and a gate for that run's settings.
+LOCAL_RUN = {"format-2": "own", "format-3": "local"}
+LOCAL_GATE = {"format-2": "gate-of-run.json", "format-3": "gate-of-local.json"}
 
 
-def write_weights(folder):
-    """Like `tiny.scripted_thinker`, but from a hash: torch's random bits differ between CPUs."""
-    config, weights = hf.AutoConfig.from_pretrained(folder), {}
-    for name, like in getattr(hf, config.architectures[0])(config).state_dict().items():
-        whole = np.frombuffer(hashlib.shake_128(name.encode()).digest(like.numel()), np.int8)
-        weights[name] = whole.reshape(like.shape).astype(np.float32) / 512 + ("norm" in name)
-    if "lm_head.weight" in weights:
-        ids = hf.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids
-        embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
-        for name in filter(re.compile("o_proj|down_proj").search, weights):
-            weights[name][:4] = 0
-        weights["model.norm.weight"][:4], embedding[:, :4], head[:, :4] = 1, [30, 0, 0, 0], -2.5
-        for column, (tokens, following) in enumerate(CHAIN):
-            embedding[ids(tokens), :4] = 30 * np.eye(4)[column]
-            head[ids([*following]), column] = [*following.values()]
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+def for_releases(*releases):
+    """Run a test once for each of these releases."""
+    names = [release.name for release in releases]
+    return pytest.mark.parametrize("release", releases, ids=names, indirect=True)
 
 
-def recorded_reply(body):
-    """What a server on the thinker's weights answered."""
-    said = json.loads(Path("replies.json").read_text())[body["messages"][-1]["content"]]
-    pieces = [token for token, _, _ in said["tokens"]]
-    entries = [entry(token, logprob) | {"id": id_} for token, id_, logprob in said["tokens"]]
-    reply = completion(pieces, entries=entries, reasoning="".join(pieces[:-3]), content=pieces[-2])
-    reply["usage"]["prompt_tokens"] = said["prompt_tokens"]
-    return reply
+def for_each(argument, values_of):
+    """Run a test for every release, with each of `values_of(release)` as `argument`."""
+    cases = []
+    for release in RELEASES:
+        for value in sorted(values_of(release)):
+            cases.append(pytest.param(release, value, id=f"{release.name}-{value}"))
+    return pytest.mark.parametrize(("release", argument), cases, indirect=["release"])
 
 
-def run_command(kind, run_dir):
-    """Returns the requests that the server got."""
-    if kind in IMPORTS:
-        assert main(["import", *IMPORTS[kind], "--model_args", f"run_dir={run_dir}"]) == 0
-        return []
-    model, args, words, limit = EVALUATIONS[kind]
-    tasks = ["--include_path", Path("tasks").resolve()] if "record" in args else []
-    with Stub(recorded_reply) as stub:
-        args = f"{args.format(url=stub.url)},run_dir={run_dir}"
-        command("--model", model, "--model_args", args, *words, *tasks, limit=limit)
-    return stub.bodies
+def resumed_runs(release):
+    return release.commands.keys() - release.not_resumed
 
 
-def report(kind, grading):
-    return Report(Path("report"), f"runs/{kind}", *["--grading", grading] * (grading != "default"))
+@pytest.fixture(scope="module")
+def working_folder(tmp_path_factory):
+    """A function that gives a release's working folder, which is unpacked only once."""
+
+    @cache
+    def unpack(name):
+        folder = tmp_path_factory.mktemp(name)
+        (release,) = [release for release in RELEASES if release.name == name]
+        release.unpack(folder)
+        return folder
+
+    return unpack
 
 
-def value(text):
+@pytest.fixture
+def release(request, working_folder, monkeypatch):
+    """Enter the release's working folder, with fresh copies of its runs and a stand-in for vLLM."""
+    folder = working_folder(request.param.name)
+    shutil.rmtree(folder / "runs", ignore_errors=True)
+    shutil.copytree(request.param.folder / "runs", folder / "runs")
+    monkeypatch.chdir(folder)
+    monkeypatch.syspath_prepend(folder / "stand-in")
+    real_vllm = sys.modules.pop("vllm", None)
+    yield request.param
+    sys.modules.pop("vllm", None)
+    if real_vllm:
+        sys.modules["vllm"] = real_vllm
+
+
+@pytest.fixture
+def forward_passes(tmp_path, monkeypatch):
+    """The torch modules that have run. The cache is empty, so a new fit of the lens shows too."""
+    monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path))
+    modules = []
+
+    def record(module, _inputs, _output):
+        modules.append(module)
+
+    with torch.nn.modules.module.register_module_forward_hook(record):
+        yield modules
+
+
+def read_csv(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def stored_bytes():
+    return {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
+
+
+def fingerprints(run_dir):
+    return {run.path.name: run.fingerprint for run in load_runs(run_dir)}
+
+
+def expected_fingerprints(release, run_name):
+    runs = release.expected_runs(run_name)
+    return {folder: run["names"]["fingerprint"] for folder, run in runs.items()}
+
+
+def report(path, grading="default"):
+    flags = [] if grading == "default" else ["--grading", grading]
+    return Report(Path("report"), path, *flags)
+
+
+def reported_verdicts(path, grading="default"):
+    return {row["id"]: row["correct"] for row in report(path, grading).rows("items")}
+
+
+def given_labels(run_name):
+    return {row["id"]: row["correct"] for row in read_csv(f"labels/{run_name}.csv")}
+
+
+def parse_cell(text):
     try:
         return float(text)
     except ValueError:
         return text
 
 
-def near(expected):
-    return {
-        key: pytest.approx(one, rel=1e-5, abs=1e-7) if isinstance(one, float) else one
-        for key, one in expected.items()
-    }
+def roughly(value):
+    return pytest.approx(value, rel=1e-5, abs=1e-7) if isinstance(value, float) else value
 
 
-def assert_same_figures(kind, grading):
-    """New rows and columns may come. Intervals are left free."""
-    found, expected = report(kind, grading), EXPECTED["runs"][kind]["reports"][grading]
-    items = {row["id"]: row for row in found.rows("items")}
+def assert_includes(actual, expected):
+    """Check that `actual` has every entry of `expected`, short of rounding. It may have more."""
+    shared = {key: actual[key] for key in expected if key in actual}
+    assert shared == {key: roughly(value) for key, value in expected.items()}
+
+
+def assert_same_report(path, grading, expected):
+    """Check a report's items and metrics. It may have new columns and metrics, or new intervals."""
+    actual = report(path, grading)
+    items = {row["id"]: row for row in actual.rows("items")}
     assert items.keys() == expected["items"].keys()
-    for id_, row in expected["items"].items():
-        then = dict(zip(expected["columns"], row, strict=True))
-        assert {name: value(items[id_][name]) for name in then} == near(then)
-    metrics = {(row["score"], row["metric"]): value(row["value"]) for row in found.rows("metrics")}
-    then = {(name, m): x for name, own in expected["metrics"].items() for m, x in own.items()}
-    assert {key: metrics.get(key) for key in then} == near(then)
+    for item_id, values in expected["items"].items():
+        row = {column: parse_cell(text) for column, text in items[item_id].items()}
+        assert_includes(row, dict(zip(expected["columns"], values, strict=True)))
+
+    metrics = {}
+    for row in actual.rows("metrics"):
+        metrics.setdefault(row["score"], {})[row["metric"]] = parse_cell(row["value"])
+    for score_name, expected_metrics in expected["metrics"].items():
+        assert_includes(metrics[score_name], expected_metrics)
 
 
-def snapshot():
-    return {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
+def assert_same_reports(release, run_name):
+    for folder, expected in release.expected_runs(run_name).items():
+        if folder == UNLABELLED_SIBLING.get(run_name):
+            continue  # Its verdicts have a test of their own.
+        for grading, expected_report in expected["reports"].items():
+            assert_same_report(f"runs/{run_name}/{folder}", grading, expected_report)
 
 
-def names(run_dir):
-    (run,) = load_runs(run_dir)
-    return {"folder": run.path.name, "fingerprint": run.fingerprint}
+# Run folders
 
 
-@pytest.fixture(scope="module")
-def copy(tmp_path_factory):
-    folder = shutil.copytree(FIXTURES, tmp_path_factory.mktemp("released") / "copy")
-    for name, sha256 in EXPECTED["weights"].items():
-        shutil.copytree(folder / "tokenizer", folder / name, dirs_exist_ok=True)
-        assert write_weights(folder / name) == sha256
-    return folder
+@for_each("run_name", lambda release: release.commands)
+def test_a_folder_gives_the_same_numbers_and_reading_changes_no_byte(release, run_name):
+    before = stored_bytes()
+
+    assert fingerprints(f"runs/{run_name}") == expected_fingerprints(release, run_name)
+    assert_same_reports(release, run_name)
+    for run in load_runs(f"runs/{run_name}"):
+        expected_scores = release.expected_runs(run_name)[run.path.name]["scores"]
+        scores = {trace.item_id: score(trace) for trace in run.traces()}
+        assert scores.keys() == expected_scores.keys()
+        for item_id, expected in expected_scores.items():
+            assert_includes(scores[item_id], expected)
+
+    assert stored_bytes() == before
 
 
-@pytest.fixture(autouse=True)
-def in_the_copy(copy, monkeypatch):
-    """With the runs as they were released, and a stand-in for vLLM."""
-    shutil.rmtree(copy / "runs")
-    shutil.copytree(FIXTURES / "runs", copy / "runs")
-    monkeypatch.chdir(copy)
-    monkeypatch.syspath_prepend(copy / "stand-in")
-    real = sys.modules.pop("vllm", None)
-    yield
-    sys.modules.pop("vllm", None)
-    sys.modules.update({"vllm": real} if real else {})
+@for_each("run_name", resumed_runs)
+def test_the_same_command_finds_its_work_done(release, run_name, forward_passes):
+    before = stored_bytes()
+    commands = release.commands[run_name]
+
+    for command in commands:
+        requests = run_command(command, f"runs/{run_name}")
+        assert not requests
+
+    assert not forward_passes
+    assert fingerprints(f"runs/{run_name}") == expected_fingerprints(release, run_name)
+    if commands[0].startswith("uspace import"):
+        assert stored_bytes() == before
+    assert_same_reports(release, run_name)
 
 
-@pytest.fixture
-def passes(tmp_path, monkeypatch):
-    """The modules that have run. The cache is empty, so that a new fit of the lens shows too."""
-    monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path))
-    seen = []
-    with torch.nn.modules.module.register_module_forward_hook(lambda one, *_: seen.append(one)):
-        yield seen
+@for_each("run_name", lambda release: resumed_runs(release) - release.renamed)
+def test_the_same_command_gives_a_new_run_the_same_fingerprint(release, run_name, tmp_path):
+    for command in release.commands[run_name]:
+        run_command(command, tmp_path)
+
+    assert fingerprints(tmp_path) == expected_fingerprints(release, run_name)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_folder_gives_the_same_figures_and_reading_changes_no_byte(kind):
-    before, reports = snapshot(), EXPECTED["runs"][kind]["reports"]
-    for grading in reports:
-        assert_same_figures(kind, grading)
-    assert names(f"runs/{kind}") == EXPECTED["runs"][kind]["names"]
-    scores = {trace.item_id: score(trace) for trace in load_runs(f"runs/{kind}")[0].traces()}
-    assert scores.keys() == EXPECTED["runs"][kind]["scores"].keys()
-    for id_, then in EXPECTED["runs"][kind]["scores"].items():
-        assert {name: scores[id_][name] for name in then} == near(then)
-    assert snapshot() == before
+# Added scores, studies and the basis
 
 
-# A forced run only has to open: its settings may change.
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "forced"])
-def test_the_same_command_finds_its_work_done(kind, passes):
-    before = snapshot()
-    requests = run_command(kind, f"runs/{kind}")
-    assert names(f"runs/{kind}") == EXPECTED["runs"][kind]["names"]
-    assert not passes and not requests
-    assert kind not in IMPORTS or snapshot() == before
-    for grading in EXPECTED["runs"][kind]["reports"].keys() & {"judge", "labels"}:
-        assert_same_figures(kind, grading)
+@for_releases(*RELEASES)
+def test_a_dry_run_counts_the_added_baselines_as_done(release, capsys):
+    before = stored_bytes()
+
+    run_command(f"{ADD_BASELINES} --dry_run", f"runs/{LOCAL_RUN[release.name]}")
+
+    done_and_to_do = re.findall(r"(\d+) items done, (\d+) to", capsys.readouterr().out)
+    assert done_and_to_do == [("4", "0"), ("4", "0")]
+    assert stored_bytes() == before
 
 
-# A new run on a server is sent neutral values, and so has other settings.
-@pytest.mark.parametrize("kind", sorted({*KINDS} - {"forced", "vllm-older", "server", "replay"}))
-def test_the_same_command_gives_a_new_run_the_same_fingerprint(kind, tmp_path):
-    run_command(kind, tmp_path)
-    assert names(tmp_path) == EXPECTED["runs"][kind]["names"]
+@for_each("run_name", lambda release: release.later_commands)
+def test_scoring_studying_and_grading_again_changes_no_result(release, run_name, forward_passes):
+    for command in release.later_commands[run_name]:
+        run_command(command, f"runs/{run_name}")
+
+    assert not forward_passes
+    assert_same_reports(release, run_name)
 
 
-def test_added_scores_are_found_done(passes, capsys):
-    before = snapshot()
-    assert main([*SCORE, "--dry_run"]) == 0
-    assert re.findall(r"(\d+) items done, (\d+) to", capsys.readouterr().out) == [("4", "0")] * 2
-    assert snapshot() == before
-    assert main(SCORE) == 0 and not passes
+@for_releases(FORMAT_3)
+@pytest.mark.parametrize("study", ["padding", "layers"])
+def test_a_study_gives_the_same_numbers(release, study):
+    local_report = report("runs/local")
+
+    for expected in release.expected["studies"][study]:
+        where = {key: expected[key] for key in ("score", "metric") if key in expected}
+        position = "tokens" if study == "padding" else "block"
+        where[position] = f"{expected[position]:g}"
+        assert local_report.number(study, **where) == pytest.approx(expected["value"])
 
 
-def test_a_released_answers_csv_still_takes_a_label():
-    with Path("answers.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    next(row for row in rows if row["correct"] == "0")["correct"] = "1"
-    with Path("edited.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-    assert main(["grade", "runs/lens-off", "--labels", "edited.csv"]) == 0
-    found = report("lens-off", "labels").rows("items")
-    assert {row["id"]: row["correct"] for row in found} == {r["id"]: r["correct"] for r in rows}
-
-
-def test_the_basis_loads_without_a_fit(passes):
+@for_releases(FORMAT_2)
+def test_the_basis_loads_without_a_fit(release, forward_passes):
     model = load_model("thinker", lens="basis.safetensors")
+
     np.testing.assert_array_equal(model.basis, load_file("basis.safetensors")["basis"])
     np.testing.assert_array_equal(model.basis, load_runs("runs/own")[0].basis)
-    assert not passes
-    assert math.isfinite(model.ask("Where?", max_gen_toks=60).scores["ulens"]) and passes
+    assert not forward_passes
+
+    reply = model.ask("Where?", max_gen_toks=60)
+    assert math.isfinite(reply.scores["ulens"])
+    assert forward_passes
 
 
-@pytest.mark.parametrize("name", EXPECTED["gates"])
-def test_a_gate_decides_as_before(name):
-    gate = load_gate(name)
-    for scores, probability, defers in EXPECTED["gates"][name]:
-        assert gate.probability(scores) == pytest.approx(float(probability), nan_ok=True)
-        assert gate.defers(scores) == defers
+# Labels. Those of format-2 are checked with its reports, because its label files were not kept.
 
 
-def test_a_runs_gate_knows_its_model_settings_and_wording():
-    gate, model = load_gate("gate-of-run.json"), load_model("thinker")
-    traces = load_runs("runs/own")[0].traces()
-    trace = next(one for one in traces if not one.fault and one.item.kind == "short")
-    assert gate.prompt(trace.item.question) == trace.item.prompt
+@for_releases(FORMAT_3)
+@pytest.mark.parametrize("run_name", sorted(path.stem for path in FORMAT_3.folder.glob("labels/*")))
+def test_every_stored_label_is_still_found(release, run_name):
+    """In "siblings" that includes the run with the larger budget, which was never labelled."""
+    for folder in release.expected_runs(run_name):
+        if folder != UNLABELLED_SIBLING.get(run_name):
+            assert_includes(reported_verdicts(f"runs/{run_name}/{folder}"), given_labels(run_name))
+
+
+@for_releases(FORMAT_3)
+@pytest.mark.parametrize("run_name", UNLABELLED_SIBLING)
+def test_a_label_also_holds_under_another_system_instruction(release, run_name):
+    folder = UNLABELLED_SIBLING[run_name]
+    expected = release.expected_runs(run_name)[folder]["reports"]["default"]
+
+    assert_includes(reported_verdicts(f"runs/{run_name}/{folder}"), given_labels(run_name))
+    assert_same_report(f"runs/{run_name}/{folder}", "default", expected)
+
+
+@for_releases(FORMAT_3)
+def test_a_stored_label_follows_its_answer_into_a_new_run(release):
+    command = release.commands["siblings"][0].replace("max_gen_toks=10", "max_gen_toks=30")
+
+    run_command(command, "runs/siblings")
+
+    (new_folder,) = fingerprints("runs/siblings").keys() - release.expected_runs("siblings").keys()
+    assert_includes(reported_verdicts(f"runs/siblings/{new_folder}"), given_labels("siblings"))
+
+
+@for_releases(FORMAT_2)
+def test_a_released_answers_csv_still_takes_a_label(release):
+    rows = read_csv("answers.csv")
+    wrong_row = next(row for row in rows if row["correct"] == "0")
+    wrong_row["correct"] = "1"
+    with Path("edited.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, fieldnames=rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+
+    run_command("uspace grade {run_dir} --labels edited.csv", "runs/lens-off")
+
+    edited_verdicts = {row["id"]: row["correct"] for row in rows}
+    assert reported_verdicts("runs/lens-off", "labels") == edited_verdicts
+
+
+# Gates
+
+
+def gate_cases(release, gate_file):
+    """Yield a name, an input of the gate, and the release's decision on it.
+
+    A decision is a list: the probability, whether the gate defers and, from format-3 on, why.
+    """
+    for scores, *decision in release.expected["gates"][gate_file]:
+        yield str(scores), scores, decision
+
+    on_runs = release.expected.get("gates_on_runs", {}).get(gate_file, {})
+    for folder, decisions in on_runs.items():
+        (run,) = load_runs(f"runs/{folder}")
+        traces = {trace.item_id: trace for trace in run.traces()}
+        for item_id, decision in decisions.items():
+            yield f"{item_id} in {folder}", traces[item_id], decision
+
+    batch = [json.loads(line) for line in Path("completions.jsonl").read_text().splitlines()]
+    completions = {row["custom_id"]: row["response"]["body"] for row in batch}
+    on_completions = release.expected.get("gates_on_completions", {}).get(gate_file, {})
+    for item_id, decision in on_completions.items():
+        yield f"the completion for {item_id}", completions[item_id], decision
+
+
+@for_each("gate_file", lambda release: release.expected["gates"])
+def test_a_gate_decides_as_before(release, gate_file):
+    gate = load_gate(gate_file)
+
+    for name, answer, (probability, defers, *_) in gate_cases(release, gate_file):
+        expected = pytest.approx(float(probability), nan_ok=True)
+        assert gate.probability(answer) == expected, name
+        assert gate.defers(answer) == defers, name
+
+
+@for_releases(FORMAT_3)
+@pytest.mark.parametrize("gate_file", FORMAT_3.expected["gates"])
+def test_a_gate_gives_the_same_reasons(release, gate_file):
+    gate = load_gate(gate_file)
+
+    for name, answer, (_, _, reason) in gate_cases(release, gate_file):
+        assert gate.reason(answer) == reason, name
+
+
+@for_releases(FORMAT_3)
+def test_a_gate_words_a_question_as_before(release):
+    for gate_file, prompt in release.expected["gate_prompts"].items():
+        assert load_gate(gate_file).prompt("Where?") == prompt
+
+
+@for_releases(*RELEASES)
+def test_a_local_runs_gate_knows_its_model_settings_and_wording(release):
+    gate = load_gate(LOCAL_GATE[release.name])
+    (run,) = load_runs(f"runs/{LOCAL_RUN[release.name]}")
+    trace = next(trace for trace in run.traces() if not trace.fault and trace.item.kind == "short")
+    prompt = trace.item.prompt
+    assert gate.prompt(trace.item.question) == prompt
     assert gate.probability(trace) == gate.probability(dict(score(trace)) | {"status": "scored"})
-    replies = model.ask([trace.item.prompt] * 9, max_gen_toks=10)
+
+    model = load_model("thinker")
+    replies = model.ask([prompt] * 9, max_gen_toks=10)
     assert any(math.isfinite(gate.probability(reply)) for reply in replies)
-    assert "settings" in gate.reason(model.ask(trace.item.prompt, max_gen_toks=10, temperature=0.5))
+    assert "settings" in gate.reason(model.ask(prompt, max_gen_toks=10, temperature=0.5))
     assert "wording" in gate.reason(model.ask("Where?", max_gen_toks=10))
