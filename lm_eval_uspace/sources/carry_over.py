@@ -19,7 +19,7 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     """
     then, now, stem = earlier.run.settings, cell.run.settings, file_stem(trace.item_id)
     has_any = any((earlier.path / name).is_dir() for name in ("added", "samples", "features"))
-    if not has_any or earlier.run.differences(now, of_tokens=True):
+    if not has_any or earlier.run.differences(now, tokens_only=True):
         return {}
     samples = list(earlier.path.glob(f"samples/*/{stem}-*.json"))
     paths = [one for one in samples if _sample_holds(one.read_bytes(), then, now, trace.item.kind)]

@@ -35,7 +35,7 @@ def _new_run(path: Path, source: Source, settings: RunSettings) -> Run:
     # Someone who meant to resume should learn at once why a new run starts.
     for other in runs_in(path.parent):
         is_namesake = other.path.name.rpartition("-")[0] == path.name.rpartition("-")[0]
-        if is_namesake and (differing := other.differences(settings, of_tokens=True)):
+        if is_namesake and (differing := other.differences(settings, tokens_only=True)):
             logger.info("Not adding to %s: it differs in %s.", other.path, ", ".join(differing))
     recorder = source.recorder
     basis = recorder.make_basis() if recorder and settings.basis not in (None, NO_BASIS) else None

@@ -128,7 +128,7 @@ class Source(ABC):
 
     def can_reuse(self, run: Run, other: Run) -> bool:
         """Whether the other run's answers are this one's, as far as both go."""
-        return not other.differences(run.settings, of_tokens=True)
+        return not other.differences(run.settings, tokens_only=True)
 
     def reuse(
         self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]

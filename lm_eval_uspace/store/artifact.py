@@ -1,7 +1,7 @@
-"""The one store for all that is derived from a trace: a file for each thing, under a key.
+"""Files that are derived from a trace, each stored with a key.
 
-The key is a hash of what the thing was made from. Under any other key it counts as missing, as it
-does if its file is damaged, and is then made again.
+The key is a hash of the inputs that the file was made from. A file that was stored under another
+key counts as missing, and so does a damaged one. The caller then makes it again.
 """
 
 import json
@@ -16,40 +16,55 @@ from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.files import Json, write_atomically
 
+# The names under which a safetensors file holds its array and, in its metadata, its key.
+_ARRAY_NAME = "states"
+_KEY_FIELD = "trace"
+
 
 @dataclass(frozen=True)
 class Artifact:
-    """The place of one record, as JSON, or of one array, as safetensors."""
+    """The location of one derived file: a JSON record, or an array in safetensors format.
+
+    Attributes:
+        path: The file, which need not exist yet.
+        key: A hash of the current inputs. Reading checks it, and writing stores it.
+    """
 
     path: Path
     key: str
 
     def read(self) -> Json | None:
+        """Return the stored record, or None if it is missing, damaged or has another key."""
         try:
             record = json.loads(self.path.read_bytes())
-            return record if self.key.startswith(legacy.record_key(record)) else None
+            # Release 0.1 stored only the first 13 digits of a key, so a prefix is enough.
+            is_current = self.key.startswith(legacy.record_key(record))
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
+        return record if is_current else None
 
     def write(self, record: Json) -> None:
+        """Store a record together with the key."""
         write_atomically(self.path, json.dumps({**record, "key": self.key}).encode())
 
     def read_array(self, part: slice) -> Floats32 | None:
-        """Only `part` of its first axis is read from the disk."""
+        """Return a slice of the stored array, or None if it is missing, damaged or outdated.
+
+        Only `part` of the array's first axis is read from the disk.
+        """
         try:
             with safe_open(self.path, "numpy") as file:
-                return (
-                    file.get_slice("states")[part]
-                    if file.metadata() == {"trace": self.key}
-                    else None
-                )
+                if file.metadata() != {_KEY_FIELD: self.key}:
+                    return None
+                return file.get_slice(_ARRAY_NAME)[part]
         except (OSError, SafetensorError):
             return None
 
     def write_array(self, array: Floats32) -> None:
-        write_atomically(
-            self.path, save({"states": np.ascontiguousarray(array)}, {"trace": self.key})
-        )
+        """Store an array together with the key."""
+        data = save({_ARRAY_NAME: np.ascontiguousarray(array)}, metadata={_KEY_FIELD: self.key})
+        write_atomically(self.path, data)
 
     def clear(self) -> None:
+        """Delete the file, if it exists."""
         self.path.unlink(missing_ok=True)

@@ -1,4 +1,17 @@
-"""The traces of one task, set of items and seed within a run folder."""
+"""A cell's folder, which holds the traces of one task, set of items and seed within a run.
+
+Sources write traces through `Cell`, and reports and baselines read them through it. The folder
+contains:
+
+    cell.json               the task, the seed, the set of items and the grading rule
+    planned-<hash>.json     the ids that a command set out to answer
+    last-run.json           the date and `--metadata` of the latest command
+    <stem>.safetensors      one item's trace; the stem is a hash of the item's id
+    <kind>/<stem>.json      artifacts, such as `failed/` or `added/<method>/<hash>/items/`
+    set-aside/              trace files that were replaced
+
+Several processes can fill one cell at the same time.
+"""
 
 import json
 import logging
@@ -19,15 +32,19 @@ from lm_eval_uspace.store.trace_file import DamagedTraceError, read_trace, write
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, write_atomically, write_json
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A run creates its cells, and each cell refers back to its run.
     from lm_eval_uspace.store.run import Run
 
 logger = logging.getLogger(__name__)
 
 TASK_VERDICTS = "verdicts/task"
+"""The kind of artifact that holds a built-in task's own verdicts."""
+# Matches the 12-digit hash in the name of a list of planned ids.
+_PLANNED_GLOB = "planned-????????????.json"
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file of a run folder, or raise an `UspaceError` that says how to restore it."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -38,24 +55,31 @@ def read_json(path: Path) -> Any:
 
 
 def file_stem(item_id: str) -> str:
-    """Ids come from users' files, so they never become a path as they are."""
+    """Return the name, without its suffix, of the files that belong to an item.
+
+    The name is a hash, since ids come from users' files and are not safe to use as paths.
+    """
     return digest(item_id)[:24]
 
 
-def is_ours(path: Path) -> bool:
-    """Whether it is named as `file_stem` names files, unlike `x (copy)` or macOS's `._x`."""
+def is_item_file(path: Path) -> bool:
+    """Return whether `file_stem` could have named this file, unlike `x (copy)` or macOS's `._x`."""
     return bool(re.fullmatch("[0-9a-f]{24}", path.stem))
 
 
 @dataclass(frozen=True)
 class Cell:
-    """The folder `traces/<task>/<items' content hash>/seed-<seed>` of a run."""
+    """The answers of one run to one task under one seed.
+
+    The cell's folder within the run is `traces/<task>/<items' content hash>/seed-<seed>`.
+    """
 
     run: "Run" = field(compare=False, repr=False)
     path: Path
     task: str
     seed: int
     items: ItemSet
+    """A description of the set of items, with its source and hashes, but not the items."""
     grading: str
     """The rule that judges an answer without a label. Traces do not depend on it."""
     metadata: Json | None = field(default=None, compare=False)
@@ -63,67 +87,91 @@ class Cell:
 
     @classmethod
     def open(cls, run: "Run", path: Path) -> "Cell":
+        """Open the cell in the folder `path` from its `cell.json`."""
         fields = legacy.cell_fields(read_json(path / "cell.json"))
-        return cls(run, path, **{**fields, "items": ItemSet(**fields["items"])})
+        fields["items"] = ItemSet(**fields["items"])
+        return cls(run, path, **fields)
 
     @property
     def name(self) -> str:
+        """The task and seed, for messages."""
         return f"{self.task}, seed {self.seed}"
 
     def stored(self) -> "Cell | None":
-        """The cell as its folder describes it, once a command has begun it."""
+        """Return the cell as its `cell.json` describes it, or None if that cannot be read."""
         try:
             return Cell.open(self.run, self.path)
         except UspaceError:  # `plan` writes the description again.
             return None
 
     def plan(self, item_ids: Iterable[str]) -> None:
-        """Note what is about to be generated, so that a report can tell an unfinished run.
+        """Record which items are about to be generated, so a report can tell an unfinished run.
 
-        Each process writes a list of its own, and the plan is their union: no lock is needed.
+        Each process writes its own list, and the plan is their union, so no lock is needed.
         A command that changes nothing writes nothing.
         """
         if self.stored() != self:
             fields = {"task": self.task, "seed": self.seed, "grading": self.grading}
             write_json(self.path / "cell.json", {**fields, "items": asdict(self.items)})
+
         ids = sorted(item_ids)
-        is_new = not set(ids) <= self.planned()
-        if is_new:
+        has_new_ids = not self.planned().issuperset(ids)
+        if has_new_ids:
             write_json(self.path / f"planned-{digest(ids)[:12]}.json", ids)
-        # Of several versions of a file, the report takes the one that was run last.
-        others = (cell for cell in self.run.cells() if cell.task == self.task)
-        if is_new or max(others, key=Cell.date).items != self.items:
+
+        if has_new_ids or not self._has_latest_items():
             now = datetime.now(timezone.utc).isoformat()
             write_json(self.path / "last-run.json", {"date": now, "metadata": self.metadata})
 
+    def _has_latest_items(self) -> bool:
+        """Return whether the task was last run on this cell's set of items.
+
+        Each version of a user's question file has its own cells. The report takes the version
+        that was run last, so going back to an earlier one must renew its date.
+        """
+        same_task = [cell for cell in self.run.cells() if cell.task == self.task]
+        latest = max(same_task, key=Cell.date)
+        return latest.items == self.items
+
     def planned(self) -> set[str]:
-        """The ids that any command has asked for."""
-        paths = self.path.glob(f"planned-{'?' * 12}.json")
-        return {id_ for path in paths for id_ in read_json(path)}
+        """Return the ids that any command has asked for."""
+        ids: set[str] = set()
+        for path in self.path.glob(_PLANNED_GLOB):
+            ids.update(read_json(path))
+        return ids
 
     def note_failure(self, item_id: str) -> None:
-        """Note that the item was asked for in vain. It is `missing` until it has a trace."""
-        self.artifact("failed", item_id, "").write({"id": item_id})
+        """Record that an item's request failed. Its status is `missing` until it has a trace."""
+        self.artifact("failed", item_id, key="").write({"id": item_id})
 
     def failed(self) -> set[str]:
+        """Return the ids of the items whose request has ever failed."""
         return set(self.records("failed"))
 
     def last_run(self) -> Json:
-        """The `date` and `metadata` of the latest command that added to it."""
+        """Return the `date` and `metadata` of the latest command that added to this cell."""
         path = self.path / "last-run.json"
-        return dict(read_json(path)) if path.is_file() else legacy.last_run(self.path, self.items)
+        if path.is_file():
+            return dict(read_json(path))
+        return legacy.last_run(self.path, self.items)
 
     def date(self) -> datetime:
+        """Return when a command last added to this cell."""
         return datetime.fromisoformat(self.last_run()["date"])
 
     def file(self) -> Path:
-        """The user's file that its questions came from, or an empty path."""
-        is_own = self.items.source.startswith(OWN_FILE)
-        return Path((self.last_run()["metadata"] or {}).get("file", "") if is_own else "")
+        """Return the user's file that the questions came from, or an empty path."""
+        if not self.items.source.startswith(OWN_FILE):
+            return Path()
+        metadata = self.last_run()["metadata"] or {}
+        return Path(metadata.get("file", ""))
 
     def traces(self, on_damaged: Callable[[Path], None] | None = None) -> Iterator[Trace]:
-        """Read the finished traces one by one. A damaged file is named and passed over."""
-        for path in filter(is_ours, sorted(self.path.glob("*.safetensors"))):
+        """Read the finished traces one by one.
+
+        A damaged file is skipped with a warning, and its path is passed to `on_damaged`.
+        """
+        for path in filter(is_item_file, sorted(self.path.glob("*.safetensors"))):
             try:
                 yield self.read_checked(path)
             except DamagedTraceError as error:
@@ -132,33 +180,47 @@ class Cell:
                     on_damaged(path)
 
     def strays(self) -> list[Path]:
-        """Copies and other files that look like traces or added scores, and are never read."""
+        """Return the paths that look like traces or stored scores, but are never read.
+
+        Most are copies that a file manager made, such as `p_true (copy)`.
+        """
         files = [*self.path.glob("*.safetensors"), *self.path.glob("added/*/*/items/*.json")]
-        folders = [
-            path
-            for path in self.path.glob("added/*/current.json")
-            if not path.parent.name.isidentifier()
-        ]
-        return [path for path in files if not is_ours(path)] + [path.parent for path in folders]
+        stray_files = [path for path in files if not is_item_file(path)]
+        # A method's real name is always a Python identifier.
+        method_folders = [path.parent for path in self.path.glob("added/*/current.json")]
+        stray_folders = [folder for folder in method_folders if not folder.name.isidentifier()]
+        return stray_files + stray_folders
 
     def trace_path(self, item_id: str) -> Path:
+        """Return the path of an item's trace file, whether or not it exists."""
         return self.path / f"{file_stem(item_id)}.safetensors"
 
     def artifact(
         self, artifact_kind: str, item_id: str, key: str, ending: str = ".json"
     ) -> Artifact:
-        """Where the folder `artifact_kind` keeps what it has for an item."""
+        """Return an item's artifact of one kind.
+
+        Args:
+            artifact_kind: The subfolder of the cell that holds such artifacts.
+            item_id: The item that the artifact belongs to.
+            key: A hash of the inputs that the artifact is made from.
+            ending: What follows the item's stem in the file's name.
+        """
         return Artifact(self.path / artifact_kind / f"{file_stem(item_id)}{ending}", key)
 
     def task_verdicts(self, item_id: str, response: object) -> TaskVerdicts:
-        """What a stock task made of this very response. Empty if it has not judged it."""
-        record = self._task_slot(item_id, response).read()
+        """Return a built-in task's verdicts on this exact response, or {} if it has given none."""
+        record = self._task_verdicts_artifact(item_id, response).read()
         return dict(record["verdicts"]) if record else {}
 
     def task_prediction(self, item_id: str, response: object, metric: str) -> str:
-        """What the filter of a stock task's `metric,filter` made of this response, or nothing."""
-        record = self._task_slot(item_id, response).read() or {}
-        return str(record.get("predictions", {}).get(metric.partition(",")[2], ""))
+        """Return what a built-in task's filter extracted from this response, or "".
+
+        `metric` is in lm-eval's form `<metric>,<filter>`, such as `exact_match,strict-match`.
+        """
+        record = self._task_verdicts_artifact(item_id, response).read() or {}
+        _, _, filter_name = metric.partition(",")
+        return str(record.get("predictions", {}).get(filter_name, ""))
 
     def save_task_verdicts(
         self,
@@ -167,21 +229,30 @@ class Cell:
         verdicts: TaskVerdicts,
         predictions: Json | None = None,
     ) -> None:
-        """`predictions` are by the filter's name."""
-        artifact = self._task_slot(item_id, response)
+        """Store a built-in task's verdicts on a response, unless the same are stored already.
+
+        `predictions` maps each filter's name to what it extracted from the response.
+        """
+        artifact = self._task_verdicts_artifact(item_id, response)
         record: Json = {"id": item_id, "verdicts": verdicts}
-        record |= {"predictions": predictions} if predictions else {}
+        if predictions:
+            record["predictions"] = predictions
+        # The records are compared as JSON text, in which NaN equals NaN.
         if json.dumps(artifact.read()) != json.dumps(record | {"key": artifact.key}):
             artifact.write(record)
 
-    def _task_slot(self, item_id: str, response: object) -> Artifact:
-        """These lie in the cell, as they rest on the task's documents, filters and metrics."""
+    def _task_verdicts_artifact(self, item_id: str, response: object) -> Artifact:
+        """Return the artifact that holds a built-in task's verdicts on a response.
+
+        Other verdicts are shared by a whole run. These lie in the cell, as they depend on the
+        task's documents, filters and metrics.
+        """
         return self.artifact(TASK_VERDICTS, item_id, digest([self.items.content_sha256, response]))
 
     def records(self, artifact_kind: str) -> dict[str, Json]:
-        """All that `artifact_kind` holds as JSON, by item id, whatever its keys."""
+        """Return all JSON artifacts of one kind by item id, without checking their keys."""
         records = {}
-        for path in filter(is_ours, sorted((self.path / artifact_kind).glob("*.json"))):
+        for path in filter(is_item_file, sorted((self.path / artifact_kind).glob("*.json"))):
             try:
                 record = read_json(path)
                 records[record["id"]] = record
@@ -190,14 +261,18 @@ class Cell:
         return records
 
     def read(self, item_id: str) -> Trace:
+        """Read an item's trace. Unlike `find`, raise an error if it is missing or damaged."""
         return read_trace(self.trace_path(item_id), self.run.origin)
 
     def write(self, trace: Trace, derived: Mapping[str, bytes] | None = None) -> None:
-        """`derived` has files that belong to it, by their paths within the cell.
+        """Store a trace, and delete the scores that were stored for the item's earlier trace.
 
-        They come first: once the trace is there, nothing looks at the item again.
+        Args:
+            trace: The new trace.
+            derived: Files that belong to the trace, by their paths within the cell. They are
+                written first, since an item counts as finished once its trace exists.
         """
-        # Whatever was added for an earlier trace of this item does not describe the new one.
+        # The pattern is <added or studies>/<method>/<settings' hash>/items/<stem>.json.
         for stale in self.path.glob(f"*/*/*/items/{file_stem(trace.item_id)}.json"):
             stale.unlink(missing_ok=True)
         for name, data in (derived or {}).items():
@@ -205,7 +280,7 @@ class Cell:
         write_trace(self.trace_path(trace.item_id), trace)
 
     def find(self, item_id: str) -> Trace | None:
-        """The item's trace, unless it is missing or damaged."""
+        """Return an item's trace, or None if it is missing or damaged."""
         try:
             return self.read_checked(self.trace_path(item_id))
         except FileNotFoundError:
@@ -216,13 +291,22 @@ class Cell:
 
     def set_aside(self, item_id: str) -> None:
         """Move away the item's trace file, if it has one, so that a new one overwrites nothing."""
-        if (path := self.trace_path(item_id)).exists():
-            target = self.path / "set-aside" / f"{path.stem}-{uuid.uuid4().hex[:8]}{path.suffix}"
-            target.parent.mkdir(exist_ok=True)
-            logger.warning("%s is generated again. Moved to %s.", path, path.replace(target))
+        path = self.trace_path(item_id)
+        if not path.exists():
+            return
+        target = self.path / "set-aside" / f"{path.stem}-{uuid.uuid4().hex[:8]}{path.suffix}"
+        target.parent.mkdir(exist_ok=True)
+        path.replace(target)
+        logger.warning("%s is generated again. Moved to %s.", path, target)
 
     def read_checked(self, path: Path) -> Trace:
-        """A file that was renamed, or copied in from another seed, would count an answer twice."""
+        """Read a trace file, and check that it belongs at this path.
+
+        A file that was renamed, or copied in from another seed, would count an answer twice.
+
+        Raises:
+            DamagedTraceError: If the file is damaged or out of place.
+        """
         trace = read_trace(path, self.run.origin)
         if (file_stem(trace.item_id), trace.task, trace.seed) != (path.stem, self.task, self.seed):
             raise DamagedTraceError(

@@ -1,7 +1,8 @@
-"""What earlier releases stored, lifted to today's form as it is read.
+"""Converters from what earlier releases stored to today's form.
 
-No other module knows an older format, and nothing here writes. Format 1 is release 0.1's, and
-release 0.2 wrote formats 1 and 2.
+The readers of run folders and gates call these as they read. No other module knows an older
+format, and nothing here writes a file. Release 0.1 wrote run folders of format 1, release 0.2
+wrote formats 1 and 2, and today's format is 3. Gates have their own format numbers, 1 and 2.
 """
 
 import json
@@ -10,6 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import NamedTuple
 
 from lm_eval_uspace.data.item import OWN_FILE, ItemSet
 from lm_eval_uspace.data.prompts import WORDINGS
@@ -18,98 +20,204 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest, library_version
 from lm_eval_uspace.utils.redaction import without_secrets
 
+# A glob pattern for the name of an item's file, which is a hash of 24 digits.
+_ITEM_STEM = "?" * 24
+# The version number that format 2 hashed into each verdict's key.
+_VERDICT_KEY_VERSION = 1
+# A field in a wording, such as `{question}`.
+_PLACEHOLDER = re.compile(r"{\w+}")
+# So many first characters are enough to recognise a wording by.
+_WORDING_PREFIX_LENGTH = 40
+
 
 def settings_of(manifest: Json) -> RunSettings:
-    """A manifest's settings, as this release would have written them."""
+    """Return a manifest's settings, as this release would have written them."""
     stored = dict(manifest["settings"])
-    # Up to format 2 this hash stood beside the settings, unless two folders differed in it.
+    # Up to format 2 this hash was stored outside the settings, unless two folders differed in it.
     if manifest.get("extras_sha256"):
         stored["extras_sha256"] = manifest["extras_sha256"]
-    # Release 0.1 counted this argument of vLLM, which changes no token.
     if "engine" in stored:
-        engine = {k: v for k, v in stored["engine"].items() if k != "language_model_only"}
-        stored["engine"] = without_secrets(engine)  # Release 0.2 stored `extra_body` whole.
+        engine = dict(stored["engine"])
+        # Release 0.1 counted this argument of vLLM as a setting, though it changes no token.
+        engine.pop("language_model_only", None)
+        # Release 0.2 stored a server's `extra_body` whole, with any API key in it.
+        stored["engine"] = without_secrets(engine)
     return RunSettings.from_json(stored)
 
 
-def as_far_as_noted(settings: RunSettings, manifest: Json) -> RunSettings:
-    """`settings` without what this manifest's release did not note, to compare the two."""
-    if manifest["format"] > 1 or "extras_sha256" in manifest or not settings.weights:
+def comparable_settings(settings: RunSettings, manifest: Json) -> RunSettings:
+    """Return `settings` without what the manifest's release did not record, to compare the two.
+
+    The only such setting is `extras_sha256`, the hash of a model's custom code or adapters.
+    """
+    records_extras = manifest["format"] > 1 or "extras_sha256" in manifest
+    if records_extras or not settings.weights:
         return settings
     return replace(settings, weights=replace(settings.weights, extras_sha256=None))
 
 
 def cell_fields(stored: Json) -> Json:
-    """Format 2 could record `labels` as a cell's rule, which meant labels over `paper`."""
-    return {**stored, "grading": "paper"} if stored["grading"] == "labels" else stored
+    """Return the contents of a `cell.json` in today's form.
+
+    Format 2 could record `labels` as the grading rule. That meant the rule `paper`, overruled by
+    any labels, and today labels overrule every rule.
+    """
+    if stored["grading"] == "labels":
+        return {**stored, "grading": "paper"}
+    return stored
 
 
 def last_run(folder: Path, items: ItemSet) -> Json:
-    """The date and `--metadata` of a cell of release 0.1, which stored neither."""
-    files = [*folder.glob(f"{'?' * 24}.safetensors")] or [folder / "cell.json"]
+    """Reconstruct the `last-run.json` of a cell of release 0.1, which had no such file.
+
+    Returns:
+        The `date` of the newest trace file, and the `--metadata` that selects these items.
+    """
+    files = list(folder.glob(f"{_ITEM_STEM}.safetensors"))
+    if not files:
+        files = [folder / "cell.json"]
     date = datetime.fromtimestamp(max(path.stat().st_mtime for path in files), timezone.utc)
-    chosen: Json = {} if items.is_paper else {"items": items.size + items.left_out}
+
+    metadata: Json
     if items.source.startswith(OWN_FILE):
-        chosen = {"file": items.source.removeprefix(OWN_FILE)}
-    return {"date": date.isoformat(), "metadata": chosen}
+        metadata = {"file": items.source.removeprefix(OWN_FILE)}
+    elif items.is_paper:  # The paper's selection of items is the default.
+        metadata = {}
+    else:
+        metadata = {"items": items.size + items.left_out}
+    return {"date": date.isoformat(), "metadata": metadata}
 
 
 def record_key(record: Json) -> str:
-    """Release 0.1 kept an added score's key among its values, as a number of 52 bits."""
-    return record.get("key") or f"{record['values']['_inputs']:013x}"
+    """Return the key under which an artifact's JSON record was stored.
+
+    Release 0.1 kept a stored score's key among its values, as a number of 52 bits. That number
+    gives the first 13 hexadecimal digits of today's key.
+    """
+    if record.get("key"):
+        return str(record["key"])
+    return f"{record['values']['_inputs']:013x}"
+
+
+class StoredVerdict(NamedTuple):
+    """A verdict's record, with the run folder that it was read from."""
+
+    run_folder: Path
+    record: Json
+
+
+class _CellVerdict(NamedTuple):
+    """A verdict's record of format 2, with the folder of the cell that holds it."""
+
+    cell_folder: Path
+    record: Json
 
 
 class CellVerdicts:
-    """Labels and judges' verdicts of format 2, which lay in each cell under a hash of the prompt.
+    """An index of the labels and judges' verdicts in run folders of format 2.
 
-    The string rules' verdicts there are passed over, since they are quickly made again.
+    That format kept them in each cell, keyed by a hash of the prompt and the answer. The string
+    rules' verdicts there are ignored, since they are quick to compute again.
+
+    Attributes:
+        rules: Which of `labels` and `judge` have any verdict.
     """
 
     def __init__(self, runs: list[Path]) -> None:
-        self._records: dict[tuple[str, str], list[tuple[Path, Json]]] = {}
+        # The verdicts by their rule and key.
+        self._verdicts: dict[tuple[str, str], list[_CellVerdict]] = {}
         for rule in ("labels", "judge"):
-            pattern = f"traces/*/*/seed-*/verdicts/{rule}/{'?' * 24}.json"
-            for path in (path for run in runs for path in sorted(run.glob(pattern))):
-                with suppress(OSError, ValueError, KeyError, TypeError):  # Then as now, it is lost.
-                    record = json.loads(path.read_bytes())
-                    found = path.parents[2], record
-                    self._records.setdefault((rule, record["key"]), []).append(found)
-        self.rules = {rule for rule, _ in self._records}
+            for run_folder in runs:
+                self._index(rule, run_folder)
+        self.rules = {rule for rule, _ in self._verdicts}
 
-    def find(self, rule: str, cell: Path, trace: Trace) -> list[tuple[Path, Json]]:
-        """Each with its run folder. The cell's own verdict on the item comes first."""
+    def _index(self, rule: str, run_folder: Path) -> None:
+        """Add one run folder's verdicts under a rule to the index."""
+        pattern = f"traces/*/*/seed-*/verdicts/{rule}/{_ITEM_STEM}.json"
+        for path in sorted(run_folder.glob(pattern)):
+            # A damaged file is skipped, as it was by the release that wrote it.
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                record = json.loads(path.read_bytes())
+                verdict = _CellVerdict(cell_folder=path.parents[2], record=record)
+                self._verdicts.setdefault((rule, record["key"]), []).append(verdict)
+
+    def find(self, rule: str, cell_folder: Path, trace: Trace) -> list[StoredVerdict]:
+        """Return a rule's verdicts on a trace's answer.
+
+        If the trace's own cell has a verdict on this item, only that is returned. Otherwise the
+        verdicts on the same prompt and answer in any cell are.
+        """
         if rule not in self.rules:
             return []
-        item = trace.item
-        graded = (
-            [item.prompt] if rule == "labels" else [library_version("math-verify"), asdict(item)]
-        )
-        found = self._records.get((rule, digest([1, *graded, trace.answer])), [])
-        own = [one for one in found if one[0] == cell and one[1]["id"] == item.id]
-        # An imported answer may have no prompt, and then nothing shows that it is the same one.
-        return [(folder.parents[3], record) for folder, record in own or found * bool(item.prompt)]
+        matches = self._verdicts.get((rule, _format_2_key(rule, trace)), [])
+        in_this_cell = [
+            match
+            for match in matches
+            if match.cell_folder == cell_folder and match.record["id"] == trace.item.id
+        ]
+        if in_this_cell:
+            matches = in_this_cell
+        elif not trace.item.prompt:
+            # An imported answer may have no prompt. Then nothing shows that a verdict from
+            # elsewhere is about the same question.
+            return []
+        # A cell's folder is <run>/traces/<task>/<hash>/<seed>.
+        return [StoredVerdict(match.cell_folder.parents[3], match.record) for match in matches]
+
+
+def _format_2_key(rule: str, trace: Trace) -> str:
+    """Return the hash under which format 2 stored a rule's verdict on this answer."""
+    if rule == "labels":
+        return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])
+    checker_version = library_version("math-verify")
+    return digest([_VERDICT_KEY_VERSION, checker_version, asdict(trace.item), trace.answer])
 
 
 def gate_fields(stored: Json) -> Json:
-    """A gate of format 1 noted only the text around its questions, and no budget of its own."""
+    """Return the contents of a gate's file in today's form.
+
+    `holds_for` has the conditions under which the gate is valid. A gate of format 1 recorded
+    there only the text around its questions, where today's has whole wordings (prompt templates).
+    It also had no `budgets`, so these are taken from its run's settings.
+    """
     if stored["format"] > 1:
         return stored
-    holds = dict(stored["holds_for"])
-    around = "".join(text for pair in holds["wordings"] for text in pair)
-    # Only the usual wordings could be run then. Each is known by its longest fixed part.
-    parts = {kind: max(re.split(r"{\w+}", text), key=len) for kind, text in WORDINGS.items()}
-    known = [
-        kind for kind, part in parts.items() if part in around or WORDINGS[kind][:40] in around
-    ]
-    holds["wordings"] = [[kind, WORDINGS[kind]] for kind in known]
+    conditions = dict(stored["holds_for"])
+    conditions["wordings"] = _recognise_wordings(conditions["wordings"])
     budgets = []
-    if holds["settings"]:
-        settings = settings_of(holds)
-        budgets = list(settings.generation.budgets.values()) if settings.generation else []
-        holds |= {"settings": settings.to_json(), "unknown": ["extras_sha256"]}
-    return {**stored, "holds_for": holds, "budgets": budgets}
+    if conditions["settings"]:
+        settings = settings_of(conditions)
+        if settings.generation:
+            budgets = list(settings.generation.budgets.values())
+        conditions["settings"] = settings.to_json()
+        conditions["unknown"] = ["extras_sha256"]  # The settings that format 1 did not record.
+    return {**stored, "holds_for": conditions, "budgets": budgets}
+
+
+def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
+    """Return `[kind of question, wording]` for each default wording that a gate's text shows.
+
+    Only the default wordings could be run at the time. Each is recognised by its longest fixed
+    part, or by its beginning.
+
+    Args:
+        surroundings: Pairs of the text before a question and the text after it.
+    """
+    text = "".join("".join(pair) for pair in surroundings)
+    recognised = []
+    for kind, wording in WORDINGS.items():
+        longest_fixed_part = max(_PLACEHOLDER.split(wording), key=len)
+        if longest_fixed_part in text or wording[:_WORDING_PREFIX_LENGTH] in text:
+            recognised.append([kind, wording])
+    return recognised
 
 
 def server_traits(manifest: Json, thinking: bool | None) -> Json:
-    """Release 0.2 noted none, and took the user's word on thinking."""
-    return manifest.get("server", {}).get("traits") or {"thinks": bool(thinking)}
+    """Return what a manifest records about its server's behaviour.
+
+    Release 0.2 recorded nothing, and relied on the user's `thinking` argument.
+    """
+    traits = manifest.get("server", {}).get("traits")
+    if traits:
+        return dict(traits)
+    return {"thinks": bool(thinking)}

@@ -1,4 +1,7 @@
-"""A run's settings under the names that a user gives them, to tell runs of one model apart."""
+"""Short tags, such as `block=25`, that tell several runs of one model apart in a report.
+
+A tag lists the settings in which the runs differ, under the names that a user types.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +9,7 @@ from collections.abc import Sequence
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.utils.formatting import flattened, printable
 
+# Maps a setting's dotted path in the manifest to the name that users know it by.
 _TYPED_AS = {
     "block": "block",
     "engine.steer": "steer",
@@ -18,11 +22,16 @@ _TYPED_AS = {
     "prompt.system": "system",
     "basis.source": "lens",
 }
+# A longer value is shortened in the middle.
 _LONGEST = 40
 
 
 def named_settings(run: Run, wording: str) -> tuple[dict[str, str], dict[str, str]]:
-    """Those that users set, and all others, which mostly follow from them."""
+    """Return a run's settings as short texts by name, in two groups.
+
+    The first group has the settings that users set. The second has all others, which mostly
+    follow from the first. `wording` is the task's prompt template, or "" for the default.
+    """
     settings, flat = run.settings, flattened(run.settings.to_json())
     usual = {name: flat.pop(key, "null") for key, name in _TYPED_AS.items()}
     budgets = settings.generation.budgets.values() if settings.generation else ()
@@ -38,7 +47,11 @@ def named_settings(run: Run, wording: str) -> tuple[dict[str, str], dict[str, st
 
 
 def telling_apart(runs: Sequence[tuple[Run, str]]) -> list[str]:
-    """For each run with its wording, what differs from the others, as in `block=25`."""
+    """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
+
+    Every user-set setting that differs is listed. Any other is added only if it separates
+    further runs. If tags still coincide, all get a serial number, as in `no=2`.
+    """
     usual, others = zip(*(named_settings(*one) for one in runs), strict=True)
     tags: list[list[str]] = [[] for _ in runs]
 
@@ -59,7 +72,7 @@ def telling_apart(runs: Sequence[tuple[Run, str]]) -> list[str]:
 
 
 def has_tag(run: Run, wording: str, tag: str) -> bool:
-    """Whether `telling_apart` can have given the run this tag."""
+    """Return whether `telling_apart` could have given the run this tag."""
     usual, others = named_settings(run, wording)
     known = others | usual
     pairs = (pair.partition("=") for pair in tag.split(", "))
@@ -67,19 +80,22 @@ def has_tag(run: Run, wording: str, tag: str) -> bool:
 
 
 def _thinks(run: Run) -> bool:
+    """Return whether the run's server was seen to think."""
     return bool(run.manifest.get("server", {}).get("traits", {}).get("thinks"))
 
 
 def _plainest_first(name: str) -> tuple[bool, bool, bool, str]:
+    """Return a sort key: plain settings, the weights' hash, other hashes, the fingerprint."""
     return name == "run", name != "weights_sha256", name.endswith("sha256"), name
 
 
 def _distinct(tags: list[list[str]]) -> int:
+    """Count the different tags."""
     return len(set(map(tuple, tags)))
 
 
 def _short(text: str) -> str:
-    """Without the signs that set a tag and its parts apart."""
+    """Shorten a value, and remove the brackets and commas that delimit a tag and its parts."""
     text = " ".join(re.sub(r"[][,]", " ", printable(text)).split())
     if len(text) > _LONGEST:
         return f"{text[: _LONGEST // 2]}...{text[-_LONGEST // 2 :]}"

@@ -1,4 +1,9 @@
-"""A run folder: one model under one set of settings."""
+"""Creating, finding and opening run folders.
+
+A run folder holds one model's answers under one set of settings. It is named
+`<model>-<fingerprint>`, and contains the manifest, the basis if the run has one, and a folder
+under `traces/` for each cell. Run folders usually lie side by side in a root such as `uspace_runs`.
+"""
 
 import logging
 import re
@@ -26,10 +31,16 @@ from lm_eval_uspace.utils.files import Json, write_atomically, write_json
 logger = logging.getLogger(__name__)
 
 FORMAT = 3
+"""The version of the folder format that this release writes."""
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
-# Imported requests with more wordings or temperatures than this share none.
 MOST_REQUEST_VALUES = 4
+"""The most distinct values that a field of imported requests, such as the temperature, may have.
+
+A field with more values varies freely, and so says nothing about how the run was made.
+"""
+# The glob `[!.]*` skips hidden folders, such as those that `Run.create` is still writing.
+_MANIFEST_GLOB = f"[!.]*/{MANIFEST}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +52,11 @@ class Run:
 
     @classmethod
     def open(cls, path: Path) -> "Run":
+        """Open the run folder at `path`.
+
+        Raises:
+            UspaceError: If it is not a run folder, or a newer release wrote it.
+        """
         manifest = read_json(path / MANIFEST)
         version = manifest.get("format") if isinstance(manifest, dict) else None
         if not isinstance(version, int):
@@ -56,7 +72,18 @@ class Run:
     def create(
         cls, path: Path, *, model: str, settings: RunSettings, basis: Floats32 | None, **more: Any
     ) -> "Run":
-        """The folder appears whole. Of two jobs that start at once, the first one's basis stays."""
+        """Create a run folder, and return it opened.
+
+        The folder is written under a temporary name and then renamed, so that it appears whole.
+        If two jobs create it at once, the first one's basis and manifest stay.
+
+        Args:
+            path: The new folder.
+            model: The model's name.
+            settings: The run's settings.
+            basis: The basis [hidden size, 4], or None for a run without one.
+            **more: Further fields for the manifest.
+        """
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
         head = {"format": FORMAT, "model": model, "fingerprint": settings.fingerprint}
         try:
@@ -65,6 +92,7 @@ class Run:
             write_json(staged / MANIFEST, {**head, "settings": settings.to_json(), **more})
             staged.rename(path)
         except OSError:
+            # The folder exists already. Move in only the files that it lacks.
             for name in (BASIS, MANIFEST):
                 if (staged / name).exists() and not (path / name).exists():
                     (staged / name).replace(path / name)
@@ -73,58 +101,78 @@ class Run:
         return cls.open(path)
 
     def note(self, fields: Json) -> None:
-        """Change what the manifest says beside its settings."""
+        """Update fields of the manifest other than its settings, and save it if they changed."""
         if any(self.manifest.get(name) != value for name, value in fields.items()):
             self.manifest.update(fields)
             write_json(self.path / MANIFEST, self.manifest)
 
     @property
     def model(self) -> str:
+        """The model's name."""
         return str(self.manifest["model"])
 
     @property
     def fingerprint(self) -> str:
+        """The hash of the settings, as it was computed when the run was created."""
         return str(self.manifest["fingerprint"])
 
     @cached_property
     def settings(self) -> RunSettings:
+        """The run's settings, in today's form whichever release stored them."""
         return legacy.settings_of(self.manifest)
 
     @cached_property
     def origin(self) -> AnswerOrigin:
-        served = self.manifest.get("server", {}).get("served_model", "")
+        """The model and settings that produced this run's answers, for a gate to check."""
+        served_model = self.manifest.get("server", {}).get("served_model", "")
         if self.settings.engine and self.settings.imported_from == COMPLETIONS:
-            served = self.settings.engine.options["model"]
-        noted = self.manifest.get("requests", {})
-        requests = {name: own for name, own in noted.items() if len(own) <= MOST_REQUEST_VALUES}
-        return AnswerOrigin(self.model, self.settings.to_json(), served, requests=requests)
+            served_model = self.settings.engine.options["model"]
+        request_values = {
+            name: values
+            for name, values in self.manifest.get("requests", {}).items()
+            if len(values) <= MOST_REQUEST_VALUES
+        }
+        return AnswerOrigin(
+            model=self.model,
+            settings=self.settings.to_json(),
+            served_model=served_model,
+            requests=request_values,
+        )
 
-    def differences(self, settings: RunSettings, *, of_tokens: bool = False) -> list[str]:
-        """The settings in which it differs from these, or only those that change its tokens."""
-        ours, theirs = self.settings, legacy.as_far_as_noted(settings, self.manifest)
-        every = ours.differences(theirs)
-        if not of_tokens:
-            return every
-        # Only a steered run's tokens depend on its lens, which is no difference if it is the same.
-        return [name for name in ours.of_tokens().differences(theirs.of_tokens()) if name in every]
+    def differences(self, settings: RunSettings, *, tokens_only: bool = False) -> list[str]:
+        """Return the names of the settings in which this run differs from `settings`.
+
+        Args:
+            settings: The settings to compare with.
+            tokens_only: Whether to list only settings that change which tokens are generated.
+        """
+        other = legacy.comparable_settings(settings, self.manifest)
+        differing = self.settings.differences(other)
+        if not tokens_only:
+            return differing
+        # `token_settings` keeps the basis and block of a steered run, and drops those of any
+        # other. Between two such runs they would seem to differ even if they are equal, so only
+        # names that also differ in the full settings count.
+        candidates = self.settings.token_settings().differences(other.token_settings())
+        return [name for name in candidates if name in differing]
 
     def require_weights(self) -> None:
-        """Refuse a run from a server or a file that was not replayed."""
+        """Raise an `UspaceError` if the answers came from a server or a file without a replay."""
         if not self.settings.weights:
-            again = "pretrained=WEIGHTS" if self.settings.imported_from else "replay=WEIGHTS"
+            argument = "pretrained=WEIGHTS" if self.settings.imported_from else "replay=WEIGHTS"
             raise UspaceError(
                 f"This needs the model's weights, and {self.path} was made without them. Run its "
-                f"command again with {again} in --model_args: no answer is generated again."
+                f"command again with {argument} in --model_args: no answer is generated again."
             )
 
     @property
     def block(self) -> int | None:
-        """None for a run that was made without weights."""
+        """The block at which the read-out is taken. None for a run without weights."""
         return self.settings.block
 
     @cached_property
     def basis(self) -> Floats32 | None:
-        """[d, 4], orthonormal columns. None for a run that was made without one."""
+        """The basis [hidden size, 4], with orthonormal columns. None for a run without one."""
         if self.settings.basis in (None, NO_BASIS):
             return None
         try:
@@ -143,65 +191,89 @@ class Run:
         grading: str,
         metadata: Json | None = None,
     ) -> Cell:
-        folder = self.path / "traces" / _safe(task) / items.content_sha256[:12] / f"seed-{seed}"
+        """Return the cell for a task, seed and set of items. Nothing is read or written yet."""
+        folder = (
+            self.path
+            / "traces"
+            / _safe_folder_name(task)
+            / items.content_sha256[:12]
+            / f"seed-{seed}"
+        )
         return Cell(self, folder, task, seed, items, grading, metadata)
 
     def cells(self) -> list[Cell]:
-        """Each task, set of items and seed once, however often its folder has been copied."""
-        found: dict[Path, Cell] = {}
+        """Return the stored cells, sorted by their paths.
+
+        If a cell's folder has been copied, as to `seed-1 (copy)`, the cell is listed once. The
+        folder at the proper path wins over its copies.
+        """
+        by_proper_path: dict[Path, Cell] = {}
         for path in self._cell_folders():
-            # Only a folder with a name of ours is missed if it lacks its description.
-            if (path / "cell.json").exists() or re.fullmatch(r"seed-\d+", path.name):
-                cell = Cell.open(self, path)
-                home = self.cell(cell.task, cell.seed, cell.items, cell.grading).path
-                if path == home or home not in found:
-                    found[home] = cell
-        return [found[home] for home in sorted(found)]
+            # A properly named folder that lacks its `cell.json` is damaged, and opening it says
+            # so. Any other folder without one is ignored.
+            if not (path / "cell.json").exists() and not re.fullmatch(r"seed-\d+", path.name):
+                continue
+            cell = Cell.open(self, path)
+            proper_path = self.cell(cell.task, cell.seed, cell.items, cell.grading).path
+            if path == proper_path or proper_path not in by_proper_path:
+                by_proper_path[proper_path] = cell
+        return [by_proper_path[path] for path in sorted(by_proper_path)]
 
     def strays_note(self) -> str | None:
-        """One sentence on the files and folders that are passed over, if there are any."""
+        """Return a sentence about the copies and foreign files that are ignored, if any are."""
         cells = self.cells()
-        strays = sorted(set(self._cell_folders()) - {cell.path for cell in cells})
-        strays += sorted(path for cell in cells for path in cell.strays())
+        stray_folders = set(self._cell_folders()) - {cell.path for cell in cells}
+        strays_in_cells = []
+        for cell in cells:
+            strays_in_cells += cell.strays()
+        strays = sorted(stray_folders) + sorted(strays_in_cells)
         if not strays:
             return None
-        others = f" and {len(strays) - 1:,} more" if strays[1:] else ""
+        others = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
         return f"Passed over as a copy or not ours: {strays[0]}{others}."
 
     def traces(self) -> Iterator[Trace]:
-        """Every finished trace, read one at a time."""
+        """Yield every finished trace, reading one at a time."""
         if note := self.strays_note():
             logger.warning("%s", note)
         for cell in self.cells():
             yield from cell.traces()
 
     def _cell_folders(self) -> list[Path]:
-        return [
-            path for path in sorted(self.path.glob("traces/*/*/*seed-*")) if any(path.glob("[!.]*"))
-        ]
+        """Return the folders that look like cells or copies of cells, and hold a visible file."""
+        candidates = sorted(self.path.glob("traces/*/*/*seed-*"))
+        return [path for path in candidates if any(path.glob("[!.]*"))]
 
 
 def run_path(root: Path, model: str, settings: RunSettings) -> Path:
-    """Where a new run with these settings goes."""
-    return root / f"{_safe(Path(model).name)}-{settings.fingerprint}"
+    """Return the folder under `root` for a new run of this model with these settings."""
+    return root / f"{_safe_folder_name(Path(model).name)}-{settings.fingerprint}"
 
 
 def find_run(root: Path, settings: RunSettings) -> Run | None:
-    """The run with these settings. A model that was moved or renamed finds its old folder."""
-    named = sorted(root.glob(f"*-{settings.fingerprint}/{MANIFEST}"))
-    # An earlier release may have hashed the same settings otherwise.
-    others = [run for run in runs_in(root) if run.path.name.endswith(run.fingerprint)]
-    runs = [*(Run.open(manifest.parent) for manifest in named), *others]
-    return next((run for run in runs if not run.differences(settings)), None)
+    """Return the run under `root` with these settings, or None.
+
+    The model's name is ignored, so a model that was moved or renamed finds its old folder.
+    """
+    manifests = sorted(root.glob(f"*-{settings.fingerprint}/{MANIFEST}"))
+    candidates = [Run.open(manifest.parent) for manifest in manifests]
+    # An earlier release may have given the same settings another fingerprint, so the other runs
+    # are tried too. A folder whose name does not end in its fingerprint is a user's copy.
+    candidates += [run for run in runs_in(root) if run.path.name.endswith(run.fingerprint)]
+    for run in candidates:
+        if not run.differences(settings):
+            return run
+    return None
 
 
 def runs_in(root: Path) -> list[Run]:
-    """The run folders directly under `root` that this release can read."""
+    """Return the runs directly under `root`, skipping any that this release cannot read."""
     runs = []
-    for manifest in sorted(root.glob(f"[!.]*/{MANIFEST}")):
+    for manifest in sorted(root.glob(_MANIFEST_GLOB)):
         with suppress(UspaceError, KeyError, TypeError):
-            if (run := Run.open(manifest.parent)).settings:
-                runs.append(run)
+            run = Run.open(manifest.parent)
+            _ = run.settings  # Parse them now, so that a run with unreadable ones is skipped.
+            runs.append(run)
     return runs
 
 
@@ -217,7 +289,7 @@ def load_runs(folder: str | PathLike[str]) -> list[Run]:
     path = Path(folder).expanduser()
     if (path / MANIFEST).is_file():
         return [Run.open(path)]
-    runs = [Run.open(manifest.parent) for manifest in sorted(path.glob(f"[!.]*/{MANIFEST}"))]
+    runs = [Run.open(manifest.parent) for manifest in sorted(path.glob(_MANIFEST_GLOB))]
     if not runs:
         raise UspaceError(
             f"There is no run in {path}. Pass the folder that lm_eval named as it ended, or the "
@@ -226,5 +298,7 @@ def load_runs(folder: str | PathLike[str]) -> list[Run]:
     return runs
 
 
-def _safe(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", name).strip(".")[:80] or "_"
+def _safe_folder_name(name: str) -> str:
+    """Turn a model's or task's name into a folder name that is short, visible and not empty."""
+    cleaned = re.sub(r"[^\w.-]+", "_", name).strip(".")[:80]
+    return cleaned or "_"

@@ -1,4 +1,8 @@
-"""`shard=I/N`: one job's share of the items."""
+"""The argument `shard=I/N`, which splits a run's items over N jobs.
+
+Each job leaves a file `shard-I-of-N.json` in the cells that it fills. Reports read those files to
+tell a partial run, and `uspace score` reads them to give each of its own jobs the same share.
+"""
 
 import re
 from collections.abc import Sequence
@@ -15,47 +19,68 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Shard:
-    """Every N-th item, from the I-th on. It is no setting, so all shards make one run."""
+    """One job's share of the items: every `count`-th item, starting at `index`.
+
+    The shard is not among a run's settings, so all shards fill the same run folder.
+    """
 
     index: int
     count: int
 
     @classmethod
-    def parse(cls, given: object) -> "Shard | None":
-        if given is None:
+    def parse(cls, value: object) -> "Shard | None":
+        """Parse the value of `shard=`, such as "0/3". Return None if it was not given."""
+        if value is None:
             return None
-        parts = re.fullmatch(r"(\d{1,6})/(\d{1,6})", str(given).strip())
-        if not parts or int(parts[1]) >= int(parts[2]):
+        match = re.fullmatch(r"(?P<index>\d{1,6})/(?P<count>\d{1,6})", str(value).strip())
+        if not match or int(match["index"]) >= int(match["count"]):
             raise UspaceError(
-                f"shard={given} is not valid. Write I/N with I counted from 0: three jobs are 0/3, "
+                f"shard={value} is not valid. Write I/N with I counted from 0: three jobs are 0/3, "
                 "1/3 and 2/3."
             )
-        return cls(int(parts[1]), int(parts[2]))
+        return cls(int(match["index"]), int(match["count"]))
 
     def __str__(self) -> str:
         return f"{self.index}/{self.count}"
 
     def of(self, items: Sequence[T]) -> Sequence[T]:
+        """Return this shard's share of the items."""
         return items[self.index :: self.count]
 
     def note(self, cell: Cell, ids: Sequence[str], whole: int) -> None:
-        """So that a report can tell that the cell holds a part of `whole` items."""
-        path = cell.path / f"shard-{self.index}-of-{self.count}.json"
+        """Record in the cell that this shard answers `ids`, out of `whole` items in all shards."""
+        path = cell.path / self._file_name
         record = {"ids": sorted(ids), "whole": whole}
         if not path.is_file() or read_json(path) != record:
             write_json(path, record)
 
     def ids_in(self, cell: Cell) -> set[str]:
-        """Its share of a stored cell: what it generated there, if the same shards made the cell."""
-        noted = {
-            p.name: read_json(p)["ids"] for p in cell.path.glob(f"shard-*-of-{self.count}.json")
-        }
-        if sorted(id_ for ids in noted.values() for id_ in ids) == sorted(cell.planned()):
-            return set(noted.get(f"shard-{self.index}-of-{self.count}.json", ()))
+        """Return the ids of this shard's share of a stored cell.
+
+        If the same number of shards generated exactly the cell's items, the share is what this
+        shard generated. Otherwise the items are divided anew, in a fixed pseudo-random order.
+        """
+        ids_by_file = {}
+        sharded_ids = []
+        for path in cell.path.glob(f"shard-*-of-{self.count}.json"):
+            ids_by_file[path.name] = read_json(path)["ids"]
+            sharded_ids += ids_by_file[path.name]
+        if sorted(sharded_ids) == sorted(cell.planned()):
+            return set(ids_by_file.get(self._file_name, ()))
         return set(self.of(shuffled(cell.planned())))
+
+    @property
+    def _file_name(self) -> str:
+        return f"shard-{self.index}-of-{self.count}.json"
 
 
 def whole_of(cells: Sequence[Cell]) -> int:
-    """How many items all the shards of these cells have together. 0 if there were none."""
-    paths = (path for cell in cells for path in cell.path.glob("shard-*-of-*.json"))
-    return max((int(read_json(path)["whole"]) for path in paths), default=0)
+    """Return how many items all shards of a task have together, or 0 if it was not sharded.
+
+    `cells` are the parts of one task and seed. If their records disagree, the largest counts.
+    """
+    total = 0
+    for cell in cells:
+        for path in cell.path.glob("shard-*-of-*.json"):
+            total = max(total, int(read_json(path)["whole"]))
+    return total

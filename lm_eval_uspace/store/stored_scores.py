@@ -1,4 +1,11 @@
-"""What `uspace score` and `study` add to a cell, under `<root>/<method>/<settings' hash>/`."""
+"""The results that `uspace score` and `uspace study` add to a cell.
+
+A method is a baseline, a study or a user's own score. Its files within the cell are:
+
+    <root>/<method>/current.json              describes the settings that reports show
+    <root>/<method>/<hash>/method.json        describes one set of settings, named by its hash
+    <root>/<method>/<hash>/items/*.json       one item's values under those settings
+"""
 
 from dataclasses import dataclass
 
@@ -6,25 +13,32 @@ from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell, read_json
 from lm_eval_uspace.utils.files import Json, digest, write_json
 
-ADDED, STUDIES = "added", "studies"
+# The two root folders: one for scores, and one for the results of studies.
+ADDED = "added"
+STUDIES = "studies"
 
 
 @dataclass(frozen=True, eq=False)
 class StoredScore:
-    """One method under one set of settings. Values under other settings are kept beside it."""
+    """One method's results in one cell, under one set of the method's settings.
+
+    Results under other settings are kept in folders next to this one.
+    """
 
     cell: Cell
     method: str
     scores: list[str]
     """The names of the scores that the method gives."""
     settings: Json
+    """The method's own settings, such as its number of samples."""
     cost: dict[str, int]
     """Per item: further `passes`, further `samples`, and `labels` (1 if it is supervised)."""
     root: str = ADDED
-    """`STUDIES` for values that are no scores of the run, but have a section of their own."""
+    """`ADDED`, or `STUDIES` for values that are not scores and get their own report section."""
 
     @property
     def artifact_kind(self) -> str:
+        """The folder for these settings, relative to the cell."""
         return f"{self.root}/{self.method}/{digest(self.settings)[:12]}"
 
     def start(self) -> None:
@@ -34,23 +48,27 @@ class StoredScore:
         write_json(self.cell.path / self.root / self.method / "current.json", fields)
 
     def withdraw(self) -> None:
-        """Reports no longer show the method for this cell."""
+        """Stop reports from showing the method for this cell. The items' values are kept."""
         (self.cell.path / self.root / self.method / "current.json").unlink(missing_ok=True)
 
     def artifact(self, item_id: str, key: str) -> Artifact:
-        """For `id`, `values` (None where undefined) and `counts` (summed in reports)."""
+        """Return the artifact for one item's result.
+
+        The record has the item's `id`, its `values` by score (None where undefined), and `counts`
+        of events, which reports sum over the items.
+        """
         return self.cell.artifact(f"{self.artifact_kind}/items", item_id, key)
 
     def records(self) -> dict[str, Json]:
-        """What the slots hold, by item id."""
+        """Return the stored results by item id."""
         return self.cell.records(f"{self.artifact_kind}/items")
 
 
 def stored_scores(cell: Cell, root: str = ADDED) -> list[StoredScore]:
-    """Each method that was added to the cell, under its latest settings."""
-    paths = sorted(cell.path.glob(f"{root}/*/current.json"))
-    return [
-        StoredScore(cell, path.parent.name, **read_json(path), root=root)
-        for path in paths
-        if path.parent.name.isidentifier()
-    ]
+    """Return each method that was added to the cell, under its current settings."""
+    methods = []
+    for path in sorted(cell.path.glob(f"{root}/*/current.json")):
+        method = path.parent.name
+        if method.isidentifier():  # This skips a user's copies, such as `p_true (copy)`.
+            methods.append(StoredScore(cell, method, root=root, **read_json(path)))
+    return methods

@@ -1,4 +1,10 @@
-"""A trace: one answer with the numbers behind its scores. Reading it needs no model."""
+"""The `Trace` class, which holds one generation with the signals that its scores are made from.
+
+Every source produces traces, and every single-pass score reads them, with no model at hand. The
+module also has the formulas that turn a trace's coordinates into A-cone and its four shares.
+
+In array shapes, T is the number of generated tokens and d is the model's hidden size.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +21,7 @@ from lm_eval_uspace.utils.files import Json
 Floats32 = NDArray[np.float32]
 Ints32 = NDArray[np.int32]
 Finish = Literal["stop", "length", "non_finite", "refused"]
+"""Why generation ended: at a stop, at the budget, on NaN or infinite logits, or by a refusal."""
 Signal = Literal[
     "first_logprob",
     "logprob",
@@ -24,23 +31,32 @@ Signal = Literal[
     "coordinates",
     "answer_start",
 ]
-"""`distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary."""
+"""What a score can need from a trace, and a source may be unable to give.
+
+Most are named after a field of `Trace`. `first_logprob` is the first value of `logprob`.
+`distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary.
+`answer_start` is the knowledge of which token begins the answer.
+"""
 CATEGORIES = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
 """The four kinds of doubt, in the order of the basis and of a trace's coordinates."""
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
+"""The statuses of an answer that arrived: `scored`, or the reason why it cannot be graded."""
 MISSING = "missing"
 """The status of a request that has no whole answer yet, for a reason that is not the model's."""
-# Long answers are the ones that go missing, so beyond this share the rest are no fair sample.
 MOST_MISSING = 0.01
+"""The largest share of missing answers at which the rest still count as a fair sample.
+
+The limit is low because it is mostly the long answers that go missing.
+"""
 
 
 @dataclass(frozen=True)
 class AnswerOrigin:
-    """What gave an answer, as far as that is known. A gate checks it."""
+    """The model and settings that produced an answer, as far as known. A gate checks them."""
 
     model: str
     settings: Json | None = None
-    """As a run's manifest has them."""
+    """The run's settings, in the form that its manifest has."""
     served_model: str = ""
     """How a server named the model in its replies."""
     has_history: bool = False
@@ -55,7 +71,8 @@ class AnswerOrigin:
 class Trace:
     """One generation of T tokens, the stop token included.
 
-    p_t is the model's full distribution over token t, before temperature or any cut-off.
+    Below, p_t is the model's full distribution over token t, before temperature or any cut-off.
+    U is the basis [d, 4], and h is a hidden state [d].
     """
 
     task: str
@@ -63,13 +80,14 @@ class Trace:
     item: Item
     prompt_ids: Ints32
     token_ids: Ints32
-    """[T] Each is -1 where its source did not name the token."""
+    """[T] The generated tokens. An id is -1 where the source did not give it."""
     finish: Finish
     thinking: bool
+    """Whether the model thinks, so that its answer begins after a marker."""
     markers: int
     """How often the end-of-thinking marker was generated."""
     readout: int
-    """The index e of the token at which `state` was read."""
+    """The index of the token at which `state` was read."""
     text: str
     """Everything generated, special tokens included."""
     text_ends: Ints32
@@ -87,29 +105,33 @@ class Trace:
     coordinates: Floats32
     """[T, 4] Uᵀh, with h the read-out block's output where token t is the input.
 
-    In a trace that took another basis without a replay, all but the read-out's are NaN.
+    If the trace was copied from a run with another basis, only the row at `readout` is known,
+    since it follows from `state`. The other rows are then NaN.
     """
     state: Floats32
     """[d] h at `readout`."""
     vocab_size: int
     forced: range = range(0)
-    """The places of the tokens that ended the thinking at `think_budget`. Mostly empty."""
+    """The indices of the tokens that were forced at `think_budget`. Usually empty."""
     lacks: Mapping[Signal, str] = field(default_factory=dict)
-    """Why its source did not give a signal, whose arrays are then NaN. Mostly empty."""
+    """The signals that the source did not give, each with the reason. Their arrays are NaN."""
     top_entropy: Floats32 | None = None
     """From a server: for each of its tokens, the entropy of the renormalised top 20."""
     retokenised: bool = False
-    """Whether its source gave only text, so that the model may have written other tokens."""
+    """Whether we tokenised the source's text, so that the model may have written other tokens."""
     unlisted: int = 0
-    """How many tokens a server counted but did not list. The last places stand for them."""
+    """How many tokens a server counted but did not list. The arrays are padded for them."""
     problem: str | None = None
-    """Why a server's reply, which is kept, is not the model's whole answer to the prompt."""
+    """Why a server's completion is not the model's whole answer. It is kept, but not graded."""
     origin: AnswerOrigin | None = field(default=None, repr=False)
-    """Set as it is read from a run, or given by `ask`. Its file does not hold it."""
+    """What produced the answer. It is not in the trace's file: the run or `ask` fills it in."""
 
     @cached_property
     def chosen(self) -> NDArray[np.bool_]:
-        """[T] False for forced and unlisted tokens, which say nothing of the model's doubt."""
+        """A mask [T] of the tokens that the model chose and that have signals.
+
+        Forced and unlisted tokens are False, since they say nothing of the model's doubt.
+        """
         chosen = np.ones(len(self.logprob), bool)
         chosen[self.forced.start : self.forced.stop] = False
         chosen[len(chosen) - self.unlisted :] = False
@@ -122,15 +144,18 @@ class Trace:
         count = len(self.token_ids)
         if not self.thinking:
             return slice(0, count)
-        return slice(self.readout + 1 if self.markers else count, count)
+        if not self.markers:
+            return slice(count, count)
+        return slice(self.readout + 1, count)  # The read-out is at the marker.
 
     @property
     def shares(self) -> dict[str, NDArray[np.float64]]:
-        """For each kind of doubt, its share [T] at each token. A token's four shares sum to 1."""
+        """Each kind of doubt with its share [T] at each token. A token's four shares sum to 1."""
         return dict(zip(CATEGORIES, category_shares(self.coordinates).T, strict=True))
 
     @property
     def item_id(self) -> str:
+        """The id of the item that was answered."""
         return self.item.id
 
     @property
@@ -140,32 +165,51 @@ class Trace:
 
     @property
     def fault(self) -> str | None:
-        """The status that says why it has no answer to grade, or None if it has one."""
-        if self.is_void:
-            return MISSING if self.problem else "no_answer"
+        """The status that says why there is no answer to grade, or None if there is one."""
+        if self.problem:
+            return MISSING
+        if self.finish == "refused":
+            return "no_answer"
+        if self.finish == "length":
+            return "truncated"
         if self.finish != "stop":
-            return "truncated" if self.finish == "length" else "non_finite"
+            return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        if self.forced and not self.answer:  # It derailed into a new turn of the chat.
+        if self.forced and not self.answer:  # The model began a new chat turn instead of answering.
             return "no_answer"
-        # Some servers do not count the stop token, and then one token can be a whole answer.
-        is_external = self.retokenised or self.has("top_entropy") or not self.has("distribution")
-        length = len(self.token_ids) + (is_external and bool(self.answer))
+
+        # A generation of one token is normally just the stop token. But some servers do not count
+        # the stop token, and then one token can be a whole answer.
+        from_server_or_file = (
+            self.retokenised or self.has("top_entropy") or not self.has("distribution")
+        )
+        length = len(self.token_ids)
+        if from_server_or_file and self.answer:
+            length += 1
         return "no_answer" if length <= 1 else None
 
     def has(self, signal: Signal) -> bool:
-        """Whether its source gave this signal."""
-        return self.top_entropy is not None if signal == "top_entropy" else signal not in self.lacks
+        """Return whether the source gave this signal."""
+        if signal == "top_entropy":
+            return self.top_entropy is not None
+        return signal not in self.lacks
 
     def pieces(self, first: int = 0) -> list[str]:
-        """Each token's text, from token `first`. A character of several goes to the last."""
+        """Return each token's text, starting at token `first`.
+
+        A character that spans several tokens is in the text of the last of them.
+        """
         bounds = [0, *self.text_ends.tolist()][first:]
         return [self.text[start:end] for start, end in pairwise(bounds)]
 
 
 def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:
-    """softplus(2z), z being the coordinates [..., 4] at unit length. NaN for a zero vector."""
+    """Compute softplus(2z), where z is the coordinates [..., 4] scaled to unit length.
+
+    This is the U-Space paper's smooth way to keep only positive coordinates. A zero vector
+    gives NaN.
+    """
     values = np.asarray(coordinates, dtype=np.float64)
     with np.errstate(invalid="ignore"):
         norms = np.sqrt(np.einsum("...k,...k->...", values, values))[..., None]
@@ -173,11 +217,11 @@ def _activations(coordinates: ArrayLike) -> NDArray[np.float64]:
 
 
 def cone_norm(coordinates: ArrayLike) -> NDArray[np.float64]:
-    """‖softplus(2z)‖ over the last axis. It lies in [0.627, 2.627]."""
+    """Compute A-cone, ‖softplus(2z)‖, from coordinates [..., 4]. It lies in [0.627, 2.627]."""
     return np.linalg.norm(_activations(coordinates), axis=-1)
 
 
 def category_shares(coordinates: ArrayLike) -> NDArray[np.float64]:
-    """softplus(2z) divided by its sum, in the order of `CATEGORIES`."""
+    """Compute each kind of doubt's share [..., 4] of softplus(2z), in `CATEGORIES` order."""
     activations = _activations(coordinates)
     return activations / activations.sum(axis=-1, keepdims=True)

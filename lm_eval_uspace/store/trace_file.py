@@ -1,4 +1,8 @@
-"""A trace as one safetensors file, with a checksum."""
+"""Writing and reading a trace as one safetensors file.
+
+The trace's arrays are stored as tensors under their own names. Two more tensors hold raw bytes:
+`fields` is the rest of the trace as JSON, and `sha256` is a checksum of all other tensors.
+"""
 
 import hashlib
 import json
@@ -19,53 +23,76 @@ from lm_eval_uspace.utils.files import write_atomically
 INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
+# These are stored only where they are set. Reading falls back on the defaults of `Trace`.
 RARE_FIELDS = ("retokenised", "unlisted", "problem")
 
 
 class DamagedTraceError(UspaceError):
-    """The file is not what was written."""
+    """A trace file cannot be parsed, fails its checksum or lies in the wrong place."""
 
 
 def write_trace(path: Path, trace: Trace) -> None:
+    """Write a trace to `path` atomically."""
     arrays: dict[str, Any] = {}
-    for names, dtype in ((INT_ARRAYS, np.int32), (FLOAT_ARRAYS, np.float32)):
-        arrays |= {name: np.ascontiguousarray(getattr(trace, name), dtype) for name in names}
-    fields = {name: getattr(trace, name) for name in FIELDS}
-    fields |= {"item": asdict(trace.item), "answer": trace.answer}
-    if trace.forced:
-        fields["forced"] = [trace.forced.start, trace.forced.stop]
-    if trace.lacks:
-        fields["lacks"] = dict(trace.lacks)
-    fields |= {name: getattr(trace, name) for name in RARE_FIELDS if getattr(trace, name)}
+    for name in INT_ARRAYS:
+        arrays[name] = np.ascontiguousarray(getattr(trace, name), np.int32)
+    for name in FLOAT_ARRAYS:
+        arrays[name] = np.ascontiguousarray(getattr(trace, name), np.float32)
     if trace.top_entropy is not None:
         arrays["top_entropy"] = np.ascontiguousarray(trace.top_entropy, np.float32)
-    encoded = json.dumps(fields, ensure_ascii=False).encode("utf-8", "surrogatepass")
-    arrays["fields"] = np.frombuffer(encoded, np.uint8)
+
+    # "surrogatepass" keeps half of a UTF-16 pair, which a server's JSON can contain.
+    text = json.dumps(_json_fields(trace), ensure_ascii=False)
+    arrays["fields"] = np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
     arrays["sha256"] = np.frombuffer(_checksum(arrays), np.uint8)
     write_atomically(path, save(arrays))
 
 
+def _json_fields(trace: Trace) -> dict[str, Any]:
+    """Return the trace's fields other than its arrays, in a form that JSON can hold."""
+    fields = {name: getattr(trace, name) for name in FIELDS}
+    fields["item"] = asdict(trace.item)
+    fields["answer"] = trace.answer
+    if trace.forced:
+        fields["forced"] = [trace.forced.start, trace.forced.stop]
+    if trace.lacks:
+        fields["lacks"] = dict(trace.lacks)
+    for name in RARE_FIELDS:
+        if getattr(trace, name):
+            fields[name] = getattr(trace, name)
+    return fields
+
+
 def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
+    """Read the trace at `path`, and attach `origin`, which the file does not hold.
+
+    Raises:
+        DamagedTraceError: If the file cannot be parsed, or fails its checksum.
+    """
     try:
         arrays = load(path.read_bytes())
-        if arrays.pop("sha256").tobytes() != _checksum(arrays):
+        stored_checksum = arrays.pop("sha256").tobytes()
+        if stored_checksum != _checksum(arrays):
             raise ValueError("its checksum does not match")
         fields = json.loads(arrays.pop("fields").tobytes().decode("utf-8", "surrogatepass"))
-        fields["forced"] = range(*fields.get("forced", [0]))
-        return Trace(**{**fields, **arrays, "item": Item.from_dict(fields["item"])}, origin=origin)
+        forced_start, forced_stop = fields.get("forced", (0, 0))
+        fields["forced"] = range(forced_start, forced_stop)
+        fields["item"] = Item.from_dict(fields["item"])
+        return Trace(**fields, **arrays, origin=origin)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedTraceError(f"The trace file {path} is damaged ({error}).") from error
 
 
 def _checksum(arrays: dict[str, Any]) -> bytes:
+    """Return the SHA-256 of the arrays' names, types, shapes and contents."""
     checksum = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        checksum.update(f"{name} {_name(array.dtype)} {array.shape}".encode())
+        checksum.update(f"{name} {_dtype_name(array.dtype)} {array.shape}".encode())
         checksum.update(array.tobytes())
     return checksum.digest()
 
 
 @cache
-def _name(dtype: np.dtype) -> str:
-    """NumPy takes longer to name a type than we take to hash an array of it."""
+def _dtype_name(dtype: np.dtype) -> str:
+    """Return a type's name. It is cached, as NumPy takes longer for it than we take to hash."""
     return str(dtype)
