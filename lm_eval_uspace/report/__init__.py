@@ -1,1 +1,5 @@
-"""`uspace report`, in four stages: read/, numbers/, content/, write/. See docs/report.md."""
+"""The report that `uspace report` makes from an `Analysis`. See docs/report.md.
+
+`content` turns the numbers into sentences, tables and plots, and `write` turns those into files.
+`glossary` has the names and definitions that both use.
+"""

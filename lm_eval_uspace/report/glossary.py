@@ -1,106 +1,130 @@
-"""The proper name of each metric, and what it is. Each score is defined in its registry."""
+"""The titles and definitions that the report shows for metrics, scores and kinds of doubt.
 
+The metrics and the kinds are defined here. Each score is defined in `scores.registry`.
+"""
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from lm_eval_uspace.scores.registry import OURS, PAPER, SCORES
+from lm_eval_uspace.utils.formatting import join_with_and
 
 MORE_DOUBT = "Higher means more doubt."
 
 
 class GlossaryTerm(NamedTuple):
+    """The definition of a score or a metric, as the report shows it."""
+
     title: str
     meaning: str
-    """One sentence."""
+    """One sentence on what it is."""
     source: str
+    """Where the definition comes from, such as a paper."""
     direction: str = MORE_DOUBT
+    """One sentence on how to read a high or a low value."""
     aliases: tuple[str, ...] = ()
-    """Other ways in which the report writes it."""
+    """Other ways in which the report writes the title. The page links them to the definition."""
 
 
-_HIGHER, _CHANCE = "Higher is better.", "Higher is better, and 50 is chance."
+_HIGHER = "Higher is better."
+_CHANCE = "Higher is better, and 50 is chance."
+# By the metric's name in the CSV files.
 METRICS = {
     "auroc": GlossaryTerm(
-        "AUROC",
-        "How often a wrong answer has a higher score than a right one.",
-        "Standard",
-        _CHANCE,
+        title="AUROC",
+        meaning="How often a wrong answer has a higher score than a right one.",
+        source="Standard",
+        direction=_CHANCE,
     ),
     "auroc_lc": GlossaryTerm(
-        "Length control",
-        "The same metric, among answers of similar length only: it is averaged over ten bins of"
+        title="Length control",
+        meaning="The same metric, among answers of similar length only: it is averaged "
+        "over ten bins of"
         " length.",
-        PAPER,
-        "A score that is only length falls towards chance.",
-        ("length-controlled AUROC", "length-controlled", "length control", "Controlled"),
+        source=PAPER,
+        direction="A score that is only length falls towards chance.",
+        aliases=("length-controlled AUROC", "length-controlled", "length control", "Controlled"),
     ),
     "auroc_drop": GlossaryTerm(
-        "Drop",
-        "What a metric loses under length control, on the same answers.",
-        OURS,
-        "A large drop in AUROC means that much of the score was length.",
+        title="Drop",
+        meaning="What a metric loses under length control, on the same answers.",
+        source=OURS,
+        direction="A large drop in AUROC means that much of the score was length.",
     ),
     "auroc_bal": GlossaryTerm(
-        "Balanced AUROC",
-        "Length-controlled AUROC in which pairs count alike whichever answer is the longer, so "
+        title="Balanced AUROC",
+        meaning="Length-controlled AUROC in which pairs count alike whichever answer is "
+        "the longer, so "
         "that length itself has exactly 50.",
-        OURS,
-        _CHANCE,
-        ("balanced AUROC", "Balanced"),
+        source=OURS,
+        direction=_CHANCE,
+        aliases=("balanced AUROC", "Balanced"),
     ),
     "auroc_all": GlossaryTerm(
-        "Unscored as wrong",
-        "The figure over all answers, with the unfinished ones counted as wrong.",
-        OURS,
-        _HIGHER,
+        title="Unscored as wrong",
+        meaning="The figure over all answers, with the unfinished ones counted as wrong.",
+        source=OURS,
+        direction=_HIGHER,
     ),
     "auprc": GlossaryTerm(
-        "AUPRC",
-        "The average precision at finding wrong answers.",
-        "Standard",
-        "Higher is better, and the error rate is chance.",
+        title="AUPRC",
+        meaning="The average precision at finding wrong answers.",
+        source="Standard",
+        direction="Higher is better, and the error rate is chance.",
     ),
     "aurc": GlossaryTerm(
-        "AURC",
-        "The error rate among the answers with the lowest scores, averaged over every cut-off.",
-        "Standard",
-        "Lower is better.",
+        title="AURC",
+        meaning="The error rate among the answers with the lowest scores, averaged over "
+        "every cut-off.",
+        source="Standard",
+        direction="Lower is better.",
     ),
     "prr": GlossaryTerm(
-        "PRR",
-        "The prediction-rejection ratio: how far AURC lies from a random order's towards the "
+        title="PRR",
+        meaning="The prediction-rejection ratio: how far AURC lies from a random order's "
+        "towards the "
         "best order's.",
-        "As in LM-Polygraph",
-        "Higher is better: 0 is chance, and 100 the best.",
+        source="As in LM-Polygraph",
+        direction="Higher is better: 0 is chance, and 100 the best.",
     ),
     "brier": GlossaryTerm(
-        "Brier score",
-        "The mean squared gap between the stated chance of being wrong and what happened.",
-        "Standard",
-        "Lower is better.",
+        title="Brier score",
+        meaning="The mean squared gap between the stated chance of being wrong and what happened.",
+        source="Standard",
+        direction="Lower is better.",
     ),
     "calibration_error": GlossaryTerm(
-        "Calibration error",
-        "The mean gap between stated chances and the share of wrong answers, over ten bins of "
+        title="Calibration error",
+        meaning="The mean gap between stated chances and the share of wrong answers, over "
+        "ten bins of "
         "the chance.",
-        "Standard",
-        "Lower is better.",
+        source="Standard",
+        direction="Lower is better.",
     ),
 }
 
-
+# What each of the four kinds of doubt is. Each text completes a sentence such as "Ambiguity is".
 KINDS = {
     "ambiguity": "that the question can be read in several ways",
     "incompleteness": "that something needed is missing",
     "conflicting_evidence": "that the grounds point different ways",
     "general_uncertainty": "plain unsureness, with no cause named",
 }
-"""What each kind of doubt is."""
 
 
-def title(name: str) -> str:
-    """Someone's own score keeps its name."""
+def score_title(name: str) -> str:
+    """Return a score's title for display, such as "U-Lens". A user's own score keeps its name."""
     return SCORES[name].title if name in SCORES else name
 
 
+def list_titles(names: Iterable[str]) -> str:
+    """Return the titles of some scores as a phrase, such as "Length, U-Lens and A-cone"."""
+    return join_with_and(score_title(name) for name in names)
+
+
 def score_terms() -> dict[str, GlossaryTerm]:
-    return {name: GlossaryTerm(one.title, one.meaning, one.source) for name, one in SCORES.items()}
+    """Return the definition of every registered score, by its name."""
+    return {
+        name: GlossaryTerm(score.title, score.meaning, score.source)
+        for name, score in SCORES.items()
+    }

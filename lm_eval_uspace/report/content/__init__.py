@@ -1,1 +1,4 @@
-"""Stage 3: the numbers as a `Document` of sentences, tables and figures."""
+"""Turn the numbers of an `Analysis` into a `Document` of sentences, tables and plots.
+
+Start at `sections.document`, which puts the parts in order.
+"""

@@ -1,6 +1,12 @@
-"""The table of all answers, packed for the page's script."""
+"""Build the JSON data behind the page's searchable table of all answers.
+
+The data is embedded in report.html, where templates/answers.js reads it. To keep the page small,
+long texts are cut, a very large run is sampled, and values that repeat (cells, questions and
+grading reasons) are stored once and referred to by their index.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,109 +15,170 @@ from lm_eval_uspace.analysis.scored import Answer, ScoredCell, score_names
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import in_one_cell
 from lm_eval_uspace.report.content.viewer import shown_traces
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import shortened
 
 MOST_ANSWERS = 50_000
-# Of all answers' texts together, and of all questions'. With both the page stays under 40 MB.
+# The limit for all answers together, and again for all questions. The page then stays under 40 MB.
 MOST_CHARACTERS = 10_000_000
+# A single text is cut to a length between these two.
 LONGEST_TEXT = 8000
+SHORTEST_LIMIT = 100
+# A question lists at most this many aliases, which are other spellings of its gold.
 MOST_ALIASES = 50
-_VERDICTS = {True: "right", False: "wrong", None: "no verdict"}
+_CHARACTERS_PER_ALIAS = 20
+_LARGEST_FLOAT = 1e308
+_VERDICT_WORDS = {True: "right", False: "wrong", None: "no verdict"}
+
+
+class _Question(NamedTuple):
+    """What the page shows of an item."""
+
+    text: str
+    golds: tuple[str, ...]
+    """Every answer that counts as right."""
+    has_gold: bool
+    """Whether the first of `golds` is the item's gold. Otherwise all of them are aliases."""
 
 
 def answer_table(layout: ScopeLayout) -> Json:
-    """answers.js names its parts, but for `limits`, which the page shows beneath the table."""
-    cells, (picks, packed) = layout.cells, shown_traces(layout.tasks)
+    """Return the data for the page's table of answers.
+
+    Returns:
+        A dictionary with these keys:
+        cells: [model, task, seed] for each cell.
+        scores: [name, title] for each score.
+        questions: See `_pack_question`.
+        reasons: The distinct explanations of verdicts.
+        rows: For each answer, [cell index, item id, status, 1 if right or 0 if wrong or None,
+            scores]. If its text is known, [question index, text, reason index] follow.
+        traces: The tokens of some answers, by their index in `rows`.
+        picks: [heading, indexes in `rows`] for each list of answers worth a first look.
+        limits: Sentences on what was left out, which the page shows beneath the table.
+    """
+    cells = layout.cells
+    picks, traces = shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
-    step = -(-total // MOST_ANSWERS)
-    chosen = [
-        (number, cell, row)
-        for number, cell in enumerate(cells)
-        for row in range(len(cell.ids))
-        if row % step == 0 or (cell, row) in packed
-    ]
-    answers = [cell.answers[row] if cell.answers else None for _, cell, row in chosen]
-    shown = {item: _asked(item) for item in {one.item: None for one in answers if one}}
-    asked = list(dict.fromkeys(shown.values()))
-    places = {question: place for place, question in enumerate(asked)}
-    longest = _longest([len(one.text) for one in answers if one])
-    longest_question = _longest(
-        [len(question) + sum(map(len, golds)) for question, golds, _ in asked]
+    step = math.ceil(total / MOST_ANSWERS)
+    shown = []
+    for cell in cells:
+        for row in range(len(cell.ids)):
+            if row % step == 0 or (cell, row) in traces:
+                shown.append((cell, row))
+
+    # A cell from a score table may have no answer texts.
+    answers = [cell.answers[row] for cell, row in shown if cell.answers]
+    items = dict.fromkeys(answer.item for answer in answers)
+    question_by_item = {item: _question(item) for item in items}
+    questions = list(dict.fromkeys(question_by_item.values()))
+    question_indexes = {question: index for index, question in enumerate(questions)}
+    answer_limit = _length_limit([len(answer.text) for answer in answers])
+    question_limit = _length_limit(
+        [len(question.text) + sum(map(len, question.golds)) for question in questions]
     )
-    names, reasons, rows = score_names(cells), dict[str, int](), []
-    columns = {cell: np.column_stack([*map(cell.column, names)]) for cell in cells}
-    for (number, cell, row), answer in zip(chosen, answers, strict=True):
-        verdict = int(not cell.wrong[row]) if cell.scored[row] else None
-        scores = [_number(value) for value in columns[cell][row].tolist()]
-        rows.append([number, cell.ids[row], str(cell.status[row]), verdict, scores])
-        if answer:
-            reason = reasons.setdefault(_reason(cell, answer), len(reasons))
-            rows[-1] += [places[shown[answer.item]], _ends(answer.text, longest), reason]
-    index = {(cell, row): place for place, (_, cell, row) in enumerate(chosen)}
-    data = {
+
+    names = score_names(cells)
+    cell_indexes = {cell: index for index, cell in enumerate(cells)}
+    score_matrices = {cell: np.column_stack(list(map(cell.column, names))) for cell in cells}
+    reason_indexes: dict[str, int] = {}
+    rows = []
+    for cell, row in shown:
+        correct = int(not cell.wrong[row]) if cell.scored[row] else None
+        scores = [_json_number(value) for value in score_matrices[cell][row].tolist()]
+        fields = [cell_indexes[cell], cell.ids[row], str(cell.status[row]), correct, scores]
+        if cell.answers:
+            answer = cell.answers[row]
+            reason = _explain_verdict(cell, answer)
+            if reason not in reason_indexes:
+                reason_indexes[reason] = len(reason_indexes)
+            fields.append(question_indexes[question_by_item[answer.item]])
+            fields.append(_cut_middle(answer.text, answer_limit))
+            fields.append(reason_indexes[reason])
+        rows.append(fields)
+
+    row_indexes = {key: index for index, key in enumerate(shown)}
+    pick_lists = []
+    for heading, keys in picks.items():
+        pick_lists.append([heading, [row_indexes[key] for key in keys]])
+
+    if step == 1:
+        held = f"all {total:,} answers"
+    else:
+        held = f"{len(rows):,} of {total:,} answers, evenly spread"
+    limits = f"This page holds {held}, and never more than about {MOST_ANSWERS:,}."
+    if questions:
+        limits += f" Answers are cut to {answer_limit:,} characters, "
+        limits += f"and questions to {question_limit:,}."
+    limits += f" {len(traces):,} have their tokens too. The CSV files have every answer."
+    return {
         "cells": [[cell.model, cell.task, cell.seed] for cell in cells],
-        "scores": [[name, title(name)] for name in names],
-        "questions": [_question(*one, longest_question) for one in asked],
-        "reasons": list(reasons),
+        "scores": [[name, score_title(name)] for name in names],
+        "questions": [_pack_question(question, question_limit) for question in questions],
+        "reasons": list(reason_indexes),
         "rows": rows,
-        "traces": {index[key]: trace for key, trace in packed.items()},
-        "picks": [[group, [index[key] for key in keys]] for group, keys in picks.items()],
+        "traces": {row_indexes[key]: trace for key, trace in traces.items()},
+        "picks": pick_lists,
+        "limits": limits,
     }
-    held = (
-        f"all {total:,} answers"
-        if step == 1
-        else f"{len(rows):,} of {total:,} answers, evenly spread"
-    )
-    texts = (
-        f" Answers are cut to {longest:,} characters, and questions to {longest_question:,}."
-        * bool(asked)
-    )
-    limits = (
-        f"This page holds {held}, and never more than about {MOST_ANSWERS:,}.{texts} "
-        f"{len(packed):,} have their tokens too. The CSV files have every answer."
-    )
-    return data | {"limits": limits}
 
 
-def _longest(sizes: list[int]) -> int:
-    """The longest that texts may be, in round numbers, for all to fit in `MOST_CHARACTERS`."""
-    limits = range(LONGEST_TEXT, 100, -100)
-    return next((n for n in limits if np.minimum(sizes, n).sum() <= MOST_CHARACTERS), 100)
+def _length_limit(lengths: list[int]) -> int:
+    """Return the largest multiple of 100 to cut texts to, so that all fit in `MOST_CHARACTERS`."""
+    for limit in range(LONGEST_TEXT, SHORTEST_LIMIT, -100):
+        if np.minimum(lengths, limit).sum() <= MOST_CHARACTERS:
+            return limit
+    return SHORTEST_LIMIT
 
 
-def _ends(text: str, limit: int) -> str:
-    """The end is kept too, since that is mostly where the answer stands."""
-    return (
-        text if len(text) <= limit else f"{text[: limit // 3]} [...] {text[limit // 3 - limit :]}"
-    )
+def _cut_middle(text: str, limit: int) -> str:
+    """Shorten a text by removing its middle. More of the end is kept, where the answer stands."""
+    if len(text) <= limit:
+        return text
+    n_start = limit // 3
+    n_end = limit - n_start
+    return f"{text[:n_start]} [...] {text[-n_end:]}"
 
 
-def _asked(item: Item) -> tuple[str, tuple[str, ...], bool]:
-    """The question, all that counts as right, and whether the first of those is the gold."""
-    return in_one_cell(item.with_options), item.shown_golds, bool(item.gold)
+def _question(item: Item) -> _Question:
+    return _Question(in_one_cell(item.with_options), item.shown_golds, has_gold=bool(item.gold))
 
 
-def _question(question: str, golds: tuple[str, ...], has_gold: bool, limit: int) -> list[object]:
-    shown = [shortened(gold, limit) for gold in golds[: 1 + min(MOST_ALIASES, limit // 20)]]
-    return [_ends(question, limit), shown, len(golds), has_gold]
+def _pack_question(question: _Question, limit: int) -> list[object]:
+    """Return [text, the first golds, the number of all golds, has_gold], cut to `limit`."""
+    n_aliases = min(MOST_ALIASES, limit // _CHARACTERS_PER_ALIAS)
+    golds = [shortened(gold, limit) for gold in question.golds[: 1 + n_aliases]]
+    return [_cut_middle(question.text, limit), golds, len(question.golds), question.has_gold]
 
 
-def _reason(cell: ScoredCell, answer: Answer) -> str:
-    """Of the rule in use, and of any other that differs from it."""
+def _explain_verdict(cell: ScoredCell, answer: Answer) -> str:
+    """Describe the verdict of the grading rule in use, and of each rule that disagrees with it."""
     assert cell.facts
-    used, sentences = answer.verdicts[cell.facts.rule], []
-    for rule, one in {cell.facts.rule: used, **answer.verdicts}.items():
-        why = [shortened(one.reason)] if one.reason not in ("", rule) else []
-        if one.prediction and answer.item.kind != "short":
-            why.insert(0, f'read as "{shortened(one.prediction, 60)}"')
-        if (one is used and (why or one.correct is not None)) or one.correct != used.correct:
-            because = f" ({'; '.join(why)})" if why else ""
-            sentences.append(f"By {rule}: {_VERDICTS[one.correct]}{because}.")
-    return " ".join(dict.fromkeys(sentences))
+    used_verdict = answer.verdicts[cell.facts.rule]
+    verdicts = {cell.facts.rule: used_verdict, **answer.verdicts}  # The rule in use comes first.
+    sentences = []
+    for rule, verdict in verdicts.items():
+        details = []
+        if verdict.prediction and answer.item.kind != "short":
+            details.append(f'read as "{shortened(verdict.prediction, 60)}"')
+        if verdict.reason not in ("", rule):
+            details.append(shortened(verdict.reason))
+        if verdict is used_verdict:
+            is_worth_saying = bool(details) or verdict.correct is not None
+        else:
+            is_worth_saying = verdict.correct != used_verdict.correct
+        if is_worth_saying:
+            because = f" ({'; '.join(details)})" if details else ""
+            sentences.append(f"By {rule}: {_VERDICT_WORDS[verdict.correct]}{because}.")
+    return " ".join(sentences)
 
 
-def _number(value: float) -> float | None:
-    """JSON has no infinity, and the largest float sorts as it would."""
-    return None if math.isnan(value) else float(f"{max(-1e308, min(1e308, value)):.6g}")
+def _json_number(value: float) -> float | None:
+    """Round a score to six digits, and replace the values that JSON lacks.
+
+    NaN becomes None. An infinity becomes a huge float, which sorts in the same place.
+    """
+    if math.isnan(value):
+        return None
+    finite = max(-_LARGEST_FLOAT, min(_LARGEST_FLOAT, value))
+    return float(f"{finite:.6g}")

@@ -1,4 +1,9 @@
-"""From scores to a decision: the share of the answers that each could keep."""
+"""The report's section on what share of the answers each score could keep at a given risk.
+
+`hindsight` computes a `HindsightResult` for a scope. Its `kept[score][i]` is the share that the
+score keeps at the risk `RISKS[i]`, where the risks increase. Its `reliability`, if set, says how
+well the probabilities of the fitted score `combined` match the observed error rates.
+"""
 
 from collections.abc import Iterator
 
@@ -9,8 +14,8 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import COMBINED, fitted_names
 from lm_eval_uspace.report.content.document import Plot, ReportTable, TableEntry
 from lm_eval_uspace.report.content.drawing import BLUE, GREY, small_figure
-from lm_eval_uspace.report.content.topic import Rows, Topic
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.content.topic import CsvFile, Rows, Topic
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import confidence_level, percent
 
 _INTRODUCTION = (
@@ -19,86 +24,105 @@ _INTRODUCTION = (
     "flatter every score and promise nothing. `uspace calibrate PATH --risk 0.1` finds a threshold "
     "whose risk holds on new answers. This part is ours, and not the paper's."
 )
+# The remark that tables put after the name of a fitted score.
 NEEDS_LABELS = "(needs labels)"
 # A smaller share is a handful of answers that happen to come first.
 _NEXT_TO_NOTHING = 0.02
+# Indexes in `RISKS`. The answer quotes the first, or the second if that keeps next to nothing.
+_QUOTED_RISK = 2
+_FALLBACK_RISK = 3
 
 
-def _answer(scope: Scope, found: HindsightResult) -> Iterator[str]:
-    if _keeps_nothing(found):
-        wrong = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
+def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
+    """Say which score could keep the most answers."""
+    if _keeps_nothing(result):
+        error_rate = np.mean([cell.wrong[cell.scored].mean() for cell in scope.cells])
         yield (
-            f"Next to none. {percent(wrong)}% of the answers are wrong, and no score sets "
+            f"Next to none. {percent(error_rate)}% of the answers are wrong, and no score sets "
             f"apart even {confidence_level(_NEXT_TO_NOTHING)} of them with at most "
             f"{confidence_level(RISKS[-1])} wrong."
         )
         return
-    best = [max(found.kept, key=lambda name: found.kept[name][n]) for n in range(len(RISKS))]
-    place = next(n for n in (2, 3) if n == 3 or found.kept[best[n]][n] >= _NEXT_TO_NOTHING)
+    most_kept = max(shares[_QUOTED_RISK] for shares in result.kept.values())
+    risk_index = _QUOTED_RISK if most_kept >= _NEXT_TO_NOTHING else _FALLBACK_RISK
+    kept = {name: shares[risk_index] for name, shares in result.kept.items()}
+    best = max(kept, key=lambda name: kept[name])
     yield (
-        f"At a risk of {confidence_level(RISKS[place])}, {title(best[place])} could keep the most: "
-        f"{percent(found.kept[best[place]][place])}% of the answers, in hindsight."
+        f"At a risk of {confidence_level(RISKS[risk_index])}, {score_title(best)} could keep the "
+        f"most: {percent(kept[best])}% of the answers, in hindsight."
     )
 
 
-def _keeps_nothing(found: HindsightResult) -> bool:
-    return max(map(max, found.kept.values())) < _NEXT_TO_NOTHING
+def _keeps_nothing(result: HindsightResult) -> bool:
+    """Return whether every score keeps next to nothing at every risk."""
+    return max(max(shares) for shares in result.kept.values()) < _NEXT_TO_NOTHING
 
 
-def _grids(scope: Scope, found: HindsightResult) -> Iterator[ReportTable]:
-    header = ["Score", *(f"Risk {confidence_level(risk)}" for risk in RISKS)]
-    remarks = dict.fromkeys(fitted_names(scope.cells), NEEDS_LABELS)
-    rows = [
-        [TableEntry(title(name), remarks.get(name, "")), *map(TableEntry, map(percent, shares))]
-        for name, shares in found.kept.items()
-    ]
-    caption = "In percent of all answers, the unfinished ones included."
-    if not _keeps_nothing(found):
+def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
+    """Yield the table of kept shares and the table of calibration, where they have content."""
+    if not _keeps_nothing(result):
+        header = ["Score"] + [f"Risk {confidence_level(risk)}" for risk in RISKS]
+        fitted = fitted_names(scope.cells)
+        rows = []
+        for name, shares in result.kept.items():
+            label = TableEntry(score_title(name), NEEDS_LABELS if name in fitted else "")
+            rows.append([label] + [TableEntry(percent(share)) for share in shares])
+        caption = "In percent of all answers, the unfinished ones included."
         yield ReportTable(f"Answers that could be kept: {scope.name}", header, rows, caption)
-    if chances := found.reliability:
+    reliability = result.reliability
+    if reliability:
         values = {
-            "Brier score": chances.brier,
-            "Brier score of always stating the error rate": chances.constant_brier,
-            "Calibration error": chances.error,
+            "Brier score": reliability.brier,
+            "Brier score of always stating the error rate": reliability.constant_brier,
+            "Calibration error": reliability.error,
         }
-        row = [title(COMBINED), *(f"{value:.3f}" for value in values.values())]
+        row = [score_title(COMBINED)] + [f"{value:.3f}" for value in values.values()]
         caption = "From 0 to 1, and lower is better."
         yield ReportTable(f"Calibration: {scope.name}", ["Score", *values], [row], caption)
 
 
-def _pictures(_scope: Scope, found: HindsightResult) -> Iterator[Plot]:
-    if chances := found.reliability:
-        figure, axes = small_figure()
-        axes.plot([0, 100], [0, 100], ":", color=GREY, label="perfect")
-        stated, observed = 100 * chances.stated, 100 * chances.observed
-        axes.plot(stated, observed, color=BLUE, label="Combined")
-        axes.scatter(stated, observed, 6 + 60 * chances.n / chances.n.max(), BLUE)
-        axes.set(xlabel="Stated chance of being wrong (%)", ylabel="Wrong (%)")
-        figure.legend(loc="upper center", ncols=2)
-        caption = "How true the chances of Combined are. A larger dot stands for more answers."
-        yield Plot("reliability", caption, figure)
+def _plots(_scope: Scope, result: HindsightResult) -> Iterator[Plot]:
+    """Yield the reliability diagram of `combined`, if it was fitted."""
+    reliability = result.reliability
+    if not reliability:
+        return
+    figure, axes = small_figure()
+    axes.plot([0, 100], [0, 100], ":", color=GREY, label="perfect")
+    stated = 100 * reliability.stated
+    observed = 100 * reliability.observed
+    axes.plot(stated, observed, color=BLUE, label="Combined")
+    dot_areas = 6 + 60 * reliability.n / reliability.n.max()  # In square points.
+    axes.scatter(stated, observed, s=dot_areas, c=BLUE)
+    axes.set(xlabel="Stated chance of being wrong (%)", ylabel="Wrong (%)")
+    figure.legend(loc="upper center", ncols=2)
+    caption = "How true the chances of Combined are. A larger dot stands for more answers."
+    yield Plot("reliability", caption, figure)
 
 
-def _risk_rows(found: HindsightResult) -> Rows:
-    for name, shares in found.kept.items():
-        yield from ((name, *pair) for pair in zip(RISKS, shares, strict=True))
+def _risk_rows(result: HindsightResult) -> Rows:
+    for name, shares in result.kept.items():
+        for risk, share in zip(RISKS, shares, strict=True):
+            yield [name, risk, share]
 
 
-def _calibration_rows(found: HindsightResult) -> Rows:
-    if chances := found.reliability:
-        for point in zip(chances.n.tolist(), chances.stated, chances.observed, strict=True):
-            yield [*point, chances.brier, chances.error]
+def _calibration_rows(result: HindsightResult) -> Rows:
+    reliability = result.reliability
+    if not reliability:
+        return
+    bins = zip(reliability.n.tolist(), reliability.stated, reliability.observed, strict=True)
+    for count, stated, observed in bins:
+        yield [count, stated, observed, reliability.brier, reliability.error]
 
 
-KEEPING = Topic(
-    "Which answers could be kept?",
-    [_INTRODUCTION],
-    hindsight,
-    _answer,
-    _grids,
-    {
-        "risks.csv": ("score,risk,kept", _risk_rows),
-        "calibration.csv": ("n,stated,observed,brier,calibration_error", _calibration_rows),
+KEPT_ANSWERS = Topic(
+    question="Which answers could be kept?",
+    text=[_INTRODUCTION],
+    measure=hindsight,
+    sentences=_sentences,
+    tables=_tables,
+    files={
+        "risks.csv": CsvFile("score,risk,kept", _risk_rows),
+        "calibration.csv": CsvFile("n,stated,observed,brier,calibration_error", _calibration_rows),
     },
-    _pictures,
+    plots=_plots,
 )

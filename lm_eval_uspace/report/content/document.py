@@ -1,10 +1,14 @@
-"""A report's content as plain text, which the terminal, Markdown and HTML each escape."""
+"""The data classes that hold a report's content, whatever the output format.
+
+`sections.document` builds a `Document`, and the modules of `report.write` render it. All text here
+is plain: the terminal, Markdown, LaTeX and HTML each escape it in their own way.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,17 +17,22 @@ from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
 from lm_eval_uspace.report.glossary import GlossaryTerm
 from lm_eval_uspace.utils.formatting import interval_bounds, percent
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
 
-MOST_ANSWERS = 4
+# A section's answer has a paragraph for about this many scopes, and points to its tables for more.
+MOST_PARAGRAPHS = 4
+# A chart with more multiples of ten than this labels only every second one.
+_MOST_TICKS = 6
 
 
 @dataclass(frozen=True)
 class TableEntry:
+    """The content of one table cell."""
+
     text: str
     detail: str = ""
-    """An interval, which is set smaller."""
+    """An interval or a remark, which follows the text in smaller type."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.detail}".strip()
@@ -31,6 +40,8 @@ class TableEntry:
 
 @dataclass(frozen=True)
 class ReportTable:
+    """A table whose values are already formatted as text."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[TableEntry | str]]
@@ -38,121 +49,170 @@ class ReportTable:
     text_columns: int = 1
     """How many columns, from the left, hold words and not numbers."""
     in_terminal: bool = False
+    """Whether the terminal prints this table, if it prints the table's section."""
     folded: bool = False
-    """Whether the page shows only its title at first."""
+    """Whether the page shows only the title until the reader opens it."""
 
     @property
     def entries(self) -> list[list[TableEntry]]:
-        return [
-            [TableEntry(one) if isinstance(one, str) else one for one in row] for row in self.rows
-        ]
+        """The rows, with each plain string wrapped in a `TableEntry`."""
+        rows = []
+        for row in self.rows:
+            rows.append([TableEntry(value) if isinstance(value, str) else value for value in row])
+        return rows
+
+
+class ChartRow(NamedTuple):
+    """One score's AUROC in a `Chart`, without and with length control."""
+
+    label: str
+    raw: Interval
+    controlled: Interval
 
 
 @dataclass(frozen=True)
 class Chart:
-    """The main figure as the page lays it out itself, so that its labels stay text."""
+    """The data of the AUROC plot, which the page lays out in HTML so that its labels stay text."""
 
-    rows: Sequence[tuple[str, Interval, Interval]]
-    """A score's label, its raw AUROC and its length-controlled one."""
+    rows: Sequence[ChartRow]
 
     @cached_property
     def span(self) -> range:
-        """Whole tens of percent that hold every interval, and chance."""
-        ends = [x for _, *own in self.rows for one in own for x in (one.value, one.low, one.high)]
-        low, high = np.nanmin([*ends, 0.49]), np.nanmax([*ends, 0.51])
-        return range(10 * math.floor(10 * low), 10 * math.ceil(10 * high) + 1, 10)
+        """The horizontal axis: the multiples of 10% that cover every interval, and chance."""
+        values = []
+        for row in self.rows:
+            for interval in (row.raw, row.controlled):
+                values += [interval.value, interval.low, interval.high]
+        # 0.49 and 0.51 keep chance, which is 0.5, strictly inside the axis.
+        lowest = np.nanmin([*values, 0.49])
+        highest = np.nanmax([*values, 0.51])
+        first_percent = 10 * math.floor(10 * lowest)
+        last_percent = 10 * math.ceil(10 * highest)
+        return range(first_percent, last_percent + 1, 10)
 
     @property
     def ticks(self) -> list[int]:
-        return [tick for tick in self.span if len(self.span) <= 6 or tick % 20 == 10]
+        """The percentages that get a label. A long axis has only 10, 30, 50, 70 and 90."""
+        if len(self.span) <= _MOST_TICKS:
+            return list(self.span)
+        return [tick for tick in self.span if tick % 20 == 10]
 
-    def place(self, value: float) -> float:
-        """In percent of the chart's width."""
-        return round(100 * (100 * value - self.span[0]) / (self.span[-1] - self.span[0]), 2)
+    def position(self, auroc: float) -> float:
+        """Return where an AUROC between 0 and 1 lies, in percent of the chart's width."""
+        width = self.span[-1] - self.span[0]
+        return round(100 * (100 * auroc - self.span[0]) / width, 2)
 
 
 @dataclass(frozen=True, eq=False)
 class Plot:
+    """A plot with its caption. Plots are compared by identity, so they can be dictionary keys."""
+
     name: str
-    """How its files begin."""
+    """The start of the names of the plot's files."""
     caption: str
     figure: "Figure | None"
-    """None for a chart that only the page has."""
+    """The matplotlib figure, or None for a chart that only the page shows."""
     chart: Chart | None = None
+    """If set, the page shows this in place of an image of the figure."""
 
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of the report. The title is usually a question."""
+
     title: str
     text: Sequence[str] = ()
-    grids: Sequence[ReportTable] = ()
-    pictures: Sequence[Plot] = ()
+    """Paragraphs that introduce the tables."""
+    tables: Sequence[ReportTable] = ()
+    plots: Sequence[Plot] = ()
     parts: Sequence["Section"] = ()
+    """Subsections, such as one for each scope."""
     folded: bool = False
-    """Whether the page shows only its title at first."""
+    """Whether the page shows only the title until the reader opens it."""
     answer: Sequence[str] = ()
-    """To the question in its title. It comes before all else."""
+    """Paragraphs that answer the question in the title. They are shown first."""
     in_terminal: bool = False
-    """Whether the terminal has its answer too, as the user asked for this part."""
+    """Whether the terminal prints the answer too, because the user asked for this section."""
 
 
 @dataclass(frozen=True)
 class KeyQuestion:
-    """One of the questions on the first screen, and its answer."""
+    """One of the questions on the report's first screen, and its answer."""
 
     question: str
-    short: str
+    short_answer: str
     sentences: Sequence[str]
+    """The explanation of the short answer."""
 
 
 @dataclass(frozen=True)
 class Headline:
-    """All that is said of one model before its tables. First: does its score beat length?"""
+    """The summary of one model, which starts with whether a score beats length."""
 
-    about: str
+    scope_name: str
     score: str
-    """U-Lens or, where there is none, the best score."""
+    """The title of the score that is compared with length: U-Lens, or else the best score."""
     verdict: str
+    """A few words on whether the score beats length."""
     gap: str
-    """With its interval, or why there is none."""
-    replies: Sequence[KeyQuestion]
-    """The last is whether the run can be trusted."""
+    """The score's AUROC minus that of length, with its interval, or why it is undefined."""
+    key_questions: Sequence[KeyQuestion]
+    """The first asks which score is best, and the last whether the run can be trusted."""
     findings: Sequence[str]
     commands: Sequence[str]
-    """For a shell, so never wrapped."""
+    """Shell commands that continue truncated answers. They must never be wrapped."""
 
 
 @dataclass(frozen=True)
 class Document:
+    """The whole content of a report, except for its CSV files and its list of all answers."""
+
     question: str
+    """The report's main question, which each headline answers."""
     headlines: Sequence[Headline]
     overview: ReportTable | None
     """The leading scores of each model, in few enough lines for the terminal."""
     chart: Plot | None
-    """The same for the page, if there is only one model."""
+    """What the page shows in place of `overview` if there is only one model."""
     sources: Sequence[str]
-    """For each model, where its numbers came from."""
+    """For each model, a sentence on where its numbers came from."""
     terms: Mapping[str, GlossaryTerm]
+    """The definition of each score and metric, by its name in the CSV files."""
     paper_grids: Sequence[ReportTable]
+    """The tables for tables.tex, which are narrow enough to print."""
     notes: Sequence[str]
+    """Warnings to read before quoting a number, the most important first."""
     sections: Sequence[Section]
 
     def pictures(self) -> Iterator[tuple[str, Plot]]:
-        """Each with the title of its part."""
-        parts = (part for section in self.sections for part in section.parts)
-        return ((part.title, picture) for part in parts for picture in part.pictures)
+        """Yield each plot as (title of its subsection, plot)."""
+        for section in self.sections:
+            for part in section.parts:
+                for plot in part.plots:
+                    yield part.title, plot
 
 
-def interval_entry(one: Interval | Comparison, *, signed: bool = False) -> TableEntry:
-    text = percent(one.value, signed=signed)
-    if isinstance(one, Estimate) and not math.isnan(one.sd):
-        text += f" ±{percent(one.sd)}"
-    return TableEntry(text, interval_bounds(one.low, one.high, signed=signed))
+def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> TableEntry:
+    """Format a result in percent, with its interval and any standard deviation."""
+    text = percent(result.value, signed=signed)
+    if isinstance(result, Estimate) and not math.isnan(result.sd):
+        text += f" ±{percent(result.sd)}"
+    return TableEntry(text, interval_bounds(result.low, result.high, signed=signed))
 
 
-def answers_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:
-    """A paragraph for each of the first few models or tasks. `named` if the report has several."""
-    texts = {name: text for name, own in sentences.items() if (text := " ".join(own))}
-    shown = [f"{name}: " * named + text for name, text in texts.items()]
-    more = [f"The tables have the other {len(shown) - MOST_ANSWERS:,}."]
-    return shown if len(shown) <= MOST_ANSWERS + 1 else shown[:MOST_ANSWERS] + more
+def paragraphs_by_scope(sentences: Mapping[str, Iterable[str]], *, named: bool) -> list[str]:
+    """Join each scope's sentences into a paragraph, and return the first few paragraphs.
+
+    Args:
+        sentences: The sentences by scope name. A scope without any is skipped.
+        named: Whether to start each paragraph with the name, as a report on several scopes must.
+    """
+    paragraphs = []
+    for name, scope_sentences in sentences.items():
+        text = " ".join(scope_sentences)
+        if text:
+            paragraphs.append(f"{name}: {text}" if named else text)
+    n_extra = len(paragraphs) - MOST_PARAGRAPHS
+    if n_extra <= 1:  # A single extra paragraph takes no more room than the pointer to it.
+        return paragraphs
+    return [*paragraphs[:MOST_PARAGRAPHS], f"The tables have the other {n_extra:,}."]

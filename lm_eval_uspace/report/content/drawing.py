@@ -1,7 +1,11 @@
-"""What all figures share: a paper's column width, and colours that each have a shape."""
+"""The matplotlib style and the drawing helpers that all of the report's plots share.
+
+Plots are as wide as one column of a paper. Each colour has its own dashes and marker, so that the
+lines can be told apart in black and white too.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,13 +13,28 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
+from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval
-from lm_eval_uspace.report.glossary import title
-from lm_eval_uspace.utils.formatting import join_with_and, printable, shortened
+from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.utils.formatting import printable, shortened
+
+
+class LineStyle(NamedTuple):
+    """How one line is drawn, in matplotlib's notation."""
+
+    colour: str
+    dashes: str
+    marker: str
+
 
 COLUMN_INCHES = 3.3
-# Okabe and Ito's colours, which stay distinct under colour blindness.
-INK, BLUE, ORANGE, GREEN, GREY = "#1c242c", "#0072b2", "#d55e00", "#009e73", "#6b7580"
+INK = "#1c242c"
+GREY = "#6b7580"
+# These three are from Okabe and Ito's palette, which stays distinct under colour blindness.
+BLUE = "#0072b2"
+ORANGE = "#d55e00"
+GREEN = "#009e73"
+# What replaces each colour when the page is in dark mode.
 ON_DARK = {
     INK: "#e4e8ec",
     BLUE: "#56b4e9",
@@ -23,65 +42,100 @@ ON_DARK = {
     GREEN: "#3ccba2",
     GREY: "#9aa5b1",
 }
-LINES = [(GREY, ":", "o"), (BLUE, "-", "s"), (ORANGE, "--", "D"), (GREEN, "-.", "^")]
+LINES = [
+    LineStyle(GREY, ":", "o"),
+    LineStyle(BLUE, "-", "s"),
+    LineStyle(ORANGE, "--", "D"),
+    LineStyle(GREEN, "-.", "^"),
+]
+# The styles for right and wrong answers, in plots that show both.
+VERDICT_LINES = {"right": LINES[1], "wrong": LINES[2]}
+# In order of preference. `add_small_font` makes the first from the Latin letters of the second.
 FONTS = ["UspaceSans", "DejaVu Sans", "sans-serif"]
 STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "uspace",  # The same input then gives the same file.
-    "pdf.fonttype": 42,  # Many venues refuse matplotlib's usual Type 3 fonts.
-    "text.parse_math": False,  # Labels are the user's text.
+    "svg.fonttype": "none",  # Text stays text, for the browser to draw.
+    "svg.hashsalt": "uspace",  # With a fixed salt, the same input gives the same file.
+    "pdf.fonttype": 42,  # TrueType. Many venues refuse matplotlib's default, Type 3.
+    "text.parse_math": False,  # Labels can hold the user's text.
     "text.usetex": False,
     "font.size": 8.5,
     "font.family": FONTS,
-    "axes.titley": 1.0,  # Or each drawing would measure all ticks for it.
+    "axes.titley": 1.0,  # Otherwise matplotlib measures every tick label to place the title.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
     "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "xtick.color": INK,
+    "ytick.color": INK,
 }
 
 
-def draw_key(figure: Figure, lines: list[Line2D], names: list[str]) -> str:
-    """Draws the legend, and returns the names for the caption."""
-    labels = [label_of(name, 17) for name in names]
+def draw_legend(figure: Figure, lines: list[Line2D], names: Sequence[str]) -> None:
+    """Draw a legend of two columns above the plot, given each line's score name."""
+    labels = [score_label(name, limit=17) for name in names]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
-    return join_with_and(map(title, names))
 
 
 def small_figure() -> tuple[Figure, Axes]:
-    """Fixed margins, since a layout engine draws everything twice."""
+    """Create a figure of one column's width, with a single set of axes.
+
+    The margins are fixed, since a layout engine would draw everything twice.
+    """
     figure = Figure((COLUMN_INCHES, 2.6))
-    return figure, figure.add_axes((0.18, 0.17, 0.77, 0.66))
+    axes = figure.add_axes((0.18, 0.17, 0.77, 0.66))  # Left, bottom, width and height.
+    return figure, axes
 
 
-def count_axis(axes: Axes, low: float, high: float, *, logarithmic: bool) -> None:
-    """Few and short ticks, such as 20k, so that they never run into each other."""
+def format_count_axis(axes: Axes, low: float, high: float, *, logarithmic: bool) -> None:
+    """Set up the x axis for counts from `low` to `high`.
+
+    It gets few and short labels, such as 20k, so that they never run into each other.
+    """
     if logarithmic:
         axes.set_xscale("log")
-        steps = (1,) if high > 100 * low else (1, 3) if high > 8 * low else (1, 2, 5)
-        axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=7))
+        # The wider the range, the fewer ticks there are in each power of ten.
+        if high > 100 * low:
+            multiples = [1]
+        elif high > 8 * low:
+            multiples = [1, 3]
+        else:
+            multiples = [1, 2, 5]
+        axes.xaxis.set_major_locator(LogLocator(subs=multiples, numticks=7))
         axes.xaxis.set_minor_locator(NullLocator())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if high >= 1000 else "{x:g}")
 
 
+def percent_arrays(intervals: Sequence[Interval]) -> tuple[Floats, Floats, Floats]:
+    """Return the intervals' values, lower bounds and upper bounds, in percent."""
+    values = 100 * np.array([interval.value for interval in intervals])
+    lows = 100 * np.array([interval.low for interval in intervals])
+    highs = 100 * np.array([interval.high for interval in intervals])
+    return values, lows, highs
+
+
 def draw_intervals(
-    axes: Axes, places: Sequence[float], found: Sequence[Interval], line: int
+    axes: Axes, x: Sequence[float], intervals: Sequence[Interval], style: LineStyle
 ) -> Line2D:
-    """In percent, as a line with a band."""
-    colour, dashes, marker = LINES[line]
-    value, low, high = 100 * np.array([(one.value, one.low, one.high) for one in found]).T
-    axes.fill_between(places, low, high, color=colour, alpha=0.15, linewidth=0)
-    return axes.plot(places, value, dashes, marker=marker, markersize=3, color=colour)[0]
+    """Draw values in percent as a line, with their intervals as a band. Return the line."""
+    values, lows, highs = percent_arrays(intervals)
+    axes.fill_between(x, lows, highs, color=style.colour, alpha=0.15, linewidth=0)
+    lines = axes.plot(
+        x, values, style.dashes, marker=style.marker, markersize=3, color=style.colour
+    )
+    return lines[0]
 
 
-def label_of(name: str, limit: int = 25) -> str:
-    return shortened(printable(title(name)), limit)
+def score_label(name: str, limit: int = 25) -> str:
+    """Return a score's title for use in a plot, cut to `limit` characters."""
+    return shortened(printable(score_title(name)), limit)
 
 
 def drawn_scores(merits: dict[str, float]) -> list[str]:
-    """Length, U-Lens and the best others: as many as there are kinds of line."""
+    """Choose a score for each line style: length, U-Lens, and then those of the highest merit."""
+    # False sorts before True.
     ranked = sorted(merits, key=lambda name: (name != "length", name != "ulens", -merits[name]))
     return ranked[: len(LINES)]

@@ -1,4 +1,10 @@
-"""What the numbers say, in plain sentences."""
+"""Put a scope's numbers into sentences, for the report's "Findings" and its sections' answers.
+
+`scope.estimate(score, metric)` gives a value with its interval. `ANSWERS` takes the place of a
+score for metrics of the answers themselves, such as accuracy. A metric that ends in `_lc` is
+length-controlled, and one that ends in `_all` includes the unscored answers. `scope.rivals` are
+the scores that compete with length, and `scope.apart` says why a scope is left out of averages.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +16,8 @@ from lm_eval_uspace.analysis.numbers.random_bases import percentile
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import fitted_names, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
-from lm_eval_uspace.report.content.truncation import truncation
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.content.truncation import truncation_warning
+from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
     interval_bounds,
@@ -21,197 +27,234 @@ from lm_eval_uspace.utils.formatting import (
     with_interval,
 )
 
+# How a sentence words each verdict of a comparison.
 _VERBS = {
     "better": "is better than",
     "worse": "is worse than",
     "not distinguishable here": "is not distinguishable here from",
 }
 _MOST_COMPARISONS = 5
+_CHANCE = 0.5
 
 
 def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
-    """The sentences, and the commands that they point to."""
-    best = analysis.best[scope]
-    compared = [one for one in (*analysis.comparisons, *analysis.lens) if one.scope is scope]
-    compared += filter(None, [best.against_length if best else None, analysis.lead(scope)])
-    matters = any(one.result.verdict == DEPENDS for one in compared)
-    # The mean across models leaves the commands to each model's own finding.
-    remedy = scope is not analysis.layout.overall
-    warning, commands = truncation(scope.cells, remedy=remedy, matters=matters)
-    return [*warning, *_sentences(scope, analysis)], commands
+    """Return the sentences of a scope's findings, and the shell commands that they refer to."""
+    comparisons = _in_scope([*analysis.comparisons, *analysis.lens], scope)
+    ranking = analysis.best[scope]
+    if ranking:
+        comparisons.append(ranking.against_length)
+    lead = analysis.lead(scope)
+    if lead:
+        comparisons.append(lead)
+    changes_a_verdict = any(comparison.result.verdict == DEPENDS for comparison in comparisons)
+    # The mean across models leaves the commands to each model's own findings.
+    with_remedy = scope is not analysis.layout.overall
+    warning, commands = truncation_warning(
+        scope.cells, with_remedy=with_remedy, changes_a_verdict=changes_a_verdict
+    )
+    return warning + _sentences(scope, analysis), commands
+
+
+def _in_scope(comparisons: list[ScoreComparison], scope: Scope) -> list[ScoreComparison]:
+    return [comparison for comparison in comparisons if comparison.scope is scope]
 
 
 def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
+    """Return all of a scope's findings except the warning about truncated answers."""
     total = sum(cell.n_asked for cell in scope.cells)
     accuracy = scope.estimate(ANSWERS, "acc").value
-    counted = f"{scope.n_scored:,} of {total:,} answers were scored"
+    opening = f"{scope.n_scored:,} of {total:,} answers were scored"
     if any(cell.pending for cell in scope.cells):
-        counted = f"The run is unfinished. In a fair beginning of its shuffled order, {counted}"
+        opening = f"The run is unfinished. In a fair beginning of its shuffled order, {opening}"
     if scope.lacks_many:
-        return [f"{counted}. {accuracy_range(scope)}", how_to_complete(scope.cells)]
+        return [f"{opening}. {accuracy_range(scope)}", how_to_complete(scope.cells)]
     if math.isnan(accuracy):
-        return [f"{counted}. The status table says why.", *_with_truncated(scope)]
-    kind = "a mean" if len(scope.cells) > 1 else "an"
+        return [f"{opening}. The status table says why.", *_with_truncated_sentences(scope)]
+    article = "a mean" if len(scope.cells) > 1 else "an"
     return [
-        f"{counted}, with {kind} accuracy of {percent(accuracy)}%.",
-        *_forced(scope),
+        f"{opening}, with {article} accuracy of {percent(accuracy)}%.",
+        *_forced_sentences(scope),
         *length_sentences(scope),
-        *_fitted(scope),
-        *_with_truncated(scope),
-        *comparison_sentences([one for one in analysis.comparisons if one.scope is scope]),
+        *_fitted_sentences(scope),
+        *_with_truncated_sentences(scope),
+        *comparison_sentences(_in_scope(analysis.comparisons, scope)),
         *lens_sentences(scope, analysis),
     ]
 
 
 def accuracy_range(scope: Scope) -> str:
-    """For a scope that lacks many answers."""
-    ends = scope.estimate(ANSWERS, "acc")
+    """Say why a scope that lacks many answers has no finding, and what its accuracy could be."""
+    accuracy = scope.estimate(ANSWERS, "acc")
     sentence = f"No finding can be stated, since {why_unfair(scope.cells)}."
-    if math.isnan(ends.low):  # A stock task judges only once all its answers are there.
+    if math.isnan(accuracy.low):  # A built-in task grades only once all its answers are there.
         return sentence
-    return f"{sentence} The accuracy lies between {percent(ends.low)}% and {percent(ends.high)}%."
+    bounds = f"{percent(accuracy.low)}% and {percent(accuracy.high)}%"
+    return f"{sentence} The accuracy lies between {bounds}."
 
 
-def _forced(scope: Scope) -> Iterator[str]:
-    if forced := sum(int(c.forced[c.scored].sum()) for c in scope.cells):
+def _forced_sentences(scope: Scope) -> Iterator[str]:
+    """Say how many scored answers had their thinking ended by `think_budget`, if any did."""
+    n_forced = sum(int(cell.forced[cell.scored].sum()) for cell in scope.cells)
+    if n_forced:
         yield (
-            f"{forced:,} of the scored answers were forced when their thinking reached "
+            f"{n_forced:,} of the scored answers were forced when their thinking reached "
             'think_budget. They count here. "Without forced answers" has the rest alone.'
         )
 
 
-def _with_truncated(scope: Scope) -> Iterator[str]:
+def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
+    """Give the results that include truncated answers, if a built-in task has graded those."""
     if not any(cell.judged.any() for cell in scope.cells):
         return
-    found = {name: scope.estimate(name, AUROC_ALL) for name in ("length", *scope.rivals)}
-    found = {name: one for name, one in found.items() if one.n == found["length"].n}
+    n_answers = scope.estimate("length", AUROC_ALL).n
+    aurocs = {}
+    for name in ("length", *scope.rivals):
+        auroc = scope.estimate(name, AUROC_ALL)
+        if auroc.n == n_answers and not math.isnan(auroc.value):
+            aurocs[name] = auroc
     accuracy = percent(scope.estimate(ANSWERS, "acc_all").value)
     sentence = f"With truncated answers, as the task judges them, the accuracy is {accuracy}%."
-    if ranked := [name for name, one in found.items() if not math.isnan(one.value)]:
-        best = max(ranked, key=lambda name: found[name].value)
-        sentence += f" There {title(best)} has the highest AUROC, {with_interval(found[best])}."
+    if aurocs:
+        best = max(aurocs, key=lambda name: aurocs[name].value)
+        sentence += (
+            f" There {score_title(best)} has the highest AUROC, {with_interval(aurocs[best])}."
+        )
     yield sentence
 
 
 def length_sentences(scope: Scope) -> list[str]:
-    """How much of the scores is length."""
-    if scope.lacks_many or not all(cell.n_scored for cell in scope.cells):
-        why = why_unfair(scope.cells) if scope.lacks_many else "there is no scored answer"
-        return [f"That cannot be said, since {why}."]
-    return [*_length(scope), *_scores(scope)]
+    """Say how much of the scores' AUROC comes from length."""
+    if scope.lacks_many:
+        return [f"That cannot be said, since {why_unfair(scope.cells)}."]
+    if not all(cell.n_scored for cell in scope.cells):
+        return ["That cannot be said, since there is no scored answer."]
+    return [_length_alone_sentence(scope), *_ranking_sentences(scope)]
 
 
-def _length(scope: Scope) -> Iterator[str]:
-    raw, controlled = (scope.estimate("length", m) for m in ("auroc", "auroc_lc"))
-    alone = f"Length alone has an AUROC of {with_interval(raw)}, where 50 is chance."
-    unsaid = f"{alone} How much of the other scores is length cannot be said"
+def _length_alone_sentence(scope: Scope) -> str:
+    """Say how well length itself flags wrong answers, without and with length control."""
+    raw = scope.estimate("length", "auroc")
+    controlled = scope.estimate("length", "auroc_lc")
+    opening = f"Length alone has an AUROC of {with_interval(raw)}, where 50 is chance."
+    cannot_say = f"{opening} How much of the other scores is length cannot be said"
     if math.isnan(raw.value):
-        yield f"AUROC is undefined: {scope.apart}."
-    elif math.isnan(controlled.value):
-        yield f"{unsaid}: {scope.apart}."
-    elif scope.is_equally_long:
-        yield "All answers are equally long, so length control has nothing to control here."
-    elif scope.uncontrolled:
-        yield f"{unsaid}: tied lengths collapse the ten bins to one."
-    else:
-        bar = ", which is the figure to beat" if controlled.value > 0.5 else ""
-        yield f"{alone} Under length control it has {with_interval(controlled)}{bar}."
+        return f"AUROC is undefined: {scope.apart}."
+    if math.isnan(controlled.value):
+        return f"{cannot_say}: {scope.apart}."
+    if scope.is_equally_long:
+        return "All answers are equally long, so length control has nothing to control here."
+    if scope.uncontrolled:
+        return f"{cannot_say}: tied lengths collapse the ten bins to one."
+    remark = ", which is the figure to beat" if controlled.value > _CHANCE else ""
+    return f"{opening} Under length control it has {with_interval(controlled)}{remark}."
 
 
-def _scores(scope: Scope) -> Iterator[str]:
-    """Only scores that cover every scored item can be ranked against each other."""
+def _ranking_sentences(scope: Scope) -> Iterator[str]:
+    """Say which score comes highest, and which loses most to length control.
+
+    Only scores that cover every scored item can be ranked against each other.
+    """
     if scope.constant:
-        yield f"Constant, and so not ranked: {join_with_and(map(title, scope.constant))}."
-    others = scope.rivals
-    raw = {name: scope.estimate(name, "auroc") for name in others}
-    if below := [name for name in others if raw[name].high < 0.5]:
-        yield (
-            "Below chance, with higher values on right answers: "
-            f"{join_with_and(map(title, below))}."
-        )
-    full = [name for name in others if raw[name].n == scope.n_scored]
-    controlled = {name: scope.estimate(name, "auroc_lc") for name in full}
-    if full and scope.uncontrolled:
-        best = max(full, key=lambda name: raw[name].value)
-        yield f"Without control {title(best)} comes highest, at {with_interval(raw[best])}."
-    if not full or scope.uncontrolled or math.isnan(controlled[full[0]].value):
+        yield f"Constant, and so not ranked: {list_titles(scope.constant)}."
+    raw = {name: scope.estimate(name, "auroc") for name in scope.rivals}
+    below_chance = [name for name in raw if raw[name].high < _CHANCE]
+    if below_chance:
+        yield f"Below chance, with higher values on right answers: {list_titles(below_chance)}."
+    complete = [name for name in raw if raw[name].n == scope.n_scored]
+    if not complete:
         return
-    best = max(full, key=lambda name: controlled[name].value)
-    among = " of the scores that cover every item" if len(full) < len(others) else ""
+    if scope.uncontrolled:
+        best = max(complete, key=lambda name: raw[name].value)
+        yield f"Without control {score_title(best)} comes highest, at {with_interval(raw[best])}."
+        return
+    controlled = {name: scope.estimate(name, "auroc_lc") for name in complete}
+    if math.isnan(controlled[complete[0]].value):
+        return
+    best = max(complete, key=lambda name: controlled[name].value)
+    among = " of the scores that cover every item" if len(complete) < len(raw) else ""
     yield (
-        f"Under length control {title(best)} comes highest{among}, at "
+        f"Under length control {score_title(best)} comes highest{among}, at "
         f"{with_interval(controlled[best])}. Without control it has {percent(raw[best].value)}."
     )
-    drops = {name: scope.estimate(name, "auroc_drop") for name in full}
-    most = max(full, key=lambda name: drops[name].value)
-    if drops[most].low > 0:
-        after, in_bins = controlled[most].value, drops[most].in_bins
-        where = f", on the {in_bins:,} items in usable bins" if in_bins != scope.n_scored else ""
+    biggest_loser = max(complete, key=lambda name: scope.estimate(name, "auroc_drop").value)
+    drop = scope.estimate(biggest_loser, "auroc_drop")
+    if drop.low > 0:
+        after = controlled[biggest_loser].value
+        where = ""
+        if drop.in_bins != scope.n_scored:
+            where = f", on the {drop.in_bins:,} items in usable bins"
         yield (
-            f"Length aside, {title(most)} loses most to the control: from "
-            f"{percent(after + drops[most].value)} to {percent(after)}, a drop of "
-            f"{with_interval(drops[most])}{where}."
+            f"Length aside, {score_title(biggest_loser)} loses most to the control: from "
+            f"{percent(after + drop.value)} to {percent(after)}, a drop of "
+            f"{with_interval(drop)}{where}."
         )
 
 
-def _fitted(scope: Scope) -> Iterator[str]:
-    parts = []
+def _fitted_sentences(scope: Scope) -> Iterator[str]:
+    """Give the AUROC of each fitted score that all of the scope's cells have."""
+    clauses = []
     for name in fitted_names(scope.cells):
-        raw, controlled = (scope.estimate(name, m) for m in ("auroc", "auroc_lc"))
+        raw = scope.estimate(name, "auroc")
+        controlled = scope.estimate(name, "auroc_lc")
         if raw.cells == len(scope.cells) and not math.isnan(raw.value):
-            parts.append(f"{title(name)} has {percent(raw.value)} / {percent(controlled.value)}")
-    if parts:
+            values = f"{percent(raw.value)} / {percent(controlled.value)}"
+            clauses.append(f"{score_title(name)} has {values}")
+    if clauses:
         yield (
-            f"Fitted on the labels of other items, {join_with_and(parts)} (AUROC, raw / "
+            f"Fitted on the labels of other items, {join_with_and(clauses)} (AUROC, raw / "
             "controlled)."
         )
 
 
-def comparison_sentences(compared: list[ScoreComparison]) -> Iterator[str]:
-    for one in compared[:_MOST_COMPARISONS]:
-        if one.result.reason is None and not (
-            one.scope.uncontrolled and one.pair.metric.endswith("_lc")
-        ):
-            yield _verdict(one)
-    if len(compared) > _MOST_COMPARISONS:
-        yield f"The table of comparisons has all {len(compared)}."
+def comparison_sentences(comparisons: list[ScoreComparison]) -> Iterator[str]:
+    """Give the verdicts of the first few comparisons, skipping those that say nothing."""
+    for comparison in comparisons[:_MOST_COMPARISONS]:
+        has_verdict = comparison.result.reason is None
+        # With a single length bin, a length-controlled metric only repeats the raw one.
+        repeats_raw = comparison.scope.uncontrolled and comparison.pair.metric.endswith("_lc")
+        if has_verdict and not repeats_raw:
+            yield _verdict_sentence(comparison)
+    if len(comparisons) > _MOST_COMPARISONS:
+        yield f"The table of comparisons has all {len(comparisons)}."
 
 
-def _verdict(one: ScoreComparison) -> str:
-    pair, result = one.pair, one.result
-    shared = f", on the {result.n:,} items that have both" if result.missing else ""
+def _verdict_sentence(comparison: ScoreComparison) -> str:
+    result = comparison.result
+    metric = metric_name(comparison.pair.metric)
+    first = score_title(comparison.pair.first)
+    second = score_title(comparison.pair.second)
     if result.verdict == DEPENDS:
-        return (
-            f"On {metric_name(pair.metric)}, whether {title(pair.first)} beats "
-            f"{title(pair.second)} {DEPENDS}. {both_ways(one)}"
-        )
+        gaps = gap_without_and_with_truncated(comparison)
+        return f"On {metric}, whether {first} beats {second} {DEPENDS}. {gaps}"
+    shared = f", on the {result.n:,} items that have both" if result.missing else ""
     return (
-        f"On {metric_name(pair.metric)}, {title(pair.first)} {_VERBS[result.verdict]} "
-        f"{title(pair.second)}: "
+        f"On {metric}, {first} {_VERBS[result.verdict]} {second}: "
         f"{percent(result.difference, signed=True)}, with a "
         f"{confidence_level(result.level)} interval of "
         f"{interval_bounds(result.low, result.high, signed=True)}{shared}."
     )
 
 
-def both_ways(one: ScoreComparison) -> str:
-    """A comparison's gap without the truncated answers, and with them."""
-    ways = one.result, one.with_truncated or one.result
-    first, second = (with_interval(way, signed=True) for way in ways)
-    return f"The gap is {first} without them, and {second} with them counted as wrong."
+def gap_without_and_with_truncated(comparison: ScoreComparison) -> str:
+    """Give a comparison's gap without the truncated answers, and with them counted as wrong."""
+    without = with_interval(comparison.result, signed=True)
+    counted_wrong = with_interval(comparison.with_truncated or comparison.result, signed=True)
+    return f"The gap is {without} without them, and {counted_wrong} with them counted as wrong."
 
 
 def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
-    for one in analysis.lens:
-        if one.scope is scope and one.pair.metric == "auroc" and one.result.reason is None:
-            yield _verdict(one)
-    parts = []
-    for metric, random in analysis.among_random.get(scope, {}).items():
+    """Say whether the lens improves the AUROC, and how A-cone ranks among random bases."""
+    for comparison in _in_scope(analysis.lens, scope):
+        if comparison.pair.metric == "auroc" and comparison.result.reason is None:
+            yield _verdict_sentence(comparison)
+    clauses = []
+    for metric, random_values in analysis.among_random.get(scope, {}).items():
         if metric != BALANCED:
             value = scope.estimate("a_cone", metric).value
-            parts.append(
+            rank = 100 * percentile(value, random_values)
+            clauses.append(
                 f"its {metric_name(metric)} of {percent(value)} is above "
-                f"{100 * percentile(value, random):.3g}% of {len(random)} random bases"
+                f"{rank:.3g}% of {len(random_values)} random bases"
             )
-    if parts:
-        yield f"For A-cone, {join_with_and(parts)}."
+    if clauses:
+        yield f"For A-cone, {join_with_and(clauses)}."

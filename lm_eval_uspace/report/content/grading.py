@@ -1,5 +1,11 @@
-"""Who gave the verdicts, and where the rules differ."""
+"""The report's sentences and tables on how answers were graded, and where the rules differ.
 
+Each answer of a run has a verdict under several rules, in `answer.verdicts`. `cell.facts` describes
+the run, and is None for a cell from a score table. `facts.rule` is the rule that the main tables
+use. If that is `LABELS`, answers without a label fall back on `facts.base_rule`.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,118 +21,160 @@ from lm_eval_uspace.grading.judge import FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.string_rules import ECHO
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
-from lm_eval_uspace.report.content.document import ReportTable, TableEntry, answers_by_scope
+from lm_eval_uspace.report.content.document import ReportTable, TableEntry, paragraphs_by_scope
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.store.cell import TASK_VERDICTS
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.formatting import counted, join_with_and, percent, shortened
 from lm_eval_uspace.utils.grouping import group_by
 
+# An echo is an answer that only repeats a spelling of the gold that stands in the question. Echoes
+# get a note once they are this share of the answers that the `paper` rule accepts.
 MANY_ECHOES = 0.05
-"""As a share of the `paper` rule's accepts."""
 MOST_DISPUTES = 50
+_VERDICT_WORDS = {True: "right", False: "wrong", None: "none"}
 
 
 def rule_definitions(cells: list[ScoredCell]) -> list[str]:
+    """Return a line that defines each grading rule of these cells."""
     meanings = {name: rule.meaning for name, rule in RULES.items()}
     meanings[LABELS] = "Your own verdicts. An answer without one keeps the rule's."
-    return [
-        f"{rule}: {meanings.get(rule, 'A metric of the task itself, with its filter.')}"
-        for rule in rules_of(cells)
-    ]
+    task_metric = "A metric of the task itself, with its filter."
+    return [f"{rule}: {meanings.get(rule, task_metric)}" for rule in rules_of(cells)]
 
 
-def labels_answer(analysis: Analysis) -> list[str]:
-    """Whether U-Lens or the best score beats length under each other rule too."""
+def other_rules_answer(analysis: Analysis) -> list[str]:
+    """Say for each model whether the comparison with length holds under the other rules too."""
     sentences: dict[str, list[str]] = {}
     for scope in analysis.layout.by_model:
-        used = analysis.lead(scope)
-        if used and not used.result.reason and rules_of(scope.cells)[1:]:
-            sentences[scope.name] = _under_other_rules(scope, used, analysis)
-    found = answers_by_scope(sentences, named=len(analysis.layout.by_model) > 1)
-    return found or ["There is no finding to hold against another rule."]
+        lead = analysis.lead(scope)  # U-Lens, or else the best score, against length.
+        if lead and not lead.result.reason and len(rules_of(scope.cells)) > 1:
+            sentences[scope.name] = _under_other_rules(scope, lead, analysis)
+    paragraphs = paragraphs_by_scope(sentences, named=len(analysis.layout.by_model) > 1)
+    return paragraphs or ["There is no finding to hold against another rule."]
 
 
-def _under_other_rules(scope: Scope, used: ScoreComparison, analysis: Analysis) -> list[str]:
-    family = replace(used.family, pairs=[used.pair])
-    family = replace(family, chosen_from=used.family.chosen_from or len(used.family.pairs))
-    others, is_same = [], True
+def _under_other_rules(scope: Scope, lead: ScoreComparison, analysis: Analysis) -> list[str]:
+    """Repeat the comparison `lead` under each other rule, and describe the results."""
+    # Only one pair is repeated, but its interval is widened for as many comparisons as before.
+    n_comparisons = lead.family.chosen_from or len(lead.family.pairs)
+    family = replace(lead.family, pairs=[lead.pair], chosen_from=n_comparisons)
+    sentences = []
+    same_verdict = True
     for rule, layout in analysis.by_rule.items():
-        for own in [own for own in layout.by_model if own.name == scope.name]:
-            (one,) = compare_scopes(family, [own])
-            accuracy = percent(own.estimate(ANSWERS, "acc").value)
-            is_same &= one.result.verdict == used.result.verdict
-            others.append(
-                f"Under {rule}, the accuracy is {accuracy}% and the gap is {gap_text(one)}: "
-                f"{short_verdict(one).lower()}."
+        for regraded in layout.by_model:
+            if regraded.name != scope.name:
+                continue
+            (comparison,) = compare_scopes(family, [regraded])
+            if comparison.result.verdict != lead.result.verdict:
+                same_verdict = False
+            accuracy = percent(regraded.estimate(ANSWERS, "acc").value)
+            sentences.append(
+                f"Under {rule}, the accuracy is {accuracy}% and the gap is {gap_text(comparison)}: "
+                f"{short_verdict(comparison).lower()}."
             )
-    if not others:
+    if not sentences:
         return ["Yes. No other rule changes a verdict."]
-    asked = f"Whether {title(used.pair.first)} beats Length"
-    first = (
-        f"Yes. {asked} is the same under each rule."
-        if is_same
-        else f"No. {asked} depends on the rule."
-    )
-    return [first, *others]
+    subject = f"Whether {score_title(lead.pair.first)} beats Length"
+    if same_verdict:
+        return [f"Yes. {subject} is the same under each rule.", *sentences]
+    return [f"No. {subject} depends on the rule.", *sentences]
 
 
 def grading_notes(analysis: Analysis) -> Iterator[str]:
-    recorded = [cell for cell in analysis.cells if cell.facts]
-    ours = [cell for cell in recorded if cell.facts and not cell.facts.cell.items.is_builtin]
-    if grading := analysis.inputs.grading:
-        yield f"Answers are graded by {grading}. {_string_rules(ours)}"
-    yield from _problems(ours)
-    for own in group_by(ours, lambda cell: (cell.model, cell.task)).values():
-        yield from _echoes(own)
-    yield from _judges(recorded)
-    yield from _labels(recorded)
-    by_task = [cell for cell in recorded if cell.facts and cell.facts.base_rule not in RULES]
-    yield from _task_verdicts(by_task)
-    for cell in [cell for cell in recorded if cell not in by_task]:
-        waiting = [one for one in cell.answers if _used(cell, one).status == UNGRADED]
-        if n := sum(not one.item.golds for one in waiting):
-            yield f"{cell.name}: no gold and no verdict for {counted(n, 'answer')}. {HOW_TO_LABEL}"
-        if n := sum(bool(one.item.golds) for one in waiting):
-            yield (
-                f"{cell.name}: the judge has given no verdict on {counted(n, 'answer')}, which the "
-                "figures leave out. Run `uspace grade FOLDER --rule judge`."
-            )
-
-
-def _used(cell: ScoredCell, answer: Answer) -> Verdict:
-    assert cell.facts
-    return answer.verdicts[cell.facts.rule]
-
-
-def _string_rules(cells: list[ScoredCell]) -> str:
-    pairs = [
-        one
-        for c in cells
-        for one in agreements(c)
-        if (one.first, one.second) == ("paper", "careful")
+    """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
+    run_cells = [cell for cell in analysis.cells if cell.facts]
+    of_our_tasks = [
+        cell for cell in run_cells if cell.facts and not cell.facts.cell.items.is_builtin
     ]
-    differing, unread = sum(one.differing for one in pairs), sum(one.read_by_one for one in pairs)
-    total = counted(sum(len(cell.ids) for cell in cells), "item")
-    kinds = f": {differing - unread:,} between right and wrong, {unread:,} on whether there is"
-    ending = f"{kinds} an answer" if differing else ""
-    return f"The paper and careful rules disagree on {differing:,} of {total}{ending}."
+    graded_by_task = [
+        cell for cell in run_cells if cell.facts and cell.facts.base_rule not in RULES
+    ]
+    grading = analysis.inputs.grading
+    if grading:
+        yield f"Answers are graded by {grading}. {_string_rule_disagreement(of_our_tasks)}"
+    yield from _grader_problem_notes(of_our_tasks)
+    for task_cells in group_by(of_our_tasks, lambda cell: (cell.model, cell.task)).values():
+        yield from _echo_notes(task_cells)
+    yield from _judge_notes(run_cells)
+    yield from _label_notes(run_cells)
+    yield from _task_verdict_notes(graded_by_task)
+    for cell in run_cells:
+        if cell not in graded_by_task:
+            yield from _ungraded_notes(cell)
 
 
-def _problems(cells: list[ScoredCell]) -> Iterator[str]:
-    found = (_used(cell, answer).problem for cell in cells for answer in cell.answers)
-    if problems := Counter(problem for problem in found if problem not in (None, FAILED)):
-        each = ", ".join(f"{name} {n:,}" for name, n in sorted(problems.items()))
+def _used_verdicts(cell: ScoredCell) -> list[Verdict]:
+    """Return each answer's verdict under the rule that the main tables use."""
+    assert cell.facts
+    return [answer.verdicts[cell.facts.rule] for answer in cell.answers]
+
+
+def _all_answers(cells: list[ScoredCell]) -> Iterator[Answer]:
+    for cell in cells:
+        yield from cell.answers
+
+
+def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
+    """Say how many answers still wait for a person's label, and how many for the judge."""
+    n_without_gold = 0
+    n_with_gold = 0
+    for answer, verdict in zip(cell.answers, _used_verdicts(cell), strict=True):
+        if verdict.status != UNGRADED:
+            continue
+        if answer.item.golds:
+            n_with_gold += 1
+        else:
+            n_without_gold += 1
+    if n_without_gold:
+        answers = counted(n_without_gold, "answer")
+        yield f"{cell.name}: no gold and no verdict for {answers}. {HOW_TO_LABEL}"
+    if n_with_gold:
         yield (
-            f"The grader could not finish on {counted(problems.total(), 'item')} ({each}). None of "
-            "them counts as right."
+            f"{cell.name}: the judge has given no verdict on {counted(n_with_gold, 'answer')}, "
+            "which the figures leave out. Run `uspace grade FOLDER --rule judge`."
         )
 
 
-def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
-    accepted = [one for cell in cells for one in cell.answers if one.verdicts["paper"].correct]
-    echoes = sum(one.verdicts["careful"].reason == ECHO for one in accepted)
+def _string_rule_disagreement(cells: list[ScoredCell]) -> str:
+    """Say on how many items the `paper` and `careful` rules disagree."""
+    n_differing = 0
+    n_read_by_one = 0  # Items on which only one of the two rules finds an answer at all.
+    for cell in cells:
+        for agreement in agreements(cell):
+            if agreement.first == "paper" and agreement.second == "careful":
+                n_differing += agreement.differing
+                n_read_by_one += agreement.read_by_one
+    total = counted(sum(len(cell.ids) for cell in cells), "item")
+    sentence = f"The paper and careful rules disagree on {n_differing:,} of {total}"
+    if not n_differing:
+        return f"{sentence}."
+    return (
+        f"{sentence}: {n_differing - n_read_by_one:,} between right and wrong, "
+        f"{n_read_by_one:,} on whether there is an answer."
+    )
+
+
+def _grader_problem_notes(cells: list[ScoredCell]) -> Iterator[str]:
+    """Count the items on which grading could not finish, except for failures of the judge."""
+    problems: Counter[str] = Counter()
+    for cell in cells:
+        for verdict in _used_verdicts(cell):
+            if verdict.problem is not None and verdict.problem != FAILED:
+                problems[verdict.problem] += 1
+    if problems:
+        details = ", ".join(f"{problem} {count:,}" for problem, count in sorted(problems.items()))
+        yield (
+            f"The grader could not finish on {counted(problems.total(), 'item')} ({details}). "
+            "None of them counts as right."
+        )
+
+
+def _echo_notes(cells: list[ScoredCell]) -> Iterator[str]:
+    """Warn if the `paper` rule accepts many echoes in these cells of one model and task."""
+    accepted = [answer for answer in _all_answers(cells) if answer.verdicts["paper"].correct]
+    echoes = sum(answer.verdicts["careful"].reason == ECHO for answer in accepted)
     if echoes and echoes >= MANY_ECHOES * len(accepted):
         yield (
             f"{cells[0].model}, {cells[0].task}: {echoes:,} of the {len(accepted):,} answers that "
@@ -135,74 +183,117 @@ def _echoes(cells: list[ScoredCell]) -> Iterator[str]:
         )
 
 
-def _judges(cells: list[ScoredCell]) -> Iterator[str]:
-    verdicts = (one.verdicts.get(JUDGE) for cell in cells for one in cell.answers)
-    if judges := Counter(one.by for one in verdicts if one and one.by):
-        names = join_with_and(f"{name} ({counted(n, 'answer')})" for name, n in judges.items())
-        mixed = " That mixes judges: let `uspace grade` finish with one." * (len(judges) > 1)
-        yield f"The judge rule's verdicts are model-labelled, by {names}.{mixed}"
-    unused = (c.facts.base_rule != JUDGE for c in cells if c.facts and JUDGE in rules_of([c]))
-    if any(unused):
+def _judge_notes(cells: list[ScoredCell]) -> Iterator[str]:
+    """Name the judge models, and say how to use their verdicts if the main tables do not."""
+    judges: Counter[str] = Counter()
+    for answer in _all_answers(cells):
+        verdict = answer.verdicts.get(JUDGE)
+        if verdict and verdict.by:
+            judges[verdict.by] += 1
+    if judges:
+        names = join_with_and(
+            f"{name} ({counted(count, 'answer')})" for name, count in judges.items()
+        )
+        note = f"The judge rule's verdicts are model-labelled, by {names}."
+        if len(judges) > 1:
+            note += " That mixes judges: let `uspace grade` finish with one."
+        yield note
+    judged_cells = [cell for cell in cells if JUDGE in rules_of([cell])]
+    if any(cell.facts and cell.facts.base_rule != JUDGE for cell in judged_cells):
         yield "The main tables use the judge with --grading judge, or --grading judge+labels."
 
 
-def _labels(cells: list[ScoredCell]) -> Iterator[str]:
-    for cell in [cell for cell in cells if LABELS in rules_of([cell])]:
+def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
+    """Say for each cell with labels how many there are, and how many reverse a verdict."""
+    for cell in cells:
+        if LABELS not in rules_of([cell]):
+            continue
         assert cell.facts
-        rule, answers = cell.facts.base_rule, cell.answers
-        labelled = [one for one in answers if one.verdicts[LABELS] != one.verdicts[rule]]
-        turned = sum(
-            one.verdicts[rule].correct == (not one.verdicts[LABELS].correct) for one in labelled
+        base_rule = cell.facts.base_rule
+        n_labelled = 0
+        n_reversed = 0
+        for answer in cell.answers:
+            by_label = answer.verdicts[LABELS]
+            by_rule = answer.verdicts[base_rule]
+            if by_label == by_rule:  # An answer without a label has the rule's verdict for both.
+                continue
+            n_labelled += 1
+            if by_rule.correct is not None and by_rule.correct != bool(by_label.correct):
+                n_reversed += 1
+        note = (
+            f"{cell.name}: {n_labelled:,} of {counted(len(cell.answers), 'answer')} have a "
+            f"person's label, and {n_reversed:,} of those turn a verdict."
         )
-        unused = (
-            ""
-            if cell.facts.rule == LABELS
-            else " The main tables leave them out, as --grading asks."
-        )
-        others = "" if rule == FIRST_METRIC else f" Any others keep the verdict of {rule}."
-        yield (
-            f"{cell.name}: {len(labelled):,} of {counted(len(answers), 'answer')} have a person's "
-            f"label, and {turned:,} of those turn a verdict.{others}{unused}"
-        )
+        if base_rule != FIRST_METRIC:
+            note += f" Any others keep the verdict of {base_rule}."
+        if cell.facts.rule != LABELS:
+            note += " The main tables leave them out, as --grading asks."
+        yield note
 
 
-def _task_verdicts(cells: list[ScoredCell]) -> Iterator[str]:
-    recorded = [(cell, cell.facts) for cell in cells if cell.facts and cell.facts.rule != LABELS]
-    for rule, own in group_by(recorded, lambda one: one[1].rule).items():
+def _task_verdict_notes(cells: list[ScoredCell]) -> Iterator[str]:
+    """Say which metric of a built-in task gives the verdicts, and where it has given none.
+
+    The rule `FIRST_METRIC` is a placeholder, for a cell in which no such metric has been found.
+    """
+    facts_by_cell = {cell: cell.facts for cell in cells if cell.facts and cell.facts.rule != LABELS}
+    for rule, rule_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].rule).items():
         if rule != FIRST_METRIC:
-            tasks = shortened(join_with_and(dict.fromkeys(cell.task for cell, _ in own)))
+            tasks = shortened(join_with_and(dict.fromkeys(cell.task for cell in rule_cells)))
             yield f"An answer to {tasks} counts as right by the task's own {rule}."
-    for cell, facts in recorded:
+    for cell, facts in facts_by_cell.items():
+        n_ungraded = int((cell.status == UNGRADED).sum())
         if facts.rule == FIRST_METRIC and facts.cell.records(TASK_VERDICTS):
             yield f"{cell.name} has no AUROC: {NO_VERDICT}"
-        elif waiting := int((cell.status == UNGRADED).sum()):
+        elif n_ungraded:
             yield (
-                f"{cell.name}: {counted(waiting, 'answer')} have no verdict, which the task gives "
-                "only as lm_eval ends. Run the same command again, without --predict_only."
+                f"{cell.name}: {counted(n_ungraded, 'answer')} have no verdict, which the task "
+                "gives only as lm_eval ends. Run the same command again, without --predict_only."
             )
 
 
-def agreement_grids(cells: list[ScoredCell]) -> list[ReportTable]:
+def agreement_tables(cells: list[ScoredCell]) -> list[ReportTable]:
+    """Return a table of how often each pair of rules agrees, or no table if there is no pair."""
     rows = []
-    for one in (one for cell in cells for one in agreements(cell)):
-        names = (one.cell.model, one.cell.task, one.cell.seed, one.first, one.second)
-        counts = (f"{n:,}" for n in (one.only_first, one.only_second, one.read_by_one))
-        rows.append([*names, f"{one.n:,}", percent(1 - one.differing / one.n), *counts])
+    for cell in cells:
+        for agreement in agreements(cell):
+            rows.append(
+                [
+                    cell.model,
+                    cell.task,
+                    cell.seed,
+                    agreement.first,
+                    agreement.second,
+                    f"{agreement.n:,}",
+                    percent(1 - agreement.differing / agreement.n),
+                    f"{agreement.only_first:,}",
+                    f"{agreement.only_second:,}",
+                    f"{agreement.read_by_one:,}",
+                ]
+            )
     header = ["Model", "Task", "Seed", "First rule", "Second rule", "Answers", "Agreement"]
     header += ["Right only by the first", "Right only by the second", "Only one finds an answer"]
     return [ReportTable("Agreement", header, rows, text_columns=5)] if rows else []
 
 
-def dispute_grids(cells: list[ScoredCell]) -> list[ReportTable]:
-    disputes = [(cell, one) for cell in cells for one in cell.answers if is_disputed(one)]
-    rules, words = rules_of(cells), {True: "right", False: "wrong", None: "none"}
+def dispute_tables(cells: list[ScoredCell]) -> list[ReportTable]:
+    """Return a table with a sample of the answers on which rules differ, or no table if none do."""
+    disputes = []
+    for cell in cells:
+        disputes += [(cell, answer) for answer in cell.answers if is_disputed(answer)]
+    if not disputes:
+        return []
+    rules = rules_of(cells)
+    step = math.ceil(len(disputes) / MOST_DISPUTES)
     rows = []
-    for cell, answer in disputes[:: -(-len(disputes) // MOST_DISPUTES) or 1]:
-        texts = (f"{cell.name}, {answer.item.id}", *answer.texts)
-        verdicts = [answer.verdicts.get(rule, Verdict.none(UNGRADED)) for rule in rules]
-        said = [TableEntry(words[one.correct], one.reason) for one in verdicts]
-        rows.append([*map(TableEntry, map(shortened, texts)), *said])
+    for cell, answer in disputes[::step]:
+        texts = [f"{cell.name}, {answer.item.id}", *answer.texts]
+        row = [TableEntry(shortened(text)) for text in texts]
+        for rule in rules:
+            verdict = answer.verdicts.get(rule, Verdict.none(UNGRADED))
+            row.append(TableEntry(_VERDICT_WORDS[verdict.correct], verdict.reason))
+        rows.append(row)
     header = ["Item", "Question", "Gold", "Answer", *rules]
     caption = f"{len(rows):,} of {len(disputes):,}, evenly spread. disputes.csv has them all."
-    heading = "Answers on which the rules differ"
-    return [ReportTable(heading, header, rows, caption, len(header), folded=True)] if rows else []
+    title = "Answers on which the rules differ"
+    return [ReportTable(title, header, rows, caption, text_columns=len(header), folded=True)]

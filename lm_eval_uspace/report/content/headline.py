@@ -1,4 +1,9 @@
-"""The first screen: does U-Lens beat length, which score is best, and can the run be trusted."""
+"""Build the report's first screen, which answers three questions for each model.
+
+They are whether U-Lens beats length, which score is best, and whether the run can be trusted.
+`scope.estimate(score, metric)` gives a value with its interval, and `ANSWERS` takes the place of a
+score for accuracy. `cell.facts` describes a cell's run, and is None for a cell from a score table.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +19,11 @@ from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, how_to_comp
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.document import Headline, KeyQuestion, ReportTable
-from lm_eval_uspace.report.content.findings import accuracy_range, both_ways, findings
+from lm_eval_uspace.report.content.findings import (
+    accuracy_range,
+    findings,
+    gap_without_and_with_truncated,
+)
 from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
     NO_WARNING,
@@ -24,170 +33,237 @@ from lm_eval_uspace.report.content.leads import (
     short_verdict,
     side_by_side,
 )
-from lm_eval_uspace.report.content.score_tables import leading_grid
+from lm_eval_uspace.report.content.score_tables import leading_table
 from lm_eval_uspace.report.content.truncation import MANY_TRUNCATED
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     counted,
-    join_with_and,
     metric_name,
     percent,
     with_interval,
 )
 
-BEST, BEATS = "Which score is best?", "Does the best score beat length?"
-TRUSTED = "Can this run be trusted?"
+BEST_QUESTION = "Which score is best?"
+BEATS_LENGTH_QUESTION = "Does the best score beat length?"
+TRUST_QUESTION = "Can this run be trusted?"
 # With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
 _FEWEST_OF_EACH = 30
-# As a share of the rarer verdict, which is what AUROC rests on.
+# Disputes get a warning from this share of the rarer class (right or wrong), on which AUROC rests.
 _MANY_DISPUTES = 0.1
 
 
 def overview(analysis: Analysis) -> ReportTable | None:
+    """Return a short table of the leading scores, or None if it would have no or many models."""
     scopes = [
-        s for s in analysis.layout.by_model if not math.isnan(s.estimate("length", "auroc").value)
+        scope
+        for scope in analysis.layout.by_model
+        if not math.isnan(scope.estimate("length", "auroc").value)
     ]
     if not scopes or len(scopes) > MOST_MODELS:
         return None
     names = leading_scores(scopes[0])
-    hidden = len({name for scope in scopes for name in scope.scores}) - len(names)
-    more = f" The report has {counted(hidden, 'more score')}." if hidden else ""
+    all_names: set[str] = set()
+    for scope in scopes:
+        all_names.update(scope.scores)
+    n_hidden = len(all_names) - len(names)
+    more = f" The report has {counted(n_hidden, 'more score')}." if n_hidden else ""
     if len(scopes) == 1:
         caption = f"In percent, with 95% intervals; 50 is chance.{more}"
-        whose = scopes[0].name * (len(analysis.layout.by_model) > 1)
-        return replace(leading_grid(scopes[0], names), title=whose, caption=caption)
+        title = scopes[0].name if len(analysis.layout.by_model) > 1 else ""
+        return replace(leading_table(scopes[0], names), title=title, caption=caption)
     caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
     return replace(side_by_side(scopes, names), caption=caption)
 
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:
-    best, lead = analysis.best[scope], analysis.lead(scope)
-    replies = _replies(scope.n_scored, best) if best else _without_scores(scope)
-    if best and best.against_length is analysis.against_length.get(scope):
-        del replies[1]  # Its line at the top has said so.
-    said = "", UNDECIDED, replies[0].sentences[0].removesuffix(".")
+    """Build the summary of one scope."""
+    ranking = analysis.best[scope]
+    if ranking:
+        questions = [_best_score_question(ranking, scope.n_scored)]
+        # If the best score is U-Lens, the headline's own verdict answers the second question.
+        if ranking.against_length is not analysis.against_length.get(scope):
+            questions.append(_beats_length_question(ranking))
+    else:
+        questions = [
+            KeyQuestion(BEST_QUESTION, UNDECIDED, [_why_no_ranking(scope)]),
+            KeyQuestion(BEATS_LENGTH_QUESTION, UNDECIDED, []),
+        ]
+    questions.append(_trust_question(scope, analysis))
+
+    lead = analysis.lead(scope)  # U-Lens, or else the best score, against length.
     if lead:
-        said = title(lead.pair.first), short_verdict(lead), gap_text(lead)
+        score = score_title(lead.pair.first)
+        verdict = short_verdict(lead)
+        gap = gap_text(lead)
+    else:
+        score = ""
+        verdict = UNDECIDED
+        gap = questions[0].sentences[0].removesuffix(".")  # The reason that there is no ranking.
+    sentences, commands = findings(scope, analysis)
     return Headline(
-        scope.name, *said, [*replies, _trust(scope, analysis)], *findings(scope, analysis)
+        scope_name=scope.name,
+        score=score,
+        verdict=verdict,
+        gap=gap,
+        key_questions=questions,
+        findings=sentences,
+        commands=commands,
     )
 
 
-def _without_scores(scope: Scope) -> list[KeyQuestion]:
+def _why_no_ranking(scope: Scope) -> str:
     if scope.lacks_many:
-        why = f"{why_unfair(scope.cells)}."
-    elif not scope.rivals:
-        but = (
-            f", but for the constant {join_with_and(map(title, scope.constant))}"
-            if scope.constant
-            else ""
-        )
-        why = f"Length is the only score here{but}."
-    else:
-        why = f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
-    return [KeyQuestion(BEST, UNDECIDED, [why]), KeyQuestion(BEATS, UNDECIDED, [])]
+        return f"{why_unfair(scope.cells)}."
+    if scope.rivals:  # There are scores besides length.
+        return f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
+    if scope.constant:
+        return f"Length is the only score here, but for the constant {list_titles(scope.constant)}."
+    return "Length is the only score here."
 
 
-def _replies(n_scored: int, best: ScoreRanking) -> list[KeyQuestion]:
-    scope = best.against_length.scope
-    name, *others = best.ranked
-    own = scope.estimate(name, best.metric)
-    first = [f"Its {metric_name(best.metric)} is {with_interval(own)}, where 50 is chance."]
-    if not own.low > 0.5:
-        first.append("That may be no better than chance.")
-    if close := [n for n in others if scope.estimate(n, best.metric).value >= own.low]:
-        more = f" and {counted(len(close) - 1, 'other')} are" if close[1:] else " is"
-        first.append(f"{title(close[0])}{more} within that interval.")
-    if best.with_truncated:
-        first.append(f"With truncated answers as wrong, {title(best.with_truncated)} comes first.")
+def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
+    """Name the best score, with everything that qualifies its first place.
+
+    Args:
+        ranking: The scores in order, on the answers that have all of them.
+        n_scored: The number of all scored answers, which can be larger.
+    """
+    scope = ranking.against_length.scope
+    metric = ranking.metric
+    best_name, *other_names = ranking.ranked
+    best = scope.estimate(best_name, metric)
+    sentences = [f"Its {metric_name(metric)} is {with_interval(best)}, where 50 is chance."]
+    beats_chance = best.low > 0.5  # False too if there is no interval, whose bound is then NaN.
+    if not beats_chance:
+        sentences.append("That may be no better than chance.")
+    close = [name for name in other_names if scope.estimate(name, metric).value >= best.low]
+    if len(close) == 1:
+        sentences.append(f"{score_title(close[0])} is within that interval.")
+    elif close:
+        others = counted(len(close) - 1, "other")
+        sentences.append(f"{score_title(close[0])} and {others} are within that interval.")
+    if ranking.with_truncated:
+        other_winner = score_title(ranking.with_truncated)
+        sentences.append(f"With truncated answers as wrong, {other_winner} comes first.")
     if scope.n_scored < n_scored:
-        first.append(f"All are compared on the {scope.n_scored:,} answers that have each score.")
-    if best.sparse:
-        first.append(
-            f"Too many answers lack {join_with_and(map(title, best.sparse))} to rank it here."
+        sentences.append(
+            f"All are compared on the {scope.n_scored:,} answers that have each score."
         )
-    fitted = {n: scope.estimate(n, best.metric) for n in fitted_names(scope.cells)}
-    if higher := [
-        n for n, one in fitted.items() if one.value > own.value and one.cells == len(scope.cells)
-    ]:
-        most = max(higher, key=lambda n: fitted[n].value)
-        first.append(f"With labels to fit on, {title(most)} has {percent(fitted[most].value)}.")
-    result = best.against_length.result
-    raw, length = (scope.estimate(n, "auroc").value for n in (name, "length"))
-    second = [f"Its AUROC is {percent(raw)}, and Length alone has {percent(length)}."]
-    if result.verdict == DEPENDS:
-        second.append(both_ways(best.against_length))
-    elif result.reason is None:
-        second.append(f"The gap is {gap_text(best.against_length)}.")
-    balanced = scope.estimate(name, "auroc_bal")
+    if ranking.sparse:
+        sentences.append(f"Too many answers lack {list_titles(ranking.sparse)} to rank it here.")
+    better_fitted = {}
+    for name in fitted_names(scope.cells):
+        fitted = scope.estimate(name, metric)
+        if fitted.value > best.value and fitted.cells == len(scope.cells):
+            better_fitted[name] = fitted.value
+    if better_fitted:
+        best_fitted = max(better_fitted, key=lambda name: better_fitted[name])
+        value = percent(better_fitted[best_fitted])
+        sentences.append(f"With labels to fit on, {score_title(best_fitted)} has {value}.")
+    return KeyQuestion(BEST_QUESTION, score_title(best_name), sentences)
+
+
+def _beats_length_question(ranking: ScoreRanking) -> KeyQuestion:
+    """Say whether the best score has a higher AUROC than length."""
+    comparison = ranking.against_length
+    scope = comparison.scope
+    best_name = ranking.ranked[0]
+    best_auroc = percent(scope.estimate(best_name, "auroc").value)
+    length_auroc = percent(scope.estimate("length", "auroc").value)
+    sentences = [f"Its AUROC is {best_auroc}, and Length alone has {length_auroc}."]
+    if comparison.result.verdict == DEPENDS:
+        sentences.append(gap_without_and_with_truncated(comparison))
+    elif comparison.result.reason is None:
+        sentences.append(f"The gap is {gap_text(comparison)}.")
+    balanced = scope.estimate(best_name, "auroc_bal")
     if not math.isnan(balanced.value):
-        second.append(f"With length taken out, its balanced AUROC is {with_interval(balanced)}.")
-    short = short_verdict(best.against_length)
-    return [KeyQuestion(BEST, title(name), first), KeyQuestion(BEATS, short, second)]
+        sentences.append(f"With length taken out, its balanced AUROC is {with_interval(balanced)}.")
+    return KeyQuestion(BEATS_LENGTH_QUESTION, short_verdict(comparison), sentences)
 
 
-def _trust(scope: Scope, analysis: Analysis) -> KeyQuestion:
-    accuracy, cells = scope.estimate(ANSWERS, "acc").value, scope.cells
-    basis = f"{scope.n_scored:,} of {sum(cell.n_asked for cell in cells):,} answers were scored"
-    if math.isnan(accuracy):
-        basis += "."
-    elif len(cells) > 1:
-        basis += f", and the mean accuracy over tasks and seeds is {percent(accuracy)}%."
-    else:
-        basis += f", and {percent(accuracy)}% of those are right."
+def _trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
+    """Say whether the run can be trusted, with the most serious warning first."""
     if scope.lacks_many:
-        return KeyQuestion(
-            TRUSTED, "Not yet", [accuracy_range(scope), how_to_complete(scope.cells)]
-        )
-    grave, slight = [*_grave(scope)], [*_slight(scope)]
-    models = {cell.model for cell in cells}
-    if empty := [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]:
-        slight.insert(0, f"No figure has {'; '.join(empty)}, for want of any answer.")
-    if grave or slight:
-        return KeyQuestion(TRUSTED, "Not yet" if grave else "With care", [*grave, *slight, basis])
-    if not all(cell.facts for cell in cells):
-        unseen = "A table does not show how its verdicts were made, or what it leaves out."
-        return KeyQuestion(TRUSTED, NO_WARNING, [basis, unseen])
-    return KeyQuestion(TRUSTED, NO_WARNING, [basis])
+        sentences = [accuracy_range(scope), how_to_complete(scope.cells)]
+        return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
+    serious = list(_serious_warnings(scope))
+    minor = list(_minor_warnings(scope, analysis))
+    sentences = [*serious, *minor, _accuracy_sentence(scope)]
+    if serious:
+        return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
+    if minor:
+        return KeyQuestion(TRUST_QUESTION, "With care", sentences)
+    if not all(cell.facts for cell in scope.cells):
+        sentences.append("A table does not show how its verdicts were made, or what it leaves out.")
+    return KeyQuestion(TRUST_QUESTION, NO_WARNING, sentences)
 
 
-def _grave(scope: Scope) -> Iterator[str]:
-    facts = [cell.facts for cell in scope.cells if cell.facts]
-    if any(one.leaks.with_tokens for one in facts):
+def _accuracy_sentence(scope: Scope) -> str:
+    accuracy = scope.estimate(ANSWERS, "acc").value
+    total = sum(cell.n_asked for cell in scope.cells)
+    opening = f"{scope.n_scored:,} of {total:,} answers were scored"
+    if math.isnan(accuracy):
+        return f"{opening}."
+    if len(scope.cells) > 1:
+        return f"{opening}, and the mean accuracy over tasks and seeds is {percent(accuracy)}%."
+    return f"{opening}, and {percent(accuracy)}% of those are right."
+
+
+def _serious_warnings(scope: Scope) -> Iterator[str]:
+    """Yield the reasons not to use the scope's numbers yet."""
+    leaks = [cell.facts.leaks for cell in scope.cells if cell.facts]
+    if any(leak.with_tokens for leak in leaks):
         yield "Text on both sides of an unknown special token was graded."
-    if any(one.leaks.thinking for one in facts):
+    if any(leak.thinking for leak in leaks):
         yield "Thinking was graded as if it were the answer."
-    if _rarer(least := min(scope.cells, key=_rarer)) < _FEWEST_OF_EACH:
-        whose = least.name if len(scope.cells) > 1 else "It"
-        yield f"{whose} has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
+    weakest_cell = min(scope.cells, key=_rarer_class_size)
+    if _rarer_class_size(weakest_cell) < _FEWEST_OF_EACH:
+        subject = weakest_cell.name if len(scope.cells) > 1 else "It"
+        yield f"{subject} has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
 
 
-def _slight(scope: Scope) -> Iterator[str]:
+def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
+    """Yield the reasons to use the scope's numbers with care."""
     cells = scope.cells
+    models = {cell.model for cell in cells}
+    empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
+    if empty:
+        yield f"No figure has {'; '.join(empty)}, for want of any answer."
     if any(cell.pending or cell.damaged for cell in cells):
         yield "It is unfinished or has damaged files, so the figures rest on a fair part of it."
     if any(cell.of_other_shards for cell in cells):
         yield "It is only a part: some of its shards are not here."
-    left_out = max(1 - cell.n_scored / len(cell.ids) for cell in cells)
-    if left_out >= MANY_TRUNCATED:
-        most = "Up to " * (len(cells) > 1)
-        yield f"{most}{percent(left_out)}% of the answers are unfinished or ungraded, and left out."
-    is_short = scope.uncontrolled or not all(c.usable_share >= LOW_USABLE_SHARE for c in cells)
-    if is_short and not scope.is_equally_long:
+    unscored_share = max(1 - cell.n_scored / len(cell.ids) for cell in cells)
+    if unscored_share >= MANY_TRUNCATED:
+        prefix = "Up to " if len(cells) > 1 else ""
+        yield (
+            f"{prefix}{percent(unscored_share)}% of the answers are unfinished or ungraded, "
+            "and left out."
+        )
+    bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in cells)
+    has_weak_control = scope.uncontrolled or not bins_hold_enough
+    if has_weak_control and not scope.is_equally_long:
         yield "There are too few answers, or too many of one length, for a full length control."
-    # Where another rule is in use, the paper's known misreadings are no doubt about it.
-    disputed = sum(
-        is_disputed(answer, but=None if cell.facts.rule == PAPER_RULE else PAPER_RULE)
-        for cell in cells
-        if cell.facts
-        for answer in cell.answers
-    )
-    if disputed and disputed >= _MANY_DISPUTES * sum(map(_rarer, cells)):
-        yield f"The grading rules disagree on {counted(disputed, 'answer')}."
+    n_disputed = sum(_count_disputes(cell) for cell in cells)
+    n_rarer = sum(_rarer_class_size(cell) for cell in cells)
+    if n_disputed and n_disputed >= _MANY_DISPUTES * n_rarer:
+        yield f"The grading rules disagree on {counted(n_disputed, 'answer')}."
     if any(cell.facts and cell.facts.retokenised for cell in cells):
         yield "Some answers came as text and were tokenised again."
 
 
-def _rarer(cell: ScoredCell) -> int:
-    errors = int(cell.wrong[cell.scored].sum())
-    return min(errors, cell.n_scored - errors)
+def _count_disputes(cell: ScoredCell) -> int:
+    """Count the answers on which the grading rules disagree.
+
+    The `paper` rule counts only if it is in use. Its known mistakes cast no doubt on other rules.
+    """
+    if not cell.facts:
+        return 0
+    ignored_rule = None if cell.facts.rule == PAPER_RULE else PAPER_RULE
+    return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)
+
+
+def _rarer_class_size(cell: ScoredCell) -> int:
+    """Return the number of right answers or of wrong answers, whichever is smaller."""
+    n_wrong = int(cell.wrong[cell.scored].sum())
+    return min(n_wrong, cell.n_scored - n_wrong)

@@ -1,4 +1,8 @@
-"""Tables of what went in: statuses, lengths, added scores and the runs' settings."""
+"""Tables that describe the report's input: statuses, lengths, added scores and run settings.
+
+`sections` puts them under "What was left out?" and "Settings". `cell.facts` describes a cell's run,
+and is None for a cell from a score table.
+"""
 
 from collections import Counter
 
@@ -8,6 +12,7 @@ from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, Estim
 from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes
+from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
 from lm_eval_uspace.report.content.score_tables import all_answers_title, cost_text
 from lm_eval_uspace.utils.formatting import (
@@ -22,110 +27,138 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
-_NAMES = ("Model", "Task", "Seed")
+_CELL_HEADER = ("Model", "Task", "Seed")
 
 
-def _names(cell: ScoredCell) -> list[TableEntry]:
-    own = cell.facts and not (cell.facts.cell.items.is_paper or cell.facts.cell.items.is_builtin)
-    task = f"{cell.task} (not the paper's items)" if own else cell.task
-    date = utc_time(cell.facts.date) if cell.facts and untagged(cell.task) != cell.task else ""
+def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
+    """Return the entries under `_CELL_HEADER`, which name a cell at the start of its row."""
+    task = cell.task
+    date = ""
+    if cell.facts:
+        items = cell.facts.cell.items
+        if not items.is_paper and not items.is_builtin:
+            task += " (not the paper's items)"
+        # A task's name has a tag if the report holds several sets of its items.
+        if untagged(cell.task) != cell.task:
+            date = utc_time(cell.facts.date)
     return [TableEntry(cell.model), TableEntry(task, date), TableEntry(cell.seed)]
 
 
 def status_counts(cell: ScoredCell) -> Counter[str]:
+    """Count a cell's items by status, including those that have no readable answer."""
     absent = {"missing": len(cell.missing), "damaged": len(cell.damaged), "pending": cell.pending}
     return Counter(cell.status.tolist()) + Counter(absent)
 
 
 def left_out_answer(cells: list[ScoredCell]) -> str:
-    counts, total = sum(map(status_counts, cells), Counter[str]()), sum(c.n_asked for c in cells)
+    """Say how many answers were not scored, and why."""
+    counts: Counter[str] = Counter()
+    for cell in cells:
+        counts += status_counts(cell)
     del counts["scored"]
+    total = sum(cell.n_asked for cell in cells)
     if not counts:
         return f"Nothing: all {total:,} answers were scored."
-    each = join_with_and(f"{n:,} {status}" for status, n in counts.most_common())
-    return f"{counts.total():,} of {total:,} answers: {each}."
+    details = join_with_and(f"{count:,} {status}" for status, count in counts.most_common())
+    return f"{counts.total():,} of {total:,} answers: {details}."
 
 
-def status_grid(cells: list[ScoredCell]) -> ReportTable:
-    counts = [status_counts(cell) for cell in cells]
-    every = (*ALL_STATUSES, "damaged", "pending")
-    shown = [name for name in every if name == "scored" or any(one[name] for one in counts)]
-    rows = [
-        [
-            *_names(cell),
-            *(TableEntry(f"{n:,}") for n in (cell.n_asked, *(one[name] for name in shown))),
-        ]
-        for cell, one in zip(cells, counts, strict=True)
-    ]
-    if any(cell.forced.any() for cell in cells):
-        shown.append("Of all these, forced")
-        for cell, row in zip(cells, rows, strict=True):
-            row.append(TableEntry(f"{cell.forced.sum():,}"))
-    caption = "A row's statuses add up to its items. A status that no item has is not shown."
-    return ReportTable("Status", [*_NAMES, "Items", *shown], rows, caption, 3)
-
-
-def length_grid(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
+def status_table(cells: list[ScoredCell]) -> ReportTable:
+    """Return a table of how many items of each cell have each status."""
+    counts_by_cell = {cell: status_counts(cell) for cell in cells}
+    statuses = []
+    for status in (*ALL_STATUSES, "damaged", "pending"):
+        if status == "scored" or any(counts[status] for counts in counts_by_cell.values()):
+            statuses.append(status)
+    has_forced = any(cell.forced.any() for cell in cells)
+    header = [*_CELL_HEADER, "Items", *statuses]
+    if has_forced:
+        header.append("Of all these, forced")
     rows = []
-    for cell in [cell for cell in cells if cell.ids]:
-        wrong, length = cell.wrong[cell.scored], cell.length[cell.scored]
-        accuracies = [interval_entry(estimates.of([cell], ANSWERS, m)) for m in ACCURACIES]
-        share = TableEntry(percent(cell.usable_share))
+    for cell, counts in counts_by_cell.items():
+        numbers = [cell.n_asked] + [counts[status] for status in statuses]
+        if has_forced:
+            numbers.append(int(cell.forced.sum()))
+        rows.append(_cell_entries(cell) + [TableEntry(f"{number:,}") for number in numbers])
+    caption = "A row's statuses add up to its items. A status that no item has is not shown."
+    return ReportTable("Status", header, rows, caption, text_columns=len(_CELL_HEADER))
+
+
+def length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
+    """Return a table of each cell's accuracy, median lengths and usable length bins."""
+    rows = []
+    for cell in cells:
+        if not cell.ids:
+            continue
+        wrong = cell.wrong[cell.scored]
+        length = cell.length[cell.scored]
         sizes, usable = bin_sizes(wrong, length)
-        bins = f"{usable.sum()} of {(sizes > 0).sum()}"
-        medians = [_median(length[~wrong]), _median(length[wrong])]
-        rows.append([*_names(cell), *accuracies, *medians, TableEntry(bins), share])
-    lengths = ["Median length, right", "Median length, wrong"]
+        row = _cell_entries(cell)
+        for metric in ACCURACIES:
+            row.append(interval_entry(estimates.of([cell], ANSWERS, metric)))
+        row.append(_median_entry(length[~wrong]))
+        row.append(_median_entry(length[wrong]))
+        row.append(TableEntry(f"{usable.sum()} of {(sizes > 0).sum()}"))
+        row.append(TableEntry(percent(cell.usable_share)))
+        rows.append(row)
     header = [
-        *_NAMES,
+        *_CELL_HEADER,
         "Accuracy",
         all_answers_title(cells),
-        *lengths,
+        "Median length, right",
+        "Median length, wrong",
         "Usable bins",
         "In usable bins",
     ]
     caption = "A usable bin has 20 scored items or more, with both right and wrong answers."
-    return ReportTable("Accuracy and length", header, rows, caption, 3)
+    return ReportTable("Accuracy and length", header, rows, caption, text_columns=len(_CELL_HEADER))
 
 
-def _median(lengths: Floats) -> TableEntry:
-    return TableEntry(f"{np.median(lengths):,.10g}" if len(lengths) else NOT_AVAILABLE)
+def _median_entry(lengths: Floats) -> TableEntry:
+    if len(lengths) == 0:
+        return TableEntry(NOT_AVAILABLE)
+    return TableEntry(f"{np.median(lengths):,.10g}")
 
 
-def added_grids(cells: list[ScoredCell]) -> list[ReportTable]:
-    rows = [
-        [
-            cell.name,
-            added.method,
-            cost_text(added),
-            *map(assignments, (added.settings, counts)),
-        ]
-        for cell in cells
-        if cell.facts
-        for added, counts in cell.facts.added.items()
-    ]
+def added_score_tables(cells: list[ScoredCell]) -> list[ReportTable]:
+    """Return a table of the methods that `uspace score` added, or no table if there are none."""
+    rows = []
+    for cell in cells:
+        if not cell.facts:
+            continue
+        for added, counts in cell.facts.added.items():
+            settings = assignments(added.settings)
+            rows.append([cell.name, added.method, cost_text(added), settings, assignments(counts)])
+    if not rows:
+        return []
     header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
     caption = "Cost is per item. Counts are summed over the items."
-    return [ReportTable("Added scores", header, rows, caption, len(header))] if rows else []
+    return [ReportTable("Added scores", header, rows, caption, text_columns=len(header))]
 
 
-def run_grids(cells: list[ScoredCell]) -> list[ReportTable]:
-    grids = []
-    recorded = [(cell.model, cell.task, cell.facts) for cell in cells if cell.facts]
-    for own in group_by(recorded, lambda one: one[2].run.path).values():
-        model, _, facts = own[0]
-        fields = {
-            "folder": facts.run.path.resolve().name,
-            **flattened(facts.run.settings.to_json()),
-        }
+def run_tables(cells: list[ScoredCell]) -> list[ReportTable]:
+    """Return a table for each run folder, with its settings, provenance and item sets."""
+    facts_by_cell = {cell: cell.facts for cell in cells if cell.facts}
+    tables = []
+    for run_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path).values():
+        facts = facts_by_cell[run_cells[0]]
+        fields = {"folder": facts.run.path.resolve().name}
+        fields |= flattened(facts.run.settings.to_json())
         if facts.greedy:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
         fields |= flattened(facts.run.manifest.get("provenance", {}), "provenance.")
-        for _, task, one in own:
-            items = one.cell.items
-            whose = "the paper's" if items.is_paper else "not the paper's"
-            whose = items.source if items.is_builtin else whose
-            fields[task] = f"{items.size:,} items, {whose}; ids' SHA-256 {items.ids_sha256}"
+        for cell in run_cells:
+            fields[cell.task] = _describe_items(facts_by_cell[cell].cell.items)
         rows = [[TableEntry(key), TableEntry(shortened(text))] for key, text in fields.items()]
-        grids.append(ReportTable(model, ["Setting", "Value"], rows, text_columns=2))
-    return grids
+        tables.append(ReportTable(run_cells[0].model, ["Setting", "Value"], rows, text_columns=2))
+    return tables
+
+
+def _describe_items(items: ItemSet) -> str:
+    if items.is_builtin:
+        origin = items.source
+    elif items.is_paper:
+        origin = "the paper's"
+    else:
+        origin = "not the paper's"
+    return f"{items.size:,} items, {origin}; ids' SHA-256 {items.ids_sha256}"

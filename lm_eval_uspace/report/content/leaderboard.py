@@ -1,6 +1,10 @@
-"""Our accuracy beside a stock lm-eval task's, with all that makes them differ."""
+"""The report's section that compares our accuracy with that of a built-in lm-eval task.
 
-from functools import partial
+`uspace report --leaderboard PATH` reads lm-eval's result files into `LeaderboardResult`s. Each is
+set beside our runs on the same benchmark, with a table of all that differs between the two
+protocols. The report's text calls a built-in task a "stock task".
+"""
+
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -24,108 +28,159 @@ from lm_eval_uspace.utils.formatting import (
     untagged,
 )
 
+_HEADER = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
 _CAPTION = (
     "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "
     "ours over all items, with the unscored ones counted as wrong."
 )
+_NOT_RECORDED = "not recorded in a score table"
 
 
 def leaderboard_section(results: list[LeaderboardResult], scopes: list[Scope]) -> Section:
-    header = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
-    rows, differences, text = [], [], []
-    files = {stock.path for stock in results}
-    for stock in results:
-        partners = _partners(stock, scopes)
-        if not partners:
+    """Build the section from the built-in tasks' results, and our scopes of one model and task."""
+    text = []
+    accuracy_rows = []
+    tables = []
+    has_several_files = len({builtin.path for builtin in results}) > 1
+    for builtin in results:
+        matching_scopes = _matching_scopes(builtin, scopes)
+        if not matching_scopes:
             text.append(
-                f"{stock.path.name} has {stock.task.name} at {percent(stock.accuracy)}% for "
-                f"{stock.model}. This report has no run of that model on that benchmark."
+                f"{builtin.path.name} has {builtin.task.name} at {percent(builtin.accuracy)}% for "
+                f"{builtin.model}. This report has no run of that model on that benchmark."
             )
-        for scope in partners:
-            rows += _rows(stock, scope, name_file=len(files) > 1)
-            title = f"What differs: {scope.name} and {stock.task.name} ({stock.path.name})"
-            table = _differences(stock, scope)
-            differences.append(ReportTable(title, ["", "Stock", "Ours"], table, text_columns=3))
-    accuracy = (
-        [ReportTable("Accuracy", header, rows, _CAPTION, 3, in_terminal=True)] if rows else []
-    )
-    return Section("Beside the leaderboard", text, [*accuracy, *differences])
+        for scope in matching_scopes:
+            accuracy_rows += _accuracy_rows(builtin, scope, show_file=has_several_files)
+            title = f"What differs: {scope.name} and {builtin.task.name} ({builtin.path.name})"
+            rows = _difference_rows(builtin, scope)
+            tables.append(ReportTable(title, ["", "Stock", "Ours"], rows, text_columns=3))
+    if accuracy_rows:
+        accuracy_table = ReportTable(
+            "Accuracy", _HEADER, accuracy_rows, _CAPTION, text_columns=3, in_terminal=True
+        )
+        tables.insert(0, accuracy_table)
+    return Section("Beside the leaderboard", text, tables, in_terminal=True)
 
 
-def _same_model(stock: LeaderboardResult, scope: Scope) -> bool:
-    """A local copy of a model has the last part of its hub name."""
-    ours, theirs = PurePosixPath(untagged(scope.model)), PurePosixPath(stock.model)
-    return ours.name.lower() == theirs.name.lower()
+def _is_same_model(builtin: LeaderboardResult, scope: Scope) -> bool:
+    """Compare the last parts of the two model names, since a local copy has only that part."""
+    our_name = PurePosixPath(untagged(scope.model)).name
+    builtin_name = PurePosixPath(builtin.model).name
+    return our_name.lower() == builtin_name.lower()
 
 
-def _partners(stock: LeaderboardResult, scopes: list[Scope]) -> list[Scope]:
-    """Runs of the same model. Failing that the only model there is, which `_rows` points out."""
-    same_task = [scope for scope in scopes if untagged(scope.task) in stock.task.ours]
+def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Scope]:
+    """Return our scopes of the same benchmark and model.
+
+    If the report has only one model, its name need not match. `_accuracy_rows` points that out.
+    """
+    same_task = [scope for scope in scopes if untagged(scope.task) in builtin.task.ours]
     if len({scope.model for scope in scopes}) == 1:
         return same_task
-    return [scope for scope in same_task if _same_model(stock, scope)]
+    return [scope for scope in same_task if _is_same_model(builtin, scope)]
 
 
-def _rows(stock: LeaderboardResult, scope: Scope, *, name_file: bool) -> list[list[TableEntry]]:
-    other = "" if _same_model(stock, scope) else f" of ANOTHER MODEL, {stock.model}"
-    names = [
-        TableEntry(scope.name),
-        TableEntry(stock.task.name + other, stock.path.stem * name_file),
+def _accuracy_rows(
+    builtin: LeaderboardResult, scope: Scope, *, show_file: bool
+) -> list[list[TableEntry]]:
+    """Return a row on each side's own items and, if they share any, a row on the shared items."""
+    task = builtin.task.name
+    if not _is_same_model(builtin, scope):
+        task += f" of ANOTHER MODEL, {builtin.model}"
+    names = [TableEntry(scope.name), TableEntry(task, builtin.path.stem if show_file else "")]
+    all_items_row = [
+        *names,
+        TableEntry("each its own"),
+        TableEntry(percent(builtin.accuracy)),
+        interval_entry(scope.estimate(ANSWERS, "acc_all")),
+        interval_entry(scope.estimate(ANSWERS, "acc")),
+        TableEntry(NOT_AVAILABLE),
     ]
-    ours = [interval_entry(scope.estimate(ANSWERS, m)) for m in ("acc_all", "acc")]
-    none = TableEntry(NOT_AVAILABLE)
-    rows = [[*names, TableEntry("each its own"), TableEntry(percent(stock.accuracy)), *ours, none]]
-    if n := len({id_ for cell in scope.cells for id_ in cell.ids} & (stock.right or {}).keys()):
-        *figures, gap = _on_shared_items(stock.right or {}, scope)
-        entries = [*map(interval_entry, figures), none, interval_entry(gap, signed=True)]
-        rows.append([*names, TableEntry(f"{n:,} shared"), *entries])
-    return rows
+    # Verdicts by item id are known only if lm-eval ran with --log_samples.
+    builtin_right = builtin.right or {}
+    n_shared = len(_item_ids(scope) & builtin_right.keys())
+    if not n_shared:
+        return [all_items_row]
+    builtin_accuracy, our_accuracy, gap = _on_shared_items(builtin_right, scope)
+    shared_items_row = [
+        *names,
+        TableEntry(f"{n_shared:,} shared"),
+        interval_entry(builtin_accuracy),
+        interval_entry(our_accuracy),
+        TableEntry(NOT_AVAILABLE),
+        interval_entry(gap, signed=True),
+    ]
+    return [all_items_row, shared_items_row]
 
 
-def _on_shared_items(right: dict[str, float], scope: Scope) -> list[Estimate]:
-    """The stock task's accuracy, ours with the unscored items as wrong, and ours minus theirs."""
-    theirs, ours, gaps = {}, {}, {}
+def _item_ids(scope: Scope) -> set[str]:
+    ids: set[str] = set()
     for cell in scope.cells:
-        values = np.array([right.get(id_, np.nan) for id_ in cell.ids])
-        if n := int((~np.isnan(values)).sum()):
-            mean = partial(scope.estimates.resamplers[cell].mean_series, resamples=scope.resamples)
-            theirs[cell] = BootstrapSeries(mean(values), n)
-            ours[cell] = BootstrapSeries(mean(np.where(np.isnan(values), np.nan, ~cell.wrong)), n)
-            gaps[cell] = BootstrapSeries(ours[cell].values - theirs[cell].values, n)
-    return [combine(series, LEVEL) for series in (theirs, ours, gaps)]
+        ids.update(cell.ids)
+    return ids
 
 
-def _differences(stock: LeaderboardResult, scope: Scope) -> list[tuple[str, str, str]]:
-    facts, unknown = scope.cells[0].facts, "not recorded in a score table"
-    ids = {id_ for cell in scope.cells for id_ in cell.ids}
+def _on_shared_items(
+    builtin_right: dict[str, float], scope: Scope
+) -> tuple[Estimate, Estimate, Estimate]:
+    """Estimate both accuracies on the shared items, with a paired bootstrap.
+
+    Args:
+        builtin_right: By item id, 1 if the built-in task's answer was right, and otherwise 0.
+        scope: Our answers.
+
+    Returns:
+        The built-in task's accuracy, ours with unscored items as wrong, and ours minus the former.
+    """
+    builtin_series = {}
+    our_series = {}
+    gap_series = {}
+    for cell in scope.cells:
+        # NaN marks an item that the built-in task lacks, which `mean_series` skips.
+        builtin_values = np.array([builtin_right.get(item_id, np.nan) for item_id in cell.ids])
+        is_shared = ~np.isnan(builtin_values)
+        n_shared = int(is_shared.sum())
+        if not n_shared:
+            continue
+        our_values = np.where(is_shared, ~cell.wrong, np.nan)
+        resampler = scope.estimates.resamplers[cell]
+        builtin_means = resampler.mean_series(builtin_values, resamples=scope.resamples)
+        our_means = resampler.mean_series(our_values, resamples=scope.resamples)
+        builtin_series[cell] = BootstrapSeries(builtin_means, n_shared)
+        our_series[cell] = BootstrapSeries(our_means, n_shared)
+        gap_series[cell] = BootstrapSeries(our_means - builtin_means, n_shared)
+    return combine(builtin_series, LEVEL), combine(our_series, LEVEL), combine(gap_series, LEVEL)
+
+
+def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str, str, str]]:
+    """Return (aspect, the built-in task's way, our way) for each aspect of the protocol."""
+    ids = _item_ids(scope)
     total = sum(len(cell.ids) for cell in scope.cells)
-    items = f"{stock.n:,}"
-    if len(stock.parts) < len(stock.task.parts):
-        items += f", from {len(stock.parts)} of the {len(stock.task.parts)} subjects"
-    if stock.right is None:
-        items += "; run it with --log_samples to compare on shared items"
+    builtin_items = f"{builtin.n:,}"
+    if len(builtin.parts) < len(builtin.task.parts):
+        builtin_items += f", from {len(builtin.parts)} of the {len(builtin.task.parts)} subjects"
+    if builtin.right is None:
+        builtin_items += "; run it with --log_samples to compare on shared items"
     else:
-        items += f", with {len(ids & stock.right.keys()):,} ids in common"
-    generation = facts.run.settings.to_json().get("generation", {}) if facts else None
+        builtin_items += f", with {len(ids & builtin.right.keys()):,} ids in common"
+    builtin_prompt = f"lm-eval's, {'with' if builtin.chat_template else 'without'} a chat template"
+
+    our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
+    facts = scope.cells[0].facts  # None for a score table.
+    if facts:
+        our_shots = "0"
+        our_prompt = "the paper's"
+        generation = facts.run.settings.to_json().get("generation", {})
+        if generation is not None:
+            our_generation = assignments(generation)
+        our_grading = f"the {facts.rule} rule, on the answer without its thinking"
     return [
-        ("Model", stock.model, scope.model),
-        ("Shots", join_with_and(map(str, stock.shots)), "0" if facts else unknown),
-        ("Items", items, f"{len(ids):,}, under {counted(len(scope.cells), 'seed')}"),
-        (
-            "Prompt",
-            f"lm-eval's, {'with' if stock.chat_template else 'without'} a chat template",
-            "the paper's" if facts else unknown,
-        ),
-        (
-            "Generation",
-            assignments(stock.generation) or "none",
-            unknown if generation is None else assignments(generation),
-        ),
-        (
-            "Grading",
-            stock.task.grading,
-            f"the {facts.rule} rule, on the answer without its thinking" if facts else unknown,
-        ),
+        ("Model", builtin.model, scope.model),
+        ("Shots", join_with_and(map(str, builtin.shots)), our_shots),
+        ("Items", builtin_items, f"{len(ids):,}, under {counted(len(scope.cells), 'seed')}"),
+        ("Prompt", builtin_prompt, our_prompt),
+        ("Generation", assignments(builtin.generation) or "none", our_generation),
+        ("Grading", builtin.task.grading, our_grading),
         (
             "Exclusions",
             "none: an unfinished or unreadable answer is wrong",

@@ -1,4 +1,8 @@
-"""The product's own question, in a line for each model: does U-Lens beat length?"""
+"""Short wordings and small tables for the report's main question: does U-Lens beat length?
+
+The first screen, several sections and the summary at the end of `lm_eval` share them. This module
+does not import matplotlib, so that the summary can use it cheaply.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,69 +11,96 @@ from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, ScoreComparison
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import percent, untagged, with_interval
 
-UNDECIDED, NO_WARNING = "Cannot be said", "No warning sign"
+UNDECIDED = "Cannot be said"
+NO_WARNING = "No warning sign"
 HOW_TO_READ = (
     "A gap is the score's AUROC minus Length's, in points. Its interval allows for chance, and for "
     "the number of comparisons made: quote that one. If it includes 0, the gap may be chance."
 )
-_SHORT = {
+_SHORT_VERDICTS = {
     DEPENDS: "It depends on the truncated answers",
     "better": "Yes",
     "worse": "No, it is worse",
     "not distinguishable here": "Too close to tell",
 }
-MOST_SCORES, MOST_MODELS = 8, 4
+# The most rows and columns of an overview table, which must fit a terminal.
+MOST_SCORES = 8
+MOST_MODELS = 4
 
 
-def short_verdict(compared: ScoreComparison) -> str:
-    return _SHORT.get(compared.result.verdict, UNDECIDED)
+def short_verdict(comparison: ScoreComparison) -> str:
+    """Answer in a few words whether the comparison's first score beats its second."""
+    return _SHORT_VERDICTS.get(comparison.result.verdict, UNDECIDED)
 
 
-def gap_text(compared: ScoreComparison) -> str:
-    return compared.result.reason or with_interval(compared.result, signed=True)
+def gap_text(comparison: ScoreComparison) -> str:
+    """Return the difference with its interval, or the reason that there is none."""
+    if comparison.result.reason:
+        return comparison.result.reason
+    return with_interval(comparison.result, signed=True)
 
 
 def leading_scores(scope: Scope) -> list[str]:
-    """Length, U-Lens and the best others in their usual order, however many scores there are."""
+    """Return length, U-Lens and the best other scores, up to `MOST_SCORES`, in table order."""
 
-    def rank(name: str) -> tuple[bool, bool, float]:
-        values = (scope.estimate(name, metric).value for metric in ("auroc_lc", "auroc"))
-        best = next((value for value in values if not math.isnan(value)), 0)
-        return name not in ("length", "ulens"), _is_sparse(scope, name), -best
+    def sort_key(name: str) -> tuple[bool, bool, float]:
+        """Put length and U-Lens first and sparse scores last, and otherwise the highest first."""
+        auroc = scope.estimate(name, "auroc_lc").value
+        if math.isnan(auroc):
+            auroc = scope.estimate(name, "auroc").value
+        if math.isnan(auroc):
+            auroc = 0
+        return name not in ("length", "ulens"), _is_sparse(scope, name), -auroc
 
-    distinct = [name for name in scope.scores if name not in scope.twins or name == "ulens"]
-    shown = sorted(distinct, key=rank)[:MOST_SCORES]
-    return [name for name in scope.scores if name in shown]
+    # A twin is a score whose values equal those of an earlier score.
+    candidates = [name for name in scope.scores if name not in scope.twins or name == "ulens"]
+    chosen = sorted(candidates, key=sort_key)[:MOST_SCORES]
+    return [name for name in scope.scores if name in chosen]
 
 
 def side_by_side(scopes: Sequence[Scope], names: Sequence[str]) -> ReportTable:
-    """With a column for each model, which holds its AUROC, raw and controlled."""
+    """Return a table with a column for each scope: its accuracy, and each named score's AUROC."""
+    accuracies = [TableEntry(percent(scope.estimate("answers", "acc").value)) for scope in scopes]
+    rows = [[TableEntry("Accuracy"), *accuracies]]
+    for name in names:
+        aurocs = [_auroc_entry(scope, name) for scope in scopes]
+        rows.append([TableEntry(score_title(name)), *aurocs])
+    return ReportTable("", ["Score", *_headings(scopes)], rows)
 
-    def entry(scope: Scope, name: str) -> TableEntry:
-        if name not in scope.scores:
-            return TableEntry("")
-        found = (scope.estimate(name, metric) for metric in ("auroc", "auroc_lc"))
-        on = f"(on {scope.estimate(name, 'auroc').n:,})" * _is_sparse(scope, name)
-        return TableEntry(" / ".join(percent(one.value) for one in found) + f" {on}".rstrip())
 
-    accuracies = [TableEntry(percent(s.estimate("answers", "acc").value)) for s in scopes]
-    rows = [[TableEntry(title(name)), *(entry(scope, name) for scope in scopes)] for name in names]
-    return ReportTable(
-        "", ["Score", *_headings(scopes)], [[TableEntry("Accuracy"), *accuracies], *rows]
-    )
+def _auroc_entry(scope: Scope, name: str) -> TableEntry:
+    """Format a score's AUROC as "raw / controlled", with its number of answers if that is low."""
+    if name not in scope.scores:
+        return TableEntry("")
+    raw = scope.estimate(name, "auroc")
+    controlled = scope.estimate(name, "auroc_lc")
+    text = f"{percent(raw.value)} / {percent(controlled.value)}"
+    if _is_sparse(scope, name):
+        text += f" (on {raw.n:,})"
+    return TableEntry(text)
 
 
 def _is_sparse(scope: Scope, name: str) -> bool:
+    """Return whether too few answers have this score to rank it against the others."""
     return scope.estimate(name, "auroc").n < ENOUGH_COVERAGE * scope.n_scored
 
 
 def _headings(scopes: Sequence[Scope]) -> list[str]:
-    """As short as still tells them apart."""
-    is_one_model = len({untagged(scope.model) for scope in scopes}) == 1
-    tags = [s.model.removeprefix(untagged(s.model)).strip(" []") * is_one_model for s in scopes]
-    ways = (tags, [s.model.rpartition("/")[2] for s in scopes], [s.model for s in scopes])
-    clear = (way for way in ways if all(way) and len(set(way)) == len(scopes))
-    return next(clear, [scope.name for scope in scopes])
+    """Return the shortest column headings that tell the scopes apart.
+
+    A model's name can end in a tag, as in "Qwen/Qwen3-8B [block=25]". The candidates are the tag
+    alone, the name after its last slash, the whole name, and the scope's name.
+    """
+    models = [scope.model for scope in scopes]
+    candidates = []
+    if len({untagged(model) for model in models}) == 1:
+        candidates.append([model.removeprefix(untagged(model)).strip(" []") for model in models])
+    candidates.append([model.split("/")[-1] for model in models])
+    candidates.append(models)
+    for headings in candidates:
+        if all(headings) and len(set(headings)) == len(scopes):
+            return headings
+    return [scope.name for scope in scopes]

@@ -1,4 +1,9 @@
-"""Several models: side by side on each task, and two of them paired."""
+"""The report's two sections on several models: all side by side, and two of them paired.
+
+The paired section answers `--compare-models A:B`. In its `ModelComparison`,
+`gaps[task][score, metric]` is A minus B with an interval, and `sides[task][score, metric]` holds
+the values of A and of B. `ANSWERS` takes the place of a score for accuracy and the like.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,18 +12,18 @@ from dataclasses import replace
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.paired import ANCHOR_RATE, MEAN_LENGTH, ModelComparison
-from lm_eval_uspace.analysis.scored import score_names
+from lm_eval_uspace.analysis.scored import ScoredCell, score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
     ReportTable,
     Section,
     TableEntry,
-    answers_by_scope,
     interval_entry,
+    paragraphs_by_scope,
 )
 from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import counted, interval_bounds, metric_name, percent
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -26,116 +31,154 @@ _CAPTION = (
     "Accuracy, and each score's AUROC, raw / length-controlled, in percent and each on its own "
     "answers. --compare-models A:B tests the differences between two models."
 )
-_OF_PAIRS = (
+_PAIRED_INTRODUCTION = (
     "Both are measured on the items that both have, and resampled together. Accuracy and the "
     "scores are on the answers that are scored in both. The intervals are at 95% each, so among "
     "many some exclude 0 by chance. This part is ours, and not the paper's."
 )
-_OF_ANSWERS = {
-    "acc": ("Accuracy (%)", 100),
-    "acc_all": ("Accuracy, unscored as wrong (%)", 100),
+_PERCENT = 100
+_PER_THOUSAND = 1000
+# For each metric of the answers, its row's label and the factor that its values are shown with.
+# The anchor rate is the share of words that express doubt.
+_ANSWER_METRICS = {
+    "acc": ("Accuracy (%)", _PERCENT),
+    "acc_all": ("Accuracy, unscored as wrong (%)", _PERCENT),
     MEAN_LENGTH: ("Mean length", 1),
-    ANCHOR_RATE: ("Words of doubt in 1,000 words", 1000),
+    ANCHOR_RATE: ("Words of doubt in 1,000 words", _PER_THOUSAND),
 }
-# With fewer, a bootstrap interval is far too narrow.
+_SCORE_METRICS = ("auroc", "auroc_lc", BALANCED)
+# With fewer shared items, a bootstrap interval is far too narrow.
 _FEWEST_ITEMS = 10
-_METRICS = ("auroc", "auroc_lc", BALANCED)
 
 
 def side_by_side_section(analysis: Analysis) -> Section:
-    grids = []
+    """Build a section with a table for each task that several models have answered."""
+    tables = []
     for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
-        if scopes[1:]:
-            names = score_names(cell for scope in scopes for cell in scope.cells)
-            grid = side_by_side(scopes, names)
-            grid = _transposed(grid) if len(scopes) > max(MOST_MODELS, len(names)) else grid
-            grids.append(replace(grid, title=f"Models side by side: {task}", caption=_CAPTION))
-    return Section("The models side by side", grids=grids)
+        if len(scopes) < 2:
+            continue
+        cells: list[ScoredCell] = []
+        for scope in scopes:
+            cells += scope.cells
+        names = score_names(cells)
+        table = side_by_side(scopes, names)
+        # Many models and few scores fit a page only with a row for each model.
+        if len(scopes) > max(MOST_MODELS, len(names)):
+            table = _transposed(table)
+        tables.append(replace(table, title=f"Models side by side: {task}", caption=_CAPTION))
+    return Section("The models side by side", tables=tables)
 
 
-def _transposed(grid: ReportTable) -> ReportTable:
-    """Many models and few scores fit a page only with a row for each model."""
-    (_, *names), *rows = zip(grid.header, *grid.rows, strict=True)
-    return ReportTable("", ["Model", *map(str, names)], rows)
+def _transposed(table: ReportTable) -> ReportTable:
+    """Turn a table with a column for each model into one with a row for each model."""
+    header = ["Model"] + [str(row[0]) for row in table.rows]
+    columns = list(zip(table.header, *table.rows, strict=True))
+    return ReportTable("", header, rows=columns[1:])
 
 
-def paired_section(paired: ModelComparison | None) -> Section:
-    if paired is None:
+def paired_section(comparison: ModelComparison | None) -> Section:
+    """Build the section on A minus B. It is empty if the user asked for no such comparison."""
+    if comparison is None:
         return Section("")
-    grids = [grid for task in paired.gaps for grid in _paired_grids(paired, task)]
-    # The mean over the tasks, where there is one, is the last.
-    sentences = {task: _answer(paired, task) for task in reversed(paired.gaps)}
-    answer = answers_by_scope(sentences, named=True)
+    tables = []
+    for task in comparison.gaps:
+        tables.append(_answers_table(comparison, task))
+        tables.append(_scores_table(comparison, task))
+    # The mean over the tasks, where there is one, is the last key, and should be read first.
+    sentences = {task: _sentences(comparison, task) for task in reversed(comparison.gaps)}
     return Section(
         "How do the two runs differ?",
-        [_OF_PAIRS],
-        grids,
-        answer=[f"A is {paired.first}, and B is {paired.second}.", *answer],
+        text=[_PAIRED_INTRODUCTION],
+        tables=tables,
+        answer=[_name_sides(comparison), *paragraphs_by_scope(sentences, named=True)],
         in_terminal=True,
     )
 
 
-def _answer(paired: ModelComparison, task: str) -> Iterator[str]:
-    gaps = paired.gaps[task]
-    scored, every = gaps[ANSWERS, "acc"], gaps[ANSWERS, "acc_all"]
-    if every.n < _FEWEST_ITEMS:
-        yield f"They share only {counted(every.n, 'item')}, which is too few to compare."
+def _name_sides(comparison: ModelComparison) -> str:
+    return f"A is {comparison.first}, and B is {comparison.second}."
+
+
+def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
+    """Say how A and B differ on one task in accuracy, length, words of doubt and U-Lens."""
+    gaps = comparison.gaps[task]
+    on_scored = gaps[ANSWERS, "acc"]
+    on_all = gaps[ANSWERS, "acc_all"]
+    if on_all.n < _FEWEST_ITEMS:
+        yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
-    if math.isnan(scored.low) or scored.n < _FEWEST_ITEMS:
-        yield f"Their accuracy cannot be compared on these {scored.n:,} items."
-    elif not math.isnan(every.low) and _sign(scored) != _sign(every):
+    if math.isnan(on_scored.low) or on_scored.n < _FEWEST_ITEMS:
+        yield f"Their accuracy cannot be compared on these {on_scored.n:,} items."
+    elif not math.isnan(on_all.low) and _relation(on_scored) != _relation(on_all):
         yield (
-            f"Whether A is more accurate depends on the unfinished answers: the gap is "
-            f"{_scaled(scored, 100)} points without them, and {_scaled(every, 100)} with them as "
-            "wrong."
+            "Whether A is more accurate depends on the unfinished answers: the gap is "
+            f"{_gap_entry(on_scored, _PERCENT)} points without them, and "
+            f"{_gap_entry(on_all, _PERCENT)} with them as wrong."
         )
     else:
-        how = {1: "is higher than", 0: "cannot be told from", -1: "is lower than"}[_sign(scored)]
-        yield f"On {scored.n:,} items, A's accuracy {how} B's: {_scaled(scored, 100)} points."
-    yield f"A minus B in mean length is {_scaled(gaps[ANSWERS, MEAN_LENGTH], 1)}."
-    if (anchors := gaps.get((ANSWERS, ANCHOR_RATE))) and not math.isnan(anchors.value):
-        yield f"In words of doubt it is {_scaled(anchors, 1000)} in 1,000 words."
-    if (lens := gaps.get(("ulens", "auroc"))) and not math.isnan(lens.value):
-        yield f"In the AUROC of U-Lens it is {_scaled(lens, 100)}."
+        yield (
+            f"On {on_scored.n:,} items, A's accuracy {_relation(on_scored)} B's: "
+            f"{_gap_entry(on_scored, _PERCENT)} points."
+        )
+    yield f"A minus B in mean length is {_gap_entry(gaps[ANSWERS, MEAN_LENGTH], scale=1)}."
+    anchor_gap = gaps.get((ANSWERS, ANCHOR_RATE))
+    if anchor_gap and not math.isnan(anchor_gap.value):
+        yield f"In words of doubt it is {_gap_entry(anchor_gap, _PER_THOUSAND)} in 1,000 words."
+    ulens_gap = gaps.get(("ulens", "auroc"))
+    if ulens_gap and not math.isnan(ulens_gap.value):
+        yield f"In the AUROC of U-Lens it is {_gap_entry(ulens_gap, _PERCENT)}."
 
 
-def _sign(gap: Interval) -> int:
-    return (gap.low > 0) - (gap.high < 0)
+def _relation(gap: Interval) -> str:
+    """Say how A relates to B, given the interval of A minus B."""
+    if gap.low > 0:
+        return "is higher than"
+    if gap.high < 0:
+        return "is lower than"
+    return "cannot be told from"
 
 
-def _scaled(gap: Interval, scale: float) -> TableEntry:
-    value, low, high = (one * scale / 100 for one in (gap.value, gap.low, gap.high))
+def _as_fraction(value: float, scale: float) -> float:
+    """Convert a value so that formatting it as a percentage shows `value * scale`."""
+    return value * scale / 100
+
+
+def _gap_entry(gap: Interval, scale: float) -> TableEntry:
+    """Format a difference and its interval, multiplied by `scale`."""
+    value = _as_fraction(gap.value, scale)
+    low = _as_fraction(gap.low, scale)
+    high = _as_fraction(gap.high, scale)
     return TableEntry(percent(value, signed=True), interval_bounds(low, high, signed=True))
 
 
-def _paired_grids(paired: ModelComparison, task: str) -> list[ReportTable]:
-    gaps, sides = paired.gaps[task], paired.sides[task]
-    caption = f"A is {paired.first}, and B is {paired.second}. Paired 95% intervals."
-    of_answers = [
-        [
-            TableEntry(name),
-            *(TableEntry(percent(value * scale / 100)) for value in sides[ANSWERS, metric]),
-            _scaled(gaps[ANSWERS, metric], scale),
-        ]
-        for metric, (name, scale) in _OF_ANSWERS.items()
-        if (ANSWERS, metric) in gaps
-    ]
-    of_scores = [
-        [
-            TableEntry(title(name)),
-            *(interval_entry(gaps[name, metric], signed=True) for metric in _METRICS),
-            TableEntry(f"{gaps[name, 'auroc'].n:,}"),
-        ]
-        for name, own in gaps
-        if own == "auroc"
-    ]
-    header = ["Score", *map(metric_name, _METRICS), "Items"]
-    return [
-        ReportTable(
-            f"The answers of A and B: {task}",
-            ["Figure", "A", "B", "A minus B"],
-            of_answers,
-            caption,
-        ),
-        ReportTable(f"The scores, A minus B: {task}", header, of_scores, caption),
-    ]
+def _paired_caption(comparison: ModelComparison) -> str:
+    return f"{_name_sides(comparison)} Paired 95% intervals."
+
+
+def _answers_table(comparison: ModelComparison, task: str) -> ReportTable:
+    """Return a table of A, B and their difference, for each of `_ANSWER_METRICS`."""
+    gaps = comparison.gaps[task]
+    rows = []
+    for metric, (label, scale) in _ANSWER_METRICS.items():
+        if (ANSWERS, metric) not in gaps:
+            continue
+        row = [TableEntry(label)]
+        for value in comparison.sides[task][ANSWERS, metric]:
+            row.append(TableEntry(percent(_as_fraction(value, scale))))
+        row.append(_gap_entry(gaps[ANSWERS, metric], scale))
+        rows.append(row)
+    header = ["Figure", "A", "B", "A minus B"]
+    return ReportTable(f"The answers of A and B: {task}", header, rows, _paired_caption(comparison))
+
+
+def _scores_table(comparison: ModelComparison, task: str) -> ReportTable:
+    """Return a table of A minus B in each score's AUROC."""
+    gaps = comparison.gaps[task]
+    names = [name for name, metric in gaps if metric == "auroc"]
+    rows = []
+    for name in names:
+        entries = [interval_entry(gaps[name, metric], signed=True) for metric in _SCORE_METRICS]
+        n_items = gaps[name, "auroc"].n
+        rows.append([TableEntry(score_title(name)), *entries, TableEntry(f"{n_items:,}")])
+    header = ["Score", *map(metric_name, _SCORE_METRICS), "Items"]
+    return ReportTable(f"The scores, A minus B: {task}", header, rows, _paired_caption(comparison))

@@ -1,6 +1,12 @@
-"""What a reader must know before quoting a number."""
+"""The report's list "Before you quote a number": all that limits or qualifies its results.
+
+`notes` collects the list. Each function below checks for one kind of problem, and yields a note
+for each case that it finds. `cell.facts` describes a cell's run, and is None for a cell from a
+score table. `facts.cell` is the cell's folder in that run.
+"""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
@@ -16,8 +22,9 @@ from lm_eval_uspace.analysis.scored import (
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins
 from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
 from lm_eval_uspace.report.content.grading import grading_notes
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.scores.registry import absence_sentences
+from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.utils.formatting import (
     counted,
     flattened,
@@ -29,47 +36,65 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
-Recorded = list[tuple[ScoredCell, RunFacts]]
+RunCells = dict[ScoredCell, RunFacts]
+"""The cells that were read from run folders, each with its `facts`."""
 
 
 def notes(analysis: Analysis) -> list[str]:
-    """The weightiest come first, since the terminal has room for only a few."""
-    recorded = [(cell, cell.facts) for cell in analysis.cells if cell.facts]
-    found = [
-        *(f"{cell.name}: {text}" for cell, facts in recorded for text in facts.leaks.sentences()),
-        *_mixed_rules(recorded),
-        *_progress(recorded),
-        *_samples(analysis),
+    """Return all notes, the most important first, since the terminal has room for only a few."""
+    run_cells = {cell: cell.facts for cell in analysis.cells if cell.facts}
+    all_notes = [
+        *_leaked_text(run_cells),
+        *_mixed_rules(run_cells),
+        *_incomplete_answers(run_cells),
+        *_repeats_and_missing_answers(analysis),
         *analysis.inputs.notes,
-        *_fitted(analysis.cells, analysis.fit_on),
-        *(
-            f"{c.model}: {text}"
-            for c, facts in recorded
-            for text in absence_sentences({title(name): why for name, why in facts.absent.items()})
-        ),
-        *_settings(recorded),
-        *_item_sets(recorded),
-        *_averages(analysis),
-        *_seeds(analysis.cells),
-        *_coverage(analysis),
-        *_added(recorded),
+        *_fitting_problems(analysis.cells, analysis.fit_on),
+        *_absent_scores(run_cells),
+        *_server_defaults(run_cells),
+        *_differing_settings(run_cells),
+        *_several_item_sets(run_cells),
+        *_unusual_item_sets(run_cells),
+        *_limited_runs(run_cells),
+        *_uneven_averages(analysis),
+        *_weak_length_control(analysis),
+        *_dependent_seeds(analysis.cells),
+        *_partial_coverage(analysis),
+        *_added_score_mismatches(run_cells),
         *grading_notes(analysis),
     ]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(all_notes))  # Without repeats.
 
 
-def _mixed_rules(recorded: Recorded) -> Iterator[str]:
-    ours = [facts for _, facts in recorded if not facts.cell.items.is_builtin]
-    if len(rules := sorted({facts.cell.grading for facts in ours})) > 1:
+def _leaked_text(run_cells: RunCells) -> Iterator[str]:
+    """Note thinking or special tokens that ended up in the graded answers."""
+    for cell, facts in run_cells.items():
+        for sentence in facts.leaks.sentences():
+            yield f"{cell.name}: {sentence}"
+
+
+def _absent_scores(run_cells: RunCells) -> Iterator[str]:
+    """Note the scores that a run could not compute, and why."""
+    for cell, facts in run_cells.items():
+        reasons = {score_title(name): reason for name, reason in facts.absent.items()}
+        for sentence in absence_sentences(reasons):
+            yield f"{cell.model}: {sentence}"
+
+
+def _mixed_rules(run_cells: RunCells) -> Iterator[str]:
+    """Note that runs of our tasks recorded different grading rules."""
+    of_our_tasks = [facts for facts in run_cells.values() if not facts.cell.items.is_builtin]
+    rules = sorted({facts.cell.grading for facts in of_our_tasks})
+    if len(rules) > 1:
         yield (
             f"The runs recorded different rules, {join_with_and(rules)}. To be comparable, "
-            "all are graded "
-            f"by {ours[0].base_rule} here. --grading chooses another."
+            f"all are graded by {of_our_tasks[0].base_rule} here. --grading chooses another."
         )
 
 
-def _progress(recorded: Recorded) -> Iterator[str]:
-    for cell, facts in recorded:
+def _incomplete_answers(run_cells: RunCells) -> Iterator[str]:
+    """Note unfinished runs, absent shards, inexact tokens, and unusable or damaged answers."""
+    for cell, facts in run_cells.items():
         if cell.pending:
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
@@ -92,134 +117,186 @@ def _progress(recorded: Recorded) -> Iterator[str]:
         if facts.unlisted:
             yield (
                 f"{cell.name}: the server counted {counted(sum(facts.unlisted), 'token')} in "
-                f"{counted(len(facts.unlisted), 'answer')} but left them unlisted, as it "
-                "can with a "
-                "stop token or part of a character. They count in length; the other scores come "
+                f"{counted(len(facts.unlisted), 'answer')} but left them unlisted, as it can with "
+                "a stop token or part of a character. They count in length; the other scores come "
                 "from the listed tokens, which spell the whole text."
             )
-        for why, n in facts.problems.items():
-            yield f"{cell.name}: {n:,} of the replies are kept but count as missing, since {why}."
+        for reason, count in facts.problems.items():
+            yield (
+                f"{cell.name}: {count:,} of the replies are kept but count as missing, "
+                f"since {reason}."
+            )
         for path in cell.damaged:
             yield f"{path} is damaged and left out. The same lm_eval command generates it again."
 
 
-def _settings(recorded: Recorded) -> Iterator[str]:
-    runs = {facts.run.settings.fingerprint: facts.run for _, facts in recorded}
-    for run in runs.values():
+def _distinct_runs(run_cells: RunCells) -> list[Run]:
+    """Return one run for each set of settings. The shards of a run share their settings."""
+    runs = {facts.run.settings.fingerprint: facts.run for facts in run_cells.values()}
+    return list(runs.values())
+
+
+def _server_defaults(run_cells: RunCells) -> Iterator[str]:
+    """Note the decoding settings that a server chose, because our requests did not set them."""
+    for run in _distinct_runs(run_cells):
         generation = run.settings.generation
-        if run.settings.source == "api" and generation:
-            is_neutral = generation.request_fields is not None
-            if theirs := generation.servers_own if is_neutral else ["penalties", "cut-offs"]:
-                yield f"{run.model} was decoded with the server's own {join_with_and(theirs)}."
-    for model, own in group_by(runs.values(), lambda run: run.model).items():
-        if len(own) > 1:
-            settings = [flattened(run.settings.to_json()) for run in own]
-            values = {k: [s.get(k, "unset") for s in settings] for one in settings for k in one}
-            differing = [
-                f"{key} ({', '.join(shortened(text, 40) for text in texts)})"
-                for key, texts in values.items()
-                if len(set(texts)) > 1
-            ]
-            yield (
-                f"{model} was run under {len(own)} settings, which are kept apart "
-                f"(fingerprints {', '.join(run.fingerprint for run in own)}). "
-                f"They differ in {join_with_and(differing)}."
-            )
+        if run.settings.source != "api" or not generation:
+            continue
+        left_to_server = generation.servers_own
+        if generation.request_fields is None:  # The run did not send neutral values at all.
+            left_to_server = ["penalties", "cut-offs"]
+        if left_to_server:
+            yield f"{run.model} was decoded with the server's own {join_with_and(left_to_server)}."
 
 
-def _item_sets(recorded: Recorded) -> Iterator[str]:
-    for task, labels in group_by(sorted({cell.task for cell, _ in recorded}), untagged).items():
-        if len(labels) > 1:
-            dated = {
-                cell.task: facts for cell, facts in sorted(recorded, key=lambda one: one[1].date)
-            }
-            each = "; ".join(
-                f"{label} from {dated[label].cell.items.source}, last run "
-                f"{utc_time(dated[label].date)}"
-                for label in sorted(labels, key=lambda label: dated[label].date, reverse=True)
-            )
-            yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {each}."
-    sets = {cell.task: facts.cell.items for cell, facts in recorded}
-    if others := [task for task, one in sets.items() if not (one.is_paper or one.is_builtin)]:
+def _differing_settings(run_cells: RunCells) -> Iterator[str]:
+    """Note each model that was run under several settings, and list the differences."""
+    for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
+        if len(runs) < 2:
+            continue
+        run_settings = [flattened(run.settings.to_json()) for run in runs]
+        differences = []
+        for key in dict.fromkeys(chain.from_iterable(run_settings)):
+            values = [settings.get(key, "unset") for settings in run_settings]
+            if len(set(values)) > 1:
+                listed = ", ".join(shortened(value, 40) for value in values)
+                differences.append(f"{key} ({listed})")
         yield (
-            f"{join_with_and(others)} {'are' if others[1:] else 'is'} not the paper's set "
-            "of items, so "
+            f"{model} was run under {len(runs)} settings, which are kept apart "
+            f"(fingerprints {', '.join(run.fingerprint for run in runs)}). "
+            f"They differ in {join_with_and(differences)}."
+        )
+
+
+def _several_item_sets(run_cells: RunCells) -> Iterator[str]:
+    """Note each task that was run on several sets of items.
+
+    Each set then has a label of its own, which is the task's name with a tag in brackets.
+    """
+    latest_facts = {}
+    for cell in sorted(run_cells, key=lambda cell: run_cells[cell].date):
+        latest_facts[cell.task] = run_cells[cell]
+    for task, labels in group_by(sorted(latest_facts), untagged).items():
+        if len(labels) < 2:
+            continue
+        descriptions = []
+        for label in sorted(labels, key=lambda label: latest_facts[label].date, reverse=True):
+            facts = latest_facts[label]
+            descriptions.append(
+                f"{label} from {facts.cell.items.source}, last run {utc_time(facts.date)}"
+            )
+        listed = "; ".join(descriptions)
+        yield f"{task} has {len(labels)} sets of items, kept apart. The latest first: {listed}."
+
+
+def _unusual_item_sets(run_cells: RunCells) -> Iterator[str]:
+    """Note the tasks whose items are not the paper's, and those that skipped rows of their file."""
+    item_sets = {cell.task: facts.cell.items for cell, facts in run_cells.items()}
+    custom_tasks = [
+        task for task, items in item_sets.items() if not items.is_paper and not items.is_builtin
+    ]
+    if custom_tasks:
+        verb = "are" if len(custom_tasks) > 1 else "is"
+        yield (
+            f"{join_with_and(custom_tasks)} {verb} not the paper's set of items, so "
             "the figures cannot be set against the paper's."
         )
-    for task, items in sets.items():
+    for task, items in item_sets.items():
         if items.left_out:
             yield f"{task} lacks {counted(items.left_out, 'row')} with no question or gold."
+
+
+def _limited_runs(run_cells: RunCells) -> Iterator[str]:
+    """Note the runs that were asked for only some of a task's items, as with --limit."""
     limited = [
-        (c, f) for c, f in recorded if c.n_asked < f.cell.items.size and not c.of_other_shards
+        cell
+        for cell, facts in run_cells.items()
+        if cell.n_asked < facts.cell.items.size and not cell.of_other_shards
     ]
-    for (model, task, asked), own in group_by(limited, _limit).items():
-        seeds = join_with_and(cell.seed for cell, _ in own)
+    groups = group_by(limited, lambda cell: (cell.model, cell.task, cell.n_asked))
+    for (model, task, n_asked), cells in groups.items():
+        n_items = run_cells[cells[0]].cell.items.size
+        seeds = join_with_and(cell.seed for cell in cells)
         yield (
-            f"{model}, {task} was asked for only {asked:,} of its {own[0][1].cell.items.size:,} "
+            f"{model}, {task} was asked for only {n_asked:,} of its {n_items:,} "
             f"items (seed {seeds})."
         )
 
 
-def _limit(pair: tuple[ScoredCell, RunFacts]) -> tuple[str, str, int]:
-    return pair[0].model, pair[0].task, pair[0].n_asked
-
-
-def _averages(analysis: Analysis) -> Iterator[str]:
+def _uneven_averages(analysis: Analysis) -> Iterator[str]:
+    """Note what the averages leave out, and where they combine runs of different items."""
     layout = analysis.layout
     for scope in layout.every:
         if scope.apart:
             yield f"{scope.name} is set apart from the averages: {scope.apart}."
-        yield from (f"{scope.name}: {remark}" for remark in scope.remarks)
-        tasks = group_by(scope.cells, lambda cell: cell.task)
-        uneven = [task for task, own in tasks.items() if _uneven(own)]
+        for remark in scope.remarks:
+            yield f"{scope.name}: {remark}"
+        by_task = group_by(scope.cells, lambda cell: cell.task)
+        uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
+        # A model's mean over tasks would only repeat the notes of its tasks.
         if uneven and scope in (*layout.tasks, layout.overall):
             yield (
                 f"{scope.name}: the runs of {join_with_and(uneven)} do not all hold the same items."
             )
     if len(layout.means) > 1 and not layout.overall:
         yield "There is no mean across models, since they share no usable task."
-    averaged = {scope.model for scope in layout.means}
-    if layout.overall and (others := sorted({c.model for c in analysis.cells} - averaged)):
+    averaged_models = {scope.model for scope in layout.means}
+    omitted = sorted({cell.model for cell in analysis.cells} - averaged_models)
+    if layout.overall and omitted:
         yield (
-            f"The mean across models leaves out {join_with_and(others)}, for want of a usable task."
+            f"The mean across models leaves out {join_with_and(omitted)}, "
+            "for want of a usable task."
         )
-    collapsed = group_by(
-        analysis.cells, lambda c: collapse_of_bins(c.wrong[c.scored], c.length[c.scored])
-    )
-    for collapse, own in collapsed.items():
-        if collapse:
-            yield f"{shortened('; '.join(cell.name for cell in own))}: {collapse}."
-    for scope in layout.tasks:
-        shares = [cell.usable_share for cell in scope.cells]
-        if low := [share for share in shares if 0 < share < LOW_USABLE_SHARE]:
-            where = f", in {len(low)} of its seeds" if shares[1:] else ""
-            yield (
-                f"{scope.name}{where}: length-controlled AUROC rests on only {percent(min(low))}% "
-                f"of the scored items{' at worst' * bool(low[1:])}. The other bins are too small, "
-                "or all right or all wrong."
-            )
 
 
-def _uneven(cells: list[ScoredCell]) -> bool:
+def _hold_different_items(cells: list[ScoredCell]) -> bool:
     return len({frozenset(cell.ids) for cell in cells if cell.has_ids}) > 1
 
 
-def _samples(analysis: Analysis) -> Iterator[str]:
+def _weak_length_control(analysis: Analysis) -> Iterator[str]:
+    """Note where tied lengths merge the length bins, or where few answers are in usable bins."""
+    by_problem = group_by(
+        analysis.cells,
+        lambda cell: collapse_of_bins(cell.wrong[cell.scored], cell.length[cell.scored]),
+    )
+    for problem, cells in by_problem.items():
+        if problem:
+            yield f"{shortened('; '.join(cell.name for cell in cells))}: {problem}."
     for scope in analysis.layout.tasks:
-        yield from (f"{scope.name}: {sentence}" for sentence in repeat_sentences(scope.cells))
-    for cell in [cell for cell in analysis.cells if cell.missing]:
-        yield f"{cell.name}: {why_unfair([cell])}. {how_to_complete([cell])}"
+        shares = [cell.usable_share for cell in scope.cells]
+        low_shares = [share for share in shares if 0 < share < LOW_USABLE_SHARE]
+        if not low_shares:
+            continue
+        where = f", in {len(low_shares)} of its seeds" if len(shares) > 1 else ""
+        at_worst = " at worst" if len(low_shares) > 1 else ""
+        yield (
+            f"{scope.name}{where}: length-controlled AUROC rests on only "
+            f"{percent(min(low_shares))}% of the scored items{at_worst}. The other bins are too "
+            "small, or all right or all wrong."
+        )
 
 
-def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
-    for model, own in group_by(cells, lambda cell: cell.model).items():
-        if len({cell.seed for cell in own if cell.facts and cell.facts.greedy}) > 1:
+def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
+    """Note items that ask the same question, and cells that lack answers."""
+    for scope in analysis.layout.tasks:
+        for sentence in repeat_sentences(scope.cells):
+            yield f"{scope.name}: {sentence}"
+    for cell in analysis.cells:
+        if cell.missing:
+            yield f"{cell.name}: {why_unfair([cell])}. {how_to_complete([cell])}"
+
+
+def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
+    """Note seeds that are not independent repeats, or whose shared questions are unknown."""
+    for model, model_cells in group_by(cells, lambda cell: cell.model).items():
+        greedy_seeds = {cell.seed for cell in model_cells if cell.facts and cell.facts.greedy}
+        if len(greedy_seeds) > 1:
             yield (
                 f"{model} is greedy (temperature 0), so its seeds are not independent repeats, "
                 "and their s.d. says nothing about sampling."
             )
-    for task, own in group_by(cells, lambda cell: cell.task).items():
-        if len(own) > 1 and not all(cell.has_ids for cell in own):
+    for task, task_cells in group_by(cells, lambda cell: cell.task).items():
+        if len(task_cells) > 1 and not all(cell.has_ids for cell in task_cells):
             yield (
                 f"{task} has rows without an id, so it is not known which questions its seeds and "
                 "models share. Their averages get the widest interval that they could have: add an "
@@ -227,17 +304,20 @@ def _seeds(cells: list[ScoredCell]) -> Iterator[str]:
             )
 
 
-def _coverage(analysis: Analysis) -> Iterator[str]:
-    for model, own in group_by(analysis.cells, lambda cell: cell.model).items():
-        total = sum(cell.n_scored for cell in own)
-        covered = {n: sum(int(cell.covers(n).sum()) for cell in own) for n in unfitted_names(own)}
-        for n, names in group_by(covered, covered.__getitem__).items():
-            if n < total:
+def _partial_coverage(analysis: Analysis) -> Iterator[str]:
+    """Note the scores that only some answers have, and the tables that a model lacks."""
+    for model, cells in group_by(analysis.cells, lambda cell: cell.model).items():
+        total = sum(cell.n_scored for cell in cells)
+        names_by_count: dict[int, list[str]] = {}
+        for name in unfitted_names(cells):
+            count = sum(int(cell.covers(name).sum()) for cell in cells)
+            names_by_count.setdefault(count, []).append(name)
+        for count, names in names_by_count.items():
+            if count < total:
                 yield (
-                    f"{model}: only {n:,} of the {total:,} scored items have "
-                    f"{join_with_and(map(title, names))}. "
-                    "Figures on different items cannot be ranked: see the paired comparisons and "
-                    "the like-for-like table."
+                    f"{model}: only {count:,} of the {total:,} scored items have "
+                    f"{list_titles(names)}. Figures on different items cannot be ranked: see the "
+                    "paired comparisons and the like-for-like table."
                 )
     for model in analysis.subsets["unforced"].unscored_models:
         yield f"{model} has no figures without forced answers, since every scored one was forced."
@@ -245,38 +325,45 @@ def _coverage(analysis: Analysis) -> Iterator[str]:
         yield f"{model} has no like-for-like table, since no item has every score."
 
 
-def _added(recorded: Recorded) -> Iterator[str]:
-    uses = [(cell, facts, added) for cell, facts in recorded for added in facts.added]
-    for method, own in group_by(uses, lambda use: use[2].method).items():
-        if len(variants := {added.artifact_kind for _, _, added in own}) > 1:
+def _added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
+    """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
+    # An artifact kind stands for one method under one set of settings.
+    kinds_by_method: dict[str, set[str]] = {}
+    for facts in run_cells.values():
+        for added in facts.added:
+            kinds_by_method.setdefault(added.method, set()).add(added.artifact_kind)
+    for method, kinds in kinds_by_method.items():
+        if len(kinds) > 1:
             yield (
-                f"{method} was added under {len(variants)} different settings, and averages mix "
+                f"{method} was added under {len(kinds)} different settings, and averages mix "
                 "them. The table of added scores lists each."
             )
-    for cell, facts, added in uses:
-        if added.settings.get("grading", facts.rule) not in (facts.rule, facts.base_rule):
-            yield (
-                f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
-                f"{added.settings['grading']} rule, but is judged here by the {facts.rule} rule."
-            )
+    for cell, facts in run_cells.items():
+        for added in facts.added:
+            fitted_rule = added.settings.get("grading", facts.rule)
+            if fitted_rule not in (facts.rule, facts.base_rule):
+                yield (
+                    f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
+                    f"{fitted_rule} rule, but is judged here by the {facts.rule} rule."
+                )
 
 
-def _fitted(cells: list[ScoredCell], chosen: list[str] | None) -> Iterator[str]:
-    by_task = group_by([cell for cell in cells if cell.n_scored], lambda c: f"{c.model}, {c.task}")
-    lacking = [
-        n
-        for n, own in by_task.items()
-        if feature_names(own, chosen) and COMBINED not in own[0].scores
-    ]
-    for name, own in by_task.items():
-        if COMBINED in own[0].fitted:
-            yield from (
-                f"{name}, {title(COMBINED)}: {sentence}"
-                for sentence in unused_sentences(own, chosen)
-            )
-    if lacking:
+def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iterator[str]:
+    """Note which scores `combined` did not use, and where it could not be fitted at all.
+
+    `fit_on` names the scores that the user chose for it, and is None for the default ones.
+    """
+    scored_cells = [cell for cell in cells if cell.n_scored]
+    unfitted = []
+    for name, group in group_by(scored_cells, lambda cell: f"{cell.model}, {cell.task}").items():
+        if COMBINED in group[0].fitted:
+            for sentence in unused_sentences(group, fit_on):
+                yield f"{name}, {score_title(COMBINED)}: {sentence}"
+        if feature_names(group, fit_on) and COMBINED not in group[0].scores:
+            unfitted.append(name)
+    if unfitted:
         yield (
-            f"Nothing was fitted for {shortened('; '.join(lacking))}. Each of the five fits "
+            f"Nothing was fitted for {shortened('; '.join(unfitted))}. Each of the five fits "
             f"of Combined needs {FEWEST_OF_EACH} right and {FEWEST_OF_EACH} wrong answers that "
             "have every score."
         )

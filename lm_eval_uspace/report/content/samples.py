@@ -1,6 +1,13 @@
-"""The sections that several seeds allow: votes, and AUROC within a question."""
+"""The report's two sections that need several answers to each question, from several seeds.
 
-from collections.abc import Iterator
+`VOTES` asks whether a score can pick the right answer from a group of k. In its `VoteResults`,
+`accuracy[method, k]` is a method's accuracy, and `tokens[k]` is the mean length of a whole group.
+`like_for_like`, if set, has the same results on only the items that every k can use.
+
+`WITHIN_QUESTION` measures each score's AUROC among the answers to one question.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from lm_eval_uspace.analysis.numbers.samples import (
     MAJORITY,
@@ -18,22 +25,23 @@ from lm_eval_uspace.report.content.document import (
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
-    count_axis,
+    LINES,
     draw_intervals,
+    format_count_axis,
     small_figure,
 )
-from lm_eval_uspace.report.content.topic import Rows, Topic, figures_of
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.content.topic import CsvFile, Rows, Topic, value_and_bounds
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import percent, printable, shortened, with_interval
 
-_OF_VOTES = (
+_VOTES_INTRODUCTION = (
     "An item's answers are cut into groups of k, in the order of their seeds. Each method picks "
     "one prediction from a group. Majority takes the commonest. Lowest takes the answer with the "
     "lowest score. Filtered takes the majority of the half with the lower scores. An answer "
     "without a prediction takes no part, a group with none is wrong, and a tie counts as the mean "
     "of the tied choices. This part is ours, and not the paper's."
 )
-_OF_WITHIN = (
+_WITHIN_INTRODUCTION = (
     "Length control leaves a question's difficulty in: a score can look good just by being higher "
     "on hard questions. Here only answers to the same question are compared, on the questions that "
     "have both right and wrong ones. This part is ours, and not the paper's."
@@ -42,98 +50,126 @@ _VERBS = {"better": "beats", "worse": "loses to"}
 
 
 def _method_name(method: str) -> str:
-    way, _, score = method.partition(":")
-    return "Shortest answer" if method == SHORTEST else f"{way.title()} {title(score)}".strip()
+    """Return the title of a voting method: "lowest:ulens" becomes "Lowest U-Lens"."""
+    if method == SHORTEST:
+        return "Shortest answer"
+    strategy, _, score = method.partition(":")
+    return f"{strategy.title()} {score_title(score)}".strip()
 
 
-def _votes_answer(scope: Scope, found: VoteResults) -> Iterator[str]:
-    one = (found.like_for_like or found).accuracy[MAJORITY, 1]
-    majority, best = (percent(found.accuracy[m, found.k].value) for m in (MAJORITY, found.best))
-    if one.n < len({id_ for cell in scope.cells for id_ in cell.ids}):
-        yield f"This is on the {one.n:,} items that have {found.k} answers or more, all graded."
-    alone = percent(one.value)
-    yield f"One answer is right on {alone}%, and the majority of {found.k} on {majority}%."
-    yield f"The best choice by a score, {_method_name(found.best)}, has {best}%."
-    for other, gap in found.against.items():
-        whom = "the majority" if other == MAJORITY else "the shortest answer"
+def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
+    """Compare the best method with one answer alone, the majority and the shortest answer."""
+    on_same_items = results.like_for_like or results
+    single = on_same_items.accuracy[MAJORITY, 1]  # The majority of one is a single answer.
+    majority = percent(results.accuracy[MAJORITY, results.k].value)
+    best = percent(results.accuracy[results.best, results.k].value)
+    item_ids: set[str] = set()
+    for cell in scope.cells:
+        item_ids.update(cell.ids)
+    if single.n < len(item_ids):
+        yield (
+            f"This is on the {single.n:,} items that have {results.k} answers or more, all graded."
+        )
+    yield (
+        f"One answer is right on {percent(single.value)}%, "
+        f"and the majority of {results.k} on {majority}%."
+    )
+    yield f"The best choice by a score, {_method_name(results.best)}, has {best}%."
+    for method, gap in results.against.items():
+        rival = "the majority" if method == MAJORITY else "the shortest answer"
         verb = _VERBS.get(gap.verdict, "cannot be told from")
-        yield f"It {verb} {whom}: {with_interval(gap, signed=True)}."
+        yield f"It {verb} {rival}: {with_interval(gap, signed=True)}."
 
 
-def _votes_grids(scope: Scope, found: VoteResults) -> Iterator[ReportTable]:
-    rows: list[list[TableEntry | str]] = [
-        [_method_name(m), *(interval_entry(found.accuracy[m, k]) for k in found.tokens)]
-        for m in dict.fromkeys(method for method, _ in found.accuracy)
-    ]
-    rows.append(["Cost of a group", *(f"{n:,.0f}" for n in found.tokens.values())])
-    rows.append(["Items", *(f"{found.accuracy[MAJORITY, k].n:,}" for k in found.tokens)])
-    header = ["Method", *(f"k = {k}" for k in found.tokens)]
+def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
+    """Yield a table of accuracy, with a row for each method and a column for each k."""
+    group_sizes = list(results.tokens)
+    methods = dict.fromkeys(method for method, _ in results.accuracy)
+    rows: list[Sequence[TableEntry | str]] = []
+    for method in methods:
+        accuracies = [interval_entry(results.accuracy[method, k]) for k in group_sizes]
+        rows.append([_method_name(method), *accuracies])
+    rows.append(["Cost of a group"] + [f"{results.tokens[k]:,.0f}" for k in group_sizes])
+    rows.append(["Items"] + [f"{results.accuracy[MAJORITY, k].n:,}" for k in group_sizes])
+    header = ["Method"] + [f"k = {k}" for k in group_sizes]
     caption = "Accuracy in percent, with 95% intervals over the questions. The cost is its length."
     yield ReportTable(f"Votes: {scope.name}", header, rows, caption)
 
 
-def _by_tokens(scope: Scope, found: VoteResults) -> Iterator[Plot]:
+def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
+    """Yield a plot of accuracy against cost, for the two baselines and the best method."""
     figure, axes = small_figure()
-    methods = list(dict.fromkeys([SHORTEST, MAJORITY, found.best]))
-    found = found.like_for_like or found
-    costs = [*found.tokens.values()]
-    lines = [
-        draw_intervals(axes, costs, [found.accuracy[method, k] for k in found.tokens], line)
-        for line, method in enumerate(methods)
-    ]
-    count_axis(axes, min(costs), max(costs), logarithmic=max(costs) > 4 * min(costs) > 0)
-    axes.set(xlabel=f"{scope.cells[0].unit or 'length'} spent".capitalize(), ylabel="Accuracy (%)")
+    methods = list(dict.fromkeys([SHORTEST, MAJORITY, results.best]))
+    on_same_items = results.like_for_like or results
+    costs = list(on_same_items.tokens.values())
+    lines = []
+    for method, style in zip(methods, LINES, strict=False):
+        accuracies = [on_same_items.accuracy[method, k] for k in on_same_items.tokens]
+        lines.append(draw_intervals(axes, costs, accuracies, style))
+    logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
+    format_count_axis(axes, min(costs), max(costs), logarithmic=logarithmic)
+    unit = scope.cells[0].unit or "length"
+    axes.set(xlabel=f"{unit} spent".capitalize(), ylabel="Accuracy (%)")
     labels = [shortened(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
     caption = (
         "Accuracy against what a group of answers costs, with 95% intervals. Every point is on "
-        f"the same {found.accuracy[MAJORITY, 1].n:,} items."
+        f"the same {on_same_items.accuracy[MAJORITY, 1].n:,} items."
     )
     yield Plot("votes", caption, figure)
 
 
-def _votes_rows(found: VoteResults) -> Rows:
-    return ([m, k, *figures_of(one), found.tokens[k]] for (m, k), one in found.accuracy.items())
+def _vote_rows(results: VoteResults) -> Rows:
+    for (method, k), accuracy in results.accuracy.items():
+        yield [method, k, *value_and_bounds(accuracy), results.tokens[k]]
 
 
-def _within_answer(scope: Scope, within: dict[str, Interval]) -> Iterator[str]:
-    full = [name for name in scope.rivals if within[name].n == within["length"].n]
-    for name in ("length", *sorted(full, key=lambda name: -within[name].value)[:1]):
+def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str]:
+    """Give the AUROC within a question of length, and of the best score on the same questions."""
+    subjects = {"length": score_title("length")}
+    comparable = [name for name in scope.rivals if aurocs[name].n == aurocs["length"].n]
+    if comparable:
+        best = max(comparable, key=lambda name: aurocs[name].value)
+        subjects[best] = f"{score_title(best)}, the highest there,"
+    for name, subject in subjects.items():
         yield (
-            f"{title(name)}{', the highest there,' * (name != 'length')} has an AUROC of "
-            f"{with_interval(within[name])} within a question, and "
+            f"{subject} has an AUROC of {with_interval(aurocs[name])} within a question, and "
             f"{percent(scope.estimate(name, 'auroc').value)} across questions."
         )
 
 
-def _within_grids(scope: Scope, within: dict[str, Interval]) -> Iterator[ReportTable]:
-    rows: list[list[TableEntry | str]] = [
-        [title(n), interval_entry(scope.estimate(n, "auroc")), interval_entry(one), f"{one.n:,}"]
-        for n, one in within.items()
-    ]
+def _within_tables(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[ReportTable]:
+    """Yield a table of each score's AUROC across questions and within a question."""
+    rows: list[list[TableEntry | str]] = []
+    for name, within in aurocs.items():
+        across = scope.estimate(name, "auroc")
+        rows.append(
+            [score_title(name), interval_entry(across), interval_entry(within), f"{within.n:,}"]
+        )
     header = ["Score", "AUROC across questions", "Within a question", "Questions"]
     yield ReportTable(f"Within a question: {scope.name}", header, rows)
 
 
-def _within_rows(within: dict[str, Interval]) -> Rows:
-    return ([name, *figures_of(one), one.n] for name, one in within.items())
+def _within_rows(aurocs: dict[str, Interval]) -> Rows:
+    for name, auroc in aurocs.items():
+        yield [name, *value_and_bounds(auroc), auroc.n]
 
 
 VOTES = Topic(
-    "Can a score pick the right answer among several?",
-    [_OF_VOTES],
-    votes,
-    _votes_answer,
-    _votes_grids,
-    {"votes.csv": ("method,k,value,low,high,tokens", _votes_rows)},
-    _by_tokens,
+    question="Can a score pick the right answer among several?",
+    text=[_VOTES_INTRODUCTION],
+    measure=votes,
+    sentences=_vote_sentences,
+    tables=_vote_tables,
+    files={"votes.csv": CsvFile("method,k,value,low,high,tokens", _vote_rows)},
+    plots=_vote_plots,
     most_in_terminal=2,
 )
-WITHIN = Topic(
-    "Does a score tell more than which questions are hard?",
-    [_OF_WITHIN],
-    within_questions,
-    _within_answer,
-    _within_grids,
-    {"within.csv": ("score,value,low,high,n", _within_rows)},
+WITHIN_QUESTION = Topic(
+    question="Does a score tell more than which questions are hard?",
+    text=[_WITHIN_INTRODUCTION],
+    measure=within_questions,
+    sentences=_within_sentences,
+    tables=_within_tables,
+    files={"within.csv": CsvFile("score,value,low,high,n", _within_rows)},
 )

@@ -1,9 +1,16 @@
-"""The paper's tables: each score's metrics, raw and length-controlled."""
+"""The report's main tables: a row for each score, with its raw and length-controlled metrics.
 
+There are three layouts of the same numbers: `leading_table` for the terminal, `score_tables` for
+the page and Markdown, and `paper_tables` for LaTeX. Each is put together from columns.
+A metric's name with `_lc` is its length-controlled form, and with `_drop` is raw minus controlled.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC
+from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC, Estimate
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import (
     DISAGREEMENT,
@@ -17,13 +24,13 @@ from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
 from lm_eval_uspace.store.stored_scores import StoredScore
-from lm_eval_uspace.utils.formatting import join_with_and, part_of_total
+from lm_eval_uspace.utils.formatting import part_of_total
 
 # AUROC and length-controlled AUROC, in percent, over the paper's three models, four tasks and
-# three seeds (Braun et al. 2026, its project page at e0590eb). It gives one pair for TokUR,
+# three seeds (Braun et al. 2026, its project page at e0590eb). The paper gives one pair for TokUR,
 # without naming the variant.
 PAPER_MEANS = {
     "length": (68.6, 52.4),
@@ -39,172 +46,220 @@ PAPER_MEANS = {
     "feature_gaps": (68.8, 63.3),
     **dict.fromkeys(("tokur_total", "tokur_aleatoric", "tokur_epistemic"), (69.6, 60.2)),
 }
-_SECOND_CAPTION = (
+_AUPRC_CAPTION = (
     "A lower AURC is better. Read controlled AUPRC against what a random score gets in the same "
     "bins, which is higher the smaller they are."
 )
 
 
-_Column = tuple[str, Sequence[TableEntry | str]]
-"""A heading, and an entry for each score."""
+class _Column(NamedTuple):
+    heading: str
+    entries: Sequence[TableEntry]
+    """An entry for each score."""
 
 
-class _Table:
-    """One scope's columns, each with a row for every score."""
+class _ColumnBuilder:
+    """Builds the columns of one scope's tables, each with an entry for every score in `names`.
 
-    def __init__(self, scope: Scope, names: list[str] | None = None) -> None:
-        self.scope, self.names = scope, names or scope.scores
-        self.twins = scope.twins
-        fitted = fitted_names(scope.cells)
-        remarks = {name: f"(equals {title(first)})" for name, first in self.twins.items()}
-        remarks |= dict.fromkeys(fitted, NEEDS_LABELS)
-        if any(cell.is_added(DISAGREEMENT) for cell in scope.cells):
+    A method that returns a list can return no column, if that column would say nothing.
+    """
+
+    def __init__(self, scope: Scope, names: list[str]) -> None:
+        self.scope = scope
+        self.names = names
+
+    def titles(self) -> _Column:
+        """Return the first column: each score's title, with a remark if it is a special case."""
+        remarks = {}  # A later remark on a score replaces an earlier one.
+        for name, earlier_name in self.scope.twins.items():
+            remarks[name] = f"(equals {score_title(earlier_name)})"
+        for name in fitted_names(self.scope.cells):
+            remarks[name] = NEEDS_LABELS
+        if any(cell.is_added(DISAGREEMENT) for cell in self.scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
-        remarks |= dict.fromkeys(scope.constant, "(constant)")
-        self.head = ("Score", [TableEntry(title(n), remarks.get(n, "")) for n in self.names])
-        self.coverage = _coverage(scope, self.names)
+        for name in self.scope.constant:
+            remarks[name] = "(constant)"
+        entries = [TableEntry(score_title(name), remarks.get(name, "")) for name in self.names]
+        return _Column("Score", entries)
 
-    def column(self, heading: str, metric: str) -> _Column:
-        found = [self.scope.estimate(name, metric) for name in self.names]
-        return (heading, [interval_entry(e, signed=metric.endswith("drop")) for e in found])
+    def metric(self, heading: str, metric: str) -> _Column:
+        """Return the column of one metric, with intervals."""
+        signed = metric.endswith("drop")
+        entries = [interval_entry(estimate, signed=signed) for estimate in self._estimates(metric)]
+        return _Column(heading, entries)
 
-    def pair(self, metric: str) -> list[_Column]:
-        columns = [self.column(metric.upper(), metric), self.column("Controlled", f"{metric}_lc")]
-        return columns + [self.column("Random, same bins", RANDOM_AUPRC)] * (metric == "auprc")
+    def raw_and_controlled(self, metric: str) -> list[_Column]:
+        """Return a metric's two forms. AUPRC also gets the value of a random score."""
+        columns = [self.metric(metric.upper(), metric), self.metric("Controlled", f"{metric}_lc")]
+        if metric == "auprc":
+            columns.append(self.metric("Random, same bins", RANDOM_AUPRC))
+        return columns
 
     def with_drop(self, metric: str) -> list[_Column]:
-        columns = self.pair(metric)
-        found = [self.scope.estimate(name, f"{metric}_lc") for name in self.names]
-        if any(one.in_bins and one.in_bins < self.scope.n_scored for one in found):
-            counts = [TableEntry(f"{one.in_bins or 0:,}") for one in found]
-            columns.append(("Items in its bins", counts))
-        return [*columns, self.column("Drop", f"{metric}_drop")]
+        """Return a metric's two forms and their difference.
 
-    @property
-    def caption(self) -> str:
-        return " ".join([_caption(self.scope), *_why_equal(self.twins)])
+        If the usable length bins leave out some answers, a column says how many they hold.
+        """
+        columns = self.raw_and_controlled(metric)
+        counts = [estimate.in_bins or 0 for estimate in self._estimates(f"{metric}_lc")]
+        if any(0 < count < self.scope.n_scored for count in counts):
+            entries = [TableEntry(f"{count:,}") for count in counts]
+            columns.append(_Column("Items in its bins", entries))
+        columns.append(self.metric("Drop", f"{metric}_drop"))
+        return columns
+
+    def coverage(self) -> list[_Column]:
+        """Return a column of how many answers have each score, unless all answers have all."""
+        estimates = self._estimates("auroc")
+        n_scored = self.scope.n_scored
+        if all(estimate.n == n_scored for estimate in estimates):
+            return []
+        n_cells = len(self.scope.cells)
+        entries = []
+        for estimate in estimates:
+            detail = f"({estimate.cells} of {n_cells} averaged)" if estimate.cells < n_cells else ""
+            entries.append(TableEntry(part_of_total(estimate.n, n_scored), detail))
+        return [_Column("Items", entries)]
+
+    def cost(self) -> list[_Column]:
+        """Return a column of what the scores from `uspace score` cost, if there are any."""
+        costs: dict[str, set[str]] = defaultdict(set)
+        for cell in self.scope.cells:
+            if not cell.facts:  # The cell comes from a score table.
+                continue
+            for added in cell.facts.added:
+                for name in added.scores:
+                    costs[score_name(name)].add(cost_text(added))
+        if not costs:
+            return []
+        entries = [TableEntry(" or ".join(sorted(costs[name]))) for name in self.names]
+        return [_Column("Extra passes / samples / labels", entries)]
+
+    def paper_means(self) -> list[_Column]:
+        """Return a column of `PAPER_MEANS`, if every cell is graded as in the paper."""
+        if not all(_has_paper_rule(cell) for cell in self.scope.cells):
+            return []
+        entries = []
+        for name in self.names:
+            means = PAPER_MEANS.get(name, ())
+            entries.append(TableEntry(" / ".join(map(str, means))))
+        return [_Column("Paper (reference only)", entries)]
+
+    def _estimates(self, metric: str) -> list[Estimate]:
+        return [self.scope.estimate(name, metric) for name in self.names]
 
 
-def leading_grid(scope: Scope, names: list[str]) -> ReportTable:
-    """For the terminal."""
-    table = _Table(scope, names)
-    columns = [table.head, *table.pair("auroc"), table.column("Balanced (ours)", BALANCED)]
-    return _grid("", columns + table.coverage, "")
+def leading_table(scope: Scope, names: list[str]) -> ReportTable:
+    """Return the AUROC of the named scores, in a table that is narrow enough for the terminal."""
+    build = _ColumnBuilder(scope, names)
+    columns = [
+        build.titles(),
+        *build.raw_and_controlled("auroc"),
+        build.metric("Balanced (ours)", BALANCED),
+        *build.coverage(),
+    ]
+    return _from_columns("", columns, caption="")
 
 
-def score_grids(scope: Scope) -> list[ReportTable]:
-    table = _Table(scope)
-    first = [table.head, *table.with_drop("auroc"), table.column("Balanced (ours)", BALANCED)]
+def score_tables(scope: Scope) -> list[ReportTable]:
+    """Return a scope's two full tables: one of AUROC, and a folded one of the other metrics."""
+    build = _ColumnBuilder(scope, scope.scores)
+    titles = build.titles()
+    auroc_columns = [titles, *build.with_drop("auroc"), build.metric("Balanced (ours)", BALANCED)]
     if not all(cell.scored.all() for cell in scope.cells):
-        first.append(table.column(all_answers_title(scope.cells), AUROC_ALL))
-    first += [*table.coverage, *_cost(scope, table.names), *_paper(scope, table.names)]
-    second = [table.head, *table.with_drop("auprc"), *table.with_drop("aurc")]
-    second += [table.column("PRR (ours)", "prr"), *table.coverage]
-    further = _grid(f"AUPRC and AURC: {scope.name}", second, _SECOND_CAPTION)
-    return [
-        _grid(f"AUROC: {scope.name}", first, table.caption),
-        replace(further, folded=True),
+        auroc_columns.append(build.metric(all_answers_title(scope.cells), AUROC_ALL))
+    auroc_columns += build.coverage() + build.cost() + build.paper_means()
+    other_columns = [
+        titles,
+        *build.with_drop("auprc"),
+        *build.with_drop("aurc"),
+        build.metric("PRR (ours)", "prr"),
+        *build.coverage(),
     ]
+    auroc_table = _from_columns(f"AUROC: {scope.name}", auroc_columns, _caption(scope))
+    other_table = _from_columns(f"AUPRC and AURC: {scope.name}", other_columns, _AUPRC_CAPTION)
+    return [auroc_table, replace(other_table, folded=True)]
 
 
-def paper_grids(scope: Scope) -> list[ReportTable]:
-    """The same figures in tables that are narrow enough to print."""
-    table = _Table(scope)
-    unit = "In percent, with 95% bootstrap intervals. Controlled means within ten bins of length."
+def paper_tables(scope: Scope) -> list[ReportTable]:
+    """Return a scope's metrics in three tables that are narrow enough to print."""
+    build = _ColumnBuilder(scope, scope.scores)
+    titles = build.titles()
+    caption = (
+        "In percent, with 95% bootstrap intervals. Controlled means within ten bins of length. "
+        + _caption(scope)
+    )
     groups = {
-        "AUROC": [*table.pair("auroc"), table.column("Balanced", BALANCED)],
-        "AUPRC and PRR": [*table.pair("auprc"), table.column("PRR", "prr")],
-        "AURC, where lower is better": table.pair("aurc"),
+        "AUROC": [*build.raw_and_controlled("auroc"), build.metric("Balanced", BALANCED)],
+        "AUPRC and PRR": [*build.raw_and_controlled("auprc"), build.metric("PRR", "prr")],
+        "AURC, where lower is better": build.raw_and_controlled("aurc"),
     }
-    return [
-        _grid(
-            f"{name}: {scope.name}",
-            [table.head, *columns, *table.coverage],
-            f"{unit} {table.caption}",
-        )
-        for name, columns in groups.items()
-    ]
-
-
-def _why_equal(twins: dict[str, str]) -> list[str]:
-    if not any(
-        name.startswith("deepconf_") and first == "deepconf" for name, first in twins.items()
-    ):
-        return []
-    return [
-        f"The DeepConf variants equal DeepConf by construction: no answer is longer than their "
-        f"window of {DEEPCONF_WINDOW:,} tokens."
-    ]
+    tables = []
+    for name, metric_columns in groups.items():
+        columns = [titles, *metric_columns, *build.coverage()]
+        tables.append(_from_columns(f"{name}: {scope.name}", columns, caption))
+    return tables
 
 
 def all_answers_title(cells: list[ScoredCell]) -> str:
-    """A stock task judges every answer itself."""
+    """Return the heading of a metric that includes the unscored answers.
+
+    Those count as wrong, unless a built-in task has graded them itself.
+    """
     return "All answers" if any(cell.judged.any() for cell in cells) else "Unscored as wrong"
 
 
-def _grid(heading: str, columns: list[_Column], caption: str) -> ReportTable:
-    header, entries = zip(*columns, strict=True)
-    return ReportTable(heading, header, list(zip(*entries, strict=True)), caption)
-
-
-def _caption(scope: Scope) -> str:
-    sentences = [f"{scope.n_scored:,} scored answers."]
-    if len(scope.cells) > 1:
-        several = len({cell.model for cell in scope.cells}) > 1
-        over = "models" if several else "seeds"
-        sentences.append(
-            f"Each model, task and seed is measured apart, and this is the mean of "
-            f"{len(scope.cells)}. Any ± is the s.d. over {over}."
-        )
-    if scope.uncontrolled:
-        sentences.append("Tied lengths leave one bin, in which the controlled figure is the raw.")
-    if others := [name for name in score_names(scope.cells) if name not in scope.scores]:
-        sentences.append(f"Not every model and task has {join_with_and(map(title, others))}.")
-    if scope.lacks_many:
-        sentences.append(f"These figures are no fair sample: {why_unfair(scope.cells)}.")
-    if fitted := fitted_names(scope.cells):
-        sentences.append(_fitted_caption(fitted))
-    if scope.apart:
-        sentences.append(f"Set apart from the averages: {scope.apart}.")
-    return " ".join([*sentences, *scope.remarks])
-
-
-def _coverage(scope: Scope, names: list[str]) -> list[_Column]:
-    found = [scope.estimate(name, "auroc") for name in names]
-    if all(one.n == scope.n_scored for one in found):
-        return []
-    entries = []
-    for one in found:
-        cells = f"({one.cells} of {len(scope.cells)} averaged)" * (one.cells < len(scope.cells))
-        entries.append(TableEntry(part_of_total(one.n, scope.n_scored), cells))
-    return [("Items", entries)]
-
-
 def cost_text(added: StoredScore) -> str:
+    """Format an added score's cost per item, as "passes / samples / whether it needs labels"."""
     passes, samples = added.cost.get("passes", 0), added.cost.get("samples", 0)
     return f"{passes} / {samples} / {'yes' if added.cost.get('labels') else 'no'}"
 
 
-def _cost(scope: Scope, names: list[str]) -> list[_Column]:
-    costs: dict[str, set[str]] = {}
-    for cell in scope.cells:
-        for added in cell.facts.added if cell.facts else ():
-            for name in added.scores:
-                costs.setdefault(score_name(name), set()).add(cost_text(added))
-    entries = [TableEntry(" or ".join(sorted(costs.get(name, ())))) for name in names]
-    return [("Extra passes / samples / labels", entries)] if costs else []
+def _from_columns(title: str, columns: list[_Column], caption: str) -> ReportTable:
+    header = [column.heading for column in columns]
+    rows = list(zip(*[column.entries for column in columns], strict=True))
+    return ReportTable(title, header, rows, caption)
 
 
-def _paper(scope: Scope, names: list[str]) -> list[_Column]:
-    """Only under the paper's own rule, which the authors' score files have too."""
-    if not all(c.facts.rule == PAPER_RULE if c.facts else c.source.is_dir() for c in scope.cells):
-        return []
-    means = [" / ".join(map(str, PAPER_MEANS.get(name, ()))) for name in names]
-    return [("Paper (reference only)", [TableEntry(text) for text in means])]
+def _has_paper_rule(cell: ScoredCell) -> bool:
+    """Return whether a cell's verdicts come from the paper's grading rule."""
+    if cell.facts:
+        return cell.facts.rule == PAPER_RULE
+    # The only folder that is read as a score table is the one that the paper's authors published.
+    return cell.source.is_dir()
 
 
-def _fitted_caption(names: list[str]) -> str:
-    return (
-        f"Fitted on labels, and ours: {join_with_and(map(title, names))}. Such intervals take the "
-        "fit as given, and so leave out how it would vary with other labelled items."
-    )
+def _caption(scope: Scope) -> str:
+    """Say what a scope's numbers rest on, with every special case that applies to it."""
+    sentences = [f"{scope.n_scored:,} scored answers."]
+    if len(scope.cells) > 1:
+        has_several_models = len({cell.model for cell in scope.cells}) > 1
+        spread_over = "models" if has_several_models else "seeds"
+        sentences.append(
+            "Each model, task and seed is measured apart, and this is the mean of "
+            f"{len(scope.cells)}. Any ± is the s.d. over {spread_over}."
+        )
+    if scope.uncontrolled:
+        sentences.append("Tied lengths leave one bin, in which the controlled figure is the raw.")
+    omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
+    if omitted:
+        sentences.append(f"Not every model and task has {list_titles(omitted)}.")
+    if scope.lacks_many:
+        sentences.append(f"These figures are no fair sample: {why_unfair(scope.cells)}.")
+    fitted = fitted_names(scope.cells)
+    if fitted:
+        sentences.append(
+            f"Fitted on labels, and ours: {list_titles(fitted)}. Such intervals take the "
+            "fit as given, and so leave out how it would vary with other labelled items."
+        )
+    if scope.apart:
+        sentences.append(f"Set apart from the averages: {scope.apart}.")
+    sentences += scope.remarks
+    # `twins` maps a score to an earlier one that has the same values.
+    equal_to_deepconf = [name for name, earlier in scope.twins.items() if earlier == "deepconf"]
+    if any(name.startswith("deepconf_") for name in equal_to_deepconf):
+        sentences.append(
+            "The DeepConf variants equal DeepConf by construction: no answer is longer than their "
+            f"window of {DEEPCONF_WINDOW:,} tokens."
+        )
+    return " ".join(sentences)

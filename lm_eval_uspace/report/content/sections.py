@@ -1,4 +1,9 @@
-"""The order of the report, and the few words that introduce each part."""
+"""Assemble the report's `Document`: the order of its sections, and the text that introduces each.
+
+The other modules of this package supply the sentences, tables and plots. `analysis.layout` lists
+the scopes: `tasks` has one for each model and task, `by_model` one for each model, `main` those
+that get a headline, and `every` all of them.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -10,11 +15,17 @@ from matplotlib import rc_context
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
-from lm_eval_uspace.report.content import figures, item_tables, topic
+from lm_eval_uspace.report.content import item_tables, topic
 from lm_eval_uspace.report.content.budgets import BUDGET_CURVE
-from lm_eval_uspace.report.content.comparison_tables import comparison_grids, random_grids
-from lm_eval_uspace.report.content.decisions import KEEPING
-from lm_eval_uspace.report.content.document import Document, Section, answers_by_scope
+from lm_eval_uspace.report.content.comparison_tables import comparison_tables, random_bases_tables
+from lm_eval_uspace.report.content.decisions import KEPT_ANSWERS
+from lm_eval_uspace.report.content.document import (
+    Document,
+    Plot,
+    ReportTable,
+    Section,
+    paragraphs_by_scope,
+)
 from lm_eval_uspace.report.content.drawing import STYLE
 from lm_eval_uspace.report.content.findings import (
     comparison_sentences,
@@ -22,9 +33,9 @@ from lm_eval_uspace.report.content.findings import (
     lens_sentences,
 )
 from lm_eval_uspace.report.content.grading import (
-    agreement_grids,
-    dispute_grids,
-    labels_answer,
+    agreement_tables,
+    dispute_tables,
+    other_rules_answer,
     rule_definitions,
 )
 from lm_eval_uspace.report.content.headline import headline, overview
@@ -33,16 +44,26 @@ from lm_eval_uspace.report.content.leads import leading_scores
 from lm_eval_uspace.report.content.models import paired_section, side_by_side_section
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.origins import sources, terms
-from lm_eval_uspace.report.content.samples import VOTES, WITHIN
-from lm_eval_uspace.report.content.score_tables import paper_grids, score_grids
+from lm_eval_uspace.report.content.plots import auroc_chart, auroc_plot, deferral_plot, length_plot
+from lm_eval_uspace.report.content.samples import VOTES, WITHIN_QUESTION
+from lm_eval_uspace.report.content.score_tables import paper_tables, score_tables
 from lm_eval_uspace.report.content.studies import KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY
 from lm_eval_uspace.report.content.topic import Topic
 from lm_eval_uspace.utils.formatting import counted
 from lm_eval_uspace.utils.grouping import group_by
 
+# The sections that ask one question of each model and task, in the report's order.
 TOPICS: Sequence[Topic[Any]] = (
-    KEEPING, WITHIN, VOTES, KINDS_OF_DOUBT, LAYER_STUDY, PADDING_STUDY, BUDGET_CURVE,
-)  # fmt: skip
+    KEPT_ANSWERS,
+    WITHIN_QUESTION,
+    VOTES,
+    KINDS_OF_DOUBT,
+    LAYER_STUDY,
+    PADDING_STUDY,
+    BUDGET_CURVE,
+)
+# The title and introduction of each section that repeats the main tables on other answers.
+# The keys are those of `analysis.subsets`.
 _SUBSETS = {
     "like_for_like": (
         "Like for like",
@@ -62,42 +83,65 @@ _SUBSETS = {
 
 
 @rc_context(STYLE)
-def document(analysis: Analysis, stock: list[LeaderboardResult]) -> Document:
-    comparisons, paired = _comparisons(analysis), paired_section(analysis.paired)
-    layout, models = analysis.layout, side_by_side_section(analysis)
-    subsets = [_subset(*_SUBSETS[name], own) for name, own in analysis.subsets.items()]
-    sections = [paired, models, _scores(analysis), *subsets, comparisons, _lens(analysis)]
-    sections += [one.section(analysis) for one in TOPICS]
-    sections += [_labels(analysis), _left_out(analysis)]
-    sections = [section for section in sections if section.grids or section.parts]
-    if stock:
-        beside = leaderboard_section(stock, layout.tasks)
-        sections.append(replace(beside, in_terminal=True))
-    if (runs := _runs(analysis)).grids or runs.parts:
-        sections.append(runs)
-    for_paper = [grid for scope in layout.every for grid in paper_grids(scope)]
-    first, *others = layout.main
+def document(analysis: Analysis, leaderboard: list[LeaderboardResult]) -> Document:
+    """Build the whole content of a report.
+
+    Args:
+        analysis: All the numbers.
+        leaderboard: Results of built-in lm-eval tasks to set beside ours. It can be empty.
+    """
+    layout = analysis.layout
+    comparisons = _comparisons_section(analysis)
+    paired = paired_section(analysis.paired)
+    side_by_side = side_by_side_section(analysis)
+
+    sections = [paired, side_by_side, _scores_section(analysis)]
+    for name, subset in analysis.subsets.items():
+        title, introduction = _SUBSETS[name]
+        sections.append(Section(title, [introduction], _subset_tables(title, subset)))
+    sections += [comparisons, _lens_section(analysis)]
+    sections += [entry.section(analysis) for entry in TOPICS]
+    sections += [_grading_section(analysis), _left_out_section(analysis)]
+    sections = [section for section in sections if section.tables or section.parts]
+    if leaderboard:  # This section is shown even without a table, since its text says why.
+        sections.append(leaderboard_section(leaderboard, layout.tasks))
+    settings = _settings_section(analysis)
+    if settings.tables or settings.parts:
+        sections.append(settings)
+
+    printable_tables = [*side_by_side.tables, *paired.tables]
+    for scope in layout.every:
+        printable_tables += paper_tables(scope)
+    printable_tables += comparisons.tables
+
+    chart = None
+    if len(layout.main) == 1:
+        chart = auroc_chart(layout.main[0], leading_scores(layout.main[0]))
+    subject = "U-Lens" if analysis.against_length else "the best score"
     return Document(
-        question=f"Does {'U-Lens' if analysis.against_length else 'the best score'} beat length?",
+        question=f"Does {subject} beat length?",
         headlines=[headline(scope, analysis) for scope in layout.main],
         overview=overview(analysis),
-        chart=None if others else figures.auroc_chart(first, leading_scores(first)),
+        chart=chart,
         sources=sources(analysis.cells),
         terms=terms(analysis),
-        paper_grids=[*models.grids, *paired.grids, *for_paper, *comparisons.grids],
+        paper_grids=printable_tables,
         notes=notes(analysis),
         sections=sections,
     )
 
 
-def _answers(analysis: Analysis, sentences: Callable[[Scope], Iterable[str]]) -> list[str]:
+def _answer(analysis: Analysis, sentences: Callable[[Scope], Iterable[str]]) -> list[str]:
+    """Answer a section's question, given a function that returns one scope's sentences."""
     by_scope = {scope.name: sentences(scope) for scope in analysis.layout.main}
-    found = answers_by_scope(by_scope, named=len(by_scope) > 1)
-    return found or ["That cannot be said for these answers. The tables say why."]
+    paragraphs = paragraphs_by_scope(by_scope, named=len(by_scope) > 1)
+    return paragraphs or ["That cannot be said for these answers. The tables say why."]
 
 
-def _scores(analysis: Analysis) -> Section:
-    scopes = analysis.layout.every
+def _scores_section(analysis: Analysis) -> Section:
+    """Build the main section, with a subsection of tables and plots for each scope."""
+    layout = analysis.layout
+    scopes = layout.every
     text = [
         "Figures are in percent. Controlled means within ten bins of similar length, and the drop "
         "is raw minus controlled, both on the items in usable bins. Parentheses hold 95% "
@@ -107,82 +151,104 @@ def _scores(analysis: Analysis) -> Section:
     ]
     if len(scopes) > topic.MOST_ILLUSTRATED:
         text.append(f"Only the first {topic.MOST_ILLUSTRATED} tables have figures.")
-    parts = [_scope(scope, analysis, i < topic.MOST_ILLUSTRATED) for i, scope in enumerate(scopes)]
-    answer = _answers(analysis, length_sentences)
+    parts = []
+    for index, scope in enumerate(scopes):
+        plots = _scope_plots(scope, layout) if index < topic.MOST_ILLUSTRATED else []
+        folded = scope not in layout.main
+        parts.append(Section(scope.name, tables=score_tables(scope), plots=plots, folded=folded))
+    answer = _answer(analysis, length_sentences)
     return Section("How much of each score is length?", text, parts=parts, answer=answer)
 
 
-def _scope(scope: Scope, analysis: Analysis, illustrated: bool) -> Section:
-    main = scope in analysis.layout.main
-    pictures = [figures.raw_against_controlled(scope)] if illustrated else []
-    if illustrated and scope in analysis.layout.tasks:
-        pictures += [figures.lengths(scope), figures.handing_over(scope)]
-    grids = score_grids(scope)
-    return Section(scope.name, (), grids, [p for p in pictures if p], folded=not main)
+def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
+    """Draw a scope's plots. A mean over tasks or models gets only that of AUROC."""
+    plots = [auroc_plot(scope)]
+    if scope in layout.tasks:
+        plots += [length_plot(scope), deferral_plot(scope)]
+    return [plot for plot in plots if plot is not None]
 
 
-def _subset(title: str, text: str, subset: ScopeLayout) -> Section:
-    grids = [
-        replace(grid, title=f"{title}, {grid.title}")
-        for scope in subset.by_model
-        for grid in score_grids(scope)
-    ]
-    return Section(title, [text], grids)
+def _subset_tables(title: str, subset: ScopeLayout) -> list[ReportTable]:
+    """Return each model's main tables for other answers or verdicts, with `title` before theirs."""
+    tables = []
+    for scope in subset.by_model:
+        for table in score_tables(scope):
+            tables.append(replace(table, title=f"{title}, {table.title}"))
+    return tables
 
 
-def _comparisons(analysis: Analysis) -> Section:
+def _comparisons_section(analysis: Analysis) -> Section:
+    """Build the section of paired comparisons between scores."""
+    comparisons = analysis.comparisons
     text = []
-    if analysis.comparisons:
-        family = analysis.comparisons[0].family
-        text = [
+    if comparisons:
+        family = comparisons[0].family
+        text.append(
             f"{family.about} Items are resampled within each task, in the same way for both "
-            f"scores and every seed. The intervals are widened for the "
+            "scores and every seed. The intervals are widened for the "
             f"{counted(len(family.pairs), 'comparison')} in a table (Bonferroni). Only one that "
             "excludes 0 is a difference; one that holds 0 leaves the question open."
-        ]
-    by_scope = group_by(analysis.comparisons, lambda one: one.scope)
-    answer = _answers(analysis, lambda scope: comparison_sentences(by_scope.get(scope, [])))
-    is_asked = any(one.family.name == "chosen" for one in analysis.comparisons)
-    grids = comparison_grids(analysis.comparisons, "Comparisons")
-    return Section("Is the difference real?", text, grids, answer=answer, in_terminal=is_asked)
+        )
+    by_scope = group_by(comparisons, lambda comparison: comparison.scope)
+    chosen_by_user = any(comparison.family.name == "chosen" for comparison in comparisons)
+    return Section(
+        "Is the difference real?",
+        text=text,
+        answer=_answer(analysis, lambda scope: comparison_sentences(by_scope.get(scope, []))),
+        tables=comparison_tables(comparisons, "Comparisons"),
+        in_terminal=chosen_by_user,
+    )
 
 
-def _lens(analysis: Analysis) -> Section:
+def _lens_section(analysis: Analysis) -> Section:
+    """Build the section that compares scores with and without the lens, and with random bases."""
     text = [analysis.lens[0].family.about] if analysis.lens else []
-    grids = comparison_grids(analysis.lens, "With and without the lens")
-    grids += random_grids(analysis.among_random)
-    answer = _answers(analysis, partial(lens_sentences, analysis=analysis))
-    return Section("Does the lens add anything?", text, grids, answer=answer)
+    tables = comparison_tables(analysis.lens, "With and without the lens")
+    tables += random_bases_tables(analysis.among_random)
+    answer = _answer(analysis, partial(lens_sentences, analysis=analysis))
+    return Section("Does the lens add anything?", text, tables, answer=answer)
 
 
-def _labels(analysis: Analysis) -> Section:
-    text = (
+def _grading_section(analysis: Analysis) -> Section:
+    """Build the section that repeats the main tables under the other grading rules."""
+    introduction = (
         "Every figure is measured against verdicts, and those can err. The main table is given "
         "again under each other rule that changes a verdict."
     )
-    parts = [_subset(f"Graded by {rule}", "", subset) for rule, subset in analysis.by_rule.items()]
-    parts = [Section(part.title, grids=part.grids, folded=True) for part in parts if part.grids]
-    grids = agreement_grids(analysis.cells) + dispute_grids(analysis.cells)
-    heading = "Does the finding survive the labels?"
-    texts = [text, *rule_definitions(analysis.cells)]
-    return Section(heading, texts, grids, parts=parts, answer=labels_answer(analysis))
+    parts = []
+    for rule, regraded in analysis.by_rule.items():
+        title = f"Graded by {rule}"
+        tables = _subset_tables(title, regraded)
+        if tables:
+            parts.append(Section(title, tables=tables, folded=True))
+    return Section(
+        "Does the finding survive the labels?",
+        text=[introduction, *rule_definitions(analysis.cells)],
+        tables=agreement_tables(analysis.cells) + dispute_tables(analysis.cells),
+        parts=parts,
+        answer=other_rules_answer(analysis),
+    )
 
 
-def _left_out(analysis: Analysis) -> Section:
-    text = (
+def _left_out_section(analysis: Analysis) -> Section:
+    """Build the section on the answers that were not scored."""
+    introduction = (
         "Only scored items enter the paper's metrics. Hitting the token budget is itself a "
         'warning, so the columns "Unscored as wrong" count every answer that was generated. '
         '"All answers" does too, by a stock task\'s own verdict where it has one.'
     )
-    grids = [
-        item_tables.status_grid(analysis.cells),
-        item_tables.length_grid(analysis.cells, analysis.layout.estimates),
+    tables = [
+        item_tables.status_table(analysis.cells),
+        item_tables.length_table(analysis.cells, analysis.layout.estimates),
     ]
-    return Section(
-        "What was left out?", [text], grids, answer=[item_tables.left_out_answer(analysis.cells)]
-    )
+    answer = [item_tables.left_out_answer(analysis.cells)]
+    return Section("What was left out?", [introduction], tables, answer=answer)
 
 
-def _runs(analysis: Analysis) -> Section:
-    runs = [Section(g.title, grids=[g], folded=True) for g in item_tables.run_grids(analysis.cells)]
-    return Section("Settings", grids=item_tables.added_grids(analysis.cells), parts=runs)
+def _settings_section(analysis: Analysis) -> Section:
+    """Build the section with the settings of each run and of each added score."""
+    parts = [
+        Section(table.title, tables=[table], folded=True)
+        for table in item_tables.run_tables(analysis.cells)
+    ]
+    return Section("Settings", tables=item_tables.added_score_tables(analysis.cells), parts=parts)

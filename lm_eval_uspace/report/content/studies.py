@@ -1,9 +1,17 @@
-"""The sections on when and why the model doubts: its kinds of doubt, the layers, and padding."""
+"""The report's three sections on when and why a model doubts.
+
+- `KINDS_OF_DOUBT` shows how the doubt divides among the basis's four directions. In its
+  `DoubtShares`, `at_readout[kind]` is the share in wrong answers minus that in right ones, and
+  `along[kind, verdict, tenth]` is the share in each tenth of the thinking.
+- `LAYER_STUDY` shows the lens's scores at several blocks. In its `BlockSweep`,
+  `figures[block, score, metric]` is a value with its interval.
+- `PADDING_STUDY` shows how scores react to filler text. In its `PaddingEffects`,
+  `effects[tokens, score]` is the AUROC of padded against unpadded answers.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -20,7 +28,6 @@ from lm_eval_uspace.analysis.numbers.studies import (
 )
 from lm_eval_uspace.analysis.scored import TENTHS
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
-from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
     Plot,
     ReportTable,
@@ -30,12 +37,14 @@ from lm_eval_uspace.report.content.document import (
 from lm_eval_uspace.report.content.drawing import (
     COLUMN_INCHES,
     GREY,
+    LINES,
+    VERDICT_LINES,
     draw_intervals,
-    draw_key,
+    draw_legend,
     small_figure,
 )
-from lm_eval_uspace.report.content.topic import Rows, Topic, figures_of
-from lm_eval_uspace.report.glossary import KINDS, title
+from lm_eval_uspace.report.content.topic import CsvFile, Rows, Topic, value_and_bounds
+from lm_eval_uspace.report.glossary import KINDS, list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
     join_with_and,
@@ -44,66 +53,73 @@ from lm_eval_uspace.utils.formatting import (
     with_interval,
 )
 
-_OURS = "The protocol is ours, and not the paper's."
-_OF_KINDS = (
+_DISCLAIMER = "The protocol is ours, and not the paper's."
+_KINDS_INTRODUCTION = (
     "The lens splits each token's doubt into four kinds, whose shares sum to 100%. A share says "
     "which words the hidden state leans towards, which need not be why an answer is wrong."
 )
-_OF_LAYERS = (
+_LAYERS_INTRODUCTION = (
     "The same answers are read at several blocks, each with a basis fitted there. The highest "
-    f"block is picked after looking, so it gets no verdict: try it on other questions. {_OURS}"
+    "block is picked after looking, so it gets no verdict: try it on other questions. "
+    f"{_DISCLAIMER}"
 )
-_OF_PADDING = (
+_PADDING_INTRODUCTION = (
     'Counting ("1, 2, 3, ...") is put into each answer, before the end of its thinking or else at '
     "its start, and the answer is scored again. A figure is the AUROC of padded against unpadded "
     "answers: 50 is blind to padding, above that padding raises the score, and below that it "
-    f"lowers it. Counting is easy to predict, so it pulls a mean over tokens down. {_OURS}"
+    f"lowers it. Counting is easy to predict, so it pulls a mean over tokens down. {_DISCLAIMER}"
 )
+# The layer study's table has the main metrics. Its plots have the others too.
 _MAIN_METRICS = ("auroc", "auroc_lc", BALANCED)
 _OTHER_METRICS = ("auprc", "auprc_lc", "aurc", "aurc_lc", "prr")
 
 
-def _kinds_grids(scope: Scope, found: DoubtShares) -> Iterator[ReportTable]:
-    rows = [(_kind(k), interval_entry(gap, signed=True)) for k, gap in found.at_readout.items()]
-    caption = "In points. The intervals allow for the four comparisons."
-    yield ReportTable(
-        f"At the read-out: {scope.name}", ["Kind", "Wrong minus right"], rows, caption
-    )
+def _kind_title(kind: str) -> str:
+    return kind.replace("_", " ").capitalize()
 
 
-def _kind(name: str) -> str:
-    return name.replace("_", " ").capitalize()
-
-
-def _kinds_answer(_scope: Scope, found: DoubtShares) -> Iterator[str]:
-    differing = [
-        f"{'more' if gap.value > 0 else 'less'} {_kind(kind).lower()}, by "
-        f"{percent(gap.value, signed=True)} points "
-        f"{interval_bounds(gap.low, gap.high, signed=True)}"
-        for kind, gap in found.at_readout.items()
-        if gap.low > 0 or gap.high < 0
+def _kinds_tables(scope: Scope, shares: DoubtShares) -> Iterator[ReportTable]:
+    rows = [
+        (_kind_title(kind), interval_entry(gap, signed=True))
+        for kind, gap in shares.at_readout.items()
     ]
-    if differing:
-        yield f"At the read-out, wrong answers show {'; '.join(differing)}."
+    header = ["Kind", "Wrong minus right"]
+    caption = "In points. The intervals allow for the four comparisons."
+    yield ReportTable(f"At the read-out: {scope.name}", header, rows, caption)
+
+
+def _kinds_sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
+    """Name the kinds of doubt whose share differs between wrong and right answers."""
+    clauses = []
+    for kind, gap in shares.at_readout.items():
+        if gap.low > 0 or gap.high < 0:
+            direction = "more" if gap.value > 0 else "less"
+            size = percent(gap.value, signed=True)
+            bounds = interval_bounds(gap.low, gap.high, signed=True)
+            clauses.append(f"{direction} {_kind_title(kind).lower()}, by {size} points {bounds}")
+    if clauses:
+        yield f"At the read-out, wrong answers show {'; '.join(clauses)}."
     else:
         yield "At the read-out, no kind's share tells wrong answers from right ones here."
 
 
-def _along(_scope: Scope, found: DoubtShares) -> Iterator[Plot]:
-    figure, tenths = Figure((COLUMN_INCHES, 3.4)), range(1, TENTHS + 1)
-    grid = figure.subplots(2, 2, sharex=True)
-    figure.subplots_adjust(0.18, 0.14, 0.98, 0.85, wspace=0.45, hspace=0.35)
-    for axes, kind in zip(grid.flat, KINDS, strict=True):
-        lines = [
-            draw_intervals(axes, tenths, [found.along[kind, verdict, n] for n in tenths], line)
-            for line, verdict in ((1, "right"), (2, "wrong"))
-        ]
-        axes.set_title(_kind(kind), fontsize=8)
+def _kinds_plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
+    """Yield a plot with a panel for each kind of doubt, showing its share along the thinking."""
+    tenths = range(1, TENTHS + 1)
+    figure = Figure((COLUMN_INCHES, 3.4))
+    panels = figure.subplots(2, 2, sharex=True)
+    figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
+    lines = {}  # For the legend. The lines look the same in every panel.
+    for axes, kind in zip(panels.flat, KINDS, strict=True):
+        for verdict, style in VERDICT_LINES.items():
+            intervals = [shares.along[kind, verdict, tenth] for tenth in tenths]
+            lines[verdict] = draw_intervals(axes, tenths, intervals, style)
+        axes.set_title(_kind_title(kind), fontsize=8)
         axes.set_xticks([1, 5, 10])
         axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     figure.supxlabel("Tenth of the thinking", fontsize=8.5)
     figure.supylabel("Share (%)", fontsize=8.5)
-    figure.legend(lines, ["right", "wrong"], loc="upper center", ncols=2)
+    figure.legend(list(lines.values()), list(lines), loc="upper center", ncols=2)
     caption = (
         "Each kind's share along the thinking (or the answer, if there is none), for right and "
         "wrong answers, with 95% intervals."
@@ -111,20 +127,26 @@ def _along(_scope: Scope, found: DoubtShares) -> Iterator[Plot]:
     yield Plot("kinds", caption, figure)
 
 
-def _layers_grids(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
+def _kinds_rows(shares: DoubtShares) -> Rows:
+    for (kind, verdict, tenth), share in shares.along.items():
+        yield [kind, verdict, tenth, *value_and_bounds(share), share.n]
+
+
+def _layers_tables(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
+    """Yield a table with a row for each block, and a column for each score and metric."""
     columns = list(product(LENS_SCORES, _MAIN_METRICS))
-    header = ["Block", *(f"{title(score)}, {metric_name(metric)}" for score, metric in columns)]
-    rows = [
-        [
-            TableEntry(str(block), "(the paper's)" * (block == sweep.papers_block)),
-            *(interval_entry(sweep.figures[block, score, metric]) for score, metric in columns),
-        ]
-        for block in sweep.blocks
-    ]
+    header = ["Block"]
+    header += [f"{score_title(score)}, {metric_name(metric)}" for score, metric in columns]
+    rows = []
+    for block in sweep.blocks:
+        remark = "(the paper's)" if block == sweep.papers_block else ""
+        entries = [interval_entry(sweep.figures[block, score, metric]) for score, metric in columns]
+        rows.append([TableEntry(str(block), remark), *entries])
     yield ReportTable(f"By block: {scope.name}", header, rows, f"{sweep.n:,} scored answers.")
 
 
-def _layers_answer(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
+def _layers_sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
+    """Give A-cone's AUROC at the paper's block, and at the block where it is highest."""
     aurocs = {block: sweep.figures[block, "a_cone", "auroc"] for block in sweep.blocks}
     if sweep.left_out:
         yield (
@@ -136,86 +158,107 @@ def _layers_answer(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
         return
     best = max(aurocs, key=lambda block: aurocs[block].value)
     if sweep.papers_block in aurocs:
-        own = with_interval(aurocs[sweep.papers_block])
-        yield f"At the paper's block, {sweep.papers_block}, A-cone has an AUROC of {own}."
+        auroc = with_interval(aurocs[sweep.papers_block])
+        yield f"At the paper's block, {sweep.papers_block}, A-cone has an AUROC of {auroc}."
     yield (
         f"A-cone's AUROC is highest at block {best}, with {with_interval(aurocs[best])}. That is "
         f"the pick of {len(aurocs)} after looking, and no finding."
     )
 
 
-def _by_block(sweep: BlockSweep, metric: str) -> Plot | None:
-    found = {s: [sweep.figures[block, s, metric] for block in sweep.blocks] for s in LENS_SCORES}
-    if all(math.isnan(one.value) for own in found.values() for one in own):
-        return None
+def _layers_plots(_scope: Scope, sweep: BlockSweep) -> Iterator[Plot]:
+    """Yield a plot for each metric that is defined for some score at some block."""
+    for metric in (*_MAIN_METRICS, *_OTHER_METRICS):
+        values = [
+            sweep.figures[block, score, metric].value
+            for block, score in product(sweep.blocks, LENS_SCORES)
+        ]
+        if not all(math.isnan(value) for value in values):
+            yield _metric_by_block_plot(sweep, metric)
+
+
+def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
     figure, axes = small_figure()
-    lines = [draw_intervals(axes, sweep.blocks, found[s], n) for n, s in enumerate(LENS_SCORES, 1)]
+    lines = []
+    # The first style is skipped, since it is grey and dotted like the line at the paper's block.
+    for score, style in zip(LENS_SCORES, LINES[1:], strict=False):
+        intervals = [sweep.figures[block, score, metric] for block in sweep.blocks]
+        lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
     axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    name = metric_name(metric)[0].upper() + metric_name(metric)[1:]
+    name = metric_name(metric)
+    name = name[0].upper() + name[1:]  # `capitalize` would put "AUROC" in lower case.
     axes.set(xlabel="Block", ylabel=f"{name} (%)")
+    draw_legend(figure, lines, LENS_SCORES)
     caption = (
-        f"{name} of {draw_key(figure, lines, [*LENS_SCORES])} by block, with 95% intervals. The "
+        f"{name} of {list_titles(LENS_SCORES)} by block, with 95% intervals. The "
         "dotted line is the paper's block."
     )
     return Plot(f"layers-{metric.replace('_', '-')}", caption, figure)
 
 
-def _layers_pictures(_scope: Scope, sweep: BlockSweep) -> Iterable[Plot]:
-    return filter(None, (_by_block(sweep, metric) for metric in (*_MAIN_METRICS, *_OTHER_METRICS)))
+def _layers_rows(sweep: BlockSweep) -> Rows:
+    for (block, score, metric), interval in sweep.figures.items():
+        yield [block, score, metric, *value_and_bounds(interval)]
 
 
-def _padding_grids(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
-    counts, names = (list(dict.fromkeys(own)) for own in zip(*effects, strict=True))
-    entries = {key: interval_entry(one) for key, one in effects.items()}
-    rows = [[title(name), *(entries.get((n, name), "") for n in counts)] for name in names]
-    rows.append(["Answers", *(f"{effects[n, 'length'].n:,}" for n in counts)])
-    header = ["Score", *(f"{n:,} tokens" for n in counts)]
+def _padding_tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
+    """Yield a table with a row for each score, and a column for each amount of padding."""
+    amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
+    names = list(dict.fromkeys(name for _, name in effects))
+    entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
+    rows: list[Sequence[TableEntry | str]] = []
+    for name in names:
+        aurocs = [entries.get((tokens, name), TableEntry("")) for tokens in amounts]
+        rows.append([score_title(name), *aurocs])
+    rows.append(["Answers"] + [f"{effects[tokens, 'length'].n:,}" for tokens in amounts])
+    header = ["Score"] + [f"{tokens:,} tokens" for tokens in amounts]
     caption = "In percent, with 95% intervals. An answer that would pass the context is left out."
     yield ReportTable(f"Padded against unpadded: {scope.name}", header, rows, caption)
 
 
-def _padding_answer(_scope: Scope, effects: PaddingEffects) -> Iterator[str]:
-    most = max(tokens for tokens, _ in effects)
-    found = {name: one for (tokens, name), one in effects.items() if tokens == most}
-    named = [name for name in ("length", "mean_nll", *LENS_SCORES) if name in found]
-    each = join_with_and(f"{title(name)} has {with_interval(found[name])}" for name in named)
-    yield f"With {most:,} tokens of padding, where 50 is blind to it, {each}."
+def _padding_sentences(_scope: Scope, effects: PaddingEffects) -> Iterator[str]:
+    """Say how a few well-known scores react to the largest amount of padding."""
+    largest = max(tokens for tokens, _ in effects)
+    clauses = [
+        f"{score_title(name)} has {with_interval(effects[largest, name])}"
+        for name in ("length", "mean_nll", *LENS_SCORES)
+        if (largest, name) in effects
+    ]
+    yield f"With {largest:,} tokens of padding, where 50 is blind to it, {join_with_and(clauses)}."
 
 
-def _kinds_rows(found: DoubtShares) -> Rows:
-    return ([*key, *figures_of(one), one.n] for key, one in found.along.items())
+def _padding_rows(effects: PaddingEffects) -> Rows:
+    for (tokens, score), auroc in effects.items():
+        yield [tokens, score, *value_and_bounds(auroc)]
 
 
-def _rows(figures: Mapping[Any, Interval]) -> Rows:
-    return ([*key, *figures_of(one)] for key, one in figures.items())
-
-
+_KIND_DEFINITIONS = " ".join(f"{_kind_title(kind)} is {text}." for kind, text in KINDS.items())
 KINDS_OF_DOUBT = Topic(
-    "What kind of doubt is it?",
-    [_OF_KINDS, " ".join(f"{_kind(kind)} is {meaning}." for kind, meaning in KINDS.items())],
-    kinds,
-    _kinds_answer,
-    _kinds_grids,
-    {"kinds.csv": ("kind,answers,tenth,value,low,high,n", _kinds_rows)},
-    _along,
+    question="What kind of doubt is it?",
+    text=[_KINDS_INTRODUCTION, _KIND_DEFINITIONS],
+    measure=kinds,
+    sentences=_kinds_sentences,
+    tables=_kinds_tables,
+    files={"kinds.csv": CsvFile("kind,answers,tenth,value,low,high,n", _kinds_rows)},
+    plots=_kinds_plots,
 )
 LAYER_STUDY = Topic(
-    "At which block does the doubt show?",
-    [_OF_LAYERS],
-    layers,
-    _layers_answer,
-    _layers_grids,
-    {"layers.csv": ("block,score,metric,value,low,high", lambda sweep: _rows(sweep.figures))},
-    _layers_pictures,
+    question="At which block does the doubt show?",
+    text=[_LAYERS_INTRODUCTION],
+    measure=layers,
+    sentences=_layers_sentences,
+    tables=_layers_tables,
+    files={"layers.csv": CsvFile("block,score,metric,value,low,high", _layers_rows)},
+    plots=_layers_plots,
     most_in_terminal=math.inf,
 )
 PADDING_STUDY = Topic(
-    "How far does each score move when only the length changes?",
-    [_OF_PADDING],
-    padding,
-    _padding_answer,
-    _padding_grids,
-    {"padding.csv": ("tokens,score,value,low,high", _rows)},
+    question="How far does each score move when only the length changes?",
+    text=[_PADDING_INTRODUCTION],
+    measure=padding,
+    sentences=_padding_sentences,
+    tables=_padding_tables,
+    files={"padding.csv": CsvFile("tokens,score,value,low,high", _padding_rows)},
     most_in_terminal=math.inf,
 )

@@ -1,4 +1,8 @@
-"""The few lines with which the `lm_eval` command ends. They take no bootstrap but one."""
+"""The short tables that the `lm_eval` command prints when it ends.
+
+They have to be quick to compute, so the metrics have no intervals. The only bootstrap is that of
+the comparison between U-Lens and length.
+"""
 
 import numpy as np
 
@@ -9,7 +13,7 @@ from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
 from lm_eval_uspace.report.content.document import ReportTable
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.utils.formatting import percent
 
@@ -17,33 +21,53 @@ _MOST_TABLES = 2
 
 
 def summaries(cells: list[ScoredCell]) -> list[ReportTable]:
-    """Each score once, raw and controlled, with the finding as its caption."""
-    main = lay_out(cells, RESAMPLES).main
-    scopes = [scope for scope in main if all(cell.n_scored for cell in scope.cells)][:_MOST_TABLES]
-    compared = lens_against_length(scopes)
-    grids = []
+    """Return a table of raw and controlled AUROC for each of the first few scopes.
+
+    Each table's caption says whether U-Lens beats length.
+    """
+    scopes = []
+    for scope in lay_out(cells, RESAMPLES).main:
+        if all(cell.n_scored for cell in scope.cells):
+            scopes.append(scope)
+    scopes = scopes[:_MOST_TABLES]
+    comparisons = lens_against_length(scopes)
+    header = ["Score", "AUROC", "Controlled"]
+    tables = []
     for scope in scopes:
-        names = [name for name in scope.scores if name in SCORES and SCORES[name].in_table]
-        values = average(
-            {c: c.measure(names, ["auroc", "auroc_lc"], c.scored) for c in scope.cells}
-        )
-        rows = [[title(name), *map(percent, own)] for name, own in zip(names, values, strict=True)]
+        comparison = comparisons.get(scope)
         finding = ""
         if scope.lacks_many:
             finding = f"No finding can be stated, since {why_unfair(scope.cells)}."
-        elif one := compared.get(scope):
-            finding = f"Does U-Lens beat length? {short_verdict(one)}: {gap_text(one)}."
-        grids.append(ReportTable(_heading(scope), ["Score", "AUROC", "Controlled"], rows, finding))
-    return grids
+        elif comparison:
+            verdict = short_verdict(comparison)
+            finding = f"Does U-Lens beat length? {verdict}: {gap_text(comparison)}."
+        tables.append(ReportTable(_title(scope), header, _rows(scope), caption=finding))
+    return tables
 
 
-def _heading(scope: Scope) -> str:
-    accuracy = average(
-        {cell: np.array([1 - cell.wrong[cell.scored].mean()]) for cell in scope.cells}
-    )
-    whose = "right as the tasks' mean" if len(scope.cells) > 1 else "of those right"
-    right = "" if scope.lacks_many else f", {percent(accuracy[0])}% {whose}"
+def _rows(scope: Scope) -> list[list[str]]:
+    """Return [title, AUROC, controlled AUROC] for each score that lm-eval's own table shows."""
+    names = [name for name in scope.scores if name in SCORES and SCORES[name].in_table]
+    metrics = ["auroc", "auroc_lc"]
+    by_cell = {cell: cell.measure(names, metrics, cell.scored) for cell in scope.cells}
+    rows = []
+    for name, (raw, controlled) in zip(names, average(by_cell), strict=True):
+        rows.append([score_title(name), percent(raw), percent(controlled)])
+    return rows
+
+
+def _title(scope: Scope) -> str:
+    """Name the task, and say how many answers were scored and how many of those are right."""
+    task = scope.task
+    if any(cell.of_other_shards for cell in scope.cells):
+        task += ", one shard"
     total = sum(cell.n_asked for cell in scope.cells)
-    is_part = any(cell.of_other_shards for cell in scope.cells)
-    name = scope.task + ", one shard" * is_part
-    return f"{name}: {scope.n_scored:,} of {total:,} answers scored{right}"
+    title = f"{task}: {scope.n_scored:,} of {total:,} answers scored"
+    if scope.lacks_many:  # The accuracy of the remaining answers would mislead.
+        return title
+    # `average` takes an array for each cell, which here holds one number.
+    by_cell = {cell: np.array([1 - cell.wrong[cell.scored].mean()]) for cell in scope.cells}
+    accuracy = percent(average(by_cell)[0])
+    if len(scope.cells) > 1:
+        return f"{title}, {accuracy}% right as the tasks' mean"
+    return f"{title}, {accuracy}% of those right"

@@ -1,4 +1,8 @@
-"""What to say of truncated answers, and the command that continues them."""
+"""Warn about truncated answers, and write the `lm_eval` command that continues them.
+
+The command is rebuilt from the run's manifest and settings, with twice the token budget.
+`cell.facts` describes a cell's run, and is None for a cell from a score table.
+"""
 
 import json
 import re
@@ -9,90 +13,136 @@ from lm_eval_uspace.grading.rules import DEFAULT_RULE
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and, percent
 
-# From this share on, leaving the truncated answers out can move a figure by a point or more.
+# From this share on, leaving the truncated answers out can move a metric by a point or more.
 MANY_TRUNCATED = 0.05
-CONTINUING = ("hf", "vllm")
-"""The sources that can go on from a truncated answer's last token."""
+# The sources that can go on from a truncated answer's last token.
+_CONTINUING_SOURCES = ("hf", "vllm")
+# Recorded model arguments that the new command leaves out. It sets its budget and seed by flags.
+_DROPPED_MODEL_ARGS = ("max_gen_toks", "reread", "seed")
+# Text that is safe as the value in key=value, such as "Qwen/Qwen3-8B", "cuda:0" or "</think>".
+_PLAIN_VALUE = re.compile(r"[A-Za-z/<][\w./<>:@|-]*")
+# lm-eval would read these as a boolean, None or a number.
+_SPECIAL_VALUES = ("true", "false", "none", "nan", "inf")
 
 
-def truncation(
-    cells: list[ScoredCell], *, remedy: bool, matters: bool
+def truncation_warning(
+    cells: list[ScoredCell], *, with_remedy: bool, changes_a_verdict: bool
 ) -> tuple[list[str], list[str]]:
-    """What to say, and the commands to show, if truncated answers are many or turn a verdict."""
-    counts = {cell: int(cell.truncated.sum()) for cell in cells}
-    least = 0 if matters else MANY_TRUNCATED
-    bad = [cell for cell in cells if counts[cell] >= max(1, least * len(cell.ids))]
-    if not bad:
+    """Warn if many answers are truncated, or if they decide a comparison.
+
+    Args:
+        cells: The cells of one scope.
+        with_remedy: Whether to say how to complete the answers.
+        changes_a_verdict: Whether a comparison's verdict depends on the truncated answers. Then
+            even one of them gets a warning.
+
+    Returns:
+        A list with the warning, and a list of shell commands. Either can be empty.
+    """
+    least_share = 0 if changes_a_verdict else MANY_TRUNCATED
+    affected = [
+        cell for cell in cells if cell.truncated.sum() >= max(1, least_share * len(cell.ids))
+    ]
+    if not affected:
         return [], []
-    count, total = sum(counts[cell] for cell in bad), sum(len(cell.ids) for cell in bad)
-    tasks = join_with_and(dict.fromkeys(cell.task for cell in bad))
-    sentence = (
+    count = sum(int(cell.truncated.sum()) for cell in affected)
+    total = sum(len(cell.ids) for cell in affected)
+    tasks = join_with_and(dict.fromkeys(cell.task for cell in affected))
+    warning = (
         f"{count:,} of {total:,} answers on {tasks} ({percent(count / total)}%) hit the "
         "token budget and are left out. They tend to be the hard ones, so the figures depend on "
         "the budget."
     )
-    ours = [cell for cell in bad if cell.facts and cell.facts.run.settings.source in CONTINUING]
-    commands = [_command(cell, cell.facts) for cell in ours if cell.facts and remedy]
-    if commands and all(commands):
-        sentence += " The command below continues them from their last token."
-    elif commands:
-        sentence += " Run it again with a larger max_gen_toks, which continues them."
-    elif remedy:
-        sentence += " Generate them again under a larger budget, such as max_gen_toks=N."
-    return [sentence], list(dict.fromkeys(commands)) if all(commands) else []
+    if not with_remedy:
+        return [warning], []
+    commands = [
+        _continue_command(cell, cell.facts)
+        for cell in affected
+        if cell.facts and cell.facts.run.settings.source in _CONTINUING_SOURCES
+    ]
+    if not commands:
+        warning += " Generate them again under a larger budget, such as max_gen_toks=N."
+        return [warning], []
+    if "" in commands:
+        warning += " Run it again with a larger max_gen_toks, which continues them."
+        return [warning], []
+    warning += " The command below continues them from their last token."
+    return [warning], list(dict.fromkeys(commands))
 
 
-def _command(cell: ScoredCell, facts: RunFacts) -> str:
-    """The run's own command with twice the budget, or "" if it cannot be written down."""
-    manifest, settings = facts.run.manifest, facts.run.settings.to_json()
+def _continue_command(cell: ScoredCell, facts: RunFacts) -> str:
+    """Return the run's own command with twice the budget, or "" if it cannot be written down."""
+    manifest = facts.run.manifest
+    # A model that was passed as a Python object has no name that a command could load.
     if "model_args" not in manifest or manifest["provenance"].get("in_memory"):
         return ""
-    if facts.cell.items.is_builtin:  # Its command has flags that the folder does not know.
+    if facts.cell.items.is_builtin:  # Its command can have flags that the run did not record.
         return ""
-    engine, generation = settings["engine"]["name"], settings["generation"]
+    settings = facts.run.settings.to_json()
+    engine = settings["engine"]["name"]
     model_args = manifest["model_args"] | (manifest.get(f"{engine}_args") or {})
-    model_args = {
-        k: v for k, v in model_args.items() if k not in ("max_gen_toks", "reread", "seed")
-    }
-    asked = {"max_gen_toks": 2 * int(cell.length.max()), "temperature": generation["temperature"]}
-    if generation["temperature"]:
-        asked |= {name: generation[name] for name in ("top_p", "top_k")}
-    if "think_budget" in generation:
-        asked["think_budget"] = generation["think_budget"]
-    first, *others = generation["stop_strings"].values()
-    if first and all(first == other for other in others):
-        asked["until"] = first
+    for name in _DROPPED_MODEL_ARGS:
+        model_args.pop(name, None)
+    model_args["run_dir"] = str(facts.run.path.resolve().parent)
+    gen_kwargs = _gen_kwargs(settings["generation"], budget=2 * int(cell.length.max()))
+
     flags = {
         "--model": f"uspace-{engine}",
-        "--model_args": _assignments(
-            {**model_args, "run_dir": str(facts.run.path.resolve().parent)}
-        ),
+        "--model_args": _format_arguments(model_args),
         "--tasks": facts.cell.task,
         "--seed": cell.seed,
-        "--gen_kwargs": _assignments(asked),
-        "--system_instruction": settings["prompt"]["format"] != "magistral"
-        and settings["prompt"]["system"],
-        "--metadata": (metadata := _metadata(facts)) and json.dumps(metadata),
-        "--limit": (n := cell.n_asked + cell.of_other_shards) < facts.cell.items.size and str(n),
+        "--gen_kwargs": _format_arguments(gen_kwargs),
     }
-    command = shlex.join(["lm_eval", *(part for pair in flags.items() if pair[1] for part in pair)])
+    # The prompt format "magistral", for Mistral's reasoning models, has its own system instruction.
+    if settings["prompt"]["format"] != "magistral":
+        flags["--system_instruction"] = settings["prompt"]["system"]
+    metadata = _metadata(facts)
+    if metadata:
+        flags["--metadata"] = json.dumps(metadata)
+    n_asked = cell.n_asked + cell.of_other_shards
+    if n_asked < facts.cell.items.size:
+        flags["--limit"] = str(n_asked)
+
+    words = ["lm_eval"]
+    for flag, value in flags.items():
+        if value:
+            words += [flag, value]
+    command = shlex.join(words)
     return command if command.isprintable() else ""
 
 
+def _gen_kwargs(generation: Json, budget: int) -> Json:
+    """Return the `--gen_kwargs` that repeat a run's generation settings under a new budget."""
+    gen_kwargs = {"max_gen_toks": budget, "temperature": generation["temperature"]}
+    if generation["temperature"]:  # Greedy decoding ignores the other two.
+        gen_kwargs["top_p"] = generation["top_p"]
+        gen_kwargs["top_k"] = generation["top_k"]
+    if "think_budget" in generation:
+        gen_kwargs["think_budget"] = generation["think_budget"]
+    # The run records several lists of stop strings, and `until` can set only one for all.
+    first_list, *other_lists = generation["stop_strings"].values()
+    if first_list and all(other == first_list for other in other_lists):
+        gen_kwargs["until"] = first_list
+    return gen_kwargs
+
+
 def _metadata(facts: RunFacts) -> Json:
-    chosen, rule = facts.cell.last_run()["metadata"] or {}, facts.cell.grading
-    return chosen if rule == DEFAULT_RULE else {**chosen, "grading": rule}
+    """Return the `--metadata` of the cell's last run, with its grading rule unless the default."""
+    metadata = dict(facts.cell.last_run()["metadata"] or {})
+    if facts.cell.grading != DEFAULT_RULE:
+        metadata["grading"] = facts.cell.grading
+    return metadata
 
 
-def _assignments(values: Json) -> str:
-    """As key=value where lm-eval reads that back the same, and otherwise as JSON."""
-    texts = [value for value in values.values() if not isinstance(value, int | float)]
-    plain = all(
-        isinstance(text, str)
-        and re.fullmatch(r"[A-Za-z/<][\w./<>:@|-]*", text)
-        and text.lower() not in ("true", "false", "none", "nan", "inf")
-        for text in texts
-    )
-    return (
-        ",".join(f"{key}={value}" for key, value in values.items()) if plain else json.dumps(values)
-    )
+def _format_arguments(arguments: Json) -> str:
+    """Write arguments as "a=1,b=2" if lm-eval reads that back unchanged, and otherwise as JSON."""
+    if all(_is_plain(value) for value in arguments.values()):
+        return ",".join(f"{key}={value}" for key, value in arguments.items())
+    return json.dumps(arguments)
+
+
+def _is_plain(value: object) -> bool:
+    """Return whether lm-eval reads a value back unchanged from the form key=value."""
+    if isinstance(value, str):
+        return bool(_PLAIN_VALUE.fullmatch(value)) and value.lower() not in _SPECIAL_VALUES
+    return isinstance(value, int | float)

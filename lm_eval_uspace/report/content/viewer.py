@@ -1,4 +1,9 @@
-"""Choose the traces that the page can show token by token, and pack them for its script."""
+"""Choose the traces that the page shows token by token, and pack them as JSON for viewer.js.
+
+A small run has all its traces on the page. A larger one has only the *picks*: the most doubtful
+answers and the most confident errors of each model and task. Only cells from run folders, which
+are those with `cell.facts`, have traces.
+"""
 
 import base64
 
@@ -7,94 +12,160 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Ints
-from lm_eval_uspace.report.glossary import title
+from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.store.trace import Trace, category_shares, cone_norm
 from lm_eval_uspace.utils.files import Json
 
+# The most picks on a page, and in one list of picks.
 MOST_PICKS = 24
-MOST_TOKENS = 20_000
-"""Of one trace."""
+_MOST_PER_LIST = 5
+# Each scope has two lists: its most doubtful answers, and its most confident errors.
+_LISTS_PER_SCOPE = 2
+# With no more tokens than this in all, every answer has its trace on the page.
 ALL_UP_TO = 250_000
-"""With no more tokens than this in all, every answer has its trace on the page."""
-_MOST_PER_KIND = 5
-_OPENING_TOKENS = 4000
-_KINDS = ("Most doubtful answers", "Most confident errors")
+# The most tokens that are shown of one trace.
+MOST_TOKENS = 20_000
+# A longer trace keeps this many tokens at its start, and up to this many from the read-out on.
+_CONTEXT_TOKENS = 4000
+# Picks are ranked by the first of these scores that a scope has.
 _RANKED_BY = ("ulens", "mean_nll")
-Key = tuple[ScoredCell, int]
+
+# Each signal of a token is multiplied by its scale and stored in one byte. viewer.js divides again.
+_SHARE_SCALE = 100
+_CONE_SCALE = 90
+_NATS_SCALE = 20
+_NO_VALUE = 255
+
+AnswerKey = tuple[ScoredCell, int]
+"""An answer, as its cell and its row in that cell."""
 
 
-def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[Key]], dict[Key, Json]]:
-    """The answers worth a first look, under their headings, and all traces that the page holds.
+def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[AnswerKey]], dict[AnswerKey, Json]]:
+    """Choose and pack the page's traces, given a scope for each model and task.
 
-    The same number is picked from each model and task, and `MOST_PICKS` at most.
+    Returns:
+        The lists of picks by their headings, and every packed trace by its answer.
     """
-    recorded = [(scope, name) for scope in scopes if (name := _ranked_by(scope))]
-    first = recorded[: MOST_PICKS // len(_KINDS)]
-    each = min(_MOST_PER_KIND, MOST_PICKS // (len(_KINDS) * max(len(first), 1)))
-    picks = {}
-    for scope, name in first:
-        items = [(c, int(i)) for c in scope.cells if c.facts for i in c.covers(name).nonzero()[0]]
-        items.sort(key=lambda item: item[0].scores[name][item[1]])
-        errors = [(cell, i) for cell, i in items if cell.wrong[i]]
-        for kind, ranked in zip(_KINDS, (items[::-1], errors), strict=True):
-            heading = f"{kind} by {title(name)}" + f": {scope.name}" * (len(recorded) > 1)
-            picks[heading] = _distinct(ranked, each)
-    keys = [key for own in picks.values() for key in own]
-    cells = [cell for scope, _ in recorded for cell in scope.cells if cell.facts]
+    ranking_scores = {}
+    cells = []
+    for scope in scopes:
+        name = _ranking_score(scope)
+        if name:
+            ranking_scores[scope] = name
+            cells += _run_cells(scope)
+    picks = _picks(ranking_scores)
+    keys: list[AnswerKey] = []
     if sum(cell.length.sum() for cell in cells) <= ALL_UP_TO:
-        keys = [(cell, int(i)) for cell in cells for i in cell.length.nonzero()[0]]
-    picks = {heading: own for heading, own in picks.items() if own}
-    return picks, {(cell, row): _packed(cell.answers[row].trace()) for cell, row in keys}
+        for cell in cells:
+            keys += [(cell, int(row)) for row in np.flatnonzero(cell.length)]
+    else:
+        for picked in picks.values():
+            keys += picked
+    return picks, {(cell, row): _pack_trace(cell.answers[row].trace()) for cell, row in keys}
 
 
-def _ranked_by(scope: Scope) -> str | None:
-    """None where the tokens have no numbers to show."""
-    recorded = [cell for cell in scope.cells if cell.facts]
-    return next((name for name in _RANKED_BY if any(name in c.scores for c in recorded)), None)
+def _run_cells(scope: Scope) -> list[ScoredCell]:
+    return [cell for cell in scope.cells if cell.facts]
 
 
-def _distinct(ranked: list[Key], most: int) -> list[Key]:
-    """Each question once, or greedy seeds would fill the list with copies."""
-    first: dict[str, Key] = {}
-    for cell, i in ranked:
-        first.setdefault(cell.ids[i], (cell, i))
-    return list(first.values())[:most]
+def _ranking_score(scope: Scope) -> str | None:
+    """Return the score that ranks a scope's picks, or None if its tokens have no signals."""
+    for name in _RANKED_BY:
+        if any(name in cell.scores for cell in _run_cells(scope)):
+            return name
+    return None
 
 
-def _packed(trace: Trace) -> Json:
-    pieces, stretches = trace.pieces(), _stretches(trace)
-    tokens = np.concatenate([np.arange(start, end) for start, end in stretches])
-    remarks, has_lens = [], "coordinates" not in trace.lacks
+def _picks(ranking_scores: dict[Scope, str]) -> dict[str, list[AnswerKey]]:
+    """Pick equally many answers from each of the first scopes, and `MOST_PICKS` at most."""
+    scopes = list(ranking_scores)[: MOST_PICKS // _LISTS_PER_SCOPE]
+    if not scopes:
+        return {}
+    list_length = min(_MOST_PER_LIST, MOST_PICKS // (_LISTS_PER_SCOPE * len(scopes)))
+    picks = {}
+    for scope in scopes:
+        name = ranking_scores[scope]
+        ascending = _sorted_by_score(scope, name)
+        rankings = {
+            "Most doubtful answers": list(reversed(ascending)),
+            "Most confident errors": [(cell, row) for cell, row in ascending if cell.wrong[row]],
+        }
+        for kind, ranked in rankings.items():
+            heading = f"{kind} by {score_title(name)}"
+            if len(ranking_scores) > 1:
+                heading += f": {scope.name}"
+            if ranked:
+                picks[heading] = _one_per_question(ranked)[:list_length]
+    return picks
+
+
+def _sorted_by_score(scope: Scope, name: str) -> list[AnswerKey]:
+    """Return the scored answers that have the named score, from its lowest value to its highest."""
+    values = {}
+    for cell in _run_cells(scope):
+        for row in np.flatnonzero(cell.covers(name)):
+            values[cell, int(row)] = cell.scores[name][row]
+    return sorted(values, key=lambda key: values[key])
+
+
+def _one_per_question(ranked: list[AnswerKey]) -> list[AnswerKey]:
+    """Keep the first answer to each question, or greedy seeds would fill a list with copies."""
+    first_answers: dict[str, AnswerKey] = {}
+    for cell, row in ranked:
+        first_answers.setdefault(cell.ids[row], (cell, row))
+    return list(first_answers.values())
+
+
+def _pack_trace(trace: Trace) -> Json:
+    """Return the text and the signals of a trace's shown tokens, in the form of viewer.js."""
+    pieces = trace.pieces()
+    stretches = _shown_stretches(trace)
+    positions = np.concatenate([np.arange(start, end) for start, end in stretches])
+    has_lens = "coordinates" not in trace.lacks
+    remarks = []
     if trace.forced:
         remarks.append(f"Its thinking was ended for it after {trace.forced.start:,} tokens.")
     if has_lens and np.isnan(trace.coordinates).any():
         remarks.append("Only the read-out has an A-cone: run with reread=True for the others.")
     return {
-        "pieces": [pieces[t] for t in tokens],
+        "pieces": [pieces[position] for position in positions],
         "total": len(pieces),
         "stretches": stretches,
         "readout": trace.readout if has_lens else None,
-        "signals": _signals(trace, tokens),
+        "signals": _pack_signals(trace, positions),
         "remarks": " ".join(remarks),
     }
 
 
-def _stretches(trace: Trace) -> list[tuple[int, int]]:
-    """All of a trace or, if it is too long, its opening and the stretch around the read-out."""
-    total, rest = len(trace.token_ids), MOST_TOKENS - _OPENING_TOKENS
-    end = min(total, trace.readout + _OPENING_TOKENS)
+def _shown_stretches(trace: Trace) -> list[tuple[int, int]]:
+    """Return the (start, end) of the stretches of tokens to show, `MOST_TOKENS` in all at most.
+
+    If the read-out comes too late for one stretch, they are the opening and the read-out's context.
+    """
+    total = len(trace.token_ids)
+    end = min(total, trace.readout + _CONTEXT_TOKENS)
     if end <= MOST_TOKENS:
         return [(0, min(total, MOST_TOKENS))]
-    return [(0, _OPENING_TOKENS), (end - rest, end)]
+    second_length = MOST_TOKENS - _CONTEXT_TOKENS
+    return [(0, _CONTEXT_TOKENS), (end - second_length, end)]
 
 
-def _signals(trace: Trace, tokens: Ints) -> str:
-    """Base64 of seven bytes a token, as viewer.js unpacks them. 255 stands for none."""
-    coordinates = trace.coordinates[tokens]
+def _pack_signals(trace: Trace, positions: Ints) -> str:
+    """Encode the signals of the tokens at `positions` as base64, with seven bytes for each token.
+
+    The bytes are the shares of the four kinds of doubt, A-cone, the entropy, and the surprise,
+    which is minus the log-probability.
+    """
+    coordinates = trace.coordinates[positions]  # [tokens, 4], along the basis's directions.
     # The model did not choose a forced token, so its numbers say nothing of doubt.
-    entropy, surprise = (
-        np.where(trace.chosen, own, np.nan)[tokens] for own in (trace.entropy, -trace.logprob)
-    )
-    columns = [100 * category_shares(coordinates), 90 * cone_norm(coordinates)]
-    values = np.column_stack([*columns, 20 * entropy, 20 * surprise]).round().clip(0, 254)
-    return base64.b64encode(np.nan_to_num(values, nan=255).astype(np.uint8).tobytes()).decode()
+    entropy = np.where(trace.chosen, trace.entropy, np.nan)[positions]
+    surprise = np.where(trace.chosen, -trace.logprob, np.nan)[positions]
+    columns = [
+        _SHARE_SCALE * category_shares(coordinates),
+        _CONE_SCALE * cone_norm(coordinates),
+        _NATS_SCALE * entropy,
+        _NATS_SCALE * surprise,
+    ]
+    values = np.column_stack(columns).round().clip(0, _NO_VALUE - 1)
+    packed = np.nan_to_num(values, nan=_NO_VALUE).astype(np.uint8)
+    return base64.b64encode(packed.tobytes()).decode()

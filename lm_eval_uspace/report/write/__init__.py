@@ -1,1 +1,4 @@
-"""Stage 4: the terminal, Markdown, HTML and CSV. Each escapes text in its own way."""
+"""Render a report for the terminal, and as Markdown, HTML, LaTeX, CSV and image files.
+
+Each format escapes the user's and the model's text in its own way.
+"""

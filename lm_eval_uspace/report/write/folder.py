@@ -1,4 +1,8 @@
-"""The report's folder. An earlier report there is replaced whole or not at all."""
+"""Write a report's files into its folder. An earlier report there is replaced whole or not at all.
+
+Files that the user has put into the folder stay. So does an answers.csv that the user has edited,
+under a new name.
+"""
 
 import hashlib
 import re
@@ -10,83 +14,124 @@ from pathlib import Path
 
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE
-from lm_eval_uspace.report.write.pictures import Drawn
+from lm_eval_uspace.report.write.pictures import PlotFiles
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import file_digest, write_atomically
 from lm_eval_uspace.utils.formatting import printable
 
 CAPTIONS = "figures/captions.txt"
-ENDINGS = ("pdf", "png")
-_STAMP = ".answers.sha256"
+_PLOT_FORMATS = ("pdf", "png")
+# This file holds the hash of answers.csv as it was written, which reveals any later edit.
+_ANSWERS_HASH_FILE = ".answers.sha256"
+# The file stem at the start of a line of `CAPTIONS`, as in "auroc-qwen3-8b: Qwen3-8B. AUROC ...".
+_CAPTION_STEM = re.compile(r"^([a-z0-9_-]+): ", re.MULTILINE)
+_LONGEST_SLUG = 80
 Files = dict[str, bytes]
-"""Contents, by their paths within the folder."""
+"""File contents, by their paths within the folder."""
 
 
-def figure_files(document: Document, drawn: Drawn) -> Files:
-    """Each figure of the page as PDF and PNG, and their captions."""
+def figure_files(document: Document, plot_files: PlotFiles) -> Files:
+    """Name the PDF and PNG files of each plot, and add a file that lists their captions."""
     files: Files = {}
-    used, captions = Counter[str](), []
-    for about, picture in document.pictures():
-        stem = f"{picture.name}-{re.sub('[^a-z0-9]+', '-', about.lower()).strip('-')[-80:]}"
-        used[stem] += 1
-        stem += f"_{used[stem]}" * (used[stem] > 1)
-        files |= {f"figures/{stem}.{ending}": drawn[picture][ending] for ending in ENDINGS}
-        captions.append(f"{stem}: {printable(f'{about}. {picture.caption}')}\n")
-    return files | {CAPTIONS: "".join(captions).encode()}
+    captions = []
+    times_used: Counter[str] = Counter()
+    for title, plot in document.pictures():
+        slug = re.sub("[^a-z0-9]+", "-", title.lower()).strip("-")
+        stem = f"{plot.name}-{slug[-_LONGEST_SLUG:]}"
+        times_used[stem] += 1
+        if times_used[stem] > 1:
+            stem += f"_{times_used[stem]}"
+        for extension in _PLOT_FORMATS:
+            files[f"figures/{stem}.{extension}"] = plot_files[plot][extension]
+        caption = printable(f"{title}. {plot.caption}")
+        captions.append(f"{stem}: {caption}\n")
+    files[CAPTIONS] = "".join(captions).encode()
+    return files
 
 
 def write_folder(out: Path, files: Files) -> None:
-    """Write everything aside first, and only then swap it in. The user's own files stay."""
-    files = {**files, _STAMP: hashlib.sha256(files[ANSWERS_FILE]).hexdigest().encode()}
+    """Write all files into a temporary folder within `out`, and only then move them into place.
+
+    Raises:
+        UspaceError: If anything cannot be written. The folder is then as it was.
+    """
+    answers_hash = hashlib.sha256(files[ANSWERS_FILE]).hexdigest()
+    files = {**files, _ANSWERS_HASH_FILE: answers_hash.encode()}
     try:
         out.mkdir(parents=True, exist_ok=True)
-        aside = Path(tempfile.mkdtemp(".tmp", ".", out))
+        staging = Path(tempfile.mkdtemp(suffix=".tmp", prefix=".", dir=out))
         try:
             for name, data in files.items():
-                write_atomically(aside / "new" / name, data)
-            edited = _edited_name(out)
-            old = [name for name in {*files, *_old_figures(out)} if (out / name).is_file()]
-            # All the old files leave before a new one comes, so that not even a kill mixes them.
-            moves = [(out / name, aside / "old" / name) for name in sorted(old)]
-            if edited:
-                moves = [(a, out / edited if a.name == ANSWERS_FILE else b) for a, b in moves]
-            _move_all([*moves, *((aside / "new" / name, out / name) for name in files)])
+                write_atomically(staging / "new" / name, data)
+            edited_name = _name_for_edited_answers(out)
+            _move_all(_plan_moves(out, staging, list(files), edited_name))
         finally:
-            shutil.rmtree(aside, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
     except (OSError, UspaceError) as error:
         raise UspaceError(
             f"Cannot write the report to {out} ({error.__cause__ or error}). What was there is "
             "unchanged. Free some space or mend the folder's permissions, and run this again."
         ) from error
-    if edited:
-        print(
-            f"{out / ANSWERS_FILE} had been edited, and is kept as {out / edited}.", file=sys.stderr
-        )
+    if edited_name:
+        message = f"{out / ANSWERS_FILE} had been edited, and is kept as {out / edited_name}."
+        print(message, file=sys.stderr)
+
+
+def _plan_moves(
+    out: Path, staging: Path, new_names: list[str], edited_name: str | None
+) -> list[tuple[Path, Path]]:
+    """Return the (source, target) of each move that replaces the old report with the new one.
+
+    All old files leave before a new one arrives, so that not even a killed process mixes them.
+    """
+    moves = []
+    for name in sorted(set(new_names + _old_plot_files(out))):
+        if not (out / name).is_file():
+            continue
+        if name == ANSWERS_FILE and edited_name:
+            moves.append((out / name, out / edited_name))
+        else:
+            moves.append((out / name, staging / "old" / name))
+    for name in new_names:
+        moves.append((staging / "new" / name, out / name))
+    return moves
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Make every move or, after an error or an interrupt, undo those already made."""
     done = []
     try:
         for source, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)
-            done.append((source.replace(target), source))
+            source.replace(target)
+            done.append((source, target))
     except BaseException:
-        for target, source in reversed(done):
+        for source, target in reversed(done):
             target.replace(source)
         raise
 
 
-def _old_figures(out: Path) -> list[str]:
-    """Those of an earlier report go, since they would pass for this one's."""
+def _old_plot_files(out: Path) -> list[str]:
+    """List the earlier report's plots. They must go, or they would pass for the new report's."""
     path = out / CAPTIONS
-    listed = path.read_text("utf-8", "replace") if path.is_file() else ""
-    stems = re.findall(r"^([a-z0-9_-]+): ", listed, re.MULTILINE)
-    return [f"figures/{stem}.{ending}" for stem in stems for ending in ENDINGS]
+    if not path.is_file():
+        return []
+    names = []
+    for stem in _CAPTION_STEM.findall(path.read_text(encoding="utf-8", errors="replace")):
+        names += [f"figures/{stem}.{extension}" for extension in _PLOT_FORMATS]
+    return names
 
 
-def _edited_name(out: Path) -> str | None:
-    """People label answers.csv where it lies, and a new report must not undo an hour's work."""
-    path, stamp = out / ANSWERS_FILE, out / _STAMP
-    if not path.is_file() or (stamp.is_file() and stamp.read_text() == file_digest(path)):
+def _name_for_edited_answers(out: Path) -> str | None:
+    """Return a name under which to keep the folder's answers.csv, or None if it is unedited.
+
+    People label answers.csv where it lies, and a new report must not undo an hour's work.
+    """
+    path = out / ANSWERS_FILE
+    if not path.is_file():
         return None
-    return f"answers-edited-{file_digest(path)[:8]}.csv"
+    current_hash = file_digest(path)
+    hash_file = out / _ANSWERS_HASH_FILE
+    if hash_file.is_file() and hash_file.read_text() == current_hash:
+        return None
+    return f"answers-edited-{current_hash[:8]}.csv"

@@ -1,4 +1,4 @@
-"""tables.tex: booktabs tables that compile alone, and also within a paper by \\input."""
+"""Write tables.tex: booktabs tables that compile alone, and also within a paper by \\input."""
 
 import re
 import unicodedata
@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.utils.formatting import printable, shortened
 
-_START = r"""% Compile this file alone, or \input it into a document that loads booktabs.
+# LaTeX sets \@nodocument to \relax once a document has begun. If so, the file is being input into
+# a paper. Otherwise it opens a document of its own, which \uspaceEnd closes on its last line.
+_PREAMBLE = r"""% Compile this file alone, or \input it into a document that loads booktabs.
 \makeatletter
 \ifx\@nodocument\relax
   \def\uspaceEnd{}
@@ -21,10 +23,13 @@ _START = r"""% Compile this file alone, or \input it into a document that loads 
 \fi
 \makeatother
 """
-_SIGNS = {
-    **{sign: rf"\{sign}" for sign in "#$%&_{}"},
-    # At the start of a row, these would be read as part of the line break before them.
-    **{sign: f"{{{sign}}}" for sign in "[]*"},
+# The LaTeX for each character that is special, or that has a command of its own.
+_REPLACEMENTS = {
+    **{sign: "\\" + sign for sign in "#$%&_{}"},
+    # At the start of a row, these three would be read as part of the line break before them.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -37,48 +42,69 @@ _SIGNS = {
     "ß": r"\ss{}",
     "ø": r"\o{}",
 }
-_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
-# LaTeX keeps only so many tables waiting for a page.
+_ACCENT_COMMANDS = {
+    "\N{COMBINING GRAVE ACCENT}": r"\`",
+    "\N{COMBINING ACUTE ACCENT}": r"\'",
+    "\N{COMBINING CIRCUMFLEX ACCENT}": r"\^",
+    "\N{COMBINING TILDE}": r"\~",
+    "\N{COMBINING DIAERESIS}": r"\"",
+    "\N{COMBINING RING ABOVE}": r"\r",
+    "\N{COMBINING CARON}": r"\v",
+    "\N{COMBINING CEDILLA}": r"\c",
+}
+# A hyphen before another one, as in "--grading". LaTeX would join the two into a dash.
+_HYPHEN_BEFORE_HYPHEN = re.compile("-(?=-)")
+# LaTeX can keep only so many tables waiting for a page.
 _TABLES_BETWEEN_BREAKS = 12
 
 
-def latex(grids: Sequence[ReportTable]) -> str:
-    blocks = [_START]
-    for number, grid in enumerate(grids, 1):
-        blocks.append(_table(grid))
+def latex(tables: Sequence[ReportTable]) -> str:
+    """Return the text of a LaTeX file with these tables."""
+    blocks = [_PREAMBLE]
+    for number, table in enumerate(tables, start=1):
+        blocks.append(_table(table))
         if number % _TABLES_BETWEEN_BREAKS == 0:
             blocks.append("\\clearpage\n")
-    return "\n".join([*blocks, "\\uspaceEnd\n"])
+    blocks.append("\\uspaceEnd\n")
+    return "\n".join(blocks)
 
 
-def escaped(text: str) -> str:
-    """In ASCII, so that every engine and font takes it. Other scripts become their code points."""
-    return re.sub(
-        "-(?=-)", "-{}", "".join(map(_sign, unicodedata.normalize("NFC", printable(text))))
-    )
+def _escape(text: str) -> str:
+    """Escape text for LaTeX, in ASCII only, so that every engine and font accepts it."""
+    composed = unicodedata.normalize("NFC", printable(text))
+    escaped = "".join(_escape_character(character) for character in composed)
+    return _HYPHEN_BEFORE_HYPHEN.sub("-{}", escaped)
 
 
-def _sign(char: str) -> str:
-    if char in _SIGNS or char.isascii():
-        return _SIGNS.get(char, char)
-    parts = unicodedata.normalize("NFD", char)
-    if parts[0].isascii() and parts[0].isalpha() and parts[1:] in _ACCENTS:
-        return rf"\{_ACCENTS[parts[1:]]}{{{parts[0]}}}"
-    return f"{{[}}U+{ord(char):04X}{{]}}"
+def _escape_character(character: str) -> str:
+    """Return one character as LaTeX. One that has no ASCII form is shown as, say, [U+4E2D]."""
+    if character in _REPLACEMENTS:
+        return _REPLACEMENTS[character]
+    if character.isascii():
+        return character
+    decomposed = unicodedata.normalize("NFD", character)
+    letter = decomposed[0]
+    accent = decomposed[1:]
+    if letter.isascii() and letter.isalpha() and accent in _ACCENT_COMMANDS:
+        return _ACCENT_COMMANDS[accent] + "{" + letter + "}"
+    return "{[}" + f"U+{ord(character):04X}" + "{]}"
 
 
-def _table(grid: ReportTable) -> str:
-    columns = "l" * grid.text_columns + "r" * (len(grid.header) - grid.text_columns)
+def _table(table: ReportTable) -> str:
+    """Return one table as a float of the page's full width."""
+    n_number_columns = len(table.header) - table.text_columns
+    alignments = "l" * table.text_columns + "r" * n_number_columns
+    caption = f"{shortened(table.title, 300)}. {table.caption}".strip()
     lines = [
         r"\begin{table*}[htbp]",
         r"\centering\footnotesize",
-        rf"\caption{{{escaped(f'{shortened(grid.title, 300)}. {grid.caption}'.strip())}}}",
+        r"\caption{" + _escape(caption) + "}",
         r"\smallskip",
-        rf"\begin{{tabular}}{{{columns}}}",
+        r"\begin{tabular}{" + alignments + "}",
         r"\toprule",
-        _row([TableEntry(heading) for heading in grid.header]),
+        _row([TableEntry(heading) for heading in table.header]),
         r"\midrule",
-        *map(_row, grid.entries),
+        *map(_row, table.entries),
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table*}",
@@ -87,5 +113,5 @@ def _table(grid: ReportTable) -> str:
 
 
 def _row(entries: Sequence[TableEntry]) -> str:
-    cells = (escaped(f"{shortened(entry.text)} {entry.detail}".strip()) for entry in entries)
-    return " & ".join(cells) + r" \\"
+    texts = [f"{shortened(entry.text)} {entry.detail}".strip() for entry in entries]
+    return " & ".join(map(_escape, texts)) + r" \\"

@@ -1,7 +1,11 @@
-"""report.html: one file that needs nothing else."""
+"""Write report.html, a single file with its style sheet, scripts, data and images built in.
+
+The page is rendered by Jinja from the files in templates/.
+"""
 
 import base64
 import hashlib
+import math
 import re
 from collections.abc import Mapping
 from importlib.resources import files
@@ -13,62 +17,81 @@ from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.glossary import GlossaryTerm
 from lm_eval_uspace.report.write import text
-from lm_eval_uspace.report.write.pictures import Drawn
+from lm_eval_uspace.report.write.pictures import PlotFiles
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import percent
 
-_BUTTON = Markup('<button type="button" class="term" popovertarget="term-{}">{}</button>')
+# A button that opens the definition with the given number. `Markup.format` escapes its arguments.
+_TERM_BUTTON = Markup('<button type="button" class="term" popovertarget="term-{}">{}</button>')
+# The footnote marks at the end of a chart's label, as in "Combined * †".
+_FOOTNOTE_MARKS = re.compile("( [*†‡])+$")
 
 
-def page(document: Document, answers: Json, drawn: Drawn) -> str:
+def page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
+    """Return the HTML of the report's page.
+
+    Args:
+        document: The report's content.
+        answers: The data for the table of all answers, from `answer_table`.
+        plot_files: The images of the document's plots.
+    """
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {
-        "base64": _base64,
-        "percent": percent,
-        "linked": _Linker(document.terms),
-    }
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = _template("viewer.js") + _template("answers.js")
-    return environment.from_string(_template("report.html")).render(
+    environment.filters["base64"] = _base64
+    environment.filters["percent"] = percent
+    environment.filters["linked"] = _TermLinker(document.terms)
+    environment.tests["nan"] = math.isnan
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # Compact JSON.
+    script = _read_template("viewer.js") + _read_template("answers.js")
+    return environment.from_string(_read_template("report.html")).render(
         document=document,
         answers=answers,
-        drawn=drawn,
+        plot_files=plot_files,
+        # The template takes the headings that it shares with the Markdown from this module.
         titles=text,
-        style=_template("report.css"),
+        style=_read_template("report.css"),
         script=script,
-        # The page's policy lets only this script run, should any text ever escape its quoting.
+        # The page's security policy lets only this script run, should text ever escape its quoting.
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
 
 
-class _Linker:
-    """Escapes a text, and makes each name in it a button that shows what it means."""
+class _TermLinker:
+    """A Jinja filter that escapes text, and turns each glossary term in it into a button."""
 
     def __init__(self, terms: Mapping[str, GlossaryTerm]) -> None:
-        self.numbers: dict[str, int] = {}
+        standard_terms = set(glossary.score_terms().values()) | set(glossary.METRICS.values())
+        self.term_numbers: dict[str, int] = {}
+        # A user's score may be called "a" or "score", so only our own terms are linked within a
+        # longer text. The user's are linked where they are the whole text.
+        inline_names = []
         for number, term in enumerate(terms.values()):
-            self.numbers |= dict.fromkeys((term.title, *term.aliases), number)
-        ours = {*glossary.score_terms().values(), *glossary.METRICS.values()}
-        # A user's score may be called "a" or "score", so it is linked only where it stands alone.
-        within = [
-            name for term in terms.values() if term in ours for name in (term.title, *term.aliases)
-        ]
-        names = "|".join(map(re.escape, sorted(within, key=len, reverse=True)))
-        self.pattern = re.compile(rf"(?<![\w/-])({names})(?![\w/-])")
+            for name in (term.title, *term.aliases):
+                self.term_numbers[name] = number
+                if term in standard_terms:
+                    inline_names.append(name)
+        # The longest come first, so that "Length control" wins over "Length".
+        inline_names.sort(key=len, reverse=True)
+        any_name = "|".join(re.escape(name) for name in inline_names)
+        # A name as a whole word, and not as a part of a path or a hyphenated word.
+        self.pattern = re.compile(rf"(?<![\w/-])({any_name})(?![\w/-])")
 
-    def __call__(self, plain: str) -> Markup:
-        if (name := re.sub("( [*†‡])+$", "", plain)) in self.numbers:
-            return _BUTTON.format(self.numbers[name], plain)
-        parts = self.pattern.split(plain)
-        return Markup().join(
-            _BUTTON.format(self.numbers[part], part) if place % 2 else part
-            for place, part in enumerate(parts)
-        )
+    def __call__(self, plain_text: str) -> Markup:
+        whole_name = _FOOTNOTE_MARKS.sub("", plain_text)
+        if whole_name in self.term_numbers:
+            return _TERM_BUTTON.format(self.term_numbers[whole_name], plain_text)
+        # The pattern has one group, so `split` returns text and names in turn.
+        pieces = []
+        for index, piece in enumerate(self.pattern.split(plain_text)):
+            is_name = index % 2 == 1
+            pieces.append(
+                _TERM_BUTTON.format(self.term_numbers[piece], piece) if is_name else piece
+            )
+        return Markup().join(pieces)  # This escapes every piece that is not yet markup.
 
 
-def _template(name: str) -> str:
+def _read_template(name: str) -> str:
     return (files("lm_eval_uspace.report.write") / "templates" / name).read_text(encoding="utf-8")
 
 

@@ -1,4 +1,4 @@
-"""Figures as files."""
+"""Render the report's matplotlib plots as PDF, PNG and SVG files, in memory."""
 
 import atexit
 import io
@@ -16,51 +16,89 @@ from matplotlib import font_manager, rc_context
 from lm_eval_uspace.report.content.document import Plot
 from lm_eval_uspace.report.content.drawing import FONTS, ON_DARK, STYLE
 
-Drawn = dict[Plot, dict[str, bytes]]
-"""By their endings: `pdf` and `png`, and `svg` and `dark.svg` unless the page has a chart."""
-_LATIN = [*range(0x20, 0x100), *map(ord, "\u2212\u2020\u2021")]
+PlotFiles = dict[Plot, dict[str, bytes]]
+"""For each plot, what `picture_files` returns."""
+
+# The code points of the small font: Latin-1, and the other signs that our plots use.
+_CODE_POINTS = [
+    *range(0x20, 0x100),
+    ord("\N{MINUS SIGN}"),
+    ord("\N{DAGGER}"),
+    ord("\N{DOUBLE DAGGER}"),
+]
+# Font tables for advanced layout, mathematics and timestamps, which the plots do not need.
+_UNUSED_FONT_TABLES = ["GSUB", "GPOS", "GDEF", "MATH", "FFTM"]
+# The ids of the records in an OpenType font's table of names.
+_COPYRIGHT_ID = 0
+_FAMILY_ID = 1
+_STYLE_ID = 2
+_FULL_NAME_ID = 4
+_POSTSCRIPT_NAME_ID = 6
 
 
 @cache
 def add_small_font() -> None:
-    """Our figures' first font: the Latin letters of their second, which has thousands more.
+    """Make the plots' first font from the Latin letters of their second, and register it.
 
-    Each PDF gets just the letters that it uses, and to cut those out of the whole font takes as
-    long as all the drawing.
+    This only saves time. Each PDF embeds just the letters that it uses, and cutting those out of
+    the full font, which has thousands, takes as long as all the drawing.
     """
-    font = TTFont(font_manager.findfont(FONTS[1]), recalcTimestamp=False)
-    cutter = subset.Subsetter(subset.Options(layout_features=[], legacy_kern=True))
-    cutter.options.drop_tables += ["GSUB", "GPOS", "GDEF", "MATH", "FFTM"]
-    cutter.populate(unicodes=_LATIN)
-    cutter.subset(font)
-    font["name"].names = [record for record in font["name"].names if record.nameID == 0]
-    for number, name in {1: FONTS[0], 2: "Regular", 4: FONTS[0], 6: FONTS[0]}.items():
-        font["name"].setName(name, number, 3, 1, 0x409)
+    small_name, full_name = FONTS[:2]
+    font = TTFont(font_manager.findfont(full_name), recalcTimestamp=False)
+    subsetter = subset.Subsetter(subset.Options(layout_features=[], legacy_kern=True))
+    subsetter.options.drop_tables += _UNUSED_FONT_TABLES
+    subsetter.populate(unicodes=_CODE_POINTS)
+    subsetter.subset(font)
+
+    name_table = font["name"]
+    name_table.names = [record for record in name_table.names if record.nameID == _COPYRIGHT_ID]
+    new_names = {
+        _FAMILY_ID: small_name,
+        _STYLE_ID: "Regular",
+        _FULL_NAME_ID: small_name,
+        _POSTSCRIPT_NAME_ID: small_name,
+    }
+    for name_id, name in new_names.items():
+        # The usual kind of record: for Windows, in Unicode, in US English.
+        name_table.setName(name, name_id, platformID=3, platEncID=1, langID=0x409)
+
     folder = tempfile.mkdtemp(prefix="uspace-font-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    font.save(path := Path(folder, "small.ttf"))
+    path = Path(folder, "small.ttf")
+    font.save(path)
     font_manager.fontManager.addfont(path)
 
 
 @rc_context(STYLE)
-def picture_files(picture: Plot) -> dict[str, bytes]:
-    """They hold no date, so the same input gives the same bytes."""
-    assert picture.figure
-    options: dict[str, dict[str, Any]] = {
+def picture_files(plot: Plot) -> dict[str, bytes]:
+    """Render a plot in each format. The files hold no date, so equal input gives equal bytes.
+
+    Returns:
+        The files' contents by extension: `pdf` and `png` for the report's folder, and `svg` and
+        `dark.svg` for its page. A plot that the page lays out as a chart has no SVG.
+    """
+    assert plot.figure
+    options_by_format: dict[str, dict[str, Any]] = {
         "pdf": {"metadata": {"CreationDate": None}},
         "png": {"dpi": 300, "pil_kwargs": {"compress_level": 3}},
     }
-    if not picture.chart:
-        options["svg"] = {"metadata": {"Date": None}, "transparent": True}
+    if not plot.chart:
+        options_by_format["svg"] = {"metadata": {"Date": None}, "transparent": True}
     files = {}
     with warnings.catch_warnings():
-        # matplotlib's font lacks some scripts. A browser draws the page's text with its own.
+        # matplotlib's font lacks some scripts. A browser draws the page's text with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for ending, own in options.items():
-            picture.figure.savefig(buffer := io.BytesIO(), format=ending, **own)
-            files[ending] = buffer.getvalue()
-    if dark := files.get("svg"):
-        for on_light, on_dark in ON_DARK.items():
-            dark = dark.replace(f": {on_light}".encode(), f": {on_dark}".encode())
-        files["dark.svg"] = dark
+        for extension, options in options_by_format.items():
+            buffer = io.BytesIO()
+            plot.figure.savefig(buffer, format=extension, **options)
+            files[extension] = buffer.getvalue()
+    if "svg" in files:
+        files["dark.svg"] = _for_dark_mode(files["svg"])
     return files
+
+
+def _for_dark_mode(svg: bytes) -> bytes:
+    """Replace the colours in an SVG's styles, such as "stroke: #0072b2", with lighter ones."""
+    for colour, dark_mode_colour in ON_DARK.items():
+        svg = svg.replace(f": {colour}".encode(), f": {dark_mode_colour}".encode())
+    return svg

@@ -1,68 +1,107 @@
-"""The report as Markdown, and its main tables for the terminal."""
+"""Render a report's `Document` as plain text: whole as Markdown, and in short for the terminal.
+
+Other commands use `terminal_grid` and `wrapped` for their own output. All text goes through
+`printable`, since names and answers can hold control characters.
+"""
 
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
-from lm_eval_uspace.report.content.document import Document, Headline, ReportTable, Section
+from lm_eval_uspace.report.content.document import (
+    Document,
+    Headline,
+    KeyQuestion,
+    ReportTable,
+    Section,
+)
 from lm_eval_uspace.report.content.leads import HOW_TO_READ, NO_WARNING
 from lm_eval_uspace.utils.formatting import printable
-from lm_eval_uspace.utils.grouping import group_by
 
+# The page uses these three headings too.
 NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"
 TERMS_TITLE = "What the names mean"
-_GAP = "Each is the gap in AUROC, with the interval to quote. If that includes 0, it may be chance."
-_MOST_LEADS, _MOST_WARNINGS, _NOTE_LINES = 12, 3, 9
+_HOW_TO_READ_GAPS = (
+    "Each is the gap in AUROC, with the interval to quote. If that includes 0, it may be chance."
+)
+# Limits that keep the terminal's report to about one screen.
+_MOST_HEADLINES = 12
+_MOST_WARNINGS = 3
+_MOST_NOTE_LINES = 9
 _WIDTH = 100
 _WIDEST_TABLE = 120
-# An underscore within a word is no markup, and escaping it would spoil every score's name.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+# A character that Markdown could read as markup. An underscore within a word is no markup, and
+# escaping it would spoil every score's name. [^\W_] is a letter or a digit.
+_MARKUP = re.compile(
+    r"""
+    [\\`*\[\]<>|&#~$@]  # Always special.
+    | (?<![^\W_])_      # An underscore at the start of a word.
+    | _(?![^\W_])       # An underscore at the end of a word.
+    | :(?=//)           # The colon of "https://", which would make a link.
+    | (?<=www)\.        # The dot of "www.", which would too.
+    """,
+    re.VERBOSE,
+)
+# A start of a line that could open a list, such as "-", "+", "1." or "12)".
+_LIST_START = re.compile(r"^(\d*)([-+.)])")
 
 
 def markdown(document: Document) -> str:
-    blocks = ["# Uncertainty report", f"## {document.question}"]
-    blocks += [_bullets([_lead(lead, document) for lead in document.headlines]), HOW_TO_READ]
-    blocks.append("## In short")
-    for headline in document.headlines:
-        blocks += [f"### {_escaped(headline.about)}", _bullets(_replies(headline))]
+    """Return the report as Markdown, with all its text and tables but without plots."""
+    headlines = document.headlines
+    blocks = [
+        "# Uncertainty report",
+        f"## {document.question}",
+        _bullets([_verdict_line(headline, document) for headline in headlines]),
+        HOW_TO_READ,
+        "## In short",
+    ]
+    for headline in headlines:
+        blocks.append(f"### {_escape(headline.scope_name)}")
+        blocks.append(_bullets([_question_line(question) for question in headline.key_questions]))
     blocks += [f"### {SOURCES_TITLE}", _bullets(document.sources), "## Findings"]
-    for finding in document.headlines:
-        blocks += [f"### {_escaped(finding.about)}", _bullets(finding.findings)]
-        blocks += map(_code_block, finding.commands)
+    for headline in headlines:
+        blocks += [f"### {_escape(headline.scope_name)}", _bullets(headline.findings)]
+        blocks += [_code_block(command) for command in headline.commands]
     if document.notes:
         blocks += [f"## {NOTES_TITLE}", _bullets(document.notes)]
     for section in document.sections:
-        blocks += _markdown_section(section, 2)
-    meanings = [
-        f"{term.title} ({key}): {term.meaning} {term.direction} {term.source}."
-        for key, term in document.terms.items()
+        blocks += _markdown_section(section, level=2)
+    definitions = [
+        f"{term.title} ({name}): {term.meaning} {term.direction} {term.source}."
+        for name, term in document.terms.items()
     ]
-    return "\n\n".join([*blocks, f"## {TERMS_TITLE}", _bullets(meanings)]) + "\n"
+    blocks += [f"## {TERMS_TITLE}", _bullets(definitions)]
+    return "\n\n".join(blocks) + "\n"
 
 
-def _lead(lead: Headline, document: Document) -> str:
-    whose = f" for {lead.score}" if lead.score and lead.score not in document.question else ""
-    return f"{lead.about}: {lead.verdict}{whose}, {lead.gap}."
+def _verdict_line(headline: Headline, document: Document) -> str:
+    """Answer the report's main question for one scope. Name the score unless the question does."""
+    verdict = headline.verdict
+    if headline.score and headline.score not in document.question:
+        verdict += f" for {headline.score}"
+    return f"{headline.scope_name}: {verdict}, {headline.gap}."
 
 
-def _replies(headline: Headline) -> list[str]:
-    return [" ".join([one.question, f"{one.short}.", *one.sentences]) for one in headline.replies]
+def _question_line(question: KeyQuestion, most_sentences: int | None = None) -> str:
+    """Join a question, its short answer and its explanation, which is whole by default."""
+    sentences = question.sentences[:most_sentences]
+    return " ".join([question.question, f"{question.short_answer}.", *sentences])
 
 
-def _escaped(text: str) -> str:
-    """For a cell, a heading or the inside of a line."""
-    return _MARKUP.sub(r"\\\g<0>", printable(text).strip())
+def _escape(text: str) -> str:
+    """Put a backslash before all markup, for a table cell, a heading or the inside of a line."""
+    return _MARKUP.sub(lambda match: "\\" + match.group(), printable(text).strip())
 
 
 def _paragraph(text: str) -> str:
-    """The start of a line could also open a list."""
-    return re.sub(r"^(\d*)([-+.)])", r"\1\\\2", _escaped(text))
+    """Escape text that starts a line, where it could also open a list: "1." becomes "1\\."."""
+    return _LIST_START.sub(r"\1\\\2", _escape(text))
 
 
 def _code_block(command: str) -> str:
-    """One line that begins with a word cannot end the fence."""
+    """Fence a shell command. As one line that begins with a word, it cannot end the fence."""
     return f"```sh\n{printable(command)}\n```"
 
 
@@ -70,80 +109,142 @@ def _bullets(sentences: Sequence[str]) -> str:
     return "\n".join(f"- {_paragraph(sentence)}" for sentence in sentences)
 
 
-def _markdown_section(section: Section, depth: int) -> Iterator[str]:
-    yield f"{'#' * depth} {_escaped(section.title)}"
-    yield from map(_paragraph, (*section.answer, *section.text))
-    for grid in section.grids:
-        if grid.title != section.title:
-            yield f"{'#' * (depth + 1)} {_escaped(grid.title)}"
-        rule = ["---" if i < grid.text_columns else "--:" for i in range(len(grid.header))]
-        rows = [[_escaped(str(entry)) for entry in row] for row in grid.rows]
-        lines = [[_escaped(title) for title in grid.header], rule, *rows]
-        yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        if grid.caption:
-            yield _paragraph(grid.caption)
-    for part in [part for part in section.parts if part.grids]:
-        yield from _markdown_section(part, depth + 1)
+def _markdown_section(section: Section, level: int) -> Iterator[str]:
+    """Yield the blocks of a section whose heading has the given level, and of its subsections."""
+    hashes = "#" * level
+    yield f"{hashes} {_escape(section.title)}"
+    for paragraph in (*section.answer, *section.text):
+        yield _paragraph(paragraph)
+    for table in section.tables:
+        if table.title != section.title:
+            yield f"{hashes}# {_escape(table.title)}"
+        yield _markdown_table(table)
+        if table.caption:
+            yield _paragraph(table.caption)
+    for part in section.parts:
+        if part.tables:
+            yield from _markdown_section(part, level + 1)
+
+
+def _markdown_table(table: ReportTable) -> str:
+    rows = [
+        [_escape(heading) for heading in table.header],
+        ["---" if index < table.text_columns else "--:" for index in range(len(table.header))],
+    ]
+    for row in table.rows:
+        rows.append([_escape(str(entry)) for entry in row])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def terminal(document: Document) -> str:
-    """About one screen, with the answer first. The files have the rest."""
-    shown = document.headlines[:_MOST_LEADS]
-    lines = [document.question, *(wrapped(_lead(lead, document), "  ") for lead in shown)]
-    if more := len(document.headlines) - len(shown):
-        lines.append(f"  The report has {more:,} more.")
-    blocks = ["\n".join([*lines, wrapped(_GAP, "  ")])]
+    """Return about one screen of the report, with the answer first. The files have the rest."""
+    lines = [document.question]
+    for headline in document.headlines[:_MOST_HEADLINES]:
+        lines.append(wrapped(_verdict_line(headline, document), "  "))
+    n_hidden = len(document.headlines) - _MOST_HEADLINES
+    if n_hidden > 0:
+        lines.append(f"  The report has {n_hidden:,} more.")
+    lines.append(wrapped(_HOW_TO_READ_GAPS, "  "))
+    blocks = ["\n".join(lines)]
     if document.overview:
         blocks.append(terminal_grid(document.overview))
-    for section in [section for section in document.sections if section.in_terminal]:
-        lines = [wrapped(text, "  ") for text in section.answer or section.text]
-        tables = [terminal_grid(grid) for grid in section.grids if grid.in_terminal]
-        blocks.append("\n".join([printable(section.title), *lines, *tables]))
-    return "\n\n".join([*blocks, "\n".join(_cautions(document))]).rstrip()
+    blocks += [_terminal_section(section) for section in document.sections if section.in_terminal]
+    closing_lines = [
+        *_trust_lines(document.headlines),
+        *_command_lines(document.headlines),
+        *_note_lines(document.notes),
+    ]
+    blocks.append("\n".join(closing_lines))
+    return "\n\n".join(blocks).rstrip()
 
 
-def _cautions(document: Document) -> Iterator[str]:
-    first, *others = document.headlines
-    if not others:
-        best = first.replies[0]
-        yield wrapped(" ".join([best.question, f"{best.short}.", *best.sentences[:1]]))
-        yield wrapped(_replies(first)[-1])
-    doubted = [one for one in document.headlines if others and one.replies[-1].short != NO_WARNING]
-    alike = group_by(doubted, lambda one: (one.replies[-1].short, one.replies[-1].sentences[0]))
-    for (short, why), own in list(alike.items())[:_MOST_WARNINGS]:
-        whose = own[0].about + f" and {len(own) - 1} more" * bool(own[1:])
-        yield wrapped(f"Trust {whose}? {short}. {why}")
-    if commands := [command for one in document.headlines for command in one.commands]:
-        yield f"To continue the truncated answers:\n    {printable(commands[0])}"
-    notes = [wrapped(note, "- ") for note in document.notes]
-    ends = accumulate(note.count("\n") + 1 for note in notes)
-    fitting = max(1, sum(end <= _NOTE_LINES for end in ends))
-    if notes:
-        part = f" ({fitting} of {len(notes)})" if fitting < len(notes) else ""
-        yield "\n".join([f"{NOTES_TITLE}{part}:", *notes[:fitting]])
+def _terminal_section(section: Section) -> str:
+    """Return a section's title, its answer or else its introduction, and its terminal tables."""
+    paragraphs = section.answer or section.text
+    lines = [printable(section.title)]
+    lines += [wrapped(paragraph, "  ") for paragraph in paragraphs]
+    lines += [terminal_grid(table) for table in section.tables if table.in_terminal]
+    return "\n".join(lines)
 
 
-def terminal_grid(grid: ReportTable) -> str:
-    lines = _aligned(grid, [[str(entry) for entry in row] for row in grid.rows])
-    # Where words make the table wide, dropping the intervals would gain little.
-    if max(map(len, lines)) > _WIDEST_TABLE and grid.text_columns == 1:
-        lines = _aligned(grid, [[entry.text for entry in row] for row in grid.entries])
-    return "\n".join([printable(grid.title), *lines, wrapped(grid.caption)]).strip("\n")
+def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
+    """Say whether the runs can be trusted. A single run also gets a line on its best score."""
+    if len(headlines) == 1:
+        questions = headlines[0].key_questions
+        yield wrapped(_question_line(questions[0], most_sentences=1))
+        yield wrapped(_question_line(questions[-1]))
+        return
+    # Scopes with the same first warning share a line.
+    names_by_warning: dict[str, list[str]] = {}
+    for headline in headlines:
+        trust = headline.key_questions[-1]
+        if trust.short_answer != NO_WARNING:
+            warning = f"{trust.short_answer}. {trust.sentences[0]}"
+            names_by_warning.setdefault(warning, []).append(headline.scope_name)
+    for warning, names in list(names_by_warning.items())[:_MOST_WARNINGS]:
+        subject = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        yield wrapped(f"Trust {subject}? {warning}")
 
 
-def _aligned(grid: ReportTable, rows: list[list[str]]) -> list[str]:
-    columns = []
-    for i, (title, *texts) in enumerate(zip(grid.header, *rows, strict=True)):
-        texts = [printable(text) for text in texts]
-        width = max(map(len, [*texts, *title.split(), ""]))
-        lines = [*textwrap.wrap(title, width or 1), "-" * width, *texts]
-        columns.append([t.ljust(width) if i < grid.text_columns else t.rjust(width) for t in lines])
+def _command_lines(headlines: Sequence[Headline]) -> list[str]:
+    """Show the first command that continues truncated answers, if there is one."""
+    for headline in headlines:
+        if headline.commands:
+            return ["To continue the truncated answers:", f"    {printable(headline.commands[0])}"]
+    return []
+
+
+def _note_lines(notes: Sequence[str]) -> list[str]:
+    """Show as many of the first notes as fit in `_MOST_NOTE_LINES` lines, and at least one."""
+    if not notes:
+        return []
+    shown: list[str] = []
+    n_lines = 0
+    for note in notes:
+        bullet = wrapped(note, "- ")
+        n_lines += bullet.count("\n") + 1
+        if shown and n_lines > _MOST_NOTE_LINES:
+            break
+        shown.append(bullet)
+    count = f" ({len(shown)} of {len(notes)})" if len(shown) < len(notes) else ""
+    return [f"{NOTES_TITLE}{count}:", *shown]
+
+
+def terminal_grid(table: ReportTable) -> str:
+    """Return a table in aligned columns, with its title and caption.
+
+    A table that would be too wide loses its intervals. One with several columns of words keeps
+    them, since it would gain little.
+    """
+    lines = _aligned_lines(table, with_details=True)
+    if max(map(len, lines)) > _WIDEST_TABLE and table.text_columns == 1:
+        lines = _aligned_lines(table, with_details=False)
+    return "\n".join([printable(table.title), *lines, wrapped(table.caption)]).strip("\n")
+
+
+def _aligned_lines(table: ReportTable, *, with_details: bool) -> list[str]:
+    """Lay out a table's header and rows, with words on the left and numbers on the right."""
+    rows = table.entries
+    columns = []  # The lines of each column, all of that column's width.
+    for index, heading in enumerate(table.header):
+        entries = [row[index] for row in rows]
+        texts = [printable(str(entry) if with_details else entry.text) for entry in entries]
+        # The heading is wrapped, so only its longest word has to fit.
+        width = max(map(len, texts + heading.split()), default=0)
+        lines = [*textwrap.wrap(heading, max(width, 1)), "-" * width, *texts]
+        align = str.ljust if index < table.text_columns else str.rjust
+        columns.append([align(line, width) for line in lines])
+    # A column with a shorter heading gets blank lines on top.
     height = max(map(len, columns))
-    padded = [[" " * len(lines[0])] * (height - len(lines)) + lines for lines in columns]
-    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+    for column in columns:
+        blank = " " * len(column[0])
+        while len(column) < height:
+            column.insert(0, blank)
+    return ["  ".join(pieces).rstrip() for pieces in zip(*columns, strict=True)]
 
 
 def wrapped(text: str, bullet: str = "") -> str:
+    """Wrap text for the terminal, with `bullet` before its first line and the others indented."""
     return textwrap.fill(
         printable(text),
         _WIDTH,

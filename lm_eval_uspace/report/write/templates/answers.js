@@ -1,7 +1,11 @@
 
-// The table of all answers, and one answer's own view. See answers.py for the data.
+// The searchable table of all answers in report.html, and the dialog that shows one of them.
+// `answer_table` in answers.py describes the data. `byId`, `counted`, `element` and `showTrace`
+// come from viewer.js, which precedes this file in the same script.
 
-const PAGE_ROWS = 25, ALIASES_IN_VIEW = 6, DOUBLE_CLICK_MS = 250;
+const PAGE_ROWS = 25;
+const ALIASES_IN_VIEW = 6;
+const DOUBLE_CLICK_MS = 250;
 const VERDICTS = new Map([[1, "right"], [0, "wrong"], [null, "none"]]);
 const SIGNS = { right: "\u2713", wrong: "\u2717", none: "\u2013" };
 const STATUSES = {
@@ -14,6 +18,7 @@ const STATUSES = {
 };
 
 const data = JSON.parse(byId("data").textContent);
+// One object for each answer, with the indexes in its row replaced by what they refer to.
 const answers = data.rows.map(([cell, id, status, right, scores, asked, text = "", reason], index) => {
   const [model, task, seed] = data.cells[cell];
   const [question, golds, goldCount, hasGold] = data.questions[asked] ?? ["", [], 0];
@@ -22,78 +27,104 @@ const answers = data.rows.map(([cell, id, status, right, scores, asked, text = "
     verdict: VERDICTS.get(right), reason: data.reasons[reason] ?? "", trace: data.traces[index],
   };
 });
-let matching = answers, firstRow = 0, opening;
+let matching = answers; // The answers that pass the search and the filters.
+let firstRow = 0; // The index in `matching` at which the shown page starts.
+let opening; // The timer that opens a clicked row.
 
 const shortened = (text, limit) => (text.length > limit ? `${text.slice(0, limit)}...` : text);
-// Without accents, case and punctuation, since a typed quote or dash is seldom the text's own.
+// Normalise text for the search.
+// Accents, case and punctuation go, since a typed quote or dash is seldom the text's own.
 const folded = (text) => text.replace(/[\u00b4\u02bc`]/g, "'").normalize("NFKD").replace(/\p{Pd}/gu, " ").replace(/[\p{M}\p{P}]/gu, "").toLowerCase();
+// Format a score, with four significant digits unless it is a whole number.
 const shownValue = (value) => (value === null ? "n/a" : String(Number.isInteger(value) ? value : Number(value.toPrecision(4))));
-const nameOf = (one) => [one.model, one.task, one.seed && `seed ${one.seed}`, `item ${one.id}`].filter(Boolean).join(", ");
+const nameOf = (answer) => [answer.model, answer.task, answer.seed && `seed ${answer.seed}`, `item ${answer.id}`].filter(Boolean).join(", ");
 
-// By name and not by place, so that a link still holds in a later report of the same run.
+// Return the URL fragment that opens an answer.
+// The answer is named by its id, so that a link still holds in a later report of the same run.
 function linkOf({ model, task, seed, id }) {
   return `#${new URLSearchParams({ answer: id, model, task, seed })}`;
 }
 
-function anchor(one) {
-  const link = Object.assign(element("a", shortened(one.question, 160) || `Item ${one.id}`), { href: linkOf(one) });
+// Return a link that opens an answer. With a modifier key, the browser handles it as usual.
+function anchor(answer) {
+  const link = Object.assign(element("a", shortened(answer.question, 160) || `Item ${answer.id}`), { href: linkOf(answer) });
   link.onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    openAnswer(one);
+    openAnswer(answer);
   };
   return link;
 }
 
+// Open an answer's dialog.
 // An open answer is one step of the history, so that Back closes it. Closing takes that step away.
-function openAnswer(one) {
-  history.pushState({ isOurs: true }, "", linkOf(one));
-  showAnswer(one);
+function openAnswer(answer) {
+  history.pushState({ isOurs: true }, "", linkOf(answer));
+  showAnswer(answer);
 }
 
-function verdictOf(one) {
-  const word = one.verdict === "none" ? one.status.replace("_", " ") : one.verdict;
-  return element("b", `${SIGNS[one.verdict]} ${word}`, one.verdict);
+// Return an element with an answer's verdict or, if it has none, its status.
+function verdictOf(answer) {
+  const word = answer.verdict === "none" ? answer.status.replace("_", " ") : answer.verdict;
+  return element("b", `${SIGNS[answer.verdict]} ${word}`, answer.verdict);
 }
 
+// Return a button that shows the definition of the score with index `k`.
 function termButton(k) {
   const button = element("button", data.scores[k][1], "term");
   button.setAttribute("popovertarget", `term-${k}`);
   return button;
 }
 
+// Apply the search, the filters and the sort order, and show the first page of the result.
 function filter() {
   const words = folded(byId("search").value).split(/\s+/).filter(Boolean);
   const wanted = ["model", "task", "verdict", "status"]
     .filter((field) => byId(field).selectedIndex > 0)
     .map((field) => [field, byId(field).value]);
-  matching = answers.filter((one) => wanted.every(([field, value]) => one[field] === value)
-    && words.every((word) => (one.searched ??= folded([one.id, one.question, one.text, ...one.golds].join("\n"))).includes(word)));
-  const k = Number(byId("sort").value), sign = Number(byId("order").value);
+  matching = answers.filter((answer) => {
+    if (!wanted.every(([field, value]) => answer[field] === value)) return false;
+    if (words.length === 0) return true;
+    // Normalising is slow, so it is done on the first search and then kept.
+    answer.searched ??= folded([answer.id, answer.question, answer.text, ...answer.golds].join("\n"));
+    return words.every((word) => answer.searched.includes(word));
+  });
+  const k = Number(byId("sort").value);
+  const sign = Number(byId("order").value);
   // An answer without the score comes last in either order.
-  matching.sort(({ scores: { [k]: a } }, { scores: { [k]: b } }) =>
-    (a === null) - (b === null) || sign * ((a > b) - (a < b)));
+  matching.sort((first, second) => {
+    const a = first.scores[k];
+    const b = second.scores[k];
+    if (a === b) return 0;
+    if (a === null) return 1;
+    if (b === null) return -1;
+    return a > b ? sign : -sign;
+  });
   byId("sorted").replaceChildren(termButton(k));
   byId("sorted").setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
   showPage(0);
 }
 
+// Show the matching answers from the index `first` on. An index out of range is ignored.
 function showPage(first) {
   if (first < 0 || (first && first >= matching.length)) return;
   firstRow = first;
-  const shown = matching.slice(first, first + PAGE_ROWS), k = Number(byId("sort").value);
-  byId("rows").replaceChildren(...shown.map((one) => {
-    const row = element("tr"), texts = element("td", "", "words"), verdict = element("td", "", "words");
-    const link = anchor(one);
-    texts.append(link, element("p", shortened(one.text, 160)));
-    if (data.cells.length > 1) texts.append(element("small", nameOf(one)));
-    verdict.append(verdictOf(one));
-    row.append(texts, verdict, element("td", shownValue(one.scores[k])));
+  const shown = matching.slice(first, first + PAGE_ROWS);
+  const k = Number(byId("sort").value);
+  byId("rows").replaceChildren(...shown.map((answer) => {
+    const row = element("tr");
+    const texts = element("td", "", "words");
+    const verdict = element("td", "", "words");
+    const link = anchor(answer);
+    texts.append(link, element("p", shortened(answer.text, 160)));
+    if (data.cells.length > 1) texts.append(element("small", nameOf(answer)));
+    verdict.append(verdictOf(answer));
+    row.append(texts, verdict, element("td", shownValue(answer.scores[k])));
     row.onclick = (event) => {
       clearTimeout(opening);
       if (event.target === link || event.detail > 1 || !getSelection().isCollapsed) return;
       // It may be the first click of two that select a word.
-      opening = setTimeout(() => openAnswer(one), DOUBLE_CLICK_MS);
+      opening = setTimeout(() => openAnswer(answer), DOUBLE_CLICK_MS);
     };
     return row;
   }));
@@ -105,26 +136,30 @@ function showPage(first) {
   byId("later").setAttribute("aria-disabled", first + PAGE_ROWS >= matching.length);
 }
 
+// Show an item's gold in the dialog, with the other accepted answers folded beneath it.
 function showGold({ golds, goldCount, hasGold }) {
   // An item with only aliases has no one gold, so no alias may pass for it.
-  const inView = hasGold ? golds.slice(0, 1) : golds.slice(0, ALIASES_IN_VIEW), rest = golds.slice(inView.length);
+  const inView = hasGold ? golds.slice(0, 1) : golds.slice(0, ALIASES_IN_VIEW);
+  const rest = golds.slice(inView.length);
   const opener = hasGold || goldCount < 2 ? "" : `One of ${counted(goldCount)} accepted: `;
   byId("gold").replaceChildren(goldCount ? opener + inView.join("; ") : "None is known here.");
   if (goldCount > inView.length) {
-    const more = element("details"), cut = goldCount > golds.length ? "; ..." : "";
+    const more = element("details");
+    const cut = goldCount > golds.length ? "; ..." : "";
     more.append(element("summary", `${counted(goldCount - inView.length)} more that count as right`), rest.join("; ") + cut);
     byId("gold").append(more);
   }
 }
 
-function showAnswer(one) {
-  byId("about").textContent = nameOf(one);
-  byId("question").textContent = one.question || "Not known here.";
-  byId("answer").textContent = one.text || "No text is known here.";
-  showGold(one);
-  byId("reason").replaceChildren(verdictOf(one), `. ${[STATUSES[one.status], one.reason].filter(Boolean).join(" ")}`);
-  byId("link").href = linkOf(one);
-  byId("scores").replaceChildren(...one.scores.flatMap((value, k) => {
+// Fill the dialog with an answer, and show it.
+function showAnswer(answer) {
+  byId("about").textContent = nameOf(answer);
+  byId("question").textContent = answer.question || "Not known here.";
+  byId("answer").textContent = answer.text || "No text is known here.";
+  showGold(answer);
+  byId("reason").replaceChildren(verdictOf(answer), `. ${[STATUSES[answer.status], answer.reason].filter(Boolean).join(" ")}`);
+  byId("link").href = linkOf(answer);
+  byId("scores").replaceChildren(...answer.scores.flatMap((value, k) => {
     const name = element("dt");
     name.append(termButton(k));
     return value === null ? [] : [name, element("dd", shownValue(value))];
@@ -132,11 +167,12 @@ function showAnswer(one) {
   // All outside an open dialog is inert, and the meanings must be readable from within it.
   byId("detail").append(byId("meanings"));
   if (!byId("detail").open) byId("detail").showModal();
-  byId("trace").hidden = !one.trace;
-  if (one.trace) showTrace(one.trace);
+  byId("trace").hidden = !answer.trace;
+  if (answer.trace) showTrace(answer.trace);
   byId("detail").scrollTop = 0;
 }
 
+// Open the answer or the section that the URL's fragment names.
 function followLink() {
   const asked = new URLSearchParams(location.hash.slice(1));
   if (!asked.has("answer")) {
@@ -145,16 +181,17 @@ function followLink() {
     if (part instanceof HTMLDetailsElement) part.open = true;
     return;
   }
-  const one = answers.find((own) => own.id === asked.get("answer")
-    && ["model", "task", "seed"].every((field) => own[field] === asked.get(field)));
-  if (one) return showAnswer(one);
+  const answer = answers.find((candidate) => candidate.id === asked.get("answer")
+    && ["model", "task", "seed"].every((field) => candidate[field] === asked.get(field)));
+  if (answer) return showAnswer(answer);
   byId("answers").open = true;
   byId("count").textContent = "The answer that this link names is not on this page.";
   byId("answers").scrollIntoView();
 }
 
+// Fill the controls and the lists of picks, and attach their handlers.
 for (const field of ["model", "task", "verdict", "status"]) {
-  const values = [...new Set(answers.map((one) => one[field]))].sort();
+  const values = [...new Set(answers.map((answer) => answer[field]))].sort();
   byId(field).append(new Option("all", ""), ...values.map((value) => new Option(value, value)));
 }
 byId("sort").append(...data.scores.map(([key, name], k) => new Option(name, k, false, key === "ulens")));

@@ -1,44 +1,57 @@
 "use strict";
-// One trace, token by token. Model and user text reaches the page only through textContent.
+// The trace viewer, which shows one answer token by token in the dialog of report.html.
+// answers.js follows this file in the same script, and calls `showTrace`.
+// Model and user text reaches the page only through textContent.
 
 const byId = (id) => document.getElementById(id);
 const counted = (n) => n.toLocaleString("en");
 
+// Create an HTML element with this text and class.
 function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
 const KINDS = ["ambiguity", "incompleteness", "conflicting evidence", "general uncertainty"];
-// `byte` and `scale` undo _signals in viewer.py. A token below `least` is never marked.
+// `byte` and `scale` undo `_pack_signals` in viewer.py. A token below `least` is never marked.
 const SIGNALS = [
   { name: "entropy", byte: 5, scale: 20, least: 1, about: "the model was least sure what to write" },
   { name: "surprise", byte: 6, scale: 20, least: 1, about: "the token that was written was least likely" },
   { name: "A-cone", byte: 4, scale: 90, least: 1.7, about: "the hidden state leans most to words of doubt" },
 ];
-const BYTES = 7, NONE = 255;
-// So that a few places stand out, however long the trace is.
-const MARKED_SHARE = 0.08, FEWEST_MARKED = 3, MOST_MARKED = 120;
+const BYTES = 7; // For each token. The first four are its shares of KINDS, in percent.
+const NONE = 255; // The byte for a missing value.
+// How many tokens are highlighted, so that a few stand out however long the trace is.
+const MARKED_SHARE = 0.08;
+const FEWEST_MARKED = 3;
+const MOST_MARKED = 120;
 
-let tokens = [], places = [], chosen = 0, shownTrace = null;
+let shownTrace = null;
+let tokens = [];
+let places = []; // The indexes of the highlighted tokens, in reading order.
+let chosen = 0; // The index of the selected token.
 
+// Turn a trace from `_pack_trace` in viewer.py into a list of tokens, each with its <span>.
 function unpack(trace) {
   const bytes = Uint8Array.from(atob(trace.signals), (char) => char.charCodeAt(0));
   const positions = trace.stretches.flatMap(([start, end]) =>
     Array.from({ length: end - start }, (_, i) => start + i));
   return trace.pieces.map((piece, i) => {
-    const own = bytes.subarray(i * BYTES, (i + 1) * BYTES);
-    const values = SIGNALS.map(({ byte, scale }) => (own[byte] === NONE ? null : own[byte] / scale));
+    const tokenBytes = bytes.subarray(i * BYTES, (i + 1) * BYTES);
+    const values = SIGNALS.map(({ byte, scale }) => (tokenBytes[byte] === NONE ? null : tokenBytes[byte] / scale));
     const isReadout = positions[i] === trace.readout;
     const span = element("span", piece, isReadout ? "readout" : "");
-    return { piece, span, isReadout, values, position: positions[i], shares: [...own.subarray(0, 4)] };
+    return { piece, span, isReadout, values, position: positions[i], shares: [...tokenBytes.subarray(0, 4)] };
   });
 }
 
+// Show a trace's tokens in the dialog, with a note in place of each stretch that is left out.
 function showTrace(trace) {
   shownTrace = trace;
   tokens = unpack(trace);
   const content = document.createDocumentFragment();
-  const gap = (n) => n > 0 && content.append(element("div", `${counted(n)} tokens not shown`, "gap"));
+  const gap = (count) => {
+    if (count > 0) content.append(element("div", `${counted(count)} tokens not shown`, "gap"));
+  };
   let next = 0;
   for (const token of tokens) {
     gap(token.position - next);
@@ -54,36 +67,44 @@ function showTrace(trace) {
   mark();
 }
 
+// Highlight the tokens where the selected signal is highest, in the text and in the strip above it.
+// The top third get the class "most", and the others "some".
 function mark() {
-  const k = Number(byId("signal").value), signal = SIGNALS[k];
+  const k = Number(byId("signal").value);
+  const signal = SIGNALS[k];
   const count = Math.min(MOST_MARKED, Math.max(FEWEST_MARKED, Math.round(MARKED_SHARE * tokens.length)));
   const ranked = [...tokens.keys()]
     .filter((i) => tokens[i].values[k] >= signal.least)
     .sort((a, b) => tokens[b].values[k] - tokens[a].values[k])
     .slice(0, count);
   // Tokens whose values read alike get the same colour, so the legend tells the two apart.
-  const shown = (i) => tokens[i].values[k].toFixed(2), third = ranked[Math.ceil(ranked.length / 3) - 1];
-  const strongest = ranked.filter((i) => Number(shown(i)) >= Number(shown(third))).length;
+  const shown = (i) => tokens[i].values[k].toFixed(2);
+  const lastOfTopThird = ranked[Math.ceil(ranked.length / 3) - 1];
+  const strongest = ranked.filter((i) => Number(shown(i)) >= Number(shown(lastOfTopThird))).length;
   for (const token of tokens) token.span.classList.remove("some", "most");
   byId("strip").replaceChildren(...ranked.map((i, rank) => {
-    const level = rank < strongest ? "most" : "some", tick = element("i", "", level);
+    const level = rank < strongest ? "most" : "some";
+    const tick = element("i", "", level);
     tokens[i].span.classList.add(level);
     tick.style.left = `${(99.5 * i) / tokens.length}%`;
     return tick;
   }));
   places = [...ranked].sort((a, b) => a - b);
   const key = ranked.length
-    ? [`Marked: where ${signal.about}. `, element("span", `${signal.name} ${shown(third)} or more`, "most"), " "]
+    ? [`Marked: where ${signal.about}. `, element("span", `${signal.name} ${shown(lastOfTopThird)} or more`, "most"), " "]
     : [`No place is marked, since ${signal.name} stays below ${signal.least} on every token of this answer.`];
-  if (ranked.length > strongest) key.push(element("span", `from ${shown(ranked.at(-1))} to under ${shown(third)}`, "some"));
+  if (ranked.length > strongest) key.push(element("span", `from ${shown(ranked.at(-1))} to under ${shown(lastOfTopThird)}`, "some"));
   byId("key").replaceChildren(...key, ` ${shownTrace.remarks}`);
   choose(ranked[0] ?? 0);
 }
 
+// Select the token at `index`, scroll to it, and describe its signals beneath the text.
 function choose(index) {
   tokens[chosen].span.classList.remove("chosen");
   chosen = Math.max(0, Math.min(tokens.length - 1, index));
-  const token = tokens[chosen], box = byId("tokens"), top = token.span.offsetTop;
+  const token = tokens[chosen];
+  const box = byId("tokens");
+  const top = token.span.offsetTop;
   token.span.classList.add("chosen");
   if (top < box.scrollTop || top > box.scrollTop + box.clientHeight - 30) {
     box.scrollTop = top - box.clientHeight / 2;
@@ -98,8 +119,10 @@ function choose(index) {
   );
 }
 
+// The next and the previous highlighted token. Both wrap around at the ends.
 const nextPlace = () => places.find((i) => i > chosen) ?? places[0] ?? chosen;
 const previousPlace = () => places.findLast((i) => i < chosen) ?? places.at(-1) ?? chosen;
+// For each key, a function that returns the index of the token to select.
 const MOVES = {
   ArrowLeft: () => chosen - 1, ArrowRight: () => chosen + 1,
   ArrowUp: previousPlace, ArrowDown: nextPlace,

@@ -1,0 +1,195 @@
+"""The plots of the report's main section, "How much of each score is length?".
+
+They show each score's AUROC, the lengths of right and wrong answers, and the accuracy that is left
+when doubtful answers go to a person. Each function returns None if its scope has nothing to plot.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.scored import DISAGREEMENT, fitted_names, unfitted_names
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.report.content.document import Chart, ChartRow, Plot
+from lm_eval_uspace.report.content.drawing import (
+    BLUE,
+    COLUMN_INCHES,
+    GREY,
+    LINES,
+    VERDICT_LINES,
+    draw_legend,
+    drawn_scores,
+    format_count_axis,
+    percent_arrays,
+    score_label,
+    small_figure,
+)
+from lm_eval_uspace.report.glossary import list_titles, score_title
+
+# The marks that can follow a score's label, and what the caption says of each.
+_FOOTNOTES = {
+    "*": "On fewer answers.",
+    "†": "Needs labels to be fitted on.",
+    "‡": "Needs further samples.",
+}
+# The x axis of the deferral plot: the share of answers handed to a person, in steps of 1%.
+_DEFERRED_SHARES = np.linspace(0, 0.9, 91)
+# The AUROC plot's height in inches: for the legend and the axis, for the axis alone, and per score.
+_MARGINS_INCHES = 0.75
+_AXIS_INCHES = 0.45
+_ROW_INCHES = 0.2
+
+
+def auroc_plot(scope: Scope) -> Plot | None:
+    """Plot each score's raw and length-controlled AUROC, as both a chart and a figure."""
+    plot = auroc_chart(scope, scope.scores)
+    if not plot:
+        return None
+    names = _with_auroc(scope, scope.scores)
+    labels = [score_label(name) + _footnote_marks(scope, name) for name in names]
+    height = _MARGINS_INCHES + _ROW_INCHES * len(names)
+    figure = Figure((COLUMN_INCHES, height))
+    # As a share of the width, the left margin grows with the longest label, up to a limit.
+    left = min(0.62, 0.05 + 0.021 * max(map(len, labels)))
+    axes = figure.add_axes((left, _AXIS_INCHES / height, 0.96 - left, 1 - _MARGINS_INCHES / height))
+
+    def draw(metric: str, label: str, colour: str, marker: str, fill: str, shift: float) -> None:
+        """Draw one metric of all scores, `shift` rows below their labels."""
+        values, lows, highs = percent_arrays([scope.estimate(name, metric) for name in names])
+        if np.isnan(values).all():
+            return
+        rows = np.arange(len(names)) + shift
+        axes.hlines(rows, lows, highs, colour, linewidth=1)
+        axes.plot(values, rows, marker, color=colour, mfc=fill, markersize=3.5, label=label)
+
+    draw("auroc", "raw", GREY, marker="o", fill="none", shift=-0.18)
+    draw("auroc_lc", "length-controlled", BLUE, marker="s", fill=BLUE, shift=0.18)
+    axes.set_yticks(range(len(names)), labels)
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.set(xlabel="AUROC (%)", ylim=(len(names) - 0.5, -0.5))  # The first score is at the top.
+    axes.axvline(50, color=GREY, linestyle=":", linewidth=1)
+    figure.legend(loc="upper center", ncols=2)
+    return replace(plot, figure=figure)
+
+
+def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
+    """Return the AUROC plot of the named scores without a figure, for the page to lay out."""
+    rows = []
+    used_marks = ""
+    for name in _with_auroc(scope, names):
+        marks = _footnote_marks(scope, name)
+        used_marks += marks
+        raw = scope.estimate(name, "auroc")
+        controlled = scope.estimate(name, "auroc_lc")
+        rows.append(ChartRow(score_title(name) + marks, raw, controlled))
+    if not rows:
+        return None
+    caption = (
+        "AUROC, raw and length-controlled, with 95% intervals. The dotted line is chance. Two "
+        "scores can differ here by chance: only a paired test tells."
+    )
+    for mark, meaning in _FOOTNOTES.items():
+        if mark in used_marks:
+            caption += f" {mark} {meaning}"
+    return Plot("auroc", caption, figure=None, chart=Chart(rows))
+
+
+def _with_auroc(scope: Scope, names: list[str]) -> list[str]:
+    """Return the names of the scores whose AUROC is defined."""
+    return [name for name in names if not math.isnan(scope.estimate(name, "auroc").value)]
+
+
+def _footnote_marks(scope: Scope, name: str) -> str:
+    """Return the marks of `_FOOTNOTES` that apply to a score, each after a space."""
+    marks = ""
+    if scope.estimate(name, "auroc").n < scope.n_scored:
+        marks += " *"
+    if name in fitted_names(scope.cells):
+        marks += " †"
+    if name == DISAGREEMENT and scope.cells[0].is_added(name):
+        marks += " ‡"
+    return marks
+
+
+def length_plot(scope: Scope) -> Plot | None:
+    """Plot histograms of the lengths of right and of wrong answers."""
+    length = np.concatenate([cell.length[cell.scored] for cell in scope.cells])
+    wrong = np.concatenate([cell.wrong[cell.scored] for cell in scope.cells])
+    if len(length) == 0 or (length == 1).all():
+        return None
+    figure, axes = small_figure()
+    shortest = length.min()
+    longest = length.max()
+    logarithmic = shortest >= 10 and longest > 30 * shortest
+    format_count_axis(axes, shortest, longest, logarithmic=logarithmic)
+    edges = _histogram_edges(length, logarithmic=logarithmic)
+    for verdict, lengths in {"right": length[~wrong], "wrong": length[wrong]}.items():
+        if len(lengths) == 0:
+            continue
+        counts, _ = np.histogram(lengths, edges)
+        shares = 100 * counts / len(lengths)
+        style = VERDICT_LINES[verdict]
+        label = f"{verdict} ({len(lengths):,})"
+        axes.stairs(shares, edges, fill=True, color=style.colour, alpha=0.15)
+        axes.stairs(shares, edges, color=style.colour, linestyle=style.dashes, label=label)
+    unit = scope.cells[0].unit
+    axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of them (%)")
+    figure.legend(loc="upper center", ncols=2)
+    return Plot("lengths", "Length of right and wrong answers, over all seeds.", figure)
+
+
+def _histogram_edges(length: Floats, *, logarithmic: bool) -> Floats:
+    """Return the edges of 24 bars, or of up to 30 for whole lengths on a linear axis."""
+    shortest = length.min()
+    longest = length.max()
+    if logarithmic:
+        return np.geomspace(shortest, longest, 25)
+    has_fractions = (length % 1).any()
+    if has_fractions:
+        return np.histogram_bin_edges(length, 24)
+    # The width is a whole number, or some bars would hold one more length than their neighbours.
+    width = np.ceil((longest - shortest + 1) / 30)
+    return np.arange(shortest - 0.5, longest + width, width)
+
+
+def deferral_plot(scope: Scope) -> Plot | None:
+    """Plot the accuracy of the kept answers against the share that is handed to a person."""
+    if not all(cell.n_scored for cell in scope.cells):
+        return None
+    merits = {}
+    for name in unfitted_names(scope.cells):
+        aurc = scope.estimate(name, "aurc")
+        if aurc.n == scope.n_scored:  # Every scored answer has this score.
+            merits[name] = -aurc.value  # A lower AURC is better.
+    names = drawn_scores(merits)
+    figure, axes = small_figure()
+    lines = []
+    for name, style in zip(names, LINES, strict=False):
+        curves = [
+            kept_accuracy(cell.wrong[cell.scored], cell.scores[name][cell.scored])
+            for cell in scope.cells
+        ]
+        accuracy = np.mean(curves, axis=0)
+        lines += axes.plot(100 * _DEFERRED_SHARES, 100 * accuracy, style.dashes, color=style.colour)
+    axes.set(xlabel="Answers handed to a person (%)", ylabel="Accuracy of the rest (%)")
+    draw_legend(figure, lines, names)
+    caption = f"Accuracy when the most doubtful answers go to a person, by {list_titles(names)}."
+    return Plot("handing-over", caption, figure)
+
+
+def kept_accuracy(wrong: Bools, score: Floats) -> Floats:
+    """Compute the accuracy of the lowest-scoring answers, for each of `_DEFERRED_SHARES`.
+
+    Answers with equal scores form a group. Where the cut falls within a group, the number of right
+    answers is interpolated linearly, which gives the mean over all orders of the tied answers.
+    """
+    _, group_of_answer, group_sizes = np.unique(score, return_inverse=True, return_counts=True)
+    right_per_group = np.bincount(group_of_answer, weights=~wrong)
+    cumulative_answers = np.append(0, group_sizes.cumsum())
+    cumulative_right = np.append(0, right_per_group.cumsum())
+    n_kept = (1 - _DEFERRED_SHARES) * len(wrong)
+    return np.interp(n_kept, cumulative_answers, cumulative_right) / n_kept
