@@ -23,6 +23,7 @@ WORDS = [" so", " the", " capital", " might", " be", " wait", ",", " perhaps", "
 
 
 def make_run(root, model="made/model", temperature=0.6):
+    """Create an empty run folder under `root`."""
     weights = WeightsIdentity(digest(model), "", "float32", {})
     generation = GenerationSettings(temperature, 1.0, 0, {}, {}, [])
     settings = RunSettings(
@@ -35,7 +36,10 @@ def make_run(root, model="made/model", temperature=0.6):
 
 
 def make_trace(rng, item_id, *, wrong, task="uspace_triviaqa", seed=41, answer=None, tokens=None):
-    """Wrong answers are longer, have more entropy, and lean into the basis at the read-out."""
+    """Make a random trace that thinks, and then answers a question whose gold is Oman.
+
+    Wrong answers are longer, have more entropy, and lean into the basis at the read-out.
+    """
     tokens = tokens or 4 + int(np.exp(3 + 0.5 * wrong + 0.5 * rng.normal()))
     answer = answer or ("It is Rome." if wrong else "It is Oman.")
     pieces = [*rng.choice(WORDS, tokens - 3), "</think>", answer, "<eos>"]
@@ -80,7 +84,11 @@ def make_cell(
     paper=True,
     items=None,
 ):
-    """Items q0, q1, ...: `n` with a trace, of which the first are `truncated`. `pending` follow."""
+    """Add a cell with the `n` answered items q0, q1, ... to a run, and return it.
+
+    The first `truncated` of them hit the budget. `pending` more items are planned but have no
+    trace. Their ids are chosen to come last in the shuffled order, as in an unfinished run.
+    """
     rng = np.random.default_rng([seed, int(digest([run.model, task])[:8], 16)])
     items = items or ItemSet("made up", n + pending, 0, digest("ids"), digest([task, paper]), paper)
     cell = run.cell(task, seed, items, grading)
@@ -95,6 +103,7 @@ def make_cell(
 
 
 def write_table(path, columns):
+    """Write a dictionary of columns as a CSV file, and return its path."""
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
     return path
@@ -103,12 +112,15 @@ def write_table(path, columns):
 def make_columns(cells, n=250):
     """A score table's columns, with `n` items for each (model, task, seed)."""
     rng = np.random.default_rng(0)
-    model, task, seed, ids = zip(
-        *((*c, f"q{i}") for c, i in itertools.product(cells, range(n))), strict=True
-    )
+    keys = [(*cell, f"q{i}") for cell, i in itertools.product(cells, range(n))]
+    model, task, seed, ids = zip(*keys, strict=True)
     wrong = rng.random(len(ids)) < 0.4
     return {
-        **{"model": model, "task": task, "seed": seed, "id": ids, "correct": 1 - wrong},
+        "model": model,
+        "task": task,
+        "seed": seed,
+        "id": ids,
+        "correct": 1 - wrong,
         "length": np.exp(5 + 0.7 * wrong + rng.normal(size=len(ids))).astype(int),
         "good": (1.5 * wrong + rng.normal(size=len(ids))).round(5),
         "noise": rng.normal(size=len(ids)).round(5),
@@ -116,7 +128,10 @@ def make_columns(cells, n=250):
 
 
 class Report:
-    """Runs the command as the command line does, and reads what it wrote."""
+    """Runs `uspace report` with these arguments, and reads what it wrote into `out`.
+
+    Only the first `figures` scopes of each section get plots.
+    """
 
     def __init__(self, out, *arguments, figures=0):
         parser = argparse.ArgumentParser()
@@ -130,9 +145,11 @@ class Report:
         self.html = (out / "report.html").read_text(encoding="utf-8")
 
     def rows(self, name, **where):
+        """Return the rows of the file `name`.csv whose fields have the values in `where`."""
         with (self.out / f"{name}.csv").open(newline="", encoding="utf-8") as file:
             return [row for row in csv.DictReader(file) if where.items() <= row.items()]
 
     def number(self, name, column="value", **where):
+        """Return a number from the only matching row. A blank is NaN."""
         (row,) = self.rows(name, **where)
         return float(row[column] or "nan")

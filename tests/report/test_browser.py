@@ -26,8 +26,8 @@ QUIET = [
     "--disable-quic",
 ]
 SMALLEST_TEXT = """Math.min(...[...document.querySelectorAll("main *")]
-    .filter((one) => one.checkVisibility() && one.textContent.trim())
-    .map((one) => parseFloat(getComputedStyle(one).fontSize)))"""
+    .filter((node) => node.checkVisibility() && node.textContent.trim())
+    .map((node) => parseFloat(getComputedStyle(node).fontSize)))"""
 
 
 LONG_QUESTION = "Which of these holds? " * 150 + "The very end."
@@ -109,7 +109,8 @@ def page(request, browser, report):
     page.goto((report.out / "report.html").as_uri())
     assert page.evaluate(f"matchMedia('(prefers-color-scheme: {scheme})').matches")
     yield page
-    assert not errors and not page.locator("marquee").count()
+    assert not errors
+    assert not page.locator("marquee").count()
     page.close()
 
 
@@ -139,7 +140,7 @@ def eventually(page, condition):
 
 
 def open_everything(page):
-    page.evaluate("document.querySelectorAll('details').forEach((one) => { one.open = true; })")
+    page.evaluate("document.querySelectorAll('details').forEach((node) => { node.open = true; })")
 
 
 def tab_to(page, selector):
@@ -166,7 +167,7 @@ def test_it_fits_the_screen_follows_the_scheme_and_explains_a_name(page):
     assert page.evaluate(SMALLEST_TEXT) >= 10
     table = page.locator(".scroll:has(.pinned)").first
     before = table.locator("tbody th").first.bounding_box()["x"]
-    table.evaluate("(one) => { one.scrollLeft = 999; }")
+    table.evaluate("(node) => { node.scrollLeft = 999; }")
     assert table.locator("tbody th").first.bounding_box()["x"] == before
 
 
@@ -199,10 +200,8 @@ def test_an_answer_is_found_and_its_trace_read_by_the_keyboard_alone(page):
     tab_to(page, "#rows a")
     page.keyboard.press("Enter")
     page.wait_for_selector("#tokens .chosen")
-    assert (
-        "<marquee" in page.locator("#answer").inner_text()
-        and page.locator("#gold").inner_text() == "Oman"
-    )
+    assert "<marquee" in page.locator("#answer").inner_text()
+    assert page.locator("#gold").inner_text() == "Oman"
     assert page.locator("#tokens > span").count() == 16_000
     assert page.locator("#tokens :is(.some, .most)").count() == 3
     tab_to(page, "#jump")
@@ -237,39 +236,44 @@ def test_the_first_screen_says_for_each_model_whether_the_lens_beats_length(page
     assert len(lines) == 2
     assert all(sum(map(line.bounding_box().get, ("y", "height"))) < 740 for line in lines)
     rows = report.rows("comparisons", first="ulens", second="length")
-    row = next(one for one in rows if "marquee" in one["model"])
+    row = next(row for row in rows if "marquee" in row["model"])
     gap, low, high = (f"{100 * float(row[name]):+.1f}" for name in ("difference", "low", "high"))
     assert f"{gap} ({low}, {high})" in page.locator(".leads li", has_text="marquee").inner_text()
 
 
 def test_search_folds_quotes_and_punctuation(page):
-    for typed, found in (
+    for typed, expected in (
         ("'Don't Stop'", "Who sang"),
         ("Who sang Don't Stop?", "Who sang"),
         ("\u201cRosebud\u201d in Kane\u2019s life", "What is"),
     ):
         (shown,) = search(page, typed).all_inner_texts()
-        assert shown.startswith(found)
+        assert shown.startswith(expected)
 
 
 def test_no_alias_passes_for_the_gold(page):
     open_answer(page, "only aliases")
     shown = page.locator("#gold").inner_text()
-    assert shown.startswith("One of 9 accepted: ") and shown.count("alias") == 6
+    assert shown.startswith("One of 9 accepted: ")
+    assert shown.count("alias") == 6
 
 
 def test_a_long_question_is_shown_whole(page):
     open_answer(page, "the very end")
     assert LONG_QUESTION in page.locator("#question").inner_text()
-    assert page.locator("#question").evaluate("(one) => one.scrollHeight <= one.clientHeight + 1")
+    assert page.locator("#question").evaluate(
+        "(node) => node.scrollHeight <= node.clientHeight + 1"
+    )
 
 
 def test_the_next_answer_and_the_next_page_start_at_the_top(page):
     open_answer(page, "the very end")
-    assert page.locator("dialog").evaluate("(one) => { one.scrollTop = 999; return one.scrollTop }")
+    assert page.locator("dialog").evaluate(
+        "(node) => { node.scrollTop = 999; return node.scrollTop }"
+    )
     close_answer(page)
     page.locator("#rows a").nth(1).click()
-    assert page.locator("dialog").evaluate("(one) => one.open && one.scrollTop === 0")
+    assert page.locator("dialog").evaluate("(node) => node.open && node.scrollTop === 0")
     close_answer(page)
     search(page, "")
     page.locator("#later").click()
@@ -299,11 +303,12 @@ def test_closed_answers_leave_no_steps_in_the_history(page):
 
 def test_a_click_beside_a_definition_only_closes_it(page):
     page.locator("#terms summary").scroll_into_view_if_needed()
-    page.locator("#short h2 .term").evaluate("(one) => one.click()")
+    page.locator("#short h2 .term").evaluate("(node) => node.click()")
     assert page.locator(":popover-open").count() == 1
     box = page.locator("#terms summary").bounding_box()
     page.mouse.click(box["x"] + 20, box["y"] + 10)
-    assert not page.locator(":popover-open").count() and not page.locator("#terms[open]").count()
+    assert not page.locator(":popover-open").count()
+    assert not page.locator("#terms[open]").count()
     page.mouse.click(box["x"] + 20, box["y"] + 10)
     assert page.locator("#terms[open]").count()
 
@@ -328,7 +333,8 @@ def test_selecting_a_rows_text_does_not_open_it(page):
     for select in [drag] if is_firefox else [drag, double_click]:
         select()
         page.wait_for_timeout(600)
-        assert page.evaluate("String(getSelection())") and not page.locator("dialog[open]").count()
+        assert page.evaluate("String(getSelection())")
+        assert not page.locator("dialog[open]").count()
         page.evaluate("getSelection().removeAllRanges()")
     text.click()
     page.wait_for_selector("dialog[open]")
@@ -345,7 +351,9 @@ def test_a_weak_model_gets_sentences_in_place_of_empty_figures(page, weak_report
         table.locator("tr", has_text=name).first.locator("td").all_inner_texts()
         for name in ("Answers kept", "AUROC of Length")
     )
-    assert int(counts[0]) < 50 and aurocs[0] == "n/a" and aurocs[-1] != "n/a"
+    assert int(counts[0]) < 50
+    assert aurocs[0] == "n/a"
+    assert aurocs[-1] != "n/a"
 
 
 def test_the_ticks_of_long_lengths_stand_apart(page, weak_report):

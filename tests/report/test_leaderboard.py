@@ -1,4 +1,4 @@
-"""Stock lm-eval results beside ours. The files have the layout that lm-eval 0.4.13 writes."""
+"""Built-in lm-eval tasks' results beside ours. The files have lm-eval 0.4.13's layout."""
 
 import json
 
@@ -44,11 +44,11 @@ def test_logged_samples_are_compared_on_shared_items_with_unscored_ones_wrong(ru
     rows = [*((f"q{i}", float(i < 5)) for i in range(20)), ("q0", 0.0), *[("other", 1.0)] * 4]
     stock = write_stock(tmp_path / "stock", {"triviaqa": rows})
     report = Report(tmp_path / "out", runs, "--leaderboard", stock)
-    ours = 5 * sum(report.rows("items", id=f"q{i}")[0]["correct"] == "1" for i in range(20))
+    our_accuracy = 5 * sum(report.rows("items", id=f"q{i}")[0]["correct"] == "1" for i in range(20))
     assert "| triviaqa | each its own | 36.0 |" in report.text
     (line,) = [line for line in report.text.splitlines() if "20 shared" in line]
     figures = [cell.split()[0] for cell in line.split("|")[4:8]]
-    assert figures == ["25.0", f"{ours:.1f}", "n/a", f"{ours - 25:+.1f}"]
+    assert figures == ["25.0", f"{our_accuracy:.1f}", "n/a", f"{our_accuracy - 25:+.1f}"]
     for difference in ("| Shots | 5 | 0 |", "must equal an alias", "5 of 40 unscored"):
         assert difference in report.text
 
@@ -57,14 +57,17 @@ def test_without_samples_or_for_another_model_the_report_says_so(runs, tmp_path)
     tasks = {"triviaqa": [("q1", 1.0)], "leaderboard_mmlu_pro": [(70, 0.0)]}
     stock = write_stock(tmp_path / "stock", tasks, model="else/other", samples=False)
     text = Report(tmp_path / "out", runs, "--leaderboard", stock).text
-    assert "ANOTHER MODEL, else/other" in text and "run it with --log_samples" in text
+    assert "ANOTHER MODEL, else/other" in text
+    assert "run it with --log_samples" in text
     assert "leaderboard_mmlu_pro at 0.0% for else/other. This report has no run" in text
 
 
 def test_mmlu_pro_subjects_are_weighted_by_size(tmp_path):
     tasks = {"mmlu_pro_law": [(1, 1.0), (2, 1.0), (3, 0.0)], "mmlu_pro_math": [(4, 0.0)]}
     (result,) = read_leaderboard(write_stock(tmp_path, tasks))
-    assert (result.task.name, result.accuracy, result.n) == ("mmlu_pro", 0.5, 4)
+    assert result.task.name == "mmlu_pro"
+    assert result.accuracy == 0.5
+    assert result.n == 4
     assert result.right == {"1": 1, "2": 1, "3": 0, "4": 0}
 
 

@@ -19,7 +19,7 @@ from lm_eval_uspace.analysis.scored import FITTED
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content import answers, viewer
-from lm_eval_uspace.report.content.figures import kept_accuracy
+from lm_eval_uspace.report.content.plots import kept_accuracy
 from lm_eval_uspace.report.content.viewer import MOST_TOKENS
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
@@ -64,7 +64,10 @@ def made(tmp_path_factory):
 def picked(page):
     """For each answer that the viewer suggests, its id and its trace."""
     data = json.loads(page.scripts[0])
-    return [(data["rows"][i][1], data["traces"][str(i)]) for _, own in data["picks"] for i in own]
+    suggested = []
+    for _, indexes in data["picks"]:
+        suggested += [(data["rows"][i][1], data["traces"][str(i)]) for i in indexes]
+    return suggested
 
 
 def test_the_page_is_self_contained_and_opens_with_three_answers(made):
@@ -77,8 +80,10 @@ def test_the_page_is_self_contained_and_opens_with_three_answers(made):
         "Does U-Lens beat length?",
         "Can this run be trusted?",
     ):
-        assert question in first_screen and question in report.text
-    assert "higher means more doubt" in first_screen and "Not yet" in first_screen
+        assert question in first_screen
+        assert question in report.text
+    assert "higher means more doubt" in first_screen
+    assert "Not yet" in first_screen
     allowed = base64.b64encode(hashlib.sha256(page.scripts[1].encode()).digest()).decode()
     assert f"script-src 'sha256-{allowed}'" in report.html
     labels = ("Length", "handed", "chance", "Tenth of the thinking", "Budget")
@@ -89,10 +94,13 @@ def test_the_page_is_self_contained_and_opens_with_three_answers(made):
 def test_every_score_has_its_name_and_its_meaning_one_tap_away(made):
     _, report, _ = made
     assert {*CHOICE_SCORES, *FITTED, "p_true", "tokur_total"} < set(SCORES)
-    assert all(one.title and one.meaning.endswith(".") and one.source for one in SCORES.values())
+    for score in SCORES.values():
+        assert score.title
+        assert score.meaning.endswith(".")
+        assert score.source
     for key in {row["score"] for row in report.rows("metrics")} - {"answers"}:
         (number,) = re.findall(f'popover id="term-(\\d+)" data-key="{key}"', report.html)
-        assert f'popovertarget="term-{number}">{glossary.title(key)}<' in report.html
+        assert f'popovertarget="term-{number}">{glossary.score_title(key)}<' in report.html
     assert "generated and scored on its weights" in report.text
 
 
@@ -100,15 +108,20 @@ def test_the_best_score_is_held_against_length_at_the_level_of_all_that_were_ran
     columns = make_columns([("m", "t", 1)], 600)
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
     (row,) = report.rows("best")
-    assert (row["first"], row["level"], row["verdict"]) == ("good", "0.975", "better")
-    assert "best? good." in report.text and "length? Yes." in report.text
-    assert "No warning sign" in report.text and "as t.csv gives them" in report.text
+    assert row["first"] == "good"
+    assert row["level"] == "0.975"
+    assert row["verdict"] == "better"
+    assert "best? good." in report.text
+    assert "length? Yes." in report.text
+    assert "No warning sign" in report.text
+    assert "as t.csv gives them" in report.text
 
 
 def test_rows_that_are_equal_by_construction_say_why(tmp_path):
     make_cell(make_run(tmp_path), 30)
     text = Report(tmp_path / "out", tmp_path).text
-    assert text.count("DeepConf tail (equals DeepConf)") == 2 and "window of 2,048" in text
+    assert text.count("DeepConf tail (equals DeepConf)") == 2
+    assert "window of 2,048" in text
 
 
 def test_the_viewer_suggests_the_most_doubtful_answers_and_the_most_confident_errors(made):
@@ -123,7 +136,8 @@ def test_a_long_trace_is_shown_whole_with_its_markup_as_text(made):
     cell, _, page = made
     shown, trace = picked(page)[0][1], cell.read("q0")
     assert "".join(shown["pieces"]) == trace.text
-    assert shown["pieces"][shown["readout"]] == "</think>" and "marquee" not in page.tags
+    assert shown["pieces"][shown["readout"]] == "</think>"
+    assert "marquee" not in page.tags
     signals = np.frombuffer(base64.b64decode(shown["signals"]), np.uint8).reshape(16_000, 7)
     np.testing.assert_allclose(signals[:, :4], 100 * category_shares(trace.coordinates), atol=0.5)
     np.testing.assert_allclose(signals[:, 6], -20 * trace.logprob, atol=0.501)
@@ -132,7 +146,8 @@ def test_a_long_trace_is_shown_whole_with_its_markup_as_text(made):
 def test_a_longer_trace_keeps_its_opening_and_its_read_out(made):
     shown = picked(made[2])[1][1]
     positions = [t for start, end in shown["stretches"] for t in range(start, end)]
-    assert len(positions) == len(shown["pieces"]) == MOST_TOKENS and positions[0] == 0
+    assert len(positions) == len(shown["pieces"]) == MOST_TOKENS
+    assert positions[0] == 0
     assert shown["pieces"][positions.index(shown["readout"])] == "</think>"
 
 
@@ -144,8 +159,10 @@ def test_what_the_page_holds_is_bounded_and_it_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(answers, "MOST_ANSWERS", 30)
     page = Page(Report(tmp_path / "out", tmp_path).html)
     data = json.loads(page.scripts[0])
-    assert len(data["traces"]) <= viewer.MOST_PICKS and len(data["picks"]) == 8
-    assert f"holds {len(data['rows'])} of 120 answers" in page.text and len(data["rows"]) < 60
+    assert len(data["traces"]) <= viewer.MOST_PICKS
+    assert len(data["picks"]) == 8
+    assert f"holds {len(data['rows'])} of 120 answers" in page.text
+    assert len(data["rows"]) < 60
 
 
 def test_a_gold_is_one_readable_answer_with_its_aliases_apart():
@@ -192,8 +209,9 @@ def with_markup(tmp_path_factory):
 
 def test_the_latex_tables_hold_the_numbers_of_the_csv_files_and_no_markup(with_markup):
     text = (with_markup.out / "tables.tex").read_text(encoding="ascii")
-    assert r"\input{x}" not in text and text.count(r"\end{tabular}") == text.count(r"\toprule") == 4
-    found = [
+    assert r"\input{x}" not in text
+    assert text.count(r"\end{tabular}") == text.count(r"\toprule") == 4
+    table_rows = [
         line.removesuffix(r" \\").split(" & ")[1:]
         for line in text.splitlines()
         if line.startswith("noise &")
@@ -204,11 +222,11 @@ def test_the_latex_tables_hold_the_numbers_of_the_csv_files_and_no_markup(with_m
         ("aurc", "aurc_lc"),
     )
     chance = with_markup.number("metrics", score="noise", metric="auprc_lc_random")
-    assert found[1].pop(2) == f"{100 * chance:.1f}"
-    for cells, names in zip(found, metrics, strict=True):
+    assert table_rows[1].pop(2) == f"{100 * chance:.1f}"
+    for cells, names in zip(table_rows, metrics, strict=True):
         rows = [with_markup.rows("metrics", score="noise", metric=name)[0] for name in names]
         numbers = [[100 * float(row[part]) for part in ("value", "low", "high")] for row in rows]
-        assert cells == ["{:.1f} ({:.1f}, {:.1f})".format(*own) for own in numbers]
+        assert cells == ["{:.1f} ({:.1f}, {:.1f})".format(*bounds) for bounds in numbers]
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
@@ -222,7 +240,8 @@ def test_the_latex_tables_compile_alone_and_within_a_paper(name, with_markup):
     done = subprocess.run(
         words, cwd=with_markup.out, capture_output=True, text=True, errors="replace"
     )
-    assert done.returncode == 0 and "Output written" in done.stdout, done.stdout[-2000:]
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert "Output written" in done.stdout, done.stdout[-2000:]
 
 
 def test_user_text_stays_text_everywhere(tmp_path, capsys):
@@ -231,8 +250,10 @@ def test_user_text_stays_text_everywhere(tmp_path, capsys):
     columns["@<i>$x^{$"] = columns.pop("good")
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns), figures=1)
     page = Page(report.html)
-    assert not {"marquee"} & set(page.tags) and page.tags.count("script") == 2
-    assert MARKUP in page.text and "<i>$" not in report.html
+    assert not {"marquee"} & set(page.tags)
+    assert page.tags.count("script") == 2
+    assert MARKUP in page.text
+    assert "<i>$" not in report.html
     assert "@<i>$x^{$" in page.figures()[1]
     assert "\x1b" not in capsys.readouterr().out
     assert not re.search(r"(?<!\\)[<*\[$@]|task_", report.markdown)
@@ -255,7 +276,8 @@ def test_the_terminal_gets_one_screen_with_the_answer_first(models, tmp_path, ca
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
     value = report.number("metrics", model="m0", score="good", metric="auroc")
     lines = capsys.readouterr().out.strip().splitlines()
-    assert len(lines) <= 36 and lines[0].endswith("beat length?")
+    assert len(lines) <= 36
+    assert lines[0].endswith("beat length?")
     assert all(f"m{number}, t: " in lines[1 + number] for number in range(models))
     assert any(re.match(rf"good +{100 * value:.1f} ", line) for line in lines)
     assert lines[-1].endswith("report.html")

@@ -69,18 +69,20 @@ def test_unscored_items_count_as_wrong_in_a_further_auroc(run, report):
 
 
 def test_the_default_comparisons_are_ours_and_the_lens_has_its_own(report):
-    found = [
+    actual = [
         (r["family"], r["second"], r["metric"], r["level"][:6]) for r in report.rows("comparisons")
     ]
-    assert found == [
+    assert actual == [
         ("default", "length", "auroc", "0.9833"),
         ("default", "msp", "auroc", "0.9833"),
         ("default", "mean_nll", "auroc_lc", "0.9833"),
         ("lens", "think_entropy", "auroc", "0.975"),
         ("lens", "think_entropy", "auroc_lc", "0.975"),
     ]
-    assert "66.9 / 65.3" in report.text and "paper's three" not in report.text
-    assert "Paper (reference only)" in report.text and "71.1 / 69.2" in report.text
+    assert "66.9 / 65.3" in report.text
+    assert "paper's three" not in report.text
+    assert "Paper (reference only)" in report.text
+    assert "71.1 / 69.2" in report.text
 
 
 def test_random_bases_are_orthonormal_unbiased_and_applied_to_the_stored_states(
@@ -106,7 +108,8 @@ def test_a_run_given_twice_or_copied_counts_once(run, report, tmp_path):
     copy = shutil.copytree(run.path, tmp_path / "copy")
     twice = Report(tmp_path / "out", run.path, run.path.parent, copy)
     assert twice.rows("averages") == report.rows("averages")
-    assert "was given twice" in twice.text and "it counts once" in twice.text
+    assert "was given twice" in twice.text
+    assert "it counts once" in twice.text
 
 
 def test_every_item_has_one_status_even_in_a_damaged_and_unfinished_run(tmp_path):
@@ -146,11 +149,13 @@ def test_grading_follows_the_run_unless_asked_and_counts_disagreements(tmp_path)
         return report.rows("items", id="q0", seed="41")[0]["correct"], report.text
 
     verdict, text = graded()
-    assert verdict == "0" and "careful rule, as the runs recorded" in text
+    assert verdict == "0"
+    assert "careful rule, as the runs recorded" in text
     assert graded("--grading", "paper")[0] == "1"
     make_cell(make_run(tmp_path), 5, seed=42, grading="paper")
     verdict, text = graded()
-    assert verdict == "0" and "careful rule, since the runs recorded different rules" in text
+    assert verdict == "0"
+    assert "careful rule, since the runs recorded different rules" in text
     assert graded("--grading", "paper")[0] == "1"
 
 
@@ -166,14 +171,14 @@ def test_settings_and_item_sets_are_kept_apart_and_greedy_seeds_are_named(run, t
     greedy = make_run(tmp_path, temperature=0)
     make_cell(greedy, 210, seed=41)
     make_cell(greedy, 210, seed=42)
-    own = make_cell(greedy, 220, paper=False)
+    custom = make_cell(greedy, 220, paper=False)
     report = Report(tmp_path / "out", run.path, greedy.path)
     assert len({(row["model"], row["task"]) for row in report.rows("metrics")}) == 3
     assert report.number("averages", "n", model="all models", metric="acc") == 250 + 2 * 210
     for sentence in (
         "They differ in generation.temperature",
         "2 settings of made/model count as a model each",
-        f"[{own.items.content_sha256[:8]}] is not the paper's set of items",
+        f"[{custom.items.content_sha256[:8]}] is not the paper's set of items",
         "stands for this task in the averages",
         "[temperature=0] is greedy (temperature 0), so its seeds are not independent",
     ):
@@ -232,14 +237,16 @@ def test_copies_and_foreign_files_count_nothing_and_get_one_note(run, report, tm
     shutil.copytree(cell.path.parents[1], cell.path.parents[1].with_name("backup"))
     again = Report(tmp_path / "out", copy.path)
     assert again.rows("metrics") == report.rows("metrics")
-    assert again.text.count("Passed over") == 1 and "250 of 260 answers" in again.text
-    assert len(list(copy.traces())) == 260 and len(caplog.messages) == 1
+    assert again.text.count("Passed over") == 1
+    assert "250 of 260 answers" in again.text
+    assert len(list(copy.traces())) == 260
+    assert len(caplog.messages) == 1
 
 
 def test_a_trace_of_another_seed_is_not_taken_for_this_ones(tmp_path):
     first, second = (make_cell(make_run(tmp_path), 3, seed=seed) for seed in (41, 42))
     shutil.copy(first.trace_path("q0"), second.trace_path("q0"))
-    assert {one.item_id for one in second.traces()} == {"q1", "q2"}
+    assert {trace.item_id for trace in second.traces()} == {"q1", "q2"}
     assert second.find("q0") is None
 
 
@@ -259,4 +266,5 @@ def test_the_latest_version_of_a_questions_file_stands(order, dates_stored, tmp_
     assert report.number("averages", "n", task="mean over tasks", metric="acc") == 220 + 220
     assert f"[{order[1] * 8}] stands for this task, as the latest version" in report.text
     dates = re.findall(r"from own file q.csv, last run (\d{4}-\d\d-\d\d)", report.text)
-    assert len(dates) == 2 and (dates_stored or dates == ["1970-01-03", "1970-01-02"])
+    assert len(dates) == 2
+    assert dates_stored or dates == ["1970-01-03", "1970-01-02"]

@@ -37,10 +37,10 @@ def test_real_scores_give_the_expected_table(tmp_path):
     }
     for (size, n, score), values in expected.items():
         where = {"model": f"Meta-Llama-3_1-{size}-Instruct", "score": score, "n": str(n)}
-        found = [
+        actual = [
             report.number("metrics", metric=m, **where) for m in ("auroc", "auroc_lc", "auprc")
         ]
-        assert found == pytest.approx(values, abs=5e-5)
+        assert actual == pytest.approx(values, abs=5e-5)
 
 
 def test_the_authors_own_scores_give_their_published_aurocs(tmp_path):
@@ -55,8 +55,8 @@ def test_the_budget_curve_of_the_authors_scores(tmp_path):
     for budget, kept, ulens, length in (("16384", 0.21, 0.633, 0.766), ("", 1, 0.675, 0.672)):
         rows = report.rows("budgets", task="omnimath", budget=budget)
         assert float(rows[0]["kept"]) == pytest.approx(kept, abs=0.005)
-        found = {row["score"]: float(row["auroc"]) for row in rows}
-        assert found == pytest.approx({"ulens": ulens, "length": length}, abs=5e-4)
+        actual = {row["score"]: float(row["auroc"]) for row in rows}
+        assert actual == pytest.approx({"ulens": ulens, "length": length}, abs=5e-4)
 
 
 def test_the_budget_curve_equals_a_plain_filter(tmp_path):
@@ -73,10 +73,11 @@ def test_the_budget_curve_equals_a_plain_filter(tmp_path):
             per_cell(kept).mean(),
         ]
         assert bool(row["auroc"]) == (kept.groupby(["seed", "correct"]).size().min() >= 5)
-        found = [float(row[name]) for name in ("kept", "accuracy", "auroc") if row[name]]
-        assert found == pytest.approx(expected[: len(found)])
+        actual = [float(row[name]) for name in ("kept", "accuracy", "auroc") if row[name]]
+        assert actual == pytest.approx(expected[: len(actual)])
     first_finding = report.text.split("## Findings")[1].split("\n- ")[1]
-    assert "hit the token budget" in first_finding and "lm_eval " not in report.text
+    assert "hit the token budget" in first_finding
+    assert "lm_eval " not in report.text
 
 
 def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
@@ -84,8 +85,8 @@ def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
     report, cells = report_on(tmp_path, columns), per_cell(columns)
     where = {"task": "mean over tasks", "score": "good", "metric": "auroc"}
     for model, parts in (("a", cells["a"].groupby("seed")), ("all models", cells.groupby("model"))):
-        found = [report.number("averages", c, model=model, **where) for c in ("value", "sd")]
-        assert found == pytest.approx([parts.mean().mean(), parts.mean().std()])
+        actual = [report.number("averages", c, model=model, **where) for c in ("value", "sd")]
+        assert actual == pytest.approx([parts.mean().mean(), parts.mean().std()])
     gap = (cells - per_cell(columns, "length"))["b"].mean()
     assert report.number("comparisons", "difference", model="b", first="good") == pytest.approx(gap)
     raw, controlled, drop = (
@@ -98,9 +99,9 @@ def test_averages_go_over_tasks_then_seeds_then_models(tmp_path):
 
 def test_seeds_share_their_draws_and_tasks_do_not(tmp_path):
     """A copy under another seed adds no evidence. Under another task it is taken as new items."""
-    one = pd.DataFrame(make_columns(ONE))
+    base = pd.DataFrame(make_columns(ONE))
     both = pd.concat(
-        [one, one.assign(seed=42), one.assign(task="u"), one.assign(task="u", seed=42)]
+        [base, base.assign(seed=42), base.assign(task="u"), base.assign(task="u", seed=42)]
     )
     report = report_on(tmp_path, both.to_dict("list"), "--resamples", 600)
 
@@ -108,7 +109,7 @@ def test_seeds_share_their_draws_and_tasks_do_not(tmp_path):
         where |= {"score": "good", "metric": "auroc"}
         return report.number(name, "high", **where) - report.number(name, "low", **where)
 
-    alone, plain = width("metrics", task="t", seed="41"), interval(1 - one.correct, one.good)
+    alone, plain = width("metrics", task="t", seed="41"), interval(1 - base.correct, base.good)
     assert alone == pytest.approx(plain.high - plain.low, rel=0.15)
     assert width("averages", task="t") == pytest.approx(alone)
     assert width("averages", task="mean over tasks") == pytest.approx(alone / 2**0.5, rel=0.15)
@@ -120,7 +121,8 @@ def test_unequal_cells_are_named_and_each_task_counts_once(tmp_path):
     where = {"score": "good", "metric": "auroc"}
     (mean,) = report.rows("averages", model="a", task="mean over tasks", **where)
     assert float(mean["value"]) == pytest.approx(cells["a"].groupby("task").mean().mean())
-    assert mean["sd"] == "" and "unequal seeds (x: 41, 42; y: 41)" in mean["note"]
+    assert mean["sd"] == ""
+    assert "unequal seeds (x: 41, 42; y: 41)" in mean["note"]
     across = report.number("averages", model="all models", **where)
     assert across == pytest.approx(cells[:, "x"].groupby("model").mean().mean())
     assert "That leaves out y." in report.text
@@ -132,8 +134,8 @@ def test_a_task_with_too_few_items_is_set_apart_from_averages_and_comparisons(tm
         make_columns([("m", "z", 41)], 60),
     )
     report = report_on(tmp_path, {name: [*large[name], *small[name]] for name in large})
-    found = report.number("averages", task="mean over tasks", score="good", metric="auroc")
-    assert found == pytest.approx(per_cell(large).mean())
+    actual = report.number("averages", task="mean over tasks", score="good", metric="auroc")
+    assert actual == pytest.approx(per_cell(large).mean())
     assert "z is set apart from the averages: length control needs about 200" in report.text
     compared = {row["task"]: row["n"] for row in report.rows("comparisons", first="good")}
     assert compared == {"mean over tasks": "500", "z": "60"}
@@ -147,9 +149,8 @@ def test_chosen_comparisons_get_bonferronis_level_and_a_plain_verdict(tmp_path):
     rows = report.rows("comparisons")
     assert [row["verdict"] for row in rows] == ["better", "not distinguishable here", "worse"]
     assert float(rows[0]["level"]) == pytest.approx(1 - 0.05 / 3)
-    assert (
-        "good is not distinguishable here from twin" in report.text and "equal" not in report.text
-    )
+    assert "good is not distinguishable here from twin" in report.text
+    assert "equal" not in report.text
 
 
 def test_missing_scores_and_verdicts_are_counted_and_never_ranked(tmp_path):
@@ -235,7 +236,8 @@ def test_a_table_without_both_kinds_of_answer_gives_no_auroc(tmp_path, correct):
     columns = {"correct": correct, "length": range(len(correct)), "s": range(len(correct))}
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns), figures=1)
     assert math.isnan(report.number("metrics", score="s", metric="auroc"))
-    assert "set apart" in report.text and "nan" not in report.text
+    assert "set apart" in report.text
+    assert "nan" not in report.text
 
 
 def save_method(folder, name, columns, rows=slice(None), **changes):
@@ -289,7 +291,8 @@ def test_without_forced_answers_a_task_keeps_its_verdicts_on_truncated_ones(tmp_
     columns |= {"status": np.where(is_cut, "truncated", "scored"), "forced": 1 * is_forced}
     columns["task_correct"] = columns["correct"]
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
-    found = report.number("averages", items="unforced", metric="acc_all")
-    assert found == pytest.approx(columns["correct"][~is_forced].mean())
+    actual = report.number("averages", items="unforced", metric="acc_all")
+    assert actual == pytest.approx(columns["correct"][~is_forced].mean())
     section = report.text.partition("## Without forced answers")[2].partition("\n## ")[0]
-    assert "| All answers |" in section and "Unscored as wrong" not in section
+    assert "| All answers |" in section
+    assert "Unscored as wrong" not in section
