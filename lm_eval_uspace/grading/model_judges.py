@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lm_eval_uspace.grading.judge_protocol import Judge, JudgeQuery, as_question, yes_or_no
 from lm_eval_uspace.matching.overlap import may_be_synonym
 from lm_eval_uspace.model.kernels import no_cudnn_attention
-from lm_eval_uspace.model.loading import choose_device
+from lm_eval_uspace.model.placement import choose_device
 from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 
 # The wording of the claims, and these three, were chosen on the tuning part of benchmarks/judge.py.
@@ -87,7 +87,7 @@ class ChatJudge:
         if not tokenizer.chat_template:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
         model = self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
-        return tokenizer, model.to(self.checkpoint.device).eval()
+        return tokenizer, model
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         return [yes_or_no(self.reply(doubt)) for doubt in doubts]

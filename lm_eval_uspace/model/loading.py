@@ -1,10 +1,8 @@
 """Loading weights. It goes through lm-eval's HFLM, so that arguments mean what they do for `hf`."""
 
 import inspect
-import logging
 from typing import Any
 
-import torch
 from lm_eval.models.huggingface import HFLM
 from transformers import AutoConfig
 
@@ -12,13 +10,15 @@ from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES
 from lm_eval_uspace.model.identity import adapter_checkpoint
 from lm_eval_uspace.model.internals import OF_LOADING, require
-from lm_eval_uspace.model.kernels import dequantise_on_loading
+from lm_eval_uspace.model.kernels import DEQUANTISED_FORMATS, dequantise_on_loading
+from lm_eval_uspace.model.memory import is_out_of_memory
+from lm_eval_uspace.model.placement import LM_EVAL_DEFAULT_DEVICE as LM_EVAL_DEFAULT_DEVICE
+from lm_eval_uspace.model.placement import choose_device as choose_device
+from lm_eval_uspace.model.placement import is_on_disk_unasked, placement_args
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
-
-logger = logging.getLogger(__name__)
 
 require(OF_LOADING)
 
@@ -43,7 +43,6 @@ REFUSED = {
     "lora_local_path": "The replay would miss the adapter. Merge it, or use uspace-hf with peft.",
     "hf_overrides": "The replay would miss them. Edit config.json in a local copy of the model.",
 }
-LM_EVAL_DEFAULT_DEVICE = "cuda:0"
 INCOMPLETE_REMEDY = (
     "Download or save the model and any adapter again, and check that its config.json and "
     "--model_args describe these weights."
@@ -70,11 +69,12 @@ class PinnedHFLM(HFLM):
 
 def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     """Its `model` is the transformers model, and the whole of it serves stock tasks."""
-    args = {**spec.load_args, **spec.stock_args, "device": device}
-    if args.get("parallelize") and device == "cpu":
-        # With no GPU to fill, lm-eval would read every weight from disk at every step.
-        logger.info("parallelize=True has no GPU to spread over. The model runs on the CPU.")
-        args["parallelize"] = False
+    args = {**spec.load_args, **spec.stock_args, **placement_args(spec.load_args, device)}
+    if spec.in_memory and (args["parallelize"] or spec.load_args.get("device_map")):
+        raise UspaceError(
+            "A model that is already loaded stays where it is. Drop device_map and parallelize "
+            "here, and pass device_map to from_pretrained."
+        )
     if args.get("enable_thinking") and "think_end_token" not in args:
         marker = spec.chat()[1]
         args["think_end_token"] = marker and marker.text
@@ -84,8 +84,15 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     args = {k: v for k, v in args.items() if k not in ("adapter_revision", "tokenizer_revision")}
     if not (args.get("autogptq") or args.get("gptqmodel")):  # These load without transformers.
         args["use_kernels"] = spec.uses_hub_kernels
-    with spec.kernel_policy(), require_all_weights(spec.name, INCOMPLETE_REMEDY):
-        loaded = PinnedHFLM(spec, **args)
+    try:
+        with spec.kernel_policy(), require_all_weights(spec.name, INCOMPLETE_REMEDY):
+            loaded = PinnedHFLM(spec, **args)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise _too_large(spec, args) from error
+    if not spec.in_memory and is_on_disk_unasked(loaded.model, spec.load_args):
+        raise _too_large(spec, args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
     hashed = not spec.in_memory and vars(spec).get("identity")
     if hashed and hashed.weights_sha256 != spec.weights.sha256():
@@ -98,16 +105,29 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     return loaded
 
 
-def choose_device(device: str | None) -> str:
-    """lm-eval's command passes cuda:0 even if nobody asked for it, so that means "choose"."""
-    best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if device in (None, "auto", LM_EVAL_DEFAULT_DEVICE):
-        return "cpu" if best is None else f"{best.type}:0"
-    kind, _, index = str(device).partition(":")
-    present = best is not None and kind == best.type and (index.isdigit() or not index)
-    if device != "cpu" and not (present and int(index or 0) < torch.accelerator.device_count()):
-        raise UspaceError(f"This machine has no device {device}. Drop --device to let it choose.")
-    return str(device)
+def _too_large(spec: ModelSpec, args: Json) -> UspaceError:
+    """Return the error for a model that does not fit, with the remedies that apply to it."""
+    if args["device"] == "cpu":
+        place = "this machine's memory"
+        remedies = ["ask for more memory"]
+    elif args["parallelize"]:
+        place = "the GPUs' memory"
+        remedies = [
+            "use more GPUs",
+            "let a part run slowly from the host's memory with max_cpu_memory=100GiB",
+        ]
+    else:
+        place = f"the memory of {args['device']}"
+        remedies = ["spread it over several GPUs with device_map=auto in --model_args"]
+    if spec.dtype == "float32":
+        remedies.append("halve its size with dtype=bfloat16")
+    quantisation = getattr(spec.config, "quantization_config", None) or {}
+    if quantisation.get("quant_method") in DEQUANTISED_FORMATS and not spec.uses_hub_kernels:
+        remedies.append("keep its weights quantised with use_kernels=True")
+    return UspaceError(
+        f"{spec.name} does not fit in {place}. End other programs that use it, "
+        f"{', '.join(remedies)}, or choose a smaller model."
+    )
 
 
 def refuse_unsupported(args: Json) -> None:

@@ -27,6 +27,7 @@ from lm_eval_uspace.model.checkpoint import HUB_ARGS, Checkpoint
 from lm_eval_uspace.model.identity import LiveWeights, StoredWeights
 from lm_eval_uspace.model.kernels import no_hub_kernels
 from lm_eval_uspace.model.options import OPTION_NAMES, PATH_OPTIONS, find_profile, merge_options
+from lm_eval_uspace.model.placement import single_device
 from lm_eval_uspace.model.thinking import PROBE, detect_thinking
 from lm_eval_uspace.store.settings import ThinkingMarker, WeightsIdentity
 from lm_eval_uspace.utils.errors import UspaceError
@@ -278,6 +279,8 @@ class ModelSpec:
         args = {"pretrained": self.name, **self.load_args, **asdict(self.options)}
         for name in ("token", "device", "batch_size", "max_batch_size"):
             args.pop(name, None)
+        if single_device(args.get("device_map")):  # Like `device`, it suits only this machine.
+            del args["device_map"]
         for name in ("pretrained", "tokenizer", "peft", "delta", *PATH_OPTIONS):
             if isinstance(args.get(name), str) and Path(args[name]).exists():
                 args[name] = str(Path(args[name]).resolve())

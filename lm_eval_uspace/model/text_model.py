@@ -79,7 +79,7 @@ class TextCheckpoint:
         remedy = f"Choose another model with {self.option}."
         try:
             with no_hub_kernels(self.given, remedy), require_all_weights(self.given, remedy):
-                return auto_class.from_pretrained(
+                model = auto_class.from_pretrained(
                     self.files.name,
                     config=config,
                     trust_remote_code=False,
@@ -87,6 +87,7 @@ class TextCheckpoint:
                     **self.files.hub_args,
                     **more,
                 )
+            return model.to(self.device).eval()
         except UspaceError:
             raise
         except Exception as error:  # The hub and safetensors each have their own.
@@ -121,7 +122,7 @@ class TextModel:
         model = checkpoint.load_model(auto_class, dtype=dtype)
         if self.tokenizer.pad_token is None:
             raise checkpoint.error("has no padding token")
-        self.model = model.to(checkpoint.device).eval()
+        self.model = model
         self.most_tokens = most_tokens or _most_tokens(self.tokenizer, model.config)
 
     @torch.inference_mode()

@@ -21,12 +21,12 @@ from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
 from lm_eval_uspace.model.loading import (
     LOADING_ARGS,
     PinnedHFLM,
-    choose_device,
     load_weights,
     refuse_unsupported,
 )
 from lm_eval_uspace.model.memory import free_unused
 from lm_eval_uspace.model.options import NO_STEERING, OUR_ARGS, RowLimit, SteerOption
+from lm_eval_uspace.model.placement import choose_device, requested_device
 from lm_eval_uspace.model.prompt_encoder import PromptEncoder, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.transcript import StopRules
@@ -69,7 +69,7 @@ class Recorder:
             raise UspaceError(NO_STEERING)
         self.steer = SteerOption.of(self.spec.options.steer) if self.spec.options.steer else None
         self.rows = RowLimit.of(self.spec.load_args)
-        self.device = choose_device(self.spec.load_args.get("device"))
+        self.device = choose_device(requested_device(self.spec.load_args))
         self._prompter: PromptEncoder | None = None
 
     def refresh(self) -> None:

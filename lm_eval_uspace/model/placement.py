@@ -1,0 +1,106 @@
+"""Decide which devices hold a model, from the arguments `device`, `device_map` and `parallelize`.
+
+lm-eval's `hf` model drops `device_map` unless `parallelize=True` comes with it. This module turns
+the three arguments into a form that it follows. None of them is part of a run's fingerprint.
+"""
+
+import logging
+
+import torch
+from torch import nn
+
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+
+logger = logging.getLogger(__name__)
+
+LM_EVAL_DEFAULT_DEVICE = "cuda:0"
+UNCHOSEN_DEVICES = (None, "auto", LM_EVAL_DEFAULT_DEVICE)
+"""Values of `device` that leave the choice to us. lm-eval passes cuda:0 even if nobody asked."""
+SPREADING_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+"""The values of `device_map` with which transformers divides a model among the GPUs."""
+
+
+def choose_device(device: str | None) -> str:
+    """Return `device` after checking that it exists, or the best device if none is chosen."""
+    if device in UNCHOSEN_DEVICES:
+        accelerator = _accelerator_type()
+        return "cpu" if accelerator is None else f"{accelerator}:0"
+    if not _device_exists(str(device)):
+        raise UspaceError(f"This machine has no device {device}. Drop --device to let it choose.")
+    return str(device)
+
+
+def requested_device(load_args: Json) -> str | None:
+    """Return the device that the user asks for, in `device` or in a `device_map` of one device."""
+    device = load_args.get("device")
+    mapped = single_device(load_args.get("device_map"))
+    if mapped is None:
+        return device
+    if mapped not in UNCHOSEN_DEVICES and not _device_exists(mapped):
+        raise UspaceError(
+            f"device_map={mapped} names no device of this machine. Give a device, or one of "
+            f"{', '.join(SPREADING_STRATEGIES)}."
+        )
+    if device not in UNCHOSEN_DEVICES and device != mapped:
+        raise UspaceError(f"device={device} and device_map={mapped} disagree. Give only one.")
+    return mapped
+
+
+def single_device(device_map: str | int | Json | None) -> str | None:
+    """Return the one device on which `device_map` puts the whole model, or None if there is none.
+
+    A map can be a strategy, a device's name, a GPU's number, or a dict from modules to devices.
+    """
+    if isinstance(device_map, dict):
+        devices = set(device_map.values())
+        if len(devices) != 1 or devices == {"disk"}:
+            return None
+        device_map = devices.pop()
+    if device_map is None or device_map in SPREADING_STRATEGIES:
+        return None
+    if isinstance(device_map, int):
+        return f"{_accelerator_type() or 'cuda'}:{device_map}"
+    return str(device_map)
+
+
+def placement_args(load_args: Json, device: str) -> Json:
+    """Return the values of `device`, `device_map` and `parallelize` for lm-eval's `hf` model."""
+    on_one_device = {"device": device, "device_map": None, "parallelize": False}
+    device_map = load_args.get("device_map")
+    if single_device(device_map) or not (device_map or load_args.get("parallelize")):
+        return on_one_device
+    needs_no_gpu = isinstance(device_map, dict) and set(device_map.values()) <= {"cpu", "disk"}
+    if device == "cpu" and not needs_no_gpu:
+        # With no GPU to fill, lm-eval would read every weight from disk at every step.
+        argument = f"device_map={device_map}" if device_map else "parallelize=True"
+        logger.info("%s has no GPU to spread over. The model runs on the CPU.", argument)
+        return on_one_device
+    return {"device": device, "device_map": device_map, "parallelize": True}
+
+
+def is_on_disk_unasked(model: nn.Module, load_args: Json) -> bool:
+    """Return whether weights that fit on no GPU were left on disk, although nobody asked for that.
+
+    transformers does so without an error, and then reads those weights again for every token.
+    """
+    is_asked = load_args.get("offload_folder") or isinstance(load_args.get("device_map"), dict)
+    return not is_asked and "disk" in getattr(model, "hf_device_map", {}).values()
+
+
+def _accelerator_type() -> str | None:
+    """Return the type of this machine's GPUs, such as "cuda" or "mps", or None if it has none."""
+    if not torch.accelerator.is_available():
+        return None
+    accelerator = torch.accelerator.current_accelerator()
+    return None if accelerator is None else accelerator.type
+
+
+def _device_exists(device: str) -> bool:
+    if device == "cpu":
+        return True
+    device_type, _, index = device.partition(":")
+    index = index or "0"
+    if device_type != _accelerator_type() or not index.isdigit():
+        return False
+    return int(index) < torch.accelerator.device_count()
