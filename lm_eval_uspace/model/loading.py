@@ -11,6 +11,7 @@ from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES
 from lm_eval_uspace.model.identity import adapter_checkpoint
 from lm_eval_uspace.model.internals import OF_LOADING, require
 from lm_eval_uspace.model.kernels import DEQUANTISED_FORMATS, dequantise_on_loading
+from lm_eval_uspace.model.loading_progress import our_progress_bars
 from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.model.placement import LM_EVAL_DEFAULT_DEVICE as LM_EVAL_DEFAULT_DEVICE
 from lm_eval_uspace.model.placement import choose_device as choose_device
@@ -85,7 +86,11 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     if not (args.get("autogptq") or args.get("gptqmodel")):  # These load without transformers.
         args["use_kernels"] = spec.uses_hub_kernels
     try:
-        with spec.kernel_policy(), require_all_weights(spec.name, INCOMPLETE_REMEDY):
+        with (
+            spec.kernel_policy(),
+            our_progress_bars(),
+            require_all_weights(spec.name, INCOMPLETE_REMEDY),
+        ):
             loaded = PinnedHFLM(spec, **args)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

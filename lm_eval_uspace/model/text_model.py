@@ -19,6 +19,7 @@ from transformers import (
 from lm_eval_uspace.model.chat import Tokenizer
 from lm_eval_uspace.model.checkpoint import Checkpoint
 from lm_eval_uspace.model.kernels import dequantise_on_loading, no_cudnn_attention, no_hub_kernels
+from lm_eval_uspace.model.loading_progress import our_progress_bars
 from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import file_digest
@@ -78,7 +79,11 @@ class TextCheckpoint:
         dequantise_on_loading(config)
         remedy = f"Choose another model with {self.option}."
         try:
-            with no_hub_kernels(self.given, remedy), require_all_weights(self.given, remedy):
+            with (
+                no_hub_kernels(self.given, remedy),
+                our_progress_bars(),
+                require_all_weights(self.given, remedy),
+            ):
                 model = auto_class.from_pretrained(
                     self.files.name,
                     config=config,

@@ -17,6 +17,7 @@ from lm_eval_uspace.model.architecture import Architecture, block_output, input_
 from lm_eval_uspace.model.kernels import has_bfloat16_kernels, no_cudnn_attention
 from lm_eval_uspace.model.memory import free_bytes, free_unused, is_out_of_memory
 from lm_eval_uspace.store.artifact import Artifact
+from lm_eval_uspace.utils.console import progress_bar
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
 
@@ -146,7 +147,7 @@ class Pullbacks:
         """In smaller batches, if memory runs out."""
         while True:
             try:
-                with tqdm(desc=label, mininterval=1) as bar:
+                with progress_bar(desc=label) as bar:
                     return work(bar).double()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

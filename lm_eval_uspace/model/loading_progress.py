@@ -1,0 +1,28 @@
+"""Show transformers' "Loading weights" bar in the same way as our own progress bars."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers.utils import logging as transformers_logging
+
+from lm_eval_uspace.utils.console import progress_bar
+
+
+@contextmanager
+def our_progress_bars() -> Iterator[None]:
+    """Make transformers use `progress_bar` within the block.
+
+    Its own bar is redrawn ten times a second, which fills a log file while a large model loads.
+    """
+    previous_hook = transformers_logging.set_tqdm_hook(_make_bar)
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous_hook)
+
+
+def _make_bar(their_factory: Callable[..., Any], args: tuple, options: dict[str, Any]) -> Any:
+    if not transformers_logging.is_progress_bar_enabled():
+        return their_factory(*args, **options)  # The user turned bars off, so this shows nothing.
+    return progress_bar(*args, **options)
