@@ -1,6 +1,7 @@
-"""AUROC and its kin, length control and the bootstrap: arrays in, numbers out.
+"""Metrics such as AUROC, the length control, and bootstrap intervals, on plain NumPy arrays.
 
-"Wrong" is the positive class, and a higher score means more likely wrong. See docs/statistics.md.
+"Wrong" is the positive class, and a higher score means more likely wrong. The package knows nothing
+of runs or files. The names below are its public interface, and docs/statistics.md has the methods.
 """
 
 from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval, compare, interval

@@ -1,4 +1,11 @@
-"""Checked arrays, as every statistic takes them."""
+"""The input of the statistics: array types, the metrics' names, and checks of a caller's arrays.
+
+The public functions in `metrics.py` and `intervals.py` pass their arguments through `checked`,
+which returns `Observations`. The rest of the package computes on those.
+
+In shapes such as [k, n], n is the number of items and k the number of scores. Here an item is one
+graded answer, so several items can belong to the same question.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,39 +20,55 @@ Bools = NDArray[np.bool_]
 Ints = NDArray[np.signedinteger]
 
 RAW = ("auroc", "auprc", "aurc")
+"""The metrics that also have a length-controlled version, whose name ends in `_lc`."""
 BALANCED = "auroc_bal"
+"""The name of AUROC under the balanced length control."""
 WITHOUT_LENGTH = (*RAW, "prr")
+"""The metrics that do not need the answers' lengths. `prr` is the prediction-rejection ratio."""
 METRICS = (*RAW, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED, "prr")
+"""All metrics that a user can ask for."""
 IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW)
-"""The raw metrics on just the items that their controlled figures cover."""
+"""The raw metrics, computed on only those items that their length-controlled versions cover."""
 
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """n items under k scores."""
+    """The verdicts, lengths and k scores of n items."""
 
     wrong: Bools
-    """[n]"""
+    """[n] Whether each answer is wrong."""
     length: Floats
-    """[n]"""
+    """[n] Each answer's length, in any unit."""
     scores: Floats
-    """[k, n] NaN where an item has no such score: it then takes no part in that score's figures."""
+    """[k, n] An item that lacks a score has NaN, and takes no part in that score's metrics."""
     questions: Ints | None = None
-    """[n] Numbers from 0 that are equal for the items of one question. None if none repeats."""
+    """[n] Each item's question, numbered from 0. None if no two items share a question."""
 
     def take(self, items: Ints) -> "Observations":
+        """Return the items at the given indices, with their questions numbered from 0 again."""
         questions = None if self.questions is None else numbered(self.questions[items])
-        return Observations(self.wrong[items], self.length[items], self.scores[:, items], questions)
+        return Observations(
+            wrong=self.wrong[items],
+            length=self.length[items],
+            scores=self.scores[:, items],
+            questions=questions,
+        )
 
-    def complete(self) -> "Observations":
-        """The items that have every score, in an order that the caller's order cannot change."""
-        kept = self.take(np.flatnonzero(~np.isnan(self.scores).any(axis=0)))
+    def fully_scored(self) -> "Observations":
+        """Return the items that have every score, sorted by their values.
+
+        The bootstrap draws items by position. Sorting makes its result independent of the order
+        in which the caller listed them.
+        """
+        lacks_a_score = np.isnan(self.scores).any(axis=0)
+        kept = self.take(np.flatnonzero(~lacks_a_score))
         questions = np.zeros(len(kept.wrong)) if kept.questions is None else kept.questions
-        return kept.take(np.lexsort((questions, kept.length, kept.wrong, *kept.scores)))
+        sort_keys = (questions, kept.length, kept.wrong, *kept.scores)
+        return kept.take(np.lexsort(sort_keys))
 
 
 def numbered(questions: ArrayLike) -> Ints | None:
-    """Each item's question as a number from 0, or None if no question stands twice."""
+    """Return each item's question as a number from 0, or None if no question is repeated."""
     distinct, numbers = np.unique(np.asarray(questions), return_inverse=True)
     return numbers if len(distinct) < len(numbers) else None
 
@@ -57,29 +80,54 @@ def checked(
     metric: str,
     questions: ArrayLike | None = None,
 ) -> Observations:
+    """Check a caller's arrays, and return them as `Observations`.
+
+    Args:
+        wrong: For each item, whether its answer is wrong, as booleans or as 0 and 1.
+        scores: One array for each score, with a value for each item.
+        length: Each answer's length. It is replaced by zeros if `metric` does not need it.
+        metric: The metric that will be computed.
+        questions: For each item, a text or number that identifies its question.
+
+    Raises:
+        UspaceError: If the metric is unknown, or an array is missing or malformed.
+    """
     if metric not in METRICS:
         raise UspaceError(f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
-    labels = _column("wrong", wrong)
-    if not np.isin(labels, (0, 1)).all():
+
+    labels = _float_column("wrong", wrong)
+    invalid_labels = labels[~np.isin(labels, (0, 1))]
+    if len(invalid_labels) > 0:
         raise UspaceError(
-            f"`wrong` holds {labels[~np.isin(labels, (0, 1))][0]}, but takes only booleans or 0 "
+            f"`wrong` holds {invalid_labels[0]}, but takes only booleans or 0 "
             "and 1. Leave out ungraded items, and pass `wrong` before the score."
         )
-    values = np.array([_column("score", score, len(labels)) for score in scores])
-    lengths = np.zeros(len(labels)) if length is None else _column("length", length, len(labels))
-    if questions is not None and np.shape(questions) != labels.shape:
-        raise UspaceError("`questions` must hold one text or number for each item.")
-    numbers = None if questions is None else numbered(questions)
+    n_items = len(labels)
+
+    score_rows = np.array([_float_column("score", score, n_items) for score in scores])
+    lengths = None if length is None else _float_column("length", length, n_items)
+
+    question_numbers = None
+    if questions is not None:
+        if np.shape(questions) != labels.shape:
+            raise UspaceError("`questions` must hold one text or number for each item.")
+        question_numbers = numbered(questions)
+
     if metric in WITHOUT_LENGTH:
-        return Observations(labels == 1, np.zeros(len(labels)), values, numbers)
-    if length is None:
+        lengths = np.zeros(n_items)
+    elif lengths is None:
         raise UspaceError(f"{metric} is length-controlled: pass each item's `length`.")
-    if not np.isfinite(lengths).all():
+    elif not np.isfinite(lengths).all():
         raise UspaceError("`length` holds a missing or infinite value. Leave that item out.")
-    return Observations(labels == 1, lengths, values, numbers)
+
+    is_wrong = labels == 1
+    return Observations(
+        wrong=is_wrong, length=lengths, scores=score_rows, questions=question_numbers
+    )
 
 
-def _column(name: str, values: ArrayLike, size: int | None = None) -> Floats:
+def _float_column(name: str, values: ArrayLike, size: int | None = None) -> Floats:
+    """Convert the argument called `name` to a one-dimensional array, of `size` values if given."""
     try:
         column = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:

@@ -1,8 +1,18 @@
-"""The balanced control: within a length bin, pairs count alike whichever answer is the longer.
+"""The balanced length control: an AUROC within one length bin that length cannot influence.
 
-A resample only changes how often each item counts. So the pairs are laid out once, and all
-resamples are weighed against them together. Items are halved by length: between the halves it is
-known which answer is longer, and those pairs are counted from ranks. That makes it n log n.
+AUROC looks at every pair of a wrong and a right answer. The wrong answer *wins* the pair if it has
+the higher score, and *loses* it if it has the lower one. The *lead* of a set of pairs is wins minus
+losses, and the mean lead per pair is 2 * AUROC - 1.
+
+There are three kinds of pair: the wrong answer is longer, shorter, or equally long. The balanced
+control gives the first two kinds the same weight. A score that only rises with length wins all of
+the first kind and loses all of the second, so its mean lead is exactly 0.
+
+`bootstrap.py` calls `balanced_lead` for each bin. A resample only changes how often each item
+counts, so the pairs are laid out once and are weighted for all resamples together.
+
+In shapes, n is the number of items, k of scores and R of resamples. Of the items, w are wrong and
+c are correct.
 """
 
 import numpy as np
@@ -11,79 +21,157 @@ from numpy.typing import NDArray
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.analysis.stats.ranking import ratio
 
-LONGER, SHORTER, EQUAL = range(3)
-"""What the wrong answer of a pair is."""
+# The kinds of pair, by the wrong answer's length. They index the first axis of [3, ...] arrays.
+LONGER = 0
+SHORTER = 1
+EQUAL = 2
+
 # Up to this many items, one matrix product over all their pairs is faster than halving again.
 _MOST_BY_PRODUCT = 512
-Weights = NDArray[np.float32]
+
+# Counts are held as float32, for fast matrix products. It is exact for counts up to 16 million.
+Floats32 = NDArray[np.float32]
 
 
 def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) -> Floats:
-    """[k, R] One bin's balanced AUROC on a scale from -1 to 1, or NaN where it has none.
+    """Compute one bin's balanced AUROC, on a scale from -1 to 1.
 
-    Centred on 0, a function of length alone stays exactly there. The items are sorted by length.
+    The scale is centred on 0 so that a monotone function of length stays exactly there, without
+    rounding errors, when the bins are averaged.
+
+    Args:
+        wrong: [n] Whether each answer is wrong.
+        length: [n] The answers' lengths, which must be in rising order.
+        scores: [k, n] The scores, without NaN.
+        counts: [n, R] How often each item is in each resample.
+
+    Returns:
+        [k, R] The balanced mean lead, or NaN where the bin lacks the pairs that it needs.
     """
-    # As a score, the label itself wins every pair, and so counts them.
-    leads = _leads(wrong, length, np.vstack([wrong, scores]), counts.astype(np.float32))
-    return _bin_value(leads[:, 1:], leads[:, 0])
+    # The verdict itself is added as the first score. It wins every pair, so its lead is the
+    # number of pairs.
+    verdict_and_scores = np.vstack([wrong, scores])
+    leads = _leads_by_kind(wrong, length, verdict_and_scores, counts.astype(np.float32))
+    return _balance_kinds(leads=leads[:, 1:], n_pairs=leads[:, 0])
 
 
-def _bin_value(leads: Floats, pairs: Floats) -> Floats:
-    """[k, R] from -1 to 1, from [3, k, R] and [3, R]."""
-    means = ratio(leads, np.broadcast_to(pairs[:, None], leads.shape))
-    equal = ratio(pairs[EQUAL], pairs.sum(axis=0))
-    both = equal * np.nan_to_num(means[EQUAL]) + (1 - equal) * (means[LONGER] + means[SHORTER]) / 2
-    return np.where(np.isnan(both), means[EQUAL], both)
+def _balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
+    """Combine the leads [3, k, R] and numbers of pairs [3, R] into one mean lead [k, R].
 
-
-def _leads(wrong: Bools, length: Floats, scores: Floats, weights: Weights) -> Floats:
-    """[3, k, R] For each kind of pair, those that the wrong answer wins minus those it loses.
-
-    The items are sorted by length.
+    Equally long pairs keep their share of the weight, and the other two kinds get half of the rest
+    each. If one of those two kinds has no pair, only the equally long pairs count.
     """
-    leads = np.zeros((3, len(scores), weights.shape[1]))
-    if length[0] == length[-1]:
-        leads[EQUAL] = _lead(scores[:, wrong], weights[wrong], scores[:, ~wrong], weights[~wrong])
-    elif len(length) <= _MOST_BY_PRODUCT:
-        longer = _signs(length[wrong], length[~wrong])
-        wins = _signs(scores[:, wrong], scores[:, ~wrong])
-        of_right, of_wrong = weights[~wrong], weights[wrong]
-        for kind, sign in ((LONGER, 1), (SHORTER, -1), (EQUAL, 0)):
-            # Few pairs are equally long, so most rows and columns drop out there.
-            rows, columns = ((longer == sign).any(axis) for axis in (1, 0))
-            if rows.any():
-                pairs = (wins * (longer == sign))[:, rows][:, :, columns]
-                beaten = pairs.reshape(-1, pairs.shape[2]) @ of_right[columns]
-                beaten = beaten.reshape(len(scores), -1, weights.shape[1])
-                leads[kind] = np.einsum("kwr,wr->kr", beaten, of_wrong[rows])
-    else:
-        steps = np.flatnonzero(np.diff(length)) + 1
-        is_long = np.arange(len(length)) >= steps[np.abs(steps - len(length) / 2).argmin()]
-        for half in (is_long, ~is_long):
-            leads += _leads(wrong[half], length[half], scores[:, half], weights[half])
-        for kind, half in ((LONGER, is_long), (SHORTER, ~is_long)):
-            wrongs, rights = wrong & half, ~wrong & ~half
-            leads[kind] += _lead(
-                scores[:, wrongs], weights[wrongs], scores[:, rights], weights[rights]
-            )
+    mean_lead = ratio(leads, np.broadcast_to(n_pairs[:, None], leads.shape))
+    equal_share = ratio(n_pairs[EQUAL], n_pairs.sum(axis=0))
+    equal_part = equal_share * np.nan_to_num(mean_lead[EQUAL])
+    unequal_part = (1 - equal_share) * (mean_lead[LONGER] + mean_lead[SHORTER]) / 2
+    balanced = equal_part + unequal_part
+    return np.where(np.isnan(balanced), mean_lead[EQUAL], balanced)
+
+
+def _leads_by_kind(wrong: Bools, length: Floats, scores: Floats, weights: Floats32) -> Floats:
+    """Compute the lead [3, k, R] of each kind of pair, for items that are sorted by length.
+
+    `weights` [n, R] says how often each item is in each resample.
+    """
+    all_equally_long = length[0] == length[-1]
+    if all_equally_long:
+        leads = np.zeros((3, len(scores), weights.shape[1]))
+        leads[EQUAL] = _lead_between(wrong, ~wrong, scores, weights)
+        return leads
+    if len(length) <= _MOST_BY_PRODUCT:
+        return _leads_by_product(wrong, length, scores, weights)
+    return _leads_by_halving(wrong, length, scores, weights)
+
+
+def _leads_by_product(wrong: Bools, length: Floats, scores: Floats, weights: Floats32) -> Floats:
+    """Compute `_leads_by_kind` from a matrix of all pairs, with a row for each wrong answer."""
+    n_scores = len(scores)
+    n_resamples = weights.shape[1]
+    length_signs = _pairwise_signs(length[wrong], length[~wrong])  # [w, c]
+    outcomes = _pairwise_signs(scores[:, wrong], scores[:, ~wrong])  # [k, w, c]; 1 is a win.
+    wrong_weights = weights[wrong]  # [w, R]
+    right_weights = weights[~wrong]  # [c, R]
+
+    leads = np.zeros((3, n_scores, n_resamples))
+    for kind, sign in ((LONGER, 1), (SHORTER, -1), (EQUAL, 0)):
+        is_of_kind = length_signs == sign
+        if not is_of_kind.any():
+            continue
+        # Rows and columns without a pair of this kind are dropped. For equally long pairs, which
+        # are few, that saves most of the work.
+        rows = is_of_kind.any(axis=1)
+        columns = is_of_kind.any(axis=0)
+        kind_outcomes = (outcomes * is_of_kind)[:, rows][:, :, columns]
+
+        # A pair counts as often as the product of its two answers' weights. First sum over the
+        # right answers, with all scores stacked into one matrix, and then over the wrong ones.
+        stacked_outcomes = kind_outcomes.reshape(-1, kind_outcomes.shape[2])  # [k * w, c]
+        lead_per_answer = stacked_outcomes @ right_weights[columns]
+        lead_per_answer = lead_per_answer.reshape(n_scores, -1, n_resamples)  # [k, w, R]
+        leads[kind] = np.einsum("kwr,wr->kr", lead_per_answer, wrong_weights[rows])
     return leads
 
 
-def _signs(first: Floats, second: Floats) -> Weights:
-    """Of first minus second, for every pair. Two infinite scores tie."""
-    left, right = first[..., :, None], second[..., None, :]
-    return (left > right).astype(np.float32) - (left < right)
+def _leads_by_halving(wrong: Bools, length: Floats, scores: Floats, weights: Floats32) -> Floats:
+    """Compute `_leads_by_kind` by divide and conquer, without listing the pairs.
+
+    The items are split into a short and a long half, and each half is solved recursively. In a
+    pair across the halves it is known which answer is longer, so only the scores' ranks matter.
+    """
+    # Split near the middle, but only where the length changes, so that equal lengths stay together.
+    possible_splits = np.flatnonzero(np.diff(length)) + 1
+    distance_to_middle = np.abs(possible_splits - len(length) / 2)
+    split = possible_splits[distance_to_middle.argmin()]
+    is_long = np.arange(len(length)) >= split
+    is_short = ~is_long
+
+    leads = np.zeros((3, len(scores), weights.shape[1]))
+    for half in (is_long, is_short):
+        leads += _leads_by_kind(wrong[half], length[half], scores[:, half], weights[half])
+    leads[LONGER] += _lead_between(wrong & is_long, ~wrong & is_short, scores, weights)
+    leads[SHORTER] += _lead_between(wrong & is_short, ~wrong & is_long, scores, weights)
+    return leads
 
 
-def _lead(wrongs: Floats, wrong_weights: Weights, rights: Floats, right_weights: Weights) -> Floats:
-    """[k, R] Over all pairs of these wrong and these right answers."""
-    leads = np.zeros((len(wrongs), wrong_weights.shape[1]))
-    # float32 holds counts exactly up to 16 million.
-    below = np.zeros((len(right_weights) + 1, right_weights.shape[1]), np.float32)
-    for index, (own, others) in enumerate(zip(wrongs, rights, strict=True)):
-        order = np.argsort(others)
-        np.cumsum(right_weights[order], axis=0, out=below[1:])
-        won, not_lost = (np.searchsorted(others[order], own, side) for side in ("left", "right"))
-        lead = below[won] + below[not_lost] - below[-1]
-        leads[index] = np.einsum("wr,wr->r", lead, wrong_weights, dtype=np.float64)
+def _pairwise_signs(first: Floats, second: Floats) -> Floats32:
+    """Return the sign of `first` [..., a] minus `second` [..., b] for every pair, as [..., a, b].
+
+    The values are compared and not subtracted, so that two infinite scores tie.
+    """
+    as_rows = first[..., :, None]
+    as_columns = second[..., None, :]
+    return (as_rows > as_columns).astype(np.float32) - (as_rows < as_columns)
+
+
+def _lead_between(
+    wrong_items: Bools, right_items: Bools, scores: Floats, weights: Floats32
+) -> Floats:
+    """Compute the lead [k, R] over all pairs of the wrong and right answers that two masks select.
+
+    The right answers are sorted by score. A binary search then finds how many of them each wrong
+    answer beats.
+    """
+    wrong_scores = scores[:, wrong_items]  # [k, w]
+    right_scores = scores[:, right_items]  # [k, c]
+    wrong_weights = weights[wrong_items]  # [w, R]
+    right_weights = weights[right_items]  # [c, R]
+    n_resamples = weights.shape[1]
+
+    leads = np.zeros((len(scores), n_resamples))
+    # Row i is the total weight of the i right answers with the lowest scores.
+    cumulative_weight = np.zeros((len(right_weights) + 1, n_resamples), np.float32)
+    for row in range(len(scores)):
+        order = np.argsort(right_scores[row])
+        sorted_right_scores = right_scores[row][order]
+        np.cumsum(right_weights[order], axis=0, out=cumulative_weight[1:])
+
+        n_lower = np.searchsorted(sorted_right_scores, wrong_scores[row], side="left")
+        n_lower_or_tied = np.searchsorted(sorted_right_scores, wrong_scores[row], side="right")
+        wins = cumulative_weight[n_lower]  # [w, R]
+        wins_and_ties = cumulative_weight[n_lower_or_tied]
+        all_pairs = cumulative_weight[-1]
+        # This is wins minus losses, since the losses are all pairs minus the wins and ties.
+        lead_per_answer = wins + wins_and_ties - all_pairs
+        leads[row] = np.einsum("wr,wr->r", lead_per_answer, wrong_weights, dtype=np.float64)
     return leads

@@ -1,7 +1,18 @@
-"""The length bins, for many resamples at once."""
+"""The length bins of the length control.
+
+The answers are divided into ten bins at the deciles of their lengths. A bin holds the lengths from
+its lower edge up to, but not including, its upper edge. The last bin includes its upper edge too.
+Tied lengths can make edges coincide, and so leave some bins empty.
+
+`bootstrap.py` uses `resampled_bins` to bin many resamples at once. The other public functions
+describe the bins of the sample itself, for the report and for lm-eval's table.
+
+In shapes, n is the number of items and R the number of resamples.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,114 +20,168 @@ from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 
 BINS = 10
 MIN_BIN = 20
+"""The fewest items that a bin must hold to be used."""
 LOW_USABLE_SHARE = 0.75
-"""With fewer of the items in usable bins, a reader is warned."""
+"""The report warns its reader if a smaller share of the items than this lies in usable bins."""
+
+# The quantiles 0.1, 0.2, ..., 0.9, at which one bin ends and the next begins.
 _INNER_QUANTILES = np.linspace(0, 1, BINS + 1)[1:-1]
 
 
-def resampled_bins(length: Floats, counts: Ints) -> Iterator[tuple[slice, Ints]]:
-    """For each bin, the items that some resample has in it, and their [m, R] counts there.
+class ResampledBin(NamedTuple):
+    """One length bin in all resamples. Its edges differ from one resample to the next."""
 
-    `length` [n] is sorted, and `counts` [n, R] says how often each item is in each resample. A bin
-    holds lower <= length < upper, and the last includes its upper edge.
+    items: slice
+    """The range of m items, in order of length, that spans the bin in every resample."""
+    counts: Ints
+    """[m, R] How often each of those items is in this bin, in each resample."""
+
+
+def resampled_bins(length: Floats, counts: Ints) -> Iterator[ResampledBin]:
+    """Bin each resample at its own deciles, and yield the bins from the shortest to the longest.
+
+    Args:
+        length: [n] The answers' lengths, which must be in rising order.
+        counts: [n, R] How often each item is in each resample.
     """
-    cuts = np.searchsorted(length, _inner_edges(length, counts))
-    cuts = np.pad(cuts, ((1, 1), (0, 0)), constant_values=((0, len(length)), (0, 0)))
-    for first, last in pairwise(cuts):
-        if (first < last).any():
-            places = np.arange(first.min(), last.max())[:, None]
-            items = slice(first.min(), last.max())
-            yield items, counts[items] * ((places >= first) & (places < last))
+    n_items, n_resamples = counts.shape
+    # In resample r, bin b covers the items from boundaries[b, r] up to boundaries[b + 1, r].
+    boundaries = np.zeros((BINS + 1, n_resamples), np.intp)
+    boundaries[1:-1] = np.searchsorted(length, _inner_edges(length, counts))
+    boundaries[-1] = n_items
+
+    for starts, stops in pairwise(boundaries):
+        is_always_empty = (starts >= stops).all()
+        if is_always_empty:
+            continue
+        items = slice(starts.min(), stops.max())
+        positions = np.arange(items.start, items.stop)[:, None]  # [m, 1]
+        is_inside = (positions >= starts) & (positions < stops)  # [m, R]
+        yield ResampledBin(items, counts[items] * is_inside)
 
 
 def length_bins(length: Floats) -> Ints:
-    """[n] Each item's bin in the sample itself, which is the number of edges that it reaches."""
-    if not len(length):
+    """Return each item's bin [n] in the sample itself, as a number from 0 to `BINS` - 1."""
+    if len(length) == 0:
         return np.zeros(0, np.intp)
-    edges = _inner_edges(np.sort(length), np.ones((len(length), 1), np.intp))[:, 0]
-    return np.searchsorted(edges, length, "right")
+    # The sample itself is the one resample that holds every item once.
+    every_item_once = np.ones((len(length), 1), np.intp)
+    edges = _inner_edges(np.sort(length), every_item_once)[:, 0]
+    return np.searchsorted(edges, length, side="right")
 
 
-def usable_bins(size: Ints, errors: Ints, metric: str) -> Bools:
-    """Whether each bin is large enough, and has the answers that the raw `metric` needs."""
-    defined = {"auroc": (errors > 0) & (errors < size), "auprc": errors > 0, "aurc": size > 0}
-    return (size >= MIN_BIN) & defined[metric]
+def usable_bins(sizes: Ints, errors: Ints, metric: str) -> Bools:
+    """Return whether each bin is large enough, and holds the answers that a metric needs.
+
+    Args:
+        sizes: The number of items in each bin.
+        errors: The number of wrong answers in each bin.
+        metric: `auroc`, `auprc` or `aurc`.
+    """
+    is_defined = {
+        "auroc": (errors > 0) & (errors < sizes),
+        "auprc": errors > 0,
+        "aurc": sizes > 0,
+    }
+    return (sizes >= MIN_BIN) & is_defined[metric]
 
 
 def bin_sizes(wrong: Bools, length: Floats, metric: str = "auroc") -> tuple[Ints, Bools]:
-    """[BINS] How many items each bin holds, and whether the control uses it."""
+    """Return the number of items in each bin, and whether the control of `metric` uses the bin."""
     bins = length_bins(length)
-    size = np.bincount(bins, minlength=BINS)
-    return size, usable_bins(size, np.bincount(bins[wrong], minlength=BINS), metric)
+    sizes = np.bincount(bins, minlength=BINS)
+    errors = np.bincount(bins[wrong], minlength=BINS)
+    return sizes, usable_bins(sizes, errors, metric)
 
 
 def usable_share(wrong: Bools, length: Floats) -> float:
-    """The share of items in the bins that length-controlled AUROC uses."""
-    size, usable = bin_sizes(wrong, length)
-    return float(size[usable].sum() / len(wrong)) if len(wrong) else np.nan
+    """Return the share of the items that lie in the bins that length-controlled AUROC uses."""
+    if len(wrong) == 0:
+        return np.nan
+    sizes, is_usable = bin_sizes(wrong, length)
+    return float(sizes[is_usable].sum() / len(wrong))
 
 
 def is_one_bin(wrong: Bools, length: Floats) -> bool:
-    """Whether there is a controlled figure, and it is just the raw one."""
-    size, usable = bin_sizes(wrong, length)
-    return bool(usable.any() and (size > 0).sum() == 1)
+    """Return whether all items share one usable bin, so that controlled AUROC equals raw AUROC."""
+    sizes, is_usable = bin_sizes(wrong, length)
+    return bool(is_usable.any() and np.count_nonzero(sizes) == 1)
 
 
 def collapse_of_bins(wrong: Bools, length: Floats) -> str | None:
-    """What a reader must know if ties in length leave fewer than ten bins."""
-    size, usable = bin_sizes(wrong, length)
-    if is_one_bin(wrong, length) and length.min() == length.max():
-        return (
-            "all answers are equally long, as in multiple choice, so length control has nothing to "
-            "control. There is one bin, and auroc_lc is the raw figure"
-        )
+    """Return a note for the user if tied lengths leave fewer than ten bins.
+
+    The result is None if all bins are filled, or if there is no length-controlled AUROC at all.
+    """
     if is_one_bin(wrong, length):
+        if length.min() == length.max():
+            return (
+                "all answers are equally long, as in multiple choice, so length control has "
+                "nothing to control. There is one bin, and auroc_lc is the raw figure"
+            )
         return (
             f"so many lengths tie that the {BINS} bins collapse to one bin. auroc_lc therefore "
             "controls nothing: it is the raw figure"
         )
-    if not usable.any() or size.all():
+    sizes, is_usable = bin_sizes(wrong, length)
+    n_filled = np.count_nonzero(sizes)
+    if not is_usable.any() or n_filled == BINS:
         return None
     return (
-        f"tied lengths leave {(size > 0).sum()} bins in place of {BINS}, the largest with "
-        f"{size.max() / size.sum():.0%} of the items. auroc_lc controls no length within a bin"
+        f"tied lengths leave {n_filled} bins in place of {BINS}, the largest with "
+        f"{sizes.max() / sizes.sum():.0%} of the items. auroc_lc controls no length within a bin"
     )
-
-
-def _inner_edges(length: Floats, counts: Ints) -> Floats:
-    """[9, R] `np.quantile` of each resample of the sorted `length`.
-
-    The arithmetic is NumPy's to the last bit, since rounding decides the bin of an item that
-    lies on an edge.
-    """
-    size, width = counts.shape
-    # One running count through all resamples lets one search serve them all.
-    running = np.cumsum(counts.T, dtype=np.int64)
-    before = np.append(0, running[size - 1 : -1 : size])
-    last = np.maximum(running[size - 1 :: size] - before - 1, 0)
-    position = last * _INNER_QUANTILES[:, None]
-    index = position.astype(np.intp)
-    below, above = (
-        length.take(
-            running.searchsorted(before + rank, "right") - size * np.arange(width), mode="clip"
-        )
-        for rank in (index, np.minimum(index + 1, last))
-    )
-    part, gap = position - index, above - below
-    return np.where(part < 0.5, below + gap * part, above - gap * (1 - part))
 
 
 def random_auprc(wrong: Bools, length: Floats) -> float:
-    """The length-controlled AUPRC that a random order is expected to get in the same bins.
+    """Return the length-controlled AUPRC that a random order is expected to get in the same bins.
 
-    It lies above the error rate, and the more so the smaller the bins are.
+    This baseline lies above the error rate, and the more so the smaller the bins are.
     """
-    size, usable = bin_sizes(wrong, length, "auprc")
-    if not usable.any():
+    all_sizes, is_usable = bin_sizes(wrong, length, "auprc")
+    if not is_usable.any():
         return np.nan
-    bins = length_bins(length)
-    n, errors = size[usable], np.bincount(bins[wrong], minlength=BINS)[usable]
-    harmonic = np.cumsum(1 / np.arange(1, n.max() + 1))[n - 1]
-    # An error at rank k has k - 1 answers above it, each an error with a chance of this.
-    others = (errors - 1) / (n - 1)
-    return float(np.average(others + (1 - others) * harmonic / n, weights=n))
+    sizes = all_sizes[is_usable]
+    errors = np.bincount(length_bins(length)[wrong], minlength=BINS)[is_usable]
+
+    # AUPRC is the mean precision at the wrong answers. A wrong answer at rank t has t - 1 answers
+    # above it, each of which is wrong with the chance p. Its expected precision is therefore
+    # (1 + (t - 1) p) / t, which is p + (1 - p) / t. Every rank is equally likely, and the mean of
+    # 1 / t is the harmonic number 1 + 1/2 + ... + 1/size, divided by the size.
+    p = (errors - 1) / (sizes - 1)
+    harmonic_numbers = np.cumsum(1 / np.arange(1, sizes.max() + 1))
+    expected_auprc = p + (1 - p) * harmonic_numbers[sizes - 1] / sizes
+    return float(np.average(expected_auprc, weights=sizes))
+
+
+def _inner_edges(length: Floats, counts: Ints) -> Floats:
+    """Compute the nine inner bin edges [9, R] of each resample of the sorted `length`.
+
+    The result is what `np.quantile` gives for each resample: a linear interpolation between the
+    two lengths around the quantile. The arithmetic is NumPy's to the last bit, since rounding
+    decides the bin of an item that lies on an edge.
+    """
+    n_items, n_resamples = counts.shape
+    # The resamples are laid end to end under one running count of draws, [R * n]. One binary
+    # search in it can then find the item at a given rank in every resample.
+    running_count = np.cumsum(counts.T, dtype=np.int64)
+    count_at_end = running_count[n_items - 1 :: n_items]  # [R]
+    count_at_start = np.append(0, count_at_end[:-1])  # [R]
+    resample_offsets = n_items * np.arange(n_resamples)  # [R]
+
+    def length_at(rank: Ints) -> Floats:
+        """Return the length at each rank [9, R], where 0 is a resample's shortest answer."""
+        items = running_count.searchsorted(count_at_start + rank, side="right") - resample_offsets
+        # An empty resample finds no item. Clipping gives it some edge, which does not matter.
+        return length.take(items, mode="clip")
+
+    last_rank = np.maximum(count_at_end - count_at_start - 1, 0)
+    exact_rank = last_rank * _INNER_QUANTILES[:, None]
+    whole_rank = exact_rank.astype(np.intp)
+    fraction = exact_rank - whole_rank
+
+    below = length_at(whole_rank)
+    above = length_at(np.minimum(whole_rank + 1, last_rank))
+    gap = above - below
+    # NumPy interpolates from whichever of the two lengths is nearer.
+    return np.where(fraction < 0.5, below + gap * fraction, above - gap * (1 - fraction))

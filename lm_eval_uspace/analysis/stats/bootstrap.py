@@ -1,4 +1,14 @@
-"""Metrics of a sample as it is, and of its resamples. Both go through the same code."""
+"""Compute metrics on a sample and on its bootstrap resamples.
+
+A resample is stored as counts: how often each item was drawn. The sample itself is the resample in
+which every count is 1, so both go through the same code. This module draws the counts, and applies
+the length control. The metrics' formulas are in `ranking.py` and `balanced.py`.
+
+`measure` gives the sample's values, `resample` those of the resamples, and `series` both in one
+array, from which `intervals.py` and the report make intervals.
+
+In shapes, n is the number of items, k of scores, M of metrics and R of resamples.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -15,137 +25,241 @@ from lm_eval_uspace.analysis.stats.arrays import (
     Observations,
 )
 from lm_eval_uspace.analysis.stats.balanced import balanced_lead
-from lm_eval_uspace.analysis.stats.bins import MIN_BIN, resampled_bins, usable_bins
-from lm_eval_uspace.analysis.stats.ranking import ranked, ratio
+from lm_eval_uspace.analysis.stats.bins import MIN_BIN, ResampledBin, resampled_bins, usable_bins
+from lm_eval_uspace.analysis.stats.ranking import ranking_metrics, ratio
 from lm_eval_uspace.utils.grouping import group_by
 
-# Items that are drawn in one call. It decides the draws, so a change would move every interval.
-_DRAWN_AT_ONCE = 100_000
-# Counts that are held at once, and the most that are kept for the next score, seed and model.
-_HELD, _KEPT = 2_000_000, 8_000_000
+# How many indices are drawn in one call of the random generator. This decides the draws, so a
+# change would move every interval.
+_DRAWS_PER_CALL = 100_000
+# About how many counts are evaluated in one batch of resamples. This bounds the memory in use.
+_COUNTS_PER_BATCH = 2_000_000
+# Draws with up to this many counts are cached, since the next score, seed and model reuse them.
+_MAX_CACHED_COUNTS = 8_000_000
 
 
 def measure(data: Observations, metrics: Sequence[str]) -> Floats:
-    """[k, metrics] NaN where a metric is undefined."""
-    return _evaluate(data, metrics, np.ones((len(data.wrong), 1), np.int16))[..., 0]
+    """Compute each metric of each score on the sample itself, as [k, M]. NaN means undefined."""
+    every_item_once = np.ones((len(data.wrong), 1), np.int16)
+    return _evaluate(data, metrics, every_item_once)[..., 0]
 
 
 def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
-    """[k, metrics, resamples] The bins are redone in each resample.
+    """Compute each metric of each score on bootstrap resamples, as [k, M, R].
 
-    The draws depend on nothing but the seed and the items' questions. Samples that list the same
-    items in the same order are therefore paired by giving them the same seed.
+    Each resample gets length bins of its own. The draws depend on nothing but the seed and the
+    items' questions. Samples that list the same items in the same order are therefore paired by
+    giving them the same seed.
     """
-    batches = _item_counts(len(data.wrong), data.questions, resamples, seed)
+    batches = _item_count_batches(len(data.wrong), data.questions, resamples, seed)
     return np.concatenate([_evaluate(data, metrics, counts) for counts in batches], axis=-1)
 
 
 def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
-    """[k, metrics, 1 + resamples] Each value, then the resamples that its interval comes from.
+    """Compute each metric's value, followed by its resamples, as [k, M, 1 + R].
 
-    AUPRC and AURC depend on how many distinct items a bin has, and a resample has fewer. That
-    lifts length-controlled AUPRC by up to several points, enough for an average over many cells
-    to lie outside its own interval. So their resamples are moved to centre on the value. AUROC
-    has no such bias, and keeps its plain percentiles.
+    The resamples are corrected for bias. AUPRC and AURC depend on how many distinct items a bin
+    has, and a resample has fewer. That lifts length-controlled AUPRC by up to several points,
+    enough for an average over many cells to lie outside its own interval. So the resamples are
+    shifted until their mean is the value. AUROC has no such bias, and is not shifted.
     """
-    values, draws = measure(data, metrics)[..., None], resample(data, metrics, resamples, seed)
-    defined = np.isfinite(draws).sum(axis=-1, keepdims=True)
-    bias = ratio(np.nansum(draws, axis=-1, keepdims=True), defined) - values
-    bias[:, [metric.startswith("auroc") for metric in metrics]] = 0
-    lowest = np.array([[-np.inf if metric == "prr" else 0] for metric in metrics])
-    return np.concatenate([values, np.clip(draws - bias, lowest, 1)], axis=-1)
+    values = measure(data, metrics)[..., None]  # [k, M, 1]
+    resampled = resample(data, metrics, resamples, seed)  # [k, M, R]
+
+    n_defined = np.isfinite(resampled).sum(axis=-1, keepdims=True)
+    resampled_mean = ratio(np.nansum(resampled, axis=-1, keepdims=True), n_defined)
+    bias = resampled_mean - values
+    is_auroc = [metric.startswith("auroc") for metric in metrics]
+    bias[:, is_auroc] = 0
+
+    # The shift must not take a metric out of its range. Only PRR can be negative.
+    lower_limits = np.array([-np.inf if metric == "prr" else 0 for metric in metrics])
+    corrected = np.clip(resampled - bias, lower_limits[:, None], 1)
+    return np.concatenate([values, corrected], axis=-1)
 
 
 def mean_series(values: Floats, resamples: int, seed: int, questions: Ints | None = None) -> Floats:
-    """[m, 1 + resamples] from [m, n]: each row's mean, then that under the draws of `resample`.
+    """Compute each row's mean, followed by its means under the same draws as `resample` makes.
 
-    NaN values take no part.
+    Args:
+        values: [rows, n] A value for each item. NaN takes no part in a mean.
+        resamples: The number of resamples, R.
+        seed: The seed of the draws.
+        questions: [n] Each item's question, numbered from 0, if some questions are repeated.
+
+    Returns:
+        [rows, 1 + R] The means.
     """
-    filled, present = np.nan_to_num(values), (~np.isnan(values)).astype(np.float64)
-    means = [ratio(filled.sum(1), present.sum(1))[:, None]]
-    for counts in _item_counts(values.shape[1], questions, resamples, seed):
+    zero_filled = np.nan_to_num(values)
+    is_present = (~np.isnan(values)).astype(np.float64)
+    sample_means = ratio(zero_filled.sum(axis=1), is_present.sum(axis=1))
+
+    columns = [sample_means[:, None]]
+    for counts in _item_count_batches(values.shape[1], questions, resamples, seed):
         weights = counts.astype(np.float64)
-        means.append(ratio(filled @ weights, present @ weights))
-    return np.concatenate(means, axis=1)
+        columns.append(ratio(zero_filled @ weights, is_present @ weights))
+    return np.concatenate(columns, axis=1)
 
 
-def _item_counts(size: int, questions: Ints | None, resamples: int, seed: int) -> Iterable[Ints]:
-    """Batches of [n, r]: how often each item is drawn. A question is drawn with all its items."""
-    drawn = size if questions is None else int(questions.max()) + 1
-    draw = _kept_counts if drawn * resamples <= _KEPT else _counts
-    if questions is None:
-        return draw(drawn, resamples, seed)
-    # With one question every resample would be the sample, and the interval a point.
-    return (counts[questions] * (drawn > 1) for counts in draw(drawn, resamples, seed))
+def _item_count_batches(
+    n_items: int, questions: Ints | None, resamples: int, seed: int
+) -> Iterator[Ints]:
+    """Yield how often each item is drawn, in batches of shape [n, some resamples].
+
+    This is a cluster bootstrap: what is drawn is a question, together with all its items.
+    """
+    n_questions = n_items if questions is None else int(questions.max()) + 1
+    batches: Iterable[Ints]
+    if n_questions * resamples <= _MAX_CACHED_COUNTS:
+        batches = _cached_count_batches(n_questions, resamples, seed)
+    else:
+        batches = _draw_count_batches(n_questions, resamples, seed)
+
+    for question_counts in batches:
+        if questions is None:
+            yield question_counts
+        elif n_questions == 1:
+            # Every resample would equal the sample, and the interval would be a point. Empty
+            # resamples leave the interval undefined instead.
+            yield np.zeros_like(question_counts[questions])
+        else:
+            yield question_counts[questions]
 
 
-def _counts(size: int, resamples: int, seed: int) -> Iterator[Ints]:
-    rng, step = np.random.default_rng(seed), max(1, _DRAWN_AT_ONCE // size)
-    held = []
-    for done in range(0, resamples, step):
-        draws = rng.integers(size, size=(min(step, resamples - done), size))
-        draws += np.arange(len(draws))[:, None] * size
+def _draw_count_batches(n_questions: int, resamples: int, seed: int) -> Iterator[Ints]:
+    """Draw the resamples, and yield their counts in batches of [n_questions, some resamples]."""
+    rng = np.random.default_rng(seed)
+    resamples_per_call = max(1, _DRAWS_PER_CALL // n_questions)
+    pending: list[Ints] = []
+    for n_done in range(0, resamples, resamples_per_call):
+        n_new = min(resamples_per_call, resamples - n_done)
+        draws = rng.integers(n_questions, size=(n_new, n_questions))
+        # Each resample is moved to a range of numbers of its own, so one `bincount` counts all.
+        draws += np.arange(n_new)[:, None] * n_questions
         counts = np.bincount(draws.ravel(), minlength=draws.size)
-        held.append(counts.astype(np.int16).reshape(draws.shape))
-        if len(held) * step * size >= _HELD or done + step >= resamples:
-            yield np.ascontiguousarray(np.concatenate(held).T)
-            held = []
+        pending.append(counts.astype(np.int16).reshape(draws.shape))
+
+        is_batch_full = len(pending) * resamples_per_call * n_questions >= _COUNTS_PER_BATCH
+        is_last_call = n_done + n_new == resamples
+        if is_batch_full or is_last_call:
+            yield np.ascontiguousarray(np.concatenate(pending).T)
+            pending = []
 
 
 @lru_cache(maxsize=16)
-def _kept_counts(size: int, resamples: int, seed: int) -> list[Ints]:
-    return list(_counts(size, resamples, seed))
+def _cached_count_batches(n_questions: int, resamples: int, seed: int) -> list[Ints]:
+    return list(_draw_count_batches(n_questions, resamples, seed))
 
 
 def _evaluate(data: Observations, metrics: Sequence[str], counts: Ints) -> Floats:
-    """[k, metrics, R] from [n, R]."""
-    values = np.full((len(data.scores), len(metrics), counts.shape[1]), np.nan)
-    by_length, lacking = np.argsort(data.length, kind="stable"), np.isnan(data.scores)
-    # Equal scores, as DeepConf's four are on short answers, are measured once.
-    equal = group_by(range(len(lacking)), lambda index: data.scores[index].tobytes()).values()
-    # Scores that cover the same items share their bins.
-    for alike in group_by([own[0] for own in equal], lambda i: lacking[i].tobytes()).values():
-        if len(items := by_length[~lacking[alike[0], by_length]]):
-            wrong, scores, own = data.wrong[items], data.scores[alike][:, items], counts[items]
-            found = _of_items(wrong, data.length[items], scores, own, metrics)
-            values[alike] = np.stack([found[metric] for metric in metrics], axis=1)
-    for first, *others in equal:
-        values[others] = values[first]
+    """Compute the metrics [k, M, R] under `counts` [n, R], for each score on the items it has."""
+    n_scores = len(data.scores)
+    values = np.full((n_scores, len(metrics), counts.shape[1]), np.nan)
+    items_by_length = np.argsort(data.length, kind="stable")
+    is_missing = np.isnan(data.scores)  # [k, n]
+
+    # Some scores are identical, as the four DeepConf scores are on short answers. Only the first
+    # of each such group is measured, and its result is copied to the others at the end.
+    identical_groups = group_by(range(n_scores), lambda row: data.scores[row].tobytes()).values()
+    distinct_rows = [group[0] for group in identical_groups]
+
+    # Scores that cover the same items have the same bins, and are measured together.
+    rows_by_coverage = group_by(distinct_rows, lambda row: is_missing[row].tobytes())
+    for rows in rows_by_coverage.values():
+        has_score = ~is_missing[rows[0]]
+        items = items_by_length[has_score[items_by_length]]
+        if len(items) == 0:
+            continue
+        results = _evaluate_sorted_items(
+            wrong=data.wrong[items],
+            length=data.length[items],
+            scores=data.scores[rows][:, items],
+            counts=counts[items],
+            metrics=metrics,
+        )
+        values[rows] = np.stack([results[metric] for metric in metrics], axis=1)
+
+    for measured_row, *duplicate_rows in identical_groups:
+        values[duplicate_rows] = values[measured_row]
     return values
 
 
-def _of_items(
+def _evaluate_sorted_items(
     wrong: Bools, length: Floats, scores: Floats, counts: Ints, metrics: Sequence[str]
 ) -> dict[str, Floats]:
-    """[k, R] by metric, for items that are sorted by length and have every score."""
-    raw = {m.partition("_")[0] for m in metrics if m in (*WITHOUT_LENGTH, *IN_BINS)}
-    found = ranked(wrong, scores, counts, raw) if raw else {}
-    if set(metrics) <= set(WITHOUT_LENGTH):
-        return found
+    """Compute each metric as [k, R], for items that are sorted by length and have every score."""
+    results: dict[str, Floats] = {}
+
+    # A metric such as `auroc_in_bins` starts from the raw `auroc`, so that is needed for it too.
+    raw_metrics = {
+        metric.removesuffix("_in_bins")
+        for metric in metrics
+        if metric in WITHOUT_LENGTH or metric in IN_BINS
+    }
+    if raw_metrics:
+        results.update(ranking_metrics(wrong, scores, counts, raw_metrics))
+    if all(metric in WITHOUT_LENGTH for metric in metrics):
+        return results
+
     bins = list(resampled_bins(length, counts))
-    sizes = np.array([own.sum(0) for _, own in bins])
-    if controlled := [metric.removesuffix("_lc") for metric in metrics if metric.endswith("_lc")]:
-        each = [ranked(wrong[items], scores[:, items], own, controlled) for items, own in bins]
-        found |= {f"{m}_lc": _over_bins([one[m] for one in each], sizes) for m in controlled}
+    sizes = np.array([bin_counts.sum(axis=0) for _, bin_counts in bins])  # [bins, R]
+
+    controlled_metrics = [name.removesuffix("_lc") for name in metrics if name.endswith("_lc")]
+    if controlled_metrics:
+        results_by_bin = [
+            ranking_metrics(wrong[items], scores[:, items], bin_counts, controlled_metrics)
+            for items, bin_counts in bins
+        ]
+        for metric in controlled_metrics:
+            bin_values = [bin_results[metric] for bin_results in results_by_bin]
+            results[f"{metric}_lc"] = _mean_over_bins(bin_values, sizes)
+
     if BALANCED in metrics:
-        leads = [balanced_lead(wrong[i], length[i], scores[:, i], own) for i, own in bins]
-        found[BALANCED] = 0.5 + _over_bins(leads, sizes) / 2
-    errors = np.array([own[wrong[items]].sum(0) for items, own in bins])
-    for metric in [metric for metric in metrics if metric in IN_BINS]:
-        base = metric.partition("_")[0]
-        usable = usable_bins(sizes, errors, base)
-        found[metric] = found[base].copy()
-        # In most resamples every bin is usable, and the figure is the raw one.
-        if (differing := ((sizes > 0) & ~usable).any(0)).any():
-            kept = np.zeros((len(wrong), differing.sum()), counts.dtype)
-            for (items, own), is_usable in zip(bins, usable, strict=True):
-                kept[items] += (own * is_usable)[:, differing]
-            found[metric][:, differing] = ranked(wrong, scores, kept, [base])[base]
-    return found
+        # A lead is an AUROC on a scale from -1 to 1.
+        leads = [
+            balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
+            for items, bin_counts in bins
+        ]
+        results[BALANCED] = 0.5 + _mean_over_bins(leads, sizes) / 2
+
+    errors = np.array([bin_counts[wrong[items]].sum(axis=0) for items, bin_counts in bins])
+    for metric in metrics:
+        if metric not in IN_BINS:
+            continue
+        raw_metric = metric.removesuffix("_in_bins")
+        is_usable = usable_bins(sizes, errors, raw_metric)  # [bins, R]
+        # In most resamples every bin is usable, and the result is the raw one. Only the other
+        # resamples are computed again.
+        values = results[raw_metric].copy()
+        loses_items = ((sizes > 0) & ~is_usable).any(axis=0)  # [R]
+        if loses_items.any():
+            kept_counts = _counts_in_usable_bins(len(wrong), bins, is_usable, loses_items)
+            recomputed = ranking_metrics(wrong, scores, kept_counts, [raw_metric])
+            values[:, loses_items] = recomputed[raw_metric]
+        results[metric] = values
+    return results
 
 
-def _over_bins(values: Sequence[Floats], sizes: Ints) -> Floats:
-    """[k, R] The mean by size over the bins that are large enough and have a value."""
-    each = np.array(values)
-    weights = (sizes * (sizes >= MIN_BIN))[:, None] * ~np.isnan(each)
-    return (np.nan_to_num(each) * ratio(weights, weights.sum(0))).sum(0)
+def _counts_in_usable_bins(
+    n_items: int, bins: Sequence[ResampledBin], is_usable: Bools, is_selected: Bools
+) -> Ints:
+    """Return the counts [n, selected resamples], with 0 for the items in bins that are not usable.
+
+    `is_usable` is [bins, R], and `is_selected` [R] chooses the resamples.
+    """
+    kept_counts = np.zeros((n_items, is_selected.sum()), bins[0].counts.dtype)
+    for (items, bin_counts), is_bin_usable in zip(bins, is_usable, strict=True):
+        kept_counts[items] += (bin_counts * is_bin_usable)[:, is_selected]
+    return kept_counts
+
+
+def _mean_over_bins(bin_values: Sequence[Floats], sizes: Ints) -> Floats:
+    """Average the bins' values, each [k, R], weighted by the bins' `sizes` [bins, R].
+
+    A bin is left out if it is too small or has no value. The mean is NaN if no bin is left.
+    """
+    values = np.array(bin_values)  # [bins, k, R]
+    large_enough_sizes = np.where(sizes >= MIN_BIN, sizes, 0)
+    weights = large_enough_sizes[:, None] * ~np.isnan(values)
+    shares = ratio(weights, weights.sum(axis=0))
+    return (np.nan_to_num(values) * shares).sum(axis=0)

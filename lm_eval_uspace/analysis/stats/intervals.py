@@ -1,4 +1,12 @@
-"""Percentile bootstrap intervals: of one score's metric, and of two scores' difference."""
+"""Percentile bootstrap intervals for one score's metric, and for the difference of two scores.
+
+`interval` and `compare` are the public functions. They get the metric's value and its resamples
+from `bootstrap.series`. The report computes those itself, since it averages them over cells, and
+then uses `summarise` and `with_verdict` from here.
+
+A `Comparison` has a *verdict* that says which score is better. That is unrelated to the verdict of
+grading an answer.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,44 +27,56 @@ from lm_eval_uspace.analysis.stats.bootstrap import measure, series
 from lm_eval_uspace.utils.errors import UspaceError
 
 RESAMPLES = 1000
+"""The default number of resamples."""
 MIN_RESAMPLES = 100
 ALPHA = 0.05
+"""The allowed probability that any of a family of comparisons shows a difference by chance."""
+
 # Beyond this share of undefined resamples, the rest say too little about the spread.
-_MOST_UNDEFINED = 0.1
+_MAX_UNDEFINED_SHARE = 0.1
+# A comparison draws enough resamples for this many to lie beyond each end of its interval.
+_RESAMPLES_PER_TAIL = 10
 
 
 @dataclass(frozen=True)
 class Interval:
+    """A value with its bootstrap confidence interval, which runs from `low` to `high`."""
+
     value: float
     low: float
     high: float
     stderr: float
+    """The standard deviation of the value over the resamples."""
     n: int
-    """The items used."""
+    """The number of items used."""
     reason: str | None = None
     """Why the value is NaN or, where there is a value, why its interval is."""
     missing: int = 0
-    """The items left out for want of a score."""
+    """The number of items that were left out because they lack the score."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The difference between two scores in one metric, with its interval from `low` to `high`."""
+
     difference: float
     """The first score's metric minus the second's."""
     low: float
     high: float
     level: float
+    """The confidence level of the interval, such as 0.95."""
     n: int
-    """The items that have both scores."""
+    """The number of items that have both scores."""
     verdict: str
-    """Of the first score: "better", "worse", "not distinguishable here" or "undefined"."""
+    """The first score is: "better", "worse", "not distinguishable here" or "undefined"."""
     reason: str | None = None
     """Why the verdict is "undefined"."""
     missing: int = 0
+    """The number of items that were left out because they lack one of the scores."""
 
     @property
     def value(self) -> float:
-        """The difference, so that it can be shown like any `Interval`."""
+        """The difference, under the name that lets it be shown like an `Interval`."""
         return self.difference
 
 
@@ -71,13 +91,15 @@ def interval(
     seed: int = 0,
     questions: ArrayLike | None = None,
 ) -> Interval:
-    """A metric with its interval over resampled items. The order of the items does not matter.
+    """Compute a metric with its bootstrap interval. The order of the items does not matter.
 
     Args:
         wrong, score, length: One value for each answer, as for `length_controlled`.
         metric: `auroc`, `auprc`, `aurc` or `prr`. With `length`, also one of the first three with
             `_lc`, or `auroc_bal`.
-        resamples, level, seed: Of the percentile bootstrap.
+        resamples: The number of bootstrap resamples.
+        level: The confidence level of the interval.
+        seed: The seed of the random draws.
         questions: Where some answers are to the same question, a text or number for each that
             shows which. Those are then resampled together.
 
@@ -85,9 +107,8 @@ def interval(
         The value and its bounds. Where they are NaN, `reason` says why.
     """
     check_resampling(resamples, level)
-    return _of_items(
-        checked(wrong, [score], length, metric, questions), metric, resamples, level, seed
-    )
+    observations = checked(wrong, [score], length, metric, questions)
+    return _bootstrap_interval(observations, metric, resamples=resamples, level=level, seed=seed)
 
 
 def compare(
@@ -102,50 +123,67 @@ def compare(
     seed: int = 0,
     questions: ArrayLike | None = None,
 ) -> Comparison:
-    """Two scores on the items that have both, with the same resamples for each.
+    """Compare two scores on the items that have both, with the same resamples for each.
 
     Args:
         wrong, length, metric, resamples, seed, questions: As for `interval`.
         first, second: The two scores.
-        comparisons: How many you make. With k the interval has Bonferroni's level 1 - 0.05 / k,
-            and at least 400 k resamples are drawn.
+        comparisons: How many comparisons you make in all. With k of them, the interval has the
+            Bonferroni level 1 - 0.05 / k, and at least 400 k resamples are drawn.
 
     Returns:
-        The first's metric minus the second's, its bounds, and a verdict.
+        The first score's metric minus the second's, its bounds, and a verdict.
     """
     if comparisons < 1:
         raise UspaceError(f"`comparisons` is {comparisons}. Pass how many you make: 1 or more.")
     level = bonferroni_level(comparisons)
     check_resampling(resamples, level)
-    given = checked(wrong, [first, second], length, metric, questions)
-    gap = _of_items(given, metric, enough_resamples(resamples, comparisons), level, seed)
-    return with_verdict(gap, metric, level)
+    observations = checked(wrong, [first, second], length, metric, questions)
+    resamples = enough_resamples(resamples, comparisons)
+    difference = _bootstrap_interval(
+        observations, metric, resamples=resamples, level=level, seed=seed
+    )
+    return with_verdict(difference, metric, level)
 
 
-def _of_items(
-    given: Observations, metric: str, resamples: int, level: float, seed: int
+def _bootstrap_interval(
+    observations: Observations, metric: str, *, resamples: int, level: float, seed: int
 ) -> Interval:
-    """Of the one score or, with two, of the first minus the second."""
-    data = given.complete()
-    n, missing = len(data.wrong), len(given.wrong) - len(data.wrong)
-    if np.isnan(measure(data, [metric])).any():
+    """Compute the interval of one score's metric or, with two scores, of first minus second."""
+    scored = observations.fully_scored()
+    n_scored = len(scored.wrong)
+    n_missing = len(observations.wrong) - n_scored
+    if np.isnan(measure(scored, [metric])).any():
         return Interval(
-            np.nan, np.nan, np.nan, np.nan, n, why_undefined(data.wrong, metric), missing
+            value=np.nan,
+            low=np.nan,
+            high=np.nan,
+            stderr=np.nan,
+            n=n_scored,
+            reason=why_undefined(scored.wrong, metric),
+            missing=n_missing,
         )
-    first, *second = series(data, [metric], resamples, seed)[:, 0]
-    return replace(summarise(first - sum(second), level, n), missing=missing)
+
+    # Each score has a row, with the metric's value followed by its resamples.
+    rows = series(scored, [metric], resamples, seed)[:, 0]
+    values = rows[0] if len(rows) == 1 else rows[0] - rows[1]
+    return replace(summarise(values, level, n_scored), missing=n_missing)
 
 
 def bonferroni_level(comparisons: int) -> float:
+    """Return the confidence level that each of several comparisons needs, by Bonferroni's rule."""
     return 1 - ALPHA / comparisons
 
 
 def enough_resamples(resamples: int, comparisons: int) -> int:
-    """At least ten resamples lie beyond each end of a Bonferroni interval."""
-    return max(resamples, round(10 * 2 * comparisons / ALPHA))
+    """Return `resamples`, raised until ten lie beyond each end of a Bonferroni interval."""
+    # The two tails together hold the share ALPHA / comparisons of the resamples.
+    needed = round(_RESAMPLES_PER_TAIL * 2 * comparisons / ALPHA)
+    return max(resamples, needed)
 
 
 def check_resampling(resamples: int, level: float = 0.95) -> None:
+    """Raise `UspaceError` if there are too few resamples, or the level is not between 0 and 1."""
     if resamples < MIN_RESAMPLES:
         raise UspaceError(
             f"{resamples} resamples are too few for an interval. Ask for {MIN_RESAMPLES} or more."
@@ -155,37 +193,65 @@ def check_resampling(resamples: int, level: float = 0.95) -> None:
 
 
 def summarise(values: Floats, level: float, n: int) -> Interval:
-    """From a value and then its resamples: the percentile interval of those that are defined."""
-    value, draws = float(values[0]), values[1:]
-    defined = draws[~np.isnan(draws)]
-    undefined = 1 - len(defined) / len(draws)
-    if math.isnan(value) or undefined > _MOST_UNDEFINED:
-        reason = f"too few items for an interval: undefined in {undefined:.0%} of the resamples"
-        return Interval(value, math.nan, math.nan, math.nan, n, reason)
+    """Return the percentile interval of a value's resamples.
+
+    Args:
+        values: The value, followed by its resamples. Resamples that are NaN are left out. If too
+            many are, the interval is NaN.
+        level: The confidence level.
+        n: The number of items behind the value.
+    """
+    value = float(values[0])
+    resampled = values[1:]
+    defined = resampled[~np.isnan(resampled)]
+    undefined_share = 1 - len(defined) / len(resampled)
+    if math.isnan(value) or undefined_share > _MAX_UNDEFINED_SHARE:
+        reason = (
+            f"too few items for an interval: undefined in {undefined_share:.0%} of the resamples"
+        )
+        return Interval(value, low=math.nan, high=math.nan, stderr=math.nan, n=n, reason=reason)
     low, high = np.quantile(defined, [(1 - level) / 2, (1 + level) / 2])
-    return Interval(value, float(low), float(high), float(defined.std(ddof=1)), n)
+    stderr = defined.std(ddof=1)
+    return Interval(value, low=float(low), high=float(high), stderr=float(stderr), n=n)
 
 
-def with_verdict(gap: Interval, metric: str, level: float) -> Comparison:
-    """Only an interval that excludes 0 is a difference. One that holds 0 does not show equality."""
-    if math.isnan(gap.low):
+def with_verdict(difference: Interval, metric: str, level: float) -> Comparison:
+    """Turn the interval of a difference between two scores into a `Comparison`.
+
+    Only an interval that excludes 0 shows a difference. One that holds 0 does not show equality.
+    """
+    if math.isnan(difference.low):
         verdict = "undefined"
-    elif gap.low <= 0 <= gap.high:
+    elif difference.low <= 0 <= difference.high:
         verdict = "not distinguishable here"
+    elif metric.startswith("aurc"):  # This is the only metric for which lower is better.
+        verdict = "worse" if difference.low > 0 else "better"
     else:
-        verdict = "better" if (gap.low > 0) != metric.startswith("aurc") else "worse"
-    return Comparison(gap.value, gap.low, gap.high, level, gap.n, verdict, gap.reason, gap.missing)
+        verdict = "better" if difference.low > 0 else "worse"
+    return Comparison(
+        difference=difference.value,
+        low=difference.low,
+        high=difference.high,
+        level=level,
+        n=difference.n,
+        verdict=verdict,
+        reason=difference.reason,
+        missing=difference.missing,
+    )
 
 
 def why_undefined(wrong: Bools, metric: str) -> str:
-    """One line on why `metric` is NaN for items with these labels."""
-    n, errors = len(wrong), int(wrong.sum())
+    """Explain in one line why `metric` is NaN, given whether each scored answer is wrong."""
+    n = len(wrong)
+    n_wrong = int(wrong.sum())
     if n == 0:
         return "there is no scored item"
-    base = metric.partition("_")[0]
-    if (errors == 0 and base != "aurc") or (errors == n and base in ("auroc", "prr")):
-        kind, lacking = ("wrong", "right") if errors else ("right", "wrong")
-        return f"every scored answer ({n}) is {kind}, and {base.upper()} needs a {lacking} one too"
+
+    raw_metric = metric.partition("_")[0]  # "auroc_lc" gives "auroc".
+    if n_wrong == 0 and raw_metric != "aurc":
+        return f"every scored answer ({n}) is right, and {raw_metric.upper()} needs a wrong one too"
+    if n_wrong == n and raw_metric in ("auroc", "prr"):
+        return f"every scored answer ({n}) is wrong, and {raw_metric.upper()} needs a right one too"
     if metric not in WITHOUT_LENGTH and n < BINS * MIN_BIN:
         return f"length control needs about {BINS * MIN_BIN} scored items, and has {n}"
     if metric == BALANCED:

@@ -1,4 +1,10 @@
-"""A regularised logistic regression, and scores from fits that never saw the item they score."""
+"""A regularised logistic regression that predicts whether an answer is wrong, and cross-fitting.
+
+Gates and the report's fitted scores (`combined` and `probe`) are made with `Logistic`. The report
+fits through `cross_fitted`, so that no item is scored by a fit that saw its verdict.
+
+Features have the shape [n, d], with a row for each of n answers and d features.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,103 +17,194 @@ from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.utils.files import digest
 
 FOLDS = 5
-# With fewer right or wrong answers than this, a fit follows single items.
+"""The number of folds in cross-fitting."""
 FEWEST_OF_EACH = 10
-MOST_KNOTS = 1000
-# Of the rarer verdict. With fewer for each weight, squares would fit noise.
-LABELS_A_WEIGHT = 20
+"""The fewest right and the fewest wrong answers for a fit. With fewer, it follows single items."""
+MAX_KNOTS = 1000
+"""The most training values of a feature that a fit keeps in order to rank new values."""
+LABELS_PER_WEIGHT = 20
+"""How many answers of the rarer verdict each weight needs before squared features are added.
+
+With fewer, the squares would fit noise.
+"""
+
+# How many hexadecimal digits of a hash `shares_of` uses. Twelve give 48 bits.
+_HASH_DIGITS = 12
+
 Features = NDArray[np.floating]
 
 
 @dataclass(frozen=True, eq=False)
 class Logistic:
-    """The probability of being wrong, from standardised features."""
+    """A fitted logistic regression, which gives the probability that an answer is wrong.
+
+    The regression's *inputs* are either the features themselves or, in a fit on ranks, their normal
+    scores, which may be followed by their squares. The inputs are standardised before weighting.
+    """
 
     mean: Floats
+    """Each input's mean in the training data."""
     scale: Floats
+    """Each input's standard deviation in the training data, or 1 if the input is constant."""
     weights: Floats
+    """The weight of each standardised input."""
     intercept: float
     knots: Floats | None = None
-    """[features, n] Rising values that were fitted on. With them, only ranks among them count."""
+    """[d, m] In a fit on ranks, m sorted training values of each feature, and otherwise None.
+
+    A new value counts only through its rank among them.
+    """
 
     @classmethod
     def fit(
         cls, features: Features, wrong: Bools, strength: float = 1, *, on_ranks: bool = True
     ) -> "Logistic":
-        """`strength` is scikit-learn's 1 / C. Without both kinds of answer, it is a constant.
+        """Fit the regression. Without both right and wrong answers, it predicts a constant.
 
-        On ranks, a score gives the same fit on any monotone scale. With enough labels their
-        squares enter too, since the very surest answers can be loops, and wrong.
+        Args:
+            features: [n, d] The answers' features, all finite.
+            wrong: [n] Whether each answer is wrong.
+            strength: The strength of the L2 penalty, which is 1 / C in scikit-learn.
+            on_ranks: Whether to use only the features' ranks, so that a score gives the same fit on
+                any monotone scale. With enough labels, squares are then added as well. They let the
+                fit bend, since the very surest answers can be repetition loops, and wrong.
         """
-        from sklearn.linear_model import LogisticRegression  # Not needed to apply a fit.
+        # Imported here because applying a stored fit does not need scikit-learn.
+        from sklearn.linear_model import LogisticRegression
 
-        width, knots = features.shape[1], None
-        if wrong.all() or not wrong.any():
-            odds = (wrong.sum() + 1) / ((~wrong).sum() + 1)
-            return cls(np.zeros(width), np.ones(width), np.zeros(width), float(np.log(odds)))
+        n_answers, n_features = features.shape
+        n_wrong = wrong.sum()
+        n_right = n_answers - n_wrong
+        if n_wrong == 0 or n_right == 0:
+            # Adding 1 to each count (Laplace smoothing) keeps the odds finite and above 0.
+            odds = (n_wrong + 1) / (n_right + 1)
+            return cls(
+                mean=np.zeros(n_features),
+                scale=np.ones(n_features),
+                weights=np.zeros(n_features),
+                intercept=float(np.log(odds)),
+            )
+
+        inputs = features
+        knots = None
         if on_ranks:
-            places = np.linspace(0, len(wrong) - 1, min(len(wrong), MOST_KNOTS)).round()
-            knots = np.sort(features.T)[:, places.astype(np.intp)].astype(np.float64)
-            is_bent = min(wrong.sum(), (~wrong).sum()) >= LABELS_A_WEIGHT * 2 * width
-            features = _normal_scores(features, knots, with_squares=is_bent)
-        mean, scale = features.mean(0), features.std(0)
-        scale[np.ptp(features, axis=0) == 0] = 1
-        fitted = LogisticRegression(C=1 / strength, max_iter=1000)
-        fitted.fit((features - mean) / scale, wrong)
-        return cls(mean, scale, fitted.coef_[0], float(fitted.intercept_[0]), knots)
+            n_knots = min(n_answers, MAX_KNOTS)
+            knot_ranks = np.linspace(0, n_answers - 1, n_knots).round().astype(np.intp)
+            knots = np.sort(features.T)[:, knot_ranks].astype(np.float64)
+            n_weights_with_squares = 2 * n_features
+            with_squares = min(n_wrong, n_right) >= LABELS_PER_WEIGHT * n_weights_with_squares
+            inputs = _normal_scores(features, knots, with_squares=with_squares)
+
+        mean = inputs.mean(axis=0)
+        scale = inputs.std(axis=0)
+        is_constant = np.ptp(inputs, axis=0) == 0
+        scale[is_constant] = 1
+
+        regression = LogisticRegression(C=1 / strength, max_iter=1000)
+        regression.fit((inputs - mean) / scale, wrong)
+        return cls(
+            mean=mean,
+            scale=scale,
+            weights=regression.coef_[0],
+            intercept=float(regression.intercept_[0]),
+            knots=knots,
+        )
 
     def probability(self, features: Features) -> Floats:
-        """NaN for a row that is not finite."""
-        values = features
+        """Return each answer's probability of being wrong, or NaN if a feature is not finite."""
+        inputs = features
         if self.knots is not None:
-            is_bent = len(self.weights) > len(self.knots)
-            values = _normal_scores(features, self.knots, with_squares=is_bent)
+            # A fit with squares has two weights for each feature.
+            with_squares = len(self.weights) > len(self.knots)
+            inputs = _normal_scores(features, self.knots, with_squares=with_squares)
         with np.errstate(invalid="ignore"):
-            logits = ((values - self.mean) / self.scale * self.weights).sum(-1) + self.intercept
-            return np.where(is_finite(features), np.exp(-np.logaddexp(0, -logits)), np.nan)
+            standardised = (inputs - self.mean) / self.scale
+            logits = (standardised * self.weights).sum(axis=-1) + self.intercept
+            # This is the sigmoid 1 / (1 + exp(-logits)), in a form that cannot overflow.
+            probabilities = np.exp(-np.logaddexp(0, -logits))
+            return np.where(is_finite(features), probabilities, np.nan)
 
 
 Fitter = Callable[[Features, Bools], Logistic]
+"""A function that fits a `Logistic` to features and to whether each answer is wrong."""
 
 
 def _normal_scores(features: Features, knots: Floats, *, with_squares: bool) -> Floats:
-    """Each value's mid-rank among its feature's knots, as a quantile of the normal distribution."""
-    twice_ranks = [
-        own.searchsorted(values, "left") + own.searchsorted(values, "right")
-        for own, values in zip(knots, features.T, strict=True)
-    ]
-    normal = ndtri((np.column_stack(twice_ranks) + 1) / (2 * knots.shape[1] + 2))
-    return np.hstack([normal, normal**2]) if with_squares else normal
+    """Replace each value by the normal quantile of its rank among its feature's knots.
+
+    Tied values get the middle of their ranks. The result is [n, d], or [n, 2 d] with the squares.
+    """
+    doubled_ranks = []
+    for feature_knots, values in zip(knots, features.T, strict=True):
+        n_lower = feature_knots.searchsorted(values, side="left")
+        n_no_higher = feature_knots.searchsorted(values, side="right")
+        doubled_ranks.append(n_lower + n_no_higher)
+
+    # This is (rank + 1/2) / (knots + 1), which stays above 0 and below 1 for any value.
+    n_knots = knots.shape[1]
+    shares = (np.column_stack(doubled_ranks) + 1) / (2 * n_knots + 2)
+    normal_scores = ndtri(shares)  # `ndtri` is the quantile function of the standard normal.
+    if with_squares:
+        return np.hstack([normal_scores, normal_scores**2])
+    return normal_scores
 
 
 def is_finite(features: Features) -> Bools:
+    """Return, for each answer, whether all its features are finite."""
     return np.asarray(np.isfinite(features).all(axis=-1))
 
 
 def with_log_length(columns: Sequence[Floats], length: Floats) -> Floats:
-    """[n, k + 1] The features of `combined`. The logarithm is of 1 + length, which may be 0."""
-    return np.column_stack([*columns, np.log1p(np.where(length >= 0, length, np.nan))])
+    """Build the features [n, k + 1] of the `combined` score: k scores and the logarithm of length.
+
+    The logarithm is taken of 1 + length, since a length may be 0. A negative length gives NaN.
+    """
+    valid_length = np.where(length >= 0, length, np.nan)
+    return np.column_stack([*columns, np.log1p(valid_length)])
 
 
 def shares_of(names: Sequence[object], parts: int, purpose: str) -> Ints:
-    """For each name a number below `parts`, which depends on nothing but it and `purpose`."""
-    return np.array([int(digest([purpose, name])[:12], 16) % parts for name in names], np.int64)
+    """Assign each name to one of `parts` buckets by its hash, and return the buckets' numbers.
+
+    A name's bucket depends only on the name and on `purpose`, and not on the other names. Splits
+    for different purposes are independent of each other.
+    """
+    buckets = []
+    for name in names:
+        hex_digits = digest([purpose, name])[:_HASH_DIGITS]
+        buckets.append(int(hex_digits, 16) % parts)
+    return np.array(buckets, np.int64)
 
 
 def is_enough(wrong: Bools) -> bool:
+    """Return whether there are enough right answers and enough wrong ones for a fit."""
     return min(wrong.sum(), (~wrong).sum()) >= FEWEST_OF_EACH
 
 
 def cross_fitted(
     features: Features, wrong: Bools, labelled: Bools, ids: Sequence[str], fit: Fitter
 ) -> Floats | None:
-    """Rows with the same id share a fold. None if a fold's fit would have too few labels."""
-    folds, usable = shares_of(ids, FOLDS, "fold"), labelled & is_finite(features)
-    if not all(is_enough(wrong[usable & (folds != fold)]) for fold in range(FOLDS)):
+    """Predict each answer's probability of being wrong, from a fit on the other folds.
+
+    Args:
+        features: [n, d] The answers' features.
+        wrong: [n] Whether each answer is wrong.
+        labelled: [n] Whether each answer has a verdict. The others are scored, but not fitted on.
+        ids: [n] The id of each answer's item. Answers with the same id share a fold.
+        fit: The function that fits one regression.
+
+    Returns:
+        [n] The probabilities, or None if the fit for some fold would have too few labels.
+    """
+    folds = shares_of(ids, FOLDS, "fold")
+    is_usable = labelled & is_finite(features)
+    training_masks = [is_usable & (folds != fold) for fold in range(FOLDS)]
+    if not all(is_enough(wrong[is_training]) for is_training in training_masks):
         return None
-    found = np.full(len(ids), np.nan)
-    for fold in range(FOLDS):
-        seen = usable & (folds != fold)
-        fitted = fit(features[seen], wrong[seen])
-        found[folds == fold] = fitted.probability(features[folds == fold])
-    return found
+
+    probabilities = np.full(len(ids), np.nan)
+    for fold, is_training in enumerate(training_masks):
+        regression = fit(features[is_training], wrong[is_training])
+        is_held_out = folds == fold
+        probabilities[is_held_out] = regression.probability(features[is_held_out])
+    return probabilities

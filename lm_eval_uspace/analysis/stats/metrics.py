@@ -1,4 +1,8 @@
-"""How well a score tells wrong answers from right ones."""
+"""The public metrics, which measure how well a score tells wrong answers from right ones.
+
+Each function checks its arrays and returns one number, which `bootstrap.measure` computes. For the
+same metrics with a confidence interval, see `intervals.py`.
+"""
 
 from numpy.typing import ArrayLike
 
@@ -8,55 +12,63 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 
 def auroc(wrong: ArrayLike, score: ArrayLike) -> float:
-    """P(a wrong answer scores above a right one) + P(they tie) / 2.
+    """Compute the area under the ROC curve.
+
+    This is the probability that a wrong answer scores above a right one, with a tie counted half.
 
     Args:
         wrong: For each answer, whether it is wrong.
-        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+        score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
         A share from 0 to 1, or NaN without both kinds of answer.
     """
-    return _value(wrong, score, None, "auroc")
+    return _compute("auroc", wrong, score)
 
 
 def auprc(wrong: ArrayLike, score: ArrayLike) -> float:
-    """Average precision at finding wrong answers, as scikit-learn has it.
+    """Compute the area under the precision-recall curve for finding wrong answers.
+
+    This is the average precision, as scikit-learn defines it.
 
     Args:
         wrong: For each answer, whether it is wrong.
-        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+        score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
         A share from 0 to 1, or NaN without a wrong answer.
     """
-    return _value(wrong, score, None, "auprc")
+    return _compute("auprc", wrong, score)
 
 
 def aurc(wrong: ArrayLike, score: ArrayLike) -> float:
-    """The mean error rate of every prefix, by rising score. Lower is better.
+    """Compute the area under the risk-coverage curve. Lower is better.
+
+    This is the mean, over every t, of the error rate among the t answers with the lowest scores.
 
     Args:
         wrong: For each answer, whether it is wrong.
-        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+        score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
         A share from 0 to 1. Tied scores give the expected value over their orders.
     """
-    return _value(wrong, score, None, "aurc")
+    return _compute("aurc", wrong, score)
 
 
 def prr(wrong: ArrayLike, score: ArrayLike) -> float:
-    """The prediction-rejection ratio: how far AURC lies from a random order's towards the best.
+    """Compute the prediction-rejection ratio.
+
+    This is how far the score's AURC lies on the way from a random order's AURC to the best one.
 
     Args:
         wrong: For each answer, whether it is wrong.
-        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
+        score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
 
     Returns:
         1 for the best order, 0 for a random one, and NaN without both kinds of answer.
     """
-    return _value(wrong, score, None, "prr")
+    return _compute("prr", wrong, score)
 
 
 def length_controlled(
@@ -67,23 +79,36 @@ def length_controlled(
     metric: str = "auroc",
     balanced: bool = False,
 ) -> float:
-    """The metric within the ten quantile bins of `length`, averaged by their size.
+    """Compute a metric within ten quantile bins of `length`, and average it by the bins' sizes.
 
     Args:
         wrong: For each answer, whether it is wrong.
-        score: For each answer; higher means more likely wrong. NaN leaves the answer out.
-        length: For each answer, in any unit.
+        score: Each answer's score. Higher means more likely wrong, and NaN leaves the answer out.
+        length: Each answer's length, in any unit.
         metric: `auroc`, `auprc` or `aurc`.
-        balanced: Gives `auroc_bal`, under which length itself has exactly 0.5. For AUROC only.
+        balanced: Whether to also remove the effect of length within each bin. This gives
+            `auroc_bal`, under which length itself has exactly 0.5. It exists for AUROC only.
 
     Returns:
-        NaN if no bin has 20 items and a defined metric, so this takes about 200 items.
+        The average, or NaN if no bin has 20 items and a defined metric. It therefore takes about
+        200 items.
     """
     if balanced and not metric.startswith("auroc"):
         raise UspaceError(f"Only AUROC has a balanced control. Drop metric={metric!r} or balanced.")
-    name = f"{metric}_lc" if metric in WITHOUT_LENGTH else metric
-    return _value(wrong, score, length, BALANCED if balanced else name)
+    if balanced:
+        controlled_metric = BALANCED
+    elif metric in WITHOUT_LENGTH:
+        controlled_metric = f"{metric}_lc"
+    else:
+        # The name is already that of a controlled metric, or it is unknown and `checked` says so.
+        controlled_metric = metric
+    return _compute(controlled_metric, wrong, score, length)
 
 
-def _value(wrong: ArrayLike, score: ArrayLike, length: ArrayLike | None, metric: str) -> float:
-    return float(measure(checked(wrong, [score], length, metric), [metric])[0, 0])
+def _compute(
+    metric: str, wrong: ArrayLike, score: ArrayLike, length: ArrayLike | None = None
+) -> float:
+    """Check the arrays, and compute one metric of one score."""
+    observations = checked(wrong, [score], length, metric)
+    values = measure(observations, [metric])  # [1 score, 1 metric]
+    return float(values[0, 0])

@@ -1,12 +1,16 @@
-"""Choosing one of k answers, and AUROC among the answers to one question.
+"""Statistics of several sampled answers to the same question.
 
-Each row is a group of answers. `said` numbers their predictions, with -1 for none. A tie counts as
-the mean of the tied choices, so no result depends on the answers' order.
+`Ballots` measures ways to choose one answer out of a group of k, such as a majority vote.
+`within_auroc` measures how well a score ranks the answers to a single question. The report's
+section on repeated samples uses both.
+
+A tie counts as the mean of the tied choices, so no result depends on the order of the answers.
 """
 
 from collections import Counter, defaultdict
 from functools import lru_cache
 from math import comb
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,66 +19,170 @@ from lm_eval_uspace.analysis.stats.ranking import ratio
 
 
 class Ballots:
-    """[groups, k] Each method gives, for each group, the chance that its choice is right."""
+    """Groups of k answers, from each of which one answer is to be chosen.
 
-    def __init__(self, said: Ints, right: Bools) -> None:
-        self.said, self.right, self.takes_part = said, right, said >= 0
-        self._alike = said[:, :, None] == said[:, None, :]
+    Each public method is one way to choose. It returns, for each group, the chance that the choice
+    is right when ties are broken at random. A group without any prediction gets 0.
 
-    def majority(self, among: Bools | None = None) -> Floats:
-        among = self.takes_part if among is None else among
-        votes = (self._alike & among[:, None, :]).sum(-1) * among
-        return self._mean(among & (votes == votes.max(1, keepdims=True)))
+    Args:
+        predictions: [groups, k] Each answer's prediction, as a number that equal predictions share.
+            An answer without a prediction has -1, and takes no part.
+        right: [groups, k] Whether each answer is right.
+    """
+
+    def __init__(self, predictions: Ints, right: Bools) -> None:
+        self.predictions = predictions
+        self.right = right
+        self.takes_part = predictions >= 0
+        # [groups, k, k] Whether two answers of a group have the same prediction.
+        self._agree = predictions[:, :, None] == predictions[:, None, :]
+
+    def majority(self, voters: Bools | None = None) -> Floats:
+        """Choose the most frequent prediction, among the answers in the mask `voters` if given."""
+        if voters is None:
+            voters = self.takes_part
+        agreeing_voters = (self._agree & voters[:, None, :]).sum(axis=-1)
+        votes = np.where(voters, agreeing_voters, 0)  # [groups, k]
+        has_most_votes = votes == votes.max(axis=1, keepdims=True)
+        return self._share_right(voters & has_most_votes)
 
     def lowest(self, score: Floats) -> Floats:
-        """An answer that lacks the score comes last."""
-        score = np.where(self.takes_part & ~np.isnan(score), score, np.inf)
-        return self._mean(self.takes_part & (score == score.min(1, keepdims=True)))
+        """Choose the answer with the lowest `score` [groups, k]. One that lacks it comes last."""
+        score = self._missing_last(score)
+        is_lowest = score == score.min(axis=1, keepdims=True)
+        return self._share_right(self.takes_part & is_lowest)
 
     def filtered(self, score: Floats) -> Floats:
-        """The majority of the lower half, rounded up."""
-        score = np.where(self.takes_part & ~np.isnan(score), score, np.inf)
-        half = (self.takes_part.sum(1) + 1) // 2
-        cut = np.take_along_axis(np.sort(score), np.maximum(half - 1, 0)[:, None], 1)
-        below, at = self.takes_part & (score < cut), self.takes_part & (score == cut)
-        values, seats = self.majority(below | at), half - below.sum(1)
-        for row in np.flatnonzero((at.sum(1) > seats) & (half > 1)):
-            said, right = self.said[row], self.right[row]
-            sure, tied = Counter(said[below[row]].tolist()), Counter(said[at[row]].tolist())
-            is_in = below[row] | at[row]
-            parties = [(sure[n], tied[n], right[is_in & (said == n)].mean()) for n in sure | tied]
-            values[row] = _over_tied_seats(tuple(sorted(parties)), int(seats[row]))
-        return np.where(half == 1, self._mean(at), values)
+        """Choose by a majority vote among the half of the answers with the lowest `score`.
 
-    def _mean(self, chosen: Bools) -> Floats:
-        return np.nan_to_num(ratio((chosen & self.right).sum(1), chosen.sum(1)))
+        The half is rounded up. The *cutoff* is the highest score within it. Answers below the
+        cutoff always vote, and those at the cutoff share the places that are left, the *seats*.
+        """
+        score = self._missing_last(score)
+        n_voters = (self.takes_part.sum(axis=1) + 1) // 2
+        last_voter = np.maximum(n_voters - 1, 0)
+        cutoff = np.take_along_axis(np.sort(score), last_voter[:, None], axis=1)
+        below_cutoff = self.takes_part & (score < cutoff)
+        at_cutoff = self.takes_part & (score == cutoff)
+        seats = n_voters - below_cutoff.sum(axis=1)
+
+        chances = self.majority(below_cutoff | at_cutoff)
+        # That is wrong for a group with more answers at the cutoff than seats, so it is replaced.
+        has_too_few_seats = at_cutoff.sum(axis=1) > seats
+        for group in np.flatnonzero(has_too_few_seats & (n_voters > 1)):
+            candidates = self._candidates(group, below_cutoff[group], at_cutoff[group])
+            chances[group] = _mean_over_seatings(candidates, int(seats[group]))
+        # A single voter needs no vote: it is one of the answers at the cutoff.
+        return np.where(n_voters == 1, self._share_right(at_cutoff), chances)
+
+    def _candidates(
+        self, group: int, below_cutoff: Bools, at_cutoff: Bools
+    ) -> tuple["_Candidate", ...]:
+        """List the predictions that can get a vote in one group, given its two masks [k].
+
+        The list is sorted, so that equivalent groups share a cached result.
+        """
+        predictions = self.predictions[group]
+        sure_votes = Counter(predictions[below_cutoff].tolist())
+        tied_answers = Counter(predictions[at_cutoff].tolist())
+        can_vote = below_cutoff | at_cutoff
+
+        candidates = []
+        for prediction in sure_votes.keys() | tied_answers.keys():
+            supporters = can_vote & (predictions == prediction)
+            share_right = self.right[group][supporters].mean()
+            candidates.append(
+                _Candidate(sure_votes[prediction], tied_answers[prediction], share_right)
+            )
+        return tuple(sorted(candidates))
+
+    def _missing_last(self, score: Floats) -> Floats:
+        """Return `score` with infinity for the answers that lack it or take no part."""
+        return np.where(self.takes_part & ~np.isnan(score), score, np.inf)
+
+    def _share_right(self, chosen: Bools) -> Floats:
+        """Return the share of each group's chosen answers that is right, or 0 if none is chosen."""
+        n_right = (chosen & self.right).sum(axis=1)
+        return np.nan_to_num(ratio(n_right, chosen.sum(axis=1)))
+
+
+class _Candidate(NamedTuple):
+    """One prediction that stands in a filtered vote."""
+
+    sure_votes: int
+    """The number of its answers below the cutoff, which always vote."""
+    tied_answers: int
+    """The number of its answers at the cutoff, which vote only if they get a seat."""
+    share_right: float
+    """The share of all those answers that is right."""
+
+
+# The state of a count: the seats given so far, the most votes that a candidate has, and the number
+# of leaders, which are the candidates with that many votes. It is a plain tuple for speed.
+_State = tuple[int, int, int]
 
 
 @lru_cache(maxsize=2**16)
-def _over_tied_seats(parties: tuple[tuple[int, int, float], ...], seats: int) -> float:
-    """The majority's mean worth over all ways to give `seats` to the answers that tie at the cut.
+def _mean_over_seatings(candidates: tuple[_Candidate, ...], seats: int) -> float:
+    """Return the chance that the majority is right, if the seats go to tied answers at random.
 
-    A party is a prediction: its sure votes, its tied answers, and how far it is right. The ways are
-    counted one party at a time, since there can be far too many to list.
+    A *seating* is one choice of the tied answers that get a seat. There can be far too many to
+    list, so they are counted by dynamic programming, one candidate at a time.
     """
-    # By seats given, the most votes and how many parties have those: the ways, and their worth.
-    states: dict[tuple[int, int, int], tuple[float, float]] = {(0, 0, 0): (1, 0)}
-    for sure, tied, worth in parties:
-        after: dict[tuple[int, int, int], tuple[float, float]] = defaultdict(lambda: (0, 0))
-        for (given, most, leaders), (ways, total) in states.items():
-            for taken in range(min(tied, seats - given) + 1):
-                votes, more = sure + taken, comb(tied, taken)
-                key = given + taken, max(most, votes), leaders * (most >= votes) + (votes >= most)
-                gained = total * (most >= votes) + ways * worth * (votes >= most)
-                after[key] = after[key][0] + more * ways, after[key][1] + more * gained
-        states = after
-    ends = [(ways, total / n) for (given, _, n), (ways, total) in states.items() if given == seats]
-    return sum(total for _, total in ends) / sum(ways for ways, _ in ends)
+    # For each state: how many seatings lead to it, and the sum of the leaders' `share_right` over
+    # those seatings.
+    seatings: dict[_State, float] = {(0, 0, 0): 1}
+    right_sums: dict[_State, float] = {(0, 0, 0): 0}
+
+    for sure_votes, tied_answers, share_right in candidates:
+        next_seatings: dict[_State, float] = defaultdict(int)
+        next_right_sums: dict[_State, float] = defaultdict(int)
+        for state, n_seatings in seatings.items():
+            seats_given, most_votes, n_leaders = state
+            most_seats = min(tied_answers, seats - seats_given)
+            for seats_taken in range(most_seats + 1):
+                votes = sure_votes + seats_taken
+                if votes > most_votes:  # This candidate becomes the only leader.
+                    next_state = (seats_given + seats_taken, votes, 1)
+                    right_sum = n_seatings * share_right
+                elif votes == most_votes:  # It joins the leaders.
+                    next_state = (seats_given + seats_taken, most_votes, n_leaders + 1)
+                    right_sum = right_sums[state] + n_seatings * share_right
+                else:  # The leaders stay as they are.
+                    next_state = (seats_given + seats_taken, most_votes, n_leaders)
+                    right_sum = right_sums[state]
+                n_choices = comb(tied_answers, seats_taken)
+                next_seatings[next_state] += n_choices * n_seatings
+                next_right_sums[next_state] += n_choices * right_sum
+        seatings = next_seatings
+        right_sums = next_right_sums
+
+    # Only seatings that fill every seat count. In each, one of the leaders wins at random.
+    chance_sums = []
+    total_seatings: float = 0
+    for state, n_seatings in seatings.items():
+        seats_given, _, n_leaders = state
+        if seats_given == seats:
+            chance_sums.append(right_sums[state] / n_leaders)
+            total_seatings += n_seatings
+    return sum(chance_sums) / total_seatings
 
 
 def within_auroc(wrong: Bools, score: Floats) -> Floats:
-    """[items] from [items, answers], with NaN for no answer. NaN without both kinds."""
-    of_wrong, of_right = np.where(wrong, score, np.nan), np.where(wrong, np.nan, score)
-    first, second = of_wrong[:, :, None], of_right[:, None, :]
-    won, tied, lost = (one.sum((1, 2)) for one in (first > second, first == second, first < second))
-    return ratio(won + tied / 2, won + tied + lost)
+    """Compute, for each item, the AUROC of a score among the answers to that item.
+
+    Args:
+        wrong: [items, answers] Whether each answer is wrong.
+        score: [items, answers] Each answer's score, or NaN where there is no answer.
+
+    Returns:
+        [items] The AUROC, or NaN for an item that does not have both right and wrong answers.
+    """
+    # Broadcasting compares every pair of an item's answers. A comparison with NaN is false, so only
+    # the pairs of a wrong and a right answer are counted.
+    wrong_scores = np.where(wrong, score, np.nan)[:, :, None]
+    right_scores = np.where(wrong, np.nan, score)[:, None, :]
+    n_higher = (wrong_scores > right_scores).sum(axis=(1, 2))
+    n_tied = (wrong_scores == right_scores).sum(axis=(1, 2))
+    n_lower = (wrong_scores < right_scores).sum(axis=(1, 2))
+    return ratio(n_higher + n_tied / 2, n_higher + n_tied + n_lower)
