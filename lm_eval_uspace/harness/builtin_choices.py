@@ -1,7 +1,13 @@
-"""A recorded multiple-choice task: its options' log-likelihoods, stored or computed."""
+"""Record a built-in multiple-choice task, in which the model ranks options and generates nothing.
+
+lm-eval makes one request for the log-likelihood of each option. The results for an item are stored
+together as one artifact, a JSON record, so that an interrupted run resumes and a report can score
+the choice. A record has the item's `id`, the lists `logprobs` and `greedy` with an entry for each
+request, and the fields from `BuiltinTaskRecording.describe_options`.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from lm_eval.api.model import LM
 
@@ -14,57 +20,88 @@ from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
 
-# Items whose options are scored in one call, and so the most that an interruption loses.
-CHOICES_AT_ONCE = 256
+ITEMS_PER_CALL = 256
+"""How many items go to the model in one call, and so the most that an interruption loses."""
 
 
 def rank_options(
-    task: BuiltinTaskRecording, cell: Cell, stock: Callable[[], LM]
+    task: BuiltinTaskRecording, cell: Cell, load_hf_model: Callable[[], LM]
 ) -> list[tuple[float, bool]]:
-    """Each request's log-likelihood and whether it is greedy, by `hf`'s own code."""
+    """Answer a task's log-likelihood requests from stored records, computing those that it lacks.
+
+    Args:
+        task: The task. Its `responses` are set here.
+        cell: Where the records are stored.
+        load_hf_model: Returns lm-eval's `hf` model. It is not called if everything is stored.
+
+    Returns:
+        For each request in order, the option's log-likelihood, and whether greedy decoding would
+        have generated that option.
+    """
     cell.plan(task.requests)
-    slots = {
-        item_id: cell.artifact(SHELF, item_id, digest([request.args for request in requests]))
-        for item_id, requests in task.requests.items()
-    }
-    records = {
-        item_id: record
-        for item_id, artifact in slots.items()
-        if (record := _recover(artifact, cell))
-    }
-    missing = shuffled(slots.keys() - records.keys())
-    for item_id, record in records.items():  # A record may lack the options' texts.
-        if (now := record | task.options_of(item_id)) != record:
-            slots[item_id].write(now)
-    logger.info("%s: %d to score, %d already done.", cell.name, len(missing), len(records))
-    for start in range(0, len(missing), CHOICES_AT_ONCE):
-        some = missing[start : start + CHOICES_AT_ONCE]
-        results = iter(
-            stock().loglikelihood([one for item_id in some for one in task.requests[item_id]])
-        )
-        for item_id in some:
-            logprobs, greedy = zip(*(next(results) for _ in task.requests[item_id]), strict=True)
-            records[item_id] = {
-                "id": item_id,
-                "logprobs": [*logprobs],
-                "greedy": [*greedy],
-                **task.options_of(item_id),
-            }
-            slots[item_id].write(records[item_id])
-    task.responses = {item_id: records[item_id]["logprobs"] for item_id in slots}
-    return [
-        pair
-        for item_id in slots
-        for pair in zip(records[item_id]["logprobs"], records[item_id]["greedy"], strict=True)
-    ]
+    artifacts = {}
+    records = {}
+    for item_id, requests in task.requests.items():
+        requests_hash = digest([request.args for request in requests])
+        artifacts[item_id] = cell.artifact(SHELF, item_id, requests_hash)
+        record = _find_record(artifacts[item_id], cell)
+        if record:
+            records[item_id] = record
+
+    # A record from an earlier release may lack the options' texts, so add them.
+    for item_id, record in records.items():
+        completed_record = record | task.describe_options(item_id)
+        if completed_record != record:
+            artifacts[item_id].write(completed_record)
+
+    # In shuffled order, so that what an interrupted run has done is a fair sample.
+    missing_ids = shuffled(artifacts.keys() - records.keys())
+    logger.info("%s: %d to score, %d already done.", cell.name, len(missing_ids), len(records))
+    for start in range(0, len(missing_ids), ITEMS_PER_CALL):
+        batch_ids = missing_ids[start : start + ITEMS_PER_CALL]
+        for item_id, record in _compute_records(task, batch_ids, load_hf_model()):
+            artifacts[item_id].write(record)
+            records[item_id] = record
+
+    task.responses = {item_id: records[item_id]["logprobs"] for item_id in task.requests}
+    results: list[tuple[float, bool]] = []
+    for item_id in task.requests:
+        results += zip(records[item_id]["logprobs"], records[item_id]["greedy"], strict=True)
+    return results
 
 
-def _recover(artifact: Artifact, cell: Cell) -> Json | None:
-    """Also from another seed or set of items, if it was for the very same requests."""
-    if record := artifact.read():
+def _compute_records(
+    task: BuiltinTaskRecording, item_ids: list[str], model: LM
+) -> Iterator[tuple[str, Json]]:
+    """Score the options of these items in one call, and yield each item's id and record."""
+    requests = []
+    for item_id in item_ids:
+        requests += task.requests[item_id]
+    results = iter(model.loglikelihood(requests))
+    for item_id in item_ids:
+        item_results = [next(results) for _ in task.requests[item_id]]
+        record = {
+            "id": item_id,
+            "logprobs": [logprob for logprob, _ in item_results],
+            "greedy": [is_greedy for _, is_greedy in item_results],
+            **task.describe_options(item_id),
+        }
+        yield item_id, record
+
+
+def _find_record(artifact: Artifact, cell: Cell) -> Json | None:
+    """Return an item's stored record, or None if there is none for exactly these requests.
+
+    Log-likelihoods depend only on the requests. So a record from another seed or another set of
+    the run's items is as good, and is copied into this cell.
+    """
+    record = artifact.read()
+    if record:
         return record
-    for path in cell.path.parents[1].glob(f"*/seed-*/{SHELF}/{artifact.path.name}"):
-        if record := Artifact(path, artifact.key).read():
+    folder_of_tasks = cell.path.parents[1]  # A cell's path ends in TASK/seed-N.
+    for path in folder_of_tasks.glob(f"*/seed-*/{SHELF}/{artifact.path.name}"):
+        record = Artifact(path, artifact.key).read()  # None unless the requests' hash matches.
+        if record:
             artifact.write(record)
             return record
     return None

@@ -1,4 +1,12 @@
-"""An evaluation under record=True: our figures join the stock tasks' own in its results."""
+"""Run an evaluation with `record=True`, and add our metrics to the built-in tasks' results.
+
+Our model calls `evaluate_recording` in place of lm-eval's `evaluate`. It attaches a
+`BuiltinTaskRecording` to each built-in task, lets lm-eval evaluate as usual, and then computes
+from the stored answers how well each uncertainty score finds the wrong ones.
+
+lm-eval keys a task's results by "metric,filter". We put the score's name in the filter's place, as
+in "auroc,mean_nll". A standard error has the key "auroc_stderr,mean_nll".
+"""
 
 import logging
 import math
@@ -30,118 +38,172 @@ from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 
+Metrics = dict[str, float]
+"""One task's or group's results, by keys such as "auroc,mean_nll"."""
+UNSCORED_STATUSES = tuple(status for status in STATUSES if status != "scored")
+
 
 def evaluate_recording(
     evaluate: Callable[[], Json | None],
     task_dict: Json,
-    why_not_followed: Callable[[Json], str | None],
+    check_settings: Callable[[Json], str | None],
     gather: Callable[[list[str]], list[list[str]] | None],
 ) -> Json | None:
-    """`evaluate` and `gather` give their results only in the first process."""
+    """Evaluate while recording the built-in tasks, and return lm-eval's results with ours added.
+
+    When several processes evaluate together, all but the first return None.
+
+    Args:
+        evaluate: Runs lm-eval's evaluation.
+        task_dict: The `tasks` and `groups` that `evaluate` will run.
+        check_settings: Returns why the model cannot record under some generation settings, or None.
+        gather: Collects a list from every process. All but the first process get None.
+    """
     if "tasks" not in task_dict:
         raise UspaceError("To record stock tasks, give `evaluate` what TaskManager.load returns.")
     tasks = task_dict["tasks"].values()
-    stock = [
-        BuiltinTaskRecording(one, why_not_followed)
-        for one in tasks
-        if not isinstance(one, UspaceTask)
+    recordings = [
+        BuiltinTaskRecording(task, check_settings)
+        for task in tasks
+        if not isinstance(task, UspaceTask)
     ]
-    # Before anything is generated. One task that has the name is enough, as in a group.
-    names = [*(name for task in stock for name in task.planned_names()), *RULES]
+
+    # Refuse a misspelt `grading` before anything is generated. It is enough that one task has the
+    # metric, since the tasks of a group can differ.
+    metric_names = []
+    for recording in recordings:
+        metric_names += recording.metric_names()
     for task in tasks:
-        check_grading((task.config.metadata or {}).get("grading"), names)
+        metadata = task.config.metadata or {}
+        check_grading(metadata.get("grading"), [*metric_names, *RULES])
+
     with ExitStack() as stack:
-        for task in stock:
-            stack.enter_context(task.listening())
+        for recording in recordings:
+            stack.enter_context(recording.attached())
         results = evaluate()
-    figures = {}
-    for task in (task for task in stock if task.requests):
-        task.store_verdicts()
-        if parts := gather(list(task.requests)):
-            figures[task.name] = _task_figures(_scored_cell(task, {*chain(*parts)}))
+
+    metrics_by_task = {}
+    for recording in recordings:
+        if not recording.requests:  # The task could not be recorded.
+            continue
+        recording.store_verdicts()
+        ids_by_process = gather(list(recording.requests))
+        if ids_by_process:
+            cell = _read_scored_cell(recording, set(chain.from_iterable(ids_by_process)))
+            metrics_by_task[recording.name] = _status_shares(cell) | _ranking_metrics(cell)
     if results:
-        _add_figures(results, figures, task_dict.get("groups", {}))
+        _add_to_results(results, metrics_by_task, task_dict.get("groups", {}))
     return results
 
 
-def _scored_cell(task: BuiltinTaskRecording, item_ids: set[str]) -> ScoredCell:
-    """This evaluation's items, as the report would read them. It says what they are judged by."""
-    grader = Grader([task.cell], VerdictStore([task.cell.run]), task.grading)
-    cell = read_cell([task.cell], grader, item_ids, keep=True)
+def _read_scored_cell(recording: BuiltinTaskRecording, item_ids: set[str]) -> ScoredCell:
+    """Read these items' verdicts and scores as the report would, and log what graded them."""
+    name = recording.name
+    grader = Grader([recording.cell], VerdictStore([recording.cell.run]), recording.grading)
+    cell = read_cell([recording.cell], grader, item_ids, keep=True)
     assert cell.facts
     for sentence in absence_sentences(cell.facts.absent):
-        logger.info("%s: %s", task.name, sentence)
-    named = split_grading(task.grading)[0]
-    if named not in (None, *RULES, grader.rule):
-        logger.warning("%s has no metric %s that is 0 or 1 on every item.", task.name, named)
-    if grader.rule != FIRST_METRIC:
-        others = ", ".join(f'"{name}"' for name in grader.rules if name != grader.rule)
+        logger.info("%s: %s", name, sentence)
+
+    chosen_rule = split_grading(recording.grading)[0]
+    if chosen_rule not in (None, *RULES, grader.rule):
+        logger.warning("%s has no metric %s that is 0 or 1 on every item.", name, chosen_rule)
+    if _is_usable_rule(grader.rule):
+        others = ", ".join(f'"{rule}"' for rule in grader.rules if rule != grader.rule)
         hint = f" `grading` in --metadata can choose {others}." if others else ""
-        logger.info("%s: an answer counts as right by %s.%s", task.name, grader.rule, hint)
-    elif not cell.n_scored and "bypass" not in task.task.aggregation():
-        logger.warning("%s is recorded, but has no AUROC: %s", task.name, NO_VERDICT)
+        logger.info("%s: an answer counts as right by %s.%s", name, grader.rule, hint)
+    elif not cell.n_scored and not recording.predicts_only:
+        logger.warning("%s is recorded, but has no AUROC: %s", name, NO_VERDICT)
     return cell
 
 
-def _task_figures(cell: ScoredCell) -> dict[str, float]:
-    """By lm-eval's keys, such as `auroc,mean_nll`."""
+def _is_usable_rule(rule: str | None) -> bool:
+    """Return whether a grader found a rule or metric that calls each answer right or wrong.
+
+    If the task has no such metric, the grader's rule remains the placeholder `FIRST_METRIC`.
+    """
+    return rule != FIRST_METRIC
+
+
+def _status_shares(cell: ScoredCell) -> Metrics:
+    """Return the share of answers with each unscored status that occurs, and its standard error.
+
+    The share of truncated answers is given even if it is zero, unless nothing was generated.
+    """
     assert cell.facts
-    aggregate = Aggregations(cell.task).by_metric()
-    figures = {}
+    aggregations = Aggregations(cell.task).by_metric()
+    generates = not cell.facts.run.settings.of_choices
+    shares = {}
+    for status in UNSCORED_STATUSES:
+        has_status = (cell.status == status).tolist()
+        if any(has_status) or (status == "truncated" and generates):
+            with_questions = list(zip(has_status, cell.questions, strict=True))
+            shares[f"{status},answers"] = aggregations[status](has_status)
+            shares[f"{status}_stderr,answers"] = aggregations[f"{status}_stderr"](with_questions)
+    return shares
 
+
+def _ranking_metrics(cell: ScoredCell) -> Metrics:
+    """Return the AUROCs of every score in lm-eval's table, with their standard errors."""
+    assert cell.facts
+    if not _is_usable_rule(cell.facts.rule):
+        return {}
+    # A boolean mask for each metric, of the answers that it is computed on.
+    masks = dict.fromkeys(RANKING_METRICS, cell.scored)
+    if np.isin(cell.status, UNSCORED_STATUSES).any():
+        # A built-in task grades truncated answers too, and `auroc_all` includes those.
+        masks["auroc_all"] = cell.scored | cell.judged
+
+    aggregations = Aggregations(cell.task).by_metric()
+    score_names = [name for name, score in SCORES.items() if score.in_table and name in cell.scores]
     questions = np.array(cell.questions)
-
-    for status in STATUSES[1:]:
-        hits = (cell.status == status).tolist()
-        if any(hits) or (status == "truncated" and not cell.facts.run.settings.of_choices):
-            figures[f"{status},answers"] = aggregate[status](hits)
-            answers = [*zip(hits, questions, strict=True)]
-            figures[f"{status}_stderr,answers"] = aggregate[f"{status}_stderr"](answers)
-    if cell.facts.rule == FIRST_METRIC:
-        return figures
-    views = dict.fromkeys(RANKING_METRICS, cell.scored)
-    # The task judges a truncated answer too, so the second view needs no guess.
-    if np.isin(cell.status, STATUSES[1:]).any():
-        views["auroc_all"] = cell.scored | cell.judged
-    for metric, rows in views.items():
-        for name in [name for name, one in SCORES.items() if one.in_table and name in cell.scores]:
+    metrics = {}
+    for metric, mask in masks.items():
+        aggregation_name = metric.removesuffix("_all")
+        for name in score_names:
+            # The aggregations take one (wrong, score, length, question) tuple for each answer.
             columns = (cell.wrong, cell.scores[name], cell.length, questions)
-            points = [*zip(*(column[rows].tolist() for column in columns), strict=True)]
-            for part in ("", "_stderr"):
-                figures[f"{metric}{part},{name}"] = aggregate[metric.removesuffix("_all") + part](
-                    points
-                )
-    return figures
+            masked_columns = [column[mask].tolist() for column in columns]
+            answers = list(zip(*masked_columns, strict=True))
+            metrics[f"{metric},{name}"] = aggregations[aggregation_name](answers)
+            metrics[f"{metric}_stderr,{name}"] = aggregations[f"{aggregation_name}_stderr"](answers)
+    return metrics
 
 
-def _add_figures(
-    results: Json, figures: Mapping[str, dict[str, float]], groups: Mapping[str, Group]
+def _add_to_results(
+    results: Json, metrics_by_task: Mapping[str, Metrics], groups: Mapping[str, Group]
 ) -> None:
-    """A group gets the mean over its tasks, in which each counts the same, as in the paper."""
-    every = dict(figures)
+    """Put our metrics for each task and each group into lm-eval's results, in place."""
+    metrics_by_name = dict(metrics_by_task)
     for name, group in groups.items():
-        own = [
-            figures[task.task_name] for task in group.get_all_tasks() if task.task_name in figures
-        ]
-        every[name] = {}
-        for key in dict.fromkeys(key for one in own for key in one if key.startswith("auroc")):
-            values = [one[key] for one in own if key in one]
-            # Only tasks with truncated answers have auroc_all. In the others it is auroc.
-            if key.startswith("auroc_all"):
-                values += [
-                    one[plain]
-                    for one in own
-                    if key not in one and (plain := key.replace("_all", "", 1)) in one
-                ]
-            total = math.hypot(*values) if "_stderr," in key else sum(values)
-            every[name][key] = total / len(values)
-    for name, own_figures in every.items():
+        member_names = [task.task_name for task in group.get_all_tasks()]
+        members = [metrics_by_task[task] for task in member_names if task in metrics_by_task]
+        metrics_by_name[name] = _group_means(members)
+
+    for name, metrics in metrics_by_name.items():
         for table in (results["results"], results.get("groups", {})):
             if name in table:
-                table[name] = own_figures | table[name]  # A task's own metric keeps its name.
-        directions = {
-            key.partition(",")[0]: True
-            for key in own_figures
-            if key.startswith("auroc") and "_stderr" not in key
-        }
-        results["higher_is_better"][name] = directions | results["higher_is_better"].get(name, {})
+                table[name] = metrics | table[name]  # If a key clashes, the task's own value wins.
+        auroc_keys = [key for key in metrics if key.startswith("auroc") and "_stderr" not in key]
+        higher_is_better = {key.partition(",")[0]: True for key in auroc_keys}
+        higher_is_better.update(results["higher_is_better"].get(name, {}))
+        results["higher_is_better"][name] = higher_is_better
+
+
+def _group_means(members: list[Metrics]) -> Metrics:
+    """Return the mean of each AUROC over a group's tasks. Each task has the same weight."""
+    means = {}
+    for key in dict.fromkeys(chain.from_iterable(members)):  # Each key once, in order.
+        if not key.startswith("auroc"):
+            continue
+        values = [metrics[key] for metrics in members if key in metrics]
+        if key.startswith("auroc_all"):
+            # A task without unscored answers has no `auroc_all`, as it would equal its `auroc`.
+            plain_key = key.replace("_all", "", 1)
+            for metrics in members:
+                if key not in metrics and plain_key in metrics:
+                    values.append(metrics[plain_key])
+        # The standard error of a sum of independent values is the root of their summed squares.
+        total = math.hypot(*values) if "_stderr," in key else sum(values)
+        means[key] = total / len(values)
+    return means

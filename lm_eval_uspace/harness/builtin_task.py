@@ -1,145 +1,223 @@
-"""One stock task while it is being recorded. The task itself keeps doing all its own work."""
+"""Record one built-in lm-eval task during an evaluation, for the model argument `record=True`.
 
-import hashlib
-import inspect
-import json
+The task still builds its own prompts and grades its own answers. A `BuiltinTaskRecording` only
+steps in around those two steps:
+
+1. After the task has built its requests, the recording redirects them to our model's method
+   `record_builtin`. That method stores the traces and sets the recording's `cell` and `responses`.
+2. While the task grades the answers, the recording collects its metrics for each item.
+   `store_verdicts` then saves them as the answers' verdicts.
+
+lm-eval calls an item a "document". Here an item's id is the index of its document, as text. A
+"filter" is lm-eval's step that extracts a prediction from an answer. A task can have several, and
+computes each of its metrics under each filter.
+"""
+
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import is_dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 
-from lm_eval_uspace.data.draw import ids_sha256
-from lm_eval_uspace.data.item import BUILTIN_TASK, Item, ItemSet
+from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.logs import as_prediction, task_verdicts
 from lm_eval_uspace.data.tasks import TaskItems
+from lm_eval_uspace.harness.builtin_item_set import identify_items
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
 logger = logging.getLogger(__name__)
 
-REQUEST_TYPE = "record_stock"
-# They decide the run folder, or nothing at all, and so not which items these are.
-NOT_OF_ITEMS = ("generation_kwargs", "metadata", "task_alias", "dataset_kwargs")
+REQUEST_TYPE = "record_builtin"
+"""The type that a recorded request gets. lm-eval calls the model's method of this name.
+
+A type of our own keeps `--use_cache` from answering the request in our place. It also keeps
+lm-eval from padding each process's requests with duplicates.
+"""
+QUESTION_HASH_LENGTH = 24
+"""The hexadecimal digits of a question's hash that a multiple-choice record stores."""
 
 
 class BuiltinTaskRecording:
-    """Listens to a task, and takes over its requests. An item's id is its document's index."""
+    """The state of one built-in task while it is being recorded.
+
+    Args:
+        task: The lm-eval task.
+        check_settings: Takes the task's generation settings. Returns why the model cannot record
+            answers under them, or None if it can.
+    """
 
     item_set: ItemSet
+    """What identifies the task's items. It is set when the requests are built."""
     cell: Cell
+    """Where the answers are stored. The model sets this."""
 
-    def __init__(self, task: Task, why_not_followed: Callable[[Json], str | None]) -> None:
+    def __init__(self, task: Task, check_settings: Callable[[Json], str | None]) -> None:
         self.task = task
-        self.why_not_followed = why_not_followed
-        """From generation settings, why the model could not record them, if so."""
+        self.check_settings = check_settings
         self.name: str = task.task_name
         self.generates = task.OUTPUT_TYPE == "generate_until"
+        """Whether the model writes answers. If not, it ranks the options of each item."""
         self.grading: str | None = (task.config.metadata or {}).get("grading")
+        """The grading rule that the user chose, or None for the default."""
         self.requests: dict[str, list[Instance]] = {}
-        """By item id. Empty unless the task is recorded."""
-        self.options: Json = {}
-        """What lm-eval built the requests with."""
+        """The requests by item id. This stays empty if the task cannot be recorded."""
+        self.build_options: Json = {}
+        """The keywords with which lm-eval built the requests, such as `apply_chat_template`."""
         self.responses: dict[str, object] = {}
-        """By item id, what the task's verdicts belong to."""
-        self._metrics: list[Json] = []
+        """By item id, what the task grades: an answer's text, or the options' log-likelihoods."""
+        self._item_metrics: list[Json] = []
+        """The result of each call of the task's `process_results`, in order."""
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def attached(self) -> Iterator[None]:
+        """Wrap the task's methods that build requests and grade answers, in a `with` block."""
         task = self.task
-        build, process = task.build_all_requests, task.process_results
+        build_all_requests = task.build_all_requests
+        process_results = task.process_results
 
-        def build_and_take(**options: Any) -> None:
-            self.options = options
-            if not self._why_not_this_task():
-                self.item_set = self._item_set()
+        def build_and_redirect(**options: Any) -> None:
+            self.build_options = options
+            if not self._problem_with_task():
+                self.item_set = identify_items(task, options)
                 # Cached requests would bring back the prompts of other data or another seed.
                 options = {**options, "cache_requests": False}
-            build(**options)
-            self._take_requests()
+            build_all_requests(**options)
+            self._redirect_requests()
 
-        def process_and_note(doc: Json, results: list[object]) -> Json:
-            self._metrics.append(metrics := process(doc, results))
+        def process_and_collect(doc: Json, results: list[object]) -> Json:
+            metrics = process_results(doc, results)
+            self._item_metrics.append(metrics)
             return dict(metrics)
 
-        vars(task).update(build_all_requests=build_and_take, process_results=process_and_note)
+        task.build_all_requests = build_and_redirect
+        task.process_results = process_and_collect
         try:
             yield
         finally:
-            del vars(task)["build_all_requests"], vars(task)["process_results"]
+            # Removing the object's own attributes brings back the methods of its class.
+            del task.build_all_requests
+            del task.process_results
 
-    def planned_names(self) -> list[str]:
-        """Its verdicts' names, as far as they are known before it has run."""
-        filters = [one.name for one in getattr(self.task, "_filters", ())]
-        return [f"{metric},{name}" for name in filters for metric in self.task.aggregation()]
+    @property
+    def first_request(self) -> Instance:
+        """The first item's first request. All others have the same generation settings."""
+        requests_of_first_item = next(iter(self.requests.values()))
+        return requests_of_first_item[0]
+
+    @property
+    def predicts_only(self) -> bool:
+        """Whether `--predict_only` is on. lm-eval then replaces the metrics with "bypass"."""
+        return "bypass" in self.task.aggregation()
+
+    def metric_names(self) -> list[str]:
+        """Return each "metric,filter" that could grade the task, as far as known before it runs."""
+        names = []
+        for task_filter in getattr(self.task, "_filters", ()):
+            names += [f"{metric},{task_filter.name}" for metric in self.task.aggregation()]
+        return names
 
     def task_items(self) -> TaskItems:
-        return TaskItems(self.name, [*map(self._item, self.requests)], self.item_set, self.grading)
+        """Return the items of a task that generates answers, in the form that our sources take."""
+        items = [self._make_item(item_id) for item_id in self.requests]
+        return TaskItems(self.name, items, self.item_set, self.grading)
 
-    def _item(self, item_id: str) -> Item:
+    def _make_item(self, item_id: str) -> Item:
         (request,) = self.requests[item_id]
         gold = self.task.doc_to_target(request.doc)
         if self.task.config.doc_to_choice is not None and isinstance(gold, int):
-            gold = self.task.doc_to_choice(request.doc)[gold]  # As lm-eval grades it.
-        return Item(item_id, "short", self._question(request), request.args[0], str(gold))
+            # The target is an option's index, and lm-eval grades against that option's text.
+            gold = self.task.doc_to_choice(request.doc)[gold]
+        return Item(
+            id=item_id,
+            kind="short",
+            question=self._question(request),
+            prompt=request.args[0],
+            gold=str(gold),
+        )
 
     def _question(self, request: Instance) -> str:
-        """The prompt without its examples, where the task shows which part that is."""
-        # A description that is a template holds a part of the question, such as its passage.
-        is_whole = "{{" not in str(self.task.config.description)
-        question = self.task.doc_to_text(request.doc) if is_whole else None
-        return question if isinstance(question, str) and question else request.args[0]
+        """Return an item's question without few-shot examples, or else its whole prompt."""
+        prompt: str = request.args[0]
+        # A description that is a Jinja template holds a part of the question, such as its passage.
+        if "{{" in str(self.task.config.description):
+            return prompt
+        question = self.task.doc_to_text(request.doc)
+        return question if isinstance(question, str) and question else prompt
 
-    def options_of(self, item_id: str) -> Json:
-        """A multiple-choice item's options and a hash of its question, as its record keeps them."""
+    def describe_options(self, item_id: str) -> Json:
+        """Return the fields that describe a multiple-choice item in its stored record.
+
+        They are the number of `options`, their `texts`, and a hash of the `question` with them.
+        """
         requests = self.requests[item_id]
-        # acc_mutual_info asks for each option once more, without the question.
-        count = (
-            len(requests) // 2 if "acc_mutual_info" in self.task.aggregation() else len(requests)
-        )
-        texts = [*map(str, self.task.doc_to_choice(requests[0].doc))]
-        question = digest([self._question(requests[0]), texts])[:24]
-        return {"options": count, "texts": texts, "question": question}
+        n_options = len(requests)
+        if "acc_mutual_info" in self.task.aggregation():
+            n_options //= 2  # This metric asks for each option once more, without the question.
+        texts = [str(option) for option in self.task.doc_to_choice(requests[0].doc)]
+        question_hash = digest([self._question(requests[0]), texts])[:QUESTION_HASH_LENGTH]
+        return {"options": n_options, "texts": texts, "question": question_hash}
 
     def store_verdicts(self) -> None:
-        """Once the task has judged: for each filter in turn, it went through the items in order."""
-        filters, directions = [*self.task.instances[0].filtered_resps], self.task.higher_is_better()
-        order = [(name, item_id) for name in filters for item_id in self.requests]
-        if len(order) != len(self._metrics):
+        """Save the task's own verdicts and predictions in the cell, after the evaluation."""
+        # lm-eval does not tell `process_results` which filter and item a call is for. But it takes
+        # one filter after the other, and under each it goes through the items in order.
+        call_order = []
+        for filter_name in self.task.instances[0].filtered_resps:
+            call_order += [(filter_name, item_id) for item_id in self.requests]
+        if len(call_order) != len(self._item_metrics):
             raise UspaceError(f"{self.name} judges its items in an unusual way. Drop record=True.")
-        verdicts: dict[str, dict[str, bool | None]] = defaultdict(dict)
-        for (name, item_id), metrics in zip(order, self._metrics, strict=True):
-            verdicts[item_id] |= task_verdicts(metrics, name, self.task.aggregation(), directions)
-        if "bypass" not in self.task.aggregation():  # --predict_only judges nothing.
-            for item_id, own in verdicts.items():
-                response = self.responses[item_id]
-                self.cell.save_task_verdicts(item_id, response, own, self._predictions(item_id))
+
+        aggregations = self.task.aggregation()
+        higher_is_better = self.task.higher_is_better()
+        verdicts_by_item: dict[str, dict[str, bool | None]] = defaultdict(dict)
+        for (filter_name, item_id), metrics in zip(call_order, self._item_metrics, strict=True):
+            verdicts = task_verdicts(metrics, filter_name, aggregations, higher_is_better)
+            verdicts_by_item[item_id].update(verdicts)
+
+        if self.predicts_only:
+            return
+        for item_id, verdicts in verdicts_by_item.items():
+            predictions = self._predictions(item_id)
+            self.cell.save_task_verdicts(item_id, self.responses[item_id], verdicts, predictions)
 
     def _predictions(self, item_id: str) -> dict[str, str]:
-        filtered = self.requests[item_id][0].filtered_resps if self.generates else {}
-        return {name: as_prediction(one, self.responses[item_id]) for name, one in filtered.items()}
+        """Return what each filter extracted from an item's answer, by the filter's name."""
+        if not self.generates:
+            return {}
+        (request,) = self.requests[item_id]
+        return {
+            filter_name: as_prediction(extracted, self.responses[item_id])
+            for filter_name, extracted in request.filtered_resps.items()
+        }
 
-    def _take_requests(self) -> None:
-        # lm-eval numbers the documents of --samples afresh, in the data set's order.
-        chosen = sorted(set(self.options.get("samples") or ()))
-        requests = defaultdict(list)
+    def _redirect_requests(self) -> None:
+        """Send the task's requests to `record_builtin`, or log why they cannot be recorded."""
+        # Under --samples, lm-eval numbers the chosen documents from 0, in the data set's order.
+        sample_indexes = sorted(set(self.build_options.get("samples") or ()))
+        requests_by_item = defaultdict(list)
         for request in self.task.instances:
-            requests[str(chosen[request.doc_id] if chosen else request.doc_id)].append(request)
-        if reason := self._why_not_this_task() or self._why_not_these([*requests.values()]):
-            logger.warning("%s is not recorded, and runs as under hf: %s.", self.name, reason)
+            index = sample_indexes[request.doc_id] if sample_indexes else request.doc_id
+            requests_by_item[str(index)].append(request)
+
+        problem = self._problem_with_task()
+        if not problem:
+            problem = self._problem_with_requests(list(requests_by_item.values()))
+        if problem:
+            logger.warning("%s is not recorded, and runs as under hf: %s.", self.name, problem)
             return
-        self.requests = dict(requests)
-        # Under a type of our own, --use_cache hides none of them and no process pads them.
-        for request in self.task.instances:
-            request.request_type, request.stock_task = REQUEST_TYPE, self
 
-    def _why_not_this_task(self) -> str | None:
+        self.requests = dict(requests_by_item)
+        for request in self.task.instances:
+            request.request_type = REQUEST_TYPE
+            request.recording = self
+
+    def _problem_with_task(self) -> str | None:
+        """Return why a task with this config cannot be recorded, or None."""
         if getattr(self.task, "MULTIMODAL", False):
             return "it has images or sound"
         if self.task.OUTPUT_TYPE not in ("generate_until", "multiple_choice"):
@@ -148,61 +226,20 @@ class BuiltinTaskRecording:
             return f"it has repeats: {self.task.config.repeats}, but a score belongs to one answer"
         return None
 
-    def _why_not_these(self, by_item: list[list[Instance]]) -> str | None:
-        kinds = {request.request_type for requests in by_item for request in requests}
+    def _problem_with_requests(self, requests_by_item: list[list[Instance]]) -> str | None:
+        """Return why the requests that the task built cannot be recorded, or None."""
+        request_types = {request.request_type for request in self.task.instances}
+        has_several_per_item = any(len(requests) > 1 for requests in requests_by_item)
         if not self.generates:
-            usual = kinds == {"loglikelihood"} and any(len(requests) > 1 for requests in by_item)
-            return None if usual else "it does not rank several options for each item"
-        first = by_item[0][0].args
-        if kinds != {"generate_until"} or any(len(requests) > 1 for requests in by_item):
+            if request_types == {"loglikelihood"} and has_several_per_item:
+                return None
+            return "it does not rank several options for each item"
+
+        if request_types != {"generate_until"} or has_several_per_item:
             return "it asks for more than one answer to an item"
-        if not all(
-            isinstance(request.args[0], str) and request.args[0] and request.args[1] == first[1]
-            for (request,) in by_item
-        ):
-            return "its prompts are empty, or its generation settings differ from item to item"
-        return self.why_not_followed(first[1])
-
-    def _item_set(self) -> ItemSet:
-        """Before any example is drawn. It is the same for every model, process and --limit."""
-        task, options, shots = self.task, self.options, self.task.config.num_fewshot or 0
-        config = {k: v for k, v in vars(task.config).items() if k not in NOT_OF_ITEMS}
-        flags = ("system_instruction", "apply_chat_template", "fewshot_as_multiturn")
-        parts: list[object] = [config, [options.get(name) for name in flags], _hash(task.eval_docs)]
-        part_of = questions = ""
-        if shots:
-            questions = _hash([*parts, _hash(task.fewshot_docs())])
-            # Examples are drawn item by item, so they depend on which items a process has.
-            sampler = getattr(task, "sampler", None)
-            random = sampler.rnd if sampler else task.fewshot_rnd
-            parts += [random.getstate(), _hash(task.fewshot_docs())]
-            part_of = _hash(parts) if options.get("samples") else ""
-            parts += [options.get("world_size"), options.get("samples")]
-        size, source = len(task.eval_docs), f"{BUILTIN_TASK}{self.name}, {shots}-shot"
-        ids = ids_sha256(map(str, range(size)))
-        return ItemSet(
-            source,
-            size,
-            0,
-            ids,
-            _hash(parts),
-            is_paper=False,
-            part_of=part_of,
-            unworded_sha256=questions,
-        )
-
-
-def _hash(values: Iterable[object]) -> str:
-    checksum = hashlib.sha256()
-    for value in values:
-        checksum.update(json.dumps(value, default=_as_text).encode())
-    return checksum.hexdigest()
-
-
-def _as_text(value: object) -> object:
-    """The same in every process: a function's address in memory is not."""
-    if is_dataclass(value) and not isinstance(value, type):
-        return vars(value)
-    with suppress(OSError, TypeError):
-        return inspect.getsource(value)  # type: ignore[arg-type]
-    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))
+        first_gen_kwargs = self.task.instances[0].args[1]
+        for request in self.task.instances:
+            prompt, gen_kwargs = request.args[:2]
+            if not isinstance(prompt, str) or not prompt or gen_kwargs != first_gen_kwargs:
+                return "its prompts are empty, or its generation settings differ from item to item"
+        return self.check_settings(first_gen_kwargs)

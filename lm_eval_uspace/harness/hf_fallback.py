@@ -1,4 +1,9 @@
-"""Where `uspace-hf` stands in for lm-eval's `hf`: its chat template, and what it cannot follow."""
+"""Keep a built-in task's prompts and tokens the same under `uspace-hf` as under lm-eval's `hf`.
+
+With `record=True`, our decode loop generates a built-in task's answers in place of the `hf` model.
+This module builds chat prompts as `hf` does. It also detects generation settings that our loop
+does not implement, so that such a task can fall back to `hf` and run unrecorded.
+"""
 
 from types import SimpleNamespace
 
@@ -10,35 +15,63 @@ from lm_eval_uspace.model.hf_compat import DEFAULT_BUDGET, task_chat
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.utils.files import Json
 
-FOLLOWED = ("until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "think_budget")
-# What else changes the tokens of transformers' `generate`, with the value at which it does not.
-NOT_FOLLOWED = {
-    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_length": 0,
-    "min_new_tokens": 0, "bad_words_ids": None, "suppress_tokens": None, "sequence_bias": None,
-    "begin_suppress_tokens": None, "forced_bos_token_id": None, "forced_eos_token_id": None,
-    "num_return_sequences": 1, "stop_strings": None, "exponential_decay_length_penalty": None,
-}  # fmt: skip
-NOT_FOLLOWED_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+SUPPORTED = ("until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "think_budget")
+"""The generation settings that our decode loop implements."""
+UNSUPPORTED = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": None,
+    "suppress_tokens": None,
+    "sequence_bias": None,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "num_return_sequences": 1,
+    "stop_strings": None,
+    "exponential_decay_length_penalty": None,
+}
+"""Other settings of transformers' `generate`, each with the value at which it has no effect."""
+UNSUPPORTED_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+"""Like `UNSUPPORTED`, for the settings that greedy decoding ignores."""
 
 
 def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_prompt: bool) -> str:
-    """`hf`'s own code, without its weights, and with the template's date fixed."""
+    """Format chat messages with `hf`'s own code, without loading the model's weights.
+
+    If the template writes today's date, it gets a fixed one, so that a run can resume tomorrow.
+    """
     chat = task_chat(spec)
-    args = {**chat.template_args, "chat_template": with_fixed_date(chat.template)}
-    stand_in = SimpleNamespace(tokenizer=spec.tokenizer, chat_template_args=args)
+    template_args = {**chat.template_args, "chat_template": with_fixed_date(chat.template)}
+    # The method reads only these two attributes of `self`. A real `HFLM` would load the weights.
+    stand_in = SimpleNamespace(tokenizer=spec.tokenizer, chat_template_args=template_args)
     return str(HFLM.apply_chat_template(stand_in, messages, add_generation_prompt))
 
 
-def why_not_followed(spec: ModelSpec, gen_kwargs: Json) -> str | None:
-    """Why our loop would not give `hf`'s tokens under these settings, if it would not."""
-    asked = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
-    if asked["do_sample"] and not asked.get("temperature"):
+def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
+    """Return why our loop would not generate `hf`'s tokens for a task, or None if it would.
+
+    Args:
+        spec: The model. Its checkpoint has default generation settings, which `hf` applies too.
+        gen_kwargs: The task's generation settings.
+    """
+    task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
+    if task_settings["do_sample"] and not task_settings.get("temperature"):
         return "it samples without a temperature"
-    neutral = NOT_FOLLOWED | (NOT_FOLLOWED_IN_SAMPLING if asked["do_sample"] else {})
-    for name, value in (spec.checkpoint_generation | asked).items():
-        if name in neutral and value not in (neutral[name], None, []):
-            whose = "its" if name in asked else "the checkpoint's"
-            fix = f"--gen_kwargs {name}={neutral[name]} turns it off"
+
+    neutral_values = dict(UNSUPPORTED)
+    if task_settings["do_sample"]:
+        neutral_values |= UNSUPPORTED_IN_SAMPLING
+    effective_settings = spec.checkpoint_generation | task_settings
+    for name, value in effective_settings.items():
+        if name in neutral_values and value not in (neutral_values[name], None, []):
+            whose = "its" if name in task_settings else "the checkpoint's"
+            fix = f"--gen_kwargs {name}={neutral_values[name]} turns it off"
             return f"{whose} {name}={value} is not implemented here ({fix})"
-    unknown = set(asked) - {*FOLLOWED, *NOT_FOLLOWED, *NOT_FOLLOWED_IN_SAMPLING}
-    return f"its generation setting {min(unknown)} is not implemented here" if unknown else None
+
+    unknown = set(task_settings).difference(SUPPORTED, UNSUPPORTED, UNSUPPORTED_IN_SAMPLING)
+    if unknown:
+        return f"its generation setting {min(unknown)} is not implemented here"
+    return None

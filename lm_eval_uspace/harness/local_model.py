@@ -1,4 +1,8 @@
-"""`--model uspace-hf` and `--model uspace-vllm`."""
+"""The lm-eval models that have local weights: `--model uspace-hf` and `--model uspace-vllm`.
+
+Both run our tasks as `UspaceLM` does. With the weights at hand, they can also record
+multiple-choice tasks, and hand any request that is not recorded to lm-eval's own `hf` model.
+"""
 
 import logging
 from datetime import timedelta
@@ -26,149 +30,202 @@ from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 
-# Thinking models take a few hundred tokens on the easiest questions, and thousands on most.
 ENOUGH_TO_THINK = 2048
+"""A thinking model with a smaller budget gets a warning.
+
+Such models take a few hundred tokens on the easiest questions, and thousands on most.
+"""
+PROCESS_TIMEOUT = timedelta(weeks=52)
+"""How long a process waits for the others. The one with the longest traces can take days more."""
 
 
 class UspaceHF(UspaceLM):
-    """On local weights. Without `record`, a stock task goes to lm-eval's own `hf` model."""
+    """The model `uspace-hf`, which generates with our decode loop on transformers weights.
+
+    Without `record=True`, a built-in task runs on lm-eval's own `hf` model, with the same weights.
+    """
 
     source_name = "hf"
     always_records = False
 
+    # lm-eval's communication between processes. These methods use `self.accelerator`.
     all_gather = HFLM.all_gather
     gather_object = HFLM.gather_object
     barrier = HFLM.barrier
 
-    def __init__(self, pretrained: Any = None, **args: Any) -> None:
-        super().__init__(pretrained=pretrained or DEFAULT_MODEL, **args)
+    def __init__(self, pretrained: Any = None, **model_args: Any) -> None:
+        super().__init__(pretrained=pretrained or DEFAULT_MODEL, **model_args)
         if not pretrained:
             logger.info(
                 "Using %s. Choose another with --model_args pretrained=NAME.", DEFAULT_MODEL
             )
-        if self.world_size == 1:
+        if self.world_size == 1:  # Otherwise `join_other_processes` has set the device.
             self._device = torch.device(self.recorder.device)
 
     @property
     def recorder(self) -> Recorder:
+        """The source's recorder, which a source with local weights always has."""
         assert self.source.recorder
         return self.source.recorder
 
-    def stock_setup(self, task: BuiltinTaskRecording) -> Setup:
-        return _stock_setup(task, self.recorder.spec)
-
-    def why_not_followed(self, gen_kwargs: Json) -> str | None:
-        return hf_fallback.why_not_followed(self.recorder.spec, gen_kwargs)
-
-    def rank_options(self, task: BuiltinTaskRecording) -> list[tuple[float, bool]]:
-        if self.recorder.steer:
-            raise UspaceError(f"{task.name} generates nothing, so there is nothing to steer.")
-        run = self.open_run(self.recorder.choices_settings())
-        ranked = TaskItems(task.name, (), task.item_set, task.grading)
-        task.cell = self.begin_cell(run, ranked, [*task.requests])
-        return rank_options(task, task.cell, lambda: self.stock)
-
-    def get_model_info(self) -> Json:
-        spec = self.recorder.spec
-        info = {"model_dtype": spec.dtype, "model_revision": spec.options.revision}
-        return {"pretrained": spec.name, **info, **super().get_model_info()}
-
-    def join_other_processes(self) -> None:
-        # A process may wait for days on the one that has the longest traces.
-        patience = InitProcessGroupKwargs(timeout=timedelta(weeks=52))
-        self.accelerator = Accelerator(
-            cpu=self.recorder.device == "cpu", kwargs_handlers=[patience]
-        )
-        self._rank = self.accelerator.process_index
-        self._world_size = self.accelerator.num_processes
-        self._device = self.accelerator.device
-
     @property
-    def stock(self) -> HFLM:
+    def hf_model(self) -> HFLM:
+        """lm-eval's own `hf` model around our weights. The first use loads the weights."""
         if self.recorder.steer:
             raise UspaceError(
                 "steer applies only to answers that we generate: our tasks, and generative stock "
                 "tasks with record=True. Drop it for this task."
             )
-        self.recorder.loaded.set_cache_hook(self.cache_hook)
+        self.recorder.loaded.set_cache_hook(self.cache_hook)  # So that `--use_cache` works.
         return self.recorder.loaded
 
+    def join_other_processes(self) -> None:
+        """Connect to the other processes of this launch, and take this one's rank and device."""
+        self.accelerator = Accelerator(
+            cpu=self.recorder.device == "cpu",
+            kwargs_handlers=[InitProcessGroupKwargs(timeout=PROCESS_TIMEOUT)],
+        )
+        self._rank = self.accelerator.process_index
+        self._world_size = self.accelerator.num_processes
+        self._device = self.accelerator.device
+
+    def builtin_setup(self, task: BuiltinTaskRecording) -> Setup:
+        """Return the setup that gives a built-in task the same tokens as under `hf`.
+
+        What would spoil the run gets a warning now, before anything is generated.
+        """
+        spec = self.recorder.spec
+        prompt, gen_kwargs = task.first_request.args
+        templated = bool(task.build_options.get("apply_chat_template"))
+        marker = hf_compat.task_marker(
+            spec,
+            prompt,
+            templated=templated,
+            system=task.build_options.get("system_instruction"),
+            begun=bool(task.task.config.gen_prefix),  # The task writes the answer's first words.
+        )
+        setup = hf_compat.task_setup(spec, gen_kwargs, marker, templated=templated)
+        if marker:
+            _warn_of_small_thinking_budget(task, setup)
+        _warn_of_long_prompts(task, setup, spec)
+        return setup
+
+    def why_not_recordable(self, gen_kwargs: Json) -> str | None:
+        """Return why a built-in task with these settings must run unrecorded, or None."""
+        return hf_fallback.why_not_recordable(self.recorder.spec, gen_kwargs)
+
+    def rank_options(self, task: BuiltinTaskRecording) -> list[tuple[float, bool]]:
+        """Answer a multiple-choice task's log-likelihood requests, and store the results."""
+        if self.recorder.steer:
+            raise UspaceError(f"{task.name} generates nothing, so there is nothing to steer.")
+        run = self.open_run(self.recorder.choices_settings())
+        # Nothing is generated, so the cell needs only the items' ids and not the items.
+        without_items = TaskItems(task.name, (), task.item_set, task.grading)
+        task.cell = self.begin_cell(run, without_items, list(task.requests))
+        return rank_options(task, task.cell, load_hf_model=lambda: self.hf_model)
+
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        self._check_hook()
-        return self.stock.loglikelihood(requests)
+        """Hand unrecorded log-likelihood requests to the `hf` model."""
+        self._require_hook()
+        return self.hf_model.loglikelihood(requests)
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        return self.stock.loglikelihood_rolling(requests)
+        """Hand perplexity requests, which are never recorded, to the `hf` model."""
+        return self.hf_model.loglikelihood_rolling(requests)
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        self._check_hook()
-        return self.stock.generate_until(requests)
+        """Hand unrecorded generation requests to the `hf` model."""
+        self._require_hook()
+        return self.hf_model.generate_until(requests)
 
     def apply_chat_template(
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
+        """Format a built-in task's chat messages as one prompt, as `hf` does."""
         if self.record:
+            # This way needs no weights, which a run whose answers are all stored never loads.
             return hf_fallback.apply_chat_template(
                 self.recorder.spec, chat_history, add_generation_prompt
             )
-        return self.stock.apply_chat_template(chat_history, add_generation_prompt)
+        return self.hf_model.apply_chat_template(chat_history, add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        self._named_template = isinstance(chat_template, str)
+        """Return the tokenizer's chat template, for lm-eval's records.
+
+        The argument is the value of `--apply_chat_template`, which can be a template's name.
+        """
+        self._has_named_template = isinstance(chat_template, str)
         return TemplateLM.chat_template(self, chat_template)
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, which is available without the weights."""
         return self.recorder.spec.tokenizer
 
     @property
     def tokenizer_name(self) -> str:
+        """The name that lm-eval puts in the keys of its cache of requests, as under `hf`."""
         return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def get_model_info(self) -> Json:
+        """Close the evaluation, and return the facts about the model and runs for results.json."""
+        spec = self.recorder.spec
+        return {
+            "pretrained": spec.name,
+            "model_dtype": spec.dtype,
+            "model_revision": spec.options.revision,
+            **super().get_model_info(),
+        }
 
 
 class UspaceVLLM(UspaceHF):
-    """vLLM generates in a child process; transformers then replays the tokens for the signals."""
+    """The model `uspace-vllm`, which generates with vLLM in a child process.
+
+    The tokens are then replayed on transformers weights to compute their signals.
+    """
 
     source_name = "vllm"
 
     def join_other_processes(self) -> None:
+        """Refuse a launch with several processes, since vLLM spreads the work itself."""
         raise UspaceError(
             "vLLM starts its own processes. Run plain lm_eval, and set tensor_parallel_size (and "
             "distributed_executor_backend=ray for several hosts) in --model_args."
         )
 
     @property
-    def stock(self) -> HFLM:
+    def hf_model(self) -> HFLM:
+        """lm-eval's own `hf` model. It is refused without `record`, as vLLM would go unused."""
         if self.record:
-            return super().stock
+            return super().hf_model
         raise UspaceError(
             "uspace-vllm runs stock tasks only with record=True in --model_args. Add that, or run "
             "them with --model vllm."
         )
 
 
-def _stock_setup(task: BuiltinTaskRecording, spec: ModelSpec) -> Setup:
-    """Says now what would spoil the run."""
-    prompt, gen_kwargs = next(iter(task.requests.values()))[0].args
-    templated = bool(task.options.get("apply_chat_template"))
-    system, begun = task.options.get("system_instruction"), bool(task.task.config.gen_prefix)
-    marker = hf_compat.task_marker(spec, prompt, templated=templated, system=system, begun=begun)
-    setup = hf_compat.task_setup(spec, gen_kwargs, marker, templated=templated)
-    budget = setup.generation.budgets["short"]
-    if marker and budget < ENOUGH_TO_THINK and not setup.generation.think_budget:
+def _warn_of_small_thinking_budget(task: BuiltinTaskRecording, setup: Setup) -> None:
+    """Warn if a thinking model would mostly run out of tokens before it answers."""
+    budget = setup.generation.budgets["short"]  # Every built-in item is of the kind "short".
+    if budget < ENOUGH_TO_THINK and not setup.generation.think_budget:
         logger.warning(
             "This model thinks, and %s gives it a budget of only %d tokens, so most answers will "
             "be truncated. Raise it with --gen_kwargs max_gen_toks=N, or turn thinking off.",
             task.name,
             budget,
         )
-    chat, room = (
-        ChatFormatter(spec.tokenizer, "task", setup.template_args),
-        hf_compat.prompt_room(spec, setup),
-    )
-    if cut := sum(len(chat.encode(one.args[0])) > room for (one,) in task.requests.values()):
-        message = (
-            "%d prompts of %s lose their start, as under hf: only %d tokens fit beside the budget."
+
+
+def _warn_of_long_prompts(task: BuiltinTaskRecording, setup: Setup, spec: ModelSpec) -> None:
+    """Warn if some prompts will be cut to fit the model's context."""
+    formatter = ChatFormatter(spec.tokenizer, "task", setup.template_args)
+    max_prompt_tokens = hf_compat.prompt_room(spec, setup)
+    prompts = [requests[0].args[0] for requests in task.requests.values()]
+    n_too_long = sum(len(formatter.encode(prompt)) > max_prompt_tokens for prompt in prompts)
+    if n_too_long:
+        logger.warning(
+            "%d prompts of %s lose their start, as under hf: only %d tokens fit beside the budget.",
+            n_too_long,
+            task.name,
+            max_prompt_tokens,
         )
-        logger.warning(message, cut, task.name, room)
-    return setup

@@ -1,4 +1,12 @@
-"""A source as an lm-eval model. It needs no torch; `local_model.py` adds what weights allow."""
+"""`UspaceLM`, the lm-eval model that gets its answers from one of our sources.
+
+lm-eval calls the method that a request's type names. Our own tasks' requests go to
+`record_traces`, and those of recorded built-in tasks go to `record_builtin`. Both store the
+answers in run folders, and generate only those that are not stored yet.
+
+This class is all that a chat server needs (`--model uspace-api`), and it does not import torch.
+Its subclasses in local_model.py add what only local weights can do.
+"""
 
 import json
 import logging
@@ -40,8 +48,10 @@ from lm_eval_uspace.utils.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
 
-STOCK_BUDGET = 256  # lm-eval's own.
-FOLLOWED = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
+LM_EVAL_BUDGET = 256
+"""lm-eval's budget for a built-in task that does not set one."""
+SUPPORTED_SETTINGS = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
+"""The generation settings that a built-in task may have when it runs on a server."""
 _NEEDS_HOOK = (
     "works only within lm-eval's own evaluate or simple_evaluate, with our hook in place. Call "
     "lm_eval_uspace.register() before you import those."
@@ -49,150 +59,221 @@ _NEEDS_HOOK = (
 
 
 class UspaceLM(LM):
-    """Runs our tasks, and records generative stock tasks, on a source that takes messages."""
+    """An lm-eval model that runs our tasks, and records built-in tasks that generate answers.
+
+    The arguments come from `--model_args`.
+
+    Args:
+        run_dir: The folder that holds the run folders.
+        record: Whether to record built-in tasks too.
+        shard: "I/N", to answer only one of N shares of each task's items.
+        **source_args: All other arguments, which go to the source.
+    """
 
     source_name: str
+    """The source's name in `SOURCES`, such as "api". Each subclass sets it."""
     always_records = True
-    """Whether it has no other way to run a stock task, and so records whatever `record` says."""
+    """Whether `record` is ignored, because recording is the only way to run a built-in task."""
 
     def __init__(
         self,
         run_dir: str = "./uspace_runs",
         record: bool = False,
         shard: str | None = None,
-        **args: Any,
+        **source_args: Any,
     ) -> None:
         super().__init__()
         if not isinstance(record, bool):
             raise UspaceError(f"record={record} is not valid: give True or False.")
         self.record = record or self.always_records
         self.shard = Shard.parse(shard)
-        self._wholes: dict[str, int] = {}
-        self._answered: list[AnsweredCell] = []
         show_messages()
-        self.source = open_source(self.source_name, **args)
-        self.run_dir = self.source.root = Path(str(run_dir)).expanduser()
-        self._given = {**args, "run_dir": run_dir, **({"shard": shard} if shard else {})}
+        self.source = open_source(self.source_name, **source_args)
+        self.run_dir = Path(str(run_dir)).expanduser()
+        self.source.root = self.run_dir
         self.runs: dict[Path, Run] = {}
-        self._named_template = self._evaluating = False
+        """The runs that the current evaluation has opened, by folder."""
+
+        self._model_args = {**source_args, "run_dir": run_dir}
+        if shard:
+            self._model_args["shard"] = shard
+        self._total_items: dict[str, int] = {}
+        """Under `shard`, each task's number of items in all shards together."""
+        self._answered: list[AnsweredCell] = []
+        """What the current evaluation has asked for, for its closing summary."""
+        self._has_named_template = False
+        """Whether `--apply_chat_template` was given a template's name."""
+        self._is_recording = False
+        """Whether an evaluation that records built-in tasks is under way."""
+
         recording_models.add(self)
+        # `accelerate launch` and `torchrun` set WORLD_SIZE to the number of their processes.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             if self.shard:
                 raise UspaceError("A shard is one process. Drop shard, or run plain lm_eval.")
             self.join_other_processes()
 
     def join_other_processes(self) -> None:
+        """Connect to the other processes of this launch. A server gains nothing, so this raises."""
         raise UspaceError("One process is enough for a server. Raise num_concurrent instead.")
 
+    # Our own tasks
+
     def record_traces(self, requests: list[HarnessRequest]) -> list[HarnessAnswer]:
-        """Answer our own tasks. Those with the same settings share a run folder and a batch."""
-        if self._named_template:
+        """Answer the requests of our own tasks, in their order.
+
+        Tasks with the same settings share a run folder, and are generated together.
+        """
+        if self._has_named_template:
             raise UspaceError(
                 "--apply_chat_template NAME does not reach the uspace tasks. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        if not self._evaluating:  # There, a stock task's metric may be named too.
+        # When recording, `evaluate_recording` has checked this, and allows built-in metrics too.
+        if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
-        self._refresh()
-        responses: dict[tuple[str, str], HarnessAnswer] = {}
-        for alike in group_by(requests, lambda one: digest([one.args[1], one.system])).values():
-            by_task = group_by(alike, lambda one: one.task_name)
-            tasks = [
-                replace(own[0].task, items=[one.item for one in own]) for own in by_task.values()
-            ]
-            setup = self.source.setup_for(tasks, alike[0].args[1], alike[0].system)
-            cells = self._fill(setup, tasks)
-            store = VerdictStore([cells[0].run])
-            for task, cell in zip(tasks, cells, strict=True):
-                grader = Grader([cell], store, task.grading)
-                responses |= {
-                    (task.name, i.id): HarnessAnswer.from_cell(cell, i.id, grader)
-                    for i in task.items
-                }
-        return [responses[request.task_name, request.item.id] for request in requests]
+        self._refresh_recorder()
+        answers: dict[tuple[str, str], HarnessAnswer] = {}
+        by_settings = group_by(
+            requests, lambda request: digest([request.gen_kwargs, request.system])
+        )
+        for same_settings in by_settings.values():
+            answers.update(self._answer_together(same_settings))
+        return [answers[request.task_name, request.item.id] for request in requests]
+
+    def _answer_together(
+        self, requests: list[HarnessRequest]
+    ) -> dict[tuple[str, str], HarnessAnswer]:
+        """Answer requests that have the same settings. Return the answers by task and item id."""
+        tasks = []
+        for task_requests in group_by(requests, lambda request: request.task_name).values():
+            requested_items = [request.item for request in task_requests]
+            tasks.append(replace(task_requests[0].task, items=requested_items))
+        setup = self.source.setup_for(tasks, requests[0].gen_kwargs, requests[0].system)
+        cells = self._fill_cells(setup, tasks)
+
+        store = VerdictStore([cells[0].run])
+        answers = {}
+        for task, cell in zip(tasks, cells, strict=True):
+            grader = Grader([cell], store, task.grading)
+            for item in task.items:
+                answers[task.name, item.id] = HarnessAnswer.from_cell(cell, item.id, grader)
+        return answers
+
+    # Built-in tasks
 
     def around_evaluation(
         self, evaluate: Callable[[], Json | None], task_dict: Json
     ) -> Json | None:
-        """lm-eval shows a model only requests, so the start-up hook shows it the tasks here."""
+        """Run an evaluation, with its tasks sharded and recorded if the arguments ask for that.
+
+        lm-eval shows a model only requests, never tasks. So our start-up hook wraps lm-eval's
+        `evaluate`, and calls this method with the real function and the tasks.
+        """
         self._answered = []
         with ExitStack() as stack:
-            for task in task_dict.get("tasks", {}).values() if self.shard else ():
-                assert self.shard
-                if not (self.record or isinstance(task, UspaceTask)):
-                    raise UspaceError(
-                        f"Shards of {task.task_name} merge only if they are recorded. Add "
-                        "record=True to --model_args."
-                    )
-                stack.enter_context(sharded(task, self.shard, self._wholes))
+            if self.shard:
+                for task in task_dict.get("tasks", {}).values():
+                    if not self.record and not isinstance(task, UspaceTask):
+                        raise UspaceError(
+                            f"Shards of {task.task_name} merge only if they are recorded. Add "
+                            "record=True to --model_args."
+                        )
+                    stack.enter_context(sharded(task, self.shard, self._total_items))
             return self._evaluate_recording(evaluate, task_dict) if self.record else evaluate()
 
     def _evaluate_recording(
         self, evaluate: Callable[[], Json | None], task_dict: Json
     ) -> Json | None:
-        self._refresh()
-        self._evaluating = True
+        """Run the evaluation with built-in tasks recorded, and keep secrets out of its results."""
+        self._refresh_recorder()
+        self._is_recording = True
         try:
             results = evaluate_recording(
-                evaluate, task_dict, self.why_not_followed, self.gather_object
+                evaluate, task_dict, self.why_not_recordable, self.gather_object
             )
         finally:
-            self._evaluating = False
-        # lm-eval copies the model's arguments into each task's metadata.
-        for config in (results or {}).get("configs", {}).values():
-            if config.get("metadata"):
-                config["metadata"] = without_secrets(config["metadata"])
+            self._is_recording = False
+        if results:
+            # lm-eval copies the model's arguments into each task's metadata.
+            for config in results.get("configs", {}).values():
+                if config.get("metadata"):
+                    config["metadata"] = without_secrets(config["metadata"])
         return results
 
-    def record_stock(self, requests: list[Instance]) -> list[object]:
-        """Answer stock tasks. Those with the same settings share a run folder and a batch."""
-        tasks: list[BuiltinTaskRecording] = [
-            *dict.fromkeys(request.stock_task for request in requests)
-        ]
-        setups = {task: self.stock_setup(task) for task in tasks if task.generates}
-        for alike in group_by(setups, lambda task: repr(setups[task])).values():
-            cells = self._fill(setups[alike[0]], [task.task_items() for task in alike])
-            for task, cell in zip(alike, cells, strict=True):
+    def record_builtin(self, requests: list[Instance]) -> list[object]:
+        """Answer the requests of recorded built-in tasks, which arrive one task after the other.
+
+        Tasks with the same settings share a run folder, and are generated together.
+        """
+        # Each request points to its task's recording. This lists each recording once, in order.
+        tasks: list[BuiltinTaskRecording] = list(
+            dict.fromkeys(request.recording for request in requests)
+        )
+        setups = {task: self.builtin_setup(task) for task in tasks if task.generates}
+        # A setup cannot be a dict's key, so its `repr` stands for it.
+        for same_setup in group_by(setups, lambda task: repr(setups[task])).values():
+            setup = setups[same_setup[0]]
+            cells = self._fill_cells(setup, [task.task_items() for task in same_setup])
+            for task, cell in zip(same_setup, cells, strict=True):
                 task.cell = cell
                 task.responses = {item_id: cell.read(item_id).answer for item_id in task.requests}
-        return [
-            response
-            for task in tasks
-            for response in (task.responses.values() if task.generates else self.rank_options(task))
-        ]
 
-    def stock_setup(self, task: BuiltinTaskRecording) -> Setup:
-        gen_kwargs = next(iter(task.requests.values()))[0].args[1]
-        asked = normalize_gen_kwargs(gen_kwargs, self.source.budget or STOCK_BUDGET)
-        asked["until"] = [text for text in asked["until"] if text]
-        if not asked["do_sample"]:
-            asked = {k: v for k, v in asked.items() if k not in SAMPLING_KEYS}
-        is_chat = task.options.get("apply_chat_template")
-        return replace(self.source.setup(asked), form="messages" if is_chat else "task")
+        responses: list[object] = []
+        for task in tasks:
+            responses += task.responses.values() if task.generates else self.rank_options(task)
+        return responses
 
-    def why_not_followed(self, gen_kwargs: Json) -> str | None:
-        """Why a stock task with these settings cannot be recorded, if so."""
-        if unknown := set(normalize_gen_kwargs(gen_kwargs, STOCK_BUDGET)) - set(FOLLOWED):
+    def builtin_setup(self, task: BuiltinTaskRecording) -> Setup:
+        """Return the setup that follows a built-in task's generation settings."""
+        _prompt, gen_kwargs = task.first_request.args
+        settings = normalize_gen_kwargs(gen_kwargs, self.source.budget or LM_EVAL_BUDGET)
+        settings["until"] = [stop_string for stop_string in settings["until"] if stop_string]
+        if not settings["do_sample"]:
+            settings = {key: value for key, value in settings.items() if key not in SAMPLING_KEYS}
+        # With a chat template, each prompt is the JSON that `apply_chat_template` below returns.
+        form = "messages" if task.build_options.get("apply_chat_template") else "task"
+        return replace(self.source.setup(settings), form=form)
+
+    def why_not_recordable(self, gen_kwargs: Json) -> str | None:
+        """Return why a built-in task with these settings must run unrecorded, or None.
+
+        A server cannot run a task unrecorded, so this version raises an error instead.
+        """
+        settings = normalize_gen_kwargs(gen_kwargs, LM_EVAL_BUDGET)
+        unsupported = set(settings) - set(SUPPORTED_SETTINGS)
+        if unsupported:
             raise UspaceError(
                 f"A task cannot run on uspace-{self.source_name}: its generation setting "
-                f"{min(unknown)} is not sent to a server. Use uspace-hf for it."
+                f"{min(unsupported)} is not sent to a server. Use uspace-hf for it."
             )
         return None
 
-    def _refuse(self, _requests: Any) -> list[Any]:
-        self._check_hook()
+    def _refuse_requests(self, _requests: Any) -> list[Any]:
+        """Raise the error for requests that only a model with local weights can answer."""
+        self._require_hook()
         raise UspaceError(
             "A chat server gives one generated answer to an item, and no likelihood of a given "
             "text. Run this task with uspace-hf, or choose its generative version."
         )
 
-    rank_options = loglikelihood = loglikelihood_rolling = generate_until = _refuse
+    rank_options = _refuse_requests
+    loglikelihood = _refuse_requests
+    loglikelihood_rolling = _refuse_requests
+    generate_until = _refuse_requests  # Only a task that cannot be recorded gets here.
+
+    def _require_hook(self) -> None:
+        """Raise if built-in tasks should be recorded, but `around_evaluation` was not called."""
+        if self.record and not self._is_recording:
+            raise UspaceError(f"record=True {_NEEDS_HOOK}")
+
+    # What else lm-eval asks of a model
 
     def apply_chat_template(
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
-        """The server has the template, so the prompt is the messages themselves."""
+        """Return the chat messages as JSON, since the server applies the real template."""
         if not add_generation_prompt:
             raise UspaceError(
                 "This task writes the start of the reply, which a chat server cannot go on from. "
@@ -201,15 +282,43 @@ class UspaceLM(LM):
         return json.dumps(chat_history, ensure_ascii=False)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        self._named_template = isinstance(chat_template, str)
+        """Return the template for lm-eval's records: an empty one, as the server's is unknown.
+
+        The argument is the value of `--apply_chat_template`, which can be a template's name.
+        """
+        self._has_named_template = isinstance(chat_template, str)
         return ""
 
     @property
     def tokenizer_name(self) -> str:
+        """The name that lm-eval puts in the keys of its cache of requests."""
         return f"uspace-{self.source_name}"
 
+    def get_model_info(self) -> Json:
+        """Close the evaluation, and return the facts about its runs for results.json.
+
+        This is lm-eval's last call to the model, made once the results are in.
+        """
+        close_with_summary([path.resolve() for path in self.runs], self._answered)
+        run_records = [
+            {"folder": str(path.resolve()), **run.settings.to_json()}
+            for path, run in self.runs.items()
+        ]
+        self.runs = {}  # The next evaluation may be of other weights.
+        info: Json = {"uspace_runs": run_records}
+        redacted_args = without_secrets(self._model_args)
+        if redacted_args.get("extra_body") != self._model_args.get("extra_body"):
+            # This key replaces lm-eval's own record of the arguments, which has the secrets.
+            info["model_args"] = redacted_args
+        return info
+
+    # Run folders
+
     def open_run(self, settings: RunSettings) -> Run:
-        """The first process fits the basis, once. The others then find its folder."""
+        """Open the run folder for these settings, creating it if needed.
+
+        Creating it may fit a basis, so only the first process does. The others wait for it.
+        """
         if self.rank == 0:
             run = open_run(self.run_dir, self.source, settings)
             if run.path not in self.runs:
@@ -222,67 +331,67 @@ class UspaceLM(LM):
         self.runs[run.path] = run
         return run
 
-    def _fill(self, setup: Setup, tasks: Sequence[TaskItems]) -> list[Cell]:
-        """Give every item its trace. Returns each task's cell."""
-        source = self.source
+    def _fill_cells(self, setup: Setup, tasks: Sequence[TaskItems]) -> list[Cell]:
+        """Make sure that every item has a stored trace, and return each task's cell."""
         if self.rank == 0:
-            logger.info("Detected:\n%s", aligned(source.facts(setup)))
-        for task in tasks:  # A prompt that does not fit must not wait for the basis.
-            source.check(setup, requests_for(task))
-        run = self.open_run(source.settings(setup))
-        wanted = {self.begin_cell(run, task): task.items for task in tasks}
-        fill(source, setup, run, wanted)
-        return list(wanted)
+            logger.info("Detected:\n%s", aligned(self.source.facts(setup)))
+        # Check the prompts first, since opening the run may take long to fit a basis.
+        for task in tasks:
+            self.source.check(setup, requests_for(task))
+        run = self.open_run(self.source.settings(setup))
+        items_by_cell = {}
+        for task in tasks:
+            cell = self.begin_cell(run, task, [item.id for item in task.items])
+            items_by_cell[cell] = task.items
+        fill(self.source, setup, run, items_by_cell)
+        return list(items_by_cell)
 
-    def begin_cell(self, run: Run, task: TaskItems, ids: Sequence[str] = ()) -> Cell:
-        """It is noted for the closing lines, and for a shard's report. `ids` stand in for items."""
-        cell, ids = open_cell(run, task, self.seed), ids or [item.id for item in task.items]
-        self._answered.append(
-            AnsweredCell(cell, ids if self.world_size == 1 else None, task.grading)
-        )
+    def begin_cell(self, run: Run, task: TaskItems, item_ids: Sequence[str]) -> Cell:
+        """Open a task's cell, and note which items this evaluation asks of it.
+
+        The note goes into the closing summary. Under `shard` it is also stored in the cell, so
+        that a report can tell which shards are missing.
+        """
+        cell = open_cell(run, task, self.seed)
+        # One of several processes knows only its own items, so its summary reads the whole cell.
+        summary_ids = item_ids if self.world_size == 1 else None
+        self._answered.append(AnsweredCell(cell, summary_ids, task.grading))
         if self.shard:
-            if cell.task not in self._wholes:
+            if cell.task not in self._total_items:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
-            cell.plan(ids)
-            self.shard.note(cell, ids, self._wholes[cell.task])
+            cell.plan(item_ids)
+            self.shard.note(cell, item_ids, self._total_items[cell.task])
         return cell
 
-    def _refresh(self) -> None:
+    def _refresh_recorder(self) -> None:
+        """Let the recorder notice weights that changed since the last evaluation."""
         if self.source.recorder:
             self.source.recorder.refresh()
 
-    def get_model_info(self) -> Json:
-        """lm-eval asks for this once the results are in, and keeps it in results.json."""
-        close_with_summary([path.resolve() for path in self.runs], self._answered)
-        runs = [
-            {"folder": str(p.resolve()), **run.settings.to_json()} for p, run in self.runs.items()
-        ]
-        self.runs = {}  # The next evaluation may be of other weights.
-        shown = without_secrets(self._given)
-        # This takes the place of lm-eval's own record of the arguments.
-        has_secrets = shown.get("extra_body") != self._given.get("extra_body")
-        return {"uspace_runs": runs, **({"model_args": shown} if has_secrets else {})}
-
     @property
     def seed(self) -> int:
-        """lm-eval has seeded torch with the third value of --seed. Unseeded, that is huge."""
+        """The run's seed: the source's own if it has one, and otherwise that of `--seed`.
+
+        lm-eval does not pass `--seed` to a model. But it seeds torch with the flag's third value,
+        so we read that back. If nobody has seeded torch, its seed is a random 64-bit number.
+        """
         if self.source.seed is not None:
             return self.source.seed
-        seed = sys.modules["torch"].initial_seed() if "torch" in sys.modules else 2**63
-        if seed >= 2**32:
+        torch = sys.modules.get("torch")  # If it was never imported, it was not seeded either.
+        if torch is None or torch.initial_seed() >= 2**32:
             raise UspaceError(
                 "This run has no seed, so it could be neither repeated nor resumed. Give --seed a "
                 "number below 2**32, or call torch.manual_seed before lm_eval.evaluate."
             )
-        return int(seed)
-
-    def _check_hook(self) -> None:
-        if self.record and not self._evaluating:
-            raise UspaceError(f"record=True {_NEEDS_HOOK}")
+        return int(torch.initial_seed())
 
 
 def __getattr__(name: str) -> type[UspaceLM]:
-    """The model for a registered source, as lm-eval asks for it: `model:api` for `uspace-api`."""
+    """Make the model class for a source, when it is looked up as an attribute of this module.
+
+    For example, `uspace-api` is registered as "lm_eval_uspace.harness.model:api". This way a new
+    source needs no class of its own here.
+    """
     if name not in SOURCES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return type(f"Uspace{name.upper()}", (UspaceLM,), {"source_name": name})

@@ -1,4 +1,4 @@
-"""What `uspace check` and `uspace fetch` need of lm-eval: its config files and its own tasks."""
+"""Read lm-eval's config files and download its built-in tasks, for `uspace check` and `fetch`."""
 
 from lm_eval.config.evaluate_config import EvaluatorConfig
 
@@ -7,16 +7,24 @@ from lm_eval_uspace.utils.files import Json
 
 
 def read_config(file: str | None) -> Json:
+    """Read a `--config` file as lm-eval does. Without a file, return no settings."""
+    if not file:
+        return {}
     try:
-        return dict(EvaluatorConfig.load_yaml_config(file)) if file else {}
+        return dict(EvaluatorConfig.load_yaml_config(file))
     except (OSError, ValueError, TypeError) as error:
         raise UspaceError(f"Cannot use --config {file}: {error}") from error
 
 
 def fetch_builtin_tasks(names: list[str], include_path: str | None, metadata: Json) -> None:
-    from lm_eval.tasks import TaskManager  # `uspace check` need not wait for it.
+    """Load built-in tasks, which downloads their data into the cache.
+
+    The arguments are lm-eval's `--tasks`, `--include_path` and `--metadata`.
+    """
+    from lm_eval.tasks import TaskManager  # A slow import, which `uspace check` does not need.
 
     manager = TaskManager(include_path=include_path, metadata=metadata)
-    if absent := [name for name in names if not manager.match_tasks([name])]:
-        raise UspaceError(f"There is no task {absent[0]}. `lm_eval ls tasks` lists them.")
+    for name in names:
+        if not manager.match_tasks([name]):
+            raise UspaceError(f"There is no task {name}. `lm_eval ls tasks` lists them.")
     manager.load(manager.match_tasks(names))

@@ -19,6 +19,7 @@ from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 
 REQUEST_TYPE = "record_traces"
 """The type of our requests. lm-eval calls the model's method of this name.
@@ -51,6 +52,11 @@ class HarnessRequest(Instance):
     """The task that the item belongs to."""
     system: str | None
     """The system instruction, if there is one."""
+
+    @property
+    def gen_kwargs(self) -> Json:
+        """The task's generation settings, which lm-eval keeps after the prompt in `args`."""
+        return self.args[1]
 
 
 class GradedAnswer(NamedTuple):

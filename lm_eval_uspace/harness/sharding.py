@@ -1,4 +1,8 @@
-"""Under `shard=I/N`, lm-eval sees only the shard's share of each task."""
+"""Restrict an lm-eval task to one shard's items, for the model argument `shard=I/N`.
+
+Our model wraps each task in `sharded` for the length of an evaluation. lm-eval calls an item a
+"document", and numbers the documents with `doc_id`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,28 +15,46 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 
 @contextmanager
-def sharded(task: Task, shard: Shard, wholes: dict[str, int]) -> Iterator[None]:
-    """All requests are built first, so that few-shot examples are drawn as in one whole run.
+def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[None]:
+    """Make the task request and grade only the shard's items, inside the `with` block.
 
-    `wholes` gets the number of the task's items that all shards have together.
+    The task still builds the requests for all items, and the others are dropped afterwards. That
+    way each item gets the same few-shot examples as in a run without shards.
+
+    Args:
+        task: The task. Two of its methods are overridden on this one object.
+        shard: The shard that this job runs.
+        total_items: Filled in when the requests are built: under the task's name, the number of
+            items that all shards have together.
     """
-    build, documents = task.build_all_requests, task.doc_iterator
+    build_all_requests = task.build_all_requests
+    iterate_all_documents = task.doc_iterator
+    shard_ids: set[int] = set()
 
-    def build_share(**options: Any) -> None:
-        build(**options)
-        every = sorted({request.doc_id for request in task.instances})
-        if not (own := set(shard.of(every))):
+    def build_shard_requests(**options: Any) -> None:
+        nonlocal shard_ids
+        build_all_requests(**options)
+        all_ids = sorted({request.doc_id for request in task.instances})
+        shard_ids = set(shard.of(all_ids))
+        if not shard_ids:
             raise UspaceError(
-                f"shard={shard} gets none of the {len(every)} items of {task.task_name}. Use "
+                f"shard={shard} gets none of the {len(all_ids)} items of {task.task_name}. Use "
                 "fewer shards."
             )
-        wholes[task.task_name] = len(every)
-        task.instances[:] = [request for request in task.instances if request.doc_id in own]
-        vars(task)["doc_iterator"] = lambda **how: (d for d in documents(**how) if d[0] in own)
+        total_items[task.task_name] = len(all_ids)
+        task.instances[:] = [request for request in task.instances if request.doc_id in shard_ids]
+        # Only now, because building the requests had to go through all documents.
+        task.doc_iterator = iterate_shard_documents
 
-    vars(task)["build_all_requests"] = build_share
+    def iterate_shard_documents(**options: Any) -> Iterator[tuple[int, Any]]:
+        for doc_id, document in iterate_all_documents(**options):
+            if doc_id in shard_ids:
+                yield doc_id, document
+
+    task.build_all_requests = build_shard_requests
     try:
         yield
     finally:
-        for name in ("build_all_requests", "doc_iterator"):
-            vars(task).pop(name, None)
+        # Removing the object's own attributes brings back the methods of its class.
+        vars(task).pop("build_all_requests", None)
+        vars(task).pop("doc_iterator", None)

@@ -1,56 +1,74 @@
-"""Make lm-eval find our models and tasks. Version 0.4.13 has no plugin loader.
+"""Make lm-eval find our models and tasks, since lm-eval 0.4.13 has no plugin loader.
 
-The build copies this file to the top-level module `_lm_eval_uspace_startup`, which a .pth file
-imports whenever Python starts. So it imports nothing costly, and acts only once lm-eval loads.
+The build copies this file to the top-level module `_lm_eval_uspace_startup`. A .pth file imports
+that module and calls `watch` whenever Python starts. `watch` installs an import hook, which
+patches four modules of lm-eval just after each is imported. `_PATCHES` lists them.
+
+This code runs in every Python process of the environment, most of which never use lm-eval. That
+is why all its imports, even those from the standard library, are inside the functions.
 """
 
 from __future__ import annotations
 
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Stands in for typing.TYPE_CHECKING, so that `typing` is not imported.
 if TYPE_CHECKING:
     from typing import Any
 
 LOCAL_MODELS = {"hf": "local_model:UspaceHF", "vllm": "local_model:UspaceVLLM"}
-"""The sources that can also run a stock task unrecorded. All others share `UspaceLM`."""
+"""The lm-eval model of each source that has local weights, as "module:class" in this package.
+
+Every other source gets a plain subclass of `UspaceLM`, which model.py makes on demand.
+"""
+_PATCHED = "knows_uspace"
+"""An attribute that marks our wrappers, so that no function of lm-eval is wrapped twice."""
 
 
 def register() -> None:
-    """Add the models and tasks by hand, where Python does not read .pth files. Safe to repeat."""
+    """Add our models and tasks to lm-eval by hand, for a Python that does not read .pth files.
+
+    It is safe to call this more than once.
+    """
     from importlib import import_module
 
-    for name, action in _ACTIONS.items():
-        action(import_module(name))
+    for module_name, patch in _PATCHES.items():
+        patch(import_module(module_name))
 
 
 def watch() -> None:
-    """Register as soon as lm-eval has loaded its own: any earlier would hide its models."""
-    sys.meta_path.insert(0, _Watcher())
+    """Install the import hook that patches lm-eval once it is imported.
+
+    Our models cannot be registered sooner: lm-eval loads its own only if its registry is empty.
+    """
+    sys.meta_path.insert(0, _ImportHook())
 
 
 def _add_models(_module: Any) -> None:
+    """Register an lm-eval model `uspace-NAME` for each source, to be imported on first use."""
     from lm_eval.api.registry import model_registry
 
     from lm_eval_uspace.sources import SOURCES
 
-    for source in SOURCES:
-        if (name := f"uspace-{source}") not in model_registry:
-            target = LOCAL_MODELS.get(source, f"model:{source}")
-            model_registry.register(name, target=f"lm_eval_uspace.harness.{target}")
+    for source_name in SOURCES:
+        model_name = f"uspace-{source_name}"
+        if model_name not in model_registry:
+            target = LOCAL_MODELS.get(source_name, f"model:{source_name}")
+            model_registry.register(model_name, target=f"lm_eval_uspace.harness.{target}")
 
 
 def _add_tasks(module: Any) -> None:
+    """Wrap `TaskManager.__init__`, so that it finds our task files with lm-eval's built-in ones."""
     from functools import wraps
 
     from lm_eval_uspace.utils.files import bundled_folder
 
     original = module.TaskManager.__init__
-    if hasattr(original, "knows_uspace"):
+    if hasattr(original, _PATCHED):
         return
 
     @wraps(original)
-    def with_our_tasks(
+    def init_with_our_tasks(
         self: Any,
         verbosity: Any = None,
         include_path: Any = None,
@@ -58,84 +76,125 @@ def _add_tasks(module: Any) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        paths = include_path if isinstance(include_path, (list, tuple)) else [include_path]
-        paths = [bundled_folder("tasks") if include_defaults else None, *paths]
-        original(self, verbosity, list(filter(None, paths)), include_defaults, *args, **kwargs)
-        self.include_path = include_path
+        user_paths = include_path if isinstance(include_path, (list, tuple)) else [include_path]
+        paths = [path for path in user_paths if path]
+        if include_defaults:
+            paths.insert(0, bundled_folder("tasks"))
+        original(self, verbosity, paths, include_defaults, *args, **kwargs)
+        self.include_path = include_path  # The attribute shows only what the caller passed.
 
-    vars(with_our_tasks)["knows_uspace"] = True
-    module.TaskManager.__init__ = with_our_tasks
+    setattr(init_with_our_tasks, _PATCHED, True)
+    module.TaskManager.__init__ = init_with_our_tasks
 
 
 def _prepare_command(module: Any) -> None:
-    """Keep keys out of what it prints, and index only our tasks where it names no others.
+    """Wrap `process_tasks`, the step in which the `lm_eval` command looks up its `--tasks`.
 
-    Reading lm-eval's thousands of task files takes seconds.
+    The wrapper keeps secrets out of the model arguments that the command prints later. It also
+    skips lm-eval's built-in task files if none of them is needed.
     """
     from functools import wraps
 
-    from lm_eval_uspace.utils.files import bundled_folder
     from lm_eval_uspace.utils.redaction import PrintedWithoutSecrets
 
     original = module.EvaluatorConfig.process_tasks
-    if hasattr(original, "knows_uspace"):
+    if hasattr(original, _PATCHED):
         return
 
     @wraps(original)
-    def process_tasks(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from lm_eval import tasks
+    def process_tasks(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if config.model == "uspace-api" and isinstance(config.model_args.get("extra_body"), dict):
+            config.model_args["extra_body"] = PrintedWithoutSecrets(config.model_args["extra_body"])
+        if _needs_only_our_tasks(config):
+            return _call_without_builtin_tasks(lambda: original(config, *args, **kwargs))
+        return original(config, *args, **kwargs)
 
-        if self.model == "uspace-api" and isinstance(self.model_args.get("extra_body"), dict):
-            self.model_args["extra_body"] = PrintedWithoutSecrets(self.model_args["extra_body"])
-        typed = [self.tasks] if isinstance(self.tasks, str) else self.tasks
-        names = {name for one in typed for name in str(one).split(",")}
-        ours, usual = (
-            {path.stem for path in bundled_folder("tasks").glob("*.yaml")},
-            tasks.TaskManager,
-        )
-        if names <= ours and not self.include_path:
-            vars(tasks)["TaskManager"] = lambda **given: usual(
-                **given | {"include_path": bundled_folder("tasks"), "include_defaults": False}
-            )
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            vars(tasks)["TaskManager"] = usual
-
-    vars(process_tasks)["knows_uspace"] = True
+    setattr(process_tasks, _PATCHED, True)
     module.EvaluatorConfig.process_tasks = process_tasks
 
 
+def _needs_only_our_tasks(config: Any) -> bool:
+    """Return whether the command names none but our tasks, and has no `--include_path`."""
+    from lm_eval_uspace.utils.files import bundled_folder
+
+    entries = [config.tasks] if isinstance(config.tasks, str) else config.tasks
+    requested_names = set()
+    for entry in entries:
+        requested_names.update(str(entry).split(","))
+    our_names = {path.stem for path in bundled_folder("tasks").glob("*.yaml")}
+    return requested_names.issubset(our_names) and not config.include_path
+
+
+def _call_without_builtin_tasks(function: Any) -> Any:
+    """Call a function while `lm_eval.tasks.TaskManager` indexes only our task files.
+
+    The command creates its `TaskManager` itself and has no flag for this, so the class is swapped
+    for the duration of the call. That saves about 9 CPU seconds in every command: with lm-eval
+    0.4.13, indexing all 14,690 tasks took 8.7 to 9.5 s, and indexing ours took 0.004 s.
+    """
+    from lm_eval import tasks
+
+    from lm_eval_uspace.utils.files import bundled_folder
+
+    manager_class = tasks.TaskManager
+
+    def make_manager(**options: Any) -> Any:
+        options.update(include_path=bundled_folder("tasks"), include_defaults=False)
+        return manager_class(**options)
+
+    tasks.TaskManager = make_manager
+    try:
+        return function()
+    finally:
+        tasks.TaskManager = manager_class
+
+
 def _show_tasks_to_model(module: Any) -> None:
-    """For record=True. A model without `around_evaluation` is evaluated as ever."""
-    from functools import partial, wraps
+    """Wrap lm-eval's `evaluate`, so that our models see the tasks and not only their requests.
+
+    `record=True` and `shard=I/N` need this. A model without the method `around_evaluation` is
+    evaluated as usual.
+    """
+    from functools import wraps
 
     original = module.evaluate
-    if hasattr(original, "knows_uspace"):
+    if hasattr(original, _PATCHED):
         return
 
     @wraps(original)
     def evaluate(lm: Any, task_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        run = partial(original, lm=lm, task_dict=task_dict, **kwargs)
-        if args:  # lm-eval warns of arguments by position, so none are made so.
-            run = partial(original, lm, task_dict, *args, **kwargs)
-        return lm.around_evaluation(run, task_dict) if hasattr(lm, "around_evaluation") else run()
+        def run_evaluation() -> Any:
+            # lm-eval warns about positional arguments, so pass some only if our caller did.
+            if args:
+                return original(lm, task_dict, *args, **kwargs)
+            return original(lm=lm, task_dict=task_dict, **kwargs)
 
-    vars(evaluate)["knows_uspace"] = True
+        if hasattr(lm, "around_evaluation"):
+            return lm.around_evaluation(run_evaluation, task_dict)
+        return run_evaluation()
+
+    setattr(evaluate, _PATCHED, True)
     module.evaluate = evaluate
 
 
-_ACTIONS = {
+_PATCHES = {
     "lm_eval.models": _add_models,
     "lm_eval.tasks": _add_tasks,
     "lm_eval.config.evaluate_config": _prepare_command,
     "lm_eval.evaluator": _show_tasks_to_model,
 }
+"""For each module of lm-eval, the function to call with it once it has been imported."""
 
 
-class _Watcher:
+class _ImportHook:
+    """A finder for `sys.meta_path` that patches each module in `_PATCHES` after its import."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _ACTIONS:
+        """Find a module as Python would, and make its loader apply our patch after running it.
+
+        For any other module this returns None, which leaves it to Python's other finders.
+        """
+        if name not in _PATCHES:
             return None
         from importlib.machinery import PathFinder
 
@@ -144,16 +203,17 @@ class _Watcher:
             return None
         execute = spec.loader.exec_module
 
-        def execute_then_register(module: Any) -> None:
+        def execute_then_patch(module: Any) -> None:
             execute(module)
             try:
-                _ACTIONS[name](module)
-            except (AttributeError, ImportError, TypeError) as error:  # lm-eval itself must work.
+                _PATCHES[name](module)
+            except (AttributeError, ImportError, TypeError) as error:
+                # Only print the error, since lm-eval must keep working without our plugin.
                 print(
                     f"uspace: error: cannot plug into {name} of this lm-eval ({error!r}). Upgrade "
                     "lm-eval-uspace, or go back with pip install lm-eval==0.4.13.",
                     file=sys.stderr,
                 )
 
-        spec.loader.exec_module = execute_then_register
+        spec.loader.exec_module = execute_then_patch
         return spec

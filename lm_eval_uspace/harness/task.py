@@ -1,4 +1,12 @@
-"""The class behind every uspace task. It closes lm-eval's silent traps, or refuses them."""
+"""The lm-eval task class behind every `uspace_*` task. The task files in tasks/ name it.
+
+lm-eval calls its methods in this order: `download` loads the items, `build_all_requests` calls
+`construct_requests` for each, our model answers the requests, `apply_filters` grades and scores
+the answers, and `process_results` and `aggregation` turn that into the table of results.
+
+The class also handles or refuses the lm-eval options that would otherwise change the benchmark
+without a word, such as few-shot examples and cached requests. lm-eval calls an item a "doc".
+"""
 
 import difflib
 import logging
@@ -28,59 +36,94 @@ from lm_eval_uspace.utils.files import Json
 
 logger = logging.getLogger(__name__)
 
+MISSPELLING_SIMILARITY = 0.66
+"""An unknown `--metadata` key that is this similar to one of ours, from 0 to 1, is a typo."""
+
 
 class UspaceTask(ConfigurableTask):
+    """An lm-eval task that asks our model for traces, and reports accuracy and each score's AUROC.
+
+    It has one lm-eval filter for each score, and one named "answers" for accuracy and statuses.
+    """
+
     _filters: list[FilterEnsemble]
+    """The filters that lm-eval applies. The base class builds them from the config."""
 
     def __init__(self, config: Json) -> None:
         show_messages()
-        own = {key: value for key, value in config.items() if key != "class"}
+        # "class" is how the task file names this class, and is no setting of the task.
+        settings = {key: value for key, value in config.items() if key != "class"}
         is_benchmark = config["dataset_kwargs"]["benchmark"] in PAPER_BENCHMARKS
-        super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **own})
+        super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **settings})
         self.aggregations = Aggregations(config["task"])
         self.system: str | None = None
         self._all_filters: list[FilterEnsemble] = self._filters
 
-    def download(self, dataset_kwargs: Any = None, **_more: Any) -> None:
-        """Runs once and before `--limit`, so the hash covers the whole draw."""
+    def download(self, dataset_kwargs: Any = None, **_unused: Any) -> None:
+        """Load the task's items.
+
+        lm-eval calls this once, before it applies `--limit`, so the items' hashes cover them all.
+        """
         metadata = self.config.metadata
-        _refuse_misspelt(metadata)
-        self.served = TaskItems.load(self.config.task, metadata, dataset_kwargs["benchmark"])
-        items, item_set = self.served.items, self.served.item_set
-        metadata["uspace_items"] = asdict(item_set)
+        _refuse_misspelt_keys(metadata)
+        self.task_items = TaskItems.load(self.config.task, metadata, dataset_kwargs["benchmark"])
+        item_set = self.task_items.item_set
+        metadata["uspace_items"] = asdict(item_set)  # lm-eval saves the metadata with its results.
         if metadata.get("items") is not None and not item_set.is_paper:
+            # The user chose how many items to draw, so the table must not pass for the paper's.
             self.config.task_alias = f"{self.config.task} (own draw)"
-        self.dataset = {"test": datasets.Dataset.from_list([asdict(item) for item in items])}
+        rows = [asdict(item) for item in self.task_items.items]
+        self.dataset = {"test": datasets.Dataset.from_list(rows)}
 
     def build_all_requests(self, *, samples: list[int] | None = None, **options: Any) -> None:
+        """Check the evaluation's options, and build a request for each item.
+
+        Args:
+            samples: The positions of the items that `--samples` chose, if any.
+            **options: lm-eval's other options, of which only those that select items are passed on.
+        """
         if not recording_models:
             refuse_foreign_model()
-        self._refuse_other_prompts()
+        self._refuse_fewshot_and_repeats()
         if samples:
-            self._put_in_order(samples)
+            self._sort_samples(samples)
         self.system = options.get("system_instruction") or None
-        # The model applies the chat template and the system instruction, once. Cached requests
-        # would bring back another command's data and settings, and building them takes no time.
-        kept = {key: options[key] for key in ("limit", "rank", "world_size") if key in options}
-        super().build_all_requests(samples=samples, **kept)
+        # Our model applies the chat template and the system instruction, so lm-eval must not.
+        # Cached requests would bring back another command's data, and building takes no time.
+        selection = {key: options[key] for key in ("limit", "rank", "world_size") if key in options}
+        super().build_all_requests(samples=samples, **selection)
 
     def construct_requests(self, doc: Json, ctx: str, **options: Any) -> HarnessRequest:
-        item = self.served.by_id[doc["id"]]
+        """Build the request for one item. `ctx` is the prompt that lm-eval made for it."""
+        item = self.task_items.by_id[doc["id"]]
         if ctx != item.prompt:
             raise UspaceError(
                 f"{self.config.task} changes the prompt (doc_to_text, description or gen_prefix), "
                 "which is part of the benchmark. For own questions, give `prompt` in --metadata."
             )
-        arguments = (ctx, dict(self.config.generation_kwargs))
-        request = HarnessRequest(REQUEST_TYPE, doc, arguments, 0, options["metadata"])
-        request.item, request.task, request.system = item, self.served, self.system
+        request = HarnessRequest(
+            request_type=REQUEST_TYPE,
+            doc=doc,
+            arguments=(ctx, dict(self.config.generation_kwargs)),
+            idx=0,
+            metadata=options["metadata"],
+        )
+        request.item = item
+        request.task = self.task_items
+        request.system = self.system
         return request
 
     def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:
-        """lm-eval's own would try to evaluate a gold that looks like a Python list."""
-        return str(doc["gold"] or next(iter(doc["aliases"]), ""))
+        """Return the item's gold for lm-eval's logs, or its first alias if it has no gold.
+
+        lm-eval's own method would try to evaluate a gold that looks like a Python list.
+        """
+        if doc["gold"]:
+            return str(doc["gold"])
+        return str(doc["aliases"][0]) if doc["aliases"] else ""
 
     def apply_filters(self) -> None:
+        """Grade and score the answers. Under `--predict_only`, only pass on their text."""
         if self._predicts_only:
             for request in self.instances:
                 request.filtered_resps["answers"] = str(request.resps[0])
@@ -89,29 +132,42 @@ class UspaceTask(ConfigurableTask):
             super().apply_filters()
 
     def _drop_absent_scores(self) -> None:
-        """A score that the run cannot give gets no row in the table, and a line says why."""
-        responses = [request.resps[0] for request in self.instances]
-        present = {name for response in responses for name in response.judged[1]}
-        reasons = (pair for response in responses for pair in response.absent.items())
-        for sentence in absence_sentences({n: why for n, why in reasons if n not in present}):
+        """Remove the filter, and so the table's row, of each score that no answer has. Log why."""
+        present_scores: set[str] = set()
+        reasons: dict[str, str] = {}
+        for request in self.instances:
+            answer = request.resps[0]
+            present_scores.update(answer.judged.scores)
+            reasons.update(answer.absent)
+        absent_from_all = {name: why for name, why in reasons.items() if name not in present_scores}
+        for sentence in absence_sentences(absent_from_all):
             logger.info("%s: %s", self.config.task, sentence)
-        self._filters = [f for f in self._all_filters if f.name in present or f.name not in SCORES]
+        dropped = set(SCORES) - present_scores
+        self._filters = [
+            task_filter for task_filter in self._all_filters if task_filter.name not in dropped
+        ]
 
     def process_results(self, doc: Json, results: list[Json]) -> Json:
-        """lm-eval does not say which filter it asks about, so each filter names its metrics."""
+        """Return one answer's values by metric, as a filter produced them.
+
+        lm-eval does not say which filter a call is for, so each filter names its own metrics.
+        """
         return {"bypass": None} if self._predicts_only else dict(results[0])
 
     def aggregation(self) -> Json:
+        """Return, by metric, the function that turns all answers' values into one number."""
         return super().aggregation() if self._predicts_only else self.aggregations.by_metric()
 
     def higher_is_better(self) -> dict[str, bool]:
+        """Return the metrics that lm-eval's table marks as better when higher."""
         return dict.fromkeys((*RANKING_METRICS, "acc", "acc_paper", "acc_all"), True)
 
     @property
     def _predicts_only(self) -> bool:
+        """Whether `--predict_only` is on. lm-eval then replaces the metrics with "bypass"."""
         return "bypass" in self._metric_fn_list
 
-    def _refuse_other_prompts(self) -> None:
+    def _refuse_fewshot_and_repeats(self) -> None:
         if self.config.num_fewshot:
             raise UspaceError(
                 f"{self.config.task} is zero-shot, as in the paper, and has no examples to show. "
@@ -123,19 +179,30 @@ class UspaceTask(ConfigurableTask):
                 "one trace. Run once for each --seed instead: the runs share a folder."
             )
 
-    def _put_in_order(self, samples: list[int]) -> None:
-        """In place: lm-eval serves items in their own order, but labels them by this very list."""
-        count = len(self.served.items)
-        if bad := [i for i in samples if type(i) is not int or not 0 <= i < count]:
-            raise UspaceError(
-                f"--samples has {bad[0]!r} for {self.config.task}. "
-                f"Give positions from 0 to {count - 1}."
-            )
+    def _sort_samples(self, samples: list[int]) -> None:
+        """Check the positions from `--samples`, then sort them and drop repeats, in place.
+
+        lm-eval takes the items in the data set's order, but later labels them from this very
+        list. Unsorted, it would give items each other's labels.
+        """
+        n_items = len(self.task_items.items)
+        for position in samples:
+            if type(position) is not int or not 0 <= position < n_items:
+                raise UspaceError(
+                    f"--samples has {position!r} for {self.config.task}. "
+                    f"Give positions from 0 to {n_items - 1}."
+                )
         samples[:] = sorted(set(samples))
 
 
-def _refuse_misspelt(metadata: Json) -> None:
-    """Only near misses: lm-eval mixes the model's arguments and other tasks' keys into these."""
-    for key in set(metadata) - {*METADATA_KEYS, *OUR_ARGS, *SERVER_ARGS}:
-        if close := difflib.get_close_matches(key.lower(), METADATA_KEYS, n=1, cutoff=0.66):
-            raise UspaceError(f"Unknown key {key!r} in --metadata. Did you mean {close[0]}?")
+def _refuse_misspelt_keys(metadata: Json) -> None:
+    """Raise for a `--metadata` key that is nearly one of ours.
+
+    Other unknown keys must pass: lm-eval mixes in the model's arguments and other tasks' keys.
+    """
+    for key in set(metadata).difference(METADATA_KEYS, OUR_ARGS, SERVER_ARGS):
+        nearest = difflib.get_close_matches(
+            key.lower(), METADATA_KEYS, n=1, cutoff=MISSPELLING_SIMILARITY
+        )
+        if nearest:
+            raise UspaceError(f"Unknown key {key!r} in --metadata. Did you mean {nearest[0]}?")
