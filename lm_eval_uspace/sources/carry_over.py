@@ -1,8 +1,18 @@
-"""Which of the things that were derived from an earlier trace hold for the one that reuses it."""
+"""Copy baseline results, such as samples and stored scores, from an earlier run into a new one.
+
+`fill` calls `derived_files` whenever a run reuses an earlier run's trace, as after a change of
+budget. A result is copied only if the settings that it depends on are unchanged. A cell keeps
+such results in three folders:
+
+    added/       each method's scores
+    samples/     further answers to the same item, for the baselines that compare several
+    features/    hidden states, for the baselines that are fitted across items
+"""
 
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -13,53 +23,88 @@ from lm_eval_uspace.store.trace import Trace
 
 
 def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
-    """The baselines' files that hold for the new trace, by their paths within a cell.
+    """Collect the baseline results for one item that are still valid in a new cell.
 
-    Each method that keeps a value is made the one that reports show, unless there is one.
+    As a side effect, a method whose score is copied becomes visible in the new cell's reports,
+    unless that cell already has the method.
+
+    Args:
+        earlier: The cell whose trace was reused.
+        cell: The new cell.
+        trace: The item's trace in the new cell.
+
+    Returns:
+        The files' contents, by their paths relative to a cell's folder.
     """
-    then, now, stem = earlier.run.settings, cell.run.settings, file_stem(trace.item_id)
-    has_any = any((earlier.path / name).is_dir() for name in ("added", "samples", "features"))
-    if not has_any or earlier.run.differences(now, tokens_only=True):
+    has_results = any((earlier.path / name).is_dir() for name in ("added", "samples", "features"))
+    if not has_results or earlier.run.differences(cell.run.settings, tokens_only=True):
         return {}
+
+    stem = file_stem(trace.item_id)
     samples = list(earlier.path.glob(f"samples/*/{stem}-*.json"))
-    paths = [one for one in samples if _sample_holds(one.read_bytes(), then, now, trace.item.kind)]
-    if (old := earlier.find(trace.item_id)) and _is_same(old, trace):
-        for added in _methods_that_hold(earlier, cell, all_samples=len(paths) == len(samples)):
-            if (path := added.artifact(trace.item_id, "").path).is_file():
-                paths.append(path)
-                if not (cell.path / "added" / added.method / "current.json").exists():
-                    replace(added, cell=cell).start()
+    paths = [
+        path
+        for path in samples
+        if _is_sample_valid(path, earlier.run.settings, cell.run.settings, trace.item.kind)
+    ]
+    all_samples_valid = len(paths) == len(samples)
+
+    # Samples depend only on the prompt. Scores and features also depend on the answer.
+    earlier_trace = earlier.find(trace.item_id)
+    if earlier_trace and _is_same_answer(earlier_trace, trace):
+        for method in _valid_methods(earlier, cell, all_samples_valid=all_samples_valid):
+            path = method.artifact(trace.item_id, key="").path  # The path does not need a key.
+            if not path.is_file():
+                continue
+            paths.append(path)
+            if not (cell.path / "added" / method.method / "current.json").exists():
+                replace(method, cell=cell).start()
         paths += earlier.path.glob(f"features/*/{stem}.*")
     return {path.relative_to(earlier.path).as_posix(): path.read_bytes() for path in paths}
 
 
-def _is_same(old: Trace, new: Trace) -> bool:
-    same_tokens = np.array_equal(old.token_ids, new.token_ids)
-    return same_tokens and (old.item, old.text, old.forced) == (new.item, new.text, new.forced)
+def _is_same_answer(old: Trace, new: Trace) -> bool:
+    """Return whether two traces hold the same tokens for the same item."""
+    return (
+        np.array_equal(old.token_ids, new.token_ids)
+        and old.item == new.item
+        and old.text == new.text
+        and old.forced == new.forced
+    )
 
 
-def _methods_that_hold(earlier: Cell, cell: Cell, *, all_samples: bool) -> Iterator[StoredScore]:
-    """A method's cost tells what it depends on beside the trace's own tokens."""
-    same_budgets = earlier.run.settings.generation == cell.run.settings.generation
-    for added in stored_scores(earlier):
-        if added.cost["labels"]:
-            holds = same_budgets and earlier.items == cell.items  # Its fit saw the other traces.
-        elif added.cost["samples"]:
+def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iterator[StoredScore]:
+    """Yield the earlier cell's methods whose score for an unchanged answer is still valid.
+
+    A method's declared cost shows what it depends on besides the answer's own tokens.
+    """
+    same_generation = earlier.run.settings.generation == cell.run.settings.generation
+    for method in stored_scores(earlier):
+        if method.cost["labels"]:
+            # A supervised method was fitted on the other traces, which must be unchanged too.
+            is_valid = same_generation and earlier.items == cell.items
+        elif method.cost["samples"]:
             has_samples = (earlier.path / "samples").is_dir()
-            holds = same_budgets or (has_samples and all_samples)
+            is_valid = same_generation or (has_samples and all_samples_valid)
         else:
-            holds = bool(added.cost["passes"])  # A user's own score may read any signal.
-        if holds:
-            yield added
+            # Further passes read only the tokens. A method with no cost is a user's own score,
+            # which may read any signal, including one that has changed.
+            is_valid = bool(method.cost["passes"])
+        if is_valid:
+            yield method
 
 
-def _sample_holds(data: bytes, then: RunSettings, now: RunSettings, kind: str) -> bool:
-    """Samples keep no tokens, so one that a budget cut or would cut is drawn again."""
-    if (then.forcing, then.budget(kind)) == (now.forcing, now.budget(kind)):
+def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) -> bool:
+    """Return whether the new settings would have drawn this same sample.
+
+    A sample keeps no tokens, so it cannot be shortened or continued. Under other budgets it is
+    valid only if it finished within all of them. `kind` is the kind of question.
+    """
+    if old.forcing == new.forcing and old.budget(kind) == new.budget(kind):
         return True
     try:
-        sample = json.loads(data)["sample"]
+        sample = json.loads(path.read_bytes())["sample"]
     except (ValueError, KeyError):
         return False
-    limits = filter(None, (now.budget(kind), now.think_budget, then.think_budget))
+    limits = [limit for limit in (new.budget(kind), new.think_budget, old.think_budget) if limit]
     return bool(sample["finished"] and sample["length"] <= min(limits))

@@ -1,4 +1,10 @@
-"""Filling a run folder, whatever the source: resume, reuse, ask, store and show progress."""
+"""Fill a run folder with a source's answers, paying for nothing that is already stored.
+
+`fill` is the one way in which traces enter a run. It takes each item from the first place that
+has it: the item's own cell, another cell of the same run, a sibling run (one in the same root
+folder), and last the source. `answer_all` is that last step alone, for callers that store no
+traces, such as `ask` and the baselines.
+"""
 
 import logging
 from collections import Counter
@@ -24,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class MissingAnswersError(UspaceError):
-    """A source went through all its requests, and failed on some."""
+    """A source went through all its requests, and failed on those in `requests`."""
 
     def __init__(self, message: str, requests: Sequence[AnswerRequest]) -> None:
         super().__init__(message)
@@ -32,32 +38,49 @@ class MissingAnswersError(UspaceError):
 
 
 def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[Item]]) -> None:
-    """Give each item a trace in its cell. Nothing that a run beside it holds is paid for again.
+    """Give each wanted item a trace in its cell.
 
     All cells are answered together, so that no task waits for another's longest answer.
+
+    Raises:
+        MissingAnswersError: If the source failed on some items. All others are stored first.
     """
     source.resume(run, setup)
-    beside = [other for other in runs_in(run.path.parent) if other.fingerprint != run.fingerprint]
-    writer = _Writer(source, setup, run, [one for one in beside if source.can_reuse(run, one)])
-    waiting = [request for cell, items in wanted.items() for request in writer.begin(cell, items)]
+    reusable_runs = [
+        sibling
+        for sibling in runs_in(run.path.parent)
+        if sibling.fingerprint != run.fingerprint and source.can_reuse(run, sibling)
+    ]
+    writer = _RunWriter(source, setup, run, reusable_runs)
+    pending = []
+    for cell, items in wanted.items():
+        pending += writer.prepare_cell(cell, items)
     try:
-        for request, trace in answer_all(source, setup, waiting, writer.monitor):
+        for request, trace in answer_all(source, setup, pending, writer.monitor):
             writer.save(request, trace)
     except MissingAnswersError as error:
         for request in error.requests:
             assert request.cell
             request.cell.note_failure(request.item.id)
-        kept = "None of them is graded. The rest are kept, and the same command tries those alone."
-        raise MissingAnswersError(f"{error} {kept}", error.requests) from None
+        advice = (
+            "None of them is graded. The rest are kept, and the same command tries those alone."
+        )
+        raise MissingAnswersError(f"{error} {advice}", error.requests) from None
     writer.monitor.conclude()
 
 
 def answer_all(
     source: Source, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
 ) -> Answers:
-    """The source's answers, and then an error if any is missing. Save each as it comes."""
-    missing = dict.fromkeys(requests)
-    for request, trace in source.answer(setup, requests, monitor) if requests else ():
+    """Yield each request with its trace as the source answers it. The caller should save each.
+
+    Raises:
+        MissingAnswersError: After the last answer, if the source left any request out.
+    """
+    if not requests:
+        return
+    missing = dict.fromkeys(requests)  # A dict serves as a set that keeps its order.
+    for request, trace in source.answer(setup, requests, monitor):
         monitor.inspect(trace)
         del missing[request]
         yield request, trace
@@ -68,70 +91,111 @@ def answer_all(
         )
 
 
-class _Writer:
-    """Writes into one run, and reads the related ones."""
+class _RunWriter:
+    """Saves traces into one run, and looks for reusable ones in it and in `reusable_runs`."""
 
-    def __init__(self, source: Source, setup: Setup, run: Run, related: list[Run]) -> None:
-        self.source, self.setup, self.run, self.related = source, setup, run, related
+    def __init__(self, source: Source, setup: Setup, run: Run, reusable_runs: list[Run]) -> None:
+        self.source = source
+        self.setup = setup
+        self.run = run
+        self.reusable_runs = reusable_runs
         self.verdicts = VerdictStore([run])
         self.monitor = GenerationMonitor("Generating", no_thinking=source.stops_at_thinking(setup))
+        # The requests whose stored trace must be replaced, even by one with the same text.
         self.outdated: set[AnswerRequest] = set()
-        """Those whose stored trace does not serve, even if the new one has the same text."""
 
-    def begin(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
-        """Save what can be copied, and say so in one line. Returns what the source must answer."""
-        # A report on an interrupted run counts only a beginning of this order.
-        ordered = sorted(items, key=lambda item: place_in_order(item.id))
-        requests = (AnswerRequest(item, cell.task, cell.seed, cell) for item in ordered)
-        lacking = [request for request in requests if not self._is_done(request, cell)]
-        self.outdated |= {one for one in lacking if cell.trace_path(one.item.id).exists()}
+    def prepare_cell(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
+        """Save the traces that can be copied, and log in one line what is left to do.
+
+        Returns:
+            The requests that the source must answer. Some have a `reuse` plan to start from.
+        """
+        unanswered = self._unanswered_requests(cell, items)
         cell.plan(item.id for item in items)
-        cells = [
-            other
-            for run in (self.run, *self.related)
-            for other in run.cells()
-            if (other.task, other.seed) == (cell.task, cell.seed)
-        ]
-        waiting, counts, folders = [], Counter(done=len(items) - len(lacking)), set()
-        for request in lacking:
-            if same := self._from_same_run(request, cells):
-                request.reuse = same
+        candidates = self._cells_like(cell)
+
+        pending = []
+        counts = Counter(done=len(items) - len(unanswered))
+        reused_folders = set()
+        for request in unanswered:
+            plan = self._copy_from_same_run(request, candidates)
+            if plan:
                 counts["done"] += 1
-            elif reuse := self.source.reuse(self.setup, request, cells):
-                request.reuse = reuse
-                folders.add(str(reuse.cell.run.path))
-                counts[reuse.step] += 1
             else:
-                counts["generate"] += 1
-            if (reuse := request.reuse) and reuse.trace:
-                self.monitor.inspect(reuse.trace)
-                self.save(request, reuse.trace)
-                counts["rebased"] += lacks_coordinates(reuse.trace)
+                plan = self.source.reuse(self.setup, request, candidates)
+                if plan:
+                    reused_folders.add(str(plan.cell.run.path))
+                    counts[plan.step] += 1
+                else:
+                    counts["generate"] += 1
+            request.reuse = plan
+            if plan and plan.trace:
+                self.monitor.inspect(plan.trace)
+                self.save(request, plan.trace)
+                if lacks_coordinates(plan.trace):
+                    counts["copied_to_new_basis"] += 1
             else:
-                waiting.append(request)
-        logger.info("%s: %s", cell.name, _plan_text(counts, folders))
-        return waiting
+                pending.append(request)
+        logger.info("%s: %s", cell.name, _describe_plan(counts, reused_folders))
+        return pending
 
     def save(self, request: AnswerRequest, trace: Trace) -> None:
-        cell, earlier = request.cell, request.reuse and request.reuse.cell
+        """Store a request's trace, with the earlier verdicts and baselines that still apply."""
+        cell = request.cell
         assert cell
+        reused_cell = request.reuse.cell if request.reuse else None
         self.verdicts.copy_into(cell, trace)
-        if earlier and earlier.path == cell.path and cell.trace_path(trace.item_id).exists():
-            write_trace(cell.trace_path(trace.item_id), trace)  # Read again, with the same tokens.
-        elif request in self.outdated or not self._has_arrived(request, cell, trace):
+        path = cell.trace_path(trace.item_id)
+        if reused_cell and reused_cell.path == cell.path and path.exists():
+            # The cell's own trace was replayed. Its tokens are the same, so its scores stay.
+            write_trace(path, trace)
+        elif request in self.outdated or not self._is_stored_by_other_job(request, cell, trace):
             cell.set_aside(trace.item_id)
-            cell.write(trace, derived_files(earlier, cell, trace) if earlier else None)
-        request.reuse = None  # Or the list of requests would hold every trace that was copied.
+            derived = derived_files(reused_cell, cell, trace) if reused_cell else None
+            cell.write(trace, derived)
+        # Drop the plan, or the list of requests would keep every copied trace in memory.
+        request.reuse = None
 
-    def _has_arrived(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Whether a job beside this one has stored the very same answer meanwhile."""
-        there = cell.find(trace.item_id) if cell.trace_path(trace.item_id).exists() else None
-        is_same = there and (there.text, there.finish) == (trace.text, trace.finish)
-        return bool(is_same and self._is_done(request, cell))
+    def _unanswered_requests(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
+        """Return a request for each item that has no usable trace in the cell."""
+        requests = []
+        # The order is fixed and pseudo-random. A report on an interrupted run counts only a
+        # beginning of it, which is a fair sample.
+        for item in sorted(items, key=lambda item: place_in_order(item.id)):
+            request = AnswerRequest(item, cell.task, cell.seed, cell)
+            if self._keep_stored_trace(request, cell):
+                continue
+            requests.append(request)
+            if cell.trace_path(item.id).exists():
+                self.outdated.add(request)
+        return requests
 
-    def _is_done(self, request: AnswerRequest, cell: Cell) -> bool:
-        if not (trace := cell.find(request.item.id)):
-            cell.set_aside(request.item.id)  # It is damaged, if it is there.
+    def _cells_like(self, cell: Cell) -> list[Cell]:
+        """Return the cells of the same task and seed, in this run and in the reusable ones."""
+        cells = []
+        for run in (self.run, *self.reusable_runs):
+            for other in run.cells():
+                if other.task == cell.task and other.seed == cell.seed:
+                    cells.append(other)
+        return cells
+
+    def _is_stored_by_other_job(self, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
+        """Return whether a concurrent job has stored the very same answer in the meantime."""
+        if not cell.trace_path(trace.item_id).exists():
+            return False
+        stored = cell.find(trace.item_id)
+        if not stored or stored.text != trace.text or stored.finish != trace.finish:
+            return False
+        return self._keep_stored_trace(request, cell)
+
+    def _keep_stored_trace(self, request: AnswerRequest, cell: Cell) -> bool:
+        """Accept the cell's stored trace if it answers the request, and return whether it does.
+
+        An accepted trace is shown to the monitor, and gets the sibling runs' verdicts on it.
+        """
+        trace = cell.find(request.item.id)
+        if not trace:
+            cell.set_aside(request.item.id)  # If there is a file, it is damaged.
             return False
         if trace.item != request.item or not self.source.accepts(self.setup, request, cell, trace):
             return False
@@ -139,31 +203,44 @@ class _Writer:
         self.verdicts.copy_into(cell, trace)
         return True
 
-    def _from_same_run(self, request: AnswerRequest, cells: list[Cell]) -> ReusePlan | None:
-        """So that mending a gold, or adding questions to a file, generates nothing twice."""
+    def _copy_from_same_run(self, request: AnswerRequest, cells: list[Cell]) -> ReusePlan | None:
+        """Return a plan to copy the item's trace from any cell of this run that has it.
+
+        Correcting a gold or adding questions to a file starts a new cell. With this, the
+        unchanged questions are not generated again.
+        """
         item = request.item
         for cell in cells:
-            trace = cell.find(item.id) if cell.run is self.run else None
-            is_alike = trace and trace.item.kind == item.kind
-            if trace and is_alike and self.source.accepts(self.setup, request, cell, trace):
+            if cell.run is not self.run:
+                continue
+            trace = cell.find(item.id)
+            if not trace or trace.item.kind != item.kind:
+                continue
+            if self.source.accepts(self.setup, request, cell, trace):
                 return ReusePlan(cell, "copy", replace(trace, item=item))
         return None
 
 
 def lacks_coordinates(trace: Trace) -> bool:
-    """Whether it took another basis from its stored state, and so lacks most coordinates."""
+    """Return whether a trace lacks per-token coordinates that a replay would give.
+
+    That happens when it was copied from a run with another basis. Only the read-out's coordinates
+    can then be computed, from the stored hidden state.
+    """
     could_have = trace.finish != "non_finite" and trace.has("coordinates")
     return could_have and bool(np.isnan(trace.coordinates).any())
 
 
-def _plan_text(counts: Counter[str], folders: set[str]) -> str:
+def _describe_plan(counts: Counter[str], reused_folders: set[str]) -> str:
+    """Describe in one line how many items are copied, replayed, continued, generated and done."""
     rest = f"{counts['generate']} to generate, {counts['done']} already done."
-    if not folders:
+    if not reused_folders:
         return rest
     copied = f"{counts['copy']} copied"
-    if counts["rebased"]:
+    if counts["copied_to_new_basis"]:
         copied += " (scored from their stored state; reread=True also reads each token)"
+    folders = " and ".join(sorted(reused_folders))
     return (
-        f"reusing {' and '.join(sorted(folders))}: {copied}, {counts['replay']} to replay, "
+        f"reusing {folders}: {copied}, {counts['replay']} to replay, "
         f"{counts['continue']} to continue; {rest}"
     )

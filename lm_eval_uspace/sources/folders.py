@@ -1,4 +1,4 @@
-"""Finding the run folder for a source and a setup, or making it."""
+"""Find the run folder for a source's settings, or create it with its basis and manifest."""
 
 import logging
 import platform
@@ -14,12 +14,25 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, locked
 
 logger = logging.getLogger(__name__)
+
 LIBRARIES = ("lm-eval-uspace", "lm-eval", "torch", "transformers", "math-verify", "vllm", "openai")
+"""The packages whose versions a manifest records, if they are installed."""
 
 
 def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool = True) -> Run:
-    """The run under `root` with these settings. A new one gets its basis, which may take a fit."""
-    if run := find_run(root, settings):
+    """Return the run under `root` with these settings, creating it if there is none.
+
+    A new run gets its basis, which may mean fitting a lens. A lock lets only one job do that.
+
+    Args:
+        root: The folder that holds the run folders.
+        source: The source that will fill the run.
+        settings: The run's settings.
+        create: False in the further processes of a distributed job, which must find the folder
+            that the first process made.
+    """
+    run = find_run(root, settings)
+    if run:
         return run
     path = run_path(root, source.model, settings)
     if not create:
@@ -28,30 +41,48 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
             "Give every host the same model, and a run_dir on a file system that they share."
         )
     with locked(root / f".{settings.fingerprint}.lock", "Another job is making this run's folder"):
-        return find_run(root, settings) or _new_run(path, source, settings)
+        # Another job may have created the run while this one waited for the lock.
+        return find_run(root, settings) or _create_run(path, source, settings)
 
 
-def _new_run(path: Path, source: Source, settings: RunSettings) -> Run:
-    # Someone who meant to resume should learn at once why a new run starts.
-    for other in runs_in(path.parent):
-        is_namesake = other.path.name.rpartition("-")[0] == path.name.rpartition("-")[0]
-        if is_namesake and (differing := other.differences(settings, tokens_only=True)):
-            logger.info("Not adding to %s: it differs in %s.", other.path, ", ".join(differing))
+def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
+    """Create a run folder at `path`, with a basis if the settings ask for one."""
+    _explain_new_run(path, settings)
     recorder = source.recorder
-    basis = recorder.make_basis() if recorder and settings.basis not in (None, NO_BASIS) else None
+    basis = None
+    if recorder and settings.basis not in (None, NO_BASIS):
+        basis = recorder.make_basis()
+    provenance = _provenance()
+    if recorder:
+        provenance |= recorder.provenance()
     return Run.create(
         path,
         model=source.model,
         settings=settings,
         basis=basis.matrix.numpy() if basis else None,
         lens=basis.about if basis else None,
-        provenance=_provenance() | (recorder.provenance() if recorder else {}),
+        provenance=provenance,
         **source.notes(),
     )
 
 
+def _explain_new_run(path: Path, settings: RunSettings) -> None:
+    """Log how the same model's existing runs differ, for a user who meant to resume one."""
+    for other in runs_in(path.parent):
+        if _model_name(other.path) != _model_name(path):
+            continue
+        differing = other.differences(settings, tokens_only=True)
+        if differing:
+            logger.info("Not adding to %s: it differs in %s.", other.path, ", ".join(differing))
+
+
+def _model_name(run_folder: Path) -> str:
+    """Return the first part of a run folder's name, which is `<model>-<fingerprint>`."""
+    return run_folder.name.rpartition("-")[0]
+
+
 def _provenance() -> Json:
-    """When and with what a run folder is made."""
+    """Return the current time, and the versions of Python and of `LIBRARIES`."""
     versions = {}
     for name in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

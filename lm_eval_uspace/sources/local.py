@@ -1,4 +1,10 @@
-"""`uspace-hf`: our own decode loop, in this process. It records signals as it makes the tokens."""
+"""The source behind `--model uspace-hf`, which generates with our own decode loop.
+
+Each request becomes a `Job`: the prompt's tokens, a budget, and the tokens and signals so far. The
+decode loop records signals as it generates. A job that starts from an earlier run's tokens may
+lack their signals, and is replayed once it has ended. Until then its tokens are saved in its
+*stash*, a file in the cell, so that an interruption does not lose them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,17 +24,21 @@ from lm_eval_uspace.sources.fill import lacks_coordinates
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
-from lm_eval_uspace.sources.token_reuse import adopt, best_first
+from lm_eval_uspace.sources.token_reuse import rank_cells, reuse_tokens
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import NO_BASIS, BackendInfo, Sampling, Setup
+from lm_eval_uspace.store.settings import NO_BASIS, BackendInfo, RunSettings, Sampling, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 
 class LocalSource(Source):
-    """Generates token by token on local weights, so it can go on from any stored beginning."""
+    """A source that generates on local weights, and can continue any stored beginning.
+
+    The methods that `Source` declares are documented there. `VllmSource` is a subclass that
+    replaces `generate`.
+    """
 
     engine = BackendInfo("hf")
     recorder: Recorder
@@ -41,30 +51,29 @@ class LocalSource(Source):
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple["LocalSource", Setup]:
-        then, manifest = run.settings, run.manifest
+        """Load a stored run's model, and check that it is still the same model."""
         run.require_weights()
-        assert then.generation
-        args = manifest["model_args"] | (manifest.get(f"{cls.engine.name}_args") or {})
-        source = cls(**args | {k: v for k, v in changes.items() if k not in SERVER_ARGS})
-        setup = Setup(then.generation, then.prompt.get("system"))
-        if then.prompt["format"] == "task":
-            setup = Setup(then.generation, None, "raw", then.marker, then.prompt["template_args"])
-        prompt_encoder, is_own = (
-            source.recorder.prompt_encoder(setup),
-            then.source == source.engine.name,
-        )
-        now = replace(
-            then,
-            engine=source.engine if is_own or source.recorder.steer else then.engine,
-            weights=source.recorder.spec.identity,
-            prompt=prompt_encoder.chat.settings(),
-            marker=prompt_encoder.marker,
-            # The run's basis belongs to its block, and is needed wherever the run has one.
-            block=source.recorder.spec.block,
-            basis=then.basis if source.recorder.has_lens else NO_BASIS,
-        )
-        if differing := run.differences(now):
-            commit = manifest["provenance"].get("commit") or "COMMIT"
+        stored = run.settings
+        assert stored.generation
+
+        backend_args = run.manifest.get(f"{cls.engine.name}_args") or {}  # Such as `vllm_args`.
+        local_changes = {name: value for name, value in changes.items() if name not in SERVER_ARGS}
+        args = run.manifest["model_args"] | backend_args | local_changes
+        source = cls(**args)
+
+        if stored.prompt["format"] == "task":  # A built-in task wrote the whole prompt.
+            setup = Setup(
+                stored.generation,
+                form="raw",
+                marker=stored.marker,
+                template_args=stored.prompt["template_args"],
+            )
+        else:
+            setup = Setup(stored.generation, system=stored.prompt.get("system"))
+
+        differing = run.differences(source._reopened_settings(stored, setup))
+        if differing:
+            commit = run.manifest["provenance"].get("commit") or "COMMIT"
             raise UspaceError(
                 f"{source.model} differs from the model of {run.path} in {', '.join(differing)}. "
                 "Drop what changes that from --model_args, or point to the same model with "
@@ -73,64 +82,106 @@ class LocalSource(Source):
         source.recorder.basis = run.basis
         return source, setup
 
+    def _reopened_settings(self, stored: RunSettings, setup: Setup) -> RunSettings:
+        """Return a run's settings with the parts that depend on the model taken from this one."""
+        prompt_encoder = self.recorder.prompt_encoder(setup)
+        # These weights can stand in for a server or a file, and then the source's name is no
+        # difference. Steering always is one, since it changes the model.
+        compare_engine = stored.source == self.engine.name or self.recorder.steer
+        return replace(
+            stored,
+            engine=self.engine if compare_engine else stored.engine,
+            weights=self.recorder.spec.identity,
+            prompt=prompt_encoder.chat.settings(),
+            marker=prompt_encoder.marker,
+            # The run's basis is valid only at its own block, and the lens must not be turned off.
+            block=self.recorder.spec.block,
+            basis=stored.basis if self.recorder.has_lens else NO_BASIS,
+        )
+
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
+        """Combine `--gen_kwargs` and the system instruction with the model's defaults."""
         return choose_setup(self.recorder.spec, gen_kwargs, system)
 
     def facts(self, setup: Setup) -> dict[str, str]:
+        """Describe the model and its prompt format, for the terminal."""
         return model_facts(self.recorder.spec) | prompt_facts(self.recorder.prompt_encoder(setup))
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
+        """Raise an error if a prompt and its budget do not fit in the model's context."""
         prompts = [self._prompt(setup, request) for request in requests]
         items = [request.item for request in requests]
         self.recorder.prompt_encoder(setup).check_fit(requests[0].task, items, prompts)
 
     def stops_at_thinking(self, setup: Setup) -> bool:
+        """Return whether the model is only assumed not to think, as its template does not say."""
         return self.recorder.prompt_encoder(setup).thinking_unsure
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        is_whole = not (self.recorder.spec.options.reread and lacks_coordinates(trace))
-        return is_whole and trace.prompt_ids.tolist() == self._prompt(setup, request)
+        """Return whether the trace has this prompt's tokens, and all signals that are wanted."""
+        # The option `reread=True` asks for every token's coordinates, even at the cost of a replay.
+        if self.recorder.spec.options.reread and lacks_coordinates(trace):
+            return False
+        return trace.prompt_ids.tolist() == self._prompt(setup, request)
 
     def reuse(
         self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
     ) -> ReusePlan | None:
+        """Return a plan to start from the best cell that holds tokens for the request, if any."""
         assert request.cell
         job = self._job(setup, request)
-        for cell in best_first(cells, request.cell.run, request.item):
-            if self._adopt(job, request, cell):
-                if job.recorded:
-                    return ReusePlan(cell, "copy", self.recorder.trace(job, request))
-                return ReusePlan(cell, "replay" if job.finish else "continue")
+        for cell in rank_cells(cells, request.cell.run, request.item):
+            if not self._reuse_tokens(job, request, cell):
+                continue
+            if job.recorded:  # It has ended, and has all its signals.
+                return ReusePlan(cell, "copy", self.recorder.trace(job, request))
+            return ReusePlan(cell, "replay" if job.finish else "continue")
         return None
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> Answers:
-        owners: dict[Job, AnswerRequest] = {}
+        """Generate, continue or replay each request, and yield it with its trace."""
+        request_by_job: dict[Job, AnswerRequest] = {}
 
-        def job_of(request: AnswerRequest) -> Job:
-            owners[job := self._job(setup, request)] = request
+        def start_job(request: AnswerRequest) -> Job:
+            job = self._job(setup, request)
+            request_by_job[job] = request
             if request.reuse:
-                self._adopt(job, request, request.reuse.cell)
+                self._reuse_tokens(job, request, request.reuse.cell)
             return job
 
-        ended = dict.fromkeys(one for one in requests if one.reuse and one.reuse.step == "replay")
-        jobs = [job_of(request) for request in requests if request not in ended]
+        to_replay = []
+        jobs = []
+        for request in requests:
+            if request.reuse and request.reuse.step == "replay":
+                to_replay.append(request)
+            else:
+                jobs.append(start_job(request))
+
         generated = self.generate(jobs, setup.generation.sampling, monitor) if jobs else ()
-        # Those that only lack signals are read one by one, as all would fill the memory.
-        for job in self.recorder.replay(chain(generated, map(job_of, ended))):
-            request = owners.pop(job)
+        # These jobs are loaded lazily, as all their tokens together could fill the memory.
+        already_ended = (start_job(request) for request in to_replay)
+        # `replay` passes on unchanged any job that has its signals.
+        for job in self.recorder.replay(chain(generated, already_ended)):
+            request = request_by_job.pop(job)
             yield request, self.recorder.trace(job, request)
             job.release()
 
     def generate(
         self, jobs: Sequence[Job], sampling: Sampling, monitor: GenerationMonitor
     ) -> Iterator[Job]:
-        """Yield each job once it has ended. One that is not yet `recorded` is then replayed."""
-        choose_mode(runner := self.recorder.runner)
+        """Generate the jobs' tokens, and yield each job once it has ended.
+
+        The caller must replay any job that is not `recorded`, since that one lacks signals.
+        """
+        runner = self.recorder.runner
+        # Two self-tests find how this model can be batched, and whether its cache can be paged.
+        choose_mode(runner)
         page = choose_page(runner, jobs)
         decoder = Decoder(runner, jobs, sampling, monitor.add_tokens, page=page, padded_first=True)
-        with monitor.over(len(jobs), is_fresh=not any(job.tokens for job in jobs)):
+        is_fresh = not any(job.tokens for job in jobs)
+        with monitor.over(len(jobs), is_fresh=is_fresh):
             for job in decoder.run():
                 show(job, monitor)
                 if job.stash and not job.recorded:  # It was continued, and waits for a replay.
@@ -138,26 +189,31 @@ class LocalSource(Source):
                 yield job
 
     def _prompt(self, setup: Setup, request: AnswerRequest) -> list[int]:
+        """Return the token ids of the request's prompt."""
         prompt_encoder = self.recorder.prompt_encoder(setup)
         return request.prompt_ids or prompt_encoder.encode(request.item, request.messages)
 
     def _job(self, setup: Setup, request: AnswerRequest) -> Job:
-        rules, kind = self.recorder.prompt_encoder(setup).rules, request.item.kind
-        budget, stops = setup.generation.budgets[kind], setup.generation.stop_strings[kind]
-        job = Job(self._prompt(setup, request), rules, budget, stops, request.stream)
-        job.task, job.stash = request.task, request.artifact("generated", job.key)
+        """Build a job for the request, with no tokens generated yet."""
+        stop_rules = self.recorder.prompt_encoder(setup).rules
+        budget = setup.generation.budgets[request.item.kind]
+        stop_strings = setup.generation.stop_strings[request.item.kind]
+        job = Job(self._prompt(setup, request), stop_rules, budget, stop_strings, request.stream)
+        job.task = request.task
+        job.stash = request.artifact("generated", job.key)
         return job
 
-    def _adopt(self, job: Job, request: AnswerRequest, cell: Cell) -> bool:
+    def _reuse_tokens(self, job: Job, request: AnswerRequest, cell: Cell) -> bool:
+        """Give the job what `cell` holds for the request. Return whether it holds anything."""
         assert request.cell
         reread = self.recorder.spec.options.reread
-        return adopt(job, request.item, cell, request.cell.run, reread=reread)
+        return reuse_tokens(job, request.item, cell, request.cell.run, reread=reread)
 
 
 def show(transcript: Transcript, monitor: GenerationMonitor) -> None:
-    """Let the watch see a generation. Decoding a long one is slow, so only if it looks at text."""
+    """Report a finished generation to the monitor."""
     rules = transcript.rules
+    # Decoding a long generation is slow, so it is done only if the monitor looks at the text.
     text = rules.decode(transcript.tokens) if monitor.no_thinking else ""
-    monitor.see(
-        transcript.finish, lacks_marker=bool(rules.marker and not transcript.markers), text=text
-    )
+    lacks_marker = bool(rules.marker) and not transcript.markers
+    monitor.see(transcript.finish, lacks_marker=lacks_marker, text=text)

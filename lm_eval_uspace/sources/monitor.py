@@ -1,4 +1,8 @@
-"""Say early when a run is going nowhere, not after the GPU-days are spent."""
+"""A progress bar that also checks the answers, so that a bad setup shows before GPU-days are spent.
+
+Sources report to it in three ways. Local generation calls `see` as each answer ends. A server's
+threads call `check_server_answer`. And every trace, new or stored, passes through `inspect`.
+"""
 
 import logging
 from collections import Counter
@@ -11,9 +15,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 FIRST = 24
-"""With so many answers that all have one fault, a run on local weights warns."""
-FIRST_PAID = 8
-"""With so many unusable answers and no other, a run on a server stops."""
+"""A run on local weights warns if this many first answers all have the same fault."""
+MAX_UNUSABLE_FROM_SERVER = 8
+"""A run on a server stops if this many answers are unusable before any is usable."""
+# For each faulty status, the end of a sentence that begins "The answers ...", and the remedy.
 FAULTS = {
     "truncated": "hit the token budget. Raise it with --gen_kwargs max_gen_toks=N, or check "
     "stop_tokens with `uspace check`",
@@ -27,72 +32,114 @@ FAULTS = {
 
 
 class GenerationMonitor(Progress):
-    """A progress bar that also looks at the answers. `no_thinking` stops at one that thinks."""
+    """A progress bar that warns, or stops the run, when the answers are unusable.
+
+    Args:
+        label: The text in front of the bar.
+        delay: The seconds to wait before showing the bar.
+        no_thinking: Whether the model is assumed not to think. An answer that does think then
+            stops the run.
+
+    Attributes:
+        leaks: Counts answers that contain what they should not, such as special tokens.
+        problems: Counts the servers' incomplete answers, by the reason.
+        has_usable: Whether any answer so far could be graded.
+    """
 
     def __init__(self, label: str, delay: float = 0, *, no_thinking: bool = False) -> None:
-        super().__init__(label, 0, delay)
+        super().__init__(label, total=0, delay=delay)
         self.no_thinking = no_thinking
         self.leaks = LeakCounter()
-        self.problems = Counter[str]()
-        self._to_judge = 0
-        self._common = set(FAULTS)
-        self._unusable: list[str] = []
+        self.problems: Counter[str] = Counter()
         self.has_usable = False
+        # How many of the first answers `see` has yet to check, and the faults that all share.
+        self._left_to_check = 0
+        self._shared_faults = set(FAULTS)
+        self._unusable_reasons: list[str] = []
 
     def over(self, total: int, *, is_fresh: bool = True) -> "GenerationMonitor":
-        """The bar for `total` answers, for a `with` block.
+        """Prepare the bar for `total` answers, and return it for use in a `with` block.
 
-        Continued answers, and the last few of a run, are the long ones and no sign of a fault.
+        The first answers are checked only if there are enough, and all are fresh (generated from
+        the start). Continued answers and the last few of a run are the long ones, so it is no
+        sign of a bad setup if they are all truncated.
         """
         self.total = total
-        self._to_judge = FIRST if is_fresh and total >= FIRST else 0
+        self._left_to_check = FIRST if is_fresh and total >= FIRST else 0
         return self
 
     def see(self, finish: Finish | None, *, lacks_marker: bool, text: str = "") -> None:
-        """Count an answer as soon as it is generated, which can be long before it is a trace."""
+        """Count an answer that was just generated, and warn if the first ones share a fault.
+
+        Under vLLM this is long before the answer becomes a trace. `finish` is None if a later
+        round will continue the answer.
+        """
         self.finish_one()
         self._refuse_thinking(text)
-        if not self._to_judge or not finish:
+        if not self._left_to_check or not finish:
             return
-        found = {"truncated": finish == "length", "non_finite": finish == "non_finite"}
-        self._common &= {name for name, has in (found | {"no_marker": lacks_marker}).items() if has}
-        self._to_judge -= 1
-        if not self._to_judge and self._common:
-            fault = next(text for name, text in FAULTS.items() if name in self._common)
-            logger.warning("The first %d traces all %s. Ctrl-C stops the run.", FIRST, fault)
 
-    def see_paid(self, trace: Trace) -> None:
-        """Raise once the first answers are all unusable. Several threads may show it theirs."""
+        faults = set()
+        if finish == "length":
+            faults.add("truncated")
+        if finish == "non_finite":
+            faults.add("non_finite")
+        if lacks_marker:
+            faults.add("no_marker")
+        self._shared_faults &= faults
+        self._left_to_check -= 1
+
+        if self._left_to_check == 0 and self._shared_faults:
+            fault = next(name for name in FAULTS if name in self._shared_faults)
+            logger.warning(
+                "The first %d traces all %s. Ctrl-C stops the run.", FIRST, FAULTS[fault]
+            )
+
+    def check_server_answer(self, trace: Trace) -> None:
+        """Raise an error once a server's first answers are all unusable, since each costs money.
+
+        Several threads may call this at once.
+        """
         if not trace.fault:
             self.has_usable = True
             return
-        self._unusable.append(trace.problem or f"they {FAULTS[trace.fault]}")
-        if not self.has_usable and len(self._unusable) >= FIRST_PAID:
+        self._unusable_reasons.append(trace.problem or f"they {FAULTS[trace.fault]}")
+        reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
+        if not self.has_usable and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
+            commonest_reason, _ = Counter(reasons).most_common(1)[0]
             raise UspaceError(
-                f"The first {FIRST_PAID} answers are all unusable, so no more are paid for: "
-                f"{Counter(self._unusable[:]).most_common(1)[0][0]}. The replies are kept."
+                f"The first {MAX_UNUSABLE_FROM_SERVER} answers are all unusable, so no more are "
+                f"paid for: {commonest_reason}. The replies are kept."
             )
 
     def inspect(self, trace: Trace) -> None:
-        """Look for text that would be graded as the answer, but is none."""
+        """Check a trace for text that would be graded as its answer, but is not part of one."""
         self._refuse_thinking(trace.text)
         if not trace.fault:
             self.has_usable = True
         if trace.problem:
             self.problems[trace.problem] += 1
-        said = len(self.leaks.sentences())
+        warnings_before = len(self.leaks.sentences())
         self.leaks.see(trace)
-        if self.total > FIRST and len(self.leaks.sentences()) > said:
+        # A long run warns as soon as there is a new kind of leak. A short one waits for `conclude`.
+        if self.total > FIRST and len(self.leaks.sentences()) > warnings_before:
             logger.warning("So far %s", " ".join(self.leaks.sentences()))
 
     def conclude(self) -> None:
-        for why, count in self.problems.items():
-            logger.warning("%d of the replies are kept but count as missing, since %s.", count, why)
+        """Log a summary of the problems and leaks, at the end of a run."""
+        for reason, count in self.problems.items():
+            logger.warning(
+                "%d of the replies are kept but count as missing, since %s.", count, reason
+            )
         for sentence in self.leaks.sentences():
             logger.warning("%s", sentence)
 
     def _refuse_thinking(self, text: str) -> None:
-        if self.no_thinking and (marker := thinking_marker(text)):
+        """Raise an error if a model that is assumed not to think has written a marker."""
+        if not self.no_thinking:
+            return
+        marker = thinking_marker(text)
+        if marker:
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
                 f"{text!r:.80}. Its thinking would be graded as the answer. {how_to_mend(marker)} "

@@ -28,7 +28,7 @@ from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder, conversation
 from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion
 from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields, usable_run
-from lm_eval_uspace.sources.monitor import FIRST_PAID, GenerationMonitor
+from lm_eval_uspace.sources.monitor import MAX_UNUSABLE_FROM_SERVER, GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell
@@ -244,7 +244,9 @@ class ServerSource(CompletionSource):
         self._asker.prepare(setup)
         # To stop saves nothing once every request has been sent, and `ask` would lose its replies.
         is_of_a_run = to_ask[0].cell is not None and to_ask[0].sample is None
-        may_stop = is_of_a_run and len(to_ask) >= FIRST_PAID + self.server.num_concurrent
+        may_stop = (
+            is_of_a_run and len(to_ask) >= MAX_UNUSABLE_FROM_SERVER + self.server.num_concurrent
+        )
 
         def ask(request: AnswerRequest) -> Completion:
             completion = self._reply(setup, request)
@@ -271,7 +273,7 @@ class ServerSource(CompletionSource):
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
         # A stock task grades a truncated answer too.
         if setup.form == "user" or trace.fault != "truncated":
-            monitor.see_paid(trace)
+            monitor.check_server_answer(trace)
 
     def _reply(self, setup: Setup, request: AnswerRequest) -> Completion:
         body, ask = self._asker.body(setup, request), partial(self._asker.checked_reply, setup)

@@ -1,4 +1,9 @@
-"""The seam between a run and whatever gives its answers: our loop, vLLM, a server or a file."""
+"""The interface between a run and whatever gives its answers: our loop, vLLM, a server or a file.
+
+A command opens a `Source` with `open_source`, and asks it for a `Setup` and the run's settings.
+`fill` then makes an `AnswerRequest` for each item, and lets the source look for stored work to
+start from, which gives a `ReusePlan`. The source answers the requests that remain.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -20,21 +25,29 @@ from lm_eval_uspace.store.settings import NO_BASIS, BackendInfo, RunSettings, Se
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Importing the recorder loads torch, which a server's user does not need.
     from lm_eval_uspace.sources.recorder import Recorder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_SEED = 1234  # As lm-eval's.
+DEFAULT_SEED = 1234  # The same as lm-eval's default.
+# These model arguments are about the run, and no source takes them.
+_RUN_ARGS = ("run_dir", "record", "shard")
 
 
 @dataclass(frozen=True)
 class ReusePlan:
-    """What an earlier cell holds of an answer, and so what is left to do."""
+    """Where an answer's stored work lies, and what is left to do with it.
+
+    Attributes:
+        cell: The cell that holds the work.
+        step: `copy` if the trace is complete, `replay` if its tokens are complete but lack
+            signals, and `continue` if more tokens must be generated.
+        trace: The finished trace, for `copy`.
+    """
 
     cell: Cell
     step: Literal["copy", "replay", "continue"]
     trace: Trace | None = None
-    """For `copy`, the finished trace."""
 
 
 @dataclass(eq=False)
@@ -47,7 +60,7 @@ class AnswerRequest:
     cell: Cell | None = None
     """Where a source may keep work in progress. `ask` has none."""
     sample: int | None = None
-    """The number of a further answer to the same item, for a baseline."""
+    """For a baseline that draws several answers to an item, which of them this is."""
     artifact_kind: str = ""
     """The folder within the cell under which a sample's work in progress lies."""
     messages: list[Json] | None = None
@@ -55,9 +68,11 @@ class AnswerRequest:
     prompt_ids: list[int] | None = None
     """The prompt's tokens, where an earlier trace has settled them."""
     reuse: ReusePlan | None = None
+    """The stored work to start from, if `fill` found any."""
 
     @property
     def name(self) -> str:
+        """The item and task, for messages."""
         return f"item {self.item.id} of {self.task}"
 
     @property
@@ -67,108 +82,125 @@ class AnswerRequest:
         return stream_seed(self.seed, self.task, self.item.id, purpose)
 
     def artifact(self, kind: str, key: str) -> Artifact | None:
-        """Where its work in progress of this kind is kept, if anywhere."""
+        """Return the file for this request's work in progress, or None if it has no cell.
+
+        Args:
+            kind: The kind of work, such as `generated` or `replies`.
+            key: A hash of the inputs that the work depends on.
+        """
+        if not self.cell:
+            return None
         ending = ".json" if self.sample is None else f"-{self.sample}.json"
-        return (
-            self.cell.artifact(self.artifact_kind + kind, self.item.id, key, ending)
-            if self.cell
-            else None
-        )
+        return self.cell.artifact(self.artifact_kind + kind, self.item.id, key, ending)
 
 
 Answers = Iterator[tuple[AnswerRequest, Trace]]
+"""Requests with their traces, in the order in which they finish."""
 
 
 class Source(ABC):
-    """Gives a model's answers as traces. It is built from `--model_args`, and checks them at once.
+    """The base class of everything that gives a model's answers as traces.
 
-    A subclass sets `model` and `engine`, and writes `setup` and `answer`. The rest has defaults.
+    A source is built from `--model_args`, and checks them at once. A subclass sets `model` and
+    `engine`, and implements `setup` and `answer`. The rest has defaults.
     """
 
     model_key = "pretrained"
     """The model argument that names the model."""
     model: str
+    """The model's name."""
     engine: BackendInfo
+    """The source's name, and those of its options that change the answers."""
     recorder: "Recorder | None" = None
     """The model's weights, where they are at hand."""
     seed: int | None = None
     """The run's seed, where the source's own arguments give one."""
     budget: int | None = None
-    """Its own `max_gen_toks`, for a stock task that sets none."""
+    """The model argument `max_gen_toks`, for a built-in task that sets no budget."""
     root: Path | None = None
-    """Where its runs lie, so that it can go on with one as that was begun."""
+    """The folder of its runs, so that it can resume one with the choices made at its start."""
 
     @abstractmethod
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
-        """How to ask our own tasks' questions, from `--gen_kwargs` and the system instruction."""
+        """Return the setup for our own tasks, from `--gen_kwargs` and the system instruction."""
 
     @abstractmethod
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> Answers:
-        """Yield each request with its trace as soon as it has one. One that fails is left out."""
+        """Yield each request with its trace as soon as it has one. A failed request is left out."""
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
-        """As `setup`, for a source whose budget depends on the items."""
+        """Return the setup for these tasks. Override this if the budget depends on the items."""
         return self.setup(gen_kwargs, system)
 
     def settings(self, setup: Setup) -> RunSettings:
-        """All that changes a trace, which is what tells one run from another."""
+        """Return the run's settings, which are all that tells one run from another."""
         if self.recorder:
             return self.recorder.settings(setup, self.engine)
         prompt = {"format": setup.form, "system": setup.system}
         return RunSettings(self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS)
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:  # noqa: B027
-        """Raise what can be known of one task's requests before any is answered or stored."""
+        """Raise any error that one task's requests show before any is answered or stored."""
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Whether a trace in a cell of this very run answers the request as it stands."""
+        """Return whether a stored trace, from a cell of this same run, answers the request."""
         return trace.item.prompt == request.item.prompt
 
     def can_reuse(self, run: Run, other: Run) -> bool:
-        """Whether the other run's answers are this one's, as far as both go."""
+        """Return whether `other` draws the same tokens as `run`, so that `run` can reuse them."""
         return not other.differences(run.settings, tokens_only=True)
 
     def reuse(
         self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
     ) -> ReusePlan | None:
-        """The best of what these cells, of the same task and seed, hold for the request."""
+        """Return a plan to reuse the best work that these cells hold for the request, or None.
+
+        The cells have the request's task and seed.
+        """
         return None
 
     def resume(self, run: Run, setup: Setup) -> None:
-        """Get ready to add to this run."""
+        """Prepare to add answers to this run, which may be new."""
         if self.recorder:
             self.recorder.basis = run.basis
 
     def notes(self) -> Json:
-        """What the manifest needs, beside the settings, to open the model again. No secrets."""
+        """Return further manifest fields that are needed to open the model again. No secrets."""
         return {"model_args": self.recorder.spec.saved_args()} if self.recorder else {}
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
-        """The source and setup of a stored run. `changes` may move the model, but not alter it."""
+        """Return the source and setup of a stored run. By default its weights are loaded locally.
+
+        `changes` are model arguments. They may say where the model is now, but must not alter it.
+        """
         return source_class("hf").reopen(run, changes)
 
     def facts(self, setup: Setup) -> dict[str, str]:
-        """What was detected, in words for the terminal."""
+        """Return what was detected about the model, as labelled lines for the terminal."""
         return {"model": self.model, "sampling": setup.generation.sampling_text()}
 
     def stops_at_thinking(self, setup: Setup) -> bool:
-        """Whether an answer that thinks shows the setup to be wrong, and must stop the run."""
+        """Return whether an answer that thinks shows the setup to be wrong, and stops the run."""
         return False
 
     def why_missing(self) -> str:
-        """The likely cause, and the fix, where `answer` has left requests out."""
+        """Return the likely cause, and the fix, after `answer` has left requests out."""
         return "if memory ran out, free some, or spread the model with parallelize=True"
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
     ) -> list[float | str | None]:
-        """For each question, the log-probability that the reply begins with `word`.
+        """Return for each question the log-probability that the answer begins with `word`.
+
+        The baseline P(True) uses this. `thinks` says whether the model normally thinks, so that
+        a server can be told not to.
 
         Returns:
-            In place of a value, a short name for why there is none, or None after a failure.
+            For each question a number, a short name for why there is none, or None if its
+            request failed.
         """
         assert self.recorder
         return self.recorder.word_logprobs(setup, questions, word)
@@ -176,30 +208,37 @@ class Source(ABC):
     def short_replies(
         self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
     ) -> list[str | None]:
-        """The greedy reply to each, without thinking. Their turns are the user's and the model's.
+        """Return the model's greedy answer to each conversation, with its thinking turned off.
+
+        A conversation alternates between the user's turns and the model's. `thinks` says whether
+        the model normally thinks.
 
         Returns:
-            Each reply's whole words, which are none if it does not fit. None after a failure.
+            Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.
+            None where a request failed.
         """
         assert self.recorder
         return self.recorder.short_replies(setup, conversations, budget)
 
 
 def requests_for(task: TaskItems) -> list[AnswerRequest]:
-    """For `Source.check`, which looks at no seed and no cell."""
-    return [AnswerRequest(item, task.name, 0) for item in task.items]
+    """Return a request for each of a task's items, for `Source.check`, which ignores the seed."""
+    return [AnswerRequest(item, task.name, seed=0) for item in task.items]
 
 
 def source_class(name: str) -> type[Source]:
-    """Imported answers have no source that could be asked again, so their weights stand in."""
-    require(OF_TASKS)
-    found: type[Source] = resolve_name(f"{__package__}.{SOURCES.get(name, SOURCES['hf'])}")
-    return found
+    """Import and return the class of the source with this name.
+
+    Any name that is not in `SOURCES` gives the local source. That serves imported answers, whose
+    files cannot be asked anything new, so that their weights stand in.
+    """
+    require(OF_TASKS)  # Fail clearly if the installed libraries lack internals that we use.
+    module_and_class = SOURCES.get(name, SOURCES["hf"])
+    cls: type[Source] = resolve_name(f"{__package__}.{module_and_class}")
+    return cls
 
 
 def open_source(name: str, /, **model_args: Any) -> Source:
-    """The source of `--model uspace-NAME`. It takes the arguments that `lm_eval` does."""
-    own = {
-        key: value for key, value in model_args.items() if key not in ("run_dir", "record", "shard")
-    }
-    return source_class(name)(**own)
+    """Build the source of `--model uspace-NAME` from the arguments that `lm_eval` would take."""
+    source_args = {key: value for key, value in model_args.items() if key not in _RUN_ARGS}
+    return source_class(name)(**source_args)

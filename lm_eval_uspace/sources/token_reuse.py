@@ -1,6 +1,11 @@
-"""Never pay for a token twice: what a job can take from a run with another budget or lens.
+"""Start a job from the tokens of an earlier run that had another budget, block or basis.
 
-The earlier run is only ever read.
+A `Job` is one answer in the making. Under the same seed and sampling it would generate the same
+tokens as the earlier run, up to the point where a budget makes the two differ. So `LocalSource`
+feeds it those tokens, and their signals where these are still valid. The earlier run is only read.
+
+Tokens come from a finished trace, or from a *stash*, which is a file of bare tokens that were
+generated but not yet replayed.
 """
 
 from collections.abc import Sequence
@@ -14,87 +19,130 @@ from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Floats32, Trace
 
 
-def best_first(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
-    """The same budgets give the very same answers. Else the most tokens, then the most signals.
+def rank_cells(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
+    """Sort cells by how much `run` can reuse from them for this item, best first.
+
+    The run's own cells come first. Next come those with the same budgets, which hold the very
+    same answers, then those with the most usable tokens, and then those with the most signals.
 
     Cells are ranked by their settings alone. To prefer a trace because it ended would favour short
     ones wherever two runs drew differently, as they can in half precision.
     """
-    now = run.settings
+    wanted = run.settings
+    wanted_budget = wanted.budget(item.kind)
 
-    def worth(cell: Cell) -> tuple[int, ...]:
-        then = cell.run.settings
-        budget, thinking = then.budget(item.kind), then.think_budget
-        same_budgets = (budget, thinking) == (now.budget(item.kind), now.think_budget)
-        reach = budget if thinking in (None, now.think_budget) else thinking or 0
-        same_lens = then.block == now.block, then.basis == now.basis
-        return cell.run is run, same_budgets, min(reach, now.budget(item.kind)), *same_lens
+    def priority(cell: Cell) -> tuple[int, ...]:
+        stored = cell.run.settings
+        stored_budget = stored.budget(item.kind)
+        same_think_budget = stored.think_budget == wanted.think_budget
+        if stored.think_budget is None or same_think_budget:
+            usable_tokens = stored_budget
+        else:  # That run forced the marker where this one would not.
+            usable_tokens = stored.think_budget
+        return (
+            cell.run is run,
+            same_think_budget and stored_budget == wanted_budget,
+            min(usable_tokens, wanted_budget),
+            stored.block == wanted.block,
+            stored.basis == wanted.basis,
+        )
 
-    return sorted(cells, key=worth, reverse=True)
+    return sorted(cells, key=priority, reverse=True)
 
 
-def adopt(job: Job, item: Item, cell: Cell, run: Run, *, reread: bool) -> bool:
+def reuse_tokens(job: Job, item: Item, cell: Cell, run: Run, *, reread: bool) -> bool:
     """Give the job the cell's tokens that it would have generated itself, and their signals.
 
     Args:
+        job: A job with no tokens yet.
+        item: The item that the job answers.
+        cell: The earlier cell.
         run: The run that the job is for.
-        reread: Under another basis, whether to replay where the stored state would do.
+        reread: Whether every token's coordinates are wanted. If not, a trace under another basis
+            needs no replay, since its stored hidden state gives the read-out's coordinates.
 
     Returns:
         Whether the cell holds anything for the job.
     """
     trace = cell.find(item.id)
     if trace and trace.item.kind == item.kind and trace.prompt_ids.tolist() == job.prompt_ids:
-        _adopt_tokens(job, trace.token_ids.tolist(), trace)
+        _push_tokens(job, trace.token_ids.tolist(), trace)
         if cell.run.block == run.block:
-            _adopt_signals(job, trace, run.basis, cell.run.basis, reread)
+            _copy_signals(job, trace, basis=run.basis, trace_basis=cell.run.basis, reread=reread)
         return True
-    then = cell.run.settings
-    key = stash_key(job.prompt_ids, job.stream, then.budget(item.kind))
-    # Bare tokens do not show which of them were forced.
-    is_alike = then.think_budget is None or then.forcing == run.settings.forcing
-    if kept := is_alike and cell.artifact("generated", item.id, key).read():
-        _adopt_tokens(job, kept["tokens"], None)
-    return bool(kept)
+
+    # A stash does not show which tokens were forced. So it is usable only if its run forced none,
+    # or forced them just as this run does.
+    stored = cell.run.settings
+    if stored.think_budget is not None and stored.forcing != run.settings.forcing:
+        return False
+    key = stash_key(job.prompt_ids, job.stream, stored.budget(item.kind))
+    stash = cell.artifact("generated", item.id, key).read()
+    if not stash:
+        return False
+    _push_tokens(job, stash["tokens"], trace=None)
+    return True
 
 
-def _adopt_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
-    was_forced = trace.forced if trace else range(0)
-    for place, token in enumerate(tokens):
-        parts_ways = token != job.dictated[0] if job.dictated else place in was_forced
-        if job.finish or parts_ways:
+def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
+    """Append stored tokens to the job until it ends, or would have written something else."""
+    forced_in_trace = trace.forced if trace else range(0)
+    for index, token in enumerate(tokens):
+        if job.finish:
+            break
+        # `job.dictated` holds the tokens that the job's own `think_budget` forces next.
+        if job.dictated and token != job.dictated[0]:
+            break
+        if not job.dictated and index in forced_in_trace:
             break
         job.push(token)
-    if len(job.tokens) == len(tokens):
-        if trace and trace.finish == "non_finite":
-            job.finish = "non_finite"
-        elif not tokens:
-            job.finish = "stop"
-        if trace and job.finish:
-            job.known_pieces = trace.pieces()
+    if len(job.tokens) != len(tokens):
+        return
+
+    # The job took all the tokens. Two ways of ending do not show in the tokens themselves.
+    if trace and trace.finish == "non_finite":
+        job.finish = "non_finite"
+    elif not tokens:  # The generation ended before its first token.
+        job.finish = "stop"
+    if trace and job.finish:
+        job.known_pieces = trace.pieces()  # This saves decoding each token again.
 
 
-def _adopt_signals(
-    job: Job, trace: Trace, basis: Floats32 | None, its_basis: Floats32 | None, reread: bool
+def _copy_signals(
+    job: Job, trace: Trace, *, basis: Floats32 | None, trace_basis: Floats32 | None, reread: bool
 ) -> None:
+    """Give the job the trace's signals for the tokens that it took, if they are complete enough.
+
+    If they are not, the job gets none, and is replayed later.
+    """
     count = len(job.tokens)
     columns = (trace.logprob, trace.entropy, trace.mean_logprob, trace.top_logprob)
-    signals, coordinates = np.stack(columns, 1)[:count], trace.coordinates[:count].copy()
+    signals = np.stack(columns, axis=1)[:count]  # [tokens, 4]
+    coordinates = trace.coordinates[:count].copy()  # [tokens, 4]
+    # The trace holds the hidden state at a single token, which must be the job's read-out too.
     state = trace.state if job.readout == trace.readout else None
+
     if basis is None:
-        coordinates[:] = 0  # None are stored, so none are missing.
-    elif its_basis is None or not np.array_equal(basis, its_basis):
+        coordinates[:] = 0  # A run without a basis stores none, so none count as missing.
+    elif trace_basis is None or not np.array_equal(basis, trace_basis):
         coordinates[:] = np.nan
         if state is not None and count:
             coordinates[trace.readout] = state @ basis
+
+    # A replay could not repair a generation that ended on non-finite logits.
     if job.finish != "non_finite":
-        # A job that goes on needs the model anyway, so it may as well be read whole.
-        wants_all = reread or not job.finish
-        if not np.isfinite(signals).all() or (wants_all and np.isnan(coordinates).any()):
+        if not np.isfinite(signals).all():
             return
-        if (state is None and job.readout is not None) or (
-            state is not None and np.isnan(state).any()
-        ):
+        # A job that continues needs the model anyway, so it may as well be read whole.
+        wants_all_coordinates = reread or not job.finish
+        if wants_all_coordinates and np.isnan(coordinates).any():
             return
-    # The latest token of an unfinished job is about to be fed, which gives its coordinates.
-    job.set_signals(signals, coordinates if job.finish else coordinates[:-1], state)
+        if state is None and job.readout is not None:
+            return
+        if state is not None and np.isnan(state).any():
+            return
+
+    if not job.finish:
+        # The last token is about to be fed to the model, which gives its coordinates.
+        coordinates = coordinates[:-1]
+    job.set_signals(signals, coordinates, state)

@@ -1,10 +1,21 @@
-"""The process in which vLLM runs. It ends when it is done, which frees the GPU for the replay."""
+"""The child process in which vLLM generates. It exits when done, to free the GPU for the replay.
+
+`VllmSource` starts this module, and sends it a plan as JSON on the standard input:
+
+    parent         the parent's process id
+    engine         the arguments of `vllm.LLM`
+    sampling       the sampling parameters that all requests share
+    requests       for each: `prompt_ids`, the `tokens` generated so far, its own `sampling`,
+                   and the path (`stash`) and `key` of the file for its result
+    finished_log   a file to which each finished request's index is appended
+"""
 
 import json
 import os
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +24,7 @@ from lm_eval_uspace.utils.files import Json
 
 
 def generate(plan: Json) -> None:
+    """Run all of the plan's requests, and save each one's tokens as soon as it finishes."""
     from vllm import LLM, SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -21,7 +33,7 @@ def generate(plan: Json) -> None:
         params = SamplingParams(
             **plan["sampling"],
             **request["sampling"],
-            ignore_eos=True,  # Only our own stop tokens, which hold the model's, end a trace.
+            ignore_eos=True,  # Only our stop tokens end a trace. They include the model's own.
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
@@ -29,23 +41,33 @@ def generate(plan: Json) -> None:
         engine.add_request(str(index), {"prompt_token_ids": ids}, params)
     while engine.has_unfinished_requests():
         for output in engine.step():
+            # Any other reason means that the request was aborted, and has no whole answer.
             if output.finished and output.outputs[0].finish_reason in ("stop", "length"):
-                request = plan["requests"][int(output.request_id)]
-                stash = Artifact(Path(request["stash"]), request["key"])
-                stash.write({"tokens": [*request["tokens"], *output.outputs[0].token_ids]})
-                # The log only drives the progress bar, so a full disk must not stop generation.
-                with suppress(OSError), Path(plan["finished_log"]).open("a") as log:
-                    log.write(f"{output.request_id}\n")
+                _save(plan, int(output.request_id), output.outputs[0].token_ids)
 
 
-def _end_with(parent: int) -> None:
-    """A parent that is killed outright cannot end us, and we would keep the GPU."""
+def _save(plan: Json, index: int, new_tokens: Sequence[int]) -> None:
+    """Store a finished request's tokens, and then tell the parent."""
+    request = plan["requests"][index]
+    stash = Artifact(Path(request["stash"]), request["key"])
+    stash.write({"tokens": [*request["tokens"], *new_tokens]})
+    # The log only drives the progress bar, so a failure to write it must not stop generation.
+    with suppress(OSError), Path(plan["finished_log"]).open("a") as log:
+        log.write(f"{index}\n")
+
+
+def _exit_with_parent(parent: int) -> None:
+    """Wait until the parent process is gone, and then kill this process and vLLM's workers.
+
+    A parent that is killed outright cannot stop its child, which would keep the GPU. An orphan
+    is given a new parent, and this process leads the group that holds the workers.
+    """
     while os.getppid() == parent:
         threading.Event().wait(1)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    received = json.load(sys.stdin)
-    threading.Thread(target=_end_with, args=[received["parent"]], daemon=True).start()
-    generate(received)
+    received_plan = json.load(sys.stdin)
+    threading.Thread(target=_exit_with_parent, args=[received_plan["parent"]], daemon=True).start()
+    generate(received_plan)

@@ -308,9 +308,11 @@ def test_seed_in_the_models_arguments_is_the_runs_seed(thinker, tmp_path, plans)
 def test_device_moves_vllm_too_or_says_that_it_does_not(thinker, plans, monkeypatch, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     monkeypatch.setattr("lm_eval_uspace.sources.recorder.choose_device", str)
-    assert vllm.VllmSource(thinker, device="cuda:1").visible == {"CUDA_VISIBLE_DEVICES": "6"}
-    assert vllm.VllmSource(thinker, device="cuda:0").visible == {} and not caplog.text
-    assert vllm.VllmSource(thinker, device="cpu").visible == {} and "only the replay" in caplog.text
+    assert vllm.VllmSource(thinker, device="cuda:1").child_env == {"CUDA_VISIBLE_DEVICES": "6"}
+    assert vllm.VllmSource(thinker, device="cuda:0").child_env == {} and not caplog.text
+    assert (
+        vllm.VllmSource(thinker, device="cpu").child_env == {} and "only the replay" in caplog.text
+    )
 
 
 def test_tokenizer_revision_reaches_vllm_and_the_replay(thinker, plans):
