@@ -1,4 +1,10 @@
-"""`uspace-api`: a model behind a chat server. Each reply is stored as soon as it arrives."""
+"""The source behind `--model uspace-api`: a model on an OpenAI-style chat server.
+
+`ServerSource` ties together the parts in `chat/`. `ServerProbe` finds out what the server supports
+(its *traits*), `RequestBuilder` builds and sends the requests, and `CompletionStore` saves each
+completion as soon as it arrives. The base class turns completions into traces, by a replay on
+local weights if `replay=WEIGHTS` is given.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -27,7 +33,11 @@ from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder, conversation
 from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion
-from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields, usable_run
+from lm_eval_uspace.sources.chat.traits import (
+    SWITCHES,
+    ServerTraits,
+    find_usable_run,
+)
 from lm_eval_uspace.sources.monitor import MAX_UNUSABLE_FROM_SERVER, GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
 from lm_eval_uspace.store import legacy
@@ -40,101 +50,132 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.redaction import HIDDEN, hide_secrets
 
-# With replay=, only this many are asked for until the replay is seen to match the server.
-TRIED_FIRST = 8
+# With replay=, only this many answers are requested until the replay is seen to match the server.
+TRIAL_REQUESTS = 8
+# The fewest tokens with which a trace is not taken to be empty: one, and the stop token.
+_SHORTEST_ANSWER = 2
 
 
 class ServerSource(CompletionSource):
-    """Asks a server. Model arguments that are not the server's go to the weights of `replay`."""
+    """A source that asks a chat server. The methods that `Source` declares are documented there.
+
+    Args:
+        replay: The name of local weights on which to replay the answers, or None.
+        top_logprobs: How many of the likeliest tokens to request at each step. None requests no
+            log-probabilities at all.
+        **args: Options of the client and of the requests. Any others go to the replay's weights.
+    """
 
     model_key = "model"
 
     def __init__(self, replay: Any = None, top_logprobs: int | None = TOP, **args: Any) -> None:
         refuse_unfit_args(args, top_logprobs)
-        self.server = ChatClient(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
-        self.top_logprobs, self.options = top_logprobs, request_options(args)
+        client_args = {name: args.pop(name) for name in SERVER_ARGS if name in args}
+        self.server = ChatClient(**client_args)
+        self.top_logprobs = top_logprobs
+        self.options = request_options(args)
         self.reader = CompletionReader.of(self.options.thinking, self.options.think_end_token)
-        self.model, self.budget = self.server.model, self.options.max_gen_toks
-        # The address is no setting, since a cluster gives each job another.
-        own = {
+        self.model = self.server.model
+        self.budget = self.options.max_gen_toks
+
+        # The address is not among the settings, since a cluster gives each job another one.
+        engine_options = {
             "model": self.model,
             "extra_body": hide_secrets(self.server.extra_body),
             "top_logprobs": top_logprobs,
+            **{name: getattr(self.options, name) for name in OF_THINKING},
         }
-        self.engine = BackendInfo(
-            "api", own | {name: getattr(self.options, name) for name in OF_THINKING}
-        )
-        self.take_trust(args)
+        self.engine = BackendInfo("api", engine_options)
+        self.pop_trust_template(args)
+
         if replay is None:
             refuse_weights_args(args)
         else:
-            from lm_eval_uspace.sources.recorder import Recorder  # Only now is torch needed.
+            # Imported here, since it loads torch, which only a replay needs.
+            from lm_eval_uspace.sources.recorder import Recorder
 
-            self.recorder = Recorder(
-                replay, **{k: v for k, v in args.items() if k not in OF_REQUESTS}
-            )
+            weights_args = {name: value for name, value in args.items() if name not in OF_REQUESTS}
+            self.recorder = Recorder(replay, **weights_args)
             self.model = self.recorder.spec.name
         self.log = OnceLogger(__name__)
         self._store = CompletionStore()
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple[Source, Setup]:
-        """The address is never taken from the folder, which may be someone else's."""
-        then, noted = run.settings, run.manifest["server"]
-        if "base_url" not in changes and then.weights:
-            return super().reopen(run, changes)
+        """Return a stored run's source: its server if `changes` names one, or else its weights.
+
+        The address is never taken from the run folder, which may come from someone else.
+        """
+        stored = run.settings
+        server_info = run.manifest["server"]
         if "base_url" not in changes:
+            if stored.weights:
+                return super().reopen(run, changes)
             raise UspaceError(
                 f"{run.path} was answered by a server. Name it again, with --model_args "
                 "base_url=URL."
             )
-        assert then.engine and then.generation
-        source = cls(**then.engine.options | {k: changes[k] for k in SERVER_ARGS if k in changes})
+        assert stored.engine and stored.generation
+        client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
+        source = cls(**(stored.engine.options | client_args))
         if HIDDEN in json.dumps(source.server.extra_body):
             raise UspaceError(
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, with all of --model_args as one JSON object."
             )
         source.traits = ServerTraits(**legacy.server_traits(run.manifest, source.options.thinking))
-        if source.engine != then.engine:
+        if source.engine != stored.engine:
             raise UspaceError(
-                f"{run.path} was answered by {then.engine.options['model']}, as it was asked then."
+                f"{run.path} was answered by {stored.engine.options['model']}, as it was asked "
+                "then."
             )
-        if then.weights:
-            source.recorder = super().reopen(run, changes)[0].recorder
-        return source, Setup(then.generation, noted["system"], noted["form"])
+        if stored.weights:
+            local_source, _ = super().reopen(run, changes)
+            source.recorder = local_source.recorder
+        return source, Setup(stored.generation, server_info["system"], server_info["form"])
 
     @cached_property
     def traits(self) -> ServerTraits:
-        """As an earlier run with usable answers noted them, so that it goes on as it was begun."""
-        if run := usable_run(self.root, self.engine):
-            return ServerTraits(**legacy.server_traits(run.manifest, self.options.thinking))
-        common = self._common_fields() | {"return_token_ids": True}
-        return ServerProbe(self.server, common).find_traits(
-            self.reader.thinking, self.reader.marker
-        )
+        """What the server supports, from a few probing requests.
+
+        If an earlier run got usable answers in the same way, its recorded traits are used
+        instead, so that it continues as it was begun.
+        """
+        earlier_run = find_usable_run(self.root, self.engine)
+        if earlier_run:
+            return ServerTraits(**legacy.server_traits(earlier_run.manifest, self.options.thinking))
+        probe = ServerProbe(self.server, self._common_fields() | {"return_token_ids": True})
+        return probe.find_traits(self.reader.thinking, self.reader.marker)
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
+        """Return the setup, with the defaults for a thinking model if the server's model thinks."""
         options = self.options
         if "think_budget" in gen_kwargs or options.think_budget:
             raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")
         stops = stop_strings(gen_kwargs.get("until"))
-        choose_sampling(gen_kwargs, options, {}, thinks=True)  # A mistake must cost no request.
+        # These two calls only validate the arguments, so that a mistake costs no probing request.
+        # A server has no generation config ({}), and its context length is unknown (None).
+        choose_sampling(gen_kwargs, options, {}, thinks=True)
         choose_budgets(gen_kwargs, options, True, None)
+
         traits = self.traits
-        thinks = traits.thinks or bool(options.think_end_token and options.thinking is None)
+        marker_implies_thinking = bool(options.think_end_token) and options.thinking is None
+        thinks = traits.thinks or marker_implies_thinking
         sampling = choose_sampling(gen_kwargs, options, {}, thinks)
         budgets = choose_budgets(gen_kwargs, options, thinks, None)
-        if traits.neutral is not None:
-            # These reach the server in place of ours, and so are the settings to record.
+
+        if traits.was_probed:
+            # `extra_body` overrides our fields in each request, so its values are the ones to
+            # record. A null there removes the field, so that the server's own value applies.
             extra = self.server.extra_body
-            sampling = replace(
-                sampling, **{k: extra[k] for k in SAMPLING_KEYS if extra.get(k) is not None}
-            )
-            if budget := extra.get("max_completion_tokens") or extra.get("max_tokens"):
+            overrides = {name: extra[name] for name in SAMPLING_KEYS if extra.get(name) is not None}
+            sampling = replace(sampling, **overrides)
+            budget = extra.get("max_completion_tokens") or extra.get("max_tokens")
+            if budget:
                 budgets = {kind: int(budget) for kind in budgets}
             removed = [name for name, value in extra.items() if value is None]
             traits = replace(traits, ignored=traits.ignored + removed)
+
         generation = GenerationSettings(
             **asdict(sampling),
             budgets=budgets,
@@ -146,176 +187,223 @@ class ServerSource(CompletionSource):
         return Setup(generation, system)
 
     def facts(self, setup: Setup) -> dict[str, str]:
-        generation, traits = setup.generation, self.traits
+        """Describe the server and what the probe found, for the terminal."""
+        generation = setup.generation
+        traits = self.traits
         thinking = "yes" if traits.thinks else "no"
         if traits.switch:
-            thinking += f", asked for with {', '.join(SWITCHES[traits.switch][True])}"
-        numbers = "none" if self.top_logprobs is None else "for every token, the thinking included"
-        # A run says so as it asks.
+            switch_fields = SWITCHES[traits.switch][True]
+            thinking += f", asked for with {', '.join(switch_fields)}"
+
+        logprobs = "none" if self.top_logprobs is None else "for every token, the thinking included"
+        # Only `uspace check`, which has no run folder, tests this now. A run warns of it later.
         if self.root is None:
-            numbers = self._asker.probe.why_not_raw(generation.sampling) or numbers
-        if traits.neutral is None:
-            thinking, numbers = f"taken as {thinking}, but not tried", "not tried"
+            logprobs = self._requests.probe.why_not_raw(generation.sampling) or logprobs
+        if not traits.was_probed:
+            thinking = f"taken as {thinking}, but not tried"
+            logprobs = "not tried"
+
+        neutral = ", ".join(traits.neutral or ())
+        budgets = [f"{tokens} tokens on {kind}" for kind, tokens in generation.budgets.items()]
         return {
             "model": f"{self.server.model} at {self.server.base_url}",
             "in flight": f"{self.server.num_concurrent} requests",
             "thinking": thinking,
             "sampling": generation.sampling_text(),
-            "neutral values": ", ".join(traits.neutral or ())
-            or "none sent, so the server's own penalties apply",
+            "neutral values": neutral or "none sent, so the server's own penalties apply",
             "refused fields": ", ".join(traits.refused) or "none",
-            "log-probabilities": traits.why_no_logprobs or numbers,
-            "budget": ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items())
-            + f", as {traits.budget_field}",
+            "log-probabilities": traits.why_no_logprobs or logprobs,
+            "budget": f"{', '.join(budgets)}, as {traits.budget_field}",
             "replay": self.model if self.recorder else "none; replay=WEIGHTS adds it",
         }
 
     def resume(self, run: Run, setup: Setup) -> None:
+        """Record the server in the run's manifest, and store completions in this run from now on."""
         super().resume(run, setup)
-        before = run.manifest.get("server", {})
-        if before.get("base_url", self.server.base_url) != self.server.base_url:
+        recorded = run.manifest.get("server", {})
+        if recorded.get("base_url", self.server.base_url) != self.server.base_url:
             self.log.warning(
-                f"{run.path} has answers from {before['base_url']}, and they are kept. If "
+                f"{run.path} has answers from {recorded['base_url']}, and they are kept. If "
                 f"{self.server.model} is another model at this address, choose another run_dir."
             )
-        now = {"base_url": self.server.base_url, "system": setup.system, "form": setup.form}
-        run.note({"server": before | now | {"traits": asdict(self.traits)}})
+        current = {
+            "base_url": self.server.base_url,
+            "system": setup.system,
+            "form": setup.form,
+            "traits": asdict(self.traits),
+        }
+        run.note({"server": recorded | current})
         self._store = CompletionStore(run)
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
+        """Return whether the trace answers the request. An incomplete answer is asked again."""
         return not trace.problem and super().accepts(setup, request, cell, trace)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
-        """A reply is stored under its request, which shows whether it is the same one."""
+        """Return whether `other` asked a server.
+
+        Its settings need no check, since each completion is stored under a hash of its request.
+        """
         return other.settings.source == self.engine.name
 
     def reuse(
         self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
     ) -> ReusePlan | None:
-        body = self._asker.body(setup, request)
+        """Return a plan to use the first stored completion of this same request, if any."""
+        body = self._requests.body(setup, request)
         for cell in cells:
-            if reply := self._store.take_from(cell, request, body, setup.generation.is_greedy):
-                if self.recorder:
-                    return ReusePlan(cell, "replay")
-                answer = self._answer(setup, request, reply)
-                return ReusePlan(cell, "copy", next(self.traces(setup, [(request, answer)]))[1])
+            completion = self._store.take_from(cell, request, body, setup.generation.is_greedy)
+            if not completion:
+                continue
+            if self.recorder:
+                return ReusePlan(cell, "replay")
+            answer = self._item_completion(setup, request, completion)
+            _, trace = next(self.traces(setup, [(request, answer)]))
+            return ReusePlan(cell, "copy", trace)
         return None
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> Answers:
-        def has_failed(request: AnswerRequest) -> bool:
+        """Get each request's completion, from the store or the server, and yield its trace."""
+
+        def failed_before(request: AnswerRequest) -> bool:
             if request.reuse:
                 return False
-            return self._store.has_failed(request, self._asker.body(setup, request))
+            return self._store.has_failed(request, self._requests.body(setup, request))
 
-        # Those that failed before come last, so that they cannot hold up the others.
-        ordered = sorted(requests, key=has_failed)
-        first = TRIED_FIRST if self.recorder else 0
-        for part in (ordered[:first], ordered[first:]):
-            yield from self.traces(setup, self._replies(setup, part, monitor))
+        # Requests that failed before come last, so that they cannot hold up the others.
+        ordered = sorted(requests, key=failed_before)
+        trial_size = TRIAL_REQUESTS if self.recorder else 0
+        for batch in (ordered[:trial_size], ordered[trial_size:]):
+            yield from self.traces(setup, self._completions(setup, batch, monitor))
 
     def why_missing(self) -> str:
+        """Return the server's latest error. If there was none, the replay left the answers out."""
         return self.server.last_failure or super().why_missing()
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
     ) -> list[float | str | None]:
+        """Ask the replay's weights if there are any, and otherwise the server."""
         if self.recorder:
             return super().word_logprobs(setup, questions, word, thinks=thinks)
-        return self._asker.word_logprobs(setup, questions, word, thinks=thinks)
+        return self._requests.word_logprobs(setup, questions, word, thinks=thinks)
 
     def short_replies(
         self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
     ) -> list[str | None]:
+        """Ask the replay's weights if there are any, and otherwise the server."""
         if self.recorder:
             return super().short_replies(setup, conversations, budget, thinks=thinks)
-        return self._asker.short_replies(setup, conversations, budget, thinks=thinks)
+        return self._requests.short_replies(setup, conversations, budget, thinks=thinks)
 
-    def _replies(
+    def _completions(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> Iterator[tuple[AnswerRequest, ItemCompletion]]:
-        """The stored ones, and then the others as they arrive."""
-        to_ask = [one for one in requests if not one.reuse]  # Saving a request clears its `reuse`.
-        for request in [one for one in requests if one.reuse]:
-            yield request, self._answer(setup, request, self._reply(setup, request))
-        if not to_ask:
+        """Yield the stored completions, and then the others as the server sends them."""
+        # Both lists are made before the first yield, since saving a request clears its `reuse`.
+        stored = [request for request in requests if request.reuse]
+        to_send = [request for request in requests if not request.reuse]
+        for request in stored:
+            completion = self._get_completion(setup, request)
+            yield request, self._item_completion(setup, request, completion)
+        if not to_send:
             return
-        self._asker.prepare(setup)
-        # To stop saves nothing once every request has been sent, and `ask` would lose its replies.
-        is_of_a_run = to_ask[0].cell is not None and to_ask[0].sample is None
-        may_stop = (
-            is_of_a_run and len(to_ask) >= MAX_UNUSABLE_FROM_SERVER + self.server.num_concurrent
-        )
 
-        def ask(request: AnswerRequest) -> Completion:
-            completion = self._reply(setup, request)
-            if may_stop and not monitor.has_usable:
-                self._show(monitor, setup, request, completion)
+        self._requests.prepare(setup)
+        # Stopping at unusable answers saves money only if some requests are still unsent. And it
+        # is only for a run's own answers: `ask` stores nothing, and would lose what it has.
+        fills_a_run = to_send[0].cell is not None and to_send[0].sample is None
+        has_unsent = len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.server.num_concurrent
+        may_stop_early = fills_a_run and has_unsent
+
+        def send(request: AnswerRequest) -> Completion:
+            completion = self._get_completion(setup, request)
+            if may_stop_early and not monitor.has_usable:
+                self._check_usable(monitor, setup, request, completion)
             return completion
 
-        with monitor.over(len(to_ask), is_fresh=False):
-            for request, completion in self.server.each(to_ask, ask):
+        with monitor.over(len(to_send), is_fresh=False):
+            for request, completion in self.server.each(to_send, send):
                 monitor.add_tokens(completion.length)
                 monitor.finish_one()
-                yield request, self._answer(setup, request, completion)
+                yield request, self._item_completion(setup, request, completion)
 
-    def _show(
+    def _check_usable(
         self,
         monitor: GenerationMonitor,
         setup: Setup,
         request: AnswerRequest,
         completion: Completion,
     ) -> None:
-        if self.recorder:  # The replay counts the tokens.
-            completion = replace(completion, length=completion.length or 2)
+        """Show a completion to the monitor, which raises an error if the first are all unusable."""
+        if self.recorder and not completion.length:
+            # An unknown length is no fault here, since the replay will count the tokens.
+            completion = replace(completion, length=_SHORTEST_ANSWER)
         stops = setup.generation.stop_strings[request.item.kind]
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
-        # A stock task grades a truncated answer too.
-        if setup.form == "user" or trace.fault != "truncated":
+        # A built-in task grades a truncated answer too, so there it is not unusable.
+        is_builtin_task = setup.form != "user"
+        if not (is_builtin_task and trace.fault == "truncated"):
             monitor.check_server_answer(trace)
 
-    def _reply(self, setup: Setup, request: AnswerRequest) -> Completion:
-        body, ask = self._asker.body(setup, request), partial(self._asker.checked_reply, setup)
-        return self._store.get(request, body, setup.generation.is_greedy, ask)
+    def _get_completion(self, setup: Setup, request: AnswerRequest) -> Completion:
+        """Return the request's stored completion, or else ask the server and store the result."""
+        body = self._requests.body(setup, request)
+        send = partial(self._requests.checked_completion, setup)
+        return self._store.get(request, body, setup.generation.is_greedy, send)
 
     @cached_property
-    def _asker(self) -> RequestBuilder:
+    def _requests(self) -> RequestBuilder:
+        """The request builder. It is made on first use, since it needs the server's traits."""
         has_replay = bool(self.recorder)
         return RequestBuilder(
             self.server, self._common_fields(), self.traits, has_replay=has_replay
         )
 
     def _common_fields(self) -> Json:
-        return merged_fields(
-            {
-                "logprobs": self.top_logprobs is not None or None,
-                "top_logprobs": self.top_logprobs or None,
-                "chat_template_kwargs": self.options.chat_template_args,
-            }
-        )
+        """Return the fields that every request has."""
+        fields: Json = {}
+        if self.top_logprobs is not None:
+            fields["logprobs"] = True
+        if self.top_logprobs:
+            fields["top_logprobs"] = self.top_logprobs
+        if self.options.chat_template_args is not None:
+            fields["chat_template_kwargs"] = dict(self.options.chat_template_args)
+        return fields
 
-    def _answer(
+    def _item_completion(
         self, setup: Setup, request: AnswerRequest, completion: Completion
     ) -> ItemCompletion:
+        """Check a completion for signs of a bad setup, and pair it with what it answers."""
         stops = setup.generation.stop_strings[request.item.kind]
-        self._look_at(completion, has_stops=bool(stops))
+        self._warn_of_missing_signals(completion)
+        self._check_undeclared_thinking(completion, has_stops=bool(stops))
         return ItemCompletion(
-            request.item, completion, request.name, conversation(setup, request), stops
+            item=request.item,
+            completion=completion,
+            where=request.name,
+            messages=conversation(setup, request),
+            stops=stops,
         )
 
-    def _look_at(self, completion: Completion, *, has_stops: bool) -> None:
-        """Says at the first reply what would otherwise show only after all are paid for."""
-        for reason in set(completion.lacks.values()) if not completion.is_void else ():
-            fix = "The replay gives them" if self.recorder else "Those scores are left out"
-            self.log.warning(f"Some scores cannot come from a reply: {reason}. {fix}.")
-        if self.reader != CompletionReader() or not self.reader.split(completion)[0]:
+    def _warn_of_missing_signals(self, completion: Completion) -> None:
+        """Say at the first completion, not after all are paid for, which signals it lacks."""
+        if completion.is_void:
             return
-        if (
-            has_stops
-            and thinking_marker(completion.content)
-            and not opened_block(completion.content)
-        ):
+        consequence = "The replay gives them" if self.recorder else "Those scores are left out"
+        for reason in set(completion.lacks.values()):
+            self.log.warning(f"Some scores cannot come from a reply: {reason}. {consequence}.")
+
+    def _check_undeclared_thinking(self, completion: Completion, *, has_stops: bool) -> None:
+        """Raise or warn if the model thinks, the user has not said so, and that does harm."""
+        is_declared = self.reader.thinking is not None or self.reader.marker is not None
+        if is_declared or not self.reader.split(completion).thinks:
+            return
+        content = completion.content
+        closes_without_opening = thinking_marker(content) and not opened_block(content)
+        if has_stops and closes_without_opening:
             raise UspaceError(
                 "This model's prompt opens its thinking, so a reply that is cut short does not "
                 "show it, and a stop string would fire there. Add thinking=True to --model_args."

@@ -1,1 +1,5 @@
-"""OpenAI's chat completions: asking a server, and reading its replies. None of it needs torch."""
+"""Asking OpenAI-style chat servers, and reading their completions. Only `replay` needs torch.
+
+A server's JSON passes through `dialects` (one shape for all servers), `consistency` and
+`completion` (checked numbers), and then `reading` or `replay` (a trace).
+"""

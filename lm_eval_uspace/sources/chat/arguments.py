@@ -1,4 +1,7 @@
-"""The model arguments of `uspace-api`: which are for the requests, and which it cannot take."""
+"""Checks on the model arguments of `uspace-api`, which `ServerSource` runs as it is built.
+
+An argument belongs to the client (`SERVER_ARGS`), to the requests, or to the weights of `replay=`.
+"""
 
 from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
@@ -6,13 +9,17 @@ from lm_eval_uspace.sources.chat.client import KEY, SERVER_ARGS
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json
 
+# The arguments that only the requests use.
 OF_REQUESTS = (*SAMPLING_KEYS, "max_gen_toks", "think_budget")
+# The arguments about thinking, which the requests and the replay both use.
 OF_THINKING = ("thinking", "think_end_token", "chat_template_args")
+# lm-eval adds these for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 _SECRETS = ("api_key", "key", "auth_token", "header")
 
 
 def refuse_unfit_args(args: Json, top_logprobs: object) -> None:
+    """Raise an `UspaceError` for a secret, or for an argument that a server can never take."""
     if secret := [name for name in _SECRETS if name in args]:
         raise UspaceError(f"lm-eval stores --model_args. Drop {secret[0]}, and set {KEY}.")
     if "steer" in args:
@@ -24,7 +31,11 @@ def refuse_unfit_args(args: Json, top_logprobs: object) -> None:
 
 
 def request_options(args: Json) -> ModelOptions:
-    """It spells `enable_thinking` out within `args`, so that a replay gets the same switch."""
+    """Return the options that shape the requests.
+
+    `args` is changed in place: the shorthand `enable_thinking` is expanded into `thinking` and
+    `chat_template_args`, so that a replay gets the same switch.
+    """
     if (switch := args.pop("enable_thinking", None)) is not None:
         variables = args.get("chat_template_args", {})
         args["chat_template_args"] = {**variables, "enable_thinking": switch}
@@ -33,7 +44,7 @@ def request_options(args: Json) -> ModelOptions:
 
 
 def refuse_weights_args(args: Json) -> None:
-    """Without `replay=`, nothing would take what is left."""
+    """Raise an `UspaceError` for any argument that is unknown, or that needs `replay=`."""
     known = (*OF_REQUESTS, *OF_THINKING, *_FROM_LM_EVAL)
     others = [name for name in args if name not in known and (name, args[name]) != ("lens", "off")]
     if of_weights := [name for name in others if name in (*OPTION_NAMES, "dtype", "profile")]:

@@ -1,4 +1,8 @@
-"""One server: its requests in flight, and what each kind of fault means for a run."""
+"""An HTTP client for one chat server, which sends requests in parallel and classifies failures.
+
+A failure is of one of two kinds. `BadCompletionError` concerns a single request, which is left for
+the next run while the others go on. `ServerError` would hit every request, and stops the run.
+"""
 
 import json
 import logging
@@ -29,22 +33,42 @@ from lm_eval_uspace.utils.redaction import secrets_in
 logger = logging.getLogger(__name__)
 
 KEY = "OPENAI_API_KEY"
+"""The environment variable that holds the API key."""
 SERVER_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
-# After this many failures in a row, beside those in flight, the fault is not the items'.
-MOST_FAILURES = 8
+"""The model arguments that go to `ChatClient`."""
+# After this many failures in a row, plus the number of parallel requests, the server is at fault.
+MAX_FAILURES = 8
+# A larger `num_concurrent` or `max_retries` is taken to be a typing mistake.
+_MAX_COUNT = 4096
+_CONNECT_SECONDS = 10
+# A server's error text is cut to this many characters.
+_MAX_ERROR_LENGTH = 300
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-# They are ours to set, since each changes what a reply is or which item it belongs to.
+# `extra_body` may not set these, since each changes what a completion is or which item it answers.
 _OUR_FIELDS = ("model", "messages", "n", "stream", "stop")
 K = TypeVar("K")
 T = TypeVar("T")
 
 
 class ServerError(UspaceError):
-    """The server fails in a way that is not one request's."""
+    """The server fails in a way that would hit every request."""
 
 
 class ChatClient:
-    """`timeout` is long: a thinking model can take an hour, and a retry would pay again."""
+    """A client for one model on one server. It checks its arguments, and sends nothing until asked.
+
+    Args:
+        base_url: The server's address, such as `http://127.0.0.1:8000/v1`.
+        model: The model's name on the server.
+        num_concurrent: How many requests `each` keeps in flight.
+        timeout: The seconds to wait for a completion. The default is long, since a thinking model
+            can take an hour, and a retry would pay again.
+        max_retries: How often the `openai` library repeats a request after a passing failure.
+        extra_body: Further fields for every request.
+
+    Attributes:
+        last_failure: The error text of the latest request that failed in `each`.
+    """
 
     def __init__(
         self,
@@ -58,12 +82,8 @@ class ChatClient:
         self.base_url = _checked_address(base_url)
         if model in (None, ""):
             raise UspaceError("Name the server's model: add model=NAME beside base_url.")
-        for name, value, least in (
-            ("num_concurrent", num_concurrent, 1),
-            ("max_retries", max_retries, 0),
-        ):
-            if type(value) is not int or not least <= value <= 4096:
-                raise UspaceError(f"{name}={value} is not valid: give from {least} to 4096.")
+        _check_count("num_concurrent", num_concurrent, minimum=1)
+        _check_count("max_retries", max_retries, minimum=0)
         if type(timeout) not in (int, float) or not timeout > 0:
             raise UspaceError(f"timeout={timeout} is not valid: give a number of seconds.")
         if not isinstance(extra_body, dict | None) or set(extra_body or ()) & set(_OUR_FIELDS):
@@ -74,99 +94,124 @@ class ChatClient:
         self.last_failure = ""
         self._has_answered = False
         self._key = os.environ.get(KEY, "").strip()
-        self._client = _client(self.base_url, self._key, timeout, max_retries)
+        self._client = _openai_client(self.base_url, self._key, timeout, max_retries)
 
     def body(self, messages: list[Json], fields: Json, *, own_sampling: bool = False) -> Json:
-        """`extra_body` adds fields, replaces them, and with null takes them out.
+        """Build a request's body.
 
-        With `own_sampling` it replaces neither the sampling nor the seed, on which a probe or a
-        baseline rests.
+        Args:
+            messages: The conversation.
+            fields: The request's other fields. `extra_body` adds to them, replaces them, and
+                removes any that it sets to null.
+            own_sampling: Whether the sampling and seed in `fields` win over `extra_body`. A probe
+                or a baseline depends on its own values.
         """
         merged = {"model": self.model, "messages": messages, **fields, **self.extra_body}
-        if merged.get("chat_template_kwargs"):  # Or it would undo the switch for thinking.
-            ours = fields.get("chat_template_kwargs", {})
-            merged["chat_template_kwargs"] = ours | merged["chat_template_kwargs"]
-        for name in (*SAMPLING_KEYS, "seed") if own_sampling else ():
-            if merged.get(name) is not None:
-                merged[name] = fields.get(name)
+        if merged.get("chat_template_kwargs"):
+            # These merge key by key, or `extra_body` would drop our switch for thinking.
+            template_args = fields.get("chat_template_kwargs", {})
+            merged["chat_template_kwargs"] = template_args | merged["chat_template_kwargs"]
+        if own_sampling:
+            for name in (*SAMPLING_KEYS, "seed"):
+                if merged.get(name) is not None:  # A field that `extra_body` removed stays out.
+                    merged[name] = fields.get(name)
         return {name: value for name, value in merged.items() if value is not None}
 
     def complete(self, body: Json) -> Completion:
-        """Raises `BadCompletionError` if this request failed, and `ServerError` if every one would.
+        """Send a request, and return its completion.
 
-        An empty reply is asked for again, and so is a refusal, as filters can be erratic.
+        An empty completion is requested up to three times. A refusal is requested a second time,
+        as content filters can be erratic.
+
+        Raises:
+            BadCompletionError: If this request failed.
+            ServerError: If every request would fail.
         """
         with suppress(EmptyCompletionError):
-            if (completion := self._complete_once(body)).finish != "refused":
+            completion = self._complete_once(body)
+            if completion.finish != "refused":
                 return completion
         with suppress(EmptyCompletionError):
             return self._complete_once(body)
         return self._complete_once(body)
 
     def _complete_once(self, body: Json) -> Completion:
-        import openai
+        """Send a request, and translate the `openai` library's errors into ours."""
+        import openai  # An optional dependency.
 
-        more = {name: value for name, value in body.items() if name not in ("model", "messages")}
+        extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
         try:
             response = self._client.chat.completions.with_raw_response.create(
-                model=body["model"], messages=body["messages"], extra_body=more
+                model=body["model"], messages=body["messages"], extra_body=extra
             )
             completion = read_completion(json.loads(response.content))
         except openai.APIStatusError as error:
             if is_filter_error(error.response.text):
                 return Completion.blocked()
-            raise self._refusal(error.status_code, error.response.text) from None
+            raise self._status_error(error.status_code, error.response.text) from None
         except openai.APIConnectionError as error:
             cause = error.__cause__
+            # The HTTP library's ConnectError and ConnectTimeout mean that no connection was made.
             if type(cause).__name__.startswith("Connect"):
                 raise ServerError(
-                    f"Cannot reach {self.base_url} ({self._safe(cause)}). Check base_url and that "
+                    f"Cannot reach {self.base_url} ({self._redact(cause)}). Check base_url and that "
                     "the server runs. Finished answers are saved."
                 ) from None
-            raise FailedRequestError(f"{error} {self._safe(cause)}") from None
-        except EmptyCompletionError:
+            raise FailedRequestError(f"{error} {self._redact(cause)}") from None
+        except EmptyCompletionError:  # This ValueError must reach `complete` as it is.
             raise
         except ValueError as error:
-            raise FailedRequestError(f"the reply cannot be used: {self._safe(error)}") from None
+            raise FailedRequestError(f"the reply cannot be used: {self._redact(error)}") from None
         self._has_answered = True
         return completion
 
     def each(self, keys: Sequence[K], work: Callable[[K], T]) -> Iterator[tuple[K, T]]:
-        """Do the work in threads, and yield it as it ends. What fails is left out.
+        """Call `work` on each key in parallel threads, and yield `(key, result)` as each finishes.
 
-        `work` should save its reply itself, so that an interruption loses only those in flight.
+        A key whose work raises `BadCompletionError` is left out. Any other error, or too many
+        failures in a row, stops new work. The error is raised after the work in flight has
+        arrived, since that is paid for.
+
+        `work` should save its completion itself, so an interruption loses only those in flight.
         """
-        waiting, failures = deque(keys), 0
+        waiting = deque(keys)
+        # A thread puts each key with its result or error here, and None when it exits.
         results: SimpleQueue[tuple[K, T | Exception] | None] = SimpleQueue()
-        running = min(self.num_concurrent, len(keys))
-        for _ in range(running):
-            # Unlike an executor's, these threads do not hold up the exit after Ctrl-C.
-            threading.Thread(target=_work, args=(waiting, work, results), daemon=True).start()
-        stop: Exception | None = None
+        running_threads = min(self.num_concurrent, len(keys))
+        for _ in range(running_threads):
+            # Unlike an executor's, daemon threads do not hold up the exit after Ctrl-C.
+            threading.Thread(target=_worker, args=(waiting, work, results), daemon=True).start()
+
+        failures_in_a_row = 0
+        fatal_error: Exception | None = None
         try:
-            while running:
-                if (arrived := results.get()) is None:
-                    running -= 1
-                elif isinstance(arrived[1], BadCompletionError):
-                    failures += 1
-                    stop = stop or self._note_failure(str(arrived[1]), failures)
-                elif isinstance(arrived[1], Exception):
-                    stop = stop or arrived[1]
-                else:
-                    failures = 0
-                    yield arrived[0], arrived[1]
-                if stop:
-                    waiting.clear()  # Those in flight are paid for, and may still arrive.
+            while running_threads:
+                arrived = results.get()
+                if arrived is None:
+                    running_threads -= 1
+                    continue
+                key, outcome = arrived
+                if not isinstance(outcome, Exception):
+                    failures_in_a_row = 0
+                    yield key, outcome
+                elif fatal_error is None and isinstance(outcome, BadCompletionError):
+                    failures_in_a_row += 1
+                    fatal_error = self._note_failure(str(outcome), failures_in_a_row)
+                elif fatal_error is None:
+                    fatal_error = outcome
+                if fatal_error:
+                    waiting.clear()
         finally:
             waiting.clear()
-        if stop:
-            raise stop
+        if fatal_error:
+            raise fatal_error
 
     def _note_failure(self, text: str, in_a_row: int) -> UspaceError | None:
+        """Log a failed request. Return the error that stops the run if too many have failed."""
         if text != self.last_failure:
             logger.warning("A request failed, and is left for the next run: %s", text)
         self.last_failure = text
-        if in_a_row < MOST_FAILURES + self.num_concurrent:
+        if in_a_row < MAX_FAILURES + self.num_concurrent:
             return None
         return ServerError(
             f"{in_a_row} requests in a row failed at {self.base_url}, the last with: {text}\n"
@@ -174,29 +219,34 @@ class ChatClient:
             "then run the same command again."
         )
 
-    def _refusal(self, status: int, text: str) -> Exception:
-        said = f"status {status}, {self._safe(text)}"
-        # OpenAI also answers so if a model gives no log-probabilities.
+    def _status_error(self, status: int, text: str) -> Exception:
+        """Return the exception for an HTTP error status and the response's text."""
+        details = f"status {status}, {self._redact(text)}"
+        # Status 403 means a bad key only if the key has never worked. OpenAI also sends it for a
+        # model that gives no log-probabilities.
         is_forbidden = status == 403 and not self._has_answered and "logprobs" not in text
         if status == 401 or is_forbidden:
             fix = f"Check {KEY}" if self._key else f"Set {KEY}"
-            return ServerError(f"{self.base_url} refuses the key ({said}). {fix}.")
+            return ServerError(f"{self.base_url} refuses the key ({details}). {fix}.")
         if status in (404, 405) or 300 <= status < 400:
             return ServerError(
-                f"{self.base_url} does not serve {self.model} at /chat/completions ({said}). Check "
+                f"{self.base_url} does not serve {self.model} at /chat/completions ({details}). Check "
                 "model, and base_url, which mostly ends in /v1. A redirect is not followed."
             )
-        return FailedRequestError(said, status)
+        return FailedRequestError(details, status)
 
-    def _safe(self, said: object) -> str:
-        """Servers repeat the key in their complaints."""
-        text = str(said)
-        for key in filter(None, (self._key, *secrets_in(self.extra_body))):
-            text = text.replace(key, "[key]").replace(json.dumps(key)[1:-1], "[key]")
-        return printable(text[:300])
+    def _redact(self, error: object) -> str:
+        """Return an error's text, shortened and without secrets. Servers repeat the key in it."""
+        text = str(error)
+        for secret in (self._key, *secrets_in(self.extra_body)):
+            if secret:
+                json_escaped = json.dumps(secret)[1:-1]  # Without the surrounding quotes.
+                text = text.replace(secret, "[key]").replace(json_escaped, "[key]")
+        return printable(text[:_MAX_ERROR_LENGTH])
 
 
-def _work(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> None:
+def _worker(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> None:
+    """Run one thread of `ChatClient.each`: take keys from `waiting` until none is left."""
     while True:
         try:
             key = waiting.popleft()
@@ -211,10 +261,17 @@ def _work(waiting: deque[K], work: Callable[[K], T], results: SimpleQueue) -> No
             results.put((key, error))
 
 
-def _checked_address(given: object) -> str:
+def _check_count(name: str, value: object, *, minimum: int) -> None:
+    """Raise an `UspaceError` unless the argument is a whole number in the allowed range."""
+    if type(value) is not int or not minimum <= value <= _MAX_COUNT:
+        raise UspaceError(f"{name}={value} is not valid: give from {minimum} to {_MAX_COUNT}.")
+
+
+def _checked_address(base_url: object) -> str:
+    """Validate `base_url`, and return it without a final slash or `/chat/completions`."""
     example = "as in base_url=http://127.0.0.1:8000/v1"
     try:
-        parts = urlsplit(str(given))
+        parts = urlsplit(str(base_url))
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         is_valid = False
@@ -224,11 +281,12 @@ def _checked_address(given: object) -> str:
         raise UspaceError(
             f"lm-eval stores base_url, so it must hold no secret or query. Use {KEY}."
         )
-    # lm-eval's own client takes the whole path.
-    return str(given).rstrip("/").removesuffix("/chat/completions")
+    # lm-eval's own client takes the whole path, so users are used to giving it.
+    return str(base_url).rstrip("/").removesuffix("/chat/completions")
 
 
-def _client(base_url: str, key: str, timeout: float, max_retries: int) -> Any:
+def _openai_client(base_url: str, key: str, timeout: float, max_retries: int) -> Any:
+    """Build the `openai` library's client. It follows no redirect, which could leak the key."""
     if find_spec("openai") is None:
         raise UspaceError(
             "A server needs the openai package. Install this package with its extra, as in "
@@ -243,7 +301,7 @@ def _client(base_url: str, key: str, timeout: float, max_retries: int) -> Any:
     return openai.OpenAI(
         base_url=base_url,
         api_key=key or "none",  # Local servers need none, but the client does.
-        timeout=openai.Timeout(timeout, connect=min(timeout, 10)),
+        timeout=openai.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
         max_retries=max_retries,
         http_client=openai.DefaultHttpxClient(follow_redirects=False, trust_env=not is_local),
     )

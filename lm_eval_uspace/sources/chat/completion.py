@@ -1,4 +1,11 @@
-"""The one checked form of a reply, live or from a file, with just the numbers that it gives."""
+"""The `Completion` class, which is the checked form of what a chat server returned.
+
+`read_completion` builds it from JSON, whether that comes live from a server or from a saved file.
+Servers often send log-probabilities that are incomplete or made up. Only those that pass the checks
+are kept, and `Completion.lacks` says why any others are missing.
+
+In array shapes, T is the number of tokens that the server listed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +15,27 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, softmax
 
-from lm_eval_uspace.sources.chat.consistency import tally, why_context_dropped
+from lm_eval_uspace.sources.chat.consistency import check_token_count, why_context_dropped
 from lm_eval_uspace.sources.chat.dialects import FAILURES, FINISHES, RawCompletion, read_dialect
 from lm_eval_uspace.store.trace import AnswerOrigin, Finish, Signal
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
 TOP = 20
-# OpenAI writes -9999 for a token outside its top list, and others the lowest float.
-STAND_IN = -9000
-_OF_THE_SERVER: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
+"""How many of the likeliest tokens at each step the scores use."""
+# A log-probability below this is a placeholder. OpenAI writes -9999 for a token outside its top
+# list, and other servers write the lowest float.
+PLACEHOLDER_BELOW = -9000
+# A log-probability within this of 0 may be a rounded 0.
+_NEAR_ZERO = 1e-3
+# A token is all but certain only if the runner-up's log-probability is below this.
+_UNLIKELY = -5
+# The signals that a server can give.
+_SERVER_SIGNALS: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
 
 
 class BadCompletionError(ValueError):
-    """It is no chat completion."""
+    """What the server returned cannot be used as a chat completion."""
 
 
 class FailedRequestError(BadCompletionError):
@@ -30,53 +44,59 @@ class FailedRequestError(BadCompletionError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-        """Of the HTTP response, where that was an error."""
+        """The HTTP status, if the response was an error."""
 
 
 class EmptyCompletionError(FailedRequestError):
-    """An overloaded host can send a reply that has neither text nor tokens."""
+    """The completion has neither text nor tokens, as an overloaded host can send."""
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Run folders store these fields, so they are a format.
+    """One answer from a chat server, with the per-token numbers that passed our checks.
 
-    A list has a value for each listed token. Those spell the whole text, but can be a few fewer
-    than `length`.
+    Run folders store these fields, so their names must not change. The per-token lists have a
+    value for each token that the server listed. The listed tokens spell the whole text, but can be
+    a few fewer than `length`.
     """
 
     content: str
     finish: Finish
     length: int
-    """In tokens, the thinking included. 0 where only a tokenizer could tell."""
+    """The number of generated tokens, the thinking included. 0 if only a tokenizer could tell."""
     reasoning: str | None = None
-    """Thinking that came apart from the content. Empty if the server keeps it to itself."""
+    """Thinking that was sent separately from `content`. "" if it is hidden, and None if absent."""
     model: str = ""
     pieces: list[str] | None = None
+    """The text of each listed token."""
     token_ids: Sequence[int] | None = None
     prompt_ids: Sequence[int] | None = None
     prompt_length: int | None = None
     logprob: list[float] | None = None
-    """NaN for a token whose value is a stand-in."""
+    """Each token's log-probability. NaN where the server sent a placeholder."""
     top_logprob: list[float] | None = None
+    """At each token, the mean of the `TOP` largest log-probabilities."""
     top_entropy: list[float] | None = None
+    """At each token, the entropy of the `TOP` likeliest tokens, renormalised."""
     first_top: dict[str, float] = field(default_factory=dict)
     """The most likely first tokens, with their log-probabilities."""
     lacks: dict[Signal, str] = field(default_factory=dict)
+    """The signals that are missing, each with the reason."""
     provider: str = ""
-    """Where a router names the host that answered."""
+    """The host that answered, if a router such as OpenRouter names it."""
     fingerprint: str = ""
     """The server's `system_fingerprint`."""
     problem: str | None = None
     """Why it is not the model's whole answer to the prompt, so that it must not be graded."""
 
     @classmethod
-    def of_text(cls, text: str, finish: Finish, length: int, why: str) -> "Completion":
+    def from_text(cls, text: str, finish: Finish, length: int, why: str) -> "Completion":
+        """Build a completion that has only text. `why` says why it has no log-probabilities."""
         return cls(text, finish, length).without_numbers(why)
 
     @classmethod
     def blocked(cls) -> "Completion":
-        """For a prompt that a content filter refused with an error."""
+        """Build the completion for a prompt that a content filter refused with an error."""
         return cls("", "refused", 0)
 
     @property
@@ -86,104 +106,162 @@ class Completion:
 
     @property
     def origin(self) -> AnswerOrigin:
+        """The model that wrote it, in the form that a gate checks."""
         return AnswerOrigin(self.model, served_model=self.author)
 
     @property
     def is_void(self) -> bool:
-        """Whether it holds no answer, so that any later reply to its request takes its place."""
+        """Whether it holds no answer, so that any later completion of its request replaces it."""
         return self.finish == "refused" or bool(self.problem)
 
     def without_numbers(self, why: str) -> "Completion":
-        lacks = dict.fromkeys(_OF_THE_SERVER, why)
+        """Return a copy without log-probabilities, which records `why` as the reason."""
+        lacks = dict.fromkeys(_SERVER_SIGNALS, why)
         return replace(self, logprob=None, top_logprob=None, top_entropy=None, lacks=lacks)
 
     def checked_against(self, messages: Sequence[Json], window: int | None = None) -> "Completion":
-        """With a `problem` if the server did not keep all of these messages in its context."""
+        """Return a copy that has a `problem` if the server dropped part of the conversation.
+
+        Args:
+            messages: The messages that were sent.
+            window: The server's context length in tokens, if that has been measured.
+        """
         prompt = "\n".join(message["content"] for message in messages)
         why = why_context_dropped(prompt, self.prompt_length, self.length, self.fingerprint, window)
         return replace(self, problem=self.problem or why)
 
 
-def read_completion(reply: Any) -> Completion:
-    """Read a chat completion in any server's dialect, and keep the numbers that add up."""
+def read_completion(response: Any) -> Completion:
+    """Read a chat completion in any server's dialect, and keep the numbers that are consistent.
+
+    Raises:
+        FailedRequestError: If the request broke off, or the completion is empty.
+        BadCompletionError: If `response` is not a chat completion with one choice.
+    """
     try:
-        if (count := len(reply["choices"])) > 1:
+        count = len(response["choices"])
+        if count > 1:
             raise BadCompletionError(f"it has {count} choices, and a score belongs to one")
-        return _checked(read_dialect(reply))
+        return _from_raw(read_dialect(response))
     except BadCompletionError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:
-        said = reply.get("error") if isinstance(reply, dict) else None
-        raise BadCompletionError(f"it is no chat completion ({said or repr(error)})") from error
+        server_error = response.get("error") if isinstance(response, dict) else None
+        cause = server_error or repr(error)
+        raise BadCompletionError(f"it is no chat completion ({cause})") from error
 
 
-def _checked(reply: RawCompletion) -> Completion:
-    reason, pieces = reply.finish_reason, reply.pieces
+def _from_raw(raw: RawCompletion) -> Completion:
+    """Check what a server sent, and build a completion from the parts that pass."""
+    reason = raw.finish_reason
+    pieces = raw.pieces
     if reason in FAILURES:
         raise FailedRequestError(f"its finish_reason is {reason!r}, so the answer is not whole")
-    length, why_none = tally(reply, pieces)
+    length, why_unusable = check_token_count(raw, pieces)
     finish = FINISHES.get(reason)
-    if finish != "refused" and not (length or reply.content or reply.reasoning):
+    if finish != "refused" and not (length or raw.content or raw.reasoning):
         raise EmptyCompletionError("the reply is empty, and has no tokens")
-    ids = reply.token_ids
+
+    problem = None
+    if not finish:
+        problem = f"the finish_reason {reason!r:.40} does not say that it ended"
+    reasoning = raw.reasoning
+    if reasoning is None and raw.counted_thinking:
+        reasoning = ""  # The model thought, but the server hides the text.
+    has_all_ids = raw.token_ids and len(raw.token_ids) == length
     completion = Completion(
-        content=reply.content,
+        content=raw.content,
         finish=finish or "stop",
         length=length,
-        reasoning="" if reply.reasoning is None and reply.counted_thinking else reply.reasoning,
-        model=printable(reply.model),
-        pieces=None if why_none else pieces,
-        token_ids=ids if ids and len(ids) == length else None,
-        prompt_ids=reply.prompt_ids,
-        prompt_length=reply.prompt_length,
-        provider=printable(reply.provider),
-        fingerprint=reply.fingerprint,
-        problem=None if finish else f"the finish_reason {reason!r:.40} does not say that it ended",
+        reasoning=reasoning,
+        model=printable(raw.model),
+        pieces=None if why_unusable else pieces,
+        token_ids=raw.token_ids if has_all_ids else None,
+        prompt_ids=raw.prompt_ids,
+        prompt_length=raw.prompt_length,
+        provider=printable(raw.provider),
+        fingerprint=raw.fingerprint,
+        problem=problem,
     )
-    if why_none:
-        return completion.without_numbers(why_none)
-    return _with_numbers(completion, reply.entries)
+    if why_unusable:
+        return completion.without_numbers(why_unusable)
+    return _with_logprobs(completion, raw.entries)
 
 
-def _with_numbers(completion: Completion, entries: list[Json]) -> Completion:
-    chosen = _numbers([entry.get("logprob") for entry in entries])
-    tops = [[one.get("logprob") for one in entry.get("top_logprobs") or ()] for entry in entries]
-    width = max(TOP, *map(len, tops))
-    # Falling, with NaN last. The sampled token can be a 21st entry, and is then the smallest.
-    top = -np.sort(-_numbers([own + [None] * (width - len(own)) for own in tops]))[:, :TOP]
-    if why := _why_made_up(chosen, top, np.array([len(own) for own in tops])):
-        return completion.without_numbers(why)
+def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
+    """Return the completion with the signals that its tokens' entries give."""
+    chosen = _as_logprobs([entry.get("logprob") for entry in entries])  # [T]
+    top_lists = []
+    for entry in entries:
+        candidates = entry.get("top_logprobs") or ()
+        top_lists.append([candidate.get("logprob") for candidate in candidates])
+    top = _top_matrix(top_lists)  # [T, TOP]
+    list_lengths = np.array([len(values) for values in top_lists])
+    if _are_placeholders(chosen, top, list_lengths):
+        return completion.without_numbers(
+            "the server gave zeros or -9999 in place of log-probabilities, as under speculative "
+            "decoding"
+        )
+
     lacks: dict[Signal, str] = {}
     if np.isnan(chosen).any():
         lacks["logprob"] = "the server gave -9999 or nothing as the log-probability of a token"
     if np.isnan(chosen[0]):
         lacks["first_logprob"] = lacks["logprob"]
-    firsts = [*(entries[0].get("top_logprobs") or ()), entries[0]][::-1]
-    first = {one["token"]: float(_numbers(one.get("logprob"))) for one in firsts}
-    first = {token: value for token, value in first.items() if not math.isnan(value)}
-    completion = replace(completion, logprob=chosen.tolist(), lacks=lacks, first_top=first)
     if np.isnan(top).any():
         lacks["top_logprob"] = f"the server did not give the {TOP} most likely tokens at each step"
+    completion = replace(
+        completion, logprob=chosen.tolist(), lacks=lacks, first_top=_candidates(entries[0])
+    )
+    if "top_logprob" in lacks:
         return completion
     entropies = entr(softmax(top, axis=1)).sum(axis=1)
     return replace(completion, top_logprob=top.mean(1).tolist(), top_entropy=entropies.tolist())
 
 
-def _why_made_up(chosen: np.ndarray, top: np.ndarray, listed: np.ndarray) -> str | None:
-    """Why the values are no model's, from each token's, its top list, and that list's length."""
-    # A true 0 is a token that is all but certain, and then its top list says so too.
+def _top_matrix(top_lists: list[list[Any]]) -> np.ndarray:
+    """Return each token's `TOP` largest log-probabilities [T, TOP], padded with NaN.
+
+    A server can add the sampled token as one more entry. That is then the smallest, and is cut.
+    """
+    width = max(TOP, *(len(values) for values in top_lists))
+    padded = [values + [None] * (width - len(values)) for values in top_lists]
+    # Sorting the negated values gives a descending order that still has NaN last.
+    descending = -np.sort(-_as_logprobs(padded))
+    return descending[:, :TOP]
+
+
+def _candidates(entry: Json) -> dict[str, float]:
+    """Return the log-probabilities of one step's top list and sampled token, by their text."""
+    candidates = [*(entry.get("top_logprobs") or ()), entry]
+    logprobs = {}
+    # Two tokens can have the same text. Going backwards lets the first, and likeliest, win.
+    for candidate in reversed(candidates):
+        logprobs[candidate["token"]] = float(_as_logprobs(candidate.get("logprob")))
+    return {token: value for token, value in logprobs.items() if not math.isnan(value)}
+
+
+def _are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarray) -> bool:
+    """Return whether a server filled in zeros or placeholders for the log-probabilities.
+
+    Args:
+        chosen: [T] The log-probabilities of the generated tokens.
+        top: [T, TOP] Each step's largest log-probabilities, in descending order.
+        list_lengths: [T] How many candidates the server listed at each step.
+    """
+    # A true 0 belongs to a token that is all but certain, and then its top list says so too.
     is_zero = chosen == 0
-    is_doubtful = is_zero & ~((top[:, 0] > -1e-3) & (top[:, 1] < -5))
-    is_all_blank = (is_doubtful | np.isnan(chosen)).all() or (is_doubtful.any() and is_zero.all())
-    if is_all_blank or (listed.any() and (is_doubtful & (listed == 0)).any()):
-        return (
-            "the server gave zeros or -9999 in place of log-probabilities, as under speculative "
-            "decoding"
-        )
-    return None
+    is_certain = (top[:, 0] > -_NEAR_ZERO) & (top[:, 1] < _UNLIKELY)
+    is_suspect_zero = is_zero & ~is_certain
+
+    has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
+    has_only_zeros = is_zero.all() and is_suspect_zero.any()
+    # Under speculative decoding, only the drafted tokens get a 0 and no top list.
+    has_drafted_tokens = list_lengths.any() and (is_suspect_zero & (list_lengths == 0)).any()
+    return bool(has_no_real_value or has_only_zeros or has_drafted_tokens)
 
 
-def _numbers(values: Any) -> np.ndarray:
-    """NaN for a stand-in, for None, and for what cannot be a log-probability."""
+def _as_logprobs(values: Any) -> np.ndarray:
+    """Convert to an array, with NaN for None, for a placeholder and for a positive number."""
     numbers = np.array(values, np.float64)
-    return np.where((numbers > STAND_IN) & (numbers < 1e-3), numbers, np.nan)
+    return np.where((numbers > PLACEHOLDER_BELOW) & (numbers < _NEAR_ZERO), numbers, np.nan)

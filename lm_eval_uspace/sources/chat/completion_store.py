@@ -1,8 +1,13 @@
-"""A server's replies in a run folder. Each is stored under its request as soon as it arrives."""
+"""Storage for a server's completions in a run folder, so that no request is paid for twice.
+
+Each completion is saved as an artifact of its cell as soon as it arrives, keyed by a hash of the
+request's body. The record holds the item's `id`, the request's `budget` and the completion, under
+the name `reply`. A request that failed leaves the record `{"failed": true}`.
+"""
 
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 
 from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion
@@ -14,112 +19,162 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, locked
 from lm_eval_uspace.utils.redaction import hide_secrets
 
-SHELF, FOREIGN_SHELF = "replies", "replies-of-other-models"
+# The kinds of artifact for the run's completions, and for any that another model wrote.
+REPLIES = "replies"
+FOREIGN_REPLIES = "replies-of-other-models"
+# The two names under which servers take the budget.
 _BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
 class CompletionStore:
-    """A run's replies. It keeps them to the one model and provider that gave the first.
+    """The completions of one run. Several threads and processes may use it at once.
 
-    Without a run, as for `ask`, a request has no slot and nothing is stored.
+    A server can change its model during a run. So the store admits only completions by the same
+    *author* (model and provider) as the first one.
+
+    Without a run, as for `ask`, nothing is stored and every author is admitted.
     """
 
     def __init__(self, run: Run | None = None) -> None:
-        self._run, self._lock = run, threading.Lock()
+        self._run = run
+        self._lock = threading.Lock()
         self.author: str = run.manifest["server"].get("served_model", "") if run else ""
 
     def get(
-        self, request: AnswerRequest, body: Json, is_greedy: bool, ask: Callable[[Json], Completion]
+        self,
+        request: AnswerRequest,
+        body: Json,
+        is_greedy: bool,
+        send: Callable[[Json], Completion],
     ) -> Completion:
-        """The reply to a request, which is paid for only if no process has stored it."""
-        artifact = request.artifact(SHELF, key := _request_key(body))
-        with (
-            locked(artifact.path.with_name(f".{artifact.path.stem}.lock"))
-            if artifact
-            else nullcontext()
-        ):
-            if artifact and (stored := self._read(artifact, body, is_greedy)):
+        """Return the request's stored completion, or else send the request and store the result.
+
+        Args:
+            request: The request, which says in which cell its completion belongs.
+            body: What is sent to the server.
+            is_greedy: Whether the request always gets the same answer.
+            send: Sends a body to the server.
+
+        Raises:
+            UspaceError: If the completion has another author. It is stored separately first.
+        """
+        key = _request_key(body)
+        artifact = request.artifact(REPLIES, key)
+        with _lock_for(artifact):
+            stored = self._read(artifact, body, is_greedy) if artifact else None
+            if stored:
                 return stored
             try:
-                reply = ask(body)
+                completion = send(body)
             except BadCompletionError:
                 if artifact and not artifact.path.exists():
                     artifact.write({"failed": True})
                 raise
-            is_admitted = self._admits(reply)
-            _save(
-                artifact if is_admitted else request.artifact(FOREIGN_SHELF, key),
-                request,
-                body,
-                reply,
-            )
-        if not is_admitted:
-            raise self._refusal(reply)
-        return reply
+            if not self._admit_author(completion):
+                _save(request.artifact(FOREIGN_REPLIES, key), request, body, completion)
+                raise self._other_author_error(completion)
+            _save(artifact, request, body, completion)
+            return completion
 
     def take_from(
         self, cell: Cell, request: AnswerRequest, body: Json, is_greedy: bool
     ) -> Completion | None:
-        """The reply that a cell holds to this request, if any. The request's own cell gets it."""
-        own = request.artifact(SHELF, key := _request_key(body))
-        reply = self._read(cell.artifact(SHELF, request.item.id, key), body, is_greedy)
-        if reply and own and not self._read(own, body, is_greedy):
-            _save(own, request, body, reply)
-        return reply
+        """Return the completion that `cell` holds for a request, if it holds one.
+
+        The completion is also copied into the request's own cell.
+        """
+        key = _request_key(body)
+        completion = self._read(cell.artifact(REPLIES, request.item.id, key), body, is_greedy)
+        destination = request.artifact(REPLIES, key)
+        if completion and destination and not self._read(destination, body, is_greedy):
+            _save(destination, request, body, completion)
+        return completion
 
     def has_failed(self, request: AnswerRequest, body: Json) -> bool:
-        artifact = request.artifact(SHELF, _request_key(body))
-        return "failed" in (artifact and artifact.read() or {})
+        """Return whether this request failed in an earlier attempt."""
+        artifact = request.artifact(REPLIES, _request_key(body))
+        record = artifact.read() if artifact else None
+        return record is not None and "failed" in record
 
     def _read(self, artifact: Artifact, body: Json, is_greedy: bool) -> Completion | None:
-        """Under another budget, only a greedy reply that ended is the same.
+        """Return the stored completion if it is a whole answer to this request, or else None.
 
-        To keep the short sampled answers and draw the long ones again would favour short ones.
+        A completion under another budget counts only if it is greedy and ended within the new
+        budget. To keep short sampled answers and draw the long ones again would favour short ones.
         """
-        record, budget = artifact.read(), _budget(body)
-        if not record or "reply" not in record or (reply := Completion(**record["reply"])).problem:
+        record = artifact.read()
+        if not record or "reply" not in record:
             return None
-        has_ended = reply.finish == "stop" and 0 < reply.length <= (budget or 0)
-        is_same = record["budget"] == budget or (has_ended and is_greedy)
-        return reply if is_same and self._admits(reply) else None
+        completion = Completion(**record["reply"])
+        if completion.problem:
+            return None
+        budget = _budget(body)
+        if record["budget"] != budget:
+            ended_in_time = completion.finish == "stop" and 0 < completion.length <= (budget or 0)
+            if not (is_greedy and ended_in_time):
+                return None
+        return completion if self._admit_author(completion) else None
 
-    def _admits(self, reply: Completion) -> bool:
+    def _admit_author(self, completion: Completion) -> bool:
+        """Return whether the completion has the run's author. The first to name one sets that."""
         if not self._run:  # Each reply of `ask` stands alone, and says whose it is.
             return True
+        if not completion.model:
+            return True
         with self._lock:
-            # A name without a provider gives way to the first that has one.
-            if reply.model and self.author in ("", reply.model):
-                self.author = reply.author
-                self._note({"served_model": self.author})
-            return not reply.model or reply.author == self.author
+            # An author that was recorded without a provider gains the first one that is named.
+            if self.author in ("", completion.model):
+                self.author = completion.author
+                self._update_manifest({"served_model": self.author})
+            return completion.author == self.author
 
-    def _refusal(self, reply: Completion) -> UspaceError:
-        """The error for a reply that is not admitted. The manifest then names its author too."""
+    def _other_author_error(self, completion: Completion) -> UspaceError:
+        """Record another author in the manifest, and return the error that stops the run."""
         with self._lock:
-            self._note({"refused_replies_of": reply.author})
+            self._update_manifest({"refused_replies_of": completion.author})
         return UspaceError(
-            f"The earlier replies were of {self.author}, but now one is of {reply.author}. A run "
-            "must not mix them, so it stops, and keeps every reply. Serve the first again and "
+            f"The earlier replies were of {self.author}, but now one is of {completion.author}. A "
+            "run must not mix them, so it stops, and keeps every reply. Serve the first again and "
             "repeat the command, or choose another run_dir. On a router, name one provider in "
             "extra_body."
         )
 
-    def _note(self, fields: Json) -> None:
+    def _update_manifest(self, fields: Json) -> None:
+        """Add fields to the manifest's `server` section."""
         assert self._run
         self._run.note({"server": self._run.manifest["server"] | fields})
 
 
+def _lock_for(artifact: Artifact | None) -> AbstractContextManager[object]:
+    """Return a file lock, so that only one job at a time sends the artifact's request."""
+    if artifact is None:
+        return nullcontext()
+    return locked(artifact.path.with_name(f".{artifact.path.stem}.lock"))
+
+
 def _request_key(body: Json) -> str:
-    """A hash of the request, but for what does not change the answer's tokens."""
+    """Return a hash of a request, without its budget and anything else that changes no token.
+
+    Secrets are left out, so that a new key finds the old completions. The model and the messages
+    are hashed as they are, even if they look like secrets.
+    """
     left_out = (*_BUDGET_FIELDS, "return_token_ids")
     fields = {name: value for name, value in body.items() if name not in left_out}
     return digest(hide_secrets(fields) | {"model": body["model"], "messages": body["messages"]})
 
 
 def _budget(body: Json) -> int | None:
-    return next((body[name] for name in _BUDGET_FIELDS if name in body), None)
+    """Return a request's budget, or None if it sets none."""
+    for name in _BUDGET_FIELDS:
+        if name in body:
+            return body[name]
+    return None
 
 
-def _save(artifact: Artifact | None, request: AnswerRequest, body: Json, reply: Completion) -> None:
+def _save(
+    artifact: Artifact | None, request: AnswerRequest, body: Json, completion: Completion
+) -> None:
+    """Store a completion, unless there is no artifact to store it in."""
     if artifact:
-        artifact.write({"id": request.item.id, "budget": _budget(body), "reply": asdict(reply)})
+        record = {"id": request.item.id, "budget": _budget(body), "reply": asdict(completion)}
+        artifact.write(record)

@@ -1,95 +1,181 @@
-"""Whether a reply adds up: its text, its listed tokens and its counts must tell one story."""
+"""Checks that a completion's text, its listed tokens and its token counts agree.
+
+A server describes its answer three times: as text, as the *listed* tokens that carry the
+log-probabilities, and as the number *counted* in `usage`. Some servers leave tokens out of the list
+or the count, and a score from those would be silently wrong. `check_token_count` detects that.
+`why_context_dropped` detects a server that cut the prompt to fit its context.
+"""
 
 import re
+from typing import NamedTuple
 
 from lm_eval_uspace.model.leaks import SPECIAL_TOKEN
 from lm_eval_uspace.sources.chat.dialects import FINISHES, RawCompletion
 
-# The plain words that chat formats write around the thinking.
+OLLAMA = "fp_ollama"
+"""The `system_fingerprint` by which Ollama identifies itself."""
+
+# The plain words that chat formats write around the thinking, as in "analysisassistantfinal".
 _FORMAT_WORDS = re.compile("(analysis|assistant|final|thought)*")
+# The ways in which servers spell a token of raw bytes: `bytes:\xe2` or `<0xE2>`.
 _BYTE_TOKEN = re.compile(r"bytes:|\\x[0-9a-f]{2}|<0x[0-9A-F]{2}>")
+# Any character other than visible ASCII.
+_NOT_VISIBLE_ASCII = re.compile("[^!-~]")
+
+# A text has at most this many words for each token, plus some slack for very short texts.
+_MAX_WORDS_PER_TOKEN = 2
+_SLACK_WORDS = 8
+# A character has up to four bytes in UTF-8, so an unfinished one has up to three.
+_MAX_PARTIAL_CHARACTER_BYTES = 3
 # Below this, a small count of the prompt is more likely an estimate, or leaves out a cached part.
 _SMALLEST_WINDOW = 256
-_MOST_CHARACTERS_A_TOKEN = 4.5
-OLLAMA = "fp_ollama"
+# Default context lengths are powers of two, from this one up.
+_SMALLEST_DEFAULT_WINDOW = 2048
+# Ordinary text has fewer characters for each token than this.
+_MAX_CHARACTERS_PER_TOKEN = 4.5
 
 
-def tally(reply: RawCompletion, pieces: list[str] | None) -> tuple[int, str | None]:
-    """The reply's length in tokens, or 0 if that is unknown, and why its tokens give no score."""
-    listed, counted = len(reply.entries), max(reply.counted, len(reply.token_ids or ()))
-    text = f"{reply.reasoning or ''} {reply.content}"
-    # A count far below that of the words cannot include the thinking.
-    length = counted if len(text.split()) <= 2 * counted + 8 else 0
+class TokenCount(NamedTuple):
+    """The result of `check_token_count`."""
+
+    length: int
+    """The number of generated tokens, or 0 if that is unknown."""
+    why_unusable: str | None
+    """Why the listed tokens cannot give a score, or None if they can."""
+
+
+def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCount:
+    """Find a completion's length, and check that its listed tokens cover all that was generated.
+
+    Args:
+        raw: What the server sent.
+        pieces: The listed tokens' texts, or None if the server gave only their ids.
+    """
+    listed = len(raw.entries)
+    counted = max(raw.counted, len(raw.token_ids or ()))
+    word_count = len(f"{raw.reasoning or ''} {raw.content}".split())
+    # A count far below the number of words cannot include the thinking.
+    is_plausible = word_count <= _MAX_WORDS_PER_TOKEN * counted + _SLACK_WORDS
+    length = counted if is_plausible else 0
+
     if not listed:
-        return length, "the server gave no log-probabilities"
+        return TokenCount(length, "the server gave no log-probabilities")
     if pieces is None:
-        return length, None if listed == counted else _other_count(listed, counted)
-    spelt = _letters("".join(pieces))
-    thinking, answer = _letters(reply.reasoning or ""), _letters(reply.content)
-    if answer not in spelt:
-        return length, "the tokens with log-probabilities do not spell the reply's text"
-    surplus = len(spelt) - len(thinking) - len(answer)
-    hides_thinking = reply.counted_thinking and not reply.reasoning and surplus <= 0
-    if thinking not in spelt or surplus < 0 or (hides_thinking and listed < counted):
-        why = "the server's log-probabilities leave out the thinking"
-        return length if counted > listed else 0, why
-    # More entries than counted are sound only if they hold nothing but the reply's text.
-    rest = "".join(spelt.replace(thinking, "", 1).rsplit(answer or " ", 1))
-    if listed > counted and not _FORMAT_WORDS.fullmatch(rest):
-        return length, _other_count(listed, counted)
-    if counted - listed > _may_be_unlisted(reply, pieces):
-        return length, _other_count(listed, counted)
-    return max(listed, counted), None
+        return TokenCount(length, None if listed == counted else _count_mismatch(listed, counted))
+
+    listed_text = _normalise("".join(pieces))
+    thinking = _normalise(raw.reasoning or "")
+    answer = _normalise(raw.content)
+    if answer not in listed_text:
+        return TokenCount(length, "the tokens with log-probabilities do not spell the reply's text")
+
+    extra_characters = len(listed_text) - len(thinking) - len(answer)
+    omits_shown_thinking = thinking not in listed_text or extra_characters < 0
+    has_hidden_thinking = raw.counted_thinking and not raw.reasoning
+    omits_hidden_thinking = has_hidden_thinking and extra_characters <= 0 and listed < counted
+    if omits_shown_thinking or omits_hidden_thinking:
+        # If the count is no larger than the list, it leaves out the thinking too.
+        known_length = length if counted > listed else 0
+        return TokenCount(known_length, "the server's log-probabilities leave out the thinking")
+
+    # More listed tokens than counted are sound only if they hold nothing but the known text.
+    if listed > counted and not _FORMAT_WORDS.fullmatch(_rest(listed_text, thinking, answer)):
+        return TokenCount(length, _count_mismatch(listed, counted))
+    if counted - listed > _max_unlisted_tokens(raw, pieces):
+        return TokenCount(length, _count_mismatch(listed, counted))
+    return TokenCount(max(listed, counted), None)
 
 
-def _letters(text: str) -> str:
-    """What is the same in a text and in its tokens, however a server writes spaces and bytes."""
-    return re.sub("[^!-~]", "", SPECIAL_TOKEN.sub("", _BYTE_TOKEN.sub("", text)))
+def _normalise(text: str) -> str:
+    """Reduce a text to its visible ASCII characters, without special tokens or byte tokens.
+
+    What remains is equal in a text and in its tokens, however a server writes spaces and bytes.
+    """
+    without_bytes = _BYTE_TOKEN.sub("", text)
+    without_special_tokens = SPECIAL_TOKEN.sub("", without_bytes)
+    return _NOT_VISIBLE_ASCII.sub("", without_special_tokens)
 
 
-def _other_count(listed: int, counted: int) -> str:
-    return (
-        f"the server lists log-probabilities for {'fewer' if listed < counted else 'more'} tokens "
-        "than its usage counts"
-    )
+def _rest(text: str, thinking: str, answer: str) -> str:
+    """Return the text without the first occurrence of the thinking and the last of the answer."""
+    text = text.replace(thinking, "", 1)
+    if not answer:
+        return text
+    before, _, after = text.rpartition(answer)
+    return before + after
 
 
-def _may_be_unlisted(reply: RawCompletion, pieces: list[str]) -> int:
-    """How many counted tokens can lack an entry, though the entries spell the whole text.
+def _count_mismatch(listed: int, counted: int) -> str:
+    """Return the reason to give when the listed and counted tokens disagree."""
+    comparison = "fewer" if listed < counted else "more"
+    return f"the server lists log-probabilities for {comparison} tokens than its usage counts"
+
+
+def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
+    """Return how many counted tokens may be unlisted, though the listed ones spell the text.
 
     Ollama lists no stop token, llama.cpp no token that ends within a character, and DeepSeek no
     markers around the thinking.
     """
-    text, has_stopped = "".join(pieces), FINISHES.get(reply.finish_reason) == "stop"
-    beyond_ascii = [sign for sign in reply.content + (reply.reasoning or "") if not sign.isascii()]
-    if sum(not sign.isascii() for sign in text) < len(beyond_ascii):
-        return 0
-    last = pieces[-1]
-    lists_stop = not last or (SPECIAL_TOKEN.fullmatch(last) and not reply.content.endswith(last))
-    # The budget can end a reply within a character, whose first bytes are then in no text.
-    at_the_end = int(not lists_stop) if has_stopped else 3
-    markers = 2 if reply.reasoning and not SPECIAL_TOKEN.search("".join(pieces[:-1])) else 0
-    return at_the_end + markers + len(text.encode(errors="replace")) - len(text)
+    listed_text = "".join(pieces)
+    if _count_non_ascii(listed_text) < _count_non_ascii(raw.content + (raw.reasoning or "")):
+        return 0  # Whole characters are missing from the list, which none of those explains.
+
+    if FINISHES.get(raw.finish_reason) == "stop":
+        # A listed stop token is empty, or is a special token that is not part of the content.
+        last = pieces[-1]
+        lists_stop = not last or (SPECIAL_TOKEN.fullmatch(last) and not raw.content.endswith(last))
+        at_the_end = 0 if lists_stop else 1
+    else:
+        # The budget can end an answer within a character, whose first bytes are then in no text.
+        at_the_end = _MAX_PARTIAL_CHARACTER_BYTES
+
+    lists_markers = SPECIAL_TOKEN.search("".join(pieces[:-1]))
+    markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
+    # Every byte of a character but its last can be a token that ends within the character.
+    within_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
+    return at_the_end + markers + within_characters
+
+
+def _count_non_ascii(text: str) -> int:
+    return sum(not character.isascii() for character in text)
 
 
 def why_context_dropped(
     prompt: str, prompt_length: int | None, length: int, fingerprint: str, window: int | None = None
 ) -> str | None:
-    """A server that runs out of context may drop its start, and only the counts show that.
+    """Return an explanation if the server dropped part of the context, or else None.
+
+    A server that runs out of context may silently drop its start. Only the counts show that.
 
     Args:
         prompt: The text of all that was sent.
-        prompt_length: Its tokens by the server's count.
-        length: The generated tokens.
-        window: The server's context, where that has been measured.
+        prompt_length: The prompt's tokens by the server's count, if it gave one.
+        length: The number of generated tokens.
+        fingerprint: The server's `system_fingerprint`.
+        window: The server's context length, if that has been measured.
     """
-    read = prompt_length or 0
-    fills_a_window = read >= 2047 and 1 in (read.bit_count(), (read + 1).bit_count())
-    is_likely = fingerprint == OLLAMA or len(prompt) > _MOST_CHARACTERS_A_TOKEN * read
-    is_cut = _SMALLEST_WINDOW <= read < len(prompt.split()) or (fills_a_window and is_likely)
-    if is_cut or (window and read + length > window):
+    prompt_tokens = prompt_length or 0
+    # A prompt has at least as many tokens as words.
+    is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
+    # A count that equals a usual window may be chance, so it takes a second sign.
+    has_second_sign = (
+        fingerprint == OLLAMA or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
+    )
+    was_cut_to_window = _fills_a_usual_window(prompt_tokens) and has_second_sign
+    exceeds_window = window and prompt_tokens + length > window
+    if is_too_short or was_cut_to_window or exceeds_window:
         return (
             "the server dropped part of the context. Give it a longer one, as Ollama takes from "
             "OLLAMA_CONTEXT_LENGTH"
         )
     return None
+
+
+def _fills_a_usual_window(tokens: int) -> bool:
+    """Return whether a prompt fills a default context length, exactly or but for one token."""
+    for window in (tokens, tokens + 1):
+        is_power_of_two = window.bit_count() == 1
+        if is_power_of_two and window >= _SMALLEST_DEFAULT_WINDOW:
+            return True
+    return False

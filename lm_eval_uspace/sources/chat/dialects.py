@@ -1,4 +1,9 @@
-"""The shapes in which servers send a chat completion, read into one. Nothing is checked here."""
+"""Read the differing JSON shapes in which servers send a chat completion into one `RawCompletion`.
+
+Servers that call themselves OpenAI-compatible disagree on where they put the thinking, the
+log-probabilities, the token ids and the counts. This module only finds those parts. The modules
+`consistency` and `completion` then check them.
+"""
 
 import codecs
 import re
@@ -8,6 +13,7 @@ from typing import Any
 from lm_eval_uspace.store.trace import Finish
 from lm_eval_uspace.utils.files import Json
 
+# Maps each server's `finish_reason` to ours.
 FINISHES: dict[str, Finish] = {
     **dict.fromkeys(("stop", "end", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
     **dict.fromkeys(("complete", "completed"), "stop"),
@@ -17,28 +23,32 @@ FINISHES: dict[str, Finish] = {
 }
 FAILURES = ("abort", "error", "insufficient_system_resource")
 """The finish reasons of a request that broke off, and may well succeed the next time."""
+# Matches the error of a content filter. Most servers give a code, as in `"code": "content_filter"`.
 # DeepSeek, OpenAI's reasoning models and OpenRouter say it only in words.
-_OF_A_FILTER = re.compile(
+_FILTER_ERROR = re.compile(
     r"""code["']: *["'](content_filter|content_policy_violation|data_inspection_failed)"""
     r"|content exists risk|your (prompt|input) was flagged",
     re.IGNORECASE,
 )
+# The fields of a message in which servers send the thinking.
 _THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
 
 @dataclass(frozen=True)
 class RawCompletion:
-    """What a server said, under our names. Its parts may contradict each other."""
+    """What a server sent, under our field names. Its parts may contradict each other."""
 
     content: str
     reasoning: str | None
+    """The thinking, if it was sent separately from `content`."""
     finish_reason: str
     entries: list[Json]
     """For each listed token, OpenAI's `token`, `logprob`, `bytes` and `top_logprobs`."""
     token_ids: list[int] | None
     counted: int
-    """The generated tokens by its usage, the thinking included. 0 if it has no usage."""
+    """The number of generated tokens in `usage`, the thinking included. 0 without `usage`."""
     counted_thinking: int
+    """How many of the counted tokens are known to be thinking."""
     prompt_ids: list[int] | None
     prompt_length: int | None
     model: str
@@ -47,19 +57,31 @@ class RawCompletion:
 
     @property
     def pieces(self) -> list[str] | None:
-        """The listed tokens' texts. A token that ends within a character hands its bytes on."""
+        """The listed tokens' texts. None if there are none, or the server gave ids in their place.
+
+        A character whose bytes span several tokens goes to the last of them.
+        """
         if not self.entries or self.entries[0]["token"].startswith("token_id:"):
             return None
-        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        return [decode(bytes(e["bytes"])) if e.get("bytes") else e["token"] for e in self.entries]
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        return [
+            decoder.decode(bytes(entry["bytes"])) if entry.get("bytes") else entry["token"]
+            for entry in self.entries
+        ]
 
 
-def read_dialect(reply: Json) -> RawCompletion:
-    """Raises `LookupError`, `TypeError` or the like for what is no chat completion."""
-    choice, usage = reply["choices"][0], reply.get("usage") or {}
-    message = choice.get("message") or {} if _is_refused(choice) else choice["message"]
-    content, reasoning = _texts(message)
-    entries, (counted, counted_thinking) = _entries(choice.get("logprobs") or {}), _counts(usage)
+def read_dialect(response: Json) -> RawCompletion:
+    """Find the parts of a chat completion's JSON.
+
+    Input that is not a chat completion raises `LookupError`, `TypeError` or a similar error.
+    """
+    choice = response["choices"][0]
+    usage = response.get("usage") or {}
+    # Only a refusal may come without a message.
+    message = (choice.get("message") or {}) if _is_refused(choice) else choice["message"]
+    content, reasoning = _content_and_thinking(message)
+    entries = _token_entries(choice.get("logprobs") or {})
+    counted, counted_thinking = _token_counts(usage)
     return RawCompletion(
         content=content,
         reasoning=reasoning,
@@ -68,17 +90,17 @@ def read_dialect(reply: Json) -> RawCompletion:
         token_ids=_token_ids(choice, entries),
         counted=counted,
         counted_thinking=counted_thinking,
-        prompt_ids=reply.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+        prompt_ids=response.get("prompt_token_ids") or choice.get("prompt_token_ids"),
         prompt_length=int(usage.get("prompt_tokens") or 0) or None,
-        model=str(reply.get("model") or ""),
-        provider=str(reply.get("provider") or ""),
-        fingerprint=str(reply.get("system_fingerprint") or ""),
+        model=str(response.get("model") or ""),
+        provider=str(response.get("provider") or ""),
+        fingerprint=str(response.get("system_fingerprint") or ""),
     )
 
 
 def is_filter_error(error: object) -> bool:
-    """Whether an error's body says that a content filter blocked the prompt."""
-    return bool(_OF_A_FILTER.search(str(error)))
+    """Return whether an error's body says that a content filter blocked the prompt."""
+    return bool(_FILTER_ERROR.search(str(error)))
 
 
 def _finish_reason(choice: Json) -> str:
@@ -89,61 +111,85 @@ def _is_refused(choice: Json) -> bool:
     return FINISHES.get(_finish_reason(choice)) == "refused"
 
 
-def _texts(message: Json) -> tuple[str, str | None]:
-    """The answer, and the thinking if it came apart. Mistral sends both as parts of `content`."""
+def _content_and_thinking(message: Json) -> tuple[str, str | None]:
+    """Return a message's text, and its thinking if that was sent separately."""
     content = message.get("content")
-    apart = [message[name] for name in _THINKING_FIELDS if isinstance(message.get(name), str)]
-    if isinstance(content, list):
+    thinking = [message[name] for name in _THINKING_FIELDS if isinstance(message.get(name), str)]
+    if isinstance(content, list):  # Mistral sends both as parts of `content`.
         thoughts = [joined_text(part["thinking"]) for part in content if "thinking" in part]
-        apart += ["".join(thoughts)] if thoughts else []
+        if thoughts:
+            thinking.append("".join(thoughts))
         content = [part for part in content if "thinking" not in part]
-    answer = joined_text(content) or joined_text(message.get("refusal"))
-    return answer, max(apart, key=len, default=None)
+    text = joined_text(content) or joined_text(message.get("refusal"))
+    # A server can fill several of the fields, or leave one of them empty.
+    return text, max(thinking, key=len, default=None)
 
 
 def joined_text(parts: Any) -> str:
-    """Of a content that is a text, or a list of parts."""
+    """Return the text of a message's content, which is a string, None or a list of parts.
+
+    Raises:
+        TypeError: If the content is anything else.
+    """
     if isinstance(parts, list):
         return "".join(part.get("text") or "" for part in parts)
-    return "" + (parts or "")
+    return "" + (parts or "")  # The concatenation raises the TypeError.
 
 
-def _entries(logprobs: Json) -> list[Json]:
-    """DeepSeek lists the thinking's tokens apart, and Together sends parallel lists."""
-    if logprobs.get("content") or not logprobs.get("token_logprobs"):
-        return [*(logprobs.get("reasoning_content") or ()), *(logprobs.get("content") or ())]
+def _token_entries(logprobs: Json) -> list[Json]:
+    """Return an entry in OpenAI's form for each listed token."""
+    has_parallel_lists = logprobs.get("token_logprobs") and not logprobs.get("content")
+    if not has_parallel_lists:
+        thinking_entries = logprobs.get("reasoning_content") or ()  # DeepSeek lists these apart.
+        answer_entries = logprobs.get("content") or ()
+        return [*thinking_entries, *answer_entries]
+
+    # Together sends one list of tokens, one of log-probabilities and one of {token: value}.
     tokens = logprobs["tokens"]
-    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
-    return [
-        {
-            "token": token,
-            "logprob": value,
-            "top_logprobs": [{"token": k, "logprob": v} for k, v in (top or {}).items()],
-        }
-        for token, value, top in zip(tokens, logprobs["token_logprobs"], tops, strict=False)
-    ]
+    top_lists = logprobs.get("top_logprobs") or [None] * len(tokens)
+    entries = []
+    for token, logprob, top in zip(tokens, logprobs["token_logprobs"], top_lists, strict=False):
+        candidates = [{"token": text, "logprob": value} for text, value in (top or {}).items()]
+        entries.append({"token": token, "logprob": logprob, "top_logprobs": candidates})
+    return entries
 
 
 def _token_ids(choice: Json, entries: list[Json]) -> list[int] | None:
-    """vLLM and SGLang list them apart, vLLM also as `token_id:N`, and llama.cpp in each entry."""
-    of_together = (choice.get("logprobs") or {}).get("token_ids")
-    if apart := choice.get("token_ids") or choice.get("response_token_ids") or of_together:
-        return list(apart)
-    if all(isinstance(entry.get("id"), int) for entry in entries):
-        return [entry["id"] for entry in entries] or None
+    """Return the generated tokens' ids, or None if the server did not give them."""
+    separate_list = (
+        choice.get("token_ids")  # vLLM
+        or choice.get("response_token_ids")  # SGLang
+        or (choice.get("logprobs") or {}).get("token_ids")  # Together
+    )
+    if separate_list:
+        return list(separate_list)
+    if not entries:
+        return None
+    if all(isinstance(entry.get("id"), int) for entry in entries):  # llama.cpp
+        return [entry["id"] for entry in entries]
+    # vLLM can also write `token_id:123` in place of each token's text.
     if all(re.fullmatch(r"token_id:\d+", entry["token"]) for entry in entries):
         return [int(entry["token"].removeprefix("token_id:")) for entry in entries]
     return None
 
 
-def _counts(usage: Json) -> tuple[int, int]:
-    """The generated tokens, and those of them that are known to be thinking."""
-    counted, prompt = (int(usage.get(f"{part}_tokens") or 0) for part in ("completion", "prompt"))
+def _token_counts(usage: Json) -> tuple[int, int]:
+    """Return the number of generated tokens, and how many of them are known to be thinking."""
+    generated = int(usage.get("completion_tokens") or 0)
+    prompt = int(usage.get("prompt_tokens") or 0)
     details = usage.get("completion_tokens_details") or {}
     thinking = int(details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0)
-    # Gemini and xAI count the thinking only in the total. Some proxies do so with a cached prompt.
-    beside = int(usage.get("total_tokens") or 0) - prompt - counted if prompt else 0
+
+    # Gemini and xAI count the thinking only in the total. Some proxies do the same with a cached
+    # prompt, so a surplus that equals the cached tokens is not taken for thinking.
+    surplus = 0
+    if prompt:
+        surplus = int(usage.get("total_tokens") or 0) - prompt - generated
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    if beside > 0 and (beside == thinking or (beside != cached and not thinking)):
-        return counted + beside, beside
-    return counted + (thinking if thinking > counted else 0), thinking
+    surplus_is_thinking = surplus == thinking if thinking else surplus != cached
+    if surplus > 0 and surplus_is_thinking:
+        return generated + surplus, surplus
+
+    if thinking > generated:  # Then `completion_tokens` cannot include the thinking.
+        generated += thinking
+    return generated, thinking

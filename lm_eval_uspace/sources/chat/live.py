@@ -1,4 +1,8 @@
-"""A chat completion that a program holds in memory, read just as a run would read it."""
+"""Turn a chat completion that a user's program holds in memory into a trace.
+
+`score` and a gate accept such a completion in place of a trace. It is read exactly as a run would
+read it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,50 +18,77 @@ from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 
-_UNKNOWN_ITEM = Item("", "short", "", "", "")
-_AS_IT_SHOWS = CompletionReader()
+# A trace needs an item, but a completion does not say what was asked.
+_UNKNOWN_ITEM = Item(id="", kind="short", question="", prompt="", gold="")
+# This reader detects the thinking from each completion itself.
+_DEFAULT_READER = CompletionReader()
 
 
-def is_completion(given: object) -> bool:
-    """By its shape alone. A row of a table may have a column `choices` too, but no messages."""
-    choices = given.get("choices") if isinstance(given, Mapping) else getattr(given, "choices", 0)
-    return isinstance(choices, list) and not any(isinstance(one, str | float) for one in choices)
+def is_completion(value: object) -> bool:
+    """Return whether a dict or object has the shape of a chat completion.
+
+    A row of a table may have a column `choices` too, but with texts or numbers in it.
+    """
+    if isinstance(value, Mapping):
+        choices = value.get("choices")
+    else:
+        choices = getattr(value, "choices", None)
+    if not isinstance(choices, list):
+        return False
+    return not any(isinstance(choice, str | float) for choice in choices)
 
 
 def live_trace(
-    given: Any, reader: CompletionReader = _AS_IT_SHOWS, stops: Sequence[str] = ()
+    response: Any, reader: CompletionReader = _DEFAULT_READER, stops: Sequence[str] = ()
 ) -> Trace:
-    """From a dict, or the `openai` library's object. A request that broke off is `missing`."""
-    if not is_completion(given):
+    """Build a trace from a chat completion. A request that broke off gets the status `missing`.
+
+    Args:
+        response: The completion, as a dict or as the `openai` library's object.
+        reader: Says how to split the thinking from the answer.
+        stops: The stop strings at which the answer is cut.
+    """
+    if not is_completion(response):
         raise UspaceError(
-            f"This {type(given).__name__} is neither a trace nor a chat completion, which has "
+            f"This {type(response).__name__} is neither a trace nor a chat completion, which has "
             "`choices`. Pass a reply's `trace`, or all that the server sent."
         )
     try:
-        completion = read_completion(_as_json(given)).checked_against([])
+        # The messages are unknown, but the token counts alone can show a dropped context.
+        completion = read_completion(_as_json(response)).checked_against(messages=[])
     except FailedRequestError as error:
-        completion = Completion("", "stop", 0, problem=str(error))
+        completion = Completion(content="", finish="stop", length=0, problem=str(error))
     except BadCompletionError as error:
         raise UspaceError(
             f"Cannot read the reply: {error}. Pass one whole chat completion, not a streamed part."
         ) from error
-    return reader.trace(completion, "", 0, _UNKNOWN_ITEM, stops)
+    return reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops)
 
 
-def _as_json(given: Any) -> Any:
-    """As pydantic's `model_dump`, which is slow on the many objects of the top lists."""
-    if isinstance(given, list) and given and hasattr(given[0], "model_extra"):
-        if hasattr(given[0], "top_logprobs"):
-            return [
-                _fields(entry) | {"top_logprobs": [*map(vars, entry.top_logprobs or ())]}
-                for entry in given
-            ]
-        return [*map(_as_json, given)]
-    if hasattr(given, "model_extra"):
-        return {name: _as_json(value) for name, value in _fields(given).items()}
-    return given
+def _as_json(value: Any) -> Any:
+    """Convert the `openai` library's pydantic objects to dicts, and leave anything else as it is.
+
+    pydantic's own `model_dump` does the same, but is slow on the many objects of the top lists.
+    """
+    if _is_pydantic(value):
+        return {name: _as_json(field) for name, field in _fields(value).items()}
+    if isinstance(value, list) and value and _is_pydantic(value[0]):
+        if hasattr(value[0], "top_logprobs"):
+            return [_token_entry_as_json(entry) for entry in value]
+        return [_as_json(element) for element in value]
+    return value
+
+
+def _token_entry_as_json(entry: Any) -> dict[str, Any]:
+    """Convert one token's entry, without recursing into the flat objects of its top list."""
+    candidates = [vars(candidate) for candidate in entry.top_logprobs or ()]
+    return _fields(entry) | {"top_logprobs": candidates}
+
+
+def _is_pydantic(value: object) -> bool:
+    return hasattr(value, "model_extra")
 
 
 def _fields(model: Any) -> dict[str, Any]:
-    """With those that only some servers send, such as `reasoning_content`."""
+    """Return a pydantic object's fields, with undeclared ones such as `reasoning_content`."""
     return vars(model) | (model.model_extra or {})

@@ -1,4 +1,8 @@
-"""What is sent to a server: a run's requests, and the baselines' questions about an answer."""
+"""Build and send a server's requests: those for a run's answers, and the baselines' follow-ups.
+
+`ServerSource` uses this once the server's traits (what it supports) are known. A follow-up is a
+short question about an answer, such as P(True)'s question whether that answer is true.
+"""
 
 import json
 from collections.abc import Sequence
@@ -16,82 +20,130 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import whole_words
 
+# Servers take a seed as a signed 32-bit integer.
+_SEED_LIMIT = 2**31
+
 
 class RequestBuilder:
-    """For a server whose traits are known. `common` are the fields of all of its requests."""
+    """Builds requests in the form that one server accepts, and sends them.
+
+    Args:
+        server: The server's client.
+        common: The fields that every request has, such as `logprobs`.
+        traits: What the server supports.
+        has_replay: Whether the answers will be replayed on local weights.
+    """
 
     def __init__(
         self, server: ChatClient, common: Json, traits: ServerTraits, *, has_replay: bool
     ) -> None:
-        self.server, self.common, self.traits = server, common, traits
-        # A server that has not been tried may refuse it, and only a replay needs the ids.
-        self.with_ids = traits.neutral is not None or has_replay
+        self.server = server
+        self.common = common
+        self.traits = traits
+        # A server that was never probed may refuse the field, so only a replay is worth the risk.
+        self.requests_token_ids = traits.was_probed or has_replay
+        # This probe's findings are not stored, as a server may be restarted between two commands.
         self.probe = ServerProbe(server, common, traits)
-        """What it finds is not stored, since a server may be restarted between two commands."""
 
     def body(self, setup: Setup, request: AnswerRequest) -> Json:
-        """No stop string is in it: on the server it would also fire within the thinking."""
-        more = {"seed": request.stream % 2**31, "return_token_ids": self.with_ids or None}
+        """Build the request's body.
+
+        Stop strings are not sent, since a server would also stop at one within the thinking.
+        """
+        extra = self.common | {"seed": request.stream % _SEED_LIMIT}
+        if self.requests_token_ids:
+            extra["return_token_ids"] = True
         budget = setup.generation.budgets[request.item.kind]
-        fields = self.traits.fields(setup.generation, budget, self.common | more)
+        fields = self.traits.fields(setup.generation, budget, extra)
         messages = conversation(setup, request) or as_messages(setup.system, [request.item.prompt])
-        return self.server.body(messages, fields, own_sampling=request.sample is not None)
+        is_baseline_sample = request.sample is not None
+        return self.server.body(messages, fields, own_sampling=is_baseline_sample)
 
     def prepare(self, setup: Setup) -> None:
-        """Find out what `checked_reply` needs, before the threads start."""
+        """Run the probe's cached checks now, so that parallel threads do not each repeat them."""
         self.probe.why_not_raw(setup.generation.sampling)
-        self._window(setup)
+        self._context_length(setup)
 
-    def checked_reply(self, setup: Setup, body: Json) -> Completion:
-        reply = self.server.complete(body).checked_against(body["messages"], self._window(setup))
-        why = self.probe.why_not_raw(setup.generation.sampling) if reply.logprob else None
-        return reply.without_numbers(why) if why else reply
+    def checked_completion(self, setup: Setup, body: Json) -> Completion:
+        """Send a request, and check its completion against what the probe found.
+
+        The completion gets a `problem` if the server dropped context. It loses its
+        log-probabilities if the server scales them by the temperature.
+        """
+        completion = self.server.complete(body)
+        completion = completion.checked_against(body["messages"], self._context_length(setup))
+        if completion.logprob:
+            why_not_raw = self.probe.why_not_raw(setup.generation.sampling)
+            if why_not_raw:
+                return completion.without_numbers(why_not_raw)
+        return completion
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
     ) -> list[float | str | None]:
-        """It is exact only if the first token is the reply's, and is among the likely ones."""
-        if why := self.probe.why_not_raw(Sampling(temperature=1.0)):
-            raise UspaceError(f"This needs log-probabilities, but {why}.")
+        """Return for each true-or-false question the log-probability that `word` comes first.
 
-        def ask(number: int) -> float | str:
-            top = self._aside(setup, [questions[number]], 1, 1.0, thinks=thinks).first_top
-            likeliest = max(top, key=top.__getitem__, default="").strip().lower()
-            if thinks and likeliest not in ("true", "false"):
+        Returns:
+            For each question a number, or None if its request failed, or a short name for why
+            there is no number: the model began to think, or `word` is not among the likeliest
+            tokens that the server lists.
+        """
+        why_not_raw = self.probe.why_not_raw(Sampling(temperature=1.0))
+        if why_not_raw:
+            raise UspaceError(f"This needs log-probabilities, but {why_not_raw}.")
+
+        def ask(index: int) -> float | str:
+            completion = self._follow_up(
+                setup, [questions[index]], budget=1, temperature=1.0, thinks=thinks
+            )
+            logprobs = completion.first_top
+            likeliest = max(logprobs, key=lambda token: logprobs[token], default="")
+            if thinks and likeliest.strip().lower() not in ("true", "false"):
                 return "thinks_first"
-            return top.get(word, f"{word.lower()}_not_in_top")
+            return logprobs.get(word, f"{word.lower()}_not_in_top")
 
-        found = dict(self.server.each(range(len(questions)), ask))
-        return [found.get(number) for number in range(len(questions))]
+        results = dict(self.server.each(range(len(questions)), ask))
+        return [results.get(index) for index in range(len(questions))]
 
     def short_replies(
         self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
     ) -> list[str | None]:
-        def ask(number: int) -> str:
-            reply = self._aside(setup, conversations[number], budget, 0.0, thinks=thinks)
-            # Thinking that is cut off does not show itself, and its numbers are no reply.
-            if thinks and reply.finish != "stop":
+        """Return each conversation's greedy answer in whole words, or None after a failure."""
+
+        def ask(index: int) -> str:
+            completion = self._follow_up(
+                setup, conversations[index], budget=budget, temperature=0.0, thinks=thinks
+            )
+            is_cut = completion.finish != "stop"
+            # Thinking that is cut off has no marker, and would be mistaken for the answer.
+            if thinks and is_cut:
                 return ""
-            answer = CompletionReader().split(reply)[2]
-            return whole_words(answer, is_cut=reply.finish != "stop")
+            return whole_words(CompletionReader().split(completion).answer, is_cut=is_cut)
 
-        found = dict(self.server.each(range(len(conversations)), ask))
-        return [found.get(number) for number in range(len(conversations))]
+        results = dict(self.server.each(range(len(conversations)), ask))
+        return [results.get(index) for index in range(len(conversations))]
 
-    def _aside(
-        self, setup: Setup, turns: Sequence[str], budget: int, temperature: float, *, thinks: bool
+    def _follow_up(
+        self, setup: Setup, turns: Sequence[str], *, budget: int, temperature: float, thinks: bool
     ) -> Completion:
-        """The reply to a question about an answer, with the thinking turned off if it can be."""
-        off = SWITCHES[self.traits.switch or "template"][False] if thinks else {}
+        """Send a follow-up. If the model `thinks`, the request tries to turn that off."""
+        thinking_off: Json = {}
+        if thinks:
+            switch = SWITCHES[self.traits.switch or "template"]  # The commonest switch by default.
+            thinking_off = switch[False]
+        # A plain `Sampling` also turns top-p and top-k off.
         generation = replace(setup.generation, **asdict(Sampling(temperature)))
-        fields = self.traits.fields(generation, budget, merged_fields(self.common, off))
+        fields = self.traits.fields(generation, budget, merged_fields(self.common, thinking_off))
         messages = as_messages(setup.system, turns)
         return self.server.complete(self.server.body(messages, fields, own_sampling=True))
 
-    def _window(self, setup: Setup) -> int | None:
+    def _context_length(self, setup: Setup) -> int | None:
+        """Return the server's context length, if this run could silently exceed it."""
         return self.probe.window(max(setup.generation.budgets.values()))
 
 
 def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:
-    """The request's messages, where they are more than the item's prompt."""
-    return list(json.loads(request.item.prompt)) if setup.form == "messages" else request.messages
+    """Return the request's chat messages, or None if its prompt is just one user turn."""
+    if setup.form == "messages":  # A built-in task stores the conversation as JSON in the prompt.
+        return list(json.loads(request.item.prompt))
+    return request.messages

@@ -1,4 +1,7 @@
-"""What a server and a file have in common: their answers come as text, and may be replayed."""
+"""The base class of the two sources whose answers arrive as completions: a server and saved files.
+
+`CompletionSource.traces` turns those completions into traces, by a replay if weights were named.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,28 +17,30 @@ from lm_eval_uspace.utils.files import Json
 
 @dataclass(frozen=True, eq=False)
 class ItemCompletion:
-    """An answer that was generated elsewhere, with what it answers."""
+    """A completion, together with the item that it answers."""
 
     item: Item
     completion: Completion
     where: str
-    """For messages: its file and line, or its item."""
+    """Its file and line, or its item's name, for error messages."""
     messages: list[Json] | None = None
     """What the model was asked, unless that is the item's prompt as one user turn."""
     stops: Sequence[str] = ()
+    """The stop strings at which the answer is cut."""
     request: Json = field(default_factory=dict)
-    """For an imported answer whose file has its request, that one's wording and settings."""
+    """The request's wording and settings, if the answer was imported together with its request."""
 
 
 class CompletionSource(Source):
     """A source of chat completions. With a recorder they are replayed, which gives every score."""
 
     reader: CompletionReader
+    """Splits a completion into its thinking and its answer."""
     trust_template = False
-    """Whether the user vouches that the replay's template is the one that was answered."""
+    """Whether the user vouches that the replay's chat template is the one that the model saw."""
 
-    def take_trust(self, model_args: Json) -> None:
-        """Move `trust_template` from the model arguments to the settings."""
+    def pop_trust_template(self, model_args: Json) -> None:
+        """Remove `trust_template` from the model arguments, and record it in the settings."""
         self.trust_template = model_args.pop("trust_template", False)
         if not isinstance(self.trust_template, bool):
             raise UspaceError(
@@ -49,14 +54,18 @@ class CompletionSource(Source):
     def traces(
         self, setup: Setup, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]
     ) -> Answers:
-        reader = replace(self.reader, verbatim=setup.form != "user")
+        """Yield each request with the trace of its completion."""
+        # A built-in task's filters expect the answer with its surrounding white space.
+        is_builtin_task = setup.form != "user"
+        reader = replace(self.reader, verbatim=is_builtin_task)
         if self.recorder:
-            from lm_eval_uspace.sources.chat.replay import Replayer  # Only now is torch needed.
+            # Imported here, since it loads torch, which only a replay needs.
+            from lm_eval_uspace.sources.chat.replay import Replayer
 
             yield from Replayer(self.recorder, setup, reader, self.trust_template).traces(answers)
             return
-        for request, one in answers:
-            yield (
-                request,
-                reader.trace(one.completion, request.task, request.seed, one.item, one.stops),
+        for request, answer in answers:
+            trace = reader.trace(
+                answer.completion, request.task, request.seed, answer.item, answer.stops
             )
+            yield request, trace

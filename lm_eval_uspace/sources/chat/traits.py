@@ -1,4 +1,8 @@
-"""What one server takes and does, and the request that gets our settings applied there."""
+"""A server's traits (which request fields it supports), and the fields to send it as a result.
+
+`ServerProbe` finds the traits, and a run's manifest stores them. The aim is that the server
+samples exactly as the run's settings say, or else that the settings record where it does not.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,11 +21,15 @@ NEUTRAL: Json = {
     # llama.cpp would apply the temperature last, and so cut another distribution than we do.
     "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
 }
-"""A server fills in what a request leaves out, often from the model's generation_config.json."""
+"""The values that turn every further sampling option off.
+
+They are sent explicitly, since a server fills in what a request leaves out, often from the model's
+generation_config.json.
+"""
 SWITCHES: dict[str, dict[bool, Json]] = {
     "template": {
-        on: {"chat_template_kwargs": {"enable_thinking": on, "thinking": on}}
-        for on in (True, False)
+        True: {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}},
+        False: {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
     },
     "effort": {True: {"reasoning_effort": "high"}, False: {"reasoning_effort": "none"}},
     "thinking": {
@@ -29,18 +37,21 @@ SWITCHES: dict[str, dict[bool, Json]] = {
         False: {"thinking": {"type": "disabled"}},
     },
 }
-"""The ways in which servers turn thinking on and off, each with its fields for both."""
-_OF_SAMPLING = ("top_p", "top_k", "min_p")
+"""The ways in which servers switch thinking, each with its fields for on (True) and off (False)."""
+_CUT_OFFS = ("top_p", "top_k", "min_p")
+_PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
 class ServerTraits:
-    """What a few short requests found. Manifests store these fields, so they are a format."""
+    """What probing found out about a server. Manifests store these fields under these names."""
 
     thinks: bool = False
+    """Whether its model thinks before it answers."""
     budget_field: str = "max_tokens"
+    """The request field in which it takes the budget."""
     neutral: Json | None = None
-    """The neutral values that it takes. None for a run that was begun without sending any."""
+    """The `NEUTRAL` values that it takes. None if it has not been probed."""
     refused: list[str] = field(default_factory=list)
     """The fields that it answers with an error."""
     ignored: list[str] = field(default_factory=list)
@@ -48,25 +59,34 @@ class ServerTraits:
     switch: str | None = None
     """Which of `SWITCHES` it takes, where the user asked for thinking or for none."""
     why_no_logprobs: str | None = None
+    """Why its log-probabilities are missing or incomplete, if they are."""
+
+    @property
+    def was_probed(self) -> bool:
+        """False if the server refused every probe, or the run is from before we probed servers."""
+        return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """As `GenerationSettings.request_fields`."""
+        """Return the neutral values and the switch for thinking, or None if it was not probed."""
         if self.neutral is None:
             return None
-        return self.neutral | (SWITCHES[self.switch][bool(thinking)] if self.switch else {})
+        switch_fields = SWITCHES[self.switch][bool(thinking)] if self.switch else {}
+        return self.neutral | switch_fields
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """As `GenerationSettings.servers_own`."""
-        lost = {*self.refused, *self.ignored}
-        if not {"repetition_penalty", "repeat_penalty"} <= lost:
-            lost.discard("repetition_penalty")
-        if not sampling.temperature and "temperature" not in lost:
-            lost -= set(_OF_SAMPLING)  # No cut-off changes the likeliest token.
-        names = ("temperature", *_OF_SAMPLING, *(name for name in NEUTRAL if "penalty" in name))
-        return [name for name in names if name in lost and name != "repeat_penalty"] or None
+        """Return the sampling options that we cannot set on this server, or None if we set all."""
+        uncontrolled = set(self.refused) | set(self.ignored)
+        # The repetition penalty has two names, and one that works is enough.
+        if "repeat_penalty" not in uncontrolled:
+            uncontrolled.discard("repetition_penalty")
+        is_greedy = not sampling.temperature and "temperature" not in uncontrolled
+        if is_greedy:
+            uncontrolled -= set(_CUT_OFFS)  # No cut-off changes the likeliest token.
+        names = [name for name in ("temperature", *_CUT_OFFS, *_PENALTIES) if name in uncontrolled]
+        return names or None
 
     def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
-        """A request's fields, in this server's words. `more` are added last."""
+        """Return a request's fields, without any that the server refuses. `more` overrides ours."""
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
         if generation.top_k:
             sampling["top_k"] = generation.top_k
@@ -77,22 +97,35 @@ class ServerTraits:
 
 
 def merged_fields(*parts: Json) -> Json:
-    """Later parts win, and None is no value. The template's arguments merge one by one."""
-    merged = {name: value for part in parts for name, value in part.items() if value is not None}
-    if "chat_template_kwargs" in merged:
-        each = (part.get("chat_template_kwargs") or {} for part in parts)
-        merged["chat_template_kwargs"] = {k: v for one in each for k, v in one.items()}
+    """Merge dicts of request fields. Later parts win, and a value of None is skipped.
+
+    The dicts under `chat_template_kwargs` are merged key by key.
+    """
+    merged: Json = {}
+    for part in parts:
+        for name, value in part.items():
+            if value is None:
+                continue
+            if name == "chat_template_kwargs":
+                value = {**merged.get(name, {}), **(value or {})}
+            merged[name] = value
     return merged
 
 
-def usable_run(root: Path | None, engine: BackendInfo) -> Run | None:
-    """A run under `root` that asked a server in this way, and got a usable answer."""
-    trust = {"trust_template": None}
-    for run in runs_in(root) if root else ():
-        theirs = run.settings.engine
-        is_alike = (
-            theirs and theirs.name == "api" and theirs.options | trust == engine.options | trust
-        )
-        if is_alike and any(not trace.fault for trace in run.traces()):
+def find_usable_run(root: Path | None, engine: BackendInfo) -> Run | None:
+    """Return a run under `root` that asked a server with these options and got a usable answer."""
+    if not root:
+        return None
+    for run in runs_in(root):
+        stored = run.settings.engine
+        if not stored or stored.name != "api":
+            continue
+        has_same_options = _request_options(stored) == _request_options(engine)
+        if has_same_options and any(not trace.fault for trace in run.traces()):
             return run
     return None
+
+
+def _request_options(engine: BackendInfo) -> Json:
+    """Return a source's options without `trust_template`, which concerns only the replay."""
+    return {name: value for name, value in engine.options.items() if name != "trust_template"}

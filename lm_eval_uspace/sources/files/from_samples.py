@@ -67,7 +67,7 @@ def _answer(log: SampleLog, item_id: str, logged: LoggedItem) -> ItemCompletion:
     item = Item(
         item_id, "short", messages[-1]["content"] if messages else text, text, logged.target
     )
-    completion = Completion.of_text(logged.answer, "stop", len(logged.answer), NO_NUMBERS)
+    completion = Completion.from_text(logged.answer, "stop", len(logged.answer), NO_NUMBERS)
     return ItemCompletion(item, completion, where, messages)
 
 

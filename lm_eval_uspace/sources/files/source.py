@@ -45,7 +45,7 @@ class FileSource(CompletionSource):
         self.answers = {answer.item.id: answer for answer in saved.answers}
         self.engine = BackendInfo("import", {"of": saved.kind, "model": saved.model})
         model_args = dict(model_args)
-        self.take_trust(model_args)
+        self.pop_trust_template(model_args)
         if "think_budget" in model_args:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
         options = ModelOptions(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
