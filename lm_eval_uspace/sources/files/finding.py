@@ -1,4 +1,9 @@
-"""Generations on disk, read and checked whole before any of them is imported."""
+"""Find and read the files that were given to `uspace import`, and merge their answers.
+
+Every file is read and checked before anything is imported. Three kinds are recognised: lm-eval's
+logged samples, the U-Space authors' trace files, and saved chat completions. The last can be the
+output of a provider's batch API, and then the batch's input file may supply their requests.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +12,7 @@ from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.logs import log_files, refuse_other_logs
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records, read_records
@@ -25,87 +31,162 @@ from lm_eval_uspace.store.settings import COMPLETIONS
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
+# Matches names such as `out.jsonl` and `a.json.gz`, but not hidden files or `*.meta.json`.
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 
 
 def find_answers(
     paths: Sequence[Path], only: str | None, metadata: Json, seed: int
 ) -> list[SavedAnswers]:
-    """Each model, task and seed once, with each of its answers once. `only` is `--tasks`."""
-    load_task = cache(partial(TaskItems.load, metadata=metadata))
-    found: list[SavedAnswers] = []
-    files: list[Path] = []
+    """Read all saved answers in these files and folders.
+
+    Args:
+        paths: The files and folders that the user named.
+        only: The task that `--tasks` names, if any.
+        metadata: The value of `--metadata`, which selects a task's items and grading rule.
+        seed: The seed for files that do not state their own.
+
+    Returns:
+        One group for each model, task and seed, with at most one answer for each item.
+    """
+    groups: list[SavedAnswers] = []
+    json_files: list[Path] = []
     for path in paths:
         if not path.exists():
             raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
-        if logs := log_files(path):
-            found += [one for one in read_samples(logs, seed) if only in (None, one.task.name)]
+        logs = log_files(path)
+        if logs:
+            for group in read_samples(logs, seed):
+                if only is None or group.task.name == only:
+                    groups.append(group)
         else:
-            files += _json_files(path)
-    inputs = [file for file in files if is_batch_input(next(read_records(file), ("", {}))[1])]
-    requests = batch_requests(line for file in inputs for line in read_records(file))
-    for file in [file for file in files if file not in inputs]:
-        lines = read_records(file)
-        if not (first := next(lines, None)):
-            continue
-        refuse_other_logs(file, first[1], FORMATS)
-        if "gen_ids" in first[1]:
-            found.append(read_traces(file, chain([first], lines), only, load_task))
-        else:
-            task = load_task(only) if only else NO_TASK
-            found += read_completions(file, chain([first], lines), task, seed, requests)
-    if requests:
-        task = load_task(only) if only else NO_TASK
-        found += read_completions(
-            inputs[0], _unanswered(requests, found, task), task, seed, requests
-        )
-    merged: dict[str, SavedAnswers] = {}
-    failed = [item for one in found for item in one.failed]
-    blocked = [answer for one in found if not one.model for answer in one.answers]
-    for one in [one for one in found if one.answers and one.model]:
-        names = [one.kind, one.model, one.task.name, one.seed]
-        key = digest([*names, astuple(one.task.item_set), one.gen_kwargs, one.model_args])
-        merged.setdefault(key, replace(one, answers=[])).answers += one.answers
+            json_files += _json_files(path)
+    groups += _read_json_files(json_files, only, metadata, seed)
+
+    merged = _merge_groups(groups)
     if not merged:
         raise UspaceError(
             f"There is no answer to import in {', '.join(map(str, paths))}. {FORMATS}"
         )
-    for one in merged.values():
-        one.task = replace(one.task, grading=metadata.get("grading"))
-        # A request that failed or was blocked does not say which model it was for.
-        is_chat = one.kind == COMPLETIONS
-        one.answers = _once_each(one.answers + blocked * is_chat)
-        answered = {answer.item.id for answer in one.answers}
-        own = {item.id: item for item in failed if item.id not in answered}
-        one.failed = list(own.values()) if is_chat else []
+
+    # A request that failed, or that a content filter blocked, does not say which model it was for.
+    # So it is given to every group of chat completions.
+    failed_items: list[Item] = []
+    blocked_answers: list[ItemCompletion] = []
+    for group in groups:
+        failed_items += group.failed
+        if not group.model:
+            blocked_answers += group.answers
+    for group in merged:
+        group.task = replace(group.task, grading=metadata.get("grading"))
+        if group.kind == COMPLETIONS:
+            group.answers = _deduplicate(group.answers + blocked_answers)
+            group.failed = _still_unanswered(failed_items, group.answers)
+        else:
+            group.answers = _deduplicate(group.answers)
+    return merged
+
+
+def _read_json_files(
+    files: list[Path], only: str | None, metadata: Json, seed: int
+) -> list[SavedAnswers]:
+    """Read trace files, chat completions and batch inputs. The arguments are `find_answers`'s."""
+    load_task = cache(partial(TaskItems.load, metadata=metadata))
+    batch_inputs = [file for file in files if _is_batch_input_file(file)]
+    requests = batch_requests(chain.from_iterable(read_records(file) for file in batch_inputs))
+
+    groups = []
+    for file in files:
+        if file in batch_inputs:
+            continue
+        lines = read_records(file)
+        first_line = next(lines, None)
+        if first_line is None:
+            continue
+        _, first_record = first_line
+        refuse_other_logs(file, first_record, FORMATS)
+        all_lines = chain([first_line], lines)
+        if "gen_ids" in first_record:
+            groups.append(read_traces(file, all_lines, only, load_task))
+        else:
+            task = load_task(only) if only else NO_TASK
+            groups += read_completions(file, all_lines, task, seed, requests)
+
+    if requests:
+        task = load_task(only) if only else NO_TASK
+        failures = _failure_lines(requests, groups, task)
+        groups += read_completions(batch_inputs[0], failures, task, seed, requests)
+    return groups
+
+
+def _is_batch_input_file(file: Path) -> bool:
+    """Return whether the file's first record is a request of a batch."""
+    first_line = next(read_records(file), None)
+    if first_line is None:
+        return False
+    _, record = first_line
+    return is_batch_input(record)
+
+
+def _merge_groups(groups: list[SavedAnswers]) -> list[SavedAnswers]:
+    """Join the groups that agree in all but their answers. Drop any without answers or a model."""
+    merged: dict[str, SavedAnswers] = {}
+    for group in groups:
+        if not group.answers or not group.model:
+            continue
+        names = [group.kind, group.model, group.task.name, group.seed]
+        key = digest([*names, astuple(group.task.item_set), group.gen_kwargs, group.model_args])
+        if key not in merged:
+            merged[key] = replace(group, answers=[], failed=[])
+        merged[key].answers += group.answers
     return list(merged.values())
 
 
-def _unanswered(requests: dict[str, Json], found: list[SavedAnswers], task: TaskItems) -> Records:
-    """A line as of a failed request, for each of the batch's input that its output lacks."""
-    named = {answer.item.id for one in found for answer in one.answers}
-    for id_ in sorted(requests.keys() - named):
-        if task is NO_TASK or id_ in task.by_id:
-            yield f"request {id_} of the batch's input", {"custom_id": id_, "error": "no output"}
+def _still_unanswered(failed_items: list[Item], answers: list[ItemCompletion]) -> list[Item]:
+    """Return each failed item once, unless a repeated request has answered it."""
+    answered_ids = {answer.item.id for answer in answers}
+    items_by_id = {item.id: item for item in failed_items if item.id not in answered_ids}
+    return list(items_by_id.values())
+
+
+def _failure_lines(
+    requests: dict[str, Json], groups: list[SavedAnswers], task: TaskItems
+) -> Records:
+    """Yield a made-up line of a failed request, for each request of a batch that has no answer.
+
+    Each line is a pair of its location, for messages, and a record as a batch's output has them.
+    """
+    answered_ids: set[str] = set()
+    for group in groups:
+        answered_ids.update(answer.item.id for answer in group.answers)
+    for request_id in sorted(requests.keys() - answered_ids):
+        if task is NO_TASK or request_id in task.by_id:
+            where = f"request {request_id} of the batch's input"
+            yield where, {"custom_id": request_id, "error": "no output"}
 
 
 def _json_files(path: Path) -> list[Path]:
+    """Return the JSON files anywhere in a folder, or just the path itself if it is a file."""
     if not path.is_dir():
         return [path]
     return sorted(file for file in path.rglob("*") if _JSON_FILE.fullmatch(file.name))
 
 
-def _once_each(answers: list[ItemCompletion]) -> list[ItemCompletion]:
-    first: dict[str, ItemCompletion] = {}
-    for answer in sorted(answers, key=lambda one: one.completion.is_void):
-        other = first.setdefault(answer.item.id, answer)
-        if (
-            not answer.completion.is_void
-            and other is not answer
-            and answer_key(other) != answer_key(answer)
-        ):
+def _deduplicate(answers: list[ItemCompletion]) -> list[ItemCompletion]:
+    """Keep one answer for each item. A real answer wins over a refusal or an incomplete one.
+
+    Raises:
+        UspaceError: If an item has two different real answers.
+    """
+    kept: dict[str, ItemCompletion] = {}
+    # The sort is stable, and puts the real answers first.
+    for answer in sorted(answers, key=lambda answer: answer.completion.is_void):
+        earlier = kept.get(answer.item.id)
+        if earlier is None:
+            kept[answer.item.id] = answer
+        elif not answer.completion.is_void and answer_key(earlier) != answer_key(answer):
             raise UspaceError(
-                f"{answer.where}: item {answer.item.id} has another answer at {other.where}. "
+                f"{answer.where}: item {answer.item.id} has another answer at {earlier.where}. "
                 "Import them apart, each with its own --seed. Nothing was imported."
             )
-    return list(first.values())
+    return list(kept.values())

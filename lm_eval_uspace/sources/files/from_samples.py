@@ -1,4 +1,8 @@
-"""lm-eval's logged samples: each item's prompt, its answer as text, and the task's verdicts."""
+"""Read the `samples_*.jsonl` files that lm-eval's `--log_samples` writes, for `uspace import`.
+
+A log has each item's prompt, its answer as text, and the task's own verdicts. It has no tokens and
+no log-probabilities, so every score but the length needs a replay.
+"""
 
 import json
 import logging
@@ -22,61 +26,83 @@ NO_NUMBERS = "a log holds only text, and so `length` is in characters"
 
 
 def read_samples(files: list[Path], seed: int) -> Iterator[SavedAnswers]:
+    """Yield the answers of each log that has generated text, and warn of the other logs.
+
+    `seed` is used for a log that does not state its own.
+    """
     notes: list[str] = []
     logs = read_logs(files, notes, with_texts=True)
     for note in notes:
         logger.warning("%s", note)
     for log in logs:
-        if all(isinstance(one.answer, str) for one in log.items.values()):
-            yield _saved(log, seed)
+        if all(isinstance(logged.answer, str) for logged in log.items.values()):
+            yield _saved_answers(log, seed)
         else:
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
             logger.warning(message, log.path)
 
 
-def _saved(log: SampleLog, seed: int) -> SavedAnswers:
-    answers = [_answer(log, item_id, logged) for item_id, logged in log.items.items()]
-    content = digest([[one.item.id, one.item.prompt, one.item.gold] for one in answers])
-    source = f"{BUILTIN_TASK}{log.task}, from its logged samples"
-    whole = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
-    part_of = log.setup if len(answers) < whole else ""
+def _saved_answers(log: SampleLog, seed: int) -> SavedAnswers:
+    """Convert one log, with a description of its set of items."""
+    answers = [_item_completion(log, item_id, logged) for item_id, logged in log.items.items()]
+    items = [answer.item for answer in answers]
+    task_size = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
     item_set = ItemSet(
-        source, len(answers), 0, ids_sha256(log.items), content, is_paper=False, part_of=part_of
+        source=f"{BUILTIN_TASK}{log.task}, from its logged samples",
+        size=len(items),
+        left_out=0,
+        ids_sha256=ids_sha256(log.items),
+        content_sha256=digest([[item.id, item.prompt, item.gold] for item in items]),
+        is_paper=False,
+        # Logs of parts of one evaluation share the hash `log.setup`, so a report can join them.
+        part_of=log.setup if len(items) < task_size else "",
     )
-    gen_kwargs = next(iter(log.items.values())).gen_kwargs
+    first_item = next(iter(log.items.values()))
+    gen_kwargs = first_item.gen_kwargs  # All items of a task have the same ones.
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
     return SavedAnswers(
-        SAMPLES,
-        log.model,
-        TaskItems(log.task, (), item_set),
-        int(log.seed or seed),
-        answers,
+        kind=SAMPLES,
+        model=log.model,
+        task=TaskItems(log.task, (), item_set),
+        seed=int(log.seed or seed),
+        answers=answers,
         gen_kwargs=gen_kwargs,
         results=log.results,
         logged=log.items,
     )
 
 
-def _answer(log: SampleLog, item_id: str, logged: LoggedItem) -> ItemCompletion:
+def _item_completion(log: SampleLog, item_id: str, logged: LoggedItem) -> ItemCompletion:
+    """Convert one logged sample. A chat's prompt is stored as the JSON of its messages."""
     where = f"{log.path}, line {logged.line}"
-    prompt, messages = logged.prompt, _messages(logged.prompt)
-    if not (messages or isinstance(prompt, str)):
+    messages = _chat_messages(logged.prompt)
+    if messages:
+        prompt = json.dumps(messages, ensure_ascii=False)
+        question = messages[-1]["content"]
+    elif isinstance(logged.prompt, str):
+        prompt = question = logged.prompt
+    else:
         raise UspaceError(f"{where} has a prompt that is neither text nor chat messages.")
-    text = json.dumps(messages, ensure_ascii=False) if messages else prompt
-    item = Item(
-        item_id, "short", messages[-1]["content"] if messages else text, text, logged.target
+    item = Item(id=item_id, kind="short", question=question, prompt=prompt, gold=logged.target)
+    completion = Completion.from_text(
+        logged.answer, finish="stop", length=len(logged.answer), why=NO_NUMBERS
     )
-    completion = Completion.from_text(logged.answer, "stop", len(logged.answer), NO_NUMBERS)
     return ItemCompletion(item, completion, where, messages)
 
 
-def _messages(prompt: object) -> list[Json] | None:
-    """lm-eval's chat clients log them as a list that holds their JSON."""
-    if not (isinstance(prompt, list) and prompt):
+def _chat_messages(prompt: object) -> list[Json] | None:
+    """Return the chat messages in a logged prompt, or None if it holds none.
+
+    lm-eval's chat clients log a list with a single JSON string. A plain list of messages is also
+    accepted.
+    """
+    if not isinstance(prompt, list) or not prompt:
         return None
     try:
         messages = json.loads(prompt[0]) if isinstance(prompt[0], str) else prompt
-        return list(messages) if all(isinstance(m["content"], str) for m in messages) else None
+        if all(isinstance(message["content"], str) for message in messages):
+            return list(messages)
     except (ValueError, TypeError, KeyError):
-        return None
+        pass
+    return None

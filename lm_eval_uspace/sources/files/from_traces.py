@@ -1,4 +1,11 @@
-"""The authors' trace files: traces/<model>/<dataset>_s<seed>.jsonl.gz, with a .meta.json each."""
+"""Read the trace files that the U-Space authors' own code writes, for `uspace import`.
+
+These hold token ids but no signals, so they are always replayed. Their layout is:
+
+    traces/<model>/<dataset>_s<seed>.jsonl.gz     a record for each item
+    traces/<model>/<dataset>_s<seed>.meta.json    the model, the budget and the sampling
+    uspace/<model>.npz                            the authors' basis, if it was copied too
+"""
 
 import re
 from array import array
@@ -16,54 +23,103 @@ from lm_eval_uspace.store.settings import TRACES
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-_NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
+# Matches a name such as `triviaqa_s42.jsonl.gz`, in which `key` is the dataset.
+_FILE_NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
+# Maps the authors' name for each dataset to our task.
 _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARKS.items()}
 
 
 def read_traces(
     path: Path, lines: Records, only: str | None, load_task: Callable[[str], TaskItems]
 ) -> SavedAnswers:
-    if not (named := _NAME.fullmatch(path.name)):
+    """Read one trace file.
+
+    Args:
+        path: The file, whose name gives the task and the seed.
+        lines: Its records, each with its location for error messages.
+        only: The task that `--tasks` names, if any. It must agree with the file's name.
+        load_task: Loads a task's items by the task's name.
+    """
+    name = _FILE_NAME.fullmatch(path.name)
+    if not name:
         raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
-    task = _TASKS.get(named["key"]) or only
+    task = _TASKS.get(name["key"]) or only
     if not task or only not in (None, task):
+        described = task or f"none of {', '.join(_TASKS)}"
         raise UspaceError(
-            f"By its name {path} is of {task or 'none of ' + ', '.join(_TASKS)}. Give its task "
-            "with --tasks, and import the files of other tasks apart."
+            f"By its name {path} is of {described}. Give its task with --tasks, and import the "
+            "files of other tasks apart."
         )
-    meta = _meta(path.with_name(f"{named['stem']}.meta.json"))
-    saved = SavedAnswers(TRACES, meta["hf"], load_task(task), int(named["seed"]))
-    saved.model_args = {"pretrained": meta["hf"], "revision": meta.get("revision")}
-    saved.model_args["chat_template_args"] = meta.get("chat_kwargs") or None
-    folder = path.absolute().parent
-    if (basis := folder.parent.parent / "uspace" / f"{folder.name}.npz").is_file():
-        saved.model_args["lens"] = str(basis)
-    sampling = {k: v for k, v in (meta.get("sampling") or {}).items() if k in SAMPLING_KEYS}
-    saved.gen_kwargs = {"temperature": 0} if sampling.get("temperature") == 0 else sampling
-    saved.gen_kwargs["max_gen_toks"] = meta["budget"]
+    meta = _read_meta(path.with_name(f"{name['stem']}.meta.json"))
+    saved = SavedAnswers(
+        kind=TRACES,
+        model=meta["hf"],
+        task=load_task(task),
+        seed=int(name["seed"]),
+        model_args=_model_args(meta, path),
+        gen_kwargs=_gen_kwargs(meta),
+    )
     for where, record in lines:
         try:
-            prompt, tokens = (array("i", record[name]) for name in ("prompt_ids", "gen_ids"))
-            item_id, is_cut = str(record["id"]), record["finish"] == "length"
+            # An array of C integers is compact, and rejects anything that is not an id.
+            prompt_ids = array("i", record["prompt_ids"])
+            token_ids = array("i", record["gen_ids"])
+            item_id = str(record["id"])
+            is_truncated = record["finish"] == "length"
         except (KeyError, TypeError, OverflowError) as error:
             raise UspaceError(
                 f"{where} needs id, finish, and lists of token ids in prompt_ids and gen_ids "
                 f"({error!r}). Copy the file again."
             ) from error
         completion = Completion(
-            "", "length" if is_cut else "stop", len(tokens), token_ids=tokens, prompt_ids=prompt
+            content="",  # The replay decodes the tokens.
+            finish="length" if is_truncated else "stop",
+            length=len(token_ids),
+            token_ids=token_ids,
+            prompt_ids=prompt_ids,
         )
         saved.answers.append(ItemCompletion(saved.task.item(item_id, where), completion, where))
     return saved
 
 
-def _meta(path: Path) -> Json:
-    fix = "It says which model, budget and sampling the traces beside it have"
+def _model_args(meta: Json, path: Path) -> Json:
+    """Return the model arguments for the replay, with the authors' basis if its file exists."""
+    model_args = {
+        "pretrained": meta["hf"],  # The model's name on the Hugging Face hub.
+        "revision": meta.get("revision"),
+        "chat_template_args": meta.get("chat_kwargs") or None,
+    }
+    model_folder = path.absolute().parent
+    basis_file = model_folder.parent.parent / "uspace" / f"{model_folder.name}.npz"
+    if basis_file.is_file():
+        model_args["lens"] = str(basis_file)
+    return model_args
+
+
+def _gen_kwargs(meta: Json) -> Json:
+    """Return the sampling and the budget, as `--gen_kwargs` would give them."""
+    sampling = meta.get("sampling") or {}
+    if sampling.get("temperature") == 0:  # Greedy decoding ignores top-p and top-k.
+        gen_kwargs = {"temperature": 0}
+    else:
+        gen_kwargs = {name: value for name, value in sampling.items() if name in SAMPLING_KEYS}
+    return gen_kwargs | {"max_gen_toks": meta["budget"]}
+
+
+def _read_meta(path: Path) -> Json:
+    """Read a `.meta.json` file, and check the types of the fields that we use."""
+    purpose = "It says which model, budget and sampling the traces beside it have"
     if not path.is_file():
-        raise UspaceError(f"There is no {path}. {fix}: copy it too.")
-    meta = next((record for _, record in read_records(path)), {})
-    optional = (dict, type(None))
-    kinds = {"hf": (str,), "budget": (int,), "sampling": optional, "chat_kwargs": optional}
-    if wrong := [name for name, kind in kinds.items() if type(meta.get(name)) not in kind]:
-        raise UspaceError(f"{path} has no valid `{wrong[0]}`. {fix}: copy it again.")
+        raise UspaceError(f"There is no {path}. {purpose}: copy it too.")
+    meta = next((record for _, record in read_records(path)), {})  # It has a single record.
+    optional_dict = (dict, type(None))
+    allowed_types = {
+        "hf": (str,),
+        "budget": (int,),
+        "sampling": optional_dict,
+        "chat_kwargs": optional_dict,
+    }
+    for name, types in allowed_types.items():
+        if type(meta.get(name)) not in types:
+            raise UspaceError(f"{path} has no valid `{name}`. {purpose}: copy it again.")
     return meta

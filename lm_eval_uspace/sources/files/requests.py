@@ -1,7 +1,8 @@
-"""How imported chat completions were asked for, as far as their files hold the requests.
+"""Record how imported chat completions were asked for, as far as their files hold the requests.
 
-It is no setting of the run, since the same answers can come with their requests or without. The
-manifest notes it, so that a gate holds for what was really sent.
+The requests are not among a run's settings, since the same answers can be imported with or without
+them. The manifest lists their distinct values under `requests` instead, so that a gate can check
+what was really sent.
 """
 
 from collections.abc import Sequence
@@ -14,17 +15,22 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.redaction import hide_secrets
 
-# These change no answer, or are noted under a name of their own.
+# These request fields change no answer, or are recorded under a name of their own.
 _NOT_FURTHER = {
     "model", "messages", "temperature", "top_p", "logprobs", "top_logprobs", "max_tokens",
     "max_completion_tokens", "seed", "n", "stream", "user", "metadata", "store", "service_tier",
     "prompt_cache_key", "safety_identifier", "return_token_ids",
 }  # fmt: skip
+# The roles under which a system instruction is sent.
 _OF_THE_SYSTEM = ("system", "developer")
 
 
 def how_asked(item: Item, request: Json, own_wording: str) -> Json:
-    """One request's wording and settings. `own_wording` is the task's, if it has one."""
+    """Return one request's wording and settings, by name.
+
+    The wording is the prompt with `{question}` in place of the question. `own_wording` is the
+    task's custom wording, or "" if it uses the default.
+    """
     *earlier, last = request["messages"]
     wording = own_wording or WORDINGS[item.kind]
     if last["content"] != item.prompt:
@@ -47,14 +53,19 @@ def how_asked(item: Item, request: Json, own_wording: str) -> Json:
 
 
 def further_fields(body: Json) -> Json:
-    """Those of a request that can change its answer, beside the sampling and the messages."""
+    """Return a request's fields, other than sampling and messages, that can change its answer."""
     own = {name: value for name, value in body.items() if name not in _NOT_FURTHER}
     changed = {name: value for name, value in own.items() if value not in (None, NEUTRAL.get(name))}
     return dict(hide_secrets(changed))
 
 
 def note_requests(run: Run, requests: Sequence[Json]) -> None:
-    """Add to the distinct values that the manifest lists. A batch of other settings is refused."""
+    """Add the values in `requests`, which are results of `how_asked`, to the run's manifest.
+
+    Raises:
+        UspaceError: If the run has a single value for a setting, and these requests all have
+            another.
+    """
     before, new = run.manifest.get("requests", {}), _distinct({}, requests)
     for name in sorted(before.keys() & new.keys() - {"wording"}):
         if len(before[name]) == len(new[name]) == 1 and before[name] != new[name]:
@@ -68,6 +79,10 @@ def note_requests(run: Run, requests: Sequence[Json]) -> None:
 
 
 def _distinct(known: dict[str, list], requests: Sequence[Json]) -> dict[str, list]:
+    """Return `known` extended by the requests' distinct values for each name.
+
+    A list stops growing one value beyond `MOST_REQUEST_VALUES`, which shows that it overflowed.
+    """
     found = {name: list(values) for name, values in known.items()}
     for name, value in (pair for asked in requests for pair in asked.items()):
         values = found.setdefault(name, [])

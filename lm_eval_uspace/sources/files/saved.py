@@ -1,4 +1,4 @@
-"""What a reader of saved generations gives."""
+"""`SavedAnswers`, the common result of the readers of the files that `uspace import` takes."""
 
 from dataclasses import dataclass, field
 
@@ -9,11 +9,12 @@ from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.utils.files import Json
 
 IMPORTED = "imported"
-"""The shelf on which a cell notes what each trace was made from."""
+"""The kind of artifact in which a cell records which saved answer each trace was made from."""
 FORMATS = (
     "`uspace import` reads saved chat completions, a batch's output, the samples_*.jsonl that "
     "lm-eval's --log_samples writes, and the U-Space authors' trace files."
 )
+"""A sentence for error messages about files that cannot be read."""
 
 
 @dataclass
@@ -21,20 +22,21 @@ class SavedAnswers:
     """One model's answers to one task under one seed."""
 
     kind: str
-    """Of the files: `TRACES`, `COMPLETIONS` or `SAMPLES`."""
+    """The kind of file that they came from: `TRACES`, `COMPLETIONS` or `SAMPLES`."""
     model: str
     task: TaskItems
-    """It has no `items` unless it is one of ours."""
+    """The task. Its `items` are loaded only for our own tasks, and are empty for any other."""
     seed: int
     answers: list[ItemCompletion] = field(default_factory=list)
     failed: list[Item] = field(default_factory=list)
     """The items that were asked for, and have no answer in the files."""
     is_batch: bool = False
-    """Whether it is a batch's output, whose failed requests may be in another file."""
+    """Whether they are the output of a batch API, whose failed requests may be in another file."""
     model_args: Json = field(default_factory=dict)
-    """What the files themselves say of the model. --model_args win over it."""
+    """The model arguments that the files state. The user's `--model_args` override them."""
     gen_kwargs: Json = field(default_factory=dict)
+    """The sampling, budget and stop strings that the files state."""
     results: Json = field(default_factory=dict)
     """For logged samples, lm-eval's results file."""
     logged: dict[str, LoggedItem] = field(default_factory=dict)
-    """For logged samples, by item id: they hold the task's own verdicts."""
+    """For logged samples, each item's log entry by its id. It has the task's own verdicts."""

@@ -1,4 +1,12 @@
-"""`uspace import`: saved answers as a source, with or without a replay."""
+"""The source behind `uspace import`, which gives a run the answers that were read from files.
+
+With the model's weights the answers are replayed, which gives every score. Without them, a trace
+has only the signals that its file held.
+
+An imported answer cannot be generated again, so it must never be overwritten. For each trace the
+cell therefore keeps an *import record*: an artifact whose key is a hash of the saved answer. That
+tells a repeated import of the same answer from an import of a different one.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,60 +36,74 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json, digest
 
+# The modules that load torch are imported only where weights are used, here and in the methods.
 if TYPE_CHECKING:
     from lm_eval_uspace.sources.recorder import Recorder
 
-_OF_THINKING = ("thinking", "think_end_token")
+_THINKING_ARGS = ("thinking", "think_end_token")
 
 
 class FileSource(CompletionSource):
-    """One model's saved answers to one task. They are replayed if the weights are named."""
+    """A source of one model's saved answers to one task.
+
+    Args:
+        saved: The answers, as read from their files.
+        model_args: The user's `--model_args`. `pretrained` names the weights for a replay.
+        recorders: A cache that one command's sources share, so that a model is loaded only once.
+    """
 
     def __init__(
         self, saved: SavedAnswers, model_args: Json, recorders: dict[str, "Recorder"]
     ) -> None:
-        """`recorders` is shared by one command's sources, so that a model is loaded only once."""
-        self.saved, self.model = saved, saved.model
+        self.saved = saved
+        self.model = saved.model
         self.answers = {answer.item.id: answer for answer in saved.answers}
         self.engine = BackendInfo("import", {"of": saved.kind, "model": saved.model})
+
         model_args = dict(model_args)
         self.pop_trust_template(model_args)
         if "think_budget" in model_args:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
-        options = ModelOptions(**{k: v for k, v in model_args.items() if k in _OF_THINKING})
+        thinking_args = {name: model_args[name] for name in _THINKING_ARGS if name in model_args}
+        options = ModelOptions(**thinking_args)
         self.reader = CompletionReader.of(options.thinking, options.think_end_token)
         if "steer" in model_args:
             raise UspaceError(NO_STEERING)
         if "replay" in model_args:
             raise UspaceError("replay= is for a server. Name the weights with pretrained=.")
-        if "pretrained" not in model_args and saved.kind != TRACES:
-            refuse_unknown(model_args, (*_OF_THINKING, "pretrained", "run_dir"), "--model_args")
-            return
-        from lm_eval_uspace.sources.recorder import Recorder  # Only now is torch needed.
 
-        own = {k: v for k, v in saved.model_args.items() if v is not None}
-        if model_args.get("pretrained", saved.model) != saved.model:
-            own.pop("revision", None)  # It is a commit of the repository that the file names.
-        if (key := digest(own | model_args)) not in recorders:
-            recorders[key] = Recorder(**own | model_args)
-        self.recorder = recorders[key]
-        self.model = self.recorder.spec.name
+        # The authors' trace files hold only token ids, and name their weights themselves.
+        if "pretrained" in model_args or saved.kind == TRACES:
+            self.recorder = _shared_recorder(saved, model_args, recorders)
+            self.model = self.recorder.spec.name
+        else:
+            refuse_unknown(model_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args")
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
-        """How the answers were prompted and stopped, as far as their files and the user say."""
+        """Return how the answers were prompted and stopped, as far as the files and user say.
+
+        The stop strings in `gen_kwargs` are also attached to each answer.
+        """
         if "think_budget" in gen_kwargs:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
         stops = stop_strings(gen_kwargs.get("until"))
-        self.answers = {k: replace(a, stops=stops[a.item.kind]) for k, a in self.answers.items()}
+        self.answers = {
+            item_id: replace(answer, stops=stops[answer.item.kind])
+            for item_id, answer in self.answers.items()
+        }
         if self.recorder:
             from lm_eval_uspace.sources.files.with_weights import replay_setup
 
             return replay_setup(self.saved, self.recorder.spec, gen_kwargs, system)
         refuse_unknown(gen_kwargs, ["until"], "--gen_kwargs, without weights")
-        unknown = GenerationSettings(0, 1, 0, budgets={}, stop_strings=stops, stop_tokens=[])
-        return Setup(unknown, form="task" if self.saved.kind == SAMPLES else "user")
+        # Only the stop strings are known. The other values are placeholders, and are not stored.
+        generation = GenerationSettings(
+            temperature=0, top_p=1, top_k=0, budgets={}, stop_strings=stops, stop_tokens=[]
+        )
+        return Setup(generation, form="task" if self.saved.kind == SAMPLES else "user")
 
     def settings(self, setup: Setup) -> RunSettings:
+        """Return the run's settings. Without weights, they say only how the text is split."""
         if self.recorder:
             return super().settings(setup)
         thinking = [self.reader.thinking, self.reader.marker]
@@ -89,10 +111,12 @@ class FileSource(CompletionSource):
         return RunSettings(self.engine, basis=NO_BASIS, reading=reading)
 
     def resume(self, run: Run, setup: Setup) -> None:
+        """Prepare to add to this run, and record the answers' requests in its manifest."""
         super().resume(run, setup)
         note_requests(run, [answer.request for answer in self.saved.answers])
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
+        """Raise an error for any answer that cannot become a trace, before any is imported."""
         answers = [self._answer(setup, request) for request in requests]
         answers = [answer for answer in answers if not answer.completion.is_void]
         if self.recorder:
@@ -100,54 +124,80 @@ class FileSource(CompletionSource):
 
             replayer = Replayer(self.recorder, setup, self.reader)
             for answer in answers:
-                replayer.job(answer)
-        elif uncounted := [
-            one for one in answers if not one.completion.length and self.saved.kind != SAMPLES
-        ]:
-            raise UspaceError(
-                f"{uncounted[0].where}: {UNKNOWN_LENGTH}, with --model_args pretrained=WEIGHTS. "
-                "Nothing was imported."
-            )
+                replayer.job(answer)  # Building the job validates the answer.
+        elif self.saved.kind != SAMPLES:  # A log's length is in characters, and 0 is valid there.
+            for answer in answers:
+                if not answer.completion.length:
+                    raise UspaceError(
+                        f"{answer.where}: {UNKNOWN_LENGTH}, with --model_args pretrained=WEIGHTS. "
+                        "Nothing was imported."
+                    )
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Nothing could generate an imported answer again, so it is never replaced by another."""
-        if request.item.id not in self.answers:  # It failed here, but was imported before.
-            return super().accepts(setup, request, cell, trace)
+        """Return whether a stored trace can stand for the saved answer to this request.
+
+        If it can, and it lies in another cell, the request's own cell gets the import record.
+
+        Raises:
+            UspaceError: If importing the answer would replace a different one.
+        """
+        has_same_prompt = super().accepts(setup, request, cell, trace)
+        # The request failed or was refused in these files, but another import has answered it.
+        if request.item.id not in self.answers:
+            return has_same_prompt
         answer = self._answer(setup, request)
-        artifact, own = _slot(cell, answer), request.cell and _slot(request.cell, answer)
-        if answer.completion.is_void and not trace.is_void:  # It was sent again since.
-            return super().accepts(setup, request, cell, trace)
-        if not (artifact.read() and super().accepts(setup, request, cell, trace)):
-            if artifact == own and artifact.path.exists() and not trace.is_void:
-                raise UspaceError(
-                    f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
-                    "which is kept. Import this one with another --seed, or another run_dir in "
-                    "--model_args."
-                )
-            return False
-        if own and own != artifact:  # The trace is about to be copied.
-            own.write(self._record(answer.item.id))
-        return True
+        if answer.completion.is_void and not trace.is_void:
+            return has_same_prompt
+
+        record = _import_record(cell, answer)
+        is_target_cell = request.cell is not None and cell.path == request.cell.path
+        is_same_answer = bool(record.read())  # A record of another answer has another key.
+        if is_same_answer and has_same_prompt:
+            if request.cell and not is_target_cell:  # The trace is about to be copied.
+                _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
+            return True
+        if is_target_cell and record.path.exists() and not trace.is_void:
+            raise UspaceError(
+                f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
+                "which is kept. Import this one with another --seed, or another run_dir in "
+                "--model_args."
+            )
+        return False
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> Answers:
-        known = (request for request in requests if request.item.id in self.answers)
-        answers = ((request, self._answer(setup, request)) for request in known)
+        """Yield a trace for each request that has a saved answer, and store its import record."""
+        answers = (
+            (request, self._answer(setup, request))
+            for request in requests
+            if request.item.id in self.answers
+        )
         for request, trace in self.traces(setup, answers):
             assert request.cell
-            if (logged := self.saved.logged.get(trace.item_id)) and logged.verdicts:
-                judged = logged.verdicts, logged.predictions
-                request.cell.save_task_verdicts(trace.item_id, trace.answer, *judged)
-            _slot(request.cell, self._answer(setup, request)).write(self._record(trace.item_id))
+            logged = self.saved.logged.get(trace.item_id)
+            if logged and logged.verdicts:
+                request.cell.save_task_verdicts(
+                    trace.item_id, trace.answer, logged.verdicts, logged.predictions
+                )
+            record = _import_record(request.cell, self._answer(setup, request))
+            record.write(self._record_fields(trace.item_id))
             yield request, trace
 
-    def _record(self, item_id: str) -> Json:
-        """A log's prompt holds its examples too, so the item alone would not show a repeat."""
+    def _record_fields(self, item_id: str) -> Json:
+        """Return the contents of an item's import record.
+
+        For a log they include the question, so that a report can find repeated questions. The
+        item's prompt would not show a repeat, since it also holds the few-shot examples.
+        """
+        fields: Json = {"id": item_id}
         logged = self.saved.logged.get(item_id)
-        return {"id": item_id, **({"question": logged.question} if logged else {})}
+        if logged:
+            fields["question"] = logged.question
+        return fields
 
     def _answer(self, setup: Setup, request: AnswerRequest) -> ItemCompletion:
+        """Return the saved answer to a request, prepared for the replay if there is one."""
         answer = self.answers[request.item.id]
         if not self.recorder:
             return answer
@@ -156,13 +206,38 @@ class FileSource(CompletionSource):
         return replayable(answer, self.saved, self.recorder.spec, setup)
 
 
+def _shared_recorder(
+    saved: SavedAnswers, model_args: Json, recorders: dict[str, "Recorder"]
+) -> "Recorder":
+    """Return the recorder for the files' model arguments, overridden by the user's."""
+    from lm_eval_uspace.sources.recorder import Recorder
+
+    file_args = {name: value for name, value in saved.model_args.items() if value is not None}
+    if model_args.get("pretrained", saved.model) != saved.model:
+        file_args.pop("revision", None)  # It is a commit of the repository that the file names.
+    args = file_args | model_args
+    key = digest(args)
+    if key not in recorders:
+        recorders[key] = Recorder(**args)
+    return recorders[key]
+
+
 def answer_key(answer: ItemCompletion) -> str:
-    """A hash that tells two answers to one item apart."""
-    own = answer.completion
-    parts = [own.content, own.reasoning, own.finish, list(own.token_ids or ()), own.logprob]
-    return digest(parts + [own.problem] * bool(own.problem))
+    """Return a hash that tells two answers to one item apart."""
+    completion = answer.completion
+    token_ids = list(completion.token_ids or ())
+    parts = [
+        completion.content,
+        completion.reasoning,
+        completion.finish,
+        token_ids,
+        completion.logprob,
+    ]
+    if completion.problem:
+        parts.append(completion.problem)
+    return digest(parts)
 
 
-def _slot(cell: Cell, answer: ItemCompletion) -> Artifact:
-    """Where a cell notes which saved answer an item's trace was made from."""
+def _import_record(cell: Cell, answer: ItemCompletion) -> Artifact:
+    """Return the artifact which says that the cell's trace was made from this saved answer."""
     return cell.artifact(IMPORTED, answer.item.id, answer_key(answer))

@@ -1,4 +1,9 @@
-"""How imported answers were prompted and stopped, as far as their files and the user say."""
+"""The parts of `FileSource` that prepare imported answers for a replay on the model's weights.
+
+They are in their own module because they load torch, which an import without weights does not need.
+The files are either lm-eval's logged samples of a built-in task (`SAMPLES`), which need the most
+work, or answers to our own tasks.
+"""
 
 from dataclasses import replace
 
@@ -15,10 +20,21 @@ from lm_eval_uspace.utils.files import Json
 def replay_setup(
     saved: SavedAnswers, spec: ModelSpec, gen_kwargs: Json, system: str | None
 ) -> Setup:
-    asked = saved.gen_kwargs | gen_kwargs
+    """Return how the answers were prompted and stopped, as far as their files and the user say.
+
+    Args:
+        saved: The answers, with the settings that their files state.
+        spec: The model that will replay them.
+        gen_kwargs: The user's `--gen_kwargs`, which override the files'.
+        system: The user's system instruction, which overrides a log's.
+    """
+    gen_kwargs = saved.gen_kwargs | gen_kwargs
     if saved.kind != SAMPLES:
-        return choose_setup(spec, asked, system)
-    if "think_end_token" in str(saved.results.get("config", {}).get("model_args")):
+        return choose_setup(spec, gen_kwargs, system)
+
+    # lm-eval logs its model arguments as a text or as a dict, and `str` covers both.
+    logged_model_args = str(saved.results.get("config", {}).get("model_args"))
+    if "think_end_token" in logged_model_args:
         raise UspaceError(
             f"think_end_token took the thinking out of the log of {saved.task.name}, so its "
             "answers cannot be replayed. Import it without pretrained, or run it with record=True."
@@ -26,13 +42,15 @@ def replay_setup(
     first = saved.answers[0]
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
+    # `begun=False` says that the prompt does not end in a prefilled beginning of the answer.
     marker = task_marker(spec, first.item.prompt, templated=templated, system=system, begun=False)
-    return task_setup(spec, asked, marker, templated=templated)
+    return task_setup(spec, gen_kwargs, marker, templated=templated)
 
 
 def replayable(
     answer: ItemCompletion, saved: SavedAnswers, spec: ModelSpec, setup: Setup
 ) -> ItemCompletion:
+    """Check that an answer has a prompt to replay, and work out a logged sample's finish reason."""
     if not (answer.item.prompt or answer.messages):
         raise UspaceError(
             f"{answer.where} does not say what was asked, so it cannot be replayed. Name its task "
@@ -41,8 +59,8 @@ def replayable(
     if saved.kind != SAMPLES:
         return answer
     # A log has no finish reason. Text that fills the budget was cut by it.
-    count = len(spec.tokenizer.encode(answer.completion.content, add_special_tokens=False))
-    is_cut = count >= setup.generation.budgets["short"]
-    return replace(
-        answer, completion=replace(answer.completion, finish="length" if is_cut else "stop")
-    )
+    tokens = spec.tokenizer.encode(answer.completion.content, add_special_tokens=False)
+    budget = setup.generation.budgets["short"]  # Every item of a built-in task is of this kind.
+    is_truncated = len(tokens) >= budget
+    completion = replace(answer.completion, finish="length" if is_truncated else "stop")
+    return replace(answer, completion=completion)
