@@ -218,7 +218,7 @@ class ServerSource(CompletionSource):
         }
 
     def resume(self, run: Run, setup: Setup) -> None:
-        """Record the server in the run's manifest, and store completions in this run from now on."""
+        """Record the server in the manifest, and store completions in this run from now on."""
         super().resume(run, setup)
         recorded = run.manifest.get("server", {})
         if recorded.get("base_url", self.server.base_url) != self.server.base_url:

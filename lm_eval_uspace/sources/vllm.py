@@ -1,10 +1,10 @@
-"""The source behind `--model uspace-vllm`: vLLM generates the tokens, and transformers replays them.
+"""The source behind `--model uspace-vllm`: vLLM generates tokens, and transformers replays them.
 
 vLLM runs in a child process (`vllm_child`), which saves each finished answer's tokens in the job's
 *stash*, a file in the cell. When the child has exited and freed the GPU, `LocalSource` replays the
 tokens to compute their signals. Either half resumes from the files after an interruption.
 
-The model arguments are split in two: replay_args and transformers' go to the replay, and the rest to vLLM.
+Of the model arguments, our own and those of transformers go to the replay, and the rest to vLLM.
 """
 
 import inspect

@@ -154,8 +154,8 @@ class ChatClient:
             # The HTTP library's ConnectError and ConnectTimeout mean that no connection was made.
             if type(cause).__name__.startswith("Connect"):
                 raise ServerError(
-                    f"Cannot reach {self.base_url} ({self._redact(cause)}). Check base_url and that "
-                    "the server runs. Finished answers are saved."
+                    f"Cannot reach {self.base_url} ({self._redact(cause)}). Check base_url and "
+                    "that the server runs. Finished answers are saved."
                 ) from None
             raise FailedRequestError(f"{error} {self._redact(cause)}") from None
         except EmptyCompletionError:  # This ValueError must reach `complete` as it is.
@@ -230,8 +230,8 @@ class ChatClient:
             return ServerError(f"{self.base_url} refuses the key ({details}). {fix}.")
         if status in (404, 405) or 300 <= status < 400:
             return ServerError(
-                f"{self.base_url} does not serve {self.model} at /chat/completions ({details}). Check "
-                "model, and base_url, which mostly ends in /v1. A redirect is not followed."
+                f"{self.base_url} does not serve {self.model} at /chat/completions ({details}). "
+                "Check model, and base_url, which mostly ends in /v1. A redirect is not followed."
             )
         return FailedRequestError(details, status)
 
