@@ -9,14 +9,16 @@ from lm_eval_uspace.sources.chat.probe import EASY, FILLER, OPEN
 
 
 def entry(token, logprob=-0.5, top=20):
+    """Return one token's entry in `logprobs.content`, with `top` candidates."""
     others = [{"token": f"t{k}", "logprob": logprob - 2 - k} for k in range(top - 1)]
-    own = {"token": token, "logprob": logprob}
-    return {**own, "bytes": list(token.encode()), "top_logprobs": [own, *others][:top]}
+    sampled = {"token": token, "logprob": logprob}
+    return {**sampled, "bytes": list(token.encode()), "top_logprobs": [sampled, *others][:top]}
 
 
 def completion(
     pieces=(" It", " is", " Paris", ""), *, finish="stop", used=None, entries=None, **message
 ):
+    """Return a chat completion that spells `pieces`. `used` overrides its count of tokens."""
     entries = (
         [entry(p, -0.1 * (n + 1)) for n, p in enumerate(pieces)] if entries is None else entries
     )
@@ -37,9 +39,11 @@ def completion(
 
 
 class Stub(ThreadingHTTPServer):
-    """`answer` takes a request's body, and gives a reply or a status and a reply.
+    """A server that runs in a thread for the length of a `with` block.
 
-    `probed` does so for the short requests that try the server before a run. They go to `probes`.
+    `answer` takes a request's body, and returns a completion, or a status and a completion. The
+    bodies are collected in `bodies`. `probed` and `probes` do the same for the short requests that
+    try the server before a run.
     """
 
     daemon_threads = True
@@ -47,8 +51,11 @@ class Stub(ThreadingHTTPServer):
 
     def __init__(self, answer=lambda _body: completion(), probed=lambda _body: completion()):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.answer, self.bodies, self.keys = answer, [], set()
-        self.probed, self.probes = probed, []
+        self.answer = answer
+        self.probed = probed
+        self.bodies = []
+        self.probes = []
+        self.keys = set()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
 
     def __enter__(self):
@@ -70,8 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
         (self.server.probes if is_probe else self.server.bodies).append(body)
         self.server.keys.add(self.headers["Authorization"])
         answer = self.server.probed if is_probe else self.server.answer
-        given = answer(body) if self.path == "/v1/chat/completions" else (404, {})
-        status, reply = given if isinstance(given, tuple) else (200, given)
+        result = answer(body) if self.path == "/v1/chat/completions" else (404, {})
+        status, reply = result if isinstance(result, tuple) else (200, result)
         data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
@@ -85,5 +92,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def entropy(logprobs):
+    """Return the entropy of these log-probabilities after renormalising them."""
     total = sum(map(math.exp, logprobs))
-    return -sum(math.exp(one) / total * (one - math.log(total)) for one in logprobs)
+    return -sum(math.exp(value) / total * (value - math.log(total)) for value in logprobs)

@@ -77,21 +77,24 @@ def test_three_shards_in_processes_of_which_one_is_killed_equal_one_run(thinker,
             thinker,
             tmp_path / "runs",
             "30",
-            *["SIGKILL:4"] * (index == 1),
         ]
+        if index == 1:
+            words.append("SIGKILL:4")
         return subprocess.Popen(
             [sys.executable, *words], env=env, stderr=subprocess.PIPE, text=True
         )
 
     jobs = [start(index) for index in range(3)]
-    said = "".join(job.communicate()[1] for job in jobs)
-    assert [job.returncode for job in jobs] == [0] * 3, said[-3000:]
-    assert said.count("Fitting the U-Space basis") == 1
+    output = "".join(job.communicate()[1] for job in jobs)
+    assert [job.returncode for job in jobs] == [0] * 3, output[-3000:]
+    assert output.count("Fitting the U-Space basis") == 1
     assert len((tmp_path / "runs.log").read_text().split()) == 30
     evaluate(thinker, tmp_path / "whole", limit=30, bootstrap_iters=0)
     assert_same_traces(traces_by_id(tmp_path / "runs"), traces_by_id(tmp_path / "whole"))
-    ours, theirs = (Report(tmp_path / f"{name}-out", tmp_path / name) for name in ("runs", "whole"))
-    assert ours.rows("metrics") == theirs.rows("metrics")
+    sharded, whole = (
+        Report(tmp_path / f"{name}-out", tmp_path / name) for name in ("runs", "whole")
+    )
+    assert sharded.rows("metrics") == whole.rows("metrics")
 
 
 def test_two_jobs_on_one_server_run_pay_for_each_request_once(tmp_path):
@@ -149,7 +152,8 @@ def test_shards_of_few_shot_stock_tasks_get_the_prompts_of_one_run(thinker, tmp_
     assert [(r["id"], r["correct"]) for r in parts.rows("items")] == [
         (r["id"], r["correct"]) for r in rows
     ]
-    assert len(rows) == 24 and len(load_runs(tmp_path / "a")) == 2
+    assert len(rows) == 24
+    assert len(load_runs(tmp_path / "a")) == 2
 
 
 @pytest.mark.parametrize(
@@ -164,7 +168,8 @@ def test_check_and_fetch_take_a_config_and_flags_replace_its_keys(thinker, tmp_p
     config = {"model": "uspace-hf", "model_args": {"pretrained": thinker}, "tasks": ["uspace_demo"]}
     config |= {"gen_kwargs": {"max_gen_toks": 9}, "seed": 41}
     (path := tmp_path / "run.yaml").write_text(json.dumps(config))
-    assert main(["check", "--config", str(path)]) == 0 and "budget of 9" in capsys.readouterr().out
+    assert main(["check", "--config", str(path)]) == 0
+    assert "budget of 9" in capsys.readouterr().out
     words = [
         "--config",
         str(path),
@@ -175,8 +180,10 @@ def test_check_and_fetch_take_a_config_and_flags_replace_its_keys(thinker, tmp_p
         "--log_samples",
     ]
     assert main(["check", *words, "--run"]) == 0
-    said = capsys.readouterr().out
-    assert "budget of 7" in said and "tokur" in said and "one would take" in said
+    output = capsys.readouterr().out
+    assert "budget of 7" in output
+    assert "tokur" in output
+    assert "one would take" in output
     save_judge(tmp_path / "judge", ["score"])
     assert (
         main(["fetch", *words, "--add", "cocoa", "--similarity_model", str(tmp_path / "judge")])
@@ -193,7 +200,8 @@ def test_the_estimate_spans_the_real_budget_where_the_trial_cut_answers_off():
     )
     facts = trial._estimates(setup, [cut] * 4, {cut.task: 400}, 6, 0.6, 1, False)
     assert facts["whole run"].startswith("11 minutes to 110 minutes")
-    assert " 0 seconds" not in facts["baselines"] and "tokur" in facts["baselines"]
+    assert " 0 seconds" not in facts["baselines"]
+    assert "tokur" in facts["baselines"]
     assert facts["replay"].startswith("60 seconds to 10 minutes")
 
 

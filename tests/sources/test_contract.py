@@ -138,9 +138,11 @@ def test_a_killed_run_resumes_and_pays_only_for_what_was_in_flight(source):
     with mock.patch.object(Cell, "write", write_five), pytest.raises(KeyboardInterrupt):
         source.run()
     assert len(answers(*load_runs(source.runs))) == 5
-    assert answers(source.run()) == answers(whole) and source.paid <= SIZE + 1
+    assert answers(source.run()) == answers(whole)
+    assert source.paid <= SIZE + 1
     source.paid = 0
-    assert answers(source.run()) == answers(whole) and source.paid == 0
+    assert answers(source.run()) == answers(whole)
+    assert source.paid == 0
 
 
 def test_answers_labels_and_a_judges_verdicts_follow_a_larger_budget_and_a_grown_file(source):
@@ -153,13 +155,17 @@ def test_answers_labels_and_a_judges_verdicts_follow_a_larger_budget_and_a_grown
         words = ["--rule", "judge", "--judge", f"base_url={judge.url},model=j"]
         assert main(["grade", str(source.runs), *words]) == 0
         judged, asked = source.verdicts(first.path, "--grading", "judge"), len(judge.bodies)
-        assert asked and judged != before
+        assert asked
+        assert judged != before
         paid, then = source.paid, answers(first)
         larger = source.run(budget=2 * BUDGET)
-        assert larger.path != first.path and answers(larger) == then and source.paid == paid
+        assert larger.path != first.path
+        assert answers(larger) == then
+        assert source.paid == paid
         shutil.rmtree(first.path)
         assert source.verdicts() == before | turned
-        assert main(["grade", str(source.runs), *words]) == 0 and len(judge.bodies) == asked
+        assert main(["grade", str(source.runs), *words]) == 0
+        assert len(judge.bodies) == asked
     assert source.verdicts(larger.path, "--grading", "judge") == judged
 
     source.write_questions(SIZE + 1)
@@ -179,10 +185,10 @@ def test_parts_in_two_folders_are_one_run(source):
         source.run(part, places=places)
     merged, expected = source.rows(*parts), source.rows(whole.path)
     assert len(merged) == SIZE
-    for ours, theirs in zip(merged, expected, strict=True):
+    for row, expected_row in zip(merged, expected, strict=True):
         names = ("model", "task", "id", "status", "correct", "length")
-        assert [ours[name] for name in names] == [theirs[name] for name in names]
-        assert float(ours["mean_nll"]) == pytest.approx(float(theirs["mean_nll"]), abs=1e-4)
+        assert [row[name] for name in names] == [expected_row[name] for name in names]
+        assert float(row["mean_nll"]) == pytest.approx(float(expected_row["mean_nll"]), abs=1e-4)
 
     rows = source.rows(*parts, name="answers")
     with (source.folder / "l.csv").open("w", newline="") as file:
@@ -203,10 +209,8 @@ def test_shards_together_are_one_run_and_one_alone_is_a_part(folders, source):
         assert len(report.rows("items")) == 4 * (index + 1)
         assert ("only a part" in report.text) == (index < 2)
     assert source.paid == 2 * paid
-    for ours, theirs in zip(report.rows("items"), whole, strict=True):
-        assert (ours["id"], ours["correct"], ours["length"]) == (
-            theirs["id"],
-            theirs["correct"],
-            theirs["length"],
-        )
-        assert float(ours["mean_nll"]) == pytest.approx(float(theirs["mean_nll"]), abs=1e-5)
+    for row, expected_row in zip(report.rows("items"), whole, strict=True):
+        assert row["id"] == expected_row["id"]
+        assert row["correct"] == expected_row["correct"]
+        assert row["length"] == expected_row["length"]
+        assert float(row["mean_nll"]) == pytest.approx(float(expected_row["mean_nll"]), abs=1e-5)

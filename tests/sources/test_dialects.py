@@ -55,8 +55,8 @@ def test_field_replies(kind, way, tmp_path):
     report = Report(tmp_path / "report", tmp_path / "runs")
     rows = report.rows("items")
     for name, wanted in KINDS[kind].items():
-        found = [float(row[name] or "nan") for row in rows] if name in rows[0] else None
-        assert found == (wanted and pytest.approx(wanted, abs=1e-4, nan_ok=True))
+        actual = [float(row[name] or "nan") for row in rows] if name in rows[0] else None
+        assert actual == (wanted and pytest.approx(wanted, abs=1e-4, nan_ok=True))
     if kind == "split_character_merged":
         assert all(row["mean_nll"] and row["deepconf"] for row in rows)
         assert float(rows[1]["mean_nll"]) == pytest.approx(0.1862, abs=1e-4)
@@ -72,8 +72,9 @@ def test_field_replies(kind, way, tmp_path):
 def test_other_logs_are_refused_by_name(name, verb, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main([verb, str(FIELD / name)]) == 1
-    said = capsys.readouterr().err
-    assert "--log_samples" in said and "KeyError" not in said
+    output = capsys.readouterr().err
+    assert "--log_samples" in output
+    assert "KeyError" not in output
 
 
 def test_unnamed_filters_are_named_by_the_results_file(tmp_path):
@@ -97,9 +98,13 @@ class Truth:
         )
         self.answer = "It" + "".join(rng.choices(WORDS, k=rng.randint(1, 8))) + "."
         parts = [("thinking", self.thought), ("marker", "</think>")] if self.thinks else []
-        parts = [("marker", "<think>")] * self.thinks + parts + [("answer", self.answer)]
+        if self.thinks:
+            parts = [("marker", "<think>"), *parts]
+        parts = [*parts, ("answer", self.answer)]
+        if self.stops:
+            parts.append(("stop", "<|im_end|>"))
         self.tokens = []
-        for role, text in parts + [("stop", "<|im_end|>")] * self.stops:
+        for role, text in parts:
             data = text.encode()
             size = len(data) if role in ("marker", "stop") else rng.randint(2, 4)
             for start in range(0, len(data), size):
@@ -122,13 +127,13 @@ class Truth:
 
 def merged(entries):
     """As llama.cpp, which has an entry only where a character ends."""
-    found, waiting = [], b""
-    for one in entries:
-        waiting += bytes(one["bytes"])
+    merged, waiting = [], b""
+    for piece in entries:
+        waiting += bytes(piece["bytes"])
         if "\ufffd" not in (text := waiting.decode(errors="replace")):
-            found.append({**one, "token": text, "bytes": list(waiting), "id": 1})
+            merged.append({**piece, "token": text, "bytes": list(waiting), "id": 1})
             waiting = b""
-    return found
+    return merged
 
 
 def in_dialect(name, truth):
@@ -153,7 +158,9 @@ def in_dialect(name, truth):
         choice["response_token_ids"] = list(range(len(listed)))
     if name == "together":
         columns = {"tokens": "token", "token_logprobs": "logprob"}
-        choice["logprobs"] = {ours: [one[key] for one in listed] for ours, key in columns.items()}
+        choice["logprobs"] = {
+            column: [piece[key] for piece in listed] for column, key in columns.items()
+        }
     if name == "stripped":
         choice["message"] = {"content": truth.thought + truth.answer}
     if name == "mistral" and truth.thinks:
@@ -204,11 +211,13 @@ def test_every_dialect_gives_the_truth_or_no_score(dialect):
         assert trace.fault == (None if truth.stops else "truncated"), seed
         assert trace.answer == truth.answer, seed
         if listed is None:
-            assert scores.keys() == {"length"} and absent_scores(trace), seed
+            assert scores.keys() == {"length"}, seed
+            assert absent_scores(trace), seed
             continue
-        values = [one["logprob"] for one in listed]
+        values = [piece["logprob"] for piece in listed]
         assert scores["mean_nll"] == pytest.approx(-np.mean(values), rel=1e-5), seed
-        assert trace.thinking == truth.thinks and trace.unlisted == len(truth.tokens) - len(values)
+        assert trace.thinking == truth.thinks
+        assert trace.unlisted == len(truth.tokens) - len(values)
         assert ("deepconf" in scores) == (dialect != "together")
         assert dialect != "sglang" or trace.token_ids.tolist() == list(range(len(values)))
 
@@ -247,7 +256,8 @@ def test_what_is_no_answer_in_a_file_has_its_status_and_can_be_sent_again(tmp_pa
     report = Report(tmp_path / "report", tmp_path / "runs")
     statuses = {row["id"]: row["status"] for row in report.rows("items")}
     assert [statuses[n] for n in "12345"] == ["scored", *["no_answer"] * 2, *["missing"] * 2]
-    assert "'paused'" in report.text and "There is no MSP" not in report.text
+    assert "'paused'" in report.text
+    assert "There is no MSP" not in report.text
     assert imported(batch(tmp_path, [completion()] * 5)[0], tmp_path / "runs", *task) == 0
     assert not any(trace.fault for trace in traces_by_id(tmp_path / "runs").values())
 
@@ -255,7 +265,8 @@ def test_what_is_no_answer_in_a_file_has_its_status_and_can_be_sent_again(tmp_pa
 def test_rows_without_ids_match_only_where_prompts_confirm_it(tmp_path, capsys):
     path, task = batch(tmp_path, [completion()] * 3, ids="")
     assert imported(path, tmp_path / "runs", *task) == 1
-    assert "Add a column `id`" in capsys.readouterr().err and not (tmp_path / "runs").exists()
+    assert "Add a column `id`" in capsys.readouterr().err
+    assert not (tmp_path / "runs").exists()
 
     def sent(shift):
         messages = [
@@ -277,17 +288,16 @@ def test_text_without_usage_needs_weights_and_its_lens_a_confirmed_template(
     reply = completion([" so", "</think>", " Paris"], entries=[])
     del reply["usage"]
     path, task = batch(tmp_path, [reply])
-    assert (
-        imported(path, tmp_path / "bare", *task) == 1 and "pretrained=" in capsys.readouterr().err
-    )
+    assert imported(path, tmp_path / "bare", *task) == 1
+    assert "pretrained=" in capsys.readouterr().err
     for name, more in (("doubted", ""), ("trusted", ",trust_template=True")):
         assert (
             imported(path, tmp_path / name, *task, args=f"pretrained={random_thinker}{more}") == 0
         )
         scores = score(traces_by_id(tmp_path / name)["1"])
-        assert (
-            scores["length"] == 4 and "max_entropy" in scores and ("ulens" in scores) == bool(more)
-        )
+        assert scores["length"] == 4
+        assert "max_entropy" in scores
+        assert ("ulens" in scores) == bool(more)
     assert "trust_template=True" in capsys.readouterr().out
 
 
@@ -302,6 +312,7 @@ def test_escape_codes_reach_no_terminal_and_no_file(tmp_path, capsys):
     answers = (report.out / "answers.csv").read_text().replace(",,\n", ",1,\n")
     (tmp_path / "labels.csv").write_text(answers)
     assert main(["grade", str(tmp_path / "runs"), "--labels", str(tmp_path / "labels.csv")]) == 0
-    said = "".join(capsys.readouterr())
+    output = "".join(capsys.readouterr())
     files = "".join(path.read_text() for path in report.out.glob("*.*") if path.suffix != ".json")
-    assert "Stored 2 labels" in said and not set("\x1b\x07\x9b") & set(said + files)
+    assert "Stored 2 labels" in output
+    assert not set("\x1b\x07\x9b") & set(output + files)

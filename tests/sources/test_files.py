@@ -91,18 +91,17 @@ def test_the_authors_layout_gives_the_original_scores_and_a_second_import_change
     path, runs = authors_layout(tmp_path, *original), tmp_path / "runs"
     assert imported(path, runs, "--tasks", "uspace_demo", args="block=1") == 0
     traces, expected = traces_by_id(runs), traces_by_id(original[1].path)
-    assert traces.keys() == expected.keys() and {t.finish for t in traces.values()} == {
+    assert traces.keys() == expected.keys()
+    assert {t.finish for t in traces.values()} == {
         "stop",
         "length",
     }
     for item_id, trace in traces.items():
         assert score(trace) == pytest.approx(score(expected[item_id]), abs=1e-3, nan_ok=True)
-        assert (trace.answer, trace.finish, trace.seed, trace.retokenised) == (
-            expected[item_id].answer,
-            expected[item_id].finish,
-            41,
-            False,
-        )
+        assert trace.answer == expected[item_id].answer
+        assert trace.finish == expected[item_id].finish
+        assert trace.seed == 41
+        assert trace.retokenised is False
     before = snapshot(runs)
     assert imported(path, runs, "--tasks", "uspace_demo", args="block=1") == 0
     assert snapshot(runs) == before
@@ -121,8 +120,10 @@ def test_the_authors_layout_gives_the_original_scores_and_a_second_import_change
 def test_a_bad_line_is_named_and_nothing_is_imported(change, cause, original, tmp_path, capsys):
     path = authors_layout(tmp_path, *original, lambda records: records[30].update(change))
     assert imported(path, tmp_path / "runs", "--tasks", "uspace_demo") == 1
-    said = capsys.readouterr().err
-    assert cause in said and "line 31" in said and not (tmp_path / "runs").exists()
+    output = capsys.readouterr().err
+    assert cause in output
+    assert "line 31" in output
+    assert not (tmp_path / "runs").exists()
 
 
 def test_real_replies_have_the_mean_nll_of_their_numbers_and_can_be_labelled(tmp_path):
@@ -133,7 +134,7 @@ def test_real_replies_have_the_mean_nll_of_their_numbers_and_can_be_labelled(tmp
     }
     for path in folder.iterdir():
         reply = json.loads(gzip.decompress(path.read_bytes()))
-        numbers = [one["logprob"] for one in reply["choices"][0]["logprobs"]["content"]]
+        numbers = [listed["logprob"] for listed in reply["choices"][0]["logprobs"]["content"]]
         expected = {
             "length": len(numbers),
             "msp": -np.exp(numbers[0]),
@@ -184,7 +185,8 @@ def test_saved_completions_find_their_items(form, tmp_path, capsys):
     before = snapshot(tmp_path / "runs")
     other = write_lines(tmp_path / "other.jsonl", [batch_line(ITEMS[0].id, completion())])
     assert imported(other, tmp_path / "runs", "--tasks", "uspace_demo") == 1
-    assert "another --seed" in capsys.readouterr().err and snapshot(tmp_path / "runs") == before
+    assert "another --seed" in capsys.readouterr().err
+    assert snapshot(tmp_path / "runs") == before
 
 
 @pytest.mark.parametrize("with_numbers", [True, False])
@@ -204,7 +206,9 @@ def test_completions_are_replayed_and_marked_as_tokenised_again(
     assert imported(path, tmp_path / "runs", "--tasks", "uspace_demo", args=args) == 0
     (run,) = load_runs(tmp_path / "runs")
     for trace in run.traces():
-        assert (len(trace.token_ids), trace.readout, trace.retokenised) == (12, 9, True)
+        assert len(trace.token_ids) == 12
+        assert trace.readout == 9
+        assert trace.retokenised is True
         plain.assert_trace_matches(trace, model, run.block, run.basis)
     assert "4 answers came as text" in Report(tmp_path / "out", run.path).text
 
@@ -217,13 +221,17 @@ def test_logged_samples_keep_their_verdicts(weights, random_thinker, tmp_path):
         tmp_path / "logs" / "samples_say_2026-01-01T00-00-00.1.jsonl", results["samples"]
     )
     assert imported(log, tmp_path / "in", args=f"pretrained={random_thinker}" * weights) == 0
-    ours, theirs = Report(tmp_path / "ours", tmp_path / "in"), Report(tmp_path / "theirs", log)
+    from_run, from_log = (
+        Report(tmp_path / "ours", tmp_path / "in"),
+        Report(tmp_path / "theirs", log),
+    )
     verdicts = [
-        {r["id"]: r.get("task_correct", r["correct"]) for r in one.rows("items")}
-        for one in (ours, theirs)
+        {r["id"]: r.get("task_correct", r["correct"]) for r in report.rows("items")}
+        for report in (from_run, from_log)
     ]
-    assert verdicts[0] == verdicts[1] and ("ulens" in ours.rows("items")[0]) == weights
-    assert ("in characters" in ours.text) != weights
+    assert verdicts[0] == verdicts[1]
+    assert ("ulens" in from_run.rows("items")[0]) == weights
+    assert ("in characters" in from_run.text) != weights
     (run,) = load_runs(tmp_path / "in")
     for trace in run.traces() if weights else ():
         if len(trace.token_ids):
@@ -271,11 +279,12 @@ def test_a_replay_reads_the_text_as_the_model_wrote_it(
     reply, ending, random_thinker, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(replay, "closing_text", lambda *_: "\n</think>\n\n")  # As Qwen3's.
-    for one in (reply["choices"][0]["logprobs"] or {}).get("content", ()):
-        one |= {"bytes": None, "logprob": -9999, "top_logprobs": []}
+    for listed in (reply["choices"][0]["logprobs"] or {}).get("content", ()):
+        listed |= {"bytes": None, "logprob": -9999, "top_logprobs": []}
     path = write_lines(tmp_path / "out.jsonl", [batch_line(ITEMS[0].id, reply)])
     args = f"pretrained={random_thinker}"
     status = imported(path, tmp_path / "runs", "--tasks", "uspace_demo", "--subset", args=args)
     assert status == (0 if ending else 1)
     for trace in load_runs(tmp_path / "runs")[0].traces() if ending else ():
-        assert ending in trace.text and not trace.fault
+        assert ending in trace.text
+        assert not trace.fault

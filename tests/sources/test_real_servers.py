@@ -43,14 +43,21 @@ def test_greedy_answers_and_scores_are_those_of_our_own_loop(tmp_path):
         traces("uspace-api", server),
         traces("uspace-api", f"{server},replay={weights}"),
     )
-    own = traces("uspace-hf", f"pretrained={weights}")
-    assert len(own) == 24 and sum(not trace.answer.isascii() for trace in own.values()) >= 3
+    local = traces("uspace-hf", f"pretrained={weights}")
+    assert len(local) == 24
+    assert sum(not trace.answer.isascii() for trace in local.values()) >= 3
     gaps = []
-    for key, trace in own.items():
-        ours, theirs = score(trace), score(bare[key])
-        assert (bare[key].answer, theirs["length"]) == (trace.answer, ours["length"])
-        assert math.isfinite(theirs["mean_nll"]) and math.isfinite(theirs["deepconf"])
-        assert score(replayed[key])["ulens"] == pytest.approx(ours["ulens"], abs=1e-3)
-        gaps += [] if bare[key].unlisted else [abs(theirs["mean_nll"] - ours["mean_nll"])]
+    for key, trace in local.items():
+        local_scores, server_scores = score(trace), score(bare[key])
+        assert bare[key].answer == trace.answer
+        assert server_scores["length"] == local_scores["length"]
+        assert math.isfinite(server_scores["mean_nll"])
+        assert math.isfinite(server_scores["deepconf"])
+        assert score(replayed[key])["ulens"] == pytest.approx(local_scores["ulens"], abs=1e-3)
+        gaps += (
+            []
+            if bare[key].unlisted
+            else [abs(server_scores["mean_nll"] - local_scores["mean_nll"])]
+        )
     print(f"{24 - len(gaps)} with unlisted tokens; largest other gap in mean_nll: {max(gaps):.5f}")
     assert max(gaps) < 0.01

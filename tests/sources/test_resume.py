@@ -45,8 +45,9 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_uninterrupted_one(
     thinker, whole, tmp_path
 ):
     stops = ["SIGKILL:0", "SIGKILL:7", "SIGINT:11", "full_disk:5", "SIGKILL:16"]
-    said = run_forked(KILLABLE, thinker, tmp_path / "run", LIMIT, *stops)
-    assert "No space left on device" in said and "39 already done" in said
+    output = run_forked(KILLABLE, thinker, tmp_path / "run", LIMIT, *stops)
+    assert "No space left on device" in output
+    assert "39 already done" in output
     assert_same_run(tmp_path / "run", whole)
 
 
@@ -60,10 +61,11 @@ def test_two_processes_fit_one_basis_and_give_the_table_of_one(thinker, whole, t
     finally:
         for rank in ranks:
             rank.kill()
-    said = (tmp_path / "stderr").read_text()
-    assert codes == [0, 0], said[-3000:]
-    assert said.count("Fitting the U-Space basis") == 1
-    assert "21 to generate" in said and "20 to generate" in said
+    output = (tmp_path / "stderr").read_text()
+    assert codes == [0, 0], output[-3000:]
+    assert output.count("Fitting the U-Space basis") == 1
+    assert "21 to generate" in output
+    assert "20 to generate" in output
     assert_same_run(tmp_path / "run", whole)
 
 
@@ -75,7 +77,8 @@ def test_more_items_seeds_and_tasks_add_to_one_folder(thinker, tmp_path, generat
     evaluate(thinker, runs, limit=2, torch_random_seed=41)
     evaluate(thinker, runs, tasks=["uspace_custom"], metadata={"file": str(questions)})
     (run,) = load_runs(runs)
-    assert len(generated) == len(list(run.traces())) == 8 and len(run.cells()) == 3
+    assert len(generated) == len(list(run.traces())) == 8
+    assert len(run.cells()) == 3
     monkeypatch.setattr(Recorder, "loaded", property(lambda _: pytest.fail("loaded the weights")))
     evaluate(shutil.copytree(thinker, tmp_path / "moved").as_posix(), runs, limit=5)
 
@@ -126,5 +129,6 @@ def test_a_damaged_trace_is_named_set_aside_and_made_again(
     flipped.write_bytes(content)
     evaluate(thinker, folder, limit=LIMIT)
     assert len(generated) == len(list(folder.rglob("set-aside/*"))) == 2
-    assert cut.name in caplog.text and flipped.name in caplog.text
+    assert cut.name in caplog.text
+    assert flipped.name in caplog.text
     assert_same_traces(traces_by_id(folder), traces_by_id(whole[0]))

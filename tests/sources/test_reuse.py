@@ -67,15 +67,17 @@ def traces(run):
 
 
 def assert_as_fresh(run, fresh, *, every_token=True):
-    ours, theirs = traces(run), traces(fresh)
+    actual, expected = traces(run), traces(fresh)
     assert run.fingerprint == fresh.fingerprint
     if every_token:
-        finite = [key for key, trace in theirs.items() if trace.finish != "non_finite"]
-        assert_same_traces({key: ours[key] for key in finite}, {key: theirs[key] for key in finite})
-    for key, trace in theirs.items():
+        finite = [key for key, trace in expected.items() if trace.finish != "non_finite"]
+        assert_same_traces(
+            {key: actual[key] for key in finite}, {key: expected[key] for key in finite}
+        )
+    for key, trace in expected.items():
         for name in ("text", "finish", "readout", "markers", "forced"):
-            assert getattr(ours[key], name) == getattr(trace, name)
-        assert score(ours[key]) == pytest.approx(score(trace), abs=1e-4, nan_ok=True)
+            assert getattr(actual[key], name) == getattr(trace, name)
+        assert score(actual[key]) == pytest.approx(score(trace), abs=1e-4, nan_ok=True)
     assert not list(run.path.rglob("generated/*"))
 
 
@@ -89,7 +91,8 @@ def test_20_tokens_and_then_24_are_24_afresh(go, random_thinker, caplog):
     before = contents(first.path)
     later, fresh = go(**model, max_gen_toks=24), go("fresh", **model, max_gen_toks=24)
     assert_as_fresh(later, fresh)
-    assert contents(first.path) == before and later.passes < 0.6 * fresh.passes
+    assert contents(first.path) == before
+    assert later.passes < 0.6 * fresh.passes
     cut = sum(trace.finish == "length" for trace in first.traces())
     assert (
         f"reusing {first.path}: {LIMIT - cut} copied, 0 to replay, {cut} to continue; 0 to"
@@ -109,7 +112,8 @@ def test_a_smaller_budget_is_cut_and_replays_only_where_the_readout_moves(go, mo
     forbid_generating(monkeypatch)
     assert_as_fresh(go(max_gen_toks=5), fresh)
     moved = sum(t.readout != whole[key].readout for key, t in traces(fresh).items())
-    assert 0 < moved < LIMIT and f"{LIMIT - moved} copied, {moved} to replay" in caplog.text
+    assert 0 < moved < LIMIT
+    assert f"{LIMIT - moved} copied, {moved} to replay" in caplog.text
 
 
 def test_another_block_replays(go, monkeypatch):
@@ -165,14 +169,15 @@ def test_a_damaged_source_is_left_as_it_is_and_generated_again(go, caplog):
     next(first.path.glob("traces/*/*/*/*.safetensors")).write_bytes(b"half")
     before = contents(first.path)
     assert_as_fresh(go(limit=3, block=1), go("fresh", limit=3, block=1))
-    assert "It is not reused" in caplog.text and contents(first.path) == before
+    assert "It is not reused" in caplog.text
+    assert contents(first.path) == before
 
 
 def added_values(run):
     (cell,) = run.cells()
     return {
-        one.method: {k: r["values"] for k, r in one.records().items()}
-        for one in stored_scores(cell)
+        stored.method: {k: r["values"] for k, r in stored.records().items()}
+        for stored in stored_scores(cell)
     }
 
 
@@ -187,13 +192,13 @@ def test_what_depends_only_on_the_tokens_carries_over(go, tmp_path, capsys):
     assert main(["score", str(first.path), *words, "--add", f"{tmp_path}/mine.py:mine"]) == 0
     then, reread = added_values(first), go(max_gen_toks=8, limit=12, block=1)
     del then["mine"]
-    assert added_values(reread) == then and list(reread.path.rglob("verdicts/careful/*"))
+    assert added_values(reread) == then
+    assert list(reread.path.rglob("verdicts/careful/*"))
 
     longer, fresh = go(limit=12), go("fresh", limit=12)
     carried = added_values(longer)
-    assert carried["p_true"] == then["p_true"] and len(carried.get("sentence_sar", ())) < len(
-        then["sentence_sar"]
-    )
+    assert carried["p_true"] == then["p_true"]
+    assert len(carried.get("sentence_sar", ())) < len(then["sentence_sar"])
     for run in (longer, fresh):
         assert main(["score", str(run.path), *words]) == 0
     for method, values in added_values(fresh).items():
@@ -209,11 +214,12 @@ def test_killing_it_loses_only_what_was_in_flight(go, thinker, lenses, tmp_path,
     before = contents(first.path)
     env = {"KILLABLE_OPTIONS": json.dumps({"model_args": args, "gen_kwargs": None})}
     script = TESTS / "killable.py"
-    said = run_forked(script, thinker, tmp_path / "runs", LIMIT, "SIGKILL:9", envs=[env])
+    output = run_forked(script, thinker, tmp_path / "runs", LIMIT, "SIGKILL:9", envs=[env])
     written = Path(f"{tmp_path / 'runs'}.log").read_text().split()
-    assert len(written) == len(set(written)) == LIMIT and "9 already done" in said
+    assert len(written) == len(set(written)) == LIMIT
+    assert "9 already done" in output
     if "block" in change:  # What was continued had been kept for its replay.
-        assert "0 to continue; 0 to generate, 9 already done" in said
+        assert "0 to continue; 0 to generate, 9 already done" in output
     assert_as_fresh(go(**args), go("fresh", **args))
     assert contents(first.path) == before
 
@@ -225,17 +231,17 @@ def test_a_forced_trace_answers_and_its_marker_enters_no_score(added, lenses, tm
     model = load_model(weights, tokenizer=words, lens=lenses[0])
     replies = model.ask([f"No. {i}?" for i in range(12)], think_budget=3, max_gen_toks=14)
     forced = [reply for reply in replies if reply.trace.forced]
-    assert len(forced) > 3 and len(closing) == (1 if "</think>" in added else 4)
+    assert len(forced) > 3
+    assert len(closing) == (1 if "</think>" in added else 4)
     for reply in forced:
         trace, end = reply.trace, 3 + len(closing)
         tokens = trace.token_ids.tolist()
-        assert tokens[3:end] == closing and (trace.readout, trace.forced) == (
-            end - 1,
-            range(3, end),
-        )
+        assert tokens[3:end] == closing
+        assert trace.readout == end - 1
+        assert trace.forced == range(3, end)
         logprobs, states = plain.assert_trace_matches(trace, weights, model.block, model.basis)
-        own = [place for place in range(len(tokens)) if not 3 <= place < end]
-        values = plain.signals(logprobs[own], [tokens[place] for place in own])
+        chosen = [place for place in range(len(tokens)) if not 3 <= place < end]
+        values = plain.signals(logprobs[chosen], [tokens[place] for place in chosen])
         expected = {
             "length": len(tokens),
             "mean_nll": -values["logprob"].mean(),
@@ -256,10 +262,8 @@ def test_forcing_starts_from_an_unforced_run_and_the_report_has_both_views(go, t
     assert_as_fresh(forced, go("fresh", limit=80, think_budget=3))
     assert "to continue; 0 to generate" in caplog.text
     marked = {key for key, trace in traces(forced).items() if trace.forced}
-    assert (
-        forced.table["forced,answers"] == len(marked) / 80
-        and "forced,answers" not in plain_run.table
-    )
+    assert forced.table["forced,answers"] == len(marked) / 80
+    assert "forced,answers" not in plain_run.table
 
     report = Report(tmp_path / "out", forced.path)
     assert {row["id"] for row in report.rows("items", forced="1")} == marked
@@ -328,5 +332,6 @@ def test_thinking_is_closed_as_the_template_closes_it_and_a_derailed_answer_is_n
     assert {"".join(trace.pieces()[2:5]) for trace in forced} == {"\n</think>\n"}
     # After a line break this model thinks again.
     derailed = [trace for trace in forced if trace.markers > 1]
-    assert len(derailed) > 5 and not any(trace.answer for trace in derailed)
+    assert len(derailed) > 5
+    assert not any(trace.answer for trace in derailed)
     assert table["results"]["uspace_demo"]["scored,answers"] <= 1 - len(derailed) / 20

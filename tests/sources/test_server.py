@@ -41,12 +41,12 @@ def trace_of(reply, stops=(), **reading):
 
 def test_the_scores_follow_from_the_numbers_and_a_21st_entry_is_left_out():
     entries = [entry("a", -0.2), entry("b", -1.0)]
-    top = [[one["logprob"] for one in own["top_logprobs"]] for own in entries]
+    top = [[candidate["logprob"] for candidate in listed["top_logprobs"]] for listed in entries]
     entries[1]["top_logprobs"].insert(0, {"token": "rare", "logprob": -40.0})
     entries[1]["logprob"] = -40.0
     scores = score(trace_of(completion("ab", entries=entries)))
     assert scores.keys() == {"length", "msp", *NLL, *DEEPCONF}
-    expected = (2, -math.exp(-0.2), 20.1, np.mean(top), np.mean([entropy(own) for own in top]))
+    expected = (2, -math.exp(-0.2), 20.1, np.mean(top), np.mean([entropy(row) for row in top]))
     names = ("length", "msp", "mean_nll", "deepconf", "top_entropy")
     assert [scores[name] for name in names] == pytest.approx(expected, rel=1e-6)
 
@@ -85,7 +85,9 @@ def test_one_certain_token_is_an_answer_and_its_zero_is_true():
         "top_logprobs": [{"token": "Rome", "logprob": 0.0}, {"token": "x", "logprob": -19.0}],
     }
     trace = trace_of(completion(["Rome"], entries=[sure]))
-    assert (trace.fault, trace.answer, score(trace)["mean_nll"]) == (None, "Rome", 0)
+    assert trace.fault is None
+    assert trace.answer == "Rome"
+    assert score(trace)["mean_nll"] == 0
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content", None])
@@ -93,7 +95,9 @@ def test_one_certain_token_is_an_answer_and_its_zero_is_true():
 def test_thinking_counts_and_stop_strings_fire_only_in_the_answer(field, finish):
     apart = {field: "No.", "content": "Rome\n\nMore"} if field else {}
     trace = trace_of(completion(THOUGHT, finish=finish, **apart), ["\n\n"])
-    assert (trace.fault, trace.answer, trace.thinking) == (None, "Rome", True)
+    assert trace.fault is None
+    assert trace.answer == "Rome"
+    assert trace.thinking is True
     assert (score(trace)["length"], score(trace)["mean_nll"]) == pytest.approx((7, 0.4))
 
 
@@ -119,7 +123,8 @@ def test_hidden_thinking_counts_wherever_usage_has_it():
         reply["usage"] |= {**usage, "completion_tokens_details": {"reasoning_tokens": 50}}
         assert score(trace_of(reply, thinking=True)) == {"length": 54}
     uncounted = trace_of(completion(reasoning="A long thought."))
-    assert uncounted.fault == "missing" and "length is unknown" in uncounted.problem
+    assert uncounted.fault == "missing"
+    assert "length is unknown" in uncounted.problem
 
 
 def ask(stub, folder, limit=6, gen_kwargs=None, **args):
@@ -137,24 +142,38 @@ def test_a_run_resumes_and_never_pays_twice(tmp_path, monkeypatch, caplog):
         results = ask(stub, tmp_path, gen_kwargs="until=END")
         ask(moved, tmp_path, limit=8, gen_kwargs="until=END")
         ask(moved, tmp_path / "", limit=8, gen_kwargs="max_gen_toks=50")
-    assert (len(stub.bodies), len(moved.bodies), stub.keys) == (6, 2, {"Bearer sk-secret"})
-    ours = {"model", "messages", "logprobs", "top_logprobs", "max_tokens", "temperature", "top_p"}
+    assert len(stub.bodies) == 6
+    assert len(moved.bodies) == 2
+    assert stub.keys == {"Bearer sk-secret"}
+    basic_fields = {
+        "model",
+        "messages",
+        "logprobs",
+        "top_logprobs",
+        "max_tokens",
+        "temperature",
+        "top_p",
+    }
     sent = {key for body in stub.bodies for key in body}
-    assert sent == {*ours, *NEUTRAL, "seed", "return_token_ids"}
+    assert sent == {*basic_fields, *NEUTRAL, "seed", "return_token_ids"}
     scores = {key[6:] for key in results["results"]["uspace_demo"] if key.startswith("auroc,")}
     assert scores == {"length", "msp", "mean_nll", "deepconf", "top_entropy"}
-    assert "takes a replay" in caplog.text and "has answers from" in caplog.text
+    assert "takes a replay" in caplog.text
+    assert "has answers from" in caplog.text
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert "sk-secret" not in json.dumps(results) + caplog.text and b"sk-secret" not in stored
+    assert "sk-secret" not in json.dumps(results) + caplog.text
+    assert b"sk-secret" not in stored
     report = Report(tmp_path / "report", load_runs(tmp_path)[0].path)
-    assert "takes a replay" in report.text and len(report.rows("answers")) == 8
+    assert "takes a replay" in report.text
+    assert len(report.rows("answers")) == 8
 
 
 def test_sampled_answers_are_not_kept_for_being_short(tmp_path):
     with Stub() as stub:
         for budget in (50, 60):
             ask(stub, tmp_path, gen_kwargs=f"temperature=1,max_gen_toks={budget}")
-    assert len(stub.bodies) == 12 and len({body["seed"] for body in stub.bodies}) == 6
+    assert len(stub.bodies) == 12
+    assert len({body["seed"] for body in stub.bodies}) == 6
 
 
 def test_requests_are_in_flight_together(tmp_path):
@@ -186,7 +205,8 @@ def test_an_item_that_keeps_failing_is_left_for_the_next_run(fault, tmp_path):
         assert len(traces_by_id(tmp_path)) == 5
         stub.answer, stub.bodies = lambda _: completion(), []
         ask(stub, tmp_path)
-    assert len(stub.bodies) == 1 and len(traces_by_id(tmp_path)) == 6
+    assert len(stub.bodies) == 1
+    assert len(traces_by_id(tmp_path)) == 6
 
 
 @pytest.mark.parametrize(
@@ -198,7 +218,8 @@ def test_a_fault_of_every_request_is_one_error(status, fix, tmp_path, monkeypatc
     with Stub(lambda _: (status, {"error": "bad sk-secret"})) as stub:
         with pytest.raises(UspaceError, match=fix) as raised:
             ask(stub, tmp_path, limit=200, num_concurrent=2)
-        assert "sk-secret" not in f"{raised.value}{caplog.text}" and len(stub.bodies) < 20
+        assert "sk-secret" not in f"{raised.value}{caplog.text}"
+        assert len(stub.bodies) < 20
     with pytest.raises(UspaceError, match="Cannot reach"):
         ask(stub, tmp_path, max_retries=0)
 
@@ -249,7 +270,8 @@ def test_ctrl_c_loses_only_what_is_in_flight_and_no_model_library_is_ours(tmp_pa
                 child.kill()
         over.set()
         command(*words)
-    assert len(stub.bodies) == 13 and len(traces_by_id(tmp_path)) == 12
+    assert len(stub.bodies) == 13
+    assert len(traces_by_id(tmp_path)) == 12
 
 
 @pytest.mark.parametrize("flags", [[], ["--apply_chat_template", "--num_fewshot", 1]])
@@ -305,12 +327,15 @@ def test_a_replay_adds_the_rest_to_replies_that_are_paid_for(ids, random_thinker
         before = ask(stub, tmp_path, limit=10)["config"]["uspace_runs"][0]["folder"]
         results = ask(stub, tmp_path, limit=12, replay=random_thinker)
     (run,) = load_runs(results["config"]["uspace_runs"][0]["folder"])
-    assert len(stub.bodies) == 12 and "auroc,ulens" in results["results"]["uspace_demo"]
+    assert len(stub.bodies) == 12
+    assert "auroc,ulens" in results["results"]["uspace_demo"]
     traces = traces_by_id(run.path)
     for item_id, bare in traces_by_id(before).items():
         trace = traces[item_id]
         plain.assert_trace_matches(trace, model, run.block, run.basis)
-        assert (trace.answer, trace.readout, trace.retokenised) == (bare.answer, 9, ids is None)
+        assert trace.answer == bare.answer
+        assert trace.readout == 9
+        assert trace.retokenised == (ids is None)
         for name in ("length", "mean_nll", "top_entropy"):
             assert score(trace)[name] == pytest.approx(score(bare)[name], abs=1e-4)
     assert main(["score", str(run.path), "--add", "p_true", "--limit", "2"]) == 0
@@ -335,7 +360,8 @@ def test_other_weights_or_another_template_stop_the_replay_early(
     with Stub(served(tiny.random_model(seed=answer.pop("seed", 0)), **answer)) as stub:
         with pytest.raises(UspaceError, match=cause):
             ask(stub, tmp_path, limit=40, replay=random_thinker)
-        assert len(stub.bodies) == 8 and not traces_by_id(tmp_path)
+        assert len(stub.bodies) == 8
+        assert not traces_by_id(tmp_path)
         ask(stub, tmp_path, limit=8)
     assert len(stub.bodies) == 8
 
@@ -384,17 +410,21 @@ def test_baselines_and_the_judge_use_the_server(tmp_path, capsys):
             "--samples",
             "6",
         ]
-        assert main(words) == 1 and "base_url=URL" in capsys.readouterr().err
-        assert main([*words[:2], "--add", "tokur"]) == 1 and "replay=" in capsys.readouterr().err
+        assert main(words) == 1
+        assert "base_url=URL" in capsys.readouterr().err
+        assert main([*words[:2], "--add", "tokur"]) == 1
+        assert "replay=" in capsys.readouterr().err
         for _ in range(2):
             assert main([*words, "--model_args", f"base_url={stub.url}"]) == 0
-        assert len(stub.bodies) == 3 + 3 + 18 and stub.bodies[-1]["temperature"] == 1
+        assert len(stub.bodies) == 3 + 3 + 18
+        assert stub.bodies[-1]["temperature"] == 1
         judge = f"base_url={stub.url},model=m"
         assert grade(
             "triviaqa", "The city of light.", gold="Paris", rule="judge", judge=judge
         ).correct
     p_true, entropies = (
-        one.records().values() for one in stored_scores(load_runs(tmp_path / "runs")[0].cells()[0])
+        stored.records().values()
+        for stored in stored_scores(load_runs(tmp_path / "runs")[0].cells()[0])
     )
     assert [record["values"]["p_true"] for record in p_true] == [0.25] * 3
     assert (

@@ -18,19 +18,19 @@ def test_ask_gives_the_scores_of_the_replies_and_writes_nothing(tmp_path, monkey
     with Stub(lambda body: completion([body["messages"][-1]["content"], ""])) as stub:
         model = load_model(base_url=stub.url, model="m")
         replies = model.ask(["Who?", chat, chat[:2]], max_gen_toks=7)
-        assert (
-            chat in [body["messages"] for body in stub.bodies] and stub.bodies[0]["max_tokens"] == 7
-        )
+        assert chat in [body["messages"] for body in stub.bodies]
+        assert stub.bodies[0]["max_tokens"] == 7
         stub.answer = lambda _: (400, {})
         with pytest.raises(UspaceError, match="1 of 1 answers are missing .status 400"):
             model.ask("Who?")
-    assert [(one.answer, one.status) for one in replies] == [
+    assert [(reply.answer, reply.status) for reply in replies] == [
         (t, "scored") for t in ("Who?", "Why?", "Hi")
     ]
-    assert (
-        replies[0].scores["mean_nll"] == pytest.approx(0.15) and "Who?" in replies[0]._repr_html_()
-    )
-    assert (model.basis, model.block) == (None, None) and not list(tmp_path.iterdir())
+    assert replies[0].scores["mean_nll"] == pytest.approx(0.15)
+    assert "Who?" in replies[0]._repr_html_()
+    assert model.basis is None
+    assert model.block is None
+    assert not list(tmp_path.iterdir())
 
 
 def test_ask_with_a_replay_has_the_lens(random_thinker):
@@ -45,8 +45,10 @@ def test_check_tries_a_server(tmp_path, monkeypatch, capsys):
     with Stub() as stub:
         words = ["check", "--model", "uspace-api", "--model_args"]
         assert main([*words, f"base_url={stub.url},model=m", "--run", "--limit", "3"]) == 0
-        said = capsys.readouterr().out
-        assert "3 scored" in said and "takes a replay" in said and not list(tmp_path.iterdir())
+        output = capsys.readouterr().out
+        assert "3 scored" in output
+        assert "takes a replay" in output
+        assert not list(tmp_path.iterdir())
         stub.answer = lambda _: (401, {})
         assert main([*words, f"base_url={stub.url}", "m", "--run"]) == 1
 
@@ -58,7 +60,9 @@ def test_ask_gives_back_every_reply_that_was_paid_for():
 
     with Stub(answer) as stub:
         replies = load_model(base_url=stub.url, model="m").ask([*map(str, range(30))])
-    assert [one.status for one in replies] == ["truncated"] * 3 + ["missing"] + ["truncated"] * 26
+    assert [reply.status for reply in replies] == ["truncated"] * 3 + ["missing"] + [
+        "truncated"
+    ] * 26
     assert replies[7].trace.origin.served_model == "m (7)"
 
 
@@ -66,4 +70,4 @@ def test_ask_keeps_the_earlier_replies_when_the_server_stops_serving():
     with Stub(lambda _: (404, {}) if len(stub.bodies) > 5 else completion()) as stub:
         model = load_model(base_url=stub.url, model="m", num_concurrent=1)
         replies = model.ask([*map(str, range(8))])
-    assert [one.status for one in replies] == ["scored"] * 5 + ["missing"] * 3
+    assert [reply.status for reply in replies] == ["scored"] * 5 + ["missing"] * 3

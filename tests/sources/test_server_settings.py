@@ -41,12 +41,15 @@ def test_a_strict_host_gets_only_what_it_takes_and_the_rest_is_recorded(tmp_path
             main(["check", "--model", "uspace-api", "--model_args", f"base_url={stub.url}", "m"])
             == 0
         )
-    assert len(stub.bodies) == 12 and all(set(body) == known for body in stub.bodies)
-    found = generation(tmp_path)
-    assert {"temperature", "top_k", "repetition_penalty"} <= set(found.servers_own)
-    assert not found.is_greedy and "frequency_penalty" not in found.servers_own
-    said = capsys.readouterr().out
-    assert "as max_completion_tokens" in said and "gave no log-probabilities" in said
+    assert len(stub.bodies) == 12
+    assert all(set(body) == known for body in stub.bodies)
+    recorded = generation(tmp_path)
+    assert {"temperature", "top_k", "repetition_penalty"} <= set(recorded.servers_own)
+    assert not recorded.is_greedy
+    assert "frequency_penalty" not in recorded.servers_own
+    output = capsys.readouterr().out
+    assert "as max_completion_tokens" in output
+    assert "gave no log-probabilities" in output
     assert "the server's own temperature" in Report(tmp_path / "report", tmp_path).text
 
 
@@ -54,7 +57,8 @@ def test_neutral_values_are_sent_and_a_finished_run_needs_no_server(tmp_path):
     with Stub() as stub:
         ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
     assert all(body.items() >= {**NEUTRAL, "top_k": 20}.items() for body in stub.bodies)
-    assert len(stub.probes) <= 6 and generation(tmp_path).servers_own is None
+    assert len(stub.probes) <= 6
+    assert generation(tmp_path).servers_own is None
     ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
 
 
@@ -63,7 +67,8 @@ def test_answers_are_not_repeatable_where_temperature_is_ignored(tmp_path):
     with like(lambda _: completion([f"No. {next(numbers)}", ""])) as stub:
         for budget in (50, 60):
             ask(stub, tmp_path, gen_kwargs=f"max_gen_toks={budget}")
-    assert len(stub.bodies) == 12 and not generation(tmp_path).is_greedy
+    assert len(stub.bodies) == 12
+    assert not generation(tmp_path).is_greedy
 
 
 @pytest.mark.parametrize(
@@ -90,8 +95,8 @@ def test_a_server_that_thinks_gets_a_thinking_models_defaults(tmp_path):
 
 def scaled(body):
     first = entry("It")
-    for one in (first, *first["top_logprobs"]):
-        one["logprob"] /= body.get("temperature") or 1
+    for candidate in (first, *first["top_logprobs"]):
+        candidate["logprob"] /= body.get("temperature") or 1
     return completion(["It", ""], entries=[first, entry("")])
 
 
@@ -126,7 +131,8 @@ def test_another_model_or_provider_stops_the_run(change, tmp_path):
     with Stub(answer) as stub:
         with pytest.raises(UspaceError, match=r"m \(Good\), but now .*(other|Cheap)"):
             ask(stub, tmp_path, num_concurrent=1)
-        assert len(traces_by_id(tmp_path)) == 3 and len(stub.bodies) == 4
+        assert len(traces_by_id(tmp_path)) == 3
+        assert len(stub.bodies) == 4
         assert len(list(tmp_path.rglob("replies*/*.json"))) == 4
         stub.bodies.clear()
         ask(stub, tmp_path, num_concurrent=1)
@@ -151,7 +157,8 @@ def test_an_empty_reply_is_asked_again_and_a_blocked_item_is_no_answer(blocked, 
     with Stub(answer) as stub:
         for _ in range(2):
             results = ask(stub, tmp_path)["results"]["uspace_demo"]
-    assert len(stub.bodies) == 12 and "auroc,mean_nll" in results
+    assert len(stub.bodies) == 12
+    assert "auroc,mean_nll" in results
     assert sorted(str(t.fault) for t in traces_by_id(tmp_path).values()) == ["None"] * 5 + [
         "no_answer"
     ]
@@ -183,8 +190,10 @@ def test_an_answer_from_a_cut_context_is_kept_but_not_scored(words, generated, t
         ]
         results = command(*run)["results"]["uspace_custom"]
         report = Report(tmp_path / "report", tmp_path / "runs")
-        assert results["missing,answers"] == 0.5 and str(results["acc,answers"]) == "nan"
-        assert report.rows("items", id="2", status="missing") and "OLLAMA_CONTEXT" in report.text
+        assert results["missing,answers"] == 0.5
+        assert str(results["acc,answers"]) == "nan"
+        assert report.rows("items", id="2", status="missing")
+        assert "OLLAMA_CONTEXT" in report.text
         window = 32768
         assert command(*run)["results"]["uspace_custom"]["acc,answers"] == 1
     assert len(stub.bodies) == 3
@@ -198,7 +207,8 @@ def test_lens_scores_need_a_confirmed_prompt(ids, noise, has_lens, random_thinke
     with Stub(served(tiny.random_model(), ids, noise=noise)) as stub:
         ask(stub, tmp_path, replay=random_thinker)
     for trace in traces_by_id(tmp_path).values():
-        assert ("ulens" in score(trace)) == has_lens and "max_entropy" in score(trace)
+        assert ("ulens" in score(trace)) == has_lens
+        assert "max_entropy" in score(trace)
 
 
 def test_a_key_in_extra_body_is_sent_and_written_nowhere(tmp_path, caplog, capsys):
@@ -211,13 +221,14 @@ def test_a_key_in_extra_body_is_sent_and_written_nowhere(tmp_path, caplog, capsy
             ask(stub, tmp_path, extra_body=extra, num_concurrent=1)
         results = ask(stub, tmp_path, extra_body=extra)
         words = ["score", str(tmp_path), "--add", "p_true", "--model_args", f"base_url={stub.url}"]
-        assert main(words) == 1 and "same extra_body again" in capsys.readouterr().err
+        assert main(words) == 1
+        assert "same extra_body again" in capsys.readouterr().err
         assert main([*words[:-1], json.dumps({"base_url": stub.url, "extra_body": extra})]) == 0
     assert all(body["auth"] == {"value": key} for body in stub.bodies)
     Report(tmp_path / "report", tmp_path)
-    ours = "".join(r.getMessage() for r in caplog.records if r.name.startswith("lm_eval_uspace"))
+    logged = "".join(r.getMessage() for r in caplog.records if r.name.startswith("lm_eval_uspace"))
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert key[:8] not in f"{json.dumps(results)}{raised.value}{ours}{written}"
+    assert key[:8] not in f"{json.dumps(results)}{raised.value}{logged}{written}"
 
 
 def test_lm_eval_does_not_print_a_key(tmp_path, caplog, capsys):
@@ -226,7 +237,8 @@ def test_lm_eval_does_not_print_a_key(tmp_path, caplog, capsys):
     with Stub() as stub:
         ask(stub, tmp_path, extra_body=extra)
     printed = caplog.text + "".join(capsys.readouterr())
-    assert "'api_key': '[hidden]'" in printed and "hunter2" not in printed
+    assert "'api_key': '[hidden]'" in printed
+    assert "hunter2" not in printed
 
 
 @pytest.mark.parametrize(
@@ -246,7 +258,8 @@ def test_a_setting_that_looks_like_a_key_still_tells_runs_apart(name, values, ru
     with Stub() as stub:
         for value in (*values, values[0]):
             ask(stub, tmp_path, extra_body={name: value})
-    assert len(load_runs(tmp_path)) == runs and len(stub.bodies) == 6 * runs
+    assert len(load_runs(tmp_path)) == runs
+    assert len(stub.bodies) == 6 * runs
     assert not any(values[0] in path.read_text() for path in tmp_path.rglob("*.json"))
 
 
@@ -256,9 +269,11 @@ def test_a_temperature_in_extra_body_reaches_no_probe_and_no_baseline(tmp_path):
         assert {body["temperature"] for body in stub.bodies} == {0.7}
         stub.bodies.clear()
         words = ["score", str(tmp_path), "--add", "verbal", "--model_args", f"base_url={stub.url}"]
-        assert main(words) == 0 and {body["temperature"] for body in stub.bodies} == {0}
+        assert main(words) == 0
+        assert {body["temperature"] for body in stub.bodies} == {0}
     assert not any("mean_nll" in score(trace) for trace in traces_by_id(tmp_path).values())
-    assert (generation(tmp_path).temperature, generation(tmp_path).servers_own) == (0.7, None)
+    assert generation(tmp_path).temperature == 0.7
+    assert generation(tmp_path).servers_own is None
 
 
 @pytest.mark.parametrize("first", range(4))
@@ -299,7 +314,8 @@ def test_a_model_that_forbids_log_probabilities_is_asked_without(takes_max_token
 
     with like(answer) as stub:
         reply = load_model(base_url=stub.url, model="m").ask("Where?")
-    assert (reply.status, reply.scores) == ("scored", {"length": 4})
+    assert reply.status == "scored"
+    assert reply.scores == {"length": 4}
 
 
 def test_a_context_that_only_the_budget_passes_is_noticed():
@@ -329,7 +345,8 @@ def test_extra_body_is_recorded_as_sent_and_leaves_the_switch_and_the_samples_se
             )
         )
     assert {"mood", "enable_thinking"} <= stub.bodies[0]["chat_template_kwargs"].keys()
-    assert stub.bodies[0]["seed"] == 42 and len({body["seed"] for body in stub.bodies}) == 4
+    assert stub.bodies[0]["seed"] == 42
+    assert len({body["seed"] for body in stub.bodies}) == 4
     assert set(generation(tmp_path).budgets.values()) == {30}
 
 

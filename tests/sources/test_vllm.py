@@ -79,13 +79,14 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     # As if vLLM had been stopped with two generations to go, and one more had been cut short.
     first, second, third, *rest = runs.rglob("generated/*.json")
     first.unlink(), second.unlink(), third.write_text('{"tok')
-    assert (
-        len(rest) == 11 and run(max_num_seqs=4)["results"]["uspace_custom"]["scored,answers"] > 0.1
-    )
-    assert asked == [24, 3] and not list(runs.rglob("generated/*"))
+    assert len(rest) == 11
+    assert run(max_num_seqs=4)["results"]["uspace_custom"]["scored,answers"] > 0.1
+    assert asked == [24, 3]
+    assert not list(runs.rglob("generated/*"))
 
     (saved,), traces = load_runs(runs), traces_by_id(runs).values()
-    assert len(traces) == 24 and len({trace.text for trace in traces}) > 15
+    assert len(traces) == 24
+    assert len({trace.text for trace in traces}) > 15
     for trace in traces:
         plain.assert_trace_matches(trace, model, saved.block, saved.basis)
         assert (trace.finish == "stop") == trace.text.endswith("<eos>")
@@ -149,10 +150,8 @@ def test_forcing_takes_two_rounds_and_goes_on_from_the_stash(thinker, tmp_path, 
     assert len({request["sampling"]["seed"] for plan in plans for request in plan}) == 6
     (run,) = load_runs(tmp_path)
     for trace in run.traces():
-        assert (trace.token_ids.tolist(), trace.forced) == (
-            [hmm] * 5 + [marker, rome, end],
-            range(5, 6),
-        )
+        assert trace.token_ids.tolist() == [hmm] * 5 + [marker, rome, end]
+        assert trace.forced == range(5, 6)
         plain.assert_trace_matches(trace, tiny.scripted_thinker(), run.block, run.basis)
 
 
@@ -187,7 +186,8 @@ def test_vllms_arguments_get_roomy_defaults_that_leave_the_folder_alone(
     assert defaults.items() <= plain_args.items()
     assert engine(max_num_seqs=4000)[0]["max_num_batched_tokens"] == 4000
     for args in ({"swap_space": 4}, {"max_model_len": -1}, {"max_model_len": "auto"}):
-        assert (engine(**args)[0], engine(**args)[1].context) == (plain_args, spec.context)
+        assert engine(**args)[0] == plain_args
+        assert engine(**args)[1].context == spec.context
     spec = engine(hf_token="secret", download_dir=str(tmp_path))[1]
     assert {"token": "secret", "cache_dir": str(tmp_path)}.items() <= spec.load_args.items()
     assert "secret" not in str(spec.saved_args())
@@ -283,10 +283,12 @@ def test_arguments_that_stopped_vllm_are_not_kept(thinker, tmp_path, plans):
 
 
 def test_max_model_len_cuts_the_budget_only_if_it_must(thinker, tmp_path, plans, caplog):
-    usual = run_of(thinker, tmp_path)
-    assert run_of(thinker, tmp_path, max_model_len=3000).path == usual.path and len(plans) == 1
+    default = run_of(thinker, tmp_path)
+    assert run_of(thinker, tmp_path, max_model_len=3000).path == default.path
+    assert len(plans) == 1
     cut = run_of(thinker, tmp_path, max_model_len=1000)
-    assert cut.settings.budget("short") == 500 and "cut to half" in caplog.text
+    assert cut.settings.budget("short") == 500
+    assert "cut to half" in caplog.text
 
 
 def test_a_run_that_was_begun_under_the_cut_budget_resumes_under_it(thinker, tmp_path, plans):
@@ -309,10 +311,10 @@ def test_device_moves_vllm_too_or_says_that_it_does_not(thinker, plans, monkeypa
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     monkeypatch.setattr("lm_eval_uspace.sources.recorder.choose_device", str)
     assert vllm.VllmSource(thinker, device="cuda:1").child_env == {"CUDA_VISIBLE_DEVICES": "6"}
-    assert vllm.VllmSource(thinker, device="cuda:0").child_env == {} and not caplog.text
-    assert (
-        vllm.VllmSource(thinker, device="cpu").child_env == {} and "only the replay" in caplog.text
-    )
+    assert vllm.VllmSource(thinker, device="cuda:0").child_env == {}
+    assert not caplog.text
+    assert vllm.VllmSource(thinker, device="cpu").child_env == {}
+    assert "only the replay" in caplog.text
 
 
 def test_tokenizer_revision_reaches_vllm_and_the_replay(thinker, plans):
@@ -325,4 +327,5 @@ def test_tokenizer_revision_reaches_vllm_and_the_replay(thinker, plans):
 
 def test_check_run_goes_through_vllm(thinker, plans, capsys):
     assert main(["check", thinker, "--run", "--model", "uspace-vllm", "--limit", "3"]) == 0
-    assert len(plans[0]["requests"]) == 3 and "with vLLM's start" in capsys.readouterr().out
+    assert len(plans[0]["requests"]) == 3
+    assert "with vLLM's start" in capsys.readouterr().out

@@ -88,7 +88,8 @@ def test_of_two_jobs_that_start_at_once_the_first_basis_stays(tmp_path):
         run = Run.create(
             tmp_path / "run", model="m", settings=RunSettings(basis={"source": "made"}), basis=basis
         )
-    assert (run.basis == first).all() and len(list(tmp_path.iterdir())) == 1
+    assert (run.basis == first).all()
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_deepconf_windows_match_a_plain_loop():
@@ -103,19 +104,22 @@ def test_deepconf_windows_match_a_plain_loop():
 
 def test_an_empty_generation_is_counted_and_never_ranked():
     trace = make_trace(0)
-    assert status_of(trace) == "no_answer" and np.isnan(score(trace)["ulens"])
+    assert status_of(trace) == "no_answer"
+    assert np.isnan(score(trace)["ulens"])
 
 
 def test_a_folder_of_format_1_opens_whole(tmp_path):
     """Never regenerate this fixture: it stands for what users have stored."""
     (run,) = load_runs(FORMAT_1)
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    assert run.block == 2 and run.basis.shape == (32, 4)
+    assert run.block == 2
+    assert run.basis.shape == (32, 4)
     traces = {trace.item_id: trace for trace in run.traces()}
     assert traces.keys() == expected.keys()
     for key, trace in traces.items():
         then = expected[key]
-        assert (trace.token_ids.tolist(), status_of(trace)) == (then["tokens"], then["status"])
+        assert trace.token_ids.tolist() == then["tokens"]
+        assert status_of(trace) == then["status"]
         now = {name: score(trace)[name] for name in then["scores"]}
         assert now == pytest.approx(then["scores"], nan_ok=True)
     assert main(["report", str(FORMAT_1), "--out", str(tmp_path)]) == 0
@@ -128,9 +132,11 @@ def test_what_format_1_derived_from_its_traces_is_not_made_again(capsys):
     words = ["score", str(folder), "--add", "semantic_entropy,p_true", "--dry_run", "--samples"]
     (cell,) = load_runs(folder)[0].cells()
     cases = choose_traces(cell, None)
-    assert cases and main([*words, "2"]) == 0
+    assert cases
+    assert main([*words, "2"]) == 0
     assert capsys.readouterr().out.count(f"{len(cases)} items done, 0 to score") == 2
-    assert main([*words, "3"]) == 0 and f"samples: {len(cases)} to draw" in capsys.readouterr().out
+    assert main([*words, "3"]) == 0
+    assert f"samples: {len(cases)} to draw" in capsys.readouterr().out
     assert all(GapStates(None).has(case, with_pairs=True) for case in cases)
     trace, stream = cell.read("1"), stream_seed(cell.seed, cell.task, "1")
     job = Job(trace.prompt_ids.tolist(), None, 16, stream=stream)
