@@ -1,1 +1,1 @@
-"""Questions, their prompts, and reading users' files."""
+"""The questions of our tasks, their prompts, and the readers of files that users supply."""

@@ -1,4 +1,8 @@
-"""The paper's four benchmarks: where each comes from, its pool, and how a row becomes an item."""
+"""The paper's four benchmarks: where each file comes from, and how its rows become items.
+
+A benchmark's *pool* is the list of its rows that may be drawn. `loading.py` reads the file, builds
+the pool with `Benchmark.pool`, and draws the task's items from it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,125 +15,165 @@ from lm_eval_uspace.matching.letters import LETTERS
 from lm_eval_uspace.utils.files import Json
 
 PAPER_SIZE = 1000
+"""The number of items that the paper draws from each benchmark."""
+
+# The paper uses only the harder Omni-MATH problems, and draws them by bands of difficulty. Each
+# band is given as its highest difficulty and its name.
+_LEAST_MATH_DIFFICULTY = 4.25
+_MATH_BANDS = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
+_HARDEST_MATH_BAND = "d8+"
 
 
 class PoolEntry(NamedTuple):
+    """One row that may be drawn."""
+
     id: str
     stratum: str
+    """The row's group, such as its subject. Each group is drawn in proportion to its size."""
     item: Item | None
-    """None without a question or gold. The row stays in the pool, or the draw would change."""
+    """None if the row lacks a question or gold. It stays in the pool, or the draw would change."""
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """All that is needed to draw the paper's items from one benchmark."""
+
     source: Download
     key: str
-    """Seeds the draw."""
+    """The text that seeds the random draw."""
     ids_sha256: str
-    """Of the paper's list."""
+    """The hash of the ids that the paper used, against which our draw is checked."""
     pool: Callable[[list[Json]], Iterator[PoolEntry]]
+    """The function that turns the file's rows into the pool."""
 
 
-def _mmlu_pro(rows: list[Json]) -> Iterator[PoolEntry]:
+def _mmlu_pro_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+    """Yield every question, grouped by category."""
     for row in rows:
-        yield _choice(str(row["question_id"]), row, row.get("answer"), row["category"])
+        item_id = str(row["question_id"])
+        yield _choice_entry(item_id, row, gold=row.get("answer"), subject=row["category"])
 
 
-def _supergpqa(rows: list[Json]) -> Iterator[PoolEntry]:
+def _supergpqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+    """Yield the hard questions that have 2 to 10 options, grouped by discipline."""
     for row in rows:
         if row["difficulty"] == "hard" and 2 <= len(row["options"] or ()) <= 10:
-            yield _choice(str(row["uuid"]), row, row.get("answer_letter"), row["discipline"])
-
-
-def _choice(id_: str, row: Json, gold: str | None, subject: str) -> PoolEntry:
-    question, gold, options = _text(row.get("question")), _text(gold), row.get("options")
-    if not isinstance(subject, str):
-        raise ValueError(f"row {id_} has no subject")
-    if not (question and gold and options):
-        return PoolEntry(id_, subject, None)
-    if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
-        raise ValueError(f"the gold {gold!r} of row {id_} is not a letter in a list of options")
-    return PoolEntry(id_, subject, choice_item(id_, question, gold, options, subject))
-
-
-def _omni_math(rows: list[Json]) -> Iterator[PoolEntry]:
-    bands = ((5, "d4.5-5"), (6, "d5.25-6"), (7.5, "d6.5-7.5"))
-    for index, row in enumerate(rows):
-        difficulty = float(row["difficulty"])
-        if difficulty >= 4.25:
-            id_ = f"omni-{index}"
-            band = next((name for top, name in bands if difficulty <= top), "d8+")
-            question, gold = _text(row.get("problem")), _text(row.get("answer"))
-            yield PoolEntry(
-                id_, band, math_item(id_, question, gold) if question and gold else None
+            yield _choice_entry(
+                str(row["uuid"]), row, gold=row.get("answer_letter"), subject=row["discipline"]
             )
 
 
-def _triviaqa(rows: list[Json]) -> Iterator[PoolEntry]:
-    seen = set()
+def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> PoolEntry:
+    """Return the pool entry of a multiple-choice row, whose gold is an option's letter."""
+    question = _text(row.get("question"))
+    gold = _text(gold)
+    options = row.get("options")
+    if not isinstance(subject, str):
+        raise ValueError(f"row {item_id} has no subject")
+    if not (question and gold and options):
+        return PoolEntry(item_id, stratum=subject, item=None)
+    if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
+        raise ValueError(f"the gold {gold!r} of row {item_id} is not a letter in a list of options")
+    item = choice_item(item_id, question, gold, options, subject)
+    return PoolEntry(item_id, stratum=subject, item=item)
+
+
+def _omni_math_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+    """Yield the harder problems, grouped by difficulty. The id is the row's index in the file."""
+    for index, row in enumerate(rows):
+        difficulty = float(row["difficulty"])
+        if difficulty >= _LEAST_MATH_DIFFICULTY:
+            item_id = f"omni-{index}"
+            question = _text(row.get("problem"))
+            gold = _text(row.get("answer"))
+            item = math_item(item_id, question, gold) if question and gold else None
+            yield PoolEntry(item_id, stratum=_difficulty_band(difficulty), item=item)
+
+
+def _difficulty_band(difficulty: float) -> str:
+    for highest_difficulty, name in _MATH_BANDS:
+        if difficulty <= highest_difficulty:
+            return name
+    return _HARDEST_MATH_BAND
+
+
+def _triviaqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
+    """Yield each question once, all in one group. The file has some questions more than once."""
+    seen_ids = set()
     for row in rows:
-        id_ = str(row["question_id"])
-        if id_ in seen:
+        item_id = str(row["question_id"])
+        if item_id in seen_ids:
             continue
-        seen.add(id_)
-        question, answer = _text(row.get("question")), row.get("answer") or {}
-        gold, aliases = _text(answer.get("value")), answer.get("normalized_aliases") or []
+        seen_ids.add(item_id)
+
+        question = _text(row.get("question"))
+        answer = row.get("answer") or {}
+        gold = _text(answer.get("value"))
+        aliases = answer.get("normalized_aliases") or []
         if not isinstance(aliases, list):
-            raise ValueError(f"the normalized_aliases of row {id_} are not a list")
+            raise ValueError(f"the normalized_aliases of row {item_id} are not a list")
         aliases = [alias for alias in map(_text, aliases) if alias]
-        is_whole = question and (gold or aliases)
-        yield PoolEntry(id_, "", short_item(id_, question, gold, aliases) if is_whole else None)
+
+        item = None
+        if question and (gold or aliases):
+            item = short_item(item_id, question, gold, aliases)
+        yield PoolEntry(item_id, stratum="", item=item)
 
 
 def _text(value: object) -> str:
-    """The value untouched, since prompts must match to the character, or "" if it is blank."""
-    return "" if value is None or not str(value).strip() else str(value)
+    """Return a value as text, or "" if it is missing or blank.
+
+    The text is not stripped, since our prompts must match the paper's to the character.
+    """
+    if value is None or not str(value).strip():
+        return ""
+    return str(value)
 
 
 PAPER_BENCHMARKS = {
     "mmlu_pro": Benchmark(
-        Download(
-            "hub",
-            "TIGER-Lab/MMLU-Pro",
-            "b189ec765aa7ed75c8acfea42df31fdae71f97be",
-            "data/test-00000-of-00001.parquet",
+        source=Download(
+            host="hub",
+            repo="TIGER-Lab/MMLU-Pro",
+            revision="b189ec765aa7ed75c8acfea42df31fdae71f97be",
+            file="data/test-00000-of-00001.parquet",
         ),
-        "mmlupro",
-        "89730b61045905a0dcf1b38ab8a5f0928e3ffee61bc84e06a68d67b6aec8c0b1",
-        _mmlu_pro,
+        key="mmlupro",
+        ids_sha256="89730b61045905a0dcf1b38ab8a5f0928e3ffee61bc84e06a68d67b6aec8c0b1",
+        pool=_mmlu_pro_pool,
     ),
     "omni_math": Benchmark(
-        Download(
-            "github",
-            "KbsdJames/omni-math-rule",
-            "4793415ef37d31c9cdb4e5b82dbe172f76f8cf08",
-            "omni_math_rule.jsonl",
+        source=Download(
+            host="github",
+            repo="KbsdJames/omni-math-rule",
+            revision="4793415ef37d31c9cdb4e5b82dbe172f76f8cf08",
+            file="omni_math_rule.jsonl",
             sha256="d566d5b5a9865a04b507fdc4c0669cf0ff391748e13f190ecc925e78b584b172",
         ),
-        "omnimath",
-        "ec66b11d7603cda7b786cf389d2b9ab8ae230eebd51ee57f22a7703dbffd37d9",
-        _omni_math,
+        key="omnimath",
+        ids_sha256="ec66b11d7603cda7b786cf389d2b9ab8ae230eebd51ee57f22a7703dbffd37d9",
+        pool=_omni_math_pool,
     ),
     "supergpqa": Benchmark(
-        Download(
-            "hub",
-            "m-a-p/SuperGPQA",
-            "4430d4458112c7d4497fdcf94d7cc223313d6acf",
-            "SuperGPQA-all.jsonl",
+        source=Download(
+            host="hub",
+            repo="m-a-p/SuperGPQA",
+            revision="4430d4458112c7d4497fdcf94d7cc223313d6acf",
+            file="SuperGPQA-all.jsonl",
         ),
-        "supergpqa",
-        "ee01eb7b339b82ea5a3f2dbebda4d3d2198b71f8710cad621f1b571588c4ac7e",
-        _supergpqa,
+        key="supergpqa",
+        ids_sha256="ee01eb7b339b82ea5a3f2dbebda4d3d2198b71f8710cad621f1b571588c4ac7e",
+        pool=_supergpqa_pool,
     ),
     "triviaqa": Benchmark(
-        Download(
-            "hub",
-            "mandarjoshi/trivia_qa",
-            "0f7faf33a3908546c6fd5b73a660e0f8ff173c2f",
-            "rc.nocontext/validation-00000-of-00001.parquet",
+        source=Download(
+            host="hub",
+            repo="mandarjoshi/trivia_qa",
+            revision="0f7faf33a3908546c6fd5b73a660e0f8ff173c2f",
+            file="rc.nocontext/validation-00000-of-00001.parquet",
         ),
-        "triviaqa",
-        "7f613832db55fb5b8fd07e139382df8be9709f254b1a4da0e5da22573948df0f",
-        _triviaqa,
+        key="triviaqa",
+        ids_sha256="7f613832db55fb5b8fd07e139382df8be9709f254b1a4da0e5da22573948df0f",
+        pool=_triviaqa_pool,
     ),
 }

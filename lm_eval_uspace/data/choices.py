@@ -1,4 +1,9 @@
-"""The options of a user's question, and which of them its answer means."""
+"""Read the options of a user's multiple-choice question, and find the one that its answer means.
+
+`custom.py` calls these functions for each row of the user's file. An option's *label* is what the
+file calls it, such as "B" or "2". Our prompts always letter the options A, B, C and so on.
+A `ValueError` carries a message for the user, to which the caller adds the file and line.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,27 +13,55 @@ from lm_eval_uspace.data.tables.table import Row, Table
 from lm_eval_uspace.matching.letters import LETTERS
 
 FIRST_NUMBER = {"answer_index": 0, "answer_number": 1}
-"""Columns that give the right option by its place, and what they count from."""
+"""The columns that give the right option by its position, each with the first option's number."""
 HOW_TO_CHOOSE = (
     'Say what the column holds in --metadata: {"columns": {"answer_index": "answer"}} if it counts '
     "options from 0, answer_number if from 1, or answer_text if it has the option's own text"
 )
-_OPTION_COLUMN = re.compile(r"(?:(?:option|choice)[ _-]?)?([a-z])")
+
+# The name of a column that holds one option: "a", "option_a" or "choice a".
+_OPTION_COLUMN = re.compile(r"(?:(?:option|choice)[ _-]?)?(?P<letter>[a-z])")
+# An answer that is a label, with or without the option's text: "B", "(2)" or "B. Paris".
+_LABELLED_ANSWER = re.compile(r"\(?(?P<label>[A-Za-z]|\d+)(?:[.):]\s*(?P<text>.*))?", re.DOTALL)
+# An option's position: "3", or "3.0", as pandas writes once a column of whole numbers has a gap.
+_POSITION = re.compile(r"(?P<digits>[0-9]{1,2})(?:\.0)?")
 
 
 def option_columns(table: Table) -> list[str]:
-    """The columns A, B, ... or option_a, option_b, ..., for as long as the letters run on."""
-    named = {found[1]: name for name in table.columns if (found := _OPTION_COLUMN.fullmatch(name))}
-    run = next((n for n, letter in enumerate(LETTERS.lower()) if letter not in named), len(LETTERS))
-    return [named[letter] for letter in LETTERS.lower()[:run]] if run > 1 else []
+    """Return the columns that hold one option each, such as A, B, C or option_a, option_b.
+
+    The letters must start at A, and the list ends at the first one missing. A single such column
+    is not taken for options.
+    """
+    column_by_letter = {}
+    for column in table.columns:
+        match = _OPTION_COLUMN.fullmatch(column)
+        if match:
+            column_by_letter[match["letter"]] = column
+
+    columns = []
+    for letter in LETTERS.lower():
+        if letter not in column_by_letter:
+            break
+        columns.append(column_by_letter[letter])
+    return columns if len(columns) > 1 else []
 
 
 def read_options(row: Row, columns: list[str]) -> dict[str, str]:
-    """In order, under the file's own labels or else their letters."""
-    typed = row.values.get("options") or row.values.get("choices", "")
-    labelled = values.labelled(typed) if values.is_object(typed) else {}
-    options = [*labelled.values()] or values.entries(typed)
-    options = options or [values.text(row.values[name]) for name in columns]
+    """Return a row's options in order, by the file's own labels or else by their letters.
+
+    The options come from the column `options` or `choices`. If that is empty, they come from
+    `columns`, which hold one option each. The result is empty if the row has no options.
+    """
+    value = row.values.get("options") or row.values.get("choices", "")
+    option_by_label = values.options_by_label(value) if values.is_object(value) else {}
+    options = list(option_by_label.values())
+    if not options:
+        options = values.as_list(value)
+    if not options:
+        options = [values.as_text(row.values[column]) for column in columns]
+
+    # A row may have fewer options than the file has columns for.
     while options and not options[-1]:
         options.pop()
     if options and (not 2 <= len(options) <= len(LETTERS) or not all(options)):
@@ -36,57 +69,96 @@ def read_options(row: Row, columns: list[str]) -> dict[str, str]:
             f"the options read as {str(options)[:200]}, but there must be 2 to {len(LETTERS)} and "
             'none blank. Write them as first | second, or as ["first", "second"]'
         )
-    return dict(zip(labelled or LETTERS, values.without_letters(options), strict=False))
+    labels = list(option_by_label) if option_by_label else list(LETTERS)
+    return dict(zip(labels, values.without_letters(options), strict=False))
 
 
 def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
-    """In `answer` it may be an option's label, its text, or both, as in "B. Paris"."""
-    letter_of = dict(zip(options, LETTERS, strict=False))
-    if column in FIRST_NUMBER:
-        place = _whole(answer)
-        if place - FIRST_NUMBER[column] not in range(len(options)):
-            raise ValueError(
-                f"{answer!r} is none of the {len(options)} options, which {column} counts from "
-                f"{FIRST_NUMBER[column]}. {HOW_TO_CHOOSE}"
-            )
-        return LETTERS[place - FIRST_NUMBER[column]]
-    meant = {label for label, text in options.items() if text == answer}
-    meant = meant or {label for label, text in options.items() if text.lower() == answer.lower()}
-    found = re.fullmatch(r"\(?([A-Za-z]|\d+)(?:[.):]\s*(.*))?", answer, re.DOTALL)
-    label = found[1].upper() if found and column == "answer" else ""
-    if found and label in options and found[2] in (None, "", options[label]):
-        meant.add(label)
-    if len(meant) > 1:
-        raise ValueError(
-            f"the answer {answer!r} could mean option {' or '.join(sorted(meant))}. Write the "
-            f"label in brackets, as in ({min(meant)})"
-        )
-    if not meant:
-        fix = f"Write a letter from A to {max(letter_of.values())}, or an option's text"
-        raise ValueError(
-            f"the answer {answer!r} is not among the {len(options)} options. "
-            f"{fix if _whole(answer) < 0 else HOW_TO_CHOOSE}"
-        )
-    return letter_of[meant.pop()]
+    """Return the letter, in our prompt, of the option that a row's answer means.
 
-
-def could_be_places(golds: Sequence[tuple[str, Sequence[str]]]) -> int | None:
-    """Of answers that were each found among their options: the first that may be a place instead.
-
-    That is so only if every answer of the file is a place, counted from 0 or from 1.
+    Args:
+        answer: The row's answer.
+        options: The row's options by label, from `read_options`.
+        column: The column that the answer came from. `answer_index` and `answer_number` hold a
+            position, and `answer_text` an option's text. `answer` holds an option's label, its
+            text, or both, as in "B. Paris".
     """
-    for first in FIRST_NUMBER.values():
-        by_place = [
-            dict(enumerate(options, first)).get(_whole(answer)) for answer, options in golds
-        ]
-        if None not in by_place:
-            for number, (option, (answer, _)) in enumerate(zip(by_place, golds, strict=True)):
-                if option != answer:
-                    return number
+    if column in FIRST_NUMBER:
+        return _letter_at_position(answer, len(options), column)
+
+    fitting_labels = _labels_with_text(answer, options)
+    labelled_answer = _LABELLED_ANSWER.fullmatch(answer)
+    if column == "answer" and labelled_answer:
+        label = labelled_answer["label"].upper()
+        # Any text after the label must be that option's text.
+        if label in options and labelled_answer["text"] in (None, "", options[label]):
+            fitting_labels.add(label)
+
+    if len(fitting_labels) > 1:
+        raise ValueError(
+            f"the answer {answer!r} could mean option {' or '.join(sorted(fitting_labels))}. Write "
+            f"the label in brackets, as in ({min(fitting_labels)})"
+        )
+    letter_by_label = dict(zip(options, LETTERS, strict=False))
+    if not fitting_labels:
+        if _as_position(answer) is None:
+            fix = f"Write a letter from A to {max(letter_by_label.values())}, or an option's text"
+        else:
+            fix = HOW_TO_CHOOSE
+        raise ValueError(f"the answer {answer!r} is not among the {len(options)} options. {fix}")
+    return letter_by_label[fitting_labels.pop()]
+
+
+def _letter_at_position(answer: str, n_options: int, column: str) -> str:
+    """Return the letter of the option whose position is `answer`, counted as `column` counts."""
+    position = _as_position(answer)
+    first_number = FIRST_NUMBER[column]
+    if position is None or position - first_number not in range(n_options):
+        raise ValueError(
+            f"{answer!r} is none of the {n_options} options, which {column} counts from "
+            f"{first_number}. {HOW_TO_CHOOSE}"
+        )
+    return LETTERS[position - first_number]
+
+
+def _labels_with_text(answer: str, options: dict[str, str]) -> set[str]:
+    """Return the labels of the options whose text is `answer`. Case is ignored only if need be."""
+    exact_labels = {label for label, text in options.items() if text == answer}
+    if exact_labels:
+        return exact_labels
+    return {label for label, text in options.items() if text.lower() == answer.lower()}
+
+
+def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | None:
+    """Find an answer that was read as an option's text, but may be another option's position.
+
+    With the options 4, 1, 2 and 3, the answer "2" could be either. That is a real doubt only if
+    every answer in the file is a valid position, counted from 0 or counted from 1.
+
+    Args:
+        rows: Each row's answer and options. Every answer is the text of one of its options.
+
+    Returns:
+        The index of the first row on which the two readings differ, or None if there is no doubt.
+    """
+    for first_number in FIRST_NUMBER.values():
+        options_meant = [_option_at(answer, options, first_number) for answer, options in rows]
+        if None in options_meant:
+            continue
+        for index, (answer, _) in enumerate(rows):
+            if options_meant[index] != answer:
+                return index
     return None
 
 
-def _whole(text: str) -> int:
-    """-1 for any other text. pandas writes 3.0 once a column of whole numbers has a gap."""
-    found = re.fullmatch(r"([0-9]{1,2})(?:\.0)?", text)
-    return int(found[1]) if found else -1
+def _option_at(answer: str, options: Sequence[str], first_number: int) -> str | None:
+    """Return the option whose position is `answer`, or None if `answer` is no valid position."""
+    position = _as_position(answer)
+    if position is None or position - first_number not in range(len(options)):
+        return None
+    return options[position - first_number]
+
+
+def _as_position(text: str) -> int | None:
+    match = _POSITION.fullmatch(text)
+    return int(match["digits"]) if match else None

@@ -1,4 +1,8 @@
-"""Getting a benchmark's file, from its pinned public source or a local folder, and its rows."""
+"""Find a benchmark's file and read its rows.
+
+`loading.py` calls `find_local` if the user has named a folder of benchmark files. Otherwise it
+calls `fetch`, which downloads a pinned revision from the Hugging Face Hub or from GitHub.
+"""
 
 import hashlib
 import http.client
@@ -14,6 +18,7 @@ from lm_eval_uspace.utils.files import Json, cache_dir, write_atomically
 GITHUB = "https://raw.githubusercontent.com"
 TIMEOUT_SECONDS = 10
 LOCAL_SUFFIXES = (".jsonl.gz", ".jsonl", ".parquet")
+"""The endings that a local copy may have after the benchmark's name, as in triviaqa.jsonl."""
 
 
 @dataclass(frozen=True)
@@ -25,20 +30,23 @@ class Download:
     repo: str
     revision: str
     file: str
+    """The file's path within the repository."""
     sha256: str | None = None
+    """The hash of the file's content. A download from GitHub is checked against it."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.repo}@{self.revision}/{self.file}"
 
 
 def fetch(name: str, source: Download) -> Path:
-    """The file in the cache, downloaded if need be. With a cached copy no request is made."""
+    """Return the path of a benchmark's file in the cache, downloading it only if it is missing."""
     try:
         return _from_hub(source) if source.host == "hub" else _from_github(source)
     except UspaceError:
         raise
-    except Exception as error:  # The hub's client raises those of whichever HTTP library it has.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    except Exception as error:  # The Hub's client raises the errors of its own HTTP library.
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line if first_line else type(error).__name__
         raise UspaceError(
             f"Cannot fetch {source} ({cause}). Check the connection, or set USPACE_DATA_DIR to a "
             f"folder that holds a copy named {_local_names(name)}. The task uspace_demo needs no "
@@ -47,18 +55,26 @@ def fetch(name: str, source: Download) -> Path:
 
 
 def find_local(name: str, source: Download, folder: Path) -> Path:
-    """Under our name for it, or as a download of the source leaves it."""
+    """Return the path of a benchmark's file in a local folder.
+
+    The file may be named after the benchmark, or lie wherever a download of the source leaves it.
+    """
     repo = Path(source.repo)
-    paths = [folder / f"{name}{suffix}" for suffix in LOCAL_SUFFIXES]
-    paths += [folder / within / source.file for within in ("", repo.name, repo)]
-    for path in [*paths, folder / Path(source.file).name]:
+    candidates = [folder / f"{name}{suffix}" for suffix in LOCAL_SUFFIXES]
+    candidates += [
+        folder / source.file,
+        folder / repo.name / source.file,
+        folder / repo / source.file,
+        folder / Path(source.file).name,
+    ]
+    for path in candidates:
         if path.is_file():
             return path
-    problem = (
-        f"has no {_local_names(name)}, and no {source.file}"
-        if folder.is_dir()
-        else "is not a folder"
-    )
+
+    if folder.is_dir():
+        problem = f"has no {_local_names(name)}, and no {source.file}"
+    else:
+        problem = "is not a folder"
     raise UspaceError(
         f"{folder} {problem}. Point USPACE_DATA_DIR (or data_dir) at the folder with the "
         "benchmark files, or unset it to download them."
@@ -66,6 +82,7 @@ def find_local(name: str, source: Download, folder: Path) -> Path:
 
 
 def read_rows(path: Path) -> list[Json]:
+    """Return the rows of a benchmark's Parquet or JSONL file."""
     try:
         if path.suffix != ".parquet":
             return [row for _, row in read_records(path)]
@@ -80,7 +97,7 @@ def read_rows(path: Path) -> list[Json]:
 
 
 def file_sha256(path: Path) -> str:
-    """Of the content, so that a gzipped copy has the original's hash."""
+    """Return the hash of a file's unpacked content, so that a gzipped copy has the same hash."""
     with open_bytes(path) as file:
         return hashlib.sha256(file.read()).hexdigest()
 
@@ -90,19 +107,21 @@ def _local_names(name: str) -> str:
 
 
 def _from_hub(source: Download) -> Path:
-    import huggingface_hub as hub
+    """Return the file's path in the Hugging Face cache, after downloading it if need be."""
+    import huggingface_hub as hub  # Imported here, since it is slow to load.
 
-    where: Json = {"repo_type": "dataset", "revision": source.revision}
-    cached = hub.try_to_load_from_cache(source.repo, source.file, **where)
+    repo_options: Json = {"repo_type": "dataset", "revision": source.revision}
+    cached = hub.try_to_load_from_cache(source.repo, source.file, **repo_options)
     if isinstance(cached, str):
         return Path(cached)
-    # The download would retry an unreachable host for a long time. This asks once.
-    url = hub.hf_hub_url(source.repo, source.file, **where)
+    # The download would retry an unreachable host for a long time. This request fails at once.
+    url = hub.hf_hub_url(source.repo, source.file, **repo_options)
     hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
-    return Path(hub.hf_hub_download(source.repo, source.file, **where))
+    return Path(hub.hf_hub_download(source.repo, source.file, **repo_options))
 
 
 def _from_github(source: Download) -> Path:
+    """Return the file's path in our own cache, after downloading and checking it if need be."""
     path = cache_dir() / "questions" / source.revision / source.file
     if path.is_file() and file_sha256(path) == source.sha256:
         return path
@@ -111,7 +130,8 @@ def _from_github(source: Download) -> Path:
     url = f"{GITHUB}/{source.repo}/{source.revision}/{source.file}"
     with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
         data = response.read()
-    if (found := hashlib.sha256(data).hexdigest()) != source.sha256:
-        raise ValueError(f"its SHA-256 should be {source.sha256}, but what came has {found}")
+    sha256 = hashlib.sha256(data).hexdigest()
+    if sha256 != source.sha256:
+        raise ValueError(f"its SHA-256 should be {source.sha256}, but what came has {sha256}")
     write_atomically(path, data)
     return path

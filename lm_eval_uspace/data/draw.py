@@ -1,4 +1,8 @@
-"""What is drawn at random, alike on every machine: the paper's items, their order, and streams."""
+"""Random choices that come out the same on every machine.
+
+There are three: which items are drawn from a benchmark, the order in which a task serves them,
+and the seed from which each answer is sampled.
+"""
 
 import hashlib
 import random
@@ -6,38 +10,72 @@ from collections.abc import Iterable, Mapping
 
 from lm_eval_uspace.utils.files import digest
 
+_PAPER_SEED = 42
+_SEED_HEX_DIGITS = 15
+"""Fifteen hexadecimal digits are 60 bits, which fit a signed 64-bit seed."""
+
 
 def draw(stratum_of: Mapping[str, str], n: int, key: str) -> list[str]:
-    """`n` of the ids, which are in file order, with each stratum in proportion to its size."""
+    """Draw a stratified random sample of ids, exactly as the paper does.
+
+    Each stratum gets a quota in proportion to its size, by the largest remainder method: the
+    quotas are rounded down, and the strata that lost most by the rounding get one more.
+
+    Args:
+        stratum_of: The stratum (such as the subject) of each id, in the order of the file.
+        n: How many ids to draw. If there are no more than that, all are returned.
+        key: The benchmark's name in the random seed.
+    """
     total = len(stratum_of)
     if total <= n:
         return list(stratum_of)
-    strata: dict[str, list[str]] = {}
-    for id_, stratum in stratum_of.items():
-        strata.setdefault(stratum, []).append(id_)
-    seats = {name: n * len(ids) // total for name, ids in strata.items()}
+    ids_by_stratum: dict[str, list[str]] = {}
+    for item_id, stratum in stratum_of.items():
+        ids_by_stratum.setdefault(stratum, []).append(item_id)
+
+    quotas = {}
+    remainders = {}
+    for stratum, ids in ids_by_stratum.items():
+        quotas[stratum], remainders[stratum] = divmod(n * len(ids), total)
+    left_over = n - sum(quotas.values())
     # The sort is stable, so a tie goes to the stratum seen first.
-    by_remainder = sorted(strata, key=lambda name: -(n * len(strata[name]) % total))
-    for name in by_remainder[: n - sum(seats.values())]:
-        seats[name] += 1
-    generator = random.Random(f"42:{key}")
-    return [id_ for name in sorted(strata) for id_ in generator.sample(strata[name], seats[name])]
+    largest_remainder_first = sorted(remainders, key=lambda stratum: -remainders[stratum])
+    for stratum in largest_remainder_first[:left_over]:
+        quotas[stratum] += 1
+
+    generator = random.Random(f"{_PAPER_SEED}:{key}")
+    drawn = []
+    for stratum in sorted(ids_by_stratum):
+        drawn.extend(generator.sample(ids_by_stratum[stratum], quotas[stratum]))
+    return drawn
 
 
 def ids_sha256(ids: Iterable[str]) -> str:
+    """Return the hash of a set of ids, computed as the paper computes it."""
     return hashlib.sha256("\n".join(sorted(ids)).encode()).hexdigest()
 
 
 def shuffled(ids: Iterable[str]) -> list[str]:
-    """An order that mixes the strata. Unlike `random.shuffle`, no Python release can change it."""
+    """Return the ids in a fixed pseudo-random order, which mixes the strata.
+
+    The order comes from a hash, so unlike that of `random.shuffle` no Python release can change it.
+    """
     return sorted(ids, key=place_in_order)
 
 
 def place_in_order(item_id: str) -> bytes:
-    """The key of `shuffled`. It says nothing of the item, so any beginning is a fair sample."""
+    """Return the key by which `shuffled` sorts an id.
+
+    The key is unrelated to the item's content, so the first N items are always a fair sample.
+    """
     return hashlib.sha256(f"order:{item_id}".encode()).digest()
 
 
 def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
-    """Names a random stream. Nothing of the batch, the process or the order goes into it."""
-    return int(digest([seed, task, item_id, sample])[:15], 16)
+    """Return the seed of the random numbers from which one answer is sampled.
+
+    The seed does not depend on the batch, the process or the order of the items. `sample` tells
+    several answers to one item apart.
+    """
+    hex_digest = digest([seed, task, item_id, sample])
+    return int(hex_digest[:_SEED_HEX_DIGITS], 16)

@@ -1,4 +1,7 @@
-"""One question, and the description of the set that it belongs to."""
+"""`Item`, which is one question, and `ItemSet`, which describes all the questions of a task.
+
+Run folders store the fields of both classes, so renaming a field changes the stored format.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,15 +11,16 @@ from typing import Literal
 from lm_eval_uspace.utils.files import Json, digest
 
 Kind = Literal["short", "choice", "math"]
+"""How a question is answered: with a short text, an option's letter or a formula."""
 OWN_FILE = "own file "
-"""How the `source` of a user's own questions begins."""
+"""The start of `ItemSet.source` for a user's own questions."""
 BUILTIN_TASK = "lm-eval task "
-"""How that of a recorded stock task begins."""
+"""The start of `ItemSet.source` for a built-in task."""
 
 
 @dataclass(frozen=True)
 class Item:
-    """All that generating and grading need. Traces store these fields, so they are a format."""
+    """One question, with all that is needed to generate an answer and to grade it."""
 
     id: str
     kind: Kind
@@ -26,87 +30,119 @@ class Item:
     gold: str
     """The option's letter for multiple choice. Empty where only aliases, or none, are known."""
     aliases: tuple[str, ...] = ()
+    """Other answers that count as right."""
     options: tuple[str, ...] = ()
+    """The texts of the options A, B, C and so on, for multiple choice."""
 
     @classmethod
     def from_dict(cls, fields: Json) -> "Item":
-        lists = {name: tuple(fields[name]) for name in ("aliases", "options")}
-        return cls(**{**fields, **lists})
+        """Return the item that was stored as JSON, where its tuples became lists."""
+        tuples = {"aliases": tuple(fields["aliases"]), "options": tuple(fields["options"])}
+        return cls(**(fields | tuples))
 
     @property
     def identity(self) -> str:
-        """A hash of the question's text and options. An id is only a name, and may differ."""
-        return digest([" ".join(text.split()) for text in (self.question, *self.options)])[:24]
+        """A hash of the question and its options that ignores white space.
+
+        The id is left out, since one question can have different ids in different files.
+        """
+        texts = [" ".join(text.split()) for text in (self.question, *self.options)]
+        return digest(texts)[:24]
 
     @property
     def golds(self) -> list[str]:
-        """All that counts as right. Empty for a question without a gold."""
-        return list(filter(None, (self.gold, *self.aliases)))
+        """Every answer that counts as right. The list is empty for a question without a gold."""
+        return [gold for gold in (self.gold, *self.aliases) if gold]
 
     @property
     def with_options(self) -> str:
-        """The question as a person needs to see it."""
-        lines = (f"\n{chr(ord('A') + k)}. {text}" for k, text in enumerate(self.options))
-        return self.question + "".join(lines)
+        """The question followed by its lettered options, to show to a person."""
+        lines = [self.question]
+        for index, option in enumerate(self.options):
+            letter = chr(ord("A") + index)
+            lines.append(f"{letter}. {option}")
+        return "\n".join(lines)
 
     @property
     def shown_golds(self) -> tuple[str, ...]:
-        """The most readable first: the gold with its option's text, or else the usual alias."""
-        golds = dict.fromkeys(self.golds)
-        if (
-            self.options
-            and len(self.gold) == 1
-            and 0 <= ord(self.gold) - ord("A") < len(self.options)
-        ):
-            return (f"{self.gold}. {self.options[ord(self.gold) - ord('A')]}",)
-        first = self.gold or (_most_typical(self.aliases) if golds else "")
-        return (first, *(one for one in golds if one.lower() != first.lower())) if first else ()
+        """The golds to show to a person, with the most readable one first.
+
+        For multiple choice, that is the letter with its option's text. If only aliases are known,
+        the most typical alias comes first.
+        """
+        if len(self.gold) == 1:
+            option_index = ord(self.gold) - ord("A")
+            if 0 <= option_index < len(self.options):
+                return (f"{self.gold}. {self.options[option_index]}",)
+
+        distinct_golds = list(dict.fromkeys(self.golds))
+        if not distinct_golds:
+            return ()
+        first = self.gold if self.gold else _most_typical(self.aliases)
+        others = [gold for gold in distinct_golds if gold.lower() != first.lower()]
+        return (first, *others)
 
 
 @lru_cache(maxsize=2**14)
 def _most_typical(aliases: tuple[str, ...]) -> str:
-    """Aliases are mostly variants of one name, so that one shares the most with the others."""
-    parts = {
-        alias: {f" {alias.lower()} "[i : i + 3] for i in range(len(alias))}
-        for alias in aliases
-        if alias
-    }
-    counts = Counter(part for own in parts.values() for part in own)
-    usual = counts.total() / len(parts)
-    return max(
-        parts, key=lambda a: sum(counts[part] - 1 for part in parts[a]) / (len(parts[a]) + usual)
-    )
+    """Return the alias that has the most in common with the others.
+
+    Aliases are mostly variants of one name, so this tends to be the name itself. What they have
+    in common is measured in trigrams, which are runs of three characters.
+    """
+    trigrams_by_alias = {alias: _trigrams(alias) for alias in aliases if alias}
+    aliases_with_trigram: Counter[str] = Counter()
+    for trigrams in trigrams_by_alias.values():
+        aliases_with_trigram.update(trigrams)
+    mean_size = aliases_with_trigram.total() / len(trigrams_by_alias)
+
+    def typicality(alias: str) -> float:
+        trigrams = trigrams_by_alias[alias]
+        shared_with_others = sum(aliases_with_trigram[trigram] - 1 for trigram in trigrams)
+        # Dividing by the alias's size alone would favour fragments, so the mean size is added.
+        return shared_with_others / (len(trigrams) + mean_size)
+
+    return max(trigrams_by_alias, key=typicality)
+
+
+def _trigrams(text: str) -> set[str]:
+    padded = f" {text.lower()} "
+    return {padded[start : start + 3] for start in range(len(text))}
 
 
 @dataclass(frozen=True)
 class ItemSet:
-    """Which questions a task served. Run folders store these fields, so they are a format."""
+    """A record of which questions a task served, by which two runs can be compared."""
 
     source: str
+    """Where the questions came from, such as a pinned download or a user's file."""
     size: int
-    """Items served, before any `--limit`."""
+    """The number of items served, before any `--limit`."""
     left_out: int
-    """Drawn rows that had no question or no gold."""
+    """The number of drawn rows that had no question or no gold."""
     ids_sha256: str
-    """Of the drawn ids, sorted and joined with newlines, as the paper hashes them."""
+    """The hash of the drawn ids, sorted and joined with newlines, as the paper hashes them."""
     content_sha256: str
-    """Of every field of every item served."""
+    """The hash of every field of every item served."""
     is_paper: bool
+    """Whether these are exactly the items that the paper used."""
     part_of: str = ""
-    """For `--samples` of a few-shot task, or an imported log, a hash that its other parts share.
+    """A hash that is shared by all parts of one set of questions, or "" if this set is whole.
 
-    Each part has a `content_sha256` of its own.
+    Parts arise from `--samples` of a few-shot task, and from imported logs. Each part has a
+    `content_sha256` of its own.
     """
     wording: str = ""
     """The user's own template for the prompts, if there is one."""
     unworded_sha256: str = ""
-    """A hash of the questions without their `wording` or their drawn examples, if they have any."""
+    """The hash of the questions without their `wording` or few-shot examples, if they have any."""
 
     @property
     def questions_sha256(self) -> str:
-        """The same under every wording, and every draw of a few-shot task's examples."""
+        """A hash of the questions that is the same under any wording and any few-shot examples."""
         return self.unworded_sha256 or self.content_sha256
 
     @property
     def is_builtin(self) -> bool:
+        """Whether the questions are those of a built-in lm-eval task."""
         return self.source.startswith(BUILTIN_TASK)

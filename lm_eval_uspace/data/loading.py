@@ -1,4 +1,9 @@
-"""The items that a task serves, with the record of which they are."""
+"""Load the items of one of our tasks: a benchmark of the paper, the demo, or a user's file.
+
+Each kind goes through the same steps. The file is read into a *pool* of rows, some of those are
+drawn, and the drawn rows that have both a question and a gold are served in a fixed shuffled
+order. An `ItemSet` records which items those were.
+"""
 
 import logging
 import os
@@ -19,9 +24,10 @@ logger = logging.getLogger(__name__)
 
 BENCHMARKS = (*PAPER_BENCHMARKS, "demo", "custom")
 METADATA_KEYS = ("data_dir", "items", "grading", "file", "columns", "encoding", "prompt")
-"""What a task takes from lm-eval's `--metadata`."""
+"""The keys of lm-eval's `--metadata` that our tasks read."""
 DEMO_FILE = Path(__file__).with_name("demo.jsonl")
 PathLike = str | os.PathLike[str]
+_MOST_IDS_IN_WARNING = 10
 
 
 def load_items(
@@ -34,15 +40,26 @@ def load_items(
     encoding: str | None = None,
     prompt: str | None = None,
 ) -> tuple[list[Item], ItemSet]:
-    """The paper's items, checked against its hash, in a fixed shuffled order.
+    """Return a task's items in a fixed shuffled order, and the record of which they are.
 
-    `items`, a number or "all", makes an own draw instead. One command can run several tasks with
-    the same settings, so only the paper's benchmarks look at `data_dir` and only custom at `file`.
+    One command can run several tasks with the same settings, so a setting that belongs to another
+    kind of task is ignored.
+
+    Args:
+        benchmark: One of `BENCHMARKS`.
+        data_dir: A folder with local copies of the paper's benchmarks.
+        items: How many items to draw, or "all". By default, a benchmark of the paper gives the
+            paper's items, checked against the paper's hash, and any other file gives all its rows.
+        file: The user's file of questions, for `custom`.
+        columns: That file's own names for our columns, as in {"question": "problem"}.
+        encoding: That file's encoding, if it is not Unicode.
+        prompt: A template that replaces our wording of the prompts, for `custom` and `demo`.
     """
     if benchmark not in BENCHMARKS:
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(BENCHMARKS)}.")
     _check_items(items)
     if benchmark in PAPER_BENCHMARKS:
+        # With a file, the prompt is meant for uspace_custom in the same command.
         if prompt is not None and not file:
             raise UspaceError(
                 f"prompt is for your own questions: the wording of {benchmark} is part of that "
@@ -54,14 +71,17 @@ def load_items(
             'uspace_custom needs your file of questions: add --metadata \'{"file": "q.csv"}\'.'
         )
     if benchmark == "demo":
-        pool, source = read_questions(DEMO_FILE, {}), "bundled demo questions"
+        pool = read_questions(DEMO_FILE, mapped={})
+        source = "bundled demo questions"
     else:
         path = _as_path("file", file)
-        pool = read_questions(path, _checked_columns(columns), encoding and str(encoding))
+        pool = read_questions(path, _checked_columns(columns), str(encoding) if encoding else None)
         source = f"{OWN_FILE}{path.name}"
-    served, item_set = _serve(_draw(pool, items or "all", benchmark), source, is_paper=False)
+    drawn = _draw_entries(pool, size="all" if items is None else items, key=benchmark)
+    served, item_set = _serve(drawn, source, is_paper=False)
     if prompt is None:
         return served, item_set
+
     wording = check_wording(prompt)
     served = [reworded(item, wording) for item in served]
     return served, replace(
@@ -77,29 +97,40 @@ def _content_sha256(items: list[Item]) -> str:
 
 
 def item_choice(metadata: Json) -> Json:
-    """The part of `--metadata` that chooses a task's items, with absolute paths."""
-    keys = [key for key in METADATA_KEYS if key != "grading" and metadata.get(key) is not None]
-    chosen = {key: metadata[key] for key in keys}
-    paths = {key: _as_path(key, chosen[key]) for key in ("file", "data_dir") if chosen.get(key)}
-    return chosen | {key: str(path.absolute()) for key, path in paths.items()}
+    """Return the part of `--metadata` that chooses a task's items, with absolute paths."""
+    choice = {}
+    for key in METADATA_KEYS:
+        if key != "grading" and metadata.get(key) is not None:
+            choice[key] = metadata[key]
+    for key in ("file", "data_dir"):
+        if choice.get(key):
+            choice[key] = str(_as_path(key, choice[key]).absolute())
+    return choice
 
 
 def _check_items(items: object) -> None:
-    is_count = str(items).isascii() and str(items).isdigit() and int(str(items)) > 0
-    if not (items is None or items == "all" or is_count):
+    """Raise an error unless the setting `items` is None, "all" or a whole number above 0."""
+    if items is None or items == "all":
+        return
+    text = str(items)
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
         raise UspaceError(f'items must be a whole number above 0 or "all", not {items!r}.')
 
 
 def _checked_columns(columns: object) -> dict[str, str]:
-    given = {} if columns is None else columns
-    if not isinstance(given, dict) or not all(isinstance(one, str) for one in given.values()):
+    """Return the setting `columns` as a dictionary, or raise an error if it is malformed."""
+    if columns is None:
+        return {}
+    if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
         raise UspaceError('columns must give your names for ours, as in {"question": "problem"}.')
-    if len({one.strip().lower() for one in given.values()}) < len(given):
+    distinct_names = {name.strip().lower() for name in columns.values()}
+    if len(distinct_names) < len(columns):
         raise UspaceError("columns names one of your columns twice. Give each to one of ours.")
-    return given
+    return columns
 
 
 def _as_path(key: str, value: object) -> Path:
+    """Return the value of the setting `key` as a path."""
     if not isinstance(value, str | os.PathLike):
         raise UspaceError(f"{key} must be one path, not {value!r}.")
     return Path(value).expanduser()
@@ -108,33 +139,40 @@ def _as_path(key: str, value: object) -> Path:
 def _load_benchmark(
     name: str, data_dir: PathLike | None, items: int | str | None
 ) -> tuple[list[Item], ItemSet]:
+    """Load a benchmark of the paper. Unless `items` is given, the draw must be the paper's."""
     benchmark = PAPER_BENCHMARKS[name]
-    if folder := data_dir or os.environ.get("USPACE_DATA_DIR"):
+    folder = data_dir or os.environ.get("USPACE_DATA_DIR")
+    if folder:
         path = downloads.find_local(name, benchmark.source, _as_path("data_dir", folder))
         source = f"local copy {path.name}"
     else:
-        path, source = downloads.fetch(name, benchmark.source), str(benchmark.source)
-    drawn = _draw(_pool(name, path), items or PAPER_SIZE, benchmark.key)
+        path = downloads.fetch(name, benchmark.source)
+        source = str(benchmark.source)
+    pool = _read_pool(name, path)
+    drawn = _draw_entries(pool, size=PAPER_SIZE if items is None else items, key=benchmark.key)
     if items is not None:
         return _serve(drawn, source, is_paper=False)
-    if (found := ids_sha256(candidate.id for candidate in drawn)) != benchmark.ids_sha256:
+
+    drawn_sha256 = ids_sha256(entry.id for entry in drawn)
+    if drawn_sha256 != benchmark.ids_sha256:
         raise UspaceError(
             f"The {len(drawn)} items drawn from {path} are not the paper's.\n"
-            f"  expected SHA-256: {benchmark.ids_sha256}\n  found SHA-256:    {found}\n"
+            f"  expected SHA-256: {benchmark.ids_sha256}\n  found SHA-256:    {drawn_sha256}\n"
             f"Use a whole copy of {benchmark.source}, in its own order. Or make an own draw from "
             "this file, which is marked as not the paper's: --metadata '{\"items\": 100}'."
         )
     return _serve(drawn, source, is_paper=_is_pinned_file(path, benchmark.source))
 
 
-def _pool(name: str, path: Path) -> list[PoolEntry]:
+def _read_pool(name: str, path: Path) -> list[PoolEntry]:
+    """Return the rows of a benchmark's file that may be drawn."""
     rows = downloads.read_rows(path)
     benchmark = PAPER_BENCHMARKS[name]
     try:
         pool = list(benchmark.pool(rows))
-        for id_, count in Counter(candidate.id for candidate in pool).items():
+        for item_id, count in Counter(entry.id for entry in pool).items():
             if count > 1:
-                raise ValueError(f"{count} rows have the id {id_}")
+                raise ValueError(f"{count} rows have the id {item_id}")
     except (LookupError, ValueError, TypeError, AttributeError) as error:
         cause = f"a row has no {error}" if isinstance(error, KeyError) else error
         raise UspaceError(
@@ -145,44 +183,57 @@ def _pool(name: str, path: Path) -> list[PoolEntry]:
 
 
 def _is_pinned_file(path: Path, source: downloads.Download) -> bool:
-    """Ids that are line numbers say nothing of the questions, so the file's own hash must."""
-    if source.sha256 is None or (found := downloads.file_sha256(path)) == source.sha256:
+    """Return whether a file has the source's pinned hash, if there is one, and warn if not.
+
+    A hash is pinned where the ids are line numbers, since matching ids then prove nothing.
+    """
+    if source.sha256 is None:
+        return True
+    sha256 = downloads.file_sha256(path)
+    if sha256 == source.sha256:
         return True
     logger.warning(
         "%s has the SHA-256 %s, but the paper's file has %s. Its items are marked as not the "
         "paper's.",
         path,
-        found,
+        sha256,
         source.sha256,
     )
     return False
 
 
-def _draw(pool: list[PoolEntry], size: int | str, key: str) -> list[PoolEntry]:
-    n = len(pool) if size == "all" else int(size)
-    ids = set(draw({candidate.id: candidate.stratum for candidate in pool}, n, key))
-    return [candidate for candidate in pool if candidate.id in ids]
+def _draw_entries(pool: list[PoolEntry], size: int | str, key: str) -> list[PoolEntry]:
+    """Return `size` entries (a number, or "all") in the pool's order. `key` seeds the draw."""
+    count = len(pool) if size == "all" else int(size)
+    stratum_by_id = {entry.id: entry.stratum for entry in pool}
+    drawn_ids = set(draw(stratum_by_id, count, key))
+    return [entry for entry in pool if entry.id in drawn_ids]
 
 
 def _serve(drawn: list[PoolEntry], source: str, *, is_paper: bool) -> tuple[list[Item], ItemSet]:
-    whole = {candidate.id: candidate.item for candidate in drawn if candidate.item}
-    if not whole:
+    """Return the drawn items in shuffled order with their `ItemSet`, and warn of unusable rows."""
+    item_by_id = {entry.id: entry.item for entry in drawn if entry.item}
+    if not item_by_id:
         raise UspaceError(f"No row drawn from {source} has both a question and its gold answer.")
-    if missing := [candidate.id for candidate in drawn if not candidate.item]:
+    left_out_ids = [entry.id for entry in drawn if not entry.item]
+    if left_out_ids:
+        listed_ids = ", ".join(left_out_ids[:_MOST_IDS_IN_WARNING])
+        if len(left_out_ids) > _MOST_IDS_IN_WARNING:
+            listed_ids += ", ..."
         logger.warning(
             "%d of the %d rows drawn from %s have no question or no gold answer and are left "
             "out (ids %s).",
-            len(missing),
+            len(left_out_ids),
             len(drawn),
             source,
-            ", ".join(missing[:10]) + (", ..." if missing[10:] else ""),
+            listed_ids,
         )
-    items = [whole[id_] for id_ in shuffled(whole)]
+    items = [item_by_id[item_id] for item_id in shuffled(item_by_id)]
     return items, ItemSet(
         source=source,
         size=len(items),
-        left_out=len(missing),
-        ids_sha256=ids_sha256(candidate.id for candidate in drawn),
+        left_out=len(left_out_ids),
+        ids_sha256=ids_sha256(entry.id for entry in drawn),
         content_sha256=_content_sha256(items),
         is_paper=is_paper,
     )

@@ -1,4 +1,11 @@
-"""What lm-eval's --log_samples leaves, for any model: samples_<task>_<date>.jsonl."""
+"""Find and read the logs of lm-eval's `--log_samples`, for any model and any built-in task.
+
+One lm-eval command writes `results_<date>.json`, and `samples_<task>_<date>.jsonl` for each task.
+The report and `uspace import` find such files with `log_files`, and read them with `read_logs`.
+
+A samples file has a line for each item and filter. A *filter* is lm-eval's step that extracts a
+prediction from the model's text. `log_samples.py` reads the fields of one line.
+"""
 
 import json
 import re
@@ -11,250 +18,321 @@ from typing import Any
 
 import numpy as np
 
+from lm_eval_uspace.data import log_samples
 from lm_eval_uspace.data.user_files import READ_ERRORS, open_bytes
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
 
 TaskVerdicts = Mapping[str, bool | None]
-"""A stock task's verdicts on one answer, each named as in lm-eval's results: `metric,filter`.
+"""A built-in task's verdicts on one answer, each named as in lm-eval's results: `metric,filter`.
 
-None stands for a metric that is there, but is not 0 or 1.
+None stands for a metric whose value is not 0 or 1.
 """
-_MOST_WORDS = 8
-_AN_ID = re.compile(r"(.*_|q|uu|gu)?(id|idx|ind|index)", re.IGNORECASE)
+# An unfiltered response of more words than this is free text rather than a prediction.
+_MOST_PREDICTION_WORDS = 8
+_MOST_REASONS_IN_ERROR = 5
+# The date in a file's name: 2026-01-21T03-44-18.458309.
 _DATE = r"(?P<date>\d{4}-\d\d-\d\dT[\d.-]+?)"
-_SAMPLES = re.compile(rf"samples_(?P<task>.+?)(?:_{_DATE})?\.jsonl(?:\.gz)?")
-_RESULTS = re.compile(rf".*_{_DATE}\.json(?:\.gz)?")
-# All other keys of a sample are metrics, where it does not list them as newer logs do.
-_NOT_METRICS = {
-    "doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "doc_hash",
-    "prompt_hash", "target_hash",
-}  # fmt: skip
+# samples_gsm8k_<date>.jsonl. The date may be missing, and the file may be gzipped.
+_SAMPLES_FILE = re.compile(rf"samples_(?P<task>.+?)(?:_{_DATE})?\.jsonl(?:\.gz)?")
+# results_<date>.json. `--output_path NAME.json` gives the file another start.
+_RESULTS_FILE = re.compile(rf".*_{_DATE}\.json(?:\.gz)?")
 
 
 def task_verdicts(
     metrics: Json, filter_name: str, listed: Iterable[str], higher_is_better: Json
 ) -> TaskVerdicts:
-    """In the task's own order, `listed`, since its first metric decides. lm-eval has another."""
+    """Turn the values of a built-in task's metrics on one answer into verdicts.
+
+    Args:
+        metrics: The metrics' values by name.
+        filter_name: The filter under which they were computed.
+        listed: The metrics' names in the order of the task's configuration. The verdicts follow
+            this order rather than that of `metrics`, since the first one grades by default.
+        higher_is_better: For each metric, whether 1 is the good value. It is unless this is False.
+    """
+    names = [name for name in listed if name in metrics]
+    names += [name for name in metrics if name not in names]
     verdicts = {}
-    for name in dict.fromkeys([*(name for name in listed if name in metrics), *metrics]):
-        is_binary = isinstance(value := metrics[name], Real | np.bool_) and value in (0, 1)
-        is_right = bool(value) != (higher_is_better.get(name) is False) if is_binary else None
+    for name in names:
+        value = metrics[name]
+        is_right = None
+        if isinstance(value, Real | np.bool_) and value in (0, 1):
+            good_value = 0 if higher_is_better.get(name) is False else 1
+            is_right = bool(value == good_value)
         verdicts[f"{name},{filter_name}"] = is_right
     return verdicts
 
 
 def as_prediction(filtered: object, response: object) -> str:
-    """A stock task's filtered response. Empty if no filter found one, or if it is free text."""
+    """Return the prediction that a built-in task's filter extracted from a response.
+
+    The result is "" if the filter found nothing, or only passed on a long response unchanged.
+    """
     text = filtered.strip() if isinstance(filtered, str) else ""
-    is_free = text == str(response).strip() and len(text.split()) > _MOST_WORDS
-    return "" if is_free or text == "[invalid]" else text
+    is_free_text = text == str(response).strip() and len(text.split()) > _MOST_PREDICTION_WORDS
+    if is_free_text or text == "[invalid]":
+        return ""
+    return text
 
 
 @dataclass
 class LoggedItem:
-    """What one item was asked, what it answered, and what its task made of that."""
+    """One item of a log: its question, the model's response and the task's verdicts.
+
+    The last four fields are filled in only by `keep_texts`.
+    """
 
     line: int
+    """The first line of the file that is about this item."""
     question_id: str | None
-    """The data set's own, where it has one."""
+    """The data set's own id, if it has one."""
     verdicts: dict[str, bool | None] = field(default_factory=dict)
+    """The `TaskVerdicts` of all filters."""
     predictions: dict[str, str] = field(default_factory=dict)
-    """By filter."""
+    """The prediction of each filter, by the filter's name."""
     question: str = ""
-    """A hash of what was asked."""
+    """A hash of the question."""
     response: int | Json = 0
-    """The answer's length in characters, or the options as a run folder has them."""
+    """A generated answer's length in characters, or the options and their log-likelihoods."""
     prompt: Any = None
     gen_kwargs: Any = None
     answer: Any = None
     target: str = ""
 
     def keep_texts(self, sample: Json) -> None:
-        arguments = sample["arguments"]
-        first = [*arguments["gen_args_0"].values()] if isinstance(arguments, dict) else arguments[0]
-        self.prompt, self.gen_kwargs = first[:2]
-        self.answer, self.target = sample["resps"][0][0], str(sample.get("target", ""))
+        """Copy the prompt, the generation settings, the answer and the target from a sample."""
+        self.prompt, self.gen_kwargs = log_samples.first_request(sample)[:2]
+        self.answer = sample["resps"][0][0]
+        self.target = str(sample.get("target", ""))
 
 
 @dataclass
 class SampleLog:
-    """One task's samples. Their texts are large, and kept only on request."""
+    """The content of one samples file, which holds one model's answers to one task."""
 
     path: Path
     task: str
     date: str
+    """The date in the file's name, or ""."""
     results: Json
     """The results file of the same command. Empty if it is not there."""
     items: dict[str, LoggedItem] = field(default_factory=dict)
+    """The items by lm-eval's `doc_id`."""
 
     @property
     def metrics(self) -> list[TaskVerdicts]:
+        """The verdicts of each item."""
         return [item.verdicts for item in self.items.values()]
 
     @property
+    def task_config(self) -> Json:
+        """The task's configuration, or an empty dictionary if the results file is missing."""
+        return self.results.get("configs", {}).get(self.task, {})
+
+    @property
     def model(self) -> str:
-        """lm-eval names the folder after the model."""
-        return str(
-            self.results.get("model_name") or self.path.resolve().parent.name.replace("__", "/")
-        )
+        """The model's name, from the results file or else from the folder's name."""
+        model_name = self.results.get("model_name")
+        if model_name:
+            return str(model_name)
+        # lm-eval names the folder after the model, with "__" for each slash.
+        return self.path.resolve().parent.name.replace("__", "/")
 
     @property
     def setup(self) -> str:
         """A hash of how the model was asked, which the parts of one run share."""
-        task = dict(self.results.get("configs", {}).get(self.task, {}), metadata=None)
-        args = self.results.get("config", {}).get("model_args")
-        args = dict(args, run_dir=None, shard=None) if isinstance(args, dict) else args
-        prompting = [self.results.get(name) for name in ("system_instruction", "chat_template")]
-        return digest([task, args, prompting])
+        # The settings that may differ between the parts are blanked.
+        task_config = dict(self.task_config, metadata=None)
+        model_args = self.results.get("config", {}).get("model_args")
+        if isinstance(model_args, dict):
+            model_args = dict(model_args, run_dir=None, shard=None)
+        prompting = [self.results.get("system_instruction"), self.results.get("chat_template")]
+        return digest([task_config, model_args, prompting])
 
     @property
     def seed(self) -> str:
+        """The seed that the answers were sampled with, or "" if it is not known."""
         seed = self.results.get("config", {}).get("torch_seed")
         return "" if seed is None else str(seed)
 
 
 def log_files(path: Path) -> list[Path]:
-    """The samples at or below `path`, or those that belong to a results file."""
+    """Return the samples files that a path stands for, or an empty list if it is no log.
+
+    A folder stands for all samples files below it, and a results file for those of its command.
+    """
     if path.is_dir():
-        return sorted(file for file in path.rglob("samples_*") if _SAMPLES.fullmatch(file.name))
-    if results := _RESULTS.fullmatch(path.name):
-        if not (
-            found := sorted(path.parent.glob(f"samples_*_{results['date']}.jsonl*"))
-        ) and path.name.startswith("results_"):
+        files = path.rglob("samples_*")
+        return sorted(file for file in files if _SAMPLES_FILE.fullmatch(file.name))
+
+    results_name = _RESULTS_FILE.fullmatch(path.name)
+    if results_name:
+        samples_files = sorted(path.parent.glob(f"samples_*_{results_name['date']}.jsonl*"))
+        if not samples_files and path.name.startswith("results_"):
             raise UspaceError(f"{path} holds only averages. Run lm_eval with --log_samples too.")
-        return found
-    # A table of scores may have such a name too, but then no date.
-    named = _SAMPLES.fullmatch(path.name)
-    return [path] if named and named["date"] else []
+        return samples_files
+
+    # A user's table of scores may also be named samples_*.jsonl, but then has no date.
+    samples_name = _SAMPLES_FILE.fullmatch(path.name)
+    return [path] if samples_name and samples_name["date"] else []
 
 
 def refuse_other_logs(path: Path, first: Json, formats: str) -> None:
-    """From a file's first JSON object, name the tools whose logs look like ours but are not."""
-    if {"eval", "version"} <= first.keys():
+    """Raise a helpful error if a file is a kind of evaluation log that we do not read.
+
+    Args:
+        path: The file.
+        first: The file's first JSON object, whose keys show which tool wrote it.
+        formats: A sentence on the formats that are read, to end the message.
+    """
+    keys = set(first)
+    if keys.issuperset({"eval", "version"}):
         raise UspaceError(f"{path} is a log of inspect_ai, which is not read. {formats}")
-    if {"doc_id", "resps"} <= first.keys() or {"results", "config"} <= first.keys():
+    if keys.issuperset({"doc_id", "resps"}) or keys.issuperset({"results", "config"}):
         raise UspaceError(
             f"{path} is of an early lm-eval, or has been renamed, and so is not read. {formats}"
         )
 
 
 def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) -> list[SampleLog]:
-    """Each file that cannot be used gets a note.
+    """Read samples files, and return those of the latest run of each model, task and seed.
 
-    Of several runs of a task the latest is taken, with those that hold other items of the same run.
+    Args:
+        files: The samples files.
+        notes: A list to which a sentence is appended for each file that is left out.
+        with_texts: As for `read_log`.
+
+    Raises:
+        UspaceError: If none of the files can be used.
     """
-    logs, reasons = [], []
-    for file in dict.fromkeys(file.resolve() for file in files):
+    logs = []
+    reasons = []
+    distinct_files = dict.fromkeys(file.resolve() for file in files)
+    for file in distinct_files:
         try:
             logs.append(read_log(file, with_texts=with_texts))
         except UspaceError as error:
             reasons.append(f"{file} is left out: {error}")
     if reasons and not logs:
-        raise UspaceError(" ".join(reasons[:5]))
-    notes += reasons
-    latest = []
-    for same in group_by(logs, lambda log: (log.model, log.task, log.seed)).values():
-        *earlier, last = sorted(same, key=lambda log: log.date)
-        parts = [last]
-        for log in reversed(earlier):
-            if log.setup == last.setup and all(log.items.keys().isdisjoint(p.items) for p in parts):
-                parts.append(log)
-            else:
-                left_out = f"{log.path} is left out for the later {last.path.name}."
-                notes.append(f"{left_out} Name it alone to see it.")
-        latest += parts
-    return latest
+        raise UspaceError(" ".join(reasons[:_MOST_REASONS_IN_ERROR]))
+    notes.extend(reasons)
+
+    latest_logs = []
+    for group in group_by(logs, lambda log: (log.model, log.task, log.seed)).values():
+        latest_logs.extend(_parts_of_latest_run(group, notes))
+    return latest_logs
+
+
+def _parts_of_latest_run(logs: list[SampleLog], notes: list[str]) -> list[SampleLog]:
+    """Return the latest log, and the earlier ones that hold other items under the same setup."""
+    *earlier_logs, latest = sorted(logs, key=lambda log: log.date)
+    parts = [latest]
+    for log in reversed(earlier_logs):
+        has_only_new_items = all(log.items.keys().isdisjoint(part.items) for part in parts)
+        if log.setup == latest.setup and has_only_new_items:
+            parts.append(log)
+        else:
+            notes.append(
+                f"{log.path} is left out for the later {latest.path.name}. Name it alone to see it."
+            )
+    return parts
 
 
 def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = False) -> SampleLog:
-    """Read one samples file. An error says what is wrong with "it", for the caller to name."""
-    named = _SAMPLES.fullmatch(file.name)
-    assert named
-    if named["task"].startswith("uspace_"):
+    """Read one samples file, together with its results file if that is there.
+
+    Args:
+        file: A path from `log_files`.
+        with_responses: Whether to fill in each item's `response`, `question` and `predictions`.
+        with_texts: Whether to keep each item's prompt and answer, which can be large.
+
+    Raises:
+        UspaceError: If the file cannot be used. The message calls the file "it", so the caller
+            must name the file.
+    """
+    file_name = _SAMPLES_FILE.fullmatch(file.name)
+    assert file_name
+    if file_name["task"].startswith("uspace_"):
         raise UspaceError("it is of one of our own tasks, whose run folder gives the whole report.")
-    seen, line = Counter[str](), 0
+
+    lines_per_item: Counter[str] = Counter()
+    line_number = 0
     try:
-        log = SampleLog(file, named["task"], named["date"] or "", _results(file, named["date"]))
-        config = log.results.get("configs", {}).get(log.task, {})
-        filters = [one["name"] for one in config.get("filter_list") or ()] or ["none"]
+        results = _read_results(file, file_name["date"])
+        log = SampleLog(file, file_name["task"], date=file_name["date"] or "", results=results)
+        config = log.task_config
+        task_filters = [entry["name"] for entry in config.get("filter_list") or ()]
         with open_bytes(file) as lines:
-            for line, text in enumerate(lines, 1):
-                if not text.strip():
+            for line_number, line in enumerate(lines, start=1):
+                if not line.strip():
                     continue
-                sample = json.loads(text)
-                seen[id_ := str(sample["doc_id"])] += 1
-                item = log.items.setdefault(id_, LoggedItem(line, _question_id(sample)))
-                # Older logs have a row for each filter, in the task's order but unnamed.
-                name = sample.get("filter") or [*filters[seen[id_] - 1 :], f"filter{seen[id_]}"][0]
-                item.verdicts |= _verdicts(sample, name, log, config)
+                sample = json.loads(line)
+                doc_id = str(sample["doc_id"])
+                if doc_id not in log.items:
+                    log.items[doc_id] = LoggedItem(line_number, log_samples.question_id(sample))
+                item = log.items[doc_id]
+
+                filter_name = _filter_name(sample, task_filters, lines_per_item[doc_id])
+                lines_per_item[doc_id] += 1
+                item.verdicts.update(_sample_verdicts(sample, filter_name, log))
                 if with_texts:
                     item.keep_texts(sample)
                 if with_responses:
-                    item.response = _response(sample, config.get("target_delimiter", " "))
-                    item.question = _question(sample, config)
-                    filtered = next(iter(sample.get("filtered_resps") or ()), None)
-                    item.predictions[name] = as_prediction(filtered, sample["resps"][0][0])
+                    _keep_response(item, sample, filter_name, config)
     except UspaceError:
         raise
     except (*READ_ERRORS, ValueError, LookupError, TypeError, AttributeError) as error:
-        where = f"line {line}" if line else "it or its results file"
+        where = f"line {line_number}" if line_number else "it or its results file"
         raise UspaceError(
             f"{where} is not as lm-eval writes it ({error!r:.100}). Copy it again."
         ) from error
-    if not seen:
+
+    if not log.items:
         raise UspaceError("it is empty.")
-    if len({type(item.response) for item in log.items.values()}) > 1:
+    response_types = {type(item.response) for item in log.items.values()}
+    if len(response_types) > 1:
         raise UspaceError("it mixes generated answers and multiple choice.")
     return log
 
 
-def _question(sample: Json, config: Json) -> str:
-    """A few-shot prompt has other examples each time, so its document must tell, without ids."""
-    if not (config.get("num_fewshot") and isinstance(sample.get("doc"), dict)):
-        return digest(sample["arguments"])[:24]
-    return digest({k: v for k, v in sample["doc"].items() if not _AN_ID.fullmatch(k)})[:24]
+def _filter_name(sample: Json, task_filters: list[str], earlier_lines: int) -> str:
+    """Return the name of the filter that a line is about.
+
+    Older logs do not name it. They have an item's lines in the order of the task's filters, so the
+    number of earlier lines about the same item tells which filter this is.
+    """
+    if sample.get("filter"):
+        return sample["filter"]
+    names = task_filters if task_filters else ["none"]  # lm-eval calls its default filter "none".
+    if earlier_lines < len(names):
+        return names[earlier_lines]
+    return f"filter{earlier_lines + 1}"
 
 
-def _question_id(sample: Json) -> str | None:
-    doc = sample.get("doc")
-    return str(doc["question_id"]) if isinstance(doc, dict) and "question_id" in doc else None
+def _sample_verdicts(sample: Json, filter_name: str, log: SampleLog) -> TaskVerdicts:
+    metrics = log_samples.metric_values(sample)
+    listed = [entry["metric"] for entry in log.task_config.get("metric_list") or ()]
+    higher_is_better = log.results.get("higher_is_better", {}).get(log.task, {})
+    return task_verdicts(metrics, filter_name, listed, higher_is_better)
 
 
-def _verdicts(sample: Json, filter_name: str, log: SampleLog, config: Json) -> TaskVerdicts:
-    names = sample.get("metrics") or [key for key in sample if key not in _NOT_METRICS]
-    listed = [one["metric"] for one in config.get("metric_list") or ()]
-    directions = log.results.get("higher_is_better", {}).get(log.task, {})
-    return task_verdicts({name: sample[name] for name in names}, filter_name, listed, directions)
+def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config: Json) -> None:
+    """Fill in an item's `response` and `question`, and its prediction under one filter."""
+    delimiter = task_config.get("target_delimiter", " ")
+    item.response = log_samples.response_summary(sample, delimiter)
+    item.question = log_samples.question_hash(sample, task_config)
+    filtered_responses = sample.get("filtered_resps") or ()
+    first_filtered = next(iter(filtered_responses), None)
+    item.predictions[filter_name] = as_prediction(first_filtered, sample["resps"][0][0])
 
 
-def _response(sample: Json, delimiter: str) -> int | Json:
-    firsts, arguments = [responses[0] for responses in sample["resps"]], sample["arguments"]
-    is_named = isinstance(arguments, dict)
-    requests = [[*one.values()] for one in arguments.values()] if is_named else arguments
-    if len(firsts) > 1 and all(isinstance(first, list) for first in firsts):
-        # acc_mutual_info asks for each option once more, without the question.
-        count = len(firsts) // 2 if "acc_mutual_info" in sample else len(firsts)
-        texts = [request[1].removeprefix(delimiter) for request in requests[:count]]
-        # Where the options differ in their context, as in WinoGrande, the log does not show them.
-        is_shown = len({request[0] for request in requests[:count]}) == 1
-        logprobs = [float(one[0]) for one in firsts]
-        return {"logprobs": logprobs, "options": count, "texts": texts if is_shown else None}
-    is_generated = len(firsts) == 1 and isinstance(firsts[0], str)
-    if not is_generated or len(requests[0]) < 2:
-        raise UspaceError(
-            "it has no single answer and no choice for each item, as with perplexity."
-        )
-    # Several processes repeat their last request once, which is no second answer.
-    if len(sample["resps"][0]) > 2:
-        raise UspaceError("it has repeats, but a score belongs to one answer.")
-    return len(firsts[0])
-
-
-def _results(samples: Path, date: str | None) -> Json:
-    for path in sorted(samples.parent.glob(f"[!.]*_{date}.json*")):
-        if _RESULTS.fullmatch(path.name):
+def _read_results(samples_file: Path, date: str | None) -> Json:
+    """Return the results file with the same date in the same folder, or {} if there is none."""
+    # "[!.]" skips hidden files, such as the "._" copies that macOS leaves.
+    for path in sorted(samples_file.parent.glob(f"[!.]*_{date}.json*")):
+        if _RESULTS_FILE.fullmatch(path.name):
             with open_bytes(path) as file:
                 return dict(json.load(file))
     return {}

@@ -1,13 +1,13 @@
-"""The user turn of each kind of question. Scores are comparable only while these stay as they are.
+"""The prompt for each kind of question, and functions that build items with those prompts.
 
-The wordings are those of MMLU-Pro (Wang et al. 2024), Omni-MATH (Gao et al. 2024) and, for short
-answers, Farquhar et al. (2024).
+A *wording* is a template for the user's turn, with fields such as {question}. Ours are those of
+MMLU-Pro (Wang et al. 2024), Omni-MATH (Gao et al. 2024) and, for short answers, Farquhar et al.
+(2024). Scores are comparable with the paper's only while these stay exactly as they are.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import cycle
 
 from lm_eval_uspace.data.item import Item, Kind
 from lm_eval_uspace.matching.letters import LETTERS
@@ -22,71 +22,93 @@ WORDINGS: dict[Kind, str] = {
     "choice.\n\nQuestion:\n{question}\nOptions:\n{options}",
     "math": "{question}\nPlease reason step by step, and put your final answer within \\boxed{}.",
 }
-"""Only these three names in braces are filled in. Any other braces are text."""
+
+# The three fields that are filled in. Any other braces in a wording are plain text.
 _FIELD = re.compile(r"\{(question|options|about)\}")
-# After a letter or a brace, a word in braces is LaTeX, as in \boxed{answer}.
+# What a user may have meant as a field, such as {context}. After a letter or a closing brace, a
+# word in braces is LaTeX instead, as in \boxed{answer}.
 _LIKE_A_FIELD = re.compile(r"(?<![\w}])\{\s*[A-Za-z_]\w+\s*\}")
 
 
 def worded(wording: str, question: str, options: Sequence[str] = (), subject: str = "") -> str:
-    """The user turn. In a wording that has no place for options, they follow the question."""
-    lines = [f"{LETTERS[index]}. {option}" for index, option in enumerate(options)]
-    values = {
-        "question": question if "{options}" in wording else "\n".join([question, *lines]),
-        "options": "\n".join(lines),
+    """Fill in a wording, and return the prompt.
+
+    If the wording has no field {options}, any options follow the question.
+    """
+    option_lines = [f"{LETTERS[index]}. {option}" for index, option in enumerate(options)]
+    if "{options}" not in wording:
+        question = "\n".join([question, *option_lines])
+    text_by_field = {
+        "question": question,
+        "options": "\n".join(option_lines),
         "about": f" about {subject}" if subject else "",
     }
-    return _FIELD.sub(lambda field: values[field[1]], wording)
+    return _FIELD.sub(lambda field: text_by_field[field[1]], wording)
 
 
 def is_worded(prompt: str, wording: str) -> bool:
-    """Whether some question gives this prompt."""
-    first, *inner, last = _FIELD.split(wording)[::2]
-    place = len(first)
-    for text in inner:
-        if (place := prompt.find(text, place)) < 0:
+    """Return whether filling in the wording with some question could give this prompt."""
+    # `split` alternates between fixed text and field names, so every second piece is fixed text.
+    opening, *middle_texts, ending = _FIELD.split(wording)[::2]
+    if not prompt.startswith(opening):
+        return False
+    position = len(opening)
+    for text in middle_texts:
+        start = prompt.find(text, position)
+        if start < 0:
             return False
-        place += len(text)
-    return prompt.startswith(first) and prompt[place:].endswith(last)
+        position = start + len(text)
+    return prompt[position:].endswith(ending)
 
 
 def check_wording(wording: object) -> str:
-    """A user's own, from `prompt` in --metadata."""
+    """Check a user's own wording, which is `prompt` in `--metadata`, and return it."""
     example = 'as in "Answer briefly: {question}"'
     if not isinstance(wording, str) or "{question}" not in wording:
         raise UspaceError(f"prompt must be a text with {{question}} in it, {example}.")
     if "{{" in wording:
         raise UspaceError(f"prompt has {{{{, but braces are not doubled here. Write it {example}.")
-    if other := [n for n in _LIKE_A_FIELD.findall(wording) if n not in ("{question}", "{options}")]:
-        raise UspaceError(
-            f"prompt has {other[0]}, but only {{question}} and {{options}} are filled in. Put "
-            "that text into the column `question`."
-        )
-    if re.search("[\b\f]", wording):
+    for field in _LIKE_A_FIELD.findall(wording):
+        if field not in ("{question}", "{options}"):
+            raise UspaceError(
+                f"prompt has {field}, but only {{question}} and {{options}} are filled in. Put "
+                "that text into the column `question`."
+            )
+    # With a single backslash, JSON reads \boxed and \frac as a backspace and a form feed.
+    if "\b" in wording or "\f" in wording:
         raise UspaceError("prompt holds a control character. In JSON, write \\\\boxed for \\boxed.")
     return wording
 
 
 def reworded(item: Item, wording: str) -> Item:
+    """Return a copy of the item whose prompt uses another wording."""
     return replace(item, prompt=worded(wording, item.question, item.options))
 
 
 def choice_item(id_: str, question: str, gold: str, options: Sequence[str], subject: str) -> Item:
-    """Only a user's own question can be without a subject."""
+    """Return a multiple-choice item. `gold` is a letter, and `subject` may be empty."""
     prompt = worded(WORDINGS["choice"], question, options, subject)
     return Item(id_, "choice", question, prompt, gold, options=tuple(options))
 
 
 def math_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) -> Item:
-    return Item(id_, "math", question, worded(WORDINGS["math"], question), gold, tuple(aliases))
+    """Return an item whose answer is a number or formula."""
+    prompt = worded(WORDINGS["math"], question)
+    return Item(id_, "math", question, prompt, gold, aliases=tuple(aliases))
 
 
 def short_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) -> Item:
-    return Item(id_, "short", question, worded(WORDINGS["short"], question), gold, tuple(aliases))
+    """Return an item whose answer is a short text."""
+    prompt = worded(WORDINGS["short"], question)
+    return Item(id_, "short", question, prompt, gold, aliases=tuple(aliases))
 
 
 def as_messages(system: str | None, turns: Sequence[str]) -> list[Json]:
-    """From the user's turns and the model's, one after the other."""
-    first = [{"role": "system", "content": system}] if system else []
-    roles = cycle(("user", "assistant"))
-    return [*first, *({"role": next(roles), "content": turn} for turn in turns)]
+    """Return the chat messages for a system instruction and alternating turns, the user's first."""
+    messages = []
+    if system:
+        messages.append({"role": "system", "content": system})
+    for index, turn in enumerate(turns):
+        role = "user" if index % 2 == 0 else "assistant"
+        messages.append({"role": role, "content": turn})
+    return messages

@@ -1,4 +1,9 @@
-"""Name, before anything is generated, the rows of a user's file that may not be read as meant."""
+"""Warn about rows in a user's file of questions that may not be read as the user meant them.
+
+`custom.py` calls this before anything is generated, while the file is still cheap to mend. The
+rows are still used. There are two kinds of warning: signs that saving the file damaged a value,
+and golds that the grading rules will handle badly.
+"""
 
 import logging
 import re
@@ -11,52 +16,73 @@ from lm_eval_uspace.matching.math_process import in_worker
 
 logger = logging.getLogger(__name__)
 
-# What JSON makes of \neq, \tan, \rho and the like when the backslash is single.
+# A LaTeX command that was written in JSON with a single backslash, so that its first letter became
+# a line break, a tab or a carriage return.
 _LOST_LATEX = re.compile(
-    r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])|(?<=[$\w] )\ne |(?<=\$)\n[eu]"
-    r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])|\r(?:ho|angle|ceil|floor|m\b)"
+    r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])"  # \neq, \nabla, \notin, \nu
+    r"|(?<=[$\w] )\ne "  # x \ne y
+    r"|(?<=\$)\n[eu]"  # $\ne, $\nu
+    r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])"  # \tan, \tau, \to
+    r"|\r(?:ho|angle|ceil|floor|m\b)"  # \rho, \rangle, \rm
 )
+# A date or time cell of an xlsx file, as our reader shows it: 2024-01-02 or 01:30:00.
 _DATE_CELL = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d")
-# As spreadsheets shorten them in English, German, French, Spanish, Portuguese, Italian and Dutch.
+# A month as spreadsheets shorten it in English, German, French, Spanish, Portuguese, Italian and
+# Dutch.
 _MONTH = (
     r"(?:janv?|ene|gen|feb|f[eé]vr?|mars?|mär|mrz|mrt|apr|avr|abr|ma[yig]|mei|jun|juin|giu|jul"
     r"|juil|lug|aug|août|ago|sept?|set|o[ck]t|out|ott|nov|de[cz]|déc|dic)\.?"
 )
+# A number from 1 to 31, which may be a day or a month.
 _DAY = r"(?:0?[1-9]|[12]\d|3[01])"
-# What a spreadsheet saves as text for 1/2, 1-2 or 1:30. It adds the present year, so a date of an
-# earlier century was typed as one. So was "2 Jan", and 1.2.10 is a version.
+# What a spreadsheet saves as text when someone has typed 1/2, 1-2 or 1:30. It adds the present
+# year, so a date of an earlier century does not match. Nor do "2 Jan" and the version 1.2.10.
 _SAVED_DATE = re.compile(
-    rf"{_DAY}(?:[-/]|\. ?){_MONTH}(?:[-/ ](?:20)?\d\d)?|{_MONTH}(?:[-/]\d\d?| 0\d)"
-    rf"|(?:{_DAY}(?:[-/]|\. ?){_DAY}(?:[-/]|\. ?)20\d\d|20\d\d[-/.]{_DAY}[-/.]{_DAY}"
-    rf"|{_DAY}/{_DAY}/\d\d|[0-3]\d[-.][01]\d[-.]\d\d)(?:[ T]0?0:00(?::00)?)?"
-    rf"|{_DAY}月{_DAY}日|\d\d:\d\d:00|\d\d?:\d\d:00 [AP]M",
+    rf"{_DAY}(?:[-/]|\. ?){_MONTH}(?:[-/ ](?:20)?\d\d)?"  # 2-Jan, 02. Jan 24
+    rf"|{_MONTH}(?:[-/]\d\d?| 0\d)"  # Jan-02
+    r"|(?:"
+    rf"{_DAY}(?:[-/]|\. ?){_DAY}(?:[-/]|\. ?)20\d\d"  # 1/2/2024
+    rf"|20\d\d[-/.]{_DAY}[-/.]{_DAY}"  # 2024-01-02
+    rf"|{_DAY}/{_DAY}/\d\d"  # 1/2/24
+    r"|[0-3]\d[-.][01]\d[-.]\d\d"  # 01.02.24
+    r")(?:[ T]0?0:00(?::00)?)?"  # Those four may be followed by the time of midnight.
+    rf"|{_DAY}月{_DAY}日"  # 1月2日
+    r"|\d\d:\d\d:00|\d\d?:\d\d:00 [AP]M",  # 01:30:00, 1:30:00 AM
     re.IGNORECASE,
 )
-# No reply is expected to repeat a gold of more words than this to the letter.
+# The marks of a worked solution in GSM8K's style: "#### 42" or "<<6*7=42>>".
+_WORKED_SOLUTION = re.compile(r"#### |<<.*=.*>>")
+# A semicolon, or a comma that is not part of a number such as 1,000.
+_LIST_SEPARATOR = re.compile(r";|,\D")
+# No answer is expected to repeat a gold of more words than this to the letter.
 _MOST_GOLD_WORDS = 30
+_MOST_LINES_IN_WARNING = 10
 
 
-def warn_of_doubts(table: Table, items: list[tuple[Row, Item]]) -> None:
-    lines_of: dict[str, list[int]] = {}
-    for row, item in items:
-        for doubt in (*_of_the_file(table, row, item), _of_the_gold(row, item)):
-            if doubt:
-                lines_of.setdefault(doubt, []).append(row.line)
-    for doubt, lines in lines_of.items():
-        listed = ", ".join(map(str, lines[:10])) + (", ..." if lines[10:] else "")
-        logger.warning("%s, line %s (%d in all): %s.", table.path, listed, len(lines), doubt)
+def warn_about_rows(table: Table, rows_with_items: list[tuple[Row, Item]]) -> None:
+    """Log one warning for each kind of problem, with the lines that have it."""
+    lines_by_problem: dict[str, list[int]] = {}
+    for row, item in rows_with_items:
+        problems = list(_saving_problems(table, row, item))
+        gold_problem = _gold_problem(row, item)
+        if gold_problem:
+            problems.append(gold_problem)
+        for problem in problems:
+            lines_by_problem.setdefault(problem, []).append(row.line)
+
+    for problem, lines in lines_by_problem.items():
+        listed = ", ".join(str(line) for line in lines[:_MOST_LINES_IN_WARNING])
+        if len(lines) > _MOST_LINES_IN_WARNING:
+            listed += ", ..."
+        logger.warning("%s, line %s (%d in all): %s.", table.path, listed, len(lines), problem)
 
 
-def _of_the_file(table: Table, row: Row, item: Item) -> Iterator[str]:
-    """Traces of how the file was saved."""
-    parts = [
-        part for one in row.values.values() for part in (one if isinstance(one, list) else [one])
-    ]
-    if table.form == "json" and any(_LOST_LATEX.search(str(part)) for part in parts):
+def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
+    """Yield a message for each sign that the program which saved the file changed a value."""
+    if table.file_format == "json" and _has_lost_latex(row):
         yield "LaTeX such as \\neq or \\tan reads as a line break or tab. Double each backslash"
-    dates = (_SAVED_DATE, _DATE_CELL) if table.form == "xlsx" else (_SAVED_DATE,)
-    texts = (item.gold, *item.aliases, *item.options)
-    if any(date.fullmatch(text) for date in dates for text in texts):
+    answer_texts = (item.gold, *item.aliases, *item.options)
+    if any(_looks_like_date(text, table.file_format) for text in answer_texts):
         yield (
             "an answer or option is a date or time, which a spreadsheet also makes of 1/2. If it "
             "should not be, format the column as text and type it again"
@@ -70,16 +96,35 @@ def _of_the_file(table: Table, row: Row, item: Item) -> Iterator[str]:
         yield "the last option is NA. If it stands for a missing value, leave it blank"
 
 
-def _of_the_gold(row: Row, item: Item) -> str | None:
+def _has_lost_latex(row: Row) -> bool:
+    for value in row.values.values():
+        entries = value if isinstance(value, list) else [value]
+        if any(_LOST_LATEX.search(str(entry)) for entry in entries):
+            return True
+    return False
+
+
+def _looks_like_date(text: str, file_format: str) -> bool:
+    if file_format == "xlsx" and _DATE_CELL.fullmatch(text):
+        return True
+    return bool(_SAVED_DATE.fullmatch(text))
+
+
+def _gold_problem(row: Row, item: Item) -> str | None:
+    """Return a message about the first reason why the row's gold will be graded badly, if any."""
     is_long = item.kind == "short" and len(item.gold.split()) > _MOST_GOLD_WORDS
-    if is_long or re.search(r"#### |<<.*=.*>>", item.gold):
+    if is_long or _WORKED_SOLUTION.search(item.gold):
         return "the answer looks like a worked solution, which no reply will match. Keep its result"
-    if item.kind == "math" and in_worker("gold", gold=item.gold, rule="careful").value is None:
-        return "the answer cannot be read as maths, so only its very text will count as right"
+    if item.kind == "math":
+        expression = in_worker("gold", gold=item.gold, rule="careful").value
+        if expression is None:
+            return "the answer cannot be read as maths, so only its very text will count as right"
     if item.kind != "short":
         return None
+
     if "|" in item.gold:
         return "the answer is read as one text. If it is several, move all but one to `aliases`"
+    # `paper_form` removes punctuation and articles, as the paper's rule does.
     if not all(phrases.paper_form(gold) for gold in (item.gold, *item.aliases)):
         return (
             "an answer or alias is only punctuation or an article. The paper rule will call every "
@@ -87,7 +132,9 @@ def _of_the_gold(row: Row, item: Item) -> str | None:
         )
     if re.fullmatch(r"-?\d+\.0", item.gold) and not item.aliases:
         return "the paper rule will not match an answer such as 12.0 with 12. Drop the .0"
-    typed = row.values.get("aliases")
-    if isinstance(typed, str) and item.aliases == (typed.strip(),) and re.search(r";|,\D", typed):
-        return "the aliases are read as one. If they are several, put | between them"
+    aliases_value = row.values.get("aliases")
+    if isinstance(aliases_value, str):
+        is_read_as_one = item.aliases == (aliases_value.strip(),)
+        if is_read_as_one and _LIST_SEPARATOR.search(aliases_value):
+            return "the aliases are read as one. If they are several, put | between them"
     return None

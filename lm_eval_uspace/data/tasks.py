@@ -1,4 +1,8 @@
-"""The items that one task asks for, whether lm-eval or a command of ours names it."""
+"""`TaskItems`: a task's name together with its loaded items.
+
+Both the lm-eval plugin and our own commands hold a task in this form. The name comes from
+`--tasks`, and the settings that choose the items come from `--metadata`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,43 +18,57 @@ from lm_eval_uspace.utils.files import Json
 
 @dataclass(frozen=True, eq=False)
 class TaskItems:
-    """A task's items, and what a cell notes of them."""
+    """A task's items, with the facts about them that are stored beside their answers."""
 
     name: str
     items: Sequence[Item]
     item_set: ItemSet
     grading: str | None = None
-    """As `--metadata` names it."""
+    """The grading rule that `--metadata` names, if any."""
     chosen_by: Json | None = None
     """The part of `--metadata` that chose the items."""
 
     @classmethod
     def load(cls, name: str, metadata: Json, benchmark: str | None = None) -> "TaskItems":
-        """One of our tasks. Under a name of the user's own, `benchmark` says which it serves."""
+        """Load one of our tasks.
+
+        Args:
+            name: The task's name, such as `uspace_triviaqa`.
+            metadata: The value of `--metadata`.
+            benchmark: The benchmark to serve, for a task that the user has named in a YAML file
+                of their own. By default it follows from `name`.
+        """
         if benchmark is None:
-            refuse_unknown([name], [f"uspace_{one}" for one in BENCHMARKS], "--tasks")
+            our_tasks = [f"uspace_{benchmark_name}" for benchmark_name in BENCHMARKS]
+            refuse_unknown([name], our_tasks, "--tasks")
         chosen_by = item_choice(metadata)
         items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **chosen_by)
-        return cls(name, items, item_set, metadata.get("grading"), chosen_by)
+        return cls(name, items, item_set, grading=metadata.get("grading"), chosen_by=chosen_by)
 
     @cached_property
     def by_id(self) -> dict[str, Item]:
+        """The items by their ids."""
         return {item.id: item for item in self.items}
 
     @cached_property
     def by_prompt(self) -> dict[str, Item]:
+        """The items by their prompts."""
         return {item.prompt: item for item in self.items}
 
     @cached_property
     def numbers_rows(self) -> bool:
-        """Whether it is a user's file without ids, so that its rows are numbered."""
-        chosen = self.chosen_by or {}
-        return self.name == "uspace_custom" and not has_ids(
-            Path(chosen["file"]), chosen.get("columns", {}), chosen.get("encoding")
-        )
+        """Whether the ids are only row numbers, as in a user's file that has no `id` column."""
+        if self.name != "uspace_custom":
+            return False
+        settings = self.chosen_by or {}
+        path = Path(settings["file"])
+        return not has_ids(path, settings.get("columns", {}), settings.get("encoding"))
 
     def item(self, item_id: str, where: str) -> Item:
-        """For an imported answer that names it."""
+        """Return the item that an imported answer names, or raise an error if there is none.
+
+        `where` is the answer's file and line, for the error.
+        """
         if item_id not in self.by_id:
             raise UspaceError(
                 f"{where}: {self.name} has no item {item_id!r:.80}; its ids are like "
@@ -61,7 +79,10 @@ class TaskItems:
 
 
 def check_metadata(metadata: object) -> None:
-    """For our own commands. lm-eval mixes other keys into it."""
+    """Raise an error unless `--metadata` is an object with only the keys that we know.
+
+    This suits only our own commands, since lm-eval adds other keys to its metadata.
+    """
     if not isinstance(metadata, dict):
         raise UspaceError("""--metadata must be a JSON object, as in '{"file": "q.csv"}'.""")
     refuse_unknown(metadata, METADATA_KEYS, "--metadata")

@@ -1,4 +1,8 @@
-"""From a user's file, gzipped or not, to bytes, text or JSON objects."""
+"""Read a user's file, gzipped or not, as bytes, as text or as JSON objects.
+
+The messages of `check_size` and `decode` do not name the file. `naming_errors`, or the caller, puts
+its path in front of them.
+"""
 
 import gzip
 import json
@@ -14,59 +18,73 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 READ_ERRORS = (OSError, EOFError, zlib.error)
-"""What reading a missing, cut or damaged file raises."""
-MOST_JSON_BYTES = 2**31
-MOST_TEXT_BYTES = 2**28
+"""The errors that reading a missing, incomplete or damaged file raises."""
 SAVE_AS_UTF8 = "Save it as UTF-8"
 Records = Iterator[tuple[str, Json]]
-"""JSON objects, each with its file and line."""
+"""JSON objects, each after a text that names its file and line."""
+
+_MIB = 2**20
+_GIB = 2**30
+MOST_JSON_BYTES = 2 * _GIB
+MOST_TEXT_BYTES = 256 * _MIB
+_CHUNK_BYTES = 16 * _MIB
+_GZIP_SIGNATURE = b"\x1f\x8b"
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
     """Open a file for reading, and unpack it if it is gzipped."""
     with path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
+        is_gzipped = file.peek().startswith(_GZIP_SIGNATURE)
+        yield gzip.GzipFile(fileobj=file) if is_gzipped else file
 
 
 def read_bytes(path: Path, limit: int) -> bytearray:
-    """The unpacked content. It is read in parts, so that a huge file is refused at the limit."""
+    """Return a file's unpacked content, or raise an error if it is over `limit` bytes.
+
+    The file is read in chunks, so that a huge one is refused before it fills the memory.
+    """
     data = bytearray()
     with open_bytes(path) as file:
-        while part := file.read(2**24):
-            data += part
+        while chunk := file.read(_CHUNK_BYTES):
+            data += chunk
             check_size(len(data), limit)
     return data
 
 
 def check_size(size: int, limit: int) -> None:
+    """Raise an error if a file's unpacked size is over the limit. Both are in bytes."""
     if size > limit:
-        shown = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+        shown = f"{limit // _GIB} GiB" if limit >= _GIB else f"{limit // _MIB} MiB"
         raise UspaceError(f"uncompressed it is over the limit of {shown}. Split it.")
 
 
 def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE_AS_UTF8) -> str:
-    """Text in `encoding`, or else in Unicode. Other bytes could be any alphabet, and are refused.
+    """Decode a file's bytes, and turn every kind of line ending into a plain newline.
 
     Args:
+        data: The file's content.
+        encoding: The encoding that the user named. Without one, the file must be UTF-8, UTF-16 or
+            UTF-32. Any other bytes could be any alphabet, so they are refused rather than guessed.
         fix: What the error tells the user to do.
     """
     try:
-        return re.sub("\r\n?", "\n", data.decode(encoding or json.detect_encoding(data)))
+        text = data.decode(encoding or json.detect_encoding(data))
     except LookupError as error:
         raise UspaceError(f"there is no encoding {encoding!r}. Name one such as cp1252.") from error
     except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(error.encoding, "replace")
-        line = len(re.split("\r\n?|\n", before))
+        text_before_error = error.object[: error.start].decode(error.encoding, "replace")
+        line = len(re.split("\r\n?|\n", text_before_error))
         raise UspaceError(
             f"line {line}: the byte 0x{error.object[error.start]:02x} is not valid in "
             f"{encoding or error.encoding.upper()}. {fix}."
         ) from error
+    return re.sub("\r\n?", "\n", text)
 
 
 @contextmanager
 def naming_errors(path: Path) -> Iterator[None]:
-    """Tell whatever goes wrong in reading the file with its path."""
+    """Turn an error in reading a file into a `UspaceError` that names the file."""
     try:
         yield
     except UspaceError as error:
@@ -76,12 +94,13 @@ def naming_errors(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a Unicode file."""
     with naming_errors(path):
         return decode(read_bytes(path, MOST_TEXT_BYTES))
 
 
 def read_records(path: Path) -> Records:
-    """The objects of a JSON or JSONL file."""
+    """Yield `(place, object)` for each object in a JSON or JSONL file. `place` is for messages."""
     with naming_errors(path):
         text = decode(read_bytes(path, MOST_JSON_BYTES))
         for line, value in json_values(text, json.JSONDecoder()):

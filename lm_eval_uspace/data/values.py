@@ -1,116 +1,167 @@
-"""Text and lists in the values of a user's questions. A ValueError says what to mend."""
+"""Read one value from a user's table of questions as a text, a list or labelled options.
+
+A value is a string, or a list or dictionary if the file is JSON or Parquet. In a CSV file a list is
+written inside a string, and people do that in many ways. A `ValueError` tells the user what to
+mend, and the caller adds the file and line.
+"""
 
 import ast
 import json
 import re
 import unicodedata
 import warnings
+from typing import Any
 
 from lm_eval_uspace.data.tables.table import Value
 from lm_eval_uspace.matching.letters import LETTERS
 
+# A string in double or single quotation marks, which may hold backslash escapes.
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-# As pandas saves a list, and NumPy an array, which has no commas.
-_PYTHON_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
-_AS_JSON = 'Write a JSON list, as in ["first", "second"]'
+# A list of strings as pandas saves it, ['a', 'b'], or as NumPy does, ['a' 'b'].
+_QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)*\]")
+# The start of an object that is written as text: {"A":
+_OBJECT_START = re.compile(rf"\s*\{{\s*{_QUOTED}\s*:")
+# What JSON makes of \boxed, \frac, \times, \theta, \text and \right with a single backslash. This
+# is not a raw string: the pattern holds a real backspace, form feed, tab and carriage return.
+_LOST_LATEX = re.compile("[\b\f]|\t(?:imes|heta|ext[{b])|\right")
+# Half of a UTF-16 surrogate pair, which JSON can hold but UTF-8 cannot.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+# Maths that could also be a list: [0, 1], or a bar without a space on each side, as in |x|.
+_AMBIGUOUS_MATH = re.compile(r"^\[.*\]$|(?<! )\||\|(?! )")
+# The separator between two intervals: "] | [" in "[0, 1] | [1, 2]".
+_BETWEEN_INTERVALS = re.compile(r"[\])]\s?[|\n]\s?[\[(]")
+# A pair of round, curly or square brackets with their content.
+_BRACKETED = re.compile(r"\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]")
+_WRITE_AS_JSON = 'Write a JSON list, as in ["first", "second"]'
 
 
-def text(typed: Value) -> str:
-    """The value without outer spaces, and the same whichever system saved it."""
-    if not isinstance(typed, str):
-        what = "a list" if isinstance(typed, list) else "an object"
-        raise ValueError(f"{typed!s:.80} is {what} where one text is expected")
-    # What JSON makes of \boxed, \frac, \times and the like when the backslash is single.
-    if re.search("[\b\f]|\t(?:imes|heta|ext[{b])|\right", typed):
+def as_text(value: Value) -> str:
+    """Return a value as one text without outer spaces.
+
+    Line endings and accents are normalised, so the text is the same whichever system saved it.
+    """
+    if not isinstance(value, str):
+        what = "a list" if isinstance(value, list) else "an object"
+        raise ValueError(f"{value!s:.80} is {what} where one text is expected")
+    if _LOST_LATEX.search(value):
         raise ValueError(
-            f"{typed[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
+            f"{value[:80]!r} holds a control character. In JSON, double each backslash: \\\\frac"
         )
-    if re.search("[\ud800-\udfff]", typed):
-        raise ValueError(f"{typed[:80]!r} holds half of a character. Remove it or type it again")
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", typed)).strip()
+    if _LONE_SURROGATE.search(value):
+        raise ValueError(f"{value[:80]!r} holds half of a character. Remove it or type it again")
+    with_plain_newlines = re.sub(r"\r\n?", "\n", value)
+    return unicodedata.normalize("NFC", with_plain_newlines).strip()
 
 
-def quoted_list(typed: Value) -> list[str] | None:
-    """The entries of a JSON array, or of text such as ["a", "b"]. None for anything else."""
-    if isinstance(typed, list):
-        return [text(entry) for entry in typed]
-    if isinstance(typed, dict) or not _PYTHON_LIST.fullmatch(typed.strip()):
+def quoted_list(value: Value) -> list[str] | None:
+    """Return the entries of a real list, or of a text such as ["a", "b"]. Otherwise return None."""
+    if isinstance(value, list):
+        return [as_text(entry) for entry in value]
+    if isinstance(value, dict) or not _QUOTED_LIST.fullmatch(value.strip()):
         return None
-    return [text(_unquote(entry)) for entry in re.findall(_QUOTED, typed)]
+    return [as_text(_unquote(entry)) for entry in re.findall(_QUOTED, value)]
 
 
-def is_object(typed: Value) -> bool:
-    """Also where JSON or Python has written it as text."""
-    return isinstance(typed, dict) or bool(re.match(rf"\s*\{{\s*{_QUOTED}\s*:", str(typed)))
+def is_object(value: Value) -> bool:
+    """Return whether a value is a dictionary, or one that JSON or Python has written as text."""
+    return isinstance(value, dict) or bool(_OBJECT_START.match(str(value)))
 
 
-def labelled(typed: Value) -> dict[str, str]:
-    """Options by their labels, from {"A": "Sun", ...} or {"text": [...], "label": [...]}."""
+def options_by_label(value: Value) -> dict[str, str]:
+    """Return the options in an object by their labels, leaving out blank options.
+
+    The object is {"A": "Sun", "B": "Moon"} or {"label": ["A", "B"], "text": ["Sun", "Moon"]}. Its
+    labels must be distinct letters or numbers. `is_object` must hold for the value.
+    """
     try:
-        given = ast.literal_eval(typed.strip()) if isinstance(typed, str) else typed
-        assert isinstance(given, dict)
-        if {"text", "label"} <= given.keys():
-            pairs = list(zip(given["label"], given["text"], strict=True))
-        else:
-            pairs = sorted(given.items(), key=lambda pair: (len(str(pair[0])), str(pair[0])))
-        found = {str(label).upper(): text(one) for label, one in pairs}
-        if len(found) == len(pairs) and all(re.fullmatch(r"[A-Z]|\d+", label) for label in found):
-            return {label: one for label, one in found.items() if one}
+        pairs = _label_text_pairs(value)
+        options = {str(label).upper(): as_text(option) for label, option in pairs}
+        are_distinct = len(options) == len(pairs)
+        if are_distinct and all(re.fullmatch(r"[A-Z]|\d+", label) for label in options):
+            return {label: option for label, option in options.items() if option}
     except (ValueError, SyntaxError, TypeError, RecursionError):
-        pass
-    raise ValueError(f"{typed!s:.80} is an object, but not of options by letter. {_AS_JSON}")
+        pass  # A malformed object gets the same message as one with other labels.
+    raise ValueError(f"{value!s:.80} is an object, but not of options by letter. {_WRITE_AS_JSON}")
 
 
-def entries(typed: Value, *, maths: bool = False) -> list[str]:
-    """A list in any of the ways that people write one: quoted, with | between, or a line each."""
-    if (listed := quoted_list(typed)) is not None:
-        return listed
-    if is_object(typed):
-        raise ValueError(f"{typed!s:.80} is an object, not a list. {_AS_JSON}")
-    value = text(typed)
-    if maths and re.search(r"^\[.*\]$|(?<! )\||\|(?! )", value):
-        raise ValueError(f"{value[:80]!r} could be one expression or several. {_AS_JSON}")
-    is_intervals = re.search(r"[\])]\s?[|\n]\s?[\[(]", value)  # [0, 1] | [1, 2]
-    if value.startswith("[") and value.endswith("]") and not is_intervals:
-        return _json_entries(value)
-    return [entry.strip() for entry in re.split(_separator(value), value)] if value else []
+def _label_text_pairs(value: Value) -> list[tuple[Any, Any]]:
+    """Return the `(label, text)` pairs of an object of options, in order and not yet checked."""
+    mapping = ast.literal_eval(value.strip()) if isinstance(value, str) else value
+    assert isinstance(mapping, dict)
+    if "label" in mapping and "text" in mapping:
+        return list(zip(mapping["label"], mapping["text"], strict=True))
+    # Shorter labels come first, so that 2 comes before 10.
+    labels = sorted(mapping, key=lambda label: (len(str(label)), str(label)))
+    return [(label, mapping[label]) for label in labels]
+
+
+def as_list(value: Value, *, is_math: bool = False) -> list[str]:
+    """Return the entries of a list that is quoted, has | between them, or has one on each line.
+
+    With `is_math`, a value whose bars or brackets could belong to one expression is refused.
+    """
+    entries = quoted_list(value)
+    if entries is not None:
+        return entries
+    if is_object(value):
+        raise ValueError(f"{value!s:.80} is an object, not a list. {_WRITE_AS_JSON}")
+    text = as_text(value)
+    if not text:
+        return []
+    if is_math and _AMBIGUOUS_MATH.search(text):
+        raise ValueError(f"{text[:80]!r} could be one expression or several. {_WRITE_AS_JSON}")
+    if text.startswith("[") and text.endswith("]") and not _BETWEEN_INTERVALS.search(text):
+        return _json_entries(text)
+    return [entry.strip() for entry in re.split(_separator_pattern(text), text)]
 
 
 def without_letters(options: list[str]) -> list[str]:
-    """If they begin with A), B), ... The prompt adds the letters, so those would be doubled."""
-    found = [
-        re.match(rf"\(?{a}[.):]\s+", one, re.I) for a, one in zip(LETTERS, options, strict=False)
-    ]
-    bare = [label.string[label.end() :] for label in found if label]
-    return bare if len(bare) == len(options) else options
+    """Remove the "A) ", "B) " and so on that start the options, if all options have them.
+
+    The prompt adds the letters itself, so they would be doubled.
+    """
+    bare_options = []
+    for letter, option in zip(LETTERS, options, strict=False):
+        prefix = re.match(rf"\(?{letter}[.):]\s+", option, re.IGNORECASE)
+        if prefix:
+            bare_options.append(option[prefix.end() :])
+    return bare_options if len(bare_options) == len(options) else options
 
 
-def _separator(value: str) -> str:
-    """A line break within an entry, and a bar within one as in P(A|B) or |x|, separate nothing."""
-    if "\n" not in value:
-        return r" \| " if " | " in value else r"\|"
-    lines = value.split("\n")
-    outside = re.sub(r"\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]", "", value)
-    if "|" not in outside or without_letters(lines) != lines:
+def _separator_pattern(text: str) -> str:
+    """Return the pattern that separates the entries of a list: a bar or a line break.
+
+    An entry may itself hold a line break, or a bar as in P(A|B) and |x|.
+    """
+    if "\n" not in text:
+        return r" \| " if " | " in text else r"\|"
+
+    lines = text.split("\n")
+    are_lines_lettered = without_letters(lines) != lines
+    outside_brackets = _BRACKETED.sub("", text)
+    if "|" not in outside_brackets or are_lines_lettered:
         return "\n"
-    if re.search(r"\s\|\s", outside):
+    if re.search(r"\s\|\s", outside_brackets):
         return r"\s\|\s"
-    if all(line.count("|") % 2 == 0 for line in outside.split("\n")):
+    # Bars that come in pairs on every line are absolute values.
+    if all(line.count("|") % 2 == 0 for line in outside_brackets.split("\n")):
         return "\n"
-    raise ValueError(f"{value[:80]!r} could be split at its bars or at its lines. {_AS_JSON}")
+    raise ValueError(f"{text[:80]!r} could be split at its bars or at its lines. {_WRITE_AS_JSON}")
 
 
-def _json_entries(value: str) -> list[str]:
+def _json_entries(text: str) -> list[str]:
+    """Return the entries of a JSON list of strings and numbers. Numbers keep their spelling."""
     try:
-        listed = json.loads(value, parse_float=str, parse_int=str)
+        entries = json.loads(text, parse_float=str, parse_int=str)
     except (ValueError, RecursionError):
-        listed = None
-    if not isinstance(listed, list) or not all(isinstance(entry, str) for entry in listed):
-        raise ValueError(f"{value[:80]!r} is not a list of texts. {_AS_JSON}")
-    return [text(entry) for entry in listed]
+        entries = None
+    if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+        raise ValueError(f"{text[:80]!r} is not a list of texts. {_WRITE_AS_JSON}")
+    return [as_text(entry) for entry in entries]
 
 
 def _unquote(entry: str) -> str:
+    """Return the content of a quoted string, by JSON's rules if double-quoted and else Python's."""
     try:
         if entry.startswith('"'):
             return json.loads(entry, strict=False)

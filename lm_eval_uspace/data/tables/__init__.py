@@ -1,1 +1,1 @@
-"""The one reader of users' files: their questions and their score tables."""
+"""The reader of the tables that users supply: questions, score tables and labels."""

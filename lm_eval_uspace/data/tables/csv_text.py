@@ -1,23 +1,36 @@
-"""Keep a spreadsheet from running text as a formula, in a way that our reader can undo."""
+"""Make text safe to write into a CSV file that will be opened in a spreadsheet.
+
+A spreadsheet runs a cell that starts with =, +, - or @ as a formula. `guarded` puts an apostrophe
+before such text when we write it, and `unguarded` removes the apostrophe when we read it back.
+"""
 
 import re
 
 from lm_eval_uspace.utils.formatting import without_escapes
 
-_FORMULA = re.compile(r"'*\s*[=+\-@]")
-_MOST_IN_CELL = 16_000  # Excel counts some characters as two.
+# The start of a formula: "=", " +" or "'=". Text that has apostrophes before the sign gets one
+# more, so that `unguarded` can always restore the original.
+_FORMULA_START = re.compile(r"'*\s*[=+\-@]")
+# Excel holds 32,767 characters in a cell, but counts some characters as two.
+_MOST_CHARACTERS_IN_CELL = 16_000
 
 
 def guarded(text: str) -> str:
+    """Remove control characters, and put an apostrophe before text that looks like a formula."""
     text = without_escapes(text)
-    return f"'{text}" if _FORMULA.match(text) else text
+    return f"'{text}" if _FORMULA_START.match(text) else text
 
 
 def unguarded(text: str) -> str:
-    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+    """Remove the apostrophe that `guarded` has added, if any."""
+    if text.startswith("'") and _FORMULA_START.match(text):
+        return text[1:]
+    return text
 
 
 def in_one_cell(text: str) -> str:
-    """Without what a spreadsheet cannot hold: control characters, or over 32,767 in a cell."""
+    """Fit text into a spreadsheet's cell, by removing control characters and a too long start."""
     text = without_escapes(text).strip()
-    return text if len(text) <= _MOST_IN_CELL else f"...{text[-_MOST_IN_CELL:]}"
+    if len(text) > _MOST_CHARACTERS_IN_CELL:
+        return f"...{text[-_MOST_CHARACTERS_IN_CELL:]}"
+    return text

@@ -1,4 +1,9 @@
-"""Each format as records: the line, the column names, and the values as they were typed."""
+"""Parsers for the formats that a user's table may have: CSV and its kin, xlsx, Parquet and JSON.
+
+Each parser yields `RawRow`s, with names and values as the file has them. `reading.py` chooses the
+parser, and checks the rows and builds a `Table` from them. In a CSV or xlsx file, titles may stand
+above the header, so the parser looks for the line that best fits the columns in a `ColumnSpec`.
+"""
 
 import csv
 import io
@@ -6,110 +11,224 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_eval_uspace.data.tables.table import ColumnSpec
 from lm_eval_uspace.utils.errors import UspaceError
 
-TypedRows = Iterator[tuple[int, Sequence[str], Sequence[object]]]
 HEADER_WITHIN_LINES = 100
-# Comments and the fences of a chat reply are passed over, as title rows are in a CSV file.
+"""How many lines at the top of a file are searched for the header."""
 JSON_GAP = r"(?:[\s,\ufeff]|(?:#|//|```).*(?:\n|$))*"
+"""A pattern for what is skipped between JSON values.
+
+That is white space, commas, byte order marks, comment lines and the code fences of a chat reply.
+"""
+# The same gap, which may also hold the "[" that opens an array of objects or the "]" that ends it.
+_BETWEEN_JSON_VALUES = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}")
+_DELIMITERS = ",;\t|"
+# All that R writes in a CSV file besides numbers: quoted text, and a few bare words.
+_R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
+# Any letter except the e of a number such as 1e-5.
+_LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
+# Excel's escape for a carriage return, and the time that Python adds to a plain date.
+_XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
+_PARQUET_BATCH_ROWS = 64
 
 
-def delimited(text: str, columns: ColumnSpec) -> tuple[str, TypedRows]:
-    """The delimiter is the one that finds the most required names in a line."""
-    lines = text.split("\n", HEADER_WITHIN_LINES)
-    _, number, mark, header = max(
-        (_rank(columns, fields, number), number, mark, fields)
-        for number, line in enumerate(lines[:HEADER_WITHIN_LINES])
-        for mark in ",;\t|"
-        for fields in csv.reader([line], delimiter=mark, skipinitialspace=True)
+class RawRow(NamedTuple):
+    """One row as the file has it. In CSV and xlsx files, the first row is the header itself."""
+
+    line: int
+    """The line on which the row starts, counted from 1."""
+    names: Sequence[str]
+    """The names of the columns. In JSON, they can differ from row to row."""
+    values: Sequence[object]
+
+
+class _HeaderRank(NamedTuple):
+    """How well a line would do as the header. Ranks compare field by field; higher is better."""
+
+    minus_missing_columns: int
+    """Above all, the header is the line that lacks the fewest required columns."""
+    names_up_to_two: int
+    """A title has only one field, so a line with at least two is better."""
+    minus_line_index: int
+    """Of otherwise equal lines, the earlier one is better."""
+    names: int
+    """Of two delimiters for the same line, the one that gives more names is better."""
+
+
+def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int) -> _HeaderRank:
+    names = [name for name in columns.names(fields) if name]
+    return _HeaderRank(
+        minus_missing_columns=-len(columns.missing(names)),
+        names_up_to_two=min(len(names), 2),
+        minus_line_index=-line_index,
+        names=len(names),
     )
-    text = "\n".join(lines[number:])
-    # R quotes all text. So where no other word stands bare, NA is a missing value.
-    if not re.search(r"[^\W\deE]", re.sub(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf', "", text)):
-        text = re.sub(r'("[^"]*")|NA', r"\1", text)
-    spaced = f"{mark} " in lines[number]
-    # Strict, or one stray quotation mark would swallow all the rows below it.
-    reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=spaced, strict=True)
 
-    def records(line: int) -> TypedRows:
+
+def delimited_rows(text: str, columns: ColumnSpec) -> tuple[str, Iterator[RawRow]]:
+    """Parse a CSV file with any of the usual delimiters, and return the delimiter and the rows."""
+    # The last entry of `lines` is all the rest of the file.
+    lines = text.split("\n", maxsplit=HEADER_WITHIN_LINES)
+    candidates = []
+    for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
+        for delimiter in _DELIMITERS:
+            for fields in csv.reader([line], delimiter=delimiter, skipinitialspace=True):
+                rank = _rank_as_header(columns, fields, index)
+                candidates.append((rank, index, delimiter, fields))
+    _, header_index, delimiter, header = max(candidates)
+
+    table_text = _without_r_missing_values("\n".join(lines[header_index:]))
+    reader = csv.reader(
+        io.StringIO(table_text),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in lines[header_index],
+        strict=True,  # Otherwise one stray quotation mark would swallow all the rows below it.
+    )
+
+    def rows() -> Iterator[RawRow]:
+        line_number = header_index + 1
         try:
             for fields in reader:
-                yield line, header, fields
-                line = number + reader.line_num + 1
+                yield RawRow(line_number, header, fields)
+                # A quoted value can span lines, so the reader tells where the next row starts.
+                line_number = header_index + reader.line_num + 1
         except csv.Error as error:
             raise UspaceError(
-                f"line {line}: a value opens with a quotation mark but does not end with one. "
-                'Quote the whole value and double the marks inside it: """Jaws"" is by whom?"'
+                f"line {line_number}: a value opens with a quotation mark but does not end with "
+                'one. Quote the whole value and double the marks inside it: """Jaws"" is by whom?"'
             ) from error
 
-    return mark, records(number + 1)
+    return delimiter, rows()
 
 
-def workbook(file: io.BytesIO, columns: ColumnSpec) -> TypedRows:
-    import openpyxl
+def _without_r_missing_values(text: str) -> str:
+    """Blank each unquoted NA in a CSV file, if the file looks as if R has written it.
 
-    tables = []
-    for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-        sheet.reset_dimensions()  # Some programs state them wrongly, which would cut rows off.
-        top = [[*map(_as_shown, row)] for row in islice(sheet.rows, HEADER_WITHIN_LINES)] or [[]]
-        rank, number = max((_rank(columns, row, n), n) for n, row in enumerate(top))
-        tables.append((rank[0], sheet.sheet_state == "visible", top[number], number + 1, sheet))
-    best = max(table[:2] for table in tables)
-    (_, _, header, first, sheet), *others = (table for table in tables if table[:2] == best)
-    if others and not columns.missing(columns.names(header)):
-        raise UspaceError(f"{len(others) + 1} sheets hold a table. Save each as a file of its own.")
-    for line, row in enumerate(sheet.iter_rows(min_row=first), first):
-        yield line, header, [*map(_as_shown, row)]
+    R quotes all text. So in a file where no other word is unquoted, NA is a missing value.
+    """
+    has_unquoted_words = _LETTER_OUTSIDE_NUMBER.search(_R_VALUE.sub("", text))
+    if has_unquoted_words:
+        return text
+    # Quoted text is matched and put back, so that an NA inside it is kept.
+    return re.sub(r'("[^"]*")|NA', r"\1", text)
 
 
-def _as_shown(cell: Any) -> str:
-    if type(cell.value) in (int, float) and cell.number_format.endswith("%"):
-        return f"{100 * cell.value:.15g}%"
-    text = "" if cell.value is None else re.sub("_x000D_| 00:00:00$", "", str(cell.value))
-    return text.upper() if isinstance(cell.value, bool) else text
+class _SheetTable(NamedTuple):
+    """A worksheet, with its likeliest header."""
+
+    sheet: Any
+    header: list[str]
+    header_line: int
+    preference: tuple[int, bool]
+    """Higher is better: a sheet that lacks fewer required columns, and then a visible one."""
 
 
-def _rank(columns: ColumnSpec, fields: Sequence[str], number: int) -> tuple[int, ...]:
-    """The header is the first line with the most required names. Titles may stand above it."""
-    names = [*filter(None, columns.names(fields))]
-    return -len(columns.missing(names)), min(len(names), 2), -number, len(names)
+def workbook_rows(file: io.BytesIO, columns: ColumnSpec) -> Iterator[RawRow]:
+    """Yield the rows of the one sheet in an xlsx workbook that holds the table."""
+    import openpyxl  # Imported here, since it is slow to load.
+
+    sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+    tables = [_find_table(sheet, columns) for sheet in sheets]
+    best_preference = max(table.preference for table in tables)
+    best_tables = [table for table in tables if table.preference == best_preference]
+    table = best_tables[0]
+    has_required_columns = not columns.missing(columns.names(table.header))
+    if len(best_tables) > 1 and has_required_columns:
+        raise UspaceError(
+            f"{len(best_tables)} sheets hold a table. Save each as a file of its own."
+        )
+
+    rows = table.sheet.iter_rows(min_row=table.header_line)
+    for line, row in enumerate(rows, start=table.header_line):
+        yield RawRow(line, table.header, [_cell_text(cell) for cell in row])
 
 
-def parquet(file: io.BytesIO) -> TypedRows:
-    from pyarrow.parquet import ParquetFile
+def _find_table(sheet: Any, columns: ColumnSpec) -> _SheetTable:
+    sheet.reset_dimensions()  # Some programs state them wrongly, which would cut rows off.
+    top_rows = []
+    for row in islice(sheet.rows, HEADER_WITHIN_LINES):
+        top_rows.append([_cell_text(cell) for cell in row])
+    if not top_rows:
+        top_rows.append([])  # An empty sheet is ranked as one empty row.
 
-    rows = (row for part in ParquetFile(file).iter_batches(64) for row in part.to_pylist())
-    return ((line, [*row], [*row.values()]) for line, row in enumerate(rows, 1))
+    ranks = [_rank_as_header(columns, row, index) for index, row in enumerate(top_rows)]
+    best_rank = max(ranks)
+    header_index = ranks.index(best_rank)
+    return _SheetTable(
+        sheet=sheet,
+        header=top_rows[header_index],
+        header_line=header_index + 1,
+        preference=(best_rank.minus_missing_columns, sheet.sheet_state == "visible"),
+    )
 
 
-def json_objects(text: str) -> TypedRows:
-    """One to a line, in one array, or one object of whole columns, as pandas saves by default."""
-    # Numbers stay text, so that 1.50 is not turned into 1.5. Pairs show a key that stands twice.
+def _cell_text(cell: Any) -> str:
+    """Return an xlsx cell's value as the spreadsheet shows it, such as TRUE or 50%."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float) and cell.number_format.endswith("%"):
+        return f"{100 * value:.15g}%"
+    return _XLSX_NOISE.sub("", str(value))
+
+
+def parquet_rows(file: io.BytesIO) -> Iterator[RawRow]:
+    """Yield the rows of a Parquet file. A row's number stands in for its line."""
+    from pyarrow.parquet import ParquetFile  # Imported here, since it is slow to load.
+
+    row_number = 0
+    for batch in ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS):
+        for row in batch.to_pylist():
+            row_number += 1
+            yield RawRow(row_number, list(row), list(row.values()))
+
+
+def json_rows(text: str) -> Iterator[RawRow]:
+    """Yield the rows of a JSON or JSONL file.
+
+    The rows are objects, one to a line or all in one array. The file may instead be one object of
+    whole columns, as pandas saves by default: {"question": {"0": "Who?", "1": "When?"}, ...}.
+    """
+    # Numbers stay text, so that 1.50 does not become 1.5. An object is decoded as a tuple of
+    # (key, value) pairs, since a dictionary would hide a key that appears twice.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
     for line, pairs in json_values(text, decoder):
         if not isinstance(pairs, tuple):
             raise UspaceError(f'line {line}: a row must be an object, {{"name": value}}.')
-        names, values = [name for name, _ in pairs], [value for _, value in pairs]
-        if values and all(isinstance(value, tuple) for value in values):
-            whole = [*map(dict, values)]
-            yield from ((line, names, [one.get(key) for one in whole]) for key in whole[0])
+        names = [name for name, _ in pairs]
+        values = [value for _, value in pairs]
+        holds_whole_columns = bool(values) and all(isinstance(value, tuple) for value in values)
+        if holds_whole_columns:
+            columns = [dict(value) for value in values]
+            for row_key in columns[0]:
+                yield RawRow(line, names, [column.get(row_key) for column in columns])
         else:
-            yield line, names, values
+            yield RawRow(line, names, values)
 
 
 def json_values(text: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """Each with its line: those that follow one another, or those of one array of objects."""
-    gap, line, start, end = re.compile(rf"{JSON_GAP}(?:\[(?=\s*{{)|\])?{JSON_GAP}"), 1, 0, 0
-    while (skipped := gap.match(text, end)) and skipped.end() < len(text):
-        line, start = line + text.count("\n", start, skipped.end()), skipped.end()
+    """Yield `(line, value)` for JSON values that follow one another or form an array of objects."""
+    line = 1
+    value_start = 0
+    value_end = 0
+    while True:
+        gap = _BETWEEN_JSON_VALUES.match(text, value_end)
+        if gap is None or gap.end() == len(text):
+            break
+        line += text.count("\n", value_start, gap.end())
+        value_start = gap.end()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, value_end = decoder.raw_decode(text, value_start)
         except (json.JSONDecodeError, RecursionError) as error:
             fix = "Write one object per line, with double quotation marks and backslashes doubled"
             raise UspaceError(f"line {line}: this is not valid JSON ({error}). {fix}.") from error
         yield line, value
-    if re.match(rf"{JSON_GAP}\[", text) and "]" not in text[end:]:
+
+    opens_array = re.match(rf"{JSON_GAP}\[", text)
+    if opens_array and "]" not in text[value_end:]:
         raise UspaceError("it opens with [ but does not end with ]. Is it cut short?")

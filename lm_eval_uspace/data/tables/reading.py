@@ -1,10 +1,15 @@
-"""From a path to a table, whatever its format, within the limits."""
+"""Read a user's table from a file of any supported format, within limits on its size.
+
+`read_table` tells the format from the content, and calls that format's parser in `formats.py`.
+`_TableBuilder` checks the parsed rows and collects them into a `Table`. The errors raised here
+call the file "it" or start with a line number, and `_open_table_file` puts the path before them.
+"""
 
 import csv
 import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZipFile
@@ -24,28 +29,30 @@ _NAME_ENCODING = (
     'Save it as "CSV UTF-8", or name its encoding, such as cp1252 for Western Windows: '
     "`encoding` in --metadata for questions, and --encoding for scores and labels"
 )
+_ZIP_SIGNATURE = b"PK\3\4"  # An xlsx file is a zip archive.
+_PARQUET_SIGNATURE = b"PAR1"
+# The start of a JSON table: "{" or "[{", perhaps after comments.
+_JSON_START = re.compile(formats.JSON_GAP + r"(\[\s*)?\{")
 
 
 def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> Table:
-    """Read a user's table. Its content tells the format, as file names often mislead."""
-    with _opened(path) as data:
-        if data.startswith(b"PK\3\4"):
-            parts = ZipFile(io.BytesIO(data)).filelist
-            check_size(sum(part.file_size for part in parts), MAX_FILE_BYTES)
-            return _table(path, "xlsx", formats.workbook(io.BytesIO(data), columns), columns)
-        if data.startswith(b"PAR1"):
-            return _table(path, "parquet", formats.parquet(io.BytesIO(data)), columns)
-        if "\0" in (text := decode(data, encoding, _NAME_ENCODING)):
-            raise UspaceError(f"it is not text. {_SAVE_AS}")
-        if re.match(formats.JSON_GAP + r"(\[\s*)?\{", text):
-            return _table(path, "json", formats.json_objects(text), columns)
-        return _table(path, *formats.delimited(text, columns), columns)
+    """Read a user's table. The format is told from the content, as file names often mislead.
+
+    Args:
+        path: A CSV, TSV, JSON, JSONL, xlsx or Parquet file, which may be gzipped.
+        columns: The columns that the table must have, and the user's own names for any of them.
+        encoding: The encoding of a text file, if that is not Unicode.
+    """
+    with _open_table_file(path) as data:
+        file_format, raw_rows = _parse(data, columns, encoding)
+        return _TableBuilder(path, file_format, columns).build(raw_rows)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[bytearray]:
-    """Whatever goes wrong within is told with the path."""
-    usual = csv.field_size_limit(MAX_FILE_BYTES)  # It is the whole process's, so it is put back.
+def _open_table_file(path: Path) -> Iterator[bytearray]:
+    """Yield a file's bytes, and turn any error in the block into one that names the file."""
+    # The csv module's limit on a field applies to the whole process, so it is put back afterwards.
+    previous_limit = csv.field_size_limit(MAX_FILE_BYTES)
     try:
         data = read_bytes(path, MAX_FILE_BYTES)
         if not data.strip():
@@ -56,57 +63,158 @@ def _opened(path: Path) -> Iterator[bytearray]:
     except Exception as error:  # Each format's library has errors of its own.
         raise UspaceError(f"Cannot read {path} ({error}). Check the path. {_SAVE_AS}") from error
     finally:
-        csv.field_size_limit(usual)
+        csv.field_size_limit(previous_limit)
 
 
-def _table(path: Path, form: str, records: formats.TypedRows, columns: ColumnSpec) -> Table:
-    blank: dict[str, Value] = {}
-    spelt: dict[str, str] = {}
-    rows, size, header, mapped = [], 0, None, set()
-    for line, typed_names, typed in records:
-        if typed_names != header:
-            header, names = typed_names, columns.names(typed_names)
-            mapped |= {columns.ours.get(name.strip().lower(), "") for name in header} - {""}
-            spelt |= dict(zip(names, header, strict=True))
-            blank |= dict.fromkeys(filter(None, names), "")
-            if max(len(blank), sum(map(bool, names))) > MAX_COLUMNS:
-                raise UspaceError(f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
-            if twice := [name for name in names if name and names.count(name) > 1]:
-                raise UspaceError(f"line {line}: two columns are named {twice[0]!r}. Rename one.")
-            if form != "json" and columns.missing(names):
-                break
-            width = max((n for n, name in enumerate(header, 1) if name.strip()), default=0)
-        values = [*map(_value, typed)]
-        texts = [*map(str, values)]
-        check_size(size := size + sum(map(len, texts)), MAX_FILE_BYTES)
-        if max(map(len, texts), default=0) > MAX_VALUE_CHARACTERS:
-            raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")
-        if form != "json" and (extra := "".join(texts[width:]).strip()):
-            fix = "Quote any value that holds the delimiter, or name the column"
-            raise UspaceError(f"line {line}: {extra!r:.80} is beyond the last column. {fix}.")
-        lines = form.join(texts).split("\n") if len(form) == 1 else []
-        if lines[1:] and all(one.count(form) == len(texts) - 1 for one in lines):
-            message = "%s, line %d: a quotation mark joins %d lines that each look like a row."
-            logger.warning(f"{message} If they are rows, double the mark.", path, line, len(lines))
-        # Files that were joined end to end hold their header again.
-        if "".join(texts).strip() and columns.names(texts[:width]) != names[:width]:
-            rows.append(Row(line, {k: v for k, v in zip(names, values, strict=False) if k}))
-    if missing := columns.missing(blank):
-        raise UspaceError(
-            f"there is no column named {' or '.join(map(repr, missing[0]))}, only {[*blank]!r:.300}"
-            f". Add it, or name yours: --column {missing[0][0]}=NAME, or `columns` in --metadata."
+def _parse(
+    data: bytearray, columns: ColumnSpec, encoding: str | None
+) -> tuple[str, Iterator[formats.RawRow]]:
+    """Return the file's format and its rows. The format of a CSV file is its delimiter."""
+    if data.startswith(_ZIP_SIGNATURE):
+        members = ZipFile(io.BytesIO(data)).filelist
+        check_size(sum(member.file_size for member in members), MAX_FILE_BYTES)
+        return "xlsx", formats.workbook_rows(io.BytesIO(data), columns)
+    if data.startswith(_PARQUET_SIGNATURE):
+        return "parquet", formats.parquet_rows(io.BytesIO(data))
+
+    text = decode(data, encoding, fix=_NAME_ENCODING)
+    if "\0" in text:
+        raise UspaceError(f"it is not text. {_SAVE_AS}")
+    if _JSON_START.match(text):
+        return "json", formats.json_rows(text)
+    return formats.delimited_rows(text, columns)
+
+
+class _TableBuilder:
+    """Checks the parsed rows of one file, and collects them into a `Table`.
+
+    Most formats have one header. In JSON each row brings its own keys, so the header can change
+    from row to row, and the table gets the columns of all rows.
+    """
+
+    def __init__(self, path: Path, file_format: str, columns: ColumnSpec) -> None:
+        self._path = path
+        self._file_format = file_format
+        self._has_one_header = file_format != "json"
+        self._columns = columns
+
+        # What has been collected so far.
+        self._rows: list[Row] = []
+        self._blank_row: dict[str, Value] = {}  # Every column, with an empty value.
+        self._spelling_by_column: dict[str, str] = {}
+        self._mapped_columns: set[str] = set()
+        self._total_characters = 0
+
+        # The current header: as the file spells it, in our names, and its number of columns.
+        self._header: Sequence[str] | None = None
+        self._names: list[str] = []
+        self._width = 0
+
+    def build(self, raw_rows: Iterable[formats.RawRow]) -> Table:
+        """Return the table, or raise an error if it lacks a required column or has no rows."""
+        for raw_row in raw_rows:
+            if raw_row.names != self._header:
+                self._set_header(raw_row.names, raw_row.line)
+                if self._has_one_header:
+                    self._check_required_columns()
+            self._add_row(raw_row)
+        self._check_required_columns()
+        if not self._rows:
+            raise UspaceError("there are column names but no rows. Add some beneath them.")
+        return Table(
+            path=self._path,
+            file_format=self._file_format,
+            columns=list(self._blank_row),
+            rows=[Row(row.line, self._blank_row | row.values) for row in self._rows],
+            mapped=self._mapped_columns,
+            typed=self._spelling_by_column,
         )
-    if not rows:
-        raise UspaceError("there are column names but no rows. Add some beneath them.")
-    whole = [Row(row.line, blank | row.values) for row in rows]
-    return Table(path, form, [*blank], whole, mapped, spelt)
+
+    def _set_header(self, header: Sequence[str], line: int) -> None:
+        self._header = header
+        self._names = self._columns.names(header)
+        self._width = 0  # Unnamed columns at the end do not count.
+        for position, (spelling, name) in enumerate(zip(header, self._names, strict=True), start=1):
+            if spelling.strip():
+                self._width = position
+            self._spelling_by_column[name] = spelling
+            mapped_name = self._columns.our_name_for.get(spelling.strip().lower())
+            if mapped_name:
+                self._mapped_columns.add(mapped_name)
+
+        named_columns = [name for name in self._names if name]
+        self._blank_row.update(dict.fromkeys(named_columns, ""))
+        if max(len(self._blank_row), len(named_columns)) > MAX_COLUMNS:
+            raise UspaceError(f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
+        for name in named_columns:
+            if named_columns.count(name) > 1:
+                raise UspaceError(f"line {line}: two columns are named {name!r}. Rename one.")
+
+    def _check_required_columns(self) -> None:
+        missing = self._columns.missing(self._blank_row)
+        if missing:
+            accepted_names = missing[0]
+            raise UspaceError(
+                f"there is no column named {' or '.join(map(repr, accepted_names))}, only "
+                f"{list(self._blank_row)!r:.300}. Add it, or name yours: --column "
+                f"{accepted_names[0]}=NAME, or `columns` in --metadata."
+            )
+
+    def _add_row(self, raw_row: formats.RawRow) -> None:
+        """Check one row, and keep it unless it is blank or is the header."""
+        values = [_as_value(value) for value in raw_row.values]
+        texts = [str(value) for value in values]
+        self._check_sizes(texts, raw_row.line)
+        self._warn_of_joined_rows(texts, raw_row.line)
+
+        is_blank = not "".join(texts).strip()
+        # The header is the first row of a CSV file, and comes again where two files were joined.
+        is_header = self._columns.names(texts[: self._width]) == self._names[: self._width]
+        if not is_blank and not is_header:
+            pairs = zip(self._names, values, strict=False)
+            self._rows.append(Row(raw_row.line, {name: value for name, value in pairs if name}))
+
+    def _check_sizes(self, texts: list[str], line: int) -> None:
+        """Raise an error if the table or a value is too large, or if a row has too many values."""
+        lengths = [len(text) for text in texts]
+        self._total_characters += sum(lengths)
+        check_size(self._total_characters, MAX_FILE_BYTES)
+        if max(lengths, default=0) > MAX_VALUE_CHARACTERS:
+            raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")
+        extra_text = "".join(texts[self._width :]).strip()
+        if self._has_one_header and extra_text:
+            fix = "Quote any value that holds the delimiter, or name the column"
+            raise UspaceError(f"line {line}: {extra_text!r:.80} is beyond the last column. {fix}.")
+
+    def _warn_of_joined_rows(self, texts: list[str], line: int) -> None:
+        """Warn if a CSV row spans several lines, each with as many delimiters as a whole row.
+
+        That happens when two stray quotation marks turn the rows between them into one value.
+        """
+        if self._file_format in ("json", "parquet", "xlsx"):
+            return
+        delimiter = self._file_format
+        lines = delimiter.join(texts).split("\n")
+        delimiters_in_row = len(texts) - 1
+        if len(lines) > 1 and all(text.count(delimiter) == delimiters_in_row for text in lines):
+            logger.warning(
+                "%s, line %d: a quotation mark joins %d lines that each look like a row. If they "
+                "are rows, double the mark.",
+                self._path,
+                line,
+                len(lines),
+            )
 
 
-def _value(typed: object) -> Value:
-    if isinstance(typed, list):
-        return [*map(_value, typed)]
-    if isinstance(typed, dict | tuple):
-        return {str(key): _value(one) for key, one in dict(typed).items()}
-    if typed is None or typed != typed:  # Only NaN differs from itself.
+def _as_value(parsed: object) -> Value:
+    """Turn a parsed value into text, or into lists and dictionaries of text. Null is blank."""
+    if isinstance(parsed, list):
+        return [_as_value(entry) for entry in parsed]
+    if isinstance(parsed, dict | tuple):  # The JSON parser gives an object as a tuple of pairs.
+        return {str(key): _as_value(entry) for key, entry in dict(parsed).items()}
+    is_nan = parsed != parsed  # Only NaN differs from itself.
+    if parsed is None or is_nan:
         return ""
-    return str(typed).lower() if isinstance(typed, bool) else str(typed)
+    if isinstance(parsed, bool):
+        return str(parsed).lower()
+    return str(parsed)

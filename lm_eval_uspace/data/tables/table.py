@@ -1,4 +1,8 @@
-"""A table as it was typed: which columns it has, and their values as numbers or truth values."""
+"""`Table`, which holds a user's table as text, and reads its columns as numbers or truth values.
+
+`reading.py` builds a table from a file and a `ColumnSpec`. The file may come from a spreadsheet in
+any language, so a number's *decimal mark* may be a point or a comma.
+"""
 
 import math
 import re
@@ -10,49 +14,78 @@ from typing import NamedTuple
 from lm_eval_uspace.utils.errors import UspaceError
 
 Value = str | list["Value"] | dict[str, "Value"]
+"""One value of a row. Only JSON and Parquet files can hold lists and dictionaries."""
 BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
-# With the words that spreadsheets save in German, French, Spanish, Portuguese, Italian and Dutch.
-_TRUE = "1 true t yes y wahr vrai verdadero verdadeiro vero waar"
-_FALSE = "0 false f no n falsch faux falso onwaar"
-_TRUTH = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?![\d,])")
-_SWAP_MARKS = str.maketrans(",.", ".,")
+"""The ways to write a missing number or truth value, in lower case."""
+
+# These include what spreadsheets save in German, French, Spanish, Portuguese, Italian and Dutch.
+_TRUE_WORDS = "1 true t yes y wahr vrai verdadero verdadeiro vero waar"
+_FALSE_WORDS = "0 false f no n falsch faux falso onwaar"
+_TRUTH_BY_WORD = dict.fromkeys(_TRUE_WORDS.split(), True)
+_TRUTH_BY_WORD.update(dict.fromkeys(_FALSE_WORDS.split(), False))
+# The ".0" of "1.0", or the ",00" of "0,00".
+_ZERO_DECIMALS = re.compile(r"(?<=^[01])[.,]0+$")
+# A whole number with thousands separators: 1,234,567 or 1 234 or 1'234.
+_WITH_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?![\d,])")
+_SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
 
 
 class ColumnSpec(NamedTuple):
-    """One name of each entry of `required` must be a column. `ours` has our name for theirs."""
+    """The columns that a table must have, and the user's own names for any of our columns."""
 
     required: Sequence[Sequence[str]]
-    ours: Mapping[str, str]
+    """The names accepted for each required column, as in [("correct", "error"), ("length",)]."""
+    our_name_for: Mapping[str, str]
+    """Our name for a column, by the file's name for it. Both are in lower case."""
 
     @classmethod
     def of(cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]) -> "ColumnSpec":
-        """`mapped` has their name for ours, as the user typed both."""
-        return cls(required, {v.strip().lower(): k.strip().lower() for k, v in mapped.items()})
+        """Build a spec from a mapping as users write it: {our name: the file's name}."""
+        our_name_for = {}
+        for our_name, file_name in mapped.items():
+            our_name_for[file_name.strip().lower()] = our_name.strip().lower()
+        return cls(required, our_name_for)
 
-    def names(self, typed: Iterable[str]) -> list[str]:
-        """A mapped column takes the place of one that has our name, which is then unnamed."""
-        names = [name.replace("\ufeff", "").strip().lower() for name in typed]
-        taken = {self.ours.get(name) for name in names}
-        return [self.ours.get(name, "" if name in taken else name) for name in names]
+    def names(self, header: Iterable[str]) -> list[str]:
+        """Return the name under which each column of a file's header is read, in lower case.
+
+        A mapped column gets our name. If the file also has a column of that name, that column gets
+        the name "", and so is ignored.
+        """
+        file_names = [name.replace("\ufeff", "").strip().lower() for name in header]
+        taken_names = {self.our_name_for.get(name) for name in file_names}
+        names = []
+        for name in file_names:
+            if name in self.our_name_for:
+                names.append(self.our_name_for[name])
+            elif name in taken_names:
+                names.append("")
+            else:
+                names.append(name)
+        return names
 
     def missing(self, names: Iterable[str]) -> list[Sequence[str]]:
-        return [choices for choices in self.required if not set(choices) & set(names)]
+        """Return the entries of `required` for which none of the accepted names is in `names`."""
+        present = set(names)
+        return [accepted for accepted in self.required if present.isdisjoint(accepted)]
 
 
 class Row(NamedTuple):
+    """One row of a table: the line on which it starts, and its values by column."""
+
     line: int
     values: dict[str, Value]
 
 
 @dataclass(frozen=True)
 class Table:
-    """Every row has every column, empty if missing. Only JSON and Parquet nest."""
+    """A user's table. Every row has every column, and a missing value is an empty text."""
 
     path: Path
-    form: str
-    """The delimiter, or `json`, `parquet` or `xlsx`."""
+    file_format: str
+    """`json`, `parquet` or `xlsx`, or the delimiter of a CSV file."""
     columns: list[str]
+    """The columns' names in lower case, after any mapping to our names."""
     rows: list[Row]
     mapped: set[str]
     """The columns that the file has under another name."""
@@ -60,67 +93,115 @@ class Table:
     """Each column's name as the file spells it."""
 
     def texts(self, column: str) -> list[str]:
+        """Return a column's values as text, without outer spaces."""
         return [str(row.values[column]).strip() for row in self.rows]
 
     def numbers(self, column: str) -> list[float]:
-        """NaN for blank and NA. The decimal mark is what the column, or the file, proves."""
+        """Return a column's values as numbers, with NaN for a blank or NA.
+
+        Raises:
+            UspaceError: If a value is not a number, or if the decimal mark is unclear.
+        """
         texts = self.texts(column)
-        mark = next(filter(None, map(_proven_mark, texts)), None)
-        unclear = [text for text in texts if "." in text or "," in text]
-        if unclear and not mark and _number(unclear[0], ".") is not None:
-            mark = "," if "," in unclear[0] else "."
-            if self._usual_marks() != {mark}:
-                fix = "or a decimal. Drop thousands separators, or give decimals four places"
-                raise self._bad(
-                    column, unclear[0], f"could be {unclear[0].replace(mark, '')} {fix}"
-                )
-        values = {text: _number(text, mark or ".") for text in texts}
-        if bad := [text for text, value in values.items() if value is None]:
-            fix = f"Write all like 1234{mark or '.'}5, and leave a missing one blank"
-            raise self._bad(column, bad[0], f"is not a number. {fix}")
-        return [value for value in map(values.get, texts) if value is not None]
+        mark = self._decimal_mark(column, texts)
+        number_by_text = {}
+        for text in dict.fromkeys(texts):  # Each distinct text is parsed once.
+            number = _parse_number(text, mark)
+            if number is None:
+                fix = f"Write all like 1234{mark}5, and leave a missing one blank"
+                raise self._value_error(column, text, f"is not a number. {fix}")
+            number_by_text[text] = number
+        return [number_by_text[text] for text in texts]
 
     def booleans(self, column: str) -> list[bool | None]:
-        """From 1 and 0, 1.0, TRUE, yes and the like. None for blank and NA."""
-        words = {
-            text: re.sub(r"(?<=^[01])[.,]0+$", "", text.lower()) for text in self.texts(column)
-        }
-        if bad := [text for text, word in words.items() if word not in {*_TRUTH, *BLANKS}]:
-            raise self._bad(column, bad[0], "is neither true nor false. Write 1 or 0, or nothing")
-        return [_TRUTH.get(words[text]) for text in self.texts(column)]
+        """Return a column's values as truth values, with None for a blank or NA.
 
-    def _usual_marks(self) -> set[str | None]:
-        seen = {_proven_mark(text) for column in self.columns for text in self.texts(column)} - {
-            None
-        }
-        # Spreadsheets write semicolons just where the comma is the decimal mark.
-        return {"."} if self.form == "json" or not (seen or self.form == ";") else seen
+        A true value may be written as 1, 1.0, TRUE, yes and the like.
+        """
+        texts = self.texts(column)
+        truth_by_text = {}
+        for text in dict.fromkeys(texts):
+            word = _ZERO_DECIMALS.sub("", text.lower())
+            if word not in _TRUTH_BY_WORD and word not in BLANKS:
+                complaint = "is neither true nor false. Write 1 or 0, or nothing"
+                raise self._value_error(column, text, complaint)
+            truth_by_text[text] = _TRUTH_BY_WORD.get(word)
+        return [truth_by_text[text] for text in texts]
 
-    def _bad(self, column: str, text: str, complaint: str) -> UspaceError:
-        line = self.rows[self.texts(column).index(text)].line
-        return UspaceError(f"{self.path}, line {line}: {text!r:.80} in {column!r} {complaint}.")
+    def _decimal_mark(self, column: str, texts: list[str]) -> str:
+        """Return the decimal mark of a column, as its values or the rest of the file show it."""
+        for text in texts:
+            mark = _proven_mark(text)
+            if mark:
+                return mark
+
+        # No value proves a mark. So any number with a point or comma is ambiguous, like 1,234.
+        with_marks = [text for text in texts if "." in text or "," in text]
+        if not with_marks or _parse_number(with_marks[0], ".") is None:
+            return "."  # The mark does not matter, or the column does not hold numbers at all.
+        ambiguous = with_marks[0]
+        mark = "," if "," in ambiguous else "."
+        if self._decimal_marks_of_file() != {mark}:
+            complaint = (
+                f"could be {ambiguous.replace(mark, '')} or a decimal. Drop thousands separators, "
+                "or give decimals four places"
+            )
+            raise self._value_error(column, ambiguous, complaint)
+        return mark
+
+    def _decimal_marks_of_file(self) -> set[str]:
+        """Return the decimal marks that the file as a whole uses. The set is empty if unknown."""
+        if self.file_format == "json":
+            return {"."}
+        marks = set()
+        for column in self.columns:
+            for text in self.texts(column):
+                mark = _proven_mark(text)
+                if mark:
+                    marks.add(mark)
+        # Without proof, the point is assumed. The exception is a file with semicolons, which
+        # spreadsheets write in just those languages whose decimal mark is the comma.
+        if not marks and self.file_format != ";":
+            return {"."}
+        return marks
+
+    def _value_error(self, column: str, text: str, complaint: str) -> UspaceError:
+        """Return an error about a value, which names the first line that has it."""
+        row = self.rows[self.texts(column).index(text)]
+        return UspaceError(f"{self.path}, line {row.line}: {text!r:.80} in {column!r} {complaint}.")
 
 
 def as_truth(text: str) -> bool | None:
-    return _TRUTH.get(text.lower())
+    """Return the truth value of a word such as TRUE or no, or None for any other text."""
+    return _TRUTH_BY_WORD.get(text.lower())
 
 
 def _proven_mark(text: str) -> str | None:
-    """0,234 proves a comma, but 1,234 proves neither."""
-    marks = [
-        mark for mark in ".," if ("." in text or "," in text) and _number(text, mark) is not None
-    ]
-    return marks[0] if len(marks) == 1 else None
+    """Return the only decimal mark with which a text is a number, or None if there is no such one.
+
+    "0,234" proves a comma. "1,234" proves nothing, since its comma may separate thousands.
+    """
+    if "." not in text and "," not in text:
+        return None
+    possible_marks = [mark for mark in ".," if _parse_number(text, mark) is not None]
+    return possible_marks[0] if len(possible_marks) == 1 else None
 
 
-def _number(text: str, mark: str) -> float | None:
+def _parse_number(text: str, decimal_mark: str) -> float | None:
+    """Return the value of a text such as "1,234.5" or "12%", NaN for a blank, or else None."""
     if text.lower() in BLANKS:
         return math.nan
-    text = (text.translate(_SWAP_MARKS) if mark == "," else text).replace("\u2212", "-")
-    if whole := _THOUSANDS.match(text):
-        text = re.sub(r"[^\d-]", "", whole[0]) + text[whole.end() :]
+    if decimal_mark == ",":
+        text = text.translate(_SWAP_POINT_AND_COMMA)
+    text = text.replace("\N{MINUS SIGN}", "-")
+    whole_part = _WITH_THOUSANDS.match(text)
+    if whole_part:
+        without_separators = re.sub(r"[^\d-]", "", whole_part[0])
+        text = without_separators + text[whole_part.end() :]
+    if "_" in text:  # Python's float takes 1_000, but in a table that is more likely an id.
+        return None
     try:
-        # Python's float also takes 1_000, which in a table is more likely an id.
-        return float(text.removesuffix("%").replace("_", "?")) / (100 if "%" in text else 1)
+        number = float(text.removesuffix("%"))
     except ValueError:
         return None
+    return number / 100 if text.endswith("%") else number

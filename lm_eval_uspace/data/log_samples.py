@@ -1,0 +1,109 @@
+"""Read the fields of one sample, which is one line of a log from lm-eval's `--log_samples`.
+
+`logs.py` reads whole files with these functions. lm-eval writes a line for each item and filter.
+A *filter* is its step that extracts a prediction from the model's text. The keys used here are:
+
+- `doc`: the data set's row.
+- `arguments`: the item's requests to the model. A generated answer has one request, which is
+  `(prompt, generation settings)`. Multiple choice has `(context, option)` for each option.
+- `resps`: for each request, the list of its responses, which is longer than one only with repeats.
+  A response is a text, or `[log-likelihood, is_greedy]` for an option.
+- one key for each of the task's metrics, such as `exact_match`.
+"""
+
+import re
+from typing import Any
+
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+
+# The name of a field that holds an id, such as "id", "question_id", "uuid" or "idx".
+_ID_FIELD = re.compile(r"(.*_|q|uu|gu)?(id|idx|ind|index)", re.IGNORECASE)
+_NOT_METRICS = {
+    "doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "doc_hash",
+    "prompt_hash", "target_hash",
+}  # fmt: skip
+
+
+def metric_values(sample: Json) -> Json:
+    """Return the values of the task's metrics on a sample, by name."""
+    names = sample.get("metrics")
+    if not names:  # Older logs do not list their metrics.
+        names = [key for key in sample if key not in _NOT_METRICS]
+    return {name: sample[name] for name in names}
+
+
+def question_id(sample: Json) -> str | None:
+    """Return the data set's own id for a sample's question, or None if it has none."""
+    doc = sample.get("doc")
+    if isinstance(doc, dict) and "question_id" in doc:
+        return str(doc["question_id"])
+    return None
+
+
+def question_hash(sample: Json, task_config: Json) -> str:
+    """Return a hash by which the same question can be recognised in another log.
+
+    The hash is normally of the requests. A few-shot prompt may have other examples each time, so
+    for a few-shot task it is of the data set's row, without the row's ids.
+    """
+    doc = sample.get("doc")
+    if task_config.get("num_fewshot") and isinstance(doc, dict):
+        content = {key: value for key, value in doc.items() if not _ID_FIELD.fullmatch(key)}
+    else:
+        content = sample["arguments"]
+    return digest(content)[:24]
+
+
+def first_request(sample: Json) -> list[Any]:
+    """Return the arguments of a sample's first request."""
+    arguments = sample["arguments"]
+    if isinstance(arguments, dict):
+        return list(arguments["gen_args_0"].values())
+    return arguments[0]
+
+
+def response_summary(sample: Json, delimiter: str) -> int | Json:
+    """Return what scores need of the model's response.
+
+    Args:
+        sample: The sample.
+        delimiter: The text that the task puts between the context and an option, usually a space.
+
+    Returns:
+        For a generated answer, its length in characters. For multiple choice, a dictionary with
+        the `logprobs` of all requests, the number of `options`, and the options' `texts`.
+
+    Raises:
+        UspaceError: If the sample is neither, or has repeats. The message calls the file "it".
+    """
+    first_responses = [responses[0] for responses in sample["resps"]]
+    requests = sample["arguments"]
+    if isinstance(requests, dict):  # Newer logs name each request and each of its arguments.
+        requests = [list(request.values()) for request in requests.values()]
+
+    are_likelihoods = all(isinstance(response, list) for response in first_responses)
+    if len(first_responses) > 1 and are_likelihoods:
+        n_options = len(first_responses)
+        if "acc_mutual_info" in sample:
+            n_options //= 2  # That metric asks for each option once more, without the question.
+        option_requests = requests[:n_options]
+        texts = [request[1].removeprefix(delimiter) for request in option_requests]
+        contexts = {request[0] for request in option_requests}
+        return {
+            "logprobs": [float(response[0]) for response in first_responses],
+            "options": n_options,
+            # If the options are part of the context, as in WinoGrande, the log does not show them.
+            "texts": texts if len(contexts) == 1 else None,
+        }
+
+    is_one_text = len(first_responses) == 1 and isinstance(first_responses[0], str)
+    # A request for a perplexity has only one argument, the text.
+    if not is_one_text or len(requests[0]) < 2:
+        raise UspaceError(
+            "it has no single answer and no choice for each item, as with perplexity."
+        )
+    # Two responses are allowed, since a run on several processes repeats its last request once.
+    if len(sample["resps"][0]) > 2:
+        raise UspaceError("it has repeats, but a score belongs to one answer.")
+    return len(first_responses[0])
