@@ -123,7 +123,7 @@ def _query_for_rejected(text: str, gold: Gold) -> JudgeQuery | None:
         bare_alias = _BRACKETED_GLOSS.sub("", alias).strip()
         if phrases.has_words(bare_alias) and not _is_given_away(bare_alias, gold.question):
             usable_golds.append(bare_alias)
-    if not usable_golds or not overlap.own_words(text, gold.question):
+    if not usable_golds or not overlap.new_words(text, gold.question):
         return None
 
     share_by_gold = overlap.shares(text, usable_golds, gold.question)

@@ -1,132 +1,217 @@
-"""A formula apart from what follows it on its parameters, as in "f(x) = cx, where c > 0"."""
+r"""Separate a formula from the conditions on its parameters, as in "f(x) = cx, where c > 0".
+
+The maths parser cannot read such conditions, and there are many ways to word them. `split` turns
+them into data, so that `math_rules.py` can compare the formulas with the parser and the conditions
+with `Formula.is_met_by`. A condition gives a parameter's number set ("c \in \mathbb{Z}", "c is an
+integer"), a bound ("c > 0", "c positive real"), or both.
+
+The input is LaTeX that has been through `spelling.tidy`.
+"""
 
 import re
 from typing import NamedTuple
 
+# A parameter: c, \alpha or a_1. A letter that starts a word or a function call is not one.
 _NAME = r"(?:\\(?:alpha|beta|gamma|delta|lambda|mu|theta|ell)|[A-Za-z])(?:_\{?\w\}?)?(?![A-Za-z(])"
-_NAMES = rf"(?P<names>{_NAME}(?:(?: ?, ?| and ){_NAME})*)"
-_QUALITY = r"(?:arbitrary|fixed|any|some|complex|natural|positive|negative|non-?(?:negative|zero))"
-_NOUN = r"(?:real|rational|integer|constant|number|parameter|arbitrary)s?"
-_WORDS = rf"(?P<words>(?:an? )?(?:(?:{_QUALITY}|{_NOUN}) )*{_NOUN})"
-_COMPARISON = r"(?:[<>]=?|\\(?:[gl]e|ne)q?(?:slant)?) ?-?\d+"
-_SET = (
-    r"\\in ?(?:\\(?:mathbb|mathbf|Bbb) ?)?\{? ?(?P<set>[NZQRC])\}?"
-    rf"(?P<part>(?:[_^](?:\{{ ?(?:[-+*0]|{_COMPARISON}) ?\}}|[-+*0])"
-    r"| ?\\(?:setminus|backslash) ?\\\{ ?0 ?\\\})*)"
+_NAME_SEPARATOR = r" ?, ?| and "
+# "a, b and c"
+_NAMES = rf"(?P<names>{_NAME}(?:(?:{_NAME_SEPARATOR}){_NAME})*)"
+# "a positive real number"
+_ADJECTIVE = (
+    r"(?:arbitrary|fixed|any|some|complex|natural|positive|negative|non-?(?:negative|zero))"
 )
+_NOUN = r"(?:real|rational|integer|constant|number|parameter|arbitrary)s?"
+_DESCRIPTION = rf"(?P<description>(?:an? )?(?:(?:{_ADJECTIVE}|{_NOUN}) )*{_NOUN})"
+# "> 0" or "\geq -1"
+_COMPARISON = r"(?:[<>]=?|\\(?:[gl]e|ne)q?(?:slant)?) ?-?\d+"
 _BOUND = rf"(?P<bound>{_COMPARISON})"
-_LEAD = r"(?:[ ,;(]|(?:where|with|for|some|any|and)\b)*"
+# "\in \mathbb{R}", followed by any restrictions of that set.
+_IN_SET = (
+    r"\\in ?(?:\\(?:mathbb|mathbf|Bbb) ?)?\{? ?(?P<number_set>[NZQRC])\}?"
+    r"(?P<restriction>(?:"
+    rf"[_^](?:\{{ ?(?:[-+*0]|{_COMPARISON}) ?\}}|[-+*0])"  # ^+, _0 or _{>0}
+    r"| ?\\(?:setminus|backslash) ?\\\{ ?0 ?\\\}"  # \setminus \{0\}
+    r")*)"
+)
+# ", where " or " (for some "
+_CLAUSE_START = r"(?:[ ,;(]|(?:where|with|for|some|any|and)\b)*"
+_CLAUSE_END = r"(?=$|[ ,;)])[ .)]*"
 _CLAUSES = [
-    re.compile(rf"{_LEAD}{clause}(?=$|[ ,;)])[ .)]*")
-    for clause in (
-        rf"{_NAMES} ?{_SET}",
-        rf"{_NAMES} ?{_BOUND}",
-        rf"{_NAMES} (?:is |are |being )?{_WORDS}",
-        rf"{_WORDS} {_NAMES}(?: ?{_SET}| ?{_BOUND})?",
+    re.compile(f"{_CLAUSE_START}{condition}{_CLAUSE_END}")
+    for condition in (
+        rf"{_NAMES} ?{_IN_SET}",  # a, b \in \mathbb{R}
+        rf"{_NAMES} ?{_BOUND}",  # c > 0
+        rf"{_NAMES} (?:is |are |being )?{_DESCRIPTION}",  # c is a constant
+        rf"{_DESCRIPTION} {_NAMES}(?: ?{_IN_SET}| ?{_BOUND})?",  # integer k > 1
     )
 ]
-_SETS = {"integer": "Z", "natural": "N", "rational": "Q", "complex": "C", "real": "R"}
-_SIGNS = {
-    r"non-?negative|\\ge0|_0": r"\ge0",
-    r"non-?zero|\*|setminus|backslash|\\ne0": r"\ne0",
-    r"positive|(?<!_0\^)\+|>0": ">0",
-    r"(?<![-n])negative|-$|<0": "<0",
+
+_SET_BY_WORD = {"integer": "Z", "natural": "N", "rational": "Q", "complex": "C", "real": "R"}
+# Each bound on a sign, with a pattern for the words and the restrictions of a set that state it.
+_PATTERN_BY_BOUND = {
+    r"\ge0": r"non-?negative|\\ge0|_0",
+    r"\ne0": r"non-?zero|\*|setminus|backslash|\\ne0",
+    ">0": r"positive|(?<!_0\^)\+|>0",  # The + of R_0^+ is excluded, since that set has 0.
+    "<0": r"(?<![-n])negative|-$|<0",  # "non-negative" and "nonnegative" are excluded.
 }
+
+# A place where the conditions may begin.
+_POSSIBLE_CUT = re.compile(r"[,; (]|\\text|\\left\(")
+# What may be left over at the end of a formula. `tidy` puts a \cdot before an opening bracket.
+_TRAILING_SEPARATORS = re.compile(r"(?:[,;\\ ]|\\cdot)+$")
+# LaTeX that only typesets the conditions. The group is the content of \text{...}.
+_TYPESETTING = re.compile(r"\\(?:text[a-z]*|mbox) ?\{([^{}]*)\}|\\left|\\right|\\ ")
+# An inequality or a membership. An equals sign is not included, since a formula may have one.
 _RELATION = re.compile(r"[<>]|\\(?:[gl]eq?|neq?|in)(?![a-z])")
+# A longer expression is not split, since every possible cut is tried.
 _MOST_CHARACTERS = 400
 
 
 class Formula(NamedTuple):
+    """A formula, and the conditions on its parameters."""
+
     text: str
+    """The LaTeX without the conditions."""
     sets: dict[str, str]
-    """The kind of number, as N, Z, Q, R or C, of each parameter for which one is given."""
+    """The number set (N, Z, Q, R or C) of each parameter for which one is given."""
     bounds: set[tuple[str, str]]
-    """A parameter, and a condition such as `>0`."""
+    """Pairs of a parameter and a bound, such as ("c", ">0")."""
+
+    @property
+    def constrained_names(self) -> set[str]:
+        """The parameters that have any condition."""
+        return set(self.sets) | {name for name, _ in self.bounds}
 
     def is_met_by(self, answer: "Formula") -> bool:
-        """Where a gold is silent on a parameter, an answer may say what the problem implies.
+        """Return whether an answer's conditions agree with those of this formula, the gold.
 
-        It may leave out the kind of number, but neither change it nor drop or add a bound.
+        The answer may leave out a number set, but may not change one, or drop or add a bound. It
+        may say anything about a parameter on which the gold is silent, as the problem may imply it.
         """
-        stated = {*self.sets, *(name for name, _ in self.bounds)}
-        same_sets = all(answer.sets.get(name, own) == own for name, own in self.sets.items())
-        return same_sets and self.bounds == {one for one in answer.bounds if one[0] in stated}
+        for name, number_set in self.sets.items():
+            if name in answer.sets and answer.sets[name] != number_set:
+                return False
+        names = self.constrained_names
+        answer_bounds = {(name, bound) for name, bound in answer.bounds if name in names}
+        return answer_bounds == self.bounds
 
 
 def split(latex: str) -> Formula:
-    """Of a tidy expression. It is kept whole unless all that follows the formula is understood."""
+    """Split an expression into a formula and its conditions.
+
+    The expression is kept whole, with no conditions, unless all that follows the formula is
+    understood.
+    """
     if len(latex) <= _MOST_CHARACTERS:
-        for cut in re.finditer(r"[,; (]|\\text|\\left\(", latex):
-            head = re.sub(r"(?:[,;\\ ]|\\cdot)+$", "", latex[: cut.start()])
-            if _is_formula(head) and (found := _with_domain(head, latex[cut.start() :])):
-                return found
-    return Formula(latex, {}, set())
+        for cut in _POSSIBLE_CUT.finditer(latex):
+            head = _TRAILING_SEPARATORS.sub("", latex[: cut.start()])
+            if _is_complete_formula(head):
+                formula = _with_conditions(head, tail=latex[cut.start() :])
+                if formula:
+                    return formula
+    return Formula(latex, sets={}, bounds=set())
 
 
-def _is_formula(head: str) -> bool:
-    is_closed = sum(map(head.count, "([{")) == sum(map(head.count, ")]}"))
-    is_whole = head and head[-1] not in "=+-" and not re.fullmatch(_NAME, head)
-    return bool(is_closed and is_whole) and not _RELATION.search(head)
+def _is_complete_formula(latex: str) -> bool:
+    """Return whether a text could be a whole formula: more than a name, and with no condition."""
+    if not latex or latex.endswith(("=", "+", "-")) or re.fullmatch(_NAME, latex):
+        return False
+    opening_brackets = sum(latex.count(bracket) for bracket in "([{")
+    closing_brackets = sum(latex.count(bracket) for bracket in ")]}")
+    return opening_brackets == closing_brackets and not _RELATION.search(latex)
 
 
-def _with_domain(head: str, tail: str) -> Formula | None:
-    tail = re.sub(r"\\(?:text[a-z]*|mbox) ?\{([^{}]*)\}|\\left|\\right|\\ ", r" \1 ", tail)
-    tail = " ".join(tail.split())
-    formula = Formula(head, {}, set())
+def _with_conditions(head: str, tail: str) -> Formula | None:
+    """Return the formula `head` with the conditions in `tail`, or None if it has anything else."""
+    tail = " ".join(_TYPESETTING.sub(r" \1 ", tail).split())
+    formula = Formula(head, sets={}, bounds=set())
     while tail:
-        clauses = [found for one in _CLAUSES if (found := one.match(tail))]
-        if not clauses:
-            return _with_next(formula, tail)
-        clause = max(clauses, key=lambda one: one.end())
-        kind, bounds = _meaning(clause.groupdict(""))
-        for name in re.split(r" ?, ?| and ", clause["names"]):
-            if not _stands_in(name, head) or (bounds and _is_variable(name, head)):
+        clause = _longest_clause(tail)
+        if not clause:
+            return _with_further_solutions(formula, tail)
+        number_set, bounds = _read_condition(clause.groupdict(default=""))
+        for name in re.split(_NAME_SEPARATOR, clause["names"]):
+            if not _occurs_in(name, head):
                 return None
-            formula.sets.update({name: kind} if kind else {})
+            if bounds and _is_variable(name, head):
+                return None  # "y = x, x > 0" is a ray, which is another answer than the line.
+            if number_set:
+                formula.sets[name] = number_set
             formula.bounds.update((name, bound) for bound in bounds)
         tail = tail[clause.end() :]
     return formula
 
 
-def _with_next(first: Formula, tail: str) -> Formula | None:
-    """A domain within a list of solutions, as in "f(x) = cx, c > 0, f(x) = 0"."""
-    named = {*first.sets, *(name for name, _ in first.bounds)}
-    subject, is_equation, _ = first.text.partition("=")
-    if not (named and is_equation and tail.startswith(",")):
+def _longest_clause(text: str) -> re.Match[str] | None:
+    """Return the longest condition that the text starts with, or None."""
+    matches = [pattern.match(text) for pattern in _CLAUSES]
+    clauses = [match for match in matches if match]
+    return max(clauses, key=lambda clause: clause.end(), default=None)
+
+
+def _with_further_solutions(first: Formula, tail: str) -> Formula | None:
+    """Join a solution that has conditions with the solutions after it, or return None.
+
+    In "f(x) = cx, c > 0, f(x) = 0", `first` is the first solution, and `tail` is ", f(x) = 0".
+    """
+    left_side, equals_sign, _ = first.text.partition("=")
+    if not (first.constrained_names and equals_sign and tail.startswith(",")):
         return None
     rest = split(tail.lstrip(", "))
-    # A parameter that stands in both would take the first one's domain along.
-    is_apart = not any(_stands_in(name, rest.text) for name in named)
-    if not (is_apart and rest.text.startswith(f"{subject}=") and _is_formula(rest.text)):
+    # A parameter that occurs in both would wrongly keep the first solution's conditions.
+    if any(_occurs_in(name, rest.text) for name in first.constrained_names):
+        return None
+    if not (rest.text.startswith(f"{left_side}=") and _is_complete_formula(rest.text)):
         return None
     return Formula(f"{first.text}, {rest.text}", first.sets | rest.sets, first.bounds | rest.bounds)
 
 
-def _meaning(clause: dict[str, str]) -> tuple[str, set[str]]:
-    """The kind of number, if any, and the bounds."""
-    words = clause.get("words", "")
-    kind = clause.get("set") or next((one for word, one in _SETS.items() if word in words), "")
-    said = words + _plain(clause.get("part", ""))
-    bounds = {bound for sign, bound in _SIGNS.items() if re.search(sign, said)}
-    compared = re.findall(_COMPARISON, clause.get("bound", "") + clause.get("part", ""))
-    bounds |= set(map(_plain, compared))
-    if kind in ("Z", "N") and bounds & {">0", r"\ge1", r"\ge0"}:
+def _read_condition(groups: dict[str, str]) -> tuple[str, set[str]]:
+    """Return the number set ("" for none) and the bounds, from the named groups of a clause."""
+    description = groups.get("description", "")
+    restriction = groups.get("restriction", "")
+    number_set = groups.get("number_set") or _set_in_description(description)
+
+    bounds = set()
+    for bound, pattern in _PATTERN_BY_BOUND.items():
+        if re.search(pattern, description + _normalise_bound(restriction)):
+            bounds.add(bound)
+    for comparison in re.findall(_COMPARISON, groups.get("bound", "") + restriction):
+        bounds.add(_normalise_bound(comparison))
+
+    # Positive integers are written as N with no bound. Non-negative ones are N with the bound >= 0.
+    if number_set in ("Z", "N") and bounds & {">0", r"\ge1", r"\ge0"}:
         return "N", bounds - {">0", r"\ge1"}
-    return kind, bounds
+    return number_set, bounds
 
 
-def _plain(bound: str) -> str:
+def _set_in_description(description: str) -> str:
+    for word, number_set in _SET_BY_WORD.items():
+        if word in description:
+            return number_set
+    return ""
+
+
+def _normalise_bound(bound: str) -> str:
+    r"""Return one spelling for a bound: "\geq 0", "\geqslant{0}" and ">= 0" all become "\ge0"."""
     bound = re.sub(r"[ {}]|q(?:slant)?", "", bound)
     return bound.replace(">=", r"\ge").replace("<=", r"\le")
 
 
-def _stands_in(name: str, formula: str) -> bool:
+def _occurs_in(name: str, formula: str) -> bool:
+    r"""Return whether a parameter occurs in a formula. The c of \cos does not count."""
     if name.startswith("\\"):
         return name in formula
-    return re.sub("[{}]", "", name) in re.sub(r"\\[A-Za-z]+|[{}]", "", formula)
+    without_commands_and_braces = re.sub(r"\\[A-Za-z]+|[{}]", "", formula)
+    return re.sub("[{}]", "", name) in without_commands_and_braces
 
 
 def _is_variable(name: str, formula: str) -> bool:
-    """A bound on one of these makes another answer, as a ray is no line."""
-    subject = re.sub(r"_\{?\w+\}?", "", formula.partition("=")[0]) if "=" in formula else ""
-    return name in ("x", "y", "z") or _stands_in(name, subject)
+    """Return whether a name is x, y or z, or stands on an equation's left side, as n in f(n)."""
+    if name in ("x", "y", "z"):
+        return True
+    left_side, equals_sign, _ = formula.partition("=")
+    if not equals_sign:
+        return False
+    without_subscripts = re.sub(r"_\{?\w+\}?", "", left_side)
+    return _occurs_in(name, without_subscripts)

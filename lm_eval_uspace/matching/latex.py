@@ -1,78 +1,153 @@
-"""Finding the expression in a maths answer or gold, for the careful rule. Text in, text out."""
+r"""Find the expression in a boxed maths answer or in a gold, for the careful rule.
+
+`last_box` reads an answer's \boxed{...}. `gold_expression` reads a gold, which may be a bare
+expression or a whole sentence. Both return LaTeX, and neither parses it. An answer without a box is
+left to `unboxed.py`.
+"""
 
 import re
 from itertools import pairwise
+from typing import NamedTuple
 
 from lm_eval_uspace.matching import domains
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-SPAN = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(.+?)(?<!\\)\$", re.DOTALL)
+# Maths between delimiters. Exactly one of the four groups matches, and holds the content.
+_DELIMITED_MATH = re.compile(
+    r"\$\$(.+?)\$\$"  # $$x$$
+    r"|\\\[(.+?)\\\]"  # \[x\]
+    r"|\\\((.+?)\\\)"  # \(x\)
+    r"|(?<!\\)\$(.+?)(?<!\\)\$",  # $x$, but not \$5
+    re.DOTALL,
+)
+# The opening of a box, an escaped character such as \{ (to be skipped), or a brace.
+_BRACE_TOKEN = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
+# A number in prose, such as -3, 2.5 or 1/2, that is not part of a name or a power.
 _NUMBER = re.compile(r"(?<![\w.^{])-?\d+(?:[.,/]\d+)*(?![\w^])")
+# The verb that introduces a value: "is " in "The sum is 5".
 _VERB = re.compile(r"\b(?:is|are|equals?(?: to)?|be)\b:?\s*")
-_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
-_LISTED = re.compile(r"(?:,|,?(?:and|or))(?:\\?[A-Za-z]+(?:_\w+)?=)?")
-_BEFORE_DOMAIN = re.compile(r",?\s+(?:where|with|for(?: some| any| all)?) ")
-_DRESSING = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}]")
-# b_4, f(n), \alpha: what a sentence is about, not its value.
+# A word of prose, as opposed to a LaTeX command or a function such as sin(x).
+_PROSE_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
+# b_4, f(n) or \alpha: what a sentence is about, rather than its value.
 _NAME = re.compile(r"\s*(?:[A-Za-z]+|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?(?:\([\w, ]+\))?\s*")
+# White space, delimiters, braces and spacing commands.
+_TYPESETTING = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}]")
+# What joins the entries of a list, once `_TYPESETTING` is removed: ",", "or" or ",andy=".
+_LIST_JOINER = re.compile(r"(?:,|,?(?:and|or))(?:\\?[A-Za-z]+(?:_\w+)?=)?")
+# What introduces a condition on a parameter: ", where " or " for some ".
+_CONDITION_JOINER = re.compile(r",?\s+(?:where|with|for(?: some| any| all)?) ")
 
-Piece = tuple[int, int, str]
-"""Start, end and content."""
+
+class Span(NamedTuple):
+    """An expression and its place in a text."""
+
+    start: int
+    end: int
+    content: str
+    """The expression without its delimiters or box, which `start` and `end` do include."""
+
+
+def delimited_math(text: str) -> list[Span]:
+    """Return each expression that stands between maths delimiters, such as $...$."""
+    return [
+        Span(match.start(), match.end(), content=match[match.lastindex or 0])
+        for match in _DELIMITED_MATH.finditer(text)
+    ]
 
 
 def last_box(text: str) -> str | None:
-    """What the last box holds, with the boxes listed just before it: "[1] or [2]" is "1, 2"."""
-    boxes = [box for box in _boxes(text) if box[2].strip()]
+    r"""Return the content of the last box that is not empty, or None if there is none.
+
+    Boxes that form a list with the last one are included: "\boxed{1} or \boxed{2}" gives "1, 2".
+    """
+    boxes = [box for box in _outermost_boxes(text) if box.content.strip()]
     if not boxes:
         return None
     first = len(boxes) - 1
-    while first and _are_listed(text, boxes[first - 1], boxes[first]):
+    while first > 0 and _are_listed(text, boxes[first - 1], boxes[first]):
         first -= 1
-    return ", ".join(dict.fromkeys(content.strip() for _, _, content in boxes[first:]))
+    distinct_contents = dict.fromkeys(box.content.strip() for box in boxes[first:])
+    return ", ".join(distinct_contents)
 
 
 def gold_expression(gold: str) -> str | None:
-    """The expression that a gold stands for. None for a sentence with no one clear value."""
-    if boxed := last_box(gold):
+    """Return the expression that a gold stands for, or None for a sentence with no clear value."""
+    boxed = last_box(gold)
+    if boxed:
         return boxed
-    spans = [(m.start(), m.end(), m[m.lastindex or 0]) for m in SPAN.finditer(gold)]
+    math_spans = delimited_math(gold)
+    if not math_spans:
+        bare_expression = _bare_expression(gold)
+        if bare_expression is not None:
+            return bare_expression
+
+    values = _values_in_sentence(gold, math_spans)
+    if values and all(_are_listed(gold, left, right) for left, right in pairwise(values)):
+        return ", ".join(value.content for value in values)  # One value, or a list of them.
+    if len(values) == 2:
+        joined = join_with_condition(gold, values[0], values[1])
+        if joined:
+            return joined
+    # Of several values, the gold is the only one that directly follows "is" or a similar verb.
+    verb_ends = {verb.end() for verb in _VERB.finditer(gold)}
+    stated_values = [value for value in values if value.start in verb_ends]
+    return stated_values[0].content if len(stated_values) == 1 else None
+
+
+def _bare_expression(gold: str) -> str | None:
+    """Return the expression in a gold such as "2n" or "The sum is 2n", or None if it is prose."""
+    # Words within \text{...} belong to the expression, so such a gold is not split at a verb.
     parts = [gold] if "\\text" in gold else _VERB.split(gold)
-    if not spans and (len(parts) == 1 or (len(parts) == 2 and not _WORD.search(parts[1]))):
-        return parts[-1] + "}" * (parts[-1].count("{") - parts[-1].count("}"))
-    prose = SPAN.sub(lambda span: " " * len(span[0]), gold)
-    numbers = [(m.start(), m.end(), m[0]) for m in _NUMBER.finditer(prose)]
-    values = sorted([span for span in spans if not _NAME.fullmatch(span[2])] + numbers) or spans
-    if values and all(_are_listed(gold, a, b) for a, b in pairwise(values)):
-        return ", ".join(content for _, _, content in values)
-    if len(values) == 2 and (both := with_domain(gold, *values)):
-        return both
-    after_verbs = {verb.end() for verb in _VERB.finditer(gold)}
-    stated = [content for start, _, content in values if start in after_verbs]
-    return stated[0] if len(stated) == 1 else None
+    if len(parts) > 2 or (len(parts) == 2 and _PROSE_WORD.search(parts[1])):
+        return None
+    expression = parts[-1]
+    unclosed_braces = expression.count("{") - expression.count("}")
+    return expression + "}" * unclosed_braces
 
 
-def with_domain(text: str, a: Piece, b: Piece) -> str | None:
-    """The two as one expression, if the second only says what a parameter of the first may be."""
-    both = f"{a[2].strip()}, {b[2].strip()}"
-    is_joined = _BEFORE_DOMAIN.fullmatch(text[a[1] : b[0]])
-    return both if is_joined and domains.split(both).text != both else None
+def _values_in_sentence(sentence: str, math_spans: list[Span]) -> list[Span]:
+    """Return the delimited maths and the plain numbers of a sentence, in order.
+
+    A mere name, such as $f(n)$, is left out unless the sentence has nothing else.
+    """
+    values = [span for span in math_spans if not _NAME.fullmatch(span.content)]
+    # The maths is overwritten with spaces, so that positions in the prose stay the same.
+    prose = _DELIMITED_MATH.sub(lambda match: " " * len(match[0]), sentence)
+    for number in _NUMBER.finditer(prose):
+        values.append(Span(number.start(), number.end(), number[0]))
+    return sorted(values) if values else math_spans
 
 
-def _boxes(text: str) -> list[Piece]:
-    """The outermost boxes that are closed, in one pass over the braces."""
-    boxes: list[Piece] = []
-    opened: list[re.Match[str]] = []
-    for brace in re.finditer(rf"{_BOX.pattern}|\\.|[{{}}]", text):
-        if brace[0] == "}" and opened:
-            start = opened.pop()
-            if start[0] != "{":
-                while boxes and boxes[-1][0] > start.start():
+def join_with_condition(text: str, formula: Span, condition: Span) -> str | None:
+    """Join two expressions if the second is a condition on the first, or else return None.
+
+    "$f(x) = cx$, where $c > 0$" gives "f(x) = cx, c > 0".
+    """
+    if not _CONDITION_JOINER.fullmatch(text[formula.end : condition.start]):
+        return None
+    joined = f"{formula.content.strip()}, {condition.content.strip()}"
+    # `domains.split` shortens the text only if it understands the condition.
+    return joined if domains.split(joined).text != joined else None
+
+
+def _outermost_boxes(text: str) -> list[Span]:
+    """Return the boxes that are closed and are not within another box, in one pass."""
+    boxes: list[Span] = []
+    open_braces: list[re.Match[str]] = []
+    for token in _BRACE_TOKEN.finditer(text):
+        if token["box"] or token[0] == "{":
+            open_braces.append(token)
+        elif token[0] == "}" and open_braces:
+            opening = open_braces.pop()
+            if opening["box"]:
+                # Any boxes that began after this one are inside it.
+                while boxes and boxes[-1].start > opening.start():
                     boxes.pop()
-                boxes.append((start.start(), brace.end(), text[start.end() : brace.start()]))
-        elif brace[0].endswith("{") and brace[0] != "\\{":
-            opened.append(brace)
+                content = text[opening.end() : token.start()]
+                boxes.append(Span(opening.start(), token.end(), content))
     return boxes
 
 
-def _are_listed(text: str, a: Piece, b: Piece) -> bool:
-    return bool(_LISTED.fullmatch(_DRESSING.sub("", text[a[1] : b[0]])))
+def _are_listed(text: str, left: Span, right: Span) -> bool:
+    """Return whether two expressions are neighbours in a list."""
+    between = _TYPESETTING.sub("", text[left.end : right.start])
+    return bool(_LIST_JOINER.fullmatch(between))

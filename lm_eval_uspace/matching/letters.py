@@ -1,230 +1,253 @@
-"""Which option an answer chooses."""
+"""Read which option a multiple-choice answer chooses.
+
+`paper_letter` is the paper's rule, and `careful_letter` is ours. Both take the answer's text and
+`item_letters`, the letters of the item's options, such as "ABCD". The careful rule builds on
+`letter_cues.py`, which finds the letters that follow a cue such as "the answer is".
+"""
 
 import re
 import string
 import unicodedata
-from collections.abc import Iterator
+
+from lm_eval_uspace.matching.letter_cues import (
+    MENTION,
+    OPTION_WORD,
+    PRAISE,
+    SEVERAL,
+    STATEMENT,
+    CuedLetter,
+    letters_after,
+)
 
 LETTERS = string.ascii_uppercase
+"""The letters of options, in order."""
+
+# A line that is only a letter: "B", "(b)" or "B.".
+_LONE_LETTER = re.compile(r"\(?[A-Za-z]\)?\.?")
+# A line that starts with an option: "B. ", "(B) " or "- B: ".
+_OPTION_LINE = re.compile(r"^(?:- )?\(?[A-Z][.):] ", re.MULTILINE)
+# A capital in brackets that is not part of a formula, as it is in "P(A)" or "(B)^2".
+_BRACKETED_CAPITAL = re.compile(r"(?<![A-Za-z0-9_^}\])])\(([A-Z])\)(?![A-Za-z0-9^_/])")
+# A unit's name just before its symbol: "joules " in "joules (J)".
+_UNIT_BEFORE = re.compile(
+    r"\b(?:amp(?:ere)?|bel|celsius|coulomb|fahrenheit|farad|gauss|henr(?:y|ie)|joule)s? $"
+)
+# How a finished text ends. The last two are the Chinese and the Devanagari full stop.
+_FINAL_PUNCTUATION = (".", ")", "!", '"', "。", "\u0964")
+# The end of a sentence or of the searched text. The full stop in "B. Paris" is not one.
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
+_CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")
+_SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
+_CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|leaves|conclusion)\b", re.IGNORECASE)
+# A dismissal soon after a letter: " is clearly wrong" in "(A) is clearly wrong".
+_DISMISSAL_AFTER = re.compile(
+    r"[^.\n]{0,40}?(?:\b(?:not|cannot|wrong|incorrect|false|fails|out)\b|n't)"
+)
+# A dismissal just before a letter: "rule out (A) and " in "rule out (A) and (B)".
+_DISMISSAL_BEFORE = re.compile(
+    r"(?:\b(?:not|cannot|out|eliminate|reject|neither|unlike|than|instead of)|n't)"
+    r"(?: (?!but)\w+){0,2} "  # Up to two more words.
+    r"(?:\([A-Z]\),? (?:n?or |and )?)*$",  # Any letters that are dismissed with this one.
+    re.IGNORECASE,
+)
+
+# How many characters around a letter are searched for a sentence's ends, a dismissal and the like.
+_SENTENCE_REACH = 300
+_REACH_AFTER_BRACKETS = 60
+_REACH_BEFORE_BRACKETS = 40
+_REACH_BEFORE_MENTION = 30
+# A text of up to this many characters that starts with "(a)" is too short to have parts.
+_MOST_CHARACTERS_IN_BRIEF_ANSWER = 200
+
+_MARKUP_REPLACEMENTS = [
+    # LaTeX's font commands are unwrapped: \text{B} becomes B.
+    (re.compile(r"\\(?:text|math|operatorname)\w{0,4} ?\{([^{}]{0,200})\}"), r"\1"),
+    # A capital in bold is put in brackets, to keep its emphasis: **B** becomes (B).
+    (re.compile(r"(?<!\()(\*\*|__)([A-Z])\.?\1"), r"(\2)"),
+    # LaTeX's delimiters and spaces, and Markdown's marks of emphasis, are dropped.
+    (re.compile(r"\\[()\[\],;! ]|\\left|\\right|[*`$]|(?<!\w)_+|(?<!_)_+(?!\w)"), ""),
+    # Listed boxes become one statement: \boxed{A} or \boxed{B} becomes \boxed{A or B}.
+    (re.compile(r"\}( {0,3}(?:or|and|,) {0,3})\\boxed\{"), r"\1"),
+]
 
 
-def paper_letter(text: str, own: str) -> str | None:
-    """The last hit of the first pattern that has one, among the item's `own` letters."""
-    for pattern in (rf"answer is \(?([{own}])", rf"[Aa]nswer:\s*([{own}])", rf"\b([{own}])\b"):
-        if hits := re.findall(pattern, text):
-            return hits[-1]
+def paper_letter(text: str, item_letters: str) -> str | None:
+    """Return the letter that the paper's rule reads from an answer, or None.
+
+    The rule tries "answer is (X)", then "Answer: X", and then any lone capital. It takes the last
+    match of the first pattern that has one.
+    """
+    letter = f"([{item_letters}])"
+    for pattern in (rf"answer is \(?{letter}", rf"[Aa]nswer:\s*{letter}", rf"\b{letter}\b"):
+        matches = re.findall(pattern, text)
+        if matches:
+            return matches[-1]
     return None
 
 
-# Words that may follow a chosen letter, but never the article "a" or the pronoun "I".
-_LINK = r"(?:because|since|as|and|or|is|which|but|so|with|for|given|based|due|here|rather|not)\b"
-_NAMED = r"(?:(?:option|choice|letter)s?\b[ :]{0,2})"
-_ADVERB = (
-    r"(?:therefore|thus|then|indeed|clearly|probably|(?:most )?likely|actually|definitely|still"
-    r"|simply|either|just|the)\b"
-)
-_IS = r"(?:is|was|are|remains|(?:would|should|must|will|has to|seems to|appears to) be)\b"
-_GOOD = r"(?:correct|right|best|closest|final|most (?:likely|appropriate|accurate))"
-_GAP = r"[\s:=,.>\"'\u201c\u2013\u2014-]{0,8}"
-_LEAD = rf"{_GAP}(?:{_ADVERB}{_GAP}){{0,3}}{_NAMED}?"
-_FOREIGN = (
-    r"\b(?:respuesta|resposta|risposta|réponse|antwort|antwoord|jawaban(?:nya)?|ответ)"
-    r"(?: \w+)??(?: (?:es|é|è|est|ist|lautet|is|adalah)\b| ?[:\u2014-])(?: (?:la|a|l'option)(?= ))?"
-    r"|(?:答案|答え|正解|정답|故选)[是为為は은:]?(?:选项)?"
-)
+def careful_letter(text: str, item_letters: str) -> str | None:
+    """Return the letter that an answer chooses, or None if it chooses no option or several.
 
-# Each of these ends where a letter is expected.
-_STATED = re.compile(
-    rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_GOOD} (?:option|choice|one|letter))"
-    rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}|\"? ?[:=\n\u2013\u2014-]| (?=\())"
-    rf"{_LEAD}|\bi(?: would| will|'d|'ll)? (?:choose|pick|select|go with){_LEAD}"
-    rf"|<answer>\s?|\\boxed\{{ ?{_NAMED}?|(?:{_FOREIGN}){_GAP}",
-    re.IGNORECASE,
-)
-_MENTIONED = re.compile(
-    rf"\b{_NAMED}|(?:\b(?:is|be|it's|so|thus|hence|therefore|leaves|matches|to)|[:,.]) (?=\()"
-    r"|^[ #>-]{0,4}",
-    re.IGNORECASE | re.MULTILINE,
-)
-_PRAISED = re.compile(
-    rf"(?<![^\s])(?=\(?[A-Z]\)? (?:is|seems) (?:the )?{_GOOD}(?: answer| option| choice| one|\.|$))"
-)
+    The first of these kinds of evidence that the answer has decides:
 
-_LETTER = re.compile(r"(?P<open>[(\[] ?)?(?P<letter>[A-Za-z])(?(open)(?: ?[)\]])?)")
-# The letter starts something longer: Calcium, I'm, C-14, e.g., E = mc^2.
-_RUNS_ON = re.compile(
-    r"[A-Za-z0-9\u00c0-\u024f^_(+]|['\u2019-]\w|\.[A-Za-z]\.|/[a-z]"
-    r"| ?(?:[=<>≤≥≠≈+]|\\(?:[lgn]eq?|approx|propto|in|cdot|times|cup|cap|to)\b) ?[-\w\\]"
-)
-_ROMAN_LIST = re.compile(r"\)?(?:,| and| or| &) \(?(?:ii|iii|iv)\b", re.IGNORECASE)
-_NEXT_WORD = re.compile(rf" (?!{_LINK})[\w\\\"]")
-_JOINED = re.compile(rf"(?:,? (?:or|and|&) (?:maybe |possibly |perhaps )?| ?[,/] ?)(?i:{_NAMED})?")
-_OWN_CLAUSE = re.compile(
-    r" (?:is|was|would|does|has|can|cannot|fails|being|having|seems|gives|ignores|only|merely)\b"
-    r"|(?:,? (?:and |or )?\(?[A-Z]\)?)+ (?:are|were|being|fail|do|would)\b|,? (?:though|however)\b"
-)
-# After a chosen option's text, a second option with its own.
-_SECOND_OPTION = re.compile(r"[.:]? [^.\n]{1,80}? (?:and|or) (?=\([A-Z]\)|[A-Z][.)] \w)")
-_BRACKETED = re.compile(r"(?<![A-Za-z0-9_^}\])])\(([A-Z])\)(?![A-Za-z0-9^_/])")
-_ENDINGS = (".", ")", "!", '"', "。", "\u0964")
-_UNIT = re.compile(
-    r"\b(?:amp(?:ere)?|bel|celsius|coulomb|fahrenheit|farad|gauss|henr(?:y|ie)|joule)s? $"
-)
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
-_SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
-_CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|leaves|conclusion)\b", re.IGNORECASE)
-_DENIED = re.compile(r"[^.\n]{0,40}?(?:\b(?:not|cannot|wrong|incorrect|false|fails|out)\b|n't)")
-_DENIAL = re.compile(
-    r"(?:\b(?:not|cannot|out|eliminate|reject|neither|unlike|than|instead of)|n't)"
-    r"(?: (?!but)\w+){0,2} (?:\([A-Z]\),? (?:n?or |and )?)*$",
-    re.IGNORECASE,
-)
-_SEVERAL = "several"
-
-
-def careful_letter(text: str, own: str) -> str | None:
-    """The letter of the last statement of an answer, else the only letter put forward at all.
-
-    None where the answer names no option, or several.
+    1. Its last statement, such as "the answer is (B)".
+    2. Its last praise, such as "(B) is correct".
+    3. A last line that is only a letter.
+    4. Weaker signs, which count only if they all point to the same letter.
     """
-    plain = _without_markup(text)
-    for stated in (
-        _statements(plain, own),
-        [one for one, _ in _letters_after(_PRAISED, plain, own)],
-    ):
-        if stated:
-            return None if stated[-1] == _SEVERAL else stated[-1]
-    last_line = plain.rpartition("\n")[2]
-    if re.fullmatch(r"\(?[A-Za-z]\)?\.?", last_line) and last_line.strip("().").upper() in own:
-        return last_line.strip("().").upper()
-    named = (
-        _concluded(plain, own)
-        or _mentioned(plain, own)
-        or {letter for letter, _ in _letters_after(_STATED, plain, own, sure=False)}
-        or _bracketed(plain, own, 0, len(plain), loose=True)
-    )
-    return named.pop() if len(named) == 1 and _SEVERAL not in named else None
+    text = _without_markup(text)
+    stated = _stated_letters(text, item_letters)
+    if not stated:
+        stated = [praised.letter for praised in letters_after(PRAISE, text, item_letters)]
+    if stated:
+        return None if stated[-1] == SEVERAL else stated[-1]
 
+    last_line = text.rpartition("\n")[2]
+    if _LONE_LETTER.fullmatch(last_line):
+        letter = last_line.strip("().").upper()
+        if letter in item_letters:
+            return letter
 
-def _statements(text: str, own: str) -> list[str]:
-    """What each statement of an answer chooses: at once, or later in its sentence."""
-    direct = {start: letter for letter, (start, _) in _letters_after(_STATED, text, own)}
-    stated: list[str] = []
-    for cue in _STATED.finditer(text):
-        opening = re.split(r"[.!?]\s|\n", text[max(0, cue.start() - 300) : cue.start()])[-1]
-        if stated and "would" in cue[0] and _SUPPOSING.search(opening + _rest(text, cue.end())):
-            continue  # An aside on what else could have been.
-        later = _bracketed(text, own, cue.end(), cue.end() + len(_rest(text, cue.end())))
-        if cue.start() in direct:
-            stated.append(direct[cue.start()])
-        elif len(later) == 1:
-            stated.append(later.pop())
-    return stated
-
-
-def _rest(text: str, start: int) -> str:
-    """Of the sentence."""
-    end = _SENTENCE_END.search(text, start, start + 300)
-    return text[start : end.start()] if end else ""
-
-
-def _concluded(text: str, own: str) -> set[str]:
-    """The letters of a last sentence that draws a conclusion."""
-    start = max(text.rfind(mark, 0, -1) for mark in (". ", "\n")) + 1
-    concludes = _CONCLUDING.search(text, start)
-    return _bracketed(text, own, start, len(text), loose=True) if concludes else set()
-
-
-def _bracketed(text: str, own: str, start: int, end: int, *, loose: bool = False) -> set[str]:
-    """Own capitals in brackets that are not dismissed, and neither head a list nor are a symbol.
-
-    With no statement to go by (`loose`), "the force (F)" is taken for a symbol too, and a text
-    that breaks off has none.
-    """
-    letters: set[str] = set()
-    if loose and not text.endswith(_ENDINGS):
-        return letters
-    for found in _BRACKETED.finditer(text, start, end):
-        before = text[max(0, found.start() - 40) : found.start()]
-        noun = rf"\b(?:the|an?|its) (?:\w+ )?{found[1].lower()}\w{{3,}} $"
-        is_symbol = _UNIT.search(before.lower()) or (loose and re.search(noun, before.lower()))
-        clause = re.split(r"[,;]| (?:since|because|as|but) ", text[found.end() :][:60])[0]
-        denied = _DENIED.match(clause) or _DENIAL.search(before)
-        heads_list = loose and before.endswith(("\n", "\n- "))
-        if found[1] in own and not (is_symbol or denied or heads_list):
-            letters.add(found[1])
-    return letters
+    suggested = _suggested_letters(text, item_letters)
+    if len(suggested) == 1 and SEVERAL not in suggested:
+        return suggested.pop()
+    return None
 
 
 def _without_markup(text: str) -> str:
-    """Plain text, in which a letter that was set in bold stands in brackets."""
+    """Return the text without LaTeX and Markdown markup, blank lines and repeated spaces."""
     text = unicodedata.normalize("NFKC", text)
-    text = re.sub(r"\\(?:text|math|operatorname)\w{0,4} ?\{([^{}]{0,200})\}", r"\1", text)
-    text = re.sub(r"(?<!\()(\*\*|__)([A-Z])\.?\1", r"(\2)", text)
-    text = re.sub(r"\\[()\[\],;! ]|\\left|\\right|[*`$]|(?<!\w)_+|(?<!_)_+(?!\w)", "", text)
-    text = re.sub(r"\}( {0,3}(?:or|and|,) {0,3})\\boxed\{", r"\1", text)  # A list is one statement.
-    lines = (" ".join(line.split()) for line in text.splitlines())
+    for pattern, replacement in _MARKUP_REPLACEMENTS:
+        text = pattern.sub(replacement, text)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
     return "\n".join(line for line in lines if line)
 
 
-def _letters_after(
-    cue: re.Pattern[str], text: str, own: str, *, sure: bool = True
-) -> Iterator[tuple[str, tuple[int, int]]]:
-    """Each own letter that follows the cue, with the span of the two together."""
-    for found in cue.finditer(text):
-        first = _letter_at(text, found.end(), sure=sure)
-        if first and first["letter"].upper() in own and not _labels_a_part(text, first):
-            letter = _SEVERAL if _has_rival(text, first, own) else first["letter"].upper()
-            yield letter, (found.start(), first.end())
+def _stated_letters(text: str, item_letters: str) -> list[str]:
+    """Return the letter (or `SEVERAL`) that each statement of an answer chooses, in order.
+
+    The letter follows the cue directly, or is the only one in brackets in the rest of the
+    sentence, as in "the answer is Paris (B)".
+    """
+    letter_by_cue_start = {
+        cued.cue_start: cued.letter for cued in letters_after(STATEMENT, text, item_letters)
+    }
+    stated: list[str] = []
+    for cue in STATEMENT.finditer(text):
+        rest = _rest_of_sentence(text, cue.end())
+        if stated and "would" in cue[0]:
+            # "If it were hot, the answer would be (C)" does not replace an earlier statement.
+            opening = _start_of_sentence(text, cue.start())
+            if _SUPPOSING.search(opening + rest):
+                continue
+        if cue.start() in letter_by_cue_start:
+            stated.append(letter_by_cue_start[cue.start()])
+            continue
+        later_letters = _bracketed_letters(text, item_letters, cue.end(), cue.end() + len(rest))
+        if len(later_letters) == 1:
+            stated.append(later_letters.pop())
+    return stated
 
 
-def _letter_at(text: str, start: int, *, sure: bool = True) -> re.Match[str] | None:
-    """The option letter at `start`. Unless `sure`, it may run into a word, as "B cells" does."""
-    found = _LETTER.match(text, start)
-    if not found or (found["letter"] in "Ii" and _ROMAN_LIST.match(text, found.end("letter"))):
-        return None
-    if found.end() > found.end("letter"):
-        return found
-    if _RUNS_ON.match(text, found.end()):
-        return None
-    if _NEXT_WORD.match(text, found.end()):
-        doubtful = sure or found["letter"] in "AI" or found["letter"].islower()
-        return None if doubtful else found
-    return found
+def _start_of_sentence(text: str, position: int) -> str:
+    """Return the text from the start of the sentence up to `position`."""
+    text_before = text[max(0, position - _SENTENCE_REACH) : position]
+    return re.split(r"[.!?]\s|\n", text_before)[-1]
 
 
-def _labels_a_part(text: str, found: re.Match[str]) -> bool:
-    """Whether the letter heads a list, of options repeated or of parts (a), (b) of a solution."""
-    letter, after = found["letter"], text[found.end() : found.end() + 2000]
-    if letter.islower():
-        return bool(re.search(rf"(?:^|\s)\(?{re.escape(chr(ord(letter) + 1))}\) ", after))
-    opens_line = text[found.start() - 1 : found.start()] in ("", "\n")
-    return opens_line and bool(re.match(r"[.):]? .+\n\(?[A-Z][.):] ", after))
+def _rest_of_sentence(text: str, position: int) -> str:
+    """Return the text from `position` to the end of the sentence."""
+    end = _SENTENCE_END.search(text, position, position + _SENTENCE_REACH)
+    return text[position : end.start()] if end else ""
 
 
-def _has_rival(text: str, first: re.Match[str], own: str) -> bool:
-    """Whether the letter opens a list such as "(B) or (E)"."""
-    joined = _JOINED.match(text, first.end()) or _SECOND_OPTION.match(text, first.end())
-    if joined and re.search(r"\b(?:not|because|since|as|than|while)\b|[(;]", joined[0]):
-        return False
-    second = _letter_at(text, joined.end()) if joined else None
-    if second is None or _OWN_CLAUSE.match(text, second.end()):
-        return False
-    a, b = first["letter"], second["letter"]
-    return a != b and a.isupper() == b.isupper() and b.upper() in own
+def _suggested_letters(text: str, item_letters: str) -> set[str]:
+    """Return the letters that the strongest sign points to, in an answer that states no choice."""
+    # 1. A last sentence that draws a conclusion: "That leaves only (B)."
+    # The searches leave out the last character, which ends that sentence.
+    last_sentence_start = max(text.rfind(". ", 0, -1), text.rfind("\n", 0, -1)) + 1
+    if _CONCLUDING.search(text, last_sentence_start):
+        letters = _bracketed_letters(
+            text, item_letters, last_sentence_start, len(text), is_unstated=True
+        )
+        if letters:
+            return letters
+
+    # 2. A mention: "Option B fits."
+    letters = _mentioned_letters(text, item_letters)
+    if letters:
+        return letters
+
+    # 3. A statement whose letter might be part of a name: "The answer is B cells."
+    statements = letters_after(STATEMENT, text, item_letters, may_precede_word=True)
+    letters = {statement.letter for statement in statements}
+    if letters:
+        return letters
+
+    # 4. A letter in brackets anywhere.
+    return _bracketed_letters(text, item_letters, 0, len(text), is_unstated=True)
 
 
-def _mentioned(text: str, own: str) -> set[str]:
-    """Letters named as options, or opening a line, and not dismissed in the same breath."""
-    named: set[str] = set()
-    if len(re.findall(r"^(?:- )?\(?[A-Z][.):] ", text, re.MULTILINE)) > 2:
-        return named  # It goes through the options, and may have stopped at any of them.
-    for letter, (start, end) in _letters_after(_MENTIONED, text, own):
-        labelled = re.search(_NAMED, text[start:end], re.IGNORECASE)
-        closed = text[end - 1] in ")]" or text[end : end + 1] in ("", "\n", ".", ")", ":")
-        # In running text, (a) and (i) number the parts of an argument.
-        is_part = letter not in text[max(start, end - 3) : end] and (start > 0 or len(text) > 200)
-        denied = _DENIED.match(text, end) or _DENIAL.search(text[max(0, start - 30) : start])
-        if letter == _SEVERAL or ((labelled or (closed and not is_part)) and not denied):
-            named.add(letter)
-    return named
+def _bracketed_letters(
+    text: str, item_letters: str, start: int, end: int, *, is_unstated: bool = False
+) -> set[str]:
+    """Return the item's letters that stand in brackets in `text[start:end]` as a choice.
+
+    A letter that is dismissed, or is a unit's symbol, does not count. `is_unstated` means that no
+    statement leads up to the letter, so more is excluded: a symbol as in "the force (F)", a letter
+    that starts a line, and every letter of a text that breaks off.
+    """
+    letters: set[str] = set()
+    if is_unstated and not text.endswith(_FINAL_PUNCTUATION):
+        return letters
+    for match in _BRACKETED_CAPITAL.finditer(text, start, end):
+        letter = match[1]
+        before = text[max(0, match.start() - _REACH_BEFORE_BRACKETS) : match.start()]
+        after = text[match.end() : match.end() + _REACH_AFTER_BRACKETS]
+        if letter not in item_letters or _UNIT_BEFORE.search(before.lower()):
+            continue
+        rest_of_clause = _CLAUSE_END.split(after)[0]
+        if _DISMISSAL_AFTER.match(rest_of_clause) or _DISMISSAL_BEFORE.search(before):
+            continue
+        if is_unstated and (_abbreviates_noun(letter, before) or before.endswith(("\n", "\n- "))):
+            continue
+        letters.add(letter)
+    return letters
+
+
+def _abbreviates_noun(letter: str, text_before: str) -> bool:
+    """Return whether the letter is the initial of the noun before it, as in "the net force (F)"."""
+    noun_phrase = rf"\b(?:the|an?|its) (?:\w+ )?{letter.lower()}\w{{3,}} $"
+    return bool(re.search(noun_phrase, text_before.lower()))
+
+
+def _mentioned_letters(text: str, item_letters: str) -> set[str]:
+    """Return the letters (or `SEVERAL`) that are mentioned as options and are not dismissed."""
+    letters: set[str] = set()
+    if len(_OPTION_LINE.findall(text)) > 2:
+        return letters  # The answer goes through the options, and may have stopped at any of them.
+    for mention in letters_after(MENTION, text, item_letters):
+        if mention.letter == SEVERAL:
+            letters.add(SEVERAL)
+        elif _is_option(text, mention) and not _is_dismissed(text, mention):
+            letters.add(mention.letter)
+    return letters
+
+
+def _is_option(text: str, mention: CuedLetter) -> bool:
+    """Return whether a mentioned letter is called an option, or is set off as in "(B)" or "B."."""
+    mention_text = text[mention.cue_start : mention.end]
+    if re.search(OPTION_WORD, mention_text, re.IGNORECASE):
+        return True
+    next_character = text[mention.end : mention.end + 1]
+    is_set_off = mention_text.endswith((")", "]")) or next_character in ("", "\n", ".", ")", ":")
+    # The letter is among the last three characters, the longest ending being "B )".
+    is_lower_case = mention.letter not in mention_text[-3:]
+    # In running text, (a) and (i) number the parts of an argument.
+    is_running_text = mention.cue_start > 0 or len(text) > _MOST_CHARACTERS_IN_BRIEF_ANSWER
+    return is_set_off and not (is_lower_case and is_running_text)
+
+
+def _is_dismissed(text: str, mention: CuedLetter) -> bool:
+    before = text[max(0, mention.cue_start - _REACH_BEFORE_MENTION) : mention.cue_start]
+    return bool(_DISMISSAL_AFTER.match(text, mention.end) or _DISMISSAL_BEFORE.search(before))

@@ -1,8 +1,11 @@
-"""The process that grades maths, seen from outside.
+"""Run maths grading in a separate process, with limits on its time and memory.
+
+`in_worker` sends a request to that process (`math_worker.py`) as one line of JSON, and reads one
+line back. A worker that passes a limit ends itself, and the next request starts a new one.
 
 SymPy can spend hours inside one C call, where no signal handler or thread can stop it, and
 math-verify's own time-out works only on the main thread. A separate process has neither problem.
-It is a plain subprocess, as multiprocessing would import the user's script again.
+It is a plain subprocess, since multiprocessing would import the user's script again.
 """
 
 import atexit
@@ -21,73 +24,89 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.subprocesses import child_command, child_environment
 
 CPU_SECONDS = 5.0
-"""For each request. math-verify allows itself as long, but by the clock."""
+"""The CPU time for one request. math-verify's own limit is as long, but in wall-clock time."""
 MEMORY_BYTES = 2**30
+"""The most memory that the worker may use."""
 OUT_OF_MEMORY = 77
-"""The exit status of a worker that passed its memory bound."""
-# Without SIGPROF (Windows), faulthandler's watchdog ends the worker, with status 1.
+"""The exit status of a worker that passed its memory limit."""
+# The exit status of a worker that ran out of time. SIGPROF ends it, and subprocess reports a signal
+# as a negative status. Windows has no SIGPROF, so there faulthandler ends it with status 1.
 _OUT_OF_TIME = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
 _PROBLEM_OF_STATUS = {_OUT_OF_TIME: "timeout", OUT_OF_MEMORY: "memory"}
 
 
 class WorkerResult(NamedTuple):
+    """The outcome of one request."""
+
     value: Any
+    """What the function returned, or None if it did not finish."""
     problem: str | None = None
+    """Why it did not finish: `timeout`, `memory` or `error`."""
 
 
 class _Worker:
-    """Starts on first use, and again after a request has ended it."""
+    """A handle on the worker process, which starts it on first use and again after it has ended."""
 
     def __init__(self) -> None:
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
+        """Drop the handle on any running process, without stopping that process."""
         self.lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
 
     def call(self, request: Json) -> WorkerResult:
+        """Send a request and wait for its result. Requests from several threads take turns."""
         with self.lock:
             try:
-                # A worker that ended within its bounds may have retired or been killed from
-                # outside, which says nothing about the answer. So the request gets a second try.
-                return self._try(request) or self._try(request) or WorkerResult(None, "error")
+                result = self._send(request)
+                if result is None:
+                    # The worker had quit to free its memory, or was killed from outside. That says
+                    # nothing about this request, which therefore gets a second try.
+                    result = self._send(request)
             except BaseException:
-                self.stop()  # After Ctrl-C, its late reply would pass for the next request's.
+                self.stop()  # After Ctrl-C, a late result would pass for that of the next request.
                 raise
+        return WorkerResult(None, "error") if result is None else result
 
-    def _try(self, request: Json) -> WorkerResult | None:
+    def _send(self, request: Json) -> WorkerResult | None:
+        """Return a request's result, or None if the worker ended without passing a limit."""
         process = self.process or self._start()
         assert process.stdin and process.stdout
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # If the worker has ended, reading will show that.
             process.stdin.write(json.dumps(request).encode() + b"\n")
             process.stdin.flush()
         line = process.stdout.readline()
         if line.endswith(b"\n"):
-            return WorkerResult(*json.loads(line))
+            value, problem = json.loads(line)
+            return WorkerResult(value, problem)
+
         problem = _PROBLEM_OF_STATUS.get(process.wait())
         self.stop()
         return WorkerResult(None, problem) if problem else None
 
     def _start(self) -> "subprocess.Popen[bytes]":
+        """Start the worker, and return its process once it is ready for requests."""
         try:
             with tempfile.TemporaryFile() as log:
-                self.process = process = subprocess.Popen(
+                process = subprocess.Popen(
                     child_command("lm_eval_uspace.matching.math_worker"),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                     # SymPy iterates over sets, so a fixed hash seed keeps its results fixed.
                     env={**child_environment(), "PYTHONHASHSEED": "0"},
-                    start_new_session=True,
+                    start_new_session=True,  # Ctrl-C in the terminal then reaches only the parent.
                 )
+                self.process = process
                 assert process.stdout
                 # Start-up hooks of the user's environment may print before the worker does.
                 if any(line.strip() == b"ready" for line in process.stdout):
                     return process
                 process.wait()
                 log.seek(0)
-                said = log.read().decode(errors="replace").strip()
-                cause = said.rpartition("\n")[2] or f"exit status {process.returncode}"
+                last_log_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                cause = last_log_line if last_log_line else f"exit status {process.returncode}"
         except OSError as error:
             cause = str(error)
         raise UspaceError(
@@ -96,20 +115,29 @@ class _Worker:
         )
 
     def stop(self) -> None:
-        process, self.process = self.process, None
+        """End the worker, if it is running."""
+        process = self.process
+        self.process = None
         if process:
             process.kill()
-            with contextlib.suppress(OSError), process:  # Closes the pipes and waits.
+            # Leaving the `with` block of a process closes its pipes and waits for it.
+            with contextlib.suppress(OSError), process:
                 pass
 
 
 _worker = _Worker()
 atexit.register(_worker.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_worker.forget)  # Two readers would swap replies.
+    # A forked child needs its own worker, or it and its parent would read each other's results.
+    os.register_at_fork(after_in_child=_worker.reset)
 
 
 def in_worker(job: str, **arguments: str) -> WorkerResult:
-    """Run one function of `math_rules` within the time and memory bounds, from any thread."""
-    limits = {"seconds": CPU_SECONDS, "memory": MEMORY_BYTES}
-    return _worker.call({"job": job, "arguments": arguments, **limits})
+    """Run a function of `math_rules` within the time and memory limits, from any thread.
+
+    Args:
+        job: The function's name in `math_worker.JOBS`: `read`, `judge`, `same` or `gold`.
+        **arguments: The function's arguments.
+    """
+    request = {"job": job, "arguments": arguments, "seconds": CPU_SECONDS, "memory": MEMORY_BYTES}
+    return _worker.call(request)

@@ -1,4 +1,12 @@
-"""Both grading rules for maths. Nothing here is bounded: call it through `in_worker`."""
+"""The `paper` and `careful` grading rules for maths, built on the math-verify library.
+
+The paper's rule hands the answer and the gold to math-verify as they are. The careful rule first
+extracts each expression (`latex`, `unboxed`), respells it (`spelling.tidy`) and separates any
+conditions on its parameters (`domains`). It then rechecks math-verify's verdict numerically.
+
+These functions can run for hours on a bad input. Call them through `math_process.in_worker`, which
+limits their time and memory, and reports an exception as a problem with that answer.
+"""
 
 import contextlib
 import re
@@ -10,75 +18,103 @@ from typing import Any
 import math_verify
 import sympy
 
-from lm_eval_uspace.matching import domains, latex, spelling
+from lm_eval_uspace.matching import domains, latex, math_readings, spelling
 from lm_eval_uspace.matching.unboxed import final_expression
 
 Parsed = list[Any]
-"""What math-verify's `parse` returns: the expression if it could build one, then its text."""
+"""A result of math-verify's `parse`: [SymPy expression, text], or only [text], or []."""
+
+_PERCENTAGE = re.compile(r"([\d.]+) ?\\?%")
+# A difference is computed to this many digits, with at most that many digits of working precision.
+_RESULT_DIGITS = 15
+_MOST_WORKING_DIGITS = 2000
+# A decimal may be rounded, so it need only agree in about four significant digits.
+_DECIMAL_TOLERANCE = 5e-4
 
 
-def read(text: str, rule: str) -> str | None:
-    """The prediction in LaTeX, or None if the answer has none."""
+def read_prediction(text: str, rule: str) -> str | None:
+    """Return an answer's final expression in LaTeX, or None if it has none."""
     if rule == "careful":
-        return spelling.tidy(latex.last_box(text) or final_expression(text) or "") or None
-    parsed = _parse(text)
-    return _written(parsed) if parsed else None
+        expression = latex.last_box(text) or final_expression(text)
+        prediction = spelling.tidy(expression) if expression else ""
+        return prediction if prediction else None
+    parsed = _parse_text(text)
+    return _as_latex(parsed) if parsed else None
 
 
 def read_gold(gold: str, rule: str) -> str | None:
-    """The expression that a gold is taken for, or None if only its very text could match it."""
-    parsed = _gold(gold, rule)
-    return _written(parsed) if _has_expression(parsed) else None
+    """Return the expression that a gold is read as, or None if it can only be compared as text."""
+    parsed = _parse_gold(gold, rule)
+    return _as_latex(parsed) if _has_expression(parsed) else None
 
 
-def judge(text: str, gold: str, rule: str) -> bool:
+def is_correct(text: str, gold: str, rule: str) -> bool:
+    """Return whether an answer's final expression equals the gold.
+
+    Raises:
+        ValueError: Under the careful rule, if the two differ as text and the gold cannot be parsed.
+    """
     if rule == "paper":
-        return _verify(_gold(gold, rule), _parse(text))
-    prediction, expected = read(text, rule) or "", spelling.tidy(latex.gold_expression(gold) or "")
-    if "".join(prediction.split()) == "".join(spelling.tidy(gold).split()):
+        return _verify(_parse_gold(gold, rule), _parse_text(text))
+
+    prediction = read_prediction(text, rule) or ""
+    if _without_spaces(prediction) == _without_spaces(spelling.tidy(gold)):
         return True
+    expected = spelling.tidy(latex.gold_expression(gold) or "")
     if expected and _matches(expected, prediction):
         return True
-    if not _has_expression(_gold(gold, rule)):
+    if not _has_expression(_parse_gold(gold, rule)):
         raise ValueError("An unreadable gold is counted as a problem, not as a plain mistake.")
     return False
 
 
-def same(a: str, b: str) -> bool:
-    """`verify` is not symmetric, so either order will do."""
-    # A gold may lack its percent sign, but 50% and 50 are two predictions.
-    first, second = (
-        re.sub(r"([\d.]+) ?\\?%", r"\\frac{\1}{100}", spelling.tidy(x)) for x in (a, b)
-    )
+def are_same(a: str, b: str) -> bool:
+    """Return whether two predictions are equal under the careful rule."""
+    # A gold may lack its percent sign, but as predictions 50% and 50 differ. Writing a percentage
+    # as a fraction keeps them apart.
+    first = _PERCENTAGE.sub(r"\\frac{\1}{100}", spelling.tidy(a))
+    second = _PERCENTAGE.sub(r"\\frac{\1}{100}", spelling.tidy(b))
+    # math-verify treats a gold and a prediction differently, so both orders are tried.
     return _matches(first, second) or _matches(second, first)
 
 
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
 def _matches(gold: str, prediction: str) -> bool:
-    """Both are tidy."""
-    expected, given = domains.split(gold), domains.split(prediction)
-    if (expected.text, given.text) == (gold, prediction):
-        return _same_value(gold, prediction)
-    return expected.is_met_by(given) and _same_value(expected.text, given.text)
+    """Return whether two tidy expressions have the same value and agreeing conditions."""
+    gold_formula = domains.split(gold)
+    predicted_formula = domains.split(prediction)
+    if not gold_formula.is_met_by(predicted_formula):
+        return False
+    return _have_same_value(gold_formula.text, predicted_formula.text)
 
 
-def _same_value(gold: str, prediction: str) -> bool:
-    pairs = product(spelling.readings(gold, prediction), spelling.readings(prediction, gold))
-    return not spelling.contradict(gold, prediction) and any(
-        _equal(_expression(expected), _expression(given)) for expected, given in pairs
-    )
+def _have_same_value(gold: str, prediction: str) -> bool:
+    """Return whether any reading of the gold equals any reading of the prediction."""
+    if math_readings.contradict(gold, prediction):
+        return False
+    gold_readings = math_readings.readings(gold, other=prediction)
+    predicted_readings = math_readings.readings(prediction, other=gold)
+    for gold_reading, predicted_reading in product(gold_readings, predicted_readings):
+        if _are_equal(_parse_expression(gold_reading), _parse_expression(predicted_reading)):
+            return True
+    return False
 
 
 @lru_cache(maxsize=16)
-def _parse(text: str) -> Parsed:
+def _parse_text(text: str) -> Parsed:
+    """Let math-verify find an expression in a text and parse it, as the paper's rule does."""
     return math_verify.parse(text, parsing_timeout=None, raise_on_error=True)
 
 
-def _expression(source: str) -> Parsed:
-    """Parse all of a tidy `source` as one expression, never a number that is part of it."""
-    usual = math_verify.LatexExtractionConfig().normalization_config
+def _parse_expression(source: str) -> Parsed:
+    """Parse all of a tidy `source` as one expression, and never just a number within it."""
+    defaults = math_verify.LatexExtractionConfig().normalization_config
     config = math_verify.LatexExtractionConfig(
-        boxed_match_priority=-1,
-        normalization_config=replace(usual, units=spelling.may_end_in_unit(source)),
+        boxed_match_priority=-1,  # A negative priority switches off the search for a box.
+        normalization_config=replace(defaults, units=math_readings.may_end_in_unit(source)),
     )
     return math_verify.parse(
         f"$${source}$$",
@@ -89,38 +125,53 @@ def _expression(source: str) -> Parsed:
     )
 
 
-def _gold(gold: str, rule: str) -> Parsed:
+def _parse_gold(gold: str, rule: str) -> Parsed:
     if rule == "paper":
-        return _parse(f"${gold}$") or _parse(gold)
+        parsed = _parse_text(f"${gold}$")
+        return parsed if parsed else _parse_text(gold)
     source = latex.gold_expression(gold)
-    return _expression(spelling.tidy(source)) if source else []
+    return _parse_expression(spelling.tidy(source)) if source else []
 
 
 def _has_expression(parsed: Parsed) -> bool:
     return bool(parsed) and not isinstance(parsed[0], str)
 
 
-def _written(parsed: Parsed) -> str:
-    """The matched text, unless it stands for something else than the expression that is graded."""
+def _as_latex(parsed: Parsed) -> str:
+    """Return LaTeX for a result of `parse` that is not empty.
+
+    That is normally the text which math-verify matched. If that text would be parsed as something
+    other than the expression that is graded, the expression is printed instead.
+    """
     if not _has_expression(parsed):
         return parsed[0]
-    with contextlib.suppress(Exception):
-        spellings = [one for text in parsed[1:] for one in (text, spelling.tidy(text))]
-        if not any(_expression(one)[:1] == parsed[:1] for one in spellings):
-            return sympy.latex(parsed[0], order="none", mul_symbol="dot")
+    expression, *matched_texts = parsed
+    with contextlib.suppress(Exception):  # If the check or the printing fails, the text will do.
+        if not any(_is_parsed_as(text, expression) for text in matched_texts):
+            return sympy.latex(expression, order="none", mul_symbol="dot")
     return str(parsed[-1])
 
 
-def _verify(gold: Parsed, prediction: Parsed, **options: Any) -> bool:
-    """math-verify's verdict, except that an exception which decided it is raised, to be counted.
+def _is_parsed_as(text: str, expression: Any) -> bool:
+    """Return whether a text, as it is or tidied, is parsed as the given expression."""
+    for source in (text, spelling.tidy(text)):
+        if _parse_expression(source)[:1] == [expression]:
+            return True
+    return False
 
-    Texts go first. Any equal pair is enough, and they cannot run out of time.
+
+def _verify(gold: Parsed, prediction: Parsed, **options: Any) -> bool:
+    """Return whether math-verify finds any form of the gold equal to any form of the prediction.
+
+    math-verify would return False where a comparison fails. Here the exception is raised instead,
+    unless another pair is equal, so that the failure is counted as a problem.
     """
     failure = None
-    for expected, given in product(reversed(gold), reversed(prediction)):
+    # The lists are reversed so that the texts are compared first, which cannot run out of time.
+    for gold_form, predicted_form in product(reversed(gold), reversed(prediction)):
         try:
             if math_verify.verify(
-                expected, given, timeout_seconds=None, raise_on_error=True, **options
+                gold_form, predicted_form, timeout_seconds=None, raise_on_error=True, **options
             ):
                 return True
         except Exception as error:
@@ -130,41 +181,56 @@ def _verify(gold: Parsed, prediction: Parsed, **options: Any) -> bool:
     return False
 
 
-def _equal(gold: Parsed, prediction: Parsed) -> bool:
+def _are_equal(gold: Parsed, prediction: Parsed) -> bool:
+    """Return whether math-verify finds two expressions equal, and their numbers really agree.
+
+    math-verify rounds to a fixed number of decimal places, which makes all tiny values equal.
+    """
     if not _verify(gold, prediction, allow_set_relation_comp=True):
         return False
     if not (_has_expression(gold) and _has_expression(prediction)) or gold[0] == prediction[0]:
         return True
-    # math-verify rounds to a fixed number of places, which makes all tiny values equal.
-    expected, given = _values(gold[0]), _values(prediction[0])
-    if len(expected) != len(given):
-        return True  # Forms as unlike as an inequality and an interval: its verdict stands.
-    return all(any(not _differ(a, b) for b in given) for a in expected)
+
+    gold_values = _scalars(gold[0])
+    predicted_values = _scalars(prediction[0])
+    if len(gold_values) != len(predicted_values):
+        # The forms are as unlike as an inequality and an interval, so math-verify's verdict stands.
+        return True
+    for gold_value in gold_values:
+        if all(_surely_differ(gold_value, value) for value in predicted_values):
+            return False
+    return True
 
 
-def _values(expression: sympy.Basic) -> list[sympy.Expr]:
-    """The scalars in a set, tuple, interval, matrix or a statement such as x = 3."""
+def _scalars(expression: sympy.Basic) -> list[sympy.Expr]:
+    """Return the scalars in a set, tuple, interval or matrix, or in a statement such as x = 3."""
     if isinstance(expression, sympy.Interval):
         return [expression.start, expression.end]
     if isinstance(expression, sympy.FiniteSet | sympy.Tuple | sympy.MatrixBase):
-        return [value for part in expression for value in _values(part)]
+        scalars = []
+        for part in expression:
+            scalars.extend(_scalars(part))
+        return scalars
     if isinstance(expression, sympy.Rel):
-        solved = expression.lhs.is_Symbol and not expression.rhs.free_symbols
-        return _values(expression.rhs) if solved else []
-    # A percentage is left out, since math-verify lets 9% equal 9 on purpose.
+        is_solved = expression.lhs.is_Symbol and not expression.rhs.free_symbols
+        return _scalars(expression.rhs) if is_solved else []
+    # A percentage, which the parser marks with UnevaluatedExpr, is left out. math-verify lets 9%
+    # equal 9 on purpose.
     is_scalar = isinstance(expression, sympy.Expr) and not expression.has(sympy.UnevaluatedExpr)
     return [expression] if is_scalar else []
 
 
-def _differ(a: sympy.Expr, b: sympy.Expr) -> bool:
-    """Whether two scalars surely differ: at all if exact, in four digits if one is a decimal."""
-    a, b = a.doit(), b.doit()
-    decimal = a.has(sympy.Float) or b.has(sympy.Float)
+def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
+    """Return whether two scalars provably differ, beyond rounding if either has a decimal."""
+    a = a.doit()
+    b = b.doit()
+    has_decimal = a.has(sympy.Float) or b.has(sympy.Float)
     try:
-        gap = abs((a - b).evalf(15, strict=not decimal, maxn=2000))
-    except sympy.PrecisionExhausted:
+        gap = abs((a - b).evalf(_RESULT_DIGITS, strict=not has_decimal, maxn=_MOST_WORKING_DIGITS))
+    except sympy.PrecisionExhausted:  # The difference cannot be told from zero.
         return False
     if not (gap.is_Number and gap.is_finite):
         return False
-    size = abs(a.evalf()) if a.is_number else 1
-    return bool(gap > (5e-4 * size if decimal else 0))
+    magnitude = abs(a.evalf()) if a.is_number else 1
+    tolerance = _DECIMAL_TOLERANCE * magnitude if has_decimal else 0
+    return bool(gap > tolerance)

@@ -1,7 +1,10 @@
-"""The process that grades maths: a JSON request per line in, a JSON reply per line out.
+"""The process that grades maths. `math_process.py` starts it and sends it requests.
 
-It enforces its own bounds and ends when its input closes, so it cannot outlive a parent that was
-killed by more than one request's time.
+Each line of its input is a JSON request, which names a job, its arguments and its limits. For each
+request it writes one line, the JSON list `[value, problem]`.
+
+The worker enforces its own limits, and ends when its input closes. So if its parent is killed, it
+runs on for at most the time of one request.
 """
 
 import contextlib
@@ -20,17 +23,19 @@ from lm_eval_uspace.matching import math_rules
 from lm_eval_uspace.matching.math_process import OUT_OF_MEMORY
 
 JOBS: dict[str, Any] = {
-    "read": math_rules.read,
-    "judge": math_rules.judge,
-    "same": math_rules.same,
+    "read": math_rules.read_prediction,
+    "judge": math_rules.is_correct,
+    "same": math_rules.are_same,
     "gold": math_rules.read_gold,
 }
+"""The functions that a request can name."""
+_MEMORY_CHECK_SECONDS = 0.05
 
 
 @contextlib.contextmanager
 def bounded(seconds: float, memory: int) -> Iterator[None]:
-    """End this process if the block uses more CPU time or memory than that."""
-    if sys.platform == "win32":
+    """End this process if the `with` block uses more CPU seconds or bytes of memory than given."""
+    if sys.platform == "win32":  # Windows has no timer signals, so only wall time is limited.
         faulthandler.dump_traceback_later(seconds, exit=True)
         yield
         faulthandler.cancel_dump_traceback_later()
@@ -41,8 +46,10 @@ def bounded(seconds: float, memory: int) -> Iterator[None]:
         if psutil.Process().memory_info().rss > memory:
             os._exit(OUT_OF_MEMORY)
 
+    # Both timers count CPU time. The first sends SIGVTALRM again and again, to check the memory.
+    # The second sends SIGPROF once, which ends the process.
     signal.signal(signal.SIGVTALRM, check_memory)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MEMORY_CHECK_SECONDS, _MEMORY_CHECK_SECONDS)
     signal.setitimer(signal.ITIMER_PROF, seconds)
     yield
     signal.setitimer(signal.ITIMER_PROF, 0)
@@ -50,20 +57,24 @@ def bounded(seconds: float, memory: int) -> Iterator[None]:
 
 
 def prepare_limits(memory: int) -> None:
+    """Make sure that the signals of `bounded` arrive, and cap the address space."""
     if sys.platform == "win32":
         return
-    import resource
+    import resource  # Imported here, since Windows lacks it.
 
     # Left to its default, SIGPROF ends the process even in the middle of a C call.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGPROF, signal.SIGVTALRM})
-    # Stops one huge allocation between two checks. macOS may refuse, as does a lower hard limit.
+    # The cap stops one huge allocation between two checks of the memory. Setting it can fail on
+    # macOS, or if the hard limit is lower.
     with contextlib.suppress(ValueError, OSError):
         ceiling = psutil.Process().memory_info().vms + 2 * memory
-        resource.setrlimit(resource.RLIMIT_AS, (ceiling, resource.getrlimit(resource.RLIMIT_AS)[1]))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (ceiling, hard_limit))
 
 
-def answer(job: str, arguments: dict[str, str]) -> tuple[Any, str | None]:
+def run_job(job: str, arguments: dict[str, str]) -> tuple[Any, str | None]:
+    """Return `(value, None)` for a job that finishes, and `(None, "error")` for one that fails."""
     try:
         return JOBS[job](**arguments), None
     except MemoryError:
@@ -73,20 +84,24 @@ def answer(job: str, arguments: dict[str, str]) -> tuple[Any, str | None]:
 
 
 def main() -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
+    """Serve requests until the input closes, or until too much memory is in use."""
+    # Whatever a library prints goes to stderr, so that it cannot be mistaken for a result.
+    results = sys.stdout
+    sys.stdout = sys.stderr
     logging.disable()
-    # Compiles the patterns and loads the parser off the clock, and shows that they work.
-    if not math_rules.judge(r"$\boxed{\sqrt{8}}$", r"2\sqrt{2}", "paper"):
+    # A first comparison loads the parser outside any request's time, and shows that it works.
+    if not math_rules.is_correct(r"$\boxed{\sqrt{8}}$", r"2\sqrt{2}", "paper"):
         sys.exit("math-verify is installed, but fails on a simple expression")
-    print("\nready", file=replies, flush=True)
+    # The line break ends any unfinished line that was printed during start-up.
+    print("\nready", file=results, flush=True)
     for line in sys.stdin:
         request = json.loads(line)
         prepare_limits(request["memory"])
         with bounded(request["seconds"], request["memory"]):
-            reply = answer(request["job"], request["arguments"])
-        print(json.dumps(reply), file=replies, flush=True)
+            result = run_job(request["job"], request["arguments"])
+        print(json.dumps(result), file=results, flush=True)
         if psutil.Process().memory_info().rss > request["memory"] / 2:
-            return  # What SymPy has cached must not count against the next answer.
+            return  # A new worker takes over, so that SymPy's caches count against no later answer.
 
 
 if __name__ == "__main__":

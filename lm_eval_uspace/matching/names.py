@@ -1,105 +1,184 @@
-"""One spelling for the parts of a name that have several: its number, and its initials."""
+"""Give one spelling to the parts of a name that have several: its number and its initials.
+
+The careful rule respells both the answer and the gold with these functions. "Henry the Eighth" then
+matches "Henry VIII", and "JRR Tolkien" matches "J. R. R. Tolkien". Most of the code tells such
+names from ordinary phrases that look like them, such as "scored two goals".
+"""
 
 import re
 import unicodedata
 
 from lm_eval_uspace.matching.number_words import NUMBER_WORD, with_digits
 
-_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
-_TENS = ("", "x", "xx", "xxx", "xl", "l", "lx", "lxx", "lxxx")
-# No king or sequel needs C, D or M, which are far more often letters. So is a lone L.
-_ROMAN = {
-    ten + unit: 10 * tens + units
-    for tens, ten in enumerate(_TENS)
-    for units, unit in enumerate(_UNITS)
-    if ten + unit not in ("", "l")
+
+def _roman_numerals() -> dict[str, int]:
+    """Return the values of the Roman numerals from 1 to 89, in lower case.
+
+    No king or sequel needs C, D or M, which are far more often letters. So is a lone L.
+    """
+    tens = ("", "x", "xx", "xxx", "xl", "l", "lx", "lxx", "lxxx")
+    units = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
+    values = {}
+    for value in range(1, 90):
+        values[tens[value // 10] + units[value % 10]] = value
+    del values["l"]
+    return values
+
+
+_ROMAN_VALUES = _roman_numerals()
+_IRREGULAR_ORDINALS = {
+    "first": "one",
+    "second": "two",
+    "third": "three",
+    "fifth": "five",
+    "eighth": "eight",
+    "ninth": "nine",
+    "twelfth": "twelve",
 }
-_IRREGULAR = {"first": "one", "second": "two", "third": "three", "fifth": "five"}
-_IRREGULAR |= {"eighth": "eight", "ninth": "nine", "twelfth": "twelve"}
-_ORDINAL = rf"(?:{'|'.join(_IRREGULAR)}|{NUMBER_WORD}th|(?:twen|thir|for|fif)tieth)"
-_NUMBERED = re.compile(
+_ORDINAL = rf"(?:{'|'.join(_IRREGULAR_ORDINALS)}|{NUMBER_WORD}th|(?:twen|thir|for|fif)tieth)"
+# A word of three or more letters, followed by a number in one of three forms.
+_NAME_WITH_NUMBER = re.compile(
     r"\b(?P<name>[^\W\d_]{3,}) (?:"
+    # Henry the 8th, John the Twenty-Third
     rf"(?:the )?(?P<ordinal>\d\d?(?:st|nd|rd|th)|(?:[a-z]{{3,5}}ty[ -])?{_ORDINAL})"
+    # Apollo 13, Apollo Thirteen
     rf"|(?P<cardinal>\d\d?|{NUMBER_WORD}(?:[ -]{NUMBER_WORD})?)(?! {NUMBER_WORD}\b)"
+    # Henry VIII
     r"|(?P<roman>[ivxl]+)"
+    # The number must end here, unlike in 8.5, 8% or "eight hundred".
     r")\b(?![.,/:]\d|[-%]| (?:hundred|thousand|million|billion))",
     re.IGNORECASE,
 )
-_NO_NAMES = {"the", "and", "for", "was", "are", "malcolm", "generation", "planet", "vitamin"}
-_NO_NAMES |= {"chromosome", "model"}
-# What goes on after "Henry the first", where a noun would show that it only counts something.
-_GOES_ON = re.compile(
+# Words that take no number: small words, and those followed by a letter, as in Malcolm X.
+_UNNUMBERED_WORDS = {"the", "and", "for", "was", "are"}
+_UNNUMBERED_WORDS |= {"malcolm", "generation", "planet", "vitamin", "chromosome", "model"}
+
+# The next four patterns are matched against this many characters after the number.
+_CHARACTERS_AFTER_NUMBER = 30
+# What can follow a whole name such as "Henry the first": punctuation, a capital, a linking word or
+# a verb. Any other word may be a noun that the number counts.
+_AFTER_WHOLE_NAME = re.compile(
     r"(?! [a-z])| (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
     r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
     r"|[a-z]+ed)\b"
 )
-_COUNTED = re.compile(r" (?:(?:year|month|week|day|hour|time|decade)s?|centur(?:y|ies))\b")
-_PRONOUN_I = re.compile(
+# "reigned 8 years"
+_UNIT_OF_TIME = re.compile(r" (?:(?:year|month|week|day|hour|time|decade)s?|centur(?:y|ies))\b")
+# "Elizabeth I think"
+_AFTER_PRONOUN_I = re.compile(
     r"['\u2019](?:m|d|ll|ve)\b| (?:am|think|believe|guess|suppose|know|do|don|have|would|can)\b"
     r"| (?:suspect|recall|remember|reckon|hope)\b"
 )
-_WORLD_WAR = re.compile(r"\bWW ?(II?|[12])\b|\b(First|Second|1st|2nd) World War\b", re.IGNORECASE)
+# "Roe v. Wade"
+_AFTER_VERSUS = re.compile(r"\.? [A-Z]")
+
+# WWII, WW 2 or Second World War.
+_WORLD_WAR = re.compile(
+    r"\bWW ?(?P<number>II?|[12])\b|\b(?P<ordinal>First|Second|1st|2nd) World War\b", re.IGNORECASE
+)
+# Two or more single letters of the same case: "J. R. R.", "J.-P." or "j r r".
 _INITIALS = re.compile(
-    r"(?<![\w'\u2019])(?:[A-ZÀ-Þ](?:(?:\.[ -]?| )[A-ZÀ-Þ]\b)+|[a-z](?:(?:\.[ -]?| )[a-z]\b)+)"
-    r"(?!['\u2019](?!s\b))\.?"
+    r"(?<![\w'\u2019])"
+    r"(?:[A-ZÀ-Þ](?:(?:\.[ -]?| )[A-ZÀ-Þ]\b)+|[a-z](?:(?:\.[ -]?| )[a-z]\b)+)"
+    r"(?!['\u2019](?!s\b))"  # The last letter may take 's, but is not the O of O'Neill.
+    r"\.?"
 )
 
 
 def with_plain_numbers(text: str) -> str:
-    """Henry VIII, Henry the Eighth and Henry 8 all become "Henry nr8".
+    """Respell the numbers in names: Henry VIII, Henry the Eighth and Henry 8 become "Henry nr8".
 
-    The mark keeps that 8 from matching one that follows the name by chance, past a comma or so.
+    The mark "nr" keeps that 8 from matching one that follows the name by chance, as in "Henry, 8".
+    A text with no such name is returned unchanged.
     """
-    plain = text if text.isascii() else unicodedata.normalize("NFKC", text)
-    plain = _WORLD_WAR.sub(_world_war, plain)
-    parts, done, at = [], 0, 0
-    while found := _NUMBERED.search(plain, at):
-        at = found.end("name")
-        if found["name"].lower() not in _NO_NAMES and (number := _number(found)):
-            parts.append(f"{plain[done:at]} nr{number}")
-            done = at = found.end()
-    return "".join(parts) + plain[done:] if parts else text
+    normalised = text if text.isascii() else unicodedata.normalize("NFKC", text)
+    normalised = _WORLD_WAR.sub(_as_world_war_with_number, normalised)
+
+    parts = []
+    copied_up_to = 0
+    search_from = 0
+    while match := _NAME_WITH_NUMBER.search(normalised, search_from):
+        number = None if match["name"].lower() in _UNNUMBERED_WORDS else _number_of_name(match)
+        if number:
+            parts.append(f"{normalised[copied_up_to : match.end('name')]} nr{number}")
+            copied_up_to = match.end()
+            search_from = match.end()
+        else:
+            # What looked like a number may itself be the next name, as in "the First Two".
+            search_from = match.end("name")
+    if not parts:
+        return text
+    return "".join(parts) + normalised[copied_up_to:]
+
+
+def _as_world_war_with_number(match: re.Match[str]) -> str:
+    if match["number"]:
+        return f"World War {match['number']}"
+    return "World War 1" if match["ordinal"].lower() in ("first", "1st") else "World War 2"
+
+
+def _number_of_name(match: re.Match[str]) -> int | None:
+    """Return the number in a match of `_NAME_WITH_NUMBER`, or None if it is not part of a name."""
+    text_after = match.string[match.end() : match.end() + _CHARACTERS_AFTER_NUMBER]
+    if match["roman"]:
+        return _roman_value(match["roman"], text_after)
+
+    number_text = match["ordinal"] or match["cardinal"]
+    if _UNIT_OF_TIME.match(text_after):
+        return None
+    # "Eighth" and "8" are taken for part of the name. "eighth" and "8th" may count something.
+    is_ordinal_in_digits = bool(match["ordinal"]) and number_text[0].isdigit()
+    if number_text[0].islower() or is_ordinal_in_digits:
+        if not _AFTER_WHOLE_NAME.match(text_after):
+            return None
+        # In "Henry first married", "first" is an adverb. In "Henry first of England" it is not.
+        is_bare_first = number_text == "first" and " the " not in match[0]
+        if is_bare_first and text_after.startswith(" ") and not text_after.startswith(" of "):
+            return None
+    if number_text == "one" and text_after.startswith(" of"):
+        return None
+    return _number_value(number_text)
+
+
+def _roman_value(numeral: str, text_after: str) -> int | None:
+    """Return the value of a Roman numeral, or None if its letters mean something else here."""
+    is_name = numeral.istitle() and len(numeral) > 1  # Li, Xi and Liv are names.
+    is_pronoun = numeral.lower() == "i" and _AFTER_PRONOUN_I.match(text_after)
+    is_versus = numeral in ("v", "x") and _AFTER_VERSUS.match(text_after)
+    if is_name or is_pronoun or is_versus:
+        return None
+    return _ROMAN_VALUES.get(numeral.lower())
+
+
+def _number_value(number_text: str) -> int | None:
+    """Return the value of "8", "8th", "eight" or "Twenty-Third", or None if it is two numbers."""
+    if number_text[0].isdigit():
+        return int(re.sub(r"\D", "", number_text))
+    cardinals = []
+    for word in re.split("[ -]", number_text.lower()):
+        if word in _IRREGULAR_ORDINALS:
+            cardinals.append(_IRREGULAR_ORDINALS[word])
+        else:  # "twentieth" becomes "twenty", and "sixth" becomes "six".
+            cardinals.append(word.replace("ieth", "y").removesuffix("th"))
+    digits = " ".join(with_digits(cardinals, convert_lone_one=True))
+    return int(digits) if digits.isdigit() else None
 
 
 def with_joined_initials(text: str) -> str:
-    """J. R. R. Tolkien and J R R Tolkien become JRR Tolkien."""
-    return _INITIALS.sub(_joined, text)
+    """Write initials together: J. R. R. Tolkien and J R R Tolkien become JRR Tolkien."""
+    return _INITIALS.sub(_joined_initials, text)
 
 
-def _world_war(found: re.Match[str]) -> str:
-    return f"World War {found[1] or (1 if found[2].lower() in ('first', '1st') else 2)}"
-
-
-def _number(found: re.Match[str]) -> int | None:
-    rest = found.string[found.end() : found.end() + 30]
-    if roman := found["roman"]:
-        is_word = roman.istitle() and len(roman) > 1  # Li, Xi and Liv are names.
-        is_pronoun = roman.lower() == "i" and _PRONOUN_I.match(rest)
-        is_versus = roman in ("v", "x") and re.match(r"\.? [A-Z]", rest)
-        return None if is_word or is_pronoun or is_versus else _ROMAN.get(roman.lower())
-    spelt = found["ordinal"] or found["cardinal"]
-    if _COUNTED.match(rest):
-        return None
-    if spelt[0].islower() or (found["ordinal"] and spelt[0].isdigit()):
-        is_adverb = spelt == "first" and " the " not in found[0] and re.match(" (?!of )", rest)
-        if is_adverb or not _GOES_ON.match(rest):
-            return None
-    if spelt == "one" and rest.startswith(" of"):
-        return None
-    if spelt[0].isdigit():
-        return int(re.sub(r"\D", "", spelt))
-    words = [
-        _IRREGULAR.get(word, word.replace("ieth", "y").removesuffix("th"))
-        for word in re.split("[ -]", spelt.lower())
-    ]
-    value = " ".join(with_digits(words, lone_one=True))
-    return int(value) if value.isdigit() else None
-
-
-def _joined(found: re.Match[str]) -> str:
-    letters = re.sub(r"\W", "", found[0])
-    # An article is passed over, so that any Wilson would do for A. N. Wilson.
-    is_article = letters.lower() in ("an", "the")
-    # In "Elizabeth I. I hope", the last letter begins a sentence.
-    goes_on = found[0][-1] in "AI" and re.match(" [a-z]", found.string[found.end() :][:2])
-    return found[0] if is_article or (goes_on and " " in found[0][-3:]) else f"{letters} "
+def _joined_initials(match: re.Match[str]) -> str:
+    """Return the replacement for a match of `_INITIALS`."""
+    initials = match[0]
+    letters = re.sub(r"\W", "", initials)
+    # Matching ignores articles, so "AN Wilson" for A. N. Wilson would match any Wilson.
+    if letters.lower() in ("an", "the"):
+        return initials
+    # In "Elizabeth I. I hope", the last letter is a word that begins a sentence.
+    ends_with_word = initials[-1] in "AI" and " " in initials[-3:]
+    text_after = match.string[match.end() : match.end() + 2]
+    if ends_with_word and re.match(" [a-z]", text_after):
+        return initials
+    return f"{letters} "

@@ -1,56 +1,80 @@
-"""English number words as digits."""
+"""Turn English number words into digits, so that "twenty one" in an answer matches the gold 21."""
 
-_SMALL = (
+_BELOW_TWENTY = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen"
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_VALUES = {word: value for value, word in enumerate(_SMALL.split())}
-_VALUES |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
-NUMBER_WORD = f"(?:{'|'.join(sorted(_VALUES, key=len, reverse=True))})"
-"""A pattern for one word below a hundred."""
+_VALUES = {word: value for value, word in enumerate(_BELOW_TWENTY.split())}
+_VALUES |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), start=2)}
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+
+_LONGEST_FIRST = sorted(_VALUES, key=len, reverse=True)  # "sixteen" must be tried before "six".
+NUMBER_WORD = f"(?:{'|'.join(_LONGEST_FIRST)})"
+"""A pattern for a single word that names a number below a hundred."""
+
+# The neighbours which show that "one" is a pronoun, as in "the one" or "one might".
 _BEFORE_PRONOUN = {"the", "this", "that", "which", "no", "any", "each", "every", "another"}
 _AFTER_PRONOUN = {"of", "who", "that", "which", "another", "might", "could", "can", "would"}
 
 
-def with_digits(words: list[str], *, lone_one: bool) -> list[str]:
-    """`one` by itself becomes 1 only if `lone_one`, and never in "the one who" and the like."""
+def with_digits(words: list[str], *, convert_lone_one: bool) -> list[str]:
+    """Return the words with each number in digits: "two hundred and six" becomes "206".
+
+    Args:
+        words: Words in lower case.
+        convert_lone_one: Whether "one" by itself becomes "1". Even then it stays a word where it
+            is clearly a pronoun, as in "the one who".
+    """
     if _VALUES.keys().isdisjoint(words):
         return words
-    result, at = [], 0
-    while at < len(words):
-        if words[at] not in _VALUES:
-            result.append(words[at])
-            at += 1
+    result = []
+    index = 0
+    while index < len(words):
+        if words[index] not in _VALUES:
+            result.append(words[index])
+            index += 1
             continue
-        value, end = _number(words, at)
-        stays = words[at:end] == ["one"] and not (lone_one and _is_count(words, at))
-        result.append(words[at] if stays else str(value))
-        at = end
+        value, end = _read_number(words, index)
+        is_lone_one = words[index:end] == ["one"]
+        if is_lone_one and (not convert_lone_one or _is_pronoun(words, index)):
+            result.append("one")
+        else:
+            result.append(str(value))
+        index = end
     return result
 
 
-def _is_count(words: list[str], at: int) -> bool:
-    before, after = words[at - 1] if at else "", words[at + 1] if words[at + 1 :] else ""
-    return before not in _BEFORE_PRONOUN and after not in _AFTER_PRONOUN
+def _is_pronoun(words: list[str], index: int) -> bool:
+    """Return whether the "one" at this index is a pronoun."""
+    before = words[index - 1] if index > 0 else ""
+    after = words[index + 1] if index + 1 < len(words) else ""
+    return before in _BEFORE_PRONOUN or after in _AFTER_PRONOUN
 
 
-def _number(words: list[str], start: int) -> tuple[int, int]:
-    """The value of the number that begins at `start`, and its end. That is `start` for none."""
-    total, group, room, end = 0, 0, 100, start
-    for at in range(start, len(words)):
-        word = words[at]
-        if _VALUES.get(word, room) < room:
+def _read_number(words: list[str], start: int) -> tuple[int, int]:
+    """Return the value of the number that begins at `start`, and the index after its last word."""
+    total = 0  # The finished groups, such as the "two thousand" of "two thousand and six".
+    group = 0  # What has been read since then.
+    # The next word belongs to the number only if its value is below this. So "twenty one" is one
+    # number, and "one twenty" is two.
+    next_value_limit = 100
+    end = start
+    for index in range(start, len(words)):
+        word = words[index]
+        if word in _VALUES and _VALUES[word] < next_value_limit:
             group += _VALUES[word]
-            room = 10 if _VALUES[word] >= 20 else 0
+            next_value_limit = 10 if _VALUES[word] >= 20 else 0
         elif word == "hundred" and 0 < group < 100:
-            group, room = group * 100, 100
-        elif word in _SCALES and group:
-            total, group, room = total + group * _SCALES[word], 0, 100
-        elif word == "and" and at > start and words[at - 1] in _SCALES:
-            continue
+            group *= 100
+            next_value_limit = 100
+        elif word in _SCALES and group > 0:
+            total += group * _SCALES[word]
+            group = 0
+            next_value_limit = 100
+        elif word == "and" and index > start and words[index - 1] in _SCALES:
+            continue  # `end` moves past the "and" only if more of the number follows.
         else:
             break
-        end = at + 1
+        end = index + 1
     return total + group, end

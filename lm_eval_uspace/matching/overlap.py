@@ -1,4 +1,10 @@
-"""How much of a gold an answer holds, in words that it did not take from the question."""
+"""Measure how much of a gold an answer contains, when it does not contain all of it.
+
+The `judge` rule uses this for answers that the string rule has rejected. It shows the judge the
+gold that is nearest to the answer, and the entailment judge accepts a paraphrase more readily if it
+shares more of that gold's words. Words that the question already has never count, since an answer
+can repeat those without knowing anything.
+"""
 
 import re
 from collections import Counter
@@ -9,105 +15,159 @@ from itertools import pairwise
 
 from lm_eval_uspace.matching import names
 from lm_eval_uspace.matching.number_words import with_digits
-from lm_eval_uspace.matching.phrases import plain_words
+from lm_eval_uspace.matching.words import plain_words
 
-_SMALL_WORDS = (
+# The "s" and "t" are what splitting leaves of "it's" and "don't".
+_STOP_WORD_LIST = (
     "a an the of in on at by to for from with into as and or is are was were be it its his her "
     "their that this s t answer"
 )
-_TITLES = "sir dame lord lady king queen mr mrs ms dr st saint president"
-_IGNORED = frozenset(_SMALL_WORDS.split())
-_NO_RIVALS = _IGNORED | frozenset(_TITLES.split())
-_LEAST_ALIKE = 0.8
+_TITLE_LIST = "sir dame lord lady king queen mr mrs ms dr st saint president"
+_STOP_WORDS = frozenset(_STOP_WORD_LIST.split())
+_TITLES = frozenset(_TITLE_LIST.split())
+# Any punctuation that ends a name. An apostrophe or a hyphen does not.
+_NAME_BREAK = re.compile(r"[^\w\s'\u2019-]")
+
+# Two words with this many letters in common at the start are taken for forms of one word.
+_STEM_LETTERS = 5
+_LEAST_STEM_LETTERS = 4
+# Two words of at least this length and this similarity are taken for spellings of one word.
+_LEAST_LETTERS_FOR_SIMILARITY = 5
+_LEAST_SIMILARITY = 0.8
 _MOST_SYNONYM_WORDS = 3
 
 
-def own_words(text: str, question: str) -> list[str]:
-    """Those that the question does not have, in any form."""
-    asked = set(_content_words(question))
+def new_words(text: str, question: str) -> list[str]:
+    """Return the text's words that are neither stop words nor in the question, in any form."""
+    question_words = set(_content_words(question))
     return [
         word
         for word in _content_words(text)
-        if word not in asked and not any(_have_one_stem(word, one) for one in asked)
+        if word not in question_words and not _shares_stem(word, question_words)
     ]
 
 
 def shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]:
-    """For each gold, the share of its words that the answer has, or 0 if it names a rival.
+    """Return, for each gold, the weighted share of its words that the answer has.
 
-    A word counts once for each gold that has it, so "Republic" is little of "Republic of Chile"
-    where the other aliases also say Chile.
+    A word's weight is the number of golds that have it. So "Republic" is only a small share of
+    "Republic of Chile" if the other aliases also say Chile. The share is 0 if the answer puts
+    another name or number in place of the gold's.
     """
-    said = set(own_words(answer, question))
-    words_of = {gold: own_words(gold, question) for gold in golds}
-    weights = Counter(word for words in words_of.values() for word in set(words))
-    found = {word for word in weights if any(_are_alike(word, one) for one in said)}
-    strangers = {word for word in said if not any(_are_alike(word, one) for one in weights)}
-    result = dict.fromkeys(golds, 0.0)
-    for gold, words in words_of.items():
-        held, missing = found.intersection(words), set(words) - found
-        if held and not _has_rival(answer, gold, missing, strangers):
-            lost = sum(weights[word] for word in missing)
-            result[gold] = 1 - lost / sum(weights[word] for word in set(words))
-    return result
+    answer_words = set(new_words(answer, question))
+    words_by_gold = {gold: set(new_words(gold, question)) for gold in golds}
+    weights: Counter[str] = Counter()
+    for gold_words in words_by_gold.values():
+        weights.update(gold_words)
+    all_gold_words = set(weights)
+
+    # The golds' words that the answer has, and the answer's words that no gold has.
+    matched_words = {word for word in all_gold_words if _is_like_any(word, answer_words)}
+    extra_words = {word for word in answer_words if not _is_like_any(word, all_gold_words)}
+
+    share_by_gold = {}
+    for gold, gold_words in words_by_gold.items():
+        missing_words = gold_words - matched_words
+        if missing_words == gold_words or _has_substitute(answer, gold, missing_words, extra_words):
+            share_by_gold[gold] = 0.0
+        else:
+            missing_weight = sum(weights[word] for word in missing_words)
+            total_weight = sum(weights[word] for word in gold_words)
+            share_by_gold[gold] = 1 - missing_weight / total_weight
+    return share_by_gold
 
 
 def may_be_synonym(answer: str, question: str) -> bool:
-    """Whether it adds only a few words to the question, and among them no number or name."""
-    own = own_words(answer, question)
-    named = _capitalised(answer.strip().partition(" ")[2])
-    return len(own) <= _MOST_SYNONYM_WORDS and all(map(str.isalpha, own)) and named.isdisjoint(own)
+    """Return whether an answer adds only a few words to the question, and no number or name."""
+    added_words = new_words(answer, question)
+    if len(added_words) > _MOST_SYNONYM_WORDS or not all(word.isalpha() for word in added_words):
+        return False
+    # The first word has a capital whether or not it is a name.
+    _, _, after_first_word = answer.strip().partition(" ")
+    return _capitalised_words(after_first_word).isdisjoint(added_words)
 
 
 def _content_words(text: str) -> list[str]:
-    words = with_digits(plain_words(names.with_plain_numbers(text)), lone_one=False)
-    return [word for word in words if word not in _IGNORED]
+    """Return the normalised words of a text, with numbers as digits and without stop words."""
+    words = plain_words(names.with_plain_numbers(text))
+    words = with_digits(words, convert_lone_one=False)
+    return [word for word in words if word not in _STOP_WORDS]
 
 
-def _capitalised(text: str) -> set[str]:
-    return set(
-        plain_words(" ".join(word for word in re.findall(r"\w+", text) if word[0].isupper()))
-    )
+def _capitalised_words(text: str) -> set[str]:
+    """Return the normalised form of each word that starts with a capital."""
+    capitalised = [word for word in re.findall(r"\w+", text) if word[0].isupper()]
+    return set(plain_words(" ".join(capitalised)))
 
 
-def _has_rival(answer: str, gold: str, missing: set[str], strangers: set[str]) -> bool:
-    """Whether another number or name stands for the gold's: Jack Charlton for Bobby Charlton."""
-    if any(map(_is_number, missing)) and any(map(_is_number, strangers)):
+def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words: set[str]) -> bool:
+    """Return whether the answer has another number or name where the gold's should be.
+
+    "Jack Charlton" has a substitute for "Bobby Charlton", whereas "Sir Charlton" has none.
+
+    Args:
+        missing_words: The gold's words that the answer lacks.
+        extra_words: The answer's words that no gold has.
+    """
+    if _has_number(missing_words) and _has_number(extra_words):
         return True
-    rivals = (strangers & _capitalised(answer)) - _NO_RIVALS
-    runs = [plain_words(run) for run in re.split(r"[^\w\s'\u2019-]", answer)]
-    words = plain_words(gold)
-    for side in (1, -1):
-        beside_missing = {a for a, b in pairwise(words[::side]) if b in missing} - _IGNORED
-        for run in runs:
-            if any(a in beside_missing and b in rivals for a, b in pairwise(run[::side])):
+
+    # The gold's words that stand next to a missing one: "charlton" comes after "bobby".
+    before_missing = set()
+    after_missing = set()
+    for left, right in pairwise(plain_words(gold)):
+        if right in missing_words and left not in _STOP_WORDS:
+            before_missing.add(left)
+        if left in missing_words and right not in _STOP_WORDS:
+            after_missing.add(right)
+
+    other_names = (extra_words & _capitalised_words(answer)) - _STOP_WORDS - _TITLES
+    for phrase in _NAME_BREAK.split(answer):
+        for left, right in pairwise(plain_words(phrase)):
+            if left in before_missing and right in other_names:
+                return True
+            if left in other_names and right in after_missing:
                 return True
     return False
 
 
-def _is_number(word: str) -> bool:
-    return word[-1].isdigit()
+def _has_number(words: set[str]) -> bool:
+    # The last character is tested, since the number in a name is spelt as in "nr8".
+    return any(word[-1].isdigit() for word in words)
 
 
-def _have_one_stem(a: str, b: str) -> bool:
-    size = max(min(len(a), len(b), 5), 4)
-    return a.isalpha() and (a[:size] == b[:size] or _singular(a) == _singular(b))
+def _shares_stem(word: str, other_words: set[str]) -> bool:
+    """Return whether any of the other words is another form of this one."""
+    if not word.isalpha():
+        return False
+    for other in other_words:
+        length = max(min(len(word), len(other), _STEM_LETTERS), _LEAST_STEM_LETTERS)
+        if word[:length] == other[:length] or _singular(word) == _singular(other):
+            return True
+    return False
 
 
 def _singular(word: str) -> str:
-    return word[:-3] + "y" if word.endswith("ies") else word.removesuffix("s")
+    if word.endswith("ies"):
+        return word.removesuffix("ies") + "y"
+    return word.removesuffix("s")
+
+
+def _is_like_any(word: str, other_words: set[str]) -> bool:
+    return any(_are_alike(word, other) for other in other_words)
 
 
 @lru_cache(maxsize=2**16)
-def _are_alike(a: str, b: str) -> bool:
-    """Equal but for an ending or a letter or so, as César and Caesar are."""
-    if a == b or not (a + b).isalpha():
-        return a == b
-    if a[:5] == b[:5] or _singular(a) == _singular(b):
+def _are_alike(first: str, second: str) -> bool:
+    """Return whether two words differ only in an ending or a letter or so: Cesar, Caesar."""
+    if first == second:
         return True
-    alike = SequenceMatcher(None, a, b)
-    return (
-        min(len(a), len(b)) > 4
-        and alike.quick_ratio() >= _LEAST_ALIKE
-        and alike.ratio() >= _LEAST_ALIKE
-    )
+    if not (first.isalpha() and second.isalpha()):
+        return False
+    if first[:_STEM_LETTERS] == second[:_STEM_LETTERS] or _singular(first) == _singular(second):
+        return True
+    if min(len(first), len(second)) < _LEAST_LETTERS_FOR_SIMILARITY:
+        return False
+    matcher = SequenceMatcher(None, first, second)
+    # `quick_ratio` is a cheap upper bound on `ratio`.
+    return matcher.quick_ratio() >= _LEAST_SIMILARITY and matcher.ratio() >= _LEAST_SIMILARITY

@@ -1,155 +1,220 @@
-"""One spelling for the many ways to write an expression, so that the parser reads what is meant."""
+r"""Rewrite a maths expression into the LaTeX that math-verify's parser reads correctly.
+
+People and models write one expression in many ways: √2, sqrt(2) or \sqrt2. The parser fails on
+some of them, and silently misreads others. The careful rule therefore passes each prediction and
+gold through `tidy`, which applies the rewrites in `_STEPS` in order. Each step has an example, in
+which "->" means "becomes". An expression that has been through `tidy` is called *tidy*.
+"""
 
 import re
 import unicodedata
 from collections.abc import Callable
 
+TEXT_COMMAND = r"\\(?:text(?:rm|normal|bf|it)?|mathrm|mbox|operatorname)\s*"
+r"""A pattern for a command that sets words within maths, such as \text."""
+# A command's argument, as a group: "{a_{1}}" with up to two levels of braces, or one character.
 _ARGUMENT = r"\s*(\{(?:[^{}]|\{[^{}]*\})*\}|\w)"
-_BRACKETED = r"\(((?:[^()]|\([^()]*\))*)\)"
-_TEXT = r"\\(?:text(?:rm|normal|bf|it)?|mathrm|mbox|operatorname)\s*"
-_GAP = r"(?:\\[,;:! ]|\\q?quad\b|[\s~])"
-_SIGNS = str.maketrans(
-    {"±": r"\pm ", "\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "·": r"\cdot "}
-    | {"⋅": r"\cdot ", "÷": r"\div ", "π": r"\pi ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge "}
-    | {"≠": r"\ne ", "≈": r"\approx ", "°": r"^{\circ}", "…": "...", "\u2044": "/"}
-    | {"⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "∀": r"\forall "}
-    | {"√": r"\sqrt ", "∛": r"\sqrt[3] ", "∈": r"\in ", "\u222a": r"\cup "}
-    | {
-        sign: rf"\mathbb{{{unicodedata.normalize('NFKC', sign)}}}"
-        for sign in "\u2115\u2124\u211a\u211d\u2102"
+# Up to two levels of round brackets. The group is their content.
+_IN_BRACKETS = r"\(((?:[^()]|\([^()]*\))*)\)"
+# \sqrt, \sqrt[3] or ^, as a group.
+_ROOT_OR_POWER = r"(\\sqrt(?:\[\d\])?|\^)"
+# A space, or one of LaTeX's spacing commands.
+_SPACE = r"(?:\\[,;:! ]|\\q?quad\b|[\s~])"
+# What must hold before a number's first digit: it is not within a name, a decimal or a power.
+_NUMBER_START = r"(?<![\w.^])"
+
+_POWER_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE_WORD = f"({'|'.join(_POWER_OF_TEN)})"
+
+_LATEX_FOR_SYMBOL = str.maketrans(
+    {
+        "\N{MINUS SIGN}": "-",
+        "\N{EN DASH}": "-",
+        "\N{FRACTION SLASH}": "/",
+        "\N{MULTIPLICATION SIGN}": r"\times ",
+        "\N{MIDDLE DOT}": r"\cdot ",
+        "\N{DOT OPERATOR}": r"\cdot ",
+        "\N{UNION}": r"\cup ",
+        "\N{DOUBLE-STRUCK CAPITAL N}": r"\mathbb{N}",
+        "\N{DOUBLE-STRUCK CAPITAL Z}": r"\mathbb{Z}",
+        "\N{DOUBLE-STRUCK CAPITAL Q}": r"\mathbb{Q}",
+        "\N{DOUBLE-STRUCK CAPITAL R}": r"\mathbb{R}",
+        "\N{DOUBLE-STRUCK CAPITAL C}": r"\mathbb{C}",
     }
-)
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-# Words that change what a value says. Any other word after a number is taken for its unit.
-_QUALIFIERS = re.compile(
-    r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
-    r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
-    r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
-    r"|(?<={ )(?:squared|cubed))(?=s?\b)"
+    | {"±": r"\pm ", "÷": r"\div ", "√": r"\sqrt ", "∛": r"\sqrt[3] "}
+    | {"π": r"\pi ", "∞": r"\infty ", "°": r"^{\circ}", "…": "...", "∀": r"\forall "}
+    | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in "}
+    | {"⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil "}
 )
 
-
-def _braced(found: re.Match[str]) -> str:
-    parts = (part if part[0] == "{" else f"{{{part}}}" for part in found.groups()[1:])
-    return f"\\{found[1]}{''.join(parts)}"
-
-
-def _rows_as_list(found: re.Match[str]) -> str:
-    rows = [row.strip(" ,.") for row in re.split(r"\\\\(?:\[\w+\])?", found[2].replace("&", " "))]
-    return ", ".join(filter(None, rows)).replace(", =", " =")
+# Scientific notation: 2.5e3, 1E-5 or 1e-05. "2e-1" is excluded, as it may use Euler's number.
+_SCIENTIFIC = re.compile(
+    r"(?P<mantissa>-?\d+\.\d+(?=e)|-?[\d.]+(?=E|e[+-]0))[eE](?P<exponent>[+-]?\d+)"
+)
+_PLUS_OR_MINUS = re.compile(r"\\(pm|mp)(?![a-z])")
 
 
-def _plain(found: re.Match[str]) -> str:
-    return unicodedata.normalize("NFKC", found[0]).translate(_SIGNS)
+# These functions compute the replacement of a match, for the steps below.
 
 
-_STEPS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
-    # Unicode and keyboard maths become LaTeX.
-    ("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda found: f"^{{{_plain(found)}}}"),
-    ("[₀-₉]+", lambda found: f"_{{{_plain(found)}}}"),
-    ("[¼-¾⅐-⅞]", lambda found: r"\frac{" + _plain(found).replace("/", "}{") + "}"),
+def _in_ascii(match: re.Match[str]) -> str:
+    """Return superscripts, subscripts or a fraction character as ordinary characters."""
+    return unicodedata.normalize("NFKC", match[0]).translate(_LATEX_FOR_SYMBOL)
+
+
+def _as_power(match: re.Match[str]) -> str:
+    return "^{" + _in_ascii(match) + "}"
+
+
+def _as_subscript(match: re.Match[str]) -> str:
+    return "_{" + _in_ascii(match) + "}"
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    numerator, denominator = _in_ascii(match).split("/")
+    return r"\frac{" + numerator + "}{" + denominator + "}"
+
+
+def _rows_as_list(match: re.Match[str]) -> str:
+    """Join an environment's rows with commas. A row that starts with = continues the last one."""
+    without_alignment = match["rows"].replace("&", " ")
+    rows = re.split(r"\\\\(?:\[\w+\])?", without_alignment)  # A row ends with \\ or \\[2pt].
+    stripped_rows = [row.strip(" ,.") for row in rows]
+    return ", ".join(row for row in stripped_rows if row).replace(", =", " =")
+
+
+def _only_digits(match: re.Match[str]) -> str:
+    return re.sub(r"\D", "", match[0])
+
+
+def _with_braced_arguments(match: re.Match[str]) -> str:
+    command, *arguments = match.groups()
+    latex = "\\" + command
+    for argument in arguments:
+        latex += argument if argument.startswith("{") else "{" + argument + "}"
+    return latex
+
+
+def _as_power_of_ten(match: re.Match[str]) -> str:
+    word = match[1] or match[2]  # The word was within \text{...}, or was bare.
+    return r" \cdot 10^{" + str(_POWER_OF_TEN[word]) + "}"
+
+
+_Step = tuple[str, str | Callable[[re.Match[str]], str]]
+"""A pattern and its replacement, as `re.sub` takes them."""
+
+_CONVERT_TO_LATEX: list[_Step] = [
+    # x² -> x^{2}
+    ("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", _as_power),
+    # a₁ -> a_{1}
+    ("[₀-₉]+", _as_subscript),
+    # ½ -> \frac{1}{2}
+    ("[¼-¾⅐-⅞]", _as_fraction),
+    # 2pi -> 2\pi
     (r"(?<![\\A-Za-z])(sqrt|pi)(?![A-Za-z])", r"\\\1"),
+    # 2**3 -> 2^3
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
-    # Size and spacing mean nothing.
+]
+
+_REMOVE_TYPESETTING: list[_Step] = [
+    # \displaystyle\Big( -> (
     (r"\\[bB]igg?[lrm]?(?![A-Za-z])|\\(?:display|text)style\b", ""),
+    # \left ( -> \left(
     (r"\\(left|right) ", r"\\\1"),
-    (r"\\begin\{(aligned|align\*?|gathered|split)\}(.*?)\\end\{\1\}", _rows_as_list),
-    (r"\\begin\{(array)\}\{[lcr]\}(.*?)\\end\{array\}", _rows_as_list),
-    (
-        rf"(?<![\d.,^_])\d{{1,3}}(?:(?:{_GAP}|\{{,\}}|,\\!)\d{{3}})+(?![\d/])",
-        lambda found: re.sub(r"\D", "", found[0]),
-    ),
-    (rf"(?<!\\)(?:\\[,;:]|\\q?quad\b|~){_GAP}*", " "),
+    # \begin{aligned} x &= 1 \\ y &= 2 \end{aligned} -> x = 1, y = 2
+    (r"\\begin\{(aligned|align\*?|gathered|split)\}(?P<rows>.*?)\\end\{\1\}", _rows_as_list),
+    # The same for an array of one column.
+    (r"\\begin\{array\}\{[lcr]\}(?P<rows>.*?)\\end\{array\}", _rows_as_list),
+    # 1\,000 or 1{,}000 -> 1000
+    (rf"(?<![\d.,^_])\d{{1,3}}(?:(?:{_SPACE}|\{{,\}}|,\\!)\d{{3}})+(?![\d/])", _only_digits),
+    # a \quad b -> a b
+    (rf"(?<!\\)(?:\\[,;:]|\\q?quad\b|~){_SPACE}*", " "),
+    # \cdots or ... -> \ldots
     (r"\\(?:[lc]?dots[bc]?)\b|\.\.\.", r"\\ldots "),
-    (rf"(?:{_TEXT}|\\mathit|\\mathbf)\{{ ?(e|i|\\pi) ?\}}|\{{\\rm ([ei])\}}", r" \1\2"),
-    # Arguments get their braces.
-    (rf"(\\sqrt(?:\[\d\])?|\^) ?{_BRACKETED}", r"\1{\2}"),
-    (r"(\\sqrt(?:\[\d\])?|\^) ?(-?\d+(?:\.\d+)?)(?![\d^])", r"\1{\2}"),
+    # \mathrm{e} or {\rm e} -> e, and likewise for i and \pi. One of the two groups is empty.
+    (rf"(?:{TEXT_COMMAND}|\\mathit|\\mathbf)\{{ ?(e|i|\\pi) ?\}}|\{{\\rm ([ei])\}}", r" \1\2"),
+]
+
+_GROUP_ARGUMENTS: list[_Step] = [
+    # \sqrt(x+1) -> \sqrt{x+1}
+    (rf"{_ROOT_OR_POWER} ?{_IN_BRACKETS}", r"\1{\2}"),
+    # 2^10 -> 2^{10}
+    (rf"{_ROOT_OR_POWER} ?(-?\d+(?:\.\d+)?)(?![\d^])", r"\1{\2}"),
+    # {n \choose k} -> \binom{n}{k}
     (r"\{([^{}]+?) ?\\choose ?([^{}]+)\}", r"\\binom{\1}{\2}"),
-    (rf"\\[dtc]?(frac|binom){_ARGUMENT}{_ARGUMENT}", _braced),
-    (r"(?<![\w.^])(\d+!)\^", r"(\1)^"),
-    (rf"_\{{? ?(?:\\|{_TEXT}\{{)?m(?:(a)x|(i)n)\}}*(?= ?=)", r"_{\1\2}"),
-    # The parser adds any two numbers that stand side by side, as if they were a mixed number.
+    # \dfrac12 -> \frac{1}{2}
+    (rf"\\[dtc]?(frac|binom){_ARGUMENT}{_ARGUMENT}", _with_braced_arguments),
+    # 3!^2 -> (3!)^2
+    (rf"{_NUMBER_START}(\d+!)\^", r"(\1)^"),
+    # f_{\max} = 3 -> f_{a} = 3, and f_{\min} -> f_{i}. One letter keeps the two names apart.
+    (rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?m(?:(a)x|(i)n)\}}*(?= ?=)", r"_{\1\2}"),
+]
+
+# The parser adds any two numbers that stand side by side, as if they were a mixed number. These
+# steps say what is meant instead: a real mixed number, a list or a product.
+_SEPARATE_NEIGHBOURS: list[_Step] = [
+    # 2 1/3 -> 2\frac{1}{3}
     (r"(?<![\w.^/])(\d+)\\? (\d+)/(\d+)(?![\w.^])", r"\1\\frac{\2}{\3}"),
-    (r"((?<![\w.^])\d+(?= \d)|,[^(),]+\)(?= ?\([^()]+,))\\? ?", r"\1, "),
     (
-        r"((?<![\w.^])\d+!?|\)) ?(?=(?:\\left)?(?:[(\[]|\\lfloor|\\lceil)|\\binom|\\sqrt)",
+        rf"({_NUMBER_START}\d+(?= \d)"  # 1 2 -> 1, 2
+        r"|,[^(),]+\)(?= ?\([^()]+,)"  # (1, 2)(3, 4) -> (1, 2), (3, 4)
+        r")\\? ?",
+        r"\1, ",
+    ),
+    # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before a bracket or a root.
+    (
+        rf"({_NUMBER_START}\d+!?|\)) ?(?=(?:\\left)?(?:[(\[]|\\lfloor|\\lceil)|\\binom|\\sqrt)",
         r"\1 \\cdot ",
     ),
+    # \frac{1}{2}3 -> \frac{1}{2} \cdot 3, and likewise after a binomial or a closing bracket.
     (r"(\\(?:binom|frac)\{\d+\}\{\d+\}|\)) ?(?=\d|\(|\\left\(|\\binom|\\frac)", r"\1 \\cdot "),
-    # Words that have a place in an expression.
-    (rf",? ?{_TEXT}\{{,? ?(?:and|or) ?\}} ?", ", "),
+]
+
+_CONVERT_WORDS: list[_Step] = [
+    # 1 \text{ or } 2 -> 1, 2
+    (rf",? ?{TEXT_COMMAND}\{{,? ?(?:and|or) ?\}} ?", ", "),
+    # 3 million or 3 \text{ million dollars} -> 3 \cdot 10^{6}
     (
-        rf"(?<=\d)\\? ?(?:{_TEXT}\{{ ?({'|'.join(_SCALES)})\b[a-z ]*\}}|({'|'.join(_SCALES)})\b)",
-        lambda found: rf" \cdot 10^{{{_SCALES[found[1] or found[2]]}}}",
+        rf"(?<=\d)\\? ?(?:{TEXT_COMMAND}\{{ ?{_SCALE_WORD}\b[a-z ]*\}}|{_SCALE_WORD}\b)",
+        _as_power_of_ten,
     ),
+    # f(x) = x \text{ for all } x -> f(x) = x
     (
-        rf"(?<=[^\s,(\\])[,\s\\]*?\(?"
-        rf"(?:\\forall|(?:{_TEXT}\{{,? ?\(?)?for (?:all|any|every|each)\b)"
-        r"(?![^=]*(?:odd|even|prime|except))[^=]*?(?=, ?[a-zA-Z]\([a-z, ]+\) ?=|$)",
+        r"(?<=[^\s,(\\])[,\s\\]*?\(?"  # What separates the remark from the formula.
+        rf"(?:\\forall|(?:{TEXT_COMMAND}\{{,? ?\(?)?for (?:all|any|every|each)\b)"
+        r"(?![^=]*(?:odd|even|prime|except))"  # "For all odd n" restricts the answer, and stays.
+        r"[^=]*?(?=, ?[a-zA-Z]\([a-z, ]+\) ?=|$)",  # It ends at the next solution, or at the end.
         "",
     ),
 ]
 
+_STEPS = [
+    *_CONVERT_TO_LATEX,
+    *_REMOVE_TYPESETTING,
+    *_GROUP_ARGUMENTS,
+    *_SEPARATE_NEIGHBOURS,
+    *_CONVERT_WORDS,
+]
+
 
 def tidy(latex: str) -> str:
-    """One line in the spellings that the parser knows, with both readings of plus-or-minus."""
-    latex = " ".join(re.sub(r"\\?\$", "", latex.translate(_SIGNS)).split())
+    r"""Return an expression on one line, in the spelling that the parser reads correctly.
+
+    An expression with \pm becomes the list of its two values.
+    """
+    latex = latex.translate(_LATEX_FOR_SYMBOL)
+    latex = re.sub(r"\\?\$", "", latex)  # Both the delimiter $ and the currency \$ are dropped.
+    latex = " ".join(latex.split())
     for pattern, replacement in _STEPS:
         latex = re.sub(pattern, replacement, latex)
     latex = " ".join(latex.split()).removesuffix(".").rstrip("\\ ")
-    # 1E-05 and 2.5e3 are powers of ten, but 2e-1 may well be Euler's number.
-    if power := re.fullmatch(r"(-?\d+\.\d+(?=e)|-?[\d.]+(?=E|e[+-]0))[eE]([+-]?\d+)", latex):
-        return rf"{power[1]} \cdot 10^{{{int(power[2])}}}"
-    sign = re.compile(r"\\(pm|mp)(?![a-z])")
-    if not sign.search(latex):
-        return latex
-    upper = sign.sub(lambda found: "+" if found[1] == "pm" else "-", latex)
-    lower = sign.sub(lambda found: "-" if found[1] == "pm" else "+", latex)
-    return f"{upper}, {lower}"
 
-
-def readings(latex: str, other: str) -> list[str]:
-    """What a tidy expression may stand for, when it is held against the `other`."""
-    if re.fullmatch(r"[^:(),]+(?::[^:(),]+){2,}", latex):
-        terms = latex.split("=")[-1].split(":")  # As divisions, 1:3:5 would equal 1:5:3.
-        return [f"({', '.join(rf'({term})/({terms[0]})' for term in terms)})"]
-    found = [latex]
-    exact, *rounded = latex.split(r"\approx")
-    if rounded:
-        found += [exact, rounded[-1]]
-    if "=" in exact and not re.search(r"[A-Za-z,<>]", re.sub(r"\\[a-z]+", "", exact)):
-        found.append(exact.split("=")[-1])
-    if "%" in latex and "%" not in other:
-        found.append(re.sub(r"\\?%", "", latex))
-    vector = re.fullmatch(r"\\begin\{([pb]matrix)\}(.*)\\end\{\1\}", latex)
-    if vector and "matrix" not in other and not ("&" in vector[2] and "\\\\" in vector[2]):
-        found.append("(" + re.sub(r"\\\\|&", ",", vector[2]).strip(" ,") + ")")
-    return found
-
-
-def contradict(a: str, b: str) -> bool:
-    """Whether two tidy expressions differ in something that the parser would drop."""
-    marks = (r"(?<![\w{])\d+_\{?\(?(\d+)", r"^([012]?\d:[0-5]\d)(?![\d:])", r"\b([ap])\.?m\b")
-    for mark in marks:  # A number's base, and a time of day.
-        first, second = (
-            [one.lstrip("0") for one in re.findall(mark, text.lower())] for text in (a, b)
-        )
-        if first and second and first != second:
-            return True
-    return _meaningful_words(a) != _meaningful_words(b)
-
-
-def may_end_in_unit(latex: str) -> bool:
-    """False for 2m or ab/2, whose last letters math-verify would drop as metres and the like."""
-    spaced_number = r"^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"
-    return bool(re.search(rf"\\(?:text|mathrm|mbox)|{spaced_number}|[a-z]{{4}}$|\d[ck]m\b", latex))
-
-
-def _meaningful_words(latex: str) -> set[str]:
-    words = re.sub(r"\\[A-Za-z]+", " ", latex).lower()
-    if re.match(rf"[A-Za-z]\\? ?{_TEXT}", latex):  # A lone variable has no unit.
-        return set(re.findall(r"[a-z]{3,}", words)) - {"any", "all", "must", "number", "integer"}
-    if re.match(r"\d", latex):  # In "3 prime numbers" they only say what was counted.
-        words = re.sub(r"(?:(?:odd|even|prime|composite|positive|negative) )+[a-z]+s\b", "", words)
-    return set(_QUALIFIERS.findall(words))
+    scientific = _SCIENTIFIC.fullmatch(latex)
+    if scientific:
+        exponent = int(scientific["exponent"])
+        return scientific["mantissa"] + r" \cdot 10^{" + str(exponent) + "}"
+    if _PLUS_OR_MINUS.search(latex):
+        with_upper_signs = _PLUS_OR_MINUS.sub(lambda sign: "+" if sign[1] == "pm" else "-", latex)
+        with_lower_signs = _PLUS_OR_MINUS.sub(lambda sign: "-" if sign[1] == "pm" else "+", latex)
+        return f"{with_upper_signs}, {with_lower_signs}"
+    return latex

@@ -1,102 +1,177 @@
-"""The expression that an answer without a box ends on, taken whole or not at all."""
+"""Find the final expression of a maths answer that has no box, for the careful rule.
+
+The expression may stand between delimiters such as $...$, or be plain text such as "3 + 2x". It is
+taken whole or not at all: reading only the 2 of "3 + 2x" could make a wrong answer right.
+"""
 
 import re
 
-from lm_eval_uspace.matching.latex import SPAN, with_domain
+from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condition
 
-_CUE = re.compile(
+# Only this many characters at the end of an answer are read.
+_MOST_CHARACTERS = 4000
+# Markdown's bold and code marks, and an empty box. The ** of the power 2**3 is kept.
+_MARKUP = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`|\$?\\boxed\{ ?\}\$?")
+# "answer is", "answer to the problem is" or "Answer:", but not "answer is not".
+_ANSWER_CUE = re.compile(
     r"\banswers?(?: \w+){0,4}? ?(?:\b(?:is|are|be)\b(?! not\b)|[:=\n])", re.IGNORECASE
 )
+# "I couldn't", "we are unable" or "stuck".
 _GIVING_UP = re.compile(
     r"\b(?:I|we)(?: \w+)? ?(?:(?:could|can|do|did) ?(?:not|n?['\u2019]t)|unable|not sure|give up)\b"
     r"|\b(?:stuck|no idea)\b",
     re.IGNORECASE,
 )
-# A number after one of these names a place in the text, or is turned down.
-_NO_VALUE = re.compile(
+# A word after which a number is no result: "Step 3" names a place, and "not 3" rejects a value.
+_BEFORE_NON_RESULT = re.compile(
     r"\b(?:step|case|equation|eq\.|lemma|theorem|part|problem|question|figure|section|page|attempt"
     r"|not|than)\s*$",
     re.IGNORECASE,
 )
-_FUNCTIONS = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
-_WORD = re.compile(
-    r"[^\W\d_²³¹⁰-₉¼-¾⅐-⅞π]{3,}|^(?:a[mnst]|b[ey]|i[fnst]|o[fnr]|[dgnst]o|up|[hw]e)$"
+# How many characters before an expression are searched for that word.
+_NON_RESULT_REACH = 20
+_SENTENCE_BREAK = re.compile(r"[.!?]\s")
+_SINGLE_LETTER = re.compile(r"\s*[A-Za-z]\s*")
+_LIST_JOINER = re.compile(r",? (?:and|or) |, ")
+# Words after a number that change its value: "3 million" or "5 or more".
+_MODIFIER = re.compile(r" (?:hundred|thousand|million|billion|trillion|or (?:more|less|fewer))\b")
+
+# A token of plain text: characters other than spaces and CJK, without a final punctuation mark.
+# The lookahead asks for the end of the token, which is any character outside "!" to U+2FFF.
+_TOKEN = re.compile(r"[^\s\u3000-\u9fff\uff00-\uffef]+?(?=[.,;:!?]?(?![!-\u2fff]))")
+# Letters that belong to maths: a LaTeX command, or a name such as sqrt.
+_MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
+_PROSE_WORD = re.compile(
+    r"[^\W\d_²³¹⁰-₉¼-¾⅐-⅞π]{3,}"  # Three letters in a row.
+    r"|^(?:a[mnst]|b[ey]|i[fnst]|o[fnr]|[dgnst]o|up|[hw]e)$"  # A two-letter word: as, by, in, so.
 )
 _OPERATOR = r"(?:[-+*/^=<>±\u2212\u00d7·÷≤≥≈]|\\(?:times|cdot|div|pm|[lg]eq?|approx))"
-_SCALE = re.compile(r" (?:hundred|thousand|million|billion|trillion|or (?:more|less|fewer))\b")
-_MOST_CHARACTERS = 4000
+# The rest of a number that has a space in it: "2 1/2" or "10 000".
+_REST_OF_NUMBER = re.compile(r" (?:\d+/\d+|\d{3})")
+# What makes a run of tokens maths: a digit, a numeric symbol or a LaTeX command.
+_NUMERIC = re.compile(r"[\d¼-¾⅐-⅞π²³]|\\[a-z]")
+# What may surround plain maths: a list's bullet, an equals sign, a currency or quotation marks.
+_SURROUNDINGS = re.compile(r"^(?:[-*=] |[$€£\"])|\"$")
 
 
 def final_expression(text: str) -> str | None:
-    """The first after the last "the answer is", or else the last of all."""
-    text = re.sub(
-        r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`|\$?\\boxed\{ ?\}\$?", "", text[-_MOST_CHARACTERS:]
-    )
-    found = [one for one in _expressions(text) if not _NO_VALUE.search(text[: one[0]][-20:])]
-    for cue in reversed(list(_CUE.finditer(text))):
-        after = [one for one in found if one[0] >= cue.end()]
-        if after and not re.search(r"[.!?]\s", text[cue.end() : after[0][0]]):
-            return _with_its_list(text, after)
-    valued = [one for one in found if not re.fullmatch(r"\s*[A-Za-z]\s*", one[2])] or found
-    if not valued or _GIVING_UP.search(re.split(r"[.!?]\s", text[: valued[-1][0]])[-1]):
+    """Return the expression that an answer ends on, or None if it has none or gives up.
+
+    That is the first expression after the last "the answer is", or else the last one of all.
+    Expressions that form a list with it are included, and are joined with commas.
+    """
+    text = _MARKUP.sub("", text[-_MOST_CHARACTERS:])
+    expressions = [span for span in _all_expressions(text) if _may_be_result(text, span)]
+
+    for cue in reversed(list(_ANSWER_CUE.finditer(text))):
+        after_cue = [span for span in expressions if span.start >= cue.end()]
+        if after_cue and not _SENTENCE_BREAK.search(text[cue.end() : after_cue[0].start]):
+            return _leading_list(text, after_cue)
+    return _last_expression(text, expressions)
+
+
+def _may_be_result(text: str, span: Span) -> bool:
+    text_before = text[max(0, span.start - _NON_RESULT_REACH) : span.start]
+    return not _BEFORE_NON_RESULT.search(text_before)
+
+
+def _last_expression(text: str, expressions: list[Span]) -> str | None:
+    """Return the last expression with its list or condition, unless the answer gives up there."""
+    # A single letter, as in "for all $n$", is the result only if there is nothing else.
+    values = [span for span in expressions if not _SINGLE_LETTER.fullmatch(span.content)]
+    if not values:
+        values = expressions
+    if not values:
         return None
-    if _GIVING_UP.search(text, valued[-1][1]):
+
+    last = values[-1]
+    start_of_sentence = _SENTENCE_BREAK.split(text[: last.start])[-1]
+    if _GIVING_UP.search(start_of_sentence) or _GIVING_UP.search(text, last.end):
         return None
-    if valued[1:] and (both := with_domain(text, *valued[-2:])):
-        return both
-    first = len(valued) - 1
-    while first and _are_listed(text[valued[first - 1][1] : valued[first][0]]):
+    if len(values) > 1:
+        joined = join_with_condition(text, formula=values[-2], condition=last)
+        if joined:
+            return joined
+    first = len(values) - 1
+    while first > 0 and _are_listed(text, values[first - 1], values[first]):
         first -= 1
-    return _with_its_list(text, valued[first:])
+    return _leading_list(text, values[first:])
 
 
-def _with_its_list(text: str, found: list[tuple[int, int, str]]) -> str:
-    count = 1
-    while found[count:] and _are_listed(text[found[count - 1][1] : found[count][0]]):
-        count += 1
-    scale = _SCALE.match(text, found[count - 1][1])
-    listed = ", ".join(content for _, _, content in found[:count])
-    return listed + (rf"\text{{{scale[0]}}}" if scale else "")
+def _leading_list(text: str, expressions: list[Span]) -> str:
+    """Return the first expression, with those that continue its list and any "million" after."""
+    listed = [expressions[0]]
+    for span in expressions[1:]:
+        if not _are_listed(text, listed[-1], span):
+            break
+        listed.append(span)
+    latex = ", ".join(span.content for span in listed)
+    modifier = _MODIFIER.match(text, listed[-1].end)
+    if modifier:
+        latex += r"\text{" + modifier[0] + "}"
+    return latex
 
 
-def _are_listed(between: str) -> bool:
-    return bool(re.fullmatch(r",? (?:and|or) |, ", between))
+def _are_listed(text: str, left: Span, right: Span) -> bool:
+    return bool(_LIST_JOINER.fullmatch(text[left.end : right.start]))
 
 
-def _expressions(text: str) -> list[tuple[int, int, str]]:
-    """Start, end and content of all that is set as maths, and of each run of plain maths."""
-    spans = [
-        (span.start(), span.end(), span[span.lastindex or 0])
-        for span in SPAN.finditer(text)
-        if not text[span.end() :][:1].isdigit()  # Two prices are not one formula.
+def _all_expressions(text: str) -> list[Span]:
+    """Return the delimited and the plain maths in a text, in order."""
+    # In "from $5 to $10" the signs are not delimiters, which the digit after the second one shows.
+    delimited = [
+        span for span in delimited_math(text) if not text[span.end : span.end + 1].isdigit()
     ]
-    for start, end, _ in spans:
-        text = text[:start] + "\n" * (end - start) + text[end:]
-    runs: list[list[int]] = []
-    for piece in re.finditer(r"[^\s\u3000-\u9fff\uff00-\uffef]+?(?=[.,;:!?]?(?![!-\u2fff]))", text):
-        if _WORD.search(_FUNCTIONS.sub(" ", piece[0]).lower()) or piece[0] in ".,;:!?":
+    # Line breaks overwrite those spans. They keep the positions, and end any run of plain maths.
+    for span in delimited:
+        text = text[: span.start] + "\n" * (span.end - span.start) + text[span.end :]
+    return sorted(delimited + _plain_expressions(text))
+
+
+def _plain_expressions(text: str) -> list[Span]:
+    """Return each run of tokens that belong together, are not prose, and hold a number."""
+    runs: list[tuple[int, int]] = []  # The start and end of each run.
+    for token in _TOKEN.finditer(text):
+        is_prose = _PROSE_WORD.search(_MATH_NAME.sub(" ", token[0]).lower())
+        if is_prose or token[0] in ".,;:!?":
             continue
-        if runs and _continues(text[runs[-1][0] : runs[-1][1]], text[runs[-1][1] : piece.end()]):
-            runs[-1][1] = piece.end()
-        else:
-            runs.append([piece.start(), piece.end()])
-    plain = [(start, end, _trimmed(text[start:end])) for start, end in runs]
-    return sorted(spans + [one for one in plain if re.search(r"[\d¼-¾⅐-⅞π²³]|\\[a-z]", one[2])])
+        if runs:
+            run_start, run_end = runs[-1]
+            if _continues(run=text[run_start:run_end], addition=text[run_end : token.end()]):
+                runs[-1] = (run_start, token.end())
+                continue
+        runs.append(token.span())
+
+    spans = [Span(start, end, _trimmed(text[start:end])) for start, end in runs]
+    return [span for span in spans if _NUMERIC.search(span.content)]
 
 
-def _continues(run: str, more: str) -> bool:
-    """`more` begins with what lies between the two."""
-    if "\n" in more or not re.fullmatch(r",? \S+", more):
+def _continues(run: str, addition: str) -> bool:
+    """Return whether a token continues a run. `addition` is the token with the text before it."""
+    if not re.fullmatch(r",? \S+", addition):
         return False
-    if sum(map(run.count, "([{")) > sum(map(run.count, ")]}")):
+    if _unclosed_brackets(run, opening="([{", closing=")]}") > 0:
         return True
-    joined = re.search(rf"{_OPERATOR}$", run) or re.match(rf" {_OPERATOR}", more)
-    in_one_number = run[-1].isdigit() and re.fullmatch(r" (?:\d+/\d+|\d{3})", more)
-    return more[0] == " " and bool(joined or in_one_number)
+    if addition.startswith(","):
+        return False
+    meet_at_operator = re.search(rf"{_OPERATOR}$", run) or re.match(rf" {_OPERATOR}", addition)
+    form_one_number = run[-1].isdigit() and _REST_OF_NUMBER.fullmatch(addition)
+    return bool(meet_at_operator or form_one_number)
 
 
 def _trimmed(run: str) -> str:
-    """Without a list's dash, a currency, or the bracket of the sentence around it."""
-    run = re.sub(r"^(?:[-*=] |[$€£\"])|\"$", "", run)
-    opened = sum(map(run.count, "([")) - sum(map(run.count, ")]"))
-    return run.removeprefix("(") if opened > 0 else run.removesuffix(")") if opened else run
+    """Return a run without its `_SURROUNDINGS`, or a bracket that belongs to the sentence."""
+    run = _SURROUNDINGS.sub("", run)
+    unclosed = _unclosed_brackets(run, opening="([", closing=")]")
+    if unclosed > 0:
+        return run.removeprefix("(")
+    if unclosed < 0:
+        return run.removesuffix(")")
+    return run
+
+
+def _unclosed_brackets(text: str, opening: str, closing: str) -> int:
+    """Return the number of opening brackets minus the number of closing ones."""
+    opened = sum(text.count(bracket) for bracket in opening)
+    closed = sum(text.count(bracket) for bracket in closing)
+    return opened - closed

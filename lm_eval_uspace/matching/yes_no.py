@@ -1,85 +1,160 @@
-"""The yes or no that a chat judge's reply comes to, wherever in the reply it stands."""
+"""Read a yes or a no from the response of a chat model that acts as the judge.
+
+The model is asked "Does the candidate give the reference answer?" and told to reply yes or no. It
+may still explain first, hedge, or change its mind. `final_verdict` returns None for any response
+that is not clear, since a missing verdict does less harm than a wrong one.
+
+All patterns here apply to text in lower case without apostrophes, so "doesn't" is "doesnt".
+"""
 
 import re
 import unicodedata
+from typing import NamedTuple
 
-# "No name is shared", "No. 10" and "yes or no" hold no verdict.
+# LaTeX's \text, XML tags, Markdown's marks, quotation marks, and curly or square brackets.
+_MARKUP = re.compile(r"\\text\w*|</?\w+>|[*_`#$\"'\u2018-\u201d{}\[\]\r]")
+# The Unicode categories of symbols such as a tick or a cross, and of the marks that modify them.
+_SYMBOL_CATEGORIES = ("So", "Mn")
+
+# A yes or no that stands by itself. The "no" of "no name is shared" does not.
 _YES_OR_NO = re.compile(
-    r"\b(?:yes|no)(?=$|[\n.,;:!)\u2013\u2014]| [-(\u2013\u2014]"
-    r"| (?:it|the|they|because|since|as)\b)(?!\. ?\d|,? (?:and|or) (?:yes|no)\b)"
+    r"\b(?:yes|no)"
+    r"(?=$|[\n.,;:!)\u2013\u2014]| [-(\u2013\u2014]"  # Punctuation follows, or a new clause does.
+    r"| (?:it|the|they|because|since|as)\b)"
+    r"(?!\. ?\d|,? (?:and|or) (?:yes|no)\b)"  # "No. 10" and "yes, or no" are no verdicts.
 )
-# The candidate's answer and the reference answer may themselves be yes or no.
-_CONCLUSION = re.compile(
+# What introduces a conclusion: "my answer is ", "verdict: " or "so, ". The candidate's answer and
+# the reference answer may themselves be yes or no, so "candidate answer: " is excluded.
+_BEFORE_CONCLUSION = re.compile(
     r"(?:(?<!candidate )(?<!candidates )(?<!reference )(?<!correct )\b(?:answer|reply|response)"
     r"|\b(?:verdict|conclusion|judge?ment|decision|result))(?: is)?[\s:=-]+$"
     r"|\b(?:so|thus|therefore|hence|overall|actually|wait|i(?: would|d)? say)[ ,:]+$"
 )
-_LABELLED = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*(?:%s)(?=$|[\n.,;!]| [-(])"
-_IN_OTHER_WORDS = {
-    "no": re.compile(_LABELLED % "false|incorrect|wrong|(?:mis|no |not a )match|not correct"),
-    "yes": re.compile(_LABELLED % "true|correct|right|(?:a )?match"),
-}
-_UNREAD = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
+# How many characters before a yes or no are searched for that pattern.
+_CONCLUSION_REACH = 40
+
+# A verdict in other words than yes and no, such as "verdict: incorrect" or "decision = a match".
+_LABEL = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*"
+_END_OF_VERDICT = r"(?=$|[\n.,;!]| [-(])"
+_NO_IN_OTHER_WORDS = re.compile(
+    rf"{_LABEL}(?:false|incorrect|wrong|(?:mis|no |not a )match|not correct){_END_OF_VERDICT}"
+)
+_YES_IN_OTHER_WORDS = re.compile(rf"{_LABEL}(?:true|correct|right|(?:a )?match){_END_OF_VERDICT}")
+# The label of a verdict, whatever follows it.
+_ANY_VERDICT_LABEL = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
+
+# Our own question at the end of a text, where the model has repeated it.
+_OUR_QUESTION = re.compile(r"candidate give the reference answer[^.?]*\?\s*$")
+# The end of a text at which a new sentence or list entry starts.
+_SENTENCE_START = re.compile(r"(?:^|[.!\n])[\s-]*$")
 _HEDGE = re.compile(
     r"\b(?:if|whether|unless|maybe|perhaps|might|unclear|unsure|not sure|(?:cannot|cant|not) say)\b"
 )
-_TURN = re.compile(r"\b(?:but|however|yet|(?:al)?though|wait|actually|except|on second thought)\b")
-_FAULT = re.compile(
+_CONTRAST = re.compile(
+    r"\b(?:but|however|yet|(?:al)?though|wait|actually|except|on second thought)\b"
+)
+# A claim that the candidate is wrong. "Different wording" is not one.
+_SAYS_WRONG = re.compile(
     r"\b(?:wrong|incorrect|differs?\b|different(?! (?:word|spell|form|way|phras))"
     r"|(?:not|doesnt|dont|isnt|arent) (?:match|give|the same|correct|right|equivalent))"
 )
-_SAMENESS = re.compile(
+# A claim that the candidate is right. "Not the same" is not one.
+_SAYS_RIGHT = re.compile(
     r"(?<!not )(?<!nt )\b(?:the same|equivalent|synonym|matches|(?:is|are) (?:correct|right))"
 )
 
 
-def final_verdict(reply: str) -> bool | None:
-    """None for a reply that states none, states both and concludes neither, or takes it back."""
-    text = reply.lower().rpartition("</think>")[2]
-    if "<think>" in text:
+class _Statement(NamedTuple):
+    """A yes or no that opens a sentence or is introduced as a conclusion."""
+
+    is_yes: bool
+    is_conclusion: bool
+    start: int
+    end: int
+
+
+def final_verdict(response: str) -> bool | None:
+    """Return True if a judge's response comes to yes, False for no, and None if it is unclear.
+
+    A response is unclear if it says neither, says both and concludes neither, hedges, takes its
+    verdict back, or has not finished thinking.
+    """
+    after_thinking = response.lower().rpartition("</think>")[2]
+    if "<think>" in after_thinking:
         return None
+    text = _normalise(after_thinking)
+    statements = _find_statements(text)
+    if not statements:
+        return None
+
+    last = statements[-1]
+    says_both = any(statement.is_yes != last.is_yes for statement in statements)
+    if says_both and not last.is_conclusion:
+        return None
+    start_of_sentence = re.split(r"[.!?\n]", text[: last.start])[-1]
+    if _HEDGE.search(start_of_sentence):
+        return None
+    text_after = text[last.end :]
+    is_taken_back = _takes_back_yes(text_after) if last.is_yes else _takes_back_no(text_after)
+    return None if is_taken_back else last.is_yes
+
+
+def _normalise(text: str) -> str:
+    """Remove markup and symbols, and write each labelled verdict as "verdict: yes" or "no"."""
     text = text.replace("\\boxed", "verdict: ")
-    text = re.sub(r"\\text\w*|</?\w+>|[*_`#$\"'\u2018-\u201d{}\[\]\r]", "", text).strip()
-    text = "\n".join(map(str.strip, "".join(map(_without_symbol, text)).split("\n"))).strip()
-    for word, pattern in _IN_OTHER_WORDS.items():
-        text = pattern.sub(f"verdict: {word}", text)
-    stated = [
-        (found, is_concluded)
-        for found in _YES_OR_NO.finditer(text)
-        if (is_concluded := bool(_CONCLUSION.search(text[: found.start()][-40:])))
-        or _opens_sentence(text[: found.start()])
-    ]
-    if not stated:
-        return None
-    last, is_concluded = stated[-1]
-    if not is_concluded and len({found[0] for found, _ in stated}) > 1:
-        return None
-    is_yes, rest = last[0] == "yes", text[last.end() :]
-    lead = re.split(r"[.!?\n]", text[: last.start()])[-1]
-    return None if _HEDGE.search(lead) or _takes_back(rest, is_yes=is_yes) else is_yes
+    text = _MARKUP.sub("", text)
+    text = "".join(
+        character for character in text if unicodedata.category(character) not in _SYMBOL_CATEGORIES
+    )
+    text = "\n".join(line.strip() for line in text.split("\n")).strip()
+    text = _NO_IN_OTHER_WORDS.sub("verdict: no", text)
+    return _YES_IN_OTHER_WORDS.sub("verdict: yes", text)
 
 
-def _without_symbol(sign: str) -> str:
-    """A tick or a cross beside a verdict adds nothing to it."""
-    return "" if unicodedata.category(sign) in ("So", "Mn") else sign
+def _find_statements(text: str) -> list[_Statement]:
+    statements = []
+    for match in _YES_OR_NO.finditer(text):
+        text_before = text[: match.start()]
+        is_conclusion = bool(_BEFORE_CONCLUSION.search(text_before[-_CONCLUSION_REACH:]))
+        if is_conclusion or _opens_sentence(text_before):
+            is_yes = match[0] == "yes"
+            statements.append(_Statement(is_yes, is_conclusion, match.start(), match.end()))
+    return statements
 
 
-def _opens_sentence(before: str) -> bool:
-    """The yes after "Do they differ?" answers another question than ours."""
-    if before.rstrip().endswith("?"):
-        return bool(re.search(r"candidate give the reference answer[^.?]*\?\s*$", before))
-    return bool(re.search(r"(?:^|[.!\n])[\s-]*$", before))
+def _opens_sentence(text_before: str) -> bool:
+    """Return whether a yes or no opens a sentence, and does not answer some other question."""
+    if text_before.rstrip().endswith("?"):
+        # The yes after "Do they differ?" would mean the opposite of a yes to our question.
+        return bool(_OUR_QUESTION.search(text_before))
+    return bool(_SENTENCE_START.search(text_before))
 
 
-def _takes_back(rest: str, *, is_yes: bool) -> bool:
-    """A "but" is taken for a change of mind, unless what follows it bears the verdict out."""
-    against = _FAULT if is_yes else _SAMENESS
-    says_the_opposite = "no" in _YES_OR_NO.findall(rest) if is_yes else re.search(r"\byes\b", rest)
-    if says_the_opposite or against.search(rest) or _UNREAD.search(rest):
+def _takes_back_yes(text_after: str) -> bool:
+    """Return whether the text after a yes contradicts it, or turns away from it with a "but"."""
+    if "no" in _YES_OR_NO.findall(text_after) or _SAYS_WRONG.search(text_after):
         return True
-    _, *turns = _TURN.split(rest)
-    if not turns:
+    if _ANY_VERDICT_LABEL.search(text_after):  # A later verdict could not be read.
+        return True
+    last_contrast = _after_last_contrast(text_after)
+    return last_contrast is not None and not _SAYS_RIGHT.search(last_contrast)
+
+
+def _takes_back_no(text_after: str) -> bool:
+    """Return whether the text after a no contradicts it, or turns away from it with a "but"."""
+    if re.search(r"\byes\b", text_after) or _SAYS_RIGHT.search(text_after):
+        return True
+    if _ANY_VERDICT_LABEL.search(text_after):  # A later verdict could not be read.
+        return True
+    last_contrast = _after_last_contrast(text_after)
+    if last_contrast is None:
         return False
-    if is_yes:
-        return not _SAMENESS.search(turns[-1])
-    return not (_FAULT.search(turns[-1]) or re.match(r" the (?:reference|correct)", turns[-1]))
+    # "No, it says Lyon, but the reference is Paris" supports the no.
+    cites_reference = last_contrast.startswith((" the reference", " the correct"))
+    return not (cites_reference or _SAYS_WRONG.search(last_contrast))
+
+
+def _after_last_contrast(text: str) -> str | None:
+    """Return what follows the last "but", "however" or the like, or None if there is none."""
+    parts = _CONTRAST.split(text)
+    return parts[-1] if len(parts) > 1 else None

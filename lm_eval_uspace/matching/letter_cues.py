@@ -1,0 +1,178 @@
+"""Find option letters that follow a cue, such as the B in "the answer is (B)".
+
+A *cue* is a pattern that ends where a chosen letter is expected. There are three, from the
+strongest to the weakest: `STATEMENT`, `PRAISE` and `MENTION`. `letters_after` yields the letter
+after each match of a cue, unless that letter is really a word, a symbol or a list's heading.
+`letters.py` decides from these letters which option the answer chooses.
+
+The text must already be free of markup. `item_letters` are the item's options, such as "ABCD".
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+SEVERAL = "several"
+"""What stands in place of a letter when the text chooses more than one, as in "(B) or (E)"."""
+
+# Parts of the cues.
+OPTION_WORD = r"(?:(?:option|choice|letter)s?\b[ :]{0,2})"
+"""A pattern for the "option " of "option B"."""
+_ADVERB = (
+    r"(?:therefore|thus|then|indeed|clearly|probably|(?:most )?likely|actually|definitely|still"
+    r"|simply|either|just|the)\b"
+)
+_IS = r"(?:is|was|are|remains|(?:would|should|must|will|has to|seems to|appears to) be)\b"
+_CORRECT = r"(?:correct|right|best|closest|final|most (?:likely|appropriate|accurate))"
+# Spaces, punctuation, opening quotation marks and dashes.
+_GAP = r"[\s:=,.>\"'\u201c\u2013\u2014-]{0,8}"
+# What may stand between a verb and the letter: ", therefore, option " in "is, therefore, option B".
+_FILLER = rf"{_GAP}(?:{_ADVERB}{_GAP}){{0,3}}{OPTION_WORD}?"
+# "The answer is" in other languages: "respuesta correcta es la", "Antwort:" or "答案是".
+_FOREIGN_STATEMENT = (
+    r"\b(?:respuesta|resposta|risposta|réponse|antwort|antwoord|jawaban(?:nya)?|ответ)"
+    r"(?: \w+)??(?: (?:es|é|è|est|ist|lautet|is|adalah)\b| ?[:\u2014-])(?: (?:la|a|l'option)(?= ))?"
+    r"|(?:答案|答え|正解|정답|故选)[是为為は은:]?(?:选项)?"
+)
+
+STATEMENT = re.compile(
+    # "answer" or "best option", but not "wrong answer", followed by one of three things.
+    rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_CORRECT} (?:option|choice|one|letter))"
+    rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"  # " to this question is"
+    r"|\"? ?[:=\n\u2013\u2014-]"  # A colon, an equals sign, a line break or a dash.
+    r"| (?=\())"  # A letter in brackets.
+    rf"{_FILLER}"
+    rf"|\bi(?: would| will|'d|'ll)? (?:choose|pick|select|go with){_FILLER}"  # "I'd go with"
+    rf"|<answer>\s?|\\boxed\{{ ?{OPTION_WORD}?"
+    rf"|(?:{_FOREIGN_STATEMENT}){_GAP}",
+    re.IGNORECASE,
+)
+"""The cue of an explicit statement, such as "the answer is" or "I choose"."""
+
+PRAISE = re.compile(
+    r"(?<![^\s])"  # At the start of a word, look ahead for the letter and its praise.
+    rf"(?=\(?[A-Z]\)? (?:is|seems) (?:the )?{_CORRECT}(?: answer| option| choice| one|\.|$))"
+)
+"""The cue that matches, with no width, just before "(B) is the correct answer"."""
+
+MENTION = re.compile(
+    rf"\b{OPTION_WORD}"  # "option B"
+    r"|(?:\b(?:is|be|it's|so|thus|hence|therefore|leaves|matches|to)|[:,.]) (?=\()"  # "leaves (B)"
+    r"|^[ #>-]{0,4}",  # The start of a line, after any marks of a heading or a list.
+    re.IGNORECASE | re.MULTILINE,
+)
+"""The cue of a letter that is only mentioned."""
+
+# A letter, which may stand in brackets. A closing bracket is taken only after an opening one.
+_LETTER = re.compile(r"(?P<open>[(\[] ?)?(?P<letter>[A-Za-z])(?(open)(?: ?[)\]])?)")
+
+# The next three patterns match just after a letter, and show that it may not be an option.
+_PART_OF_SOMETHING_LONGER = re.compile(
+    r"[A-Za-z0-9\u00c0-\u024f^_(+]"  # Calcium, B12, C++
+    r"|['\u2019-]\w"  # I'm, C-14
+    r"|\.[A-Za-z]\.|/[a-z]"  # e.g., J/kg
+    r"| ?(?:[=<>≤≥≠≈+]|\\(?:[lgn]eq?|approx|propto|in|cdot|times|cup|cap|to)\b) ?[-\w\\]"  # E = mc
+)
+# The rest of "I and II" or "(i), (iii)".
+_MORE_ROMAN_NUMERALS = re.compile(r"\)?(?:,| and| or| &) \(?(?:ii|iii|iv)\b", re.IGNORECASE)
+# Another word, as in "B cells" or "A large". Linking words are exempt: they can follow a chosen
+# letter, as in "A because", but never the article "a" or the pronoun "I".
+_LINKING_WORD = (
+    r"(?:because|since|as|and|or|is|which|but|so|with|for|given|based|due|here|rather|not)\b"
+)
+_NEXT_WORD = re.compile(rf" (?!{_LINKING_WORD})[\w\\\"]")
+
+# What joins a second letter to a first: " or maybe ", ", " or "/".
+_JOINER = re.compile(
+    rf"(?:,? (?:or|and|&) (?:maybe |possibly |perhaps )?| ?[,/] ?)(?i:{OPTION_WORD})?"
+)
+# The same where the first option's text comes between: " Paris and " in "(A) Paris and (B) Lyon".
+_JOINER_AFTER_TEXT = re.compile(r"[.:]? [^.\n]{1,80}? (?:and|or) (?=\([A-Z]\)|[A-Z][.)] \w)")
+# Signs that the text between two letters is an explanation rather than an option's text.
+_EXPLANATION = re.compile(r"\b(?:not|because|since|as|than|while)\b|[(;]")
+# What shows that a second letter starts a new clause, as in "(B), and (C) is wrong".
+_NEW_CLAUSE = re.compile(
+    r" (?:is|was|would|does|has|can|cannot|fails|being|having|seems|gives|ignores|only|merely)\b"
+    r"|(?:,? (?:and |or )?\(?[A-Z]\)?)+ (?:are|were|being|fail|do|would)\b"  # " and (D) are"
+    r"|,? (?:though|however)\b"
+)
+# The rest of an option's line, and the start of the next one: ". Paris\nB. ".
+_NEXT_OPTION_LINE = re.compile(r"[.):]? .+\n\(?[A-Z][.):] ")
+# How many characters after a letter are searched for the next entry of its list.
+_LIST_REACH = 2000
+
+
+class CuedLetter(NamedTuple):
+    """A letter that follows a cue."""
+
+    letter: str
+    """The letter in upper case, or `SEVERAL`."""
+    cue_start: int
+    end: int
+    """The position after the letter and its closing bracket, if it has one."""
+
+
+def letters_after(
+    cue: re.Pattern[str], text: str, item_letters: str, *, may_precede_word: bool = False
+) -> Iterator[CuedLetter]:
+    """Yield each of the item's letters that directly follows a match of the cue.
+
+    With `may_precede_word`, a capital counts even if another word follows it, as in "B cells".
+    """
+    for cue_match in cue.finditer(text):
+        letter_match = _letter_at(text, cue_match.end(), may_precede_word=may_precede_word)
+        if not letter_match:
+            continue
+        letter = letter_match["letter"].upper()
+        if letter not in item_letters or _heads_a_list(text, letter_match):
+            continue
+        if _is_joined_to_another(text, letter_match, item_letters):
+            letter = SEVERAL
+        yield CuedLetter(letter, cue_start=cue_match.start(), end=letter_match.end())
+
+
+def _letter_at(text: str, start: int, *, may_precede_word: bool = False) -> re.Match[str] | None:
+    """Return the match of `_LETTER` at `start`, or None if no option's letter stands there."""
+    match = _LETTER.match(text, start)
+    if not match:
+        return None
+    letter = match["letter"]
+    if letter in "Ii" and _MORE_ROMAN_NUMERALS.match(text, match.end("letter")):
+        return None
+    has_closing_bracket = match.end() > match.end("letter")
+    if has_closing_bracket:
+        return match
+    if _PART_OF_SOMETHING_LONGER.match(text, match.end()):
+        return None
+    if _NEXT_WORD.match(text, match.end()):
+        may_be_a_word = letter in "AI" or letter.islower()
+        if may_be_a_word or not may_precede_word:
+            return None
+    return match
+
+
+def _heads_a_list(text: str, letter_match: re.Match[str]) -> bool:
+    """Return whether a letter starts a list: the options repeated, or a solution's (a), (b)."""
+    letter = letter_match["letter"]
+    start, end = letter_match.span()
+    text_after = text[end : end + _LIST_REACH]
+    if letter.islower():
+        next_letter = chr(ord(letter) + 1)
+        return bool(re.search(rf"(?:^|\s)\(?{re.escape(next_letter)}\) ", text_after))
+    starts_line = start == 0 or text[start - 1] == "\n"
+    return starts_line and bool(_NEXT_OPTION_LINE.match(text_after))
+
+
+def _is_joined_to_another(text: str, letter_match: re.Match[str], item_letters: str) -> bool:
+    """Return whether a letter is chosen together with another, as in "(B) or (E)"."""
+    end = letter_match.end()
+    joiner = _JOINER.match(text, end) or _JOINER_AFTER_TEXT.match(text, end)
+    if not joiner or _EXPLANATION.search(joiner[0]):
+        return False
+    second_match = _letter_at(text, joiner.end())
+    if not second_match or _NEW_CLAUSE.match(text, second_match.end()):
+        return False
+    first = letter_match["letter"]
+    second = second_match["letter"]
+    have_same_case = first.isupper() == second.isupper()
+    return first != second and have_same_case and second.upper() in item_letters

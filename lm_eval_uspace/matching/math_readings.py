@@ -1,0 +1,105 @@
+"""Checks on the text of maths expressions, for what math-verify's parser would miss.
+
+The parser reads each expression in only one way, and drops whatever it takes for a unit. So before
+`math_rules.py` compares two expressions, it asks here for their other `readings`, and whether they
+`contradict` each other in a part that would be dropped. The input is LaTeX from `spelling.tidy`.
+"""
+
+import re
+
+from lm_eval_uspace.matching.spelling import TEXT_COMMAND
+
+# A ratio of three or more terms: 1:3:5.
+_LONG_RATIO = re.compile(r"[^:(),]+(?::[^:(),]+){2,}")
+_MATRIX = re.compile(r"\\begin\{([pb]matrix)\}(?P<entries>.*)\\end\{\1\}")
+
+# Details that the parser drops. In each pattern, the group is the part that has to agree.
+_DROPPED_DETAILS = (
+    re.compile(r"(?<![\w{])\d+_\{?\(?(\d+)"),  # A number's base: the 2 of 101_2.
+    re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),  # A time of day: 10:30.
+    re.compile(r"\b([ap])\.?m\b"),  # The a of a.m., or the p of p.m.
+)
+# Words that change what a value says. Any other word after a number is taken for its unit.
+_QUALIFIER = re.compile(
+    r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
+    r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
+    r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
+    r"|(?<={ )(?:squared|cubed)"  # Only as the first word: "3 squared", but not "3 cm squared".
+    r")(?=s?\b)"
+)
+# What a number counts: "prime numbers" in "3 prime numbers".
+_COUNTED_THINGS = re.compile(r"(?:(?:odd|even|prime|composite|positive|negative) )+[a-z]+s\b")
+# A single variable followed by words: n \text{ is even}.
+_DESCRIBED_VARIABLE = re.compile(rf"[A-Za-z]\\? ?{TEXT_COMMAND}")
+_FILLER_WORDS = {"any", "all", "must", "number", "integer"}
+
+_SIGN_OF_UNIT = re.compile(
+    r"\\(?:text|mathrm|mbox)"  # 5 \text{ m}
+    r"|^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"  # 5 m
+    r"|[a-z]{4}$"  # 5metres
+    r"|\d[ck]m\b"  # 5km
+)
+
+
+def readings(latex: str, other: str) -> list[str]:
+    """Return the expressions that `latex` may stand for, when it is compared with `other`."""
+    if _LONG_RATIO.fullmatch(latex):
+        # Read as divisions, 1:3:5 would equal 1:5:3. So it becomes the tuple (1/1, 3/1, 5/1).
+        terms = latex.split("=")[-1].split(":")
+        quotients = [f"({term})/({terms[0]})" for term in terms]
+        return [f"({', '.join(quotients)})"]
+
+    candidates = [latex]
+    # "\pi \approx 3.14" stands for either side.
+    exact, *approximations = latex.split(r"\approx")
+    if approximations:
+        candidates += [exact, approximations[-1]]
+    # A calculation with no variables, such as "2 + 3 = 5", stands for its result.
+    without_commands = re.sub(r"\\[a-z]+", "", exact)
+    if "=" in exact and not re.search(r"[A-Za-z,<>]", without_commands):
+        candidates.append(exact.split("=")[-1])
+    # "50%" may stand for 50, where the question asks for a percentage.
+    if "%" in latex and "%" not in other:
+        candidates.append(re.sub(r"\\?%", "", latex))
+    # A matrix of one row or one column may stand for a tuple.
+    matrix = _MATRIX.fullmatch(latex)
+    if matrix and "matrix" not in other:
+        entries = matrix["entries"]
+        has_rows_and_columns = "\\\\" in entries and "&" in entries
+        if not has_rows_and_columns:
+            listed_entries = re.sub(r"\\\\|&", ",", entries).strip(" ,")
+            candidates.append(f"({listed_entries})")
+    return candidates
+
+
+def contradict(first: str, second: str) -> bool:
+    """Return whether two expressions differ in something that the parser would drop."""
+    for pattern in _DROPPED_DETAILS:
+        first_details = _details(pattern, first)
+        second_details = _details(pattern, second)
+        if first_details and second_details and first_details != second_details:
+            return True
+    return _meaningful_words(first) != _meaningful_words(second)
+
+
+def _details(pattern: re.Pattern[str], latex: str) -> list[str]:
+    """Return what the pattern finds, without leading zeros, so that 09:30 equals 9:30."""
+    return [detail.lstrip("0") for detail in pattern.findall(latex.lower())]
+
+
+def _meaningful_words(latex: str) -> set[str]:
+    """Return the words in an expression that are part of its meaning, as a unit is not."""
+    text = re.sub(r"\\[A-Za-z]+", " ", latex).lower()
+    if _DESCRIBED_VARIABLE.match(latex):  # A variable has no unit, so nearly every word counts.
+        return set(re.findall(r"[a-z]{3,}", text)) - _FILLER_WORDS
+    if re.match(r"\d", latex):
+        text = _COUNTED_THINGS.sub("", text)
+    return set(_QUALIFIER.findall(text))
+
+
+def may_end_in_unit(latex: str) -> bool:
+    """Return whether the parser may drop the expression's last letters as a unit.
+
+    It may not for 2m or ab/2, whose letters are variables that only look like metres and the like.
+    """
+    return bool(_SIGN_OF_UNIT.search(latex))

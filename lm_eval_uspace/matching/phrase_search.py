@@ -1,0 +1,277 @@
+"""Search a text for a gold in whole words, in any spelling of the same phrase.
+
+The entry point is `searchable(text).find(gold)`, which `phrases.py` calls.
+
+A text can be split into words in several ways, and each resulting list is a *reading*. "Spider-Man"
+is one word or two, and "one" may or may not be the number 1. A gold occurs in a text if any reading
+of the gold is a run of words in any reading of the text. Articles are ignored, and the gold's last
+word may be singular or plural. Names are also tried with their numbers and initials respelt.
+
+An item can have hundreds of aliases, most of which are in no answer. So quick substring tests rule
+most of them out first, and readings are cached.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
+
+from lm_eval_uspace.matching import names, words
+from lm_eval_uspace.matching.number_words import NUMBER_WORD, with_digits
+
+Neighbours = tuple[str, str]
+"""One occurrence of a gold, as the words before and after it. "" is the text's start or end."""
+
+_Splitting = Literal["usual", "joined only", "also within numbers"]
+"""How a text is split at punctuation when it is searched for a certain gold.
+
+Usually both readings are made, in which "it's" is one word and is two. "joined only" keeps just
+the first. "also within numbers" adds a reading in which 2.5 is two words.
+"""
+
+_ARTICLES = ("a", "an", "the")
+_TWO_NUMBERS = re.compile(r"\d \d")
+# The first letters of a word, if there are at least three.
+_LONG_WORD = re.compile(r"(?<![a-z\d])[a-z]{3,}")
+# The words that some reading drops or spells otherwise, so that a text need not contain them.
+_RESPELT_WORD = re.compile(
+    r"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
+    rf"|{NUMBER_WORD}"
+    r"|\w\ws"  # A word such as "gas" is too short to have a stem.
+)
+# Words shorter than this run together by chance: "to go" is not Togo.
+_LEAST_COMPOUND_PART = 3
+
+
+class _Reading(NamedTuple):
+    """One reading of a text."""
+
+    words: list[str]
+    """The words, with an empty word at each end so that every real word has two neighbours."""
+    unspaced: str
+    """The words written together, for quick substring tests."""
+
+
+class _Phrase:
+    """One reading of a gold.
+
+    Attributes:
+        ignored_words: The articles that are dropped, both from the gold and from the text.
+        head: All the words but the last.
+        last: The last word, which may also occur as a singular or a plural.
+        prefix: The start that all forms of the phrase share, when written without spaces.
+    """
+
+    def __init__(self, reading: list[str]) -> None:
+        # The A of "vitamin A" is no article: without it, any vitamin would match.
+        ends_with_a = bool(reading) and reading[-1] == "a"
+        self.ignored_words = ("an", "the") if ends_with_a else _ARTICLES
+        kept_words = [word for word in reading if word not in self.ignored_words]
+        self.head = kept_words[:-1]
+        self.last = kept_words[-1] if kept_words else ""
+        # If the last word is too short to have a stem, its first letter stands in.
+        self.prefix = "".join(self.head) + (words.stem(self.last) or self.last[:1])
+
+    def occurrences(self, text_words: list[str], text: "SearchableText") -> Iterator[Neighbours]:
+        """Yield each occurrence of the phrase in `text_words`, which is a reading of `text`."""
+        if not self.last:
+            return
+        last_forms = words.with_plurals(self.last)
+        for singular in words.singulars(self.last):
+            # A name keeps its s, so a capitalised "Adam" does not match the gold "Adams".
+            if singular in text.lower_case_words:
+                last_forms.append(singular)
+        forms = [[*self.head, last] for last in last_forms]
+        # A compound may be spaced differently: "sea horse" matches "seahorse", and the reverse.
+        compounds = {compound for compound in map("".join, forms) if compound.isalpha()}
+        # The text may therefore have one more word than the phrase has.
+        longest_run = len(self.head) + 2
+
+        first_letter = self.prefix[0]
+        starts = [index for index, word in enumerate(text_words) if word[:1] == first_letter]
+        for start in starts:
+            last_end = min(start + longest_run, len(text_words) - 1)
+            for end in range(start + 1, last_end + 1):
+                run = text_words[start:end]
+                is_compound = "".join(run) in compounds and _are_long(run + self.head)
+                if run in forms or is_compound:
+                    yield text_words[start - 1], text_words[end]
+
+
+def _are_long(parts: list[str]) -> bool:
+    return all(len(part) >= _LEAST_COMPOUND_PART for part in parts)
+
+
+class _PreparedGold:
+    """A gold with all its readings and respellings.
+
+    Attributes:
+        is_only_articles: Whether no word is left once articles are dropped, as for "The The".
+        splitting: How a text must be split when it is searched for this gold.
+        phrases: The readings.
+        with_plain_numbers: The gold with one spelling for the numbers in names.
+        with_joined_initials: The gold with its initials written together.
+    """
+
+    def __init__(self, gold: str) -> None:
+        folded = words.fold(gold)
+        gold_words = words.split(folded)
+        self.is_only_articles = all(word in _ARTICLES for word in gold_words)
+
+        self.splitting: _Splitting = "usual"
+        if len(folded.strip()) == 1 and folded.strip().isalpha():
+            self.splitting = "joined only"  # Or the s of "it's" would match the symbol of sulphur.
+        elif _TWO_NUMBERS.search(folded):
+            self.splitting = "also within numbers"  # TriviaQA spells 2.5 as "2 5".
+
+        readings = _number_readings(gold_words)
+        joined = words.join_at_punctuation(folded)
+        if joined != folded:
+            readings += _number_readings(words.split(joined))
+        self.phrases = [_Phrase(reading) for reading in readings]
+        self.with_plain_numbers = names.with_plain_numbers(gold)
+        self.with_joined_initials = names.with_joined_initials(gold)
+
+
+class SearchableText:
+    """An answer or a question, which can be searched for golds. Its readings are made on demand."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._folded = words.fold(text)
+        self._cached_readings: dict[tuple[_Splitting, tuple[str, ...]], list[_Reading]] = {}
+
+    def find(self, gold: str) -> set[Neighbours]:
+        """Return the occurrences of a gold, each as the words before and after it."""
+        required = _required_letters(gold)
+        if required and required not in self._all_letters:
+            return set()
+
+        prepared = _prepared(gold)
+        occurrences = self._find_as_spelt(gold)
+        if prepared.with_plain_numbers != gold:
+            occurrences |= self._with_plain_numbers._find_as_spelt(prepared.with_plain_numbers)
+        gold_has_initials = prepared.with_joined_initials != gold
+        if gold_has_initials or self._with_joined_initials is not self:
+            joined_gold = prepared.with_joined_initials.strip()
+            if self._may_match_by_initials(gold, joined_gold):
+                occurrences |= self._with_joined_initials._find_as_spelt(joined_gold)
+        return occurrences
+
+    def _may_match_by_initials(self, gold: str, joined_gold: str) -> bool:
+        """Return whether the gold with its initials joined cannot be mistaken for another word."""
+        # Without a surname, the text must have the capitals: U. S. is not "us", nor A. L. "Al".
+        if " " not in joined_gold:
+            text = self._with_joined_initials.text
+            if joined_gold.istitle() or joined_gold.upper() not in text:
+                return False
+        # With a surname, the text must not use the initials as a word: M. R. James is not Mr James.
+        new_words = set(joined_gold.split()) - set(gold.split())
+        initials_as_words = {word.title() for word in new_words if len(word) > 1}
+        if not initials_as_words:
+            return True
+        return initials_as_words.isdisjoint(re.findall(r"\w+", self.text))
+
+    def _find_as_spelt(self, gold: str) -> set[Neighbours]:
+        """Return the occurrences of a gold, without respelling any names."""
+        prepared = _prepared(gold)
+        occurrences: set[Neighbours] = set()
+        if prepared.is_only_articles:
+            if self._uses_as_name(gold):
+                occurrences.add(("", ""))  # Its neighbours are not worked out.
+            return occurrences
+        for phrase in prepared.phrases:
+            for reading in self._readings(prepared.splitting, phrase.ignored_words):
+                if phrase.prefix in reading.unspaced:
+                    occurrences.update(phrase.occurrences(reading.words, self))
+        return occurrences
+
+    def _uses_as_name(self, gold: str) -> bool:
+        """Return whether the text names a gold made of articles: the note A, the band The The.
+
+        The gold must be capitalised, and must not be just the first word of a longer sentence.
+        """
+        if not any(character.isalnum() for character in gold):
+            return False
+        name = re.escape(gold.strip().title())
+        at_end_of_clause = rf"(?<![\w-]){name}(?=[.,;!)*\"]|\s*$)(?!\.\w)"  # "It is A."
+        within_sentence = rf"(?<=[a-z] ){name}(?= [a-z])"  # "The note A is used."
+        return bool(re.search(f"{at_end_of_clause}|{within_sentence}", self.text))
+
+    def _readings(self, splitting: _Splitting, ignored_words: tuple[str, ...]) -> list[_Reading]:
+        """Return the text's readings, without the ignored words."""
+        key = (splitting, ignored_words)
+        if key in self._cached_readings:
+            return self._cached_readings[key]
+
+        joined = words.join_at_punctuation(self._folded)
+        word_lists = _number_readings(words.split(joined))
+        if splitting != "joined only" and joined != self._folded:
+            word_lists += _number_readings(words.split(self._folded))
+        if splitting == "also within numbers":
+            word_lists.append(re.findall(r"\w+", self._folded))
+
+        readings = []
+        for word_list in word_lists:
+            kept_words = [word for word in word_list if word not in ignored_words]
+            readings.append(_Reading(["", *kept_words, ""], "".join(kept_words)))
+        self._cached_readings[key] = readings
+        return readings
+
+    @cached_property
+    def lower_case_words(self) -> set[str]:
+        """The normalised words that the text writes without a capital, and so are not names."""
+        uncapitalised = re.findall(r"\b[a-z]\w+", self.text)
+        return set(words.plain_words(" ".join(uncapitalised)))
+
+    @cached_property
+    def _all_letters(self) -> str:
+        """A string that contains the `_required_letters` of every gold that occurs in the text."""
+        only_letters = re.sub("[^a-z]+", "", self._folded)
+        unspaced_readings = [reading.unspaced for reading in self._readings("usual", _ARTICLES)]
+        return " ".join([only_letters, *unspaced_readings])
+
+    @cached_property
+    def _with_plain_numbers(self) -> "SearchableText":
+        """The text with one spelling for the numbers in names, or itself if it has none."""
+        return self._respelt(names.with_plain_numbers(self.text))
+
+    @cached_property
+    def _with_joined_initials(self) -> "SearchableText":
+        """The text with its initials written together, or itself if it has none."""
+        return self._respelt(names.with_joined_initials(self.text))
+
+    def _respelt(self, text: str) -> "SearchableText":
+        return self if text == self.text else SearchableText(text)
+
+
+@lru_cache(maxsize=32)
+def searchable(text: str) -> SearchableText:
+    """Return a text prepared for searching. It is cached, since it is searched for many aliases."""
+    return SearchableText(text)
+
+
+@lru_cache(maxsize=2**15)
+def _prepared(gold: str) -> _PreparedGold:
+    """Return a gold's readings. They are cached, since every model and seed has the same golds."""
+    return _PreparedGold(gold)
+
+
+def _required_letters(gold: str) -> str:
+    """Return a run of letters that every spelling of the gold has, or "" if none is known."""
+    if not gold.isascii():
+        return ""
+    for word in _LONG_WORD.findall(gold.lower()):
+        if not _RESPELT_WORD.fullmatch(word):
+            return words.stem(word)
+    return ""
+
+
+def _number_readings(word_list: list[str]) -> list[list[str]]:
+    """Return the words with numbers as digits: in two readings if a lone "one" may be a number."""
+    one_as_word = with_digits(word_list, convert_lone_one=False)
+    if "one" in one_as_word:
+        one_as_digit = with_digits(word_list, convert_lone_one=True)
+        if one_as_digit != one_as_word:
+            return [one_as_word, one_as_digit]
+    return [one_as_word]

@@ -1,0 +1,141 @@
+"""Split text into normalised words, so that a short answer can be compared with a gold.
+
+`fold` removes the differences that never matter, such as case and accents. `split` cuts folded text
+into words, and keeps a number such as -2.5 in one piece. `phrases.py` and `overlap.py` compare the
+resulting lists. The patterns run on every answer and alias, so cheap tests guard the slow ones.
+"""
+
+import re
+import unicodedata
+
+# Letters that Unicode does not decompose into a plain letter, and signs that have a plainer twin.
+_PLAIN_CHARACTERS = str.maketrans(
+    {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "þ": "th", "æ": "ae", "œ": "oe", "ı": "i"}
+    | {
+        "\N{MINUS SIGN}": "-",
+        "\N{FRACTION SLASH}": "/",
+        "\N{MODIFIER LETTER TURNED COMMA}": "'",
+        "\N{MODIFIER LETTER APOSTROPHE}": "'",
+        "\N{MUSIC SHARP SIGN}": "#",
+        "_": " ",
+    }
+)
+_DIGIT = re.compile(r"\d")
+# The initials in "AN Wilson", which would otherwise be read as an article.
+_INITIALS_AN = re.compile(r"\bAN(?= [A-Z][a-z])")
+# A fraction that is one character, such as ½ or ⅔.
+_FRACTION_CHARACTER = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+# What means a minus before a digit: the word, or a Unicode dash that starts a word. A dash after
+# another number is a range instead.
+_MINUS = re.compile(r"(?<![^\s(*=])(?<!\d )[\u2010-\u2013](?=\d)|\b[Mm]inus (?=\d)")
+# Unicode would decompose these two into a space and "TM", which would split or lengthen a word.
+_ACUTE_OR_TRADE_MARK = re.compile("[\N{ACUTE ACCENT}\N{TRADE MARK SIGN}]")
+_COMBINING_ACCENT_OR_SOFT_HYPHEN = re.compile("[\u0300-\u036f\u00ad]")
+# The point of ".5": a digit follows it, and no letter, digit or point stands before it.
+_LEADING_DECIMAL_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
+# A punctuation mark within a word, as in Spider-Man, C-3PO or 3-D. One between two digits is not.
+_INNER_PUNCTUATION = re.compile(r"[^\w\s](?:(?<=[^\W\d].)(?=\w)|(?<=\d.)(?=[^\W\d]))")
+
+# Thai, kana and Han are written without spaces, so each of their characters is a word.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+# Any other letter or digit. The Indic ranges are added for their vowel signs, which \w leaves out.
+_WORD_CHARACTER = rf"(?:[^\W{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])"
+_WORD = re.compile(
+    r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
+    rf"|[{_UNSPACED}]"
+    rf"|{_WORD_CHARACTER}+(?:[+#]+(?![\w+#]))?"  # A word. C++ and F# keep their signs.
+)
+# The same for ASCII text, at a third of the cost.
+_ASCII_WORD = re.compile(
+    r"[a-z][a-z0-9]*(?:[+#]+(?![\w+#]))?"  # A word.
+    r"|(?:-(?<![\w.)-]-))?\d+(?:[.,/:]\d+)*(?:s\b)?",  # A number.
+    re.ASCII,
+)
+_POINT_OR_COMMA_IN_NUMBER = re.compile(r"[.,]\d")
+_WITH_THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")  # 1,000 or 1,234.5
+_DECIMAL = re.compile(r"-?\d+\.\d+")
+
+
+def plain_words(text: str) -> list[str]:
+    """Return the normalised words of a text: "Café No. 1,000" gives cafe, no and 1000."""
+    return split(fold(text))
+
+
+def fold(text: str) -> str:
+    """Return the text in lower case, without accents, and with one spelling of numbers' signs."""
+    if "AN " in text:
+        text = _INITIALS_AN.sub("A N", text)
+    if text.isascii() and not _DIGIT.search(text):
+        return text.lower().replace("_", " ")
+
+    text = _FRACTION_CHARACTER.sub(r" \g<0>", text)  # Without a space, 1½ would become 11/2.
+    may_have_minus = "inus " in text or not text.isascii()  # "inus" covers "Minus" and "minus".
+    if may_have_minus:
+        text = _MINUS.sub("-", text)
+    text = _ACUTE_OR_TRADE_MARK.sub("'", text)
+    text = unicodedata.normalize("NFKD", text).casefold()  # This splits é into e and its accent.
+    text = _COMBINING_ACCENT_OR_SOFT_HYPHEN.sub("", text)
+    text = text.translate(_PLAIN_CHARACTERS)
+    return _LEADING_DECIMAL_POINT.sub("0.", text)
+
+
+def join_at_punctuation(text: str) -> str:
+    """Remove the punctuation within words, and write & as "and".
+
+    `split` alone reads Spider-Man as two words and U.S.A. as three. After this function, it reads
+    them as Spiderman and USA.
+    """
+    return _INNER_PUNCTUATION.sub("", text.replace("&", " and "))
+
+
+def split(folded_text: str) -> list[str]:
+    """Return the words of a text that `fold` has returned, with one spelling for each number."""
+    pattern = _ASCII_WORD if folded_text.isascii() else _WORD
+    words = pattern.findall(folded_text)
+    if not _POINT_OR_COMMA_IN_NUMBER.search(folded_text):
+        return words
+    normalised = []
+    for word in words:
+        if word.isalnum():
+            normalised.append(word)
+        else:
+            normalised.extend(_plain_numbers(word))
+    return normalised
+
+
+def _plain_numbers(word: str) -> list[str]:
+    """Return the numbers in a word: 1,000 gives 1000, 2.50 gives 2.5, and 1,2,3 gives all three."""
+    if _WITH_THOUSANDS.fullmatch(word):
+        word = word.replace(",", "")
+    if _DECIMAL.fullmatch(word):
+        word = word.rstrip("0").rstrip(".")
+    # A single comma may be a decimal comma, so only two or more make a list.
+    return [word] if word.count(",") < 2 else word.split(",")
+
+
+def with_plurals(word: str) -> list[str]:
+    """Return a word and its possible English plurals. A number or a very short word has none."""
+    if len(word) < 3 or not word.isalpha():
+        return [word]
+    if word.endswith(("s", "x", "z", "ch", "sh")):
+        return [word, word + "es"]
+    if word.endswith("o"):
+        return [word, word + "s", word + "es"]
+    if word.endswith("y"):
+        return [word, word + "s", word.removesuffix("y") + "ies"]
+    return [word, word + "s"]
+
+
+def singulars(word: str) -> list[str]:
+    """Return the words that this one may be the plural of."""
+    if not word.endswith("s"):
+        return []
+    candidates = (word[:-1], word[:-2], word[:-3] + "y")  # For the endings -s, -es and -ies.
+    return [singular for singular in candidates if word in with_plurals(singular)]
+
+
+def stem(word: str) -> str:
+    """Return a start that the word shares with all of its singulars and plurals. It may be ""."""
+    if word.endswith("s"):
+        return word[: -len("ies")]  # The longest plural ending is cut off.
+    return word.removesuffix("y")
