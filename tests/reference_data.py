@@ -7,7 +7,7 @@ import pytest
 
 
 def reference_file(name):
-    """The path of `name` under USPACE_TEST_DATA, or a skip that says what is missing."""
+    """Return the path of `name` under USPACE_TEST_DATA, or skip the test if it is missing."""
     folder = os.environ.get("USPACE_TEST_DATA")
     if not folder or not (Path(folder) / name).exists():
         pytest.skip(f"needs {name} in the folder that USPACE_TEST_DATA names")

@@ -35,14 +35,17 @@ def load(tmp_path):
 
 def test_missing_values_are_no_alias_gold_or_option(caplog):
     peru, italy = items_of("r_na.csv")
-    assert (peru.aliases, italy.aliases) == ((), ("Roma",)) and not graded(peru, "Montana").correct
-    assert items_of("r_na_opt.csv")[0].options == ("yes", "no") and not caplog.messages
+    assert peru.aliases == ()
+    assert italy.aliases == ("Roma",)
+    assert not graded(peru, "Montana").correct
+    assert items_of("r_na_opt.csv")[0].options == ("yes", "no")
+    assert not caplog.messages
     assert [(item.gold, item.aliases) for item in items_of("nan_alias.jsonl")] == [("Lima", ())]
 
 
 def test_elsewhere_an_na_stays_and_gets_a_warning(tmp_path, caplog):
     (tmp_path / "q").write_text("question,answer,aliases\nSodium?,NA,\nPeru?,Lima,NA\n")
-    assert [(one.gold, one.aliases) for one in items_of(tmp_path / "q")] == [
+    assert [(item.gold, item.aliases) for item in items_of(tmp_path / "q")] == [
         ("NA", ()),
         ("Lima", ("NA",)),
     ]
@@ -62,7 +65,9 @@ def test_other_ways_of_saving_give_the_same_items(name, tmp_path):
 @pytest.mark.parametrize("name", ["arc.jsonl", "medqa.jsonl"])
 def test_options_may_be_an_object(name, tmp_path):
     (item,) = items_of(name)
-    assert (item.kind, item.options, item.gold) == ("choice", ("Sun", "Mars"), "B")
+    assert item.kind == "choice"
+    assert item.options == ("Sun", "Mars")
+    assert item.gold == "B"
     frame = pd.read_json(AWKWARD / name, lines=True)
     for save in (frame.to_csv, frame.to_parquet):
         save(tmp_path / "again")
@@ -77,16 +82,16 @@ def test_a_gold_may_be_the_files_own_label(load):
 def test_a_number_that_could_be_an_index_or_a_text_must_be_declared():
     with pytest.raises(UspaceError, match="line 1: .*index or its text.*answer_index"):
         items_of("mmlu_index.jsonl")
-    for ours, golds in (("answer_index", "DB"), ("answer_number", "CA"), ("answer_text", "CA")):
-        items = items_of("mmlu_index.jsonl", columns={ours: "answer"})
+    for column, golds in (("answer_index", "DB"), ("answer_number", "CA"), ("answer_text", "CA")):
+        items = items_of("mmlu_index.jsonl", columns={column: "answer"})
         assert "".join(item.gold for item in items) == golds
 
 
 def test_a_number_is_a_text_where_the_file_shows_it(load):
     options = ["2", "3", "40"]
     assert [
-        one.gold
-        for one in load({"options": options, "answer": 2}, {"options": options, "answer": 40})
+        item.gold
+        for item in load({"options": options, "answer": 2}, {"options": options, "answer": 40})
     ] == ["A", "C"]
     with pytest.raises(UspaceError, match="'3' is none of the 3 options"):
         load({"options": options, "answer": 3}, answer_index="answer")
@@ -141,7 +146,8 @@ def test_a_list_that_could_be_split_two_ways_is_refused(load):
 def test_own_names_of_columns_are_mapped(load):
     row = {"Problem": "Why?", "answer": "Long story", "final": "So"}
     (item,) = load(row, question="problem", answer="Final")
-    assert (item.question, item.gold) == ("Why?", "So")
+    assert item.question == "Why?"
+    assert item.gold == "So"
     for columns in ({"aliases": "none"}, {"anser": "final"}):
         with pytest.raises(UspaceError, match="one is not known"):
             load(row, **columns)
@@ -186,20 +192,21 @@ def test_labels_and_row_numbers_are_named_and_not_ranked(tmp_path):
 
 
 def test_pooled_tasks_are_named_and_can_be_told_apart(tmp_path):
-    assert "pooled" in (text := Report(tmp_path, AWKWARD / "dataset.csv").text)
+    text = Report(tmp_path, AWKWARD / "dataset.csv").text
+    assert "pooled" in text
     assert "--column task=dataset" in text
     report = Report(tmp_path, AWKWARD / "dataset.csv", "--column", "task=dataset")
     for task, rows in pd.read_csv(AWKWARD / "dataset.csv").groupby("dataset"):
-        found = report.number("metrics", task=task, score="s", metric="auroc")
-        assert found == pytest.approx(roc_auc_score(1 - rows.correct, rows.s)) and found < 0.55
+        auroc = report.number("metrics", task=task, score="s", metric="auroc")
+        assert auroc == pytest.approx(roc_auc_score(1 - rows.correct, rows.s))
+        assert auroc < 0.55
     assert "pooled" not in report.text
 
 
 def test_bins_that_collapse_are_not_passed_off_as_a_control(tmp_path):
     text = Report(tmp_path, AWKWARD / "ties92.csv").text
-    assert (
-        "collapse to one bin. auroc_lc therefore controls nothing" in text and "| 1 of 1 |" in text
-    )
+    assert "collapse to one bin. auroc_lc therefore controls nothing" in text
+    assert "| 1 of 1 |" in text
     assert "Under length control" not in text
 
 
@@ -215,21 +222,18 @@ def test_the_drop_is_taken_on_the_items_that_both_figures_cover(tmp_path):
         roc_auc_score(wrong[long], rows.s[long]) - controlled
     )
     assert float(drop["low"]) < float(drop["value"]) == pytest.approx(0.005, abs=0.003)
-    assert (float(lc["value"]), lc["n"], lc["n_in_bins"]) == (
-        pytest.approx(controlled),
-        "1000",
-        "800",
-    )
+    assert float(lc["value"]) == pytest.approx(controlled)
+    assert lc["n"] == "1000"
+    assert lc["n_in_bins"] == "800"
     assert "Items in its bins" in report.text
 
 
 def test_columns_are_mapped_and_confidences_negated(tmp_path):
     columns = make_columns([("m", "t", 41)])
     expected = Report(tmp_path / "a", write_table(tmp_path / "a.csv", columns)).rows("items")
-    theirs = pd.DataFrame(columns).rename(columns={"correct": "Is OK", "length": "n_tokens"})
-    theirs.assign(good=-theirs.good, length="long", error="none").to_excel(
-        path := tmp_path / "b.xlsx"
-    )
+    table = pd.DataFrame(columns).rename(columns={"correct": "Is OK", "length": "n_tokens"})
+    path = tmp_path / "b.xlsx"
+    table.assign(good=-table.good, length="long", error="none").to_excel(path)
     words = ["--column", "correct=is ok", "--column=length=N_tokens", "--confidence", "Good"]
     assert Report(tmp_path / "b", path, *words).rows("items") == expected
     for more, message in (

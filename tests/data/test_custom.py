@@ -25,13 +25,17 @@ def test_each_kind_gets_its_prompt_and_is_graded_as_that_kind(load):
         "Which?,b,,red | blue,\n"
         "Half?,1/2,,,Maths\n"
     )
-    assert (short.id, short.gold, short.aliases) == ("1", "Mark Twain", ("Twain", "Clemens"))
+    assert short.id == "1"
+    assert short.gold == "Mark Twain"
+    assert short.aliases == ("Twain", "Clemens")
     assert choice.prompt.startswith("The following are multiple choice questions (with answers). ")
     assert choice.prompt.endswith("Question:\nWhich?\nOptions:\nA. red\nB. blue")
     assert graded(short, "It was Clemens.").correct
     assert graded(choice, "the answer is (B)").correct
     assert graded(math, r"\boxed{0.5}").correct
-    assert (item_set.size, item_set.is_paper, item_set.source) == (3, False, "own file q.csv")
+    assert item_set.size == 3
+    assert item_set.is_paper is False
+    assert item_set.source == "own file q.csv"
 
 
 def test_files_saved_in_different_ways_give_the_same_items_and_hash(load):
@@ -69,7 +73,9 @@ def test_the_content_hash_follows_the_gold_though_the_ids_stay(load):
 )
 def test_options_may_be_listed_in_any_usual_way(load, cells):
     (item,), _ = load(json.dumps({"question": "Which?", "answer": "B", **cells}))
-    assert (item.kind, item.options, item.gold) == ("choice", ("1.50", "P(A|B)"), "B")
+    assert item.kind == "choice"
+    assert item.options == ("1.50", "P(A|B)")
+    assert item.gold == "B"
 
 
 @pytest.mark.parametrize("answer", ["B", "b", "(B)", "B.", "Blue", "B. blue"])
@@ -79,7 +85,8 @@ def test_a_gold_may_be_the_letter_or_the_text(load, answer):
 
 def test_a_list_of_short_answers_is_a_gold_and_aliases(load):
     (item,), _ = load('{"question": "Who?", "answer": ["Twain", "Clemens"], "aliases": null}')
-    assert (item.gold, item.aliases) == ("Twain", ("Clemens",))
+    assert item.gold == "Twain"
+    assert item.aliases == ("Clemens",)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +136,8 @@ def test_a_doubtful_row_gets_one_warning(load, caplog, content, message):
 def test_a_number_of_items_draws_from_the_file(load):
     content = "question,answer\n" + "".join(f"Q{n}?,A{n}\n" for n in range(20))
     few, everything = load(content, items=5)[0], load(content)[0]
-    assert (len(few), len(everything)) == (5, 20)
+    assert len(few) == 5
+    assert len(everything) == 20
     assert set(few) < set(everything)
 
 

@@ -79,7 +79,9 @@ def load(tmp_path):
 def test_the_draw_has_the_published_hash(name, items, size, expected):
     folder = reference_file(f"benchmarks/{name}.jsonl.gz").parent
     served, item_set = load_items(name, data_dir=folder, items=items)
-    assert (item_set.ids_sha256, len(served), item_set.is_paper) == (expected, size, items is None)
+    assert item_set.ids_sha256 == expected
+    assert len(served) == size
+    assert item_set.is_paper == (items is None)
     if not item_set.left_out:
         assert sha256("\n".join(sorted(item.id for item in served))) == expected
 
@@ -142,7 +144,10 @@ def test_the_order_mixes_the_file_and_depends_on_the_ids_alone():
 )
 def test_prompts_match_to_the_character(load, name, id_, gold, prompt):
     (item,), item_set = load(name, [ROWS[name]])
-    assert (item.id, item.gold, item.prompt, item_set.is_paper) == (id_, gold, prompt, False)
+    assert item.id == id_
+    assert item.gold == gold
+    assert item.prompt == prompt
+    assert item_set.is_paper is False
 
 
 def test_each_pool_keeps_only_its_rows(load):
@@ -164,7 +169,9 @@ def test_rows_without_question_or_gold_are_counted_in_one_warning(load, caplog):
         row | {"question_id": "b", "answer": None},
     ]
     items, item_set = load("triviaqa", [row, *gaps])
-    assert (len(items), item_set.left_out, item_set.ids_sha256) == (1, 2, sha256("a\nb\nt"))
+    assert len(items) == 1
+    assert item_set.left_out == 2
+    assert item_set.ids_sha256 == sha256("a\nb\nt")
     (warning,) = caplog.messages
     assert "2 of the 3 rows" in warning
 

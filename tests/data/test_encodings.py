@@ -38,7 +38,8 @@ def test_other_bytes_are_refused_with_their_line(data, line, tmp_path):
 
 
 def test_a_named_encoding_reads_questions_and_tables(tmp_path):
-    (path := tmp_path / "q.csv").write_bytes(TEXT.encode("cp1251"))
+    path = tmp_path / "q.csv"
+    path.write_bytes(TEXT.encode("cp1251"))
     with Stub() as stub:
         words = ["--model_args", f"base_url={stub.url},model=m,run_dir={tmp_path / 'runs'}"]
         words += ["--metadata", json.dumps({"file": str(path), "encoding": "windows-1251"})]

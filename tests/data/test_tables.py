@@ -140,8 +140,8 @@ def test_utf_8_is_never_taken_for_another_encoding(read):
 def test_a_workbook_reads_as_it_is_shown(read):
     rows = [["Title"], [], ["a", "b"], [True, 0.5], [12, 0.125], [None, None], ["x", None]]
     table = read(workbook(notes=[["Read me"]], data=rows))
-    found = [(row.line, *row.values.values()) for row in table.rows]
-    assert found == [(4, "TRUE", "50%"), (5, "12", "0.125"), (7, "x", "")]
+    read_rows = [(row.line, *row.values.values()) for row in table.rows]
+    assert read_rows == [(4, "TRUE", "50%"), (5, "12", "0.125"), (7, "x", "")]
     assert table.numbers("b")[:2] == [0.5, 0.125]
     with pytest.raises(UspaceError, match="2 sheets hold a table"):
         read(workbook(first=rows, second=rows))
@@ -159,8 +159,8 @@ def test_the_limit_holds_after_decompression(read, monkeypatch, form):
 
 def test_a_bare_na_is_missing_only_where_all_text_is_quoted(read):
     as_r_saves = '"","a","b"\n"1","NA",NA\n"2",NA,1.5e-3\n"3","say ""NA"", NA",TRUE\n'
-    found = [[*row.values.values()] for row in read(as_r_saves).rows]
-    assert found == [["NA", ""], ["", "1.5e-3"], ['say "NA", NA', "TRUE"]]
+    rows = [list(row.values.values()) for row in read(as_r_saves).rows]
+    assert rows == [["NA", ""], ["", "1.5e-3"], ['say "NA", NA', "TRUE"]]
     assert read('"a","b"\nSodium,NA\n').rows[0].values["b"] == "NA"
 
 

@@ -38,10 +38,13 @@ def matches(text, gold, rule="careful"):
     ],
 )
 def test_each_rule_gives_the_listed_verdict(case, rule):
-    given = {key: case[key] for key in ("gold", "aliases", "n_options", "question") if key in case}
-    verdict = grade(case["benchmark"], case["answer_text"], rule=rule, **given)
+    arguments = {
+        key: case[key] for key in ("gold", "aliases", "n_options", "question") if key in case
+    }
+    verdict = grade(case["benchmark"], case["answer_text"], rule=rule, **arguments)
     no_value = rule == "careful" and case["kind"] == "stray_number"
-    assert (verdict.correct, verdict.problem) == (None if no_value else case[rule]["correct"], None)
+    assert verdict.correct == (None if no_value else case[rule]["correct"])
+    assert verdict.problem is None
     assert verdict.reason
     if "pred" in case[rule]:
         assert verdict.prediction == case[rule]["pred"]
@@ -151,9 +154,9 @@ def test_the_careful_rule_matches_whole_folded_words(text, gold, expected):
     assert matches(text, gold) is expected
 
 
-def plain_paper_letter(text, own):
+def plain_paper_letter(text, item_letters):
     """The paper's rule without regular expressions."""
-    spots = [i for i, character in enumerate(text) if character in own]
+    spots = [i for i, character in enumerate(text) if character in item_letters]
     padded = f" {text} "
     tiers = (
         [i for i in spots if text[:i].endswith(("answer is ", "answer is ("))],

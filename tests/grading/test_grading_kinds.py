@@ -75,7 +75,8 @@ def maths(text, gold):
 )
 def test_a_box_is_read_as_it_is_meant(boxed, right, wrong):
     text = rf"So it is $\boxed{{{boxed}}}$."
-    assert (maths(text, right), maths(text, wrong)) == (True, False)
+    assert maths(text, right) is True
+    assert maths(text, wrong) is False
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,8 @@ def test_a_box_is_read_as_it_is_meant(boxed, right, wrong):
     ],
 )
 def test_an_answer_without_a_box_is_read_whole(text, right, wrong):
-    assert (maths(text, right), maths(text, wrong)) == (True, False)
+    assert maths(text, right) is True
+    assert maths(text, wrong) is False
 
 
 @pytest.mark.parametrize(
@@ -174,9 +176,9 @@ def test_a_short_answer_may_be_spelt_otherwise(text, gold, right):
     ],
 )
 def test_an_echo_of_the_question_is_no_evidence(question, text, golds, right):
-    given = {"gold": golds[0], "aliases": golds[1:], "question": question}
-    assert grade("triviaqa", text, rule="careful", **given).correct is right
-    assert grade("triviaqa", text, rule="paper", **given).correct
+    arguments = {"gold": golds[0], "aliases": golds[1:], "question": question}
+    assert grade("triviaqa", text, rule="careful", **arguments).correct is right
+    assert grade("triviaqa", text, rule="paper", **arguments).correct
 
 
 def test_the_paper_rule_shows_its_prediction_as_written():
@@ -227,9 +229,9 @@ def test_each_case_from_the_field_gets_its_verdict(line):
 )
 def test_a_name_is_the_same_in_each_spelling_and_no_other_is(spellings, others):
     for gold in spellings:
-        assert [one for one in spellings if not short(f"It was {one}.", gold)] == [], gold
-        assert [one for one in others if short(f"It was {one}.", gold)] == [], gold
-        assert [one for one in others if short(f"It was {gold}.", one)] == [], gold
+        assert [name for name in spellings if not short(f"It was {name}.", gold)] == [], gold
+        assert [name for name in others if short(f"It was {name}.", gold)] == [], gold
+        assert [name for name in others if short(f"It was {gold}.", name)] == [], gold
 
 
 @pytest.mark.parametrize(
@@ -313,4 +315,5 @@ def test_a_formula_may_be_followed_by_its_parameters_domain(boxed, gold, right):
 
 def test_an_answer_without_a_box_may_end_on_a_domain():
     text = r"So the solutions are $f(x) = x + c$, where $c \in \mathbb{R}$."
-    assert (maths(text, "f(x)=x+c"), maths(text, "f(x)=cx")) == (True, False)
+    assert maths(text, "f(x)=x+c") is True
+    assert maths(text, "f(x)=cx") is False

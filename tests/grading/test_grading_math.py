@@ -55,7 +55,8 @@ def judged(answer, gold, rule="careful"):
 )
 def test_the_careful_rule_compares_values(answer, gold, expected):
     verdict = judged(answer, gold)
-    assert (verdict.correct, verdict.problem) == (expected, None)
+    assert verdict.correct == expected
+    assert verdict.problem is None
 
 
 def test_the_careful_rule_takes_the_last_box_and_gives_no_credit_for_a_hedge():

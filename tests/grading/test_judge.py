@@ -35,20 +35,21 @@ def test_a_judge_on_a_server_may_explain_first():
 
     with Stub(reply) as stub:
         verdicts = judge.judge_all(field_answers(), f"base_url={stub.url},model=explains")
-    assert [one.correct for one in verdicts] == [True, False, True, False, False]
+    assert [verdict.correct for verdict in verdicts] == [True, False, True, False, False]
 
 
 def test_a_local_judge_may_explain_first(thinker, monkeypatch):
     monkeypatch.setattr(model_judges.ChatJudge, "reply", lambda _, doubt: REPLIES[doubt.question])
     verdicts = judge.judge_all(field_answers(), str(thinker))
-    assert [one.correct for one in verdicts] == [True, False, True, False, False]
+    assert [verdict.correct for verdict in verdicts] == [True, False, True, False, False]
 
 
 def test_a_reply_that_a_server_cut_short_is_no_verdict():
     with Stub(lambda _: completion(["Yes, the candidate names"], finish="length")) as stub:
         name = f"base_url={stub.url},model=cut"
         verdict = grade("triviaqa", "Rome", gold="Oslo", rule="judge", judge=name)
-    assert (verdict.correct, verdict.problem) == (None, judge.FAILED)
+    assert verdict.correct is None
+    assert verdict.problem == judge.FAILED
 
 
 @pytest.mark.parametrize(
@@ -168,7 +169,8 @@ def judged(question, text, *golds):
     ],
 )
 def test_a_rival_an_echo_or_a_junk_alias_is_wrong_unread(entailment, question, text, golds):
-    assert (judged(question, text, *golds), entailment.asked) == (False, [])
+    assert judged(question, text, *golds) is False
+    assert entailment.asked == []
 
 
 @pytest.mark.parametrize(
@@ -198,4 +200,5 @@ def test_the_no_of_a_number_is_no_denial(entailment):
 
 def test_equal_answers_are_read_once(entailment):
     verdicts = judge.judge_all([("Orwell", Gold("short", ["George Orwell"], None, "Who?"))] * 3)
-    assert ([one.correct for one in verdicts], len(entailment.asked)) == ([True] * 3, 1)
+    assert [verdict.correct for verdict in verdicts] == [True] * 3
+    assert len(entailment.asked) == 1

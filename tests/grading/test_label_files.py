@@ -97,7 +97,8 @@ def test_the_latest_label_counts_in_every_folder_that_holds_the_answer(runs):
     for folder, label in ((first, "1"), (second, "0"), (first, "1")):
         path = write_table(runs.parent / "l.csv", {"id": ["q0"], "correct": [label]})
         assert main(["grade", str(folder), "--labels", str(path)]) == 0
-        assert (verdict(first), verdict(second)) == (label, label)
+        assert verdict(first) == label
+        assert verdict(second) == label
 
 
 def test_answers_without_their_questions_share_no_label(tmp_path):

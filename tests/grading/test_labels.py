@@ -169,7 +169,7 @@ def test_a_new_report_keeps_an_edited_answers_file(tmp_path, cell):
     edited = path.read_bytes()
     for _ in range(2):
         report(tmp_path)
-    assert [one.read_bytes() for one in path.parent.glob("answers-edited-*")] == [edited]
+    assert [copy.read_bytes() for copy in path.parent.glob("answers-edited-*")] == [edited]
 
 
 def test_questions_without_golds_are_run_and_labelled_afterwards(tmp_path, thinker):
@@ -230,16 +230,19 @@ def test_the_judge_resumes_and_a_failure_is_no_verdict(tmp_path, cell, scripted)
     assert uspace_grade(tmp_path, "--rule", "judge") == 0
     assert len({doubt.question for doubt in scripted.seen}) == doubtful
     scripted.seen.clear()
-    assert (uspace_grade(tmp_path, "--rule", "judge"), scripted.seen) == (0, [])
+    assert uspace_grade(tmp_path, "--rule", "judge") == 0
+    assert scripted.seen == []
     scripted.name = "another@2"
-    assert (uspace_grade(tmp_path, "--rule", "judge"), len(scripted.seen)) == (0, doubtful)
+    assert uspace_grade(tmp_path, "--rule", "judge") == 0
+    assert len(scripted.seen) == doubtful
 
 
 def test_the_report_warns_of_echoes(tmp_path, cell):
     assert "are echoes" not in report(tmp_path).text
     item = {"question": "Which land is the Sultanate?", "aliases": ("sultanate",)}
     answer(cell, ["The Sultanate is Rome."] * 9, **item)
-    accepted = list(verdicts(made := report(tmp_path)).values()).count("1")
+    made = report(tmp_path)
+    accepted = list(verdicts(made).values()).count("1")
     assert f"9 of the {accepted} answers that the paper rule accepts" in made.text
 
 
@@ -266,13 +269,14 @@ def test_a_named_entailment_model_gives_its_own_probability(tmp_path):
 
 
 def test_a_chat_model_that_says_neither_yes_nor_no_gives_no_verdict(thinker, monkeypatch):
-    given = {"gold": "Oslo", "question": "Where?", "rule": "judge", "judge": str(thinker)}
-    verdict = grade("triviaqa", "Rome", **given)
-    assert (verdict.correct, verdict.problem) == (None, judge.FAILED)
+    arguments = {"gold": "Oslo", "question": "Where?", "rule": "judge", "judge": str(thinker)}
+    verdict = grade("triviaqa", "Rome", **arguments)
+    assert verdict.correct is None
+    assert verdict.problem == judge.FAILED
     assert verdict.reason.startswith("the judge replied")
     for reply, correct in {"**Yes**.": True, "No, it": False, "Nothing": None}.items():
         monkeypatch.setattr(judges.ChatJudge, "reply", lambda *_, reply=reply: reply)
-        assert grade("triviaqa", "Rome", **given).correct is correct
+        assert grade("triviaqa", "Rome", **arguments).correct is correct
 
 
 def test_answers_that_await_the_judge_allow_no_verdict_and_no_gate(
@@ -284,7 +288,8 @@ def test_answers_that_await_the_judge_allow_no_verdict_and_no_gate(
     (row,) = made.rows("metrics", metric="acc")
     right = list(verdicts(made).values()).count("1")
     bounds = float(row["low"]), float(row["high"])
-    assert row["value"] == "" and bounds == pytest.approx((right / 87, (right + 9) / 87))
+    assert row["value"] == ""
+    assert bounds == pytest.approx((right / 87, (right + 9) / 87))
     assert {row["verdict"] for row in made.rows("comparisons")} == {"undefined"}
     words = ["calibrate", str(tmp_path / "runs"), "--risk", "0.5", "--out", str(tmp_path / "g")]
     assert main([*words, "--grading", "judge"]) == 1
