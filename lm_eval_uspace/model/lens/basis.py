@@ -1,4 +1,13 @@
-"""Make a model's basis by the recipe that its options give, once, and keep it in a file."""
+"""Make a model's basis as its options ask, and cache it in a file.
+
+The `lens` option chooses one of three ways:
+
+- "auto" or "fit" fits the basis with backward passes through the model (`fit.py`).
+- A .pt or .npy file is a published lens, from which the basis is computed.
+- A .safetensors or .npz file is a ready-made basis, which is only checked.
+
+In shapes, d is the size of the model's hidden state.
+"""
 
 import json
 import logging
@@ -20,11 +29,11 @@ from lm_eval_uspace.model.architecture import find_architecture
 from lm_eval_uspace.model.lens.fit import (
     encode_passages,
     fit_bases,
+    normalise_rows,
     orthonormal_basis,
     read_corpus,
-    unit,
 )
-from lm_eval_uspace.model.lens.published import FIX, fetch_lens, read_jacobian
+from lm_eval_uspace.model.lens.published import FIT_INSTEAD, fetch_lens, read_jacobian
 from lm_eval_uspace.model.lens.pullback import Pullbacks
 from lm_eval_uspace.model.lens.terms import load_terms
 from lm_eval_uspace.model.spec import ModelSpec
@@ -41,6 +50,9 @@ from lm_eval_uspace.utils.files import (
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+"""The version of the layout of a basis's file."""
+LIBRARIES = ("lm-eval-uspace", "torch", "transformers")
+"""The packages whose versions are recorded with a basis."""
 
 
 @dataclass(frozen=True)
@@ -48,32 +60,45 @@ class Basis:
     """The four directions of U-Space for one model and block."""
 
     matrix: Tensor
-    """[d, 4]"""
+    """The directions as the orthonormal columns of a [d, 4] matrix."""
     about: Json
-    """How it was made: the model, block, words and, for a fit, passages and agreement."""
+    """A record of how it was made: the model, block, words and, for a fit, its passages."""
 
     def save(self, path: Path) -> None:
-        about = json.dumps({**self.about, "format": FORMAT})
-        write_atomically(path, save({"basis": self.matrix.contiguous()}, {"about": about}))
+        """Write a safetensors file, with `about` in its metadata."""
+        metadata = {"about": json.dumps({**self.about, "format": FORMAT})}
+        write_atomically(path, save({"basis": self.matrix.contiguous()}, metadata))
 
     @classmethod
     def load(cls, path: Path) -> "Basis":
+        """Read a file that `save` wrote, or a .npz file as the U-Space paper's authors write it."""
         try:
-            if path.suffix == ".npz":  # As the authors store theirs.
+            if path.suffix == ".npz":
                 with np.load(path, allow_pickle=False) as arrays:
-                    return cls(torch.tensor(arrays["U"], dtype=torch.float32), {})
+                    return cls(torch.tensor(arrays["U"], dtype=torch.float32), about={})
             with safe_open(path, "pt") as file:
-                about = json.loads((file.metadata() or {}).get("about", "{}"))
+                metadata = file.metadata() or {}
+                about = json.loads(metadata.get("about", "{}"))
                 matrix = file.get_tensor("basis").float()
         except (OSError, ValueError, KeyError, BadZipFile, SafetensorError) as error:
-            raise UspaceError(f"{path} holds no readable `basis` ({error}). {FIX}") from error
+            raise UspaceError(
+                f"{path} holds no readable `basis` ({error}). {FIT_INSTEAD}"
+            ) from error
         if about.get("format", FORMAT) > FORMAT:
             raise UspaceError(f"The basis {path} is in a newer format. Upgrade lm-eval-uspace.")
         return cls(matrix, about)
 
 
 class BasisMaker:
-    """Checks all that it can as it is built, without the model's weights."""
+    """Makes one model's basis. Its constructor checks all that it can without the weights.
+
+    Attributes:
+        lens: The file that the `lens` option names, or None for a fit.
+        ready_made: The basis in that file, if it holds a basis and not a lens.
+        terms: The anchors and poles as tokens. A ready-made basis has none.
+        jacobian: The [d, d] lens, if it is a published one.
+        passages: The token ids of the texts to fit on, for a fit.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -81,73 +106,85 @@ class BasisMaker:
         if options.lens == "off":
             raise UspaceError("lens=off makes no basis. Drop it, or choose lens=fit.")
         self.lens = None if options.lens in ("auto", "fit") else fetch_lens(options.lens)
-        self.ready_made = None
         if self.lens and options.corpus:
-            raise UspaceError(f"corpus is only for a fit, but the lens is {options.lens}. {FIX}")
+            raise UspaceError(
+                f"corpus is only for a fit, but the lens is {options.lens}. {FIT_INSTEAD}"
+            )
+        self.ready_made: Basis | None = None
         if self.lens and self.lens.suffix in (".safetensors", ".npz"):
-            self.ready_made = self._checked(Basis.load(self.lens))
+            self.ready_made = Basis.load(self.lens)
+            self._check_ready_made(self.ready_made)
             return
         self.terms = load_terms(spec.tokenizer, options.terms)
         if options.gain == "effective":
-            spec.architecture.gain_offset()
-        if self.lens and spec.weights.adapted:
+            spec.architecture.gain_offset()  # This raises now for an unknown kind of norm.
+        if not self.lens:
+            self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
+            return
+        if spec.weights.adapted:
             logger.warning(
                 "The lens %s is of the base model, but an adapter or delta changes its Jacobian. "
                 "Unless it was made for the adapted model, use lens=fit.",
                 options.lens,
             )
-        if self.lens:
-            width = spec.architecture.width
-            self.jacobian = read_jacobian(self.lens, model=spec.name, block=spec.block, width=width)
-        else:
-            self.passages = encode_passages(spec.tokenizer, read_corpus(options.corpus))
+        width = spec.architecture.width
+        self.jacobian = read_jacobian(self.lens, model=spec.name, block=spec.block, width=width)
 
     @cached_property
     def recipe(self) -> Json:
-        """With the model and block, this decides the basis."""
+        """All that decides the basis, besides the model and the block. A run's settings hold it."""
         if self.ready_made:
             return {"source": "file", "sha256": digest(self.ready_made.matrix.tolist())}
+        _, _, norm_name = self.spec.architecture.norm_path.rpartition(".")
         return {
             "source": "published" if self.lens else "fit",
             "sha256": file_digest(self.lens) if self.lens else digest(self.passages),
             "terms_sha256": digest(self.terms.used),
             "gain": self.spec.options.gain,
-            "final_norm": self.spec.architecture.norm_path.rpartition(".")[2],
+            "final_norm": norm_name,
         }
 
     def make(self, load_model: Callable[[], PreTrainedModel]) -> Basis:
-        """From the cache if it is there. Only otherwise is `load_model` called."""
-        spec = self.spec
-        if self.ready_made:
-            weights = spec.identity.weights_sha256
-            if self.ready_made.about.get("weights_sha256", weights) != weights:
-                logger.warning(
-                    "The basis %s was made from other weights (%s). That is sound only if these "
-                    "are a quantised copy of them; otherwise use lens=fit.",
-                    self.lens,
-                    self.ready_made.about.get("model"),
-                )
-            return self.ready_made
-        return self.at_blocks([spec.block], load_model)[spec.block]
+        """Return the basis at the read-out block. `load_model` is called only if it is needed."""
+        if not self.ready_made:
+            block = self.spec.block
+            return self.at_blocks([block], load_model)[block]
+        our_weights = self.spec.identity.weights_sha256
+        basis_weights = self.ready_made.about.get("weights_sha256", our_weights)
+        if basis_weights != our_weights:
+            logger.warning(
+                "The basis %s was made from other weights (%s). That is sound only if these "
+                "are a quantised copy of them; otherwise use lens=fit.",
+                self.lens,
+                self.ready_made.about.get("model"),
+            )
+        return self.ready_made
 
     def at_blocks(
         self, blocks: list[int], load_model: Callable[[], PreTrainedModel]
     ) -> dict[int, Basis]:
-        """Those that the cache lacks are fitted together. A published lens is of one block only."""
+        """Return the basis at each block. Those that the cache lacks are fitted together.
+
+        With a published lens, only the read-out block may be asked for.
+        """
         paths = {block: self._cache_path(block) for block in blocks}
-        bases = _cached(paths)
-        if lacking := [block for block in blocks if block not in bases]:
-            unfinished = paths[lacking[0]].with_suffix(".unfinished")
-            with locked(unfinished.with_suffix(".lock"), "Another job is fitting this basis"):
-                bases = _cached(paths, quiet=True)
-                if lacking := [block for block in blocks if block not in bases]:
-                    pullbacks = Pullbacks(
-                        find_architecture(load_model(), self.spec.options), unfinished
-                    )
-                    for block, basis in self._build(pullbacks, lacking).items():
-                        basis.save(paths[block])
-                        bases[block] = basis
-                    pullbacks.forget()
+        bases = _read_cached(paths, warn=True)
+        missing = [block for block in blocks if block not in bases]
+        if not missing:
+            return bases
+        # An interrupted fit finds its finished passes in this folder.
+        work_folder = paths[missing[0]].with_suffix(".unfinished")
+        with locked(work_folder.with_suffix(".lock"), "Another job is fitting this basis"):
+            # Another job may have made them while we waited for the lock.
+            bases = _read_cached(paths, warn=False)
+            missing = [block for block in blocks if block not in bases]
+            if missing:
+                architecture = find_architecture(load_model(), self.spec.options)
+                pullbacks = Pullbacks(architecture, work_folder)
+                for block, basis in self._build(pullbacks, missing).items():
+                    basis.save(paths[block])
+                    bases[block] = basis
+                pullbacks.delete_saved_passes()
         return bases
 
     def _cache_path(self, block: int) -> Path:
@@ -155,38 +192,47 @@ class BasisMaker:
         return cache_dir() / "bases" / f"{key[:24]}.safetensors"
 
     def _build(self, pullbacks: Pullbacks, blocks: list[int]) -> dict[int, Basis]:
-        spec, terms, architecture = self.spec, self.terms, pullbacks.architecture
-        rows = architecture.head_rows(terms.tokens) * architecture.gain(spec.options.gain)
-        about = {
-            "model": spec.name,
-            "weights_sha256": spec.identity.weights_sha256,
-            "block": spec.block,
-            "lens": spec.options.lens if self.lens else "fit",
-            "recipe": self.recipe,
-            "words": terms.used,
-            "dropped_words": terms.dropped,
-            "versions": {
-                name: version(name) for name in ("lm-eval-uspace", "torch", "transformers")
-            },
-        }
+        """Compute the bases from the published lens, or else fit them."""
+        architecture = pullbacks.architecture
+        # A word's row is the direction in the last block's output that raises the word's logit.
+        rows = architecture.head_rows(self.terms.tokens) * architecture.gain(self.spec.options.gain)
+        about = self._about()
         if self.lens:
-            directions = unit(rows.double() @ self.jacobian.double())
-            return {spec.block: Basis(orthonormal_basis(terms.weights @ directions), about)}
+            # The lens carries each word's direction back to the read-out block.
+            directions = normalise_rows(rows.double() @ self.jacobian.double())
+            contrasts = self.terms.weights @ directions  # Anchors minus poles, for each category.
+            return {self.spec.block: Basis(orthonormal_basis(contrasts), about)}
         logger.info("Fitting the U-Space basis. It is cached, and resumes if it is interrupted.")
+        fits = fit_bases(pullbacks, blocks, rows, self.terms.weights, self.passages)
         bases = {}
-        for block, fit in fit_bases(pullbacks, blocks, rows, terms.weights, self.passages).items():
-            skipped = {str(number): why for number, why in fit.skipped.items()}
-            own = {
+        for block, fit in fits.items():
+            about_fit = {
                 "block": block,
                 "passages": fit.passages,
-                "skipped": skipped,
+                "skipped": {str(number): reason for number, reason in fit.skipped.items()},
                 "halves": fit.halves,
             }
-            bases[block] = Basis(fit.basis, about | own)
+            bases[block] = Basis(fit.basis, about | about_fit)
         return bases
 
-    def _checked(self, basis: Basis) -> Basis:
-        matrix, width, block = basis.matrix, self.spec.architecture.width, self.spec.block
+    def _about(self) -> Json:
+        """Return the part of `Basis.about` that a fit and a published lens have in common."""
+        return {
+            "model": self.spec.name,
+            "weights_sha256": self.spec.identity.weights_sha256,
+            "block": self.spec.block,
+            "lens": self.spec.options.lens if self.lens else "fit",
+            "recipe": self.recipe,
+            "words": self.terms.used,
+            "dropped_words": self.terms.dropped,
+            "versions": {name: version(name) for name in LIBRARIES},
+        }
+
+    def _check_ready_made(self, basis: Basis) -> None:
+        """Raise `UspaceError` unless a ready-made basis suits this model and its options."""
+        matrix = basis.matrix
+        width = self.spec.architecture.width
+        block = self.spec.block
         if self.spec.options.terms:
             problem = "is finished, so terms would change nothing"
         elif matrix.shape != (width, 4):
@@ -196,16 +242,17 @@ class BasisMaker:
         elif basis.about.get("block", block) != block:
             problem = f"is for block {basis.about['block']}, but the read-out block is {block}"
         else:
-            return basis
-        raise UspaceError(f"The basis {self.lens} {problem}. {FIX}")
+            return
+        raise UspaceError(f"The basis {self.lens} {problem}. {FIT_INSTEAD}")
 
 
-def _cached(paths: dict[int, Path], *, quiet: bool = False) -> dict[int, Basis]:
+def _read_cached(paths: dict[int, Path], *, warn: bool) -> dict[int, Basis]:
+    """Return the bases whose files can be read, by block. `warn` logs those that are damaged."""
     bases = {}
     for block, path in paths.items():
         try:
             bases[block] = Basis.load(path)
         except UspaceError:
-            if path.is_file() and not quiet:
+            if warn and path.is_file():
                 logger.warning("The cached basis %s is damaged. It is made again.", path)
     return bases

@@ -1,11 +1,23 @@
-"""The basis without the Jacobian J.
+"""Fit the basis on passages of text, without ever computing the whole lens J.
 
-A word's direction needs only `row @ J`: one backward pass with the row as cotangent. Once each
-word's norm is known, a contrast is linear in the rows, so a passage costs four passes, not d.
+By definition, the basis is made in three steps. Below, d is the size of a hidden state, and n the
+number of words.
+
+1. A word's *row* is the direction in the last block's output that raises the word's logit. Its
+   *direction* at the read-out block is `row @ J`, scaled to length 1. J is a mean over passages.
+2. For each of the four kinds of doubt, the *contrast* is the mean direction of its anchors minus
+   that of its poles.
+3. The four contrasts are made orthonormal.
+
+The whole of J would take d backward passes for each passage, but `row @ J` takes only one. So we
+estimate each word's length of `row @ J` from the first few passages, and divide its row by that.
+A contrast is then linear in the rows. We combine them beforehand, and each passage takes only four
+backward passes.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,34 +29,59 @@ from lm_eval_uspace.model.lens.pullback import FIRST_POSITION, Pullbacks, ready_
 from lm_eval_uspace.utils.errors import UspaceError
 
 PASSAGE_TOKENS = 128
+"""The length to which a passage is cut."""
+LEAST_TOKENS = FIRST_POSITION + 2
+"""The shortest usable passage. J leaves out the tokens before `FIRST_POSITION`, and the last."""
 NORM_PASSAGES = 2
+"""The number of passages from which the words' lengths are estimated."""
 OUTLIER_FACTOR = 5
+"""A passage is skipped if its gradient is more than this many times the median in size."""
+LEAST_SINGULAR_VALUE = 1e-4
+"""Below this, the four contrasts count as linearly dependent."""
 
 
 @dataclass(frozen=True)
 class BasisFit:
+    """The result of a fit at one block."""
+
     basis: Tensor
+    """The [d, 4] matrix."""
     passages: int
-    """How many went into the basis."""
+    """How many passages went into the basis."""
     skipped: dict[int, str]
-    """Why, by the passage's number, counted from 1."""
+    """The reason for skipping each of the others, by the passage's number, counted from 1."""
     halves: list[float] | None
-    """Per axis, the cosine between the bases of the first and the second half."""
+    """For each axis, the cosine between the bases from the first and second half of the passages.
+
+    Values near 1 show that there were enough passages. It is None if there was only one.
+    """
+
+
+class _Attempt(NamedTuple):
+    """What one attempt at a fit found at one block. Both fields are by the passage's number."""
+
+    contrasts: dict[int, Tensor]
+    """The [4, d] contrasts. There are none if an outlier was among the `NORM_PASSAGES`."""
+    outliers: dict[int, str]
+    """The reason for each passage that has to be skipped."""
 
 
 def read_corpus(file: str | None) -> list[str]:
+    """Return the passages of a text file with one on each line, or the bundled ones for None."""
     path = Path(file).expanduser() if file else Path(__file__).with_name("corpus.txt")
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
 def encode_passages(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    bos = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
-    passages = [
-        (bos + tokenizer.encode(t, add_special_tokens=False))[:PASSAGE_TOKENS] for t in texts
-    ]
-    if not any(map(_long_enough, passages)):
+    """Return each text's token ids, after any beginning-of-sequence token, and cut to length."""
+    start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    passages = []
+    for text in texts:
+        ids = start + tokenizer.encode(text, add_special_tokens=False)
+        passages.append(ids[:PASSAGE_TOKENS])
+    if all(len(ids) < LEAST_TOKENS for ids in passages):
         raise UspaceError(
-            f"No passage of the corpus has the {FIRST_POSITION + 2} tokens that a fit needs. "
+            f"No passage of the corpus has the {LEAST_TOKENS} tokens that a fit needs. "
             "Put a whole paragraph on each line."
         )
     return passages
@@ -57,97 +94,133 @@ def fit_bases(
     weights: Tensor,
     passages: list[list[int]],
 ) -> dict[int, BasisFit]:
-    """Each block's basis, just as if it were fitted alone.
+    """Fit the basis at each of several blocks, with the same result as if each were fitted alone.
 
-    `rows` [n, d] are the words' unembedding rows times the gain; `weights` is [4, n].
+    Args:
+        pullbacks: The object that computes `row @ J` on the model.
+        blocks: The read-out blocks.
+        rows: The words' rows, [n, d]: their rows of the head, times the final norm's gain.
+        weights: The [4, n] matrix that turns the words' directions into the four contrasts.
+        passages: The token ids of each passage.
     """
-    short = {n: "too short" for n, ids in enumerate(passages, 1) if not _long_enough(ids)}
-    skipped = {block: dict(short) for block in blocks}
+    numbered = dict(enumerate(passages, start=1))
+    too_short = {number: "too short" for number, ids in numbered.items() if len(ids) < LEAST_TOKENS}
+    skipped = {block: dict(too_short) for block in blocks}
     fits: dict[int, BasisFit] = {}
     with ready_for_backward(pullbacks.architecture.stack):
         check_gradients(pullbacks.architecture, min(blocks), max(passages, key=len))
-        while waiting := [block for block in blocks if block not in fits]:
-            # Blocks share their passes as long as they skip the same passages.
-            alike = [block for block in waiting if skipped[block] == skipped[waiting[0]]]
-            usable = {n: ids for n, ids in enumerate(passages, 1) if n not in skipped[alike[0]]}
-            for block, (by_axis, odd) in _attempt(pullbacks, alike, rows, weights, usable).items():
-                skipped[block] |= odd
-                if len(usable) - len(odd) <= len(skipped[block]) - len(short):
-                    raise UspaceError(
-                        "Half of the passages or more give unusable gradients. If the model runs "
-                        "in float16, set dtype=bfloat16 or dtype=float32."
-                    )
-                # Norms from a passage that is itself skipped would carry it into the basis.
-                if not odd.keys() & list(usable)[:NORM_PASSAGES]:
-                    kept = torch.stack([own for n, own in by_axis.items() if n not in odd])
-                    fits[block] = _fit(kept, skipped[block])
+        unfitted = list(blocks)
+        while unfitted:
+            # Blocks can share their passes as long as they skip the same passages.
+            to_skip = skipped[unfitted[0]]
+            group = [block for block in unfitted if skipped[block] == to_skip]
+            usable = {number: ids for number, ids in numbered.items() if number not in to_skip}
+            norm_numbers = list(usable)[:NORM_PASSAGES]
+            for block, attempt in _attempt_fit(pullbacks, group, rows, weights, usable).items():
+                skipped[block].update(attempt.outliers)
+                _check_enough_remain(
+                    remaining=len(usable) - len(attempt.outliers),
+                    outliers=len(skipped[block]) - len(too_short),
+                )
+                # An outlier among the passages for the words' lengths has spoilt all contrasts.
+                # The block then stays unfitted, and the next round tries again without it.
+                if not any(number in attempt.outliers for number in norm_numbers):
+                    fits[block] = _average_passages(attempt, skipped[block])
+            unfitted = [block for block in blocks if block not in fits]
     return fits
 
 
-def _attempt(
+def _attempt_fit(
     pullbacks: Pullbacks,
     blocks: list[int],
     rows: Tensor,
     weights: Tensor,
-    usable: dict[int, list[int]],
-) -> dict[int, tuple[dict[int, Tensor], dict[int, str]]]:
-    """For each block, each passage's contrasts, and the passages to skip."""
-    first = dict(list(usable.items())[:NORM_PASSAGES])
-    by_word = pullbacks.shared(rows, blocks, [*first.values()], "Lens, word norms")
-    found: dict[int, tuple[dict[int, Tensor], dict[int, str]]] = {}
-    cotangents = {}
-    for block, own in zip(blocks, by_word, strict=True):
-        if odd := _outliers(dict(zip(first, own, strict=True))):
-            found[block] = {}, odd
-        else:
-            cotangents[block] = unit(weights @ (rows.double() / own.mean(0).norm(dim=-1)[:, None]))
-    pulled = (
-        pullbacks.apart(cotangents, [*usable.values()], "Lens, contrasts") if cotangents else ()
+    passages: dict[int, list[int]],
+) -> dict[int, _Attempt]:
+    """Compute the contrasts on each of the numbered passages at each block, and find outliers."""
+    norm_numbers = list(passages)[:NORM_PASSAGES]
+    norm_passages = [passages[number] for number in norm_numbers]
+    words_by_block = pullbacks.shared(rows, blocks, norm_passages, "Lens, word norms")
+    attempts = {}
+    contrast_rows = {}
+    for block, word_gradients in zip(blocks, words_by_block, strict=True):
+        # `word_gradients` is [passages, n, d], and holds `row @ J` for each word.
+        outliers = _find_outliers(dict(zip(norm_numbers, word_gradients, strict=True)))
+        if outliers:
+            attempts[block] = _Attempt(contrasts={}, outliers=outliers)
+            continue
+        word_lengths = word_gradients.mean(0).norm(dim=-1)
+        scaled_rows = rows.double() / word_lengths[:, None]
+        contrast_rows[block] = normalise_rows(weights @ scaled_rows)
+    if not contrast_rows:
+        return attempts
+    contrasts_by_block = pullbacks.per_block(
+        contrast_rows, list(passages.values()), "Lens, contrasts"
     )
-    for block, own in zip(cotangents, pulled, strict=True):
-        by_axis = dict(zip(usable, own, strict=True))
-        found[block] = by_axis, _outliers(by_axis)
-    return found
+    for block, block_contrasts in zip(contrast_rows, contrasts_by_block, strict=True):
+        contrasts = dict(zip(passages, block_contrasts, strict=True))
+        attempts[block] = _Attempt(contrasts=contrasts, outliers=_find_outliers(contrasts))
+    return attempts
 
 
-def _fit(kept: Tensor, skipped: dict[int, str]) -> BasisFit:
-    halves = [orthonormal_basis(half.mean(0)) for half in kept.chunk(2)]
-    return BasisFit(
-        orthonormal_basis(kept.mean(0)),
-        len(kept),
-        dict(sorted(skipped.items())),
-        agreement(*halves) if len(halves) == 2 else None,
-    )
-
-
-def _long_enough(ids: list[int]) -> bool:
-    return len(ids) >= FIRST_POSITION + 2
-
-
-def _outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
-    """Rare passages would dominate the sum."""
+def _find_outliers(gradients: dict[int, Tensor]) -> dict[int, str]:
+    """Return the reason to skip each passage whose gradient would dominate the mean."""
     norms = torch.stack([gradient.norm() for gradient in gradients.values()])
-    median = norms[norms.isfinite()].quantile(0.5) if norms.isfinite().any() else 0
-    return {
-        number: f"gradient {norm / median:.0f} times the median"
-        if norm.isfinite()
-        else "non-finite gradient"
-        for number, norm in zip(gradients, norms, strict=True)
-        if not norm <= OUTLIER_FACTOR * median
-    }
+    finite_norms = norms[norms.isfinite()]
+    median = finite_norms.quantile(0.5) if len(finite_norms) else 0
+    outliers = {}
+    for number, norm in zip(gradients, norms, strict=True):
+        if not norm.isfinite():
+            outliers[number] = "non-finite gradient"
+        elif norm > OUTLIER_FACTOR * median:
+            outliers[number] = f"gradient {norm / median:.0f} times the median"
+    return outliers
 
 
-def unit(vectors: Tensor) -> Tensor:
+def _check_enough_remain(*, remaining: int, outliers: int) -> None:
+    """Raise `UspaceError` unless more passages remain than were skipped as outliers."""
+    if remaining <= outliers:
+        raise UspaceError(
+            "Half of the passages or more give unusable gradients. If the model runs "
+            "in float16, set dtype=bfloat16 or dtype=float32."
+        )
+
+
+def _average_passages(attempt: _Attempt, skipped: dict[int, str]) -> BasisFit:
+    """Make the basis from the mean contrasts of the passages that are not outliers."""
+    kept_numbers = [number for number in attempt.contrasts if number not in attempt.outliers]
+    contrasts = torch.stack([attempt.contrasts[number] for number in kept_numbers])
+    halves = None
+    if len(contrasts) > 1:
+        first_half, second_half = contrasts.chunk(2)
+        halves = agreement(
+            orthonormal_basis(first_half.mean(0)), orthonormal_basis(second_half.mean(0))
+        )
+    return BasisFit(
+        basis=orthonormal_basis(contrasts.mean(0)),
+        passages=len(contrasts),
+        skipped=dict(sorted(skipped.items())),
+        halves=halves,
+    )
+
+
+def normalise_rows(vectors: Tensor) -> Tensor:
+    """Scale each row to length 1."""
     return vectors / vectors.norm(dim=-1, keepdim=True)
 
 
 def orthonormal_basis(contrasts: Tensor) -> Tensor:
-    """[4, d] contrasts of any length to U = M (MᵀM)^(-1/2), [d, 4] in float32 (Löwdin)."""
-    columns = unit(contrasts.double()).T
+    """Turn [4, d] contrasts of any length into a [d, 4] orthonormal basis in float32.
+
+    This is Löwdin's orthogonalisation, M (MᵀM)^(-1/2), where M has the unit contrasts as columns.
+    It gives the orthonormal matrix nearest to M, so each axis stays close to its own contrast.
+    With the singular value decomposition M = U S Vᵀ, it equals U Vᵀ.
+    """
+    columns = normalise_rows(contrasts.double()).T
     if columns.isfinite().all():
-        left, singular, right = torch.linalg.svd(columns, full_matrices=False)
-        if singular.min() > 1e-4:
-            return (left @ right).float().contiguous()
+        u, singular_values, v_transposed = torch.linalg.svd(columns, full_matrices=False)
+        if singular_values.min() > LEAST_SINGULAR_VALUE:
+            return (u @ v_transposed).float().contiguous()
     raise UspaceError(
         "The four contrasts do not span four dimensions. Give each category its own words in "
         "terms=FILE; if the lens is a published one, try lens=fit."
@@ -155,5 +228,5 @@ def orthonormal_basis(contrasts: Tensor) -> Tensor:
 
 
 def agreement(first: Tensor, second: Tensor) -> list[float]:
-    """The cosine between two bases, axis by axis."""
+    """Return the cosine between two [d, 4] bases, axis by axis."""
     return (first * second).sum(0).tolist()

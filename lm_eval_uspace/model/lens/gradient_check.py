@@ -1,18 +1,21 @@
-"""Check a model's backward pass against its forward pass, before a fit relies on it.
+"""Check a model's backward pass against its forward pass, before a lens fit relies on it.
 
 A kernel that runs outside autograd, as gpt-oss's MXFP4 experts do, raises no error. The gradient
 goes round it by the residual stream, and the fit gives a basis that is stable but wrong. So each
 block after the read-out is run alone, and must pass two checks:
 
-- No module is cut off: if its input gets no gradient, the block's output does not depend on that
-  input. This sets zero against not zero, so it finds one small sublayer in half precision too.
-- The gradient has the right size: a finite difference gives the slope that it predicts.
+- No module is cut off. If a module's input gets no gradient, then changing that input must not
+  change the block's output. This compares zero with not zero, so it finds even one small module
+  in half precision.
+- The gradient has the right size. A finite difference must give the slope that it predicts.
+
+A *cotangent* is the vector from which a backward pass starts: the gradient at the output.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,49 +26,94 @@ from lm_eval_uspace.model.lens.pullback import OUT_OF_MEMORY, WITHOUT_A_FIT, bac
 from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.utils.errors import UspaceError
 
-# The relative change to an input that gets no gradient. bfloat16 resolves 1/256.
 NUDGE = 1 / 32
-# A token has moved if its output changed by this share of what the block adds to it.
+"""The relative change to an input that gets no gradient. bfloat16 resolves changes of 1/256."""
 LEAST_MOVE = NUDGE / 64
-# A discrete choice, such as that of experts, has no gradient either. But a nudge changes it for
-# some tokens only, where a layer that is cut off moves nearly all.
+"""A token has *moved* if its output changed by more than this share of what the block adds."""
 MOVED_SHARE = 0.9
-# Steps of the finite difference, relative to each value of a state. Rounding spoils the small
-# ones, and curvature and changed routing the large ones, so it is enough that one agrees.
+"""The share of tokens that a nudge must move for a module to count as cut off.
+
+A discrete choice, such as that of experts, rightly has no gradient. But a nudge changes it for some
+tokens only, whereas a module that is cut off moves nearly all.
+"""
 STEPS = (2**-5, 2**-7, 2**-6, 2**-4, 2**-3, 2**-9, 2**-11, 2**-13)
-# How far the two slopes may differ, as a share of the larger. Half precision has no small steps.
-TOLERANCE, HALF_PRECISION_TOLERANCE = 0.2, 0.5
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+"""The steps to try for the finite difference, each relative to the size of a state's values.
+
+Rounding spoils the small ones, and curvature or a change of experts the large ones. So it is enough
+that one step agrees with the gradient.
+"""
+TOLERANCE = 0.2
+"""How far the predicted and the measured change may differ, as a share of the larger."""
+HALF_PRECISION_TOLERANCE = 0.5
+"""The same for 16-bit models, which cannot take the small steps."""
+
+
+class Arguments(NamedTuple):
+    """The arguments of one call to a module."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def first_input(self) -> Tensor | None:
+        """Return the first floating-point tensor, which we take to be the module's input."""
+        for value in (*self.args, *self.kwargs.values()):
+            if isinstance(value, Tensor) and value.is_floating_point():
+                return value
+        return None
+
+    def with_first_input(self, new_input: Tensor) -> "Arguments":
+        """Return a copy with `new_input` wherever the first input was."""
+        old_input = self.first_input()
+
+        def swap(value: Any) -> Any:
+            return new_input if value is old_input else value
+
+        return Arguments(
+            args=tuple(swap(value) for value in self.args),
+            kwargs={name: swap(value) for name, value in self.kwargs.items()},
+        )
 
 
 @dataclass(frozen=True)
 class BlockCall:
-    """A block with the arguments that the model gave it, to be run again on other states."""
+    """A block with the arguments that the model gave it, so that it can be run again alone."""
 
     path: str
+    """The block's name within the model, for messages."""
     block: nn.Module
+    states: Tensor
+    """The hidden states that the block got, [1, tokens, hidden size]."""
     arguments: Arguments
 
-    @property
-    def states(self) -> Tensor:
-        return _first_input(self.arguments)
-
     def run(self, states: Tensor) -> Tensor:
-        # A copy, in case the block works in place.
-        args, kwargs = _with_first_input(self.arguments, states.clone())
+        """Return the block's output for these hidden states, with its other arguments unchanged."""
+        # The block gets a copy, in case it works in place.
+        args, kwargs = self.arguments.with_first_input(states.clone())
         return block_output(self.block(*args, **kwargs))
 
 
-def check_gradients(architecture: Architecture, block: int, ids: list[int]) -> None:
-    """Raise unless each block after `block` has the right gradient on `ids`.
+class Changes(NamedTuple):
+    """How much one number that is computed from a block's output changes across a small step."""
 
-    The model must be `ready_for_backward`. Neither it nor torch's random state is changed.
+    predicted: float
+    """The change according to the gradient."""
+    measured: float
+    """The change according to two forward passes."""
+    rounding: float
+    """How far rounding alone may set the two apart."""
+
+
+def check_gradients(architecture: Architecture, block: int, ids: list[int]) -> None:
+    """Raise `UspaceError` unless each block after `block` has the right gradient on the text `ids`.
+
+    The model's weights must be frozen. Neither the model nor torch's random state is changed.
     """
-    random = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     try:
         with torch.no_grad(), no_cudnn_attention():
-            for call in _block_calls(architecture, block, ids):
-                if fault := _cut_off_module(call, random) or _wrong_slope(call, random):
+            for call in _record_block_calls(architecture, block, ids):
+                fault = _find_cut_off_module(call, generator) or _find_wrong_slope(call, generator)
+                if fault:
                     raise UspaceError(
                         f"The lens cannot be fitted on this model: {fault}, so the basis would be "
                         "wrong. The usual cause is a quantised or fused kernel that has no "
@@ -77,165 +125,181 @@ def check_gradients(architecture: Architecture, block: int, ids: list[int]) -> N
         raise UspaceError(OUT_OF_MEMORY) from error
 
 
-def _block_calls(architecture: Architecture, block: int, ids: list[int]) -> list[BlockCall]:
-    """The calls of the blocks after `block`, from one forward pass."""
-    paths = {
+def _record_block_calls(architecture: Architecture, block: int, ids: list[int]) -> list[BlockCall]:
+    """Run the model once, and return the calls that it made to the blocks after `block`."""
+    path_by_block = {
         architecture.blocks[index]: f"{architecture.blocks_path}.{index}"
         for index in range(block + 1, len(architecture.blocks))
     }
     calls = []
 
     def record(module: nn.Module, states: Tensor, arguments: Arguments) -> Tensor:
-        calls.append(BlockCall(paths[module], module, _with_first_input(arguments, states.clone())))
+        kept_states = states.clone()
+        kept_arguments = arguments.with_first_input(kept_states)
+        calls.append(BlockCall(path_by_block[module], module, kept_states, kept_arguments))
         return states
 
-    with _changing_inputs(paths, record):
-        inputs = torch.tensor([ids], device=input_device(architecture.stack))
-        architecture.stack(input_ids=inputs, use_cache=False)
+    with _intercept_inputs(path_by_block.keys(), record):
+        input_ids = torch.tensor([ids], device=input_device(architecture.stack))
+        architecture.stack(input_ids=input_ids, use_cache=False)
     return calls
 
 
-def _cut_off_module(call: BlockCall, random: torch.Generator) -> str | None:
-    """Says which module changes the block's output although its input gets no gradient."""
-    suspects = _without_gradient(call, random)
+def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | None:
+    """Describe a module that changes the block's output but passes no gradient, if there is one."""
+    suspects = _modules_without_gradient(call, generator)
     if not suspects:
         return None
-    plain = call.run(call.states)
-    # Some kernels sum in another order each time, which is no effect of a nudge.
-    noise = _distance(call.run(call.states), plain)
-    least = torch.maximum(2 * noise, LEAST_MOVE * _distance(plain, call.states))
+    usual_output = call.run(call.states)
+    # Some kernels sum in another order each time. That noise must not count as a nudge's effect.
+    noise = _distance_per_token(call.run(call.states), usual_output)
+    added_by_block = _distance_per_token(usual_output, call.states)
+    least_move = torch.maximum(2 * noise, LEAST_MOVE * added_by_block)
 
-    def nudge(_module: nn.Module, given: Tensor, _arguments: Arguments) -> Tensor:
-        # The same for all tokens, or attention would average it away.
-        signs = _normal(given.shape[-1:], given.device, random).sign()
-        return (given * (1 + NUDGE * signs)).to(given.dtype)
+    def nudge(_module: nn.Module, module_input: Tensor, _arguments: Arguments) -> Tensor:
+        # All tokens get the same signs, or attention would average the nudge away.
+        signs = _random_normal(module_input.shape[-1:], module_input.device, generator).sign()
+        return (module_input * (1 + NUDGE * signs)).to(module_input.dtype)
 
-    def moved_share(modules: list[nn.Module]) -> float:
-        with _changing_inputs(modules, nudge):
-            return float((_distance(call.run(call.states), plain) > least).float().mean())
+    def share_moved_by_nudging(modules: list[nn.Module]) -> float:
+        with _intercept_inputs(modules, nudge):
+            moves = _distance_per_token(call.run(call.states), usual_output)
+        return float((moves > least_move).float().mean())
 
-    # All at once, since each expert of a mixture sees only some of the tokens.
-    if moved_share(suspects) < MOVED_SHARE:
+    # All suspects are nudged at once, since each expert of a mixture sees only some of the tokens.
+    if share_moved_by_nudging(suspects) < MOVED_SHARE:
         return None
-    culprit = next((module for module in suspects if moved_share([module])), call.block)
-    names = {module: name for name, module in call.block.named_modules(prefix=call.path)}
-    return f"{names[culprit]} changes the model's output but passes no gradient"
+    culprit = call.block
+    for module in suspects:
+        if share_moved_by_nudging([module]) > 0:
+            culprit = module
+            break
+    name_by_module = {module: name for name, module in call.block.named_modules(prefix=call.path)}
+    return f"{name_by_module[culprit]} changes the model's output but passes no gradient"
 
 
-def _without_gradient(call: BlockCall, random: torch.Generator) -> list[nn.Module]:
-    """The block's modules whose input gets no gradient, the last to finish first.
+def _modules_without_gradient(call: BlockCall, generator: torch.Generator) -> list[nn.Module]:
+    """Return the block's modules whose input gets no gradient, the last to finish first.
 
-    All that comes before a cut gets none, so in this order the module with the cut leads.
+    The modules that feed a cut get no gradient either. In this order, the one with the cut leads.
     """
-    modules, finished = list(call.block.modules()), []
-    taps: list[tuple[nn.Module, Tensor]] = []
+    modules = list(call.block.modules())
+    finished: list[nn.Module] = []
+    # These two lists run in parallel. A module that is called twice is in them twice.
+    watched_modules: list[nn.Module] = []
+    watched_inputs: list[Tensor] = []
 
-    def tap(module: nn.Module, given: Tensor, _arguments: Arguments) -> Tensor:
-        if not given.requires_grad:
-            return given
-        # A view gets only the gradient that comes through this module, even of a shared input.
-        taps.append((module, given.view_as(given)))
-        return taps[-1][1]
+    def watch_input(module: nn.Module, module_input: Tensor, _arguments: Arguments) -> Tensor:
+        if not module_input.requires_grad:
+            return module_input
+        # Modules can share an input. A view of it gets only the gradient through this module.
+        view = module_input.view_as(module_input)
+        watched_modules.append(module)
+        watched_inputs.append(view)
+        return view
 
-    with torch.enable_grad(), _changing_inputs(modules, tap), ExitStack() as hooks:
+    def note_finished(module: nn.Module, _inputs: object, _output: object) -> None:
+        finished.append(module)
+
+    with torch.enable_grad(), _intercept_inputs(modules, watch_input), ExitStack() as hooks:
         for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda m, *_: finished.append(m)))
+            hooks.enter_context(module.register_forward_hook(note_finished))
         output = call.run(call.states.detach().requires_grad_())
     if not output.requires_grad:
         return [call.block]
-    cotangent = _normal(output.shape, output.device, random).to(output.dtype)
-    tapped, views = zip(*taps, strict=True)
-    gradients = zip(tapped, backward(output, [*views], cotangent, allow_unused=True), strict=True)
-    reached = {module for module, gradient in gradients if gradient is not None and gradient.any()}
-    cut_off = set(tapped) - reached
-    return [module for module in dict.fromkeys(reversed(finished)) if module in cut_off]
+    cotangent = _random_normal(output.shape, output.device, generator).to(output.dtype)
+    gradients = backward(output, watched_inputs, cotangent, allow_unused=True)
+    without_gradient = set(watched_modules)
+    for module, gradient in zip(watched_modules, gradients, strict=True):
+        if gradient is not None and gradient.any():
+            without_gradient.discard(module)
+    last_finished_first = dict.fromkeys(reversed(finished))  # This also drops repeats.
+    return [module for module in last_finished_first if module in without_gradient]
 
 
-def _wrong_slope(call: BlockCall, random: torch.Generator) -> str | None:
-    """Says how far the gradient is off, if no finite difference agrees with it."""
+def _find_wrong_slope(call: BlockCall, generator: torch.Generator) -> str | None:
+    """Describe how far the block's gradient is off, if no finite difference agrees with it."""
     precision = torch.finfo(call.states.dtype)
     tolerance = TOLERANCE if precision.bits >= 32 else HALF_PRECISION_TOLERANCE
     ratios = []
-    for step in (step for step in STEPS if step >= precision.eps):
-        predicted, measured, rounding = _slopes(call, step, random)
-        allowed = tolerance * max(abs(predicted), abs(measured)) + rounding
-        # What is not finite passes: the fit skips such passages, and names the fix.
-        if not abs(predicted - measured) > allowed:
+    for step in STEPS:
+        if step < precision.eps:
+            continue  # This dtype cannot represent so small a step.
+        predicted, measured, rounding = _changes_across_step(call, step, generator)
+        allowed_gap = tolerance * max(abs(predicted), abs(measured)) + rounding
+        # A comparison with NaN is false, so a result that is not finite passes. The fit skips such
+        # passages itself, and names the remedy.
+        disagrees = abs(predicted - measured) > allowed_gap
+        if not disagrees:
             return None
         ratios.append(measured / predicted if predicted else torch.inf)
     return f"the output of {call.path} changes {ratios[0]:.2g} times as much as its gradient says"
 
 
-def _slopes(call: BlockCall, step: float, random: torch.Generator) -> tuple[float, float, float]:
-    """How a random projection of what the block adds to its input changes across a step.
+def _changes_across_step(call: BlockCall, step: float, generator: torch.Generator) -> Changes:
+    """Compare the block's gradient with a central finite difference.
 
-    Returns the change by the gradient, that by two forward passes, and what rounding may add.
-    The residual stream is left out, as it would agree whatever the rest does.
+    The number that we differentiate is `sum(cotangent * (block(x) - x))`, for a random cotangent.
+    The input x is subtracted because the residual stream passes it through unchanged. That part
+    would always agree, and would hide a fault in the rest.
     """
     states = call.states.detach().requires_grad_()
     with torch.enable_grad():
         output = call.run(states)
     # A few values of a state are thousands of times the rest, and their rounding would dominate.
-    sizes = output.float().abs()
-    weights = 1 / (1 + sizes / sizes.median())
-    cotangent = (weights * _normal(output.shape, output.device, random)).to(output.dtype)
+    # So the cotangent gives those little weight.
+    output_sizes = output.float().abs()
+    weights = 1 / (1 + output_sizes / output_sizes.median())
+    cotangent = (weights * _random_normal(output.shape, output.device, generator)).to(output.dtype)
     (gradient,) = backward(output, [states], cotangent)
-    cotangent, start = cotangent.float(), states.float().to(output.device)
-    gradient = gradient.float().to(output.device) - cotangent
-    # With the gradient's signs the changes add up, while rounding and changed routing cancel.
-    shift = step * start.abs() * gradient.sign()
-    above, below = (start + shift).to(states), (start - shift).to(states)
-    across = (above.float() - below.float()).to(output.device)
-    change = call.run(above).float() - call.run(below).float() - across
-    rounded = 2 * (cotangent * sizes).norm() + (cotangent * across).abs().sum()
-    return (
-        float((gradient * across).sum()),
-        float((cotangent * change).sum()),
-        float(torch.finfo(output.dtype).eps * rounded),
+    cotangent = cotangent.float()
+    gradient = gradient.float().to(output.device) - cotangent  # The gradient of x is the cotangent.
+
+    # Each value steps in the direction of its gradient. The real changes then add up, while those
+    # from rounding and from a change of experts tend to cancel.
+    centre = states.float().to(output.device)
+    shift = step * centre.abs() * gradient.sign()
+    above = (centre + shift).to(states)  # This rounds to the model's dtype, on the input's device.
+    below = (centre - shift).to(states)
+    input_change = (above.float() - below.float()).to(output.device)
+    output_change = call.run(above).float() - call.run(below).float() - input_change
+
+    # Each of the two outputs is off by up to eps times its values. These errors are independent,
+    # so they add as a norm. The second term allows for the rounding of the gradient.
+    error_scale = 2 * (cotangent * output_sizes).norm() + (cotangent * input_change).abs().sum()
+    return Changes(
+        predicted=float((gradient * input_change).sum()),
+        measured=float((cotangent * output_change).sum()),
+        rounding=float(torch.finfo(output.dtype).eps * error_scale),
     )
 
 
 @contextmanager
-def _changing_inputs(
-    modules: Iterable[nn.Module], change: Callable[[nn.Module, Tensor, Arguments], Tensor]
+def _intercept_inputs(
+    modules: Iterable[nn.Module], intercept: Callable[[nn.Module, Tensor, Arguments], Tensor]
 ) -> Iterator[None]:
-    """Each module gets what `change` makes of its first floating-point input."""
+    """Replace each module's input with `intercept(module, input, arguments)` within the block."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if not any(map(_is_float, (*args, *kwargs.values()))):
+        arguments = Arguments(args, kwargs)
+        module_input = arguments.first_input()
+        if module_input is None:
             return None
-        arguments = args, kwargs
-        return _with_first_input(arguments, change(module, _first_input(arguments), arguments))
+        return arguments.with_first_input(intercept(module, module_input, arguments))
 
     with ExitStack() as hooks:
         for module in modules:
-            # Before the module's own hooks, which are part of what is checked.
+            # Ours runs before the module's own hooks, since those are part of what is checked.
             handle = module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
             hooks.enter_context(handle)
         yield
 
 
-def _first_input(arguments: Arguments) -> Tensor:
-    args, kwargs = arguments
-    return next(filter(_is_float, (*args, *kwargs.values())))
+def _distance_per_token(states: Tensor, other_states: Tensor) -> Tensor:
+    """Return the Euclidean distance between two sets of states, which may be on two devices."""
+    return (states.float() - other_states.float().to(states.device)).norm(dim=-1)
 
 
-def _with_first_input(arguments: Arguments, new: Tensor) -> Arguments:
-    (args, kwargs), old = arguments, _first_input(arguments)
-    return (
-        tuple(new if value is old else value for value in args),
-        {name: new if value is old else value for name, value in kwargs.items()},
-    )
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _distance(states: Tensor, others: Tensor) -> Tensor:
-    """For each token. A block's input may lie on another device than its output."""
-    return (states.float() - others.float().to(states.device)).norm(dim=-1)
-
-
-def _normal(shape: torch.Size, device: torch.device, random: torch.Generator) -> Tensor:
-    return torch.randn(shape, generator=random).to(device)
+def _random_normal(shape: torch.Size, device: torch.device, generator: torch.Generator) -> Tensor:
+    """Draw on the CPU, where the generator is, so that every device gets the same numbers."""
+    return torch.randn(shape, generator=generator).to(device)

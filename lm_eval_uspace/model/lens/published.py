@@ -1,4 +1,9 @@
-"""One block's Jacobian from a published lens, read without running any code in the file."""
+"""Fetch a published lens, and read one block's Jacobian from it without running any of its code.
+
+Lenses are published in two forms. A .npy file holds the Jacobian of one block. A torch file holds
+a dict with those of many blocks: under "J" their means over some prompts, or under "jacobian_sum"
+their sums, with the number of prompts beside them.
+"""
 
 import logging
 import pickle
@@ -17,98 +22,135 @@ from lm_eval_uspace.utils.files import cache_dir, digest, write_atomically
 
 logger = logging.getLogger(__name__)
 
-FIX = "Use lens=fit to fit the basis from the model itself."
-MODEL_KEY = re.compile(
-    r"(hf_|base_)?(model(_name|_id|_name_or_path|_path)?|repo)|hf|hf_id|pretrained"
+FIT_INSTEAD = "Use lens=fit to fit the basis from the model itself."
+MODEL_NAME_KEY = re.compile(
+    r"""
+    (hf_|base_)? (model(_name|_id|_name_or_path|_path)? | repo)  # model, hf_model_name, base_repo
+    | hf | hf_id | pretrained
+    """,
+    re.VERBOSE,
 )
-HUB_LENS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+"""Matches the keys under which publishers name a lens's model. They have no common one."""
+HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+"""Matches hf://lab/lenses@main/qwen/lens.pt, with or without the revision."""
+BLOCK_IN_FILE_NAME = re.compile(r"block_?(?P<block>\d+)")
+"""Matches block26 or block_26."""
 
 
 def fetch_lens(source: str) -> Path:
-    """A local file for a path, `hf://repo@revision/file` or a web address."""
+    """Return a local file for a path, an `hf://repo@revision/file` address or a web address."""
     if "://" not in source:
-        if not (path := Path(source).expanduser()).is_file():
+        path = Path(source).expanduser()
+        if not path.is_file():
             raise UspaceError(
-                f"lens={source} is not auto, fit, off, a file or hf://repo@revision/file. {FIX}"
+                f"lens={source} is not auto, fit, off, a file or hf://repo@revision/file. "
+                f"{FIT_INSTEAD}"
             )
         return path
+    on_hub = HUB_ADDRESS.fullmatch(source)
     try:
-        if match := HUB_LENS.fullmatch(source):
-            return Path(hf_hub_download(match["repo"], match["file"], revision=match["revision"]))
+        if on_hub:
+            file = hf_hub_download(on_hub["repo"], on_hub["file"], revision=on_hub["revision"])
+            return Path(file)
         if source.startswith(("https://", "http://")):
             return _download(source)
     except Exception as error:  # The hub's and urllib's errors share no narrower base.
-        raise UspaceError(f"Cannot download the lens {source}: {error}\n{FIX}") from error
-    raise UspaceError(f"lens={source} is not of the form hf://repo@revision/file. {FIX}")
+        raise UspaceError(f"Cannot download the lens {source}: {error}\n{FIT_INSTEAD}") from error
+    raise UspaceError(f"lens={source} is not of the form hf://repo@revision/file. {FIT_INSTEAD}")
 
 
 def read_jacobian(path: Path, *, model: str, block: int, width: int) -> Tensor:
-    """[d, d] in float32. Rows are output dimensions."""
+    """Return one block's Jacobian as [width, width] in float32. Rows are output dimensions.
+
+    Args:
+        path: The lens's file.
+        model: The model's name. If the file names another model, a warning is logged.
+        block: The read-out block.
+        width: The size of the model's hidden state.
+    """
     try:
-        matrix = (
-            _from_npy(path, block) if path.suffix == ".npy" else _from_torch(path, block, model)
-        )
-    except UspaceError:
+        if path.suffix == ".npy":
+            jacobian = _read_npy(path, block)
+        else:
+            jacobian = _read_torch_file(path, block, model)
+    except UspaceError:  # It is a ValueError too, but already has a clear message.
         raise
     except (OSError, EOFError, ValueError, TypeError, RuntimeError, pickle.PickleError) as error:
         reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise UspaceError(f"{path} is not a lens of plain tensors ({reason}). {FIX}") from error
-    if matrix.shape != (width, width):
         raise UspaceError(
-            f"The lens {path} has shape {tuple(matrix.shape)}, but this model's width is {width}: "
-            f"it belongs to another model. {FIX}"
+            f"{path} is not a lens of plain tensors ({reason}). {FIT_INSTEAD}"
+        ) from error
+    if jacobian.shape != (width, width):
+        raise UspaceError(
+            f"The lens {path} has shape {tuple(jacobian.shape)}, but this model's width is "
+            f"{width}: it belongs to another model. {FIT_INSTEAD}"
         )
-    if not matrix.isfinite().all():
-        raise UspaceError(f"The lens {path} has non-finite values at block {block}. {FIX}")
-    return matrix
+    if not jacobian.isfinite().all():
+        raise UspaceError(f"The lens {path} has non-finite values at block {block}. {FIT_INSTEAD}")
+    return jacobian
 
 
 def _download(address: str) -> Path:
-    path = cache_dir() / "lenses" / digest(address)[:16] / Path(address.partition("?")[0]).name
+    """Download a file into our cache, unless it is there already."""
+    without_query, _, _ = address.partition("?")
+    path = cache_dir() / "lenses" / digest(address)[:16] / Path(without_query).name
     if not path.is_file():
         with urllib.request.urlopen(address, timeout=30) as response:
             write_atomically(path, response.read())
     return path
 
 
-def _from_npy(path: Path, block: int) -> Tensor:
-    named = re.search(r"block_?(\d+)", path.stem)
-    if named and int(named[1]) != block:
+def _read_npy(path: Path, block: int) -> Tensor:
+    """Read a bare matrix. Only the file's name can show that it belongs to another block."""
+    match = BLOCK_IN_FILE_NAME.search(path.stem)
+    if match and int(match["block"]) != block:
         raise UspaceError(
-            f"By its name, {path} is the lens of block {named[1]}, but the read-out block is "
-            f"{block}. Set block={named[1]}. Or: {FIX}"
+            f"By its name, {path} is the lens of block {match['block']}, but the read-out block is "
+            f"{block}. Set block={match['block']}. Or: {FIT_INSTEAD}"
         )
     return torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32))
 
 
-def _from_torch(path: Path, block: int, model: str) -> Tensor:
-    # Mapped, since a file holds every block and reaches several gigabytes.
-    saved: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    key = next((k for k in ("J", "jacobian_sum") if isinstance(saved, dict) and k in saved), None)
-    if key is None or not isinstance(saved[key], dict):
+def _read_torch_file(path: Path, block: int, model: str) -> Tensor:
+    # The file is memory-mapped, since it holds every block and can reach several gigabytes.
+    contents: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if not isinstance(contents, dict):
+        contents = {}
+    if "J" in contents:
+        by_block = contents["J"]
+        divisor = 1
+    else:
+        by_block = contents.get("jacobian_sum")
+        # A fit that was cut short has summed fewer prompts (n_done) than it planned.
+        divisor = contents.get("n_done", contents.get("n_prompts"))
+    if not isinstance(by_block, dict):
         raise ValueError("it has neither J nor jacobian_sum, by block")
-    names = _model_names(saved)
-    if names and Path(model).name.lower() not in {Path(name).name.lower() for name in names}:
-        message = "The lens %s was made for %s, not for %s. Unless that is the same model: %s"
-        logger.warning(message, path, names[0], model, FIX)
-    matrices = {int(index): matrix for index, matrix in saved[key].items()}
+    _warn_if_for_another_model(path, _model_names(contents), model)
+    matrices = {int(index): matrix for index, matrix in by_block.items()}  # A key may be text.
     if block not in matrices:
         raise UspaceError(
             f"The lens {path} has no block {block}, only {sorted(matrices)}. Set block to one of "
-            f"those. Or: {FIX}"
+            f"those. Or: {FIT_INSTEAD}"
         )
-    count = 1 if key == "J" else saved.get("n_done", saved.get("n_prompts"))
-    if not count:
+    if not divisor:
         raise ValueError("jacobian_sum comes without a count in n_done or n_prompts")
-    return torch.as_tensor(matrices[block]).float() / float(count)
+    return torch.as_tensor(matrices[block]).float() / float(divisor)
 
 
-def _model_names(saved: dict) -> list[str]:
-    """Publishers have no common key for it, and some nest it among other metadata."""
+def _warn_if_for_another_model(path: Path, named_models: list[str], model: str) -> None:
+    """Compare only the names' last parts, since a local copy or a mirror has another prefix."""
+    short_names = {Path(name).name.lower() for name in named_models}
+    if named_models and Path(model).name.lower() not in short_names:
+        message = "The lens %s was made for %s, not for %s. Unless that is the same model: %s"
+        logger.warning(message, path, named_models[0], model, FIT_INSTEAD)
+
+
+def _model_names(contents: dict) -> list[str]:
+    """Return the names of models in a lens's metadata, at any depth of nesting."""
     names = []
-    for key, value in saved.items():
+    for key, value in contents.items():
         if isinstance(value, dict):
             names += _model_names(value)
-        elif isinstance(value, str) and MODEL_KEY.fullmatch(str(key)):
+        elif isinstance(value, str) and MODEL_NAME_KEY.fullmatch(str(key)):
             names.append(value)
     return names

@@ -1,4 +1,12 @@
-"""`row @ J` for many rows and passages: batched backward passes, each saved as it ends."""
+"""Compute `row @ J` for many rows and passages with backward passes, where J is the lens.
+
+A *row* is any vector of size d, the size of a hidden state. If a backward pass starts with the row
+as the gradient of the last block's output, it arrives at an earlier block as `row @ J`. This is
+called *pulling back* the row to that block.
+
+`pullback` runs one batch of passages. `Pullbacks` divides a whole fit into such batches, and saves
+each backward pass as it ends, so that an interrupted fit can resume.
+"""
 
 import hashlib
 import logging
@@ -6,8 +14,9 @@ import shutil
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +33,9 @@ from lm_eval_uspace.utils.files import digest
 logger = logging.getLogger(__name__)
 
 FIRST_POSITION = 16
-# Passages in one pass. On a model of 30B parameters their activations take about 5 GB.
-BATCH = 8
+"""By its definition, the lens leaves out a passage's tokens before this position, and its last."""
+BATCH_SIZE = 8
+"""The passages in one pass. On a model of 30B parameters their activations take about 5 GB."""
 OUT_OF_MEMORY = (
     "Out of memory in the lens fit, with a single passage. Spread the model with "
     "parallelize=True, or run with lens=off and add the lens later."
@@ -38,51 +48,66 @@ WITHOUT_FLA = (
     "Or run `uspace lens MODEL --out FILE` in an environment without fla, and pass lens=FILE."
 )
 
-
 Pull = Callable[[Tensor, list[int]], Tensor]
-"""From [n, d] rows and some blocks to [blocks, n, d]: each `row @ J` on its own passage."""
-Asked = tuple[Tensor, list[int]]
-"""Rows, and the blocks to pull them back to."""
+"""A function that runs one backward pass over a batch of passages.
+
+It takes a row for each passage, [passages, d], and the blocks to pull them back to. It returns
+[blocks, passages, d].
+"""
+
+
+class RowsToPull(NamedTuple):
+    """Some rows, [rows, d], and the blocks to pull them back to."""
+
+    rows: Tensor
+    blocks: list[int]
 
 
 def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list[int]]) -> Pull:
-    """Run n passages forward. One backward pass then serves any of these blocks.
+    """Run a batch of passages forward, and return a function that pulls rows back through it.
 
-    The passages are padded on the right, which changes nothing before it in a causal model.
+    That function can be called many times, with any of `blocks`.
     """
-    sources: dict[int, Tensor] = {}
-    targets = []
+    block_states: dict[int, Tensor] = {}
+    final_states = []
 
-    def cut(block: int, _module: object, _inputs: object, output: Tensor) -> object:
-        source = block_output(output)
-        sources[block] = source.detach().requires_grad_() if block == min(blocks) else source
-        # A copy, in case the next block works in place.
-        copy = sources[block].clone()
-        return copy if isinstance(output, Tensor) else (copy, *output[1:])
+    def keep_block_states(block: int, _module: object, _inputs: object, output: Tensor) -> object:
+        states = block_output(output)
+        if block == min(blocks):
+            # The weights are frozen, so the autograd graph starts here.
+            states = states.detach().requires_grad_()
+        block_states[block] = states
+        passed_on = states.clone()  # A copy, in case the next block works in place.
+        return passed_on if isinstance(output, Tensor) else (passed_on, *output[1:])
 
-    def keep(_module: object, _inputs: object, output: Tensor) -> None:
-        targets.append(block_output(output))
+    def keep_final_states(_module: object, _inputs: object, output: Tensor) -> None:
+        final_states.append(block_output(output))
 
-    width = max(map(len, batch))
-    ids = torch.tensor([one + one[-1:] * (width - len(one)) for one in batch])
-    # The backward pass follows the forward's choice of attention.
+    # Padding on the right changes nothing before it in a causal model, so it needs no mask.
+    length = max(len(ids) for ids in batch)
+    padded = torch.tensor([ids + [ids[-1]] * (length - len(ids)) for ids in batch])
+    # The backward pass uses the attention kernel that the forward pass chose.
     with ExitStack() as hooks, torch.enable_grad(), no_cudnn_attention():
         for block in blocks:
-            hooks.enter_context(
-                architecture.blocks[block].register_forward_hook(partial(cut, block))
-            )
-        hooks.enter_context(architecture.blocks[-1].register_forward_hook(keep))
-        architecture.stack(input_ids=ids.to(input_device(architecture.stack)), use_cache=False)
-    target = targets[-1]
-    valid = [(row, slice(FIRST_POSITION, len(one) - 1)) for row, one in enumerate(batch)]
+            hook = partial(keep_block_states, block)
+            hooks.enter_context(architecture.blocks[block].register_forward_hook(hook))
+        hooks.enter_context(architecture.blocks[-1].register_forward_hook(keep_final_states))
+        architecture.stack(input_ids=padded.to(input_device(architecture.stack)), use_cache=False)
+    target = final_states[-1]  # [passages, length, d]
+    spans = [slice(FIRST_POSITION, len(ids) - 1) for ids in batch]
 
-    def pull(rows: Tensor, wanted: list[int]) -> Tensor:
+    def pull(rows: Tensor, wanted_blocks: list[int]) -> Tensor:
+        # Each row enters at all positions of its passage's span, and is averaged over them after.
+        rows = rows.to(target.dtype).to(target.device)
         cotangent = torch.zeros_like(target)
-        for places, row in zip(valid, rows.to(target.dtype).to(target.device), strict=True):
-            cotangent[places] = row
-        gradients = backward(target, [sources[block] for block in wanted], cotangent)
-        means = ([one[places].float().mean(0) for places in valid] for one in gradients)
-        return torch.stack([torch.stack(own).cpu() for own in means])
+        for index, (span, row) in enumerate(zip(spans, rows, strict=True)):
+            cotangent[index, span] = row
+        inputs = [block_states[block] for block in wanted_blocks]
+        by_block = []
+        for gradient in backward(target, inputs, cotangent):
+            means = [gradient[index, span].float().mean(0) for index, span in enumerate(spans)]
+            by_block.append(torch.stack(means).cpu())
+        return torch.stack(by_block)
 
     return pull
 
@@ -90,9 +115,12 @@ def pullback(architecture: Architecture, blocks: Sequence[int], batch: list[list
 def backward(
     output: Tensor, inputs: list[Tensor], cotangent: Tensor, *, allow_unused: bool = False
 ) -> tuple[Tensor, ...]:
-    """The gradient of `output · cotangent` for each input. The graph stays for further passes.
+    """Return the gradient of `(output * cotangent).sum()` for each input, and keep the graph.
 
     With `allow_unused`, an input that the graph does not reach gets None.
+
+    Raises:
+        UspaceError: If the model has no backward pass. An out-of-memory error is passed on.
     """
     try:
         with no_cudnn_attention():
@@ -122,29 +150,59 @@ def _cause_and_remedy(error: RuntimeError) -> str:
 
 
 class Pullbacks:
-    """With `folder`, a fit that was interrupted finds its finished passes there."""
+    """Pulls rows back on many passages, in batches that fit in memory.
+
+    Args:
+        architecture: The parts of the loaded model.
+        folder: Where each finished backward pass is saved, and found again after an interruption.
+            With None, nothing is saved.
+    """
 
     def __init__(self, architecture: Architecture, folder: Path | None) -> None:
-        self.architecture, self.folder = architecture, folder
-        self.batch = BATCH
+        self.architecture = architecture
+        self.folder = folder
+        self.batch_size = BATCH_SIZE
 
     def shared(
         self, rows: Tensor, blocks: list[int], passages: list[list[int]], label: str
     ) -> Tensor:
-        """[blocks, passages, rows, d] in float64. Each backward pass serves all the blocks."""
+        """Pull the same rows back to several blocks, which then share each backward pass.
+
+        Args:
+            rows: [rows, d]
+            blocks: The blocks to pull them back to.
+            passages: The token ids of each passage.
+            label: The text of the progress bar.
+
+        Returns:
+            [blocks, passages, rows, d] in float64.
+        """
+        request = RowsToPull(rows, blocks)
+        # A batch is filled with whichever there are more of.
         if len(rows) <= len(passages):
-            return self._fitting(
-                partial(self._passages_together, [(rows, blocks)], passages), label
-            )
-        return self._fitting(partial(self._rows_together, rows, blocks, passages), label)
+            work = partial(self._batch_by_passages, [request], passages)
+        else:
+            work = partial(self._batch_by_rows, request, passages)
+        return self._run_within_memory(work, label)
 
-    def apart(self, rows: dict[int, Tensor], passages: list[list[int]], label: str) -> Tensor:
-        """As `shared`, with other rows for each block, which share only the forward pass."""
-        each = [(own, [block]) for block, own in rows.items()]
-        return self._fitting(partial(self._passages_together, each, passages), label)
+    def per_block(
+        self, rows_by_block: dict[int, Tensor], passages: list[list[int]], label: str
+    ) -> Tensor:
+        """Pull other rows back to each block. The blocks share only the forward passes.
 
-    def _fitting(self, work: Callable[[tqdm], Tensor], label: str) -> Tensor:
-        """In smaller batches, if memory runs out."""
+        Returns:
+            [blocks, passages, rows, d] in float64.
+        """
+        requests = [RowsToPull(rows, [block]) for block, rows in rows_by_block.items()]
+        return self._run_within_memory(partial(self._batch_by_passages, requests, passages), label)
+
+    def delete_saved_passes(self) -> None:
+        """Remove the folder, once the fit's result is stored."""
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _run_within_memory(self, work: Callable[[tqdm], Tensor], label: str) -> Tensor:
+        """Call `work` with a progress bar, and again at half the batch size if memory runs out."""
         while True:
             try:
                 with progress_bar(desc=label) as bar:
@@ -152,84 +210,125 @@ class Pullbacks:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            if self.batch == 1:
+            if self.batch_size == 1:
                 raise UspaceError(OUT_OF_MEMORY)
-            self.batch //= 2
+            self.batch_size //= 2
             free_unused()
 
-    def _passages_together(
-        self, asked: list[Asked], passages: list[list[int]], bar: tqdm
+    def _batch_by_passages(
+        self, requests: list[RowsToPull], passages: list[list[int]], bar: tqdm
     ) -> Tensor:
-        bar.total, parts = len(passages) * sum(len(rows) for rows, _ in asked), []
-        for start in range(0, len(passages), self.batch):
-            batch = passages[start : start + self.batch]
-            each = [(row.expand(len(batch), -1), blocks) for rows, blocks in asked for row in rows]
-            pulled = iter(self._passes(batch, each, bar))
-            parts.append(torch.cat([torch.stack([next(pulled) for _ in r], 2) for r, _ in asked]))
-        return torch.cat(parts, 1)
+        """Batch several passages, and pull one row back on all of them in each backward pass.
 
-    def _rows_together(
-        self, rows: Tensor, blocks: list[int], passages: list[list[int]], bar: tqdm
-    ) -> Tensor:
-        """Copies of one passage. The last pass is filled up with the first rows."""
-        size = min(self.batch, len(rows))
-        filled = torch.cat([rows, rows[: -len(rows) % size]])
-        bar.total = len(filled) * len(passages)
-        each = [(some, blocks) for some in filled.split(size)]
-        pulled = [torch.cat(self._passes([ids] * size, each, bar), 1) for ids in passages]
-        return torch.stack(pulled, 1)[:, :, : len(rows)]
+        Returns:
+            [blocks, passages, rows, d], with the blocks of all requests in their order.
+        """
+        bar.total = len(passages) * sum(len(request.rows) for request in requests)
+        by_batch = []
+        for start in range(0, len(passages), self.batch_size):
+            batch = passages[start : start + self.batch_size]
+            passes = []
+            for request in requests:
+                for row in request.rows:
+                    passes.append(RowsToPull(row.expand(len(batch), -1), request.blocks))
+            results = iter(self._run_passes(batch, passes, bar))  # Each is [blocks, batch, d].
+            by_request = []
+            for request in requests:
+                by_row = [next(results) for _ in request.rows]
+                by_request.append(torch.stack(by_row, dim=2))
+            by_batch.append(torch.cat(by_request, dim=0))
+        return torch.cat(by_batch, dim=1)
 
-    def _passes(self, batch: list[list[int]], each: list[Asked], bar: tqdm) -> list[Tensor]:
-        every = sorted({block for _, blocks in each for block in blocks})
-        forward = cache(partial(pullback, self.architecture, every, batch))
-        pulled = []
-        for rows, blocks in each:
-            key = digest(
-                [batch, blocks, hashlib.sha256(rows.contiguous().numpy().data).hexdigest()]
-            )
-            artifact = (
-                Artifact(self.folder / f"{key[:24]}.safetensors", key) if self.folder else None
-            )
-            if artifact and (saved := artifact.read_array(slice(None))) is not None:
-                pulled.append(torch.tensor(saved))
+    def _batch_by_rows(self, request: RowsToPull, passages: list[list[int]], bar: tqdm) -> Tensor:
+        """Batch copies of one passage, and pull another row back on each in a backward pass.
+
+        Returns:
+            [blocks, passages, rows, d]
+        """
+        row_count = len(request.rows)
+        size = min(self.batch_size, row_count)
+        # Every pass needs a row for each copy, so the last is filled up with the first rows.
+        lacking = -row_count % size  # The distance to the next multiple of `size`.
+        filled_rows = torch.cat([request.rows, request.rows[:lacking]])
+        passes = [RowsToPull(rows, request.blocks) for rows in filled_rows.split(size)]
+        bar.total = len(filled_rows) * len(passages)
+        by_passage = []
+        for ids in passages:
+            results = self._run_passes([ids] * size, passes, bar)  # Each is [blocks, size, d].
+            by_passage.append(torch.cat(results, dim=1))
+        return torch.stack(by_passage, dim=1)[:, :, :row_count]
+
+    def _run_passes(
+        self, batch: list[list[int]], passes: list[RowsToPull], bar: tqdm
+    ) -> list[Tensor]:
+        """Return the result of each backward pass on one batch, reading those that were saved.
+
+        Each pass has one row for each passage of the batch.
+        """
+        all_blocks: set[int] = set()
+        for request in passes:
+            all_blocks.update(request.blocks)
+        pull = None  # The forward pass is skipped if all results were saved.
+        results = []
+        for request in passes:
+            artifact = self._artifact(batch, request)
+            saved = artifact.read_array(slice(None)) if artifact else None
+            if saved is not None:
+                result = torch.tensor(saved)
             else:
-                pulled.append(forward()(rows, blocks))
+                if pull is None:
+                    pull = pullback(self.architecture, sorted(all_blocks), batch)
+                result = pull(request.rows, request.blocks)
                 if artifact:
-                    artifact.write_array(pulled[-1].numpy())
-            bar.update(len(rows))
-        return pulled
+                    artifact.write_array(result.numpy())
+            results.append(result)
+            bar.update(len(request.rows))
+        return results
 
-    def forget(self) -> None:
-        if self.folder:
-            shutil.rmtree(self.folder, ignore_errors=True)
+    def _artifact(self, batch: list[list[int]], request: RowsToPull) -> Artifact | None:
+        """Return the file for one backward pass, named by a hash of its inputs."""
+        if self.folder is None:
+            return None
+        rows_sha256 = hashlib.sha256(request.rows.contiguous().numpy().data).hexdigest()
+        key = digest([batch, request.blocks, rows_sha256])
+        return Artifact(self.folder / f"{key[:24]}.safetensors", key)
 
 
 @contextmanager
 def ready_for_backward(module: nn.Module) -> Iterator[None]:
-    """Frozen, or autograd would keep every block's activations; and in a dtype that is fast."""
+    """Freeze a model's weights within the block, and widen them to float32 where that is faster.
+
+    With trainable weights, autograd would keep the activations of every block.
+    """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    narrow = [(tensor, tensor.data) for tensor in _to_widen(module)]
+    originals = [(tensor, tensor.data) for tensor in _tensors_to_widen(module)]
     try:
         module.requires_grad_(False)
-        for tensor, data in narrow:
-            tensor.data = data.float()
+        for tensor, original_data in originals:
+            tensor.data = original_data.float()
         yield
     finally:
-        for tensor, data in narrow:
-            tensor.data = data
+        for tensor, original_data in originals:
+            tensor.data = original_data
         for parameter in trainable:
             parameter.requires_grad_()
 
 
-def _to_widen(module: nn.Module) -> list[Tensor]:
-    """Without bfloat16 kernels, a CPU takes three times as long in that dtype as in float32."""
+def _tensors_to_widen(module: nn.Module) -> list[Tensor]:
+    """Return the model's bfloat16 tensors if the fit should run on float32 copies of them.
+
+    A CPU without bfloat16 kernels takes three times as long in that dtype as in float32.
+    """
     tensors = [*module.parameters(), *module.buffers()]
-    narrow = [tensor for tensor in tensors if tensor.dtype == torch.bfloat16]
-    is_plain = all(one.is_cpu and type(one) in (Tensor, nn.Parameter) for one in tensors)
-    if not narrow or not is_plain or has_bfloat16_kernels():
+    in_bfloat16 = [tensor for tensor in tensors if tensor.dtype == torch.bfloat16]
+    all_on_cpu = all(tensor.is_cpu for tensor in tensors)
+    # Quantised weights are subclasses of these types, whose data cannot simply be replaced.
+    all_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
+    if not (in_bfloat16 and all_on_cpu and all_plain) or has_bfloat16_kernels():
         return []
-    # The copy is twice their size, and activations need as much again as they do.
-    if 3 * sum(tensor.nbytes for tensor in narrow) > free_bytes(torch.device("cpu")):
+    # The copies take twice the bytes of the originals, and activations about as many as those.
+    needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
+    if needed_bytes > free_bytes(torch.device("cpu")):
         logger.info("The fit stays in bfloat16, which is slow here: no float32 copy fits.")
         return []
-    return narrow
+    return in_bfloat16

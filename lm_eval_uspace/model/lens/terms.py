@@ -1,7 +1,8 @@
-"""The anchor and pole words of the four kinds of doubt, as tokens of one model.
+"""Read the anchors and poles of the four kinds of doubt, and find their tokens in one model.
 
-terms.json holds the words of Braun et al. 2026, drawn from Chen et al. 2018 and Rocklage et al.
-2023. "consensus" is on both sides of one category there too.
+A kind of doubt is called a *category*, and its two lists of words are its *sides*. terms.json holds
+the words of Braun et al. 2026, drawn from Chen et al. 2018 and Rocklage et al. 2023. As in their
+lists, "consensus" is on both sides of one category.
 """
 
 import json
@@ -16,42 +17,68 @@ from lm_eval_uspace.store.trace import CATEGORIES
 from lm_eval_uspace.utils.errors import UspaceError
 
 SIDES = {"anchors": 1.0, "poles": -1.0}
+"""The sign with which each side's words count in a category's direction."""
+EXAMPLE_FILE = '{"ambiguity": {"anchors": ["unclear"], "poles": ["clear"]}, ...}'
 Words = dict[str, dict[str, list[str]]]
+"""Lists of words by category and then by side, as in `EXAMPLE_FILE`."""
 
 
 @dataclass(frozen=True)
 class TermTokens:
+    """The anchors and poles as tokens of one model. Only a word that is one token can be used."""
+
     tokens: list[int]
-    """The n distinct tokens."""
+    """The n distinct tokens, in ascending order."""
     weights: Tensor
-    """[4, n] Turns the tokens' directions into mean of anchors minus mean of poles."""
+    """A [4, n] matrix with a row for each category.
+
+    Multiplied with the n tokens' directions, it gives the mean direction of each category's
+    anchors minus that of its poles.
+    """
     used: Words
     dropped: Words
+    """The words that take more than one token."""
 
 
 def load_terms(tokenizer: Tokenizer, file: str | None) -> TermTokens:
-    words = _read(Path(file).expanduser() if file else Path(__file__).with_name("terms.json"))
-    every = {word for sides in words.values() for side in sides.values() for word in side}
-    token_of = {word: token for word in every if (token := _token(tokenizer, word)) is not None}
-    tokens = sorted(set(token_of.values()))
+    """Read the words from a JSON file, or the bundled ones if `file` is None, and tokenise them."""
+    path = Path(file).expanduser() if file else Path(__file__).with_name("terms.json")
+    words = _read_words(path)
+    token_by_word = _single_token_words(tokenizer, words)
+    tokens = sorted(set(token_by_word.values()))
     weights = torch.zeros(len(CATEGORIES), len(tokens), dtype=torch.float64)
     used: Words = {category: {} for category in CATEGORIES}
     dropped: Words = {category: {} for category in CATEGORIES}
     for row, category in enumerate(CATEGORIES):
         for side, sign in SIDES.items():
-            kept = used[category][side] = [w for w in words[category][side] if w in token_of]
-            dropped[category][side] = [w for w in words[category][side] if w not in token_of]
-            if not kept:
+            side_words = words[category][side]
+            usable = [word for word in side_words if word in token_by_word]
+            if not usable:
                 raise UspaceError(
                     f"None of the {side} of {category} is a single token for this model. Pass "
                     "terms=FILE in --model_args, with words that are."
                 )
-            for word in kept:
-                weights[row, tokens.index(token_of[word])] += sign / len(kept)
-    return TermTokens(tokens, weights, used, dropped)
+            used[category][side] = usable
+            dropped[category][side] = [word for word in side_words if word not in token_by_word]
+            for word in usable:
+                column = tokens.index(token_by_word[word])
+                weights[row, column] += sign / len(usable)
+    return TermTokens(tokens=tokens, weights=weights, used=used, dropped=dropped)
 
 
-def _token(tokenizer: Tokenizer, word: str) -> int | None:
+def _single_token_words(tokenizer: Tokenizer, words: Words) -> dict[str, int]:
+    """Return the token of each word that has one."""
+    token_by_word = {}
+    for sides in words.values():
+        for word in sides["anchors"] + sides["poles"]:
+            token = _single_token(tokenizer, word)
+            if token is not None:
+                token_by_word[word] = token
+    return token_by_word
+
+
+def _single_token(tokenizer: Tokenizer, word: str) -> int | None:
+    """Return the word's token, preferring the form after a space that it has within a sentence."""
     for text in (" " + word, word):
         ids = tokenizer.encode(text, add_special_tokens=False)
         if len(ids) == 1 and ids[0] != tokenizer.unk_token_id:
@@ -59,23 +86,27 @@ def _token(tokenizer: Tokenizer, word: str) -> int | None:
     return None
 
 
-def _read(path: Path) -> Words:
-    shape = '{"ambiguity": {"anchors": ["unclear"], "poles": ["clear"]}, ...}'
+def _read_words(path: Path) -> Words:
+    """Read and check a file of words, and strip the white space around each word."""
     try:
         words = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UspaceError(
-            f"Cannot read the terms in {path} ({error}). Give JSON: {shape}"
+            f"Cannot read the terms in {path} ({error}). Give JSON: {EXAMPLE_FILE}"
         ) from error
     if not isinstance(words, dict) or set(words) != set(CATEGORIES):
-        raise UspaceError(f"{path} must have exactly the keys {', '.join(CATEGORIES)}: {shape}")
+        raise UspaceError(
+            f"{path} must have exactly the keys {', '.join(CATEGORIES)}: {EXAMPLE_FILE}"
+        )
     for category, sides in words.items():
         if not isinstance(sides, dict) or set(sides) != set(SIDES):
-            raise UspaceError(f"{path}: {category} must have anchors and poles: {shape}")
-        for side, listed in sides.items():
-            if not isinstance(listed, list) or not all(
-                isinstance(word, str) and word.strip() for word in listed
-            ):
+            raise UspaceError(f"{path}: {category} must have anchors and poles: {EXAMPLE_FILE}")
+        for side, side_words in sides.items():
+            if not _is_list_of_words(side_words):
                 raise UspaceError(f"{path}: the {side} of {category} must be a list of words.")
-            sides[side] = [word.strip() for word in listed]
+            sides[side] = [word.strip() for word in side_words]
     return words
+
+
+def _is_list_of_words(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(word, str) and word.strip() for word in value)

@@ -165,7 +165,8 @@ def test_the_check_changes_no_bit_of_a_basis_nor_the_random_state(maker_of, tmp_
     path.unlink()
     maker, state = maker_of(model), torch.get_rng_state()
     assert torch.equal(maker.make(lambda: model).matrix, expected.matrix)
-    assert torch.equal(torch.get_rng_state(), state) and path.is_file()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert path.is_file()
 
 
 REFUSING_KERNEL = """

@@ -103,22 +103,21 @@ def test_the_fit_works_in_bfloat16_and_with_blocks_and_head_elsewhere(corpus, tm
 
 @pytest.mark.parametrize(("place", "factor"), [(0, 100), (4, 100), (1, float("nan"))])
 def test_a_passage_that_would_dominate_is_skipped_and_named(place, factor, tmp_path, monkeypatch):
-    model, usual = tiny.random_model(), pullback.pullback
+    model, real_pullback = tiny.random_model(), pullback.pullback
     (rest := tmp_path / "rest").write_text("\n".join(TEXTS[:place] + TEXTS[place + 1 :]))
     (every := tmp_path / "every").write_text("\n".join([*TEXTS, "Too short."]))
     expected = basis_of(model, corpus=str(rest)).matrix
     wild = fit.encode_passages(WORDS, TEXTS)[place]
 
     def distorted(architecture, block, batch):
-        pull, is_wild = (
-            usual(architecture, block, batch),
-            torch.tensor([[ids == wild] for ids in batch]),
-        )
+        pull = real_pullback(architecture, block, batch)
+        is_wild = torch.tensor([[ids == wild] for ids in batch])
         return lambda *asked: torch.where(is_wild, factor * pull(*asked).flip(-1), pull(*asked))
 
     monkeypatch.setattr(pullback, "pullback", distorted)
     basis = basis_of(model, corpus=str(every))
-    assert list(basis.about["skipped"]) == [str(place + 1), "7"] and basis.about["passages"] == 5
+    assert list(basis.about["skipped"]) == [str(place + 1), "7"]
+    assert basis.about["passages"] == 5
     torch.testing.assert_close(basis.matrix, expected)
 
 
@@ -133,7 +132,10 @@ def test_a_basis_is_cached_by_model_settings_and_corpus(corpus, tmp_path):
 
 
 def write_lens(path, content):
-    np.save(path, content) if path.suffix == ".npy" else torch.save(content, path)
+    if path.suffix == ".npy":
+        np.save(path, content)
+    else:
+        torch.save(content, path)
     return str(path)
 
 
@@ -236,10 +238,10 @@ def test_the_cone_gives_the_authors_worked_example():
 
 
 def test_a_fit_that_is_interrupted_halfway_resumes_to_the_same_basis(corpus, tmp_path, monkeypatch):
-    model, usual, passes = tiny.random_model(), pullback.pullback, []
+    model, real_pullback, passes = tiny.random_model(), pullback.pullback, []
 
     def counting(*args):
-        pull = usual(*args)
+        pull = real_pullback(*args)
 
         def counted(rows, blocks):
             if len(passes) == stop_at:
@@ -253,7 +255,8 @@ def test_a_fit_that_is_interrupted_halfway_resumes_to_the_same_basis(corpus, tmp
     stop_at = None
     expected = basis_of(model, corpus=corpus)
     total = len(passes)
-    assert min(passes) > 1 and {"torch", "transformers"} <= expected.about["versions"].keys()
+    assert min(passes) > 1
+    assert {"torch", "transformers"} <= expected.about["versions"].keys()
     monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path / "other"))
     passes.clear()
     stop_at = total // 2
@@ -262,7 +265,8 @@ def test_a_fit_that_is_interrupted_halfway_resumes_to_the_same_basis(corpus, tmp
     next((tmp_path / "other").rglob("*.unfinished/*")).write_bytes(b"cut short")
     stop_at = None
     assert torch.equal(basis_of(model, corpus=corpus).matrix, expected.matrix)
-    assert len(passes) == total + 1 and not list((tmp_path / "other").rglob("*.unfinished"))
+    assert len(passes) == total + 1
+    assert not list((tmp_path / "other").rglob("*.unfinished"))
 
 
 def test_passages_of_unequal_length_in_one_pass_give_what_each_gives_alone():
@@ -270,10 +274,10 @@ def test_passages_of_unequal_length_in_one_pass_give_what_each_gives_alone():
     architecture = ModelSpec(model, tokenizer=WORDS).architecture
     passages, rows = [list(range(n)) for n in (40, 18, 25)], torch.randn(2, 32)
     together = pullback.Pullbacks(architecture, None).shared(rows, [BLOCK], passages, "")[0]
-    for ids, found in zip(passages, together, strict=True):
+    for ids, batched in zip(passages, together, strict=True):
         pull = pullback.pullback(architecture, [BLOCK], [ids])
         alone = torch.cat([pull(row[None], [BLOCK])[0] for row in rows])
-        torch.testing.assert_close(found.float(), alone, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(batched.float(), alone, atol=1e-4, rtol=1e-4)
 
 
 def test_a_fit_that_runs_out_of_memory_takes_fewer_passages_and_never_cudnn(corpus):
@@ -287,19 +291,21 @@ def test_a_fit_that_runs_out_of_memory_takes_fewer_passages_and_never_cudnn(corp
     model.model.layers[-1].register_forward_pre_hook(refuse)
     expected = plain_basis(tiny.random_model(), full_jacobian("llama"))
     assert cosines(basis_of(model, corpus=corpus), expected).min() >= 0.999
-    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+    assert seen == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_without_bfloat16_kernels_only_the_fit_is_in_float32(corpus, monkeypatch):
     model, seen = tiny.random_model().bfloat16(), set()
-    before = {name: one.clone() for name, one in model.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.model.layers[-1].register_forward_hook(lambda *call: seen.add(call[2].dtype))
     monkeypatch.setattr(pullback, "has_bfloat16_kernels", lambda: False)
     basis = basis_of(model, corpus=corpus)
     assert seen == {torch.float32}
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     monkeypatch.setattr(pullback, "has_bfloat16_kernels", lambda: True)
-    assert torch.equal(basis_of(model, corpus=corpus).matrix, basis.matrix) and len(seen) == 1
+    assert torch.equal(basis_of(model, corpus=corpus).matrix, basis.matrix)
+    assert len(seen) == 1
 
 
 @pytest.mark.parametrize(("named", "warns"), [("lab/other-7b", True), ("lab/Model", False)])
