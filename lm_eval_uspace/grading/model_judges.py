@@ -1,4 +1,9 @@
-"""The models that settle the `judge` rule's doubts: an entailment model, or any chat model."""
+"""The judges that run on local weights: an entailment model, or any chat model.
+
+The `judge` grading rule (`judge.py`) hands a judge the short answers that the string rule is unsure
+of, each as a `JudgeQuery`. A judge returns `(correct, reason)` for each query, where `correct` is
+None if it cannot say. A judge's weights load when it gets its first query.
+"""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -13,102 +18,143 @@ from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.placement import choose_device
 from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 
-# The wording of the claims, and these three, were chosen on the tuning part of benchmarks/judge.py.
+# These three thresholds, and the wording in `claims`, were chosen on the tuning part of the data
+# of benchmarks/judge.py.
 LEAST_ENTAILED = 0.5
+"""The probability of entailment from which an answer is right."""
 LEAST_SHARED = 0.5
-"""With less of a gold's words, a text that only restates the question often seems to entail it."""
+"""The share of a gold's words that an answer needs for `LEAST_ENTAILED` to apply.
+
+With fewer, a text that only restates the question often seems to entail the gold.
+"""
 LEAST_ENTAILED_SYNONYM = 0.9
-"""For an answer with less than that, if it is so brief that it may be the gold in other words."""
+"""The threshold for an answer with fewer of those words, if it is brief enough for a synonym."""
 REPLY_TOKENS = 256
-"""Enough for a chat model that explains first. One that does not stops after a few."""
+"""A chat judge's budget. It is enough for a model that explains first, and most stop far sooner."""
 
 
 @cache
 def open_judge(name: str) -> Judge:
-    device = choose_device(None)
-    checkpoint = TextCheckpoint(name, "--judge", "float32", device)
-    classifies = any("Classification" in one for one in checkpoint.config.architectures or ())
-    return EntailmentJudge(checkpoint) if classifies else ChatJudge(checkpoint)
+    """Return the judge for a model's name or folder. A classifier is used for entailment."""
+    checkpoint = TextCheckpoint(name, option="--judge", dtype="float32", device=choose_device(None))
+    class_names = checkpoint.config.architectures or ()
+    is_classifier = any("Classification" in class_name for class_name in class_names)
+    return EntailmentJudge(checkpoint) if is_classifier else ChatJudge(checkpoint)
 
 
-def _name(checkpoint: TextCheckpoint) -> str:
-    return "{model}@{version}".format(**checkpoint.identity)
+def _name_with_version(checkpoint: TextCheckpoint) -> str:
+    return f"{checkpoint.identity['model']}@{checkpoint.identity['version']}"
 
 
 class EntailmentJudge:
-    """Does the answer, as a reply to the question, entail that the gold is the answer?"""
+    """A judge that asks an NLI model whether the question and its answer entail the gold."""
 
     def __init__(self, checkpoint: TextCheckpoint) -> None:
-        self.checkpoint, self.name = checkpoint, _name(checkpoint)
+        self.checkpoint = checkpoint
+        self.name = _name_with_version(checkpoint)
 
     @cached_property
     def entailment(self) -> Entailment:
+        """The loaded NLI model."""
         return Entailment(self.checkpoint)
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        golds = [max(doubt.golds, key=doubt.golds.__getitem__) for doubt in doubts]
-        bars = [_bar(doubt, gold) for doubt, gold in zip(doubts, golds, strict=True)]
-        pairs = [claims(doubt, gold) for doubt, gold in zip(doubts, golds, strict=True)]
-        asked = [*dict.fromkeys(pair for pair, bar in zip(pairs, bars, strict=True) if bar)]
-        chances = dict(zip(asked, self.entailment.chances(asked), strict=True)) if asked else {}
-        said: list[tuple[bool | None, str]] = []
-        for gold, bar, pair in zip(golds, bars, pairs, strict=True):
-            if bar is None:
-                said.append((False, f'has too little of "{gold:.80}", or names another'))
+        """Judge each answer against the gold whose words it shares most."""
+        probabilities = self._probabilities(doubts)
+        verdicts: list[tuple[bool | None, str]] = []
+        for query in doubts:
+            gold = _closest_gold(query)
+            quoted_gold = f'"{gold[:80]}"'
+            threshold = _threshold(query, gold)
+            if threshold is None:
+                verdicts.append((False, f"has too little of {quoted_gold}, or names another"))
                 continue
-            entailed, denied = chances[pair]
-            reason = f'"{gold:.80}": entailed {entailed:.3f}, denied {denied:.3f}'
-            said.append((entailed >= bar, reason))
-        return said
+            entailed, denied = probabilities[claims(query, gold)]
+            reason = f"{quoted_gold}: entailed {entailed:.3f}, denied {denied:.3f}"
+            verdicts.append((entailed >= threshold, reason))
+        return verdicts
+
+    def _probabilities(
+        self, queries: Sequence[JudgeQuery]
+    ) -> dict[tuple[str, str], tuple[float, float]]:
+        """Run the model once on each distinct (premise, hypothesis) that a verdict depends on.
+
+        Returns:
+            The probabilities of entailment and of contradiction for each such pair.
+        """
+        pairs = []
+        for query in queries:
+            gold = _closest_gold(query)
+            if _threshold(query, gold) is not None:
+                pairs.append(claims(query, gold))
+        if not pairs:
+            return {}
+        distinct_pairs = list(dict.fromkeys(pairs))
+        return dict(zip(distinct_pairs, self.entailment.chances(distinct_pairs), strict=True))
 
 
-def _bar(doubt: JudgeQuery, gold: str) -> float | None:
-    """How likely entailment must be. None for an answer that is wrong whatever the model says."""
-    if doubt.matched or doubt.golds[gold] >= LEAST_SHARED:
+def _closest_gold(query: JudgeQuery) -> str:
+    """Return the gold with the largest share of its words in the answer."""
+    share_by_gold = query.golds
+    return max(share_by_gold, key=lambda gold: share_by_gold[gold])
+
+
+def _threshold(query: JudgeQuery, gold: str) -> float | None:
+    """Return the probability of entailment that an answer needs, or None if it is surely wrong."""
+    contains_a_gold = query.matched
+    if contains_a_gold or query.golds[gold] >= LEAST_SHARED:
         return LEAST_ENTAILED
-    return LEAST_ENTAILED_SYNONYM if may_be_synonym(doubt.answer, doubt.question) else None
+    if may_be_synonym(query.answer, query.question):
+        return LEAST_ENTAILED_SYNONYM
+    return None
 
 
-def claims(doubt: JudgeQuery, gold: str) -> tuple[str, str]:
-    """The premise and the hypothesis."""
-    asked = f"Question: {doubt.question} " if doubt.question else ""
-    return f"{asked}Answer: {doubt.answer.strip()}", f"The answer is {gold}."
+def claims(query: JudgeQuery, gold: str) -> tuple[str, str]:
+    """Return the premise and the hypothesis for the NLI model."""
+    question = f"Question: {query.question} " if query.question else ""
+    return f"{question}Answer: {query.answer.strip()}", f"The answer is {gold}."
 
 
 class ChatJudge:
-    """Asks for yes or no, greedily and with thinking off."""
+    """A judge that asks a chat model for yes or no, greedily and with thinking off."""
 
     def __init__(self, checkpoint: TextCheckpoint) -> None:
-        self.checkpoint, self.name = checkpoint, _name(checkpoint)
+        self.checkpoint = checkpoint
+        self.name = _name_with_version(checkpoint)
 
     @cached_property
     def loaded(self) -> tuple[Any, Any]:
+        """The tokenizer and the loaded model."""
         tokenizer = self.checkpoint.fetch(AutoTokenizer)
         if not tokenizer.chat_template:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
-        model = self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
-        return tokenizer, model
+        return tokenizer, self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
-        return [yes_or_no(self.reply(doubt)) for doubt in doubts]
+        """Ask the model about each answer in turn."""
+        return [yes_or_no(self.reply(query)) for query in doubts]
 
     @torch.inference_mode()
     @no_cudnn_attention()
-    def reply(self, doubt: JudgeQuery) -> str:
+    def reply(self, query: JudgeQuery) -> str:
+        """Return the model's response to the question of whether this answer is right."""
         tokenizer, model = self.loaded
-        asked = as_question(doubt)
-        for special in tokenizer.all_special_tokens:  # An answer must not end the turn.
-            asked = asked.replace(special, " ")
+        question = as_question(query)
+        # An answer that spells out a special token must not be able to end the user's turn.
+        for special_token in tokenizer.all_special_tokens:
+            question = question.replace(special_token, " ")
         prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": asked}],
+            [{"role": "user", "content": question}],
             add_generation_prompt=True,
             enable_thinking=False,
             return_dict=True,
             return_tensors="pt",
         ).to(model.device)
-        ids = model.generate(**prompt, max_new_tokens=REPLY_TOKENS + 1, do_sample=False)
-        reply = ids[0, prompt["input_ids"].shape[1] :]
-        # A reply that was cut short may have been about to take back its first word.
-        if len(reply) > REPLY_TOKENS:
+        # One token more than the budget shows whether the model would have gone on.
+        output_ids = model.generate(**prompt, max_new_tokens=REPLY_TOKENS + 1, do_sample=False)
+        prompt_length = prompt["input_ids"].shape[1]
+        response_ids = output_ids[0, prompt_length:]
+        if len(response_ids) > REPLY_TOKENS:
+            # A response that was cut short may have been about to take back its first word.
             return "(unfinished)"
-        return str(tokenizer.decode(reply, skip_special_tokens=True))
+        return str(tokenizer.decode(response_ids, skip_special_tokens=True))

@@ -1,4 +1,9 @@
-"""All that we know of architectures: where a model keeps its blocks, final norm and head."""
+"""Find a model's blocks, final norm and head. No other module knows about architectures.
+
+A causal language model passes each token's hidden state through its blocks, then through a final
+norm, and then through a linear head that gives the logits. U-Space is defined on these parts, and
+each family of models keeps them under other names. In shapes, d is the width of a hidden state.
+"""
 
 import copy
 from dataclasses import dataclass
@@ -17,15 +22,19 @@ FINAL_NORM_NAMES = (
     "norm", "ln_f", "final_layer_norm", "final_layernorm", "final_norm", "norm_f", "ln_out",
     "out_norm", "layer_norm", "embedding_norm",
 )  # fmt: skip
+"""The names that families give their final norm, in order of preference."""
 LOGIT_SETTINGS = (
     "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap", "logit_scale",
     "logits_scaling", "lm_head_multiplier",
 )  # fmt: skip
+"""The keys of a config that cap or scale the logits after the head."""
+GAIN_TOLERANCE = 0.02
+"""How far a norm's measured gain may be from the expected one, to allow for rounding."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The parts of a model that U-Space is defined on."""
+    """The parts of one model that U-Space is defined on."""
 
     stack: nn.Module
     """The text model without its head: it takes `input_ids` and runs the blocks."""
@@ -33,21 +42,26 @@ class Architecture:
     norm: nn.Module
     head: nn.Module
     blocks_path: str
+    """The path of `blocks` within the model, such as "model.layers"."""
     norm_path: str
+    """The path of `norm`, or "identity" if the model has no final norm."""
 
     @property
     def width(self) -> int:
-        return int(self._unembedding.shape[1])
+        """The size d of a hidden state."""
+        return int(self._head_weight.shape[1])
 
     @property
     def vocab_size(self) -> int:
-        return int(self._unembedding.shape[0])
+        """The number of logits, which can be more than the tokenizer has tokens."""
+        return int(self._head_weight.shape[0])
 
     @property
-    def _unembedding(self) -> Tensor:
+    def _head_weight(self) -> Tensor:
         return self.head.get_parameter("weight")
 
     def readout_block(self, chosen: int | None) -> int:
+        """Return the chosen block, or by default the one that ends two thirds of the blocks."""
         count = len(self.blocks)
         block = round(2 * count / 3) - 1 if chosen is None else chosen
         if not 0 <= block < count:
@@ -55,12 +69,16 @@ class Architecture:
         return block
 
     def head_rows(self, tokens: list[int]) -> Tensor:
-        """[n, d] in float32 on the CPU, also where the head is offloaded."""
-        with align_module_device(self.head):
-            return self._unembedding.detach()[tokens].float().cpu()
+        """Return the head's rows for these tokens, as [tokens, d] in float32 on the CPU."""
+        with align_module_device(self.head):  # This fetches the weight if it is offloaded.
+            return self._head_weight.detach()[tokens].float().cpu()
 
     def gain(self, kind: str) -> Tensor:
-        """[d] What the final norm multiplies by (`effective`), or its `stored` weight."""
+        """Return the final norm's factor for each dimension, as [d] in float32 on the CPU.
+
+        Args:
+            kind: "effective" for what the norm really multiplies by, or "stored" for its weight.
+        """
         if not _has_weight(self.norm):
             return torch.ones(self.width)
         with align_module_device(self.norm):
@@ -68,13 +86,15 @@ class Architecture:
         return weight + self.gain_offset() if kind == "effective" else weight
 
     def gain_offset(self) -> int:
-        """0 if the final norm multiplies by w, 1 if by 1 + w. Found by trying it."""
+        """Return 0 if the final norm multiplies by its weight w, and 1 if by 1 + w, as Gemma's."""
         if not _has_weight(self.norm):
             return 0
-        probe = torch.tensor([1.0, -1.0]).repeat(self.width)[None, None, : self.width]
-        gains = [float((_apply_norm(self.norm, w, 100 * probe) * probe).mean()) for w in (0.0, 1.0)]
+        gain_at_zero = _measure_gain(self.norm, self.width, weight=0.0)
+        gain_at_one = _measure_gain(self.norm, self.width, weight=1.0)
         for offset in (0, 1):
-            if abs(gains[0] - offset) < 0.02 and abs(gains[1] - offset - 1) < 0.04:
+            fits_at_zero = abs(gain_at_zero - offset) < GAIN_TOLERANCE
+            fits_at_one = abs(gain_at_one - offset - 1) < 2 * GAIN_TOLERANCE
+            if fits_at_zero and fits_at_one:
                 return offset
         raise UspaceError(
             f"{self.norm_path} multiplies by neither w nor 1 + w. Set final_norm_path if it is "
@@ -83,58 +103,78 @@ class Architecture:
 
 
 def find_architecture(model: PreTrainedModel, options: ModelOptions) -> Architecture:
-    """Works on a model without weights, too."""
-    whole, model = model, base_model(model)
-    decoder = model.get_decoder()
-    blocks_path = options.blocks_path or _find_blocks(model, decoder)
-    blocks = _module_at(model, blocks_path, "blocks_path")
+    """Find a model's parts, or take them from the paths in `options`. No weights are needed.
+
+    Raises:
+        UspaceError: If a part cannot be found, or if U-Space is not defined for this model.
+    """
+    base = base_model(model)
+    decoder = base.get_decoder()
+    blocks_path = options.blocks_path or _find_blocks_path(base, decoder)
+    blocks = _module_at(base, blocks_path, "blocks_path")
     if not isinstance(blocks, nn.ModuleList):
         raise UspaceError(f"blocks_path={blocks_path} is a {type(blocks).__name__}, not a list.")
-    owner = blocks_path.rpartition(".")[0]
-    norm_path = options.final_norm_path or _find_norm(model, owner)
-    absent = norm_path == "identity"
-    norm = nn.Identity() if absent else _module_at(model, norm_path, "final_norm_path")
-    head = model.get_output_embeddings()
-    _check_adapter(whole, norm, head)
-    width = getattr(model.config.get_text_config(), "hidden_size", None)
+    norm_path = options.final_norm_path or _find_norm_path(base, blocks_path)
+    if norm_path == "identity":
+        norm: nn.Module = nn.Identity()
+    else:
+        norm = _module_at(base, norm_path, "final_norm_path")
+    head = base.get_output_embeddings()
+    _check_adapter(model, norm, head)
+    # Some models project the last state to another width before the head.
+    width = getattr(base.config.get_text_config(), "hidden_size", None)
     if head is None or not _has_weight(head) or width not in (None, head.weight.shape[-1]):
         raise UspaceError(
-            f"{type(model).__name__} has no linear head on its blocks' output, so words have no "
+            f"{type(base).__name__} has no linear head on its blocks' output, so words have no "
             "direction there and U-Space is undefined. Choose another model."
         )
-    inside = any(module is blocks for module in decoder.modules())
-    return Architecture(decoder if inside else model, blocks, norm, head, blocks_path, norm_path)
+    decoder_runs_blocks = any(module is blocks for module in decoder.modules())
+    return Architecture(
+        stack=decoder if decoder_runs_blocks else base,
+        blocks=blocks,
+        norm=norm,
+        head=head,
+        blocks_path=blocks_path,
+        norm_path=norm_path,
+    )
 
 
 def logit_settings(config: PretrainedConfig) -> dict[str, float]:
-    """Soft-capping and scaling, to show. The model applies them itself, in its own forward."""
+    """Return the config's capping and scaling of logits, for display. The model applies them."""
     values = {name: getattr(config.get_text_config(), name, None) for name in LOGIT_SETTINGS}
     return {name: value for name, value in values.items() if value}
 
 
 def cached_values(config: PretrainedConfig, tokens: int) -> int:
-    """About how many keys and values a row of this length keeps. Recurrent layers keep none."""
-    config, total = config.get_text_config(), 0
-    for index, layer in enumerate(DynamicCache(config=config).layers):
-        if not isinstance(layer, DynamicLayer):
-            continue
-        own = (
-            config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
-        )
-        heads = getattr(own, "num_attention_heads", None) or 1
-        size = getattr(own, "head_dim", None) or own.hidden_size // heads
-        held = min(tokens, getattr(layer, "sliding_window", tokens))
-        total += 2 * (getattr(own, "num_key_value_heads", None) or heads) * size * held
+    """Estimate how many numbers the key-value cache holds for one sequence of this length."""
+    config = config.get_text_config()
+    total = 0
+    for index, cache_layer in enumerate(DynamicCache(config=config).layers):
+        if not isinstance(cache_layer, DynamicLayer):
+            continue  # A recurrent layer keeps no keys and values.
+        layers_differ = getattr(config, "is_heterogeneous", False)
+        layer_config = config.per_layer_config[index] if layers_differ else config
+        heads = getattr(layer_config, "num_attention_heads", None) or 1
+        head_size = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads
+        key_value_heads = getattr(layer_config, "num_key_value_heads", None) or heads
+        cached_tokens = min(tokens, getattr(cache_layer, "sliding_window", tokens))
+        total += 2 * key_value_heads * head_size * cached_tokens  # A key and a value for each.
     return total
 
 
 def input_device(module: nn.Module) -> torch.device:
-    """Where token ids go. Offloaded weights have no device, and fetch their inputs themselves."""
-    return next((p.device for p in module.parameters() if not p.is_meta), torch.device("cpu"))
+    """Return the device to which token ids must be sent: that of the module's first weight.
+
+    Offloaded weights are skipped. They are on no device, and fetch their inputs themselves.
+    """
+    for parameter in module.parameters():
+        if not parameter.is_meta:
+            return parameter.device
+    return torch.device("cpu")
 
 
 def block_output(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """[batch, tokens, d] from what a block returns."""
+    """Return the hidden states, [batch, tokens, d], from whatever a block returns."""
     states = output[0] if isinstance(output, (tuple, list)) else output
     if states.ndim != 3:
         raise UspaceError(
@@ -144,36 +184,62 @@ def block_output(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     return states
 
 
-def _find_blocks(model: PreTrainedModel, decoder: nn.Module) -> str:
-    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList)}
-    inside = {id(module) for module in decoder.modules()}
-    fitting = [name for name, m in lists.items() if len(m) == count]
-    fitting = [name for name in fitting if id(lists[name]) in inside] or fitting
-    depth = min((name.count(".") for name in fitting), default=0)
-    found = [name for name in fitting if name.count(".") == depth]
-    if len(found) != 1:
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the transformers model within a PEFT wrapper, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """Return whether a module is a PEFT adapter's layer. This works without peft installed."""
+    return type(module).__module__.startswith("peft.")
+
+
+def _find_blocks_path(model: PreTrainedModel, decoder: nn.Module) -> str:
+    """Return the path of the module list that is as long as the config has layers.
+
+    An image encoder or a mixture of experts may have a list of that length too. So we prefer a
+    list within the text decoder, and then the outermost one.
+    """
+    layer_count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = {
+        path: module for path, module in model.named_modules() if isinstance(module, nn.ModuleList)
+    }
+    candidates = [path for path, modules in lists.items() if len(modules) == layer_count]
+    decoder_modules = set(decoder.modules())
+    in_decoder = [path for path in candidates if lists[path] in decoder_modules]
+    if in_decoder:
+        candidates = in_decoder
+    least_depth = min((path.count(".") for path in candidates), default=0)
+    outermost = [path for path in candidates if path.count(".") == least_depth]
+    if len(outermost) != 1:
+        suggestions = outermost if outermost else list(lists)[:8]
         raise UspaceError(
             f"Cannot tell where {type(model).__name__} keeps its blocks. Set blocks_path in "
-            f"--model_args to one of: {', '.join(found or list(lists)[:8])}."
+            f"--model_args to one of: {', '.join(suggestions)}."
         )
-    return found[0]
+    return outermost[0]
 
 
-def _find_norm(model: PreTrainedModel, owner: str) -> str:
-    children = model.get_submodule(owner).named_children()
-    norms = [name for name, m in children if "norm" in type(m).__name__.lower() or is_adapted(m)]
-    found = [name for name in FINAL_NORM_NAMES if name in norms]
-    if not found:
-        choices = ", ".join([*(f"{owner}.{name}" for name in norms), "identity (it has none)"])
-        raise UspaceError(
-            f"Cannot tell which norm follows the last block of {type(model).__name__}. Set "
-            f"final_norm_path in --model_args to one of: {choices}."
-        )
-    return f"{owner}.{found[0]}".lstrip(".")
+def _find_norm_path(model: PreTrainedModel, blocks_path: str) -> str:
+    """Return the path of the final norm, which has the same parent module as the blocks."""
+    parent_path = blocks_path.rpartition(".")[0]
+    norm_names = []
+    for name, module in model.get_submodule(parent_path).named_children():
+        # An adapter hides the class of the norm that it wraps. `_check_adapter` then refuses it.
+        if "norm" in type(module).__name__.lower() or is_adapted(module):
+            norm_names.append(name)
+    for name in FINAL_NORM_NAMES:
+        if name in norm_names:
+            return f"{parent_path}.{name}" if parent_path else name
+    choices = [f"{parent_path}.{name}" for name in norm_names] + ["identity (it has none)"]
+    raise UspaceError(
+        f"Cannot tell which norm follows the last block of {type(model).__name__}. Set "
+        f"final_norm_path in --model_args to one of: {', '.join(choices)}."
+    )
 
 
 def _module_at(model: nn.Module, path: str, argument: str) -> nn.Module:
+    """Return the submodule at `path`. `argument` is the option that an error should name."""
     try:
         return model.get_submodule(path)
     except AttributeError as error:
@@ -184,31 +250,29 @@ def _has_weight(module: nn.Module) -> bool:
     return isinstance(getattr(module, "weight", None), nn.Parameter)
 
 
-def _apply_norm(norm: nn.Module, weight: float, probe: Tensor) -> Tensor:
-    """The norm's own code on a copy with other weights, past any device hooks."""
-    twin = copy.copy(norm)
-    twin._parameters = {
-        name: old
-        if old is None
-        else nn.Parameter(torch.full(old.shape, weight * (name == "weight")))
-        for name, old in norm._parameters.items()
-    }
+def _measure_gain(norm: nn.Module, width: int, weight: float) -> float:
+    """Return the factor by which a norm scales its output when all its weights equal `weight`.
+
+    This runs the norm's own code on a copy, so the real weights are neither needed nor changed.
+    """
+    trial_norm = copy.copy(norm)
+    trial_norm._parameters = dict(norm._parameters)
+    for name, parameter in norm._parameters.items():
+        if parameter is not None:
+            value = weight if name == "weight" else 0.0  # Any bias is zero.
+            trial_norm._parameters[name] = nn.Parameter(torch.full(parameter.shape, value))
+    # Alternating signs have mean 0 and variance 1, so any norm maps a multiple of them back to the
+    # signs times its gain. A large multiple makes the norm's epsilon negligible.
+    signs = torch.ones(1, 1, width)
+    signs[..., 1::2] = -1
     with torch.no_grad():
-        return type(norm).forward(twin, probe)
-
-
-def base_model(model: PreTrainedModel) -> PreTrainedModel:
-    """The transformers model within a PEFT wrapper, or the model itself."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def is_adapted(module: nn.Module) -> bool:
-    """A PEFT adapter is told by its class, so that peft need not be installed."""
-    return type(module).__module__.startswith("peft.")
+        # Calling the class's method bypasses accelerate's hooks, which would move the input.
+        output = type(norm).forward(trial_norm, 100 * signs)
+    return float((output * signs).mean())
 
 
 def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | None) -> None:
-    """Refuses an adapter that the basis or the engine's cache would miss."""
+    """Refuse an adapter whose effect the basis or the engine's cache would miss."""
     for config in getattr(model, "peft_config", {}).values():
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise UspaceError(
@@ -217,7 +281,8 @@ def _check_adapter(model: PreTrainedModel, norm: nn.Module, head: nn.Module | No
             )
     if is_adapted(norm):
         _refuse_adapter("final norm")
-    # A head that was saved whole gives its own weight. Any other gives the base model's.
+    # If the adapter stores a whole new head, `weight` is that head's. Under any other kind of
+    # adapter, `weight` is still the base model's.
     if head is not None and is_adapted(head) and type(head).__name__ != "ModulesToSaveWrapper":
         _refuse_adapter("output head")
 

@@ -1,4 +1,4 @@
-"""From a user's text to prompt ids, with the chat template applied exactly once."""
+"""Turn a user's text into a model's prompt, with the chat template applied exactly once."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,50 +11,66 @@ from transformers import PreTrainedTokenizerBase
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
-# Some templates insert today's date, and then no run could be resumed tomorrow.
-FIXED_DATE = datetime(2026, 1, 1)
 Tokenizer: TypeAlias = PreTrainedTokenizerBase
+
+FIXED_DATE = datetime(2026, 1, 1)
+"""The date that templates get as today's. With the real date, no run could resume tomorrow."""
+DATE_CODES = "aAbBcdeFHIjmMpSxXyYzZ"
+"""The letters of the `strftime` codes that a template may use, such as Y for %Y."""
 MAGISTRAL_CONTROLS = re.compile(r"(\[/?(?:SYSTEM_PROMPT|INST|THINK)\])")
+"""Matches a control token of Mistral's Magistral models, such as [INST] or [/THINK]."""
 
 
 @dataclass(frozen=True)
 class ChatFormatter:
-    """How this model is spoken to."""
+    """Formats prompts for one model, as text or as token ids."""
 
     tokenizer: Tokenizer
     format: str
-    """`template`, `plain` or `magistral`; or `task` for a stock task's finished prompts."""
+    """How a prompt is made:
+
+    - "template": by the model's chat template.
+    - "plain": as the bare text, for a model without a template.
+    - "magistral": with Magistral's control tokens, which we place ourselves.
+    - "task": not at all, since a built-in task has already made it. It is only tokenised.
+    """
     template_args: Json = field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking`. For "task", `add_bos_token`."""
     system: str | None = None
+    """The system instruction."""
 
     def encode(self, user: str) -> list[int]:
+        """Return the token ids of the prompt that asks the user's text."""
         if self.format == "magistral":
             return self._encode_magistral(user)
         if self.format == "task":
-            # As lm-eval's `hf` model does, which adds no second BOS.
-            has_bos = bool(self.tokenizer.bos_token) and user.startswith(self.tokenizer.bos_token)
-            special = not has_bos and self.template_args.get("add_bos_token") is not False
-            return self.tokenizer.encode(user, add_special_tokens=special, verbose=False)
-        # A template writes its own BOS.
+            # Like lm-eval's `hf` model, we add no second beginning-of-sequence (BOS) token.
+            bos = self.tokenizer.bos_token
+            has_bos = bool(bos) and user.startswith(bos)
+            adds_bos = not has_bos and self.template_args.get("add_bos_token") is not False
+            return self.tokenizer.encode(user, add_special_tokens=adds_bos, verbose=False)
+        # A template writes its own BOS token.
         return self.tokenizer.encode(self.render(user), add_special_tokens=self.format == "plain")
 
     def render(self, user: str, reply: str | None = None) -> str:
-        """The prompt as text, or with `reply` the finished exchange."""
+        """Return the prompt as text or, with the model's `reply`, the finished exchange."""
         if self.format == "magistral":
             return self.tokenizer.decode(self._encode_magistral(user)) + (reply or "")
         if self.format == "plain":
-            return (f"{self.system}\n\n" if self.system else "") + user + (reply or "")
-        turns = {"system": self.system, "user": user, "assistant": reply}
-        messages = [{"role": k, "content": text} for k, text in turns.items() if text is not None]
-        return self.apply_template(messages, to_answer=reply is None)
+            preamble = f"{self.system}\n\n" if self.system else ""
+            return preamble + user + (reply or "")
+        messages = []
+        for role, content in (("system", self.system), ("user", user), ("assistant", reply)):
+            if content is not None:
+                messages.append({"role": role, "content": content})
+        return self.apply_template(messages, add_generation_prompt=reply is None)
 
-    def apply_template(self, messages: list[Json], *, to_answer: bool = True) -> str:
+    def apply_template(self, messages: list[Json], *, add_generation_prompt: bool = True) -> str:
+        """Return the text that the chat template makes of these messages, at `FIXED_DATE`."""
+        args = {**self.template_args, "chat_template": with_fixed_date(self.template)}
         try:
             return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=to_answer,
-                **{**self.template_args, "chat_template": with_fixed_date(self.template)},
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **args
             )
         except TemplateError as error:
             raise UspaceError(
@@ -64,58 +80,75 @@ class ChatFormatter:
 
     @property
     def template(self) -> str:
+        """The chat template's Jinja source, or "" if this format uses no template."""
         if self.format != "template":
             return ""
         return self.tokenizer.get_chat_template(self.template_args.get("chat_template"))
 
     @property
     def is_dated(self) -> bool:
+        """Whether the template puts today's date into the prompt."""
         return "strftime_now" in self.template
 
     def settings(self) -> Json:
+        """Return all that decides the prompts, as it is stored in a run's settings."""
         return {
             "format": self.format,
             "template_sha256": digest(self.template),
             "template_args": self.template_args,
             "system": self.system,
+            # An encoded example also covers what the tokenizer adds, such as a BOS token.
             "example_sha256": digest(self.encode("?")),
         }
 
     def _encode_magistral(self, user: str) -> list[int]:
-        """Mistral's tokenizers never turn text into control tokens, so we place them."""
+        """Encode a prompt piece by piece, as Mistral's tokenizers never produce control tokens."""
         ids = [self.tokenizer.bos_token_id]
-        head = f"[SYSTEM_PROMPT]{self.system}[/SYSTEM_PROMPT][INST]"
-        for index, part in enumerate(MAGISTRAL_CONTROLS.split(head)):
-            ids += [self._control(part)] if index % 2 else self._text(part)
-        return [*ids, *self._text(user), self._control("[/INST]"), self._control("[THINK]")]
+        # Magistral's system prompt itself contains [THINK] and [/THINK].
+        preamble = f"[SYSTEM_PROMPT]{self.system}[/SYSTEM_PROMPT][INST]"
+        for part in MAGISTRAL_CONTROLS.split(preamble):  # The parts include the control tokens.
+            if MAGISTRAL_CONTROLS.fullmatch(part):
+                ids.append(self._control_token(part))
+            else:
+                ids += self._encode_text(part)
+        ids += self._encode_text(user)
+        ids += [self._control_token("[/INST]"), self._control_token("[THINK]")]
+        return ids
 
-    def _text(self, text: str) -> list[int]:
+    def _encode_text(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []
 
-    def _control(self, word: str) -> int:
-        token = token_id(self.tokenizer, word)
+    def _control_token(self, text: str) -> int:
+        token = token_id(self.tokenizer, text)
         if token is None:
             raise UspaceError(
-                f"The tokenizer has no control token {word}, which prompt_format=magistral "
+                f"The tokenizer has no control token {text}, which prompt_format=magistral "
                 "needs. Install mistral-common, or set another prompt_format."
             )
         return token
 
 
 def with_fixed_date(template: str) -> str:
-    """Shadow the template's clock with a macro: transformers lets no function be passed in."""
+    """Return a chat template whose `strftime_now(format)` gives `FIXED_DATE`.
+
+    transformers lets us pass in no function of our own. So the template gets a Jinja macro of the
+    same name, which hides the real clock and replaces each code in the format with its fixed value.
+    """
     if "strftime_now" not in template:
         return template
-    codes = [f"%{code}" for code in "aAbBcdeFHIjmMpSxXyYzZ"]
-    filled = "".join(f"|replace('{code}', '{FIXED_DATE.strftime(code)}')" for code in codes)
-    macro = "{% macro strftime_now(format) %}{{ format|replace('%-d', '1')" + filled + " }}"
-    return macro + "{% endmacro %}\n" + template
+    filters = "|replace('%-d', '1')"  # The day without a leading zero, which Windows cannot format.
+    for letter in DATE_CODES:
+        code = f"%{letter}"
+        filters += f"|replace('{code}', '{FIXED_DATE.strftime(code)}')"
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
 def token_id(tokenizer: Tokenizer, text: str) -> int | None:
-    """The token that is exactly this text, if there is one."""
+    """Return the id of the single token that spells this text, or None if there is none."""
     ids = tokenizer.encode(text, add_special_tokens=False)
+    # Some tokenizers never encode text as a control token, but still know the token by name.
     token = ids[0] if len(ids) == 1 else tokenizer.convert_tokens_to_ids(text)
+    # Decoding exposes the "unknown" token, which is returned for a name that does not exist.
     if token is None or tokenizer.decode([token]).strip() != text.strip():
         return None
     return int(token)

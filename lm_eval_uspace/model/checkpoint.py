@@ -1,4 +1,8 @@
-"""A model's files, local or on the hub, and the hash that tells its weights from any others."""
+"""Find a model's files, in a local folder or on the Hugging Face hub, and hash its weights.
+
+The hash is part of a run's fingerprint. It depends on the files' contents and not on their place,
+so a run can resume with a copy of the model.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,25 +15,36 @@ from huggingface_hub.errors import EntryNotFoundError
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
 
-# In the order in which transformers and peft look for them.
+# The file names are in the order in which transformers and peft look for them. An index lists
+# the files of a checkpoint that is split into several.
 WEIGHT_FILES = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )  # fmt: skip
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 HUB_ARGS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+"""The model arguments that say how to find a repository's files."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder, or a name on the hub with the arguments that find it."""
+    """The files of one model or adapter."""
 
     name: str
+    """A local folder, or a repository on the hub."""
     hub_args: Json = field(default_factory=dict)
+    """Values for any of `HUB_ARGS`. In a local folder, only `subfolder` matters."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether `name` is a local folder."""
+        return Path(self.name).is_dir()
 
     def file(self, name: str) -> Path | None:
-        if Path(self.name).is_dir():
+        """Return the local path of a file, downloading it if need be, or None if there is none."""
+        if self.is_local:
             path = Path(self.name, self.hub_args.get("subfolder", ""), name)
             return path if path.is_file() else None
         try:
@@ -38,42 +53,68 @@ class Checkpoint:
             return None
 
     def commit(self) -> str | None:
-        """What the revision stands for, as the hub's cache names it. A local folder has none."""
-        path = None if Path(self.name).is_dir() else self.file("config.json")
-        folders = path.parents if path else ()
-        return next((one.name for one in folders if one.parent.name == "snapshots"), None)
+        """Return the hub commit that the revision stands for. A local folder has none."""
+        config = None if self.is_local else self.file(MODEL_CONFIG)
+        if config is None:
+            return None
+        # The hub's cache keeps a revision's files under snapshots/COMMIT/.
+        for folder in config.parents:
+            if folder.parent.name == "snapshots":
+                return folder.name
+        return None
 
     def sha256(self, names: Sequence[str] = WEIGHT_FILES) -> str:
-        """Of the first of `names` that is there, and its config. A README does not count."""
-        found = next(filter(None, map(self.file, names)), None)
-        if found is None:
-            raise UspaceError(
-                f"{self.name} has none of {', '.join(names)}, or the hub cannot be reached. Check "
-                "the name and revision, or pass a local folder."
-            )
-        paths = self._shards(found) if found.suffix == ".json" else [found]
-        config = ADAPTER_CONFIG if found.name in ADAPTER_FILES else "config.json"
-        return digest([file_digest(path) for path in (*paths, self.file(config)) if path])
+        """Hash the weights and their config, downloading them if need be.
+
+        Other files, such as a README, do not count.
+
+        Args:
+            names: The names that the weights' file may have. The first that exists is used.
+        """
+        weights = self._first_existing(names)
+        is_index = weights.suffix == ".json"
+        paths = self._files_in_index(weights) if is_index else [weights]
+        config = self.file(ADAPTER_CONFIG if weights.name in ADAPTER_FILES else MODEL_CONFIG)
+        if config:
+            paths.append(config)
+        return digest([file_digest(path) for path in paths])
 
     def folder(self, names: Sequence[str]) -> str:
-        """A local folder with its config and the first of `names`. In one, no revision matters."""
-        self.sha256(names)
-        return str(self.at_hand()[0].parent)
+        """Return a local folder that holds the config and the first of `names` that exists.
 
-    def at_hand(self) -> list[Path]:
-        """The files that are on this machine already. It downloads nothing."""
+        Loading from that folder needs no revision.
+        """
+        self.sha256(names)  # This downloads the files.
+        return str(self.local_files()[0].parent)
+
+    def local_files(self) -> list[Path]:
+        """Return the files that are already on this machine. No weights are downloaded."""
         folder = Path(self.name, self.hub_args.get("subfolder", ""))
         if not folder.is_dir():
-            config = self.file("config.json") or self.file(ADAPTER_CONFIG)
+            # The config's place shows which folder of the hub's cache belongs to this revision.
+            config = self.file(MODEL_CONFIG) or self.file(ADAPTER_CONFIG)
             if config is None:
                 return []
             folder = config.parent
         return sorted(path for path in folder.iterdir() if path.is_file())
 
-    def _shards(self, index: Path) -> list[Path]:
+    def _first_existing(self, names: Sequence[str]) -> Path:
+        for name in names:
+            path = self.file(name)
+            if path:
+                return path
+        raise UspaceError(
+            f"{self.name} has none of {', '.join(names)}, or the hub cannot be reached. Check "
+            "the name and revision, or pass a local folder."
+        )
+
+    def _files_in_index(self, index: Path) -> list[Path]:
+        """Return the files among which a split checkpoint's weights are divided."""
+        file_by_weight = json.loads(index.read_bytes())["weight_map"]
         paths = []
-        for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
-            if (path := self.file(name)) is None:
+        for name in sorted(set(file_by_weight.values())):
+            path = self.file(name)
+            if path is None:
                 raise UspaceError(f"{self.name} lacks {name}. Download the model again.")
             paths.append(path)
         return paths

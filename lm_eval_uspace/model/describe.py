@@ -1,4 +1,8 @@
-"""What was detected, in words. `uspace check` prints it, and so does every run as it starts."""
+"""Put into words what was detected about a model, its prompt and its basis.
+
+`uspace check` and `uspace lens` print these facts, and so does every run as it starts. Each
+`..._facts` function returns the lines of a table, as a dict from a line's label to its text.
+"""
 
 import torch
 
@@ -11,7 +15,7 @@ from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.store.trace import CATEGORIES
 from lm_eval_uspace.utils.files import Json
 
-PROMPTS = {
+PROMPT_FORMATS = {
     "template": "the model's chat template, applied once",
     "task": "the task's own",
     "plain": "plain text, with no chat template",
@@ -23,86 +27,124 @@ _KERNELS_HINT = (
 
 
 def model_facts(spec: ModelSpec) -> dict[str, str]:
-    architecture, options = spec.architecture, spec.options
-    gain = "its stored weight"
-    if options.gain == "effective":
-        gain = "1 + w" if architecture.gain_offset() else "w"
-    scaled = ", ".join(f"{name} {value}" for name, value in logit_settings(spec.config).items())
-    scaled = scaled or "no capping or scaling"
+    """Describe the model: its checkpoint, its parts, its context and where its lens comes from."""
+    architecture = spec.architecture
+    options = spec.options
     blocks = f"{len(architecture.blocks)} in {architecture.blocks_path}"
-    missing = missing_kernels(spec.config)
-    fitted = options.lens in ("auto", "fit")
-    return {
+    norm = f"{architecture.norm_path} ({type(architecture.norm).__name__})"
+    settings = [f"{name} {value}" for name, value in logit_settings(spec.config).items()]
+    logit_changes = ", ".join(settings) if settings else "no capping or scaling"
+    lens = options.lens
+    if lens in ("auto", "fit"):
+        lens = f"fitted on {options.corpus or 'the bundled passages'}"
+    facts = {
         "model": f"{spec.name} at {options.revision}, {spec.dtype}",
         "profile": spec.profile.name if spec.profile else "none",
         "blocks": f"{blocks}; read-out at block {spec.block}",
-        "final norm": f"{architecture.norm_path} ({type(architecture.norm).__name__}); gain {gain}",
-        "head": f"{architecture.vocab_size} tokens x {architecture.width}; {scaled}",
+        "final norm": f"{norm}; gain {_gain_text(spec)}",
+        "head": f"{architecture.vocab_size} tokens x {architecture.width}; {logit_changes}",
         "context": f"{spec.context} tokens" if spec.context else "no stated limit",
-        "lens": f"fitted on {options.corpus or 'the bundled passages'}" if fitted else options.lens,
-        **({"steering": options.steer} if options.steer else {}),
-        **({"missing kernels": f"{', '.join(missing)}; {_KERNELS_HINT}"} if missing else {}),
+        "lens": lens,
     }
+    if options.steer:
+        facts["steering"] = options.steer
+    missing = missing_kernels(spec.config)
+    if missing:
+        facts["missing kernels"] = f"{', '.join(missing)}; {_KERNELS_HINT}"
+    return facts
 
 
-def prompt_facts(prompt_encoder: PromptEncoder) -> dict[str, str]:
-    generation, marker = prompt_encoder.generation, prompt_encoder.marker
-    prompt = PROMPTS[prompt_encoder.chat.format]
-    if prompt_encoder.chat.is_dated:
+def _gain_text(spec: ModelSpec) -> str:
+    """Say what the basis takes as the final norm's factor, where w is the norm's weight."""
+    if spec.options.gain != "effective":
+        return "its stored weight"
+    return "1 + w" if spec.architecture.gain_offset() else "w"
+
+
+def prompt_facts(encoder: PromptEncoder) -> dict[str, str]:
+    """Describe how the model is asked: its prompt, thinking, sampling, stops and budgets."""
+    generation = encoder.generation
+    prompt = PROMPT_FORMATS[encoder.chat.format]
+    if encoder.chat.is_dated:
         prompt += f"; its date is fixed at {FIXED_DATE:%Y-%m-%d}"
-    thinking = "no"
-    if marker:
-        found = "several tokens" if marker.token is None else f"token {marker.token}"
-        thinking = f"yes, until {marker.text!r} ({found})"
-        if generation.think_budget:
-            thinking += f", which is forced after {generation.think_budget} tokens"
-    own = prompt_encoder.spec.checkpoint_generation
-    unused = [
-        f"{k} {own[k]}" for k, off in UNUSED_CHECKPOINT_KEYS.items() if own.get(k, off) != off
-    ]
-    ignored = f"; not applied from the checkpoint: {', '.join(unused)}" if unused else ""
-    stops = [
-        f"{prompt_encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens
-    ]
-    strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
-    stops += [
-        f"{texts}" if prompt_encoder.is_raw else f"{texts} on {kind}"
-        for kind, texts in strings.items()
-    ]
-    budget = ", ".join(f"{n} tokens on {kind}" for kind, n in generation.budgets.items())
-    if prompt_encoder.is_raw:
-        budget, ignored = f"{generation.budgets['short']} tokens", ""
+    sampling = generation.sampling_text()
+    stops = [f"{encoder.rules.decode([token])!r} ({token})" for token in generation.stop_tokens]
+    stop_strings = {kind: texts for kind, texts in generation.stop_strings.items() if texts}
+    if encoder.is_raw:
+        # A built-in task has only one kind of item, whose settings are filed under "short".
+        stops += [str(texts) for texts in stop_strings.values()]
+        budget = f"{generation.budgets['short']} tokens"
+    else:
+        stops += [f"{texts} on {kind}" for kind, texts in stop_strings.items()]
+        budget = ", ".join(f"{size} tokens on {kind}" for kind, size in generation.budgets.items())
+        unused = _unused_checkpoint_settings(encoder.spec)
+        if unused:
+            sampling += f"; not applied from the checkpoint: {', '.join(unused)}"
     return {
         "prompt": prompt,
-        "thinking": thinking,
-        "sampling": generation.sampling_text() + ignored,
+        "thinking": _thinking_text(encoder),
+        "sampling": sampling,
         "stops at": ", ".join(stops),
         "budget": budget,
     }
 
 
+def _thinking_text(encoder: PromptEncoder) -> str:
+    marker = encoder.marker
+    if not marker:
+        return "no"
+    tokens = "several tokens" if marker.token is None else f"token {marker.token}"
+    text = f"yes, until {marker.text!r} ({tokens})"
+    if encoder.generation.think_budget:
+        text += f", which is forced after {encoder.generation.think_budget} tokens"
+    return text
+
+
+def _unused_checkpoint_settings(spec: ModelSpec) -> list[str]:
+    """List the sampling settings that the checkpoint asks for and that we do not apply."""
+    unused = []
+    for name, neutral_value in UNUSED_CHECKPOINT_KEYS.items():
+        value = spec.checkpoint_generation.get(name, neutral_value)
+        if value != neutral_value:
+            unused.append(f"{name} {value}")
+    return unused
+
+
 def memory_text(spec: ModelSpec, tokens: int) -> str:
-    """An estimate from the config. A run measures the real cache."""
-    dtype = getattr(torch, spec.dtype, torch.float32)
-    weights = sum(p.numel() for p in spec.skeleton.parameters()) * dtype.itemsize
-    row = cached_values(spec.config, tokens) * dtype.itemsize
+    """Describe the memory for the weights, and for the key-value cache of `tokens` tokens.
+
+    This is an estimate from the config. A run measures the real cache.
+    """
+    dtype = getattr(torch, spec.dtype, torch.float32)  # The dtype "auto" counts as float32.
+    parameter_count = sum(parameter.numel() for parameter in spec.skeleton.parameters())
+    weight_bytes = parameter_count * dtype.itemsize
+    cache_bytes = cached_values(spec.config, tokens) * dtype.itemsize
     return (
-        f"about {weights / 1e9:.2f} GB of weights, and {row / 1e9:.3f} GB of cache for each row "
-        f"that reaches {tokens} tokens"
+        f"about {weight_bytes / 1e9:.2f} GB of weights, and {cache_bytes / 1e9:.3f} GB of cache "
+        f"for each row that reaches {tokens} tokens"
     )
 
 
 def basis_facts(about: Json) -> dict[str, str]:
+    """Describe how a basis was made, from the record in `Basis.about`.
+
+    A basis that the user supplies may have no record, and only a fitted one has passages.
+    """
     facts = {"lens": str(about.get("lens", "a finished basis"))}
-    for category in CATEGORIES if "words" in about else ():
-        used, dropped = about["words"][category], about["dropped_words"][category]
-        facts[category] = ", ".join(
-            f"{len(words)} of {len(words) + len(dropped[side])} {side}"
-            for side, words in used.items()
-        )
+    if "words" in about:
+        for category in CATEGORIES:
+            counts = []
+            for side, used in about["words"][category].items():  # A side is anchors or poles.
+                dropped = about["dropped_words"][category][side]
+                counts.append(f"{len(used)} of {len(used) + len(dropped)} {side}")
+            facts[category] = ", ".join(counts)
     if "passages" in about:
         skipped = ", ".join(f"no. {number} ({why})" for number, why in about["skipped"].items())
         facts["passages"] = f"{about['passages']} used; skipped: {skipped or 'none'}"
-        cosines = ", ".join(f"{cosine:.4f}" for cosine in about["halves"] or ())
-        facts["halves agree"] = f"{cosines} (cosine per axis)" if cosines else "needs two passages"
+        # "halves" compares the bases from the first and the second half of the passages.
+        if about["halves"]:
+            cosines = ", ".join(f"{cosine:.4f}" for cosine in about["halves"])
+            facts["halves agree"] = f"{cosines} (cosine per axis)"
+        else:
+            facts["halves agree"] = "needs two passages"
     return facts

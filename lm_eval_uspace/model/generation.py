@@ -1,6 +1,9 @@
-"""How one model samples and stops, from its checkpoint and its tokenizer."""
+"""Choose how a local model samples and stops on our own tasks.
 
-from dataclasses import asdict
+`sampling.py` settles the sampling and the budgets, which a server needs too. This module adds what
+takes a tokenizer: the stop tokens, and the text that is forced at `think_budget`.
+"""
+
 from typing import Any
 
 from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer, token_id
@@ -11,55 +14,91 @@ from lm_eval_uspace.store.settings import GenerationSettings, ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-# A base model does not end its answer: it goes on to invent the next question.
-PLAIN_STOPS = {"short": ["\n"], "choice": ["\nQuestion:"], "math": ["\nQuestion:"]}
+BASE_MODEL_STOPS = {"short": ["\n"], "choice": ["\nQuestion:"], "math": ["\nQuestion:"]}
+"""Stop strings by kind of item. A base model would otherwise go on to invent the next question."""
 UNUSED_CHECKPOINT_KEYS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0}
+"""A checkpoint's generation settings that we do not apply, each with the value that means "off"."""
 
 
 def choose_generation(
-    asked: Json,
+    gen_kwargs: Json,
+    *,
     options: ModelOptions,
-    checkpoint: Json,
+    checkpoint_settings: Json,
     chat: ChatFormatter,
     marker: ThinkingMarker | None,
     context: int | None,
 ) -> GenerationSettings:
-    sampling, until = choose_sampling(asked, options, checkpoint, bool(marker)), asked.get("until")
-    is_bare = chat.format == "plain" and not until
+    """Return all the settings for generating with one model.
+
+    Args:
+        gen_kwargs: The user's `--gen_kwargs`, which win over `options`.
+        options: Our model arguments, which win over `checkpoint_settings`.
+        checkpoint_settings: What the checkpoint states, as in its generation_config.json.
+        chat: The formatter of the model's prompts.
+        marker: What ends the model's thinking, or None if it does not think.
+        context: The model's context length, which limits the default budgets.
+    """
+    thinks = marker is not None
+    sampling = choose_sampling(gen_kwargs, options, checkpoint_settings, thinks)
+    budgets = choose_budgets(gen_kwargs, options, thinks, context)
+    until = gen_kwargs.get("until")
+    needs_base_model_stops = chat.format == "plain" and not until
+    think_budget = gen_kwargs.get("think_budget", options.think_budget)
     return GenerationSettings(
-        **asdict(sampling),
-        budgets=choose_budgets(asked, options, bool(marker), context),
-        stop_strings=dict(PLAIN_STOPS) if is_bare else stop_strings(until),
-        stop_tokens=_stop_tokens(options, checkpoint, chat, marker),
-        **forcing(asked.get("think_budget", options.think_budget), chat, marker),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        budgets=budgets,
+        stop_strings=dict(BASE_MODEL_STOPS) if needs_base_model_stops else stop_strings(until),
+        stop_tokens=_stop_tokens(options, checkpoint_settings, chat, marker),
+        **think_budget_fields(think_budget, chat, marker),
     )
 
 
-def forcing(given: int | None, chat: ChatFormatter, marker: ThinkingMarker | None) -> Json:
-    """The fields of a `GenerationSettings` that end the thinking after `given` tokens."""
-    if given is not None and (type(given) is not int or given < 1):
-        raise UspaceError(f"think_budget={given} is not valid: give a number of tokens, 1 or more.")
-    if given is not None and marker is None:
+def think_budget_fields(
+    think_budget: int | None, chat: ChatFormatter, marker: ThinkingMarker | None
+) -> Json:
+    """Return the fields of a `GenerationSettings` that end the thinking after so many tokens.
+
+    They are `think_budget`, and `closing`, which is the marker with the white space around it.
+    `closing` is None if there is no such white space. Without a thinking budget there are none.
+    """
+    if think_budget is None:
+        return {}
+    if type(think_budget) is not int or think_budget < 1:
+        raise UspaceError(
+            f"think_budget={think_budget} is not valid: give a number of tokens, 1 or more."
+        )
+    if marker is None:
         raise UspaceError(
             "think_budget ends a model's thinking, but this model runs without any. Drop it, or "
             "add thinking=True and think_end_token if the model does think."
         )
-    if given is None or marker is None:
-        return {}
     closing = closing_text(chat, marker)
-    return {"think_budget": given, "closing": None if closing == marker.text else closing}
+    return {"think_budget": think_budget, "closing": None if closing == marker.text else closing}
 
 
 def _stop_tokens(
-    options: ModelOptions, checkpoint: Json, chat: ChatFormatter, marker: ThinkingMarker | None
+    options: ModelOptions,
+    checkpoint_settings: Json,
+    chat: ChatFormatter,
+    marker: ThinkingMarker | None,
 ) -> list[int]:
+    """Return the tokens that end an answer: the user's, or else all that the model states.
+
+    None may be part of the marker, or generation would stop at the end of the thinking.
+    """
     tokenizer = chat.tokenizer
     if options.stop_tokens is not None:
-        tokens = {_named_token(tokenizer, name) for name in _listed(options.stop_tokens)}
+        tokens = {_parse_stop_token(tokenizer, value) for value in _as_list(options.stop_tokens)}
     else:
-        tokens = {*_listed(checkpoint.get("eos_token_id")), *_listed(tokenizer.eos_token_id)}
-        tokens |= {t for t in _end_of_turn(chat) if not _in_marker(tokenizer, t, marker)}
-    if not tokens or any(_in_marker(tokenizer, token, marker) for token in tokens):
+        tokens = set(_as_list(checkpoint_settings.get("eos_token_id")))
+        tokens.update(_as_list(tokenizer.eos_token_id))
+        end_of_turn = _end_of_turn_token(chat)
+        if end_of_turn is not None and not _is_in_marker(tokenizer, end_of_turn, marker):
+            tokens.add(end_of_turn)
+    if not tokens or any(_is_in_marker(tokenizer, token, marker) for token in tokens):
         raise UspaceError(
             "Cannot tell which token ends this model's answer, but not its thinking. Set "
             "stop_tokens in --model_args to its text or id (a list, in a profile)."
@@ -67,26 +106,36 @@ def _stop_tokens(
     return sorted(tokens)
 
 
-def _end_of_turn(chat: ChatFormatter) -> list[int]:
-    """The special token that the template puts after a reply: checkpoints often forget it."""
+def _end_of_turn_token(chat: ChatFormatter) -> int | None:
+    """Return the special token that the chat template puts after the model's turn, if any.
+
+    Checkpoints often leave it out of their end-of-sequence tokens.
+    """
     if chat.format != "template":
-        return []
-    after = chat.render("?", reply=PROBE).rpartition(PROBE)[2].strip()
-    first = chat.tokenizer.encode(after, add_special_tokens=False)[:1]
-    return first if not chat.tokenizer.decode(first, skip_special_tokens=True) else []
+        return None
+    exchange = chat.render("?", reply=PROBE)  # PROBE is a placeholder that is easy to find again.
+    _, _, after_reply = exchange.rpartition(PROBE)
+    tokens = chat.tokenizer.encode(after_reply.strip(), add_special_tokens=False)
+    if not tokens:
+        return None
+    is_special = chat.tokenizer.decode(tokens[:1], skip_special_tokens=True) == ""
+    return tokens[0] if is_special else None
 
 
-def _in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | None) -> bool:
-    piece = tokenizer.decode([token])
-    return marker is not None and bool(piece) and piece in marker.text
+def _is_in_marker(tokenizer: Tokenizer, token: int, marker: ThinkingMarker | None) -> bool:
+    text = tokenizer.decode([token])
+    return marker is not None and text != "" and text in marker.text
 
 
-def _named_token(tokenizer: Tokenizer, name: str | int) -> int:
-    token = name if isinstance(name, int) else token_id(tokenizer, name)
+def _parse_stop_token(tokenizer: Tokenizer, text_or_id: str | int) -> int:
+    token = text_or_id if isinstance(text_or_id, int) else token_id(tokenizer, text_or_id)
     if token is None or not 0 <= token < len(tokenizer):
-        raise UspaceError(f"stop_tokens: {name!r} is not one token. For text, use until=...")
+        raise UspaceError(f"stop_tokens: {text_or_id!r} is not one token. For text, use until=...")
     return token
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
+def _as_list(value: Any) -> list[Any]:
+    """Return a setting that may be None, one value or several as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]

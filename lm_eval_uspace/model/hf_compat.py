@@ -1,53 +1,85 @@
-"""How lm-eval's `hf` model would prompt, sample and stop on a stock task, as a `Setup`."""
+"""Work out how lm-eval's `hf` model would prompt, sample and stop on a built-in task.
+
+With `record=True`, our engine answers a built-in task in place of `hf`, and must give the same
+tokens. These functions express `hf`'s behaviour as a `Setup` and a marker. Throughout, `templated`
+says whether lm-eval applies the chat template to the task's prompts (`--apply_chat_template`).
+"""
 
 from dataclasses import replace
 
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 
 from lm_eval_uspace.model.chat import ChatFormatter
-from lm_eval_uspace.model.generation import forcing
+from lm_eval_uspace.model.generation import think_budget_fields
 from lm_eval_uspace.model.spec import ModelSpec
-from lm_eval_uspace.model.thinking import detect_thinking, prompt_opens, switched, thinking_switch
-from lm_eval_uspace.store.settings import GenerationSettings, Setup, ThinkingMarker
+from lm_eval_uspace.model.thinking import (
+    detect_thinking,
+    ends_in_thinking,
+    thinking_switch,
+    with_switch,
+)
+from lm_eval_uspace.store.settings import GenerationSettings, Sampling, Setup, ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
 DEFAULT_BUDGET = 256
-DEFAULT_TOP_K = 50  # transformers' own, which `hf` leaves in place when it samples.
+"""The budget that `hf` uses for a task that sets none."""
+DEFAULT_TOP_K = 50
+"""transformers' own default, which `hf` leaves in place when it samples."""
 
 
 def task_setup(
     spec: ModelSpec, gen_kwargs: Json, marker: ThinkingMarker | None, *, templated: bool
 ) -> Setup:
-    asked = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
-    own, tokenizer = spec.checkpoint_generation, spec.tokenizer
-    given = {name: value for name, value in (own | asked).items() if value is not None}
-    samples = asked["do_sample"]
-    ends = own["eos_token_id"] if isinstance(own["eos_token_id"], list) else [own["eos_token_id"]]
+    """Return the setup with which `hf` would answer a task that has these generation settings."""
+    task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
+    sampling = _task_sampling(task_settings, spec.checkpoint_generation)
+    budget = task_settings["max_gen_toks"]
+    think_budget = task_settings.get("think_budget", spec.options.think_budget)
+    # Budgets and stop strings are by kind of item. A built-in task's items all count as "short".
     generation = GenerationSettings(
-        temperature=float(asked["temperature"]) if samples else 0.0,
-        top_p=float(given.get("top_p", 1)) if samples else 1.0,
-        top_k=max(0, int(given.get("top_k", DEFAULT_TOP_K))) if samples else 0,
-        budgets={"short": asked["max_gen_toks"]},
-        stop_strings={"short": [text for text in asked["until"] if text]},
-        stop_tokens=sorted({*ends, tokenizer.eos_token_id} - {None}),
-        **forcing(
-            asked.get("think_budget", spec.options.think_budget),
-            ChatFormatter(tokenizer, "task"),
-            marker,
-        ),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        budgets={"short": budget},
+        stop_strings={"short": [text for text in task_settings["until"] if text]},
+        stop_tokens=_eos_tokens(spec),
+        **think_budget_fields(think_budget, ChatFormatter(spec.tokenizer, "task"), marker),
     )
-    if generation.temperature < 0 or not 0 < generation.top_p <= 1 or asked["max_gen_toks"] < 1:
+    if sampling.temperature < 0 or not 0 < sampling.top_p <= 1 or budget < 1:
         raise UspaceError(f"The generation settings {gen_kwargs} are not valid.")
-    # The prompts hold all this already. It is noted so that another template is another run.
-    noted = {"add_bos_token": spec.load_args.get("add_bos_token")}
+    template_args = {"add_bos_token": spec.load_args.get("add_bos_token")}
     if templated:
-        noted["chat_template"] = digest([(chat := task_chat(spec)).template, chat.template_args])
-    return Setup(generation, form="raw", marker=marker, template_args=noted)
+        # lm-eval has already applied the template. Its hash makes another template another run.
+        chat = task_chat(spec)
+        template_args["chat_template"] = digest([chat.template, chat.template_args])
+    return Setup(generation, form="raw", marker=marker, template_args=template_args)
+
+
+def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:
+    """Return the task's sampling, with any top-p and top-k that only the checkpoint sets."""
+    if not task_settings["do_sample"]:
+        return Sampling(temperature=0.0, top_p=1.0, top_k=0)
+    merged = checkpoint_settings | task_settings
+    stated = {name: value for name, value in merged.items() if value is not None}
+    return Sampling(
+        temperature=float(task_settings["temperature"]),
+        top_p=float(stated.get("top_p", 1)),
+        top_k=max(0, int(stated.get("top_k", DEFAULT_TOP_K))),
+    )
+
+
+def _eos_tokens(spec: ModelSpec) -> list[int]:
+    """Return the end-of-sequence tokens of the checkpoint and of its tokenizer."""
+    checkpoint_eos = spec.checkpoint_generation["eos_token_id"]
+    tokens = set(checkpoint_eos) if isinstance(checkpoint_eos, list) else {checkpoint_eos}
+    tokens.add(spec.tokenizer.eos_token_id)
+    tokens.discard(None)
+    return sorted(tokens)
 
 
 def prompt_room(spec: ModelSpec, setup: Setup) -> int:
-    """How many tokens at the end of a prompt `hf` keeps."""
+    """Return how many tokens `hf` keeps of a prompt. It cuts off the start of a longer one."""
     limit = spec.load_args.get("max_length") or resolve_max_length(spec.config, spec.tokenizer)
     budget = setup.generation.budgets["short"]
     if limit <= budget:
@@ -58,35 +90,55 @@ def prompt_room(spec: ModelSpec, setup: Setup) -> int:
 def task_marker(
     spec: ModelSpec, prompt: str, *, templated: bool, system: str | None, begun: bool
 ) -> ThinkingMarker | None:
-    """What ends the model's thinking on such a prompt, if it thinks.
+    """Return the marker that ends the model's thinking on a task, or None if it does not think.
 
-    `begun` says that the task writes the start of the reply itself.
+    Args:
+        spec: The model.
+        prompt: One of the task's prompts, as the model gets it.
+        templated: Whether the chat template is applied.
+        system: The system instruction, if there is one.
+        begun: Whether the task writes the start of the model's turn itself (its `gen_prefix`).
     """
-    told = spec.said_thinking
     if not templated:
-        # Without its template a model just continues the text, unless the user knows better.
-        if not (told or (told is None and "think_end_token" in spec.stock_args)):
-            return None
-        chat = ChatFormatter(
-            spec.tokenizer, "template" if spec.tokenizer.chat_template else "plain"
-        )
-        return detect_thinking(chat, replace(spec.options, thinking=True))[1]
+        return _marker_without_template(spec)
     chat = replace(task_chat(spec), system=system)
-    if switch := thinking_switch(chat):
-        told = chat.render("?") == switched(chat, switch, on=True).render("?")
-        # The switch may be on while a system instruction turns thinking off.
-        options = replace(spec.options, thinking=None if told else False)
-    else:
-        options = spec.options
-    marker = detect_thinking(chat, options)[1]
-    return None if marker and begun and not prompt_opens(prompt, marker) else marker
+    options = spec.options
+    switch = thinking_switch(chat)
+    if switch:
+        is_switched_on = chat.render("?") == with_switch(chat, switch, on=True).render("?")
+        # A system instruction may turn thinking off although the switch is on, so then we detect.
+        options = replace(options, thinking=None if is_switched_on else False)
+    _, marker = detect_thinking(chat, options)
+    if marker and begun and not ends_in_thinking(prompt, marker):
+        return None  # The task has begun the answer, which leaves the model no place to think.
+    return marker
+
+
+def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
+    """Return the marker only if the user says that the model thinks, or names a marker.
+
+    Without its template, a model normally just continues the text.
+    """
+    thinks = spec.requested_thinking
+    if thinks is None:
+        thinks = "think_end_token" in spec.builtin_task_args
+    if not thinks:
+        return None
+    # The template still shows which marker the model was trained with.
+    chat = ChatFormatter(spec.tokenizer, "template" if spec.tokenizer.chat_template else "plain")
+    _, marker = detect_thinking(chat, replace(spec.options, thinking=True))
+    return marker
 
 
 def task_chat(spec: ModelSpec) -> ChatFormatter:
-    """Unlike on our own tasks, the thinking switch stays as the template has it unless asked."""
-    chat = ChatFormatter(
-        spec.tokenizer, "template", dict(spec.stock_args.get("chat_template_args", {}))
-    )
-    if spec.said_thinking is None:
+    """Return the formatter that applies the chat template as `hf` does.
+
+    On our own tasks we turn thinking on by default. Here the template's default stands, unless the
+    user sets `thinking`.
+    """
+    template_args = dict(spec.builtin_task_args.get("chat_template_args", {}))
+    chat = ChatFormatter(spec.tokenizer, "template", template_args)
+    if spec.requested_thinking is None:
         return chat
-    return switched(chat, thinking_switch(chat) or "enable_thinking", on=spec.said_thinking)
+    switch = thinking_switch(chat) or "enable_thinking"
+    return with_switch(chat, switch, on=spec.requested_thinking)

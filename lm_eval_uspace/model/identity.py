@@ -1,9 +1,19 @@
-"""What tells a model from any other: every file that is loaded, or every tensor in memory."""
+"""Hash a model's weights, so that a run holds the answers of one model and of no other.
+
+`StoredWeights` is for a model in files, and `LiveWeights` for one that was passed as a Python
+object. `ModelSpec` uses either through the same four members:
+
+- `sha256()` hashes the weights. It is part of a run's fingerprint.
+- `extras_sha256()` hashes whatever else changes the model's output, or is None if nothing does.
+- `stamp()` is a quick value that changes when the weights do. It shows whether they were trained
+  or overwritten since they were hashed.
+- `adapted` says whether an adapter or a delta changes the base model.
+"""
 
 import hashlib
 import json
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,103 +25,136 @@ from lm_eval_uspace.model.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, WEIGH
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
 
-# What a PEFT layer computes with, beside its weights.
 ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+"""The attributes of a PEFT layer that change its output, besides its weights."""
+INT64_BYTES = 8
 
 
-def adapter_checkpoint(load_args: Json, name: str) -> Checkpoint:
-    """Of the argument `peft` or `delta`."""
-    return Checkpoint(load_args[name], {"revision": load_args["adapter_revision"]})
+def adapter_checkpoint(load_args: Json, argument: str) -> Checkpoint:
+    """Return the checkpoint that a model argument names. `argument` is "peft" or "delta"."""
+    return Checkpoint(load_args[argument], {"revision": load_args["adapter_revision"]})
+
+
+class WeightFiles(NamedTuple):
+    """One set of weights: its checkpoint, and the names that its file there may have."""
+
+    checkpoint: Checkpoint
+    names: Sequence[str]
 
 
 class StoredWeights:
-    """A checkpoint, and what is loaded on top of it."""
+    """The weights of a base model in files, and those that are loaded on top of it.
+
+    On top there can be a PEFT adapter, or a delta, which is a checkpoint of differences that
+    lm-eval adds to the base model's weights.
+    """
 
     def __init__(self, checkpoint: Checkpoint, config: PretrainedConfig, load_args: Json) -> None:
-        self.base = checkpoint
-        only = load_args.get("gguf_file") or getattr(config, "transformers_weights", None)
-        self.names = [only] if only else WEIGHT_FILES
-        self.has_code = bool(
+        self.config = config
+        # A config's `auto_map` names classes in the checkpoint's own Python files.
+        self.runs_custom_code = bool(
             load_args.get("trust_remote_code") and getattr(config, "auto_map", None)
         )
-        self.config = config
-        self.on_top: list[tuple[Checkpoint, tuple[str, ...]]] = []
-        # transformers loads an adapter that lies beside the weights, without being asked.
-        if is_peft_available() and (adapter := checkpoint.file(ADAPTER_CONFIG)):
-            self.on_top.append((checkpoint, ADAPTER_FILES))
-            if not Path(checkpoint.name).is_dir():
-                base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
-                self.base = Checkpoint(base, checkpoint.hub_args)
-        for name, files in (("peft", ADAPTER_FILES), ("delta", WEIGHT_FILES)):
-            if load_args.get(name):
-                self.on_top.append((adapter_checkpoint(load_args, name), files))
+        self.additions: list[WeightFiles] = []
+        base = checkpoint
+        # transformers loads an adapter that lies in the checkpoint, without being asked.
+        adapter_config = checkpoint.file(ADAPTER_CONFIG) if is_peft_available() else None
+        if adapter_config:
+            self.additions.append(WeightFiles(checkpoint, ADAPTER_FILES))
+            if not checkpoint.is_local:  # On the hub, the base model has another repository.
+                base_name = json.loads(adapter_config.read_bytes())["base_model_name_or_path"]
+                base = Checkpoint(base_name, checkpoint.hub_args)
+        for argument, names in (("peft", ADAPTER_FILES), ("delta", WEIGHT_FILES)):
+            if load_args.get(argument):
+                self.additions.append(WeightFiles(adapter_checkpoint(load_args, argument), names))
+        # An argument or the config can name the weights' file, in place of the usual names.
+        named_file = load_args.get("gguf_file") or getattr(config, "transformers_weights", None)
+        self.base = WeightFiles(base, [named_file] if named_file else WEIGHT_FILES)
 
     @property
     def adapted(self) -> bool:
-        return bool(self.on_top)
+        """Whether an adapter or a delta is loaded on top of the base model."""
+        return bool(self.additions)
 
     def sha256(self) -> str:
-        return digest(
-            [self.base.sha256(self.names), *(one.sha256(names) for one, names in self.on_top)]
-        )
+        """Hash the files of the base model and of all that is loaded on top of it."""
+        return digest([part.checkpoint.sha256(part.names) for part in (self.base, *self.additions)])
 
     def extras_sha256(self) -> str | None:
-        """Of the model's own code, where it runs any."""
-        if not self.has_code:
+        """Hash the checkpoint's Python files, or return None if the model runs none of them."""
+        if not self.runs_custom_code:
             return None
-        for target in self.config.auto_map.values():
-            if isinstance(target, str) and "--" not in target:
-                self.base.file(f"{target.partition('.')[0]}.py")
-        files = [path for path in self.base.at_hand() if path.suffix == ".py"]
-        return digest({path.name: file_digest(path) for path in files})
+        checkpoint = self.base.checkpoint
+        for class_path in self.config.auto_map.values():
+            # A path is "module.Class", or "repository--module.Class" for code that lies elsewhere.
+            if isinstance(class_path, str) and "--" not in class_path:
+                module = class_path.partition(".")[0]
+                checkpoint.file(f"{module}.py")  # This downloads it.
+        code_files = [path for path in checkpoint.local_files() if path.suffix == ".py"]
+        return digest({path.name: file_digest(path) for path in code_files})
 
     def stamp(self) -> object:
-        """Quick to take, and different once any file has been written."""
-        files = [
-            path for one in (self.base, *(one for one, _ in self.on_top)) for path in one.at_hand()
-        ]
-        return [
-            (path, path.stat().st_size, path.stat().st_ctime_ns, path.stat().st_mtime_ns)
-            for path in files
-        ]
+        """Return each file's size and times, which are quick to read and change with any write."""
+        stamps = []
+        for part in (self.base, *self.additions):
+            for path in part.checkpoint.local_files():
+                status = path.stat()
+                stamps.append((path, status.st_size, status.st_ctime_ns, status.st_mtime_ns))
+        return stamps
 
 
 class LiveWeights:
-    """A model that was handed over in memory, and may differ from any file."""
+    """The weights of a model that was passed in memory, which may differ from any file."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
 
     @property
     def adapted(self) -> bool:
-        return any(map(is_adapted, self.model.modules()))
+        """Whether any of the model's layers has a PEFT adapter."""
+        return any(is_adapted(module) for module in self.model.modules())
 
     def sha256(self) -> str:
+        """Hash the config, and the name and bytes of every tensor."""
         checksum = hashlib.sha256(self.model.config.to_json_string().encode())
-        for name, data in self._bytes():
+        for name, raw_bytes in self._tensors_as_bytes():
             checksum.update(name.encode())
-            checksum.update(data.cpu().numpy().data)
+            checksum.update(raw_bytes.cpu().numpy().data)
         return digest([checksum.hexdigest()])
 
     def extras_sha256(self) -> str | None:
-        """Of which adapters are switched on, and how strongly."""
-        layers = filter(is_adapted, self.model.modules())
-        switches = [repr(getattr(one, name, None)) for one in layers for name in ADAPTER_SWITCHES]
+        """Hash which adapters are switched on and how strongly, or return None without any."""
+        switches = []
+        for module in self.model.modules():
+            if is_adapted(module):
+                switches += [repr(getattr(module, name, None)) for name in ADAPTER_SWITCHES]
         return digest(switches) if switches else None
 
     def stamp(self) -> object:
-        """Sums of the raw bytes. They cost about one decoding step, where a hash costs many."""
-        sums = []
-        for _, data in self._bytes():
-            whole = len(data) // 8 * 8 if data.storage_offset() % 8 == 0 else 0
-            sums.append(
-                (int(data[:whole].view(torch.int64).sum()) if whole else 0, int(data[whole:].sum()))
-            )
-        configs = self.model.config.to_json_string(), self.model.generation_config.to_json_string()
-        return sums, configs, self.extras_sha256()
+        """Return a checksum of each tensor, with the configs and the adapters' switches.
 
-    def _bytes(self) -> Iterator[tuple[str, Tensor]]:
+        The checksums take about as long as one decoding step, where a hash takes many.
+        """
+        checksums = [_quick_checksum(raw_bytes) for _, raw_bytes in self._tensors_as_bytes()]
+        config = self.model.config.to_json_string()
+        generation_config = self.model.generation_config.to_json_string()
+        return checksums, config, generation_config, self.extras_sha256()
+
+    def _tensors_as_bytes(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each tensor's name, and its contents as a flat tensor of bytes."""
         for name, tensor in self.model.state_dict().items():
             if tensor.is_meta:
                 raise UspaceError("An offloaded model cannot be hashed. Pass its name or folder.")
             yield name, tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _quick_checksum(raw_bytes: Tensor) -> tuple[int, int]:
+    """Return the sum of the bytes read as 64-bit integers, and the sum of any bytes left over.
+
+    Summing eight bytes at a time is faster. torch allows that only if they are aligned in memory.
+    """
+    is_aligned = raw_bytes.storage_offset() % INT64_BYTES == 0
+    if not is_aligned or len(raw_bytes) < INT64_BYTES:
+        return 0, int(raw_bytes.sum())
+    end = len(raw_bytes) - len(raw_bytes) % INT64_BYTES
+    return int(raw_bytes[:end].view(torch.int64).sum()), int(raw_bytes[end:].sum())

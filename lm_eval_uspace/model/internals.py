@@ -1,4 +1,8 @@
-"""What we use of lm-eval beyond its documented interface. If one is gone, we say so plainly."""
+"""List what we use of lm-eval beyond its documented interface, and check that it is there.
+
+A later lm-eval may rename any of these. The modules that rely on them call `require` first, so
+that the user gets a plain error with a remedy.
+"""
 
 from collections.abc import Mapping
 from importlib import import_module, metadata
@@ -6,7 +10,7 @@ from operator import attrgetter
 
 from lm_eval_uspace.utils.errors import UspaceError
 
-TESTED = "0.4.13"
+TESTED_VERSION = "0.4.13"
 OF_TASKS = {
     "lm_eval.api.filter": ("Filter", "FilterEnsemble"),
     "lm_eval.api.group": ("Group.get_all_tasks",),
@@ -20,6 +24,7 @@ OF_TASKS = {
     "lm_eval.models.utils": ("normalize_gen_kwargs", "resolve_max_length"),
     "lm_eval.utils": ("simple_parse_args_string",),
 }
+"""The names that we need to run tasks, by lm-eval's module."""
 OF_LOADING = {
     "lm_eval.models.huggingface": (
         "HFLM._create_tokenizer",
@@ -28,17 +33,19 @@ OF_LOADING = {
         "HFLM.apply_chat_template",
     ),
 }
-"""Apart, since these import PyTorch."""
+"""The names that we need to load weights. They are separate because checking them imports torch."""
 
 
 def require(needed: Mapping[str, tuple[str, ...]]) -> None:
+    """Raise `UspaceError` unless the installed lm-eval has all these names, given by module."""
     for module, names in needed.items():
         for name in names:
             try:
+                # Unlike getattr, attrgetter follows a dotted name such as "Class.method".
                 attrgetter(name)(import_module(module))
             except (AttributeError, ImportError) as error:
                 raise UspaceError(
                     f"lm-eval {metadata.version('lm-eval')} lacks {module}.{name}, which "
                     f"lm-eval-uspace relies on ({error}). Upgrade lm-eval-uspace, or go back with "
-                    f"pip install lm-eval=={TESTED}."
+                    f"pip install lm-eval=={TESTED_VERSION}."
                 ) from error

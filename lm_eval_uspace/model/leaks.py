@@ -1,4 +1,9 @@
-"""Text that is graded as an answer, but is none: thinking, and what special tokens set apart."""
+"""Detect thinking and special tokens that have leaked into the text that is graded as the answer.
+
+Some models think although their chat template does not say so, or end their thinking with a token
+that we do not know. Their thinking would then be graded as the answer. This module lists the known
+forms of a *thinking block*, which is an opener such as <think>, some text, and the marker.
+"""
 
 import re
 from collections import Counter
@@ -6,6 +11,7 @@ from collections import Counter
 from lm_eval_uspace.store.trace import Trace
 
 HARMONY = "<|end|><|start|>assistant<|channel|>final<|message|>"
+"""The marker of gpt-oss, whose chat format is called Harmony. It takes several tokens."""
 OPENERS = {
     "</think>": "<think>",
     "<channel|>": "<|channel>",
@@ -13,8 +19,8 @@ OPENERS = {
     "</seed:think>": "<seed:think>",
     HARMONY: "<|channel|>analysis<|message|>",
 }
-"""What opens a thinking block, by what ends it. A chat template is searched for these."""
-_BLOCKS = OPENERS | {
+"""The opener of each marker for which a chat template is searched."""
+_ALL_OPENERS = OPENERS | {
     "</thinking>": "<thinking>",
     "</thought>": "<thought>",
     "</reasoning>": "<reasoning>",
@@ -22,47 +28,78 @@ _BLOCKS = OPENERS | {
     "<|END_THINKING|>": "<|START_THINKING|>",
     "◁/think▷": "◁think▷",
 }
-OF_THINKING = "".join([*_BLOCKS, *_BLOCKS.values()])
-"""Holds every token that is known to open or end thinking."""
+"""The opener of each marker for which generated text is searched."""
+OF_THINKING = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
+"""All markers and openers in one string, so that `in` also finds one token of a longer marker."""
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
-"""The usual forms of a chat format's own tokens."""
+"""Matches the usual forms of a chat format's tokens: <|im_end|>, [/INST] and ◁think▷."""
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
+"""Matches any text without spaces that starts and ends with a symbol, such as <unused0>."""
 
 
 def opened_block(text: str) -> str | None:
-    """The marker of a thinking block that the reply opens and writes in.
+    """Return the marker of a thinking block that the text opens and writes in, or None.
 
-    An opener counts at the reply's start, or with its end. An answer may well mention one.
+    An answer may well mention an opener. So one counts only at the start of the text, or if its
+    marker follows.
     """
-    for end, opener in _BLOCKS.items():
-        before, found, after = text.partition(opener)
-        # Gemma names the channel even where it leaves it empty.
-        inside = after.partition(end)[0].strip().removeprefix("thought")
-        if found and inside and (end in after or not before.strip()):
-            return end
+    for marker, opener in _ALL_OPENERS.items():
+        if opener not in text:
+            continue
+        before_opener, _, after_opener = text.partition(opener)
+        inside, _, _ = after_opener.partition(marker)
+        # Gemma writes the channel's name, "thought", even into a block that it leaves empty.
+        thinking = inside.strip().removeprefix("thought")
+        is_at_start = not before_opener.strip()
+        if thinking and (is_at_start or marker in after_opener):
+            return marker
     return None
 
 
 def thinking_marker(text: str) -> str | None:
-    """As `opened_block`, but also for a reply that only ends a block, after some text."""
-    lone = (end for end, opener in _BLOCKS.items() if end in text and opener not in text)
-    return opened_block(text) or next((end for end in lone if text.partition(end)[0].strip()), None)
+    """Return the marker of any thinking in the text, or None.
+
+    Unlike `opened_block`, this also finds a block that the prompt opened: some text and a marker.
+    """
+    opened = opened_block(text)
+    if opened:
+        return opened
+    for marker, opener in _ALL_OPENERS.items():
+        if marker in text and opener not in text:
+            before_marker, _, _ = text.partition(marker)
+            if before_marker.strip():
+                return marker
+    return None
 
 
 def unknown_tokens(trace: Trace) -> set[str]:
-    """Special tokens within the answer. They are those that the answer's text leaves out."""
+    """Return the special tokens among the answer's tokens, other than known markers and openers.
+
+    `trace.answer` is decoded without special tokens. So a token is special if it looks like one
+    and is missing from that text.
+    """
     if trace.thinking and not trace.markers:
-        return set()
-    first = trace.readout + 1 if trace.thinking else 0
-    pieces = {
-        piece.strip() for piece in trace.pieces(first)[: -1 if trace.finish == "stop" else None]
-    }
-    special = filter(_LIKE_A_SPECIAL_TOKEN.fullmatch, pieces)
-    return {piece for piece in special if piece not in trace.answer and piece not in OF_THINKING}
+        return set()  # The thinking never ended, so there is no answer.
+    answer_start = trace.readout + 1 if trace.thinking else 0
+    pieces = trace.pieces(answer_start)  # The text of each token from there on.
+    if trace.finish == "stop":
+        pieces = pieces[:-1]  # The stop token is expected.
+    unknown = set()
+    for piece in {piece.strip() for piece in pieces}:
+        is_special = _LIKE_A_SPECIAL_TOKEN.fullmatch(piece) and piece not in trace.answer
+        if is_special and piece not in OF_THINKING:
+            unknown.add(piece)
+    return unknown
 
 
 class LeakCounter:
-    """Counts such traces, and says what to do about them."""
+    """Counts the answers that hold thinking or unknown special tokens, and words the warnings.
+
+    Attributes:
+        thinking: For each marker, the number of answers that hold thinking which it ends.
+        tokens: For each unknown special token, the number of answers that hold it.
+        with_tokens: The number of answers that hold any such token.
+    """
 
     def __init__(self) -> None:
         self.thinking: Counter[str] = Counter()
@@ -70,28 +107,36 @@ class LeakCounter:
         self.with_tokens = 0
 
     def see(self, trace: Trace) -> None:
-        if not trace.thinking and (marker := thinking_marker(trace.text)):
-            self.thinking[marker] += 1
+        """Count the leaks in one trace."""
+        if not trace.thinking:  # The model ran as one that does not think.
+            marker = thinking_marker(trace.text)
+            if marker:
+                self.thinking[marker] += 1
         tokens = unknown_tokens(trace)
-        self.tokens.update(sorted(tokens))
-        self.with_tokens += bool(tokens)
+        if tokens:
+            self.tokens.update(sorted(tokens))
+            self.with_tokens += 1
 
     def sentences(self) -> list[str]:
-        found = []
+        """Return a warning with its remedy for each of the two kinds of leak that was seen."""
+        warnings = []
         if self.thinking:
-            found.append(
-                f"{self.thinking.total():,} of the answers hold thinking, which is graded as if it "
-                f"were the answer. {how_to_mend(self.thinking.most_common(1)[0][0])}"
+            commonest_marker, _ = self.thinking.most_common(1)[0]
+            warnings.append(
+                f"{self.thinking.total():,} of the answers hold thinking, which is graded "
+                f"as if it were the answer. {how_to_mend(commonest_marker)}"
             )
         if self.tokens:
             names = ", ".join(token for token, _ in self.tokens.most_common(3))
-            found.append(
-                f"{self.with_tokens:,} of the answers hold an unknown special token ({names}), and "
-                "the text on both sides of it is graded. If it ends the thinking, add "
-                "thinking=True,think_end_token=TOKEN to --model_args; if the answer, stop_tokens."
+            warnings.append(
+                f"{self.with_tokens:,} of the answers hold an unknown special token "
+                f"({names}), and the text on both sides of it is graded. If it ends the thinking, "
+                "add thinking=True,think_end_token=TOKEN to --model_args; if the answer, "
+                "stop_tokens."
             )
-        return found
+        return warnings
 
 
 def how_to_mend(marker: str) -> str:
+    """Return the advice for a model that turns out to think until this marker."""
     return f"Add thinking=True,think_end_token='{marker}' to --model_args."

@@ -1,4 +1,9 @@
-"""Loading weights. It goes through lm-eval's HFLM, so that arguments mean what they do for `hf`."""
+"""Load the weights of the model under test.
+
+Loading goes through lm-eval's `HFLM`, the class behind `--model hf`, so that model arguments mean
+what they do there. The loaded `HFLM` has two uses. Its `model` attribute is the transformers model
+that our engine runs, and the object as a whole serves the built-in tasks that we do not record.
+"""
 
 import inspect
 from typing import Any
@@ -23,19 +28,24 @@ from lm_eval_uspace.utils.files import Json
 
 require(OF_LOADING)
 
-LOADING_ARGS = (
-    *(name for name in inspect.signature(HFLM).parameters if name != "kwargs"),
+_HFLM_ARGS = tuple(name for name in inspect.signature(HFLM).parameters if name != "kwargs")
+# HFLM passes these on to transformers.
+_TRANSFORMERS_ARGS = (
     "attn_implementation", "experts_implementation", "device_map", "cache_dir", "token",
-    "local_files_only", "low_cpu_mem_usage", "use_kernels", "tokenizer_revision",
-    "adapter_revision",
+    "local_files_only", "low_cpu_mem_usage", "use_kernels",
 )  # fmt: skip
-_QUANTISING = (
+# We apply these ourselves, since HFLM knows only one revision.
+_REVISION_ARGS = ("tokenizer_revision", "adapter_revision")
+LOADING_ARGS = (*_HFLM_ARGS, *_TRANSFORMERS_ARGS, *_REVISION_ARGS)
+"""The keys of `--model_args` that say how to load a model."""
+
+_BITSANDBYTES_ARGS = (
     "load_in_4bit", "load_in_8bit", "bnb_4bit_compute_dtype", "bnb_4bit_quant_type",
     "bnb_4bit_use_double_quant",
 )  # fmt: skip
-REFUSED = {
+REFUSED_ARGS = {
     **dict.fromkeys(
-        _QUANTISING,
+        _BITSANDBYTES_ARGS,
         "transformers 5 no longer takes it. Load the model with a BitsAndBytesConfig as its "
         "quantization_config, save it, and pass that folder or another quantised checkpoint.",
     ),
@@ -44,6 +54,7 @@ REFUSED = {
     "lora_local_path": "The replay would miss the adapter. Merge it, or use uspace-hf with peft.",
     "hf_overrides": "The replay would miss them. Edit config.json in a local copy of the model.",
 }
+"""The arguments of lm-eval's `hf` and `vllm` models that we do not support, each with advice."""
 INCOMPLETE_REMEDY = (
     "Download or save the model and any adapter again, and check that its config.json and "
     "--model_args describe these weights."
@@ -51,12 +62,18 @@ INCOMPLETE_REMEDY = (
 
 
 class PinnedHFLM(HFLM):
-    """`hf` would ask every repository for the model's revision, and pass no token or cache_dir."""
+    """An `HFLM` that takes its config and tokenizer from a `ModelSpec`.
+
+    `HFLM` itself would ask the tokenizer's repository for the model's revision, and would fetch
+    both without the user's `token` and `cache_dir`.
+    """
 
     def __init__(self, spec: ModelSpec, **args: Any) -> None:
         self.spec = spec
         if not spec.in_memory and spec.config.model_type == "mistral3":
-            self.AUTO_MODEL_CLASS, args["backend"] = spec.model_class, "causal"
+            # HFLM would choose AutoModelForCausalLM, which cannot load this type of model.
+            self.AUTO_MODEL_CLASS = spec.model_class
+            args["backend"] = "causal"
         super().__init__(spec.pretrained, **args)
 
     def _get_config(self, *_args: object, **_options: object) -> None:
@@ -69,22 +86,13 @@ class PinnedHFLM(HFLM):
 
 
 def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
-    """Its `model` is the transformers model, and the whole of it serves stock tasks."""
-    args = {**spec.load_args, **spec.stock_args, **placement_args(spec.load_args, device)}
-    if spec.in_memory and (args["parallelize"] or spec.load_args.get("device_map")):
-        raise UspaceError(
-            "A model that is already loaded stays where it is. Drop device_map and parallelize "
-            "here, and pass device_map to from_pretrained."
-        )
-    if args.get("enable_thinking") and "think_end_token" not in args:
-        marker = spec.chat()[1]
-        args["think_end_token"] = marker and marker.text
-    for name in ("peft", "delta"):
-        if args.get(name) and args["adapter_revision"] != args["revision"]:
-            args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
-    args = {k: v for k, v in args.items() if k not in ("adapter_revision", "tokenizer_revision")}
-    if not (args.get("autogptq") or args.get("gptqmodel")):  # These load without transformers.
-        args["use_kernels"] = spec.uses_hub_kernels
+    """Load a model onto `device`, or spread it over the GPUs if its arguments ask for that.
+
+    Raises:
+        UspaceError: If the model does not fit, lacks weights, needs a hub kernel that is not
+            allowed, or has changed since its weights were hashed.
+    """
+    args = _hflm_args(spec, device)
     try:
         with (
             spec.kernel_policy(),
@@ -95,22 +103,55 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise _too_large(spec, args) from error
-    if not spec.in_memory and is_on_disk_unasked(loaded.model, spec.load_args):
-        raise _too_large(spec, args)
+        raise _too_large_error(spec, args) from error
+    if spec.in_memory:
+        return loaded
+    if is_on_disk_unasked(loaded.model, spec.load_args):
+        raise _too_large_error(spec, args)
     # Hours of vLLM can lie between hashing and loading, and a training job may save meanwhile.
-    hashed = not spec.in_memory and vars(spec).get("identity")
-    if hashed and hashed.weights_sha256 != spec.weights.sha256():
+    if spec.is_hashed and spec.identity.weights_sha256 != spec.weights.sha256():
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. Nothing was mixed: put "
             "the earlier ones back to go on, or run it again for a new run on these."
         )
-    if not spec.in_memory:
-        spec.pin()
+    spec.stamp_weights()
     return loaded
 
 
-def _too_large(spec: ModelSpec, args: Json) -> UspaceError:
+def refuse_unsupported(args: Json) -> None:
+    """Raise `UspaceError` for a model argument that we do not support, or that is a task's."""
+    for name, value in args.items():
+        if name in REFUSED_ARGS and value is not None:
+            raise UspaceError(f"{name} is not supported. {REFUSED_ARGS[name]}")
+        if name in METADATA_KEYS:
+            raise UspaceError(f"""{name} belongs to the task: --metadata '{{"{name}": ...}}'.""")
+
+
+def _hflm_args(spec: ModelSpec, device: str) -> Json:
+    """Return the keyword arguments with which `HFLM` loads this model."""
+    args = {**spec.load_args, **spec.builtin_task_args, **placement_args(spec.load_args, device)}
+    if spec.in_memory and (args["parallelize"] or spec.load_args.get("device_map")):
+        raise UspaceError(
+            "A model that is already loaded stays where it is. Drop device_map and parallelize "
+            "here, and pass device_map to from_pretrained."
+        )
+    if args.get("enable_thinking") and "think_end_token" not in args:
+        # HFLM refuses the first without the second, so it gets the marker that we detect.
+        _, marker = spec.chat()
+        args["think_end_token"] = marker.text if marker else None
+    for name in ("peft", "delta"):
+        if args.get(name) and args["adapter_revision"] != args["revision"]:
+            # HFLM would fetch it at the model's revision. A local folder has no revisions.
+            args[name] = adapter_checkpoint(args, name).folder(ADAPTER_FILES + WEIGHT_FILES)
+    for name in _REVISION_ARGS:
+        args.pop(name, None)
+    loads_with_transformers = not (args.get("autogptq") or args.get("gptqmodel"))
+    if loads_with_transformers:
+        args["use_kernels"] = spec.uses_hub_kernels
+    return args
+
+
+def _too_large_error(spec: ModelSpec, args: Json) -> UspaceError:
     """Return the error for a model that does not fit, with the remedies that apply to it."""
     if args["device"] == "cpu":
         place = "this machine's memory"
@@ -133,11 +174,3 @@ def _too_large(spec: ModelSpec, args: Json) -> UspaceError:
         f"{spec.name} does not fit in {place}. End other programs that use it, "
         f"{', '.join(remedies)}, or choose a smaller model."
     )
-
-
-def refuse_unsupported(args: Json) -> None:
-    for name, value in args.items():
-        if name in REFUSED and value is not None:
-            raise UspaceError(f"{name} is not supported. {REFUSED[name]}")
-        if name in METADATA_KEYS:
-            raise UspaceError(f"""{name} belongs to the task: --metadata '{{"{name}": ...}}'.""")

@@ -1,4 +1,8 @@
-"""The devices' memory: how many rows fit, and sending to it."""
+"""Measure the devices' free memory, and work out how many rows of a batch fit in it.
+
+A *row* is one sequence in a batch. Its memory is mostly its key-value cache, which grows with its
+length and may be spread over several devices. The engine sizes its batches with these functions.
+"""
 
 import gc
 import os
@@ -10,51 +14,79 @@ import torch
 
 from lm_eval_uspace.model.cgroups import room_under_limits
 
-# The rest is for activations, and for the copy of a layer's cache as it grows.
 USABLE_SHARE = 0.7
+"""The share of free memory that the rows may fill.
+
+The rest is for activations, and for the copy that is made of a layer's cache as it grows.
+"""
+RowBytes = Callable[[int], dict[torch.device, float]]
+"""A function from a row's length in tokens to the bytes that the row takes on each device."""
 
 
-def memory_share(row_bytes: Callable[[int], dict[torch.device, float]]) -> Callable[[int], float]:
-    """From a row's length to the share that it takes of the memory free now, where most."""
-    free = {device: max(1.0, USABLE_SHARE * free_bytes(device)) for device in row_bytes(1)}
-    return cache(lambda tokens: max((n / free[d] for d, n in row_bytes(tokens).items()), default=0))
+def memory_share(row_bytes: RowBytes) -> Callable[[int], float]:
+    """Return a function from a row's length to the share of the usable memory that the row takes.
+
+    The share is that on the device where it is largest. Free memory is measured once, now.
+    """
+    devices = row_bytes(1).keys()
+    # At least one byte, since we divide by it.
+    usable = {device: max(1.0, USABLE_SHARE * free_bytes(device)) for device in devices}
+
+    @cache
+    def share_of_row(tokens: int) -> float:
+        shares = [size / usable[device] for device, size in row_bytes(tokens).items()]
+        return max(shares, default=0)
+
+    return share_of_row
 
 
-def rows_that_fit(row_bytes: Callable[[int], dict[torch.device, float]]) -> Callable[[int], int]:
-    share = memory_share(row_bytes)
-    return lambda tokens: max(1, int(1 / share(tokens)))
+def rows_that_fit(row_bytes: RowBytes) -> Callable[[int], int]:
+    """Return a function from a row's length to the number of such rows that fit, at least one."""
+    share_of_row = memory_share(row_bytes)
+    return lambda tokens: max(1, int(1 / share_of_row(tokens)))
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """As `to`, which would first wait for all the work that a GPU has been given."""
+    """Copy a tensor to a device, without making the host wait for a GPU.
+
+    A plain `to` would first wait for all the work that the GPU has been given. A copy from pinned
+    memory joins the GPU's queue instead.
+    """
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return how many more bytes this process can use on a device."""
     if device.type in ("cuda", "xpu"):
         backend = getattr(torch, device.type)
-        backend.empty_cache()
-        return int(backend.mem_get_info(device)[0])
-    free = psutil.virtual_memory().available
-    # A container is killed at its own limit, whatever the host has free.
-    free = min([free, *room_under_limits()])
+        backend.empty_cache()  # Memory that torch only keeps in reserve would count as used.
+        free, _total = backend.mem_get_info(device)
+        return int(free)
+    # A container or a cluster job is killed at its own limit, whatever the host has free.
+    free = min([psutil.virtual_memory().available, *room_under_limits()])
     if device.type == "mps":
-        # It shares the host's memory, but Metal lets a process use only a part of that.
+        # An Apple GPU shares the host's memory, but Metal lets a process use only a part of that.
         torch.mps.empty_cache()
         free = min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
-    return max(0, int(free)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # The processes that `accelerate launch` starts on one host share its memory.
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(0, int(free)) // processes
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = str(error).lower()
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
-        isinstance(error, RuntimeError) and ("out of memory" in said or "allocate memory" in said)
-    )
+    """Return whether an error means that memory ran out, on any kind of device."""
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    # The allocators of the CPU and of Apple's GPUs raise a plain RuntimeError.
+    message = str(error).lower()
+    says_so = "out of memory" in message or "allocate memory" in message
+    return isinstance(error, RuntimeError) and says_so
 
 
 def free_unused() -> None:
+    """Free the tensors that are no longer referenced, and give their GPU memory back."""
     gc.collect()
     for backend in (torch.cuda, torch.mps, torch.xpu):
         if backend.is_available():

@@ -1,4 +1,8 @@
-"""Our model arguments, and the profiles that give them defaults."""
+"""Define and check our own keys of `--model_args`, and read the profiles that give them defaults.
+
+A *profile* is a YAML file of these keys for one model. Bundled profiles, in configs/profiles, are
+found by the model's name. docs/models.md describes each key for users.
+"""
 
 import json
 import re
@@ -14,143 +18,200 @@ from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json, bundled_folder
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
-CHOICES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
+"""The options whose value can be the path of a file."""
+ALLOWED_VALUES = {"gain": ("effective", "stored"), "prompt_format": ("auto", "plain", "magistral")}
+DECIMAL_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?")
+"""Matches "2", "-0.5", ".1" or "1e-2", but not "nan" or "inf", which `float` would accept."""
+NO_STEERING = (
+    "steer changes the model's hidden state as it generates, which only uspace-hf and ask on local "
+    "weights can do. Drop it, or use those."
+)
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """Each is a key of a profile and of `--model_args`. None means "detect it"."""
+    """Our options for one model. Each is a key of `--model_args` and of a profile.
+
+    An option that is None is detected from the model, or has its default, or is off.
+    """
 
     revision: str = "main"
+    """The model's branch or commit on the hub."""
     lens: str = "auto"
+    """Where the lens comes from: "auto", "fit", "off", a file or an address."""
     terms: str | None = None
+    """A JSON file of anchors and poles, in place of the bundled words."""
     corpus: str | None = None
+    """A text file to fit the lens on, in place of the bundled passages."""
     block: int | None = None
+    """The read-out block."""
     gain: str = "effective"
+    """Whether the basis uses what the final norm multiplies by, or its "stored" weight."""
     steer: str | None = None
+    """How to push the hidden state while generating. See `SteerOption`."""
     thinking: bool | None = None
     think_end_token: str | int | None = None
+    """The marker, as text or as a token id."""
     prompt_format: str = "auto"
     chat_template_args: dict | None = None
     stop_tokens: str | int | list | None = None
     max_gen_toks: int | None = None
+    """The budget."""
     think_budget: int | None = None
     reread: bool = False
+    """Whether a trace that lacks its coordinates along the basis is replayed to get them."""
     temperature: float | int | None = None
     top_p: float | int | None = None
     top_k: int | None = None
     blocks_path: str | None = None
+    """The path of the module that lists the blocks, such as "model.layers"."""
     final_norm_path: str | None = None
+    """The path of the norm after the last block, or "identity" if there is none."""
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(ModelOptions).items():
-            value, allowed = getattr(self, name), get_args(hint) or (hint,)
-            if type(value) not in allowed:
-                wanted = " or ".join(t.__name__ for t in allowed if t is not type(None))
-                raise UspaceError(f"{name}={value!r} is not valid: its type must be {wanted}.")
-            if name in CHOICES and value not in CHOICES[name]:
-                raise UspaceError(f"{name}={value} is unknown: use {' or '.join(CHOICES[name])}.")
-        if self.steer and SteerOption.of(self.steer).kind in CATEGORIES and self.lens == "off":
-            raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
+        """Check each value against its field's annotation, and against `ALLOWED_VALUES`."""
+        for name, annotation in get_type_hints(ModelOptions).items():
+            value = getattr(self, name)
+            allowed_types = get_args(annotation) or (annotation,)  # A union's members, or one type.
+            if type(value) not in allowed_types:  # isinstance would take True for an int.
+                type_names = [kind.__name__ for kind in allowed_types if kind is not type(None)]
+                expected = " or ".join(type_names)
+                raise UspaceError(f"{name}={value!r} is not valid: its type must be {expected}.")
+            if name in ALLOWED_VALUES and value not in ALLOWED_VALUES[name]:
+                expected = " or ".join(ALLOWED_VALUES[name])
+                raise UspaceError(f"{name}={value} is unknown: use {expected}.")
+        if self.steer:
+            needs_basis = SteerOption.from_text(self.steer).kind in CATEGORIES
+            if needs_basis and self.lens == "off":
+                raise UspaceError(f"steer={self.steer} needs the basis. Drop lens=off.")
+
+
+OPTION_NAMES = tuple(field.name for field in fields(ModelOptions))
+OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "shard", "enable_thinking")
+"""All keys of `--model_args` that we read ourselves, including those that no profile can set."""
 
 
 @dataclass(frozen=True)
 class SteerOption:
-    """`steer=KIND:STRENGTH`"""
+    """The parsed value of `steer=KIND:STRENGTH`, which pushes the hidden state while generating."""
 
     kind: str
+    """The direction: one of the four kinds of doubt in `CATEGORIES`, or "random" as a control."""
     strength: float
 
     @classmethod
-    def of(cls, text: str) -> "SteerOption":
+    def from_text(cls, text: str) -> "SteerOption":
+        """Parse a value such as "ambiguity:0.1"."""
         kind, _, strength = text.partition(":")
         kinds = (*CATEGORIES, "random")
-        if kind not in kinds or not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e-?\d)?", strength):
+        if kind not in kinds or not DECIMAL_NUMBER.fullmatch(strength):
             raise UspaceError(
                 f"steer={text} is not valid. Write KIND:STRENGTH, as in ambiguity:0.1, with a kind "
                 f"from {', '.join(kinds)}."
             )
+        # Adding 0.0 turns -0.0 into 0.0, so that both are written alike in a run's settings.
         return cls(kind, float(strength) + 0.0)
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.strength:.12g}"
 
 
-NO_STEERING = (
-    "steer changes the model's hidden state as it generates, which only uspace-hf and ask on local "
-    "weights can do. Drop it, or use those."
-)
-OPTION_NAMES = tuple(field.name for field in fields(ModelOptions))
-OUR_ARGS = (*OPTION_NAMES, "pretrained", "profile", "run_dir", "record", "shard", "enable_thinking")
-
-
 @dataclass(frozen=True)
 class RowLimit:
-    """The most rows that the user allows in a batch. If `fixed`, free memory is not asked."""
+    """The user's limit on the number of sequences (rows) in a batch."""
 
     most: int | None = None
+    """The most rows, or None if the user sets no limit."""
     fixed: bool = False
+    """Whether to use that many rows without checking the free memory."""
 
     @classmethod
     def of(cls, args: Json) -> "RowLimit":
-        """A batch size of 1 is lm-eval's default, so like `auto` it leaves the choice to us."""
-        size, most = str(args.get("batch_size", 1)), args.get("max_batch_size")
-        if size.startswith("auto"):
-            size = "1"
-        if not size.isdigit() or int(size) < 1 or (most is not None and int(most) < 1):
+        """Read the limit from lm-eval's `batch_size` and `max_batch_size` arguments.
+
+        A batch size of 1 is lm-eval's default, so like "auto" it leaves the choice to us.
+        """
+        size_text = str(args.get("batch_size", 1))
+        if size_text.startswith("auto"):  # lm-eval also takes "auto:N".
+            size_text = "1"
+        max_size = args.get("max_batch_size")
+        if max_size is not None:
+            max_size = int(max_size)
+        if not size_text.isdigit() or int(size_text) < 1 or (max_size is not None and max_size < 1):
             raise UspaceError("--batch_size and --max_batch_size must be 1 or more.")
-        if int(size) == 1:
-            return cls(most and int(most))
-        return cls(min(int(size), int(most or size)), fixed=True)
+        size = int(size_text)
+        if size == 1:
+            return cls(max_size)
+        return cls(size if max_size is None else min(size, max_size), fixed=True)
 
 
 def find_profile(model: str, chosen: str | None) -> Path | None:
-    """The profile given by path or by the name of a bundled one, else the model's own."""
-    profiles = sorted((bundled_folder("configs") / "profiles").glob("*.yaml"))
+    """Return the profile to use, or None if none is chosen and none is bundled for the model.
+
+    Args:
+        model: The model's name.
+        chosen: The `profile` argument: a path, or a bundled profile's name or its model's name.
+    """
+    bundled = sorted((bundled_folder("configs") / "profiles").glob("*.yaml"))
     if chosen is None:
-        return next((p for p in profiles if _read(p)["model"].lower() == model.lower()), None)
+        for path in bundled:
+            if _read_profile(path)["model"].lower() == model.lower():
+                return path
+        return None
     if Path(chosen).expanduser().is_file():
         return Path(chosen).expanduser()
-    for path in profiles:
-        if chosen.lower() in (path.stem, _read(path)["model"].lower()):
+    for path in bundled:
+        if chosen.lower() in (path.stem, _read_profile(path)["model"].lower()):
             return path
-    names = ", ".join(path.stem for path in profiles)
+    names = ", ".join(path.stem for path in bundled)
     raise UspaceError(f"profile={chosen} is neither a file nor one of {names}.")
 
 
-def merge_options(model: str, profile: Path | None, given: Json) -> ModelOptions:
-    """Arguments win over the profile. `lens=auto` leaves the choice to the profile."""
-    defaults = _read(profile) if profile else {}
-    if str(defaults.pop("model", model)).lower() != model.lower():
-        # The pin is a commit of another repository.
+def merge_options(model: str, profile: Path | None, arguments: Json) -> ModelOptions:
+    """Combine the user's arguments with a profile's defaults. The arguments win.
+
+    An argument of None, and `lens=auto`, leave the choice to the profile.
+    """
+    merged = _profile_defaults(profile, model) if profile else {}
+    for name, value in arguments.items():
+        leaves_choice = value is None or (name == "lens" and value == "auto")
+        if not leaves_choice:
+            merged[name] = value
+    if merged.get("lens") is False:  # YAML reads `lens: off` as False.
+        merged["lens"] = "off"
+    merged["revision"] = str(merged.get("revision", "main"))
+    return ModelOptions(**merged)
+
+
+def parse_args(text: str) -> Json:
+    """Parse `key=value,...` or a JSON object, just as the lm_eval command does."""
+    if text.lstrip().startswith("{"):
+        try:
+            return dict(json.loads(text))
+        except ValueError as error:
+            raise UspaceError(f"Cannot read the arguments as JSON: {error}.") from None
+    # Imported here, so that commands that only read a run need not wait for lm-eval to load.
+    from lm_eval.utils import simple_parse_args_string
+
+    return dict(simple_parse_args_string(text))
+
+
+def _profile_defaults(profile: Path, model: str) -> Json:
+    """Return a profile's options as they apply to `model`."""
+    defaults = _read_profile(profile)
+    profile_model = str(defaults.pop("model", model))
+    if profile_model.lower() != model.lower():
+        # The profile's revision is a commit of another repository.
         defaults.pop("revision", None)
     for name in PATH_OPTIONS:
-        if profile and name in defaults and (profile.parent / str(defaults[name])).is_file():
-            defaults[name] = str(profile.parent / defaults[name])
-    given = {k: v for k, v in given.items() if v is not None and (k, v) != ("lens", "auto")}
-    merged = defaults | given
-    if merged.get("lens") is False:  # As YAML reads `lens: off`.
-        merged["lens"] = "off"
-    return ModelOptions(**{**merged, "revision": str(merged.get("revision", "main"))})
+        if name in defaults:
+            path = profile.parent / str(defaults[name])  # Paths are relative to the profile.
+            if path.is_file():
+                defaults[name] = str(path)
+    return defaults
 
 
-class _ProfileLoader(yaml.SafeLoader):
-    """YAML would take the last of two equal keys, and read the commit 0123456 as a number."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, value in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(
-                    f"line {key.start_mark.line + 1} repeats `{key.value}`. Keep one."
-                )
-            seen.add(str(key.value))
-            if key.value == "revision" and isinstance(value, yaml.ScalarNode):
-                value.tag = self.DEFAULT_SCALAR_TAG
-        return super().construct_mapping(node, deep)
-
-
-def _read(path: Path) -> Json:
+def _read_profile(path: Path) -> Json:
     try:
         values = yaml.load(read_text(path), _ProfileLoader)
     except yaml.YAMLError as error:
@@ -161,13 +222,20 @@ def _read(path: Path) -> Json:
     return values
 
 
-def parse_args(text: str) -> Json:
-    """`key=value,...` or a JSON object, read just as the lm_eval command reads them."""
-    if text.lstrip().startswith("{"):
-        try:
-            return dict(json.loads(text))
-        except ValueError as error:
-            raise UspaceError(f"Cannot read the arguments as JSON: {error}.") from None
-    from lm_eval.utils import simple_parse_args_string  # Reading a run must not wait for lm-eval.
+class _ProfileLoader(yaml.SafeLoader):
+    """A YAML loader that refuses repeated keys, and reads a revision as text.
 
-    return dict(simple_parse_args_string(text))
+    The usual loader takes the last of two equal keys, and reads the commit 0123456 as a number.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen_keys = set()
+        for key_node, value_node in node.value:
+            key = key_node.value
+            if str(key) in seen_keys:
+                line = key_node.start_mark.line + 1
+                raise yaml.YAMLError(f"line {line} repeats `{key}`. Keep one.")
+            seen_keys.add(str(key))
+            if key == "revision" and isinstance(value_node, yaml.ScalarNode):
+                value_node.tag = self.DEFAULT_SCALAR_TAG  # This is the tag of a string.
+        return super().construct_mapping(node, deep)

@@ -1,4 +1,4 @@
-"""A setup applied to one model: its prompts as token ids, and the rules that end its answers."""
+"""Apply a setup to one local model: encode its prompts, and check that they fit its context."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,109 +19,164 @@ from lm_eval_uspace.utils.files import Json
 def choose_setup(
     spec: ModelSpec, gen_kwargs: Json, system: str | None = None, context: int | None = None
 ) -> Setup:
-    """For our own tasks. Default budgets take at most half of `context`, or of the model's."""
+    """Return the setup with which a model answers our own tasks.
+
+    Args:
+        spec: The model.
+        gen_kwargs: The user's `--gen_kwargs`.
+        system: The system instruction, if there is one.
+        context: A context length in place of the model's. Default budgets take at most half.
+    """
     chat, marker = spec.chat(system)
-    own, context = spec.checkpoint_generation, context or spec.context
-    return Setup(choose_generation(gen_kwargs, spec.options, own, chat, marker, context), system)
+    generation = choose_generation(
+        gen_kwargs,
+        options=spec.options,
+        checkpoint_settings=spec.checkpoint_generation,
+        chat=chat,
+        marker=marker,
+        context=context or spec.context,
+    )
+    return Setup(generation, system)
 
 
 class PromptEncoder:
-    """Turns items into prompts for one model under one setup. It loads no weights."""
+    """Turns items into token ids for one model under one setup. It loads no weights.
+
+    Attributes:
+        is_raw: Whether the prompts come ready-made from a built-in task. They are then treated
+            as lm-eval's `hf` model would treat them.
+        chat: The formatter of the prompts.
+        marker: What ends the model's thinking, or None if it does not think.
+        rules: The rules by which a generation ends.
+    """
 
     def __init__(self, spec: ModelSpec, setup: Setup) -> None:
-        self.spec, self.setup, self.generation = spec, setup, setup.generation
+        self.spec = spec
+        self.setup = setup
+        self.generation = setup.generation
         self.is_raw = setup.form == "raw"
-        """Whether a stock task makes the prompts, and lm-eval's `hf` model sets the rules."""
         if self.is_raw:
-            self.chat, self.marker = (
-                ChatFormatter(spec.tokenizer, "task", setup.template_args),
-                setup.marker,
-            )
+            self.chat = ChatFormatter(spec.tokenizer, "task", setup.template_args)
+            self.marker = setup.marker
         else:
             self.chat, self.marker = spec.chat(setup.system)
+        is_our_task = setup.form == "user"
         self.rules = StopRules(
-            spec.tokenizer,
-            self.generation.stop_tokens,
-            self.marker,
-            self.generation.think_budget,
-            verbatim=setup.form != "user",
+            tokenizer=spec.tokenizer,
+            stop_tokens=self.generation.stop_tokens,
+            marker=self.marker,
+            think_budget=self.generation.think_budget,
+            verbatim=not is_our_task,  # A built-in task's filters expect unstripped answers.
             closing=self.generation.closing,
         )
-        self._encoded: dict[str, list[int]] = {}
+        self._ids_by_prompt: dict[str, list[int]] = {}
 
     @property
     def thinking_unsure(self) -> bool:
-        """Whether it runs as a model that does not think only because its template shows none."""
-        said = self.spec.options.thinking is not None or any(
-            name in (self.spec.options.chat_template_args or {}) for name in SWITCHES
-        )
-        return self.marker is None and not said and not self.is_raw
+        """Whether we assume that the model does not think only because its template shows none.
+
+        If such a model turns out to think after all, the run is stopped.
+        """
+        options = self.spec.options
+        template_args = options.chat_template_args or {}
+        sets_a_switch = any(name in template_args for name in SWITCHES)
+        user_has_decided = options.thinking is not None or sets_a_switch
+        return self.marker is None and not user_has_decided and not self.is_raw
 
     def encode(self, item: Item, messages: list[Json] | None = None) -> list[int]:
-        """The prompt's ids. `messages` stand in for an item that is more than one user turn."""
+        """Return the token ids of an item's prompt, or of `messages` if it has several turns."""
         if messages:
-            chat = self.spec.chat()[0] if self.is_raw else self.chat
-            if chat.format != "template":
-                raise UspaceError(
-                    f"{self.spec.name} has no chat template for several turns. Pass one text."
-                )
-            return list(
-                chat.tokenizer.encode(chat.apply_template(messages), add_special_tokens=False)
-            )
-        if item.prompt not in self._encoded:
+            return self._encode_conversation(messages)
+        if item.prompt not in self._ids_by_prompt:
             ids = self.chat.encode(item.prompt)
-            room = prompt_room(self.spec, self.setup) if self.is_raw else len(ids)
-            self._encoded[item.prompt] = ids[-room:]
-        return self._encoded[item.prompt]
+            if self.is_raw:  # Like `hf`, cut off the start of a prompt that is too long.
+                ids = ids[-prompt_room(self.spec, self.setup) :]
+            self._ids_by_prompt[item.prompt] = ids
+        return self._ids_by_prompt[item.prompt]
+
+    def _encode_conversation(self, messages: list[Json]) -> list[int]:
+        chat = self.chat
+        if self.is_raw:  # A built-in task's formatter has no template, so we take the model's.
+            chat, _ = self.spec.chat()
+        if chat.format != "template":
+            raise UspaceError(
+                f"{self.spec.name} has no chat template for several turns. Pass one text."
+            )
+        return list(chat.tokenizer.encode(chat.apply_template(messages), add_special_tokens=False))
 
     @cached_property
     def stop_token(self) -> int:
-        """The stop token that the template puts after a reply, or else the tokenizer's own."""
-        tokenizer, stops = self.spec.tokenizer, self.rules.stop_tokens
-        after = ""
+        """The stop token with which the model would most likely end an answer.
+
+        That is the one which the template puts after the model's turn, or else the tokenizer's.
+        """
+        tokenizer = self.spec.tokenizer
+        after_reply = ""
         if self.chat.format == "template":
-            with suppress(UspaceError):
-                after = self.chat.render("Why?", "Because.").partition("Because.")[2]
-        likely = [*tokenizer.encode(after, add_special_tokens=False), tokenizer.eos_token_id]
-        return int(next((token for token in likely if token in stops), min(stops)))
+            with suppress(UspaceError):  # Some templates refuse a finished exchange.
+                _, _, after_reply = self.chat.render("Why?", "Because.").partition("Because.")
+        candidates = tokenizer.encode(after_reply, add_special_tokens=False)
+        for token in [*candidates, tokenizer.eos_token_id]:
+            if token in self.rules.stop_tokens:
+                return int(token)
+        return int(min(self.rules.stop_tokens))
 
     def given_answer(self, text: str) -> list[int]:
-        """The tokens of a text as a finished answer, which ends in a stop token or string."""
+        """Encode a text that the user supplies as if the model had generated it and then stopped.
+
+        A stop token is added, unless the text already ends in a stop token or a stop string.
+        """
         tokens = list(self.spec.tokenizer.encode(text, add_special_tokens=False))
-        if early := self.rules.stop_tokens & set(tokens[:-1]):
+        early_stops = self.rules.stop_tokens.intersection(tokens[:-1])
+        if early_stops:
             raise UspaceError(
-                f"The text goes on after {self.rules.piece(min(early))!r}, which ends an answer. "
-                "Remove that, or read the parts apart."
+                f"The text goes on after {self.rules.piece(min(early_stops))!r}, which ends an "
+                "answer. Remove that, or read the parts apart."
             )
-        stop_strings = tuple(self.generation.stop_strings["short"])
-        has_ended = self.rules.stop_tokens & set(tokens[-1:]) or text.endswith(stop_strings)
-        return tokens if has_ended else [*tokens, self.stop_token]
+        ends_in_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
+        # Such a text counts as the answer to an item of the kind "short".
+        ends_in_stop_string = text.endswith(tuple(self.generation.stop_strings["short"]))
+        if not (ends_in_stop_token or ends_in_stop_string):
+            tokens.append(self.stop_token)
+        return tokens
 
     def check_fit(self, task: str, items: Sequence[Item], prompts: Sequence[list[int]]) -> None:
-        """A prompt that does not fit is an error, never cut."""
-        context, budgets = self.spec.context, self.generation.budgets
+        """Raise `UspaceError` unless each prompt, with its budget, fits the model's context.
+
+        A prompt of our own tasks is never cut to make it fit.
+        """
+        budgets = self.generation.budgets
         for kind in {item.kind for item in items}:
             self._check_room_to_answer(budgets[kind])
-        sizes = [(len(ids), item) for ids, item in zip(prompts, items, strict=True)]
-        over = [(n, item) for n, item in sizes if context and n + budgets[item.kind] > context]
-        if context and over:
-            length, item = max(over, key=lambda pair: pair[0])
-            fix = "Choose a model with a longer context"
-            if length < context:
-                fix = f"Lower the budget with --gen_kwargs max_gen_toks={context - length}"
-            raise UspaceError(
-                f"{len(over)} of the prompts of {task} do not fit. The longest, item {item.id}, "
-                f"has {length} tokens; with a budget of {budgets[item.kind]} that passes the "
-                f"model's context of {context}. {fix}."
-            )
+        context = self.spec.context
+        if not context:
+            return
+        too_long = []
+        for item, ids in zip(items, prompts, strict=True):
+            if len(ids) + budgets[item.kind] > context:
+                too_long.append((len(ids), item))
+        if not too_long:
+            return
+        length, item = max(too_long, key=lambda length_and_item: length_and_item[0])
+        if length < context:
+            remedy = f"Lower the budget with --gen_kwargs max_gen_toks={context - length}"
+        else:
+            remedy = "Choose a model with a longer context"
+        raise UspaceError(
+            f"{len(too_long)} of the prompts of {task} do not fit. The longest, item "
+            f"{item.id}, has {length} tokens; with a budget of {budgets[item.kind]} that passes "
+            f"the model's context of {context}. {remedy}."
+        )
 
     def _check_room_to_answer(self, budget: int) -> None:
-        if (thinking := self.generation.think_budget) is None:
+        """Raise `UspaceError` if `think_budget` leaves no tokens of the budget for an answer."""
+        think_budget = self.generation.think_budget
+        if think_budget is None:
             return
-        # The marker, one token of answer and the stop token.
-        least = thinking + len(self.rules.closing) + 2
-        if budget < least:
+        # After the thinking come the forced marker, at least one token of answer, and a stop token.
+        least_budget = think_budget + len(self.rules.closing) + 2
+        if budget < least_budget:
             raise UspaceError(
-                f"think_budget={thinking} leaves no room to answer within the budget of {budget} "
-                f"tokens. Lower it, or raise max_gen_toks well above {least - 1}."
+                f"think_budget={think_budget} leaves no room to answer within the budget of "
+                f"{budget} tokens. Lower it, or raise max_gen_toks well above {least_budget - 1}."
             )

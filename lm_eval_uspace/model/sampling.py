@@ -1,4 +1,9 @@
-"""Every setting of sampling and of budgets, made explicit. None needs a model."""
+"""Choose the sampling, the budgets and the stop strings for our own tasks.
+
+Each gets an explicit value, so that no library's default applies unnoticed. Nothing here needs a
+model, so local models and servers share it. Budgets and stop strings are by the kind of item:
+"short" (a short answer), "choice" (multiple choice) or "math".
+"""
 
 import math
 
@@ -7,80 +12,107 @@ from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json
 
+# The default budgets, for a model that does not think and for one that does.
 BUDGETS = {"short": 128, "choice": 2048, "math": 4096}
 THINKING_BUDGETS = {"short": 8192, "choice": 32768, "math": 32768}
-# Greedy thinking tends to loop. This is what Qwen3, DeepSeek-R1 and SmolLM3 recommend.
 THINKING_SAMPLING = {"temperature": 0.6, "top_p": 0.95}
+"""Greedy thinking tends to loop. These values are what Qwen3, DeepSeek-R1 and SmolLM3 recommend."""
 BUDGET_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens")
+"""The names of the budget in lm-eval, transformers and OpenAI's API. We accept all three."""
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
+GEN_KWARGS_KEYS = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
 
 
-def choose_sampling(asked: Json, options: ModelOptions, checkpoint: Json, thinks: bool) -> Sampling:
-    """`--gen_kwargs` win over options, and those over the checkpoint's own settings."""
-    known = (*BUDGET_KEYS, *SAMPLING_KEYS, "do_sample", "until", "think_budget")
-    if misplaced := [name for name in asked if name in OPTION_NAMES and name not in known]:
-        raise UspaceError(f"{misplaced[0]} is no key of --gen_kwargs. Move it to --model_args.")
-    refuse_unknown(asked, known, "--gen_kwargs")
-    if checkpoint.get("do_sample"):
-        sampling = {"temperature": 1.0} | _sampling_part(checkpoint)
+def choose_sampling(
+    gen_kwargs: Json, options: ModelOptions, checkpoint_settings: Json, thinks: bool
+) -> Sampling:
+    """Return the sampling settings. A temperature of 0 means greedy decoding.
+
+    Args:
+        gen_kwargs: The user's `--gen_kwargs`, which win over `options`.
+        options: Our model arguments, which win over `checkpoint_settings`.
+        checkpoint_settings: What the checkpoint states, as in its generation_config.json.
+        thinks: Whether the model thinks. If so, it samples by default.
+    """
+    for name in gen_kwargs:
+        if name in OPTION_NAMES and name not in GEN_KWARGS_KEYS:
+            raise UspaceError(f"{name} is no key of --gen_kwargs. Move it to --model_args.")
+    refuse_unknown(gen_kwargs, GEN_KWARGS_KEYS, "--gen_kwargs")
+    if checkpoint_settings.get("do_sample"):
+        sampling = {"temperature": 1.0} | _sampling_values(checkpoint_settings)
     elif thinks:
-        sampling = THINKING_SAMPLING | _sampling_part(checkpoint)
+        sampling = THINKING_SAMPLING | _sampling_values(checkpoint_settings)
     else:
         sampling = {"temperature": 0.0}
-    sampling = _override(sampling, _sampling_part(vars(options)), None)
-    sampling = _override(sampling, _sampling_part(asked), asked.get("do_sample"))
+    sampling = _override(sampling, _sampling_values(vars(options)), do_sample=None)
+    sampling = _override(sampling, _sampling_values(gen_kwargs), gen_kwargs.get("do_sample"))
     return Sampling(
         temperature=float(sampling["temperature"]),
         top_p=float(sampling.get("top_p", 1.0)),
-        top_k=max(0, sampling.get("top_k", 0)),
+        top_k=max(0, sampling.get("top_k", 0)),  # vLLM's users write -1 for "off".
     )
 
 
-def _sampling_part(settings: Json) -> Json:
-    part = {name: settings[name] for name in SAMPLING_KEYS if settings.get(name) is not None}
-    for name, value in part.items():
-        number = type(value) in (int, float) and math.isfinite(value)
-        if name == "temperature" and not (number and value >= 0):
+def _sampling_values(settings: Json) -> Json:
+    """Return those of `SAMPLING_KEYS` that the settings give, after checking their values."""
+    values = {name: settings[name] for name in SAMPLING_KEYS if settings.get(name) is not None}
+    for name, value in values.items():
+        is_number = type(value) in (int, float) and math.isfinite(value)
+        if name == "temperature" and not (is_number and value >= 0):
             raise UspaceError(f"temperature={value} is not valid: give 0 (greedy) or more.")
-        if name == "top_p" and not (number and 0 < value <= 1):
+        if name == "top_p" and not (is_number and 0 < value <= 1):
             raise UspaceError(f"top_p={value} is not valid: give more than 0 and at most 1.")
         if name == "top_k" and not (type(value) is int and value >= -1):
             raise UspaceError(f"top_k={value} is not valid: give a whole number, or 0 for off.")
-    return part
+    return values
 
 
-def _override(base: Json, new: Json, do_sample: bool | None) -> Json:
+def _override(base: Json, changes: Json, do_sample: bool | None) -> Json:
+    """Apply `changes` and `do_sample` to sampling settings, and refuse any that contradict."""
     if do_sample not in (None, True, False):
         raise UspaceError(f"do_sample={do_sample} is not valid: give True or False.")
+    merged = base | changes
     if do_sample is not None:
-        if "temperature" in new and bool(new["temperature"]) != do_sample:
-            raise UspaceError(
-                f"do_sample={do_sample} contradicts temperature={new['temperature']}. Give the "
-                "temperature alone: 0 is greedy."
-            )
-        new = {"temperature": (base["temperature"] or 1.0) if do_sample else 0.0} | new
-    merged = base | new
-    if merged["temperature"]:
+        samples = merged["temperature"] > 0
+        if samples != do_sample:
+            if "temperature" in changes:
+                raise UspaceError(
+                    f"do_sample={do_sample} contradicts temperature={changes['temperature']}. "
+                    "Give the temperature alone: 0 is greedy."
+                )
+            merged["temperature"] = 1.0 if do_sample else 0.0
+    if merged["temperature"] > 0:
         return merged
-    if new.get("top_p", 1) < 1 or new.get("top_k", 0) > 0:
+    # Greedy decoding drops any top-p and top-k of `base`, but to ask for them now is a mistake.
+    if changes.get("top_p", 1) < 1 or changes.get("top_k", 0) > 0:
         raise UspaceError("top_p and top_k do nothing in greedy decoding. Set a temperature too.")
     return {"temperature": 0.0}
 
 
 def choose_budgets(
-    asked: Json, options: ModelOptions, thinks: bool, context: int | None
+    gen_kwargs: Json, options: ModelOptions, thinks: bool, context: int | None
 ) -> dict[str, int]:
-    given = [asked[key] for key in BUDGET_KEYS if key in asked]
-    budget = given[0] if given else options.max_gen_toks
+    """Return the budget for each kind of item.
+
+    A budget that the user gives holds for all kinds. A default takes at most half of `context`,
+    the model's context length.
+    """
+    requested = [gen_kwargs[key] for key in BUDGET_KEYS if key in gen_kwargs]
+    budget = requested[0] if requested else options.max_gen_toks
     if budget is None:
         defaults = THINKING_BUDGETS if thinks else BUDGETS
-        return {kind: min(n, context // 2) if context else n for kind, n in defaults.items()}
-    if type(budget) is not int or budget < 1 or any(other != budget for other in given):
-        raise UspaceError(f"The token budget {given or budget} is not valid: set max_gen_toks=N.")
+        if not context:
+            return dict(defaults)
+        return {kind: min(default, context // 2) for kind, default in defaults.items()}
+    keys_disagree = any(other != budget for other in requested)
+    if type(budget) is not int or budget < 1 or keys_disagree:
+        shown = requested if requested else budget
+        raise UspaceError(f"The token budget {shown} is not valid: set max_gen_toks=N.")
     return dict.fromkeys(BUDGETS, budget)
 
 
 def stop_strings(until: str | list[str] | None) -> dict[str, list[str]]:
+    """Return the stop strings for each kind of item, from `until` in `--gen_kwargs`."""
     if not until:
         return {kind: [] for kind in BUDGETS}
     strings = until if isinstance(until, list) else [until]

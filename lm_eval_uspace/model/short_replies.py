@@ -1,10 +1,13 @@
-"""Short replies that a model gives at once, without thinking first."""
+"""Ask a model a follow-up question that it answers at once, without thinking first.
+
+Baselines use this to ask, for example, whether an answer is true. A model that thinks is given an
+empty thinking block at the end of its prompt, so that its next token is already the response.
+"""
 
 from collections.abc import Sequence
-from functools import partial
 
 from lm_eval_uspace.data.prompts import as_messages
-from lm_eval_uspace.model.chat import ChatFormatter
+from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.runner import ModelRunner
@@ -13,46 +16,83 @@ from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import ThinkingMarker
 
 PLAIN_CUE = "\nReply:"
-# Inside and after an empty thinking block, as these models' templates write one.
+"""Ends the prompt of a model without a chat template, to make it respond."""
 EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
+"""By marker, the text that templates write inside an empty thinking block, and the text after."""
 
 
 def encode(
     chat: ChatFormatter, marker: ThinkingMarker | None, turns: Sequence[str], word: str = ""
 ) -> tuple[list[int], list[int]]:
-    """The prompt, with any thinking block closed, and the tokens of `word` after it.
+    """Encode a conversation as a prompt after which the model responds without thinking.
 
-    `turns` are the user's and the model's, in turn. Without a template they are one text.
+    Args:
+        chat: The formatter of the model's prompts.
+        marker: What ends the model's thinking, or None if it does not think.
+        turns: The user's and the model's turns, alternating. Without a template they are joined.
+        word: A response whose probability is wanted, such as "True".
+
+    Returns:
+        The tokens of the prompt, and those of `word` as it would follow the prompt.
     """
-    plain, user = chat.format == "plain", "\n".join(turns)
-    bare = partial(chat.tokenizer.encode, add_special_tokens=False)
-    if chat.format == "magistral":
-        closing = [] if marker is None else [marker.token] if marker.token else bare(marker.text)
-        return chat.encode(user) + closing, bare(word)
-    if plain:
-        text = chat.render(user + PLAIN_CUE)
+    tokenizer = chat.tokenizer
+    joined_turns = "\n".join(turns)
+    if chat.format == "magistral":  # Its prompt always ends by opening a thinking block.
+        prompt = chat.encode(joined_turns) + _marker_tokens(tokenizer, marker)
+        return prompt, tokenizer.encode(word, add_special_tokens=False)
+
+    is_plain = chat.format == "plain"
+    if is_plain:
+        text = chat.render(joined_turns + PLAIN_CUE)
+        word = f" {word}"
     else:
         text = chat.apply_template(as_messages(chat.system, turns))
     if marker:
-        inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
-        text += opening(chat, marker)
-        text = text.removesuffix(inside).rstrip("\n") if inside else text
-        text += inside + marker.text + after
-    word = f" {word}" if plain else word
-    # A word can be spelt with other tokens at the start of a text than within one.
-    prompt, whole = (
-        chat.tokenizer.encode(t, add_special_tokens=plain) for t in (text, text + word)
-    )
-    return prompt, whole[len(prompt) :] if whole[: len(prompt)] == prompt else bare(word)
+        text = _with_empty_thinking(text, chat, marker)
+    # A word can have other tokens at the start of a text than within one, so we encode it in place.
+    # A template writes its own special tokens.
+    prompt = tokenizer.encode(text, add_special_tokens=is_plain)
+    prompt_and_word = tokenizer.encode(text + word, add_special_tokens=is_plain)
+    if prompt_and_word[: len(prompt)] == prompt:
+        return prompt, prompt_and_word[len(prompt) :]
+    # The word merged with the prompt's last token, so it has to be encoded alone.
+    return prompt, tokenizer.encode(word, add_special_tokens=False)
+
+
+def _marker_tokens(tokenizer: Tokenizer, marker: ThinkingMarker | None) -> list[int]:
+    if marker is None:
+        return []
+    if marker.token:
+        return [marker.token]
+    return tokenizer.encode(marker.text, add_special_tokens=False)
+
+
+def _with_empty_thinking(prompt: str, chat: ChatFormatter, marker: ThinkingMarker) -> str:
+    """Return the prompt followed by an empty thinking block, which it may have opened already."""
+    inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
+    opened = prompt + opening(chat, marker)
+    if inside:
+        # A template that opens the block may also have written all or part of its inside.
+        opened = opened.removesuffix(inside).rstrip("\n")
+    return opened + inside + marker.text + after
 
 
 def reply_logprobs(
-    runner: ModelRunner, asked: Sequence[tuple[list[int], list[int]]]
+    runner: ModelRunner, prompts_and_responses: Sequence[tuple[list[int], list[int]]]
 ) -> list[float]:
-    """For each prompt and reply, the reply's log-probability."""
-    jobs = [Job(prompt, StopRules(None, [], None), len(reply)) for prompt, reply in asked]
-    for job, (_, reply) in zip(jobs, asked, strict=True):
-        job.push_all(reply)
-    if len(list(replay(runner, jobs))) < len(jobs):
+    """Return the log-probability of each response after its prompt, both given as tokens.
+
+    Raises:
+        MemoryError: If a prompt does not fit in the device's memory.
+    """
+    never_stop = StopRules(tokenizer=None, stop_tokens=[], marker=None)
+    jobs = []
+    for prompt, response in prompts_and_responses:
+        job = Job(prompt, never_stop, len(response))  # The budget ends it after the response.
+        job.push_all(response)
+        jobs.append(job)
+    # The replay fills in each job's log-probabilities, and skips a job that runs out of memory.
+    replayed = list(replay(runner, jobs))
+    if len(replayed) < len(jobs):
         raise MemoryError("the prompt does not fit")
     return [float(job.logprob.sum(dtype=float)) for job in jobs]

@@ -1,4 +1,8 @@
-"""A model as its config, tokenizer and arguments describe it. Nothing here loads its weights."""
+"""Describe a model from its arguments, config and tokenizer, without loading its weights.
+
+Loading a large model takes minutes. Everything that can be checked beforehand, and everything that
+a finished run needs, therefore comes from a `ModelSpec`. `loading.py` loads the weights from one.
+"""
 
 import json
 import os
@@ -33,7 +37,6 @@ from lm_eval_uspace.store.settings import ThinkingMarker, WeightsIdentity
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
-# Loading arguments that are hashed in another way, or change only where and how fast a model runs.
 NEUTRAL_ARGS = {
     *HUB_ARGS, "tokenizer", "dtype", "peft", "delta", "backend", "device", "device_map",
     "batch_size", "max_batch_size", "max_length", "parallelize", "max_memory_per_gpu",
@@ -41,79 +44,182 @@ NEUTRAL_ARGS = {
     "truncation", "prefix_token_id", "use_fast_tokenizer", "add_bos_token", "low_cpu_mem_usage",
     "tokenizer_revision", "adapter_revision",
 }  # fmt: skip
-STOCK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
+"""The loading arguments whose values are left out of a run's fingerprint.
+
+Each changes only where and how fast a model runs, or its effect is hashed in another way.
+"""
+BUILTIN_TASK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
+"""Our arguments that lm-eval's `hf` model has too, where they shape built-in tasks."""
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
+"""The names under which different configs give the context length."""
+COMMIT_HASH = re.compile("[0-9a-f]{40}")
 
 
 class ModelSpec:
     """A model, as far as it is known without its weights.
 
-    It is built from `--model_args`: ours become `options`, and the rest are `load_args`.
+    Args:
+        pretrained: A name on the hub, a folder, or a model that is already loaded.
+        profile: A YAML file with defaults for our options, or the name of a bundled one.
+        **args: The rest of `--model_args`.
+
+    Attributes:
+        in_memory: Whether `pretrained` is a loaded model.
+        options: Our own arguments, with defaults from the profile.
+        load_args: All other arguments, which say how lm-eval and transformers load the model.
+        builtin_task_args: Any of `BUILTIN_TASK_ARGS`, exactly as the user gave them.
+        requested_thinking: The user's `thinking` argument, or None. Unlike `options.thinking` it
+            never comes from a profile, since a profile is written for our own prompts.
     """
 
     def __init__(
         self, pretrained: str | PreTrainedModel, *, profile: str | None = None, **args: Any
     ) -> None:
         self.pretrained: PreTrainedModel = pretrained
-        """A name, a folder, or with `in_memory` a loaded model."""
         self.in_memory = not isinstance(pretrained, str)
-        self.name = (
-            pretrained if isinstance(pretrained, str) else pretrained.name_or_path or "model"
-        )
-        # These shape stock tasks too, so they reach lm-eval exactly as the user gave them.
-        self.stock_args = {name: args[name] for name in STOCK_ARGS if args.get(name) is not None}
-        switch = args.pop("enable_thinking", None)
-        if switch is not None and args.setdefault("thinking", switch) != switch:
-            raise UspaceError("thinking and enable_thinking disagree. Give only one of them.")
-        self.said_thinking: bool | None = args.get("thinking")
-        """What the user said, as against a profile, which is written for our own prompts."""
+        if isinstance(pretrained, str):
+            self.name = pretrained
+        else:
+            self.name = pretrained.name_or_path or "model"
+        self.builtin_task_args = {
+            name: args[name] for name in BUILTIN_TASK_ARGS if args.get(name) is not None
+        }
+
+        # `enable_thinking` is lm-eval's name for our `thinking`.
+        enable_thinking = args.pop("enable_thinking", None)
+        if enable_thinking is not None:
+            args.setdefault("thinking", enable_thinking)
+            if args["thinking"] != enable_thinking:
+                raise UspaceError("thinking and enable_thinking disagree. Give only one of them.")
+        self.requested_thinking: bool | None = args.get("thinking")
+
+        option_args = {name: args[name] for name in OPTION_NAMES if name in args}
         self.profile = find_profile(self.name, profile)
-        ours = {name: args.pop(name) for name in OPTION_NAMES if name in args}
-        self.options = merge_options(self.name, self.profile, ours)
-        self.load_args = {**args, "revision": self.options.revision}
+        self.options = merge_options(self.name, self.profile, option_args)
+
+        self.load_args = {name: value for name, value in args.items() if name not in OPTION_NAMES}
+        self.load_args["revision"] = self.options.revision
         if args.get("peft") or args.get("delta"):
-            # lm-eval asks each repository for the same revision, but a pin is the base model's.
-            asked = str(ours.get("revision") or "main")
-            is_commit = re.fullmatch("[0-9a-f]{40}", asked)
-            self.load_args.setdefault("adapter_revision", "main" if is_commit else asked)
+            # As in lm-eval, a branch holds for the adapter too. A commit is only the base model's.
+            revision = str(option_args.get("revision") or "main")
+            is_commit = COMMIT_HASH.fullmatch(revision)
+            self.load_args.setdefault("adapter_revision", "main" if is_commit else revision)
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
         self._stamp: object = None
 
+    def fetch(self, auto_class: Any, files: Checkpoint | None = None, **options: Any) -> Any:
+        """Load a config or a tokenizer with a transformers class, such as `AutoConfig`.
+
+        Args:
+            auto_class: The class whose `from_pretrained` is called.
+            files: Where to load from. The default is the model's own checkpoint.
+            **options: Further arguments for `from_pretrained`.
+        """
+        files = files or self.checkpoint
+        args = {**files.hub_args, **options}
+        if self.load_args.get("gguf_file"):
+            args["gguf_file"] = self.load_args["gguf_file"]
+        trust = bool(self.load_args.get("trust_remote_code"))
+        try:
+            return auto_class.from_pretrained(files.name, trust_remote_code=trust, **args)
+        except (OSError, ValueError, ImportError) as error:
+            raise UspaceError(
+                f"Cannot load {files.name}: {error}\nCheck pretrained and revision in --model_args."
+            ) from error
+
+    # The config
+
     @cached_property
     def config(self) -> PretrainedConfig:
+        """The model's config, with any values that the arguments override."""
         if self.in_memory:
             return self.pretrained.config
         return self.fetch(AutoConfig, **self._overrides)
 
+    @property
+    def _overrides(self) -> Json:
+        """The loading arguments that change the model's output, such as values for its config."""
+        return {name: value for name, value in self.load_args.items() if name not in NEUTRAL_ARGS}
+
+    @cached_property
+    def dtype(self) -> str:
+        """The name of the dtype in which the model runs. It is "auto" if nothing states one."""
+        dtype = self.pretrained.dtype if self.in_memory else self.load_args.get("dtype")
+        if dtype in (None, "auto"):
+            dtype = self.config.dtype or self.config.get_text_config().dtype or "auto"
+        name = str(dtype).removeprefix("torch.")
+        if name != "auto" and not isinstance(getattr(torch, name, None), torch.dtype):
+            raise UspaceError(f"dtype={name} is unknown: use bfloat16, float16 or float32.")
+        return name
+
+    @cached_property
+    def context(self) -> int | None:
+        """The most tokens of prompt and generation together, or None if there is no limit."""
+        max_length = self.load_args.get("max_length")
+        return int(max_length) if max_length else self.own_context
+
+    @cached_property
+    def own_context(self) -> int | None:
+        """The context length by the config alone, whatever `max_length` says."""
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length, LongRoPE rescales the positions of all rows in a batch. One long
+            # generation would then change the others.
+            return rope.get("original_max_position_embeddings")
+        for key in CONTEXT_KEYS:
+            length = getattr(config, key, None)
+            if length and length > 0:
+                return length
+        return None
+
+    @cached_property
+    def checkpoint_generation(self) -> Json:
+        """The generation settings that the checkpoint states, without transformers' defaults."""
+        if self.in_memory:
+            stated = self.pretrained.generation_config.to_diff_dict()
+        else:
+            path = self.checkpoint.file("generation_config.json")
+            stated = json.loads(path.read_bytes()) if path else {}
+        eos_in_config = getattr(self.config.get_text_config(), "eos_token_id", None)
+        return {"eos_token_id": eos_in_config} | stated
+
+    # The tokenizer and the chat format
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer for our own prompts, whose decoding leaves white space as it is."""
         tokenizer = self.load_tokenizer(clean_up_tokenization_spaces=False)
-        is_mistrals = "MistralCommon" in type(tokenizer).__name__
         if (
-            is_mistrals
+            _is_mistral_common(tokenizer)
             and self.options.prompt_format == "auto"
-            and self._tokenizer_file("tokenizer.json")
+            and self._tokenizer_has_file("tokenizer.json")
         ):
-            # That class reads no chat template, and never turns one's text into control tokens.
-            usual = self.load_tokenizer(PreTrainedTokenizerFast, clean_up_tokenization_spaces=False)
-            return usual if usual.chat_template else tokenizer
+            # Mistral's class reads no chat template, and never turns text into control tokens.
+            # The standard class does both, so we prefer it if the checkpoint has a template.
+            standard = self.load_tokenizer(
+                PreTrainedTokenizerFast, clean_up_tokenization_spaces=False
+            )
+            if standard.chat_template:
+                return standard
         return tokenizer
 
-    def load_tokenizer(self, kind: Any = AutoTokenizer, **more: Any) -> Tokenizer:
-        given = self.load_args.get("tokenizer")
-        if not isinstance(given, str | None):
-            return given
-        if (bos := self.load_args.get("add_bos_token")) is not None:
-            more["add_bos_token"] = bos
+    def load_tokenizer(self, tokenizer_class: Any = AutoTokenizer, **options: Any) -> Tokenizer:
+        """Load a new tokenizer, or return the one that the user passed as an object."""
+        if self._is_tokenizer_in_memory:
+            return self.load_args["tokenizer"]
+        if self.load_args.get("add_bos_token") is not None:
+            options["add_bos_token"] = self.load_args["add_bos_token"]
         try:
-            return self.fetch(kind, self._tokenizer_files, **more)
+            return self.fetch(tokenizer_class, self._tokenizer_files, **options)
         except (UspaceError, TypeError) as error:
-            is_tekken = isinstance(error.__cause__ or error, ImportError | TypeError | ValueError)
+            # Without mistral-common, Mistral's tekken.json fails with any of these three errors.
+            cause = error.__cause__ or error
             if (
-                is_tekken
+                isinstance(cause, ImportError | TypeError | ValueError)
                 and not is_mistral_common_available()
-                and self._tokenizer_file("tekken.json")
+                and self._tokenizer_has_file("tekken.json")
             ):
                 raise UspaceError(
                     f"The tokenizer of {self.name} needs a recent mistral-common. Install this "
@@ -123,28 +229,76 @@ class ModelSpec:
 
     @property
     def tokenizer_revision(self) -> str:
-        """The model's revision holds for no other repository."""
-        is_own = self.load_args.get("tokenizer") in (None, self.name)
-        usual = self.options.revision if is_own else "main"
-        return str(self.load_args.get("tokenizer_revision") or usual)
+        """The tokenizer's revision. The model's revision holds only for the model's repository."""
+        is_with_model = self.load_args.get("tokenizer") in (None, self.name)
+        default = self.options.revision if is_with_model else "main"
+        return str(self.load_args.get("tokenizer_revision") or default)
+
+    @property
+    def _is_tokenizer_in_memory(self) -> bool:
+        return not isinstance(self.load_args.get("tokenizer"), str | None)
 
     @property
     def _tokenizer_files(self) -> Checkpoint:
         name = self.load_args.get("tokenizer") or self.name
-        args = {**self.checkpoint.hub_args, "revision": self.tokenizer_revision}
+        hub_args = {**self.checkpoint.hub_args, "revision": self.tokenizer_revision}
         if name != self.name:
-            args.pop("subfolder", None)
-        return Checkpoint(name, args)
+            hub_args.pop("subfolder", None)
+        return Checkpoint(name, hub_args)
 
-    def _tokenizer_file(self, name: str) -> Path | None:
-        is_named = isinstance(self.load_args.get("tokenizer"), str | None)
-        return self._tokenizer_files.file(name) if is_named else None
+    def _tokenizer_has_file(self, name: str) -> bool:
+        return not self._is_tokenizer_in_memory and self._tokenizer_files.file(name) is not None
+
+    def chat(self, system: str | None = None) -> tuple[ChatFormatter, ThinkingMarker | None]:
+        """Return the formatter for our own prompts, and the marker if the model thinks.
+
+        Args:
+            system: The system instruction, if there is one.
+        """
+        prompt_format = self.options.prompt_format
+        if prompt_format == "auto":
+            prompt_format = self._detect_prompt_format()
+        if prompt_format == "magistral" and system is None:
+            system = self._magistral_system_prompt()
+        template_args = dict(self.options.chat_template_args or {})
+        chat = ChatFormatter(self.tokenizer, prompt_format, template_args, system)
+        if system and prompt_format == "template":
+            without_system = replace(chat, system=None)
+            if chat.render(PROBE) == without_system.render(PROBE):
+                raise UspaceError(
+                    "This model's chat template drops --system_instruction. Remove it."
+                )
+        return detect_thinking(chat, self.options)
+
+    def _detect_prompt_format(self) -> str:
+        if getattr(self.tokenizer, "chat_template", None):
+            return "template"
+        if _is_mistral_common(self.tokenizer):
+            raise UspaceError(
+                "This Mistral tokenizer comes with no chat template. Set prompt_format=magistral "
+                "for a reasoning model, prompt_format=plain for a base model, or tokenizer=NAME "
+                "to one with a template."
+            )
+        return "plain"
+
+    def _magistral_system_prompt(self) -> str:
+        path = self.checkpoint.file("SYSTEM_PROMPT.txt")
+        if path is None:
+            raise UspaceError(
+                f"prompt_format=magistral needs SYSTEM_PROMPT.txt, which {self.name} lacks. "
+                "Pass the text with --system_instruction."
+            )
+        return path.read_text(encoding="utf-8")
+
+    # The model's modules
 
     @property
     def model_class(self) -> Any:
-        """transformers has mistral3 only together with its image encoder, which text passes by."""
-        is_mistral3 = self.config.model_type == "mistral3"
-        return AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
+        """The transformers class that builds this model."""
+        if self.config.model_type == "mistral3":
+            # transformers has this type only together with its image encoder, which text bypasses.
+            return AutoModelForImageTextToText
+        return AutoModelForCausalLM
 
     @property
     def uses_hub_kernels(self) -> bool:
@@ -165,7 +319,7 @@ class ModelSpec:
 
     def kernel_policy(self) -> AbstractContextManager[None]:
         """Return the context in which to build the model: without hub kernels, unless asked."""
-        # To name a repository, as in attn_implementation=kernels-community/flash-attn2, is to ask.
+        # A repository's name, as in attn_implementation=kernels-community/flash-attn2, asks too.
         names_a_kernel = "/" in str(self.load_args.get("attn_implementation"))
         if self.uses_hub_kernels or names_a_kernel:
             return nullcontext()
@@ -173,99 +327,43 @@ class ModelSpec:
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
-        """The model's modules, without weights."""
+        """The model built on torch's meta device, whose tensors have shapes but take no memory."""
         if self.in_memory:
             return self.pretrained
         trust = bool(self.load_args.get("trust_remote_code"))
         try:
             with self.kernel_policy(), torch.device("meta"):
                 return self.model_class.from_config(self.config, trust_remote_code=trust)
+        except UspaceError:
+            raise
         except ValueError as error:
             reason = str(error).splitlines()[0]
             raise UspaceError(f"{self.name} is not a causal language model: {reason}") from error
 
     @cached_property
     def architecture(self) -> Architecture:
+        """The blocks, final norm and head of the `skeleton`."""
         return find_architecture(self.skeleton, self.options)
 
     @property
     def block(self) -> int:
+        """The number of the read-out block."""
         return self.architecture.readout_block(self.options.block)
 
-    @cached_property
-    def dtype(self) -> str:
-        chosen = self.pretrained.dtype if self.in_memory else self.load_args.get("dtype")
-        if chosen in (None, "auto"):
-            chosen = self.config.dtype or self.config.get_text_config().dtype or "auto"
-        name = str(chosen).removeprefix("torch.")
-        if name != "auto" and not isinstance(getattr(torch, name, None), torch.dtype):
-            raise UspaceError(f"dtype={name} is unknown: use bfloat16, float16 or float32.")
-        return name
-
-    @cached_property
-    def context(self) -> int | None:
-        """The most tokens of prompt and answer together. None where there is no limit."""
-        if chosen := self.load_args.get("max_length"):
-            return int(chosen)
-        return self.own_context
-
-    @cached_property
-    def own_context(self) -> int | None:
-        config = self.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length the longest row would change the positions of all rows in a batch.
-            return rope.get("original_max_position_embeddings")
-        lengths = (getattr(config, key, None) for key in CONTEXT_KEYS)
-        return next((n for n in lengths if n and n > 0), None)
-
-    @cached_property
-    def checkpoint_generation(self) -> Json:
-        """What the checkpoint itself says of generation, with none of transformers' defaults."""
-        if self.in_memory:
-            own = self.pretrained.generation_config.to_diff_dict()
-        else:
-            path = self.checkpoint.file("generation_config.json")
-            own = json.loads(path.read_bytes()) if path else {}
-        return {"eos_token_id": getattr(self.config.get_text_config(), "eos_token_id", None)} | own
-
-    def chat(self, system: str | None = None) -> tuple[ChatFormatter, ThinkingMarker | None]:
-        form = self.options.prompt_format
-        if form == "auto":
-            form = self._detect_format()
-        if form == "magistral" and system is None:
-            system = self._own_system_prompt()
-        chat = ChatFormatter(
-            self.tokenizer, form, dict(self.options.chat_template_args or {}), system
-        )
-        if (
-            system
-            and form == "template"
-            and chat.render(PROBE) == replace(chat, system=None).render(PROBE)
-        ):
-            raise UspaceError("This model's chat template drops --system_instruction. Remove it.")
-        return detect_thinking(chat, self.options)
+    # What a run stores of the model
 
     @cached_property
     def weights(self) -> LiveWeights | StoredWeights:
+        """The object that hashes the model's weights, in memory or in their files."""
         if self.in_memory:
             return LiveWeights(self.pretrained)
         return StoredWeights(self.checkpoint, self.config, self.load_args)
 
-    def pin(self) -> None:
-        """Note the state of the weights, unless it is noted already."""
-        if self._stamp is None:
-            self._stamp = self.weights.stamp()
-
-    def has_changed(self) -> bool:
-        """Whether the weights or their files have been written to since they were pinned."""
-        return self._stamp is not None and self._stamp != self.weights.stamp()
-
     @cached_property
     def identity(self) -> WeightsIdentity:
-        """What decides the model's outputs. This downloads the weights, but does not load them."""
+        """All that decides the model's outputs. This downloads the weights, but loads none."""
         weights_sha256 = self.weights.sha256()
-        self.pin()
+        self.stamp_weights()
         return WeightsIdentity(
             weights_sha256=weights_sha256,
             vocabulary_sha256=digest(self.tokenizer.get_vocab()),
@@ -274,53 +372,38 @@ class ModelSpec:
             extras_sha256=self.weights.extras_sha256(),
         )
 
+    @property
+    def is_hashed(self) -> bool:
+        """Whether `identity` has been computed yet."""
+        return "identity" in vars(self)  # A cached property keeps its value there.
+
+    def stamp_weights(self) -> None:
+        """Remember the state of the weights for `has_changed`. Only the first call counts."""
+        if self._stamp is None:
+            self._stamp = self.weights.stamp()
+
+    def has_changed(self) -> bool:
+        """Return whether the weights or their files were written to since `stamp_weights`."""
+        return self._stamp is not None and self._stamp != self.weights.stamp()
+
     def saved_args(self) -> Json:
-        """Arguments that make this spec again, from any folder. They hold no credentials."""
+        """Return the arguments for a manifest, from which a later command builds this spec again.
+
+        They hold no credentials and no device of this machine, and their paths are absolute.
+        """
         args = {"pretrained": self.name, **self.load_args, **asdict(self.options)}
         for name in ("token", "device", "batch_size", "max_batch_size"):
             args.pop(name, None)
-        if single_device(args.get("device_map")):  # Like `device`, it suits only this machine.
+        if single_device(args.get("device_map")):
             del args["device_map"]
         for name in ("pretrained", "tokenizer", "peft", "delta", *PATH_OPTIONS):
             if isinstance(args.get(name), str) and Path(args[name]).exists():
                 args[name] = str(Path(args[name]).resolve())
         args["dtype"] = self.dtype
-        plain = (str, int, float, list, dict)
-        return {name: value for name, value in args.items() if isinstance(value, plain)}
+        json_types = (str, int, float, list, dict)
+        return {name: value for name, value in args.items() if isinstance(value, json_types)}
 
-    @property
-    def _overrides(self) -> Json:
-        return {k: v for k, v in self.load_args.items() if k not in NEUTRAL_ARGS}
 
-    def _detect_format(self) -> str:
-        if getattr(self.tokenizer, "chat_template", None):
-            return "template"
-        if "MistralCommon" in type(self.tokenizer).__name__:
-            raise UspaceError(
-                "This Mistral tokenizer comes with no chat template. Set prompt_format=magistral "
-                "for a reasoning model, prompt_format=plain for a base model, or tokenizer=NAME "
-                "to one with a template."
-            )
-        return "plain"
-
-    def _own_system_prompt(self) -> str:
-        if (path := self.checkpoint.file("SYSTEM_PROMPT.txt")) is None:
-            raise UspaceError(
-                f"prompt_format=magistral needs SYSTEM_PROMPT.txt, which {self.name} lacks. "
-                "Pass the text with --system_instruction."
-            )
-        return path.read_text(encoding="utf-8")
-
-    def fetch(self, auto_class: Any, files: Checkpoint | None = None, **more: Any) -> Any:
-        """From the model's own checkpoint, unless `files` is another."""
-        files = files or self.checkpoint
-        name, args = files.name, {**files.hub_args, **more}
-        if gguf := self.load_args.get("gguf_file"):
-            args["gguf_file"] = gguf
-        trust = bool(self.load_args.get("trust_remote_code"))
-        try:
-            return auto_class.from_pretrained(name, trust_remote_code=trust, **args)
-        except (OSError, ValueError, ImportError) as error:
-            raise UspaceError(
-                f"Cannot load {name}: {error}\nCheck pretrained and revision in --model_args."
-            ) from error
+def _is_mistral_common(tokenizer: Tokenizer) -> bool:
+    """Return whether the tokenizer is transformers' wrapper around the mistral-common package."""
+    return "MistralCommon" in type(tokenizer).__name__

@@ -1,4 +1,9 @@
-"""A small model that reads texts or pairs of texts, in batches of about one length."""
+"""Load and run the small helper models that compare texts, as opposed to the model under test.
+
+The judge and some baselines use them: a natural language inference (NLI) model to tell whether
+one text entails another, or a similarity model. `TextCheckpoint` names such a model, `TextModel`
+runs it in batches, and `Entailment` reads an NLI model's output.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -24,86 +29,107 @@ from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import file_digest
 
+# The most tokens in a batch, padding included, on a CPU and on any other device.
 BATCH_TOKENS = 1024
 ACCELERATOR_BATCH_TOKENS = 8192
+LONGEST_INPUT = 2**20
+"""A cap on an input's tokens. A tokenizer without a limit states one too large to be used."""
+SHA256_HEX_DIGITS = 64
 
 
 @dataclass(frozen=True)
 class TextCheckpoint:
-    """Which model it is. Nothing here loads its weights."""
+    """The choice of a helper model, and of how to run it. Only `load_model` loads its weights."""
 
-    given: str
-    """A folder, a hub name, or `name@revision`."""
+    name: str
+    """A folder, a name on the hub, or `name@revision`."""
     option: str
-    """The command's option that chose it, for messages."""
+    """The command-line option that chose the model, such as "--judge", for error messages."""
     dtype: str
     device: str
 
     @cached_property
     def files(self) -> Checkpoint:
-        if Path(self.given).expanduser().is_dir():
-            return Checkpoint(str(Path(self.given).expanduser()))
-        name, _, revision = self.given.partition("@")
-        return Checkpoint(name, {"revision": revision} if revision else {})
+        """The model's files."""
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            return Checkpoint(str(folder))
+        repository, _, revision = self.name.partition("@")
+        return Checkpoint(repository, {"revision": revision} if revision else {})
 
     @cached_property
     def config(self) -> PretrainedConfig:
+        """The model's config."""
         return self.fetch(AutoConfig)
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """A folder goes by its contents, so that it can be moved but not changed unnoticed."""
-        _ = self.config
-        name = self.files.name
-        if Path(name).is_dir():
-            name, version = Path(name).resolve().name, self.files.sha256()
+        """The model's name, version and dtype, which are stored with its results.
+
+        A hub model's version is its commit. A folder's version is a hash of its contents, so that
+        it can be moved but not changed unnoticed.
+        """
+        _ = self.config  # A wrong name fails here, with a clear message.
+        if self.files.is_local:
+            name = Path(self.files.name).resolve().name
+            version = self.files.sha256()
+        elif self._is_altered_in_cache():
+            name = self.files.name
+            version = self.files.sha256()
         else:
-            # The hub's cache names a large file by its hash, so one that was overwritten shows.
-            blobs = [path.resolve() for path in self.files.at_hand()]
-            altered = any(len(one.name) == 64 and file_digest(one) != one.name for one in blobs)
-            version = self.files.sha256() if altered else self.files.commit() or ""
+            name = self.files.name
+            version = self.files.commit() or ""
         return {"model": name, "version": version[:12], "dtype": self.dtype}
 
-    def fetch(self, auto_class: Any, **more: Any) -> Any:
-        files = self.files
+    def _is_altered_in_cache(self) -> bool:
+        """Return whether one of the model's files in the hub's cache has been overwritten."""
+        for link in self.files.local_files():
+            # The cache keeps a large file under the name of its hash, and links to it.
+            target = link.resolve()
+            if len(target.name) == SHA256_HEX_DIGITS and file_digest(target) != target.name:
+                return True
+        return False
+
+    def fetch(self, auto_class: Any, **options: Any) -> Any:
+        """Load the config or the tokenizer with a transformers class, such as `AutoConfig`."""
         try:
             return auto_class.from_pretrained(
-                files.name, trust_remote_code=False, **files.hub_args, **more
+                self.files.name, trust_remote_code=False, **self.files.hub_args, **options
             )
-        except Exception as error:  # The hub, safetensors and tokenizers each have their own.
+        except Exception as error:  # The hub and the tokenizers library each have their own errors.
             raise self.error(f"cannot be loaded ({error})") from error
 
-    def load_model(self, auto_class: Any, **more: Any) -> Any:
-        """Load the weights with a transformers class, without hub kernels."""
-        config = self.fetch(AutoConfig)
+    def load_model(self, auto_class: Any, dtype: torch.dtype | str) -> Any:
+        """Load all the weights onto the device with a transformers class, without hub kernels."""
+        config = self.fetch(AutoConfig)  # A new one, since the next line may change it.
         dequantise_on_loading(config)
-        remedy = f"Choose another model with {self.option}."
         try:
             with (
-                no_hub_kernels(self.given, remedy),
+                no_hub_kernels(self.name, self._remedy),
                 our_progress_bars(),
-                require_all_weights(self.given, remedy),
+                require_all_weights(self.name, self._remedy),
             ):
                 model = auto_class.from_pretrained(
                     self.files.name,
                     config=config,
+                    dtype=dtype,
                     trust_remote_code=False,
                     use_kernels=False,
                     **self.files.hub_args,
-                    **more,
                 )
             return model.to(self.device).eval()
         except UspaceError:
             raise
-        except Exception as error:  # The hub and safetensors each have their own.
+        except Exception as error:  # The hub, safetensors and torch each have their own errors.
             raise self.error(f"cannot be loaded ({error})") from error
 
     def download(self) -> None:
-        """Its weights and tokenizer, without loading the weights."""
-        self.files.sha256()
+        """Download the weights and the tokenizer, without loading the weights."""
+        self.files.sha256()  # Hashing the weights downloads them.
         self.fetch(AutoTokenizer)
 
     def json(self, name: str) -> Any:
+        """Return the contents of one of the model's JSON files, or None if it has no such file."""
         try:
             path = self.files.file(name)
             return json.loads(path.read_bytes()) if path else None
@@ -111,83 +137,125 @@ class TextCheckpoint:
             raise self.error(f"has an unreadable {name} ({error})") from error
 
     def error(self, problem: str) -> UspaceError:
-        return UspaceError(f"{self.given} {problem}. Choose another model with {self.option}.")
+        """Return an error about this model. `problem` continues a sentence after its name."""
+        return UspaceError(f"{self.name} {problem}. {self._remedy}")
+
+    @property
+    def _remedy(self) -> str:
+        return f"Choose another model with {self.option}."
 
 
 class TextModel:
+    """A loaded helper model that reads texts, or pairs of texts, in batches.
+
+    Args:
+        checkpoint: The model to load.
+        auto_class: The transformers class to load it with.
+        max_tokens: The length to which inputs are cut. The default is the model's own limit.
+    """
+
     def __init__(
-        self, checkpoint: TextCheckpoint, auto_class: Any, most_tokens: int | None = None
+        self, checkpoint: TextCheckpoint, auto_class: Any, max_tokens: int | None = None
     ) -> None:
-        # An answer that spells out a special token must not act as one. The end of a long text
-        # is kept, since that is where the answer is.
         self.tokenizer = checkpoint.fetch(
-            AutoTokenizer, split_special_tokens=True, truncation_side="left", padding_side="right"
+            AutoTokenizer,
+            split_special_tokens=True,  # Text that spells out a special token must not act as one.
+            truncation_side="left",  # The answer is at the end of a long text.
+            padding_side="right",
         )
-        dtype = getattr(torch, checkpoint.dtype)
-        model = checkpoint.load_model(auto_class, dtype=dtype)
+        self.model = checkpoint.load_model(auto_class, dtype=getattr(torch, checkpoint.dtype))
         if self.tokenizer.pad_token is None:
             raise checkpoint.error("has no padding token")
-        self.model = model
-        self.most_tokens = most_tokens or _most_tokens(self.tokenizer, model.config)
+        self.max_tokens = max_tokens or _token_limit(self.tokenizer, self.model.config)
 
     @torch.inference_mode()
     @no_cudnn_attention()
     def read(
-        self, inputs: Sequence[Any], take: Callable[[Any, Tensor], Tensor]
+        self, inputs: Sequence[Any], extract: Callable[[Any, Tensor], Tensor]
     ) -> tuple[Tensor, list[bool]]:
-        """What `take` makes of the output and the mask, a row an input; and which were cut."""
-        sizes = [len(ids) for ids in self.tokenizer(list(inputs), verbose=False)["input_ids"]]
-        order = sorted(range(len(inputs)), key=lambda index: -sizes[index])
-        room = BATCH_TOKENS if self.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-        parts, done = [], 0
-        while done < len(order):
-            count = max(1, room // min(sizes[order[done]], self.most_tokens))
-            batch = self._encode([inputs[index] for index in order[done : done + count]])
-            parts.append(take(self.model(**batch), batch["attention_mask"]).float().cpu())
-            done += count
-        rows = torch.cat(parts)[torch.tensor(order).argsort()]
+        """Run the model on each input. Inputs of similar length share a batch, to save padding.
+
+        Args:
+            inputs: Texts, or pairs of texts.
+            extract: A function from a batch's output and attention mask to a row for each input.
+
+        Returns:
+            Those rows in the order of `inputs`, and for each input whether it was cut.
+        """
+        lengths = [len(ids) for ids in self.tokenizer(list(inputs), verbose=False)["input_ids"]]
+        longest_first = sorted(range(len(inputs)), key=lambda index: -lengths[index])
+        is_on_cpu = self.model.device.type == "cpu"
+        batch_tokens = BATCH_TOKENS if is_on_cpu else ACCELERATOR_BATCH_TOKENS
+        batch_results = []
+        start = 0
+        while start < len(inputs):
+            padded_length = min(lengths[longest_first[start]], self.max_tokens)
+            end = start + max(1, batch_tokens // padded_length)
+            batch = self._encode([inputs[index] for index in longest_first[start:end]])
+            output = self.model(**batch)
+            batch_results.append(extract(output, batch["attention_mask"]).float().cpu())
+            start = end
+        original_order = torch.tensor(longest_first).argsort()  # This inverts the sorting.
+        rows = torch.cat(batch_results)[original_order]
         if not rows.isfinite().all():
             raise FloatingPointError("the comparing model's output is not finite: use float32")
-        return rows, [size > self.most_tokens for size in sizes]
+        return rows, [length > self.max_tokens for length in lengths]
 
     def _encode(self, inputs: list[Any]) -> Any:
         return self.tokenizer(
-            inputs, padding=True, truncation=True, max_length=self.most_tokens, return_tensors="pt"
+            inputs, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt"
         ).to(self.model.device)
 
 
 class Entailment:
-    """Whether one text entails another, by an NLI model."""
+    """An NLI model, which tells whether a premise entails a hypothesis."""
 
     def __init__(self, checkpoint: TextCheckpoint) -> None:
         labels = checkpoint.config.id2label
-        found = [index for index, name in labels.items() if name.lower().startswith("entail")]
-        if len(found) != 1 or len(labels) < 2:
+        entailment_labels = _labels_starting_with("entail", labels)
+        if len(entailment_labels) != 1 or len(labels) < 2:
             names = ", ".join(labels.values())
             raise checkpoint.error(
                 f"is no NLI model that names its entailment label: it has {names}"
             )
-        self.label = int(found[0])
-        self.against = [int(i) for i, name in labels.items() if name.lower().startswith("contra")]
+        self.entailment_label = entailment_labels[0]
+        self.contradiction_labels = _labels_starting_with("contra", labels)
         self.model = TextModel(checkpoint, AutoModelForSequenceClassification)
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[bool], list[bool]]:
-        """For each premise and hypothesis: whether it is entailed, and whether it was cut."""
+        """Return whether each (premise, hypothesis) is an entailment, and whether each was cut."""
         if not pairs:
             return [], []
-        logits, cut = self.model.read(pairs, lambda output, _mask: output.logits)
-        return (logits.argmax(-1) == self.label).tolist(), cut
+        logits, was_cut = self.model.read(pairs, _logits_of)
+        return (logits.argmax(-1) == self.entailment_label).tolist(), was_cut
 
     def chances(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
-        """Of entailment and of contradiction. Without such a label, that is all the rest."""
-        chances = self.model.read(pairs, lambda output, _mask: output.logits)[0].softmax(-1)
-        entailed = chances[:, self.label]
-        denied = chances[:, self.against].sum(-1) if self.against else 1 - entailed
-        return list(zip(entailed.tolist(), denied.tolist(), strict=True))
+        """Return the probabilities of entailment and of contradiction for each pair.
+
+        If the model has no label for contradiction, all that is not entailment counts as such.
+        """
+        logits, _ = self.model.read(pairs, _logits_of)
+        probabilities = logits.softmax(-1)
+        entailed = probabilities[:, self.entailment_label]
+        if self.contradiction_labels:
+            contradicted = probabilities[:, self.contradiction_labels].sum(-1)
+        else:
+            contradicted = 1 - entailed
+        return list(zip(entailed.tolist(), contradicted.tolist(), strict=True))
 
 
-def _most_tokens(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
-    stated, positions = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
-    if positions is None or stated <= positions:
-        return int(min(stated, 1 << 20))
-    return int(positions) - 2  # RoBERTa and its kin keep two positions for themselves.
+def _logits_of(output: Any, _attention_mask: Tensor) -> Tensor:
+    return output.logits
+
+
+def _labels_starting_with(prefix: str, labels: dict[int, str]) -> list[int]:
+    return [int(index) for index, name in labels.items() if name.lower().startswith(prefix)]
+
+
+def _token_limit(tokenizer: Tokenizer, config: PretrainedConfig) -> int:
+    """Return the most tokens that the model can read, by its tokenizer and its config."""
+    tokenizer_limit = tokenizer.model_max_length
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions is None or tokenizer_limit <= positions:
+        return int(min(tokenizer_limit, LONGEST_INPUT))
+    return int(positions) - 2  # RoBERTa and its kin reserve two positions.

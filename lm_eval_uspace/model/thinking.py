@@ -1,7 +1,13 @@
-"""Whether a model thinks, and what ends its thinking, from its chat template."""
+"""Detect from its chat template whether a model thinks, and what ends its thinking.
+
+Templates have no standard way to say so. We render them with placeholder texts, and look at what
+they write around those. A *thinking block* is an opener such as <think>, the thinking, and the
+marker. A *switch* is a variable of the template that turns thinking on or off.
+"""
 
 import re
 from dataclasses import replace
+from typing import Literal
 
 from lm_eval_uspace.model.chat import ChatFormatter, token_id
 from lm_eval_uspace.model.leaks import HARMONY, OPENERS
@@ -15,161 +21,208 @@ SWITCHES: dict[str, dict[bool, bool | str]] = {
     "thinking": {True: True, False: False},
     "reasoning_effort": {True: "high", False: "none"},
 }
-"""The templates' variables for thinking, each with its values for on and off."""
+"""The switches that templates use, each with its value for on (True) and for off (False)."""
+
+# Placeholders, which are easy to find again in a rendered template.
 PROBE = "uspace-probe"
-QUESTION, THOUGHT, ANSWER = "uspace-question", "uspace-thought", "uspace-answer"
-# The fields of a message in which templates look for its reasoning.
+QUESTION = "uspace-question"
+THOUGHT = "uspace-thought"
+ANSWER = "uspace-answer"
+
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+"""The fields of a message in which templates look for its thinking."""
+MENTIONS_THINKING = re.compile(r"reasoning_(content|effort)|\bthinking\b")
+"""Matches a template's source if it handles thinking, as in `message.reasoning_content`."""
 USUAL_CLOSINGS = {
     # DeepSeek-R1's form, which Qwen3 and OLMo-3 took over. SmolLM3's template shows its own.
     "</think>": "\n</think>\n\n",
     # Gemma-4. Its first templates show this only in a turn that calls a tool.
     "<channel|>": "\n<channel|>",
 }
-"""By marker, for templates that show none. Magistral, gpt-oss and Seed write theirs bare."""
+"""Markers with their usual white space, for templates that do not show it.
+
+Magistral, gpt-oss and Seed write their markers without any.
+"""
+BlockState = Literal["open", "closed", "untouched"]
+"""How a prompt ends: within a thinking block, after an empty one, or without any."""
 
 
 def detect_thinking(
     chat: ChatFormatter, options: ModelOptions
 ) -> tuple[ChatFormatter, ThinkingMarker | None]:
-    """The chat with its thinking switch set, and the marker if the model then thinks."""
+    """Decide whether the model thinks. If it has a switch, it does unless the user says no.
+
+    Returns:
+        The formatter with its switch set, and the marker, which is None if it does not think.
+
+    Raises:
+        UspaceError: If the template leaves this unclear, or contradicts the options.
+    """
     switch = thinking_switch(chat)
-    wanted = options.thinking
-    if wanted is None and switch in chat.template_args:
-        wanted = chat.template_args[str(switch)] not in (False, None, "none")
+    thinks = options.thinking  # None means that it is not yet decided.
     if switch:
-        chat = switched(chat, switch, on=wanted is not False)
-    marker = _given_marker(chat, options.think_end_token) or _known_marker(chat)
+        if thinks is None and switch in chat.template_args:
+            thinks = chat.template_args[switch] not in (False, None, "none")
+        chat = with_switch(chat, switch, on=thinks is not False)
+    if options.think_end_token is None:
+        marker = _marker_in_template(chat)
+    else:
+        marker = _parse_marker(chat, options.think_end_token)
     state = _block_state(chat, marker)
-    if wanted is None:
-        wanted = _thinks(chat, marker, state, switch is not None or bool(options.think_end_token))
-    _check(wanted, marker, state)
-    return chat, marker if wanted else None
+    if thinks is None:
+        is_invited = switch is not None or bool(options.think_end_token)
+        thinks = _infer_thinking(chat, marker, state, is_invited)
+    _check_consistent(thinks, marker, state)
+    return chat, (marker if thinks else None)
 
 
 def thinking_switch(chat: ChatFormatter) -> str | None:
-    """The template's variable that turns thinking on and off, if it has one."""
-    return next((name for name in SWITCHES if _reacts_to(chat, name)), None)
+    """Return the name of the template's switch, or None if it has none."""
+    for name in SWITCHES:
+        if _is_switch(chat, name):
+            return name
+    return None
 
 
-def switched(chat: ChatFormatter, switch: str, *, on: bool) -> ChatFormatter:
-    """The chat with that variable set."""
+def with_switch(chat: ChatFormatter, switch: str, *, on: bool) -> ChatFormatter:
+    """Return a copy of the formatter with that switch turned on or off."""
     return replace(chat, template_args={**chat.template_args, switch: SWITCHES[switch][on]})
 
 
-def prompt_opens(prompt: str, marker: ThinkingMarker) -> bool:
-    """Whether the prompt ends within a thinking block."""
-    return marker.text in OPENERS and prompt.rfind(OPENERS[marker.text]) > prompt.rfind(marker.text)
+def ends_in_thinking(prompt: str, marker: ThinkingMarker) -> bool:
+    """Return whether the prompt ends within a thinking block."""
+    opener = OPENERS.get(marker.text)
+    return opener is not None and prompt.rfind(opener) > prompt.rfind(marker.text)
 
 
 def opening(chat: ChatFormatter, marker: ThinkingMarker) -> str:
-    """What the model would write to begin thinking: nothing where the prompt has done so."""
-    return "" if _block_state(chat, marker) == "open" else OPENERS.get(marker.text, "")
+    """Return the opener that the model would write, or "" if its prompt writes it already."""
+    if _block_state(chat, marker) == "open":
+        return ""
+    return OPENERS.get(marker.text, "")
 
 
 def closing_text(chat: ChatFormatter, marker: ThinkingMarker) -> str:
-    """The marker, with the white space that the model puts around it.
+    """Return the marker with the white space that the model usually puts around it.
 
-    It ends the thinking at `think_budget`. Given the bare marker in mid-sentence, a model may take
+    This text is forced at `think_budget`. Given the bare marker in mid-sentence, a model may take
     that for the end of its turn and never answer. The chat template decides where it shows the
-    white space, and otherwise the marker's family.
+    white space, and otherwise `USUAL_CLOSINGS` does.
     """
     if chat.format != "template" and getattr(chat.tokenizer, "chat_template", None):
         # The template tells how the model was trained, even where it does not make the prompts.
         chat = ChatFormatter(chat.tokenizer, "template")
     return (
-        _in_finished_turn(chat, marker)
-        or _in_empty_block(chat, marker)
+        _closing_in_finished_turn(chat, marker)
+        or _closing_in_empty_block(chat, marker)
         or USUAL_CLOSINGS.get(marker.text, marker.text)
     )
 
 
-def _in_finished_turn(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
-    """What the template writes between a turn's reasoning and its answer."""
-    turn = {"role": "assistant", "content": ANSWER, **dict.fromkeys(REASONING_FIELDS, THOUGHT)}
-    pattern = rf"{THOUGHT}(\s*{re.escape(marker.text)}\s*){ANSWER}"
-    found = re.search(pattern, _after_question(chat, [turn]))
-    return found[1] if found else None
+def _closing_in_finished_turn(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
+    """Return what the template writes between a turn's thinking and its answer, if the marker."""
+    turn = {"role": "assistant", "content": ANSWER}
+    for field in REASONING_FIELDS:
+        turn[field] = THOUGHT
+    pattern = rf"{THOUGHT}(?P<closing>\s*{re.escape(marker.text)}\s*){ANSWER}"
+    match = re.search(pattern, _text_after_question(chat, [turn]))
+    return match["closing"] if match else None
 
 
-def _in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
-    """How the template closes the block that it leaves empty when thinking is off."""
-    off = switched(chat, thinking_switch(chat) or "enable_thinking", on=False)
-    found = re.search(rf"(\s*)({re.escape(marker.text)}\s*)\Z", _after_question(off, []))
-    if not found:
+def _closing_in_empty_block(chat: ChatFormatter, marker: ThinkingMarker) -> str | None:
+    """Return how the template closes the empty block that it writes when thinking is off."""
+    without_thinking = with_switch(chat, thinking_switch(chat) or "enable_thinking", on=False)
+    ends_in_marker = rf"(?P<inside>\s*){re.escape(marker.text)}(?P<after>\s*)\Z"
+    match = re.search(ends_in_marker, _text_after_question(without_thinking, []))
+    if not match:
         return None
-    # In an empty block, the opener's line break and the marker's lie side by side.
-    inside = found[1]
-    return inside[len(inside) // 2 :] + found[2]
+    # In "<think>\n\n</think>", the first half of the white space belongs to the opener.
+    inside = match["inside"]
+    return inside[len(inside) // 2 :] + marker.text + match["after"]
 
 
-def _after_question(chat: ChatFormatter, turns: list[Json]) -> str:
-    """The template's text after a user's question: these turns, or else the prompt to answer."""
+def _text_after_question(chat: ChatFormatter, turns: list[Json]) -> str:
+    """Return what the template writes after a user's question, or "" if it cannot be rendered.
+
+    That is the text of `turns`. Without any, it is the text that starts the model's turn.
+    """
     if chat.format != "template":
         return ""
     messages = [{"role": "user", "content": QUESTION}, *turns]
     try:
-        return chat.apply_template(messages, to_answer=not turns).rpartition(QUESTION)[2]
-    except (UspaceError, TypeError):  # Some refuse reasoning in a message, or thinking turned off.
+        text = chat.apply_template(messages, add_generation_prompt=not turns)
+    except (UspaceError, TypeError):  # Some refuse thinking in a message, or thinking turned off.
         return ""
+    return text.rpartition(QUESTION)[2]
 
 
-def _reacts_to(chat: ChatFormatter, switch: str) -> bool:
+def _is_switch(chat: ChatFormatter, variable: str) -> bool:
+    """Return whether this variable of the template turns thinking on and off."""
     if chat.format != "template":
         return False
     try:
-        on, off = (switched(chat, switch, on=value).render(PROBE) for value in (True, False))
+        prompt_on = with_switch(chat, variable, on=True).render(PROBE)
+        prompt_off = with_switch(chat, variable, on=False).render(PROBE)
     except UspaceError:  # A template that raises when thinking is turned off always thinks.
         return False
-    if switch != "reasoning_effort":
-        return on != off
-    # Mostly that sets only how long a model thinks. It is a switch where "none" is the default.
-    others = {name: value for name, value in chat.template_args.items() if name != switch}
-    default = replace(chat, template_args=others).render(PROBE)
-    return default == off and off.count("none") > on.count("none")
+    if variable != "reasoning_effort":
+        return prompt_on != prompt_off
+    # In most templates the effort sets only how long a model thinks. It is a switch if "none" is
+    # the template's default, and is written into the prompt.
+    other_args = {name: value for name, value in chat.template_args.items() if name != variable}
+    default_prompt = replace(chat, template_args=other_args).render(PROBE)
+    return default_prompt == prompt_off and prompt_off.count("none") > prompt_on.count("none")
 
 
-def _given_marker(chat: ChatFormatter, given: str | int | None) -> ThinkingMarker | None:
-    if given is None:
-        return None
-    if isinstance(given, str) and not given.isdigit():
-        if not given.strip():
+def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
+    """Return the marker that the user names in `think_end_token`."""
+    if isinstance(text_or_id, str) and not text_or_id.isdigit():
+        if not text_or_id.strip():
             raise UspaceError("think_end_token is blank. Give the marker's text or token id.")
-        return ThinkingMarker(given, token_id(chat.tokenizer, given))
-    if not 0 <= int(given) < len(chat.tokenizer):
-        raise UspaceError(f"think_end_token={given} is not a token of this model.")
-    return ThinkingMarker(chat.tokenizer.decode([int(given)]), int(given))
+        return ThinkingMarker(text_or_id, token_id(chat.tokenizer, text_or_id))
+    token = int(text_or_id)
+    if not 0 <= token < len(chat.tokenizer):
+        raise UspaceError(f"think_end_token={text_or_id} is not a token of this model.")
+    return ThinkingMarker(chat.tokenizer.decode([token]), token)
 
 
-def _known_marker(chat: ChatFormatter) -> ThinkingMarker | None:
-    source = chat.template + chat.render(PROBE)
-    found = [end for end, start in OPENERS.items() if end in source or start in source]
-    if len(found) > 1:
+def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
+    """Return the known marker that appears, or whose opener does, in the template or a prompt."""
+    text = chat.template + chat.render(PROBE)
+    markers = [marker for marker, opener in OPENERS.items() if marker in text or opener in text]
+    if not markers:
+        return None
+    if len(markers) > 1:
         raise UspaceError(
-            f"The chat template holds several end-of-thinking markers ({', '.join(found)}). "
+            f"The chat template holds several end-of-thinking markers ({', '.join(markers)}). "
             "Set think_end_token in --model_args to the one that this model writes."
         )
-    return ThinkingMarker(found[0], token_id(chat.tokenizer, found[0])) if found else None
+    return ThinkingMarker(markers[0], token_id(chat.tokenizer, markers[0]))
 
 
-def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> str:
-    """How the prompt leaves the thinking block: `open`, `closed` or `untouched`."""
+def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> BlockState:
+    """Return how the formatter's prompts leave the thinking block."""
     if marker is None:
         return "untouched"
-    tail = chat.render(PROBE).rpartition(PROBE)[2]
-    opened = tail.rfind(OPENERS[marker.text]) if marker.text in OPENERS else -1
-    closed = tail.rfind(marker.text)
-    if opened == closed:
-        return "untouched"
-    return "open" if opened > closed else "closed"
+    # A system prompt may mention the marker, so only what follows the user's text counts.
+    _, _, prompt_end = chat.render(PROBE).rpartition(PROBE)
+    if ends_in_thinking(prompt_end, marker):
+        return "open"
+    return "closed" if marker.text in prompt_end else "untouched"
 
 
-def _thinks(chat: ChatFormatter, marker: ThinkingMarker | None, state: str, invited: bool) -> bool:
+def _infer_thinking(
+    chat: ChatFormatter, marker: ThinkingMarker | None, state: BlockState, is_invited: bool
+) -> bool:
+    """Return whether the model thinks, if the user has not said so either way.
+
+    `is_invited` says that the template's switch is on, or that the user named a marker.
+    """
     if state != "untouched":
         return state == "open"
-    if invited or (marker and marker.text == HARMONY):
+    if is_invited or _always_thinks(marker):
         return True
-    if marker or re.search(r"reasoning_(content|effort)|\bthinking\b", chat.template):
+    if marker or MENTIONS_THINKING.search(chat.template):
         raise UspaceError(
             "The chat template knows of thinking, but does not show whether this model thinks. "
             "Add thinking=True or thinking=False to --model_args."
@@ -177,7 +230,13 @@ def _thinks(chat: ChatFormatter, marker: ThinkingMarker | None, state: str, invi
     return False
 
 
-def _check(thinks: bool, marker: ThinkingMarker | None, state: str) -> None:
+def _always_thinks(marker: ThinkingMarker | None) -> bool:
+    """Return whether the marker is that of gpt-oss, whose thinking cannot be turned off."""
+    return marker is not None and marker.text == HARMONY
+
+
+def _check_consistent(thinks: bool, marker: ThinkingMarker | None, state: BlockState) -> None:
+    """Raise `UspaceError` if the decision does not fit the marker or the prompt."""
     if thinks and marker is None:
         raise UspaceError(
             "Cannot tell what ends this model's thinking. Add think_end_token=TEXT (or a token "
@@ -188,7 +247,7 @@ def _check(thinks: bool, marker: ThinkingMarker | None, state: str) -> None:
             "thinking=True, but the prompt itself closes the thinking block, so no trace would "
             "have a marker. Set thinking=False, or drop what turns thinking off in the prompt."
         )
-    if not thinks and marker and (state == "open" or marker.text == HARMONY):
+    if not thinks and (state == "open" or _always_thinks(marker)):
         raise UspaceError(
             "thinking=False, but this model's prompt makes it think all the same, and its "
             "thinking would be graded as the answer. Drop thinking=False."

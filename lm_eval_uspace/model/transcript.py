@@ -1,4 +1,11 @@
-"""The tokens of one generation: when it ends, where its marker is, and what its answer is."""
+"""Follow the tokens of one generation: when it ends, where its marker is, and what its answer is.
+
+`StopRules` holds what all generations under one setup share. A `Transcript` holds the tokens of
+one of them. Our decode loop, vLLM and imported answers all push their tokens into a `Transcript`,
+so they all end by the same rules.
+
+A marker is either a single token, or is *spelt out* in several and then found by its text.
+"""
 
 import re
 from collections.abc import Sequence
@@ -9,19 +16,30 @@ from lm_eval_uspace.model.leaks import OPENERS
 from lm_eval_uspace.store.settings import ThinkingMarker
 from lm_eval_uspace.store.trace import Finish
 
-# Tokens of context that a token needs to be decoded as it is within a longer text.
-CONTEXT = 6
-# Bytes that never become a character must not be decoded again and again.
+DECODING_CONTEXT = 6
+"""How many earlier tokens are decoded along with a token, since its text can depend on them."""
+INCOMPLETE_CHARACTER = "\ufffd"
+"""What a tokenizer decodes when the tokens end in the middle of a character's bytes."""
 LONGEST_WAIT = 64
-# Not every tokenizer marks the tokens of its chat format as special.
+"""The most tokens to wait for a character's remaining bytes, which may never come."""
 CONTROL_TOKEN = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+"""Matches a token such as <|im_start|>, also with DeepSeek's full-width bars (U+FF5C).
+
+Not every tokenizer marks the tokens of its chat format as special.
+"""
 
 
 class StopRules:
-    """How a model's tokens read as text, and which of them end its thinking and its answer.
+    """The rules that end a model's thinking and its answer, with the tokenizer to apply them.
 
-    `closing` is the text that ends the thinking at `think_budget`: the marker, with the white
-    space that the model puts around it. None is the bare marker.
+    Args:
+        tokenizer: The model's tokenizer. It may be None if no text is needed.
+        stop_tokens: The tokens that end an answer.
+        marker: What ends the thinking, or None if the model does not think.
+        think_budget: The number of thinking tokens after which the marker is forced.
+        verbatim: Whether white space around an answer stays, as a built-in task's filters expect.
+        closing: The text to force: the marker with the white space that the model puts around it.
+            None stands for the bare marker.
     """
 
     def __init__(
@@ -38,68 +56,92 @@ class StopRules:
         self.marker = marker
         self.think_budget = think_budget
         self.verbatim = verbatim
-        """Whether white space around an answer stays, as a stock task's filters expect."""
-        self.space_before, self.space_after = _space_around(marker, closing)
+        self._space_before, self._space_after = _space_around_marker(marker, closing)
         self.piece = lru_cache(maxsize=None)(lambda token: self.decode([token]))
-
-    @cached_property
-    def closing(self) -> list[int]:
-        """All the tokens that end the thinking: the marker, and the white space around it."""
-        return self._encode(self.space_before) + self._from_marker
-
-    def closing_after(self, tokens: Sequence[int]) -> list[int]:
-        """The tokens that end this thinking: `closing`, less what the model has begun of it."""
-        text = self.decode(tokens[-len(self.closing) - CONTEXT :])
-        assert self.marker is not None
-        if self.marker.token is None:
-            for count in range(len(self._from_marker) - 1, 0, -1):
-                if text.endswith(self.decode(self._from_marker[:count])):
-                    return self._from_marker[count:]
-        space = self.space_before
-        written = max(size for size in range(len(space) + 1) if text.endswith(space[:size]))
-        return self._encode(space[written:]) + self._from_marker
-
-    @cached_property
-    def _from_marker(self) -> list[int]:
-        """The marker and the white space after it, as tokens."""
-        assert self.marker is not None
-        if self.marker.token is None:
-            # Together, since the model too writes a spelt-out marker's end as one with the space.
-            return self._encode(self.marker.text + self.space_after)
-        return [self.marker.token, *self._encode(self.space_after)]
-
-    def _encode(self, text: str) -> list[int]:
-        """As within a longer text: without the space that SentencePiece puts at a text's start."""
-        tokens = list(self.tokenizer.encode(text, add_special_tokens=False)) if text else []
-        return tokens[1:] if tokens and self.decode(tokens[1:]) == text else tokens
+        """A function that returns the text of one token. It is cached, as every step calls it."""
 
     def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
+        """Return the exact text of the tokens, including special tokens if `special`."""
         return self.tokenizer.decode(
             list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
     def is_control(self, token: int) -> bool:
-        """Whether the token belongs to the chat's format, and is no text."""
+        """Return whether the token belongs to the chat format, and is not ordinary text."""
         piece = self.piece(token)
-        return piece != self.decode([token], special=False) or bool(CONTROL_TOKEN.fullmatch(piece))
+        is_special = piece != self.decode([token], special=False)
+        return is_special or bool(CONTROL_TOKEN.fullmatch(piece))
 
     def completes(self, tokens: list[int], text: str, start: int = 0) -> bool:
-        """Whether the last token ends an occurrence of `text` that begins at `start` or later."""
-        if text[-1].isascii() and text[-1] != " " and text[-1] not in self.piece(tokens[-1]):
+        """Return whether the last token completes an occurrence of `text` in `tokens[start:]`."""
+        # A quick test first: the token must hold the text's last character. That test fails for a
+        # space, which a token may lose when decoded alone, and for a character of several bytes.
+        last_character = text[-1]
+        can_test_quickly = last_character.isascii() and last_character != " "
+        if can_test_quickly and last_character not in self.piece(tokens[-1]):
             return False
-        tail = tokens[max(start, len(tokens) - len(text.encode()) - CONTEXT) :]
+        # A token has at least one byte, so the text spans no more tokens than it has bytes.
+        tail_length = len(text.encode()) + DECODING_CONTEXT
+        tail = tokens[max(start, len(tokens) - tail_length) :]
         return self.decode(tail).count(text) > self.decode(tail[:-1]).count(text)
 
     def ends_marker(self, tokens: list[int]) -> bool:
+        """Return whether the last token is the marker, or completes a spelt-out marker."""
         if self.marker is None:
             return False
         if self.marker.token is not None:
             return tokens[-1] == self.marker.token
         return self.completes(tokens, self.marker.text)
 
+    @cached_property
+    def closing(self) -> list[int]:
+        """The tokens that end the thinking: the marker, and the white space around it."""
+        return self._encode(self._space_before) + self._marker_and_space
+
+    def closing_after(self, tokens: Sequence[int]) -> list[int]:
+        """Return the tokens to force after this thinking: `closing`, less any start it has made."""
+        assert self.marker is not None
+        ending = self.decode(tokens[-(len(self.closing) + DECODING_CONTEXT) :])
+        if self.marker.token is None:
+            # The model may be partway through a spelt-out marker. Try the longest start first.
+            for written in reversed(range(1, len(self._marker_and_space))):
+                if ending.endswith(self.decode(self._marker_and_space[:written])):
+                    return self._marker_and_space[written:]
+        # The model may have written some of the white space that comes before the marker.
+        space = self._space_before
+        written = max(size for size in range(len(space) + 1) if ending.endswith(space[:size]))
+        return self._encode(space[written:]) + self._marker_and_space
+
+    @cached_property
+    def _marker_and_space(self) -> list[int]:
+        """The tokens of the marker and of the white space after it."""
+        assert self.marker is not None
+        if self.marker.token is None:
+            # Encoded together, since the model too would write ">" and "\n" as one token.
+            return self._encode(self.marker.text + self._space_after)
+        return [self.marker.token, *self._encode(self._space_after)]
+
+    def _encode(self, text: str) -> list[int]:
+        """Encode a text as it would be within a longer one."""
+        if not text:
+            return []
+        tokens = list(self.tokenizer.encode(text, add_special_tokens=False))
+        # SentencePiece starts every text with a token for a space, which we must not force.
+        has_extra_first_token = bool(tokens) and self.decode(tokens[1:]) == text
+        return tokens[1:] if has_extra_first_token else tokens
+
 
 class Transcript:
-    """Takes the tokens one by one, whichever engine chose them."""
+    """The tokens of one generation, which are pushed in one by one.
+
+    Attributes:
+        finish: Why the generation ended, such as "stop" or "length". None while it goes on.
+        markers: How many markers the tokens hold.
+        first_marker: The position of the first marker's last token, once there is one.
+        dictated: The forced tokens that are still to come. Whoever generates must push these next,
+            whatever the model would choose.
+        forced: The positions of all forced tokens. Empty unless `think_budget` was reached.
+    """
 
     def __init__(self, rules: StopRules, budget: int, stop_strings: Sequence[str] = ()) -> None:
         self.rules = rules
@@ -110,125 +152,153 @@ class Transcript:
         self.markers = 0
         self.first_marker: int | None = None
         self.dictated: list[int] = []
-        """What must come next, whatever the model would choose."""
         self.forced = range(0)
-        """The places of the dictated tokens, if the thinking ran into its budget."""
 
     def push(self, token: int) -> None:
+        """Add the next token, and update the attributes."""
         self.tokens.append(token)
-        del self.dictated[:1]
+        if self.dictated:
+            self.dictated.pop(0)
         if self.rules.ends_marker(self.tokens):
             self.markers += 1
             if self.first_marker is None:
                 self.first_marker = len(self.tokens) - 1
-        if token in self.rules.stop_tokens or self._at_stop_string():
+        if token in self.rules.stop_tokens or self._is_at_stop_string():
             self.finish = "stop"
         elif len(self.tokens) >= self.budget:
             self.finish = "length"
-        elif self._thinking and len(self.tokens) == self.rules.think_budget:
+        elif self._is_thinking and len(self.tokens) == self.rules.think_budget:
             self.dictated = self.rules.closing_after(self.tokens)
             self.forced = range(len(self.tokens), len(self.tokens) + len(self.dictated))
 
     def push_all(self, tokens: Sequence[int]) -> None:
-        """Tokens after the end, such as those past a stop string, are dropped."""
+        """Push several tokens. Any after the end, such as those past a stop string, are dropped."""
         for token in tokens:
             if self.finish is None:
                 self.push(token)
 
     @property
     def steps_ahead(self) -> int:
-        """How many tokens can be fed in a row, each chosen from the last, before one is pushed."""
-        done, think_budget = len(self.tokens), self.rules.think_budget or 0
-        if self._thinking and done < think_budget:
-            return think_budget - done
-        return self.budget - done + 1
+        """How many steps the decode loop may run before it has to push their tokens.
+
+        The loop must not run past `think_budget`, where tokens are dictated. It may run one step
+        past the budget, since the last token's hidden state needs a step of its own.
+        """
+        generated = len(self.tokens)
+        think_budget = self.rules.think_budget or 0
+        if self._is_thinking and generated < think_budget:
+            return think_budget - generated
+        return self.budget - generated + 1
 
     @property
     def readout(self) -> int | None:
-        """The first marker, else the last token but one. None while that is not yet known."""
+        """The position of the read-out, or None while it is not yet known.
+
+        That is the first marker or, without one, the token before the last.
+        """
         if self.first_marker is not None:
             return self.first_marker
         return max(len(self.tokens) - 2, 0) if self.finish else None
 
     @property
     def derailed(self) -> bool:
-        """Whether the model, made to stop thinking, began a new chat turn or thought again."""
+        """Whether the model, after a forced marker, began a new chat turn or thought again."""
         marker = self.rules.marker
-        if not self.forced or marker is None or self._thinking:
+        if not self.forced or marker is None or self._is_thinking:
             return False
-        # What ends the answer may well be a control token.
-        tokens = self.tokens[self._answer_start : -1 if self.finish == "stop" else None]
+        tokens = self.tokens[self._answer_start :]
+        if self.finish == "stop":
+            tokens = tokens[:-1]  # The token that ends an answer may well be a control token.
         opener = OPENERS.get(marker.text)
-        thinks_again = self.markers > 1 or bool(opener and opener in self.rules.decode(tokens))
-        return thinks_again or any(map(self.rules.is_control, set(tokens)))
+        if self.markers > 1 or (opener and opener in self.rules.decode(tokens)):
+            return True
+        return any(self.rules.is_control(token) for token in set(tokens))
 
     def answer(self) -> str:
-        """The text after the marker. Empty if the thinking never ended, or the trace derailed."""
-        if self._thinking or self.derailed:
+        """Return the text after the marker, up to any stop string and without special tokens.
+
+        It is empty if the thinking never ended, or if the generation has `derailed`.
+        """
+        if self._is_thinking or self.derailed:
             return ""
         tokens = self.tokens[self._answer_start :]
         if tokens and tokens[-1] in self.rules.stop_tokens:
             tokens = tokens[:-1]
-        text = self._from_start(self._after_marker() + self.rules.decode(tokens, special=False))
-        for stop in self.stop_strings:
-            text = text.partition(stop)[0]
+        text = self._rest_of_marker_token() + self.rules.decode(tokens, special=False)
+        text = self._without_leading_space(text)
+        for stop_string in self.stop_strings:
+            text, _, _ = text.partition(stop_string)
         return text if self.rules.verbatim else text.strip()
 
     def pieces(self) -> list[str]:
-        """Each token's text. A token that ends within a character hands its bytes on."""
-        pieces, done = [], 0
+        """Return the text of each token, such that the pieces join to the whole text.
+
+        A token that ends within a character gets "", and its bytes go to the token that ends it.
+        """
+        pieces = []
+        start = 0  # The first token whose text is not yet in a piece.
         for end in range(1, len(self.tokens) + 1):
-            start = max(0, done - CONTEXT)
-            before = self.rules.decode(self.tokens[start:done])
-            text = self.rules.decode(self.tokens[start:end])
-            if text.endswith("\ufffd") and end - done < LONGEST_WAIT and end < len(self.tokens):
+            # The new text is what these tokens add to the text of a few earlier ones.
+            context_start = max(0, start - DECODING_CONTEXT)
+            earlier_text = self.rules.decode(self.tokens[context_start:start])
+            text = self.rules.decode(self.tokens[context_start:end])
+            can_wait = end - start < LONGEST_WAIT and end < len(self.tokens)
+            if text.endswith(INCOMPLETE_CHARACTER) and can_wait:
                 pieces.append("")
                 continue
-            whole = text.startswith(before)
-            pieces.append(
-                text[len(before) :] if whole else self.rules.decode(self.tokens[done:end])
-            )
-            done = end
+            if text.startswith(earlier_text):
+                pieces.append(text[len(earlier_text) :])
+            else:  # The new tokens changed how the earlier ones decode.
+                pieces.append(self.rules.decode(self.tokens[start:end]))
+            start = end
         return pieces
 
     @property
-    def _thinking(self) -> bool:
+    def _is_thinking(self) -> bool:
         return self.rules.marker is not None and self.first_marker is None
 
     @property
     def _answer_start(self) -> int:
+        """The position of the answer's first token."""
         return 0 if self.first_marker is None else self.first_marker + 1
 
-    def _from_start(self, text: str) -> str:
-        """Even a stock task gets no white space from between the marker and the answer."""
-        return text if self.rules.verbatim and self.first_marker is None else text.lstrip()
+    def _without_leading_space(self, answer: str) -> str:
+        """Strip white space from an answer's start. After a marker, even verbatim rules do so."""
+        if self.rules.verbatim and self.first_marker is None:
+            return answer
+        return answer.lstrip()
 
-    def _after_marker(self) -> str:
-        """The last token of a spelt-out marker can hold the start of the answer too."""
-        marker, end = self.rules.marker, self._answer_start
+    def _rest_of_marker_token(self) -> str:
+        """Return the start of the answer that a spelt-out marker's last token holds, as ">It"."""
+        marker = self.rules.marker
         if marker is None or marker.token is not None:
             return ""
-        tail = self.tokens[max(0, end - len(marker.text.encode())) : end]
-        return self.rules.decode(tail).rpartition(marker.text)[2]
+        end = self._answer_start
+        start = max(0, end - len(marker.text.encode()))  # At most one token for each byte.
+        _, _, rest = self.rules.decode(self.tokens[start:end]).rpartition(marker.text)
+        return rest
 
-    def _at_stop_string(self) -> bool:
-        """Stop strings count only in the answer, and not in the white space before it."""
-        if self._thinking:
+    def _is_at_stop_string(self) -> bool:
+        """Return whether the last token completes a stop string.
+
+        Stop strings count only in the answer: not in the thinking, nor in white space before it.
+        """
+        if self._is_thinking:
             return False
         start = self._answer_start
-        hits = [
-            stop for stop in self.stop_strings if self.rules.completes(self.tokens, stop, start)
-        ]
-        return any(
-            stop in self._from_start(self.rules.decode(self.tokens[start:])) for stop in hits
-        )
+        for stop_string in self.stop_strings:
+            if self.rules.completes(self.tokens, stop_string, start):
+                answer = self._without_leading_space(self.rules.decode(self.tokens[start:]))
+                if stop_string in answer:
+                    return True
+        return False
 
 
-def _space_around(marker: ThinkingMarker | None, closing: str | None) -> tuple[str, str]:
-    """The white space before and after the marker in `closing`."""
+def _space_around_marker(marker: ThinkingMarker | None, closing: str | None) -> tuple[str, str]:
+    """Return the white space before and after the marker in `closing`."""
     if marker is None or closing is None:
         return "", ""
-    before, found, after = closing.partition(marker.text)
-    if not found or (before + after).strip():
+    before, _, after = closing.partition(marker.text)
+    if marker.text not in closing or (before + after).strip():
         raise ValueError(f"{closing!r} is not the marker {marker.text!r} within white space")
     return before, after

@@ -1,9 +1,15 @@
-"""A model's weights at work. They load after every check, and not for a finished run."""
+"""The `Recorder`, which holds a model's weights and computes signals with them.
+
+Every source that has local weights owns one, whether its tokens come from our decode loop, vLLM, a
+server or a file. The weights load only when a computation first needs them. So bad settings are
+refused before that, and a finished run never loads them.
+
+A `Job` is one generation in the engine: its prompt, its tokens and, once recorded, its signals.
+"""
 
 import platform
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import torch
@@ -18,12 +24,7 @@ from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.self_test import choose_mode, choose_reading
 from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.lens.basis import Basis, BasisMaker
-from lm_eval_uspace.model.loading import (
-    LOADING_ARGS,
-    PinnedHFLM,
-    load_weights,
-    refuse_unsupported,
-)
+from lm_eval_uspace.model.loading import LOADING_ARGS, PinnedHFLM, load_weights, refuse_unsupported
 from lm_eval_uspace.model.memory import free_unused
 from lm_eval_uspace.model.options import NO_STEERING, OUR_ARGS, RowLimit, SteerOption
 from lm_eval_uspace.model.placement import choose_device, requested_device
@@ -45,70 +46,100 @@ from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import whole_words
 
-# Tokens that wait in memory for one replay: enough to pack rows well, and about 100 MB.
 REPLAY_WINDOW = 2**21
-# Loading arguments that change no generated token, but can change a log-likelihood.
+"""How many tokens are collected for one replay: enough to form good batches, and about 100 MB."""
 LIKELIHOOD_ARGS = ("add_bos_token", "prefix_token_id", "max_length", "softmax_dtype")
+"""The loading arguments that change no generated token, but can change a log-likelihood."""
 
 
 class Recorder:
-    """Holds the weights and their basis, and records the signals of any source's tokens."""
+    """Holds a model's weights and its basis, and records the signals of any source's tokens.
+
+    Args:
+        pretrained: A name on the hub, a folder, or a model that is already loaded.
+        can_steer: Whether the source generates with these weights, so that `steer` can apply.
+        **args: The rest of `--model_args`.
+    """
 
     def __init__(
         self, pretrained: str | PreTrainedModel, *, can_steer: bool = False, **args: Any
     ) -> None:
-        refuse_unsupported(args)
-        known = {*OUR_ARGS, *LOADING_ARGS}
-        if set(args) - known:
-            # As with `hf`, any other key overrides the model's config.
-            config = ModelSpec(pretrained, **{k: args[k] for k in known & set(args)}).config
-            refuse_unknown(args, known | set(config.to_dict()), "--model_args")
+        _check_argument_names(pretrained, args)
         self._args = args
         self.spec = ModelSpec(pretrained, **args)
-        if self.spec.options.steer and not can_steer:
+        steer = self.spec.options.steer
+        if steer and not can_steer:
             raise UspaceError(NO_STEERING)
-        self.steer = SteerOption.of(self.spec.options.steer) if self.spec.options.steer else None
+        self.steer = SteerOption.from_text(steer) if steer else None
         self.rows = RowLimit.of(self.spec.load_args)
         self.device = choose_device(requested_device(self.spec.load_args))
-        self._prompter: PromptEncoder | None = None
+        self._prompt_encoder: PromptEncoder | None = None
 
     def refresh(self) -> None:
-        """Before each use: a model that has been trained or saved since is another model."""
+        """Start afresh if the model has been trained or overwritten. Call this before each use."""
         if self.spec.in_memory:
             self.spec.pretrained.eval()  # Training leaves dropout on.
         if self.spec.has_changed():
-            self.spec, self._prompter = ModelSpec(self.spec.pretrained, **self._args), None
-            for name in ("basis", "basis_maker"):
-                vars(self).pop(name, None)
+            self.spec = ModelSpec(self.spec.pretrained, **self._args)
+            self._prompt_encoder = None
+            self._forget_cached("basis", "basis_maker")
             self.unload()
 
+    def _forget_cached(self, *names: str) -> None:
+        """Drop the values of these cached properties, so that they are computed again."""
+        for name in names:
+            vars(self).pop(name, None)
+
+    # Settings, which need no loaded weights
+
     def prompt_encoder(self, setup: Setup) -> PromptEncoder:
-        if self._prompter is None or self._prompter.setup != setup:
-            self._prompter = PromptEncoder(self.spec, setup)
-        return self._prompter
+        """Return the encoder for this setup. The latest one is kept, with its encoded prompts."""
+        if self._prompt_encoder is None or self._prompt_encoder.setup != setup:
+            self._prompt_encoder = PromptEncoder(self.spec, setup)
+        return self._prompt_encoder
+
+    def usual_setup(self, system: str | None) -> Setup:
+        """Return the model's setup for our own tasks without any `--gen_kwargs`."""
+        return choose_setup(self.spec, gen_kwargs={}, system=system)
+
+    def stop_tokens(self, system: str | None) -> list[int]:
+        """Return the tokens that end the model's answers, whichever source generates them."""
+        return self.usual_setup(system).generation.stop_tokens
+
+    def fits(self, tokens: int) -> bool:
+        """Return whether this many tokens fit the model's context."""
+        return self.spec.context is None or tokens <= self.spec.context
 
     def settings(self, setup: Setup, engine: BackendInfo) -> RunSettings:
-        # The basis comes first, so that a bad lens shows before any download.
+        """Return the settings of a run in which `engine` generates with this model and setup."""
+        # The basis comes first, so that a bad lens is refused before the weights are downloaded.
         recipe = self.basis_maker.recipe if self.has_lens else NO_BASIS
-        block, prompt_encoder = self.spec.block, self.prompt_encoder(setup)
-        prompt = prompt_encoder.chat.settings()
+        block = self.spec.block
+        encoder = self.prompt_encoder(setup)
+        prompt = encoder.chat.settings()
         return RunSettings(
-            engine,
-            self.spec.identity,
-            prompt,
-            prompt_encoder.marker,
-            setup.generation,
-            recipe,
-            block,
+            engine=engine,
+            weights=self.spec.identity,
+            prompt=prompt,
+            marker=encoder.marker,
+            generation=setup.generation,
+            basis=recipe,
+            block=block,
         )
 
     def choices_settings(self) -> RunSettings:
-        """For options' log-likelihoods, which depend on no sampling and no lens."""
-        args = self.spec.load_args
-        reading = {name: str(args[name]) for name in LIKELIHOOD_ARGS if name in args}
-        return RunSettings(weights=self.spec.identity, prompt={"format": "choices", **reading})
+        """Return the settings of a run that ranks multiple-choice options by log-likelihood.
+
+        Such a run generates nothing, so it depends on no sampling and no lens.
+        """
+        prompt = {"format": "choices"}
+        for name in LIKELIHOOD_ARGS:
+            if name in self.spec.load_args:
+                prompt[name] = str(self.spec.load_args[name])
+        return RunSettings(weights=self.spec.identity, prompt=prompt)
 
     def provenance(self) -> Json:
+        """Return what a new run's manifest notes about the model and the machine."""
         has_gpu = torch.cuda.is_available()
         return {
             "commit": None if self.spec.in_memory else self.spec.checkpoint.commit(),
@@ -117,129 +148,178 @@ class Recorder:
             "device": torch.cuda.get_device_name() if has_gpu else platform.machine(),
         }
 
-    @cached_property
-    def basis(self) -> Floats32 | None:
-        """[d, 4] The U-Space basis, unless `lens=off`. Work on a run takes the run's own."""
-        return self.make_basis().matrix.numpy() if self.has_lens else None
+    # The basis
 
     @property
     def has_lens(self) -> bool:
+        """Whether there is a basis, which is so unless `lens=off`."""
         return self.spec.options.lens != "off"
 
     @cached_property
+    def basis(self) -> Floats32 | None:
+        """The basis as a [hidden size, 4] array, or None with `lens=off`.
+
+        Code that works on an existing run assigns the run's own basis to this attribute.
+        """
+        return self.make_basis().matrix.numpy() if self.has_lens else None
+
+    @cached_property
+    def basis_maker(self) -> BasisMaker:
+        """The object that checks the lens options, and fits or reads the basis."""
+        return BasisMaker(self.spec)
+
+    def make_basis(self) -> Basis:
+        """Return the basis with its record. The weights load only if it is not in the cache."""
+        return self.basis_maker.make(lambda: self.loaded.model)
+
+    # The weights
+
+    @cached_property
     def loaded(self) -> PinnedHFLM:
+        """lm-eval's `hf` model with the weights loaded. Its `model` is the transformers model."""
         return load_weights(self.spec, self.device)
 
     @property
     def runner(self) -> ModelRunner:
-        """Do not keep it: vLLM may need the weights to be freed."""
+        """The engine's handle on the loaded model, with the current basis and steering.
+
+        Keep no reference to it, or `unload` cannot free the memory that vLLM may need.
+        """
         if self.basis is not None:
-            self._network.basis = torch.tensor(self.basis)
+            self._runner.basis = torch.tensor(self.basis)
         if self.steer:
-            self._network.steering = Steering.of(
-                self.steer, self.basis, self.spec.architecture.width
-            )
-        return self._network
+            width = self.spec.architecture.width
+            self._runner.steering = Steering.of(self.steer, self.basis, width)
+        return self._runner
 
     @cached_property
-    def _network(self) -> ModelRunner:
+    def _runner(self) -> ModelRunner:
         return ModelRunner(self.loaded.model, self.spec.options, self.rows)
 
     @property
     def reader(self) -> ModelRunner:
-        """The network, once it has been tried for teacher-forced passes."""
-        choose_reading(runner := self.runner)
+        """The `runner`, after a self-test has chosen how it runs teacher-forced passes."""
+        runner = self.runner
+        choose_reading(runner)
         return runner
 
-    @cached_property
-    def basis_maker(self) -> BasisMaker:
-        return BasisMaker(self.spec)
-
-    def make_basis(self) -> Basis:
-        return self.basis_maker.make(lambda: self.loaded.model)
-
     def unload(self) -> None:
-        for name in ("loaded", "_network"):
-            vars(self).pop(name, None)
+        """Free the weights' memory. They load again when they are next needed."""
+        self._forget_cached("loaded", "_runner")
         free_unused()
 
-    def usual_setup(self, system: str | None) -> Setup:
-        return choose_setup(self.spec, {}, system)
-
-    def stop_tokens(self, system: str | None) -> list[int]:
-        """Those that end the model's answers, whoever generates them."""
-        return self.usual_setup(system).generation.stop_tokens
-
-    def fits(self, tokens: int) -> bool:
-        return self.spec.context is None or tokens <= self.spec.context
-
-    def trace(self, job: Job, request: AnswerRequest) -> Trace:
-        """Of a job that has its signals."""
-        architecture, has_lens = self.spec.architecture, self.has_lens
-        return job.trace(request.task, request.seed, request.item, architecture, has_lens)
-
-    def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str
-    ) -> list[float | str | None]:
-        """As `Source.word_logprobs`."""
-        chat, marker = self._asides(setup)
-        asked = [short_replies.encode(chat, marker, [question], word) for question in questions]
-        fits = [self.fits(len(prompt) + len(reply)) for prompt, reply in asked]
-        values = iter(short_replies.reply_logprobs(self.reader, [*compress(asked, fits)]))
-        return [next(values) if fitting else "too_long" for fitting in fits]
-
-    def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int
-    ) -> list[str | None]:
-        """As `Source.short_replies`."""
-        chat, marker = self._asides(setup)
-        rules = StopRules(chat.tokenizer, self.prompt_encoder(setup).generation.stop_tokens, None)
-        jobs = [
-            Job(short_replies.encode(chat, marker, one)[0], rules, budget) for one in conversations
-        ]
-        if fitting := [job for job in jobs if self.fits(len(job.prompt_ids) + budget)]:
-            choose_mode(runner := self.runner)
-            list(Decoder(runner, fitting, Sampling()).run())
-        return [whole_words(job.answer(), is_cut=job.finish != "stop") for job in jobs]
-
-    def _asides(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
-        """How to ask about an answer. A stock task's prompts have no form for another question."""
-        prompt_encoder = self.prompt_encoder(setup)
-        return (
-            self.spec.chat()
-            if prompt_encoder.is_raw
-            else (prompt_encoder.chat, prompt_encoder.marker)
-        )
+    # Recording signals
 
     def finished_job(self, setup: Setup, prompt: list[int], tokens: list[int]) -> Job:
-        """For tokens that are taken as one whole answer, whatever the setup's budgets and stops."""
-        own = self.prompt_encoder(setup).rules
-        rules = StopRules(own.tokenizer, [*own.stop_tokens], own.marker, verbatim=own.verbatim)
-        job = Job(prompt, rules, len(tokens) + 1)
+        """Return a job that holds these tokens as one finished generation, ready for a replay.
+
+        The setup's budgets and stop strings do not apply to it.
+        """
+        setup_rules = self.prompt_encoder(setup).rules
+        rules = StopRules(
+            tokenizer=setup_rules.tokenizer,
+            stop_tokens=list(setup_rules.stop_tokens),
+            marker=setup_rules.marker,
+            verbatim=setup_rules.verbatim,
+        )
+        ample_budget = len(tokens) + 1
+        job = Job(prompt, rules, ample_budget)
         job.push_all(tokens)
         job.finish = "stop"
         return job
 
     def replay(self, jobs: Iterable[Job], quiet_seconds: float = 0) -> Iterator[Job]:
-        """Yield jobs that have ended, each with its signals. Those that lack them are read."""
+        """Yield each finished job with its signals, replaying those that lack them.
+
+        Args:
+            jobs: Jobs whose generation has ended. They may be yielded in another order.
+            quiet_seconds: How long a replay runs before its progress bar appears.
+        """
         waiting: list[Job] = []
-        tokens = 0
+        waiting_tokens = 0
         for job in jobs:
             if job.recorded:
                 yield job
                 continue
             waiting.append(job)
-            tokens += job.cached
-            if tokens >= REPLAY_WINDOW:
+            waiting_tokens += job.cached  # The number of tokens that its replay reads.
+            if waiting_tokens >= REPLAY_WINDOW:
                 yield from self._replay(waiting, quiet_seconds)
-                waiting, tokens = [], 0
+                waiting = []
+                waiting_tokens = 0
         if waiting:
             yield from self._replay(waiting, quiet_seconds)
 
     def _replay(self, jobs: list[Job], quiet_seconds: float) -> Iterator[Job]:
-        runner = self.reader
+        runner = self.reader  # This may load the weights, which the bar should not time.
         with Progress("Replaying", len(jobs), quiet_seconds) as bar:
             for job in replay(runner, jobs):
                 bar.add_tokens(len(job.tokens))
                 bar.finish_one()
                 yield job
+
+    def trace(self, job: Job, request: AnswerRequest) -> Trace:
+        """Return the trace to store for a job that has its signals."""
+        architecture = self.spec.architecture
+        return job.trace(request.task, request.seed, request.item, architecture, self.has_lens)
+
+    # Follow-up questions, which baselines ask about an answer
+
+    def word_logprobs(
+        self, setup: Setup, questions: Sequence[str], word: str
+    ) -> list[float | str | None]:
+        """Return, for each question, the log-probability that the response begins with `word`.
+
+        A question that does not fit the model's context gets "too_long" in place of a number.
+        """
+        chat, marker = self._follow_up_chat(setup)
+        fitting = {}  # The tokens of the prompt and of the word, by the question's index.
+        for index, question in enumerate(questions):
+            prompt, word_tokens = short_replies.encode(chat, marker, [question], word)
+            if self.fits(len(prompt) + len(word_tokens)):
+                fitting[index] = (prompt, word_tokens)
+        logprobs = short_replies.reply_logprobs(self.reader, list(fitting.values()))
+        logprob_by_index = dict(zip(fitting, logprobs, strict=True))
+        return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
+
+    def short_replies(
+        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int
+    ) -> list[str | None]:
+        """Return the model's greedy response to each conversation, without thinking.
+
+        A conversation lists the user's and the model's turns, alternating. A response that reaches
+        `budget` loses its unfinished last word. One that would not fit the context is empty.
+        """
+        chat, marker = self._follow_up_chat(setup)
+        stop_tokens = self.prompt_encoder(setup).generation.stop_tokens
+        rules = StopRules(chat.tokenizer, stop_tokens, marker=None)
+        jobs = []
+        for turns in conversations:
+            prompt, _ = short_replies.encode(chat, marker, turns)
+            jobs.append(Job(prompt, rules, budget))
+        fitting_jobs = [job for job in jobs if self.fits(len(job.prompt_ids) + budget)]
+        if fitting_jobs:
+            runner = self.runner
+            choose_mode(runner)  # A self-test chooses how this model can be decoded in batches.
+            greedy = Sampling(temperature=0.0)
+            list(Decoder(runner, fitting_jobs, greedy).run())  # This fills in the jobs' tokens.
+        return [whole_words(job.answer(), is_cut=job.finish != "stop") for job in jobs]
+
+    def _follow_up_chat(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
+        """Return the formatter and the marker with which to ask a follow-up question."""
+        encoder = self.prompt_encoder(setup)
+        if encoder.is_raw:
+            # A built-in task writes its own prompts, and has no format for any other question.
+            return self.spec.chat()
+        return encoder.chat, encoder.marker
+
+
+def _check_argument_names(pretrained: str | PreTrainedModel, args: Json) -> None:
+    """Raise `UspaceError` for a key of `--model_args` that is unsupported or unknown."""
+    refuse_unsupported(args)
+    known_names = {*OUR_ARGS, *LOADING_ARGS}
+    known_args = {name: value for name, value in args.items() if name in known_names}
+    if len(known_args) < len(args):
+        # As with lm-eval's `hf` model, any other key must override a value of the model's config.
+        config = ModelSpec(pretrained, **known_args).config
+        refuse_unknown(args, known_names | set(config.to_dict()), "--model_args")

@@ -22,8 +22,9 @@ def adapt(base, config, folder):
     torch.manual_seed(0)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
     with torch.no_grad():
-        for parameter in filter(lambda one: one.requires_grad, model.parameters()):
-            parameter += 0.1 * torch.randn_like(parameter)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return model
 
@@ -35,12 +36,12 @@ def run(model, folder, **args):
 
 def added_values(run):
     (cell,) = run.cells()
-    return {
-        (item_id, name): record["values"][name]
-        for added in stored_scores(cell)
-        for item_id, record in added.records().items()
-        for name in added.scores
-    }
+    values = {}
+    for added in stored_scores(cell):
+        for item_id, record in added.records().items():
+            for name in added.scores:
+                values[item_id, name] = record["values"][name]
+    return values
 
 
 @pytest.mark.parametrize(
@@ -60,8 +61,8 @@ def test_added_scores_use_the_runs_adapter(thinker, tmp_path):
         run(thinker, tmp_path / "a", peft=str(tmp_path / "adapter")),
         run(tiny.save(model.merge_and_unload(), tmp_path / "merged"), tmp_path / "m"),
     )
-    for one in runs:
-        assert main(["score", str(one.path), "--add", "p_true,tokur"]) == 0
+    for scored_run in runs:
+        assert main(["score", str(scored_run.path), "--add", "p_true,tokur"]) == 0
     adapted, merged = map(added_values, runs)
     assert {"p_true", "tokur_epistemic"} <= {name for _, name in merged}
     assert adapted == pytest.approx(merged, abs=1e-3)

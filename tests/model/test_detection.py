@@ -70,7 +70,8 @@ def test_thinking_is_read_from_the_template(template, args, marker):
 
 def test_reasoning_effort_is_a_switch_where_its_default_is_none():
     on = setup_of(BY_EFFORT)
-    assert on.marker.text == "[/THINK]" and "[SETTINGS]high" in on.chat.render("?")
+    assert on.marker.text == "[/THINK]"
+    assert "[SETTINGS]high" in on.chat.render("?")
 
 
 def test_a_marker_is_one_token_or_several():
@@ -164,7 +165,8 @@ def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):
         "<bos>", "[SYSTEM_PROMPT]", "a", "[THINK]", "b", "[/THINK]", "c", "[/SYSTEM_PROMPT]",
         "[INST]", "q", "[/INST]", "[THINK]",
     ]  # fmt: skip
-    assert setup.marker.text == "[/THINK]" and setup.spec.options.revision == "main"
+    assert setup.marker.text == "[/THINK]"
+    assert setup.spec.options.revision == "main"
 
 
 @pytest.mark.parametrize(
@@ -178,15 +180,20 @@ def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):
 )
 def test_the_papers_profiles_are_found_by_name_and_follow_its_rule(model, blocks, budget):
     options = merge_options(model, find_profile(model, None), {"lens": "auto"})
-    assert (options.block, options.max_gen_toks) == (round(2 * blocks / 3) - 1, budget)
-    assert options.gain == "stored" and len(options.revision) == 40 and "://" in options.lens
+    assert options.block == round(2 * blocks / 3) - 1
+    assert options.max_gen_toks == budget
+    assert options.gain == "stored"
+    assert len(options.revision) == 40
+    assert "://" in options.lens
 
 
 def test_arguments_win_over_a_profile_and_its_paths_are_its_own(tmp_path):
     (tmp_path / "words.json").write_text("{}")
     (profile := tmp_path / "mine.yaml").write_text("block: 1\ntop_k: 5\nterms: words.json")
     options = ModelSpec(MODEL, profile=str(profile), top_k=7).options
-    assert (options.block, options.top_k, Path(options.terms)) == (1, 7, tmp_path / "words.json")
+    assert options.block == 1
+    assert options.top_k == 7
+    assert Path(options.terms) == tmp_path / "words.json"
 
 
 @pytest.mark.parametrize(

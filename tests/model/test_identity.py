@@ -102,7 +102,8 @@ def test_an_adapter_that_is_switched_off_in_memory_is_another_model(random_think
     on = run_of(lm)
     with model.disable_adapter():
         assert_is_of(run_of(lm), tiny.random_model())
-    assert run_of(lm).path == on.path and isinstance(model, peft.PeftModel)
+    assert run_of(lm).path == on.path
+    assert isinstance(model, peft.PeftModel)
 
 
 def test_weights_that_change_between_hashing_and_loading_are_refused(tmp_path):

@@ -40,7 +40,8 @@ def quiet_thinker(tmp_path_factory):
     ],
 )
 def test_only_a_block_with_text_in_it_is_thinking(text, opened, any_thinking):
-    assert (opened_block(text), bool(thinking_marker(text))) == (opened, any_thinking)
+    assert opened_block(text) == opened
+    assert bool(thinking_marker(text)) == any_thinking
 
 
 def test_the_run_stops_at_once_and_the_named_arguments_mend_it(quiet_thinker, tmp_path):
@@ -54,7 +55,8 @@ def test_the_run_stops_at_once_and_the_named_arguments_mend_it(quiet_thinker, tm
     mended = {"thinking": True, "think_end_token": "</think>"}
     evaluate(quiet_thinker, tmp_path / "b", limit=9, model_args=mended)
     answers = [trace.answer for trace in traces_by_id(tmp_path / "b").values()]
-    assert any(answers) and not any(word in answer for answer in answers for word in tiny.THOUGHTS)
+    assert any(answers)
+    assert not any(word in answer for answer in answers for word in tiny.THOUGHTS)
 
 
 def test_an_explicit_no_warns_and_counts_and_the_stored_run_is_not_passed(
@@ -81,9 +83,10 @@ def test_an_unknown_special_token_within_answers_is_named(tmp_path, caplog):
         model_args={"tokenizer": words},
     )
     count = sum("<unused0>" in trace.text for trace in traces_by_id(tmp_path / "runs").values())
-    said = f"{count} of the answers hold an unknown special token (<unused0>)"
-    assert count > 3 and said in caplog.text
-    assert said in Report(tmp_path / "out", tmp_path / "runs").text
+    message = f"{count} of the answers hold an unknown special token (<unused0>)"
+    assert count > 3
+    assert message in caplog.text
+    assert message in Report(tmp_path / "out", tmp_path / "runs").text
 
 
 def test_markup_that_stays_in_the_answer_is_no_special_token():

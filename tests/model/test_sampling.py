@@ -12,7 +12,8 @@ def test_largest_is_topk(size):
     values = torch.randn(7, size, generator=torch.Generator().manual_seed(size))
     values[0, -1] = 9  # In the remainder, after the last whole group.
     top, ids = largest(values, 20)
-    assert torch.equal(top, values.topk(20).values) and torch.equal(values.gather(1, ids), top)
+    assert torch.equal(top, values.topk(20).values)
+    assert torch.equal(values.gather(1, ids), top)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,8 @@ def test_tokens_follow_the_distribution_that_transformers_samples_from(sampling,
     count = 4000
     tokens, signals = choose(logits.expand(count, -1), torch.arange(count) / count, sampling)
     shares = torch.bincount(tokens, minlength=600) / count
-    assert (shares - expected).abs().max() < 1.5 / count and not shares[expected == 0].any()
+    assert (shares - expected).abs().max() < 1.5 / count
+    assert not shares[expected == 0].any()
     torch.testing.assert_close(signals[:, 0], logits.log_softmax(-1)[0, tokens])
 
 

@@ -45,19 +45,25 @@ def test_finish_markers_readout_and_answer(text, marker, budget, expected):
 def test_a_spelt_out_marker_is_read_at_its_last_token_even_if_that_merges(last, answer):
     words = tiny.tokenizer(added=["</", "think", ">\n", ">It"])
     got = transcribe(f" so></think{last} Rome><eos>", ThinkingMarker("</think>", None), words=words)
-    assert (got.markers, got.readout, got.answer()) == (1, 4, answer + ">")
+    assert got.markers == 1
+    assert got.readout == 4
+    assert got.answer() == answer + ">"
 
 
 def test_the_six_tokens_of_gpt_oss_are_one_marker():
     added = ["<|end|>", "<|start|>", "assistant", "<|channel|>", "final", "<|message|>"]
     text = f"<|channel|>x<|message|> hmm{HARMONY} Rome<eos>"
     got = transcribe(text, ThinkingMarker(HARMONY, None), words=tiny.tokenizer(added=added))
-    assert (got.markers, got.readout, got.answer()) == (1, 9, "Rome")
+    assert got.markers == 1
+    assert got.readout == 9
+    assert got.answer() == "Rome"
 
 
 def test_stop_strings_count_neither_in_thinking_nor_before_the_answer():
     got = transcribe(" hmm\n\n so</think>\n\n Rome\n\n Paris<eos>", stops=["\n\n"])
-    assert (got.finish, got.answer(), len(got.tokens)) == ("stop", "Rome", 10)
+    assert got.finish == "stop"
+    assert got.answer() == "Rome"
+    assert len(got.tokens) == 10
 
 
 def test_pieces_join_to_the_text_whatever_the_bytes():
@@ -65,24 +71,25 @@ def test_pieces_join_to_the_text_whatever_the_bytes():
     for _ in range(30):
         text = "".join(draw.choices(["é", "日", "🙂", " hmm", "a", "\n", "\ufffd", "<pad>"], k=20))
         got = transcribe(text, None)
-        assert "".join(got.pieces()) == text and len(got.pieces()) == len(got.tokens)
+        assert "".join(got.pieces()) == text
+        assert len(got.pieces()) == len(got.tokens)
 
 
 @pytest.mark.parametrize(
-    ("text", "marker", "said"),
+    ("text", "marker", "message"),
     [
         (" hmm hmm hmm hmm", THINK, "hit the token budget"),
         (" hmm<eos>", THINK, "lack the end-of-thinking marker"),
     ],
 )
-def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker, said, caplog):
+def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker, message, caplog):
     bad, sound = transcribe(text, marker, budget=4), transcribe("</think> A<eos>")
     for first, warned in ((sound, False), (bad, True)):
         with GenerationMonitor("").over(1000) as watch:
             for transcript in [first] + [bad] * (FIRST - 1):
                 assert not caplog.text
                 show(transcript, watch)
-        assert (said in caplog.text) == warned
+        assert (message in caplog.text) == warned
 
 
 CLOSING = "\n</think>\n\n"
@@ -118,8 +125,11 @@ def test_forcing_dictates_what_the_closing_still_lacks(thought, model, closing, 
     pieces = got.pieces()
     assert "".join(pieces[: got.forced.start]) == thought
     assert [pieces[place] for place in got.forced] == dictated
-    assert got.readout in got.forced and ">" in pieces[got.readout]
-    assert (got.markers, got.finish, got.answer()) == (1, "stop", "Rome")
+    assert got.readout in got.forced
+    assert ">" in pieces[got.readout]
+    assert got.markers == 1
+    assert got.finish == "stop"
+    assert got.answer() == "Rome"
 
 
 def test_the_marker_stays_its_own_token_where_the_tokenizer_would_merge_it():
@@ -127,7 +137,9 @@ def test_the_marker_stays_its_own_token_where_the_tokenizer_would_merge_it():
     marker = ThinkingMarker("</think>", words.convert_tokens_to_ids("</think>"))
     assert len(words.encode(CLOSING)) == 1
     got = force(" hmm", "Rome<eos>", words, marker)
-    assert (got.forced, got.readout, got.tokens[2]) == (range(1, 5), 2, marker.token)
+    assert got.forced == range(1, 5)
+    assert got.readout == 2
+    assert got.tokens[2] == marker.token
 
 
 def test_the_closing_gets_no_space_from_a_tokenizer_that_starts_each_text_with_one():
@@ -155,7 +167,8 @@ def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(s
     jobs = [Job(list(range(5 + row)), rules, 10, stream=row) for row in range(3)]
     for job in generate(network_of(model), jobs, steps_at_once=steps_at_once):
         assert rules.decode(job.tokens[3:7]) == CLOSING
-        assert (job.forced, job.readout) == (range(3, 7), 4)
+        assert job.forced == range(3, 7)
+        assert job.readout == 4
         trace = job.trace("", 0, None, network_of(model).architecture)
         plain.assert_trace_matches(trace, model, BLOCK, BASIS)
 
@@ -176,7 +189,8 @@ def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(s
 def test_a_forced_answer_that_starts_a_new_turn_or_thinks_again_is_none(text, answer):
     words = tiny.tokenizer(added=["<think>", "</think>", "<｜User｜>"])
     got = force(" hmm", text, words, stops=["<system>"])
-    assert (got.derailed, got.answer()) == (not answer, answer)
+    assert got.derailed == (not answer)
+    assert got.answer() == answer
 
 
 def test_a_spelt_out_opener_derails_too_and_an_unforced_trace_never_does():
