@@ -52,6 +52,8 @@ def no_hub_kernels(model_name: str, remedy: str) -> Iterator[None]:
         # All of these downloads go through this name. It is absent if `kernels` is not installed.
         with mock.patch.object(hub_kernels, "get_kernel_hub", refuse_download, create=True):
             yield
+    except UspaceError:  # It is a ValueError too, but has a cause of its own.
+        raise
     except (FileNotFoundError, ImportError, ValueError) as error:
         if not requested:
             raise

@@ -73,6 +73,8 @@ def test_a_layer_that_fetches_its_own_kernel_does_without(downloads, tmp_path, m
     assert recorder.spec.skeleton
     assert recorder.loaded
     assert downloads == []
+    with pytest.raises(UspaceError, match=r"^\S+ has no weights for rwkv.blocks.2"):
+        _ = Recorder(folder, num_hidden_layers=3).loaded
     tiny.random_model(config)
     assert "kernels-community/rwkv" in downloads
 
