@@ -3,7 +3,8 @@ import tiny
 
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.leaks import HARMONY
-from lm_eval_uspace.model.thinking import Marker, closing_text
+from lm_eval_uspace.model.thinking import closing_text
+from lm_eval_uspace.store.settings import ThinkingMarker
 
 REFUSES_OFF = "{% if enable_thinking is false %}{{ raise_exception('It must think.') }}{% endif %}"
 
@@ -22,7 +23,7 @@ def template(*, closes=None, field="reasoning_content", off=""):
 
 def closing(text, marker="</think>", form="template"):
     chat = ChatFormatter(tiny.tokenizer(text), form, {"enable_thinking": True})
-    return closing_text(chat, Marker(marker, None))
+    return closing_text(chat, ThinkingMarker(marker, None))
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])

@@ -11,7 +11,7 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.transcript import StopRules, Transcript
 from lm_eval_uspace.sources.local import show
-from lm_eval_uspace.sources.watch import FIRST, GenerationMonitor
+from lm_eval_uspace.sources.monitor import FIRST, GenerationMonitor
 from lm_eval_uspace.store.settings import ThinkingMarker
 
 WORDS = tiny.tokenizer()
