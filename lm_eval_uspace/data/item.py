@@ -37,7 +37,7 @@ class Item:
     @classmethod
     def from_dict(cls, fields: Json) -> "Item":
         """Return the item that was stored as JSON, where its tuples became lists."""
-        tuples = {"aliases": tuple(fields["aliases"]), "options": tuple(fields["options"])}
+        tuples: Json = {"aliases": tuple(fields["aliases"]), "options": tuple(fields["options"])}
         return cls(**(fields | tuples))
 
     @property
