@@ -1,4 +1,8 @@
-"""The `uspace` command."""
+"""The `uspace` command: parse the arguments, run a subcommand, and print any error as one message.
+
+Each subcommand is a module of this package with two functions. `add_arguments(parser)` declares
+its flags, and `run(args)` does the work and returns the exit status.
+"""
 
 import argparse
 import os
@@ -23,23 +27,15 @@ COMMANDS = {
     "apply": "let a gate decide on a run or a table, and check that its risk still holds",
     "smoke": "test the installation offline, on a tiny model, in under a minute",
 }
-"""Each is a module of this package, with `add_arguments` and `run`."""
+"""The subcommands, each with its line for `--help`."""
+INTERRUPTED_STATUS = 130
+"""The exit status that shells use for a command that Ctrl-C ended."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status. `argv` defaults to the process's arguments."""
     words = sys.argv[1:] if argv is None else list(argv)
-    parser = argparse.ArgumentParser(
-        prog="uspace",
-        description="Tools around `lm_eval --model uspace-hf`, which makes the runs.",
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        # Only the chosen one is imported, so that a report never waits for PyTorch.
-        if words[:1] == [name]:
-            module = import_module(f"lm_eval_uspace.cli.{name}{'_' * iskeyword(name)}")
-            module.add_arguments(command)
-            command.set_defaults(handler=module.run)
+    parser = _build_parser(chosen_command=words[0] if words else None)
     args = parser.parse_args(words)
     show_messages()
     try:
@@ -47,9 +43,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UspaceError as error:
         print(f"uspace: error: {error}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # As in `uspace report ... | head`.
+    except BrokenPipeError:
+        # The reader has gone, as in `uspace report ... | head`. Point stdout to the null device,
+        # or Python would fail again when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
         print("\nuspace: stopped. What was finished is kept.", file=sys.stderr)
-        return 130
+        return INTERRUPTED_STATUS
+
+
+def _build_parser(chosen_command: str | None) -> argparse.ArgumentParser:
+    """Return a parser that lists every subcommand, but knows only the chosen one's flags.
+
+    Only that subcommand's module is imported, so that a report never waits for torch.
+    """
+    parser = argparse.ArgumentParser(
+        prog="uspace",
+        description="Tools around `lm_eval --model uspace-hf`, which makes the runs.",
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if name == chosen_command:
+            module_name = f"{name}_" if iskeyword(name) else name  # `import` is in import_.py.
+            module = import_module(f"lm_eval_uspace.cli.{module_name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(handler=module.run)
+    return parser

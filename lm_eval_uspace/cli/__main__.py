@@ -1,4 +1,4 @@
-"""`python -m lm_eval_uspace.cli`"""
+"""Run the `uspace` command as `python -m lm_eval_uspace.cli`."""
 
 import sys
 

@@ -1,10 +1,15 @@
-"""What `uspace score` and `uspace study` share: choosing traces, and going through a plan."""
+"""The steps that `uspace score` and `uspace study` share, since both add results to stored runs.
+
+They take the same flags to choose traces. Both then make a plan for each run, print what it will
+cost, and carry it out.
+"""
 
 import argparse
 import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.grading.grader import check_stored
@@ -20,61 +25,115 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 
+class RunSelection(NamedTuple):
+    """A run, and those of its cells that the flags chose."""
+
+    run: Run
+    cells: list[Cell]
+
+
 def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folder", type=Path, metavar="FOLDER", help="a run folder, or the folder above several")
-    add("--limit", type=partial(whole_number, 1), metavar="N", help="N items of each task and seed")
-    add("--tasks", type=comma_list, metavar="TASK,...", help="only these tasks")
-    add("--seeds", type=comma_list, metavar="SEED,...", help="only these seeds")
-    add(
+    """Declare the flags that choose the traces and say how to load their model."""
+    parser.add_argument(
+        "folder", type=Path, metavar="FOLDER", help="a run folder, or the folder above several"
+    )
+    parser.add_argument(
+        "--limit",
+        type=partial(whole_number, 1),  # At least 1.
+        metavar="N",
+        help="N items of each task and seed",
+    )
+    parser.add_argument("--tasks", type=comma_list, metavar="TASK,...", help="only these tasks")
+    parser.add_argument("--seeds", type=comma_list, metavar="SEED,...", help="only these seeds")
+    parser.add_argument(
         "--model_args",
         default="",
         metavar="KEY=VALUE,...",
         help="where the run's model is now, or how to run it: pretrained, device, shard=I/N, ...",
     )
-    add("--dry_run", action="store_true", help="print the cost, and change nothing")
+    parser.add_argument("--dry_run", action="store_true", help="print the cost, and change nothing")
 
 
 def add_to_runs(
-    args: argparse.Namespace, methods: Callable[[ScoringContext], list[ScoringMethod]]
+    args: argparse.Namespace, make_methods: Callable[[ScoringContext], list[ScoringMethod]]
 ) -> int:
-    """Say what it costs, and do it. Returns the exit status."""
-    # Options that were ranked by likelihood leave no answer to read.
-    chosen = [one for one in choose_cells(args) if not one[0].settings.of_choices]
-    store = VerdictStore(run for run, _ in chosen)
-    check_stored(args.grading, [cell for _, cells in chosen for cell in cells], store)
-    for note in filter(None, (run.strays_note() for run, _ in chosen)):
-        logger.warning("%s", note)
-    scorings = [ScoringContext(run, cells, args) for run, cells in chosen]
-    plans = [ScoringPlan(scoring, methods(scoring)) for scoring in scorings]
+    """Print the cost of some scoring methods, apply them to the runs, and return the exit status.
+
+    Args:
+        args: The command's parsed flags.
+        make_methods: Returns the baselines or studies to apply to one run.
+    """
+    # A run that ranked multiple-choice options by likelihood has no answers to score.
+    selections = [
+        selection for selection in choose_cells(args) if not selection.run.settings.of_choices
+    ]
+    store = VerdictStore(selection.run for selection in selections)
+    check_stored(args.grading, all_cells(selections), store)
+    for selection in selections:
+        warning = selection.run.strays_note()  # Names any files in the folder that are not ours.
+        if warning:
+            logger.warning("%s", warning)
+
+    contexts = [ScoringContext(run, cells, args) for run, cells in selections]
+    plans = [ScoringPlan(context, make_methods(context)) for context in contexts]
     for plan in plans:
         print_safely(plan.describe())
-    if not any(own for one in scorings for own in (*one.cases.values(), *one.of_others.values())):
+    if not any(_has_finished_traces(context) for context in contexts):
         raise UspaceError("No trace here is finished. `uspace report` shows their statuses.")
     if args.dry_run:
         return 0
-    for plan in plans:
+
+    for plan in plans:  # Check every plan before any costly work starts.
         plan.check()
-    if failed := sum(plan.run() for plan in plans):
+    n_failed = 0
+    for plan in plans:
+        n_failed += plan.run()
+    if n_failed:
         logger.warning(
             "%d values are missing, for the reasons above. The rest are saved: the same command "
             "tries the missing ones again.",
-            failed,
+            n_failed,
         )
     print_safely(f"Next: uspace report {args.folder}")
-    return 1 if failed else 0
+    return 1 if n_failed else 0
 
 
-def choose_cells(args: argparse.Namespace) -> list[tuple[Run, list[Cell]]]:
-    found = [(run, run.cells()) for run in load_runs(args.folder)]
-    for name, wanted in (("task", args.tasks), ("seed", args.seeds)):
-        if wanted is None:
-            continue
-        present = {str(getattr(cell, name)) for _, cells in found for cell in cells}
-        if absent := [one for one in wanted if one not in present]:
+def _has_finished_traces(context: ScoringContext) -> bool:
+    """Return whether a run has any trace to score, in this job's shard or in another."""
+    return any(context.cases.values()) or any(context.of_others.values())
+
+
+def choose_cells(args: argparse.Namespace) -> list[RunSelection]:
+    """Return the runs in the folder, with their cells that match `--tasks` and `--seeds`."""
+    selections = [RunSelection(run, run.cells()) for run in load_runs(args.folder)]
+    if args.tasks is not None:
+        selections = _keep_matching(selections, "task", args.tasks)
+    if args.seeds is not None:
+        selections = _keep_matching(selections, "seed", args.seeds)
+    return [selection for selection in selections if selection.cells]
+
+
+def all_cells(selections: list[RunSelection]) -> list[Cell]:
+    """Return the chosen cells of all runs as one list."""
+    cells = []
+    for selection in selections:
+        cells += selection.cells
+    return cells
+
+
+def _keep_matching(
+    selections: list[RunSelection], attribute: str, wanted: list[str]
+) -> list[RunSelection]:
+    """Keep the cells whose `attribute`, "task" or "seed", has one of the wanted values."""
+    available = {str(getattr(cell, attribute)) for cell in all_cells(selections)}
+    for value in wanted:
+        if value not in available:
             raise UspaceError(
-                f"There are no traces of the {name} {absent[0]} here. Choose --{name}s from: "
-                f"{', '.join(sorted(present))}."
+                f"There are no traces of the {attribute} {value} here. Choose --{attribute}s from: "
+                f"{', '.join(sorted(available))}."
             )
-        found = [(run, [c for c in own if str(getattr(c, name)) in wanted]) for run, own in found]
-    return [(run, cells) for run, cells in found if cells]
+    narrowed = []
+    for run, cells in selections:
+        matching_cells = [cell for cell in cells if str(getattr(cell, attribute)) in wanted]
+        narrowed.append(RunSelection(run, matching_cells))
+    return narrowed

@@ -1,4 +1,8 @@
-"""`uspace check`: all that a run would detect and refuse, and with --run a trial of it."""
+"""`uspace check`: show what a run would use and find its problems, before it is started.
+
+The command takes the run's `lm_eval` flags, and prints facts about the model, its basis and each
+task. That needs no weights. With `--run`, it also answers a few items to estimate the run's time.
+"""
 
 import argparse
 import sys
@@ -20,76 +24,96 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     add_run_flags(parser)
-    about = "also answer a few items; no run folder is kept"
-    parser.add_argument("--run", action="store_true", help=about)
-    about = "for --run, the items of each task (default: 8)"
     parser.add_argument(
-        "--limit", type=partial(whole_number, 1), default=8, metavar="N", help=about
+        "--run", action="store_true", help="also answer a few items; no run folder is kept"
+    )
+    parser.add_argument(
+        "--limit",
+        type=partial(whole_number, 1),  # At least 1.
+        default=8,
+        metavar="N",
+        help="for --run, the items of each task (default: 8)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    flags = RunFlags.of(args)
+    """Print the facts and then every problem. Return 1 if there is a problem, and otherwise 0."""
+    flags = RunFlags.from_args(args)
     check_metadata(flags.metadata)
     check_grading(flags.metadata.get("grading"))
     source = open_source(flags.source, **flags.model_args)
+
     problems: list[UspaceError] = []
     tasks = []
     for name in flags.tasks:
-        with _noting(problems):
+        with _collect_error(problems):
             tasks.append(TaskItems.load(name, flags.metadata))
     setup = source.setup_for(tasks, flags.gen_kwargs, flags.system)
     print_safely(f"Model\n{aligned(source.facts(setup))}")
-    with _noting(problems):
-        recorder = source.recorder
-        if recorder and recorder.has_lens and not (maker := recorder.basis_maker).ready_made:
-            words = {"words": maker.terms.used, "dropped_words": maker.terms.dropped}
-            print_safely(
-                f"\nBasis\n{aligned(basis_facts({'lens': maker.recipe['source'], **words}))}"
-            )
+    with _collect_error(problems):
+        _describe_basis(source)
     for task in tasks:
-        with _noting(problems):
+        with _collect_error(problems):
             _check_task(task, source, setup)
-    if args.run and not problems:
-        asked = any(key in flags.gen_kwargs | flags.model_args for key in BUDGET_KEYS)
-        print_safely(
-            f"\nTrial\n{aligned(trial_facts(source, setup, tasks, args.limit, whole_budget=asked))}"
-        )
-    for problem in problems:
-        print(f"\nuspace: error: {problem}", file=sys.stderr)
-    if not problems:
-        print_safely("\nNo problem found.")
-    return 1 if problems else 0
+
+    if problems:
+        for problem in problems:
+            print(f"\nuspace: error: {problem}", file=sys.stderr)
+        return 1
+    if args.run:
+        # A trial shortens the default budget, but keeps one that the user set.
+        sets_budget = any(key in flags.gen_kwargs or key in flags.model_args for key in BUDGET_KEYS)
+        facts = trial_facts(source, setup, tasks, args.limit, whole_budget=sets_budget)
+        print_safely(f"\nTrial\n{aligned(facts)}")
+    print_safely("\nNo problem found.")
+    return 0
 
 
 @contextmanager
-def _noting(problems: list[UspaceError]) -> Iterator[None]:
-    """So that one command shows every problem."""
+def _collect_error(problems: list[UspaceError]) -> Iterator[None]:
+    """Catch a `UspaceError` and add it to the list, so that one command shows every problem."""
     try:
         yield
     except UspaceError as problem:
         problems.append(problem)
 
 
+def _describe_basis(source: Source) -> None:
+    """Print which lens and words the basis would be made from, if one has to be made."""
+    recorder = source.recorder
+    if not recorder or not recorder.has_lens:
+        return
+    maker = recorder.basis_maker
+    if maker.ready_made:  # The user gave a finished basis.
+        return
+    description = {
+        "lens": maker.recipe["source"],
+        "words": maker.terms.used,
+        "dropped_words": maker.terms.dropped,
+    }
+    print_safely(f"\nBasis\n{aligned(basis_facts(description))}")
+
+
 def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
+    """Check that the source accepts a task's prompts, then print its facts and first prompt."""
     source.check(setup, requests_for(task))
-    items, item_set = task.items, task.item_set
+    item_set = task.item_set
     whose = "the paper's" if item_set.is_paper else "not the paper's"
     facts = {
         "items": f"{item_set.size} from {item_set.source}; {item_set.left_out} left out",
         "ids' SHA-256": f"{item_set.ids_sha256} ({whose})",
         "content SHA-256": item_set.content_sha256,
     }
-    shown = f"Its first prompt, before the server's template:\n{items[0].prompt}"
     if source.recorder:
-        prompt_encoder = source.recorder.prompt_encoder(setup)
-        prompts = [prompt_encoder.encode(item) for item in items]
-        longest = max(map(len, prompts))
-        budget = max(setup.generation.budgets[item.kind] for item in items)
+        encoder = source.recorder.prompt_encoder(setup)
+        prompts = [encoder.encode(item) for item in task.items]
+        longest = max(len(token_ids) for token_ids in prompts)
+        budget = max(setup.generation.budgets[item.kind] for item in task.items)
         facts["longest prompt"] = f"{longest} tokens, and a budget of {budget}"
-        facts["memory"] = memory_text(prompt_encoder.spec, longest + budget)
-        shown = (
-            f"Its first prompt, as the model gets it:\n{prompt_encoder.rules.decode(prompts[0])}"
-        )
-    print_safely(f"\n{task.name}\n{aligned(facts)}\n\n{shown}")
+        facts["memory"] = memory_text(encoder.spec, longest + budget)
+        example = f"Its first prompt, as the model gets it:\n{encoder.rules.decode(prompts[0])}"
+    else:
+        example = f"Its first prompt, before the server's template:\n{task.items[0].prompt}"
+    print_safely(f"\n{task.name}\n{aligned(facts)}\n\n{example}")

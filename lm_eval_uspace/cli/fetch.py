@@ -1,4 +1,9 @@
-"""`uspace fetch`: download all that a run will need, so that it then works offline."""
+"""`uspace fetch`: download everything that a run will need, so that it then works offline.
+
+The command takes the run's `lm_eval` flags. It fetches the tasks' items, the model and its lens,
+and on request the judge and the helper models with which some baselines compare samples. Most of
+them are fetched by opening them as a run would, which fills the caches.
+"""
 
 import argparse
 
@@ -18,37 +23,43 @@ from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import refuse_unknown
 from lm_eval_uspace.utils.files import cache_dir
 
-READERS = {"nli": Entailment, "similarity": Similarity}
+HELPER_CLASSES = {"nli": Entailment, "similarity": Similarity}
+"""The class that loads each kind of helper model. The flag `--KIND_model` names the model."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     add_run_flags(parser)
-    add = parser.add_argument
-    add("--limit", help="as for lm_eval; all items are fetched either way")
-    about = "also the helper models of these baselines, as for `uspace score`"
-    add("--add", type=comma_list, action="extend", default=[], metavar="NAME,...", help=about)
-    for reader in READERS:
-        add(f"--{reader}_model", metavar="NAME", help="as for `uspace score`")
-    about = "also the judge of `uspace grade`: the default one, or the one named"
-    add("--judge", nargs="?", const=DEFAULT_JUDGE, metavar="NAME", help=about)
+    parser.add_argument("--limit", help="as for lm_eval; all items are fetched either way")
+    parser.add_argument(
+        "--add",
+        type=comma_list,
+        action="extend",
+        default=[],
+        metavar="NAME,...",
+        help="also the helper models of these baselines, as for `uspace score`",
+    )
+    for kind in HELPER_CLASSES:
+        parser.add_argument(f"--{kind}_model", metavar="NAME", help="as for `uspace score`")
+    parser.add_argument(
+        "--judge",
+        nargs="?",
+        const=DEFAULT_JUDGE,
+        metavar="NAME",
+        help="also the judge of `uspace grade`: the default one, or the one named",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    flags, methods = RunFlags.of(args), baselines()
-    refuse_unknown(args.add, methods, "--add")
+    """Download everything, and return the exit status."""
+    flags = RunFlags.from_args(args)
+    refuse_unknown(args.add, baselines(), "--add")
     _fetch_items(flags)
     _fetch_model(flags)
-    asked = [method for method in map(methods.get, args.add) if method]
-    helpers = {m.reader: m.default_reader for m in asked if issubclass(m, SampledMethod)}
-    helpers |= {reader: name for reader in READERS if (name := vars(args)[f"{reader}_model"])}
-    for reader, name in helpers.items():
-        READERS[reader](TextCheckpoint(name, f"--{reader}_model", "float32", "cpu"))
-        print_safely(f"Fetched the helper model {name}.")
-    if args.judge or split_grading(flags.metadata.get("grading"))[0] == JUDGE:
-        judge = open_judge(args.judge)
-        if checkpoint := getattr(judge, "checkpoint", None):
-            checkpoint.download()
-        print_safely(f"Fetched the judge {judge.name}.")
+    _fetch_helper_models(args)
+    grading_rule = split_grading(flags.metadata.get("grading"))[0]
+    if args.judge or grading_rule == JUDGE:
+        _fetch_judge(args.judge)
     print_safely(
         f"All is in the hub's cache and in {cache_dir()}. Where both are shared, set "
         "HF_HUB_OFFLINE=1 and run as usual."
@@ -57,21 +68,55 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _fetch_items(flags: RunFlags) -> None:
-    ours = [task for task in flags.tasks if task.startswith("uspace_")]
-    stock = [task for task in flags.tasks if task not in ours]
-    if not stock:  # A stock task may read keys of its own.
+    """Download the data of our tasks and of built-in tasks."""
+    our_tasks = [name for name in flags.tasks if name.startswith("uspace_")]
+    builtin_tasks = [name for name in flags.tasks if name not in our_tasks]
+    if not builtin_tasks:  # A built-in task may read keys of `--metadata` that we do not know.
         check_metadata(flags.metadata)
-    for task in ours:
-        print_safely(f"Fetched {task}: {len(TaskItems.load(task, flags.metadata).items):,} items.")
-    if stock:
-        fetch_builtin_tasks(stock, flags.include_path, flags.metadata)
-        print_safely(f"Fetched {', '.join(stock)}.")
+    for name in our_tasks:
+        task = TaskItems.load(name, flags.metadata)
+        print_safely(f"Fetched {name}: {len(task.items):,} items.")
+    if builtin_tasks:
+        fetch_builtin_tasks(builtin_tasks, flags.include_path, flags.metadata)
+        print_safely(f"Fetched {', '.join(builtin_tasks)}.")
 
 
 def _fetch_model(flags: RunFlags) -> None:
-    """Settling a run's settings reads every file that it needs, but loads no weights."""
+    """Download the model and any lens that it names. A server has nothing to download."""
     source = open_source(flags.source, **flags.model_args)
-    if recorder := source.recorder:
-        recorder.settings(recorder.usual_setup(flags.system), source.engine)
-        lens = "" if recorder.spec.options.lens in ("auto", "fit", "off") else " and its lens"
-        print_safely(f"Fetched {source.model}{lens}.")
+    recorder = source.recorder
+    if not recorder:
+        return
+    # Working out a run's settings reads every file that the run needs, but loads no weights.
+    recorder.settings(recorder.usual_setup(flags.system), source.engine)
+    names_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")
+    and_lens = " and its lens" if names_a_lens else ""
+    print_safely(f"Fetched {source.model}{and_lens}.")
+
+
+def _fetch_helper_models(args: argparse.Namespace) -> None:
+    """Download the default helper model of each baseline in `--add`, or the one a flag names."""
+    methods = baselines()
+    model_by_kind = {}
+    for baseline_name in args.add:
+        method = methods[baseline_name]
+        if issubclass(method, SampledMethod):
+            model_by_kind[method.reader] = method.default_reader
+    for kind in HELPER_CLASSES:
+        chosen_model = getattr(args, f"{kind}_model")
+        if chosen_model:
+            model_by_kind[kind] = chosen_model
+
+    for kind, model_name in model_by_kind.items():
+        checkpoint = TextCheckpoint(model_name, f"--{kind}_model", "float32", "cpu")
+        HELPER_CLASSES[kind](checkpoint)  # Loading the model downloads it.
+        print_safely(f"Fetched the helper model {model_name}.")
+
+
+def _fetch_judge(name: str | None) -> None:
+    """Download the named judge, or the default one."""
+    judge = open_judge(name)
+    checkpoint = getattr(judge, "checkpoint", None)  # A judge behind a server has none.
+    if checkpoint:
+        checkpoint.download()
+    print_safely(f"Fetched the judge {judge.name}.")

@@ -1,10 +1,14 @@
-"""`uspace grade FOLDER --rule RULE`, or `--labels FILE`"""
+"""`uspace grade`: store verdicts in run folders, from a grading rule or from the user's labels.
+
+`--rule RULE` grades every answer that has no verdict by that rule yet. This is mainly for the
+judge, which is too slow to run in every report. `--labels FILE` stores the verdicts from a report's
+answers.csv that the user has edited.
+"""
 
 import argparse
 import logging
 import shlex
 from collections import Counter
-from itertools import islice
 from pathlib import Path
 
 from lm_eval_uspace.cli.reading import add_encoding_argument
@@ -12,6 +16,7 @@ from lm_eval_uspace.grading.grader import Grader, check_stored, judge_name
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
 from lm_eval_uspace.grading.labels import REPORTED, store_labels
 from lm_eval_uspace.grading.rules import JUDGE, RULES
+from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
@@ -21,105 +26,153 @@ from lm_eval_uspace.utils.formatting import counted
 
 logger = logging.getLogger(__name__)
 
-GROUP = 32
-"""Answers are judged, and stored, this many at a time."""
+BATCH_SIZE = 32
+"""Answers are graded, and their verdicts stored, this many at a time."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "run folders, or the folders above them"
-    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help=about)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--rule", choices=RULES, help="store this rule's verdicts")
-    about = "a report's answers.csv, or some of its rows, with your own `correct`"
-    source.add_argument("--labels", type=Path, metavar="FILE", help=about)
+    """Declare the command's flags."""
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="FOLDER",
+        help="run folders, or the folders above them",
+    )
+    rule_or_labels = parser.add_mutually_exclusive_group(required=True)
+    rule_or_labels.add_argument("--rule", choices=RULES, help="store this rule's verdicts")
+    rule_or_labels.add_argument(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="a report's answers.csv, or some of its rows, with your own `correct`",
+    )
     parser.add_argument(
         "--judge",
         metavar="MODEL",
         help="an entailment or chat model: a folder, a hub name, name@revision, or a server as "
-        "base_url=URL,model=NAME "
-        f"(default: {DEFAULT_JUDGE})",
+        f"base_url=URL,model=NAME (default: {DEFAULT_JUDGE})",
     )
-    about = "for --labels without the column `reported`: the rule that its report was made under"
-    parser.add_argument("--grading", metavar="RULE", help=about)
+    parser.add_argument(
+        "--grading",
+        metavar="RULE",
+        help="for --labels without the column `reported`: the rule that its report was made under",
+    )
     add_encoding_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Store the verdicts. Return 1 if some answers could not be graded, and otherwise 0."""
     if args.judge and args.rule != JUDGE:
         raise UspaceError("--judge is for --rule judge. Drop it, or choose that rule.")
     if args.grading and not args.labels:
         raise UspaceError("--grading is for --labels. To grade by a rule, give --rule alone.")
-    runs, failed = [run for folder in args.folders for run in load_runs(folder)], 0
+    runs: list[Run] = []
+    for folder in args.folders:
+        runs += load_runs(folder)
+
+    n_failed = 0
     if args.labels:
         _store_labels(args.labels.expanduser(), runs, args.encoding, args.grading)
     else:
-        failed = _grade_runs(runs, args.rule, args.judge)
-    if failed:
+        n_failed = _grade_runs(runs, args.rule, args.judge)
+    if n_failed:
         logger.warning(
-            "%s got no stored verdict. The same command tries again.", counted(failed, "answer")
+            "%s got no stored verdict. The same command tries again.", counted(n_failed, "answer")
         )
-    report = [
-        "uspace",
-        "report",
-        *map(str, args.folders),
-        *(("--grading", args.rule) if args.rule else ()),
-    ]
-    print_safely(f"Next: {shlex.join(report)}")
-    return 1 if failed else 0
+
+    next_command = ["uspace", "report", *map(str, args.folders)]
+    if args.rule:
+        next_command += ["--grading", args.rule]
+    print_safely(f"Next: {shlex.join(next_command)}")
+    return 1 if n_failed else 0
+
+
+def _cells_of(runs: list[Run]) -> list[Cell]:
+    """Return the cells of all the runs as one list."""
+    cells: list[Cell] = []
+    for stored_run in runs:
+        cells += stored_run.cells()
+    return cells
 
 
 def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
-    """Returns the number of failures."""
+    """Grade every cell that the rule applies to, and return the number of answers that failed."""
     store = VerdictStore(runs)
-    graders = {cell: Grader([cell], store) for run in runs for cell in run.cells()}
-    fitting = [
-        cell
-        for cell, grader in graders.items()
-        if rule in grader.rules or (rule == JUDGE and not cell.run.settings.of_choices)
-    ]
-    why = "a stock task has its own metrics, and only its generated answers can go to the judge"
-    if not fitting:
-        raise UspaceError(f"Nothing here can be graded by {rule}: {why}.")
-    for task in dict.fromkeys(cell.task for cell in graders if cell not in fitting):
-        logger.warning("%s is passed over: %s.", task, why)
-    return sum(_grade_cell(cell, graders[cell], rule, judge) for cell in fitting)
+    graders = {cell: Grader([cell], store) for cell in _cells_of(runs)}
+    gradable_cells = []
+    skipped_tasks = []
+    for cell, grader in graders.items():
+        has_generated_answers = not cell.run.settings.of_choices
+        if rule in grader.rules or (rule == JUDGE and has_generated_answers):
+            gradable_cells.append(cell)
+        elif cell.task not in skipped_tasks:
+            skipped_tasks.append(cell.task)
+
+    reason = "a stock task has its own metrics, and only its generated answers can go to the judge"
+    if not gradable_cells:
+        raise UspaceError(f"Nothing here can be graded by {rule}: {reason}.")
+    for task in skipped_tasks:
+        logger.warning("%s is passed over: %s.", task, reason)
+    n_failed = 0
+    for cell in gradable_cells:
+        n_failed += _grade_cell(cell, graders[cell], rule, judge)
+    return n_failed
 
 
 def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int:
-    waiting, tally = [], Counter[str]()
+    """Grade a cell's ungraded answers, print the outcomes, and return the number that failed."""
+    outcomes: Counter[str] = Counter()
+    pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
-        by = judge_name(trace.item, judge) if rule == JUDGE else ""
+        judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
         if trace.fault or not trace.item.golds:
-            tally["without an answer or a gold"] += 1
-        elif grader.known(rule, cell, trace, by):
+            outcomes["without an answer or a gold"] += 1
+        elif grader.known(rule, cell, trace, judge_model):
+            # The verdict may be stored in another of the runs, so give this one a copy.
             grader.store.copy_into(cell, trace)
-            tally["already done"] += 1
+            outcomes["already done"] += 1
         else:
-            waiting.append(trace.item_id)
-    ids = iter(waiting)
-    with Progress(f"Grading {cell.name}", len(waiting)) as progress:
-        while traces := [cell.read(id_) for id_ in islice(ids, GROUP)]:
+            pending_ids.append(trace.item_id)
+
+    with Progress(f"Grading {cell.name}", len(pending_ids)) as progress:
+        for start in range(0, len(pending_ids), BATCH_SIZE):
+            traces = [cell.read(item_id) for item_id in pending_ids[start : start + BATCH_SIZE]]
             for verdict in grader.grade(rule, cell, traces, judge):
-                word = {True: "right", False: "wrong", None: "no answer"}[verdict.correct]
-                tally["failed" if verdict.problem else word] += 1
+                outcomes[_outcome(verdict)] += 1
                 progress.finish_one()
-    said = ", ".join(f"{n:,} {what}" for what, n in tally.items())
-    print_safely(f"{cell.name}: {said or 'no trace yet'}.")
-    return tally["failed"]
+
+    summary = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items())
+    print_safely(f"{cell.name}: {summary or 'no trace yet'}.")
+    return outcomes["failed"]
+
+
+def _outcome(verdict: Verdict) -> str:
+    """Return the words under which the summary counts a verdict."""
+    if verdict.problem:
+        return "failed"
+    if verdict.correct is None:
+        return "no answer"
+    return "right" if verdict.correct else "wrong"
 
 
 def _store_labels(path: Path, runs: list[Run], encoding: str | None, grading: str | None) -> None:
-    check_stored(grading, [cell for run in runs for cell in run.cells()], VerdictStore(runs))
+    """Store the labels from a file, and explain the rows that did not become labels.
+
+    A row counts as a label only if its `correct` differs from the report's verdict, which the
+    column `REPORTED` holds, or if that column is empty.
+    """
+    check_stored(grading, _cells_of(runs), VerdictStore(runs))
     counts = store_labels(path, runs, encoding, grading)
     print_safely(
         f"Stored {counted(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict."
     )
-    vouch = f"To store a row as it stands, empty its cell in the column `{REPORTED}`."
+    hint = f"To store a row as it stands, empty its cell in the column `{REPORTED}`."
     if counts.overruled:
         rows = counted(counts.overruled, "unchanged row")
-        print_safely(f"The labels that were stored before are kept against {rows}. {vouch}")
+        print_safely(f"The labels that were stored before are kept against {rows}. {hint}")
     elif not counts.stored:
-        print_safely(f"A row that still has the report's verdict is no label. {vouch}")
+        print_safely(f"A row that still has the report's verdict is no label. {hint}")
     if counts.unfinished:
         labels = counted(counts.unfinished, "label")
         logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)

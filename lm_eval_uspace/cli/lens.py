@@ -1,4 +1,8 @@
-"""`uspace lens`: fit or fetch a basis, and say how it was made."""
+"""`uspace lens`: make a model's basis, and print how it was made and from which words.
+
+The lens behind the basis is fitted or downloaded, as the model's arguments say. A run does the
+same when it first needs a basis, so this command is for looking at one or saving it to a file.
+"""
 
 import argparse
 from pathlib import Path
@@ -11,6 +15,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     parser.add_argument("model", help="a name on the hub, or a folder")
     parser.add_argument("--model_args", default="", help="as for lm_eval, such as lens=fit,block=9")
     parser.add_argument("--corpus", metavar="FILE", help="fit on this text, a passage per line")
@@ -18,16 +23,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Make, describe and optionally save the basis. Return the exit status."""
     if args.out and args.out.suffix != ".safetensors":
         raise UspaceError(f"--out {args.out} must end in .safetensors, for lens=FILE to read it.")
-    corpus = {"lens": "fit", "corpus": args.corpus} if args.corpus else {}
-    recorder = Recorder(**{"pretrained": args.model, **corpus, **parse_args(args.model_args)})
+    model_args = {"pretrained": args.model}
+    if args.corpus:
+        model_args.update(lens="fit", corpus=args.corpus)
+    model_args.update(parse_args(args.model_args))
+    recorder = Recorder(**model_args)
+
     facts = model_facts(recorder.spec)
     basis = recorder.make_basis()
     print_safely(aligned(facts | basis_facts(basis.about)))
-    for category, sides in basis.about.get("words", {}).items():
-        for side, words in sides.items():
-            print_safely(f"\n{category} {side}: {', '.join(words)}")
+    # Each kind of doubt has two lists of words: its anchors and its poles.
+    for kind_of_doubt, word_lists in basis.about.get("words", {}).items():
+        for list_name, words in word_lists.items():
+            print_safely(f"\n{kind_of_doubt} {list_name}: {', '.join(words)}")
     if args.out:
         basis.save(args.out)
         print_safely(f"\nSaved. Use it with --model_args pretrained={args.model},lens={args.out}")

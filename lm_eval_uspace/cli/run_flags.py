@@ -1,4 +1,7 @@
-"""lm_eval's flags, for the commands that prepare a run: `check` and `fetch`."""
+"""Read the flags of an `lm_eval` command, for `uspace check` and `uspace fetch`.
+
+Both commands prepare a run, so they accept that run's whole command line and its `--config` file.
+"""
 
 import argparse
 import json
@@ -13,79 +16,131 @@ from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-GROUP = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
-KINDS = [f"uspace-{name}" for name in SOURCES]
-_OF_THE_MODEL = ("device", "batch_size", "max_batch_size")
-# So that a run's whole command line can be pasted.
-_WITHOUT_EFFECT = ("--seed", "--output_path", "--num_fewshot", "--apply_chat_template")
+PAPER_TASKS = [f"uspace_{name}" for name in PAPER_BENCHMARKS]
+"""The tasks that the group name `uspace` stands for."""
+LM_EVAL_MODELS = [f"uspace-{name}" for name in SOURCES]
+"""The values that `--model` may have."""
+_MODEL_FLAGS = ("device", "batch_size", "max_batch_size")
+"""Flags that lm-eval passes to the model as if they were in `--model_args`."""
+_IGNORED_FLAGS = (
+    "--seed",
+    "--output_path",
+    "--num_fewshot",
+    "--apply_chat_template",
+    "--log_samples",
+)
+"""Flags that are accepted only so that a run's whole command line can be pasted."""
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("name", nargs="?", metavar="MODEL", help="a name on the hub, a folder, or a server's name")
-    add("--config", metavar="FILE", help="as for lm_eval; flags replace its keys")
-    add("--model", choices=KINDS, help="as for lm_eval (default: uspace-hf)")
-    add("--tasks", nargs="+", help="as for lm_eval (default: uspace_demo)")
-    add("--metadata", type=json.loads, help="as for lm_eval")
-    for flag in ("--model_args", "--gen_kwargs"):
-        add(flag, nargs="+", help="as for lm_eval")
-    for name in ("system_instruction", "include_path", *_OF_THE_MODEL):
-        add(f"--{name}", help="as for lm_eval")
-    add("--trust_remote_code", action="store_true", default=None, help="as for lm_eval")
-    add(
-        *_WITHOUT_EFFECT,
-        "--log_samples",
-        nargs="?",
-        help="as for lm_eval; they change nothing here",
+    """Declare lm-eval's flags, and a positional argument as a short way to name the model."""
+    parser.add_argument(
+        "name", nargs="?", metavar="MODEL", help="a name on the hub, a folder, or a server's name"
     )
+    parser.add_argument("--config", metavar="FILE", help="as for lm_eval; flags replace its keys")
+    parser.add_argument(
+        "--model", choices=LM_EVAL_MODELS, help="as for lm_eval (default: uspace-hf)"
+    )
+    parser.add_argument("--tasks", nargs="+", help="as for lm_eval (default: uspace_demo)")
+    parser.add_argument("--metadata", type=json.loads, help="as for lm_eval")
+    for flag in ("--model_args", "--gen_kwargs"):
+        parser.add_argument(flag, nargs="+", help="as for lm_eval")
+    for name in ("system_instruction", "include_path", *_MODEL_FLAGS):
+        parser.add_argument(f"--{name}", help="as for lm_eval")
+    # The default is None and not False, so that it does not replace the config file's value.
+    parser.add_argument(
+        "--trust_remote_code", action="store_true", default=None, help="as for lm_eval"
+    )
+    # All are declared as spellings of one option, whose value is never read.
+    parser.add_argument(*_IGNORED_FLAGS, nargs="?", help="as for lm_eval; they change nothing here")
 
 
 @dataclass(frozen=True)
 class RunFlags:
-    """What the flags and the config file say together."""
+    """A run's settings, from the flags and the config file together. A flag wins over the file."""
 
     source: str
+    """The source's name, such as "hf" for `--model uspace-hf`."""
     model_args: Json
     tasks: list[str]
     gen_kwargs: Json
     metadata: Json
     system: str | None
+    """The system instruction."""
     include_path: str | None
+    """A folder of the user's own task files."""
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "RunFlags":
-        # These flags take several words, and so also the model's name if it follows them.
-        for words in (args.model_args, args.gen_kwargs):
-            if words and words[1:] and not args.name and not {"=", "}"} & set(words[-1]):
-                args.name = words.pop()
-        given = read_config(args.config) | {k: v for k, v in vars(args).items() if v is not None}
-        if (kind := given.get("model", KINDS[0])) not in KINDS:
-            raise UspaceError(f"{args.config} is for the model {kind}. Add --model uspace-hf.")
-        source = kind.removeprefix("uspace-")
-        key, model_args = source_class(source).model_key, _assignments(given.get("model_args"))
-        model_args |= (
-            {key: args.name} if args.name and not (args.model_args and key in model_args) else {}
-        )
-        model_args.setdefault(key, DEFAULT_MODEL if key == "pretrained" else None)
-        more = {
-            name: given[name] for name in (*_OF_THE_MODEL, "trust_remote_code") if given.get(name)
-        }
-        Shard.parse(model_args.get("shard"))
-        typed = given.get("tasks") or ["uspace_demo"]
-        names = ",".join([typed] if isinstance(typed, str) else typed).split(",")
+    def from_args(cls, args: argparse.Namespace) -> "RunFlags":
+        """Combine the parsed flags from `add_run_flags` with the config file that they name."""
+        _recover_model_name(args)
+        typed_flags = {name: value for name, value in vars(args).items() if value is not None}
+        settings = read_config(args.config) | typed_flags
+        lm_eval_model = settings.get("model", "uspace-hf")
+        if lm_eval_model not in LM_EVAL_MODELS:
+            raise UspaceError(
+                f"{args.config} is for the model {lm_eval_model}. Add --model uspace-hf."
+            )
+        source = lm_eval_model.removeprefix("uspace-")
         return cls(
-            source,
-            more | model_args,
-            [task for name in names for task in (GROUP if name == "uspace" else [name])],
-            _assignments(given.get("gen_kwargs")),
-            given.get("metadata") or {},
-            given.get("system_instruction"),
-            given.get("include_path"),
+            source=source,
+            model_args=_model_args(source, settings, args),
+            tasks=_task_names(settings.get("tasks") or "uspace_demo"),
+            gen_kwargs=_parse_mapping(settings.get("gen_kwargs")),
+            metadata=settings.get("metadata") or {},
+            system=settings.get("system_instruction"),
+            include_path=settings.get("include_path"),
         )
 
 
-def _assignments(given: Json | list[str] | str | None) -> Json:
-    """As a config file or the command line has them: a mapping, JSON, or key=value."""
-    if not isinstance(given, list | str):
-        return dict(given or {})
-    return parse_args(given if isinstance(given, str) else ",".join(given))
+def _recover_model_name(args: argparse.Namespace) -> None:
+    """Move the model's name to `args.name`, if a flag that takes several words swallowed it.
+
+    That happens in `uspace check --model_args dtype=float32 gpt2`. The last word is taken for the
+    name if it is neither `key=value` nor the end of a JSON object.
+    """
+    for words in (args.model_args, args.gen_kwargs):
+        if args.name or not words or len(words) == 1:
+            continue
+        if "=" not in words[-1] and "}" not in words[-1]:
+            args.name = words.pop()
+
+
+def _model_args(source: str, settings: Json, args: argparse.Namespace) -> Json:
+    """Return the source's arguments: `model_args`, the model's name, and flags such as `device`."""
+    name_key = source_class(source).model_key  # "pretrained" for weights, "model" for a server.
+    model_args = _parse_mapping(settings.get("model_args"))
+    # The positional name wins over the config file's, but not over one typed in --model_args.
+    is_named_by_flag = bool(args.model_args) and name_key in model_args
+    if args.name and not is_named_by_flag:
+        model_args[name_key] = args.name
+    model_args.setdefault(name_key, DEFAULT_MODEL if name_key == "pretrained" else None)
+    Shard.parse(model_args.get("shard"))  # Only to refuse a malformed value.
+
+    flag_names = (*_MODEL_FLAGS, "trust_remote_code")
+    from_flags = {name: settings[name] for name in flag_names if settings.get(name)}
+    return from_flags | model_args
+
+
+def _task_names(tasks: str | list[str]) -> list[str]:
+    """Split the value of `--tasks` at its commas, and replace the group `uspace` by its tasks."""
+    text = tasks if isinstance(tasks, str) else ",".join(tasks)
+    names = []
+    for name in text.split(","):
+        if name == "uspace":
+            names += PAPER_TASKS
+        else:
+            names.append(name)
+    return names
+
+
+def _parse_mapping(value: Json | list[str] | str | None) -> Json:
+    """Read `model_args` or `gen_kwargs` in any form that a config file or a flag gives them.
+
+    That is a mapping, a text of JSON or of `key=value` pairs, or a list of such pairs.
+    """
+    if isinstance(value, str):
+        return parse_args(value)
+    if isinstance(value, list):
+        return parse_args(",".join(value))
+    return dict(value or {})

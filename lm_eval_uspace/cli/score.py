@@ -1,10 +1,14 @@
-"""`uspace score FOLDER --add NAME,...`"""
+"""`uspace score FOLDER`: add baselines or the user's own scores to stored runs, or remove them.
+
+This module checks the names and builds a scoring method for each. adding.py then prints the cost
+and runs them. One method can give several scores.
+"""
 
 import argparse
 from functools import partial
 
 from lm_eval_uspace.analysis.scored import NOT_SCORES
-from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, choose_cells
+from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, all_cells, choose_cells
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
@@ -17,34 +21,35 @@ from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 METHODS = baselines()
+"""The class of each baseline, by the name that `--add` takes."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    """Declare the command's flags, and those of each baseline."""
     add_trace_arguments(parser)
-    action = parser.add_mutually_exclusive_group(required=True)
-    action.add_argument(
+    add_or_remove = parser.add_mutually_exclusive_group(required=True)
+    add_or_remove.add_argument(
         "--add",
         type=comma_list,
         action="extend",
         metavar="NAME,...",
         help=f"any of {', '.join(METHODS)}; or your own, as file.py:function or module:function",
     )
-    action.add_argument(
+    add_or_remove.add_argument(
         "--remove",
         type=comma_list,
         action="extend",
         metavar="NAME,...",
         help="take added scores out of the run; --add brings a baseline back at no cost",
     )
-    add(
+    parser.add_argument(
         "--samples",
-        type=partial(whole_number, 2),
+        type=partial(whole_number, 2),  # At least 2.
         default=USUAL_SAMPLES,
         metavar="M",
         help="default: %(default)s",
     )
-    add(
+    parser.add_argument(
         "--grading",
         metavar="RULE",
         help="for labels, and for reading letters and maths from samples: one of our rules, or a "
@@ -55,52 +60,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Add or remove the scores, and return the exit status."""
     if args.remove:
-        return _remove(args)
-    if unknown := [name for name in args.add if name not in METHODS and ":" not in name]:
-        raise UspaceError(
-            f"There is no method {unknown[0]!r}. Choose from {', '.join(METHODS)}, or give your "
-            "own as file.py:function. The single-pass scores are in every report already."
-        )
-    if args.train_task and "feature_gaps" not in args.add:
+        _remove_scores(args)
+        return 0
+    for name in args.add:
+        is_user_function = ":" in name
+        if name not in METHODS and not is_user_function:
+            raise UspaceError(
+                f"There is no method {name!r}. Choose from {', '.join(METHODS)}, or give your "
+                "own as file.py:function. The single-pass scores are in every report already."
+            )
+    if args.train_task and "feature_gaps" not in args.add:  # That baseline declares this flag.
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
-    return add_to_runs(args, partial(_methods, names=args.add))
+    unique_names = list(dict.fromkeys(args.add))
+    return add_to_runs(args, partial(_make_methods, names=unique_names))
 
 
-def _remove(args: argparse.Namespace) -> int:
-    chosen = choose_cells(args)
-    every = [added for _, cells in chosen for cell in cells for added in stored_scores(cell)]
-    having = {name: [a for a in every if name in (a.method, *a.scores)] for name in args.remove}
-    if absent := [name for name, own in having.items() if not own]:
-        raise UspaceError(
-            f"No score named {absent[0]!r} was added here, and the single-pass scores always stay. "
-            f"Those that can go: {', '.join(sorted({added.method for added in every})) or 'none'}."
-        )
-    for own in having.values():
-        for added in () if args.dry_run else own:
-            added.withdraw()
+def _remove_scores(args: argparse.Namespace) -> None:
+    """Withdraw each added method that `--remove` names, by its own name or by one of its scores."""
+    stored = []  # One entry for each method in each cell.
+    for cell in all_cells(choose_cells(args)):
+        stored += stored_scores(cell)
+
+    matches_by_name = {}
+    for name in args.remove:
+        matches = [entry for entry in stored if name == entry.method or name in entry.scores]
+        if not matches:
+            removable = ", ".join(sorted({entry.method for entry in stored}))
+            raise UspaceError(
+                f"No score named {name!r} was added here, and the single-pass scores always stay. "
+                f"Those that can go: {removable or 'none'}."
+            )
+        matches_by_name[name] = matches
+
+    for matches in matches_by_name.values():
+        if not args.dry_run:
+            for entry in matches:
+                entry.withdraw()
         verb = "would be" if args.dry_run else "is"
-        print_safely(f"{', '.join(own[0].scores)} {verb} taken out of {args.folder}.")
-    return 0
+        print_safely(f"{', '.join(matches[0].scores)} {verb} taken out of {args.folder}.")
 
 
-def _methods(scoring: ScoringContext, names: list[str]) -> list[ScoringMethod]:
-    is_part = scoring.shard or any(whole_of([c]) > len(c.planned()) for c in scoring.cases)
-    if is_part and (fitted := [n for n in names if n in METHODS and METHODS[n].supervised]):
+def _make_methods(context: ScoringContext, names: list[str]) -> list[ScoringMethod]:
+    """Build the named methods for one run: the user's functions first, and then the baselines."""
+    baseline_names = [name for name in names if name in METHODS]
+    supervised_names = [name for name in baseline_names if METHODS[name].supervised]
+    if _covers_only_some_shards(context) and supervised_names:
         raise UspaceError(
-            f"{fitted[0]} is fitted on all answers together, so it cannot be sharded. Once all "
-            "shards have ended, copy any separate run_dirs into one, and add it there in one job "
-            "without shard."
+            f"{supervised_names[0]} is fitted on all answers together, so it cannot be sharded. "
+            "Once all shards have ended, copy any separate run_dirs into one, and add it there in "
+            "one job without shard."
         )
-    taken = {
-        *NOT_SCORES,
-        *METHODS,
-        *free_scores(),
-        *(name for name in SCORES if SCORES[name].method),
-    }
-    own = [UserScore(scoring, name) for name in dict.fromkeys(names) if name not in METHODS]
-    for score in own:
-        if score.name.lower() in taken:
-            raise UspaceError(f"The name {score.name} is taken. Give your function another.")
-        taken.add(score.name.lower())
-    return [*own, *(METHODS[name](scoring) for name in dict.fromkeys(names) if name in METHODS)]
+
+    user_scores = [UserScore(context, name) for name in names if name not in METHODS]
+    taken_names = _reserved_names()
+    for user_score in user_scores:
+        if user_score.name.lower() in taken_names:
+            raise UspaceError(f"The name {user_score.name} is taken. Give your function another.")
+        taken_names.add(user_score.name.lower())
+    baseline_methods = [METHODS[name](context) for name in baseline_names]
+    return [*user_scores, *baseline_methods]
+
+
+def _covers_only_some_shards(context: ScoringContext) -> bool:
+    """Return whether this job is one shard, or its folder lacks the items of other shards."""
+    if context.shard:
+        return True
+    return any(whole_of([cell]) > len(cell.planned()) for cell in context.cases)
+
+
+def _reserved_names() -> set[str]:
+    """Return the names that a user's score cannot have, because a report already uses them."""
+    names = set(NOT_SCORES)  # A report's other columns, such as "model" and "task".
+    names.update(METHODS)
+    names.update(free_scores())  # The single-pass scores.
+    names.update(name for name, score in SCORES.items() if score.method)  # The baselines' scores.
+    return names

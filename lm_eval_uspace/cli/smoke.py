@@ -1,6 +1,8 @@
-"""`uspace smoke`: the whole path on a tiny model, offline and with an empty cache.
+"""`uspace smoke`: test an installation from end to end, offline and with empty caches.
 
-Each step is a process of its own, so that lm-eval must find the plugin as it does for a user.
+The test builds a tiny model, evaluates it with the `lm_eval` command, checks the run folder, and
+makes a report whose numbers must equal lm-eval's. Each command runs in a process of its own, so
+lm-eval has to find the plugin just as it does for a user. All files go to a temporary folder.
 """
 
 import argparse
@@ -22,12 +24,19 @@ from lm_eval_uspace.store.run import load_runs
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
-# Enough for the ten length bins.
-ITEMS = 240
-MOST_SECONDS = 600
-# Those of lm-eval's table that local weights give.
-SHOWN = [n for n, one in SCORES.items() if one.formula and one.in_table and n != "top_entropy"]
-_CACHES = (
+N_ITEMS = 240
+"""The number of questions. It is enough to fill the ten bins of length control."""
+TIMEOUT_SECONDS = 600
+"""The longest that one command may take."""
+ERROR_LINES = 12
+"""How many of its last lines are shown when a command fails."""
+CHECKED_SCORES = [
+    name
+    for name, score in SCORES.items()
+    if score.formula and score.in_table and name != "top_entropy"
+]
+"""The single-pass scores in lm-eval's table, except `top_entropy`, which only a server gives."""
+_CACHE_VARIABLES = (
     "USPACE_CACHE_DIR",
     "HF_HOME",
     "HF_HUB_CACHE",
@@ -38,22 +47,23 @@ _CACHES = (
     "TMPDIR",
     "TEMP",
 )
-_NOT_FOUND = (
+_PLUGIN_NOT_FOUND = (
     "lm-eval does not find the plugin. Install lm-eval-uspace again with pip, into the Python that "
     "runs lm_eval, which must read its .pth file."
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Declare the command's flags, of which there are none."""
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the steps in order and return 0, or raise an error that names the step that failed."""
     steps: dict[str, Callable[[Path], None]] = {
         "building a tiny thinking model": _build,
         "lm_eval --model uspace-hf": _evaluate,
         "the lens and the traces": _check_run,
-        "uspace report": _report,
+        "uspace report": _check_report,
     }
     with tempfile.TemporaryDirectory(prefix="uspace-smoke-") as folder:
         for name, step in steps.items():
@@ -67,74 +77,94 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _call(folder: Path, module: str, *words: str) -> None:
-    (folder / "cache").mkdir(exist_ok=True)
-    environment = {name: value for name, value in os.environ.items() if name != "WORLD_SIZE"}
-    environment |= dict.fromkeys(_CACHES, str(folder / "cache"))
-    environment |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-    done = subprocess.run(
-        [sys.executable, "-m", module, *words],
+def _run_module(folder: Path, module: str, arguments: list[str]) -> None:
+    """Run `python -m MODULE` in the folder, offline and with all caches inside that folder."""
+    cache = folder / "cache"
+    cache.mkdir(exist_ok=True)
+    environment = dict(os.environ)
+    environment.pop("WORLD_SIZE", None)  # With this set, it would wait for other processes.
+    environment.update(dict.fromkeys(_CACHE_VARIABLES, str(cache)))
+    environment.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+    process = subprocess.run(
+        [sys.executable, "-m", module, *arguments],
         cwd=folder,
         env=environment,
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=MOST_SECONDS,
+        timeout=TIMEOUT_SECONDS,
     )
-    if done.returncode:
-        said = "\n".join(done.stderr.strip().splitlines()[-12:])
-        is_lost = (
-            "not found: uspace" in said or "'uspace-hf'" in said or "cannot plug" in done.stderr
-        )
-        raise ValueError(f"{said}\n{_NOT_FOUND}" if is_lost else said)
+    if process.returncode == 0:
+        return
+    last_lines = "\n".join(process.stderr.strip().splitlines()[-ERROR_LINES:])
+    is_plugin_missing = (
+        "not found: uspace" in last_lines  # lm-eval's error for an unknown task.
+        or "'uspace-hf'" in last_lines  # lm-eval's error for an unknown model.
+        or "cannot plug" in process.stderr  # Our start-up hook's error.
+    )
+    raise ValueError(f"{last_lines}\n{_PLUGIN_NOT_FOUND}" if is_plugin_missing else last_lines)
 
 
 def _build(folder: Path) -> None:
-    _call(folder, "lm_eval_uspace.cli.smoke_model", "model")
-    rows = ({"question": f"No. {n}?", "options": ["x", "y"], "answer": "A"} for n in range(ITEMS))
-    (folder / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    """Write the tiny model and a file of multiple-choice questions."""
+    _run_module(folder, "lm_eval_uspace.cli.smoke_model", ["model"])
+    rows = [{"question": f"No. {n}?", "options": ["x", "y"], "answer": "A"} for n in range(N_ITEMS)]
+    (folder / "q.jsonl").write_text("\n".join(json.dumps(row) for row in rows))
 
 
 def _evaluate(folder: Path) -> None:
-    words = [
-        "--model",
-        "uspace-hf",
-        "--model_args",
-        "pretrained=./model",
-        "--tasks",
-        "uspace_custom",
-    ]
-    words += ["--metadata", '{"file": "q.jsonl"}', "--gen_kwargs", "max_gen_toks=40"]
-    _call(folder, "lm_eval", *words, "--output_path", "results")
-    results = _results(folder)
-    if undefined := [name for name in SHOWN if not math.isfinite(results[f"auroc_lc,{name}"])]:
-        raise ValueError(f"lm-eval's table has no length-controlled AUROC for {undefined[0]}.")
+    """Run lm-eval, and check that its table has a length-controlled AUROC for every score."""
+    arguments = [
+        "--model", "uspace-hf",
+        "--model_args", "pretrained=./model",
+        "--tasks", "uspace_custom",
+        "--metadata", '{"file": "q.jsonl"}',
+        "--gen_kwargs", "max_gen_toks=40",
+        "--output_path", "results",
+    ]  # fmt: skip
+    _run_module(folder, "lm_eval", arguments)
+    results = _read_lm_eval_results(folder)
+    for name in CHECKED_SCORES:
+        if not math.isfinite(results[f"auroc_lc,{name}"]):
+            raise ValueError(f"lm-eval's table has no length-controlled AUROC for {name}.")
 
 
-def _results(folder: Path) -> dict[str, float]:
+def _read_lm_eval_results(folder: Path) -> dict[str, float]:
+    """Return lm-eval's results for the task, by keys such as "auroc,mean_nll"."""
     (path,) = (folder / "results").rglob("results_*.json")
     return dict(json.loads(path.read_bytes())["results"]["uspace_custom"])
 
 
 def _check_run(folder: Path) -> None:
-    (made,) = load_runs(folder / "uspace_runs")
-    basis, traces = made.basis, list(made.traces())
+    """Check that the stored basis and traces are complete and agree with each other."""
+    (stored_run,) = load_runs(folder / "uspace_runs")
+    basis = stored_run.basis  # [hidden size, 4], with one column for each kind of doubt.
+    traces = list(stored_run.traces())
     if basis is None or not np.allclose(basis.T @ basis, np.eye(4), atol=1e-4):
         raise ValueError("The fitted basis is not orthonormal.")
-    if len(traces) != ITEMS or sum(trace.markers == 1 for trace in traces) < ITEMS / 2:
+    n_with_marker = sum(trace.markers == 1 for trace in traces)
+    if len(traces) != N_ITEMS or n_with_marker < N_ITEMS / 2:
         raise ValueError("Traces are missing, or the end of their thinking was not found.")
-    if not all(np.allclose(t.coordinates[t.readout], t.state @ basis, atol=1e-2) for t in traces):
-        raise ValueError("The stored states do not give the stored coordinates.")
+    # A trace has every token's coordinates in the basis, and the whole state at the read-out.
+    for trace in traces:
+        if not np.allclose(trace.coordinates[trace.readout], trace.state @ basis, atol=1e-2):
+            raise ValueError("The stored states do not give the stored coordinates.")
 
 
-def _report(folder: Path) -> None:
-    _call(folder, "lm_eval_uspace.cli", "report", "uspace_runs", "--resamples", "100")
-    out, expected = folder / "uspace_report", _results(folder)
-    with (out / "metrics.csv").open(encoding="utf-8") as file:
-        found = {f"{row['metric']},{row['score']}": row["value"] for row in csv.DictReader(file)}
-    for key in (f"{metric},{name}" for metric in ("auroc", "auroc_lc") for name in SHOWN):
-        if not math.isclose(float(found[key]), expected[key], abs_tol=1e-9):
-            raise ValueError(f"{key} is {found[key]} in the report and {expected[key]} in lm-eval.")
+def _check_report(folder: Path) -> None:
+    """Make a report, and check that it has all its files and the same AUROCs as lm-eval."""
+    _run_module(folder, "lm_eval_uspace.cli", ["report", "uspace_runs", "--resamples", "100"])
+    report_folder = folder / "uspace_report"
+    expected = _read_lm_eval_results(folder)
+    with (report_folder / "metrics.csv").open(encoding="utf-8") as file:
+        reported = {f"{row['metric']},{row['score']}": row["value"] for row in csv.DictReader(file)}
+    for metric in ("auroc", "auroc_lc"):
+        for name in CHECKED_SCORES:
+            key = f"{metric},{name}"
+            if not math.isclose(float(reported[key]), expected[key], abs_tol=1e-9):
+                raise ValueError(
+                    f"{key} is {reported[key]} in the report and {expected[key]} in lm-eval."
+                )
     for pattern in ("report.html", "tables.tex", "figures/*.pdf", "figures/*.png"):
-        if not any(out.glob(pattern)):
+        if not any(report_folder.glob(pattern)):
             raise ValueError(f"The report has no {pattern}.")

@@ -1,4 +1,8 @@
-"""`uspace study layers FOLDER` and `uspace study padding FOLDER`"""
+"""`uspace study layers FOLDER` and `uspace study padding FOLDER`: experiments on stored answers.
+
+The layer study takes the read-out at several blocks. The padding study lengthens each answer, to
+see how a score moves with length alone. Both are run in the same way as a baseline, by adding.py.
+"""
 
 import argparse
 from functools import partial
@@ -11,30 +15,34 @@ from lm_eval_uspace.scores.studies.padding import PaddingStudy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the two studies and their flags."""
     studies = parser.add_subparsers(required=True, metavar="STUDY")
     layers = studies.add_parser("layers", help="read the answers at several blocks")
     layers.add_argument(
         "--blocks",
-        type=partial(_numbers, 0),
+        type=partial(_whole_numbers, minimum=0),
         metavar="B,...",
         help=f"counted from 0 (default: {USUAL_BLOCKS} that are evenly spread, with the paper's)",
     )
     padding = studies.add_parser("padding", help="see how each score moves with length alone")
     padding.add_argument(
         "--multiples",
-        type=partial(_numbers, 1),
+        type=partial(_whole_numbers, minimum=1),
         default=[1, 4, 16],
         metavar="M,...",
         help="pad by these multiples of the task's median length (default: 1,4,16)",
     )
-    for command, study in ((layers, LayerStudy), (padding, PaddingStudy)):
-        add_trace_arguments(command)
-        command.set_defaults(study=study, grading=None, samples=0)
+    for subparser, study_class in ((layers, LayerStudy), (padding, PaddingStudy)):
+        add_trace_arguments(subparser)
+        # The shared code reads `grading` and `samples`, which are flags of `uspace score` only.
+        subparser.set_defaults(study=study_class, grading=None, samples=0)
 
 
 def run(args: argparse.Namespace) -> int:
-    return add_to_runs(args, lambda scoring: [args.study(scoring)])
+    """Run the chosen study on each run, and return the exit status."""
+    return add_to_runs(args, make_methods=lambda context: [args.study(context)])
 
 
-def _numbers(least: int, text: str) -> list[int]:
-    return [whole_number(least, word) for word in comma_list(text)]
+def _whole_numbers(text: str, *, minimum: int) -> list[int]:
+    """Parse a flag's value such as "1,4,16"."""
+    return [whole_number(minimum, word) for word in comma_list(text)]

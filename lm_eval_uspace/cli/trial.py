@@ -1,4 +1,11 @@
-"""`uspace check --run`: a few real items along a run's own path, and what they say of the rest."""
+"""The trial of `uspace check --run`: answer a few real items, and estimate the whole run from them.
+
+The items go through the same code as in a real run, into a temporary folder. The result is a set
+of facts to print: the answers' statuses, the speed, the memory, and how long the run would take.
+
+Our own decode loop computes the signals while it generates. With vLLM or a server, the signals
+come from a replay afterwards. A "row" is one answer in a batch.
+"""
 
 import sys
 import tempfile
@@ -7,6 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -32,165 +40,278 @@ from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.formatting import join_with_and
 from lm_eval_uspace.utils.grouping import group_by
 
-# At 20 steps a second this takes under two minutes, where the paper's budget would take an hour.
 TRIAL_BUDGET = 2048
+"""The budget of a trial.
+
+At 20 steps a second this takes under two minutes, where the paper's budget would take an hour.
+"""
+
+
+class TrialResult(NamedTuple):
+    """The answers of a trial."""
+
+    traces: list[Trace]
+    statuses: Counter[str]
+    seconds: float
+    """The time that answering took, with any replay."""
+
+
+class BatchCapacity(NamedTuple):
+    """How many answers a real run would generate at once."""
+
+    rows: int
+    description: str
 
 
 def trial_facts(
     source: Source, setup: Setup, tasks: Sequence[TaskItems], limit: int, *, whole_budget: bool
 ) -> dict[str, str]:
-    """Answer `limit` items of each task in a temporary folder, and say what that shows."""
-    tried, recorder = setup if whole_budget else _shortened(setup), source.recorder
-    is_local = source.engine.name == "hf"
-    with tempfile.TemporaryDirectory(prefix="uspace-check-") as folder:
-        run = open_run(Path(folder), source, source.settings(tried))
-        if recorder and is_local:
-            choose_mode(recorder.runner)  # Loading and the self-test are no part of the speed.
-        # The trial's statuses need no judge.
-        wanted = {
-            open_cell(run, replace(t, grading=None), DEFAULT_SEED): t.items[:limit] for t in tasks
-        }
-        started = time.perf_counter()
-        fill(source, tried, run, wanted)
-        seconds = time.perf_counter() - started
-        answers = [(cell, trace) for cell in wanted for trace in cell.traces()]
-        store, traces = VerdictStore([run]), [trace for _, trace in answers]
-        statuses = Counter(Grader([c], store).verdict(c, trace).status for c, trace in answers)
-    tokens = max(1, sum(len(trace.token_ids) for trace in traces))
-    cut = sum(len(t.token_ids) < _budget(setup, t) for t in traces if t.finish == "length")
-    facts = {"statuses": ", ".join(f"{n} {status}" for status, n in statuses.most_common())}
-    if cut:
-        facts["statuses"] += (
-            f". {cut} only reached this trial's budget; --gen_kwargs max_gen_toks=N sets another"
-        )
-    facts["speed"] = f"{tokens / seconds:,.1f} tokens a second, on {len(traces)} answers at once"
+    """Answer `limit` items of each task, and return what that shows, as texts by their labels.
+
+    Args:
+        source: What gives the answers.
+        setup: The setup of the real run.
+        tasks: The tasks of the real run, with all their items.
+        limit: How many items of each task to answer.
+        whole_budget: Whether to use the real run's budget, and not `TRIAL_BUDGET`.
+    """
+    trial_setup = setup if whole_budget else _with_trial_budget(setup)
+    recorder = source.recorder
+    uses_our_loop = source.engine.name == "hf"
+    result = _run_trial(source, trial_setup, tasks, limit, uses_our_loop=uses_our_loop)
+    traces = result.traces
+
+    facts = {"statuses": _describe_statuses(result, setup)}
+    speed = _count_tokens(traces) / result.seconds
+    facts["speed"] = f"{speed:,.1f} tokens a second, on {len(traces)} answers at once"
     if source.engine.name == "vllm":
         facts["speed"] += ", with vLLM's start and the replay"
-    if absent := {name: why for trace in traces for name, why in absent_scores(trace).items()}:
-        facts["scores"] = " ".join(absence_sentences(absent))
-    rows = len(traces)
+    absence_reasons: dict[str, str] = {}
+    for trace in traces:
+        absence_reasons.update(absent_scores(trace))
+    if absence_reasons:
+        facts["scores"] = " ".join(absence_sentences(absence_reasons))
+
+    rows_in_real_run = len(traces)
+    replay_seconds = 0.0
     if recorder:
-        facts["peak memory"] = _peak_memory(recorder.device)
+        facts["peak memory"] = _describe_peak_memory(recorder.device)
         facts["missing kernels"] = ", ".join(missing_kernels(recorder.spec.config)) or "none"
-    if recorder and source.engine.name != "api":
-        facts["rows that fit"], rows = _rows(recorder, setup, traces, is_local=is_local)
-    sizes = {task.name: len(task.items) for task in tasks}
-    reading = _reading_seconds(recorder, tried, traces) if recorder else 0.0
-    # Elsewhere than in our own loop, the trial's time includes its replay.
-    writing = max(seconds - reading * (not is_local), seconds / 10)
-    return facts | _estimates(setup, traces, sizes, writing, reading, len(traces) / rows, is_local)
+        if source.engine.name != "api":
+            capacity = _batch_capacity(recorder, setup, traces, uses_our_loop=uses_our_loop)
+            facts["rows that fit"] = capacity.description
+            rows_in_real_run = capacity.rows
+        replay_seconds = _time_replay(recorder, trial_setup, traces)
+
+    generation_seconds = result.seconds
+    if not uses_our_loop:
+        # Take out the trial's replay. The floor keeps noise in the timing from leaving nothing.
+        generation_seconds = max(result.seconds - replay_seconds, result.seconds / 10)
+    return facts | _estimates(
+        setup,
+        traces,
+        task_sizes={task.name: len(task.items) for task in tasks},
+        generation_seconds=generation_seconds,
+        replay_seconds=replay_seconds,
+        batch_share=len(traces) / rows_in_real_run,
+        uses_our_loop=uses_our_loop,
+    )
 
 
-def _reading_seconds(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float:
-    """The time of one replay of these answers."""
-    whole = [trace for trace in traces if not trace.is_void and len(trace.token_ids)]
-    jobs = [
-        recorder.finished_job(setup, t.prompt_ids.tolist(), t.token_ids.tolist()) for t in whole
-    ]
-    runner, started = recorder.reader, time.perf_counter()
+def _with_trial_budget(setup: Setup) -> Setup:
+    """Return the setup with each budget capped at `TRIAL_BUDGET` plus any `think_budget`."""
+    generation = setup.generation
+    cap = TRIAL_BUDGET + (generation.think_budget or 0)
+    budgets = {kind: min(budget, cap) for kind, budget in generation.budgets.items()}
+    return setup.with_generation(budgets=budgets)
+
+
+def _run_trial(
+    source: Source, setup: Setup, tasks: Sequence[TaskItems], limit: int, *, uses_our_loop: bool
+) -> TrialResult:
+    """Answer and grade the first `limit` items of each task in a temporary run folder."""
+    with tempfile.TemporaryDirectory(prefix="uspace-check-") as folder:
+        run = open_run(Path(folder), source, source.settings(setup))
+        if source.recorder and uses_our_loop:
+            # Load the weights and run the engine's self-test now, so that they are not timed.
+            choose_mode(source.recorder.runner)
+        items_by_cell = {}
+        for task in tasks:
+            # Grade by the default rule: the statuses need no judge.
+            cell = open_cell(run, replace(task, grading=None), DEFAULT_SEED)
+            items_by_cell[cell] = task.items[:limit]
+
+        started = time.perf_counter()
+        fill(source, setup, run, items_by_cell)
+        seconds = time.perf_counter() - started
+
+        store = VerdictStore([run])
+        traces = []
+        statuses: Counter[str] = Counter()
+        for cell in items_by_cell:
+            for trace in cell.traces():
+                traces.append(trace)
+                statuses[Grader([cell], store).verdict(cell, trace).status] += 1
+    return TrialResult(traces, statuses, seconds)
+
+
+def _describe_statuses(result: TrialResult, setup: Setup) -> str:
+    """Count the statuses, and the answers that the real run's `setup` would have let go on."""
+    text = ", ".join(f"{count} {status}" for status, count in result.statuses.most_common())
+    truncated = [trace for trace in result.traces if trace.finish == "length"]
+    n_cut_by_trial = sum(len(trace.token_ids) < _budget(setup, trace) for trace in truncated)
+    if n_cut_by_trial:
+        text += (
+            f". {n_cut_by_trial} only reached this trial's budget; --gen_kwargs max_gen_toks=N "
+            "sets another"
+        )
+    return text
+
+
+def _time_replay(recorder: Recorder, setup: Setup, traces: list[Trace]) -> float:
+    """Replay the answers once, and return the seconds that it took."""
+    jobs = []
+    for trace in traces:
+        if not trace.is_void and len(trace.token_ids) > 0:  # A failed request has nothing to read.
+            prompt_ids = trace.prompt_ids.tolist()
+            jobs.append(recorder.finished_job(setup, prompt_ids, trace.token_ids.tolist()))
+    runner = recorder.reader  # This may load the weights, which must not be timed.
+    started = time.perf_counter()
     list(replay(runner, jobs))
     return time.perf_counter() - started
+
+
+def _batch_capacity(
+    recorder: Recorder, setup: Setup, traces: list[Trace], *, uses_our_loop: bool
+) -> BatchCapacity:
+    """Work out how many rows fit in memory, at the trial's mean length and at the full budget."""
+    runner = recorder.runner
+    if runner.mode not in (None, "batched"):  # None means that the self-test has not run.
+        return BatchCapacity(1, "1, as batched decoding does not work for this model")
+    rows_at_length = rows_that_fit(runner.row_bytes)
+    max_rows = most_rows(runner)
+    prompt_length = max(len(trace.prompt_ids) for trace in traces)
+    mean_answer_length = sum(len(trace.token_ids) for trace in traces) / len(traces)
+    typical_length = prompt_length + round(mean_answer_length)
+    longest = prompt_length + max(_budget(setup, trace) for trace in traces)
+
+    rows = rows_at_length(typical_length)
+    text = f"{rows:,} of {typical_length:,} tokens, or {rows_at_length(longest):,} of {longest:,}"
+    if uses_our_loop:
+        return BatchCapacity(min(max_rows, rows), f"{text}; a batch takes at most {max_rows}")
+    return BatchCapacity(rows, f"{text}, by transformers' cache; vLLM's own count is in its log")
+
+
+def _describe_peak_memory(device: str) -> str:
+    """Describe the most memory that was used so far, on the host and on each GPU."""
+    if sys.platform == "win32":
+        peak_bytes = psutil.Process().memory_info().peak_wset
+    else:
+        import resource  # Windows does not have this module.
+
+        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+        own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        child_peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss  # Such as vLLM's.
+        peak_bytes = bytes_per_unit * max(own_peak, child_peak)
+    text = f"{peak_bytes / 1e9:.2f} GB on the host"
+    if device.startswith("cuda"):
+        for index in range(torch.cuda.device_count()):
+            gpu_bytes = torch.cuda.max_memory_allocated(index)
+            if gpu_bytes:
+                text += f", {gpu_bytes / 1e9:.2f} GB on cuda:{index} in this process"
+    return text
 
 
 def _estimates(
     setup: Setup,
     traces: list[Trace],
-    sizes: dict[str, int],
-    writing: float,
-    reading: float,
+    task_sizes: dict[str, int],
+    generation_seconds: float,
+    replay_seconds: float,
     batch_share: float,
-    is_local: bool,
+    uses_our_loop: bool,
 ) -> dict[str, str]:
-    """The times of a whole run, from the trial's `writing` and `reading` seconds.
+    """Estimate the time of the whole run, of a replay and of each baseline, from the trial's times.
 
-    At the low end, an answer that the trial cut off was about to end, and a full batch is as fast
-    as the trial's. At the high end, it runs to the real budget, and batching gains nothing.
+    Each estimate is an array of [low, high] seconds. At the low end, an answer that the trial cut
+    off was about to end, and a full batch takes no longer than the trial's small one. At the high
+    end, such an answer runs to the real budget, and a larger batch gains nothing.
+
+    Args:
+        setup: The setup of the real run.
+        traces: The trial's answers.
+        task_sizes: The number of items in the real run, by task.
+        generation_seconds: The time that the trial spent generating.
+        replay_seconds: The time of one replay of the trial's answers. It is 0 without weights.
+        batch_share: The trial's number of rows, divided by that of a real run's batch.
+        uses_our_loop: Whether our decode loop generates, so that the run needs no replay.
     """
-    growth = np.zeros(2)
-    for task, own in group_by(traces, lambda trace: trace.task).items():
-        seen = np.array([len(trace.token_ids) for trace in own])
-        most = [_budget(setup, t) if t.finish == "length" else len(t.token_ids) for t in own]
-        # A few answers give the mean length only within about two standard errors.
-        margin = 2 * seen.std() / np.sqrt(len(own))
-        longest = max(_budget(setup, trace) for trace in own)
-        growth += sizes[task] * np.clip([seen.mean() - margin, np.mean(most) + margin], 1, longest)
-    growth /= max(1, sum(len(trace.token_ids) for trace in traces))
-    generating, one_pass = writing * growth * [min(1, batch_share), 1], reading * growth
-    whole = generating + one_pass * (not is_local)
-    facts = {"whole run": f"{_span(whole)} for {sum(sizes.values()):,} items and one seed"}
+    token_ratio = _tokens_in_real_run(setup, traces, task_sizes) / _count_tokens(traces)
+    batching_factor = np.array([min(1, batch_share), 1])
+    generation_time = generation_seconds * token_ratio * batching_factor
+    replay_time = replay_seconds * token_ratio
+    run_time = generation_time if uses_our_loop else generation_time + replay_time
+
+    n_items = sum(task_sizes.values())
+    facts = {"whole run": f"{_format_range(run_time)} for {n_items:,} items and one seed"}
     if batch_share < 1:
         facts["whole run"] += ". A GPU is nearer the first, as further rows cost it little"
-    if reading:
-        facts["replay"] = (
-            f"none is needed; one would take {_span(one_pass)}"
-            if is_local
-            else f"{_span(one_pass)} of that"
-        )
-    costs = {
-        name: USUAL_SAMPLES * whole if method.sampled else method.passes * one_pass
-        for name, method in baselines().items()
-        if method.sampled or reading
-    }
-    sampled = [name for name, method in baselines().items() if method.sampled]
-    each = [f"{name} {_span(cost)}" for name, cost in costs.items() if name not in sampled]
-    each.append(f"{_span(costs[sampled[0]])} for the samples that {join_with_and(sampled)} share")
-    return facts | {"baselines": "; ".join(each) + ", without their helper models"}
+    if replay_seconds and uses_our_loop:
+        facts["replay"] = f"none is needed; one would take {_format_range(replay_time)}"
+    elif replay_seconds:
+        facts["replay"] = f"{_format_range(replay_time)} of that"
+
+    # A baseline either samples further answers, or makes some passes over the stored ones.
+    sampling_names = []
+    costs = []
+    for name, method in baselines().items():
+        if method.sampled:
+            sampling_names.append(name)
+        elif replay_seconds:
+            costs.append(f"{name} {_format_range(method.passes * replay_time)}")
+    sampling_time = _format_range(USUAL_SAMPLES * run_time)
+    costs.append(f"{sampling_time} for the samples that {join_with_and(sampling_names)} share")
+    facts["baselines"] = "; ".join(costs) + ", without their helper models"
+    return facts
 
 
-def _span(seconds: np.ndarray) -> str:
-    return " to ".join(dict.fromkeys(map(_duration, seconds)))
+def _tokens_in_real_run(
+    setup: Setup, traces: list[Trace], task_sizes: dict[str, int]
+) -> np.ndarray:
+    """Estimate how many tokens the real run would generate, as [low, high]."""
+    total = np.zeros(2)
+    for task, task_traces in group_by(traces, lambda trace: trace.task).items():
+        lengths = np.array([len(trace.token_ids) for trace in task_traces])
+        budgets = np.array([_budget(setup, trace) for trace in task_traces])
+        is_truncated = [trace.finish == "length" for trace in task_traces]
+        longest_possible = np.where(is_truncated, budgets, lengths)
+        # A few answers give the mean length only to within about two standard errors.
+        margin = 2 * lengths.std() / np.sqrt(len(task_traces))
+        mean_length = [lengths.mean() - margin, longest_possible.mean() + margin]
+        total += task_sizes[task] * np.clip(mean_length, 1, budgets.max())
+    return total
 
 
-def _shortened(setup: Setup) -> Setup:
-    generation = setup.generation
-    most = TRIAL_BUDGET + (generation.think_budget or 0)
-    budgets = {kind: min(budget, most) for kind, budget in generation.budgets.items()}
-    return setup.with_generation(budgets=budgets)
+def _count_tokens(traces: list[Trace]) -> int:
+    """Return the number of generated tokens, but at least 1, so that one can divide by it."""
+    return max(1, sum(len(trace.token_ids) for trace in traces))
 
 
 def _budget(setup: Setup, trace: Trace) -> int:
+    """Return the setup's budget for a trace's item. It depends on the kind of question."""
     return setup.generation.budgets[trace.item.kind]
 
 
-def _mean_length(traces: list[Trace]) -> float:
-    return sum(len(trace.token_ids) for trace in traces) / len(traces)
+def _format_range(seconds: np.ndarray) -> str:
+    """Format [low, high] seconds, as in "5 minutes to 3 hours". Equal ends are given once."""
+    low = _format_duration(seconds[0])
+    high = _format_duration(seconds[1])
+    return low if low == high else f"{low} to {high}"
 
 
-def _rows(
-    recorder: Recorder, setup: Setup, traces: list[Trace], *, is_local: bool
-) -> tuple[str, int]:
-    """In words, and how many a run would have at the length seen here."""
-    runner = recorder.runner
-    if runner.mode not in (None, "batched"):
-        return "1, as batched decoding does not work for this model", 1
-    fitting, most = rows_that_fit(runner.row_bytes), most_rows(runner)
-    prompt = max(len(trace.prompt_ids) for trace in traces)
-    usual = prompt + round(_mean_length(traces))
-    longest = prompt + max(_budget(setup, trace) for trace in traces)
-    text = f"{fitting(usual):,} of {usual:,} tokens, or {fitting(longest):,} of {longest:,}"
-    if not is_local:
-        return f"{text}, by transformers' cache; vLLM's own count is in its log", fitting(usual)
-    return f"{text}; a batch takes at most {most}", min(most, fitting(usual))
-
-
-def _peak_memory(device: str) -> str:
-    if sys.platform == "win32":
-        peak = psutil.Process().memory_info().peak_wset
-    else:
-        import resource
-
-        whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = unit * max(resource.getrusage(one).ru_maxrss for one in whose)
-    text = f"{peak / 1e9:.2f} GB on the host"
-    for index in range(torch.cuda.device_count()) if device.startswith("cuda") else ():
-        if used := torch.cuda.max_memory_allocated(index):
-            text += f", {used / 1e9:.2f} GB on cuda:{index} in this process"
-    return text
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.0f} {unit}"
+def _format_duration(seconds: float) -> str:
+    """Format a time in the largest unit of which it has at least two."""
+    for unit, unit_seconds in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds / unit_seconds:,.0f} {unit}"
     return f"{seconds:.0f} seconds"
