@@ -1,18 +1,26 @@
-"""`load_model(...).ask`: answers and their scores from Python, with no run folder."""
+"""`load_model` and its `Model`: get answers and their scores from Python, with no run folder.
+
+`Model.ask` generates answers, and `Model.read` scores texts that were written elsewhere. Both use
+the same sources as the `lm_eval` command, but return `Reply` objects and store nothing.
+"""
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import zip_longest
 from numbers import Integral
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, overload
 
+from lm_eval_uspace.api.prompts import (
+    TASK,
+    Prompt,
+    is_single_prompt,
+    make_requests,
+    prompts_and_texts,
+)
 from lm_eval_uspace.api.reply import Reply
-from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
@@ -23,40 +31,43 @@ from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32
 from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These modules import torch, which the user of a server should not wait for.
     from lm_eval_uspace.model.engine.job import Job
     from lm_eval_uspace.sources.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 
-TASK = "ask"
-# A quick answer in a notebook needs no progress bar.
 QUIET_SECONDS = 5
-Prompt = str | Sequence[Mapping[str, str]]
-_FORMS = (
-    'Pass a text, chat messages such as [{"role": "user", "content": "Why?"}], or a list of either.'
-)
-_IN_PYTHON = {
+"""How long to wait before a progress bar appears. A quick answer in a notebook needs none."""
+_PYTHON_WORDS_FOR_FLAGS = {
+    # "--gen_kwargs max_gen_toks=N" becomes "max_gen_toks=N".
     r"--(gen_kwargs|model_args) (?=\w+=)": "",
     "--gen_kwargs": "the keywords of ask",
     "--model_args": "the keywords of load_model",
     "--system_instruction": "the system message",
-    "--(?=(device|batch_size|max_batch_size|seed)\\b)": "",
+    # "--device" becomes "device".
+    r"--(?=(device|batch_size|max_batch_size|seed)\b)": "",
     "--model uspace-": "the source uspace-",
 }
+"""Regular expressions and their replacements, applied in this order to an error's message."""
 
 
 @contextmanager
 def _errors_in_python_terms() -> Iterator[None]:
-    """The same checks serve the commands, so their messages name flags."""
+    """Reword a `UspaceError` for a Python caller. It is used as a decorator.
+
+    The same checks serve the commands, so their messages name command-line flags.
+    """
     try:
         yield
     except UspaceError as error:
-        for flag, words in _IN_PYTHON.items():
-            error.args = (re.sub(flag, words, error.args[0]),)
+        message = error.args[0]
+        for pattern, replacement in _PYTHON_WORDS_FOR_FLAGS.items():
+            message = re.sub(pattern, replacement, message)
+        error.args = (message,)
         raise
 
 
@@ -73,7 +84,7 @@ class Model:
 
     @property
     def basis(self) -> Floats32 | None:
-        """[d, 4] The U-Space basis. None without weights, or under `lens=off`."""
+        """The U-Space basis, [hidden size, 4]. None without weights, or with `lens=off`."""
         return self.source.recorder.basis if self.source.recorder else None
 
     @overload
@@ -92,40 +103,72 @@ class Model:
             **gen_kwargs: As `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
 
         Returns:
-            A reply or, for a list, the replies in its order.
+            A reply or, for a list, the replies in its order. If only some of the list fail, their
+            replies have the status `missing`.
         """
         if not isinstance(seed, Integral):
             raise UspaceError(f"seed={seed!r} is not valid: give a whole number.")
-        source, is_one = self.source, _is_one(prompt)
-        systems = _requests([prompt] if is_one else list(prompt), int(seed))
-        if source.recorder and source.recorder.spec.in_memory:
-            source.recorder.refresh()
-        replies, failures = {}, []
-        # A system message can turn thinking on or off, so each has a setup of its own.
-        for system, requests in group_by(systems, systems.__getitem__).items():
+        is_single = is_single_prompt(prompt)
+        prompts = [prompt] if is_single else list(prompt)
+        system_by_request = make_requests(prompts, int(seed))
+        self._refresh_weights()
+
+        replies: dict[AnswerRequest, Reply] = {}
+        failures: list[UspaceError] = []
+        for system, requests in _group_by_system(system_by_request).items():
             setup = self._setup(gen_kwargs, system)
-            source.check(setup, requests)
-            settings = source.settings(setup).to_json()
-            monitor = GenerationMonitor(
-                "Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup)
-            )
-            try:
-                for request, trace in answer_all(source, setup, requests, monitor):
-                    served = trace.origin.served_model if trace.origin else ""
-                    origin = AnswerOrigin(source.model, settings, served, bool(request.messages))
-                    replies[request] = Reply.of(replace(trace, origin=origin))
-            except (MissingAnswersError, ServerError) as error:
-                failures.append(error)
-            monitor.conclude()
-        # Nothing is stored, so an error would lose the answers that did come.
+            new_replies, failure = self._answer(setup, requests)
+            replies.update(new_replies)
+            if failure:
+                failures.append(failure)
+
+        # Nothing is stored, so raising would lose the answers that did come.
         if failures and not replies:
             raise failures[0]
         if failures:
-            message = "%d of the replies have the status `missing`: %s"
-            logger.warning(message, len(systems) - len(replies), failures[0])
-        ordered = [replies.get(one) or _missing(one, failures[0]) for one in systems]
-        return ordered[0] if is_one else ordered
+            n_missing = len(prompts) - len(replies)
+            logger.warning(
+                "%d of the replies have the status `missing`: %s", n_missing, failures[0]
+            )
+        for request in system_by_request:
+            if request not in replies:
+                replies[request] = _missing_reply(request, failures[0])
+        in_order = [replies[request] for request in system_by_request]
+        return in_order[0] if is_single else in_order
 
+    def _answer(
+        self, setup: Setup, requests: list[AnswerRequest]
+    ) -> tuple[dict[AnswerRequest, Reply], UspaceError | None]:
+        """Answer requests under one setup. Return the replies, and the error if any failed."""
+        source = self.source
+        source.check(setup, requests)
+        settings = source.settings(setup).to_json()
+        monitor = GenerationMonitor(
+            "Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup)
+        )
+        replies = {}
+        failure: UspaceError | None = None
+        try:
+            for request, trace in answer_all(source, setup, requests, monitor):
+                # A gate compares this with the model and settings that it was calibrated on.
+                origin = AnswerOrigin(
+                    model=source.model,
+                    settings=settings,
+                    served_model=trace.origin.served_model if trace.origin else "",
+                    has_history=bool(request.messages),
+                )
+                replies[request] = Reply.from_trace(replace(trace, origin=origin))
+        except (MissingAnswersError, ServerError) as error:
+            failure = error
+        monitor.conclude()
+        return replies, failure
+
+    @overload
+    def read(self, prompt: Prompt, text: str) -> Reply: ...  # type: ignore[overload-overlap]
+    @overload
+    def read(self, prompt: Prompt | Iterable[Prompt], text: Iterable[str]) -> list[Reply]: ...
+    @overload
+    def read(self, prompt: Sequence[tuple[Prompt, str]]) -> list[Reply]: ...
     @_errors_in_python_terms()
     def read(self, prompt: Any, text: Any = None) -> Any:
         """Score a text as if the model had written it in reply to the prompt.
@@ -138,29 +181,47 @@ class Model:
         Returns:
             A reply as `ask` gives or, for a list, the replies in its order.
         """
-        if not (recorder := self.source.recorder):
+        recorder = self.source.recorder
+        if not recorder:
             raise UspaceError("read needs the model's weights. Add replay=WEIGHTS to load_model.")
-        prompts, texts = _pairs(prompt, text)
-        if recorder.spec.in_memory:
-            recorder.refresh()
-        systems, replies = _requests(prompts, DEFAULT_SEED), {}
-        given = dict(zip(systems, texts, strict=True))
-        # No gate holds for a text that the model did not write.
-        origin = AnswerOrigin("a text that was read")
-        for system, requests in group_by(systems, systems.__getitem__).items():
+        prompts, texts = prompts_and_texts(prompt, text)
+        self._refresh_weights()
+        system_by_request = make_requests(prompts, DEFAULT_SEED)
+        text_by_request = dict(zip(system_by_request, texts, strict=True))
+        # No gate holds for a text that the model did not write. This name matches no gate's model.
+        origin = AnswerOrigin(model="a text that was read")
+
+        replies = {}
+        for system, requests in _group_by_system(system_by_request).items():
             setup = recorder.usual_setup(system)
-            jobs = {_job_to_read(recorder, setup, one, given[one]): one for one in requests}
-            for job in recorder.replay(jobs, quiet_seconds=QUIET_SECONDS):
-                trace = replace(recorder.trace(job, jobs[job]), retokenised=True, origin=origin)
-                replies[jobs[job]] = Reply.of(trace)
-        if len(replies) < len(systems):
+            request_by_job = {}
+            for request in requests:
+                job = _make_replay_job(recorder, setup, request, text_by_request[request])
+                request_by_job[job] = request
+            for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
+                request = request_by_job[job]
+                trace = replace(recorder.trace(job, request), retokenised=True, origin=origin)
+                replies[request] = Reply.from_trace(trace)
+        if len(replies) < len(prompts):  # The replay leaves out a job that does not fit in memory.
             raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
-        ordered = [replies[request] for request in systems]
-        return ordered[0] if isinstance(text, str) else ordered
+        in_order = [replies[request] for request in system_by_request]
+        return in_order[0] if isinstance(text, str) else in_order
+
+    def _refresh_weights(self) -> None:
+        """Notice changes to a model that was passed as an object, which may have been trained."""
+        recorder = self.source.recorder
+        if recorder and recorder.spec.in_memory:
+            recorder.refresh()
 
     def _setup(self, gen_kwargs: Json, system: str | None) -> Setup:
-        """A chat model ends its own answers, so it gets the largest budget for any question."""
-        setup, recorder = self.source.setup(gen_kwargs, system), self.source.recorder
+        """Return the setup for `ask`.
+
+        A setup has a budget for each kind of question, and the kind of a free prompt is unknown.
+        A chat model ends its own answers, so it gets the largest budget. A model without a chat
+        template may never stop, so it keeps the budget for short answers.
+        """
+        setup = self.source.setup(gen_kwargs, system)
+        recorder = self.source.recorder
         if recorder and recorder.prompt_encoder(setup).chat.format == "plain":
             return setup
         budgets = setup.generation.budgets
@@ -186,94 +247,46 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
         model_args["pretrained"] = pretrained
     elif "base_url" not in model_args:
         raise UspaceError("Name the model's weights, or a server with base_url= and model=.")
-    args = {k: fspath(v) if isinstance(v, PathLike) else v for k, v in model_args.items()}
-    source = open_source("api" if "base_url" in args else "hf", **args)
-    if recorder := source.recorder:
-        recorder.spec.chat()  # A template that cannot be read must not wait for the weights.
+    for name, value in model_args.items():
+        if isinstance(value, PathLike):
+            model_args[name] = fspath(value)
+    source = open_source("api" if "base_url" in model_args else "hf", **model_args)
+
+    recorder = source.recorder
+    if recorder:
+        recorder.spec.chat()  # Raises if the chat template is unusable, before the slow steps.
         recorder.refresh()
-        _ = recorder.basis, recorder.runner
+        # Reading these properties makes the basis and loads the weights, before the first `ask`.
+        _ = recorder.basis
+        _ = recorder.runner
     return Model(source)
 
 
-def _missing(request: AnswerRequest, failure: UspaceError) -> Reply:
-    failed = Completion("", "stop", 0, problem=str(failure))
-    return Reply.of(CompletionReader().trace(failed, TASK, request.seed, request.item))
+def _group_by_system(
+    system_by_request: dict[AnswerRequest, str | None],
+) -> dict[str | None, list[AnswerRequest]]:
+    """Group requests by system message. Each needs its own setup, as it can turn thinking off."""
+    return group_by(system_by_request, lambda request: system_by_request[request])
 
 
-def _pairs(prompt: Any, text: Any) -> tuple[list[Prompt], list[str]]:
-    """The prompts and texts of `read`, as lists of one length."""
-    if (
-        text is None
-        and isinstance(prompt, list)
-        and all(isinstance(p, tuple | list) for p in prompt)
-    ):
-        pairs = [tuple(pair) for pair in prompt]
-    elif isinstance(text, str) or not isinstance(text, Iterable):
-        pairs = [(prompt, text)] if _is_one(prompt) else [()]
-    else:
-        texts = list(text)
-        prompts = [prompt] * len(texts) if _is_one(prompt) else list(prompt)
-        pairs = list(zip_longest(prompts, texts))
-    if not all(len(pair) == 2 and pair[0] and isinstance(pair[1], str) for pair in pairs):
+def _missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
+    """Return an empty reply with the status `missing`, made like that of a failed completion."""
+    completion = Completion(content="", finish="stop", length=0, problem=str(failure))
+    trace = CompletionReader().trace(completion, TASK, request.seed, request.item)
+    return Reply.from_trace(trace)
+
+
+def _make_replay_job(
+    recorder: "Recorder", setup: Setup, request: AnswerRequest, text: str
+) -> "Job":
+    """Tokenise a prompt and a given answer, and return the job that replays them."""
+    encoder = recorder.prompt_encoder(setup)
+    prompt_ids = encoder.encode(request.item, request.messages)
+    answer_ids = encoder.given_answer(text)
+    n_tokens = len(prompt_ids) + len(answer_ids)
+    if not recorder.fits(n_tokens):
         raise UspaceError(
-            "read takes a prompt and a text, a list of texts with one prompt or as many, or a list "
-            "of (prompt, text) pairs."
-        )
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-
-
-def _job_to_read(recorder: "Recorder", setup: Setup, request: AnswerRequest, text: str) -> "Job":
-    prompt_encoder = recorder.prompt_encoder(setup)
-    prompt, tokens = (
-        prompt_encoder.encode(request.item, request.messages),
-        prompt_encoder.given_answer(text),
-    )
-    if not recorder.fits(len(prompt) + len(tokens)):
-        raise UspaceError(
-            f"The prompt and the text {text!r:.40} have {len(prompt) + len(tokens):,} tokens, and "
+            f"The prompt and the text {text!r:.40} have {n_tokens:,} tokens, and "
             f"the model's context is {recorder.spec.context:,}. Read a shorter text."
         )
-    return recorder.finished_job(setup, prompt, tokens)
-
-
-def _is_one(asked: object) -> bool:
-    """Whether it is one prompt, and not a list of them."""
-    if isinstance(asked, str):
-        return True
-    if isinstance(asked, Mapping | bytes | set) or not hasattr(asked, "__iter__"):
-        raise UspaceError(f"Cannot ask a {type(asked).__name__}. {_FORMS}")
-    return isinstance(asked, Sequence) and bool(asked) and isinstance(asked[0], Mapping)
-
-
-def _requests(prompts: Sequence[Prompt], seed: int) -> dict[AnswerRequest, str | None]:
-    """Each prompt's request, with its system message.
-
-    An id comes from the content alone, so that the rest of the list changes no answer. A prompt
-    that is repeated gets another id, and so another sample.
-    """
-    seen: Counter[str] = Counter()
-    systems = {}
-    for messages in map(_messages, prompts):
-        name = digest([[message["role"], message["content"]] for message in messages])[:16]
-        seen[name] += 1
-        text, roles = messages[-1]["content"], [message["role"] for message in messages]
-        item = Item(f"{name}-{seen[name]}", "short", text, text, gold="")
-        is_one_turn = roles in (["user"], ["system", "user"])
-        request = AnswerRequest(item, TASK, seed, messages=None if is_one_turn else messages)
-        systems[request] = messages[0]["content"] if roles[0] == "system" else None
-    return systems
-
-
-def _messages(prompt: Prompt) -> list[Json]:
-    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(given, Sequence) or not given or not all(map(_is_message, given)):
-        raise UspaceError(f"Cannot ask {prompt!r:.80}. {_FORMS}")
-    if given[-1]["role"] in ("system", "assistant") or not given[-1]["content"].strip():
-        raise UspaceError(f"{prompt!r:.80} leaves nothing to answer. End it with the user's text.")
-    return [dict(message) for message in given]
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )
+    return recorder.finished_job(setup, prompt_ids, answer_ids)

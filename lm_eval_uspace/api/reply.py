@@ -1,4 +1,4 @@
-"""What `ask` gives back."""
+"""`Reply`, the object that `Model.ask` and `Model.read` return, and how a notebook displays it."""
 
 import html
 from dataclasses import dataclass, field
@@ -8,9 +8,12 @@ import numpy as np
 from lm_eval_uspace.scores.registry import score
 from lm_eval_uspace.store.trace import CATEGORIES, Trace, category_shares
 
-# The entropy that gets the full colour: about that of an even choice among 55 tokens.
 DARKEST_ENTROPY = 4.0
+"""The entropy, in nats, that gets the darkest colour: about an even choice among 55 tokens."""
+DARKEST_OPACITY = 0.7
+"""Even the darkest colour is see-through, so that the text stays readable on a dark theme."""
 SHOWN_SCORES = ("length", "mean_nll", "max_entropy", "ulens")
+"""The scores that a notebook shows below the text."""
 
 
 @dataclass(frozen=True)
@@ -22,22 +25,28 @@ class Reply:
     status: str
     """`scored` for a finished answer. Otherwise why there is none, such as `truncated`."""
     scores: dict[str, float]
+    """The single-pass scores, by name."""
     trace: Trace = field(repr=False)
+    """The whole generation, with its tokens and their signals."""
 
     @classmethod
-    def of(cls, trace: Trace) -> "Reply":
-        scores = score(trace)
-        return cls(trace.answer, scores.status, scores, trace)
+    def from_trace(cls, trace: Trace) -> "Reply":
+        """Score a trace, and wrap it as a reply."""
+        scores = score(trace)  # A dict that also has the answer's status as an attribute.
+        return cls(answer=trace.answer, status=scores.status, scores=scores, trace=trace)
 
     def _repr_html_(self) -> str:
-        """For Jupyter. The classes keep its maths renderer away from dollar signs in the text."""
-        trace = self.trace
-        kinds = np.nan_to_num(category_shares(trace.coordinates)).argmax(-1).tolist()
-        tokens = "".join(map(_span, trace.pieces(), np.nan_to_num(trace.entropy).tolist(), kinds))
+        """Return HTML for Jupyter: the whole text, with each token shaded by its entropy."""
+        # A signal that the trace lacks is NaN, and is shown as 0.
+        entropies = np.nan_to_num(self.trace.entropy).tolist()
+        shares = np.nan_to_num(category_shares(self.trace.coordinates))  # [tokens, kinds of doubt]
+        strongest_doubts = [CATEGORIES[index] for index in shares.argmax(axis=-1)]
+        tokens = "".join(map(_token_html, self.trace.pieces(), entropies, strongest_doubts))
         scores = ", ".join(
             f"{name} {self.scores[name]:.5g}" for name in SHOWN_SCORES if name in self.scores
         )
         return (
+            # These classes keep Jupyter's maths renderer away from dollar signs in the text.
             '<div class="tex2jax_ignore mathjax_ignore">'
             f'<div style="white-space:pre-wrap;max-height:30em;overflow:auto">{tokens}</div>'
             f"<small>{self.status}; {scores}. The darker a token, the less sure the model was of "
@@ -45,9 +54,9 @@ class Reply:
         )
 
 
-def _span(piece: str, entropy: float, kind: int) -> str:
-    # See-through, so that the text stays readable on a dark theme too.
-    shade = 0.7 * min(1, entropy / DARKEST_ENTROPY)
-    title = f"entropy {entropy:.2f}; leans to {CATEGORIES[kind].replace('_', ' ')}"
-    style = f"background:rgba(213,94,0,{shade:.2f})"
-    return f'<span title="{title}" style="{style}">{html.escape(piece)}</span>'
+def _token_html(text: str, entropy: float, kind_of_doubt: str) -> str:
+    """Return one token's text on an orange background, with its values in a tooltip."""
+    opacity = DARKEST_OPACITY * min(1, entropy / DARKEST_ENTROPY)
+    tooltip = f"entropy {entropy:.2f}; leans to {kind_of_doubt.replace('_', ' ')}"
+    style = f"background:rgba(213,94,0,{opacity:.2f})"
+    return f'<span title="{tooltip}" style="{style}">{html.escape(text)}</span>'
