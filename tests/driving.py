@@ -18,7 +18,7 @@ from lm_eval.tasks._index import TaskIndex
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.utils.files import bundled_folder
 
-STOCK_TASKS = Path(lm_eval.__file__).parent / "tasks"
+BUILTIN_TASKS = Path(lm_eval.__file__).parent / "tasks"
 BUILD_INDEX = TaskIndex.build
 
 # It lists the installed packages, which takes seconds in every evaluation.
@@ -52,11 +52,13 @@ def command(*words, limit=12):
     with tempfile.TemporaryDirectory() as out:
         argv = ["lm_eval", "--output_path", out, *map(str, words)]
         argv += ["--limit", str(limit)] if limit else []
-        with mock.patch.object(sys, "argv", argv), _without_stock_tasks():
+        with mock.patch.object(sys, "argv", argv), _without_builtin_tasks():
             cli_evaluate()
         results = json.loads(next(Path(out).rglob("results_*.json")).read_text())
-        logs = (path.read_text().splitlines() for path in Path(out).rglob("samples_*.jsonl"))
-        return results | {"samples": [json.loads(line) for log in logs for line in log]}
+        samples = []
+        for path in Path(out).rglob("samples_*.jsonl"):
+            samples += [json.loads(line) for line in path.read_text().splitlines()]
+        return results | {"samples": samples}
 
 
 def run_process(*words, **options):
@@ -74,7 +76,8 @@ def assert_same_traces(first, second):
     assert first.keys() == second.keys()
     for key, trace in first.items():
         assert trace.token_ids.tolist() == second[key].token_ids.tolist()
-        assert (trace.finish, trace.answer) == (second[key].finish, second[key].answer)
+        assert trace.finish == second[key].finish
+        assert trace.answer == second[key].answer
         for name in ("logprob", "entropy", "coordinates", "state"):
             np.testing.assert_allclose(getattr(trace, name), getattr(second[key], name), atol=1e-4)
 
@@ -84,11 +87,11 @@ def _index(paths):
     return BUILD_INDEX(list(paths))
 
 
-def _without_stock_tasks():
+def _without_builtin_tasks():
     """Indexing lm-eval's own thousands of tasks would take most of each test's time."""
 
     def build(paths):
-        return dict(_index(tuple(path for path in paths if path != STOCK_TASKS)))
+        return dict(_index(tuple(path for path in paths if path != BUILTIN_TASKS)))
 
     return mock.patch.object(TaskIndex, "build", staticmethod(build))
 
@@ -104,5 +107,5 @@ def two_ranks():
 
 
 if __name__ == "__main__":  # The `lm_eval` command, for a process of its own.
-    with _without_stock_tasks():
+    with _without_builtin_tasks():
         cli_evaluate()

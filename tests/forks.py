@@ -33,9 +33,9 @@ def run_forked(script, *words, envs=({},)):
         finally:
             for fork in forks:
                 fork.kill()
-        said = log.read_text()
-    assert codes == [0] * len(envs), said[-4000:]
-    return said
+        output = log.read_text()
+    assert codes == [0] * len(envs), output[-4000:]
+    return output
 
 
 def _run(argv, env, log):

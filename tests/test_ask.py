@@ -26,7 +26,8 @@ def tokens(reply):
 
 
 def test_every_score_equals_a_plain_pass(model):
-    weights, marker = tiny.scripted_thinker(), WORDS.convert_tokens_to_ids("</think>")
+    weights = tiny.scripted_thinker()
+    marker = WORDS.convert_tokens_to_ids("</think>")
     replies = [r for r in model.ask(QUESTIONS, max_gen_toks=9) if r.status != "non_finite"]
     assert {"scored", "truncated"} <= {reply.status for reply in replies}
     for reply in replies:
@@ -41,7 +42,8 @@ def test_every_score_equals_a_plain_pass(model):
         after = [-logprobs[t, token] for t, token in enumerate(tokens(reply)) if t >= start]
         expected["answer_nll"] = np.mean(after) if after else np.nan
         assert reply.scores == pytest.approx(expected, abs=1e-4, nan_ok=True)
-        assert reply.status != "scored" or f"</think> {reply.answer}<eos>" in reply.trace.text
+        if reply.status == "scored":
+            assert f"</think> {reply.answer}<eos>" in reply.trace.text
 
 
 def test_a_list_is_batched_and_changes_no_answer(model, monkeypatch, tmp_path):
@@ -54,9 +56,10 @@ def test_a_list_is_batched_and_changes_no_answer(model, monkeypatch, tmp_path):
         together = model.ask(np.array(QUESTIONS), seed=7)
     assert max(rows) == len(QUESTIONS)
     assert [reply.trace.item.question for reply in together] == QUESTIONS
-    assert [tokens(model.ask(text, seed=7)) for text in QUESTIONS] == [*map(tokens, together)]
-    assert [*map(tokens, model.ask(QUESTIONS, seed=8))] != [*map(tokens, together)]
-    assert model.ask([]) == [] and not list(tmp_path.iterdir())
+    assert [tokens(model.ask(text, seed=7)) for text in QUESTIONS] == list(map(tokens, together))
+    assert list(map(tokens, model.ask(QUESTIONS, seed=8))) != list(map(tokens, together))
+    assert model.ask([]) == []
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_repeated_prompt_gives_further_samples(model):
@@ -72,9 +75,8 @@ def test_messages_go_through_the_template_once(model):
     expected = "".join(f"<{role}>{text}<eos>" for role, text in turns)
     assert WORDS.decode(whole.trace.prompt_ids) == f"<bos>{expected}<assistant><think>"
     assert last.trace.prompt_ids.tolist() == text.trace.prompt_ids.tolist()
-    assert (
-        tokens(model.ask(chat, temperature=0, max_gen_toks=3)) == tokens(whole) and len(chat) == 4
-    )
+    assert tokens(model.ask(chat, temperature=0, max_gen_toks=3)) == tokens(whole)
+    assert len(chat) == 4
 
 
 @pytest.mark.parametrize(
@@ -105,11 +107,15 @@ def test_a_base_model_takes_one_turn_only():
 
 def test_a_reply_shows_its_tokens_as_text_shaded_by_doubt(model):
     reply = next(reply for reply in model.ask(QUESTIONS) if reply.status == "scored")
-    tags, texts, parser = [], [], HTMLParser()
+    tags = []
+    texts = []
+    parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
     parser.feed(reply._repr_html_())
     assert {tag for tag, _ in tags} == {"div", "span", "small"}
-    assert "".join(texts).startswith(reply.trace.text) and "<eos>" in reply.trace.text
-    shades = [float(one["style"].rpartition(",")[2][:-1]) for tag, one in tags if tag == "span"]
+    assert "".join(texts).startswith(reply.trace.text)
+    assert "<eos>" in reply.trace.text
+    styles = [attributes["style"] for tag, attributes in tags if tag == "span"]
+    shades = [float(style.rpartition(",")[2].removesuffix(")")) for style in styles]
     assert shades == pytest.approx(0.7 * reply.trace.entropy / 4, abs=0.006)

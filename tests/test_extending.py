@@ -64,9 +64,9 @@ class Parrot(Source):
         return Setup(GenerationSettings(0.0, 1.0, 0, {"short": 9}, {"short": []}, []))
 
     def answer(self, setup, requests, monitor):
-        for one in requests:
-            trace = make_trace(np.random.default_rng(0), "", wrong=False, answer=one.item.gold)
-            yield one, replace(trace, item=one.item, task=one.task, seed=one.seed)
+        for request in requests:
+            trace = make_trace(np.random.default_rng(0), "", wrong=False, answer=request.item.gold)
+            yield request, replace(trace, item=request.item, task=request.task, seed=request.seed)
 
 
 def test_a_source_becomes_a_model_of_lm_eval(tmp_path, monkeypatch):

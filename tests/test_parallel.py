@@ -29,8 +29,8 @@ def python(program, *words, **options):
 
 def test_results_keep_their_keys_and_errors_their_message():
     program = """
-        found = in_parallel("", {n: lambda n=n: (n * n, os.getpid()) for n in range(9, 0, -1)})
-        print([(n, square) for n, (square, pid) in found.items() if pid != os.getpid()])
+        results = in_parallel("", {n: lambda n=n: (n * n, os.getpid()) for n in range(9, 0, -1)})
+        print([(n, square) for n, (square, pid) in results.items() if pid != os.getpid()])
         def refuse():
             raise UspaceError("Mend it.")
         for bad in (refuse, lambda: os.kill(os.getpid(), signal.SIGKILL)):
@@ -42,7 +42,8 @@ def test_results_keep_their_keys_and_errors_their_message():
     squares, refused, killed = python(program).communicate()[0].splitlines()
     assert squares == str([(n, n * n) for n in range(9, 0, -1)])
     assert refused == "Mend it."
-    assert "memory" in killed and "taskset" in killed
+    assert "memory" in killed
+    assert "taskset" in killed
 
 
 def test_no_process_outlives_a_parent_that_is_killed():
@@ -75,9 +76,11 @@ def test_a_report_is_the_same_on_one_core_and_on_several(tmp_path):
     for process in [python(program, name, cwd=tmp_path) for name in ("one", "several")]:
         process.communicate()
         assert process.returncode == 0
-    one, several = (
+    one_core, several_cores = (
         {path.name: path.read_bytes() for path in (tmp_path / name).rglob("*.*")}
         for name in ("one", "several")
     )
-    assert b"made/model,maths,41,answers,acc,0.5," in one["metrics.csv"]
-    assert [name for name in one | several if one.get(name) != several.get(name)] == []
+    assert b"made/model,maths,41,answers,acc,0.5," in one_core["metrics.csv"]
+    assert [
+        name for name in one_core | several_cores if one_core.get(name) != several_cores.get(name)
+    ] == []

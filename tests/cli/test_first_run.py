@@ -42,14 +42,16 @@ def test_lens_off_needs_no_basis_and_a_lens_can_follow(thinker, tmp_path, monkey
         results = evaluate(thinker, runs, limit=40, model_args={"lens": "off"})["results"]
         reply = load_model(thinker, lens="off").ask("Why?", max_gen_toks=8)
     names = {key.partition(",")[2] for key in results["uspace_demo"] if key.startswith("auroc,")}
-    assert len(names) == 7 and "There is no a_cone, ulens: lens=off" in caplog.text
-    assert not {"a_cone", "ulens"} & {*names, *reply.scores} and "<span" in reply._repr_html_()
+    assert len(names) == 7
+    assert "There is no a_cone, ulens: lens=off" in caplog.text
+    assert not {"a_cone", "ulens"} & {*names, *reply.scores}
+    assert "<span" in reply._repr_html_()
     (off,) = load_runs(runs)
     report = Report(tmp_path / "report", off.path)
-    assert off.basis is None and "lens=off" in report.text
-    assert report.rows("metrics", score="think_entropy") and not report.rows(
-        "metrics", score="ulens"
-    )
+    assert off.basis is None
+    assert "lens=off" in report.text
+    assert report.rows("metrics", score="think_entropy")
+    assert not report.rows("metrics", score="ulens")
     assert main(["score", str(off.path), "--add", "p_true", "--limit", "2"]) == 0
 
     evaluate(thinker, tmp_path / "direct", limit=40)
@@ -73,10 +75,12 @@ def test_check_run_tries_a_few_items_and_leaves_nothing(thinker, tmp_path, monke
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("lm_eval_uspace.cli.trial.TRIAL_BUDGET", 6)
     assert main(["check", thinker, "--run", "--limit", "12"]) == 0
-    said = capsys.readouterr().out.partition("\nTrial\n")[2]
+    output = capsys.readouterr().out.partition("\nTrial\n")[2]
     for part in ("truncated", "this trial's budget", "on 12 answers", "GB", "at most 128", "none"):
-        assert part in said
-    assert "; tokur " in said and "305 items" in said and not list(tmp_path.iterdir())
+        assert part in output
+    assert "; tokur " in output
+    assert "305 items" in output
+    assert not list(tmp_path.iterdir())
 
 
 def test_check_names_missing_kernels(tmp_path, capsys):
@@ -129,7 +133,9 @@ def test_think_end_token_in_gen_kwargs_points_to_model_args(thinker, tmp_path):
 
 def write_tekken(folder):
     encoded = (base64.b64encode(bytes([i])).decode() for i in range(256))
-    vocab = [{"rank": i, "token_bytes": one, "token_str": None} for i, one in enumerate(encoded)]
+    vocab = [
+        {"rank": i, "token_bytes": token, "token_str": None} for i, token in enumerate(encoded)
+    ]
     sizes = {"num_vocab_tokens": 256, "default_vocab_size": 384, "default_num_special_tokens": 128}
     config = {"pattern": r"\s*\S+|\s+", "version": "v3", **sizes}
     Path(folder, "tekken.json").write_text(json.dumps({"config": config, "vocab": vocab}))
@@ -179,5 +185,5 @@ def test_an_internal_of_lm_eval_that_is_gone_is_named(monkeypatch):
 
 def test_the_gpu_benchmark_passes_its_checks_on_a_cpu():
     script = TESTS.parent / "benchmarks" / "gpu.py"
-    said = run_forked(script, "--shape", "small")
-    assert said.count("| ok |") == 11
+    output = run_forked(script, "--shape", "small")
+    assert output.count("| ok |") == 11

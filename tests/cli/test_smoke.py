@@ -15,6 +15,7 @@ def test_it_fails_without_the_registration_and_leaves_nothing(
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
     monkeypatch.setattr(smoke, "_build", lambda folder: shutil.copytree(thinker, folder / "model"))
     assert main(["smoke"]) == 1
-    said = capsys.readouterr().err
-    assert "broke at: lm_eval" in said and "does not find the plugin" in said
+    output = capsys.readouterr().err
+    assert "broke at: lm_eval" in output
+    assert "does not find the plugin" in output
     assert not list((tmp_path / "temporary").iterdir())

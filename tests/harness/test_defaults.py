@@ -49,7 +49,8 @@ def test_the_first_listed_metric_decides_and_the_scores_describe_its_option(
     words = ["--model", "uspace-hf", "--model_args", f"pretrained={random_thinker},record=True"]
     results = command(*words, "--tasks", "field_mc", "--include_path", tmp_path, "--log_samples")
     samples = sorted(results.pop("samples"), key=lambda sample: sample["doc_id"])
-    (logs := tmp_path / "logs").mkdir()
+    logs = tmp_path / "logs"
+    logs.mkdir()
     (logs / "results_2026-01-01T00-00-00.1.json").write_text(json.dumps(results))
     (logs / "samples_field_mc_2026-01-01T00-00-00.1.jsonl").write_text(
         "\n".join(map(json.dumps, samples))
@@ -60,7 +61,7 @@ def test_the_first_listed_metric_decides_and_the_scores_describe_its_option(
             for row, sample in zip(
                 Report(tmp_path / "out", source, *flags).rows("items"), samples, strict=True
             ):
-                values = np.array([float(one[0]) for one in sample["filtered_resps"]])
+                values = np.array([float(option[0]) for option in sample["filtered_resps"]])
                 sizes = [len(text) if metric == "acc_norm" else 1 for text in sample["doc"]["c"]]
                 assert float(row["correct"]) == sample[metric]
                 assert float(row["choice_prob"]) == pytest.approx(-softmax(values / sizes).max())

@@ -29,8 +29,8 @@ from lm_eval_uspace.utils.files import bundled_folder
 @pytest.fixture
 def run(thinker, tmp_path):
     def run(*flags, args="", tasks="uspace_demo", model="uspace-hf", **options):
-        ours = f",run_dir={tmp_path / 'runs'},max_gen_toks=16" if model != "hf" else ""
-        model_args = f"pretrained={thinker}{ours},{args}".rstrip(",")
+        our_args = f",run_dir={tmp_path / 'runs'},max_gen_toks=16" if model != "hf" else ""
+        model_args = f"pretrained={thinker}{our_args},{args}".rstrip(",")
         return command(
             "--model", model, "--model_args", model_args, "--tasks", tasks, *flags, **options
         )
@@ -55,15 +55,18 @@ def test_the_installed_command_reaches_every_status_and_the_report_agrees(thinke
     )  # fmt: skip
     (folder,) = (tmp_path / "uspace_runs").iterdir()
     assert done.stderr.rstrip().endswith(f"uspace report {folder}")
-    assert all(name in done.stdout for name in PAPER_SCORES) and "trace/s" in done.stderr
+    assert all(name in done.stdout for name in PAPER_SCORES)
+    assert "trace/s" in done.stderr
     results = json.loads(next(tmp_path.glob("out/*/results_*.json")).read_text())
     table = results["results"]["uspace_custom"]
     ending = done.stderr.rpartition("uspace_custom: ")[2]
     raw, controlled = (100 * table[f"{metric},ulens"] for metric in ("auroc", "auroc_lc"))
     assert re.search(rf"^U-Lens +{raw:.1f} +{controlled:.1f}$", ending, re.MULTILINE)
-    assert "Does U-Lens beat length?" in ending and len(ending.splitlines()) < 22
+    assert "Does U-Lens beat length?" in ending
+    assert len(ending.splitlines()) < 22
     shares = [table[f"{status},answers"] for status in STATUSES]
-    assert min(shares) > 0 and sum(shares) == pytest.approx(1)
+    assert min(shares) > 0
+    assert sum(shares) == pytest.approx(1)
     assert table["acc_all,answers"] == pytest.approx(table["acc,answers"] * shares[0])
     assert results["config"]["uspace_runs"][0]["generation"]["temperature"] == 1
 
@@ -111,7 +114,8 @@ def test_signals_and_all_nine_scores_equal_a_plain_pass(thinking, thinker, tmp_p
     (run,) = load_runs(tmp_path)
     marker = tiny.tokenizer().convert_tokens_to_ids("</think>") if thinking else None
     traces = [trace for trace in run.traces() if trace.finish != "non_finite"]
-    assert len(traces) > 25 and any(trace.markers for trace in traces) == thinking
+    assert len(traces) > 25
+    assert any(trace.markers for trace in traces) == thinking
     for trace in traces:
         logprobs, states = plain.assert_trace_matches(trace, model, run.block, run.basis)
         expected = plain.nine_scores(logprobs, states, run.basis, trace.token_ids.tolist(), marker)
@@ -153,9 +157,9 @@ def test_unsorted_samples_keep_their_labels(run):
     def ids(results):
         return {sample["doc_id"]: sample["doc"]["id"] for sample in results["samples"]}
 
-    every = ids(run("--log_samples"))
-    some = ids(run("--log_samples", "--samples", '{"uspace_demo": [9, 2, 5, 2]}', limit=None))
-    assert some == {i: every[i] for i in (2, 5, 9)}
+    all_ids = ids(run("--log_samples"))
+    chosen_ids = ids(run("--log_samples", "--samples", '{"uspace_demo": [9, 2, 5, 2]}', limit=None))
+    assert chosen_ids == {i: all_ids[i] for i in (2, 5, 9)}
 
 
 def test_predict_only_keeps_traces_and_logs_answers_without_thinking(run, tmp_path):
@@ -163,7 +167,8 @@ def test_predict_only_keeps_traces_and_logs_answers_without_thinking(run, tmp_pa
     assert {s["doc"]["id"]: s["filtered_resps"][0] for s in samples} == {
         key: trace.answer for key, trace in traces.items()
     }
-    assert any(t.answer for t in traces.values()) and "hmm" not in str(samples)
+    assert any(t.answer for t in traces.values())
+    assert "hmm" not in str(samples)
 
 
 def test_a_stop_string_within_thinking_does_not_stop(run, tmp_path):
@@ -190,7 +195,8 @@ def test_the_seed_decides_the_traces_and_the_batch_does_not(run, tmp_path):
         run("--seed", *flags, args=f"run_dir={tmp_path / folder}")
     a, b, c = (traces_by_id(tmp_path / folder) for folder in "abc")
     assert_same_traces(a, b)
-    assert {t.seed for t in c.values()} == {8} and sum(a[k].text != c[k].text for k in a) > 9
+    assert {t.seed for t in c.values()} == {8}
+    assert sum(a[k].text != c[k].text for k in a) > 9
 
 
 @pytest.mark.parametrize(
@@ -251,16 +257,17 @@ def test_stock_tasks_give_exactly_what_hf_gives(flags, run, tmp_path):
     for name, config in tasks.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **common, **config}))
     flags = [*flags, "--include_path", tmp_path, "--log_samples", "--device", "cpu"]
-    stock = run(*flags, tasks="pick,say", model="hf")
-    ours = run(*flags, tasks="uspace_demo,pick,say")
+    under_hf = run(*flags, tasks="pick,say", model="hf")
+    under_uspace = run(*flags, tasks="uspace_demo,pick,say")
 
     def responses(results):
         return sorted(
             str([s["arguments"], s["resps"]]) for s in results["samples"] if "q" in s["doc"]
         )
 
-    assert responses(ours) == responses(stock) and len(responses(stock)) == 10
-    assert {name: ours["results"][name] for name in tasks} == stock["results"]
+    assert responses(under_uspace) == responses(under_hf)
+    assert len(responses(under_hf)) == 10
+    assert {name: under_uspace["results"][name] for name in tasks} == under_hf["results"]
 
 
 def test_the_smoke_run_file_works(thinker, tmp_path):
@@ -283,7 +290,8 @@ def test_check_shows_everything_without_weights_and_fails_on_a_problem(thinker, 
         assert fact in shown
     assert main(["check", str(folder), "--tasks", "uspace_dem", "--model_args", "lens=x.pt"]) == 1
     problems = capsys.readouterr().err
-    assert "Did you mean uspace_demo" in problems and "lens=fit" in problems
+    assert "Did you mean uspace_demo" in problems
+    assert "lens=fit" in problems
 
 
 def test_lm_evals_run_says_when_tied_lengths_leave_one_bin(caplog):

@@ -48,7 +48,8 @@ class Bench:
     """Task files and data in a folder, and lm_eval on them."""
 
     def __init__(self, folder):
-        self.folder, self.runs = folder, folder / "runs"
+        self.folder = folder
+        self.runs = folder / "runs"
         self.write_rows()
         Basis(torch.eye(32, 4), {}).save(folder / "lens.safetensors")
 
@@ -68,12 +69,13 @@ class Bench:
         return name
 
     def words(self, model, tasks, *flags, args="", kind="uspace-hf"):
-        ours = f",record=True,run_dir={self.runs},lens={self.folder}/lens.safetensors"
-        args = f"pretrained={model}{ours * (kind != 'hf')},{args}".rstrip(",")
+        base_args = f"pretrained={model}"
+        if kind != "hf":
+            base_args += f",record=True,run_dir={self.runs},lens={self.folder}/lens.safetensors"
+        args = f"{base_args},{args}".rstrip(",")
         common = ["--include_path", self.folder, "--log_samples", "--device", "cpu"]
-        return [
-            *map(str, ["--model", kind, "--model_args", args, "--tasks", tasks, *common, *flags])
-        ]
+        words = ["--model", kind, "--model_args", args, "--tasks", tasks, *common, *flags]
+        return [str(word) for word in words]
 
     def __call__(self, *words, limit=12, **options):
         return command(*self.words(*words, **options), limit=limit)
@@ -89,10 +91,11 @@ def logged(results):
     return sorted(json.dumps([sample.get(key) for key in keys]) for sample in results["samples"])
 
 
-def assert_as_hf(ours, stock):
-    assert logged(ours) == logged(stock) and stock["samples"]
-    for name, figures in stock["results"].items():
-        assert figures.items() <= ours["results"][name].items()
+def assert_as_hf(recorded, under_hf):
+    assert logged(recorded) == logged(under_hf)
+    assert under_hf["samples"]
+    for name, metrics in under_hf["results"].items():
+        assert metrics.items() <= recorded["results"][name].items()
 
 
 def forbid_weights(monkeypatch):
@@ -118,12 +121,13 @@ def test_the_task_stays_the_task(bench, random_thinker, flags, args):
         f"{bench.task('say', **SAY | {'generation_kwargs': until})},{bench.task('pick', **PICK)}"
     )
     options = {"args": args, "limit": None if "--samples" in flags else 25}
-    stock = bench(random_thinker, tasks, *flags, kind="hf", **options)
-    assert_as_hf(bench(random_thinker, tasks, *flags, **options), stock)
+    under_hf = bench(random_thinker, tasks, *flags, kind="hf", **options)
+    assert_as_hf(bench(random_thinker, tasks, *flags, **options), under_hf)
     (run,) = [run for run in load_runs(bench.runs) if not run.settings.of_choices]
     traces = {trace.item_id: trace for trace in run.traces()}
-    assert traces.keys() == {str(s["doc_id"]) for s in stock["samples"] if "exact_match" in s}
-    assert flags[0] != "--num_fewshot" or {t.finish for t in traces.values()} == {"stop", "length"}
+    assert traces.keys() == {str(s["doc_id"]) for s in under_hf["samples"] if "exact_match" in s}
+    if flags[0] == "--num_fewshot":
+        assert {t.finish for t in traces.values()} == {"stop", "length"}
     for trace in traces.values():
         plain.assert_trace_matches(trace, tiny.random_model(), run.block, run.basis)
 
@@ -134,11 +138,11 @@ def test_stock_maths_gives_what_hf_gives(task, bench, random_thinker, tmp_path, 
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", str(tmp_path / "cache"))
     folder = Path(lm_eval.__file__).parent / "tasks" / task.removesuffix("500")
     flags = ["--include_path", folder, "--gen_kwargs", "max_gen_toks=8"]
-    stock, ours = (
+    under_hf, recorded = (
         bench(random_thinker, task, *flags, kind=k, limit=3) for k in ("hf", "uspace-hf")
     )
-    assert_as_hf(ours, stock)
-    assert "auroc,mean_nll" in ours["results"][task]
+    assert_as_hf(recorded, under_hf)
+    assert "auroc,mean_nll" in recorded["results"][task]
 
 
 def test_thinking_is_hidden_and_results_report_and_scikit_learn_agree(
@@ -153,22 +157,25 @@ def test_thinking_is_hidden_and_results_report_and_scikit_learn_agree(
     ]
     chosen = ["--metadata", '{"grading": "exact_match,word"}']
     results = bench(thinker, *flags, *chosen, limit=None)
-    assert "budget of only 12 tokens" in caplog.text and "right by exact_match,word" in caplog.text
-    (run,), table = load_runs(bench.runs), results["results"]["say"]
+    assert "budget of only 12 tokens" in caplog.text
+    assert "right by exact_match,word" in caplog.text
+    (run,) = load_runs(bench.runs)
+    table = results["results"]["say"]
     assert not any(
         word in str(s["resps"]) for s in results["samples"] for word in [*tiny.THOUGHTS, " 7"]
     )
 
     report = Report(bench.folder / "out", bench.runs)
-    rows, scored = report.rows("items"), report.rows("items", status="scored")
+    rows = report.rows("items")
+    scored = report.rows("items", status="scored")
     assert table["truncated,answers"] == len(report.rows("items", status="truncated")) / 90 > 0
     judged = [row for row in rows if row["task_correct"]]
-    for metric, own, column in (
+    for metric, metric_rows, column in (
         ("auroc", scored, "correct"),
         ("auroc_all", judged, "task_correct"),
     ):
         expected = roc_auc_score(
-            [r[column] == "0" for r in own], [float(r["mean_nll"]) for r in own]
+            [r[column] == "0" for r in metric_rows], [float(r["mean_nll"]) for r in metric_rows]
         )
         assert table[f"{metric},mean_nll"] == pytest.approx(expected)
         assert report.number("metrics", score="mean_nll", metric=metric) == pytest.approx(expected)
@@ -227,7 +234,8 @@ def test_whether_it_thinks_follows_the_tasks_real_prompt(
 def test_a_task_that_ends_at_its_budget_is_not_emptied(bench, random_thinker):
     task = bench.task("say", **SAY | {"generation_kwargs": {"until": [], "max_gen_toks": 2}})
     first = bench(random_thinker, task, kind="hf", limit=40)["samples"]
-    common = max({s["resps"][0][0] for s in first}, key=[s["resps"][0][0] for s in first].count)
+    answers = [sample["resps"][0][0] for sample in first]
+    common = max(set(answers), key=answers.count)
     bench.task(
         "say",
         **SAY | {"generation_kwargs": {"until": [], "max_gen_toks": 2}},
@@ -235,11 +243,11 @@ def test_a_task_that_ends_at_its_budget_is_not_emptied(bench, random_thinker):
     )
     table = bench(random_thinker, task, limit=40)["results"]["say"]
     report = Report(bench.folder / "out", bench.runs)
-    assert table["truncated,answers"] == 1 and math.isnan(table["auroc,msp"])
-    found = report.number("averages", items="with_truncated", score="msp", metric="auroc")
-    assert (
-        found == pytest.approx(table["auroc_all,msp"]) and "as the task judges them" in report.text
-    )
+    assert table["truncated,answers"] == 1
+    assert math.isnan(table["auroc,msp"])
+    actual = report.number("averages", items="with_truncated", score="msp", metric="auroc")
+    assert actual == pytest.approx(table["auroc_all,msp"])
+    assert "as the task judges them" in report.text
 
 
 def test_multiple_choice_resumes_and_its_logs_give_the_same_report(
@@ -254,7 +262,8 @@ def test_multiple_choice_resumes_and_its_logs_give_the_same_report(
     wrong = [not sample["acc"] for sample in results["samples"]]
     expected = {"choice_prob": -shares[:, 2], "choice_margin": shares[:, 1] - shares[:, 2]}
     expected["choice_entropy"] = -(shares * np.log(shares)).sum(1)
-    (log := tmp_path / "logs" / "samples_pick_2026-01-01T00-00-00.1.jsonl").parent.mkdir()
+    log = tmp_path / "logs" / "samples_pick_2026-01-01T00-00-00.1.jsonl"
+    log.parent.mkdir()
     log.write_text("\n".join(map(json.dumps, results["samples"])))
     for source in (bench.runs, log.parent):
         report = Report(tmp_path / "out", source, figures=1)
@@ -263,9 +272,9 @@ def test_multiple_choice_resumes_and_its_logs_give_the_same_report(
             assert sorted(float(row[name]) for row in report.rows("items")) == pytest.approx(
                 sorted(values)
             )
-            found = report.number("metrics", score=name, metric="auroc")
-            assert found == pytest.approx(roc_auc_score(wrong, values))
-            assert found == pytest.approx(results["results"]["pick"][f"auroc,{name}"])
+            actual = report.number("metrics", score=name, metric="auroc")
+            assert actual == pytest.approx(roc_auc_score(wrong, values))
+            assert actual == pytest.approx(results["results"]["pick"][f"auroc,{name}"])
     assert not list(load_runs(bench.runs)[0].traces())
     forbid_weights(monkeypatch)
     assert logged(bench(random_thinker, task, limit=None)) == logged(results)
@@ -302,8 +311,11 @@ def test_other_data_prompts_or_shots_never_reuse_a_trace(bench, thinker, caplog)
 )
 def test_what_cannot_be_recorded_runs_as_under_hf(bench, random_thinker, config, reason, caplog):
     task = bench.task("other", **config)
-    ours, stock = (bench(random_thinker, task, kind=kind, limit=3) for kind in ("uspace-hf", "hf"))
-    assert (logged(ours), ours["results"]) == (logged(stock), stock["results"])
+    recorded, under_hf = (
+        bench(random_thinker, task, kind=kind, limit=3) for kind in ("uspace-hf", "hf")
+    )
+    assert logged(recorded) == logged(under_hf)
+    assert recorded["results"] == under_hf["results"]
     assert caplog.text.count(f"other is not recorded, and runs as under hf: {reason}") == 1
 
 
@@ -312,18 +324,13 @@ def test_a_task_without_a_verdict_is_recorded_and_can_be_labelled(bench, thinker
     table = bench(thinker, task, *SAMPLED, "--apply_chat_template", limit=30)["results"]["say"]
     report = Report(bench.folder / "out", bench.runs)
     assert not any("auroc" in key for key in table)
-    assert all(
-        "has no AUROC" in text and "To supply labels" in text for text in (caplog.text, report.text)
-    )
+    for text in (caplog.text, report.text):
+        assert "has no AUROC" in text
+        assert "To supply labels" in text
     labelled = (report.out / "items.csv").read_text().replace("ungraded,,", "ungraded,1,")
     (bench.folder / "labelled.csv").write_text(labelled.replace("ungraded,1,", "ungraded,0,", 5))
-    assert (
-        0
-        <= Report(bench.folder / "out", bench.folder / "labelled.csv").number(
-            "metrics", score="ulens", metric="auroc"
-        )
-        <= 1
-    )
+    labelled_report = Report(bench.folder / "out", bench.folder / "labelled.csv")
+    assert 0 <= labelled_report.number("metrics", score="ulens", metric="auroc") <= 1
 
 
 def test_an_unknown_verdict_is_refused_before_the_weights_load(bench, thinker, monkeypatch):
@@ -338,7 +345,7 @@ def test_a_group_gets_the_mean_and_each_tasks_prefix_is_computed_once(bench, thi
         bench.task(name, **SAY | {"filter_list": SAY["filter_list"][1:]}, description=text)
     group = {
         "group": "both",
-        "task": [*starts],
+        "task": list(starts),
         "aggregate_metric_list": [{"metric": "exact_match"}],
     }
     (bench.folder / "both.yaml").write_text(json.dumps(group))
@@ -365,9 +372,9 @@ def test_two_processes_give_the_figures_of_one(bench, thinker, tmp_path):
     shutil.rmtree(bench.runs)
     words = bench.words(*flags, "--limit", 41, "--output_path", tmp_path / "out")
     run_forked(TESTS / "driving.py", *words, envs=two_ranks())
-    found = json.loads(next((tmp_path / "out").rglob("results_*.json")).read_text())["results"]
-    for name, figures in expected.items():
-        assert found[name] == pytest.approx(figures, nan_ok=True)
+    actual = json.loads(next((tmp_path / "out").rglob("results_*.json")).read_text())["results"]
+    for name, metrics in expected.items():
+        assert actual[name] == pytest.approx(metrics, nan_ok=True)
     assert "41 of 41 answers" in Report(tmp_path / "report", tmp_path / "out").text
 
 
@@ -381,8 +388,8 @@ def test_real_logs_give_a_report(tmp_path):
     expected = roc_auc_score(
         [not s["bleu_acc"] for s in samples], [len(s["resps"][0][0]) for s in samples]
     )
-    found = report.number("metrics", task="truthfulqa_gen", score="length", metric="auroc")
-    assert found == pytest.approx(expected)
+    actual = report.number("metrics", task="truthfulqa_gen", score="length", metric="auroc")
+    assert actual == pytest.approx(expected)
     for text in (
         "right by bleu_acc,none",
         "record=True --tasks math_perturbed_full",
