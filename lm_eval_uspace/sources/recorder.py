@@ -194,7 +194,9 @@ class Recorder:
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        return ModelRunner(self.loaded.model, self.spec.options, self.rows)
+        # The engine's self-tests put their questions in the format that this run uses.
+        chat = self._prompt_encoder.chat if self._prompt_encoder else self.spec.chat()[0]
+        return ModelRunner(self.loaded.model, self.spec.options, self.rows, chat.encode)
 
     @property
     def reader(self) -> ModelRunner:

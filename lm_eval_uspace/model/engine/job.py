@@ -75,6 +75,11 @@ class Job(Transcript):
         return stash_key(self.prompt_ids, self.stream, self.budget)
 
     @property
+    def signal_array(self) -> Floats32:
+        """A copy of `signals` as a [tokens, 4] array."""
+        return np.array(self.signals, np.float32).reshape(-1, 4)
+
+    @property
     def logprob(self) -> Floats32:
         return np.array(self.signals[::4], np.float32)
 

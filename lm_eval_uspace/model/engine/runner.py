@@ -35,11 +35,24 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 Mode = Literal["batched", "alone", "uncached"]
 
 
+def _bytes_as_ids(text: str) -> list[int]:
+    """Encode a text for a model that has no tokenizer, such as one with random weights."""
+    return list(text.encode())
+
+
 class ModelRunner:
     """Loaded weights, with all that the engine has found out about running them."""
 
-    def __init__(self, model: PreTrainedModel, options: ModelOptions, rows: RowLimit) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        options: ModelOptions,
+        rows: RowLimit,
+        encode_prompt: Callable[[str], list[int]] = _bytes_as_ids,
+    ) -> None:
         self.model = model
+        self.encode_prompt = encode_prompt
+        """Turns a question into the token ids of its prompt, for the self-tests."""
         self.rows = rows
         self.architecture = find_architecture(model, options)
         self.block = self.architecture.readout_block(options.block)

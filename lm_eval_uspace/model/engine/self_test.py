@@ -1,12 +1,29 @@
-"""Find by trial the fastest ways to decode and to read that equal a plain forward pass."""
+"""Self-tests that find the fastest way to run a model that still gives the right numbers.
+
+The engine's fast paths assume things about a model's cache, masks and positions that not every
+architecture honours. So each path is tried once on a few short questions before it is used:
+
+- `choose_mode` tries decoding in batches, then one row at a time, then without a cache.
+- `choose_page` tries keeping the cache in pages.
+- `choose_reading` tries teacher-forced passes in batches.
+
+A trial records the signals of the model's own greedy answers, and compares them with a plain
+forward pass that has no cache and no mask. The two round differently, so a gap counts as a fault
+only if it is several times the rounding noise, which is measured on the same model and tokens.
+The outcomes are stored on the `ModelRunner`.
+"""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from lm_eval_uspace.model.architecture import block_output
 from lm_eval_uspace.model.engine.cache import can_join
 from lm_eval_uspace.model.engine.decode import LONGEST_PADDED, Decoder
 from lm_eval_uspace.model.engine.job import Job
@@ -17,127 +34,249 @@ from lm_eval_uspace.model.engine.signals import token_signals
 from lm_eval_uspace.model.memory import is_out_of_memory
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
+from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-# Pages cannot pay where prompts alone fill this share of the longest row, as few-shot prompts do.
-FULL_ENOUGH = 0.5
-TRIAL_PAGE = 8
-_RULES = StopRules(None, [], None)
+# The ways to decode, fastest first, each with its description for messages.
 MODES: dict[Mode, str] = {
     "batched": "in batches",
     "alone": "one row at a time",
     "uncached": "one row at a time and without a cache, which is very slow on long traces",
 }
+# Pages cannot pay where prompts alone fill this share of the longest row, as few-shot prompts do.
+FULL_ENOUGH = 0.5
+
+
+class TrialQuestion(NamedTuple):
+    """A question to try the engine on, with limits on its prompt and its answer, in tokens."""
+
+    text: str
+    max_prompt: int
+    budget: int
+
+
+# All trial prompts begin alike, so that the code for a shared prefix is tried too.
+INSTRUCTION = "Answer this question in a sentence or two. "
+# In a batch of two rows, the first leaves after a while, and the third joins late. The second is
+# about half padding until then: a fault that leaked only a few padded positions would be lost in
+# the rounding of bfloat16.
+DECODING_QUESTIONS = (
+    TrialQuestion(
+        "A long river rises in Burgundy, flows north-west through Troyes, Paris and Rouen, passes "
+        "under more than thirty bridges in the capital alone, and reaches the English Channel at "
+        "the port of Le Havre. What is it called?",
+        max_prompt=72,
+        budget=7,
+    ),
+    TrialQuestion("Why is the sky blue?", max_prompt=36, budget=9),
+    TrialQuestion("Who wrote Hamlet?", max_prompt=32, budget=5),
+)
+# These are of about equal length, so that they are read in one batch.
+READING_QUESTIONS = (
+    TrialQuestion("What is the capital of France?", max_prompt=32, budget=7),
+    TrialQuestion("What is the capital of Poland?", max_prompt=32, budget=8),
+)
+# A prompt over its limit keeps this many tokens of its start, and its end. What it loses is usually
+# part of a system prompt, which would only make the trial slow.
+KEPT_START = 12
+# Tokens in a page during a trial: few, so that its short rows span several pages.
+TRIAL_PAGE = 8
+# A trial's answers end only at their budget.
+NEVER_STOP = StopRules(None, [], None)
+
+# A gap up to this size always passes. It covers float32, also with kernels that multiply in TF32.
+HARMLESS_GAP = 0.01
+# A larger gap passes if it is within this many times the model's rounding noise.
+NOISE_MULTIPLE = 4
+
+# Runs one of the engine's paths on the trial's questions, and returns jobs with their signals.
+Trial = Callable[[ModelRunner], list[Job]]
 
 
 def choose_mode(runner: ModelRunner) -> None:
-    """Set `network.mode` unless it is set, and warn if it is a slow one."""
+    """Set `runner.mode` to the fastest way of decoding that works, unless it is set already.
+
+    A warning says so if that is not decoding in batches.
+
+    Raises:
+        UspaceError: If no way reproduces the model's plain forward pass.
+    """
     if runner.mode:
         return
-    reasons: list[str] = []
-    for mode, words in MODES.items():
+    problems: list[str] = []
+    for mode, description in MODES.items():
         runner.mode = mode
         try:
-            reason = _disagreement(runner, _decode, batched=mode == "batched")
+            problem = _find_problem(runner, _decoding_trial, batched=mode == "batched")
         finally:
             runner.mode = None  # Ctrl-C must not leave an untried mode in place.
-        if reason is None:
+        if problem is None:
             runner.mode = mode
-            if reasons:
+            if problems:
                 message = "Batched decoding does not work for this model (%s). It runs %s."
-                logger.warning(message, reasons[0], words)
+                logger.warning(message, problems[0], description)
             return
-        reasons.append(reason)
+        problems.append(problem)
     raise UspaceError(
-        f"Decoding does not reproduce this model's own forward pass ({reasons[-1]}). If it "
+        f"Decoding does not reproduce this model's own forward pass ({problems[-1]}). If it "
         "runs in float16, set dtype=bfloat16 or dtype=float32."
     )
 
 
 def choose_page(runner: ModelRunner, jobs: Sequence[Job]) -> int:
-    """The size of the pages in which these jobs may be decoded, or 0 to keep them padded."""
-    longest = max(len(job.prompt_ids) + job.budget for job in jobs)
-    prompt = np.mean([len(job.prompt_ids) for job in jobs])
-    has_little_padding = longest <= LONGEST_PADDED or prompt >= FULL_ENOUGH * longest
-    if runner.mode != "batched" or has_little_padding or not runner.page_bytes(1):
+    """Return the size of the pages in which these jobs may be decoded, or 0 to keep them padded.
+
+    Call `choose_mode` first. Pages are tried only when they could pay, and once for a model.
+    """
+    longest_row = max(len(job.prompt_ids) + job.budget for job in jobs)
+    mean_prompt = np.mean([len(job.prompt_ids) for job in jobs])
+    has_little_padding = longest_row <= LONGEST_PADDED or mean_prompt >= FULL_ENOUGH * longest_row
+    if runner.mode != "batched" or has_little_padding:
+        return 0
+    if not runner.page_bytes(1):  # No layer keeps every token, so nothing would lie in pages.
         return 0
     if runner.can_page is None:
-        reason: str | None = "it does not use attn_implementation=sdpa"
         if runner.model.config.get_text_config()._attn_implementation == "sdpa":
-            reason = _disagreement(runner, partial(_decode, page=TRIAL_PAGE), batched=True)
-        runner.can_page = reason is None
-        if reason:
-            logger.info("Rows are padded to the longest, as pages fail this model (%s).", reason)
+            problem = _find_problem(runner, partial(_decoding_trial, page=TRIAL_PAGE), batched=True)
+        else:
+            problem = "it does not use attn_implementation=sdpa"
+        runner.can_page = problem is None
+        if problem:
+            logger.info("Rows are padded to the longest, as pages fail this model (%s).", problem)
     return PAGE_TOKENS if runner.can_page else 0
 
 
 def choose_reading(runner: ModelRunner) -> None:
-    """Set `network.reads_in_batches` unless it is set. Without, rows are read whole and alone."""
+    """Set `runner.reads_in_batches`, unless it is set already.
+
+    If it is False, teacher-forced passes take one row at a time, in one piece and without a cache.
+    """
     if runner.reads_in_batches is not None:
         return
     runner.reads_in_batches = True
     try:
-        reason = _disagreement(runner, _read, batched=True)
+        problem = _find_problem(runner, _reading_trial, batched=True)
     finally:
-        runner.reads_in_batches = None
-    runner.reads_in_batches = reason is None
-    if reason:
-        logger.warning("This model cannot be read in batches (%s), only a row at a time.", reason)
+        runner.reads_in_batches = None  # Ctrl-C must not leave an untried value in place.
+    runner.reads_in_batches = problem is None
+    if problem:
+        logger.warning("This model cannot be read in batches (%s), only a row at a time.", problem)
 
 
-def _decode(runner: ModelRunner, ids: list[int], page: int = 0) -> list[Job]:
-    """Three short rows that share a prefix, join late and leave early."""
-    jobs = []
-    for own, count in ((12, 2), (5, 6), (2, 5)):
-        jobs.append(Job(ids[:8] + ids[-own:], _RULES, count))
-        jobs[-1].dictated = ids[8 : 8 + count]
+def _decoding_trial(runner: ModelRunner, page: int = 0) -> list[Job]:
+    """Answer `DECODING_QUESTIONS` greedily, in a batch of two rows."""
+    jobs = [_trial_job(runner, question) for question in DECODING_QUESTIONS]
     return list(Decoder(runner, jobs, Sampling(), rows=2, page=page).run())
 
 
-def _read(runner: ModelRunner, ids: list[int]) -> list[Job]:
-    """Two rows that share a prefix, of which one is padded."""
-    jobs = [Job(ids[:8] + ids[-own:], _RULES, 8) for own in (12, 11)]
-    for job in jobs:
-        job.push_all(ids[8:16])
+def _reading_trial(runner: ModelRunner) -> list[Job]:
+    """Replay the model's greedy answers to `READING_QUESTIONS`, in one batch with some padding."""
+    jobs = [_trial_job(runner, question) for question in READING_QUESTIONS]
+    with runner.packed.in_use():
+        for job in jobs:
+            job.push_all(_greedy_tokens(runner, job.prompt_ids, job.budget))
     return list(replay(runner, jobs))
 
 
-def _disagreement(
-    runner: ModelRunner, record: Callable[[ModelRunner, list[int]], list[Job]], *, batched: bool
-) -> str | None:
-    """Why the jobs that `record` gives are not as a plain forward pass has them, if so."""
-    vocab_size = runner.architecture.vocab_size
-    ids = np.random.default_rng(0).integers(vocab_size // 100, vocab_size // 4, 40).tolist()
-    steering, runner.steering = runner.steering, None  # The plain pass has none.
+def _trial_job(runner: ModelRunner, question: TrialQuestion) -> Job:
+    """Build the job for a question, with its prompt in the model's own format."""
+    prompt = runner.encode_prompt(INSTRUCTION + question.text)
+    excess = max(0, len(prompt) - question.max_prompt)
+    return Job(prompt[:KEPT_START] + prompt[KEPT_START + excess :], NEVER_STOP, question.budget)
+
+
+@torch.inference_mode()
+def _greedy_tokens(runner: ModelRunner, prompt: list[int], count: int) -> list[int]:
+    """Return the model's `count` most likely next tokens in turn, without the decoder."""
+    cache = runner.new_cache()
+    row = list(prompt)
+    cached = 0
+    for _ in range(count):
+        logits, _states = runner.extend(cache, torch.tensor([row[cached:]]), cached, keep=1)
+        cached = len(row)
+        row.append(int(logits[0, 0].argmax()))
+    return row[len(prompt) :]
+
+
+def _find_problem(runner: ModelRunner, trial: Trial, *, batched: bool) -> str | None:
+    """Run a trial, and return why it failed, or None if it agrees with a plain forward pass.
+
+    Args:
+        batched: Whether the trial needs a cache whose rows can be joined.
+    """
+    steering = runner.steering
+    runner.steering = None  # The plain pass has none.
     try:
         if batched and not (runner.cache_name and can_join(runner.new_cache())):
             return "its cache is of an unknown kind"
-        done = record(runner, ids)
-        if any(job.finish == "non_finite" for job in done):
+        jobs = trial(runner)
+        if any(job.finish == "non_finite" for job in jobs):
             return "its logits are not finite"
-        gap = _largest_gap(runner, done)
+        return _compare_with_plain_pass(runner, jobs)
     except Exception as error:  # An unknown architecture can fail in any way.
         if isinstance(error, UspaceError) or is_out_of_memory(error):
             raise
         return f"{type(error).__name__}: {error}"
     finally:
         runner.steering = steering
-    # Half precision rounds differently from batch to batch, so the bound only finds faults.
-    bound = 0.01 if runner.model.dtype == torch.float32 else 0.3
-    return None if gap <= bound else f"log-probabilities differ by {gap:.2g}"
+
+
+def _compare_with_plain_pass(runner: ModelRunner, jobs: list[Job]) -> str | None:
+    """Return how the jobs' signals differ from a plain pass, or None if rounding explains it."""
+    expected = [_plain_signals(runner, job) for job in jobs]
+    gap = _gap(expected, [job.signal_array for job in jobs])
+    if gap <= HARMLESS_GAP:
+        return None
+    with _other_rounding(runner), runner.packed.in_use():
+        noise = _gap(expected, [_plain_signals(runner, job) for job in jobs])
+    if gap <= NOISE_MULTIPLE * noise:
+        return None
+    return f"log-probabilities differ by {gap:.2g}, and by {noise:.2g} from rounding alone"
+
+
+def _gap(first: list[Floats32], second: list[Floats32]) -> float:
+    """Measure the distance between two recordings, each with a [tokens, 4] array for each job.
+
+    A token's gap is the largest among its four signals. A job's gap is the median over its tokens,
+    since rounding can move a single token far, as when it routes it to another expert. The result
+    is the gap of the worst job, since a fault may touch only the row that is padded or joins late.
+    """
+    job_gaps = []
+    for first_signals, second_signals in zip(first, second, strict=True):
+        token_gaps = np.abs(first_signals - second_signals).max(axis=1)
+        job_gaps.append(np.median(token_gaps))
+    return float(np.max(job_gaps))
 
 
 @torch.inference_mode()
-def _largest_gap(runner: ModelRunner, jobs: list[Job]) -> float:
-    """The plain pass has no cache and no mask. Its padding is on the right, where none looks."""
-    rows = [job.prompt_ids + job.tokens for job in jobs]
-    width = max(map(len, rows))
-    ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows])
-    gaps = []
-    for job, logits in zip(jobs, runner.forward(ids, keep=width, use_cache=False)[0], strict=True):
-        own = logits[len(job.prompt_ids) - 1 :][: len(job.tokens)]
-        plain = token_signals(own, torch.tensor(job.tokens, device=own.device))[:, 0]
-        gaps.append(np.median(np.abs(plain.cpu().numpy() - job.logprob)))
-    return float(np.max(gaps))
+def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
+    """Compute a job's [tokens, 4] signals by one forward pass with no cache and no mask."""
+    ids = torch.tensor([job.context])
+    logits, _states, _cache = runner.forward(ids, keep=len(job.tokens), use_cache=False)
+    tokens = torch.tensor(job.tokens, device=logits.device)
+    return token_signals(logits[0], tokens).cpu().numpy()
+
+
+@contextmanager
+def _other_rounding(runner: ModelRunner) -> Iterator[None]:
+    """Make the model round differently, as it would with other kernels or in another batch.
+
+    Each value of each block's output is moved at random by up to one unit in its last place. A
+    pass in a batch of another shape would not do, since on some devices it rounds just the same.
+    """
+    last_place = torch.finfo(runner.model.dtype).eps  # Relative to the value.
+    generator = torch.Generator().manual_seed(0)
+
+    def jitter(_block: nn.Module, _inputs: object, output: Any) -> object:
+        states = block_output(output)
+        factors = torch.empty(states.shape, device="cpu")
+        factors.uniform_(1 - last_place / 2, 1 + last_place / 2, generator=generator)
+        moved = (states * factors.to(states.device)).to(states.dtype)
+        return moved if isinstance(output, Tensor) else (moved, *output[1:])
+
+    with ExitStack() as hooks:
+        for block in runner.architecture.blocks:
+            hooks.enter_context(block.register_forward_hook(jitter))
+        yield
