@@ -130,12 +130,18 @@ class Decoder:
 
     def _steps(self, jobs: list[Job]) -> None:
         count = min(self.steps_at_once, *(job.steps_ahead for job in jobs))
-        for tokens, signals, coordinates, states in self.run_ahead(jobs, count):
+        tokens, signals, coordinates, states = zip(*self.run_ahead(jobs, count), strict=True)
+        steps = [torch.stack(tensors).tolist() for tensors in (tokens, signals, coordinates)]
+        readouts = {}
+        for step in range(count):
             self.on_tokens(sum(job.finish is None for job in jobs))
-            rows = zip(jobs, tokens.tolist(), signals.tolist(), coordinates.tolist(), strict=True)
-            for row, (job, token, own, place) in enumerate(rows):
-                if not job.done and _advance(job, token, own, place):
-                    job.state = states[row].cpu().numpy().copy()
+            for row, job in enumerate(jobs):
+                if not job.done and _advance(job, *(values[step][row] for values in steps)):
+                    readouts[job] = states[step][row]
+        if readouts:
+            on_host = torch.stack(list(readouts.values())).cpu().numpy()
+            for job, state in zip(readouts, on_host, strict=True):
+                job.state = state.copy()
 
     def run_ahead(self, jobs: list[Job], count: int) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """Each step's tokens, signals, coordinates and states. Nothing is read from the device."""
