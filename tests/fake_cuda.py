@@ -70,6 +70,7 @@ class FakeGpus(TorchFunctionMode):
         peak: The most bytes that were in use on each GPU.
         memory: The bytes that each GPU has.
         memory_fraction: The share of `memory` that may be used.
+        memory_errors: How often memory ran out.
     """
 
     def __init__(self, count, memory):
@@ -77,6 +78,7 @@ class FakeGpus(TorchFunctionMode):
         self.count = count
         self.memory = memory
         self.memory_fraction = 1.0
+        self.memory_errors = 0
         self.current_index = 0
         self.faults = []
         self.waits = Counter()
@@ -242,6 +244,7 @@ class FakeGpus(TorchFunctionMode):
             storage = tensor.untyped_storage()
             size = storage.nbytes()
             if self.used[device.index] + size > self.memory * self.memory_fraction:
+                self.memory_errors += 1
                 raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes")
             storage.pretend_device = device
             self.used[device.index] += size
