@@ -131,6 +131,7 @@ def _status_shares(cell: ScoredCell) -> Metrics:
     The share of truncated answers is given even if it is zero, unless nothing was generated.
     """
     assert cell.facts
+    assert cell.questions is not None  # A cell that was read from a run has both.
     aggregations = Aggregations(cell.task).by_metric()
     generates = not cell.facts.run.settings.of_choices
     shares = {}

@@ -233,8 +233,8 @@ class UspaceLM(LM):
         if not settings["do_sample"]:
             settings = {key: value for key, value in settings.items() if key not in SAMPLING_KEYS}
         # With a chat template, each prompt is the JSON that `apply_chat_template` below returns.
-        form = "messages" if task.build_options.get("apply_chat_template") else "task"
-        return replace(self.source.setup(settings), form=form)
+        is_chat = task.build_options.get("apply_chat_template")
+        return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
     def why_not_recordable(self, gen_kwargs: Json) -> str | None:
         """Return why a built-in task with these settings must run unrecorded, or None.
