@@ -70,7 +70,7 @@ def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
         DamagedTraceError: If the file cannot be parsed, or fails its checksum.
     """
     try:
-        arrays = load(path.read_bytes())
+        arrays: dict[str, Any] = load(path.read_bytes())
         stored_checksum = arrays.pop("sha256").tobytes()
         if stored_checksum != _checksum(arrays):
             raise ValueError("its checksum does not match")

@@ -256,9 +256,9 @@ def _are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndar
 
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
     has_only_zeros = is_zero.all() and is_suspect_zero.any()
-    # Under speculative decoding, only the drafted tokens get a 0 and no top list.
-    has_drafted_tokens = list_lengths.any() and (is_suspect_zero & (list_lengths == 0)).any()
-    return bool(has_no_real_value or has_only_zeros or has_drafted_tokens)
+    # A 0 with no top list, among tokens that have one, is a sign of speculative decoding.
+    has_bare_zeros = list_lengths.any() and (is_suspect_zero & (list_lengths == 0)).any()
+    return bool(has_no_real_value or has_only_zeros or has_bare_zeros)
 
 
 def _as_logprobs(values: Any) -> np.ndarray:
