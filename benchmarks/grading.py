@@ -50,7 +50,7 @@ def compare_letters(path: Path) -> None:
 def fault(item: Item, rule: str) -> str | None:
     """Why a gold is unusable. The test answer is the gold's own expression, in a box."""
     whole = " ".join((gold_expression(item.gold) or item.gold).split())
-    if not apply_rule(rule, f"$\\boxed{{{whole}}}$", Gold.of(item)).correct:
+    if not apply_rule(rule, f"$\\boxed{{{whole}}}$", Gold.from_item(item)).correct:
         return "rejects itself"
     reading = in_worker("gold", gold=item.gold, rule=rule).value
     if reading is None:

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lm_eval_uspace.model.architecture import cached_values
+from lm_eval_uspace.model.architecture import cache_value_count
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
@@ -52,7 +52,7 @@ def measure(way: str, length: int) -> float:
         job.push_all(range(length))
         list(replay(runner, [job]))
     assert len(job.logprob) == length
-    cache = 2 * cached_values(model.config, len(PROMPT) + length)
+    cache = 2 * cache_value_count(model.config, len(PROMPT) + length)
     return (_peak(device) - before - cache) / 1e6
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from lm_eval_uspace.cli import report as command
-from lm_eval_uspace.data.draw import place_in_order
+from lm_eval_uspace.data.draw import shuffle_key
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.store.run import Run, run_path
@@ -93,8 +93,8 @@ def make_cell(
     items = items or ItemSet("made up", n + pending, 0, digest("ids"), digest([task, paper]), paper)
     cell = run.cell(task, seed, items, grading)
     ids = [f"q{i}" for i in range(n)]
-    last = max(map(place_in_order, ids), default=b"")
-    later = (id_ for id_ in map("p{}".format, itertools.count()) if place_in_order(id_) > last)
+    last = max(map(shuffle_key, ids), default=b"")
+    later = (id_ for id_ in map("p{}".format, itertools.count()) if shuffle_key(id_) > last)
     cell.plan([*ids, *itertools.islice(later, pending)])
     for i in range(n):
         trace = make_trace(rng, f"q{i}", wrong=rng.random() < 0.4, task=task, seed=seed)

@@ -5,7 +5,7 @@ import math
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from lm_eval_uspace.sources.chat.probe import EASY, FILLER, OPEN
+from lm_eval_uspace.sources.chat.probe import EASY_PROMPT, FILLER, OPEN_PROMPT
 
 
 def entry(token, logprob=-0.5, top=20):
@@ -73,7 +73,9 @@ class Stub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        is_probe = body["messages"][-1]["content"].startswith((EASY, OPEN, FILLER * 9))
+        is_probe = body["messages"][-1]["content"].startswith(
+            (EASY_PROMPT, OPEN_PROMPT, FILLER * 9)
+        )
         (self.server.probes if is_probe else self.server.bodies).append(body)
         self.server.keys.add(self.headers["Authorization"])
         answer = self.server.probed if is_probe else self.server.answer

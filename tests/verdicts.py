@@ -6,7 +6,7 @@ from lm_eval_uspace.grading.verdict import Gold
 
 def graded(item, text, rule="paper"):
     """Return the verdict of a rule on an answer to an item."""
-    return apply_rule(rule, text, Gold.of(item))
+    return apply_rule(rule, text, Gold.from_item(item))
 
 
 def status_of(trace, rule="paper"):

@@ -33,7 +33,7 @@ from lm_eval_uspace.analysis.stats.risk import (
     most_generous,
     p_values,
 )
-from lm_eval_uspace.data.item import OWN_FILE
+from lm_eval_uspace.data.item import OWN_FILE_PREFIX
 from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.verdicts import LABELS
@@ -194,7 +194,7 @@ def _wordings(answer: Answer) -> list[tuple[str, str]]:
         sent = cell.run.origin.requests.get("wording", ())
         return [(own, wording) for own, wording in sent if own == kind and "{question}" in wording]
     # A benchmark has its prompt. Of a user's own questions, only the user knows how they were put.
-    is_own = cell.items.source.startswith(OWN_FILE)
+    is_own = cell.items.source.startswith(OWN_FILE_PREFIX)
     if is_own and cell.run.settings.imported_from and not cell.items.wording:
         return []
     return [(kind, cell.items.wording or WORDINGS[kind])]

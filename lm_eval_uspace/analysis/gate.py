@@ -12,7 +12,7 @@ import numpy as np
 from lm_eval_uspace.analysis.gate_conditions import GateConditions
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
 from lm_eval_uspace.api.reply import Reply
-from lm_eval_uspace.data.prompts import worded
+from lm_eval_uspace.data.prompts import fill_wording
 from lm_eval_uspace.scores.registry import SCORES, Scores, score
 from lm_eval_uspace.sources.chat.live import is_completion, live_trace
 from lm_eval_uspace.store import legacy
@@ -119,7 +119,7 @@ class Gate:
                 'of options for multiple choice and none otherwise, and kind="math" or '
                 'kind="short" to choose between those.'
             )
-        return worded(fitting.pop(), question, options, subject)
+        return fill_wording(fitting.pop(), question, options, subject)
 
     def decide(self, given: Any) -> Decision:
         """On one answer, in any form that `probability` takes."""

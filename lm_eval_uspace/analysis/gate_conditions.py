@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.prompts import WORDINGS, is_worded, reworded
+from lm_eval_uspace.data.prompts import WORDINGS, fits_wording, with_wording
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.files.requests import further_fields
 from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import flattened, join_with_and
+from lm_eval_uspace.utils.formatting import flatten_settings, join_with_and
 
 # These change no answer. The gate sees to budgets itself, by an answer's length.
 _NO_MATTER = ("generation.budgets", "engine.top_logprobs", "engine.trust_template")
@@ -72,7 +72,7 @@ class GateConditions:
         thinking, marker = settings.get("thinking", said)
         stops = settings.get("generation", settings).get("stop_strings", {})
         kind = self.wordings[0][0] if self.wordings else "short"
-        return CompletionReader.of(thinking, marker), stops.get(kind, [])
+        return CompletionReader.from_options(thinking, marker), stops.get(kind, [])
 
     def _has_the_name(self, origin: AnswerOrigin) -> bool:
         if self.served_model and origin.served_model:
@@ -88,18 +88,18 @@ class GateConditions:
             return set(sent) <= set(own)
         if item.question != item.prompt:  # A run knows which part is the question.
             return any(
-                is_worded(item.prompt, wording)
+                fits_wording(item.prompt, wording)
                 if wording in WORDINGS.values()
-                else reworded(item, wording).prompt == item.prompt
+                else with_wording(item, wording).prompt == item.prompt
                 for wording in own
             )
         # Any text could be a bare question, so the most specific known wording decides.
-        fitting = [one for one in (*own, *WORDINGS.values()) if is_worded(item.prompt, one)]
+        fitting = [one for one in (*own, *WORDINGS.values()) if fits_wording(item.prompt, one)]
         return max(fitting, key=len, default=None) in own
 
 
 def _differences(ours: Json, theirs: Json, ignored: tuple[str, ...]) -> Iterator[str]:
-    first, second = flattened(ours), flattened(theirs)
+    first, second = flatten_settings(ours), flatten_settings(theirs)
     # What a server ignores is found by trial, and says nothing of what it was asked.
     is_one_engine = first.get("engine.name") == second.get("engine.name")
     ignored += ("generation.servers_own", "engine.model") if is_one_engine else _OF_AN_ENGINE

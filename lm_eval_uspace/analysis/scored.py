@@ -15,7 +15,7 @@ from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Observations
 from lm_eval_uspace.analysis.stats.bins import usable_share
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.tables.csv_text import in_one_cell
+from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.model.leaks import LeakCounter
@@ -24,8 +24,8 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import COMPLETIONS
 from lm_eval_uspace.store.stored_scores import StoredScore
-from lm_eval_uspace.store.trace import CATEGORIES, MISSING, MOST_MISSING, STATUSES, Trace
-from lm_eval_uspace.utils.formatting import untagged
+from lm_eval_uspace.store.trace import CATEGORIES, MAX_MISSING_SHARE, MISSING, STATUSES, Trace
+from lm_eval_uspace.utils.formatting import remove_tag
 
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
 FINISHED = ("scored", UNGRADED)
@@ -71,7 +71,7 @@ class Answer:
     def texts(self) -> tuple[str, str, str]:
         """The question, the golds and the answer, for three cells of a row."""
         question, golds = self.item.with_options, " | ".join(self.item.golds)
-        return in_one_cell(question), in_one_cell(golds), self.text
+        return fit_spreadsheet_cell(question), fit_spreadsheet_cell(golds), self.text
 
     def trace(self) -> Trace:
         return self.cell.read(self.item.id)
@@ -181,7 +181,7 @@ class ScoredCell:
     @property
     def lacks_many(self) -> bool:
         """Whether so many answers are missing that the rest allow no verdict."""
-        return self.n_lacking > MOST_MISSING * (len(self.ids) + len(self.missing))
+        return self.n_lacking > MAX_MISSING_SHARE * (len(self.ids) + len(self.missing))
 
     @property
     def n_lacking(self) -> int:
@@ -253,7 +253,7 @@ class ScoredCell:
 
 def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[tuple[str, str]]]:
     """Each row's question, named by the task and id of the first item that asks it."""
-    names = {cell: [(untagged(cell.task), id_) for id_ in cell.ids] for cell in cells}
+    names = {cell: [(remove_tag(cell.task), id_) for id_ in cell.ids] for cell in cells}
     rows = (zip(own, c.questions, strict=True) for c, own in names.items() if c.questions)
     first = {question: name for name, question in sorted(chain(*rows), reverse=True)}
     return {c: [first[q] for q in c.questions] if c.questions else own for c, own in names.items()}

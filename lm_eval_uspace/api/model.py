@@ -193,7 +193,7 @@ class Model:
 
         replies = {}
         for system, requests in _group_by_system(system_by_request).items():
-            setup = recorder.usual_setup(system)
+            setup = recorder.default_setup(system)
             request_by_job = {}
             for request in requests:
                 job = _make_replay_job(recorder, setup, request, text_by_request[request])
@@ -282,7 +282,7 @@ def _make_replay_job(
     """Tokenise a prompt and a given answer, and return the job that replays them."""
     encoder = recorder.prompt_encoder(setup)
     prompt_ids = encoder.encode(request.item, request.messages)
-    answer_ids = encoder.given_answer(text)
+    answer_ids = encoder.encode_finished_answer(text)
     n_tokens = len(prompt_ids) + len(answer_ids)
     if not recorder.fits(n_tokens):
         raise UspaceError(

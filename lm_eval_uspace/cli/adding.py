@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_uspace.cli.reading import comma_list
-from lm_eval_uspace.grading.grader import check_stored
+from lm_eval_uspace.grading.grader import check_grading_is_stored
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod
 from lm_eval_uspace.scores.baselines.plan import ScoringPlan
@@ -65,12 +65,16 @@ def add_to_runs(
     """
     # A run that ranked multiple-choice options by likelihood has no answers to score.
     selections = [
-        selection for selection in choose_cells(args) if not selection.run.settings.of_choices
+        selection
+        for selection in choose_cells(args)
+        if not selection.run.settings.is_multiple_choice_run
     ]
     store = VerdictStore(selection.run for selection in selections)
-    check_stored(args.grading, all_cells(selections), store)
+    check_grading_is_stored(args.grading, all_cells(selections), store)
     for selection in selections:
-        warning = selection.run.strays_note()  # Names any files in the folder that are not ours.
+        warning = (
+            selection.run.describe_stray_files()
+        )  # Names any files in the folder that are not ours.
         if warning:
             logger.warning("%s", warning)
 

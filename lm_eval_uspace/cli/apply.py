@@ -23,12 +23,12 @@ from lm_eval_uspace.analysis.scored import (
     why_unfair,
 )
 from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
-from lm_eval_uspace.data.tables.csv_text import unguarded
+from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec, Table
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.write.csv_files import Verbatim, csv_text, item_rows
-from lm_eval_uspace.report.write.text import terminal_grid, wrapped
+from lm_eval_uspace.report.write.text import terminal_table, wrapped
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
@@ -118,7 +118,9 @@ def _of_table(
     cells = score_cells(table, 1, {*table.mapped, *map(str.lower, gate.names)}, [], only_named=True)
     cells = with_disagreement(cells, [])
     rows = [[_as_typed(str(row.values[name])) for name in table.columns] for row in table.rows]
-    header = [unguarded(table.typed[name].lstrip("\ufeff")) for name in table.columns]
+    header = [
+        unescape_formula(table.original_names[name].lstrip("\ufeff")) for name in table.columns
+    ]
     return cells, header, list(zip(row_keys(table, 1), rows, strict=True))
 
 
@@ -126,7 +128,7 @@ def _read_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
     """Under the gate's own --column names too, where the table has such columns."""
     remembered = gate.fields.get("columns", {})
     lengths = ("length", remembered.get("length", "length"))
-    table = read_table(path, ColumnSpec.of([lengths], mapped), encoding)
+    table = read_table(path, ColumnSpec.from_mapping([lengths], mapped), encoding)
     if absent := [theirs for ours, theirs in mapped.items() if ours not in table.mapped]:
         raise UspaceError(f"--column names {absent[0]!r}, but {path} has no such column.")
     more = {k: v for k, v in remembered.items() if v in table.columns and k not in mapped}
@@ -134,14 +136,14 @@ def _read_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | 
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
-    if more or ColumnSpec.of(needed, mapped).missing(table.columns):
-        return read_table(path, ColumnSpec.of(needed, mapped | more), encoding)
+    if more or ColumnSpec.from_mapping(needed, mapped).missing(table.columns):
+        return read_table(path, ColumnSpec.from_mapping(needed, mapped | more), encoding)
     return table
 
 
 def _as_typed(text: str) -> str | float | None:
     """A negative number is no formula, and must stay a number."""
-    return Verbatim(text) if _NUMERAL.fullmatch(text) else unguarded(text)
+    return Verbatim(text) if _NUMERAL.fullmatch(text) else unescape_formula(text)
 
 
 def _of_runs(
@@ -176,7 +178,7 @@ def _say_how_it_did(gate: Gate, decisions: Decisions) -> bool:
     whole, risk = GateAudit.of({cell: decisions[cell] for cell in cells}), gate.fields["risk"]
     is_fair = not any(cell.lacks_many for cell in cells)
     print_safely(
-        terminal_grid(_grid({**audits, "all": whole} if len(audits) > 1 else audits, is_fair))
+        terminal_table(_grid({**audits, "all": whole} if len(audits) > 1 else audits, is_fair))
     )
     undecided = (one for own in decisions.values() for one in own if math.isnan(one.probability))
     for reason, n in Counter(one.reason for one in undecided).most_common(5):

@@ -19,7 +19,7 @@ from lm_eval_uspace.model.sampling import BUDGET_KEYS
 from lm_eval_uspace.scores.baselines.context import whole_number
 from lm_eval_uspace.sources.source import Source, open_source, requests_for
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.utils.console import aligned, print_safely
+from lm_eval_uspace.utils.console import format_facts, print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         with _collect_error(problems):
             tasks.append(TaskItems.load(name, flags.metadata))
     setup = source.setup_for(tasks, flags.gen_kwargs, flags.system)
-    print_safely(f"Model\n{aligned(source.facts(setup))}")
+    print_safely(f"Model\n{format_facts(source.facts(setup))}")
     with _collect_error(problems):
         _describe_basis(source)
     for task in tasks:
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         # A trial shortens the default budget, but keeps one that the user set.
         sets_budget = any(key in flags.gen_kwargs or key in flags.model_args for key in BUDGET_KEYS)
         facts = trial_facts(source, setup, tasks, args.limit, whole_budget=sets_budget)
-        print_safely(f"\nTrial\n{aligned(facts)}")
+        print_safely(f"\nTrial\n{format_facts(facts)}")
     print_safely("\nNo problem found.")
     return 0
 
@@ -93,7 +93,7 @@ def _describe_basis(source: Source) -> None:
         "words": maker.terms.used,
         "dropped_words": maker.terms.dropped,
     }
-    print_safely(f"\nBasis\n{aligned(basis_facts(description))}")
+    print_safely(f"\nBasis\n{format_facts(basis_facts(description))}")
 
 
 def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
@@ -116,4 +116,4 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         example = f"Its first prompt, as the model gets it:\n{encoder.rules.decode(prompts[0])}"
     else:
         example = f"Its first prompt, before the server's template:\n{task.items[0].prompt}"
-    print_safely(f"\n{task.name}\n{aligned(facts)}\n\n{example}")
+    print_safely(f"\n{task.name}\n{format_facts(facts)}\n\n{example}")

@@ -20,7 +20,7 @@ from lm_eval_uspace.scores.baselines.samples import SampledMethod
 from lm_eval_uspace.scores.baselines.similarity import Similarity
 from lm_eval_uspace.sources.source import open_source
 from lm_eval_uspace.utils.console import print_safely
-from lm_eval_uspace.utils.errors import refuse_unknown
+from lm_eval_uspace.utils.errors import refuse_unknown_keys
 from lm_eval_uspace.utils.files import cache_dir
 
 HELPER_CLASSES = {"nli": Entailment, "similarity": Similarity}
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Download everything, and return the exit status."""
     flags = RunFlags.from_args(args)
-    refuse_unknown(args.add, baselines(), "--add")
+    refuse_unknown_keys(args.add, baselines(), "--add")
     _fetch_items(flags)
     _fetch_model(flags)
     _fetch_helper_models(args)
@@ -88,7 +88,7 @@ def _fetch_model(flags: RunFlags) -> None:
     if not recorder:
         return
     # Working out a run's settings reads every file that the run needs, but loads no weights.
-    recorder.settings(recorder.usual_setup(flags.system), source.engine)
+    recorder.settings(recorder.default_setup(flags.system), source.engine)
     names_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")
     and_lens = " and its lens" if names_a_lens else ""
     print_safely(f"Fetched {source.model}{and_lens}.")

@@ -12,9 +12,9 @@ from collections import Counter
 from pathlib import Path
 
 from lm_eval_uspace.cli.reading import add_encoding_argument
-from lm_eval_uspace.grading.grader import Grader, check_stored, judge_name
+from lm_eval_uspace.grading.grader import Grader, check_grading_is_stored, judge_name
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
-from lm_eval_uspace.grading.labels import REPORTED, store_labels
+from lm_eval_uspace.grading.labels import REPORTED_COLUMN, store_labels
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.store.cell import Cell
@@ -103,7 +103,7 @@ def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
     gradable_cells = []
     skipped_tasks = []
     for cell, grader in graders.items():
-        has_generated_answers = not cell.run.settings.of_choices
+        has_generated_answers = not cell.run.settings.is_multiple_choice_run
         if rule in grader.rules or (rule == JUDGE and has_generated_answers):
             gradable_cells.append(cell)
         elif cell.task not in skipped_tasks:
@@ -160,14 +160,15 @@ def _store_labels(path: Path, runs: list[Run], encoding: str | None, grading: st
     """Store the labels from a file, and explain the rows that did not become labels.
 
     A row counts as a label only if its `correct` differs from the report's verdict, which the
-    column `REPORTED` holds, or if that column is empty.
+    column `REPORTED_COLUMN` holds, or if that column is empty.
     """
-    check_stored(grading, _cells_of(runs), VerdictStore(runs))
+    check_grading_is_stored(grading, _cells_of(runs), VerdictStore(runs))
     counts = store_labels(path, runs, encoding, grading)
     print_safely(
-        f"Stored {counted(counts.stored, 'label')}, of which {counts.turned:,} turn a verdict."
+        f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} turn "
+        "a verdict."
     )
-    hint = f"To store a row as it stands, empty its cell in the column `{REPORTED}`."
+    hint = f"To store a row as it stands, empty its cell in the column `{REPORTED_COLUMN}`."
     if counts.overruled:
         rows = counted(counts.overruled, "unchanged row")
         print_safely(f"The labels that were stored before are kept against {rows}. {hint}")

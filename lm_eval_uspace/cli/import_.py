@@ -127,7 +127,7 @@ def _import_cell(
         failed += _items_lost_from_batch(saved.task, cell, ids_in_files)
 
     all_ids = shuffled(item.id for item in answered + failed)
-    shard_ids = set(shard.of(all_ids) if shard else all_ids)
+    shard_ids = set(shard.select(all_ids) if shard else all_ids)
     answered = [item for item in answered if item.id in shard_ids]
     failed = [item for item in failed if item.id in shard_ids and not _has_trace(cell, item)]
     if saved.task.name == NO_TASK.name:

@@ -10,7 +10,7 @@ from pathlib import Path
 from lm_eval_uspace.model.describe import basis_facts, model_facts
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.utils.console import aligned, print_safely
+from lm_eval_uspace.utils.console import format_facts, print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     facts = model_facts(recorder.spec)
     basis = recorder.make_basis()
-    print_safely(aligned(facts | basis_facts(basis.about)))
+    print_safely(format_facts(facts | basis_facts(basis.about)))
     # Each kind of doubt has two lists of words: its anchors and its poles.
     for kind_of_doubt, word_lists in basis.about.get("words", {}).items():
         for list_name, words in word_lists.items():

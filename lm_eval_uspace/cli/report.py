@@ -16,13 +16,13 @@ from lm_eval_uspace.cli.reading import (
     read_paths,
 )
 from lm_eval_uspace.report.content.answers import answer_table
-from lm_eval_uspace.report.content.sections import document
+from lm_eval_uspace.report.content.sections import build_document
 from lm_eval_uspace.report.write.csv_files import CSV_FILES, csv_file
-from lm_eval_uspace.report.write.folder import figure_files, write_folder
-from lm_eval_uspace.report.write.latex import latex
-from lm_eval_uspace.report.write.page import page
-from lm_eval_uspace.report.write.pictures import add_small_font, picture_files
-from lm_eval_uspace.report.write.text import markdown, terminal
+from lm_eval_uspace.report.write.folder import plot_folder_files, write_folder
+from lm_eval_uspace.report.write.latex import latex_tables
+from lm_eval_uspace.report.write.page import html_page
+from lm_eval_uspace.report.write.plot_files import add_small_font, render_plot
+from lm_eval_uspace.report.write.text import markdown_report, terminal_report
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.parallel import in_parallel
@@ -85,18 +85,18 @@ def run(args: argparse.Namespace) -> int:
     inputs = read_paths(args, args.same_task)
     analysis = analyse(inputs, args.compare, args.resamples, args.scores, args.compare_models)
     add_small_font()
-    content = document(analysis, stock)
+    content = build_document(analysis, stock)
     texts = in_parallel("Tables", {name: partial(csv_file, name, analysis) for name in CSV_FILES})
-    figures = {picture: partial(picture_files, picture) for _, picture in content.pictures()}
+    figures = {picture: partial(render_plot, picture) for _, picture in content.titled_plots()}
     # The page's table of answers is as slow as several figures, so it is made beside them.
     jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, analysis.layout)}
     drawn = in_parallel("Drawing", jobs | figures)
-    texts["tables.md"] = markdown(content)
-    texts["report.html"] = page(content, drawn.pop("answers"), drawn)
-    texts["tables.tex"] = latex(content.paper_grids)
+    texts["tables.md"] = markdown_report(content)
+    texts["report.html"] = html_page(content, drawn.pop("answers"), drawn)
+    texts["tables.tex"] = latex_tables(content.printable_tables)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
-    write_folder(args.out, files | figure_files(content, drawn))
-    print_safely(f"{terminal(content)}\n\nThe whole report is {args.out / 'report.html'}")
+    write_folder(args.out, files | plot_folder_files(content, drawn))
+    print_safely(f"{terminal_report(content)}\n\nThe whole report is {args.out / 'report.html'}")
     return 0
 
 

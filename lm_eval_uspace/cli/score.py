@@ -15,7 +15,7 @@ from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
 from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
 from lm_eval_uspace.scores.baselines.user_score import UserScore
 from lm_eval_uspace.scores.registry import SCORES, free_scores
-from lm_eval_uspace.store.shard import whole_of
+from lm_eval_uspace.store.shard import sharded_item_count
 from lm_eval_uspace.store.stored_scores import stored_scores
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
@@ -127,7 +127,7 @@ def _covers_only_some_shards(context: ScoringContext) -> bool:
     """Return whether this job is one shard, or its folder lacks the items of other shards."""
     if context.shard:
         return True
-    return any(whole_of([cell]) > len(cell.planned()) for cell in context.cases)
+    return any(sharded_item_count([cell]) > len(cell.planned()) for cell in context.cases)
 
 
 def _reserved_names() -> set[str]:

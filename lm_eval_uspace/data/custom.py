@@ -100,7 +100,7 @@ def has_ids(path: Path, mapped: Mapping[str, str], encoding: str | None = None) 
 
 
 def _column_spec(mapped: Mapping[str, str]) -> ColumnSpec:
-    return ColumnSpec.of(required=[("question",)], mapped=mapped)
+    return ColumnSpec.from_mapping(required=[("question",)], mapped=mapped)
 
 
 def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> None:

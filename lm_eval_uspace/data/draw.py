@@ -60,10 +60,10 @@ def shuffled(ids: Iterable[str]) -> list[str]:
 
     The order comes from a hash, so unlike that of `random.shuffle` no Python release can change it.
     """
-    return sorted(ids, key=place_in_order)
+    return sorted(ids, key=shuffle_key)
 
 
-def place_in_order(item_id: str) -> bytes:
+def shuffle_key(item_id: str) -> bytes:
     """Return the key by which `shuffled` sorts an id.
 
     The key is unrelated to the item's content, so the first N items are always a fair sample.

@@ -12,9 +12,9 @@ from lm_eval_uspace.utils.files import Json, digest
 
 Kind = Literal["short", "choice", "math"]
 """How a question is answered: with a short text, an option's letter or a formula."""
-OWN_FILE = "own file "
+OWN_FILE_PREFIX = "own file "
 """The start of `ItemSet.source` for a user's own questions."""
-BUILTIN_TASK = "lm-eval task "
+BUILTIN_TASK_PREFIX = "lm-eval task "
 """The start of `ItemSet.source` for a built-in task."""
 
 
@@ -145,4 +145,4 @@ class ItemSet:
     @property
     def is_builtin(self) -> bool:
         """Whether the questions are those of a built-in lm-eval task."""
-        return self.source.startswith(BUILTIN_TASK)
+        return self.source.startswith(BUILTIN_TASK_PREFIX)

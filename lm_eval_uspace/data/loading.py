@@ -15,8 +15,8 @@ from lm_eval_uspace.data import downloads
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, PoolEntry
 from lm_eval_uspace.data.custom import read_questions
 from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
-from lm_eval_uspace.data.item import OWN_FILE, Item, ItemSet
-from lm_eval_uspace.data.prompts import check_wording, reworded
+from lm_eval_uspace.data.item import OWN_FILE_PREFIX, Item, ItemSet
+from lm_eval_uspace.data.prompts import check_wording, with_wording
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -76,14 +76,14 @@ def load_items(
     else:
         path = _as_path("file", file)
         pool = read_questions(path, _checked_columns(columns), str(encoding) if encoding else None)
-        source = f"{OWN_FILE}{path.name}"
+        source = f"{OWN_FILE_PREFIX}{path.name}"
     drawn = _draw_entries(pool, size="all" if items is None else items, key=benchmark)
     served, item_set = _serve(drawn, source, is_paper=False)
     if prompt is None:
         return served, item_set
 
     wording = check_wording(prompt)
-    served = [reworded(item, wording) for item in served]
+    served = [with_wording(item, wording) for item in served]
     return served, replace(
         item_set,
         content_sha256=_content_sha256(served),

@@ -30,7 +30,9 @@ _FIELD = re.compile(r"\{(question|options|about)\}")
 _LIKE_A_FIELD = re.compile(r"(?<![\w}])\{\s*[A-Za-z_]\w+\s*\}")
 
 
-def worded(wording: str, question: str, options: Sequence[str] = (), subject: str = "") -> str:
+def fill_wording(
+    wording: str, question: str, options: Sequence[str] = (), subject: str = ""
+) -> str:
     """Fill in a wording, and return the prompt.
 
     If the wording has no field {options}, any options follow the question.
@@ -46,7 +48,7 @@ def worded(wording: str, question: str, options: Sequence[str] = (), subject: st
     return _FIELD.sub(lambda field: text_by_field[field[1]], wording)
 
 
-def is_worded(prompt: str, wording: str) -> bool:
+def fits_wording(prompt: str, wording: str) -> bool:
     """Return whether filling in the wording with some question could give this prompt."""
     # `split` alternates between fixed text and field names, so every second piece is fixed text.
     opening, *middle_texts, ending = _FIELD.split(wording)[::2]
@@ -80,30 +82,30 @@ def check_wording(wording: object) -> str:
     return wording
 
 
-def reworded(item: Item, wording: str) -> Item:
+def with_wording(item: Item, wording: str) -> Item:
     """Return a copy of the item whose prompt uses another wording."""
-    return replace(item, prompt=worded(wording, item.question, item.options))
+    return replace(item, prompt=fill_wording(wording, item.question, item.options))
 
 
 def choice_item(id_: str, question: str, gold: str, options: Sequence[str], subject: str) -> Item:
     """Return a multiple-choice item. `gold` is a letter, and `subject` may be empty."""
-    prompt = worded(WORDINGS["choice"], question, options, subject)
+    prompt = fill_wording(WORDINGS["choice"], question, options, subject)
     return Item(id_, "choice", question, prompt, gold, options=tuple(options))
 
 
 def math_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) -> Item:
     """Return an item whose answer is a number or formula."""
-    prompt = worded(WORDINGS["math"], question)
+    prompt = fill_wording(WORDINGS["math"], question)
     return Item(id_, "math", question, prompt, gold, aliases=tuple(aliases))
 
 
 def short_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) -> Item:
     """Return an item whose answer is a short text."""
-    prompt = worded(WORDINGS["short"], question)
+    prompt = fill_wording(WORDINGS["short"], question)
     return Item(id_, "short", question, prompt, gold, aliases=tuple(aliases))
 
 
-def as_messages(system: str | None, turns: Sequence[str]) -> list[Json]:
+def chat_messages(system: str | None, turns: Sequence[str]) -> list[Json]:
     """Return the chat messages for a system instruction and alternating turns, the user's first."""
     messages = []
     if system:

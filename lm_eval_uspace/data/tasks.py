@@ -12,7 +12,7 @@ from pathlib import Path
 from lm_eval_uspace.data.custom import has_ids
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_choice, load_items
-from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
 
@@ -40,7 +40,7 @@ class TaskItems:
         """
         if benchmark is None:
             our_tasks = [f"uspace_{benchmark_name}" for benchmark_name in BENCHMARKS]
-            refuse_unknown([name], our_tasks, "--tasks")
+            refuse_unknown_keys([name], our_tasks, "--tasks")
         chosen_by = item_choice(metadata)
         items, item_set = load_items(benchmark or name.removeprefix("uspace_"), **chosen_by)
         return cls(name, items, item_set, grading=metadata.get("grading"), chosen_by=chosen_by)
@@ -56,7 +56,7 @@ class TaskItems:
         return {item.prompt: item for item in self.items}
 
     @cached_property
-    def numbers_rows(self) -> bool:
+    def has_row_number_ids(self) -> bool:
         """Whether the ids are only row numbers, as in a user's file that has no `id` column."""
         if self.name != "uspace_custom":
             return False
@@ -85,4 +85,4 @@ def check_metadata(metadata: object) -> None:
     """
     if not isinstance(metadata, dict):
         raise UspaceError("""--metadata must be a JSON object, as in '{"file": "q.csv"}'.""")
-    refuse_unknown(metadata, METADATA_KEYS, "--metadata")
+    refuse_unknown_keys(metadata, METADATA_KEYS, "--metadata")

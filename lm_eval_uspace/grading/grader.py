@@ -63,7 +63,7 @@ def check_grading(asked: str | None, known: Iterable[str] = RULES) -> None:
         raise UspaceError(f"There is no grading rule {rule!r} here: choose from {choices}.")
 
 
-def check_stored(
+def check_grading_is_stored(
     asked: str | None, cells: Sequence[Cell], store: VerdictStore, others: Iterable[str] = ()
 ) -> None:
     """Raise an error if `--grading` applies to none of the stored answers.
@@ -142,8 +142,8 @@ class Grader:
 
         self.metric: str | None
         if cells[0].items.is_builtin:
-            self.rules = usable_names(_stored_task_verdicts(cells))
-            self.metric = choose_name(self.rules, named_rule, recorded_rule) or FIRST_METRIC
+            self.rules = usable_metrics(_stored_task_verdicts(cells))
+            self.metric = choose_metric(self.rules, named_rule, recorded_rule) or FIRST_METRIC
         else:
             self.rules = [name for name in RULES if name != JUDGE]
             self.metric = None
@@ -210,7 +210,7 @@ class Grader:
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
             needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
             if not needs_judge:
-                return Verdict.of_task(correct, metric)
+                return Verdict.from_task_metric(correct, metric)
         if not trace.item.golds:
             return Verdict.none(UNGRADED, "there is no gold")
 
@@ -255,7 +255,7 @@ class Grader:
         self.store.save(rule, cell, trace, record)
 
     def _gold(self, trace: Trace) -> Gold:
-        return Gold.from_builtin_task(trace.item) if self.metric else Gold.of(trace.item)
+        return Gold.from_builtin_task(trace.item) if self.metric else Gold.from_item(trace.item)
 
 
 def judge_name(item: Item, judge: str | None) -> str:
@@ -266,7 +266,7 @@ def judge_name(item: Item, judge: str | None) -> str:
     return open_judge(judge).name if item.kind == "short" else ""
 
 
-def usable_names(answers: Iterable[TaskVerdicts]) -> list[str]:
+def usable_metrics(answers: Iterable[TaskVerdicts]) -> list[str]:
     """Return the names of a built-in task's metrics that can grade, in the task's own order.
 
     A metric can grade if it is 0 or 1 on every answer that has it.
@@ -281,7 +281,7 @@ def usable_names(answers: Iterable[TaskVerdicts]) -> list[str]:
     return [name for name in is_usable if is_usable[name]]
 
 
-def choose_name(usable: Sequence[str], *preferred: str | None) -> str | None:
+def choose_metric(usable: Sequence[str], *preferred: str | None) -> str | None:
     """Return the first preferred metric that is usable, else the first usable one, else None."""
     for name in preferred:
         if name in usable:

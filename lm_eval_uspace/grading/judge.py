@@ -19,7 +19,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 logger = logging.getLogger(__name__)
 
 DEFAULT_JUDGE = "facebook/bart-large-mnli"
-FAILED = "judge"
+JUDGE_FAILED = "judge"
 """The `Verdict.problem` of an answer on which the judge failed."""
 
 # A word that may deny a gold, as in "It wasn't Paris" or "Lyon rather than Paris". The "No." of
@@ -72,7 +72,7 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     for index, (correct, reason) in zip(query_by_index, decisions, strict=True):
         verdict = Verdict(verdicts[index].prediction, correct, reason=reason)
         if correct is None:
-            verdict = replace(verdict, problem=FAILED, unscored=UNGRADED)
+            verdict = replace(verdict, problem=JUDGE_FAILED, unscored=UNGRADED)
         verdicts[index] = verdict
     return verdicts
 

@@ -1,7 +1,8 @@
 """The interface between the `judge` grading rule and the models that act as its judge.
 
 The rule (`judge.py`) turns each doubtful answer into a `JudgeQuery`. A `Judge` decides the queries.
-The judges that are chat models, local or behind a server, share `as_question` and `yes_or_no`.
+The judges that are chat models, local or behind a server, share `judge_prompt` and
+`read_judge_response`.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ class Judge(Protocol):
         """Return `(correct, reason)` for each query. `correct` is None if the model cannot say."""
 
 
-def as_question(query: JudgeQuery) -> str:
+def judge_prompt(query: JudgeQuery) -> str:
     """Return the prompt that asks a chat model whether an answer is right."""
     golds = ", or ".join(query.golds)
     return (
@@ -41,8 +42,8 @@ def as_question(query: JudgeQuery) -> str:
     )
 
 
-def yes_or_no(judge_text: str) -> tuple[bool | None, str]:
-    """Read a chat model's response to `as_question`.
+def read_judge_response(judge_text: str) -> tuple[bool | None, str]:
+    """Read a chat model's response to `judge_prompt`.
 
     Returns:
         Whether the model said yes, or None if its response is unclear; and the reason to store,

@@ -9,14 +9,14 @@ the row's label for it.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lm_eval_uspace.data.tables.csv_text import in_one_cell, unguarded
+from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell, unescape_formula
 from lm_eval_uspace.grading.retyped import is_same_text, normalise_number
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.naming import has_tag
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import answer_name
-from lm_eval_uspace.utils.formatting import NAMED_SET, tagged
+from lm_eval_uspace.utils.formatting import TASK_LABEL, add_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 _CELL_COLUMNS = ("model", "task", "seed")
@@ -26,7 +26,8 @@ _CELL_COLUMNS = ("model", "task", "seed")
 class NamedCell:
     """A cell, with every name that a report may have given it in answers.csv.
 
-    A report writes names through `in_one_cell`, which fits text into a spreadsheet's field.
+    A report writes names through `fit_spreadsheet_cell`, which fits text into a spreadsheet's
+    field.
 
     Attributes:
         model_names: The names that the cell's model may have in a report.
@@ -38,10 +39,10 @@ class NamedCell:
         # A report gives the parts of a run one name, though each may have had a copy of the model.
         fingerprint = cell.run.settings.fingerprint
         parts = [run for run in runs if run.settings.fingerprint == fingerprint]
-        self.model_names = [in_one_cell(run.model) for run in parts]
+        self.model_names = [fit_spreadsheet_cell(run.model) for run in parts]
         self.names = {"model": self.model_names[0], "task": cell.task, "seed": str(cell.seed)}
         self._ids_by_normalised_id = group_by(
-            sorted(cell.planned()), lambda item_id: normalise_number(in_one_cell(item_id))
+            sorted(cell.planned()), lambda item_id: normalise_number(fit_spreadsheet_cell(item_id))
         )
 
     def fits(self, column: str, value: str) -> bool:
@@ -64,7 +65,7 @@ class NamedCell:
             return True
         run = self.cell.run
         tag = value.removeprefix(f"{model_name} [").removesuffix("]")
-        if value != tagged(model_name, tag):
+        if value != add_tag(model_name, tag):
             return False
         return tag == run.fingerprint or has_tag(run, self.cell.items.wording, tag)
 
@@ -72,11 +73,11 @@ class NamedCell:
         """Return whether `value` is the task's name, alone or with additions that fit this cell.
 
         A report tells sets of questions of one task apart by adding the end of their file's path,
-        or a tag that is the start of their hash. `NAMED_SET` splits such a name.
+        or a tag that is the start of their hash. `TASK_LABEL` splits such a name.
         """
         if value == self.cell.task:
             return True
-        name_parts = NAMED_SET.fullmatch(value)
+        name_parts = TASK_LABEL.fullmatch(value)
         if not name_parts or name_parts["task"] != self.cell.task:
             return False
         item_set = self.cell.items
@@ -116,7 +117,7 @@ class StoredAnswer(NamedTuple):
     def text_in_column(self, column: str) -> str:
         """Return what a report writes for this answer in the column `question` or `answer`."""
         text = self.trace.item.with_options if column == "question" else self.trace.answer
-        return in_one_cell(text)
+        return fit_spreadsheet_cell(text)
 
 
 def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAnswer]:
@@ -129,7 +130,7 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
     Raises:
         ValueError: If no answer fits, or several different ones do. The message is for the user.
     """
-    row_id = unguarded(row.get("id", ""))
+    row_id = unescape_formula(row.get("id", ""))
     candidates = []
     for named_cell in _fitting_cells(row, cells):
         for trace in named_cell.traces(row_id):
@@ -170,7 +171,7 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
 def _fitting_cells(row: Mapping[str, str], cells: list[NamedCell]) -> list[NamedCell]:
     """Return the cells that fit the row's model, task and seed, or raise a `ValueError`."""
     for column in _CELL_COLUMNS:
-        value = unguarded(row.get(column, ""))
+        value = unescape_formula(row.get(column, ""))
         fitting = [cell for cell in cells if cell.fits(column, value)]
         if not fitting:
             known_values = sorted({cell.names[column] for cell in cells})

@@ -23,7 +23,7 @@ from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore, file_name
 from lm_eval_uspace.utils.errors import UspaceError
 
-REPORTED = "reported"
+REPORTED_COLUMN = "reported"
 """The column of answers.csv that repeats `correct` as the report wrote it, so that edits show."""
 
 
@@ -45,7 +45,7 @@ class LabelCounts:
 
     stored: int = 0
     """The labels that were stored."""
-    turned: int = 0
+    contradicting: int = 0
     """The stored labels that contradict the grading rule."""
     unfinished: int = 0
     """The edited rows that were skipped, since their answer is unfinished."""
@@ -71,7 +71,9 @@ def store_labels(
     store = VerdictStore(runs)
     graders: dict[Cell, Grader] = {}
     for run in runs:
-        if not run.settings.of_choices:  # A run that only ranks options has no answers to label.
+        if (
+            not run.settings.is_multiple_choice_run
+        ):  # A run that only ranks options has no answers to label.
             for cell in run.cells():
                 graders[cell] = Grader([cell], store)
     named_cells = [NamedCell(cell, runs) for cell in graders]
@@ -101,7 +103,7 @@ def store_labels(
             grader.save(LABELS, cell, trace, label)
         counts.stored += 1
         if rule_verdict.correct is not None and rule_verdict.correct != row.correct:
-            counts.turned += 1
+            counts.contradicting += 1
     return counts
 
 
@@ -180,10 +182,10 @@ def _read_rows(
     path: Path, encoding: str | None, cells: list[NamedCell], report_verdicts: _ReportVerdicts
 ) -> list[LabelRow]:
     """Read and check the file, and return one row for each answer whose `correct` is filled in."""
-    required_columns = ColumnSpec.of(required=[("id",), ("correct",)], mapped={})
+    required_columns = ColumnSpec.from_mapping(required=[("id",), ("correct",)], mapped={})
     table = read_table(path, required_columns, encoding)
-    has_reported = REPORTED in table.columns
-    reported_values = table.booleans(REPORTED) if has_reported else [None] * len(table.rows)
+    has_reported = REPORTED_COLUMN in table.columns
+    reported_values = table.booleans(REPORTED_COLUMN) if has_reported else [None] * len(table.rows)
     correct_values = table.booleans("correct")
     is_from_report = "gold" in table.columns
 
@@ -214,7 +216,8 @@ def _read_rows(
     likelier_rules = report_verdicts.likelier_rules()
     if likelier_rules:
         raise UspaceError(
-            f"{path} has no column `{REPORTED}`, so only the rule of its report shows which rows "
+            f"{path} has no column `{REPORTED_COLUMN}`, so only the rule of its report "
+            "shows which rows "
             f"you changed, and it is nearer to {likelier_rules[0]} than to the run's own. Name "
             "that report's rule with --grading. No label was stored."
         )

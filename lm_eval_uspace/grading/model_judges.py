@@ -12,7 +12,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lm_eval_uspace.grading.judge_protocol import Judge, JudgeQuery, as_question, yes_or_no
+from lm_eval_uspace.grading.judge_protocol import (
+    Judge,
+    JudgeQuery,
+    judge_prompt,
+    read_judge_response,
+)
 from lm_eval_uspace.matching.overlap import may_be_synonym
 from lm_eval_uspace.model.kernels import no_cudnn_attention
 from lm_eval_uspace.model.placement import choose_device
@@ -132,14 +137,14 @@ class ChatJudge:
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Ask the model about each answer in turn."""
-        return [yes_or_no(self.reply(query)) for query in doubts]
+        return [read_judge_response(self.reply(query)) for query in doubts]
 
     @torch.inference_mode()
     @no_cudnn_attention()
     def reply(self, query: JudgeQuery) -> str:
         """Return the model's response to the question of whether this answer is right."""
         tokenizer, model = self.loaded
-        question = as_question(query)
+        question = judge_prompt(query)
         # An answer that spells out a special token must not be able to end the user's turn.
         for special_token in tokenizer.all_special_tokens:
             question = question.replace(special_token, " ")

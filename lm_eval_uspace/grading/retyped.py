@@ -6,7 +6,7 @@ they never touched. These functions let `label_rows.py` recognise such cells.
 
 import re
 
-from lm_eval_uspace.data.tables.csv_text import unguarded
+from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.table import as_truth
 
 # A number with a decimal point or comma. The groups leave out a plus and the padding zeros, so
@@ -34,10 +34,10 @@ def is_same_text(saved: str, original: str) -> bool:
 
     Saving may change white space, the spelling of numbers and truth values, and characters that
     the file's encoding lacks. It may also keep or drop the apostrophe that we put before text that
-    looks like a formula, which `unguarded` removes.
+    looks like a formula, which `unescape_formula` removes.
     """
     original = " ".join(original.split())
-    for variant in (saved, unguarded(saved)):
+    for variant in (saved, unescape_formula(saved)):
         text = " ".join(variant.split())
         if normalise_number(text) == normalise_number(original):
             return True

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 
-from lm_eval_uspace.grading.judge_protocol import JudgeQuery, as_question, yes_or_no
+from lm_eval_uspace.grading.judge_protocol import JudgeQuery, judge_prompt, read_judge_response
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.utils.errors import refuse_unknown
+from lm_eval_uspace.utils.errors import refuse_unknown_keys
 
 DEFAULT_BUDGET = 1024
 """The most tokens for one verdict. That is enough for a model that thinks before it answers."""
@@ -32,14 +32,14 @@ class ServerJudge:
         decisions = []
         for index in indices:
             if index in text_by_index:
-                decisions.append(yes_or_no(text_by_index[index]))
+                decisions.append(read_judge_response(text_by_index[index]))
             else:
                 decisions.append((None, f"the judge failed: {self.server.last_failure}"))
         return decisions
 
     def _ask(self, query: JudgeQuery) -> str:
         """Send one query, and return the model's answer without its thinking."""
-        messages = [{"role": "user", "content": as_question(query)}]
+        messages = [{"role": "user", "content": judge_prompt(query)}]
         # The neutral fields switch off any sampling settings that the server applies by default.
         neutral_fields = self.traits.neutral or {}
         fields = {self.traits.budget_field: self.budget, **neutral_fields, "temperature": 0}
@@ -59,5 +59,5 @@ def open_judge(judge_option: str) -> ServerJudge:
     """Return the judge for a `--judge` value such as "base_url=URL,model=NAME"."""
     args = parse_args(judge_option)
     budget = args.pop("max_gen_toks", DEFAULT_BUDGET)
-    refuse_unknown(args, SERVER_ARGS, "--judge")
+    refuse_unknown_keys(args, SERVER_ARGS, "--judge")
     return ServerJudge(ChatClient(**args), budget)

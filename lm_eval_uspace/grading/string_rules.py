@@ -12,7 +12,7 @@ from lm_eval_uspace.matching import letters, phrases
 from lm_eval_uspace.matching.math_process import in_worker
 from lm_eval_uspace.utils.errors import UspaceError
 
-ECHO = "only repeats an alias from the question"
+ECHO_REASON = "only repeats an alias from the question"
 """The reason given for a short answer that contains a gold only because the question does."""
 
 
@@ -39,7 +39,7 @@ def careful(text: str, gold: Gold) -> Verdict:
         # Given the question too, the matcher ignores a gold that the answer only copies from it.
         matched_gold = phrases.careful_match(text, gold.answers, gold.question)
         if not matched_gold:
-            return Verdict(prediction=text.strip(), correct=False, reason=ECHO)
+            return Verdict(prediction=text.strip(), correct=False, reason=ECHO_REASON)
     return _short_answer_verdict(text, matched_gold)
 
 

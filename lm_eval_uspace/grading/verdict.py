@@ -27,7 +27,7 @@ class Gold:
     """
 
     @classmethod
-    def of(cls, item: Item) -> "Gold":
+    def from_item(cls, item: Item) -> "Gold":
         """Return the gold of an item of one of our tasks."""
         return cls(item.kind, item.golds, n_options=len(item.options), question=item.question)
 
@@ -75,7 +75,7 @@ class Verdict:
         return cls(prediction=None, correct=None, reason=reason, unscored=status)
 
     @classmethod
-    def of_task(cls, correct: bool | None, metric: str = "") -> "Verdict":
+    def from_task_metric(cls, correct: bool | None, metric: str = "") -> "Verdict":
         """Return the verdict of a built-in task's metric.
 
         `correct` is None until the task has graded the answer.

@@ -133,7 +133,7 @@ def _status_shares(cell: ScoredCell) -> Metrics:
     assert cell.facts
     assert cell.questions is not None  # A cell that was read from a run has both.
     aggregations = Aggregations(cell.task).by_metric()
-    generates = not cell.facts.run.settings.of_choices
+    generates = not cell.facts.run.settings.is_multiple_choice_run
     shares = {}
     for status in UNSCORED_STATUSES:
         has_status = (cell.status == status).tolist()

@@ -15,7 +15,7 @@ from dataclasses import is_dataclass
 from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.draw import ids_sha256
-from lm_eval_uspace.data.item import BUILTIN_TASK, ItemSet
+from lm_eval_uspace.data.item import BUILTIN_TASK_PREFIX, ItemSet
 from lm_eval_uspace.utils.files import Json
 
 IGNORED_CONFIG_KEYS = ("generation_kwargs", "metadata", "task_alias", "dataset_kwargs")
@@ -56,7 +56,7 @@ def identify_items(task: Task, build_options: Json) -> ItemSet:
 
     size = len(task.eval_docs)
     return ItemSet(
-        source=f"{BUILTIN_TASK}{task.task_name}, {n_shots}-shot",
+        source=f"{BUILTIN_TASK_PREFIX}{task.task_name}, {n_shots}-shot",
         size=size,
         left_out=0,
         ids_sha256=ids_sha256(str(index) for index in range(size)),

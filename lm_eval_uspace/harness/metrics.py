@@ -14,7 +14,7 @@ from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.harness.request import HarnessAnswer
 from lm_eval_uspace.scores.registry import SCORES
-from lm_eval_uspace.store.trace import MISSING, MOST_MISSING, STATUSES
+from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING, STATUSES
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
@@ -66,7 +66,7 @@ class AnswerFilter(Filter):
                 values["forced"] = response.forced
             if self.is_benchmark:
                 values["acc_paper"] = response.under(PAPER_RULE).correct
-            if missing > MOST_MISSING * len(resps):  # The rest are no fair sample.
+            if missing > MAX_MISSING_SHARE * len(resps):  # The rest are no fair sample.
                 values |= dict.fromkeys(values.keys() & {"acc", "acc_paper"})
             values["grader_failed"] = bool(result.problem)
             rows.append(values | {_stderr(k): (v, response.question) for k, v in values.items()})

@@ -40,7 +40,7 @@ from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings, Setup
 from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.store.verdicts import VerdictStore
-from lm_eval_uspace.utils.console import aligned, show_messages
+from lm_eval_uspace.utils.console import format_facts, show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
@@ -334,7 +334,7 @@ class UspaceLM(LM):
     def _fill_cells(self, setup: Setup, tasks: Sequence[TaskItems]) -> list[Cell]:
         """Make sure that every item has a stored trace, and return each task's cell."""
         if self.rank == 0:
-            logger.info("Detected:\n%s", aligned(self.source.facts(setup)))
+            logger.info("Detected:\n%s", format_facts(self.source.facts(setup)))
         # Check the prompts first, since opening the run may take long to fit a basis.
         for task in tasks:
             self.source.check(setup, requests_for(task))

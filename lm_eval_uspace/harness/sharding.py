@@ -35,7 +35,7 @@ def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[N
         nonlocal shard_ids
         build_all_requests(**options)
         all_ids = sorted({request.doc_id for request in task.instances})
-        shard_ids = set(shard.of(all_ids))
+        shard_ids = set(shard.select(all_ids))
         if not shard_ids:
             raise UspaceError(
                 f"shard={shard} gets none of the {len(all_ids)} items of {task.task_name}. Use "

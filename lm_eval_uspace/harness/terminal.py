@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.from_runs import read_cell
 from lm_eval_uspace.grading.grader import Grader
-from lm_eval_uspace.report.content.summary import summaries
-from lm_eval_uspace.report.write.text import terminal_grid
+from lm_eval_uspace.report.content.summary import summary_tables
+from lm_eval_uspace.report.write.text import terminal_table
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.formatting import without_escapes
@@ -59,7 +59,7 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     for part in answered:
         grader = Grader([part.cell], store, part.grading)
         scored_cells.append(read_cell([part.cell], grader, part.ids))
-    return [terminal_grid(table) for table in summaries(scored_cells)]
+    return [terminal_table(table) for table in summary_tables(scored_cells)]
 
 
 def _print_after_stdout(text: str) -> None:

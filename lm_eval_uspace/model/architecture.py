@@ -145,7 +145,7 @@ def logit_settings(config: PretrainedConfig) -> dict[str, float]:
     return {name: value for name, value in values.items() if value}
 
 
-def cached_values(config: PretrainedConfig, tokens: int) -> int:
+def cache_value_count(config: PretrainedConfig, tokens: int) -> int:
     """Estimate how many numbers the key-value cache holds for one sequence of this length."""
     config = config.get_text_config()
     total = 0

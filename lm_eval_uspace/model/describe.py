@@ -6,7 +6,7 @@
 
 import torch
 
-from lm_eval_uspace.model.architecture import cached_values, logit_settings
+from lm_eval_uspace.model.architecture import cache_value_count, logit_settings
 from lm_eval_uspace.model.chat import FIXED_DATE
 from lm_eval_uspace.model.generation import UNUSED_CHECKPOINT_KEYS
 from lm_eval_uspace.model.kernels import missing_kernels
@@ -118,7 +118,7 @@ def memory_text(spec: ModelSpec, tokens: int) -> str:
     dtype = getattr(torch, spec.dtype, torch.float32)  # The dtype "auto" counts as float32.
     parameter_count = sum(parameter.numel() for parameter in spec.skeleton.parameters())
     weight_bytes = parameter_count * dtype.itemsize
-    cache_bytes = cached_values(spec.config, tokens) * dtype.itemsize
+    cache_bytes = cache_value_count(spec.config, tokens) * dtype.itemsize
     return (
         f"about {weight_bytes / 1e9:.2f} GB of weights, and {cache_bytes / 1e9:.3f} GB of cache "
         f"for each row that reaches {tokens} tokens"

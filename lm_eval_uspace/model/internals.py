@@ -11,7 +11,7 @@ from operator import attrgetter
 from lm_eval_uspace.utils.errors import UspaceError
 
 TESTED_VERSION = "0.4.13"
-OF_TASKS = {
+NEEDED_FOR_TASKS = {
     "lm_eval.api.filter": ("Filter", "FilterEnsemble"),
     "lm_eval.api.group": ("Group.get_all_tasks",),
     "lm_eval.api.model": ("LM.all_gather", "LM.gather_object", "TemplateLM.chat_template"),
@@ -25,7 +25,7 @@ OF_TASKS = {
     "lm_eval.utils": ("simple_parse_args_string",),
 }
 """The names that we need to run tasks, by lm-eval's module."""
-OF_LOADING = {
+NEEDED_FOR_LOADING = {
     "lm_eval.models.huggingface": (
         "HFLM._create_tokenizer",
         "HFLM._get_config",

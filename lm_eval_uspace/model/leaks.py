@@ -29,7 +29,7 @@ _ALL_OPENERS = OPENERS | {
     "◁/think▷": "◁think▷",
 }
 """The opener of each marker for which generated text is searched."""
-OF_THINKING = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
+THINKING_TOKENS_TEXT = "".join(_ALL_OPENERS.keys()) + "".join(_ALL_OPENERS.values())
 """All markers and openers in one string, so that `in` also finds one token of a longer marker."""
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]|◁/?think▷")
 """Matches the usual forms of a chat format's tokens: <|im_end|>, [/INST] and ◁think▷."""
@@ -37,7 +37,7 @@ _LIKE_A_SPECIAL_TOKEN = re.compile(r"[^\w\s]\S{1,60}[^\w\s]")
 """Matches any text without spaces that starts and ends with a symbol, such as <unused0>."""
 
 
-def opened_block(text: str) -> str | None:
+def marker_of_opened_block(text: str) -> str | None:
     """Return the marker of a thinking block that the text opens and writes in, or None.
 
     An answer may well mention an opener. So one counts only at the start of the text, or if its
@@ -56,12 +56,13 @@ def opened_block(text: str) -> str | None:
     return None
 
 
-def thinking_marker(text: str) -> str | None:
+def marker_of_any_thinking(text: str) -> str | None:
     """Return the marker of any thinking in the text, or None.
 
-    Unlike `opened_block`, this also finds a block that the prompt opened: some text and a marker.
+    Unlike `marker_of_opened_block`, this also finds a block that the prompt opened: some text and a
+    marker.
     """
-    opened = opened_block(text)
+    opened = marker_of_opened_block(text)
     if opened:
         return opened
     for marker, opener in _ALL_OPENERS.items():
@@ -87,7 +88,7 @@ def unknown_tokens(trace: Trace) -> set[str]:
     unknown = set()
     for piece in {piece.strip() for piece in pieces}:
         is_special = _LIKE_A_SPECIAL_TOKEN.fullmatch(piece) and piece not in trace.answer
-        if is_special and piece not in OF_THINKING:
+        if is_special and piece not in THINKING_TOKENS_TEXT:
             unknown.add(piece)
     return unknown
 
@@ -104,18 +105,18 @@ class LeakCounter:
     def __init__(self) -> None:
         self.thinking: Counter[str] = Counter()
         self.tokens: Counter[str] = Counter()
-        self.with_tokens = 0
+        self.answers_with_tokens = 0
 
     def see(self, trace: Trace) -> None:
         """Count the leaks in one trace."""
         if not trace.thinking:  # The model ran as one that does not think.
-            marker = thinking_marker(trace.text)
+            marker = marker_of_any_thinking(trace.text)
             if marker:
                 self.thinking[marker] += 1
         tokens = unknown_tokens(trace)
         if tokens:
             self.tokens.update(sorted(tokens))
-            self.with_tokens += 1
+            self.answers_with_tokens += 1
 
     def sentences(self) -> list[str]:
         """Return a warning with its remedy for each of the two kinds of leak that was seen."""
@@ -124,12 +125,12 @@ class LeakCounter:
             commonest_marker, _ = self.thinking.most_common(1)[0]
             warnings.append(
                 f"{self.thinking.total():,} of the answers hold thinking, which is graded "
-                f"as if it were the answer. {how_to_mend(commonest_marker)}"
+                f"as if it were the answer. {advice_for_marker(commonest_marker)}"
             )
         if self.tokens:
             names = ", ".join(token for token, _ in self.tokens.most_common(3))
             warnings.append(
-                f"{self.with_tokens:,} of the answers hold an unknown special token "
+                f"{self.answers_with_tokens:,} of the answers hold an unknown special token "
                 f"({names}), and the text on both sides of it is graded. If it ends the thinking, "
                 "add thinking=True,think_end_token=TOKEN to --model_args; if the answer, "
                 "stop_tokens."
@@ -137,6 +138,6 @@ class LeakCounter:
         return warnings
 
 
-def how_to_mend(marker: str) -> str:
+def advice_for_marker(marker: str) -> str:
     """Return the advice for a model that turns out to think until this marker."""
     return f"Add thinking=True,think_end_token='{marker}' to --model_args."

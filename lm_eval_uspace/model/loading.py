@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.model.checkpoint import ADAPTER_FILES, WEIGHT_FILES
 from lm_eval_uspace.model.identity import adapter_checkpoint
-from lm_eval_uspace.model.internals import OF_LOADING, require
+from lm_eval_uspace.model.internals import NEEDED_FOR_LOADING, require
 from lm_eval_uspace.model.kernels import DEQUANTISED_FORMATS, dequantise_on_loading
 from lm_eval_uspace.model.loading_progress import our_progress_bars
 from lm_eval_uspace.model.memory import is_out_of_memory
@@ -26,7 +26,7 @@ from lm_eval_uspace.model.weight_check import require_all_weights
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-require(OF_LOADING)
+require(NEEDED_FOR_LOADING)
 
 _HFLM_ARGS = tuple(name for name in inspect.signature(HFLM).parameters if name != "kwargs")
 # HFLM passes these on to transformers.

@@ -46,7 +46,7 @@ def rows_that_fit(row_bytes: RowBytes) -> Callable[[int], int]:
     return lambda tokens: max(1, int(1 / share_of_row(tokens)))
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def send_to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a tensor to a device, without making the host wait for a GPU.
 
     A plain `to` would first wait for all the work that the GPU has been given. A copy from pinned

@@ -14,7 +14,7 @@ import yaml
 
 from lm_eval_uspace.data.user_files import read_text
 from lm_eval_uspace.store.trace import CATEGORIES
-from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json, bundled_folder
 
 PATH_OPTIONS = ("lens", "terms", "corpus")
@@ -218,7 +218,7 @@ def _read_profile(path: Path) -> Json:
         raise UspaceError(f"Cannot read the profile {path}: {error}") from error
     if not isinstance(values, dict):
         raise UspaceError(f"The profile {path} must hold `key: value` lines, such as `block: 20`.")
-    refuse_unknown(values, (*OPTION_NAMES, "model"), f"the profile {path}")
+    refuse_unknown_keys(values, (*OPTION_NAMES, "model"), f"the profile {path}")
     return values
 
 

@@ -72,7 +72,7 @@ class PromptEncoder:
         self._ids_by_prompt: dict[str, list[int]] = {}
 
     @property
-    def thinking_unsure(self) -> bool:
+    def assumes_no_thinking(self) -> bool:
         """Whether we assume that the model does not think only because its template shows none.
 
         If such a model turns out to think after all, the run is stopped.
@@ -121,7 +121,7 @@ class PromptEncoder:
                 return int(token)
         return int(min(self.rules.stop_tokens))
 
-    def given_answer(self, text: str) -> list[int]:
+    def encode_finished_answer(self, text: str) -> list[int]:
         """Encode a text that the user supplies as if the model had generated it and then stopped.
 
         A stop token is added, unless the text already ends in a stop token or a stop string.

@@ -9,7 +9,7 @@ import math
 
 from lm_eval_uspace.model.options import OPTION_NAMES, ModelOptions
 from lm_eval_uspace.store.settings import Sampling
-from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
 # The default budgets, for a model that does not think and for one that does.
@@ -37,7 +37,7 @@ def choose_sampling(
     for name in gen_kwargs:
         if name in OPTION_NAMES and name not in GEN_KWARGS_KEYS:
             raise UspaceError(f"{name} is no key of --gen_kwargs. Move it to --model_args.")
-    refuse_unknown(gen_kwargs, GEN_KWARGS_KEYS, "--gen_kwargs")
+    refuse_unknown_keys(gen_kwargs, GEN_KWARGS_KEYS, "--gen_kwargs")
     if checkpoint_settings.get("do_sample"):
         sampling = {"temperature": 1.0} | _sampling_values(checkpoint_settings)
     elif thinks:

@@ -6,12 +6,12 @@ empty thinking block at the end of its prompt, so that its next token is already
 
 from collections.abc import Sequence
 
-from lm_eval_uspace.data.prompts import as_messages
+from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.thinking import opening
+from lm_eval_uspace.model.thinking import missing_opener
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import ThinkingMarker
 
@@ -46,7 +46,7 @@ def encode(
         text = chat.render(joined_turns + PLAIN_CUE)
         word = f" {word}"
     else:
-        text = chat.apply_template(as_messages(chat.system, turns))
+        text = chat.apply_template(chat_messages(chat.system, turns))
     if marker:
         text = _with_empty_thinking(text, chat, marker)
     # A word can have other tokens at the start of a text than within one, so we encode it in place.
@@ -70,7 +70,7 @@ def _marker_tokens(tokenizer: Tokenizer, marker: ThinkingMarker | None) -> list[
 def _with_empty_thinking(prompt: str, chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Return the prompt followed by an empty thinking block, which it may have opened already."""
     inside, after = EMPTY_BLOCK.get(marker.text, ("", ""))
-    opened = prompt + opening(chat, marker)
+    opened = prompt + missing_opener(chat, marker)
     if inside:
         # A template that opens the block may also have written all or part of its inside.
         opened = opened.removesuffix(inside).rstrip("\n")

@@ -157,10 +157,10 @@ class ModelSpec:
     def context(self) -> int | None:
         """The most tokens of prompt and generation together, or None if there is no limit."""
         max_length = self.load_args.get("max_length")
-        return int(max_length) if max_length else self.own_context
+        return int(max_length) if max_length else self.config_context
 
     @cached_property
-    def own_context(self) -> int | None:
+    def config_context(self) -> int | None:
         """The context length by the config alone, whatever `max_length` says."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}

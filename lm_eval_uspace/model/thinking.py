@@ -95,7 +95,7 @@ def ends_in_thinking(prompt: str, marker: ThinkingMarker) -> bool:
     return opener is not None and prompt.rfind(opener) > prompt.rfind(marker.text)
 
 
-def opening(chat: ChatFormatter, marker: ThinkingMarker) -> str:
+def missing_opener(chat: ChatFormatter, marker: ThinkingMarker) -> str:
     """Return the opener that the model would write, or "" if its prompt writes it already."""
     if _block_state(chat, marker) == "open":
         return ""

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lm_eval_uspace.data.draw import place_in_order
+from lm_eval_uspace.data.draw import shuffle_key
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.carry_over import derived_files
 from lm_eval_uspace.sources.monitor import GenerationMonitor
@@ -161,7 +161,7 @@ class _RunWriter:
         requests = []
         # The order is fixed and pseudo-random. A report on an interrupted run counts only a
         # beginning of it, which is a fair sample.
-        for item in sorted(items, key=lambda item: place_in_order(item.id)):
+        for item in sorted(items, key=lambda item: shuffle_key(item.id)):
             request = AnswerRequest(item, cell.task, cell.seed, cell)
             if self._keep_stored_trace(request, cell):
                 continue

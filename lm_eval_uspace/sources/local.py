@@ -115,7 +115,7 @@ class LocalSource(Source):
 
     def stops_at_thinking(self, setup: Setup) -> bool:
         """Return whether the model is only assumed not to think, as its template does not say."""
-        return self.recorder.prompt_encoder(setup).thinking_unsure
+        return self.recorder.prompt_encoder(setup).assumes_no_thinking
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether the trace has this prompt's tokens, and all signals that are wanted."""
@@ -183,7 +183,7 @@ class LocalSource(Source):
         is_fresh = not any(job.tokens for job in jobs)
         with monitor.over(len(jobs), is_fresh=is_fresh):
             for job in decoder.run():
-                show(job, monitor)
+                report_generation(job, monitor)
                 if job.stash and not job.recorded:  # It was continued, and waits for a replay.
                     job.stash.write({"tokens": job.tokens})
                 yield job
@@ -210,7 +210,7 @@ class LocalSource(Source):
         return reuse_tokens(job, request.item, cell, request.cell.run, reread=reread)
 
 
-def show(transcript: Transcript, monitor: GenerationMonitor) -> None:
+def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> None:
     """Report a finished generation to the monitor."""
     rules = transcript.rules
     # Decoding a long generation is slow, so it is done only if the monitor looks at the text.

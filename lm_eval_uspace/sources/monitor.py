@@ -7,14 +7,14 @@ threads call `check_server_answer`. And every trace, new or stored, passes throu
 import logging
 from collections import Counter
 
-from lm_eval_uspace.model.leaks import LeakCounter, how_to_mend, thinking_marker
+from lm_eval_uspace.model.leaks import LeakCounter, advice_for_marker, marker_of_any_thinking
 from lm_eval_uspace.store.trace import Finish, Trace
 from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-FIRST = 24
+ANSWERS_BEFORE_WARNING = 24
 """A run on local weights warns if this many first answers all have the same fault."""
 MAX_UNUSABLE_FROM_SERVER = 8
 """A run on a server stops if this many answers are unusable before any is usable."""
@@ -65,7 +65,9 @@ class GenerationMonitor(Progress):
         sign of a bad setup if they are all truncated.
         """
         self.total = total
-        self._left_to_check = FIRST if is_fresh and total >= FIRST else 0
+        self._left_to_check = (
+            ANSWERS_BEFORE_WARNING if is_fresh and total >= ANSWERS_BEFORE_WARNING else 0
+        )
         return self
 
     def see(self, finish: Finish | None, *, lacks_marker: bool, text: str = "") -> None:
@@ -92,7 +94,9 @@ class GenerationMonitor(Progress):
         if self._left_to_check == 0 and self._shared_faults:
             fault = next(name for name in FAULTS if name in self._shared_faults)
             logger.warning(
-                "The first %d traces all %s. Ctrl-C stops the run.", FIRST, FAULTS[fault]
+                "The first %d traces all %s. Ctrl-C stops the run.",
+                ANSWERS_BEFORE_WARNING,
+                FAULTS[fault],
             )
 
     def check_server_answer(self, trace: Trace) -> None:
@@ -122,7 +126,7 @@ class GenerationMonitor(Progress):
         warnings_before = len(self.leaks.sentences())
         self.leaks.see(trace)
         # A long run warns as soon as there is a new kind of leak. A short one waits for `conclude`.
-        if self.total > FIRST and len(self.leaks.sentences()) > warnings_before:
+        if self.total > ANSWERS_BEFORE_WARNING and len(self.leaks.sentences()) > warnings_before:
             logger.warning("So far %s", " ".join(self.leaks.sentences()))
 
     def conclude(self) -> None:
@@ -138,10 +142,11 @@ class GenerationMonitor(Progress):
         """Raise an error if a model that is assumed not to think has written a marker."""
         if not self.no_thinking:
             return
-        marker = thinking_marker(text)
+        marker = marker_of_any_thinking(text)
         if marker:
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "
-                f"{text!r:.80}. Its thinking would be graded as the answer. {how_to_mend(marker)} "
+                f"{text!r:.80}. Its thinking would be graded as the answer. "
+                f"{advice_for_marker(marker)} "
                 "To grade all that it writes, add thinking=False."
             )

@@ -42,9 +42,9 @@ from lm_eval_uspace.store.settings import (
 )
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.console import Progress
-from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import whole_words
+from lm_eval_uspace.utils.formatting import drop_cut_word
 
 REPLAY_WINDOW = 2**21
 """How many tokens are collected for one replay: enough to form good batches, and about 100 MB."""
@@ -98,13 +98,13 @@ class Recorder:
             self._prompt_encoder = PromptEncoder(self.spec, setup)
         return self._prompt_encoder
 
-    def usual_setup(self, system: str | None) -> Setup:
+    def default_setup(self, system: str | None) -> Setup:
         """Return the model's setup for our own tasks without any `--gen_kwargs`."""
         return choose_setup(self.spec, gen_kwargs={}, system=system)
 
     def stop_tokens(self, system: str | None) -> list[int]:
         """Return the tokens that end the model's answers, whichever source generates them."""
-        return self.usual_setup(system).generation.stop_tokens
+        return self.default_setup(system).generation.stop_tokens
 
     def fits(self, tokens: int) -> bool:
         """Return whether this many tokens fit the model's context."""
@@ -305,7 +305,7 @@ class Recorder:
             choose_mode(runner)  # A self-test chooses how this model can be decoded in batches.
             greedy = Sampling(temperature=0.0)
             list(Decoder(runner, fitting_jobs, greedy).run())  # This fills in the jobs' tokens.
-        return [whole_words(job.answer(), is_cut=job.finish != "stop") for job in jobs]
+        return [drop_cut_word(job.answer(), is_cut=job.finish != "stop") for job in jobs]
 
     def _follow_up_chat(self, setup: Setup) -> tuple[ChatFormatter, ThinkingMarker | None]:
         """Return the formatter and the marker with which to ask a follow-up question."""
@@ -324,4 +324,4 @@ def _check_argument_names(pretrained: str | PreTrainedModel, args: Json) -> None
     if len(known_args) < len(args):
         # As with lm-eval's `hf` model, any other key must override a value of the model's config.
         config = ModelSpec(pretrained, **known_args).config
-        refuse_unknown(args, known_names | set(config.to_dict()), "--model_args")
+        refuse_unknown_keys(args, known_names | set(config.to_dict()), "--model_args")

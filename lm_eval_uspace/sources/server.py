@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
-from lm_eval_uspace.model.leaks import opened_block, thinking_marker
+from lm_eval_uspace.model.leaks import marker_of_any_thinking, marker_of_opened_block
 from lm_eval_uspace.model.sampling import (
     SAMPLING_KEYS,
     choose_budgets,
@@ -48,7 +48,7 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.redaction import HIDDEN, hide_secrets
+from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX, hide_secrets
 
 # With replay=, only this many answers are requested until the replay is seen to match the server.
 TRIAL_REQUESTS = 8
@@ -74,7 +74,9 @@ class ServerSource(CompletionSource):
         self.server = ChatClient(**client_args)
         self.top_logprobs = top_logprobs
         self.options = request_options(args)
-        self.reader = CompletionReader.of(self.options.thinking, self.options.think_end_token)
+        self.reader = CompletionReader.from_options(
+            self.options.thinking, self.options.think_end_token
+        )
         self.model = self.server.model
         self.budget = self.options.max_gen_toks
 
@@ -118,7 +120,7 @@ class ServerSource(CompletionSource):
         assert stored.engine and stored.generation
         client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
         source = cls(**(stored.engine.options | client_args))
-        if HIDDEN in json.dumps(source.server.extra_body):
+        if HIDDEN_PREFIX in json.dumps(source.server.extra_body):
             raise UspaceError(
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, with all of --model_args as one JSON object."
@@ -402,7 +404,9 @@ class ServerSource(CompletionSource):
         if is_declared or not self.reader.split(completion).thinks:
             return
         content = completion.content
-        closes_without_opening = thinking_marker(content) and not opened_block(content)
+        closes_without_opening = marker_of_any_thinking(content) and not marker_of_opened_block(
+            content
+        )
         if has_stops and closes_without_opening:
             raise UspaceError(
                 "This model's prompt opens its thinking, so a reply that is cut short does not "

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.model.internals import OF_TASKS, require
+from lm_eval_uspace.model.internals import NEEDED_FOR_TASKS, require
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.store.artifact import Artifact
@@ -232,7 +232,7 @@ def source_class(name: str) -> type[Source]:
     Any name that is not in `SOURCES` gives the local source. That serves imported answers, whose
     files cannot be asked anything new, so that their weights stand in.
     """
-    require(OF_TASKS)  # Fail clearly if the installed libraries lack internals that we use.
+    require(NEEDED_FOR_TASKS)  # Fail clearly if the installed libraries lack internals that we use.
     module_and_class = SOURCES.get(name, SOURCES["hf"])
     cls: type[Source] = resolve_name(f"{__package__}.{module_and_class}")
     return cls

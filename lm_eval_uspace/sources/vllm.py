@@ -30,12 +30,12 @@ from lm_eval_uspace.model.loading import LM_EVAL_DEFAULT_DEVICE, refuse_unsuppor
 from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
-from lm_eval_uspace.sources.local import LocalSource, show
+from lm_eval_uspace.sources.local import LocalSource, report_generation
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import DEFAULT_SEED, requests_for
 from lm_eval_uspace.store.run import Run, find_run
 from lm_eval_uspace.store.settings import BackendInfo, Sampling, Setup
-from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.subprocesses import child_command, child_environment
 
@@ -133,7 +133,7 @@ class VllmSource(LocalSource):
         if not self.has_max_model_len:
             return reduced
         spec = self.recorder.spec
-        model_context = spec.own_context or sys.maxsize
+        model_context = spec.config_context or sys.maxsize
         full = choose_setup(spec, gen_kwargs, system, model_context)
         # A run that was begun under the reduced budget resumes under it.
         if full == reduced or self._has_begun(reduced, tasks):
@@ -260,7 +260,7 @@ def _split_args(args: Json) -> tuple[Json, Json]:
         elif name not in DROPPED_ARGS:
             vllm_args[name] = value
     if vllm_args:  # Importing vLLM is slow, so it is skipped if there is nothing to check.
-        refuse_unknown(vllm_args, _vllm_names() | replay_names, "--model_args")
+        refuse_unknown_keys(vllm_args, _vllm_names() | replay_names, "--model_args")
 
     max_batch_size = RowLimit.of(args).most
     if max_batch_size:
@@ -405,7 +405,7 @@ def _report_if_answered(job: Job, request: Json, monitor: GenerationMonitor) -> 
     if request["tokens"] and new_tokens <= 0:
         return False
     monitor.add_tokens(new_tokens)
-    show(_stashed_transcript(job), monitor)
+    report_generation(_stashed_transcript(job), monitor)
     return True
 
 

@@ -23,7 +23,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lm_eval_uspace.data.item import OWN_FILE, ItemSet
+from lm_eval_uspace.data.item import OWN_FILE_PREFIX, ItemSet
 from lm_eval_uspace.data.logs import TaskVerdicts
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.artifact import Artifact
@@ -161,7 +161,7 @@ class Cell:
 
     def file(self) -> Path:
         """Return the user's file that the questions came from, or an empty path."""
-        if not self.items.source.startswith(OWN_FILE):
+        if not self.items.source.startswith(OWN_FILE_PREFIX):
             return Path()
         metadata = self.last_run()["metadata"] or {}
         return Path(metadata.get("file", ""))

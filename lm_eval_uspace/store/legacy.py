@@ -13,7 +13,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
-from lm_eval_uspace.data.item import OWN_FILE, ItemSet
+from lm_eval_uspace.data.item import OWN_FILE_PREFIX, ItemSet
 from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
@@ -30,7 +30,7 @@ _PLACEHOLDER = re.compile(r"{\w+}")
 _WORDING_PREFIX_LENGTH = 40
 
 
-def settings_of(manifest: Json) -> RunSettings:
+def read_settings(manifest: Json) -> RunSettings:
     """Return a manifest's settings, as this release would have written them."""
     stored = dict(manifest["settings"])
     # Up to format 2 this hash was stored outside the settings, unless two folders differed in it.
@@ -79,8 +79,8 @@ def last_run(folder: Path, items: ItemSet) -> Json:
     date = datetime.fromtimestamp(max(path.stat().st_mtime for path in files), timezone.utc)
 
     metadata: Json
-    if items.source.startswith(OWN_FILE):
-        metadata = {"file": items.source.removeprefix(OWN_FILE)}
+    if items.source.startswith(OWN_FILE_PREFIX):
+        metadata = {"file": items.source.removeprefix(OWN_FILE_PREFIX)}
     elif items.is_paper:  # The paper's selection of items is the default.
         metadata = {}
     else:
@@ -186,7 +186,7 @@ def gate_fields(stored: Json) -> Json:
     conditions["wordings"] = _recognise_wordings(conditions["wordings"])
     budgets = []
     if conditions["settings"]:
-        settings = settings_of(conditions)
+        settings = read_settings(conditions)
         if settings.generation:
             budgets = list(settings.generation.budgets.values())
         conditions["settings"] = settings.to_json()

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.utils.formatting import flattened, printable
+from lm_eval_uspace.utils.formatting import flatten_settings, printable
 
 # Maps a setting's dotted path in the manifest to the name that users know it by.
 _TYPED_AS = {
@@ -32,7 +32,7 @@ def named_settings(run: Run, wording: str) -> tuple[dict[str, str], dict[str, st
     The first group has the settings that users set. The second has all others, which mostly
     follow from the first. `wording` is the task's prompt template, or "" for the default.
     """
-    settings, flat = run.settings, flattened(run.settings.to_json())
+    settings, flat = run.settings, flatten_settings(run.settings.to_json())
     usual = {name: flat.pop(key, "null") for key, name in _TYPED_AS.items()}
     budgets = settings.generation.budgets.values() if settings.generation else ()
     usual |= {
@@ -46,7 +46,7 @@ def named_settings(run: Run, wording: str) -> tuple[dict[str, str], dict[str, st
     return {k: _short(v) for k, v in usual.items()}, {k: _short(v) for k, v in others.items()}
 
 
-def telling_apart(runs: Sequence[tuple[Run, str]]) -> list[str]:
+def distinguishing_tags(runs: Sequence[tuple[Run, str]]) -> list[str]:
     """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
 
     Every user-set setting that differs is listed. Any other is added only if it separates
@@ -72,7 +72,7 @@ def telling_apart(runs: Sequence[tuple[Run, str]]) -> list[str]:
 
 
 def has_tag(run: Run, wording: str, tag: str) -> bool:
-    """Return whether `telling_apart` could have given the run this tag."""
+    """Return whether `distinguishing_tags` could have given the run this tag."""
     usual, others = named_settings(run, wording)
     known = others | usual
     pairs = (pair.partition("=") for pair in tag.split(", "))

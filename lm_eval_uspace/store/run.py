@@ -34,7 +34,7 @@ FORMAT = 3
 """The version of the folder format that this release writes."""
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
-MOST_REQUEST_VALUES = 4
+MAX_REQUEST_VALUES = 4
 """The most distinct values that a field of imported requests, such as the temperature, may have.
 
 A field with more values varies freely, and so says nothing about how the run was made.
@@ -119,7 +119,7 @@ class Run:
     @cached_property
     def settings(self) -> RunSettings:
         """The run's settings, in today's form whichever release stored them."""
-        return legacy.settings_of(self.manifest)
+        return legacy.read_settings(self.manifest)
 
     @cached_property
     def origin(self) -> AnswerOrigin:
@@ -130,7 +130,7 @@ class Run:
         request_values = {
             name: values
             for name, values in self.manifest.get("requests", {}).items()
-            if len(values) <= MOST_REQUEST_VALUES
+            if len(values) <= MAX_REQUEST_VALUES
         }
         return AnswerOrigin(
             model=self.model,
@@ -219,7 +219,7 @@ class Run:
                 by_proper_path[proper_path] = cell
         return [by_proper_path[path] for path in sorted(by_proper_path)]
 
-    def strays_note(self) -> str | None:
+    def describe_stray_files(self) -> str | None:
         """Return a sentence about the copies and foreign files that are ignored, if any are."""
         cells = self.cells()
         stray_folders = set(self._cell_folders()) - {cell.path for cell in cells}
@@ -234,7 +234,7 @@ class Run:
 
     def traces(self) -> Iterator[Trace]:
         """Yield every finished trace, reading one at a time."""
-        if note := self.strays_note():
+        if note := self.describe_stray_files():
             logger.warning("%s", note)
         for cell in self.cells():
             yield from cell.traces()

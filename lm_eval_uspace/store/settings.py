@@ -203,7 +203,7 @@ class RunSettings:
         return digest(self.to_json())[:12]
 
     @property
-    def of_choices(self) -> bool:
+    def is_multiple_choice_run(self) -> bool:
         """Whether the run holds options' log-likelihoods. It then has no traces, block or basis."""
         return self.prompt.get("format") == "choices"
 

@@ -43,7 +43,7 @@ class Shard:
     def __str__(self) -> str:
         return f"{self.index}/{self.count}"
 
-    def of(self, items: Sequence[T]) -> Sequence[T]:
+    def select(self, items: Sequence[T]) -> Sequence[T]:
         """Return this shard's share of the items."""
         return items[self.index :: self.count]
 
@@ -67,14 +67,14 @@ class Shard:
             sharded_ids += ids_by_file[path.name]
         if sorted(sharded_ids) == sorted(cell.planned()):
             return set(ids_by_file.get(self._file_name, ()))
-        return set(self.of(shuffled(cell.planned())))
+        return set(self.select(shuffled(cell.planned())))
 
     @property
     def _file_name(self) -> str:
         return f"shard-{self.index}-of-{self.count}.json"
 
 
-def whole_of(cells: Sequence[Cell]) -> int:
+def sharded_item_count(cells: Sequence[Cell]) -> int:
     """Return how many items all shards of a task have together, or 0 if it was not sharded.
 
     `cells` are the parts of one task and seed. If their records disagree, the largest counts.

@@ -43,7 +43,7 @@ STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "no
 """The statuses of an answer that arrived: `scored`, or the reason why it cannot be graded."""
 MISSING = "missing"
 """The status of a request that has no whole answer yet, for a reason that is not the model's."""
-MOST_MISSING = 0.01
+MAX_MISSING_SHARE = 0.01
 """The largest share of missing answers at which the rest still count as a fair sample.
 
 The limit is low because it is mostly the long answers that go missing.

@@ -56,7 +56,7 @@ def print_safely(text: str) -> None:
     print(encoded.decode(encoding), flush=True)
 
 
-def aligned(facts: dict[str, str]) -> str:
+def format_facts(facts: dict[str, str]) -> str:
     """Return one indented line for each name and its text, with the texts in a column."""
     return "\n".join(f"  {name:<20} {text}" for name, text in facts.items())
 

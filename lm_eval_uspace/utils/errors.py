@@ -14,7 +14,7 @@ class UspaceError(ValueError):
         return without_escapes(super().__str__())
 
 
-def refuse_unknown(keys: Iterable[str], known: Iterable[str], where: str) -> None:
+def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:
     """Raise a `UspaceError` for the first key that is not known, and suggest the nearest known one.
 
     Args:

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, Protocol
 
 NOT_AVAILABLE = "n/a"
-NAMED_SET = re.compile(
+TASK_LABEL = re.compile(
     r"""
     (?P<task>.+?)
     (?:[ ]\((?P<file>.+)\))?           # The file, if the task was run on several.
@@ -107,21 +107,21 @@ def metric_name(metric: str) -> str:
     return f"length-controlled {name}" if metric.endswith("_lc") else name
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+def flatten_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Flatten nested settings to text under dotted names: {"a": {"b": 1}} gives {"a.b": "1"}."""
     flat: dict[str, str] = {}
     for key, value in sorted(values.items()):
         name = f"{prefix}{key}"
         if isinstance(value, Mapping) and value:
-            flat |= flattened(value, prefix=f"{name}.")
+            flat |= flatten_settings(value, prefix=f"{name}.")
         else:
             flat[name] = value if isinstance(value, str) else json.dumps(value)
     return flat
 
 
-def assignments(values: Mapping[str, Any]) -> str:
+def format_assignments(values: Mapping[str, Any]) -> str:
     """Format nested settings on one line, as in "a.b=1, c=text". Long values are cut short."""
-    return ", ".join(f"{key}={shortened(text)}" for key, text in flattened(values).items())
+    return ", ".join(f"{key}={shortened(text)}" for key, text in flatten_settings(values).items())
 
 
 def shortened(text: str, limit: int = 200) -> str:
@@ -139,16 +139,16 @@ def without_escapes(text: str) -> str:
     return _UNSAFE_CHARACTER.sub(" ", text)
 
 
-def tagged(name: str, tag: str) -> str:
+def add_tag(name: str, tag: str) -> str:
     """Add a tag to a name, to tell apart two settings of a model or two versions of a task."""
     return f"{name} [{tag}]"
 
 
-def untagged(label: str) -> str:
-    """Remove the tag that `tagged` added, if there is one."""
+def remove_tag(label: str) -> str:
+    """Remove the tag that `add_tag` added, if there is one."""
     return _TRAILING_TAG.sub("", label)
 
 
-def whole_words(text: str, *, is_cut: bool) -> str:
+def drop_cut_word(text: str, *, is_cut: bool) -> str:
     """Drop the last word of a text that was cut off, since "9" may be the start of "95"."""
     return re.sub(r"\S+$", "", text) if is_cut else text

@@ -11,7 +11,7 @@ from typing import Any
 
 from lm_eval_uspace.utils.files import digest
 
-HIDDEN = "[hidden"
+HIDDEN_PREFIX = "[hidden"
 """The start of both placeholders for a hidden value: "[hidden]" and "[hidden 0a1b2c3d]"."""
 
 # Searched for in a field's path: the nested fields' names, each with a space before it.
@@ -54,12 +54,12 @@ def hide_secrets(value: Any, path: str = "") -> Any:
         return {name: hide_secrets(child, f"{path} {name}") for name, child in value.items()}
     if isinstance(value, list):
         return [hide_secrets(child, path) for child in value]
-    if not isinstance(value, str) or value.startswith(HIDDEN):
+    if not isinstance(value, str) or value.startswith(HIDDEN_PREFIX):
         return value
     if _SECRET_NAME.search(path) or _SECRET_VALUE.fullmatch(value):
-        return f"{HIDDEN}]"
+        return f"{HIDDEN_PREFIX}]"
     if _POSSIBLE_SECRET_NAME.search(path) or _POSSIBLE_SECRET_VALUE.fullmatch(value):
-        return f"{HIDDEN} {digest(value)[:8]}]"
+        return f"{HIDDEN_PREFIX} {digest(value)[:8]}]"
     return value
 
 

@@ -23,7 +23,7 @@ from lm_eval_uspace.analysis.gate_conditions import GateConditions
 from lm_eval_uspace.api import model as api_model
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.data.prompts import worded
+from lm_eval_uspace.data.prompts import fill_wording
 from lm_eval_uspace.store.trace import AnswerOrigin
 
 
@@ -179,7 +179,10 @@ def test_a_runs_traces_are_checked_by_their_weights_and_wording(thinker, random_
 
 
 def test_a_wording_fills_in_only_its_own_fields():
-    assert worded("{question} \\boxed{}", "{options}?", "ab") == "{options}?\nA. a\nB. b \\boxed{}"
+    assert (
+        fill_wording("{question} \\boxed{}", "{options}?", "ab")
+        == "{options}?\nA. a\nB. b \\boxed{}"
+    )
     assert load_items("demo", prompt="{question} \\boxed{answer}")[0][0].prompt.endswith("{answer}")
     for bad, cause in (
         ("Answer.", "with {question}"),

@@ -49,7 +49,7 @@ def test_a_reply_that_a_server_cut_short_is_no_verdict():
         name = f"base_url={stub.url},model=cut"
         verdict = grade("triviaqa", "Rome", gold="Oslo", rule="judge", judge=name)
     assert verdict.correct is None
-    assert verdict.problem == judge.FAILED
+    assert verdict.problem == judge.JUDGE_FAILED
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_local_reply_is_read_to_its_end_or_not_at_all(thinker, monkeypatch, re
     ],
 )
 def test_a_reply_gives_its_last_clear_verdict_or_none(reply, verdict):
-    assert judge_protocol.yes_or_no(reply)[0] is verdict
+    assert judge_protocol.read_judge_response(reply)[0] is verdict
 
 
 @pytest.fixture

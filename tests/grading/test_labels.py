@@ -272,7 +272,7 @@ def test_a_chat_model_that_says_neither_yes_nor_no_gives_no_verdict(thinker, mon
     arguments = {"gold": "Oslo", "question": "Where?", "rule": "judge", "judge": str(thinker)}
     verdict = grade("triviaqa", "Rome", **arguments)
     assert verdict.correct is None
-    assert verdict.problem == judge.FAILED
+    assert verdict.problem == judge.JUDGE_FAILED
     assert verdict.reason.startswith("the judge replied")
     for reply, correct in {"**Yes**.": True, "No, it": False, "Nothing": None}.items():
         monkeypatch.setattr(judges.ChatJudge, "reply", lambda *_, reply=reply: reply)

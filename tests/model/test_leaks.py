@@ -10,7 +10,11 @@ from driving import evaluate, traces_by_id
 from made_runs import Report, make_trace
 
 from lm_eval_uspace import UspaceError, load_model
-from lm_eval_uspace.model.leaks import opened_block, thinking_marker, unknown_tokens
+from lm_eval_uspace.model.leaks import (
+    marker_of_any_thinking,
+    marker_of_opened_block,
+    unknown_tokens,
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +44,8 @@ def quiet_thinker(tmp_path_factory):
     ],
 )
 def test_only_a_block_with_text_in_it_is_thinking(text, opened, any_thinking):
-    assert opened_block(text) == opened
-    assert bool(thinking_marker(text)) == any_thinking
+    assert marker_of_opened_block(text) == opened
+    assert bool(marker_of_any_thinking(text)) == any_thinking
 
 
 def test_the_run_stops_at_once_and_the_named_arguments_mend_it(quiet_thinker, tmp_path):

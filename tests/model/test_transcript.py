@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerFast
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.transcript import StopRules, Transcript
-from lm_eval_uspace.sources.local import show
-from lm_eval_uspace.sources.monitor import FIRST, GenerationMonitor
+from lm_eval_uspace.sources.local import report_generation
+from lm_eval_uspace.sources.monitor import ANSWERS_BEFORE_WARNING, GenerationMonitor
 from lm_eval_uspace.store.settings import ThinkingMarker
 
 WORDS = tiny.tokenizer()
@@ -86,9 +86,9 @@ def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker
     bad, sound = transcribe(text, marker, budget=4), transcribe("</think> A<eos>")
     for first, warned in ((sound, False), (bad, True)):
         with GenerationMonitor("").over(1000) as watch:
-            for transcript in [first] + [bad] * (FIRST - 1):
+            for transcript in [first] + [bad] * (ANSWERS_BEFORE_WARNING - 1):
                 assert not caplog.text
-                show(transcript, watch)
+                report_generation(transcript, watch)
         assert (message in caplog.text) == warned
 
 

@@ -30,7 +30,7 @@ from lm_eval_uspace.analysis.stats.logistic import (
 )
 from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import join_with_and, untagged
+from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
@@ -155,7 +155,7 @@ def with_fitted(cells: list[ScoredCell], chosen: Sequence[str] | None = None) ->
                 if recipe := recipe_of(task):
                     jobs[name, (*task,)] = partial(_fit_within, recipe, task)
             # Two sets of items of one task overlap, so neither is fitted on the other.
-            tasks = group_by(own, lambda cell: untagged(cell.task)).values()
+            tasks = group_by(own, lambda cell: remove_tag(cell.task)).values()
             if len(tasks) > 1 and (recipe := recipe_of(own)):
                 for task in tasks:
                     jobs[f"{name}_transfer", (*task,)] = partial(_fit_on_others, recipe, task, own)

@@ -25,7 +25,7 @@ from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import digest
-from lm_eval_uspace.utils.formatting import untagged
+from lm_eval_uspace.utils.formatting import remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 MEAN_LENGTH, ANCHOR_RATE = "length", "anchor_rate"
@@ -96,7 +96,7 @@ def _model(typed: str, cells: list[ScoredCell]) -> str | None:
     """By its whole name, or else by a folder, a setting in its tag, or any part."""
     typed, aliases = typed.strip(), {}
     for model, own in group_by(cells, lambda cell: cell.model).items():
-        tags = model.removeprefix(untagged(model)).strip(" []")
+        tags = model.removeprefix(remove_tag(model)).strip(" []")
         folders = [part.run.path.name for c in own if c.facts for part in c.facts.parts]
         aliases[model] = {PurePosixPath(model).name, tags, *tags.split(", "), *folders}
     for matches in (
@@ -113,8 +113,8 @@ def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list
     """Two sets of items of one task are paired too, on the questions that both have."""
     first, second = ([s for s in layout.tasks if s.model == name] for name in names)
     tasks = {}
-    for task, ours in group_by(first, lambda scope: untagged(scope.task)).items():
-        theirs = [scope for scope in second if untagged(scope.task) == task]
+    for task, ours in group_by(first, lambda scope: remove_tag(scope.task)).items():
+        theirs = [scope for scope in second if remove_tag(scope.task) == task]
         pairs = [(a, b) for a in ours for b in theirs]
         if pairs:
             a, b = min(

@@ -12,8 +12,8 @@ from lm_eval_uspace.analysis.numbers.estimates import Estimate, Estimates, seeds
 from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names
 from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
-from lm_eval_uspace.data.item import OWN_FILE
-from lm_eval_uspace.utils.formatting import counted, join_with_and, untagged
+from lm_eval_uspace.data.item import OWN_FILE_PREFIX
+from lm_eval_uspace.utils.formatting import counted, join_with_and, remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 ALL_MODELS = "all models"
@@ -159,7 +159,7 @@ def _task_scopes(model: str, cells: list[ScoredCell], estimates: Estimates) -> l
     by_task = group_by(cells, lambda cell: cell.task)
     apart = {task: _too_few(own) for task, own in by_task.items()}
     # Item sets of one task overlap, so averaging two of them would count questions twice.
-    for sets in group_by(by_task, untagged).values():
+    for sets in group_by(by_task, remove_tag).values():
         earlier = earlier_versions({task: by_task[task] for task in sets})
         for task, latest in earlier.items():
             apart[task] = apart[task] or f"{latest} stands for this task, as the latest version"
@@ -175,8 +175,8 @@ def earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
     """For each set that was run from an own file which has changed since, the latest set."""
     files = {task: facts.cell.items.source for task, own in sets.items() if (facts := own[0].facts)}
     earlier: dict[str, str] = {}
-    for (_, source), versions in group_by(files, lambda t: (untagged(t), files[t])).items():
-        if source.startswith(OWN_FILE):
+    for (_, source), versions in group_by(files, lambda t: (remove_tag(t), files[t])).items():
+        if source.startswith(OWN_FILE_PREFIX):
             latest = max(versions, key=lambda task: _latest_date(sets[task]))
             earlier |= {task: latest for task in versions if task != latest}
     return earlier
@@ -229,7 +229,7 @@ def _across_models(means: list[Scope]) -> Scope | None:
         remarks.append(
             "The models or tasks have unequal seeds. Each model and task still counts once."
         )
-    for name, same in group_by(means, lambda scope: untagged(scope.model)).items():
+    for name, same in group_by(means, lambda scope: remove_tag(scope.model)).items():
         if len(same) > 1:
             remarks.append(f"{counted(len(same), 'setting')} of {name} count as a model each.")
     task = ALL_TASKS if len(shared) > 1 else shared.pop()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lm_eval_uspace.analysis.scored import ALONG, FORCED, JUDGED, PREDICTION, SHARES, TENTHS, Answer
 from lm_eval_uspace.analysis.stats.arrays import Bools
 from lm_eval_uspace.analysis.stats.ranking import ratio
-from lm_eval_uspace.data.tables.csv_text import in_one_cell
+from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import Verdict
@@ -54,7 +54,7 @@ def trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> AnswerRow
     is_judged = grader.metric and trace.fault not in (None, "non_finite")
     by_task = cell.task_verdicts(item.id, trace.answer) if is_judged else {}
     columns = {FORCED: bool(trace.forced), **_shares(trace)}
-    if prediction := in_one_cell(_prediction(cell, trace, grader, verdicts)):
+    if prediction := fit_spreadsheet_cell(_prediction(cell, trace, grader, verdicts)):
         columns[PREDICTION] = prediction
     return AnswerRow(
         cell=cell,
@@ -65,7 +65,7 @@ def trace_row(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> AnswerRow
         verdicts=verdicts,
         absent=absent_scores(trace),
         columns=columns,
-        answer=Answer(cell, item, in_one_cell(trace.answer), verdicts, trace.thinking),
+        answer=Answer(cell, item, fit_spreadsheet_cell(trace.answer), verdicts, trace.thinking),
         by_task=by_task.get(str(grader.metric)),
         state=trace.state,
         retokenised=trace.retokenised,
@@ -104,7 +104,7 @@ def choice_row(cell: Cell, record: Json, metric: str) -> AnswerRow:
         # Another batch rounds the log-likelihoods otherwise, and that is no other answer.
         content=str(np.argmax(logprobs[:options])),
         scores=scores,
-        verdicts={metric: Verdict.none(status) if status else Verdict.of_task(correct)},
+        verdicts={metric: Verdict.none(status) if status else Verdict.from_task_metric(correct)},
         absent={} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS),
         columns={PREDICTION: str(np.argmax(values))} if values else {},
     )

@@ -6,13 +6,13 @@ import numpy as np
 
 from lm_eval_uspace.analysis.scored import PREDICTION, ScoredCell
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog
-from lm_eval_uspace.grading.grader import NO_VERDICT, choose_name, usable_names
+from lm_eval_uspace.grading.grader import NO_VERDICT, choose_metric, usable_metrics
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.choices import choice_outcome, ranked_values
 
 
 def log_cell(log: SampleLog, asked: str | None, notes: list[str]) -> ScoredCell:
-    ids, name = sorted(log.items), choose_name(usable_names(log.metrics), asked)
+    ids, name = sorted(log.items), choose_metric(usable_metrics(log.metrics), asked)
     items = [log.items[id_] for id_ in ids]
     rows = [_row(item, name or "") for item in items]
     predictions = [item.predictions.get(str(name).partition(",")[2], "") for item in items]
@@ -49,7 +49,7 @@ def log_cell(log: SampleLog, asked: str | None, notes: list[str]) -> ScoredCell:
 
 
 def _row(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, float]]:
-    verdict = Verdict.of_task(item.verdicts.get(metric))
+    verdict = Verdict.from_task_metric(item.verdicts.get(metric))
     if isinstance(item.response, int):
         return verdict, {"length": float(item.response)}
     status, scores = choice_outcome(ranked_values(item.response, metric))

@@ -35,7 +35,7 @@ from lm_eval_uspace.sources.files.saved import IMPORTED
 from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import SAMPLES
-from lm_eval_uspace.store.shard import whole_of
+from lm_eval_uspace.store.shard import sharded_item_count
 from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
 from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
@@ -101,7 +101,7 @@ def read_cell(
     found: dict[str, AnswerRow] = {}
     problems: dict[str, str] = {}
     for cell in parts:
-        if cell.run.settings.of_choices:
+        if cell.run.settings.is_multiple_choice_run:
             for id_, record in cell.records(SHELF).items():
                 if only is None or id_ in only:
                     _add_row(found, choice_row(cell, record, str(grader.metric)))
@@ -149,7 +149,7 @@ def read_cell(
         missing=sorted(failed - pending),
         pending=len(pending - lost.keys()),
         damaged=list(lost.values()),
-        of_other_shards=max(0, whole_of(parts) - len(planned)),
+        of_other_shards=max(0, sharded_item_count(parts) - len(planned)),
         answers=[row.answer for row in rows if row.answer],
         unit="characters" if is_text else "tokens",
         columns=stacked_columns(rows, np.isin(status, FINISHED)),

@@ -22,7 +22,7 @@ from lm_eval_uspace.analysis.scored import (
     ScoredCell,
 )
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.data.tables.csv_text import unguarded
+from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec, Table
 from lm_eval_uspace.grading.verdict import UNGRADED
@@ -39,7 +39,9 @@ _LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
 
 def open_score_table(path: Path, mapped: Mapping[str, str], encoding: str | None) -> Table:
     """`mapped` gives the table's own name for any of our columns, or for a score."""
-    return read_table(path, ColumnSpec.of([("correct", "error"), ("length",)], mapped), encoding)
+    return read_table(
+        path, ColumnSpec.from_mapping([("correct", "error"), ("length",)], mapped), encoding
+    )
 
 
 def score_cells(
@@ -154,7 +156,7 @@ def _refuse(table: Table, faulty: Bools, complaint: str) -> None:
 
 
 def _texts(table: Table, column: str) -> list[str]:
-    return [unguarded(str(row.values.get(column, "")).strip()) for row in table.rows]
+    return [unescape_formula(str(row.values.get(column, "")).strip()) for row in table.rows]
 
 
 def _verdicts(table: Table, named: Collection[str]) -> list[bool | None]:
@@ -201,9 +203,9 @@ def _scores(table: Table, columns: list[str], notes: list[str]) -> dict[str, Flo
             continue
         values = None if _ROW_NUMBERS.fullmatch(column) else _numbers(table, column)
         if values is None or np.isnan(values).all():
-            ignored.append(unguarded(column))
+            ignored.append(unescape_formula(column))
         else:
-            scores[unguarded(column)] = values
+            scores[unescape_formula(column)] = values
     if ignored:
         notes.append(
             f"Not read as scores from {table.path.name}, being text, empty or row numbers: "

@@ -17,7 +17,7 @@ from lm_eval_uspace.analysis.scored import FORCED, JUDGED, ScoredCell, seed_orde
 from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
 from lm_eval_uspace.data.tables.table import Table
 from lm_eval_uspace.data.user_files import read_records
-from lm_eval_uspace.grading.grader import check_stored, usable_names
+from lm_eval_uspace.grading.grader import check_grading_is_stored, usable_metrics
 from lm_eval_uspace.store.run import MANIFEST, Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
@@ -89,7 +89,9 @@ def read_inputs(
     if rule and not (runs or logs):
         raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
     store, stored = VerdictStore(runs), [cell for run in runs for cell in run.cells()]
-    check_stored(rule, stored, store, [n for log in logs for n in usable_names(log.metrics)])
+    check_grading_is_stored(
+        rule, stored, store, [n for log in logs for n in usable_metrics(log.metrics)]
+    )
     if rule and cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     cells += [log_cell(log, rule, notes) for log in logs]
@@ -153,7 +155,7 @@ def _add_runs(
 ) -> str:
     folders = group_by(runs, lambda run: run.path.resolve()).values()
     notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
-    notes += filter(None, (same[0].strays_note() for same in folders))
+    notes += filter(None, (same[0].describe_stray_files() for same in folders))
     read, grading = read_runs([same[0] for same in folders], rule, store)
     for cell in read:
         if cell.facts and (others := cell.facts.parts[1:]):

@@ -6,8 +6,8 @@ from os.path import commonpath
 from pathlib import Path
 
 from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
-from lm_eval_uspace.store.naming import telling_apart
-from lm_eval_uspace.utils.formatting import tagged
+from lm_eval_uspace.store.naming import distinguishing_tags
+from lm_eval_uspace.utils.formatting import add_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 Version = list[ScoredCell]
@@ -20,9 +20,9 @@ def with_names(cells: list[ScoredCell]) -> list[ScoredCell]:
     runs = {_setting(cell): _facts(cell).run for cell in reversed(cells)}
     models: dict[tuple[str, str], str] = {}
     for model, keys in group_by(sorted(runs), lambda key: runs[key].model).items():
-        tags = telling_apart([(runs[key], key[1]) for key in keys]) if keys[1:] else [""]
+        tags = distinguishing_tags([(runs[key], key[1]) for key in keys]) if keys[1:] else [""]
         models |= {
-            k: tagged(model, tag) if tag else model for k, tag in zip(keys, tags, strict=True)
+            k: add_tag(model, tag) if tag else model for k, tag in zip(keys, tags, strict=True)
         }
     tasks: dict[ScoredCell, str] = {}
     for task, own in group_by(cells, lambda cell: cell.task).items():
@@ -69,7 +69,7 @@ def _task_names(task: str, cells: list[ScoredCell]) -> dict[ScoredCell, str]:
             file = f"{contents[last][:8]}/{file}"
         name = f"{task} ({file})" if sets[1:] else task
         for cell in chain(*versions):
-            names[cell] = tagged(name, contents[cell][:8]) if versions[1:] else name
+            names[cell] = add_tag(name, contents[cell][:8]) if versions[1:] else name
     return names
 
 

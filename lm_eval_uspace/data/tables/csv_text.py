@@ -1,7 +1,8 @@
 """Make text safe to write into a CSV file that will be opened in a spreadsheet.
 
-A spreadsheet runs a cell that starts with =, +, - or @ as a formula. `guarded` puts an apostrophe
-before such text when we write it, and `unguarded` removes the apostrophe when we read it back.
+A spreadsheet runs a cell that starts with =, +, - or @ as a formula. `escape_formula` puts an
+apostrophe before such text when we write it, and `unescape_formula` removes the apostrophe when we
+read it back.
 """
 
 import re
@@ -9,26 +10,26 @@ import re
 from lm_eval_uspace.utils.formatting import without_escapes
 
 # The start of a formula: "=", " +" or "'=". Text that has apostrophes before the sign gets one
-# more, so that `unguarded` can always restore the original.
+# more, so that `unescape_formula` can always restore the original.
 _FORMULA_START = re.compile(r"'*\s*[=+\-@]")
 # Excel holds 32,767 characters in a cell, but counts some characters as two.
 _MOST_CHARACTERS_IN_CELL = 16_000
 
 
-def guarded(text: str) -> str:
+def escape_formula(text: str) -> str:
     """Remove control characters, and put an apostrophe before text that looks like a formula."""
     text = without_escapes(text)
     return f"'{text}" if _FORMULA_START.match(text) else text
 
 
-def unguarded(text: str) -> str:
-    """Remove the apostrophe that `guarded` has added, if any."""
+def unescape_formula(text: str) -> str:
+    """Remove the apostrophe that `escape_formula` has added, if any."""
     if text.startswith("'") and _FORMULA_START.match(text):
         return text[1:]
     return text
 
 
-def in_one_cell(text: str) -> str:
+def fit_spreadsheet_cell(text: str) -> str:
     """Fit text into a spreadsheet's cell, by removing control characters and a too long start."""
     text = without_escapes(text).strip()
     if len(text) > _MOST_CHARACTERS_IN_CELL:

@@ -127,7 +127,7 @@ class _TableBuilder:
             columns=list(self._blank_row),
             rows=[Row(row.line, self._blank_row | row.values) for row in self._rows],
             mapped=self._mapped_columns,
-            typed=self._spelling_by_column,
+            original_names=self._spelling_by_column,
         )
 
     def _set_header(self, header: Sequence[str], line: int) -> None:

@@ -39,7 +39,9 @@ class ColumnSpec(NamedTuple):
     """Our name for a column, by the file's name for it. Both are in lower case."""
 
     @classmethod
-    def of(cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]) -> "ColumnSpec":
+    def from_mapping(
+        cls, required: Sequence[Sequence[str]], mapped: Mapping[str, str]
+    ) -> "ColumnSpec":
         """Build a spec from a mapping as users write it: {our name: the file's name}."""
         our_name_for = {}
         for our_name, file_name in mapped.items():
@@ -89,7 +91,7 @@ class Table:
     rows: list[Row]
     mapped: set[str]
     """The columns that the file has under another name."""
-    typed: dict[str, str]
+    original_names: dict[str, str]
     """Each column's name as the file spells it."""
 
     def texts(self, column: str) -> list[str]:

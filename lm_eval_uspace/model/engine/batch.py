@@ -13,7 +13,7 @@ from lm_eval_uspace.model.engine import cache as caches
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.pages import PagedLayer, Pages
 from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, past_prompts
-from lm_eval_uspace.model.memory import send
+from lm_eval_uspace.model.memory import send_to_device
 
 # A shorter prefix saves less than its own forward pass costs.
 SHORTEST_PREFIX = 8
@@ -99,7 +99,7 @@ class PaddedBatch:
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         runner, width = self.runner, max(self.lengths)
-        lengths = send(torch.tensor(self.lengths), runner.device)[:, None]
+        lengths = send_to_device(torch.tensor(self.lengths), runner.device)[:, None]
         mask = torch.arange(width + 1, device=runner.device) >= width - lengths
         logits, states, _ = runner.forward(
             tokens[:, None],

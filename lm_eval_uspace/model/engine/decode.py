@@ -15,7 +15,7 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.scheduler import Scheduler, Share
 from lm_eval_uspace.model.engine.signals import choose
-from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send
+from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send_to_device
 from lm_eval_uspace.store.settings import Sampling
 
 MOST_ROWS_CPU = 128
@@ -156,8 +156,8 @@ class Decoder:
         """For the place that lies `ahead` tokens after each job's next."""
         uniforms = torch.tensor([self._uniform(job, len(job.tokens) + ahead) for job in jobs])
         given = [job.dictated[ahead] if ahead < len(job.dictated) else -1 for job in jobs]
-        dictated = send(torch.tensor(given), logits.device) if max(given) >= 0 else None
-        return choose(logits, send(uniforms, logits.device), self.sampling, dictated)
+        dictated = send_to_device(torch.tensor(given), logits.device) if max(given) >= 0 else None
+        return choose(logits, send_to_device(uniforms, logits.device), self.sampling, dictated)
 
     def _uniform(self, job: Job, place: int) -> float:
         """Token t takes number t of the job's stream, however often the job has had to wait."""

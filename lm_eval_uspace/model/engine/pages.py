@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 from transformers.cache_utils import DynamicLayer
 
-from lm_eval_uspace.model.memory import send
+from lm_eval_uspace.model.memory import send_to_device
 
 # A row wastes half a page. Smaller ones make the products too small to be fast.
 PAGE_TOKENS = 64
@@ -154,7 +154,9 @@ class PageIndex:
             "offsets": np.cumsum(counts) - counts,
             "columns": pages.width - lengths[pages.owner] + pages.first,
         }
-        sent = {name: send(torch.from_numpy(array), device) for name, array in arrays.items()}
+        sent = {
+            name: send_to_device(torch.from_numpy(array), device) for name, array in arrays.items()
+        }
         sent["columns"] = sent["columns"][:, None] + torch.arange(size, device=device)
         return cls(**sent, width=pages.width, _hidden=None)
 

@@ -24,7 +24,7 @@ from lm_eval_uspace.model.engine.packing import PackedWeights
 from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.model.engine.steering import Steering
 from lm_eval_uspace.model.kernels import no_cudnn_attention
-from lm_eval_uspace.model.memory import send
+from lm_eval_uspace.model.memory import send_to_device
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 
 # Positions fed, and logits held, at one time. With 128,000 words, 256 logits are 131 MB.
@@ -90,7 +90,7 @@ class ModelRunner:
         """
         states = []
         arguments: dict[str, object] = {
-            name: send(tensor, self.device)
+            name: send_to_device(tensor, self.device)
             for name, tensor in inputs.items()
             if name in self.parameters
         }
@@ -111,7 +111,7 @@ class ModelRunner:
             lean_attention(),
             no_cudnn_attention(),
         ):
-            output = self.model(input_ids=send(ids, self.device), **arguments)
+            output = self.model(input_ids=send_to_device(ids, self.device), **arguments)
         cache = output.get(self.cache_name) if cache is None else cache
         return output.logits[:, -keep:], states[-1], cache
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lm_eval_uspace.model.architecture import block_output
-from lm_eval_uspace.model.memory import send
+from lm_eval_uspace.model.memory import send_to_device
 from lm_eval_uspace.model.options import SteerOption
 from lm_eval_uspace.store.trace import CATEGORIES, Floats32
 
@@ -34,6 +34,6 @@ class Steering:
         self.direction = self.direction.to(states.device)
         push = self.strength * states.float().norm(dim=-1, keepdim=True)
         if isinstance(generated, Tensor):
-            push = push * send(generated, states.device)[..., None]
+            push = push * send_to_device(generated, states.device)[..., None]
         steered = (states + push * self.direction).to(states.dtype)
         return steered if isinstance(output, Tensor) else (steered, *output[1:])

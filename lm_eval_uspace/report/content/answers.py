@@ -13,7 +13,7 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.scopes import ScopeLayout
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell, score_names
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.tables.csv_text import in_one_cell
+from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.report.content.viewer import shown_traces
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.files import Json
@@ -141,7 +141,9 @@ def _cut_middle(text: str, limit: int) -> str:
 
 
 def _question(item: Item) -> _Question:
-    return _Question(in_one_cell(item.with_options), item.shown_golds, has_gold=bool(item.gold))
+    return _Question(
+        fit_spreadsheet_cell(item.with_options), item.shown_golds, has_gold=bool(item.gold)
+    )
 
 
 def _pack_question(question: _Question, limit: int) -> list[object]:

@@ -178,13 +178,13 @@ class Document:
     """For each model, a sentence on where its numbers came from."""
     terms: Mapping[str, GlossaryTerm]
     """The definition of each score and metric, by its name in the CSV files."""
-    paper_grids: Sequence[ReportTable]
+    printable_tables: Sequence[ReportTable]
     """The tables for tables.tex, which are narrow enough to print."""
     notes: Sequence[str]
     """Warnings to read before quoting a number, the most important first."""
     sections: Sequence[Section]
 
-    def pictures(self) -> Iterator[tuple[str, Plot]]:
+    def titled_plots(self) -> Iterator[tuple[str, Plot]]:
         """Yield each plot as (title of its subsection, plot)."""
         for section in self.sections:
             for part in section.parts:

@@ -17,9 +17,9 @@ from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.scored import Answer, ScoredCell
 from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT
-from lm_eval_uspace.grading.judge import FAILED
+from lm_eval_uspace.grading.judge import JUDGE_FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
-from lm_eval_uspace.grading.string_rules import ECHO
+from lm_eval_uspace.grading.string_rules import ECHO_REASON
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry, paragraphs_by_scope
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
@@ -161,7 +161,7 @@ def _grader_problem_notes(cells: list[ScoredCell]) -> Iterator[str]:
     problems: Counter[str] = Counter()
     for cell in cells:
         for verdict in _used_verdicts(cell):
-            if verdict.problem is not None and verdict.problem != FAILED:
+            if verdict.problem is not None and verdict.problem != JUDGE_FAILED:
                 problems[verdict.problem] += 1
     if problems:
         details = ", ".join(f"{problem} {count:,}" for problem, count in sorted(problems.items()))
@@ -174,7 +174,7 @@ def _grader_problem_notes(cells: list[ScoredCell]) -> Iterator[str]:
 def _echo_notes(cells: list[ScoredCell]) -> Iterator[str]:
     """Warn if the `paper` rule accepts many echoes in these cells of one model and task."""
     accepted = [answer for answer in _all_answers(cells) if answer.verdicts["paper"].correct]
-    echoes = sum(answer.verdicts["careful"].reason == ECHO for answer in accepted)
+    echoes = sum(answer.verdicts["careful"].reason == ECHO_REASON for answer in accepted)
     if echoes and echoes >= MANY_ECHOES * len(accepted):
         yield (
             f"{cells[0].model}, {cells[0].task}: {echoes:,} of the {len(accepted):,} answers that "

@@ -212,7 +212,7 @@ def _accuracy_sentence(scope: Scope) -> str:
 def _serious_warnings(scope: Scope) -> Iterator[str]:
     """Yield the reasons not to use the scope's numbers yet."""
     leaks = [cell.facts.leaks for cell in scope.cells if cell.facts]
-    if any(leak.with_tokens for leak in leaks):
+    if any(leak.answers_with_tokens for leak in leaks):
         yield "Text on both sides of an unknown special token was graded."
     if any(leak.thinking for leak in leaks):
         yield "Thinking was graded as if it were the answer."

@@ -17,12 +17,12 @@ from lm_eval_uspace.report.content.document import ReportTable, TableEntry, inte
 from lm_eval_uspace.report.content.score_tables import all_answers_title, cost_text
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
-    assignments,
-    flattened,
+    flatten_settings,
+    format_assignments,
     join_with_and,
     percent,
+    remove_tag,
     shortened,
-    untagged,
     utc_time,
 )
 from lm_eval_uspace.utils.grouping import group_by
@@ -39,7 +39,7 @@ def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
         if not items.is_paper and not items.is_builtin:
             task += " (not the paper's items)"
         # A task's name has a tag if the report holds several sets of its items.
-        if untagged(cell.task) != cell.task:
+        if remove_tag(cell.task) != cell.task:
             date = utc_time(cell.facts.date)
     return [TableEntry(cell.model), TableEntry(task, date), TableEntry(cell.seed)]
 
@@ -127,8 +127,10 @@ def added_score_tables(cells: list[ScoredCell]) -> list[ReportTable]:
         if not cell.facts:
             continue
         for added, counts in cell.facts.added.items():
-            settings = assignments(added.settings)
-            rows.append([cell.name, added.method, cost_text(added), settings, assignments(counts)])
+            settings = format_assignments(added.settings)
+            rows.append(
+                [cell.name, added.method, cost_text(added), settings, format_assignments(counts)]
+            )
     if not rows:
         return []
     header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
@@ -143,10 +145,10 @@ def run_tables(cells: list[ScoredCell]) -> list[ReportTable]:
     for run_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path).values():
         facts = facts_by_cell[run_cells[0]]
         fields = {"folder": facts.run.path.resolve().name}
-        fields |= flattened(facts.run.settings.to_json())
+        fields |= flatten_settings(facts.run.settings.to_json())
         if facts.greedy:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
-        fields |= flattened(facts.run.manifest.get("provenance", {}), "provenance.")
+        fields |= flatten_settings(facts.run.manifest.get("provenance", {}), "provenance.")
         for cell in run_cells:
             fields[cell.task] = _describe_items(facts_by_cell[cell].cell.items)
         rows = [[TableEntry(key), TableEntry(shortened(text))] for key, text in fields.items()]

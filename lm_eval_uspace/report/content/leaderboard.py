@@ -21,11 +21,11 @@ from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
-    assignments,
     counted,
+    format_assignments,
     join_with_and,
     percent,
-    untagged,
+    remove_tag,
 )
 
 _HEADER = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
@@ -64,7 +64,7 @@ def leaderboard_section(results: list[LeaderboardResult], scopes: list[Scope]) -
 
 def _is_same_model(builtin: LeaderboardResult, scope: Scope) -> bool:
     """Compare the last parts of the two model names, since a local copy has only that part."""
-    our_name = PurePosixPath(untagged(scope.model)).name
+    our_name = PurePosixPath(remove_tag(scope.model)).name
     builtin_name = PurePosixPath(builtin.model).name
     return our_name.lower() == builtin_name.lower()
 
@@ -74,7 +74,7 @@ def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Sc
 
     If the report has only one model, its name need not match. `_accuracy_rows` points that out.
     """
-    same_task = [scope for scope in scopes if untagged(scope.task) in builtin.task.ours]
+    same_task = [scope for scope in scopes if remove_tag(scope.task) in builtin.task.ours]
     if len({scope.model for scope in scopes}) == 1:
         return same_task
     return [scope for scope in same_task if _is_same_model(builtin, scope)]
@@ -172,14 +172,14 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
         our_prompt = "the paper's"
         generation = facts.run.settings.to_json().get("generation", {})
         if generation is not None:
-            our_generation = assignments(generation)
+            our_generation = format_assignments(generation)
         our_grading = f"the {facts.rule} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
         ("Shots", join_with_and(map(str, builtin.shots)), our_shots),
         ("Items", builtin_items, f"{len(ids):,}, under {counted(len(scope.cells), 'seed')}"),
         ("Prompt", builtin_prompt, our_prompt),
-        ("Generation", assignments(builtin.generation) or "none", our_generation),
+        ("Generation", format_assignments(builtin.generation) or "none", our_generation),
         ("Grading", builtin.task.grading, our_grading),
         (
             "Exclusions",

@@ -12,7 +12,7 @@ from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import percent, untagged, with_interval
+from lm_eval_uspace.utils.formatting import percent, remove_tag, with_interval
 
 UNDECIDED = "Cannot be said"
 NO_WARNING = "No warning sign"
@@ -96,8 +96,8 @@ def _headings(scopes: Sequence[Scope]) -> list[str]:
     """
     models = [scope.model for scope in scopes]
     candidates = []
-    if len({untagged(model) for model in models}) == 1:
-        candidates.append([model.removeprefix(untagged(model)).strip(" []") for model in models])
+    if len({remove_tag(model) for model in models}) == 1:
+        candidates.append([model.removeprefix(remove_tag(model)).strip(" []") for model in models])
     candidates.append([model.split("/")[-1] for model in models])
     candidates.append(models)
     for headings in candidates:

@@ -27,11 +27,11 @@ from lm_eval_uspace.scores.registry import absence_sentences
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.utils.formatting import (
     counted,
-    flattened,
+    flatten_settings,
     join_with_and,
     percent,
+    remove_tag,
     shortened,
-    untagged,
     utc_time,
 )
 from lm_eval_uspace.utils.grouping import group_by
@@ -154,7 +154,7 @@ def _differing_settings(run_cells: RunCells) -> Iterator[str]:
     for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
         if len(runs) < 2:
             continue
-        run_settings = [flattened(run.settings.to_json()) for run in runs]
+        run_settings = [flatten_settings(run.settings.to_json()) for run in runs]
         differences = []
         for key in dict.fromkeys(chain.from_iterable(run_settings)):
             values = [settings.get(key, "unset") for settings in run_settings]
@@ -176,7 +176,7 @@ def _several_item_sets(run_cells: RunCells) -> Iterator[str]:
     latest_facts = {}
     for cell in sorted(run_cells, key=lambda cell: run_cells[cell].date):
         latest_facts[cell.task] = run_cells[cell]
-    for task, labels in group_by(sorted(latest_facts), untagged).items():
+    for task, labels in group_by(sorted(latest_facts), remove_tag).items():
         if len(labels) < 2:
             continue
         descriptions = []

@@ -34,7 +34,7 @@ def sources(cells: list[ScoredCell]) -> list[str]:
 
 def _describe_run(facts: RunFacts) -> str:
     settings = facts.run.settings
-    if settings.of_choices:
+    if settings.is_multiple_choice_run:
         method = "options ranked by their likelihood on its weights"
     elif settings.source in _GENERATING_SOURCES:
         method = _GENERATING_SOURCES[settings.source]

@@ -83,7 +83,7 @@ _SUBSETS = {
 
 
 @rc_context(STYLE)
-def document(analysis: Analysis, leaderboard: list[LeaderboardResult]) -> Document:
+def build_document(analysis: Analysis, leaderboard: list[LeaderboardResult]) -> Document:
     """Build the whole content of a report.
 
     Args:
@@ -125,7 +125,7 @@ def document(analysis: Analysis, leaderboard: list[LeaderboardResult]) -> Docume
         chart=chart,
         sources=sources(analysis.cells),
         terms=terms(analysis),
-        paper_grids=printable_tables,
+        printable_tables=printable_tables,
         notes=notes(analysis),
         sections=sections,
     )

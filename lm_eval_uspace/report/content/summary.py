@@ -20,7 +20,7 @@ from lm_eval_uspace.utils.formatting import percent
 _MOST_TABLES = 2
 
 
-def summaries(cells: list[ScoredCell]) -> list[ReportTable]:
+def summary_tables(cells: list[ScoredCell]) -> list[ReportTable]:
     """Return a table of raw and controlled AUROC for each of the first few scopes.
 
     Each table's caption says whether U-Lens beats length.

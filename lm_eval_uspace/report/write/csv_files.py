@@ -32,8 +32,8 @@ from lm_eval_uspace.analysis.scored import (
     score_names,
 )
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools
-from lm_eval_uspace.data.tables.csv_text import guarded
-from lm_eval_uspace.grading.labels import REPORTED
+from lm_eval_uspace.data.tables.csv_text import escape_formula
+from lm_eval_uspace.grading.labels import REPORTED_COLUMN
 from lm_eval_uspace.report.content.sections import TOPICS
 from lm_eval_uspace.report.content.topic import Rows, value_and_bounds
 from lm_eval_uspace.store.trace import MISSING
@@ -71,7 +71,7 @@ def _format_field(value: str | float | None) -> str:
     if isinstance(value, Verbatim):
         return value
     if isinstance(value, str):
-        return guarded(value)
+        return escape_formula(value)
     if value is None or math.isnan(value):
         return ""
     return str(value)
@@ -216,9 +216,10 @@ def _best_score_rows(analysis: Analysis) -> Rows:
 def _answer_rows(analysis: Analysis) -> Rows:
     """Yield each answer's texts and its verdict, for a person to label.
 
-    The verdict is written twice. The person edits `correct`, and `REPORTED` shows what changed.
+    The verdict is written twice. The person edits `correct`, and `REPORTED_COLUMN` shows what
+    changed.
     """
-    yield ["model", "task", "seed", "id", "question", "gold", "answer", "correct", REPORTED]
+    yield ["model", "task", "seed", "id", "question", "gold", "answer", "correct", REPORTED_COLUMN]
     for cell in analysis.cells:
         for row, answer in enumerate(cell.answers):
             correct = int(not cell.wrong[row]) if cell.scored[row] else None

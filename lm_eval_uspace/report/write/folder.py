@@ -14,7 +14,7 @@ from pathlib import Path
 
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE
-from lm_eval_uspace.report.write.pictures import PlotFiles
+from lm_eval_uspace.report.write.plot_files import PlotFiles
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import file_digest, write_atomically
 from lm_eval_uspace.utils.formatting import printable
@@ -30,12 +30,12 @@ Files = dict[str, bytes]
 """File contents, by their paths within the folder."""
 
 
-def figure_files(document: Document, plot_files: PlotFiles) -> Files:
+def plot_folder_files(document: Document, plot_files: PlotFiles) -> Files:
     """Name the PDF and PNG files of each plot, and add a file that lists their captions."""
     files: Files = {}
     captions = []
     times_used: Counter[str] = Counter()
-    for title, plot in document.pictures():
+    for title, plot in document.titled_plots():
         slug = re.sub("[^a-z0-9]+", "-", title.lower()).strip("-")
         stem = f"{plot.name}-{slug[-_LONGEST_SLUG:]}"
         times_used[stem] += 1

@@ -58,7 +58,7 @@ _HYPHEN_BEFORE_HYPHEN = re.compile("-(?=-)")
 _TABLES_BETWEEN_BREAKS = 12
 
 
-def latex(tables: Sequence[ReportTable]) -> str:
+def latex_tables(tables: Sequence[ReportTable]) -> str:
     """Return the text of a LaTeX file with these tables."""
     blocks = [_PREAMBLE]
     for number, table in enumerate(tables, start=1):

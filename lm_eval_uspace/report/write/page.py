@@ -17,7 +17,7 @@ from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.glossary import GlossaryTerm
 from lm_eval_uspace.report.write import text
-from lm_eval_uspace.report.write.pictures import PlotFiles
+from lm_eval_uspace.report.write.plot_files import PlotFiles
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import percent
 
@@ -27,7 +27,7 @@ _TERM_BUTTON = Markup('<button type="button" class="term" popovertarget="term-{}
 _FOOTNOTE_MARKS = re.compile("( [*†‡])+$")
 
 
-def page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
+def html_page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
     """Return the HTML of the report's page.
 
     Args:

@@ -1,6 +1,6 @@
 """Render a report's `Document` as plain text: whole as Markdown, and in short for the terminal.
 
-Other commands use `terminal_grid` and `wrapped` for their own output. All text goes through
+Other commands use `terminal_table` and `wrapped` for their own output. All text goes through
 `printable`, since names and answers can hold control characters.
 """
 
@@ -47,7 +47,7 @@ _MARKUP = re.compile(
 _LIST_START = re.compile(r"^(\d*)([-+.)])")
 
 
-def markdown(document: Document) -> str:
+def markdown_report(document: Document) -> str:
     """Return the report as Markdown, with all its text and tables but without plots."""
     headlines = document.headlines
     blocks = [
@@ -136,7 +136,7 @@ def _markdown_table(table: ReportTable) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def terminal(document: Document) -> str:
+def terminal_report(document: Document) -> str:
     """Return about one screen of the report, with the answer first. The files have the rest."""
     lines = [document.question]
     for headline in document.headlines[:_MOST_HEADLINES]:
@@ -147,7 +147,7 @@ def terminal(document: Document) -> str:
     lines.append(wrapped(_HOW_TO_READ_GAPS, "  "))
     blocks = ["\n".join(lines)]
     if document.overview:
-        blocks.append(terminal_grid(document.overview))
+        blocks.append(terminal_table(document.overview))
     blocks += [_terminal_section(section) for section in document.sections if section.in_terminal]
     closing_lines = [
         *_trust_lines(document.headlines),
@@ -163,7 +163,7 @@ def _terminal_section(section: Section) -> str:
     paragraphs = section.answer or section.text
     lines = [printable(section.title)]
     lines += [wrapped(paragraph, "  ") for paragraph in paragraphs]
-    lines += [terminal_grid(table) for table in section.tables if table.in_terminal]
+    lines += [terminal_table(table) for table in section.tables if table.in_terminal]
     return "\n".join(lines)
 
 
@@ -210,7 +210,7 @@ def _note_lines(notes: Sequence[str]) -> list[str]:
     return [f"{NOTES_TITLE}{count}:", *shown]
 
 
-def terminal_grid(table: ReportTable) -> str:
+def terminal_table(table: ReportTable) -> str:
     """Return a table in aligned columns, with its title and caption.
 
     A table that would be too wide loses its intervals. One with several columns of words keeps

@@ -128,7 +128,7 @@ class SemanticEntropy(SampledMethod):
         samples, counts = self.samples.usable(case)
         rule = "paper" if self.scoring.grader(case.cell).rule == "paper" else "careful"
         # Only the predictions are used, so any gold does where the item has none.
-        gold = replace(Gold.of(case.item), answers=case.item.golds or ["A"])
+        gold = replace(Gold.from_item(case.item), answers=case.item.golds or ["A"])
         verdicts = [apply_rule(rule, sample.answer, gold) for sample in samples]
         read = [(s, v.prediction) for s, v in zip(samples, verdicts, strict=True) if v.prediction]
         counts["samples_without_answer"] += len(samples) - len(read)

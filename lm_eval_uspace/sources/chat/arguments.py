@@ -5,8 +5,8 @@ An argument belongs to the client (`SERVER_ARGS`), to the requests, or to the we
 
 from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
-from lm_eval_uspace.sources.chat.client import KEY, SERVER_ARGS
-from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
 # The arguments that only the requests use.
@@ -21,7 +21,9 @@ _SECRETS = ("api_key", "key", "auth_token", "header")
 def refuse_unfit_args(args: Json, top_logprobs: object) -> None:
     """Raise an `UspaceError` for a secret, or for an argument that a server can never take."""
     if secret := [name for name in _SECRETS if name in args]:
-        raise UspaceError(f"lm-eval stores --model_args. Drop {secret[0]}, and set {KEY}.")
+        raise UspaceError(
+            f"lm-eval stores --model_args. Drop {secret[0]}, and set {API_KEY_VARIABLE}."
+        )
     if "steer" in args:
         raise UspaceError(NO_STEERING)
     if "pretrained" in args:
@@ -49,7 +51,7 @@ def refuse_weights_args(args: Json) -> None:
     others = [name for name in args if name not in known and (name, args[name]) != ("lens", "off")]
     if of_weights := [name for name in others if name in (*OPTION_NAMES, "dtype", "profile")]:
         raise UspaceError(f"{of_weights[0]} is for the weights. Add replay=WEIGHTS, or drop it.")
-    refuse_unknown(
+    refuse_unknown_keys(
         others,
         (*known, *SERVER_ARGS, "replay", "top_logprobs", "trust_template", "run_dir", "shard"),
         "--model_args",

@@ -32,7 +32,7 @@ from lm_eval_uspace.utils.redaction import secrets_in
 
 logger = logging.getLogger(__name__)
 
-KEY = "OPENAI_API_KEY"
+API_KEY_VARIABLE = "OPENAI_API_KEY"
 """The environment variable that holds the API key."""
 SERVER_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
 """The model arguments that go to `ChatClient`."""
@@ -93,7 +93,7 @@ class ChatClient:
         self.extra_body = extra_body or {}
         self.last_failure = ""
         self._has_answered = False
-        self._key = os.environ.get(KEY, "").strip()
+        self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
         self._client = _openai_client(self.base_url, self._key, timeout, max_retries)
 
     def body(self, messages: list[Json], fields: Json, *, own_sampling: bool = False) -> Json:
@@ -226,7 +226,7 @@ class ChatClient:
         # model that gives no log-probabilities.
         is_forbidden = status == 403 and not self._has_answered and "logprobs" not in text
         if status == 401 or is_forbidden:
-            fix = f"Check {KEY}" if self._key else f"Set {KEY}"
+            fix = f"Check {API_KEY_VARIABLE}" if self._key else f"Set {API_KEY_VARIABLE}"
             return ServerError(f"{self.base_url} refuses the key ({details}). {fix}.")
         if status in (404, 405) or 300 <= status < 400:
             return ServerError(
@@ -279,7 +279,7 @@ def _checked_address(base_url: object) -> str:
         raise UspaceError(f"Give the server's whole address, {example}. It has no default.")
     if parts.username or parts.password or parts.query:
         raise UspaceError(
-            f"lm-eval stores base_url, so it must hold no secret or query. Use {KEY}."
+            f"lm-eval stores base_url, so it must hold no secret or query. Use {API_KEY_VARIABLE}."
         )
     # lm-eval's own client takes the whole path, so users are used to giving it.
     return str(base_url).rstrip("/").removesuffix("/chat/completions")
@@ -293,7 +293,7 @@ def _openai_client(base_url: str, key: str, timeout: float, max_retries: int) ->
             "pip install '.[openai]'."
         )
     if not (key.isascii() and key.isprintable()):
-        raise UspaceError(f"{KEY} holds a character that no key has. Set it again.")
+        raise UspaceError(f"{API_KEY_VARIABLE} holds a character that no key has. Set it again.")
     import openai
 
     # A proxy from the environment cannot reach this machine's own servers.

@@ -28,8 +28,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 # The probing prompts. The first has a single short answer, and the second has many likely ones.
-EASY = "What is 17 plus 26? Answer with the number alone."
-OPEN = "Invent a name for a fishing village, and say in one sentence what happened there."
+EASY_PROMPT = "What is 17 plus 26? Answer with the number alone."
+OPEN_PROMPT = "Invent a name for a fishing village, and say in one sentence what happened there."
 # One token, which is repeated to make a prompt of a known length.
 FILLER = " a"
 # A run is assumed to need a context of this many tokens plus its budget.
@@ -179,7 +179,9 @@ class ServerProbe:
         """Switch to the budget's other name if the server refuses even a bare request."""
         if not self._try(SHORT_BUDGET, {}):
             self.traits = replace(self.traits, budget_field="max_completion_tokens")
-            self._send(EASY, SHORT_BUDGET, {})  # This raises RefusedError if that does not help.
+            self._send(
+                EASY_PROMPT, SHORT_BUDGET, {}
+            )  # This raises RefusedError if that does not help.
 
     def _accepted_fields(self, wanted: Json) -> Json:
         """Add the wanted fields to a request one at a time, and return those that are accepted."""
@@ -233,7 +235,7 @@ class ServerProbe:
         )
         texts = []
         for seed in (1, 2):
-            completion = self._send(OPEN, SHORT_BUDGET, fields | {"seed": seed})
+            completion = self._send(OPEN_PROMPT, SHORT_BUDGET, fields | {"seed": seed})
             texts.append((completion.reasoning or "") + completion.content)
         return texts[0] != "" and texts[0] == texts[1]
 
@@ -249,8 +251,10 @@ class ServerProbe:
         }
         fields = merged_fields(self.traits.neutral or {}, self.common, probe_fields)
         with suppress(RefusedError):
-            return self._send(OPEN, budget=1, fields=fields).first_top
-        return self._send(OPEN, SHORT_BUDGET, fields).first_top  # Some hosts have a minimum budget.
+            return self._send(OPEN_PROMPT, budget=1, fields=fields).first_top
+        return self._send(
+            OPEN_PROMPT, SHORT_BUDGET, fields
+        ).first_top  # Some hosts have a minimum budget.
 
     def _send_with_largest_budget(self, fields: Json) -> Completion:
         """Ask the easy question, and shrink the budget until a short context can take it."""
@@ -259,12 +263,12 @@ class ServerProbe:
             if completion:
                 return completion
             self._thinking_budget = max(SHORT_BUDGET, self._thinking_budget // 4)
-        return self._send(EASY, SHORT_BUDGET, fields)
+        return self._send(EASY_PROMPT, SHORT_BUDGET, fields)
 
     def _try(self, budget: int, fields: Json) -> Completion | None:
         """Ask the easy question. Return None if the server refuses the budget or a field."""
         try:
-            return self._send(EASY, budget, fields)
+            return self._send(EASY_PROMPT, budget, fields)
         except RefusedError:
             return None
 

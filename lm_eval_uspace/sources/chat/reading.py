@@ -14,7 +14,13 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.model.leaks import HARMONY, OF_THINKING, OPENERS, SPECIAL_TOKEN, thinking_marker
+from lm_eval_uspace.model.leaks import (
+    HARMONY,
+    OPENERS,
+    SPECIAL_TOKEN,
+    THINKING_TOKENS_TEXT,
+    marker_of_any_thinking,
+)
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.store.trace import CATEGORIES, Floats32, Signal, Trace
 
@@ -53,7 +59,7 @@ class CompletionReader:
     """Whether white space around an answer stays, as a built-in task's filters expect."""
 
     @classmethod
-    def of(cls, thinking: bool | None, think_end_token: object) -> "CompletionReader":
+    def from_options(cls, thinking: bool | None, think_end_token: object) -> "CompletionReader":
         """Build a reader from the model arguments. A token id is ignored, as it needs weights."""
         return cls(thinking, think_end_token if isinstance(think_end_token, str) else None)
 
@@ -64,8 +70,9 @@ class CompletionReader:
             return content
 
         # The listed tokens may still have the markers. Any other special token is left out,
-        # unless the content has it too. `OF_THINKING` is a text of all known thinking tokens.
-        allowed = content + OF_THINKING + (self.marker or "")
+        # unless the content has it too. `THINKING_TOKENS_TEXT` is a text of all known thinking
+        # tokens.
+        allowed = content + THINKING_TOKENS_TEXT + (self.marker or "")
         from_tokens = "".join(
             piece
             for piece in completion.pieces or []
@@ -84,19 +91,19 @@ class CompletionReader:
         """Return whether the text has the user's marker, or a known sign of thinking."""
         if self.marker and self.marker in text:
             return True
-        return bool(thinking_marker(text))
+        return bool(marker_of_any_thinking(text))
 
     def split(self, completion: Completion) -> SplitText:
         """Find whether the completion thinks, how often it ends the thinking, and its answer."""
         content = self.text_with_markers(completion)
         marker = None
         if self.thinking is not False:
-            marker = self.marker or thinking_marker(content)
+            marker = self.marker or marker_of_any_thinking(content)
         inline_markers = content.count(marker) if marker else 0
 
         if completion.reasoning is not None:
             # A blank `reasoning` means hidden thinking, unless the thinking is in the content.
-            thinks_inline = inline_markers or thinking_marker(content)
+            thinks_inline = inline_markers or marker_of_any_thinking(content)
             if completion.reasoning.strip() or not thinks_inline:
                 # The server removed the first marker. Without content, the thinking never ended.
                 markers = 1 + inline_markers if content.strip() else 0

@@ -16,7 +16,7 @@ from itertools import islice
 import numpy as np
 
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.thinking import closing_text, opening
+from lm_eval_uspace.model.thinking import closing_text, missing_opener
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.source import ItemCompletion
@@ -252,7 +252,7 @@ class Replayer:
 
         chat = self.prompt_encoder.chat
         if not completion.content:  # The thinking never ended.
-            return opening(chat, marker) + thinking
+            return missing_opener(chat, marker) + thinking
         # Servers usually strip the white space around the marker. Put it back where they did.
         space_before, _, space_after = closing_text(chat, marker).partition(marker.text)
         if thinking != thinking.rstrip():
@@ -260,7 +260,7 @@ class Replayer:
         if completion.content != completion.content.lstrip():
             space_after = ""
         closing = space_before + marker.text + space_after
-        return opening(chat, marker) + thinking + closing + completion.content
+        return missing_opener(chat, marker) + thinking + closing + completion.content
 
     def _encode(self, text: str) -> list[int]:
         return list(self.rules.tokenizer.encode(text, add_special_tokens=False))

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from lm_eval_uspace.data.prompts import as_messages
+from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.sources.chat.client import ChatClient
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.probe import ServerProbe
@@ -18,7 +18,7 @@ from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.settings import Sampling, Setup
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import whole_words
+from lm_eval_uspace.utils.formatting import drop_cut_word
 
 # Servers take a seed as a signed 32-bit integer.
 _SEED_LIMIT = 2**31
@@ -55,7 +55,9 @@ class RequestBuilder:
             extra["return_token_ids"] = True
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, extra)
-        messages = conversation(setup, request) or as_messages(setup.system, [request.item.prompt])
+        messages = conversation(setup, request) or chat_messages(
+            setup.system, [request.item.prompt]
+        )
         is_baseline_sample = request.sample is not None
         return self.server.body(messages, fields, own_sampling=is_baseline_sample)
 
@@ -118,7 +120,7 @@ class RequestBuilder:
             # Thinking that is cut off has no marker, and would be mistaken for the answer.
             if thinks and is_cut:
                 return ""
-            return whole_words(CompletionReader().split(completion).answer, is_cut=is_cut)
+            return drop_cut_word(CompletionReader().split(completion).answer, is_cut=is_cut)
 
         results = dict(self.server.each(range(len(conversations)), ask))
         return [results.get(index) for index in range(len(conversations))]
@@ -134,7 +136,7 @@ class RequestBuilder:
         # A plain `Sampling` also turns top-p and top-k off.
         generation = replace(setup.generation, **asdict(Sampling(temperature)))
         fields = self.traits.fields(generation, budget, merged_fields(self.common, thinking_off))
-        messages = as_messages(setup.system, turns)
+        messages = chat_messages(setup.system, turns)
         return self.server.complete(self.server.body(messages, fields, own_sampling=True))
 
     def _context_length(self, setup: Setup) -> int | None:

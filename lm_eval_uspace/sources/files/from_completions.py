@@ -149,7 +149,7 @@ def _check_match(item: Item, prompt: str, task: TaskItems, where: str, *, has_an
     grade every later answer against another gold. So there the prompt is required, and it must
     contain the options too.
     """
-    ids_are_row_numbers = task.numbers_rows
+    ids_are_row_numbers = task.has_row_number_ids
     parts = (item.question, *item.options) if ids_are_row_numbers else (item.question,)
     if prompt and not all(part.strip() in prompt for part in parts):
         raise UspaceError(f"{where} was asked another question than item {item.id} of {task.name}.")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lm_eval_uspace.data.draw import ids_sha256
-from lm_eval_uspace.data.item import BUILTIN_TASK, Item, ItemSet
+from lm_eval_uspace.data.item import BUILTIN_TASK_PREFIX, Item, ItemSet
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog, read_logs
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.completion import Completion
@@ -48,7 +48,7 @@ def _saved_answers(log: SampleLog, seed: int) -> SavedAnswers:
     items = [answer.item for answer in answers]
     task_size = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
     item_set = ItemSet(
-        source=f"{BUILTIN_TASK}{log.task}, from its logged samples",
+        source=f"{BUILTIN_TASK_PREFIX}{log.task}, from its logged samples",
         size=len(items),
         left_out=0,
         ids_sha256=ids_sha256(log.items),

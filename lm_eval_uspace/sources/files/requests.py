@@ -8,9 +8,9 @@ what was really sent.
 from collections.abc import Sequence
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.prompts import WORDINGS, worded
+from lm_eval_uspace.data.prompts import WORDINGS, fill_wording
 from lm_eval_uspace.sources.chat.traits import NEUTRAL
-from lm_eval_uspace.store.run import MOST_REQUEST_VALUES, Run
+from lm_eval_uspace.store.run import MAX_REQUEST_VALUES, Run
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.redaction import hide_secrets
@@ -35,7 +35,7 @@ def how_asked(item: Item, request: Json, own_wording: str) -> Json:
     wording = own_wording or WORDINGS[item.kind]
     if last["content"] != item.prompt:
         # With its options, as a wording that has no place for them puts those after the question.
-        question = worded("{question}", item.question, item.options)
+        question = fill_wording("{question}", item.question, item.options)
         wording = last["content"].replace(question, "{question}")
     system = [one["content"] for one in earlier if one.get("role") in _OF_THE_SYSTEM]
     asked = {
@@ -81,11 +81,11 @@ def note_requests(run: Run, requests: Sequence[Json]) -> None:
 def _distinct(known: dict[str, list], requests: Sequence[Json]) -> dict[str, list]:
     """Return `known` extended by the requests' distinct values for each name.
 
-    A list stops growing one value beyond `MOST_REQUEST_VALUES`, which shows that it overflowed.
+    A list stops growing one value beyond `MAX_REQUEST_VALUES`, which shows that it overflowed.
     """
     found = {name: list(values) for name, values in known.items()}
     for name, value in (pair for asked in requests for pair in asked.items()):
         values = found.setdefault(name, [])
-        if value not in values and len(values) <= MOST_REQUEST_VALUES:
+        if value not in values and len(values) <= MAX_REQUEST_VALUES:
             values.append(value)
     return found

@@ -33,7 +33,7 @@ from lm_eval_uspace.store.settings import (
     Setup,
 )
 from lm_eval_uspace.store.trace import Trace
-from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json, digest
 
 # The modules that load torch are imported only where weights are used, here and in the methods.
@@ -66,7 +66,7 @@ class FileSource(CompletionSource):
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
         thinking_args = {name: model_args[name] for name in _THINKING_ARGS if name in model_args}
         options = ModelOptions(**thinking_args)
-        self.reader = CompletionReader.of(options.thinking, options.think_end_token)
+        self.reader = CompletionReader.from_options(options.thinking, options.think_end_token)
         if "steer" in model_args:
             raise UspaceError(NO_STEERING)
         if "replay" in model_args:
@@ -77,7 +77,9 @@ class FileSource(CompletionSource):
             self.recorder = _shared_recorder(saved, model_args, recorders)
             self.model = self.recorder.spec.name
         else:
-            refuse_unknown(model_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args")
+            refuse_unknown_keys(
+                model_args, (*_THINKING_ARGS, "pretrained", "run_dir"), "--model_args"
+            )
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return how the answers were prompted and stopped, as far as the files and user say.
@@ -95,7 +97,7 @@ class FileSource(CompletionSource):
             from lm_eval_uspace.sources.files.with_weights import replay_setup
 
             return replay_setup(self.saved, self.recorder.spec, gen_kwargs, system)
-        refuse_unknown(gen_kwargs, ["until"], "--gen_kwargs, without weights")
+        refuse_unknown_keys(gen_kwargs, ["until"], "--gen_kwargs, without weights")
         # Only the stop strings are known. The other values are placeholders, and are not stored.
         generation = GenerationSettings(
             temperature=0, top_p=1, top_k=0, budgets={}, stop_strings=stops, stop_tokens=[]

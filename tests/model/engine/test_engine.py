@@ -12,7 +12,7 @@ from engines import BASIS, BLOCK, generate, network_of, small_chunks
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.model.architecture import cached_values
+from lm_eval_uspace.model.architecture import cache_value_count
 from lm_eval_uspace.model.engine import decode, scheduler
 from lm_eval_uspace.model.engine.batch import PaddedBatch
 from lm_eval_uspace.model.engine.job import Job
@@ -85,7 +85,7 @@ def test_the_estimate_from_the_config_is_the_size_of_the_real_cache(family):
     model = tiny.random_model(family)
     sizes = network_of(model).cache_sizes
     measured = sum(size * min(most, 500) for (_, most), size in sizes.items() if most > 1)
-    assert 4 * cached_values(model.config, 500) == measured
+    assert 4 * cache_value_count(model.config, 500) == measured
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -17,7 +17,7 @@ from lm_eval_uspace.report.content.document import Plot
 from lm_eval_uspace.report.content.drawing import FONTS, ON_DARK, STYLE
 
 PlotFiles = dict[Plot, dict[str, bytes]]
-"""For each plot, what `picture_files` returns."""
+"""For each plot, what `render_plot` returns."""
 
 # The code points of the small font: Latin-1, and the other signs that our plots use.
 _CODE_POINTS = [
@@ -70,7 +70,7 @@ def add_small_font() -> None:
 
 
 @rc_context(STYLE)
-def picture_files(plot: Plot) -> dict[str, bytes]:
+def render_plot(plot: Plot) -> dict[str, bytes]:
     """Render a plot in each format. The files hold no date, so equal input gives equal bytes.
 
     Returns:
