@@ -9,7 +9,7 @@ waits for torch or lm-eval. Editors and type checkers read the ordinary imports 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "UspaceError",
