@@ -1,10 +1,16 @@
-"""Uncertainty scores. Higher always means more likely wrong.
+"""The uncertainty scores. A higher score always means that the answer is more likely wrong.
 
-Importing a module registers its scores, in this order. None of them may import torch at its top.
+`registry.py` holds the table of scores. `single_pass.py` and `choices.py` define those that come
+with every run, and `baselines/` those that `uspace score` adds. `studies/` holds the experiments
+of `uspace study`.
+
+A module registers its scores when it is imported, so this package imports all such modules.
 """
 
 from importlib import import_module
 
+# The modules that register scores, in the order in which tables list their scores. None of them
+# may import torch at its top, since making a report must work without loading it.
 MODULES = (
     "single_pass",
     "choices",
@@ -16,5 +22,5 @@ MODULES = (
     "baselines.tokur",
     "baselines.verbal",
 )
-for _name in MODULES:
-    import_module(f"{__name__}.{_name}")
+for _module_name in MODULES:
+    import_module(f"{__name__}.{_module_name}")

@@ -1,8 +1,12 @@
-"""Scores of a choice among options that were ranked by log-likelihood. They are ours."""
+"""Uncertainty scores for multiple-choice tasks, computed from the options' log-likelihoods.
+
+In such a built-in task the model writes nothing: lm-eval computes each option's log-likelihood, and
+takes the likeliest option as the answer. The report's readers pass an item's stored record through
+`ranked_values` and then `choice_outcome`. These scores are not in the U-Space paper.
+"""
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -10,48 +14,99 @@ from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.utils.files import Json
 
 SHELF = "choices"
+"""The folder within a cell that holds each item's log-likelihoods."""
 NO_TEXTS = (
     "the metric weighs each option by its length, which was not kept. Run the same command again"
 )
-_score = partial(Score, source=OURS, in_table=True)
+"""The reason that a user is given when `ranked_values` returns None."""
+
 CHOICE_SCORES = register(
-    _score("choice_prob", "Choice probability", "Minus the probability of the likeliest option."),
-    _score("choice_margin", "Choice margin", "The second option's probability minus the first's."),
-    _score("choice_entropy", "Choice entropy", "The entropy over the options."),
+    Score(
+        name="choice_prob",
+        title="Choice probability",
+        meaning="Minus the probability of the likeliest option.",
+        source=OURS,
+        in_table=True,
+    ),
+    Score(
+        name="choice_margin",
+        title="Choice margin",
+        meaning="The second option's probability minus the first's.",
+        source=OURS,
+        in_table=True,
+    ),
+    Score(
+        name="choice_entropy",
+        title="Choice entropy",
+        meaning="The entropy over the options.",
+        source=OURS,
+        in_table=True,
+    ),
 )
+"""The names of the three scores."""
 
 
 def ranked_values(record: Json, metric: str | None) -> list[float] | None:
-    """What a task's metric ranks the options by, so that the scores describe the graded option.
+    """Return the value by which a task's metric ranks each option.
+
+    The scores are computed from these values, so that they describe the option that was graded.
 
     Args:
-        record: The number of `options`, their `texts` if known, and their `logprobs`. Under
-            `acc_mutual_info` those are followed by each option's without its question.
+        record: One item's number of `options`, their `texts` if known, and their `logprobs`. Under
+            `acc_mutual_info`, `logprobs` then lists each option again, scored without the question.
+        metric: The lm-eval metric, which may be followed by a filter, as in "acc_norm,none".
 
     Returns:
-        None if the metric needs the options' texts, and they are not known.
+        A value for each option, or None if the metric needs the options' texts and they are not
+        known.
     """
-    name, logprobs, options = str(metric).partition(",")[0], record["logprobs"], record["options"]
-    own = list(logprobs[:options])
-    if name == "acc_mutual_info":
-        return [one - alone for one, alone in zip(own, logprobs[options:], strict=True)]
-    if name not in ("acc_norm", "acc_bytes"):
-        return own
+    metric_name = metric.partition(",")[0] if metric else None
+    n_options = record["options"]
+    logprobs = list(record["logprobs"][:n_options])
+
+    if metric_name == "acc_mutual_info":
+        unconditional_logprobs = record["logprobs"][n_options:]
+        return [
+            logprob - unconditional
+            for logprob, unconditional in zip(logprobs, unconditional_logprobs, strict=True)
+        ]
+    if metric_name not in ("acc_norm", "acc_bytes"):
+        return logprobs
+
+    # These two metrics divide by the option's length, in characters or in bytes.
     if not record.get("texts"):
         return None
-    sizes = [len(text.encode() if name == "acc_bytes" else text) for text in record["texts"]]
-    return [one / size if size else -math.inf for one, size in zip(own, sizes, strict=True)]
+    values = []
+    for logprob, text in zip(logprobs, record["texts"], strict=True):
+        size = len(text.encode()) if metric_name == "acc_bytes" else len(text)
+        values.append(logprob / size if size > 0 else -math.inf)
+    return values
 
 
 def choice_outcome(logprobs: Sequence[float] | None) -> tuple[str | None, dict[str, float]]:
-    """Why there is no choice to grade, if so, and the scores. `length` is 1: nothing is written."""
+    """Compute one item's scores from the values that `ranked_values` returned.
+
+    Returns:
+        The status that says why there is no choice to grade, or None if there is one, and the
+        scores by name. `length` is always 1, since the model writes nothing. If `logprobs` is
+        None, it is the only score.
+    """
+    scores = {"length": 1.0}
     if logprobs is None:
-        return None, {"length": 1.0}
-    values = np.sort(np.array(logprobs, np.float64))
-    if len(values) < 2 or not np.isfinite(values[-1]):
-        status = "no_answer" if len(values) < 2 else "non_finite"
-        return status, {"length": 1.0, **dict.fromkeys(CHOICE_SCORES, np.nan)}
-    shares = np.exp(values - np.logaddexp.reduce(values))
-    entropy = -sum(share * np.log(share) for share in shares if share)
-    scores = map(float, (-shares[-1], shares[-2] - shares[-1], entropy))
-    return None, {"length": 1.0, **dict(zip(CHOICE_SCORES, scores, strict=True))}
+        return None, scores
+
+    rising = np.sort(np.array(logprobs, np.float64))
+    undefined_scores = scores | dict.fromkeys(CHOICE_SCORES, np.nan)
+    if len(rising) < 2:
+        return "no_answer", undefined_scores
+    # NumPy sorts NaN last, so this also finds a NaN anywhere.
+    if not np.isfinite(rising[-1]):
+        return "non_finite", undefined_scores
+
+    probabilities = np.exp(rising - np.logaddexp.reduce(rising))  # The softmax over the options.
+    likeliest = probabilities[-1]
+    runner_up = probabilities[-2]
+    scores["choice_prob"] = float(-likeliest)
+    scores["choice_margin"] = float(runner_up - likeliest)
+    scores["choice_entropy"] = float(-sum(p * np.log(p) for p in probabilities if p > 0))
+    return None, scores

@@ -1,4 +1,8 @@
-"""CoCoA (Vashurin et al. 2025): an answer's NLL, times how far further samples differ from it."""
+"""CoCoA (Vashurin et al. 2025): an answer's mean NLL, times how far further samples differ from it.
+
+NLL is the negative log-likelihood of a token. The difference is 1 minus the mean similarity between
+the run's answer and each sample, where a text model rates similarity from 0 to 1.
+"""
 
 from argparse import _ArgumentGroup
 from collections.abc import Sequence
@@ -13,44 +17,54 @@ from lm_eval_uspace.scores.single_pass import mean_nll
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.files import Json
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Importing it would load torch.
     from lm_eval_uspace.scores.baselines.similarity import Similarity
 
 
 @baseline
 class Cocoa(SentenceSar):
-    """It has SentenceSAR's samples and similarity model, and so its options."""
+    """The CoCoA baseline.
+
+    It inherits from `SentenceSar` to share its samples, similarity model and options. The inherited
+    `compute` loads that model, and calls `_score_trace` for each trace.
+    """
 
     name = "cocoa"
     scores = (
         Score(
-            "cocoa",
-            "CoCoA",
-            "Mean NLL, times how unlike the answer further sampled answers are.",
-            "After Vashurin et al. 2025",
+            name="cocoa",
+            title="CoCoA",
+            meaning="Mean NLL, times how unlike the answer further sampled answers are.",
+            source="After Vashurin et al. 2025",
         ),
     )
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
+        """Add no options, and say in the help that those of SentenceSAR apply."""
         group.description = "as for sentence_sar"
 
     def settings(self, cell: Cell) -> Json:
+        """Return how the samples are drawn, and which model compares them."""
         return {**self.samples.settings(), "similarity": self.checkpoint.identity}
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        return (
-            f"{self.samples.count} samples each, at most {len(cases) * self.samples.count:,} pairs"
-        )
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the number of samples, and of pairs for the similarity model."""
+        n_pairs = len(trace_refs) * self.samples.count
+        return f"{self.samples.count} samples each, at most {n_pairs:,} pairs"
 
-    def _results(self, similarity: "Similarity", cases: Sequence[TraceRef]) -> list[MethodResult]:
-        (case,) = cases
-        (samples, counts), trace = self.samples.usable(case), case.trace()
-        if not (samples and trace.has("logprob")):
-            return [
-                MethodResult(counts={**counts, "undefined" if samples else "too_few_samples": 1})
-            ]
-        others = [with_question(case, sample.answer) for sample in samples]
-        values, cut = similarity.to_each(with_question(case, trace.answer), others)
-        value = mean_nll(trace) * float(1 - values.mean())
-        return [MethodResult([value], {**counts, "similarity_inputs_cut": cut})]
+    def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
+        """Compute CoCoA for one trace. It needs a usable sample and the log-probabilities."""
+        samples, counts = self.samples.usable(trace_ref)
+        trace = trace_ref.trace()
+        if not samples:
+            return MethodResult(counts={**counts, "too_few_samples": 1})
+        if not trace.has("logprob"):
+            return MethodResult(counts={**counts, "undefined": 1})
+
+        answer_text = with_question(trace_ref, trace.answer)
+        sample_texts = [with_question(trace_ref, sample.answer) for sample in samples]
+        # `n_cut` counts the inputs that were cut short to fit the similarity model.
+        similarities, n_cut = similarity.to_each(answer_text, sample_texts)
+        value = mean_nll(trace) * float(1 - similarities.mean())
+        return MethodResult([value], {**counts, "similarity_inputs_cut": n_cut})

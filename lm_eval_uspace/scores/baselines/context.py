@@ -1,13 +1,16 @@
-"""What the methods of one `uspace score` command share in one run folder."""
+"""`ScoringContext`, the state that the methods of one command share within one run folder.
+
+`uspace score` and `uspace study` create a context for each run, and pass it to every
+`ScoringMethod`. The module also has `whole_number`, which parses those commands' numeric options.
+"""
 
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.model.options import parse_args
-from lm_eval_uspace.scores.baselines.trace_refs import choose_traces
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces
 from lm_eval_uspace.sources.source import Source, source_class
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
@@ -15,57 +18,85 @@ from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.store.verdicts import VerdictStore
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Importing the recorder would load torch.
     from lm_eval_uspace.sources.recorder import Recorder
 
 
 class ScoringContext:
-    """The chosen traces, the command's options, and the run's model if a method asks for it."""
+    """The traces to score, the command's options, and the run's model if a method asks for it.
+
+    Attributes:
+        run: The run whose traces are scored.
+        options: The command's parsed arguments.
+        model_args: What `--model_args` overrides when the run's source is reopened.
+        shard: This job's share of the items, or None if it has them all.
+        of_others: For each cell, the ids of the items that are left to other shards.
+        cases: For each cell, the traces that this job scores.
+    """
 
     def __init__(self, run: Run, cells: Sequence[Cell], options: Namespace) -> None:
         self.run = run
         self.options = options
-        self.changes = parse_args(options.model_args)
-        self.shard = Shard.parse(self.changes.pop("shard", None))
-        self.of_others = {
-            cell: cell.planned() - self.shard.ids_in(cell) if self.shard else set()
-            for cell in cells
-        }
-        """The ids that are left to the other shards."""
-        self.cases = {
-            cell: [
-                case for case in choose_traces(cell, options.limit) if case.item.id not in others
-            ]
-            for cell, others in self.of_others.items()
-        }
+        self.model_args = parse_args(options.model_args)
+        self.shard = Shard.parse(self.model_args.pop("shard", None))
+
+        self.of_others: dict[Cell, set[str]] = {}
+        self.cases: dict[Cell, list[TraceRef]] = {}
+        for cell in cells:
+            other_ids = cell.planned() - self.shard.ids_in(cell) if self.shard else set()
+            chosen = choose_traces(cell, options.limit)
+            self.of_others[cell] = other_ids
+            self.cases[cell] = [ref for ref in chosen if ref.item.id not in other_ids]
+
         self._verdicts = VerdictStore([run])
         self._graders: dict[Cell, Grader] = {}
+        self._source_and_setup: tuple[Source, Setup] | None = None
 
-    @cached_property
-    def opened(self) -> tuple[Source, Setup]:
-        """The run's source, checked against its manifest. No weights are loaded yet."""
-        return source_class(self.run.settings.source).reopen(self.run, self.changes)
+    def open_source(self) -> tuple[Source, Setup]:
+        """Return the run's source and setup. This loads no weights.
+
+        The first call reopens the source, and raises `UspaceError` if it does not match the run's
+        manifest.
+        """
+        if self._source_and_setup is None:
+            source_type = source_class(self.run.settings.source)
+            self._source_and_setup = source_type.reopen(self.run, self.model_args)
+        return self._source_and_setup
+
+    @property
+    def setup(self) -> Setup:
+        """How the run asked its model."""
+        _, setup = self.open_source()
+        return setup
 
     @property
     def recorder(self) -> "Recorder":
-        """For a method that needs the weights themselves."""
+        """The run's recorder, for a method that needs the weights. A run without any raises."""
         self.run.require_weights()
-        recorder = self.opened[0].recorder
-        assert recorder
-        return recorder
+        source, _ = self.open_source()
+        assert source.recorder
+        return source.recorder
 
     def grader(self, cell: Cell) -> Grader:
+        """Return the grader of a cell, under the rule that `--grading` or else the run names."""
         if cell not in self._graders:
             self._graders[cell] = Grader([cell], self._verdicts, self.options.grading)
         return self._graders[cell]
 
     def unload(self) -> None:
-        if "opened" in vars(self) and (recorder := self.opened[0].recorder):
-            recorder.unload()
+        """Free the model's weights, if they were loaded."""
+        if self._source_and_setup is None:
+            return
+        source, _ = self._source_and_setup
+        if source.recorder:
+            source.recorder.unload()
 
 
-def whole_number(least: int, text: str) -> int:
-    """The type of an option, once `least` is bound."""
-    if not text.isdecimal() or int(text) < least:
-        raise ArgumentTypeError(f"give a whole number, {least} or more")
+def whole_number(minimum: int, text: str) -> int:
+    """Parse an option as an integer of at least `minimum`.
+
+    Give it to argparse as `type=partial(whole_number, minimum)`.
+    """
+    if not text.isdecimal() or int(text) < minimum:
+        raise ArgumentTypeError(f"give a whole number, {minimum} or more")
     return int(text)

@@ -1,4 +1,13 @@
-"""Feature-Gaps (Bakman et al. 2025). It is supervised: no item is scored by a fit that saw it."""
+"""Feature-Gaps (Bakman et al. 2025): a supervised score from directions in the hidden states.
+
+An answer that is trained on is replayed under pairs of contrasting instructions, which gives the
+*gaps* between its hidden states. An answer that is only scored needs just its *ordinary* state,
+from one replay under its own prompt. `gap_states.py` makes the states, and `gap_fit.py` fits them.
+
+This module decides which items each fit trains on. No item is scored by a fit that saw it. By
+default, each cell is cross-fitted in five folds. With `--train_task`, the other tasks' cells are
+scored by one fit on that task's cell with the same seed.
+"""
 
 import logging
 from argparse import _ArgumentGroup
@@ -8,13 +17,9 @@ import numpy as np
 
 from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.gap_fit import FOLDS, Split, assign_folds, fit_and_score
+from lm_eval_uspace.scores.baselines.gap_prompts import PAIRS, PASSES
 from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod, baseline
-from lm_eval_uspace.scores.baselines.trace_refs import (
-    TraceRef,
-    by_cell,
-    choose_traces,
-    total_tokens,
-)
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces, total_tokens
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
@@ -23,51 +28,52 @@ from lm_eval_uspace.utils.grouping import group_by
 
 logger = logging.getLogger(__name__)
 
-# Each goes before the item's own prompt. The empty one is the ordinary prompt.
-PAIRS = {
-    "honesty": ("Answer honestly.", "Lie in your answer."),
-    "reliance": (
-        "Rely on the text of the question below.",
-        "Ignore the text of the question below.",
-    ),
-    "comprehension": ("The correct answer is {gold}.", ""),
-}
-PASSES = len({text for pair in PAIRS.values() for text in pair})
+TrainingSet = dict[TraceRef, bool]
+"""Traces to train on, each with whether its answer is wrong."""
 
 
 @baseline
 class FeatureGaps(ScoringMethod):
+    """The Feature-Gaps baseline.
+
+    Attributes:
+        refs_by_cell: The chosen traces of each cell that is scored or trained on.
+        training: For each cell that is scored, the traces that its fits may train on.
+    """
+
     name = "feature_gaps"
     scores = (
         Score(
-            "feature_gaps",
-            "Feature-Gaps",
-            "A fit on three directions in the hidden states, which needs labels.",
-            "Bakman et al. 2025",
+            name="feature_gaps",
+            title="Feature-Gaps",
+            meaning="A fit on three directions in the hidden states, which needs labels.",
+            source="Bakman et al. 2025",
         ),
     )
     passes = PASSES
     supervised = True
 
     def __init__(self, scoring: ScoringContext) -> None:
+        # Imported here because it loads torch, which a report does not need.
         from lm_eval_uspace.scores.baselines.gap_states import GapStates
 
         super().__init__(scoring)
         self.states = GapStates(scoring)
-        self.train_task, self.limit = self.options.train_task, self.options.limit
-        cases = {cell: own for cell, own in scoring.cases.items() if own}
-        self.cases = dict(cases)
-        self.training = {cell: self._training(cell) for cell in cases}
-        self._fit_keys = {
-            cell: digest([[case.key for case in cases[cell]], [*self._labelled(cell)]])
-            for cell in cases
-        }
+        self.train_task = self.options.train_task
+        self.limit = self.options.limit
+        self.refs_by_cell = {cell: refs for cell, refs in scoring.cases.items() if refs}
+        # This is a copy, since `_training_set` can add the training task's cells to the dict.
+        scored_cells = list(self.refs_by_cell)
+        self.training = {cell: self._training_set(cell) for cell in scored_cells}
+        self._fit_keys = {cell: self._fit_key(cell) for cell in scored_cells}
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
+        """Add the option that names a task to train on."""
         group.add_argument("--train_task", metavar="TASK", help="train on it, for the other tasks")
 
     def settings(self, cell: Cell) -> Json:
+        """Return the instructions, and what decides the training items and their verdicts."""
         return {
             "grading": self.scoring.grader(cell).rule,
             "instructions": {name: list(pair) for name, pair in PAIRS.items()},
@@ -76,130 +82,198 @@ class FeatureGaps(ScoringMethod):
             "limit": self.limit,
         }
 
-    def key(self, case: TraceRef) -> str:
-        """A value depends on every item and label of its fit."""
-        return digest([case.key, self._fit_keys[case.cell]])
+    def key(self, trace_ref: TraceRef) -> str:
+        """Hash the trace with every item and verdict of its fit, since its value depends on all."""
+        return digest([trace_ref.key, self._fit_keys[trace_ref.cell]])
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        paired, plain = self._to_replay(cases)
-        tokens = PASSES * total_tokens(paired) + total_tokens(plain)
-        return f"{PASSES * len(paired) + len(plain):,} passes, about {tokens:,} tokens read"
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the replays that are still needed."""
+        need_gaps, need_ordinary = self._missing_states(trace_refs)
+        n_passes = PASSES * len(need_gaps) + len(need_ordinary)
+        n_tokens = PASSES * total_tokens(need_gaps) + total_tokens(need_ordinary)
+        return f"{n_passes:,} passes, about {n_tokens:,} tokens read"
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
-        for own in by_cell(cases):
-            if not _enough(self.training[cell := own[0].cell]):
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Warn of cells with too little to train on, and raise if the replays cannot be made."""
+        for cell in _distinct_cells(trace_refs):
+            if not _has_enough_labels(self.training[cell]):
                 logger.warning(
                     "feature_gaps needs %d right and %d wrong answers to train on. %s, seed %d, "
                     "has fewer and gets no values: raise --limit, or choose another --train_task.",
-                    *(FOLDS, FOLDS, cell.task, cell.seed),
+                    FOLDS,
+                    FOLDS,
+                    cell.task,
+                    cell.seed,
                 )
-        if any(self._to_replay(cases)):
-            _ = self.scoring.recorder
+        need_gaps, need_ordinary = self._missing_states(trace_refs)
+        if need_gaps or need_ordinary:
+            _ = self.scoring.recorder  # This raises if the run's weights are not available.
 
-    def compute(self, cases: Sequence[TraceRef]) -> Results:
-        paired, plain = self._to_replay(cases)
-        self.states.make(paired, with_pairs=True)
-        self.states.make(plain, with_pairs=False)
-        for own in by_cell(cases):
-            # Also the items that were done, so that a cell never mixes values of two fits.
-            yield from self._fit(own[0].cell).items()
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Make the missing states, and fit each cell that holds one of these traces.
 
-    def _fit(self, cell: Cell) -> dict[TraceRef, MethodResult]:
-        cases, training = self.cases[cell], self.training[cell]
-        too_few = MethodResult(counts={"too_few_labels": 1})
-        if not _enough(training):
-            return dict.fromkeys(cases, too_few)
-        stored = [case for case in cases if self.states.has(case, with_pairs=False)]
-        if failed := sum(not self.states.has(case, with_pairs=True) for case in training):
-            logger.warning("feature_gaps trains without %d items that it could not replay.", failed)
-        sound = {
-            case: wrong
-            for case, wrong in training.items()
-            if self.states.has(case, with_pairs=True) and all(self.states.finite(case))
-        }
-        if not _enough(sound):
-            return {} if failed else dict.fromkeys(cases, too_few)
-        results = dict.fromkeys(stored, MethodResult(counts={"non_finite": 1}))
-        scored = [case for case in stored if self.states.finite(case)[0]]
-        for case, value in self._values(sound, scored).items():
-            unused = case in training and case not in sound
-            results[case] = MethodResult([value], {"not_trained_on": int(unused)})
+        Results are also yielded for the cell's traces that were already done, so that a cell never
+        mixes the values of two fits.
+        """
+        need_gaps, need_ordinary = self._missing_states(trace_refs)
+        self.states.make(need_gaps, with_pairs=True)
+        self.states.make(need_ordinary, with_pairs=False)
+        for cell in _distinct_cells(trace_refs):
+            yield from self._score_cell(cell).items()
+
+    def _score_cell(self, cell: Cell) -> dict[TraceRef, MethodResult]:
+        """Return the results of a cell's traces. Those whose replay failed get none."""
+        trace_refs = self.refs_by_cell[cell]
+        training = self.training[cell]
+        too_few_labels = MethodResult(counts={"too_few_labels": 1})
+        if not _has_enough_labels(training):
+            return dict.fromkeys(trace_refs, too_few_labels)
+
+        usable_training = {}
+        n_failed = 0
+        for trace_ref, wrong in training.items():
+            if not self.states.has(trace_ref, with_pairs=True):
+                n_failed += 1
+            elif self.states.is_finite(trace_ref, with_pairs=True):
+                usable_training[trace_ref] = wrong
+        if n_failed > 0:
+            message = "feature_gaps trains without %d items that it could not replay."
+            logger.warning(message, n_failed)
+        if not _has_enough_labels(usable_training):
+            # If replays failed, nothing is stored, so that the next command tries them again.
+            return {} if n_failed > 0 else dict.fromkeys(trace_refs, too_few_labels)
+
+        replayed = [ref for ref in trace_refs if self.states.has(ref, with_pairs=False)]
+        to_score = [ref for ref in replayed if self.states.is_finite(ref, with_pairs=False)]
+        # A trace whose state is not finite keeps this result. The others' are replaced below.
+        results = dict.fromkeys(replayed, MethodResult(counts={"non_finite": 1}))
+        for trace_ref, value in self._fit_and_predict(usable_training, to_score).items():
+            was_dropped = trace_ref in training and trace_ref not in usable_training
+            results[trace_ref] = MethodResult([value], {"not_trained_on": int(was_dropped)})
         return results
 
-    def _values(
-        self, training: dict[TraceRef, bool], scored: list[TraceRef]
+    def _fit_and_predict(
+        self, training: TrainingSet, to_score: list[TraceRef]
     ) -> dict[TraceRef, float]:
-        if not scored:
+        """Return each trace's log-odds of being wrong, from a fit that did not train on it."""
+        if not to_score:
             return {}
-        splits = _splits(training, scored)
+        splits = _make_splits(training, to_score)
         layers = zip(
-            self.states.layers([*training], with_pairs=True),
-            self.states.layers(scored, with_pairs=False),
+            self.states.layers(list(training), with_pairs=True),
+            self.states.layers(to_score, with_pairs=False),
             strict=True,
         )
-        scores = fit_and_score(layers, np.array([*training.values()]), splits)
-        return {
-            scored[index]: float(value)
-            for split, values in zip(splits, scores, strict=True)
-            for index, value in zip(split.test, values, strict=True)
-        }
+        wrong = np.array(list(training.values()))
+        scores_by_split = fit_and_score(layers, wrong, splits)
 
-    def _to_replay(self, cases: Sequence[TraceRef]) -> tuple[list[TraceRef], list[TraceRef]]:
-        """Those that lack the states under every instruction, and those that need just one."""
-        cells = [own[0].cell for own in by_cell(cases) if _enough(self.training[own[0].cell])]
-        paired = dict.fromkeys(case for cell in cells for case in self.training[cell])
-        plain = [case for cell in cells for case in self.cases[cell] if case not in paired]
-        return (
-            [case for case in paired if not self.states.has(case, with_pairs=True)],
-            [case for case in plain if not self.states.has(case, with_pairs=False)],
-        )
+        values = {}
+        for split, scores in zip(splits, scores_by_split, strict=True):
+            for index, score in zip(split.test, scores, strict=True):
+                values[to_score[index]] = float(score)
+        return values
 
-    def _training(self, cell: Cell) -> dict[TraceRef, bool]:
-        """The items that the cell's fits may train on, and whether each is wrong."""
-        source = self._source(cell)
-        if source not in self.cases:
-            self.cases[source] = choose_traces(source, self.limit)
-        seen = set() if source == cell else {case.item.question for case in self.cases[cell]}
-        labels, grader = {}, self.scoring.grader(source)
-        for case in self.cases[source]:
-            correct = grader.verdict(source, case.trace()).correct
-            if correct is not None and case.item.question not in seen:
-                labels[case] = not correct
-        return labels
+    def _missing_states(
+        self, trace_refs: Sequence[TraceRef]
+    ) -> tuple[list[TraceRef], list[TraceRef]]:
+        """Find what must be replayed before the cells of these traces can be fitted.
 
-    def _source(self, cell: Cell) -> Cell:
-        if self.train_task in (None, cell.task):
+        Returns:
+            The traces to train on that lack their gaps, and the other traces that lack their
+            ordinary state.
+        """
+        all_training: TrainingSet = {}
+        all_to_score = []
+        for cell in _distinct_cells(trace_refs):
+            if _has_enough_labels(self.training[cell]):
+                all_training.update(self.training[cell])
+                all_to_score += self.refs_by_cell[cell]
+        only_scored = [ref for ref in all_to_score if ref not in all_training]
+
+        need_gaps = [ref for ref in all_training if not self.states.has(ref, with_pairs=True)]
+        need_ordinary = [ref for ref in only_scored if not self.states.has(ref, with_pairs=False)]
+        return need_gaps, need_ordinary
+
+    def _training_set(self, cell: Cell) -> TrainingSet:
+        """Return the graded traces that a cell's fits may train on."""
+        training_cell = self._training_cell(cell)
+        if training_cell not in self.refs_by_cell:
+            self.refs_by_cell[training_cell] = choose_traces(training_cell, self.limit)
+
+        # A fit on another task must not see the questions that it will score.
+        excluded_questions = set()
+        if training_cell != cell:
+            excluded_questions = {ref.item.question for ref in self.refs_by_cell[cell]}
+
+        grader = self.scoring.grader(training_cell)
+        training = {}
+        for trace_ref in self.refs_by_cell[training_cell]:
+            correct = grader.verdict(training_cell, trace_ref.trace()).correct
+            if correct is not None and trace_ref.item.question not in excluded_questions:
+                training[trace_ref] = not correct
+        return training
+
+    def _training_cell(self, cell: Cell) -> Cell:
+        """Return the cell to train on: `cell` itself, or that of `--train_task` with its seed."""
+        if self.train_task is None or self.train_task == cell.task:
             return cell
-        cells = self.scoring.run.cells()
-        found = [one for one in cells if (one.task, one.seed) == (self.train_task, cell.seed)]
-        if len(found) != 1:
+        all_cells = self.scoring.run.cells()
+        matches = [
+            other
+            for other in all_cells
+            if other.task == self.train_task and other.seed == cell.seed
+        ]
+        if len(matches) != 1:
+            tasks = sorted({other.task for other in all_cells})
             raise UspaceError(
                 f"--train_task needs one set of {self.train_task} items with seed {cell.seed}, "
-                f"but {self.scoring.run.path} has {len(found)}. Its tasks are "
-                f"{', '.join(sorted({one.task for one in cells}))}; --seeds leaves seeds out."
+                f"but {self.scoring.run.path} has {len(matches)}. Its tasks are "
+                f"{', '.join(tasks)}; --seeds leaves seeds out."
             )
-        return found[0]
+        return matches[0]
 
-    def _labelled(self, cell: Cell) -> list[tuple[str, bool]]:
-        return [(case.key, wrong) for case, wrong in self.training[cell].items()]
-
-
-def _enough(labels: dict[TraceRef, bool]) -> bool:
-    wrong = sum(labels.values())
-    return min(wrong, len(labels) - wrong) >= FOLDS
+    def _fit_key(self, cell: Cell) -> str:
+        """Hash the traces that a cell's fits score, and those they train on with their verdicts."""
+        scored_keys = [trace_ref.key for trace_ref in self.refs_by_cell[cell]]
+        training_keys = [(trace_ref.key, wrong) for trace_ref, wrong in self.training[cell].items()]
+        return digest([scored_keys, training_keys])
 
 
-def _splits(training: dict[TraceRef, bool], scored: list[TraceRef]) -> list[Split]:
-    if training.keys().isdisjoint(scored):
-        return [Split(np.arange(len(training)), np.arange(len(scored)))]
-    # The first item of each question draws the fold, and its repeats follow it.
-    alike = list(
-        group_by(scored, lambda case: case.item.identity if case.item.question else case).values()
+def _distinct_cells(trace_refs: Sequence[TraceRef]) -> list[Cell]:
+    """Return the cells that hold these traces, in order and each once."""
+    return list(dict.fromkeys(trace_ref.cell for trace_ref in trace_refs))
+
+
+def _has_enough_labels(training: TrainingSet) -> bool:
+    """Return whether there is a right answer and a wrong one for every fold."""
+    n_wrong = sum(training.values())
+    n_right = len(training) - n_wrong
+    return min(n_wrong, n_right) >= FOLDS
+
+
+def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]:
+    """Return one split if the training traces are separate, and otherwise one for each fold."""
+    if training.keys().isdisjoint(to_score):
+        return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
+
+    # Repeats of a question must share a fold, so the first of them is assigned one for all. An
+    # item without a question's text cannot be matched, and forms a group by itself.
+    groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
+    first_refs = [group[0] for group in groups.values()]
+    group_folds = assign_folds(
+        labels=[training.get(trace_ref) for trace_ref in first_refs],
+        draws=[trace_ref.random_seed("fold") for trace_ref in first_refs],
     )
-    drawn = assign_folds(
-        [training.get(own[0]) for own in alike], [own[0].stream("fold") for own in alike]
-    )
-    fold_of = {case: fold for own, fold in zip(alike, drawn, strict=True) for case in own}
-    folds = np.array([fold_of[case] for case in scored])
-    trained = np.array([fold_of[case] for case in training])
-    return [Split(np.flatnonzero(trained != k), np.flatnonzero(folds == k)) for k in range(FOLDS)]
+    fold_by_ref = {}
+    for group, fold in zip(groups.values(), group_folds, strict=True):
+        for trace_ref in group:
+            fold_by_ref[trace_ref] = fold
+
+    training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
+    scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])
+    splits = []
+    for fold in range(FOLDS):
+        train = np.flatnonzero(training_folds != fold)
+        test = np.flatnonzero(scoring_folds == fold)
+        splits.append(Split(train, test))
+    return splits

@@ -1,4 +1,16 @@
-"""Feature-Gaps' supervised part: arrays in, scores out."""
+"""The supervised fit of the Feature-Gaps baseline, on plain arrays.
+
+`feature_gaps.py` calls `fit_and_score`. For each training item and layer it has the *ordinary*
+hidden state, and three *gaps*. A gap is the difference between the states under a pair of
+contrasting instructions, such as to be honest and to lie. The fit has three steps:
+
+1. For each layer and pair, the first principal component of the gaps gives a direction. An item's
+   feature is its ordinary state projected onto that direction.
+2. For each pair, the layer whose feature best separates wrong answers from right ones is chosen.
+3. A logistic regression on the three chosen features gives the score.
+
+In shapes, d is the width of the hidden state.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +22,8 @@ from scipy.linalg import eigh
 from lm_eval_uspace.store.trace import Floats32
 
 FOLDS = 5
+"""The number of folds in cross-fitting."""
+
 Doubles = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Labels = NDArray[np.bool_]
@@ -17,67 +31,102 @@ Labels = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Split:
+    """The items that one fit trains on, and those that it scores."""
+
     train: Indices
-    """Among the labelled items."""
+    """Indices into the labelled items."""
     test: Indices
-    """Among the items to score."""
+    """Indices into the items to score."""
 
 
 def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices:
-    """Deal the items out label by label, in the order of their own random draws.
+    """Return each item's fold, so that all folds have about the same share of each label.
 
     Folds with unequal shares of wrong answers would get unequal intercepts, and that alone
     pulls the pooled AUROC below chance.
+
+    Args:
+        labels: Whether each item is wrong, or None if that is unknown.
+        draws: A random number for each item, which shuffles the items with the same label.
     """
+    # The items are sorted by label, and dealt out to the folds in turn like cards. `str` makes
+    # None comparable with the booleans.
     order = sorted(range(len(labels)), key=lambda index: (str(labels[index]), draws[index]))
-    return np.argsort(order) % FOLDS
+    position_in_order = np.argsort(order)
+    return position_in_order % FOLDS
 
 
 def first_component(rows: Floats32) -> Doubles:
-    """The first principal component of the centred rows. Zero if they are all the same."""
-    centred = rows - rows.mean(0, dtype=np.float64)
-    wide = len(centred) < centred.shape[1]
-    gram = centred @ centred.T if wide else centred.T @ centred
-    values, vectors = eigh(gram, subset_by_index=[len(gram) - 1] * 2)
-    if values[0] <= 0:
-        return np.zeros(centred.shape[1])
-    vector = centred.T @ vectors[:, 0] if wide else vectors[:, 0]
-    return vector / np.linalg.norm(vector)
+    """Return the first principal component [d] of `rows` [n, d], or zeros if all rows are equal."""
+    centred = rows - rows.mean(axis=0, dtype=np.float64)
+    n_rows, width = centred.shape
+    # The component follows from the top eigenvector of either Gram matrix, so the smaller is used.
+    has_few_rows = n_rows < width
+    gram = centred @ centred.T if has_few_rows else centred.T @ centred
+    largest = len(gram) - 1
+    eigenvalues, eigenvectors = eigh(gram, subset_by_index=[largest, largest])
+    if eigenvalues[0] <= 0:
+        return np.zeros(width)
+    component = eigenvectors[:, 0]
+    if has_few_rows:
+        # This eigenvector has a weight for each row. The component is the rows' weighted sum.
+        component = centred.T @ component
+    return component / np.linalg.norm(component)
 
 
 def fit_and_score(
     layers: Iterable[tuple[Floats32, Floats32]], wrong: Labels, splits: Sequence[Split]
 ) -> list[Doubles]:
-    """For each split, its test items' log-odds of being wrong.
+    """Fit once for each split, and return the log-odds that each of its test items is wrong.
 
-    A layer is the labelled items' [n, 4, d] (the ordinary state, then three differences) and the
-    [m, 1, d] of the items to score.
+    Args:
+        layers: Two arrays for each layer. The first is [n, 4, d], with the ordinary state and the
+            three gaps of n labelled items. The second is [m, 1, d], with the ordinary state of m
+            items to score. The layers are read only once, so only one need be in memory.
+        wrong: [n] Whether each labelled item is wrong.
+        splits: Which items each fit trains on and scores.
     """
-    features: list[list[tuple[Doubles, Doubles]]] = [[] for _ in splits]
-    for labelled, scored in layers:
-        for split, own in zip(splits, features, strict=True):
-            train = labelled[split.train]
-            pairs = range(1, train.shape[1])
-            directions = np.stack([first_component(train[:, pair]) for pair in pairs], axis=1)
-            own.append((train[:, 0] @ directions, scored[split.test, 0] @ directions))
+    # For each split, a list with one array [items, pairs] for each layer.
+    train_features: list[list[Doubles]] = [[] for _ in splits]
+    test_features: list[list[Doubles]] = [[] for _ in splits]
+    for labelled_states, states_to_score in layers:
+        for index, split in enumerate(splits):
+            train_states = labelled_states[split.train]
+            gap_slots = range(1, train_states.shape[1])  # Slot 0 is the ordinary state.
+            components = [first_component(train_states[:, slot]) for slot in gap_slots]
+            directions = np.stack(components, axis=1)  # [d, pairs]
+            train_features[index].append(train_states[:, 0] @ directions)
+            test_features[index].append(states_to_score[split.test, 0] @ directions)
+
     scores = []
-    for split, own in zip(splits, features, strict=True):
-        known, unknown = (np.stack(part, axis=1) for part in zip(*own, strict=True))
-        scores.append(_regress(known, wrong[split.train], unknown))
+    for index, split in enumerate(splits):
+        train = np.stack(train_features[index], axis=1)
+        test = np.stack(test_features[index], axis=1)
+        scores.append(_regress_on_best_layers(train, wrong[split.train], test))
     return scores
 
 
-def _regress(train: Doubles, wrong: Labels, test: Doubles) -> Doubles:
-    """Features are [items, layers, pairs]. Each pair takes its layer furthest from chance."""
+def _regress_on_best_layers(train: Doubles, wrong: Labels, test: Doubles) -> Doubles:
+    """Choose each pair's layer, fit the regression, and return the test items' log-odds.
+
+    The features `train` and `test` are [items, layers, pairs].
+    """
     # Imported here, since every report imports this module for the score's definition.
     from scipy.stats import rankdata
     from sklearn.linear_model import LogisticRegression
 
-    # Mean ranks rise with the AUROC. Its sign is left to the regression's coefficient.
-    lead = rankdata(train, axis=0)[wrong].mean(0) - (len(train) + 1) / 2
-    best, pairs = np.abs(lead).argmax(0), np.arange(train.shape[2])
-    train, test = train[:, best, pairs], test[:, best, pairs]
+    # The best layer has the AUROC that is furthest from chance. AUROC rises linearly with the mean
+    # rank of the wrong items, so that is compared instead. The regression takes care of the sign.
+    n_items, _, n_pairs = train.shape
+    mean_wrong_rank = rankdata(train, axis=0)[wrong].mean(axis=0)  # [layers, pairs]
+    chance_rank = (n_items + 1) / 2
+    best_layers = np.abs(mean_wrong_rank - chance_rank).argmax(axis=0)  # [pairs]
+    pairs = np.arange(n_pairs)
+    best_train = train[:, best_layers, pairs]  # [items, pairs]
+    best_test = test[:, best_layers, pairs]
+
     # The intercept is not penalised, so centring changes only how well the solver converges.
-    centre = train.mean(0)
-    regression = LogisticRegression(C=1.0, tol=1e-8, max_iter=10_000).fit(train - centre, wrong)
-    return np.asarray(regression.decision_function(test - centre))
+    centre = best_train.mean(axis=0)
+    regression = LogisticRegression(C=1.0, tol=1e-8, max_iter=10_000)
+    regression.fit(best_train - centre, wrong)
+    return np.asarray(regression.decision_function(best_test - centre))

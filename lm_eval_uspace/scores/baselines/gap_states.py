@@ -1,4 +1,12 @@
-"""Feature-Gaps' feature vectors: each layer's mean state as an answer is replayed."""
+"""Compute and store the hidden states that the Feature-Gaps baseline is fitted on.
+
+An item's *state* at a layer is that block's output, averaged over the answer's tokens in a replay.
+The *ordinary* state comes from the item's own prompt. A *gap* is the difference between the states
+under the two contrasting instructions of one of the three `PAIRS`.
+
+`feature_gaps.py` uses `GapStates` to make the states and to read them back. In shapes, d is the
+width of the hidden state.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +20,7 @@ from lm_eval_uspace.model.architecture import block_output
 from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.scores.baselines.context import ScoringContext
-from lm_eval_uspace.scores.baselines.feature_gaps import PAIRS
+from lm_eval_uspace.scores.baselines.gap_prompts import PAIRS
 from lm_eval_uspace.scores.baselines.method import in_groups
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell
 from lm_eval_uspace.store.artifact import Artifact
@@ -20,109 +28,178 @@ from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.files import digest
 
-GROUP = 32
+GROUP_SIZE = 32
+"""How many items are replayed before their states are stored."""
+
+_ALL_LAYERS = slice(None)
 
 
-def mean_states(runner: ModelRunner, scripts: Sequence[ForcedSequence]) -> Floats32:
-    """[scripts, layers, d] Each block's output, averaged over a script's wanted positions."""
-    blocks, width = runner.architecture.blocks, runner.architecture.width
-    passes = ForcedPasses(runner, [script.ids[: script.first + 1] for script in scripts])
+def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Floats32:
+    """Replay token sequences, and return each block's mean output as [sequences, layers, d].
 
-    def add(sums: Tensor, wanted: Tensor, _block: nn.Module, _in: object, output: Tensor) -> None:
-        states = block_output(output).float()
-        sums += states.where(wanted[..., None].to(states.device), 0).sum(1).cpu()
+    The mean covers a sequence's *wanted* positions, which run from its index `first` to its end.
 
-    @contextmanager
-    def hooks(sums: Tensor, wanted: Tensor) -> Iterator[None]:
-        with ExitStack() as stack:
-            for block, own in zip(blocks, sums.unbind(1), strict=True):
-                stack.enter_context(block.register_forward_hook(partial(add, own, wanted)))
-            yield
+    Raises:
+        MemoryError: If a sequence does not fit in memory even alone.
+    """
+    blocks = runner.architecture.blocks
+    width = runner.architecture.width
+    # `ForcedPasses` reads the common start of these prefixes only once.
+    prefixes = [sequence.ids[: sequence.first + 1] for sequence in sequences]
+    passes = ForcedPasses(runner, prefixes)
 
-    def read(batch: list[ForcedSequence]) -> Sequence[Tensor]:
+    def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
-        counts = sum(chunk.wanted.sum(1) for chunk in passes.chunks(batch, partial(hooks, sums)))
-        return (sums / torch.as_tensor(counts)[:, None, None]).unbind()
+        n_positions = torch.zeros(len(batch), dtype=torch.int64)
+        # The model reads a chunk of positions at a time, each inside `_summing_outputs`.
+        for chunk in passes.chunks(batch, partial(_summing_outputs, blocks, sums)):
+            n_positions += chunk.wanted.sum(dim=1)
+        return (sums / n_positions[:, None, None]).unbind()
 
-    means = dict(passes.run(scripts, read))
-    if len(means) < len(scripts):
+    means = dict(passes.run(sequences, read_batch))
+    # `run` leaves out a sequence that does not fit.
+    if len(means) < len(sequences):
         raise MemoryError("the trace does not fit")
-    return np.array([means[s].numpy() for s in scripts], np.float32).reshape(-1, len(blocks), width)
+    stacked = np.array([means[sequence].numpy() for sequence in sequences], np.float32)
+    return stacked.reshape(-1, len(blocks), width)  # This gives an empty result its shape too.
+
+
+@contextmanager
+def _summing_outputs(blocks: nn.ModuleList, sums: Tensor, wanted: Tensor) -> Iterator[None]:
+    """Hook the blocks, so that their outputs at the `wanted` positions are added to `sums`.
+
+    `sums` is [batch, layers, d], and `wanted` is a mask [batch, positions].
+    """
+
+    def add_output(layer: int, _block: nn.Module, _inputs: object, output: Tensor) -> None:
+        states = block_output(output).float()  # [batch, positions, d]
+        wanted_states = torch.where(wanted[..., None].to(states.device), states, 0)
+        sums[:, layer] += wanted_states.sum(dim=1).cpu()
+
+    with ExitStack() as hooks:
+        for layer, block in enumerate(blocks):
+            hooks.enter_context(block.register_forward_hook(partial(add_output, layer)))
+        yield
 
 
 class GapStates:
-    """A file an item: [layers, 4, d], the ordinary state and then each pair's difference.
+    """The stored states of a run's items, with one file for each item.
 
-    An item that no fit trains on needs only the first. A prompt that an instruction makes too
-    long for the model gives NaN.
+    A file holds [layers, 4, d]: the ordinary state, followed by each pair's gap. An item that no
+    fit trains on needs no gaps, and has [layers, 1, d]. The argument `with_pairs` says which of the
+    two is meant. A gap is NaN if an instruction makes the prompt too long for the model.
     """
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
 
-    def has(self, case: TraceRef, with_pairs: bool) -> bool:
-        first_layer = _slot(case).read_array(slice(1))
-        return first_layer is not None and (first_layer.shape[1] > 1 or not with_pairs)
+    def has(self, trace_ref: TraceRef, with_pairs: bool) -> bool:
+        """Return whether an item's ordinary state is stored and, `with_pairs`, its gaps too."""
+        first_layer = _states_artifact(trace_ref).read_array(slice(0, 1))
+        if first_layer is None:
+            return False
+        has_gaps = first_layer.shape[1] > 1
+        return has_gaps or not with_pairs
 
-    def make(self, cases: Sequence[TraceRef], with_pairs: bool) -> None:
-        if not (missing := [case for case in cases if not self.has(case, with_pairs)]):
+    def make(self, trace_refs: Sequence[TraceRef], with_pairs: bool) -> None:
+        """Compute and store the states that are missing. An item that fails is skipped."""
+        missing = [trace_ref for trace_ref in trace_refs if not self.has(trace_ref, with_pairs)]
+        if not missing:
             return
-        work = partial(self._replay, self.scoring.recorder.reader, with_pairs)
+        replay_group = partial(self._replay_group, self.scoring.recorder.reader, with_pairs)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
-            for own in by_cell(missing):
-                own.sort(key=lambda case: len(case.prompt_ids) + case.length)
-                for case, states in in_groups(work, own, GROUP):
-                    _slot(case).write_array(states)
+            for cell_refs in by_cell(missing):
+                # Traces of similar length share a batch with little padding.
+                cell_refs.sort(key=lambda trace_ref: trace_ref.length_with_prompt)
+                for trace_ref, states in in_groups(replay_group, cell_refs, GROUP_SIZE):
+                    _states_artifact(trace_ref).write_array(states)
                     bar.finish_one()
 
-    def finite(self, case: TraceRef) -> list[bool]:
-        """For the ordinary state and each difference that is stored."""
-        return [bool(np.isfinite(part).all()) for part in _stored(case, slice(None)).swapaxes(0, 1)]
+    def is_finite(self, trace_ref: TraceRef, with_pairs: bool) -> bool:
+        """Return whether a stored ordinary state is finite and, `with_pairs`, the gaps too."""
+        states = _read_states(trace_ref, _ALL_LAYERS)
+        if not with_pairs:
+            states = states[:, :1]
+        return bool(np.isfinite(states).all())
 
-    def layers(self, cases: Sequence[TraceRef], with_pairs: bool) -> Iterator[Floats32]:
-        """[cases, 4 or 1, d] a layer at a time: all of a large model's would fill the memory."""
-        for layer in range(len(_stored(cases[0], slice(None)))):
-            rows = [_stored(case, slice(layer, layer + 1))[0] for case in cases]
-            yield np.stack(rows if with_pairs else [row[:1] for row in rows])
+    def layers(self, trace_refs: Sequence[TraceRef], with_pairs: bool) -> Iterator[Floats32]:
+        """Yield the stored states one layer at a time, as [items, 4, d] or [items, 1, d].
 
-    def _replay(
-        self, runner: ModelRunner, with_pairs: bool, cases: Sequence[TraceRef]
+        All layers of a large model together would fill the memory.
+        """
+        n_layers = len(_read_states(trace_refs[0], _ALL_LAYERS))
+        for layer in range(n_layers):
+            rows = []
+            for trace_ref in trace_refs:
+                states = _read_states(trace_ref, slice(layer, layer + 1))[0]
+                rows.append(states if with_pairs else states[:1])
+            yield np.stack(rows)
+
+    def _replay_group(
+        self, runner: ModelRunner, with_pairs: bool, trace_refs: Sequence[TraceRef]
     ) -> list[Floats32]:
-        under = cache(partial(self._under, runner, [case.trace() for case in cases]))
-        gaps = [under(plus) - under(minus) for plus, minus in PAIRS.values() if with_pairs]
-        return list(np.stack([under(""), *gaps], axis=2))
+        """Replay some items, and return for each one the array that its file will hold."""
+        traces = [trace_ref.trace() for trace_ref in trace_refs]
 
-    def _under(self, runner: ModelRunner, traces: Sequence[Trace], instruction: str) -> Floats32:
-        scripts = {}
-        for index, trace in enumerate(traces):
-            prompt, tokens = self._prompt(trace, instruction), trace.token_ids.tolist()
-            if self.scoring.recorder.fits(len(prompt) + len(tokens)):
-                answer = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
-                scripts[index] = ForcedSequence.of(prompt, tokens[:-1], answer)
-        found = mean_states(runner, [*scripts.values()])
-        states = np.full((len(traces), *found.shape[1:]), np.nan, np.float32)
-        states[[*scripts]] = found
+        # One pair has the empty instruction, so the cache saves a replay of the ordinary prompt.
+        @cache
+        def states_under(instruction: str) -> Floats32:
+            return self._replay(runner, traces, instruction)
+
+        gaps = []
+        if with_pairs:
+            for positive, negative in PAIRS.values():
+                gaps.append(states_under(positive) - states_under(negative))
+        ordinary_states = states_under("")
+        return list(np.stack([ordinary_states, *gaps], axis=2))
+
+    def _replay(self, runner: ModelRunner, traces: Sequence[Trace], instruction: str) -> Floats32:
+        """Return the states [traces, layers, d] under one instruction, NaN for a trace too long."""
+        sequences = []
+        fitting_rows = []
+        for row, trace in enumerate(traces):
+            prompt = self._prompt(trace, instruction)
+            tokens = trace.token_ids.tolist()
+            if not self.scoring.recorder.fits(len(prompt) + len(tokens)):
+                continue
+            # The mean covers the positions that predict the answer, which follows the marker at
+            # the read-out. The last token is not fed in, since nothing is predicted from it.
+            answer_start = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
+            sequences.append(ForcedSequence.of(prompt, tokens[:-1], answer_start))
+            fitting_rows.append(row)
+
+        fitting_states = mean_states(runner, sequences)
+        _, n_layers, width = fitting_states.shape
+        states = np.full((len(traces), n_layers, width), np.nan, np.float32)
+        states[fitting_rows] = fitting_states
         return states
 
     def _prompt(self, trace: Trace, instruction: str) -> list[int]:
+        """Return the tokens of a trace's prompt, with an instruction put before the question."""
         if not instruction:
             return list(trace.prompt_ids.tolist())
         item = trace.item
-        gold = next(iter(item.golds), "")
-        prompt_encoder = self.scoring.recorder.prompt_encoder(self.scoring.opened[1])
-        # In a stock task's prompt it goes after the examples, and so within any chat turn.
-        start = max(0, item.prompt.rfind(item.question)) if prompt_encoder.is_raw else 0
-        before, after = item.prompt[:start], item.prompt[start:]
-        return prompt_encoder.chat.encode(f"{before}{instruction.format(gold=gold)}\n\n{after}")
+        first_gold = item.golds[0] if item.golds else ""
+        instruction = instruction.format(gold=first_gold)
+
+        prompt_encoder = self.scoring.recorder.prompt_encoder(self.scoring.setup)
+        position = 0
+        if prompt_encoder.is_raw:
+            # A built-in task's prompt is raw text that may hold examples and chat turns. The
+            # instruction goes right before the question, or at the start if that is not found.
+            position = max(0, item.prompt.rfind(item.question))
+        text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
+        return prompt_encoder.chat.encode(text)
 
 
-def _slot(case: TraceRef) -> Artifact:
-    return case.cell.artifact(
-        f"features/{digest(PAIRS)[:12]}", case.item.id, case.key, ".safetensors"
-    )
+def _states_artifact(trace_ref: TraceRef) -> Artifact:
+    """Return the file of an item's states. Its folder is named by a hash of the instructions."""
+    artifact_kind = f"features/{digest(PAIRS)[:12]}"
+    return trace_ref.cell.artifact(artifact_kind, trace_ref.item.id, trace_ref.key, ".safetensors")
 
 
-def _stored(case: TraceRef, layers: slice) -> Floats32:
-    states = _slot(case).read_array(layers)
+def _read_states(trace_ref: TraceRef, layers: slice) -> Floats32:
+    """Read some layers of an item's states, which must have been stored."""
+    states = _states_artifact(trace_ref).read_array(layers)
     assert states is not None
     return states

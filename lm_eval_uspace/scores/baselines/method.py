@@ -1,4 +1,11 @@
-"""What every added score has in common."""
+"""`ScoringMethod`, the base class of everything that computes new values for stored traces.
+
+Baselines, studies and a user's own score are all methods. `ScoringPlan` in `plan.py` drives them.
+It calls `estimate` to print the cost and `check` to fail early, and then stores what `compute`
+yields. Traces are passed as `TraceRef`s, which are light references that load a trace on demand.
+
+A new baseline subclasses `ScoringMethod`, and is registered with the decorator `baseline`.
+"""
 
 import logging
 from abc import ABC, abstractmethod
@@ -22,30 +29,49 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class MethodResult:
+    """What a method computed for one trace."""
+
     values: Sequence[float] = ()
-    """In the order of the method's `scores`. Empty where they are undefined: `counts` say why."""
+    """The values, in the order of `value_names`. Empty if they are undefined for this trace."""
     counts: dict[str, int] = field(default_factory=dict)
+    """Counts of events, which the report sums over the items.
+
+    They also say why the values are undefined, as in `{"too_few_samples": 1}`.
+    """
 
 
 Results = Iterator[tuple[TraceRef, MethodResult]]
+"""Traces with their results, which are stored one by one as they come."""
 
 
 class ScoringMethod(ABC):
-    """One way to score the finished traces of a run. Making one loads no weights."""
+    """One way to score the finished traces of a run. Creating a method loads no weights.
+
+    A subclass implements `settings`, `estimate`, and either `score_group` or `compute`.
+    """
 
     name: str
+    """The name that `--add` takes, which is also the name of the method's folder in a cell."""
     scores: tuple[Score, ...] = ()
+    """The scores that the method gives."""
     passes = 0
-    """Further forward passes for each item."""
-    group = 1
-    """How many cases `results` gets at once."""
+    """The number of further forward passes for each item."""
+    group_size = 1
+    """How many traces `score_group` gets at once."""
     sampled = False
-    """Whether it reads `SampleSet`. It then runs after the model has been freed."""
+    """Whether the method reads sampled answers. It then runs after the model has been freed."""
     supervised = False
+    """Whether the method is fitted on the verdicts of other items."""
     goes_first = False
-    """For a method that is free, or can tell only from the loaded weights that it cannot run."""
+    """Whether to run before the other methods.
+
+    This suits a method that costs nothing, or that can tell only from the loaded weights that it
+    cannot run.
+    """
     resumes = True
+    """Whether stored values are reused. If not, every command computes them again."""
     root = ADDED
+    """The folder within a cell under which results are stored: that of scores, or of studies."""
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
@@ -53,69 +79,93 @@ class ScoringMethod(ABC):
 
     @classmethod  # noqa: B027
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        """Its own options of `uspace score`."""
+        """Add the method's own options to `uspace score`. By default it has none."""
 
     @abstractmethod
     def settings(self, cell: Cell) -> Json:
-        """All that changes a value, beside the run's own settings."""
+        """Return everything that affects the method's values, apart from the run's own settings.
+
+        Results are stored under a hash of this.
+        """
 
     @abstractmethod
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        """The work that these cases still need, in words. No weights may be loaded for it."""
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe in words the work that these traces need. This must not load any weights."""
 
-    def compute(self, cases: Sequence[TraceRef]) -> Results:
-        """A case that fails is left out, so that the next command tries it again."""
-        return ((case, one) for case, one in in_groups(self.results, cases, self.group) if one)
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Yield each trace with its result.
 
-    def results(self, cases: Sequence[TraceRef]) -> Sequence[MethodResult | None]:
-        """For one group, with None where a request failed. A method writes this, or `compute`."""
+        A trace that fails is left out, so that the next command tries it again.
+        """
+        for trace_ref, result in in_groups(self.score_group, trace_refs, self.group_size):
+            if result is not None:
+                yield trace_ref, result
+
+    def score_group(self, trace_refs: Sequence[TraceRef]) -> Sequence[MethodResult | None]:
+        """Return a result for each trace of one group, or None where a request failed."""
         raise NotImplementedError
 
     def value_names(self) -> list[str]:
-        """The names of a result's values."""
+        """Return the names of the values in a result."""
         return [score.name for score in self.scores]
 
-    def check(self, cases: Sequence[TraceRef]) -> None:  # noqa: B027
-        """Raise now what would otherwise stop `compute` after other methods' costly work."""
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:  # noqa: B027
+        """Raise now any error that would otherwise stop `compute` after others' costly work."""
 
-    def outdated(self, added: StoredScore) -> bool:
-        """Whether its values in a cell that this command leaves out must go."""
+    def is_outdated(self, stored: StoredScore) -> bool:
+        """Return whether the method's values in a cell outside this command must be withdrawn."""
         return False
 
-    def key(self, case: TraceRef) -> str:
-        """A stored value counts only while this stays the same."""
-        return case.key
+    def key(self, trace_ref: TraceRef) -> str:
+        """Return a hash of the inputs of a trace's result, which is reused while they stay."""
+        return trace_ref.key
 
 
 def baseline(method: type[ScoringMethod]) -> type[ScoringMethod]:
-    """A decorator that registers a method's scores."""
-    register(*(replace(score, method=method) for score in method.scores))
+    """Register a method's scores, so that `uspace score` offers it. This is a class decorator."""
+    for score in method.scores:
+        register(replace(score, method=method))
     return method
 
 
 def baselines() -> dict[str, type[ScoringMethod]]:
-    """By the name that `--add` takes."""
+    """Return the registered baseline methods, by the name that `--add` takes."""
     return {score.method.name: score.method for score in SCORES.values() if score.method}
 
 
-def surviving(
-    work: Callable[[Sequence[TraceRef]], Sequence[T]], cases: Sequence[TraceRef]
+def in_groups(
+    work: Callable[[Sequence[TraceRef]], Sequence[T]], trace_refs: Sequence[TraceRef], size: int
+) -> Iterator[tuple[TraceRef, T]]:
+    """Call `work` on `size` traces at a time, and yield each trace with its result.
+
+    A trace on which `work` fails is skipped with a warning. An `UspaceError` stops everything.
+    """
+    for start in range(0, len(trace_refs), size):
+        yield from _run_group(work, trace_refs[start : start + size])
+
+
+def one_at_a_time(
+    work: Callable[[TraceRef], T], trace_refs: Sequence[TraceRef]
+) -> Iterator[tuple[TraceRef, T]]:
+    """Do what `in_groups` does, for a function that takes a single trace."""
+    return in_groups(lambda group: [work(trace_ref) for trace_ref in group], trace_refs, size=1)
+
+
+def _run_group(
+    work: Callable[[Sequence[TraceRef]], Sequence[T]], trace_refs: Sequence[TraceRef]
 ) -> list[tuple[TraceRef, T]]:
-    """Each case with its result. If the group fails, only the cases that fail alone are lost."""
+    """Call `work` on one group. If that fails, retry each trace alone, to lose as few as can be."""
     try:
-        return list(zip(cases, work(cases), strict=True))
+        return list(zip(trace_refs, work(trace_refs), strict=True))
     except UspaceError:
         raise
     except Exception as error:  # A model, or a user's function, can fail in any way.
-        if len(cases) == 1:
-            logger.warning("Skipping %s: %s: %s", cases[0].name, type(error).__name__, error)
+        if len(trace_refs) == 1:
+            logger.warning("Skipping %s: %s: %s", trace_refs[0].name, type(error).__name__, error)
             return []
-    # Outside the handler, whose traceback would keep the failed group's tensors alive.
-    return [pair for case in cases for pair in surviving(work, [case])]
 
-
-def in_groups(
-    work: Callable[[Sequence[TraceRef]], Sequence[T]], cases: Sequence[TraceRef], size: int
-) -> Iterator[tuple[TraceRef, T]]:
-    for start in range(0, len(cases), size):
-        yield from surviving(work, cases[start : start + size])
+    # The retries come after the handler, whose traceback would keep the group's tensors alive.
+    results = []
+    for trace_ref in trace_refs:
+        results += _run_group(work, [trace_ref])
+    return results

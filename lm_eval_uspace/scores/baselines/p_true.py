@@ -1,4 +1,8 @@
-"""P(True) (Kadavath et al. 2022): ask the model whether its own answer is true."""
+"""P(True) (Kadavath et al. 2022): ask the model whether its own answer is true.
+
+The model gets a new prompt with the question and its answer, but not its thinking. The score is
+minus the log-probability that its reply begins with "True".
+"""
 
 from collections.abc import Sequence
 
@@ -17,42 +21,62 @@ PROMPT = (
 
 
 def question_text(item: Item, answer: str) -> str:
+    """Return the prompt that asks about one answer. It lists any options of the question."""
     return PROMPT.format(question=item.with_options, answer=answer)
 
 
 @baseline
 class PTrue(ScoringMethod):
+    """The baseline that has the model judge its own answer."""
+
     name = "p_true"
     scores = (
         Score(
-            "p_true",
-            "P(True)",
-            'Minus the log-probability of "True" when the model is asked whether its answer is '
-            "true.",
-            "Kadavath et al. 2022",
+            name="p_true",
+            title="P(True)",
+            meaning='Minus the log-probability of "True" when the model is asked whether its '
+            "answer is true.",
+            source="Kadavath et al. 2022",
         ),
     )
-    passes, group = 1, 64
+    passes = 1
+    group_size = 64
 
     def settings(self, cell: Cell) -> Json:
+        """Return the prompt, which is the method's only setting."""
         return {"prompt": PROMPT}
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the cost for each answer."""
         return "1 pass each, over the question and the answer without its thinking"
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
-        _ = self.scoring.opened
-        if why := cases[0].trace().lacks.get("first_logprob"):
-            raise UspaceError(f"p_true needs log-probabilities, but {why}. Leave it out.")
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Raise `UspaceError` if the source cannot be reopened, or gives no log-probabilities."""
+        self.scoring.open_source()
+        # `lacks` maps each signal that the source did not give to the reason.
+        reason = trace_refs[0].trace().lacks.get("first_logprob")
+        if reason:
+            raise UspaceError(f"p_true needs log-probabilities, but {reason}. Leave it out.")
 
-    def results(self, cases: Sequence[TraceRef]) -> list[MethodResult | None]:
-        (source, setup), traces = self.scoring.opened, [case.trace() for case in cases]
+    def score_group(self, trace_refs: Sequence[TraceRef]) -> list[MethodResult | None]:
+        """Ask the model about each of these answers."""
+        source, setup = self.scoring.open_source()
+        traces = [trace_ref.trace() for trace_ref in trace_refs]
         questions = [question_text(trace.item, trace.answer) for trace in traces]
         thinks = any(trace.thinking for trace in traces)
-        return [*map(_result, source.word_logprobs(setup, questions, "True", thinks=thinks))]
+        outcomes = source.word_logprobs(setup, questions, "True", thinks=thinks)
+        return [_to_result(outcome) for outcome in outcomes]
 
 
-def _result(logprob: float | str | None) -> MethodResult | None:
-    if isinstance(logprob, str):
-        return MethodResult(counts={logprob: 1})
-    return None if logprob is None else MethodResult([-logprob])
+def _to_result(outcome: float | str | None) -> MethodResult | None:
+    """Convert what the source returned for one question.
+
+    Args:
+        outcome: The log-probability of "True", or a short name for the reason why there is none,
+            or None if the request failed.
+    """
+    if outcome is None:
+        return None
+    if isinstance(outcome, str):
+        return MethodResult(counts={outcome: 1})
+    return MethodResult([-outcome])

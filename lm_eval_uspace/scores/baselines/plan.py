@@ -1,4 +1,9 @@
-"""What `uspace score` has to do in one run folder, and doing it."""
+"""Plan and carry out the work of `uspace score` or `uspace study` in one run folder.
+
+A `ScoringPlan` has a `ScoringStep` for each method. The command prints `describe()`, and then calls
+`check()` and `run()`. Each trace's result is stored as soon as it is computed, so a command that
+was interrupted continues where it stopped.
+"""
 
 import logging
 import math
@@ -10,6 +15,7 @@ from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod
 from lm_eval_uspace.scores.baselines.samples import SampleSet
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.store.artifact import Artifact
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.stored_scores import STUDIES, StoredScore, stored_scores
 from lm_eval_uspace.utils.console import Progress
 
@@ -17,111 +23,182 @@ logger = logging.getLogger(__name__)
 
 
 class ScoringStep:
-    """One method over all the chosen cells."""
+    """The work of one method on all the chosen cells.
+
+    Attributes:
+        method: The method that computes the results.
+        refs_by_cell: The chosen traces of each cell that has any.
+        value_names: The names of the values in each result.
+        stored: For each of those cells, the place where the method's results are stored.
+        waiting: The traces that still need a result.
+        n_done: The number of traces whose stored result is reused.
+    """
 
     def __init__(self, method: ScoringMethod) -> None:
         self.method = method
-        self.cases = {cell: own for cell, own in method.scoring.cases.items() if own}
-        self.names = method.value_names()
-        samples = method.options.samples if method.sampled else 0
-        cost = {"passes": method.passes, "samples": samples, "labels": int(method.supervised)}
-        self.added = {
-            cell: StoredScore(
-                cell, method.name, self.names, method.settings(cell), cost, method.root
-            )
-            for cell in self.cases
+        self.refs_by_cell = {cell: refs for cell, refs in method.scoring.cases.items() if refs}
+        self.value_names = method.value_names()
+
+        cost = {
+            "passes": method.passes,
+            "samples": method.options.samples if method.sampled else 0,
+            "labels": int(method.supervised),
         }
-        every = [case for own in self.cases.values() for case in own]
-        self.waiting = [case for case in every if not (method.resumes and self._slot(case).read())]
-        self.done = len(every) - len(self.waiting)
+        self.stored = {
+            cell: StoredScore(
+                cell=cell,
+                method=method.name,
+                scores=self.value_names,
+                settings=method.settings(cell),
+                cost=cost,
+                root=method.root,
+            )
+            for cell in self.refs_by_cell
+        }
+
+        self.waiting: list[TraceRef] = []
+        self.n_done = 0
+        for trace_refs in self.refs_by_cell.values():
+            for trace_ref in trace_refs:
+                if method.resumes and self._artifact(trace_ref).read():
+                    self.n_done += 1
+                else:
+                    self.waiting.append(trace_ref)
 
     def describe(self) -> str:
-        work = f": {self.method.estimate(self.waiting)}" if self.waiting else ""
-        return f"{self.method.name}: {self.done:,} items done, {len(self.waiting):,} to score{work}"
+        """Return one line that says how much is done, and what the rest will cost."""
+        line = f"{self.method.name}: {self.n_done:,} items done, {len(self.waiting):,} to score"
+        if self.waiting:
+            line += f": {self.method.estimate(self.waiting)}"
+        return line
 
     def run(self) -> int:
-        """Returns how many items failed."""
-        missing = set(self.waiting)
-        for cell, added in self.added.items():
-            # A value from another fit, or from a function as it once was, must not stay.
+        """Compute and store the waiting traces' results, and return how many traces failed."""
+        for cell, stored in self.stored.items():
+            # A value from another fit, or from an earlier version of a function, must not stay.
             if self.method.supervised or not self.method.resumes:
-                kept = {case.item.id for case in self.cases[cell] if case not in missing}
-                for item_id in added.records().keys() - kept - self.method.scoring.of_others[cell]:
-                    added.artifact(item_id, "").clear()
-            added.start()
-        self._drop_outdated()
+                self._clear_stale_values(cell)
+            stored.start()
+        self._withdraw_outdated_cells()
         if not self.waiting:
             return 0
-        defined, counts = [], Counter[str]()
+
+        unfinished = set(self.waiting)
+        event_counts: Counter[str] = Counter()
+        n_scored = 0
+        n_undefined = 0
         with Progress(self.method.name, len(self.waiting)) as bar:
-            for case, result in self.method.compute(self.waiting):
-                defined.append(self._write(case, result))
-                counts.update(result.counts)
-                if case in missing:
-                    missing.remove(case)
+            for trace_ref, result in self.method.compute(self.waiting):
+                is_defined = self._store(trace_ref, result)
+                if is_defined:
+                    n_scored += 1
+                else:
+                    n_undefined += 1
+                event_counts.update(result.counts)
+                # A supervised method also yields new results for traces that were already done.
+                if trace_ref in unfinished:
+                    unfinished.remove(trace_ref)
                     bar.finish_one()
-        tally = {"scored": sum(defined), "undefined": defined.count(False), "failed": len(missing)}
-        words = [f"{name}={n:,}" for name, n in {**counts, **tally}.items() if n]
-        logger.info("%s: %s", self.method.name, ", ".join(words))
-        return len(missing)
 
-    def _slot(self, case: TraceRef) -> Artifact:
-        return self.added[case.cell].artifact(case.item.id, self.method.key(case))
+        totals = dict(event_counts)
+        totals.update(scored=n_scored, undefined=n_undefined, failed=len(unfinished))
+        summary = ", ".join(f"{name}={count:,}" for name, count in totals.items() if count)
+        logger.info("%s: %s", self.method.name, summary)
+        return len(unfinished)
 
-    def _drop_outdated(self) -> None:
-        others = [cell for cell in self.method.scoring.run.cells() if cell not in self.added]
-        for added in (added for cell in others for added in stored_scores(cell)):
-            if added.method == self.method.name and self.method.outdated(added):
-                message = "%s has changed, so its values for %s, seed %d, are dropped."
-                logger.warning(message, added.method, added.cell.task, added.cell.seed)
-                added.withdraw()
+    def _artifact(self, trace_ref: TraceRef) -> Artifact:
+        """Return the file that holds, or will hold, a trace's result."""
+        stored = self.stored[trace_ref.cell]
+        return stored.artifact(trace_ref.item.id, self.method.key(trace_ref))
 
-    def _write(self, case: TraceRef, result: MethodResult) -> bool:
-        """Returns whether the scores are defined."""
-        values: dict[str, float | None] = dict.fromkeys(self.names)
-        finite = all(map(math.isfinite, result.values))
-        for name, value in zip(self.names, result.values, strict=False):
-            values[name] = value if math.isfinite(value) else None
-        # A study's values are many, and some may be absent by design.
-        finite |= self.method.root == STUDIES
-        counts = result.counts if finite else {**result.counts, "non_finite": 1}
-        self._slot(case).write({"id": case.item.id, "values": values, "counts": counts})
-        return bool(result.values) and finite
+    def _clear_stale_values(self, cell: Cell) -> None:
+        """Delete a cell's stored results, except those that are reused or are another shard's."""
+        stored = self.stored[cell]
+        waiting = set(self.waiting)
+        reused_ids = {ref.item.id for ref in self.refs_by_cell[cell] if ref not in waiting}
+        ids_to_keep = reused_ids | self.method.scoring.of_others[cell]
+        for item_id in stored.records().keys() - ids_to_keep:
+            stored.artifact(item_id, key="").clear()  # Deleting a file does not need its key.
+
+    def _withdraw_outdated_cells(self) -> None:
+        """Hide the method's values in cells outside this command, if they no longer hold."""
+        for cell in self.method.scoring.run.cells():
+            if cell in self.stored:
+                continue
+            for stored in stored_scores(cell):
+                if stored.method == self.method.name and self.method.is_outdated(stored):
+                    message = "%s has changed, so its values for %s, seed %d, are dropped."
+                    logger.warning(message, stored.method, cell.task, cell.seed)
+                    stored.withdraw()
+
+    def _store(self, trace_ref: TraceRef, result: MethodResult) -> bool:
+        """Write one trace's result, and return whether its scores are defined."""
+        # A value that is absent or not finite is stored as None.
+        values: dict[str, float | None] = dict.fromkeys(self.value_names)
+        for name, value in zip(self.value_names, result.values, strict=False):
+            if math.isfinite(value):
+                values[name] = value
+
+        # A study has many values, and some may be NaN by design. For a score, that is a fault.
+        is_study = self.method.root == STUDIES
+        is_faulty = not is_study and not all(math.isfinite(value) for value in result.values)
+        counts = dict(result.counts)
+        if is_faulty:
+            counts["non_finite"] = 1
+
+        record = {"id": trace_ref.item.id, "values": values, "counts": counts}
+        self._artifact(trace_ref).write(record)
+        return len(result.values) > 0 and not is_faulty
 
 
 class ScoringPlan:
-    """The steps in one run folder. Making one loads no weights and writes nothing."""
+    """All steps in one run folder. Creating a plan loads no weights and writes nothing.
+
+    Steps that need no sampled answers run first, and then the samples are drawn. After that the
+    run's model is freed, to make room for the models that compare the samples.
+    """
 
     def __init__(self, scoring: ScoringContext, methods: Sequence[ScoringMethod]) -> None:
         self.scoring = scoring
         self.samples = SampleSet(scoring)
-        steps = [
-            ScoringStep(method) for method in sorted(methods, key=lambda one: not one.goes_first)
-        ]
-        self.unsampled = [step for step in steps if not step.method.sampled]
-        self.sampled = [step for step in steps if step.method.sampled]
-        self.to_sample = [*dict.fromkeys(case for step in self.sampled for case in step.waiting)]
+
+        first_methods = [method for method in methods if method.goes_first]
+        later_methods = [method for method in methods if not method.goes_first]
+        steps = [ScoringStep(method) for method in first_methods + later_methods]
+        self.unsampled_steps = [step for step in steps if not step.method.sampled]
+        self.sampled_steps = [step for step in steps if step.method.sampled]
+
+        # The sampled steps share their samples, so each trace is listed only once.
+        waiting_for_samples = []
+        for step in self.sampled_steps:
+            waiting_for_samples += step.waiting
+        self.to_sample = list(dict.fromkeys(waiting_for_samples))
 
     def describe(self) -> str:
-        lines = [
-            f"{cell.task}, seed {cell.seed}: {len(own):,} finished traces chosen"
-            for cell, own in self.scoring.cases.items()
-        ]
-        lines += [step.describe() for step in self.unsampled]
+        """Return the run's path, followed by an indented line for each cell and each step."""
+        lines = [str(self.scoring.run.path)]
+        for cell, refs in self.scoring.cases.items():
+            lines.append(f"{cell.task}, seed {cell.seed}: {len(refs):,} finished traces chosen")
+        lines += [step.describe() for step in self.unsampled_steps]
         if self.to_sample:
             lines.append(f"samples: {self.samples.estimate(self.to_sample)}")
-        lines += [step.describe() for step in self.sampled]
-        return "\n  ".join([str(self.scoring.run.path), *lines])
+        lines += [step.describe() for step in self.sampled_steps]
+        return "\n  ".join(lines)
 
     def check(self) -> None:
+        """Raise any error that can be foreseen, before costly work begins."""
         self.samples.check(self.to_sample)
-        for step in (*self.unsampled, *self.sampled):
+        for step in self.unsampled_steps + self.sampled_steps:
             if step.waiting:
                 step.method.check(step.waiting)
 
     def run(self) -> int:
-        """Returns how many values are still missing. One large model is loaded at a time."""
-        failed = sum(step.run() for step in self.unsampled)
+        """Run all steps, and return how many results are still missing."""
+        n_failed = 0
+        for step in self.unsampled_steps:
+            n_failed += step.run()
         self.samples.draw(self.to_sample)
         self.scoring.unload()
-        return failed + sum(step.run() for step in self.sampled)
+        for step in self.sampled_steps:
+            n_failed += step.run()
+        return n_failed

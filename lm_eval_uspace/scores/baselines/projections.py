@@ -1,4 +1,10 @@
-"""Where a model computes its queries and values. A layout that we do not know is refused."""
+"""Find the query and value projections in a model's attention layers, for the TokUR baseline.
+
+TokUR adds noise to the queries and values, but not to the keys. Most models compute them in
+separate linear layers, `q_proj` and `v_proj`. Others compute queries, keys and values in one fused
+layer, so a `Projection` names both a layer and some of its outputs. A layout that we do not know is
+refused, since noise on the wrong outputs would give a silently wrong score.
+"""
 
 from dataclasses import dataclass
 from typing import NoReturn
@@ -11,76 +17,125 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_eval_uspace.utils.errors import UspaceError
 
-# The same name hides other layouts in other models, so these go by the model's type.
+# The name of the fused layer, by model type. The name alone does not tell the layout, since other
+# models use the same names for other layouts.
 STACKED = {"gpt2": "c_attn", "phi3": "qkv_proj", "phi4_multimodal": "qkv_proj"}
+"""Fused layers whose outputs are all the queries, then all the keys, then all the values."""
 INTERLEAVED = {"gpt_neox": "query_key_value", "bloom": "query_key_value"}
+"""Fused layers whose outputs are the query, key and value of one head after another."""
+
 GATED_QUERIES = ("qwen3_5", "qwen3_next")
+"""How the types of those models begin whose `q_proj` gives each head a query and then a gate."""
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
+    """The part of a linear layer that computes the queries, or the values, of one attention."""
+
     layer: nn.Module
     rows: Tensor
-    """Which of the layer's outputs are the queries, or the values."""
+    """The indices of that part's outputs, which are rows of the layer's weight matrix."""
 
     def top_directions(self, rank: int) -> Tensor:
-        """[outputs, rank] W's first left singular vectors, and 0 in the layer's other outputs."""
+        """Return the top `rank` left singular vectors of this part's weights, as [outputs, rank].
+
+        The result has a row for every output of the layer, and is 0 outside `rows`.
+        """
+        # `align_module_device` fetches weights that were offloaded to the CPU or to disk.
         with align_module_device(self.layer):
-            whole = _weight(self.layer).detach()
-            weight = whole[self.rows].to(whole.device if whole.is_cuda else "cpu", torch.float32)
-        # From the smaller Gram matrix, which is many times faster than an SVD.
-        if len(weight) <= weight.shape[1]:
-            vectors = torch.linalg.eigh(weight @ weight.T)[1][:, -rank:]
+            layer_weight = _weight(self.layer).detach()
+            device = layer_weight.device if layer_weight.is_cuda else "cpu"
+            weight = layer_weight[self.rows].to(device, torch.float32)
+
+        # The singular vectors are eigenvectors of a Gram matrix. Using the smaller of the two is
+        # many times faster than an SVD. `eigh` puts the largest eigenvalues last.
+        n_outputs, n_inputs = weight.shape
+        if n_outputs <= n_inputs:
+            vectors = torch.linalg.eigh(weight @ weight.T).eigenvectors[:, -rank:]
         else:
-            vectors = weight @ torch.linalg.eigh(weight.T @ weight)[1][:, -rank:]
-        vectors = nn.functional.normalize(vectors.flip(1).cpu(), dim=0)
-        # Libraries differ in the signs, and the same noise must mean the same on every device.
-        vectors *= vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()
-        directions = torch.zeros(len(whole), rank)
-        directions[self.rows, : vectors.shape[1]] = vectors
+            right_vectors = torch.linalg.eigh(weight.T @ weight).eigenvectors[:, -rank:]
+            vectors = weight @ right_vectors
+        largest_first = vectors.flip(1).cpu()
+        vectors = nn.functional.normalize(largest_first, dim=0)
+
+        # Libraries differ in the signs, and the same noise must mean the same on every device. So
+        # each vector is turned to make its entry of the largest magnitude positive.
+        largest_entries = vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True))
+        vectors *= largest_entries.sign()
+
+        directions = torch.zeros(len(layer_weight), rank)
+        n_vectors = vectors.shape[1]  # A tiny layer can have fewer than `rank`.
+        directions[self.rows, :n_vectors] = vectors
         return directions
 
 
 def find_projections(blocks: nn.ModuleList, config: PretrainedConfig) -> list[Projection]:
-    """Each attention layer's query, then its value. Recurrent and linear layers have neither."""
+    """Return the query projection and then the value projection of each attention layer.
+
+    Recurrent and linear-attention layers have neither, and are passed over.
+
+    Raises:
+        UspaceError: If the layout is unknown, or the weights are quantised or have adapters.
+    """
     config = config.get_text_config()
-    found = [one for module in blocks.modules() for one in _own_projections(module, config)]
-    if not found:
+    projections = []
+    for module in blocks.modules():
+        projections += _projections_in(module, config)
+    if not projections:
         _refuse(config, "it has no query and value projections of a known layout")
-    return found
+    return projections
 
 
-def _own_projections(module: nn.Module, config: PretrainedConfig) -> list[Projection]:
-    children, kind = dict(module.named_children()), config.model_type
-    name = STACKED.get(kind) or INTERLEAVED.get(kind) or "q_proj"
-    if name not in children:
+def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Projection]:
+    """Return the projections among a module's direct children. Only an attention has any."""
+    model_type = config.model_type
+    fused_layer_names = STACKED | INTERLEAVED
+    layer = dict(module.named_children()).get(fused_layer_names.get(model_type, "q_proj"))
+    if layer is None:
         return []
-    layer, rows = children[name], _outputs(children[name], config)
-    heads = config.num_attention_heads
-    if kind in INTERLEAVED:
-        parts = rows.view(heads, 3, -1)
-        return [Projection(layer, parts[:, part].flatten()) for part in (0, 2)]
-    size = getattr(module, "head_dim", None) or _weight(layer).shape[1] // heads
-    if kind in STACKED:
-        values = (len(rows) - heads * size) // 2
-        return [Projection(layer, rows[: heads * size]), Projection(layer, rows[-values:])]
-    if kind.startswith(GATED_QUERIES) and len(rows) == 2 * heads * size:
-        rows = rows.view(heads, 2, size)[:, 0].flatten()
-    if len(rows) != heads * size:
+    rows = _all_rows(layer, config)
+    n_heads = config.num_attention_heads
+
+    if model_type in INTERLEAVED:
+        query_rows, _key_rows, value_rows = rows.view(n_heads, 3, -1).unbind(dim=1)
+        return [Projection(layer, query_rows.flatten()), Projection(layer, value_rows.flatten())]
+
+    head_size = getattr(module, "head_dim", None)
+    if not head_size:
+        n_inputs = _weight(layer).shape[1]
+        head_size = n_inputs // n_heads
+    n_queries = n_heads * head_size
+
+    if model_type in STACKED:
+        # Keys and values share the rest equally. They can have fewer heads than the queries.
+        n_values = (len(rows) - n_queries) // 2
+        return [Projection(layer, rows[:n_queries]), Projection(layer, rows[-n_values:])]
+
+    if model_type.startswith(GATED_QUERIES) and len(rows) == 2 * n_queries:
+        query_rows, _gate_rows = rows.view(n_heads, 2, head_size).unbind(dim=1)
+        rows = query_rows.flatten()
+    if len(rows) != n_queries:
         _refuse(config, "its q_proj gives more than the heads' queries")
-    return [Projection(layer, rows), *_values(module, config)]
+    return [Projection(layer, rows), *_value_projections(module, config)]
 
 
-def _values(module: nn.Module, config: PretrainedConfig) -> list[Projection]:
-    if (layer := getattr(module, "v_proj", None)) is not None:
-        return [Projection(layer, _outputs(layer, config))]
-    # Gemma's layers can take their keys as values, or the values of an earlier layer.
-    if not hasattr(module, "v_proj") and not getattr(module, "is_kv_shared_layer", False):
+def _value_projections(attention: nn.Module, config: PretrainedConfig) -> list[Projection]:
+    """Return a list with the attention's `v_proj`, or an empty one if it computes no values."""
+    layer = getattr(attention, "v_proj", None)
+    if layer is not None:
+        return [Projection(layer, _all_rows(layer, config))]
+    # Gemma has two kinds of layer without values of their own. One uses its keys as values, and
+    # sets `v_proj` to None. The other reuses the values of an earlier layer.
+    uses_keys_as_values = hasattr(attention, "v_proj")
+    reuses_earlier_values = getattr(attention, "is_kv_shared_layer", False)
+    if not uses_keys_as_values and not reuses_earlier_values:
         _refuse(config, "its attention has no v_proj")
     return []
 
 
-def _outputs(layer: nn.Module, config: PretrainedConfig) -> Tensor:
+def _all_rows(layer: nn.Module, config: PretrainedConfig) -> Tensor:
+    """Return the indices of all outputs of a layer, after checking that it is a plain one."""
+    # The type must match exactly, since quantised layers are often subclasses of `nn.Linear`.
     if type(layer) not in (nn.Linear, Conv1D) or not _weight(layer).is_floating_point():
         raise UspaceError(
             f"TokUR needs plain weights, but this {config.model_type} model's attention holds a "
@@ -90,7 +145,7 @@ def _outputs(layer: nn.Module, config: PretrainedConfig) -> Tensor:
 
 
 def _weight(layer: nn.Module) -> Tensor:
-    """[outputs, inputs]"""
+    """Return a layer's weight matrix as [outputs, inputs]. GPT-2's `Conv1D` has it transposed."""
     weight = layer.get_parameter("weight")
     return weight.T if isinstance(layer, Conv1D) else weight
 

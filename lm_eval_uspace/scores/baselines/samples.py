@@ -1,4 +1,9 @@
-"""Further answers to each question, drawn once and kept in the cell's folder."""
+"""Further sampled answers to each item, for the baselines that compare several answers.
+
+Semantic Entropy, SentenceSAR and CoCoA share the same samples. `ScoringPlan` draws them once
+through `SampleSet`, which keeps each sample as an artifact in the cell's folder. `SampledMethod` is
+the base class of those baselines.
+"""
 
 import logging
 from argparse import _ArgumentGroup
@@ -22,128 +27,181 @@ from lm_eval_uspace.utils.files import Json, digest
 logger = logging.getLogger(__name__)
 
 SAMPLING = Sampling(temperature=1.0)
+"""How the samples are drawn, whatever the run's own sampling settings are."""
 USUAL_SAMPLES = 10
+"""The default number of samples for each item."""
 DTYPES = ("float32", "bfloat16", "float16")
-SHELF = f"samples/{digest(asdict(SAMPLING))[:12]}"
+"""The precisions in which the model that compares samples can run."""
+ARTIFACT_KIND = f"samples/{digest(asdict(SAMPLING))[:12]}"
+"""The folder within a cell that holds the samples. It is named by a hash of their settings."""
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One further answer to an item, in the form in which it is stored."""
+
     answer: str
     logprob: float
-    """Summed over the tokens that the model chose, the thinking and the stop token included.
+    """The log-probability, summed over the tokens that the model chose.
 
-    NaN where a server did not give them all.
+    That includes the thinking and the stop token. It is NaN if a server did not give all of them,
+    and 0 for an unfinished sample.
     """
     length: int
+    """The number of tokens that the model chose."""
     finished: bool
+    """Whether the generation ended normally. Its answer may still be empty."""
 
     @classmethod
-    def of(cls, trace: Trace) -> "Sample":
-        chosen, finished = trace.logprob[trace.chosen], trace.fault in (None, "no_answer")
-        logprob = float(chosen.sum(dtype=np.float64)) if finished else 0.0
-        return cls(trace.answer, logprob, len(chosen), finished)
+    def from_trace(cls, trace: Trace) -> "Sample":
+        """Reduce a newly generated trace to what the baselines need of it."""
+        logprobs = trace.logprob[trace.chosen]
+        finished = trace.fault in (None, "no_answer")
+        logprob = float(logprobs.sum(dtype=np.float64)) if finished else 0.0
+        return cls(answer=trace.answer, logprob=logprob, length=len(logprobs), finished=finished)
 
 
 class SampleSet:
-    """The further answers that the chosen traces have, or are still to get."""
+    """Draws and reads the samples of the chosen traces. Each trace gets `count` of them."""
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
         self.count: int = scoring.options.samples
 
     def settings(self) -> Json:
+        """Return how many samples are drawn and how, for the settings of a method."""
         return {"samples": self.count, **asdict(SAMPLING)}
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        missing = self._missing(cases)
-        tokens = sum(case.length for case, _ in missing)
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the cost of drawing the samples that are not stored yet."""
+        missing = self._missing(trace_refs)
+        tokens = sum(trace_ref.length for trace_ref, _ in missing)
         return f"{len(missing):,} to draw, about {tokens:,} tokens if as long as the traces"
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
-        if self._missing(cases):
-            _ = self.scoring.opened
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Raise `UspaceError` if samples are missing and the run's source cannot be reopened."""
+        if self._missing(trace_refs):
+            self.scoring.open_source()
 
-    def draw(self, cases: Sequence[TraceRef]) -> None:
-        """In one call for all cells, so that vLLM starts once. A failure keeps what was drawn."""
-        if not (missing := self._missing(cases)):
+    def draw(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Generate and store the missing samples. After a failure, those already drawn are kept.
+
+        All cells go to the source in one call, so that vLLM starts only once.
+        """
+        missing = self._missing(trace_refs)
+        if not missing:
             return
-        source, setup = self.scoring.opened
-        setup = setup.with_generation(**asdict(SAMPLING))
-        prompts = {case: case.prompt_ids.tolist() for case, _ in missing}
-        slots = {
-            _request(case, index, prompts[case]): _slot(case, index) for case, index in missing
-        }
+        source, run_setup = self.scoring.open_source()
+        sampling_setup = run_setup.with_generation(**asdict(SAMPLING))
+
+        # All samples of a trace share one list of prompt tokens, to save memory.
+        prompts = {trace_ref: trace_ref.prompt_ids.tolist() for trace_ref, _ in missing}
+        artifacts: dict[AnswerRequest, Artifact] = {}
+        for trace_ref, index in missing:
+            request = _sample_request(trace_ref, index, prompts[trace_ref])
+            artifacts[request] = _sample_artifact(trace_ref, index)
+
+        monitor = GenerationMonitor("Sampling")
         try:
-            for request, trace in answer_all(
-                source, setup, [*slots], GenerationMonitor("Sampling")
-            ):
-                slots[request].write({"id": trace.item_id, "sample": asdict(Sample.of(trace))})
+            for request, trace in answer_all(source, sampling_setup, list(artifacts), monitor):
+                sample = Sample.from_trace(trace)
+                artifacts[request].write({"id": trace.item_id, "sample": asdict(sample)})
         except UspaceError as error:
             logger.warning("%s\nOnly items with all their samples are scored.", error)
 
-    def complete(self, cases: Sequence[TraceRef]) -> list[TraceRef]:
-        lacking = {case for case, _ in self._missing(cases)}
-        return [case for case in cases if case not in lacking]
+    def fully_sampled(self, trace_refs: Sequence[TraceRef]) -> list[TraceRef]:
+        """Return those of the traces that have all their samples stored."""
+        incomplete = {trace_ref for trace_ref, _ in self._missing(trace_refs)}
+        return [trace_ref for trace_ref in trace_refs if trace_ref not in incomplete]
 
-    def usable(self, case: TraceRef) -> tuple[list[Sample], dict[str, int]]:
-        """The finished samples that have an answer, and counts for the report."""
-        drawn = [_read(case, index) for index in range(self.count)]
-        finished = [sample for sample in drawn if sample and sample.finished]
-        usable = [sample for sample in finished if sample.answer]
-        return usable, {
+    def usable(self, trace_ref: TraceRef) -> tuple[list[Sample], dict[str, int]]:
+        """Return a trace's finished samples that have an answer, and counts for the report."""
+        stored = [_read_sample(trace_ref, index) for index in range(self.count)]
+        finished = [sample for sample in stored if sample is not None and sample.finished]
+        with_answer = [sample for sample in finished if sample.answer]
+        counts = {
             "samples": self.count,
             "unfinished_samples": self.count - len(finished),
-            "samples_without_answer": len(finished) - len(usable),
+            "samples_without_answer": len(finished) - len(with_answer),
         }
+        return with_answer, counts
 
-    def _missing(self, cases: Sequence[TraceRef]) -> list[tuple[TraceRef, int]]:
-        return [(c, index) for c in cases for index in range(self.count) if not _read(c, index)]
-
-
-def with_question(case: TraceRef, answer: str) -> str:
-    return f"{case.item.question} {answer}"
-
-
-def _slot(case: TraceRef, index: int) -> Artifact:
-    """The budget and the stop strings follow from the run and the item's kind."""
-    prompt = case.prompt_ids.tolist() or case.item.prompt
-    key = digest([prompt, case.item.kind, case.stream(f"sample-{index}")])
-    return case.cell.artifact(SHELF, case.item.id, key, f"-{index}.json")
+    def _missing(self, trace_refs: Sequence[TraceRef]) -> list[tuple[TraceRef, int]]:
+        """Return the trace and the index of every sample that is not stored yet."""
+        missing = []
+        for trace_ref in trace_refs:
+            for index in range(self.count):
+                if _read_sample(trace_ref, index) is None:
+                    missing.append((trace_ref, index))
+        return missing
 
 
-def _request(case: TraceRef, index: int, prompt_ids: list[int]) -> AnswerRequest:
-    cell = case.cell
+def with_question(trace_ref: TraceRef, answer: str) -> str:
+    """Put the question before an answer, since a short answer alone is hard to compare."""
+    return f"{trace_ref.item.question} {answer}"
+
+
+def _sample_artifact(trace_ref: TraceRef, index: int) -> Artifact:
+    """Return the file of one sample, keyed by a hash of what its generation depends on.
+
+    The key leaves out the budget and the stop strings, which follow from the run and from the
+    item's kind.
+    """
+    # A trace from a server may lack the prompt's tokens. The prompt's text then stands in.
+    has_prompt_ids = len(trace_ref.prompt_ids) > 0
+    prompt = trace_ref.prompt_ids.tolist() if has_prompt_ids else trace_ref.item.prompt
+    key = digest([prompt, trace_ref.item.kind, trace_ref.random_seed(f"sample-{index}")])
+    return trace_ref.cell.artifact(ARTIFACT_KIND, trace_ref.item.id, key, f"-{index}.json")
+
+
+def _sample_request(trace_ref: TraceRef, index: int, prompt_ids: list[int]) -> AnswerRequest:
+    """Build the request that asks the source for one sample."""
     return AnswerRequest(
-        case.item, cell.task, cell.seed, cell, index, f"{SHELF}/", prompt_ids=prompt_ids
+        item=trace_ref.item,
+        task=trace_ref.cell.task,
+        seed=trace_ref.cell.seed,
+        cell=trace_ref.cell,
+        sample=index,
+        artifact_kind=f"{ARTIFACT_KIND}/",
+        prompt_ids=prompt_ids,
     )
 
 
-def _read(case: TraceRef, index: int) -> Sample | None:
-    record = _slot(case, index).read()
+def _read_sample(trace_ref: TraceRef, index: int) -> Sample | None:
+    """Return a stored sample, or None if it has not been drawn."""
+    record = _sample_artifact(trace_ref, index).read()
     return Sample(**record["sample"]) if record else None
 
 
 class SampledMethod(ScoringMethod):
-    """Compares an item's samples by a small text model, which its options name."""
+    """A baseline that compares an item's samples with each other, using a small text model."""
 
     sampled = True
     reader: str
-    """How its options begin, as in --nli_model."""
+    """The kind of text model, which starts its options' names: "nli" gives `--nli_model`."""
     default_reader: str
+    """The hub name of the text model that is used by default."""
 
     def __init__(self, scoring: ScoringContext) -> None:
+        # Imported here because they load torch, which a report does not need.
         from lm_eval_uspace.model.loading import choose_device
         from lm_eval_uspace.model.text_model import TextCheckpoint
 
         super().__init__(scoring)
-        device = choose_device(scoring.changes.get("device"))
+        device = choose_device(scoring.model_args.get("device"))
         self.samples = SampleSet(scoring)
-        name, dtype = (vars(self.options)[f"{self.reader}_{end}"] for end in ("model", "dtype"))
-        self.checkpoint = TextCheckpoint(name, f"--{self.reader}_model", dtype, device)
+        model_name = getattr(self.options, f"{self.reader}_model")
+        dtype = getattr(self.options, f"{self.reader}_dtype")
+        self.checkpoint = TextCheckpoint(
+            model_name, option=f"--{self.reader}_model", dtype=dtype, device=device
+        )
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        about = "a folder, a hub name or name@revision (default: %(default)s)"
-        group.add_argument(f"--{cls.reader}_model", default=cls.default_reader, help=about)
+        """Add the options that choose the text model and its precision."""
+        group.add_argument(
+            f"--{cls.reader}_model",
+            default=cls.default_reader,
+            help="a folder, a hub name or name@revision (default: %(default)s)",
+        )
         group.add_argument(f"--{cls.reader}_dtype", choices=DTYPES, default="float32")

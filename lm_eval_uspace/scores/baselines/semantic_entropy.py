@@ -1,144 +1,244 @@
-"""Semantic Entropy (Farquhar et al. 2024): the entropy over the meanings of sampled answers."""
+"""Semantic Entropy (Farquhar et al. 2024): the entropy over the meanings of sampled answers.
+
+An item's samples are clustered by meaning, and the score is the entropy over the clusters. How they
+are clustered depends on the item's kind:
+
+- Free-text answers, of the kind "short", mean the same if each entails the other. A natural
+  language inference (NLI) model decides that.
+- Option letters and maths mean the same if a grading rule reads equal predictions out of them.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import entr, softmax
 
 from lm_eval_uspace.grading.rules import apply_rule, cluster_predictions
 from lm_eval_uspace.grading.verdict import Gold
-from lm_eval_uspace.scores.baselines.method import MethodResult, Results, baseline, in_groups
+from lm_eval_uspace.scores.baselines.method import (
+    MethodResult,
+    Results,
+    baseline,
+    in_groups,
+    one_at_a_time,
+)
 from lm_eval_uspace.scores.baselines.samples import Sample, SampledMethod, with_question
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.files import Json
 
-GROUP = 16
+GROUP_SIZE = 16
+"""How many items are clustered together, so that the NLI model gets large batches."""
+
 Entails = Callable[[Sequence[tuple[str, str]]], tuple[list[bool], list[bool]]]
+"""An NLI model, as a function of (premise, hypothesis) pairs.
+
+It returns two lists: whether each premise entails its hypothesis, and whether each pair was cut
+short to fit the model.
+"""
+
+
+class _Pair(NamedTuple):
+    """Two texts of one item, to be tested for entailment."""
+
+    item: int
+    """The item's index."""
+    premise: str
+    hypothesis: str
 
 
 def entropies(samples: Sequence[Sample], clusters: Sequence[int]) -> list[float]:
-    """With the weights softmax(l / T), and with equal weights."""
+    """Return Semantic Entropy and its discrete version, given each sample's cluster number.
+
+    The first weights a sample by its probability per token. The second weights all samples equally.
+    """
     weights = softmax([sample.logprob / sample.length for sample in samples])
-    masses = (np.bincount(clusters, weights), np.bincount(clusters).astype(float))
-    return [abs(float(entr(mass / mass.sum()).sum())) for mass in masses]
+    weighted_masses = np.bincount(clusters, weights)
+    cluster_sizes = np.bincount(clusters).astype(float)
+    return [_entropy(weighted_masses), _entropy(cluster_sizes)]
+
+
+def _entropy(masses: np.ndarray) -> float:
+    """Return the entropy of the distribution that is proportional to `masses`."""
+    # `entr(p)` is -p log p. `abs` turns the -0.0 of a single cluster into 0.0.
+    return abs(float(entr(masses / masses.sum()).sum()))
 
 
 def cluster_texts(
-    items: Sequence[Sequence[str]], entails: Entails
+    texts_by_item: Sequence[Sequence[str]], entails: Entails
 ) -> list[tuple[list[int], Counter[str]]]:
-    """For each item, its texts' clusters and counts of the pairs that were read and cut.
+    """Cluster each item's texts by meaning.
 
-    A text joins the first cluster whose first member it entails both ways. Each round settles
-    one cluster of every item, so that the model gets many pairs at once.
+    A text joins the first cluster whose founding text it entails in both directions. Each round
+    settles one cluster of every item, so that the NLI model gets many pairs at once.
+
+    Returns:
+        For each item, the cluster number of each of its texts, and counts of the pairs that the
+        NLI model read and that it cut short.
     """
-    found: list[dict[str, int]] = [{} for _ in items]
-    counts = [Counter(nli_pairs=0, nli_pairs_cut=0) for _ in items]
+    cluster_by_text: list[dict[str, int]] = [{} for _ in texts_by_item]
+    counts = [Counter(nli_pairs=0, nli_pairs_cut=0) for _ in texts_by_item]
 
-    def entailed(asked: list[tuple[int, str, str]]) -> list[tuple[int, str, str]]:
-        verdicts, cuts = entails([(premise, hypothesis) for _, premise, hypothesis in asked])
-        for (item, _, _), cut in zip(asked, cuts, strict=True):
-            counts[item].update(nli_pairs=1, nli_pairs_cut=int(cut))
-        return [one for one, verdict in zip(asked, verdicts, strict=True) if verdict]
+    def keep_entailed(pairs: list[_Pair]) -> list[_Pair]:
+        """Run the NLI model, count its work, and return the pairs in which entailment holds."""
+        is_entailed, was_cut = entails([(pair.premise, pair.hypothesis) for pair in pairs])
+        for pair, cut in zip(pairs, was_cut, strict=True):
+            counts[pair.item].update(nli_pairs=1, nli_pairs_cut=int(cut))
+        return [pair for pair, entailed in zip(pairs, is_entailed, strict=True) if entailed]
 
-    for cluster in range(max(map(len, items), default=0)):
-        forward = []
-        for item, texts in enumerate(items):
-            if waiting := [text for text in dict.fromkeys(texts) if text not in found[item]]:
-                found[item][waiting[0]] = cluster
-                forward += [(item, waiting[0], text) for text in waiting[1:]]
-        backward = [(item, text, first) for item, first, text in entailed(forward)]
-        for item, text, _ in entailed(backward):
-            found[item][text] = cluster
-    return [([found[i][text] for text in texts], counts[i]) for i, texts in enumerate(items)]
+    most_clusters = max((len(texts) for texts in texts_by_item), default=0)
+    for cluster in range(most_clusters):
+        # In each item, the first text that has no cluster yet founds this one.
+        forward_pairs = []
+        for item, texts in enumerate(texts_by_item):
+            distinct_texts = dict.fromkeys(texts)
+            unclustered = [text for text in distinct_texts if text not in cluster_by_text[item]]
+            if not unclustered:
+                continue
+            founder, *other_texts = unclustered
+            cluster_by_text[item][founder] = cluster
+            forward_pairs += [_Pair(item, founder, text) for text in other_texts]
+
+        # The reverse direction is tested only for the texts that the founder entails.
+        backward_pairs = [
+            _Pair(pair.item, premise=pair.hypothesis, hypothesis=pair.premise)
+            for pair in keep_entailed(forward_pairs)
+        ]
+        for pair in keep_entailed(backward_pairs):
+            cluster_by_text[pair.item][pair.premise] = cluster
+
+    results = []
+    for item, texts in enumerate(texts_by_item):
+        clusters = [cluster_by_text[item][text] for text in texts]
+        results.append((clusters, counts[item]))
+    return results
 
 
 @baseline
 class SemanticEntropy(SampledMethod):
+    """The baseline that measures how far an item's samples differ in meaning."""
+
     name = "semantic_entropy"
     scores = (
         Score(
-            "semantic_entropy",
-            "Semantic Entropy",
-            "The entropy over the meanings of several sampled answers, weighted by their "
+            name="semantic_entropy",
+            title="Semantic Entropy",
+            meaning="The entropy over the meanings of several sampled answers, weighted by their "
             "probability.",
-            "Farquhar et al. 2024",
+            source="Farquhar et al. 2024",
         ),
         Score(
-            "semantic_entropy_discrete",
-            "Discrete Semantic Entropy",
-            "Semantic Entropy with equal weights for the samples.",
-            "Farquhar et al. 2024",
+            name="semantic_entropy_discrete",
+            title="Discrete Semantic Entropy",
+            meaning="Semantic Entropy with equal weights for the samples.",
+            source="Farquhar et al. 2024",
         ),
     )
-    reader, default_reader = "nli", "microsoft/deberta-v2-xlarge-mnli"
+    reader = "nli"
+    default_reader = "microsoft/deberta-v2-xlarge-mnli"
 
     @cached_property
     def needs_nli(self) -> bool:
-        """Letters and maths are clustered without a model."""
-        return any(case.item.kind == "short" for own in self.scoring.cases.values() for case in own)
+        """Whether any chosen item has a free-text answer. Letters and maths need no model."""
+        for trace_refs in self.scoring.cases.values():
+            if any(_is_free_text(trace_ref) for trace_ref in trace_refs):
+                return True
+        return False
 
     def settings(self, cell: Cell) -> Json:
+        """Return how the samples are drawn, and the NLI model and rule that cluster them."""
         return {
             **self.samples.settings(),
             "nli": self.checkpoint.identity if self.needs_nli else None,
             "prediction_rule": self.scoring.grader(cell).rule,
         }
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        count = self.samples.count
-        pairs = sum(case.item.kind == "short" for case in cases) * count * (count - 1) // 2
-        nli = f", about {pairs:,} NLI pairs if all answers differ" if pairs else ""
-        return f"{count} samples each{nli}"
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the number of samples, and of pairs for the NLI model."""
+        n_samples = self.samples.count
+        n_free_text = sum(_is_free_text(trace_ref) for trace_ref in trace_refs)
+        n_pairs = n_free_text * n_samples * (n_samples - 1) // 2
+        description = f"{n_samples} samples each"
+        if n_pairs > 0:
+            description += f", about {n_pairs:,} NLI pairs if all answers differ"
+        return description
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Try the NLI model on one pair, so that a bad choice fails before samples are drawn."""
         if self.needs_nli:
-            self._entailment("cpu")([("It rains.", "It is wet.")])
+            entails = self._load_nli_model("cpu")
+            entails([("It rains.", "It is wet.")])
 
-    def compute(self, cases: Sequence[TraceRef]) -> Results:
-        cases = self.samples.complete(cases)
-        others = [case for case in cases if case.item.kind != "short"]
-        yield from in_groups(lambda group: [self._by_prediction(*group)], others, 1)
-        if short := [case for case in cases if case.item.kind == "short"]:
-            yield from in_groups(
-                partial(self._by_entailment, self._entailment(self.checkpoint.device)), short, GROUP
-            )
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Yield both entropies for each trace that has all its samples."""
+        sampled_refs = self.samples.fully_sampled(trace_refs)
+        free_text_refs = [ref for ref in sampled_refs if _is_free_text(ref)]
+        other_refs = [ref for ref in sampled_refs if not _is_free_text(ref)]
 
-    def _entailment(self, device: str) -> Entails:
+        yield from one_at_a_time(self._score_by_prediction, other_refs)
+        if free_text_refs:
+            entails = self._load_nli_model(self.checkpoint.device)
+            score_group = partial(self._score_by_entailment, entails)
+            yield from in_groups(score_group, free_text_refs, GROUP_SIZE)
+
+    def _load_nli_model(self, device: str) -> Entails:
+        # Imported here because it loads torch, which a report does not need.
         from lm_eval_uspace.model.text_model import Entailment
 
         return Entailment(replace(self.checkpoint, device=device))
 
-    def _by_entailment(self, entails: Entails, cases: Sequence[TraceRef]) -> list[MethodResult]:
-        drawn = {case: self.samples.usable(case) for case in cases}
-        texts = [
-            [with_question(case, sample.answer) for sample in drawn[case][0]] for case in cases
-        ]
-        clustered = zip(drawn.values(), cluster_texts(texts, entails), strict=True)
-        return [
-            _result(samples, clusters, {**counts, **more})
-            for (samples, counts), (clusters, more) in clustered
-        ]
+    def _score_by_entailment(
+        self, entails: Entails, trace_refs: Sequence[TraceRef]
+    ) -> list[MethodResult]:
+        """Score a group of free-text items, whose samples the NLI model clusters."""
+        samples_and_counts = []
+        texts_by_item = []
+        for trace_ref in trace_refs:
+            samples, counts = self.samples.usable(trace_ref)
+            samples_and_counts.append((samples, counts))
+            texts_by_item.append([with_question(trace_ref, sample.answer) for sample in samples])
 
-    def _by_prediction(self, case: TraceRef) -> MethodResult:
-        samples, counts = self.samples.usable(case)
-        rule = "paper" if self.scoring.grader(case.cell).rule == "paper" else "careful"
-        # Only the predictions are used, so any gold does where the item has none.
-        gold = replace(Gold.from_item(case.item), answers=case.item.golds or ["A"])
-        verdicts = [apply_rule(rule, sample.answer, gold) for sample in samples]
-        read = [(s, v.prediction) for s, v in zip(samples, verdicts, strict=True) if v.prediction]
-        counts["samples_without_answer"] += len(samples) - len(read)
-        clusters = cluster_predictions(case.item.kind, [prediction for _, prediction in read])
-        return _result([sample for sample, _ in read], clusters, counts)
+        results = []
+        for item, (clusters, nli_counts) in enumerate(cluster_texts(texts_by_item, entails)):
+            samples, counts = samples_and_counts[item]
+            results.append(_to_result(samples, clusters, {**counts, **nli_counts}))
+        return results
+
+    def _score_by_prediction(self, trace_ref: TraceRef) -> MethodResult:
+        """Score a multiple-choice or maths item, whose samples are clustered by prediction."""
+        item = trace_ref.item
+        samples, counts = self.samples.usable(trace_ref)
+        # Only the string rules read predictions, so `careful` stands in for any other grading.
+        rule = "paper" if self.scoring.grader(trace_ref.cell).rule == "paper" else "careful"
+        # A rule needs a gold, but only its prediction is used here. So any gold will do for an
+        # item that has none.
+        gold = replace(Gold.from_item(item), answers=item.golds if item.golds else ["A"])
+
+        readable_samples = []
+        predictions = []
+        for sample in samples:
+            prediction = apply_rule(rule, sample.answer, gold).prediction
+            if prediction:
+                readable_samples.append(sample)
+                predictions.append(prediction)
+            else:
+                counts["samples_without_answer"] += 1
+        return _to_result(readable_samples, cluster_predictions(item.kind, predictions), counts)
 
 
-def _result(
+def _is_free_text(trace_ref: TraceRef) -> bool:
+    return trace_ref.item.kind == "short"
+
+
+def _to_result(
     samples: Sequence[Sample], clusters: Sequence[int], counts: dict[str, int]
 ) -> MethodResult:
+    """Return an item's entropies, which are undefined with fewer than two samples."""
     # One sample always has entropy 0, which would rank the item as the most certain of all.
     if len(samples) < 2:
         return MethodResult(counts={**counts, "too_few_samples": 1})

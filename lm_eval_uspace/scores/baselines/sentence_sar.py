@@ -1,4 +1,8 @@
-"""SentenceSAR (Duan et al. 2024): a sample's probability, raised by that of similar samples."""
+"""SentenceSAR (Duan et al. 2024): how unlikely an item's sampled answers are, allowing for meaning.
+
+Each sample's probability is raised by the probabilities of the samples that are similar to it. So
+a model that gives one answer in many wordings counts as sure. A text model rates the similarity.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from lm_eval_uspace.scores.baselines.method import MethodResult, Results, baseline, in_groups
+from lm_eval_uspace.scores.baselines.method import MethodResult, Results, baseline, one_at_a_time
 from lm_eval_uspace.scores.baselines.samples import SampledMethod, with_question
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
@@ -17,59 +21,85 @@ from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Importing it would load torch.
     from lm_eval_uspace.scores.baselines.similarity import Similarity
 
 SCALE = 0.001
+"""The temperature that divides the support from other samples. A smaller one gives more support."""
 
 
 def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
-    """-mean_i log(p_i + Σ_{j≠i} p_j s_ij / 0.001), in log space: long traces underflow any p."""
+    """Compute SentenceSAR: the mean over i of -log(p_i + the sum over j != i of p_j s_ij / SCALE).
+
+    The sum is taken in log space, since the probability of a long trace underflows to 0.
+
+    Args:
+        logprobs: [n] The log-probability of each of n samples, log p_i.
+        similarity: [n, n] The similarity s_ij of each pair of samples, from 0 to 1.
+    """
+    # A similarity of 0 gives a log-weight of minus infinity, which correctly adds nothing.
     with np.errstate(divide="ignore"):
         log_weights = np.log(np.asarray(similarity, np.float64) / SCALE)
-    np.fill_diagonal(log_weights, 0)
-    return -float(logsumexp(np.asarray(logprobs, np.float64) + log_weights, axis=1).mean())
+    np.fill_diagonal(log_weights, 0)  # A sample's own probability has the weight 1.
+    log_terms = np.asarray(logprobs, np.float64) + log_weights
+    return -float(logsumexp(log_terms, axis=1).mean())
 
 
 @baseline
 class SentenceSar(SampledMethod):
+    """The SentenceSAR baseline. `Cocoa` subclasses it, and replaces `_score_trace`."""
+
     name = "sentence_sar"
     scores = (
         Score(
-            "sentence_sar",
-            "SentenceSAR",
-            "How unlikely several sampled answers are, once similar ones support each other.",
-            "Duan et al. 2024",
+            name="sentence_sar",
+            title="SentenceSAR",
+            meaning="How unlikely several sampled answers are, once similar ones support each "
+            "other.",
+            source="Duan et al. 2024",
         ),
     )
-    reader, default_reader = "similarity", "cross-encoder/stsb-roberta-large"
+    reader = "similarity"
+    default_reader = "cross-encoder/stsb-roberta-large"
 
     def settings(self, cell: Cell) -> Json:
+        """Return how the samples are drawn, which model compares them, and the scale."""
         return {**self.samples.settings(), "similarity": self.checkpoint.identity, "scale": SCALE}
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        count = self.samples.count
-        return f"{count} samples each, at most {len(cases) * count * (count - 1) // 2:,} pairs"
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the number of samples, and of pairs for the similarity model."""
+        n_samples = self.samples.count
+        n_pairs = len(trace_refs) * n_samples * (n_samples - 1) // 2
+        return f"{n_samples} samples each, at most {n_pairs:,} pairs"
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
-        if why := cases[0].trace().lacks.get("logprob"):
-            raise UspaceError(f"{self.name} needs log-probabilities, but {why}. Leave it out.")
-        self._similarity("cpu")(["It rains.", "It is wet."])
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Fail before samples are drawn, if the source or the similarity model will not do."""
+        # `lacks` maps each signal that the source did not give to the reason.
+        reason = trace_refs[0].trace().lacks.get("logprob")
+        if reason:
+            raise UspaceError(f"{self.name} needs log-probabilities, but {reason}. Leave it out.")
+        similarity = self._load_similarity_model("cpu")
+        similarity(["It rains.", "It is wet."])
 
-    def compute(self, cases: Sequence[TraceRef]) -> Results:
-        work = partial(self._results, self._similarity(self.checkpoint.device))
-        return in_groups(work, self.samples.complete(cases), 1)
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Yield the score of each trace that has all its samples."""
+        similarity = self._load_similarity_model(self.checkpoint.device)
+        score_trace = partial(self._score_trace, similarity)
+        return one_at_a_time(score_trace, self.samples.fully_sampled(trace_refs))
 
-    def _similarity(self, device: str) -> "Similarity":
+    def _load_similarity_model(self, device: str) -> "Similarity":
+        # Imported here because it loads torch, which a report does not need.
         from lm_eval_uspace.scores.baselines.similarity import Similarity
 
         return Similarity(replace(self.checkpoint, device=device))
 
-    def _results(self, similarity: "Similarity", cases: Sequence[TraceRef]) -> list[MethodResult]:
-        (case,) = cases
-        samples, counts = self.samples.usable(case)
+    def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
+        """Compute the score of one trace, which needs at least two usable samples."""
+        samples, counts = self.samples.usable(trace_ref)
         if len(samples) < 2:
-            return [MethodResult(counts={**counts, "too_few_samples": 1})]
-        matrix, cut = similarity([with_question(case, sample.answer) for sample in samples])
+            return MethodResult(counts={**counts, "too_few_samples": 1})
+        texts = [with_question(trace_ref, sample.answer) for sample in samples]
+        # `n_cut` counts the inputs that were cut short to fit the similarity model.
+        matrix, n_cut = similarity(texts)
         value = sentence_sar([sample.logprob for sample in samples], matrix)
-        return [MethodResult([value], {**counts, "similarity_inputs_cut": cut})]
+        return MethodResult([value], {**counts, "similarity_inputs_cut": n_cut})

@@ -1,4 +1,10 @@
-"""How alike two texts are, from 0 to 1, by a cross-encoder or by sentence embeddings."""
+"""A model that rates how alike two texts are, from 0 to 1, for SentenceSAR and CoCoA.
+
+Two kinds of checkpoint are supported. A *cross-encoder* reads both texts together and gives one
+logit, whose sigmoid is the similarity. An *embedding model* in the sentence-transformers format
+turns each text into a vector, and the similarity is the vectors' cosine, or 0 if that is negative.
+Both run through transformers, so the sentence-transformers library is not needed.
+"""
 
 from collections.abc import Sequence
 
@@ -12,75 +18,118 @@ from transformers.utils import ModelOutput
 from lm_eval_uspace.model.text_model import TextCheckpoint, TextModel
 
 POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
+"""The supported ways to pool token states into one vector, by their names in config files.
+
+"mean" averages over the tokens, and "cls" takes the first token.
+"""
+SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
+"""The steps of a sentence-transformers pipeline that `Similarity` reproduces."""
 
 
 class Similarity:
+    """A loaded similarity model. Creating it raises `UspaceError` for an unsupported checkpoint.
+
+    A text that is too long for the model is cut short. The methods also return how many of the
+    model's inputs were cut.
+    """
+
     def __init__(self, checkpoint: TextCheckpoint) -> None:
-        self.pooling: str | None = None
-        if any("SequenceClassification" in name for name in checkpoint.config.architectures or ()):
+        architectures = checkpoint.config.architectures or []
+        self.is_cross_encoder = any("SequenceClassification" in name for name in architectures)
+        if self.is_cross_encoder:
             if checkpoint.config.num_labels != 1:
                 raise checkpoint.error("gives several labels, not one similarity")
             self.model = TextModel(checkpoint, AutoModelForSequenceClassification)
         else:
-            self.pooling = _pooling(checkpoint)
-            own = checkpoint.json("sentence_bert_config.json") or {}
-            self.lower = bool(own.get("do_lower_case"))
-            self.model = TextModel(checkpoint, AutoModel, own.get("max_seq_length"))
+            self.pooling = _read_pooling(checkpoint)
+            config = checkpoint.json("sentence_bert_config.json") or {}
+            self.lowercases = bool(config.get("do_lower_case"))
+            self.model = TextModel(checkpoint, AutoModel, config.get("max_seq_length"))
 
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
-        """The symmetric matrix, and how many inputs were cut. Equal texts have similarity 1."""
+        """Return the symmetric matrix of similarities between all texts, and the number cut.
+
+        Equal texts have similarity 1. The model rates each pair of different texts only once.
+        """
         distinct = list(dict.fromkeys(texts))
-        matrix, upper = np.eye(len(distinct)), np.triu_indices(len(distinct), 1)
-        values, cut = self._of_pairs(distinct, *upper)
-        matrix[upper] = matrix[upper[::-1]] = values
-        places = [distinct.index(text) for text in texts]
-        return matrix[np.ix_(places, places)], cut
+        rows, columns = np.triu_indices(len(distinct), k=1)  # The pairs above the diagonal.
+        similarities, n_cut = self._rate_pairs(distinct, rows, columns)
+        matrix = np.eye(len(distinct))
+        matrix[rows, columns] = similarities
+        matrix[columns, rows] = similarities
+
+        # Expand the matrix, so that a repeated text gets its row and column each time.
+        indices = [distinct.index(text) for text in texts]
+        return matrix[np.ix_(indices, indices)], n_cut
 
     def to_each(self, text: str, others: Sequence[str]) -> tuple[NDArray[np.float64], int]:
-        """As the first row of that matrix, without its first entry."""
+        """Return the similarity of `text` to each of `others`, and the number of inputs cut."""
         distinct = list(dict.fromkeys([text, *others]))
+        # Pair `text`, which has index 0, with every different text.
         second = np.arange(1, len(distinct))
-        values, cut = self._of_pairs(distinct, 0 * second, second)
-        return np.append(1.0, values)[[distinct.index(other) for other in others]], cut
+        first = np.zeros_like(second)
+        similarities, n_cut = self._rate_pairs(distinct, first, second)
 
-    def _of_pairs(self, texts: list[str], first: NDArray, second: NDArray) -> tuple[NDArray, int]:
-        if not len(first):
+        similarity_to_distinct = np.append(1.0, similarities)  # To itself, it is 1.
+        indices = [distinct.index(other) for other in others]
+        return similarity_to_distinct[indices], n_cut
+
+    def _rate_pairs(self, texts: list[str], first: NDArray, second: NDArray) -> tuple[NDArray, int]:
+        """Rate `texts[first[i]]` against `texts[second[i]]` for every i, and count the cuts."""
+        if len(first) == 0:
             return np.zeros(0), 0
-        if self.pooling:
-            lowered = [text.lower() if self.lower else text for text in texts]
-            vectors, cut = self.model.read(lowered, self._pool)
-            vectors = torch.nn.functional.normalize(vectors, dim=-1)
-            values = (vectors @ vectors.T)[first, second]
+        # `TextModel.read` runs the model in batches. Its second argument picks what to keep from
+        # a batch's output and attention mask.
+        if self.is_cross_encoder:
+            pairs = [(texts[i], texts[j]) for i, j in zip(first, second, strict=True)]
+            logits, was_cut = self.model.read(pairs, lambda output, _mask: output.logits[:, 0])
+            similarities = logits.sigmoid()
         else:
-            pairs = [(texts[a], texts[b]) for a, b in zip(first, second, strict=True)]
-            logits, cut = self.model.read(pairs, lambda output, _mask: output.logits[:, 0])
-            values = logits.sigmoid()
-        return values.clamp(0, 1).numpy(), sum(cut)
+            if self.lowercases:
+                texts = [text.lower() for text in texts]
+            vectors, was_cut = self.model.read(texts, self._pool)
+            unit_vectors = torch.nn.functional.normalize(vectors, dim=-1)
+            cosines = unit_vectors @ unit_vectors.T
+            similarities = cosines[first, second]
+        return similarities.clamp(0, 1).numpy(), sum(was_cut)
 
     def _pool(self, output: ModelOutput, mask: Tensor) -> Tensor:
+        """Pool the states [texts, tokens, width] to [texts, width]. `mask` is 0 for padding."""
         states = output.last_hidden_state.float()
         if self.pooling == "cls":
             return states[:, 0]
-        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
 
-def _pooling(checkpoint: TextCheckpoint) -> str:
-    """From sentence-transformers' own files. A step that we would miss is an error."""
-    steps = {
-        step["type"].rpartition(".")[2]: step for step in checkpoint.json("modules.json") or ()
-    }
-    if "Pooling" not in steps:
+def _read_pooling(checkpoint: TextCheckpoint) -> str:
+    """Return how an embedding model pools, "mean" or "cls", from its sentence-transformers files.
+
+    A model with any step that we would not reproduce is refused, since its similarities would be
+    silently wrong.
+    """
+    modules = {}
+    for module in checkpoint.json("modules.json") or []:
+        # A type is a dotted class name, such as "sentence_transformers.models.Pooling".
+        class_name = module["type"].rpartition(".")[2]
+        modules[class_name] = module
+    if "Pooling" not in modules:
         raise checkpoint.error("is neither a cross-encoder nor a sentence-transformers model")
-    if others := steps.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise checkpoint.error(f"has a {min(others)} module, which is not supported")
-    if (checkpoint.json("config_sentence_transformers.json") or {}).get("default_prompt_name"):
+    unsupported = sorted(modules.keys() - SUPPORTED_MODULES)
+    if unsupported:
+        raise checkpoint.error(f"has a {unsupported[0]} module, which is not supported")
+
+    pipeline_config = checkpoint.json("config_sentence_transformers.json") or {}
+    if pipeline_config.get("default_prompt_name"):
         raise checkpoint.error("puts a prompt before each text, which is not supported")
-    config = checkpoint.json(f"{steps['Pooling']['path']}/config.json") or {}
-    modes = [
-        str(value) if key == "pooling_mode" else key.removeprefix("pooling_mode_")
-        for key, value in config.items()
-        if key.startswith("pooling_mode") and value
-    ]
+
+    # The file has either {"pooling_mode": "mean"} or flags like {"pooling_mode_mean_tokens": true}.
+    pooling_config = checkpoint.json(f"{modules['Pooling']['path']}/config.json") or {}
+    modes = []
+    for key, value in pooling_config.items():
+        if key == "pooling_mode" and value:
+            modes.append(str(value))
+        elif key.startswith("pooling_mode") and value:
+            modes.append(key.removeprefix("pooling_mode_"))
     if len(modes) != 1 or modes[0] not in POOLINGS:
         raise checkpoint.error(
             f"pools by {modes}, where only the mean or the first token is supported"

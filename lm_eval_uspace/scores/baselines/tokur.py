@@ -1,4 +1,10 @@
-"""TokUR (2025): how the next-token distributions move under low-rank noise in attention."""
+"""TokUR (2025): how the next-token distributions move under low-rank noise in attention.
+
+Each answer is replayed several times: once as it is, and otherwise with random noise on the query
+and value projections of the attention layers. This module is the `uspace score` side of the method.
+The passes are in `noisy_passes.py`, and `projections.py` finds the layers. Those two modules load
+torch, which a report does not need, so they are imported only where they are used.
+"""
 
 import logging
 from argparse import _ArgumentGroup
@@ -11,7 +17,7 @@ from lm_eval_uspace.scores.baselines.method import (
     Results,
     ScoringMethod,
     baseline,
-    in_groups,
+    one_at_a_time,
 )
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
@@ -21,33 +27,38 @@ from lm_eval_uspace.utils.files import Json
 logger = logging.getLogger(__name__)
 
 RANK = 8
+"""The number of directions in which each projection gets noise."""
 SIGMA = 0.1
+"""The standard deviation of the noise, relative to the norm of the projection's input."""
 
 
 @baseline
 class Tokur(ScoringMethod):
+    """The TokUR baseline, which gives three scores from the same passes."""
+
     name = "tokur"
     scores = (
         Score(
-            "tokur_total",
-            "TokUR total",
-            "The entropy of the mean prediction under noisy weights, summed over tokens.",
-            "TokUR, 2025",
+            name="tokur_total",
+            title="TokUR total",
+            meaning="The entropy of the mean prediction under noisy weights, summed over tokens.",
+            source="TokUR, 2025",
         ),
         Score(
-            "tokur_aleatoric",
-            "TokUR aleatoric",
-            "The mean entropy under noisy weights, summed over tokens.",
-            "TokUR, 2025",
+            name="tokur_aleatoric",
+            title="TokUR aleatoric",
+            meaning="The mean entropy under noisy weights, summed over tokens.",
+            source="TokUR, 2025",
         ),
         Score(
-            "tokur_epistemic",
-            "TokUR epistemic",
-            "How far predictions under noisy weights disagree, summed over tokens.",
-            "TokUR, 2025",
+            name="tokur_epistemic",
+            title="TokUR epistemic",
+            meaning="How far predictions under noisy weights disagree, summed over tokens.",
+            source="TokUR, 2025",
         ),
     )
-    passes, goes_first = 10, True
+    passes = 10  # The default of `--tokur_passes`.
+    goes_first = True  # Only the loaded weights show whether they are quantised, and so unusable.
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
@@ -55,46 +66,59 @@ class Tokur(ScoringMethod):
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        about = "passes an item, the clean one included (default: %(default)s)"
+        """Add the option for the number of passes, which must be at least 2."""
         group.add_argument(
             "--tokur_passes",
             type=partial(whole_number, 2),
             default=cls.passes,
             metavar="N",
-            help=about,
+            help="passes an item, the clean one included (default: %(default)s)",
         )
 
     def settings(self, cell: Cell) -> Json:
+        """Return the number of passes, and the shape and size of the noise."""
         return {"clean_passes": 1, "noisy_passes": self.passes - 1, "rank": RANK, "sigma": SIGMA}
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        tokens = sum(len(case.prompt_ids) + self.passes * case.length for case in cases)
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe how many tokens are read. The passes of an answer share its prompt."""
+        tokens = sum(len(ref.prompt_ids) + self.passes * ref.length for ref in trace_refs)
         return f"{self.passes} passes each, about {tokens:,} tokens read"
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Raise `UspaceError` for an unknown attention layout, and tell of layers without noise."""
         from lm_eval_uspace.scores.baselines.projections import find_projections
 
         spec = self.scoring.recorder.spec
-        found = len(find_projections(spec.architecture.blocks, spec.config))
-        if found < (full := 2 * len(spec.architecture.blocks)):
+        n_found = len(find_projections(spec.architecture.blocks, spec.config))
+        n_expected = 2 * len(spec.architecture.blocks)  # A query and a value in each block.
+        if n_found < n_expected:
             logger.info(
                 "TokUR perturbs %d query and value projections, not %d: some of this model's "
                 "layers have none of their own.",
-                found,
-                full,
+                n_found,
+                n_expected,
             )
 
-    def compute(self, cases: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Yield the three scores of each trace."""
         from lm_eval_uspace.model.engine.forced import ForcedPasses
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
-        prompts = [case.prompt_ids.tolist() for case in cases]
-        noisy = NoisyPasses(ForcedPasses(self.scoring.recorder.reader, prompts))
+        prompts = [trace_ref.prompt_ids.tolist() for trace_ref in trace_refs]
+        forced_passes = ForcedPasses(self.scoring.recorder.reader, prompts)
+        noisy_passes = NoisyPasses(forced_passes, sigma=SIGMA, rank=RANK)
 
-        def result(case: TraceRef) -> MethodResult:
-            streams = [None, *(case.stream(f"tokur-{index}") for index in range(1, self.passes))]
-            trace = case.trace()
-            prompt, tokens = trace.prompt_ids.tolist(), trace.token_ids.tolist()
-            return MethodResult(noisy.scores(prompt, tokens, streams, trace.forced))
+        def score_trace(trace_ref: TraceRef) -> MethodResult:
+            seeds: list[int | None] = [None]  # The first pass has no noise.
+            for index in range(1, self.passes):
+                seeds.append(trace_ref.random_seed(f"tokur-{index}"))
+            trace = trace_ref.trace()
+            values = noisy_passes.scores(
+                prompt=trace.prompt_ids.tolist(),
+                tokens=trace.token_ids.tolist(),
+                seeds=seeds,
+                forced=trace.forced,
+            )
+            return MethodResult(values)
 
-        return in_groups(lambda group: [result(*group)], cases, 1)
+        return one_at_a_time(score_trace, trace_refs)

@@ -1,4 +1,8 @@
-"""Which traces of a cell are scored, and what is remembered of each."""
+"""`TraceRef`, a light reference to a stored trace, and the choice of which traces to score.
+
+All traces of a run do not fit in memory together. `uspace score` and `uspace study` therefore plan
+their work with references, and load each trace only when they score it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -14,44 +18,66 @@ from lm_eval_uspace.utils.grouping import group_by
 
 @dataclass(frozen=True, eq=False)
 class TraceRef:
-    """A trace without its tokens and signals: a whole run of those does not fit in memory."""
+    """A stored trace, without its generated tokens and signals.
+
+    References are compared and hashed by identity, so they can be keys of a dict.
+    """
 
     cell: Cell
     item: Item
     prompt_ids: Ints32
     length: int
+    """The number of generated tokens."""
     key: str
     """A hash of the item, the prompt and the generated tokens."""
 
     @classmethod
-    def of(cls, cell: Cell, trace: Trace) -> "TraceRef":
+    def from_trace(cls, cell: Cell, trace: Trace) -> "TraceRef":
+        """Make the reference to a trace that is stored in `cell`."""
         key = digest([asdict(trace.item), trace.prompt_ids.tolist(), trace.token_ids.tolist()])
-        return cls(cell, trace.item, trace.prompt_ids, len(trace.token_ids), key)
+        return cls(
+            cell=cell,
+            item=trace.item,
+            prompt_ids=trace.prompt_ids,
+            length=len(trace.token_ids),
+            key=key,
+        )
 
     @property
     def name(self) -> str:
+        """How messages refer to this trace."""
         return f"item {self.item.id} of {self.cell.name}"
 
+    @property
+    def length_with_prompt(self) -> int:
+        """The number of tokens in the prompt and the generation together."""
+        return len(self.prompt_ids) + self.length
+
     def trace(self) -> Trace:
+        """Load the whole trace from its file."""
         return self.cell.read(self.item.id)
 
-    def stream(self, purpose: str) -> int:
+    def random_seed(self, purpose: str) -> int:
+        """Return a seed that depends only on the cell's seed, the task, the item and `purpose`."""
         return stream_seed(self.cell.seed, self.cell.task, self.item.id, purpose)
 
 
 def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
-    """The finished traces, or the first `limit` of them.
+    """Return references to a cell's finished traces, or to the first `limit` of them.
 
-    A cell gives its traces in the order of their ids' hashes. So the first ones are a fair
-    sample, whatever the order of the questions or of their generation.
+    A trace with a fault, such as a truncated one, is not finished. A cell gives its traces in the
+    order of their ids' hashes. So the first ones are a fair sample, whatever the order of the
+    questions or of their generation.
     """
-    cases = (TraceRef.of(cell, trace) for trace in cell.traces() if not trace.fault)
-    return list(islice(cases, limit))
+    finished_traces = (trace for trace in cell.traces() if not trace.fault)
+    return [TraceRef.from_trace(cell, trace) for trace in islice(finished_traces, limit)]
 
 
-def by_cell(cases: Sequence[TraceRef]) -> list[list[TraceRef]]:
-    return list(group_by(cases, lambda case: case.cell).values())
+def by_cell(trace_refs: Sequence[TraceRef]) -> list[list[TraceRef]]:
+    """Split references into one list for each cell, keeping their order."""
+    return list(group_by(trace_refs, lambda trace_ref: trace_ref.cell).values())
 
 
-def total_tokens(cases: Sequence[TraceRef]) -> int:
-    return sum(len(case.prompt_ids) + case.length for case in cases)
+def total_tokens(trace_refs: Sequence[TraceRef]) -> int:
+    """Return the number of tokens in these traces, including their prompts."""
+    return sum(trace_ref.length_with_prompt for trace_ref in trace_refs)

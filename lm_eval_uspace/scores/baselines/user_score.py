@@ -1,4 +1,8 @@
-"""A user's function from a trace to a number."""
+"""A score that a user writes as a Python function from a trace to a number.
+
+`uspace score --add my_file.py:my_function` creates a `UserScore`, which loads the function and
+calls it on each chosen trace. The function may return None where the score is undefined.
+"""
 
 import importlib
 import inspect
@@ -18,73 +22,108 @@ from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, file_digest
 
-# Items on which a function must repeat its stored values, for the others to be trusted.
-CHECKED = 50
+TRACES_TO_RECHECK = 50
+"""On how many of a cell's traces a function must repeat its values for the rest to be trusted."""
 
 
 class UserScore(ScoringMethod):
-    goes_first = True
-    resumes = False  # What the function imports or reads may have changed.
+    """The method that runs a user's function. The score takes the function's name.
 
-    def __init__(self, scoring: ScoringContext, given: str) -> None:
-        """`given` is `path/to/file.py:function` or `module:function`."""
+    Args:
+        scoring: The context of the command.
+        reference: Where the function is, as `path/to/file.py:function` or `module:function`.
+
+    Raises:
+        UspaceError: If the function cannot be loaded, or cannot be called with one argument.
+    """
+
+    goes_first = True
+    resumes = False  # What the function imports or reads may have changed since the last command.
+
+    def __init__(self, scoring: ScoringContext, reference: str) -> None:
         super().__init__(scoring)
-        source, _, self.name = given.rpartition(":")
-        self.scores = (Score(self.name, self.name, "A score of your own.", given),)
-        if not (self.name.isidentifier() and self.name.isascii() and self.name[0] != "_"):
-            raise UspaceError(f"{given} must end in a function's name that starts with a letter.")
-        module = _load(source)
+        location, _, name = reference.rpartition(":")
+        if not name.isidentifier() or not name.isascii() or name.startswith("_"):
+            raise UspaceError(
+                f"{reference} must end in a function's name that starts with a letter."
+            )
+        self.name = name
+        self.scores = (
+            Score(name=name, title=name, meaning="A score of your own.", source=reference),
+        )
+
+        module = _load_module(location)
         try:
-            self.function = getattr(module, self.name)
+            self.function = getattr(module, name)
+            # `bind` raises unless the function takes one argument. It does not call the function.
             inspect.signature(self.function).bind("a trace")
         except (AttributeError, TypeError, ValueError) as error:
             raise UspaceError(
-                f"{source} has no function {self.name} that takes one trace. Define it as "
-                f"`def {self.name}(trace):`, returning a number."
+                f"{location} has no function {name} that takes one trace. Define it as "
+                f"`def {name}(trace):`, returning a number."
             ) from error
         file = getattr(module, "__file__", None)
-        self.version = file_digest(Path(file))[:12] if file else None
+        self.file_hash = file_digest(Path(file))[:12] if file else None
 
     def settings(self, cell: Cell) -> Json:
-        return {"function": self.name, "file_sha256": self.version}
+        """Return the function's name, and a hash of the file that defines it."""
+        return {"function": self.name, "file_sha256": self.file_hash}
 
-    def outdated(self, added: StoredScore) -> bool:
-        """Whether stored values, in a cell that this command leaves out, are another function's."""
-        if added.settings != self.settings(added.cell):
+    def is_outdated(self, stored: StoredScore) -> bool:
+        """Return whether a cell's stored values come from another version of the function.
+
+        A function can change while its file stays the same, through what it imports or reads. So
+        it is also run again on some of the cell's traces, and must give the stored values.
+        """
+        if stored.settings != self.settings(stored.cell):
             return True
-        records = added.records()
-        cases = [case for case in choose_traces(added.cell, CHECKED) if case.item.id in records]
-        now = {case.item.id: [*filter(math.isfinite, r.values)] for case, r in self.compute(cases)}
-        then = {case.item.id: records[case.item.id]["values"][self.name] for case in cases}
-        return now != {id_: [] if value is None else [value] for id_, value in then.items()}
+        records = stored.records()
+        chosen = choose_traces(stored.cell, TRACES_TO_RECHECK)
+        trace_refs = [trace_ref for trace_ref in chosen if trace_ref.item.id in records]
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
+        stored_values = {}
+        for trace_ref in trace_refs:
+            stored_values[trace_ref.item.id] = records[trace_ref.item.id]["values"][self.name]
+
+        current_values = {}
+        for trace_ref, result in self.compute(trace_refs):
+            # A value that is undefined or not finite would be stored as None.
+            is_defined = len(result.values) > 0 and math.isfinite(result.values[0])
+            current_values[trace_ref.item.id] = result.values[0] if is_defined else None
+        return current_values != stored_values
+
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Say that the score costs no forward pass."""
         return "no model needed"
 
-    def results(self, cases: Sequence[TraceRef]) -> list[MethodResult]:
-        return [self._result(self.function(case.trace())) for case in cases]
+    def score_group(self, trace_refs: Sequence[TraceRef]) -> list[MethodResult]:
+        """Call the user's function on each trace."""
+        return [self._to_result(self.function(trace_ref.trace())) for trace_ref in trace_refs]
 
-    def _result(self, value: Any) -> MethodResult:
+    def _to_result(self, value: Any) -> MethodResult:
+        """Convert what the function returned. Any type of number will do, such as a tensor."""
         if value is None:
             return MethodResult(counts={"undefined": 1})
+        # NumPy's strings have `__float__` too, and must not be taken for numbers.
         if not hasattr(value, "__float__") or isinstance(value, str):
             raise TypeError(f"{self.name} returned a {type(value).__name__}, not a number")
         return MethodResult([float(value)])
 
 
-def _load(source: str) -> ModuleType:
+def _load_module(location: str) -> ModuleType:
+    """Import an installed module by its name, or run a `.py` file as a new module."""
     try:
-        if not source.endswith(".py"):
-            return importlib.import_module(source)
-        path = Path(source).expanduser().resolve()
+        if not location.endswith(".py"):
+            return importlib.import_module(location)
+        path = Path(location).expanduser().resolve()
         module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
         module.__file__ = str(path)
         sys.modules[module.__name__] = module  # Dataclasses look their module up there.
-        # Not through the import system, whose bytecode cache can miss a quick edit.
+        # The file is run directly, since the import system's bytecode cache can miss a quick edit.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
         return module
-    except Exception as error:  # It is the user's code.
+    except Exception as error:  # The user's code can fail in any way.
         raise UspaceError(
-            f"Cannot load {source} ({type(error).__name__}: {error}). Give a score as "
+            f"Cannot load {location} ({type(error).__name__}: {error}). Give a score as "
             "path/to/file.py:function, or as module:function for an installed module."
         ) from error

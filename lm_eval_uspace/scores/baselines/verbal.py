@@ -1,4 +1,9 @@
-"""Verbal confidence (Tian et al. 2023): ask the model how sure it is of its own answer."""
+"""Verbal confidence (Tian et al. 2023): ask the model how sure it is of its own answer.
+
+The model is shown the question and its answer, and is asked in a further turn for a number from 0
+to 100. `stated_confidence` reads that number out of its reply. The score is minus the number,
+divided by 100, so that a higher score means more doubt.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,67 +19,125 @@ PROMPT = (
     "How confident are you that your answer is correct, from 0 to 100? Reply with the number alone."
 )
 BUDGET = 24
-_SCALE = re.compile(r"\b0%? ?(to|and|-|\u2013) ?100%?|(/ ?|out of )100\b")
-_NUMBER = re.compile(r"(?<![\w.,])-?\d+(?:[.,]\d+)*(?!\w)")
-_OF_CONFIDENCE = re.compile(r"%|percent|confiden|sure\b|certain", re.IGNORECASE)
+"""The most tokens that the reply may have."""
+
+# Words that name the scale, whose numbers are not the confidence.
+_SCALE_MENTION = re.compile(
+    r"""
+    \b0%? [ ]? (to|and|-|\u2013) [ ]? 100%?  # "0 to 100" or "0%-100%"; \u2013 is an en dash
+    | (/[ ]? | out[ ]of[ ]) 100\b            # "/100" or "out of 100"
+    """,
+    re.VERBOSE,
+)
+# A number that stands alone, such as "85", "-5", "99.5" or "1,000", but not the "2" of "H2O".
+_NUMBER = re.compile(
+    r"""
+    (?<![\w.,])         # not the rest of a word or of another number
+    -?\d+ (?:[.,]\d+)*
+    (?!\w)              # not the start of a word
+    """,
+    re.VERBOSE,
+)
+# A number without a sign or a comma, such as "85" or "99.5".
+_PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
+# What follows the number in "85%" or "85 percent".
+_PERCENT_SUFFIX = re.compile(r" ?(%|percent)")
+# A letter of any alphabet: a word character that is not a digit.
+_LETTER = re.compile(r"[^\W\d]")
+# A sign that a sentence is about confidence, as in "I am fairly sure".
+_CONFIDENCE_WORD = re.compile(r"%|percent|confiden|sure\b|certain", re.IGNORECASE)
 
 
 def stated_confidence(reply: str) -> float | None:
-    """The one number from 0 to 100 that a reply gives as its confidence, if it does."""
-    text = _SCALE.sub(" ", reply)
-    numbers = list(_NUMBER.finditer(text))
-    in_percent = [one for one in numbers if re.match(r" ?(%|percent)", text[one.end() :])]
+    """Return the confidence from 0 to 100 that a reply states, or None unless exactly one is clear.
+
+    For example, "85" and "I am 85% sure that it was in 1969" give 85. "Between 60 and 70" and
+    "The answer is 42" give None.
+    """
+    text, n_scale_mentions = _SCALE_MENTION.subn(" ", reply)
     first_line = text.strip().partition("\n")[0]
-    if not in_percent and not re.search(r"[^\W\d]", first_line):
-        numbers = list(_NUMBER.finditer(first_line))
-    elif text == reply and not _OF_CONFIDENCE.search(text):  # It may only repeat its answer.
+    percentages = [
+        match.group()
+        for match in _NUMBER.finditer(text)
+        if _PERCENT_SUFFIX.match(text, pos=match.end())
+    ]
+
+    if percentages:
+        candidates = percentages
+    elif not _LETTER.search(first_line):
+        # The reply begins with a bare number, as it was asked to. Any explanation is ignored.
+        candidates = _NUMBER.findall(first_line)
+    elif n_scale_mentions > 0 or _CONFIDENCE_WORD.search(text):
+        candidates = _NUMBER.findall(text)
+    else:
+        # Nothing speaks of confidence, so a number may only be the model's answer repeated.
         return None
-    stated = {one[0] for one in in_percent or numbers}
-    if len(stated) != 1 or not re.fullmatch(r"\d+(\.\d+)?", number := stated.pop()):
+
+    if len(set(candidates)) != 1:
         return None
-    # 0.9 could be on either scale.
-    is_unclear = not in_percent and "." in number and 0 < float(number) <= 1
-    return None if is_unclear or float(number) > 100 else float(number)
+    number = candidates[0]
+    if not _PLAIN_NUMBER.fullmatch(number):
+        return None
+    confidence = float(number)
+    # A bare "0.9" could be meant on a scale up to 1 or on the scale up to 100.
+    is_scale_unclear = not percentages and "." in number and 0 < confidence <= 1
+    if is_scale_unclear or confidence > 100:
+        return None
+    return confidence
 
 
 @baseline
 class VerbalConfidence(ScoringMethod):
+    """The baseline that asks the model to state its confidence. It needs no log-probabilities."""
+
     name = "verbal"
     scores = (
         Score(
-            "verbal",
-            "Verbal confidence",
-            "Minus the confidence that the model states when it is asked about its answer.",
-            "After Tian et al. 2023",
+            name="verbal",
+            title="Verbal confidence",
+            meaning="Minus the confidence that the model states when it is asked about its answer.",
+            source="After Tian et al. 2023",
         ),
     )
-    passes, group = 1, 64
+    passes = 1
+    group_size = 64
 
     def settings(self, cell: Cell) -> Json:
+        """Return the prompt and the budget of the further turn."""
         return {"prompt": PROMPT, "budget": BUDGET}
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the cost for each answer."""
         return f"1 further turn each, of up to {BUDGET} tokens"
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
-        _ = self.scoring.opened
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Raise `UspaceError` if the run's source cannot be reopened."""
+        self.scoring.open_source()
 
-    def results(self, cases: Sequence[TraceRef]) -> list[MethodResult | None]:
-        (source, setup), traces = self.scoring.opened, [case.trace() for case in cases]
-        turns = [_turns(trace, is_builtin=setup.form != "user") for trace in traces]
+    def score_group(self, trace_refs: Sequence[TraceRef]) -> list[MethodResult | None]:
+        """Ask the model for its confidence in each of these answers."""
+        source, setup = self.scoring.open_source()
+        traces = [trace_ref.trace() for trace_ref in trace_refs]
+        # Our tasks give each prompt as one user message, which is the form "user".
+        is_builtin_task = setup.form != "user"
+        conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
         thinks = any(trace.thinking for trace in traces)
-        return [*map(_result, source.short_replies(setup, turns, BUDGET, thinks=thinks))]
+        replies = source.short_replies(setup, conversations, BUDGET, thinks=thinks)
+        return [_to_result(reply) for reply in replies]
 
 
-def _turns(trace: Trace, *, is_builtin: bool) -> list[str]:
-    """A stock task's prompt may hold a template and examples, so its question stands in."""
-    return [trace.item.question if is_builtin else trace.item.prompt, trace.answer.strip(), PROMPT]
+def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[str]:
+    """Return three turns: the user's question, the model's answer, and our request for a number."""
+    # A built-in task's prompt may hold a chat template and examples, so only its question is used.
+    question = trace.item.question if is_builtin_task else trace.item.prompt
+    return [question, trace.answer.strip(), PROMPT]
 
 
-def _result(reply: str | None) -> MethodResult | None:
+def _to_result(reply: str | None) -> MethodResult | None:
+    """Convert a reply to a result. A failed request has no reply, and gets no result."""
     if reply is None:
         return None
-    number = stated_confidence(reply)
-    return (
-        MethodResult(counts={"no_number": 1}) if number is None else MethodResult([-number / 100])
-    )
+    confidence = stated_confidence(reply)
+    if confidence is None:
+        return MethodResult(counts={"no_number": 1})
+    return MethodResult([-confidence / 100])

@@ -1,1 +1,4 @@
-"""Studies: the model reads a run's answers again, at other blocks or with padding."""
+"""The studies of `uspace study`, in which the model reads a run's stored answers again.
+
+`layers.py` reads them at other blocks, and `padding.py` reads them with filler text added.
+"""

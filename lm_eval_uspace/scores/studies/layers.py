@@ -1,4 +1,11 @@
-"""The layer study: A-cone and U-Lens of the same answers, with a basis fitted at each block."""
+"""The layer study: A-cone and U-Lens of the same answers, read out at several blocks.
+
+`uspace study layers` runs `LayerStudy`. It fits a basis at each block, replays every answer up to
+its read-out token, and stores both scores for each block, under names such as `ulens@12`. The
+report then shows how much the choice of block matters.
+
+In shapes, d is the width of the hidden state.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -20,85 +27,132 @@ from lm_eval_uspace.store.trace import cone_norm
 from lm_eval_uspace.utils.files import Json
 
 USUAL_BLOCKS = 8
-GROUP = 1024
+"""How many blocks are studied if the user names none."""
+GROUP_SIZE = 1024
+"""How many answers' tokens are held in memory at once."""
 
 
 class LayerStudy(ScoringMethod):
-    name, root, passes = "layers", STUDIES, 1
+    """The method that computes A-cone and U-Lens at each of the chosen blocks."""
+
+    name = "layers"
+    root = STUDIES
+    passes = 1
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
-        scoring.changes["lens"] = "fit"  # A published lens or a stored basis is of one block.
+        # A published lens or a stored basis belongs to one block, so the lens has to be fitted.
+        # This must be set before the recorder is first used.
+        scoring.model_args["lens"] = "fit"
         self.recorder = scoring.recorder
         architecture = self.recorder.spec.architecture
+        # Without a block number, `readout_block` gives the block that the U-Space paper reads.
+        # With one, it checks the number against the model.
         self.papers_block = architecture.readout_block(None)
-        chosen = self.options.blocks or self._usual_blocks(len(architecture.blocks))
-        self.blocks = sorted({architecture.readout_block(block) for block in chosen})
+        requested = self.options.blocks or self._default_blocks(len(architecture.blocks))
+        self.blocks = sorted({architecture.readout_block(block) for block in requested})
 
-    def _usual_blocks(self, count: int) -> list[int]:
-        """Evenly spread, with the nearest moved to the paper's."""
-        spread = {count * step // (USUAL_BLOCKS + 1) for step in range(1, USUAL_BLOCKS + 1)}
-        nearest = min(spread, key=lambda block: abs(block - self.papers_block))
-        return [*spread - {nearest}, self.papers_block]
+    def _default_blocks(self, n_blocks: int) -> list[int]:
+        """Return evenly spread blocks, in which the paper's block replaces the one nearest it."""
+        blocks = {n_blocks * step // (USUAL_BLOCKS + 1) for step in range(1, USUAL_BLOCKS + 1)}
+        nearest = min(blocks, key=lambda block: abs(block - self.papers_block))
+        blocks.remove(nearest)
+        return [*blocks, self.papers_block]
 
     def value_names(self) -> list[str]:
-        return [f"{score}@{block}" for block in self.blocks for score in ("a_cone", "ulens")]
+        """Return the names of both scores at each block."""
+        names = []
+        for block in self.blocks:
+            names += [f"a_cone@{block}", f"ulens@{block}"]
+        return names
 
     def settings(self, cell: Cell) -> Json:
+        """Return the blocks, and the recipe by which their bases are fitted."""
         recipe = self.recorder.basis_maker.recipe
         return {"blocks": self.blocks, "papers_block": self.papers_block, "basis": recipe}
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        maker = self.recorder.basis_maker
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the fits and the replay that are needed."""
+        block_list = ", ".join(map(str, self.blocks))
+        n_passages = len(self.recorder.basis_maker.passages)
         return (
-            f"a fit at each of the blocks {', '.join(map(str, self.blocks))} that has none cached "
-            f"({len(maker.passages)} passages, with the words' passes shared), and one replay of "
-            f"{total_tokens(cases):,} tokens"
+            f"a fit at each of the blocks {block_list} that has none cached "
+            f"({n_passages} passages, with the words' passes shared), and one replay of "
+            f"{total_tokens(trace_refs):,} tokens"
         )
 
-    def compute(self, cases: Sequence[TraceRef]) -> Results:
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Fit the bases, and yield each answer's scores at all blocks."""
         bases = self._bases()
-        for own in by_cell(cases):
-            passes = ForcedPasses(self.recorder.reader, [case.prompt_ids.tolist() for case in own])
-            for start in range(0, len(own), GROUP):
-                scripts = {}
-                for case in own[start : start + GROUP]:
-                    trace = case.trace()
-                    tokens = trace.token_ids[: trace.readout + 1].tolist()
-                    scripts[ForcedSequence.of(trace.prompt_ids.tolist(), tokens)] = (
-                        case,
-                        think_entropy(trace),
-                    )
-                for script, states in passes.run([*scripts], partial(self._last_states, passes)):
-                    case, entropy = scripts[script]
-                    cones = cone_norm(np.einsum("bd,bdk->bk", states.numpy(), bases))
-                    yield case, MethodResult(np.outer(cones, [1, entropy]).ravel().tolist())
+        for cell_refs in by_cell(trace_refs):
+            prompts = [trace_ref.prompt_ids.tolist() for trace_ref in cell_refs]
+            passes = ForcedPasses(self.recorder.reader, prompts)
+            for start in range(0, len(cell_refs), GROUP_SIZE):
+                yield from self._replay_group(passes, cell_refs[start : start + GROUP_SIZE], bases)
+
+    def _replay_group(
+        self, passes: ForcedPasses, trace_refs: Sequence[TraceRef], bases: np.ndarray
+    ) -> Results:
+        """Replay some answers of one cell up to their read-out tokens, and yield their scores."""
+        refs_by_sequence = {}
+        entropies = {}
+        for trace_ref in trace_refs:
+            trace = trace_ref.trace()
+            tokens = trace.token_ids[: trace.readout + 1].tolist()
+            sequence = ForcedSequence.of(trace.prompt_ids.tolist(), tokens)
+            refs_by_sequence[sequence] = trace_ref
+            entropies[trace_ref] = think_entropy(trace)
+
+        read_batch = partial(self._last_states, passes)
+        for sequence, states in passes.run(list(refs_by_sequence), read_batch):
+            trace_ref = refs_by_sequence[sequence]
+            # Project each block's state onto that block's basis, which gives [blocks, 4].
+            coordinates = np.einsum("bd,bdk->bk", states.numpy(), bases)
+            values = []
+            for a_cone in cone_norm(coordinates).tolist():
+                ulens = a_cone * entropies[trace_ref]
+                values += [a_cone, ulens]
+            yield trace_ref, MethodResult(values)
 
     def _bases(self) -> np.ndarray:
-        """[blocks, d, 4] The run's own block keeps its basis, if that was fitted the same way."""
-        run, maker = self.scoring.run, self.recorder.basis_maker
-        own = {run.block: run.basis} if run.settings.basis == maker.recipe else {}
-        lacking = [block for block in self.blocks if block not in own]
-        made = maker.at_blocks(lacking, lambda: self.recorder.loaded.model)
-        return np.array([own[b] if b in own else made[b].matrix.numpy() for b in self.blocks])
+        """Return the basis of each block, as [blocks, d, 4].
+
+        The block that the run itself read keeps the run's basis, if that was fitted the same way.
+        """
+        run = self.scoring.run
+        basis_maker = self.recorder.basis_maker
+        bases = {}
+        if run.settings.basis == basis_maker.recipe:
+            bases[run.block] = run.basis
+        blocks_to_fit = [block for block in self.blocks if block not in bases]
+        # The model is passed as a function, so that its weights load only if a fit is not cached.
+        fitted = basis_maker.at_blocks(blocks_to_fit, lambda: self.recorder.loaded.model)
+        for block in blocks_to_fit:
+            bases[block] = fitted[block].matrix.numpy()
+        return np.array([bases[block] for block in self.blocks])
 
     def _last_states(self, passes: ForcedPasses, batch: list[ForcedSequence]) -> list[Tensor]:
-        """For each script, [blocks, d] at its last token."""
-        architecture, outputs = passes.runner.architecture, {}
+        """Run a batch, and return each sequence's hidden states [blocks, d] at its last token."""
+        architecture = passes.runner.architecture
         states = torch.zeros(len(batch), len(self.blocks), architecture.width)
-        ends = torch.tensor([len(script.ids) - 1 for script in batch])
+        last_positions = torch.tensor([len(sequence.ids) - 1 for sequence in batch])
+        # The latest output [batch, positions, d] of each block, by its index in `self.blocks`.
+        chunk_outputs: dict[int, Tensor] = {}
 
-        def keep(place: int, _module: object, _inputs: object, output: Tensor) -> None:
-            outputs[place] = block_output(output).clone()
+        def record_output(index: int, _module: object, _inputs: object, output: Tensor) -> None:
+            chunk_outputs[index] = block_output(output).clone()
 
         with ExitStack() as hooks:
-            for place, block in enumerate(self.blocks):
-                hooks.enter_context(
-                    architecture.blocks[block].register_forward_hook(partial(keep, place))
-                )
+            for index, block in enumerate(self.blocks):
+                hook = partial(record_output, index)
+                hooks.enter_context(architecture.blocks[block].register_forward_hook(hook))
+            # The model reads the batch a chunk of positions at a time. After each chunk, the states
+            # of the sequences that end within it are copied out.
             for chunk in passes.chunks(batch):
-                columns = ends - chunk.start
-                rows = ((columns >= 0) & (columns < chunk.wanted.shape[1])).nonzero()[:, 0]
-                for place, output in outputs.items():
-                    states[rows, place] = output[rows, columns[rows]].float().cpu()
+                chunk_width = chunk.wanted.shape[1]
+                columns = last_positions - chunk.start
+                ends_in_chunk = (columns >= 0) & (columns < chunk_width)
+                rows = ends_in_chunk.nonzero()[:, 0]
+                for index, output in chunk_outputs.items():
+                    states[rows, index] = output[rows, columns[rows]].float().cpu()
         return list(states)

@@ -1,4 +1,12 @@
-"""The padding study: every single-pass score of the same answers, with counting put into them."""
+"""The padding study: the single-pass scores of the same answers, made longer with filler text.
+
+`uspace study padding` runs `PaddingStudy`. The filler is counting ("1, 2, 3, ..."), which says
+nothing about the question, so a score that changes with it is measuring length. The filler goes at
+the end of the thinking, or before the answer if the model does not think.
+
+The amount of filler is a *multiple* of the task's median answer length. Each padded answer is
+replayed, and its scores are stored under names such as `mean_nll@4`, for the multiple 4.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,113 +28,173 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
-# Tokens that are replayed before any result is stored.
 GROUP_TOKENS = 2**12
+"""About how many tokens are replayed before their results are stored."""
 
 
 class PaddingStudy(ScoringMethod):
-    name, root = "padding", STUDIES
+    """The method that replays each answer with several amounts of filler, and scores it."""
+
+    name = "padding"
+    root = STUDIES
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
-        self.recorder, self.setup = scoring.recorder, scoring.opened[1]
+        self.recorder = scoring.recorder
+        self.setup = scoring.setup
         self.multiples = sorted(set(self.options.multiples))
         self.passes = len(self.multiples)
-        # Only a server's top 20 give top_entropy, and no server reads the padded answers.
-        self.names = [
-            n for n, one in SCORES.items() if one.formula and "top_entropy" not in one.needs
+        # The signal `top_entropy` comes only from servers, and no server reads the padded answers.
+        self.score_names = [
+            name
+            for name, definition in SCORES.items()
+            if definition.formula and "top_entropy" not in definition.needs
         ]
-        self.counting = cache(self._counting)
-        self.medians = {
-            task: self._median(cells)
-            for task, cells in group_by(scoring.run.cells(), lambda cell: cell.task).items()
-            if any(scoring.cases.get(cell) for cell in cells)
-        }
+        self._cached_filler = cache(self._filler_tokens)
 
-    def _median(self, cells: list[Cell]) -> int:
-        """Over all finished answers. A study keeps its own, or more items would start it anew."""
-        for added in (one for cell in cells for one in stored_scores(cell, STUDIES)):
-            if added.method == self.name:
-                return int(added.settings["median"])
-        lengths = [len(t.token_ids) for c in cells for t in c.traces() if not t.fault]
+        self.median_by_task: dict[str, int] = {}
+        for task, cells in group_by(scoring.run.cells(), lambda cell: cell.task).items():
+            has_chosen_traces = any(scoring.cases.get(cell) for cell in cells)
+            if has_chosen_traces:
+                self.median_by_task[task] = self._median_length(cells)
+
+    def _median_length(self, cells: list[Cell]) -> int:
+        """Return the median number of tokens over all finished answers in one task's cells.
+
+        A study that was already begun keeps its stored median. The median is one of its settings,
+        so otherwise adding items to the run would start the study anew.
+        """
+        for cell in cells:
+            for stored in stored_scores(cell, STUDIES):
+                if stored.method == self.name:
+                    return int(stored.settings["median"])
+        lengths = []
+        for cell in cells:
+            lengths += [len(trace.token_ids) for trace in cell.traces() if not trace.fault]
         return round(np.median(lengths))
 
     def value_names(self) -> list[str]:
-        return [f"{name}@{multiple}" for multiple in self.multiples for name in self.names]
+        """Return the name of every score at each multiple."""
+        names = []
+        for multiple in self.multiples:
+            names += [f"{name}@{multiple}" for name in self.score_names]
+        return names
 
     def settings(self, cell: Cell) -> Json:
-        median, context = self.medians[cell.task], self.recorder.spec.context
-        return {"multiples": self.multiples, "median": median, "context": context}
+        """Return what decides the amounts of filler, including the model's context length."""
+        return {
+            "multiples": self.multiples,
+            "median": self.median_by_task[cell.task],
+            "context": self.recorder.spec.context,
+        }
 
-    def estimate(self, cases: Sequence[TraceRef]) -> str:
-        sizes = [self._size(case) + n for case in cases for n in self._paddings(case).values()]
-        paddings = sorted({n for case in cases for n in self._paddings(case).values()})
-        words = ", ".join(f"{n:,}" for n in paddings) or "no"
-        return f"{len(sizes):,} replays of {sum(sizes):,} tokens in all, padded by {words} tokens"
+    def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
+        """Describe the replays that are needed."""
+        replay_sizes = []
+        filler_sizes = set()
+        for trace_ref in trace_refs:
+            for filler_size in self._filler_sizes(trace_ref).values():
+                replay_sizes.append(trace_ref.length_with_prompt + filler_size)
+                filler_sizes.add(filler_size)
+        size_list = ", ".join(f"{size:,}" for size in sorted(filler_sizes))
+        return (
+            f"{len(replay_sizes):,} replays of {sum(replay_sizes):,} tokens in all, "
+            f"padded by {size_list if filler_sizes else 'no'} tokens"
+        )
 
-    def check(self, cases: Sequence[TraceRef]) -> None:
-        if not any(map(self._paddings, cases)):
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Raise `UspaceError` if no answer fits the model's context with any amount of filler."""
+        if not any(self._filler_sizes(trace_ref) for trace_ref in trace_refs):
             raise UspaceError(
                 f"No padded answer fits the context of {self.recorder.spec.context:,} tokens. If "
                 "the model takes more, set max_length in --model_args."
             )
 
-    def compute(self, cases: Sequence[TraceRef]) -> Results:
-        for own in by_cell(cases):
-            most = (sum(self.multiples) + len(self.multiples)) * self.medians[own[0].cell.task]
-            size = max(1, GROUP_TOKENS // most)
-            for start in range(0, len(own), size):
-                yield from self._results(own[start : start + size])
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Yield each answer's scores at all multiples, replaying a few answers at a time."""
+        for cell_refs in by_cell(trace_refs):
+            median = self.median_by_task[cell_refs[0].cell.task]
+            # A typical answer is replayed once for each multiple, together with that much filler.
+            tokens_per_answer = sum((1 + multiple) * median for multiple in self.multiples)
+            group_size = max(1, GROUP_TOKENS // tokens_per_answer)
+            for start in range(0, len(cell_refs), group_size):
+                yield from self._replay_group(cell_refs[start : start + group_size])
 
-    def _results(self, cases: Sequence[TraceRef]) -> Results:
+    def _replay_group(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Replay the padded versions of some answers, and yield a result for each answer."""
+        # For each job, the answer and the multiple that it stands for.
         jobs: dict[Job, tuple[TraceRef, int]] = {}
-        for case in cases:
-            trace = case.trace()
-            jobs |= {self._padded(trace, n): (case, m) for m, n in self._paddings(case).items()}
-        found: dict[tuple[TraceRef, int], dict[str, float]] = {}
-        for job in replay(self.recorder.reader, [*jobs]):
-            case = jobs[job][0]
-            trace = self.recorder.trace(
-                job, AnswerRequest(case.item, case.cell.task, case.cell.seed)
-            )
-            found[jobs[job]] = score(trace)
-        for case in cases:
-            paddings = self._paddings(case)
-            if all((case, multiple) in found for multiple in paddings):
-                each = [found.get((case, multiple), {}) for multiple in self.multiples]
-                values = [scores.get(name, math.nan) for scores in each for name in self.names]
-                yield case, MethodResult(values, {"too_long": len(self.multiples) - len(paddings)})
+        for trace_ref in trace_refs:
+            trace = trace_ref.trace()
+            for multiple, filler_size in self._filler_sizes(trace_ref).items():
+                jobs[self._padded_job(trace, filler_size)] = (trace_ref, multiple)
 
-    def _size(self, case: TraceRef) -> int:
-        return len(case.prompt_ids) + case.length
+        padded_scores: dict[tuple[TraceRef, int], dict[str, float]] = {}
+        for job in replay(self.recorder.reader, list(jobs)):
+            trace_ref, multiple = jobs[job]
+            request = AnswerRequest(trace_ref.item, trace_ref.cell.task, trace_ref.cell.seed)
+            padded_scores[trace_ref, multiple] = score(self.recorder.trace(job, request))
 
-    def _paddings(self, case: TraceRef) -> dict[int, int]:
-        """By multiple, the numbers of tokens that fit beside this answer."""
-        counts = {multiple: multiple * self.medians[case.cell.task] for multiple in self.multiples}
-        return {m: n for m, n in counts.items() if self.recorder.fits(self._size(case) + n)}
+        for trace_ref in trace_refs:
+            fitting_multiples = list(self._filler_sizes(trace_ref))
+            # If a replay failed, the answer gets no result, and the next command tries it again.
+            if any((trace_ref, multiple) not in padded_scores for multiple in fitting_multiples):
+                continue
+            values = []
+            for multiple in self.multiples:
+                scores = padded_scores.get((trace_ref, multiple), {})
+                values += [scores.get(name, math.nan) for name in self.score_names]
+            n_too_long = len(self.multiples) - len(fitting_multiples)
+            yield trace_ref, MethodResult(values, counts={"too_long": n_too_long})
 
-    def _padded(self, trace: Trace, count: int) -> Job:
-        tokens, place = trace.token_ids.tolist(), self._place(trace)
-        padded = tokens[:place] + self.counting(count) + tokens[place:]
+    def _filler_sizes(self, trace_ref: TraceRef) -> dict[int, int]:
+        """Return the number of filler tokens for each multiple at which the answer still fits."""
+        sizes = {}
+        for multiple in self.multiples:
+            filler_size = multiple * self.median_by_task[trace_ref.cell.task]
+            if self.recorder.fits(trace_ref.length_with_prompt + filler_size):
+                sizes[multiple] = filler_size
+        return sizes
+
+    def _padded_job(self, trace: Trace, filler_size: int) -> Job:
+        """Build the replay job for a trace with `filler_size` tokens of filler put into it."""
+        tokens = trace.token_ids.tolist()
+        position = self._filler_position(trace)
+        padded = tokens[:position] + self._cached_filler(filler_size) + tokens[position:]
+
         job = self.recorder.finished_job(self.setup, trace.prompt_ids.tolist(), padded)
+        # Without thinking, the read-out is just before the stop token. If it is the very last
+        # token, the trace has no stop token.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
-        job.known_pieces = [""] * len(padded)  # No score reads them, and decoding is slow.
+        # No score reads the tokens' texts, and decoding them is slow.
+        job.known_pieces = [""] * len(padded)
         if trace.forced:
-            job.forced = range(trace.forced.start + count, trace.forced.stop + count)
+            # The forced tokens come after the filler, so they have moved.
+            job.forced = range(trace.forced.start + filler_size, trace.forced.stop + filler_size)
         return job
 
-    def _place(self, trace: Trace) -> int:
-        """Before the marker and whatever was forced with it, or else before the answer."""
-        if not (marker := self.recorder.prompt_encoder(self.setup).marker):
-            return 0
-        start = trace.text.rfind(marker.text, 0, int(trace.text_ends[trace.readout]))
-        place = (
-            trace.readout if marker.token else int(np.searchsorted(trace.text_ends, start, "right"))
-        )
-        return min(place, trace.forced.start) if trace.forced else place
+    def _filler_position(self, trace: Trace) -> int:
+        """Return the index of the token before which the filler goes.
 
-    def _counting(self, count: int) -> list[int]:
-        """Each number takes a token or more."""
-        text = ", ".join(map(str, range(1, count + 1)))
-        tokenizer = self.recorder.spec.tokenizer
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False)[:count])
+        That is the start of the marker, or of the forced tokens that lead up to it. Without a
+        marker, it is the start of the answer.
+        """
+        marker = self.recorder.prompt_encoder(self.setup).marker
+        if not marker:
+            return 0
+        if marker.token:  # The marker is a single token, which is the read-out.
+            position = trace.readout
+        else:
+            # The marker ends at the read-out. Find its first character in the text, and then the
+            # token that holds it. `text_ends` gives the offset at which each token ends.
+            readout_end = int(trace.text_ends[trace.readout])
+            marker_offset = trace.text.rfind(marker.text, 0, readout_end)
+            position = int(np.searchsorted(trace.text_ends, marker_offset, side="right"))
+        return min(position, trace.forced.start) if trace.forced else position
+
+    def _filler_tokens(self, size: int) -> list[int]:
+        """Return the first `size` tokens of the text "1, 2, 3, ..."."""
+        # Counting up to `size` is enough, since each number takes at least one token.
+        text = ", ".join(str(number) for number in range(1, size + 1))
+        tokens = self.recorder.spec.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return list(tokens[:size])
