@@ -24,12 +24,15 @@ def flags_of(parser):
     for action in parser._actions:
         yield from action.option_strings
         if isinstance(action, argparse._SubParsersAction):
-            yield from (flag for one in action.choices.values() for flag in flags_of(one))
+            yield from (
+                flag for subparser in action.choices.values() for flag in flags_of(subparser)
+            )
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_on_the_page_of_commands(command):
-    parser, page = argparse.ArgumentParser(), PAGES[ROOT / "docs/commands.md"]
+    parser = argparse.ArgumentParser()
+    page = PAGES[ROOT / "docs/commands.md"]
     import_module(f"lm_eval_uspace.cli.{command.replace('import', 'import_')}").add_arguments(
         parser
     )
@@ -40,7 +43,7 @@ def test_every_flag_is_on_the_page_of_commands(command):
 
 def test_every_argument_file_and_single_pass_score_is_named():
     manual = "".join(PAGES.values())
-    scores = [name for name, one in SCORES.items() if one.formula and "deepconf_" not in name]
+    scores = [name for name, score in SCORES.items() if score.formula and "deepconf_" not in name]
     names = (*OUR_ARGS, *METADATA_KEYS, *CSV_FILES, *scores)
     assert [name for name in names if not re.search(f'[`"]{name}[`"=]', manual)] == []
 
@@ -51,7 +54,9 @@ def test_every_link_leads_somewhere():
             target = (path.parent / file).resolve() if file else path
             assert target.exists(), f"{path.name}: {file}"
             headings = re.findall("^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+            anchors = [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
             assert not anchor or anchor in anchors, f"{path.name}: {file}#{anchor}"
 
 

@@ -14,7 +14,9 @@ from lm_eval_uspace.analysis.stats.arrays import Observations
 def by_pairs(wrong, score, length):
     kept = ~np.isnan(score)
     wrong, score, length = wrong[kept], score[kept], length[kept]
-    edges, values, sizes = np.quantile(length, np.linspace(0, 1, 11)), [], []
+    edges = np.quantile(length, np.linspace(0, 1, 11))
+    values = []
+    sizes = []
     for number in range(10):
         inside = np.flatnonzero(
             (length >= edges[number]) & ((length < edges[number + 1]) | (number == 9))
@@ -47,8 +49,8 @@ def made(seed, n=None):
 @pytest.mark.parametrize("most", [512, 4])
 def test_it_equals_a_loop_over_pairs(seed, most, monkeypatch):
     monkeypatch.setattr(balanced, "_MOST_BY_PRODUCT", most)
-    found = length_controlled(*made(seed), balanced=True)
-    assert found == pytest.approx(by_pairs(*made(seed)), abs=1e-12, nan_ok=True)
+    actual = length_controlled(*made(seed), balanced=True)
+    assert actual == pytest.approx(by_pairs(*made(seed)), abs=1e-12, nan_ok=True)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -56,10 +58,10 @@ def test_each_resample_equals_the_loop_on_its_items(seed, monkeypatch):
     monkeypatch.setattr(balanced, "_MOST_BY_PRODUCT", 30)
     wrong, score, length = made(seed, 300)
     data = Observations(wrong, length, np.array([score, -length]))
-    found = bootstrap.resample(data, ["aurc", "auroc_bal", "auroc"], 5, seed)[0, 1]
+    actual = bootstrap.resample(data, ["aurc", "auroc_bal", "auroc"], 5, seed)[0, 1]
     draws = np.random.default_rng(seed).integers(300, size=(5, 300))
     expected = [by_pairs(wrong[draw], score[draw], length[draw]) for draw in draws]
-    assert found == pytest.approx(expected, abs=1e-12, nan_ok=True)
+    assert actual == pytest.approx(expected, abs=1e-12, nan_ok=True)
 
 
 @pytest.mark.parametrize("n", [400, 100_000])
@@ -70,26 +72,26 @@ def test_any_strictly_monotone_function_of_length_has_exactly_one_half(n, functi
         assert length_controlled(wrong, function(length), length, balanced=True) == 0.5
 
 
-def test_the_papers_scores_give_the_published_check_figures():
+def test_the_papers_scores_give_the_published_check_values():
     with reference_file("paper_qwen27b_scores.csv").open() as file:
         rows = list(csv.DictReader(file))
-    found = []
+    actual = []
     for task in sorted({row["task"] for row in rows}):
-        own = [
+        columns = [
             [float(row[n]) for n in ("error", "ulens", "length")]
             for row in rows
             if row["task"] == task
         ]
-        found.append(length_controlled(*np.array(own).T, balanced=True))
-    assert found == pytest.approx([0.779, 0.676, 0.685, 0.721], abs=5e-4)
+        actual.append(length_controlled(*np.array(columns).T, balanced=True))
+    assert actual == pytest.approx([0.779, 0.676, 0.685, 0.721], abs=5e-4)
 
 
 def test_intervals_and_comparisons_take_it():
     rng = np.random.default_rng(0)
     wrong = rng.random(1000) < 0.4
     length = np.exp(6 + wrong + rng.normal(size=1000))
-    found = interval(wrong, length, length, metric="auroc_bal")
-    assert (found.value, found.low, found.high) == (0.5, 0.5, 0.5)
+    actual = interval(wrong, length, length, metric="auroc_bal")
+    assert (actual.value, actual.low, actual.high) == (0.5, 0.5, 0.5)
     score = wrong + rng.normal(size=1000)
     assert compare(wrong, score, length, length, metric="auroc_bal").verdict == "better"
     assert "about 200" in interval(wrong[:50], score[:50], length[:50], metric="auroc_bal").reason
@@ -107,7 +109,8 @@ def test_prr_follows_its_definition(seed):
     assert prr(wrong, score) == pytest.approx(
         (wrong.mean() - aurc(wrong, score)) / (wrong.mean() - best)
     )
-    assert (prr(wrong, wrong), prr(wrong, 0 * wrong)) == pytest.approx((1, 0), abs=1e-9)
+    assert prr(wrong, wrong) == pytest.approx(1, abs=1e-9)
+    assert prr(wrong, 0 * wrong) == pytest.approx(0, abs=1e-9)
     reversed_ = interval(wrong, -1.0 * wrong + 0.1 * np.sin(np.arange(len(wrong))), metric="prr")
     assert reversed_.low < reversed_.value < reversed_.high < 0
     assert np.isnan(prr(wrong[wrong], score[wrong]))

@@ -35,7 +35,9 @@ def test_a_score_independent_of_length_keeps_its_auroc():
 @pytest.mark.parametrize("raw", [auroc, auprc, aurc])
 def test_equal_lengths_make_the_control_a_no_op(raw):
     rng = np.random.default_rng(2)
-    wrong, score, length = rng.random(60) < 0.5, rng.integers(9, size=60), [7] * 60
+    wrong = rng.random(60) < 0.5
+    score = rng.integers(9, size=60)
+    length = [7] * 60
     assert length_controlled(wrong, score, length, metric=raw.__name__) == raw(wrong, score)
     controlled = interval(wrong, score, length, metric=f"{raw.__name__}_lc")
     assert controlled == interval(wrong, score, metric=raw.__name__)
@@ -49,10 +51,11 @@ def test_paired_intervals_cover_the_truth_at_about_their_level(metric, n):
     covered = []
     for seed in range(200):
         wrong, length = longer_when_wrong(rng, n)
-        common, one, other = rng.normal(size=(3, n))
-        first, second = wrong + 0.8 * common + 0.6 * one, 0.6 * wrong + 0.8 * common + 0.6 * other
-        found = compare(wrong, first, second, length, metric=metric, resamples=400, seed=seed)
-        covered.append(found.low <= truth <= found.high)
+        common, first_noise, second_noise = rng.normal(size=(3, n))
+        first = wrong + 0.8 * common + 0.6 * first_noise
+        second = 0.6 * wrong + 0.8 * common + 0.6 * second_noise
+        actual = compare(wrong, first, second, length, metric=metric, resamples=400, seed=seed)
+        covered.append(actual.low <= truth <= actual.high)
     assert 0.91 <= np.mean(covered) <= 0.985
 
 
@@ -62,9 +65,9 @@ def test_the_standard_error_is_delongs():
     score = wrong + rng.normal(size=600)
     wins = score[wrong, None] > score[~wrong]
     variance = wins.mean(1).var(ddof=1) / wrong.sum() + wins.mean(0).var(ddof=1) / (~wrong).sum()
-    found = interval(wrong, score)
-    assert found.stderr == pytest.approx(variance**0.5, rel=0.08)
-    assert found.high - found.low == pytest.approx(2 * 1.96 * variance**0.5, rel=0.1)
+    actual = interval(wrong, score)
+    assert actual.stderr == pytest.approx(variance**0.5, rel=0.08)
+    assert actual.high - actual.low == pytest.approx(2 * 1.96 * variance**0.5, rel=0.1)
 
 
 @pytest.mark.parametrize("metric", ["aurc", "auroc_lc"])
@@ -73,31 +76,40 @@ def test_the_order_of_items_changes_nothing(metric):
     columns = rng.integers([[2], [5], [5], [30]], size=(4, 300))
     shuffled = columns[:, rng.permutation(300)]
     assert compare(*columns, metric=metric) == compare(*shuffled, metric=metric)
-    found = interval(*columns[[0, 1, 3]], metric=metric)
-    assert found == interval(*shuffled[[0, 1, 3]], metric=metric)
-    assert found != interval(*columns[[0, 1, 3]], metric=metric, seed=1)
+    actual = interval(*columns[[0, 1, 3]], metric=metric)
+    assert actual == interval(*shuffled[[0, 1, 3]], metric=metric)
+    assert actual != interval(*columns[[0, 1, 3]], metric=metric, seed=1)
 
 
 def test_verdicts_follow_the_interval_and_the_metrics_direction():
     rng = np.random.default_rng(6)
-    wrong, noise = rng.random(300) < 0.5, rng.normal(size=300)
+    wrong = rng.random(300) < 0.5
+    noise = rng.normal(size=300)
     good = 2 * wrong + noise
     assert compare(wrong, good, noise).verdict == "better"
     assert compare(wrong, noise, good).verdict == "worse"
     lower = compare(wrong, good, noise, metric="aurc")
-    assert lower.high < 0 and lower.verdict == "better"
+    assert lower.high < 0
+    assert lower.verdict == "better"
     assert compare(wrong, good, 2 * good).verdict == "not distinguishable here"
-    one, three = compare(wrong, good, noise), compare(wrong, good, noise, comparisons=3)
+    single = compare(wrong, good, noise)
+    three = compare(wrong, good, noise, comparisons=3)
     assert three.level == pytest.approx(0.98333, abs=1e-5)
-    assert three.low < one.low < one.high < three.high
+    assert three.low < single.low < single.high < three.high
 
 
 def test_missing_scores_are_counted_and_pairs_use_shared_items():
     rng = np.random.default_rng(7)
-    wrong, (first, second) = rng.random(100) < 0.5, rng.normal(size=(2, 100))
-    first[:10], second[90:] = np.nan, np.nan
-    alone, pair = interval(wrong, first), compare(wrong, first, second)
-    assert (alone.n, alone.missing, pair.n, pair.missing) == (90, 10, 80, 20)
+    wrong = rng.random(100) < 0.5
+    (first, second) = rng.normal(size=(2, 100))
+    first[:10] = np.nan
+    second[90:] = np.nan
+    alone = interval(wrong, first)
+    pair = compare(wrong, first, second)
+    assert alone.n == 90
+    assert alone.missing == 10
+    assert pair.n == 80
+    assert pair.missing == 20
     expected = auroc(wrong[10:90], first[10:90]) - auroc(wrong[10:90], second[10:90])
     assert pair.difference == pytest.approx(expected)
 
@@ -114,15 +126,20 @@ def test_missing_scores_are_counted_and_pairs_use_shared_items():
 )
 def test_nan_comes_with_its_reason(wrong, metric, reason):
     order = range(len(wrong))
-    found = interval(wrong, order, order, metric=metric)
-    assert math.isnan(found.value) and math.isnan(found.stderr) and reason in found.reason
+    actual = interval(wrong, order, order, metric=metric)
+    assert math.isnan(actual.value)
+    assert math.isnan(actual.stderr)
+    assert reason in actual.reason
     pair = compare(wrong, order, order, order, metric=metric)
-    assert pair.verdict == "undefined" and reason in pair.reason
+    assert pair.verdict == "undefined"
+    assert reason in pair.reason
 
 
 def test_a_single_error_gives_a_value_but_no_interval():
-    found = interval([0] * 29 + [1], range(30))
-    assert found.value == 1 and math.isnan(found.low) and "too few items" in found.reason
+    actual = interval([0] * 29 + [1], range(30))
+    assert actual.value == 1
+    assert math.isnan(actual.low)
+    assert "too few items" in actual.reason
 
 
 @pytest.mark.parametrize(
@@ -139,6 +156,6 @@ def test_intervals_of_controlled_auprc_are_centred_although_its_resamples_run_hi
     wrong, length = longer_when_wrong(rng, 300)
     score = rng.normal(size=300)
     plain = resample(Observations(wrong, length, score[None]), ["auprc_lc"], 500, seed=0)
-    found = interval(wrong, score, length, metric="auprc_lc")
-    assert plain.mean() - found.value > 0.02
-    assert (found.low + found.high) / 2 == pytest.approx(found.value, abs=0.005)
+    actual = interval(wrong, score, length, metric="auprc_lc")
+    assert plain.mean() - actual.value > 0.02
+    assert (actual.low + actual.high) / 2 == pytest.approx(actual.value, abs=0.005)

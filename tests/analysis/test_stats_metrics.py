@@ -35,13 +35,16 @@ def slow(metric, wrong, score, length):
     if metric == "aurc":
         return slow_aurc(wrong, score)
     edges = np.quantile(length, np.linspace(0, 1, 11))
-    found = []
+    values = []
+    sizes = []
     for i in range(10):
         inside = (length >= edges[i]) & ((length < edges[i + 1]) | (i == 9))
         if inside.sum() >= 20:
             value = slow(metric[:-3], wrong[inside], score[inside], length[inside])
-            found += [] if math.isnan(value) else [(value, inside.sum())]
-    return sum(v * n for v, n in found) / sum(n for _, n in found) if found else math.nan
+            if not math.isnan(value):
+                values.append(value)
+                sizes.append(inside.sum())
+    return np.average(values, weights=sizes) if values else math.nan
 
 
 def made(seed, n):
@@ -68,10 +71,10 @@ def test_every_metric_matches_its_slow_version(seed):
 def test_each_resample_matches_the_slow_version_with_its_own_bins(seed):
     wrong, score, length = made(seed, 300)
     scores = np.array([score, length])
-    found = resample(Observations(wrong, length, scores), METRICS, 2, seed=7)
+    actual = resample(Observations(wrong, length, scores), METRICS, 2, seed=7)
     for r, draw in enumerate(np.random.default_rng(7).integers(300, size=(2, 300))):
         expected = [[slow(m, wrong[draw], s[draw], length[draw]) for m in METRICS] for s in scores]
-        np.testing.assert_allclose(found[..., r], expected, atol=1e-12)
+        np.testing.assert_allclose(actual[..., r], expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("seed", [0, 1, 5])
@@ -83,9 +86,10 @@ def test_auroc_alone_is_the_same_to_the_last_bit_as_among_other_metrics(seed):
 
 
 def test_aurc_of_ties_is_the_mean_over_all_their_orders():
-    wrong, score = np.array([1, 0, 0, 1, 1, 0]), np.array([1, 1, 1, 2, 2, 0])
+    wrong = np.array([1, 0, 0, 1, 1, 0])
+    score = np.array([1, 1, 1, 2, 2, 0])
     orders = [
-        list(p) for p in itertools.permutations(range(6)) if (np.diff(score[[*p]]) >= 0).all()
+        list(p) for p in itertools.permutations(range(6)) if (np.diff(score[list(p)]) >= 0).all()
     ]
     risks = [np.mean(np.cumsum(wrong[order]) / np.arange(1, 7)) for order in orders]
     assert aurc(wrong, score) == pytest.approx(np.mean(risks))
@@ -107,7 +111,8 @@ def test_the_usable_share_leaves_out_bins_of_one_kind():
 
 def test_undefined_is_nan_and_a_missing_score_is_never_ranked():
     assert all(math.isnan(function([], [])) for function in (auroc, auprc, aurc))
-    assert math.isnan(auroc([1, 1], [1, 2])) and math.isnan(auprc([0, 0], [1, 2]))
+    assert math.isnan(auroc([1, 1], [1, 2]))
+    assert math.isnan(auprc([0, 0], [1, 2]))
     assert math.isnan(aurc([0, 1], [None, math.nan]))
     assert auroc([0, 1, 1, 0], [-math.inf, math.inf, math.nan, None]) == 1
 
@@ -134,8 +139,8 @@ def test_real_scores_give_the_known_values():
         rows = [row for row in csv.DictReader(file) if "70B" in row["model"]]
     wrong = [row["correct"] == "0" for row in rows]
     score, length = ([float(row[name]) for row in rows] for name in ("disagreement", "length"))
-    found = auroc(wrong, score), length_controlled(wrong, score, length), auprc(wrong, score)
-    assert found == pytest.approx((0.7694, 0.7531, 0.5813), abs=5e-5)
+    actual = auroc(wrong, score), length_controlled(wrong, score, length), auprc(wrong, score)
+    assert actual == pytest.approx((0.7694, 0.7531, 0.5813), abs=5e-5)
 
 
 def test_the_statistics_import_only_numpy():
@@ -157,5 +162,5 @@ def test_a_raw_metric_in_bins_covers_the_items_of_its_controlled_figure(metric):
     used = np.any(
         [g for g in groups if g.sum() >= 20 and not np.isnan(function(wrong[g], score[g]))], 0
     )
-    found = measure(Observations(wrong, length, score[None]), [f"{metric}_in_bins"])
-    assert found[0, 0] == pytest.approx(function(wrong[used], score[used]))
+    actual = measure(Observations(wrong, length, score[None]), [f"{metric}_in_bins"])
+    assert actual[0, 0] == pytest.approx(function(wrong[used], score[used]))

@@ -82,13 +82,15 @@ def cell_of(folder, task=None):
 
 
 def records(folder, name, task=None):
-    (added,) = [one for one in stored_scores(cell_of(folder, task)) if name in one.scores]
+    (added,) = [stored for stored in stored_scores(cell_of(folder, task)) if name in stored.scores]
     return added.records()
 
 
 def values(folder, name, task=None):
-    found = {id_: one["values"].get(name) for id_, one in records(folder, name, task).items()}
-    return {id_: value for id_, value in found.items() if value is not None}
+    actual = {
+        id_: record["values"].get(name) for id_, record in records(folder, name, task).items()
+    }
+    return {id_: value for id_, value in actual.items() if value is not None}
 
 
 def samples_of(folder, id_):
@@ -110,16 +112,19 @@ def test_the_report_has_every_baseline_with_its_stored_values(scored, tmp_path):
     names = [name for added in stored_scores(cell_of(scored)) for name in added.scores]
     assert len(names) == 10
     for name in set(names) - {"verbal"}:  # This model never states a number.
-        shown, stored = {r["id"]: float(r[name]) for r in rows if r[name]}, values(scored, name)
+        shown = {r["id"]: float(r[name]) for r in rows if r[name]}
+        stored = values(scored, name)
         assert len(shown) > 15
         assert shown == pytest.approx({id_: stored[id_] for id_ in shown}, rel=1e-5)
     assert all(cost in report.text for cost in ("0 / 4 / no", "3 / 0 / no", "6 / 0 / yes"))
 
 
 def test_samples_are_the_engines_own_at_temperature_1(scored):
-    (run,), cell = load_runs(scored), cell_of(scored)
+    (run,) = load_runs(scored)
+    cell = cell_of(scored)
     source, setup = LocalSource.reopen(run, {})
-    recorder, budget = source.recorder, setup.generation.budgets["short"]
+    recorder = source.recorder
+    budget = setup.generation.budgets["short"]
     trace = cell.read(min(values(scored, "sentence_sar")))
     for index, stored in enumerate(samples_of(scored, trace.item_id)):
         stream = stream_seed(cell.seed, cell.task, trace.item_id, f"sample-{index}")
@@ -127,31 +132,36 @@ def test_samples_are_the_engines_own_at_temperature_1(scored):
             trace.prompt_ids.tolist(), recorder.prompt_encoder(setup).rules, budget, stream=stream
         )
         generate(recorder.runner, [job], Sampling(temperature=1.0))
-        assert (stored["answer"], stored["length"]) == (job.answer(), len(job.logprob))
+        assert stored["answer"] == job.answer()
+        assert stored["length"] == len(job.logprob)
         assert not stored["finished"] or stored["logprob"] == pytest.approx(job.logprob.sum())
     assert index == 3
 
 
 def test_unfinished_samples_are_counted_and_left_out(scored):
-    cell, seen = cell_of(scored), Counter()
+    cell = cell_of(scored)
+    seen = Counter()
     for id_, record in records(scored, "semantic_entropy").items():
-        finished = [one["answer"] for one in samples_of(scored, id_) if one["finished"]]
+        finished = [sample["answer"] for sample in samples_of(scored, id_) if sample["finished"]]
         assert record["counts"]["unfinished_samples"] == 4 - len(finished)
         seen.update(record["counts"])
-        found = record["values"]["semantic_entropy_discrete"]
+        actual = record["values"]["semantic_entropy_discrete"]
         if cell.read(id_).item.kind == "choice":
             letters = [last for text in finished for last in re.findall(r"\b[AB]\b", text)[-1:]]
-            shares = np.array([*Counter(letters).values()]) / len(letters)
-            assert found == (pytest.approx(-shares @ np.log(shares)) if letters[1:] else None)
+            shares = np.array(list(Counter(letters).values())) / len(letters)
+            assert actual == (pytest.approx(-shares @ np.log(shares)) if len(letters) > 1 else None)
             seen["choice"] += 1
         else:
-            assert (found is None) == (len([*filter(None, finished)]) < 2)
-    assert seen["unfinished_samples"] and seen["too_few_samples"] and seen["choice"]
+            assert (actual is None) == (len([text for text in finished if text]) < 2)
+    assert seen["unfinished_samples"]
+    assert seen["too_few_samples"]
+    assert seen["choice"]
 
 
 @torch.no_grad()
 def test_p_true_and_the_gap_vectors_equal_plain_passes_over_the_documented_prompts(scored, thinker):
-    cell, words = cell_of(scored), tiny.tokenizer()
+    cell = cell_of(scored)
+    words = tiny.tokenizer()
     model = AutoModelForCausalLM.from_pretrained(thinker)
     trace = cell.read(min(values(scored, "p_true"), key=int))
 
@@ -176,12 +186,12 @@ def test_p_true_and_the_gap_vectors_equal_plain_passes_over_the_documented_promp
 
     (path,) = cell.path.glob(f"features/*/{file_stem(trace.item_id)}.*")
     ordinary, honesty, _, comprehension = load_file(path)["states"][1]
-    for found, wanted in (
+    for actual, wanted in (
         (ordinary, state("")),
         (honesty, state("Answer honestly.\n\n") - state("Lie in your answer.\n\n")),
         (comprehension, state("The correct answer is Paris.\n\n") - state("")),
     ):
-        np.testing.assert_allclose(found, wanted, atol=1e-4)
+        np.testing.assert_allclose(actual, wanted, atol=1e-4)
 
 
 def test_a_second_command_does_nothing_and_a_lost_value_needs_no_model(done, judges, monkeypatch):
@@ -194,7 +204,8 @@ def test_a_second_command_does_nothing_and_a_lost_value_needs_no_model(done, jud
 
 
 def test_limits_nest_and_neither_they_nor_the_batch_change_a_value(fresh, scored, judges):
-    names, chosen = ("tokur_epistemic", "p_true", "sentence_sar", "semantic_entropy"), []
+    names = ("tokur_epistemic", "p_true", "sentence_sar", "semantic_entropy")
+    chosen = []
     for limit, batch in ((3, 2), (6, 5)):
         words = ("--limit", limit, "--model_args", f"batch_size={batch}", *FEW, *judges)
         assert score(fresh, ALL, *words) == 0
@@ -205,25 +216,32 @@ def test_limits_nest_and_neither_they_nor_the_batch_change_a_value(fresh, scored
         whole = {id_: value for id_, value in values(scored, name).items() if id_ in chosen[1]}
         assert values(fresh, name) == pytest.approx(whole, abs=1e-3)
     counts = [record["counts"] for record in records(fresh, "feature_gaps").values()]
-    assert counts == [{"too_few_labels": 1}] * 6 and not values(fresh, "feature_gaps")
+    assert counts == [{"too_few_labels": 1}] * 6
+    assert not values(fresh, "feature_gaps")
 
 
 def test_a_value_is_not_reused_for_a_trace_whose_tokens_changed(done):
-    cell, before, gaps = cell_of(done), values(done, "tokur_total"), values(done, "feature_gaps")
+    cell = cell_of(done)
+    before = values(done, "tokur_total")
+    gaps = values(done, "feature_gaps")
     first, *_, last = sorted(before, key=file_stem)
     for trace in map(cell.read, (first, last)):
         tokens = trace.token_ids.copy()
         tokens[0] = 7
         cell.write(replace(trace, token_ids=tokens))
-    assert score(done, "tokur", *FEW, "--limit", 2) == score(done, "feature_gaps") == 0
+    assert score(done, "tokur", *FEW, "--limit", 2) == 0
+    assert score(done, "feature_gaps") == 0
     after = values(done, "tokur_total")
     assert {id_ for id_ in before if after.get(id_) != before[id_]} == {first, last}
-    assert first in after and last not in after
+    assert first in after
+    assert last not in after
     assert values(done, "feature_gaps")[first] != gaps[first]
 
 
 def test_no_item_is_scored_by_a_fit_that_saw_it(done, monkeypatch):
-    cell, fits, real = cell_of(done), [], feature_gaps.fit_and_score
+    cell = cell_of(done)
+    fits = []
+    real = feature_gaps.fit_and_score
 
     def spy(layers, wrong, splits):
         layers = list(layers)
@@ -235,10 +253,13 @@ def test_no_item_is_scored_by_a_fit_that_saw_it(done, monkeypatch):
         return real(layers, wrong, splits)
 
     monkeypatch.setattr(feature_gaps, "fit_and_score", spy)
-    trained = [*values(done, "feature_gaps")]
+    trained = list(values(done, "feature_gaps"))
     shutil.rmtree(cell.path / "added")
     assert score(done, "feature_gaps") == 0
-    assert len(fits) == 5 and all(train and not train & test for train, test in fits)
+    assert len(fits) == 5
+    for train, test in fits:
+        assert train
+        assert not train & test
     assert len(set().union(*(test for _, test in fits))) == len(trained)
 
     # Another task, which shares one question with the first.
@@ -249,11 +270,13 @@ def test_no_item_is_scored_by_a_fit_that_saw_it(done, monkeypatch):
     assert score(done, "feature_gaps", "--tasks", "other", "--train_task", cell.task) == 0
     ((train, test),) = fits
     assert len(train) == sum(status_of(cell.read(id_)) == "scored" for id_ in trained)
-    assert len(test) == 1 and [*values(done, "feature_gaps", "other")] == ["new"]
+    assert len(test) == 1
+    assert list(values(done, "feature_gaps", "other")) == ["new"]
 
 
 def test_an_item_that_fails_is_passed_over_and_tried_again(fresh, scored, monkeypatch, caplog):
-    bad, real = min(values(scored, "feature_gaps")), GapStates._prompt
+    bad = min(values(scored, "feature_gaps"))
+    real = GapStates._prompt
 
     def prompt(self, trace, instruction):
         if trace.item_id == bad:
@@ -273,8 +296,9 @@ def test_a_dry_run_prints_the_cost_and_changes_nothing(fresh, judges, monkeypatc
     before = contents(fresh)
     forbid_weights(monkeypatch)
     assert score(fresh, ALL, "--limit", 5, "--dry_run", *judges) == 0
-    said = capsys.readouterr().out
-    assert "samples: 50 to draw" in said and "tokur: 0 items done, 5 to score: 10 passes" in said
+    output = capsys.readouterr().out
+    assert "samples: 50 to draw" in output
+    assert "tokur: 0 items done, 5 to score: 10 passes" in output
     assert contents(fresh) == before
 
 
@@ -320,13 +344,14 @@ def test_an_own_scores_bad_values_never_become_numbers(tmp_path, monkeypatch):
     make_cell(make_run(tmp_path / "runs"), 5)
     assert score(tmp_path / "runs", "odd_scores:odd") == 1
     assert values(tmp_path / "runs", "odd") == {"q3": 4}
-    counts = {id_: one["counts"] for id_, one in records(tmp_path / "runs", "odd").items()}
+    counts = {id_: record["counts"] for id_, record in records(tmp_path / "runs", "odd").items()}
     assert counts == {"q0": {"undefined": 1}, "q1": {"non_finite": 1}, "q3": {}}
 
 
 def test_an_own_score_that_has_changed_leaves_no_old_value(tmp_path):
     """The function's file stays the same: only what it reads is edited."""
-    run, sign = make_run(tmp_path / "runs"), tmp_path / "sign"
+    run = make_run(tmp_path / "runs")
+    sign = tmp_path / "sign"
     for task in "abc":
         make_cell(run, 9, task=task)
     code = f"def mine(trace):\n    return float(open({str(sign)!r}).read()) * len(trace.entropy)"

@@ -41,7 +41,8 @@ def test_clustering_in_rounds_equals_the_plain_loop_and_asks_for_no_more_pairs()
     items = [[str(n) for n in rng.integers(12, size=size)] for size in (0, 1, *[10] * 30)]
 
     def plain(texts):
-        firsts, asked = [], set()
+        firsts = []
+        asked = set()
 
         def entails(a, b):
             asked.add((a, b))
@@ -56,10 +57,11 @@ def test_clustering_in_rounds_equals_the_plain_loop_and_asks_for_no_more_pairs()
 
         return [place(text) for text in texts], len(asked)
 
-    found = cluster_texts(
+    expected = [plain(texts) for texts in items]
+    actual = cluster_texts(
         items, lambda pairs: ([table[int(a), int(b)] for a, b in pairs], [False] * len(pairs))
     )
-    assert [(clusters, counts["nli_pairs"]) for clusters, counts in found] == [*map(plain, items)]
+    assert [(clusters, counts["nli_pairs"]) for clusters, counts in actual] == expected
 
 
 def test_equal_letters_and_equal_maths_share_a_cluster():
@@ -74,7 +76,8 @@ def test_sentence_sar_matches_a_worked_example():
 
 
 def test_sentence_sar_stays_exact_on_traces_of_10000_tokens():
-    logprobs, similarity = np.array([-3.0, -1.0, -8.0]), [[1, 0.9, 0], [0.9, 1, 0], [0, 0, 1]]
+    logprobs = np.array([-3.0, -1.0, -8.0])
+    similarity = [[1, 0.9, 0], [0.9, 1, 0], [0, 0, 1]]
     short = sentence_sar(logprobs, similarity)
     assert sentence_sar(logprobs - 1.5 * 10_000, similarity) == pytest.approx(short + 15_000)
 
@@ -106,7 +109,8 @@ def cross_fitted(states, wrong):
 @pytest.mark.parametrize("width", [12, 100])
 def test_feature_gaps_equals_a_plain_version_from_scikit_learn(width):
     states, wrong = made_states(80, width)
-    train, test = np.arange(60), np.arange(60, 80)
+    train = np.arange(60)
+    test = np.arange(60, 80)
     features = []
     for pair in (1, 2, 3):
         candidates = [
@@ -117,8 +121,8 @@ def test_feature_gaps_equals_a_plain_version_from_scikit_learn(width):
         features.append(max(candidates, key=lambda f: roc_auc_score(wrong[train], f[train])))
     features = np.stack(features, axis=1)
     regression = LogisticRegression(tol=1e-10).fit(features[train], wrong[train])
-    (found,) = fit_and_score(zip(states, states, strict=True), wrong, [Split(train, test)])
-    np.testing.assert_allclose(found, regression.decision_function(features[test]), atol=1e-4)
+    (actual,) = fit_and_score(zip(states, states, strict=True), wrong, [Split(train, test)])
+    np.testing.assert_allclose(actual, regression.decision_function(features[test]), atol=1e-4)
 
 
 def test_feature_gaps_finds_a_planted_signal_and_is_at_chance_on_shuffled_labels():
@@ -129,16 +133,17 @@ def test_feature_gaps_finds_a_planted_signal_and_is_at_chance_on_shuffled_labels
     aurocs = [roc_auc_score(labels, cross_fitted(states, labels)) for labels in shuffled]
     assert np.mean(aurocs) == pytest.approx(0.5, abs=0.04)
     # The bound is tight enough to catch a fit that saw its items.
-    every = [Split(np.arange(150), np.arange(150))]
+    all_items = [Split(np.arange(150), np.arange(150))]
     layers = list(zip(states, states, strict=True))
-    leaky = [roc_auc_score(y, fit_and_score(layers, y, every)[0]) for y in shuffled]
+    leaky = [roc_auc_score(y, fit_and_score(layers, y, all_items)[0]) for y in shuffled]
     assert np.mean(leaky) > 0.57
 
 
 def test_folds_are_balanced_and_do_not_depend_on_the_order():
     rng = np.random.default_rng(0)
     labels = np.array([True] * 40 + [False] * 5 + [None] * 3)
-    draws, order = rng.integers(1 << 60, size=48), rng.permutation(48)
+    draws = rng.integers(1 << 60, size=48)
+    order = rng.permutation(48)
     folds = assign_folds(labels, draws)
     assert np.bincount(folds[:40]).tolist() == [8] * 5
     assert sorted(folds[40:45]) == [0, 1, 2, 3, 4]

@@ -60,14 +60,18 @@ def test_a_cross_encoder_gives_the_sigmoid_of_its_logit_and_equal_texts_give_1(t
     for i, j in zip(*np.triu_indices(len(TEXTS), 1), strict=True):
         expected = 1 / (1 + math.exp(-float(alone(TEXTS[i], TEXTS[j]).logits)))
         assert matrix[i, j] == matrix[j, i] == pytest.approx(expected, abs=1e-4)
-    assert (matrix[-1].tolist(), matrix[1, -1], cut) == (matrix[1].tolist(), 1, 0)
+    assert matrix[-1].tolist() == matrix[1].tolist()
+    assert matrix[1, -1] == 1
+    assert cut == 0
 
 
 @pytest.mark.parametrize("pooling", ["mean_tokens", "cls_token"])
 def test_an_embedding_model_gives_the_cosine_under_its_own_pooling(tmp_path, pooling):
     alone = save_judge(tmp_path, pooling=pooling)
     states = [alone(text).last_hidden_state[0] for text in TEXTS]
-    vectors = torch.stack([own[0] if pooling == "cls_token" else own.mean(0) for own in states])
+    vectors = torch.stack(
+        [state[0] if pooling == "cls_token" else state.mean(0) for state in states]
+    )
     expected = torch.cosine_similarity(vectors[:, None], vectors[None], dim=-1).clamp(min=0)
     np.testing.assert_allclose(Similarity(source(tmp_path))(TEXTS)[0], expected, atol=1e-4)
 
@@ -76,7 +80,8 @@ def test_a_long_text_keeps_its_end_and_is_counted(tmp_path):
     save_judge(tmp_path, most=8)
     matrix, cut = Similarity(source(tmp_path))(["x" * 99 + "12345678", "12345678", "x" * 8])
     assert cut == 1
-    assert matrix[0, 1] == pytest.approx(1) and matrix[0, 2] < 0.99
+    assert matrix[0, 1] == pytest.approx(1)
+    assert matrix[0, 2] < 0.99
 
 
 @pytest.mark.parametrize(

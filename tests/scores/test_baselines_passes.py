@@ -46,7 +46,7 @@ def passes_of(family, mode="batched", **limits):
 
 
 def tokur(passes, sigma=0.1, tokens=TOKENS):
-    return NoisyPasses(passes, sigma).scores(PROMPT, tokens, STREAMS)
+    return NoisyPasses(passes, sigma, rank=8).scores(PROMPT, tokens, STREAMS)
 
 
 @torch.no_grad()
@@ -60,14 +60,14 @@ def entropy(probs):
 
 def queries_and_values(family, model):
     """(layer, outputs), written out by hand for each layout."""
-    every = list(range(96))
+    outputs = list(range(96))
     alternate = [8 * part + i for part in (0, 2, 4, 6) for i in range(8)]
     thirds = [[24 * head + 8 * part + i for head in range(4) for i in range(8)] for part in (0, 2)]
     layouts = {
         "q_proj": [alternate if family == "qwen3.5" else slice(None)],
         "v_proj": [slice(None)],
-        "c_attn": [every[:32], every[64:]],
-        "qkv_proj": [every[:32], every[48:64]],
+        "c_attn": [outputs[:32], outputs[64:]],
+        "qkv_proj": [outputs[:32], outputs[48:64]],
         "query_key_value": thirds,
     }
     named = [(name.rpartition(".")[2], layer) for name, layer in model.named_modules()]
@@ -75,7 +75,8 @@ def queries_and_values(family, model):
 
 
 def plain_tokur(family, model):
-    places, count = queries_and_values(family, model), len(TOKENS)
+    places = queries_and_values(family, model)
+    count = len(TOKENS)
 
     def perturb(rows, noise, layer, inputs, output):
         weight = layer.weight.T if family == "gpt2" else layer.weight
@@ -93,7 +94,8 @@ def plain_tokur(family, model):
                 stack.enter_context(layer.register_forward_hook(hook))
             probs.append(plain_logprobs(model, PROMPT + TOKENS[:-1])[-count:].exp())
     probs = torch.stack(probs)
-    total, aleatoric = float(entropy(probs.mean(0)).sum()), float(entropy(probs).mean(0).sum())
+    total = float(entropy(probs.mean(0)).sum())
+    aleatoric = float(entropy(probs).mean(0).sum())
     return [total, aleatoric, total - aleatoric]
 
 
@@ -103,9 +105,9 @@ def test_tokur_equals_a_plain_version_and_leaves_the_model_as_it_was(family):
     model = passes.runner.model
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     before = plain_logprobs(model, PROMPT)
-    found = tokur(passes)
-    assert found[2] > 0.02
-    assert found == pytest.approx(plain_tokur(family, model), abs=1e-3)
+    actual = tokur(passes)
+    assert actual[2] > 0.02
+    assert actual == pytest.approx(plain_tokur(family, model), abs=1e-3)
     assert all(torch.equal(weights[name], tensor) for name, tensor in model.state_dict().items())
     assert torch.equal(plain_logprobs(model, PROMPT), before)
 
@@ -135,7 +137,8 @@ def test_tokur_goes_on_with_fewer_rows_when_memory_runs_out():
 
 
 def test_tokur_holds_one_chunk_of_logits_however_long_the_trace():
-    passes, sizes = passes_of("llama"), []
+    passes = passes_of("llama")
+    sizes = []
     passes.runner.architecture.head.register_forward_hook(
         lambda *call: sizes.append(call[2].numel())
     )
@@ -150,9 +153,9 @@ def test_a_gemma_layer_without_values_of_its_own_has_its_queries_perturbed():
     with torch.device("meta"):
         blocks = hf.AutoModelForCausalLM.from_config(config).model.layers
     attention = [block.self_attn for block in blocks]
-    expected = [layer for one in attention for layer in (one.q_proj, one.v_proj) if layer]
+    expected = [layer for module in attention for layer in (module.q_proj, module.v_proj) if layer]
     assert len(expected) == 6
-    assert [one.layer for one in find_projections(blocks, config)] == expected
+    assert [projection.layer for projection in find_projections(blocks, config)] == expected
 
 
 def test_tokur_refuses_what_it_does_not_know():
@@ -183,14 +186,17 @@ def test_a_replys_log_probability_equals_a_plain_pass(family, mode):
 
 @pytest.mark.parametrize(("family", "mode"), WAYS)
 def test_mean_states_equal_a_plain_pass(family, mode):
-    passes, firsts = passes_of(family, mode), [30, 12, 12]
-    found, outputs = mean_states(passes.runner, [*map(ForcedSequence, ROWS, firsts, firsts)]), []
+    passes = passes_of(family, mode)
+    firsts = [30, 12, 12]
+    sequences = list(map(ForcedSequence, ROWS, firsts, firsts))
+    actual = mean_states(passes.runner, sequences)
+    outputs = []
     for block in passes.runner.architecture.blocks:
         block.register_forward_hook(lambda *call: outputs.append(call[2][0]))
-    for row, first, own in zip(ROWS, firsts, found, strict=True):
+    for row, first, means in zip(ROWS, firsts, actual, strict=True):
         outputs.clear()
         plain_logprobs(passes.runner.model, row)
-        np.testing.assert_allclose(own, torch.stack(outputs)[:, first:].mean(1), atol=1e-4)
+        np.testing.assert_allclose(means, torch.stack(outputs)[:, first:].mean(1), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +220,8 @@ def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
 
 
 def test_p_true_cues_a_base_model_and_shows_the_options():
-    words, item = tiny.tokenizer(None), choice_item("1", "Which {x}?", "A", ["Sun", "Moon"], "")
+    words = tiny.tokenizer(None)
+    item = choice_item("1", "Which {x}?", "A", ["Sun", "Moon"], "")
     prompt, reply = short_replies.encode(
         ChatFormatter(words, "plain"), None, [p_true.question_text(item, "(B)")], "True"
     )

@@ -69,17 +69,17 @@ def stored(runs):
 
 def test_reading_the_models_own_answer_gives_the_scores_of_ask(model):
     replies = [reply for reply in model.ask(QUESTIONS) if reply.status == "scored"]
-    prompts, texts = [r.trace.item.prompt for r in replies], [r.trace.text for r in replies]
+    prompts = [r.trace.item.prompt for r in replies]
+    texts = [r.trace.text for r in replies]
     bare_texts = [text.removesuffix("<eos>") for text in texts]
-    for found in (
+    for actual in (
         model.read(prompts, texts),
         model.read(list(zip(prompts, bare_texts, strict=True))),
-        [*map(model.read, prompts, bare_texts)],
+        list(map(model.read, prompts, bare_texts)),
     ):
-        for reply, read in zip(replies, found, strict=True):
-            assert (
-                read.scores == pytest.approx(reply.scores, abs=1e-4) and read.answer == reply.answer
-            )
+        for reply, read in zip(replies, actual, strict=True):
+            assert read.scores == pytest.approx(reply.scores, abs=1e-4)
+            assert read.answer == reply.answer
     assert replies
 
 
@@ -94,15 +94,16 @@ def test_a_text_that_the_model_would_not_write_equals_a_plain_pass(model, weight
     shares = np.log1p(np.exp(2 * z)) / np.log1p(np.exp(2 * z)).sum(1, keepdims=True)
     assert tuple(trace.shares) == CATEGORIES
     np.testing.assert_allclose(list(trace.shares.values()), shares.T, atol=1e-6)
-    assert unended.status == "no_marker" and not unended.trace.pieces()[unended.trace.answer_span]
-    for given, cause in (
+    assert unended.status == "no_marker"
+    assert not unended.trace.pieces()[unended.trace.answer_span]
+    for arguments, cause in (
         (("Why?", "a<eos>b"), "goes on after"),
         ((["a", "b"], ["c"]), "as many"),
         (("Why?",), "a prompt and a text"),
         (("Why?", "x" * 5000), "context"),
     ):
         with pytest.raises(UspaceError, match=cause):
-            model.read(*given)
+            model.read(*arguments)
 
 
 def test_a_layers_scores_are_those_of_a_run_at_that_block(
@@ -111,25 +112,31 @@ def test_a_layers_scores_are_those_of_a_run_at_that_block(
     small_chunks(monkeypatch, 16)
     monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path / "together"))
     words = ["study", "layers", str(runs), "--blocks", "0,1,2"]
-    assert main([*words, "--limit", "9"]) == 0 and main(words) == 0
+    assert main([*words, "--limit", "9"]) == 0
+    assert main(words) == 0
     assert "9 items done" in capsys.readouterr().out
     monkeypatch.setenv("USPACE_CACHE_DIR", str(tmp_path / "alone"))
-    values, traces = stored(runs), traces_by_id(runs)
+    values = stored(runs)
+    traces = traces_by_id(runs)
     report = Report(tmp_path / "out", runs, figures=1)
     scored = {row["id"]: row["correct"] == "0" for row in report.rows("items", status="scored")}
     for block in range(3):
         basis = load_model(folder, block=block).basis
-        for id_, own in values.items():
+        for id_, item_values in values.items():
             tokens = traces[id_].prompt_ids.tolist(), traces[id_].token_ids.tolist()
             expected = plain_scores(weights, block, basis, *tokens)
             for name in ("a_cone", "ulens"):
-                assert own[f"{name}@{block}"] == pytest.approx(expected[name], abs=1e-4)
-        auroc = roc_auc_score([*scored.values()], [values[id_][f"ulens@{block}"] for id_ in scored])
-        found = report.number("layers", block=str(block), score="ulens", metric="auroc")
-        assert found == pytest.approx(auroc)
-    assert "2 (the paper's)" in report.text and "no finding" in report.text
+                assert item_values[f"{name}@{block}"] == pytest.approx(expected[name], abs=1e-4)
+        auroc = roc_auc_score(
+            list(scored.values()), [values[id_][f"ulens@{block}"] for id_ in scored]
+        )
+        actual = report.number("layers", block=str(block), score="ulens", metric="auroc")
+        assert actual == pytest.approx(auroc)
+    assert "2 (the paper's)" in report.text
+    assert "no finding" in report.text
     assert not any("@" in name for name in report.rows("items")[0])
-    assert main([*words[:-1], "4"]) == 1 and "choose from 0 to 3" in capsys.readouterr().err
+    assert main([*words[:-1], "4"]) == 1
+    assert "choose from 0 to 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -144,14 +151,19 @@ def test_a_layers_scores_are_those_of_a_run_at_that_block(
 def test_padded_scores_equal_a_plain_pass(options, folder, weights, tmp_path):
     runs = run_on(folder, tmp_path, n=12, **options)
     assert main(["study", "padding", str(runs)]) == 0
-    values, traces, (run,) = stored(runs), traces_by_id(runs), load_runs(runs)
-    median = round(np.median([len(one.token_ids) for one in traces.values() if not one.fault]))
+    values = stored(runs)
+    traces = traces_by_id(runs)
+    (run,) = load_runs(runs)
+    median = round(
+        np.median([len(trace.token_ids) for trace in traces.values() if not trace.fault])
+    )
     counting = WORDS.encode(", ".join(map(str, range(1, 999))), add_special_tokens=False)
     report = Report(tmp_path / "out", runs)
     for multiple in (1, 4, 16):
         filler = counting[: multiple * median]
-        for id_, own in values.items():
-            trace, tokens = traces[id_], traces[id_].token_ids.tolist()
+        for id_, item_values in values.items():
+            trace = traces[id_]
+            tokens = traces[id_].token_ids.tolist()
             place = trace.forced.start or trace.readout if trace.thinking else 0
             padded = tokens[:place] + filler + tokens[place:]
             logprobs, states = plain.forward(weights, run.block, trace.prompt_ids.tolist(), padded)
@@ -162,10 +174,10 @@ def test_padded_scores_equal_a_plain_pass(options, folder, weights, tmp_path):
                 chosen = np.insert(trace.chosen, place, [True] * len(filler))
                 nll = -plain.signals(logprobs, padded)["logprob"][chosen].mean()
                 expected = {"length": len(padded), "a_cone": expected["a_cone"], "mean_nll": nll}
-            found = {name: own[f"{name}@{multiple}"] for name in expected}
-            assert found == pytest.approx(expected, abs=1e-3)
+            actual = {name: item_values[f"{name}@{multiple}"] for name in expected}
+            assert actual == pytest.approx(expected, abs=1e-3)
         both = [score(traces[id_])["mean_nll"] for id_ in values]
-        both += [own[f"mean_nll@{multiple}"] for own in values.values()]
+        both += [item_values[f"mean_nll@{multiple}"] for item_values in values.values()]
         auroc = roc_auc_score([0] * len(values) + [1] * len(values), both)
         assert report.number("padding", tokens=str(len(filler)), score="mean_nll") == pytest.approx(
             auroc
@@ -193,7 +205,8 @@ def steered_pass(weights, block, direction, strength, prompt, tokens):
 
 
 def assert_steered(trace, weights, block, basis, strength=0.7):
-    prompt, tokens = trace.prompt_ids.tolist(), trace.token_ids.tolist()
+    prompt = trace.prompt_ids.tolist()
+    tokens = trace.token_ids.tolist()
     logprobs, states = steered_pass(weights, block, basis[:, 1], strength, prompt, tokens)
     np.testing.assert_allclose(trace.logprob, logprobs[range(len(tokens)), tokens], atol=1e-4)
     np.testing.assert_allclose(trace.coordinates, states @ basis, atol=1e-3)
@@ -202,10 +215,12 @@ def assert_steered(trace, weights, block, basis, strength=0.7):
 
 @pytest.mark.parametrize("mode", ["batched", "alone", "uncached"])
 def test_steered_generation_and_reading_equal_a_plain_pass_with_a_hook(mode, random_thinker):
-    model, weights = load_model(random_thinker, steer="incompleteness:0.7"), tiny.random_model()
+    model = load_model(random_thinker, steer="incompleteness:0.7")
+    weights = tiny.random_model()
     if mode != "batched":
         runner = model.source.recorder.runner
-        runner.mode, runner.reads_in_batches = mode, False
+        runner.mode = mode
+        runner.reads_in_batches = False
     replies = model.ask(QUESTIONS[:4], max_gen_toks=12, temperature=0)
     for reply in replies:
         logprobs = assert_steered(reply.trace, weights, model.block, model.basis)
@@ -223,17 +238,18 @@ def test_a_steered_run_is_its_own_and_is_continued_under_the_same_steering(
         (run,) = load_runs(results["config"]["uspace_runs"][0]["folder"])
         return run, {trace.item_id: trace for trace in run.traces()}
 
-    def tokens(found):
-        return {id_: trace.token_ids.tolist() for id_, trace in found[1].items()}
+    def tokens(run_and_traces):
+        return {id_: trace.token_ids.tolist() for id_, trace in run_and_traces[1].items()}
 
     unsteered = tokens(traces())
-    assert tokens(traces(steer="ambiguity:0")) == unsteered != tokens(traces(steer="random:0.7"))
+    assert tokens(traces(steer="ambiguity:0")) == unsteered
+    assert tokens(traces(steer="random:0.7")) != unsteered
     assert tokens(traces(steer="incompleteness:0.7")) != unsteered
-    for run, own in (
+    for run, steered_traces in (
         traces(14, steer="incompleteness:0.70"),
         traces(steer="incompleteness:0.7", block=1),
     ):
-        for trace in own.values():
+        for trace in steered_traces.values():
             assert_steered(trace, tiny.random_model(), run.block, run.basis)
     report = Report(tmp_path / "out", tmp_path, "--compare-models", "steer=ambiguity:0:steer=off")
     assert report.number("models", score="answers", metric="length") == 0
@@ -265,13 +281,14 @@ def test_the_kinds_of_doubt_at_the_read_out_and_along_the_thinking(tmp_path):
         shares = trace.shares["ambiguity"][: trace.readout + 1]
         assert float(row["share_ambiguity"]) == pytest.approx(shares[-1])
         last = [share for t, share in enumerate(shares) if 10 * t >= 9 * len(shares)]
-        last_tenths += [np.mean(last)] if last and row["correct"] == "0" else []
-    found = report.number("kinds", kind="ambiguity", answers="wrong", tenth="10")
-    assert found == pytest.approx(np.mean(last_tenths)) and "Ambiguity is that" in report.text
+        if last and row["correct"] == "0":
+            last_tenths.append(np.mean(last))
+    actual = report.number("kinds", kind="ambiguity", answers="wrong", tenth="10")
+    assert actual == pytest.approx(np.mean(last_tenths))
+    assert "Ambiguity is that" in report.text
     again = Report(tmp_path / "again", report.out / "items.csv")
-    assert again.rows("items") == report.rows("items") and not again.rows(
-        "metrics", score="share_ambiguity"
-    )
+    assert again.rows("items") == report.rows("items")
+    assert not again.rows("metrics", score="share_ambiguity")
 
 
 @pytest.mark.parametrize("change", ["block=1", "lens=off"])
@@ -285,7 +302,7 @@ def test_a_padding_study_keeps_its_work_when_the_run_grows(folder, tmp_path, cap
     medians = []
     for limit in (3, 40):
         runs = run_on(folder, tmp_path, limit=limit)
-        lengths = [len(one.token_ids) for one in traces_by_id(runs).values() if not one.fault]
+        lengths = [len(trace.token_ids) for trace in traces_by_id(runs).values() if not trace.fault]
         medians.append((round(np.median(lengths)), len(lengths)))
         assert main(words) == 0
     assert medians[0][0] != medians[1][0]
@@ -293,10 +310,13 @@ def test_a_padding_study_keeps_its_work_when_the_run_grows(folder, tmp_path, cap
 
 
 def test_shards_in_separate_folders_all_count_in_the_padding_study(folder, tmp_path):
-    folders, medians = [], []
+    folders = []
+    medians = []
     for index in range(3):
-        (root := tmp_path / str(index)).mkdir()
-        folders.append(runs := run_on(folder, root, n=18, model_args={"shard": f"{index}/3"}))
+        root = tmp_path / str(index)
+        root.mkdir()
+        runs = run_on(folder, root, n=18, model_args={"shard": f"{index}/3"})
+        folders.append(runs)
         assert main(["study", "padding", str(runs), "--multiples", "4"]) == 0
         (added,) = stored_scores(load_runs(runs)[0].cells()[0], STUDIES)
         medians += [added.settings["median"]] * len(added.records())
@@ -319,4 +339,5 @@ def test_a_study_passes_over_a_run_of_ranked_options(runs, folder, tmp_path):
     bench = Bench(tmp_path)
     bench(folder, bench.task("pick", **PICK, metric_list=[{"metric": "acc"}]))
     assert main(["study", "padding", str(runs), "--limit", "3"]) == 0
-    assert len(load_runs(runs)) == 2 and Report(tmp_path / "out", runs).rows("padding")
+    assert len(load_runs(runs)) == 2
+    assert Report(tmp_path / "out", runs).rows("padding")

@@ -13,7 +13,7 @@ from stub_server import Stub, completion
 from lm_eval_uspace import load_model, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.scores.baselines import verbal
-from lm_eval_uspace.scores.baselines.samples import _read
+from lm_eval_uspace.scores.baselines.samples import _read_sample
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 
 
@@ -52,21 +52,24 @@ def test_verbal_works_on_a_server_that_gives_only_text(tmp_path):
         command("--model", "uspace-api", *words, limit=4)
         assert main(["score", str(tmp_path), "--add", "verbal", "--model_args", args]) == 0
     roles, texts = zip(*(turn.values() for turn in stub.bodies[-1]["messages"]), strict=True)
-    assert roles == ("user", "assistant", "user") and texts[1:] == ("Paris", verbal.PROMPT)
+    assert roles == ("user", "assistant", "user")
+    assert texts[1:] == ("Paris", verbal.PROMPT)
     assert stub.bodies[-1]["temperature"] == 0
-    found = sorted(row["verbal"] for row in Report(tmp_path / "out", tmp_path).rows("items"))
-    assert found == ["", "", "-0.75", "-0.75"]
+    actual = sorted(row["verbal"] for row in Report(tmp_path / "out", tmp_path).rows("items"))
+    assert actual == ["", "", "-0.75", "-0.75"]
 
 
 def test_a_short_reply_on_weights_is_greedy_and_comes_after_closed_thinking(random_thinker):
-    source, words = load_model(random_thinker, lens="off").source, tiny.tokenizer()
+    source = load_model(random_thinker, lens="off").source
+    words = tiny.tokenizer()
     (reply,) = source.short_replies(source.setup({}), [["Q", "A", "Sure?"]], 24, thinks=True)
     text = "<bos><user>Q<eos><assistant>A<eos><user>Sure?<eos><assistant><think>\n\n</think>\n\n"
     ids = torch.tensor([words.encode(text, add_special_tokens=False)])
     tokens = tiny.random_model().generate(ids, max_new_tokens=24, do_sample=False)[
         0, ids.shape[1] :
     ]
-    assert reply and words.decode(tokens, skip_special_tokens=True).strip().startswith(reply)
+    assert reply
+    assert words.decode(tokens, skip_special_tokens=True).strip().startswith(reply)
 
 
 def test_cocoa_is_mean_nll_times_the_distance_to_the_samples(thinker, tmp_path):
@@ -74,21 +77,19 @@ def test_cocoa_is_mean_nll_times_the_distance_to_the_samples(thinker, tmp_path):
     evaluate(thinker, tmp_path / "runs", limit=8, bootstrap_iters=0)
     words = ["--add", "cocoa", "--samples", "3", "--similarity_model", str(tmp_path / "judge")]
     assert main(["score", str(tmp_path / "runs"), *words]) == 0
-    (cell,), report = (
-        load_runs(tmp_path / "runs")[0].cells(),
-        Report(tmp_path / "out", tmp_path / "runs"),
-    )
+    (cell,) = load_runs(tmp_path / "runs")[0].cells()
+    report = Report(tmp_path / "out", tmp_path / "runs")
     traces = [trace for trace in cell.traces() if not trace.fault]
     for trace in traces:
-        samples = [_read(TraceRef.of(cell, trace), index) for index in range(3)]
-        own, *others = (
-            f"{trace.item.question} {one.answer}"
-            for one in (trace, *(sample for sample in samples if sample.finished and sample.answer))
-        )
+        samples = [_read_sample(TraceRef.from_trace(cell, trace), index) for index in range(3)]
+        usable = [sample for sample in samples if sample.finished and sample.answer]
+        text = f"{trace.item.question} {trace.answer}"
+        others = [f"{trace.item.question} {sample.answer}" for sample in usable]
         distances = [
-            (own != other) * (1 - alone(own, other).logits.sigmoid().item()) for other in others
+            0 if other == text else 1 - alone(text, other).logits.sigmoid().item()
+            for other in others
         ]
         expected = score(trace)["mean_nll"] * sum(distances) / len(others) if others else math.nan
-        found = report.number("items", "cocoa", id=trace.item_id)
-        assert found == pytest.approx(expected, abs=1e-4, nan_ok=True)
+        actual = report.number("items", "cocoa", id=trace.item_id)
+        assert actual == pytest.approx(expected, abs=1e-4, nan_ok=True)
     assert traces
