@@ -86,7 +86,9 @@ def test_a_model_that_needs_a_kernel_is_refused_with_its_name(downloads):
     assert downloads == []
 
 
-def test_fp8_weights_are_dequantised(tmp_path, caplog):
+def test_fp8_weights_are_dequantised(tmp_path, caplog, monkeypatch):
+    # transformers 5.16 cannot load FP8 weights into a class that has a tensor-parallel plan.
+    monkeypatch.setattr(hf.LlamaConfig, "base_model_tp_plan", None)
     model = tiny.random_model()
     stored = model.state_dict()
     for name in [name for name in stored if name.endswith("_proj.weight")]:
