@@ -164,7 +164,7 @@ def _too_large_error(spec: ModelSpec, args: Json) -> UspaceError:
         ]
     else:
         place = f"the memory of {args['device']}"
-        remedies = ["spread it over several GPUs with device_map=auto in --model_args"]
+        remedies = ["spread it over several GPUs with parallelize=True or device_map=auto"]
     if spec.dtype == "float32":
         remedies.append("halve its size with dtype=bfloat16")
     quantisation = getattr(spec.config, "quantization_config", None) or {}
