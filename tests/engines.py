@@ -15,9 +15,9 @@ SAMPLING = Sampling(1.0, 0.95, 0)
 
 
 def network_of(model, options=None, **limits):
-    runner = ModelRunner(
-        model, ModelOptions(**{"block": BLOCK, **(options or {})}), RowLimit.of(limits)
-    )
+    """Wrap a model in a `ModelRunner` with `BASIS`, and run the self-tests on it."""
+    options = {"block": BLOCK} | (options or {})
+    runner = ModelRunner(model, ModelOptions(**options), RowLimit.of(limits))
     runner.basis = torch.tensor(BASIS, dtype=torch.float32)
     choose_mode(runner)
     choose_reading(runner)
@@ -25,11 +25,13 @@ def network_of(model, options=None, **limits):
 
 
 def generate(runner, jobs, sampling=SAMPLING, page=0, steps_at_once=1):
+    """Decode the jobs, and return them in the order in which they finished."""
     decoder = Decoder(runner, jobs, sampling, page=page)
     decoder.steps_at_once = steps_at_once
     return list(decoder.run())
 
 
 def small_chunks(monkeypatch, size):
+    """Make the engine feed `size` positions at a time, so that short rows span several chunks."""
     for module in ("batch", "forced"):
         monkeypatch.setattr(f"lm_eval_uspace.model.engine.{module}.CHUNK_TOKENS", size)

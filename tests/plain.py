@@ -5,7 +5,12 @@ import torch
 
 
 def forward(model, block, prompt, tokens):
-    """One unbatched pass. Returns log p_t [T, V] and the block's output at each token [T, d]."""
+    """Run one unbatched pass over a prompt and the tokens after it.
+
+    Returns:
+        The log-probabilities before each token, [tokens, vocabulary], and the block's output at
+        each token, [tokens, hidden size].
+    """
     ids = torch.tensor([[*prompt, *tokens]])
     with torch.no_grad():
         output = model(input_ids=ids, output_hidden_states=True, use_cache=False)
@@ -14,6 +19,7 @@ def forward(model, block, prompt, tokens):
 
 
 def signals(logprobs, tokens):
+    """Compute each token's four signals, by their names in a trace."""
     return {
         "logprob": logprobs[np.arange(len(tokens)), tokens],
         "entropy": -(np.exp(logprobs) * logprobs).sum(1),
@@ -23,9 +29,10 @@ def signals(logprobs, tokens):
 
 
 def nine_scores(logprobs, states, basis, tokens, marker):
+    """Compute the paper's nine single-pass scores from the output of `forward`."""
     values = signals(logprobs, tokens)
-    e = tokens.index(marker) if marker in tokens else max(len(tokens) - 2, 0)
-    z = states[e] @ basis
+    readout = tokens.index(marker) if marker in tokens else max(len(tokens) - 2, 0)
+    z = states[readout] @ basis
     a_cone = np.linalg.norm(np.log1p(np.exp(2 * z / np.linalg.norm(z))))
     return {
         "length": len(tokens),
@@ -36,11 +43,12 @@ def nine_scores(logprobs, states, basis, tokens, marker):
         "self_certainty": values["mean_logprob"].mean() + np.log(logprobs.shape[1]),
         "deepconf": values["top_logprob"].mean(),
         "a_cone": a_cone,
-        "ulens": a_cone * values["entropy"][: e + 1].mean(),
+        "ulens": a_cone * values["entropy"][: readout + 1].mean(),
     }
 
 
 def assert_trace_matches(trace, model, block, basis):
+    """Check a trace's numbers against a plain pass, and return the output of that pass."""
     tokens = trace.token_ids.tolist()
     logprobs, states = forward(model, block, trace.prompt_ids.tolist(), tokens)
     for name, expected in signals(logprobs, tokens).items():

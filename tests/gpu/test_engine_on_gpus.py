@@ -125,7 +125,9 @@ def test_a_planted_device_fault_fails_these_tests_although_the_engine_swallows_i
 ):
     folder = tiny.save(tiny.random_model(), tmp_path)
     # The mask of a padded batch is now built from lengths that were left on the CPU.
-    monkeypatch.setattr("lm_eval_uspace.model.engine.batch.send", lambda tensor, _device: tensor)
+    monkeypatch.setattr(
+        "lm_eval_uspace.model.engine.batch.send_to_device", lambda tensor, _device: tensor
+    )
     with pytest.raises(AssertionError, match="same device"), on_gpus(1):
         runner = load_model(folder, lens="off").source.recorder.runner
         choose_mode(runner)

@@ -1,4 +1,14 @@
-"""Attention that reads pages, copies no cache for each query head, and never waits for a GPU."""
+"""A replacement for transformers' `sdpa` attention, made for decoding one token at a time.
+
+`ModelRunner.forward` switches it on with `lean_attention`. It differs from the original in three
+ways:
+
+- It can read keys and values that lie in pages (pages.py).
+- Where several query heads share a key head, it does not copy the cache for each of them.
+- It never makes the host wait for a GPU to see whether a mask is needed.
+
+Any call that is out of the ordinary goes to transformers' own function.
+"""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -11,39 +21,49 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+# Arguments that change the attention scores in ways that we do not implement: an added bias, a
+# soft cap, and attention sinks.
+UNSUPPORTED_OPTIONS = ("position_bias", "softcap", "s_aux")
+
 
 @contextmanager
 def lean_attention() -> Iterator[None]:
-    """Stands in for transformers' `sdpa`, and hands back to it whatever is out of the ordinary."""
+    """Use our attention and mask functions in every model that is set to `sdpa`, for a while."""
     with (
-        _wrapping(ALL_ATTENTION_FUNCTIONS, _attend),
-        _wrapping(ALL_MASK_ATTENTION_FUNCTIONS, _mask),
+        _wrap_sdpa(ALL_ATTENTION_FUNCTIONS, _attend),
+        _wrap_sdpa(ALL_MASK_ATTENTION_FUNCTIONS, _make_mask),
     ):
         yield
 
 
 @contextmanager
-def _wrapping(functions: MutableMapping[str, Callable], wrapper: Callable) -> Iterator[None]:
-    usual = functions["sdpa"]
-    functions["sdpa"] = partial(wrapper, usual)
+def _wrap_sdpa(registry: MutableMapping[str, Callable], wrapper: Callable) -> Iterator[None]:
+    """Replace a registry's `sdpa` entry by `wrapper`, whose first argument is the original."""
+    original = registry["sdpa"]
+    registry["sdpa"] = partial(wrapper, original)
     try:
         yield
     finally:
-        del functions["sdpa"]
-        if functions["sdpa"] is not usual:
-            functions["sdpa"] = usual
+        # These registries keep overrides on top of defaults, so deleting uncovers the default.
+        del registry["sdpa"]
+        if registry["sdpa"] is not original:  # The original was itself an override.
+            registry["sdpa"] = original
 
 
-def _mask(usual: Callable[..., Tensor | None], *args: Any, **options: Any) -> Tensor | None:
-    """To see whether a step needs a mask, transformers would read it back from the device."""
+def _make_mask(original: Callable[..., Tensor | None], *args: Any, **options: Any) -> Tensor | None:
+    """Build the attention mask, always doing so for a decoding step on an accelerator.
+
+    transformers would skip a mask that hides nothing. To find that out, it would read the padding
+    back from the device, and so wait for it.
+    """
     padding = options.get("attention_mask")
     if options.get("q_length") == 1 and padding is not None and not padding.is_cpu:
         options["allow_is_causal_skip"] = False
-    return usual(*args, **options)
+    return original(*args, **options)
 
 
 def _attend(
-    usual: Callable[..., tuple[Tensor, None]],
+    original: Callable[..., tuple[Tensor, None]],
     module: object,
     query: Tensor,
     key: Tensor,
@@ -51,22 +71,49 @@ def _attend(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    rows, heads, length, size = query.shape
-    mask, scale = attention_mask, options.get("scaling")
-    pages = getattr(key, "page_index", None)
-    plain_mask = length == 1 if mask is None else mask.dtype == torch.bool and mask.shape[1] == 1
-    extras = any(options.get(name) is not None for name in ("position_bias", "softcap", "s_aux"))
-    if not plain_mask or extras or options.get("dropout") or (length > 1 and not query.is_cpu):
-        if pages:
+    """Compute one layer's attention, with the signature that transformers expects.
+
+    Args:
+        query: [rows, query heads, new tokens, head size].
+        key: [rows, key heads, all tokens, head size], like `value`. A paged layer gives its pool
+            of pages instead, with the attribute `page_index` that says how to read it.
+
+    Returns:
+        The output, [rows, new tokens, query heads, head size], and None for the attention weights.
+    """
+    rows, query_heads, new_tokens, head_size = query.shape
+    scale = options.get("scaling")
+    page_index = getattr(key, "page_index", None)
+    if not _is_ordinary(query, attention_mask, options):
+        if page_index:
             raise NotImplementedError("its attention has a bias, a cap or sinks")
-        return usual(module, query, key, value, attention_mask, **options)
-    if length > 1:
-        output = sdpa(query, key, value, mask, scale=scale, enable_gqa=True)
+        return original(module, query, key, value, attention_mask, **options)
+    if new_tokens > 1:
+        output = sdpa(query, key, value, attention_mask, scale=scale, enable_gqa=True)
         return output.transpose(1, 2).contiguous(), None
-    # The query heads that share a key head become its rows, so its cache is read once.
-    query = query.reshape(rows, key.shape[1], -1, size)
-    if pages:
-        output = pages.attend(query, key, value, mask, size**-0.5 if scale is None else scale)
+
+    # With one new token, the query heads that share a key head can pose as that head's tokens:
+    # [rows, key heads, query heads of each, head size]. The cache is then read only once.
+    key_heads = key.shape[1]
+    query = query.reshape(rows, key_heads, -1, head_size)
+    if page_index:
+        scale = head_size**-0.5 if scale is None else scale
+        output = page_index.attend(query, key, value, attention_mask, scale)
     else:
-        output = sdpa(query, key, value, mask, scale=scale)
-    return output.reshape(rows, 1, heads, -1), None
+        output = sdpa(query, key, value, attention_mask, scale=scale)
+    return output.reshape(rows, 1, query_heads, -1), None
+
+
+def _is_ordinary(query: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
+    """Return whether `_attend` can handle a call itself."""
+    if options.get("dropout"):
+        return False
+    if any(options.get(name) is not None for name in UNSUPPORTED_OPTIONS):
+        return False
+    is_single_token = query.shape[2] == 1
+    if not is_single_token and not query.is_cpu:  # On a GPU, prompts go to the original.
+        return False
+    if mask is None:
+        return is_single_token  # Several tokens would need causal masking.
+    is_same_for_all_heads = mask.shape[1] == 1
+    return mask.dtype == torch.bool and is_same_for_all_heads

@@ -1,4 +1,17 @@
-"""The rows that are being decoded, and their cache."""
+"""The rows that are being decoded together, and their key-value cache.
+
+The `Decoder` holds one batch, with a row for each running job. There are three kinds, with the same
+four methods:
+
+- `add` computes the cache of new rows from their tokens so far, which is called a prefill.
+- `step` feeds one more token to every row.
+- `keep` drops the rows that have left.
+- `clear` drops all rows.
+
+`PaddedBatch` is the usual kind, `PagedBatch` saves memory when rows differ much in length, and
+`SingleRowBatch` is the fallback for models that fail the self-test. In shapes, V is the size of the
+vocabulary and d is the width of the hidden state.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -12,7 +25,7 @@ from transformers import Cache
 from lm_eval_uspace.model.engine import cache as caches
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.pages import PagedLayer, Pages
-from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, past_prompts
+from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, generated_positions
 from lm_eval_uspace.model.memory import send_to_device
 
 # A shorter prefix saves less than its own forward pass costs.
@@ -20,112 +33,165 @@ SHORTEST_PREFIX = 8
 
 
 class SharedPrefix:
-    """The tokens that all prompts begin with, such as a system prompt, computed once."""
+    """The tokens that all of some prompts begin with, such as a system prompt.
+
+    Their cache is computed once, and every prefill starts from a copy of it.
+
+    Attributes:
+        ids: The shared tokens, or an empty list if sharing would not pay.
+    """
 
     def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
         self.runner = runner
+        # A prompt's last token is never shared, since a prefill must feed it to get its logits.
+        # `commonprefix` is meant for paths, but works on any lists.
         shared = commonprefix([list(prompt[:-1]) for prompt in prompts])
-        self.ids = list(shared) if len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX else []
+        is_worth_sharing = len(prompts) > 1 and len(shared) >= SHORTEST_PREFIX
+        self.ids = list(shared) if is_worth_sharing else []
         self._cache: Cache = None
 
     def prefill(
-        self, rows: Sequence[Sequence[int]], prompts: Sequence[int], chunk: int
+        self, rows: Sequence[Sequence[int]], prompt_lengths: Sequence[int], chunk: int
     ) -> tuple[Cache, Tensor]:
-        """A cache of rows of equal length, and their next-token logits.
+        """Compute the cache of some rows, and their next-token logits [rows, V].
 
-        `prompts` are the lengths of their prompts. Rows are never padded here, so sliding windows
-        and recurrent layers see just what they would see alone.
+        No mask hides any token here, so sliding windows and recurrent layers see just what they
+        would see alone. Identical rows are computed once.
+
+        Args:
+            rows: The token ids of each row. All are equally long, and begin with this prefix.
+            prompt_lengths: How many tokens of each row are its prompt, for steering.
+            chunk: The most tokens of a row to feed at one time.
         """
-        every = list(zip(map(tuple, rows), prompts, strict=True))
-        distinct = list(dict.fromkeys(every))
-        cache, (ids, lengths) = self.copies(len(distinct), chunk), zip(*distinct, strict=True)
-        logits = self._feed(cache, torch.tensor(ids), len(self.ids), chunk, lengths)
-        if len(distinct) < len(every):
-            index = torch.tensor([distinct.index(one) for one in every])
-            cache.reorder_cache(index)
-            logits = logits[index.to(logits.device)]
+        keys = [(tuple(row), length) for row, length in zip(rows, prompt_lengths, strict=True)]
+        distinct = list(dict.fromkeys(keys))
+        distinct_rows, distinct_lengths = zip(*distinct, strict=True)
+        cache = self.copies(len(distinct), chunk)
+        logits = self._feed(
+            cache,
+            torch.tensor(distinct_rows),
+            start=len(self.ids),
+            chunk=chunk,
+            prompt_lengths=distinct_lengths,
+        )
+        if len(distinct) < len(keys):
+            source_rows = torch.tensor([distinct.index(key) for key in keys])
+            cache.reorder_cache(source_rows)
+            logits = logits[source_rows.to(logits.device)]
         return cache, logits
 
     def copies(self, rows: int, chunk: int) -> Cache:
-        """A cache in which each row holds the prefix."""
+        """Return a new cache in which each of `rows` rows holds the prefix."""
         if not self.ids:
             return self.runner.new_cache()
         if self._cache is None:
             cache = self.runner.new_cache()
-            self._feed(cache, torch.tensor([self.ids]), 0, chunk)
-            self._cache = cache
+            self._feed(cache, torch.tensor([self.ids]), start=0, chunk=chunk)
+            self._cache = cache  # Only now, since memory may run out while it is being filled.
         cache = copy.deepcopy(self._cache)
-        cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
+        cache.reorder_cache(torch.zeros(rows, dtype=torch.long))  # Every row is a copy of row 0.
         return cache
 
     def _feed(
-        self, cache: Cache, ids: Tensor, start: int, chunk: int, prompts: Sequence[int] = ()
+        self, cache: Cache, ids: Tensor, start: int, chunk: int, prompt_lengths: Sequence[int] = ()
     ) -> Tensor:
+        """Feed the columns of `ids` from `start` on, and return the last one's logits [rows, V]."""
         for position in range(start, ids.shape[1], chunk):
-            logits, _ = self.runner.extend(
-                cache, ids[:, position : position + chunk], position, keep=1, prompts=prompts
+            chunk_ids = ids[:, position : position + chunk]
+            logits, _states = self.runner.extend(
+                cache, chunk_ids, position, keep=1, prompt_lengths=prompt_lengths
             )
         return logits[:, 0]
 
 
 class PaddedBatch:
-    """Rows of any lengths, padded on the left. They join and leave between steps."""
+    """A batch whose rows are padded on the left to the longest. Rows join and leave between steps.
+
+    Attributes:
+        cache: The cache of all rows, or None while there is no row.
+        lengths: How many tokens each row has in the cache, without its padding.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
         self.clear()
 
     def clear(self) -> None:
+        """Drop all rows, and free their cache."""
         self.cache: Cache = None
         self.lengths: list[int] = []
 
-    def add(self, jobs: Sequence[Job], prefix: SharedPrefix, room: int) -> Tensor:
-        """Append rows, and return their next-token logits, which need rows of equal length."""
-        rows, lengths = [job.context for job in jobs], [job.cached for job in jobs]
-        padded = [[*row, *row[-1:] * (max(lengths) - len(row))] for row in rows]
-        cache, logits = prefix.prefill(padded, [len(job.prompt_ids) for job in jobs], CHUNK_TOKENS)
-        self._join(cache, lengths, room)
+    def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
+        """Prefill a row for each job, append the rows, and return their logits [jobs, V].
+
+        Shorter rows are filled up on the right for the prefill, so their logits mean nothing. The
+        scheduler therefore mixes lengths only among jobs that have their next token already.
+
+        Args:
+            capacity: The number of rows to keep space for, so that later ones join without a copy.
+        """
+        lengths = [job.cached for job in jobs]
+        width = max(lengths)
+        rows = []
+        for job in jobs:
+            context = job.context
+            rows.append(context + [context[-1]] * (width - len(context)))
+        prompt_lengths = [len(job.prompt_ids) for job in jobs]
+        cache, logits = prefix.prefill(rows, prompt_lengths, CHUNK_TOKENS)
+        self._join(cache, lengths, capacity)
         self.lengths += lengths
         return logits
 
-    def _join(self, cache: Cache, lengths: list[int], room: int) -> None:
+    def _join(self, prefilled: Cache, lengths: list[int], capacity: int) -> None:
+        """Take over the rows of a prefilled cache, in which they are padded on the right."""
         if len(set(lengths)) > 1:
-            caches.pad_on_the_left(cache, lengths)
+            caches.move_padding_to_the_left(prefilled, lengths)
         if self.cache is None:
-            self.cache = cache
-            caches.adopt(cache, partial(caches.GrowingLayer, room=room))
+            self.cache = prefilled
+            caches.replace_full_layers(prefilled, partial(caches.GrowingLayer, capacity=capacity))
         else:
-            caches.join(self.cache, cache, width=max(self.lengths + lengths), room=room)
+            caches.join(self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        runner, width = self.runner, max(self.lengths)
-        lengths = send_to_device(torch.tensor(self.lengths), runner.device)[:, None]
-        mask = torch.arange(width + 1, device=runner.device) >= width - lengths
-        logits, states, _ = runner.forward(
+        """Feed a token to each row. Return the logits [rows, V] and read-out states [rows, d]."""
+        device = self.runner.device
+        width = max(self.lengths)
+        lengths = send_to_device(torch.tensor(self.lengths), device)[:, None]
+        # The mask has a column for each cached position, and one for the new token.
+        is_real_token = torch.arange(width + 1, device=device) >= width - lengths
+        logits, states, _cache = self.runner.forward(
             tokens[:, None],
             keep=1,
             cache=self.cache,
             generated=True,
             position_ids=lengths,
-            attention_mask=mask.long(),
+            attention_mask=is_real_token.long(),
         )
         self.lengths = [length + 1 for length in self.lengths]
         return logits[:, 0], states[:, 0]
 
     def keep(self, order: list[int]) -> None:
+        """Keep only the rows that `order` lists, in that order. It comes from the scheduler."""
         if not order:
             self.clear()
             return
-        if len(order) == len(self.lengths):
+        if len(order) == len(self.lengths):  # No row has left, and then none moves.
             return
-        before = max(self.lengths)
+        old_width = max(self.lengths)
         self.lengths = [self.lengths[row] for row in order]
         width = max(self.lengths)
-        caches.keep(self.cache, order, trim=before - width, width=width)
+        caches.keep(self.cache, order, trim=old_width - width, width=width)
 
 
 class PagedBatch(PaddedBatch):
-    """Layers that keep every token keep them in pages. Sliding windows stay padded."""
+    """A batch whose full-attention layers keep their keys and values in pages, with no padding.
+
+    Sliding-window and recurrent layers stay as they are in a `PaddedBatch`.
+
+    Attributes:
+        page: The number of tokens in a page.
+        pages: The record of which row owns which page.
+    """
 
     def __init__(self, runner: ModelRunner, page: int) -> None:
         self.page = page
@@ -133,17 +199,19 @@ class PagedBatch(PaddedBatch):
 
     def clear(self) -> None:
         super().clear()
-        if hasattr(self, "pages"):
-            self.pages.layers = []  # They point to each other, so their memory would linger.
+        if hasattr(self, "pages"):  # The constructor calls this before there are any.
+            # `Pages` and its layers point to each other, so their memory would linger.
+            self.pages.layers = []
         self.pages: Pages = Pages(self.page)
 
-    def _join(self, cache: Cache, lengths: list[int], room: int) -> None:
-        sources = caches.full_layers(cache)
+    def _join(self, prefilled: Cache, lengths: list[int], capacity: int) -> None:
+        sources = caches.full_layers(prefilled)
         if self.cache is None:
-            self.cache = cache
-            self.pages.layers = caches.adopt(cache, partial(PagedLayer, pages=self.pages))
-        else:
-            caches.join(self.cache, cache, width=max(self.lengths + lengths), room=room)
+            self.cache = prefilled
+            make_layer = partial(PagedLayer, pages=self.pages)
+            self.pages.layers = caches.replace_full_layers(prefilled, make_layer)
+        else:  # This joins the layers that are not paged.
+            caches.join(self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity)
         self.pages.add(sources, lengths, first_row=len(self.lengths))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -152,12 +220,16 @@ class PagedBatch(PaddedBatch):
 
     def keep(self, order: list[int]) -> None:
         if 0 < len(order) < len(self.lengths):
-            self.pages.keep(order, len(self.lengths))
+            self.pages.keep(order, old_row_count=len(self.lengths))
         super().keep(order)
 
 
 class SingleRowBatch:
-    """One row, on the model's own cache or on none: slow, but any causal model can do it."""
+    """A batch of one row, which is slow but works with any causal model.
+
+    In the runner's mode "alone" it uses whatever cache the model makes for itself. In the mode
+    "uncached" it feeds the whole row again at every step. Its methods are those of `PaddedBatch`.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
@@ -167,12 +239,13 @@ class SingleRowBatch:
     def clear(self) -> None:
         self.cache: Cache = None
         self.ids: list[int] = []
-        self.prompt = 0
+        self.prompt_length = 0
 
-    def add(self, jobs: Sequence[Job], prefix: SharedPrefix, room: int) -> Tensor:
+    def add(self, jobs: Sequence[Job], prefix: SharedPrefix, capacity: int) -> Tensor:
         (job,) = jobs
-        self.prompt = len(job.prompt_ids)
-        return self._feed(job.context)[0]
+        self.prompt_length = len(job.prompt_ids)
+        logits, _states = self._feed(job.context)
+        return logits
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         return self._feed(tokens.tolist())
@@ -182,11 +255,16 @@ class SingleRowBatch:
             self.clear()
 
     def _feed(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        """Append tokens to the row, and return the last one's logits [1, V] and state [1, d]."""
         self.ids += tokens
-        ids = torch.tensor([self.ids if self.cache is None else tokens])
-        generated = past_prompts([self.prompt], len(self.ids) - ids.shape[1], ids.shape[1])
+        uncached = self.ids if self.cache is None else tokens
+        start = len(self.ids) - len(uncached)
         logits, states, cache = self.runner.forward(
-            ids, keep=1, cache=self.cache, use_cache=self.use_cache, generated=generated
+            torch.tensor([uncached]),
+            keep=1,
+            cache=self.cache,
+            use_cache=self.use_cache,
+            generated=generated_positions([self.prompt_length], start, len(uncached)),
         )
         self.cache = cache if self.use_cache else None
         return logits[:, 0], states[:, 0]

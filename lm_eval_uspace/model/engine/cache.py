@@ -1,8 +1,21 @@
-"""One cache that rows can join and leave. Its layers are padded on the left, unless paged."""
+"""Operations that let rows join and leave a transformers `Cache` while the others go on decoding.
 
+batch.py calls these. A cache has one layer object for each block, of one of these kinds:
+
+- full: keeps the keys and values of every token, each as [rows, heads, tokens, head size].
+- sliding: keeps the same, but only for the latest tokens.
+- recurrent: keeps states of a fixed size, as linear attention does.
+- paged: keeps every token in pages. pages.py moves its rows, so this module leaves it alone.
+- empty: keeps nothing.
+
+Rows of different lengths are padded on the left, so that their latest tokens share a column. The
+width of a cache is its number of columns, which is the length of its longest row.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +24,10 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
 
 # Free columns after the last token, so that the buffers are copied once in this many steps.
 HEADROOM = 128
+# The attributes in which a recurrent layer keeps its states.
 RECURRENT_STATES = ("conv_states", "recurrent_states")
-KINDS = {
+# The kind of each layer class that we know. A subclass may hold more, so it does not count.
+KIND_OF_CLASS = {
     "DynamicLayer": "full",
     "GrowingLayer": "full",
     "PagedLayer": "paged",
@@ -24,162 +39,230 @@ Layer = TypeVar("Layer", bound=DynamicLayer)
 
 
 class GrowingLayer(DynamicLayer):
-    """Keys and values as views of larger buffers, so that a step does not copy the cache."""
+    """A full layer whose keys and values are views of larger buffers, so a step copies no cache.
+
+    transformers' own layer concatenates the whole cache with each new token.
+
+    Attributes:
+        buffers: The key buffer and the value buffer, each [capacity, heads, columns, head size].
+        rows: How many rows of the buffers are in use, counted from the first.
+        start: The first column in use.
+        end: The column after the last one in use.
+    """
 
     keys: Tensor
     values: Tensor
 
-    def __init__(self, source: DynamicLayer, room: int) -> None:
+    def __init__(self, source: DynamicLayer, capacity: int) -> None:
+        """Take over a prefilled layer, with space for `capacity` rows."""
         super().__init__()
         self.__dict__.update(source.__dict__)
-        self.rows, self.start, self.end = len(self.keys), 0, self.keys.shape[2]
-        self._allocate(room, self.end)
+        self.rows = len(self.keys)
+        self._allocate(capacity, width=self.keys.shape[2])
 
     def update(
         self, keys: Tensor, values: Tensor, *_args: object, **_kwargs: object
     ) -> tuple[Tensor, Tensor]:
-        if self.end + keys.shape[2] > self.buffers[0].shape[2]:
-            self._allocate(self.rows, self.end - self.start, keys.shape[2])
-        written, self.end = self.end, self.end + keys.shape[2]
+        """Append new tokens' keys and values, and return all so far. The model calls this."""
+        new_tokens = keys.shape[2]
+        if self.end + new_tokens > self.buffers[0].shape[2]:
+            self._allocate(self.rows, width=self.end - self.start, new_tokens=new_tokens)
+        columns = slice(self.end, self.end + new_tokens)
+        self.end += new_tokens
         for buffer, new in zip(self.buffers, (keys, values), strict=True):
-            buffer[: self.rows, :, written : self.end] = new
-        self._view()
+            buffer[: self.rows, :, columns] = new
+        self._update_views()
         return self.keys, self.values
 
-    def join(self, other: DynamicLayer, room: int) -> None:
-        count, _, length, _ = other.keys.shape
+    def join(self, other: DynamicLayer, capacity: int) -> None:
+        """Append the rows of another layer. If the buffers must grow, `capacity` rows will fit."""
+        other_rows, _heads, other_width, _head_size = other.keys.shape
+        total_rows = self.rows + other_rows
         width = self.end - self.start
-        if self.rows + count > len(self.buffers[0]) or length > width:
-            self._allocate(max(room, self.rows + count), max(width, length))
-        new = slice(self.rows, self.rows + count)
+        if total_rows > len(self.buffers[0]) or other_width > width:
+            self._allocate(max(capacity, total_rows), width=max(width, other_width))
+        new_rows = slice(self.rows, total_rows)
+        first_token = self.end - other_width
         for buffer, tensor in zip(self.buffers, (other.keys, other.values), strict=True):
-            # A mask does not hide a NaN that an earlier row left behind.
-            buffer[new, :, self.start : self.end - length] = 0
-            buffer[new, :, self.end - length : self.end] = tensor
-        self.rows += count
-        self._view()
+            # Padding is zeroed, since a mask does not hide a NaN that an earlier row left behind.
+            buffer[new_rows, :, self.start : first_token] = 0
+            buffer[new_rows, :, first_token : self.end] = tensor
+        self.rows = total_rows
+        self._update_views()
 
     def keep(self, order: list[int], trim: int) -> None:
-        """`order` may only move rows from beyond its own length, so nothing is overwritten."""
+        """Keep the rows that `order` lists, and drop the first `trim` columns.
+
+        Rows are moved in place. So each row in `order` must either stay where it is, or come from
+        beyond the first `len(order)` rows. Then no row is overwritten before it is read.
+        """
         self.start += trim
         for target, source in enumerate(order):
             if source != target:
                 for tensor in (self.keys, self.values):
                     tensor[target, :, trim:] = tensor[source, :, trim:]
         self.rows = len(order)
-        self._view()
+        self._update_views()
 
-    def _allocate(self, room: int, width: int, coming: int = 0) -> None:
+    def _allocate(self, capacity: int, width: int, new_tokens: int = 0) -> None:
+        """Copy the rows into new buffers, padded to `width`, with space for more tokens after."""
         self.buffers = []
+        columns = width + new_tokens + HEADROOM
         for old in (self.keys, self.values):
-            _, heads, length, size = old.shape
-            buffer = old.new_empty(max(room, self.rows), heads, width + coming + HEADROOM, size)
-            buffer[: self.rows, :, : width - length] = 0
-            buffer[: self.rows, :, width - length : width] = old
+            _rows, heads, old_width, head_size = old.shape
+            buffer = old.new_empty(max(capacity, self.rows), heads, columns, head_size)
+            buffer[: self.rows, :, : width - old_width] = 0
+            buffer[: self.rows, :, width - old_width : width] = old
             self.buffers.append(buffer)
-        self.start, self.end = 0, width
-        self._view()
+        self.start = 0
+        self.end = width
+        self._update_views()
 
-    def _view(self) -> None:
-        self.keys, self.values = (b[: self.rows, :, self.start : self.end] for b in self.buffers)
+    def _update_views(self) -> None:
+        key_buffer, value_buffer = self.buffers
+        self.keys = key_buffer[: self.rows, :, self.start : self.end]
+        self.values = value_buffer[: self.rows, :, self.start : self.end]
 
 
 def can_join(cache: Cache) -> bool:
-    return all(type(layer).__name__ in KINDS for layer in cache.layers)
-
-
-def full_layers(cache: Cache) -> list[DynamicLayer]:
-    """Those that keep every token."""
-    return [layer for layer in cache.layers if _kind(layer) == "full"]
-
-
-def adopt(cache: Cache, own_layer: Callable[[DynamicLayer], Layer]) -> list[Layer]:
-    """Make a prefilled cache the batch's own, by replacing its full layers. Returns the new."""
-    made = []
-    for index, layer in enumerate(cache.layers):
-        if _kind(layer) == "full":
-            made.append(own_layer(layer))
-            cache.layers[index] = made[-1]
-    return made
+    """Return whether all layers are of known kinds, so that rows can join and leave."""
+    return all(type(layer).__name__ in KIND_OF_CLASS for layer in cache.layers)
 
 
 def is_all_full(cache: Cache) -> bool:
-    """Whether each layer keeps every token apart, so that a row's tail can be taken off again."""
-    return all(KINDS[type(layer).__name__] in ("full", "empty") for layer in cache.layers)
+    """Return whether no layer forgets or merges tokens, so that a row's end can be cut off again.
+
+    Only then can rows be padded on the right for a prefill. The cache need not be filled yet.
+    """
+    return all(KIND_OF_CLASS[type(layer).__name__] in ("full", "empty") for layer in cache.layers)
 
 
-def pad_on_the_left(cache: Cache, lengths: list[int]) -> None:
-    """Of a cache that was filled with rows padded on the right."""
-    places = torch.arange(max(lengths)) - (max(lengths) - torch.tensor(lengths))[:, None]
-    for layer in cache.layers:
+def full_layers(cache: Cache) -> list[DynamicLayer]:
+    """Return the layers of a prefilled cache that keep every token."""
+    return [layer for layer in cache.layers if _kind(layer) == "full"]
+
+
+def replace_full_layers(cache: Cache, make_layer: Callable[[DynamicLayer], Layer]) -> list[Layer]:
+    """Replace each full layer of a prefilled cache by `make_layer(layer)`. Return the new ones."""
+    new_layers = []
+    for index, layer in enumerate(cache.layers):
         if _kind(layer) == "full":
-            index = places.clamp(min=0)[:, None, :, None].to(layer.keys.device)
-            layer.keys = layer.keys.take_along_dim(index, 2)
-            layer.values = layer.values.take_along_dim(index, 2)
+            cache.layers[index] = make_layer(layer)
+            new_layers.append(cache.layers[index])
+    return new_layers
 
 
-def join(cache: Cache, other: Cache, *, width: int, room: int) -> None:
-    """Add the rows of `other`. Afterwards every row is padded to `width`."""
-    for layer, new in zip(cache.layers, other.layers, strict=True):
+def move_padding_to_the_left(cache: Cache, lengths: list[int]) -> None:
+    """Shift each row of a cache that was padded on the right, so that it ends in the last column.
+
+    Args:
+        lengths: The number of real tokens in each row.
+    """
+    width = max(lengths)
+    shifts = width - torch.tensor(lengths)
+    # [rows, width]: where each column comes from. The new padding repeats the row's first token.
+    source_columns = (torch.arange(width) - shifts[:, None]).clamp(min=0)
+    for layer in full_layers(cache):
+        index = source_columns[:, None, :, None].to(layer.keys.device)
+        layer.keys = layer.keys.take_along_dim(index, dim=2)
+        layer.values = layer.values.take_along_dim(index, dim=2)
+
+
+def join(cache: Cache, other: Cache, *, width: int, capacity: int) -> None:
+    """Append the rows of `other` to a cache whose full layers are `GrowingLayer`s.
+
+    Args:
+        width: The length of the longest row in either cache.
+        capacity: The number of rows to keep space for.
+    """
+    for layer, other_layer in zip(cache.layers, other.layers, strict=True):
         kind = _kind(layer)
         if kind == "full":
-            layer.join(new, room)
+            layer.join(other_layer, capacity)
         elif kind == "sliding":
-            layer.keys = _stack_left_padded(layer.keys, new.keys)
-            layer.values = _stack_left_padded(layer.values, new.values)
+            layer.keys = _stack_left_padded(layer.keys, other_layer.keys)
+            layer.values = _stack_left_padded(layer.values, other_layer.values)
         elif kind == "recurrent":
-            for (owner, key, state), (_, _, more) in zip(_states(layer), _states(new), strict=True):
-                owner[key] = torch.cat([state, more])
+            for state, other_state in zip(_states(layer), _states(other_layer), strict=True):
+                state.holder[state.key] = torch.cat([state.tensor, other_state.tensor])
         _set_width(layer, width)
 
 
 def keep(cache: Cache, order: list[int], *, trim: int, width: int) -> None:
-    """Keep the rows in `order`, and drop `trim` columns that are padding in all of them."""
+    """Keep only the rows that `order` lists, in that order.
+
+    Args:
+        trim: How many columns on the left are padding in all those rows. They are dropped.
+        width: How many columns are left.
+    """
     index = torch.tensor(order)
     for layer in cache.layers:
         kind = _kind(layer)
         if kind == "full":
             layer.keep(order, trim)
-        elif kind not in ("empty", "paged"):
+        elif kind == "sliding":
             layer.reorder_cache(index)
-        if kind == "sliding":
-            layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
+            layer.keys = layer.keys[:, :, -width:]
+            layer.values = layer.values[:, :, -width:]
+        elif kind == "recurrent":
+            layer.reorder_cache(index)
         _set_width(layer, width)
 
 
 def token_bytes(cache: Cache) -> dict[tuple[torch.device, float], int]:
-    """Of a prefilled cache: a row's bytes for each token, by device and the most tokens held."""
+    """Measure the bytes that one token of one row takes in a prefilled cache.
+
+    Returns:
+        The bytes, summed over layers that have the same device and the same limit on the tokens
+        that they hold. The keys are (device, limit). The limit is infinite for a full layer, the
+        window for a sliding one, and 1 for a recurrent one, whose whole state counts as one token.
+    """
     sizes: dict[tuple[torch.device, float], int] = defaultdict(int)
     for layer in cache.layers:
         kind = _kind(layer)
         if kind == "recurrent":
-            for _, _, state in _states(layer):
-                sizes[state.device, 1] += state[0].nbytes
+            for state in _states(layer):
+                sizes[state.tensor.device, 1] += state.tensor[0].nbytes
         elif kind != "empty":
-            most = layer.sliding_window if kind == "sliding" else float("inf")
-            sizes[layer.keys.device, most] += (
-                layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes
-            )
+            limit = layer.sliding_window if kind == "sliding" else math.inf
+            one_token = layer.keys[0, :, 0].nbytes + layer.values[0, :, 0].nbytes
+            sizes[layer.keys.device, limit] += one_token
     return sizes
 
 
 def _kind(layer: CacheLayerMixin) -> str:
-    kind = KINDS[type(layer).__name__]
-    # A layer that reads another layer's keys never fills its own.
-    return "empty" if kind in ("full", "sliding") and not layer.is_initialized else kind
+    """Return the kind of a layer in a prefilled cache."""
+    kind = KIND_OF_CLASS[type(layer).__name__]
+    if kind in ("full", "sliding") and not layer.is_initialized:
+        return "empty"  # Its block reads another block's keys, and never fills its own.
+    return kind
 
 
-def _states(layer: CacheLayerMixin) -> list[tuple[dict[str, Tensor], str, Tensor]]:
-    """Each state tensor and where to put it back. transformers has held one, or a dict of them."""
-    found = []
+class _RecurrentState(NamedTuple):
+    """A state tensor [rows, ...], which can be replaced by assigning to `holder[key]`."""
+
+    holder: dict
+    key: str | int
+    tensor: Tensor
+
+
+def _states(layer: CacheLayerMixin) -> list[_RecurrentState]:
+    """List a recurrent layer's states.
+
+    Depending on the release of transformers, each attribute is one tensor or a dict of tensors.
+    """
+    states = []
     for name in RECURRENT_STATES:
-        held = getattr(layer, name)
-        owner, keys = (held, list(held)) if isinstance(held, dict) else (vars(layer), [name])
-        found += [(owner, key, owner[key]) for key in keys if owner[key] is not None]
-    return found
+        attribute = getattr(layer, name)
+        if isinstance(attribute, dict):
+            states += [_RecurrentState(attribute, key, value) for key, value in attribute.items()]
+        else:
+            states.append(_RecurrentState(vars(layer), name, attribute))
+    return [state for state in states if state.tensor is not None]
 
 
 def _set_width(layer: CacheLayerMixin, width: int) -> None:
+    """Set the count of tokens seen, in a layer that keeps one. The model sizes its masks by it."""
     if _kind(layer) == "sliding":
         layer.cumulative_length = width
     elif hasattr(layer, "cumulative_length_linear"):
@@ -187,5 +270,7 @@ def _set_width(layer: CacheLayerMixin, width: int) -> None:
 
 
 def _stack_left_padded(*tensors: Tensor) -> Tensor:
-    length = max(tensor.shape[2] for tensor in tensors)
-    return torch.cat([pad(tensor, (0, 0, length - tensor.shape[2], 0)) for tensor in tensors])
+    """Concatenate the rows of [rows, heads, tokens, head size] tensors, padded to the widest."""
+    width = max(tensor.shape[2] for tensor in tensors)
+    # `pad` lists (before, after) for each dimension, starting from the last.
+    return torch.cat([pad(tensor, (0, 0, width - tensor.shape[2], 0)) for tensor in tensors])

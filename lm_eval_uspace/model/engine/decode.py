@@ -1,9 +1,18 @@
-"""The decode loop: schedule, run the model, take the tokens. Logits are never kept."""
+"""The decode loop, which generates tokens for many jobs at once and records their signals.
+
+Each turn of the loop asks the `Scheduler` which jobs start, prefills their rows in the batch, runs
+a few steps for all rows, and takes out the jobs that are done. Logits are never kept.
+
+A step feeds each job's latest token to the model. That gives the token's hidden state, from which
+its coordinates on the basis come, and the logits from which the next token and its signals come.
+So a job's coordinates lag one token behind, and even its last token must be fed before it is done.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,24 +22,75 @@ from lm_eval_uspace.model.engine.batch import PaddedBatch, PagedBatch, SharedPre
 from lm_eval_uspace.model.engine.cache import is_all_full
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.engine.scheduler import Scheduler, Share
-from lm_eval_uspace.model.engine.signals import choose
+from lm_eval_uspace.model.engine.scheduler import MemoryShare, Scheduler
+from lm_eval_uspace.model.engine.signals import NOT_DICTATED, choose
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send_to_device
 from lm_eval_uspace.store.settings import Sampling
 
-MOST_ROWS_CPU = 128
-MOST_ROWS_ACCELERATOR = 256
+# The most rows in a batch, unless the user sets a limit.
+MAX_ROWS_CPU = 128
+MAX_ROWS_ACCELERATOR = 256
 # An accelerator is given this many steps before any token is read back. A row that ends among
 # them wastes the rest, which is little beside a trace of thousands.
 STEPS_AT_ONCE = 8
-# A step costs more in pages. So a padded batch stays while memory is ample, unless it is both
-# longer than this and more than this share padding.
-LONGEST_PADDED, MOST_PADDING = 512, 0.25
-Shares = tuple[Share | None, Share | None]
+# A step costs more in pages. So a padded batch stays while memory is ample, unless it is wider than
+# LONGEST_PADDED tokens and more than the share MAX_PADDING of it is padding.
+LONGEST_PADDED = 512
+MAX_PADDING = 0.25
+
+
+class Step(NamedTuple):
+    """The results of one step for all rows, still on the model's device."""
+
+    tokens: Tensor
+    """[rows] The tokens that were chosen."""
+    signals: Tensor
+    """[rows, 4] The signals of the chosen tokens."""
+    coordinates: Tensor
+    """[rows, 4] The coordinates of the tokens that were fed."""
+    states: Tensor
+    """[rows, hidden size] The read-out block's output at the tokens that were fed."""
+
+
+class PagingPlan(NamedTuple):
+    """The batch that takes over when the cache moves to pages, with the scheduler's new costs."""
+
+    batch: PagedBatch
+    padded_share: MemoryShare | None = None
+    paged_share: MemoryShare | None = None
+
+
+class UniformStream:
+    """A job's own sequence of random numbers in [0, 1), which can be read in any order.
+
+    Token t is drawn with number t. So the tokens do not depend on the batch, nor on how often the
+    job had to wait or a step had to be repeated.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._generator = np.random.Generator(np.random.PCG64(seed))
+        self._drawn: list[float] = []
+
+    def at(self, position: int) -> float:
+        """Return the number at a position, drawing up to it if need be."""
+        missing = position + 1 - len(self._drawn)
+        if missing > 0:
+            self._drawn += self._generator.random(missing, np.float32).tolist()
+        return self._drawn[position]
 
 
 class Decoder:
-    """Generates for the jobs, and records their signals as it goes."""
+    """Generates tokens for a list of jobs, and records their signals as it goes.
+
+    Args:
+        runner: The model. `choose_mode` must have set its `mode`.
+        jobs: The jobs, in the order in which they should start. Some may have tokens already.
+        sampling: How tokens are drawn.
+        on_tokens: Called with the number of new tokens, to show progress.
+        rows: A fixed size for the batch, in place of the user's limits and the memory's.
+        page: The tokens in a page of the cache, or 0 to keep it padded. `choose_page` gives it.
+        padded_first: Whether to start padded, and move to pages only once they pay.
+    """
 
     def __init__(
         self,
@@ -42,76 +102,86 @@ class Decoder:
         page: int = 0,
         padded_first: bool = False,
     ) -> None:
-        """`rows` fixes the size of the batch, in place of the user's limits and the memory's.
-
-        With `page`, the cache lies in pages of that many tokens. `choose_page` says whether it may.
-        With `padded_first`, it does so only from when that pays.
-        """
         self.runner = runner
         self.sampling = sampling
         self.on_tokens = on_tokens
-        self.randoms: dict[Job, tuple[np.random.Generator, list[float]]] = {}
-        prompts = defaultdict(list)
-        for job in jobs:
-            prompts[job.task].append(job.prompt_ids)
-        # Tasks start one after the other, so only the latest one's prefix is kept in memory.
-        self.prefix_of = lru_cache(maxsize=1)(lambda task: SharedPrefix(runner, prompts[task]))
+        self.uniform_streams: dict[Job, UniformStream] = {}
+        self.prefix_of_task = _prefix_lookup(runner, jobs)
+        self.paging_plan: PagingPlan | None = None
+        """Set while the batch is padded but may still move to pages."""
         self.batch: PaddedBatch | SingleRowBatch
-        self.later: tuple[PagedBatch, Shares] | None = None
         if runner.mode == "batched":
             self.batch = PaddedBatch(runner)
-            self.scheduler = Scheduler(jobs, rows) if rows else _scheduler(runner, jobs)
+            self.scheduler = Scheduler(jobs, rows) if rows else _make_scheduler(runner, jobs)
             if page:
-                is_fixed = self.scheduler.padded_share is None
-                shares = (None, None) if is_fixed else _paged_shares(runner)
-                self.later = PagedBatch(runner, page), shares
+                self.paging_plan = self._plan_paging(page)
                 if not padded_first:
                     self._start_paging()
         else:
             self.batch = SingleRowBatch(runner)
-            self.scheduler = Scheduler(jobs, 1)
+            self.scheduler = Scheduler(jobs, max_rows=1)
         runs_ahead = runner.mode == "batched" and runner.device.type != "cpu"
         self.steps_at_once = STEPS_AT_ONCE if runs_ahead else 1
 
     def run(self) -> Iterator[Job]:
-        """Yield each job as it finishes."""
+        """Yield each job as it finishes. If memory runs out, go on with fewer rows."""
         scheduler = self.scheduler
         with self.runner.packed.in_use():
             while scheduler.running or scheduler.waiting:
-                if self.later and self._pages_pay():
+                if self.paging_plan and self._pages_would_pay():
                     self._start_paging()
-                if not self._turn():
+                had_enough_memory = self._turn()
+                if not had_enough_memory:
                     scheduler.out_of_memory()
                     self.batch.clear()
                     free_unused()
                 while scheduler.finished:
-                    self.randoms.pop(scheduler.finished[0], None)
-                    yield scheduler.finished.popleft()
+                    job = scheduler.finished.popleft()
+                    self.uniform_streams.pop(job, None)
+                    yield job
 
-    def _pages_pay(self) -> bool:
+    def _plan_paging(self, page: int) -> PagingPlan:
+        """Prepare the move to pages. Free memory is measured now, before any cache takes it."""
+        batch = PagedBatch(self.runner, page)
+        if self.scheduler.padded_share is None:  # The batch has a fixed size.
+            return PagingPlan(batch)
+        return PagingPlan(
+            batch,
+            padded_share=memory_share(partial(self.runner.row_bytes, paged=True)),
+            paged_share=memory_share(self.runner.page_bytes),
+        )
+
+    def _pages_would_pay(self) -> bool:
+        """Return whether the padded batch wastes much on padding, or is held back by memory."""
         lengths = [job.cached for job in self.scheduler.running]
         width = max(lengths, default=0)
-        is_ragged = sum(lengths) < (1 - MOST_PADDING) * width * len(lengths)
-        return (width > LONGEST_PADDED and is_ragged) or self.scheduler.lacks_memory()
+        has_much_padding = sum(lengths) < (1 - MAX_PADDING) * width * len(lengths)
+        return (width > LONGEST_PADDED and has_much_padding) or self.scheduler.lacks_memory()
 
     def _start_paging(self) -> None:
-        """The rows are prefilled again, since memory may not hold their cache twice."""
-        assert self.later
+        """Move to pages. Rows are prefilled again, since memory may not hold their cache twice."""
+        plan = self.paging_plan
+        assert plan
+        self.paging_plan = None
         self.batch.clear()
-        self.batch, (self.scheduler.padded_share, self.scheduler.own_share) = self.later
-        self.later = None
+        self.batch = plan.batch
+        self.scheduler.padded_share = plan.padded_share
+        self.scheduler.paged_share = plan.paged_share
         self.scheduler.restart()
 
     @torch.inference_mode()
     def _turn(self) -> bool:
-        """Returns False if memory ran out. Jobs change only after the tensors are computed."""
+        """Start jobs, run some steps, and take out the rows that leave. False if memory ran out.
+
+        A job gets tokens only after the model has run, so running out of memory leaves it whole.
+        """
         scheduler = self.scheduler
         try:
-            for group, room in scheduler.admit():
-                self._prefill(group, room)
+            for group, capacity in scheduler.admit():
+                self._prefill(group, capacity)
             self.batch.keep(scheduler.release())
             if scheduler.running:
-                self._steps(scheduler.running)
+                self._advance(scheduler.running)
                 self.batch.keep(scheduler.release())
                 self.batch.keep(scheduler.make_room())
         except (RuntimeError, MemoryError) as error:
@@ -120,84 +190,117 @@ class Decoder:
             return False
         return True
 
-    def _prefill(self, jobs: list[Job], room: int) -> None:
-        logits = self.batch.add(jobs, self.prefix_of(jobs[0].task), room)
-        tokens, signals = self._choose(jobs, logits, 0)
-        for job, token, own in zip(jobs, tokens.tolist(), signals.tolist(), strict=True):
-            if not job.tokens:
-                _take(job, token, own)
+    def _prefill(self, jobs: list[Job], capacity: int) -> None:
+        """Add rows for the jobs to the batch, and give each new job its first token."""
+        logits = self.batch.add(jobs, self.prefix_of_task(jobs[0].task), capacity)
+        tokens, signals = self._choose_tokens(jobs, logits, ahead=0)
+        for job, token, row_signals in zip(jobs, tokens.tolist(), signals.tolist(), strict=True):
+            if not job.tokens:  # A job that is resuming has its next token already.
+                _append_token(job, token, row_signals)
                 self.on_tokens(1)
 
-    def _steps(self, jobs: list[Job]) -> None:
-        count = min(self.steps_at_once, *(job.steps_ahead for job in jobs))
-        tokens, signals, coordinates, states = zip(*self.run_ahead(jobs, count), strict=True)
-        steps = [torch.stack(tensors).tolist() for tensors in (tokens, signals, coordinates)]
-        readouts = {}
-        for step in range(count):
+    def _advance(self, jobs: list[Job]) -> None:
+        """Run some steps for the running jobs, and record the results in them.
+
+        The host reads from the device three times, and once more if any job reached its read-out.
+        """
+        step_count = min(self.steps_at_once, min(job.steps_ahead for job in jobs))
+        steps = self.run_ahead(jobs, step_count)
+        # Each list is indexed by step, then by row.
+        tokens = torch.stack([step.tokens for step in steps]).tolist()
+        signals = torch.stack([step.signals for step in steps]).tolist()
+        coordinates = torch.stack([step.coordinates for step in steps]).tolist()
+        readout_states: dict[Job, Tensor] = {}
+        for index, step in enumerate(steps):
             self.on_tokens(sum(job.finish is None for job in jobs))
             for row, job in enumerate(jobs):
-                if not job.done and _advance(job, *(values[step][row] for values in steps)):
-                    readouts[job] = states[step][row]
-        if readouts:
-            on_host = torch.stack(list(readouts.values())).cpu().numpy()
-            for job, state in zip(readouts, on_host, strict=True):
+                if job.done:
+                    continue
+                fed_position = len(job.tokens) - 1
+                _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
+                if job.readout == fed_position:
+                    readout_states[job] = step.states[row]
+        if readout_states:
+            on_host = torch.stack(list(readout_states.values())).cpu().numpy()
+            for job, state in zip(readout_states, on_host, strict=True):
                 job.state = state.copy()
 
-    def run_ahead(self, jobs: list[Job], count: int) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """Each step's tokens, signals, coordinates and states. Nothing is read from the device."""
-        tokens, steps = torch.tensor([job.tokens[-1] for job in jobs]), []
-        for ahead in range(count):
+    def run_ahead(self, jobs: list[Job], step_count: int) -> list[Step]:
+        """Run steps that each feed the tokens of the last, and read nothing from the device."""
+        tokens = torch.tensor([job.tokens[-1] for job in jobs])
+        steps = []
+        for ahead in range(step_count):
             logits, states = self.batch.step(tokens)
-            tokens, signals = self._choose(jobs, logits, ahead)
-            steps.append((tokens, signals, self.runner.coordinates(states), states))
+            tokens, signals = self._choose_tokens(jobs, logits, ahead)
+            steps.append(Step(tokens, signals, self.runner.coordinates(states), states))
         return steps
 
-    def _choose(self, jobs: list[Job], logits: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
-        """For the place that lies `ahead` tokens after each job's next."""
-        uniforms = torch.tensor([self._uniform(job, len(job.tokens) + ahead) for job in jobs])
-        given = [job.dictated[ahead] if ahead < len(job.dictated) else -1 for job in jobs]
-        dictated = send_to_device(torch.tensor(given), logits.device) if max(given) >= 0 else None
-        return choose(logits, send_to_device(uniforms, logits.device), self.sampling, dictated)
+    def _choose_tokens(self, jobs: list[Job], logits: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
+        """Draw a token for each job, or take its forced one. Return the tokens and their signals.
 
-    def _uniform(self, job: Job, place: int) -> float:
-        """Token t takes number t of the job's stream, however often the job has had to wait."""
-        if job not in self.randoms:
-            self.randoms[job] = np.random.Generator(np.random.PCG64(job.stream)), []
-        random, drawn = self.randoms[job]
-        drawn += random.random(max(0, place + 1 - len(drawn)), np.float32).tolist()
-        return drawn[place]
+        Args:
+            ahead: How many tokens have been chosen for each job that it has not yet been given.
+        """
+        uniforms = []
+        dictated = []
+        for job in jobs:
+            if job not in self.uniform_streams:
+                self.uniform_streams[job] = UniformStream(job.stream)
+            uniforms.append(self.uniform_streams[job].at(len(job.tokens) + ahead))
+            dictated.append(job.dictated[ahead] if ahead < len(job.dictated) else NOT_DICTATED)
+        dictated_on_device = None
+        if any(token != NOT_DICTATED for token in dictated):
+            dictated_on_device = send_to_device(torch.tensor(dictated), logits.device)
+        uniforms_on_device = send_to_device(torch.tensor(uniforms), logits.device)
+        return choose(logits, uniforms_on_device, self.sampling, dictated_on_device)
 
 
-def _advance(job: Job, token: int, signals: list[float], coordinates: list[float]) -> bool:
-    """The job's latest token has been fed, as even its last must be. Is that its read-out?"""
-    fed = len(job.tokens) - 1
+def _record_step(job: Job, token: int, signals: list[float], coordinates: list[float]) -> None:
+    """Record the coordinates of the token that was fed, and the next token unless the job ended."""
     job.coordinates.extend(coordinates)
     if not math.isfinite(sum(coordinates)):
         job.finish = "non_finite"
     if job.finish:
         job.done = True
     else:
-        _take(job, token, signals)
-    return job.readout == fed
+        _append_token(job, token, signals)
 
 
-def _take(job: Job, token: int, signals: list[float]) -> None:
+def _append_token(job: Job, token: int, signals: list[float]) -> None:
+    """Give a job its next token, or end it if the token's signals are not finite."""
     if math.isfinite(sum(signals)):
         job.push(token)
         job.signals.extend(signals)
     else:
-        job.finish, job.done = "non_finite", True
+        job.finish = "non_finite"
+        job.done = True
 
 
 def most_rows(runner: ModelRunner) -> int:
-    usual = MOST_ROWS_CPU if runner.device.type == "cpu" else MOST_ROWS_ACCELERATOR
-    return runner.rows.most or usual
+    """Return the most rows that a batch may have: the user's limit, or else the device's."""
+    default = MAX_ROWS_CPU if runner.device.type == "cpu" else MAX_ROWS_ACCELERATOR
+    return runner.rows.most or default
 
 
-def _scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
-    share = None if runner.rows.fixed else memory_share(runner.row_bytes)
-    return Scheduler(jobs, most_rows(runner), share, may_pad=is_all_full(runner.new_cache()))
+def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
+    """Build a scheduler that keeps to the user's limits, and to free memory unless they fix it."""
+    return Scheduler(
+        jobs,
+        max_rows=most_rows(runner),
+        padded_share=None if runner.rows.fixed else memory_share(runner.row_bytes),
+        may_pad=is_all_full(runner.new_cache()),
+    )
 
 
-def _paged_shares(runner: ModelRunner) -> Shares:
-    return memory_share(partial(runner.row_bytes, paged=True)), memory_share(runner.page_bytes)
+def _prefix_lookup(runner: ModelRunner, jobs: Sequence[Job]) -> Callable[[str], SharedPrefix]:
+    """Return a function from a task's name to the prefix that its jobs' prompts share."""
+    prompts_by_task = defaultdict(list)
+    for job in jobs:
+        prompts_by_task[job.task].append(job.prompt_ids)
+
+    # Tasks start one after the other, so only the latest one's prefix is kept in memory.
+    @lru_cache(maxsize=1)
+    def prefix_of_task(task: str) -> SharedPrefix:
+        return SharedPrefix(runner, prompts_by_task[task])
+
+    return prefix_of_task

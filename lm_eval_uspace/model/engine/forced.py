@@ -1,4 +1,19 @@
-"""The one teacher-forced path: the model reads given tokens, many rows at a time."""
+"""Teacher-forced passes, in which the model reads given tokens, many rows at a time.
+
+The replay, the baselines and the studies all use this one path. A caller describes each row as a
+`ForcedSequence`, and gives `ForcedPasses.run` a function that reads one batch of them:
+
+    def read(batch):
+        for chunk in passes.chunks(batch):
+            ...  # Take what is needed from chunk.states or chunk.head_inputs.
+        return results  # One for each sequence.
+
+    for sequence, result in passes.run(sequences, read):
+        ...
+
+`run` forms the batches and recovers when memory runs out. `chunks` feeds a batch a few hundred
+positions at a time, and makes no logits, since those of a long row would not fit in memory.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +26,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from lm_eval_uspace.model.engine.batch import SharedPrefix
-from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, past_prompts
+from lm_eval_uspace.model.engine.runner import CHUNK_TOKENS, ModelRunner, generated_positions
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, rows_that_fit
 
 logger = logging.getLogger(__name__)
@@ -21,114 +36,145 @@ PASS_TOKENS_CPU = 2048
 PASS_TOKENS_ACCELERATOR = 4096
 # A batch takes rows down to this share of its longest, which bounds the padding.
 SHORTEST_SHARE = 0.9
+# When a single row does not fit in memory, its chunks are halved down to this many positions.
 SMALLEST_CHUNK = 16
 
-T = TypeVar("T")
-Hooks = Callable[[Tensor], AbstractContextManager[object]]
-"""From a chunk's `wanted`, what to hold while it is fed."""
+Result = TypeVar("Result")
+ChunkHooks = Callable[[Tensor], AbstractContextManager[object]]
+"""Takes a chunk's `wanted` mask, and returns a context to be in while that chunk is fed."""
 
 
 @dataclass(frozen=True, eq=False)
 class ForcedSequence:
-    """Tokens for the model to read. Its outputs are wanted from position `first` to the end."""
+    """Tokens for the model to read. Sequences compare by identity, so they can be dict keys."""
 
     ids: list[int]
+    """The prompt, and the tokens after it."""
     first: int
-    prompt: int
-    """The length of its prompt."""
+    """The first position whose outputs are wanted. All later ones are wanted too."""
+    prompt_length: int
+    """How many of the ids are the prompt. Steering applies only after them."""
 
     @classmethod
     def of(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "ForcedSequence":
-        """Wanted from the position that predicts `tokens[skip]`."""
-        return cls(prompt + tokens, len(prompt) + skip - 1, len(prompt))
+        """Build a sequence whose outputs are wanted from where they predict `tokens[skip]`."""
+        return cls(prompt + tokens, first=len(prompt) + skip - 1, prompt_length=len(prompt))
 
 
-Reader = Callable[[list[ForcedSequence]], Sequence[T]]
+BatchReader = Callable[[list[ForcedSequence]], Sequence[Result]]
 
 
 @dataclass(frozen=True)
 class ForcedChunk:
-    """t positions of n scripts, from position `start` on."""
+    """The model's outputs at a run of consecutive positions, for every row of a batch."""
 
     start: int
+    """The first of these positions."""
     wanted: Tensor
-    """[n, t] False before a script's `first`, and past its end."""
+    """[rows, positions], on the CPU. False before a sequence's `first`, and past its end."""
     head_inputs: Tensor
-    """[n, t, d] For `ModelRunner.logits`."""
+    """[rows, positions, hidden size] What `ModelRunner.logits` turns into logits."""
     states: Tensor
-    """[n, t, d] The read-out block's output."""
+    """[rows, positions, hidden size] The read-out block's output."""
 
 
 class ForcedPasses:
-    """Reads scripts that begin with `prompts`, whose common start it computes only once."""
+    """Reads sequences in batches of similar length, and computes their common start only once.
+
+    Args:
+        runner: The model. `choose_reading` must have found out whether it can read in batches.
+        prompts: What the sequences begin with, from which their common start is found.
+    """
 
     def __init__(self, runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> None:
         self.runner = runner
         self.prefix = SharedPrefix(runner, prompts)
         self.chunk = CHUNK_TOKENS
         """The most positions of a row that are fed, and the most logits held, at one time."""
-        self.most_rows = runner.rows.most or PASS_TOKENS_ACCELERATOR
-        self.fitting = rows_that_fit(runner.row_bytes) if runner.reads_in_batches else None
+        # No pass has more rows than tokens, so the default sets no limit of its own.
+        self.max_rows = runner.rows.most or PASS_TOKENS_ACCELERATOR
+        self.rows_that_fit = rows_that_fit(runner.row_bytes) if runner.reads_in_batches else None
+        """Gives the rows of a length that fit in memory. None if rows must be read singly."""
 
     def run(
-        self, scripts: Sequence[ForcedSequence], read: Reader[T]
-    ) -> Iterator[tuple[ForcedSequence, T]]:
-        """Yield each script with its result, longest first.
+        self, sequences: Sequence[ForcedSequence], read: BatchReader[Result]
+    ) -> Iterator[tuple[ForcedSequence, Result]]:
+        """Yield each sequence with its result, longest first.
 
-        `read` gets a batch, goes through its `chunks`, and returns a result for each script. If
-        memory runs out it gets a smaller one, so it must change nothing outside itself. A script
-        that does not fit even alone is left out, with a warning.
+        A sequence that does not fit in memory even alone is left out, with a warning.
+
+        Args:
+            read: Takes a batch, goes through its `chunks`, and returns a result for each sequence.
+                If memory runs out it is called again with less, so it must have no side effects.
         """
-        waiting = sorted(scripts, key=lambda script: -len(script.ids))
-        most_rows = self.most_rows
+        waiting = sorted(sequences, key=lambda sequence: -len(sequence.ids))
+        max_rows = self.max_rows
         while waiting:
-            batch = self._next_batch(waiting, most_rows)
-            results = self._attempt(read, batch)
+            batch = self._next_batch(waiting, max_rows)
+            results = self._try_to_read(read, batch)
             if results is not None:
                 del waiting[: len(batch)]
-                # Shorter scripts follow, so the same memory holds more of them.
-                most_rows = min(self.most_rows, most_rows + 1)
+                # Shorter sequences follow, so the same memory holds more of them.
+                max_rows = min(self.max_rows, max_rows + 1)
                 yield from zip(batch, results, strict=True)
                 continue
             free_unused()
             if len(batch) > 1:
-                most_rows = len(batch) // 2
+                max_rows = len(batch) // 2
             elif self.chunk > SMALLEST_CHUNK:
                 self.chunk //= 2
             else:
-                logger.warning("Out of memory on %d tokens alone.", len(waiting.pop(0).ids))
+                too_long = waiting.pop(0)
+                logger.warning("Out of memory on %d tokens alone.", len(too_long.ids))
                 self.chunk = CHUNK_TOKENS
 
     def chunks(
-        self, batch: list[ForcedSequence], hooks: Hooks = nullcontext
+        self, batch: list[ForcedSequence], hooks: ChunkHooks = nullcontext
     ) -> Iterator[ForcedChunk]:
-        """Rows are padded on the right, which a causal model never looks ahead to."""
-        width = max(len(script.ids) for script in batch)
-        ids = torch.tensor([s.ids + s.ids[-1:] * (width - len(s.ids)) for s in batch])
-        wanted = torch.zeros(ids.shape, dtype=torch.bool)
-        for row, script in enumerate(batch):
-            wanted[row, script.first : len(script.ids)] = True
-        # A model whose cache we cannot use gets its one row in one piece.
-        cache, begin, step = None, 0, width
-        if self.fitting:
-            (cache, begin), step = self._prefill(batch), self.chunk
-        for start in range(begin, width, step):
-            here = slice(start, start + step)
-            with hooks(wanted[:, here]):
-                outputs = self._feed(cache, ids[:, here], start, [one.prompt for one in batch])
-            yield ForcedChunk(start, wanted[:, here], *outputs)
+        """Feed a batch to the model, and yield its outputs chunk by chunk.
 
-    def _next_batch(self, waiting: list[ForcedSequence], most_rows: int) -> list[ForcedSequence]:
-        if not self.fitting:
+        Rows are padded on the right, where a causal model never looks. Positions at the start that
+        no sequence wants may be in no chunk.
+        """
+        width = max(len(sequence.ids) for sequence in batch)
+        padded_rows = []
+        wanted = torch.zeros(len(batch), width, dtype=torch.bool)
+        for row, sequence in enumerate(batch):
+            padded_rows.append(sequence.ids + [sequence.ids[-1]] * (width - len(sequence.ids)))
+            wanted[row, sequence.first : len(sequence.ids)] = True
+        ids = torch.tensor(padded_rows)
+        prompt_lengths = [sequence.prompt_length for sequence in batch]
+        if self.rows_that_fit:
+            cache, cached_length = self._prefill(batch)
+            chunk_size = self.chunk
+        else:  # We cannot use this model's cache, so it gets its one row in one piece.
+            cache = None
+            cached_length = 0
+            chunk_size = width
+        for start in range(cached_length, width, chunk_size):
+            columns = slice(start, start + chunk_size)
+            with hooks(wanted[:, columns]):
+                head_inputs, states = self._feed(cache, ids[:, columns], start, prompt_lengths)
+            yield ForcedChunk(start, wanted[:, columns], head_inputs, states)
+
+    def _next_batch(self, waiting: list[ForcedSequence], max_rows: int) -> list[ForcedSequence]:
+        """Return as many of the first waiting sequences as fit and are about equally long."""
+        if not self.rows_that_fit:
             return waiting[:1]
-        longest, shared = len(waiting[0].ids), len(self.prefix.ids)
-        tokens = PASS_TOKENS_CPU if self.runner.device.type == "cpu" else PASS_TOKENS_ACCELERATOR
-        rows = min(most_rows, self.fitting(longest), tokens // min(longest - shared, self.chunk))
-        least = shared + SHORTEST_SHARE * (longest - shared)
-        return [script for script in waiting[:rows] if len(script.ids) >= least]
+        longest = len(waiting[0].ids)
+        shared = len(self.prefix.ids)
+        is_on_cpu = self.runner.device.type == "cpu"
+        pass_tokens = PASS_TOKENS_CPU if is_on_cpu else PASS_TOKENS_ACCELERATOR
+        chunk_width = min(longest - shared, self.chunk)
+        rows = min(max_rows, self.rows_that_fit(longest), pass_tokens // chunk_width)
+        shortest = shared + SHORTEST_SHARE * (longest - shared)
+        return [sequence for sequence in waiting[:rows] if len(sequence.ids) >= shortest]
 
     @torch.inference_mode()
-    def _attempt(self, read: Reader[T], batch: list[ForcedSequence]) -> Sequence[T] | None:
+    def _try_to_read(
+        self, read: BatchReader[Result], batch: list[ForcedSequence]
+    ) -> Sequence[Result] | None:
+        """Return `read(batch)`, or None if memory ran out."""
         try:
             with self.runner.packed.in_use():
                 return read(batch)
@@ -138,29 +184,44 @@ class ForcedPasses:
             return None
 
     def _prefill(self, batch: list[ForcedSequence]) -> tuple[Cache, int]:
-        """A cache of the rows' start, and its length. Rows that begin alike share the work."""
-        first = min(script.first for script in batch)
-        heads = [tuple(script.ids[:first]) for script in batch]
-        if first > len(self.prefix.ids) and len(set(heads)) < len(heads):
-            return self.prefix.prefill(heads, [one.prompt for one in batch], self.chunk)[0], first
+        """Return a cache that holds the start of each row, and the length of that start.
+
+        Usually it is the prefix that all prompts share. If some rows are identical up to the first
+        wanted position, as answers to one prompt are, it goes that far, to share the work.
+        """
+        first_wanted = min(sequence.first for sequence in batch)
+        starts = [tuple(sequence.ids[:first_wanted]) for sequence in batch]
+        has_duplicates = len(set(starts)) < len(starts)
+        if has_duplicates and first_wanted > len(self.prefix.ids):
+            prompt_lengths = [sequence.prompt_length for sequence in batch]
+            cache, _logits = self.prefix.prefill(starts, prompt_lengths, self.chunk)
+            return cache, first_wanted
         return self.prefix.copies(len(batch), self.chunk), len(self.prefix.ids)
 
     def _feed(
-        self, cache: Cache, ids: Tensor, start: int, prompts: list[int]
+        self, cache: Cache, ids: Tensor, start: int, prompt_lengths: list[int]
     ) -> tuple[Tensor, Tensor]:
-        """The head gets a single position, so that no logits are made for the others."""
-        runner, taken = self.runner, []
+        """Feed one chunk, and return its `head_inputs` and `states`.
 
-        def take(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            taken.append(inputs[0])
+        A hook saves what reaches the model's output head, and passes on a single position, so that
+        no logits are made for the others.
+        """
+        runner = self.runner
+        width = ids.shape[1]
+        head_inputs = []
+
+        def save_head_input(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            head_inputs.append(inputs[0])
             return inputs[0][:1, :1]
 
-        with runner.architecture.head.register_forward_pre_hook(take):
+        with runner.architecture.head.register_forward_pre_hook(save_head_input):
             if cache is None:
-                generated = past_prompts(prompts, 0, ids.shape[1])
+                generated = generated_positions(prompt_lengths, 0, width)
                 states = runner.forward(
-                    ids, keep=ids.shape[1], use_cache=False, generated=generated
-                )[1]
+                    ids, keep=width, use_cache=False, generated=generated
+                ).states
             else:
-                states = runner.extend(cache, ids, start, keep=ids.shape[1], prompts=prompts)[1]
-        return taken[0], states
+                _logits, states = runner.extend(
+                    cache, ids, start, keep=width, prompt_lengths=prompt_lengths
+                )
+        return head_inputs[0], states

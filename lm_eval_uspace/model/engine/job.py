@@ -1,4 +1,9 @@
-"""One generation to make, and what is recorded of it."""
+"""A job: one answer that is being generated or replayed, with all that is recorded of it.
+
+A source makes a `Job` for each request. The decoder, vLLM or a stored answer gives it its tokens,
+and the decoder or the replay gives it their signals. `Job.trace` then turns it into the `Trace`
+that is stored.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -12,18 +17,33 @@ from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.trace import Floats32, Trace
 from lm_eval_uspace.utils.files import digest
 
+# A token's signals are its log-probability, the entropy, the mean log-probability of the whole
+# vocabulary, and the mean log-probability of the most likely tokens.
+SIGNALS_PER_TOKEN = 4
+# A token's coordinates are its hidden state's projections on the four directions of the basis.
+COORDINATES_PER_TOKEN = 4
+# The reason that a trace gives for having no coordinates.
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 
 def stash_key(prompt_ids: list[int], stream: int, budget: int) -> str:
-    """Within one run, this decides the tokens."""
+    """Hash all that decides a job's tokens within one run, to tell whether a stash is valid."""
     return digest([prompt_ids, stream, budget])
 
 
 class Job(Transcript):
-    """One sequence on its way: a back end gives it tokens, and the engine their signals.
+    """One answer on its way to becoming a trace.
 
-    It holds no tensor, so it can lose its place in a batch at any time and go on later.
+    The base class holds the generated `tokens`, finds the marker, and sets `finish` to the reason
+    why the answer ended. This class adds the prompt and the recorded numbers. It holds no tensor,
+    so it can lose its place in a batch at any time and go on later.
+
+    Args:
+        prompt_ids: The prompt's tokens.
+        rules: Which tokens end the thinking and the answer.
+        budget: The most tokens to generate.
+        stop_strings: Texts that end the answer.
+        stream: The seed of the job's own random numbers.
     """
 
     def __init__(
@@ -38,54 +58,64 @@ class Job(Transcript):
         self.prompt_ids = prompt_ids
         self.stream = stream
         self.task = ""
-        """Jobs of one task are likely to share the start of their prompts."""
+        """The name of its task. Jobs of one task are likely to share the start of their prompts."""
         self.stash: Artifact | None = None
-        """Where a back end may keep the tokens until the job is saved."""
+        """A file in which a source may keep the tokens until the job's trace is saved."""
         self.done = False
-        """Whether the decoder is through with it."""
+        """Whether the decoder is through with it. That is one step after `finish` is set."""
         self.known_pieces: list[str] | None = None
-        """Its tokens' texts where an earlier trace has them, as they are slow to work out."""
+        """The text of each token, if an earlier trace has it. It is slow to work out."""
         self.lacks_stop_token = False
+        """Whether the answer ended, but its source left out the stop token."""
         self.forget_signals()
 
     def forget_signals(self) -> None:
+        """Drop the recorded numbers, and keep the tokens."""
         self.signals = array("f")
-        """Four a token, in the order of `token_signals`."""
+        """The signals of all tokens, one token after the other, in a flat array of float32."""
         self.coordinates = array("f")
-        """Four a token. While decoding, the latest token has none: it was not yet an input."""
+        """The coordinates, likewise. While decoding, the latest token has none until it is fed."""
         self.state: Floats32 | None = None
+        """[hidden size] The read-out."""
 
     @property
     def recorded(self) -> bool:
-        """Whether it has ended, and has all its signals."""
-        whole = len(self.signals) == len(self.coordinates) == 4 * len(self.tokens)
-        return (
-            bool(self.finish) and whole and (self.state is not None or self.finish == "non_finite")
-        )
+        """Whether the job has ended and has all its numbers, so that it needs no replay."""
+        has_signals = len(self.signals) == SIGNALS_PER_TOKEN * len(self.tokens)
+        has_coordinates = len(self.coordinates) == COORDINATES_PER_TOKEN * len(self.tokens)
+        # A job whose numbers became NaN or infinite may never have reached its read-out.
+        is_state_settled = self.state is not None or self.finish == "non_finite"
+        return bool(self.finish) and has_signals and has_coordinates and is_state_settled
 
     @property
     def readout(self) -> int | None:
-        """A source may leave out the stop token. The answer's own last token is then the last."""
+        """The index in `tokens` of the read-out, or None while that is not yet known.
+
+        Without a marker it is the token before the stop token. If the source left out the stop
+        token, that is the last token.
+        """
         if self.lacks_stop_token and self.first_marker is None:
             return max(len(self.tokens) - 1, 0)
         return super().readout
 
     @property
     def key(self) -> str:
+        """The job's `stash_key`."""
         return stash_key(self.prompt_ids, self.stream, self.budget)
 
     @property
     def signal_array(self) -> Floats32:
         """A copy of `signals` as a [tokens, 4] array."""
-        return np.array(self.signals, np.float32).reshape(-1, 4)
+        return np.array(self.signals, np.float32).reshape(-1, SIGNALS_PER_TOKEN)
 
     @property
     def logprob(self) -> Floats32:
-        return np.array(self.signals[::4], np.float32)
+        """[tokens] The log-probability of each token, which is its first signal."""
+        return np.array(self.signals[::SIGNALS_PER_TOKEN], np.float32)
 
     @property
     def context(self) -> list[int]:
-        """What its cache holds between steps: all tokens but the latest that it generated."""
+        """The tokens in the job's cache between steps: all but the latest that it generated."""
         return self.prompt_ids + self.tokens[:-1]
 
     @property
@@ -94,25 +124,38 @@ class Job(Transcript):
         return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
 
     def set_signals(self, signals: Floats32, coordinates: Floats32, state: Floats32 | None) -> None:
-        """From [T, 4] arrays."""
+        """Replace the recorded numbers. `signals` and `coordinates` are [tokens, 4] arrays."""
         self.signals = array("f", signals.astype(np.float32).tobytes())
         self.coordinates = array("f", coordinates.astype(np.float32).tobytes())
         self.state = state
 
     def release(self) -> None:
-        """Once it is saved. The list of all jobs must not hold every trace of a run."""
+        """Free the job's memory and delete its stash, once its trace is saved.
+
+        Otherwise the list of all jobs would hold every trace of a run.
+        """
         self.forget_signals()
-        self.tokens, self.known_pieces = [], None
+        self.tokens = []
+        self.known_pieces = None
         if self.stash:
             self.stash.clear()
 
     def trace(
         self, task: str, seed: int, item: Item, architecture: Architecture, has_lens: bool = True
     ) -> Trace:
-        assert self.finish is not None and self.readout is not None
+        """Build the trace of a job that is `recorded`.
+
+        Args:
+            has_lens: Whether the run has a basis. If not, the coordinates are stored as NaN.
+        """
+        assert self.finish is not None
+        assert self.readout is not None
         pieces = self.known_pieces or self.pieces()
-        logprob, entropy, mean, top = np.array(self.signals, np.float32).reshape(-1, 4).T
-        coordinates = np.array(self.coordinates, np.float32).reshape(-1, 4)
+        logprob, entropy, mean_logprob, top_logprob = self.signal_array.T
+        coordinates = np.array(self.coordinates, np.float32).reshape(-1, COORDINATES_PER_TOKEN)
+        state = self.state
+        if state is None:
+            state = np.full(architecture.width, np.nan, np.float32)
         return Trace(
             task=task,
             seed=seed,
@@ -128,12 +171,10 @@ class Job(Transcript):
             answer=self.answer(),
             logprob=logprob,
             entropy=entropy,
-            mean_logprob=mean,
-            top_logprob=top,
+            mean_logprob=mean_logprob,
+            top_logprob=top_logprob,
             coordinates=coordinates if has_lens else np.full_like(coordinates, np.nan),
-            state=np.full(architecture.width, np.nan, np.float32)
-            if self.state is None
-            else self.state,
+            state=state,
             vocab_size=architecture.vocab_size,
             forced=self.forced,
             lacks={} if has_lens else {"coordinates": NO_LENS},

@@ -1,8 +1,14 @@
-"""Faster products on a CPU.
+"""Faster linear layers on a CPU, by calling oneDNN (torch's `mkldnn`) directly.
 
-The weights are laid out for oneDNN's kernels once, and not again in every product. Without
-bfloat16 kernels, torch's own is no faster for many rows than for a few, so such weights are widened
-to float32: once if memory holds the copy, and else as they are used.
+Two things make them faster:
+
+- Packing. oneDNN wants weights in a layout of its own. They are converted once, and not again in
+  every product. That takes a second copy of the weights, so it is done only if memory is ample.
+- Widening. On a processor without bfloat16 kernels, torch's own product is no faster for many rows
+  than for a few. So bfloat16 weights are converted to float32: once if they are packed, and else
+  piece by piece as they are used.
+
+The decoder and the teacher-forced passes run the model inside `PackedWeights.in_use`.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,23 +21,34 @@ from torch import Tensor, nn
 from lm_eval_uspace.model.kernels import has_bfloat16_kernels
 from lm_eval_uspace.model.memory import free_bytes
 
+# The number of input rows that oneDNN chooses its layout for.
 TYPICAL_ROWS = 32
-FEWEST_ROWS_TO_WIDEN = 4
-WIDENED_AT_ONCE = 2**21  # Weights, few enough to stay in the processor's cache.
+# With fewer input rows than this, torch's own product is used in place of oneDNN's in float32.
+MIN_ROWS_FOR_FLOAT32 = 4
+# The weights that are widened at a time: few enough to stay in the processor's cache.
+WIDENED_AT_ONCE = 2**21
 Forward = Callable[[Tensor], Tensor]
 
 
 class PackedWeights:
-    """Faster forward functions for a model's linear layers, where there are any."""
+    """Faster `forward` functions for those linear layers of a model that are on the CPU.
+
+    Attributes:
+        forwards: The function for each layer that has one. It is empty for a model on a GPU.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        layers = [one for one in model.modules() if type(one) is nn.Linear and _packable(one)]
+        linear_layers = [module for module in model.modules() if type(module) is nn.Linear]
+        layers = [layer for layer in linear_layers if _can_pack(layer)]
         self.forwards = _fast_forwards(layers) if layers and _has_onednn() else {}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Only for a while: stock tasks and backward passes get the model as it was."""
-        layers = [layer for layer in self.forwards if "forward" not in vars(layer)]
+        """Switch the layers to their faster functions, for a while. Calls may be nested.
+
+        Afterwards the model is as it was, for built-in tasks and backward passes.
+        """
+        layers = [layer for layer in self.forwards if not _has_replaced_forward(layer)]
         for layer in layers:
             vars(layer)["forward"] = self.forwards[layer]
         try:
@@ -42,59 +59,78 @@ class PackedWeights:
 
 
 def _fast_forwards(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
-    narrow = [layer for layer in layers if layer.weight.dtype == torch.bfloat16]
-    to_widen = set() if has_bfloat16_kernels() else set(narrow)
-    # Packing makes a second copy, which must leave room for the cache.
-    size = sum(layer.weight.nbytes * (1 + (layer in to_widen)) for layer in layers)
-    if 2 * size > free_bytes(torch.device("cpu")):
-        return {layer: partial(_widened_linear, layer) for layer in to_widen}
-    return {layer: _packed(layer, widen=layer in to_widen) for layer in layers}
+    """Choose a faster function for each layer that can have one in the memory that is free."""
+    to_widen = set()
+    if not has_bfloat16_kernels():
+        to_widen = {layer for layer in layers if layer.weight.dtype == torch.bfloat16}
+    packed_bytes = 0
+    for layer in layers:
+        packed_bytes += layer.weight.nbytes * (2 if layer in to_widen else 1)
+    # The packed copy may take half of the free memory, which leaves room for the key-value cache.
+    if 2 * packed_bytes > free_bytes(torch.device("cpu")):
+        return {layer: partial(_widening_forward, layer) for layer in to_widen}
+    return {layer: _make_packed_forward(layer, widen=layer in to_widen) for layer in layers}
 
 
-def _packed(layer: nn.Linear, *, widen: bool) -> Forward:
+def _make_packed_forward(layer: nn.Linear, *, widen: bool) -> Forward:
+    """Pack a layer's weights, in float32 if `widen`, and return a function that uses them."""
     dtype = torch.float32 if widen else layer.weight.dtype
-    weight = _pack(layer.weight.to(dtype))
+    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(dtype).detach(), TYPICAL_ROWS)
     bias = None if layer.bias is None else layer.bias.detach().to(dtype)
 
     def forward(inputs: Tensor) -> Tensor:
-        if dtype == torch.float32 and inputs.shape[:-1].numel() < FEWEST_ROWS_TO_WIDEN:
+        if dtype == torch.float32 and _has_few_rows(inputs):
             return nn.functional.linear(inputs, layer.weight, layer.bias)
-        return _linear(weight, bias, inputs.to(dtype).contiguous()).to(inputs.dtype)
+        return _onednn_linear(inputs.to(dtype).contiguous(), weight, bias).to(inputs.dtype)
 
     return forward
 
 
-def _widened_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """Sums in float32 and rounds once, as the bfloat16 kernels do."""
-    if inputs.shape[:-1].numel() < FEWEST_ROWS_TO_WIDEN:
+def _widening_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """Apply a bfloat16 layer, widening its weights to float32 a few outputs at a time.
+
+    Like the bfloat16 kernels, this sums in float32 and rounds once.
+    """
+    if _has_few_rows(inputs):
         return nn.functional.linear(inputs, layer.weight, layer.bias)
-    wide = inputs.float().contiguous()
-    out = inputs.new_empty(*inputs.shape[:-1], len(layer.weight))
-    step = max(1, WIDENED_AT_ONCE // inputs.shape[-1])
-    for start in range(0, len(layer.weight), step):
-        piece = slice(start, start + step)
+    output_size, input_size = layer.weight.shape
+    wide_inputs = inputs.float().contiguous()
+    outputs = inputs.new_empty(*inputs.shape[:-1], output_size)
+    outputs_at_once = max(1, WIDENED_AT_ONCE // input_size)
+    for start in range(0, output_size, outputs_at_once):
+        piece = slice(start, start + outputs_at_once)
         bias = None if layer.bias is None else layer.bias.detach()[piece].float()
-        out[..., piece] = _linear(layer.weight.detach()[piece].float(), bias, wide)
-    return out
+        outputs[..., piece] = _onednn_linear(
+            wide_inputs, layer.weight.detach()[piece].float(), bias
+        )
+    return outputs
 
 
-def _pack(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
-
-
-def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # The last three arguments say that no activation function follows the product.
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def _packable(module: nn.Linear) -> bool:
+def _has_few_rows(inputs: Tensor) -> bool:
+    return inputs.shape[:-1].numel() < MIN_ROWS_FOR_FLOAT32
+
+
+def _has_replaced_forward(layer: nn.Module) -> bool:
+    """Return whether someone, such as accelerate or `in_use`, has set this instance's `forward`."""
+    return "forward" in vars(layer)
+
+
+def _can_pack(layer: nn.Linear) -> bool:
+    """Return whether a layer is an ordinary one on the CPU: not offloaded, and not quantised."""
     return (
-        "forward" not in vars(module)
-        and type(module.weight) is nn.Parameter
-        and module.weight.is_cpu
-        and module.weight.dtype in (torch.bfloat16, torch.float32)
+        not _has_replaced_forward(layer)
+        and type(layer.weight) is nn.Parameter
+        and layer.weight.is_cpu
+        and layer.weight.dtype in (torch.bfloat16, torch.float32)
     )
 
 
 def _has_onednn() -> bool:
+    """Return whether this build of torch has the private oneDNN operators that we call."""
     names = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")
     return all(hasattr(torch.ops.mkldnn, name) for name in names)

@@ -1,7 +1,19 @@
-"""Keys and values in pages of a few tokens, so that a row holds no more than its own length.
+"""A key-value cache in pages of a few tokens, so that a row takes no more than its own length.
 
-A step attends to every page in one product, and then merges each row's pages by their share of
-the softmax. So its number of kernels depends neither on the rows nor on their lengths.
+This is paged attention in plain torch, and `PagedBatch` uses it. Three classes work together:
+
+- `PagedLayer` holds one layer's keys and values, in two pools of pages.
+- `Pages` records on the host which row owns which page. That is the same in every layer.
+- `PageIndex` is that record as tensors on a device, for one step. It computes the attention.
+
+With pages of 4 tokens, a row 0 of 6 tokens and a row 1 of 3 tokens could lie like this:
+
+    page             0  1  2
+    owner            0  1  0
+    first_position   0  0  4
+
+A step attends to every page in one product, and then merges each row's pages by their share of the
+softmax. So its number of kernels depends neither on the rows nor on their lengths.
 """
 
 import math
@@ -15,7 +27,7 @@ from transformers.cache_utils import DynamicLayer
 
 from lm_eval_uspace.model.memory import send_to_device
 
-# A row wastes half a page. Smaller ones make the products too small to be fast.
+# Tokens in a page. A row wastes half a page, but smaller ones make the products too slow.
 PAGE_TOKENS = 64
 # Free pages in a pool that has just been resized, as a share of those in use.
 SPARE_SHARE = 1 / 16
@@ -24,174 +36,255 @@ WIDENED_AT_ONCE = 2**18
 
 
 class PagedLayer(DynamicLayer):
-    """One layer's pools of keys and of values, each [pages, heads, tokens, size]."""
+    """One layer of a transformers cache, which keeps its keys and values in pages.
+
+    Attributes:
+        pools: The pool of keys and the pool of values, each [pages, heads, page size, head size].
+            The pages in use come first, and a few spare ones follow.
+    """
 
     def __init__(self, source: DynamicLayer, pages: "Pages") -> None:
+        """Take a prefilled layer's settings, with empty pools. `Pages.add` copies its tokens."""
         super().__init__()
         self.__dict__.update(source.__dict__)
         self.pages = pages
-        self.pools = [
-            one.new_empty(0, one.shape[1], pages.size, one.shape[3])
-            for one in (source.keys, source.values)
-        ]
-        self.keys = self.values = None
+        self.pools = []
+        for tensor in (source.keys, source.values):
+            _rows, heads, _tokens, head_size = tensor.shape
+            self.pools.append(tensor.new_empty(0, heads, pages.page_size, head_size))
+        self.keys = None
+        self.values = None
 
     def get_seq_length(self) -> int:
-        """Masks are made as for rows that are padded on the left."""
+        """Return the longest row's length, so that the model makes masks as for left padding."""
         return self.pages.width
 
     def update(
         self, keys: Tensor, values: Tensor, *_args: object, **_kwargs: object
     ) -> tuple[Tensor, Tensor]:
-        """The keys carry their `PageIndex`, by which `attention.py` knows them for pages."""
+        """Store each row's one new token, and return the pages in use. The model calls this.
+
+        The model hands the result on to our attention function (attention.py). That recognises
+        pages by the attribute `page_index`, which is attached to the keys here.
+        """
         index = self.pages.index_on(keys.device)
         for pool, new in zip(self.pools, (keys, values), strict=True):
-            pool[index.last_page, :, index.last_place] = new[:, :, 0]
-        keys, values = (pool[: len(index.owner)] for pool in self.pools)
-        vars(keys)["page_index"] = index
-        return keys, values
+            pool[index.last_page, :, index.new_token_slot] = new[:, :, 0]
+        key_pages, value_pages = (pool[: len(index.owner)] for pool in self.pools)
+        vars(key_pages)["page_index"] = index
+        return key_pages, value_pages
 
     def resize(self, kept: int, needed: int) -> None:
-        """Make space for `needed` pages, of which the first `kept` stay."""
-        if needed <= len(self.pools[0]) <= needed * (1 + 2 * SPARE_SHARE) + 1:
+        """Grow or shrink the pools to suit `needed` pages, of which the first `kept` hold data."""
+        largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + 1
+        if needed <= len(self.pools[0]) <= largest_tolerated:
             return
-        for place, old in enumerate(self.pools):
-            self.pools[place] = old.new_empty(math.ceil(needed * (1 + SPARE_SHARE)), *old.shape[1:])
-            self.pools[place][:kept] = old[:kept]
+        page_count = math.ceil(needed * (1 + SPARE_SHARE))
+        for number, old_pool in enumerate(self.pools):
+            self.pools[number] = old_pool.new_empty(page_count, *old_pool.shape[1:])
+            self.pools[number][:kept] = old_pool[:kept]
 
 
 class Pages:
-    """Which row owns which page, alike in every layer. Those in use lie at a pool's start."""
+    """The record of which row owns which page, which keeps all paged layers in step with it.
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    Attributes:
+        page_size: The number of tokens in a page.
+        layers: The layers whose pools this record describes.
+        owner: [pages] The row that each page in use belongs to.
+        first_position: [pages] The position in its row of each page's first token.
+        lengths: [rows] The tokens that each row had when the current step began.
+        width: The largest of `lengths`.
+    """
+
+    def __init__(self, page_size: int) -> None:
+        self.page_size = page_size
         self.layers: list[PagedLayer] = []
         self.owner = np.zeros(0, np.int64)
-        self.first = np.zeros(0, np.int64)
-        """The position in its row of each page's first token."""
+        self.first_position = np.zeros(0, np.int64)
         self.lengths = np.zeros(0, np.int64)
         self.width = 0
         self._indexes: dict[torch.device, PageIndex] = {}
 
     def add(self, sources: list[DynamicLayer], lengths: list[int], first_row: int) -> None:
-        """Append rows from a prefilled cache, which is padded on the right."""
-        starts = np.arange(0, max(lengths), self.size)
-        rows, numbers = np.nonzero(starts < np.array(lengths)[:, None])
-        new = self._append(rows + first_row, starts[numbers])
+        """Copy new rows from a prefilled cache into new pages.
+
+        Args:
+            sources: The prefilled layer for each of `layers`. Its rows are padded on the right.
+            lengths: The number of real tokens in each new row.
+            first_row: The number that the first new row gets in the batch.
+        """
+        page_starts = np.arange(0, max(lengths), self.page_size)
+        # For each page that holds a real token: its row, and its number within that row.
+        rows, page_numbers = np.nonzero(page_starts < np.array(lengths)[:, None])
+        new_pages = self._append(rows + first_row, page_starts[page_numbers])
+        padded_width = len(page_starts) * self.page_size
         for layer, source in zip(self.layers, sources, strict=True):
             for pool, tensor in zip(layer.pools, (source.keys, source.values), strict=True):
-                whole = pad(tensor, (0, 0, 0, len(starts) * self.size - tensor.shape[2]))
-                pool[new] = whole.unflatten(2, (-1, self.size))[rows, :, numbers]
+                # Fill up the last page, and cut into [rows, heads, pages, page size, head size].
+                padded = pad(tensor, (0, 0, 0, padded_width - tensor.shape[2]))
+                in_pages = padded.unflatten(2, (-1, self.page_size))
+                pool[new_pages] = in_pages[rows, :, page_numbers]
 
-    def keep(self, order: list[int], before: int) -> None:
-        """Keep the rows in `order`, of `before` rows. The last pages fill the gaps."""
-        renumbered = np.full(before, -1)
-        renumbered[order] = np.arange(len(order))
-        owner = renumbered[self.owner]
-        count = int((owner >= 0).sum())
-        gaps, last = np.flatnonzero(owner[:count] < 0), count + np.flatnonzero(owner[count:] >= 0)
-        owner[gaps], self.first[gaps] = owner[last], self.first[last]
-        self.owner, self.first = owner[:count], self.first[:count]
+    def keep(self, order: list[int], old_row_count: int) -> None:
+        """Keep the rows that `order` lists, renumbered in that order, and free the others' pages.
+
+        The last pages in use move into the gaps, so that those in use stay at a pool's start.
+        """
+        new_row_number = np.full(old_row_count, -1)  # It stays -1 for a row that leaves.
+        new_row_number[order] = np.arange(len(order))
+        owner = new_row_number[self.owner]
+        is_kept = owner >= 0
+        kept_count = int(is_kept.sum())
+        gaps = np.flatnonzero(~is_kept[:kept_count])
+        moving = kept_count + np.flatnonzero(is_kept[kept_count:])
+        owner[gaps] = owner[moving]
+        self.first_position[gaps] = self.first_position[moving]
+        self.owner = owner[:kept_count]
+        self.first_position = self.first_position[:kept_count]
         for layer in self.layers:
             for pool in layer.pools:
-                pool[gaps] = pool[last]
-            layer.resize(count, count)
+                pool[gaps] = pool[moving]
+            layer.resize(kept=kept_count, needed=kept_count)
 
     def begin_step(self, lengths: list[int]) -> None:
-        """Give a new page to each row that has filled its last."""
-        self.lengths, self.width, self._indexes = np.array(lengths), max(lengths), {}
-        full = np.flatnonzero(self.lengths % self.size == 0)
-        if len(full):
-            new = self._append(full, self.lengths[full])
+        """Note the rows' lengths, and give a new page to each row that has filled its last."""
+        self.lengths = np.array(lengths)
+        self.width = max(lengths)
+        self._indexes = {}
+        full_rows = np.flatnonzero(self.lengths % self.page_size == 0)
+        if len(full_rows):
+            new_pages = self._append(full_rows, self.lengths[full_rows])
             for layer in self.layers:
                 for pool in layer.pools:
-                    pool[new].zero_()  # A weight of 0 does not hide a NaN that was left there.
+                    # An attention weight of 0 does not hide a NaN that was left there.
+                    pool[new_pages].zero_()
 
     def index_on(self, device: torch.device) -> "PageIndex":
+        """Return the current step's index on a device. All layers there share it."""
         if device not in self._indexes:
-            self._indexes[device] = PageIndex.of(self, device)
+            self._indexes[device] = PageIndex.from_pages(self, device)
         return self._indexes[device]
 
-    def _append(self, owner: np.ndarray, first: np.ndarray) -> slice:
-        before = len(self.owner)
-        self.owner, self.first = np.append(self.owner, owner), np.append(self.first, first)
+    def _append(self, owner: np.ndarray, first_position: np.ndarray) -> slice:
+        """Record new pages, make space for them in every pool, and return where they lie."""
+        old_count = len(self.owner)
+        self.owner = np.append(self.owner, owner)
+        self.first_position = np.append(self.first_position, first_position)
         for layer in self.layers:
-            layer.resize(before, len(self.owner))
-        return slice(before, len(self.owner))
+            layer.resize(kept=old_count, needed=len(self.owner))
+        return slice(old_count, len(self.owner))
 
 
 @dataclass
 class PageIndex:
-    """Where one step reads and writes, for n pages of p tokens and r rows."""
+    """Where one step reads and writes in the pools, as tensors on one device."""
 
     owner: Tensor
-    """[n]"""
+    """[pages] The row that each page belongs to."""
     last_page: Tensor
-    """[r] With `last_place`, where the step's own token goes."""
-    last_place: Tensor
+    """[rows] The page that takes each row's new token."""
+    new_token_slot: Tensor
+    """[rows] The new token's place within that page."""
     table: Tensor
-    """[r, most] Each row's pages in their order, filled up with n."""
-    by_row: Tensor
-    """[n] The table without its filling. Each row's part begins at its `offsets`."""
-    offsets: Tensor
-    columns: Tensor
-    """[n, p] Each token's column in the model's mask. Past a row's end, it is past `width`."""
+    """[rows, most pages of a row] Each row's pages in order. Unused entries hold the page count."""
+    pages_by_row: Tensor
+    """[pages] The used entries of `table`, one row after the other."""
+    row_offsets: Tensor
+    """[rows] Where each row's part of `pages_by_row` begins."""
+    mask_columns: Tensor
+    """[pages, page size] Each slot's column in the model's mask, which assumes left padding."""
     width: int
-    _hidden: tuple[Tensor | None, Tensor] | None = None
+    """The new tokens' column in that mask. A slot with a higher column is still empty."""
+    _last_mask: Tensor | None = None
+    _last_hidden_slots: Tensor | None = None
 
     @classmethod
-    def of(cls, pages: Pages, device: torch.device) -> "PageIndex":
-        lengths, count, size = pages.lengths, len(pages.owner), pages.size
-        rows, counts = np.arange(len(lengths)), lengths // size + 1
-        table = np.full((len(lengths), counts.max()), count)
-        table[pages.owner, pages.first // size] = np.arange(count)
-        arrays = {
-            "owner": pages.owner,
-            "last_page": table[rows, counts - 1],
-            "last_place": lengths % size,
-            "table": table,
-            "by_row": table[table < count],
-            "offsets": np.cumsum(counts) - counts,
-            "columns": pages.width - lengths[pages.owner] + pages.first,
-        }
-        sent = {
-            name: send_to_device(torch.from_numpy(array), device) for name, array in arrays.items()
-        }
-        sent["columns"] = sent["columns"][:, None] + torch.arange(size, device=device)
-        return cls(**sent, width=pages.width, _hidden=None)
+    def from_pages(cls, pages: Pages, device: torch.device) -> "PageIndex":
+        """Build the index for the step that `Pages.begin_step` has begun."""
+        lengths = pages.lengths
+        page_size = pages.page_size
+        page_count = len(pages.owner)
+        pages_per_row = lengths // page_size + 1  # With the new token.
+        table = np.full((len(lengths), pages_per_row.max()), page_count)
+        table[pages.owner, pages.first_position // page_size] = np.arange(page_count)
+        left_padding = pages.width - lengths
+        first_columns = left_padding[pages.owner] + pages.first_position
+
+        def on_device(array: np.ndarray) -> Tensor:
+            return send_to_device(torch.from_numpy(array), device)
+
+        return cls(
+            owner=on_device(pages.owner),
+            last_page=on_device(table[np.arange(len(lengths)), pages_per_row - 1]),
+            new_token_slot=on_device(lengths % page_size),
+            table=on_device(table),
+            pages_by_row=on_device(table[table < page_count]),
+            row_offsets=on_device(np.cumsum(pages_per_row) - pages_per_row),
+            mask_columns=on_device(first_columns)[:, None] + torch.arange(page_size, device=device),
+            width=pages.width,
+        )
 
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
     ) -> Tensor:
-        """`query` and the result are [r, key heads, query heads of each, size]."""
-        scores = _product(query[self.owner], keys.mT).mul_(scale)
-        scores.masked_fill_(self._hidden_by(mask), torch.finfo(scores.dtype).min)
-        by_page = scores.logsumexp(-1)
-        by_row = pad(by_page, (0, 0, 0, 0, 0, 1), value=-math.inf)[self.table].logsumexp(1)
-        shares = (by_page - by_row[self.owner]).exp_()
-        parts = _product(scores.softmax(-1), values).mul_(shares[..., None])
-        # Unlike index_add, it sums in the same order in every run on a GPU.
-        sums = embedding_bag(self.by_row, parts.flatten(1), self.offsets, mode="sum")
-        return sums.unflatten(1, parts.shape[1:]).to(query.dtype)
+        """Compute each row's attention over its own pages.
 
-    def _hidden_by(self, mask: Tensor | None) -> Tensor:
-        """The model's own mask is obeyed, as it may hide more than padding. Layers share it."""
-        if self._hidden is None or self._hidden[0] is not mask:
-            hidden = self.columns > self.width
+        As in flash attention, a softmax over a whole row equals a softmax within each page, times
+        that page's share of the row's sum of exponentials. The sums are kept as logarithms.
+
+        Args:
+            query: [rows, heads, group, head size], where a group of query heads shares a key head.
+            keys: [pages, heads, page size, head size], like `values`.
+            mask: The model's mask [rows or 1, 1, 1, width + 1], True where a row may look.
+            scale: The factor on the attention scores.
+
+        Returns:
+            A tensor of the shape of `query`.
+        """
+        # [pages, heads, group, page size]
+        scores = _float32_product(query[self.owner], keys.mT).mul_(scale)
+        scores.masked_fill_(self._hidden_slots(mask), torch.finfo(scores.dtype).min)
+        page_log_sums = scores.logsumexp(-1)  # [pages, heads, group]
+        # Append a page whose sum is 0, which the unused entries of the table point to.
+        with_empty_page = pad(page_log_sums, (0, 0, 0, 0, 0, 1), value=-math.inf)
+        row_log_sums = with_empty_page[self.table].logsumexp(1)  # [rows, heads, group]
+        page_shares = (page_log_sums - row_log_sums[self.owner]).exp_()
+        # [pages, heads, group, head size]
+        page_outputs = _float32_product(scores.softmax(-1), values).mul_(page_shares[..., None])
+        # Add up each row's pages. Unlike index_add, this sums in a fixed order on a GPU.
+        row_outputs = embedding_bag(
+            self.pages_by_row, page_outputs.flatten(1), self.row_offsets, mode="sum"
+        )
+        return row_outputs.unflatten(1, page_outputs.shape[1:]).to(query.dtype)
+
+    def _hidden_slots(self, mask: Tensor | None) -> Tensor:
+        """Return [pages, 1, 1, page size], True for slots that are empty or that the mask hides.
+
+        The model's own mask is obeyed, as it may hide more than padding. Layers usually share one
+        mask, so the result for the latest mask is kept.
+        """
+        if self._last_hidden_slots is None or self._last_mask is not mask:
+            hidden = self.mask_columns > self.width
             if mask is not None:
-                rows = mask[:, 0, 0].expand(len(self.table), -1)
-                hidden |= ~rows[self.owner[:, None], self.columns.clamp(max=self.width)]
-            self._hidden = mask, hidden[:, None, None]
-        return self._hidden[1]
+                visible = mask[:, 0, 0].expand(len(self.table), -1)  # [rows, width + 1]
+                hidden |= ~visible[self.owner[:, None], self.mask_columns.clamp(max=self.width)]
+            self._last_mask = mask
+            self._last_hidden_slots = hidden[:, None, None]
+        return self._last_hidden_slots
 
 
-def _product(left: Tensor, pool: Tensor) -> Tensor:
-    """In float32, as fused attention has it: bfloat16 would round a score of 100 by a quarter."""
+def _float32_product(left: Tensor, pool: Tensor) -> Tensor:
+    """Compute `left @ pool` for each page and head, with a result in float32.
+
+    Fused attention kernels do the same, since bfloat16 would round a score of 100 by a quarter.
+    """
     if pool.dtype == torch.float32:
         return left @ pool
-    if pool.is_cuda and torch.__version__ >= "2.8":
-        pair = left.to(pool.dtype).flatten(0, 1), pool.flatten(0, 1)
-        return torch.bmm(*pair, out_dtype=torch.float32).unflatten(0, pool.shape[:2])
-    step = max(1, WIDENED_AT_ONCE // pool[0].numel()) if pool.is_cpu else len(pool)
-    pieces = zip(left.float().split(step), pool.split(step), strict=True)
-    return torch.cat([some @ pages.float() for some, pages in pieces])
+    if pool.is_cuda and torch.__version__ >= "2.8":  # From then on, CUDA's bmm has `out_dtype`.
+        left_matrices = left.to(pool.dtype).flatten(0, 1)
+        product = torch.bmm(left_matrices, pool.flatten(0, 1), out_dtype=torch.float32)
+        return product.unflatten(0, pool.shape[:2])
+    pages_at_once = max(1, WIDENED_AT_ONCE // pool[0].numel()) if pool.is_cpu else len(pool)
+    pieces = zip(left.float().split(pages_at_once), pool.split(pages_at_once), strict=True)
+    return torch.cat([left_piece @ pool_piece.float() for left_piece, pool_piece in pieces])

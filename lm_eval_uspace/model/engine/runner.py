@@ -1,11 +1,18 @@
-"""A loaded model as the engine sees it: tokens in, logits and read-out states out."""
+"""A loaded model as the engine sees it: token ids go in, and logits and hidden states come out.
+
+Every forward pass of the decoder and of the teacher-forced passes goes through a `ModelRunner`. It
+hides how architectures differ in their arguments, takes the read-out block's output, applies
+steering, and says how much memory a row needs.
+
+In shapes, V is the size of the vocabulary and d is the width of the hidden state.
+"""
 
 import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +38,23 @@ from lm_eval_uspace.model.options import ModelOptions, RowLimit
 CHUNK_TOKENS = 256
 # A row's logits, and the three float32 copies that sampling and the signals make.
 BYTES_PER_LOGIT = 16
-CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# What architectures call the argument that takes their cache.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+# The output head is probed with values up to this size, which is enough for a soft cap to show.
+HEAD_PROBE_SIZE = 64
 Mode = Literal["batched", "alone", "uncached"]
+"""How a model is decoded: many rows at once, one row with its cache, or one row with no cache."""
+
+
+class ForwardOutput(NamedTuple):
+    """The results of a forward pass, for the positions that were kept."""
+
+    logits: Tensor
+    """[rows, positions, V]"""
+    states: Tensor
+    """[rows, positions, d] The read-out block's output, in float32."""
+    cache: Cache
+    """The cache that was passed in, or else the one that the model made."""
 
 
 def _bytes_as_ids(text: str) -> list[int]:
@@ -41,7 +63,14 @@ def _bytes_as_ids(text: str) -> list[int]:
 
 
 class ModelRunner:
-    """Loaded weights, with all that the engine has found out about running them."""
+    """A loaded model, with all that the engine has found out about running it.
+
+    Args:
+        model: The transformers model, on its devices.
+        options: The user's options, which may name the read-out block and the model's parts.
+        rows: The user's limit on the rows of a batch.
+        encode_prompt: Turns a question into the token ids of its prompt, for the self-tests.
+    """
 
     def __init__(
         self,
@@ -51,27 +80,34 @@ class ModelRunner:
         encode_prompt: Callable[[str], list[int]] = _bytes_as_ids,
     ) -> None:
         self.model = model
-        self.encode_prompt = encode_prompt
-        """Turns a question into the token ids of its prompt, for the self-tests."""
         self.rows = rows
+        self.encode_prompt = encode_prompt
         self.architecture = find_architecture(model, options)
         self.block = self.architecture.readout_block(options.block)
+        """The index of the read-out block."""
         self.basis = torch.eye(self.architecture.width, 4)
-        """[d, 4] The recorder sets it to the basis of the run at hand."""
+        """[d, 4] A placeholder, until the recorder sets it to the basis of the run at hand."""
         self.steering: Steering | None = None
+
+        # The self-tests (self_test.py) set these three. None means "not yet tried".
         self.mode: Mode | None = None
-        """How it can decode, once the self-test has tried."""
         self.can_page: bool | None = None
-        """Whether its keys and values can lie in pages, once the self-test has tried."""
+        """Whether the model's keys and values can lie in pages."""
         self.reads_in_batches: bool | None = None
-        """Whether teacher-forced passes can use its cache, once the self-test has tried."""
-        self.cap = next((v for k, v in logit_settings(model.config).items() if "cap" in k), None)
+        """Whether teacher-forced passes can use the model's cache, and take several rows."""
+
+        self.soft_cap = _find_soft_cap(model)
         self.packed = PackedWeights(model)
+        """Faster linear layers for a CPU."""
         self.device = input_device(model)
-        self.parameters = inspect.signature(base_model(model).forward).parameters
-        self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
+        """The device that takes the token ids. Later blocks may be on others."""
+        self.forward_parameters = inspect.signature(base_model(model).forward).parameters
+        cache_names = [name for name in CACHE_ARGUMENTS if name in self.forward_parameters]
+        self.cache_name = cache_names[0] if cache_names else None
+        """The name of the model's cache argument, if it has one that we know."""
 
     def new_cache(self) -> Cache:
+        """Return an empty cache with the right kind of layer for each block."""
         return DynamicCache(config=self.model.config)
 
     def forward(
@@ -83,112 +119,174 @@ class ModelRunner:
         use_cache: bool = True,
         generated: Tensor | bool = False,
         **inputs: Tensor,
-    ) -> tuple[Tensor, Tensor, Cache]:
-        """For the last `keep` positions, logits [n, keep, V] and states [n, keep, d]; the cache.
+    ) -> ForwardOutput:
+        """Run the model once.
 
-        `generated` says which of the ids lie past their prompt, for steering.
+        Args:
+            ids: [rows, positions] The tokens to feed, on any device.
+            keep: For how many of the last positions to return logits and states.
+            cache: The cache of the earlier tokens, which is extended in place.
+            use_cache: Whether the model should cache these tokens.
+            generated: Which of the ids lie past their prompt, and so are steered: a mask of their
+                shape, True for all, or False for none.
+            inputs: Further inputs, such as `attention_mask`. Any that the model lacks is dropped.
         """
-        states = []
-        arguments: dict[str, object] = {
-            name: send_to_device(tensor, self.device)
-            for name, tensor in inputs.items()
-            if name in self.parameters
-        }
-        if "logits_to_keep" in self.parameters:
+        arguments: dict[str, object] = {}
+        for name, tensor in inputs.items():
+            if name in self.forward_parameters:
+                arguments[name] = send_to_device(tensor, self.device)
+        if "logits_to_keep" in self.forward_parameters:
             arguments["logits_to_keep"] = keep
         if self.cache_name:
-            arguments |= {self.cache_name: cache, "use_cache": use_cache}
+            arguments[self.cache_name] = cache
+            arguments["use_cache"] = use_cache
+        states = []
 
-        def read(_block: nn.Module, _inputs: object, output: Any) -> object:
+        def steer_and_save(_block: nn.Module, _inputs: object, output: Any) -> object:
             if self.steering and generated is not False:
                 output = self.steering.apply(output, generated)
             states.append(block_output(output)[:, -keep:].to(torch.float32, copy=True))
             return output
 
+        readout_block = self.architecture.blocks[self.block]
         with (
-            self.architecture.blocks[self.block].register_forward_hook(read, prepend=True),
-            self.architecture.head.register_forward_hook(self._widen),
+            # It runs first, so that other hooks on the block see the steered output.
+            readout_block.register_forward_hook(steer_and_save, prepend=True),
+            self.architecture.head.register_forward_hook(self._widen_before_cap),
             lean_attention(),
             no_cudnn_attention(),
         ):
             output = self.model(input_ids=send_to_device(ids, self.device), **arguments)
-        cache = output.get(self.cache_name) if cache is None else cache
-        return output.logits[:, -keep:], states[-1], cache
+        if cache is None:
+            cache = output.get(self.cache_name)
+        return ForwardOutput(output.logits[:, -keep:], states[-1], cache)
 
     def extend(
-        self, cache: Cache, ids: Tensor, start: int, *, keep: int, prompts: Sequence[int] = ()
+        self,
+        cache: Cache,
+        ids: Tensor,
+        start: int,
+        *,
+        keep: int,
+        prompt_lengths: Sequence[int] = (),
     ) -> tuple[Tensor, Tensor]:
-        """Feed unpadded rows [n, t] to a cache that holds their first `start` tokens.
+        """Feed more tokens to rows that have no padding, and return logits and states as `forward`.
 
-        `prompts` are the lengths of the rows' prompts, where some tokens lie past them.
+        Args:
+            cache: A cache that holds the first `start` tokens of each row.
+            ids: [rows, positions] The tokens from position `start` on.
+            prompt_lengths: The length of each row's prompt, for steering. Leave it empty if all the
+                tokens belong to the prompts.
         """
         rows, count = ids.shape
-        return self.forward(
+        output = self.forward(
             ids,
             keep=keep,
             cache=cache,
-            generated=past_prompts(prompts, start, count),
+            generated=generated_positions(prompt_lengths, start, count),
             position_ids=torch.arange(start, start + count).repeat(rows, 1),
             attention_mask=torch.ones(rows, start + count, dtype=torch.long),
-        )[:2]
+        )
+        return output.logits, output.states
 
     def coordinates(self, states: Tensor) -> Tensor:
+        """Project hidden states [..., d] on the basis, which gives [..., 4]."""
         self.basis = self.basis.to(states.device)
         return states @ self.basis
 
     def logits(self, head_inputs: Tensor) -> Tensor:
-        """[n, V] from [n, d], capped and scaled as the model's own forward does."""
-        return self._head(head_inputs[None].to(self.device))[0]
+        """Turn the output head's inputs [n, d] into logits [n, V], just as the model would."""
+        return self._logit_function(head_inputs[None].to(self.device))[0]
 
     def row_bytes(self, tokens: int, paged: bool = False) -> dict[torch.device, float]:
-        """What a row costs on each device if the longest has this length, beside its pages."""
-        total = defaultdict(
-            float, {self.device: float(BYTES_PER_LOGIT * self.architecture.vocab_size)}
-        )
-        for (device, most), size in self.cache_sizes.items():
-            if most < math.inf or not paged:
-                total[device] += size * min(most, tokens + caches.HEADROOM)
+        """Estimate the bytes that one row takes on each device, for its logits and padded cache.
+
+        Args:
+            tokens: The length of the longest row, to which this one is padded.
+            paged: Whether to leave out the layers that lie in pages. `page_bytes` counts those.
+        """
+        total: dict[torch.device, float] = defaultdict(float)
+        total[self.device] += BYTES_PER_LOGIT * self.architecture.vocab_size
+        for (device, token_limit), token_bytes in self.cache_sizes.items():
+            is_in_pages = paged and token_limit == math.inf
+            if not is_in_pages:
+                total[device] += token_bytes * min(token_limit, tokens + caches.HEADROOM)
         return total
 
     def page_bytes(self, tokens: int) -> dict[torch.device, float]:
-        """What the pages of a row of this length cost."""
-        sizes = self.cache_sizes.items()
-        return {d: size * (tokens + PAGE_TOKENS) for (d, most), size in sizes if most == math.inf}
+        """Estimate the bytes that the pages of a row of this length take on each device."""
+        total: dict[torch.device, float] = {}
+        for (device, token_limit), token_bytes in self.cache_sizes.items():
+            if token_limit == math.inf:  # Only layers that keep every token are paged.
+                total[device] = token_bytes * (tokens + PAGE_TOKENS)
+        return total
 
     @cached_property
     @torch.inference_mode()
     def cache_sizes(self) -> dict[tuple[torch.device, float], int]:
-        """Bytes a token, by device and by the most tokens held. Measured on a real cache."""
+        """The bytes that a token takes in the cache, measured by feeding two arbitrary tokens.
+
+        Layers are grouped by their device and by the most tokens that they hold. That limit is
+        infinite for full attention, the window for sliding attention, and 1 for a recurrent layer.
+        """
         cache = self.new_cache()
-        self.extend(cache, torch.tensor([[1, 2]]), 0, keep=1)
+        self.extend(cache, torch.tensor([[1, 2]]), start=0, keep=1)
         return caches.token_bytes(cache)
 
     @cached_property
-    def _head(self) -> Callable[[Tensor], Tensor]:
-        """The first shortcut that gives the model's own logits to the last bit, if one does."""
-        head, cap = self.architecture.head, self.cap or 1
-        # Large enough for a cap to show.
-        trial = torch.linspace(-64, 64, self.architecture.width).to(self.device, self.model.dtype)[
-            None, None
-        ]
-        own = self._through_forward(trial).float().cpu()
-        for shortcut in (head, lambda inputs: torch.tanh(head(inputs).float() / cap) * cap):
-            if torch.equal(own, shortcut(trial).float().cpu()):
+    def _logit_function(self) -> Callable[[Tensor], Tensor]:
+        """The cheapest function that gives the model's own logits from the output head's inputs.
+
+        Many models cap or scale their logits after the head. So two shortcuts are tried on a probe,
+        and one is taken only if it matches the model to the last bit.
+        """
+        head = self.architecture.head
+        cap = self.soft_cap or 1
+
+        def capped_head(inputs: Tensor) -> Tensor:
+            return torch.tanh(head(inputs).float() / cap) * cap
+
+        probe = torch.linspace(-HEAD_PROBE_SIZE, HEAD_PROBE_SIZE, self.architecture.width)
+        probe = probe.to(self.device, self.model.dtype)[None, None]
+        expected = self._logits_by_full_pass(probe).float().cpu()
+        for shortcut in (head, capped_head):
+            if torch.equal(expected, shortcut(probe).float().cpu()):
                 return shortcut
-        return self._through_forward
+        return self._logits_by_full_pass
 
-    def _widen(self, _head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
-        """A soft cap in half precision would round logits near 30 to eighths."""
-        return logits.float() if self.cap else logits
+    def _logits_by_full_pass(self, head_inputs: Tensor) -> Tensor:
+        """Run the whole model on one arbitrary token, but give its head `head_inputs` instead."""
 
-    def _through_forward(self, head_inputs: Tensor) -> Tensor:
-        """Runs the whole model on one idle token, and swaps what reaches its head."""
-        with self.architecture.head.register_forward_pre_hook(lambda *_: (head_inputs,)):
-            return self.forward(torch.tensor([[1]]), keep=head_inputs.shape[1], use_cache=False)[0]
+        def swap_inputs(_head: nn.Module, _inputs: object) -> tuple[Tensor]:
+            return (head_inputs,)
+
+        with self.architecture.head.register_forward_pre_hook(swap_inputs):
+            output = self.forward(torch.tensor([[1]]), keep=head_inputs.shape[1], use_cache=False)
+        return output.logits
+
+    def _widen_before_cap(self, _head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
+        """Convert the head's output to float32 if the model goes on to apply a soft cap.
+
+        In half precision, the cap would round logits near 30 to eighths.
+        """
+        return logits.float() if self.soft_cap else logits
 
 
-def past_prompts(prompts: Sequence[int], start: int, count: int) -> Tensor | bool:
-    """[n, count] Which of the positions from `start` on lie past prompts of these lengths."""
-    if start + count <= min(prompts, default=start + count):
+def _find_soft_cap(model: PreTrainedModel) -> float | None:
+    """Return c if the model squashes its logits to c * tanh(logits / c), as Gemma does."""
+    for name, value in logit_settings(model.config).items():
+        if "cap" in name:
+            return value
+    return None
+
+
+def generated_positions(prompt_lengths: Sequence[int], start: int, count: int) -> Tensor | bool:
+    """Say which of `count` positions from `start` on lie past each row's prompt.
+
+    Returns:
+        A mask [rows, count], or False if no position does or no lengths are given.
+    """
+    end = start + count
+    if not prompt_lengths or end <= min(prompt_lengths):
         return False
-    return torch.arange(start, start + count) >= torch.tensor(prompts)[:, None]
+    return torch.arange(start, end) >= torch.tensor(prompt_lengths)[:, None]

@@ -1,4 +1,13 @@
-"""Which jobs are in the batch, and which wait. It touches no tensor."""
+"""The scheduler, which decides which jobs are in the decoder's batch and which wait.
+
+This is continuous batching: when a job finishes, a waiting one takes its row. In each turn the
+`Decoder` calls `admit` to start jobs, runs the model, and calls `release` and `make_room` to take
+jobs out. The scheduler touches no tensor. It tells the decoder which rows of the cache to keep.
+
+A job that is sent back to wait keeps its tokens. When it starts again, its cache is recomputed from
+them by a prefill, which is the pass that reads a row's tokens so far. `Job.cached` is the number of
+those tokens, and so the length of the job's row.
+"""
 
 import logging
 from collections import deque
@@ -10,149 +19,217 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-# A prefill's activations must stay small beside the cache. Long prompts are fed in chunks, so
-# a few rows always fit.
+# A prefill takes about this many tokens, so that its activations stay small beside the cache. Long
+# prompts are fed in chunks, so MIN_PREFILL_ROWS of them always fit.
 PREFILL_TOKENS = 2048
-LEAST_PREFILL_ROWS = 8
+MIN_PREFILL_ROWS = 8
 # Rows that are padded to be prefilled together reach at least this share of the longest.
 SHORTEST_SHARE = 0.75
 # Jobs start in the order that was asked for, since an unfinished run counts only a beginning of
-# it. But one takes along later prompts of its own length, as those are prefilled together. They
+# it. But a job takes along later ones of its own length, as those are prefilled together. They
 # come from one batch ahead at first, and later from half as far as the run has come, up to this.
-MOST_BATCHES_AHEAD = 8
-Share = Callable[[int], float]
+MAX_BATCHES_AHEAD = 8
+
+MemoryShare = Callable[[int], float]
+"""Takes a length in tokens, and returns the share of the usable memory that one row then takes."""
 
 
 class Scheduler:
-    """`running` is in the order of the batch's rows.
+    """Moves jobs from `waiting` to `running` to `finished`, within limits on rows and memory.
 
-    `most` caps the rows. From a length, `padded_share` gives the share of the memory that each row
-    takes if the longest is that long, and `own_share` what a row of that length takes in pages.
-    With `may_pad`, jobs that have tokens already start together even if their lengths differ.
+    Args:
+        jobs: The jobs, in the order in which they should start.
+        max_rows: The most jobs that may run at once.
+        padded_share: What each row takes outside pages, by the length of the longest row. If None,
+            memory is not considered until it runs out.
+        paged_share: What a row takes in pages, by its own length. None if there are no pages.
+        may_pad: Whether jobs that have tokens already may be prefilled together although their
+            lengths differ.
+
+    Attributes:
+        running: The jobs in the batch, in the order of its rows.
+        row_limit: The most rows for now. It drops below `max_rows` when memory runs out, and then
+            grows back as jobs finish.
     """
 
     def __init__(
         self,
         jobs: Sequence[Job],
-        most: int,
-        padded_share: Share | None = None,
-        own_share: Share | None = None,
+        max_rows: int,
+        padded_share: MemoryShare | None = None,
+        paged_share: MemoryShare | None = None,
         may_pad: bool = False,
     ) -> None:
+        self.max_rows = max_rows
+        self.padded_share = padded_share
+        self.paged_share = paged_share
         self.may_pad = may_pad
-        self.most = self.allowed = most
-        self.attempted = 0
-        """The rows that memory was last asked for, of which a prefill has started only some."""
-        self.patience = self.to_finish = 0
-        """How many jobs must finish before a shrunken batch grows, and how many still must."""
-        self.padded_share, self.own_share = padded_share, own_share
-        self.running: list[Job] = []
+        self.job_count = len(jobs)
         self.waiting = deque(jobs)
+        self.running: list[Job] = []
         self.finished: deque[Job] = deque()
-        self.total = len(jobs)
+        self.row_limit = max_rows
+        self.reserved_rows = 0
+        """While jobs are being admitted, the rows that the cache is asked to keep space for."""
+        self.growth_interval = 0
+        """How many jobs must finish each time before a lowered `row_limit` grows."""
+        self.finishes_until_growth = 0
 
     def admit(self) -> Iterator[tuple[list[Job], int]]:
-        """Start groups to prefill together. With each comes how many rows to keep space for."""
+        """Start waiting jobs while there is room.
+
+        Yields:
+            A group of jobs to prefill together, which have just been appended to `running`, and the
+            number of rows that the cache should keep space for.
+        """
         if not self.waiting:
             return
-        room = self._planned_room()
-        # A few rows at a time, since a prefill costs about as much as a step.
-        if self.running and room - len(self.running) < max(1, room // 8):
+        capacity = self._planned_capacity()
+        # A prefill costs about as much as a step, so wait until an eighth of the rows are free.
+        if self.running and capacity - len(self.running) < _eighth(capacity):
             return
-        while self.waiting and len(self.running) < room:
-            group = self._next_group(room - len(self.running))
+        while self.waiting and len(self.running) < capacity:
+            group = self._take_group(free_rows=capacity - len(self.running))
             self.running += group
-            self.attempted = min(room, len(self.running) + len(self.waiting))
-            yield group, self.attempted
-        self.attempted = 0
+            self.reserved_rows = min(capacity, len(self.running) + len(self.waiting))
+            yield group, self.reserved_rows
+        self.reserved_rows = 0
 
     def release(self) -> list[int]:
-        """Take out the jobs that are done. Returns the rows that stay, in their new order."""
+        """Move jobs that are done to `finished`. Return the rows that stay, in new order."""
         done = [job for job in self.running if job.done]
         self.finished += done
-        self.to_finish -= len(done)
-        if self.most < self.allowed and self.to_finish <= 0:
-            self.most = min(self.allowed, self.most + max(1, self.most // 8))
-            self.to_finish = self.patience
+        self.finishes_until_growth -= len(done)
+        if self.row_limit < self.max_rows and self.finishes_until_growth <= 0:
+            self.row_limit = min(self.max_rows, self.row_limit + _eighth(self.row_limit))
+            self.finishes_until_growth = self.growth_interval
         return self._remove(done)
 
     def make_room(self) -> list[int]:
-        """Jobs that have outgrown the memory wait, youngest first. Returns as `release` does."""
-        by_age = sorted(self.running, key=lambda job: job.cached)
-        excess = max(0, len(by_age) - self._room(job.cached for job in reversed(by_age)))
-        self.waiting.extendleft(by_age[:excess])
-        return self._remove(by_age[:excess])
+        """Send the shortest jobs back to wait if the batch has outgrown the memory.
+
+        Returns:
+            The rows that stay, in their new order.
+        """
+        shortest_first = sorted(self.running, key=lambda job: job.cached)
+        fitting = self._rows_that_fit(job.cached for job in reversed(shortest_first))
+        leaving = shortest_first[: max(0, len(self.running) - fitting)]
+        self.waiting.extendleft(leaving)
+        return self._remove(leaving)
 
     def out_of_memory(self) -> None:
-        """Every job waits again, with the tokens that it has, for a smaller batch."""
-        if self.most == 1:
+        """Lower `row_limit` by a third after memory ran out, and make all running jobs wait.
+
+        Raises:
+            UspaceError: If the limit was one row already.
+        """
+        if self.row_limit == 1:
             raise UspaceError(
                 "Out of memory with a single row. Finished traces are saved. Free memory, spread "
                 "the model with parallelize=True, or lower the budget with --gen_kwargs "
                 "max_gen_toks=N, which keeps the tokens that are saved."
             )
-        rows = min(self.most, max(self.attempted, len(self.running)))
+        failed_rows = min(self.row_limit, max(self.reserved_rows, len(self.running)))
         self.release()
-        self.most = max(1, rows * 2 // 3)
-        # Each failure costs every row's cache, so the next try comes later.
-        self.patience = self.to_finish = min(max(self.most, 2 * self.patience), 4 * self.allowed)
-        logger.warning("Out of memory. Going on with at most %d rows; no token is lost.", self.most)
+        self.row_limit = max(1, failed_rows * 2 // 3)
+        # Each failure costs every row's cache. So the wait before growing again doubles each time,
+        # from one batch of jobs up to four batches of the full size.
+        doubled_interval = max(self.row_limit, 2 * self.growth_interval)
+        self.growth_interval = min(doubled_interval, 4 * self.max_rows)
+        self.finishes_until_growth = self.growth_interval
+        message = "Out of memory. Going on with at most %d rows; no token is lost."
+        logger.warning(message, self.row_limit)
         self.restart()
 
     def restart(self) -> None:
-        """Every running job waits again, the longest first."""
+        """Send all running jobs to the front of the queue, where the longest comes first."""
+        # `extendleft` reverses the order.
         self.waiting.extendleft(sorted(self.running, key=lambda job: job.cached))
         self.running = []
 
     def lacks_memory(self) -> bool:
-        """Whether more jobs would run if there were more."""
-        return self._planned_room() < self.most
+        """Return whether more jobs would run if there were more memory."""
+        return self._planned_capacity() < self.row_limit
 
-    def _planned_room(self) -> int:
-        return self._room(map(self._horizon, chain(self.running, self.waiting)))
+    def _planned_capacity(self) -> int:
+        """Return how many jobs fit, the running ones first, if each grows to its planned length."""
+        jobs = chain(self.running, self.waiting)
+        return self._rows_that_fit(self._planned_length(job) for job in jobs)
 
-    def _next_group(self, free: int) -> list[Job]:
-        group = [self.waiting.popleft()]
-        size = min(free, max(LEAST_PREFILL_ROWS, PREFILL_TOKENS // group[0].cached))
-        ahead = min((self.total - len(self.waiting)) // 2, MOST_BATCHES_AHEAD * self.allowed)
-        for job in list(islice(self.waiting, max(self.allowed, ahead))):
-            if len(group) < size and self._may_join(group, job):
+    def _planned_length(self, job: Job) -> int:
+        """Return the length to keep memory for: the job's present length and a margin for growth.
+
+        Few answers use a large budget, so this is not the worst case. With pages a small margin
+        will do, since a row that has to wait gives its pages back at once.
+        """
+        if self.paged_share:
+            with_margin = job.cached + job.cached // 4 + 32
+        else:
+            with_margin = 2 * job.cached + 1024
+        longest_possible = len(job.prompt_ids) + job.budget
+        return min(longest_possible, with_margin)
+
+    def _rows_that_fit(self, lengths: Iterable[int]) -> int:
+        """Count how many rows of these lengths fit in memory, taken in order.
+
+        The first row always counts as fitting. If all fit, the result is `row_limit`.
+        """
+        if self.padded_share is None:
+            return self.row_limit
+        longest = 0
+        share_in_pages = 0.0
+        for rows, length in enumerate(islice(lengths, self.row_limit), start=1):
+            longest = max(longest, length)
+            if self.paged_share:
+                share_in_pages += self.paged_share(length)
+            if rows > 1 and share_in_pages + rows * self.padded_share(longest) > 1:
+                return rows - 1
+        return self.row_limit
+
+    def _take_group(self, free_rows: int) -> list[Job]:
+        """Take the first job from `waiting`, with later ones that can share its prefill."""
+        first = self.waiting.popleft()
+        group = [first]
+        max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.cached))
+        started = self.job_count - len(self.waiting)
+        look_ahead = max(self.max_rows, min(started // 2, MAX_BATCHES_AHEAD * self.max_rows))
+        for job in list(islice(self.waiting, look_ahead)):
+            if len(group) < max_size and self._may_join(group, job):
                 self.waiting.remove(job)
                 group.append(job)
         return group
 
     def _may_join(self, group: list[Job], job: Job) -> bool:
-        """A new job takes its first token from the prefill, which padding would spoil."""
-        if job.task != group[0].task:
+        """Return whether a job can be prefilled together with a group.
+
+        A new job takes its first token from the prefill's logits, which padding would spoil. So
+        lengths may differ only if all the jobs have tokens already.
+        """
+        first = group[0]
+        if job.task != first.task:
             return False
-        if self.may_pad and all(one.tokens for one in (*group, job)):
-            return SHORTEST_SHARE * group[0].cached <= job.cached <= group[0].cached
-        return all(one.cached == job.cached for one in group)
+        if self.may_pad and job.tokens and all(member.tokens for member in group):
+            return SHORTEST_SHARE * first.cached <= job.cached <= first.cached
+        return all(member.cached == job.cached for member in group)
 
     def _remove(self, leaving: list[Job]) -> list[int]:
-        """The last rows fill the gaps, so that few rows of the cache move."""
-        staying = [row for row, job in enumerate(self.running) if job not in leaving]
-        first = self.running[: len(staying)]
-        order = [staying.pop() if job in leaving else row for row, job in enumerate(first)]
+        """Take jobs out of `running`, and return the old row numbers of those that stay.
+
+        The last rows fill the gaps, so that few rows of the cache move. If row 1 leaves a batch of
+        four, the result is [0, 3, 2].
+        """
+        staying_rows = [row for row, job in enumerate(self.running) if job not in leaving]
+        new_size = len(staying_rows)
+        order = []
+        for row in range(new_size):
+            if self.running[row] in leaving:
+                order.append(staying_rows.pop())
+            else:
+                order.append(row)
         self.running = [self.running[row] for row in order]
         return order
 
-    def _room(self, lengths: Iterable[int]) -> int:
-        """How many of these rows fit, taken in their order. `most` if they all do."""
-        if self.padded_share is None:
-            return self.most
-        longest, in_pages = 0, 0.0
-        for before, length in enumerate(islice(lengths, self.most)):
-            longest = max(longest, length)
-            in_pages += self.own_share(length) if self.own_share else 0
-            if before and in_pages + (before + 1) * self.padded_share(longest) > 1:
-                return before
-        return self.most
 
-    def _horizon(self, job: Job) -> int:
-        """The length to plan for. Few traces use a large budget, so it is not the worst case.
-
-        A row that has to wait gives its pages back at once, so with pages a small margin will do.
-        """
-        planned = job.cached * 5 // 4 + 32 if self.own_share else 2 * job.cached + 1024
-        return min(len(job.prompt_ids) + job.budget, planned)
+def _eighth(rows: int) -> int:
+    """Return an eighth of a number of rows, but at least one."""
+    return max(1, rows // 8)

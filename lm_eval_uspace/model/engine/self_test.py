@@ -192,10 +192,10 @@ def _greedy_tokens(runner: ModelRunner, prompt: list[int], count: int) -> list[i
     """Return the model's `count` most likely next tokens in turn, without the decoder."""
     cache = runner.new_cache()
     row = list(prompt)
-    cached = 0
+    fed = 0
     for _ in range(count):
-        logits, _states = runner.extend(cache, torch.tensor([row[cached:]]), cached, keep=1)
-        cached = len(row)
+        logits, _states = runner.extend(cache, torch.tensor([row[fed:]]), start=fed, keep=1)
+        fed = len(row)
         row.append(int(logits[0, 0].argmax()))
     return row[len(prompt) :]
 
@@ -254,7 +254,7 @@ def _gap(first: list[Floats32], second: list[Floats32]) -> float:
 def _plain_signals(runner: ModelRunner, job: Job) -> Floats32:
     """Compute a job's [tokens, 4] signals by one forward pass with no cache and no mask."""
     ids = torch.tensor([job.context])
-    logits, _states, _cache = runner.forward(ids, keep=len(job.tokens), use_cache=False)
+    logits = runner.forward(ids, keep=len(job.tokens), use_cache=False).logits
     tokens = torch.tensor(job.tokens, device=logits.device)
     return token_signals(logits[0], tokens).cpu().numpy()
 

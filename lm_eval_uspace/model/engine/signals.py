@@ -1,122 +1,194 @@
-"""From logits to the next token and its four signals. Nothing of vocabulary size is kept."""
+"""Reduce logits to the next token and its signals, so that nothing of vocabulary size is kept.
+
+The decoder calls `choose`, and the replay calls `token_signals`. A token has four signals, all from
+the model's distribution before any temperature, top-k or top-p:
+
+1. the token's own log-probability,
+2. the entropy,
+3. the mean log-probability over the vocabulary,
+4. the mean log-probability of the `DEEPCONF_TOP` most likely tokens.
+
+In shapes, V is the size of the vocabulary. Only on a CPU does any branch here depend on a tensor's
+values, so the host never waits for a GPU.
+"""
 
 import torch
 from torch import Tensor
 
 from lm_eval_uspace.store.settings import Sampling
 
+# The number of most likely tokens that the DeepConf score averages over.
 DEEPCONF_TOP = 20
+# Top-p sampling on a CPU first looks at this many tokens, and sorts all only if they fall short.
 NUCLEUS_GUESS = 256
-GROUP = 64
-CPU_BLOCK_VALUES = 1 << 19
+# `largest` splits a row into groups of this many values.
+GROUP_SIZE = 64
+# The logits that a CPU works on at a time: few enough to stay in its cache.
+CPU_BLOCK_VALUES = 2**19
+# Stands for "no forced token" in the `dictated` argument of `choose`.
+NOT_DICTATED = -1
 
 
 def token_signals(logits: Tensor, tokens: Tensor) -> Tensor:
-    """[n, 4]: the token's log-probability, entropy, mean log-probability, mean of the top 20."""
-    parts = []
+    """Compute the signals [rows, 4] of given tokens [rows] from their logits [rows, V]."""
+    signals = []
     for rows in _row_blocks(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
-        parts.append(_signals(logprobs, largest(logprobs, DEEPCONF_TOP)[0], tokens[rows]))
-    return torch.cat(parts)
+        top_logprobs, _top_ids = largest(logprobs, DEEPCONF_TOP)
+        signals.append(_signals(logprobs, top_logprobs, tokens[rows]))
+    return torch.cat(signals)
 
 
 def choose(
     logits: Tensor, uniforms: Tensor, sampling: Sampling, dictated: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting its CDF at the row's own uniform, and its signals.
+    """Draw a token for each row, and compute its signals.
 
-    A row takes its `dictated` token instead, unless that is -1. Only on a CPU does any branch
-    depend on a value, so that a GPU is never waited for.
+    Args:
+        logits: [rows, V]
+        uniforms: [rows] A random number in [0, 1) for each row, which alone decides its draw.
+        sampling: The temperature, top-k and top-p.
+        dictated: [rows] A forced token that a row takes instead, or `NOT_DICTATED`.
+
+    Returns:
+        The tokens [rows] and their signals [rows, 4].
     """
-    wanted = sampling.top_k or (NUCLEUS_GUESS if sampling.top_p < 1 else 0)
-    tokens, parts = [], []
+    top_count = DEEPCONF_TOP
+    if sampling.top_k:
+        top_count = max(top_count, sampling.top_k)
+    elif sampling.top_p < 1:
+        top_count = max(top_count, NUCLEUS_GUESS)
+    tokens = []
+    signals = []
     for rows in _row_blocks(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
-        top, ids = largest(logprobs, max(DEEPCONF_TOP, wanted))
-        picked = _pick(logprobs, top, ids, uniforms[rows, None], sampling)
-        tokens.append(
-            picked if dictated is None else picked.where(dictated[rows] < 0, dictated[rows])
-        )
-        parts.append(_signals(logprobs, top, tokens[-1]))
-    return torch.cat(tokens), torch.cat(parts)
+        top_logprobs, top_ids = largest(logprobs, top_count)
+        chosen = _sample(logprobs, top_logprobs, top_ids, uniforms[rows, None], sampling)
+        if dictated is not None:
+            chosen = torch.where(dictated[rows] == NOT_DICTATED, chosen, dictated[rows])
+        tokens.append(chosen)
+        signals.append(_signals(logprobs, top_logprobs, chosen))
+    return torch.cat(tokens), torch.cat(signals)
 
 
 def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """As `topk`, which on a CPU is slow on long rows.
+    """Return the k largest values of each row in falling order, and their columns, as `topk` does.
 
-    The k largest values lie within the k groups that have the largest maxima.
+    On a CPU, `topk` is slow on long rows. So a row is split into groups, and only the k groups with
+    the largest maxima are searched, since the k largest values must lie within them.
     """
     rows, size = values.shape
-    whole = size // GROUP * GROUP
-    if values.device.type != "cpu" or size < 4 * k * GROUP:
-        top, ids = values.topk(min(k, size))
-        return top, ids
-    groups = values[:, :whole].unflatten(1, (-1, GROUP)).amax(-1).topk(k, sorted=False).indices
-    ids = (groups[..., None] * GROUP + torch.arange(GROUP)).flatten(1)
-    ids = torch.cat([ids, torch.arange(whole, size).expand(rows, -1)], 1)
-    top, places = values.gather(1, ids).topk(k)
-    return top, ids.gather(1, places)
+    # The trick pays only if it rules out at least three quarters of the row.
+    if values.device.type != "cpu" or size < 4 * k * GROUP_SIZE:
+        top_values, top_columns = values.topk(min(k, size))
+        return top_values, top_columns
+    grouped_size = size - size % GROUP_SIZE
+    group_maxima = values[:, :grouped_size].unflatten(1, (-1, GROUP_SIZE)).amax(-1)
+    best_groups = group_maxima.topk(k, sorted=False).indices
+    columns_in_groups = (best_groups[..., None] * GROUP_SIZE + torch.arange(GROUP_SIZE)).flatten(1)
+    ungrouped_columns = torch.arange(grouped_size, size).expand(rows, -1)
+    candidates = torch.cat([columns_in_groups, ungrouped_columns], dim=1)
+    top_values, top_candidates = values.gather(1, candidates).topk(k)
+    return top_values, candidates.gather(1, top_candidates)
 
 
 def _row_blocks(logits: Tensor) -> list[slice]:
-    """On a CPU, few enough rows that every pass after the first finds them in its cache."""
+    """Split the rows into blocks that stay in a CPU's cache. A GPU takes all rows as one block."""
     rows, size = logits.shape
-    step = max(1, CPU_BLOCK_VALUES // size) if logits.device.type == "cpu" else rows
-    return [slice(start, start + step) for start in range(0, rows, step)]
+    block_rows = max(1, CPU_BLOCK_VALUES // size) if logits.device.type == "cpu" else rows
+    return [slice(start, start + block_rows) for start in range(0, rows, block_rows)]
 
 
-def _signals(logprobs: Tensor, top: Tensor, tokens: Tensor) -> Tensor:
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-    top, mean = top[:, :DEEPCONF_TOP], logprobs.mean(-1)
+def _signals(logprobs: Tensor, top_logprobs: Tensor, tokens: Tensor) -> Tensor:
+    """Compute signals [rows, 4] from log-probabilities [rows, V] and each row's largest ones."""
+    token_logprob = logprobs.gather(1, tokens[:, None])[:, 0]
+    top_logprobs = top_logprobs[:, :DEEPCONF_TOP]
+    mean = logprobs.mean(-1)
+    # A GPU always takes the general path, since asking it for the mean would make the host wait.
     if not mean.is_cpu or mean.isneginf().any():
-        return torch.stack([chosen, *_without_masked(logprobs, top)], 1)
-    entropy = -logprobs.exp().mul_(logprobs).sum(-1)
-    return torch.stack([chosen, entropy, mean, top.mean(-1)], 1)
+        entropy, mean, top_mean = _statistics_without_masked_tokens(logprobs, top_logprobs)
+    else:
+        entropy = -logprobs.exp().mul_(logprobs).sum(-1)
+        top_mean = top_logprobs.mean(-1)
+    return torch.stack([token_logprob, entropy, mean, top_mean], dim=1)
 
 
-def _without_masked(logprobs: Tensor, top: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A token whose logit is minus infinity is no part of the vocabulary at that step."""
-    masked = logprobs.isneginf()
-    kept, size = logprobs.masked_fill(masked, 0), (~masked).sum(-1)
-    # self_certainty adds log V, and this turns that into the logarithm of the size that is left.
-    mean = kept.sum(-1) / size + (size / logprobs.shape[1]).log()
-    top_mean = top.masked_fill(top.isneginf(), 0).sum(-1) / size.clamp(max=top.shape[1])
-    return -(logprobs.exp() * kept).sum(-1), mean, top_mean
+def _statistics_without_masked_tokens(
+    logprobs: Tensor, top_logprobs: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute the last three signals, for a model that may mask tokens.
+
+    A token whose logit is minus infinity counts as no part of the vocabulary at that step.
+    """
+    vocab_size = logprobs.shape[1]
+    is_masked = logprobs.isneginf()
+    finite_logprobs = logprobs.masked_fill(is_masked, 0)
+    unmasked_count = (~is_masked).sum(-1)
+    entropy = -(logprobs.exp() * finite_logprobs).sum(-1)
+    # The score self_certainty adds log V to the mean. The second term here turns that into the
+    # logarithm of the number of tokens that are left.
+    mean = finite_logprobs.sum(-1) / unmasked_count + (unmasked_count / vocab_size).log()
+    top_sum = top_logprobs.masked_fill(top_logprobs.isneginf(), 0).sum(-1)
+    top_mean = top_sum / unmasked_count.clamp(max=top_logprobs.shape[1])
+    return entropy, mean, top_mean
 
 
-def _pick(logprobs: Tensor, top: Tensor, ids: Tensor, u: Tensor, sampling: Sampling) -> Tensor:
-    """Temperature, then top-k, then top-p: the order of transformers and of vLLM."""
-    temperature, top_p = sampling.temperature, sampling.top_p
+def _sample(
+    logprobs: Tensor, top_logprobs: Tensor, top_ids: Tensor, uniforms: Tensor, sampling: Sampling
+) -> Tensor:
+    """Draw a token for each row. As in transformers and vLLM: temperature, top-k, then top-p.
+
+    Args:
+        logprobs: [rows, V]
+        top_logprobs: [rows, k] Each row's largest log-probabilities, in falling order.
+        top_ids: [rows, k] The tokens that they belong to.
+        uniforms: [rows, 1]
+    """
+    temperature = sampling.temperature
+    top_p = sampling.top_p
     if not temperature:
-        # Ties are common in half precision. Like argmax, take the lowest id.
-        return ids.masked_fill(top < top[:, :1], logprobs.shape[1]).amin(-1)
+        # Ties are common in half precision. Like argmax, take the lowest id among the best.
+        is_below_best = top_logprobs < top_logprobs[:, :1]
+        above_any_id = logprobs.shape[1]
+        return top_ids.masked_fill(is_below_best, above_any_id).amin(-1)
     if sampling.top_k:
-        probs = (top[:, : sampling.top_k] / temperature).softmax(-1)
-        return _from_nucleus(probs, ids, u, top_p)
-    every = (logprobs / temperature).softmax(-1)
+        top_probs = (top_logprobs[:, : sampling.top_k] / temperature).softmax(-1)
+        return _sample_nucleus(top_probs, top_ids, uniforms, top_p)
+    probs = (logprobs / temperature).softmax(-1)
     if top_p >= 1:
-        return _invert_cdf(every, u)[:, 0]
-    if not every.is_cpu:
-        probs, ids = every.sort(descending=True)
-        return _from_nucleus(probs, ids, u, top_p)
-    probs = every.gather(1, ids)
-    tokens = _from_nucleus(probs, ids, u, top_p)
-    wide = probs.sum(-1) < top_p
-    if wide.any():
-        probs, ids = every[wide].sort(descending=True)
-        tokens[wide] = _from_nucleus(probs, ids, u[wide], top_p)
+        return _invert_cdf(probs, uniforms)[:, 0]
+    if not probs.is_cpu:
+        sorted_probs, sorted_ids = probs.sort(descending=True)
+        return _sample_nucleus(sorted_probs, sorted_ids, uniforms, top_p)
+
+    # Sorting is slow on a CPU, so it is done only for rows whose top tokens fall short of top_p.
+    top_probs = probs.gather(1, top_ids)
+    tokens = _sample_nucleus(top_probs, top_ids, uniforms, top_p)
+    falls_short = top_probs.sum(-1) < top_p
+    if falls_short.any():
+        sorted_probs, sorted_ids = probs[falls_short].sort(descending=True)
+        tokens[falls_short] = _sample_nucleus(
+            sorted_probs, sorted_ids, uniforms[falls_short], top_p
+        )
     return tokens
 
 
-def _from_nucleus(probs: Tensor, ids: Tensor, u: Tensor, top_p: float) -> Tensor:
-    """`probs` fall from left to right. The token that crosses `top_p` is kept."""
+def _sample_nucleus(sorted_probs: Tensor, ids: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
+    """Draw from the fewest most likely tokens whose probabilities add up to `top_p`.
+
+    `sorted_probs` fall from left to right, and `ids` are their tokens.
+    """
     if top_p < 1:
-        probs = probs * (probs.cumsum(-1) - probs < top_p)
-    return ids.gather(1, _invert_cdf(probs, u))[:, 0]
+        mass_before = sorted_probs.cumsum(-1) - sorted_probs
+        is_in_nucleus = mass_before < top_p
+        sorted_probs = sorted_probs * is_in_nucleus
+    return ids.gather(1, _invert_cdf(sorted_probs, uniforms))[:, 0]
 
 
-def _invert_cdf(weights: Tensor, u: Tensor) -> Tensor:
+def _invert_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Draw a column [rows, 1] in proportion to `weights`, by inverse transform sampling."""
     cdf = weights.cumsum(-1)
+    total = cdf[:, -1:]
     # Searching for a point in (0, total] never lands on a token of weight 0.
-    places = torch.searchsorted(cdf, (1 - u) * cdf[:, -1:])
-    return places.clamp_(max=weights.shape[1] - 1)
+    columns = torch.searchsorted(cdf, (1 - uniforms) * total)
+    return columns.clamp_(max=weights.shape[1] - 1)

@@ -1,4 +1,8 @@
-"""Steering: push the read-out block's output along one direction, at generated positions only."""
+"""Steering, which pushes the read-out block's output along one direction as the model generates.
+
+The user asks for it with `steer=KIND:STRENGTH`. `ModelRunner.forward` applies it in a hook on that
+block, to generated tokens only, so the prompt is read as usual.
+"""
 
 from dataclasses import dataclass
 
@@ -14,26 +18,43 @@ from lm_eval_uspace.store.trace import CATEGORIES, Floats32
 
 @dataclass
 class Steering:
-    """Adds strength times the state's norm, along a unit direction."""
+    """A change to each hidden state h, which becomes h + strength * |h| * direction."""
 
     direction: Tensor
+    """[hidden size] A unit vector."""
     strength: float
 
     @classmethod
     def of(cls, steer: SteerOption, basis: Floats32 | None, width: int) -> "Steering":
-        """The random direction is the same in every run of a model, whatever its seed."""
+        """Build the steering that the user asked for.
+
+        Args:
+            steer: Its kind is either one of the four kinds of doubt, or "random" as a control. The
+                random direction is the same in every run of a model, whatever the run's seed.
+            basis: [hidden size, 4] A column for each kind of doubt, in the order of `CATEGORIES`.
+            width: The hidden size.
+        """
         if steer.kind in CATEGORIES:
             assert basis is not None
-            return cls(torch.tensor(basis[:, CATEGORIES.index(steer.kind)]), steer.strength)
-        normal = np.random.default_rng(0).normal(size=width)
-        return cls(torch.tensor(normal / np.linalg.norm(normal)).float(), steer.strength)
+            direction = torch.tensor(basis[:, CATEGORIES.index(steer.kind)])
+        else:
+            normal = np.random.default_rng(0).normal(size=width)
+            direction = torch.tensor(normal / np.linalg.norm(normal)).float()
+        return cls(direction, steer.strength)
 
     def apply(self, output: Tensor, generated: Tensor | bool) -> object:
-        """A block's output, steered where `generated` [n, t] is true."""
+        """Return a block's output with its hidden states steered.
+
+        Args:
+            output: The states [rows, positions, hidden size], or a tuple that begins with them.
+            generated: A mask [rows, positions] of where to steer, or True for everywhere.
+        """
         states = block_output(output)
         self.direction = self.direction.to(states.device)
-        push = self.strength * states.float().norm(dim=-1, keepdim=True)
+        distance = self.strength * states.float().norm(dim=-1, keepdim=True)
         if isinstance(generated, Tensor):
-            push = push * send_to_device(generated, states.device)[..., None]
-        steered = (states + push * self.direction).to(states.dtype)
+            distance = (
+                distance * send_to_device(generated, states.device)[..., None]
+            )  # 0 within a prompt.
+        steered = (states + distance * self.direction).to(states.dtype)
         return steered if isinstance(output, Tensor) else (steered, *output[1:])

@@ -66,10 +66,12 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
     monkeypatch.setattr("lm_eval_uspace.model.engine.cache.HEADROOM", 5)
     model = tiny.random_model(family)
     runner = network_of(model, batch_size=4)
-    assert runner.mode == "batched" and runner.reads_in_batches
+    assert runner.mode == "batched"
+    assert runner.reads_in_batches
     for shared in (0, 10):
         jobs = generate(runner, make_jobs(shared=shared))
-        assert len(jobs) == 9 and max(job.budget for job in jobs) > 2 * tiny.WINDOW
+        assert len(jobs) == 9
+        assert max(job.budget for job in jobs) > 2 * tiny.WINDOW
         assert_exact(jobs, model)
     assert_exact(list(replay(runner, unread(jobs))), model)
 
@@ -115,8 +117,15 @@ def test_greedy_tokens_are_those_of_transformers_generate():
 
 
 def rows_per_step(monkeypatch):
-    seen, step = [], PaddedBatch.step
-    monkeypatch.setattr(PaddedBatch, "step", lambda b, t: seen.append(len(t)) or step(b, t))
+    """Return a list that gets the number of rows of every later step."""
+    seen = []
+    step = PaddedBatch.step
+
+    def counting_step(batch, tokens):
+        seen.append(len(tokens))
+        return step(batch, tokens)
+
+    monkeypatch.setattr(PaddedBatch, "step", counting_step)
     return seen
 
 
@@ -142,20 +151,21 @@ def test_the_automatic_batch_follows_from_free_memory(monkeypatch):
     (row,) = runner.row_bytes(1000).values()
     monkeypatch.setattr("lm_eval_uspace.model.memory.free_bytes", lambda _: 10.1 * row)
     fitting = rows_that_fit(runner.row_bytes)
-    assert (fitting(1000), fitting(10**9)) == (7, 1) and fitting(100) > 20
+    assert fitting(1000) == 7
+    assert fitting(10**9) == 1
+    assert fitting(100) > 20
 
 
 def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
     model = tiny.random_model("qwen3.5")
     runner = network_of(model)
     expected = tokens_of(generate(runner, make_jobs()))
-    monkeypatch.setattr(scheduler.Scheduler, "_horizon", lambda _, job: job.cached)
+    monkeypatch.setattr(scheduler.Scheduler, "_planned_length", lambda _, job: job.cached)
     monkeypatch.setattr(decode, "memory_share", lambda _: lambda n: 0.1 if n < 33 else 0.5)
     seen = rows_per_step(monkeypatch)
     jobs = generate(runner, make_jobs())
-    assert tokens_of(jobs) == expected and any(
-        a - b > 2 for a, b in zip(seen, seen[1:], strict=False)
-    )
+    assert tokens_of(jobs) == expected
+    assert any(before - after > 2 for before, after in zip(seen, seen[1:], strict=False))
     assert_exact(jobs, model)
 
 
@@ -173,7 +183,8 @@ def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog
     # In the middle of the stack, so that some layers have cached the token and some have not.
     with model.model.layers[1].register_forward_hook(fail_once):
         jobs = generate(runner, make_jobs())
-    assert tokens_of(jobs) == expected and "Out of memory" in caplog.text
+    assert tokens_of(jobs) == expected
+    assert "Out of memory" in caplog.text
     assert_exact(jobs, model)
 
 
@@ -226,7 +237,8 @@ def test_replay_packs_rows_and_never_holds_logits_for_more_than_a_chunk():
     model.lm_head.register_forward_hook(lambda _m, _i, out: logits.append(out.shape[:2].numel()))
     model.model.norm.register_forward_hook(lambda _m, _i, out: rows.append(len(out)))
     assert len(list(replay(runner, jobs))) == 8
-    assert max(logits) == CHUNK_TOKENS and max(rows) >= 4
+    assert max(logits) == CHUNK_TOKENS
+    assert max(rows) >= 4
     assert_exact(jobs, model)
 
 
@@ -254,7 +266,8 @@ def test_a_trace_that_never_fits_is_left_out_and_the_others_are_replayed(caplog)
 
     with model.model.layers[1].register_forward_pre_hook(refuse, with_kwargs=True):
         assert list(replay(runner, [huge, small])) == [small]
-    assert "Out of memory on 403 tokens" in caplog.text and not huge.recorded
+    assert "Out of memory on 403 tokens" in caplog.text
+    assert not huge.recorded
     assert_exact([small], model)
 
 
@@ -313,4 +326,5 @@ def test_a_model_with_a_masked_vocabulary_decodes_without_cudnn_attention():
     runner = network_of(model)
     seen.clear()
     assert {job.finish for job in generate(runner, make_jobs())} == {"length"}
-    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+    assert seen == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -25,7 +25,8 @@ WITHOUT_PAGES = ("mistral", "gpt-oss")  # Only sliding windows; sinks.
 def test_pages_give_the_tokens_of_padding_and_the_signals_of_a_plain_pass(family, steps_at_once):
     model, sampling = tiny.random_model(family), Sampling(1.0)
     runner = network_of(model, batch_size=4)
-    assert choose_page(runner, LONG) == 64 and choose_page(runner, make_jobs()) == 0
+    assert choose_page(runner, LONG) == 64
+    assert choose_page(runner, make_jobs()) == 0
     expected, jobs = tokens_of(generate(runner, make_jobs(), sampling)), make_jobs()
     paged = generate(runner, make_jobs(), sampling, 4, steps_at_once)
     assert tokens_of(paged) == expected
@@ -42,7 +43,8 @@ def test_long_prompts_are_padded_unless_budgets_or_an_outlier_leave_much_room():
         return choose_page(runner, [Job([1] * n, RULES, budget) for n in prompts])
 
     assert page([600, 800, 1000], 256) == 0
-    assert page([600, 800, 1000], 2048) == page([60, 80, 1000], 16) == 64
+    assert page([600, 800, 1000], 2048) == 64
+    assert page([60, 80, 1000], 16) == 64
 
 
 def test_a_model_that_pages_fail_is_padded_and_says_so(caplog):
@@ -75,7 +77,8 @@ def test_a_row_holds_no_page_beyond_its_length_and_the_memory_is_filled(monkeypa
     monkeypatch.setattr(PagedBatch, "step", counting)
     monkeypatch.setattr(decode, "memory_share", share)
     jobs = generate(runner, make_jobs(20, longest=120), Sampling(1.0), page=4)
-    assert tokens_of(jobs) == expected and 230 < max(seen) <= 245
+    assert tokens_of(jobs) == expected
+    assert 230 < max(seen) <= 245
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
@@ -96,7 +99,8 @@ def test_a_padded_batch_moves_to_pages_when_they_pay(family, why, monkeypatch):
     for job in decoder.run():
         done.append(job)
         was_paged.append(isinstance(decoder.batch, PagedBatch))
-    assert (was_paged[0], was_paged[-1]) == (why == "memory", why is not None)
+    assert was_paged[0] == (why == "memory")
+    assert was_paged[-1] == (why is not None)
     assert tokens_of(done) == expected
     assert_exact(done, model)
 
@@ -131,11 +135,12 @@ def test_a_run_is_the_same_in_pages_with_forcing_and_poisoned_rows(thinker, tmp_
     monkeypatch.setattr(self_test, "LONGEST_PADDED", 0)
     monkeypatch.setattr(self_test, "FULL_ENOUGH", 1)
     monkeypatch.setattr(decode, "LONGEST_PADDED", 0)
-    monkeypatch.setattr(decode, "MOST_PADDING", 0.02)
+    monkeypatch.setattr(decode, "MAX_PADDING", 0.02)
     evaluate(thinker, tmp_path / "paged", **options)
     traces = traces_by_id(tmp_path / "paged")
     assert_same_traces(traces, traces_by_id(tmp_path / "padded"))
-    assert any(isinstance(one.batch, PagedBatch) and one.batch.page == 64 for one in decoders)
+    paged = [decoder.batch for decoder in decoders if isinstance(decoder.batch, PagedBatch)]
+    assert 64 in [batch.page for batch in paged]
     assert any(trace.forced for trace in traces.values())
     assert any(trace.finish == "non_finite" for trace in traces.values())
 
@@ -148,19 +153,20 @@ def test_steps_read_no_value_from_the_device(family, sampling, page):
     """A tensor on the meta device has no values, so any read of one raises."""
     runner, jobs = network_of(tiny.random_model(family), batch_size=3), make_jobs(3)
     decoder = Decoder(runner, jobs, sampling, page=page)
-    for group, room in decoder.scheduler.admit():
-        decoder._prefill(group, room)
+    for group, capacity in decoder.scheduler.admit():
+        decoder._prefill(group, capacity)
     runner.model.to("meta")
     runner.device = torch.device("meta")
     for layer in decoder.batch.cache.layers:
         vars(layer).update(_on_meta(vars(layer)))
     steps = decoder.run_ahead(decoder.scheduler.running, 6)
-    assert [tokens.shape for tokens, *_ in steps] == [(3,)] * 6 and steps[-1][1].is_meta
+    assert [step.tokens.shape for step in steps] == [(3,)] * 6
+    assert steps[-1].signals.is_meta
 
 
 def _on_meta(value):
     if isinstance(value, dict):
-        return {key: _on_meta(one) for key, one in value.items()}
+        return {key: _on_meta(part) for key, part in value.items()}
     if isinstance(value, list):
-        return [_on_meta(one) for one in value]
+        return [_on_meta(part) for part in value]
     return value.to("meta") if isinstance(value, torch.Tensor) else value

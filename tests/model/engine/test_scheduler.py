@@ -18,14 +18,16 @@ def jobs_of(*sizes):
 
 def step(scheduler):
     """One turn of the decoder. Returns how many rows it had."""
-    for group, room in scheduler.admit():
-        assert len({job.cached for job in group}) == 1 and room >= len(scheduler.running)
+    for group, capacity in scheduler.admit():
+        assert len({job.cached for job in group}) == 1
+        assert capacity >= len(scheduler.running)
     rows = list(scheduler.running)
     for job in rows:
         job.push(1)
         job.done = job.finish is not None
     for change in (scheduler.release, scheduler.make_room):
-        before, order = list(scheduler.running), change()
+        before = list(scheduler.running)
+        order = change()
         assert scheduler.running == [before[row] for row in order]
         # The cache moves rows in place, so only rows past its new end may move.
         assert all(row == place or row >= len(order) for place, row in enumerate(order))
@@ -35,7 +37,8 @@ def step(scheduler):
 def test_jobs_start_in_order_and_take_along_near_prompts_of_their_length():
     scheduler = Scheduler(jobs_of((3, 5), (9, 5), (3, 5), (9, 5), (4, 5)), 4)
     groups = [[job.cached for job in group] for group, _ in scheduler.admit()]
-    assert groups == [[3, 3], [9, 9]] and len(scheduler.waiting) == 1
+    assert groups == [[3, 3], [9, 9]]
+    assert len(scheduler.waiting) == 1
 
 
 def test_most_of_what_has_ended_is_a_beginning_of_the_order():
@@ -60,7 +63,9 @@ def test_the_youngest_wait_when_rows_outgrow_the_memory():
     step(scheduler)
     room[0] = 1
     scheduler.make_room()
-    assert (scheduler.running, [*scheduler.waiting], young.tokens) == ([old], [young], [1])
+    assert scheduler.running == [old]
+    assert list(scheduler.waiting) == [young]
+    assert young.tokens == [1]
 
 
 def test_out_of_memory_with_one_row_names_the_remedies():
@@ -74,9 +79,9 @@ def test_out_of_memory_with_one_row_names_the_remedies():
 def test_every_job_ends_once_with_all_its_tokens_whatever_happens(seed):
     draw = random.Random(seed)
     jobs = jobs_of(*((draw.randint(1, 9), draw.randint(1, 40)) for _ in range(60)))
-    scheduler = Scheduler(
-        jobs, 12, *draw.choice([[lambda n: n / 300], [lambda _: 0, lambda n: n / 300]])
-    )
+    padded = {"padded_share": lambda length: length / 300}
+    paged = {"padded_share": lambda _length: 0, "paged_share": lambda length: length / 300}
+    scheduler = Scheduler(jobs, 12, **draw.choice([padded, paged]))
     while scheduler.running or scheduler.waiting:
         assert step(scheduler) <= 12
         if len(scheduler.running) > 2 and draw.random() < 0.02:
@@ -90,4 +95,5 @@ def test_out_of_memory_shrinks_from_the_size_attempted_and_the_batch_grows_again
     next(scheduler.admit())  # The first small group asks for the room of all 64.
     scheduler.out_of_memory()
     sizes = [step(scheduler) for _ in range(60)]
-    assert (sizes[0], sizes[-1]) == (42, 64)
+    assert sizes[0] == 42
+    assert sizes[-1] == 64
