@@ -29,7 +29,7 @@ from lm_eval_uspace.model.engine.pages import PAGE_TOKENS
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.scheduler import Scheduler
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page, choose_reading
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size, choose_reading
 from lm_eval_uspace.model.memory import free_unused
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 from lm_eval_uspace.model.transcript import StopRules
@@ -150,7 +150,7 @@ def check_exactness(runner: ModelRunner) -> Iterator[Result]:
     """Compare padded decoding, paged decoding and the replay with plain passes, on ragged rows."""
     prompt_lengths = [20, 600, 75, 200, 130, 64]
     budgets = [70, 30, 9, 66, 40, 3]
-    page = choose_page(runner, make_jobs(prompt_lengths, budgets))
+    page = choose_page_size(runner, make_jobs(prompt_lengths, budgets))
     passed = runner.mode == "batched" and bool(runner.reads_in_batches) and page > 0
     yield Result("self-tests", f"{runner.mode}, pages of {page}", passed)
     for name, page_size in (("padded", 0), ("in pages", page)):

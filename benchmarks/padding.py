@@ -23,7 +23,7 @@ from lm_eval_uspace.model.engine.batch import PaddedBatch, PagedBatch
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.runner import ModelRunner
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size
 from lm_eval_uspace.model.options import ModelOptions, RowLimit
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Sampling
@@ -87,7 +87,7 @@ def main() -> None:
     print(f"{len(lengths)} traces, {sum(lengths):,} tokens, {limit / 1e6:.0f} MB, {runner.device}")
     print("| cache | seconds | steps | mean rows | padding | with space kept free |")
     print("|---|---|---|---|---|---|")
-    pages = choose_page(runner, make_jobs(lengths, args.scale))
+    pages = choose_page_size(runner, make_jobs(lengths, args.scale))
     for name, page in (("pages", pages), ("padded", 0)):
         print(f"| {name} | {measure(runner, make_jobs(lengths, args.scale), page, limit)} |")
 

@@ -14,10 +14,10 @@ BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(32, 4)))[0]
 SAMPLING = Sampling(1.0, 0.95, 0)
 
 
-def network_of(model, options=None, **limits):
+def make_runner(model, options=None, **limits):
     """Wrap a model in a `ModelRunner` with `BASIS`, and run the self-tests on it."""
     options = {"block": BLOCK} | (options or {})
-    runner = ModelRunner(model, ModelOptions(**options), RowLimit.of(limits))
+    runner = ModelRunner(model, ModelOptions(**options), RowLimit.from_args(limits))
     runner.basis = torch.tensor(BASIS, dtype=torch.float32)
     choose_mode(runner)
     choose_reading(runner)

@@ -104,7 +104,7 @@ def add_to_runs(
 
 def _has_finished_traces(context: ScoringContext) -> bool:
     """Return whether a run has any trace to score, in this job's shard or in another."""
-    return any(context.cases.values()) or any(context.of_others.values())
+    return any(context.refs_by_cell.values()) or any(context.other_shards_ids.values())
 
 
 def choose_cells(args: argparse.Namespace) -> list[RunSelection]:

@@ -101,7 +101,7 @@ def _fetch_helper_models(args: argparse.Namespace) -> None:
     for baseline_name in args.add:
         method = methods[baseline_name]
         if issubclass(method, SampledMethod):
-            model_by_kind[method.reader] = method.default_reader
+            model_by_kind[method.text_model_kind] = method.default_text_model
     for kind in HELPER_CLASSES:
         chosen_model = getattr(args, f"{kind}_model")
         if chosen_model:

@@ -12,7 +12,7 @@ from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, all_cell
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
-from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
+from lm_eval_uspace.scores.baselines.samples import DEFAULT_SAMPLES
 from lm_eval_uspace.scores.baselines.user_score import UserScore
 from lm_eval_uspace.scores.registry import SCORES, free_scores
 from lm_eval_uspace.store.shard import sharded_item_count
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--samples",
         type=partial(whole_number, 2),  # At least 2.
-        default=USUAL_SAMPLES,
+        default=DEFAULT_SAMPLES,
         metavar="M",
         help="default: %(default)s",
     )
@@ -127,7 +127,7 @@ def _covers_only_some_shards(context: ScoringContext) -> bool:
     """Return whether this job is one shard, or its folder lacks the items of other shards."""
     if context.shard:
         return True
-    return any(sharded_item_count([cell]) > len(cell.planned()) for cell in context.cases)
+    return any(sharded_item_count([cell]) > len(cell.planned()) for cell in context.refs_by_cell)
 
 
 def _reserved_names() -> set[str]:

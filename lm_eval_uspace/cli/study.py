@@ -10,7 +10,7 @@ from functools import partial
 from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.scores.baselines.context import whole_number
-from lm_eval_uspace.scores.studies.layers import USUAL_BLOCKS, LayerStudy
+from lm_eval_uspace.scores.studies.layers import DEFAULT_BLOCK_COUNT, LayerStudy
 from lm_eval_uspace.scores.studies.padding import PaddingStudy
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--blocks",
         type=partial(_whole_numbers, minimum=0),
         metavar="B,...",
-        help=f"counted from 0 (default: {USUAL_BLOCKS} that are evenly spread, with the paper's)",
+        help=f"counted from 0 (default: {DEFAULT_BLOCK_COUNT} that are evenly spread, with the paper's)",
     )
     padding = studies.add_parser("padding", help="see how each score moves with length alone")
     padding.add_argument(

@@ -22,13 +22,13 @@ import torch
 
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, open_cell
-from lm_eval_uspace.model.engine.decode import most_rows
+from lm_eval_uspace.model.engine.decode import max_batch_rows
 from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.model.engine.self_test import choose_mode
 from lm_eval_uspace.model.kernels import missing_kernels
 from lm_eval_uspace.model.memory import rows_that_fit
 from lm_eval_uspace.scores.baselines.method import baselines
-from lm_eval_uspace.scores.baselines.samples import USUAL_SAMPLES
+from lm_eval_uspace.scores.baselines.samples import DEFAULT_SAMPLES
 from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
@@ -189,7 +189,7 @@ def _batch_capacity(
     if runner.mode not in (None, "batched"):  # None means that the self-test has not run.
         return BatchCapacity(1, "1, as batched decoding does not work for this model")
     rows_at_length = rows_that_fit(runner.row_bytes)
-    max_rows = most_rows(runner)
+    max_rows = max_batch_rows(runner)
     prompt_length = max(len(trace.prompt_ids) for trace in traces)
     mean_answer_length = sum(len(trace.token_ids) for trace in traces) / len(traces)
     typical_length = prompt_length + round(mean_answer_length)
@@ -269,7 +269,7 @@ def _estimates(
             sampling_names.append(name)
         elif replay_seconds:
             costs.append(f"{name} {_format_range(method.passes * replay_time)}")
-    sampling_time = _format_range(USUAL_SAMPLES * run_time)
+    sampling_time = _format_range(DEFAULT_SAMPLES * run_time)
     costs.append(f"{sampling_time} for the samples that {join_with_and(sampling_names)} share")
     facts["baselines"] = "; ".join(costs) + ", without their helper models"
     return facts

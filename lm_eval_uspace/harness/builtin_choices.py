@@ -13,7 +13,7 @@ from lm_eval.api.model import LM
 
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
-from lm_eval_uspace.scores.choices import SHELF
+from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.files import Json, digest
@@ -43,7 +43,7 @@ def rank_options(
     records = {}
     for item_id, requests in task.requests.items():
         requests_hash = digest([request.args for request in requests])
-        artifacts[item_id] = cell.artifact(SHELF, item_id, requests_hash)
+        artifacts[item_id] = cell.artifact(CHOICES_ARTIFACT_KIND, item_id, requests_hash)
         record = _find_record(artifacts[item_id], cell)
         if record:
             records[item_id] = record
@@ -99,7 +99,7 @@ def _find_record(artifact: Artifact, cell: Cell) -> Json | None:
     if record:
         return record
     folder_of_tasks = cell.path.parents[1]  # A cell's path ends in TASK/seed-N.
-    for path in folder_of_tasks.glob(f"*/seed-*/{SHELF}/{artifact.path.name}"):
+    for path in folder_of_tasks.glob(f"*/seed-*/{CHOICES_ARTIFACT_KIND}/{artifact.path.name}"):
         record = Artifact(path, artifact.key).read()  # None unless the requests' hash matches.
         if record:
             artifact.write(record)

@@ -18,8 +18,6 @@ from lm_eval_uspace.model.internals import NEEDED_FOR_LOADING, require
 from lm_eval_uspace.model.kernels import DEQUANTISED_FORMATS, dequantise_on_loading
 from lm_eval_uspace.model.loading_progress import our_progress_bars
 from lm_eval_uspace.model.memory import is_out_of_memory
-from lm_eval_uspace.model.placement import LM_EVAL_DEFAULT_DEVICE as LM_EVAL_DEFAULT_DEVICE
-from lm_eval_uspace.model.placement import choose_device as choose_device
 from lm_eval_uspace.model.placement import is_on_disk_unasked, placement_args
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.weight_check import require_all_weights

@@ -126,7 +126,7 @@ class RowLimit:
     """Whether to use that many rows without checking the free memory."""
 
     @classmethod
-    def of(cls, args: Json) -> "RowLimit":
+    def from_args(cls, args: Json) -> "RowLimit":
         """Read the limit from lm-eval's `batch_size` and `max_batch_size` arguments.
 
         A batch size of 1 is lm-eval's default, so like "auto" it leaves the choice to us.

@@ -13,9 +13,9 @@ import numpy as np
 from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.utils.files import Json
 
-SHELF = "choices"
+CHOICES_ARTIFACT_KIND = "choices"
 """The folder within a cell that holds each item's log-likelihoods."""
-NO_TEXTS = (
+NO_TEXTS_REASON = (
     "the metric weighs each option by its length, which was not kept. Run the same command again"
 )
 """The reason that a user is given when `ranked_values` returns None."""

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from lm_eval_uspace.model.describe import model_facts, prompt_facts
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
@@ -178,7 +178,7 @@ class LocalSource(Source):
         runner = self.recorder.runner
         # Two self-tests find how this model can be batched, and whether its cache can be paged.
         choose_mode(runner)
-        page = choose_page(runner, jobs)
+        page = choose_page_size(runner, jobs)
         decoder = Decoder(runner, jobs, sampling, monitor.add_tokens, page=page, padded_first=True)
         is_fresh = not any(job.tokens for job in jobs)
         with monitor.over(len(jobs), is_fresh=is_fresh):

@@ -71,7 +71,7 @@ class Recorder:
         if steer and not can_steer:
             raise UspaceError(NO_STEERING)
         self.steer = SteerOption.from_text(steer) if steer else None
-        self.rows = RowLimit.of(self.spec.load_args)
+        self.rows = RowLimit.from_args(self.spec.load_args)
         self.device = choose_device(requested_device(self.spec.load_args))
         self._prompt_encoder: PromptEncoder | None = None
 
@@ -244,7 +244,7 @@ class Recorder:
                 yield job
                 continue
             waiting.append(job)
-            waiting_tokens += job.cached  # The number of tokens that its replay reads.
+            waiting_tokens += job.context_length  # The number of tokens that its replay reads.
             if waiting_tokens >= REPLAY_WINDOW:
                 yield from self._replay(waiting, quiet_seconds)
                 waiting = []

@@ -105,7 +105,7 @@ def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
     elif not tokens:  # The generation ended before its first token.
         job.finish = "stop"
     if trace and job.finish:
-        job.known_pieces = trace.pieces()  # This saves decoding each token again.
+        job.known_token_texts = trace.pieces()  # This saves decoding each token again.
 
 
 def _copy_signals(

@@ -26,8 +26,9 @@ import torch
 from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.loading import LM_EVAL_DEFAULT_DEVICE, refuse_unsupported
+from lm_eval_uspace.model.loading import refuse_unsupported
 from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
+from lm_eval_uspace.model.placement import LM_EVAL_DEFAULT_DEVICE
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.local import LocalSource, report_generation
@@ -262,7 +263,7 @@ def _split_args(args: Json) -> tuple[Json, Json]:
     if vllm_args:  # Importing vLLM is slow, so it is skipped if there is nothing to check.
         refuse_unknown_keys(vllm_args, _vllm_names() | replay_names, "--model_args")
 
-    max_batch_size = RowLimit.of(args).most
+    max_batch_size = RowLimit.from_args(args).most
     if max_batch_size:
         vllm_args.setdefault("max_num_seqs", max_batch_size)
     if vllm_args.get("data_parallel_size", 1) != 1:

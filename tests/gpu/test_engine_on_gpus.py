@@ -16,7 +16,7 @@ from lm_eval_uspace.model.engine.batch import PagedBatch
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
-from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page, choose_reading
+from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size, choose_reading
 from lm_eval_uspace.store.settings import Sampling
 
 SAMPLING = Sampling(1.0, 0.95, 20)
@@ -63,7 +63,7 @@ def test_padded_and_paged_decoding_and_the_replay_equal_the_cpus(folder, cpu_job
         runner = load_runner(folder, batch_size=3, **spread_over(count))
         choose_reading(runner)
         assert runner.reads_in_batches
-        assert choose_page(runner, LONG_JOBS) > 0
+        assert choose_page_size(runner, LONG_JOBS) > 0
         for page in (0, PAGE):
             decoder = Decoder(runner, few_jobs(), SAMPLING, page=page)
             assert_same_records(list(decoder.run()), cpu_jobs)
@@ -136,4 +136,4 @@ def test_a_planted_device_fault_fails_these_tests_although_the_engine_swallows_i
 
 def test_bfloat16_passes_the_self_tests_with_the_products_that_only_cuda_has(folder):
     with on_gpus(1):
-        assert choose_page(load_runner(folder, dtype="bfloat16"), LONG_JOBS) > 0
+        assert choose_page_size(load_runner(folder, dtype="bfloat16"), LONG_JOBS) > 0

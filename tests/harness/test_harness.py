@@ -20,7 +20,7 @@ from stub_server import Stub
 from lm_eval_uspace import UspaceError, load_runs, score
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.harness.metrics import Aggregations
-from lm_eval_uspace.model.loading import choose_device
+from lm_eval_uspace.model.placement import choose_device
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.store.trace import STATUSES
 from lm_eval_uspace.utils.files import bundled_folder

@@ -3,7 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lm_eval_uspace.data.draw import stream_seed
-from lm_eval_uspace.model.engine.signals import choose, largest
+from lm_eval_uspace.model.engine.signals import choose_tokens, fast_topk
 from lm_eval_uspace.store.settings import Sampling
 
 
@@ -11,7 +11,7 @@ from lm_eval_uspace.store.settings import Sampling
 def test_largest_is_topk(size):
     values = torch.randn(7, size, generator=torch.Generator().manual_seed(size))
     values[0, -1] = 9  # In the remainder, after the last whole group.
-    top, ids = largest(values, 20)
+    top, ids = fast_topk(values, 20)
     assert torch.equal(top, values.topk(20).values)
     assert torch.equal(values.gather(1, ids), top)
 
@@ -33,7 +33,7 @@ def test_tokens_follow_the_distribution_that_transformers_samples_from(sampling,
     warped = TopKLogitsWarper(sampling.top_k or 600)(None, warped)
     expected = TopPLogitsWarper(sampling.top_p)(None, warped).softmax(-1)[0]
     count = 4000
-    tokens, signals = choose(logits.expand(count, -1), torch.arange(count) / count, sampling)
+    tokens, signals = choose_tokens(logits.expand(count, -1), torch.arange(count) / count, sampling)
     shares = torch.bincount(tokens, minlength=600) / count
     assert (shares - expected).abs().max() < 1.5 / count
     assert not shares[expected == 0].any()
@@ -43,7 +43,7 @@ def test_tokens_follow_the_distribution_that_transformers_samples_from(sampling,
 def test_greedy_takes_the_lowest_id_of_a_tie():
     logits = torch.zeros(1, 9000)
     logits[0, [8000, 70, 4000]] = 5
-    assert choose(logits, torch.zeros(1), Sampling())[0].item() == 70
+    assert choose_tokens(logits, torch.zeros(1), Sampling())[0].item() == 70
 
 
 def test_a_stream_depends_on_seed_task_and_id():

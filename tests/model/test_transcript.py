@@ -3,7 +3,7 @@ import random
 import plain
 import pytest
 import tiny
-from engines import BASIS, BLOCK, generate, network_of
+from engines import BASIS, BLOCK, generate, make_runner
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -165,11 +165,11 @@ def test_a_closing_is_the_marker_and_white_space_only(closing):
 def test_the_engine_writes_the_whole_closing_and_reads_the_state_at_the_marker(steps_at_once):
     model, rules = tiny.random_model(), StopRules(WORDS, [], THINK, 3, closing=CLOSING)
     jobs = [Job(list(range(5 + row)), rules, 10, stream=row) for row in range(3)]
-    for job in generate(network_of(model), jobs, steps_at_once=steps_at_once):
+    for job in generate(make_runner(model), jobs, steps_at_once=steps_at_once):
         assert rules.decode(job.tokens[3:7]) == CLOSING
         assert job.forced == range(3, 7)
         assert job.readout == 4
-        trace = job.trace("", 0, None, network_of(model).architecture)
+        trace = job.trace("", 0, None, make_runner(model).architecture)
         plain.assert_trace_matches(trace, model, BLOCK, BASIS)
 
 

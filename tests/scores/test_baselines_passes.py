@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from engines import network_of, small_chunks
+from engines import make_runner, small_chunks
 
 from lm_eval_uspace.data.prompts import choice_item
 from lm_eval_uspace.model import short_replies
@@ -40,7 +40,7 @@ def chunks_of_16(monkeypatch):
 
 def passes_of(family, mode="batched", **limits):
     model = tiny.random_model(FUSED[family]() if family in FUSED else family)
-    runner = network_of(model, {"block": 0}, **limits)
+    runner = make_runner(model, {"block": 0}, **limits)
     runner.reads_in_batches = mode == "batched"
     return ForcedPasses(runner, [PROMPT, PROMPT[:10] + IDS[-4:]])
 

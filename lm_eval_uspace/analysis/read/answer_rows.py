@@ -14,7 +14,12 @@ from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import Verdict
-from lm_eval_uspace.scores.choices import CHOICE_SCORES, NO_TEXTS, choice_outcome, ranked_values
+from lm_eval_uspace.scores.choices import (
+    CHOICE_SCORES,
+    NO_TEXTS_REASON,
+    choice_outcome,
+    ranked_values,
+)
 from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace, category_shares
@@ -105,7 +110,7 @@ def choice_row(cell: Cell, record: Json, metric: str) -> AnswerRow:
         content=str(np.argmax(logprobs[:options])),
         scores=scores,
         verdicts={metric: Verdict.none(status) if status else Verdict.from_task_metric(correct)},
-        absent={} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS),
+        absent={} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
         columns={PREDICTION: str(np.argmax(values))} if values else {},
     )
 

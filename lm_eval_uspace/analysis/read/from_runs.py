@@ -28,7 +28,7 @@ from lm_eval_uspace.grading.grader import Grader, split_grading
 from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.choices import (
-    SHELF,
+    CHOICES_ARTIFACT_KIND,
 )
 from lm_eval_uspace.scores.registry import free_scores
 from lm_eval_uspace.sources.files.saved import IMPORTED
@@ -102,7 +102,7 @@ def read_cell(
     problems: dict[str, str] = {}
     for cell in parts:
         if cell.run.settings.is_multiple_choice_run:
-            for id_, record in cell.records(SHELF).items():
+            for id_, record in cell.records(CHOICES_ARTIFACT_KIND).items():
                 if only is None or id_ in only:
                     _add_row(found, choice_row(cell, record, str(grader.metric)))
             continue

@@ -130,7 +130,7 @@ class PaddedBatch:
         Args:
             capacity: The number of rows to keep space for, so that later ones join without a copy.
         """
-        lengths = [job.cached for job in jobs]
+        lengths = [job.context_length for job in jobs]
         width = max(lengths)
         rows = []
         for job in jobs:

@@ -23,7 +23,7 @@ from lm_eval_uspace.model.engine.cache import is_all_full
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.runner import ModelRunner
 from lm_eval_uspace.model.engine.scheduler import MemoryShare, Scheduler
-from lm_eval_uspace.model.engine.signals import NOT_DICTATED, choose
+from lm_eval_uspace.model.engine.signals import NOT_DICTATED, choose_tokens
 from lm_eval_uspace.model.memory import free_unused, is_out_of_memory, memory_share, send_to_device
 from lm_eval_uspace.store.settings import Sampling
 
@@ -88,7 +88,8 @@ class Decoder:
         sampling: How tokens are drawn.
         on_tokens: Called with the number of new tokens, to show progress.
         rows: A fixed size for the batch, in place of the user's limits and the memory's.
-        page: The tokens in a page of the cache, or 0 to keep it padded. `choose_page` gives it.
+        page: The tokens in a page of the cache, or 0 to keep it padded. `choose_page_size` gives
+        it.
         padded_first: Whether to start padded, and move to pages only once they pay.
     """
 
@@ -153,7 +154,7 @@ class Decoder:
 
     def _pages_would_pay(self) -> bool:
         """Return whether the padded batch wastes much on padding, or is held back by memory."""
-        lengths = [job.cached for job in self.scheduler.running]
+        lengths = [job.context_length for job in self.scheduler.running]
         width = max(lengths, default=0)
         has_much_padding = sum(lengths) < (1 - MAX_PADDING) * width * len(lengths)
         return (width > LONGEST_PADDED and has_much_padding) or self.scheduler.lacks_memory()
@@ -252,7 +253,7 @@ class Decoder:
         if any(token != NOT_DICTATED for token in dictated):
             dictated_on_device = send_to_device(torch.tensor(dictated), logits.device)
         uniforms_on_device = send_to_device(torch.tensor(uniforms), logits.device)
-        return choose(logits, uniforms_on_device, self.sampling, dictated_on_device)
+        return choose_tokens(logits, uniforms_on_device, self.sampling, dictated_on_device)
 
 
 def _record_step(job: Job, token: int, signals: list[float], coordinates: list[float]) -> None:
@@ -276,7 +277,7 @@ def _append_token(job: Job, token: int, signals: list[float]) -> None:
         job.done = True
 
 
-def most_rows(runner: ModelRunner) -> int:
+def max_batch_rows(runner: ModelRunner) -> int:
     """Return the most rows that a batch may have: the user's limit, or else the device's."""
     default = MAX_ROWS_CPU if runner.device.type == "cpu" else MAX_ROWS_ACCELERATOR
     return runner.rows.most or default
@@ -286,7 +287,7 @@ def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
     """Build a scheduler that keeps to the user's limits, and to free memory unless they fix it."""
     return Scheduler(
         jobs,
-        max_rows=most_rows(runner),
+        max_rows=max_batch_rows(runner),
         padded_share=None if runner.rows.fixed else memory_share(runner.row_bytes),
         may_pad=is_all_full(runner.new_cache()),
     )

@@ -63,7 +63,7 @@ class Job(Transcript):
         """A file in which a source may keep the tokens until the job's trace is saved."""
         self.done = False
         """Whether the decoder is through with it. That is one step after `finish` is set."""
-        self.known_pieces: list[str] | None = None
+        self.known_token_texts: list[str] | None = None
         """The text of each token, if an earlier trace has it. It is slow to work out."""
         self.lacks_stop_token = False
         """Whether the answer ended, but its source left out the stop token."""
@@ -119,7 +119,7 @@ class Job(Transcript):
         return self.prompt_ids + self.tokens[:-1]
 
     @property
-    def cached(self) -> int:
+    def context_length(self) -> int:
         """The length of `context`."""
         return len(self.prompt_ids) + max(0, len(self.tokens) - 1)
 
@@ -136,7 +136,7 @@ class Job(Transcript):
         """
         self.forget_signals()
         self.tokens = []
-        self.known_pieces = None
+        self.known_token_texts = None
         if self.stash:
             self.stash.clear()
 
@@ -150,7 +150,7 @@ class Job(Transcript):
         """
         assert self.finish is not None
         assert self.readout is not None
-        pieces = self.known_pieces or self.pieces()
+        pieces = self.known_token_texts or self.pieces()
         logprob, entropy, mean_logprob, top_logprob = self.signal_array.T
         coordinates = np.array(self.coordinates, np.float32).reshape(-1, COORDINATES_PER_TOKEN)
         state = self.state

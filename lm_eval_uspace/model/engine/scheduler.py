@@ -111,8 +111,8 @@ class Scheduler:
         Returns:
             The rows that stay, in their new order.
         """
-        shortest_first = sorted(self.running, key=lambda job: job.cached)
-        fitting = self._rows_that_fit(job.cached for job in reversed(shortest_first))
+        shortest_first = sorted(self.running, key=lambda job: job.context_length)
+        fitting = self._rows_that_fit(job.context_length for job in reversed(shortest_first))
         leaving = shortest_first[: max(0, len(self.running) - fitting)]
         self.waiting.extendleft(leaving)
         return self._remove(leaving)
@@ -144,7 +144,7 @@ class Scheduler:
     def restart(self) -> None:
         """Send all running jobs to the front of the queue, where the longest comes first."""
         # `extendleft` reverses the order.
-        self.waiting.extendleft(sorted(self.running, key=lambda job: job.cached))
+        self.waiting.extendleft(sorted(self.running, key=lambda job: job.context_length))
         self.running = []
 
     def lacks_memory(self) -> bool:
@@ -163,9 +163,9 @@ class Scheduler:
         will do, since a row that has to wait gives its pages back at once.
         """
         if self.paged_share:
-            with_margin = job.cached + job.cached // 4 + 32
+            with_margin = job.context_length + job.context_length // 4 + 32
         else:
-            with_margin = 2 * job.cached + 1024
+            with_margin = 2 * job.context_length + 1024
         longest_possible = len(job.prompt_ids) + job.budget
         return min(longest_possible, with_margin)
 
@@ -190,7 +190,7 @@ class Scheduler:
         """Take the first job from `waiting`, with later ones that can share its prefill."""
         first = self.waiting.popleft()
         group = [first]
-        max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.cached))
+        max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.context_length))
         started = self.job_count - len(self.waiting)
         look_ahead = max(self.max_rows, min(started // 2, MAX_BATCHES_AHEAD * self.max_rows))
         for job in list(islice(self.waiting, look_ahead)):
@@ -209,8 +209,10 @@ class Scheduler:
         if job.task != first.task:
             return False
         if self.may_pad and job.tokens and all(member.tokens for member in group):
-            return SHORTEST_SHARE * first.cached <= job.cached <= first.cached
-        return all(member.cached == job.cached for member in group)
+            return (
+                SHORTEST_SHARE * first.context_length <= job.context_length <= first.context_length
+            )
+        return all(member.context_length == job.context_length for member in group)
 
     def _remove(self, leaving: list[Job]) -> list[int]:
         """Take jobs out of `running`, and return the old row numbers of those that stay.

@@ -4,7 +4,7 @@ The engine's fast paths assume things about a model's cache, masks and positions
 architecture honours. So each path is tried once on a few short questions before it is used:
 
 - `choose_mode` tries decoding in batches, then one row at a time, then without a cache.
-- `choose_page` tries keeping the cache in pages.
+- `choose_page_size` tries keeping the cache in pages.
 - `choose_reading` tries teacher-forced passes in batches.
 
 A trial records the signals of the model's own greedy answers, and compares them with a plain
@@ -125,7 +125,7 @@ def choose_mode(runner: ModelRunner) -> None:
     )
 
 
-def choose_page(runner: ModelRunner, jobs: Sequence[Job]) -> int:
+def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
     """Return the size of the pages in which these jobs may be decoded, or 0 to keep them padded.
 
     Call `choose_mode` first. Pages are tried only when they could pay, and once for a model.

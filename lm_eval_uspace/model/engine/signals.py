@@ -1,7 +1,7 @@
 """Reduce logits to the next token and its signals, so that nothing of vocabulary size is kept.
 
-The decoder calls `choose`, and the replay calls `token_signals`. A token has four signals, all from
-the model's distribution before any temperature, top-k or top-p:
+The decoder calls `choose_tokens`, and the replay calls `token_signals`. A token has four signals,
+all from the model's distribution before any temperature, top-k or top-p:
 
 1. the token's own log-probability,
 2. the entropy,
@@ -21,11 +21,11 @@ from lm_eval_uspace.store.settings import Sampling
 DEEPCONF_TOP = 20
 # Top-p sampling on a CPU first looks at this many tokens, and sorts all only if they fall short.
 NUCLEUS_GUESS = 256
-# `largest` splits a row into groups of this many values.
+# `fast_topk` splits a row into groups of this many values.
 GROUP_SIZE = 64
 # The logits that a CPU works on at a time: few enough to stay in its cache.
 CPU_BLOCK_VALUES = 2**19
-# Stands for "no forced token" in the `dictated` argument of `choose`.
+# Stands for "no forced token" in the `dictated` argument of `choose_tokens`.
 NOT_DICTATED = -1
 
 
@@ -34,12 +34,12 @@ def token_signals(logits: Tensor, tokens: Tensor) -> Tensor:
     signals = []
     for rows in _row_blocks(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
-        top_logprobs, _top_ids = largest(logprobs, DEEPCONF_TOP)
+        top_logprobs, _top_ids = fast_topk(logprobs, DEEPCONF_TOP)
         signals.append(_signals(logprobs, top_logprobs, tokens[rows]))
     return torch.cat(signals)
 
 
-def choose(
+def choose_tokens(
     logits: Tensor, uniforms: Tensor, sampling: Sampling, dictated: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Draw a token for each row, and compute its signals.
@@ -62,7 +62,7 @@ def choose(
     signals = []
     for rows in _row_blocks(logits):
         logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
-        top_logprobs, top_ids = largest(logprobs, top_count)
+        top_logprobs, top_ids = fast_topk(logprobs, top_count)
         chosen = _sample(logprobs, top_logprobs, top_ids, uniforms[rows, None], sampling)
         if dictated is not None:
             chosen = torch.where(dictated[rows] == NOT_DICTATED, chosen, dictated[rows])
@@ -71,7 +71,7 @@ def choose(
     return torch.cat(tokens), torch.cat(signals)
 
 
-def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def fast_topk(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return the k largest values of each row in falling order, and their columns, as `topk` does.
 
     On a CPU, `topk` is slow on long rows. So a row is split into groups, and only the k groups with

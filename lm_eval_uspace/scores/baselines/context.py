@@ -30,8 +30,8 @@ class ScoringContext:
         options: The command's parsed arguments.
         model_args: What `--model_args` overrides when the run's source is reopened.
         shard: This job's share of the items, or None if it has them all.
-        of_others: For each cell, the ids of the items that are left to other shards.
-        cases: For each cell, the traces that this job scores.
+        other_shards_ids: For each cell, the ids of the items that are left to other shards.
+        refs_by_cell: For each cell, the traces that this job scores.
     """
 
     def __init__(self, run: Run, cells: Sequence[Cell], options: Namespace) -> None:
@@ -40,13 +40,13 @@ class ScoringContext:
         self.model_args = parse_args(options.model_args)
         self.shard = Shard.parse(self.model_args.pop("shard", None))
 
-        self.of_others: dict[Cell, set[str]] = {}
-        self.cases: dict[Cell, list[TraceRef]] = {}
+        self.other_shards_ids: dict[Cell, set[str]] = {}
+        self.refs_by_cell: dict[Cell, list[TraceRef]] = {}
         for cell in cells:
             other_ids = cell.planned() - self.shard.ids_in(cell) if self.shard else set()
             chosen = choose_traces(cell, options.limit)
-            self.of_others[cell] = other_ids
-            self.cases[cell] = [ref for ref in chosen if ref.item.id not in other_ids]
+            self.other_shards_ids[cell] = other_ids
+            self.refs_by_cell[cell] = [ref for ref in chosen if ref.item.id not in other_ids]
 
         self._verdicts = VerdictStore([run])
         self._graders: dict[Cell, Grader] = {}

@@ -61,7 +61,7 @@ class FeatureGaps(ScoringMethod):
         self.states = GapStates(scoring)
         self.train_task = self.options.train_task
         self.limit = self.options.limit
-        self.refs_by_cell = {cell: refs for cell, refs in scoring.cases.items() if refs}
+        self.refs_by_cell = {cell: refs for cell, refs in scoring.refs_by_cell.items() if refs}
         # This is a copy, since `_training_set` can add the training task's cells to the dict.
         scored_cells = list(self.refs_by_cell)
         self.training = {cell: self._training_set(cell) for cell in scored_cells}

@@ -36,7 +36,9 @@ class ScoringStep:
 
     def __init__(self, method: ScoringMethod) -> None:
         self.method = method
-        self.refs_by_cell = {cell: refs for cell, refs in method.scoring.cases.items() if refs}
+        self.refs_by_cell = {
+            cell: refs for cell, refs in method.scoring.refs_by_cell.items() if refs
+        }
         self.value_names = method.value_names()
 
         cost = {
@@ -116,7 +118,7 @@ class ScoringStep:
         stored = self.stored[cell]
         waiting = set(self.waiting)
         reused_ids = {ref.item.id for ref in self.refs_by_cell[cell] if ref not in waiting}
-        ids_to_keep = reused_ids | self.method.scoring.of_others[cell]
+        ids_to_keep = reused_ids | self.method.scoring.other_shards_ids[cell]
         for item_id in stored.records().keys() - ids_to_keep:
             stored.artifact(item_id, key="").clear()  # Deleting a file does not need its key.
 
@@ -177,7 +179,7 @@ class ScoringPlan:
     def describe(self) -> str:
         """Return the run's path, followed by an indented line for each cell and each step."""
         lines = [str(self.scoring.run.path)]
-        for cell, refs in self.scoring.cases.items():
+        for cell, refs in self.scoring.refs_by_cell.items():
             lines.append(f"{cell.task}, seed {cell.seed}: {len(refs):,} finished traces chosen")
         lines += [step.describe() for step in self.unsampled_steps]
         if self.to_sample:

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 SAMPLING = Sampling(temperature=1.0)
 """How the samples are drawn, whatever the run's own sampling settings are."""
-USUAL_SAMPLES = 10
+DEFAULT_SAMPLES = 10
 """The default number of samples for each item."""
 DTYPES = ("float32", "bfloat16", "float16")
 """The precisions in which the model that compares samples can run."""
@@ -177,31 +177,31 @@ class SampledMethod(ScoringMethod):
     """A baseline that compares an item's samples with each other, using a small text model."""
 
     sampled = True
-    reader: str
+    text_model_kind: str
     """The kind of text model, which starts its options' names: "nli" gives `--nli_model`."""
-    default_reader: str
+    default_text_model: str
     """The hub name of the text model that is used by default."""
 
     def __init__(self, scoring: ScoringContext) -> None:
         # Imported here because they load torch, which a report does not need.
-        from lm_eval_uspace.model.loading import choose_device
+        from lm_eval_uspace.model.placement import choose_device
         from lm_eval_uspace.model.text_model import TextCheckpoint
 
         super().__init__(scoring)
         device = choose_device(scoring.model_args.get("device"))
         self.samples = SampleSet(scoring)
-        model_name = getattr(self.options, f"{self.reader}_model")
-        dtype = getattr(self.options, f"{self.reader}_dtype")
+        model_name = getattr(self.options, f"{self.text_model_kind}_model")
+        dtype = getattr(self.options, f"{self.text_model_kind}_dtype")
         self.checkpoint = TextCheckpoint(
-            model_name, option=f"--{self.reader}_model", dtype=dtype, device=device
+            model_name, option=f"--{self.text_model_kind}_model", dtype=dtype, device=device
         )
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
         """Add the options that choose the text model and its precision."""
         group.add_argument(
-            f"--{cls.reader}_model",
-            default=cls.default_reader,
+            f"--{cls.text_model_kind}_model",
+            default=cls.default_text_model,
             help="a folder, a hub name or name@revision (default: %(default)s)",
         )
-        group.add_argument(f"--{cls.reader}_dtype", choices=DTYPES, default="float32")
+        group.add_argument(f"--{cls.text_model_kind}_dtype", choices=DTYPES, default="float32")

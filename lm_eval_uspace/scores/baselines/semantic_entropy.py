@@ -139,13 +139,13 @@ class SemanticEntropy(SampledMethod):
             source="Farquhar et al. 2024",
         ),
     )
-    reader = "nli"
-    default_reader = "microsoft/deberta-v2-xlarge-mnli"
+    text_model_kind = "nli"
+    default_text_model = "microsoft/deberta-v2-xlarge-mnli"
 
     @cached_property
     def needs_nli(self) -> bool:
         """Whether any chosen item has a free-text answer. Letters and maths need no model."""
-        for trace_refs in self.scoring.cases.values():
+        for trace_refs in self.scoring.refs_by_cell.values():
             if any(_is_free_text(trace_ref) for trace_ref in trace_refs):
                 return True
         return False

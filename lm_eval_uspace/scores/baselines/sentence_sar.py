@@ -59,8 +59,8 @@ class SentenceSar(SampledMethod):
             source="Duan et al. 2024",
         ),
     )
-    reader = "similarity"
-    default_reader = "cross-encoder/stsb-roberta-large"
+    text_model_kind = "similarity"
+    default_text_model = "cross-encoder/stsb-roberta-large"
 
     def settings(self, cell: Cell) -> Json:
         """Return how the samples are drawn, which model compares them, and the scale."""

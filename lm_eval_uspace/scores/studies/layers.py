@@ -26,7 +26,7 @@ from lm_eval_uspace.store.stored_scores import STUDIES
 from lm_eval_uspace.store.trace import cone_norm
 from lm_eval_uspace.utils.files import Json
 
-USUAL_BLOCKS = 8
+DEFAULT_BLOCK_COUNT = 8
 """How many blocks are studied if the user names none."""
 GROUP_SIZE = 1024
 """How many answers' tokens are held in memory at once."""
@@ -54,7 +54,10 @@ class LayerStudy(ScoringMethod):
 
     def _default_blocks(self, n_blocks: int) -> list[int]:
         """Return evenly spread blocks, in which the paper's block replaces the one nearest it."""
-        blocks = {n_blocks * step // (USUAL_BLOCKS + 1) for step in range(1, USUAL_BLOCKS + 1)}
+        blocks = {
+            n_blocks * step // (DEFAULT_BLOCK_COUNT + 1)
+            for step in range(1, DEFAULT_BLOCK_COUNT + 1)
+        }
         nearest = min(blocks, key=lambda block: abs(block - self.papers_block))
         blocks.remove(nearest)
         return [*blocks, self.papers_block]

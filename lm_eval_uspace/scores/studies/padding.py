@@ -54,7 +54,7 @@ class PaddingStudy(ScoringMethod):
 
         self.median_by_task: dict[str, int] = {}
         for task, cells in group_by(scoring.run.cells(), lambda cell: cell.task).items():
-            has_chosen_traces = any(scoring.cases.get(cell) for cell in cells)
+            has_chosen_traces = any(scoring.refs_by_cell.get(cell) for cell in cells)
             if has_chosen_traces:
                 self.median_by_task[task] = self._median_length(cells)
 
@@ -167,7 +167,7 @@ class PaddingStudy(ScoringMethod):
         # token, the trace has no stop token.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
         # No score reads the tokens' texts, and decoding them is slow.
-        job.known_pieces = [""] * len(padded)
+        job.known_token_texts = [""] * len(padded)
         if trace.forced:
             # The forced tokens come after the filler, so they have moved.
             job.forced = range(trace.forced.start + filler_size, trace.forced.stop + filler_size)

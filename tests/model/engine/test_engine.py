@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers as hf
 from accelerate import dispatch_model
-from engines import BASIS, BLOCK, generate, network_of, small_chunks
+from engines import BASIS, BLOCK, generate, make_runner, small_chunks
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.item import Item
@@ -65,7 +65,7 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
     small_chunks(monkeypatch, 7)
     monkeypatch.setattr("lm_eval_uspace.model.engine.cache.HEADROOM", 5)
     model = tiny.random_model(family)
-    runner = network_of(model, batch_size=4)
+    runner = make_runner(model, batch_size=4)
     assert runner.mode == "batched"
     assert runner.reads_in_batches
     for shared in (0, 10):
@@ -85,7 +85,7 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "gpt2"])
 def test_the_estimate_from_the_config_is_the_size_of_the_real_cache(family):
     model = tiny.random_model(family)
-    sizes = network_of(model).cache_sizes
+    sizes = make_runner(model).cache_sizes
     measured = sum(size * min(most, 500) for (_, most), size in sizes.items() if most > 1)
     assert 4 * cache_value_count(model.config, 500) == measured
 
@@ -93,7 +93,7 @@ def test_the_estimate_from_the_config_is_the_size_of_the_real_cache(family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_jobs_that_have_tokens_already_go_on_as_if_they_had_never_stopped(family):
     model = tiny.random_model(family)
-    runner = network_of(model, batch_size=4)
+    runner = make_runner(model, batch_size=4)
     sampling = Sampling(1.0)  # Under top-p, rounding can swap two tokens that nearly tie.
     expected, jobs = tokens_of(generate(runner, make_jobs(), sampling)), make_jobs()
     for job in jobs[2:]:
@@ -103,14 +103,14 @@ def test_jobs_that_have_tokens_already_go_on_as_if_they_had_never_stopped(family
 
 def test_tokens_do_not_depend_on_the_batch_or_the_order():
     model = tiny.random_model()
-    alone = tokens_of(generate(network_of(model, max_batch_size=1), make_jobs()))
-    assert tokens_of(generate(network_of(model), make_jobs()[::-1])) == alone
+    alone = tokens_of(generate(make_runner(model, max_batch_size=1), make_jobs()))
+    assert tokens_of(generate(make_runner(model), make_jobs()[::-1])) == alone
     assert len({tuple(tokens) for tokens in alone.values()}) == len(alone)
 
 
 def test_greedy_tokens_are_those_of_transformers_generate():
     model = tiny.random_model()
-    for job in generate(network_of(model), make_jobs(), Sampling()):
+    for job in generate(make_runner(model), make_jobs(), Sampling()):
         ids, count = torch.tensor([job.prompt_ids]), job.budget
         made = model.generate(ids, max_new_tokens=count, do_sample=False, eos_token_id=None)
         assert job.tokens == made[0, ids.shape[1] :].tolist()
@@ -138,7 +138,7 @@ def rows_per_step(monkeypatch):
     ],
 )
 def test_batch_sizes_are_obeyed_and_no_step_is_spent_on_a_finished_row(limits, most, monkeypatch):
-    runner = network_of(tiny.random_model(), **limits)
+    runner = make_runner(tiny.random_model(), **limits)
     assert runner.mode == "batched"
     seen = rows_per_step(monkeypatch)
     jobs = generate(runner, make_jobs())
@@ -147,7 +147,7 @@ def test_batch_sizes_are_obeyed_and_no_step_is_spent_on_a_finished_row(limits, m
 
 
 def test_the_automatic_batch_follows_from_free_memory(monkeypatch):
-    runner = network_of(tiny.random_model())
+    runner = make_runner(tiny.random_model())
     (row,) = runner.row_bytes(1000).values()
     monkeypatch.setattr("lm_eval_uspace.model.memory.free_bytes", lambda _: 10.1 * row)
     fitting = rows_that_fit(runner.row_bytes)
@@ -158,9 +158,9 @@ def test_the_automatic_batch_follows_from_free_memory(monkeypatch):
 
 def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
     model = tiny.random_model("qwen3.5")
-    runner = network_of(model)
+    runner = make_runner(model)
     expected = tokens_of(generate(runner, make_jobs()))
-    monkeypatch.setattr(scheduler.Scheduler, "_planned_length", lambda _, job: job.cached)
+    monkeypatch.setattr(scheduler.Scheduler, "_planned_length", lambda _, job: job.context_length)
     monkeypatch.setattr(decode, "memory_share", lambda _: lambda n: 0.1 if n < 33 else 0.5)
     seen = rows_per_step(monkeypatch)
     jobs = generate(runner, make_jobs())
@@ -172,7 +172,7 @@ def test_rows_that_outgrow_the_memory_wait_and_lose_nothing(monkeypatch):
 @pytest.mark.parametrize("failing_call", [2, 9, 20])
 def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog):
     model = tiny.random_model("gemma3")
-    runner = network_of(model)
+    runner = make_runner(model)
     expected = tokens_of(generate(runner, make_jobs()))
     calls = iter(range(10**6))
 
@@ -189,7 +189,7 @@ def test_out_of_memory_means_fewer_rows_and_the_same_traces(failing_call, caplog
 
 
 def test_out_of_memory_with_one_row_is_a_clear_error(monkeypatch):
-    runner = network_of(tiny.random_model())
+    runner = make_runner(tiny.random_model())
     assert runner.mode == "batched"
 
     def fail(*_):
@@ -208,7 +208,7 @@ def test_a_model_that_batching_would_get_wrong_runs_alone_and_says_so(caplog):
     )  # fmt: skip
     model = tiny.random_model(config)
     with caplog.at_level(logging.WARNING):
-        runner = network_of(model, {"final_norm_path": "identity"})
+        runner = make_runner(model, {"final_norm_path": "identity"})
         jobs = generate(runner, make_jobs(4))
     assert "one row at a time" in caplog.text
     assert_exact(jobs, model)
@@ -222,7 +222,7 @@ def test_a_model_that_accelerate_has_spread_records_exactly(first, tmp_path):
     places |= {f"layers.{i}": first if i < 2 else "disk" for i in range(4)} | {"rotary_emb": "cpu"}
     places = {f"model.{name}": place for name, place in places.items()} | {"lm_head": "disk"}
     spread = dispatch_model(model, places, main_device="cpu", offload_dir=tmp_path)
-    assert_exact(generate(network_of(spread), make_jobs(4)), tiny.random_model())
+    assert_exact(generate(make_runner(spread), make_jobs(4)), tiny.random_model())
 
 
 def long_job(length, start=0):
@@ -233,7 +233,7 @@ def long_job(length, start=0):
 
 def test_replay_packs_rows_and_never_holds_logits_for_more_than_a_chunk():
     model, logits, rows = tiny.random_model(), [], []
-    runner, jobs = network_of(model), [long_job(700 - 9 * i, i) for i in range(8)]
+    runner, jobs = make_runner(model), [long_job(700 - 9 * i, i) for i in range(8)]
     model.lm_head.register_forward_hook(lambda _m, _i, out: logits.append(out.shape[:2].numel()))
     model.model.norm.register_forward_hook(lambda _m, _i, out: rows.append(len(out)))
     assert len(list(replay(runner, jobs))) == 8
@@ -245,7 +245,7 @@ def test_replay_packs_rows_and_never_holds_logits_for_more_than_a_chunk():
 @pytest.mark.parametrize("room", [300, 40])
 def test_a_replay_that_runs_out_of_memory_takes_fewer_rows_then_shorter_chunks(room):
     model = tiny.random_model("gemma3")
-    runner, jobs = network_of(model), [long_job(100 + i, i) for i in range(7)]
+    runner, jobs = make_runner(model), [long_job(100 + i, i) for i in range(7)]
 
     def refuse(_block, _inputs, output):
         if output.shape[:2].numel() > room:
@@ -258,7 +258,7 @@ def test_a_replay_that_runs_out_of_memory_takes_fewer_rows_then_shorter_chunks(r
 
 def test_a_trace_that_never_fits_is_left_out_and_the_others_are_replayed(caplog):
     model = tiny.random_model()
-    runner, (huge, small) = network_of(model), (long_job(400), long_job(20))
+    runner, (huge, small) = make_runner(model), (long_job(400), long_job(20))
 
     def refuse(_block, _args, kwargs):
         if kwargs["position_ids"].max() > 300:
@@ -273,7 +273,7 @@ def test_a_trace_that_never_fits_is_left_out_and_the_others_are_replayed(caplog)
 
 def test_a_capped_head_needs_no_further_forward_pass():
     model = tiny.random_model("gemma3")
-    runner, states = network_of(model), torch.randn(5, 32)
+    runner, states = make_runner(model), torch.randn(5, 32)
     expected = 3 * torch.tanh(model.lm_head(states) / 3)
     torch.testing.assert_close(runner.logits(states), expected)
     model.model.register_forward_hook(lambda *_: pytest.fail("the model ran"))
@@ -282,13 +282,13 @@ def test_a_capped_head_needs_no_further_forward_pass():
 
 def test_a_head_that_is_scaled_in_an_unknown_way_is_still_exact():
     model = tiny.random_model(hf.GraniteConfig(**tiny.SHAPE, logits_scaling=3.0))
-    runner = network_of(model)
+    runner = make_runner(model)
     assert_exact(list(replay(runner, unread(generate(runner, make_jobs())))), model)
 
 
 def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was():
     model = tiny.random_model().bfloat16()
-    for job in generate(network_of(model), make_jobs()):
+    for job in generate(make_runner(model), make_jobs()):
         tokens = job.tokens
         logprobs, _ = plain.forward(model, BLOCK, job.prompt_ids, tokens)
         np.testing.assert_allclose(
@@ -299,7 +299,7 @@ def test_bfloat16_stays_close_to_the_plain_pass_and_leaves_the_model_as_it_was()
 
 def test_a_soft_cap_is_applied_in_float32():
     model, raw = tiny.random_model("gemma3").bfloat16(), []
-    runner = network_of(model)
+    runner = make_runner(model)
     with model.lm_head.register_forward_hook(lambda *call: raw.append(call[2])):
         logits = runner.forward(torch.tensor([[5, 6, 7]]), keep=3, use_cache=False)[0]
     assert raw[0].dtype == torch.bfloat16
@@ -323,7 +323,7 @@ def test_a_model_with_a_masked_vocabulary_decodes_without_cudnn_attention():
         return logits.index_fill(-1, torch.tensor([logits.shape[-1] - 1]), -np.inf)
 
     model.lm_head.register_forward_hook(mask)
-    runner = network_of(model)
+    runner = make_runner(model)
     seen.clear()
     assert {job.finish for job in generate(runner, make_jobs())} == {"length"}
     assert seen == {False}

@@ -6,14 +6,14 @@ import pytest
 import tiny
 import torch
 from driving import assert_same_traces, evaluate, traces_by_id
-from engines import generate, network_of
+from engines import generate, make_runner
 from model.engine.test_engine import RULES, assert_exact, make_jobs, tokens_of
 
 from lm_eval_uspace.model.engine import decode, self_test
 from lm_eval_uspace.model.engine.batch import PagedBatch
 from lm_eval_uspace.model.engine.decode import Decoder
 from lm_eval_uspace.model.engine.job import Job
-from lm_eval_uspace.model.engine.self_test import choose_page
+from lm_eval_uspace.model.engine.self_test import choose_page_size
 from lm_eval_uspace.store.settings import Sampling
 
 LONG = [Job([1, 2], RULES, 600)]
@@ -24,9 +24,9 @@ WITHOUT_PAGES = ("mistral", "gpt-oss")  # Only sliding windows; sinks.
 @pytest.mark.parametrize("steps_at_once", [1, 5])
 def test_pages_give_the_tokens_of_padding_and_the_signals_of_a_plain_pass(family, steps_at_once):
     model, sampling = tiny.random_model(family), Sampling(1.0)
-    runner = network_of(model, batch_size=4)
-    assert choose_page(runner, LONG) == 64
-    assert choose_page(runner, make_jobs()) == 0
+    runner = make_runner(model, batch_size=4)
+    assert choose_page_size(runner, LONG) == 64
+    assert choose_page_size(runner, make_jobs()) == 0
     expected, jobs = tokens_of(generate(runner, make_jobs(), sampling)), make_jobs()
     paged = generate(runner, make_jobs(), sampling, 4, steps_at_once)
     assert tokens_of(paged) == expected
@@ -37,10 +37,10 @@ def test_pages_give_the_tokens_of_padding_and_the_signals_of_a_plain_pass(family
 
 
 def test_long_prompts_are_padded_unless_budgets_or_an_outlier_leave_much_room():
-    runner = network_of(tiny.random_model(), batch_size=4)
+    runner = make_runner(tiny.random_model(), batch_size=4)
 
     def page(prompts, budget):
-        return choose_page(runner, [Job([1] * n, RULES, budget) for n in prompts])
+        return choose_page_size(runner, [Job([1] * n, RULES, budget) for n in prompts])
 
     assert page([600, 800, 1000], 256) == 0
     assert page([600, 800, 1000], 2048) == 64
@@ -49,19 +49,22 @@ def test_long_prompts_are_padded_unless_budgets_or_an_outlier_leave_much_room():
 
 def test_a_model_that_pages_fail_is_padded_and_says_so(caplog):
     caplog.set_level(logging.INFO)
-    assert [choose_page(network_of(tiny.random_model(f)), LONG) for f in WITHOUT_PAGES] == [0, 0]
+    assert [choose_page_size(make_runner(tiny.random_model(f)), LONG) for f in WITHOUT_PAGES] == [
+        0,
+        0,
+    ]
     assert caplog.text.count("padded to the longest") == 1
 
 
 def test_pages_obey_a_window_that_only_the_mask_knows_of():
     model = tiny.random_model("olmo3")
-    runner = network_of(model, batch_size=4)
-    runner.new_cache = lambda: type(runner).new_cache(network_of(tiny.random_model()))
+    runner = make_runner(model, batch_size=4)
+    runner.new_cache = lambda: type(runner).new_cache(make_runner(tiny.random_model()))
     assert_exact(generate(runner, make_jobs(), page=4), model)
 
 
 def test_a_row_holds_no_page_beyond_its_length_and_the_memory_is_filled(monkeypatch):
-    runner, seen, step = network_of(tiny.random_model()), [], PagedBatch.step
+    runner, seen, step = make_runner(tiny.random_model()), [], PagedBatch.step
 
     def counting(batch, tokens):
         result = step(batch, tokens)
@@ -89,7 +92,7 @@ def test_a_padded_batch_moves_to_pages_when_they_pay(family, why, monkeypatch):
         return make_jobs(12, longest=60) if why == "ragged" else equal
 
     model = tiny.random_model(family)
-    runner = network_of(model, max_batch_size=4)
+    runner = make_runner(model, max_batch_size=4)
     expected = tokens_of(generate(runner, jobs(), Sampling(1.0)))
     monkeypatch.setattr(decode, "LONGEST_PADDED", 35)
     if why == "memory":
@@ -108,7 +111,7 @@ def test_a_padded_batch_moves_to_pages_when_they_pay(family, why, monkeypatch):
 @pytest.mark.parametrize("failing_call", [2, 9, 20])
 def test_out_of_memory_among_steps_that_ran_ahead_loses_nothing(failing_call):
     model, calls = tiny.random_model("gemma3"), iter(range(10**6))
-    runner = network_of(model)
+    runner = make_runner(model)
     expected = tokens_of(generate(runner, make_jobs()))
 
     def fail_once(*_):
@@ -151,7 +154,7 @@ def test_a_run_is_the_same_in_pages_with_forcing_and_poisoned_rows(thinker, tmp_
 @torch.inference_mode()
 def test_steps_read_no_value_from_the_device(family, sampling, page):
     """A tensor on the meta device has no values, so any read of one raises."""
-    runner, jobs = network_of(tiny.random_model(family), batch_size=3), make_jobs(3)
+    runner, jobs = make_runner(tiny.random_model(family), batch_size=3), make_jobs(3)
     decoder = Decoder(runner, jobs, sampling, page=page)
     for group, capacity in decoder.scheduler.admit():
         decoder._prefill(group, capacity)

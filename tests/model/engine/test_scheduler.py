@@ -19,7 +19,7 @@ def jobs_of(*sizes):
 def step(scheduler):
     """One turn of the decoder. Returns how many rows it had."""
     for group, capacity in scheduler.admit():
-        assert len({job.cached for job in group}) == 1
+        assert len({job.context_length for job in group}) == 1
         assert capacity >= len(scheduler.running)
     rows = list(scheduler.running)
     for job in rows:
@@ -36,7 +36,7 @@ def step(scheduler):
 
 def test_jobs_start_in_order_and_take_along_near_prompts_of_their_length():
     scheduler = Scheduler(jobs_of((3, 5), (9, 5), (3, 5), (9, 5), (4, 5)), 4)
-    groups = [[job.cached for job in group] for group, _ in scheduler.admit()]
+    groups = [[job.context_length for job in group] for group, _ in scheduler.admit()]
     assert groups == [[3, 3], [9, 9]]
     assert len(scheduler.waiting) == 1
 

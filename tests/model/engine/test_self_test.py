@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from engines import network_of
+from engines import make_runner
 
 from lm_eval_uspace import load_model
 from lm_eval_uspace.model.engine import self_test
@@ -18,7 +18,7 @@ in_both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bflo
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_rounding_in_bfloat16_is_no_reason_to_fall_back(family):
-    runner = network_of(tiny.random_model(family).bfloat16())
+    runner = make_runner(tiny.random_model(family).bfloat16())
     assert runner.mode == "batched"
     assert runner.reads_in_batches
 
@@ -34,7 +34,7 @@ def test_a_model_that_rounds_coarsely_is_held_against_its_own_noise(monkeypatch)
         return gaps[-1]
 
     monkeypatch.setattr(self_test, "_gap", recording_gap)
-    assert network_of(model).mode == "batched"
+    assert make_runner(model).mode == "batched"
     assert gaps[0] > 0.3
 
 
@@ -57,21 +57,21 @@ def test_a_fault_in_padded_decoding_is_caught(fault, dtype, monkeypatch, caplog)
         return forward(runner, ids, **inputs)
 
     monkeypatch.setattr(ModelRunner, "forward", faulty_forward)
-    assert network_of(tiny.random_model().to(dtype)).mode == "alone"
+    assert make_runner(tiny.random_model().to(dtype)).mode == "alone"
     assert "from rounding alone" in caplog.text
 
 
 @in_both_precisions
 def test_a_fault_in_pages_is_caught(dtype, monkeypatch):
     model = tiny.random_model().to(dtype)
-    assert self_test.choose_page(network_of(model), LONG_JOBS) > 0
+    assert self_test.choose_page_size(make_runner(model), LONG_JOBS) > 0
     attend = PageIndex.attend
 
     def attend_to_shifted_values(index, query, keys, values, *rest):
         return attend(index, query, keys, values.roll(1, dims=2), *rest)
 
     monkeypatch.setattr(PageIndex, "attend", attend_to_shifted_values)
-    assert self_test.choose_page(network_of(model), LONG_JOBS) == 0
+    assert self_test.choose_page_size(make_runner(model), LONG_JOBS) == 0
 
 
 @in_both_precisions
@@ -84,7 +84,7 @@ def test_a_fault_in_batched_reading_is_caught(dtype, monkeypatch, caplog):
         return cache
 
     monkeypatch.setattr(SharedPrefix, "copies", copies_without_values)
-    assert not network_of(tiny.random_model().to(dtype)).reads_in_batches
+    assert not make_runner(tiny.random_model().to(dtype)).reads_in_batches
     assert "cannot be read in batches (log-probabilities differ" in caplog.text
 
 
