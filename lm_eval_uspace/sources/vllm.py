@@ -58,6 +58,7 @@ SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
 REPLAY_ARGS = (
     "dtype", "tokenizer", "trust_remote_code", "add_bos_token", "max_length", "device",
     "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
+    "device_map", "use_kernels",
 )  # fmt: skip
 # lm-eval's own `vllm` model accepts these. They are not passed on to vLLM.
 DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")
