@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--blocks",
         type=partial(_whole_numbers, minimum=0),
         metavar="B,...",
-        help=f"counted from 0 (default: {DEFAULT_BLOCK_COUNT} that are evenly spread, with the paper's)",
+        help=f"counted from 0 (default: {DEFAULT_BLOCK_COUNT} that are evenly spread, "
+        "with the paper's)",
     )
     padding = studies.add_parser("padding", help="see how each score moves with length alone")
     padding.add_argument(

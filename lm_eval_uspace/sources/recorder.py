@@ -189,7 +189,7 @@ class Recorder:
             self._runner.basis = torch.tensor(self.basis)
         if self.steer:
             width = self.spec.architecture.width
-            self._runner.steering = Steering.of(self.steer, self.basis, width)
+            self._runner.steering = Steering.from_option(self.steer, self.basis, width)
         return self._runner
 
     @cached_property

@@ -56,7 +56,7 @@ class ForcedSequence:
     """How many of the ids are the prompt. Steering applies only after them."""
 
     @classmethod
-    def of(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "ForcedSequence":
+    def from_answer(cls, prompt: list[int], tokens: list[int], skip: int = 0) -> "ForcedSequence":
         """Build a sequence whose outputs are wanted from where they predict `tokens[skip]`."""
         return cls(prompt + tokens, first=len(prompt) + skip - 1, prompt_length=len(prompt))
 

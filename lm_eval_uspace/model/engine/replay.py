@@ -41,7 +41,7 @@ def replay(runner: ModelRunner, jobs: Sequence[Job]) -> Iterator[Job]:
 
 def _replay_task(runner: ModelRunner, jobs: list[Job]) -> Iterator[Job]:
     passes = ForcedPasses(runner, [job.prompt_ids for job in jobs])
-    job_of = {ForcedSequence.of(job.prompt_ids, job.tokens): job for job in jobs}
+    job_of = {ForcedSequence.from_answer(job.prompt_ids, job.tokens): job for job in jobs}
     for sequence, recording in passes.run(list(job_of), partial(_read_batch, passes, job_of)):
         job = job_of[sequence]
         signals, coordinates, state = recording

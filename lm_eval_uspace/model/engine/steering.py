@@ -25,7 +25,7 @@ class Steering:
     strength: float
 
     @classmethod
-    def of(cls, steer: SteerOption, basis: Floats32 | None, width: int) -> "Steering":
+    def from_option(cls, steer: SteerOption, basis: Floats32 | None, width: int) -> "Steering":
         """Build the steering that the user asked for.
 
         Args:

@@ -165,7 +165,7 @@ class GapStates:
             # The mean covers the positions that predict the answer, which follows the marker at
             # the read-out. The last token is not fed in, since nothing is predicted from it.
             answer_start = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
-            sequences.append(ForcedSequence.of(prompt, tokens[:-1], answer_start))
+            sequences.append(ForcedSequence.from_answer(prompt, tokens[:-1], answer_start))
             fitting_rows.append(row)
 
         fitting_states = mean_states(runner, sequences)

@@ -74,7 +74,7 @@ class NoisyPasses:
         """
         # Each pass gets a sequence object of its own, and sequences are hashed by identity. The
         # last token is not fed in, since nothing is predicted from it.
-        seed_by_sequence = {ForcedSequence.of(prompt, tokens[:-1]): seed for seed in seeds}
+        seed_by_sequence = {ForcedSequence.from_answer(prompt, tokens[:-1]): seed for seed in seeds}
         read_batch = partial(self._read_batch, seed_by_sequence)
         states_by_pass = [
             states for _, states in self.passes.run(list(seed_by_sequence), read_batch)

@@ -102,7 +102,7 @@ class LayerStudy(ScoringMethod):
         for trace_ref in trace_refs:
             trace = trace_ref.trace()
             tokens = trace.token_ids[: trace.readout + 1].tolist()
-            sequence = ForcedSequence.of(trace.prompt_ids.tolist(), tokens)
+            sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), tokens)
             refs_by_sequence[sequence] = trace_ref
             entropies[trace_ref] = think_entropy(trace)
 
