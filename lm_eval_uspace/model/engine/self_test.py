@@ -73,10 +73,11 @@ DECODING_QUESTIONS = (
     TrialQuestion("Why is the sky blue?", max_prompt=36, budget=9),
     TrialQuestion("Who wrote Hamlet?", max_prompt=32, budget=5),
 )
-# These are of about equal length, so that they are read in one batch.
+# These prompts are cut to one length, so that they are answered and read in one batch. The first
+# answer is a token shorter, so its row is padded.
 READING_QUESTIONS = (
-    TrialQuestion("What is the capital of France?", max_prompt=32, budget=7),
-    TrialQuestion("What is the capital of Poland?", max_prompt=32, budget=8),
+    TrialQuestion("What is the capital city of France?", max_prompt=36, budget=5),
+    TrialQuestion("Who was the first king of Poland?", max_prompt=36, budget=6),
 )
 # A prompt over its limit keeps this many tokens of its start, and its end. What it loses is usually
 # part of a system prompt, which would only make the trial slow.
@@ -174,30 +175,40 @@ def _decoding_trial(runner: ModelRunner, page: int = 0) -> list[Job]:
 def _reading_trial(runner: ModelRunner) -> list[Job]:
     """Replay the model's greedy answers to `READING_QUESTIONS`, in one batch with some padding."""
     jobs = [_trial_job(runner, question) for question in READING_QUESTIONS]
-    with runner.packed.in_use():
-        for job in jobs:
-            job.push_all(_greedy_tokens(runner, job.prompt_ids, job.budget))
+    shortest = min(len(job.prompt_ids) for job in jobs)
+    for job in jobs:
+        job.prompt_ids = _shorten(job.prompt_ids, shortest)
+    prompts = torch.tensor([job.prompt_ids for job in jobs])
+    answers = _greedy_tokens(runner, prompts, count=max(job.budget for job in jobs))
+    for job, answer in zip(jobs, answers.tolist(), strict=True):
+        job.push_all(answer)  # It drops the tokens past its budget.
     return list(replay(runner, jobs))
 
 
 def _trial_job(runner: ModelRunner, question: TrialQuestion) -> Job:
     """Build the job for a question, with its prompt in the model's own format."""
     prompt = runner.encode_prompt(INSTRUCTION + question.text)
-    excess = max(0, len(prompt) - question.max_prompt)
-    return Job(prompt[:KEPT_START] + prompt[KEPT_START + excess :], NEVER_STOP, question.budget)
+    return Job(_shorten(prompt, question.max_prompt), NEVER_STOP, question.budget)
+
+
+def _shorten(prompt: list[int], max_length: int) -> list[int]:
+    """Cut a prompt to `max_length` by dropping tokens after its first `KEPT_START`."""
+    excess = max(0, len(prompt) - max_length)
+    return prompt[:KEPT_START] + prompt[KEPT_START + excess :]
 
 
 @torch.inference_mode()
-def _greedy_tokens(runner: ModelRunner, prompt: list[int], count: int) -> list[int]:
-    """Return the model's `count` most likely next tokens in turn, without the decoder."""
+def _greedy_tokens(runner: ModelRunner, prompts: Tensor, count: int) -> Tensor:
+    """Continue prompts [rows, length] greedily without the decoder, and return [rows, count]."""
     cache = runner.new_cache()
-    row = list(prompt)
+    rows = prompts
     fed = 0
-    for _ in range(count):
-        logits, _states = runner.extend(cache, torch.tensor([row[fed:]]), start=fed, keep=1)
-        fed = len(row)
-        row.append(int(logits[0, 0].argmax()))
-    return row[len(prompt) :]
+    with runner.packed.in_use():
+        for _ in range(count):
+            logits, _states = runner.extend(cache, rows[:, fed:], start=fed, keep=1)
+            fed = rows.shape[1]
+            rows = torch.cat([rows, logits.argmax(-1).cpu()], dim=1)
+    return rows[:, -count:]
 
 
 def _find_problem(runner: ModelRunner, trial: Trial, *, batched: bool) -> str | None:
