@@ -4,7 +4,7 @@ Run folders store the fields of both classes, so renaming a field changes the st
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -16,38 +16,102 @@ OWN_FILE_PREFIX = "own file "
 """The start of `ItemSet.source` for a user's own questions."""
 BUILTIN_TASK_PREFIX = "lm-eval task "
 """The start of `ItemSet.source` for a built-in task."""
+SYSTEM_ROLES = ("system", "developer")
+"""The roles under which a chat message gives a system instruction."""
+_OPTIONAL_FIELDS = ("context", "messages", "columns")
+"""The fields of an item that are stored and hashed only where they are not empty."""
 
 
 @dataclass(frozen=True)
 class Item:
-    """One question, with all that is needed to generate an answer and to grade it."""
+    """One question, with all that is needed to generate an answer and to grade it.
+
+    The question is everything that the model is shown apart from the run's own wording: its text,
+    its options, and any passage, earlier messages or further columns.
+    """
 
     id: str
     kind: Kind
     question: str
+    """The question's own text. In a conversation, that is the last message."""
     prompt: str
-    """The whole user turn, before any chat template."""
+    """The whole last user turn, with the wording and any passage, before any chat template."""
     gold: str
     """The option's letter for multiple choice. Empty where only aliases, or none, are known."""
     aliases: tuple[str, ...] = ()
     """Other answers that count as right."""
     options: tuple[str, ...] = ()
     """The texts of the options A, B, C and so on, for multiple choice."""
+    context: str = ""
+    """The passage that the question is about, if it has one."""
+    messages: tuple[Json, ...] = field(default=(), hash=False)
+    """The whole conversation, if the question is one. The last message's content is `prompt`.
+
+    Each message has a `role` and a `content`. A system message here belongs to this question.
+    The run's system instruction is not among them.
+    """
+    columns: dict[str, str] = field(default_factory=dict, hash=False)
+    """The further columns of a user's file that the wording places, by their fields' names."""
+    has_lost_messages: bool = False
+    """Whether the model may have seen earlier messages that were not stored.
+
+    `store/legacy.py` sets this when it reads an old import. The field itself is never stored.
+    """
 
     @classmethod
     def from_dict(cls, fields: Json) -> "Item":
         """Return the item that was stored as JSON, where its tuples became lists."""
-        tuples: Json = {"aliases": tuple(fields["aliases"]), "options": tuple(fields["options"])}
+        tuples: Json = {
+            name: tuple(fields.get(name, ())) for name in ("aliases", "options", "messages")
+        }
         return cls(**(fields | tuples))
+
+    def to_dict(self) -> Json:
+        """Return the fields as they are stored and hashed. Use this in place of `asdict`."""
+        fields = asdict(self)
+        del fields["has_lost_messages"]
+        for name in _OPTIONAL_FIELDS:
+            if not fields[name]:
+                del fields[name]
+        return fields
+
+    @property
+    def history(self) -> tuple[Json, ...]:
+        """The messages before the last one, with any system message of the question's own."""
+        return self.messages[:-1]
+
+    @property
+    def has_earlier_turns(self) -> bool:
+        """Whether anything but a system message comes before the last message."""
+        return any(message.get("role") not in SYSTEM_ROLES for message in self.history)
 
     @property
     def identity(self) -> str:
-        """A hash of the question and its options that ignores white space.
+        """A hash of all that makes the question, which ignores white space and the run's wording.
 
-        The id is left out, since one question can have different ids in different files.
+        The id is left out, since one question can have different ids in different files. It
+        stands in only for messages that were lost.
         """
-        texts = [" ".join(text.split()) for text in (self.question, *self.options)]
+        if self.has_lost_messages:
+            return digest([self.text_identity, self.id])[:24]
+        if not (self.context or self.history or self.columns):
+            return self.text_identity
+        history = [_comparable_message(message) for message in self.history]
+        columns = {name: _single_spaced(text) for name, text in self.columns.items()}
+        return digest([self.text_identity, _single_spaced(self.context), history, columns])[:24]
+
+    @property
+    def text_identity(self) -> str:
+        """A hash of the question's text and options alone, which ignores white space."""
+        texts = [_single_spaced(text) for text in (self.question, *self.options)]
         return digest(texts)[:24]
+
+    def is_asked_like(self, other: "Item") -> bool:
+        """Return whether the model is sent the same for both items, as far as that is known."""
+        is_history_known = not (self.has_lost_messages or other.has_lost_messages)
+        if is_history_known and self.history != other.history:
+            return False
+        return self.prompt == other.prompt
 
     @property
     def golds(self) -> list[str]:
@@ -62,6 +126,29 @@ class Item:
             letter = chr(ord("A") + index)
             lines.append(f"{letter}. {option}")
         return "\n".join(lines)
+
+    @property
+    def background(self) -> str:
+        """The earlier messages, passage and further columns as one text, or "" if there are none.
+
+        Whoever judges an answer needs this beside `with_options`.
+        """
+        parts = []
+        if self.history:
+            lines = [f"{message.get('role')}: {message['content']}" for message in self.history]
+            parts.append("Earlier messages:\n" + "\n".join(lines))
+        if self.context:
+            parts.append(f"Passage:\n{self.context}")
+        for name, text in self.columns.items():
+            parts.append(f"{name}: {text}")
+        return "\n\n".join(parts)
+
+    @property
+    def with_background(self) -> str:
+        """The question with its options and then its background, to show to a person."""
+        if not self.background:
+            return self.with_options
+        return f"{self.with_options}\n\n{self.background}"
 
     @property
     def shown_golds(self) -> tuple[str, ...]:
@@ -81,6 +168,19 @@ class Item:
         first = self.gold if self.gold else _most_typical(self.aliases)
         others = [gold for gold in distinct_golds if gold.lower() != first.lower()]
         return (first, *others)
+
+
+def _single_spaced(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _comparable_message(message: Json) -> Json:
+    """Return a message without what makes no difference to the question, such as empty fields."""
+    comparable = {name: value for name, value in message.items() if value}
+    comparable["content"] = _single_spaced(message["content"])
+    if message.get("role") in SYSTEM_ROLES:
+        comparable["role"] = "system"
+    return comparable
 
 
 @lru_cache(maxsize=2**14)

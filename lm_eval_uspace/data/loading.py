@@ -8,7 +8,7 @@ order. An `ItemSet` records which items those were.
 import logging
 import os
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_uspace.data import downloads
@@ -93,7 +93,7 @@ def load_items(
 
 
 def _content_sha256(items: list[Item]) -> str:
-    return digest([asdict(item) for item in items])
+    return digest([item.to_dict() for item in items])
 
 
 def item_choice(metadata: Json) -> Json:

@@ -105,6 +105,13 @@ def short_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) 
     return Item(id_, "short", question, prompt, gold, aliases=tuple(aliases))
 
 
+def conversation_item(id_: str, messages: Sequence[Json]) -> Item:
+    """Return an item without a gold for messages that were sent as they are, or are unknown."""
+    prompt = messages[-1]["content"] if messages else ""
+    kept_messages = tuple(messages) if len(messages) > 1 else ()
+    return Item(id_, "short", question=prompt, prompt=prompt, gold="", messages=kept_messages)
+
+
 def chat_messages(system: str | None, turns: Sequence[str]) -> list[Json]:
     """Return the chat messages for a system instruction and alternating turns, the user's first."""
     messages = []

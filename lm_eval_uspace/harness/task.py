@@ -10,6 +10,7 @@ without a word, such as few-shot examples and cached requests. lm-eval calls an 
 
 import difflib
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -18,6 +19,7 @@ from lm_eval.api.filter import FilterEnsemble
 from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
+from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list
@@ -72,7 +74,7 @@ class UspaceTask(ConfigurableTask):
         if metadata.get("items") is not None and not item_set.is_paper:
             # The user chose how many items to draw, so the table must not pass for the paper's.
             self.config.task_alias = f"{self.config.task} (own draw)"
-        rows = [asdict(item) for item in self.task_items.items]
+        rows = _as_docs(self.task_items.items)
         self.dataset = {"test": datasets.Dataset.from_list(rows)}
 
     def build_all_requests(self, *, samples: list[int] | None = None, **options: Any) -> None:
@@ -193,6 +195,15 @@ class UspaceTask(ConfigurableTask):
                     f"Give positions from 0 to {n_items - 1}."
                 )
         samples[:] = sorted(set(samples))
+
+
+def _as_docs(items: Sequence[Item]) -> list[Json]:
+    """Return the items as lm-eval's docs, which its logs show. All docs need the same fields."""
+    stored_items = [item.to_dict() for item in items]
+    names: dict[str, None] = {}
+    for fields in stored_items:
+        names.update(dict.fromkeys(fields))
+    return [names | fields for fields in stored_items]
 
 
 def _refuse_misspelt_keys(metadata: Json) -> None:

@@ -197,7 +197,9 @@ class _RunWriter:
         if not trace:
             cell.set_aside(request.item.id)  # If there is a file, it is damaged.
             return False
-        if trace.item != request.item or not self.source.accepts(self.setup, request, cell, trace):
+        # An old import that lost its messages stays as it is, since its labels hang on its id.
+        is_same_item = trace.item == request.item or trace.item.has_lost_messages
+        if not is_same_item or not self.source.accepts(self.setup, request, cell, trace):
             return False
         self.monitor.inspect(trace)
         self.verdicts.copy_into(cell, trace)

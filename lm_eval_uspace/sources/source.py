@@ -146,7 +146,7 @@ class Source(ABC):
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace, from a cell of this same run, answers the request."""
-        return trace.item.prompt == request.item.prompt
+        return trace.item.is_asked_like(request.item)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
         """Return whether `other` draws the same tokens as `run`, so that `run` can reuse them."""

@@ -18,7 +18,7 @@ import logging
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -262,7 +262,11 @@ class Cell:
 
     def read(self, item_id: str) -> Trace:
         """Read an item's trace. Unlike `find`, raise an error if it is missing or damaged."""
-        return read_trace(self.trace_path(item_id), self.run.origin)
+        return self._read_trace(self.trace_path(item_id))
+
+    def _read_trace(self, path: Path) -> Trace:
+        trace = read_trace(path, self.run.origin)
+        return replace(trace, item=legacy.imported_item(trace.item, self.task, self.run.manifest))
 
     def write(self, trace: Trace, derived: Mapping[str, bytes] | None = None) -> None:
         """Store a trace, and delete the scores that were stored for the item's earlier trace.
@@ -307,7 +311,7 @@ class Cell:
         Raises:
             DamagedTraceError: If the file is damaged or out of place.
         """
-        trace = read_trace(path, self.run.origin)
+        trace = self._read_trace(path)
         if (file_stem(trace.item_id), trace.task, trace.seed) != (path.stem, self.task, self.seed):
             raise DamagedTraceError(
                 f"The trace file {path} is out of place: it holds item {trace.item_id} of "

@@ -2,18 +2,19 @@
 
 The readers of run folders and gates call these as they read. No other module knows an older
 format, and nothing here writes a file. Release 0.1 wrote run folders of format 1, release 0.2
-wrote formats 1 and 2, and today's format is 3. Gates have their own format numbers, 1 and 2.
+wrote formats 1 and 2, release 0.3 wrote format 3, and today's is 4. Gates have format numbers of
+their own.
 """
 
 import json
 import re
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
-from lm_eval_uspace.data.item import OWN_FILE_PREFIX, ItemSet
+from lm_eval_uspace.data.item import OWN_FILE_PREFIX, Item, ItemSet
 from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
@@ -86,6 +87,31 @@ def last_run(folder: Path, items: ItemSet) -> Json:
     else:
         metadata = {"items": items.size + items.left_out}
     return {"date": date.isoformat(), "metadata": metadata}
+
+
+def imported_item(item: Item, task: str, manifest: Json) -> Item:
+    """Return a stored item with what an old import shows of its conversation.
+
+    Up to format 3, an answer that was imported without a task kept only its last message. The
+    manifest lists the requests' system messages, and says whether any had earlier turns. One system
+    message for all is put back. Anything more is lost, so the item is marked, and its id then tells
+    it from others that end alike.
+    """
+    # Only folders that were created in format 4 or later have a `first_format`.
+    is_old_import = "first_format" not in manifest and task == "imported"
+    if not is_old_import or item.messages or not item.prompt:
+        return item
+    requests = manifest.get("requests", {})
+    system_messages = requests.get("prompt.system", [None])
+    if True in requests.get("earlier turns", ()) or len(system_messages) > 1:
+        return replace(item, has_lost_messages=True)
+    if system_messages[0] is None:
+        return item
+    messages = (
+        {"role": "system", "content": system_messages[0]},
+        {"role": "user", "content": item.prompt},
+    )
+    return replace(item, messages=messages)
 
 
 def record_key(record: Json) -> str:
@@ -170,7 +196,7 @@ def _format_2_key(rule: str, trace: Trace) -> str:
     if rule == "labels":
         return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])
     checker_version = library_version("math-verify")
-    return digest([_VERDICT_KEY_VERSION, checker_version, asdict(trace.item), trace.answer])
+    return digest([_VERDICT_KEY_VERSION, checker_version, trace.item.to_dict(), trace.answer])
 
 
 def gate_fields(stored: Json) -> Json:

@@ -30,7 +30,7 @@ from lm_eval_uspace.utils.files import Json, write_atomically, write_json
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 3
+FORMAT = 4
 """The version of the folder format that this release writes."""
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
@@ -86,6 +86,7 @@ class Run:
         """
         staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
         head = {"format": FORMAT, "model": model, "fingerprint": settings.fingerprint}
+        head["first_format"] = FORMAT  # Unlike `format`, this is never raised later.
         try:
             if basis is not None:
                 write_atomically(staged / BASIS, save({"basis": basis.copy(order="C")}))

@@ -6,7 +6,6 @@ The trace's arrays are stored as tensors under their own names. Two more tensors
 
 import hashlib
 import json
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -51,7 +50,7 @@ def write_trace(path: Path, trace: Trace) -> None:
 def _json_fields(trace: Trace) -> dict[str, Any]:
     """Return the trace's fields other than its arrays, in a form that JSON can hold."""
     fields = {name: getattr(trace, name) for name in FIELDS}
-    fields["item"] = asdict(trace.item)
+    fields["item"] = trace.item.to_dict()
     fields["answer"] = trace.answer
     if trace.forced:
         fields["forced"] = [trace.forced.start, trace.forced.stop]

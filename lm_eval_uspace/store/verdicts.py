@@ -120,7 +120,7 @@ def answer_name(cell: Cell, trace: Trace) -> str:
     """Return a hash of the question and the answer's text, which begins a verdict's file name."""
     item = trace.item
     # An imported answer may come without its question, and is then known by model, seed and id.
-    question = item.identity if item.question else [cell.run.model, cell.seed, item.id]
+    question = item.text_identity if item.question else [cell.run.model, cell.seed, item.id]
     return digest([question, trace.answer.strip()])[:24]
 
 

@@ -5,7 +5,7 @@ their work with references, and load each trace only when they score it.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 
 from lm_eval_uspace.data.draw import stream_seed
@@ -34,7 +34,7 @@ class TraceRef:
     @classmethod
     def from_trace(cls, cell: Cell, trace: Trace) -> "TraceRef":
         """Make the reference to a trace that is stored in `cell`."""
-        key = digest([asdict(trace.item), trace.prompt_ids.tolist(), trace.token_ids.tolist()])
+        key = digest([trace.item.to_dict(), trace.prompt_ids.tolist(), trace.token_ids.tolist()])
         return cls(
             cell=cell,
             item=trace.item,

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lm_eval_uspace.data.item import Item, ItemSet
+from lm_eval_uspace.data.prompts import conversation_item
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.data.user_files import Records
 from lm_eval_uspace.sources.chat.completion import (
@@ -94,8 +95,10 @@ def read_completions(
 
         if task is NO_TASK:
             if not item_id:
-                item_id = digest([prompt, completion.content if completion else where])[:16]
-            item = Item(id=item_id, kind="short", question=prompt, prompt=prompt, gold="")
+                history = messages[:-1] if messages else []
+                answer_text = completion.content if completion else where
+                item_id = digest([*history, prompt, answer_text])[:16]
+            item = conversation_item(item_id, messages or [])
         elif item_id not in task.by_id and not record.get("custom_id") and prompt in task.by_prompt:
             # The id is only the server's own, such as `chatcmpl-1`, but the prompt is an item's.
             item = task.by_prompt[prompt]
