@@ -24,7 +24,6 @@ from lm_eval_uspace.sources.chat.completion import (
     FailedRequestError,
     read_completion,
 )
-from lm_eval_uspace.sources.chat.dialects import is_filter_error
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
@@ -146,8 +145,9 @@ class ChatClient:
             )
             completion = read_completion(json.loads(response.content))
         except openai.APIStatusError as error:
-            if is_filter_error(error.response.text):
-                return Completion.blocked()
+            outcome = Completion.from_error(error.response.text, body)
+            if outcome:
+                return outcome
             raise self._status_error(error.status_code, error.response.text) from None
         except openai.APIConnectionError as error:
             cause = error.__cause__

@@ -8,7 +8,8 @@ In array shapes, T is the number of tokens that the server listed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +17,15 @@ import numpy as np
 from scipy.special import entr, softmax
 
 from lm_eval_uspace.sources.chat.consistency import check_token_count, why_context_dropped
-from lm_eval_uspace.sources.chat.dialects import FAILURES, FINISHES, RawCompletion, read_dialect
+from lm_eval_uspace.sources.chat.dialects import (
+    FAILURES,
+    FINISHES,
+    RawCompletion,
+    is_budget_error,
+    is_filter_error,
+    read_dialect,
+    request_budget,
+)
 from lm_eval_uspace.store.trace import AnswerOrigin, Finish, Signal
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
@@ -95,9 +104,27 @@ class Completion:
         return cls(text, finish, length).without_numbers(why)
 
     @classmethod
-    def blocked(cls) -> "Completion":
-        """Build the completion for a prompt that a content filter refused with an error."""
-        return cls("", "refused", 0)
+    def from_error(cls, error: object, request: Json) -> "Completion | None":
+        """Build the completion that an error stands for, or return None for a mere failure.
+
+        Servers report two outcomes as errors: a prompt that a content filter blocked, and a budget
+        that ended inside hidden thinking. Such a completion names no model.
+
+        Args:
+            error: The error's body.
+            request: The request's body, whose budget is a truncated answer's length. {} if unknown.
+        """
+        if is_filter_error(error):
+            return cls("", "refused", 0)
+        if is_budget_error(error):
+            truncated = cls("", "length", request_budget(request) or 0, reasoning="")
+            return truncated.without_numbers("the budget ended before the server sent any token")
+        return None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has no text at all, neither of an answer nor of thinking."""
+        return not self.content and not self.reasoning
 
     @property
     def author(self) -> str:
@@ -132,23 +159,49 @@ class Completion:
 
 
 def read_completion(response: Any) -> Completion:
-    """Read a chat completion in any server's dialect, and keep the numbers that are consistent.
+    """Read a response with one choice in any dialect, and keep the numbers that are consistent.
 
     Raises:
         FailedRequestError: If the request broke off, or the completion is empty.
-        BadCompletionError: If `response` is not a chat completion with one choice.
+        BadCompletionError: If `response` is not a completion with one choice.
     """
+    with _reporting_wrong_shape(response):
+        choices = read_dialect(response)
+        if len(choices) > 1:
+            raise BadCompletionError(f"it has {len(choices)} choices, and a score belongs to one")
+        return _from_raw(choices[0])
+
+
+def read_choices(response: Any) -> list[Completion | FailedRequestError]:
+    """Read each of a response's choices as `read_completion` reads one, with its own length.
+
+    Returns:
+        For each choice in order its completion, or the error if it broke off or is empty.
+
+    Raises:
+        BadCompletionError: If `response` is not a completion.
+    """
+    outcomes: list[Completion | FailedRequestError] = []
+    with _reporting_wrong_shape(response):
+        for raw in read_dialect(response):
+            try:
+                outcomes.append(_from_raw(raw))
+            except FailedRequestError as error:
+                outcomes.append(error)
+    return outcomes
+
+
+@contextmanager
+def _reporting_wrong_shape(response: Any) -> Iterator[None]:
+    """Turn the errors from reading JSON of an unexpected shape into a `BadCompletionError`."""
     try:
-        count = len(response["choices"])
-        if count > 1:
-            raise BadCompletionError(f"it has {count} choices, and a score belongs to one")
-        return _from_raw(read_dialect(response))
+        yield
     except BadCompletionError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         server_error = response.get("error") if isinstance(response, dict) else None
-        cause = server_error or repr(error)
-        raise BadCompletionError(f"it is no chat completion ({cause})") from error
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise BadCompletionError(f"it is no chat completion ({server_error or cause})") from error
 
 
 def _from_raw(raw: RawCompletion) -> Completion:
@@ -165,6 +218,8 @@ def _from_raw(raw: RawCompletion) -> Completion:
     problem = None
     if not finish:
         problem = f"the finish_reason {reason!r:.40} does not say that it ended"
+    if raw.shares_count and raw.counted_thinking and not raw.reasoning:
+        problem = "its hidden thinking is counted only for all choices together"
     reasoning = raw.reasoning
     if reasoning is None and raw.counted_thinking:
         reasoning = ""  # The model thought, but the server hides the text.

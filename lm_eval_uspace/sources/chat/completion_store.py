@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 
 from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion
+from lm_eval_uspace.sources.chat.dialects import BUDGET_FIELDS, request_budget
 from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
@@ -22,8 +23,6 @@ from lm_eval_uspace.utils.redaction import hide_secrets
 # The kinds of artifact for the run's completions, and for any that another model wrote.
 REPLIES = "replies"
 FOREIGN_REPLIES = "replies-of-other-models"
-# The two names under which servers take the budget.
-_BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
 class CompletionStore:
@@ -108,7 +107,7 @@ class CompletionStore:
         completion = Completion(**record["reply"])
         if completion.problem:
             return None
-        budget = _budget(body)
+        budget = request_budget(body)
         if record["budget"] != budget:
             ended_in_time = completion.finish == "stop" and 0 < completion.length <= (budget or 0)
             if not (is_greedy and ended_in_time):
@@ -158,17 +157,9 @@ def _request_key(body: Json) -> str:
     Secrets are left out, so that a new key finds the old completions. The model and the messages
     are hashed as they are, even if they look like secrets.
     """
-    left_out = (*_BUDGET_FIELDS, "return_token_ids")
+    left_out = (*BUDGET_FIELDS, "return_token_ids")
     fields = {name: value for name, value in body.items() if name not in left_out}
     return digest(hide_secrets(fields) | {"model": body["model"], "messages": body["messages"]})
-
-
-def _budget(body: Json) -> int | None:
-    """Return a request's budget, or None if it sets none."""
-    for name in _BUDGET_FIELDS:
-        if name in body:
-            return body[name]
-    return None
 
 
 def _save(
@@ -176,5 +167,9 @@ def _save(
 ) -> None:
     """Store a completion, unless there is no artifact to store it in."""
     if artifact:
-        record = {"id": request.item.id, "budget": _budget(body), "reply": asdict(completion)}
+        record = {
+            "id": request.item.id,
+            "budget": request_budget(body),
+            "reply": asdict(completion),
+        }
         artifact.write(record)

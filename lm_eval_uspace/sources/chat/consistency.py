@@ -10,7 +10,7 @@ import re
 from typing import NamedTuple
 
 from lm_eval_uspace.model.leaks import SPECIAL_TOKEN
-from lm_eval_uspace.sources.chat.dialects import FINISHES, RawCompletion
+from lm_eval_uspace.sources.chat.dialects import FINISHES, FRAMING_TOKENS, RawCompletion
 
 OLLAMA = "fp_ollama"
 """The `system_fingerprint` by which Ollama identifies itself."""
@@ -51,6 +51,8 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         raw: What the server sent.
         pieces: The listed tokens' texts, or None if the server gave only their ids.
     """
+    if raw.shares_count:
+        return TokenCount(0, "the server counts the tokens of all choices together")
     listed = len(raw.entries)
     counted = max(raw.counted, len(raw.token_ids or ()))
     word_count = len(f"{raw.reasoning or ''} {raw.content}".split())
@@ -115,7 +117,7 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     """Return how many counted tokens may be unlisted, though the listed ones spell the text.
 
     Ollama lists no stop token, llama.cpp no token that ends within a character, and DeepSeek no
-    markers around the thinking.
+    markers around the thinking. OpenAI's reasoning models list none that frame the message.
     """
     listed_text = "".join(pieces)
     if _count_non_ascii(listed_text) < _count_non_ascii(raw.content + (raw.reasoning or "")):
@@ -134,6 +136,8 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
     # Every byte of a character but its last can be a token that ends within the character.
     within_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
+    if raw.denies_thinking and not raw.reasoning:  # Then the unlisted tokens hide no thinking.
+        return FRAMING_TOKENS + within_characters
     return at_the_end + markers + within_characters
 
 

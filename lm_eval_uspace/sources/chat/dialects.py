@@ -1,15 +1,19 @@
-"""Read the differing JSON shapes in which servers send a chat completion into one `RawCompletion`.
+"""Read the differing JSON shapes in which servers send their answers into `RawCompletion` objects.
 
 Servers that call themselves OpenAI-compatible disagree on where they put the thinking, the
 log-probabilities, the token ids and the counts. This module only finds those parts. The modules
 `consistency` and `completion` then check them.
+
+The common shape is that of /v1/chat/completions, whose `choices` are samples for one prompt. The
+module `endpoints` first converts the responses of other endpoints to it.
 """
 
 import codecs
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from lm_eval_uspace.sources.chat.endpoints import as_chat_completion
 from lm_eval_uspace.store.trace import Finish
 from lm_eval_uspace.utils.files import Json
 
@@ -21,7 +25,7 @@ FINISHES: dict[str, Finish] = {
     **dict.fromkeys(("content_filter", "content_filtered", "refusal", "safety"), "refused"),
     **dict.fromkeys(("recitation", "prohibited_content", "blocklist", "spii"), "refused"),
 }
-FAILURES = ("abort", "error", "insufficient_system_resource")
+FAILURES = ("abort", "error", "insufficient_system_resource", "failed", "cancelled")
 """The finish reasons of a request that broke off, and may well succeed the next time."""
 # Matches the error of a content filter. Most servers give a code, as in `"code": "content_filter"`.
 # DeepSeek, OpenAI's reasoning models and OpenRouter say it only in words.
@@ -30,6 +34,15 @@ _FILTER_ERROR = re.compile(
     r"|content exists risk|your (prompt|input) was flagged",
     re.IGNORECASE,
 )
+# Matches the error with which OpenAI's reasoning models report that the budget has run out.
+_BUDGET_ERROR = re.compile(r"max_\w*tokens or model output limit was reached", re.IGNORECASE)
+# The two names under which chat servers take the budget.
+BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
+FRAMING_TOKENS = 4
+"""The most tokens that a server counts around a message's text, and does not list.
+
+OpenAI's reasoning models need a budget of 4 for one word, and a stop token may follow it.
+"""
 # The fields of a message in which servers send the thinking.
 _THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
@@ -54,6 +67,10 @@ class RawCompletion:
     model: str
     provider: str
     fingerprint: str
+    denies_thinking: bool = False
+    """Whether `usage` states that none of the counted tokens are thinking."""
+    shares_count: bool = False
+    """Whether `counted` is the sum over several choices, with no way to tell this one's part."""
 
     @property
     def pieces(self) -> list[str] | None:
@@ -70,18 +87,28 @@ class RawCompletion:
         ]
 
 
-def read_dialect(response: Json) -> RawCompletion:
-    """Find the parts of a chat completion's JSON.
+def read_dialect(response: Json) -> list[RawCompletion]:
+    """Find the parts of each choice in a response's JSON, in the order of the choices' indexes.
 
-    Input that is not a chat completion raises `LookupError`, `TypeError` or a similar error.
+    Input that is not a completion raises `LookupError`, `TypeError` or a similar error.
     """
-    choice = response["choices"][0]
+    response = as_chat_completion(response)
+    choices = sorted(response["choices"], key=lambda choice: choice.get("index") or 0)
+    if not choices:
+        raise LookupError("it has no choices")
+    completions = [_read_choice(choice, response) for choice in choices]
+    return completions if len(completions) == 1 else _divide_count(completions)
+
+
+def _read_choice(choice: Json, response: Json) -> RawCompletion:
+    """Find the parts of one choice. Its counts are those of the whole response."""
     usage = response.get("usage") or {}
     # Only a refusal may come without a message.
     message = (choice.get("message") or {}) if _is_refused(choice) else choice["message"]
     content, reasoning = _content_and_thinking(message)
     entries = _token_entries(choice.get("logprobs") or {})
     counted, counted_thinking = _token_counts(usage)
+    stated_thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     return RawCompletion(
         content=content,
         reasoning=reasoning,
@@ -95,12 +122,51 @@ def read_dialect(response: Json) -> RawCompletion:
         model=str(response.get("model") or ""),
         provider=str(response.get("provider") or ""),
         fingerprint=str(response.get("system_fingerprint") or ""),
+        denies_thinking=stated_thinking == 0 and not counted_thinking,
     )
+
+
+def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
+    """Give each of several choices its own number of tokens, where `usage` has only their sum.
+
+    A choice's listed tokens give its length. The sum can be larger than all lists together, as
+    some servers list no stop token. Such a surplus is divided equally among the choices that
+    stopped. If it cannot be explained so, no choice's length is known.
+    """
+    listed_counts = [max(len(choice.entries), len(choice.token_ids or ())) for choice in choices]
+    has_stopped = [FINISHES.get(choice.finish_reason) == "stop" for choice in choices]
+    # The surplus is 0 also if there is no `usage`, or if that counts only one of the choices.
+    surplus = max(0, choices[0].counted - sum(listed_counts))
+    unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
+
+    max_unlisted = FRAMING_TOKENS if choices[0].denies_thinking else 1
+    may_be_thinking = surplus > 0 and choices[0].counted_thinking > 0
+    if remainder or unlisted_each > max_unlisted or may_be_thinking:
+        return [replace(choice, shares_count=True) for choice in choices]
+
+    divided = []
+    for choice, listed, stopped in zip(choices, listed_counts, has_stopped, strict=True):
+        counted = listed + unlisted_each if listed and stopped else listed
+        divided.append(replace(choice, counted=counted, counted_thinking=0))
+    return divided
 
 
 def is_filter_error(error: object) -> bool:
     """Return whether an error's body says that a content filter blocked the prompt."""
     return bool(_FILTER_ERROR.search(str(error)))
+
+
+def is_budget_error(error: object) -> bool:
+    """Return whether an error's body says that the budget ended before the answer began."""
+    return bool(_BUDGET_ERROR.search(str(error)))
+
+
+def request_budget(body: Json) -> int | None:
+    """Return the budget in a request's body, or None if it sets none."""
+    for name in (*BUDGET_FIELDS, "max_output_tokens"):  # The last is the Responses API's.
+        if body.get(name):
+            return int(body[name])
+    return None
 
 
 def _finish_reason(choice: Json) -> str:
@@ -144,7 +210,8 @@ def _token_entries(logprobs: Json) -> list[Json]:
         answer_entries = logprobs.get("content") or ()
         return [*thinking_entries, *answer_entries]
 
-    # Together sends one list of tokens, one of log-probabilities and one of {token: value}.
+    # Together and /v1/completions send one list of tokens, one of log-probabilities and one of
+    # {token: value}.
     tokens = logprobs["tokens"]
     top_lists = logprobs.get("top_logprobs") or [None] * len(tokens)
     entries = []

@@ -8,12 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.sources.chat.completion import (
-    BadCompletionError,
-    Completion,
-    FailedRequestError,
-    read_completion,
-)
+from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion, read_choices
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
@@ -25,26 +20,37 @@ _DEFAULT_READER = CompletionReader()
 
 
 def is_completion(value: object) -> bool:
-    """Return whether a dict or object has the shape of a chat completion.
+    """Return whether a dict or object has the shape of a server's response, of any endpoint.
 
-    A row of a table may have a column `choices` too, but with texts or numbers in it.
+    A row of a table may have a column `choices` or `output` too, but with texts or numbers in it.
     """
-    if isinstance(value, Mapping):
-        choices = value.get("choices")
-    else:
-        choices = getattr(value, "choices", None)
-    if not isinstance(choices, list):
-        return False
-    return not any(isinstance(choice, str | float) for choice in choices)
+    for name in ("choices", "output"):  # The Responses API has `output`.
+        parts = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+        if isinstance(parts, list):
+            return not any(isinstance(part, str | float) for part in parts)
+    return False
 
 
 def live_trace(
     response: Any, reader: CompletionReader = _DEFAULT_READER, stops: Sequence[str] = ()
 ) -> Trace:
-    """Build a trace from a chat completion. A request that broke off gets the status `missing`.
+    """Build the trace of a response that has one choice. The arguments are as in `live_traces`."""
+    traces = live_traces(response, reader, stops)
+    if len(traces) > 1:
+        raise UspaceError(
+            f"Cannot read the reply: it has {len(traces)} choices, and a score belongs to one. "
+            "Ask with n=1, or save the reply and use `uspace import`."
+        )
+    return traces[0]
+
+
+def live_traces(
+    response: Any, reader: CompletionReader = _DEFAULT_READER, stops: Sequence[str] = ()
+) -> list[Trace]:
+    """Build a trace for each choice of a response. One that broke off gets the status `missing`.
 
     Args:
-        response: The completion, as a dict or as the `openai` library's object.
+        response: What the server sent, as a dict or as the `openai` library's object.
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
     """
@@ -54,15 +60,21 @@ def live_trace(
             "`choices`. Pass a reply's `trace`, or all that the server sent."
         )
     try:
-        # The messages are unknown, but the token counts alone can show a dropped context.
-        completion = read_completion(_as_json(response)).checked_against(messages=[])
-    except FailedRequestError as error:
-        completion = Completion(content="", finish="stop", length=0, problem=str(error))
+        outcomes = read_choices(_as_json(response))
     except BadCompletionError as error:
         raise UspaceError(
             f"Cannot read the reply: {error}. Pass one whole chat completion, not a streamed part."
         ) from error
-    return reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops)
+
+    traces = []
+    for outcome in outcomes:
+        if isinstance(outcome, Completion):
+            # The messages are unknown, but the token counts alone can show a dropped context.
+            completion = outcome.checked_against(messages=[])
+        else:
+            completion = Completion(content="", finish="stop", length=0, problem=str(outcome))
+        traces.append(reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops))
+    return traces
 
 
 def _as_json(value: Any) -> Any:

@@ -23,7 +23,7 @@ from lm_eval_uspace.sources.chat.completion import (
     FailedRequestError,
     read_completion,
 )
-from lm_eval_uspace.sources.chat.dialects import is_filter_error, joined_text
+from lm_eval_uspace.sources.chat.dialects import joined_text
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.requests import how_asked
 from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
@@ -87,9 +87,9 @@ def read_completions(
     by_model: dict[str, SavedAnswers] = {}
     for where, record in lines:
         response = _unwrap(record, "response", "completion", "body")
-        completion = _parse_completion(record, response, where)
         item_id = _record_id(record, response)
         request = _request_body(record, where) or requests.get(item_id, {})
+        completion = _parse_completion(record, response, request, where)
         messages = request.get("messages")
         prompt = messages[-1]["content"] if messages else ""
 
@@ -125,16 +125,16 @@ def _model_name(completion: Completion | None, path: Path) -> str:
     """Return the model that a completion is filed under, or "" if its request reached none."""
     if completion is None:
         return ""
-    if completion.finish == "refused" and not completion.model:
+    if completion.is_blank and not completion.model:
         return ""
     return completion.author or path.name
 
 
-def _parse_completion(record: Json, response: Json, where: str) -> Completion | None:
+def _parse_completion(record: Json, response: Json, request: Json, where: str) -> Completion | None:
     """Return a record's completion, or None if its request failed."""
     server_error = record.get("error") or response.get("error")
     if server_error:
-        return Completion.blocked() if is_filter_error(server_error) else None
+        return Completion.from_error(server_error, request)
     try:
         return read_completion(response)
     except FailedRequestError:

@@ -129,7 +129,7 @@ class FileSource(CompletionSource):
                 replayer.job(answer)  # Building the job validates the answer.
         elif self.saved.kind != SAMPLES:  # A log's length is in characters, and 0 is valid there.
             for answer in answers:
-                if not answer.completion.length:
+                if not answer.completion.length and not answer.completion.is_blank:
                     raise UspaceError(
                         f"{answer.where}: {UNKNOWN_LENGTH}, with --model_args pretrained=WEIGHTS. "
                         "Nothing was imported."
