@@ -28,11 +28,10 @@ _CORRECT = r"(?:correct|right|best|closest|final|most (?:likely|appropriate|accu
 _GAP = r"[\s:=,.>\"'\u201c\u2013\u2014-]{0,8}"
 # What may stand between a verb and the letter: ", therefore, option " in "is, therefore, option B".
 _FILLER = rf"{_GAP}(?:{_ADVERB}{_GAP}){{0,3}}{OPTION_WORD}?"
-# "The answer is" in other languages: "respuesta correcta es la", "Antwort:" or "答案是".
+# "The answer is" in other languages: "respuesta correcta es la" or "Antwort:".
 _FOREIGN_STATEMENT = (
     r"\b(?:respuesta|resposta|risposta|réponse|antwort|antwoord|jawaban(?:nya)?|ответ)"
     r"(?: \w+)??(?: (?:es|é|è|est|ist|lautet|is|adalah)\b| ?[:\u2014-])(?: (?:la|a|l'option)(?= ))?"
-    r"|(?:答案|答え|正解|정답|故选)[是为為は은:]?(?:选项)?"
 )
 
 STATEMENT = re.compile(

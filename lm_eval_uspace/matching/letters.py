@@ -9,6 +9,7 @@ import re
 import string
 import unicodedata
 
+from lm_eval_uspace.matching import cjk_letters
 from lm_eval_uspace.matching.letter_cues import (
     MENTION,
     OPTION_WORD,
@@ -115,11 +116,11 @@ def careful_letter(text: str, item_letters: str) -> str | None:
 
 
 def _without_markup(text: str) -> str:
-    """Return the text without LaTeX and Markdown markup, blank lines and repeated spaces."""
+    """Return the text without markup, blank lines and repeated spaces, and with English cues."""
     text = unicodedata.normalize("NFKC", text)
     for pattern, replacement in _MARKUP_REPLACEMENTS:
         text = pattern.sub(replacement, text)
-    lines = [" ".join(line.split()) for line in text.splitlines()]
+    lines = [" ".join(cjk_letters.in_english(line).split()) for line in text.splitlines()]
     return "\n".join(line for line in lines if line)
 
 

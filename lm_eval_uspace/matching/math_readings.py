@@ -7,6 +7,7 @@ The parser reads each expression in only one way, and drops whatever it takes fo
 
 import re
 
+from lm_eval_uspace.matching import cjk_numbers
 from lm_eval_uspace.matching.spelling import TEXT_COMMAND
 
 # A ratio of three or more terms: 1:3:5.
@@ -25,6 +26,7 @@ _QUALIFIER = re.compile(
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
     r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
     r"|(?<={ )(?:squared|cubed)"  # Only as the first word: "3 squared", but not "3 cm squared".
+    rf"|{cjk_numbers.BOUND}"
     r")(?=s?\b)"
 )
 # What a number counts: "prime numbers" in "3 prime numbers".

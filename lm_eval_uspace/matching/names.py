@@ -35,12 +35,13 @@ _IRREGULAR_ORDINALS = {
     "ninth": "nine",
     "twelfth": "twelve",
 }
-_ORDINAL = rf"(?:{'|'.join(_IRREGULAR_ORDINALS)}|{NUMBER_WORD}th|(?:twen|thir|for|fif)tieth)"
+ORDINAL = rf"(?:{'|'.join(_IRREGULAR_ORDINALS)}|{NUMBER_WORD}th|(?:twen|thir|for|fif)tieth)"
+"""A pattern for an ordinal of one word, such as "eighth"."""
 # A word of three or more letters, followed by a number in one of three forms.
 _NAME_WITH_NUMBER = re.compile(
     r"\b(?P<name>[^\W\d_]{3,}) (?:"
     # Henry the 8th, John the Twenty-Third
-    rf"(?:the )?(?P<ordinal>\d\d?(?:st|nd|rd|th)|(?:[a-z]{{3,5}}ty[ -])?{_ORDINAL})"
+    rf"(?:the )?(?P<ordinal>\d\d?(?:st|nd|rd|th)|(?:[a-z]{{3,5}}ty[ -])?{ORDINAL})"
     # Apollo 13, Apollo Thirteen
     rf"|(?P<cardinal>\d\d?|{NUMBER_WORD}(?:[ -]{NUMBER_WORD})?)(?! {NUMBER_WORD}\b)"
     # Henry VIII
@@ -137,7 +138,7 @@ def _number_of_name(match: re.Match[str]) -> int | None:
             return None
     if number_text == "one" and text_after.startswith(" of"):
         return None
-    return _number_value(number_text)
+    return number_value(number_text)
 
 
 def _roman_value(numeral: str, text_after: str) -> int | None:
@@ -150,7 +151,7 @@ def _roman_value(numeral: str, text_after: str) -> int | None:
     return _ROMAN_VALUES.get(numeral.lower())
 
 
-def _number_value(number_text: str) -> int | None:
+def number_value(number_text: str) -> int | None:
     """Return the value of "8", "8th", "eight" or "Twenty-Third", or None if it is two numbers."""
     if number_text[0].isdigit():
         return int(re.sub(r"\D", "", number_text))

@@ -5,7 +5,8 @@ The entry point is `searchable(text).find(gold)`, which `phrases.py` calls.
 A text can be split into words in several ways, and each resulting list is a *reading*. "Spider-Man"
 is one word or two, and "one" may or may not be the number 1. A gold occurs in a text if any reading
 of the gold is a run of words in any reading of the text. Articles are ignored, and the gold's last
-word may be singular or plural. Names are also tried with their numbers and initials respelt.
+word may be singular or plural, or have a Korean ending. Names are also tried with their numbers and
+initials respelt, and dates in one order.
 
 An item can have hundreds of aliases, most of which are in no answer. So quick substring tests rule
 most of them out first, and readings are cached.
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
-from lm_eval_uspace.matching import names, words
+from lm_eval_uspace.matching import cjk_numbers, dates, korean, names, words
 from lm_eval_uspace.matching.number_words import NUMBER_WORD, with_digits
 
 Neighbours = tuple[str, str]
@@ -37,6 +38,7 @@ _LONG_WORD = re.compile(r"(?<![a-z\d])[a-z]{3,}")
 _RESPELT_WORD = re.compile(
     r"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
     rf"|{NUMBER_WORD}"
+    r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
     r"|\w\ws"  # A word such as "gas" is too short to have a stem.
 )
 # Words shorter than this run together by chance: "to go" is not Togo.
@@ -76,6 +78,9 @@ class _Phrase:
         """Yield each occurrence of the phrase in `text_words`, which is a reading of `text`."""
         if not self.last:
             return
+        if korean.is_syllable(self.last[-1]):
+            yield from self._korean_occurrences(text_words)
+            return
         last_forms = words.with_plurals(self.last)
         for singular in words.singulars(self.last):
             # A name keeps its s, so a capitalised "Adam" does not match the gold "Adams".
@@ -97,6 +102,21 @@ class _Phrase:
                 if run in forms or is_compound:
                     yield text_words[start - 1], text_words[end]
 
+    def _korean_occurrences(self, text_words: list[str]) -> Iterator[Neighbours]:
+        """Yield each occurrence of a phrase that ends in Hangul, and so may have an ending.
+
+        Spaces within a Korean name are optional, so the words are compared without them.
+        """
+        phrase = "".join([*self.head, self.last])
+        for start in range(1, len(text_words) - 1):
+            if text_words[start][0] != phrase[0]:
+                continue
+            end = start + 1
+            while len("".join(text_words[start:end])) < len(phrase) and text_words[end]:
+                end += 1
+            if korean.is_form_of("".join(text_words[start:end]), phrase):
+                yield text_words[start - 1], text_words[end]
+
 
 def _are_long(parts: list[str]) -> bool:
     return all(len(part) >= _LEAST_COMPOUND_PART for part in parts)
@@ -111,6 +131,8 @@ class _PreparedGold:
         phrases: The readings.
         with_plain_numbers: The gold with one spelling for the numbers in names.
         with_joined_initials: The gold with its initials written together.
+        with_plain_values: The gold with one spelling for dates and for CJK numerals.
+        bare_number: The number of a gold such as 9개, without its counter. Otherwise None.
     """
 
     def __init__(self, gold: str) -> None:
@@ -131,6 +153,8 @@ class _PreparedGold:
         self.phrases = [_Phrase(reading) for reading in readings]
         self.with_plain_numbers = names.with_plain_numbers(gold)
         self.with_joined_initials = names.with_joined_initials(gold)
+        self.with_plain_values = _with_plain_values(gold)
+        self.bare_number = cjk_numbers.without_counter(self.with_plain_values)
 
 
 class SearchableText:
@@ -156,6 +180,13 @@ class SearchableText:
             joined_gold = prepared.with_joined_initials.strip()
             if self._may_match_by_initials(gold, joined_gold):
                 occurrences |= self._with_joined_initials._find_as_spelt(joined_gold)
+        if prepared.with_plain_values != gold or self._with_plain_values is not self:
+            occurrences |= self._with_plain_values._find_as_spelt(prepared.with_plain_values)
+        if prepared.bare_number:
+            # The counter may be left out, but 9월 (September) does not match 9일 (the ninth).
+            for before, after in self._with_plain_values._find_as_spelt(prepared.bare_number):
+                if _ends_statement(after):
+                    occurrences.add((before, after))
         return occurrences
 
     def _may_match_by_initials(self, gold: str, joined_gold: str) -> bool:
@@ -241,6 +272,11 @@ class SearchableText:
         """The text with its initials written together, or itself if it has none."""
         return self._respelt(names.with_joined_initials(self.text))
 
+    @cached_property
+    def _with_plain_values(self) -> "SearchableText":
+        """The text with one spelling for dates and CJK numerals, or itself if it has none."""
+        return self._respelt(_with_plain_values(self.text))
+
     def _respelt(self, text: str) -> "SearchableText":
         return self if text == self.text else SearchableText(text)
 
@@ -255,6 +291,16 @@ def searchable(text: str) -> SearchableText:
 def _prepared(gold: str) -> _PreparedGold:
     """Return a gold's readings. They are cached, since every model and seed has the same golds."""
     return _PreparedGold(gold)
+
+
+def _ends_statement(next_word: str) -> bool:
+    """Return whether only "is" or a particle follows a number: 9입니다, 9です, or nothing at all."""
+    is_counter = cjk_numbers.starts_with_counter(next_word)
+    return next_word == "で" or (korean.is_ending(next_word) and not is_counter)
+
+
+def _with_plain_values(text: str) -> str:
+    return dates.with_plain_dates(cjk_numbers.with_numerals_as_digits(text))
 
 
 def _required_letters(gold: str) -> str:

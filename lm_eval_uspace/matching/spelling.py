@@ -10,6 +10,8 @@ import re
 import unicodedata
 from collections.abc import Callable
 
+from lm_eval_uspace.matching import cjk_numbers
+
 TEXT_COMMAND = r"\\(?:text(?:rm|normal|bf|it)?|mathrm|mbox|operatorname)\s*"
 r"""A pattern for a command that sets words within maths, such as \text."""
 # A command's argument, as a group: "{a_{1}}" with up to two levels of braces, or one character.
@@ -100,6 +102,10 @@ def _as_power_of_ten(match: re.Match[str]) -> str:
     return r" \cdot 10^{" + str(_POWER_OF_TEN[word]) + "}"
 
 
+def _with_cjk_numbers_as_digits(match: re.Match[str]) -> str:
+    return cjk_numbers.with_numerals_as_digits(match[0])
+
+
 _Step = tuple[str, str | Callable[[re.Match[str]], str]]
 """A pattern and its replacement, as `re.sub` takes them."""
 
@@ -188,7 +194,22 @@ _CONVERT_WORDS: list[_Step] = [
     ),
 ]
 
+# These steps read numbers in Chinese, Japanese and Korean.
+_CONVERT_CJK: list[_Step] = [
+    # 3\,\text{만 원} -> 3만 원
+    (rf"{_SPACE}*{TEXT_COMMAND}\{{ ?([{cjk_numbers.LETTERS}][{cjk_numbers.LETTERS} ]*)\}}", r"\1"),
+    # 3만 원 -> 30000 원
+    (".+", _with_cjk_numbers_as_digits),
+    # 1 또는 2 -> 1, 2
+    (r" ?(?:또는|或者?|または) ?", ", "),
+    # 9개 이상 -> 9\text{이상}
+    (rf"(?<=\d) ?[{cjk_numbers.LETTERS}]? ?({cjk_numbers.BOUND}).*", r"\\text{\1}"),
+    # 9개 -> 9. A counter or a unit is dropped only where it ends the expression or a list's entry.
+    (rf"(?<=[\d}}]) ?[{cjk_numbers.LETTERS}][{cjk_numbers.LETTERS} ]*(?=$|,|\.$)", ""),
+]
+
 _STEPS = [
+    *_CONVERT_CJK,
     *_CONVERT_TO_LATEX,
     *_REMOVE_TYPESETTING,
     *_GROUP_ARGUMENTS,

@@ -6,39 +6,48 @@ taken whole or not at all: reading only the 2 of "3 + 2x" could make a wrong ans
 
 import re
 
+from lm_eval_uspace.matching import cjk_numbers
 from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condition
 
 # Only this many characters at the end of an answer are read.
 _MOST_CHARACTERS = 4000
 # Markdown's bold and code marks, and an empty box. The ** of the power 2**3 is kept.
 _MARKUP = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`|\$?\\boxed\{ ?\}\$?")
-# "answer is", "answer to the problem is" or "Answer:", but not "answer is not".
+# "answer is", "answer to the problem is" or "Answer:", but not "answer is not". The last
+# part is the same in Korean, Chinese and Japanese.
 _ANSWER_CUE = re.compile(
-    r"\banswers?(?: \w+){0,4}? ?(?:\b(?:is|are|be)\b(?! not\b)|[:=\n])", re.IGNORECASE
+    r"\banswers?(?: \w+){0,4}? ?(?:\b(?:is|are|be)\b(?! not\b)|[:=\n])"
+    r"|(?:(?<!오)답|答案|答え|正解)[은是为為は:\uff1a]",
+    re.IGNORECASE,
 )
 # "I couldn't", "we are unable" or "stuck".
 _GIVING_UP = re.compile(
     r"\b(?:I|we)(?: \w+)? ?(?:(?:could|can|do|did) ?(?:not|n?['\u2019]t)|unable|not sure|give up)\b"
-    r"|\b(?:stuck|no idea)\b",
+    r"|\b(?:stuck|no idea)\b|모르겠|不知道|[わ分]かりません",
     re.IGNORECASE,
 )
 # A word after which a number is no result: "Step 3" names a place, and "not 3" rejects a value.
 _BEFORE_NON_RESULT = re.compile(
     r"\b(?:step|case|equation|eq\.|lemma|theorem|part|problem|question|figure|section|page|attempt"
-    r"|not|than)\s*$",
+    r"|not|than)\s*$|不是\s*$",
     re.IGNORECASE,
 )
-# How many characters before an expression are searched for that word.
+# "Not" follows the value that it rejects in Korean and Japanese: 3이 아니라 or 3ではなく.
+_AFTER_NON_RESULT = re.compile(r"\w{0,2}[이가] 아[니닙닌]|\w?では[なあ]")
+# How many characters before an expression are searched for `_BEFORE_NON_RESULT`.
 _NON_RESULT_REACH = 20
 _SENTENCE_BREAK = re.compile(r"[.!?]\s")
 _SINGLE_LETTER = re.compile(r"\s*[A-Za-z]\s*")
-_LIST_JOINER = re.compile(r",? (?:and|or) |, ")
-# Words after a number that change its value: "3 million" or "5 or more".
-_MODIFIER = re.compile(r" (?:hundred|thousand|million|billion|trillion|or (?:more|less|fewer))\b")
+_LIST_JOINER = re.compile(r",? (?:and|or|또는) |, |[와과] | ?(?:或者?|和|、|と|または) ?")
+# Words after a number that change its value: "3 million", "5 or more" or the 만 of "$3$만".
+_MODIFIER = re.compile(
+    r" (?:hundred|thousand|million|billion|trillion|or (?:more|less|fewer))\b"
+    rf"| ?(?:[万萬亿億]|\w? ?{cjk_numbers.BOUND})|[만억]"
+)
 
 # A token of plain text: characters other than spaces and CJK, without a final punctuation mark.
 # The lookahead asks for the end of the token, which is any character outside "!" to U+2FFF.
-_TOKEN = re.compile(r"[^\s\u3000-\u9fff\uff00-\uffef]+?(?=[.,;:!?]?(?![!-\u2fff]))")
+_TOKEN = re.compile(r"[^\s\u3000-\ud7af\uff00-\uffef]+?(?=[.,;:!?]?(?![!-\u2fff]))")
 # Letters that belong to maths: a LaTeX command, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
 _PROSE_WORD = re.compile(
@@ -61,6 +70,7 @@ def final_expression(text: str) -> str | None:
     Expressions that form a list with it are included, and are joined with commas.
     """
     text = _MARKUP.sub("", text[-_MOST_CHARACTERS:])
+    text = _with_digits(text)
     expressions = [span for span in _all_expressions(text) if _may_be_result(text, span)]
 
     for cue in reversed(list(_ANSWER_CUE.finditer(text))):
@@ -70,9 +80,17 @@ def final_expression(text: str) -> str | None:
     return _last_expression(text, expressions)
 
 
+def _with_digits(text: str) -> str:
+    """Write CJK numbers in digits: 3만 anywhere, but a spelt-out 三万 only in a stated answer."""
+    cue = _ANSWER_CUE.search(text)
+    cue_end = cue.end() if cue else len(text)
+    working = cjk_numbers.with_scales_as_digits(text[:cue_end])
+    return working + cjk_numbers.with_numerals_as_digits(text[cue_end:])
+
+
 def _may_be_result(text: str, span: Span) -> bool:
     text_before = text[max(0, span.start - _NON_RESULT_REACH) : span.start]
-    return not _BEFORE_NON_RESULT.search(text_before)
+    return not (_BEFORE_NON_RESULT.search(text_before) or _AFTER_NON_RESULT.match(text, span.end))
 
 
 def _last_expression(text: str, expressions: list[Span]) -> str | None:

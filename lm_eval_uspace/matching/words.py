@@ -8,6 +8,8 @@ resulting lists. The patterns run on every answer and alias, so cheap tests guar
 import re
 import unicodedata
 
+from lm_eval_uspace.matching import cjk_numbers, korean
+
 # Letters that Unicode does not decompose into a plain letter, and signs that have a plainer twin.
 _PLAIN_CHARACTERS = str.maketrans(
     {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "þ": "th", "æ": "ae", "œ": "oe", "ı": "i"}
@@ -17,6 +19,7 @@ _PLAIN_CHARACTERS = str.maketrans(
         "\N{MODIFIER LETTER TURNED COMMA}": "'",
         "\N{MODIFIER LETTER APOSTROPHE}": "'",
         "\N{MUSIC SHARP SIGN}": "#",
+        "\N{KATAKANA MIDDLE DOT}": "\N{MIDDLE DOT}",
         "_": " ",
     }
 )
@@ -31,18 +34,22 @@ _MINUS = re.compile(r"(?<![^\s(*=])(?<!\d )[\u2010-\u2013](?=\d)|\b[Mm]inus (?=\
 # Unicode would decompose these two into a space and "TM", which would split or lengthen a word.
 _ACUTE_OR_TRADE_MARK = re.compile("[\N{ACUTE ACCENT}\N{TRADE MARK SIGN}]")
 _COMBINING_ACCENT_OR_SOFT_HYPHEN = re.compile("[\u0300-\u036f\u00ad]")
+# A run of kana, or of the single letters into which Unicode decomposes a Hangul syllable.
+_KANA_OR_HANGUL_LETTERS = re.compile("[\u1100-\u11ff\u3040-\u30ff]+")
 # The point of ".5": a digit follows it, and no letter, digit or point stands before it.
 _LEADING_DECIMAL_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
 # A punctuation mark within a word, as in Spider-Man, C-3PO or 3-D. One between two digits is not.
 _INNER_PUNCTUATION = re.compile(r"[^\w\s](?:(?<=[^\W\d].)(?=\w)|(?<=\d.)(?=[^\W\d]))")
 
-# Thai, kana and Han are written without spaces, so each of their characters is a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+"""The ranges of Thai, kana and Han, which are written without spaces between words."""
 # Any other letter or digit. The Indic ranges are added for their vowel signs, which \w leaves out.
-_WORD_CHARACTER = rf"(?:[^\W{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])"
+_WORD_CHARACTER = rf"(?:[^\W{UNSPACED}{korean.SYLLABLES}]|[\u0900-\u0963\u0966-\u0dff])"
 _WORD = re.compile(
     r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
-    rf"|[{_UNSPACED}]"
+    r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン (bread) is not in パンダ (panda).
+    rf"|[{UNSPACED}]"  # Each other character of these scripts is taken for a word.
+    rf"|[{korean.SYLLABLES}]+"  # Hangul is set apart from what it is attached to, as in DNA가.
     rf"|{_WORD_CHARACTER}+(?:[+#]+(?![\w+#]))?"  # A word. C++ and F# keep their signs.
 )
 # The same for ASCII text, at a third of the cost.
@@ -75,7 +82,9 @@ def fold(text: str) -> str:
     text = _ACUTE_OR_TRADE_MARK.sub("'", text)
     text = unicodedata.normalize("NFKD", text).casefold()  # This splits é into e and its accent.
     text = _COMBINING_ACCENT_OR_SOFT_HYPHEN.sub("", text)
-    text = text.translate(_PLAIN_CHARACTERS)
+    # These are put together again. A voicing mark is no accent: かき and かぎ are different words.
+    text = _KANA_OR_HANGUL_LETTERS.sub(lambda run: unicodedata.normalize("NFC", run[0]), text)
+    text = cjk_numbers.with_scales_as_digits(text.translate(_PLAIN_CHARACTERS))
     return _LEADING_DECIMAL_POINT.sub("0.", text)
 
 

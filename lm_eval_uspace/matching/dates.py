@@ -1,0 +1,57 @@
+"""Give a date one spelling, so that "July 14, 1789" in an answer matches the gold "14 July 1789".
+
+`phrase_search.py` respells both the answer and the gold with `with_plain_dates`. The day comes
+first, so that the less exact golds "14 July" and "July 1789" are still found within the date.
+"""
+
+import re
+
+from lm_eval_uspace.matching import names
+
+_MONTH_LIST = (
+    "January February March April May June July August September October November December"
+)
+_MONTHS = _MONTH_LIST.split()
+_MONTH_BY_ABBREVIATION = {month[:3].lower(): month for month in _MONTHS}
+
+_MONTH = rf"(?P<month>{'|'.join([*_MONTHS, *_MONTH_BY_ABBREVIATION, 'sept'])})\b"
+# 4, 04, 4th, fourth or twenty-fourth.
+_DAY = rf"(?P<day>[0-3]?\d(?:st|nd|rd|th)?|(?:(?:twenty|thirty)[ -])?{names.ORDINAL})"
+_DATE_PATTERNS = [
+    # 14th of July
+    rf"(?<![\w.,:/-]){_DAY}(?: of |[ -]){_MONTH}",
+    # July 14, Jul. 14th or July the fourteenth.
+    rf"\b{_MONTH}\.? (?:the )?{_DAY}\b(?![.,:]\d)",
+    # 1789-07-14
+    r"\b(?P<year>\d{4})[-/.](?P<month>[01]?\d)[-/.](?P<day>[0-3]?\d)\b",
+    # 14/07/1789 and 07/14/1789. With a day of 12 or less, the order cannot be told.
+    r"\b(?P<day>1[3-9]|[23]\d)[-/.](?P<month>[01]?\d)[-/.](?P<year>\d{4})\b",
+    r"\b(?P<month>[01]?\d)[-/.](?P<day>1[3-9]|[23]\d)[-/.](?P<year>\d{4})\b",
+    # 1789년 7월 14일 or 1789年7月14日.
+    r"(?<!\d)(?:(?P<year>\d{4})[년年] ?)?(?P<month>[01]?\d)[월月] ?(?P<day>[0-3]?\d)[일日号]",
+]
+_DATES = [re.compile(pattern, re.IGNORECASE) for pattern in _DATE_PATTERNS]
+# Every date has one of these, and most texts have neither. That saves the slower searches.
+_MAY_HAVE_DATE = re.compile(rf"\d[-/.월月]\d|\d월|\b{_MONTH}", re.IGNORECASE)
+
+
+def with_plain_dates(text: str) -> str:
+    """Return the text with each date written as in "14 July 1789", or "14 July" without a year."""
+    if not _MAY_HAVE_DATE.search(text):
+        return text
+    for date in _DATES:
+        text = date.sub(_plain_date, text)
+    return text
+
+
+def _plain_date(match: re.Match[str]) -> str:
+    """Return the replacement for a match of one of `_DATES`."""
+    if not match["month"].isdigit():
+        month = _MONTH_BY_ABBREVIATION[match["month"].casefold()[:3]]
+    elif 1 <= int(match["month"]) <= len(_MONTHS):
+        month = _MONTHS[int(match["month"]) - 1]
+    else:
+        return match[0]
+    day_and_month = f"{names.number_value(match['day'])} {month}"
+    year = match.groupdict().get("year")
+    return f"{day_and_month} {year}" if year else day_and_month

@@ -1,0 +1,58 @@
+"""Recognise a Korean noun when particles or a copula are attached to it.
+
+Korean writes these without a space: 서울입니다 is 서울 (Seoul) and 입니다 (is). `phrase_search.py`
+therefore lets a gold's last word be followed by such an ending, and by nothing else. So 인도 (India)
+is found in 인도에서는, but not in 인도네시아 (Indonesia).
+"""
+
+import re
+
+SYLLABLES = "가-힣"
+"""The range of all Hangul syllables, to put in a pattern's character class."""
+
+# What may stand between a noun and its particles: a plural, a title, "and so on" or "about".
+_SUFFIX = "(?:들|님|씨|등|쯤|경|째|뿐|가량|정도|이상|이하|동안|때문|때)"
+_PARTICLE = (
+    "(?:[이가은는을를의에와과도만께랑]|에서|에게서?|한테서?|께서|으?로[서써]?|부터|까지|보다|처럼|같이"
+    "|만큼|마다|마저|조차|밖에|대로|하고|이?나|이?든지?|이?야말로|이?라도)"
+)
+# The forms of "to be". After a vowel, their first syllable 이 may be left out.
+_COPULA = (
+    "(?:입니[다까]|이에요|예요|에요|이요|요|[인일임]|인[데지가]요?|일[까지]요?|일것\\w*"
+    "|이?(?:다|다가|며|고|자|지|지만|지요|죠|야|니|니까|네요|므로|면|기도|기에|거나|던|란)"
+    "|이?라(?:고|고도|고는|는|면|며|서)?|(?:이었|였|이겠)\\w+|이어서|여서)"
+)
+# The forms of 하다 (do), 되다 (become) and their like, which make a verb of a noun: 발견했습니다.
+_VERB = (
+    "(?:[한할함해된될됨돼]|(?:합|됩)니다|[한된]다\\w*|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"
+    "|(?:하|되|시키|당하)(?:다|고|는|며|여|어|게|기|지|자|던|면서?)(?:[가도로를에서])?)"
+)
+_ENDING = re.compile(f"{_SUFFIX}?(?:{_PARTICLE}{{0,3}}|{_PARTICLE}?{_COPULA}|{_VERB})")
+
+# Several particles have one form after a consonant and another after a vowel. The wrong form shows
+# that the syllable is part of a longer noun: 사과 (apple) is not 사 with the particle 과.
+_ONLY_AFTER_CONSONANT = re.compile("[은을과으]|이$")
+_ONLY_AFTER_VOWEL = re.compile("[는를와랑나야며고자지죠니면던란라다요예였여]|가(?!량)")
+# Unicode orders the syllables so that every 28th has no final consonant.
+_SYLLABLES_PER_VOWEL = 28
+_SYLLABLE = re.compile(f"[{SYLLABLES}]")
+
+
+def is_syllable(character: str) -> bool:
+    """Return whether a character is a Hangul syllable."""
+    return bool(_SYLLABLE.fullmatch(character))
+
+
+def is_ending(text: str) -> bool:
+    """Return whether a text is nothing but particles or a copula. The empty text is too."""
+    return bool(_ENDING.fullmatch(text))
+
+
+def is_form_of(word: str, noun: str) -> bool:
+    """Return whether `word` is `noun`, which ends in Hangul, with any ending or none."""
+    if not word.startswith(noun):
+        return False
+    ending = word.removeprefix(noun)
+    ends_in_vowel = (ord(noun[-1]) - ord("가")) % _SYLLABLES_PER_VOWEL == 0
+    wrong_form = _ONLY_AFTER_CONSONANT if ends_in_vowel else _ONLY_AFTER_VOWEL
+    return is_ending(ending) and not wrong_form.match(ending)
