@@ -151,6 +151,8 @@ def _outcome(verdict: Verdict) -> str:
     """Return the words under which the summary counts a verdict."""
     if verdict.problem:
         return "failed"
+    if verdict.is_undecided:
+        return "undecided"
     if verdict.correct is None:
         return "no answer"
     return "right" if verdict.correct else "wrong"

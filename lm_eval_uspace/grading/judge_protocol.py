@@ -15,11 +15,14 @@ class JudgeQuery(NamedTuple):
     """One short answer that the string rule is unsure of, as it is shown to a judge."""
 
     question: str
+    """The sentences that ask, without any passage."""
     answer: str
     golds: dict[str, float]
     """The few golds that are worth a model's time, each with its share of words in the answer."""
     matched: bool = False
     """Whether the answer contains a gold. If so, the doubt is whether the answer also means it."""
+    context: str = ""
+    """The passage and the earlier turns of a conversation. Only a chat model is shown them."""
 
 
 class Judge(Protocol):
@@ -35,8 +38,9 @@ class Judge(Protocol):
 def judge_prompt(query: JudgeQuery) -> str:
     """Return the prompt that asks a chat model whether an answer is right."""
     golds = ", or ".join(query.golds)
+    context = f"Context: {query.context}\n\n" if query.context else ""
     return (
-        f"Question: {query.question}\nReference answer: {golds}\n"
+        f"{context}Question: {query.question}\nReference answer: {golds}\n"
         f"Candidate answer: {query.answer}\n\n"
         "Does the candidate give the reference answer, in whatever words? Reply yes or no."
     )

@@ -115,7 +115,10 @@ def _threshold(query: JudgeQuery, gold: str) -> float | None:
 
 
 def claims(query: JudgeQuery, gold: str) -> tuple[str, str]:
-    """Return the premise and the hypothesis for the NLI model."""
+    """Return the premise and the hypothesis for the NLI model.
+
+    The premise leaves out the query's context. A passage would entail the gold by itself.
+    """
     question = f"Question: {query.question} " if query.question else ""
     return f"{question}Answer: {query.answer.strip()}", f"The answer is {gold}."
 

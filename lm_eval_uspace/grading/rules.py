@@ -48,13 +48,13 @@ RULES = {
     ),
     "careful": GradingRule(
         careful,
-        version=4,
-        meaning="Our default. It matches whole words and other spellings, and rejects an answer "
-        "that only echoes the question.",
+        version=5,
+        meaning="Our default. It matches whole words and other spellings, rejects an answer that "
+        "only echoes the question, and leaves undecided what the text does not settle.",
     ),
     JUDGE: GradingRule(
         judge_one,
-        version=2,
+        version=3,
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",
     ),
 }
@@ -70,6 +70,7 @@ def grade(
     n_options: int | None = None,
     rule: str = DEFAULT_RULE,
     question: str | None = None,
+    context: str | None = None,
     judge: str | None = None,
 ) -> Verdict:
     """Grade one answer the way a benchmark is graded.
@@ -82,17 +83,19 @@ def grade(
         n_options: For multiple choice, the number of options. Later letters are ignored.
         rule: `careful`, `judge`, or `paper` for numbers to compare with the paper's.
         question: Lets `careful` tell an echo from an answer, and the judge understand both.
+        context: The passage that the question is about, unless it is pasted into `question`.
         judge: For the `judge` rule, another model than the default.
 
     Returns:
-        The verdict. Its `correct` is None if the rule finds no answer in `text`.
+        The verdict. Its `correct` is None if the rule finds no answer in `text`, with the status
+        `no_answer`, or cannot tell whether the answer is right, with the status `ungraded`.
     """
     if benchmark not in GRADED_AS:
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(GRADED_AS)}.")
     if isinstance(aliases, str):
         raise UspaceError(f"aliases must be a list of texts. Write aliases=[{aliases!r}].")
     golds = [value for value in (gold, *aliases) if value is not None]
-    for value in (text, *golds, question or ""):
+    for value in (text, *golds, question or "", context or ""):
         if not isinstance(value, str):
             raise UspaceError(f"The answer, golds and question must be text, but one is {value!r}.")
     if judge and rule != JUDGE:
@@ -102,6 +105,7 @@ def grade(
         answers=[value for value in golds if value],
         n_options=n_options,
         question=question or "",
+        context=context or "",
     )
     return apply_rule(rule, text, expected, judge)
 

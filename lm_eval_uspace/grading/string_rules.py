@@ -7,13 +7,11 @@ by the kind of question, and turns what the matcher finds into a `Verdict`.
 
 from collections.abc import Callable
 
+from lm_eval_uspace.grading.short_answers import NO_GOLD_REASON, grade_short_answer
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching import letters, phrases
 from lm_eval_uspace.matching.math_process import in_worker
 from lm_eval_uspace.utils.errors import UspaceError
-
-ECHO_REASON = "only repeats an alias from the question"
-"""The reason given for a short answer that contains a gold only because the question does."""
 
 
 def paper(text: str, gold: Gold) -> Verdict:
@@ -22,32 +20,19 @@ def paper(text: str, gold: Gold) -> Verdict:
         return _grade_choice(text, gold, read_letter=letters.paper_letter)
     if gold.kind == "math":
         return _grade_math(text, gold.answers, rule="paper")
-    return _short_answer_verdict(text, phrases.paper_match(text, gold.answers))
+    matched_gold = phrases.paper_match(text, gold.answers)
+    if matched_gold is None:
+        return Verdict(prediction=text.strip(), correct=False, reason=NO_GOLD_REASON)
+    return Verdict(prediction=text.strip(), correct=True, reason=f'contains "{matched_gold:.80}"')
 
 
 def careful(text: str, gold: Gold) -> Verdict:
-    """Grade an answer by whole words and equivalent spellings, and reject echoed questions."""
+    """Grade an answer by whole words and equivalent spellings, or leave it undecided."""
     if gold.kind == "choice":
         return _grade_choice(text, gold, read_letter=letters.careful_letter)
     if gold.kind == "math":
         return _grade_math(text, gold.answers, rule="careful")
-    if not phrases.has_words(text):
-        return Verdict(prediction=None, correct=None, reason="has no word")
-
-    matched_gold = phrases.careful_match(text, gold.answers)
-    if matched_gold:
-        # Given the question too, the matcher ignores a gold that the answer only copies from it.
-        matched_gold = phrases.careful_match(text, gold.answers, gold.question)
-        if not matched_gold:
-            return Verdict(prediction=text.strip(), correct=False, reason=ECHO_REASON)
-    return _short_answer_verdict(text, matched_gold)
-
-
-def _short_answer_verdict(text: str, matched_gold: str | None) -> Verdict:
-    """Return the verdict of a short answer that contains `matched_gold`, or no gold if None."""
-    if matched_gold is None:
-        return Verdict(prediction=text.strip(), correct=False, reason="contains no gold")
-    return Verdict(prediction=text.strip(), correct=True, reason=f'contains "{matched_gold:.80}"')
+    return grade_short_answer(text, gold)
 
 
 def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str | None]) -> Verdict:

@@ -19,6 +19,9 @@ class Gold:
     n_options: int | None
     """The number of options. Only multiple choice uses it."""
     question: str = ""
+    """The question, into which a passage may be pasted."""
+    context: str = ""
+    """What else the model was shown: a passage, or the earlier turns of a conversation."""
     match_suffices: bool = True
     """Whether the `judge` rule may accept an answer that contains a gold without asking its model.
 
@@ -59,7 +62,7 @@ class Verdict:
     prediction: str | None
     """The letter, the expression in LaTeX or the short answer. None if nothing was extracted."""
     correct: bool | None
-    """Whether the answer is right. None if nothing was extracted, or if the judge failed."""
+    """Whether the answer is right. None if nothing was extracted, or the rule cannot tell."""
     problem: str | None = None
     """Why grading did not finish: `timeout`, `memory` or `error` for maths, or `judge`."""
     reason: str = field(default="", compare=False)
@@ -67,7 +70,7 @@ class Verdict:
     by: str = field(default="", repr=False)
     """The judge's model, or the file that a label came from."""
     unscored: str = field(default="no_answer", repr=False)
-    """The answer's status when `correct` is None."""
+    """The answer's status when `prediction` and `correct` are both None."""
 
     @classmethod
     def none(cls, status: str, reason: str = "") -> "Verdict":
@@ -85,4 +88,11 @@ class Verdict:
     @property
     def status(self) -> str:
         """`scored` if the answer is right or wrong, and otherwise the reason why it is neither."""
-        return self.unscored if self.correct is None else "scored"
+        if self.correct is not None:
+            return "scored"
+        return self.unscored if self.prediction is None else UNGRADED
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the rule read the answer to its end, and the text does not settle it."""
+        return self.correct is None and self.prediction is not None and not self.problem

@@ -15,7 +15,8 @@ _LETTER = rf"{_OPTION}(?<![A-Za-z0-9])[(「]?([A-Z])[)」]?(?![A-Za-z0-9])(?: ?(
 _TRANSLATIONS = [
     # A 또는 B, A或B, AかB -> (A) or (B)
     (
-        rf"{_LETTER} ?(?:또는|혹은|아니면|이?나|[와과]|或者?|[和与、かと]|または) ?{_LETTER}",
+        rf"{_LETTER} ?(?:또는|혹은|아니면|이?나|[와과]|或者?"
+        rf"|[和与、かと]|または) ?{_LETTER}",
         r"(\1) or (\2) ",
     ),
     # A가 아니라 B, AではなくB -> B
@@ -32,17 +33,19 @@ _TRANSLATIONS = [
     ),
     # B가 정답, 选项B是对的, Bが正解 -> (B) is correct.
     (
-        rf"{_LETTER} ?(?:[이가] ?(?:정답|답|맞|옳)|[是为]?(?:对的|對的|正确|正確)|[がは](?:正解|正しい|答え))",
+        rf"{_LETTER} ?(?:[이가] ?(?:정답|답|맞|옳)|[是为]?(?:对的|對的|正确|正確)"
+        r"|[がは](?:正解|正しい|答え))",
         r" (\1) is correct. ",
     ),
     # 답은, 答案是, 正解は, 故选 -> The answer is. The word 오답 is "wrong answer".
     (
         r"(?:(?<!오)답|(?<!错误)答案|答え|(?<!不)正解|解答|正确的?选项)"
         r"(?:应该?|應該?)?(?:[是为為は은:]|(?= ?\(?[A-Z]))"
-        r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은|(?:^|[故应應以此我案,。])[选選][择擇]?(?= ?\(?[A-Z])",
+        r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은"
+        r"|(?:^|[故应應以此我案,。])[选選][择擇]?(?= ?\(?[A-Z])",
         " The answer is ",
     ),
-    # The answer is 、选项B 입니다 -> The answer is (B). Brackets set the letter off from what follows.
+    # The answer is 、选项B 입니다 -> The answer is (B)
     (rf"The answer is [ :、,]*{_LETTER}(?= ?(?:입니다|이다|です|$))", r"The answer is (\1) "),
     # A line that is only B입니다 or Bです -> (B).
     (rf"^{_LETTER} ?(?:입니다|이다|です)\W*$", r"(\1)."),

@@ -1,9 +1,9 @@
 """Read numbers as Chinese, Japanese and Korean (CJK) write them.
 
-These languages count in myriads: 万 or 만 is 10,000, and 亿, 億 or 억 is 100,000,000. They also put a
-*counter* after a number, which says what is counted, as in 9개 (nine things) or 9人 (nine people).
-The careful rule respells both the answer and the gold with these functions, for short answers and
-for maths.
+These languages count in myriads: 万 or 만 is 10,000, and 亿, 億 or 억 is 100,000,000. They also put
+a *counter* after a number, which says what is counted, as in 9개 (nine things) or 9人 (nine
+people). The careful rule respells both the answer and the gold with these functions, for short
+answers and for maths.
 """
 
 import re
@@ -48,7 +48,8 @@ _SCALED_NUMBER = re.compile(
 )
 _SPELT_NUMBER = re.compile(
     # 三万五千, 九个 or 九です, but not the 三 of the word 三国. A lone 一 is mostly the article "a".
-    r"(?<![\d第])(?!一\w)[一二两兩三四五六七八九十][零一二两兩三四五六七八九十百千万萬亿億\u3007]*"
+    r"(?<![\d第])(?!一\w)[一二两兩三四五六七八九十]"
+    r"[零一二两兩三四五六七八九十百千万萬亿億\u3007]*"
     rf"(?=\W|$|で|{_COUNTER.pattern})"
     # 삼만 원 or 삼만입니다. Without a scale or a clear end, these syllables are ordinary words.
     r"|\b(?:[일이삼사오육칠팔구]?[십백천만억])+[일이삼사오육칠팔구]?(?= ?[원년개명]|입니다)"

@@ -1,8 +1,8 @@
 """Recognise a Korean noun when particles or a copula are attached to it.
 
 Korean writes these without a space: 서울입니다 is 서울 (Seoul) and 입니다 (is). `phrase_search.py`
-therefore lets a gold's last word be followed by such an ending, and by nothing else. So 인도 (India)
-is found in 인도에서는, but not in 인도네시아 (Indonesia).
+therefore lets a gold's last word be followed by such an ending, and by nothing else. So 인도
+(India) is found in 인도에서는, but not in 인도네시아 (Indonesia).
 """
 
 import re

@@ -294,7 +294,7 @@ def _prepared(gold: str) -> _PreparedGold:
 
 
 def _ends_statement(next_word: str) -> bool:
-    """Return whether only "is" or a particle follows a number: 9입니다, 9です, or nothing at all."""
+    """Return whether only "is" or a particle follows a number, as in 9입니다, or nothing does."""
     is_counter = cjk_numbers.starts_with_counter(next_word)
     return next_word == "で" or (korean.is_ending(next_word) and not is_counter)
 

@@ -47,7 +47,7 @@ UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD_CHARACTER = rf"(?:[^\W{UNSPACED}{korean.SYLLABLES}]|[\u0900-\u0963\u0966-\u0dff])"
 _WORD = re.compile(
     r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
-    r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン (bread) is not in パンダ (panda).
+    r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン is not in パンダ (panda).
     rf"|[{UNSPACED}]"  # Each other character of these scripts is taken for a word.
     rf"|[{korean.SYLLABLES}]+"  # Hangul is set apart from what it is attached to, as in DNA가.
     rf"|{_WORD_CHARACTER}+(?:[+#]+(?![\w+#]))?"  # A word. C++ and F# keep their signs.

@@ -171,7 +171,7 @@ def test_a_short_answer_may_be_spelt_otherwise(text, gold, right):
         ("Who lies in Grant's Tomb?", "Ulysses Grant.", ["Grant"], True),
         ("Is it iron, tin or lead?", "It is iron.", ["Fe", "iron"], True),
         ("Which of these is a gas: tin, neon, lead?", "Neon is a gas.", ["Ne", "neon"], True),
-        ("Is Mars or Venus hotter?", "Of Mars or Venus, Mars.", ["Venus"], False),
+        ("Is Mars or Venus hotter?", "Of Mars or Venus, Mars.", ["Venus"], None),
         ("True or false: bats are blind?", "False.", ["False"], True),
     ],
 )

@@ -180,7 +180,7 @@ def test_a_rival_an_echo_or_a_junk_alias_is_wrong_unread(entailment, question, t
         ("Reginald J. Mitchell", ["Reginald Mitchell"], "Reginald Mitchell", 0.5),
         ("Red, green and blue.", ["Red, Blue and Green"], "Red, Blue and Green", 0.5),
         ("It is the César Award.", ["Caesar"], "Caesar", 0.5),
-        ("It is not Lisbon.", ["Lisbon"], "Lisbon", 0.5),
+        ("Lisbon is not it.", ["Lisbon"], "Lisbon", 0.5),
         ("He was a physician.", ["doctor"], "doctor", 0.9),
     ],
 )
@@ -196,6 +196,56 @@ def test_the_model_reads_one_gold_and_must_be_surer_of_a_synonym(
 def test_the_no_of_a_number_is_no_denial(entailment):
     assert judged("Who had the hit?", "Exile had a No. 1 with it.", "Exile")
     assert entailment.asked == []
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "gold", "correct"),
+    [
+        ("독일의 수도는?", "모르겠습니다.", "베를린", False),
+        ("What is the capital of Germany?", "Не знаю.", "Berlin", False),
+        ("独の首都は?", "Paris", "ベルリン", False),
+        ("독일의 수도는?", "베를린입니다.", "베를린", True),
+        ("독일의 수도는?", "본 또는 베를린입니다.", "베를린", None),
+    ],
+)
+def test_the_default_judge_leaves_another_script_to_the_string_rule(
+    entailment, question, text, gold, correct
+):
+    assert judged(question, text, gold) is correct
+    assert entailment.asked == []
+
+
+def test_a_named_judge_reads_any_script(entailment):
+    gold = Gold("short", ["베를린"], None, "독일의 수도는?")
+    assert judge.judge_one("본 또는 베를린입니다.", gold, "multilingual").correct is True
+
+
+def test_a_sure_verdict_is_not_asked_about(entailment):
+    assert judged("Which city?", "It is not Lisbon.", "Lisbon") is False
+    assert judged("Is 51 prime?", "Yes, it has no factors.", "no") is False
+    assert entailment.asked == []
+
+
+def test_an_entailment_judge_is_not_shown_a_pasted_passage(entailment):
+    judged("George Orwell wrote it in 1948. Who wrote it?", "Orwell did.", "George Orwell")
+    assert [premise for premise, _ in entailment.asked] == [
+        "Question: Who wrote it? Answer: Orwell did."
+    ]
+
+
+def test_a_chat_judge_is_shown_the_passage_and_settles_an_undecided_answer():
+    prompts = []
+
+    def reply(body):
+        prompts.append(body["messages"][0]["content"])
+        return completion(["Yes"])
+
+    shown = {"question": "Is it shut?", "context": "The shop closed at noon."}
+    with Stub(reply) as stub:
+        name = f"base_url={stub.url},model=reads"
+        verdict = grade("triviaqa", "It is shut.", gold="yes", rule="judge", judge=name, **shown)
+    assert verdict.correct is True
+    assert prompts[-1].startswith("Context: The shop closed at noon.\n\nQuestion: Is it shut?")
 
 
 def test_equal_answers_are_read_once(entailment):

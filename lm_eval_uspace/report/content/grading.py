@@ -19,7 +19,7 @@ from lm_eval_uspace.analysis.scored import Answer, ScoredCell
 from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT
 from lm_eval_uspace.grading.judge import JUDGE_FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
-from lm_eval_uspace.grading.string_rules import ECHO_REASON
+from lm_eval_uspace.grading.short_answers import ECHO_REASON
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry, paragraphs_by_scope
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict

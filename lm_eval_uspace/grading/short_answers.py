@@ -1,0 +1,111 @@
+"""The `careful` rule for short answers, which says right, wrong, or that it cannot tell.
+
+An answer is right if it contains a gold and puts it forward. One that contains no gold is wrong.
+Where the gold is there but the text does not settle what the answer means by it, the verdict is
+*undecided*. A guess would err more on long answers, which mention more things, and so would create
+the very link between length and correctness that we measure.
+"""
+
+from lm_eval_uspace.grading.verdict import Gold, Verdict
+from lm_eval_uspace.matching import alternatives, passages, phrases, polar, stance
+from lm_eval_uspace.matching.passages import Question
+from lm_eval_uspace.matching.stance import Stance
+
+NO_GOLD_REASON = "contains no gold"
+"""The reason given for a short answer in which no gold was found."""
+ECHO_REASON = "only repeats an alias from the question"
+"""The reason given for a short answer that contains a gold only because the question does."""
+
+_Decision = tuple[bool | None, str]
+"""Whether an answer is right, or None if that is undecided, and the reason."""
+
+
+def grade_short_answer(text: str, gold: Gold) -> Verdict:
+    """Return the `careful` rule's verdict on a short answer."""
+    if not phrases.has_words(text):
+        return Verdict(prediction=None, correct=None, reason="has no word")
+    question = passages.split_question(gold.question, gold.answers[0], gold.context)
+    expects_yes = polar.expected_answer(gold.answers[0], question.asking)
+    if expects_yes is None:
+        correct, reason = _decide_phrase(text, gold.answers, question)
+    else:
+        correct, reason = _decide_yes_or_no(text, expects_yes=expects_yes)
+    return Verdict(prediction=text.strip(), correct=correct, reason=reason)
+
+
+def _decide_yes_or_no(text: str, *, expects_yes: bool) -> _Decision:
+    stated = polar.stated_answers(text)
+    if len(stated) != 1:
+        return None, "says both yes and no" if stated else "says neither yes nor no"
+    says_yes = stated.pop()
+    return says_yes == expects_yes, "says yes" if says_yes else "says no"
+
+
+def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision:
+    """Decide an answer by the golds that it contains."""
+    contained = phrases.golds_in(text, golds)
+    if not contained:
+        return False, NO_GOLD_REASON
+
+    contained = [gold for gold in contained if not _is_echo(text, gold, golds, question.asking)]
+    if not contained:
+        return False, ECHO_REASON
+
+    text = passages.without_copied_passage(text, question.passage)
+    contained = phrases.golds_in(text, contained)
+    if not contained:
+        return None, "copies most of the passage"
+
+    rival_names = []
+    if phrases.golds_in(question.asking, contained):
+        rival_names = phrases.golds_in(text, alternatives.rival_names(golds, question.asking))
+    decision = _decide_by_stance(text, contained, question)
+    if decision[0] and rival_names:
+        return _decide_against_rivals(text, contained, rival_names, question)
+    return decision
+
+
+def _is_echo(text: str, gold: str, golds: list[str], asking: str) -> bool:
+    """Return whether a gold in an answer is only copied from the question.
+
+    An alternative that the question offers is not, since the answer has to name it.
+    """
+    is_copied = phrases.is_echo(text, gold, asking, is_main_gold=gold == golds[0])
+    return is_copied and not alternatives.is_offered(gold, asking)
+
+
+def _decide_by_stance(text: str, contained: list[str], question: Question) -> _Decision:
+    """Decide an answer by how it mentions the golds that it contains."""
+    answer_stance = stance.stance_on(contained, text, question.asking)
+    if answer_stance is not Stance.ASSERTS and answer_stance in _stances_in(question, contained):
+        answer_stance = Stance.ASSERTS  # The "or" or the "not" is quoted from the passage.
+
+    reason = f'{answer_stance.value} "{contained[0]:.80}"'
+    if answer_stance is Stance.ASSERTS:
+        return True, reason
+    if answer_stance is Stance.DENIES:
+        return False, reason
+    return None, reason
+
+
+def _stances_in(question: Question, golds: list[str]) -> set[Stance]:
+    """Return the stance of each sentence of the passage that contains a gold."""
+    stances = set()
+    for sentence in passages.sentences(question.passage):
+        if phrases.golds_in(sentence, golds):
+            stances.add(stance.stance_on(golds, sentence, question.asking))
+    return stances
+
+
+def _decide_against_rivals(
+    text: str, contained: list[str], rival_names: list[str], question: Question
+) -> _Decision:
+    """Decide an answer to "A or B?" that names both."""
+    quoted_gold = f'"{contained[0]:.80}"'
+    if all(stance.stance_on([name], text) is Stance.DENIES for name in rival_names):
+        return True, f"contains {quoted_gold}, and denies the alternative"
+    if not stance.has_denial(text):
+        gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking)
+        if gold_wins is not None:
+            return gold_wins, f"ranks {quoted_gold} {'first' if gold_wins else 'second'}"
+    return None, f'names both {quoted_gold} and "{rival_names[0]:.80}"'

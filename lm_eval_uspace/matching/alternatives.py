@@ -1,0 +1,133 @@
+"""Read a question that offers alternatives, such as "Which is larger, Mars or Venus?".
+
+A wrong answer to such a question often names the gold too, as in "Mars is larger than Venus". The
+careful rule therefore looks for the *rivals*, which are the offered alternatives that are not the
+gold. These questions have no lettered options, and are graded as short answers.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import dropwhile, takewhile
+
+from lm_eval_uspace.matching import phrases, words
+
+# "Or" in several languages. The CJK words for "and" count in "of A and B, which ...?".
+_OR = (
+    r"\b(?:or|oder|или|또는|아니면)\b|还是|還是|それとも"
+    r"|[와과](?= [^?]* 중)|と(?=.*どちら)|[和与](?=.*[哪谁])"
+)
+# What else separates the entries of a list: a comma, a line break, or a label such as "(b)".
+_SEPARATOR = r"[;?\n、\uff0c]|[,:/](?!\d)|\(?\b[a-e1-5][).](?= )"
+_JOINER = re.compile(rf"(?P<word>(?:, ?)?(?:{_OR}))|{_SEPARATOR}", re.IGNORECASE)
+# A question that asks for a choice without "or": "Which of these ..." or "Out of ...". There,
+# "and" joins the alternatives too.
+_ASKS_TO_CHOOSE = re.compile(
+    r"\b(?:which|who)\b.*(?:these|following|:)|^(?:of|between|out of)\b|\b(?:options|choices):",
+    re.IGNORECASE,
+)
+_QUESTION_WORD = re.compile(r"\b(?:what|which|whom?|whose|when|where|how)\b", re.IGNORECASE)
+_SMALL_WORD_LIST = (
+    "a an the of in on at by to for from with as is are was were it he she they either"
+)
+_SMALL_WORDS = frozenset(_SMALL_WORD_LIST.split())
+# A word with its capitals: a run of katakana, one character of an unspaced script, or letters.
+_WORD = re.compile(
+    rf"[\u30a1-\u30fc]+|[{words.UNSPACED}]|[^\W{words.UNSPACED}]+(?:['.-]\w+|[,:/]\d+)*"
+)
+# More words than this between two commas are a clause, and not an entry of a list.
+_MOST_WORDS_IN_ENTRY = 4
+# "larger", "more people" or "less dense". A few other words end in -er, such as "river".
+_COMPARATIVE = re.compile(r"\b(?:(?:more|less|fewer) \w+|\w{3,}er|worse)\b", re.IGNORECASE)
+
+
+def is_offered(gold: str, question: str) -> bool:
+    """Return whether the question lists the gold among its alternatives."""
+    return any(_overlap(entry, gold) for entry in _alternatives(question, gold))
+
+
+def rival_names(golds: Sequence[str], question: str) -> list[str]:
+    """Return the ways to name a rival: in full, or by one capitalised word that no gold has.
+
+    The list is empty unless the question has both a gold and alternatives.
+    """
+    golds_in_question = phrases.golds_in(question, golds)
+    if not golds_in_question:
+        return []
+    names = []
+    for entry in _alternatives(question, golds_in_question[0]):
+        if not any(_overlap(entry, gold) for gold in golds_in_question):
+            names.append(entry)
+            names += [word for word in entry.split() if word[0].isupper()]
+    return [name for name in names if not any(phrases.contains(gold, name) for gold in golds)]
+
+
+def _overlap(entry: str, gold: str) -> bool:
+    """Return whether either is a part of the other, as "Pacific" is of "Pacific Ocean"."""
+    return phrases.contains(entry, gold) or phrases.contains(gold, entry)
+
+
+def wins_comparison(
+    text: str, golds: Sequence[str], rivals: Sequence[str], question: str
+) -> bool | None:
+    """Return whether the gold or a rival comes first in "X is larger than Y".
+
+    Returns:
+        None unless the text compares the two in the question's own word. With another word, as in
+        "Mars is smaller than Venus", the order says nothing.
+    """
+    sides = re.split(r"\bthan\b", text)
+    if len(sides) != 2:
+        return None
+    winner, loser = sides
+    used = set(_COMPARATIVE.findall(winner.lower()))
+    asked = set(_COMPARATIVE.findall(question.lower()))
+    names = " ".join([*golds, *rivals]).lower()  # Jupiter is no comparative.
+    if not any(comparative not in names for comparative in used & asked):
+        return None
+
+    gold_wins = bool(phrases.golds_in(winner, golds) and phrases.golds_in(loser, rivals))
+    rival_wins = bool(phrases.golds_in(winner, rivals) and phrases.golds_in(loser, golds))
+    return None if gold_wins == rival_wins else gold_wins
+
+
+def _alternatives(question: str, gold: str) -> list[str]:
+    """Return the entries of the list in a question. Some may be other words near its commas.
+
+    An entry that runs into the rest of the question is cut to a name, or else to the gold's length.
+    """
+    if _ASKS_TO_CHOOSE.search(question):
+        question = re.sub(r"\band\b", "or", question)
+    elif not re.search(_OR, question, re.IGNORECASE):
+        return []
+    n_words = len(_WORD.findall(gold))
+    # A word that stands twice, like the "planet" of "the planet Mars or the planet Venus", does
+    # not tell the alternatives apart.
+    word_counts = Counter(_WORD.findall(question.lower()))
+    skipped = _SMALL_WORDS | {word for word, count in word_counts.items() if count > 1}
+    joiners = list(_JOINER.finditer(question))
+    pieces = _JOINER.split(question)[::2]  # `split` puts the pattern's group between the pieces.
+
+    entries = []
+    for index, joiner in enumerate(joiners):
+        left = _WORD.findall(pieces[index])
+        right = _WORD.findall(pieces[index + 1])
+        last_of_left = _first_entry(left[::-1], n_words, skipped)[::-1]
+        if joiner["word"]:
+            entries += [last_of_left, _first_entry(right, n_words, skipped)]
+        elif 0 < len(right) <= _MOST_WORDS_IN_ENTRY and not _QUESTION_WORD.search(" ".join(right)):
+            entries.append(right)
+            # "Is it iron, tin or lead?" starts its list before the comma. "Which is bigger," not.
+            if not _QUESTION_WORD.search(" ".join(left)):
+                entries.append(last_of_left)
+    return [" ".join(entry) for entry in entries if entry]
+
+
+def _first_entry(piece: list[str], n_words: int, skipped: frozenset[str]) -> list[str]:
+    """Return the name that some words start with, or else `n_words`, after any `skipped`."""
+    content = list(dropwhile(lambda word: word.lower() in skipped, piece)) or piece
+    name = list(takewhile(lambda word: word[0].isupper(), content))
+    entry = content[: max(len(name), n_words)]
+    while entry and entry[-1].lower() in _SMALL_WORDS:  # The "Is" of "Is Mars or ...".
+        entry.pop()
+    return entry

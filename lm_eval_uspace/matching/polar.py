@@ -1,0 +1,58 @@
+"""Read the answer to a yes-or-no question, which linguists call a *polar* question.
+
+Searching such an answer for its gold does not work: "Yes, it has no factors" contains "no". So the
+careful rule reads which of the two the answer says, and takes true for yes and false for no.
+"""
+
+import re
+
+from lm_eval_uspace.matching import words
+
+_YES_WORDS = ("yes", "true", "네", "예", "是", "是的", "对", "はい")
+_NO_WORDS = ("no", "false", "아니요", "아니오", "否", "不是", "不", "いいえ")
+_MEANS_YES = dict.fromkeys(_YES_WORDS, True) | dict.fromkeys(_NO_WORDS, False)
+
+_MARKUP = re.compile(r"\\\w+|[*_`$\"{}\u201c\u201d]")
+_YES_OR_NO = re.compile(
+    rf"""
+    (?P<negation>(?:\bnot|n['\u2019]t)\ )?
+    \b(?P<word>{"|".join(_MEANS_YES)})
+    # The word must stand by itself, unlike the "no" of "no factors", "no-one" or "the No. 1".
+    (?<!\w\ no(?=\.\ \d))
+    (?=\ *(?:$|[^\w\ -])|\ -|입니다|です|(?<=yes)\s
+       |\ (?:it|the|they|he|she|i|there|this|because|since|as|but|and|or)\b)
+    """,
+    re.VERBOSE,
+)
+# What shows that a yes or no later in its sentence is not the answer's own.
+_DISTANCING = re.compile(
+    r"\b(?:if|whether|unless|(?:cannot|can['\u2019]t|not) (?:say|tell|sure)|some|many)\b[^.,;:\n]*$"
+)
+# How many characters before a yes or no are searched for that pattern.
+_DISTANCING_REACH = 60
+# "Which band ...?" can have the gold Yes, and is no polar question.
+_OPEN_QUESTION = re.compile(r"\b(?:what|which|whom?|whose|name)\b", re.IGNORECASE)
+_POLAR_QUESTION = re.compile(
+    r"(?:^|[,.:?\n]\s*)(?:is|are|was|were|do|does|did|can|could|has|have|had|will|would|should)\b"
+    r"|\b(?:yes|true|whether)\b",
+    re.IGNORECASE,
+)
+
+
+def expected_answer(main_gold: str, question: str) -> bool | None:
+    """Return whether the gold of a polar question is yes, or None for any other question."""
+    if _OPEN_QUESTION.search(question) and not _POLAR_QUESTION.search(question):
+        return None
+    return _MEANS_YES.get(words.fold(main_gold).strip(" ."))
+
+
+def stated_answers(text: str) -> set[bool]:
+    """Return what an answer says: True for a yes, False for a no, both, or neither."""
+    text = _MARKUP.sub("", words.fold(text))
+    stated = set()
+    for match in _YES_OR_NO.finditer(text):
+        if _DISTANCING.search(text, max(0, match.start() - _DISTANCING_REACH), match.start()):
+            continue
+        means_yes = _MEANS_YES[match["word"]]
+        stated.add(not means_yes if match["negation"] else means_yes)
+    return stated

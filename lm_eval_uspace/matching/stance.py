@@ -1,0 +1,175 @@
+"""Tell whether an answer puts a gold forward, or only mentions it.
+
+"It is not Canberra" and "Sydney or Canberra" both contain the gold Canberra. `stance_on` finds the
+gold's first mention, and looks at the words around it for a denial, an alternative, or a view that
+is someone else's. Only a direct denial settles anything. The other signs show no more than that
+string matching cannot tell, and leave the answer to a judge or a person.
+
+Doubt alone is not such a sign. "Perhaps Canberra" gives one answer, and is right or wrong as that.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from lm_eval_uspace.matching import korean, phrases, words
+
+
+class Stance(Enum):
+    """How a text mentions a gold. Each value begins the reason of a verdict."""
+
+    ASSERTS = "contains"
+    DENIES = "denies"
+    MAY_DENY = "may deny"
+    HEDGES = "gives an alternative to"
+    DISTANCES = "does not commit to"
+
+
+class _Mention(NamedTuple):
+    """A gold's place in a text, as the text on either side of it."""
+
+    before: str
+    after: str
+
+
+# The places where a mention can start or end: each word and punctuation mark is a token.
+_TOKEN = re.compile(rf"[\u30a1-\u30fc]+|[^\W{words.UNSPACED}]+|\S")
+_MARKUP = re.compile(r"[*_`\"\u201c\u201d]")
+# How many characters on each side of a mention are looked at.
+_REACH = 200
+
+# Parts of the signs below.
+_NOT = r"(?:\b(?:not|never|cannot|neither|nor)\b|n['\u2019]t\b)(?! (?:only|just|merely|least)\b)"
+# An "or" that offers something else, unlike that of "1773 or earlier" and "tin or other metals".
+_OR = r"or\b(?! (?:so|more|less|earlier|later|other|thereabouts)\b)"
+_MAYBE = r"\b(?:maybe|perhaps|possibly|(?:could|might|may)(?: also)? (?:be|have been))\b"
+# What may stand between a sign and the gold: "in the ", or the "Jane " of the gold "Austen".
+_LEAD = r"(?:(?:in|on|at|by|from|to|of) )?(?:(?:the|an?) )?(?-i:[A-Z](?:\.|[\w'-]*) ){0,3}$"
+# The same after the gold: the " Ocean" of the gold "Pacific".
+_TAIL = r"^(?-i: [A-Z][\w'-]*){0,3}"
+# All that is left of a clause before the gold.
+_SAME_CLAUSE = r"(?:(?!\bbut\b)[^,;.:\n])*$"
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+# The signs. A pattern named `..._BEFORE` is searched in the text before the gold, and ends at the
+# gold. One named `..._AFTER` starts at the gold's end. In the examples, the gold is X.
+_DENIAL_BEFORE = _any_of(
+    rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_LEAD}",  # It is not X
+    "(?<!是)不是$",  # 不是X
+)
+_DENIAL_AFTER = _any_of(
+    "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # X가 아니라
+    "^(?:では|じゃ)(?:な[くい]|ありません)",  # Xではなく
+)
+_LOOSE_DENIAL_BEFORE = _any_of(
+    rf"{_NOT}(?: (?!(?:but|until|and|is|was|are|were)\b)[\w']+){{0,3}} {_LEAD}",  # never went to X
+    rf"{_NOT} (?:think|believe|true|the case)\b{_SAME_CLAUSE}",  # I don't think that it is X
+    rf"\b(?:rather than|instead of|unlike|except|no longer|(?:is|was|has|had) no) {_LEAD}",
+    rf"\b(?:wrongly|mistakenly|incorrectly|misconception|myth that)\b{_SAME_CLAUSE}",
+)
+_LOOSE_DENIAL_AFTER = _any_of(
+    rf"{_TAIL} (?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|cannot\b)",  # X is not it
+    rf"{_TAIL} (?:is|was|would be) (?:wrong|incorrect|false)\b",
+    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",  # X는 수도가 아닙니다
+)
+_ALTERNATIVE_BEFORE = _any_of(
+    rf"\b(?:or|either) (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_LEAD}",  # Y or X
+    rf"{_MAYBE}.*{_MAYBE}{_SAME_CLAUSE}",  # Maybe Y, maybe X
+    r"(?:\b(?:또는|혹은|아니면)|거나|인지) $|(?:或者?是?|または|あるいは|[\u30a1-\u30fc]か)$",
+    r"^\w+ ?/ ?$",  # Y/X
+)
+_ALTERNATIVE_AFTER = _any_of(
+    rf"{_TAIL},? \(?{_OR}",  # X or Y
+    rf"^(?:, \w+(?: \w+)?){{1,3}},? {_OR}",  # X, Y or Z
+    rf"^[,;] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
+    r"^ (?:또는|혹은|아니면)|^(?:이?거나|인지|일 수도) |^(?:或|または|あるいは|か(?!ら))",
+    r"^이?나 \w+(?:입니다|일 | 중 )|^ 중 하나",  # X나 Y입니다, or Y나 X 중 하나
+    r"^ ?/ ?\w+\.?$",  # X/Y
+)
+_DISTANCE_BEFORE = _any_of(
+    r"\b(?:some|many|others|most)(?: people| sources| would| might| may)* "
+    rf"(?:say|think|believe|claim|assume|guess)\b{_SAME_CLAUSE}",  # Some say X
+    rf"\b(?:often|commonly) (?:thought|assumed|believed) to be {_LEAD}",
+    rf"\bwhether\b{_SAME_CLAUSE}",
+)
+_DISTANCE_AFTER = _any_of(
+    r"^\? \w",  # Is it X? No.
+    r"^[^.]*[.,]+\s(?:no,? )?(?:wait|actually|sorry|I mean|correction)[,:]",  # X. No wait, Y.
+)
+
+# After these words, "or" joins two names of one thing: "It is called the perigee or low point."
+_NAMING = re.compile(r"\b(?:called|(?:known|label+ed|referred to) as)(?! either)(?: \S+){0,4} $")
+# The words that "or" adds to a gold: "Burma" in "Myanmar or Burma".
+_WORDS_AFTER_OR = re.compile(r",? \(?or((?: [\w'-]+){1,4})")
+_ANY_DENIAL = _any_of(_NOT, "아[니닌]|않|不是|ではな")
+
+
+def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
+    """Return how a text first mentions any of the golds, at least one of which it contains.
+
+    If the question has a denial, as in "Which bird cannot fly?", the answer may just repeat it.
+    """
+    mention = _first_mention(golds, text)
+    before = _MARKUP.sub("", mention.before[-_REACH:])
+    after = _MARKUP.sub("", mention.after[:_REACH])
+    question_denies = has_denial(question)
+
+    if _DENIAL_BEFORE.search(before) or _DENIAL_AFTER.search(after):
+        may_be_taken_back = bool(phrases.golds_in(mention.after, golds))
+        return Stance.MAY_DENY if question_denies or may_be_taken_back else Stance.DENIES
+    if _LOOSE_DENIAL_BEFORE.search(before):
+        return Stance.MAY_DENY
+    if _LOOSE_DENIAL_AFTER.search(after) and not question_denies:
+        return Stance.MAY_DENY
+    if _has_alternative(before, after, golds):
+        return Stance.HEDGES
+    if _DISTANCE_BEFORE.search(before) or _DISTANCE_AFTER.search(after):
+        return Stance.DISTANCES
+    return Stance.ASSERTS
+
+
+def has_denial(text: str) -> bool:
+    """Return whether a text has a word such as "not" anywhere."""
+    return bool(_ANY_DENIAL.search(text))
+
+
+def _has_alternative(before: str, after: str, golds: Sequence[str]) -> bool:
+    """Return whether the text around a gold offers something else, and not another name for it."""
+    if _NAMING.search(before):
+        return False
+    if _ALTERNATIVE_BEFORE.search(before):
+        return True
+    added = _WORDS_AFTER_OR.match(after)
+    if added and phrases.golds_in(added[1], golds):
+        return False
+    return bool(_ALTERNATIVE_AFTER.search(after))
+
+
+def _first_mention(golds: Sequence[str], text: str) -> _Mention:
+    """Return the text on either side of the first gold in it.
+
+    The search for golds works on respelt words, and knows no positions. So two binary searches
+    find the shortest beginning of the text that contains a gold, and then that part's shortest end.
+    """
+    tokens = list(_TOKEN.finditer(text))
+
+    def has_gold(start: int, end: int) -> bool:
+        return any(phrases.contains(text[start:end], gold) for gold in golds)
+
+    last = bisect_left(tokens, True, hi=len(tokens) - 1, key=lambda token: has_gold(0, token.end()))
+    end = tokens[last].end()
+    after_first = bisect_left(
+        tokens, True, hi=last + 1, key=lambda token: not has_gold(token.start(), end)
+    )
+    start = tokens[max(after_first - 1, 0)].start()
+
+    if korean.is_syllable(text[end - 1]):  # A Korean ending belongs to the text after the gold.
+        ends = range(tokens[last].start() + 1, end)
+        end = next((shorter for shorter in ends if has_gold(start, shorter)), end)
+    return _Mention(before=text[:start], after=text[end:])
