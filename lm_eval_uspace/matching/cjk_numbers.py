@@ -38,11 +38,11 @@ _DIGITS = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _SCALE = f"[{''.join(_SMALL_SCALES)}{''.join(_MYRIADS)}]"
 _SCALED_NUMBER = re.compile(
     rf"""
-    (?<![\d.제第])                    # 제3조 is "Article 3".
-    {_DIGITS}(?:[ ](?=[万萬亿億]))?{_SCALE}+  # 1억
-    (?:[ ]?{_DIGITS}{_SCALE}+)*       # 2천만
+    (?<![\d.제第])                      # 제3조 is "Article 3".
+    {_DIGITS}(?:[ ](?=[万萬亿億]|[만억][ ]?[원명개]))?{_SCALE}+  # 1억
+    (?:[ ]?{_DIGITS}{_SCALE}+)*         # 2천만
     (?:\d{{1,4}}(?![\d.,]\d)|(?<=[만억])[ ]\d{{3,4}}(?!\d))?  # 5000
-    (?![큼克米瓦卡分])                # 3만큼 is "as much as 3", and 3千克 is "3 kilograms".
+    (?![큼克米瓦卡分])                  # 3만큼 is "as much as 3", and 3千克 is "3 kilograms".
     """,
     re.VERBOSE,
 )
@@ -52,7 +52,7 @@ _SPELT_NUMBER = re.compile(
     r"[零一二两兩三四五六七八九十百千万萬亿億\u3007]*"
     rf"(?=\W|$|で|{_COUNTER.pattern})"
     # 삼만 원 or 삼만입니다. Without a scale or a clear end, these syllables are ordinary words.
-    r"|\b(?:[일이삼사오육칠팔구]?[십백천만억])+[일이삼사오육칠팔구]?(?= ?[원년개명]|입니다)"
+    r"|(?<!\S)(?:[일이삼사오육칠팔구]?[십백천만억])+[일이삼사오육칠팔구]?(?= ?[원년개명]|입니다)"
 )
 # 아홉 개, 아홉입니다 or a final 아홉.
 _NATIVE_NUMBER = re.compile(
