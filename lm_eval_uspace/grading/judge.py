@@ -100,7 +100,7 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     """Return what to ask the judge about an answer, or None if the string rule's verdict stands."""
     if gold.kind != "short" or careful_verdict.prediction is None:
         return None
-    question = passages.split_question(gold.question, gold.answers[0], gold.context)
+    question = passages.split_question(gold.question, gold.answers[0], gold.background)
     if careful_verdict.is_undecided or not gold.match_suffices:
         # The judge is shown the gold that the answer contains, if any.
         shown_golds = phrases.golds_in(text, gold.answers) or gold.answers

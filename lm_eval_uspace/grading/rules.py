@@ -106,6 +106,7 @@ def grade(
         n_options=n_options,
         question=question or "",
         context=context or "",
+        background=context or "",
     )
     return apply_rule(rule, text, expected, judge)
 

@@ -16,6 +16,9 @@ NO_GOLD_REASON = "contains no gold"
 ECHO_REASON = "only repeats an alias from the question"
 """The reason given for a short answer that contains a gold only because the question does."""
 
+_CORRECT_BY_STANCE = {Stance.ASSERTS: True, Stance.DENIES: False}
+"""The stances that settle an answer. Any other leaves it undecided."""
+
 _Decision = tuple[bool | None, str]
 """Whether an answer is right, or None if that is undecided, and the reason."""
 
@@ -56,13 +59,13 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
     if not contained:
         return None, "copies most of the passage"
 
-    rival_names = []
-    if phrases.golds_in(question.asking, contained):
-        rival_names = phrases.golds_in(text, alternatives.rival_names(golds, question.asking))
-    decision = _decide_by_stance(text, contained, question)
-    if decision[0] and rival_names:
-        return _decide_against_rivals(text, contained, rival_names, question)
-    return decision
+    answer_stance = _stance(text, contained, question)
+    is_in_question = bool(phrases.golds_in(question.asking, contained))
+    if is_in_question and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
+        named_rivals = phrases.golds_in(text, alternatives.rival_names(golds, question.asking))
+        if named_rivals:
+            return _decide_against_rivals(text, contained, named_rivals, question)
+    return _CORRECT_BY_STANCE.get(answer_stance), f'{answer_stance.value} "{contained[0]:.80}"'
 
 
 def _is_echo(text: str, gold: str, golds: list[str], asking: str) -> bool:
@@ -74,27 +77,17 @@ def _is_echo(text: str, gold: str, golds: list[str], asking: str) -> bool:
     return is_copied and not alternatives.is_offered(gold, asking)
 
 
-def _decide_by_stance(text: str, contained: list[str], question: Question) -> _Decision:
-    """Decide an answer by how it mentions the golds that it contains."""
+def _stance(text: str, contained: list[str], question: Question) -> Stance:
+    """Return how an answer mentions its golds. An "or" or a "not" that it quotes does not count."""
     answer_stance = stance.stance_on(contained, text, question.asking)
-    if answer_stance is not Stance.ASSERTS and answer_stance in _stances_in(question, contained):
-        answer_stance = Stance.ASSERTS  # The "or" or the "not" is quoted from the passage.
-
-    reason = f'{answer_stance.value} "{contained[0]:.80}"'
     if answer_stance is Stance.ASSERTS:
-        return True, reason
-    if answer_stance is Stance.DENIES:
-        return False, reason
-    return None, reason
-
-
-def _stances_in(question: Question, golds: list[str]) -> set[Stance]:
-    """Return the stance of each sentence of the passage that contains a gold."""
-    stances = set()
+        return answer_stance
     for sentence in passages.sentences(question.passage):
-        if phrases.golds_in(sentence, golds):
-            stances.add(stance.stance_on(golds, sentence, question.asking))
-    return stances
+        if not phrases.golds_in(sentence, contained):
+            continue
+        if stance.stance_on(contained, sentence, question.asking) is answer_stance:
+            return Stance.ASSERTS
+    return answer_stance
 
 
 def _decide_against_rivals(

@@ -21,7 +21,9 @@ class Gold:
     question: str = ""
     """The question, into which a passage may be pasted."""
     context: str = ""
-    """What else the model was shown: a passage, or the earlier turns of a conversation."""
+    """The passage that the question is about, if it is given apart from the question."""
+    background: str = ""
+    """All that the model was shown beside the question, for a judge: `Item.background`."""
     match_suffices: bool = True
     """Whether the `judge` rule may accept an answer that contains a gold without asking its model.
 
@@ -32,7 +34,14 @@ class Gold:
     @classmethod
     def from_item(cls, item: Item) -> "Gold":
         """Return the gold of an item of one of our tasks."""
-        return cls(item.kind, item.golds, n_options=len(item.options), question=item.question)
+        return cls(
+            kind=item.kind,
+            answers=item.golds,
+            n_options=len(item.options),
+            question=item.question,
+            context=item.context,
+            background=item.background,
+        )
 
     @classmethod
     def from_builtin_task(cls, item: Item) -> "Gold":

@@ -47,7 +47,7 @@ _SCALED_NUMBER = re.compile(
     re.VERBOSE,
 )
 _SPELT_NUMBER = re.compile(
-    # 三万五千, 九个 or 九です, but not the 三 of the word 三国. A lone 一 is mostly the article "a".
+    # 三万五千, 九个 or 九です, but not the 三 of 三国. A lone 一 is mostly the article "a".
     r"(?<![\d第])(?!一\w)[一二两兩三四五六七八九十]"
     r"[零一二两兩三四五六七八九十百千万萬亿億\u3007]*"
     rf"(?=\W|$|で|{_COUNTER.pattern})"

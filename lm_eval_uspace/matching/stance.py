@@ -1,9 +1,9 @@
 """Tell whether an answer puts a gold forward, or only mentions it.
 
 "It is not Canberra" and "Sydney or Canberra" both contain the gold Canberra. `stance_on` finds the
-gold's first mention, and looks at the words around it for a denial, an alternative, or a view that
-is someone else's. Only a direct denial settles anything. The other signs show no more than that
-string matching cannot tell, and leave the answer to a judge or a person.
+gold's first mention, and looks at the words around it for a denial, an alternative, a comparison,
+or someone else's view. Only a direct denial settles anything. The other signs only show
+that string matching cannot tell, and leave the answer to a judge or a person.
 
 Doubt alone is not such a sign. "Perhaps Canberra" gives one answer, and is right or wrong as that.
 """
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from lm_eval_uspace.matching import korean, phrases, words
+from lm_eval_uspace.matching import cjk_numbers, korean, phrases, words
 
 
 class Stance(Enum):
@@ -25,6 +25,7 @@ class Stance(Enum):
     MAY_DENY = "may deny"
     HEDGES = "gives an alternative to"
     DISTANCES = "does not commit to"
+    COMPARES = "compares something else with"
 
 
 class _Mention(NamedTuple):
@@ -102,6 +103,17 @@ _DISTANCE_AFTER = _any_of(
     r"^\? \w",  # Is it X? No.
     r"^[^.]*[.,]+\s(?:no,? )?(?:wait|actually|sorry|I mean|correction)[,:]",  # X. No wait, Y.
 )
+_COMPARISON_BEFORE = _any_of(
+    rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_LEAD}",  # Y is larger than X
+)
+# Every sign has one of these. Most answers have none, and need no slow search for the mention.
+_PART_OF_ANY_SIGN = _any_of(
+    r"\b(?:no|not|never|cannot|n?either|n?or|than|instead|unlike|except|wrong|incorrect|false)\b",
+    r"\b(?:wrongly|mistakenly|incorrectly|misconception|myth|maybe|perhaps|possibly|whether)\b",
+    r"\b(?:could|might|may|some|many|others|most|often|commonly)\b",
+    r"\b(?:wait|actually|sorry|mean|correction)\b",
+    rf"n['\u2019]t\b|[/?{cjk_numbers.LETTERS}]",
+)
 
 # After these words, "or" joins two names of one thing: "It is called the perigee or low point."
 _NAMING = re.compile(r"\b(?:called|(?:known|label+ed|referred to) as)(?! either)(?: \S+){0,4} $")
@@ -115,6 +127,8 @@ def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
 
     If the question has a denial, as in "Which bird cannot fly?", the answer may just repeat it.
     """
+    if not _PART_OF_ANY_SIGN.search(text):
+        return Stance.ASSERTS
     mention = _first_mention(golds, text)
     before = _MARKUP.sub("", mention.before[-_REACH:])
     after = _MARKUP.sub("", mention.after[:_REACH])
@@ -131,6 +145,8 @@ def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
         return Stance.HEDGES
     if _DISTANCE_BEFORE.search(before) or _DISTANCE_AFTER.search(after):
         return Stance.DISTANCES
+    if _COMPARISON_BEFORE.search(before) and " than " not in question:
+        return Stance.COMPARES
     return Stance.ASSERTS
 
 

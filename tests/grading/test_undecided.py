@@ -76,6 +76,8 @@ def test_an_undecided_answer_is_ungraded_and_an_empty_one_is_no_answer():
         ("Some say Canberra, others Sydney.", None),
         ("Many people believe it is Canberra, but it is Sydney.", None),
         ("It is often thought to be Canberra, but it is Sydney.", None),
+        ("Sydney is more important than Canberra.", None),
+        ("None other than Canberra.", True),
         ("Is it Canberra? No, Sydney.", None),
         ("Canberra. No wait, Sydney.", None),
         ("캔버라가 아니라 시드니입니다.", False),
