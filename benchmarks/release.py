@@ -28,9 +28,9 @@ from lm_eval_uspace import load_runs
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.scores.registry import SCORES
+from lm_eval_uspace.store.backends import LocalSettings
 from lm_eval_uspace.store.run import MANIFEST, Run, run_path
 from lm_eval_uspace.store.settings import (
-    BackendInfo,
     GenerationSettings,
     RunSettings,
     WeightsIdentity,
@@ -119,10 +119,20 @@ def write_runs(root: Path, data: Path) -> None:
     """On real TriviaQA items, with no verdict stored, and in the format that both releases read."""
     rng, pool = np.random.default_rng(0), load_items("triviaqa", data_dir=data, items=5000)[0]
     for model in [f"model{number}" for number in range(MODELS)]:
-        weights = WeightsIdentity(digest(model), "", "", {})
-        generation = GenerationSettings(1, 1, 0, {}, {}, [])
+        weights = WeightsIdentity(
+            weights_sha256=digest(model), vocabulary_sha256="", dtype="", loading={}
+        )
+        generation = GenerationSettings(
+            temperature=1, top_p=1, top_k=0, budgets={}, stop_strings={}, stop_tokens=[]
+        )
         settings = RunSettings(
-            BackendInfo("hf"), weights, {"format": "plain"}, None, generation, {"source": "fit"}, 19
+            engine=LocalSettings(),
+            weights=weights,
+            prompt={"format": "plain", "system": None},
+            marker=None,
+            generation=generation,
+            basis={"source": "fit"},
+            block=19,
         )
         path = run_path(root, model, settings)
         run = Run.create(

@@ -24,8 +24,12 @@ WORDS = [" so", " the", " capital", " might", " be", " wait", ",", " perhaps", "
 
 def make_run(root, model="made/model", temperature=0.6):
     """Create an empty run folder under `root`."""
-    weights = WeightsIdentity(digest(model), "", "float32", {})
-    generation = GenerationSettings(temperature, 1.0, 0, {}, {}, [])
+    weights = WeightsIdentity(
+        weights_sha256=digest(model), vocabulary_sha256="", dtype="float32", loading={}
+    )
+    generation = GenerationSettings(
+        temperature=temperature, top_p=1.0, top_k=0, budgets={}, stop_strings={}, stop_tokens=[]
+    )
     settings = RunSettings(
         weights=weights, generation=generation, basis={"source": "made"}, block=3
     )

@@ -1,4 +1,4 @@
-"""A new score, grading rule or source is one module and one registration: see docs/design.md."""
+"""A new score, grading rule, source or setting is added in one place: see docs/design.md."""
 
 import re
 import sys
@@ -20,7 +20,8 @@ from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.source import Source
-from lm_eval_uspace.store.settings import BackendInfo, GenerationSettings, Setup
+from lm_eval_uspace.store.backends import BackendInfo
+from lm_eval_uspace.store.settings import GenerationSettings, Setup
 
 
 def test_the_score_in_the_docs_reaches_the_table_the_report_and_its_glossary(
@@ -55,13 +56,22 @@ def test_a_rule_reaches_grade_and_the_report(tmp_path, monkeypatch):
 
 
 class Parrot(Source):
-    model, engine = "parrot", BackendInfo("parrot")
+    model, engine = "parrot", BackendInfo(name="parrot")
 
     def __init__(self, **_model_args):
         pass
 
     def setup(self, gen_kwargs, system=None):
-        return Setup(GenerationSettings(0.0, 1.0, 0, {"short": 9}, {"short": []}, []))
+        return Setup(
+            GenerationSettings(
+                temperature=0.0,
+                top_p=1.0,
+                top_k=0,
+                budgets={"short": 9},
+                stop_strings={"short": []},
+                stop_tokens=[],
+            )
+        )
 
     def answer(self, setup, requests, monitor):
         for request in requests:
@@ -69,12 +79,17 @@ class Parrot(Source):
             yield request, replace(trace, item=request.item, task=request.task, seed=request.seed)
 
 
-def test_a_source_becomes_a_model_of_lm_eval(tmp_path, monkeypatch):
-    module = ModuleType("lm_eval_uspace.sources.parrot")
-    module.Parrot = Parrot
+def register_source(source_class, monkeypatch):
+    name = source_class.engine.name
+    module = ModuleType(f"lm_eval_uspace.sources.{name}")
+    module.NewSource = source_class
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setitem(SOURCES, "parrot", "parrot:Parrot")
+    monkeypatch.setitem(SOURCES, name, f"{name}:NewSource")
     lm_eval_uspace.register()
+
+
+def test_a_source_becomes_a_model_of_lm_eval(tmp_path, monkeypatch):
+    register_source(Parrot, monkeypatch)
     assert "uspace-parrot" in model_registry
     words = ["--model", "uspace-parrot", "--model_args", f"run_dir={tmp_path}"]
     assert command(*words, "--tasks", "uspace_demo")["results"]["uspace_demo"]["acc,answers"] == 1

@@ -1,22 +1,26 @@
 """What a gate's risk holds for, and why an answer lies outside that."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePosixPath
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import WORDINGS, fits_wording, with_wording
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.sources.files.requests import further_fields
+from lm_eval_uspace.store.backends import ServerSettings
+from lm_eval_uspace.store.request_settings import (
+    ChatBody,
+    RequestSettings,
+    RequestValues,
+    distinct_values,
+    outside,
+)
+from lm_eval_uspace.store.schema import ABSENT, Difference, GateCheck, diff, names_of
+from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import flatten_settings, join_with_and
-
-# These change no answer. The gate sees to budgets itself, by an answer's length.
-_NO_MATTER = ("generation.budgets", "engine.top_logprobs", "engine.trust_template")
-# One model under one sampling answers alike on any engine.
-_OF_AN_ENGINE = ("engine.name", "engine.model", "engine.of", "generation.request_fields")
-_UNSET = (None, "null", "{}")
+from lm_eval_uspace.utils.formatting import join_with_and
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,18 @@ class GateConditions:
 
     def why_not(self, origin: AnswerOrigin, item: Item | None, *, reads_lens: bool) -> str | None:
         """Why the risk does not hold for an answer of this origin to this item, if it does not."""
-        ours, theirs = self.settings or {}, origin.settings or {}
-        by_weights = "weights_sha256" in ours and "weights_sha256" in theirs
-        is_same = ours["weights_sha256"] == theirs["weights_sha256"] if by_weights else None
-        if not (is_same if by_weights else self._has_the_name(origin)):
-            theirs_is = "other weights" if by_weights else origin.served_model or origin.model
-            return f"it is of another model: {theirs_is}, not {self.served_model or self.model}"
-        sent = _sent(ours, self.requests, False), _sent(theirs, origin.requests, origin.has_history)
-        differing = _of_requests(*sent) if self.requests or origin.requests else []
-        if "generation" in ours and "generation" in theirs:
-            reads_lens |= "steer" in ours.get("engine", {})
-            ignored = (*_NO_MATTER, *self.unknown, *(() if reads_lens else ("basis", "block")))
-            differing += _differences(ours, theirs, ignored)
-        if differing:
-            return f"it was made under other settings: {join_with_and(dict.fromkeys(differing))}"
+        settings = RunSettings.from_json(origin.settings or {})
+        why = self._why_another_model(origin, settings)
+        if why:
+            return why
+        labelled_requests = _request_values(self.run_settings, self.requests, has_history=False)
+        requests = _request_values(settings, origin.requests, has_history=origin.has_history)
+        differences = (
+            outside(labelled_requests, requests) if self.requests or origin.requests else []
+        )
+        differences += self._run_differences(settings, reads_lens=reads_lens)
+        if differences:
+            return f"it was made under other settings: {join_with_and(names_of(differences))}"
         if {self.thinks, origin.thinks} == {True, False}:
             return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
         if origin.has_history and True not in self.requests.get("earlier turns", ()):
@@ -64,13 +66,54 @@ class GateConditions:
             return "it answers a prompt in another wording than gate.prompt(question) gives"
         return None
 
+    @cached_property
+    def run_settings(self) -> RunSettings:
+        """The settings of the labelled answers. For a table, all their parts are None."""
+        return RunSettings.from_json(self.settings or {})
+
+    def _why_another_model(self, origin: AnswerOrigin, settings: RunSettings) -> str | None:
+        """Compare the models by their weights if both are known, and otherwise by their names."""
+        labelled_weights = self.run_settings.weights
+        if labelled_weights and settings.weights:
+            if labelled_weights.weights_sha256 == settings.weights.weights_sha256:
+                return None
+            other_model = "other weights"
+        elif self._has_the_name(origin):
+            return None
+        else:
+            other_model = origin.served_model or origin.model
+        return f"it is of another model: {other_model}, not {self.served_model or self.model}"
+
+    def _run_differences(self, settings: RunSettings, *, reads_lens: bool) -> list[Difference]:
+        """Return the differences from the labelled run's settings that the gate cannot accept."""
+        labelled = self.run_settings
+        if not (labelled.generation and settings.generation):
+            return []
+        is_same_source = labelled.source == settings.source
+        checks = {
+            GateCheck.ALWAYS,
+            GateCheck.WITHIN_A_SOURCE if is_same_source else GateCheck.ACROSS_SOURCES,
+        }
+        if reads_lens or labelled.is_steered:
+            checks.add(GateCheck.IF_LENS_MATTERS)
+        return [
+            difference
+            for difference in diff(labelled, settings)
+            if difference.setting.gate in checks
+            and difference.path[0] not in self.unknown
+            and any(value not in (ABSENT, None, {}) for value in difference.values)
+        ]
+
     def reading(self) -> tuple[CompletionReader, list[str]]:
         """How the labelled replies of a server were split, and where they were stopped."""
-        settings = self.settings or {}
-        engine = settings.get("engine", {})
-        said = engine.get("thinking"), engine.get("think_end_token")
-        thinking, marker = settings.get("thinking", said)
-        stops = settings.get("generation", settings).get("stop_strings", {})
+        settings = self.run_settings
+        thinking = marker = None
+        stops = settings.generation.stop_strings if settings.generation else {}
+        if settings.reading:
+            thinking, marker = settings.reading.thinking
+            stops = settings.reading.stop_strings
+        elif isinstance(settings.engine, ServerSettings):
+            thinking, marker = settings.engine.thinking, settings.engine.think_end_token
         kind = self.wordings[0][0] if self.wordings else "short"
         return CompletionReader.from_options(thinking, marker), stops.get(kind, [])
 
@@ -98,37 +141,24 @@ class GateConditions:
         return max(fitting, key=len, default=None) in own
 
 
-def _differences(ours: Json, theirs: Json, ignored: tuple[str, ...]) -> Iterator[str]:
-    first, second = flatten_settings(ours), flatten_settings(theirs)
-    # What a server ignores is found by trial, and says nothing of what it was asked.
-    is_one_engine = first.get("engine.name") == second.get("engine.name")
-    ignored += ("generation.servers_own", "engine.model") if is_one_engine else _OF_AN_ENGINE
-    for name in sorted(first.keys() | second.keys()):
-        values = first.get(name), second.get(name)
-        is_set = any(value not in _UNSET for value in values)
-        if is_set and values[0] != values[1] and not name.startswith(ignored):
-            yield name
-
-
-def _sent(settings: Json, requests: Mapping[str, list], has_history: bool) -> dict[str, list]:
-    """The values of those settings that a saved request can show too."""
-    if settings.get("engine", {}).get("name") == "import" or "generation" not in settings:
-        return dict(requests)
-    generation = settings["generation"]
-    sent = {f"generation.{name}": [generation[name]] for name in ("temperature", "top_p")}
-    fields = generation.get("request_fields", {}) | {"top_k": generation["top_k"] or None}
-    return sent | {
-        "prompt.system": [settings.get("prompt", {}).get("system")],
-        "earlier turns": [has_history],
-        "further fields": [
-            further_fields(fields | settings.get("engine", {}).get("extra_body", {}))
-        ],
-    }
-
-
-def _of_requests(ours: dict[str, list], theirs: dict[str, list]) -> list[str]:
-    shared = sorted(ours.keys() & theirs.keys() - {"wording"})
-    return [name for name in shared if any(value not in ours[name] for value in theirs[name])]
+def _request_values(
+    settings: RunSettings, saved: RequestValues, *, has_history: bool
+) -> RequestValues:
+    """Return what the requests behind some answers held, or would have held for a server."""
+    generation = settings.generation
+    if settings.imported_from or not generation:
+        return saved
+    fields = (generation.request_fields or {}) | {"top_k": generation.top_k or None}
+    if isinstance(settings.engine, ServerSettings):
+        fields |= settings.engine.extra_body
+    request = RequestSettings(
+        system=settings.system,
+        has_history=has_history,
+        temperature=generation.temperature,
+        top_p=generation.top_p,
+        further_fields=ChatBody(**fields).further_fields,
+    )
+    return distinct_values([request])
 
 
 def _is_same_name(first: str, second: str) -> bool:

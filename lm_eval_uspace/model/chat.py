@@ -8,6 +8,7 @@ from typing import TypeAlias
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from lm_eval_uspace.store.settings import PromptSettings
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -90,16 +91,15 @@ class ChatFormatter:
         """Whether the template puts today's date into the prompt."""
         return "strftime_now" in self.template
 
-    def settings(self) -> Json:
-        """Return all that decides the prompts, as it is stored in a run's settings."""
-        return {
-            "format": self.format,
-            "template_sha256": digest(self.template),
-            "template_args": self.template_args,
-            "system": self.system,
-            # An encoded example also covers what the tokenizer adds, such as a BOS token.
-            "example_sha256": digest(self.encode("?")),
-        }
+    def settings(self) -> PromptSettings:
+        """Return all that decides the prompts, for a run's settings."""
+        return PromptSettings(
+            format=self.format,
+            system=self.system,
+            template_args=self.template_args,
+            template_sha256=digest(self.template),
+            example_sha256=digest(self.encode("?")),
+        )
 
     def _encode_magistral(self, user: str) -> list[int]:
         """Encode a prompt piece by piece, as Mistral's tokenizers never produce control tokens."""

@@ -179,11 +179,11 @@ def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:
     if isinstance(text_or_id, str) and not text_or_id.isdigit():
         if not text_or_id.strip():
             raise UspaceError("think_end_token is blank. Give the marker's text or token id.")
-        return ThinkingMarker(text_or_id, token_id(chat.tokenizer, text_or_id))
+        return ThinkingMarker(text=text_or_id, token=token_id(chat.tokenizer, text_or_id))
     token = int(text_or_id)
     if not 0 <= token < len(chat.tokenizer):
         raise UspaceError(f"think_end_token={text_or_id} is not a token of this model.")
-    return ThinkingMarker(chat.tokenizer.decode([token]), token)
+    return ThinkingMarker(text=chat.tokenizer.decode([token]), token=token)
 
 
 def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
@@ -197,7 +197,7 @@ def _marker_in_template(chat: ChatFormatter) -> ThinkingMarker | None:
             f"The chat template holds several end-of-thinking markers ({', '.join(markers)}). "
             "Set think_end_token in --model_args to the one that this model writes."
         )
-    return ThinkingMarker(markers[0], token_id(chat.tokenizer, markers[0]))
+    return ThinkingMarker(text=markers[0], token=token_id(chat.tokenizer, markers[0]))
 
 
 def _block_state(chat: ChatFormatter, marker: ThinkingMarker | None) -> BlockState:

@@ -39,6 +39,9 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
     has_results = any((earlier.path / name).is_dir() for name in ("added", "samples", "features"))
     if not has_results or earlier.run.differences(cell.run.settings, tokens_only=True):
         return {}
+    # A server's baselines also depend on options that change no token, such as `top_logprobs`.
+    if earlier.run.settings.engine != cell.run.settings.engine:
+        return {}
 
     stem = file_stem(trace.item_id)
     samples = list(earlier.path.glob(f"samples/*/{stem}-*.json"))

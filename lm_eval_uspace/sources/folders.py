@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lm_eval_uspace.sources.source import Source
 from lm_eval_uspace.store.run import Run, find_run, run_path, runs_in
-from lm_eval_uspace.store.settings import NO_BASIS, RunSettings
+from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, locked
 
@@ -50,7 +50,7 @@ def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
     _explain_new_run(path, settings)
     recorder = source.recorder
     basis = None
-    if recorder and settings.basis not in (None, NO_BASIS):
+    if recorder and settings.has_basis:
         basis = recorder.make_basis()
     provenance = _provenance()
     if recorder:

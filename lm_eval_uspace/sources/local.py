@@ -7,7 +7,6 @@ lack their signals, and is replayed once it has ended. Until then its tokens are
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -25,9 +24,10 @@ from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
 from lm_eval_uspace.sources.token_reuse import rank_cells, reuse_tokens
+from lm_eval_uspace.store.backends import BackendInfo, LocalSettings
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import NO_BASIS, BackendInfo, RunSettings, Sampling, Setup
+from lm_eval_uspace.store.settings import NO_BASIS, PromptSettings, RunSettings, Sampling, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -40,13 +40,13 @@ class LocalSource(Source):
     replaces `generate`.
     """
 
-    engine = BackendInfo("hf")
+    engine: BackendInfo = LocalSettings()
     recorder: Recorder
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
         self.recorder = Recorder(pretrained, can_steer=self.engine.name == "hf", **args)
         if self.recorder.steer:
-            self.engine = BackendInfo("hf", {"steer": str(self.recorder.steer)})
+            self.engine = LocalSettings(steer=str(self.recorder.steer))
         self.model = self.recorder.spec.name
 
     @classmethod
@@ -55,21 +55,22 @@ class LocalSource(Source):
         run.require_weights()
         stored = run.settings
         assert stored.generation
+        assert isinstance(stored.prompt, PromptSettings)
 
         backend_args = run.manifest.get(f"{cls.engine.name}_args") or {}  # Such as `vllm_args`.
         local_changes = {name: value for name, value in changes.items() if name not in SERVER_ARGS}
         args = run.manifest["model_args"] | backend_args | local_changes
         source = cls(**args)
 
-        if stored.prompt["format"] == "task":  # A built-in task wrote the whole prompt.
+        if stored.prompt.format == "task":  # A built-in task wrote the whole prompt.
             setup = Setup(
                 stored.generation,
                 form="raw",
                 marker=stored.marker,
-                template_args=stored.prompt["template_args"],
+                template_args=stored.prompt.template_args or {},
             )
         else:
-            setup = Setup(stored.generation, system=stored.prompt.get("system"))
+            setup = Setup(stored.generation, system=stored.prompt.system)
 
         differing = run.differences(source._reopened_settings(stored, setup))
         if differing:
@@ -88,8 +89,7 @@ class LocalSource(Source):
         # These weights can stand in for a server or a file, and then the source's name is no
         # difference. Steering always is one, since it changes the model.
         compare_engine = stored.source == self.engine.name or self.recorder.steer
-        return replace(
-            stored,
+        return stored.with_changes(
             engine=self.engine if compare_engine else stored.engine,
             weights=self.recorder.spec.identity,
             prompt=prompt_encoder.chat.settings(),

@@ -32,9 +32,11 @@ from lm_eval_uspace.model.prompt_encoder import PromptEncoder, choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.sources.source import AnswerRequest
+from lm_eval_uspace.store.backends import BackendInfo
 from lm_eval_uspace.store.settings import (
     NO_BASIS,
-    BackendInfo,
+    BasisSettings,
+    ChoiceSettings,
     RunSettings,
     Sampling,
     Setup,
@@ -113,7 +115,7 @@ class Recorder:
     def settings(self, setup: Setup, engine: BackendInfo) -> RunSettings:
         """Return the settings of a run in which `engine` generates with this model and setup."""
         # The basis comes first, so that a bad lens is refused before the weights are downloaded.
-        recipe = self.basis_maker.recipe if self.has_lens else NO_BASIS
+        basis = BasisSettings(**self.basis_maker.recipe) if self.has_lens else NO_BASIS
         block = self.spec.block
         encoder = self.prompt_encoder(setup)
         prompt = encoder.chat.settings()
@@ -123,7 +125,7 @@ class Recorder:
             prompt=prompt,
             marker=encoder.marker,
             generation=setup.generation,
-            basis=recipe,
+            basis=basis,
             block=block,
         )
 
@@ -132,11 +134,11 @@ class Recorder:
 
         Such a run generates nothing, so it depends on no sampling and no lens.
         """
-        prompt = {"format": "choices"}
-        for name in LIKELIHOOD_ARGS:
-            if name in self.spec.load_args:
-                prompt[name] = str(self.spec.load_args[name])
-        return RunSettings(weights=self.spec.identity, prompt=prompt)
+        load_args = self.spec.load_args
+        options: Json = {
+            name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args
+        }
+        return RunSettings(weights=self.spec.identity, prompt=ChoiceSettings(**options))
 
     def provenance(self) -> Json:
         """Return what a new run's manifest notes about the model and the machine."""

@@ -13,21 +13,16 @@ from functools import cached_property, partial
 from typing import Any
 
 from lm_eval_uspace.model.leaks import marker_of_any_thinking, marker_of_opened_block
+from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import (
+    GEN_KWARGS_KEYS,
     SAMPLING_KEYS,
     choose_budgets,
     choose_sampling,
     stop_strings,
 )
-from lm_eval_uspace.sources.chat.arguments import (
-    OF_REQUESTS,
-    OF_THINKING,
-    refuse_unfit_args,
-    refuse_weights_args,
-    request_options,
-)
-from lm_eval_uspace.sources.chat.client import SERVER_ARGS, ChatClient
-from lm_eval_uspace.sources.chat.completion import TOP, Completion
+from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS, ChatClient
+from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.completion_store import CompletionStore
 from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
@@ -41,19 +36,24 @@ from lm_eval_uspace.sources.chat.traits import (
 from lm_eval_uspace.sources.monitor import MAX_UNUSABLE_FROM_SERVER, GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
 from lm_eval_uspace.store import legacy
+from lm_eval_uspace.store.backends import ServerSettings
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import BackendInfo, GenerationSettings, Setup
+from lm_eval_uspace.store.settings import GenerationSettings, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.console import OnceLogger
-from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX, hide_secrets
+from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 
 # With replay=, only this many answers are requested until the replay is seen to match the server.
 TRIAL_REQUESTS = 8
 # The fewest tokens with which a trace is not taken to be empty: one, and the stop token.
 _SHORTEST_ANSWER = 2
+# lm-eval adds these arguments for every model, so they are accepted even without a replay.
+_FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
+# The names under which lm-eval's own models take an API key.
+_KEY_ARGS = ("api_key", "key", "auth_token", "header")
 
 
 class ServerSource(CompletionSource):
@@ -61,43 +61,45 @@ class ServerSource(CompletionSource):
 
     Args:
         replay: The name of local weights on which to replay the answers, or None.
-        top_logprobs: How many of the likeliest tokens to request at each step. None requests no
-            log-probabilities at all.
-        **args: Options of the client and of the requests. Any others go to the replay's weights.
+        **args: The client's options, the fields of `ServerSettings`, and defaults for
+            `--gen_kwargs`. Any others go to the replay's weights.
     """
 
     model_key = "model"
+    engine: ServerSettings
 
-    def __init__(self, replay: Any = None, top_logprobs: int | None = TOP, **args: Any) -> None:
-        refuse_unfit_args(args, top_logprobs)
-        client_args = {name: args.pop(name) for name in SERVER_ARGS if name in args}
-        self.server = ChatClient(**client_args)
-        self.top_logprobs = top_logprobs
-        self.options = request_options(args)
+    def __init__(self, replay: Any = None, **args: Any) -> None:
+        _refuse_impossible_args(args)
+        _expand_enable_thinking(args)
+        self.server = ChatClient(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
+        self.model = self.server.model
+
+        engine_args = {name: args[name] for name in ServerSettings.model_fields if name in args}
+        default_args = {
+            name: args.pop(name)
+            for name in GEN_KWARGS_KEYS
+            if name in OPTION_NAMES and name in args
+        }
+        # The arguments about thinking are options of the replay's weights too.
+        thinking_args = {name: value for name, value in engine_args.items() if name in OPTION_NAMES}
+        weights_args = {name: value for name, value in args.items() if name not in engine_args}
+
+        self.options = ModelOptions(**default_args, **thinking_args)
+        self.engine = ServerSettings.from_json(
+            engine_args | {"model": self.model, "extra_body": self.server.extra_body}
+        )
         self.reader = CompletionReader.from_options(
             self.options.thinking, self.options.think_end_token
         )
-        self.model = self.server.model
         self.budget = self.options.max_gen_toks
 
-        # The address is not among the settings, since a cluster gives each job another one.
-        engine_options = {
-            "model": self.model,
-            "extra_body": hide_secrets(self.server.extra_body),
-            "top_logprobs": top_logprobs,
-            **{name: getattr(self.options, name) for name in OF_THINKING},
-        }
-        self.engine = BackendInfo("api", engine_options)
-        self.pop_trust_template(args)
-
         if replay is None:
-            refuse_weights_args(args)
+            _refuse_weights_args(weights_args | thinking_args)
         else:
             # Imported here, since it loads torch, which only a replay needs.
             from lm_eval_uspace.sources.recorder import Recorder
 
-            weights_args = {name: value for name, value in args.items() if name not in OF_REQUESTS}
-            self.recorder = Recorder(replay, **weights_args)
+            self.recorder = Recorder(replay, **weights_args, **thinking_args)
             self.model = self.recorder.spec.name
         self.log = OnceLogger(__name__)
         self._store = CompletionStore()
@@ -117,7 +119,8 @@ class ServerSource(CompletionSource):
                 f"{run.path} was answered by a server. Name it again, with --model_args "
                 "base_url=URL."
             )
-        assert stored.engine and stored.generation
+        assert isinstance(stored.engine, ServerSettings)
+        assert stored.generation
         client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
         source = cls(**(stored.engine.options | client_args))
         if HIDDEN_PREFIX in json.dumps(source.server.extra_body):
@@ -128,8 +131,7 @@ class ServerSource(CompletionSource):
         source.traits = ServerTraits(**legacy.server_traits(run.manifest, source.options.thinking))
         if source.engine != stored.engine:
             raise UspaceError(
-                f"{run.path} was answered by {stored.engine.options['model']}, as it was asked "
-                "then."
+                f"{run.path} was answered by {stored.engine.model}, as it was asked then."
             )
         if stored.weights:
             local_source, _ = super().reopen(run, changes)
@@ -197,7 +199,9 @@ class ServerSource(CompletionSource):
             switch_fields = SWITCHES[traits.switch][True]
             thinking += f", asked for with {', '.join(switch_fields)}"
 
-        logprobs = "none" if self.top_logprobs is None else "for every token, the thinking included"
+        logprobs = (
+            "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
+        )
         # Only `uspace check`, which has no run folder, tests this now. A run warns of it later.
         if self.root is None:
             logprobs = self._requests.probe.why_not_raw(generation.sampling) or logprobs
@@ -367,10 +371,10 @@ class ServerSource(CompletionSource):
     def _common_fields(self) -> Json:
         """Return the fields that every request has."""
         fields: Json = {}
-        if self.top_logprobs is not None:
+        if self.engine.top_logprobs is not None:
             fields["logprobs"] = True
-        if self.top_logprobs:
-            fields["top_logprobs"] = self.top_logprobs
+        if self.engine.top_logprobs:
+            fields["top_logprobs"] = self.engine.top_logprobs
         if self.options.chat_template_args is not None:
             fields["chat_template_kwargs"] = dict(self.options.chat_template_args)
         return fields
@@ -417,3 +421,39 @@ class ServerSource(CompletionSource):
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
             )
+
+
+def _refuse_impossible_args(args: Json) -> None:
+    """Raise an `UspaceError` for a secret, or for an argument that a server can never take."""
+    for name in _KEY_ARGS:
+        if name in args:
+            raise UspaceError(
+                f"lm-eval stores --model_args. Drop {name}, and set {API_KEY_VARIABLE}."
+            )
+    if "steer" in args:
+        raise UspaceError(NO_STEERING)
+    if "pretrained" in args or "name" in args:
+        raise UspaceError("Name the server's model with model=, and its weights with replay=.")
+
+
+def _expand_enable_thinking(args: Json) -> None:
+    """Replace the shorthand `enable_thinking` with `thinking` and `chat_template_args`."""
+    switch = args.pop("enable_thinking", None)
+    if switch is not None:
+        variables = args.get("chat_template_args", {})
+        args["chat_template_args"] = {**variables, "enable_thinking": switch}
+        args.setdefault("thinking", switch)
+
+
+def _refuse_weights_args(args: Json) -> None:
+    """Raise an `UspaceError` for any argument that is unknown, or that needs `replay=`."""
+    defaults = [name for name in GEN_KWARGS_KEYS if name in OPTION_NAMES]
+    known = {*ServerSettings.model_fields, *SERVER_ARGS, *_FROM_LM_EVAL, *defaults} - {"name"}
+    for name, value in args.items():
+        if name in known or (name, value) == ("lens", "off"):
+            continue
+        if name in (*OPTION_NAMES, "dtype", "profile"):
+            raise UspaceError(f"{name} is for the weights. Add replay=WEIGHTS, or drop it.")
+        refuse_unknown_keys([name], (*known, "replay", "run_dir", "shard"), "--model_args")
+    if isinstance(args.get("think_end_token"), int):
+        raise UspaceError("Without replay=WEIGHTS, give think_end_token as text, not as an id.")

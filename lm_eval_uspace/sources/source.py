@@ -19,9 +19,10 @@ from lm_eval_uspace.model.internals import NEEDED_FOR_TASKS, require
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.store.artifact import Artifact
+from lm_eval_uspace.store.backends import BackendInfo
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import NO_BASIS, BackendInfo, RunSettings, Setup
+from lm_eval_uspace.store.settings import NO_BASIS, PromptSettings, RunSettings, Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json
 
@@ -138,8 +139,10 @@ class Source(ABC):
         """Return the run's settings, which are all that tells one run from another."""
         if self.recorder:
             return self.recorder.settings(setup, self.engine)
-        prompt = {"format": setup.form, "system": setup.system}
-        return RunSettings(self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS)
+        prompt = PromptSettings(format=setup.form, system=setup.system)
+        return RunSettings(
+            engine=self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS
+        )
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:  # noqa: B027
         """Raise any error that one task's requests show before any is answered or stored."""

@@ -34,24 +34,15 @@ from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.local import LocalSource, report_generation
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import DEFAULT_SEED, requests_for
+from lm_eval_uspace.store.backends import VllmSettings
 from lm_eval_uspace.store.run import Run, find_run
-from lm_eval_uspace.store.settings import BackendInfo, Sampling, Setup
+from lm_eval_uspace.store.settings import Sampling, Setup
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.subprocesses import child_command, child_environment
 
 logger = logging.getLogger(__name__)
 
-# These arguments change only where and how fast vLLM runs. They are not among a run's settings,
-# so a run may be resumed with other values.
-NEUTRAL_ARGS = {
-    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "max_num_seqs",
-    "distributed_executor_backend", "gpu_memory_utilization", "kv_cache_memory_bytes",
-    "cpu_offload_gb", "max_num_batched_tokens", "max_model_len", "enforce_eager",
-    "enable_chunked_prefill", "enable_prefix_caching", "disable_custom_all_reduce", "hf_token",
-    "download_dir", "disable_log_stats", "enable_expert_parallel", "compilation_config",
-    "language_model_only",
-}  # fmt: skip
 # These arguments of the replay are passed on to vLLM, so that both load the same files.
 SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
 # These arguments go to transformers.
@@ -91,7 +82,7 @@ class VllmSource(LocalSource):
         has_max_model_len: Whether the user has limited the context with `max_model_len`.
     """
 
-    engine = BackendInfo("vllm")
+    engine = VllmSettings()
 
     def __init__(self, pretrained: str, **args: Any) -> None:
         refuse_unsupported(args)
@@ -122,8 +113,7 @@ class VllmSource(LocalSource):
                 "Merge it into the weights, move it away, or use --model uspace-hf."
             )
         self.args = vllm_args
-        options = {name: value for name, value in vllm_args.items() if name not in NEUTRAL_ARGS}
-        self.engine = BackendInfo("vllm", options)
+        self.engine = VllmSettings.from_json(vllm_args)
 
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """Return the setup, with the default budgets reduced only if these items need that.
@@ -210,7 +200,9 @@ class VllmSource(LocalSource):
         # `uspace score` starts vLLM with the recorded arguments, so they are recorded only once
         # they are known to work.
         if self._run:
-            public_args = {name: value for name, value in self.args.items() if name != "hf_token"}
+            public_args = {
+                name: value for name, value in self.args.items() if not VllmSettings.is_secret(name)
+            }
             self._run.note(self.notes() | {"vllm_args": public_args})
         return unanswered
 

@@ -19,7 +19,6 @@ from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest, library_version
-from lm_eval_uspace.utils.redaction import without_secrets
 
 # A glob pattern for the name of an item's file, which is a hash of 24 digits.
 _ITEM_STEM = "?" * 24
@@ -37,12 +36,8 @@ def read_settings(manifest: Json) -> RunSettings:
     # Up to format 2 this hash was stored outside the settings, unless two folders differed in it.
     if manifest.get("extras_sha256"):
         stored["extras_sha256"] = manifest["extras_sha256"]
-    if "engine" in stored:
-        engine = dict(stored["engine"])
-        # Release 0.1 counted this argument of vLLM as a setting, though it changes no token.
-        engine.pop("language_model_only", None)
-        # Release 0.2 stored a server's `extra_body` whole, with any API key in it.
-        stored["engine"] = without_secrets(engine)
+    # Release 0.1 stored vLLM's `language_model_only`, and release 0.2 any key in `extra_body`.
+    # Parsing drops both, as their declarations say.
     return RunSettings.from_json(stored)
 
 
@@ -54,7 +49,7 @@ def comparable_settings(settings: RunSettings, manifest: Json) -> RunSettings:
     records_extras = manifest["format"] > 1 or "extras_sha256" in manifest
     if records_extras or not settings.weights:
         return settings
-    return replace(settings, weights=replace(settings.weights, extras_sha256=None))
+    return settings.with_changes(weights=settings.weights.with_changes(extras_sha256=None))
 
 
 def cell_fields(stored: Json) -> Json:

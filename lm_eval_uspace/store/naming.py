@@ -1,102 +1,141 @@
 """Short tags, such as `block=25`, that tell several runs of one model apart in a report.
 
-A tag lists the settings in which the runs differ, under the names that a user types.
+A tag lists the settings in which the runs differ, under the names that a user types. Those names,
+and which settings are named first, are declared with the settings (see `schema.py`).
 """
 
 import re
 from collections.abc import Sequence
+from typing import Annotated, Any
 
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.utils.formatting import flatten_settings, printable
+from lm_eval_uspace.store.schema import (
+    Affects,
+    Part,
+    Prominence,
+    Setting,
+    SettingsModel,
+    as_text,
+    diff,
+)
+from lm_eval_uspace.store.settings import RunSettings
+from lm_eval_uspace.utils.formatting import printable
 
-# Maps a setting's dotted path in the manifest to the name that users know it by.
-_TYPED_AS = {
-    "block": "block",
-    "engine.steer": "steer",
-    "engine.name": "source",
-    "dtype": "dtype",
-    "generation.think_budget": "think_budget",
-    "generation.temperature": "temperature",
-    "generation.top_p": "top_p",
-    "generation.top_k": "top_k",
-    "prompt.system": "system",
-    "basis.source": "lens",
-}
 # A longer value is shortened in the middle.
-_LONGEST = 40
+_MAX_VALUE_LENGTH = 40
+# A hash is shown by this many of its first digits.
+_HASH_DIGITS = 8
+_MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
 
-def named_settings(run: Run, wording: str) -> tuple[dict[str, str], dict[str, str]]:
-    """Return a run's settings as short texts by name, in two groups.
+class _NamedRun(SettingsModel):
+    """All that a tag can name: a run's settings, and what users set that is not among them."""
 
-    The first group has the settings that users set. The second has all others, which mostly
-    follow from the first. `wording` is the task's prompt template, or "" for the default.
-    """
-    settings, flat = run.settings, flatten_settings(run.settings.to_json())
-    usual = {name: flat.pop(key, "null") for key, name in _TYPED_AS.items()}
-    budgets = settings.generation.budgets.values() if settings.generation else ()
-    usual |= {
-        "prompt": wording or "usual",
-        "max_gen_toks": "/".join(map(str, sorted(set(budgets)))) or "null",
-        "thinking": str(bool(settings.marker or settings.source == "api" and _thinks(run))),
-        "revision": str(run.manifest.get("model_args", {}).get("revision", "main")),
-    }
-    others = {key: text[:8] if key.endswith("sha256") else text for key, text in flat.items()}
-    others["run"] = run.fingerprint
-    return {k: _short(v) for k, v in usual.items()}, {k: _short(v) for k, v in others.items()}
+    settings: Annotated[RunSettings, Part(is_inline=True)]
+    wording: Annotated[str, Setting(Affects.TOKENS, "prompt", Prominence.MAIN)]
+    """The task's prompt template, or "usual" for the default."""
+    thinks: Annotated[str, Setting(Affects.TOKENS, "thinking", Prominence.MAIN)]
+    """Whether the model thinks: "True" or "False"."""
+    revision: Annotated[str, _MAIN]
+    """The model's branch or commit on the hub."""
+    run: Annotated[str, Setting(Affects.TOKENS, prominence=Prominence.DERIVED)]
+    """The fingerprint, as a last resort."""
+
+    @classmethod
+    def from_run(cls, run: Run, wording: str) -> "_NamedRun":
+        """Describe a run. `wording` is the task's prompt template, or "" for the default."""
+        server_thinks = run.manifest.get("server", {}).get("traits", {}).get("thinks")
+        return cls(
+            settings=run.settings,
+            wording=wording or "usual",
+            thinks=str(bool(run.settings.marker or server_thinks)),
+            revision=str(run.manifest.get("model_args", {}).get("revision", "main")),
+            run=run.fingerprint,
+        )
+
+    def texts(self) -> dict[str, str]:
+        """Return each setting's value as a short text, by its name.
+
+        Several values can have one name, as the budgets for each kind of question do. They are
+        joined with slashes, unless one of them is more prominent than the rest.
+        """
+        values_by_name: dict[str, list[Any]] = {}
+        prominence_by_name: dict[str, Prominence] = {}
+        for path, entry in sorted(self.entries.items(), key=lambda pair: _rank(pair[1].setting)):
+            prominence = prominence_by_name.setdefault(entry.name, entry.setting.prominence)
+            if entry.setting.prominence is prominence:
+                values_by_name.setdefault(entry.name, []).append(_shown_value(path, entry.value))
+
+        texts = {}
+        for name, values in values_by_name.items():
+            if all(isinstance(value, int) for value in values):
+                values.sort()
+            texts[name] = _shorten("/".join(dict.fromkeys(map(_text_or_off, values))))
+        return texts
 
 
 def distinguishing_tags(runs: Sequence[tuple[Run, str]]) -> list[str]:
     """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
 
-    Every user-set setting that differs is listed. Any other is added only if it separates
-    further runs. If tags still coincide, all get a serial number, as in `no=2`.
+    Every main setting that differs is listed. Any other is added only if it separates further
+    runs. If tags still coincide, all get a serial number, as in `no=2`.
     """
-    usual, others = zip(*(named_settings(*one) for one in runs), strict=True)
-    tags: list[list[str]] = [[] for _ in runs]
+    named_runs = [_NamedRun.from_run(run, wording) for run, wording in runs]
+    texts = [named_run.texts() for named_run in named_runs]
+    tags: list[tuple[str, ...]] = [() for _ in runs]
+    listed_names = set()
+    for difference in sorted(diff(*named_runs), key=lambda difference: _rank(difference.setting)):
+        name = difference.name
+        values = [text_by_name.get(name, "off") for text_by_name in texts]
+        if name in listed_names or len(set(values)) == 1:
+            continue
+        longer_tags = [(*tag, f"{name}={value}") for tag, value in zip(tags, values, strict=True)]
+        is_main = difference.setting.prominence is Prominence.MAIN
+        if is_main or len(set(longer_tags)) > len(set(tags)):
+            tags = longer_tags
+            listed_names.add(name)
 
-    def with_setting(name: str, values: Sequence[dict[str, str]]) -> list[list[str]]:
-        return [
-            [*tag, f"{name}={own.get(name, 'off')}"] for tag, own in zip(tags, values, strict=True)
-        ]
-
-    for name in usual[0]:
-        if len({own[name] for own in usual}) > 1:
-            tags = with_setting(name, usual)
-    for name in sorted({name for own in others for name in own}, key=_plainest_first):
-        if _distinct(longer := with_setting(name, others)) > _distinct(tags):
-            tags = longer
-    # Two wordings can begin alike.
-    is_clear = _distinct(tags) == len(runs)
-    return [", ".join(tag + [f"no={n}"] * (not is_clear)) for n, tag in enumerate(tags, 1)]
+    if len(set(tags)) < len(runs):  # Two long wordings can be shortened to the same text.
+        tags = [(*tag, f"no={number}") for number, tag in enumerate(tags, start=1)]
+    return [", ".join(tag) for tag in tags]
 
 
 def has_tag(run: Run, wording: str, tag: str) -> bool:
-    """Return whether `distinguishing_tags` could have given the run this tag."""
-    usual, others = named_settings(run, wording)
-    known = others | usual
-    pairs = (pair.partition("=") for pair in tag.split(", "))
-    return all(name == "no" or known.get(name, "off") == value for name, _, value in pairs)
+    """Return whether a report could have given the run this tag.
+
+    A setting may also be named by its stored path, as in the answers.csv of earlier releases.
+    """
+    named_run = _NamedRun.from_run(run, wording)
+    text_by_name = {
+        ".".join(path): _shorten(_text_or_off(_shown_value(path, entry.value)))
+        for path, entry in named_run.entries.items()
+    }
+    text_by_name |= named_run.texts()
+    for assignment in tag.split(", "):
+        name, _, value = assignment.partition("=")
+        if name != "no" and text_by_name.get(name, "off") != value:
+            return False
+    return True
 
 
-def _thinks(run: Run) -> bool:
-    """Return whether the run's server was seen to think."""
-    return bool(run.manifest.get("server", {}).get("traits", {}).get("thinks"))
+def _rank(setting: Setting) -> int:
+    """Return a sort key that puts the most prominent settings first."""
+    return setting.prominence.value
 
 
-def _plainest_first(name: str) -> tuple[bool, bool, bool, str]:
-    """Return a sort key: plain settings, the weights' hash, other hashes, the fingerprint."""
-    return name == "run", name != "weights_sha256", name.endswith("sha256"), name
+def _shown_value(path: tuple[str, ...], value: Any) -> Any:
+    """Return a value as it is, or the beginning of a hash."""
+    return value[:_HASH_DIGITS] if path[-1].endswith("sha256") else value
 
 
-def _distinct(tags: list[list[str]]) -> int:
-    """Count the different tags."""
-    return len(set(map(tuple, tags)))
+def _text_or_off(value: Any) -> str:
+    return "off" if value is None else as_text(value)
 
 
-def _short(text: str) -> str:
+def _shorten(text: str) -> str:
     """Shorten a value, and remove the brackets and commas that delimit a tag and its parts."""
     text = " ".join(re.sub(r"[][,]", " ", printable(text)).split())
-    if len(text) > _LONGEST:
-        return f"{text[: _LONGEST // 2]}...{text[-_LONGEST // 2 :]}"
-    return "off" if text == "null" else text
+    if len(text) <= _MAX_VALUE_LENGTH:
+        return text
+    half = _MAX_VALUE_LENGTH // 2
+    return f"{text[:half]}...{text[-half:]}"

@@ -23,7 +23,9 @@ from safetensors.numpy import load_file, save
 from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.cell import Cell, read_json
-from lm_eval_uspace.store.settings import COMPLETIONS, NO_BASIS, RunSettings
+from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES
+from lm_eval_uspace.store.schema import diff, names_of
+from lm_eval_uspace.store.settings import COMPLETIONS, RunSettings
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, write_atomically, write_json
@@ -34,11 +36,6 @@ FORMAT = 4
 """The version of the folder format that this release writes."""
 MANIFEST = "manifest.json"
 BASIS = "basis.safetensors"
-MAX_REQUEST_VALUES = 4
-"""The most distinct values that a field of imported requests, such as the temperature, may have.
-
-A field with more values varies freely, and so says nothing about how the run was made.
-"""
 # The glob `[!.]*` skips hidden folders, such as those that `Run.create` is still writing.
 _MANIFEST_GLOB = f"[!.]*/{MANIFEST}"
 
@@ -120,7 +117,13 @@ class Run:
     @cached_property
     def settings(self) -> RunSettings:
         """The run's settings, in today's form whichever release stored them."""
-        return legacy.read_settings(self.manifest)
+        try:
+            return legacy.read_settings(self.manifest)
+        except UspaceError as error:
+            raise UspaceError(
+                f"Cannot read the settings in {self.path / MANIFEST}: {error} If a newer release "
+                "wrote them, upgrade lm-eval-uspace. Otherwise restore the file."
+            ) from error
 
     @cached_property
     def origin(self) -> AnswerOrigin:
@@ -148,14 +151,9 @@ class Run:
             tokens_only: Whether to list only settings that change which tokens are generated.
         """
         other = legacy.comparable_settings(settings, self.manifest)
-        differing = self.settings.differences(other)
-        if not tokens_only:
-            return differing
-        # `token_settings` keeps the basis and block of a steered run, and drops those of any
-        # other. Between two such runs they would seem to differ even if they are equal, so only
-        # names that also differ in the full settings count.
-        candidates = self.settings.token_settings().differences(other.token_settings())
-        return [name for name in candidates if name in differing]
+        if tokens_only:
+            return names_of(self.settings.token_differences(other))
+        return names_of(diff(self.settings, other))
 
     def require_weights(self) -> None:
         """Raise an `UspaceError` if the answers came from a server or a file without a replay."""
@@ -174,7 +172,7 @@ class Run:
     @cached_property
     def basis(self) -> Floats32 | None:
         """The basis [hidden size, 4], with orthonormal columns. None for a run without one."""
-        if self.settings.basis in (None, NO_BASIS):
+        if not self.settings.has_basis:
             return None
         try:
             return load_file(self.path / BASIS)["basis"]

@@ -1,22 +1,37 @@
 """The settings of a run, which are all the values that can change a trace.
 
-`RunSettings` is the whole, and the other classes are its parts. A source builds it from its own
+`RunSettings` is the whole, and the other models are its parts. A source builds it from its own
 arguments and a `Setup`. Manifests store the settings and run folders are named by their hash, so
-the fields' names and their JSON form must not change.
+the fields' names and their stored form must not change. `schema.py` explains the declarations.
 """
 
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
+from pydantic import ConfigDict
+
+from lm_eval_uspace.store.backends import BackendInfo, ImportSettings, LocalSettings
+from lm_eval_uspace.store.request_settings import RequestSettings
+from lm_eval_uspace.store.schema import (
+    Affects,
+    Difference,
+    GateCheck,
+    Part,
+    Prominence,
+    Setting,
+    SettingsModel,
+    diff,
+)
 from lm_eval_uspace.utils.files import Json, digest
-
-NO_BASIS = {"source": "off"}
-"""The value of `RunSettings.basis` for a run without a lens."""
 
 # The kinds of file that answers can be imported from.
 TRACES = "traces"  # The U-Space authors' files of token ids.
 COMPLETIONS = "chat completions"
 SAMPLES = "logged samples"  # What lm-eval's --log_samples writes.
+
+# The commonest declarations.
+_MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
+_DERIVED = Setting(Affects.TOKENS, prominence=Prominence.DERIVED)
 
 
 @dataclass(frozen=True)
@@ -28,26 +43,51 @@ class Sampling:
     top_k: int = 0
 
 
-@dataclass(frozen=True)
-class GenerationSettings:
-    """How a run samples, and when an answer ends."""
+class GenerationSettings(SettingsModel):
+    """How a run samples, and when an answer ends.
 
-    temperature: float
-    top_p: float
-    top_k: int
-    budgets: dict[str, int]
+    A number keeps the type that it was given with, since 1 and 1.0 have different hashes.
+    """
+
+    temperature: Annotated[int | float, _MAIN]
+    """0 is greedy."""
+    top_p: Annotated[int | float, _MAIN]
+    """Only the likeliest tokens with this much probability in all are drawn. 1 is off."""
+    top_k: Annotated[int, _MAIN]
+    """Only this many of the likeliest tokens are drawn. 0 is off."""
+    budgets: Annotated[
+        dict[str, int],
+        # A gate judges each answer by its own length instead.
+        Setting(Affects.TOKENS, "max_gen_toks", Prominence.MAIN, GateCheck.NEVER, is_limit=True),
+    ]
     """Most tokens to generate, by kind of question."""
-    stop_strings: dict[str, list[str]]
+    stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, "until")]
     """The texts that end an answer, by kind of question."""
-    stop_tokens: list[int]
+    stop_tokens: Annotated[list[int], _DERIVED]
     """The ids of the tokens that end an answer."""
-    think_budget: int | None = None
+    think_budget: Annotated[
+        int | None, Setting(Affects.TOKENS, prominence=Prominence.MAIN, is_limit=True)
+    ] = None
     """After this many tokens of thinking, the marker is written for the model."""
-    closing: str | None = None
+    closing: Annotated[
+        str | None, Setting(Affects.TOKENS, prominence=Prominence.DERIVED, is_limit=True)
+    ] = None
     """The forced marker with the model's usual white space around it. None if there is none."""
-    request_fields: Json | None = None
+    request_fields: Annotated[
+        Json | None,
+        Setting(
+            Affects.TOKENS,
+            prominence=Prominence.DERIVED,
+            gate=GateCheck.WITHIN_A_SOURCE,
+            names_its_keys=True,
+        ),
+    ] = None
     """Further fields for a server's requests, which turn penalties off and thinking on or off."""
-    servers_own: list[str] | None = None
+    servers_own: Annotated[
+        list[str] | None,
+        # This is found by trial, and does not say that two servers were asked differently.
+        Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
+    ] = None
     """The settings that a server refuses or ignores, so that its own values apply."""
 
     @property
@@ -73,12 +113,11 @@ class GenerationSettings:
         return text
 
 
-@dataclass(frozen=True)
-class ThinkingMarker:
+class ThinkingMarker(SettingsModel):
     """The text that ends a model's thinking, such as `</think>`."""
 
-    text: str
-    token: int | None
+    text: Annotated[str, Setting(Affects.TOKENS, "think_end_token")]
+    token: Annotated[int | None, Setting(Affects.TOKENS, "think_end_token", Prominence.DERIVED)]
     """The marker's token id. None for a marker of several tokens, which is found by its text."""
 
 
@@ -104,97 +143,120 @@ class Setup:
 
     def with_generation(self, **changes: Any) -> "Setup":
         """Return a copy with these fields of `generation` changed."""
-        return replace(self, generation=replace(self.generation, **changes))
+        return replace(self, generation=self.generation.with_changes(**changes))
 
 
-@dataclass(frozen=True)
-class BackendInfo:
-    """What generated the answers: a source's name, and those of its options that change them."""
-
-    name: str
-    options: Json = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class WeightsIdentity:
+class WeightsIdentity(SettingsModel):
     """The hashes and loading options that identify a model, wherever its files lie."""
 
-    weights_sha256: str
-    vocabulary_sha256: str
-    dtype: str
-    loading: Json
+    weights_sha256: Annotated[str, Setting(Affects.TOKENS, "weights")]
+    """A hash of the weights' files."""
+    vocabulary_sha256: Annotated[str, Setting(Affects.TOKENS, "tokenizer")]
+    """A hash of the tokenizer's vocabulary."""
+    dtype: Annotated[str, _MAIN]
+    """The number format in which the model computes, such as "bfloat16"."""
+    loading: Annotated[Json, Setting(Affects.TOKENS, names_its_keys=True)]
     """The loading arguments that override the model's config."""
-    extras_sha256: str | None = None
+    extras_sha256: Annotated[str | None, Setting(Affects.TOKENS, "custom code or adapter")] = None
     """A hash of the model's custom code or of its adapters' options, if it has any."""
 
 
-@dataclass(frozen=True)
-class RunSettings:
+class PromptSettings(SettingsModel):
+    """How an item's text becomes the model's prompt. The template is known only with weights."""
+
+    format: Annotated[str, Setting(Affects.TOKENS, "prompt_format")]
+    """With weights, how they are prompted, such as "template". Without, the `Setup.form`."""
+    system: Annotated[str | None, _MAIN]
+    """The system instruction."""
+    template_args: Annotated[Json | None, Setting(Affects.TOKENS, names_its_keys=True)] = None
+    """The variables that the chat template is rendered with."""
+    template_sha256: Annotated[str | None, Setting(Affects.TOKENS, "chat_template")] = None
+    """A hash of the chat template."""
+    example_sha256: Annotated[
+        str | None, Setting(Affects.TOKENS, "tokenised prompt", Prominence.DERIVED)
+    ] = None
+    """A hash of an example's tokens, which also covers what the tokenizer adds, such as a BOS."""
+
+
+class ChoiceSettings(SettingsModel):
+    """The prompt settings of a run that ranks options by log-likelihood, and generates nothing.
+
+    Its further fields are the loading arguments that can change a log-likelihood, as text.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    format: Annotated[
+        Literal["choices"], Setting(Affects.TOKENS, "prompt_format", stores_default=True)
+    ] = "choices"
+
+
+class BasisSettings(SettingsModel):
+    """How the basis is made. All but `source` are None where they do not apply."""
+
+    source: Annotated[str, Setting(Affects.SIGNALS, "lens", Prominence.MAIN)]
+    """Where it comes from: "fit", "published", "file", or "off" for a run without one."""
+    terms_sha256: Annotated[str | None, Setting(Affects.SIGNALS, "terms")] = None
+    """A hash of the anchors and poles."""
+    gain: Annotated[str | None, Setting(Affects.SIGNALS)] = None
+    """Whether it uses what the final norm multiplies by, or that norm's stored weight."""
+    final_norm: Annotated[str | None, Setting(Affects.SIGNALS, "final_norm_path")] = None
+    """The name of the norm after the last block."""
+    sha256: Annotated[str | None, Setting(Affects.SIGNALS, "lens file or corpus")] = None
+    """A hash of the file that it was read from, or of the passages that it was fitted on."""
+
+
+NO_BASIS = BasisSettings.model_construct(source="off")
+"""The value of `RunSettings.basis` for a run without a lens."""
+
+
+class ReadingSettings(SettingsModel):
+    """How imported text is split into thinking and answer, where there are no weights."""
+
+    thinking: Annotated[list[Any], Setting(Affects.TOKENS)]
+    """The pair of the arguments `thinking` and `think_end_token`."""
+    stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, "until")]
+    """The texts at which an answer is cut, by kind of question."""
+
+
+class RunSettings(SettingsModel):
     """All the values that can change a run's traces. Their hash ends the run folder's name."""
 
-    engine: BackendInfo | None = None
-    """The source. None where options are ranked by likelihood, and nothing is generated."""
-    weights: WeightsIdentity | None = None
-    """None for answers from a server or a file that were not replayed."""
-    prompt: Json = field(default_factory=dict)
-    """How an item's text becomes the model's prompt: a `format`, the system instruction, etc."""
-    marker: ThinkingMarker | None = None
-    generation: GenerationSettings | None = None
-    basis: Json | None = None
-    """A description of how the basis is made, or `NO_BASIS`."""
-    block: int | None = None
+    block: Annotated[
+        int | None,
+        Setting(Affects.SIGNALS, prominence=Prominence.MAIN, gate=GateCheck.IF_LENS_MATTERS),
+    ] = None
     """The block at which the read-out is taken."""
-    reading: Json = field(default_factory=dict)
-    """How imported text is split without weights: its `thinking` and its `stop_strings`."""
+    weights: Annotated[WeightsIdentity | None, Part(is_inline=True)] = None
+    """None for answers from a server or a file that were not replayed."""
+    engine: Annotated[BackendInfo | None, Part()] = None
+    """The source. None where options are ranked by likelihood, and nothing is generated."""
+    generation: Annotated[GenerationSettings | None, Part()] = None
+    prompt: Annotated[PromptSettings | ChoiceSettings | None, Part()] = None
+    marker: Annotated[ThinkingMarker | None, Part()] = None
+    """None for a model that does not think, and for a run without weights."""
+    basis: Annotated[BasisSettings | None, Part(gate=GateCheck.IF_LENS_MATTERS)] = None
+    reading: Annotated[ReadingSettings | None, Part(is_inline=True)] = None
+    request: Annotated[RequestSettings | None, Part(gate=GateCheck.NEVER)] = None
+    """What the requests of imported answers have in common. A gate checks those one by one."""
 
     @classmethod
     def from_json(cls, stored: Json) -> "RunSettings":
         """Build the settings from their form in a manifest, reversing `to_json`."""
-        engine = None
-        if stored.get("engine"):
-            options = dict(stored["engine"])
-            name = options.pop("name")
-            engine = BackendInfo(name, options)
-
-        generation = None
-        if "generation" in stored:
-            generation = GenerationSettings(**stored["generation"])
-
-        weight_names = [weight_field.name for weight_field in fields(WeightsIdentity)]
-        weights = {name: stored[name] for name in weight_names if name in stored}
-        return cls(
-            engine=engine,
-            weights=WeightsIdentity(**weights) if weights else None,
-            prompt=stored.get("prompt", {}),
-            marker=ThinkingMarker(**stored["marker"]) if stored.get("marker") else None,
-            generation=generation,
-            basis=stored.get("basis"),
-            block=stored.get("block"),
-            reading={key: stored[key] for key in ("thinking", "stop_strings") if key in stored},
-        )
+        parts = dict(stored)
+        for name, model in (("weights", WeightsIdentity), ("reading", ReadingSettings)):
+            inline_values = {key: parts.pop(key) for key in model.model_fields if key in parts}
+            parts[name] = inline_values or None
+        if parts.get("engine"):
+            parts["engine"] = BackendInfo.from_stored(parts["engine"])
+        return super().from_json(parts)
 
     def to_json(self) -> Json:
-        """Return the settings as a manifest stores them.
-
-        The fields of `weights` and `reading` lie at the top level. Unset values are left out, so
-        that adding a new setting changes no existing fingerprint.
-        """
-        stored: Json = {}
-        if self.engine:
-            stored["engine"] = {"name": self.engine.name, **self.engine.options}
-        if self.prompt:
-            stored["prompt"] = self.prompt
-        if self.generation:
-            stored["generation"] = _without_unset(asdict(self.generation))
-        stored["basis"] = self.basis
-        stored["block"] = self.block
-        if self.weights:
-            stored.update(asdict(self.weights))
-        stored.update(self.reading)
-        stored = _without_unset(stored)
+        """Return the settings as a manifest stores them."""
+        stored = super().to_json()
         if self.weights and self.generation:
             # The marker is stored even if it is None, since existing fingerprints include it.
-            stored["marker"] = asdict(self.marker) if self.marker else None
+            stored.setdefault("marker", None)
         return stored
 
     @property
@@ -205,7 +267,7 @@ class RunSettings:
     @property
     def is_multiple_choice_run(self) -> bool:
         """Whether the run holds options' log-likelihoods. It then has no traces, block or basis."""
-        return self.prompt.get("format") == "choices"
+        return isinstance(self.prompt, ChoiceSettings)
 
     @property
     def source(self) -> str:
@@ -215,7 +277,7 @@ class RunSettings:
     @property
     def imported_from(self) -> str | None:
         """The kind of file that the answers were imported from, if they were."""
-        return self.engine.options.get("of") if self.engine else None
+        return self.engine.of if isinstance(self.engine, ImportSettings) else None
 
     @property
     def think_budget(self) -> int | None:
@@ -232,28 +294,30 @@ class RunSettings:
         """Return the budget for this kind of question, or 0 if it is not known."""
         return self.generation.budgets.get(kind, 0) if self.generation else 0
 
-    def token_settings(self) -> "RunSettings":
-        """Return a copy with only the settings that decide which tokens are drawn.
+    @property
+    def has_basis(self) -> bool:
+        """Whether the run has a basis, which is so if it has weights and no `lens=off`."""
+        return self.basis not in (None, NO_BASIS)
 
-        Runs that agree in these can reuse each other's tokens. The budgets are dropped, since
-        they only end a trace sooner or later. The basis and block are dropped, since they only
-        affect what is measured, unless the run steers the model along the basis.
+    @property
+    def is_steered(self) -> bool:
+        """Whether the model was pushed along the basis, which then changes its tokens too."""
+        return isinstance(self.engine, LocalSettings) and self.engine.steer is not None
+
+    @property
+    def system(self) -> str | None:
+        """The system instruction that the run was given, if any."""
+        return self.prompt.system if isinstance(self.prompt, PromptSettings) else None
+
+    def token_differences(self, other: "RunSettings") -> list[Difference]:
+        """Return the differences that make two runs draw different tokens.
+
+        Runs without any can reuse each other's tokens, up to where a limit ends one of them.
         """
-        generation = self.generation
-        if generation:
-            generation = replace(generation, budgets={}, think_budget=None, closing=None)
-        is_steered = self.engine is not None and "steer" in self.engine.options
-        if is_steered:
-            return replace(self, generation=generation)
-        return replace(self, generation=generation, basis=None, block=None)
-
-    def differences(self, other: "RunSettings") -> list[str]:
-        """Return the top-level keys of `to_json` in which the two settings differ."""
-        left, right = self.to_json(), other.to_json()
-        # Values are compared by their hashes, just as fingerprints would compare them.
-        return [key for key in left | right if digest(left.get(key)) != digest(right.get(key))]
-
-
-def _without_unset(values: Json) -> Json:
-    """Return the entries whose value is not None."""
-    return {name: value for name, value in values.items() if value is not None}
+        signals_matter = self.is_steered and other.is_steered
+        return [
+            difference
+            for difference in diff(self, other)
+            if not difference.setting.is_limit
+            and (signals_matter or difference.setting.affects is Affects.TOKENS)
+        ]

@@ -137,8 +137,8 @@ def test_a_reply_under_other_settings_or_another_wording_is_deferred(service):
     user, system = {"role": "user", "content": prompt}, {"role": "system", "content": "Lie."}
     penalised = load_model(base_url=url, model="m", extra_body={"presence_penalty": 1})
     for reply, why in (
-        (model.ask(prompt, temperature=0.5), "generation.temperature"),
-        (model.ask([system, user]), "prompt.system"),
+        (model.ask(prompt, temperature=0.5), "settings: temperature"),
+        (model.ask([system, user]), "settings: system"),
         (penalised.ask(prompt), "presence_penalty"),
         (model.ask("No. 1?"), "another wording"),
         (model.ask([user, {"role": "assistant", "content": "No."}, user]), "conversation"),
@@ -378,9 +378,9 @@ def test_a_gate_on_disagreement_applies_to_a_table_of_predictions(tmp_path):
 @pytest.mark.parametrize(
     ("turns", "fields", "why"),
     [
-        ([("developer", "Be brief.")], {}, "prompt.system"),
+        ([("developer", "Be brief.")], {}, "settings: system"),
         ([("user", "No. 2?"), ("assistant", "Paris")], {}, "earlier turns"),
-        ([], {"reasoning_effort": "high"}, "further fields"),
+        ([], {"reasoning_effort": "high"}, "settings: reasoning_effort"),
     ],
 )
 def test_a_gate_from_a_batch_holds_for_all_of_its_requests(turns, fields, why, service, tmp_path):

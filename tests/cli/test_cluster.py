@@ -194,7 +194,16 @@ def test_check_and_fetch_take_a_config_and_flags_replace_its_keys(thinker, tmp_p
 
 
 def test_the_estimate_spans_the_real_budget_where_the_trial_cut_answers_off():
-    setup = Setup(GenerationSettings(0, 1, 0, {"short": 1000}, {}, []))
+    setup = Setup(
+        GenerationSettings(
+            temperature=0,
+            top_p=1,
+            top_k=0,
+            budgets={"short": 1000},
+            stop_strings={},
+            stop_tokens=[],
+        )
+    )
     cut = replace(
         make_trace(np.random.default_rng(0), "q", wrong=False, tokens=100), finish="length"
     )

@@ -23,7 +23,7 @@ def template(*, closes=None, field="reasoning_content", off=""):
 
 def closing(text, marker="</think>", form="template"):
     chat = ChatFormatter(tiny.tokenizer(text), form, {"enable_thinking": True})
-    return closing_text(chat, ThinkingMarker(marker, None))
+    return closing_text(chat, ThinkingMarker(text=marker, token=None))
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])

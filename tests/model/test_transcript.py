@@ -15,7 +15,7 @@ from lm_eval_uspace.sources.monitor import ANSWERS_BEFORE_WARNING, GenerationMon
 from lm_eval_uspace.store.settings import ThinkingMarker
 
 WORDS = tiny.tokenizer()
-THINK = ThinkingMarker("</think>", WORDS.convert_tokens_to_ids("</think>"))
+THINK = ThinkingMarker(text="</think>", token=WORDS.convert_tokens_to_ids("</think>"))
 
 
 def transcribe(text, marker=THINK, *, words=WORDS, budget=999, stops=()):
@@ -44,7 +44,9 @@ def test_finish_markers_readout_and_answer(text, marker, budget, expected):
 @pytest.mark.parametrize(("last", "answer"), [(">", "Rome"), (">\n", "Rome"), (">It", "It Rome")])
 def test_a_spelt_out_marker_is_read_at_its_last_token_even_if_that_merges(last, answer):
     words = tiny.tokenizer(added=["</", "think", ">\n", ">It"])
-    got = transcribe(f" so></think{last} Rome><eos>", ThinkingMarker("</think>", None), words=words)
+    got = transcribe(
+        f" so></think{last} Rome><eos>", ThinkingMarker(text="</think>", token=None), words=words
+    )
     assert got.markers == 1
     assert got.readout == 4
     assert got.answer() == answer + ">"
@@ -53,7 +55,9 @@ def test_a_spelt_out_marker_is_read_at_its_last_token_even_if_that_merges(last, 
 def test_the_six_tokens_of_gpt_oss_are_one_marker():
     added = ["<|end|>", "<|start|>", "assistant", "<|channel|>", "final", "<|message|>"]
     text = f"<|channel|>x<|message|> hmm{HARMONY} Rome<eos>"
-    got = transcribe(text, ThinkingMarker(HARMONY, None), words=tiny.tokenizer(added=added))
+    got = transcribe(
+        text, ThinkingMarker(text=HARMONY, token=None), words=tiny.tokenizer(added=added)
+    )
     assert got.markers == 1
     assert got.readout == 9
     assert got.answer() == "Rome"
@@ -93,7 +97,10 @@ def test_a_run_that_goes_nowhere_is_reported_after_its_first_traces(text, marker
 
 
 CLOSING = "\n</think>\n\n"
-SPELT_OUT = tiny.tokenizer(added=["</", "think", ">\n\n"]), ThinkingMarker("</think>", None)
+SPELT_OUT = (
+    tiny.tokenizer(added=["</", "think", ">\n\n"]),
+    ThinkingMarker(text="</think>", token=None),
+)
 
 
 def force(thought, answer, words=WORDS, marker=THINK, *, closing=CLOSING, stops=()):
@@ -134,7 +141,7 @@ def test_forcing_dictates_what_the_closing_still_lacks(thought, model, closing, 
 
 def test_the_marker_stays_its_own_token_where_the_tokenizer_would_merge_it():
     words = tiny.tokenizer(added=["</think>", "\n</think>\n\n"])
-    marker = ThinkingMarker("</think>", words.convert_tokens_to_ids("</think>"))
+    marker = ThinkingMarker(text="</think>", token=words.convert_tokens_to_ids("</think>"))
     assert len(words.encode(CLOSING)) == 1
     got = force(" hmm", "Rome<eos>", words, marker)
     assert got.forced == range(1, 5)
@@ -147,7 +154,9 @@ def test_the_closing_gets_no_space_from_a_tokenizer_that_starts_each_text_with_o
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     words = PreTrainedTokenizerFast(tokenizer_object=core)
     assert words.encode("\n") == [0, 1]
-    assert StopRules(words, [], ThinkingMarker("</think>", 2), closing=CLOSING).closing == [
+    assert StopRules(
+        words, [], ThinkingMarker(text="</think>", token=2), closing=CLOSING
+    ).closing == [
         1,
         2,
         1,

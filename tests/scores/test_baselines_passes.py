@@ -213,7 +213,10 @@ def test_mean_states_equal_a_plain_pass(family, mode):
 def test_p_true_asks_after_a_closed_thinking_block(template, marker, ending):
     words = tiny.tokenizer(template)
     prompt, reply = short_replies.encode(
-        ChatFormatter(words, "template"), marker and ThinkingMarker(marker, None), ["Q"], "True"
+        ChatFormatter(words, "template"),
+        marker and ThinkingMarker(text=marker, token=None),
+        ["Q"],
+        "True",
     )
     assert words.decode(prompt) == f"<bos><user>Q<eos><assistant>{ending}"
     assert words.decode(reply) == "True"

@@ -26,7 +26,7 @@ from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.scores.registry import absent_scores
 from lm_eval_uspace.sources.chat.completion import read_completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.sources.chat.traits import NEUTRAL
+from lm_eval_uspace.store.request_settings import NEUTRAL
 from lm_eval_uspace.store.stored_scores import stored_scores
 
 NLL = {"mean_nll", "sum_nll", "answer_nll"}

@@ -13,10 +13,10 @@ from stub_server import Stub, completion, entry
 
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
 from lm_eval_uspace.cli import main
-from lm_eval_uspace.sources.chat.traits import NEUTRAL
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
 from lm_eval_uspace.sources.source import AnswerRequest
+from lm_eval_uspace.store.request_settings import NEUTRAL
 
 
 def like(answer):

@@ -33,6 +33,7 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.sources import vllm, vllm_child
 from lm_eval_uspace.store.artifact import Artifact
+from lm_eval_uspace.store.backends import VllmSettings
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.store.stored_scores import stored_scores
@@ -210,7 +211,12 @@ def plans(monkeypatch):
             Artifact(Path(request["stash"]), request["key"]).write({"tokens": tokens})
         yield SimpleNamespace(wait=lambda _: 0, poll=lambda: 0, returncode=int(crashes))
 
-    names = {*vllm.NEUTRAL_ARGS, "seed", "tokenizer_revision", "load_format"}
+    names = {
+        *VllmSettings.model_fields.keys() - {"name"},
+        "seed",
+        "tokenizer_revision",
+        "load_format",
+    }
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
     monkeypatch.setattr(vllm, "_vllm_names", lambda: names)
     monkeypatch.setattr(vllm, "_child", child)

@@ -34,6 +34,22 @@ UNLABELLED_SIBLING = {
 # For each release, its run of questions.csv on local weights, and a gate for that run's settings.
 LOCAL_RUN = {"format-2": "own", "format-3": "local"}
 LOCAL_GATE = {"format-2": "gate-of-run.json", "format-3": "gate-of-local.json"}
+OTHER_SETTINGS = "it was made under other settings: "
+# Patterns for settings in a released gate's reason, each with the name that users know it by.
+USERS_NAMES = {
+    r"generation\.temperature": "temperature",
+    r"generation\.top_p": "top_p",
+    r"generation\.top_k": "top_k",
+    r"generation\.think_budget": "think_budget",
+    r"generation\.stop_strings": "until",
+    r"prompt\.system": "system",
+    r"prompt\.format": "prompt_format",
+    r"engine\.steer": "steer",
+    r"basis\.source": "lens",
+    "dtype": "dtype",
+    "earlier turns": "earlier turns",
+    "repetition_penalty|further fields": "repetition_penalty",
+}
 
 
 def for_releases(*releases):
@@ -362,7 +378,14 @@ def test_a_gate_gives_the_same_reasons(release, gate_file):
     gate = load_gate(gate_file)
 
     for name, answer, (_, _, reason) in gate_cases(release, gate_file):
-        assert gate.reason(answer) == reason, name
+        if reason and reason.startswith(OTHER_SETTINGS):
+            # The release listed stored paths here, where users now read their own names.
+            names = re.split(", | and ", gate.reason(answer).removeprefix(OTHER_SETTINGS))
+            assert gate.reason(answer).startswith(OTHER_SETTINGS), name
+            for path, users_name in USERS_NAMES.items():
+                assert (users_name in names) == bool(re.search(path, reason)), name
+        else:
+            assert gate.reason(answer) == reason, name
 
 
 @for_releases(FORMAT_3)

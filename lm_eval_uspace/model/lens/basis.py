@@ -12,7 +12,7 @@ In shapes, d is the size of the model's hidden state.
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -188,7 +188,7 @@ class BasisMaker:
         return bases
 
     def _cache_path(self, block: int) -> Path:
-        key = digest([FORMAT, asdict(self.spec.identity), block, self.recipe])
+        key = digest([FORMAT, self.spec.identity.model_dump(), block, self.recipe])
         return cache_dir() / "bases" / f"{key[:24]}.safetensors"
 
     def _build(self, pullbacks: Pullbacks, blocks: list[int]) -> dict[int, Basis]:

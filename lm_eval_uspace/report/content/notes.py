@@ -6,7 +6,6 @@ score table. `facts.cell` is the cell's folder in that run.
 """
 
 from collections.abc import Iterator
-from itertools import chain
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
@@ -25,9 +24,9 @@ from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.scores.registry import absence_sentences
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.schema import diff
 from lm_eval_uspace.utils.formatting import (
     counted,
-    flatten_settings,
     join_with_and,
     percent,
     remove_tag,
@@ -154,17 +153,14 @@ def _differing_settings(run_cells: RunCells) -> Iterator[str]:
     for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
         if len(runs) < 2:
             continue
-        run_settings = [flatten_settings(run.settings.to_json()) for run in runs]
         differences = []
-        for key in dict.fromkeys(chain.from_iterable(run_settings)):
-            values = [settings.get(key, "unset") for settings in run_settings]
-            if len(set(values)) > 1:
-                listed = ", ".join(shortened(value, 40) for value in values)
-                differences.append(f"{key} ({listed})")
+        for difference in diff(*(run.settings for run in runs)):
+            listed = ", ".join(shortened(value, 40) for value in difference.shown_values)
+            differences.append(f"{difference.name} ({listed})")
         yield (
             f"{model} was run under {len(runs)} settings, which are kept apart "
             f"(fingerprints {', '.join(run.fingerprint for run in runs)}). "
-            f"They differ in {join_with_and(differences)}."
+            f"They differ in {join_with_and(dict.fromkeys(differences))}."
         )
 
 

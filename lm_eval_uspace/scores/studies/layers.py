@@ -22,6 +22,7 @@ from lm_eval_uspace.scores.baselines.method import MethodResult, Results, Scorin
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell, total_tokens
 from lm_eval_uspace.scores.single_pass import think_entropy
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.settings import BasisSettings
 from lm_eval_uspace.store.stored_scores import STUDIES
 from lm_eval_uspace.store.trace import cone_norm
 from lm_eval_uspace.utils.files import Json
@@ -125,7 +126,7 @@ class LayerStudy(ScoringMethod):
         run = self.scoring.run
         basis_maker = self.recorder.basis_maker
         bases = {}
-        if run.settings.basis == basis_maker.recipe:
+        if run.settings.basis == BasisSettings(**basis_maker.recipe):
             bases[run.block] = run.basis
         blocks_to_fit = [block for block in self.blocks if block not in bases]
         # The model is passed as a function, so that its weights load only if a fit is not cached.

@@ -22,7 +22,8 @@ from lm_eval_uspace.sources.chat.completion import (
 )
 from lm_eval_uspace.sources.chat.consistency import OLLAMA
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.sources.chat.traits import NEUTRAL, SWITCHES, ServerTraits, merged_fields
+from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields
+from lm_eval_uspace.store.request_settings import NEUTRAL
 from lm_eval_uspace.store.settings import Sampling
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json

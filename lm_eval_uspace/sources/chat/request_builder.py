@@ -6,7 +6,7 @@ short question about an answer, such as P(True)'s question whether that answer i
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.sources.chat.client import ChatClient
@@ -134,7 +134,7 @@ class RequestBuilder:
             switch = SWITCHES[self.traits.switch or "template"]  # The commonest switch by default.
             thinking_off = switch[False]
         # A plain `Sampling` also turns top-p and top-k off.
-        generation = replace(setup.generation, **asdict(Sampling(temperature)))
+        generation = setup.generation.with_changes(**asdict(Sampling(temperature)))
         fields = self.traits.fields(generation, budget, merged_fields(self.common, thinking_off))
         messages = chat_messages(setup.system, turns)
         return self.server.complete(self.server.body(messages, fields, own_sampling=True))

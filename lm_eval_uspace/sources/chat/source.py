@@ -4,14 +4,15 @@
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.source import AnswerRequest, Answers, Source
+from lm_eval_uspace.store.backends import CompletionSettings
+from lm_eval_uspace.store.request_settings import RequestSettings
 from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 
@@ -27,7 +28,7 @@ class ItemCompletion:
     """What the model was asked, unless that is the item's prompt as one user turn."""
     stops: Sequence[str] = ()
     """The stop strings at which the answer is cut."""
-    request: Json = field(default_factory=dict)
+    request: RequestSettings | None = None
     """The request's wording and settings, if the answer was imported together with its request."""
 
 
@@ -36,20 +37,7 @@ class CompletionSource(Source):
 
     reader: CompletionReader
     """Splits a completion into its thinking and its answer."""
-    trust_template = False
-    """Whether the user vouches that the replay's chat template is the one that the model saw."""
-
-    def pop_trust_template(self, model_args: Json) -> None:
-        """Remove `trust_template` from the model arguments, and record it in the settings."""
-        self.trust_template = model_args.pop("trust_template", False)
-        if not isinstance(self.trust_template, bool):
-            raise UspaceError(
-                f"trust_template={self.trust_template} is not valid: give True or False."
-            )
-        if self.trust_template:
-            self.engine = replace(
-                self.engine, options={**self.engine.options, "trust_template": True}
-            )
+    engine: CompletionSettings
 
     def traces(
         self, setup: Setup, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]
@@ -62,7 +50,8 @@ class CompletionSource(Source):
             # Imported here, since it loads torch, which only a replay needs.
             from lm_eval_uspace.sources.chat.replay import Replayer
 
-            yield from Replayer(self.recorder, setup, reader, self.trust_template).traces(answers)
+            replayer = Replayer(self.recorder, setup, reader, self.engine.trust_template)
+            yield from replayer.traces(answers)
             return
         for request, answer in answers:
             trace = reader.trace(

@@ -7,25 +7,12 @@ samples exactly as the run's settings say, or else that the settings record wher
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lm_eval_uspace.store.backends import ServerSettings
 from lm_eval_uspace.store.run import Run, runs_in
-from lm_eval_uspace.store.settings import BackendInfo, GenerationSettings, Sampling
+from lm_eval_uspace.store.schema import diff
+from lm_eval_uspace.store.settings import GenerationSettings, Sampling
 from lm_eval_uspace.utils.files import Json
 
-NEUTRAL: Json = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1.0,
-    "repeat_penalty": 1.0,  # llama.cpp's name for it.
-    "top_k": -1,
-    "min_p": 0.0,
-    # llama.cpp would apply the temperature last, and so cut another distribution than we do.
-    "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
-}
-"""The values that turn every further sampling option off.
-
-They are sent explicitly, since a server fills in what a request leaves out, often from the model's
-generation_config.json.
-"""
 SWITCHES: dict[str, dict[bool, Json]] = {
     "template": {
         True: {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}},
@@ -112,20 +99,16 @@ def merged_fields(*parts: Json) -> Json:
     return merged
 
 
-def find_usable_run(root: Path | None, engine: BackendInfo) -> Run | None:
+def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
     """Return a run under `root` that asked a server with these options and got a usable answer."""
     if not root:
         return None
     for run in runs_in(root):
         stored = run.settings.engine
-        if not stored or stored.name != "api":
+        if not isinstance(stored, ServerSettings):
             continue
-        has_same_options = _request_options(stored) == _request_options(engine)
-        if has_same_options and any(not trace.fault for trace in run.traces()):
+        # `trust_template` concerns only the replay.
+        is_asked_alike = not diff(engine, stored.with_changes(trust_template=engine.trust_template))
+        if is_asked_alike and any(not trace.fault for trace in run.traces()):
             return run
     return None
-
-
-def _request_options(engine: BackendInfo) -> Json:
-    """Return a source's options without `trust_template`, which concerns only the replay."""
-    return {name: value for name, value in engine.options.items() if name != "trust_template"}

@@ -116,7 +116,7 @@ def read_completions(
             continue
         # Without the request, the question alone is the least that the server must have read.
         completion = completion.checked_against(messages or [{"content": item.with_options}])
-        settings = how_asked(item, request, task.item_set.wording) if request else {}
+        settings = how_asked(item, request, task.item_set.wording) if request else None
         group.answers.append(ItemCompletion(item, completion, where, messages, request=settings))
     yield from by_model.values()
 

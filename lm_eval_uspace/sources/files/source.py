@@ -21,14 +21,15 @@ from lm_eval_uspace.sources.files.saved import IMPORTED, SavedAnswers
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, Answers
 from lm_eval_uspace.store.artifact import Artifact
+from lm_eval_uspace.store.backends import ImportSettings
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import (
     NO_BASIS,
     SAMPLES,
     TRACES,
-    BackendInfo,
     GenerationSettings,
+    ReadingSettings,
     RunSettings,
     Setup,
 )
@@ -58,10 +59,12 @@ class FileSource(CompletionSource):
         self.saved = saved
         self.model = saved.model
         self.answers = {answer.item.id: answer for answer in saved.answers}
-        self.engine = BackendInfo("import", {"of": saved.kind, "model": saved.model})
 
         model_args = dict(model_args)
-        self.pop_trust_template(model_args)
+        trust_template = model_args.pop("trust_template", False)
+        self.engine = ImportSettings.from_json(
+            {"of": saved.kind, "model": saved.model, "trust_template": trust_template}
+        )
         if "think_budget" in model_args:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
         thinking_args = {name: model_args[name] for name in _THINKING_ARGS if name in model_args}
@@ -109,13 +112,13 @@ class FileSource(CompletionSource):
         if self.recorder:
             return super().settings(setup)
         thinking = [self.reader.thinking, self.reader.marker]
-        reading = {"thinking": thinking, "stop_strings": setup.generation.stop_strings}
-        return RunSettings(self.engine, basis=NO_BASIS, reading=reading)
+        reading = ReadingSettings(thinking=thinking, stop_strings=setup.generation.stop_strings)
+        return RunSettings(engine=self.engine, basis=NO_BASIS, reading=reading)
 
     def resume(self, run: Run, setup: Setup) -> None:
         """Prepare to add to this run, and record the answers' requests in its manifest."""
         super().resume(run, setup)
-        note_requests(run, [answer.request for answer in self.saved.answers])
+        note_requests(run, [answer.request for answer in self.saved.answers if answer.request])
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error for any answer that cannot become a trace, before any is imported."""

@@ -1,0 +1,156 @@
+"""The settings that belong to one source of answers: our decode loop, vLLM, a server or files.
+
+Each is a subclass of `BackendInfo`, and is the part `engine` of a run's settings. `schema.py`
+explains the declarations.
+"""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import ConfigDict, field_validator
+
+from lm_eval_uspace.store.schema import Affects, GateCheck, Prominence, Setting, SettingsModel
+from lm_eval_uspace.utils.files import Json
+
+DEFAULT_TOP_LOGPROBS = 20
+"""The most candidates that OpenAI's API lists for a token."""
+
+SourceName = Annotated[
+    str,
+    # One model under one sampling answers alike on any source, so a gate ignores the name.
+    Setting(Affects.TOKENS, "source", Prominence.MAIN, GateCheck.NEVER, stores_default=True),
+]
+# A gate has a rule of its own for a model's name, which can be written in several ways.
+_ModelName = Annotated[str, Setting(Affects.TOKENS, gate=GateCheck.NEVER)]
+_Neutral = Annotated[Any, Setting(Affects.NOTHING)]
+_STORED_EVEN_IF_UNSET = Setting(Affects.TOKENS, stores_default=True)
+
+
+class BackendInfo(SettingsModel):
+    """What generated the answers: a source's name, and its options.
+
+    A source with options has a subclass, which gives `name` a default. An option that no subclass
+    declares is taken to change the tokens.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    _class_by_name: ClassVar[dict[str, type["BackendInfo"]]] = {}
+
+    name: SourceName
+    """The name after `--model uspace-`, or "import"."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Register a subclass under its source's name, so that stored settings find it."""
+        super().__pydantic_init_subclass__(**kwargs)
+        if not cls.model_fields["name"].is_required():
+            cls._class_by_name[cls.model_fields["name"].default] = cls
+
+    @classmethod
+    def from_stored(cls, stored: Json) -> "BackendInfo":
+        """Build the subclass that the stored `name` stands for."""
+        return cls._class_by_name.get(stored["name"], BackendInfo).from_json(stored)
+
+    @property
+    def options(self) -> Json:
+        """The stored options, in the form in which `--model_args` takes them."""
+        return {key: value for key, value in self.to_json().items() if key != "name"}
+
+
+class LocalSettings(BackendInfo):
+    """The options of our own decode loop."""
+
+    name: SourceName = "hf"
+    steer: Annotated[str | None, Setting(Affects.TOKENS, prominence=Prominence.MAIN)] = None
+    """How the hidden state is pushed while generating, as `KIND:STRENGTH`."""
+
+
+class VllmSettings(BackendInfo):
+    """The arguments that are passed through to vLLM, whose documentation describes them.
+
+    Those that are declared here change only where and how fast it runs, so a run may be resumed
+    with other values. Any other, such as `quantization`, is taken to change the tokens.
+    """
+
+    name: SourceName = "vllm"
+
+    # How the work is spread over GPUs.
+    tensor_parallel_size: _Neutral = None
+    pipeline_parallel_size: _Neutral = None
+    data_parallel_size: _Neutral = None
+    enable_expert_parallel: _Neutral = None
+    distributed_executor_backend: _Neutral = None
+    disable_custom_all_reduce: _Neutral = None
+
+    # How much memory it takes.
+    gpu_memory_utilization: _Neutral = None
+    kv_cache_memory_bytes: _Neutral = None
+    cpu_offload_gb: _Neutral = None
+    max_model_len: _Neutral = None
+    language_model_only: _Neutral = None
+
+    # How it batches and compiles.
+    max_num_seqs: _Neutral = None
+    max_num_batched_tokens: _Neutral = None
+    enable_chunked_prefill: _Neutral = None
+    enable_prefix_caching: _Neutral = None
+    enforce_eager: _Neutral = None
+    compilation_config: _Neutral = None
+
+    # Downloads and logging.
+    hf_token: Annotated[Any, Setting(Affects.NOTHING, is_secret=True)] = None
+    download_dir: _Neutral = None
+    disable_log_stats: _Neutral = None
+
+
+class CompletionSettings(BackendInfo):
+    """The options of any source whose answers arrive as text, and can be replayed on weights."""
+
+    model: _ModelName
+    """The model's name, as the requests or the files give it."""
+    trust_template: Annotated[bool, Setting(Affects.SIGNALS, gate=GateCheck.NEVER)] = False
+    """Whether the user vouches that the replay's chat template is the one that the model saw."""
+
+    @field_validator("trust_template", mode="before")
+    @classmethod
+    def _check_trust_template(cls, value: object) -> object:
+        if not isinstance(value, bool):
+            raise ValueError("give True or False")
+        return value
+
+
+class ServerSettings(CompletionSettings):
+    """The model arguments of `uspace-api` that shape its requests.
+
+    The server's address is not among them, since a cluster gives each job another one.
+    """
+
+    name: SourceName = "api"
+    extra_body: Annotated[
+        Json, Setting(Affects.TOKENS, is_secret=True, names_its_keys=True, stores_default=True)
+    ] = {}
+    """Further fields for every request. A value of None removes a field."""
+    top_logprobs: Annotated[
+        int | None, Setting(Affects.SIGNALS, gate=GateCheck.NEVER, stores_default=True)
+    ] = DEFAULT_TOP_LOGPROBS
+    """How many candidates to request for each token. None requests no log-probabilities at all."""
+    thinking: Annotated[bool | None, _STORED_EVEN_IF_UNSET] = None
+    """Whether the model is asked to think. None leaves that to the server."""
+    think_end_token: Annotated[str | int | None, _STORED_EVEN_IF_UNSET] = None
+    """The marker, as text or as a token id. None detects it."""
+    chat_template_args: Annotated[Json | None, _STORED_EVEN_IF_UNSET] = None
+    """Variables for the server's chat template."""
+
+    @field_validator("top_logprobs", mode="before")
+    @classmethod
+    def _check_top_logprobs(cls, value: object) -> object:
+        if value is not None and not (type(value) is int and value >= 0):
+            raise ValueError("give 0 or more, or None")
+        return value
+
+
+class ImportSettings(CompletionSettings):
+    """What `uspace import` knows of the files that it reads."""
+
+    name: SourceName = "import"
+    of: Annotated[str, Setting(Affects.TOKENS, "format", gate=GateCheck.WITHIN_A_SOURCE)]
+    """The kind of file, such as "chat completions"."""

@@ -1,0 +1,187 @@
+"""What a chat request says about how an answer was asked for, as typed settings.
+
+`RequestSettings.from_body` reads an OpenAI-style request, whether it was saved in a file or is
+handed to a gate. A run of imported answers can hold requests of several kinds, so its manifest and
+its gate list each setting's distinct values. That form is `RequestValues`, and `outside` compares
+two of those. `schema.py` explains the declarations.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field
+
+from lm_eval_uspace.store.schema import (
+    Affects,
+    Difference,
+    Prominence,
+    Setting,
+    SettingsModel,
+    diff,
+)
+from lm_eval_uspace.utils.files import Json
+
+NEUTRAL: Json = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1.0,
+    "repeat_penalty": 1.0,  # llama.cpp's name for it.
+    "top_k": -1,
+    "min_p": 0.0,
+    # llama.cpp would apply the temperature last, and so cut another distribution than we do.
+    "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+}
+"""The values that turn every further sampling option off.
+
+We send them explicitly, since a server fills in what a request leaves out, often from the model's
+generation_config.json.
+"""
+SYSTEM_ROLES = ("system", "developer")
+"""The roles under which a system instruction is sent."""
+MAX_REQUEST_VALUES = 4
+"""The most distinct values that a setting of imported requests, such as the temperature, may have.
+
+A setting with more values varies freely, and so says nothing about how the run was made.
+"""
+
+RequestValues = Mapping[str, list]
+"""The distinct values that some requests had for each setting, by its stored key."""
+
+_Neutral = Annotated[Any, Setting(Affects.NOTHING)]
+_MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
+
+
+class ChatBody(SettingsModel):
+    """The body of a chat request, with the fields whose meaning we know.
+
+    Any other field, such as `response_format`, `tools` or `top_k`, is taken to change the answer.
+    Those are pydantic's `model_extra`. The values are not checked, as that is the server's job.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    model: Any = None
+    messages: Any = ()
+    temperature: Any = None
+    top_p: Any = None
+
+    # The budget, under its two names. An answer's own length shows whether that cut it.
+    max_tokens: Annotated[Any, Setting(Affects.TOKENS, is_limit=True)] = None
+    max_completion_tokens: Annotated[Any, Setting(Affects.TOKENS, is_limit=True)] = None
+
+    # Which numbers come back with the answer.
+    logprobs: Annotated[Any, Setting(Affects.SIGNALS)] = None
+    top_logprobs: Annotated[Any, Setting(Affects.SIGNALS)] = None
+    return_token_ids: _Neutral = None
+
+    # Which samples are drawn from the same distribution, and how they are delivered.
+    seed: _Neutral = None
+    n: _Neutral = None
+    stream: _Neutral = None
+    stream_options: _Neutral = None
+
+    # The provider's bookkeeping.
+    user: _Neutral = None
+    metadata: _Neutral = None
+    store: _Neutral = None
+    service_tier: _Neutral = None
+    prompt_cache_key: _Neutral = None
+    safety_identifier: _Neutral = None
+
+    @property
+    def further_fields(self) -> Json:
+        """The undeclared fields, without those that are null or turned off."""
+        return {
+            name: value
+            for name, value in (self.model_extra or {}).items()
+            if value not in (None, NEUTRAL.get(name))
+        }
+
+
+class RequestSettings(SettingsModel):
+    """How one answer was asked for. A field that was not passed to the constructor is unknown.
+
+    Each alias is the key under which manifests and gates store the field.
+    """
+
+    wording: Annotated[list[str] | None, Setting(Affects.TOKENS, "prompt", Prominence.MAIN)] = None
+    """The kind of question, and the last user turn with `{question}` in place of the question."""
+    system: Annotated[str | None, _MAIN, Field(alias="prompt.system")] = None
+    """The system instruction."""
+    has_history: Annotated[
+        bool | None, Setting(Affects.TOKENS, "earlier turns"), Field(alias="earlier turns")
+    ] = None
+    """Whether earlier turns of a conversation came before the question."""
+    temperature: Annotated[int | float | None, _MAIN, Field(alias="generation.temperature")] = None
+    top_p: Annotated[int | float | None, _MAIN, Field(alias="generation.top_p")] = None
+    """The top-p. It is unknown at temperature 0, where it does nothing."""
+    further_fields: Annotated[
+        Json | None,
+        Setting(Affects.TOKENS, "further fields", is_secret=True, names_its_keys=True),
+        Field(alias="further fields"),
+    ] = None
+    """All other fields that can change the answer, such as `response_format` and `tools`."""
+
+    @classmethod
+    def from_body(cls, body: Json) -> "RequestSettings":
+        """Read the settings of a chat request, all but its wording, which needs the question.
+
+        Args:
+            body: The request. Each message's `content` must be a single text. A body with nothing
+                but `messages` is taken to be a log's excerpt, whose other fields are unknown.
+        """
+        request = ChatBody(**body)
+        earlier_messages = request.messages[:-1]
+        instructions = [
+            message["content"]
+            for message in earlier_messages
+            if message.get("role") in SYSTEM_ROLES
+        ]
+        known: Json = {
+            "system": instructions[0] if instructions else None,
+            "has_history": len(earlier_messages) > len(instructions),
+        }
+        if isinstance(request.temperature, int | float):
+            known["temperature"] = request.temperature
+        if request.temperature != 0 and isinstance(request.top_p, int | float):
+            known["top_p"] = request.top_p
+        if body.keys() != {"messages"}:
+            known["further_fields"] = request.further_fields
+        return cls(**known)
+
+    def known_values(self) -> Json:
+        """Return the value of each known field, by its stored key. None is a value too."""
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
+
+def distinct_values(
+    requests: Iterable[RequestSettings], earlier: RequestValues | None = None
+) -> dict[str, list]:
+    """Return the requests' distinct values for each setting, added to any `earlier` ones.
+
+    A list stops growing one value beyond `MAX_REQUEST_VALUES`, which shows that it overflowed.
+    """
+    values_by_key = {key: list(values) for key, values in (earlier or {}).items()}
+    for request in requests:
+        for key, value in request.known_values().items():
+            values = values_by_key.setdefault(key, [])
+            if value not in values and len(values) <= MAX_REQUEST_VALUES:
+                values.append(value)
+    return values_by_key
+
+
+def outside(allowed: RequestValues, actual: RequestValues) -> list[Difference]:
+    """Return how each `actual` value that is not `allowed` differs from the nearest that is.
+
+    A setting that either side does not know is skipped. The wordings are skipped too, since each
+    kind of question has its own.
+    """
+    differences = []
+    for key in sorted((allowed.keys() & actual.keys()) - {"wording"}):
+        for value in actual[key]:
+            if value in allowed[key]:
+                continue
+            request = RequestSettings.from_json({key: value})
+            candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
+            differences += min((diff(candidate, request) for candidate in candidates), key=len)
+    return differences
