@@ -52,10 +52,10 @@ def balanced_lead(wrong: Bools, length: Floats, scores: Floats, counts: Ints) ->
     # number of pairs.
     verdict_and_scores = np.vstack([wrong, scores])
     leads = _leads_by_kind(wrong, length, verdict_and_scores, counts.astype(np.float32))
-    return _balance_kinds(leads=leads[:, 1:], n_pairs=leads[:, 0])
+    return balance_kinds(leads=leads[:, 1:], n_pairs=leads[:, 0])
 
 
-def _balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
+def balance_kinds(leads: Floats, n_pairs: Floats) -> Floats:
     """Combine the leads [3, k, R] and numbers of pairs [3, R] into one mean lead [k, R].
 
     Equally long pairs keep their share of the weight, and the other two kinds get half of the rest
@@ -88,8 +88,8 @@ def _leads_by_product(wrong: Bools, length: Floats, scores: Floats, weights: Flo
     """Compute `_leads_by_kind` from a matrix of all pairs, with a row for each wrong answer."""
     n_scores = len(scores)
     n_resamples = weights.shape[1]
-    length_signs = _pairwise_signs(length[wrong], length[~wrong])  # [w, c]
-    outcomes = _pairwise_signs(scores[:, wrong], scores[:, ~wrong])  # [k, w, c]; 1 is a win.
+    length_signs = pairwise_signs(length[wrong], length[~wrong])  # [w, c]
+    outcomes = pairwise_signs(scores[:, wrong], scores[:, ~wrong])  # [k, w, c]; 1 is a win.
     wrong_weights = weights[wrong]  # [w, R]
     right_weights = weights[~wrong]  # [c, R]
 
@@ -119,11 +119,7 @@ def _leads_by_halving(wrong: Bools, length: Floats, scores: Floats, weights: Flo
     The items are split into a short and a long half, and each half is solved recursively. In a
     pair across the halves it is known which answer is longer, so only the scores' ranks matter.
     """
-    # Split near the middle, but only where the length changes, so that equal lengths stay together.
-    possible_splits = np.flatnonzero(np.diff(length)) + 1
-    distance_to_middle = np.abs(possible_splits - len(length) / 2)
-    split = possible_splits[distance_to_middle.argmin()]
-    is_long = np.arange(len(length)) >= split
+    is_long = np.arange(len(length)) >= middle_split(length)
     is_short = ~is_long
 
     leads = np.zeros((3, len(scores), weights.shape[1]))
@@ -134,7 +130,17 @@ def _leads_by_halving(wrong: Bools, length: Floats, scores: Floats, weights: Flo
     return leads
 
 
-def _pairwise_signs(first: Floats, second: Floats) -> Floats32:
+def middle_split(length: Floats) -> int:
+    """Return the position nearest the middle at which the sorted `length` changes.
+
+    Splitting there keeps equal lengths together.
+    """
+    possible_splits = np.flatnonzero(np.diff(length)) + 1
+    distance_to_middle = np.abs(possible_splits - len(length) / 2)
+    return int(possible_splits[distance_to_middle.argmin()])
+
+
+def pairwise_signs(first: Floats, second: Floats) -> Floats32:
     """Return the sign of `first` [..., a] minus `second` [..., b] for every pair, as [..., a, b].
 
     The values are compared and not subtracted, so that two infinite scores tie.

@@ -4,19 +4,21 @@ The answers are divided into ten bins at the deciles of their lengths. A bin hol
 its lower edge up to, but not including, its upper edge. The last bin includes its upper edge too.
 Tied lengths can make edges coincide, and so leave some bins empty.
 
-`bootstrap.py` uses `resampled_bins` to bin many resamples at once. The other public functions
-describe the bins of the sample itself, for the report and for lm-eval's table.
+The bootstrap bins many resamples at once with `resampled_bins` or `bin_boundaries`, and averages
+the bins with `mean_over_bins`. The other public functions describe the bins of the sample itself,
+for the report and for lm-eval's table.
 
 In shapes, n is the number of items and R the number of resamples.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
+from lm_eval_uspace.analysis.stats.ranking import ratio
 
 BINS = 10
 MIN_BIN = 20
@@ -44,13 +46,7 @@ def resampled_bins(length: Floats, counts: Ints) -> Iterator[ResampledBin]:
         length: [n] The answers' lengths, which must be in rising order.
         counts: [n, R] How often each item is in each resample.
     """
-    n_items, n_resamples = counts.shape
-    # In resample r, bin b covers the items from boundaries[b, r] up to boundaries[b + 1, r].
-    boundaries = np.zeros((BINS + 1, n_resamples), np.intp)
-    boundaries[1:-1] = np.searchsorted(length, _inner_edges(length, counts))
-    boundaries[-1] = n_items
-
-    for starts, stops in pairwise(boundaries):
+    for starts, stops in pairwise(bin_boundaries(length, counts)):
         is_always_empty = (starts >= stops).all()
         if is_always_empty:
             continue
@@ -58,6 +54,30 @@ def resampled_bins(length: Floats, counts: Ints) -> Iterator[ResampledBin]:
         positions = np.arange(items.start, items.stop)[:, None]  # [m, 1]
         is_inside = (positions >= starts) & (positions < stops)  # [m, R]
         yield ResampledBin(items, counts[items] * is_inside)
+
+
+def bin_boundaries(length: Floats, counts: Ints) -> Ints:
+    """Return where each resample's bins start and stop in the sorted `length`, as [BINS + 1, R].
+
+    In resample r, bin b covers the items from `boundaries[b, r]` up to `boundaries[b + 1, r]`.
+    """
+    n_items, n_resamples = counts.shape
+    boundaries = np.zeros((BINS + 1, n_resamples), np.intp)
+    boundaries[1:-1] = np.searchsorted(length, _inner_edges(length, counts))
+    boundaries[-1] = n_items
+    return boundaries
+
+
+def mean_over_bins(bin_values: Sequence[Floats] | Floats, sizes: Ints) -> Floats:
+    """Average the bins' values, each [k, R], weighted by the bins' `sizes` [bins, R].
+
+    A bin is left out if it is too small or has no value. The mean is NaN if no bin is left.
+    """
+    values = np.array(bin_values)  # [bins, k, R]
+    large_enough_sizes = np.where(sizes >= MIN_BIN, sizes, 0)
+    weights = large_enough_sizes[:, None] * ~np.isnan(values)
+    shares = ratio(weights, weights.sum(axis=0))
+    return (np.nan_to_num(values) * shares).sum(axis=0)
 
 
 def length_bins(length: Floats) -> Ints:

@@ -25,7 +25,12 @@ from lm_eval_uspace.analysis.stats.arrays import (
     Observations,
 )
 from lm_eval_uspace.analysis.stats.balanced import balanced_lead
-from lm_eval_uspace.analysis.stats.bins import MIN_BIN, ResampledBin, resampled_bins, usable_bins
+from lm_eval_uspace.analysis.stats.bins import (
+    ResampledBin,
+    mean_over_bins,
+    resampled_bins,
+    usable_bins,
+)
 from lm_eval_uspace.analysis.stats.ranking import ranking_metrics, ratio
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -212,7 +217,7 @@ def _evaluate_sorted_items(
         ]
         for metric in controlled_metrics:
             bin_values = [bin_results[metric] for bin_results in results_by_bin]
-            results[f"{metric}_lc"] = _mean_over_bins(bin_values, sizes)
+            results[f"{metric}_lc"] = mean_over_bins(bin_values, sizes)
 
     if BALANCED in metrics:
         # A lead is an AUROC on a scale from -1 to 1.
@@ -220,7 +225,7 @@ def _evaluate_sorted_items(
             balanced_lead(wrong[items], length[items], scores[:, items], bin_counts)
             for items, bin_counts in bins
         ]
-        results[BALANCED] = 0.5 + _mean_over_bins(leads, sizes) / 2
+        results[BALANCED] = 0.5 + mean_over_bins(leads, sizes) / 2
 
     errors = np.array([bin_counts[wrong[items]].sum(axis=0) for items, bin_counts in bins])
     for metric in metrics:
@@ -251,15 +256,3 @@ def _counts_in_usable_bins(
     for (items, bin_counts), is_bin_usable in zip(bins, is_usable, strict=True):
         kept_counts[items] += (bin_counts * is_bin_usable)[:, is_selected]
     return kept_counts
-
-
-def _mean_over_bins(bin_values: Sequence[Floats], sizes: Ints) -> Floats:
-    """Average the bins' values, each [k, R], weighted by the bins' `sizes` [bins, R].
-
-    A bin is left out if it is too small or has no value. The mean is NaN if no bin is left.
-    """
-    values = np.array(bin_values)  # [bins, k, R]
-    large_enough_sizes = np.where(sizes >= MIN_BIN, sizes, 0)
-    weights = large_enough_sizes[:, None] * ~np.isnan(values)
-    shares = ratio(weights, weights.sum(axis=0))
-    return (np.nan_to_num(values) * shares).sum(axis=0)

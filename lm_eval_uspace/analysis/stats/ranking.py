@@ -51,11 +51,24 @@ def ranking_metrics(
     """
     n_answers = counts.sum(axis=0, dtype=np.int64)  # [R]
     n_wrong = counts[wrong].sum(axis=0, dtype=np.int64)
-    n_right = n_answers - n_wrong
-    rank_sums, precision_sums, harmonic_sums = _sum_in_chunks(
+    sums = _sum_in_chunks(
         wrong, scores, counts, n_answers=n_answers, n_wrong=n_wrong, metrics=metrics
     )
-    harmonic = _harmonic_tables(int(n_answers.max()).bit_length()).harmonic
+    results = metrics_from_sums(sums, n_answers=n_answers, n_wrong=n_wrong)
+    return {metric: results[metric] for metric in metrics}
+
+
+def metrics_from_sums(sums: Floats, *, n_answers: Ints, n_wrong: Ints) -> dict[str, Floats]:
+    """Compute all four metrics, each [k, R], from three sums over the wrong answers.
+
+    Args:
+        sums: [3, k, R] The sums that `_SortedItems.sum_over_wrong` describes.
+        n_answers: [R] The size of each resample.
+        n_wrong: [R] The number of wrong answers in each resample.
+    """
+    rank_sums, precision_sums, harmonic_sums = sums
+    n_right = n_answers - n_wrong
+    harmonic = harmonic_tables(int(n_answers.max()).bit_length()).harmonic
 
     # This is the Mann-Whitney formula. The rank sum counts every answer below a wrong one twice,
     # and every tied one once. The wrong answers account for n_wrong**2 of that among themselves.
@@ -74,8 +87,7 @@ def ranking_metrics(
     best_gain = n_right * (harmonic[n_answers] - harmonic[n_right])
     prr = ratio(gain, best_gain)
 
-    results = {"auroc": auroc, "auprc": auprc, "aurc": aurc, "prr": prr}
-    return {metric: results[metric] for metric in metrics}
+    return {"auroc": auroc, "auprc": auprc, "aurc": aurc, "prr": prr}
 
 
 def _sum_in_chunks(
@@ -214,7 +226,7 @@ class _SortedItems:
         if "aurc" in metrics or "prr" in metrics:
             # The difference of two cumulative sums is the sum of H[rank - 1] over all ranks of
             # the tie group. No index is out of range; "clip" only spares NumPy the check.
-            cumulative = _harmonic_tables(int(n_answers.max()).bit_length()).cumulative
+            cumulative = harmonic_tables(int(n_answers.max()).bit_length()).cumulative
             harmonic_terms = cumulative.take(n_no_higher.astype(np.intp), mode="clip")
             harmonic_terms -= cumulative.take(n_lower.astype(np.intp), mode="clip")
             if has_ties:
@@ -275,7 +287,7 @@ class _PrefixSums:
         return self._totals.reshape(-1, n_resamples).take(flat_index, axis=0)
 
 
-class _HarmonicTables(NamedTuple):
+class HarmonicTables(NamedTuple):
     """Look-up tables of harmonic numbers, indexed by t from 0."""
 
     harmonic: Floats
@@ -285,8 +297,8 @@ class _HarmonicTables(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _harmonic_tables(bits: int) -> _HarmonicTables:
+def harmonic_tables(bits: int) -> HarmonicTables:
     """Build the tables for every t below 2**bits. With powers of two, few tables need caching."""
     t = np.arange(2**bits)
     harmonic = np.concatenate([[0.0], np.cumsum(1 / t[1:])])
-    return _HarmonicTables(harmonic=harmonic, cumulative=t * (harmonic - 1))
+    return HarmonicTables(harmonic=harmonic, cumulative=t * (harmonic - 1))
