@@ -46,16 +46,16 @@ def made(seed, n=None):
 
 
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.parametrize("most", [512, 4])
+@pytest.mark.parametrize("most", [2**16, 4])
 def test_it_equals_a_loop_over_pairs(seed, most, monkeypatch):
-    monkeypatch.setattr(balanced, "_MOST_BY_PRODUCT", most)
+    monkeypatch.setattr(balanced, "_MOST_PAIRS_BY_PRODUCT", most)
     actual = length_controlled(*made(seed), balanced=True)
     assert actual == pytest.approx(by_pairs(*made(seed)), abs=1e-12, nan_ok=True)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_each_resample_equals_the_loop_on_its_items(seed, monkeypatch):
-    monkeypatch.setattr(balanced, "_MOST_BY_PRODUCT", 30)
+    monkeypatch.setattr(balanced, "_MOST_PAIRS_BY_PRODUCT", 200)
     wrong, score, length = made(seed, 300)
     data = Observations(wrong, length, np.array([score, -length]))
     actual = bootstrap.resample(data, ["aurc", "auroc_bal", "auroc"], 5, seed)[0, 1]

@@ -26,8 +26,8 @@ LONGER = 0
 SHORTER = 1
 EQUAL = 2
 
-# Up to this many items, one matrix product over all their pairs is faster than halving again.
-_MOST_BY_PRODUCT = 512
+# Up to this many pairs, one matrix product over all of them is faster than halving again.
+_MOST_PAIRS_BY_PRODUCT = 2**16
 
 # Counts are held as float32, for fast matrix products. It is exact for counts up to 16 million.
 Floats32 = NDArray[np.float32]
@@ -79,7 +79,8 @@ def _leads_by_kind(wrong: Bools, length: Floats, scores: Floats, weights: Floats
         leads = np.zeros((3, len(scores), weights.shape[1]))
         leads[EQUAL] = _lead_between(wrong, ~wrong, scores, weights)
         return leads
-    if len(length) <= _MOST_BY_PRODUCT:
+    n_pairs = np.count_nonzero(wrong) * np.count_nonzero(~wrong)
+    if n_pairs <= _MOST_PAIRS_BY_PRODUCT:
         return _leads_by_product(wrong, length, scores, weights)
     return _leads_by_halving(wrong, length, scores, weights)
 
@@ -102,12 +103,12 @@ def _leads_by_product(wrong: Bools, length: Floats, scores: Floats, weights: Flo
         # are few, that saves most of the work.
         rows = is_of_kind.any(axis=1)
         columns = is_of_kind.any(axis=0)
-        kind_outcomes = (outcomes * is_of_kind)[:, rows][:, :, columns]
+        kind_outcomes = (outcomes * is_of_kind).compress(rows, axis=1).compress(columns, axis=2)
 
         # A pair counts as often as the product of its two answers' weights. First sum over the
         # right answers, with all scores stacked into one matrix, and then over the wrong ones.
         stacked_outcomes = kind_outcomes.reshape(-1, kind_outcomes.shape[2])  # [k * w, c]
-        lead_per_answer = stacked_outcomes @ right_weights[columns]
+        lead_per_answer = stacked_outcomes.astype(np.float32) @ right_weights[columns]
         lead_per_answer = lead_per_answer.reshape(n_scores, -1, n_resamples)  # [k, w, R]
         leads[kind] = np.einsum("kwr,wr->kr", lead_per_answer, wrong_weights[rows])
     return leads
@@ -140,14 +141,15 @@ def middle_split(length: Floats) -> int:
     return int(possible_splits[distance_to_middle.argmin()])
 
 
-def pairwise_signs(first: Floats, second: Floats) -> Floats32:
+def pairwise_signs(first: Floats, second: Floats) -> NDArray[np.int8]:
     """Return the sign of `first` [..., a] minus `second` [..., b] for every pair, as [..., a, b].
 
     The values are compared and not subtracted, so that two infinite scores tie.
     """
-    as_rows = first[..., :, None]
-    as_columns = second[..., None, :]
-    return (as_rows > as_columns).astype(np.float32) - (as_rows < as_columns)
+    # Selecting items by a mask leaves an array in column order, in which comparing is far slower.
+    as_rows = np.ascontiguousarray(first)[..., :, None]
+    as_columns = np.ascontiguousarray(second)[..., None, :]
+    return np.subtract(as_rows > as_columns, as_rows < as_columns, dtype=np.int8)
 
 
 def _lead_between(
