@@ -1,0 +1,180 @@
+"""Compute the value that each metric would have without each single item: the jackknife.
+
+`linearised.py` turns these leave-one-out values into approximate bootstrap resamples. Measuring n
+samples one by one would be far too slow. But each metric is made of sums over the items or their
+pairs, so it is enough to work out how those sums change when an item is removed. The formulas that
+turn the sums into metrics are those of `ranking.py` and `balanced.py`.
+
+In shapes, n is the number of items, k of scores and G of tie groups. A *tie group* holds all items
+with the same score. H[t] is the harmonic number 1 + 1/2 + ... + 1/t.
+"""
+
+import numpy as np
+
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
+from lm_eval_uspace.analysis.stats.balanced import (
+    EQUAL,
+    LONGER,
+    SHORTER,
+    balance_kinds,
+    middle_split,
+    pairwise_signs,
+)
+from lm_eval_uspace.analysis.stats.ranking import harmonic_tables, metrics_from_sums
+
+# Up to this many items, listing all their pairs is faster than halving again.
+_MOST_BY_LISTING = 400
+
+
+def ranking_metrics_without_each(wrong: Bools, scores: Floats) -> dict[str, Floats]:
+    """Compute `auroc`, `auprc`, `aurc` and `prr` without each item, each as [k, n].
+
+    Args:
+        wrong: [n] Whether each answer is wrong.
+        scores: [k, n] The scores, without NaN.
+    """
+    n_scores, n_items = scores.shape
+    sums = np.zeros((3, n_scores, n_items))
+    for row, score in enumerate(scores):
+        groups = _TieGroups(wrong, score)
+        for is_wrong in (False, True):
+            items = np.flatnonzero(wrong == is_wrong)
+            group_sums = groups.sums_without_one(is_wrong)  # [3, G]
+            sums[:, row, items] = group_sums[:, groups.group_of_item[items]]
+    n_answers = np.full(n_items, n_items - 1)
+    return metrics_from_sums(sums, n_answers=n_answers, n_wrong=wrong.sum() - wrong)
+
+
+class _TieGroups:
+    """One score's tie groups, from the lowest score to the highest.
+
+    Attributes:
+        group_of_item: [n] The number of each item's group.
+        n_wrong: [G] The number of wrong answers in each group.
+        n_lower: [G] The number of answers in lower groups.
+        n_no_higher: [G] The number of answers in this group and in lower ones.
+    """
+
+    def __init__(self, wrong: Bools, score: Floats) -> None:
+        _, self.group_of_item, sizes = np.unique(score, return_inverse=True, return_counts=True)
+        self.n_wrong = np.bincount(self.group_of_item[wrong], minlength=len(sizes))
+        self.n_no_higher = np.cumsum(sizes)
+        self.n_lower = self.n_no_higher - sizes
+
+    def sums_without_one(self, is_wrong: bool) -> Floats:
+        """Compute the sums [3, G] for `metrics_from_sums`, if each group in turn loses one answer.
+
+        Each sum has a term for every group. That term has three possible values, as the lost answer
+        lies in a lower group, in the group itself, or in a higher one.
+
+        Args:
+            is_wrong: Whether the lost answer is a wrong one. The result for a group that has no
+                such answer is meaningless.
+        """
+        lost_wrong = int(is_wrong)
+        n_answers = self.n_no_higher[-1]
+        n_no_lower = n_answers - self.n_lower
+        n_wrong_no_lower = np.cumsum(self.n_wrong[::-1])[::-1]
+        precision = n_wrong_no_lower / n_no_lower
+        precision_after_loss = (n_wrong_no_lower - lost_wrong) / np.maximum(n_no_lower - 1, 1)
+
+        if_lost_below = _terms(self.n_wrong, self.n_lower - 1, self.n_no_higher - 1, precision)
+        if_lost_here = _terms(
+            self.n_wrong - lost_wrong, self.n_lower, self.n_no_higher - 1, precision_after_loss
+        )
+        if_lost_above = _terms(self.n_wrong, self.n_lower, self.n_no_higher, precision_after_loss)
+
+        sums = if_lost_here
+        sums[:, 1:] += np.cumsum(if_lost_above[:, :-1], axis=1)  # The terms of all lower groups.
+        sums[:, :-1] += np.cumsum(if_lost_below[:, :0:-1], axis=1)[:, ::-1]  # And of higher ones.
+        return sums
+
+
+def _terms(n_wrong: Ints, n_lower: Ints, n_no_higher: Ints, precision: Floats) -> Floats:
+    """Return what each tie group's wrong answers add to the three sums, as [3, G].
+
+    For AUROC, a wrong answer adds the number of answers that score lower and that score no higher.
+    For AUPRC, it adds its group's `precision`. For AURC and PRR, it adds the mean of H[rank - 1]
+    over its group's ranks.
+    """
+    cumulative = harmonic_tables(int(n_no_higher[-1]).bit_length()).cumulative
+    harmonic_sums = cumulative[n_no_higher] - cumulative[n_lower]
+    mean_harmonic = harmonic_sums / np.maximum(n_no_higher - n_lower, 1)
+    terms_per_answer: Floats = np.array([n_lower + n_no_higher, precision, mean_harmonic])
+    return n_wrong * terms_per_answer
+
+
+def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> Floats:
+    """Compute one bin's `balanced_lead` without each item, as [k, n].
+
+    A *lead* is the number of pairs in which the wrong answer scores higher than the right one,
+    minus the number in which it scores lower. Removing an item removes the lead of its own pairs.
+
+    Args:
+        wrong: [n] Whether each answer is wrong.
+        length: [n] The answers' lengths, which must be in rising order.
+        scores: [k, n] The scores, without NaN.
+    """
+    # The verdict itself is added as the first score. It wins every pair, so its lead is the
+    # number of pairs.
+    item_leads = _item_leads(wrong, length, np.vstack([wrong, scores]))
+    # Each pair is counted once for its wrong answer, and once for its right answer.
+    total_leads = item_leads.sum(axis=-1, keepdims=True) / 2
+    leads = total_leads - item_leads
+    return balance_kinds(leads=leads[:, 1:], n_pairs=leads[:, 0])
+
+
+def _item_leads(wrong: Bools, length: Floats, scores: Floats) -> Floats:
+    """Compute the lead [3, k, n] of the pairs that each item is in, by kind of pair.
+
+    The kinds are that the wrong answer is longer, shorter, or equally long. Many items are split
+    into a short and a long half, each of which is solved recursively. In a pair across the halves
+    it is known which answer is longer, so only the scores' ranks matter.
+    """
+    if len(length) <= _MOST_BY_LISTING:
+        return _item_leads_by_listing(wrong, length, scores)
+
+    leads = np.zeros((3, *scores.shape))
+    all_equally_long = length[0] == length[-1]
+    if all_equally_long:
+        leads[EQUAL] = _item_leads_between(wrong, ~wrong, scores)
+        return leads
+
+    split = middle_split(length)
+    for half in (slice(None, split), slice(split, None)):
+        leads[:, :, half] = _item_leads(wrong[half], length[half], scores[:, half])
+    is_long = np.arange(len(length)) >= split
+    leads[LONGER] += _item_leads_between(wrong & is_long, ~wrong & ~is_long, scores)
+    leads[SHORTER] += _item_leads_between(wrong & ~is_long, ~wrong & is_long, scores)
+    return leads
+
+
+def _item_leads_by_listing(wrong: Bools, length: Floats, scores: Floats) -> Floats:
+    """Compute `_item_leads` from a matrix of all pairs, with a row for each wrong answer."""
+    length_signs = pairwise_signs(length[wrong], length[~wrong])  # [wrong, right]
+    outcomes = pairwise_signs(scores[:, wrong], scores[:, ~wrong])  # [k, wrong, right]
+    leads = np.zeros((3, *scores.shape))
+    for kind, sign in ((LONGER, 1), (SHORTER, -1), (EQUAL, 0)):
+        kind_outcomes = outcomes * (length_signs == sign)
+        leads[kind][:, wrong] = kind_outcomes.sum(axis=2, dtype=np.int16)
+        leads[kind][:, ~wrong] = kind_outcomes.sum(axis=1, dtype=np.int16)
+    return leads
+
+
+def _item_leads_between(wrong_items: Bools, right_items: Bools, scores: Floats) -> Floats:
+    """Compute each item's lead [k, n] in the pairs of the answers that two masks select."""
+    leads = np.zeros(scores.shape)
+    for row, score in enumerate(scores):
+        wrong_scores = score[wrong_items]
+        right_scores = score[right_items]
+        leads[row, wrong_items] = _lower_minus_higher(right_scores, than=wrong_scores)
+        leads[row, right_items] = -_lower_minus_higher(wrong_scores, than=right_scores)
+    return leads
+
+
+def _lower_minus_higher(values: Floats, than: Floats) -> Ints:
+    """Return, for each number in `than`, how many `values` are lower minus how many are higher."""
+    sorted_values = np.sort(values)
+    n_lower = np.searchsorted(sorted_values, than, side="left")
+    n_higher = len(values) - np.searchsorted(sorted_values, than, side="right")
+    return n_lower - n_higher
