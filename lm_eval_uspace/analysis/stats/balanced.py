@@ -10,6 +10,7 @@ the first kind and loses all of the second, so its mean lead is exactly 0.
 
 `bootstrap.py` calls `balanced_lead` for each bin. A resample only changes how often each item
 counts, so the pairs are laid out once and are weighted for all resamples together.
+`jackknife.py` shares the functions that split a bin, compare pairs and balance the kinds.
 
 In shapes, n is the number of items, k of scores and R of resamples. Of the items, w are wrong and
 c are correct.

@@ -5,8 +5,8 @@ its lower edge up to, but not including, its upper edge. The last bin includes i
 Tied lengths can make edges coincide, and so leave some bins empty.
 
 The bootstrap bins many resamples at once with `resampled_bins` or `bin_boundaries`, and averages
-the bins with `mean_over_bins`. The other public functions describe the bins of the sample itself,
-for the report and for lm-eval's table.
+the bins with `mean_over_bins`. For a large sample it simplifies them with `AnchoredEdges`. The
+other public functions describe the bins of the sample itself, for the report and lm-eval's table.
 
 In shapes, n is the number of items and R the number of resamples.
 """
@@ -48,12 +48,16 @@ def resampled_bins(length: Floats, counts: Ints) -> Iterator[ResampledBin]:
     """
     for starts, stops in pairwise(bin_boundaries(length, counts)):
         is_always_empty = (starts >= stops).all()
-        if is_always_empty:
-            continue
-        items = slice(starts.min(), stops.max())
-        positions = np.arange(items.start, items.stop)[:, None]  # [m, 1]
-        is_inside = (positions >= starts) & (positions < stops)  # [m, R]
-        yield ResampledBin(items, counts[items] * is_inside)
+        if not is_always_empty:
+            yield resampled_bin(counts, starts, stops)
+
+
+def resampled_bin(counts: Ints, starts: Ints, stops: Ints) -> ResampledBin:
+    """Return the bin that covers the items from `starts` [R] up to `stops` [R] in each resample."""
+    items = slice(starts.min(), stops.max())
+    positions = np.arange(items.start, items.stop)[:, None]  # [m, 1]
+    is_inside = (positions >= starts) & (positions < stops)  # [m, R]
+    return ResampledBin(items, counts[items] * is_inside)
 
 
 def bin_boundaries(length: Floats, counts: Ints) -> Ints:
@@ -66,6 +70,39 @@ def bin_boundaries(length: Floats, counts: Ints) -> Ints:
     boundaries[1:-1] = np.searchsorted(length, _inner_edges(length, counts))
     boundaries[-1] = n_items
     return boundaries
+
+
+class AnchoredEdges:
+    """Simplified bin edges, under which the resamples of a large sample have few distinct bins.
+
+    A resample's deciles lie up to about sqrt(n) items away from the sample's. If few lengths tie,
+    that passes a few items on to a bin of similar ones, and barely changes the mean over the bins.
+    But an edge can also jump over a large group of equal lengths, which does change it. That is
+    common with a coarse control, such as a question's difficulty among a few models.
+
+    So each edge of a resample is moved to the nearest *anchor*. The anchors are the sample's own
+    edges, and both ends of each large group of equal lengths.
+
+    Args:
+        length: [n] The answers' lengths, which must be in rising order.
+    """
+
+    def __init__(self, length: Floats) -> None:
+        n_items = len(length)
+        sample_boundaries = bin_boundaries(length, np.ones((n_items, 1), np.int16))[:, 0]
+
+        _, starts, sizes = np.unique(length, return_index=True, return_counts=True)
+        # An edge's position has a standard deviation of at most sqrt(n) / 2. To pass a group of
+        # four times that size is a jump, and not part of the ordinary scatter.
+        is_large = sizes >= 2 * np.sqrt(n_items)
+        large_starts = starts[is_large]
+        large_stops = large_starts + sizes[is_large]
+        self._anchors = np.unique(np.concatenate([sample_boundaries, large_starts, large_stops]))
+
+    def snap(self, boundaries: Ints) -> Ints:
+        """Move each position in the result of `bin_boundaries` to the nearest anchor."""
+        midpoints = (self._anchors[:-1] + self._anchors[1:]) / 2
+        return self._anchors[np.searchsorted(midpoints, boundaries)]
 
 
 def mean_over_bins(bin_values: Sequence[Floats] | Floats, sizes: Ints) -> Floats:

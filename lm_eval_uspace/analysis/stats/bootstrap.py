@@ -2,7 +2,8 @@
 
 A resample is stored as counts: how often each item was drawn. The sample itself is the resample in
 which every count is 1, so both go through the same code. This module draws the counts, and applies
-the length control. The metrics' formulas are in `ranking.py` and `balanced.py`.
+the length control. The metrics' formulas are in `ranking.py` and `balanced.py`. Measuring every
+resample is too slow for thousands of questions, so there `linearised.py` approximates them.
 
 `measure` gives the sample's values, `resample` those of the resamples, and `series` both in one
 array, from which `intervals.py` and the report make intervals.
@@ -10,8 +11,8 @@ array, from which `intervals.py` and the report make intervals.
 In shapes, n is the number of items, k of scores, M of metrics and R of resamples.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from lm_eval_uspace.analysis.stats.bins import (
     resampled_bins,
     usable_bins,
 )
+from lm_eval_uspace.analysis.stats.linearised import LinearisedSample, is_large_sample
 from lm_eval_uspace.analysis.stats.ranking import ranking_metrics, ratio
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -39,14 +41,16 @@ from lm_eval_uspace.utils.grouping import group_by
 _DRAWS_PER_CALL = 100_000
 # About how many counts are evaluated in one batch of resamples. This bounds the memory in use.
 _COUNTS_PER_BATCH = 2_000_000
-# Draws with up to this many counts are cached, since the next score, seed and model reuse them.
-_MAX_CACHED_COUNTS = 8_000_000
+# Draws with up to these many counts are cached, since the next score, seed and model reuse them.
+# A count takes two bytes, so the caches of small and large draws hold at most 256 and 300 MB.
+_MAX_SMALL_DRAW = 8_000_000
+_MAX_LARGE_DRAW = 50_000_000
 
 
 def measure(data: Observations, metrics: Sequence[str]) -> Floats:
     """Compute each metric of each score on the sample itself, as [k, M]. NaN means undefined."""
     every_item_once = np.ones((len(data.wrong), 1), np.int16)
-    return _evaluate(data, metrics, every_item_once)[..., 0]
+    return _evaluate(data, metrics, [every_item_once], approximate=False)[..., 0]
 
 
 def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
@@ -54,10 +58,10 @@ def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: i
 
     Each resample gets length bins of its own. The draws depend on nothing but the seed and the
     items' questions. Samples that list the same items in the same order are therefore paired by
-    giving them the same seed.
+    giving them the same seed. In a large sample, the resamples' metrics are approximated.
     """
     batches = _item_count_batches(len(data.wrong), data.questions, resamples, seed)
-    return np.concatenate([_evaluate(data, metrics, counts) for counts in batches], axis=-1)
+    return _evaluate(data, metrics, batches, approximate=True)
 
 
 def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
@@ -115,8 +119,10 @@ def _item_count_batches(
     """
     n_questions = n_items if questions is None else int(questions.max()) + 1
     batches: Iterable[Ints]
-    if n_questions * resamples <= _MAX_CACHED_COUNTS:
-        batches = _cached_count_batches(n_questions, resamples, seed)
+    if n_questions * resamples <= _MAX_SMALL_DRAW:
+        batches = _cached_small_draw(n_questions, resamples, seed)
+    elif n_questions * resamples <= _MAX_LARGE_DRAW:
+        batches = _cached_large_draw(n_questions, resamples, seed)
     else:
         batches = _draw_count_batches(n_questions, resamples, seed)
 
@@ -152,14 +158,27 @@ def _draw_count_batches(n_questions: int, resamples: int, seed: int) -> Iterator
 
 
 @lru_cache(maxsize=16)
-def _cached_count_batches(n_questions: int, resamples: int, seed: int) -> list[Ints]:
+def _cached_small_draw(n_questions: int, resamples: int, seed: int) -> list[Ints]:
     return list(_draw_count_batches(n_questions, resamples, seed))
 
 
-def _evaluate(data: Observations, metrics: Sequence[str], counts: Ints) -> Floats:
-    """Compute the metrics [k, M, R] under `counts` [n, R], for each score on the items it has."""
+@lru_cache(maxsize=3)
+def _cached_large_draw(n_questions: int, resamples: int, seed: int) -> list[Ints]:
+    return list(_draw_count_batches(n_questions, resamples, seed))
+
+
+def _evaluate(
+    data: Observations, metrics: Sequence[str], batches: Iterable[Ints], *, approximate: bool
+) -> Floats:
+    """Compute the metrics [k, M, R] of each score, on the items that have that score.
+
+    Args:
+        data: The sample.
+        metrics: The metrics to compute.
+        batches: How often each item is drawn, in batches of [n, some resamples].
+        approximate: Whether the resamples of a large sample may be approximated.
+    """
     n_scores = len(data.scores)
-    values = np.full((n_scores, len(metrics), counts.shape[1]), np.nan)
     items_by_length = np.argsort(data.length, kind="stable")
     is_missing = np.isnan(data.scores)  # [k, n]
 
@@ -169,24 +188,40 @@ def _evaluate(data: Observations, metrics: Sequence[str], counts: Ints) -> Float
     distinct_rows = [group[0] for group in identical_groups]
 
     # Scores that cover the same items have the same bins, and are measured together.
-    rows_by_coverage = group_by(distinct_rows, lambda row: is_missing[row].tobytes())
-    for rows in rows_by_coverage.values():
+    score_groups = []
+    for rows in group_by(distinct_rows, lambda row: is_missing[row].tobytes()).values():
         has_score = ~is_missing[rows[0]]
         items = items_by_length[has_score[items_by_length]]
-        if len(items) == 0:
-            continue
-        results = _evaluate_sorted_items(
-            wrong=data.wrong[items],
-            length=data.length[items],
-            scores=data.scores[rows][:, items],
-            counts=counts[items],
-            metrics=metrics,
-        )
-        values[rows] = np.stack([results[metric] for metric in metrics], axis=1)
+        if len(items) > 0:
+            evaluator = _choose_evaluator(data, rows, items, metrics, approximate=approximate)
+            score_groups.append((rows, items, evaluator))
 
-    for measured_row, *duplicate_rows in identical_groups:
-        values[duplicate_rows] = values[measured_row]
-    return values
+    batch_values = []
+    for counts in batches:
+        values = np.full((n_scores, len(metrics), counts.shape[1]), np.nan)
+        for rows, items, evaluator in score_groups:
+            results = evaluator(counts[items])
+            values[rows] = np.stack([results[metric] for metric in metrics], axis=1)
+        for measured_row, *duplicate_rows in identical_groups:
+            values[duplicate_rows] = values[measured_row]
+        batch_values.append(values)
+    return np.concatenate(batch_values, axis=-1)
+
+
+def _choose_evaluator(
+    data: Observations, rows: list[int], items: Ints, metrics: Sequence[str], *, approximate: bool
+) -> Callable[[Ints], dict[str, Floats]]:
+    """Return a function from the counts of `items` to the metrics of the scores in `rows`.
+
+    The items must be sorted by length, and have all those scores.
+    """
+    wrong = data.wrong[items]
+    length = data.length[items]
+    scores = data.scores[rows][:, items]
+    questions = items if data.questions is None else data.questions[items]
+    if approximate and is_large_sample(wrong, questions):
+        return LinearisedSample(wrong, length, scores, questions, metrics).evaluate
+    return partial(_evaluate_sorted_items, wrong, length, scores, metrics=metrics)
 
 
 def _evaluate_sorted_items(
@@ -236,7 +271,7 @@ def _evaluate_sorted_items(
         # In most resamples every bin is usable, and the result is the raw one. Only the other
         # resamples are computed again.
         values = results[raw_metric].copy()
-        loses_items = ((sizes > 0) & ~is_usable).any(axis=0)  # [R]
+        loses_items = np.asarray(((sizes > 0) & ~is_usable).any(axis=0))  # [R]
         if loses_items.any():
             kept_counts = _counts_in_usable_bins(len(wrong), bins, is_usable, loses_items)
             recomputed = ranking_metrics(wrong, scores, kept_counts, [raw_metric])

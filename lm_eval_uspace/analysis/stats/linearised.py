@@ -1,0 +1,293 @@
+"""Approximate the bootstrap resamples of a large sample, without measuring each of them.
+
+In a large sample, one item moves a metric only a little, and the effects of several items add up.
+An item's effect is its *influence*: how far the metric falls when that item is left out. The metric
+of a resample is then close to
+
+    the sample's value + the sum over the items of (times drawn - 1) * influence,
+
+which is one matrix product for all resamples. For AUROC, this gives DeLong's standard error. The
+draws are those of the full bootstrap, so resamples stay paired across scores, seeds and models.
+
+`bootstrap.py` uses `LinearisedSample` wherever `is_large_sample` allows it. The influences come
+from `jackknife.py`, and benchmarks/linearised.py measures the coverage of the resulting intervals.
+
+In shapes, n is the number of items, k of scores, M of metrics and R of resamples.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lm_eval_uspace.analysis.stats.arrays import (
+    BALANCED,
+    IN_BINS,
+    WITHOUT_LENGTH,
+    Bools,
+    Floats,
+    Ints,
+)
+from lm_eval_uspace.analysis.stats.balanced import balanced_lead
+from lm_eval_uspace.analysis.stats.bins import (
+    BINS,
+    AnchoredEdges,
+    bin_boundaries,
+    mean_over_bins,
+    resampled_bin,
+    usable_bins,
+)
+from lm_eval_uspace.analysis.stats.jackknife import (
+    balanced_lead_without_each,
+    ranking_metrics_without_each,
+)
+from lm_eval_uspace.analysis.stats.ranking import ranking_metrics
+
+MIN_QUESTIONS = 2000
+"""The fewest questions in a large sample. Below this, the full bootstrap is fast enough."""
+MIN_PER_VERDICT = 20
+"""The fewest questions with a wrong answer, and with a right one, for a bin to be approximated.
+
+With m of them, the approximation misjudges the variance by a share of about 1 / m.
+"""
+
+# The name of a bin's balanced AUROC, which `balanced_lead` gives on a scale from -1 to 1.
+_LEAD = "lead"
+
+
+def is_large_sample(wrong: Bools, questions: Ints) -> bool:
+    """Return whether a sample has enough questions, and wrong and right answers, to approximate.
+
+    Questions are counted, and not answers, because a question's answers are drawn together.
+    """
+    if len(np.unique(questions)) < MIN_QUESTIONS:
+        return False
+    return _n_with_rarer_verdict(wrong, questions) >= BINS * MIN_PER_VERDICT
+
+
+def _n_with_rarer_verdict(wrong: Bools, questions: Ints) -> int:
+    """Return the number of questions with a wrong answer or with a right one, whichever is less."""
+    return min(len(np.unique(questions[wrong])), len(np.unique(questions[~wrong])))
+
+
+class _Items(NamedTuple):
+    """Some items, in rising order of length."""
+
+    wrong: Bools
+    """[n] Whether each answer is wrong."""
+    length: Floats
+    """[n] The answers' lengths."""
+    scores: Floats
+    """[k, n] The scores, without NaN."""
+    questions: Ints
+    """[n] A number for each item's question."""
+
+    def take(self, selection: slice | Bools) -> "_Items":
+        """Return the items in a range or a mask."""
+        return _Items(
+            wrong=self.wrong[selection],
+            length=self.length[selection],
+            scores=self.scores[:, selection],
+            questions=self.questions[selection],
+        )
+
+
+class _Linearisation(NamedTuple):
+    """The values of M metrics on some items, and each item's influence on them."""
+
+    values: Floats
+    """[M, k, 1] The metrics with every item counted once."""
+    influence: Floats
+    """[M, k, n] Centred, so that it sums to 0 over the items."""
+
+    def approximate(self, counts: Ints) -> Floats:
+        """Return the metrics [M, k, R], given how often each item is drawn [n, R]."""
+        # The influences sum to 0, so the counts give the same product as the counts minus 1.
+        return self.values + np.tensordot(self.influence, counts.astype(np.float64), axes=1)
+
+
+def _measure(items: _Items, metrics: Sequence[str], counts: Ints) -> Floats:
+    """Compute `metrics` exactly, as [M, k, R]. They are any of `WITHOUT_LENGTH`, and `_LEAD`."""
+    results = {}
+    ranking_names = [metric for metric in metrics if metric != _LEAD]
+    if ranking_names:
+        results.update(ranking_metrics(items.wrong, items.scores, counts, ranking_names))
+    if _LEAD in metrics:
+        results[_LEAD] = balanced_lead(items.wrong, items.length, items.scores, counts)
+    return np.array([results[metric] for metric in metrics])
+
+
+def _linearise(items: _Items, metrics: Sequence[str]) -> _Linearisation | None:
+    """Linearise the metrics of `_measure`, or return None if single items matter too much."""
+    if _n_with_rarer_verdict(items.wrong, items.questions) < MIN_PER_VERDICT:
+        return None
+
+    every_item_once = np.ones((len(items.wrong), 1), np.int16)
+    values = _measure(items, metrics, every_item_once)
+    without_each = ranking_metrics_without_each(items.wrong, items.scores)
+    if _LEAD in metrics:
+        without_each[_LEAD] = balanced_lead_without_each(items.wrong, items.length, items.scores)
+    influence = values - np.array([without_each[metric] for metric in metrics])
+
+    # A balanced AUROC can be undefined, on all the items or without one of them.
+    if np.isnan(influence).any():
+        return None
+    return _Linearisation(values, influence - influence.mean(axis=-1, keepdims=True))
+
+
+class _BinResults(NamedTuple):
+    """The size and the metrics of every bin in every resample."""
+
+    sizes: Ints
+    """[bins, R] The number of answers."""
+    errors: Ints
+    """[bins, R] The number of wrong answers."""
+    values: Floats
+    """[bins, M, k, R] The metrics, which are NaN for an empty bin."""
+
+
+class LinearisedSample:
+    """A large sample that approximates its metrics in any resample.
+
+    Each bin is linearised by itself, and the bins are then averaged as in the full bootstrap. To
+    keep the number of distinct bins small, their edges are simplified by `AnchoredEdges`. A bin
+    that cannot be linearised is measured in each resample, between its exact edges.
+
+    Args:
+        wrong: [n] Whether each answer is wrong.
+        length: [n] The answers' lengths, which must be in rising order.
+        scores: [k, n] The scores, without NaN.
+        questions: [n] A number for each item's question.
+        metrics: The metrics to compute, from `METRICS` and `IN_BINS`.
+    """
+
+    def __init__(
+        self, wrong: Bools, length: Floats, scores: Floats, questions: Ints, metrics: Sequence[str]
+    ) -> None:
+        self._items = _Items(wrong, length, scores, questions)
+        self._metrics = metrics
+        self._edges = AnchoredEdges(length)
+
+        # AUROC is computed in each bin even if it is not wanted, so that this list is never empty.
+        controlled = {name.removesuffix("_lc") for name in metrics if name.endswith("_lc")}
+        self._bin_metrics = sorted(controlled | {"auroc"})
+        if BALANCED in metrics:
+            self._bin_metrics.append(_LEAD)
+
+        # Linearisations are made when first needed, and kept for the next batch of resamples. A
+        # bin's key is its start and stop. The raw metrics' key is the mask of their items.
+        self._bin_linearisations: dict[tuple[int, int], _Linearisation | None] = {}
+        self._raw_linearisations: dict[bytes, _Linearisation | None] = {}
+
+    def evaluate(self, counts: Ints) -> dict[str, Floats]:
+        """Approximate each metric as [k, R], given how often each item is drawn [n, R]."""
+        every_item = np.ones(len(counts), bool)
+        results = self._raw_metrics(every_item, counts)
+        if all(metric in WITHOUT_LENGTH for metric in self._metrics):
+            return results
+
+        exact_boundaries = bin_boundaries(self._items.length, counts)  # [bins + 1, R]
+        boundaries = self._edges.snap(exact_boundaries)
+        bins = self._evaluate_bins(counts, boundaries, exact_boundaries)
+        for index, metric in enumerate(self._bin_metrics):
+            mean = mean_over_bins(bins.values[:, index], bins.sizes)
+            if metric == _LEAD:
+                results[BALANCED] = 0.5 + mean / 2
+            else:
+                results[f"{metric}_lc"] = mean
+
+        # A metric such as `auroc_in_bins` is the raw one, except in resamples that lose a bin.
+        for metric in set(self._metrics).intersection(IN_BINS):
+            raw_metric = metric.removesuffix("_in_bins")
+            results[metric] = results[raw_metric].copy()
+            is_lost = ~usable_bins(bins.sizes, bins.errors, raw_metric)
+            for is_kept, resamples in _kept_items(boundaries, is_lost):
+                recomputed = self._raw_metrics(is_kept, counts[:, resamples])
+                results[metric][:, resamples] = recomputed[raw_metric]
+        return results
+
+    def _raw_metrics(self, is_kept: Bools, counts: Ints) -> dict[str, Floats]:
+        """Approximate the metrics that need no bins, each [k, R], on the items of a mask [n]."""
+        key = is_kept.tobytes()
+        items = self._items.take(is_kept)
+        if key not in self._raw_linearisations:
+            self._raw_linearisations[key] = _linearise(items, WITHOUT_LENGTH)
+
+        linearisation = self._raw_linearisations[key]
+        if linearisation is None:
+            values = _measure(items, WITHOUT_LENGTH, counts[is_kept])
+        else:
+            values = linearisation.approximate(counts[is_kept])
+        return dict(zip(WITHOUT_LENGTH, values, strict=True))
+
+    def _evaluate_bins(self, counts: Ints, boundaries: Ints, exact_boundaries: Ints) -> _BinResults:
+        """Evaluate every bin, given the resamples' simplified and exact edges [bins + 1, R]."""
+        n_resamples = counts.shape[1]
+        n_scores = len(self._items.scores)
+        bins = _BinResults(
+            sizes=np.zeros((BINS, n_resamples), np.intp),
+            errors=np.zeros((BINS, n_resamples), np.intp),
+            values=np.full((BINS, len(self._bin_metrics), n_scores, n_resamples), np.nan),
+        )
+        for number in range(BINS):
+            both_edges = slice(number, number + 2)
+            for (start, stop), resamples in _distinct_columns(boundaries[both_edges]):
+                if start == stop:
+                    continue
+                linearisation = self._bin_linearisation(start, stop)
+                if linearisation is None:
+                    exact_starts, exact_stops = exact_boundaries[both_edges, resamples]
+                    selected_counts = counts[:, resamples]
+                    span, bin_counts = resampled_bin(selected_counts, exact_starts, exact_stops)
+                    if span.start == span.stop:
+                        continue
+                    values = _measure(self._items.take(span), self._bin_metrics, bin_counts)
+                else:
+                    span = slice(start, stop)
+                    bin_counts = counts[span, resamples]
+                    values = linearisation.approximate(bin_counts)
+
+                bins.sizes[number, resamples] = bin_counts.sum(axis=0)
+                bins.errors[number, resamples] = bin_counts[self._items.wrong[span]].sum(axis=0)
+                bins.values[number][..., resamples] = values
+        return bins
+
+    def _bin_linearisation(self, start: int, stop: int) -> _Linearisation | None:
+        """Return the linearisation of the bin that holds the items from `start` up to `stop`."""
+        if (start, stop) not in self._bin_linearisations:
+            items = self._items.take(slice(start, stop))
+            self._bin_linearisations[start, stop] = _linearise(items, self._bin_metrics)
+        return self._bin_linearisations[start, stop]
+
+
+def _kept_items(boundaries: Ints, is_lost: Bools) -> Iterator[tuple[Bools, Bools | slice]]:
+    """Group the resamples that lose a bin by the items which they keep.
+
+    Args:
+        boundaries: [bins + 1, R] Where each resample's bins start and stop.
+        is_lost: [bins, R] Whether a bin cannot be used.
+
+    Yields:
+        A mask [n] of the items in the remaining bins, and an index that selects the resamples.
+    """
+    n_items = boundaries[-1, 0]
+    # The bins that remain are set to the empty range from 0 to 0, so their edges do not count.
+    lost_starts = boundaries[:-1] * is_lost
+    lost_stops = boundaries[1:] * is_lost
+    for limits, resamples in _distinct_columns(np.vstack([lost_starts, lost_stops])):
+        is_kept = np.ones(n_items, bool)
+        for start, stop in zip(limits[:BINS], limits[BINS:], strict=True):
+            is_kept[start:stop] = False
+        if not is_kept.all():
+            yield is_kept, resamples
+
+
+def _distinct_columns(table: Ints) -> Iterator[tuple[list[int], Bools | slice]]:
+    """Yield each distinct column of `table` [rows, R], with an index that selects its copies."""
+    is_left = np.ones(table.shape[1], bool)
+    while is_left.any():
+        column = table[:, is_left.argmax()]
+        is_same = (table == column[:, None]).all(axis=0)
+        # Usually all columns are the same. Unlike a mask, a slice selects them without copying.
+        yield column.tolist(), slice(None) if is_same.all() else is_same
+        is_left &= ~is_same
