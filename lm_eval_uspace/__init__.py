@@ -19,6 +19,7 @@ __all__ = [
     "compare",
     "grade",
     "interval",
+    "join_chunks",
     "length_controlled",
     "load_gate",
     "load_model",
@@ -36,6 +37,7 @@ _MODULE_BY_NAME = {
     "compare": "analysis.stats",
     "grade": "grading.rules",
     "interval": "analysis.stats",
+    "join_chunks": "sources.chat.streaming",
     "length_controlled": "analysis.stats",
     "load_gate": "analysis.gate",
     "load_model": "api.model",
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from lm_eval_uspace.grading.rules import grade
     from lm_eval_uspace.harness.startup import register
     from lm_eval_uspace.scores.registry import score
+    from lm_eval_uspace.sources.chat.streaming import join_chunks
     from lm_eval_uspace.store.run import load_runs
     from lm_eval_uspace.utils.errors import UspaceError
 else:

@@ -38,12 +38,39 @@ def completion(
     }
 
 
+def chunks_of(reply, *, with_usage=True):
+    """Return a completion as a stream's chunks: its thinking, each listed token, and its end."""
+    (choice,) = reply["choices"]
+    message = choice["message"]
+    entries = (choice["logprobs"] or {}).get("content", [])
+    thinking = {name: text for name, text in message.items() if name.startswith("reasoning")}
+    parts = [{"delta": {"role": "assistant", "content": "", **thinking}}]
+    unsent = message["content"]
+    for listed in entries:
+        text = listed["token"] if unsent.startswith(listed["token"]) else ""
+        unsent = unsent[len(text) :]
+        parts.append({"delta": {"content": text}, "logprobs": {"content": [listed]}})
+    parts.append({"delta": {"content": unsent}, "finish_reason": choice["finish_reason"]})
+
+    header = {"id": reply["id"], "object": "chat.completion.chunk", "model": reply["model"]}
+    chunks = [header | {"choices": [{"index": 0, **part}], "usage": None} for part in parts]
+    if with_usage:
+        chunks.append(header | {"choices": [], "usage": reply["usage"]})
+    return chunks
+
+
+def event_stream(chunks):
+    """Return chunks as the body of server-sent events."""
+    events = [f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n" for chunk in chunks]
+    return (": keep-alive\n\n" + "".join(events) + "data: [DONE]\n\n").encode()
+
+
 class Stub(ThreadingHTTPServer):
     """A server that runs in a thread for the length of a `with` block.
 
     `answer` takes a request's body, and returns a completion, or a status and a completion. The
     bodies are collected in `bodies`. `probed` and `probes` do the same for the short requests that
-    try the server before a run.
+    try the server before a run. A completion is streamed if the request asks for that.
     """
 
     daemon_threads = True
@@ -73,14 +100,15 @@ class Stub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        is_probe = body["messages"][-1]["content"].startswith(
-            (EASY_PROMPT, OPEN_PROMPT, FILLER * 9)
-        )
+        first_text = body["messages"][0]["content"]
+        is_probe = first_text.startswith((EASY_PROMPT, OPEN_PROMPT, FILLER * 9))
         (self.server.probes if is_probe else self.server.bodies).append(body)
         self.server.keys.add(self.headers["Authorization"])
         answer = self.server.probed if is_probe else self.server.answer
         result = answer(body) if self.path == "/v1/chat/completions" else (404, {})
         status, reply = result if isinstance(result, tuple) else (200, result)
+        if body.get("stream") and status == 200 and isinstance(reply, dict):
+            reply = event_stream(chunks_of(reply, with_usage="stream_options" in body))
         data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))

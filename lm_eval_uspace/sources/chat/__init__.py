@@ -1,5 +1,6 @@
 """Asking OpenAI-style chat servers, and reading their completions. Only `replay` needs torch.
 
-A server's JSON passes through `dialects` (one shape for all servers), `consistency` and
-`completion` (checked numbers), and then `reading` or `replay` (a trace).
+A server's JSON passes through `streaming` (if it came in chunks), `endpoints` and `dialects` (one
+shape for all servers), `consistency` and `completion` (checked numbers), and then `reading` or
+`replay` (a trace).
 """

@@ -7,6 +7,7 @@ the next run while the others go on. `ServerError` would hit every request, and 
 import json
 import logging
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from lm_eval_uspace.sources.chat.completion import (
     FailedRequestError,
     read_completion,
 )
+from lm_eval_uspace.sources.chat.streaming import read_event_stream
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
@@ -45,6 +47,13 @@ _MAX_ERROR_LENGTH = 300
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # `extra_body` may not set these, since each changes what a completion is or which item it answers.
 _OUR_FIELDS = ("model", "messages", "n", "stream", "stop")
+# The ways to receive a completion, each with its fields: whole, streamed with a last chunk that
+# counts the tokens, or streamed by a server that does not know the option for that chunk.
+_WHOLE: Json = {}
+_STREAMED: Json = {"stream": True, "stream_options": {"include_usage": True}}
+_STREAMED_PLAINLY: Json = {"stream": True}
+# Matches an error such as "Requests with max_tokens > 4096 must have stream=true".
+_MENTIONS_STREAMING = re.compile(r"\bstream", re.IGNORECASE)
 K = TypeVar("K")
 T = TypeVar("T")
 
@@ -92,6 +101,7 @@ class ChatClient:
         self.extra_body = extra_body or {}
         self.last_failure = ""
         self._has_answered = False
+        self._delivery = _WHOLE
         self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
         self._client = _openai_client(self.base_url, self._key, timeout, max_retries)
 
@@ -116,34 +126,30 @@ class ChatClient:
                     merged[name] = fields.get(name)
         return {name: value for name, value in merged.items() if value is not None}
 
-    def complete(self, body: Json) -> Completion:
+    def complete(self, body: Json, echo: str = "") -> Completion:
         """Send a request, and return its completion.
 
         An empty completion is requested up to three times. A refusal is requested a second time,
-        as content filters can be erratic.
+        as content filters can be erratic. `echo` is as for `read_completion`.
 
         Raises:
             BadCompletionError: If this request failed.
             ServerError: If every request would fail.
         """
         with suppress(EmptyCompletionError):
-            completion = self._complete_once(body)
+            completion = self._complete_once(body, echo)
             if completion.finish != "refused":
                 return completion
         with suppress(EmptyCompletionError):
-            return self._complete_once(body)
-        return self._complete_once(body)
+            return self._complete_once(body, echo)
+        return self._complete_once(body, echo)
 
-    def _complete_once(self, body: Json) -> Completion:
+    def _complete_once(self, body: Json, echo: str) -> Completion:
         """Send a request, and translate the `openai` library's errors into ours."""
         import openai  # An optional dependency.
 
-        extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
         try:
-            response = self._client.chat.completions.with_raw_response.create(
-                model=body["model"], messages=body["messages"], extra_body=extra
-            )
-            completion = read_completion(json.loads(response.content))
+            completion = read_completion(self._post(body, self._delivery), echo)
         except openai.APIStatusError as error:
             outcome = Completion.from_error(error.response.text, body)
             if outcome:
@@ -164,6 +170,36 @@ class ChatClient:
             raise FailedRequestError(f"the reply cannot be used: {self._redact(error)}") from None
         self._has_answered = True
         return completion
+
+    def _post(self, body: Json, delivery: Json) -> Any:
+        """Send a request, and return the JSON of its whole completion.
+
+        Some servers give long answers only as a stream. If the server says so, the request is
+        sent again for a stream, as are all later ones.
+
+        Args:
+            body: The request.
+            delivery: The further fields that ask for a stream, or `_WHOLE`.
+        """
+        import openai
+
+        extra = {name: value for name, value in body.items() if name not in ("model", "messages")}
+        try:
+            # The library is not told of the stream. So it reads the response to its end, and
+            # repeats a request whose stream breaks, as it would any other.
+            response = self._client.chat.completions.with_raw_response.create(
+                model=body["model"], messages=body["messages"], extra_body=extra | delivery
+            )
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            if delivery == _WHOLE and _MENTIONS_STREAMING.search(error.response.text):
+                return self._post(body, _STREAMED)
+            if delivery == _STREAMED and "stream_options" in error.response.text:
+                return self._post(body, _STREAMED_PLAINLY)
+            raise
+        if delivery == _WHOLE:
+            return json.loads(response.content)
+        self._delivery = delivery
+        return read_event_stream(response.content)
 
     def each(self, keys: Sequence[K], work: Callable[[K], T]) -> Iterator[tuple[K, T]]:
         """Call `work` on each key in parallel threads, and yield `(key, result)` as each finishes.

@@ -39,6 +39,19 @@ PLACEHOLDER_BELOW = -9000
 _NEAR_ZERO = 1e-3
 # A token is all but certain only if the runner-up's log-probability is below this.
 _UNLIKELY = -5
+# No model is certain of this many tokens in a row, so zeros with no runner-up are then made up.
+_MAX_CERTAIN_TOKENS = 64
+# Zeros that come with no top list at all can be trusted only in an answer of this many words.
+_MAX_CERTAIN_WORDS = 2
+# The reasons why signals are missing.
+_PLACEHOLDERS = (
+    "the server gave zeros or -9999 in place of log-probabilities, as under speculative decoding"
+)
+_BARE_ZEROS = (
+    "the server gave only zeros, and no top list that tells a certain answer from one with zeros "
+    "or -9999 in place of log-probabilities"
+)
+_SHORT_TOP_LISTS = f"the server did not give the {TOP} most likely tokens at each step"
 # The signals that a server can give.
 _SERVER_SIGNALS: tuple[Signal, ...] = ("first_logprob", "logprob", "top_logprob")
 
@@ -146,6 +159,30 @@ class Completion:
         lacks = dict.fromkeys(_SERVER_SIGNALS, why)
         return replace(self, logprob=None, top_logprob=None, top_entropy=None, lacks=lacks)
 
+    @property
+    def has_bare_zeros(self) -> bool:
+        """Whether it is a short answer whose log-probabilities were all 0, with no top lists.
+
+        The completion alone does not show if the model was certain or the server made them up.
+        It has no numbers until `with_zeros_trusted` restores them.
+        """
+        return self.lacks.get("logprob") == _BARE_ZEROS
+
+    def with_zeros_trusted(self) -> "Completion":
+        """Return the completion with its bare zeros, if it has them, as true log-probabilities.
+
+        Call this only for a server that gives real values on other answers, and was not asked for
+        top lists.
+        """
+        if not self.has_bare_zeros or not self.pieces:
+            return self
+        return replace(
+            self,
+            logprob=[0.0] * len(self.pieces),
+            first_top={self.pieces[0]: 0.0},
+            lacks={"top_logprob": _SHORT_TOP_LISTS},
+        )
+
     def checked_against(self, messages: Sequence[Json], window: int | None = None) -> "Completion":
         """Return a copy that has a `problem` if the server dropped part of the conversation.
 
@@ -158,8 +195,12 @@ class Completion:
         return replace(self, problem=self.problem or why)
 
 
-def read_completion(response: Any) -> Completion:
+def read_completion(response: Any, echo: str = "") -> Completion:
     """Read a response with one choice in any dialect, and keep the numbers that are consistent.
+
+    Args:
+        response: The server's JSON.
+        echo: Text of the prompt that the server repeats before the answer. It is removed.
 
     Raises:
         FailedRequestError: If the request broke off, or the completion is empty.
@@ -169,7 +210,8 @@ def read_completion(response: Any) -> Completion:
         choices = read_dialect(response)
         if len(choices) > 1:
             raise BadCompletionError(f"it has {len(choices)} choices, and a score belongs to one")
-        return _from_raw(choices[0])
+        (raw,) = choices
+        return _from_raw(replace(raw, content=raw.content.removeprefix(echo)))
 
 
 def read_choices(response: Any) -> list[Completion | FailedRequestError]:
@@ -253,10 +295,9 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     top = _top_matrix(top_lists)  # [T, TOP]
     list_lengths = np.array([len(values) for values in top_lists])
     if _are_placeholders(chosen, top, list_lengths):
-        return completion.without_numbers(
-            "the server gave zeros or -9999 in place of log-probabilities, as under speculative "
-            "decoding"
-        )
+        is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
+        may_be_certain = is_short and (chosen == 0).all() and not list_lengths.any()
+        return completion.without_numbers(_BARE_ZEROS if may_be_certain else _PLACEHOLDERS)
 
     lacks: dict[Signal, str] = {}
     if np.isnan(chosen).any():
@@ -264,7 +305,7 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     if np.isnan(chosen[0]):
         lacks["first_logprob"] = lacks["logprob"]
     if np.isnan(top).any():
-        lacks["top_logprob"] = f"the server did not give the {TOP} most likely tokens at each step"
+        lacks["top_logprob"] = _SHORT_TOP_LISTS
     completion = replace(
         completion, logprob=chosen.tolist(), lacks=lacks, first_top=_candidates(entries[0])
     )
@@ -304,9 +345,14 @@ def _are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndar
         top: [T, TOP] Each step's largest log-probabilities, in descending order.
         list_lengths: [T] How many candidates the server listed at each step.
     """
-    # A true 0 belongs to a token that is all but certain, and then its top list says so too.
+    # A true 0 belongs to a token that is all but certain, and then its top list says so too: the
+    # runner-up is far behind, or so far that the server lists none.
     is_zero = chosen == 0
-    is_certain = (top[:, 0] > -_NEAR_ZERO) & (top[:, 1] < _UNLIKELY)
+    is_certain = top[:, 1] < _UNLIKELY
+    is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
+    if not is_long_run_of_zeros and not np.isnan(chosen).any():
+        is_certain |= list_lengths == 1
+    is_certain &= top[:, 0] > -_NEAR_ZERO
     is_suspect_zero = is_zero & ~is_certain
 
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()

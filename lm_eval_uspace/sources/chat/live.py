@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.completion import BadCompletionError, Completion, read_choices
+from lm_eval_uspace.sources.chat.openai_objects import as_json
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
@@ -60,7 +61,7 @@ def live_traces(
             "`choices`. Pass a reply's `trace`, or all that the server sent."
         )
     try:
-        outcomes = read_choices(_as_json(response))
+        outcomes = read_choices(as_json(response))
     except BadCompletionError as error:
         raise UspaceError(
             f"Cannot read the reply: {error}. Pass one whole chat completion, not a streamed part."
@@ -75,32 +76,3 @@ def live_traces(
             completion = Completion(content="", finish="stop", length=0, problem=str(outcome))
         traces.append(reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops))
     return traces
-
-
-def _as_json(value: Any) -> Any:
-    """Convert the `openai` library's pydantic objects to dicts, and leave anything else as it is.
-
-    pydantic's own `model_dump` does the same, but is slow on the many objects of the top lists.
-    """
-    if _is_pydantic(value):
-        return {name: _as_json(field) for name, field in _fields(value).items()}
-    if isinstance(value, list) and value and _is_pydantic(value[0]):
-        if hasattr(value[0], "top_logprobs"):
-            return [_token_entry_as_json(entry) for entry in value]
-        return [_as_json(element) for element in value]
-    return value
-
-
-def _token_entry_as_json(entry: Any) -> dict[str, Any]:
-    """Convert one token's entry, without recursing into the flat objects of its top list."""
-    candidates = [vars(candidate) for candidate in entry.top_logprobs or ()]
-    return _fields(entry) | {"top_logprobs": candidates}
-
-
-def _is_pydantic(value: object) -> bool:
-    return hasattr(value, "model_extra")
-
-
-def _fields(model: Any) -> dict[str, Any]:
-    """Return a pydantic object's fields, with undeclared ones such as `reasoning_content`."""
-    return vars(model) | (model.model_extra or {})

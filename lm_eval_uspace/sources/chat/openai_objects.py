@@ -1,0 +1,32 @@
+"""Convert the objects that the `openai` library returns back to the JSON that the server sent."""
+
+from typing import Any
+
+
+def as_json(value: Any) -> Any:
+    """Convert the `openai` library's pydantic objects to dicts, and leave anything else as it is.
+
+    pydantic's own `model_dump` does the same, but is slow on the many objects of the top lists.
+    """
+    if _is_pydantic(value):
+        return {name: as_json(field) for name, field in _fields(value).items()}
+    if isinstance(value, list) and value and _is_pydantic(value[0]):
+        if hasattr(value[0], "top_logprobs"):
+            return [_token_entry_as_json(entry) for entry in value]
+        return [as_json(element) for element in value]
+    return value
+
+
+def _token_entry_as_json(entry: Any) -> dict[str, Any]:
+    """Convert one token's entry, without recursing into the flat objects of its top list."""
+    candidates = [vars(candidate) for candidate in entry.top_logprobs or ()]
+    return _fields(entry) | {"top_logprobs": candidates}
+
+
+def _is_pydantic(value: object) -> bool:
+    return hasattr(value, "model_extra")
+
+
+def _fields(model: Any) -> dict[str, Any]:
+    """Return a pydantic object's fields, with undeclared ones such as `reasoning_content`."""
+    return vars(model) | (model.model_extra or {})

@@ -1,0 +1,104 @@
+"""Join the chunks of a streamed chat completion into the completion that they spell.
+
+A chunk has the shape of a chat completion, but each choice has a `delta` in place of its `message`.
+Texts, log-probabilities and token ids arrive piece by piece. The finish reason and `usage` arrive
+at the end. The result is read like any other completion, and so gives the same trace.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from lm_eval_uspace.sources.chat.openai_objects import as_json
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+
+# The fields of a choice that list the ids of the chunk's own tokens, in vLLM and in SGLang.
+_TOKEN_ID_FIELDS = ("token_ids", "response_token_ids")
+
+
+def join_chunks(chunks: Iterable[Any]) -> Json:
+    """Join the chunks of a streamed chat completion, so that a gate or `score` can read it.
+
+    Args:
+        chunks: All that the server sent with `stream=True`, in order, as dicts or as the `openai`
+            library's objects. Ask with `stream_options={"include_usage": True}`, so that the last
+            one counts the tokens.
+
+    Returns:
+        The chat completion, as a dict. If the stream broke off, its status will be `missing`.
+    """
+    completion: Json = {}
+    choices: dict[int, Json] = {}
+    for sent_chunk in chunks:
+        chunk = as_json(sent_chunk)
+        if not isinstance(chunk, dict):
+            raise UspaceError(
+                f"Cannot join a {type(sent_chunk).__name__}. Pass the list of all chunks of a chat "
+                "completion, and not their texts."
+            )
+        # Some servers repeat `usage` in each chunk, and then the last has the totals.
+        completion.update({name: value for name, value in chunk.items() if value})
+        for part in chunk.get("choices") or ():
+            index = part.get("index") or 0
+            _add_part(choices.setdefault(index, _empty_choice()), part)
+
+    whole_choices = list(choices.values()) or [_empty_choice()]
+    for choice in whole_choices:
+        if completion.get("error") or not choice.get("finish_reason"):
+            choice["finish_reason"] = "error"
+    return completion | {"object": "chat.completion", "choices": whole_choices}
+
+
+def read_event_stream(body: bytes) -> Json:
+    """Return the chat completion in a body of server-sent events, with a chunk on each data line.
+
+    Raises:
+        ValueError: If a line is not a chunk, as when the stream ends within one.
+    """
+    payloads = [line.removeprefix(b"data:") for line in body.splitlines() if line[:5] == b"data:"]
+    chunks = (json.loads(payload) for payload in payloads if payload.strip() != b"[DONE]")
+    try:
+        return join_chunks(chunks)
+    except (UspaceError, TypeError, AttributeError) as error:
+        raise ValueError(f"it is no stream of a chat completion ({error})") from error
+
+
+def _empty_choice() -> Json:
+    return {"message": {"role": "assistant"}, "logprobs": {}}
+
+
+def _add_part(choice: Json, part: Json) -> None:
+    """Add one chunk's part of a choice to all that came before it, in place."""
+    for name, value in part.items():
+        if value is None:
+            continue
+        if name == "delta":
+            new_texts = {key: text for key, text in value.items() if key != "role"}
+            _append_fields(choice["message"], new_texts)
+        elif name == "logprobs":
+            _append_fields(choice["logprobs"], value)
+        elif name in _TOKEN_ID_FIELDS:
+            _append_fields(choice, {name: value})
+        else:
+            choice[name] = value
+
+
+def _append_fields(whole: Json, pieces: Json) -> None:
+    """Append each text or list in `pieces` to the one of the same name in `whole`, in place."""
+    for name, piece in pieces.items():
+        earlier = whole.get(name)
+        if isinstance(piece, list):
+            if not isinstance(earlier, list):
+                whole[name] = _as_parts(earlier)
+            whole[name].extend(piece)
+        elif isinstance(piece, str):
+            if isinstance(earlier, list):
+                earlier.extend(_as_parts(piece))
+            else:
+                whole[name] = (earlier or "") + piece
+
+
+def _as_parts(text: str | None) -> list[Json]:
+    """Return a text as a list of content parts. Mistral streams `content` in both forms."""
+    return [{"type": "text", "text": text}] if text else []
