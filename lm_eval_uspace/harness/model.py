@@ -273,12 +273,11 @@ class UspaceLM(LM):
     def apply_chat_template(
         self, chat_history: list[Json], add_generation_prompt: bool = True
     ) -> str:
-        """Return the chat messages as JSON, since the server applies the real template."""
-        if not add_generation_prompt:
-            raise UspaceError(
-                "This task writes the start of the reply, which a chat server cannot go on from. "
-                "Drop --apply_chat_template, or use uspace-hf."
-            )
+        """Return the chat messages as JSON, since the server applies the real template.
+
+        `add_generation_prompt` is False where a task's `gen_prefix` begins the answer. The last
+        message is then the model's, and from that the source knows to have it continued.
+        """
         return json.dumps(chat_history, ensure_ascii=False)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:

@@ -69,6 +69,10 @@ class ChatFormatter:
     def apply_template(self, messages: list[Json], *, add_generation_prompt: bool = True) -> str:
         """Return the text that the chat template makes of these messages, at `FIXED_DATE`."""
         args = {**self.template_args, "chat_template": with_fixed_date(self.template)}
+        if add_generation_prompt and messages[-1]["role"] == "assistant":
+            # The model's turn has begun, as with a task's `gen_prefix`, and is to be continued.
+            args["continue_final_message"] = True
+            add_generation_prompt = False
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=add_generation_prompt, **args

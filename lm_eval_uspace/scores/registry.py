@@ -164,8 +164,9 @@ def score(trace: Trace | Json | Any) -> Scores:
 
 def absent_scores(trace: Trace) -> dict[str, str]:
     """Return the scores that the trace's source cannot give, as a dict from name to reason."""
-    # A refused or faulty completion has no answer at all, which its status already says.
-    if trace.is_void:
+    # A refused or faulty completion has no answer at all, which its status already says. Nor has
+    # one whose budget ended inside hidden thinking.
+    if trace.is_void or (trace.finish == "length" and not trace.text):
         return {}
     reasons = {}
     for name, definition in SCORES.items():

@@ -204,7 +204,7 @@ class ServerSource(CompletionSource):
         )
         # Only `uspace check`, which has no run folder, tests this now. A run warns of it later.
         if self.root is None:
-            logprobs = self._requests.probe.why_not_raw(generation.sampling) or logprobs
+            logprobs = self._requests.checks.why_not_raw(generation.sampling) or logprobs
         if not traits.was_probed:
             thinking = f"taken as {thinking}, but not tried"
             logprobs = "not tried"
@@ -317,7 +317,7 @@ class ServerSource(CompletionSource):
         if not to_send:
             return
 
-        self._requests.prepare(setup)
+        self._requests.prepare(setup, to_send)
         # Stopping at unusable answers saves money only if some requests are still unsent. And it
         # is only for a run's own answers: `ask` stores nothing, and would lose what it has.
         fills_a_run = to_send[0].cell is not None and to_send[0].sample is None
@@ -365,7 +365,11 @@ class ServerSource(CompletionSource):
         """The request builder. It is made on first use, since it needs the server's traits."""
         has_replay = bool(self.recorder)
         return RequestBuilder(
-            self.server, self._common_fields(), self.traits, has_replay=has_replay
+            self.server,
+            self._common_fields(),
+            self.traits,
+            thinking=self.reader.thinking,
+            has_replay=has_replay,
         )
 
     def _common_fields(self) -> Json:

@@ -5,15 +5,19 @@ short question about an answer, such as P(True)'s question whether that answer i
 """
 
 import json
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 
 from lm_eval_uspace.data.prompts import chat_messages
+from lm_eval_uspace.sources.chat.checks import ServerChecks
 from lm_eval_uspace.sources.chat.client import ChatClient
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.probe import ServerProbe
+from lm_eval_uspace.sources.chat.probe import ONE_WORD_BUDGET, RefusedError, ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, merged_fields
+from lm_eval_uspace.sources.chat.traits import CONTINUE, SWITCHES, ServerTraits, merged_fields
 from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.settings import Sampling, Setup
 from lm_eval_uspace.utils.errors import UspaceError
@@ -31,19 +35,26 @@ class RequestBuilder:
         server: The server's client.
         common: The fields that every request has, such as `logprobs`.
         traits: What the server supports.
+        thinking: Whether the user wants thinking on or off. None leaves it as it is.
         has_replay: Whether the answers will be replayed on local weights.
     """
 
     def __init__(
-        self, server: ChatClient, common: Json, traits: ServerTraits, *, has_replay: bool
+        self,
+        server: ChatClient,
+        common: Json,
+        traits: ServerTraits,
+        *,
+        thinking: bool | None,
+        has_replay: bool,
     ) -> None:
         self.server = server
         self.common = common
         self.traits = traits
         # A server that was never probed may refuse the field, so only a replay is worth the risk.
         self.requests_token_ids = traits.was_probed or has_replay
-        # This probe's findings are not stored, as a server may be restarted between two commands.
-        self.probe = ServerProbe(server, common, traits)
+        self.checks = ServerChecks(ServerProbe(server, common, traits), thinking)
+        self._checking = threading.Lock()
 
     def body(self, setup: Setup, request: AnswerRequest) -> Json:
         """Build the request's body.
@@ -53,6 +64,8 @@ class RequestBuilder:
         extra = self.common | {"seed": request.stream % _SEED_LIMIT}
         if self.requests_token_ids:
             extra["return_token_ids"] = True
+        if _ends_with_answer_start(setup, request):
+            extra |= CONTINUE
         budget = setup.generation.budgets[request.item.kind]
         fields = self.traits.fields(setup.generation, budget, extra)
         messages = conversation(setup, request) or chat_messages(
@@ -61,10 +74,23 @@ class RequestBuilder:
         is_baseline_sample = request.sample is not None
         return self.server.body(messages, fields, own_sampling=is_baseline_sample)
 
-    def prepare(self, setup: Setup) -> None:
-        """Run the probe's cached checks now, so that parallel threads do not each repeat them."""
-        self.probe.why_not_raw(setup.generation.sampling)
-        self._context_length(setup)
+    def prepare(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
+        """Run the checks that these requests need, so that parallel threads do not repeat them.
+
+        Raises:
+            UspaceError: If a task writes the start of the answer, and the server cannot go on.
+        """
+        with self._checking:
+            for request in requests:
+                if _ends_with_answer_start(setup, request) and not self.checks.can_continue:
+                    raise UspaceError(
+                        f"The task {request.task} writes the start of the reply (gen_prefix), "
+                        f"but {self.server.base_url} refuses or ignores continue_final_message. "
+                        "Use a server that follows it, such as vLLM, or use uspace-hf. Without "
+                        "--apply_chat_template, that start is sent as the end of the user's text."
+                    )
+            self.checks.why_not_raw(setup.generation.sampling)
+            self._context_length(setup)
 
     def checked_completion(self, setup: Setup, body: Json) -> Completion:
         """Send a request, and check its completion against what the probe found.
@@ -72,10 +98,15 @@ class RequestBuilder:
         The completion gets a `problem` if the server dropped context. It loses its
         log-probabilities if the server scales them by the temperature.
         """
-        completion = self.server.complete(body)
+        echo = ""
+        if body.get("continue_final_message") and self.checks.echoes_answer_start:
+            echo = body["messages"][-1]["content"]
+        completion = self.server.complete(body, echo)
         completion = completion.checked_against(body["messages"], self._context_length(setup))
+        if completion.has_bare_zeros and self.checks.trusts_bare_zeros:
+            completion = completion.with_zeros_trusted()
         if completion.logprob:
-            why_not_raw = self.probe.why_not_raw(setup.generation.sampling)
+            why_not_raw = self.checks.why_not_raw(setup.generation.sampling)
             if why_not_raw:
                 return completion.without_numbers(why_not_raw)
         return completion
@@ -90,13 +121,14 @@ class RequestBuilder:
             there is no number: the model began to think, or `word` is not among the likeliest
             tokens that the server lists.
         """
-        why_not_raw = self.probe.why_not_raw(Sampling(temperature=1.0))
+        why_not_raw = self.checks.why_not_raw(Sampling(temperature=1.0))
         if why_not_raw:
             raise UspaceError(f"This needs log-probabilities, but {why_not_raw}.")
+        switch = self._thinking_off if thinks else {}
 
         def ask(index: int) -> float | str:
             completion = self._follow_up(
-                setup, [questions[index]], budget=1, temperature=1.0, thinks=thinks
+                setup, [questions[index]], budget=ONE_WORD_BUDGET, temperature=1.0, switch=switch
             )
             logprobs = completion.first_top
             likeliest = max(logprobs, key=lambda token: logprobs[token], default="")
@@ -111,10 +143,11 @@ class RequestBuilder:
         self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
     ) -> list[str | None]:
         """Return each conversation's greedy answer in whole words, or None after a failure."""
+        switch = self._thinking_off if thinks else {}
 
         def ask(index: int) -> str:
             completion = self._follow_up(
-                setup, conversations[index], budget=budget, temperature=0.0, thinks=thinks
+                setup, conversations[index], budget=budget, temperature=0.0, switch=switch
             )
             is_cut = completion.finish != "stop"
             # Thinking that is cut off has no marker, and would be mistaken for the answer.
@@ -125,23 +158,29 @@ class RequestBuilder:
         results = dict(self.server.each(range(len(conversations)), ask))
         return [results.get(index) for index in range(len(conversations))]
 
+    @cached_property
+    def _thinking_off(self) -> Json:
+        """The fields that turn the thinking off for a follow-up, or {} if the server takes none."""
+        if self.traits.switch:
+            return SWITCHES[self.traits.switch][False]
+        probe = ServerProbe(self.server, self.common, self.traits)
+        with suppress(RefusedError):
+            probe.find_switch(thinking=False)
+        return probe.traits.switch_fields(thinking=False)
+
     def _follow_up(
-        self, setup: Setup, turns: Sequence[str], *, budget: int, temperature: float, thinks: bool
+        self, setup: Setup, turns: Sequence[str], *, budget: int, temperature: float, switch: Json
     ) -> Completion:
-        """Send a follow-up. If the model `thinks`, the request tries to turn that off."""
-        thinking_off: Json = {}
-        if thinks:
-            switch = SWITCHES[self.traits.switch or "template"]  # The commonest switch by default.
-            thinking_off = switch[False]
+        """Send a follow-up. `switch` has the fields that turn the thinking off, if it needs any."""
         # A plain `Sampling` also turns top-p and top-k off.
         generation = setup.generation.with_changes(**asdict(Sampling(temperature)))
-        fields = self.traits.fields(generation, budget, merged_fields(self.common, thinking_off))
+        fields = self.traits.fields(generation, budget, merged_fields(self.common, switch))
         messages = chat_messages(setup.system, turns)
         return self.server.complete(self.server.body(messages, fields, own_sampling=True))
 
     def _context_length(self, setup: Setup) -> int | None:
         """Return the server's context length, if this run could silently exceed it."""
-        return self.probe.window(max(setup.generation.budgets.values()))
+        return self.checks.window(max(setup.generation.budgets.values()))
 
 
 def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:
@@ -149,3 +188,9 @@ def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:
     if setup.form == "messages":  # A built-in task stores the conversation as JSON in the prompt.
         return list(json.loads(request.item.prompt))
     return request.messages
+
+
+def _ends_with_answer_start(setup: Setup, request: AnswerRequest) -> bool:
+    """Return whether the last message is the model's own, as a task's `gen_prefix` makes it."""
+    messages = conversation(setup, request)
+    return messages is not None and messages[-1]["role"] == "assistant"

@@ -25,6 +25,8 @@ SWITCHES: dict[str, dict[bool, Json]] = {
     },
 }
 """The ways in which servers switch thinking, each with its fields for on (True) and off (False)."""
+CONTINUE: Json = {"continue_final_message": True, "add_generation_prompt": False}
+"""The fields that ask vLLM and others to go on from the last message, which is the model's own."""
 _CUT_OFFS = ("top_p", "top_k", "min_p")
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 
@@ -47,6 +49,8 @@ class ServerTraits:
     """Which of `SWITCHES` it takes, where the user asked for thinking or for none."""
     why_no_logprobs: str | None = None
     """Why its log-probabilities are missing or incomplete, if they are."""
+    max_top_logprobs: int | None = None
+    """The largest `top_logprobs` that it takes, where that is less than the run asks for."""
 
     @property
     def was_probed(self) -> bool:
@@ -57,8 +61,11 @@ class ServerTraits:
         """Return the neutral values and the switch for thinking, or None if it was not probed."""
         if self.neutral is None:
             return None
-        switch_fields = SWITCHES[self.switch][bool(thinking)] if self.switch else {}
-        return self.neutral | switch_fields
+        return self.neutral | self.switch_fields(thinking)
+
+    def switch_fields(self, thinking: bool | None) -> Json:
+        """Return the fields that turn the thinking on or off, or {} if no switch was found."""
+        return SWITCHES[self.switch][bool(thinking)] if self.switch else {}
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
         """Return the sampling options that we cannot set on this server, or None if we set all."""
@@ -80,7 +87,14 @@ class ServerTraits:
         merged = merged_fields(
             {self.budget_field: budget}, generation.request_fields or {}, sampling, more
         )
-        return {name: value for name, value in merged.items() if name not in self.refused}
+        return self.acceptable(merged)
+
+    def acceptable(self, fields: Json) -> Json:
+        """Return the fields without any that the server refuses, and within its limit."""
+        accepted = {name: value for name, value in fields.items() if name not in self.refused}
+        if self.max_top_logprobs and "top_logprobs" in accepted:
+            accepted["top_logprobs"] = min(accepted["top_logprobs"], self.max_top_logprobs)
+        return accepted
 
 
 def merged_fields(*parts: Json) -> Json:
