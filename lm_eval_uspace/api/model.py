@@ -2,17 +2,22 @@
 
 `Model.ask` generates answers, and `Model.read` scores texts that were written elsewhere. Both use
 the same sources as the `lm_eval` command, but return `Reply` objects and store nothing.
+`Model.aask` runs `ask` in a thread, for programs that use asyncio.
 """
 
+import asyncio
 import logging
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, overload
 
+from lm_eval_uspace.api.errors import errors_in_python_terms
 from lm_eval_uspace.api.prompts import (
     TASK,
     Prompt,
@@ -21,11 +26,13 @@ from lm_eval_uspace.api.prompts import (
     prompts_and_texts,
 )
 from lm_eval_uspace.api.reply import Reply
+from lm_eval_uspace.api.response_format import response_format_fields, settings_with_fields
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.fill import MissingAnswersError, answer_all
 from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.sources.server import ServerSource
 from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest, Source, open_source
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32
@@ -42,40 +49,27 @@ logger = logging.getLogger(__name__)
 
 QUIET_SECONDS = 5
 """How long to wait before a progress bar appears. A quick answer in a notebook needs none."""
-_PYTHON_WORDS_FOR_FLAGS = {
-    # "--gen_kwargs max_gen_toks=N" becomes "max_gen_toks=N".
-    r"--(gen_kwargs|model_args) (?=\w+=)": "",
-    "--gen_kwargs": "the keywords of ask",
-    "--model_args": "the keywords of load_model",
-    "--system_instruction": "the system message",
-    # "--device" becomes "device".
-    r"--(?=(device|batch_size|max_batch_size|seed)\b)": "",
-    "--model uspace-": "the source uspace-",
-}
-"""Regular expressions and their replacements, applied in this order to an error's message."""
-
-
-@contextmanager
-def _errors_in_python_terms() -> Iterator[None]:
-    """Reword a `UspaceError` for a Python caller. It is used as a decorator.
-
-    The same checks serve the commands, so their messages name command-line flags.
-    """
-    try:
-        yield
-    except UspaceError as error:
-        message = error.args[0]
-        for pattern, replacement in _PYTHON_WORDS_FOR_FLAGS.items():
-            message = re.sub(pattern, replacement, message)
-        error.args = (message,)
-        raise
 
 
 class Model:
-    """A model that can be asked, whether its weights are here or behind a server."""
+    """A model that can be asked, whether its weights are here or behind a server.
+
+    Several threads may use it at once. Their requests to a server are in flight together, while
+    calls that need the weights take turns.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self._weights_lock = threading.Lock() if source.recorder else nullcontext()
+        # A server is probed in its first setup, and callers that come meanwhile wait for that.
+        self._setup_lock = threading.Lock()
+
+        # asyncio's own pool would cap the requests in flight by the number of cores. This one
+        # starts no thread before `aask` is called.
+        n_threads = 1
+        if isinstance(source, ServerSource) and not source.recorder:
+            n_threads = source.server.num_concurrent
+        self._threads = ThreadPoolExecutor(n_threads, thread_name_prefix="uspace-aask")
 
     @property
     def block(self) -> int | None:
@@ -88,18 +82,39 @@ class Model:
         return self.source.recorder.basis if self.source.recorder else None
 
     @overload
-    def ask(self, prompt: Prompt, *, seed: int = ..., **gen_kwargs: Any) -> Reply: ...
+    def ask(
+        self,
+        prompt: Prompt,
+        *,
+        seed: int = ...,
+        response_format: Json | None = ...,
+        **gen_kwargs: Any,
+    ) -> Reply: ...
     @overload
     def ask(
-        self, prompt: Iterable[Prompt], *, seed: int = ..., **gen_kwargs: Any
+        self,
+        prompt: Iterable[Prompt],
+        *,
+        seed: int = ...,
+        response_format: Json | None = ...,
+        **gen_kwargs: Any,
     ) -> list[Reply]: ...
-    @_errors_in_python_terms()
-    def ask(self, prompt: Any, *, seed: int = DEFAULT_SEED, **gen_kwargs: Any) -> Any:
+    @errors_in_python_terms()
+    def ask(
+        self,
+        prompt: Any,
+        *,
+        seed: int = DEFAULT_SEED,
+        response_format: Json | None = None,
+        **gen_kwargs: Any,
+    ) -> Any:
         """Answer and score, without a run folder.
 
         Args:
             prompt: The user's text, chat messages, or a list of either, which is batched.
             seed: With the same seed a prompt gets the same answer, whatever else is in the list.
+            response_format: For a server, the request field of that name, such as
+                `{"type": "json_object"}`. A gate takes it as a setting of the reply.
             **gen_kwargs: As `--gen_kwargs`, such as `max_gen_toks` and `temperature`.
 
         Returns:
@@ -111,16 +126,18 @@ class Model:
         is_single = is_single_prompt(prompt)
         prompts = [prompt] if is_single else list(prompt)
         system_by_request = make_requests(prompts, int(seed))
-        self._refresh_weights()
+        fields = response_format_fields(self.source, response_format)
 
         replies: dict[AnswerRequest, Reply] = {}
         failures: list[UspaceError] = []
-        for system, requests in _group_by_system(system_by_request).items():
-            setup = self._setup(gen_kwargs, system)
-            new_replies, failure = self._answer(setup, requests)
-            replies.update(new_replies)
-            if failure:
-                failures.append(failure)
+        with self._weights_lock:
+            self._refresh_weights()
+            for system, requests in _group_by_system(system_by_request).items():
+                setup = self._setup(gen_kwargs, system)
+                new_replies, failure = self._answer(setup, requests, fields)
+                replies.update(new_replies)
+                if failure:
+                    failures.append(failure)
 
         # Nothing is stored, so raising would lose the answers that did come.
         if failures and not replies:
@@ -136,13 +153,63 @@ class Model:
         in_order = [replies[request] for request in system_by_request]
         return in_order[0] if is_single else in_order
 
+    @overload
+    async def aask(
+        self,
+        prompt: Prompt,
+        *,
+        seed: int = ...,
+        response_format: Json | None = ...,
+        **gen_kwargs: Any,
+    ) -> Reply: ...
+    @overload
+    async def aask(
+        self,
+        prompt: Iterable[Prompt],
+        *,
+        seed: int = ...,
+        response_format: Json | None = ...,
+        **gen_kwargs: Any,
+    ) -> list[Reply]: ...
+    async def aask(
+        self,
+        prompt: Any,
+        *,
+        seed: int = DEFAULT_SEED,
+        response_format: Json | None = None,
+        **gen_kwargs: Any,
+    ) -> Any:
+        """Answer and score as `ask` does, without blocking asyncio's event loop.
+
+        On a server, up to `num_concurrent` calls run at once. With weights they take turns, so
+        pass a list to have its prompts batched. A call that is cancelled after it has begun still
+        runs to its end in the background.
+
+        Args:
+            prompt: As for `ask`.
+            seed: As for `ask`.
+            response_format: As for `ask`.
+            **gen_kwargs: As for `ask`.
+
+        Returns:
+            What `ask` returns.
+        """
+        ask = partial(self.ask, prompt, seed=seed, response_format=response_format, **gen_kwargs)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, ask)
+
     def _answer(
-        self, setup: Setup, requests: list[AnswerRequest]
+        self, setup: Setup, requests: list[AnswerRequest], fields: Json
     ) -> tuple[dict[AnswerRequest, Reply], UspaceError | None]:
-        """Answer requests under one setup. Return the replies, and the error if any failed."""
+        """Answer requests under one setup. Return the replies, and the error if any failed.
+
+        `fields` are further fields for each request to a server.
+        """
         source = self.source
         source.check(setup, requests)
-        settings = source.settings(setup).to_json()
+        settings = settings_with_fields(source.settings(setup), fields).to_json()
+        if fields:
+            usual_fields = setup.generation.request_fields or {}
+            setup = setup.with_generation(request_fields=usual_fields | fields)
         monitor = GenerationMonitor(
             "Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup)
         )
@@ -169,7 +236,7 @@ class Model:
     def read(self, prompt: Prompt | Iterable[Prompt], text: Iterable[str]) -> list[Reply]: ...
     @overload
     def read(self, prompt: Sequence[tuple[Prompt, str]]) -> list[Reply]: ...
-    @_errors_in_python_terms()
+    @errors_in_python_terms()
     def read(self, prompt: Any, text: Any = None) -> Any:
         """Score a text as if the model had written it in reply to the prompt.
 
@@ -185,27 +252,10 @@ class Model:
         if not recorder:
             raise UspaceError("read needs the model's weights. Add replay=WEIGHTS to load_model.")
         prompts, texts = prompts_and_texts(prompt, text)
-        self._refresh_weights()
-        system_by_request = make_requests(prompts, DEFAULT_SEED)
-        text_by_request = dict(zip(system_by_request, texts, strict=True))
-        # No gate holds for a text that the model did not write. This name matches no gate's model.
-        origin = AnswerOrigin(model="a text that was read")
-
-        replies = {}
-        for system, requests in _group_by_system(system_by_request).items():
-            setup = recorder.default_setup(system)
-            request_by_job = {}
-            for request in requests:
-                job = _make_replay_job(recorder, setup, request, text_by_request[request])
-                request_by_job[job] = request
-            for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
-                request = request_by_job[job]
-                trace = replace(recorder.trace(job, request), retokenised=True, origin=origin)
-                replies[request] = Reply.from_trace(trace)
-        if len(replies) < len(prompts):  # The replay leaves out a job that does not fit in memory.
-            raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
-        in_order = [replies[request] for request in system_by_request]
-        return in_order[0] if isinstance(text, str) else in_order
+        with self._weights_lock:
+            self._refresh_weights()
+            replies = _read_texts(recorder, prompts, texts)
+        return replies[0] if isinstance(text, str) else replies
 
     def _refresh_weights(self) -> None:
         """Notice changes to a model that was passed as an object, which may have been trained."""
@@ -220,7 +270,8 @@ class Model:
         A chat model ends its own answers, so it gets the largest budget. A model without a chat
         template may never stop, so it keeps the budget for short answers.
         """
-        setup = self.source.setup(gen_kwargs, system)
+        with self._setup_lock:
+            setup = self.source.setup(gen_kwargs, system)
         recorder = self.source.recorder
         if recorder and recorder.prompt_encoder(setup).chat.format == "plain":
             return setup
@@ -228,7 +279,7 @@ class Model:
         return setup.with_generation(budgets=dict.fromkeys(budgets, max(budgets.values())))
 
 
-@_errors_in_python_terms()
+@errors_in_python_terms()
 def load_model(pretrained: Any = None, **model_args: Any) -> Model:
     """Load a model, and fit or fetch its basis if that has not been done before.
 
@@ -238,7 +289,7 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
             server, leave `pretrained` out and give those of `uspace-api`: `base_url` and `model`.
 
     Returns:
-        The model, with `ask`, `read`, `basis` and `block`.
+        The model, with `ask`, `aask`, `read`, `basis` and `block`.
     """
     show_messages()
     if "shard" in model_args:
@@ -274,6 +325,29 @@ def _missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
     completion = Completion(content="", finish="stop", length=0, problem=str(failure))
     trace = CompletionReader().trace(completion, TASK, request.seed, request.item)
     return Reply.from_trace(trace)
+
+
+def _read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -> list[Reply]:
+    """Replay each text as the answer to its prompt, and return the replies in order."""
+    system_by_request = make_requests(prompts, DEFAULT_SEED)
+    text_by_request = dict(zip(system_by_request, texts, strict=True))
+    # No gate holds for a text that the model did not write. This name matches no gate's model.
+    origin = AnswerOrigin(model="a text that was read")
+
+    replies = {}
+    for system, requests in _group_by_system(system_by_request).items():
+        setup = recorder.default_setup(system)
+        request_by_job = {}
+        for request in requests:
+            job = _make_replay_job(recorder, setup, request, text_by_request[request])
+            request_by_job[job] = request
+        for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
+            request = request_by_job[job]
+            trace = replace(recorder.trace(job, request), retokenised=True, origin=origin)
+            replies[request] = Reply.from_trace(trace)
+    if len(replies) < len(prompts):  # The replay leaves out a job that does not fit in memory.
+        raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
+    return [replies[request] for request in system_by_request]
 
 
 def _make_replay_job(

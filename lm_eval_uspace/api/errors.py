@@ -1,0 +1,35 @@
+"""Reword errors for the callers of `load_model`, `ask` and `read`, who use no command line."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lm_eval_uspace.utils.errors import UspaceError
+
+_PYTHON_WORDS_FOR_FLAGS = {
+    # "--gen_kwargs max_gen_toks=N" becomes "max_gen_toks=N".
+    r"--(gen_kwargs|model_args) (?=\w+=)": "",
+    "--gen_kwargs": "the keywords of ask",
+    "--model_args": "the keywords of load_model",
+    "--system_instruction": "the system message",
+    # "--device" becomes "device".
+    r"--(?=(device|batch_size|max_batch_size|seed)\b)": "",
+    "--model uspace-": "the source uspace-",
+}
+"""Regular expressions and their replacements, applied in this order to an error's message."""
+
+
+@contextmanager
+def errors_in_python_terms() -> Iterator[None]:
+    """Reword a `UspaceError` for a Python caller. It is used as a decorator.
+
+    The same checks serve the commands, so their messages name command-line flags.
+    """
+    try:
+        yield
+    except UspaceError as error:
+        message = error.args[0]
+        for pattern, replacement in _PYTHON_WORDS_FOR_FLAGS.items():
+            message = re.sub(pattern, replacement, message)
+        error.args = (message,)
+        raise
