@@ -12,6 +12,7 @@ from functools import partial
 
 from lm_eval_uspace.cli.run_flags import RunFlags, add_run_flags
 from lm_eval_uspace.cli.trial import trial_facts
+from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.data.tasks import TaskItems, check_metadata
 from lm_eval_uspace.grading.grader import check_grading
 from lm_eval_uspace.model.describe import basis_facts, memory_text
@@ -115,5 +116,14 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         facts["memory"] = memory_text(encoder.spec, longest + budget)
         example = f"Its first prompt, as the model gets it:\n{encoder.rules.decode(prompts[0])}"
     else:
-        example = f"Its first prompt, before the server's template:\n{task.items[0].prompt}"
+        example = f"Its first prompt, before the server's template:\n{_as_sent(task, setup)}"
     print_safely(f"\n{task.name}\n{format_facts(facts)}\n\n{example}")
+
+
+def _as_sent(task: TaskItems, setup: Setup) -> str:
+    """Return all that a server is sent for a task's first item, with roles if there are several."""
+    item = task.items[0]
+    messages = chat_messages(setup.system, item.messages or [item.prompt])
+    if len(messages) == 1:
+        return item.prompt
+    return "\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)

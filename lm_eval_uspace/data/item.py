@@ -4,6 +4,7 @@ Run folders store the fields of both classes, so renaming a field changes the st
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Literal
@@ -105,6 +106,13 @@ class Item:
         """A hash of the question's text and options alone, which ignores white space."""
         texts = [_single_spaced(text) for text in (self.question, *self.options)]
         return digest(texts)[:24]
+
+    def is_shown_in(self, messages: Sequence[Json]) -> bool:
+        """Return whether messages in any wording hold the question's text and its background."""
+        shown = _single_spaced(" ".join(message["content"] for message in messages))
+        parts = [self.question, self.context, *self.columns.values()]
+        parts += [message["content"] for message in self.history]
+        return all(_single_spaced(part) in shown for part in parts)
 
     def is_asked_like(self, other: "Item") -> bool:
         """Return whether the model is sent the same for both items, as far as that is known."""

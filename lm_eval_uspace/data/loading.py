@@ -16,7 +16,8 @@ from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS, PAPER_SIZE, PoolEnt
 from lm_eval_uspace.data.custom import read_questions
 from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX, Item, ItemSet
-from lm_eval_uspace.data.prompts import check_wording, with_wording
+from lm_eval_uspace.data.own_wording import check_wording
+from lm_eval_uspace.data.prompts import with_wording
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -82,7 +83,8 @@ def load_items(
     if prompt is None:
         return served, item_set
 
-    wording = check_wording(prompt)
+    check_wording(prompt)
+    wording = prompt
     served = [with_wording(item, wording) for item in served]
     return served, replace(
         item_set,

@@ -1,17 +1,20 @@
-"""The prompt for each kind of question, and functions that build items with those prompts.
+"""The prompt for each kind of question, and functions that build items and chat messages.
 
-A *wording* is a template for the user's turn, with fields such as {question}. Ours are those of
-MMLU-Pro (Wang et al. 2024), Omni-MATH (Gao et al. 2024) and, for short answers, Farquhar et al.
-(2024). Scores are comparable with the paper's only while these stay exactly as they are.
+A *wording* is a template for the user's turn, with fields such as {question}. Those in `WORDINGS`
+come from MMLU-Pro (Wang et al. 2024), Omni-MATH (Gao et al. 2024) and, for short answers, Farquhar
+et al. (2024). Scores are comparable with the paper's only while these stay exactly as they are.
+The other wordings here serve only a user's own questions.
+
+No wording can drop a part of a question. If it has no place for them, the options follow the
+question, and the passage comes before everything.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from lm_eval_uspace.data.item import Item, Kind
+from lm_eval_uspace.data.item import SYSTEM_ROLES, Item, Kind
 from lm_eval_uspace.matching.letters import LETTERS
-from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 WORDINGS: dict[Kind, str] = {
@@ -22,36 +25,107 @@ WORDINGS: dict[Kind, str] = {
     "choice.\n\nQuestion:\n{question}\nOptions:\n{options}",
     "math": "{question}\nPlease reason step by step, and put your final answer within \\boxed{}.",
 }
+YES_NO_WORDING = "Answer the following question with yes or no.\nQuestion: {question}\nAnswer:"
+"""The wording of a yes-or-no question. It is the same whichever of the two is right."""
+UNANSWERABLE = "unanswerable"
+"""The gold of a question that its passage does not answer, as in SQuAD 2."""
+UNANSWERABLE_WORDING = (
+    "Answer the following question in a single brief but complete sentence. If the passage does "
+    f'not give the answer, reply only "{UNANSWERABLE}".\nQuestion: {{question}}\nAnswer:'
+)
+"""The wording of every short question in a file of which some are unanswerable."""
+BARE_WORDING = "{question}"
+"""The wording of a short question in a conversation, whose messages are sent as they are."""
+PASSAGE_OPENING = "Passage:\n{context}\n\n"
+"""What is put before a wording that has no place for an item's passage."""
+OUR_FIELDS = ("question", "options", "about", "context")
+"""The fields that are not further columns of a user's file. {about} names the subject."""
+FIELD_NAME = re.compile(r"[A-Za-z_]\w+")
+"""Matches the name of a field. Other text in braces, such as {x} or {1, 2}, is plain text."""
 
-# The three fields that are filled in. Any other braces in a wording are plain text.
-_FIELD = re.compile(r"\{(question|options|about)\}")
-# What a user may have meant as a field, such as {context}. After a letter or a closing brace, a
-# word in braces is LaTeX instead, as in \boxed{answer}.
-_LIKE_A_FIELD = re.compile(r"(?<![\w}])\{\s*[A-Za-z_]\w+\s*\}")
+Turn = str | Json
+"""A chat message, or just its text where the turns alternate. See `chat_messages`."""
+
+_BRACES = re.compile(r"\{([^{}]*)\}")
+_WORD_OR_CLOSING_BRACE = re.compile(r"[\w}]")
+
+
+def open_braces(wording: str) -> Iterator[re.Match[str]]:
+    """Yield each pair of braces in a wording that is no argument of a LaTeX command.
+
+    After a letter or another argument, braces are LaTeX, as in \\boxed{answer} and \\frac{ab}{cd}.
+    Our own fields count anywhere. Group 1 of a match is the text between the braces.
+    """
+    previous_end = 0  # Where the last pair that was yielded ends.
+    for braces in _BRACES.finditer(wording):
+        start = braces.start()
+        is_latex = start > previous_end and _WORD_OR_CLOSING_BRACE.match(wording, start - 1)
+        if braces[1] in OUR_FIELDS or not is_latex:
+            previous_end = braces.end()
+            yield braces
+
+
+def _split_wording(wording: str) -> tuple[list[str], list[str]]:
+    """Return a wording's N + 1 fixed texts, and the names of the N fields between them."""
+    texts = []
+    names = []
+    position = 0
+    for braces in open_braces(wording):
+        if FIELD_NAME.fullmatch(braces[1]):
+            texts.append(wording[position : braces.start()])
+            names.append(braces[1])
+            position = braces.end()
+    texts.append(wording[position:])
+    return texts, names
+
+
+def field_names(wording: str) -> list[str]:
+    """Return the names of a wording's fields, in order."""
+    _, names = _split_wording(wording)
+    return names
+
+
+def with_passage(wording: str) -> str:
+    """Return the wording with a place for a passage."""
+    return wording if "{context}" in wording else PASSAGE_OPENING + wording
 
 
 def fill_wording(
-    wording: str, question: str, options: Sequence[str] = (), subject: str = ""
+    wording: str,
+    question: str,
+    options: Sequence[str] = (),
+    subject: str = "",
+    *,
+    context: str = "",
+    columns: Mapping[str, str] | None = None,
 ) -> str:
     """Fill in a wording, and return the prompt.
 
-    If the wording has no field {options}, any options follow the question.
+    `context` is the passage, and `columns` has the text for each field that is not one of ours.
+    The texts are inserted as they are, so braces in them are never taken for fields.
     """
     option_lines = [f"{LETTERS[index]}. {option}" for index, option in enumerate(options)]
     if "{options}" not in wording:
         question = "\n".join([question, *option_lines])
+    if context:
+        wording = with_passage(wording)
     text_by_field = {
+        **(columns or {}),
         "question": question,
         "options": "\n".join(option_lines),
         "about": f" about {subject}" if subject else "",
+        "context": context,
     }
-    return _FIELD.sub(lambda field: text_by_field[field[1]], wording)
+    fixed_texts, names = _split_wording(wording)
+    prompt = fixed_texts[0]
+    for name, fixed_text in zip(names, fixed_texts[1:], strict=True):
+        prompt += text_by_field.get(name, f"{{{name}}}") + fixed_text
+    return prompt
 
 
 def fits_wording(prompt: str, wording: str) -> bool:
     """Return whether filling in the wording with some question could give this prompt."""
-    # `split` alternates between fixed text and field names, so every second piece is fixed text.
-    opening, *middle_texts, ending = _FIELD.split(wording)[::2]
+    (opening, *middle_texts, ending), _ = _split_wording(wording)
     if not prompt.startswith(opening):
         return False
     position = len(opening)
@@ -63,28 +137,51 @@ def fits_wording(prompt: str, wording: str) -> bool:
     return prompt[position:].endswith(ending)
 
 
-def check_wording(wording: object) -> str:
-    """Check a user's own wording, which is `prompt` in `--metadata`, and return it."""
-    example = 'as in "Answer briefly: {question}"'
-    if not isinstance(wording, str) or "{question}" not in wording:
-        raise UspaceError(f"prompt must be a text with {{question}} in it, {example}.")
-    if "{{" in wording:
-        raise UspaceError(f"prompt has {{{{, but braces are not doubled here. Write it {example}.")
-    for field in _LIKE_A_FIELD.findall(wording):
-        if field not in ("{question}", "{options}"):
-            raise UspaceError(
-                f"prompt has {field}, but only {{question}} and {{options}} are filled in. Put "
-                "that text into the column `question`."
-            )
-    # With a single backslash, JSON reads \boxed and \frac as a backspace and a form feed.
-    if "\b" in wording or "\f" in wording:
-        raise UspaceError("prompt holds a control character. In JSON, write \\\\boxed for \\boxed.")
-    return wording
+def with_prompt(item: Item, prompt: str) -> Item:
+    """Return a copy of the item with another last user turn."""
+    if not item.messages:
+        return replace(item, prompt=prompt)
+    last_message = {**item.messages[-1], "content": prompt}
+    return replace(item, prompt=prompt, messages=(*item.history, last_message))
 
 
-def with_wording(item: Item, wording: str) -> Item:
+def with_wording(item: Item, wording: str, subject: str = "") -> Item:
     """Return a copy of the item whose prompt uses another wording."""
-    return replace(item, prompt=fill_wording(wording, item.question, item.options))
+    prompt = fill_wording(
+        wording, item.question, item.options, subject, context=item.context, columns=item.columns
+    )
+    return with_prompt(item, prompt)
+
+
+def wording_of(item: Item, own_wording: str = "") -> str:
+    """Return the wording that an item of our tasks was asked in, with the place of any passage.
+
+    `own_wording` is the user's wording for the item's task, or "" if it has none.
+    """
+    wording = own_wording or WORDINGS[item.kind]
+    if item.kind == "short" and not own_wording:
+        for candidate in (YES_NO_WORDING, UNANSWERABLE_WORDING, BARE_WORDING):
+            if with_wording(item, candidate).prompt == item.prompt:
+                wording = candidate
+    return with_passage(wording) if item.context else wording
+
+
+def wording_as_sent(item: Item, prompt: str, own_wording: str = "") -> str:
+    """Return the wording of a prompt that someone else has made of an item.
+
+    That is the prompt with a field in place of each part of the item. `own_wording` is as for
+    `wording_of`.
+    """
+    if prompt == item.prompt:
+        return wording_of(item, own_wording)
+    # The options go with the question, where a wording that has no place for them puts them.
+    question = fill_wording(BARE_WORDING, item.question, item.options)
+    wording = prompt.replace(item.context, "{context}") if item.context else prompt
+    wording = wording.replace(question, "{question}")
+    for name, text in item.columns.items():
+        if text and wording.count(text) == 1:  # A short text may also occur by chance.
+            wording = wording.replace(text, f"{{{name}}}")
+    return wording
 
 
 def choice_item(id_: str, question: str, gold: str, options: Sequence[str], subject: str) -> Item:
@@ -112,12 +209,27 @@ def conversation_item(id_: str, messages: Sequence[Json]) -> Item:
     return Item(id_, "short", question=prompt, prompt=prompt, gold="", messages=kept_messages)
 
 
-def chat_messages(system: str | None, turns: Sequence[str]) -> list[Json]:
-    """Return the chat messages for a system instruction and alternating turns, the user's first."""
-    messages = []
-    if system:
-        messages.append({"role": "system", "content": system})
-    for index, turn in enumerate(turns):
+def chat_messages(system: str | None, turns: Sequence[Turn]) -> list[Json]:
+    """Return the chat messages that a model is sent for a conversation.
+
+    Args:
+        system: The run's system instruction, if it has one. If the conversation opens with a
+            system message of its own, the two become one message, with the run's text first.
+            Many chat templates accept no second one.
+        turns: Whole messages, followed by any texts. The texts alternate between the user and
+            the model, and the user's comes first.
+    """
+    messages = [dict(turn) for turn in turns if not isinstance(turn, str)]
+    texts = [turn for turn in turns if isinstance(turn, str)]
+    for index, text in enumerate(texts):
         role = "user" if index % 2 == 0 else "assistant"
-        messages.append({"role": role, "content": turn})
+        messages.append({"role": role, "content": text})
+    if not system:
+        return messages
+
+    first = messages[0]
+    if first.get("role") not in SYSTEM_ROLES:
+        return [{"role": "system", "content": system}, *messages]
+    if first["content"] != system:
+        first["content"] = f"{system}\n\n{first['content']}"
     return messages

@@ -1,13 +1,15 @@
 """Turn a user's text into a model's prompt, with the chat template applied exactly once."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TypeAlias
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from lm_eval_uspace.data.item import SYSTEM_ROLES
 from lm_eval_uspace.store.settings import PromptSettings
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
@@ -52,6 +54,26 @@ class ChatFormatter:
             return self.tokenizer.encode(user, add_special_tokens=adds_bos, verbose=False)
         # A template writes its own BOS token.
         return self.tokenizer.encode(self.render(user), add_special_tokens=self.format == "plain")
+
+    def encode_conversation(self, messages: list[Json]) -> list[int] | None:
+        """Return the token ids of a whole conversation, or None if this format cannot hold it.
+
+        The messages include any system message. Without a template, only a single question fits,
+        except that Magistral's format also takes earlier turns of the user and the model.
+        """
+        if self.format == "template":
+            return self.tokenizer.encode(self.apply_template(messages), add_special_tokens=False)
+        chat = self
+        if messages[0]["role"] in SYSTEM_ROLES:
+            chat = replace(self, system=messages[0]["content"])
+            messages = messages[1:]
+        roles = [message["role"] for message in messages]
+        texts = [message["content"] for message in messages]
+        if roles == ["user"]:
+            return chat.encode(texts[0])
+        if self.format == "magistral" and set(roles) <= {"user", "assistant"}:
+            return chat._encode_magistral(texts[-1], history=messages[:-1])
+        return None
 
     def render(self, user: str, reply: str | None = None) -> str:
         """Return the prompt as text or, with the model's `reply`, the finished exchange."""
@@ -105,19 +127,26 @@ class ChatFormatter:
             example_sha256=digest(self.encode("?")),
         )
 
-    def _encode_magistral(self, user: str) -> list[int]:
-        """Encode a prompt piece by piece, as Mistral's tokenizers never produce control tokens."""
+    def _encode_magistral(self, user: str, history: Sequence[Json] = ()) -> list[int]:
+        """Encode a prompt piece by piece, as Mistral's tokenizers never produce control tokens.
+
+        `history` has the user's and the model's messages before the last one, `user`.
+        """
         ids = [self.tokenizer.bos_token_id]
         # Magistral's system prompt itself contains [THINK] and [/THINK].
-        preamble = f"[SYSTEM_PROMPT]{self.system}[/SYSTEM_PROMPT][INST]"
+        preamble = f"[SYSTEM_PROMPT]{self.system}[/SYSTEM_PROMPT]"
         for part in MAGISTRAL_CONTROLS.split(preamble):  # The parts include the control tokens.
             if MAGISTRAL_CONTROLS.fullmatch(part):
                 ids.append(self._control_token(part))
             else:
                 ids += self._encode_text(part)
-        ids += self._encode_text(user)
-        ids += [self._control_token("[/INST]"), self._control_token("[THINK]")]
-        return ids
+        for message in [*history, {"role": "user", "content": user}]:
+            text_ids = self._encode_text(message["content"])
+            if message["role"] == "user":
+                ids += [self._control_token("[INST]"), *text_ids, self._control_token("[/INST]")]
+            else:
+                ids += [*text_ids, self.tokenizer.eos_token_id]
+        return [*ids, self._control_token("[THINK]")]
 
     def _encode_text(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []

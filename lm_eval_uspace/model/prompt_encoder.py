@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.item import SYSTEM_ROLES, Item
+from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.generation import choose_generation
 from lm_eval_uspace.model.hf_compat import prompt_room
@@ -84,9 +85,15 @@ class PromptEncoder:
         return self.marker is None and not user_has_decided and not self.is_raw
 
     def encode(self, item: Item, messages: list[Json] | None = None) -> list[int]:
-        """Return the token ids of an item's prompt, or of `messages` if it has several turns."""
+        """Return the token ids of all that an item asks, under the setup's system instruction.
+
+        If `messages` are given, they are encoded instead, just as they are.
+        """
         if messages:
             return self._encode_conversation(messages)
+        if item.messages:
+            self._check_system_message_is_kept(item)
+            return self._encode_conversation(chat_messages(self.chat.system, item.messages))
         if item.prompt not in self._ids_by_prompt:
             ids = self.chat.encode(item.prompt)
             if self.is_raw:  # Like `hf`, cut off the start of a prompt that is too long.
@@ -98,11 +105,25 @@ class PromptEncoder:
         chat = self.chat
         if self.is_raw:  # A built-in task's formatter has no template, so we take the model's.
             chat, _ = self.spec.chat()
-        if chat.format != "template":
+        ids = chat.encode_conversation(messages)
+        if ids is None:
             raise UspaceError(
                 f"{self.spec.name} has no chat template for several turns. Pass one text."
             )
-        return list(chat.tokenizer.encode(chat.apply_template(messages), add_special_tokens=False))
+        return ids
+
+    def _check_system_message_is_kept(self, item: Item) -> None:
+        """Raise `UspaceError` if the chat template would leave out an item's own system message."""
+        first, *others = item.messages
+        if self.chat.format != "template" or first["role"] not in SYSTEM_ROLES:
+            return
+        changed = {**first, "content": f"{first['content']} And more."}
+        text = self.chat.apply_template([first, *others])
+        if text == self.chat.apply_template([changed, *others]):
+            raise UspaceError(
+                f"Item {item.id} has a {first['role']} message, which the chat template of "
+                f"{self.spec.name} drops. Move its text into the user's first message."
+            )
 
     @cached_property
     def stop_token(self) -> int:

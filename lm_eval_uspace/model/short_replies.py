@@ -6,7 +6,7 @@ empty thinking block at the end of its prompt, so that its next token is already
 
 from collections.abc import Sequence
 
-from lm_eval_uspace.data.prompts import chat_messages
+from lm_eval_uspace.data.prompts import Turn, chat_messages
 from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.replay import replay
@@ -22,21 +22,22 @@ EMPTY_BLOCK = {"</think>": ("\n\n", "\n\n"), "<channel|>": ("thought\n", "")}
 
 
 def encode(
-    chat: ChatFormatter, marker: ThinkingMarker | None, turns: Sequence[str], word: str = ""
+    chat: ChatFormatter, marker: ThinkingMarker | None, turns: Sequence[Turn], word: str = ""
 ) -> tuple[list[int], list[int]]:
     """Encode a conversation as a prompt after which the model responds without thinking.
 
     Args:
         chat: The formatter of the model's prompts.
         marker: What ends the model's thinking, or None if it does not think.
-        turns: The user's and the model's turns, alternating. Without a template they are joined.
+        turns: The conversation, as `chat_messages` takes it. Without a template, its texts are
+            joined.
         word: A response whose probability is wanted, such as "True".
 
     Returns:
         The tokens of the prompt, and those of `word` as it would follow the prompt.
     """
     tokenizer = chat.tokenizer
-    joined_turns = "\n".join(turns)
+    joined_turns = "\n".join(message["content"] for message in chat_messages(None, turns))
     if chat.format == "magistral":  # Its prompt always ends by opening a thinking block.
         prompt = chat.encode(joined_turns) + _marker_tokens(tokenizer, marker)
         return prompt, tokenizer.encode(word, add_special_tokens=False)

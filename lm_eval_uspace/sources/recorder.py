@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from lm_eval_uspace.data.prompts import Turn
 from lm_eval_uspace.model import short_replies
 from lm_eval_uspace.model.chat import ChatFormatter
 from lm_eval_uspace.model.engine.decode import Decoder
@@ -287,7 +288,7 @@ class Recorder:
         return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
 
     def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int
+        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int
     ) -> list[str | None]:
         """Return the model's greedy response to each conversation, without thinking.
 

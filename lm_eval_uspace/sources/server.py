@@ -12,6 +12,7 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
+from lm_eval_uspace.data.prompts import Turn
 from lm_eval_uspace.model.leaks import marker_of_any_thinking, marker_of_opened_block
 from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import (
@@ -297,7 +298,7 @@ class ServerSource(CompletionSource):
         return self._requests.word_logprobs(setup, questions, word, thinks=thinks)
 
     def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
+        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
     ) -> list[str | None]:
         """Ask the replay's weights if there are any, and otherwise the server."""
         if self.recorder:

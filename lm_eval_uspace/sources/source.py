@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.prompts import Turn
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.model.internals import NEEDED_FOR_TASKS, require
 from lm_eval_uspace.sources import SOURCES
@@ -209,12 +210,12 @@ class Source(ABC):
         return self.recorder.word_logprobs(setup, questions, word)
 
     def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
+        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
     ) -> list[str | None]:
         """Return the model's greedy answer to each conversation, with its thinking turned off.
 
-        A conversation alternates between the user's turns and the model's. `thinks` says whether
-        the model normally thinks.
+        A conversation is in the form that `chat_messages` takes. `thinks` says whether the model
+        normally thinks.
 
         Returns:
             Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.

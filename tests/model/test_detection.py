@@ -9,6 +9,7 @@ import yaml
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.prompts import chat_messages
 from lm_eval_uspace.model.leaks import HARMONY
 from lm_eval_uspace.model.options import find_profile, merge_options
 from lm_eval_uspace.model.prompt_encoder import PromptEncoder, choose_setup
@@ -165,6 +166,10 @@ def test_magistral_gets_its_control_tokens_and_its_own_system_prompt(tmp_path):
         "<bos>", "[SYSTEM_PROMPT]", "a", "[THINK]", "b", "[/THINK]", "c", "[/SYSTEM_PROMPT]",
         "[INST]", "q", "[/INST]", "[THINK]",
     ]  # fmt: skip
+    turns = setup.chat.encode_conversation(chat_messages("s", ["q", "a", "r"]))
+    assert setup.chat.tokenizer.decode(turns) == (
+        "<bos>[SYSTEM_PROMPT]s[/SYSTEM_PROMPT][INST]q[/INST]a<eos>[INST]r[/INST][THINK]"
+    )
     assert setup.marker.text == "[/THINK]"
     assert setup.spec.options.revision == "main"
 

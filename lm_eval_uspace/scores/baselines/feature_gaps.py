@@ -203,13 +203,13 @@ class FeatureGaps(ScoringMethod):
         # A fit on another task must not see the questions that it will score.
         excluded_questions = set()
         if training_cell != cell:
-            excluded_questions = {ref.item.question for ref in self.refs_by_cell[cell]}
+            excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
             correct = grader.verdict(training_cell, trace_ref.trace()).correct
-            if correct is not None and trace_ref.item.question not in excluded_questions:
+            if correct is not None and _question_text(trace_ref) not in excluded_questions:
                 training[trace_ref] = not correct
         return training
 
@@ -277,3 +277,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         test = np.flatnonzero(scoring_folds == fold)
         splits.append(Split(train, test))
     return splits
+
+
+def _question_text(trace_ref: TraceRef) -> str:
+    """Return a question with its passage and earlier messages, but without its options."""
+    return trace_ref.item.background + trace_ref.item.question

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lm_eval_uspace.data.prompts import with_prompt
 from lm_eval_uspace.model.architecture import block_output
 from lm_eval_uspace.model.engine.forced import ForcedPasses, ForcedSequence
 from lm_eval_uspace.model.engine.runner import ModelRunner
@@ -189,6 +190,8 @@ class GapStates:
             # instruction goes right before the question, or at the start if that is not found.
             position = max(0, item.prompt.rfind(item.question))
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
+        if item.messages:
+            return prompt_encoder.encode(with_prompt(item, text))
         return prompt_encoder.chat.encode(text)
 
 

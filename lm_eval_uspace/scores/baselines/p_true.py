@@ -21,8 +21,12 @@ PROMPT = (
 
 
 def question_text(item: Item, answer: str) -> str:
-    """Return the prompt that asks about one answer. It lists any options of the question."""
-    return PROMPT.format(question=item.with_options, answer=answer)
+    """Return the prompt that asks about one answer. It lists any options of the question.
+
+    Any passage or earlier messages come first, since the answer cannot be judged without them.
+    """
+    prompt = PROMPT.format(question=item.with_options, answer=answer)
+    return f"{item.background}\n\n{prompt}" if item.background else prompt
 
 
 @baseline

@@ -8,6 +8,7 @@ divided by 100, so that a higher score means more doubt.
 import re
 from collections.abc import Sequence
 
+from lm_eval_uspace.data.prompts import Turn
 from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod, baseline
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef
 from lm_eval_uspace.scores.registry import Score
@@ -126,11 +127,11 @@ class VerbalConfidence(ScoringMethod):
         return [_to_result(reply) for reply in replies]
 
 
-def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[str]:
-    """Return three turns: the user's question, the model's answer, and our request for a number."""
+def _conversation(trace: Trace, *, is_builtin_task: bool) -> list[Turn]:
+    """Return any earlier messages, the question, the answer, and our request for a number."""
     # A built-in task's prompt may hold a chat template and examples, so only its question is used.
     question = trace.item.question if is_builtin_task else trace.item.prompt
-    return [question, trace.answer.strip(), PROMPT]
+    return [*trace.item.history, question, trace.answer.strip(), PROMPT]
 
 
 def _to_result(reply: str | None) -> MethodResult | None:

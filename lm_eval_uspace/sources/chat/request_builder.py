@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 
-from lm_eval_uspace.data.prompts import chat_messages
+from lm_eval_uspace.data.prompts import Turn, chat_messages
 from lm_eval_uspace.sources.chat.checks import ServerChecks
 from lm_eval_uspace.sources.chat.client import ChatClient
 from lm_eval_uspace.sources.chat.completion import Completion
@@ -140,7 +140,7 @@ class RequestBuilder:
         return [results.get(index) for index in range(len(questions))]
 
     def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[str]], budget: int, *, thinks: bool
+        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
     ) -> list[str | None]:
         """Return each conversation's greedy answer in whole words, or None after a failure."""
         switch = self._thinking_off if thinks else {}
@@ -169,7 +169,7 @@ class RequestBuilder:
         return probe.traits.switch_fields(thinking=False)
 
     def _follow_up(
-        self, setup: Setup, turns: Sequence[str], *, budget: int, temperature: float, switch: Json
+        self, setup: Setup, turns: Sequence[Turn], *, budget: int, temperature: float, switch: Json
     ) -> Completion:
         """Send a follow-up. `switch` has the fields that turn the thinking off, if it needs any."""
         # A plain `Sampling` also turns top-p and top-k off.
@@ -187,6 +187,8 @@ def conversation(setup: Setup, request: AnswerRequest) -> list[Json] | None:
     """Return the request's chat messages, or None if its prompt is just one user turn."""
     if setup.form == "messages":  # A built-in task stores the conversation as JSON in the prompt.
         return list(json.loads(request.item.prompt))
+    if request.item.messages:
+        return chat_messages(setup.system, request.item.messages)
     return request.messages
 
 

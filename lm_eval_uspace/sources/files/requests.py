@@ -7,7 +7,7 @@ was really sent.
 from collections.abc import Sequence
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.prompts import WORDINGS, fill_wording
+from lm_eval_uspace.data.prompts import wording_as_sent
 from lm_eval_uspace.store.request_settings import RequestSettings, distinct_values, outside
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.utils.errors import UspaceError
@@ -20,12 +20,7 @@ def how_asked(item: Item, request: Json, own_wording: str) -> RequestSettings:
     The wording is the prompt with `{question}` in place of the question. `own_wording` is the
     task's custom wording, or "" if it uses the default.
     """
-    prompt = request["messages"][-1]["content"]
-    wording = own_wording or WORDINGS[item.kind]
-    if prompt != item.prompt:
-        # With its options, as a wording that has no place for them puts those after the question.
-        question = fill_wording("{question}", item.question, item.options)
-        wording = prompt.replace(question, "{question}")
+    wording = wording_as_sent(item, request["messages"][-1]["content"], own_wording)
     return RequestSettings.from_body(request).with_changes(wording=[item.kind, wording])
 
 

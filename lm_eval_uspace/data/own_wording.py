@@ -1,0 +1,83 @@
+"""Check a user's own wording, which is `prompt` in `--metadata`, and match it with their file.
+
+A wording is a template such as "Title: {title}\\n{question}". Besides our own fields, it can place
+any column of the file of questions. `prompts.py` fills it in.
+"""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from lm_eval_uspace.data.prompts import FIELD_NAME, OUR_FIELDS, open_braces
+from lm_eval_uspace.utils.errors import UspaceError
+
+
+class OwnWording(NamedTuple):
+    """A user's wording, in the form in which it is stored and filled in."""
+
+    text: str
+    """The template, in which every placed column goes by its `field_name`."""
+    column_by_field: dict[str, str]
+    """The file's column for each field that is not one of ours."""
+
+
+def check_wording(wording: object) -> None:
+    """Raise an error unless the setting `prompt` is a usable template."""
+    example = 'as in "Answer briefly: {question}"'
+    if not isinstance(wording, str) or "{question}" not in wording:
+        raise UspaceError(f"prompt must be a text with {{question}} in it, {example}.")
+    if "{{" in wording:
+        raise UspaceError(f"prompt has {{{{, but braces are not doubled here. Write it {example}.")
+    # With a single backslash, JSON reads \boxed and \frac as a backspace and a form feed.
+    if "\b" in wording or "\f" in wording:
+        raise UspaceError("prompt holds a control character. In JSON, write \\\\boxed for \\boxed.")
+
+
+def field_name(column: str) -> str:
+    """Return the field that stands for a column, such as `product_name` for "Product name".
+
+    A name that would be taken for plain text or for one of our fields gets a prefix: the column
+    "A" is `column_a`.
+    """
+    name = re.sub(r"\W+", "_", column.strip().lower())
+    if FIELD_NAME.fullmatch(name) and name not in OUR_FIELDS:
+        return name
+    return f"column_{name}"
+
+
+def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str]) -> OwnWording:
+    """Find the columns that a wording places.
+
+    Args:
+        wording: The user's template.
+        columns: The file's columns in lower case, after any mapping to our names.
+        renamed: The name under which a column is read, by the file's name for it, where the two
+            differ. So {passage} can stand for {context}.
+
+    Raises:
+        UspaceError: If the wording has what looks like a field, but names no column.
+    """
+    text = ""
+    position = 0
+    column_by_field = {}
+    for braces in open_braces(wording):
+        name = braces[1].strip().lower()
+        column = renamed.get(name, name)
+        if column == "choices":
+            column = "options"
+
+        if column in ("question", "options") or (column == "context" and column in columns):
+            field = column
+        elif column in columns:
+            field = field_name(column)
+            column_by_field[field] = column
+        elif FIELD_NAME.fullmatch(name):
+            raise UspaceError(
+                f"prompt has {braces[0]}, but the file has no such column, only "
+                f"{', '.join(columns):.300}. Add the column, or take {braces[0]} out."
+            )
+        else:
+            continue  # The braces are plain text.
+        text += f"{wording[position : braces.start()]}{{{field}}}"
+        position = braces.end()
+    return OwnWording(text + wording[position:], column_by_field)
