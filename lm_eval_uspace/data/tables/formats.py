@@ -33,6 +33,8 @@ _LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
 # Excel's escape for a carriage return, and the time that Python adds to a plain date.
 _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
 _PARQUET_BATCH_ROWS = 64
+_JsonObject = tuple[tuple[str, Any], ...]
+"""A JSON object as `json_rows` decodes it: its keys and values in pairs."""
 
 
 class RawRow(NamedTuple):
@@ -188,18 +190,27 @@ def parquet_rows(file: io.BytesIO) -> Iterator[RawRow]:
             yield RawRow(row_number, list(row), list(row.values()))
 
 
-def json_rows(text: str) -> Iterator[RawRow]:
+def json_rows(text: str, nested_under: Sequence[str] = ()) -> Iterator[RawRow]:
     """Yield the rows of a JSON or JSONL file.
 
     The rows are objects, one to a line or all in one array. The file may instead be one object of
     whole columns, as pandas saves by default: {"question": {"0": "Who?", "1": "When?"}, ...}.
+
+    An object that has a list of objects under one of the keys `nested_under` holds its rows there.
+    Such a file is often a single line, so a row's number then stands in for its line.
     """
     # Numbers stay text, so that 1.50 does not become 1.5. An object is decoded as a tuple of
     # (key, value) pairs, since a dictionary would hide a key that appears twice.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
+    n_nested_rows = 0
     for line, pairs in json_values(text, decoder):
         if not isinstance(pairs, tuple):
             raise UspaceError(f'line {line}: a row must be an object, {{"name": value}}.')
+        if _nesting_key(pairs, nested_under):
+            for row in _nested_rows(pairs, nested_under):
+                n_nested_rows += 1
+                yield RawRow(n_nested_rows, list(row), list(row.values()))
+            continue
         names = [name for name, _ in pairs]
         values = [value for _, value in pairs]
         holds_whole_columns = bool(values) and all(isinstance(value, tuple) for value in values)
@@ -209,6 +220,35 @@ def json_rows(text: str) -> Iterator[RawRow]:
                 yield RawRow(line, names, [column.get(row_key) for column in columns])
         else:
             yield RawRow(line, names, values)
+
+
+def _nesting_key(pairs: _JsonObject, nested_under: Sequence[str]) -> str | None:
+    """Return the key under which an object holds a list of rows, or None if it is a row itself."""
+    if any(key.lower() == "question" for key, _ in pairs):
+        return None
+    for key, value in pairs:
+        is_list = key.lower() in nested_under and isinstance(value, list)
+        if is_list and all(isinstance(entry, tuple) for entry in value):
+            return key
+    return None
+
+
+def _nested_rows(pairs: _JsonObject, nested_under: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield the innermost objects, each with the values of the objects around it.
+
+    In SQuAD's file, each of the `qas` so gets its paragraph's `context` and its article's `title`.
+    """
+    values = dict(pairs)
+    key = _nesting_key(pairs, nested_under)
+    if key is None:
+        yield values
+        return
+    inner_objects = values.pop(key)
+    if key.lower() == "data":
+        values = {}  # What stands beside the data describes the file, as its `version` does.
+    for inner_object in inner_objects:
+        for row in _nested_rows(inner_object, nested_under):
+            yield values | row
 
 
 def json_values(text: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from lm_eval_uspace.data.tables import formats
-from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, Value
+from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, Value, as_value
 from lm_eval_uspace.data.user_files import check_size, decode, read_bytes
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -81,7 +81,7 @@ def _parse(
     if "\0" in text:
         raise UspaceError(f"it is not text. {_SAVE_AS}")
     if _JSON_START.match(text):
-        return "json", formats.json_rows(text)
+        return "json", formats.json_rows(text, columns.nested_under)
     return formats.delimited_rows(text, columns)
 
 
@@ -162,7 +162,7 @@ class _TableBuilder:
 
     def _add_row(self, raw_row: formats.RawRow) -> None:
         """Check one row, and keep it unless it is blank or is the header."""
-        values = [_as_value(value) for value in raw_row.values]
+        values = [as_value(value) for value in raw_row.values]
         texts = [str(value) for value in values]
         self._check_sizes(texts, raw_row.line)
         self._warn_of_joined_rows(texts, raw_row.line)
@@ -204,17 +204,3 @@ class _TableBuilder:
                 line,
                 len(lines),
             )
-
-
-def _as_value(parsed: object) -> Value:
-    """Turn a parsed value into text, or into lists and dictionaries of text. Null is blank."""
-    if isinstance(parsed, list):
-        return [_as_value(entry) for entry in parsed]
-    if isinstance(parsed, dict | tuple):  # The JSON parser gives an object as a tuple of pairs.
-        return {str(key): _as_value(entry) for key, entry in dict(parsed).items()}
-    is_nan = parsed != parsed  # Only NaN differs from itself.
-    if parsed is None or is_nan:
-        return ""
-    if isinstance(parsed, bool):
-        return str(parsed).lower()
-    return str(parsed)

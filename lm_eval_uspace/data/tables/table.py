@@ -37,6 +37,8 @@ class ColumnSpec(NamedTuple):
     """The names accepted for each required column, as in [("correct", "error"), ("length",)]."""
     our_name_for: Mapping[str, str]
     """Our name for a column, by the file's name for it. Both are in lower case."""
+    nested_under: Sequence[str] = ()
+    """The keys under which a JSON object may hold a list of rows, in place of being a row."""
 
     @classmethod
     def from_mapping(
@@ -171,6 +173,20 @@ class Table:
         """Return an error about a value, which names the first line that has it."""
         row = self.rows[self.texts(column).index(text)]
         return UspaceError(f"{self.path}, line {row.line}: {text!r:.80} in {column!r} {complaint}.")
+
+
+def as_value(parsed: object) -> Value:
+    """Turn a parsed value into text, or into lists and dictionaries of text. Null is blank."""
+    if isinstance(parsed, list):
+        return [as_value(entry) for entry in parsed]
+    if isinstance(parsed, dict | tuple):  # The JSON parser gives an object as a tuple of pairs.
+        return {str(key): as_value(entry) for key, entry in dict(parsed).items()}
+    is_nan = parsed != parsed  # Only NaN differs from itself.
+    if parsed is None or is_nan:
+        return ""
+    if isinstance(parsed, bool):
+        return str(parsed).lower()
+    return str(parsed)
 
 
 def as_truth(text: str) -> bool | None:
