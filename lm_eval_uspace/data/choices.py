@@ -80,15 +80,15 @@ def gold_letter(answer: str, options: dict[str, str], column: str) -> str:
         answer: The row's answer.
         options: The row's options by label, from `read_options`.
         column: The column that the answer came from. `answer_index` and `answer_number` hold a
-            position, and `answer_text` an option's text. `answer` holds an option's label, its
-            text, or both, as in "B. Paris".
+            position, and `answer_text` an option's text. Any other holds an option's label,
+            its text, or both, as in "B. Paris".
     """
     if column in FIRST_NUMBER:
         return _letter_at_position(answer, len(options), column)
 
     fitting_labels = _labels_with_text(answer, options)
     labelled_answer = _LABELLED_ANSWER.fullmatch(answer)
-    if column == "answer" and labelled_answer:
+    if column != "answer_text" and labelled_answer:
         label = labelled_answer["label"].upper()
         # Any text after the label must be that option's text.
         if label in options and labelled_answer["text"] in (None, "", options[label]):

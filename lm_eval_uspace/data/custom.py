@@ -1,185 +1,195 @@
 """Read a user's own questions, for the task `uspace_custom`.
 
-The file is a table with the column `question`, and usually `answer`. `read_questions` turns each
-row into an item. It then checks the file as a whole: it refuses one that would be graded wrongly,
-and warns of rows that look mistaken. The functions that read one row raise a `ValueError` with a
-message for the user, to which `read_questions` adds the file and line.
+The file is a table with the column `question`, and usually `answer`, which holds the gold
+(reference answer). `QuestionTable` finds the columns, and `read_questions` turns each row into an
+item. It then checks the file as a whole: it refuses one that would be graded wrongly, and warns of
+rows that look mistaken. The functions that read one row raise a `ValueError` with a message for the
+user, to which `read_questions` adds the file and line.
 """
 
+import json
 import logging
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 
-from lm_eval_uspace.data import choices, values
+from lm_eval_uspace.data import choices, public_golds, values
 from lm_eval_uspace.data.benchmarks import PoolEntry
+from lm_eval_uspace.data.conversations import read_conversation
+from lm_eval_uspace.data.default_wording import WordingChooser
 from lm_eval_uspace.data.item import Item, Kind
-from lm_eval_uspace.data.prompts import choice_item, math_item, short_item
+from lm_eval_uspace.data.passages import read_passage
+from lm_eval_uspace.data.prompts import UNANSWERABLE
+from lm_eval_uspace.data.question_columns import QuestionTable
 from lm_eval_uspace.data.row_warnings import warn_about_rows
-from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table
+from lm_eval_uspace.data.tables.table import Row, Table, Value
 from lm_eval_uspace.matching.letters import LETTERS
 from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
 _KIND_NAMES: dict[Kind, tuple[str, ...]] = {
-    "short": ("short", "shortanswer"),
+    "short": ("short", "shortanswer", "yesno", "sentence"),
     "choice": ("choice", "multiplechoice", "mc", "mcq"),
     "math": ("math", "maths", "mathematics"),
 }
-"""What the column `kind` may say for each kind, ignoring case, spaces, hyphens and underscores."""
-_ANSWER_COLUMNS = ("answer", "answer_text", *choices.FIRST_NUMBER)
-"""The columns that may hold the gold, in order of preference."""
-_KNOWN_COLUMNS = (
-    "id",
-    "question",
-    *_ANSWER_COLUMNS,
-    "aliases",
-    "options",
-    "choices",
-    "kind",
-    "subject",
-)
+"""What the column `kind` may say for each kind, as `_kind_name` spells it."""
 _LABEL_LATER = "Label them in the report's answers.csv, for `uspace grade FOLDER --labels`."
 # A gold that looks like an option's letter: "b" or "(B)".
 _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 
 
-def read_questions(
-    path: Path, mapped: Mapping[str, str], encoding: str | None = None
-) -> list[PoolEntry]:
+def read_questions(questions: QuestionTable) -> list[PoolEntry]:
     """Return an entry for every row of a file of questions, in file order.
 
-    Without an `id` column, the rows are numbered from 1.
-
-    Args:
-        path: The file.
-        mapped: The file's own names for any of our columns, as in {"question": "problem"}.
-        encoding: The file's encoding, if that is not Unicode.
+    The items have our default wordings. Without ids, the rows are numbered from 1.
     """
-    column_spec = _column_spec(mapped)
-    table = read_table(path, column_spec, encoding)
-    option_columns = choices.option_columns(table)
-    _check_mapping(table, column_spec, option_columns)
-    answer_column = _answer_column(table, column_spec, option_columns)
-
-    pool = []
-    rows_with_items: list[tuple[Row, Item]] = []
-    line_by_id: dict[str, int] = {}
+    table = questions.table
+    item_by_id: dict[str, Item | None] = {}
+    row_by_id: dict[str, Row] = {}
     for number, row in enumerate(table.rows, start=1):
         try:
-            item_id = values.as_text(row.values.get("id", str(number)))
+            item_id = str(number)
+            if questions.id_column:
+                item_id = values.as_text(row.values[questions.id_column])
             if not item_id:
                 raise ValueError("the id is blank. Give every row one, or remove the column")
-            if item_id in line_by_id:
-                earlier_line = line_by_id[item_id]
+            if item_id in row_by_id:
+                earlier_line = row_by_id[item_id].line
                 raise ValueError(f"the id {item_id!r} is also on line {earlier_line}. Change one")
-            line_by_id[item_id] = row.line
-            item = _read_item(item_id, row, answer_column, option_columns)
+            row_by_id[item_id] = row
+            item_by_id[item_id] = _read_item(item_id, row, questions)
         except ValueError as error:
-            raise UspaceError(f"{path}, line {row.line}: {error}.") from error
-        pool.append(PoolEntry(item_id, stratum="", item=item))
-        if item:
-            rows_with_items.append((row, item))
+            raise UspaceError(f"{table.path}, line {row.line}: {error}.") from error
 
-    if answer_column is None:
-        logger.warning("%s has no golds, so its answers get no verdict. %s", path, _LABEL_LATER)
-        return pool
-    _refuse_letters_without_options(table, rows_with_items)
-    if answer_column == "answer":
-        _refuse_possible_positions(table, rows_with_items)
-    warn_about_rows(table, rows_with_items)
-    _warn_about_unused_columns(table, answer_column, option_columns)
-    return pool
+    items = [item for item in item_by_id.values() if item]
+    chooser = WordingChooser(items)
+    rows_with_items = []
+    for item in items:
+        row = row_by_id[item.id]
+        item_by_id[item.id] = chooser.worded(item, _kind_name(row), _subject(row, item.kind))
+        rows_with_items.append((row, item))
+    _check_file(questions, rows_with_items)
+    return [PoolEntry(item_id, stratum="", item=item) for item_id, item in item_by_id.items()]
 
 
-def has_ids(path: Path, mapped: Mapping[str, str], encoding: str | None = None) -> bool:
-    """Return whether a file of questions has an `id` column. See `read_questions`."""
-    return "id" in read_table(path, _column_spec(mapped), encoding).columns
-
-
-def _column_spec(mapped: Mapping[str, str]) -> ColumnSpec:
-    return ColumnSpec.from_mapping(required=[("question",)], mapped=mapped)
-
-
-def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> None:
-    """Raise an error if the user maps a column that the file lacks, or to one that we lack."""
-    for file_name, our_name in column_spec.our_name_for.items():
-        is_in_file = our_name in table.mapped
-        is_known = our_name in _KNOWN_COLUMNS or our_name in option_columns
-        if not (is_in_file and is_known):
-            raise UspaceError(
-                f"`columns` maps {our_name!r} to {file_name!r}, but one is not known. Ours are "
-                f"{', '.join(_KNOWN_COLUMNS)}, and {table.path} has {', '.join(table.columns)}."
-            )
-
-
-def _answer_column(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> str | None:
-    """Return the column that holds the golds, or None if the file has no golds."""
-    # A column that the user mapped is preferred to one that merely has a fitting name.
-    for column in (*column_spec.our_name_for.values(), *_ANSWER_COLUMNS):
-        if column in _ANSWER_COLUMNS and column in table.columns:
-            return column if any(table.texts(column)) else None
-
-    # There is no answer column. That is an error if some other column may hold the golds.
-    columns_without_golds = {*_KNOWN_COLUMNS, *option_columns} - {"aliases"}
-    if any(column not in columns_without_golds for column in table.columns):
-        raise UspaceError(
-            f"{table.path}, there is no column named {' or '.join(map(repr, _ANSWER_COLUMNS))}, "
-            f"only {table.columns!r:.300}. Add it, or name yours: `columns` in --metadata. To run "
-            "without golds, add an empty column `answer`."
+def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]]) -> None:
+    """Raise an error if the file would be graded wrongly, and warn of what looks mistaken."""
+    table = questions.table
+    if questions.answer_column is None:
+        logger.warning(
+            "%s has no golds, so its answers get no verdict. %s", table.path, _LABEL_LATER
         )
-    return None
+        return
+    _refuse_letters_without_options(table, rows_with_items)
+    if questions.answer_column not in ("answer_text", *choices.FIRST_NUMBER):
+        _refuse_possible_positions(table, questions.answer_column, rows_with_items)
+    warn_about_rows(questions, rows_with_items)
+    questions.warn_about_columns()
 
 
-def _read_item(
-    item_id: str, row: Row, answer_column: str | None, option_columns: list[str]
-) -> Item | None:
-    """Return a row's item, or None if it has no question, or lacks a gold in a file with golds."""
-    question = values.as_text(row.values["question"])
+def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
+    """Return a row's item, which has no prompt yet.
+
+    The result is None if the row has no question, or lacks a gold in a file with golds.
+    """
+    item = _read_question(item_id, row, questions)
+    answer_column = questions.answer_column
     # In a file without golds, every item gets an empty one.
     answers = _read_answers(row, answer_column) if answer_column else [""]
-    if not question or not answers:
+    if answer_column and item.context and public_golds.is_unanswerable(row, answer_column):
+        answers = [UNANSWERABLE, *public_golds.UNANSWERABLE_ALIASES]
+    if not item.question or not answers:
         return None
-    options = choices.read_options(row, option_columns)
-    kind = _read_kind(values.as_text(row.values.get("kind", "")), has_options=bool(options))
-    if kind != "short" and len(answers) > 1:
-        raise ValueError(f"the answer {answers} is a list. Write the one right answer as text")
 
+    options = choices.read_options(row, questions.option_columns)
+    kind = _read_kind(row, has_options=bool(options))
+    gold, *aliases = answers
+    has_aliases_by_name = answer_column and values.is_object(row.values[answer_column])
+    if aliases and (kind == "choice" or (kind == "math" and not has_aliases_by_name)):
+        raise ValueError(f"the answer {answers} is a list. Write the one right answer as text")
     if kind == "choice":
-        gold = choices.gold_letter(answers[0], options, answer_column) if answer_column else ""
-        subject = values.as_text(row.values.get("subject", ""))
-        return choice_item(item_id, question, gold, list(options.values()), subject)
+        letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""
+        _subject(row, kind)  # A malformed one is reported here, with its line.
+        return replace(item, kind=kind, gold=letter, options=tuple(options.values()))
 
     if answer_column in choices.FIRST_NUMBER:
         raise ValueError(f"{answer_column} names an option, but the row has none. Add them")
-    gold, *aliases = answers
-    aliases += values.as_list(row.values.get("aliases", ""), is_math=kind == "math")
-    aliases = [alias for alias in aliases if alias]
-    if kind == "math":
-        return math_item(item_id, question, gold, aliases)
-    return short_item(item_id, question, gold, aliases)
+    result = public_golds.marked_result(gold)
+    if result:
+        gold = result
+        if not _kind_name(row) and public_golds.is_number(result):
+            kind = "math"
+    aliases += values.as_list(row.values.get(questions.aliases_column, ""), is_math=kind == "math")
+    return replace(item, kind=kind, gold=gold, aliases=tuple(alias for alias in aliases if alias))
+
+
+def _read_question(item_id: str, row: Row, questions: QuestionTable) -> Item:
+    """Return an item with all that a row asks but its options, and with no prompt or gold."""
+    messages = read_conversation(row)
+    if messages:
+        texts = [message["content"] for message in messages]
+    else:
+        texts = [values.as_text(row.values.get("question", ""))]
+
+    context = read_passage(row.values[questions.passage_column]) if questions.passage_column else ""
+    # A passage that was also pasted into the question is not shown twice, unless the user asks.
+    places_context = questions.own_wording and "{context}" in questions.own_wording.text
+    if not places_context and any(context in text for text in texts):
+        context = ""
+
+    columns = {}
+    for field, column in questions.column_by_field.items():
+        columns[field] = _placed_text(row.values[column])
+    return Item(
+        id=item_id,
+        kind="short",
+        question=texts[-1],
+        prompt="",
+        gold="",
+        context=context,
+        messages=tuple(messages),
+        columns=columns,
+    )
+
+
+def _placed_text(value: Value) -> str:
+    """Return a value for a prompt: a list of texts with one on a line, and an object as JSON."""
+    if isinstance(value, str):
+        return values.as_text(value)
+    if isinstance(value, list) and all(isinstance(entry, str) for entry in value):
+        return "\n".join(values.as_text(entry) for entry in value)
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _read_answers(row: Row, column: str) -> list[str]:
-    """Return the answers in a row's answer column, which holds one text or a quoted list."""
+    """Return the answers in a row's answer column: one text, a quoted list, or a nested object."""
     value = row.values[column] or ""  # An empty list or object counts as blank.
-    if values.is_object(value):
-        raise ValueError("the answer is an object. Write it as text, and other forms in aliases")
-    answers = values.quoted_list(value)
-    if not answers:
+    answers = public_golds.nested_golds(value)
+    if answers is None:
+        answers = values.quoted_list(value)
+    # In the column `answer`, the text [] is a gold: the empty list of a programming question.
+    if answers is None or (not answers and column == "answer"):
         answers = [values.as_text(value)]
     return [answer for answer in answers if answer]
 
 
-def _read_kind(name: str, *, has_options: bool) -> Kind:
+def _subject(row: Row, kind: Kind) -> str:
+    """Return the subject that the prompt names, which only that of multiple choice does."""
+    return values.as_text(row.values.get("subject", "")) if kind == "choice" else ""
+
+
+def _kind_name(row: Row) -> str:
+    """Return what a row has in the column `kind`, in lower case and without separators."""
+    return re.sub(r"[\s_/-]", "", values.as_text(row.values.get("kind", "")).lower())
+
+
+def _read_kind(row: Row, *, has_options: bool) -> Kind:
     """Return the kind that a row names. If it names none, its options decide."""
+    name = values.as_text(row.values.get("kind", ""))
     if not name:
         return "choice" if has_options else "short"
-    bare_name = re.sub(r"[\s_-]", "", name.lower())
     for kind, accepted_names in _KIND_NAMES.items():
-        if bare_name in accepted_names:
+        if _kind_name(row) in accepted_names:
             needs_options = kind == "choice"
             if has_options != needs_options:
                 having = "has" if has_options else "has no"
@@ -216,8 +226,10 @@ def _refuse_letters_without_options(table: Table, rows_with_items: list[tuple[Ro
             )
 
 
-def _refuse_possible_positions(table: Table, rows_with_items: list[tuple[Row, Item]]) -> None:
-    """Raise an error if the column `answer` could hold either options' texts or their positions.
+def _refuse_possible_positions(
+    table: Table, column: str, rows_with_items: list[tuple[Row, Item]]
+) -> None:
+    """Raise an error if the answer column could hold either options' texts or their positions.
 
     MMLU gives the right option's index. If the options are numbers, an index can pass for the text
     of another option.
@@ -227,7 +239,7 @@ def _refuse_possible_positions(table: Table, rows_with_items: list[tuple[Row, It
     for row, item in rows_with_items:
         if not item.options:
             continue
-        answer = _read_answers(row, "answer")[0]
+        answer = _read_answers(row, column)[0]
         if answer not in item.options:
             return  # This answer was found by its label, so the column holds labels.
         lines.append(row.line)
@@ -239,14 +251,4 @@ def _refuse_possible_positions(table: Table, rows_with_items: list[tuple[Row, It
         raise UspaceError(
             f"{table.path}, line {lines[index]}: the answer {answer} could be an option's index or "
             f"its text. {choices.HOW_TO_CHOOSE}."
-        )
-
-
-def _warn_about_unused_columns(table: Table, answer_column: str, option_columns: list[str]) -> None:
-    other_answer_columns = set(_ANSWER_COLUMNS) - {answer_column}
-    used = {*_KNOWN_COLUMNS, *option_columns} - other_answer_columns
-    unused = [column for column in table.columns if column not in used]
-    if unused:
-        logger.warning(
-            "%s: the columns %s are not used. Known: %s.", table.path, unused, list(_KNOWN_COLUMNS)
         )

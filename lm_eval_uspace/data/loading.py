@@ -18,6 +18,7 @@ from lm_eval_uspace.data.draw import draw, ids_sha256, shuffled
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX, Item, ItemSet
 from lm_eval_uspace.data.own_wording import check_wording
 from lm_eval_uspace.data.prompts import with_wording
+from lm_eval_uspace.data.question_columns import ColumnNames, QuestionTable
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
@@ -37,7 +38,7 @@ def load_items(
     data_dir: PathLike | None = None,
     items: int | str | None = None,
     file: PathLike | None = None,
-    columns: dict[str, str] | None = None,
+    columns: ColumnNames | None = None,
     encoding: str | None = None,
     prompt: str | None = None,
 ) -> tuple[list[Item], ItemSet]:
@@ -71,20 +72,23 @@ def load_items(
         raise UspaceError(
             'uspace_custom needs your file of questions: add --metadata \'{"file": "q.csv"}\'.'
         )
+    if prompt is not None:
+        check_wording(prompt)
     if benchmark == "demo":
-        pool = read_questions(DEMO_FILE, mapped={})
+        questions = QuestionTable.open(DEMO_FILE, names={}, prompt=prompt)
         source = "bundled demo questions"
     else:
         path = _as_path("file", file)
-        pool = read_questions(path, _checked_columns(columns), str(encoding) if encoding else None)
+        names = _checked_columns(columns)
+        questions = QuestionTable.open(path, names, str(encoding) if encoding else None, prompt)
         source = f"{OWN_FILE_PREFIX}{path.name}"
+    pool = read_questions(questions)
     drawn = _draw_entries(pool, size="all" if items is None else items, key=benchmark)
     served, item_set = _serve(drawn, source, is_paper=False)
-    if prompt is None:
+    if questions.own_wording is None:
         return served, item_set
 
-    check_wording(prompt)
-    wording = prompt
+    wording = questions.own_wording.text
     served = [with_wording(item, wording) for item in served]
     return served, replace(
         item_set,
@@ -119,14 +123,19 @@ def _check_items(items: object) -> None:
         raise UspaceError(f'items must be a whole number above 0 or "all", not {items!r}.')
 
 
-def _checked_columns(columns: object) -> dict[str, str]:
+def _checked_columns(columns: object) -> ColumnNames:
     """Return the setting `columns` as a dictionary, or raise an error if it is malformed."""
     if columns is None:
         return {}
-    if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
-        raise UspaceError('columns must give your names for ours, as in {"question": "problem"}.')
-    distinct_names = {name.strip().lower() for name in columns.values()}
-    if len(distinct_names) < len(columns):
+    form = 'columns must give your names for ours, as in {"question": "problem"}.'
+    if not isinstance(columns, dict):
+        raise UspaceError(form)
+    # Only the passage can be turned off, with null or "".
+    names = [theirs for ours, theirs in columns.items() if theirs or ours != "context"]
+    if not all(isinstance(name, str) and name for name in names):
+        raise UspaceError(form)
+    distinct_names = {name.strip().lower() for name in names}
+    if len(distinct_names) < len(names):
         raise UspaceError("columns names one of your columns twice. Give each to one of ours.")
     return columns
 

@@ -1,8 +1,8 @@
 """Warn about rows in a user's file of questions that may not be read as the user meant them.
 
 `custom.py` calls this before anything is generated, while the file is still cheap to mend. The
-rows are still used. There are two kinds of warning: signs that saving the file damaged a value,
-and golds that the grading rules will handle badly.
+rows are still used. There are three kinds of warning: signs that saving the file damaged a value,
+rows that are not taken as they stand, and golds that the grading rules will handle badly.
 """
 
 import logging
@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.question_columns import QuestionTable
 from lm_eval_uspace.data.tables.table import BLANKS, Row, Table
 from lm_eval_uspace.matching import phrases
 from lm_eval_uspace.matching.math_process import in_worker
@@ -59,11 +60,13 @@ _MOST_GOLD_WORDS = 30
 _MOST_LINES_IN_WARNING = 10
 
 
-def warn_about_rows(table: Table, rows_with_items: list[tuple[Row, Item]]) -> None:
+def warn_about_rows(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]]) -> None:
     """Log one warning for each kind of problem, with the lines that have it."""
+    table = questions.table
     lines_by_problem: dict[str, list[int]] = {}
     for row, item in rows_with_items:
         problems = list(_saving_problems(table, row, item))
+        problems += _reading_remarks(questions, row, item)
         gold_problem = _gold_problem(row, item)
         if gold_problem:
             problems.append(gold_problem)
@@ -75,6 +78,15 @@ def warn_about_rows(table: Table, rows_with_items: list[tuple[Row, Item]]) -> No
         if len(lines) > _MOST_LINES_IN_WARNING:
             listed += ", ..."
         logger.warning("%s, line %s (%d in all): %s.", table.path, listed, len(lines), problem)
+
+
+def _reading_remarks(questions: QuestionTable, row: Row, item: Item) -> Iterator[str]:
+    """Yield a message for each way in which a row is not simply taken as it stands."""
+    if questions.passage_column and not row.values[questions.passage_column]:
+        yield "the passage is blank, so the question is asked without one"
+    is_maths_by_its_mark = item.kind == "math" and not row.values.get("kind")
+    if is_maths_by_its_mark:
+        yield "the answer looks like a worked solution. Only what follows #### is graded, as maths"
 
 
 def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:

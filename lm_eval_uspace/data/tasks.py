@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from lm_eval_uspace.data.custom import has_ids
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.loading import BENCHMARKS, METADATA_KEYS, item_choice, load_items
+from lm_eval_uspace.data.question_columns import QuestionTable
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
@@ -56,13 +56,40 @@ class TaskItems:
         return {item.prompt: item for item in self.items}
 
     @cached_property
+    def _by_turns(self) -> dict[tuple[str, ...], Item]:
+        """The items by the texts of all their messages."""
+        items = {}
+        for item in self.items:
+            earlier_texts = [message["content"] for message in item.history]
+            items[(*earlier_texts, item.prompt)] = item
+        return items
+
+    def asked_by(self, messages: Sequence[Json]) -> Item | None:
+        """Return the item that a saved request asks in the task's own wording, or None.
+
+        The request may begin with further messages, such as a system instruction or examples. So
+        the item with the longest conversation that ends the request is returned.
+        """
+        texts = tuple(message["content"] for message in messages)
+        for start in range(len(texts)):
+            item = self._by_turns.get(texts[start:])
+            if item:
+                return item
+        return None
+
+    @cached_property
     def has_row_number_ids(self) -> bool:
         """Whether the ids are only row numbers, as in a user's file that has no `id` column."""
         if self.name != "uspace_custom":
             return False
         settings = self.chosen_by or {}
-        path = Path(settings["file"])
-        return not has_ids(path, settings.get("columns", {}), settings.get("encoding"))
+        questions = QuestionTable.open(
+            Path(settings["file"]),
+            names=settings.get("columns", {}),
+            encoding=settings.get("encoding"),
+            prompt=settings.get("prompt"),
+        )
+        return questions.id_column is None
 
     def item(self, item_id: str, where: str) -> Item:
         """Return the item that an imported answer names, or raise an error if there is none.

@@ -12,7 +12,7 @@ import unicodedata
 import warnings
 from typing import Any
 
-from lm_eval_uspace.data.tables.table import Value
+from lm_eval_uspace.data.tables.table import Value, as_value
 from lm_eval_uspace.matching.letters import LETTERS
 
 # A string in double or single quotation marks, which may hold backslash escapes.
@@ -32,6 +32,12 @@ _AMBIGUOUS_MATH = re.compile(r"^\[.*\]$|(?<! )\||\|(?! )")
 _BETWEEN_INTERVALS = re.compile(r"[\])]\s?[|\n]\s?[\[(]")
 # A pair of round, curly or square brackets with their content.
 _BRACKETED = re.compile(r"\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]")
+# What NumPy adds when pandas saves a nested value as text, as in array(['a'], dtype=object), and
+# the gap that it leaves between two objects in place of a comma. Quoted text is matched too, so
+# that nothing inside it is changed.
+_NUMPY_NOTATION = re.compile(
+    rf"(?P<quoted>{_QUOTED})|array(?=\()|,\s*dtype=[\w'<]+|(?P<gap>(?<=\}})\s+(?=\{{))"
+)
 _WRITE_AS_JSON = 'Write a JSON list, as in ["first", "second"]'
 
 
@@ -60,6 +66,37 @@ def quoted_list(value: Value) -> list[str] | None:
     if isinstance(value, dict) or not _QUOTED_LIST.fullmatch(value.strip()):
         return None
     return [as_text(_unquote(entry)) for entry in re.findall(_QUOTED, value)]
+
+
+def parse_structure(value: Value) -> list[Value] | dict[str, Value] | None:
+    """Return a list or an object, also one that JSON or Python wrote as text, or else None."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if not text.startswith(("[", "{")):
+        return None
+    try:
+        parsed = json.loads(text, parse_float=str, parse_int=str, strict=False)
+    except (ValueError, RecursionError):
+        parsed = _python_literal(_NUMPY_NOTATION.sub(_without_numpy_notation, text))
+    structure = as_value(parsed) if isinstance(parsed, list | dict) else ""
+    return None if isinstance(structure, str) else structure
+
+
+def _without_numpy_notation(match: re.Match[str]) -> str:
+    if match["gap"]:
+        return ", "
+    return match["quoted"] or ""
+
+
+def _python_literal(text: str) -> object:
+    """Return the value that a text spells in Python, or None if it is no valid literal."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # Python only warns of an unknown escape such as \s.
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 def is_object(value: Value) -> bool:

@@ -106,7 +106,7 @@ def test_a_list_of_short_answers_is_a_gold_and_aliases(load):
         ('question,answer,aliases,kind\nWhere?,x,"[0, 1]",math', "one expression or several"),
         ("question,answer,aliases,kind\nWhat?,x,2|x|+1,math", "one expression or several"),
         ('{"question": "Half?", "answer": "\\frac12"}', "line 1: .* double each backslash"),
-        ('{"question": "Who?", "answer": {"value": "Ada"}}', "line 1: the answer is an object"),
+        ('{"question": "Who?", "answer": {"name": "Ada"}}', "line 1: the answer is an object"),
         ('{"question": "Roots?", "answer": [1, 2], "kind": "math"}', "line 1: .* is a list"),
         ("question,answer\nWho?,\n,Ada", "No row"),
     ],

@@ -1,0 +1,112 @@
+"""Choose the wording (prompt template) of each question in a user's file that has no `prompt`.
+
+Multiple choice and maths have one wording each. A short question has several: for a yes or no, for
+a passage that may not hold the answer, and for a conversation. The choice must not give an answer
+away. So it never depends on whether a gold is yes or no, and if any question is unanswerable, all
+are told that they may be.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.prompts import (
+    BARE_WORDING,
+    UNANSWERABLE,
+    UNANSWERABLE_WORDING,
+    WORDINGS,
+    YES_NO_WORDING,
+    with_wording,
+)
+
+_WORDING_BY_KIND_NAME = {"yesno": YES_NO_WORDING, "sentence": WORDINGS["short"]}
+"""The values of the column `kind` that fix a short question's wording."""
+_YES_NO_BY_GOLD = {"yes": "yes", "no": "no", "true": "yes", "false": "no"}
+"""What each gold says if it answers a yes-or-no question. BoolQ has true and false."""
+_THIRD_ANSWERS = ("maybe", "unknown", "unclear", "uncertain", "neither", "it depends")
+"""Golds with which a file shows that its yes-or-no questions have a third answer."""
+
+# A clause that opens as a yes-or-no question does: "Is it", or "Didn't she". "Can you name" asks
+# for more than a yes.
+_AUXILIARY_FIRST = re.compile(
+    r"\W*(?:is|are|was|were|am|do|does|did|has|have|had|can|could|will|would|shall|should|may"
+    r"|might|must)(?:n?['\u2019]t)?\b(?! you (?:name|tell|give|list|know (?:wh|how)))",
+    re.IGNORECASE,
+)
+_OPEN_QUESTION = re.compile(r"\W*(?:who|whom|whose|what|which|why|how|name)\b", re.IGNORECASE)
+_SAYS_YES_OR_NO = re.compile(r"\byes\W{0,2}(?: or |/)\W?no\b", re.IGNORECASE)
+_SAYS_TRUE_OR_FALSE = re.compile(r"\btrue\W{0,2}(?: or |/)\W?false\b", re.IGNORECASE)
+# The gap after a sentence, or a line break.
+_SENTENCE_GAP = re.compile(r"(?<=[.!?])\s+|\n")
+
+
+def reads_as_yes_no(question: str) -> bool:
+    """Return whether an English question has the form of one that takes a yes or a no."""
+    if _SAYS_YES_OR_NO.search(question):
+        return True
+    # The text may hold a passage too. What is asked is the last sentence with a question mark.
+    sentences = _SENTENCE_GAP.split(question)
+    asking = [sentence for sentence in sentences if sentence.endswith("?")]
+    sentence = asking[-1] if asking else sentences[-1]
+    if _AUXILIARY_FIRST.match(question) and len(asking) <= 1 and question.endswith("?"):
+        return True  # A full stop within the question, as in "St. Louis", has split it.
+    if _OPEN_QUESTION.match(sentence):
+        return False
+    # A clause may come first, as in "In chess, can a pawn retreat?"
+    return any(_AUXILIARY_FIRST.match(clause) for clause in re.split("[,:]", sentence))
+
+
+class WordingChooser:
+    """Chooses the wordings for the items of one file, from what the file holds as a whole."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        short_items = [item for item in items if item.kind == "short"]
+        self._has_unanswerable = any(
+            item.context and item.gold == UNANSWERABLE for item in short_items
+        )
+        # In a file of nothing but yes and no, the questions may have any form or language. True
+        # and false also answer statements, so there most questions must have the form.
+        golds = {_plain_gold(item) for item in short_items}
+        n_with_form = sum(reads_as_yes_no(item.question) for item in short_items)
+        most_have_form = n_with_form > len(short_items) / 2
+        self._has_third_answer = not golds.isdisjoint(_THIRD_ANSWERS)
+        self._is_all_yes_no = golds == {"yes", "no"} or (
+            golds == {"true", "false"} and most_have_form
+        )
+
+    def worded(self, item: Item, kind_name: str, subject: str) -> Item:
+        """Return the item with its prompt.
+
+        Args:
+            item: One of the file's items.
+            kind_name: What its row has in the column `kind`, in lower-case letters only.
+            subject: What its row has in the column `subject`, for multiple choice.
+        """
+        wording = self._wording(item, kind_name)
+        if wording == YES_NO_WORDING and _plain_gold(item) in ("true", "false"):
+            item = replace(item, aliases=(*item.aliases, _YES_NO_BY_GOLD[_plain_gold(item)]))
+        return with_wording(item, wording, subject)
+
+    def _wording(self, item: Item, kind_name: str) -> str:
+        if kind_name in _WORDING_BY_KIND_NAME:
+            return _WORDING_BY_KIND_NAME[kind_name]
+        if item.kind != "short":
+            return WORDINGS[item.kind]
+        if item.context and self._has_unanswerable:
+            return UNANSWERABLE_WORDING
+        if item.messages:
+            return BARE_WORDING
+        return YES_NO_WORDING if self._is_yes_no(item) else WORDINGS["short"]
+
+    def _is_yes_no(self, item: Item) -> bool:
+        if self._has_third_answer:  # Asking for yes or no would rule that answer out.
+            return False
+        # The gold alone is not enough: "Which band recorded Roundabout?" has the gold Yes.
+        if _plain_gold(item) not in _YES_NO_BY_GOLD or _SAYS_TRUE_OR_FALSE.search(item.question):
+            return False
+        return self._is_all_yes_no or reads_as_yes_no(item.question)
+
+
+def _plain_gold(item: Item) -> str:
+    return item.gold.lower().rstrip(".")

@@ -1,0 +1,108 @@
+"""Find and read the passages in a user's file of questions.
+
+A passage is a text that the model is shown with a question, such as a SQuAD paragraph or the
+documents that a retriever found. `custom.py` calls these functions. A `ValueError` carries a
+message for the user, to which the caller adds the file and line.
+"""
+
+import re
+from collections.abc import Collection
+
+from lm_eval_uspace.data import values
+from lm_eval_uspace.data.tables.table import Table, Value
+from lm_eval_uspace.utils.errors import UspaceError
+
+PASSAGE_COLUMNS = (
+    "context",
+    "contexts",
+    "passage",
+    "passages",
+    "paragraph",
+    "paragraphs",
+    "document",
+    "documents",
+    "article",
+    "story",
+    "retrieved_contexts",
+    "ctxs",
+)
+"""The usual names of a column of passages."""
+WITHOUT_PASSAGE = '"columns": {"context": null} in --metadata'
+"""The setting with which questions are asked without their passages, for messages."""
+
+# The keys under which an object holds a passage's text.
+_TEXT_KEYS = ("text", "content", "page_content", "passage_text", "paragraph_text")
+# A value that can be no passage: blank, an empty list, or a number such as a paragraph's.
+_NO_PASSAGE = re.compile(r"|\[\]|\d+(?:\.\d+)?")
+
+
+def passage_column(table: Table, placed: Collection[str]) -> str | None:
+    """Return the column that holds the passages, or None if there is none.
+
+    Args:
+        table: The file of questions.
+        placed: The names that the user's own wording has in braces.
+
+    Raises:
+        UspaceError: If several columns may hold passages, so that one would be left out.
+    """
+    if "context" in table.mapped:
+        return "context"
+    candidates = []
+    for column in PASSAGE_COLUMNS:
+        if column in table.columns and not all(map(_NO_PASSAGE.fullmatch, table.texts(column))):
+            candidates.append(column)
+    if not candidates:
+        return None
+
+    # A column that the wording places reaches the model anyway.
+    unplaced = [column for column in candidates if column not in placed]
+    chosen = unplaced[0] if unplaced and "context" not in candidates else candidates[0]
+    left_out = [column for column in unplaced if column != chosen]
+    if left_out:
+        raise UspaceError(
+            f"{table.path} has both {chosen!r} and {left_out[0]!r}, and either could be the "
+            f'passage. Choose in --metadata: "columns": {{"context": "{left_out[0]}"}}. Or place '
+            f"both in `prompt`, as {{{chosen}}} and {{{left_out[0]}}}."
+        )
+    return chosen
+
+
+def read_passage(value: Value) -> str:
+    """Return a row's passage. Several are joined in order, with a blank line between them."""
+    entries = values.quoted_list(value) if isinstance(value, str) else None
+    if entries is not None:
+        return "\n\n".join(entry for entry in entries if entry)
+    if isinstance(value, str):
+        # A text stays as it is, even if it is JSON, unless it is a list of titled passages.
+        parsed = values.parse_structure(value)
+        is_list_of_passages = isinstance(parsed, list) and all(map(_text_key, parsed))
+        if not parsed or not is_list_of_passages:
+            return values.as_text(value)
+        value = parsed
+    passages = value if isinstance(value, list) else [value]
+    texts = [_titled_text(passage) for passage in passages]
+    return "\n\n".join(text for text in texts if text)
+
+
+def _text_key(passage: Value) -> str | None:
+    """Return the key under which an object has a passage's text, or None if it has none."""
+    if isinstance(passage, dict):
+        for key in _TEXT_KEYS:
+            if isinstance(passage.get(key), str):
+                return key
+    return None
+
+
+def _titled_text(passage: Value) -> str:
+    """Return one passage's text, below its title if it is an object that has one."""
+    if isinstance(passage, str):
+        return values.as_text(passage)
+    key = _text_key(passage)
+    if not isinstance(passage, dict) or key is None:
+        raise ValueError(
+            f"the passage {passage!s:.80} is not a text. Write a text, a list of texts, or a list "
+            f'of objects with a "text". To ask without it, put {WITHOUT_PASSAGE}'
+        )
+    title = values.as_text(passage.get("title", ""))
+    return f"{title}\n{values.as_text(passage[key])}".strip()

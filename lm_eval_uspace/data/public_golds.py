@@ -1,0 +1,108 @@
+"""Read the golds (reference answers) of well-known data sets in the forms that they are published.
+
+    GSM8K       a worked solution that ends in "#### 18"
+    SQuAD       {"text": ["Nile", "the Nile"], ...}, or [{"text": "Nile", ...}, ...]
+    SQuAD 2     the same, with no text for a question that its passage does not answer
+    TriviaQA    {"value": "Nile", "aliases": ["River Nile", ...], ...}
+
+`custom.py` calls these functions for each row of a user's file. A `ValueError` carries a message
+for the user, to which the caller adds the file and line.
+"""
+
+import re
+
+from lm_eval_uspace.data import values
+from lm_eval_uspace.data.tables.table import Row, Value, as_truth
+
+FLATTENED_COLUMNS = ("answers.text", "answer.text", "answer.value")
+"""The columns that hold the golds once pandas or `datasets` has flattened such objects."""
+UNANSWERABLE_ALIASES = (
+    "not answerable",
+    "cannot be answered",
+    "does not give the answer",
+    "does not say",
+    "does not mention",
+    "not mentioned",
+)
+"""Other ways in which a model says that a passage does not answer a question."""
+
+# The end of a worked solution: "#### 18".
+_MARKED_RESULT = re.compile(r"(?:^|\s)####[ \t]*(?P<result>[^#\n]+)$")
+# A number with or without commas between its thousands: 18, -2.5 or 1,250.
+_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
+# The keys under which an object has golds, in the order of the result.
+_GOLD_KEYS = ("value", "text", "aliases")
+
+
+def marked_result(answer: str) -> str | None:
+    """Return what follows a final #### in a worked solution, or None if there is no such mark."""
+    marked = _MARKED_RESULT.search(answer)
+    if not marked:
+        return None
+    result = marked["result"].strip()
+    return result.replace(",", "") if is_number(result) else result
+
+
+def is_number(text: str) -> bool:
+    """Return whether a text is one number in decimal digits."""
+    return bool(_NUMBER.fullmatch(text))
+
+
+def nested_golds(value: Value) -> list[str] | None:
+    """Return the distinct golds in an object or a list of objects, or None for any other value."""
+    parsed = values.parse_structure(value)
+    if parsed is None and values.is_object(value):
+        raise _unknown_object_error(value)
+    entries = parsed if isinstance(parsed, list) else [parsed]
+    objects = [entry for entry in entries if isinstance(entry, dict)]
+    # A text such as {1, 2} or {} is maths, and a list of texts is read elsewhere.
+    if not any(objects) or len(objects) < len(entries):
+        return None
+
+    golds = []
+    for entry in objects:
+        value_by_key = {key.lower(): part for key, part in entry.items()}
+        if value_by_key.keys().isdisjoint(_GOLD_KEYS):
+            raise _unknown_object_error(value)
+        for key in _GOLD_KEYS:
+            part = value_by_key.get(key, "")
+            texts = part if isinstance(part, list) else [part]
+            golds += [values.as_text(text) for text in texts]
+    return [gold for gold in dict.fromkeys(golds) if gold]
+
+
+def has_gold(row: Row, answer_column: str) -> bool:
+    """Return whether a row gives a gold, or is marked as unanswerable.
+
+    The test part of a published data set has no golds, but still has their empty lists.
+    """
+    value = row.values[answer_column]
+    try:
+        golds = nested_golds(value)
+    except ValueError:  # It is reported, with its line, when the row is read.
+        return True
+    if golds is None:
+        is_empty_list = value == [] or (value == "[]" and answer_column != "answer")
+        golds = [] if is_empty_list else str(value).split()
+    return bool(golds) or _is_marked_impossible(row)
+
+
+def _is_marked_impossible(row: Row) -> bool:
+    return bool(as_truth(str(row.values.get("is_impossible", ""))))
+
+
+def is_unanswerable(row: Row, answer_column: str) -> bool:
+    """Return whether a row states that it has no answer, as SQuAD 2 does. A blank does not."""
+    if _is_marked_impossible(row):
+        return True
+    parsed = values.parse_structure(row.values[answer_column])
+    if answer_column.endswith(".text"):
+        return parsed == []
+    return isinstance(parsed, dict) and parsed.get("text") == []
+
+
+def _unknown_object_error(value: Value) -> ValueError:
+    return ValueError(
+        f"the answer is an object, {value!s:.80}, with no readable `text` or `value`. Write it as "
+        "text, and other forms in aliases"
+    )

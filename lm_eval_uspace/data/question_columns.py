@@ -1,0 +1,190 @@
+"""Open a user's file of questions, and work out which of its columns holds what.
+
+`custom.py` then turns the rows into items. A column is found by its usual name, or by the name
+that the user gives for it with `columns` in `--metadata`.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lm_eval_uspace.data import choices, passages, public_golds, values
+from lm_eval_uspace.data.own_wording import OwnWording, match_columns
+from lm_eval_uspace.data.prompts import open_braces
+from lm_eval_uspace.data.tables.reading import read_table
+from lm_eval_uspace.data.tables.table import ColumnSpec, Table
+from lm_eval_uspace.utils.errors import UspaceError
+
+logger = logging.getLogger(__name__)
+
+ColumnNames = Mapping[str, str | None]
+"""The file's own names for any of our columns, as in {"question": "problem"}.
+
+{"context": None} says that the questions are to be asked without any passage.
+"""
+_ANSWER_COLUMNS = ("answer", "answer_text", *choices.FIRST_NUMBER)
+"""Our columns that may hold the gold (reference answer), in order of preference."""
+_KNOWN_COLUMNS = (
+    "id",
+    "question",
+    "messages",
+    "context",
+    *_ANSWER_COLUMNS,
+    "aliases",
+    "options",
+    "choices",
+    "kind",
+    "subject",
+)
+# The columns in which published data sets have their golds and their ids.
+_PUBLIC_ANSWER_COLUMNS = ("answers", *public_golds.FLATTENED_COLUMNS)
+_PUBLIC_ID_COLUMNS = ("question_id", "questionid", "qid")
+# The keys of the lists in SQuAD's nested file, from the outside in. TriviaQA's file has the first.
+_NESTING_KEYS = ("data", "paragraphs", "qas")
+
+
+@dataclass(frozen=True)
+class QuestionTable:
+    """A file of questions, with the name of the column that holds each part, or None."""
+
+    table: Table
+    id_column: str | None
+    answer_column: str | None
+    """None also if the column is empty, so that the questions have no golds."""
+    aliases_column: str
+    option_columns: list[str]
+    """The columns that hold one option each, such as A, B and C."""
+    passage_column: str | None
+    own_wording: OwnWording | None
+    """The user's template for the prompts, with the further columns that it places."""
+
+    @classmethod
+    def open(
+        cls, path: Path, names: ColumnNames, encoding: str | None = None, prompt: str | None = None
+    ) -> "QuestionTable":
+        """Read a file of questions.
+
+        Args:
+            path: The file.
+            names: The setting `columns`.
+            encoding: The file's encoding, if that is not Unicode.
+            prompt: The user's template for the prompts, if there is one.
+        """
+        mapped = {ours: theirs for ours, theirs in names.items() if theirs}
+        column_spec = ColumnSpec.from_mapping([("question", "messages")], mapped)
+        table = read_table(path, column_spec._replace(nested_under=_NESTING_KEYS), encoding)
+        option_columns = choices.option_columns(table)
+        _check_mapping(table, column_spec, option_columns)
+
+        passage_column = None
+        if names.get("context", "context"):
+            placed = {braces[1].strip().lower() for braces in open_braces(prompt or "")}
+            passage_column = passages.passage_column(table, placed)
+        own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
+        placed_columns = own_wording.column_by_field.values() if own_wording else ()
+        question_parts = {*option_columns, *passages.PASSAGE_COLUMNS, *placed_columns}
+        answer_column = _answer_column(table, column_spec, question_parts)
+        return cls(
+            table=table,
+            id_column=_id_column(table, answer_column),
+            answer_column=answer_column,
+            aliases_column="answer.aliases" if answer_column == "answer.value" else "aliases",
+            option_columns=option_columns,
+            passage_column=passage_column,
+            own_wording=own_wording,
+        )
+
+    @property
+    def column_by_field(self) -> dict[str, str]:
+        """The further columns that the user's wording places, by the names of their fields."""
+        return self.own_wording.column_by_field if self.own_wording else {}
+
+    def warn_about_columns(self) -> None:
+        """Warn of columns that are not used, and of a wording that shows the model the gold."""
+        path = self.table.path
+        placed_columns = set(self.column_by_field.values())
+        for column in sorted(placed_columns & {self.answer_column, self.aliases_column}):
+            logger.warning("%s: prompt places %r, so the model is shown the answer.", path, column)
+
+        used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
+        used.update(self.option_columns, placed_columns, ["is_impossible"])
+        found = (self.id_column, self.answer_column, self.aliases_column, self.passage_column)
+        used.update(column for column in found if column)
+        unused = [column for column in self.table.columns if column not in used]
+        if unused:
+            logger.warning(
+                "%s: the columns %s are not used. Known: %s. `prompt` in --metadata can show the "
+                "model any other, as {%s}.",
+                path,
+                unused,
+                list(_KNOWN_COLUMNS),
+                unused[0],
+            )
+
+
+def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> None:
+    """Raise an error if the user maps a column that the file lacks, or to one that we lack."""
+    for file_name, our_name in column_spec.our_name_for.items():
+        is_in_file = our_name in table.mapped
+        is_known = our_name in _KNOWN_COLUMNS or our_name in option_columns
+        if not (is_in_file and is_known):
+            raise UspaceError(
+                f"`columns` maps {our_name!r} to {file_name!r}, but one is not known. Ours are "
+                f"{', '.join(_KNOWN_COLUMNS)}, and {table.path} has {', '.join(table.columns)}."
+            )
+
+
+def _own_wording(
+    prompt: str, table: Table, column_spec: ColumnSpec, passage_column: str | None
+) -> OwnWording:
+    """Match a user's template with the columns. A column may go by its own name or by ours."""
+    renamed = dict(column_spec.our_name_for)
+    columns = [column for column in table.columns if column != "context"]
+    if passage_column:
+        renamed[passage_column] = "context"
+        columns.append("context")
+    return match_columns(prompt, columns, renamed)
+
+
+def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[str]) -> str | None:
+    """Return the column that holds the golds, or None if the file has no golds.
+
+    `question_parts` are further columns that belong to the questions, and so hold no golds.
+    """
+    # A column that the user mapped is preferred to one that merely has a fitting name.
+    candidates = [name for name in column_spec.our_name_for.values() if name in _ANSWER_COLUMNS]
+    candidates += [*_ANSWER_COLUMNS, *_PUBLIC_ANSWER_COLUMNS]
+    if "aliases" in table.columns:
+        candidates.append("value")  # TriviaQA's name for the gold.
+    for column in candidates:
+        if column in table.columns:
+            return column if any(public_golds.has_gold(row, column) for row in table.rows) else None
+
+    # There is no answer column. That is an error if some other column may hold the golds.
+    columns_without_golds = {*_KNOWN_COLUMNS, *question_parts} - {"aliases"}
+    if any(column not in columns_without_golds for column in table.columns):
+        raise UspaceError(
+            f"{table.path}, there is no column named {' or '.join(map(repr, _ANSWER_COLUMNS))}, "
+            f"only {table.columns!r:.300}. Add it, or name yours: `columns` in --metadata. To run "
+            "without golds, add an empty column `answer`."
+        )
+    return None
+
+
+def _id_column(table: Table, answer_column: str | None) -> str | None:
+    """Return the column of the ids, or None if the rows are to be numbered.
+
+    A name other than `id` counts only in a published layout, and only if no id is repeated.
+    """
+    if "id" in table.columns:
+        return "id"
+    if answer_column is None:
+        return None
+    has_objects = any(values.is_object(row.values[answer_column]) for row in table.rows)
+    if answer_column in _ANSWER_COLUMNS and not has_objects:
+        return None
+    for column in _PUBLIC_ID_COLUMNS:
+        if column in table.columns and len(set(table.texts(column))) == len(table.rows):
+            return column
+    return None
