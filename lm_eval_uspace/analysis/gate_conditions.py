@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 
+from lm_eval_uspace.analysis.gate_wordings import has_wording
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.prompts import WORDINGS, fits_wording, with_wording
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.store.backends import ServerSettings
 from lm_eval_uspace.store.request_settings import (
@@ -129,16 +129,7 @@ class GateConditions:
         own = [wording for _, wording in self.wordings]
         if sent := [one for kind, one in origin.requests.get("wording", ()) if kind == item.kind]:
             return set(sent) <= set(own)
-        if item.question != item.prompt:  # A run knows which part is the question.
-            return any(
-                fits_wording(item.prompt, wording)
-                if wording in WORDINGS.values()
-                else with_wording(item, wording).prompt == item.prompt
-                for wording in own
-            )
-        # Any text could be a bare question, so the most specific known wording decides.
-        fitting = [one for one in (*own, *WORDINGS.values()) if fits_wording(item.prompt, one)]
-        return max(fitting, key=len, default=None) in own
+        return has_wording(item, own)
 
 
 def _request_values(
