@@ -348,11 +348,12 @@ def _are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndar
     # A true 0 belongs to a token that is all but certain, and then its top list says so too: the
     # runner-up is far behind, or so far that the server lists none.
     is_zero = chosen == 0
-    is_certain = top[:, 1] < _UNLIKELY
+    has_no_rival = top[:, 1] < _UNLIKELY
+    # A missing runner-up proves nothing in a completion that has other signs of made-up values.
     is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
     if not is_long_run_of_zeros and not np.isnan(chosen).any():
-        is_certain |= list_lengths == 1
-    is_certain &= top[:, 0] > -_NEAR_ZERO
+        has_no_rival |= list_lengths == 1
+    is_certain = (top[:, 0] > -_NEAR_ZERO) & has_no_rival
     is_suspect_zero = is_zero & ~is_certain
 
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()

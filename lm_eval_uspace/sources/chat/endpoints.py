@@ -38,14 +38,14 @@ def _from_responses_api(response: Json) -> Json:
     """Convert a response of the Responses API, whose `output` lists thinking and messages."""
     # The kinds of part are `output_text`, `refusal` and `reasoning_text`. A `summary` of the
     # thinking is left out, since the model did not generate that text.
-    parts = []
+    parts: list[Json] = []
     for output_item in response["output"]:
         parts += output_item.get("content") or []
     answer_parts = [part for part in parts if part["type"] == "output_text"]
     thinking_texts = [part["text"] for part in parts if part["type"] == "reasoning_text"]
     refusals = [part["refusal"] for part in parts if part["type"] == "refusal"]
 
-    entries = []
+    entries: list[Json] = []
     for part in answer_parts:
         entries += part.get("logprobs") or []
     message = {

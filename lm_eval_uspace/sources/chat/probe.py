@@ -123,22 +123,23 @@ class ServerProbe:
             RefusedError: If the server refuses even a bare request.
         """
         self._find_budget_field()
-        self._find_thinking_budget({})
+        self._find_thinking_budget(fields={})
         unswitched = self._try_switch({}, thinking, marker)
-        # A model that is not told to stop thinking may think on harder questions. A server that
-        # refuses our fields gives that away.
-        needs_no_switch = unswitched is not None and unswitched.has_effect
-        if not thinking:
-            needs_no_switch = unswitched == (True, True)
+        is_already_as_wanted = unswitched is not None and unswitched.has_effect
+        takes_our_fields = unswitched is not None and unswitched.keeps_fields
+        # A model that answers the easy question at once may still think on harder ones. A server
+        # that refuses our fields gives that away.
+        needs_no_switch = is_already_as_wanted and (thinking or takes_our_fields)
 
         results = {}
         for name, switch in SWITCHES.items():
             result = self._try_switch(switch[thinking], thinking, marker)
-            if result is None:
+            if result is None:  # The server refuses this switch.
                 if needs_no_switch:
                     break
                 continue
             results[name] = result
+            # With the thinking on, a server may refuse our fields under every switch.
             if result.has_effect and (result.keeps_fields or thinking):
                 break
         best_switch = max(results, key=lambda name: results[name], default=None)

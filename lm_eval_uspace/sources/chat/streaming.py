@@ -56,7 +56,8 @@ def read_event_stream(body: bytes) -> Json:
     Raises:
         ValueError: If a line is not a chunk, as when the stream ends within one.
     """
-    payloads = [line.removeprefix(b"data:") for line in body.splitlines() if line[:5] == b"data:"]
+    data_lines = [line for line in body.splitlines() if line.startswith(b"data:")]
+    payloads = [line.removeprefix(b"data:") for line in data_lines]
     chunks = (json.loads(payload) for payload in payloads if payload.strip() != b"[DONE]")
     try:
         return join_chunks(chunks)
@@ -65,6 +66,7 @@ def read_event_stream(body: bytes) -> Json:
 
 
 def _empty_choice() -> Json:
+    """Return a choice to which no chunk has added anything yet."""
     return {"message": {"role": "assistant"}, "logprobs": {}}
 
 
