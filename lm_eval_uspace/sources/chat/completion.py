@@ -7,7 +7,6 @@ are kept, and `Completion.lacks` says why any others are missing.
 In array shapes, T is the number of tokens that the server listed.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -26,21 +25,17 @@ from lm_eval_uspace.sources.chat.dialects import (
     read_dialect,
     request_budget,
 )
+from lm_eval_uspace.sources.chat.logprobs import (
+    TOP,
+    are_placeholders,
+    as_logprobs,
+    candidate_logprobs,
+    top_matrix,
+)
 from lm_eval_uspace.store.trace import AnswerOrigin, Finish, Signal
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
-TOP = 20
-"""How many of the likeliest tokens at each step the scores use."""
-# A log-probability below this is a placeholder. OpenAI writes -9999 for a token outside its top
-# list, and other servers write the lowest float.
-PLACEHOLDER_BELOW = -9000
-# A log-probability within this of 0 may be a rounded 0.
-_NEAR_ZERO = 1e-3
-# A token is all but certain only if the runner-up's log-probability is below this.
-_UNLIKELY = -5
-# No model is certain of this many tokens in a row, so zeros with no runner-up are then made up.
-_MAX_CERTAIN_TOKENS = 64
 # Zeros that come with no top list at all can be trusted only in an answer of this many words.
 _MAX_CERTAIN_WORDS = 2
 # The reasons why signals are missing.
@@ -287,14 +282,14 @@ def _from_raw(raw: RawCompletion) -> Completion:
 
 def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     """Return the completion with the signals that its tokens' entries give."""
-    chosen = _as_logprobs([entry.get("logprob") for entry in entries])  # [T]
+    chosen = as_logprobs([entry.get("logprob") for entry in entries])  # [T]
     top_lists = []
     for entry in entries:
         candidates = entry.get("top_logprobs") or ()
         top_lists.append([candidate.get("logprob") for candidate in candidates])
-    top = _top_matrix(top_lists)  # [T, TOP]
+    top = top_matrix(top_lists)  # [T, TOP]
     list_lengths = np.array([len(values) for values in top_lists])
-    if _are_placeholders(chosen, top, list_lengths):
+    if are_placeholders(chosen, top, list_lengths):
         is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
         may_be_certain = is_short and (chosen == 0).all() and not list_lengths.any()
         return completion.without_numbers(_BARE_ZEROS if may_be_certain else _PLACEHOLDERS)
@@ -307,63 +302,9 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     if np.isnan(top).any():
         lacks["top_logprob"] = _SHORT_TOP_LISTS
     completion = replace(
-        completion, logprob=chosen.tolist(), lacks=lacks, first_top=_candidates(entries[0])
+        completion, logprob=chosen.tolist(), lacks=lacks, first_top=candidate_logprobs(entries[0])
     )
     if "top_logprob" in lacks:
         return completion
     entropies = entr(softmax(top, axis=1)).sum(axis=1)
     return replace(completion, top_logprob=top.mean(1).tolist(), top_entropy=entropies.tolist())
-
-
-def _top_matrix(top_lists: list[list[Any]]) -> np.ndarray:
-    """Return each token's `TOP` largest log-probabilities [T, TOP], padded with NaN.
-
-    A server can add the sampled token as one more entry. That is then the smallest, and is cut.
-    """
-    width = max(TOP, *(len(values) for values in top_lists))
-    padded = [values + [None] * (width - len(values)) for values in top_lists]
-    # Sorting the negated values gives a descending order that still has NaN last.
-    descending = -np.sort(-_as_logprobs(padded))
-    return descending[:, :TOP]
-
-
-def _candidates(entry: Json) -> dict[str, float]:
-    """Return the log-probabilities of one step's top list and sampled token, by their text."""
-    candidates = [*(entry.get("top_logprobs") or ()), entry]
-    logprobs = {}
-    # Two tokens can have the same text. Going backwards lets the first, and likeliest, win.
-    for candidate in reversed(candidates):
-        logprobs[candidate["token"]] = float(_as_logprobs(candidate.get("logprob")))
-    return {token: value for token, value in logprobs.items() if not math.isnan(value)}
-
-
-def _are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarray) -> bool:
-    """Return whether a server filled in zeros or placeholders for the log-probabilities.
-
-    Args:
-        chosen: [T] The log-probabilities of the generated tokens.
-        top: [T, TOP] Each step's largest log-probabilities, in descending order.
-        list_lengths: [T] How many candidates the server listed at each step.
-    """
-    # A true 0 belongs to a token that is all but certain, and then its top list says so too: the
-    # runner-up is far behind, or so far that the server lists none.
-    is_zero = chosen == 0
-    has_no_rival = top[:, 1] < _UNLIKELY
-    # A missing runner-up proves nothing in a completion that has other signs of made-up values.
-    is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
-    if not is_long_run_of_zeros and not np.isnan(chosen).any():
-        has_no_rival |= list_lengths == 1
-    is_certain = (top[:, 0] > -_NEAR_ZERO) & has_no_rival
-    is_suspect_zero = is_zero & ~is_certain
-
-    has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
-    has_only_zeros = is_zero.all() and is_suspect_zero.any()
-    # A 0 with no top list, among tokens that have one, is a sign of speculative decoding.
-    has_bare_zeros = list_lengths.any() and (is_suspect_zero & (list_lengths == 0)).any()
-    return bool(has_no_real_value or has_only_zeros or has_bare_zeros)
-
-
-def _as_logprobs(values: Any) -> np.ndarray:
-    """Convert to an array, with NaN for None, for a placeholder and for a positive number."""
-    numbers = np.array(values, np.float64)
-    return np.where((numbers > PLACEHOLDER_BELOW) & (numbers < _NEAR_ZERO), numbers, np.nan)
