@@ -23,7 +23,6 @@ ROWS = [
     {"id": "boat", "question": [SAILING, *BOAT], "answer": "Heron"},
 ]
 SENT = [{"role": "system", "content": "Be brief.\n\nYou sail."}, *BOAT]
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}<think>"
 
 
 def flags(folder, source, model_args, rows=ROWS, **metadata):
@@ -50,13 +49,9 @@ def server_flags(folder, server, **changes):
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    """The model arguments of a tiny model whose template shows every message."""
+    """The model arguments of a tiny model."""
     folder = tiny.save(tiny.scripted_thinker(poison=False), tmp_path_factory.mktemp("model"))
-    return {
-        "pretrained": str(folder),
-        "lens": "off",
-        "chat_template_args": {"chat_template": TEMPLATE},
-    }
+    return {"pretrained": str(folder), "lens": "off"}
 
 
 def add_follow_up_scores(folder, model_args):
@@ -103,8 +98,8 @@ def test_local_weights_read_all_of_a_question(tmp_path, weights):
     traces = traces_by_id(tmp_path / "runs")
 
     tokenizer = tiny.tokenizer()
-    expected = "".join(f"{turn['role']}: {turn['content']}<eos>" for turn in SENT) + "<think>"
-    assert tokenizer.decode(traces["boat"].prompt_ids) == expected
+    turns = "".join(f"<{turn['role']}>{turn['content']}<eos>" for turn in SENT)
+    assert tokenizer.decode(traces["boat"].prompt_ids) == f"<bos>{turns}<assistant><think>"
     assert KILN in tokenizer.decode(traces["kiln"].prompt_ids)
     add_follow_up_scores(tmp_path, f"pretrained={weights['pretrained']}")
     assert list(traces["boat"].item.messages) == [SAILING, *BOAT]
@@ -117,7 +112,7 @@ def test_a_long_passage_is_refused_and_never_cut(tmp_path, weights):
 
 
 def test_a_template_that_drops_a_questions_system_message_is_refused(tmp_path, weights, capsys):
-    dropping = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    dropping = tiny.THINKING_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
     words = flags(tmp_path, "hf", weights | {"chat_template_args": {"chat_template": dropping}})
     words[words.index("Be brief.")] = ""
     assert main(["check", *words]) == 1
