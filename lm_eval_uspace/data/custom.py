@@ -10,6 +10,8 @@ user, to which `read_questions` adds the file and line.
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from lm_eval_uspace.data import choices, public_golds, values
@@ -47,7 +49,7 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
     item_by_id: dict[str, Item | None] = {}
     row_by_id: dict[str, Row] = {}
     for number, row in enumerate(table.rows, start=1):
-        try:
+        with _naming_line(table, row):
             item_id = str(number)
             if questions.id_column:
                 item_id = values.as_text(row.values[questions.id_column])
@@ -58,18 +60,27 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
                 raise ValueError(f"the id {item_id!r} is also on line {earlier_line}. Change one")
             row_by_id[item_id] = row
             item_by_id[item_id] = _read_item(item_id, row, questions)
-        except ValueError as error:
-            raise UspaceError(f"{table.path}, line {row.line}: {error}.") from error
 
     items = [item for item in item_by_id.values() if item]
     chooser = WordingChooser(items)
     rows_with_items = []
     for item in items:
         row = row_by_id[item.id]
-        item_by_id[item.id] = chooser.worded(item, _kind_name(row), _subject(row, item.kind))
+        with _naming_line(table, row):
+            subject = values.as_text(row.values.get("subject", "")) if item.options else ""
+        item_by_id[item.id] = chooser.worded(item, _kind_name(row), subject)
         rows_with_items.append((row, item))
     _check_file(questions, rows_with_items)
     return [PoolEntry(item_id, stratum="", item=item) for item_id, item in item_by_id.items()]
+
+
+@contextmanager
+def _naming_line(table: Table, row: Row) -> Iterator[None]:
+    """Turn a `ValueError` about a row into a `UspaceError` that names its file and line."""
+    try:
+        yield
+    except ValueError as error:
+        raise UspaceError(f"{table.path}, line {row.line}: {error}.") from error
 
 
 def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]]) -> None:
@@ -104,12 +115,12 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     options = choices.read_options(row, questions.option_columns)
     kind = _read_kind(row, has_options=bool(options))
     gold, *aliases = answers
-    has_aliases_by_name = answer_column and values.is_object(row.values[answer_column])
-    if aliases and (kind == "choice" or (kind == "math" and not has_aliases_by_name)):
+    # An object holds forms of one answer. For maths, a plain list could be the answer itself.
+    is_object = answer_column is not None and values.is_object(row.values[answer_column])
+    if aliases and (kind == "choice" or (kind == "math" and not is_object)):
         raise ValueError(f"the answer {answers} is a list. Write the one right answer as text")
     if kind == "choice":
         letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""
-        _subject(row, kind)  # A malformed one is reported here, with its line.
         return replace(item, kind=kind, gold=letter, options=tuple(options.values()))
 
     if answer_column in choices.FIRST_NUMBER:
@@ -171,11 +182,6 @@ def _read_answers(row: Row, column: str) -> list[str]:
     if answers is None or (not answers and column == "answer"):
         answers = [values.as_text(value)]
     return [answer for answer in answers if answer]
-
-
-def _subject(row: Row, kind: Kind) -> str:
-    """Return the subject that the prompt names, which only that of multiple choice does."""
-    return values.as_text(row.values.get("subject", "")) if kind == "choice" else ""
 
 
 def _kind_name(row: Row) -> str:

@@ -34,11 +34,13 @@ _AUXILIARY_FIRST = re.compile(
     r"|might|must)(?:n?['\u2019]t)?\b(?! you (?:name|tell|give|list|know (?:wh|how)))",
     re.IGNORECASE,
 )
+# The start of a question that takes more than a yes or a no.
 _OPEN_QUESTION = re.compile(r"\W*(?:who|whom|whose|what|which|why|how|name)\b", re.IGNORECASE)
+# The words "yes or no" or "yes/no", and likewise for true and false, perhaps in quotation marks.
 _SAYS_YES_OR_NO = re.compile(r"\byes\W{0,2}(?: or |/)\W?no\b", re.IGNORECASE)
 _SAYS_TRUE_OR_FALSE = re.compile(r"\btrue\W{0,2}(?: or |/)\W?false\b", re.IGNORECASE)
-# The gap after a sentence, or a line break.
-_SENTENCE_GAP = re.compile(r"(?<=[.!?])\s+|\n")
+# The gap after a sentence, or a line break. An initial or a title such as "St." ends no sentence.
+_SENTENCE_GAP = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|\n")
 
 
 def reads_as_yes_no(question: str) -> bool:
@@ -47,10 +49,8 @@ def reads_as_yes_no(question: str) -> bool:
         return True
     # The text may hold a passage too. What is asked is the last sentence with a question mark.
     sentences = _SENTENCE_GAP.split(question)
-    asking = [sentence for sentence in sentences if sentence.endswith("?")]
-    sentence = asking[-1] if asking else sentences[-1]
-    if _AUXILIARY_FIRST.match(question) and len(asking) <= 1 and question.endswith("?"):
-        return True  # A full stop within the question, as in "St. Louis", has split it.
+    with_question_mark = [sentence for sentence in sentences if sentence.endswith("?")]
+    sentence = with_question_mark[-1] if with_question_mark else sentences[-1]
     if _OPEN_QUESTION.match(sentence):
         return False
     # A clause may come first, as in "In chess, can a pawn retreat?"
@@ -65,15 +65,14 @@ class WordingChooser:
         self._has_unanswerable = any(
             item.context and item.gold == UNANSWERABLE for item in short_items
         )
+
         # In a file of nothing but yes and no, the questions may have any form or language. True
         # and false also answer statements, so there most questions must have the form.
         golds = {_plain_gold(item) for item in short_items}
-        n_with_form = sum(reads_as_yes_no(item.question) for item in short_items)
-        most_have_form = n_with_form > len(short_items) / 2
-        self._has_third_answer = not golds.isdisjoint(_THIRD_ANSWERS)
-        self._is_all_yes_no = golds == {"yes", "no"} or (
-            golds == {"true", "false"} and most_have_form
-        )
+        with_form = [item for item in short_items if reads_as_yes_no(item.question)]
+        is_like_boolq = golds == {"true", "false"} and len(with_form) > len(short_items) / 2
+        self._is_all_yes_no = golds == {"yes", "no"} or is_like_boolq
+        self._has_third_answer = any(_plain_gold(item) in _THIRD_ANSWERS for item in with_form)
 
     def worded(self, item: Item, kind_name: str, subject: str) -> Item:
         """Return the item with its prompt.
@@ -102,10 +101,12 @@ class WordingChooser:
     def _is_yes_no(self, item: Item) -> bool:
         if self._has_third_answer:  # Asking for yes or no would rule that answer out.
             return False
-        # The gold alone is not enough: "Which band recorded Roundabout?" has the gold Yes.
         if _plain_gold(item) not in _YES_NO_BY_GOLD or _SAYS_TRUE_OR_FALSE.search(item.question):
             return False
-        return self._is_all_yes_no or reads_as_yes_no(item.question)
+        if reads_as_yes_no(item.question):
+            return True
+        # The gold alone is not enough: "Which band recorded Roundabout?" has the gold Yes.
+        return self._is_all_yes_no and not _OPEN_QUESTION.match(item.question)
 
 
 def _plain_gold(item: Item) -> str:

@@ -314,6 +314,8 @@ def test_only_a_yes_or_no_question_is_asked_for_yes_or_no(load, question, gold, 
 def test_a_file_of_yes_and_no_needs_no_form_and_a_maybe_rules_the_wording_out(load):
     rows = [{"question": "Spam?", "answer": "yes"}, {"question": "Is it so?", "answer": "no"}]
     assert {wording_of(item) for item in load(*rows)} == {YES_NO_WORDING}
+    band = {"question": "Which band recorded Roundabout?", "answer": "Yes"}
+    assert wording_of(load(band, *rows)[0]) == WORDINGS["short"]
     with_maybe = load(*rows, {"question": "Is it safe?", "answer": "maybe"})
     assert {wording_of(item) for item in with_maybe} == {WORDINGS["short"]}
 
