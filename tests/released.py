@@ -121,9 +121,9 @@ FORMAT_2 = Release(
 )
 
 
-def label(run_name):
-    """The command that stores the labels of a run, from its file in `labels`."""
-    return f"uspace grade {{run_dir}} --labels labels/{run_name}.csv"
+def label(run_name, folder=""):
+    """The command that stores labels from `labels/<run_name>.csv`, in one folder or in all."""
+    return f"uspace grade {{run_dir}}/{folder} --labels labels/{run_name}.csv"
 
 
 FORMAT_3 = Release(
@@ -188,11 +188,9 @@ FORMAT_3 = Release(
         "conversations": [label("conversations")],
         "no-references": [label("no-references")],
         "siblings": [label("siblings")],
-        "instructions": [label("instructions")],
-        "instructions-no-references": [label("instructions-no-references")],
-        "instructions-labelled-later": [
-            "uspace grade {run_dir}/m-375d3e9af959 --labels labels/instructions-labelled-later.csv"
-        ],
+        "instructions": [label("instructions", "thinker-4d7112d60b12")],
+        "instructions-no-references": [label("instructions-no-references", "m-375d3e9af959")],
+        "instructions-labelled-later": [label("instructions-labelled-later", "m-375d3e9af959")],
     },
 )
 # The gates of format-3 were made with `uspace calibrate`, from inputs that were not kept:

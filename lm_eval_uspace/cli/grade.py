@@ -2,10 +2,12 @@
 
 `--rule RULE` grades every answer that has no verdict by that rule yet. This is mainly for the
 judge, which is too slow to run in every report. `--labels FILE` stores the verdicts from a report's
-answers.csv that the user has edited.
+answers.csv that the user has edited. `--history` only prints the labels that were ever stored.
 """
 
 import argparse
+import csv
+import io
 import logging
 import shlex
 from collections import Counter
@@ -14,7 +16,8 @@ from pathlib import Path
 from lm_eval_uspace.cli.reading import add_encoding_argument
 from lm_eval_uspace.grading.grader import Grader, check_grading_is_stored, judge_name
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
-from lm_eval_uspace.grading.labels import REPORTED_COLUMN, store_labels
+from lm_eval_uspace.grading.label_history import HISTORY_COLUMNS, WITHDRAW, history_rows
+from lm_eval_uspace.grading.labels import REPORTED_COLUMN, LabelCounts, store_labels
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.store.cell import Cell
@@ -39,13 +42,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="run folders, or the folders above them",
     )
-    rule_or_labels = parser.add_mutually_exclusive_group(required=True)
-    rule_or_labels.add_argument("--rule", choices=RULES, help="store this rule's verdicts")
-    rule_or_labels.add_argument(
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument("--rule", choices=RULES, help="store this rule's verdicts")
+    action.add_argument(
         "--labels",
         type=Path,
         metavar="FILE",
-        help="a report's answers.csv, or some of its rows, with your own `correct`",
+        help="a report's answers.csv, or some of its rows, with your own `correct`: 1, 0, or "
+        f"`{WITHDRAW}` to take a label away",
+    )
+    action.add_argument(
+        "--history",
+        action="store_true",
+        help="print all labels as CSV, also those that were replaced or withdrawn",
+    )
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="for --labels: store the file's labels even if it was stored before, and they have "
+        "been changed or withdrawn since",
     )
     parser.add_argument(
         "--judge",
@@ -67,13 +82,18 @@ def run(args: argparse.Namespace) -> int:
         raise UspaceError("--judge is for --rule judge. Drop it, or choose that rule.")
     if args.grading and not args.labels:
         raise UspaceError("--grading is for --labels. To grade by a rule, give --rule alone.")
+    if args.force and not args.labels:
+        raise UspaceError("--force is for --labels. Drop it.")
     runs: list[Run] = []
     for folder in args.folders:
         runs += load_runs(folder)
 
+    if args.history:
+        _print_history(runs)
+        return 0
     n_failed = 0
     if args.labels:
-        _store_labels(args.labels.expanduser(), runs, args.encoding, args.grading)
+        _store_labels(args, runs)
     else:
         n_failed = _grade_runs(runs, args.rule, args.judge)
     if n_failed:
@@ -158,24 +178,64 @@ def _outcome(verdict: Verdict) -> str:
     return "right" if verdict.correct else "wrong"
 
 
-def _store_labels(path: Path, runs: list[Run], encoding: str | None, grading: str | None) -> None:
-    """Store the labels from a file, and explain the rows that did not become labels.
+def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
+    """Store the labels from the file that `--labels` names, and say what became of its rows."""
+    store = VerdictStore(runs)
+    check_grading_is_stored(args.grading, _cells_of(runs), store)
+    counts = store_labels(
+        args.labels.expanduser(),
+        runs,
+        store,
+        encoding=args.encoding,
+        made_under=args.grading,
+        force=args.force,
+    )
+    for sentence in _describe_counts(counts):
+        print_safely(sentence)
+    if counts.unfinished:
+        labels = counted(counts.unfinished, "label")
+        logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)
+    store.labels.warn_of_unsettled()
+
+
+def _describe_counts(counts: LabelCounts) -> list[str]:
+    """Return the sentences that say what a file changed, and why its other rows changed nothing.
 
     A row counts as a label only if its `correct` differs from the report's verdict, which the
     column `REPORTED_COLUMN` holds, or if that column is empty.
     """
-    check_grading_is_stored(grading, _cells_of(runs), VerdictStore(runs))
-    counts = store_labels(path, runs, encoding, grading)
-    print_safely(
+    sentences = [
         f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} turn "
-        "a verdict."
-    )
+        "a verdict of the grading rule."
+    ]
+    if counts.reversed:
+        sentences.append(f"This file reversed {counted(counts.reversed, 'earlier label')}.")
+    if counts.withdrawn:
+        sentences.append(f"This file withdrew {counted(counts.withdrawn, 'label')}.")
+    if counts.reversed or counts.withdrawn:
+        sentences.append("All earlier labels are kept, and --history lists them.")
+    if counts.repeated:
+        sentences.append(f"There was nothing new in {counted(counts.repeated, 'row')}.")
+    if counts.outdated:
+        sentences.append(
+            f"Not stored again: {counted(counts.outdated, 'label')} that this file had before, and "
+            "that a later file changed or withdrew. To go back to this file's, add --force."
+        )
+
     hint = f"To store a row as it stands, empty its cell in the column `{REPORTED_COLUMN}`."
+    n_edited_rows = counts.stored + counts.withdrawn + counts.repeated + counts.outdated
     if counts.overruled:
         rows = counted(counts.overruled, "unchanged row")
-        print_safely(f"The labels that were stored before are kept against {rows}. {hint}")
-    elif not counts.stored:
-        print_safely(f"A row that still has the report's verdict is no label. {hint}")
-    if counts.unfinished:
-        labels = counted(counts.unfinished, "label")
-        logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)
+        sentences.append(f"The labels that were stored before are kept against {rows}. {hint}")
+    elif not n_edited_rows:
+        sentences.append(f"A row that still has the report's verdict is no label. {hint}")
+    return sentences
+
+
+def _print_history(runs: list[Run]) -> None:
+    """Print the history of the runs' labels as a CSV table."""
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(HISTORY_COLUMNS)
+    writer.writerows(history_rows(_cells_of(runs), VerdictStore(runs).labels))
+    print_safely(table.getvalue().removesuffix("\n"))

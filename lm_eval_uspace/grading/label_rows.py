@@ -12,10 +12,10 @@ from typing import NamedTuple
 from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell, unescape_formula
 from lm_eval_uspace.grading.retyped import is_same_text, normalise_number
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.label import label_key
 from lm_eval_uspace.store.naming import has_tag
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
-from lm_eval_uspace.store.verdicts import answer_name
 from lm_eval_uspace.utils.formatting import TASK_LABEL, add_tag
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -116,7 +116,7 @@ class StoredAnswer(NamedTuple):
 
     def text_in_column(self, column: str) -> str:
         """Return what a report writes for this answer in the column `question` or `answer`."""
-        text = self.trace.item.with_options if column == "question" else self.trace.answer
+        text = self.trace.item.with_background if column == "question" else self.trace.answer
         return fit_spreadsheet_cell(text)
 
 
@@ -141,11 +141,7 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
     for column in ("question", "answer"):
         if column not in row:
             continue
-        unchanged = [
-            candidate
-            for candidate in candidates
-            if is_same_text(row[column], candidate.text_in_column(column))
-        ]
+        unchanged = _with_text(row[column], column, candidates)
         if not unchanged:
             stored_text = candidates[0].text_in_column(column)
             raise ValueError(
@@ -155,17 +151,33 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
             )
         candidates = unchanged
 
-    # Copies of one answer have the same model, task and seed, and the same question and text.
+    # Copies of one answer have the same model, task and seed, and were asked and answered alike.
     distinct_answers = set()
     for candidate in candidates:
         cell_names = tuple(candidate.named_cell.names.values())
-        distinct_answers.add((cell_names, answer_name(candidate.cell, candidate.trace)))
+        distinct_answers.add((cell_names, label_key(candidate.cell, candidate.trace)))
     if len(distinct_answers) > 1:
         raise ValueError(
-            f"the id {row_id!r} fits {len(candidates)} answers. Keep the columns model, task, "
-            "seed and answer, or name one run folder"
+            f"the id {row_id!r} fits {len(candidates)} answers. Name one run folder, or label a "
+            "new report's answers.csv and keep its columns model, task, seed, question and answer"
         )
     return candidates
+
+
+def _with_text(text: str, column: str, candidates: list[StoredAnswer]) -> list[StoredAnswer]:
+    """Return the candidates that have this text in the column `question` or `answer`.
+
+    A report writes a question together with its passage and earlier messages. If no candidate has
+    that whole text, the question alone will do.
+    """
+    matches = [answer for answer in candidates if is_same_text(text, answer.text_in_column(column))]
+    if matches or column != "question":
+        return matches
+    return [
+        answer
+        for answer in candidates
+        if is_same_text(text, fit_spreadsheet_cell(answer.trace.item.with_options))
+    ]
 
 
 def _fitting_cells(row: Mapping[str, str], cells: list[NamedCell]) -> list[NamedCell]:

@@ -3,9 +3,10 @@
 The file is usually a report's answers.csv, in which the person has changed the column `correct`.
 Only the rows that they changed become labels, since the others still hold a rule's verdict. The
 column `reported` keeps that verdict, to tell the two apart. In a file that a person wrote from
-scratch, every row is a label.
+scratch, every row is a label. The word "withdraw" in `correct` takes an answer's label away.
 
-The whole file is checked before anything is stored. `label_rows.py` finds each row's answer.
+The whole file is checked before anything is stored. `label_rows.py` finds each row's answer, and
+`LabelFile` tells which rows were stored before.
 """
 
 from collections import Counter
@@ -13,14 +14,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import ColumnSpec
+from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table
 from lm_eval_uspace.grading.grader import Grader
+from lm_eval_uspace.grading.label_history import WITHDRAW
 from lm_eval_uspace.grading.label_rows import NamedCell, StoredAnswer, find_answer
 from lm_eval_uspace.grading.rules import JUDGE
-from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.label import Place, label_key
+from lm_eval_uspace.store.label_files import LabelFile
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.verdicts import LABELS, VerdictStore, file_name
+from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
 
 REPORTED_COLUMN = "reported"
@@ -32,11 +36,12 @@ class LabelRow:
     """A row of the file, with the stored answer that it is about."""
 
     line: int
-    correct: bool
+    correct: bool | None
+    """Whether the answer is right. None withdraws its label."""
     is_edited: bool
     """False if `correct` is still the report's verdict, and so is not a person's."""
-    item_ids: dict[Cell, str]
-    """The answer's item id in each cell that holds a copy of the answer."""
+    locations: tuple[tuple[Cell, str], ...]
+    """The cell and item id of each copy of the answer that the row is about."""
 
 
 @dataclass
@@ -47,6 +52,14 @@ class LabelCounts:
     """The labels that were stored."""
     contradicting: int = 0
     """The stored labels that contradict the grading rule."""
+    reversed: int = 0
+    """The stored labels that say the opposite of the answer's earlier label."""
+    withdrawn: int = 0
+    """The earlier labels that were withdrawn."""
+    repeated: int = 0
+    """The rows that add nothing: the file had them before, or they have no label to withdraw."""
+    outdated: int = 0
+    """The rows that the file had before, and that were overruled since. The later label stays."""
     unfinished: int = 0
     """The edited rows that were skipped, since their answer is unfinished."""
     overruled: int = 0
@@ -54,57 +67,109 @@ class LabelCounts:
 
 
 def store_labels(
-    path: Path, runs: list[Run], encoding: str | None = None, made_under: str | None = None
+    path: Path,
+    runs: list[Run],
+    store: VerdictStore,
+    *,
+    encoding: str | None = None,
+    made_under: str | None = None,
+    force: bool = False,
 ) -> LabelCounts:
-    """Store all the labels in a file, or none if any row is at fault.
+    """Store all the new labels in a file, or none if any row is at fault.
 
     Args:
         path: The file of labels.
         runs: The runs whose answers it labels.
+        store: The verdicts of those runs.
         encoding: The file's encoding, if that is not Unicode.
         made_under: The `--grading` of the report that wrote the file. It matters only if the file
             lacks the column `reported`.
+        force: Whether to treat the file as new, even if it was stored before.
 
     Raises:
         UspaceError: If a row fits no answer or contradicts another row. The error names its line.
     """
-    store = VerdictStore(runs)
     graders: dict[Cell, Grader] = {}
     for run in runs:
-        if (
-            not run.settings.is_multiple_choice_run
-        ):  # A run that only ranks options has no answers to label.
+        # A run that only ranks options has no answers to label.
+        if not run.settings.is_multiple_choice_run:
             for cell in run.cells():
                 graders[cell] = Grader([cell], store)
     named_cells = [NamedCell(cell, runs) for cell in graders]
-    rows = _read_rows(path, encoding, named_cells, _ReportVerdicts(graders, made_under))
+    row_by_key = _read_rows(path, encoding, named_cells, _ReportVerdicts(graders, made_under))
+
+    file_labels = {key: row.correct for key, row in row_by_key.items() if row.is_edited}
+    label_file = LabelFile(path, file_labels, store)
+    unchanged_keys = set() if force else label_file.unchanged_keys()
 
     counts = LabelCounts()
-    for row in rows:
-        copies = [(cell, cell.read(item_id)) for cell, item_id in row.item_ids.items()]
-        finished_copies = [(cell, trace) for cell, trace in copies if not trace.fault]
-        if not finished_copies:
+    labelled_runs = set()
+    for key, row in row_by_key.items():
+        copies = [(cell, cell.read(item_id)) for cell, item_id in row.locations]
+        answers = [(cell, trace) for cell, trace in copies if not trace.fault]
+        if not answers:
             if row.is_edited:
                 counts.unfinished += 1
             continue
-
-        first_cell, first_trace = finished_copies[0]
-        grader = graders[first_cell]
-        if not row.is_edited:
-            earlier_label = grader.label(first_cell, first_trace)
+        cell, trace = answers[0]
+        if row.is_edited:
+            _store_row(row, answers, graders[cell], path, counts, is_repeat=key in unchanged_keys)
+            labelled_runs.update(cell.run for cell, _ in answers)
+        else:
+            earlier_label = graders[cell].label(cell, trace)
             if earlier_label and earlier_label.correct != row.correct:
                 counts.overruled += 1
-            continue
-
-        rule_verdict = grader.under(grader.rule, first_cell, first_trace)
-        reason = f"line {row.line} of {path.name}"
-        label = Verdict(rule_verdict.prediction, row.correct, reason=reason, by=path.name)
-        for cell, trace in finished_copies:
-            grader.save(LABELS, cell, trace, label)
-        counts.stored += 1
-        if rule_verdict.correct is not None and rule_verdict.correct != row.correct:
-            counts.contradicting += 1
+    # This comes last, so that an interrupted command can simply be run again.
+    label_file.remember(labelled_runs)
     return counts
+
+
+def _store_row(
+    row: LabelRow,
+    answers: list[tuple[Cell, Trace]],
+    grader: Grader,
+    path: Path,
+    counts: LabelCounts,
+    *,
+    is_repeat: bool,
+) -> None:
+    """Store an edited row's label if it adds anything, and count the row in `counts`.
+
+    Args:
+        answers: The finished copies of the row's answer.
+        grader: The grader of the first copy's cell.
+        is_repeat: Whether the file had this row when it was stored before.
+    """
+    labels = grader.store.labels
+    cell, trace = answers[0]
+    history = labels.history(cell, trace)
+    earlier_value = history[-1].correct if history else None
+
+    if is_repeat and history and earlier_value != row.correct:
+        counts.outdated += 1
+        return
+    # The same file may now be stored for another run with the same answer. That is worth
+    # recording, since labels that only came over from another run are no fair sample.
+    unlabelled_places = {Place.from_trace(*answer) for answer in answers}
+    for label in history:
+        unlabelled_places.difference_update(label.given_for)
+    has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
+    if (is_repeat and not unlabelled_places) or (row.correct is None and not has_label):
+        counts.repeated += 1
+        return
+
+    rule_verdict = grader.under(grader.rule, cell, trace)
+    labels.add(
+        answers, row.correct, file_name=path.name, line=row.line, prediction=rule_verdict.prediction
+    )
+    if row.correct is None:
+        counts.withdrawn += 1
+        return
+    counts.stored += 1
+    if earlier_value not in (None, row.correct):
+        counts.reversed += 1
+    if rule_verdict.correct not in (None, row.correct):
+        counts.contradicting += 1
 
 
 class _ReportVerdicts:
@@ -147,30 +212,30 @@ class _ReportVerdicts:
 
 
 class _MergedRows:
-    """Collects the rows of a file, and keeps one `LabelRow` for each label.
+    """Collects the rows of a file, and keeps one `LabelRow` for each `label_key`.
 
-    A label belongs to a question and an answer's text. Several rows can therefore be about the
-    same label, as when two seeds gave the same answer. An edited row stands for the unedited ones.
+    Several rows can have the same key, as when two seeds gave the same answer. An edited row then
+    stands for the unedited ones.
     """
 
     def __init__(self) -> None:
-        self.row_by_label: dict[str, LabelRow] = {}
-        self._row_by_location: dict[tuple[tuple[Cell, str], ...], LabelRow] = {}
+        self.row_by_key: dict[str, LabelRow] = {}
+        self._row_by_locations: dict[tuple[tuple[Cell, str], ...], LabelRow] = {}
 
-    def add(self, row: LabelRow, label_name: str) -> None:
+    def add(self, row: LabelRow, key: str) -> None:
         """Add a row, or raise a `ValueError` if it contradicts an earlier one."""
         # Rows for the very same cells and ids must always agree.
-        same_location = self._row_by_location.setdefault(tuple(row.item_ids.items()), row)
-        _check_agreement(same_location, row)
+        same_locations = self._row_by_locations.setdefault(row.locations, row)
+        _check_agreement(same_locations, row)
 
-        same_label = self.row_by_label.setdefault(label_name, row)
-        if row.is_edited:
-            # Another seed's row with the same answer need not have been edited too.
-            if same_label.is_edited:
-                _check_agreement(same_label, row)
-            self.row_by_label[label_name] = replace(
-                row, item_ids=same_label.item_ids | row.item_ids
-            )
+        same_key = self.row_by_key.setdefault(key, row)
+        if not row.is_edited:
+            return
+        if same_key.is_edited:
+            _check_agreement(same_key, row)
+            locations = dict.fromkeys(same_key.locations + row.locations)  # Without repeats.
+            row = replace(row, locations=tuple(locations))
+        self.row_by_key[key] = row
 
 
 def _check_agreement(earlier: LabelRow, later: LabelRow) -> None:
@@ -180,36 +245,36 @@ def _check_agreement(earlier: LabelRow, later: LabelRow) -> None:
 
 def _read_rows(
     path: Path, encoding: str | None, cells: list[NamedCell], report_verdicts: _ReportVerdicts
-) -> list[LabelRow]:
-    """Read and check the file, and return one row for each answer whose `correct` is filled in."""
+) -> dict[str, LabelRow]:
+    """Read and check the file, and return the rows whose `correct` is filled in, by `label_key`."""
     required_columns = ColumnSpec.from_mapping(required=[("id",), ("correct",)], mapped={})
     table = read_table(path, required_columns, encoding)
     has_reported = REPORTED_COLUMN in table.columns
     reported_values = table.booleans(REPORTED_COLUMN) if has_reported else [None] * len(table.rows)
-    correct_values = table.booleans("correct")
+    correct_values = _without_withdrawals(table).booleans("correct")
     is_from_report = "gold" in table.columns
 
     merged = _MergedRows()
     for row, correct, reported in zip(table.rows, correct_values, reported_values, strict=True):
-        if correct is None:
+        if correct is None and not _is_withdrawal(row):
             continue
         row_texts = {column: str(value).strip() for column, value in row.values.items()}
         try:
             copies = find_answer(row_texts, cells)
             answer = copies[0]
-            if is_from_report and not has_reported:
+            if is_from_report and not has_reported and correct is not None:
                 reported = report_verdicts.reported(answer, correct)
             label_row = LabelRow(
                 line=row.line,
                 correct=correct,
-                is_edited=correct != reported,
-                item_ids={copy.cell: copy.trace.item_id for copy in copies},
+                is_edited=_is_withdrawal(row) or correct != reported,
+                locations=tuple((copy.cell, copy.trace.item_id) for copy in copies),
             )
-            merged.add(label_row, label_name=file_name(LABELS, answer.cell, answer.trace))
+            merged.add(label_row, label_key(answer.cell, answer.trace))
         except ValueError as error:
             raise UspaceError(f"{path}, line {row.line}: {error}. No label was stored.") from error
 
-    if not merged.row_by_label:
+    if not merged.row_by_key:
         raise UspaceError(
             f"{path} has no label for these runs. Fill its column `correct` with 1 and 0."
         )
@@ -217,8 +282,20 @@ def _read_rows(
     if likelier_rules:
         raise UspaceError(
             f"{path} has no column `{REPORTED_COLUMN}`, so only the rule of its report "
-            "shows which rows "
-            f"you changed, and it is nearer to {likelier_rules[0]} than to the run's own. Name "
-            "that report's rule with --grading. No label was stored."
+            f"shows which rows you changed, and it is nearer to {likelier_rules[0]} than to the "
+            "run's own. Name that report's rule with --grading. No label was stored."
         )
-    return list(merged.row_by_label.values())
+    return merged.row_by_key
+
+
+def _is_withdrawal(row: Row) -> bool:
+    return str(row.values["correct"]).strip().lower() == WITHDRAW
+
+
+def _without_withdrawals(table: Table) -> Table:
+    """Return a copy of the table in which `correct` is blank wherever it withdraws a label."""
+    rows = [
+        Row(row.line, {**row.values, "correct": ""}) if _is_withdrawal(row) else row
+        for row in table.rows
+    ]
+    return replace(table, rows=rows)

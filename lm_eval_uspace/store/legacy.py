@@ -1,9 +1,9 @@
 """Converters from what earlier releases stored to today's form.
 
-The readers of run folders and gates call these as they read. No other module knows an older
-format, and nothing here writes a file. Release 0.1 wrote run folders of format 1, release 0.2
-wrote formats 1 and 2, release 0.3 wrote format 3, and today's is 4. Gates have format numbers of
-their own.
+The readers of run folders and gates call these as they read. Only this module and
+`legacy_labels.py` know an older format, and neither writes a file. Release 0.1 wrote run folders of
+format 1, release 0.2 wrote formats 1 and 2, release 0.3 wrote format 3, and today's is 4. Gates
+have format numbers of their own.
 """
 
 import json
@@ -135,47 +135,41 @@ class _CellVerdict(NamedTuple):
 
 
 class CellVerdicts:
-    """An index of the labels and judges' verdicts in run folders of format 2.
+    """An index of the judges' verdicts in run folders of format 2.
 
-    That format kept them in each cell, keyed by a hash of the prompt and the answer. The string
+    That format kept them in each cell, keyed by a hash of the item and the answer. The string
     rules' verdicts there are ignored, since they are quick to compute again.
 
     Attributes:
-        rules: Which of `labels` and `judge` have any verdict.
+        rules: `judge` if there is any such verdict, and otherwise nothing.
     """
 
     def __init__(self, runs: list[Path]) -> None:
-        # The verdicts by their rule and key.
-        self._verdicts: dict[tuple[str, str], list[_CellVerdict]] = {}
-        for rule in ("labels", "judge"):
-            for run_folder in runs:
-                self._index(rule, run_folder)
-        self.rules = {rule for rule, _ in self._verdicts}
+        self._verdicts_by_key: dict[str, list[_CellVerdict]] = {}
+        for run_folder in runs:
+            self._index(run_folder)
+        self.rules = {"judge"} if self._verdicts_by_key else set()
 
-    def _index(self, rule: str, run_folder: Path) -> None:
-        """Add one run folder's verdicts under a rule to the index."""
-        pattern = f"traces/*/*/seed-*/verdicts/{rule}/{_ITEM_STEM}.json"
+    def _index(self, run_folder: Path) -> None:
+        """Add one run folder's verdicts to the index."""
+        pattern = f"traces/*/*/seed-*/verdicts/judge/{_ITEM_STEM}.json"
         for path in sorted(run_folder.glob(pattern)):
             # A damaged file is skipped, as it was by the release that wrote it.
             with suppress(OSError, ValueError, KeyError, TypeError):
                 record = json.loads(path.read_bytes())
                 verdict = _CellVerdict(cell_folder=path.parents[2], record=record)
-                self._verdicts.setdefault((rule, record["key"]), []).append(verdict)
+                self._verdicts_by_key.setdefault(record["key"], []).append(verdict)
 
     def find(self, rule: str, cell_folder: Path, trace: Trace) -> list[StoredVerdict]:
         """Return a rule's verdicts on a trace's answer.
 
         If the trace's own cell has a verdict on this item, only that is returned. Otherwise the
-        verdicts on the same prompt and answer in any cell are.
+        verdicts on the same item and answer in any cell are.
         """
         if rule not in self.rules:
             return []
-        matches = self._verdicts.get((rule, _format_2_key(rule, trace)), [])
-        in_this_cell = [
-            match
-            for match in matches
-            if match.cell_folder == cell_folder and match.record["id"] == trace.item.id
-        ]
+        matches = self._verdicts_by_key.get(format_2_key(rule, trace), [])
+        in_this_cell = [match for match in matches if match.cell_folder == cell_folder]
         if in_this_cell:
             matches = in_this_cell
         elif not trace.item.prompt:
@@ -186,7 +180,7 @@ class CellVerdicts:
         return [StoredVerdict(match.cell_folder.parents[3], match.record) for match in matches]
 
 
-def _format_2_key(rule: str, trace: Trace) -> str:
+def format_2_key(rule: str, trace: Trace) -> str:
     """Return the hash under which format 2 stored a rule's verdict on this answer."""
     if rule == "labels":
         return digest([_VERDICT_KEY_VERSION, trace.item.prompt, trace.answer])

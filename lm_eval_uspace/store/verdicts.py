@@ -1,8 +1,9 @@
-"""Storing and looking up verdicts: people's labels, and the results of grading rules.
+"""Storing and looking up verdicts: the results of grading rules, and people's labels.
 
-A verdict is filed under a hash of the question and the answer's text, not under a cell. So a label
-or a judge's verdict still applies after another budget, an edited question file, a replay or a
-merge. Its path is `<run folder>/verdicts/<rule>/<answer_name>-<hash of context>.json`.
+A rule's verdict is filed under a hash of the question and the answer's text, not under a cell. So
+a judge's verdict still applies after another budget, an edited question file, a replay or a merge.
+Its path is `<run folder>/verdicts/<rule>/<hash of question and answer>-<hash of gold>.json`.
+Labels have a history, so `labels.py` stores them, and this module only looks up the latest.
 """
 
 import json
@@ -14,93 +15,136 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.label import Place
+from lm_eval_uspace.store.labels import LABELS, LabelStore
 from lm_eval_uspace.store.legacy import CellVerdicts, StoredVerdict
 from lm_eval_uspace.store.run import FORMAT, MANIFEST, Run
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest, write_atomically
 
-logger = logging.getLogger(__name__)
+__all__ = ["LABELS", "VerdictStore"]
 
-LABELS = "labels"
-"""The name under which a person's verdicts are stored, beside those of each rule."""
+logger = logging.getLogger(__name__)
 
 
 class VerdictStore:
     """An index of the verdicts in some runs, and in all run folders next to them.
 
     Attributes:
-        rules: The rules that have any stored verdict. `LABELS` counts as a rule.
+        folders: The resolved paths of all those run folders.
+        labels: The labels in them.
     """
 
     def __init__(self, runs: Iterable[Run]) -> None:
         self._resolved_paths = {run.path: run.path.resolve() for run in runs}
-        folders = _with_sibling_runs(self._resolved_paths.values())
+        self.folders = _with_sibling_runs(self._resolved_paths.values())
+        self.labels = LabelStore(self.folders, self._resolved_paths)
         # Format 2 kept verdicts inside each cell.
-        self._legacy = CellVerdicts(folders)
-        # The verdicts' files, by rule and `answer_name`.
+        self._legacy = CellVerdicts(self.folders)
+        # The verdicts' files, by rule and file name.
         self._files: dict[tuple[str, str], set[Path]] = defaultdict(set)
-        for folder in folders:
+        for folder in self.folders:
             for path in folder.glob("verdicts/*/*.json"):
-                rule = path.parent.name
-                answer_hash, _, _ = path.stem.partition("-")
-                self._files[rule, answer_hash].add(path)
-        self.rules = self._legacy.rules | {rule for rule, _ in self._files}
+                if path.parent.name != LABELS:  # Those are of format 3, and `labels` has them.
+                    self._files[path.parent.name, path.name].add(path)
+        self._grading_rules = self._legacy.rules | {rule for rule, _ in self._files}
+
+    @property
+    def rules(self) -> set[str]:
+        """The rules that have any stored verdict. `LABELS` counts as a rule."""
+        return self._grading_rules if self.labels.is_empty else self._grading_rules | {LABELS}
 
     def find(self, rule: str, cell: Cell, trace: Trace) -> Json | None:
         """Return the record of a rule's verdict on this answer, or None if there is none.
 
-        Among labels, the latest wins. Among any other rule's verdicts, one from the cell's own
-        run wins, and then the latest. A record from another run has that run's name in `folder`.
+        A verdict from the cell's own run wins, and then the latest. A record from another run has
+        that run's name in `folder`. For `LABELS`, see `_find_label`.
         """
-        if rule not in self.rules:
+        if rule == LABELS:
+            return self._find_label(cell, trace)
+        if rule not in self._grading_rules:
             return None
         candidates = self._candidates(rule, cell, trace)
         if not candidates:
             return None
         run_folder = self._resolved_paths[cell.run.path]
 
-        def priority(verdict: StoredVerdict) -> tuple[object, ...]:
-            is_from_this_run = verdict.run_folder == run_folder
-            date = verdict.record.get("date", "")
-            if rule == LABELS:
-                return date, is_from_this_run
-            return is_from_this_run, date
+        def priority(verdict: StoredVerdict) -> tuple[bool, str]:
+            return verdict.run_folder == run_folder, verdict.record.get("date", "")
 
         best = max(candidates, key=priority)
         if best.run_folder == run_folder:
             return best.record
         return {**best.record, "folder": best.run_folder.name}
 
+    def _find_label(self, cell: Cell, trace: Trace) -> Json | None:
+        """Return the record of the label that counts, or None if it has none or that is withdrawn.
+
+        The record's `given_here` says whether a person has labelled the answer in this very run
+        and seed. It is False for a label that only came over from an equal answer elsewhere.
+        """
+        history = self.labels.history(cell, trace)
+        if not history or history[-1].correct is None:
+            return None
+        label = history[-1]
+        labelled_cells = set()
+        for entry in history:
+            labelled_cells.update((place.run, place.seed) for place in entry.given_for)
+        record: Json = {
+            "prediction": label.prediction,
+            "correct": label.correct,
+            "reason": label.reason,
+            "by": label.by,
+            "given_here": (cell.run.fingerprint, cell.seed) in labelled_cells,
+        }
+        other_folder = self.labels.other_holder(label, cell)
+        if other_folder:
+            record["folder"] = other_folder
+        if all(fingerprint != cell.run.fingerprint for fingerprint, _ in labelled_cells):
+            record["copied_from"] = label.given_for[0].run if label.given_for else ""
+        return record
+
     def _candidates(self, rule: str, cell: Cell, trace: Trace) -> list[StoredVerdict]:
         """Return all of a rule's readable verdicts that apply to this answer."""
         candidates = []
-        for path in sorted(self._files.get((rule, answer_name(cell, trace)), ())):
-            is_same_context = path.name == file_name(rule, cell, trace)
-            if not is_same_context and rule != LABELS:
-                continue
+        for path in sorted(self._files.get((rule, _file_name(cell, trace)), ())):
             record = _read_record(path)
-            # A label that was given under another instruction applies only if the golds are the
-            # same. That instruction may have asked the opposite, but then its golds would differ.
-            if record and (is_same_context or _has_same_golds(record, trace)):
+            if record:
                 candidates.append(StoredVerdict(run_folder=path.parents[2], record=record))
         cell_folder = self._resolved_paths[cell.run.path] / cell.path.relative_to(cell.run.path)
         return candidates + self._legacy.find(rule, cell_folder, trace)
 
     def save(self, rule: str, cell: Cell, trace: Trace, record: Json) -> None:
-        """Store a verdict in the cell's run. It is dated now, unless `record` has a `date`."""
+        """Store a rule's verdict in the cell's run. It is dated now, unless it has a `date`."""
         run_folder = self._resolved_paths[cell.run.path]
-        path = run_folder / "verdicts" / rule / file_name(rule, cell, trace)
+        path = run_folder / "verdicts" / rule / _file_name(cell, trace)
         # An older release would miss this verdict. Raising the format stops it opening the folder.
         cell.run.note({"format": FORMAT})
         now = datetime.now(timezone.utc).isoformat()
-        stored = {"date": now, **record, "golds": _golds_hash(trace)}
-        write_atomically(path, json.dumps(stored).encode())
-        self._files[rule, answer_name(cell, trace)].add(path)
-        self.rules.add(rule)
+        write_atomically(path, json.dumps({"date": now, **record}).encode())
+        self._files[rule, path.name].add(path)
+        self._grading_rules.add(rule)
+
+    def add_label(
+        self, cell: Cell, trace: Trace, correct: bool, file_name: str, line: int | None
+    ) -> None:
+        """Store a rating from a service's log as the label of an answer.
+
+        A rating that is stored already changes nothing, so a log can be imported again. A label
+        from `uspace grade` overrules any rating.
+        """
+        place = Place.from_trace(cell, trace)
+        history = self.labels.history(cell, trace)
+        ratings = [label for label in history if label.is_rating and place in label.given_for]
+        if ratings and ratings[-1].correct == correct:
+            self.labels.copy_into(cell, trace)  # A copy of the run folder may be what holds it.
+            return
+        self.labels.add([(cell, trace)], correct, file_name=file_name, line=line, is_rating=True)
 
     def copy_into(self, cell: Cell, trace: Trace) -> None:
         """Copy other runs' verdicts on this answer into the cell's run, so it can stand alone."""
-        for rule in sorted(self.rules):
+        self.labels.copy_into(cell, trace)
+        for rule in sorted(self._grading_rules):
             record = self.find(rule, cell, trace)
             if record and record.get("folder"):
                 del record["folder"]
@@ -116,38 +160,18 @@ def _with_sibling_runs(run_folders: Iterable[Path]) -> list[Path]:
     return sorted(folders)
 
 
-def answer_name(cell: Cell, trace: Trace) -> str:
-    """Return a hash of the question and the answer's text, which begins a verdict's file name."""
+def _file_name(cell: Cell, trace: Trace) -> str:
+    """Return the name of the file for a rule's verdict, which hashes all that a rule can read.
+
+    That is the question with its passage and messages, the answer's text and the gold. No rule
+    reads the run's system instruction or wording, so runs that differ in those share verdicts.
+    """
     item = trace.item
     # An imported answer may come without its question, and is then known by model, seed and id.
-    question = item.text_identity if item.question else [cell.run.model, cell.seed, item.id]
-    return digest([question, trace.answer.strip()])[:24]
-
-
-def file_name(rule: str, cell: Cell, trace: Trace) -> str:
-    """Return the name of the file for a rule's verdict on this answer.
-
-    The name ends in a hash of the verdict's context. A label depends on the instruction that the
-    model was given, and any other verdict depends on the gold.
-    """
-    context: object
-    if rule != LABELS:
-        context = [trace.item.kind, trace.item.golds, cell.items.is_builtin]
-    elif cell.items.is_builtin:
-        context = cell.task  # A built-in task's name stands for its instruction.
-    else:
-        context = cell.items.wording
-    return f"{answer_name(cell, trace)}-{digest(context)[:12]}.json"
-
-
-def _golds_hash(trace: Trace) -> str:
-    """Return a short hash of the item's golds, or "" if it has none."""
-    return digest(trace.item.golds)[:12] if trace.item.golds else ""
-
-
-def _has_same_golds(record: Json, trace: Trace) -> bool:
-    """Return whether the item has golds, and the verdict was stored with the same ones."""
-    return bool(trace.item.golds) and record.get("golds") == _golds_hash(trace)
+    question = item.identity if item.question else [cell.run.model, cell.seed, item.id]
+    answer_hash = digest([question, trace.answer.strip()])[:24]
+    gold_hash = digest([item.kind, item.golds, cell.items.is_builtin])[:12]
+    return f"{answer_hash}-{gold_hash}.json"
 
 
 def _read_record(path: Path) -> Json | None:

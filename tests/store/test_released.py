@@ -7,11 +7,13 @@ these tests outlive any change of the internals.
 """
 
 import csv
+import io
 import json
 import math
 import re
 import shutil
 import sys
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 
@@ -142,6 +144,12 @@ def reported_verdicts(path, grading="default"):
 
 def given_labels(run_name):
     return {row["id"]: row["correct"] for row in read_csv(f"labels/{run_name}.csv")}
+
+
+def label_history(path):
+    with redirect_stdout(io.StringIO()) as output:
+        run_command("uspace grade {run_dir} --history", path)
+    return list(csv.DictReader(io.StringIO(output.getvalue())))
 
 
 def parse_cell(text):
@@ -303,12 +311,12 @@ def test_every_stored_label_is_still_found(release, run_name):
 
 @for_releases(FORMAT_3)
 @pytest.mark.parametrize("run_name", UNLABELLED_SIBLING)
-def test_a_label_also_holds_under_another_system_instruction(release, run_name):
-    folder = UNLABELLED_SIBLING[run_name]
-    expected = release.expected_runs(run_name)[folder]["reports"]["default"]
+def test_a_label_does_not_hold_under_another_system_instruction(release, run_name):
+    """Release 0.3 counted these labels there, and in two of the cases had copied them there."""
+    folder = f"runs/{run_name}/{UNLABELLED_SIBLING[run_name]}"
 
-    assert_includes(reported_verdicts(f"runs/{run_name}/{folder}"), given_labels(run_name))
-    assert_same_report(f"runs/{run_name}/{folder}", "default", expected)
+    assert reported_verdicts(folder) == reported_verdicts(folder, "careful")
+    assert not label_history(folder)
 
 
 @for_releases(FORMAT_3)

@@ -1,0 +1,55 @@
+"""List every label that some runs' answers have ever had, for `uspace grade FOLDER --history`."""
+
+from collections.abc import Iterator
+
+from lm_eval_uspace.data.tables.csv_text import escape_formula, fit_spreadsheet_cell
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.label import Label
+from lm_eval_uspace.store.labels import LabelStore
+from lm_eval_uspace.store.legacy_labels import UnsettledLabel
+from lm_eval_uspace.store.trace import Trace
+
+WITHDRAW = "withdraw"
+"""What a person writes in the column `correct` to withdraw an answer's label."""
+HISTORY_COLUMNS = (
+    "folder", "task", "seed", "id", "label", "state", "date", "source", "question", "answer",
+)  # fmt: skip
+"""The columns of the history. None is named `correct`, so it cannot be stored as labels."""
+
+
+def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
+    """Yield a row of `HISTORY_COLUMNS` for each label of each answer, with an answer's latest last.
+
+    The `state` of a label is `counts`, `replaced` or `unsettled`. The last means that an older
+    release stored it, and that it may have been given for another answer.
+    """
+    for cell in cells:
+        for trace in sorted(_labelled_traces(cell, labels), key=lambda trace: trace.item_id):
+            for unsettled in labels.unsettled(cell, trace):
+                yield _row(cell, trace, unsettled, "unsettled")
+            history = labels.history(cell, trace)
+            for label in history:
+                yield _row(cell, trace, label, "counts" if label is history[-1] else "replaced")
+
+
+def _labelled_traces(cell: Cell, labels: LabelStore) -> Iterator[Trace]:
+    for trace in cell.traces():
+        if not trace.fault and (labels.history(cell, trace) or labels.unsettled(cell, trace)):
+            yield trace
+
+
+def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) -> list[str]:
+    """Return one row of the history, in which no text is a spreadsheet's formula."""
+    texts = [
+        cell.run.path.resolve().name,
+        cell.task,
+        str(cell.seed),
+        trace.item_id,
+        WITHDRAW if label.correct is None else str(int(label.correct)),
+        state,
+        label.date,
+        label.reason,
+        trace.item.with_background,
+        trace.answer,
+    ]
+    return [escape_formula(fit_spreadsheet_cell(text)) for text in texts]

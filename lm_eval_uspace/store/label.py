@@ -1,0 +1,152 @@
+"""`Label`, which is one entry in an answer's history of labels, and `label_key`.
+
+A label says whether an answer is right for what the model was asked. Its *key* is therefore a hash
+of the whole question, the instructions that it was asked under, and the answer's text. The budget,
+the seed, the lens and the gold are not in the key, so the label holds wherever only those differ.
+
+`labels.py` stores labels and looks them up. Keys are stored, so what they hash must not change.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
+
+from lm_eval_uspace.data.item import SYSTEM_ROLES, Item
+from lm_eval_uspace.data.prompts import WORDINGS
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.utils.files import Json, digest
+
+HASH_LENGTH = 24
+"""The hexadecimal digits of a label's key and of its id."""
+_NO_TASK = "imported"
+"""The task name of answers that were imported without a task."""
+
+
+class Place(NamedTuple):
+    """Where exactly one answer is stored."""
+
+    run: str
+    """The run's fingerprint."""
+    task: str
+    items: str
+    """The start of the hash of the cell's set of items."""
+    seed: int
+    item_id: str
+    answer: str
+    """A hash of the question's and the answer's text, since a trace can be replaced."""
+
+    @classmethod
+    def from_trace(cls, cell: Cell, trace: Trace) -> "Place":
+        """Return the place of a trace in a cell."""
+        return cls(
+            run=cell.run.fingerprint,
+            task=cell.task,
+            items=cell.items.content_sha256[:HASH_LENGTH],
+            seed=cell.seed,
+            item_id=trace.item.id,
+            answer=digest([trace.item.text_identity, trace.answer.strip()])[:HASH_LENGTH],
+        )
+
+
+@dataclass(frozen=True)
+class Label:
+    """A person's verdict on an answer, or its withdrawal. Once stored, it is never changed."""
+
+    id: str
+    """Names the label's file. A copy in another run folder has the same id."""
+    key: str
+    """The `label_key` of the answers that the label holds for."""
+    correct: bool | None
+    """Whether the answer is right. None withdraws the earlier labels."""
+    date: str
+    """When it was stored, in ISO format and UTC. Empty if the release did not record that."""
+    by: str
+    """The name of the file that it came from."""
+    reason: str
+    """Its line in that file, in words."""
+    given_for: tuple[Place, ...]
+    """The answers that the person was looking at. Empty if that is no longer known."""
+    prediction: str | None = None
+    """What the grading rule extracted from the answer, such as an option's letter."""
+    is_rating: bool = False
+    """Whether it came with the answer from a service's log, as a thumbs-up does."""
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Label":
+        """Return the label that `to_json` stored."""
+        places = tuple(Place(**place) for place in stored["given_for"])
+        return cls(**{**stored, "given_for": places})
+
+    def to_json(self) -> Json:
+        """Return the contents of the label's file."""
+        return {**asdict(self), "given_for": [place._asdict() for place in self.given_for]}
+
+
+class Instructions(NamedTuple):
+    """What a model was told beside the question. Each field is empty where it is the default."""
+
+    system: str
+    wording: str
+    """The user's own template for the prompt."""
+    possibilities: list[object]
+    """An import's several system instructions or wordings, if any of them may have been sent."""
+
+
+def label_key(cell: Cell, trace: Trace) -> str:
+    """Return the hash that answers share exactly if a label of one holds for the others."""
+    item = trace.item
+    instructions = instructions_of(cell, item)
+    parts = [_without_system_message(item).identity, instructions, trace.answer.strip()]
+    if cell.items.is_builtin:
+        # A built-in task writes all instructions into its prompts. Few-shot prompts differ with
+        # the seed, so there the hash of the task without its examples stands for them.
+        parts += [cell.task, cell.items.unworded_sha256 or item.prompt]
+    if not item.question or item.has_lost_messages or instructions.possibilities:
+        # An import did not keep all that was asked, so the label stays with this one answer.
+        parts += [cell.run.model, cell.task, cell.seed, item.id]
+    return digest(parts)[:HASH_LENGTH]
+
+
+def instructions_of(cell: Cell, item: Item) -> Instructions:
+    """Return the system instruction and the wording that an item was asked under.
+
+    A run that was generated has them in its settings and its cell. For imported answers, the
+    manifest lists the distinct values that their saved requests had.
+    """
+    requests = cell.run.manifest.get("requests", {})
+    has_task = cell.task != _NO_TASK
+    possibilities: list[object] = []
+
+    run_system = cell.run.settings.system
+    sent_systems = requests.get("prompt.system", [])
+    message_system = _system_message(item)
+    if len(sent_systems) == 1:
+        run_system = sent_systems[0] or run_system
+    elif item.has_lost_messages or (has_task and not message_system):
+        possibilities += sent_systems
+    # One text counts once, whether the run holds it, or the conversation, or both.
+    systems = dict.fromkeys(text for text in (run_system, message_system) if text)
+
+    wording = cell.items.wording
+    sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
+    if has_task and len(sent_wordings) > 1:
+        possibilities += sent_wordings
+    elif has_task and sent_wordings and sent_wordings[0] != WORDINGS[item.kind]:
+        wording = sent_wordings[0]
+
+    return Instructions(
+        system=" ".join(" ".join(systems).split()),
+        wording=" ".join(wording.split()),
+        possibilities=possibilities,
+    )
+
+
+def _system_message(item: Item) -> str:
+    """Return the text of the system message that opens the item's conversation, or ""."""
+    if item.history and item.history[0].get("role") in SYSTEM_ROLES:
+        return str(item.history[0]["content"])
+    return ""
+
+
+def _without_system_message(item: Item) -> Item:
+    return replace(item, messages=item.messages[1:]) if _system_message(item) else item

@@ -1,0 +1,108 @@
+"""Remember what each stored file of labels said, to tell what has changed when it comes again.
+
+Storing an old file once more must not undo the corrections that were made since. A file's bytes do
+not identify it, as it may have been renamed, saved by a spreadsheet or extended. So what it said
+about which answers is recorded in `<run folder>/labels/files/<id>.json`, and compared.
+"""
+
+import json
+import logging
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import NamedTuple
+
+from lm_eval_uspace.store.label import HASH_LENGTH
+from lm_eval_uspace.store.labels import LABELS
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.verdicts import VerdictStore
+from lm_eval_uspace.utils.files import digest, write_atomically
+from lm_eval_uspace.utils.grouping import group_by
+
+logger = logging.getLogger(__name__)
+
+FileLabels = Mapping[str, bool | None]
+"""What a file says, by `label_key`: whether the answer is right, or None to withdraw its label."""
+
+
+class _Version(NamedTuple):
+    """A file of labels, as it was when it was stored."""
+
+    date: str
+    location: str
+    """A hash of its path. For a file that an older release stored, only its name is known."""
+    labels: FileLabels
+
+
+class LabelFile:
+    """A file of labels that is being stored, with the files that were stored before it.
+
+    Args:
+        path: The file.
+        labels: What it says.
+        store: The verdicts of the runs that it is for.
+    """
+
+    def __init__(self, path: Path, labels: FileLabels, store: VerdictStore) -> None:
+        self._labels = dict(labels)
+        self._location = digest(str(path.resolve()))[:HASH_LENGTH]
+        versions = _stored_versions(store)
+        locations = (self._location, path.name)
+        self._at_this_path = [version for version in versions if version.location in locations]
+        self._original = _closest_original(labels, versions)
+
+    def unchanged_keys(self) -> set[str]:
+        """Return the keys of the labels that this file already had when it was last stored.
+
+        What counts is the last thing that a file at this path said about an answer. If none
+        mentioned the answer, it is what the file said that this one seems to be a copy of.
+        """
+        earlier_labels = dict(self._original)
+        for version in self._at_this_path:
+            earlier_labels.update(version.labels)
+        return {key for key, _ in self._labels.items() & earlier_labels.items()}
+
+    def remember(self, runs: Iterable[Run]) -> None:
+        """Record the file in these runs, unless it says the same as last time."""
+        if self._at_this_path and self._at_this_path[-1].labels == self._labels:
+            return
+        now = datetime.now(timezone.utc).isoformat()
+        version = _Version(date=now, location=self._location, labels=self._labels)
+        name = f"{uuid.uuid4().hex[:HASH_LENGTH]}.json"
+        for run in runs:
+            path = run.path / LABELS / "files" / name
+            write_atomically(path, json.dumps(version._asdict()).encode())
+
+
+def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabels:
+    """Return the labels of the stored file that this one is a copy of, or {} if there is none.
+
+    A copy labels every answer that its original did, and at least half of them alike. Of several
+    such files, the one with the most labels in common is taken, and then the latest.
+    """
+    closest: FileLabels = {}
+    most_in_common = 0
+    for version in versions:
+        n_in_common = len(labels.items() & version.labels.items())
+        is_copy = version.labels.keys() <= labels.keys() and 2 * n_in_common >= len(version.labels)
+        if is_copy and n_in_common >= most_in_common:
+            closest = version.labels
+            most_in_common = n_in_common
+    return closest
+
+
+def _stored_versions(store: VerdictStore) -> list[_Version]:
+    """Return all files that were stored in the runs or their siblings, oldest first."""
+    versions = []
+    for file_name, labels in group_by(store.labels.migrated, lambda label: label.by).items():
+        by_date = sorted(labels, key=lambda label: label.date)
+        file_labels = {label.key: label.correct for label in by_date}
+        versions.append(_Version(date=by_date[-1].date, location=file_name, labels=file_labels))
+    for folder in store.folders:
+        for path in folder.glob(f"{LABELS}/files/{'?' * HASH_LENGTH}.json"):
+            try:
+                versions.append(_Version(**json.loads(path.read_bytes())))
+            except (OSError, ValueError, TypeError):
+                logger.warning("%s is damaged, so a file that it describes counts as new.", path)
+    return sorted(versions, key=lambda version: version.date)
