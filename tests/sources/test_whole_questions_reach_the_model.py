@@ -94,7 +94,9 @@ def test_check_shows_a_whole_conversation(tmp_path, server, capsys):
 
 @pytest.mark.slow
 def test_local_weights_read_all_of_a_question(tmp_path, weights):
-    command(*flags(tmp_path, "hf", weights))
+    # The model samples, and not every answer ends well. The baselines need some that do.
+    repeats = [{**ROWS[1], "id": f"boat-{number}"} for number in range(4)]
+    command(*flags(tmp_path, "hf", weights, rows=ROWS + repeats))
     traces = traces_by_id(tmp_path / "runs")
 
     tokenizer = tiny.tokenizer()
