@@ -31,21 +31,29 @@ def main() -> None:
     answers = [(row["answer"], Gold("short", row["golds"], None, row["question"])) for row in rows]
     right = sum(row["human"] for row in rows)
     print(f"{len(rows)} answers, {right} of them right.\n")
-    print("| rule | agreement | false accepts | of the wrong | false rejects | answers a second |")
-    print("|---|---|---|---|---|---|")
+    print("| rule | agreement | undecided | false accepts | of wrong | false rejects | rate |")
+    print("|---|---|---|---|---|---|---|")
     rules = {
-        "paper": lambda: [paper(*one) for one in answers],
-        "careful": lambda: [careful(*one) for one in answers],
+        "paper": lambda: [paper(text, gold) for text, gold in answers],
+        "careful": lambda: [careful(text, gold) for text, gold in answers],
         "judge": lambda: judge_all(answers, args.judge),
     }
     for name, grade_all in rules.items():
         start = time.perf_counter()
-        pairs = [(bool(v.correct), row["human"]) for v, row in zip(grade_all(), rows, strict=True)]
+        verdicts = grade_all()
         rate = len(rows) / (time.perf_counter() - start)
-        accepts, rejects = pairs.count((True, False)), pairs.count((False, True))
-        agreement = 1 - (accepts + rejects) / len(rows)
+        # An answer without a word is wrong. An undecided one is neither an error nor an agreement.
+        pairs = [
+            (bool(verdict.correct), row["human"])
+            for verdict, row in zip(verdicts, rows, strict=True)
+            if not verdict.is_undecided
+        ]
+        accepts = pairs.count((True, False))
+        rejects = pairs.count((False, True))
+        agreement = (len(pairs) - accepts - rejects) / len(rows)
+        undecided = len(rows) - len(pairs)
         errors = f"{accepts} | {accepts / (len(rows) - right):.1%} | {rejects}"
-        print(f"| `{name}` | {agreement:.1%} | {errors} | {rate:,.1f} |", flush=True)
+        print(f"| `{name}` | {agreement:.1%} | {undecided} | {errors} | {rate:,.1f} |", flush=True)
 
 
 if __name__ == "__main__":

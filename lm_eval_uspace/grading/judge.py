@@ -13,11 +13,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_uspace.grading.judge_protocol import Judge, JudgeQuery
-from lm_eval_uspace.grading.short_answers import ECHO_REASON, NO_GOLD_REASON
+from lm_eval_uspace.grading.short_answers import COPIED_PASSAGE_REASON, ECHO_REASON, NO_GOLD_REASON
 from lm_eval_uspace.grading.string_rules import careful
 from lm_eval_uspace.grading.verdict import Gold, Verdict
 from lm_eval_uspace.matching import alternatives, overlap, passages, phrases
 from lm_eval_uspace.matching.passages import Question
+from lm_eval_uspace.matching.stance import Stance
 from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
@@ -55,13 +56,13 @@ def judge_one(text: str, gold: Gold, name: str | None = None) -> Verdict:
 def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> list[Verdict]:
     """Grade `(answer, gold)` pairs under the `judge` rule. `name` is as for `open_judge`."""
     verdicts = [careful(text, gold) for text, gold in answers]
-    reads_only_english = name in (None, DEFAULT_JUDGE)
+    is_default_judge = name in (None, DEFAULT_JUDGE)
     query_by_index = {}
     for index, (text, gold) in enumerate(answers):
         query = _query_if_in_doubt(text, gold, verdicts[index])
         if query is None:
             continue
-        if reads_only_english and not _is_in_latin_script(query):
+        if is_default_judge and not _is_in_latin_script(query):
             verdicts[index] = _unread(verdicts[index], gold)
         else:
             query_by_index[index] = query
@@ -70,9 +71,24 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
 
     decisions = _ask(open_judge(name), list(query_by_index.values()))
     for index, (correct, reason) in zip(query_by_index, decisions, strict=True):
-        problem = JUDGE_FAILED if correct is None else None
-        verdicts[index] = Verdict(verdicts[index].prediction, correct, problem, reason=reason)
+        careful_verdict = verdicts[index]
+        if is_default_judge and correct and _is_entailed_anyway(careful_verdict, answers[index][1]):
+            reason = f"{careful_verdict.reason}, which the default judge cannot settle"
+            verdicts[index] = replace(careful_verdict, reason=reason)
+        else:
+            problem = JUDGE_FAILED if correct is None else None
+            verdicts[index] = Verdict(careful_verdict.prediction, correct, problem, reason=reason)
     return verdicts
+
+
+def _is_entailed_anyway(careful_verdict: Verdict, gold: Gold) -> bool:
+    """Return whether the default judge often accepts such an answer, even when it is wrong.
+
+    It finds "The answer is Canberra" entailed by "Canberra or Sydney", and by any passage that
+    says so. Its yes to those is no evidence, though its no is.
+    """
+    reasons = (COPIED_PASSAGE_REASON, Stance.HEDGES.value, Stance.DISTANCES.value)
+    return gold.match_suffices and careful_verdict.reason.startswith(reasons)
 
 
 def _is_in_latin_script(query: JudgeQuery) -> bool:

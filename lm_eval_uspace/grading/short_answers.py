@@ -15,6 +15,8 @@ NO_GOLD_REASON = "contains no gold"
 """The reason given for a short answer in which no gold was found."""
 ECHO_REASON = "only repeats an alias from the question"
 """The reason given for a short answer that contains a gold only because the question does."""
+COPIED_PASSAGE_REASON = "copies most of the passage"
+"""The reason given for a short answer that contains a gold only because the passage does."""
 
 _CORRECT_BY_STANCE = {Stance.ASSERTS: True, Stance.DENIES: False}
 """The stances that settle an answer. Any other leaves it undecided."""
@@ -57,7 +59,7 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
     text = passages.without_copied_passage(text, question.passage)
     contained = phrases.golds_in(text, contained)
     if not contained:
-        return None, "copies most of the passage"
+        return None, COPIED_PASSAGE_REASON
 
     answer_stance = _stance(text, contained, question)
     is_in_question = bool(phrases.golds_in(question.asking, contained))

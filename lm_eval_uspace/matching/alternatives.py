@@ -14,7 +14,7 @@ from lm_eval_uspace.matching import phrases, words
 
 # "Or" in several languages. The CJK words for "and" count in "of A and B, which ...?".
 _OR = (
-    r"\b(?:or|oder|или|또는|아니면)\b|还是|還是|それとも"
+    r"\b(?:or|versus|vs|oder|или|또는|아니면)\b|还是|還是|それとも"
     r"|[와과](?= [^?]* 중)|と(?=.*どちら)|[和与](?=.*[哪谁])"
 )
 # What else separates the entries of a list: a comma, a line break, or a label such as "(b)".

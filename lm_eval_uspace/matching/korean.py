@@ -12,22 +12,27 @@ SYLLABLES = "가-힣"
 
 # What may stand between a noun and its particles: a plural, a title, "and so on" or "about".
 _SUFFIX = "(?:들|님|씨|등|쯤|경|째|뿐|가량|정도|이상|이하|동안|때문|때)"
-_PARTICLE = (
-    "(?:[이가은는을를의에와과도만께랑]|에서|에게서?|한테서?|께서|으?로[서써]?|부터|까지|보다|처럼|같이"
-    "|만큼|마다|마저|조차|밖에|대로|하고|이?나|이?든지?|이?야말로|이?라도)"
+# The particles that others may follow, such as "from" or "only", and those that come last.
+_INNER_PARTICLE = (
+    "(?:[에와과만께]|에서|에게서?|한테서?|께서|으?로[서써]?|부터|까지|보다|처럼|같이|만큼|마다|마저"
+    "|조차|밖에|대로|하고)"
 )
+_LAST_PARTICLE = "(?:[이가은는을를의도]|이?(?:나|랑|든지?|야말로|라도))"
 # The forms of "to be". After a vowel, their first syllable 이 may be left out.
 _COPULA = (
-    "(?:입니[다까]|이에요|예요|에요|이요|요|[인일임]|인[데지가]요?|일[까지]요?|일것\\w*"
-    "|이?(?:다|다가|며|고|자|지|지만|지요|죠|야|니|니까|네요|므로|면|기도|기에|거나|던|란)"
-    "|이?라(?:고|고도|고는|는|면|며|서)?|(?:이었|였|이겠)\\w+|이어서|여서)"
+    "(?:입니[다까]\\w*|이에요|예요|에요|[인일임]|인[데지가]요?|일[까지]요?|일것\\w*"
+    "|이?(?:다|다가|며|고|자|지|지만|죠|야|니|니까|므로|면|기도|기에|거나|던|란|랍니다)"
+    "|이?(?:고|지|네|군|구|거든|래)?요|이?라(?:고|고도|고는|고요|는|면|며|서)?"
+    "|(?:이었|였|이겠|이십|이셨|이시)\\w+|이어서|여서)"
 )
 # The forms of 하다 (do), 되다 (become) and their like, which make a verb of a noun: 발견했습니다.
 _VERB = (
     "(?:[한할함해된될됨돼]|(?:합|됩)니다|[한된]다\\w*|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"
     "|(?:하|되|시키|당하)(?:다|고|는|며|여|어|게|기|지|자|던|면서?)(?:[가도로를에서])?)"
 )
-_ENDING = re.compile(f"{_SUFFIX}?(?:{_PARTICLE}{{0,3}}|{_PARTICLE}?{_COPULA}|{_VERB})")
+_ENDING = re.compile(
+    f"{_SUFFIX}?(?:{_INNER_PARTICLE}{{0,2}}(?:{_LAST_PARTICLE}|{_COPULA})?|{_VERB})"
+)
 
 # Several particles have one form after a consonant and another after a vowel. The wrong form shows
 # that the syllable is part of a longer noun: 사과 (apple) is not 사 with the particle 과.

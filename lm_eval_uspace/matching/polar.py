@@ -13,6 +13,7 @@ _NO_WORDS = ("no", "false", "아니요", "아니오", "否", "不是", "不", "�
 _MEANS_YES = dict.fromkeys(_YES_WORDS, True) | dict.fromkeys(_NO_WORDS, False)
 
 _MARKUP = re.compile(r"\\\w+|[*_`$\"{}\u201c\u201d]")
+_REPEATED_INSTRUCTION = re.compile(r"\b(?:yes or no|true or false)[:?]")
 _YES_OR_NO = re.compile(
     rf"""
     (?P<negation>(?:\bnot|n['\u2019]t)\ )?
@@ -49,6 +50,7 @@ def expected_answer(main_gold: str, question: str) -> bool | None:
 def stated_answers(text: str) -> set[bool]:
     """Return what an answer says: True for a yes, False for a no, both, or neither."""
     text = _MARKUP.sub("", words.fold(text))
+    text = _REPEATED_INSTRUCTION.sub("", text)
     stated = set()
     for match in _YES_OR_NO.finditer(text):
         if _DISTANCING.search(text, max(0, match.start() - _DISTANCING_REACH), match.start()):

@@ -70,17 +70,21 @@ _DENIAL_AFTER = _any_of(
 )
 _LOOSE_DENIAL_BEFORE = _any_of(
     rf"{_NOT}(?: (?!(?:but|until|and|is|was|are|were)\b)[\w']+){{0,3}} {_LEAD}",  # never went to X
-    rf"{_NOT} (?:think|believe|true|the case)\b{_SAME_CLAUSE}",  # I don't think that it is X
-    rf"\b(?:rather than|instead of|unlike|except|no longer|(?:is|was|has|had) no) {_LEAD}",
-    rf"\b(?:wrongly|mistakenly|incorrectly|misconception|myth that)\b{_SAME_CLAUSE}",
+    rf"{_NOT} (?:think|believe|true|the case|know if)\b{_SAME_CLAUSE}",
+    rf"\b(?:rather than|instead of|opposed to|unlike|except|any(?:one|thing) but) {_LEAD}",
+    rf"\b(?:no longer|(?:is|was|has|had) no) {_LEAD}",
+    rf"\b(?:wrongly|mistakenly|incorrectly|misconception|myth that|I doubt)\b{_SAME_CLAUSE}",
 )
 _LOOSE_DENIAL_AFTER = _any_of(
-    rf"{_TAIL} (?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|cannot\b)",  # X is not it
+    # X is not the capital
+    rf"{_TAIL} (?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
     rf"{_TAIL} (?:is|was|would be) (?:wrong|incorrect|false)\b",
     r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",  # X는 수도가 아닙니다
 )
 _ALTERNATIVE_BEFORE = _any_of(
-    rf"\b(?:or|either) (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_LEAD}",  # Y or X
+    rf"\b(?:either|torn between)\b{_SAME_CLAUSE}",
+    r"\bpossible answers\b[^.]*$|\bbetween \d+ and $",
+    rf"\bor (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_LEAD}",  # Y or X
     rf"{_MAYBE}.*{_MAYBE}{_SAME_CLAUSE}",  # Maybe Y, maybe X
     r"(?:\b(?:또는|혹은|아니면)|거나|인지) $|(?:或者?是?|または|あるいは|[\u30a1-\u30fc]か)$",
     r"^\w+ ?/ ?$",  # Y/X
@@ -88,9 +92,9 @@ _ALTERNATIVE_BEFORE = _any_of(
 _ALTERNATIVE_AFTER = _any_of(
     rf"{_TAIL},? \(?{_OR}",  # X or Y
     rf"^(?:, \w+(?: \w+)?){{1,3}},? {_OR}",  # X, Y or Z
-    rf"^[,;] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
+    rf"^[,;.] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
     r"^ (?:또는|혹은|아니면)|^(?:이?거나|인지|일 수도) |^(?:或|または|あるいは|か(?!ら))",
-    r"^이?나 \w+(?:입니다|일 | 중 )|^ 중 하나",  # X나 Y입니다, or Y나 X 중 하나
+    r"^이?나 \w+(?:입니다|일 | 중 )|^(?:[와과] \w+)? 중 하나",  # X나 Y입니다, or Y나 X 중 하나
     r"^ ?/ ?\w+\.?$",  # X/Y
 )
 _DISTANCE_BEFORE = _any_of(
@@ -109,6 +113,7 @@ _COMPARISON_BEFORE = _any_of(
 # Every sign has one of these. Most answers have none, and need no slow search for the mention.
 _PART_OF_ANY_SIGN = _any_of(
     r"\b(?:no|not|never|cannot|n?either|n?or|than|instead|unlike|except|wrong|incorrect|false)\b",
+    r"\b(?:opposed|anyone|anything|doubt|between|possible)\b",
     r"\b(?:wrongly|mistakenly|incorrectly|misconception|myth|maybe|perhaps|possibly|whether)\b",
     r"\b(?:could|might|may|some|many|others|most|often|commonly)\b",
     r"\b(?:wait|actually|sorry|mean|correction)\b",
@@ -119,6 +124,8 @@ _PART_OF_ANY_SIGN = _any_of(
 _NAMING = re.compile(r"\b(?:called|(?:known|label+ed|referred to) as)(?! either)(?: \S+){0,4} $")
 # The words that "or" adds to a gold: "Burma" in "Myanmar or Burma".
 _WORDS_AFTER_OR = re.compile(r",? \(?or((?: [\w'-]+){1,4})")
+_SENTENCE_END = re.compile(r"[.!?]\s|\n")
+_MOST_WORDS_IN_BRIEF_SENTENCE = 8
 _ANY_DENIAL = _any_of(_NOT, "아[니닌]|않|不是|ではな")
 
 
@@ -164,7 +171,12 @@ def _has_alternative(before: str, after: str, golds: Sequence[str]) -> bool:
     added = _WORDS_AFTER_OR.match(after)
     if added and phrases.golds_in(added[1], golds):
         return False
-    return bool(_ALTERNATIVE_AFTER.search(after))
+    if _ALTERNATIVE_AFTER.search(after):
+        return True
+    # A brief sentence has nothing else for an "or" to join: "It is red or dark X."
+    rest_of_sentence = _SENTENCE_END.split(before)[-1] + _SENTENCE_END.split(after)[0]
+    is_brief = len(rest_of_sentence.split()) <= _MOST_WORDS_IN_BRIEF_SENTENCE
+    return is_brief and bool(re.search(rf"\b{_OR}", rest_of_sentence))
 
 
 def _first_mention(golds: Sequence[str], text: str) -> _Mention:

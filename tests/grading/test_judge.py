@@ -220,6 +220,12 @@ def test_a_named_judge_reads_any_script(entailment):
     assert judge.judge_one("본 또는 베를린입니다.", gold, "multilingual").correct is True
 
 
+def test_the_default_judge_may_reject_a_hedge_but_not_accept_it(entailment):
+    assert judged("Which city?", "Lisbon or Porto.", "Lisbon") is None
+    entailment.chance = 0.1
+    assert judged("Which city?", "Lisbon or Porto.", "Lisbon") is False
+
+
 def test_a_sure_verdict_is_not_asked_about(entailment):
     assert judged("Which city?", "It is not Lisbon.", "Lisbon") is False
     assert judged("Is 51 prime?", "Yes, it has no factors.", "no") is False
