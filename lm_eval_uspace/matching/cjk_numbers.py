@@ -99,7 +99,8 @@ def _in_digits(match: re.Match[str]) -> str:
     units = Decimal(0)  # The digits that no scale has followed yet.
     for part in _NUMBER_PART.findall(match[0]):
         if part in _SMALL_SCALES:
-            group += max(units, 1) * _SMALL_SCALES[part]  # A bare 十 is ten.
+            factor = units if units else Decimal(1)  # A bare 十 is ten.
+            group += factor * _SMALL_SCALES[part]
             units = Decimal(0)
         elif part in _MYRIADS:
             count = group + units
