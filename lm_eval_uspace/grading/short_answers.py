@@ -52,8 +52,11 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
     if not contained:
         return False, NO_GOLD_REASON
 
+    has_main_gold = contained[0] == golds[0]
     contained = [gold for gold in contained if not _is_echo(text, gold, golds, question.asking)]
     if not contained:
+        if has_main_gold and passages.is_as_long_as_passage(question.asking):
+            return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
 
     text = passages.without_copied_passage(text, question.passage)

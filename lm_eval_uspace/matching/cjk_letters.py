@@ -7,11 +7,13 @@ reader then decides for all four languages.
 
 import re
 
-# A capital that is no part of a Latin word, with any brackets, and a word for "option" before it
-# or for "number" after it: 选项C, (B)번. The group is the capital.
+# The word for "option", if there is one.
 _OPTION = r"(?:(?:选项|選項|選択肢|선택지|보기) ?)?"
+# A capital that is no part of a Latin word, with any brackets, and any word for "option" or
+# "number" beside it: 选项C, (B)번. The group is the capital.
 _LETTER = rf"{_OPTION}(?<![A-Za-z0-9])[(「]?([A-Z])[)」]?(?![A-Za-z0-9])(?: ?(?:번|选项|選項|项))?"
 
+# Patterns and their replacements, which are applied in order. "->" means "becomes".
 _TRANSLATIONS = [
     # A 또는 B, A或B, AかB -> (A) or (B)
     (

@@ -10,14 +10,14 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from lm_eval_uspace.matching import words
-from lm_eval_uspace.matching.phrase_search import searchable
+from lm_eval_uspace.matching import phrases, words
 
 _SENTENCE_BREAK = re.compile(
     r"""
     (?:(?<=[.!?])|(?<=[.!?]["'\u201d\u2019)]))  # A sentence's last mark,
     (?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Sr|vs)\.)(?<!\bMrs\.)  # but not that of "J." or "St.",
     \s+(?![a-z])(?!(?<=\b[Nn]o\.\s)\d)          # and then no lower case, nor the rest of "No. 10".
+    |(?<=\?)\s+|(?<=\.)\s+(?=(?i:wh[aeioy]\w*|how)\b)  # A question may be in lower case.
     |(?<=[\u3002\uff01\uff1f])\s*               # The CJK marks need no space.
     |\s*\n\s*
     |\s+(?=(?:Question|Context|Passage):)
@@ -39,7 +39,7 @@ _INSTRUCTION = re.compile(
 _FULL_STOP = re.compile(r"[.!\u3002]\W*$")
 # A line of up to this many words, without a full stop, may list options: "(a) tin (b) neon".
 _MOST_WORDS_IN_FRAGMENT = 12
-# With fewer words than this, the other sentences are the lead-in of a quiz question.
+# With fewer words than this, a text is a quiz question or its lead-in.
 _LEAST_WORDS_IN_PASSAGE = 30
 # An answer copies a sentence if it has this share of the sentence's pairs of neighbouring words.
 _LEAST_SHARE_COPIED = 0.8
@@ -68,13 +68,16 @@ def split_question(question: str, main_gold: str, context: str = "") -> Question
     main gold, which the lead-in of a quiz question would not give away.
     """
     asking, other_text = _asking_and_other_text(question)
-    is_long = len(words.plain_words(other_text)) >= _LEAST_WORDS_IN_PASSAGE
     has_several_sentences = "\n" in other_text
-    if other_text and (
-        (is_long and has_several_sentences) or searchable(other_text).find(main_gold)
-    ):
+    looks_like_passage = has_several_sentences and is_as_long_as_passage(other_text)
+    if looks_like_passage or phrases.contains(other_text, main_gold):
         return Question(asking, passage=f"{context}\n{other_text}".strip())
     return Question(question, passage=context)
+
+
+def is_as_long_as_passage(text: str) -> bool:
+    """Return whether a text has enough words to be a passage, or to hold one."""
+    return len(words.plain_words(text)) >= _LEAST_WORDS_IN_PASSAGE
 
 
 @lru_cache(maxsize=32)

@@ -12,8 +12,10 @@ _YES_WORDS = ("yes", "true", "네", "예", "是", "是的", "对", "はい")
 _NO_WORDS = ("no", "false", "아니요", "아니오", "否", "不是", "不", "いいえ")
 _MEANS_YES = dict.fromkeys(_YES_WORDS, True) | dict.fromkeys(_NO_WORDS, False)
 
+# LaTeX's commands, Markdown's marks and quotation marks.
 _MARKUP = re.compile(r"\\\w+|[*_`$\"{}\u201c\u201d]")
 _REPEATED_INSTRUCTION = re.compile(r"\b(?:yes or no|true or false)[:?]")
+# A yes or a no, as in "yes, it is", "the answer is no." or "that is not true".
 _YES_OR_NO = re.compile(
     rf"""
     (?P<negation>(?:\bnot|n['\u2019]t)\ )?
@@ -32,7 +34,10 @@ _DISTANCING = re.compile(
 # How many characters before a yes or no are searched for that pattern.
 _DISTANCING_REACH = 60
 # "Which band ...?" can have the gold Yes, and is no polar question.
-_OPEN_QUESTION = re.compile(r"\b(?:what|which|whom?|whose|name)\b", re.IGNORECASE)
+_OPEN_QUESTION = re.compile(
+    r"(?:^|\n|\. )(?:\w+ )?(?:what|which|whom?|whose|name)\b", re.IGNORECASE
+)
+# What makes a question polar even so: a clause that starts with a verb, or a word such as "true".
 _POLAR_QUESTION = re.compile(
     r"(?:^|[,.:?\n]\s*)(?:is|are|was|were|do|does|did|can|could|has|have|had|will|would|should)\b"
     r"|\b(?:yes|true|whether)\b",

@@ -254,6 +254,7 @@ PASSAGE = (
 LAYOUTS = {
     "context": lambda question: {"question": question, "context": PASSAGE},
     "before": lambda question: {"question": f"{PASSAGE} {question}"},
+    "lower case": lambda question: {"question": f"{PASSAGE}\n{question.lower()}"},
     "after": lambda question: {"question": f"{question}\n\n{PASSAGE}"},
     "labelled": lambda question: {"question": f"Context: {PASSAGE}\nQuestion: {question}"},
     "instructed": lambda question: {"question": f"Answer briefly.\n{PASSAGE}\n{question}\nAnswer:"},
@@ -287,6 +288,15 @@ def test_an_answer_may_repeat_its_passage_but_not_all_of_it(
 ):
     shown = LAYOUTS[layout](question)
     assert correct(shown.pop("question"), text, *golds, **shown) is expected
+
+
+def test_a_passage_that_cannot_be_told_from_its_question_is_no_ground_to_reject():
+    question = f"Given that {PASSAGE.replace('.', ',')} who designed the bridge?"
+    assert correct(question, "It was designed by Ilse Varga.", "Ilse Varga") is None
+
+
+def test_a_question_in_lower_case_is_told_from_the_sentence_before_it():
+    assert correct(f"{PASSAGE} when did it open?", "It opened on 3 May 1914.", "1914") is True
 
 
 @pytest.mark.slow
