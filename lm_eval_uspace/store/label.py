@@ -10,8 +10,8 @@ the seed, the lens and the gold are not in the key, so the label holds wherever 
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
+from lm_eval_uspace.data import prompts
 from lm_eval_uspace.data.item import SYSTEM_ROLES, Item
-from lm_eval_uspace.data.prompts import WORDINGS
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest
@@ -129,16 +129,28 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 
     wording = cell.items.wording
     sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
-    if has_task and len(sent_wordings) > 1:
-        possibilities += sent_wordings
-    elif has_task and sent_wordings and sent_wordings[0] != WORDINGS[item.kind]:
-        wording = sent_wordings[0]
+    if has_task and sent_wordings and not _are_tasks_wordings(sent_wordings, item, wording):
+        if len(sent_wordings) == 1:
+            wording = sent_wordings[0]
+        else:
+            possibilities += sent_wordings
 
     return Instructions(
         system=" ".join(" ".join(systems).split()),
         wording=" ".join(wording.split()),
         possibilities=possibilities,
     )
+
+
+def _are_tasks_wordings(sent_wordings: list[str], item: Item, own_wording: str) -> bool:
+    """Return whether saved requests were worded as their task would have worded them.
+
+    One task can have several wordings, since a yes-or-no question and a passage change it.
+    """
+    wordings = [own_wording] if own_wording else [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    wordings += [prompts.with_passage(wording) for wording in wordings]
+    items_wording = prompts.wording_of(item, own_wording)
+    return items_wording in sent_wordings and set(sent_wordings) <= {items_wording, *wordings}
 
 
 def _system_message(item: Item) -> str:

@@ -66,8 +66,8 @@ class _Answer(NamedTuple):
     key: str
     place: Place
     golds_hash: str
-    has_instructions: bool
-    """Whether it was asked under a system instruction or a wording of the user's own."""
+    is_plain: bool
+    """Whether it was asked without earlier messages, a system instruction or a user's wording."""
     earliest_time: float
     """A POSIX time before which the answer surely did not exist."""
 
@@ -130,7 +130,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
     else:
         # Only copies are left, as when the run with a smaller budget was deleted. They are
         # trusted where no instruction can have changed what the question means.
-        is_certain = len(keys) == 1 and not candidates[0].has_instructions
+        is_certain = len(keys) == 1 and candidates[0].is_plain
 
     record = copies[0].record
     fields = {
@@ -240,7 +240,8 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
         earliest_time = _earliest_time(cell, cells)
         for trace in cell.traces():
             item = trace.item
-            is_newer = item.context or item.columns or item.has_earlier_turns  # Than format 3.
+            # Format 3 stored none of these, so such an answer was added later than the label.
+            is_newer = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")
             if file and not trace.fault and not is_newer:
                 file.answers.append(_answer(cell, trace, earliest_time))
@@ -266,7 +267,7 @@ def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
         key=label_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
-        has_instructions=any(instructions_of(cell, trace.item)),
+        is_plain=not (trace.item.has_lost_messages or any(instructions_of(cell, trace.item))),
         earliest_time=earliest_time,
     )
 

@@ -12,7 +12,7 @@ from made_runs import BASIS, make_run, make_trace, write_table
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import BUILTIN_TASK_PREFIX, Item, ItemSet
-from lm_eval_uspace.data.prompts import conversation_item, short_item
+from lm_eval_uspace.data.prompts import WORDINGS, YES_NO_WORDING, conversation_item, short_item
 from lm_eval_uspace.grading.labels import store_labels
 from lm_eval_uspace.store.run import Run, run_path
 from lm_eval_uspace.store.settings import PromptSettings
@@ -145,6 +145,24 @@ def test_a_label_stays_when_a_later_import_shows_its_system_instruction(root, st
     cell.run.note({"requests": {"prompt.system": ["Is this mail spam?"]}})
 
     assert labels_of(cell) == {"q0": 0}
+
+
+@pytest.mark.parametrize(
+    ("wordings", "holds"),
+    [
+        ([WORDINGS["short"]], True),
+        ([WORDINGS["short"], YES_NO_WORDING], True),
+        (["Is it urgent? {question}"], False),
+        ([WORDINGS["short"], "Is it urgent? {question}"], False),
+    ],
+)
+def test_imported_answers_have_the_wording_of_their_requests(root, store, wordings, holds):
+    store(answered(root), {"q0": 0})
+    imported = answered(root, temperature=0.9)
+
+    imported.run.note({"requests": {"wording": [["short", wording] for wording in wordings]}})
+
+    assert labels_of(imported) == ({"q0": 0} if holds else {})
 
 
 def test_a_rating_labels_one_conversation_and_yields_to_a_person(root, store):

@@ -6,12 +6,14 @@ written in that release's form.
 
 import json
 import os
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
 import pytest
 from grading.test_label_history import MAILS, answered, label_records, labels_of, moved_away
 from made_runs import write_table
 
+from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.files import digest
@@ -87,6 +89,26 @@ def test_a_label_that_fits_two_instructions_waits_until_its_file_is_stored_again
     assert labels_of(spam) == {"q0": 0}
     assert labels_of(urgent) == {}
     assert unsettled_note(urgent) is None
+
+
+def test_a_label_that_fits_several_conversations_counts_for_none_until_it_is_settled(
+    root, tmp_path, capsys
+):
+    items = [replace(MAILS[0], id=f"q{number}") for number in range(8)]
+    new_run = answered(root, items, task="imported").run
+    del new_run.manifest["first_format"]
+    new_run.note({"format": 3, "requests": {"earlier turns": [True]}})
+    (cell,) = load_runs(root)[0].cells()
+    write_old_label(cell, in_minutes(0))
+
+    assert labels_of(cell) == {}
+    assert main(["grade", str(root), "--history"]) == 0
+    assert capsys.readouterr().out.count(",unsettled,") == 8
+
+    store(cell, tmp_path / "old.csv", 0)
+
+    assert labels_of(cell) == {"q0": 0}
+    assert unsettled_note(cell) is None
 
 
 def test_an_edit_that_was_also_stored_for_another_runs_row_counts_only_for_its_own(root):
