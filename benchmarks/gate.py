@@ -12,10 +12,11 @@ import argparse
 import numpy as np
 
 from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, features_of
+from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.inputs import read_inputs
-from lm_eval_uspace.analysis.scored import ScoredCell
-from lm_eval_uspace.cli.reading import add_reading_arguments
+from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options
 from lm_eval_uspace.utils.grouping import group_by
 
 SPLITS, RISK, LEVEL = 100, 0.1, 0.9
@@ -43,14 +44,15 @@ def splits(cells: list[ScoredCell], labels: int) -> tuple[np.ndarray, np.ndarray
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_reading_arguments(parser)
+    add_paths_argument(parser)
+    add_options(parser, ReadingOptions)
     parser.add_argument("--labels", type=int, default=3000)
     args = parser.parse_args()
-    inputs = read_inputs(args.paths, args.grading, args.column, args.confidence)
+    inputs = read_inputs(args.paths, parsed_options(args, ReadingOptions))
     print(
         "| model | kept: mean (middle 95% of splits) | keep nothing | misses |\n" + "|---" * 4 + "|"
     )
-    for model, cells in group_by(inputs.cells, lambda cell: cell.model).items():
+    for model, cells in group_by(inputs.table.cells, lambda cell: cell.model).items():
         shares, errors = splits(cells, args.labels)
         low, high = 100 * np.quantile(shares, [0.025, 0.975])
         kept = f"{100 * shares.mean():.1f} ({low:.1f}, {high:.1f})"

@@ -59,7 +59,7 @@ def cases(table: Path) -> Iterator[Case]:
     for name, (n, share, level, longer) in product(SCORES, CASES):
         about = f"{name}; {share:.0%} wrong, and longer by {longer}"
         yield about, n, partial(simulated, name, share, level, longer)
-    for cell, n in product(read_inputs([table], None, [], []).cells, (300, 1000)):
+    for cell, n in product(read_inputs([table]).table.cells, (300, 1000)):
         yield cell.task, n, partial(sampled, (cell.wrong, cell.scores["ulens"], cell.length))
 
 

@@ -13,6 +13,7 @@ __version__ = "0.4.0"
 
 __all__ = [
     "UspaceError",
+    "analyze",
     "auprc",
     "aurc",
     "auroc",
@@ -21,6 +22,7 @@ __all__ = [
     "interval",
     "join_chunks",
     "length_controlled",
+    "load_answers",
     "load_gate",
     "load_model",
     "load_runs",
@@ -31,6 +33,7 @@ __all__ = [
 
 _MODULE_BY_NAME = {
     "UspaceError": "utils.errors",
+    "analyze": "report.api",
     "auprc": "analysis.stats",
     "aurc": "analysis.stats",
     "auroc": "analysis.stats",
@@ -39,6 +42,7 @@ _MODULE_BY_NAME = {
     "interval": "analysis.stats",
     "join_chunks": "sources.chat.streaming",
     "length_controlled": "analysis.stats",
+    "load_answers": "analysis.export",
     "load_gate": "analysis.gate",
     "load_model": "api.model",
     "load_runs": "store.run",
@@ -48,6 +52,7 @@ _MODULE_BY_NAME = {
 }
 
 if TYPE_CHECKING:
+    from lm_eval_uspace.analysis.export import load_answers
     from lm_eval_uspace.analysis.gate import load_gate
     from lm_eval_uspace.analysis.stats import (
         auprc,
@@ -61,6 +66,7 @@ if TYPE_CHECKING:
     from lm_eval_uspace.api.model import load_model
     from lm_eval_uspace.grading.rules import grade
     from lm_eval_uspace.harness.startup import register
+    from lm_eval_uspace.report.api import analyze
     from lm_eval_uspace.scores.registry import score
     from lm_eval_uspace.sources.chat.streaming import join_chunks
     from lm_eval_uspace.store.run import load_runs

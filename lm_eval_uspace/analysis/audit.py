@@ -1,42 +1,40 @@
-"""A gate's decisions on stored answers, and whether its risk holds on those with a label."""
+"""Let a gate decide on stored answers, and test whether its risk holds on those that count.
+
+`uspace apply` uses this. Each answer reaches the gate as it would in service, where no grader has
+read it. So a reply that names no option can be kept, and it then counts as wrong.
+"""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betaincinv
 
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.counting import LACKING
 from lm_eval_uspace.analysis.gate import Decision, Gate
-from lm_eval_uspace.analysis.scored import ScoredCell, question_names
+from lm_eval_uspace.analysis.questions import QuestionName, question_names
 from lm_eval_uspace.analysis.stats.logistic import shares_of
-from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.analysis.table import AnswerTable, RunFacts
 from lm_eval_uspace.scores.registry import Scores
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
+# The range of the seeded numbers that pick one answer for each question. Ties are then negligible.
+DRAW_RANGE = 2**40
+
 Decisions = dict[ScoredCell, list[Decision]]
+"""The gate's decision on each row of each cell."""
 
 
-def decisions_on(gate: Gate, cell: ScoredCell) -> list[Decision]:
-    """For each of the cell's rows. A confidence must have the sign that its table gave it."""
-    names = [
-        name for name in cell.scores if name.lower() in {*map(str.lower, gate.names), "length"}
-    ]
-    columns = {name: cell.scores[name] for name in names}
-    decisions = []
-    for row, status in enumerate(cell.status.tolist()):
-        given: Json = {name: float(values[row]) for name, values in columns.items()}
-        if cell.facts:
-            given = scores = Scores(given)
-            scores.status, scores.origin = status, cell.facts.run.origin
-            if cell.answers:
-                scores.item = cell.answers[row].item
-                scores.origin = replace(scores.origin, thinks=cell.answers[row].thinks)
-        else:
-            given["model"] = cell.model if cell.is_named else None
-            given["status"] = status if cell.has_statuses else None
-        decisions.append(gate.decide(given))
-    return decisions
+class _Candidate(NamedTuple):
+    """An answer that may stand for its question. The one with the lowest draw does."""
+
+    draw: int
+    is_kept: bool
+    is_wrong: bool
 
 
 @dataclass(frozen=True)
@@ -46,34 +44,86 @@ class GateAudit:
     answers: int
     kept: int
     tested: int
-    """The kept answers that have a label, with only one answer drawn for each question."""
+    """The kept answers that count, with only one answer drawn for each question."""
     errors: int
     """The wrong ones among those."""
 
     @classmethod
-    def of(cls, decisions: Decisions) -> "GateAudit":
-        """A question's answers are not independent, so an exact test can take only one."""
-        drawn: dict[tuple[str, str], tuple[int, bool, bool]] = {}
-        # Without ids or questions, it is not known which answers of two seeds are to one item.
-        unknown = [cell for cell in decisions if not (cell.has_ids or cell.questions)]
-        further = [c for own in group_by(unknown, lambda one: one.task).values() for c in own[1:]]
-        for cell, questions in question_names(c for c in decisions if c not in further).items():
-            draws = shares_of([(cell.model, cell.seed, id_) for id_ in cell.ids], 2**40, "audit")
-            for row in np.flatnonzero(cell.status != UNGRADED):
-                one = int(draws[row]), decisions[cell][row].reason is None, bool(cell.wrong[row])
-                drawn[questions[row]] = min(one, drawn.get(questions[row], one))
-        wrong = [is_wrong for _, is_kept, is_wrong in drawn.values() if is_kept]
-        kept = [one.reason is None for own in decisions.values() for one in own]
-        missing = sum(len(cell.missing) for cell in decisions)
-        return cls(len(kept) + missing, sum(kept), len(wrong), sum(wrong))
+    def from_decisions(cls, decisions: Decisions) -> "GateAudit":
+        """Count a gate's errors. A question's answers are not independent, so one is drawn."""
+        drawn: dict[QuestionName, _Candidate] = {}
+        for cell, questions in question_names(_testable_cells(decisions)).items():
+            names = [(cell.model, cell.seed, item_id) for item_id in cell.ids]
+            draws = shares_of(names, DRAW_RANGE, "audit").tolist()
+            for row in np.flatnonzero(cell.counted):
+                candidate = _Candidate(draws[row], decisions[cell][row].is_kept, cell.wrong[row])
+                drawn[questions[row]] = min(candidate, drawn.get(questions[row], candidate))
+        tested = [candidate for candidate in drawn.values() if candidate.is_kept]
+        return cls(
+            answers=sum(len(cell.rows) + cell.n_missing for cell in decisions),
+            kept=sum(decision.is_kept for rows in decisions.values() for decision in rows),
+            tested=len(tested),
+            errors=sum(bool(candidate.is_wrong) for candidate in tested),
+        )
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Clopper and Pearson's exact interval of the share that is wrong."""
-        right, tail = self.tested - self.errors, (1 - LEVEL) / 2
+        """Clopper and Pearson's exact interval of the share of kept answers that is wrong."""
+        right = self.tested - self.errors
+        tail = (1 - LEVEL) / 2
         low = betaincinv(self.errors, right + 1, tail) if self.errors else 0
-        return float(low), float(betaincinv(self.errors + 1, right, 1 - tail) if right else 1)
+        high = betaincinv(self.errors + 1, right, 1 - tail) if right else 1
+        return float(low), float(high)
 
     def breaks(self, risk: float) -> bool:
-        """The exact binomial test, one-sided: the whole interval lies above the risk."""
+        """Return whether the whole interval lies above a risk: an exact one-sided test."""
         return self.bounds[0] > risk
+
+
+def decisions_on(gate: Gate, table: AnswerTable) -> Decisions:
+    """Return a gate's decisions. A confidence must still have the sign that its table gave it."""
+    return {cell: _decide_cell(gate, cell, table.runs.get(cell.info.key)) for cell in table.cells}
+
+
+def count_unchecked(decisions: Decisions) -> int:
+    """Count the lacking answers that the gate has kept, or might keep once they are there."""
+    count = 0
+    for cell, cell_decisions in decisions.items():
+        is_kept = np.array([decision.is_kept for decision in cell_decisions], dtype=bool)
+        is_lacking = (cell.rows[columns.COUNTS_AS] == LACKING).to_numpy()
+        count += int((is_kept & is_lacking).sum()) + cell.n_missing
+    return count
+
+
+def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[Decision]:
+    read_by_gate = {name.lower() for name in (*gate.names, "length")}
+    names = [name for name in cell.scores if name.lower() in read_by_gate]
+    decisions = []
+    for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
+        values = {name: float(cell.scores[name][row]) for name in names}
+        if facts:  # These are the scores that `score` gives for the answer's trace.
+            scores = Scores(values)
+            scores.status = status
+            scores.origin = facts.run.origin
+            if cell.answers:
+                scores.item = cell.answers[row].item
+                scores.origin = replace(facts.run.origin, thinks=cell.answers[row].thinks)
+            decisions.append(gate.decide(scores))
+        else:
+            described: Json = {
+                "model": cell.model if cell.info.is_named else None,
+                columns.STATUS: status if cell.info.has_statuses else None,
+                columns.LENGTH_UNIT: cell.info.unit,
+            }
+            decisions.append(gate.decide(values | described))
+    return decisions
+
+
+def _testable_cells(decisions: Decisions) -> list[ScoredCell]:
+    """Return the cells to test on. Of a task's seeds without ids or questions, that is only one.
+
+    It is not known which answers of such seeds are to the same question.
+    """
+    unmatched = [cell for cell in decisions if not (cell.info.has_ids or cell.questions)]
+    first_seeds = [cells[0] for cells in group_by(unmatched, lambda cell: cell.task).values()]
+    return [cell for cell in decisions if cell not in unmatched or cell in first_seeds]

@@ -1,4 +1,10 @@
-"""Making a gate from labelled answers, and saying what it does."""
+"""Make a gate from labelled answers, and say what it does.
+
+The questions are split in two. On a third of them, a logistic regression is fitted from an answer's
+scores to its chance of being wrong. On the others, thresholds on that chance face an exact binomial
+test against the risk, and the most generous that passes is taken. This is Learn then Test
+(Angelopoulos et al. 2021). `gate.py` applies the result.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,6 +13,8 @@ from itertools import compress
 
 import numpy as np
 
+from lm_eval_uspace.analysis.audit import DRAW_RANGE
+from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.analysis.gate_conditions import GateConditions
 from lm_eval_uspace.analysis.numbers.fitted import (
@@ -15,15 +23,8 @@ from lm_eval_uspace.analysis.numbers.fitted import (
     features_of,
     unused_sentences,
 )
+from lm_eval_uspace.analysis.questions import question_names, repeat_sentences
 from lm_eval_uspace.analysis.read.inputs import ReportInputs
-from lm_eval_uspace.analysis.scored import (
-    Answer,
-    ScoredCell,
-    how_to_complete,
-    question_names,
-    repeat_sentences,
-    why_unfair,
-)
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.logistic import Logistic, is_finite, shares_of
 from lm_eval_uspace.analysis.stats.risk import (
@@ -33,251 +34,341 @@ from lm_eval_uspace.analysis.stats.risk import (
     most_generous,
     p_values,
 )
+from lm_eval_uspace.analysis.table import RecordedCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
 from lm_eval_uspace.data.prompts import WORDINGS
-from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import confidence_level, counted, join_with_and, percent
 from lm_eval_uspace.utils.grouping import group_by
 
-# One item in this many is for the fit. A dozen weights need fewer labels than the test does.
 PARTS = 3
-# In saying what a model could do at best, a threshold must keep this many to count.
+"""One question in this many is for the fit. A dozen weights need fewer labels than the test."""
+# In saying what a model could do at best, a threshold must keep this many answers to count.
 _FEWEST_TO_JUDGE = 30
 
 
 @dataclass(frozen=True, eq=False)
 class CalibrationData:
-    """Answers with their features, which are NaN for one that is unfinished."""
+    """The answers that a gate is made from. Each field has one entry per answer."""
 
     features: Floats
+    """[answers, features] NaN for an answer that the gate would hand over as unfinished."""
     wrong: Bools
-    items: list[tuple[str, str]]
-    """Each answer's question, which other seeds and ids may share."""
-    seeds: list[str]
+    items: Sequence[tuple[str, str]]
+    """The answer's question, which other seeds and ids may share."""
+    seeds: Sequence[str]
     """What tells the answers to one question apart."""
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
+    """A fit and its threshold, with the answers that the threshold was tested on."""
+
     fit: Logistic
     threshold: float | None
+    """The highest chance of being wrong that is kept. None if no threshold passed its test."""
     fitted_on: int
-    """Items, each with all its answers."""
+    """The number of questions in the fit, each with all its answers."""
     wrong: Bools
-    """Of the one answer to each item that the threshold was tested on."""
+    """For each question of the test, whether its one answer is wrong."""
     chance: Floats
+    """The fitted chance for each of those answers. NaN for one that is unfinished."""
     thresholds: Floats
+    """All thresholds that could have been tested."""
+
+    @property
+    def kept(self) -> Bools:
+        """The answers of the test that the threshold keeps."""
+        if self.threshold is None:
+            return np.zeros(len(self.chance), bool)
+        return self.chance <= self.threshold
 
     def evidence(self) -> dict[str, int]:
-        kept = self.chance <= (-1 if self.threshold is None else self.threshold)
+        """Return the counts that a gate file stores under `evidence`."""
         return {
             "fitted_on": self.fitted_on,
             "tested_on": len(self.wrong),
-            "kept": int(kept.sum()),
-            "wrong_among_kept": int(self.wrong[kept].sum()),
+            "kept": int(self.kept.sum()),
+            "wrong_among_kept": int(self.wrong[self.kept].sum()),
         }
 
 
-def calibrate(labelled: CalibrationData, risk: float, confidence: float) -> Calibration:
-    """Nothing of the items that are tested on enters the fit, or the order of the tests."""
-    features, wrong, items = labelled.features, labelled.wrong, labelled.items
-    for_fit = shares_of(items, PARTS, "gate") == 0
-    seen = for_fit & is_finite(features)
-    fit = Logistic.fit(features[seen], wrong[seen])
-    thresholds, starts = candidates(wrong[seen], fit.probability(features[seen]), risk)
-    # An item's answers are not independent, so one is drawn, whether it is finished or not.
-    draws = shares_of(list(zip(items, labelled.seeds, strict=True)), 2**40, "answer")
-    by_item = group_by(np.flatnonzero(~for_fit).tolist(), items.__getitem__)
-    rows = np.array([min(own, key=draws.__getitem__) for own in by_item.values()], np.intp)
-    chance = fit.probability(features[rows])
-    p = p_values(*kept_and_errors(wrong[rows], chance, thresholds), risk)
-    place = most_generous(p, starts, confidence)
-    threshold = None if place is None else float(thresholds[place])
-    return Calibration(fit, threshold, len(set(items)) - len(rows), wrong[rows], chance, thresholds)
+def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
+    """Fit the chance of being wrong, and find the most generous threshold that holds a risk.
+
+    Nothing of the questions that are tested on enters the fit, or the order of the tests.
+    """
+    is_for_fit = shares_of(data.items, PARTS, "gate") == 0
+    training = is_for_fit & is_finite(data.features)
+    fit = Logistic.fit(data.features[training], data.wrong[training])
+    training_chance = fit.probability(data.features[training])
+    thresholds, starts = candidates(data.wrong[training], training_chance, risk)
+
+    # A question's answers are not independent, so one is drawn, whether it is finished or not.
+    draws = shares_of(list(zip(data.items, data.seeds, strict=True)), DRAW_RANGE, "answer")
+    by_question = group_by(np.flatnonzero(~is_for_fit).tolist(), data.items.__getitem__)
+    tested = np.array([min(rows, key=draws.__getitem__) for rows in by_question.values()], np.intp)
+    chance = fit.probability(data.features[tested])
+    kept, errors = kept_and_errors(data.wrong[tested], chance, thresholds)
+    passing = most_generous(p_values(kept, errors, risk), starts, level)
+    return Calibration(
+        fit=fit,
+        threshold=None if passing is None else float(thresholds[passing]),
+        fitted_on=len(set(data.items)) - len(tested),
+        wrong=data.wrong[tested],
+        chance=chance,
+        thresholds=thresholds,
+    )
 
 
 def make_gate(
     cells: list[ScoredCell],
     inputs: ReportInputs,
+    *,
     risk: float,
-    confidence: float,
+    level: float,
     fit_on: Sequence[str] | None = None,
 ) -> tuple[Gate, list[str]]:
-    """The gate for one model's cells among `inputs`, and what to say of it."""
-    if any(cell.lacks_many for cell in cells):
-        raise UspaceError(f"No gate is made: {why_unfair(cells)}. {how_to_complete(cells)}")
-    chosen = checked_choice(cells, fit_on)
+    """Return a gate, and the sentences that describe it.
+
+    Args:
+        cells: One model's cells among `inputs`.
+        inputs: All that was read.
+        risk: The largest share of wrong answers to allow among those kept.
+        level: The confidence with which that must hold.
+        fit_on: The value of `--scores`.
+    """
+    recorded = inputs.table.recorded(cells)
+    _check_cells(cells, recorded)
+    chosen = checked_choice(inputs.table, cells, fit_on)
     names = feature_names(cells, chosen)
-    found = calibrate(_labelled(cells, names), risk, confidence)
-    fit = {name: value for name, value in vars(found.fit).items() if value is not None}
-    promise, budgets = _promise(cells), _budgets(cells)
-    seen = [int(cell.length[cell.scored].max(initial=0)) for cell in cells]
+    calibration = calibrate(calibration_data(cells, names), risk, level)
+    conditions = _conditions(cells, recorded)
+    budgets = _budgets(cells)
+    finished_lengths = np.concatenate([cell.length[cell.can_be_kept] for cell in cells])
+    longest_finished = int(np.nanmax(finished_lengths, initial=0))
+    fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
     fields = {
         "risk": risk,
-        "level": confidence,
-        "holds_for": asdict(promise),
+        "level": level,
+        "holds_for": asdict(conditions),
         "scores": names,
         "confidence": [name for name in names if name.lower() in inputs.negated],
         "columns": inputs.columns,
         "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
-        "threshold": found.threshold,
+        "threshold": calibration.threshold,
         "budgets": budgets,
         # A longer answer would have been truncated here, so the tests say nothing of one.
-        "longest": max(*budgets, *seen) if budgets else None,
-        "evidence": found.evidence(),
+        "longest": max(*budgets, longest_finished) if budgets else None,
+        "length_unit": max(cell.info.unit for cell in cells),  # The only one, if any is known.
+        "evidence": calibration.evidence(),
     }
-    return Gate(fields), [
-        *_sentences(found, risk, confidence),
+    sentences = [
+        *_result_sentences(calibration, risk, level),
+        *_counting_sentences(cells),
         *repeat_sentences(cells),
         f"It reads {join_with_and([*names, 'length'])}.",
         *unused_sentences(cells, chosen),
-        *_conditions(promise),
+        *_condition_sentences(conditions),
     ]
+    return Gate(fields), sentences
 
 
-def _labelled(cells: list[ScoredCell], names: list[str]) -> CalibrationData:
-    rows = [(cell, row) for cell in cells for row in np.flatnonzero(cell.status != UNGRADED)]
-    if not any(cell.n_scored for cell in cells):
+def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationData:
+    """Return the answers that count in some cells, with the named scores as their features.
+
+    No grader sees a reply in service. So a gate can keep one in which a grader would find no
+    answer, or could not decide. Such answers are therefore tested like any other, as wrong.
+    """
+    features, wrong = [], []
+    items: list[tuple[str, str]] = []
+    seeds = []
+    for cell, questions in question_names(cells).items():
+        cell_features = np.where(cell.can_be_kept[:, None], features_of(cell, names), np.nan)
+        features.append(cell_features[cell.counted])
+        wrong.append(cell.wrong[cell.counted])
+        for row in np.flatnonzero(cell.counted):
+            item = cell.matched_ids[row]
+            is_repeat = item != questions[row].matched_id
+            items.append(questions[row])
+            seeds.append(f"{cell.seed} {item}" if is_repeat else cell.seed)
+    return CalibrationData(np.concatenate(features), np.concatenate(wrong), items, seeds)
+
+
+def _check_cells(cells: list[ScoredCell], recorded: list[RecordedCell]) -> None:
+    """Refuse answers that are no sound basis for one gate."""
+    if not any(cell.n_scored or cell.n_missing for cell in cells):
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
             "and `uspace grade --labels` stores your own verdicts."
         )
-    # No grader sees a reply of `ask`, so the gate can keep one in which none would find an
-    # answer. Such answers are therefore tested like any other, as wrong.
-    features = [
-        np.where(np.isin(c.status, ("scored", "no_answer"))[:, None], features_of(c, names), np.nan)
-        for c in cells
-    ]
-    questions = question_names(cells)
-    labelled = np.concatenate([cell.status != UNGRADED for cell in cells])
-    return CalibrationData(
-        np.concatenate(features)[labelled],
-        np.concatenate([cell.wrong for cell in cells])[labelled],
-        [questions[cell][row] for cell, row in rows],
-        [
-            cell.seed + f" {cell.ids[row]}" * (cell.ids[row] != questions[cell][row][1])
-            for cell, row in rows
-        ],
-    )
+    if any(cell.lacks_many for cell in cells):
+        raise UspaceError(f"No gate is made: {why_unfair(cells)}. {how_to_complete(cells)}")
+    if len({cell.info.unit for cell in cells} - {""}) > 1:
+        raise UspaceError(
+            "No gate is made: some of these lengths are in tokens, and some in characters. Name "
+            "only the run folders, or only the logs."
+        )
+    folders = {facts.run.settings.fingerprint: str(facts.run.path) for _, facts in recorded}
+    if len(folders) > 1:
+        raise UspaceError(
+            "A gate holds for one set of settings, and these tasks each brought their own. Name "
+            f"one run folder: {', '.join(folders.values())}."
+        )
 
 
-def _promise(cells: list[ScoredCell]) -> GateConditions:
+def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateConditions:
+    """Return what the gate's risk holds for. A score table shows little more than names."""
     tasks = list(dict.fromkeys(cell.task for cell in cells))
-    if not (facts := [cell.facts for cell in cells if cell.facts]):
-        return GateConditions(cells[0].model, None, tasks, "the table's own", [], cells[0].is_named)
-    rules = [
-        f"{LABELS}, and else {one.base_rule}" if one.rule == LABELS else one.rule for one in facts
-    ]
-    finished = [one for c in cells for one in compress(c.answers, c.scored)]
-    thinks = {answer.thinks for answer in finished}
-    origin = facts[0].run.origin
+    rules = []
+    for cell in cells:
+        rule = cell.info.rule or "the table's own"
+        rules.append(f"{LABELS}, and else {rule}" if cell.info.uses_labels else rule)
+    labels = join_with_and(dict.fromkeys(rules))
+    if not recorded:
+        return GateConditions(
+            model=cells[0].model,
+            settings=None,
+            tasks=tasks,
+            labels=labels,
+            wordings=[],
+            is_named=cells[0].info.is_named,
+        )
+    wordings = set()
+    thinks = set()
+    for cell in cells:
+        for answer in compress(cell.answers, cell.scored):
+            wordings.update(_wordings(answer))
+            thinks.add(answer.thinks)
+    origin = recorded[0].facts.run.origin
     return GateConditions(
         model=origin.model,
         settings=origin.settings,
         tasks=tasks,
-        labels=join_with_and(dict.fromkeys(rules)),
-        wordings=sorted({wording for answer in finished for wording in _wordings(answer)}),
+        labels=labels,
+        wordings=sorted(wordings),
         served_model=origin.served_model,
         requests=origin.requests,
         thinks=thinks.pop() if len(thinks) == 1 else None,
     )
 
 
-def _wordings(answer: Answer) -> list[tuple[str, str]]:
-    """The templates that the answer may have been asked in, each with its kind of question."""
-    cell, kind = answer.cell, answer.item.kind
+def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
+    """Return the templates that an answer may have been asked in, each after its kind."""
+    cell = answer.cell
+    kind = answer.item.kind
     if not cell.task.startswith("uspace_"):
         return []
-    if "requests" in cell.run.manifest:
+    if "requests" in cell.run.manifest:  # It was imported, together with what was sent.
         sent = cell.run.origin.requests.get("wording", ())
-        return [(own, wording) for own, wording in sent if own == kind and "{question}" in wording]
+        templates = [wording for sent_kind, wording in sent if sent_kind == kind]
+        return [(kind, wording) for wording in templates if "{question}" in wording]
     # A benchmark has its prompt. Of a user's own questions, only the user knows how they were put.
-    is_own = cell.items.source.startswith(OWN_FILE_PREFIX)
-    if is_own and cell.run.settings.imported_from and not cell.items.wording:
+    is_users_file = cell.items.source.startswith(OWN_FILE_PREFIX)
+    if is_users_file and cell.run.settings.imported_from and not cell.items.wording:
         return []
     return [(kind, cell.items.wording or WORDINGS[kind])]
 
 
 def _budgets(cells: list[ScoredCell]) -> list[int]:
-    """The lengths at which answers are cut off. A table shows them only in its truncated rows."""
-    budgets = {int(np.nanmax(cell.length[cell.truncated], initial=0)) for cell in cells}
-    answers = (answer for cell in cells for answer in cell.answers)
-    budgets |= {answer.cell.run.settings.budget(answer.item.kind) for answer in answers}
+    """Return the lengths at which answers are cut off. A table shows them in its truncated rows."""
+    budgets = set()
+    for cell in cells:
+        budgets.add(int(np.nanmax(cell.length[cell.truncated], initial=0)))
+        budgets.update(each.cell.run.settings.budget(each.item.kind) for each in cell.answers)
     return sorted(budgets - {0})
 
 
-def _sentences(found: Calibration, risk: float, confidence: float) -> Iterator[str]:
-    fitted, tested, kept, errors = found.evidence().values()
-    if found.threshold is None:
+def _result_sentences(calibration: Calibration, risk: float, level: float) -> Iterator[str]:
+    """Say what the gate keeps, and what stands behind that."""
+    fitted = calibration.fitted_on
+    tested = len(calibration.wrong)
+    kept = int(calibration.kept.sum())
+    errors = int(calibration.wrong[calibration.kept].sum())
+    if calibration.threshold is None:
         yield (
-            "This gate keeps nothing: no threshold shows, with "
-            f"{confidence_level(confidence)} confidence, "
-            f"that at most {confidence_level(risk)} of the kept answers are wrong."
+            f"This gate keeps nothing: no threshold shows, with {confidence_level(level)} "
+            f"confidence, that at most {confidence_level(risk)} of the kept answers are wrong."
         )
-        yield _what_is_needed(found, risk, confidence)
+        yield _what_is_needed(calibration, risk, level)
     else:
         yield (
             f"This gate keeps {percent(kept / tested)}% of the answers, and hands the rest to a "
-            f"person. With {confidence_level(confidence)} confidence, at most "
-            f"{confidence_level(risk)} of the answers "
-            "that it keeps are wrong."
+            f"person. With {confidence_level(level)} confidence, at most {confidence_level(risk)} "
+            "of the answers that it keeps are wrong."
         )
         yield (
             f"In the test it kept {kept:,} of {tested:,} answers, and {errors:,} of those were "
             f"wrong ({percent(errors / kept)}%). Of all {tested:,}, "
-            f"{percent(found.wrong.mean())}% were wrong or unfinished."
+            f"{percent(calibration.wrong.mean())}% were wrong or unfinished."
         )
     yield (
-        f"{counted(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit "
-        "the chance "
-        f"of being wrong, and {tested:,} others to test the threshold."
+        f"{counted(fitted + tested, 'labelled item')} stand behind it: {fitted:,} to fit the "
+        f"chance of being wrong, and {tested:,} others to test the threshold."
     )
-    if lacking := int(np.isnan(found.chance).sum()):
-        yield f"{lacking:,} of those {tested:,} were handed over as unfinished or lacking a score."
+    if deferred := int(np.isnan(calibration.chance).sum()):
+        yield f"{deferred:,} of those {tested:,} were handed over as unfinished or lacking a score."
 
 
-def _what_is_needed(found: Calibration, risk: float, confidence: float) -> str:
-    kept, errors = kept_and_errors(found.wrong, found.chance, found.thresholds)
-    total = len(found.wrong) + found.fitted_on
-    fewest = math.ceil(math.log((1 - confidence) / 2) / math.log(1 - risk))
-    judged = np.flatnonzero(kept >= _FEWEST_TO_JUDGE)
-    if not len(judged):
-        least = max(math.ceil(fewest * PARTS / (PARTS - 1)), total + 1)
-        return (
-            f"There are too few labels. Even with no error among them, the test needs {fewest:,} "
-            f"kept answers, and so at least {least:,} labelled "
-            "items. Most models need several times that."
+def _counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
+    """Say how answers without a verdict were counted."""
+    if any(cell.unsampled.any() for cell in cells):
+        yield (
+            "Not all answers have a label. The labelled ones are taken as a fair sample, with the "
+            "model's failures in proportion."
         )
-    rates = errors[judged] / kept[judged]
-    needs = [
-        (needed * total / kept[place], place)
-        for place, rate in zip(judged, rates, strict=True)
-        if (needed := kept_needed(rate, risk, confidence))
-    ]
-    if not needs:
-        return (
-            f"The model is too weak for this risk, or its scores are: at the best threshold, "
-            f"{percent(rates.min())}% of the kept answers were wrong. More labels are unlikely to "
-            "help. That needs a --risk well above this rate, a better model or better scores."
+    if undecided := sum(int(cell.undecided.sum()) for cell in cells):
+        yield (
+            f"The rule could not decide {counted(undecided, 'answer')}, which count as wrong. With "
+            "verdicts on those from the judge or from labels, the gate may keep more."
         )
-    labels, place = min(needs)
+
+
+def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
+    """Say what a gate that keeps nothing would need: more labels, or a better model."""
+    kept, errors = kept_and_errors(calibration.wrong, calibration.chance, calibration.thresholds)
+    labelled = len(calibration.wrong) + calibration.fitted_on
+    large_enough = np.flatnonzero(kept >= _FEWEST_TO_JUDGE)
+    if not len(large_enough):
+        # A test has half of the allowed error. n right answers pass once (1 - risk)^n is below it.
+        fewest_kept = math.ceil(math.log((1 - level) / 2) / math.log(1 - risk))
+        fewest_labels = max(math.ceil(fewest_kept * PARTS / (PARTS - 1)), labelled + 1)
+        return (
+            "There are too few labels. Even with no error among them, the test needs "
+            f"{fewest_kept:,} kept answers, and so at least {fewest_labels:,} labelled items. Most "
+            "models need several times that."
+        )
+    error_rates = {place: errors[place] / kept[place] for place in large_enough}
+    labels_needed = {}
+    for place, rate in error_rates.items():
+        if needed := kept_needed(rate, risk, level):
+            labels_needed[place] = needed * labelled / kept[place]
+    if not labels_needed:
+        return (
+            "The model is too weak for this risk, or its scores are: at the best threshold, "
+            f"{percent(min(error_rates.values()))}% of the kept answers were wrong. More labels "
+            "are unlikely to help. That needs a --risk well above this rate, a better model or "
+            "better scores."
+        )
+    best = min(labels_needed, key=labels_needed.__getitem__)
     return (
-        f"There are too few labels. One threshold kept {kept[place]:,} answers with "
-        f"{percent(errors[place] / kept[place])}% wrong. If that rate holds, about "
-        f"{max(math.ceil(labels), 2 * total):,} labelled items would show it. Or raise --risk."
+        f"There are too few labels. One threshold kept {kept[best]:,} answers with "
+        f"{percent(error_rates[best])}% wrong. If that rate holds, about "
+        f"{max(math.ceil(labels_needed[best]), 2 * labelled):,} labelled items would show it. Or "
+        "raise --risk."
     )
 
 
-def _conditions(promise: GateConditions) -> Iterator[str]:
+def _condition_sentences(conditions: GateConditions) -> Iterator[str]:
     yield (
-        f"It holds for {promise.model} under the same settings, on questions like those of "
-        f"{join_with_and(promise.tasks)}, and is only as good as the labels ({promise.labels})."
+        f"It holds for {conditions.model} under the same settings, on questions like those of "
+        f"{join_with_and(conditions.tasks)}, and is only as good as the labels "
+        f"({conditions.labels})."
     )
-    if len(promise.tasks) > 1:
+    if len(conditions.tasks) > 1:
         yield "The risk is that of the tasks' mixture. On one of them alone it can be higher."
-    if promise.wordings:
+    if conditions.wordings:
         yield "Ask in the run's wording, which gate.prompt(question) gives."
     else:
         yield "It does not know the wording: ask just as the labelled questions were asked."

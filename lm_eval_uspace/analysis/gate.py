@@ -1,8 +1,16 @@
-"""A gate: from one answer's scores to "keep it" or "hand it to a person". It needs no torch."""
+"""A gate decides from one answer's scores whether to keep it, or to hand it to a person.
+
+`uspace calibrate` makes a gate (`calibration.py`), and a service opens it with `load_gate`. The
+gate computes an answer's chance of being wrong, and keeps it if that is at most the threshold.
+It defers without a chance any answer that is unfinished, or that its risk does not hold for.
+
+A service imports this module, so it must load neither torch nor pandas.
+"""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +24,9 @@ from lm_eval_uspace.data.prompts import fill_wording
 from lm_eval_uspace.scores.registry import SCORES, Scores, score
 from lm_eval_uspace.sources.chat.live import is_completion, live_trace
 from lm_eval_uspace.store import legacy
+from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import MISSING, STATUSES, AnswerOrigin, Trace
+from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.console import OnceLogger, show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, write_json
@@ -24,40 +34,63 @@ from lm_eval_uspace.utils.formatting import join_with_and
 
 FORMAT = 2
 MOST_BYTES = 2**26
-_FORMS = (
+"""A larger file is no gate, and is not parsed."""
+_ACCEPTED_FORMS = (
     "A gate takes one reply, trace or chat completion, one dict of scores, or a pandas DataFrame "
     "with a row for each answer"
 )
+_UNFINISHED_STATUSES = (*(status for status in STATUSES if status != "scored"), MISSING)
 
 
 class Decision(NamedTuple):
     """What a gate makes of one answer."""
 
     probability: float
+    """The chance that the answer is wrong. NaN if the gate cannot say."""
     reason: str | None
-    """Why it is deferred. None if it is kept."""
+    """Why the answer is deferred. None if it is kept."""
+
+    @property
+    def is_kept(self) -> bool:
+        return self.reason is None
 
 
 class Gate:
-    """What `uspace calibrate` wrote. `fields` is the file's content."""
+    """A threshold on an answer's chance of being wrong, with the fit that gives that chance.
+
+    Args:
+        fields: The content of the file that `uspace calibrate` wrote.
+    """
 
     def __init__(self, fields: Json) -> None:
         self.fields = fields
         self.names: list[str] = list(fields["scores"])
-        """The scores that it reads, beside `length`."""
+        """The scores that the gate reads, beside `length`."""
         self.promise = GateConditions(**fields["holds_for"])
-        self._signs = [-1 if name in fields["confidence"] else 1 for name in self.names]
+        """What the gate's risk holds for."""
         fit = {name: np.array(value, np.float64) for name, value in fields["fit"].items()}
         self._fit = Logistic(
-            fit["mean"], fit["scale"], fit["weights"], float(fit["intercept"]), fit.get("knots")
+            mean=fit["mean"],
+            scale=fit["scale"],
+            weights=fit["weights"],
+            intercept=float(fit["intercept"]),
+            knots=fit.get("knots"),
         )
-        # A score of the user's own may read anything.
-        needs = (SCORES[name].needs if name in SCORES else ["coordinates"] for name in self.names)
-        self._reads_lens = any("coordinates" in own for own in needs)
+        # A score of the user's own is not in `SCORES`, and may read anything.
+        self._reads_lens = any(
+            name not in SCORES or "coordinates" in SCORES[name].needs for name in self.names
+        )
         self._log = OnceLogger(__name__)
 
+    @property
+    def grading_rules(self) -> list[str]:
+        """The rules and task metrics that graded the answers which the gate was made from."""
+        # The file has them in words, as in "labels, and else careful and exact_match,none".
+        text = self.promise.labels.replace(f"{LABELS}, and else ", "")
+        return re.split(", | and ", text)
+
     def probability(self, scores: Any) -> Any:
-        """The chance that the answer is wrong.
+        """Return the chance that the answer is wrong.
 
         Args:
             scores: A reply of `ask`, a trace, a chat completion, or what `score` gives for one. Or
@@ -68,10 +101,10 @@ class Gate:
             From 0 to 1. NaN for an answer that is unfinished, lacks a score or lies outside the
             gate's promise.
         """
-        return self._each(scores, lambda one: one.probability, float)
+        return self._for_each(scores, lambda decision: decision.probability, float)
 
     def defers(self, scores: Any) -> Any:
-        """Whether a person should see the answer.
+        """Return whether a person should see the answer.
 
         Args:
             scores: As for `probability`.
@@ -79,10 +112,10 @@ class Gate:
         Returns:
             True also wherever `probability` is NaN.
         """
-        return self._each(scores, lambda one: one.reason is not None, bool)
+        return self._for_each(scores, lambda decision: not decision.is_kept, bool)
 
     def reason(self, scores: Any) -> Any:
-        """Why the answer is deferred.
+        """Return why the answer is deferred.
 
         Args:
             scores: As for `probability`.
@@ -90,12 +123,12 @@ class Gate:
         Returns:
             A phrase, or None for an answer that is kept.
         """
-        return self._each(scores, lambda one: one.reason, object)
+        return self._for_each(scores, lambda decision: decision.reason, object)
 
     def prompt(
         self, question: str, options: Sequence[str] = (), *, subject: str = "", kind: str = ""
     ) -> str:
-        """The question in the wording that the gate holds for.
+        """Return the question in the wording that the gate holds for.
 
         Args:
             question: The user's text.
@@ -110,79 +143,110 @@ class Gate:
                 "This gate was made from a table, a stock task or answers without their prompts, "
                 "so it knows no wording. Ask just as the labelled questions were asked."
             )
-        kinds = [kind] if kind else ["choice"] if len(options) else ["short", "math"]
-        fitting = {wording for own, wording in self.promise.wordings if own in kinds}
-        if len(fitting) != 1 or isinstance(options, str) or (kind == "choice" and not options):
-            known = join_with_and(dict.fromkeys(own for own, _ in self.promise.wordings))
+        usual_kinds = ["choice"] if len(options) else ["short", "math"]
+        kinds = [kind] if kind else usual_kinds
+        known_kinds = dict.fromkeys(known for known, _ in self.promise.wordings)
+        wordings = {wording for known, wording in self.promise.wordings if known in kinds}
+        if len(wordings) != 1 or isinstance(options, str) or (kind == "choice" and not options):
             raise UspaceError(
-                f"This gate holds for {known} questions. Pass a list "
+                f"This gate holds for {join_with_and(known_kinds)} questions. Pass a list "
                 'of options for multiple choice and none otherwise, and kind="math" or '
                 'kind="short" to choose between those.'
             )
-        return fill_wording(fitting.pop(), question, options, subject)
+        return fill_wording(wordings.pop(), question, options, subject)
 
-    def decide(self, given: Any) -> Decision:
-        """On one answer, in any form that `probability` takes."""
-        scores = self._scores(given)
-        values = {str(name).strip().lower(): value for name, value in scores.items()}
-        numbers = {name: _number(values.get(name.lower())) for name in (*self.names, "length")}
-        if why := self._why_outside(scores, values) or self._why_unusable(scores, values, numbers):
-            return Decision(math.nan, why)
-        signed = [np.array([s * numbers[n]]) for s, n in zip(self._signs, self.names, strict=True)]
-        features = with_log_length(signed, np.array([numbers["length"]]))
-        chance, threshold = float(self._fit.probability(features)[0]), self.fields["threshold"]
+    def decide(self, answer: Any) -> Decision:
+        """Decide on one answer, in any form that `probability` takes but a DataFrame."""
+        scores = self._scores_of(answer)
+        entries = {str(name).strip().lower(): value for name, value in scores.items()}
+        numbers = {name: _as_number(entries.get(name.lower())) for name in (*self.names, "length")}
+        reason = self._why_outside(scores, entries) or self._why_unusable(scores, entries, numbers)
+        if reason:
+            return Decision(math.nan, reason)
+        doubts = [
+            np.array([-numbers[name] if name in self.fields["confidence"] else numbers[name]])
+            for name in self.names
+        ]
+        features = with_log_length(doubts, np.array([numbers["length"]]))
+        chance = float(self._fit.probability(features)[0])
+        threshold = self.fields["threshold"]
         if threshold is None:
             return Decision(chance, "this gate keeps nothing, as no threshold passed its test")
-        too_high = f"its chance of being wrong is over the threshold of {threshold:.3g}"
-        return Decision(chance, None if chance <= threshold else too_high)
+        if chance <= threshold:
+            return Decision(chance, None)
+        return Decision(
+            chance, f"its chance of being wrong is over the threshold of {threshold:.3g}"
+        )
 
     def save(self, path: Path) -> None:
+        """Write the gate's file, with a checksum of all that it decides by."""
         fields = {**self.fields, "format": FORMAT}
         write_json(path, {**fields, "sha256": _checksum(fields)})
 
-    def _each(self, given: Any, part: Any, dtype: type) -> Any:
-        if not (hasattr(given, "columns") and hasattr(given, "iterrows")):
-            return part(self.decide(given))
-        columns = {str(name).strip().lower() for name in given.columns}
+    def _for_each(self, answers: Any, result: Callable[[Decision], Any], dtype: type) -> Any:
+        """Return one result for one answer, or an array of results for the rows of a DataFrame."""
+        is_frame = hasattr(answers, "columns") and hasattr(answers, "iterrows")
+        if not is_frame:
+            return result(self.decide(answers))
+        columns = {str(name).strip().lower() for name in answers.columns}
         if absent := [name for name in (*self.names, "length") if name.lower() not in columns]:
             raise UspaceError(
                 f"The DataFrame has no column {join_with_and(absent)}. Add or rename it."
             )
-        return np.array([part(self.decide(row)) for row in given.to_dict("records")], dtype)
+        return np.array([result(self.decide(row)) for row in answers.to_dict("records")], dtype)
 
-    def _scores(self, given: Any) -> Any:
-        if is_completion(given):
-            given = live_trace(given, *self.promise.reading())
-        if isinstance(given, Trace | Reply):
-            return score(given) if isinstance(given, Trace) else given.scores
-        if not hasattr(given, "items"):
-            raise UspaceError(f"{_FORMS}, and not a {type(given).__name__}.")
-        return given
+    def _scores_of(self, answer: Any) -> Mapping[str, Any]:
+        if is_completion(answer):
+            reader, stop_strings = self.promise.reading()
+            return score(live_trace(answer, reader, stop_strings))
+        if isinstance(answer, Trace):
+            return score(answer)
+        if isinstance(answer, Reply):
+            return answer.scores
+        if not hasattr(answer, "items"):
+            raise UspaceError(f"{_ACCEPTED_FORMS}, and not a {type(answer).__name__}.")
+        return answer
 
-    def _why_outside(self, scores: Mapping[str, Any], values: Json) -> str | None:
-        origin, item = getattr(scores, "origin", None), getattr(scores, "item", None)
-        if origin is None and isinstance(values.get("model"), str):
-            origin = AnswerOrigin(values["model"])
-        why = origin and self.promise.why_not(origin, item, reads_lens=self._reads_lens)
-        if why:
-            self._log.warning(f"The gate defers an answer outside its promise: {why}.")
-        return why or None
+    def _why_outside(self, scores: Mapping[str, Any], entries: Json) -> str | None:
+        """Return why the risk does not hold for an answer, as far as the answer shows that.
+
+        Args:
+            scores: Those from `score` or a reply know their origin. A plain dict does not.
+            entries: The same values, under names in lower case.
+        """
+        origin = getattr(scores, "origin", None)
+        unit = _length_unit(origin) if origin else None
+        if origin is None:
+            unit = entries.get("length_unit")
+            if isinstance(entries.get("model"), str):
+                origin = AnswerOrigin(entries["model"])
+        reason = None
+        if origin:
+            item = getattr(scores, "item", None)
+            reason = self.promise.why_not(origin, item, reads_lens=self._reads_lens)
+        gate_unit = self.fields.get("length_unit")
+        if not reason and gate_unit and isinstance(unit, str) and unit not in ("", gate_unit):
+            reason = f"its length is in {unit}, and that of the labelled answers in {gate_unit}"
+        if reason:
+            self._log.warning(f"The gate defers an answer outside its promise: {reason}.")
+        return reason
 
     def _why_unusable(
-        self, scores: Mapping[str, Any], values: Json, numbers: dict[str, float]
+        self, scores: Mapping[str, Any], entries: Json, numbers: dict[str, float]
     ) -> str | None:
+        """Return why an answer can get no chance: it is unfinished, or lacks a score."""
         # A row of items.csv has a status. Another table's column of that name is not ours.
-        status = scores.status if isinstance(scores, Scores) else values.get("status")
+        status = scores.status if isinstance(scores, Scores) else entries.get("status")
         status = status.strip().lower() if isinstance(status, str) else None
-        if status in (*STATUSES[1:], MISSING):
+        if status in _UNFINISHED_STATUSES:
             return f"it is no finished answer: its status is {status}"
-        if absent := [name for name in numbers if name.lower() not in values]:
+        if absent := [name for name in numbers if name.lower() not in entries]:
             self._log.warning(f"The gate defers for want of {', '.join(absent)}.")
         length = numbers["length"]
-        lacking = [name for name, value in numbers.items() if not math.isfinite(value)]
-        if lacking or length < 0:
-            return f"it has no usable {join_with_and(lacking or ['length'])}"
-        if length > (self.fields["longest"] or math.inf):
+        unusable = [name for name, value in numbers.items() if not math.isfinite(value)]
+        if unusable or length < 0:
+            return f"it has no usable {join_with_and(unusable or ['length'])}"
+        if self.fields["longest"] and length > self.fields["longest"]:
             return "it is longer than the budget of the labelled answers"
         if length in self.fields["budgets"] and status not in ("scored", "ungraded"):
             return "it is as long as the budget, and so was probably truncated"
@@ -199,7 +263,8 @@ def load_gate(path: str | PathLike[str]) -> Gate:
         The gate, with `probability`, `defers`, `reason` and `prompt`.
     """
     show_messages()
-    file, fix = Path(path).expanduser(), "Restore it, or make it again with `uspace calibrate`."
+    file = Path(path).expanduser()
+    fix = "Restore it, or make it again with `uspace calibrate`."
     try:
         if file.stat().st_size > MOST_BYTES:
             raise ValueError("no gate is over 64 MiB")
@@ -215,16 +280,25 @@ def load_gate(path: str | PathLike[str]) -> Gate:
     raise UspaceError(f"The gate {file} is in format {fields['format']}. Upgrade lm-eval-uspace.")
 
 
+def _length_unit(origin: AnswerOrigin) -> str:
+    """Return the unit of an answer's length. A live completion has no settings, and has tokens."""
+    return RunSettings.from_json(origin.settings).length_unit if origin.settings else "tokens"
+
+
 def _checksum(fields: Json) -> str:
-    """Other JSON tools write 1.0 as 1, which is no damage."""
+    """Return a hash of the fields that the gate decides by. A gate of format 1 has no `budgets`."""
     names = ["scores", "confidence", "fit", "threshold", "longest", "risk", "level", "holds_for"]
-    names += ["budgets"] if "budgets" in fields else []
-    return digest(json.loads(json.dumps([fields[name] for name in names]), parse_int=float))
+    if "budgets" in fields:
+        names.append("budgets")
+    text = json.dumps([fields[name] for name in names])
+    # Other JSON tools write 1.0 as 1, which is no damage. So every number is hashed as a float.
+    return digest(json.loads(text, parse_int=float))
 
 
-def _number(value: Any) -> float:
+def _as_number(value: Any) -> float:
+    """Return a score's value as a float, or NaN if it is none."""
     if np.ndim(value):
-        raise UspaceError(f"{_FORMS}, and not a dict of lists.")
+        raise UspaceError(f"{_ACCEPTED_FORMS}, and not a dict of lists.")
     try:
         return float(value)
     except (TypeError, ValueError):

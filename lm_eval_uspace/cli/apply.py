@@ -1,33 +1,42 @@
-"""`uspace apply GATE PATH --out FILE`"""
+"""`uspace apply GATE PATH --out FILE`: let a gate decide on stored answers, and check its risk.
+
+The gate decides on each answer as it would in service. Where the answers have verdicts, under the
+rule that the gate was made with, the command then tests whether the risk still holds.
+"""
 
 import argparse
-import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from lm_eval_uspace.analysis.audit import Decisions, GateAudit, decisions_on
+from lm_eval_uspace.analysis.audit import Decisions, GateAudit, count_unchecked, decisions_on
+from lm_eval_uspace.analysis.cell import CellKey, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.columns import PREDICTION
+from lm_eval_uspace.analysis.export import items_frame
 from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
-from lm_eval_uspace.analysis.read.from_table import is_items_file, row_keys, score_cells
-from lm_eval_uspace.analysis.read.inputs import is_table, parse_columns, read_inputs
-from lm_eval_uspace.analysis.read.predictions import with_disagreement
-from lm_eval_uspace.analysis.scored import (
-    DISAGREEMENT,
-    PREDICTION,
-    ScoredCell,
-    how_to_complete,
-    why_unfair,
+from lm_eval_uspace.analysis.options import ReadingOptions
+from lm_eval_uspace.analysis.read.build import build_table
+from lm_eval_uspace.analysis.read.from_table import read_score_table, row_names
+from lm_eval_uspace.analysis.read.inputs import (
+    NOTHING_TO_GRADE,
+    is_table,
+    parse_columns,
+    read_inputs,
 )
-from lm_eval_uspace.cli.reading import add_reading_arguments, path_of
+from lm_eval_uspace.analysis.read.score_tables import FileTable
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT
+from lm_eval_uspace.analysis.table import AnswerTable
+from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options, path_of
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.reading import read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec, Table
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
-from lm_eval_uspace.report.write.csv_files import Verbatim, csv_text, item_rows
+from lm_eval_uspace.report.write.csv_files import Verbatim, csv_text, frame_rows
 from lm_eval_uspace.report.write.text import terminal_table, wrapped
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
@@ -40,177 +49,228 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
-logger = logging.getLogger(__name__)
-
-ADDED = ("probability", "defer", "reason")
-BROKEN = 3
-"""The exit status if the risk is shown to be broken. Bad input gives 1, and bad flags 2."""
+ADDED_COLUMNS = ("probability", "defer", "reason")
+FAILED = 3
+"""The exit status if the risk is broken or nothing is kept. Bad input gives 1, and bad flags 2."""
+# A number as a user may have typed it, such as `-1,5`, `2e-3` or `-inf`.
 _NUMERAL = re.compile(r"[+-]?([\d.,]+([eE][+-]?\d+)?%?|inf)")
-_NO_ROW = Decision(math.nan, "it is no finished answer: its status is missing")
-Fields = list[str | float | None]
-Key = tuple[str, ...]
+_FOR_MISSING_ANSWER = Decision(math.nan, "it is no finished answer: its status is missing")
+_MOST_REASONS = 5
+
+
+class _Input(NamedTuple):
+    """The answers to decide on, and the rows that `--out` repeats beside the decisions."""
+
+    table: AnswerTable
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    row_names: Sequence[tuple[CellKey, str]]
+    """The cell and the id of each row."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
     parser.add_argument("gate", type=path_of, metavar="GATE", help="what `uspace calibrate` wrote")
-    add_reading_arguments(parser, paths=1)
-    about = f"a CSV file for the rows with {join_with_and(ADDED)} (default: only print the figures)"
+    add_paths_argument(parser, count=1)
+    add_options(parser, ReadingOptions)
+    added = join_with_and(ADDED_COLUMNS)
+    about = f"a CSV file for the rows with {added} (default: only print the figures)"
     parser.add_argument("--out", type=path_of, metavar="FILE", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
-    gate, (path,) = load_gate(args.gate), args.paths
-    _check_arguments(args, gate)
-    cells, header, rows = _of_table(path, args, gate) if is_table(path) else _of_runs(path, args)
-    decisions = {cell: decisions_on(gate, cell) for cell in cells}
+    """Run the command, and return its exit status."""
+    gate = load_gate(args.gate)
+    (path,) = args.paths
+    options = parsed_options(args, ReadingOptions)
     if args.out:
-        by_key: dict[Key, Decision] = {
-            (cell.model, cell.task, cell.seed, id_): decision
-            for cell, own in decisions.items()
-            for id_, decision in zip(cell.ids, own, strict=True)
-        }
-        # The user's own column of such a name stays, under another.
-        lines: list[Fields] = [
-            [*(f"{n} (input)" if n.lower() in ADDED else n for n in header), *ADDED]
-        ]
-        for key, row in rows:
-            probability, reason = by_key.get(key, _NO_ROW)
-            lines.append([*row, probability, int(reason is not None), reason])
-        text = csv_text(iter(lines), "\t" if args.out.suffix == ".tsv" else ",")
-        write_atomically(args.out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
-    is_broken = _say_how_it_did(gate, _current(decisions))
+        _check_out(args.out, inputs=[args.gate, path])
+    _check_confidences(options, gate)
+    read = _read_score_table if is_table(path) else _read_runs
+    answers = read(path, options, gate)
+    decisions = decisions_on(gate, answers.table)
+    if args.out:
+        _write_decisions(args.out, answers, decisions)
+    has_failed = _print_audit(gate, _without_earlier_versions(decisions))
     if args.out:
         print_safely(f"The decisions are in {args.out}.")
-    return BROKEN if is_broken else 0
+    return FAILED if has_failed else 0
 
 
-def _check_arguments(args: argparse.Namespace, gate: Gate) -> None:
-    if (out := args.out) and (
-        out.is_dir() or out.resolve() in (args.gate.resolve(), args.paths[0].resolve())
-    ):
+def _check_out(out: Path, inputs: list[Path]) -> None:
+    if out.is_dir() or out.resolve() in {path.resolve() for path in inputs}:
         raise UspaceError(f"--out {out} is a folder or an input. Name a new file.")
-    if out and out.suffix in (".json", ".jsonl", ".xlsx", ".parquet", ".gz"):
+    if out.suffix in (".json", ".jsonl", ".xlsx", ".parquet", ".gz"):
         raise UspaceError(f"--out {out} would hold CSV text. Let its name end in .csv or .tsv.")
-    turned = {name.strip().lower() for name in args.confidence}
-    if other := [
-        n for n in gate.names if n.lower() in turned and n not in gate.fields["confidence"]
-    ]:
-        raise UspaceError(
-            f"The gate was made with {other[0]} as a doubt, and takes values as its table had "
-            "them. Drop --confidence, or calibrate again with it."
-        )
 
 
-def _of_table(
-    path: Path, args: argparse.Namespace, gate: Gate
-) -> tuple[list[ScoredCell], list[str], list[tuple[Key, Fields]]]:
-    if args.grading:
-        raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
-    table = _read_table(path, parse_columns(args.column), gate, args.encoding)
-    vouched = {name.strip().lower() for name in args.confidence}
-    turned = [name for name in gate.fields["confidence"] if name.lower() not in vouched]
-    if turned and is_items_file(table):
-        raise UspaceError(
-            f"{path} looks like a report's items.csv, where --confidence has turned {turned[0]} "
-            "round already. Apply the gate to your own table. If this one has the values as the "
-            f"gate's table had them, add --confidence {turned[0]}."
-        )
-    cells = score_cells(table, 1, {*table.mapped, *map(str.lower, gate.names)}, [], only_named=True)
-    cells = with_disagreement(cells, [])
-    rows = [[_as_typed(str(row.values[name])) for name in table.columns] for row in table.rows]
+def _named_confidences(options: ReadingOptions) -> set[str]:
+    return {name.strip().lower() for name in options.confidence}
+
+
+def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
+    """Refuse `--confidence` for a score that the gate was not made with as one."""
+    for name in gate.names:
+        if name.lower() in _named_confidences(options) and name not in gate.fields["confidence"]:
+            raise UspaceError(
+                f"The gate was made with {name} as a doubt, and takes values as its table had "
+                "them. Drop --confidence, or calibrate again with it."
+            )
+
+
+def _read_runs(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
+    """Read anything but a score table. Its rows are written as in a report's items.csv."""
+    # The gate itself turns the sign of its confidences.
+    options = replace(options, confidence=())
+    table = read_inputs([path], options, gate_rules=gate.grading_rules).table
+    header, *rows = frame_rows(items_frame(table))
+    return _Input(table, header, rows, [(CellKey(*row[:3]), row[3]) for row in rows])
+
+
+def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
+    """Read a score table. Its rows are written as the user typed them, in the same order."""
+    if options.grading:
+        raise UspaceError(NOTHING_TO_GRADE)
+    file_table = _open_table(path, parse_columns(options.column), gate, options.encoding)
+    score_table = FileTable(file_table)
+    for name in gate.fields["confidence"]:
+        if score_table.is_from_report and name.lower() not in _named_confidences(options):
+            raise UspaceError(
+                f"{path} looks like a report's items.csv, where --confidence has turned {name} "
+                "round already. Apply the gate to your own table. If this one has the values as "
+                f"the gate's table had them, add --confidence {name}."
+            )
+    named = file_table.mapped | {name.lower() for name in gate.names}
+    table = build_table(read_score_table(score_table, 1, named, notes=[], only_named=True))
     header = [
-        unescape_formula(table.original_names[name].lstrip("\ufeff")) for name in table.columns
+        unescape_formula(file_table.original_names[name].lstrip("\ufeff"))
+        for name in file_table.columns
     ]
-    return cells, header, list(zip(row_keys(table, 1), rows, strict=True))
+    rows = [
+        [_as_typed(str(row.values[name])) for name in file_table.columns] for row in file_table.rows
+    ]
+    return _Input(table, header, rows, row_names(score_table, 1))
 
 
-def _read_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | None) -> Table:
-    """Under the gate's own --column names too, where the table has such columns."""
+def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | None) -> Table:
+    """Read a table under `--column`, and under the gate's own names where it has such columns."""
     remembered = gate.fields.get("columns", {})
-    lengths = ("length", remembered.get("length", "length"))
-    table = read_table(path, ColumnSpec.from_mapping([lengths], mapped), encoding)
-    if absent := [theirs for ours, theirs in mapped.items() if ours not in table.mapped]:
-        raise UspaceError(f"--column names {absent[0]!r}, but {path} has no such column.")
-    more = {k: v for k, v in remembered.items() if v in table.columns and k not in mapped}
+    length_names = ("length", remembered.get("length", "length"))
+    table = read_table(path, ColumnSpec.from_mapping([length_names], mapped), encoding)
+    for our_name, their_name in mapped.items():
+        if our_name not in table.mapped:
+            raise UspaceError(f"--column names {their_name!r}, but {path} has no such column.")
+    further = {
+        our_name: their_name
+        for our_name, their_name in remembered.items()
+        if their_name in table.columns and our_name not in mapped
+    }
+    # Disagreement can be computed from the predictions.
     needed: list[tuple[str, ...]] = [
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
-    if more or ColumnSpec.from_mapping(needed, mapped).missing(table.columns):
-        return read_table(path, ColumnSpec.from_mapping(needed, mapped | more), encoding)
+    if further or ColumnSpec.from_mapping(needed, mapped).missing(table.columns):
+        # The second reading applies the further names, or else says which column is absent.
+        return read_table(path, ColumnSpec.from_mapping(needed, mapped | further), encoding)
     return table
 
 
-def _as_typed(text: str) -> str | float | None:
-    """A negative number is no formula, and must stay a number."""
+def _as_typed(text: str) -> str:
+    """Prepare a user's value for writing. A negative number must not be escaped as a formula."""
     return Verbatim(text) if _NUMERAL.fullmatch(text) else unescape_formula(text)
 
 
-def _of_runs(
-    path: Path, args: argparse.Namespace
-) -> tuple[list[ScoredCell], list[str], list[tuple[Key, Fields]]]:
-    cells = read_inputs([path], args.grading, args.column).cells
-    header, *rows = item_rows(cells)
-    return cells, [*map(str, header)], [(tuple(map(str, row[:4])), [*row]) for row in rows]
-
-
-def _current(decisions: Decisions) -> Decisions:
-    """Without the answers to a file of questions that has been mended since."""
-    passed_over = [
-        cell
-        for own in group_by(decisions, lambda cell: cell.model).values()
-        for cell in own
-        if cell.task in earlier_versions(group_by(own, lambda one: one.task))
+def _write_decisions(out: Path, answers: _Input, decisions: Decisions) -> None:
+    by_name = {}
+    for cell, cell_decisions in decisions.items():
+        for item_id, decision in zip(cell.ids, cell_decisions, strict=True):
+            by_name[cell.info.key, item_id] = decision
+    # The user's own column of such a name stays, under another.
+    header = [
+        f"{name} (input)" if name.lower() in ADDED_COLUMNS else name for name in answers.header
     ]
-    return {cell: own for cell, own in decisions.items() if cell not in passed_over}
+    lines: list[Sequence[Any]] = [[*header, *ADDED_COLUMNS]]
+    for name, row in zip(answers.row_names, answers.rows, strict=True):
+        decision = by_name.get(name, _FOR_MISSING_ANSWER)
+        lines.append([*row, decision.probability, int(not decision.is_kept), decision.reason])
+    text = csv_text(lines, "\t" if out.suffix == ".tsv" else ",")
+    write_atomically(out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
 
 
-def _say_how_it_did(gate: Gate, decisions: Decisions) -> bool:
-    """Returns whether the risk is shown to be broken."""
-    # Answers of other models are all deferred, and would only thin out the figures.
-    by_model = group_by(decisions, lambda cell: cell.model)
-    used = [own for own in by_model.values() if any(_judged(decisions[cell]) for cell in own)]
-    cells = [cell for own in used or by_model.values() for cell in own]
-    audits = {
-        task: GateAudit.of({cell: decisions[cell] for cell in own})
-        for task, own in group_by(cells, lambda cell: cell.task).items()
+def _without_earlier_versions(decisions: Decisions) -> Decisions:
+    """Leave out the answers to a file of questions that has been mended since."""
+    current: Decisions = {}
+    for cells in group_by(decisions, lambda cell: cell.model).values():
+        earlier = earlier_versions(group_by(cells, lambda cell: cell.task))
+        current |= {cell: decisions[cell] for cell in cells if cell.task not in earlier}
+    return current
+
+
+def _of_the_gates_model(decisions: Decisions) -> Decisions:
+    """Leave out models whose answers all lack a probability, unless there is no other.
+
+    The answers of another model are all deferred, and would only thin out the results.
+    """
+    judged_models = set()
+    for cell, cell_decisions in decisions.items():
+        if any(not math.isnan(decision.probability) for decision in cell_decisions):
+            judged_models.add(cell.model)
+    selected = {cell: decisions[cell] for cell in decisions if cell.model in judged_models}
+    return selected or decisions
+
+
+def _print_audit(gate: Gate, all_decisions: Decisions) -> bool:
+    """Print how the gate did. Return whether its risk is broken, or it keeps nothing."""
+    risk = gate.fields["risk"]
+    decisions = _of_the_gates_model(all_decisions)
+    cells = list(decisions)
+    overall = GateAudit.from_decisions(decisions)
+    by_task = {
+        task: GateAudit.from_decisions({cell: decisions[cell] for cell in task_cells})
+        for task, task_cells in group_by(cells, lambda cell: cell.task).items()
     }
-    whole, risk = GateAudit.of({cell: decisions[cell] for cell in cells}), gate.fields["risk"]
-    is_fair = not any(cell.lacks_many for cell in cells)
-    print_safely(
-        terminal_table(_grid({**audits, "all": whole} if len(audits) > 1 else audits, is_fair))
-    )
-    undecided = (one for own in decisions.values() for one in own if math.isnan(one.probability))
-    for reason, n in Counter(one.reason for one in undecided).most_common(5):
-        print_safely(wrapped(f"{n:,} deferred without a probability: {reason}."))
-    # The missing answers matter only if they could rescue the gate, by being kept and right.
-    at_best = replace(whole, tested=whole.tested + sum(cell.n_lacking for cell in cells))
-    if not (is_fair or at_best.breaks(risk)):
-        print_safely(
-            wrapped(f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}")
-        )
-        return False
-    for sentence in _verdict(whole, audits, risk):
+    unchecked = count_unchecked(decisions)
+    is_fair = not (unchecked and any(cell.lacks_many for cell in cells))
+    audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
+    print_safely(terminal_table(_audit_table(audits, is_fair)))
+    for sentence in _reason_sentences(all_decisions):
         print_safely(wrapped(sentence))
-    return whole.breaks(risk)
+
+    # The unchecked answers matter only if they could rescue the gate, by being kept and right.
+    at_best = replace(overall, tested=overall.tested + unchecked)
+    has_labels = any(cell.n_scored for cell in cells)
+    if not overall.kept:
+        sentences = ["The gate keeps none of these answers, so it has failed."]
+    elif has_labels and not (is_fair or at_best.breaks(risk)):
+        why = f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"
+        print_safely(wrapped(why))
+        return False
+    else:
+        sentences = list(_risk_sentences(overall, by_task, risk))
+    for sentence in sentences:
+        print_safely(wrapped(sentence))
+    return not overall.kept or overall.breaks(risk)
 
 
-def _judged(decisions: list[Decision]) -> bool:
-    return any(not math.isnan(one.probability) for one in decisions)
+def _reason_sentences(decisions: Decisions) -> Iterator[str]:
+    """Yield the commonest reasons for which answers were deferred without a probability."""
+    reasons = Counter[str | None]()
+    for cell_decisions in decisions.values():
+        reasons.update(each.reason for each in cell_decisions if math.isnan(each.probability))
+    for reason, count in reasons.most_common(_MOST_REASONS):
+        yield f"{count:,} deferred without a probability: {reason}."
 
 
-def _grid(audits: dict[str, GateAudit], is_fair: bool) -> ReportTable:
+def _audit_table(audits: dict[str, GateAudit], is_fair: bool) -> ReportTable:
     header = ["Task", "Answers", "Kept (%)", "Tested", "Wrong among kept (%, 95% interval)"]
-    rows = [
-        [
-            *map(TableEntry, (task, f"{one.answers:,}", percent(one.kept / max(one.answers, 1)))),
-            TableEntry(f"{one.tested:,}"),
-            TableEntry(percent(one.errors / one.tested), interval_bounds(*one.bounds))
-            if one.tested and is_fair
-            else TableEntry(percent(math.nan)),
-        ]
-        for task, one in audits.items()
-    ]
+    rows: list[list[TableEntry | str]] = []
+    for task, audit in audits.items():
+        wrong = TableEntry(percent(math.nan))
+        if audit.tested and is_fair:
+            wrong = TableEntry(percent(audit.errors / audit.tested), interval_bounds(*audit.bounds))
+        kept = percent(audit.kept / max(audit.answers, 1))
+        rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
     caption = (
         "Tested are the kept answers that have a label: one for each question or, in a table "
         "without ids, those of one seed."
@@ -218,22 +278,22 @@ def _grid(audits: dict[str, GateAudit], is_fair: bool) -> ReportTable:
     return ReportTable("The gate's decisions", header, rows, caption)
 
 
-def _verdict(whole: GateAudit, by_task: dict[str, GateAudit], risk: float) -> Iterator[str]:
-    if not whole.tested:
+def _risk_sentences(
+    overall: GateAudit, by_task: dict[str, GateAudit], risk: float
+) -> Iterator[str]:
+    if not overall.tested:
         yield "No kept answer has a label, so the risk is not checked."
         return
-    found = f"{whole.errors:,} of {whole.tested:,} kept answers are wrong"
-    if whole.breaks(risk):
-        yield (
-            f"The risk of {confidence_level(risk)} is broken: {found}. Calibrate again on "
-            "such questions."
-        )
+    stated_risk = confidence_level(risk)
+    evidence = f"{overall.errors:,} of {overall.tested:,} kept answers are wrong"
+    if overall.breaks(risk):
+        yield f"The risk of {stated_risk} is broken: {evidence}. Calibrate again on such questions."
         return
-    if whole.bounds[1] <= risk:
-        yield f"The risk of {confidence_level(risk)} holds here: {found}."
+    _, highest_error_rate = overall.bounds
+    if highest_error_rate <= risk:
+        yield f"The risk of {stated_risk} holds here: {evidence}."
     else:
-        yield f"These labels do not contradict the risk of {confidence_level(risk)}: {found}."
-    if over := [task for task, one in by_task.items() if one.breaks(risk)]:
-        yield (
-            f"That is for the tasks' mixture. The share is above the risk on {join_with_and(over)}."
-        )
+        yield f"These labels do not contradict the risk of {stated_risk}: {evidence}."
+    if broken := [task for task, audit in by_task.items() if audit.breaks(risk)]:
+        tasks = join_with_and(broken)
+        yield f"That is for the tasks' mixture. The share is above the risk on {tasks}."

@@ -1,30 +1,38 @@
-"""`uspace calibrate PATH... --risk R --out gate.json`"""
+"""`uspace calibrate PATH... --risk R --out gate.json`: make a gate from labelled answers.
+
+This module chooses which of the answers the gate is made from. `analysis/calibration.py` makes it.
+"""
 
 import argparse
 import logging
 from pathlib import Path
 
 from lm_eval_uspace.analysis.calibration import make_gate
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.scopes import earlier_versions
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.options import ReadingOptions, ReportOptions
+from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.cli.reading import (
-    add_reading_arguments,
-    add_scores_argument,
+    add_option,
+    add_options,
+    add_paths_argument,
+    parsed_options,
     path_of,
-    read_paths,
 )
 from lm_eval_uspace.report.write.text import wrapped
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import printable
+from lm_eval_uspace.utils.formatting import join_with_and, printable
 from lm_eval_uspace.utils.grouping import group_by
 
 logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_reading_arguments(parser)
-    add_scores_argument(parser)
+    """Add the command's arguments."""
+    add_paths_argument(parser)
+    add_options(parser, ReadingOptions)
+    add_option(parser, "scores")
     about = "the largest share of wrong answers to allow among those kept, such as 0.1"
     parser.add_argument("--risk", type=float, required=True, metavar="R", help=about)
     about = "the confidence with which that must hold (default: 0.9)"
@@ -35,22 +43,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
     for name, example in (("risk", "0.1 for 10%"), ("level", "0.9 for 90%")):
         if not 0 < getattr(args, name) < 1:
             raise UspaceError(f"--{name} must lie between 0 and 1, such as {example}.")
     _check_out(args.out, args.paths)
-    inputs = read_paths(args)
-    cells = _independent(_one_model(inputs.cells, args.model))
+    inputs = read_inputs(args.paths, parsed_options(args, ReadingOptions))
+    cells = _independent_cells(_generated_cells(_one_model(inputs.table.cells, args.model)))
     for note in inputs.notes:
         logger.info("%s", printable(note))
-    if any(cell.pending for cell in cells):
+    if any(cell.info.pending for cell in cells):
         logger.info(
             "The run is unfinished, so only a fair beginning of its shuffled order is used."
         )
-    gate, sentences = make_gate(cells, inputs, args.risk, args.level, args.scores)
+    fit_on = ReportOptions.from_keywords({"scores": args.scores}).scores
+    gate, sentences = make_gate(cells, inputs, risk=args.risk, level=args.level, fit_on=fit_on)
     gate.save(args.out)
-    last = f"The gate is {args.out}. Open it with load_gate, or try it with `uspace apply`."
-    for sentence in (*sentences, last):
+    next_step = f"The gate is {args.out}. Open it with load_gate, or try it with `uspace apply`."
+    for sentence in (*sentences, next_step):
         print_safely(wrapped(sentence))
     return 0
 
@@ -61,6 +71,7 @@ def _check_out(out: Path, paths: list[Path]) -> None:
 
 
 def _one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
+    """Return the cells of the model that `--model` names, or of the only model."""
     by_model = group_by(cells, lambda cell: cell.model)
     if chosen in by_model:
         return by_model[str(chosen)]
@@ -72,17 +83,28 @@ def _one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
     return cells
 
 
-def _independent(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Without what would count a question twice, or under a gold that has since been mended."""
-    by_task, kept = group_by(cells, lambda cell: cell.task), []
+def _generated_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
+    """Leave out multiple-choice tasks if there are generated ones, since they share no score."""
+    generated = [cell for cell in cells if not cell.info.ranks_options]
+    if not generated:
+        return cells
+    if choice_tasks := dict.fromkeys(cell.task for cell in cells if cell.info.ranks_options):
+        logger.info("Passed over, since nothing is generated: %s.", join_with_and(choice_tasks))
+    return generated
+
+
+def _independent_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
+    """Leave out what would count a question twice, or under a gold that has since been mended."""
+    by_task = group_by(cells, lambda cell: cell.task)
     earlier = earlier_versions(by_task)
-    for task, own in by_task.items():
+    kept = []
+    for task, seeds in by_task.items():
         if task in earlier:
             logger.info("%s is passed over for its later version, %s.", task, earlier[task])
-        elif own[1:] and not all(cell.has_ids for cell in own):
+        elif len(seeds) > 1 and not all(cell.can_be_matched for cell in seeds):
             message = "Only seed %s of %s is used: without an id, a question would count twice."
-            logger.warning(message, own[0].seed, task)
-            kept.append(own[0])
+            logger.warning(message, seeds[0].seed, task)
+            kept.append(seeds[0])
         else:
-            kept += own
+            kept += seeds
     return kept

@@ -1,70 +1,72 @@
-"""The arguments that say which answers to read, for `report`, `calibrate` and `apply`."""
+"""The flags that say which answers to read, for `uspace report`, `calibrate` and `apply`.
+
+The options themselves are declared in `analysis/options.py`, where `analyze` finds them too.
+"""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
-from lm_eval_uspace.analysis.read.inputs import ReportInputs, read_inputs
+from lm_eval_uspace.analysis.options import SEVERAL, Options, ReadingOptions, ReportOptions
 
 
-def add_reading_arguments(parser: argparse.ArgumentParser, paths: int | str = "+") -> None:
+def add_paths_argument(parser: argparse.ArgumentParser, count: int | str = "+") -> None:
+    """Add the paths to read. `count` is argparse's `nargs`."""
     parser.add_argument(
         "paths",
-        nargs=paths,
+        nargs=count,
         type=path_of,
         metavar="PATH",
         help="a run folder or the folder above several; logged samples; a table with correct "
         "(or error), length and score columns; or the authors' scores/ tree",
     )
-    parser.add_argument(
-        "--grading",
-        metavar="RULE",
-        help="paper, careful, judge, or a stock task's metric,filter, without stored labels; add "
-        "+labels to count them (default: the labels, and else the rule that the runs recorded)",
-    )
-    parser.add_argument(
-        "--column",
-        action="append",
-        default=[],
-        metavar="OURS=THEIRS",
-        help="a table's own name for a column, such as length=n_tokens; repeat it for several",
-    )
-    parser.add_argument(
-        "--confidence",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a table's score in which higher means more likely right; repeat it for several",
-    )
-    add_encoding_argument(parser)
 
 
-def add_scores_argument(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, options: type[ReadingOptions]) -> None:
+    """Add a flag for each field of an options class."""
+    for declared in fields(options):
+        add_option(parser, declared.name)
+
+
+def add_option(parser: argparse.ArgumentParser, name: str) -> None:
+    """Add the flag of one field of `ReportOptions`. If it is not given, its value is None."""
+    (declared,) = [each.metadata for each in fields(ReportOptions) if each.name == name]
+    parsers: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
     parser.add_argument(
-        "--scores",
-        type=comma_list,
-        action="extend",
-        metavar="A,B",
-        help="the scores to fit on, beside length (default: a run's single-pass scores, or all "
-        "of a table's)",
+        "--" + name.replace("_", "-"),
+        action="append" if declared["kind"] in SEVERAL else "store",
+        type=parsers.get(declared["kind"], str),
+        metavar=declared["metavar"],
+        help=declared["help"],
     )
 
 
 def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
-    about = "of a table that is not saved as Unicode, such as cp1252 for Western Windows"
-    parser.add_argument("--encoding", metavar="NAME", help=about)
+    """Add `--encoding`, for a command that reads a user's table."""
+    add_option(parser, "encoding")
 
 
-def read_paths(args: argparse.Namespace, same_tasks: Sequence[str] = ()) -> ReportInputs:
-    flags = args.grading, args.column, args.confidence, args.encoding
-    return read_inputs(args.paths, *flags, same_tasks)
+def parsed_options(args: argparse.Namespace, options: type[Options]) -> Options:
+    """Return the values of the flags that `add_options` has added."""
+    names = [declared.name for declared in fields(options)]
+    return options.from_keywords({name: getattr(args, name) for name in names})
 
 
 def path_of(text: str) -> Path:
+    """Parse a path on the command line, in which `~` stands for the home folder."""
     return Path(text).expanduser()
 
 
 def comma_list(text: str) -> list[str]:
-    if words := [word.strip() for word in text.split(",") if word.strip()]:
-        return words
-    raise argparse.ArgumentTypeError("give at least one, or several with commas between")
+    """Parse a flag's value such as `a,b` into its words."""
+    words = [word.strip() for word in text.split(",") if word.strip()]
+    if not words:
+        raise argparse.ArgumentTypeError("give at least one, or several with commas between")
+    return words
+
+
+def _checked_comma_list(text: str) -> str:
+    """Refuse an empty list of names as a mistake in the flags. The options class splits it."""
+    return ",".join(comma_list(text))

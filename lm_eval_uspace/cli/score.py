@@ -7,7 +7,7 @@ and runs them. One method can give several scores.
 import argparse
 from functools import partial
 
-from lm_eval_uspace.analysis.scored import NOT_SCORES
+from lm_eval_uspace.analysis.columns import NOT_SCORES
 from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, all_cells, choose_cells
 from lm_eval_uspace.cli.reading import comma_list
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number

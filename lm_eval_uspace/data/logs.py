@@ -9,6 +9,7 @@ prediction from the model's text. `log_samples.py` reads the fields of one line.
 
 import json
 import re
+import string
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ None stands for a metric whose value is not 0 or 1.
 """
 # An unfiltered response of more words than this is free text rather than a prediction.
 _MOST_PREDICTION_WORDS = 8
+# The characters that two options of lm-eval's `exact_match` remove.
+_IGNORED_CHARACTERS = {"ignore_punctuation": string.punctuation, "ignore_numbers": string.digits}
 _MOST_REASONS_IN_ERROR = 5
 # The date in a file's name: 2026-01-21T03-44-18.458309.
 _DATE = r"(?P<date>\d{4}-\d\d-\d\dT[\d.-]+?)"
@@ -75,6 +78,36 @@ def as_prediction(filtered: object, response: object) -> str:
     if is_free_text or text == "[invalid]":
         return ""
     return text
+
+
+def task_predictions(
+    filtered: object, response: object, filter_name: str, metric_list: Iterable[Json] | None
+) -> dict[str, str]:
+    """Return one filter's prediction under the filter's name, and also as `exact_match` sees it.
+
+    That metric can be told to ignore parts of a text. To GSM8K's, `$1,000.` is the same as `1000`,
+    and so it must be in a vote. The second form is stored under `exact_match,<filter>`.
+
+    Args:
+        filtered, response: As for `as_prediction`.
+        filter_name: The filter that gave `filtered`.
+        metric_list: From the task's configuration.
+    """
+    prediction = as_prediction(filtered, response)
+    predictions = {filter_name: prediction}
+    for options in metric_list or ():
+        is_lenient = any(value for name, value in options.items() if "ignore" in name)
+        if options.get("metric") == "exact_match" and is_lenient:
+            compared = prediction
+            for pattern in options.get("regexes_to_ignore") or ():
+                compared = re.sub(pattern, "", compared)
+            if options.get("ignore_case"):
+                compared = compared.lower()
+            for option, ignored in _IGNORED_CHARACTERS.items():
+                if options.get(option):
+                    compared = compared.translate(str.maketrans("", "", ignored))
+            predictions[f"exact_match,{filter_name}"] = compared
+    return predictions
 
 
 @dataclass
@@ -325,7 +358,9 @@ def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config
     item.question = log_samples.question_hash(sample, task_config)
     filtered_responses = sample.get("filtered_resps") or ()
     first_filtered = next(iter(filtered_responses), None)
-    item.predictions[filter_name] = as_prediction(first_filtered, sample["resps"][0][0])
+    response = sample["resps"][0][0]
+    metric_list = task_config.get("metric_list")
+    item.predictions |= task_predictions(first_filtered, response, filter_name, metric_list)
 
 
 def _read_results(samples_file: Path, date: str | None) -> Json:

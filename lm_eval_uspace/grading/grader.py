@@ -250,6 +250,8 @@ class Grader:
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
         """Store a rule's verdict, or a person's label if `rule` is `LABELS`."""
         record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
+        if verdict.status == UNGRADED:  # The rule could not decide, though there is an answer.
+            record["status"] = UNGRADED
         if rule != LABELS:
             record["version"] = _rule_version(rule)
         self.store.save(rule, cell, trace, record)
@@ -307,6 +309,7 @@ def _stored_verdict(record: Json) -> Verdict:
         correct=record["correct"],
         reason=reason,
         by=record.get("by", ""),
+        unscored=record.get("status", "no_answer"),
     )
 
 

@@ -17,8 +17,10 @@ from itertools import chain
 import numpy as np
 from lm_eval.api.group import Group
 
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.columns import QUESTION
+from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.from_runs import read_cell
-from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.grading.grader import (
     FIRST_METRIC,
     NO_VERDICT,
@@ -100,9 +102,9 @@ def _read_scored_cell(recording: BuiltinTaskRecording, item_ids: set[str]) -> Sc
     """Read these items' verdicts and scores as the report would, and log what graded them."""
     name = recording.name
     grader = Grader([recording.cell], VerdictStore([recording.cell.run]), recording.grading)
-    cell = read_cell([recording.cell], grader, item_ids, keep=True)
-    assert cell.facts
-    for sentence in absence_sentences(cell.facts.absent):
+    table = build_table([read_cell([recording.cell], grader, item_ids, keep=True)])
+    ((cell, facts),) = table.recorded()
+    for sentence in absence_sentences(facts.absent):
         logger.info("%s: %s", name, sentence)
 
     chosen_rule = split_grading(recording.grading)[0]
@@ -130,15 +132,14 @@ def _status_shares(cell: ScoredCell) -> Metrics:
 
     The share of truncated answers is given even if it is zero, unless nothing was generated.
     """
-    assert cell.facts
-    assert cell.questions is not None  # A cell that was read from a run has both.
+    questions = cell.rows[QUESTION].tolist()
     aggregations = Aggregations(cell.task).by_metric()
-    generates = not cell.facts.run.settings.is_multiple_choice_run
+    generates = not cell.info.ranks_options
     shares = {}
     for status in UNSCORED_STATUSES:
         has_status = (cell.status == status).tolist()
         if any(has_status) or (status == "truncated" and generates):
-            with_questions = list(zip(has_status, cell.questions, strict=True))
+            with_questions = list(zip(has_status, questions, strict=True))
             shares[f"{status},answers"] = aggregations[status](has_status)
             shares[f"{status}_stderr,answers"] = aggregations[f"{status}_stderr"](with_questions)
     return shares
@@ -146,14 +147,14 @@ def _status_shares(cell: ScoredCell) -> Metrics:
 
 def _ranking_metrics(cell: ScoredCell) -> Metrics:
     """Return the AUROCs of every score in lm-eval's table, with their standard errors."""
-    assert cell.facts
-    if not _is_usable_rule(cell.facts.rule):
+    if not _is_usable_rule(cell.info.rule_in_use):
         return {}
     # A boolean mask for each metric, of the answers that it is computed on.
-    masks = dict.fromkeys(RANKING_METRICS, cell.scored)
+    masks = dict.fromkeys(RANKING_METRICS, cell.measured)
     if np.isin(cell.status, UNSCORED_STATUSES).any():
         # A built-in task grades truncated answers too, and `auroc_all` includes those.
-        masks["auroc_all"] = cell.scored | cell.judged
+        # It is undefined, as in the report, while any finished answer lacks a verdict.
+        masks["auroc_all"] = cell.counted & cell.is_fully_graded
 
     aggregations = Aggregations(cell.task).by_metric()
     score_names = [name for name, score in SCORES.items() if score.in_table and name in cell.scores]

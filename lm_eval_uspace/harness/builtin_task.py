@@ -23,7 +23,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 
 from lm_eval_uspace.data.item import Item, ItemSet
-from lm_eval_uspace.data.logs import as_prediction, task_verdicts
+from lm_eval_uspace.data.logs import task_predictions, task_verdicts
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.harness.builtin_item_set import identify_items
 from lm_eval_uspace.store.cell import Cell
@@ -186,14 +186,16 @@ class BuiltinTaskRecording:
             self.cell.save_task_verdicts(item_id, self.responses[item_id], verdicts, predictions)
 
     def _predictions(self, item_id: str) -> dict[str, str]:
-        """Return what each filter extracted from an item's answer, by the filter's name."""
+        """Return what each filter extracted from an item's answer, as `task_predictions` does."""
         if not self.generates:
             return {}
         (request,) = self.requests[item_id]
-        return {
-            filter_name: as_prediction(extracted, self.responses[item_id])
-            for filter_name, extracted in request.filtered_resps.items()
-        }
+        response = self.responses[item_id]
+        metric_list = self.task.config.metric_list
+        predictions: dict[str, str] = {}
+        for filter_name, extracted in request.filtered_resps.items():
+            predictions |= task_predictions(extracted, response, filter_name, metric_list)
+        return predictions
 
     def _redirect_requests(self) -> None:
         """Send the task's requests to `record_builtin`, or log why they cannot be recorded."""

@@ -1,17 +1,26 @@
-"""lm-eval's filters and aggregations. They call the same functions as the report."""
+"""lm-eval's filters and aggregations for our tasks, which fill its table of results.
+
+lm-eval passes a task's answers through each *filter*, which gives some values for each answer, and
+then *aggregates* each of those values over all answers and processes. Our filters take the values
+from an `AnswerTable`, so the same answers count here as in the report. There is one filter for the
+accuracy and the statuses, and one for each score.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from lm_eval.api.filter import Filter
 
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.read.build import build_table
+from lm_eval_uspace.analysis.read.from_runs import read_cell
 from lm_eval_uspace.analysis.stats import Interval, interval
 from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.grading.rules import PAPER_RULE
-from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.harness.request import HarnessAnswer
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING, STATUSES
@@ -21,104 +30,136 @@ from lm_eval_uspace.utils.grouping import group_by
 
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
 SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, MISSING, "grader_failed", "forced")
+"""The results that are a share of the answers. Each answer has True, False, or None to stay out."""
+
+ScorePoint = tuple[bool | None, float | None, float, str]
+"""One answer: whether it is wrong (None unless it counts), a score, its length and its question."""
+_NO_POINT: ScorePoint = (None, None, 0.0, "")
+
+
+def table_of(answers: Sequence[HarnessAnswer]) -> AnswerTable:
+    """Grade and score this process's answers to one task, and store the verdicts.
+
+    Every filter asks for the table, so the first answer keeps it.
+    """
+    first = answers[0]
+    if first.table is None:
+        ids = [answer.item_id for answer in answers]
+        first.table = build_table([read_cell([first.cell], first.grader, ids, keep=True)])
+    return first.table
 
 
 class ScoreFilter(Filter):
-    """For each answer: whether it is wrong (None if unscored), a score, its length and question."""
+    """Gives each answer's `ScorePoint` for one score, under the name of each ranking metric."""
 
     def __init__(self, score: str) -> None:
         self.score = score
 
-    def apply(self, resps: list[list[HarnessAnswer]], docs: object) -> list[Json]:
-        rows = []
-        for response, *_ in resps:
-            result, scores = response.judged
-            wrong = None if result.correct is None else not result.correct
-            value = scores.get(self.score, math.nan)
-            point = (
-                wrong,
-                value if math.isfinite(value) else None,
-                scores["length"],
-                response.question,
-            )
-            rows.append(dict.fromkeys([*RANKING_METRICS, *map(_stderr, RANKING_METRICS)], point))
-        return rows
+    def apply(self, resps: Sequence[list[HarnessAnswer]], docs: object) -> list[Json]:
+        answers = [responses[0] for responses in resps]
+        if not answers:
+            return []
+        (cell,) = table_of(answers).cells
+        values = cell.column(self.score).tolist()
+        is_measured = cell.measured
+        points: dict[str, ScorePoint] = {}
+        for row, question in enumerate(cell.rows[columns.QUESTION]):
+            wrong = bool(cell.wrong[row]) if is_measured[row] else None
+            value = values[row] if math.isfinite(values[row]) else None
+            points[cell.ids[row]] = wrong, value, float(cell.length[row]), question
+        names = [*RANKING_METRICS, *map(_stderr_name, RANKING_METRICS)]
+        return [dict.fromkeys(names, points.get(answer.item_id, _NO_POINT)) for answer in answers]
 
 
 class AnswerFilter(Filter):
-    """For each answer: its verdict and status, and on a benchmark the paper's verdict too."""
+    """Gives each answer's part in each of `SHARES`.
+
+    Args:
+        is_benchmark: Whether the task is one of the paper's, which also gets `acc_paper`.
+    """
 
     def __init__(self, is_benchmark: bool = False) -> None:
         self.is_benchmark = is_benchmark
 
-    def apply(self, resps: list[list[HarnessAnswer]], docs: object) -> list[Json]:
-        rows = []
-        missing = sum(response.judged[0].status == MISSING for response, *_ in resps)
-        for response, *_ in resps:
-            result = response.judged[0]
-            values = {"acc": result.correct, "acc_all": bool(result.correct)}
-            values |= {status: result.status == status for status in STATUSES}
-            if missing:
-                values[MISSING] = result.status == MISSING
-            if result.status in (UNGRADED, MISSING):
-                values["acc_all"] = None
-            if response.forced is not None:
-                values["forced"] = response.forced
+    def apply(self, resps: Sequence[list[HarnessAnswer]], docs: object) -> list[Json]:
+        answers = [responses[0] for responses in resps]
+        if not answers:
+            return []
+        table = table_of(answers)
+        (cell,) = table.cells
+        # The cell's rows come first in the table, and those of missing answers follow.
+        row_of = {item_id: row for row, item_id in enumerate(table.rows[columns.ID])}
+        statuses = table.rows[columns.STATUS].tolist()
+        questions = table.rows[columns.QUESTION].tolist()
+        forced = table.rows[columns.FORCED].tolist()
+        results = []
+        for answer in answers:
+            row = row_of[answer.item_id]
+            values: dict[str, bool | None] = {"acc": None, "acc_all": None}
+            values |= {status: statuses[row] == status for status in STATUSES}
+            if cell.n_missing:
+                values[MISSING] = statuses[row] == MISSING
+            if answer.cell.run.settings.think_budget:
+                values["forced"] = forced[row]
             if self.is_benchmark:
-                values["acc_paper"] = response.under(PAPER_RULE).correct
-            if missing > MAX_MISSING_SHARE * len(resps):  # The rest are no fair sample.
-                values |= dict.fromkeys(values.keys() & {"acc", "acc_paper"})
-            values["grader_failed"] = bool(result.problem)
-            rows.append(values | {_stderr(k): (v, response.question) for k, v in values.items()})
-        return rows
+                values["acc_paper"] = None if cell.lacks_many else answer.under(PAPER_RULE).correct
+            values["grader_failed"] = False
+            if statuses[row] != MISSING:
+                verdict = cell.answers[row].verdicts[cell.info.rule_in_use]
+                values["grader_failed"] = bool(verdict.problem)
+                if cell.scored[row] and not cell.lacks_many:
+                    values["acc"] = not cell.wrong[row]
+                if cell.is_fully_graded and not cell.lacks_many:
+                    values["acc_all"] = not cell.wrong[row]
+            question = questions[row] or answer.item_id
+            for_stderr = {_stderr_name(name): (value, question) for name, value in values.items()}
+            results.append(values | for_stderr)
+        return results
 
 
 def filter_list(*, is_benchmark: bool) -> list[Json]:
-    """For a task's config: a filter for the answers, and one for each score of lm-eval's table."""
-    names = [name for name, score in SCORES.items() if score.formula and score.in_table]
-    scores = [
-        {"name": name, "filter": [{"function": ScoreFilter, "score": name}]} for name in names
-    ]
-    return [
-        {"name": "answers", "filter": [{"function": AnswerFilter, "is_benchmark": is_benchmark}]},
-        *scores,
-    ]
-
-
-def _stderr(metric: str) -> str:
-    """lm-eval gives a custom metric no standard error, but a later `<name>_stderr` fills it in."""
-    return f"{metric}_stderr"
+    """Return a task's filters for its config: one for the answers, and one for each shown score."""
+    answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
+    filters = [{"name": "answers", "filter": [answer_filter]}]
+    for name, score in SCORES.items():
+        if score.formula and score.in_table:
+            filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
+    return filters
 
 
 class Aggregations:
-    """From one task's values for each answer to its figures, with a line on any that is NaN."""
+    """Computes one task's results from its filters' values, and logs why any is NaN."""
 
     def __init__(self, task: str) -> None:
         self.task = task
         self.log = OnceLogger(__name__)
-        self.intervals: dict[object, Interval] = {}
+        self._intervals: dict[object, Interval] = {}
+        """A metric and its standard error come from one bootstrap, which is kept here."""
 
     def by_metric(self) -> dict[str, Callable[[list[Any]], float]]:
+        """Return the function that aggregates each metric's values, as lm-eval asks for them."""
         functions: dict[str, Callable[[list[Any]], float]] = {}
         for name in RANKING_METRICS:
             functions[name] = partial(self._ranking, name, "value")
-            functions[_stderr(name)] = partial(self._ranking, name, "stderr")
+            functions[_stderr_name(name)] = partial(self._ranking, name, "stderr")
         for name in SHARES:
             functions[name] = partial(self._share, name)
-            functions[_stderr(name)] = _share_stderr
+            functions[_stderr_name(name)] = _share_stderr
         return functions
 
-    def _ranking(self, metric: str, part: str, points: list[Any]) -> float:
+    def _ranking(self, metric: str, field: str, points: list[ScorePoint]) -> float:
+        """Return one field of a ranking metric's `Interval`: its `value` or its `stderr`."""
         scored = tuple(tuple(point) for point in points if point[0] is not None)
-        if (metric, scored) not in self.intervals:
-            wrong, score, length = np.array([p[:3] for p in scored], float).reshape(-1, 3).T
-            questions = [point[3] for point in scored]
-            self.intervals[metric, scored] = interval(
-                wrong, score, length, metric=metric, questions=questions
-            )
+        if (metric, scored) not in self._intervals:
+            # A score that is None becomes NaN.
+            numbers = np.array([point[:3] for point in scored], dtype=float).reshape(-1, 3)
+            wrong, score, length = numbers.T
+            questions = [str(point[3]) for point in scored]
+            result = interval(wrong, score, length, metric=metric, questions=questions)
+            self._intervals[metric, scored] = result
             if metric == "auroc_lc" and (collapse := collapse_of_bins(wrong == 1, length)):
                 self.log.warning(f"{self.task}: {collapse}.")
-        result = self.intervals[metric, scored]
+        result = self._intervals[metric, scored]
         if result.missing:
             self.log.warning(
                 f"{self.task}: {result.missing:,} of {len(scored):,} scored answers lack a score, "
@@ -126,27 +167,38 @@ class Aggregations:
             )
         if result.reason:
             self._explain(metric, result.reason)
-        return float(getattr(result, part))
+        return float(getattr(result, field))
 
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
-        if metric == "acc_all" and len(known) < len(values):
-            self._explain(metric, "some answers are missing, or lack a gold or the judge's verdict")
+        # A few missing answers are passed over. More blanks mean that some process had no value.
+        if metric == "acc_all" and len(values) - len(known) > MAX_MISSING_SHARE * len(values):
+            self._explain(metric, "some answers are missing, or have no verdict")
             return math.nan
         if not known:
-            self._explain(metric, "no item was scored, or many are missing; see the statuses")
-        return sum(known) / len(known) if known else math.nan
+            self._explain(metric, "no item was scored, or many are missing or have no verdict")
+            return math.nan
+        return sum(known) / len(known)
 
     def _explain(self, metric: str, reason: str) -> None:
         self.log.warning(f"{metric} of {self.task} is NaN: {reason}")
 
 
+def _stderr_name(metric: str) -> str:
+    """Return the name under which lm-eval shows a value as a custom metric's standard error."""
+    return f"{metric}_stderr"
+
+
 def _share_stderr(answers: list[tuple[bool | None, str]]) -> float:
-    """From each answer's value and question. The answers to one question count as one draw."""
+    """Compute a share's standard error from each answer's value and question.
+
+    The answers to one question count as one draw: this is the cluster-robust standard error.
+    """
     known = [(value, question) for value, question in answers if value is not None]
-    questions = group_by(known, lambda one: one[1]).values()
-    if len(questions) < 2:
+    by_question = group_by(known, lambda answer: answer[1])
+    if len(by_question) < 2:
         return math.nan
     mean = sum(value for value, _ in known) / len(known)
-    squares = sum(sum(value - mean for value, _ in own) ** 2 for own in questions)
-    return math.sqrt(squares * len(questions) / (len(questions) - 1)) / len(known)
+    deviations = [sum(value - mean for value, _ in group) for group in by_question.values()]
+    squares = sum(deviation**2 for deviation in deviations)
+    return math.sqrt(squares * len(by_question) / (len(by_question) - 1)) / len(known)

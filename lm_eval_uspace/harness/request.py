@@ -5,18 +5,16 @@
 scores from the answers.
 """
 
-from functools import cached_property
-from typing import NamedTuple
 from weakref import WeakSet
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.verdict import Verdict
-from lm_eval_uspace.scores.registry import absent_scores, score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -59,13 +57,6 @@ class HarnessRequest(Instance):
         return self.args[1]
 
 
-class GradedAnswer(NamedTuple):
-    """An answer's verdict, and its scores by name."""
-
-    verdict: Verdict
-    scores: dict[str, float]
-
-
 class HarnessAnswer(str):
     """The text of an answer without its thinking, with attributes that lead to its stored trace.
 
@@ -75,32 +66,17 @@ class HarnessAnswer(str):
     cell: Cell
     item_id: str
     grader: Grader
-    forced: bool | None
-    """Whether the marker was forced. None in a run without `think_budget`."""
-    question: str
-    """A hash of the item's question. Items that ask the same question share it."""
-    absent: dict[str, str]
-    """For each score that this answer lacks, the reason."""
+    table: AnswerTable | None = None
+    """The table of all answers to its task, once `metrics.table_of` has read that."""
 
     @classmethod
     def from_cell(cls, cell: Cell, item_id: str, grader: Grader) -> "HarnessAnswer":
         """Build the answer from an item's stored trace."""
-        trace = cell.read(item_id)
-        answer = cls(trace.answer)
+        answer = cls(cell.read(item_id).answer)
         answer.cell = cell
         answer.item_id = item_id
         answer.grader = grader
-        answer.forced = bool(trace.forced) if cell.run.settings.think_budget else None
-        answer.question = trace.item.identity
-        answer.absent = absent_scores(trace)
         return answer
-
-    @cached_property
-    def judged(self) -> GradedAnswer:
-        """The verdict and the scores. They are computed once, and the verdict is stored."""
-        trace = self.cell.read(self.item_id)
-        verdict = self.grader.verdict(self.cell, trace, keep=True)
-        return GradedAnswer(verdict, score(trace))
 
     def under(self, rule: str) -> Verdict:
         """Return and store the verdict of a named grading rule, whichever rule the task uses."""

@@ -22,7 +22,7 @@ from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list
+from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list, table_of
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
     HarnessRequest,
@@ -135,12 +135,11 @@ class UspaceTask(ConfigurableTask):
 
     def _drop_absent_scores(self) -> None:
         """Remove the filter, and so the table's row, of each score that no answer has. Log why."""
-        present_scores: set[str] = set()
-        reasons: dict[str, str] = {}
-        for request in self.instances:
-            answer = request.resps[0]
-            present_scores.update(answer.judged.scores)
-            reasons.update(answer.absent)
+        if not self.instances:  # This process has no item.
+            return
+        ((cell, facts),) = table_of([request.resps[0] for request in self.instances]).recorded()
+        present_scores = set(cell.scores)
+        reasons = facts.absent
         absent_from_all = {name: why for name, why in reasons.items() if name not in present_scores}
         for sentence in absence_sentences(absent_from_all):
             logger.info("%s: %s", self.config.task, sentence)

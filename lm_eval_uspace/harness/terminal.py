@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.from_runs import read_cell
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.report.content.summary import summary_tables
@@ -54,12 +55,14 @@ def close_with_summary(folders: Sequence[Path], answered: Sequence[AnsweredCell]
 
 def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     """Grade and score the answers as the report does, and return its summary tables as text."""
+    if not answered:
+        return []
     store = VerdictStore(part.cell.run for part in answered)
-    scored_cells = []
+    raw_cells = []
     for part in answered:
         grader = Grader([part.cell], store, part.grading)
-        scored_cells.append(read_cell([part.cell], grader, part.ids))
-    return [terminal_table(table) for table in summary_tables(scored_cells)]
+        raw_cells.append(read_cell([part.cell], grader, part.ids))
+    return [terminal_table(table) for table in summary_tables(build_table(raw_cells))]
 
 
 def _print_after_stdout(text: str) -> None:

@@ -213,14 +213,20 @@ class Cell:
         record = self._task_verdicts_artifact(item_id, response).read()
         return dict(record["verdicts"]) if record else {}
 
-    def task_prediction(self, item_id: str, response: object, metric: str) -> str:
-        """Return what a built-in task's filter extracted from this response, or "".
+    def task_prediction(self, item_id: str, response: object, metric: str) -> tuple[str, str]:
+        """Return what a built-in task's filter extracted from this response, in two forms.
 
-        `metric` is in lm-eval's form `<metric>,<filter>`, such as `exact_match,strict-match`.
+        Args:
+            item_id, response: The answer.
+            metric: In lm-eval's form `<metric>,<filter>`, such as `exact_match,strict-match`.
+
+        Returns:
+            The extracted text, and that text as the metric compares it. Each is "" if not stored.
         """
         record = self._task_verdicts_artifact(item_id, response).read() or {}
+        predictions = record.get("predictions", {})
         _, _, filter_name = metric.partition(",")
-        return str(record.get("predictions", {}).get(filter_name, ""))
+        return str(predictions.get(filter_name, "")), str(predictions.get(metric, ""))
 
     def save_task_verdicts(
         self,

@@ -280,6 +280,12 @@ class RunSettings(SettingsModel):
         return self.engine.of if isinstance(self.engine, ImportSettings) else None
 
     @property
+    def length_unit(self) -> str:
+        """The unit of the run's lengths. Imported logs are only text until they are replayed."""
+        is_text = self.imported_from == SAMPLES and self.block is None
+        return "characters" if is_text else "tokens"
+
+    @property
     def think_budget(self) -> int | None:
         """The number of thinking tokens after which the marker is forced, or None."""
         return self.generation.think_budget if self.generation else None

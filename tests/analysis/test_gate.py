@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,52 +20,63 @@ from sklearn.preprocessing import StandardScaler
 
 from lm_eval_uspace import UspaceError, auroc, load_gate
 from lm_eval_uspace.analysis.calibration import CalibrationData, calibrate
+from lm_eval_uspace.analysis.cell import CellInfo
 from lm_eval_uspace.analysis.numbers.fitted import with_fitted
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.read.build import build_table
+from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.stats import logistic, risk
 from lm_eval_uspace.cli import main
 
 
-def seeds_of_one_task(seed=0, n=300, width=200):
-    """Labels are coin flips, but an item has the same label and features under each seed."""
+def seeds_of_one_task(seed=0, *, seeds="123", own_ids=False, has_ids=True, reversed_item=None):
+    """Labels are coin flips, but an item has the same label and features under each seed.
+
+    With `own_ids`, each seed names the items otherwise.
+    """
+    n, width = 300, 200
     rng = np.random.default_rng(seed)
-    wrong, states = rng.random(n) < 0.5, rng.normal(size=(n, width)).astype(np.float32)
-    scores = {"length": rng.integers(5, 99, n).astype(float)} | {
-        f"s{k}": states[:, k] for k in range(width)
-    }
-    ids, status = [f"q{i}" for i in range(n)], np.full(n, "scored")
+    wrong = rng.random(n) < 0.5
+    states = rng.normal(size=(n, width)).astype(np.float32)
+    scores = {"length": rng.integers(5, 99, n)} | {f"s{k}": states[:, k] for k in range(width)}
+    if reversed_item is not None:
+        wrong[reversed_item] ^= True
+    cells = []
+    for name in seeds:
+        info = CellInfo("m", "t", name, Path(), has_ids=has_ids, states=states)
+        ids = [f"{name if own_ids else ''}q{i}" for i in range(n)]
+        status = ["scored"] * n
+        cells.append(RawCell.from_columns(info, ids=ids, status=status, wrong=wrong, scores=scores))
+    return build_table(cells)
+
+
+def fitted_aurocs(table):
+    cells = with_fitted(table).cells
     return [
-        ScoredCell("m", "t", name, ids, status, wrong, scores, Path(), states=states)
-        for name in "123"
+        np.mean([auroc(cell.wrong, cell.scores[name]) for cell in cells])
+        for name in ("combined", "probe")
     ]
 
 
-def aurocs(cells):
-    fitted = with_fitted(cells)
-    return [
-        np.mean([auroc(c.wrong, c.scores[name]) for c in fitted]) for name in ("combined", "probe")
-    ]
-
-
+@pytest.mark.slow
 def test_shuffled_labels_are_at_chance_and_a_leak_across_seeds_would_show():
     """One cross-fitted AUROC of 300 items has an s.d. of about 0.05, so ten are averaged."""
-    found = []
-    for cells in map(seeds_of_one_task, range(10)):
-        no_ids = [replace(c, ids=[c.seed + id_ for id_ in c.ids], has_ids=False) for c in cells]
-        leaking = [replace(cell, has_ids=True) for cell in no_ids]
-        found.append([aurocs(one) for one in (cells[:1], cells, no_ids, leaking)])
-    *sound, leaked = np.mean(found, 0)
-    assert np.abs(np.array(sound) - 0.5).max() < 0.04 and leaked.min() > 0.65
+
+    def mean_aurocs(**layout):
+        return np.mean([fitted_aurocs(seeds_of_one_task(seed, **layout)) for seed in range(10)], 0)
+
+    assert np.abs(mean_aurocs(seeds="1") - 0.5).max() < 0.04
+    assert np.abs(mean_aurocs() - 0.5).max() < 0.04
+    assert np.abs(mean_aurocs(own_ids=True, has_ids=False) - 0.5).max() < 0.04
+    assert mean_aurocs(own_ids=True).min() > 0.65
 
 
 def test_an_items_own_labels_never_reach_its_score():
-    cells = seeds_of_one_task()
-    turned = cells[0].wrong.copy()
-    turned[7] ^= True
-    before, after = with_fitted(cells), with_fitted([replace(c, wrong=turned) for c in cells])
+    before = with_fitted(seeds_of_one_task()).cells[1]
+    after = with_fitted(seeds_of_one_task(reversed_item=7)).cells[1]
     for name in ("combined", "probe"):
-        same = before[1].scores[name] == after[1].scores[name]
-        assert same[7] and same.mean() < 0.3
+        same = before.scores[name] == after.scores[name]
+        assert same[7]
+        assert same.mean() < 0.3
 
 
 def test_combined_is_scikit_learns_pipeline_on_ranks_within_and_across_tasks(tmp_path):

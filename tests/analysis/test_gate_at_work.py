@@ -167,7 +167,7 @@ def test_a_runs_traces_are_checked_by_their_weights_and_wording(thinker, random_
         assert all(why in gate.reason(score(t)) for t in load_runs(tmp_path / name)[0].traces())
         assert (
             uspace("apply", tmp_path / "gate.json", tmp_path / name, "--out", tmp_path / "d.csv")
-            == 0
+            == 3
         )
         assert [why in row["reason"] for row in rows_of(tmp_path / "d.csv")] == [True] * 20
     model = load_model(thinker)

@@ -11,9 +11,11 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError
+from lm_eval_uspace.analysis.cell import CellInfo
 from lm_eval_uspace.analysis.numbers.paired import anchor_rate, compare_models
 from lm_eval_uspace.analysis.numbers.scopes import lay_out
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.read.build import build_table
+from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.cli import main
 
 
@@ -24,15 +26,18 @@ def test_the_paired_interval_covers_a_known_difference_at_about_its_level():
         ("answers", "acc"): norm.cdf(0.5) - norm.cdf(0.2),
         ("doubt", "auroc"): norm.cdf(1 / 2**0.5) - norm.cdf(0.6 / 2**0.5),
     }
-    ids, status = [f"q{i:03}" for i in range(n)], np.full(n, "scored")
+    ids, status = [f"q{i:03}" for i in range(n)], ["scored"] * n
     for _ in range(200):
         hardness, noise, cells = rng.normal(size=n), rng.normal(size=n), []
         for model, skill, signal in (("a", 0.5, 1), ("b", 0.2, 0.6)):
             wrong = 0.9 * hardness + 0.19**0.5 * rng.normal(size=n) > skill
             own = 0.9 * noise + 0.19**0.5 * rng.normal(size=n)
             scores = {"length": np.ones(n), "doubt": signal * wrong + own}
-            cells.append(ScoredCell(model, "t", "1", ids, status, wrong, scores, Path()))
-        gaps = compare_models("a:b", lay_out(cells, 200)).gaps["t"]
+            info = CellInfo(model, "t", "1", Path())
+            cells.append(
+                RawCell.from_columns(info, ids=ids, status=status, wrong=wrong, scores=scores)
+            )
+        gaps = compare_models(("a", "b"), lay_out(build_table(cells), 200)).gaps["t"]
         covered.append([gaps[key].low <= value <= gaps[key].high for key, value in truth.items()])
     assert all(0.9 <= share <= 0.985 for share in np.mean(covered, 0))
 

@@ -57,6 +57,11 @@ def as_number(text):
         return text
 
 
+def roughly(value):
+    return pytest.approx(value, rel=1e-5, abs=1e-7) if isinstance(value, float) else value
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("make_report", [report_on_table, report_on_run])
 def test_the_csv_files_are_those_of_the_last_release(make_report, tmp_path):
     pinned = json.loads(gzip.decompress(PINNED.read_bytes()))[make_report.__name__]
@@ -66,4 +71,4 @@ def test_the_csv_files_are_those_of_the_last_release(make_report, tmp_path):
         assert len(rows) == len(pinned[name]), name
         for row, expected in zip(rows, pinned[name], strict=True):
             assert list(row) == list(expected), name
-            assert row == pytest.approx(expected, rel=1e-5, abs=1e-7), name
+            assert row == {column: roughly(value) for column, value in expected.items()}, name

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from made_runs import Report, make_cell, make_columns, make_run, write_table
 from scipy.special import expit
@@ -10,8 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import interval, load_gate
 from lm_eval_uspace.analysis.calibration import make_gate
-from lm_eval_uspace.analysis.read.inputs import ReportInputs
-from lm_eval_uspace.analysis.scored import ScoredCell
+from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.analysis.stats.arrays import Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, measure, resample
 from lm_eval_uspace.cli import main
@@ -75,7 +75,7 @@ def test_three_copies_give_the_figures_of_one_also_from_items_csv(tmp_path):
     assert evidence["fitted_on"] + evidence["tested_on"] == 240
 
 
-def test_with_every_question_five_times_gates_miss_no_more_often_than_their_level(tmp_path):
+def test_with_every_question_five_times_gates_miss_no_more_often_than_their_level():
     """The true risk is taken on a large new sample. By id alone, a fifth of these gates miss."""
     rng = np.random.default_rng(0)
 
@@ -87,12 +87,10 @@ def test_with_every_question_five_times_gates_miss_no_more_often_than_their_leve
     order, misses, kept_any = np.argsort(score_of_new), 0, 0
     for _ in range(150):
         score, wrong = (np.repeat(column, 5) for column in sample(500))
-        ids, questions = [f"{n:04}" for n in range(2500)], [f"q{n // 5}" for n in range(2500)]
-        scores = {"length": np.ones(2500), "score": score}
-        cell = ScoredCell("m", "t", "", ids, np.full(2500, "scored"), wrong, scores, tmp_path)
-        gate, _ = make_gate(
-            [replace(cell, questions=questions)], ReportInputs([], "", [], set(), {}), 0.1, 0.9
-        )
+        columns = {"id": [f"{n:04}" for n in range(2500)], "question": np.arange(2500) // 5}
+        columns |= {"error": wrong, "length": 1, "score": score}
+        inputs = read_inputs([pd.DataFrame(columns)])
+        gate, _ = make_gate(inputs.table.cells, inputs, risk=0.1, level=0.9)
         grid = score_of_new[order][::200]
         kept = 200 * sum(not gate.defers({"length": 1, "score": value}) for value in grid)
         misses += kept and wrong_of_new[order[:kept]].mean() > 0.1

@@ -15,7 +15,7 @@ import pytest
 from made_runs import Report, make_cell, make_columns, make_run, make_trace, write_table
 from PIL import Image
 
-from lm_eval_uspace.analysis.scored import FITTED
+from lm_eval_uspace.analysis.score_names import FITTED
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.content import answers, viewer

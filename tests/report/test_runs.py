@@ -93,7 +93,7 @@ def test_random_bases_are_orthonormal_unbiased_and_applied_to_the_stored_states(
     assert 0.4 < (bases[:, 0, 0] > 0).mean() < 0.6
     states = np.array([trace.state for trace in scored])
     expected = [roc_auc_score(wrong_of(scored), cone_norm(states @ basis)) for basis in bases[::20]]
-    (cell,) = read_inputs([run.path]).cells
+    (cell,) = read_inputs([run.path]).table.cells
     np.testing.assert_allclose(random_metrics(cell)[::20, 0], expected)
     assert "above 100% of 200 random bases" in report.text
 

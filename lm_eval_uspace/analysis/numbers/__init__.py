@@ -1,1 +1,5 @@
-"""Stage 2: metrics, intervals, averages and comparisons. Nothing is worded yet."""
+"""The results of a report, computed from an `AnswerTable`. `report/` puts them into words.
+
+`analysis.py` is the entry point. `scopes.py` says which cells each result averages, and the other
+modules each compute one kind of result.
+"""

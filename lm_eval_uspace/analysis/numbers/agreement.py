@@ -1,12 +1,19 @@
-"""How far the grading rules agree, and the cells as each of them would have it."""
+"""Measure how far the grading rules agree, and grade cells again under each of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import JUDGED, Answer, ScoredCell
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer
+from lm_eval_uspace.analysis.read.build import classify_cell
+from lm_eval_uspace.analysis.read.stored_answers import why_ungraded
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.store.trace import MISSING
+from lm_eval_uspace.store.verdicts import LABELS
 
 
 @dataclass(frozen=True)
@@ -17,54 +24,92 @@ class Agreement:
     first: str
     second: str
     n: int
+    """The answers in which at least one of the rules finds something to grade."""
     only_first: int
-    """Right by the first rule and wrong by the second."""
+    """The answers that are right by the first rule and wrong by the second."""
     only_second: int
     read_by_one: int
-    """One of the two finds no answer."""
+    """The answers in which only one of the rules finds something to grade."""
 
     @property
     def differing(self) -> int:
         return self.only_first + self.only_second + self.read_by_one
 
 
-def rules_of(cells: list[ScoredCell]) -> list[str]:
-    firsts = (answer for cell in cells for answer in cell.answers[:1])
-    return list(dict.fromkeys(rule for answer in firsts for rule in answer.verdicts))
+def rules_of(cells: Sequence[ScoredCell]) -> list[str]:
+    """Return the rules that have verdicts in any cell. A cell's answers all have the same."""
+    first_answers = [cell.answers[0] for cell in cells if cell.answers]
+    return list(dict.fromkeys(rule for answer in first_answers for rule in answer.verdicts))
 
 
 def agreements(cell: ScoredCell) -> list[Agreement]:
-    found = []
+    """Compare each pair of a cell's rules."""
+    results = []
     for first, second in combinations(rules_of([cell]), 2):
-        both = [(one.verdicts[first], one.verdicts[second]) for one in cell.answers]
-        pairs = [(a.correct, b.correct) for a, b in both if UNGRADED not in (a.status, b.status)]
-        pairs = [pair for pair in pairs if pair != (None, None)]
-        counts = pairs.count((True, False)), pairs.count((False, True))
-        if pairs:
-            read_by_one = sum(None in pair for pair in pairs)
-            found.append(Agreement(cell, first, second, len(pairs), *counts, read_by_one))
-    return found
+        outcomes = []
+        for answer in cell.answers:
+            verdicts = answer.verdicts[first], answer.verdicts[second]
+            outcome = verdicts[0].correct, verdicts[1].correct
+            both_have_seen = all(verdict.status != UNGRADED for verdict in verdicts)
+            if both_have_seen and outcome != (None, None):
+                outcomes.append(outcome)
+        if outcomes:
+            agreement = Agreement(
+                cell=cell,
+                first=first,
+                second=second,
+                n=len(outcomes),
+                only_first=outcomes.count((True, False)),
+                only_second=outcomes.count((False, True)),
+                read_by_one=sum(None in outcome for outcome in outcomes),
+            )
+            results.append(agreement)
+    return results
 
 
-def is_disputed(answer: Answer, but: str | None = None) -> bool:
-    """Whether the rules, `but` one, differ on it."""
-    verdicts = (one for rule, one in answer.verdicts.items() if rule != but)
-    return len({one.correct for one in verdicts if one.status != UNGRADED}) > 1
+def is_disputed(answer: StoredAnswer, but: str | None = None) -> bool:
+    """Return whether the rules differ on an answer. The rule `but` is not asked."""
+    verdicts = [verdict for rule, verdict in answer.verdicts.items() if rule != but]
+    return len({verdict.correct for verdict in verdicts if verdict.status != UNGRADED}) > 1
 
 
-def graded_by(rule: str, cells: list[ScoredCell]) -> list[ScoredCell] | None:
-    """Those of one model's cells that have the rule. None if it would change no verdict."""
+def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[ScoredCell]:
+    """Grade one model's cells by another rule, as far as they have it.
+
+    Returns:
+        The cells, or nothing if the rule would change no verdict or would score no answer.
+    """
     having = [cell for cell in cells if rule in rules_of([cell])]
-    regraded = []
-    for cell in having:
-        verdicts = [answer.verdicts[rule] for answer in cell.answers]
-        status = np.array([one.status for one in verdicts], dtype=str)
-        wrong = np.array([not one.correct for one in verdicts], dtype=bool)
-        facts = cell.facts and replace(cell.facts, rule=rule)
-        columns = {name: values for name, values in cell.columns.items() if name != JUDGED}
-        regraded.append(replace(cell, status=status, wrong=wrong, columns=columns, facts=facts))
-    is_same = all(
-        np.array_equal(a.status, b.status) and np.array_equal(a.wrong[a.scored], b.wrong[a.scored])
-        for a, b in zip(having, regraded, strict=True)
+    regraded = [_regrade(rule, table, cell) for cell in having]
+    changes_nothing = all(
+        np.array_equal(before.status, after.status)
+        and np.array_equal(before.wrong[before.scored], after.wrong[before.scored])
+        for before, after in zip(having, regraded, strict=True)
     )
-    return None if is_same or not any(cell.n_scored for cell in regraded) else regraded
+    if changes_nothing or not any(cell.n_scored for cell in regraded):
+        return []
+    return regraded
+
+
+def _regrade(rule: str, table: AnswerTable, cell: ScoredCell) -> ScoredCell:
+    """Return a cell with one rule's verdicts, and with its answers classified by those."""
+    uses_labels = rule == LABELS
+    info = replace(cell.info, rule=cell.info.rule if uses_labels else rule, uses_labels=uses_labels)
+    verdicts = [answer.verdicts[rule] for answer in cell.answers]
+    reasons = [
+        why_ungraded(info.rule, verdict, answer) if verdict.status == UNGRADED else ""
+        for answer, verdict in zip(cell.answers, verdicts, strict=True)
+    ]
+    # The missing answers, which follow the cell's rows in the table, are lacking under every rule.
+    start = cell.rows.index[0]
+    rows = table.rows.iloc[start : start + len(cell.rows) + cell.n_missing]
+    statuses = [verdict.status for verdict in verdicts] + [MISSING] * cell.n_missing
+    changes = {
+        columns.STATUS: columns.text_column(statuses, rows.index),
+        columns.WHY_UNGRADED: columns.text_column(reasons + [""] * cell.n_missing, rows.index),
+        columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
+        columns.TASK_JUDGED: False,
+    }
+    origins = table.runs[info.key].label_origins if uses_labels else None
+    info, rows = classify_cell(info, rows.assign(**changes), origins)
+    return ScoredCell(info, rows.iloc[: len(cell.rows)])

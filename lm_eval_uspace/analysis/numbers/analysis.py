@@ -1,12 +1,18 @@
-"""The numbers of a report, before any of them is worded."""
+"""The numbers of a report, before any of them is put into words.
+
+An `Analysis` computes each result when it is first asked for, and then keeps it. So `analyze` pays
+only for the tables that a user looks at.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
+import pandas as pd
 
+from lm_eval_uspace.analysis import columns, counting
+from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups
 from lm_eval_uspace.analysis.numbers.agreement import graded_by, rules_of
 from lm_eval_uspace.analysis.numbers.comparisons import (
     ScoreComparison,
@@ -17,117 +23,176 @@ from lm_eval_uspace.analysis.numbers.comparisons import (
 )
 from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, best_score
+from lm_eval_uspace.analysis.numbers.model_names import find_two_models
 from lm_eval_uspace.analysis.numbers.paired import ModelComparison, compare_models
 from lm_eval_uspace.analysis.numbers.random_bases import among_random
 from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout, lay_out
-from lm_eval_uspace.analysis.read.inputs import ReportInputs
-from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names, unfitted_names
+from lm_eval_uspace.analysis.options import ReportOptions
+from lm_eval_uspace.analysis.read.inputs import read_inputs
+from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult, read_leaderboard
+from lm_eval_uspace.analysis.score_names import FITTED, fitted_names, score_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.stats.intervals import check_resampling
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
+Selection = Callable[[list[ScoredCell]], list[ScoredCell]]
+"""Gives one model's cells with other answers counted, or nothing if that would change nothing."""
 
 
-@dataclass(frozen=True)
 class Analysis:
-    """What was read, and the figures that follow from it."""
+    """Some answers, and the results that follow from them.
 
-    inputs: ReportInputs
-    fit_on: list[str] | None
-    """The scores that `--scores` has chosen for `combined`."""
-    layout: ScopeLayout
-    comparisons: list[ScoreComparison]
-    against_length: dict[Scope, ScoreComparison]
-    """U-Lens minus length, in each main scope that has U-Lens."""
-    lens: list[ScoreComparison]
-    among_random: dict[Scope, dict[str, Floats]]
-    subsets: dict[str, ScopeLayout]
-    """By its name in `_SUBSETS`, on other answers. Each has only the models that it changes."""
-    by_rule: dict[str, ScopeLayout]
-    """Likewise, under each grading rule."""
-    best: dict[Scope, ScoreRanking | None]
-    paired: ModelComparison | None
-    """The two models that `--compare-models` names."""
-    _by_task: dict[object, Any] = field(default_factory=dict)
+    Making one reads the inputs and checks the options, but fits and resamples nothing.
+
+    Args:
+        sources: Run folders, score tables, logs or DataFrames.
+        options: The flags of `uspace report`.
+    """
+
+    def __init__(self, sources: Sequence[Path | pd.DataFrame], options: ReportOptions) -> None:
+        check_resampling(options.resamples)
+        self.options = options
+        self.leaderboard: list[LeaderboardResult] = []
+        for path in dict.fromkeys(options.leaderboard):
+            self.leaderboard += read_leaderboard(path)
+        self.inputs = read_inputs(sources, options, same_tasks=options.same_task)
+        table = self.inputs.table
+        if not any(cell.ids for cell in table.cells):
+            raise UspaceError(
+                f"None of the {sum(cell.n_asked for cell in table.cells):,} items asked for has a "
+                "readable trace yet. Let the lm_eval command run, or run it again."
+            )
+        self.fit_on = checked_choice(table, table.cells, options.scores)
+        """The scores that `--scores` has chosen for `combined`."""
+        # A mistyped name is refused now, though which scores can be fitted shows only later.
+        main_family(options.compare, list(dict.fromkeys([*score_names(table.cells), *FITTED])), [])
+        self._compared_models = None
+        if options.compare_models:
+            flag = "--compare-models"
+            self._compared_models = find_two_models(options.compare_models, table, flag)
+        self._results_by_task: dict[object, Any] = {}
+
+    @cached_property
+    def table(self) -> AnswerTable:
+        """The answers, with the fitted scores."""
+        return with_fitted(self.inputs.table, self.fit_on)
 
     @property
     def cells(self) -> list[ScoredCell]:
-        return self.inputs.cells
+        return self.table.cells
+
+    @cached_property
+    def layout(self) -> ScopeLayout:
+        return lay_out(self.table, self.options.resamples)
+
+    @cached_property
+    def comparisons(self) -> list[ScoreComparison]:
+        """The comparisons that `--compare` asks for, or the default ones, in each main scope."""
+        if self.options.compare:
+            family = main_family(self.options.compare, score_names(self.cells), [])
+            return compare_scopes(family, self.layout.main)
+        # Multiple-choice tasks have other scores than generated ones, and so other defaults.
+        comparisons = []
+        for ranks_options in (False, True):
+            cells = [cell for cell in self.cells if cell.info.ranks_options == ranks_options]
+            family = main_family([], score_names(cells), fitted_names(cells))
+            comparisons += compare_scopes(family, self._main_scopes(ranks_options))
+        return comparisons
+
+    @cached_property
+    def against_length(self) -> dict[Scope, ScoreComparison]:
+        """U-Lens minus length, in each main scope that has U-Lens."""
+        return lens_against_length(self.layout.main, self.comparisons)
+
+    @cached_property
+    def lens(self) -> list[ScoreComparison]:
+        """U-Lens minus its own entropy factor, in each main scope of generated answers."""
+        family = lens_family(score_names(self.cells))
+        return compare_scopes(family, self._main_scopes(ranks_options=False))
+
+    @cached_property
+    def among_random(self) -> dict[Scope, dict[str, Floats]]:
+        """A-cone's results under random bases."""
+        return among_random(self.table, self.layout)
+
+    @cached_property
+    def best(self) -> dict[Scope, ScoreRanking | None]:
+        """The ranking of the scores in each main scope."""
+        planned = [*self.comparisons, *self.against_length.values()]
+        return {scope: best_score(scope, planned) for scope in self.layout.main}
+
+    @cached_property
+    def subsets(self) -> dict[str, ScopeLayout]:
+        """The scopes on other sets of answers, by name. Each has only the models it changes."""
+        return {name: self._lay_out(selection) for name, selection in _SUBSETS.items()}
+
+    @cached_property
+    def by_rule(self) -> dict[str, ScopeLayout]:
+        """The scopes under each grading rule. Each has only the models that it changes."""
+        rules = rules_of(self.cells)
+        return {rule: self._lay_out(partial(graded_by, rule, self.table)) for rule in rules}
+
+    @cached_property
+    def paired(self) -> ModelComparison | None:
+        """The comparison of the two models that `--compare-models` names."""
+        return compare_models(self._compared_models, self.layout) if self._compared_models else None
 
     def by_task(self, measure: Callable[[Scope], T | None]) -> dict[Scope, T]:
-        """For each model and task that has such figures. They are measured only once."""
-        if measure not in self._by_task:
-            found = in_parallel("Measuring", {s: partial(measure, s) for s in self.layout.tasks})
-            self._by_task[measure] = {scope: one for scope, one in found.items() if one}
-        return dict(self._by_task[measure])
+        """Apply a function to each model and task, once. Empty results are left out."""
+        if measure not in self._results_by_task:
+            jobs = {scope: partial(measure, scope) for scope in self.layout.tasks}
+            results = in_parallel("Measuring", jobs)
+            self._results_by_task[measure] = {
+                scope: results[scope] for scope in jobs if results[scope]
+            }
+        return dict(self._results_by_task[measure])
 
     def lead(self, scope: Scope) -> ScoreComparison | None:
-        """The product's own question: U-Lens against length or, without U-Lens, the best score."""
-        best = self.best[scope]
-        return self.against_length.get(scope) or (best.against_length if best else None)
+        """Return a main scope's leading comparison: U-Lens, or the best score, against length."""
+        if scope in self.against_length:
+            return self.against_length[scope]
+        ranking = self.best[scope]
+        return ranking.against_length if ranking else None
+
+    def _main_scopes(self, ranks_options: bool) -> list[Scope]:
+        return [s for s in self.layout.main if s.cells[0].info.ranks_options == ranks_options]
+
+    def _lay_out(self, selection: Selection) -> ScopeLayout:
+        cells = [cell for group in comparable_groups(self.cells) for cell in selection(group)]
+        return lay_out(self.table, self.options.resamples, cells)
 
 
-def analyse(
-    inputs: ReportInputs,
-    asked: Sequence[str],
-    resamples: int,
-    fit_on: Sequence[str] | None = None,
-    models: str | None = None,
-) -> Analysis:
-    chosen = checked_choice(inputs.cells, fit_on)
-    inputs = replace(inputs, cells=with_fitted(inputs.cells, chosen))
-    cells, names = inputs.cells, score_names(inputs.cells)
-    if not any(cell.ids for cell in cells):
-        raise UspaceError(
-            f"None of the {sum(cell.n_asked for cell in cells):,} items asked for has a readable "
-            "trace yet. Let the lm_eval command run, or run it again."
-        )
-    family, layout = main_family(asked, names, fitted_names(cells)), lay_out(cells, resamples)
-    paired = compare_models(models, layout) if models else None
-    comparisons = compare_scopes(family, layout.main)
-    against_length = lens_against_length(layout.main, comparisons)
-    planned = [*comparisons, *against_length.values()]
-
-    def changed(choose: Callable[[list[ScoredCell]], list[ScoredCell] | None]) -> ScopeLayout:
-        by_model = group_by(cells, lambda cell: cell.model).values()
-        return lay_out([cell for own in by_model for cell in choose(own) or ()], resamples)
-
-    return Analysis(
-        inputs=inputs,
-        fit_on=chosen,
-        layout=layout,
-        comparisons=comparisons,
-        against_length=against_length,
-        lens=compare_scopes(lens_family(names), layout.main),
-        among_random=among_random(layout),
-        subsets={name: changed(choose) for name, choose in _SUBSETS.items()},
-        by_rule={rule: changed(partial(graded_by, rule)) for rule in rules_of(cells)},
-        best={scope: best_score(scope, planned) for scope in layout.main},
-        paired=paired,
-    )
+def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell]:
+    """Select the scored answers that have every score which needs no fit."""
+    names = [name for name in unfitted_names(cells) if any(c.covers(name).any() for c in cells)]
+    if all((cell.covers(*names) == cell.scored).all() for cell in cells):
+        return []
+    return [cell.with_rows(cell.rows[cell.covers(*names)]) for cell in cells]
 
 
-def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell] | None:
-    names = [n for n in unfitted_names(cells) if any(cell.covers(n).any() for cell in cells)]
-    kept = [cell.only(cell.covers(*names)) for cell in cells]
-    return kept if sum(c.n_scored for c in kept) < sum(c.n_scored for c in cells) else None
+def _without_forced(cells: list[ScoredCell]) -> list[ScoredCell]:
+    """Select the answers whose thinking was not ended by `think_budget`."""
+    if not any(cell.forced.any() for cell in cells):
+        return []
+    return [cell.with_rows(cell.rows[~cell.forced]) for cell in cells]
 
 
-def _unforced(cells: list[ScoredCell]) -> list[ScoredCell] | None:
-    return [c.only(~c.forced) for c in cells] if any(c.forced.any() for c in cells) else None
-
-
-def _with_truncated(cells: list[ScoredCell]) -> list[ScoredCell] | None:
+def _with_task_verdicts(cells: list[ScoredCell]) -> list[ScoredCell]:
+    """Count as scored the failures, mostly truncated answers, that a built-in task has judged."""
     if not any(cell.judged.any() for cell in cells):
-        return None
-    return [replace(c, status=np.where(c.judged, "scored", c.status)) for c in cells]
+        return []
+    selected = []
+    for cell in cells:
+        classes = cell.rows[columns.COUNTS_AS].mask(cell.judged, counting.SCORED)
+        selected.append(cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes})))
+    return selected
 
 
-_SUBSETS = {
+_SUBSETS: dict[str, Selection] = {
     "like_for_like": _with_every_score,
-    "unforced": _unforced,
-    "with_truncated": _with_truncated,
+    "unforced": _without_forced,
+    "with_truncated": _with_task_verdicts,
 }
-"""Each gives one model's cells with other answers counted, or None if it would change nothing."""

@@ -1,62 +1,83 @@
-"""The budget curve: what the paper's protocol would have kept and found under smaller budgets."""
+"""The budget curve: what the paper's protocol would have kept and found under smaller budgets.
+
+That protocol leaves out every answer that hits the token budget. So a smaller budget can be tried
+on stored answers, by leaving out the longer ones.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell, unfitted_names
-from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.score_names import unfitted_names
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.bins import MIN_BIN
 
 MOST_BUDGETS = 7
-# With fewer right or wrong answers, single ones decide an AUROC.
 FEWEST_OF_EACH = 5
+"""With fewer right or wrong answers, single ones decide an AUROC."""
+_POWERS_OF_TWO = [2**power for power in range(1, 40)]
 
 
 @dataclass(frozen=True)
 class BudgetResult:
-    """One model and task, on the scored answers within `budget`. Means are over seeds."""
+    """One model and task, on the scored answers within a budget. Means are over seeds."""
 
     budget: int | None
     """None for the run as it is."""
     n: int
+    """The number of those answers."""
     kept: float
-    """Their share of all answers, the unscored ones included."""
+    """Their share of all answers, the model's failures included."""
     accuracy: float
     aurocs: dict[str, float]
+    """By score."""
 
 
 def budget_curve(scope: Scope) -> list[BudgetResult]:
-    """Powers of two that keep a bin's worth of answers, and then the run itself. Or nothing."""
+    """Return the results under a few smaller budgets and then as run, or nothing.
+
+    The budgets are the largest powers of two that cut off some answer and keep a bin's worth.
+    """
+    if scope.lacks_many:
+        return []
     longest = max(np.nan_to_num(cell.length).max() for cell in scope.cells)
-    powers = [2**power for power in range(1, 40) if 2**power < longest]
     budgets = [
         budget
-        for budget in powers
-        if all((cell.scored & (cell.length <= budget)).sum() >= MIN_BIN for cell in scope.cells)
+        for budget in _POWERS_OF_TWO
+        if budget < longest and all(_within(cell, budget).sum() >= MIN_BIN for cell in scope.cells)
     ]
-    return [_at(scope, budget) for budget in [*budgets[-MOST_BUDGETS:], None]] if budgets else []
+    if not budgets:
+        return []
+    return [_result_at(scope, budget) for budget in [*budgets[-MOST_BUDGETS:], None]]
 
 
-def _at(scope: Scope, budget: int | None) -> BudgetResult:
+def _within(cell: ScoredCell, budget: int | None) -> Bools:
+    """Return which rows are scored and no longer than the budget."""
+    return cell.scored & (cell.length <= (budget or np.inf))
+
+
+def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
     names = unfitted_names(scope.cells)
-    kept = [c.only(c.scored & (c.length <= (budget or np.inf))) for c in scope.cells]
-    aurocs = np.mean([_aurocs(cell, names) for cell in kept], axis=0)
+    kept = {cell: _within(cell, budget) for cell in scope.cells}
+    aurocs = np.mean([_aurocs(cell, rows, names) for cell, rows in kept.items()], axis=0)
     return BudgetResult(
         budget=budget,
-        n=sum(len(cell.ids) for cell in kept),
-        kept=float(
-            np.mean([len(a.ids) / len(b.ids) for a, b in zip(kept, scope.cells, strict=True)])
-        ),
-        accuracy=float(np.mean([1 - cell.wrong.mean() for cell in kept])),
+        n=sum(int(rows.sum()) for rows in kept.values()),
+        kept=float(np.mean([rows.sum() / cell.counted.sum() for cell, rows in kept.items()])),
+        accuracy=float(np.mean([1 - cell.wrong[rows].mean() for cell, rows in kept.items()])),
         aurocs=dict(zip(names, aurocs.tolist(), strict=True)),
     )
 
 
-def _aurocs(cell: ScoredCell, names: list[str]) -> Floats:
-    """NaN for a score that some of these answers lack: it would not be comparable with length's."""
-    if min(cell.wrong.sum(), (~cell.wrong).sum()) < FEWEST_OF_EACH:
+def _aurocs(cell: ScoredCell, rows: Bools, names: list[str]) -> Floats:
+    """Return each score's AUROC on some rows.
+
+    It is NaN for a score that some of the rows lack, since it could not be set against length's.
+    """
+    wrong = cell.wrong[rows]
+    if min(wrong.sum(), (~wrong).sum()) < FEWEST_OF_EACH:
         return np.full(len(names), np.nan)
-    aurocs = cell.measure(names, ["auroc"], cell.scored)[:, 0]
-    return np.where([cell.covers(name).all() for name in names], aurocs, np.nan)
+    is_complete = [cell.covers(name)[rows].all() for name in names]
+    return np.where(is_complete, cell.measure(names, ["auroc"], rows)[:, 0], np.nan)

@@ -1,15 +1,29 @@
-"""Paired comparisons of scores over tasks and seeds, on the items that have both."""
+"""Compare two scores over tasks and seeds, on the answers that have both, under the same resamples.
+
+Each comparison is first made on the scored answers. If it gets a verdict, it is made again in every
+other `Way` of counting the model's failures and the undecided answers. The verdict stands only if
+all agree, and otherwise it "depends" on those answers.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.estimates import BootstrapSeries, Estimates, combine
-from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each
+from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.numbers.estimates import BootstrapSeries, combine
+from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, is_controlled
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.numbers.verdicts import (
+    Way,
+    deciding_answers,
+    depends_on,
+    other_ways,
+    why_too_few,
+)
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats
 from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
@@ -21,14 +35,18 @@ from lm_eval_uspace.analysis.stats.intervals import (
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.grouping import group_by
 
-DEPENDS = "depends on the truncated answers"
-
 
 @dataclass(frozen=True)
 class ScorePair:
+    """What one comparison asks: the first score's metric minus the second's."""
+
     first: str
     second: str
     metric: str
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.first, self.second
 
 
 @dataclass(frozen=True)
@@ -38,8 +56,9 @@ class ComparisonFamily:
     name: str
     pairs: Sequence[ScorePair]
     about: str
+    """A sentence on why these pairs are compared."""
     chosen_from: int = 0
-    """For a pair that was picked by its result, among how many."""
+    """For a pair that was picked by its result, the number of pairs that it was picked from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,33 +69,43 @@ class ScoreComparison:
     scope: Scope
     pair: ScorePair
     result: Comparison
-    """On the scored answers. Its verdict is `DEPENDS` unless the other way gives the same."""
-    with_truncated: Comparison | None = None
-    """With the truncated answers counted as wrong, if there are any."""
+    """The difference on the scored answers. Its verdict allows for the other ways of counting."""
+    other_results: Mapping[Way, Comparison] = field(default_factory=dict)
+    """The difference under each other way of counting that applies."""
+    depends_on: Sequence[str] = ()
+    """The kinds of answer that can turn the verdict, such as `truncated`. Usually none."""
 
 
-# They follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
-_DEFAULT = (
+class _Recheck(NamedTuple):
+    """A comparison that has to be made again in another way."""
+
+    pair: ScorePair
+    verdict: str
+    """Its verdict on the scored answers."""
+    way: Way
+
+
+# These follow a public replication on Qwen3.5-4B. The authors' code has no test or interval.
+_DEFAULT_PAIRS = (
     ScorePair("ulens", "length", "auroc"),
     ScorePair("ulens", "msp", "auroc"),
     ScorePair("ulens", "mean_nll", "auroc_lc"),
 )
-_LENS = (
+_LENS_PAIRS = (
     ScorePair("ulens", "think_entropy", "auroc"),
     ScorePair("ulens", "think_entropy", "auroc_lc"),
 )
 
 
 def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> ComparisonFamily:
+    """Return the comparisons that `--compare` asks for, or else the default for these scores."""
     if asked:
-        pairs = list(dict.fromkeys(_parse(text, scores) for text in asked))
-        return ComparisonFamily(
-            "chosen", pairs, "These are the comparisons that --compare asks for."
-        )
-    if all(pair.first in scores and pair.second in scores for pair in _DEFAULT):
-        return ComparisonFamily(
-            "default", _DEFAULT, "These three comparisons are our default, and not the paper's."
-        )
+        pairs = list(dict.fromkeys(_parse_pair(text, scores) for text in asked))
+        about = "These are the comparisons that --compare asks for."
+        return ComparisonFamily("chosen", pairs, about)
+    if all(pair.first in scores and pair.second in scores for pair in _DEFAULT_PAIRS):
+        about = "These three comparisons are our default, and not the paper's."
+        return ComparisonFamily("default", _DEFAULT_PAIRS, about)
     return ComparisonFamily(
         "against_length",
         [ScorePair(name, "length", "auroc") for name in scores if name not in ("length", *fitted)],
@@ -86,171 +115,217 @@ def main_family(asked: Sequence[str], scores: list[str], fitted: list[str]) -> C
 
 
 def lens_family(scores: list[str]) -> ComparisonFamily:
+    """Return the comparisons of U-Lens with its own entropy factor, if both are scores here."""
     return ComparisonFamily(
         "lens",
-        _LENS if {"ulens", "think_entropy"} <= set(scores) else (),
+        _LENS_PAIRS if {"ulens", "think_entropy"} <= set(scores) else (),
         "U-Lens is A-cone times Thinking entropy, so this difference is what the lens contributes.",
     )
 
 
-def _parse(text: str, scores: list[str]) -> ScorePair:
+def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
+    """Make each of a family's comparisons in each scope. The scopes must be of one layout."""
+    if not (family.pairs and scopes):
+        return []
+    estimates = scopes[0].estimates
+    count = family.chosen_from or len(family.pairs)
+    level = bonferroni_level(count)
+    resamples = enough_resamples(2 * estimates.resamples, count)
+    resamplers = {cell: estimates.resamplers[cell] for scope in scopes for cell in scope.cells}
+    measure = partial(_differences, pairs=family.pairs, resamples=resamples)
+    gaps = for_each(measure, resamplers.values())
+    comparisons = []
+    for scope in scopes:
+        for pair in family.pairs:
+            cells = scope.cells_for(pair.metric)
+            series = {cell: gaps[cell][pair] for cell in cells if pair in gaps[cell]}
+            result = _result_on_scored(scope, pair, series, level)
+            comparisons.append(ScoreComparison(family, scope, pair, result))
+    return _check_other_ways(comparisons, resamplers, resamples)
+
+
+def lens_against_length(
+    scopes: list[Scope], planned: Sequence[ScoreComparison] = ()
+) -> dict[Scope, ScoreComparison]:
+    """Compare U-Lens with length, which is the product's own question, in each scope that has it.
+
+    A gap gets only one interval: the `planned` one, or else one at the default family's level.
+    """
+    pair = _DEFAULT_PAIRS[0]
+    having = [scope for scope in scopes if "ulens" in scope.scores]
+    by_scope = {comparison.scope: comparison for comparison in planned if comparison.pair == pair}
+    family = ComparisonFamily("default", [pair], "", chosen_from=len(_DEFAULT_PAIRS))
+    for comparison in compare_scopes(family, [scope for scope in having if scope not in by_scope]):
+        by_scope[comparison.scope] = comparison
+    return {scope: by_scope[scope] for scope in having}
+
+
+def _parse_pair(text: str, scores: list[str]) -> ScorePair:
+    """Read one value of `--compare`, such as `ulens:msp:auroc_lc`."""
     parts = [part.strip() for part in text.split(":")]
     if len(parts) not in (2, 3) or parts[0].lower() == parts[1].lower():
         raise UspaceError(
             f"Cannot read --compare {text}. Write two different scores and optionally a metric, "
             "as in ulens:msp or ulens:msp:auroc_lc."
         )
-    first, second, metric = [*parts, "auroc"][:3]
     return ScorePair(
-        _known(first, scores, "score"),
-        _known(second, scores, "score"),
-        _known(metric, METRICS, "metric"),
+        first=_known_name(parts[0], scores, "score"),
+        second=_known_name(parts[1], scores, "score"),
+        metric=_known_name(parts[2], METRICS, "metric") if len(parts) == 3 else "auroc",
     )
 
 
-def _known(name: str, names: Sequence[str], kind: str) -> str:
-    for candidate in (name, name.lower()):
-        if candidate in names:
-            return candidate
-    raise UspaceError(f"--compare names the {kind} {name!r}. Choose from {', '.join(names)}.")
-
-
-def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
-    """The scopes are of one layout."""
-    if not (family.pairs and scopes):
-        return []
-    count, estimates = family.chosen_from or len(family.pairs), scopes[0].estimates
-    level, resamples = bonferroni_level(count), enough_resamples(2 * estimates.resamples, count)
-    resamplers = dict.fromkeys(
-        estimates.resamplers[cell] for scope in scopes for cell in scope.cells
-    )
-    gaps = for_each(lambda resampler: _differences(resampler, family.pairs, resamples), resamplers)
-    found = []
-    for scope in scopes:
-        for pair in family.pairs:
-            series = {cell: gaps[cell][pair] for cell in scope.cells if pair in gaps[cell]}
-            found.append(ScoreComparison(family, scope, pair, _result(scope, pair, series, level)))
-    return _both_ways(found, estimates, resamples)
-
-
-def _result(
-    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
-) -> Comparison:
-    result = with_verdict(combine(series, level), pair.metric, level)
-    names = (pair.first, pair.second)
-    if scope.lacks_many:
-        reason = why_unfair(scope.cells)
-    elif series and (lacking := [name for name in names if name not in scope.scores]):
-        reason = f"not every model and task has {lacking[0]}"
-    elif constant := [name for name in names if name in scope.constant]:
-        reason = f"{constant[0]} is constant"
-    elif np.isnan(result.difference):
-        reason = _why(series, pair)
-    else:
-        return replace(result, missing=scope.n_scored - result.n)
-    return Comparison(
-        np.nan, np.nan, np.nan, level, result.n, "undefined", reason, scope.n_scored - result.n
-    )
-
-
-def _both_ways(
-    compared: list[ScoreComparison], estimates: Estimates, resamples: int
-) -> list[ScoreComparison]:
-    """Leaving the truncated answers out can turn a verdict, so each is tried with them as well."""
-    doubtful = [
-        one
-        for one in compared
-        if one.result.reason is None and any(cell.truncated.any() for cell in one.scope.cells)
-    ]
-    cases: dict[ScoredCell, set[tuple[ScorePair, str]]] = defaultdict(set)
-    for one in doubtful:
-        for cell in one.scope.cells:
-            cases[cell].add((one.pair, one.result.verdict))
-    gaps = for_each(
-        lambda resampler: _with_truncated(resampler, cases[resampler.cell], resamples),
-        [estimates.resamplers[cell] for cell in cases],
-    )
-    for one in doubtful:
-        case, level = (one.pair, one.result.verdict), one.result.level
-        series = {cell: gaps[cell][case] for cell in one.scope.cells if case in gaps[cell]}
-        other = with_verdict(combine(series, level), one.pair.metric, level)
-        verdict = other.verdict if other.verdict == one.result.verdict else DEPENDS
-        result = replace(one.result, verdict=verdict)
-        compared[compared.index(one)] = replace(one, result=result, with_truncated=other)
-    return compared
-
-
-def _with_truncated(
-    resampler: Resampler, cases: set[tuple[ScorePair, str]], resamples: int
-) -> dict[tuple[ScorePair, str], BootstrapSeries]:
-    """For each pair with its verdict so far, the differences once truncated answers count.
-
-    A truncated answer can lack a score, as it does a baseline. It then gets the value that is worst
-    for the verdict, so that a verdict stands only if no value could turn it.
-    """
-    cell, found = resampler.cell, {}
-    longest = np.nanmax(cell.length, initial=0)
-    length = np.where(cell.truncated & np.isnan(cell.length), longest + 1, cell.length)
-    counted = replace(resampler, cell=replace(cell, scores=cell.scores | {"length": length}))
-    known: dict[tuple[bytes, str], Floats] = {}
-    for pair, verdict in [
-        case for case in cases if cell.covers(case[0].first, case[0].second).any()
-    ]:
-        lean = {"better": 1, "worse": -1}.get(verdict, np.nan) * np.where(
-            cell.wrong, np.inf, -np.inf
-        )
-        columns = []
-        for name, worst in ((pair.first, -lean), (pair.second, lean)):
-            values = counted.cell.scores[name]
-            columns.append(np.where(cell.truncated & np.isnan(values), worst, values))
-        items = (cell.scored | cell.truncated) & ~np.isnan(columns).any(axis=0)
-        rows = []
-        for column in (np.where(items, column, np.nan) for column in columns):
-            if (key := (column.tobytes(), pair.metric)) not in known:
-                known[key] = counted.series([column], [pair.metric], resamples)[0, 0]
-            rows.append(known[key])
-        found[pair, verdict] = BootstrapSeries(rows[0] - rows[1], int(items.sum()))
-    return found
+def _known_name(typed: str, names: Sequence[str], kind: str) -> str:
+    """Return a typed name as `names` spells it."""
+    if typed in names:
+        return typed
+    for name in names:
+        if name.lower() == typed.lower():
+            return name
+    raise UspaceError(f"--compare names the {kind} {typed!r}. Choose from {', '.join(names)}.")
 
 
 def _differences(
     resampler: Resampler, pairs: Sequence[ScorePair], resamples: int
 ) -> dict[ScorePair, BootstrapSeries]:
-    """First minus second, for the pairs that share an item in this cell."""
-    cell, found = resampler.cell, {}
-    shared = {pair: cell.covers(pair.first, pair.second) for pair in pairs}
-    usable = [pair for pair in pairs if shared[pair].any()]
-    # Pairs on the same items and metric are resampled together, and a score in several only once.
-    for alike in group_by(usable, lambda pair: (pair.metric, shared[pair].tobytes())).values():
-        items = shared[alike[0]]
-        names = list(dict.fromkeys(name for pair in alike for name in (pair.first, pair.second)))
-        columns = [np.where(items, cell.scores[name], np.nan) for name in names]
-        rows = resampler.series(columns, [alike[0].metric], resamples)[:, 0]
-        series: dict[str, Floats] = dict(zip(names, rows, strict=True))
+    """Compute first minus second in one cell, for the pairs that share a scored answer there."""
+    shared_rows = {pair: resampler.cell.covers(*pair.names) for pair in pairs}
+    usable = [pair for pair in pairs if shared_rows[pair].any()]
+    differences = {}
+    # Pairs on the same rows and metric are resampled together, and a score in several only once.
+    for alike in group_by(usable, lambda p: (p.metric, shared_rows[p].tobytes())).values():
+        rows = shared_rows[alike[0]]
+        names = list(dict.fromkeys(name for pair in alike for name in pair.names))
+        all_series = resampler.score_series(names, rows, [alike[0].metric], resamples)[:, 0]
+        series = dict(zip(names, all_series, strict=True))
         for pair in alike:
-            found[pair] = BootstrapSeries(
-                series[pair.first] - series[pair.second], int(items.sum())
-            )
-    return found
+            gap = series[pair.first] - series[pair.second]
+            differences[pair] = BootstrapSeries(gap, int(rows.sum()))
+    return differences
 
 
-def _why(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -> str:
-    for cell, one in series.items():
-        if np.isnan(one.values[0]):
-            return why_undefined(cell.wrong[cell.covers(pair.first, pair.second)], pair.metric)
+def _average(
+    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
+) -> Comparison:
+    gap = combine(series, level, small_cells=scope.has_small_tasks)
+    return with_verdict(gap, pair.metric, level)
+
+
+def _result_on_scored(
+    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
+) -> Comparison:
+    """Return a comparison's result on the scored answers, or why it has no verdict."""
+    result = _average(scope, pair, series, level)
+    result = replace(result, missing=scope.n_scored - result.n)
+    absent = [name for name in pair.names if name not in scope.scores]
+    constant = [name for name in pair.names if name in scope.constant]
+    if scope.lacks_many:
+        reason = why_unfair(scope.cells)
+    elif series and absent:
+        reason = f"not every model and task has {absent[0]}"
+    elif constant:
+        reason = f"{constant[0]} is constant"
+    elif np.isnan(result.difference):
+        reason = _why_undefined(series, pair)
+    elif not result.reason and (too_few := why_too_few(list(series), pair.names)):
+        # The difference itself is sound. Its interval would be far too narrow.
+        return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=too_few)
+    else:
+        return result
+    return replace(
+        result, difference=np.nan, low=np.nan, high=np.nan, verdict="undefined", reason=reason
+    )
+
+
+def _why_undefined(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -> str:
+    for cell, gap in series.items():
+        if np.isnan(gap.values[0]):
+            return why_undefined(cell.wrong[cell.covers(*pair.names)], pair.metric)
     return "no scored item has both scores"
 
 
-def lens_against_length(
-    scopes: list[Scope], planned: Sequence[ScoreComparison] = ()
-) -> dict[Scope, ScoreComparison]:
-    """The product's own question, for each scope that has U-Lens.
+def _check_other_ways(
+    comparisons: list[ScoreComparison], resamplers: dict[ScoredCell, Resampler], resamples: int
+) -> list[ScoreComparison]:
+    """Make each comparison that has a verdict again in the other ways, and settle its verdict."""
+    rechecks_of: dict[ScoreComparison, list[_Recheck]] = {}
+    rechecks_in: dict[ScoredCell, set[_Recheck]] = defaultdict(set)
+    for comparison in comparisons:
+        pair, result = comparison.pair, comparison.result
+        cells = comparison.scope.cells_for(pair.metric)
+        ways = [] if result.reason else other_ways(cells)
+        rechecks_of[comparison] = [_Recheck(pair, result.verdict, way) for way in ways]
+        for cell in cells if ways else ():
+            rechecks_in[cell].update(rechecks_of[comparison])
+    gaps = for_each(
+        lambda resampler: _recheck(resampler, rechecks_in[resampler.cell], resamples),
+        [resamplers[cell] for cell in rechecks_in],
+    )
 
-    A gap gets only one interval: the planned one, or else one at the default family's level.
+    settled = []
+    for comparison in comparisons:
+        scope, pair, result = comparison.scope, comparison.pair, comparison.result
+        cells = scope.cells_for(pair.metric)
+        others = {}
+        for recheck in rechecks_of[comparison]:
+            series = {cell: gaps[cell][recheck] for cell in cells if recheck in gaps[cell]}
+            others[recheck.way] = _average(scope, pair, series, result.level)
+        verdicts = {way: other.verdict for way, other in others.items()}
+        kinds = deciding_answers(cells, result.verdict, verdicts)
+        if kinds:
+            result = replace(result, verdict=depends_on(kinds))
+        settled.append(replace(comparison, result=result, other_results=others, depends_on=kinds))
+    return settled
+
+
+def _recheck(
+    resampler: Resampler, rechecks: Collection[_Recheck], resamples: int
+) -> dict[_Recheck, BootstrapSeries]:
+    """Compute some differences in one cell, with further answers counted."""
+    cell = resampler.cell
+    differences = {}
+    usable = [recheck for recheck in rechecks if cell.covers(*recheck.pair.names).any()]
+    for way, alike in group_by(usable, lambda recheck: recheck.way).items():
+        counted = _with_truncated_lengths(way.apply(cell))
+        joined = counted.scored & ~cell.scored
+        way_resampler = replace(resampler, cell=counted)
+        known: dict[tuple[bytes, str], Floats] = {}
+        for recheck in alike:
+            metric = recheck.pair.metric
+            pair_values = _worst_case_values(counted, joined, recheck)
+            rows = counted.scored & ~np.isnan(pair_values).any(axis=0)
+            sides = []
+            for values in np.where(rows, pair_values, np.nan):
+                key = (values.tobytes(), metric)
+                if key not in known:
+                    known[key] = way_resampler.series([values], [metric], resamples)[0, 0]
+                sides.append(known[key])
+            differences[recheck] = BootstrapSeries(sides[0] - sides[1], int(rows.sum()))
+    return differences
+
+
+def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
+    """Give a truncated answer that has no length one beyond the longest."""
+    unknown = cell.truncated & np.isnan(cell.length)
+    if not unknown.any():
+        return cell
+    length = np.where(unknown, np.nanmax(cell.length, initial=0) + 1, cell.length)
+    return cell.with_scores(cell.scores | {"length": length})
+
+
+def _worst_case_values(cell: ScoredCell, joined: np.ndarray, recheck: _Recheck) -> Floats:
+    """Return [2, rows] the pair's values, with a stand-in where a newly counted answer has none.
+
+    A truncated answer lacks every baseline, for example. It gets the value that is worst for the
+    verdict, so that a verdict stands only if no value could turn it. Without a verdict for either
+    score there is no worst value, and the answer stays out.
     """
-    pair, having = _DEFAULT[0], [scope for scope in scopes if "ulens" in scope.scores]
-    known = {one.scope: one for one in planned if one.pair == pair}
-    others = [scope for scope in having if scope not in known]
-    family = ComparisonFamily("default", [pair], "", len(_DEFAULT))
-    known |= {one.scope: one for one in compare_scopes(family, others)}
-    return {scope: known[scope] for scope in having}
+    perfect = np.where(cell.wrong, np.inf, -np.inf)
+    stand_ins = {"better": (-perfect, perfect), "worse": (perfect, -perfect)}
+    first, second = stand_ins.get(recheck.verdict, (np.nan, np.nan))
+    pair_values = []
+    for name, stand_in in ((recheck.pair.first, first), (recheck.pair.second, second)):
+        aligned = cell.aligned_column(name, controlled=is_controlled(recheck.pair.metric))
+        values = cell.scores[name] if aligned is None else aligned
+        pair_values.append(np.where(joined & np.isnan(values), stand_in, values))
+    return np.array(pair_values)

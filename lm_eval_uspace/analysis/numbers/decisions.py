@@ -1,41 +1,58 @@
-"""What each score could keep at a risk, and how true `combined`'s chances are."""
+"""Compute what share of the answers each score could keep at a risk, in hindsight.
+
+The threshold is chosen on the very labels that it is judged by, so these shares promise nothing.
+`calibration.py` makes a gate that does. This module also checks `combined`'s chances.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import COMBINED, ScoredCell, score_names
+from lm_eval_uspace.analysis.score_names import COMBINED, score_names
 from lm_eval_uspace.analysis.stats.risk import Reliability, most_kept
-from lm_eval_uspace.grading.verdict import UNGRADED
 
 RISKS = (0.02, 0.05, 0.1, 0.2)
 
 
 class HindsightResult(NamedTuple):
-    """Of one model and task, with thresholds that were chosen on its own labels."""
+    """The results for one model and task."""
 
     kept: dict[str, list[float]]
-    """By score, the share of all answers at each of `RISKS`, as the mean over seeds."""
+    """By score, the share of all answers that could be kept at each of `RISKS`."""
     reliability: Reliability | None
+    """`combined`'s chances against what happened, if it was fitted."""
 
 
 def hindsight(scope: Scope) -> HindsightResult | None:
+    """Return the results for one model and task, or None if its answers allow none."""
     cells = scope.cells
     if scope.lacks_many or not all(cell.n_scored for cell in cells):
         return None
     names = [name for name in score_names(cells) if all(name in cell.scores for cell in cells)]
-    kept = {name: np.mean([_shares(cell, name) for cell in cells], 0).tolist() for name in names}
-    if not all(COMBINED in cell.fitted for cell in cells):
-        return HindsightResult(kept, None)
+    return HindsightResult({name: _kept_shares(cells, name) for name in names}, _reliability(cells))
+
+
+def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
+    """Return the share that one threshold for all seeds keeps at each risk.
+
+    Answers count as they would for a gate. An unfinished one is handed over, and one that looks
+    finished in service is wrong unless it was graded right.
+    """
+    keepable = {cell: cell.counted & cell.can_be_kept for cell in cells}
+    wrong = np.concatenate([cell.wrong[rows] for cell, rows in keepable.items()])
+    values = np.concatenate([cell.scores[score][rows] for cell, rows in keepable.items()])
+    total = sum(int(cell.counted.sum()) for cell in cells)
+    return [most_kept(wrong, values, risk) / total for risk in RISKS]
+
+
+def _reliability(cells: list[ScoredCell]) -> Reliability | None:
+    if not all(COMBINED in cell.info.fitted for cell in cells):
+        return None
     wrong = np.concatenate([cell.wrong[cell.covers(COMBINED)] for cell in cells])
     chance = np.concatenate([cell.scores[COMBINED][cell.covers(COMBINED)] for cell in cells])
-    # An items.csv may have been edited.
-    is_chance = len(chance) and ((chance >= 0) & (chance <= 1)).all()
-    return HindsightResult(kept, Reliability.of(wrong, chance) if is_chance else None)
-
-
-def _shares(cell: ScoredCell, name: str) -> list[float]:
-    """An unfinished answer is handed over, as by a gate. One without a verdict does not count."""
-    wrong, score = cell.wrong[cell.scored], cell.scores[name][cell.scored]
-    return [most_kept(wrong, score, risk) / (cell.status != UNGRADED).sum() for risk in RISKS]
+    # The values may come from an items.csv that was edited.
+    if len(chance) == 0 or not ((chance >= 0) & (chance <= 1)).all():
+        return None
+    return Reliability.of(wrong, chance)

@@ -1,201 +1,259 @@
-"""Every metric of every score in every cell, and their averages, with intervals."""
+"""Compute every metric of every score in every cell, and their averages, with intervals.
+
+Each cell is resampled once. A result is kept as a *series*: its value, and then its value in each
+resample. The series of an average is the average of the cells' series, so that any set of cells can
+be averaged without resampling again.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, resamplers
-from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
+from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, make_resamplers
 from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW, Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
-from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
 DROPS = tuple(f"{metric}_drop" for metric in RAW)
 """Raw minus controlled, both on the items in usable bins."""
 AUROC_ALL = "auroc_all"
-"""AUROC over all items, the unscored ones counting as wrong."""
+"""AUROC over all answers, with the model's failures counted as wrong."""
 RANDOM_AUPRC = "auprc_lc_random"
 """What a random score gets as its length-controlled AUPRC, in a score's own bins."""
 ACCURACIES = ("acc", "acc_all")
+"""Accuracy on the scored answers, and on all with the model's failures counted as wrong."""
 ANSWERS = "answers"
 """Stands in for a score beside the accuracies, as in lm-eval's table."""
+
+ResultKey = tuple[str, str]
+"""A score, or `ANSWERS`, and a metric."""
 
 
 @dataclass(frozen=True, eq=False)
 class BootstrapSeries:
+    """One result in one cell."""
+
     values: Floats
     """[1 + resamples] The value, then its resamples."""
     n: int
+    """The number of answers that it rests on."""
     in_bins: int | None = None
-    """For a controlled figure or a drop, how many of the n items are in usable bins."""
+    """For a controlled metric or a drop, how many of those answers are in usable bins."""
 
 
 @dataclass(frozen=True)
 class Estimate(Interval):
-    """The mean of one figure over some cells."""
+    """The mean of one result over some cells."""
 
     sd: float = np.nan
-    """Over seeds, or over models. NaN where there is only one."""
+    """The s.d. over seeds, or over models. NaN where there is only one."""
     cells: int = 0
+    """The number of cells that were averaged."""
     in_bins: int | None = None
 
 
+class _Request(NamedTuple):
+    cells: tuple[ScoredCell, ...]
+    key: ResultKey
+    small_cells: bool
+
+
 class Estimates:
-    """Resamples each cell once, and then averages over any of them."""
+    """Resamples each of some cells once, on first use, and then averages over any of them."""
 
     def __init__(self, cells: Sequence[ScoredCell], resamples: int) -> None:
+        self.cells = cells
         self.resamples = resamples
-        self.resamplers = resamplers(cells)
-        self._averages: dict[tuple[tuple[ScoredCell, ...], str, str], Estimate] = {}
+        self._averages: dict[_Request, Estimate] = {}
 
     @cached_property
-    def series(self) -> dict[ScoredCell, dict[tuple[str, str], BootstrapSeries]]:
-        """For each cell, by score and metric."""
-        return for_each(
-            lambda resampler: _cell_series(resampler, self.resamples), self.resamplers.values()
-        )
+    def resamplers(self) -> dict[ScoredCell, Resampler]:
+        return make_resamplers(self.cells)
 
-    def of(self, cells: Sequence[ScoredCell], score: str, metric: str) -> Estimate:
-        """The average over those of `cells` that have the score. Many parts ask for the same."""
-        key, asked = (score, metric), (tuple(cells), score, metric)
-        if asked not in self._averages:
-            found = {cell: self.series[cell][key] for cell in cells if key in self.series[cell]}
-            estimate = combine(found, LEVEL)
-            if score == ANSWERS and any(cell.lacks_many for cell in found):
-                estimate = _accuracy_range(found, estimate)
-            self._averages[asked] = estimate
-        return self._averages[asked]
+    @cached_property
+    def series(self) -> dict[ScoredCell, dict[ResultKey, BootstrapSeries]]:
+        """Every result of each cell."""
+        return for_each(partial(_cell_series, resamples=self.resamples), self.resamplers.values())
+
+    def average(
+        self, cells: Sequence[ScoredCell], score: str, metric: str, *, small_cells: bool = False
+    ) -> Estimate:
+        """Return the average over those cells that have the score. `small_cells` is `combine`'s."""
+        key = (score, metric)
+        request = _Request(tuple(cells), key, small_cells)
+        if request not in self._averages:
+            series = {cell: self.series[cell][key] for cell in cells if key in self.series[cell]}
+            estimate = combine(series, LEVEL, small_cells=small_cells)
+            if score == ANSWERS and any(cell.lacks_many for cell in cells):
+                low, high = accuracy_bounds(cells, metric)
+                reason = why_unfair(cells)
+                estimate = Estimate(np.nan, low, high, np.nan, estimate.n, reason, cells=len(cells))
+            self._averages[request] = estimate
+        return self._averages[request]
 
 
-def combine(series: dict[ScoredCell, BootstrapSeries], level: float) -> Estimate:
+def combine(
+    series: Mapping[ScoredCell, BootstrapSeries], level: float, *, small_cells: bool = False
+) -> Estimate:
+    """Average one result over cells, with its interval at some level.
+
+    Args:
+        series: The result in each cell.
+        level: Of the interval, such as 0.95.
+        small_cells: Among many small tasks, nearly every resample leaves one without a wrong
+            answer. With this flag such a cell keeps its own value in that resample.
+    """
     if not series:
         return Estimate(np.nan, np.nan, np.nan, np.nan, 0, "no item has it")
-    mean = average(_aligned(series))
-    found = summarise(mean, level, sum(one.n for one in series.values()))
-    sd = spread({cell: one.values[:1] for cell, one in series.items()})
-    in_bins = [one.in_bins for one in series.values() if one.in_bins is not None]
+    values = {cell: result.values for cell, result in series.items()}
+    if small_cells:
+        values = {cell: np.where(np.isnan(row), row[0], row) for cell, row in values.items()}
+    mean = average(_order_unmatched(values))
+    interval = summarise(mean, level, sum(result.n for result in series.values()))
+    in_bins = [result.in_bins for result in series.values() if result.in_bins is not None]
     return Estimate(
-        **vars(found), sd=sd, cells=len(series), in_bins=sum(in_bins) if in_bins else None
+        **vars(interval),
+        sd=spread({cell: row[:1] for cell, row in values.items()}),
+        cells=len(series),
+        in_bins=sum(in_bins) if in_bins else None,
     )
 
 
-def _aligned(series: dict[ScoredCell, BootstrapSeries]) -> dict[ScoredCell, Floats]:
-    """Without ids it is not known how far a task's seeds and models share their questions.
-
-    So their resamples are put in the same order of size, as if they rose and fell together. That
-    gives the widest interval that their mean can have.
-    """
-    values = {cell: one.values for cell, one in series.items()}
-    for number, own in enumerate(group_by(series, lambda cell: cell.task).values()):
-        if own[1:] and not all(cell.has_ids for cell in own):
-            order = np.random.default_rng(number).permutation(len(values[own[0]]) - 1)
-            values |= {c: np.append(values[c][0], np.sort(values[c][1:])[order]) for c in own}
-    return values
-
-
-def _accuracy_range(series: dict[ScoredCell, BootstrapSeries], of_the_rest: Estimate) -> Estimate:
-    """No value, and as bounds the accuracy if the missing answers are all wrong or all right."""
-    ends = {}
-    for cell, one in series.items():
-        right, missing = one.values[0] * one.n, cell.n_lacking
-        ends[cell] = np.array([right, right + missing]) / max(one.n + missing, 1)
-    low, high = average(ends).tolist()
-    reason, cells = why_unfair([*series]), of_the_rest.cells
-    return Estimate(np.nan, low, high, np.nan, of_the_rest.n, reason, cells=cells)
-
-
-def _cell_series(resampler: Resampler, resamples: int) -> dict[tuple[str, str], BootstrapSeries]:
-    """By score and metric."""
-    cell = resampler.cell
-    right = (~cell.wrong).astype(np.float64)
-    scored_right = np.where(cell.scored, right, np.nan)
-    found = {
-        (ANSWERS, "acc"): BootstrapSeries(
-            resampler.mean_series(scored_right, resamples), cell.n_scored
-        ),
-        (ANSWERS, "acc_all"): BootstrapSeries(resampler.mean_series(right, resamples), len(right)),
-    }
-    # Counted as wrong, an answer that awaits its verdict would pass for an error.
-    awaits = cell.facts is not None and UNGRADED in cell.status
-    if awaits:
-        found[ANSWERS, "acc_all"] = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
-    # A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
-    names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
-    columns = [np.where(cell.scored, cell.scores[name], np.nan) for name in names]
-    metrics = (*METRICS, *IN_BINS)
-    for name, rows in zip(names, resampler.series(columns, metrics, resamples), strict=True):
-        own, covered = dict(zip(metrics, rows, strict=True)), cell.covers(name)
-        n = int(covered.sum())
-        found |= {(name, metric): BootstrapSeries(own[metric], n) for metric in (BALANCED, "prr")}
-        chance = random_auprc(cell.wrong[covered], cell.length[covered])
-        found[name, RANDOM_AUPRC] = BootstrapSeries(
-            np.append(chance, np.full(resamples, np.nan)), n
-        )
-        for metric in RAW:
-            size, usable = bin_sizes(cell.wrong[covered], cell.length[covered], metric)
-            in_bins = int(size[usable].sum())
-            controlled, same_items = own[f"{metric}_lc"], own[f"{metric}_in_bins"]
-            found[name, metric] = BootstrapSeries(own[metric], n)
-            found[name, f"{metric}_lc"] = BootstrapSeries(controlled, n, in_bins)
-            found[name, f"{metric}_drop"] = BootstrapSeries(same_items - controlled, n, in_bins)
-    if awaits:
-        return found | {(name, AUROC_ALL): found[ANSWERS, "acc_all"] for name in names}
-    if cell.scored.all():
-        return found | {(name, AUROC_ALL): found[name, "auroc"] for name in names}
-    return found | _with_unscored(resampler, names, resamples)
-
-
-def _with_unscored(
-    resampler: Resampler, names: list[str], resamples: int
-) -> dict[tuple[str, str], BootstrapSeries]:
-    """NaN for a score that unscored items lack: its value would pass for one that holds them."""
-    cell = resampler.cell
-    # No score but length exists where the logits were not finite, so those items are excused.
-    needed = ~cell.scored & (cell.status != "non_finite")
-    columns = [
-        np.full(len(needed), np.nan) if np.isnan(values[needed]).any() else values
-        for values in (cell.scores[name] for name in names)
-    ]
-    series = resampler.series(columns, ["auroc"], resamples)[:, 0]
-    return {
-        (name, AUROC_ALL): BootstrapSeries(values, int((~np.isnan(column)).sum()))
-        for name, column, values in zip(names, columns, series, strict=True)
-    }
+def accuracy_bounds(cells: Sequence[ScoredCell], metric: str = "acc") -> tuple[float, float]:
+    """Return the mean accuracy if all lacking and undecided answers are wrong, and if all right."""
+    bounds = {}
+    for cell in cells:
+        known = cell.scored if metric == "acc" else cell.scored | cell.failed
+        right = (known & ~cell.wrong).sum()
+        unknown = cell.info.shortfall.size + cell.undecided.sum()
+        bounds[cell] = np.array([right, right + unknown]) / max(known.sum() + unknown, 1)
+    low, high = average(bounds).tolist()
+    return low, high
 
 
 def average(values: Mapping[ScoredCell, Floats]) -> Floats:
-    """Each model counts once, and within it each task. One NaN makes the mean NaN.
+    """Average arrays so that each model counts once, and within it each task. NaN spreads.
 
     With the same seeds in every task, this is the mean over tasks and then over seeds.
     """
-    means = []
-    for model in group_by(values, lambda cell: cell.model).values():
-        tasks = group_by(model, lambda cell: cell.task).values()
-        means.append(_mean([_mean([values[cell] for cell in task]) for task in tasks]))
-    return _mean(means)
-
-
-def _mean(arrays: list[Floats]) -> Floats:
-    """As `np.mean`, which is slow on so few."""
-    return sum(arrays[1:], arrays[0]) / len(arrays)
+    model_means = []
+    for model_cells in group_by(values, lambda cell: cell.model).values():
+        task_means = []
+        for task_cells in group_by(model_cells, lambda cell: cell.task).values():
+            task_means.append(_mean([values[cell] for cell in task_cells]))
+        model_means.append(_mean(task_means))
+    return _mean(model_means)
 
 
 def spread(values: Mapping[ScoredCell, Floats]) -> float:
-    """The sample s.d. of the models' means or, for a single model, of its seeds' means."""
-    parts = group_by(values, lambda cell: cell.model)
-    if len(parts) == 1 and len(set(seeds_by_task(list(values)).values())) == 1:
-        parts = group_by(values, lambda cell: cell.seed)
-    if len(parts) < 2:
+    """Return the sample s.d. of the models' means or, for a single model, of its seeds' means."""
+    groups = group_by(values, lambda cell: cell.model)
+    has_equal_seeds = len(set(seeds_by_task(list(values)).values())) == 1
+    if len(groups) == 1 and has_equal_seeds:
+        groups = group_by(values, lambda cell: cell.seed)
+    if len(groups) < 2:
         return math.nan
-    return float(np.std([average({c: values[c] for c in part}) for part in parts.values()], ddof=1))
+    means = [average({cell: values[cell] for cell in cells}) for cells in groups.values()]
+    return float(np.std(means, ddof=1))
 
 
 def seeds_by_task(cells: Sequence[ScoredCell]) -> dict[str, tuple[str, ...]]:
+    """Return the sorted seeds of each task."""
     by_task = group_by(cells, lambda cell: cell.task)
-    return {task: tuple(sorted(cell.seed for cell in own)) for task, own in by_task.items()}
+    return {task: tuple(sorted(cell.seed for cell in by_task[task])) for task in by_task}
+
+
+def _mean(arrays: list[Floats]) -> Floats:
+    """Return the mean of some arrays. `np.mean` is slow on so few."""
+    return sum(arrays[1:], arrays[0]) / len(arrays)
+
+
+def _order_unmatched(values: dict[ScoredCell, Floats]) -> dict[ScoredCell, Floats]:
+    """Reorder the resamples of cells whose items cannot be matched, so that they move together.
+
+    Without ids it is not known how far a task's seeds and models share their questions. Putting
+    their resamples in the same order of size gives the widest interval that their mean can have.
+    Each task gets another order, so that the tasks stay independent.
+    """
+    ordered = dict(values)
+    for number, cells in enumerate(group_by(values, lambda cell: cell.task).values()):
+        if len(cells) > 1 and not all(cell.can_be_matched for cell in cells):
+            order = np.random.default_rng(number).permutation(len(values[cells[0]]) - 1)
+            for cell in cells:
+                value, resamples = values[cell][0], values[cell][1:]
+                ordered[cell] = np.append(value, np.sort(resamples)[order])
+    return ordered
+
+
+def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, BootstrapSeries]:
+    """Compute every result of one cell."""
+    cell = resampler.cell
+    # A cell with nothing scored makes averages undefined. One that lacks a score is not in them.
+    names = [name for name in cell.scores if cell.covers(name).any() or not cell.n_scored]
+    results = _score_results(resampler, names, resamples)
+
+    right = (~cell.wrong).astype(np.float64)
+    accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
+    results[ANSWERS, "acc"] = BootstrapSeries(accuracy, cell.n_scored)
+    if not cell.is_fully_graded:
+        # An answer without a verdict is not wrong, so nothing can be said of all answers.
+        undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
+        results[ANSWERS, "acc_all"] = undefined
+        return results | {(name, AUROC_ALL): undefined for name in names}
+    accuracy_of_all = resampler.mean_series(right, resamples)
+    results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, len(right))
+    if cell.scored.all():
+        return results | {(name, AUROC_ALL): results[name, "auroc"] for name in names}
+    return results | _auroc_with_failures(resampler, names, resamples)
+
+
+def _score_results(
+    resampler: Resampler, names: list[str], resamples: int
+) -> dict[ResultKey, BootstrapSeries]:
+    """Compute each score's metrics on the scored answers, raw and controlled, and their drops."""
+    cell = resampler.cell
+    metrics = (*METRICS, *IN_BINS)
+    all_series = resampler.score_series(names, cell.measured, metrics, resamples)
+    results = {}
+    for name, score_series in zip(names, all_series, strict=True):
+        by_metric = dict(zip(metrics, score_series, strict=True))
+        covered = cell.covers(name) & cell.measured
+        wrong, length = cell.wrong[covered], cell.length[covered]
+        n = len(wrong)
+        for metric in (*RAW, BALANCED, "prr"):
+            results[name, metric] = BootstrapSeries(by_metric[metric], n)
+        without_interval = np.append(random_auprc(wrong, length), np.full(resamples, np.nan))
+        results[name, RANDOM_AUPRC] = BootstrapSeries(without_interval, n)
+        for metric in RAW:
+            sizes, usable = bin_sizes(wrong, length, metric)
+            in_bins = int(sizes[usable].sum())
+            controlled = by_metric[f"{metric}_lc"]
+            drop = by_metric[f"{metric}_in_bins"] - controlled
+            results[name, f"{metric}_lc"] = BootstrapSeries(controlled, n, in_bins)
+            results[name, f"{metric}_drop"] = BootstrapSeries(drop, n, in_bins)
+    return results
+
+
+def _auroc_with_failures(
+    resampler: Resampler, names: list[str], resamples: int
+) -> dict[ResultKey, BootstrapSeries]:
+    """Compute `AUROC_ALL`. It is undefined for a score that some of the failures lack."""
+    cell = resampler.cell
+    # No score but length exists where the logits were not finite, so those answers are excused.
+    needed = cell.failed & (cell.status != "non_finite")
+    undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
+    results = {(name, AUROC_ALL): undefined for name in names}
+    complete = [name for name in names if not np.isnan(cell.scores[name][needed]).any()]
+    if complete:
+        all_series = resampler.score_series(complete, cell.counted, ["auroc"], resamples)[:, 0]
+        for name, values in zip(complete, all_series, strict=True):
+            n = int((~np.isnan(cell.scores[name])).sum())
+            results[name, AUROC_ALL] = BootstrapSeries(values, n)
+    return results

@@ -1,23 +1,22 @@
-"""`combined` and `probe`: scores that are fitted on the labels, never on those of their own item.
+"""Fit the scores `combined` and `probe` on the labels, never on those of their own question.
 
-Their features and regularisation are fixed. Nothing is chosen by how well it does.
+`combined` is a logistic regression on the other scores and length, and `probe` one on the read-out
+state. Their features and regularisation are fixed: nothing is chosen by how well it does. With
+several tasks, each also gets a `_transfer` version that is fitted only on the other tasks.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import (
-    COMBINED,
-    PROBE,
-    ScoredCell,
-    fitted_names,
-    question_names,
-    unfitted_names,
-)
+from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups
+from lm_eval_uspace.analysis.numbers.folds import aligned_columns, fold_ids
+from lm_eval_uspace.analysis.questions import question_names
+from lm_eval_uspace.analysis.score_names import COMBINED, PROBE, fitted_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.logistic import (
     Features,
@@ -28,6 +27,7 @@ from lm_eval_uspace.analysis.stats.logistic import (
     is_finite,
     with_log_length,
 )
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
@@ -63,6 +63,7 @@ register(
 )
 
 MOST_LACKING = 0.25
+"""A score that more of the answers lack is left out, since they would get no fitted value."""
 
 
 @dataclass(frozen=True)
@@ -73,15 +74,58 @@ class _Recipe:
     fit: Fitter
 
 
+class _Target(NamedTuple):
+    """One fitted score, and the cells that one fit gives values for."""
+
+    score: str
+    cells: tuple[ScoredCell, ...]
+
+
+class _TrainingData(NamedTuple):
+    """The rows of some cells in turn."""
+
+    features: Features
+    wrong: Bools
+    labelled: Bools
+
+
+def with_fitted(table: AnswerTable, chosen: Sequence[str] | None = None) -> AnswerTable:
+    """Return the table with every fitted score that its labels allow.
+
+    Args:
+        table: A model that has a column of such a name already keeps it.
+        chosen: The scores to fit `combined` on. With them, it is fitted anew in any case.
+    """
+    if chosen is not None:
+        table = table.without_fitted([COMBINED, f"{COMBINED}_transfer"])
+    jobs: dict[_Target, Callable[[], list[Floats]]] = {}
+    for cells in comparable_groups([cell for cell in table.cells if cell.ids]):
+        jobs |= _fitting_jobs(COMBINED, partial(_combined_recipe, chosen=chosen), cells)
+        jobs |= _fitting_jobs(PROBE, _probe_recipe, cells)
+    if jobs:
+        import_module("sklearn.linear_model")  # Once, and not in each process.
+    new_scores: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
+    for target, cell_values in in_parallel("Fitting", jobs).items():
+        for cell, values in zip(target.cells, cell_values, strict=False):
+            if target.score not in cell.scores:
+                new_scores[cell][target.score] = values
+    return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
+
+
 def feature_names(cells: Sequence[ScoredCell], chosen: Sequence[str] | None = None) -> list[str]:
-    """What is fitted beside length: the scores that `--scores` has chosen, or else the default."""
+    """Return the scores that are fitted beside length: the `chosen` ones, or else the default."""
     if chosen is None:
         return [name for name, why in _why_unused(cells).items() if not why]
     return [name for name in chosen if name != "length"]
 
 
+def features_of(cell: ScoredCell, names: list[str]) -> Floats:
+    """Return [rows, scores + 1] the features of `combined`: these scores, and then length."""
+    return with_log_length([cell.column(name) for name in names], cell.length)
+
+
 def unused_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | None) -> list[str]:
-    """Names the scores that the fit leaves out, and why."""
+    """Return sentences that name the scores which the fit leaves out, and say why."""
     used = feature_names(cells, chosen)
     reasons = {
         name: why if chosen is None else "as --scores leaves it out"
@@ -95,124 +139,150 @@ def unused_sentences(cells: Sequence[ScoredCell], chosen: Sequence[str] | None) 
     ]
 
 
-def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
-    """By default a fit takes a run's single-pass scores, or all of a table's own."""
-    reasons: dict[str, str | None] = {}
-    for name in [name for name in unfitted_names(cells) if name != "length"]:
-        if not all(name in cell.scores for cell in cells if cell.ids):
-            reasons[name] = "as not every task and seed has it"
-        elif any(cell.is_added(name) for cell in cells):
-            reasons[name] = "as a new answer does not come with it"
-        else:
-            reasons[name] = None
-    # An answer that lacks one of the fit's scores gets no value at all.
-    names, total = [n for n in reasons if not reasons[n]], sum(cell.n_scored for cell in cells)
-    lacking = {
-        n: sum(int((c.scored & ~np.isfinite(c.column(n))).sum()) for c in cells) for n in names
-    }
-    sparse = [name for name in names if lacking[name] > MOST_LACKING * total]
-    if len(sparse) < len(names):
-        reasons |= dict.fromkeys(sparse, "as over a quarter of the answers lack a finite value")
-    return reasons
+def checked_choice(
+    table: AnswerTable, cells: Sequence[ScoredCell], typed: Sequence[str] | None
+) -> list[str] | None:
+    """Return the names in `--scores` as some of the table's cells spell them.
 
-
-def checked_choice(cells: Sequence[ScoredCell], typed: Sequence[str] | None) -> list[str] | None:
-    """The names in `--scores` as the cells spell them."""
+    Raises:
+        UspaceError: If a name is unknown, or its score was itself fitted on these labels.
+    """
     if typed is None:
         return None
-    known = {name.lower(): name for name in unfitted_names(cells)}
-    methods = (added for cell in cells if cell.facts for added in cell.facts.added)
-    supervised = [name for added in methods if added.cost["labels"] for name in added.scores]
+    spellings = {name.lower(): name for name in unfitted_names(cells)}
+    supervised = fitted_names(cells)
+    for _, facts in table.recorded(cells):
+        for method in facts.added:
+            if method.stored.cost["labels"]:
+                supervised += method.scores
     for name in typed:
-        if name.lower() in (*supervised, *fitted_names(cells)):
+        if name.lower() in supervised:
             raise UspaceError(
                 f"--scores names {name}, which was itself fitted on these labels, so a fit on it "
                 "would see those of its own test. Leave it out."
             )
-        if name.lower() not in known:
+        if name.lower() not in spellings:
             raise UspaceError(
                 f"--scores names {name!r}, which is no score here. Choose from: "
-                f"{', '.join(known.values())}."
+                f"{', '.join(spellings.values())}."
             )
-    return list(dict.fromkeys(known[name.lower()] for name in typed))
+    return list(dict.fromkeys(spellings[name.lower()] for name in typed))
 
 
-def features_of(cell: ScoredCell, names: list[str]) -> Floats:
-    return with_log_length([*map(cell.column, names)], cell.length)
+def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
+    """Return for each score why a default fit leaves it out, or None if the fit uses it.
+
+    By default a fit takes a run's single-pass scores, or all of a table's own.
+    """
+    reasons: dict[str, str | None] = {}
+    for name in unfitted_names(cells):
+        if name == "length":
+            continue
+        if not all(name in cell.scores for cell in cells if cell.ids):
+            reasons[name] = "as not every task and seed has it"
+        elif any(name in cell.info.costly for cell in cells):
+            reasons[name] = "as a new answer does not come with it"
+        else:
+            reasons[name] = None
+    candidates = [name for name, why in reasons.items() if not why]
+    most_lacking = MOST_LACKING * sum(cell.n_scored for cell in cells)
+    sparse = [name for name in candidates if _count_lacking(cells, name) > most_lacking]
+    if len(sparse) < len(candidates):
+        reasons |= dict.fromkeys(sparse, "as over a quarter of the answers lack a finite value")
+    return reasons
 
 
-def with_fitted(cells: list[ScoredCell], chosen: Sequence[str] | None = None) -> list[ScoredCell]:
-    """A cell that has a column of such a name keeps it, unless the fit's scores are `chosen`."""
-    if chosen is not None:
-        cells = [_without_combined(cell) for cell in cells]
-    jobs: dict[tuple[str, tuple[ScoredCell, ...]], Callable[[], list[Floats]]] = {}
-    for own in group_by([cell for cell in cells if cell.ids], lambda cell: cell.model).values():
-        for name, recipe_of in ((COMBINED, partial(_combined, chosen=chosen)), (PROBE, _probe)):
-            if any(name in cell.scores for cell in own):
-                continue
-            # Without ids it is not known which rows of two seeds are one item, so each is alone.
-            for task in group_by(own, lambda c: (c.task, "" if c.has_ids else c.seed)).values():
-                if recipe := recipe_of(task):
-                    jobs[name, (*task,)] = partial(_fit_within, recipe, task)
-            # Two sets of items of one task overlap, so neither is fitted on the other.
-            tasks = group_by(own, lambda cell: remove_tag(cell.task)).values()
-            if len(tasks) > 1 and (recipe := recipe_of(own)):
-                for task in tasks:
-                    jobs[f"{name}_transfer", (*task,)] = partial(_fit_on_others, recipe, task, own)
-    if jobs:
-        import_module("sklearn.linear_model")  # Once, and not in each process.
-    added: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in cells}
-    for (name, own_cells), columns in in_parallel("Fitting", jobs).items():
-        for cell, values in zip(own_cells, columns, strict=False):
-            added[cell][name] = values
-    return [
-        replace(c, scores=added[c] | c.scores, fitted=c.fitted | (added[c].keys() - c.scores))
-        for c in cells
-    ]
+def _count_lacking(cells: Sequence[ScoredCell], score: str) -> int:
+    """Count the scored answers that have no finite value of a score."""
+    return sum(int((cell.scored & ~np.isfinite(cell.column(score))).sum()) for cell in cells)
 
 
-def _without_combined(cell: ScoredCell) -> ScoredCell:
-    old = {name for name in cell.fitted if name.startswith(COMBINED)}
-    scores = {name: values for name, values in cell.scores.items() if name not in old}
-    return replace(cell, scores=scores, fitted=cell.fitted - old)
+def _fitting_jobs(
+    score: str, recipe_for: Callable[[list[ScoredCell]], _Recipe | None], cells: list[ScoredCell]
+) -> dict[_Target, Callable[[], list[Floats]]]:
+    """Return the fits that give one model's cells a score and its transfer version."""
+    jobs: dict[_Target, Callable[[], list[Floats]]] = {}
+    if any(score in cell.scores for cell in cells):
+        return jobs
+    for task_cells in _fitted_together(cells):
+        if recipe := recipe_for(task_cells):
+            jobs[_Target(score, tuple(task_cells))] = partial(_fit_within, recipe, task_cells)
+    # Two sets of items of one task overlap, so neither is fitted on the other.
+    tasks = group_by(cells, lambda cell: remove_tag(cell.task)).values()
+    recipe = recipe_for(cells) if len(tasks) > 1 else None
+    if recipe:
+        for task_cells in tasks:
+            target = _Target(f"{score}_transfer", tuple(task_cells))
+            jobs[target] = partial(_fit_on_others, recipe, task_cells, cells)
+    return jobs
 
 
-def _combined(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
+def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
+    """Group cells by model and task. Seeds whose items cannot be matched are each alone."""
+
+    def group(cell: ScoredCell) -> tuple[str, str, str]:
+        return cell.model, cell.task, "" if cell.can_be_matched else cell.seed
+
+    return list(group_by(cells, group).values())
+
+
+def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
+    """Add the columns by which the weak ones among the cross-fitted scores are measured."""
+    aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
+    for cells in _fitted_together([cell for cell in table.cells if cell.ids]):
+        for score in (COMBINED, PROBE):
+            if score in fitted_names(cells):
+                for cell, cell_columns in aligned_columns(cells, score).items():
+                    aligned[cell] |= cell_columns
+    return table.with_columns(aligned)
+
+
+def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
     names = feature_names(cells, chosen)
-    return _Recipe(partial(features_of, names=names), Logistic.fit) if names or chosen else None
+    if not (names or chosen):
+        return None
+    return _Recipe(partial(features_of, names=names), Logistic.fit)
 
 
-def _probe(cells: list[ScoredCell]) -> _Recipe | None:
-    """With C = 1 / d the prior on the logit has variance 1, however wide the model is."""
-    widths = {None if cell.states is None else cell.states.shape[1] for cell in cells}
-    width = widths.pop() if len(widths) == 1 else None
-    fit = partial(Logistic.fit, strength=width or 1, on_ranks=False)
-    return _Recipe(lambda cell: np.asarray(cell.states), fit) if width else None
+def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
+    """Return how to fit the probe, or None unless all cells have states of one width."""
+    widths = {0 if cell.info.states is None else cell.info.states.shape[1] for cell in cells}
+    if len(widths) > 1 or 0 in widths:
+        return None
+    # With C = 1 / d the prior on the logit has variance 1, however wide the model is.
+    fit = partial(Logistic.fit, strength=widths.pop(), on_ranks=False)
+    return _Recipe(lambda cell: np.asarray(cell.states), fit)
 
 
 def _fit_within(recipe: _Recipe, cells: list[ScoredCell]) -> list[Floats]:
-    """A column for each of one task's cells, or none if nothing can be fitted."""
-    ids = [id_ for names in question_names(cells).values() for _, id_ in names]
-    found = cross_fitted(*_joined(cells, recipe), ids, recipe.fit)
-    return [] if found is None else np.split(found, np.cumsum([len(c.ids) for c in cells])[:-1])
-
-
-def _fit_on_others(recipe: _Recipe, own: list[ScoredCell], every: list[ScoredCell]) -> list[Floats]:
-    """Likewise, from the other tasks' answers to other questions."""
-    others = [cell for cell in every if cell not in own]
-    names, (features, wrong, labelled) = question_names(every), _joined(others, recipe)
-    asked = {name for cell in own for name in names[cell]}
-    is_new = np.array([name not in asked for cell in others for name in names[cell]])
-    seen = labelled & is_new & is_finite(features)
-    if not is_enough(wrong[seen]):
+    """Cross-fit on one task. Return each cell's values, or nothing if the labels are too few."""
+    data = _training_data(recipe, cells)
+    values = cross_fitted(data.features, data.wrong, data.labelled, fold_ids(cells), recipe.fit)
+    if values is None:
         return []
-    fit = recipe.fit(features[seen], wrong[seen])
-    return [fit.probability(recipe.features(cell)).astype(np.float64) for cell in own]
+    cell_ends = np.cumsum([len(cell.rows) for cell in cells])
+    return np.split(values, cell_ends[:-1])
 
 
-def _joined(cells: list[ScoredCell], recipe: _Recipe) -> tuple[Features, Bools, Bools]:
-    return (
-        np.concatenate([recipe.features(cell) for cell in cells]),
-        np.concatenate([cell.wrong for cell in cells]),
-        np.concatenate([cell.scored for cell in cells]),
+def _fit_on_others(
+    recipe: _Recipe, targets: list[ScoredCell], all_cells: list[ScoredCell]
+) -> list[Floats]:
+    """Fit on the other tasks' answers to other questions. Return values as `_fit_within` does."""
+    others = [cell for cell in all_cells if cell not in targets]
+    questions = question_names(all_cells)
+    asked = set().union(*(questions[cell] for cell in targets))
+    is_other_question = [name not in asked for cell in others for name in questions[cell]]
+    data = _training_data(recipe, others)
+    training = data.labelled & np.array(is_other_question) & is_finite(data.features)
+    if not is_enough(data.wrong[training]):
+        return []
+    fit = recipe.fit(data.features[training], data.wrong[training])
+    return [fit.probability(recipe.features(cell)).astype(np.float64) for cell in targets]
+
+
+def _training_data(recipe: _Recipe, cells: list[ScoredCell]) -> _TrainingData:
+    return _TrainingData(
+        features=np.concatenate([recipe.features(cell) for cell in cells]),
+        wrong=np.concatenate([cell.wrong for cell in cells]),
+        labelled=np.concatenate([cell.measured for cell in cells]),
     )

@@ -1,36 +1,52 @@
-"""`--compare-models A:B`: two runs on the items that both have, under the same resamples."""
+"""`--compare-models A:B`: compare two models on the items that both have, under the same resamples.
+
+Each cell of A is paired with a cell of B, and both are cut to their shared items. The results of
+the cut cells are then averaged over the pairs and tasks, and subtracted.
+"""
 
 import json
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from itertools import compress
-from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
+from lm_eval_uspace.analysis import columns, counting
+from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.numbers.estimates import (
     ACCURACIES,
     ANSWERS,
     LEVEL,
-    BootstrapSeries,
     Estimates,
+    ResultKey,
 )
-from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, ScopeLayout
-from lm_eval_uspace.analysis.scored import ScoredCell, how_to_complete, score_names, why_unfair
+from lm_eval_uspace.analysis.numbers.scopes import ALL_TASKS, Scope, ScopeLayout
+from lm_eval_uspace.analysis.numbers.verdicts import why_too_few, with_sign_test
+from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS, Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
-from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import digest
 from lm_eval_uspace.utils.formatting import remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
-MEAN_LENGTH, ANCHOR_RATE = "length", "anchor_rate"
-Key = tuple[str, str]
-CellPair = tuple[ScoredCell, ScoredCell]
+MEAN_LENGTH = "length"
+ANCHOR_RATE = "anchor_rate"
+"""The share of an answer's words, with its thinking, that are among the paper's words of doubt."""
+UNDECIDED_RIGHT = "acc_undecided_right"
+UNDECIDED_WRONG = "acc_undecided_wrong"
+"""Accuracy with the undecided answers as right and as wrong, given only if there are any."""
+_ALL_ACCURACIES = (*ACCURACIES, UNDECIDED_RIGHT, UNDECIDED_WRONG)
+# A word, with any apostrophes and hyphens within it, such as `isn't` or `ill-defined`.
+_WORD = re.compile(r"\w+(?:['-]\w+)*")
+# Two columns that `_cut_to_shared` adds: whether the answers of both models are finished, and
+# whether either of them is undecided.
+_BOTH_FINISHED = "both_finished"
+_ANY_UNDECIDED = "any_undecided"
 
 
 @dataclass(frozen=True)
@@ -39,189 +55,237 @@ class ModelComparison:
 
     first: str
     second: str
-    gaps: dict[str, dict[Key, Interval]]
+    gaps: dict[str, dict[ResultKey, Interval]]
     """By task, and then by score and metric. With several tasks, their mean comes last."""
-    sides: dict[str, dict[Key, tuple[float, float]]]
-    """Each model's own figure on the same items."""
+    sides: dict[str, dict[ResultKey, tuple[float, float]]]
+    """Each model's own result on the same items, under the same keys."""
+    length_units: dict[str, set[str]]
+    """By task, the units of its lengths. An empty text stands for one that is not known."""
 
 
-def compare_models(asked: str, layout: ScopeLayout) -> ModelComparison:
-    cells = [cell for scope in layout.tasks for cell in scope.cells]
-    names = _two_models(asked, cells)
-    if unfair := [cell for cell in cells if cell.model in names and cell.lacks_many]:
-        why = f"{why_unfair(unfair)}. {how_to_complete(unfair)}"
-        raise UspaceError(f"Cannot compare {asked} yet: {why}")
-    tasks = _shared_tasks(names, layout)
-    shared = list(dict.fromkeys(c for pairs in tasks.values() for pair in pairs for c in pair))
-    estimates = Estimates(shared, layout.estimates.resamples)
-    series = {cell: estimates.series[cell] | _of_texts(cell, estimates) for cell in shared}
-    scopes = {task: [pairs] for task, pairs in tasks.items()}
-    if len(tasks) > 1:
-        scopes[ALL_TASKS] = list(tasks.values())
-    gaps: dict[str, dict[Key, Interval]] = {task: {} for task in scopes}
-    sides: dict[str, dict[Key, tuple[float, float]]] = {task: {} for task in scopes}
-    keys = [(ANSWERS, metric) for metric in (*ACCURACIES, MEAN_LENGTH, ANCHOR_RATE)]
-    keys += [(name, metric) for name in score_names(shared) for metric in METRICS]
-    for task, own in scopes.items():
-        used = {cell for pairs in own for pair in pairs for cell in pair}
-        for key in [key for key in keys if all(key in series[cell] for cell in used)]:
-            values = {cell: series[cell][key].values for cell in used}
-            a, b = np.mean([_weighted(pairs, values) for pairs in own], axis=0)
-            gaps[task][key] = summarise(a - b, LEVEL, _having(used, key))
-            sides[task][key] = float(a[0]), float(b[0])
-    return ModelComparison(*names, gaps, sides)
+class _CellPair(NamedTuple):
+    """A cell of each model, with the same items."""
+
+    first: ScoredCell
+    second: ScoredCell
 
 
-def _weighted(pairs: list[CellPair], values: dict[ScoredCell, Floats]) -> Floats:
-    """[2, 1 + resamples] Each side's mean over the pairs, which count by their items."""
-    each = [(values[first], values[second]) for first, second in pairs]
-    return np.average(each, axis=0, weights=[len(first.ids) for first, _ in pairs])
+def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparison:
+    """Compare two models on each task that they share, and on the mean over those.
 
-
-def _two_models(asked: str, cells: list[ScoredCell]) -> tuple[str, str]:
-    """A name may hold colons of its own, as in `steer=ambiguity:2`, so each place is tried."""
-    splits = [(asked[:n], asked[n + 1 :]) for n, sign in enumerate(asked) if sign == ":"]
-    pairs = {(_model(first, cells), _model(second, cells)) for first, second in splits}
-    found = [(first, second) for first, second in pairs if first and second and first != second]
-    if len(found) != 1:
-        known = ", ".join(map(repr, dict.fromkeys(cell.model for cell in cells)))
-        raise UspaceError(
-            f"Cannot read --compare-models {asked}. Write two different models with a colon "
-            f"between, each by its name, its run folder or a part that no other has: {known}."
-        )
-    return found[0]
-
-
-def _model(typed: str, cells: list[ScoredCell]) -> str | None:
-    """By its whole name, or else by a folder, a setting in its tag, or any part."""
-    typed, aliases = typed.strip(), {}
-    for model, own in group_by(cells, lambda cell: cell.model).items():
-        tags = model.removeprefix(remove_tag(model)).strip(" []")
-        folders = [part.run.path.name for c in own if c.facts for part in c.facts.parts]
-        aliases[model] = {PurePosixPath(model).name, tags, *tags.split(", "), *folders}
-    for matches in (
-        [model for model in aliases if model == typed],
-        [m for m, own in aliases.items() if {typed, PurePosixPath(typed).name} & own],
-        [model for model in aliases if typed.lower() in model.lower()],
-    ):
-        if typed and matches:
-            return None if matches[1:] else matches[0]
-    return None
-
-
-def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list[CellPair]]:
-    """Two sets of items of one task are paired too, on the questions that both have."""
-    first, second = ([s for s in layout.tasks if s.model == name] for name in names)
-    tasks = {}
-    for task, ours in group_by(first, lambda scope: remove_tag(scope.task)).items():
-        theirs = [scope for scope in second if remove_tag(scope.task) == task]
-        pairs = [(a, b) for a in ours for b in theirs]
-        if pairs:
-            a, b = min(
-                pairs, key=lambda p: (p[0].task != p[1].task, bool(p[0].apart or p[1].apart))
-            )
-            name = a.task if a.task == b.task else task
-            if cell_pairs := _cell_pairs(a.cells, b.cells, name):
-                tasks[name] = cell_pairs
-    if not tasks:
-        own = [f"{s.model} has {s.task}" for s in (*first, *second)]
-        raise UspaceError(
-            f"{names[0]} and {names[1]} share no item: {'; '.join(own)}. Items are paired by task "
-            "and id, so a table needs a column `id`, and any `question` must be the same. If two "
-            "tasks are one, add --same-task A=B."
-        )
-    return tasks
-
-
-def _cell_pairs(first: list[ScoredCell], second: list[ScoredCell], task: str) -> list[CellPair]:
-    """Seed by seed if both have the same seeds, and else each with each."""
-    is_alike = {cell.seed for cell in first} == {cell.seed for cell in second}
-    made: dict[tuple[ScoredCell, str], ScoredCell] = {}
-
-    def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
-        """A cell that comes out the same beside several others is resampled only once."""
-        own = replace(_as_far_as(cell, other), task=task)
-        lacking = [np.flatnonzero(np.isnan(values)).tolist() for values in own.scores.values()]
-        return made.setdefault((cell, digest([own.ids, own.scored.tolist(), lacking])), own)
-
-    pairs = [(a, b) for a in first for b in second if a.seed == b.seed or not is_alike]
-    cuts = [(cut(a, b), cut(b, a)) for a, b in pairs if a.has_ids and b.has_ids]
-    return [pair for pair in cuts if pair[0].ids]
-
-
-def _as_far_as(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
-    """The items that both have. An answer is scored, and has a score, only if the other's does.
-
-    Otherwise a larger budget would seem to change answers that are the same in both.
+    Raises:
+        UspaceError: If one of them lacks many answers, or if they share no item.
     """
-    by_question = _question_form(cell) == _question_form(other) != ""
-    ours, theirs = (_graded_items(one, by_question=by_question) for one in (cell, other))
-    shared = [item for item in ours if item in theirs]
-    kept = cell.only(np.isin(np.arange(len(cell.ids)), [ours[item] for item in shared]))
-    rows = [theirs[item] for item in shared]
-    status = np.where(kept.scored & ~other.scored[rows], "no_answer", kept.status)
-    scores = {
-        name: np.where(np.isnan(other.column(name)[rows]), np.nan, values)
-        for name, values in kept.scores.items()
-    }
-    return replace(kept, status=status, scores=scores)
-
-
-def _graded_items(cell: ScoredCell, *, by_question: bool) -> dict[tuple[str, str], int]:
-    """Each item's row. An id that names another question in each run is no shared item."""
-    questions = cell.questions if by_question and cell.questions else [""] * len(cell.ids)
-    return {
-        (id_, _gist(question)): row
-        for row, (id_, question) in enumerate(zip(cell.ids, questions, strict=True))
-        if cell.status[row] != UNGRADED
-    }
-
-
-def _gist(question: str) -> str:
-    """Without case, punctuation and its first word, which for a short one is its task's name."""
-    return re.sub(r"\W", "", question.lower().split(" ", 1)[-1])
-
-
-def _question_form(cell: ScoredCell) -> str:
-    """Only questions of one form can be compared. A stock task's, or a log's, hold its prompt."""
-    if cell.facts:
-        return "" if cell.facts.cell.items.is_builtin else "hash"
-    return "text" if cell.questions and not re.fullmatch("[0-9a-f]{24}", cell.questions[0]) else ""
-
-
-def _having(cells: Iterable[ScoredCell], key: Key) -> int:
-    """How many items a figure rests on."""
-    score, metric = key
-
-    def rows(cell: ScoredCell) -> Bools:
-        if score != ANSWERS:
-            return cell.covers(score)
-        return cell.scored if metric == "acc" else np.ones(len(cell.ids), bool)
-
-    return len({(cell.task, id_) for cell in cells for id_ in compress(cell.ids, rows(cell))})
-
-
-def _of_texts(cell: ScoredCell, estimates: Estimates) -> dict[Key, BootstrapSeries]:
-    """Means over all answers, the unfinished ones included."""
-    columns: dict[str, Floats] = {MEAN_LENGTH: cell.length}
-    if cell.answers:
-        columns[ANCHOR_RATE] = np.array([anchor_rate(one.trace().text) for one in cell.answers])
-    resampler = estimates.resamplers[cell]
-    return {
-        (ANSWERS, name): BootstrapSeries(
-            resampler.mean_series(values, estimates.resamples), len(values)
+    unfair = [cell for cell in layout.cells if cell.model in names and cell.ids and cell.lacks_many]
+    if unfair:
+        raise UspaceError(
+            f"Cannot compare {names[0]} and {names[1]} yet: {why_unfair(unfair)}. "
+            f"{how_to_complete(unfair)}"
         )
-        for name, values in columns.items()
-    }
+    pairs_by_task = _shared_tasks(names, layout)
+    all_cells = _cells_of(list(pairs_by_task.values()))
+    estimates = Estimates(all_cells, layout.estimates.resamples)
+    has_undecided = any(cell.rows[_ANY_UNDECIDED].any() for cell in all_cells)
+    row_values = {cell: _row_values(cell, has_undecided) for cell in all_cells}
+    series: dict[ScoredCell, dict[ResultKey, Floats]] = {}
+    for cell in all_cells:
+        series[cell] = {key: result.values for key, result in estimates.series[cell].items()}
+        for metric, values in row_values[cell].items():
+            mean = estimates.resamplers[cell].mean_series(values, estimates.resamples)
+            series[cell][ANSWERS, metric] = mean
+
+    averaged_tasks = {task: [pairs] for task, pairs in pairs_by_task.items()}
+    if len(pairs_by_task) > 1:
+        averaged_tasks[ALL_TASKS] = list(pairs_by_task.values())
+    comparison = ModelComparison(*names, gaps={}, sides={}, length_units={})
+    for task, task_pairs in averaged_tasks.items():
+        cells = _cells_of(task_pairs)
+        units = {cell.info.unit for cell in cells}
+        gaps, sides = {}, {}
+        for key in _result_keys(cells, has_one_unit=len(units - {""}) <= 1):
+            if not all(key in series[cell] for cell in cells):
+                continue
+            by_cell = {cell: series[cell][key] for cell in cells}
+            first, second = np.mean([_weighted(pairs, by_cell) for pairs in task_pairs], axis=0)
+            gap = summarise(first - second, LEVEL, _count_items(cells, key, row_values))
+            gaps[key] = _checked(gap, key, task_pairs, row_values)
+            sides[key] = float(first[0]), float(second[0])
+        comparison.gaps[task] = gaps
+        comparison.sides[task] = sides
+        comparison.length_units[task] = units
+    return comparison
 
 
 def anchor_rate(text: str) -> float:
-    """The share of a text's words that are among the paper's words of doubt."""
-    words = re.findall(r"\w+(?:['-]\w+)*", text.lower())
+    """Return the share of a text's words that are among the paper's words of doubt."""
+    words = _WORD.findall(text.lower())
     return sum(word in _anchors() for word in words) / len(words) if words else np.nan
 
 
 @cache
 def _anchors() -> frozenset[str]:
     terms = json.loads((files("lm_eval_uspace.model.lens") / "terms.json").read_bytes())
-    return frozenset(word.lower() for sides in terms.values() for word in sides["anchors"])
+    return frozenset(word.lower() for kind in terms.values() for word in kind["anchors"])
+
+
+def _shared_tasks(names: tuple[str, str], layout: ScopeLayout) -> dict[str, list[_CellPair]]:
+    """Return the pairs of cells for each task. Two sets of items of one task are paired too."""
+    first_scopes = [scope for scope in layout.tasks if scope.model == names[0]]
+    second_scopes = [scope for scope in layout.tasks if scope.model == names[1]]
+    second_by_task = group_by(second_scopes, lambda scope: remove_tag(scope.task))
+    pairs_by_task = {}
+    for task, item_sets in group_by(first_scopes, lambda scope: remove_tag(scope.task)).items():
+        candidates = [(a, b) for a in item_sets for b in second_by_task.get(task, ())]
+        if candidates:
+            first, second = min(candidates, key=_mismatch)
+            _check_same_rule(first, second)
+            name = first.task if first.task == second.task else task
+            if pairs := _pair_cells(first.cells, second.cells, name):
+                pairs_by_task[name] = pairs
+    if not pairs_by_task:
+        listed = "; ".join(f"{s.model} has {s.task}" for s in first_scopes + second_scopes)
+        raise UspaceError(
+            f"{names[0]} and {names[1]} share no item: {listed}. Items are paired by task, and by "
+            "their question or else their id, so a table needs a column `id` or `question`. If two "
+            "tasks are one, add --same-task A=B."
+        )
+    return pairs_by_task
+
+
+def _mismatch(scopes: tuple[Scope, Scope]) -> tuple[bool, bool]:
+    """Rank pairs of item sets: the very same set first, and then those that enter the averages."""
+    first, second = scopes
+    return first.task != second.task, bool(first.apart or second.apart)
+
+
+def _check_same_rule(first: Scope, second: Scope) -> None:
+    """Refuse two runs of a built-in task that have no metric in common."""
+    cells = first.cells + second.cells
+    metrics = {cell.info.rule for cell in cells if "," in cell.info.rule}  # As in `acc,none`.
+    if len(metrics) > 1:
+        raise UspaceError(
+            f"{first.name} and {second.name} are graded by different metrics, "
+            f"{' and '.join(sorted(metrics))}, so they cannot be compared. Name one that both have "
+            "with --grading, or run both with the same version of the task."
+        )
+
+
+def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) -> list[_CellPair]:
+    """Pair cells seed by seed if both models have the same seeds, and else each with each."""
+    has_same_seeds = {cell.seed for cell in first} == {cell.seed for cell in second}
+    known_cuts: dict[tuple[ScoredCell, bytes], ScoredCell] = {}
+
+    def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
+        """Cut a cell. One that comes out the same beside several others is resampled only once."""
+        shared = _cut_to_shared(cell, other, task)
+        flags = shared.rows[[_BOTH_FINISHED, _ANY_UNDECIDED]].to_numpy()
+        arrays = [shared.rows.index.to_numpy(), flags, np.isnan(list(shared.scores.values()))]
+        return known_cuts.setdefault((cell, b"".join(array.tobytes() for array in arrays)), shared)
+
+    pairs = []
+    for a in first:
+        for b in second:
+            if a.can_be_matched and b.can_be_matched and (a.seed == b.seed or not has_same_seeds):
+                pairs.append(_CellPair(cut(a, b), cut(b, a)))
+    return [pair for pair in pairs if pair.first.ids]
+
+
+def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
+    """Return a cell with just the items that count in both cells.
+
+    An answer is scored, and has a score, only if the other cell's is and does. Otherwise a larger
+    budget would seem to change answers that are the same in both.
+    """
+    other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}
+    is_shared = cell.counted & np.array([item in other_row_of for item in cell.matched_ids])
+    other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
+    rows = cell.rows[is_shared]
+    loses_partner = cell.scored[is_shared] & ~other.scored[other_rows]
+    changes = {
+        columns.COUNTS_AS: rows[columns.COUNTS_AS].mask(loses_partner, counting.FAILED),
+        _BOTH_FINISHED: ~cell.failed[is_shared] & ~other.failed[other_rows],
+        _ANY_UNDECIDED: cell.undecided[is_shared] | other.undecided[other_rows],
+    }
+    for name, values in cell.scores.items():
+        other_lacks = np.isnan(other.column(name)[other_rows])
+        changes[columns.score_column(name)] = np.where(other_lacks, np.nan, values[is_shared])
+    return cell.with_rows(rows.assign(**changes), task=task)
+
+
+def _cells_of(task_pairs: Sequence[Sequence[_CellPair]]) -> list[ScoredCell]:
+    """Return each cell that is in any pair, once."""
+    pairs = [pair for pairs in task_pairs for pair in pairs]
+    return list(dict.fromkeys(cell for pair in pairs for cell in pair))
+
+
+def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
+    """Return, for each result that is a mean over answers, each row's value or NaN."""
+    right = (~cell.wrong).astype(np.float64)
+    values = {
+        "acc": np.where(cell.scored, right, np.nan),
+        "acc_all": np.where(cell.rows[_ANY_UNDECIDED], np.nan, right),
+        MEAN_LENGTH: cell.length,
+    }
+    if has_undecided:
+        finished = cell.rows[_BOTH_FINISHED]
+        values[UNDECIDED_WRONG] = np.where(finished, right, np.nan)
+        values[UNDECIDED_RIGHT] = np.where(finished, right + cell.undecided, np.nan)
+    if cell.answers:
+        values[ANCHOR_RATE] = np.array([anchor_rate(each.trace().text) for each in cell.answers])
+    return values
+
+
+def _result_keys(cells: list[ScoredCell], *, has_one_unit: bool) -> list[ResultKey]:
+    """Return what is compared, in order. Lengths in different units are not."""
+    keys = [(ANSWERS, metric) for metric in (*_ALL_ACCURACIES, MEAN_LENGTH, ANCHOR_RATE)]
+    keys += [(name, metric) for name in score_names(cells) for metric in METRICS]
+    return [key for key in keys if has_one_unit or "length" not in key]
+
+
+def _weighted(pairs: list[_CellPair], series: dict[ScoredCell, Floats]) -> Floats:
+    """Return [2, 1 + resamples] each model's mean over the pairs, which count by their items."""
+    by_pair = [(series[pair.first], series[pair.second]) for pair in pairs]
+    return np.average(by_pair, axis=0, weights=[len(pair.first.ids) for pair in pairs])
+
+
+def _count_items(
+    cells: list[ScoredCell], key: ResultKey, row_values: dict[ScoredCell, dict[str, Floats]]
+) -> int:
+    """Count the items that a result rests on."""
+    score, metric = key
+    items: set[tuple[str, str]] = set()
+    for cell in cells:
+        rows: Bools = np.ones(len(cell.rows), bool)
+        if score != ANSWERS:
+            rows = cell.covers(score)
+        elif metric in _ALL_ACCURACIES:
+            rows = ~np.isnan(row_values[cell][metric])
+        items.update((cell.task, item) for item in compress(cell.matched_ids, rows))
+    return len(items)
+
+
+def _checked(
+    gap: Interval,
+    key: ResultKey,
+    task_pairs: list[list[_CellPair]],
+    row_values: dict[ScoredCell, dict[str, Floats]],
+) -> Interval:
+    """Return a gap whose interval claims no difference that rests on too few answers."""
+    score, metric = key
+    pairs = [pair for pairs in task_pairs for pair in pairs]
+    if score != ANSWERS:
+        for cells in zip(*pairs, strict=True):  # The first model's cells, then the second's.
+            if too_few := why_too_few(cells, [score]):
+                return replace(gap, low=np.nan, high=np.nan, reason=too_few)
+        return gap
+    if metric not in _ALL_ACCURACIES:
+        return gap
+    question_gaps: dict[tuple[str, str], float] = defaultdict(float)
+    for first, second in pairs:
+        questions = first.questions or first.matched_ids
+        question_of = dict(zip(first.matched_ids, questions, strict=True))
+        for cell, sign in ((first, 1), (second, -1)):
+            values = np.nan_to_num(row_values[cell][metric]).tolist()
+            for item, value in zip(cell.matched_ids, values, strict=True):
+                question_gaps[cell.task, question_of[item]] += sign * value
+    return with_sign_test(gap, np.array(list(question_gaps.values())), LEVEL)

@@ -1,25 +1,39 @@
-"""Line up cells by item id, so that one draw of items serves every score, seed and model."""
+"""Line up cells by item, so that one draw of items serves every score, seed and model.
 
+The cells of a task that share items form a *pool*. A resample draws from the pool, and each cell
+then counts its own answers to the drawn items. That is what makes comparisons paired.
+"""
+
+import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import ScoredCell
-from lm_eval_uspace.analysis.stats.arrays import Floats, Ints, Observations, numbered
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.stats.arrays import (
+    BALANCED,
+    Bools,
+    Floats,
+    Ints,
+    Observations,
+    numbered,
+)
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
 from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 T = TypeVar("T")
+# How much wider the interval of a weak fitted score is made. `folds.py` gives the reason.
+_WEAK_FIT_WIDENING = math.sqrt(2)
 
 
 @dataclass(frozen=True, eq=False)
 class Resampler:
-    """Resamples one cell, by drawing from the pool of ids that its task's cells have.
+    """Resamples one cell, by drawing from its pool.
 
     Its methods give a *series*: the value itself, then its value in each resample. Sums and
     differences of series are series too, which is how averages and drops get their intervals.
@@ -27,66 +41,114 @@ class Resampler:
 
     cell: ScoredCell
     positions: Ints
+    """The place of each of the cell's rows among the pool's items."""
     size: int
+    """The number of items in the pool."""
     seed: int
     questions: Ints | None
-    """Which of the pool's ids ask the same question, and so are drawn together."""
+    """Which of the pool's items ask the same question, and so are drawn together."""
+
+    def score_series(
+        self, names: Sequence[str], rows: Bools, metrics: Sequence[str], resamples: int
+    ) -> Floats:
+        """Measure some of the cell's scores on some rows.
+
+        Returns:
+            An array of the shape [scores, metrics, 1 + resamples].
+        """
+        values = [np.where(rows, self.cell.scores[name], np.nan) for name in names]
+        results = self.series(values, metrics, resamples)
+        for controlled in (False, True):
+            places = [n for n, metric in enumerate(metrics) if is_controlled(metric) == controlled]
+            for number, name in enumerate(names):
+                aligned = self.cell.aligned_column(name, controlled=controlled)
+                if places and aligned is not None:
+                    chosen = [metrics[place] for place in places]
+                    weak = self.series([np.where(rows, aligned, np.nan)], chosen, resamples)[0]
+                    results[number, places] = _widened(weak, chosen)
+        return results
 
     def series(self, scores: Sequence[Floats], metrics: Sequence[str], resamples: int) -> Floats:
-        """[scores, metrics, 1 + resamples] NaN in a score leaves that item out."""
+        """Measure any values, with one for each row. A NaN leaves its row out.
+
+        Returns:
+            An array of the shape [scores, metrics, 1 + resamples].
+        """
         data = Observations(
-            self._spread(self.cell.wrong) == 1,
-            np.nan_to_num(self._spread(self.cell.length)),
-            np.array([self._spread(values) for values in scores]),
+            self._in_pool_order(self.cell.wrong) == 1,
+            np.nan_to_num(self._in_pool_order(self.cell.length)),
+            np.array([self._in_pool_order(values) for values in scores]),
             self.questions,
         )
         return series(data, metrics, resamples, self.seed)
 
     def mean_series(self, values: Floats, resamples: int) -> Floats:
-        """[1 + resamples] The mean of the values that are not NaN."""
-        return mean_series(self._spread(values)[None], resamples, self.seed, self.questions)[0]
+        """Return the series of the mean of the values that are not NaN."""
+        pooled = self._in_pool_order(values)
+        return mean_series(pooled[None], resamples, self.seed, self.questions)[0]
 
-    def _spread(self, values: np.ndarray) -> Floats:
+    def _in_pool_order(self, values: np.ndarray) -> Floats:
+        """Return one value for each of the pool's items, with NaN where the cell has no answer."""
         pooled = np.full(self.size, np.nan)
         pooled[self.positions] = values
         return pooled
 
 
-def resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
-    found = {}
-    for task, own in group_by([cell for cell in cells if cell.ids], lambda c: c.task).items():
-        for number, (ids, members) in enumerate(_pools(own)):
-            index = {id_: position for position, id_ in enumerate(sorted(ids))}
+class _Pool(NamedTuple):
+    items: set[str]
+    cells: list[ScoredCell]
+
+
+def is_controlled(metric: str) -> bool:
+    """Return whether a metric compares answers only within bins of length."""
+    return metric == BALANCED or metric.endswith("_lc")
+
+
+def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
+    """Return a resampler for each cell that has any answer."""
+    resamplers = {}
+    answered = [cell for cell in cells if cell.ids]
+    for task, task_cells in group_by(answered, lambda cell: cell.task).items():
+        for number, pool in enumerate(_find_pools(task_cells)):
+            places = {item: place for place, item in enumerate(sorted(pool.items))}
             # A seed of its own keeps a task's draws independent of the other tasks'.
             seed = zlib.crc32(f"{number} {task}".encode(errors="replace"))
-            asked = {
-                i: q
-                for c in members
-                if c.questions
-                for i, q in zip(c.ids, c.questions, strict=True)
-            }
-            questions = numbered([asked.get(id_, f"id {id_}") for id_ in index])
-            for cell in members:
-                positions = np.array([index[id_] for id_ in cell.ids])
-                found[cell] = Resampler(cell, positions, len(index), seed, questions)
-    return found
+            question_of: dict[str, str] = {}
+            for cell in pool.cells:
+                question_of.update(zip(cell.matched_ids, cell.questions or (), strict=False))
+            questions = numbered([question_of.get(item, f"id {item}") for item in places])
+            for cell in pool.cells:
+                positions = np.array([places[item] for item in cell.matched_ids])
+                resamplers[cell] = Resampler(cell, positions, len(places), seed, questions)
+    return resamplers
 
 
-def _pools(cells: list[ScoredCell]) -> list[tuple[set[str], list[ScoredCell]]]:
-    """Cells that share an id share a pool. Cells that share none are resampled on their own."""
-    pools: list[tuple[set[str], list[ScoredCell]]] = []
+def for_each(
+    work: Callable[[Resampler], T], resamplers: Iterable[Resampler]
+) -> dict[ScoredCell, T]:
+    """Do some work for each cell, on several cores. Their order changes no result."""
+    jobs = {resampler.cell: partial(work, resampler) for resampler in resamplers}
+    return in_parallel("Resampling", jobs)
+
+
+def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
+    """Group one task's cells. Cells that share no item are resampled on their own."""
+    pools: list[_Pool] = []
     for cell in cells:
-        ids, members, apart = set(cell.ids), [cell], []
-        for pool_ids, pool_members in pools:
-            if ids.isdisjoint(pool_ids):
-                apart.append((pool_ids, pool_members))
+        joined = _Pool(set(cell.matched_ids), [cell])
+        separate = []
+        for pool in pools:
+            if joined.items.isdisjoint(pool.items):
+                separate.append(pool)
             else:
-                ids |= pool_ids
-                members += pool_members
-        pools = [*apart, (ids, members)]
+                joined.items.update(pool.items)
+                joined.cells.extend(pool.cells)
+        pools = [*separate, joined]
     return pools
 
 
-def for_each(work: Callable[[Resampler], T], some: Iterable[Resampler]) -> dict[ScoredCell, T]:
-    """On several cores. Each resampler has its own seed, so the order changes nothing."""
-    return in_parallel("Resampling", {one.cell: partial(work, one) for one in some})
+def _widened(results: Floats, metrics: Sequence[str]) -> Floats:
+    """Move the resamples of [metrics, 1 + resamples] further from their value."""
+    values = results[:, :1]
+    lowest = np.array([[-np.inf if metric == "prr" else 0] for metric in metrics])
+    return np.clip(values + _WEAK_FIT_WIDENING * (results - values), lowest, 1)

@@ -1,58 +1,74 @@
-"""a_cone under random orthonormal bases: the null for "the lens found something"."""
+"""Compute A-cone under random orthonormal bases, as the null for "the lens found something".
+
+If four random directions in the read-out state do as well as the U-Space basis, the lens has added
+nothing.
+"""
 
 from functools import lru_cache, partial
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.estimates import average
 from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
-from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats, Observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.store.trace import CATEGORIES, cone_norm
 from lm_eval_uspace.utils.parallel import in_parallel
 
 BASES = 200
 METRICS = ("auroc", "auroc_lc", "auroc_bal")
+# States that are projected at once, which bounds the memory.
 _BATCH = 256
 
 
 @lru_cache(maxsize=1)
 def random_bases(width: int) -> Floats:
-    """[d, BASES, 4] Uniformly drawn, and the same for every cell of a model."""
+    """Return [width, BASES, 4] bases that are drawn uniformly, and are the same at every call."""
     normal = np.random.default_rng(0).normal(size=(BASES, width, len(CATEGORIES)))
     q, r = np.linalg.qr(normal)
-    # QR's sign convention would favour some directions, and a_cone depends on signs.
+    # QR's sign convention would favour some directions, and A-cone depends on signs.
     signs = np.sign(np.diagonal(r, axis1=1, axis2=2))
     return np.ascontiguousarray((q * signs[:, None, :]).transpose(1, 0, 2))
 
 
-def random_metrics(cell: ScoredCell) -> Floats | None:
-    """[BASES, METRICS] a_cone's figures under each random basis. None without stored states."""
-    if cell.states is None or not cell.facts or "a_cone" in cell.facts.absent:
-        return None
-    states, bases = cell.states[cell.scored], random_bases(cell.states.shape[1])
+def random_metrics(cell: ScoredCell) -> Floats:
+    """Return [BASES, METRICS] A-cone's metrics under each random basis. The cell needs states."""
+    rows = cell.measured
+    states = np.asarray(cell.states)[rows]
+    bases = random_bases(states.shape[1])
     batches = np.split(states, range(_BATCH, len(states), _BATCH))
-    cones = np.concatenate(
-        [cone_norm(np.tensordot(one.astype(float), bases, 1)) for one in batches]
-    )
-    return measure(
-        Observations(cell.wrong[cell.scored], cell.length[cell.scored], cones.T), METRICS
-    )
+    cones = [cone_norm(np.tensordot(batch.astype(float), bases, 1)) for batch in batches]
+    data = Observations(cell.wrong[rows], cell.length[rows], np.concatenate(cones).T)
+    return measure(data, METRICS)
 
 
-def among_random(layout: ScopeLayout) -> dict[Scope, dict[str, Floats]]:
-    """By metric, a_cone's figure under each random basis, averaged as the scope's own are."""
-    jobs = {cell: partial(random_metrics, cell) for cell in layout.cells if cell.states is not None}
-    of_cells = {c: own for c, own in in_parallel("Random bases", jobs).items() if own is not None}
-    found = {}
-    for scope in [scope for scope in layout.every if of_cells.keys() >= set(scope.cells)]:
-        means = zip(METRICS, average({cell: of_cells[cell] for cell in scope.cells}).T, strict=True)
-        found[scope] = {metric: values for metric, values in means if not np.isnan(values).any()}
-    return found
+def among_random(table: AnswerTable, layout: ScopeLayout) -> dict[Scope, dict[str, Floats]]:
+    """Return, for each scope with a lens and by metric, A-cone's result under each random basis.
+
+    The cells are averaged as they are for the scope's own results.
+    """
+    jobs = {
+        cell: partial(random_metrics, cell)
+        for cell, facts in table.recorded(layout.cells)
+        if cell.info.states is not None and "a_cone" not in facts.absent
+    }
+    by_cell = in_parallel("Random bases", jobs)
+    results: dict[Scope, dict[str, Floats]] = {}
+    for scope in layout.all_scopes:
+        if all(cell in by_cell for cell in scope.cells):
+            results[scope] = {}
+            for column, metric in enumerate(METRICS):
+                cells = scope.cells_for(metric)
+                means = average({cell: by_cell[cell][:, column] for cell in cells})
+                if not np.isnan(means).any():
+                    results[scope][metric] = means
+    return results
 
 
 def percentile(value: float, others: Floats) -> float:
-    """The share of `others` below `value`, with ties counting half."""
-    share = np.mean(others < value) + np.mean(others == value) / 2
-    return np.nan if np.isnan(value) else float(share)
+    """Return the share of `others` that lie below a value, with ties counting half."""
+    if np.isnan(value):
+        return np.nan
+    return float(np.mean(others < value) + np.mean(others == value) / 2)

@@ -1,17 +1,24 @@
-"""What several seeds allow: votes among an item's answers, and AUROC within a question."""
+"""Compute what several seeds allow: votes among an item's answers, and AUROC within a question.
 
-from collections.abc import Callable, Sequence
+Both work on arrays of the shape [items, answers], which `_pivot` makes from a task's rows.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
+from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.verdicts import depends_on, with_sign_test
 from lm_eval_uspace.analysis.read.predictions import are_samples, can_vote
-from lm_eval_uspace.analysis.scored import DISAGREEMENT, PREDICTION, ScoredCell, seed_order
-from lm_eval_uspace.analysis.stats.arrays import Floats, numbered
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series
 from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
@@ -25,148 +32,221 @@ from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.analysis.stats.votes import Ballots, within_auroc
 from lm_eval_uspace.grading.verdict import UNGRADED
 
-MAJORITY, SHORTEST = "majority", "lowest:length"
-
-
-class ByItem:
-    """The cells of one model and task, with an item in each row and its answers by seed."""
-
-    def __init__(self, scope: Scope) -> None:
-        self.scope, self.cells = scope, sorted(scope.cells, key=seed_order)
-        asked = {
-            i: q for c in scope.cells for i, q in zip(c.ids, c.questions or c.ids, strict=True)
-        }
-        index = {id_: row for row, id_ in enumerate(sorted(asked))}
-        self._questions = numbered([asked[id_] for id_ in index])
-        self.counts = np.zeros(len(index), np.intp)
-        """How many answers each item has. They stand at the start of its row."""
-        self._places = []
-        for cell in self.cells:
-            rows = np.array([index[id_] for id_ in cell.ids])
-            self._places.append((rows, self.counts[rows]))
-            self.counts[rows] += 1
-
-    def table(self, column: Callable[[ScoredCell], NDArray], blank: object) -> NDArray:
-        """[items, seeds]"""
-        columns = [column(cell) for cell in self.cells]
-        table = np.full((len(self.counts), len(columns)), blank, columns[0].dtype)
-        for places, values in zip(self._places, columns, strict=True):
-            table[places] = values
-        return table
-
-    def scores(self, name: str) -> Floats:
-        return self.table(lambda cell: cell.column(name), np.nan)
-
-    def series(self, values: Sequence[Floats], resamples: int) -> Floats:
-        """[m, 1 + resamples] Means over the items, with the questions resampled."""
-        return mean_series(np.array(values), resamples, self.scope.seed, self._questions)
-
-    def intervals(self, values: Sequence[Floats]) -> list[Interval]:
-        return [
-            summarise(one, LEVEL, int((~np.isnan(own)).sum()))
-            for own, one in zip(values, self.series(values, self.scope.resamples), strict=True)
-        ]
-
-
-def within_questions(scope: Scope) -> dict[str, Interval]:
-    """By score. Empty if no item has both a right and a wrong answer."""
-    if scope.lacks_many or not are_samples(scope.cells):
-        return {}
-    items = ByItem(scope)
-    wrong, scored = items.table(lambda c: c.wrong, False), items.table(lambda c: c.scored, False)
-    values = [within_auroc(wrong, np.where(scored, items.scores(n), np.nan)) for n in scope.scores]
-    found = dict(zip(scope.scores, items.intervals(values), strict=True))
-    return found if found["length"].n else {}
+MAJORITY = "majority"
+SHORTEST = "lowest:length"
+# Two more columns that `_sample_rows` adds: an answer's place in an [items, answers] array.
+_ITEM = "item_number"
+_ANSWER = "answer_number"
+_NO_PREDICTION = -1
 
 
 @dataclass(frozen=True)
 class VoteResults:
-    """Of one model and task."""
+    """The votes of one model and task, in groups of k = 1, 2, 4, ... answers."""
 
     accuracy: dict[tuple[str, int], Interval]
     """By method and k."""
     tokens: dict[int, float]
-    """What a group of k answers costs, in the unit of `length`."""
+    """By k, what a group costs, in the unit of `length`."""
     k: int
-    """Where the methods are compared: the largest that half of the items or more reach."""
+    """The size at which methods are compared: the largest that half of the items reach."""
     best: str
-    """Among those that choose by a score. Length counts only if it is the only one."""
+    """The best method that chooses by a score. Length counts only if it is the only score."""
     against: dict[str, Comparison]
     """The best method minus the majority, and minus the shortest answer."""
     like_for_like: "VoteResults | None" = None
-    """On just the items that reach `k`, if some do not. Only there can sizes be compared."""
+    """The same on just the items that reach `k`, if some do not. Only there do sizes compare."""
+
+
+class _Samples(NamedTuple):
+    """What a vote needs. Each array is [items, answers], and an item's answers come first in it."""
+
+    predictions: Ints
+    """A number for each distinct prediction, or `_NO_PREDICTION`."""
+    right: Bools
+    undecided: Bools
+    scores: dict[str, Floats]
+    questions: Ints | None
+    """[items] Which items ask the same question. None if no two do."""
+
+
+def within_questions(scope: Scope) -> dict[str, Interval]:
+    """Return each score's AUROC among the answers to one item, averaged over the items.
+
+    The result is empty if no item has both a right and a wrong answer.
+    """
+    if scope.lacks_many or not are_samples(scope.cells):
+        return {}
+    rows = _sample_rows(scope)
+    wrong = _pivot(rows, rows[columns.WRONG], blank=False)
+    is_scored = rows[columns.COUNTS_AS] == counting.SCORED
+    aurocs = []
+    for name in scope.scores:
+        values = rows[columns.score_column(name)].where(is_scored)
+        aurocs.append(within_auroc(wrong, _pivot(rows, values, blank=np.nan)))
+    intervals = _mean_intervals(scope, aurocs, _question_numbers(rows))
+    results = dict(zip(scope.scores, intervals, strict=True))
+    return results if results["length"].n else {}
 
 
 def votes(scope: Scope) -> VoteResults | None:
+    """Return the accuracy of each way to choose among an item's answers, or None without votes."""
     if scope.lacks_many or not can_vote(scope.cells):
         return None
-    items = ByItem(scope)
-    said = items.table(lambda cell: cell.columns[PREDICTION], "")
-    numbers = {"": -1}
-    codes = np.array([[numbers.setdefault(one, len(numbers)) for one in row] for row in said])
-    right = items.table(lambda cell: cell.scored & ~cell.wrong, False)
-    # An answer that awaits its verdict would pass for a wrong one.
-    counts = items.counts * ~items.table(lambda cell: cell.status == UNGRADED, False).any(1)
-    # Disagreement has seen the answers outside the group, which the group's cost leaves out.
-    scores = {name: items.scores(name) for name in scope.scores if name != DISAGREEMENT}
-    scores = {
-        name: table
-        for name, table in scores.items()
-        if name not in scope.constant
-        and (~np.isnan(table[codes >= 0])).sum() >= ENOUGH_COVERAGE * (codes >= 0).sum()
-    }
-    if counts.max() < 2 or "length" not in scores:
+    rows = _sample_rows(scope)
+    samples = _gather_samples(scope, rows)
+    counts = _usable_answers(rows)
+    if counts.max() < 2 or "length" not in samples.scores:
         return None
-    found = _votes(items, codes, right, scores, counts)
-    even = np.where(counts >= found.k, np.minimum(counts, 2 * found.k - 1), 0)
-    if (even > 0).sum() == (counts > 0).sum() and found.k == max(found.tokens):
-        return found
-    return replace(found, like_for_like=_votes(items, codes, right, scores, even))
+    results = _count_votes(scope, samples, counts)
+    # Each item that reaches k then has exactly one group of k, and none of any larger size.
+    even_counts = np.where(counts >= results.k, np.minimum(counts, 2 * results.k - 1), 0)
+    if np.count_nonzero(even_counts) == np.count_nonzero(counts) and results.k == max(
+        results.tokens
+    ):
+        return results
+    return replace(results, like_for_like=_count_votes(scope, samples, even_counts))
 
 
-def _votes(
-    items: ByItem, codes: NDArray, right: NDArray, scores: dict[str, Floats], counts: NDArray
-) -> VoteResults:
-    """With the first `counts` answers to each item."""
+def _sample_rows(scope: Scope) -> pd.DataFrame:
+    """Return the rows of all seeds in turn, each with its place in an [items, answers] array."""
+    rows = pd.concat([cell.rows for cell in scope.cells])
+    items = np.unique(rows[columns.MATCHED_ID].to_numpy(), return_inverse=True)[1]
+    return rows.assign(**{_ITEM: items, _ANSWER: rows.groupby(items).cumcount()})
+
+
+def _pivot(rows: pd.DataFrame, values: pd.Series | NDArray, blank: object) -> NDArray:
+    """Arrange one value for each row as [items, answers], with `blank` after an item's last."""
+    items, answers = rows[_ITEM].to_numpy(), rows[_ANSWER].to_numpy()
+    values = np.asarray(values)
+    array = np.full((items.max() + 1, answers.max() + 1), blank, dtype=values.dtype)
+    array[items, answers] = values
+    return array
+
+
+def _question_numbers(rows: pd.DataFrame) -> Ints | None:
+    """Return [items] numbers that are equal for the items of one question, or None if none are."""
+    last_rows = rows.drop_duplicates(_ITEM, keep="last").sort_values(_ITEM)
+    pairs = zip(last_rows[columns.QUESTION], last_rows[columns.MATCHED_ID], strict=True)
+    return numbered([question or matched_id for question, matched_id in pairs])
+
+
+def _usable_answers(rows: pd.DataFrame) -> Ints:
+    """Return [items] how many answers each item has for a vote, or 0 if it can take no part.
+
+    An answer without a label would pass for a wrong one, so its whole item stays out. So does an
+    item that lies wholly outside a labelled sample.
+    """
+    classes = rows[columns.COUNTS_AS]
+    lacks_verdict = (rows[columns.STATUS] == UNGRADED) & (classes != counting.UNDECIDED)
+    is_graded = ~_pivot(rows, lacks_verdict, blank=False).any(axis=1)
+    is_sampled = _pivot(rows, classes != counting.UNSAMPLED, blank=False).any(axis=1)
+    return np.where(is_graded & is_sampled, np.bincount(rows[_ITEM]), 0)
+
+
+def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
+    numbers = {"": _NO_PREDICTION}
+    codes = np.array([numbers.setdefault(text, len(numbers)) for text in rows[columns.PREDICTION]])
+    takes_part = codes != _NO_PREDICTION
+    scores = {}
+    for name in scope.scores:
+        values = rows[columns.score_column(name)].to_numpy()
+        is_covered = (~np.isnan(values[takes_part])).sum() >= ENOUGH_COVERAGE * takes_part.sum()
+        # Disagreement has seen the answers outside the group, which the group's cost leaves out.
+        if is_covered and name != DISAGREEMENT and name not in scope.constant:
+            scores[name] = _pivot(rows, values, blank=np.nan)
+    is_right = (rows[columns.STATUS] == columns.SCORED) & ~rows[columns.WRONG]
+    return _Samples(
+        predictions=_pivot(rows, codes, blank=_NO_PREDICTION),
+        right=_pivot(rows, is_right, blank=False),
+        undecided=_pivot(rows, rows[columns.COUNTS_AS] == counting.UNDECIDED, blank=False),
+        scores=scores,
+        questions=_question_numbers(rows),
+    )
+
+
+def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
+    """Hold the votes among the first `counts` answers to each item. Undecided ones are wrong."""
     sizes = [2**power for power in range(int(counts.max()).bit_length())]
-    by_size = {k: _by_method(codes, right, scores, counts, k) for k in sizes}
-    values = {(method, k): own for k in sizes for method, own in by_size[k][0].items()}
-    accuracy = dict(zip(values, items.intervals([*values.values()]), strict=True))
-    k = max(k for k in sizes if k == 2 or 2 * (counts >= k).sum() >= (counts > 0).sum())
-    methods = [
-        m for m in by_size[k][0] if m != MAJORITY and (len(scores) == 1) == m.endswith(":length")
-    ]
+    by_size = {k: _accuracy_by_method(samples, counts, k) for k in sizes}
+    by_item = {(method, k): values for k in sizes for method, values in by_size[k].items()}
+    intervals = _mean_intervals(scope, list(by_item.values()), samples.questions)
+    accuracy = dict(zip(by_item, intervals, strict=True))
+
+    half_of_the_items = np.count_nonzero(counts) / 2
+    k = max(size for size in sizes if size == 2 or (counts >= size).sum() >= half_of_the_items)
+    methods = [method for method in by_size[k] if method != MAJORITY]
+    if len(samples.scores) > 1:
+        methods = [method for method in methods if not method.endswith(":length")]
     best = max(methods, key=lambda method: accuracy[method, k].value)
+
+    against = _test_best(scope, samples, by_size[k], best, len(methods))
+    if samples.undecided.any():
+        as_right = samples._replace(right=samples.right | samples.undecided)
+        values = _accuracy_by_method(as_right, counts, k)
+        for other, result in _test_best(scope, samples, values, best, len(methods)).items():
+            if result.verdict != against[other].verdict:
+                against[other] = replace(against[other], verdict=depends_on([counting.UNDECIDED]))
+    tokens = {size: _group_cost(samples, counts, size) for size in sizes}
+    return VoteResults(accuracy, tokens, k, best, against)
+
+
+def _test_best(
+    scope: Scope, samples: _Samples, by_method: dict[str, Floats], best: str, tried: int
+) -> dict[str, Comparison]:
+    """Compare the best of the methods tried with the majority and the shortest answer."""
     # Any of them might have come first, and each would have been held against two others.
-    level = bonferroni_level(2 * len(methods))
-    draws = enough_resamples(items.scope.resamples, 2 * len(methods))
+    level = bonferroni_level(2 * tried)
+    resamples = enough_resamples(scope.resamples, 2 * tried)
     others = [other for other in (MAJORITY, SHORTEST) if other != best]
-    gaps = items.series([values[best, k] - values[other, k] for other in others], draws)
-    n = accuracy[best, k].n
-    against = {
-        other: with_verdict(summarise(gap, level, n), "acc", level)
-        for other, gap in zip(others, gaps, strict=True)
-    }
-    return VoteResults(accuracy, {size: by_size[size][1] for size in sizes}, k, best, against)
+    item_gaps = np.array([by_method[best] - by_method[other] for other in others])
+    all_series = mean_series(item_gaps, resamples, scope.seed, samples.questions)
+    results = {}
+    for other, gaps, series in zip(others, item_gaps, all_series, strict=True):
+        interval = summarise(series, level, int((~np.isnan(gaps)).sum()))
+        if samples.questions is not None:
+            gaps = np.bincount(samples.questions, np.nan_to_num(gaps))
+        results[other] = with_verdict(with_sign_test(interval, gaps, level), "acc", level)
+    return results
 
 
-def _by_method(
-    said: NDArray, right: NDArray, scores: dict[str, Floats], counts: NDArray, k: int
-) -> tuple[dict[str, Floats], float]:
-    """Each method's accuracy on each item, as the mean over its groups of k; and a group's cost."""
-    groups = counts // k
-    is_whole = np.arange(said.shape[1] // k) < groups[:, None]
-    owners = is_whole.nonzero()[0]
+def _accuracy_by_method(samples: _Samples, counts: Ints, k: int) -> dict[str, Floats]:
+    """Return [items] each method's accuracy on each item, as the mean over its groups of k."""
+    ballots = Ballots(_groups(samples.predictions, counts, k), _groups(samples.right, counts, k))
+    by_group = {MAJORITY: ballots.majority()}
+    for name, values in samples.scores.items():
+        group_scores = _groups(values, counts, k)
+        by_group[f"lowest:{name}"] = ballots.lowest(group_scores)
+        by_group[f"filtered:{name}"] = ballots.filtered(group_scores)
+    return {method: _item_means(values, counts, k) for method, values in by_group.items()}
 
-    def grouped(table: NDArray) -> NDArray:
-        return table[:, : is_whole.shape[1] * k].reshape(len(table), -1, k)[is_whole]
 
-    def by_item(values: Floats) -> Floats:
-        return ratio(np.bincount(owners, values, len(counts)), groups)
+def _group_cost(samples: _Samples, counts: Ints, k: int) -> float:
+    """Return the mean length of a group of k answers, within each item and then over them."""
+    lengths = _groups(samples.scores["length"], counts, k).sum(axis=1)
+    return float(np.nanmean(_item_means(lengths, counts, k)))
 
-    ballots = Ballots(grouped(said), grouped(right))
-    found = {MAJORITY: by_item(ballots.majority())}
-    for name, table in scores.items():
-        found[f"lowest:{name}"] = by_item(ballots.lowest(grouped(table)))
-        found[f"filtered:{name}"] = by_item(ballots.filtered(grouped(table)))
-    return found, float(np.nanmean(by_item(grouped(scores["length"]).sum(1))))
+
+def _groups(values: NDArray, counts: Ints, k: int) -> NDArray:
+    """Cut each item's first `counts` answers into [groups, k], and drop those left over."""
+    most_groups = values.shape[1] // k
+    is_whole = np.arange(most_groups) < (counts // k)[:, None]
+    return values[:, : most_groups * k].reshape(len(values), most_groups, k)[is_whole]
+
+
+def _item_means(group_values: Floats, counts: Ints, k: int) -> Floats:
+    """Average values in the order of `_groups` within each item. It is NaN without a group."""
+    group_counts = counts // k
+    items = np.repeat(np.arange(len(counts)), group_counts)
+    return ratio(np.bincount(items, group_values, len(counts)), group_counts)
+
+
+def _mean_intervals(
+    scope: Scope, values: Sequence[Floats], questions: Ints | None
+) -> list[Interval]:
+    """Return the mean over the items of each array, with an interval from resampled questions."""
+    all_series = mean_series(np.array(values), scope.resamples, scope.seed, questions)
+    return [
+        summarise(series, LEVEL, int((~np.isnan(item_values)).sum()))
+        for item_values, series in zip(values, all_series, strict=True)
+    ]

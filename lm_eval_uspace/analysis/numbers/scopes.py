@@ -1,23 +1,32 @@
-"""Which cells each table averages, and how."""
+"""Decide which cells each table of a report averages.
+
+There is a `Scope` for each model and task, one for each model's mean over its tasks, and one for
+the mean across models. A task that cannot enter a mean is *set apart*, and gets its own finding.
+"""
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups
 from lm_eval_uspace.analysis.numbers.estimates import Estimate, Estimates, seeds_by_task
-from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, score_names
+from lm_eval_uspace.analysis.score_names import fitted_names, score_names
+from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.intervals import why_undefined
+from lm_eval_uspace.analysis.table import AnswerTable, RecordedCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
 from lm_eval_uspace.utils.formatting import counted, join_with_and, remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
+ALL_CHOICE_TASKS = "mean over multiple-choice tasks"
+"""The name of the second mean, where a report has generated and multiple-choice tasks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +37,8 @@ class Scope:
     task: str
     cells: list[ScoredCell]
     estimates: Estimates
+    table: AnswerTable
+    """The table that the cells were taken from."""
     apart: str | None = None
     """Why this task is in no average."""
     remarks: Sequence[str] = ()
@@ -47,38 +58,57 @@ class Scope:
 
     @property
     def seed(self) -> int:
-        """For resamples of its task's items, which are then the same for every model."""
+        """The seed for resamples of the task's items, which are then the same for every model."""
         return zlib.crc32(self.task.encode(errors="replace"))
 
+    @property
+    def recorded(self) -> list[RecordedCell]:
+        """The cells that were read from run folders, with the facts about their runs."""
+        return self.table.recorded(self.cells)
+
     def estimate(self, score: str, metric: str) -> Estimate:
-        return self.estimates.of(self.cells, score, metric)
+        """Return the mean of one score's metric, or of an accuracy, with its interval."""
+        cells = self.cells_for(metric)
+        return self.estimates.average(cells, score, metric, small_cells=self.has_small_tasks)
+
+    def cells_for(self, metric: str) -> list[ScoredCell]:
+        """Return the cells that a metric is averaged over. Small tasks enter only raw metrics."""
+        needs_bins = metric == BALANCED or "_lc" in metric or metric.endswith("_drop")
+        if needs_bins and self.has_small_tasks:
+            return [cell for cell in self.cells if cell not in self._small_cells] or self.cells
+        return self.cells
+
+    @cached_property
+    def has_small_tasks(self) -> bool:
+        """Whether this is a mean over a group of tasks, some too small for length control."""
+        return len({cell.task for cell in self.cells}) > 1 and bool(self._small_cells)
 
     @cached_property
     def scores(self) -> list[str]:
-        """Those that every model and task here has. A mean over only some is not comparable."""
+        """The scores that every model and task here has. A mean over only some would mislead."""
         parts = group_by(self.cells, lambda cell: (cell.model, cell.task)).values()
-        names = score_names(self.cells)
-        return [n for n in names if all(any(n in cell.scores for cell in own) for own in parts)]
+        shared = set.intersection(*(set(score_names(cells)) for cells in parts))
+        return [name for name in score_names(self.cells) if name in shared]
 
     @cached_property
     def constant(self) -> list[str]:
         """The scores, other than length, that have one value in each cell of some model."""
-
-        def is_constant(name: str, cells: list[ScoredCell]) -> bool:
-            sizes = [len(set(c.scores[name][c.covers(name)])) for c in cells if name in c.scores]
-            return sum(cell.n_scored for cell in cells) > len(cells) and max(sizes) == 1
-
-        models = group_by(self.cells, lambda cell: cell.model).values()
+        by_model = group_by(self.cells, lambda cell: cell.model).values()
         names = [name for name in self.scores if name != "length"]
-        return [name for name in names if any(is_constant(name, own) for own in models)]
+        return [name for name in names if any(_is_constant(name, cells) for cells in by_model)]
 
     @cached_property
     def twins(self) -> dict[str, str]:
-        """For each score that has the values of an earlier one on every answer, that one."""
-        whole = [name for name in self.scores if all(name in c.scores for c in self.cells)]
-        values = {n: np.concatenate([c.scores[n][c.scored] for c in self.cells]) for n in whole}
+        """For each score that equals an earlier one on every scored answer, that earlier one."""
+        if self.n_scored < 2:
+            return {}
+        values = {
+            name: np.concatenate([cell.scores[name][cell.scored] for cell in self.cells])
+            for name in self.scores
+            if all(name in cell.scores for cell in self.cells)
+        }
         twins: dict[str, str] = {}
-        for first, second in combinations(whole if self.n_scored > 1 else (), 2):
+        for first, second in combinations(values, 2):
             if np.allclose(values[first], values[second], rtol=1e-9, atol=0, equal_nan=True):
                 twins.setdefault(second, first)
         return twins
@@ -91,108 +121,146 @@ class Scope:
 
     @property
     def lacks_many(self) -> bool:
+        """Whether any cell lacks so many answers that no finding can be stated."""
         return any(cell.lacks_many for cell in self.cells)
 
     @property
-    def is_equally_long(self) -> bool:
-        return all(len(set(cell.length[cell.scored])) == 1 for cell in self.cells)
+    def has_biased_labels(self) -> bool:
+        """Whether any cell's labels are no fair sample, so that its scores cannot be measured."""
+        return any(cell.info.shortfall.label_bias for cell in self.cells)
 
     @property
+    def is_equally_long(self) -> bool:
+        """Whether all scored answers within each cell have the same length."""
+        return all(len(np.unique(cell.length[cell.scored])) == 1 for cell in self.cells)
+
+    @cached_property
     def uncontrolled(self) -> bool:
-        """Whether any cell's lengths tie into one bin."""
-        return any(is_one_bin(c.wrong[c.scored], c.length[c.scored]) for c in self.cells)
+        """Whether any cell's lengths tie into one bin, so that length control does nothing."""
+        return any(
+            is_one_bin(cell.wrong[cell.scored], cell.length[cell.scored]) for cell in self.cells
+        )
+
+    @cached_property
+    def _small_cells(self) -> set[ScoredCell]:
+        """The cells of the tasks in which some model or seed has no length-controlled AUROC."""
+        by_task = group_by(self.cells, lambda cell: cell.task).values()
+        return set().union(*(cells for cells in by_task if _why_no_control(cells)))
 
 
 @dataclass(frozen=True)
 class ScopeLayout:
-    """The scopes of some cells."""
+    """All scopes of some cells."""
 
     cells: list[ScoredCell]
     estimates: Estimates
     tasks: list[Scope]
-    """One per model and task."""
+    """One for each model and task."""
     means: list[Scope]
-    """One per model that has a task to average. With only one, it is that task's own scope."""
-    overall: Scope | None
+    """Each model's mean over its tasks. With only one task to average, it is that task's scope."""
+    across_models: list[Scope]
+    """The mean across models, if there is one. Multiple-choice tasks can have a second."""
 
     @property
     def by_model(self) -> list[Scope]:
         """Each model's mean, and the tasks that it leaves out. Every cell is in one of them."""
-        own = [*self.means, *(scope for scope in self.tasks if scope.apart)]
-        return sorted(own, key=lambda scope: scope.model)
+        set_apart = [scope for scope in self.tasks if scope.apart]
+        return sorted(self.means + set_apart, key=lambda scope: scope.model)
 
     @property
     def main(self) -> list[Scope]:
         """The scopes that get findings and comparisons."""
-        return self.by_model + ([self.overall] if self.overall else [])
+        return self.by_model + self.across_models
 
     @property
-    def every(self) -> list[Scope]:
-        return list(dict.fromkeys([*self.main, *self.tasks]))
+    def all_scopes(self) -> list[Scope]:
+        """The main scopes, and then the tasks that they average."""
+        return list(dict.fromkeys(self.main + self.tasks))
 
     @property
     def unscored_models(self) -> list[str]:
-        by_model = group_by(self.cells, lambda cell: cell.model)
-        return [model for model, own in by_model.items() if not any(c.n_scored for c in own)]
+        """The models that have no scored answer."""
+        scored = {cell.model for cell in self.cells if cell.n_scored}
+        return list(dict.fromkeys(cell.model for cell in self.cells if cell.model not in scored))
 
 
-def lay_out(cells: list[ScoredCell], resamples: int) -> ScopeLayout:
-    """Nothing is resampled until a scope is asked for an estimate."""
-    tasks, means, estimates = [], [], Estimates(cells, resamples)
-    for model, own in group_by([cell for cell in cells if cell.ids], lambda c: c.model).items():
-        scopes = _task_scopes(model, own, estimates)
+def lay_out(
+    table: AnswerTable, resamples: int, cells: list[ScoredCell] | None = None
+) -> ScopeLayout:
+    """Return the scopes of a table, or of cells taken from it. Nothing is resampled yet."""
+    cells = table.cells if cells is None else cells
+    estimates = Estimates(cells, resamples)
+    answered = [cell for cell in cells if cell.ids]
+    has_generated = not all(cell.info.ranks_options for cell in answered)
+
+    def mean_name(cells: list[ScoredCell]) -> str:
+        return ALL_CHOICE_TASKS if has_generated and cells[0].info.ranks_options else ALL_TASKS
+
+    tasks = []
+    means = []
+    for group in comparable_groups(answered):
+        model = group[0].model
+        by_task = group_by(group, lambda cell: cell.task)
+        apart = _tasks_set_apart(by_task)
+        scopes = [Scope(model, t, by_task[t], estimates, table, apart.get(t)) for t in by_task]
         tasks += scopes
-        used = [scope for scope in scopes if not scope.apart]
-        if len(used) > 1:
-            averaged = [cell for scope in used for cell in scope.cells]
-            means.append(
-                Scope(model, ALL_TASKS, averaged, estimates, remarks=_unequal_seeds(averaged))
-            )
+        averaged = [scope for scope in scopes if not scope.apart]
+        if len(averaged) > 1:
+            mean_cells = [cell for scope in averaged for cell in scope.cells]
+            mean = Scope(model, mean_name(group), mean_cells, estimates, table)
+            means.append(replace(mean, remarks=_remarks_on_mean(mean)))
         else:
-            means += used
-    return ScopeLayout(
-        cells, estimates, tasks, means, _across_models(means) if len(means) > 1 else None
-    )
+            means += averaged
+    across_models = []
+    for name, alike in group_by(means, lambda scope: mean_name(scope.cells)).items():
+        across_models += _across_models(alike, name)
+    return ScopeLayout(cells, estimates, tasks, means, across_models)
 
 
-def _task_scopes(model: str, cells: list[ScoredCell], estimates: Estimates) -> list[Scope]:
-    by_task = group_by(cells, lambda cell: cell.task)
-    apart = {task: _too_few(own) for task, own in by_task.items()}
-    # Item sets of one task overlap, so averaging two of them would count questions twice.
-    for sets in group_by(by_task, remove_tag).values():
-        earlier = earlier_versions({task: by_task[task] for task in sets})
-        for task, latest in earlier.items():
-            apart[task] = apart[task] or f"{latest} stands for this task, as the latest version"
-        if usable := [task for task in sets if not apart[task]]:
-            chosen = max(usable, key=lambda task: _standing(by_task[task]))
-            apart |= {
-                t: f"{chosen} stands for this task in the averages" for t in usable if t != chosen
-            }
-    return [Scope(model, task, own, estimates, apart[task]) for task, own in by_task.items()]
+def earlier_versions(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
+    """For each task that was run from a user's file which has changed since, return the latest.
 
-
-def earlier_versions(sets: dict[str, list[ScoredCell]]) -> dict[str, str]:
-    """For each set that was run from an own file which has changed since, the latest set."""
-    files = {task: facts.cell.items.source for task, own in sets.items() if (facts := own[0].facts)}
+    Args:
+        by_task: One model's cells.
+    """
+    files = {}
+    for task, cells in by_task.items():
+        item_set = cells[0].info.item_set
+        if item_set and item_set.source.startswith(OWN_FILE_PREFIX):
+            files[task] = remove_tag(task), item_set.source
     earlier: dict[str, str] = {}
-    for (_, source), versions in group_by(files, lambda t: (remove_tag(t), files[t])).items():
-        if source.startswith(OWN_FILE_PREFIX):
-            latest = max(versions, key=lambda task: _latest_date(sets[task]))
-            earlier |= {task: latest for task in versions if task != latest}
+    for versions in group_by(files, files.__getitem__).values():
+        latest = max(versions, key=lambda task: _latest_timestamp(by_task[task]))
+        earlier |= {task: latest for task in versions if task != latest}
     return earlier
 
 
-def _latest_date(cells: Sequence[ScoredCell]) -> float:
-    """As a timestamp, and 0 for tables."""
-    return max((cell.facts.date.timestamp() for cell in cells if cell.facts), default=0)
+def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
+    """Return why each of a model's tasks is left out of its mean, for those that are."""
+    earlier = earlier_versions(by_task)
+    apart = {task: why for task, cells in by_task.items() if (why := _why_no_control(cells))}
+    # If most tasks are too small for length control, as subtasks often are, they are averaged
+    # anyway. Then only a task without any AUROC is left out. A task's sets of items count once.
+    controlled = {remove_tag(task) for task in by_task if task not in apart and task not in earlier}
+    task_count = len(set(map(remove_tag, by_task)))
+    with_auroc = {task for task, cells in by_task.items() if all(map(_has_both_verdicts, cells))}
+    if 2 * len(controlled) < task_count and len(set(map(remove_tag, with_auroc))) > 1:
+        apart = {task: why for task, why in apart.items() if task not in with_auroc}
+
+    for task, latest in earlier.items():
+        apart.setdefault(task, f"{latest} stands for this task, as the latest version")
+    # Sets of items of one task overlap, so averaging two of them would count questions twice.
+    usable = [task for task in by_task if task not in apart]
+    for item_sets in group_by(usable, remove_tag).values():
+        chosen = max(item_sets, key=lambda task: _precedence(by_task[task]))
+        for task in item_sets:
+            if task != chosen:
+                apart[task] = f"{chosen} stands for this task in the averages"
+    return apart
 
 
-def _standing(cells: list[ScoredCell]) -> tuple[bool, int, float]:
-    is_paper = any(cell.facts and cell.facts.cell.items.is_paper for cell in cells)
-    return is_paper, sum(cell.n_scored for cell in cells), _latest_date(cells)
-
-
-def _too_few(cells: list[ScoredCell]) -> str | None:
+def _why_no_control(cells: list[ScoredCell]) -> str | None:
+    """Return why one of a task's cells has no length-controlled AUROC, or None if all have one."""
     for cell in cells:
         if not cell.usable_share > 0:
             where = f"with seed {cell.seed}, " if len(cells) > 1 else ""
@@ -200,37 +268,79 @@ def _too_few(cells: list[ScoredCell]) -> str | None:
     return None
 
 
-def _unequal_seeds(cells: list[ScoredCell]) -> list[str]:
-    seeds = seeds_by_task(cells)
-    if len(set(seeds.values())) == 1:
+def _has_both_verdicts(cell: ScoredCell) -> bool:
+    return 0 < cell.wrong[cell.scored].sum() < cell.n_scored
+
+
+def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
+    """Return whether a score has one value in each cell, and not just for want of answers."""
+    having = [cell for cell in cells if score in cell.scores]
+    most_values = max(len(np.unique(cell.scores[score][cell.covers(score)])) for cell in having)
+    return most_values == 1 and sum(cell.n_scored for cell in cells) > len(cells)
+
+
+def _latest_timestamp(cells: Sequence[ScoredCell]) -> float:
+    """Return when any of these cells was last run, or 0 for score tables."""
+    return max((cell.info.date.timestamp() for cell in cells if cell.info.date), default=0)
+
+
+def _precedence(cells: list[ScoredCell]) -> tuple[bool, int, float]:
+    """Rank a task's sets of items: the paper's comes first, then the largest, then the latest."""
+    is_paper = any(cell.info.item_set and cell.info.item_set.is_paper for cell in cells)
+    return is_paper, sum(cell.n_scored for cell in cells), _latest_timestamp(cells)
+
+
+def _remarks_on_mean(mean: Scope) -> list[str]:
+    remarks = []
+    seeds = seeds_by_task(mean.cells)
+    if len(set(seeds.values())) > 1:
+        listed = "; ".join(f"{task}: {', '.join(seeds[task])}" for task in seeds)
+        remarks.append(
+            f"The tasks have unequal seeds ({listed}). Each task is averaged over its own seeds "
+            "and counts once, and there is no s.d. over seeds."
+        )
+    return remarks + _remarks_on_small_tasks(mean)
+
+
+def _remarks_on_small_tasks(mean: Scope) -> list[str]:
+    if not mean.has_small_tasks:
         return []
-    each = "; ".join(f"{task}: {', '.join(own)}" for task, own in seeds.items())
+    by_task = group_by(mean.cells, lambda cell: cell.task)
+    large = [task for task, cells in by_task.items() if not _why_no_control(cells)]
+    controlled = f"are of {join_with_and(large)} alone" if large else "are undefined"
     return [
-        f"The tasks have unequal seeds ({each}). Each task is averaged over its own seeds and "
-        "counts once, and there is no s.d. over seeds."
+        f"{len(by_task) - len(large)} of the {len(by_task)} tasks are too small for length "
+        f"control. The raw results average all tasks, and the controlled ones {controlled}."
     ]
 
 
-def _across_models(means: list[Scope]) -> Scope | None:
-    """Only the tasks that all these models have, so that the s.d. is of models, not of tasks."""
-    tasks = [{cell.task for cell in scope.cells} for scope in means]
-    shared, others = set.intersection(*tasks), set.union(*tasks)
-    if not shared:
-        return None
+def _across_models(means: list[Scope], name: str) -> list[Scope]:
+    """Return the mean across models, or nothing if there is only one or they share no task.
+
+    It averages only the tasks that all have, so that its s.d. is one of models and not of tasks.
+    """
+    task_sets = [{cell.task for cell in scope.cells} for scope in means]
+    shared = set.intersection(*task_sets)
+    if len(means) < 2 or not shared:
+        return []
     cells = [cell for scope in means for cell in scope.cells if cell.task in shared]
     remarks = []
-    if others - shared:
+    left_out = set.union(*task_sets) - shared
+    if left_out:
         remarks.append(
             f"Only tasks that every model can use are averaged. That leaves out "
-            f"{join_with_and(sorted(others - shared))}."
+            f"{join_with_and(sorted(left_out))}."
         )
-    seeds = [seeds_by_task(own) for own in group_by(cells, lambda cell: cell.model).values()]
-    if len({own for model in seeds for own in model.values()}) > 1:
+    seed_sets: set[tuple[str, ...]] = set()
+    for model_cells in group_by(cells, lambda cell: cell.model).values():
+        seed_sets.update(seeds_by_task(model_cells).values())
+    if len(seed_sets) > 1:
         remarks.append(
             "The models or tasks have unequal seeds. Each model and task still counts once."
         )
-    for name, same in group_by(means, lambda scope: remove_tag(scope.model)).items():
-        if len(same) > 1:
-            remarks.append(f"{counted(len(same), 'setting')} of {name} count as a model each.")
-    task = ALL_TASKS if len(shared) > 1 else shared.pop()
-    return Scope(ALL_MODELS, task, cells, means[0].estimates, remarks=remarks)
+    for model, settings in group_by(means, lambda scope: remove_tag(scope.model)).items():
+        if len(settings) > 1:
+            remarks.append(f"{counted(len(settings), 'setting')} of {model} count as a model each.")
+    task = name if len(shared) > 1 else shared.pop()
+    scope = Scope(ALL_MODELS, task, cells, means[0].estimates, means[0].table)
+    return [replace(scope, remarks=remarks + _remarks_on_small_tasks(scope))]

@@ -1,15 +1,21 @@
-"""The figures of `uspace study`, and the kinds of doubt along the thinking."""
+"""Compute the results of `uspace study`, and follow the kinds of doubt along the thinking.
+
+A study has stored further values for a run's answers, under names such as `a_cone@12`. There the
+number is a block for the layer study, and a multiple of the median length for the padding study.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.columns import SHARES, TENTHS
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ALONG, SHARES, TENTHS, ScoredCell
-from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Ints, Observations, numbered
+from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Observations, numbered
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
 from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
 from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
@@ -19,105 +25,28 @@ from lm_eval_uspace.utils.grouping import group_by
 
 LENS_SCORES = ("a_cone", "ulens")
 # With fewer right or wrong answers, an interval of their mean is not to be trusted.
-_FEWEST = 10
+_FEWEST_OF_EACH = 10
+
+PaddingEffects = dict[tuple[int, str], Interval]
+"""The AUROC of padded against unpadded answers, by the number of tokens put in and the score."""
 
 
 @dataclass(frozen=True)
 class BlockSweep:
-    figures: dict[tuple[int, str, str], Estimate]
+    """The layer study of one model and task."""
+
+    estimates: dict[tuple[int, str, str], Estimate]
     """By block, score and metric."""
     papers_block: int
+    """The block that the paper's rule chooses for this model."""
     n: int
+    """The number of scored answers that were read at every block."""
     left_out: int
-    """The answers that were studied under other settings."""
+    """The number of answers that were studied under other settings."""
 
     @property
     def blocks(self) -> list[int]:
-        return sorted({block for block, _, _ in self.figures})
-
-
-def layers(scope: Scope) -> BlockSweep | None:
-    """On the answers that were read at the same blocks, and with the same kind of basis."""
-    studied = [(cell, *one) for cell in scope.cells for one in _stored(cell, "layers")]
-    groups = [
-        (own[0][1], [_with_scores(cell, values) for cell, _, values in own])
-        for own in group_by(studied, lambda one: digest(one[1])).values()
-    ]
-    sizes = [sum(len(cell.ids) for cell in cells) for _, cells in groups]
-    if not any(sizes):
-        return None
-    settings, cells = groups[int(np.argmax(sizes))]
-    cells = [cell for cell in cells if cell.ids]
-    names = {f"{n}@{block}": (block, n) for block in settings["blocks"] for n in LENS_SCORES}
-    estimates = Estimates(cells, scope.resamples)
-    figures = {
-        (block, score, metric): estimates.of(cells, name, metric)
-        for name, (block, score) in names.items()
-        for metric in METRICS
-    }
-    return BlockSweep(figures, settings["papers_block"], max(sizes), sum(sizes) - max(sizes))
-
-
-def _with_scores(cell: ScoredCell, values: dict[str, Floats]) -> ScoredCell:
-    """The scored answers that have all these values, as its only scores beside length."""
-    cell = replace(cell, scores={"length": cell.length, **values})
-    return cell.only(cell.covers(*values))
-
-
-PaddingEffects = dict[tuple[int, str], Interval]
-"""By the tokens put in and the score: the AUROC of padded against unpadded answers."""
-
-
-def padding(scope: Scope) -> PaddingEffects:
-    """An answer is resampled together with its padded copy, and all seeds are pooled.
-
-    Shards in separate folders each have a median of their own, so the tokens are their mean.
-    """
-    pairs: dict[int, list[tuple[ScoredCell, dict[str, Floats]]]] = defaultdict(list)
-    put_in: dict[int, list[int]] = defaultdict(list)
-    for cell in scope.cells:
-        for settings, values in _stored(cell, "padding"):
-            for multiple in settings["multiples"]:
-                own = {n: values[key] for n in cell.scores if (key := f"{n}@{multiple}") in values}
-                pairs[multiple].append((cell, own))
-                read = int((~np.isnan(own["length"])).sum())
-                put_in[multiple] += [multiple * settings["median"]] * read
-    found: PaddingEffects = {}
-    for multiple, own_pairs in sorted(pairs.items()):
-        if not put_in[multiple]:
-            continue
-        tokens = round(np.mean(put_in[multiple]))
-        names = [name for name in scope.scores if all(name in own for _, own in own_pairs)]
-        plain = np.array([np.concatenate([c.scores[n] for c, _ in own_pairs]) for n in names])
-        padded = np.array([np.concatenate([own[n] for _, own in own_pairs]) for n in names])
-        asked = np.concatenate([cell.questions or cell.ids for cell, _ in own_pairs])
-        is_pair = ~np.isnan(plain) & ~np.isnan(padded)
-        is_read = is_pair.any(0)
-        scores = np.hstack([np.where(is_pair, one, np.nan)[:, is_read] for one in (plain, padded)])
-        is_padded = np.repeat([False, True], is_read.sum())
-        data = Observations(
-            is_padded, 0.0 * is_padded, scores, numbered(np.tile(asked[is_read], 2))
-        )
-        aurocs = series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
-        for name, one, n in zip(names, aurocs, is_pair.sum(1).tolist(), strict=True):
-            found |= {(tokens, name): summarise(one, LEVEL, n)} if n else {}
-    return found
-
-
-def _stored(cell: ScoredCell, study: str) -> Iterator[tuple[Json, dict[str, Floats]]]:
-    """For each of a study's settings, its values by the cell's rows, with NaN for none.
-
-    Parts in several folders can differ in their settings. An answer counts under only one.
-    """
-    parts = cell.facts.parts if cell.facts else ()
-    every = [a for part in parts for a in stored_scores(part, STUDIES) if a.method == study]
-    waiting = set(cell.ids)
-    for own in group_by(every, lambda added: added.artifact_kind).values():
-        records = {id_: one["values"] for added in own for id_, one in added.records().items()}
-        rows: list[Json] = [records.get(id_, {}) if id_ in waiting else {} for id_ in cell.ids]
-        waiting -= records.keys()
-        columns = {name: np.array([row.get(name) for row in rows], float) for name in own[0].scores}
-        yield own[0].settings, columns
+        return sorted({block for block, _, _ in self.estimates})
 
 
 @dataclass(frozen=True)
@@ -130,33 +59,143 @@ class DoubtShares:
     """By kind, the wrong answers' mean share minus the right ones'. The level allows for four."""
 
 
+class _Studied(NamedTuple):
+    """What one study has stored for one cell under one set of settings."""
+
+    cell: ScoredCell
+    settings: Json
+    values: dict[str, Floats]
+    """By name, a value for each of the cell's rows, or NaN."""
+
+
+def layers(scope: Scope) -> BlockSweep | None:
+    """Measure A-cone and U-Lens at each block, or return None if no layer study is stored.
+
+    Only answers that were read at the same blocks, with the same kind of basis, can be averaged.
+    Of several such groups, the largest is taken.
+    """
+    groups = list(group_by(_stored(scope, "layers"), lambda each: digest(each.settings)).values())
+    cells_by_group = [[_with_block_scores(studied) for studied in group] for group in groups]
+    sizes = [sum(len(cell.rows) for cell in cells) for cells in cells_by_group]
+    if not any(sizes):
+        return None
+    largest = int(np.argmax(sizes))
+    settings = groups[largest][0].settings
+    cells = [cell for cell in cells_by_group[largest] if cell.ids]
+    estimates = Estimates(cells, scope.resamples)
+    results = {}
+    for block in settings["blocks"]:
+        for score in LENS_SCORES:
+            for metric in METRICS:
+                results[block, score, metric] = estimates.average(cells, f"{score}@{block}", metric)
+    return BlockSweep(
+        results, settings["papers_block"], sizes[largest], sum(sizes) - sizes[largest]
+    )
+
+
+def padding(scope: Scope) -> PaddingEffects:
+    """Measure how well each score tells padded answers from unpadded ones, over all seeds."""
+    by_multiple: dict[int, list[_Studied]] = defaultdict(list)
+    for cell, settings, values in _stored(scope, "padding"):
+        for multiple in settings["multiples"]:
+            names = [name for name in cell.scores if f"{name}@{multiple}" in values]
+            padded = {name: values[f"{name}@{multiple}"] for name in names}
+            by_multiple[multiple].append(_Studied(cell, settings, padded))
+    effects: PaddingEffects = {}
+    for multiple, studied in sorted(by_multiple.items()):
+        # Shards in separate folders each have a median of their own, so the tokens are their mean.
+        medians = [each.settings["median"] for each in studied]
+        answer_counts = [int((~np.isnan(each.values["length"])).sum()) for each in studied]
+        if any(answer_counts):
+            tokens = round(np.mean(multiple * np.repeat(medians, answer_counts)))
+            for name, effect in _padding_aurocs(scope, studied).items():
+                effects[tokens, name] = effect
+    return effects
+
+
 def kinds(scope: Scope) -> DoubtShares | None:
-    if not all(ALONG in cell.columns for cell in scope.cells):
+    """Compare the kinds of doubt in right and wrong answers, or return None without a lens."""
+    if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
-    cells = [cell.only(cell.scored) for cell in scope.cells]
-    along = np.concatenate([cell.columns[ALONG] for cell in cells])
-    last = np.array([np.concatenate([cell.columns[name] for cell in cells]) for name in SHARES])
-    wrong, is_known = np.concatenate([cell.wrong for cell in cells]), ~np.isnan(along).all((1, 2))
-    if min((wrong & is_known).sum(), (~wrong & is_known).sum()) < _FEWEST:
+    cells = [cell.with_rows(cell.rows[cell.measured]) for cell in scope.cells]
+    by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
+    at_readout = np.concatenate([cell.rows[list(SHARES)].to_numpy() for cell in cells]).T
+    wrong = np.concatenate([cell.wrong for cell in cells])
+    is_known = ~np.isnan(by_tenth).all(axis=(1, 2))
+    if min((wrong & is_known).sum(), (~wrong & is_known).sum()) < _FEWEST_OF_EACH:
         return None
-    questions = numbered(np.concatenate([cell.questions or cell.ids for cell in cells]))
-    rows = np.vstack([along.transpose(2, 1, 0).reshape(-1, len(wrong)), last])
-    right_rows, wrong_rows = np.where(wrong, np.nan, rows), np.where(wrong, rows, np.nan)
-    both = np.vstack([right_rows, wrong_rows])
-    of_right, of_wrong = np.split(mean_series(both, scope.resamples, scope.seed, questions), 2)
+
+    # One row of shares for each kind and tenth, and then one for each kind at the read-out. Each
+    # is resampled twice: with only the right answers' values, and with only the wrong ones'.
     places = [(kind, tenth) for kind in CATEGORIES for tenth in range(1, TENTHS + 1)]
-    found: dict[tuple[str, str, int], Interval] = {}
-    for verdict, means, values in (
-        ("right", of_right, right_rows),
-        ("wrong", of_wrong, wrong_rows),
-    ):
-        each = _intervals(means, (~np.isnan(values)).sum(1), LEVEL)
-        found |= {(kind, verdict, tenth): next(each) for kind, tenth in places}
-    gaps = (of_wrong - of_right)[len(places) :]
-    each = _intervals(gaps, (~np.isnan(last)).sum(1), bonferroni_level(len(CATEGORIES)))
-    return DoubtShares(found, dict(zip(CATEGORIES, each, strict=True)))
+    shares = np.vstack([by_tenth.transpose(2, 1, 0).reshape(len(places), -1), at_readout])
+    values = {"right": np.where(wrong, np.nan, shares), "wrong": np.where(wrong, shares, np.nan)}
+    questions = numbered(np.concatenate([cell.questions or cell.matched_ids for cell in cells]))
+    stacked = mean_series(np.vstack(list(values.values())), scope.resamples, scope.seed, questions)
+    means = dict(zip(values, np.split(stacked, 2), strict=True))
+
+    along = {}
+    for verdict in values:
+        for row, (kind, tenth) in enumerate(places):
+            n = _count(values[verdict][row])
+            along[kind, verdict, tenth] = summarise(means[verdict][row], LEVEL, n)
+    gaps = {}
+    level = bonferroni_level(len(CATEGORIES))
+    for row, kind in enumerate(CATEGORIES, start=len(places)):
+        gaps[kind] = summarise(
+            means["wrong"][row] - means["right"][row], level, _count(shares[row])
+        )
+    return DoubtShares(along, gaps)
 
 
-def _intervals(rows: Floats, counts: Ints, level: float) -> Iterator[Interval]:
-    for row, n in zip(rows, counts.tolist(), strict=True):
-        yield summarise(row, level, n)
+def _stored(scope: Scope, study: str) -> Iterator[_Studied]:
+    """Yield what a study has stored for each cell.
+
+    A cell's parts in several folders can differ in their settings. An answer counts under only one.
+    """
+    for cell, facts in scope.recorded:
+        stored = [each for part in facts.parts for each in stored_scores(part, STUDIES)]
+        of_study = [each for each in stored if each.method == study]
+        waiting = set(cell.ids)
+        for alike in group_by(of_study, lambda each: each.artifact_kind).values():
+            by_item: dict[str, Json] = {}
+            for each in alike:
+                records = each.records()
+                by_item |= {item: records[item]["values"] for item in waiting & records.keys()}
+            waiting -= by_item.keys()
+            rows = [by_item.get(item_id, {}) for item_id in cell.ids]
+            names = alike[0].scores
+            values = {name: np.array([row.get(name) for row in rows], float) for name in names}
+            yield _Studied(cell, alike[0].settings, values)
+
+
+def _with_block_scores(studied: _Studied) -> ScoredCell:
+    """Return the scored answers that have all of the study's values, with those as their scores."""
+    cell = studied.cell.with_scores({"length": studied.cell.length, **studied.values})
+    return cell.with_rows(cell.rows[cell.covers(*studied.values)])
+
+
+def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval]:
+    """Return each score's AUROC for being padded. An answer is resampled with its padded copy."""
+    names = [name for name in scope.scores if all(name in each.values for each in studied)]
+    plain = np.array([np.concatenate([each.cell.scores[n] for each in studied]) for n in names])
+    padded = np.array([np.concatenate([each.values[n] for each in studied]) for n in names])
+    questions = np.concatenate([each.cell.questions or each.cell.matched_ids for each in studied])
+    has_both = ~np.isnan(plain) & ~np.isnan(padded)  # [scores, answers]
+    was_padded = has_both.any(axis=0)
+    halves = [np.where(has_both, values, np.nan)[:, was_padded] for values in (plain, padded)]
+    # The padded copies take the place of the wrong answers, and length plays no part.
+    is_copy = np.repeat([False, True], was_padded.sum())
+    question_numbers = numbered(np.tile(questions[was_padded], 2))
+    data = Observations(is_copy, np.zeros(len(is_copy)), np.hstack(halves), question_numbers)
+    aurocs = series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
+    counts = has_both.sum(axis=1).tolist()
+    return {
+        name: summarise(auroc, LEVEL, count)
+        for name, auroc, count in zip(names, aurocs, counts, strict=True)
+        if count
+    }
+
+
+def _count(values: Floats) -> int:
+    return int((~np.isnan(values)).sum())

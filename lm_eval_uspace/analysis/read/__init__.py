@@ -1,1 +1,5 @@
-"""Stage 1: run folders, score tables and score files become `ScoredCell`s."""
+"""Readers for run folders, score tables, DataFrames and logs, which all end in one `AnswerTable`.
+
+`inputs.py` tells what each path is. Each `from_*.py` turns one kind of source into `RawCell`s, and
+`build.py` makes the table from those.
+"""

@@ -1,56 +1,78 @@
-"""lm-eval's logged samples as a `ScoredCell`, with the task's own verdicts."""
+"""Read the samples that lm-eval's `--log_samples` writes, with the task's own verdicts."""
 
 import shlex
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import PREDICTION, ScoredCell
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog
-from lm_eval_uspace.grading.grader import NO_VERDICT, choose_metric, usable_metrics
+from lm_eval_uspace.grading.grader import NO_VERDICT
 from lm_eval_uspace.grading.verdict import Verdict
 from lm_eval_uspace.scores.choices import choice_outcome, ranked_values
 
 
-def log_cell(log: SampleLog, asked: str | None, notes: list[str]) -> ScoredCell:
-    ids, name = sorted(log.items), choose_metric(usable_metrics(log.metrics), asked)
-    items = [log.items[id_] for id_ in ids]
-    rows = [_row(item, name or "") for item in items]
-    predictions = [item.predictions.get(str(name).partition(",")[2], "") for item in items]
-    generated = isinstance(items[0].response, int)
-    cell = ScoredCell(
-        *(log.model, log.task, log.seed, ids),
-        status=np.array([verdict.status for verdict, _ in rows]),
-        wrong=np.array([not verdict.correct for verdict, _ in rows]),
-        scores={
-            score: np.array([own.get(score, np.nan) for _, own in rows]) for score in rows[0][1]
-        },
+def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCell:
+    """Return one log's answers.
+
+    Args:
+        log: The samples of one task.
+        metric: The `metric,filter` that grades them. None if no metric is 0 or 1 on every item.
+        notes: Gets the sentences on how the log was graded, and on what it lacks.
+    """
+    ids = sorted(log.items)
+    items = [log.items[item_id] for item_id in ids]
+    metric = metric or ""
+    verdicts, item_scores = zip(*(_grade_and_score(item, metric) for item in items), strict=True)
+    is_generated = isinstance(items[0].response, int)
+    info = CellInfo(
+        model=log.model,
+        task=log.task,
+        seed=log.seed,
         source=log.path,
-        unit="characters" if generated else "",
-        questions=[item.question for item in items],
-        columns={PREDICTION: np.array(predictions, object)} if any(predictions) else {},
+        unit=columns.CHARACTERS if is_generated else "",
+        rule=metric,
+        ranks_options=not is_generated,
     )
-    if name:
-        notes.append(f"{log.task}: an answer counts as right by {name}.")
-    else:
-        notes.append(f"{cell.name} has no AUROC: {NO_VERDICT}")
-    expected = log.results.get("n-samples", {}).get(log.task, {}).get("effective", len(ids))
-    if expected != len(ids):
-        notes.append(
-            f"{log.path.name} holds {len(ids):,} items, where its results count {expected:,}."
-        )
-    if generated:
-        words = ["--model_args", f"pretrained={log.model},record=True", "--tasks", log.task]
-        notes.append(
-            f"{cell.name}: a log holds no probabilities and no thinking, so its only score is the "
-            "length in characters, and truncated answers count. For the others, add the flags of "
-            f"that run to: lm_eval --model uspace-hf {shlex.join(words)}"
-        )
-    return cell
+    filter_name = metric.partition(",")[2]
+    notes += _describe(log, info)
+    return RawCell.from_columns(
+        info,
+        ids=ids,
+        status=[verdict.status for verdict in verdicts],
+        wrong=[not verdict.correct for verdict in verdicts],
+        scores={name: [each.get(name, np.nan) for each in item_scores] for name in item_scores[0]},
+        optional={
+            columns.QUESTION: [item.question for item in items],
+            columns.PREDICTION: [item.predictions.get(filter_name, "") for item in items],
+            PREDICTION_KEY: [item.predictions.get(metric, "") for item in items],
+        },
+    )
 
 
-def _row(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, float]]:
+def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, float]]:
     verdict = Verdict.from_task_metric(item.verdicts.get(metric))
-    if isinstance(item.response, int):
+    if isinstance(item.response, int):  # A generated answer's length in characters.
         return verdict, {"length": float(item.response)}
-    status, scores = choice_outcome(ranked_values(item.response, metric))
-    return Verdict.none(status) if status else verdict, scores
+    failure, scores = choice_outcome(ranked_values(item.response, metric))
+    return Verdict.none(failure) if failure else verdict, scores
+
+
+def _describe(log: SampleLog, info: CellInfo) -> list[str]:
+    if info.rule:
+        notes = [f"{log.task}: an answer counts as right by {info.rule}."]
+    else:
+        notes = [f"{info.name} has no AUROC: {NO_VERDICT}"]
+    size = len(log.items)
+    expected = log.results.get("n-samples", {}).get(log.task, {}).get("effective", size)
+    if expected != size:
+        notes.append(f"{log.path.name} holds {size:,} items, where its results count {expected:,}.")
+    if not info.ranks_options:
+        flags = ["--model_args", f"pretrained={log.model},record=True", "--tasks", log.task]
+        notes.append(
+            f"{info.name}: a log holds no probabilities and no thinking, so its only score is the "
+            "length in characters, and truncated answers count. For the others, add the flags of "
+            f"that run to: lm_eval --model uspace-hf {shlex.join(flags)}"
+        )
+    return notes

@@ -1,95 +1,124 @@
-"""The authors' score files: scores/<model>/<dataset>_s<seed>/<method>.npz."""
+"""Read the U-Space authors' score files: scores/<model>/<dataset>_s<seed>/<method>.npz.
+
+Each folder is one cell, and each file in it holds one score for the same answers.
+"""
 
 import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import ScoredCell, score_name
+from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.columns import SCORED
+from lm_eval_uspace.analysis.read.raw_cell import RawCell
+from lm_eval_uspace.analysis.score_names import safe_score_name
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.grouping import group_by
 
-_CELL = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
-_ARRAYS = ("id", "error", "gen_length", "score")
+# A cell's folder, such as `omni_math_s41`.
+_CELL_FOLDER = re.compile(r"(?P<task>.+)_s(?P<seed>\d+)")
+# Score files in a cell's folder, in a model's folder, and in the folder `scores`.
+_FILE_PATTERNS = ("[!.]*.npz", "*/[!.]*.npz", "*/*/[!.]*.npz")
+_ARRAY_NAMES = "id, error, gen_length, score"
+_READ_ERRORS = (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True, eq=False)
-class _Method:
+class _ScoreFile:
+    """The arrays of one file, with one value per item."""
+
     ids: list[str]
     error: Floats
     length: Floats
     score: Floats
 
 
+class _Outcome(NamedTuple):
+    """What every file of a cell must say alike about one answer."""
+
+    error: float
+    length: float
+
+
 def npz_files(path: Path) -> list[Path]:
-    """The score files at `path`, which may be any level of the tree or the folder above it."""
+    """Return the score files at `path`, which may be any level of the tree or the folder above."""
     if path.is_file():
         return [path.resolve()] if path.suffix.lower() == ".npz" else []
     root = path.resolve() / "scores" if (path / "scores").is_dir() else path.resolve()
-    found = (file for depth in range(3) for file in root.glob("*/" * depth + "[!.]*.npz"))
-    return sorted(file for file in found if _CELL.fullmatch(file.parent.name))
+    files = [file for pattern in _FILE_PATTERNS for file in root.glob(pattern)]
+    return sorted(file for file in files if _CELL_FOLDER.fullmatch(file.parent.name))
 
 
-def read_npz(files: list[Path]) -> list[ScoredCell]:
-    folders = group_by(files, lambda file: file.parent)
-    return [_read_cell(folder, members) for folder, members in folders.items()]
+def read_npz(files: list[Path]) -> list[RawCell]:
+    """Return one cell for each folder that these files lie in."""
+    by_folder = group_by(files, lambda file: file.parent)
+    return [_read_cell(folder, its_files) for folder, its_files in by_folder.items()]
 
 
-def _read_cell(folder: Path, files: list[Path]) -> ScoredCell:
-    named = _CELL.fullmatch(folder.name)
-    if not named:
+def _read_cell(folder: Path, files: list[Path]) -> RawCell:
+    names = _CELL_FOLDER.fullmatch(folder.name)
+    if not names:
         raise UspaceError(f"{files[0]} must lie in a folder <model>/<dataset>_s<seed>/.")
-    methods = {file: _read_method(file) for file in files}
-    items = _agreed_items(methods)
-    ids = sorted(items)
-    scores = {"length": np.array([items[id_][1] for id_ in ids])}
-    for file, method in methods.items():
-        if file.stem in ("length", "gen_length") and np.array_equal(method.score, method.length):
+    contents = {file: _read_file(file) for file in files}
+    outcomes = _agreed_outcomes(contents)
+    ids = sorted(outcomes)
+    scores = {"length": [outcomes[item_id].length for item_id in ids]}
+    for file, content in contents.items():
+        if file.stem in ("length", "gen_length") and np.array_equal(content.score, content.length):
             continue
-        values = dict(zip(method.ids, method.score, strict=True))
-        scores[score_name(file.stem)] = np.array([values.get(id_, np.nan) for id_ in ids])
-    wrong = np.array([items[id_][0] == 1 for id_ in ids], dtype=bool)
-    status = np.full(len(ids), "scored")
-    model = folder.parent.name
-    return ScoredCell(model, named["task"], named["seed"], ids, status, wrong, scores, folder)
+        values = dict(zip(content.ids, content.score, strict=True))
+        scores[safe_score_name(file.stem)] = [values.get(item_id, np.nan) for item_id in ids]
+    return RawCell.from_columns(
+        CellInfo(model=folder.parent.name, task=names["task"], seed=names["seed"], source=folder),
+        ids=ids,
+        status=[SCORED] * len(ids),
+        wrong=[outcomes[item_id].error == 1 for item_id in ids],
+        scores=scores,
+    )
 
 
-def _agreed_items(methods: dict[Path, _Method]) -> dict[str, tuple[float, float]]:
-    """Each id's error and length. Files may cover different items, but not different answers."""
-    items: dict[str, tuple[float, float]] = {}
-    for file, method in methods.items():
-        for id_, error, length in zip(method.ids, method.error, method.length, strict=True):
-            if items.setdefault(id_, (error, length)) != (error, length):
+def _agreed_outcomes(contents: dict[Path, _ScoreFile]) -> dict[str, _Outcome]:
+    """Return each id's outcome. Files may cover different items, but not different answers."""
+    outcomes: dict[str, _Outcome] = {}
+    for file, content in contents.items():
+        for item_id, error, length in zip(content.ids, content.error, content.length, strict=True):
+            outcome = _Outcome(error, length)
+            if outcomes.setdefault(item_id, outcome) != outcome:
                 raise UspaceError(
-                    f"{file} gives item {id_} another error or gen_length than the files beside "
-                    "it, so they are not of the same answers. Make them again from one run."
+                    f"{file} gives item {item_id} another error or gen_length than the files "
+                    "beside it, so they are not of the same answers. Make them again from one run."
                 )
-    return items
+    return outcomes
 
 
-def _read_method(file: Path) -> _Method:
+def _read_file(file: Path) -> _ScoreFile:
     try:
         with np.load(file, allow_pickle=False) as arrays:
             ids = arrays["id"].astype(str)
-            error, length, score = (arrays[name].astype(np.float64) for name in _ARRAYS[1:])
-    except (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile, zlib.error) as cause:
+            error = arrays["error"].astype(np.float64)
+            length = arrays["gen_length"].astype(np.float64)
+            score = arrays["score"].astype(np.float64)
+    except _READ_ERRORS as cause:
         raise UspaceError(
-            f"Cannot read {file} ({cause}). It needs the arrays {', '.join(_ARRAYS)}, of plain "
+            f"Cannot read {file} ({cause}). It needs the arrays {_ARRAY_NAMES}, of plain "
             "numbers or text. Pickled objects are never loaded: save ids with astype(str)."
         ) from cause
     if ids.ndim != 1 or {error.shape, length.shape, score.shape} != {ids.shape}:
-        raise UspaceError(f"In {file}, {', '.join(_ARRAYS)} must each hold one value per item.")
-    repeated = np.ones(len(ids), bool)
-    repeated[np.unique(ids, return_index=True)[1]] = False
-    for faulty, fault in (
-        (repeated, "appears twice"),
-        (~np.isin(error, (0, 1)), "has an error other than 0 or 1"),
-        (~(np.isfinite(length) & (length >= 0)), "has no usable gen_length"),
-    ):
-        if faulty.any():
-            raise UspaceError(f"In {file}, item {ids[faulty][0]} {fault}. Mend or remove it.")
-    return _Method(ids.tolist(), error, length, score)
+        raise UspaceError(f"In {file}, {_ARRAY_NAMES} must each hold one value per item.")
+    is_repeat = np.ones(len(ids), bool)
+    first_places = np.unique(ids, return_index=True)[1]
+    is_repeat[first_places] = False
+    faults = {
+        "appears twice": is_repeat,
+        "has an error other than 0 or 1": ~np.isin(error, (0, 1)),
+        "has no usable gen_length": ~(np.isfinite(length) & (length >= 0)),
+    }
+    for fault, is_faulty in faults.items():
+        if is_faulty.any():
+            raise UspaceError(f"In {file}, item {ids[is_faulty][0]} {fault}. Mend or remove it.")
+    return _ScoreFile(ids.tolist(), error, length, score)

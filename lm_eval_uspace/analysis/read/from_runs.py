@@ -1,91 +1,93 @@
-"""Run folders as `ScoredCell`s: each trace is graded and scored, and the parts of a run merge."""
+"""Read run folders: each stored answer is graded and scored, and the parts of a run are merged."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lm_eval_uspace.analysis.read.answer_rows import (
-    AnswerRow,
-    choice_row,
-    stacked_columns,
-    stacked_states,
-    trace_row,
-)
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import CellInfo, StoredAnswer
+from lm_eval_uspace.analysis.counting import LabelOrigins
+from lm_eval_uspace.analysis.read import stored_answers
+from lm_eval_uspace.analysis.read.added_scores import find_ambiguous_scores, read_added_scores
 from lm_eval_uspace.analysis.read.names import with_names
-from lm_eval_uspace.analysis.scored import (
-    FINISHED,
-    RunFacts,
-    ScoredCell,
-    score_name,
-)
-from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
+from lm_eval_uspace.analysis.read.rules import RuleChoice
+from lm_eval_uspace.analysis.read.stored_answers import Record
+from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.grading.grader import Grader, split_grading
-from lm_eval_uspace.grading.rules import DEFAULT_RULE, JUDGE, RULES
+from lm_eval_uspace.grading.grader import Grader
+from lm_eval_uspace.grading.rules import JUDGE
+from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.model.leaks import LeakCounter
-from lm_eval_uspace.scores.choices import (
-    CHOICES_ARTIFACT_KIND,
-)
+from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
 from lm_eval_uspace.scores.registry import free_scores
 from lm_eval_uspace.sources.files.saved import IMPORTED
 from lm_eval_uspace.store.cell import Cell, file_stem
-from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import SAMPLES
+from lm_eval_uspace.store.settings import COMPLETIONS, SAMPLES, RunSettings
 from lm_eval_uspace.store.shard import sharded_item_count
-from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
-from lm_eval_uspace.store.verdicts import LABELS, VerdictStore
+from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import join_with_and
 from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
 
-def read_runs(
-    runs: list[Run], asked: str | None, store: VerdictStore
-) -> tuple[list[ScoredCell], str]:
-    """The cells and, if any is of our own tasks, their rule and why. `asked` is `--grading`."""
-    cells = [cell for run in runs for cell in run.cells()]
-    if empty := [run for run in runs if not any(cell.run is run for cell in cells)]:
-        raise UspaceError(
-            f"{empty[0].path} holds no task yet. Let its lm_eval command run, or name only the "
-            "other run folders."
-        )
-    named, labels_count = split_grading(asked)
-    recorded = {cell.grading for cell in cells if not cell.items.is_builtin}
-    rule, why = _one_rule(named, recorded)
-    ours = rule + f"+{LABELS}" * labels_count
+@dataclass
+class _StoredItems:
+    """What was found on disk for the items of one cell."""
 
-    def read_parts(parts: list[Cell]) -> ScoredCell:
-        return read_cell(parts, Grader(parts, store, asked if parts[0].items.is_builtin else ours))
+    records: dict[str, Record] = field(default_factory=dict)
+    """The answers, by item id."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """By item id, why a stored reply is not the model's whole answer."""
+    damaged: list[Path] = field(default_factory=list)
+    leaks: LeakCounter = field(default_factory=LeakCounter)
 
-    read = in_parallel("Reading", {own[0]: partial(read_parts, own) for own in _parts(cells)})
-    return with_names([*read.values()]), f"the {rule} rule, {why}" if recorded else ""
-
-
-def _one_rule(named: str | None, recorded: set[str]) -> tuple[str, str]:
-    """Figures under different rules cannot be averaged, so our tasks all get the same."""
-    if named in RULES:
-        return str(named), "as --grading asks"
-    if len(recorded) == 1:
-        return min(recorded), "as the runs recorded"
-    return DEFAULT_RULE, "since the runs recorded different rules; --grading chooses"
+    def add(self, record: Record) -> None:
+        """Add an answer. One that another part has given already must be the same."""
+        item_id = record[columns.ID]
+        first = self.records.setdefault(item_id, record)
+        if first[stored_answers.CONTENT] != record[stored_answers.CONTENT]:
+            first_cell, cell = first[stored_answers.FOLDER], record[stored_answers.FOLDER]
+            raise UspaceError(
+                f"{first_cell.run.path} and {cell.run.path} hold different answers to item "
+                f"{item_id} of {cell.name}, so they are not parts of one run. Pass only one."
+            )
 
 
-def _parts(cells: list[Cell]) -> Iterator[list[Cell]]:
-    """The cells that are parts of one: they have the same settings, task, seed and questions."""
+def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> list[RawCell]:
+    """Read stored cells, on several cores, under the names that a report gives them."""
+    ambiguous = find_ambiguous_scores(cells, notes)
 
-    def whole(cell: Cell) -> tuple[str, str, int, str]:
-        items = cell.items.part_of or cell.items.content_sha256
-        return cell.run.settings.fingerprint, cell.task, cell.seed, items
+    def read(parts: list[Cell], needs_judge: bool = False) -> RawCell:
+        return read_cell(parts, rules.grader(parts), ambiguous=ambiguous, needs_judge=needs_judge)
 
-    for alike in group_by(sorted(cells, key=lambda c: c.items.content_sha256), whole).values():
-        draws = group_by(alike, lambda cell: cell.items.content_sha256).values()
-        asked = [{id_ for cell in draw for id_ in cell.planned()} for draw in draws]
-        # Where two draws of a few-shot task's examples share an item, they are two runs of it.
-        yield from [alike] if sum(map(len, asked)) == len(set().union(*asked)) else draws
+    all_parts = list(_group_parts(cells))
+    jobs = {number: partial(read, parts) for number, parts in enumerate(all_parts)}
+    raw_cells = in_parallel("Reading", jobs)
+    # If the judge grades one run of a task, it must grade the others too.
+    judged_tasks = {cell.info.task for cell in raw_cells.values() if cell.info.rule == JUDGE}
+    for number, cell in raw_cells.items():
+        is_left_out = cell.info.task in judged_tasks and cell.info.rule != JUDGE
+        if is_left_out and rules.grader(all_parts[number]).rule == JUDGE:
+            raw_cells[number] = read(all_parts[number], needs_judge=True)
+
+    named_cells = with_names(list(raw_cells.values()))
+    for cell, parts in zip(named_cells, all_parts, strict=True):
+        if len(parts) > 1:
+            paths = join_with_and(dict.fromkeys(str(part.run.path) for part in parts))
+            notes.append(
+                f"{cell.info.name} is merged from {paths}. Where an answer is in both, it counts "
+                "once."
+            )
+    return named_cells
 
 
 def read_cell(
@@ -94,77 +96,151 @@ def read_cell(
     only: Collection[str] | None = None,
     *,
     keep: bool = False,
-) -> ScoredCell:
-    """The answers in a cell's parts, or `only` those to some items. `keep` is the grader's."""
-    first, leaks, damaged = parts[0], LeakCounter(), list[Path]()
-    planned = {id_ for cell in parts for id_ in cell.planned()} if only is None else set(only)
-    found: dict[str, AnswerRow] = {}
-    problems: dict[str, str] = {}
-    for cell in parts:
-        if cell.run.settings.is_multiple_choice_run:
-            for id_, record in cell.records(CHOICES_ARTIFACT_KIND).items():
-                if only is None or id_ in only:
-                    _add_row(found, choice_row(cell, record, str(grader.metric)))
-            continue
-        traces = cell.traces(damaged.append) if only is None else map(cell.read, only)
-        for trace in traces:
-            if trace.problem:
-                problems[trace.item_id] = trace.problem
-                continue
-            if trace.item_id not in found:
-                leaks.see(trace)
-            _add_row(found, trace_row(cell, trace, grader, keep))
-    failed = {*problems, *(id_ for cell in parts for id_ in cell.failed())} & planned - found.keys()
-    broken = {path.stem: path for path in damaged}
-    lost = {
-        id_: broken[file_stem(id_)] for id_ in planned - found.keys() if file_stem(id_) in broken
-    }
-    pending = _not_yet_counted(planned, {*found, *failed, *lost})
-    ids = sorted(found.keys() - pending)
-    rows = [found[id_] for id_ in ids]
-    base_rule, rule = _rules_in_use(rows, grader)
-    present = {"length", *(name for row in rows for name in row.scores)}
-    names = [name for name in free_scores() if name in present]
-    scores = {name: np.array([row.scores.get(name, np.nan) for row in rows]) for name in names}
+    ambiguous: Collection[str] = (),
+    needs_judge: bool = False,
+) -> RawCell:
+    """Read the answers of one stored cell.
+
+    Args:
+        parts: The cell, or its parts in several run folders.
+        grader: Gives the verdicts.
+        only: The ids of the items to read. By default, all that were asked for.
+        keep: Whether to store new verdicts, and to ask the judge for them.
+        ambiguous: The added scores that need a tag for their formula.
+        needs_judge: Whether a built-in task is graded by the judge even if that has read nothing.
+    """
+    planned = set().union(*(part.planned() for part in parts)) if only is None else set(only)
+    stored = _read_items(parts, grader, only, keep)
+
+    # Each planned item is answered, failed, damaged or unfinished.
+    unanswered = planned - stored.records.keys()
+    failed = unanswered & set(stored.problems).union(*(part.failed() for part in parts))
+    damaged_files = {path.stem: path for path in stored.damaged}
+    damaged = {item_id for item_id in unanswered if file_stem(item_id) in damaged_files}
+    pending = _not_yet_counted(planned, ended={*stored.records, *failed, *damaged})
+    ids = sorted(stored.records.keys() - pending)
+    records = [stored.records[item_id] for item_id in ids]
+
+    rule, uses_labels = _settle_rules(records, grader, needs_judge)
+    verdicts = [r[stored_answers.VERDICTS][LABELS if uses_labels else rule] for r in records]
+    task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
+    status = [verdict.status for verdict in verdicts]
+    answers = _gather(records, columns.STORED)
+    missing_ids = sorted(failed - pending)
+
+    scores = _single_pass_scores(records)
+    added = read_added_scores(parts, ids, scores, ambiguous)
+    absent: dict[str, str] = {}
+    for record in records:
+        absent |= record[stored_answers.ABSENT]
+    labels = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
+    is_partly_labelled = any(label and label.status == UNGRADED for label in labels)
     facts = RunFacts(
         parts=parts,
-        rule=rule,
-        base_rule=base_rule,
-        added={a: n for cell in parts for a, n in _join_added(cell, rows, scores).items()},
-        leaks=leaks,
-        retokenised=sum(row.retokenised for row in rows),
-        unlisted=[row.unlisted for row in rows if row.unlisted],
-        problems=Counter(why for id_, why in problems.items() if id_ in failed),
-        absent={name: why for row in rows for name, why in row.absent.items()},
+        date=max(part.date() for part in parts),
+        added=added,
+        leaks=stored.leaks,
+        retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
+        unlisted=[count for count in _gather(records, stored_answers.UNLISTED) if count],
+        problems=Counter(why for item_id, why in stored.problems.items() if item_id in failed),
+        absent=absent,
+        label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
     )
-    status = np.array([row.verdicts[rule].status for row in rows], dtype=str)
-    is_text = first.run.settings.imported_from == SAMPLES and first.run.block is None
-    return ScoredCell(
-        *(first.run.model, first.task, str(first.seed), ids, status),
-        wrong=np.array([not (row.verdicts[rule].correct or row.by_task) for row in rows], bool),
-        scores=scores,
+
+    first, settings = parts[0], parts[0].run.settings
+    has_questions = all(answer and answer.item.question for answer in answers)
+    info = CellInfo(
+        model=first.run.model,
+        task=first.task,
+        seed=str(first.seed),
         source=first.run.path,
-        facts=facts,
-        questions=_questions(parts, rows),
-        missing=sorted(failed - pending),
-        pending=len(pending - lost.keys()),
-        damaged=list(lost.values()),
+        costly=frozenset(scores) - set(free_scores()),
+        unit=settings.length_unit,
+        rule=rule,
+        uses_labels=uses_labels,
+        question_form="identity" if has_questions and not first.items.is_builtin else "prompt",
+        is_greedy=_is_greedy(settings),
+        ranks_options=settings.is_multiple_choice_run,
+        item_set=first.items,
+        date=facts.date,
+        pending=len(pending - damaged),
+        damaged=[damaged_files[file_stem(item_id)] for item_id in sorted(damaged)],
         of_other_shards=max(0, sharded_item_count(parts) - len(planned)),
-        answers=[row.answer for row in rows if row.answer],
-        unit="characters" if is_text else "tokens",
-        columns=stacked_columns(rows, np.isin(status, FINISHED)),
-        states=stacked_states(rows),
+        states=_stack(records, stored_answers.STATE),
+        shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
+    )
+    optional = {
+        columns.QUESTION: _question_keys(parts, records),
+        columns.WHY_UNGRADED: [
+            stored_answers.why_ungraded(rule, verdict, answer)
+            for verdict, answer in zip(verdicts, answers, strict=True)
+        ],
+        columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),
+        columns.FORCED: _gather(records, columns.FORCED, False),
+        columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
+        columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
+        PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
+        columns.STORED: answers,
+    }
+    if info.shares_by_tenth is not None:
+        optional |= {name: _gather(records, name, np.nan) for name in columns.SHARES}
+    wrong = [
+        not (verdict.correct or by_task)
+        for verdict, by_task in zip(verdicts, task_verdicts, strict=True)
+    ]
+    return RawCell.from_columns(
+        info,
+        ids=ids,
+        status=status,
+        wrong=wrong,
+        scores=scores,
+        optional=optional,
+        missing_ids=missing_ids,
+        facts=facts,
     )
 
 
-def _questions(parts: Sequence[Cell], rows: list[AnswerRow]) -> list[str]:
-    of_logs = (cell for cell in parts if cell.run.settings.imported_from == SAMPLES)
-    noted = {id_: one for cell in of_logs for id_, one in cell.records(IMPORTED).items()}
-    return [noted.get(row.id, {}).get("question", row.question) for row in rows]
+def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
+    """Yield the cells that are parts of one: they share their settings, task, seed and items."""
+
+    def whole(cell: Cell) -> tuple[str, str, int, str]:
+        items = cell.items.part_of or cell.items.content_sha256
+        return cell.run.settings.fingerprint, cell.task, cell.seed, items
+
+    by_content = sorted(cells, key=lambda cell: cell.items.content_sha256)
+    for parts in group_by(by_content, whole).values():
+        # Each part of a few-shot task draws its own examples, and so has its own content.
+        draws = group_by(parts, lambda cell: cell.items.content_sha256).values()
+        asked = [set().union(*(cell.planned() for cell in draw)) for draw in draws]
+        if sum(map(len, asked)) == len(set().union(*asked)):
+            yield parts
+        else:  # Two draws that share an item are two runs of the task.
+            yield from draws
+
+
+def _read_items(
+    parts: Sequence[Cell], grader: Grader, only: Collection[str] | None, keep: bool
+) -> _StoredItems:
+    stored = _StoredItems()
+    for part in parts:
+        if part.run.settings.is_multiple_choice_run:
+            for item_id, choice in part.records(CHOICES_ARTIFACT_KIND).items():
+                if only is None or item_id in only:
+                    stored.add(stored_answers.choice_record(part, choice, str(grader.metric)))
+            continue
+        traces = part.traces(stored.damaged.append) if only is None else map(part.read, only)
+        for trace in traces:
+            if trace.problem:
+                stored.problems[trace.item_id] = trace.problem
+                continue
+            if trace.item_id not in stored.records:
+                stored.leaks.see(trace)
+            stored.add(stored_answers.trace_record(part, trace, grader, keep=keep))
+    return stored
 
 
 def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:
-    """The first item in the shuffled order that has not ended, and all after it.
+    """Return the first item in the shuffled order that has not ended, and all after it.
 
     Short answers end first, and are more often right. So the later ones that have ended are no
     fair sample, but a beginning of the order is.
@@ -172,49 +248,85 @@ def _not_yet_counted(planned: set[str], ended: set[str]) -> set[str]:
     return set(dropwhile(ended.__contains__, shuffled(planned)))
 
 
-def _add_row(found: dict[str, AnswerRow], row: AnswerRow) -> None:
-    if (first := found.setdefault(row.id, row)).content != row.content:
-        raise UspaceError(
-            f"{first.cell.run.path} and {row.cell.run.path} hold different answers to item "
-            f"{row.id} of {row.cell.name}, so they are not parts of one run. Pass only one."
-        )
+def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> tuple[str, bool]:
+    """Return the rule for answers without a label, and whether any label counts.
 
-
-def _rules_in_use(rows: list[AnswerRow], grader: Grader) -> tuple[str, str]:
-    """The base rule and the one that counts. Afterwards every row has the same rules' verdicts."""
-    has_judge = any(row.verdicts[JUDGE].by for row in rows if JUDGE in row.verdicts)
-    has_labels = any(LABELS in row.verdicts for row in rows)
-    # A stock task that the judge has not read keeps its own metric.
-    base = grader.rule if has_judge else grader.metric or grader.rule
-    for row in rows:
-        if not has_judge and base != JUDGE:
-            row.verdicts.pop(JUDGE, None)
+    The records are changed so that all have verdicts of the same rules.
+    """
+    all_verdicts = _gather(records, stored_answers.VERDICTS)
+    has_labels = any(LABELS in verdicts for verdicts in all_verdicts)
+    judge_has_read = any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
+    # A built-in task that the judge has not read keeps its own metric.
+    rule = grader.rule if judge_has_read or needs_judge else grader.metric or grader.rule
+    for verdicts in all_verdicts:
+        if not judge_has_read and rule != JUDGE:
+            verdicts.pop(JUDGE, None)
         if has_labels:
-            row.verdicts.setdefault(LABELS, row.verdicts[base])
-    return base, LABELS if has_labels and grader.labels_count else base
+            verdicts.setdefault(LABELS, verdicts[rule])
+    return rule, has_labels and grader.labels_count
 
 
-def _join_added(
-    cell: Cell, rows: list[AnswerRow], scores: dict[str, Floats]
-) -> dict[StoredScore, Counter[str]]:
-    """Put one part's added scores among `scores`, with NaN for the items that lack them."""
-    uses, taken = {}, set(free_scores()) & set(scores)
-    for added in stored_scores(cell):
-        records = added.records()
-        for name in added.scores:
-            if (column := score_name(name)) in taken:
-                raise UspaceError(
-                    f"Two methods give a score named {name} in {cell.path}. Delete "
-                    f"its folder added/{added.method}, and add it again under another name."
-                )
-            taken.add(column)
-            own = [
-                records[row.id]["values"].get(name) if row.id in records else None for row in rows
-            ]
-            values = np.array(own, dtype=np.float64)
-            before = scores.get(column, values)
-            scores[column] = np.where(np.isnan(before), values, before)
-        uses[added] = Counter[str]()
-        for id_ in records.keys() & {row.id for row in rows}:
-            uses[added].update(records[id_]["counts"])
-    return uses
+def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
+    """Return the scores that any answer has, in their usual order."""
+    all_scores = _gather(records, stored_answers.SCORES)
+    present = {"length"}.union(*all_scores)
+    return {
+        name: np.array([scores.get(name, np.nan) for scores in all_scores])
+        for name in free_scores()
+        if name in present
+    }
+
+
+def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
+    """Return each answer's question key. An imported log has noted the keys of its own samples."""
+    imported: dict[str, Any] = {}
+    for part in parts:
+        if part.run.settings.imported_from == SAMPLES:
+            imported |= part.records(IMPORTED)
+    return [
+        imported.get(record[columns.ID], {}).get("question", record[columns.QUESTION])
+        for record in records
+    ]
+
+
+def _label_origins(
+    answers: Sequence[StoredAnswer], grader: Grader, missing_ids: Sequence[str]
+) -> LabelOrigins:
+    """Find out how labels can have reached the answers of a partly labelled cell."""
+    size = len(answers) + len(missing_ids)
+    origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
+    other_seeds = {
+        part: [
+            cell for cell in part.run.cells() if cell.task == part.task and cell.seed != part.seed
+        ]
+        for part in {answer.cell for answer in answers}
+    }
+    for row, answer in enumerate(answers):
+        trace = answer.trace()
+        label = grader.store.find(LABELS, answer.cell, trace) or {}
+        origins.from_other_run[row] = "folder" in label or "copied_from" in label
+        for cell in other_seeds[answer.cell]:
+            other = cell.find(trace.item_id)
+            if other and other.answer.strip() == trace.answer.strip():
+                origins.repeats[row] += 1
+    return origins
+
+
+def _is_greedy(settings: RunSettings) -> bool:
+    """Return whether a run is known to be greedy. Imported completions do not show that."""
+    if settings.imported_from == COMPLETIONS or settings.generation is None:
+        return False
+    return settings.generation.is_greedy
+
+
+def _gather(records: list[Record], name: str, default: Any = None) -> list[Any]:
+    """Return one entry of every record."""
+    return [record.get(name, default) for record in records]
+
+
+def _stack(records: list[Record], name: str) -> NDArray | None:
+    """Stack one array of every record, with NaN for none. Return None if their shapes differ."""
+    arrays = [record[name] for record in records if name in record]
+    if len({array.shape for array in arrays}) != 1:
+        return None
+    return np.array(_gather(records, name, np.full_like(arrays[0], np.nan)))

@@ -1,207 +1,263 @@
-"""Anyone's scores: a table with `correct` or `error`, `length` and score columns."""
+"""Read a score table: anyone's answers, with `correct` or `error`, `length` and any scores.
+
+The table is read column by column, and then cut into cells by its `model`, `task` and `seed`.
+"""
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import CellInfo, CellKey, QuestionForm
+from lm_eval_uspace.analysis.counting import UNGRADED_REASONS
+from lm_eval_uspace.analysis.read.raw_cell import RawCell
+from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.read.suspect_columns import pooling_notes, why_no_score
-from lm_eval_uspace.analysis.scored import (
-    ALL_STATUSES,
-    FINISHED,
-    FITTED,
-    FORCED,
-    JUDGED,
-    NOT_SCORES,
-    PREDICTION,
-    SHARES,
-    TASK_CORRECT,
-    ScoredCell,
-)
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
-from lm_eval_uspace.data.tables.reading import read_table
-from lm_eval_uspace.data.tables.table import ColumnSpec, Table
 from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.scores.choices import CHOICE_SCORES
+from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import MISSING
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import join_with_and
+from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
-_ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
+# How tools write a missing prediction. "None" is not among them, since it may well be an answer.
 _NO_PREDICTION = ("NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
-_ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__")
-_LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
+# The names under which pandas saves its index, such as `Unnamed: 0`.
+_ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
+# A whole number as pandas writes it once its column has a gap, such as `70.0`. Three zeros would
+# be a thousand.
+_WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)[.,]00?$")
+# A question key that a report wrote for a run or a log.
+_HASHED_QUESTION = re.compile("[0-9a-f]{24}")
+# A value this short, such as a number, names a question only within its task.
+_LONGEST_QUESTION_LABEL = 12
 
 
-def open_score_table(path: Path, mapped: Mapping[str, str], encoding: str | None) -> Table:
-    """`mapped` gives the table's own name for any of our columns, or for a score."""
-    return read_table(
-        path, ColumnSpec.from_mapping([("correct", "error"), ("length",)], mapped), encoding
-    )
+def read_score_table(
+    table: ScoreTable,
+    number: int,
+    named: Collection[str],
+    notes: list[str],
+    *,
+    only_named: bool = False,
+) -> list[RawCell]:
+    """Return a score table's cells.
 
-
-def score_cells(
-    table: Table, number: int, named: Collection[str], notes: list[str], *, only_named: bool = False
-) -> list[ScoredCell]:
-    """`number` tells this table's rows from another's where they have no ids.
-
-    `named` are the columns that the command names, which are taken as they are. With
-    `only_named`, no other is read as a score, and labels may be lacking.
+    Args:
+        table: The file or DataFrame.
+        number: Tells this table's rows from another's, where they have no ids.
+        named: The columns that the command names, in lower case. They are taken without question.
+        notes: Gets a sentence on each column that is passed over or looks suspect.
+        only_named: Whether only the named columns are scores. Labels may then be lacking.
     """
-    path, right = table.path, _verdicts(table, named)
+    right = _verdicts(table, named)
     status = _statuses(table, right, notes, needs_labels=not only_named)
-    scored = status == "scored"
-    scores = _scores(table, [c for c in table.columns if c in named or not only_named], notes)
-    usable = np.isfinite(scores["length"]) & (scores["length"] >= 0)
-    _refuse(table, scored & ~usable, "`length` must be a number, 0 or more. Mend or remove the row")
-    scores["length"][~usable] = np.nan
-    given = _labels(table, "id")
+    scored = status == columns.SCORED
+    candidates = [name for name in table.columns if name.lower() in named or not only_named]
+    scores = _scores(table, candidates, scored, notes)
     ids = _ids(table, number)
-    wrong = ~scored | np.array([not value for value in right])
-    marks = {name: _marks(table, name) for name in (FORCED, TASK_CORRECT)}
-    scores = {
-        name: v for name, v in scores.items() if name not in marks or (marks[name] == "").all()
-    }
-    forced, judged = marks[FORCED] == "1", ~scored & (marks[TASK_CORRECT] != "")
-    wrong[judged] = marks[TASK_CORRECT][judged] == "0"
     rows_by_cell = _rows_by_cell(table)
-    for name in [name for name in scores if name not in ("length", *named)]:
-        if why := why_no_score(name, scores[name], wrong, scored, rows_by_cell.values()):
-            del scores[name]
-            notes.append(f"{name} in {path.name} {why}, so it is not ranked as a score.")
+
+    wrong = ~scored | np.array([not is_right for is_right in right])
+    forced = _flag_column(table, columns.FORCED, scores) == "1"
+    task_correct = _flag_column(table, columns.TASK_CORRECT, scores)
+    task_judged = ~scored & (task_correct != "")
+    wrong[task_judged] = task_correct[task_judged] == "0"
+
+    for name in list(scores):
+        if name != "length" and name.lower() not in named:
+            why = why_no_score(name, scores[name], wrong, scored, rows_by_cell.values())
+            if why:
+                del scores[name]
+                notes.append(f"{name} in {table.path.name} {why}, so it is not ranked as a score.")
     notes += pooling_notes(table, [name for name in table.columns if name not in scores])
-    # They were fitted on these very labels if the table is a report's items.csv.
-    fitted = frozenset(FITTED if is_items_file(table) else ())
-    is_named = any(_texts(table, "model"))
-    has_statuses = _texts(table, "status")[0].lower() in ALL_STATUSES
-    columns = _other_columns(table, np.isin(status, FINISHED)) | {FORCED: forced, JUDGED: judged}
+
+    optional = _optional_columns(table, status, ids)
+    optional |= {columns.FORCED: forced, columns.TASK_JUDGED: task_judged}
+    questions = _QuestionColumn(table, ids)
+    units = table.texts(columns.LENGTH_UNIT)
+    of_all_cells: dict[str, Any] = {
+        "source": table.path,
+        "has_ids": any(table.texts(columns.ID)),
+        "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
+        "is_named": any(table.texts("model")),
+    }
     cells = []
-    for (model, task, seed), rows in rows_by_cell.items():
+    for key, rows in rows_by_cell.items():
         rows.sort(key=ids.__getitem__)
         _check_distinct(table, rows, ids)
-        missing = [ids[row] for row in rows if status[row] == MISSING]
-        rows = [row for row in rows if status[row] != MISSING]
-        own = {name: values[rows] for name, values in scores.items()}
-        own = {n: v for n, v in own.items() if n == "length" or not np.isnan(v).all()}
-        cell = ScoredCell(
-            *(model, task, seed, [ids[row] for row in rows], status[rows], wrong[rows], own, path),
-            has_ids=bool(given),
-            fitted=fitted & {*own},
-            questions=_questions(table, task, rows, ids),
-            missing=missing,
-            columns=_filled({name: values[rows] for name, values in columns.items()}),
-            has_statuses=has_statuses,
-            is_named=is_named,
+        present = [row for row in rows if status[row] != MISSING]
+        cell_scores = {
+            name: values[present]
+            for name, values in scores.items()
+            if name == "length" or not np.isnan(values[present]).all()
+        }
+        cell_columns = {name: values[present] for name, values in optional.items()}
+        keys = questions.keys(key.task, present)
+        if keys:
+            cell_columns[columns.QUESTION] = np.array(keys, dtype=object)
+        has_predictions = (cell_columns[columns.PREDICTION] != "").any()
+        info = CellInfo(
+            model=key.model,
+            task=key.task,
+            seed=key.seed,
+            fitted=_fitted_scores(table, cell_scores),
+            costly=_costly_scores(table, cell_scores, has_predictions),
+            unit=units[rows[0]].lower(),
+            question_form=_question_form(keys),
+            ranks_options=set(CHOICE_SCORES) <= set(cell_scores),
+            **of_all_cells,
+        )
+        cell = RawCell.from_columns(
+            info,
+            ids=[ids[row] for row in present],
+            status=status[present].tolist(),
+            wrong=wrong[present],
+            scores=cell_scores,
+            optional=cell_columns,
+            missing_ids=[ids[row] for row in rows if status[row] == MISSING],
         )
         cells.append(cell)
     return cells
 
 
-def is_items_file(table: Table) -> bool:
-    """Whether it begins as a report's items.csv does."""
-    return table.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD
+def row_names(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
+    """Return for each row the cell and the id under which `read_score_table` has it."""
+    cell_of = {row: key for key, rows in _rows_by_cell(table).items() for row in rows}
+    return [(cell_of[row], item_id) for row, item_id in enumerate(_ids(table, number))]
 
 
-def _other_columns(table: Table, finished: Bools) -> dict[str, NDArray]:
-    columns = {name: np.array(table.numbers(name)) for name in SHARES if name in table.columns}
-    if PREDICTION in table.columns:
-        # pandas writes 70.0 for 70 once a column has a gap. "None" may well be an answer.
-        texts = (re.sub(r"^(-?\d+)[.,]0$", r"\1", text) for text in _texts(table, PREDICTION))
-        given = ["" if text in _NO_PREDICTION else text for text in texts]
-        columns[PREDICTION] = np.where(finished, np.array(given, object), "")
-    return columns
+class _QuestionColumn:
+    """Makes question keys from a table's columns `question` and `options`."""
+
+    def __init__(self, table: ScoreTable, ids: Sequence[str]) -> None:
+        self._ids = ids
+        self._questions = table.texts(columns.QUESTION)
+        self._options = table.texts("options")
+        self._given_keys = table.texts(columns.QUESTION_KEY)
+
+    def keys(self, task: str, rows: Sequence[int]) -> list[str]:
+        """Return a key for each row of one cell, or nothing if its questions are not known."""
+        if all(self._given_keys[row] for row in rows):
+            return [self._given_keys[row] for row in rows]
+        if not any(self._questions[row] for row in rows):
+            return []
+        keys = []
+        for row in rows:
+            text = " ".join(f"{self._questions[row]} {self._options[row]}".split())
+            if not text:  # A blank equals no other question.
+                keys.append(f"{task} {[self._ids[row]]}")
+            else:
+                keys.append(text if len(text) > _LONGEST_QUESTION_LABEL else f"{task} {text}")
+        # One value on every row is a placeholder, and names no question.
+        return keys if len(set(keys)) > 1 else []
 
 
-def _filled(columns: dict[str, NDArray]) -> dict[str, NDArray]:
-    """Without those that are blank on all of a cell's rows."""
-    return {
-        name: values
-        for name, values in columns.items()
-        if (values != "" if name == PREDICTION else ~np.isnan(values)).any()
+def _question_form(keys: Sequence[str]) -> QuestionForm:
+    """Return the form of a cell's keys. A report's hash may include the wording of its run."""
+    return "text" if keys and not _HASHED_QUESTION.fullmatch(keys[0]) else "prompt"
+
+
+def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:
+    """Return the scores that were fitted on these very labels, as those in items.csv were."""
+    is_items_file = table.is_from_report and columns.QUESTION_KEY not in table.columns
+    return frozenset(name for name in FITTED if is_items_file and name in scores)
+
+
+def _costly_scores(
+    table: ScoreTable, scores: Collection[str], has_predictions: bool
+) -> frozenset[str]:
+    """Return the scores that a report is known to have taken from further passes or samples."""
+    costly = {DISAGREEMENT} if has_predictions else set()
+    if table.is_from_report:
+        baselines = {name for name, score in SCORES.items() if score.method}
+        costly |= {name for name in scores if remove_tag(name) in baselines}
+    return frozenset(costly).intersection(scores)
+
+
+def _optional_columns(table: ScoreTable, status: NDArray, ids: Sequence[str]) -> dict[str, NDArray]:
+    """Return the further columns of the `AnswerTable` that a score table gives."""
+    predictions = [_WHOLE_AS_FLOAT.sub(r"\1", text) for text in table.texts(columns.PREDICTION)]
+    reasons = [text.lower() for text in table.texts(columns.WHY_UNGRADED)]
+    is_unknown = np.array([reason not in ("", *UNGRADED_REASONS) for reason in reasons])
+    table.refuse(
+        is_unknown,
+        f"`{columns.WHY_UNGRADED}` must be blank or one of {', '.join(UNGRADED_REASONS)}",
+    )
+    matched_ids = zip(table.texts(columns.MATCHED_ID), ids, strict=True)
+    texts = {
+        columns.PREDICTION: ["" if text in _NO_PREDICTION else text for text in predictions],
+        columns.WHY_UNGRADED: reasons,
+        columns.MATCHED_ID: [matched_id or item_id for matched_id, item_id in matched_ids],
+    }
+    optional = {name: np.array(values, dtype=object) for name, values in texts.items()}
+    # In service no grader reads the reply, so a gate cannot see that it holds no answer.
+    optional[columns.LIVE_STATUS] = np.where(status == "no_answer", columns.SCORED, status)
+    return optional | {
+        name: table.numbers(name) for name in columns.SHARES if name in table.columns
     }
 
 
-def row_keys(table: Table, number: int) -> list[tuple[str, str, str, str]]:
-    """For each row, the model, task, seed and id under which `score_cells` has it."""
-    ids = _ids(table, number)
-    cells = {row: cell for cell, rows in _rows_by_cell(table).items() for row in rows}
-    return [(*cells[row], id_) for row, id_ in enumerate(ids)]
-
-
-def _ids(table: Table, number: int) -> list[str]:
-    return _labels(table, "id") or [f"table{number}-row{n + 1:08}" for n in range(len(table.rows))]
-
-
-def _questions(table: Table, task: str, rows: list[int], ids: list[str]) -> list[str] | None:
-    """What the column `question` has, with any options. Equal values are one question."""
-    if not any(str(table.rows[row].values.get("question", "")).strip() for row in rows):
-        return None
-    found = []
-    for row in rows:
-        values = table.rows[row].values
-        text = " ".join(f"{values['question']} {values.get('options', '')}".split())
-        # A short value, such as a number, names a question only within its task.
-        found.append(text if len(text) > 12 else f"{task} {text or [ids[row]]}")
-    # One value on every row is a placeholder, and names no question.
-    return found if len(set(found)) > 1 else None
-
-
-def _refuse(table: Table, faulty: Bools, complaint: str) -> None:
-    if faulty.any():
-        raise UspaceError(f"{table.path}, line {table.rows[faulty.argmax()].line}: {complaint}.")
-
-
-def _texts(table: Table, column: str) -> list[str]:
-    return [unescape_formula(str(row.values.get(column, "")).strip()) for row in table.rows]
-
-
-def _verdicts(table: Table, named: Collection[str]) -> list[bool | None]:
-    """Whether each row is right. Of `correct` and `error`, one that the command names counts."""
-    if not {"correct", "error"} & {*table.columns}:
-        return [None] * len(table.rows)
-    if "error" not in table.columns or ("correct" in named and "error" not in named):
+def _verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:
+    """Return whether each row is right. Of `correct` and `error`, one that is named decides."""
+    has_correct, has_error = "correct" in table.columns, "error" in table.columns
+    if not (has_correct or has_error):
+        return [None] * table.size
+    if not has_error or ("correct" in named and "error" not in named):
         return table.booleans("correct")
     right = [None if error is None else not error for error in table.booleans("error")]
-    if "correct" in table.columns and "error" not in named:
-        clash = np.array([a != b for a, b in zip(right, table.booleans("correct"), strict=True)])
-        _refuse(table, clash, "`correct` and `error` are not opposites. Keep one of the columns")
+    if has_correct and "error" not in named:
+        clashes = np.array([a != b for a, b in zip(right, table.booleans("correct"), strict=True)])
+        table.refuse(clashes, "`correct` and `error` are not opposites. Keep one of the columns")
     return right
 
 
-def _marks(table: Table, column: str) -> NDArray[np.str_]:
-    """A column of 1 and 0 that items.csv can have. One with other numbers is a score."""
-    is_ours = column in table.columns and set(table.texts(column)) <= {"0", "1", ""}
-    return np.array(table.texts(column) if is_ours else [""] * len(table.rows))
-
-
 def _statuses(
-    table: Table, right: list[bool | None], notes: list[str], *, needs_labels: bool
-) -> NDArray[np.str_]:
-    graded = np.array([value is not None for value in right])
-    stated = np.array([text.lower() for text in _texts(table, "status")])
-    known = np.isin(stated, ALL_STATUSES)
-    if not known.any():
-        if "status" in table.columns:
+    table: ScoreTable, right: list[bool | None], notes: list[str], *, needs_labels: bool
+) -> NDArray:
+    """Return each row's status: the one that the table states, or else by its label."""
+    has_label = np.array([is_right is not None for is_right in right])
+    stated = [text.lower() for text in table.texts(columns.STATUS)]
+    is_known = np.array([text in columns.ALL_STATUSES for text in stated])
+    if is_known.any():
+        choices = ", ".join(columns.ALL_STATUSES)
+        table.refuse(~is_known, f"`status` must be one of {choices}. Mend or remove it")
+        status = np.array(stated, dtype=object)
+        if needs_labels:
+            complaint = "the row is scored but has no verdict. Add it, or say ungraded"
+            table.refuse((status == columns.SCORED) & ~has_label, complaint)
+    else:
+        if columns.STATUS in table.columns:
             notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
-        return np.where(graded, "scored", UNGRADED)
-    _refuse(table, ~known, f"`status` must be one of {', '.join(ALL_STATUSES)}. Mend or remove it")
-    unlabelled = (stated == "scored") & ~graded
-    if needs_labels:
-        _refuse(table, unlabelled, "the row is scored but has no verdict. Add it, or say ungraded")
-    stated = np.where(unlabelled, UNGRADED, stated)
-    return np.where((stated == UNGRADED) & graded, "scored", stated)  # Labelled by the user.
+        status = np.full(table.size, UNGRADED, dtype=object)
+    # A label that the user has entered in an `ungraded` row counts.
+    is_finished = (status == columns.SCORED) | (status == UNGRADED)
+    status[is_finished & has_label] = columns.SCORED
+    status[is_finished & ~has_label] = UNGRADED
+    return status
 
 
-def _scores(table: Table, columns: list[str], notes: list[str]) -> dict[str, Floats]:
-    scores, ignored = {"length": np.array(table.numbers("length"))}, []
-    for column in columns:
-        if column in (*NOT_SCORES, "length"):
+def _scores(
+    table: ScoreTable, candidates: list[str], scored: Bools, notes: list[str]
+) -> dict[str, Floats]:
+    """Return `length`, and those of the candidate columns that hold numbers."""
+    length = table.numbers("length")
+    scores = {"length": length}
+    ignored = []
+    for column in candidates:
+        if column in (*columns.NOT_SCORES, "length"):
             continue
-        values = None if _ROW_NUMBERS.fullmatch(column) else _numbers(table, column)
+        values = None if _ROW_NUMBERS.fullmatch(column) else table.numbers_unless_text(column)
         if values is None or np.isnan(values).all():
             ignored.append(unescape_formula(column))
         else:
@@ -211,61 +267,75 @@ def _scores(table: Table, columns: list[str], notes: list[str]) -> dict[str, Flo
             f"Not read as scores from {table.path.name}, being text, empty or row numbers: "
             f"{join_with_and(ignored)}."
         )
+    is_usable = np.isfinite(length) & (length >= 0)
+    table.refuse(
+        scored & ~is_usable, "`length` must be a number, 0 or more. Mend or remove the row"
+    )
+    length[~is_usable] = np.nan
     return scores
 
 
-def _numbers(table: Table, column: str) -> Floats | None:
-    """None for a column of text. A stray word among numbers is an error."""
-    try:
-        return np.array(table.numbers(column))
-    except UspaceError:
-        filled = [text for text in _texts(table, column) if text]
-        if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in filled) > len(filled):
-            raise
-        return None
+def _flag_column(table: ScoreTable, column: str, scores: dict[str, Floats]) -> NDArray:
+    """Return a column of 1, 0 and blanks that items.csv can have, and take it out of `scores`.
+
+    A column of that name with other numbers is a user's score. Then the result is all blanks.
+    """
+    texts = table.texts(column)
+    if not set(texts) <= {"0", "1", ""}:
+        return np.full(table.size, "")
+    scores.pop(column, None)
+    return np.array(texts)
 
 
-def _labels(table: Table, column: str) -> list[str] | None:
-    texts = _texts(table, column)
+def _ids(table: ScoreTable, number: int) -> list[str]:
+    """Return the rows' ids. Without any, the rows are numbered."""
+    ids = _filled_texts(table, columns.ID)
+    return ids or [f"table{number}-row{row + 1:08}" for row in range(table.size)]
+
+
+def _filled_texts(table: ScoreTable, column: str) -> list[str] | None:
+    """Return a column that must be filled in every row, or None if it is filled in none."""
+    texts = table.texts(column)
     if not any(texts):
         return None
-    _refuse(table, np.array([not text for text in texts]), f"`{column}` is blank. Fill it in")
+    table.refuse(np.array([not text for text in texts]), f"`{column}` is blank. Fill it in")
     return texts
 
 
-def _names(table: Table, column: str) -> list[str] | None:
-    """Two spellings of one name would split a cell, and nobody would see why."""
-    names = _labels(table, column)
-    spellings: dict[str, str] = {}
-    for name in dict.fromkeys(names or ()):
+def _names(table: ScoreTable, column: str, default: str) -> list[str]:
+    """Return the rows' models or tasks. Two spellings of one name would split a cell unseen."""
+    names = _filled_texts(table, column) or [default] * table.size
+    first_spellings: dict[str, str] = {}
+    for name in dict.fromkeys(names):
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
-        if (first := spellings.setdefault(plain, name)) != name:
-            complaint = (
-                f"{name!a} in `{column}` looks like {first!a}. Spell them alike, or rename one"
-            )
-            _refuse(table, np.array(names) == name, complaint)
+        first = first_spellings.setdefault(plain, name)
+        if first != name:
+            fix = "Spell them alike, or rename one"
+            complaint = f"{name!a} in `{column}` looks like {first!a}. {fix}"
+            table.refuse(np.array(names) == name, complaint)
     return names
 
 
-def _rows_by_cell(table: Table) -> dict[tuple[str, str, str], list[int]]:
-    n = len(table.rows)
-    file_name = Path(table.path.name.removesuffix(".gz")).stem
-    models = _names(table, "model") or [file_name] * n
-    tasks = _names(table, "task") or ["items"] * n
-    # pandas writes 41.0 once a column of whole numbers has a gap.
-    seeds = [re.sub(r"(?<=\d)[.,]0+$", "", seed) for seed in _texts(table, "seed")]
-    seeded = {(m, t) for m, t, seed in zip(models, tasks, seeds, strict=True) if seed}
-    gaps = [not seed and (m, t) in seeded for m, t, seed in zip(models, tasks, seeds, strict=True)]
-    _refuse(table, np.array(gaps), "`seed` is blank. Fill it in")
-    return group_by(range(n), lambda row: (models[row], tasks[row], seeds[row]))
+def _rows_by_cell(table: ScoreTable) -> dict[CellKey, list[int]]:
+    """Return the positions of each cell's rows, in the table's order."""
+    models = _names(table, "model", default=Path(table.path.name.removesuffix(".gz")).stem)
+    tasks = _names(table, "task", default="items")
+    seeds = [_WHOLE_AS_FLOAT.sub(r"\1", seed) for seed in table.texts("seed")]
+    grouped = group_by(range(table.size), lambda row: (models[row], tasks[row], seeds[row]))
+    is_gap = np.zeros(table.size, bool)
+    for model, task, seed in grouped:
+        if seed:
+            is_gap[grouped.get((model, task, ""), [])] = True
+    table.refuse(is_gap, "`seed` is blank. Fill it in")
+    return {CellKey(*names): rows for names, rows in grouped.items()}
 
 
-def _check_distinct(table: Table, rows: list[int], ids: list[str]) -> None:
-    """`rows` are sorted by id."""
-    for earlier, row in zip(rows, rows[1:], strict=False):
+def _check_distinct(table: ScoreTable, rows: list[int], ids: list[str]) -> None:
+    """Refuse an id that stands twice among the rows of a cell, which are sorted by id."""
+    for earlier, row in pairwise(rows):
         if ids[earlier] == ids[row]:
             raise UspaceError(
-                f"{table.path}, line {table.rows[row].line}: id {ids[row]!r} is also on line "
-                f"{table.rows[earlier].line}. Remove one, or tell them apart by a model, task or "
+                f"{table.path}, {table.place(row)}: id {ids[row]!r} is also on "
+                f"{table.place(earlier)}. Remove one, or tell them apart by a model, task or "
                 "seed column, as in --column task=NAME."
             )

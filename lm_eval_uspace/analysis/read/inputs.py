@@ -1,26 +1,39 @@
-"""Tell what each PATH is, read it, and make sure that no cell is counted twice."""
+"""Tell what each input is, have it read, and build one `AnswerTable` from all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from os import PathLike
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
-from lm_eval_uspace.analysis.read.from_logs import log_cell
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.options import ReadingOptions
+from lm_eval_uspace.analysis.read.build import build_table
+from lm_eval_uspace.analysis.read.from_logs import read_log_cell
 from lm_eval_uspace.analysis.read.from_npz import npz_files, read_npz
 from lm_eval_uspace.analysis.read.from_runs import read_runs
-from lm_eval_uspace.analysis.read.from_table import open_score_table, score_cells
-from lm_eval_uspace.analysis.read.predictions import with_disagreement
-from lm_eval_uspace.analysis.scored import FORCED, JUDGED, ScoredCell, seed_order
+from lm_eval_uspace.analysis.read.from_table import read_score_table
+from lm_eval_uspace.analysis.read.raw_cell import RawCell
+from lm_eval_uspace.analysis.read.rules import choose_rules
+from lm_eval_uspace.analysis.read.score_tables import (
+    REQUIRED_COLUMNS,
+    FileTable,
+    FrameTable,
+    ScoreTable,
+)
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
-from lm_eval_uspace.data.tables.table import Table
+from lm_eval_uspace.data.tables.reading import read_table
+from lm_eval_uspace.data.tables.table import ColumnSpec
 from lm_eval_uspace.data.user_files import read_records
 from lm_eval_uspace.grading.grader import check_grading_is_stored, usable_metrics
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import MANIFEST, Run, load_runs
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -28,211 +41,242 @@ FORMATS = (
     "What is read: run folders, the samples_*.jsonl that lm-eval's --log_samples writes, tables of "
     "scores in CSV, JSONL, xlsx or Parquet, and the U-Space authors' scores/ tree."
 )
+NOTHING_TO_GRADE = "--grading needs a run folder: a score table holds no answers to grade."
 
 
 @dataclass(frozen=True)
 class ReportInputs:
     """All that was read for a report or a gate."""
 
-    cells: list[ScoredCell]
-    grading: str
+    table: AnswerTable
+    grading: str = ""
     """The rule for our own tasks, and why it is that one. Empty without a run of those."""
-    notes: list[str]
-    negated: set[str]
-    """The scores that --confidence has turned round, in lower case."""
-    columns: dict[str, str]
-    """The tables' own names for ours, as --column gives them."""
+    notes: Sequence[str] = ()
+    """What the user should know of how the inputs were read."""
+    negated: frozenset[str] = frozenset()
+    """The scores whose sign `--confidence` has turned, in lower case."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """The score tables' own names for our columns, as `--column` gives them."""
+
+
+@dataclass
+class _SortedInputs:
+    """The inputs, by their kind."""
+
+    runs: list[Run] = field(default_factory=list)
+    npz_files: list[Path] = field(default_factory=list)
+    log_files: list[Path] = field(default_factory=list)
+    tables: dict[int, Path | pd.DataFrame] = field(default_factory=dict)
+    """The score tables, by their place among the inputs, from 1."""
 
 
 def read_inputs(
-    paths: list[Path],
-    rule: str | None = None,
-    columns: Sequence[str] = (),
-    confidences: Sequence[str] = (),
-    encoding: str | None = None,
+    inputs: Sequence[Path | pd.DataFrame],
+    options: ReadingOptions | None = None,
+    *,
     same_tasks: Sequence[str] = (),
+    gate_rules: Sequence[str] = (),
 ) -> ReportInputs:
-    """`columns`, `confidences` and `same_tasks` are as typed after their flags."""
-    mapped = parse_columns(columns)
-    # A confidence may be named as the table has it, or as --column renames it.
-    ours = {theirs: name for name, theirs in mapped.items()}
-    negated = {ours.get(name, name) for name in (text.strip().lower() for text in confidences)}
-    seen: set[str] = set()
-    runs: list[Run] = []
-    files: list[Path] = []
-    samples: list[Path] = []
-    cells: list[ScoredCell] = []
+    """Read run folders, score tables and logs into one table.
+
+    Args:
+        inputs: At least one path or DataFrame.
+        options: How to read them.
+        same_tasks: The values of `--same-task`.
+        gate_rules: The rules that a gate was made under, to grade by in place of the recorded ones.
+    """
+    options = options or ReadingOptions()
+    mapped = parse_columns(options.column)
+    negated = _confidence_names(options.confidence, mapped)
+    sorted_inputs = _sort_inputs(inputs)
     notes: list[str] = []
-    for number, path in enumerate(paths, 1):
-        if not path.exists():
+
+    cells = _read_tables(sorted_inputs.tables, mapped, negated, options.encoding, notes)
+    cells += read_npz(list(dict.fromkeys(sorted_inputs.npz_files)))
+    cells = _negate(cells, negated, notes)
+
+    logs = read_logs(sorted_inputs.log_files, notes)
+    if options.grading and not (sorted_inputs.runs or logs):
+        raise UspaceError(NOTHING_TO_GRADE)
+    if options.grading and cells:
+        notes.append("--grading does not apply to tables, which keep their own verdicts.")
+    store = VerdictStore(sorted_inputs.runs)
+    stored_cells = _stored_cells(sorted_inputs.runs, notes)
+    logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
+    check_grading_is_stored(options.grading, stored_cells, store, logged_metrics)
+    rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
+    cells += [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
+    cells = read_runs(stored_cells, rules, notes) + cells
+
+    table = build_table(_with_tasks_joined(cells, same_tasks), notes)
+    return ReportInputs(table, rules.explanation, notes, negated, mapped)
+
+
+def as_paths(values: Iterable[object]) -> list[Path]:
+    """Return the paths that a Python caller has given, one by one or as a list."""
+    paths = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            paths += as_paths(value)
+        elif isinstance(value, str | PathLike):
+            paths.append(Path(value).expanduser())
+        else:
+            raise UspaceError(f"Pass the path of a run folder or a table, and not {value!r:.80}.")
+    if not paths:
+        raise UspaceError('Pass at least one run folder or table, such as "uspace_runs".')
+    return paths
+
+
+def is_table(path: Path) -> bool:
+    """Return whether `read_inputs` would read a path as a score table."""
+    return path.is_file() and not npz_files(path) and not log_files(path)
+
+
+def parse_columns(texts: Sequence[str]) -> dict[str, str]:
+    """Return the table's own name for each of our columns, from the values of `--column`."""
+    mapped: dict[str, str] = {}
+    for text in texts:
+        our_name, _, their_name = (part.strip().lower() for part in text.partition("="))
+        if not (our_name and their_name) or our_name in mapped or their_name in mapped.values():
+            raise UspaceError(
+                f"Cannot use --column {text}. Write our name and then yours, as in "
+                "length=n_tokens, and each name only once."
+            )
+        mapped[our_name] = their_name
+    return mapped
+
+
+def _confidence_names(typed: Sequence[str], mapped: dict[str, str]) -> frozenset[str]:
+    """Return the confidences by our names. Each may be typed as the table has it, or as renamed."""
+    our_names = {their_name: our_name for our_name, their_name in mapped.items()}
+    names = [name.strip().lower() for name in typed]
+    return frozenset(our_names.get(name, name) for name in names)
+
+
+def _sort_inputs(inputs: Sequence[Path | pd.DataFrame]) -> _SortedInputs:
+    by_kind = _SortedInputs()
+    for number, path in enumerate(inputs, 1):
+        if isinstance(path, pd.DataFrame):
+            by_kind.tables[number] = path
+        elif not path.exists():
             raise UspaceError(f"There is no {path}. Pass a run folder or a table of scores.")
-        if (path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}")):
-            runs += load_runs(path)
-        elif found := npz_files(path):
-            files += found
-        elif found := log_files(path):
-            samples += found
+        elif (path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}")):
+            by_kind.runs += load_runs(path)
+        elif files := npz_files(path):
+            by_kind.npz_files += files
+        elif files := log_files(path):
+            by_kind.log_files += files
         elif path.is_dir():
             raise UspaceError(
                 f"There is no run in {path}. Pass the run folder that lm_eval named as it ended, "
                 f"or a table by its file name. {FORMATS}"
             )
         else:
-            table = _table(path, mapped, encoding)
-            seen |= set(table.mapped)
-            cells += score_cells(table, number, {*table.mapped, *negated}, notes)
-    if absent := [theirs for name, theirs in mapped.items() if name not in seen]:
-        raise UspaceError(f"--column names {absent[0]!r}, but no table here has such a column.")
-    cells += read_npz(list(dict.fromkeys(files)))
-    _negate(cells, negated, notes)
-    logs = read_logs(samples, notes)
-    if rule and not (runs or logs):
-        raise UspaceError("--grading needs a run folder: a score table holds no answers to grade.")
-    store, stored = VerdictStore(runs), [cell for run in runs for cell in run.cells()]
-    check_grading_is_stored(
-        rule, stored, store, [n for log in logs for n in usable_metrics(log.metrics)]
-    )
-    if rule and cells:
-        notes.append("--grading does not apply to tables, which keep their own verdicts.")
-    cells += [log_cell(log, rule, notes) for log in logs]
-    grading = _add_runs(runs, rule, store, cells, notes)
-    cells = _once_each(_renamed(cells, same_tasks), notes)
-    return ReportInputs(with_disagreement(cells, notes), grading, notes, negated, mapped)
+            by_kind.tables[number] = path
+    return by_kind
 
 
-def is_table(path: Path) -> bool:
-    """Whether `read_inputs` would read it as a table of scores."""
-    return path.is_file() and not npz_files(path) and not log_files(path)
+def _read_tables(
+    sources: dict[int, Path | pd.DataFrame],
+    mapped: dict[str, str],
+    negated: frozenset[str],
+    encoding: str | None,
+    notes: list[str],
+) -> list[RawCell]:
+    cells = []
+    unused_names = dict(mapped)
+    for number, source in sources.items():
+        table = _open_table(source, mapped, encoding)
+        cells += read_score_table(table, number, table.mapped | negated, notes)
+        for name in table.mapped:
+            unused_names.pop(name, None)
+    for their_name in unused_names.values():
+        raise UspaceError(f"--column names {their_name!r}, but no table here has such a column.")
+    return cells
 
 
-def _table(path: Path, mapped: dict[str, str], encoding: str | None) -> Table:
+def _open_table(
+    source: Path | pd.DataFrame, mapped: dict[str, str], encoding: str | None
+) -> ScoreTable:
+    if isinstance(source, pd.DataFrame):
+        return FrameTable(source, mapped)
     try:
-        return open_score_table(path, mapped, encoding)
+        return FileTable(
+            read_table(source, ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped), encoding)
+        )
     except UspaceError:
-        first = {}
+        # It may be another tool's log, for which there is a better message.
+        first_record: Json = {}
         with suppress(UspaceError, StopIteration):
-            first = next(read_records(path))[1]
-        refuse_other_logs(path, first, FORMATS)
+            _, first_record = next(read_records(source))
+        refuse_other_logs(source, first_record, FORMATS)
         raise
 
 
-def parse_columns(columns: Sequence[str]) -> dict[str, str]:
-    mapped: dict[str, str] = {}
-    for text in columns:
-        ours, _, theirs = (part.strip().lower() for part in text.partition("="))
-        if not (ours and theirs) or ours in mapped or theirs in mapped.values():
-            raise UspaceError(
-                f"Cannot use --column {text}. Write our name and then yours, as in "
-                "length=n_tokens, and each name only once."
-            )
-        mapped[ours] = theirs
-    return mapped
-
-
-def _negate(cells: list[ScoredCell], names: set[str], notes: list[str]) -> None:
-    """Run folders are not among `cells`, since their scores all point the same way."""
-    scores = sorted({name.lower() for cell in cells for name in cell.scores} - {"length"})
-    if absent := sorted(names - set(scores)):
+def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> list[RawCell]:
+    """Turn the sign of the tables' confidences. A run's scores all point the right way already."""
+    if not names:
+        return cells
+    known = sorted({name.lower() for cell in cells for name in cell.info.scores} - {"length"})
+    for name in sorted(names.difference(known)):
         raise UspaceError(
-            f"--confidence names {absent[0]!r}, which is no score of a table here. Choose from: "
-            f"{', '.join(scores) or 'none'}."
+            f"--confidence names {name!r}, which is no score of a table here. Choose from: "
+            f"{', '.join(known) or 'none'}."
         )
+    notes.append(
+        f"Negated as --confidence asks, so that higher means doubt: {join_with_and(sorted(names))}."
+    )
+    negated_cells = []
     for cell in cells:
-        cell.scores.update({n: -values for n, values in cell.scores.items() if n.lower() in names})
-    if names:
-        notes.append(
-            "Negated as --confidence asks, so that higher means doubt: "
-            f"{join_with_and(sorted(names))}."
-        )
+        turned = [columns.score_column(name) for name in cell.info.scores if name.lower() in names]
+        rows = cell.rows.assign(**{column: -cell.rows[column] for column in turned})
+        negated_cells.append(replace(cell, rows=rows))
+    return negated_cells
 
 
-def _add_runs(
-    runs: list[Run],
-    rule: str | None,
-    store: VerdictStore,
-    cells: list[ScoredCell],
-    notes: list[str],
-) -> str:
-    folders = group_by(runs, lambda run: run.path.resolve()).values()
-    notes += [f"{same[0].path} was given twice, and counts once." for same in folders if same[1:]]
-    notes += filter(None, (same[0].describe_stray_files() for same in folders))
-    read, grading = read_runs([same[0] for same in folders], rule, store)
-    for cell in read:
-        if cell.facts and (others := cell.facts.parts[1:]):
-            paths = join_with_and(
-                dict.fromkeys(str(part.run.path) for part in (cell.facts.cell, *others))
+def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
+    """Return the cells of some run folders. A folder that was given twice is read once."""
+    cells = []
+    for run, *repeats in group_by(runs, lambda run: run.path.resolve()).values():
+        if repeats:
+            notes.append(f"{run.path} was given twice, and counts once.")
+        if describe_stray_files := run.describe_stray_files():
+            notes.append(describe_stray_files)
+        run_cells = run.cells()
+        if not run_cells:
+            raise UspaceError(
+                f"{run.path} holds no task yet. Let its lm_eval command run, or name only the "
+                "other run folders."
             )
-            notes.append(
-                f"{cell.name} is merged from {paths}. Where an answer is in both, it counts once."
-            )
-    cells[:0] = read
-    return grading
+        cells += run_cells
+    return cells
 
 
-def _renamed(cells: list[ScoredCell], same_tasks: Sequence[str]) -> list[ScoredCell]:
-    """Only the user can know that two tasks' ids name the same questions."""
+def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[RawCell]:
+    """Apply `--same-task`. Only the user can know that two tasks' ids name the same questions."""
     for text in same_tasks:
-        tasks = sorted({cell.task for cell in cells})
-        pairs = [(a, b) for a in tasks for b in tasks if a != b and text == f"{a}={b}"]
+        tasks = sorted({cell.info.task for cell in cells})
+        # A task's name can hold an equals sign too, so the text is not simply split.
+        pairs = [(task, text.removeprefix(f"{task}=")) for task in tasks]
+        pairs = [
+            (kept, other) for kept, other in pairs if other in tasks and other not in (kept, text)
+        ]
         if not pairs:
             raise UspaceError(
                 f"Cannot use --same-task {text}. Write two of these with = between: "
                 f"{', '.join(tasks)}."
             )
         kept, other = pairs[0]
-        cells = [replace(cell, task=kept) if cell.task == other else cell for cell in cells]
+        cells = [_as_task(cell, kept) if cell.info.task == other else cell for cell in cells]
     return cells
 
 
-def _once_each(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
-    kept = []
-    for first, *others in group_by(cells, lambda c: (c.model, c.task, c.seed)).values():
-        for other in others:
-            if _same(first, other):
-                said = f"{other.source} repeats {first.name} from {first.source}: it counts once."
-            else:
-                said = f"{first.name} is merged from {first.source} and {other.source}."
-                first = _merged(first, other)
-            notes.append(said)
-        kept.append(first)
-    return sorted(kept, key=lambda c: (c.model, c.task, seed_order(c)))
-
-
-def _merged(a: ScoredCell, b: ScoredCell) -> ScoredCell:
-    """Two tables' parts of one model's answers. Only names and ids can show that they are that."""
-    is_named = all(cell.has_ids and cell.is_named and not cell.facts for cell in (a, b))
-    is_new = ~np.isin(b.ids, a.ids)
-    if not (is_named and _same(a.only(np.isin(a.ids, b.ids)), b.only(~is_new))):
-        raise UspaceError(
-            f"{a.source} and {b.source} both hold {a.name}, with different contents. Pass only "
-            "one, or tell tables apart by a model, task or seed column."
-        )
-    ids = [*a.ids, *np.array(b.ids)[is_new].tolist()]
-    order = sorted(range(len(ids)), key=ids.__getitem__)
-
-    def joined(first: NDArray, second: NDArray) -> NDArray:
-        return np.concatenate([first, second[is_new]])[order]
-
-    return replace(
-        a,
-        ids=sorted(ids),
-        status=joined(a.status, b.status),
-        wrong=joined(a.wrong, b.wrong),
-        scores={name: joined(a.scores[name], b.scores[name]) for name in a.scores},
-        columns={n: joined(a.columns[n], b.columns[n]) for n in a.columns if n in b.columns}
-        | {FORCED: joined(a.forced, b.forced), JUDGED: joined(a.judged, b.judged)},
-        questions=joined(*(np.array(one.questions or one.ids) for one in (a, b))).tolist()
-        if a.questions
-        else None,
-        missing=sorted({*a.missing, *b.missing} - set(ids)),
-    )
-
-
-def _same(a: ScoredCell, b: ScoredCell) -> bool:
-    return (
-        (a.ids == b.ids or not (a.has_ids or b.has_ids))
-        and np.array_equal(a.status, b.status)
-        and np.array_equal(a.wrong, b.wrong)
-        and a.scores.keys() == b.scores.keys()
-        and all(np.array_equal(a.scores[n], b.scores[n], equal_nan=True) for n in a.scores)
-    )
+def _as_task(cell: RawCell, task: str) -> RawCell:
+    """Move a cell to another task. A short question's key begins with its task's name."""
+    prefix = f"{cell.info.task} "
+    keys = [
+        f"{task} {key.removeprefix(prefix)}" if key.startswith(prefix) else key
+        for key in cell.rows[columns.QUESTION]
+    ]
+    rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
+    return replace(cell.renamed(task=task), rows=rows)

@@ -1,4 +1,7 @@
-"""Read what lm-eval's own triviaqa, mmlu_pro and leaderboard_mmlu_pro runs leave on disk."""
+"""Read the results of lm-eval's built-in triviaqa, mmlu_pro and leaderboard_mmlu_pro tasks.
+
+`uspace report --leaderboard` sets their accuracy beside ours on the same benchmark.
+"""
 
 import json
 from dataclasses import dataclass
@@ -23,9 +26,11 @@ class LeaderboardTask:
     """The tasks in lm-eval's results that make it up."""
     metric: str
     filter: str
-    ours: tuple[str, ...]
+    """With `metric`, this names the accuracy in lm-eval's results."""
+    report_names: tuple[str, ...]
     """The names under which the same benchmark can appear in a report."""
     grading: str
+    """How the task grades an answer, in words."""
 
 
 _MMLU_PRO = ("uspace_mmlu_pro", "mmlu_pro", "mmlupro")
@@ -35,7 +40,7 @@ LEADERBOARD_TASKS = (
         parts=("triviaqa",),
         metric="exact_match",
         filter="remove_whitespace",
-        ours=("uspace_triviaqa", "triviaqa"),
+        report_names=("uspace_triviaqa", "triviaqa"),
         grading="the text up to the first newline, full stop or comma must equal an alias",
     ),
     LeaderboardTask(
@@ -43,7 +48,7 @@ LEADERBOARD_TASKS = (
         parts=tuple(f"mmlu_pro_{subject}" for subject in _SUBJECTS),
         metric="exact_match",
         filter="custom-extract",
-        ours=_MMLU_PRO,
+        report_names=_MMLU_PRO,
         grading='the letter after the first "answer is" in the generated text',
     ),
     LeaderboardTask(
@@ -51,7 +56,7 @@ LEADERBOARD_TASKS = (
         parts=("leaderboard_mmlu_pro",),
         metric="acc",
         filter="none",
-        ours=_MMLU_PRO,
+        report_names=_MMLU_PRO,
         grading="the most likely option letter, with nothing generated",
     ),
 )
@@ -59,44 +64,52 @@ LEADERBOARD_TASKS = (
 
 @dataclass(frozen=True)
 class LeaderboardResult:
+    """One model's result on a `LeaderboardTask`."""
+
     task: LeaderboardTask
     path: Path
+    """The results file."""
     model: str
     accuracy: float
     n: int
+    """The number of items."""
     parts: list[str]
-    """Those of the task's parts that were run."""
+    """The task's parts that were run."""
     shots: list[int]
+    """The numbers of few-shot examples that those parts had."""
     chat_template: bool
     generation: Json
+    """The task's `generation_kwargs`."""
     right: dict[str, float] | None
     """1 or 0 by item id, if samples were logged."""
 
 
 def read_leaderboard(path: Path) -> list[LeaderboardResult]:
-    """`path` is a results file of lm-eval, or a folder with some at any depth."""
+    """Read a results file of lm-eval, or all such files at any depth in a folder."""
     if not path.exists():
         raise UspaceError(f"There is no {path}. Give --leaderboard the --output_path of lm_eval.")
     # An --output_path that ends in .json gives <its stem>_<date>.json.
     patterns = ("results*.json", "[!.]*_????-??-??T*.json")
-    named = {file for p in patterns for file in path.rglob(p) if not file.match("samples_*")}
-    found = [
-        result for file in ([path] if path.is_file() else sorted(named)) for result in _read(file)
-    ]
-    if not found:
+    files = {path} if path.is_file() else set()
+    for pattern in patterns:
+        files.update(file for file in path.rglob(pattern) if not file.match("samples_*"))
+    results = []
+    for file in sorted(files):
+        results += _read_results(file)
+    if not results:
         names = ", ".join(task.name for task in LEADERBOARD_TASKS)
         raise UspaceError(
             f"{path} holds no lm-eval results for {names}. "
             "Run one of them with --output_path, and with --log_samples to compare on shared items."
         )
-    return found
+    return results
 
 
-def _read(file: Path) -> list[LeaderboardResult]:
+def _read_results(file: Path) -> list[LeaderboardResult]:
     try:
         data = json.loads(file.read_bytes())
-        run = [task for task in LEADERBOARD_TASKS if data["results"].keys() & set(task.parts)]
-        return [_result(file, data, task) for task in run]
+        tasks = [task for task in LEADERBOARD_TASKS if data["results"].keys() & set(task.parts)]
+        return [_result(file, data, task) for task in tasks]
     except UspaceError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -107,6 +120,7 @@ def _read(file: Path) -> list[LeaderboardResult]:
 
 
 def _result(file: Path, data: Json, task: LeaderboardTask) -> LeaderboardResult:
+    """Return one task's result. Its accuracy is the mean over its parts, weighted by size."""
     parts = [name for name in task.parts if name in data["results"]]
     sizes = {name: int(data["n-samples"][name]["effective"]) for name in parts}
     key = f"{task.metric},{task.filter}"
@@ -128,6 +142,7 @@ def _result(file: Path, data: Json, task: LeaderboardTask) -> LeaderboardResult:
 def _samples(
     results: Path, task: LeaderboardTask, sizes: dict[str, int]
 ) -> dict[str, float] | None:
+    """Return 1 or 0 for each logged item, by its id, or None if no samples were logged."""
     date = results.stem.rpartition("_")[2]
     files = {results.with_name(f"samples_{name}_{date}.jsonl"): n for name, n in sizes.items()}
     if not any(file.exists() for file in files):
@@ -141,20 +156,21 @@ def _samples(
                 "again, or move that run's samples away to compare without them."
             )
         # TriviaQA lists most questions twice, and our pool takes the first row of each.
-        for _, id_, value in sorted(rows):
-            right.setdefault(id_, value)
+        for _, item_id, value in sorted(rows):
+            right.setdefault(item_id, value)
     return right
 
 
 def _sample_rows(file: Path, task: LeaderboardTask) -> list[tuple[int, str, float]]:
-    """Each item's position, id and verdict."""
+    """Return each logged item's position, id and verdict."""
     try:
-        log, name = read_log(file, with_responses=False), f"{task.metric},{task.filter}"
+        log = read_log(file, with_responses=False)
+        name = f"{task.metric},{task.filter}"
         if any(item.question_id is None for item in log.items.values()):
             raise UspaceError("an item has no question_id")
         return [
-            (int(id_), str(item.question_id), float(bool(item.verdicts[name])))
-            for id_, item in log.items.items()
+            (int(position), str(item.question_id), float(bool(item.verdicts[name])))
+            for position, item in log.items.items()
         ]
     except (UspaceError, KeyError) as error:
         raise UspaceError(

@@ -1,90 +1,158 @@
-"""What a report calls each model and task, so that different ones never share a name."""
+"""Decide which run folders are one model, and which sets of items one task, and name them.
 
-from dataclasses import replace
+Different things must never share a name in a report. So a model that was run under several settings
+gets a tag for each, as in `model [block=25]`, and so does each version of a task's items.
+"""
+
+from collections.abc import Sequence
 from itertools import chain
 from os.path import commonpath
 from pathlib import Path
+from typing import NamedTuple
 
-from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.read.raw_cell import RawCell
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.naming import distinguishing_tags
 from lm_eval_uspace.utils.formatting import add_tag
 from lm_eval_uspace.utils.grouping import group_by
 
-Version = list[ScoredCell]
+Version = list[RawCell]
 """The cells of one task that served the very same items."""
+_TAG_LENGTH = 8
 
 
-def with_names(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """The cells of run folders, with a tag on each name that stands for several things."""
-    # Runs with the same settings and wording are the same model, whatever it was called.
-    runs = {_setting(cell): _facts(cell).run for cell in reversed(cells)}
-    models: dict[tuple[str, str], str] = {}
-    for model, keys in group_by(sorted(runs), lambda key: runs[key].model).items():
-        tags = distinguishing_tags([(runs[key], key[1]) for key in keys]) if keys[1:] else [""]
-        models |= {
-            k: add_tag(model, tag) if tag else model for k, tag in zip(keys, tags, strict=True)
-        }
-    tasks: dict[ScoredCell, str] = {}
-    for task, own in group_by(cells, lambda cell: cell.task).items():
-        tasks |= _task_names(task, own)
-    return [replace(cell, model=models[_setting(cell)], task=tasks[cell]) for cell in cells]
+class _Setting(NamedTuple):
+    """How a model was asked. Cells that share this are of one model, whatever it was called."""
+
+    fingerprint: str
+    wording: str
 
 
-def _setting(cell: ScoredCell) -> tuple[str, str]:
-    return _facts(cell).run.settings.fingerprint, _facts(cell).cell.items.wording
+def with_names(cells: list[RawCell]) -> list[RawCell]:
+    """Return the cells of run folders, in the same order, under their names in a report."""
+    models = _model_names(cells)
+    tasks: dict[RawCell, str] = {}
+    for task, task_cells in group_by(cells, lambda cell: cell.info.task).items():
+        tasks |= _task_names(task, task_cells)
+    return [cell.renamed(model=models[_setting(cell)], task=tasks[cell]) for cell in cells]
 
 
-def _facts(cell: ScoredCell) -> RunFacts:
+def _stored(cell: RawCell) -> Cell:
     assert cell.facts
-    return cell.facts
+    return cell.facts.cell
 
 
-def _contents(cells: list[ScoredCell]) -> dict[ScoredCell, str]:
-    """A hash of each cell's questions.
-
-    `--seed` also draws a few-shot task's examples, and such runs are seeds of one task. Only two
-    draws under one seed are two tasks.
-    """
-    contents = {}
-    for shared, own in group_by(cells, lambda c: _facts(c).cell.items.questions_sha256).items():
-        is_once_each = len({(_setting(cell), cell.seed) for cell in own}) == len(own)
-        for cell in own:
-            contents[cell] = shared if is_once_each else _facts(cell).cell.items.content_sha256
-    return contents
+def _setting(cell: RawCell) -> _Setting:
+    return _Setting(_stored(cell).run.settings.fingerprint, _stored(cell).items.wording)
 
 
-def _task_names(task: str, cells: list[ScoredCell]) -> dict[ScoredCell, str]:
-    """Each file of other questions is a task of its own, and its versions get a tag."""
-    contents = _contents(cells)
-    sets: list[list[Version]] = []
-    for version in group_by(cells, contents.__getitem__).values():
-        related = [own for own in sets if any(_is_related(version, other) for other in own)]
-        sets = [own for own in sets if own not in related]
-        sets.append([*chain(*related), version])
-    latest = [max(chain(*versions), key=lambda cell: _facts(cell).date) for versions in sets]
-    files = _short_paths([_facts(cell).cell.file() for cell in latest])
-    names: dict[ScoredCell, str] = {}
-    for versions, file, last in zip(sets, files, latest, strict=True):
-        if files.count(file) > 1:  # Their folders are not known.
-            file = f"{contents[last][:8]}/{file}"
-        name = f"{task} ({file})" if sets[1:] else task
-        for cell in chain(*versions):
-            names[cell] = add_tag(name, contents[cell][:8]) if versions[1:] else name
+def _model_names(cells: list[RawCell]) -> dict[_Setting, str]:
+    """Return the model's name for each setting, with a tag if it has to be told from another."""
+    cells_under = group_by(cells, _setting)
+    runs = {setting: _stored(its_cells[0]).run for setting, its_cells in cells_under.items()}
+    names: dict[_Setting, str] = {}
+    for model, settings in group_by(sorted(runs), lambda setting: runs[setting].model).items():
+        if _differ_only_by_task([cells_under[setting] for setting in settings]):
+            names |= dict.fromkeys(settings, model)
+            continue
+        tags = distinguishing_tags([(runs[setting], setting.wording) for setting in settings])
+        for setting, tag in zip(settings, tags, strict=True):
+            names[setting] = add_tag(model, tag) if tag else model
     return names
 
 
+def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
+    """Return whether some settings are those that one command gives one model on its tasks.
+
+    A built-in task brings its own prompt format, budget and stop strings, or generates nothing. So
+    one command can fill several run folders. Those have the same weights, source and lens, and no
+    task in common.
+
+    Args:
+        groups: The cells of each setting.
+    """
+    stored = [[_stored(cell) for cell in group] for group in groups]
+    task_sets = [{cell.task for cell in cells} for cells in stored]
+    if sum(map(len, task_sets)) > len(set().union(*task_sets)):
+        return False
+    if sum(not all(cell.items.is_builtin for cell in cells) for cells in stored) > 1:
+        return False
+    settings = [cells[0].run.settings for cells in stored]
+    generating = [
+        (each.engine, each.basis, each.block)
+        for each in settings
+        if not each.is_multiple_choice_run
+    ]
+    same_weights = all(each.weights == settings[0].weights for each in settings)
+    return same_weights and all(each == generating[0] for each in generating)
+
+
+def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
+    """Name one task's cells. Each file of other questions is a task, and its versions get a tag."""
+    contents = _content_hashes(cells)
+    # A family holds the versions of one file. A version that is related to several joins them.
+    families: list[list[Version]] = []
+    for version in group_by(cells, contents.__getitem__).values():
+        related = [
+            family for family in families if any(_is_related(version, other) for other in family)
+        ]
+        families = [family for family in families if family not in related]
+        families.append([*chain.from_iterable(related), version])
+
+    latest_cells = [max(chain.from_iterable(family), key=_timestamp) for family in families]
+    files = _short_paths([_stored(cell).file() for cell in latest_cells])
+    names: dict[RawCell, str] = {}
+    for family, file, latest in zip(families, files, latest_cells, strict=True):
+        if files.count(file) > 1:  # Their folders are not known.
+            file = f"{contents[latest][:_TAG_LENGTH]}/{file}"
+        name = f"{task} ({file})" if len(families) > 1 else task
+        for cell in chain.from_iterable(family):
+            names[cell] = add_tag(name, contents[cell][:_TAG_LENGTH]) if len(family) > 1 else name
+    return names
+
+
+def _timestamp(cell: RawCell) -> float:
+    assert cell.info.date
+    return cell.info.date.timestamp()
+
+
+def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
+    """Return a hash of each cell's questions.
+
+    `--seed` also draws a few-shot task's examples, and such runs are seeds of one task. Only two
+    draws under one seed are two tasks, and then the hash includes the examples.
+    """
+    hashes = {}
+    by_questions = group_by(cells, lambda cell: _stored(cell).items.questions_sha256)
+    for questions_hash, alike in by_questions.items():
+        one_draw_per_seed = len({(_setting(cell), cell.info.seed) for cell in alike}) == len(alike)
+        for cell in alike:
+            hashes[cell] = (
+                questions_hash if one_draw_per_seed else _stored(cell).items.content_sha256
+            )
+    return hashes
+
+
 def _is_related(first: Version, second: Version) -> bool:
-    """Whether they come from one file, by its path or as they share most questions."""
-    files = [{_facts(cell).cell.file() for cell in version} for version in (first, second)]
-    if Path() in files[0] | files[1] or any(file.is_absolute() for file in files[0] & files[1]):
+    """Return whether two versions come from one file, by its path or by their questions."""
+    first_files = {_stored(cell).file() for cell in first}
+    second_files = {_stored(cell).file() for cell in second}
+    has_no_file = Path() in first_files | second_files
+    if has_no_file or any(file.is_absolute() for file in first_files & second_files):
         return True
-    asked = [{q for cell in version for q in cell.questions or ()} for version in (first, second)]
-    # Most of the larger one's, or a few questions of each would join two files.
-    return 2 * len(asked[0] & asked[1]) > max(map(len, asked))
+    first_questions, second_questions = _questions(first), _questions(second)
+    # They must share most of the larger one's, or a few questions of each would join two files.
+    larger = max(len(first_questions), len(second_questions))
+    return 2 * len(first_questions & second_questions) > larger
+
+
+def _questions(version: Version) -> set[str]:
+    return set().union(*(cell.rows[columns.QUESTION] for cell in version)) - {""}
 
 
 def _short_paths(files: list[Path]) -> list[str]:
-    """Without the folders that all have in common."""
+    """Return the paths without the folders that all have in common."""
     if not all(file.is_absolute() and file.anchor == files[0].anchor for file in files):
         return [file.name for file in files]
     common = commonpath([file.parent for file in files])

@@ -1,13 +1,23 @@
-"""Several answers to one item: which of them agree, and `disagreement`, the score from that."""
+"""Several answers to one item: which of them agree, and the score `disagreement`.
 
-from collections import Counter, defaultdict
+When the `AnswerTable` is built, predictions that mean the same get the same spelling. From then on,
+votes and `disagreement` can compare them as plain text.
+"""
+
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
-from lm_eval_uspace.analysis.scored import DISAGREEMENT, PREDICTION, ScoredCell
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT
+from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.grading.rules import cluster_predictions
 from lm_eval_uspace.scores.registry import OURS, Score, register
 from lm_eval_uspace.utils.grouping import group_by
@@ -21,74 +31,122 @@ register(
         OURS,
     )
 )
+
 # A vote counts an answer without a prediction as wrong, so few right ones may lack theirs.
-_MOST_LACKING = 0.05
+_MOST_WITHOUT_PREDICTION = 0.05
+# A number as people write it, such as `1000`, `-0.50` or `$1,000.` at the end of a sentence.
+_WRITTEN_NUMBER = re.compile(
+    r"""
+    (?P<sign> [+-]? ) \$?
+    (?P<whole> [1-9][0-9]{0,2} (?:,[0-9]{3})+ | [0-9]+ | (?=\.[0-9]) )
+    (?P<fraction> \.[0-9]+ )?
+    \.?
+    """,
+    re.VERBOSE,
+)
 
 
 def are_samples(cells: Sequence[ScoredCell]) -> bool:
-    """Whether these cells, of one model and task, are independent answers to known items."""
-    is_greedy = any(cell.facts and cell.facts.greedy for cell in cells)
-    return len(cells) > 1 and all(cell.has_ids for cell in cells) and not is_greedy
+    """Return whether the cells of one model and task are independent answers to known items."""
+    is_greedy = any(cell.info.is_greedy for cell in cells)
+    return len(cells) > 1 and all(cell.can_be_matched for cell in cells) and not is_greedy
 
 
 def can_vote(cells: Sequence[ScoredCell]) -> bool:
-    if not are_samples(cells) or not any(PREDICTION in cell.columns for cell in cells):
+    """Return whether the cells are samples, and nearly all right answers have a prediction."""
+    if not (are_samples(cells) and _has_predictions(cells)):
         return False
-    of_right = np.concatenate([_predictions(c)[c.scored & ~c.wrong] for c in cells])
-    return bool((of_right == "").sum() <= _MOST_LACKING * len(of_right))
+    of_right = np.concatenate([cell.predictions[cell.scored & ~cell.wrong] for cell in cells])
+    return bool((of_right == "").sum() <= _MOST_WITHOUT_PREDICTION * len(of_right))
 
 
-def _predictions(cell: ScoredCell) -> NDArray:
-    return cell.columns.get(PREDICTION, np.full(len(cell.ids), "", object))
+def with_agreement(table: AnswerTable, notes: list[str]) -> AnswerTable:
+    """Return the table with equal predictions spelt alike, and with the score `disagreement`.
 
-
-def with_disagreement(cells: list[ScoredCell], notes: list[str]) -> list[ScoredCell]:
-    """A table that has a column of that name keeps it."""
-    changed: dict[ScoredCell, ScoredCell] = {}
-    for own in group_by([cell for cell in cells if cell.ids], lambda c: (c.model, c.task)).values():
-        if can_vote(own):
-            changed |= dict(zip(own, _with_score(_spelt_alike(own)), strict=True))
-        elif are_samples(own) and any(PREDICTION in cell.columns for cell in own):
+    Only models and tasks that can vote are changed. A cell that has such a score already keeps it.
+    """
+    predictions = table.rows[columns.PREDICTION].copy()
+    disagreements: dict[ScoredCell, dict[str, Floats]] = {}
+    answered = [cell for cell in table.cells if cell.ids]
+    for (model, task), cells in group_by(answered, lambda c: (c.model, c.task)).items():
+        if can_vote(cells):
+            rows = pd.concat([cell.rows for cell in cells])
+            spelt_alike = columns.text_column(_spell_alike(rows), rows.index)
+            predictions[rows.index] = spelt_alike
+            values = _disagreement(rows[columns.MATCHED_ID], spelt_alike)
+            for cell in cells:
+                if values.notna().any() and DISAGREEMENT not in cell.info.scores:
+                    disagreements[cell] = {DISAGREEMENT: values[cell.rows.index].to_numpy()}
+        elif are_samples(cells) and _has_predictions(cells):
             notes.append(
-                f"{own[0].model}, {own[0].task} has no votes and no disagreement, since many of "
-                "its right answers are free text with no prediction."
+                f"{model}, {task} has no votes and no disagreement, since many of its right "
+                "answers are free text with no prediction."
             )
-    return [changed.get(cell, cell) for cell in cells]
+    table = table.with_scores(disagreements)
+    return replace(table, rows=table.rows.assign(**{columns.PREDICTION: predictions}))
 
 
-def _spelt_alike(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Maths predictions that the grader takes as equal get the spelling of the item's first."""
-    columns = {cell: _predictions(cell).tolist() for cell in cells}
-    places = defaultdict(list)
-    for cell in cells:
-        for row, answer in enumerate(cell.answers):
-            if answer.item.kind == "math" and columns[cell][row]:
-                places[answer.item.id].append((cell, row))
-    for own in places.values():
-        texts = [columns[cell][row] for cell, row in own]
-        clusters = cluster_predictions("math", texts)
-        for (cell, row), cluster in zip(own, clusters, strict=True):
-            columns[cell][row] = texts[clusters.index(cluster)]
-    return [
-        replace(c, columns=c.columns | {PREDICTION: np.array(columns[c], object)}) for c in cells
-    ]
+def _has_predictions(cells: Sequence[ScoredCell]) -> bool:
+    return any((cell.predictions != "").any() for cell in cells)
 
 
-def _with_score(cells: list[ScoredCell]) -> list[ScoredCell]:
-    said = {cell: [*zip(cell.ids, cell.columns[PREDICTION], strict=True)] for cell in cells}
-    answers = Counter(id_ for cell in cells for id_ in cell.ids)
-    alike = Counter(pair for pairs in said.values() for pair in pairs)
+def _spell_alike(rows: pd.DataFrame) -> list[str]:
+    """Return the rows' predictions, each spelt as the first equal one among its item's answers."""
+    predictions = rows[columns.PREDICTION].tolist()
+    matched_ids = rows[columns.MATCHED_ID].tolist()
+    metric_keys = rows[PREDICTION_KEY].tolist()
+    stored = rows[columns.STORED].tolist()
+    is_right = (~rows[columns.WRONG]).tolist()
+    is_graded = (rows[columns.STATUS] == columns.SCORED).tolist()
+    predicting = [row for row, prediction in enumerate(predictions) if prediction]
+    for item_rows in group_by(predicting, matched_ids.__getitem__).values():
+        texts = [predictions[row] for row in item_rows]
+        answer = stored[item_rows[0]]
+        keys: Sequence[object]
+        if answer and answer.item.kind == "math":
+            keys = cluster_predictions("math", texts)
+        elif all(metric_keys[row] for row in item_rows):
+            keys = [metric_keys[row] for row in item_rows]
+        else:
+            verdicts = {predictions[row]: is_right[row] for row in item_rows if is_graded[row]}
+            keys = _keys_by_value(texts, verdicts)
+        first_spelling: dict[object, str] = {}
+        for row, key in zip(item_rows, keys, strict=True):
+            predictions[row] = first_spelling.setdefault(key, predictions[row])
+    return predictions
 
-    def disagreement(id_: str, prediction: str) -> float:
-        agreeing = alike[id_, prediction] - 1 if prediction else 0
-        return 1 - agreeing / (answers[id_] - 1) if answers[id_] > 1 else np.nan
 
-    values = {cell: np.array([disagreement(*pair) for pair in said[cell]]) for cell in cells}
-    if all(np.isnan(own).all() for own in values.values()):
-        return cells
-    return [
-        cell
-        if DISAGREEMENT in cell.scores
-        else replace(cell, scores=cell.scores | {DISAGREEMENT: values[cell]})
-        for cell in cells
-    ]
+def _keys_by_value(texts: Sequence[str], verdicts: dict[str, bool]) -> list[object]:
+    """Return a key for each prediction that is equal for equal texts and for the same number.
+
+    Two spellings of a number stay apart if one was graded right and the other wrong, since the
+    grader evidently does not take them as equal.
+
+    Args:
+        texts: The predictions for one item.
+        verdicts: Whether each spelling was graded right, where it was graded.
+    """
+    values = {text: _as_number(text) for text in set(texts)}
+    graded_right = {values[text] for text, is_right in verdicts.items() if is_right}
+    graded_wrong = {values[text] for text, is_right in verdicts.items() if not is_right}
+    disputed = graded_right & graded_wrong
+    return [text if values[text] in disputed else values[text] for text in texts]
+
+
+def _as_number(text: str) -> Decimal | str:
+    """Return the number that a text spells, or the text itself if it is none."""
+    number = _WRITTEN_NUMBER.fullmatch(text)
+    if not number:
+        return text
+    return Decimal(number["sign"] + number["whole"].replace(",", "") + (number["fraction"] or ""))
+
+
+def _disagreement(items: pd.Series, predictions: pd.Series) -> pd.Series:
+    """Compute for each answer the share of its item's other answers with another prediction.
+
+    A missing prediction differs from all. The value is NaN for an item's only answer.
+    """
+    other_answers = items.groupby(items).transform("size") - 1
+    agreeing = items.groupby([items, predictions]).transform("size") - 1
+    agreeing = agreeing.where(predictions != "", 0)
+    return (1 - agreeing / other_answers.where(other_answers > 0)).astype(np.float64)

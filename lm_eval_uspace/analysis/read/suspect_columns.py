@@ -1,60 +1,77 @@
-"""Columns of a score table that would mislead if they were taken at face value."""
+"""Find the columns of a score table that would mislead if they were taken at face value."""
 
 import re
 import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from lm_eval_uspace.analysis.scored import NOT_SCORES
+from lm_eval_uspace.analysis.columns import NOT_SCORES
+from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.data.tables.table import Table
 from lm_eval_uspace.utils.formatting import join_with_and, shortened
 
 # With fewer rows, a true score could look like a label or a row number by chance.
 _FEWEST_ROWS = 10
+# A column with more different texts than this does not name tasks or models.
 _MOST_GROUPS = 100
-_LIKE_AN_ID = re.compile(r"(?:.*[ _.-])?(?:id|idx|row)")
+# A column's name such as `id`, `row` or `question_idx`.
+_LIKE_AN_ID = re.compile(r"(?:.*[ _.-])?(?:id|idx|row)", re.IGNORECASE)
+_A_LETTER = re.compile(r"[^\W\d]")
 
 
 def why_no_score(
     name: str, values: Floats, wrong: Bools, scored: Bools, cells: Iterable[list[int]]
 ) -> str | None:
-    """`cells` list their rows in the file's order."""
+    """Return why a numeric column is no score, or None if it can be one.
+
+    Args:
+        name, values: The column.
+        wrong, scored: For each row of the table.
+        cells: The positions of each cell's rows, in the table's order.
+    """
     known = scored & ~np.isnan(values)
-    if known.sum() < _FEWEST_ROWS or len(set(wrong[known])) < 2:
+    if known.sum() < _FEWEST_ROWS or wrong[known].all() or not wrong[known].any():
         return None
     if np.isinf(values).any():
         return None
     if (values == wrong)[known].all() or (values == ~wrong)[known].all():
         return "equals the label"
-    counts_up = (np.diff(values) == 1).all() or all(
-        (np.diff(values[rows]) == 1).all() for rows in cells
-    )
-    if (values[known] == values[known].round()).all() and (
-        counts_up or _LIKE_AN_ID.fullmatch(name)
-    ):
+    is_whole = (values[known] == values[known].round()).all()
+    counts_up = _counts_up(values) or all(_counts_up(values[rows]) for rows in cells)
+    if is_whole and (counts_up or _LIKE_AN_ID.fullmatch(name)):
         return "only numbers the rows"
     return None
 
 
-def pooling_notes(table: Table, unused: Iterable[str]) -> Iterator[str]:
-    """A score can rank pooled tasks well just by telling the easy ones from the hard."""
-    open_columns = [name for name in ("task", "model") if name not in table.columns]
-    for column in unused if open_columns else ():
-        sizes = Counter(table.texts(column))
-        repeated = 1 < len(sizes) <= _MOST_GROUPS and len(table.rows) >= _FEWEST_ROWS * len(sizes)
-        # Letters, digits and truth values are answers or labels, and name no task.
-        is_names = any(
-            len(text) > 1 and text.lower() not in ("true", "false") and re.search(r"[^\W\d]", text)
-            for text in sizes
-        )
-        if column not in NOT_SCORES and repeated and is_names:
-            ours = "model" if "model" in column and "model" in open_columns else open_columns[0]
+def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
+    """Yield a note for each unused column that may name the tasks or models of pooled rows.
+
+    A score can rank pooled tasks well just by telling the easy ones from the hard.
+    """
+    absent = [name for name in ("task", "model") if name not in table.columns]
+    if not absent:
+        return
+    for column in unused:
+        if column in NOT_SCORES:
+            continue
+        texts = set(table.texts(column))
+        has_groups = 1 < len(texts) <= _MOST_GROUPS and table.size >= _FEWEST_ROWS * len(texts)
+        if has_groups and any(map(_is_a_name, texts)):
+            meaning = "model" if "model" in column and "model" in absent else absent[0]
             yield (
                 f"The rows of {table.path.name} are pooled, though its column {column} holds "
-                f"{shortened(join_with_and(sorted(sizes)), 80)}. If those are {ours}s, a "
-                "score can look "
-                f"good just by telling them apart: add --column {ours}={shlex.quote(column)}."
+                f"{shortened(join_with_and(sorted(texts)), 80)}. If those are {meaning}s, a score "
+                "can look good just by telling them apart: add "
+                f"--column {meaning}={shlex.quote(column)}."
             )
+
+
+def _counts_up(values: Floats) -> bool:
+    return bool((np.diff(values) == 1).all())
+
+
+def _is_a_name(text: str) -> bool:
+    """Return False for single letters, numbers and truth values, which are answers or labels."""
+    is_truth_value = text.lower() in ("true", "false")
+    return len(text) > 1 and not is_truth_value and bool(_A_LETTER.search(text))

@@ -29,6 +29,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 RESAMPLES = 1000
 """The default number of resamples."""
 MIN_RESAMPLES = 100
+FEWEST_FOR_VERDICT = 20
+"""With fewer wrong or right answers, intervals are too narrow for a comparison to get a verdict."""
 ALPHA = 0.05
 """The allowed probability that any of a family of comparisons shows a difference by chance."""
 
@@ -132,7 +134,8 @@ def compare(
             Bonferroni level 1 - 0.05 / k, and at least 400 k resamples are drawn.
 
     Returns:
-        The first score's metric minus the second's, its bounds, and a verdict.
+        The first score's metric minus the second's, its bounds, and a verdict. With fewer than 20
+        wrong or 20 right answers there are no bounds, and the verdict is "undefined".
     """
     if comparisons < 1:
         raise UspaceError(f"`comparisons` is {comparisons}. Pass how many you make: 1 or more.")
@@ -143,7 +146,17 @@ def compare(
     difference = _bootstrap_interval(
         observations, metric, resamples=resamples, level=level, seed=seed
     )
+    n_wrong = int(observations.fully_scored().wrong.sum())
+    for kind, count in (("wrong", n_wrong), ("right", difference.n - n_wrong)):
+        if count < FEWEST_FOR_VERDICT and not difference.reason:
+            reason = why_no_verdict(kind, count)
+            difference = replace(difference, low=math.nan, high=math.nan, reason=reason)
     return with_verdict(difference, metric, level)
+
+
+def why_no_verdict(kind: str, count: int) -> str:
+    """Say that there are too few "wrong" or "right" answers for a verdict."""
+    return f"a verdict needs {FEWEST_FOR_VERDICT} {kind} answers, and has {count}"
 
 
 def _bootstrap_interval(

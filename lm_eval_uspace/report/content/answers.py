@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer
 from lm_eval_uspace.analysis.numbers.scopes import ScopeLayout
-from lm_eval_uspace.analysis.scored import Answer, ScoredCell, score_names
+from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.report.content.viewer import shown_traces
@@ -84,7 +85,7 @@ def answer_table(layout: ScopeLayout) -> Json:
     reason_indexes: dict[str, int] = {}
     rows = []
     for cell, row in shown:
-        correct = int(not cell.wrong[row]) if cell.scored[row] else None
+        correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
         scores = [_json_number(value) for value in score_matrices[cell][row].tolist()]
         fields = [cell_indexes[cell], cell.ids[row], str(cell.status[row]), correct, scores]
         if cell.answers:
@@ -142,7 +143,7 @@ def _cut_middle(text: str, limit: int) -> str:
 
 def _question(item: Item) -> _Question:
     return _Question(
-        fit_spreadsheet_cell(item.with_options), item.shown_golds, has_gold=bool(item.gold)
+        fit_spreadsheet_cell(item.with_background), item.shown_golds, has_gold=bool(item.gold)
     )
 
 
@@ -153,11 +154,13 @@ def _pack_question(question: _Question, limit: int) -> list[object]:
     return [_cut_middle(question.text, limit), golds, len(question.golds), question.has_gold]
 
 
-def _explain_verdict(cell: ScoredCell, answer: Answer) -> str:
+def _explain_verdict(cell: ScoredCell, answer: StoredAnswer) -> str:
     """Describe the verdict of the grading rule in use, and of each rule that disagrees with it."""
-    assert cell.facts
-    used_verdict = answer.verdicts[cell.facts.rule]
-    verdicts = {cell.facts.rule: used_verdict, **answer.verdicts}  # The rule in use comes first.
+    used_verdict = answer.verdicts[cell.info.rule_in_use]
+    verdicts = {
+        cell.info.rule_in_use: used_verdict,
+        **answer.verdicts,
+    }  # The rule in use comes first.
     sentences = []
     for rule, verdict in verdicts.items():
         details = []

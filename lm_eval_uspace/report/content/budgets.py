@@ -13,7 +13,7 @@ from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, BudgetResult
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import Plot, ReportTable
 from lm_eval_uspace.report.content.drawing import LINES, draw_legend, drawn_scores, small_figure
-from lm_eval_uspace.report.content.topic import CsvFile, Rows, Topic
+from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import join_with_and, percent
 
@@ -100,7 +100,7 @@ def _csv_rows(curve: list[BudgetResult]) -> Rows:
             yield [point.budget, point.n, point.kept, point.accuracy, name, auroc]
 
 
-BUDGET_CURVE = Topic(
+BUDGET_CURVE = per_task_topic(
     question="What if the budget were smaller?",
     text=[
         "The paper's protocol leaves out each answer that hits the token budget. These are the "
@@ -110,6 +110,6 @@ BUDGET_CURVE = Topic(
     measure=budget_curve,
     sentences=_sentences,
     tables=_tables,
-    files={"budgets.csv": CsvFile("budget,n,kept,accuracy,score,auroc", _csv_rows)},
+    results={"budgets": TaskResults("budget,n,kept,accuracy,score,auroc", _csv_rows)},
     plots=_plots,
 )

@@ -11,10 +11,10 @@ import numpy as np
 
 from lm_eval_uspace.analysis.numbers.decisions import RISKS, HindsightResult, hindsight
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import COMBINED, fitted_names
+from lm_eval_uspace.analysis.score_names import COMBINED, fitted_names
 from lm_eval_uspace.report.content.document import Plot, ReportTable, TableEntry
 from lm_eval_uspace.report.content.drawing import BLUE, GREY, small_figure
-from lm_eval_uspace.report.content.topic import CsvFile, Rows, Topic
+from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import confidence_level, percent
 
@@ -114,15 +114,15 @@ def _calibration_rows(result: HindsightResult) -> Rows:
         yield [count, stated, observed, reliability.brier, reliability.error]
 
 
-KEPT_ANSWERS = Topic(
+KEPT_ANSWERS = per_task_topic(
     question="Which answers could be kept?",
     text=[_INTRODUCTION],
     measure=hindsight,
     sentences=_sentences,
     tables=_tables,
-    files={
-        "risks.csv": CsvFile("score,risk,kept", _risk_rows),
-        "calibration.csv": CsvFile("n,stated,observed,brier,calibration_error", _calibration_rows),
+    results={
+        "risks": TaskResults("score,risk,kept", _risk_rows),
+        "calibration": TaskResults("n,stated,observed,brier,calibration_error", _calibration_rows),
     },
     plots=_plots,
 )

@@ -133,6 +133,16 @@ class Section:
     """Paragraphs that answer the question in the title. They are shown first."""
     in_terminal: bool = False
     """Whether the terminal prints the answer too, because the user asked for this section."""
+    printable: Sequence[ReportTable] = ()
+    """The section's tables for tables.tex, which must be narrow enough to print."""
+    needs_table: bool = True
+    """False for a section that is shown for its text alone, even if it has no table."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the section has nothing to show, and so is left out."""
+        has_own_text = bool(self.text) and not self.needs_table
+        return not (self.tables or self.parts or has_own_text)
 
 
 @dataclass(frozen=True)

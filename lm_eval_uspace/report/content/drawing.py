@@ -2,21 +2,27 @@
 
 Plots are as wide as one column of a paper. Each colour has its own dashes and marker, so that the
 lines can be told apart in black and white too.
+
+Matplotlib is imported only within the functions that draw. It takes a second to load, and `analyze`
+imports every topic for its tables alone.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import printable, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 
 class LineStyle(NamedTuple):
@@ -78,12 +84,19 @@ def draw_legend(figure: Figure, lines: list[Line2D], names: Sequence[str]) -> No
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
 
 
+def column_figure(height: float) -> Figure:
+    """Create an empty figure of one column's width, and of some height in inches."""
+    from matplotlib.figure import Figure
+
+    return Figure((COLUMN_INCHES, height))
+
+
 def small_figure() -> tuple[Figure, Axes]:
     """Create a figure of one column's width, with a single set of axes.
 
     The margins are fixed, since a layout engine would draw everything twice.
     """
-    figure = Figure((COLUMN_INCHES, 2.6))
+    figure = column_figure(2.6)
     axes = figure.add_axes((0.18, 0.17, 0.77, 0.66))  # Left, bottom, width and height.
     return figure, axes
 
@@ -93,6 +106,8 @@ def format_count_axis(axes: Axes, low: float, high: float, *, logarithmic: bool)
 
     It gets few and short labels, such as 20k, so that they never run into each other.
     """
+    from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
+
     if logarithmic:
         axes.set_xscale("log")
         # The wider the range, the fewer ticks there are in each power of ten.

@@ -9,17 +9,22 @@ the scores that compete with length, and `scope.apart` says why a scope is left 
 import math
 from collections.abc import Iterator
 
+from lm_eval_uspace.analysis.cell import how_to_complete, why_unfair
+from lm_eval_uspace.analysis.columns import TRUNCATED
+from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE, UNDECIDED
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, ScoreComparison
-from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
+from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL, accuracy_bounds
 from lm_eval_uspace.analysis.numbers.random_bases import percentile
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import fitted_names, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.numbers.verdicts import Way, failure_statuses, why_too_few
+from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.truncation import truncation_warning
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
+    counted,
     interval_bounds,
     join_with_and,
     metric_name,
@@ -32,6 +37,22 @@ _VERBS = {
     "better": "is better than",
     "worse": "is worse than",
     "not distinguishable here": "is not distinguishable here from",
+}
+# What to do about each kind of answer that a verdict can depend on. Truncated answers get a
+# command of their own.
+_CHECK_THE_MARKER = (
+    "A verdict depends on answers whose thinking did not end exactly once. Check think_end_token "
+    "and the chat template, or end the thinking with think_budget."
+)
+_REMEDIES = {
+    "no_marker": _CHECK_THE_MARKER,
+    "multi_marker": _CHECK_THE_MARKER,
+    "no_answer": (
+        "A verdict depends on replies in which no answer was found. Read them in answers.csv, and "
+        "label them or ask in a way that the model follows."
+    ),
+    "non_finite": "A verdict depends on answers with NaN or infinite logits. Try a wider dtype.",
+    UNDECIDED: HOW_TO_DECIDE,
 }
 _MOST_COMPARISONS = 5
 _CHANCE = 0.5
@@ -46,13 +67,16 @@ def findings(scope: Scope, analysis: Analysis) -> tuple[list[str], list[str]]:
     lead = analysis.lead(scope)
     if lead:
         comparisons.append(lead)
-    changes_a_verdict = any(comparison.result.verdict == DEPENDS for comparison in comparisons)
+    changes_a_verdict = any(TRUNCATED in comparison.depends_on for comparison in comparisons)
     # The mean across models leaves the commands to each model's own findings.
-    with_remedy = scope is not analysis.layout.overall
+    with_remedy = scope not in analysis.layout.across_models
     warning, commands = truncation_warning(
-        scope.cells, with_remedy=with_remedy, changes_a_verdict=changes_a_verdict
+        scope, with_remedy=with_remedy, changes_a_verdict=changes_a_verdict
     )
-    return warning + _sentences(scope, analysis), commands
+    deciding = {kind for comparison in comparisons for kind in comparison.depends_on}
+    if with_remedy:
+        warning += [remedy for kind, remedy in _REMEDIES.items() if kind in deciding]
+    return list(dict.fromkeys(warning)) + _sentences(scope, analysis), commands
 
 
 def _in_scope(comparisons: list[ScoreComparison], scope: Scope) -> list[ScoreComparison]:
@@ -64,7 +88,7 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     total = sum(cell.n_asked for cell in scope.cells)
     accuracy = scope.estimate(ANSWERS, "acc").value
     opening = f"{scope.n_scored:,} of {total:,} answers were scored"
-    if any(cell.pending for cell in scope.cells):
+    if any(cell.info.pending for cell in scope.cells):
         opening = f"The run is unfinished. In a fair beginning of its shuffled order, {opening}"
     if scope.lacks_many:
         return [f"{opening}. {accuracy_range(scope)}", how_to_complete(scope.cells)]
@@ -73,6 +97,8 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
     article = "a mean" if len(scope.cells) > 1 else "an"
     return [
         f"{opening}, with {article} accuracy of {percent(accuracy)}%.",
+        *sample_sentences(scope),
+        *undecided_sentences(scope),
         *_forced_sentences(scope),
         *length_sentences(scope),
         *_fitted_sentences(scope),
@@ -86,10 +112,32 @@ def accuracy_range(scope: Scope) -> str:
     """Say why a scope that lacks many answers has no finding, and what its accuracy could be."""
     accuracy = scope.estimate(ANSWERS, "acc")
     sentence = f"No finding can be stated, since {why_unfair(scope.cells)}."
-    if math.isnan(accuracy.low):  # A built-in task grades only once all its answers are there.
+    if not scope.n_scored:  # The range would say nothing.
         return sentence
     bounds = f"{percent(accuracy.low)}% and {percent(accuracy.high)}%"
     return f"{sentence} The accuracy lies between {bounds}."
+
+
+def sample_sentences(scope: Scope) -> Iterator[str]:
+    """Say that the results are those of a labelled sample, if they are."""
+    n_unsampled = sum(int(cell.unsampled.sum()) for cell in scope.cells)
+    if n_unsampled:
+        n_counted = sum(int(cell.counted.sum()) for cell in scope.cells)
+        yield (
+            f"Not all answers have a label, so the results are of a fair sample of {n_counted:,}, "
+            "with the model's failures in proportion."
+        )
+
+
+def undecided_sentences(scope: Scope) -> Iterator[str]:
+    """Say how many answers the rule could not decide, and what that leaves open."""
+    n_undecided = sum(int(cell.undecided.sum()) for cell in scope.cells)
+    if n_undecided:
+        low, high = accuracy_bounds(scope.cells)
+        yield (
+            f"The rule could not decide {counted(n_undecided, 'answer')}. With all of those wrong "
+            f"the accuracy is {percent(low)}%, and with all right {percent(high)}%."
+        )
 
 
 def _forced_sentences(scope: Scope) -> Iterator[str]:
@@ -139,6 +187,8 @@ def _length_alone_sentence(scope: Scope) -> str:
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
     if math.isnan(raw.value):
         return f"AUROC is undefined: {scope.apart}."
+    if scope.has_small_tasks:
+        return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
         return f"{cannot_say}: {scope.apart}."
     if scope.is_equally_long:
@@ -158,12 +208,13 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         yield f"Constant, and so not ranked: {list_titles(scope.constant)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rivals}
     below_chance = [name for name in raw if raw[name].high < _CHANCE]
-    if below_chance:
+    has_enough = not why_too_few(scope.cells, ["length"])
+    if below_chance and has_enough:
         yield f"Below chance, with higher values on right answers: {list_titles(below_chance)}."
     complete = [name for name in raw if raw[name].n == scope.n_scored]
     if not complete:
         return
-    if scope.uncontrolled:
+    if scope.uncontrolled or scope.has_small_tasks:
         best = max(complete, key=lambda name: raw[name].value)
         yield f"Without control {score_title(best)} comes highest, at {with_interval(raw[best])}."
         return
@@ -178,7 +229,7 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     )
     biggest_loser = max(complete, key=lambda name: scope.estimate(name, "auroc_drop").value)
     drop = scope.estimate(biggest_loser, "auroc_drop")
-    if drop.low > 0:
+    if drop.low > 0 and has_enough:
         after = controlled[biggest_loser].value
         where = ""
         if drop.in_bins != scope.n_scored:
@@ -223,9 +274,9 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
     metric = metric_name(comparison.pair.metric)
     first = score_title(comparison.pair.first)
     second = score_title(comparison.pair.second)
-    if result.verdict == DEPENDS:
-        gaps = gap_without_and_with_truncated(comparison)
-        return f"On {metric}, whether {first} beats {second} {DEPENDS}. {gaps}"
+    if comparison.depends_on:
+        gaps = gap_each_way(comparison)
+        return f"On {metric}, whether {first} beats {second} {result.verdict}. {gaps}"
     shared = f", on the {result.n:,} items that have both" if result.missing else ""
     return (
         f"On {metric}, {first} {_VERBS[result.verdict]} {second}: "
@@ -235,11 +286,24 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
     )
 
 
-def gap_without_and_with_truncated(comparison: ScoreComparison) -> str:
-    """Give a comparison's gap without the truncated answers, and with them counted as wrong."""
-    without = with_interval(comparison.result, signed=True)
-    counted_wrong = with_interval(comparison.with_truncated or comparison.result, signed=True)
-    return f"The gap is {without} without them, and {counted_wrong} with them counted as wrong."
+def gap_each_way(comparison: ScoreComparison) -> str:
+    """Give a comparison's gap without the answers that it depends on, and with them."""
+    clauses = [f"{with_interval(comparison.result, signed=True)} without them"]
+    for way, result in comparison.other_results.items():
+        is_plain_case = len(comparison.other_results) == 1
+        how = "them counted as wrong" if is_plain_case else describe_way(way, comparison.scope)
+        clauses.append(f"{with_interval(result, signed=True)} with {how}")
+    return f"The gap is {', '.join(clauses[:-1])}, and {clauses[-1]}."
+
+
+def describe_way(way: Way, scope: Scope) -> str:
+    """Name a way of counting answers, as in "truncated answers as wrong"."""
+    parts = []
+    if way.failures:
+        parts.append(f"{join_with_and(failure_statuses(scope.cells))} answers as wrong")
+    if way.undecided_right is not None:
+        parts.append(f"undecided answers as {'right' if way.undecided_right else 'wrong'}")
+    return " and ".join(parts)
 
 
 def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """The report's sentences and tables on how answers were graded, and where the rules differ.
 
-Each answer of a run has a verdict under several rules, in `answer.verdicts`. `cell.facts` describes
-the run, and is None for a cell from a score table. `facts.rule` is the rule that the main tables
-use. If that is `LABELS`, answers without a label fall back on `facts.base_rule`.
+Each answer of a run has a verdict under several rules, in `answer.verdicts`. The main tables use
+`cell.info.rule_in_use`. If that is `LABELS`, answers without a label fall back on `cell.info.rule`.
 """
 
 import math
@@ -10,12 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lm_eval_uspace.analysis import counting
+from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer
+from lm_eval_uspace.analysis.columns import WHY_UNGRADED
 from lm_eval_uspace.analysis.numbers.agreement import agreements, is_disputed, rules_of
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_scopes
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import Answer, ScoredCell
+from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT
 from lm_eval_uspace.grading.judge import JUDGE_FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
@@ -84,13 +86,10 @@ def _under_other_rules(scope: Scope, lead: ScoreComparison, analysis: Analysis) 
 
 def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
-    run_cells = [cell for cell in analysis.cells if cell.facts]
-    of_our_tasks = [
-        cell for cell in run_cells if cell.facts and not cell.facts.cell.items.is_builtin
-    ]
-    graded_by_task = [
-        cell for cell in run_cells if cell.facts and cell.facts.base_rule not in RULES
-    ]
+    facts_of = dict(analysis.table.recorded())
+    run_cells = list(facts_of)
+    of_our_tasks = [cell for cell in run_cells if not facts_of[cell].cell.items.is_builtin]
+    graded_by_task = {cell: facts_of[cell] for cell in run_cells if cell.info.rule not in RULES}
     grading = analysis.inputs.grading
     if grading:
         yield f"Answers are graded by {grading}. {_string_rule_disagreement(of_our_tasks)}"
@@ -107,32 +106,31 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
 
 def _used_verdicts(cell: ScoredCell) -> list[Verdict]:
     """Return each answer's verdict under the rule that the main tables use."""
-    assert cell.facts
-    return [answer.verdicts[cell.facts.rule] for answer in cell.answers]
+    return [answer.verdicts[cell.info.rule_in_use] for answer in cell.answers]
 
 
-def _all_answers(cells: list[ScoredCell]) -> Iterator[Answer]:
+def _all_answers(cells: list[ScoredCell]) -> Iterator[StoredAnswer]:
     for cell in cells:
         yield from cell.answers
 
 
 def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
-    """Say how many answers still wait for a person's label, and how many for the judge."""
-    n_without_gold = 0
-    n_with_gold = 0
-    for answer, verdict in zip(cell.answers, _used_verdicts(cell), strict=True):
-        if verdict.status != UNGRADED:
-            continue
-        if answer.item.golds:
-            n_with_gold += 1
-        else:
-            n_without_gold += 1
+    """Say how many answers wait for a label or for the judge, and how many are undecided."""
+    reasons = Counter(cell.rows[WHY_UNGRADED])
+    n_without_gold = reasons[counting.NO_LABEL] + reasons[counting.BIASED_LABELS]
+    n_unjudged = reasons[counting.NO_JUDGE_VERDICT]
+    if n_undecided := reasons[counting.UNDECIDED]:
+        yield (
+            f"{cell.name}: the {cell.info.rule} rule cannot decide "
+            f"{counted(n_undecided, 'answer')}. Each finding is tried with them as right and as "
+            f"wrong. {counting.HOW_TO_DECIDE}"
+        )
     if n_without_gold:
         answers = counted(n_without_gold, "answer")
         yield f"{cell.name}: no gold and no verdict for {answers}. {HOW_TO_LABEL}"
-    if n_with_gold:
+    if n_unjudged:
         yield (
-            f"{cell.name}: the judge has given no verdict on {counted(n_with_gold, 'answer')}, "
+            f"{cell.name}: the judge has given no verdict on {counted(n_unjudged, 'answer')}, "
             "which the figures leave out. Run `uspace grade FOLDER --rule judge`."
         )
 
@@ -199,7 +197,7 @@ def _judge_notes(cells: list[ScoredCell]) -> Iterator[str]:
             note += " That mixes judges: let `uspace grade` finish with one."
         yield note
     judged_cells = [cell for cell in cells if JUDGE in rules_of([cell])]
-    if any(cell.facts and cell.facts.base_rule != JUDGE for cell in judged_cells):
+    if any(cell.info.rule != JUDGE for cell in judged_cells):
         yield "The main tables use the judge with --grading judge, or --grading judge+labels."
 
 
@@ -208,8 +206,7 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
     for cell in cells:
         if LABELS not in rules_of([cell]):
             continue
-        assert cell.facts
-        base_rule = cell.facts.base_rule
+        base_rule = cell.info.rule
         n_labelled = 0
         n_reversed = 0
         for answer in cell.answers:
@@ -226,24 +223,24 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
         )
         if base_rule != FIRST_METRIC:
             note += f" Any others keep the verdict of {base_rule}."
-        if cell.facts.rule != LABELS:
+        if not cell.info.uses_labels:
             note += " The main tables leave them out, as --grading asks."
         yield note
 
 
-def _task_verdict_notes(cells: list[ScoredCell]) -> Iterator[str]:
+def _task_verdict_notes(run_cells: dict[ScoredCell, RunFacts]) -> Iterator[str]:
     """Say which metric of a built-in task gives the verdicts, and where it has given none.
 
     The rule `FIRST_METRIC` is a placeholder, for a cell in which no such metric has been found.
     """
-    facts_by_cell = {cell: cell.facts for cell in cells if cell.facts and cell.facts.rule != LABELS}
-    for rule, rule_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].rule).items():
+    facts_by_cell = {cell: facts for cell, facts in run_cells.items() if not cell.info.uses_labels}
+    for rule, rule_cells in group_by(facts_by_cell, lambda cell: cell.info.rule).items():
         if rule != FIRST_METRIC:
             tasks = shortened(join_with_and(dict.fromkeys(cell.task for cell in rule_cells)))
             yield f"An answer to {tasks} counts as right by the task's own {rule}."
     for cell, facts in facts_by_cell.items():
         n_ungraded = int((cell.status == UNGRADED).sum())
-        if facts.rule == FIRST_METRIC and facts.cell.records(TASK_VERDICTS):
+        if cell.info.rule == FIRST_METRIC and facts.cell.records(TASK_VERDICTS):
             yield f"{cell.name} has no AUROC: {NO_VERDICT}"
         elif n_ungraded:
             yield (

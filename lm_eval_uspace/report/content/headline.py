@@ -2,27 +2,30 @@
 
 They are whether U-Lens beats length, which score is best, and whether the run can be trusted.
 `scope.estimate(score, metric)` gives a value with its interval, and `ANSWERS` takes the place of a
-score for accuracy. `cell.facts` describes a cell's run, and is None for a cell from a score table.
+score for accuracy.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.numbers.agreement import is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell, fitted_names, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.document import Headline, KeyQuestion, ReportTable
 from lm_eval_uspace.report.content.findings import (
     accuracy_range,
+    describe_way,
     findings,
-    gap_without_and_with_truncated,
+    gap_each_way,
+    sample_sentences,
+    undecided_sentences,
 )
 from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
@@ -142,9 +145,8 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     elif close:
         others = counted(len(close) - 1, "other")
         sentences.append(f"{score_title(close[0])} and {others} are within that interval.")
-    if ranking.with_truncated:
-        other_winner = score_title(ranking.with_truncated)
-        sentences.append(f"With truncated answers as wrong, {other_winner} comes first.")
+    for way, winner in ranking.other_winners.items():
+        sentences.append(f"With {describe_way(way, scope)}, {score_title(winner)} comes first.")
     if scope.n_scored < n_scored:
         sentences.append(
             f"All are compared on the {scope.n_scored:,} answers that have each score."
@@ -171,8 +173,8 @@ def _beats_length_question(ranking: ScoreRanking) -> KeyQuestion:
     best_auroc = percent(scope.estimate(best_name, "auroc").value)
     length_auroc = percent(scope.estimate("length", "auroc").value)
     sentences = [f"Its AUROC is {best_auroc}, and Length alone has {length_auroc}."]
-    if comparison.result.verdict == DEPENDS:
-        sentences.append(gap_without_and_with_truncated(comparison))
+    if comparison.depends_on:
+        sentences.append(gap_each_way(comparison))
     elif comparison.result.reason is None:
         sentences.append(f"The gap is {gap_text(comparison)}.")
     balanced = scope.estimate(best_name, "auroc_bal")
@@ -193,7 +195,7 @@ def _trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
-    if not all(cell.facts for cell in scope.cells):
+    if len(scope.recorded) < len(scope.cells):
         sentences.append("A table does not show how its verdicts were made, or what it leaves out.")
     return KeyQuestion(TRUST_QUESTION, NO_WARNING, sentences)
 
@@ -211,11 +213,15 @@ def _accuracy_sentence(scope: Scope) -> str:
 
 def _serious_warnings(scope: Scope) -> Iterator[str]:
     """Yield the reasons not to use the scope's numbers yet."""
-    leaks = [cell.facts.leaks for cell in scope.cells if cell.facts]
+    leaks = [facts.leaks for _, facts in scope.recorded]
     if any(leak.answers_with_tokens for leak in leaks):
         yield "Text on both sides of an unknown special token was graded."
     if any(leak.thinking for leak in leaks):
         yield "Thinking was graded as if it were the answer."
+    if scope.has_small_tasks:  # Such a mean rests on all of its tasks together.
+        if sum(map(_rarer_class_size, scope.cells)) < _FEWEST_OF_EACH:
+            yield f"It has under {_FEWEST_OF_EACH} right or wrong answers, which is too few."
+        return
     weakest_cell = min(scope.cells, key=_rarer_class_size)
     if _rarer_class_size(weakest_cell) < _FEWEST_OF_EACH:
         subject = weakest_cell.name if len(scope.cells) > 1 else "It"
@@ -229,11 +235,16 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
     if empty:
         yield f"No figure has {'; '.join(empty)}, for want of any answer."
-    if any(cell.pending or cell.damaged for cell in cells):
+    if any(cell.info.pending or cell.info.damaged for cell in cells):
         yield "It is unfinished or has damaged files, so the figures rest on a fair part of it."
-    if any(cell.of_other_shards for cell in cells):
+    if any(cell.info.of_other_shards for cell in cells):
         yield "It is only a part: some of its shards are not here."
-    unscored_share = max(1 - cell.n_scored / len(cell.ids) for cell in cells)
+    yield from sample_sentences(scope)
+    lead = analysis.lead(scope)
+    if lead and lead.depends_on:
+        yield f"Its finding {lead.result.verdict}."
+        yield from undecided_sentences(scope)
+    unscored_share = max(1 - cell.n_scored / (~cell.unsampled).sum() for cell in cells)
     if unscored_share >= MANY_TRUNCATED:
         prefix = "Up to " if len(cells) > 1 else ""
         yield (
@@ -248,7 +259,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     n_rarer = sum(_rarer_class_size(cell) for cell in cells)
     if n_disputed and n_disputed >= _MANY_DISPUTES * n_rarer:
         yield f"The grading rules disagree on {counted(n_disputed, 'answer')}."
-    if any(cell.facts and cell.facts.retokenised for cell in cells):
+    if any(facts.retokenised for _, facts in scope.recorded):
         yield "Some answers came as text and were tokenised again."
 
 
@@ -257,9 +268,7 @@ def _count_disputes(cell: ScoredCell) -> int:
 
     The `paper` rule counts only if it is in use. Its known mistakes cast no doubt on other rules.
     """
-    if not cell.facts:
-        return 0
-    ignored_rule = None if cell.facts.rule == PAPER_RULE else PAPER_RULE
+    ignored_rule = None if cell.info.rule_in_use == PAPER_RULE else PAPER_RULE
     return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)
 
 

@@ -1,20 +1,23 @@
 """Tables that describe the report's input: statuses, lengths, added scores and run settings.
 
-`sections` puts them under "What was left out?" and "Settings". `cell.facts` describes a cell's run,
-and is None for a cell from a score table.
+They make the report's two last topics, "What was left out?" and "Settings".
 """
 
 from collections import Counter
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.columns import ALL_STATUSES
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.estimates import ACCURACIES, ANSWERS, Estimates
-from lm_eval_uspace.analysis.scored import ALL_STATUSES, ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.data.item import ItemSet
-from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
+from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.score_tables import all_answers_title, cost_text
+from lm_eval_uspace.report.content.topic import Topic
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
     flatten_settings,
@@ -34,27 +37,31 @@ def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
     """Return the entries under `_CELL_HEADER`, which name a cell at the start of its row."""
     task = cell.task
     date = ""
-    if cell.facts:
-        items = cell.facts.cell.items
+    items = cell.info.item_set
+    if items and cell.info.date:  # Only a run folder tells these.
         if not items.is_paper and not items.is_builtin:
             task += " (not the paper's items)"
         # A task's name has a tag if the report holds several sets of its items.
         if remove_tag(cell.task) != cell.task:
-            date = utc_time(cell.facts.date)
+            date = utc_time(cell.info.date)
     return [TableEntry(cell.model), TableEntry(task, date), TableEntry(cell.seed)]
 
 
-def status_counts(cell: ScoredCell) -> Counter[str]:
+def _status_counts(cell: ScoredCell) -> Counter[str]:
     """Count a cell's items by status, including those that have no readable answer."""
-    absent = {"missing": len(cell.missing), "damaged": len(cell.damaged), "pending": cell.pending}
+    absent = {
+        "missing": cell.n_missing,
+        "damaged": len(cell.info.damaged),
+        "pending": cell.info.pending,
+    }
     return Counter(cell.status.tolist()) + Counter(absent)
 
 
-def left_out_answer(cells: list[ScoredCell]) -> str:
+def _left_out_answer(cells: list[ScoredCell]) -> str:
     """Say how many answers were not scored, and why."""
     counts: Counter[str] = Counter()
     for cell in cells:
-        counts += status_counts(cell)
+        counts += _status_counts(cell)
     del counts["scored"]
     total = sum(cell.n_asked for cell in cells)
     if not counts:
@@ -63,9 +70,9 @@ def left_out_answer(cells: list[ScoredCell]) -> str:
     return f"{counts.total():,} of {total:,} answers: {details}."
 
 
-def status_table(cells: list[ScoredCell]) -> ReportTable:
+def _status_table(cells: list[ScoredCell]) -> ReportTable:
     """Return a table of how many items of each cell have each status."""
-    counts_by_cell = {cell: status_counts(cell) for cell in cells}
+    counts_by_cell = {cell: _status_counts(cell) for cell in cells}
     statuses = []
     for status in (*ALL_STATUSES, "damaged", "pending"):
         if status == "scored" or any(counts[status] for counts in counts_by_cell.values()):
@@ -84,7 +91,7 @@ def status_table(cells: list[ScoredCell]) -> ReportTable:
     return ReportTable("Status", header, rows, caption, text_columns=len(_CELL_HEADER))
 
 
-def length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
+def _length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
     """Return a table of each cell's accuracy, median lengths and usable length bins."""
     rows = []
     for cell in cells:
@@ -95,7 +102,7 @@ def length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
         sizes, usable = bin_sizes(wrong, length)
         row = _cell_entries(cell)
         for metric in ACCURACIES:
-            row.append(interval_entry(estimates.of([cell], ANSWERS, metric)))
+            row.append(interval_entry(estimates.average([cell], ANSWERS, metric)))
         row.append(_median_entry(length[~wrong]))
         row.append(_median_entry(length[wrong]))
         row.append(TableEntry(f"{usable.sum()} of {(sizes > 0).sum()}"))
@@ -120,13 +127,11 @@ def _median_entry(lengths: Floats) -> TableEntry:
     return TableEntry(f"{np.median(lengths):,.10g}")
 
 
-def added_score_tables(cells: list[ScoredCell]) -> list[ReportTable]:
+def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of the methods that `uspace score` added, or no table if there are none."""
     rows = []
-    for cell in cells:
-        if not cell.facts:
-            continue
-        for added, counts in cell.facts.added.items():
+    for cell, facts in table.recorded():
+        for added, _, counts in facts.added:
             settings = format_assignments(added.settings)
             rows.append(
                 [cell.name, added.method, cost_text(added), settings, format_assignments(counts)]
@@ -138,15 +143,15 @@ def added_score_tables(cells: list[ScoredCell]) -> list[ReportTable]:
     return [ReportTable("Added scores", header, rows, caption, text_columns=len(header))]
 
 
-def run_tables(cells: list[ScoredCell]) -> list[ReportTable]:
+def _run_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table for each run folder, with its settings, provenance and item sets."""
-    facts_by_cell = {cell: cell.facts for cell in cells if cell.facts}
+    facts_by_cell = dict(table.recorded())
     tables = []
     for run_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path).values():
         facts = facts_by_cell[run_cells[0]]
         fields = {"folder": facts.run.path.resolve().name}
         fields |= flatten_settings(facts.run.settings.to_json())
-        if facts.greedy:
+        if run_cells[0].info.is_greedy:
             fields["decoding"] = "greedy, so other seeds would not be independent repeats"
         fields |= flatten_settings(facts.run.manifest.get("provenance", {}), "provenance.")
         for cell in run_cells:
@@ -164,3 +169,26 @@ def _describe_items(items: ItemSet) -> str:
     else:
         origin = "not the paper's"
     return f"{items.size:,} items, {origin}; ids' SHA-256 {items.ids_sha256}"
+
+
+def _left_out_section(analysis: Analysis) -> Section:
+    """Build the section on the answers that were not scored."""
+    introduction = (
+        "Only scored items enter the paper's metrics. Hitting the token budget is itself a "
+        'warning, so the columns "Unscored as wrong" count every answer that was generated. '
+        '"All answers" does too, by a stock task\'s own verdict where it has one.'
+    )
+    cells = analysis.cells
+    tables = [_status_table(cells), _length_table(cells, analysis.layout.estimates)]
+    return Section("What was left out?", [introduction], tables, answer=[_left_out_answer(cells)])
+
+
+def _settings_section(analysis: Analysis) -> Section:
+    """Build the section with the settings of each run and of each added score."""
+    run_tables = _run_tables(analysis.table)
+    parts = [Section(table.title, tables=[table], folded=True) for table in run_tables]
+    return Section("Settings", tables=_added_score_tables(analysis.table), parts=parts)
+
+
+LEFT_OUT = Topic(_left_out_section)
+SETTINGS = Topic(_settings_section)

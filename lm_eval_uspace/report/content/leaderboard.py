@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.estimates import (
     ANSWERS,
     LEVEL,
@@ -19,6 +20,7 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
+from lm_eval_uspace.report.content.topic import Topic
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
     counted,
@@ -36,8 +38,10 @@ _CAPTION = (
 _NOT_RECORDED = "not recorded in a score table"
 
 
-def leaderboard_section(results: list[LeaderboardResult], scopes: list[Scope]) -> Section:
-    """Build the section from the built-in tasks' results, and our scopes of one model and task."""
+def _section(analysis: Analysis) -> Section:
+    """Build the section. It is empty unless `--leaderboard` has named some results."""
+    results = analysis.leaderboard
+    scopes = analysis.layout.tasks
     text = []
     accuracy_rows = []
     tables = []
@@ -59,7 +63,7 @@ def leaderboard_section(results: list[LeaderboardResult], scopes: list[Scope]) -
             "Accuracy", _HEADER, accuracy_rows, _CAPTION, text_columns=3, in_terminal=True
         )
         tables.insert(0, accuracy_table)
-    return Section("Beside the leaderboard", text, tables, in_terminal=True)
+    return Section("Beside the leaderboard", text, tables, in_terminal=True, needs_table=False)
 
 
 def _is_same_model(builtin: LeaderboardResult, scope: Scope) -> bool:
@@ -74,7 +78,7 @@ def _matching_scopes(builtin: LeaderboardResult, scopes: list[Scope]) -> list[Sc
 
     If the report has only one model, its name need not match. `_accuracy_rows` points that out.
     """
-    same_task = [scope for scope in scopes if remove_tag(scope.task) in builtin.task.ours]
+    same_task = [scope for scope in scopes if remove_tag(scope.task) in builtin.task.report_names]
     if len({scope.model for scope in scopes}) == 1:
         return same_task
     return [scope for scope in same_task if _is_same_model(builtin, scope)]
@@ -99,7 +103,8 @@ def _accuracy_rows(
     # Verdicts by item id are known only if lm-eval ran with --log_samples.
     builtin_right = builtin.right or {}
     n_shared = len(_item_ids(scope) & builtin_right.keys())
-    if not n_shared:
+    # An answer without a verdict is not wrong, so then there is no accuracy over all items.
+    if not n_shared or scope.lacks_many or not all(cell.is_fully_graded for cell in scope.cells):
         return [all_items_row]
     builtin_accuracy, our_accuracy, gap = _on_shared_items(builtin_right, scope)
     shared_items_row = [
@@ -166,14 +171,14 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     builtin_prompt = f"lm-eval's, {'with' if builtin.chat_template else 'without'} a chat template"
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
-    facts = scope.cells[0].facts  # None for a score table.
-    if facts:
+    if scope.recorded:  # A score table has no record of these.
+        cell, facts = scope.recorded[0]
         our_shots = "0"
         our_prompt = "the paper's"
         generation = facts.run.settings.to_json().get("generation", {})
         if generation is not None:
             our_generation = format_assignments(generation)
-        our_grading = f"the {facts.rule} rule, on the answer without its thinking"
+        our_grading = f"the {cell.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
         ("Shots", join_with_and(map(str, builtin.shots)), our_shots),
@@ -187,3 +192,6 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
             f'{total - scope.n_scored:,} of {total:,} unscored: wrong in "all", not in "scored"',
         ),
     ]
+
+
+LEADERBOARD = Topic(_section)

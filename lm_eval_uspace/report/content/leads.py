@@ -1,13 +1,12 @@
 """Short wordings and small tables for the report's main question: does U-Lens beat length?
 
-The first screen, several sections and the summary at the end of `lm_eval` share them. This module
-does not import matplotlib, so that the summary can use it cheaply.
+The first screen, several sections and the summary at the end of `lm_eval` share them.
 """
 
 import math
 from collections.abc import Sequence
 
-from lm_eval_uspace.analysis.numbers.comparisons import DEPENDS, ScoreComparison
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
@@ -21,7 +20,6 @@ HOW_TO_READ = (
     "the number of comparisons made: quote that one. If it includes 0, the gap may be chance."
 )
 _SHORT_VERDICTS = {
-    DEPENDS: "It depends on the truncated answers",
     "better": "Yes",
     "worse": "No, it is worse",
     "not distinguishable here": "Too close to tell",
@@ -33,6 +31,8 @@ MOST_MODELS = 4
 
 def short_verdict(comparison: ScoreComparison) -> str:
     """Answer in a few words whether the comparison's first score beats its second."""
+    if comparison.depends_on:
+        return f"It {comparison.result.verdict}"
     return _SHORT_VERDICTS.get(comparison.result.verdict, UNDECIDED)
 
 
@@ -85,6 +85,8 @@ def _auroc_entry(scope: Scope, name: str) -> TableEntry:
 
 def _is_sparse(scope: Scope, name: str) -> bool:
     """Return whether too few answers have this score to rank it against the others."""
+    if scope.has_biased_labels:  # Then no score is measured at all.
+        return False
     return scope.estimate(name, "auroc").n < ENOUGH_COVERAGE * scope.n_scored
 
 

@@ -9,10 +9,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
-from lm_eval_uspace.analysis.numbers.paired import ANCHOR_RATE, MEAN_LENGTH, ModelComparison
-from lm_eval_uspace.analysis.scored import ScoredCell, score_names
+from lm_eval_uspace.analysis.numbers.paired import (
+    ANCHOR_RATE,
+    MEAN_LENGTH,
+    UNDECIDED_RIGHT,
+    UNDECIDED_WRONG,
+    ModelComparison,
+)
+from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
@@ -23,6 +31,7 @@ from lm_eval_uspace.report.content.document import (
     paragraphs_by_scope,
 )
 from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
+from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import counted, interval_bounds, metric_name, percent
 from lm_eval_uspace.utils.grouping import group_by
@@ -34,7 +43,8 @@ _CAPTION = (
 _PAIRED_INTRODUCTION = (
     "Both are measured on the items that both have, and resampled together. Accuracy and the "
     "scores are on the answers that are scored in both. The intervals are at 95% each, so among "
-    "many some exclude 0 by chance. This part is ours, and not the paper's."
+    "many some exclude 0 by chance. An interval of accuracy reaches 0 unless the difference also "
+    "passes the exact sign test. This part is ours, and not the paper's."
 )
 _PERCENT = 100
 _PER_THOUSAND = 1000
@@ -43,6 +53,8 @@ _PER_THOUSAND = 1000
 _ANSWER_METRICS = {
     "acc": ("Accuracy (%)", _PERCENT),
     "acc_all": ("Accuracy, unscored as wrong (%)", _PERCENT),
+    UNDECIDED_RIGHT: ("Accuracy, undecided as right (%)", _PERCENT),
+    UNDECIDED_WRONG: ("Accuracy, undecided as wrong (%)", _PERCENT),
     MEAN_LENGTH: ("Mean length", 1),
     ANCHOR_RATE: ("Words of doubt in 1,000 words", _PER_THOUSAND),
 }
@@ -51,7 +63,7 @@ _SCORE_METRICS = ("auroc", "auroc_lc", BALANCED)
 _FEWEST_ITEMS = 10
 
 
-def side_by_side_section(analysis: Analysis) -> Section:
+def _side_by_side_section(analysis: Analysis) -> Section:
     """Build a section with a table for each task that several models have answered."""
     tables = []
     for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
@@ -66,7 +78,7 @@ def side_by_side_section(analysis: Analysis) -> Section:
         if len(scopes) > max(MOST_MODELS, len(names)):
             table = _transposed(table)
         tables.append(replace(table, title=f"Models side by side: {task}", caption=_CAPTION))
-    return Section("The models side by side", tables=tables)
+    return Section("The models side by side", tables=tables, printable=tables)
 
 
 def _transposed(table: ReportTable) -> ReportTable:
@@ -76,8 +88,9 @@ def _transposed(table: ReportTable) -> ReportTable:
     return ReportTable("", header, rows=columns[1:])
 
 
-def paired_section(comparison: ModelComparison | None) -> Section:
+def _paired_section(analysis: Analysis) -> Section:
     """Build the section on A minus B. It is empty if the user asked for no such comparison."""
+    comparison = analysis.paired
     if comparison is None:
         return Section("")
     tables = []
@@ -90,6 +103,7 @@ def paired_section(comparison: ModelComparison | None) -> Section:
         "How do the two runs differ?",
         text=[_PAIRED_INTRODUCTION],
         tables=tables,
+        printable=tables,
         answer=[_name_sides(comparison), *paragraphs_by_scope(sentences, named=True)],
         in_terminal=True,
     )
@@ -104,6 +118,8 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     gaps = comparison.gaps[task]
     on_scored = gaps[ANSWERS, "acc"]
     on_all = gaps[ANSWERS, "acc_all"]
+    as_right = gaps.get((ANSWERS, UNDECIDED_RIGHT), on_scored)
+    as_wrong = gaps.get((ANSWERS, UNDECIDED_WRONG), on_scored)
     if on_all.n < _FEWEST_ITEMS:
         yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
@@ -115,18 +131,35 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
             f"{_gap_entry(on_scored, _PERCENT)} points without them, and "
             f"{_gap_entry(on_all, _PERCENT)} with them as wrong."
         )
+    elif {_relation(as_right), _relation(as_wrong)} != {_relation(on_scored)}:
+        yield (
+            "Whether A is more accurate depends on the undecided answers: the gap is "
+            f"{_gap_entry(as_right, _PERCENT)} points with them as right, and "
+            f"{_gap_entry(as_wrong, _PERCENT)} with them as wrong. {HOW_TO_DECIDE}"
+        )
     else:
         yield (
             f"On {on_scored.n:,} items, A's accuracy {_relation(on_scored)} B's: "
             f"{_gap_entry(on_scored, _PERCENT)} points."
         )
-    yield f"A minus B in mean length is {_gap_entry(gaps[ANSWERS, MEAN_LENGTH], scale=1)}."
+    yield _length_sentence(comparison, task)
     anchor_gap = gaps.get((ANSWERS, ANCHOR_RATE))
     if anchor_gap and not math.isnan(anchor_gap.value):
         yield f"In words of doubt it is {_gap_entry(anchor_gap, _PER_THOUSAND)} in 1,000 words."
     ulens_gap = gaps.get(("ulens", "auroc"))
     if ulens_gap and not math.isnan(ulens_gap.value):
         yield f"In the AUROC of U-Lens it is {_gap_entry(ulens_gap, _PERCENT)}."
+
+
+def _length_sentence(comparison: ModelComparison, task: str) -> str:
+    gap = comparison.gaps[task].get((ANSWERS, MEAN_LENGTH))
+    if gap is None:
+        return "Their lengths cannot be compared, since some are in tokens and some in characters."
+    known_units = comparison.length_units[task] - {""}
+    condition = ""
+    if known_units and "" in comparison.length_units[task]:
+        condition = f", if the table's lengths are in {known_units.pop()} too"
+    return f"A minus B in mean length is {_gap_entry(gap, scale=1)}{condition}."
 
 
 def _relation(gap: Interval) -> str:
@@ -182,3 +215,16 @@ def _scores_table(comparison: ModelComparison, task: str) -> ReportTable:
         rows.append([TableEntry(score_title(name)), *entries, TableEntry(f"{n_items:,}")])
     header = ["Score", *map(metric_name, _SCORE_METRICS), "Items"]
     return ReportTable(f"The scores, A minus B: {task}", header, rows, _paired_caption(comparison))
+
+
+def _gap_rows(analysis: Analysis) -> Rows:
+    """Yield the differences between the two models of `--compare-models`."""
+    yield ["task", "score", "metric", "value", "low", "high", "n"]
+    if analysis.paired:
+        for task, gaps in analysis.paired.gaps.items():
+            for (score, metric), gap in gaps.items():
+                yield [task, score, metric, *value_and_bounds(gap), gap.n]
+
+
+TWO_MODELS = Topic(_paired_section, results={"models": _gap_rows})
+SIDE_BY_SIDE = Topic(_side_by_side_section)

@@ -1,25 +1,20 @@
 """The report's list "Before you quote a number": all that limits or qualifies its results.
 
 `notes` collects the list. Each function below checks for one kind of problem, and yields a note
-for each case that it finds. `cell.facts` describes a cell's run, and is None for a cell from a
-score table. `facts.cell` is the cell's folder in that run.
+for each case that it finds. A cell that was read from a run folder has `RunFacts`, in which
+`facts.cell` is its folder in that run.
 """
 
 from collections.abc import Iterator
 
+from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
-from lm_eval_uspace.analysis.scored import (
-    COMBINED,
-    RunFacts,
-    ScoredCell,
-    how_to_complete,
-    repeat_sentences,
-    unfitted_names,
-    why_unfair,
-)
+from lm_eval_uspace.analysis.questions import repeat_sentences
+from lm_eval_uspace.analysis.score_names import COMBINED, unfitted_names
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins
 from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
+from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.scores.registry import absence_sentences
@@ -36,12 +31,12 @@ from lm_eval_uspace.utils.formatting import (
 from lm_eval_uspace.utils.grouping import group_by
 
 RunCells = dict[ScoredCell, RunFacts]
-"""The cells that were read from run folders, each with its `facts`."""
+"""The cells that were read from run folders, each with the facts about its run."""
 
 
 def notes(analysis: Analysis) -> list[str]:
     """Return all notes, the most important first, since the terminal has room for only a few."""
-    run_cells = {cell: cell.facts for cell in analysis.cells if cell.facts}
+    run_cells = dict(analysis.table.recorded())
     all_notes = [
         *_leaked_text(run_cells),
         *_mixed_rules(run_cells),
@@ -82,30 +77,31 @@ def _absent_scores(run_cells: RunCells) -> Iterator[str]:
 
 def _mixed_rules(run_cells: RunCells) -> Iterator[str]:
     """Note that runs of our tasks recorded different grading rules."""
-    of_our_tasks = [facts for facts in run_cells.values() if not facts.cell.items.is_builtin]
-    rules = sorted({facts.cell.grading for facts in of_our_tasks})
+    of_our_tasks = [cell for cell, facts in run_cells.items() if not facts.cell.items.is_builtin]
+    rules = sorted({run_cells[cell].cell.grading for cell in of_our_tasks})
     if len(rules) > 1:
         yield (
             f"The runs recorded different rules, {join_with_and(rules)}. To be comparable, "
-            f"all are graded by {of_our_tasks[0].base_rule} here. --grading chooses another."
+            f"all are graded by {of_our_tasks[0].info.rule} here. --grading chooses another."
         )
 
 
 def _incomplete_answers(run_cells: RunCells) -> Iterator[str]:
     """Note unfinished runs, absent shards, inexact tokens, and unusable or damaged answers."""
     for cell, facts in run_cells.items():
-        if cell.pending:
+        if cell.info.pending:
+            share = percent(len(cell.ids) / cell.n_asked)
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
-                f"({percent(len(cell.ids) / cell.n_asked)}%) count. They are the longest beginning "
+                f"({share}%) count. They are the longest beginning "
                 "of its shuffled order in which all have ended, since short answers end first. Run "
                 "the same command again to finish it."
             )
-        if cell.of_other_shards:
+        if cell.info.of_other_shards:
             yield (
                 f"{cell.name} is only a part: its shards hold {cell.n_asked:,} of "
-                f"{cell.n_asked + cell.of_other_shards:,} items. Run the other shards, and report "
-                "on all their folders together."
+                f"{cell.n_asked + cell.info.of_other_shards:,} items. Run the other shards, and "
+                "report on all their folders together."
             )
         if facts.retokenised:
             yield (
@@ -125,7 +121,7 @@ def _incomplete_answers(run_cells: RunCells) -> Iterator[str]:
                 f"{cell.name}: {count:,} of the replies are kept but count as missing, "
                 f"since {reason}."
             )
-        for path in cell.damaged:
+        for path in cell.info.damaged:
             yield f"{path} is damaged and left out. The same lm_eval command generates it again."
 
 
@@ -151,7 +147,9 @@ def _server_defaults(run_cells: RunCells) -> Iterator[str]:
 def _differing_settings(run_cells: RunCells) -> Iterator[str]:
     """Note each model that was run under several settings, and list the differences."""
     for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
-        if len(runs) < 2:
+        names = {cell.model for cell, facts in run_cells.items() if facts.run.model == model}
+        # Runs that differ only in what their tasks have set share one name.
+        if len(runs) < 2 or len(names) < 2:
             continue
         differences = []
         for difference in diff(*(run.settings for run in runs)):
@@ -207,7 +205,7 @@ def _limited_runs(run_cells: RunCells) -> Iterator[str]:
     limited = [
         cell
         for cell, facts in run_cells.items()
-        if cell.n_asked < facts.cell.items.size and not cell.of_other_shards
+        if cell.n_asked < facts.cell.items.size and not cell.info.of_other_shards
     ]
     groups = group_by(limited, lambda cell: (cell.model, cell.task, cell.n_asked))
     for (model, task, n_asked), cells in groups.items():
@@ -222,7 +220,7 @@ def _limited_runs(run_cells: RunCells) -> Iterator[str]:
 def _uneven_averages(analysis: Analysis) -> Iterator[str]:
     """Note what the averages leave out, and where they combine runs of different items."""
     layout = analysis.layout
-    for scope in layout.every:
+    for scope in layout.all_scopes:
         if scope.apart:
             yield f"{scope.name} is set apart from the averages: {scope.apart}."
         for remark in scope.remarks:
@@ -230,15 +228,15 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
         by_task = group_by(scope.cells, lambda cell: cell.task)
         uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
         # A model's mean over tasks would only repeat the notes of its tasks.
-        if uneven and scope in (*layout.tasks, layout.overall):
+        if uneven and scope in (*layout.tasks, *layout.across_models):
             yield (
                 f"{scope.name}: the runs of {join_with_and(uneven)} do not all hold the same items."
             )
-    if len(layout.means) > 1 and not layout.overall:
-        yield "There is no mean across models, since they share no usable task."
     averaged_models = {scope.model for scope in layout.means}
+    if len(averaged_models) > 1 and not layout.across_models:
+        yield "There is no mean across models, since they share no usable task."
     omitted = sorted({cell.model for cell in analysis.cells} - averaged_models)
-    if layout.overall and omitted:
+    if layout.across_models and omitted:
         yield (
             f"The mean across models leaves out {join_with_and(omitted)}, "
             "for want of a usable task."
@@ -246,7 +244,7 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
 
 
 def _hold_different_items(cells: list[ScoredCell]) -> bool:
-    return len({frozenset(cell.ids) for cell in cells if cell.has_ids}) > 1
+    return len({frozenset(cell.matched_ids) for cell in cells if cell.can_be_matched}) > 1
 
 
 def _weak_length_control(analysis: Analysis) -> Iterator[str]:
@@ -278,21 +276,21 @@ def _repeats_and_missing_answers(analysis: Analysis) -> Iterator[str]:
         for sentence in repeat_sentences(scope.cells):
             yield f"{scope.name}: {sentence}"
     for cell in analysis.cells:
-        if cell.missing:
+        if cell.n_missing or cell.lacks_many:
             yield f"{cell.name}: {why_unfair([cell])}. {how_to_complete([cell])}"
 
 
 def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
     """Note seeds that are not independent repeats, or whose shared questions are unknown."""
     for model, model_cells in group_by(cells, lambda cell: cell.model).items():
-        greedy_seeds = {cell.seed for cell in model_cells if cell.facts and cell.facts.greedy}
+        greedy_seeds = {cell.seed for cell in model_cells if cell.info.is_greedy}
         if len(greedy_seeds) > 1:
             yield (
                 f"{model} is greedy (temperature 0), so its seeds are not independent repeats, "
                 "and their s.d. says nothing about sampling."
             )
     for task, task_cells in group_by(cells, lambda cell: cell.task).items():
-        if len(task_cells) > 1 and not all(cell.has_ids for cell in task_cells):
+        if len(task_cells) > 1 and not all(cell.can_be_matched for cell in task_cells):
             yield (
                 f"{task} has rows without an id, so it is not known which questions its seeds and "
                 "models share. Their averages get the widest interval that they could have: add an "
@@ -302,7 +300,8 @@ def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
 
 def _partial_coverage(analysis: Analysis) -> Iterator[str]:
     """Note the scores that only some answers have, and the tables that a model lacks."""
-    for model, cells in group_by(analysis.cells, lambda cell: cell.model).items():
+    for cells in comparable_groups(analysis.cells):
+        model = cells[0].model
         total = sum(cell.n_scored for cell in cells)
         names_by_count: dict[int, list[str]] = {}
         for name in unfitted_names(cells):
@@ -324,23 +323,25 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
 def _added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
     # An artifact kind stands for one method under one set of settings.
-    kinds_by_method: dict[str, set[str]] = {}
+    kinds_by_method: dict[tuple[str, ...], set[str]] = {}
     for facts in run_cells.values():
-        for added in facts.added:
-            kinds_by_method.setdefault(added.method, set()).add(added.artifact_kind)
-    for method, kinds in kinds_by_method.items():
+        for added, names, _ in facts.added:
+            # Different formulas have different names in the table, and so are never mixed.
+            kinds_by_method.setdefault((added.method, *names), set()).add(added.artifact_kind)
+    for (method, *_), kinds in kinds_by_method.items():
         if len(kinds) > 1:
             yield (
                 f"{method} was added under {len(kinds)} different settings, and averages mix "
                 "them. The table of added scores lists each."
             )
     for cell, facts in run_cells.items():
-        for added in facts.added:
-            fitted_rule = added.settings.get("grading", facts.rule)
-            if fitted_rule not in (facts.rule, facts.base_rule):
+        rule = cell.info.rule_in_use
+        for added, _, _ in facts.added:
+            fitted_rule = added.settings.get("grading", rule)
+            if fitted_rule not in (rule, cell.info.rule):
                 yield (
                     f"{cell.model}, {cell.task}: {added.method} was fitted on labels from the "
-                    f"{fitted_rule} rule, but is judged here by the {facts.rule} rule."
+                    f"{fitted_rule} rule, but is judged here by the {rule} rule."
                 )
 
 
@@ -349,10 +350,10 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
 
     `fit_on` names the scores that the user chose for it, and is None for the default ones.
     """
-    scored_cells = [cell for cell in cells if cell.n_scored]
+    scored_cells = [cell for cell in cells if cell.measured.any()]
     unfitted = []
     for name, group in group_by(scored_cells, lambda cell: f"{cell.model}, {cell.task}").items():
-        if COMBINED in group[0].fitted:
+        if COMBINED in group[0].info.fitted:
             for sentence in unused_sentences(group, fit_on):
                 yield f"{name}, {score_title(COMBINED)}: {sentence}"
         if feature_names(group, fit_on) and COMBINED not in group[0].scores:

@@ -1,14 +1,12 @@
-"""The report's lists "Where the numbers came from" and "What the names mean".
+"""The report's lists "Where the numbers came from" and "What the names mean"."""
 
-`cell.facts` describes the run that a cell was read from. It is None for a cell from a score table.
-"""
-
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.scored import FITTED, RunFacts, ScoredCell, fitted_names, score_names
+from lm_eval_uspace.analysis.score_names import FITTED, fitted_names, score_names
+from lm_eval_uspace.analysis.table import AnswerTable, RunFacts
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.glossary import GlossaryTerm
-from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.formatting import join_with_and, shortened
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -19,12 +17,13 @@ _GENERATING_SOURCES = {
 }
 
 
-def sources(cells: list[ScoredCell]) -> list[str]:
+def sources(table: AnswerTable) -> list[str]:
     """Return a sentence for each model, on how its answers were made, scored and graded."""
     sentences = []
-    for model, model_cells in group_by(cells, lambda cell: cell.model).items():
+    facts_of = dict(table.recorded())
+    for model, model_cells in group_by(table.cells, lambda cell: cell.model).items():
         descriptions = [
-            _describe_run(cell.facts) if cell.facts else _describe_file(cell)
+            _describe_run(cell, facts_of[cell]) if cell in facts_of else _describe_file(cell)
             for cell in model_cells
         ]
         distinct = "; ".join(dict.fromkeys(descriptions))
@@ -32,7 +31,7 @@ def sources(cells: list[ScoredCell]) -> list[str]:
     return sentences
 
 
-def _describe_run(facts: RunFacts) -> str:
+def _describe_run(cell: ScoredCell, facts: RunFacts) -> str:
     settings = facts.run.settings
     if settings.is_multiple_choice_run:
         method = "options ranked by their likelihood on its weights"
@@ -45,18 +44,18 @@ def _describe_run(facts: RunFacts) -> str:
         scorer = "a replay on its weights" if settings.weights else "what came with the answers"
         method = f"{origin}, and scored by {scorer}"
 
-    if facts.base_rule in RULES:
-        grader = f"the {facts.base_rule} rule"
+    if cell.info.rule in RULES:
+        grader = f"the {cell.info.rule} rule"
     else:
-        grader = f"the task's {facts.base_rule}"
-    if facts.rule == LABELS:
+        grader = f"the task's {cell.info.rule}"
+    if cell.info.uses_labels:
         grader = f"a person's labels, and else by {grader}"
     return f"{method}, graded by {grader} (run folder {facts.run.path.resolve().name})"
 
 
 def _describe_file(cell: ScoredCell) -> str:
     # The only folder that is read as a score table is the one that the paper's authors published.
-    name = "the authors' score files" if cell.source.is_dir() else cell.source.name
+    name = "the authors' score files" if cell.info.source.is_dir() else cell.info.source.name
     return f"scores and verdicts as {name} gives them, which were not computed here"
 
 
@@ -79,7 +78,10 @@ def terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
 def _user_score_term(name: str, analysis: Analysis) -> GlossaryTerm:
     """Define a score that the user supplied, by where it came from."""
     cells = [cell for cell in analysis.cells if name in cell.scores]
-    origins = dict.fromkeys("`uspace score`" if cell.facts else cell.source.name for cell in cells)
+    origins = dict.fromkeys(
+        "`uspace score`" if cell.info.key in analysis.table.runs else cell.info.source.name
+        for cell in cells
+    )
     if name.lower() in analysis.inputs.negated:
         meaning = "A confidence of your own, with its sign turned."
     else:

@@ -8,19 +8,17 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import DISAGREEMENT, fitted_names, unfitted_names
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT, fitted_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.report.content.document import Chart, ChartRow, Plot
 from lm_eval_uspace.report.content.drawing import (
     BLUE,
-    COLUMN_INCHES,
     GREY,
     LINES,
     VERDICT_LINES,
+    column_figure,
     draw_legend,
     drawn_scores,
     format_count_axis,
@@ -52,7 +50,7 @@ def auroc_plot(scope: Scope) -> Plot | None:
     names = _with_auroc(scope, scope.scores)
     labels = [score_label(name) + _footnote_marks(scope, name) for name in names]
     height = _MARGINS_INCHES + _ROW_INCHES * len(names)
-    figure = Figure((COLUMN_INCHES, height))
+    figure = column_figure(height)
     # As a share of the width, the left margin grows with the longest label, up to a limit.
     left = min(0.62, 0.05 + 0.021 * max(map(len, labels)))
     axes = figure.add_axes((left, _AXIS_INCHES / height, 0.96 - left, 1 - _MARGINS_INCHES / height))
@@ -69,7 +67,7 @@ def auroc_plot(scope: Scope) -> Plot | None:
     draw("auroc", "raw", GREY, marker="o", fill="none", shift=-0.18)
     draw("auroc_lc", "length-controlled", BLUE, marker="s", fill=BLUE, shift=0.18)
     axes.set_yticks(range(len(names)), labels)
-    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
     axes.set(xlabel="AUROC (%)", ylim=(len(names) - 0.5, -0.5))  # The first score is at the top.
     axes.axvline(50, color=GREY, linestyle=":", linewidth=1)
     figure.legend(loc="upper center", ncols=2)
@@ -110,7 +108,7 @@ def _footnote_marks(scope: Scope, name: str) -> str:
         marks += " *"
     if name in fitted_names(scope.cells):
         marks += " †"
-    if name == DISAGREEMENT and scope.cells[0].is_added(name):
+    if name == DISAGREEMENT and name in scope.cells[0].info.costly:
         marks += " ‡"
     return marks
 
@@ -136,7 +134,7 @@ def length_plot(scope: Scope) -> Plot | None:
         label = f"{verdict} ({len(lengths):,})"
         axes.stairs(shares, edges, fill=True, color=style.colour, alpha=0.15)
         axes.stairs(shares, edges, color=style.colour, linestyle=style.dashes, label=label)
-    unit = scope.cells[0].unit
+    unit = scope.cells[0].info.unit
     axes.set(xlabel=f"Length in {unit}" if unit else "Length", ylabel="Share of them (%)")
     figure.legend(loc="upper center", ncols=2)
     return Plot("lengths", "Length of right and wrong answers, over all seeds.", figure)

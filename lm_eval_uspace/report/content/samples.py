@@ -9,6 +9,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE
 from lm_eval_uspace.analysis.numbers.samples import (
     MAJORITY,
     SHORTEST,
@@ -30,7 +31,7 @@ from lm_eval_uspace.report.content.drawing import (
     format_count_axis,
     small_figure,
 )
-from lm_eval_uspace.report.content.topic import CsvFile, Rows, Topic, value_and_bounds
+from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import percent, printable, shortened, with_interval
 
@@ -65,7 +66,7 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     best = percent(results.accuracy[results.best, results.k].value)
     item_ids: set[str] = set()
     for cell in scope.cells:
-        item_ids.update(cell.ids)
+        item_ids.update(cell.matched_ids)
     if single.n < len(item_ids):
         yield (
             f"This is on the {single.n:,} items that have {results.k} answers or more, all graded."
@@ -74,9 +75,14 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
         f"One answer is right on {percent(single.value)}%, "
         f"and the majority of {results.k} on {majority}%."
     )
+    if any(cell.undecided.any() for cell in scope.cells):
+        yield "Undecided answers count as wrong in these numbers."
     yield f"The best choice by a score, {_method_name(results.best)}, has {best}%."
     for method, gap in results.against.items():
         rival = "the majority" if method == MAJORITY else "the shortest answer"
+        if gap.verdict.startswith("depends"):
+            yield f"Whether it beats {rival} {gap.verdict}. {HOW_TO_DECIDE}"
+            continue
         verb = _VERBS.get(gap.verdict, "cannot be told from")
         yield f"It {verb} {rival}: {with_interval(gap, signed=True)}."
 
@@ -108,7 +114,7 @@ def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
         lines.append(draw_intervals(axes, costs, accuracies, style))
     logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
     format_count_axis(axes, min(costs), max(costs), logarithmic=logarithmic)
-    unit = scope.cells[0].unit or "length"
+    unit = scope.cells[0].info.unit or "length"
     axes.set(xlabel=f"{unit} spent".capitalize(), ylabel="Accuracy (%)")
     labels = [shortened(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
@@ -155,21 +161,21 @@ def _within_rows(aurocs: dict[str, Interval]) -> Rows:
         yield [name, *value_and_bounds(auroc), auroc.n]
 
 
-VOTES = Topic(
+VOTES = per_task_topic(
     question="Can a score pick the right answer among several?",
     text=[_VOTES_INTRODUCTION],
     measure=votes,
     sentences=_vote_sentences,
     tables=_vote_tables,
-    files={"votes.csv": CsvFile("method,k,value,low,high,tokens", _vote_rows)},
+    results={"votes": TaskResults("method,k,value,low,high,tokens", _vote_rows)},
     plots=_vote_plots,
     most_in_terminal=2,
 )
-WITHIN_QUESTION = Topic(
+WITHIN_QUESTION = per_task_topic(
     question="Does a score tell more than which questions are hard?",
     text=[_WITHIN_INTRODUCTION],
     measure=within_questions,
     sentences=_within_sentences,
     tables=_within_tables,
-    files={"within.csv": CsvFile("score,value,low,high,n", _within_rows)},
+    results={"within": TaskResults("score,value,low,high,n", _within_rows)},
 )

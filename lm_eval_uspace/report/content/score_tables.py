@@ -10,16 +10,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.numbers.estimates import AUROC_ALL, RANDOM_AUPRC, Estimate
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import (
-    DISAGREEMENT,
-    ScoredCell,
-    fitted_names,
-    score_name,
-    score_names,
-    why_unfair,
-)
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT, fitted_names, score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS
@@ -75,7 +69,7 @@ class _ColumnBuilder:
             remarks[name] = f"(equals {score_title(earlier_name)})"
         for name in fitted_names(self.scope.cells):
             remarks[name] = NEEDS_LABELS
-        if any(cell.is_added(DISAGREEMENT) for cell in self.scope.cells):
+        if any(DISAGREEMENT in cell.info.costly for cell in self.scope.cells):
             remarks[DISAGREEMENT] = "(needs further samples)"
         for name in self.scope.constant:
             remarks[name] = "(constant)"
@@ -124,12 +118,10 @@ class _ColumnBuilder:
     def cost(self) -> list[_Column]:
         """Return a column of what the scores from `uspace score` cost, if there are any."""
         costs: dict[str, set[str]] = defaultdict(set)
-        for cell in self.scope.cells:
-            if not cell.facts:  # The cell comes from a score table.
-                continue
-            for added in cell.facts.added:
-                for name in added.scores:
-                    costs[score_name(name)].add(cost_text(added))
+        for _, facts in self.scope.recorded:
+            for method in facts.added:
+                for name in method.scores:
+                    costs[name].add(cost_text(method.stored))
         if not costs:
             return []
         entries = [TableEntry(" or ".join(sorted(costs[name]))) for name in self.names]
@@ -223,10 +215,10 @@ def _from_columns(title: str, columns: list[_Column], caption: str) -> ReportTab
 
 def _has_paper_rule(cell: ScoredCell) -> bool:
     """Return whether a cell's verdicts come from the paper's grading rule."""
-    if cell.facts:
-        return cell.facts.rule == PAPER_RULE
+    if cell.info.rule:
+        return cell.info.rule_in_use == PAPER_RULE
     # The only folder that is read as a score table is the one that the paper's authors published.
-    return cell.source.is_dir()
+    return cell.info.source.is_dir()
 
 
 def _caption(scope: Scope) -> str:

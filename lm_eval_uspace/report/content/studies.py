@@ -13,9 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-
+from lm_eval_uspace.analysis.columns import TENTHS
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.studies import (
     LENS_SCORES,
@@ -26,7 +24,6 @@ from lm_eval_uspace.analysis.numbers.studies import (
     layers,
     padding,
 )
-from lm_eval_uspace.analysis.scored import TENTHS
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.report.content.document import (
     Plot,
@@ -35,15 +32,15 @@ from lm_eval_uspace.report.content.document import (
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import (
-    COLUMN_INCHES,
     GREY,
     LINES,
     VERDICT_LINES,
+    column_figure,
     draw_intervals,
     draw_legend,
     small_figure,
 )
-from lm_eval_uspace.report.content.topic import CsvFile, Rows, Topic, value_and_bounds
+from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import KINDS, list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
@@ -106,7 +103,7 @@ def _kinds_sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
 def _kinds_plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     """Yield a plot with a panel for each kind of doubt, showing its share along the thinking."""
     tenths = range(1, TENTHS + 1)
-    figure = Figure((COLUMN_INCHES, 3.4))
+    figure = column_figure(3.4)
     panels = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
     lines = {}  # For the legend. The lines look the same in every panel.
@@ -116,7 +113,7 @@ def _kinds_plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
             lines[verdict] = draw_intervals(axes, tenths, intervals, style)
         axes.set_title(_kind_title(kind), fontsize=8)
         axes.set_xticks([1, 5, 10])
-        axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+        axes.locator_params("y", nbins=3, integer=True, steps=None)
     figure.supxlabel("Tenth of the thinking", fontsize=8.5)
     figure.supylabel("Share (%)", fontsize=8.5)
     figure.legend(list(lines.values()), list(lines), loc="upper center", ncols=2)
@@ -140,14 +137,16 @@ def _layers_tables(scope: Scope, sweep: BlockSweep) -> Iterator[ReportTable]:
     rows = []
     for block in sweep.blocks:
         remark = "(the paper's)" if block == sweep.papers_block else ""
-        entries = [interval_entry(sweep.figures[block, score, metric]) for score, metric in columns]
+        entries = [
+            interval_entry(sweep.estimates[block, score, metric]) for score, metric in columns
+        ]
         rows.append([TableEntry(str(block), remark), *entries])
     yield ReportTable(f"By block: {scope.name}", header, rows, f"{sweep.n:,} scored answers.")
 
 
 def _layers_sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
     """Give A-cone's AUROC at the paper's block, and at the block where it is highest."""
-    aurocs = {block: sweep.figures[block, "a_cone", "auroc"] for block in sweep.blocks}
+    aurocs = {block: sweep.estimates[block, "a_cone", "auroc"] for block in sweep.blocks}
     if sweep.left_out:
         yield (
             f"This is on {sweep.n:,} answers. {sweep.left_out:,} others were studied with other "
@@ -170,7 +169,7 @@ def _layers_plots(_scope: Scope, sweep: BlockSweep) -> Iterator[Plot]:
     """Yield a plot for each metric that is defined for some score at some block."""
     for metric in (*_MAIN_METRICS, *_OTHER_METRICS):
         values = [
-            sweep.figures[block, score, metric].value
+            sweep.estimates[block, score, metric].value
             for block, score in product(sweep.blocks, LENS_SCORES)
         ]
         if not all(math.isnan(value) for value in values):
@@ -182,10 +181,10 @@ def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
     lines = []
     # The first style is skipped, since it is grey and dotted like the line at the paper's block.
     for score, style in zip(LENS_SCORES, LINES[1:], strict=False):
-        intervals = [sweep.figures[block, score, metric] for block in sweep.blocks]
+        intervals = [sweep.estimates[block, score, metric] for block in sweep.blocks]
         lines.append(draw_intervals(axes, sweep.blocks, intervals, style))
     axes.axvline(sweep.papers_block, color=GREY, linestyle=":", linewidth=1)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.locator_params("x", nbins=6, integer=True, steps=None)
     name = metric_name(metric)
     name = name[0].upper() + name[1:]  # `capitalize` would put "AUROC" in lower case.
     axes.set(xlabel="Block", ylabel=f"{name} (%)")
@@ -198,7 +197,7 @@ def _metric_by_block_plot(sweep: BlockSweep, metric: str) -> Plot:
 
 
 def _layers_rows(sweep: BlockSweep) -> Rows:
-    for (block, score, metric), interval in sweep.figures.items():
+    for (block, score, metric), interval in sweep.estimates.items():
         yield [block, score, metric, *value_and_bounds(interval)]
 
 
@@ -234,31 +233,31 @@ def _padding_rows(effects: PaddingEffects) -> Rows:
 
 
 _KIND_DEFINITIONS = " ".join(f"{_kind_title(kind)} is {text}." for kind, text in KINDS.items())
-KINDS_OF_DOUBT = Topic(
+KINDS_OF_DOUBT = per_task_topic(
     question="What kind of doubt is it?",
     text=[_KINDS_INTRODUCTION, _KIND_DEFINITIONS],
     measure=kinds,
     sentences=_kinds_sentences,
     tables=_kinds_tables,
-    files={"kinds.csv": CsvFile("kind,answers,tenth,value,low,high,n", _kinds_rows)},
+    results={"kinds": TaskResults("kind,answers,tenth,value,low,high,n", _kinds_rows)},
     plots=_kinds_plots,
 )
-LAYER_STUDY = Topic(
+LAYER_STUDY = per_task_topic(
     question="At which block does the doubt show?",
     text=[_LAYERS_INTRODUCTION],
     measure=layers,
     sentences=_layers_sentences,
     tables=_layers_tables,
-    files={"layers.csv": CsvFile("block,score,metric,value,low,high", _layers_rows)},
+    results={"layers": TaskResults("block,score,metric,value,low,high", _layers_rows)},
     plots=_layers_plots,
     most_in_terminal=math.inf,
 )
-PADDING_STUDY = Topic(
+PADDING_STUDY = per_task_topic(
     question="How far does each score move when only the length changes?",
     text=[_PADDING_INTRODUCTION],
     measure=padding,
     sentences=_padding_sentences,
     tables=_padding_tables,
-    files={"padding.csv": CsvFile("tokens,score,value,low,high", _padding_rows)},
+    results={"padding": TaskResults("tokens,score,value,low,high", _padding_rows)},
     most_in_terminal=math.inf,
 )

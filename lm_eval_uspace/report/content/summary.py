@@ -6,11 +6,12 @@ the comparison between U-Lens and length.
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import why_unfair
 from lm_eval_uspace.analysis.numbers.comparisons import lens_against_length
 from lm_eval_uspace.analysis.numbers.estimates import average
 from lm_eval_uspace.analysis.numbers.scopes import Scope, lay_out
-from lm_eval_uspace.analysis.scored import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
+from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.report.content.document import ReportTable
 from lm_eval_uspace.report.content.leads import gap_text, short_verdict
 from lm_eval_uspace.report.glossary import score_title
@@ -20,13 +21,13 @@ from lm_eval_uspace.utils.formatting import percent
 _MOST_TABLES = 2
 
 
-def summary_tables(cells: list[ScoredCell]) -> list[ReportTable]:
+def summary_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table of raw and controlled AUROC for each of the first few scopes.
 
     Each table's caption says whether U-Lens beats length.
     """
     scopes = []
-    for scope in lay_out(cells, RESAMPLES).main:
+    for scope in lay_out(table, RESAMPLES).main:
         if all(cell.n_scored for cell in scope.cells):
             scopes.append(scope)
     scopes = scopes[:_MOST_TABLES]
@@ -49,6 +50,8 @@ def _rows(scope: Scope) -> list[list[str]]:
     """Return [title, AUROC, controlled AUROC] for each score that lm-eval's own table shows."""
     names = [name for name in scope.scores if name in SCORES and SCORES[name].in_table]
     metrics = ["auroc", "auroc_lc"]
+    if scope.has_biased_labels:
+        return []
     by_cell = {cell: cell.measure(names, metrics, cell.scored) for cell in scope.cells}
     rows = []
     for name, (raw, controlled) in zip(names, average(by_cell), strict=True):
@@ -59,7 +62,7 @@ def _rows(scope: Scope) -> list[list[str]]:
 def _title(scope: Scope) -> str:
     """Name the task, and say how many answers were scored and how many of those are right."""
     task = scope.task
-    if any(cell.of_other_shards for cell in scope.cells):
+    if any(cell.info.of_other_shards for cell in scope.cells):
         task += ", one shard"
     total = sum(cell.n_asked for cell in scope.cells)
     title = f"{task}: {scope.n_scored:,} of {total:,} answers scored"

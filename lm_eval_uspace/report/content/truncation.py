@@ -1,14 +1,15 @@
 """Warn about truncated answers, and write the `lm_eval` command that continues them.
 
 The command is rebuilt from the run's manifest and settings, with twice the token budget.
-`cell.facts` describes a cell's run, and is None for a cell from a score table.
 """
 
 import json
 import re
 import shlex
 
-from lm_eval_uspace.analysis.scored import RunFacts, ScoredCell
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.grading.rules import DEFAULT_RULE
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and, percent
@@ -26,12 +27,12 @@ _SPECIAL_VALUES = ("true", "false", "none", "nan", "inf")
 
 
 def truncation_warning(
-    cells: list[ScoredCell], *, with_remedy: bool, changes_a_verdict: bool
+    scope: Scope, *, with_remedy: bool, changes_a_verdict: bool
 ) -> tuple[list[str], list[str]]:
     """Warn if many answers are truncated, or if they decide a comparison.
 
     Args:
-        cells: The cells of one scope.
+        scope: The cells to warn about.
         with_remedy: Whether to say how to complete the answers.
         changes_a_verdict: Whether a comparison's verdict depends on the truncated answers. Then
             even one of them gets a warning.
@@ -41,7 +42,7 @@ def truncation_warning(
     """
     least_share = 0 if changes_a_verdict else MANY_TRUNCATED
     affected = [
-        cell for cell in cells if cell.truncated.sum() >= max(1, least_share * len(cell.ids))
+        cell for cell in scope.cells if cell.truncated.sum() >= max(1, least_share * len(cell.ids))
     ]
     if not affected:
         return [], []
@@ -56,9 +57,9 @@ def truncation_warning(
     if not with_remedy:
         return [warning], []
     commands = [
-        _continue_command(cell, cell.facts)
-        for cell in affected
-        if cell.facts and cell.facts.run.settings.source in _CONTINUING_SOURCES
+        _continue_command(cell, facts)
+        for cell, facts in scope.table.recorded(affected)
+        if facts.run.settings.source in _CONTINUING_SOURCES
     ]
     if not commands:
         warning += " Generate them again under a larger budget, such as max_gen_toks=N."
@@ -99,7 +100,7 @@ def _continue_command(cell: ScoredCell, facts: RunFacts) -> str:
     metadata = _metadata(facts)
     if metadata:
         flags["--metadata"] = json.dumps(metadata)
-    n_asked = cell.n_asked + cell.of_other_shards
+    n_asked = cell.n_asked + cell.info.of_other_shards
     if n_asked < facts.cell.items.size:
         flags["--limit"] = str(n_asked)
 

@@ -1,16 +1,16 @@
 """Choose the traces that the page shows token by token, and pack them as JSON for viewer.js.
 
 A small run has all its traces on the page. A larger one has only the *picks*: the most doubtful
-answers and the most confident errors of each model and task. Only cells from run folders, which
-are those with `cell.facts`, have traces.
+answers and the most confident errors of each model and task. Only cells from run folders have
+traces.
 """
 
 import base64
 
 import numpy as np
 
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.scored import ScoredCell
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.store.trace import Trace, category_shares, cone_norm
@@ -65,7 +65,7 @@ def shown_traces(scopes: list[Scope]) -> tuple[dict[str, list[AnswerKey]], dict[
 
 
 def _run_cells(scope: Scope) -> list[ScoredCell]:
-    return [cell for cell in scope.cells if cell.facts]
+    return [cell for cell in scope.cells if cell.answers]
 
 
 def _ranking_score(scope: Scope) -> str | None:

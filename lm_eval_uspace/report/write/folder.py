@@ -1,7 +1,7 @@
 """Write a report's files into its folder. An earlier report there is replaced whole or not at all.
 
-Files that the user has put into the folder stay. So does an answers.csv that the user has edited,
-under a new name.
+Files that the user has put into the folder stay. So does a file for labels, such as answers.csv,
+that the user has edited: it is kept under a new name.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from lm_eval_uspace.report.content.document import Document
-from lm_eval_uspace.report.write.csv_files import ANSWERS_FILE
+from lm_eval_uspace.report.write.csv_files import LABEL_FILES
 from lm_eval_uspace.report.write.plot_files import PlotFiles
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import file_digest, write_atomically
@@ -21,8 +21,6 @@ from lm_eval_uspace.utils.formatting import printable
 
 CAPTIONS = "figures/captions.txt"
 _PLOT_FORMATS = ("pdf", "png")
-# This file holds the hash of answers.csv as it was written, which reveals any later edit.
-_ANSWERS_HASH_FILE = ".answers.sha256"
 # The file stem at the start of a line of `CAPTIONS`, as in "auroc-qwen3-8b: Qwen3-8B. AUROC ...".
 _CAPTION_STEM = re.compile(r"^([a-z0-9_-]+): ", re.MULTILINE)
 _LONGEST_SLUG = 80
@@ -55,16 +53,17 @@ def write_folder(out: Path, files: Files) -> None:
     Raises:
         UspaceError: If anything cannot be written. The folder is then as it was.
     """
-    answers_hash = hashlib.sha256(files[ANSWERS_FILE]).hexdigest()
-    files = {**files, _ANSWERS_HASH_FILE: answers_hash.encode()}
+    files = dict(files)
+    for name in LABEL_FILES:
+        files[_hash_file_name(name)] = hashlib.sha256(files[name]).hexdigest().encode()
     try:
         out.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(suffix=".tmp", prefix=".", dir=out))
         try:
             for name, data in files.items():
                 write_atomically(staging / "new" / name, data)
-            edited_name = _name_for_edited_answers(out)
-            _move_all(_plan_moves(out, staging, list(files), edited_name))
+            kept_names = _names_for_edited_files(out)
+            _move_all(_plan_moves(out, staging, list(files), kept_names))
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     except (OSError, UspaceError) as error:
@@ -72,13 +71,12 @@ def write_folder(out: Path, files: Files) -> None:
             f"Cannot write the report to {out} ({error.__cause__ or error}). What was there is "
             "unchanged. Free some space or mend the folder's permissions, and run this again."
         ) from error
-    if edited_name:
-        message = f"{out / ANSWERS_FILE} had been edited, and is kept as {out / edited_name}."
-        print(message, file=sys.stderr)
+    for name, kept_name in kept_names.items():
+        print(f"{out / name} had been edited, and is kept as {out / kept_name}.", file=sys.stderr)
 
 
 def _plan_moves(
-    out: Path, staging: Path, new_names: list[str], edited_name: str | None
+    out: Path, staging: Path, new_names: list[str], kept_names: dict[str, str]
 ) -> list[tuple[Path, Path]]:
     """Return the (source, target) of each move that replaces the old report with the new one.
 
@@ -88,8 +86,8 @@ def _plan_moves(
     for name in sorted(set(new_names + _old_plot_files(out))):
         if not (out / name).is_file():
             continue
-        if name == ANSWERS_FILE and edited_name:
-            moves.append((out / name, out / edited_name))
+        if name in kept_names:
+            moves.append((out / name, out / kept_names[name]))
         else:
             moves.append((out / name, staging / "old" / name))
     for name in new_names:
@@ -122,16 +120,22 @@ def _old_plot_files(out: Path) -> list[str]:
     return names
 
 
-def _name_for_edited_answers(out: Path) -> str | None:
-    """Return a name under which to keep the folder's answers.csv, or None if it is unedited.
+def _hash_file_name(name: str) -> str:
+    """Return the file that holds another's hash as it was written, which reveals any later edit."""
+    return f".{Path(name).stem}.sha256"
 
-    People label answers.csv where it lies, and a new report must not undo an hour's work.
+
+def _names_for_edited_files(out: Path) -> dict[str, str]:
+    """Return a name under which to keep each file for labels that the user has edited.
+
+    People label such a file where it lies, and a new report must not undo an hour's work.
     """
-    path = out / ANSWERS_FILE
-    if not path.is_file():
-        return None
-    current_hash = file_digest(path)
-    hash_file = out / _ANSWERS_HASH_FILE
-    if hash_file.is_file() and hash_file.read_text() == current_hash:
-        return None
-    return f"answers-edited-{current_hash[:8]}.csv"
+    kept_names = {}
+    for name in LABEL_FILES:
+        path = out / name
+        if path.is_file():
+            current_hash = file_digest(path)
+            hash_file = out / _hash_file_name(name)
+            if not (hash_file.is_file() and hash_file.read_text() == current_hash):
+                kept_names[name] = f"{path.stem}-edited-{current_hash[:8]}.csv"
+    return kept_names

@@ -1,0 +1,88 @@
+"""The names of the columns in an `AnswerTable` and in a score table, and the values they hold."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.store.trace import CATEGORIES, MISSING, STATUSES
+
+SCORED = "scored"
+TRUNCATED = "truncated"
+FAILURES = STATUSES[1:]
+"""The statuses of an answer in which the model failed, such as `truncated` or `no_marker`."""
+FINISHED = (SCORED, UNGRADED)
+"""The statuses of an answer that has a prediction, whether or not it has a verdict."""
+ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)
+
+# The columns of `AnswerTable.rows`. Each score has one more, which `score_column` names.
+CELL = "cell"
+"""The position of the answer's cell in `AnswerTable.infos`."""
+ID = "id"
+"""The item's id, as its source gives it."""
+MATCHED_ID = "matched_id"
+"""A name that is equal for the answers to one item, across seeds and models. Usually the id."""
+QUESTION = "question"
+"""A key that is equal for rows that ask the same question. Empty where that is not known."""
+STATUS = "status"
+LIVE_STATUS = "live_status"
+"""The status that a gate sees in service, where no grader looks for an answer in the text."""
+WHY_UNGRADED = "why_ungraded"
+"""Why an `ungraded` answer has no verdict: one of the reasons in `counting.py`. Else empty."""
+COUNTS_AS = "counts_as"
+"""The answer's class, which decides how it enters every result. See `counting.py`."""
+WRONG = "wrong"
+"""Whether the answer is wrong. True without a verdict, unless a built-in task has judged it."""
+TASK_JUDGED = "task_judged"
+"""Whether `WRONG` holds a built-in task's own verdict on an answer that is not scored."""
+FORCED = "forced"
+"""Whether the thinking was ended by `think_budget`."""
+PREDICTION = "prediction"
+"""What the rule read out of a finished answer. Empty for free text."""
+SHARES = tuple(f"share_{kind}" for kind in CATEGORIES)
+"""Each kind of doubt's share at the read-out. Only some tables have these columns."""
+STORED = "stored"
+"""The `StoredAnswer` behind a generated answer in a run folder. None in every other row."""
+ARRAY_ROW = "array_row"
+"""The answer's row in its cell's arrays, `CellInfo.states` and `CellInfo.shares_by_tenth`."""
+
+# Further columns that items.csv and the DataFrame of `load_answers` can have.
+TASK_CORRECT = "task_correct"
+LENGTH_UNIT = "length_unit"
+QUESTION_KEY = "question_key"
+"""In a DataFrame, the key of `QUESTION`. There the column `question` holds the text."""
+NOT_SCORES = (
+    *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
+    *(QUESTION, QUESTION_KEY, PREDICTION, LENGTH_UNIT, *SHARES),
+)
+"""The columns of a score table that have a meaning of their own, and so are never scores."""
+
+TOKENS = "tokens"
+CHARACTERS = "characters"
+TENTHS = 10
+"""The thinking is cut into this many stretches, to follow the kinds of doubt along it."""
+
+
+def score_column(score: str) -> str:
+    """Return the name of a score's column. The prefix keeps users' names apart from ours."""
+    return f"score:{score}"
+
+
+def aligned_column(score: str, *, controlled: bool) -> str:
+    """Return the name of the column by which a weak fitted score is measured (`numbers/folds.py`).
+
+    There is one for the raw metrics, and one for the length-controlled ones.
+    """
+    return f"aligned for {'controlled' if controlled else 'raw'} metrics:{score}"
+
+
+def text_column(texts: Iterable[str], index: pd.Index | None = None) -> pd.Series:
+    """Build a column of texts in which equal texts are one shared object.
+
+    The type is `object`, since pandas' own string type rejects lone surrogates, which a model's
+    text can hold.
+    """
+    shared: dict[str, str] = {}
+    values = [shared.setdefault(text, text) for text in texts]
+    return pd.Series(np.array(values, dtype=object), index=index, dtype=object)

@@ -1,0 +1,293 @@
+"""Decide which answers count, and as what. No other code makes this decision.
+
+Answers rarely go missing at random: long ones end late or hit the budget, and are more often wrong.
+So `classify` puts each answer of a cell in exactly one class, when the `AnswerTable` is built.
+Every table, vote, comparison and gate then treats a class in the same way:
+
+- `SCORED` answers count.
+- `FAILED` answers are the model's own failures. A finding is made without them, and again with them
+  as wrong. A gate counts one as wrong if it would keep it in service.
+- `UNDECIDED` answers are those that a string rule could not settle. A finding is made with all of
+  them right, and again with all wrong. A gate counts them as wrong.
+- `LACKING` answers are missing, or have no verdict yet. Beyond 1% of them, accuracy is only a
+  range, no comparison gets a verdict, and no gate is made.
+- `UNSAMPLED` answers lie outside a fair sample of labelled answers, and enter no result.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
+from lm_eval_uspace.analysis.stats.intervals import ALPHA
+from lm_eval_uspace.data.draw import shuffle_key
+from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING
+
+SCORED = "scored"
+FAILED = "failed"
+UNDECIDED = "undecided"
+LACKING = "lacking"
+UNSAMPLED = "unsampled"
+
+# Why an answer is `ungraded`, beside `UNDECIDED`. items.csv can hold these, so they are a format.
+NO_JUDGE_VERDICT = "no_judge_verdict"
+NO_TASK_VERDICT = "no_task_verdict"
+"""A built-in task gives its verdicts only as lm-eval ends, and has not judged this answer."""
+NO_LABEL = "no_label"
+BIASED_LABELS = "biased_labels"
+"""The answer has no label, and the labels that its cell does have are no fair sample."""
+UNLABELLED = (NO_LABEL, BIASED_LABELS, NO_TASK_VERDICT)
+UNGRADED_REASONS = (UNDECIDED, NO_JUDGE_VERDICT, *UNLABELLED)
+
+TO_LABEL_FILE = "to_label.csv"
+"""The file in which a report offers a random sample to label."""
+OFFERED_LABELS = 500
+"""How many answers of a cell are offered at a time. That gives accuracy to about 4 points."""
+
+# A score whose AUROC for having a label lies this close to 0.5 does not make a sample unfair.
+_HARMLESS_AUROC_GAP = 0.05
+# A fully labelled beginning of the shuffled order is taken as a sample only if it has this many
+# finished answers, and if the other labels would have covered it by luck with a smaller chance.
+_FEWEST_IN_SAMPLE = 100
+_MOST_LUCK = 0.001
+
+_LACKING_PHRASES = {
+    MISSING: "are missing",
+    NO_JUDGE_VERDICT: "lack the judge's verdict",
+    NO_TASK_VERDICT: "lack their task's verdict",
+    NO_LABEL: "lack a label",
+}
+_REMEDIES = {
+    MISSING: "Run the same command again, or send those requests again and import the replies.",
+    NO_JUDGE_VERDICT: "Run `uspace grade FOLDER --rule judge` again, or label them.",
+    NO_TASK_VERDICT: "Run the same lm_eval command again, without --predict_only.",
+    NO_LABEL: (
+        f"Label the random sample that `uspace report` writes to {TO_LABEL_FILE}. Store it with "
+        f"`uspace grade FOLDER --labels {TO_LABEL_FILE}`, or enter the labels in your score table."
+    ),
+}
+HOW_TO_DECIDE = (
+    "To settle the undecided answers, run `uspace grade FOLDER --rule judge` and report with "
+    "--grading judge, or label them."
+)
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """The answers that one cell lacks."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """How many are lacking, by reason: `MISSING`, `NO_LABEL` and so on."""
+    total: int = 0
+    """All of the cell's answers, the lacking ones included."""
+    label_bias: str = ""
+    """Why the labelled answers are no fair sample, if that is why the others are lacking."""
+
+    @property
+    def size(self) -> int:
+        """The number of lacking answers."""
+        return self.counts.total()
+
+    @property
+    def is_large(self) -> bool:
+        """Whether so many answers are lacking that the rest allow no verdict."""
+        return self.size > MAX_MISSING_SHARE * self.total
+
+
+class LabelOrigins(NamedTuple):
+    """How labels can have reached the answers of a partly labelled cell, one value per row.
+
+    A label holds wherever the same answer turns up. Answers that are repeated are mostly right, so
+    labels that spread in this way favour right answers.
+    """
+
+    from_other_run: Bools
+    """Whether the answer's label was given in another run folder."""
+    repeats: Ints
+    """How many other seeds of the run gave the same answer."""
+
+
+class Classification(NamedTuple):
+    """What `classify` decides for one cell."""
+
+    rows: pd.DataFrame
+    """The cell's rows, with the column `COUNTS_AS`."""
+    shortfall: Shortfall
+
+
+def classify(
+    rows: pd.DataFrame, scores: Iterable[str], origins: LabelOrigins | None = None
+) -> Classification:
+    """Put each answer of one cell in its class.
+
+    Unlabelled answers are not lacking if the labelled ones are a fair sample. That sample is either
+    all labelled answers, or else the fully labelled beginning of the shuffled order, which is what
+    a user gets by labelling the answers that `rows_to_label` offers.
+
+    Args:
+        rows: The cell's rows, the missing answers included.
+        scores: The scores that are tested for telling labelled from unlabelled answers.
+        origins: Where the labels came from, if that is known.
+    """
+    status = rows[columns.STATUS].to_numpy()
+    reasons = rows[columns.WHY_UNGRADED].to_numpy().copy()
+    classes = np.full(len(rows), LACKING, dtype=object)
+    classes[status == columns.SCORED] = SCORED
+    classes[rows[columns.STATUS].isin(columns.FAILURES).to_numpy()] = FAILED
+    classes[reasons == UNDECIDED] = UNDECIDED
+
+    unlabelled = rows[columns.WHY_UNGRADED].isin(UNLABELLED).to_numpy()
+    labelled = (classes == SCORED) | (classes == UNDECIDED)
+    lacks_many = (classes == LACKING).sum() > MAX_MISSING_SHARE * len(rows)
+    label_bias = ""
+    if lacks_many and unlabelled.any() and labelled.any():
+        order = _shuffled_rows(rows)
+        bias = _find_label_bias(rows, scores, origins, labelled, unlabelled)
+        if not bias:
+            _keep_labelled_sample(classes, order, labelled, unlabelled)
+        else:
+            reasons[reasons == NO_LABEL] = BIASED_LABELS
+            if not _keep_labelled_beginning(classes, order, labelled, unlabelled):
+                label_bias = bias
+
+    lacking_reasons = np.where(status == UNGRADED, reasons, MISSING)[classes == LACKING]
+    counts = Counter(NO_LABEL if why == BIASED_LABELS else why for why in lacking_reasons)
+    decided = {
+        columns.COUNTS_AS: columns.text_column(classes, rows.index),
+        columns.WHY_UNGRADED: columns.text_column(reasons, rows.index),
+    }
+    return Classification(rows.assign(**decided), Shortfall(counts, len(rows), label_bias))
+
+
+def rows_to_label(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the first unlabelled answers in a cell's shuffled order, which are a random sample."""
+    unlabelled = rows[rows[columns.WHY_UNGRADED].isin((NO_LABEL, BIASED_LABELS))]
+    return unlabelled.iloc[_shuffled_rows(unlabelled)[:OFFERED_LABELS]]
+
+
+def describe_shortfall(shortfalls: Sequence[Shortfall]) -> str:
+    """Return a clause that says which answers are lacking, and why the rest will not do."""
+    counts = sum((shortfall.counts for shortfall in shortfalls), Counter[str]())
+    total = sum(shortfall.total for shortfall in shortfalls)
+    phrases = [phrase for reason, phrase in _LACKING_PHRASES.items() if counts[reason]]
+    clause = f"{counts.total():,} of {total:,} answers {' or '.join(phrases)}"
+    for shortfall in shortfalls:
+        if shortfall.label_bias:
+            return f"{clause}, and the labelled ones are no fair sample: {shortfall.label_bias}"
+    if counts[MISSING] or counts[NO_JUDGE_VERDICT]:
+        return f"{clause}, and those tend to be long and wrong"
+    return clause
+
+
+def describe_remedy(shortfalls: Sequence[Shortfall]) -> str:
+    """Return the sentences that tell the user how to supply the lacking answers."""
+    large = [shortfall for shortfall in shortfalls if shortfall.is_large]
+    reasons = {reason for shortfall in large or shortfalls for reason in shortfall.counts}
+    return " ".join(remedy for reason, remedy in _REMEDIES.items() if reason in reasons)
+
+
+def _shuffled_rows(rows: pd.DataFrame) -> Ints:
+    """Return the rows' positions in the shuffled order of their ids."""
+    places = [shuffle_key(item_id) for item_id in rows[columns.ID]]
+    return np.array(sorted(range(len(places)), key=places.__getitem__), dtype=np.intp)
+
+
+def _keep_labelled_sample(
+    classes: NDArray, order: Ints, labelled: Bools, unlabelled: Bools
+) -> None:
+    """Mark as `UNSAMPLED` the unlabelled answers, and the same share of the model's failures.
+
+    A failure needs no label. If all were kept, they would be too large a part of the sample.
+    """
+    labelled_share = labelled.sum() / (labelled.sum() + unlabelled.sum())
+    failures = order[classes[order] == FAILED]
+    failures_kept = round(labelled_share * len(failures))
+    classes[failures[failures_kept:]] = UNSAMPLED
+    classes[unlabelled] = UNSAMPLED
+
+
+def _keep_labelled_beginning(
+    classes: NDArray, order: Ints, labelled: Bools, unlabelled: Bools
+) -> bool:
+    """Mark as `UNSAMPLED` all from the first unlabelled answer on, in the shuffled order.
+
+    Returns:
+        Whether the beginning is long enough to be a sample. If it is not, nothing is changed.
+    """
+    first_gap = int(unlabelled[order].argmax())
+    beginning, rest = order[:first_gap], order[first_gap:]
+    sample_size = int(labelled[beginning].sum())
+    labelled_share_of_rest = labelled[rest].sum() / (labelled | unlabelled)[rest].sum()
+    if sample_size < _FEWEST_IN_SAMPLE or labelled_share_of_rest**sample_size > _MOST_LUCK:
+        return False
+    # Missing answers, and those that await the judge, are lacking wherever they stand.
+    stays_lacking = (classes[rest] == LACKING) & ~unlabelled[rest]
+    classes[rest[~stays_lacking]] = UNSAMPLED
+    return True
+
+
+def _find_label_bias(
+    rows: pd.DataFrame,
+    scores: Iterable[str],
+    origins: LabelOrigins | None,
+    labelled: Bools,
+    unlabelled: Bools,
+) -> str:
+    """Return why the labelled answers are no fair sample, or an empty text if they are one."""
+    if origins and origins.from_other_run[labelled].all():
+        return "their labels only came over from another run"
+    signs: dict[str, Floats] = {}
+    if origins:
+        signs["many labels came over from another run"] = origins.from_other_run.astype(float)
+        signs["labels go with the answers that other seeds repeat"] = origins.repeats.astype(float)
+    for score in scores:
+        values = rows[columns.score_column(score)].to_numpy()
+        signs[f"{score} tells labelled from unlabelled answers"] = values
+    bias = _first_telling_sign(signs, labelled, unlabelled)
+    if not bias and (rows[columns.WHY_UNGRADED] == BIASED_LABELS).any():
+        return "the report that these rows come from found so"
+    return bias
+
+
+def _first_telling_sign(signs: Mapping[str, Floats], labelled: Bools, unlabelled: Bools) -> str:
+    """Return the key of the first column that tells labelled from unlabelled answers, if any does.
+
+    A column does so if its AUROC for having a label is outside 0.45 to 0.55, and its interval
+    excludes 0.5. The intervals are widened for the number of columns (Bonferroni).
+    """
+    gaps = {}
+    for sign, values in signs.items():
+        usable = (labelled | unlabelled) & ~np.isnan(values)
+        if labelled[usable].any() and unlabelled[usable].any():
+            gap, standard_error = _auroc_gap(values[usable], labelled[usable])
+            if standard_error > 0:  # A constant column tells nothing, and is no further test.
+                gaps[sign] = gap, standard_error
+    for sign, (gap, standard_error) in gaps.items():
+        half_width = ndtri(1 - ALPHA / len(gaps) / 2) * standard_error
+        if abs(gap) > max(_HARMLESS_AUROC_GAP, half_width):
+            return sign
+    return ""
+
+
+def _auroc_gap(values: Floats, is_positive: Bools) -> tuple[float, float]:
+    """Return AUROC minus 0.5, and its standard error if the positives were drawn at random.
+
+    This is the Mann-Whitney test with its correction for ties. Unlike a bootstrap, it stays valid
+    when one of the two groups has only a few answers.
+    """
+    ranks = pd.Series(values).rank().to_numpy()
+    size = len(ranks)
+    positives = int(is_positive.sum())
+    negatives = size - positives
+    gap = (ranks[is_positive].mean() - ranks.mean()) / negatives
+    variance = ranks.var() / (positives * negatives * (size - 1))
+    return float(gap), math.sqrt(variance)

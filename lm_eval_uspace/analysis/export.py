@@ -1,0 +1,132 @@
+"""The `AnswerTable` as users get it: the rows of items.csv, and `load_answers`.
+
+Both can be read again as a score table, and then give the same results. So beside each answer's
+verdict and scores, they hold whatever else the table's decisions rest on.
+"""
+
+import re
+from collections.abc import Sequence
+from os import PathLike
+
+import numpy as np
+import pandas as pd
+
+from lm_eval_uspace.analysis import columns, counting
+from lm_eval_uspace.analysis.options import ReadingOptions
+from lm_eval_uspace.analysis.read.inputs import as_paths, read_inputs
+from lm_eval_uspace.analysis.score_names import FITTED, score_names
+from lm_eval_uspace.analysis.table import AnswerTable
+from lm_eval_uspace.store.trace import MISSING
+from lm_eval_uspace.utils.console import show_messages
+
+TEXT_COLUMNS = ("question", "gold", "answer")
+"""The names under which `StoredAnswer.texts` are exported."""
+
+
+def load_answers(
+    *paths: str | PathLike[str], grading: str | None = None, traces: bool = False
+) -> pd.DataFrame:
+    """Load answers with their verdicts and scores, as a DataFrame with one row for each.
+
+    The rows and values are those of a report's items.csv, without the fitted scores. Add numeric
+    columns of your own, and pass the result to `analyze`.
+
+    Args:
+        *paths: Run folders or the folders above them, score tables, or lm-eval's logged samples.
+        grading: The rule to grade by, as for `--grading`. By default, stored labels count, and
+            otherwise the rule that the runs recorded.
+        traces: Whether to add the column `trace`. It is None where an answer has no trace.
+
+    Returns:
+        The columns `model`, `task`, `seed`, `id`, `status`, `correct` and `length`, and one for
+        each score. `correct` is 1 or 0, or NaN without a verdict. Where the texts are known,
+        there are also `question`, `gold` and `answer`.
+    """
+    show_messages()
+    options = ReadingOptions.from_keywords({"grading": grading})
+    table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED)
+    frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
+    frame["seed"] = seeds_as_numbers(frame["seed"])
+    if frame["length"].notna().all() and (frame["length"] % 1 == 0).all():
+        frame["length"] = frame["length"].astype(np.int64)
+
+    rows = table.rows
+    stored = rows[columns.STORED].tolist()
+    if any(stored):
+        texts = [answer.texts if answer else (None, None, None) for answer in stored]
+        frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
+    for cell in table.cells:
+        if cell.info.question_form == "text" and cell.questions:
+            frame.loc[cell.rows.index, columns.QUESTION] = _question_texts(
+                cell.task, cell.questions
+            )
+    if (rows[columns.QUESTION] != "").any():
+        frame[columns.QUESTION_KEY] = rows[columns.QUESTION]
+    if any(info.unit == columns.CHARACTERS for info in table.infos):
+        frame[columns.LENGTH_UNIT] = _per_row(table, [info.unit for info in table.infos])
+    if traces:
+        loaded = [answer.trace() if answer else None for answer in stored]
+        frame["trace"] = pd.Series(loaded, dtype=object)
+    return frame
+
+
+def items_frame(table: AnswerTable) -> pd.DataFrame:
+    """Return the rows of items.csv. An optional column is there only if some answer needs it."""
+    rows = table.rows
+    has_verdict = rows[columns.STATUS] == columns.SCORED
+    is_present = rows[columns.STATUS] != MISSING
+    correct = 1.0 - rows[columns.WRONG]
+    exported = {
+        "model": _per_row(table, [info.model for info in table.infos]),
+        "task": _per_row(table, [info.task for info in table.infos]),
+        "seed": _per_row(table, [info.seed for info in table.infos]),
+        columns.ID: rows[columns.ID],
+        columns.STATUS: rows[columns.STATUS],
+        "correct": correct.where(has_verdict),
+    }
+    for name in dict.fromkeys(["length", *score_names(table.cells)]):
+        exported[name] = rows[columns.score_column(name)]
+    if (rows[columns.PREDICTION] != "").any():
+        exported[columns.PREDICTION] = rows[columns.PREDICTION]
+    exported |= {name: rows[name] for name in columns.SHARES if name in rows}
+    if rows[columns.FORCED].any():
+        exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(is_present)
+    if rows[columns.TASK_JUDGED].any():
+        exported[columns.TASK_CORRECT] = correct.where(has_verdict | rows[columns.TASK_JUDGED])
+    return pd.DataFrame(exported | _decision_columns(table))
+
+
+def _decision_columns(table: AnswerTable) -> dict[str, pd.Series]:
+    """Return the columns without which a reader of items.csv would decide otherwise."""
+    rows = table.rows
+    exported = {}
+    with_questions = [cell for cell in table.cells if cell.questions]
+    if any(len(set(cell.questions or ())) < len(cell.rows) for cell in with_questions):
+        exported[columns.QUESTION] = rows[columns.QUESTION]
+    if (rows[columns.MATCHED_ID] != rows[columns.ID]).any():
+        exported[columns.MATCHED_ID] = rows[columns.MATCHED_ID]
+    if not rows[columns.WHY_UNGRADED].isin(("", counting.NO_LABEL)).all():
+        exported[columns.WHY_UNGRADED] = rows[columns.WHY_UNGRADED]
+    units = [info.unit for info in table.infos]
+    if columns.TOKENS in units and columns.CHARACTERS in units:
+        exported[columns.LENGTH_UNIT] = _per_row(table, units)
+    return exported
+
+
+def _per_row(table: AnswerTable, cell_values: Sequence[str]) -> pd.Series:
+    """Spread one text for each cell over the cell's rows."""
+    values = np.array(cell_values, dtype=object)[table.rows[columns.CELL].to_numpy()]
+    return pd.Series(values, dtype=object)
+
+
+def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
+    """Return a score table's questions, without the task's name that a short one's key has."""
+    return [key.removeprefix(f"{task} ") for key in keys]
+
+
+def seeds_as_numbers(seeds: pd.Series) -> pd.Series:
+    """Return the seeds as integers, unless that would change how one of them is spelt."""
+    texts = set(seeds.dropna())
+    if all(re.fullmatch("0|[1-9][0-9]{0,14}", text) for text in texts):
+        return pd.to_numeric(seeds)
+    return seeds

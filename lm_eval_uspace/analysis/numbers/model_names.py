@@ -1,0 +1,56 @@
+"""Find the two models that an option such as `--compare-models A:B` names."""
+
+from pathlib import PurePosixPath
+
+from lm_eval_uspace.analysis.table import AnswerTable
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import remove_tag
+
+
+def find_two_models(asked: str, table: AnswerTable, flag: str) -> tuple[str, str]:
+    """Return the names that the report has for the two models in `A:B`.
+
+    A name may hold colons of its own, as in `steer=ambiguity:2`, so each colon is tried.
+
+    Raises:
+        UspaceError: Unless exactly one way of splitting gives two different models.
+    """
+    aliases = _aliases(table)
+    pairs = set()
+    for position, character in enumerate(asked):
+        if character == ":":
+            first = _find_model(asked[:position].strip(), aliases)
+            second = _find_model(asked[position + 1 :].strip(), aliases)
+            if first and second and first != second:
+                pairs.add((first, second))
+    if len(pairs) != 1:
+        raise UspaceError(
+            f"Cannot read {flag} {asked}. Write two different models with a colon between, each "
+            "by its name, its run folder or a part that no other has: "
+            f"{', '.join(map(repr, aliases))}."
+        )
+    return pairs.pop()
+
+
+def _aliases(table: AnswerTable) -> dict[str, set[str]]:
+    """Return each model's short names: its last part, its tag, each setting, and its folders."""
+    aliases = {}
+    for model in dict.fromkeys(cell.model for cell in table.cells if cell.ids):
+        tag = model.removeprefix(remove_tag(model)).strip(" []")
+        aliases[model] = {PurePosixPath(model).name, tag, *tag.split(", ")}
+    for cell, facts in table.recorded():
+        if cell.ids:
+            aliases[cell.model].update(part.run.path.name for part in facts.parts)
+    return aliases
+
+
+def _find_model(typed: str, aliases: dict[str, set[str]]) -> str | None:
+    """Return the one model with this whole name, or else this short name, or else this part."""
+    if not typed:
+        return None
+    spellings = {typed, PurePosixPath(typed).name}
+    by_name = [model for model in aliases if model == typed]
+    by_alias = [model for model in aliases if spellings & aliases[model]]
+    by_part = [model for model in aliases if typed.lower() in model.lower()]
+    matches = by_name or by_alias or by_part
+    return matches[0] if len(matches) == 1 else None

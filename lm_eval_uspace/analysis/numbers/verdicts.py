@@ -1,0 +1,127 @@
+"""The conditions that a difference must meet before a report calls it one.
+
+An interval that excludes 0 is not enough. There must be enough answers behind it, and it must hold
+whichever `Way` the model's failures and the undecided answers are counted.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtr
+
+from lm_eval_uspace.analysis import columns, counting
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.stats.intervals import FEWEST_FOR_VERDICT, Interval, why_no_verdict
+from lm_eval_uspace.utils.formatting import join_with_and
+
+
+class Way(NamedTuple):
+    """One way to count the answers that are not scored."""
+
+    failures: bool
+    """Whether the model's failures count: as wrong, or as a built-in task has judged them."""
+    undecided_right: bool | None
+    """Whether the undecided answers count as right or as wrong. None leaves them out."""
+
+    def apply(self, cell: ScoredCell) -> ScoredCell:
+        """Return the cell with those answers among the scored ones."""
+        joining = np.zeros(len(cell.rows), bool)
+        wrong = cell.wrong
+        if self.failures:
+            joining |= cell.failed
+        if self.undecided_right is not None:
+            joining |= cell.undecided
+            wrong = np.where(cell.undecided, not self.undecided_right, wrong)
+        classes = cell.rows[columns.COUNTS_AS].mask(joining, counting.SCORED)
+        changes = {columns.COUNTS_AS: classes, columns.WRONG: wrong}
+        return cell.with_rows(cell.rows.assign(**changes))
+
+
+WITH_FAILURES = Way(failures=True, undecided_right=None)
+UNDECIDED_RIGHT = Way(failures=False, undecided_right=True)
+UNDECIDED_WRONG = Way(failures=False, undecided_right=False)
+
+
+def other_ways(cells: Sequence[ScoredCell]) -> list[Way]:
+    """Return the ways of counting that differ, for these cells, from the scored answers alone."""
+    has_failures = any(cell.failed.any() for cell in cells)
+    has_undecided = any(cell.undecided.any() for cell in cells)
+    ways = []
+    if has_failures:
+        ways.append(WITH_FAILURES)
+    if has_undecided:
+        ways += [UNDECIDED_RIGHT, UNDECIDED_WRONG]
+    if has_failures and has_undecided:
+        ways += [Way(failures=True, undecided_right=is_right) for is_right in (True, False)]
+    return ways
+
+
+def deciding_answers(
+    cells: Sequence[ScoredCell], verdict: object, other_verdicts: Mapping[Way, object]
+) -> list[str]:
+    """Return the kinds of answer that a verdict depends on, such as `truncated` or `undecided`.
+
+    Args:
+        cells: Those that the verdict is about.
+        verdict: On the scored answers alone.
+        other_verdicts: Under each of `other_ways`.
+    """
+    differing = {way for way, other in other_verdicts.items() if other != verdict}
+    by_failures = WITH_FAILURES in differing
+    by_undecided = UNDECIDED_RIGHT in differing or UNDECIDED_WRONG in differing
+    if differing and not (by_failures or by_undecided):  # Only both together turn it.
+        by_failures = by_undecided = True
+    kinds = failure_statuses(cells) if by_failures else []
+    return [*kinds, counting.UNDECIDED] if by_undecided else kinds
+
+
+def failure_statuses(cells: Sequence[ScoredCell]) -> list[str]:
+    """Return the statuses that the model's failures have in these cells."""
+    present = set().union(*(cell.status[cell.failed] for cell in cells))
+    return [status for status in columns.FAILURES if status in present]
+
+
+def depends_on(kinds: Sequence[str]) -> str:
+    """Return the verdict on a difference that some kinds of answer can turn."""
+    return f"depends on the {join_with_and(kinds)} answers"
+
+
+def why_too_few(cells: Sequence[ScoredCell], scores: Sequence[str]) -> str | None:
+    """Return why the answers that have these scores are too few for a verdict, if they are.
+
+    A copy of an answer, as another seed of a greedy run gives, is no further evidence.
+    """
+    for kind, is_wrong in (("wrong", True), ("right", False)):
+        distinct = set()
+        for cell in cells:
+            questions = cell.questions or cell.matched_ids
+            for row in np.flatnonzero(cell.covers(*scores) & (cell.wrong == is_wrong)):
+                values = [cell.scores[name][row] for name in ("length", *scores)]
+                distinct.add((cell.task, questions[row], *values))
+                if len(distinct) >= FEWEST_FOR_VERDICT:
+                    break
+        if len(distinct) < FEWEST_FOR_VERDICT:
+            return why_no_verdict(kind, len(distinct))
+    return None
+
+
+def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interval:
+    """Extend the interval of a difference in accuracy to 0, unless it passes the exact sign test.
+
+    When only a few questions differ, a bootstrap interval excludes 0 far too easily.
+
+    Args:
+        gap: The difference, with its bootstrap interval.
+        question_gaps: The difference on each question. NaN and 0 take no part in the test.
+        level: That of the interval, and so of the two-sided test.
+    """
+    rounded = question_gaps.round(12)  # A mean over ties can miss 0 by a rounding error.
+    higher, lower = int((rounded > 0).sum()), int((rounded < 0).sum())
+    against = lower if gap.value > 0 else higher
+    passes = higher + lower > 0 and 2 * bdtr(against, higher + lower, 0.5) <= 1 - level
+    if passes or np.isnan(gap.low):
+        return gap
+    return replace(gap, low=min(gap.low, 0.0), high=max(gap.high, 0.0))

@@ -1,0 +1,148 @@
+"""The options of a report, declared once for `uspace report` and for `analyze`.
+
+Each field is a flag of the command and a keyword of `analyze`: the field `compare_models` is the
+flag `--compare-models`. To add an option, add a field. `cli/reading.py` makes the flags from them.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from lm_eval_uspace.analysis.stats.intervals import RESAMPLES
+from lm_eval_uspace.utils.errors import UspaceError
+
+OptionKind = Literal["text", "number", "path", "texts", "paths", "names"]
+"""What an option holds. The last three hold several values, and `names` splits them at commas."""
+SEVERAL: tuple[OptionKind, ...] = ("texts", "paths", "names")
+Options = TypeVar("Options", bound="ReadingOptions")
+
+
+def option(kind: OptionKind, metavar: str, about: str, default: Any = None) -> Any:
+    """Declare an option as a dataclass field, with the placeholder and help text of its flag."""
+    return field(default=default, metadata={"kind": kind, "metavar": metavar, "help": about})
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    """The options that say how answers are read. `calibrate` and `apply` have them too."""
+
+    grading: str | None = option(
+        "text",
+        "RULE",
+        "paper, careful, judge, or a stock task's metric,filter, without stored labels; add "
+        "+labels to count them (default: the labels, and else the rule that the runs recorded)",
+    )
+    column: Sequence[str] = option(
+        "texts",
+        "OURS=THEIRS",
+        "a table's own name for a column, such as length=n_tokens; repeat it for several",
+        default=(),
+    )
+    confidence: Sequence[str] = option(
+        "texts",
+        "NAME",
+        "a table's score in which higher means more likely right; repeat it for several",
+        default=(),
+    )
+    encoding: str | None = option(
+        "text",
+        "NAME",
+        "of a table that is not saved as Unicode, such as cp1252 for Western Windows",
+    )
+
+    @classmethod
+    def from_keywords(cls: type[Options], keywords: Mapping[str, Any]) -> Options:
+        """Build the options from parsed flags, or from the keywords of a Python call.
+
+        None stands for the default. An option with several values also takes a single one, or a
+        dict whose entries stand for `key=value`.
+        """
+        kinds = {declared.name: declared.metadata["kind"] for declared in fields(cls)}
+        values = {}
+        for name, value in keywords.items():
+            if name not in kinds:
+                raise UspaceError(f"There is no option {name!r}. Choose from {', '.join(kinds)}.")
+            if value is not None:
+                values[name] = _convert(name, kinds[name], value)
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class ReportOptions(ReadingOptions):
+    """All options of a report."""
+
+    scores: Sequence[str] | None = option(
+        "names",
+        "A,B",
+        "the scores to fit on, beside length (default: a run's single-pass scores, or all of a "
+        "table's)",
+    )
+    out: Path = option(
+        "path",
+        "DIR",
+        "where to write the report (default: ./uspace_report)",
+        default=Path("uspace_report"),
+    )
+    compare: Sequence[str] = option(
+        "texts",
+        "FIRST:SECOND[:METRIC]",
+        "a paired comparison in place of the default ones, such as ulens:msp:auroc_lc; repeat it "
+        "for several",
+        default=(),
+    )
+    compare_models: str | None = option(
+        "text",
+        "A:B",
+        "A minus B on the items that both have; name each by its run folder, or by any part of "
+        "its name in the report, such as block=25",
+    )
+    same_task: Sequence[str] = option(
+        "texts",
+        "A=B",
+        "take task B as task A, since their ids name the same questions",
+        default=(),
+    )
+    leaderboard: Sequence[Path] = option(
+        "paths",
+        "PATH",
+        "lm-eval's results for triviaqa, mmlu_pro or leaderboard_mmlu_pro, to set beside ours",
+        default=(),
+    )
+    resamples: int = option(
+        "number",
+        "N",
+        "bootstrap resamples per interval (default: 1000; comparisons take at least twice N)",
+        default=RESAMPLES,
+    )
+
+
+def _convert(name: str, kind: OptionKind, value: Any) -> Any:
+    """Return an option's value in the type of its field."""
+    if kind == "number":
+        if not isinstance(value, Integral):
+            raise UspaceError(f"{name} must be a whole number, and not {value!r}.")
+        return int(value)
+    if kind not in SEVERAL:
+        return _convert_one(name, kind, value)
+    if isinstance(value, Mapping):
+        value = [f"{key}={entry}" for key, entry in value.items()]
+    elif isinstance(value, str) or not isinstance(value, Iterable):
+        value = [value]
+    entries = [_convert_one(name, kind, entry) for entry in value]
+    if kind != "names":
+        return entries
+    names = [word.strip() for word in ",".join(map(str, entries)).split(",") if word.strip()]
+    if not names:
+        raise UspaceError(f"{name} is empty. Give one name, or several with commas between.")
+    return names
+
+
+def _convert_one(name: str, kind: OptionKind, value: Any) -> str | Path:
+    if kind in ("path", "paths") and isinstance(value, str | PathLike):
+        return Path(value).expanduser()
+    if not isinstance(value, str):
+        raise UspaceError(f"{name} takes text, as after its flag, and not {value!r}.")
+    return value

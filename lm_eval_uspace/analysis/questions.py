@@ -1,0 +1,104 @@
+"""Decide which rows are answers to the same item, and which items ask the same question.
+
+An id is only a name: two files can number the same questions differently, and one file can hold a
+question twice. So an `ItemMatcher` gives each row a *matched id* when the `AnswerTable` is built.
+Votes, paired comparisons and resamples line up cells by that, and never by the plain id.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.utils.formatting import remove_tag
+
+
+class QuestionName(NamedTuple):
+    """Names a question by the first item that asks it. Folds and splits are drawn from this."""
+
+    task: str
+    matched_id: str
+
+
+class ItemMatcher:
+    """Gives the rows of one task's cells their matched ids, one cell after another.
+
+    The first cell's items keep their ids. A later row takes the name of a known item that asks the
+    same question. A row with a new question keeps its id, unless that names another item already.
+    """
+
+    def __init__(self) -> None:
+        self._question_of: dict[str, str] = {}
+        """The question of each known item, by its matched id."""
+        self._items_asking: dict[str, list[str]] = defaultdict(list)
+        """The matched ids of the known items, by their question."""
+
+    def match(self, ids: Sequence[str], questions: Sequence[str]) -> list[str]:
+        """Return the matched id of each row of one cell. No two rows get the same."""
+        # Rows whose id already names their question come first, so that no other row takes it.
+        matched = {
+            row: item_id
+            for row, item_id in enumerate(ids)
+            if self._is_named_by(item_id, questions[row])
+        }
+        taken = set(matched.values())
+        for row, question in enumerate(questions):
+            if row not in matched:
+                free_items = (name for name in self._items_asking[question] if name not in taken)
+                matched[row] = next(free_items, None) or self._add_item(ids[row], question)
+                taken.add(matched[row])
+        return [matched[row] for row in range(len(ids))]
+
+    def _is_named_by(self, item_id: str, question: str) -> bool:
+        """Return whether the known item with this id asks this question.
+
+        A question that is new may differ from it in case and punctuation, as after retyping.
+        """
+        known = self._question_of.get(item_id)
+        if known is None or known == question:
+            return known is not None
+        return not self._items_asking[question] and _letters(known) == _letters(question)
+
+    def _add_item(self, item_id: str, question: str) -> str:
+        name = item_id
+        while name in self._question_of:
+            name += "'"
+        self._question_of[name] = question
+        self._items_asking[question].append(name)
+        return name
+
+
+def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[QuestionName]]:
+    """Return each row's question, named by the first item among these cells that asks it."""
+    item_names = {}
+    first_asking: dict[str, QuestionName] = {}
+    for cell in cells:
+        task = remove_tag(cell.task)
+        item_names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
+        for name, question in zip(item_names[cell], cell.questions or (), strict=False):
+            first_asking[question] = min(name, first_asking.get(question, name))
+    return {
+        cell: [first_asking[question] for question in cell.questions] if cell.questions else names
+        for cell, names in item_names.items()
+    }
+
+
+def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
+    """Return one sentence if some items ask the same question, and else none."""
+    items: set[tuple[str, str]] = set()
+    questions = set()
+    for cell, names in question_names(cells).items():
+        items.update((cell.task, matched_id) for matched_id in cell.matched_ids)
+        questions.update(names)
+    if len(questions) >= len(items):
+        return []
+    return [
+        f"{len(items) - len(questions):,} of {len(items):,} items repeat another's question. "
+        f"Folds, splits and resamples go by the {len(questions):,} distinct questions."
+    ]
+
+
+def _letters(question: str) -> str:
+    """Return a question's letters and digits, in lower case."""
+    return re.sub(r"\W", "", question.lower())

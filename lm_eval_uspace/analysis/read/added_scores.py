@@ -1,0 +1,84 @@
+"""Read the scores that `uspace score` has added to a cell, and keep different formulas apart."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+
+from lm_eval_uspace.analysis.score_names import safe_score_name
+from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.table import AddedMethod
+from lm_eval_uspace.scores.registry import free_scores
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.formatting import add_tag
+
+# These settings follow from a cell's task or rule, so they can differ under one formula.
+_SETTINGS_OF_THE_CELL = ("grading", "prediction_rule", "nli", "limit")
+
+
+def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
+    """Return the names under which these cells hold the values of more than one formula."""
+    formulas = defaultdict(set)
+    for cell in cells:
+        for stored in stored_scores(cell):
+            for name in stored.scores:
+                formulas[name].add(_formula_tag(stored))
+    ambiguous = [name for name, tags in formulas.items() if len(tags) > 1]
+    for name in ambiguous:
+        names = ", ".join(add_tag(name, tag) for tag in sorted(formulas[name]))
+        notes.append(
+            f"{name} was added under different formulas or settings, which are kept apart: "
+            f"{names}. Add it to all these runs again, in one `uspace score` command."
+        )
+    return set(ambiguous)
+
+
+def read_added_scores(
+    parts: Sequence[Cell], ids: Sequence[str], scores: dict[str, Floats], ambiguous: Collection[str]
+) -> list[AddedMethod]:
+    """Put a cell's added scores among `scores`, with NaN for the items that lack them.
+
+    Args:
+        parts: The stored cell, or its parts. An item takes its value from the first that has one.
+        ids: The items, in the order of the rows.
+        scores: The cell's scores so far, by name.
+        ambiguous: The names that get a tag for their formula, as in `mine [1a2b3c4d]`.
+    """
+    methods = []
+    for part in parts:
+        taken = set(free_scores()) & set(scores)
+        for stored in stored_scores(part):
+            records = stored.records()
+            item_values: list[Json] = [
+                records[item_id]["values"] if item_id in records else {} for item_id in ids
+            ]
+            table_names = []
+            for name in stored.scores:
+                table_name = safe_score_name(name)
+                if table_name in taken:
+                    raise UspaceError(
+                        f"Two methods give a score named {name} in {part.path}. Delete its folder "
+                        f"added/{stored.method}, and add it again under another name."
+                    )
+                taken.add(table_name)
+                if name in ambiguous:
+                    table_name = add_tag(table_name, _formula_tag(stored))
+                table_names.append(table_name)
+                values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
+                earlier = scores.get(table_name, values)
+                scores[table_name] = np.where(np.isnan(earlier), values, earlier)
+            counts = Counter[str]()
+            for item_id in ids:
+                if item_id in records:
+                    counts.update(records[item_id]["counts"])
+            methods.append(AddedMethod(stored, table_names, counts))
+    return methods
+
+
+def _formula_tag(stored: StoredScore) -> str:
+    """Return a short hash of the method and of the settings that define its formula."""
+    settings = {k: v for k, v in stored.settings.items() if k not in _SETTINGS_OF_THE_CELL}
+    return digest([stored.method, settings])[:8]

@@ -1,0 +1,141 @@
+"""Build the `AnswerTable` from the cells that the readers return.
+
+This is where cells that were read twice are merged, rows are matched across cells, and each answer
+gets its class.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.counting import LabelOrigins, classify
+from lm_eval_uspace.analysis.questions import ItemMatcher
+from lm_eval_uspace.analysis.read.predictions import with_agreement
+from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
+from lm_eval_uspace.analysis.score_names import DISAGREEMENT
+from lm_eval_uspace.analysis.table import AnswerTable
+from lm_eval_uspace.store.trace import MISSING
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.formatting import remove_tag
+from lm_eval_uspace.utils.grouping import group_by
+
+
+def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) -> AnswerTable:
+    """Build the table from at least one cell.
+
+    Args:
+        raw_cells: In any order. Cells with the same model, task and seed become one.
+        notes: Gets a sentence on each thing that the user should know of what was done.
+    """
+    notes = [] if notes is None else notes
+    cells = _merge_duplicates(raw_cells, notes)
+    # Seed 2 comes before seed 10.
+    cells.sort(key=lambda c: (c.info.model, c.info.task, len(c.info.seed), c.info.seed))
+    matchers: dict[tuple[str, str], ItemMatcher] = defaultdict(ItemMatcher)
+    frames = []
+    infos = []
+    for number, cell in enumerate(cells):
+        matcher = matchers[remove_tag(cell.info.task), cell.info.question_form]
+        rows = _with_matched_ids(cell, matcher)
+        origins = cell.facts.label_origins if cell.facts else None
+        info, rows = classify_cell(cell.info, rows, origins)
+        frames.append(rows.assign(**{columns.CELL: number}))
+        infos.append(info)
+    runs = {cell.info.key: cell.facts for cell in cells if cell.facts}
+    table = with_agreement(AnswerTable(pd.concat(frames, ignore_index=True), infos, runs), notes)
+    return replace(table, rows=table.rows.drop(columns=PREDICTION_KEY))
+
+
+def classify_cell(
+    info: CellInfo, rows: pd.DataFrame, origins: LabelOrigins | None
+) -> tuple[CellInfo, pd.DataFrame]:
+    """Return a cell's info with its shortfall, and its rows with each answer's class."""
+    # The scores that a report derives take no part, so that its items.csv is classified alike.
+    derived = info.fitted | (info.costly & {DISAGREEMENT})
+    rows, shortfall = classify(rows, [name for name in info.scores if name not in derived], origins)
+    return replace(info, shortfall=shortfall), rows
+
+
+def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:
+    """Return the cell's rows, matched by their questions if those can be compared across cells."""
+    has_question = (cell.rows[columns.QUESTION] != "").to_numpy()
+    if cell.info.question_form == "prompt" or not has_question.any():
+        return cell.rows
+    asked = cell.rows[has_question]
+    matched_ids = cell.rows[columns.MATCHED_ID].to_numpy(copy=True)
+    matched_ids[has_question] = matcher.match(
+        asked[columns.MATCHED_ID].tolist(), asked[columns.QUESTION].tolist()
+    )
+    return cell.rows.assign(**{columns.MATCHED_ID: columns.text_column(matched_ids)})
+
+
+def _merge_duplicates(cells: Sequence[RawCell], notes: list[str]) -> list[RawCell]:
+    """Return one cell for each model, task and seed, so that no answer counts twice."""
+    merged_cells = []
+    for merged, *others in group_by(cells, lambda cell: cell.info.key).values():
+        name, source = merged.info.name, merged.info.source
+        for other in others:
+            if _is_copy(merged, other):
+                notes.append(f"{other.info.source} repeats {name} from {source}: it counts once.")
+            else:
+                notes.append(f"{name} is merged from {source} and {other.info.source}.")
+                merged = _join_parts(merged, other)
+        merged_cells.append(merged)
+    return merged_cells
+
+
+def _is_copy(first: RawCell, second: RawCell) -> bool:
+    """Return whether two cells hold the same answers. Rows without ids are compared in order."""
+    if set(first.info.scores) != set(second.info.scores):
+        return False
+    compared = _compared_columns(first)
+    if first.info.has_ids or second.info.has_ids:
+        compared.append(columns.ID)
+    first_rows, second_rows = (_present(cell)[compared] for cell in (first, second))
+    return first_rows.equals(second_rows)
+
+
+def _join_parts(first: RawCell, second: RawCell) -> RawCell:
+    """Join two score tables' parts of one cell. Only names and ids can show that they are that.
+
+    Raises:
+        UspaceError: If they are no such parts, or disagree on an answer.
+    """
+    parts = (first, second)
+    are_tables = all(c.info.has_ids and c.info.is_named and not c.facts for c in parts)
+    if are_tables and set(first.info.scores) == set(second.info.scores):
+        present = pd.concat([_present(first), _present(second)])
+        present = present.drop_duplicates([columns.ID, *_compared_columns(first)])
+        if present[columns.ID].is_unique:
+            both = pd.concat([first.rows, second.rows])
+            missing = both[~both[columns.ID].isin(present[columns.ID])].drop_duplicates(columns.ID)
+            rows = pd.concat([part.sort_values(columns.ID) for part in (present, missing)])
+            return replace(first, rows=_with_a_key_in_every_row(rows.reset_index(drop=True)))
+    raise UspaceError(
+        f"{first.info.source} and {second.info.source} both hold {first.info.name}, with different "
+        "contents. Pass only one, or tell tables apart by a model, task or seed column."
+    )
+
+
+def _with_a_key_in_every_row(rows: pd.DataFrame) -> pd.DataFrame:
+    """If only one part told its questions, let ids stand in for the other part's."""
+    questions = rows[columns.QUESTION]
+    if (questions == "").all():
+        return rows
+    needs_key = (questions == "") & (rows[columns.STATUS] != MISSING)
+    keys = np.where(needs_key, rows[columns.ID], questions)
+    return rows.assign(**{columns.QUESTION: columns.text_column(keys)})
+
+
+def _compared_columns(cell: RawCell) -> list[str]:
+    return [columns.STATUS, columns.WRONG, *map(columns.score_column, cell.info.scores)]
+
+
+def _present(cell: RawCell) -> pd.DataFrame:
+    """Return a cell's rows without those of missing answers."""
+    return cell.rows[cell.rows[columns.STATUS] != MISSING]

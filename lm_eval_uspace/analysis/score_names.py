@@ -1,0 +1,42 @@
+"""The names of a table's scores, in the order in which a report shows them."""
+
+from collections.abc import Iterable, Sequence
+
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.columns import FORCED, NOT_SCORES, TASK_CORRECT
+from lm_eval_uspace.scores.registry import free_scores
+
+DISAGREEMENT = "disagreement"
+COMBINED = "combined"
+PROBE = "probe"
+FITTED = (COMBINED, PROBE, f"{COMBINED}_transfer", f"{PROBE}_transfer")
+"""The scores that a report fits on the labels."""
+
+
+def score_names(cells: Iterable[ScoredCell]) -> list[str]:
+    """Return every score that any cell has.
+
+    The single-pass scores come first, in their usual order. The others follow as they were met, and
+    the fitted ones come last.
+    """
+    present = dict.fromkeys(name for cell in cells for name in cell.info.scores)
+    single_pass = free_scores()
+    others = [name for name in present if name not in single_pass and name not in FITTED]
+    return [name for name in (*single_pass, *others, *FITTED) if name in present]
+
+
+def fitted_names(cells: Sequence[ScoredCell]) -> list[str]:
+    """Return the scores that a report has fitted in any of these cells."""
+    return [name for name in FITTED if any(name in cell.info.fitted for cell in cells)]
+
+
+def unfitted_names(cells: Sequence[ScoredCell]) -> list[str]:
+    """Return the scores that need no labels."""
+    fitted = fitted_names(cells)
+    return [name for name in score_names(cells) if name not in fitted]
+
+
+def safe_score_name(name: str) -> str:
+    """Return a name under which someone's score cannot be taken for another column of items.csv."""
+    is_taken = name.lower() in (*NOT_SCORES, FORCED, TASK_CORRECT, "length")
+    return f"{name}_score" if is_taken else name

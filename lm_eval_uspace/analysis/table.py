@@ -1,0 +1,157 @@
+"""The `AnswerTable`: every answer that was read, in one DataFrame with a row for each.
+
+lm-eval's table, the report, `analyze` and a gate all start from it. Four decisions are made while
+it is built (`read/build.py`), and no later code makes them again:
+
+- which answers count, and as what (`counting.py`);
+- which rows are answers to the same question (`questions.py`);
+- which rows belong to the same model and task (`read/names.py`);
+- which rule graded each task (`read/rules.py`).
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import CellInfo, CellKey, ScoredCell
+from lm_eval_uspace.analysis.counting import LabelOrigins
+from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.model.leaks import LeakCounter
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.stored_scores import StoredScore
+from lm_eval_uspace.store.trace import MISSING
+
+
+class AddedMethod(NamedTuple):
+    """One method that `uspace score` has added to a cell."""
+
+    stored: StoredScore
+    scores: list[str]
+    """The names of its scores in the table."""
+    counts: Counter[str]
+    """What the method counted, summed over the cell's items."""
+
+
+@dataclass(frozen=True, eq=False)
+class RunFacts:
+    """What only a run folder can tell about a cell."""
+
+    parts: Sequence[Cell]
+    """The stored cell, or several whose answers are merged."""
+    date: datetime
+    """When the run last added to any of the parts."""
+    added: Sequence[AddedMethod]
+    leaks: LeakCounter
+    """Signs that thinking or special tokens were graded as part of an answer."""
+    retokenised: int
+    """How many answers came as text, and had to be tokenised again."""
+    unlisted: list[int]
+    """For each answer that has any, how many of its tokens the server counted but did not list."""
+    problems: Counter[str]
+    """Why replies that are stored count as missing."""
+    absent: dict[str, str]
+    """The scores that the source could not give for some or all answers, each with the reason."""
+    label_origins: LabelOrigins | None = None
+    """Known only if the cell is partly labelled."""
+
+    @property
+    def cell(self) -> Cell:
+        """The first stored part, for what all parts have in common."""
+        return self.parts[0]
+
+    @property
+    def run(self) -> Run:
+        return self.cell.run
+
+
+class RecordedCell(NamedTuple):
+    """A cell that was read from a run folder, with the facts about its run."""
+
+    cell: ScoredCell
+    facts: RunFacts
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerTable:
+    """All answers, sorted by model, task, seed and id. A cell's missing answers come last in it."""
+
+    rows: pd.DataFrame
+    """One row per answer, numbered from 0. `columns.py` describes the columns."""
+    infos: Sequence[CellInfo]
+    """One entry per cell, in the order of the rows. A cell can have no row at all."""
+    runs: Mapping[CellKey, RunFacts] = field(default_factory=dict)
+    """The facts about each cell that was read from a run folder."""
+
+    @cached_property
+    def cells(self) -> list[ScoredCell]:
+        """The table, sliced into its cells."""
+        numbers = self.rows[columns.CELL].to_numpy()
+        edges = np.searchsorted(numbers, np.arange(len(self.infos) + 1))
+        cells = []
+        for info, start, stop in zip(self.infos, edges[:-1], edges[1:], strict=True):
+            first_missing = stop - info.shortfall.counts[MISSING]
+            cells.append(ScoredCell(info, self.rows.iloc[start:first_missing]))
+        return cells
+
+    def recorded(self, cells: Iterable[ScoredCell] | None = None) -> list[RecordedCell]:
+        """Return those of some cells, or of all, that were read from a run folder."""
+        cells = self.cells if cells is None else cells
+        keyed = [(cell, cell.info.key) for cell in cells]
+        return [RecordedCell(cell, self.runs[key]) for cell, key in keyed if key in self.runs]
+
+    def with_scores(
+        self, new_scores: Mapping[ScoredCell, Mapping[str, Floats]], *, fitted: bool = False
+    ) -> "AnswerTable":
+        """Return the table with further scores.
+
+        Args:
+            new_scores: For some of this table's cells, the values of each new score.
+            fitted: Whether the scores were fitted on labels. If not, they are marked as costly.
+        """
+        new_columns = {}
+        infos = []
+        for cell in self.cells:
+            scores = new_scores.get(cell, {})
+            new_columns[cell] = {columns.score_column(name): scores[name] for name in scores}
+            info = replace(cell.info, scores=tuple(dict.fromkeys([*cell.info.scores, *scores])))
+            if fitted:
+                infos.append(replace(info, fitted=info.fitted.union(scores)))
+            else:
+                infos.append(replace(info, costly=info.costly.union(scores)))
+        return replace(self.with_columns(new_columns), infos=infos)
+
+    def with_columns(self, values: Mapping[ScoredCell, Mapping[str, Floats]]) -> "AnswerTable":
+        """Return the table with numeric columns set in some cells. A new one is NaN elsewhere."""
+        changed: dict[str, Floats] = {}
+        for cell, cell_columns in values.items():
+            for column, cell_values in cell_columns.items():
+                if column not in changed:
+                    changed[column] = self._copy_of(column)
+                changed[column][cell.rows.index] = cell_values
+        return replace(self, rows=self.rows.assign(**changed))
+
+    def without_fitted(self, names: Iterable[str]) -> "AnswerTable":
+        """Return the table without these scores, in the cells where a report has fitted them."""
+        names = set(names)
+        blanks = {}
+        infos = []
+        for cell in self.cells:
+            dropped = cell.info.fitted & names
+            blank = np.full(len(cell.rows), np.nan)
+            blanks[cell] = {columns.score_column(name): blank for name in dropped}
+            scores = tuple(name for name in cell.info.scores if name not in dropped)
+            infos.append(replace(cell.info, scores=scores, fitted=cell.info.fitted - dropped))
+        return replace(self.with_columns(blanks), infos=infos)
+
+    def _copy_of(self, column: str) -> Floats:
+        if column in self.rows:
+            return self.rows[column].to_numpy(copy=True)
+        return np.full(len(self.rows), np.nan)

@@ -1,0 +1,129 @@
+"""`analyze` and the `Report` that it returns. `uspace report` is a `Report` that is written."""
+
+import html
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lm_eval_uspace.analysis.export import seeds_as_numbers
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.options import ReportOptions
+from lm_eval_uspace.analysis.read.inputs import as_paths
+from lm_eval_uspace.report.content.document import Document
+from lm_eval_uspace.report.content.sections import build_document
+from lm_eval_uspace.report.views import Views, view_names
+from lm_eval_uspace.report.write.text import terminal_report
+from lm_eval_uspace.utils.console import show_messages
+from lm_eval_uspace.utils.errors import UspaceError
+
+# Columns that hold texts. In a table without rows, their type cannot be told from the values.
+_TEXT_COLUMNS = {"model", "task", "seed", "id", "score", "metric", "note", "reason"}
+
+
+def analyze(data: Any, **options: Any) -> "Report":
+    """Measure how well each score finds wrong answers, as `uspace report` does.
+
+    Args:
+        data: A DataFrame from `load_answers`, or any with the columns `correct` and `length`. Each
+            further numeric column is a score, in which higher means more likely wrong. Or the path
+            of a run folder, a score table or logged samples. Or a list of such things.
+        **options: The flags of `uspace report`, with underscores for hyphens, such as
+            `compare="mine:ulens"` or `resamples=2000`. A flag that can be repeated takes a list.
+
+    Returns:
+        The report, whose tables are computed when they are first used.
+
+    Raises:
+        UspaceError: If the data cannot be read, or an option is unknown or wrong.
+    """
+    show_messages()
+    sources: list[Path | pd.DataFrame] = []
+    for source in data if isinstance(data, list | tuple) and data else [data]:
+        sources += [source] if isinstance(source, pd.DataFrame) else as_paths([source])
+    return Report(sources, ReportOptions.from_keywords(options))
+
+
+class Report:
+    """The results of an analysis. Printed, or as a notebook cell's value, it shows a summary.
+
+    It has a DataFrame for each CSV file of `uspace report`, under the file's name: `metrics`,
+    `averages`, `comparisons`, `best`, `items` and so on. `results` has all numbers in one table.
+    """
+
+    def __init__(self, sources: list[Path | pd.DataFrame], options: ReportOptions) -> None:
+        self._input_files = [source for source in sources if isinstance(source, Path)]
+        self._analysis = Analysis(sources, options)
+        self._views = Views(self._analysis)
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        if name not in view_names():
+            raise AttributeError(
+                f"A report has no {name!r}. Its tables: {', '.join(view_names())}."
+            )
+        frame = _with_usual_types(self._views[name])
+        setattr(self, name, frame)  # It is found without this method from now on.
+        return frame
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *view_names()})
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """Every result in one long table. Its column `table` names the CSV file of each row."""
+        return _with_usual_types(self._views.long_table())
+
+    def write(self, folder: str | PathLike[str] | None = None) -> Path:
+        """Write the page, the tables, the plots and the CSV files, as `uspace report` does.
+
+        Args:
+            folder: Where to write. An earlier report there is replaced. The default is the option
+                `out`, or else ./uspace_report.
+
+        Returns:
+            The path of the page, report.html.
+        """
+        # Imported here, since it loads Matplotlib, which nothing else of a report needs.
+        from lm_eval_uspace.report.write.files import write_report
+
+        out = self._analysis.options.out if folder is None else Path(folder).expanduser()
+        check_output_folder(out, self._input_files)
+        self._content = write_report(out, self._analysis, self._views)
+        return out / "report.html"
+
+    def __repr__(self) -> str:
+        return terminal_report(self._content)
+
+    def _repr_html_(self) -> str:
+        """Return the summary for Jupyter."""
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+    @cached_property
+    def _content(self) -> Document:
+        """What the summary shows: the first screen or, once it is written, the whole report."""
+        return build_document(self._analysis, with_sections=False)
+
+
+def check_output_folder(out: Path, input_files: list[Path]) -> None:
+    """Refuse a folder that a report cannot be written to, or where it would replace an input."""
+    if any(folder.is_file() for folder in (out, *out.parents)):
+        raise UspaceError(f"--out {out} is a file, or lies under one. Name a folder.")
+    written = {(out / f"{name}.csv").resolve() for name in view_names()}
+    for path in input_files:
+        if path.resolve() in written:
+            raise UspaceError(f"The report would overwrite its input {path}. Choose another --out.")
+
+
+def _with_usual_types(view: pd.DataFrame) -> pd.DataFrame:
+    """Return a copy of a table in which columns of numbers are numeric, with NaN for a blank."""
+    frame = view.copy()
+    for name in frame.columns:
+        values = frame[name]
+        is_text = name in _TEXT_COLUMNS or any(isinstance(value, str) for value in values)
+        if values.dtype == object and not is_text:
+            frame[name] = pd.to_numeric(values)
+    if "seed" in frame:
+        frame["seed"] = seeds_as_numbers(frame["seed"])
+    return frame

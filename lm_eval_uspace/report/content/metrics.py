@@ -1,0 +1,177 @@
+"""The topics that show every score's metrics.
+
+The main one asks how much of each score is length. The others repeat its tables on other sets of
+answers, and under the other grading rules. In their results, `ANSWERS` takes the place of a score
+for the accuracies.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.estimates import (
+    ACCURACIES,
+    ANSWERS,
+    AUROC_ALL,
+    DROPS,
+    RANDOM_AUPRC,
+)
+from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
+from lm_eval_uspace.analysis.score_names import score_names
+from lm_eval_uspace.analysis.stats.arrays import METRICS
+from lm_eval_uspace.report.content import grading, topic
+from lm_eval_uspace.report.content.document import Plot, ReportTable, Section
+from lm_eval_uspace.report.content.findings import length_sentences
+from lm_eval_uspace.report.content.plots import auroc_plot, deferral_plot, length_plot
+from lm_eval_uspace.report.content.score_tables import paper_tables, score_tables
+from lm_eval_uspace.report.content.topic import Rows, Topic, answer_by_scope, value_and_bounds
+
+
+def _scores_section(analysis: Analysis) -> Section:
+    """Build the main section, with a subsection of tables and plots for each scope."""
+    layout = analysis.layout
+    scopes = layout.all_scopes
+    text = [
+        "Figures are in percent. Controlled means within ten bins of similar length, and the drop "
+        "is raw minus controlled, both on the items in usable bins. Parentheses hold 95% "
+        f"intervals from {scopes[0].resamples:,} resamples of the items.",
+        "Under --grading paper the tables also have the paper's AUROC, raw / controlled: its mean "
+        "over three large models, four tasks and three seeds. It is no figure to expect.",
+    ]
+    if len(scopes) > topic.MOST_ILLUSTRATED:
+        text.append(f"Only the first {topic.MOST_ILLUSTRATED} tables have figures.")
+    parts = []
+    printable = []
+    for index, scope in enumerate(scopes):
+        plots = _scope_plots(scope, layout) if index < topic.MOST_ILLUSTRATED else []
+        folded = scope not in layout.main
+        parts.append(Section(scope.name, tables=score_tables(scope), plots=plots, folded=folded))
+        printable += paper_tables(scope)
+    return Section(
+        "How much of each score is length?",
+        text,
+        parts=parts,
+        answer=answer_by_scope(analysis, length_sentences),
+        printable=printable,
+    )
+
+
+def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
+    """Draw a scope's plots. A mean over tasks or models gets only that of AUROC."""
+    if scope.has_biased_labels:
+        return []
+    plots = [auroc_plot(scope)]
+    if scope in layout.tasks:
+        plots += [length_plot(scope), deferral_plot(scope)]
+    return [plot for plot in plots if plot is not None]
+
+
+def _subset_topic(name: str, title: str, introduction: str) -> Topic:
+    """Define a topic that repeats the main tables on one of `Analysis.subsets`."""
+
+    def section(analysis: Analysis) -> Section:
+        return Section(title, [introduction], _repeated_tables(title, analysis.subsets[name]))
+
+    return Topic(section)
+
+
+def _repeated_tables(title: str, layout: ScopeLayout) -> list[ReportTable]:
+    """Return each model's main tables for other answers or verdicts, with `title` before theirs."""
+    tables = []
+    for scope in layout.by_model:
+        for table in score_tables(scope):
+            tables.append(replace(table, title=f"{title}, {table.title}"))
+    return tables
+
+
+def _other_rules_section(analysis: Analysis) -> Section:
+    """Build the section that repeats the main tables under the other grading rules."""
+    introduction = (
+        "Every figure is measured against verdicts, and those can err. The main table is given "
+        "again under each other rule that changes a verdict."
+    )
+    parts = []
+    for rule, regraded in analysis.by_rule.items():
+        title = f"Graded by {rule}"
+        tables = _repeated_tables(title, regraded)
+        if tables:
+            parts.append(Section(title, tables=tables, folded=True))
+    return Section(
+        "Does the finding survive the labels?",
+        text=[introduction, *grading.rule_definitions(analysis.cells)],
+        tables=grading.agreement_tables(analysis.cells) + grading.dispute_tables(analysis.cells),
+        parts=parts,
+        answer=grading.other_rules_answer(analysis),
+    )
+
+
+def _score_metric_pairs(names: list[str], metrics: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the (score, metric) of each row: first the accuracies, then each score's metrics."""
+    accuracies = [(ANSWERS, metric) for metric in ACCURACIES]
+    return accuracies + list(product(names, metrics))
+
+
+def _metric_rows(analysis: Analysis) -> Rows:
+    """Yield every metric of every single cell."""
+    yield ["model", "task", "seed", "score", "metric", "value", "low", "high", "n", "n_in_bins"]
+    metrics = (*METRICS, RANDOM_AUPRC, AUROC_ALL)
+    for cell in analysis.cells:
+        if not cell.ids:
+            continue
+        for score, metric in _score_metric_pairs(score_names([cell]), metrics):
+            estimate = analysis.layout.estimates.average([cell], score, metric)
+            numbers = [*value_and_bounds(estimate), estimate.n, estimate.in_bins]
+            yield [cell.model, cell.task, cell.seed, score, metric, *numbers]
+
+
+def _average_rows(analysis: Analysis) -> Rows:
+    """Yield every scope's averages on its own items, and each model's on each subset of them."""
+    groups = {"own": analysis.layout.all_scopes}
+    for name, layout in analysis.subsets.items():
+        groups[name] = layout.by_model
+    return _scope_rows("items", groups)
+
+
+def _rule_rows(analysis: Analysis) -> Rows:
+    """Yield each model's averages under each other grading rule."""
+    groups = {rule: layout.by_model for rule, layout in analysis.by_rule.items()}
+    return _scope_rows("rule", groups)
+
+
+def _scope_rows(group_column: str, groups: dict[str, list[Scope]]) -> Rows:
+    """Yield every metric of some groups of scopes, with the group's name in `group_column`."""
+    header = f"model,task,{group_column},score,metric,value,low,high,sd,n,cells,note,n_in_bins"
+    yield header.split(",")
+    metrics = (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)
+    for group, scopes in groups.items():
+        for scope in scopes:
+            note = f"Set apart: {scope.apart}." if scope.apart else " ".join(scope.remarks)
+            for score, metric in _score_metric_pairs(scope.scores, metrics):
+                estimate = scope.estimate(score, metric)
+                names = [scope.model, scope.task, group, score, metric]
+                numbers = [*value_and_bounds(estimate), estimate.sd, estimate.n, estimate.cells]
+                yield [*names, *numbers, note, estimate.in_bins]
+
+
+SCORES_AND_LENGTH = Topic(
+    _scores_section, results={"metrics": _metric_rows, "averages": _average_rows}
+)
+LIKE_FOR_LIKE = _subset_topic(
+    "like_for_like",
+    "Like for like",
+    "Some scores cover only some items. Here every score is on the items that all cover.",
+)
+WITHOUT_FORCED = _subset_topic(
+    "unforced",
+    "Without forced answers",
+    "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
+    "protocol leaves out what hits a budget.",
+)
+WITH_TRUNCATED = _subset_topic(
+    "with_truncated",
+    "With truncated answers",
+    "The paper's protocol leaves out unfinished answers, but a stock task judges them like any "
+    "other, and some tasks are meant to end at their budget. Here they count, by its verdict.",
+)
+OTHER_RULES = Topic(_other_rules_section, results={"rules": _rule_rows})

@@ -1,0 +1,49 @@
+"""Make all files of a report, on several cores, and write them into its folder."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.report.content.answers import answer_table
+from lm_eval_uspace.report.content.document import Document
+from lm_eval_uspace.report.content.drawing import STYLE
+from lm_eval_uspace.report.content.sections import build_document
+from lm_eval_uspace.report.views import Views, view_names
+from lm_eval_uspace.report.write.csv_files import csv_file
+from lm_eval_uspace.report.write.folder import plot_folder_files, write_folder
+from lm_eval_uspace.report.write.latex import latex_tables
+from lm_eval_uspace.report.write.page import html_page
+from lm_eval_uspace.report.write.plot_files import add_small_font, render_plot
+from lm_eval_uspace.report.write.text import markdown_report
+from lm_eval_uspace.utils.parallel import in_parallel
+
+
+def write_report(out: Path, analysis: Analysis, views: Views) -> Document:
+    """Write the page, the tables, the plots and the CSV files. Return the report's content."""
+    add_small_font()
+    # The content comes first. It computes the results, which the forked processes then inherit.
+    with rc_context(STYLE):
+        content = build_document(analysis)
+    csv_jobs = {f"{name}.csv": partial(_csv_text, views, name) for name in view_names()}
+    texts = in_parallel("Tables", csv_jobs)
+
+    # The page's table of answers is as slow as several plots, so it is made beside them.
+    jobs: dict[Any, Callable[[], Any]] = {"answers": partial(answer_table, analysis.layout)}
+    jobs |= {plot: partial(render_plot, plot) for _, plot in content.titled_plots()}
+    plot_files = in_parallel("Drawing", jobs)
+    answers = plot_files.pop("answers")
+
+    texts["tables.md"] = markdown_report(content)
+    texts["report.html"] = html_page(content, answers, plot_files)
+    texts["tables.tex"] = latex_tables(content.printable_tables)
+    files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    write_folder(out, files | plot_folder_files(content, plot_files))
+    return content
+
+
+def _csv_text(views: Views, name: str) -> str:
+    return csv_file(f"{name}.csv", views[name])
