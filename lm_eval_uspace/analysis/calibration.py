@@ -36,7 +36,7 @@ from lm_eval_uspace.analysis.stats.risk import (
 )
 from lm_eval_uspace.analysis.table import RecordedCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
-from lm_eval_uspace.data.prompts import WORDINGS
+from lm_eval_uspace.data.prompts import wording_of
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import confidence_level, counted, join_with_and, percent
@@ -268,7 +268,7 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
     is_users_file = cell.items.source.startswith(OWN_FILE_PREFIX)
     if is_users_file and cell.run.settings.imported_from and not cell.items.wording:
         return []
-    return [(kind, cell.items.wording or WORDINGS[kind])]
+    return [(kind, wording_of(answer.item, cell.items.wording))]
 
 
 def _budgets(cells: list[ScoredCell]) -> list[int]:

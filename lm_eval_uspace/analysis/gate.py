@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_eval_uspace.analysis.gate_conditions import GateConditions
+from lm_eval_uspace.analysis.gate_wordings import worded_prompt
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
 from lm_eval_uspace.api.reply import Reply
-from lm_eval_uspace.data.prompts import fill_wording
 from lm_eval_uspace.scores.registry import SCORES, Scores, score
 from lm_eval_uspace.sources.chat.live import is_completion, live_trace
 from lm_eval_uspace.store import legacy
@@ -126,34 +126,43 @@ class Gate:
         return self._for_each(scores, lambda decision: decision.reason, object)
 
     def prompt(
-        self, question: str, options: Sequence[str] = (), *, subject: str = "", kind: str = ""
-    ) -> str:
+        self,
+        question: str | Sequence[Json],
+        options: Sequence[str] = (),
+        *,
+        subject: str = "",
+        kind: str = "",
+        context: str | Sequence[str] | None = None,
+        **columns: object,
+    ) -> Any:
         """Return the question in the wording that the gate holds for.
 
         Args:
-            question: The user's text.
+            question: The user's text, or chat messages that end with the user's.
             options, subject: For multiple choice.
-            kind: `short` or `math`, if the gate holds for both in different wordings.
+            kind: `short` or `math`, if the gate holds for both in different wordings. `yes_no` or
+                `sentence` says which a short question is, in place of a guess from its form.
+            context: The passage, or a list of passages, if the labelled questions had one.
+            **columns: A value for each further column that the wording places.
 
         Returns:
-            The user turn to send.
+            The user turn to send. For chat messages, the list of messages to send.
         """
         if not self.promise.wordings:
             raise UspaceError(
                 "This gate was made from a table, a stock task or answers without their prompts, "
                 "so it knows no wording. Ask just as the labelled questions were asked."
             )
-        usual_kinds = ["choice"] if len(options) else ["short", "math"]
-        kinds = [kind] if kind else usual_kinds
-        known_kinds = dict.fromkeys(known for known, _ in self.promise.wordings)
-        wordings = {wording for known, wording in self.promise.wordings if known in kinds}
-        if len(wordings) != 1 or isinstance(options, str) or (kind == "choice" and not options):
-            raise UspaceError(
-                f"This gate holds for {join_with_and(known_kinds)} questions. Pass a list "
-                'of options for multiple choice and none otherwise, and kind="math" or '
-                'kind="short" to choose between those.'
-            )
-        return fill_wording(wordings.pop(), question, options, subject)
+        return worded_prompt(
+            self.promise.wordings,
+            question,
+            options=options,
+            subject=subject,
+            kind=kind,
+            context=context,
+            columns=columns,
+            is_imported=bool(self.promise.requests),
+        )
 
     def decide(self, answer: Any) -> Decision:
         """Decide on one answer, in any form that `probability` takes but a DataFrame."""

@@ -83,10 +83,11 @@ def worded_prompt(
         raise _other_kind_error(wordings)
     (wording,) = candidates
 
-    text_by_field = {field_name(column): str(value) for column, value in columns.items()}
+    text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
     placed = set(field_names(wording)).difference(OUR_FIELDS)
     is_missing = not placed.issubset(text_by_field) and not is_imported
-    if is_missing or not placed.issuperset(text_by_field):
+    has_unknown = not placed.issuperset(text_by_field)
+    if is_missing or has_unknown:
         wanted = join_with_and([f"{name}=" for name in sorted(placed)]) or "no further column"
         raise UspaceError(f"This gate's wording takes {wanted}. Pass just that.")
 

@@ -1,0 +1,80 @@
+"""A gate words a new question as the labelled ones were, with passages and conversations too."""
+
+import json
+
+import pytest
+
+from lm_eval_uspace import UspaceError
+from lm_eval_uspace.analysis.gate_wordings import has_wording, worded_prompt
+from lm_eval_uspace.data.loading import load_items
+from lm_eval_uspace.data.prompts import conversation_item, wording_of
+
+KILN = "The kiln burns beech."
+BOAT = [
+    {"role": "user", "content": "My boat is Heron."},
+    {"role": "assistant", "content": "Noted."},
+    {"role": "user", "content": "What is my boat?"},
+]
+ROWS = [
+    {"question": "Which wood?", "answer": "beech"},
+    {"question": "Which wood?", "answer": "beech", "context": KILN},
+    {"question": "Is it oak?", "answer": "no"},
+    {"question": "Is it oak or beech?", "answer": "beech", "context": KILN},
+    {"question": "Is it oak?", "answer": "no", "context": KILN},
+    {"question": "Which?", "answer": "B", "options": ["oak", "beech"], "context": KILN},
+    {"question": BOAT, "answer": "Heron"},
+]
+
+
+def labelled(folder, rows, **settings):
+    """Return the rows' items, and the wordings that a gate made from them would store."""
+    (folder / "q.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    items, item_set = load_items("custom", file=folder / "q.jsonl", **settings)
+    wordings = sorted({(item.kind, wording_of(item, item_set.wording)) for item in items})
+    return items, wordings
+
+
+def prompt(wordings, question, options=(), context=None, **columns):
+    defaults = {"subject": "", "kind": "", "is_imported": False}
+    return worded_prompt(
+        wordings, question, options=options, context=context, columns=columns, **defaults
+    )
+
+
+def as_asked(text):
+    """Return the item of a live request, of which only the whole prompt is known."""
+    return conversation_item("", [{"role": "user", "content": text}])
+
+
+@pytest.mark.parametrize("own_wording", [None, "At {shop}: {question}"])
+def test_each_labelled_question_is_worded_again_as_it_was_asked(tmp_path, own_wording):
+    rows = [{**row, "shop": "Tern"} for row in ROWS]
+    items, wordings = labelled(tmp_path, rows, prompt=own_wording)
+    texts = [wording for _, wording in wordings]
+    for item in items:
+        question = [*item.history, {**BOAT[-1]}] if item.messages else item.question
+        worded = prompt(wordings, question, item.options, item.context or None, **item.columns)
+        assert worded == (list(item.messages) if item.messages else item.prompt)
+        assert has_wording(item, texts)
+        assert has_wording(as_asked(item.prompt), texts)
+
+
+def test_a_gate_for_passages_does_not_hold_without_one_nor_the_reverse(tmp_path):
+    (with_passage,), passage_wordings = labelled(tmp_path, [{**ROWS[1], "kind": "math"}])
+    (plain,), plain_wordings = labelled(tmp_path, [{**ROWS[0], "kind": "math"}])
+
+    for item, wordings in ((plain, passage_wordings), (with_passage, plain_wordings)):
+        texts = [wording for _, wording in wordings]
+        assert not has_wording(item, texts)
+        assert not has_wording(as_asked(item.prompt), texts)
+    with pytest.raises(UspaceError, match="Pass it as context="):
+        prompt(passage_wordings, "Which wood?")
+    with pytest.raises(UspaceError, match="Drop context="):
+        prompt(plain_wordings, "Which wood?", context=KILN)
+
+
+def test_a_placed_column_must_be_given_and_no_other(tmp_path):
+    _, wordings = labelled(tmp_path, [{**ROWS[0], "shop": "Tern"}], prompt="{shop}: {question}")
+    for columns in ({}, {"shop": "Tern", "town": "Marlow"}):
+        with pytest.raises(UspaceError, match="takes shop="):
+            prompt(wordings, "Which wood?", **columns)
