@@ -16,7 +16,6 @@ from lm_eval_uspace.analysis.numbers.agreement import agreements, is_disputed, r
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_scopes
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
-from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.grading.grader import FIRST_METRIC, HOW_TO_LABEL, NO_VERDICT
 from lm_eval_uspace.grading.judge import JUDGE_FAILED
@@ -52,30 +51,38 @@ def other_rules_answer(analysis: Analysis) -> list[str]:
     for scope in analysis.layout.by_model:
         lead = analysis.lead(scope)  # U-Lens, or else the best score, against length.
         if lead and not lead.result.reason and len(rules_of(scope.cells)) > 1:
-            sentences[scope.name] = _under_other_rules(scope, lead, analysis)
+            sentences[scope.name] = _under_other_rules(lead, analysis)
     paragraphs = paragraphs_by_scope(sentences, named=len(analysis.layout.by_model) > 1)
     return paragraphs or ["There is no finding to hold against another rule."]
 
 
-def _under_other_rules(scope: Scope, lead: ScoreComparison, analysis: Analysis) -> list[str]:
-    """Repeat the comparison `lead` under each other rule, and describe the results."""
+def repeat_under_other_rules(
+    comparison: ScoreComparison, analysis: Analysis
+) -> dict[str, ScoreComparison]:
+    """Repeat a comparison of two scores under each rule that changes any of its verdicts."""
     # Only one pair is repeated, but its interval is widened for as many comparisons as before.
-    n_comparisons = lead.family.chosen_from or len(lead.family.pairs)
-    family = replace(lead.family, pairs=[lead.pair], chosen_from=n_comparisons)
-    sentences = []
-    same_verdict = True
+    n_comparisons = comparison.family.chosen_from or len(comparison.family.pairs)
+    family = replace(comparison.family, pairs=[comparison.pair], chosen_from=n_comparisons)
+    repeated = {}
     for rule, layout in analysis.by_rule.items():
         for regraded in layout.by_model:
-            if regraded.name != scope.name:
-                continue
-            (comparison,) = compare_scopes(family, [regraded])
-            if comparison.result.verdict != lead.result.verdict:
-                same_verdict = False
-            accuracy = percent(regraded.estimate(ANSWERS, "acc").value)
-            sentences.append(
-                f"Under {rule}, the accuracy is {accuracy}% and the gap is {gap_text(comparison)}: "
-                f"{short_verdict(comparison).lower()}."
-            )
+            if regraded.name == comparison.scope.name:
+                (repeated[rule],) = compare_scopes(family, [regraded])
+    return repeated
+
+
+def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> list[str]:
+    """Repeat the comparison `lead` under each other rule, and describe the results."""
+    sentences = []
+    same_verdict = True
+    for rule, comparison in repeat_under_other_rules(lead, analysis).items():
+        if comparison.result.verdict != lead.result.verdict:
+            same_verdict = False
+        accuracy = percent(comparison.scope.estimate(ANSWERS, "acc").value)
+        sentences.append(
+            f"Under {rule}, the accuracy is {accuracy}% and the gap is {gap_text(comparison)}: "
+            f"{short_verdict(comparison).lower()}."
+        )
     if not sentences:
         return ["Yes. No other rule changes a verdict."]
     subject = f"Whether {score_title(lead.pair.first)} beats Length"

@@ -12,6 +12,7 @@ from dataclasses import replace
 from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.numbers.agreement import is_disputed
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking
 from lm_eval_uspace.analysis.numbers.scopes import Scope
@@ -27,6 +28,7 @@ from lm_eval_uspace.report.content.findings import (
     sample_sentences,
     undecided_sentences,
 )
+from lm_eval_uspace.report.content.grading import repeat_under_other_rules
 from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
     NO_WARNING,
@@ -51,7 +53,8 @@ BEATS_LENGTH_QUESTION = "Does the best score beat length?"
 TRUST_QUESTION = "Can this run be trusted?"
 # With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
 _FEWEST_OF_EACH = 30
-# Disputes get a warning from this share of the rarer class (right or wrong), on which AUROC rests.
+# Disputes get a warning at this share of all answers, or of the rarer class (right or wrong), on
+# which AUROC rests.
 _MANY_DISPUTES = 0.1
 
 
@@ -255,18 +258,45 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     has_weak_control = scope.uncontrolled or not bins_hold_enough
     if has_weak_control and not scope.is_equally_long:
         yield "There are too few answers, or too many of one length, for a full length control."
+    if lead and not lead.result.reason:
+        yield from _rule_dependence_warnings(lead, analysis)
+    yield from _dispute_warnings(cells)
+    if any(facts.retokenised for _, facts in scope.recorded):
+        yield "Some answers came as text and were tokenised again."
+
+
+def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iterator[str]:
+    """Warn if another grading rule gives the leading comparison another verdict."""
+    for rule, comparison in repeat_under_other_rules(lead, analysis).items():
+        if comparison.result.verdict != lead.result.verdict:
+            yield (
+                f"Whether {score_title(lead.pair.first)} beats Length changes with the grading "
+                f"rule. Under {rule}: {short_verdict(comparison).lower()}."
+            )
+
+
+def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
+    """Warn if the rules disagree on many of a cell's answers, or on many of the rarer class."""
+    for cell in cells:
+        n_disputed = sum(is_disputed(answer) for answer in cell.answers)
+        if n_disputed > _MANY_DISPUTES * len(cell.answers):
+            place = f" in {cell.name}" if len(cells) > 1 else ""
+            yield (
+                f"The grading rules disagree on {n_disputed:,} of "
+                f"{counted(len(cell.answers), 'answer')}{place}."
+            )
+            return
     n_disputed = sum(_count_disputes(cell) for cell in cells)
     n_rarer = sum(_rarer_class_size(cell) for cell in cells)
     if n_disputed and n_disputed >= _MANY_DISPUTES * n_rarer:
         yield f"The grading rules disagree on {counted(n_disputed, 'answer')}."
-    if any(facts.retokenised for _, facts in scope.recorded):
-        yield "Some answers came as text and were tokenised again."
 
 
 def _count_disputes(cell: ScoredCell) -> int:
     """Count the answers on which the grading rules disagree.
 
-    The `paper` rule counts only if it is in use. Its known mistakes cast no doubt on other rules.
+    The `paper` rule counts only if it is in use. A few of its known mistakes cast no doubt on
+    other rules.
     """
     ignored_rule = None if cell.info.rule_in_use == PAPER_RULE else PAPER_RULE
     return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)
