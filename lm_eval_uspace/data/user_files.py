@@ -1,7 +1,7 @@
 """Read a user's file, gzipped or not, as bytes, as text or as JSON objects.
 
-The messages of `check_size` and `decode` do not name the file. `naming_errors`, or the caller, puts
-its path in front of them.
+The messages of `check_size`, `decode` and `text_chunks` do not name the file. `naming_errors`, or
+the caller, puts its path in front of them.
 """
 
 import gzip
@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
+from io import BufferedIOBase, TextIOWrapper
 from pathlib import Path
 
 from lm_eval_uspace.data.tables.formats import json_values
@@ -25,9 +25,14 @@ Records = Iterator[tuple[str, Json]]
 
 _MIB = 2**20
 _GIB = 2**30
-MOST_JSON_BYTES = 2 * _GIB
 MOST_TEXT_BYTES = 256 * _MIB
 _CHUNK_BYTES = 16 * _MIB
+_CHUNK_CHARACTERS = 4 * _MIB
+_LONGEST_LINE_END = 64 * _MIB
+"""How many characters a chunk of text grows by at most, in order to end where a line ends."""
+# The error handler "surrogateescape" decodes an invalid byte as this character plus its value.
+_ESCAPED_BYTES_START = 0xDC00
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _GZIP_SIGNATURE = b"\x1f\x8b"
 
 
@@ -82,6 +87,26 @@ def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE
     return re.sub("\r\n?", "\n", text)
 
 
+def text_chunks(path: Path) -> Iterator[str]:
+    """Yield the text of a Unicode file in chunks, with every line ending as a plain newline."""
+    with open_bytes(path) as file:
+        encoding = json.detect_encoding(file.read(4))  # The first four bytes show it.
+        file.seek(0)
+        text = TextIOWrapper(file, encoding, errors="surrogateescape")  # type: ignore[type-var]
+        first_line = 1
+        while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_LONGEST_LINE_END):
+            invalid = None if chunk.isascii() else _ESCAPED_BYTE.search(chunk)
+            if invalid:
+                line = first_line + chunk.count("\n", 0, invalid.start())
+                byte = ord(invalid[0]) - _ESCAPED_BYTES_START
+                raise UspaceError(
+                    f"line {line}: the byte 0x{byte:02x} is not valid in {encoding.upper()}. "
+                    f"{SAVE_AS_UTF8}."
+                )
+            first_line += chunk.count("\n")
+            yield chunk
+
+
 @contextmanager
 def naming_errors(path: Path) -> Iterator[None]:
     """Turn an error in reading a file into a `UspaceError` that names the file."""
@@ -89,7 +114,7 @@ def naming_errors(path: Path) -> Iterator[None]:
         yield
     except UspaceError as error:
         raise UspaceError(f"{path}, {error}") from error
-    except READ_ERRORS as error:
+    except (*READ_ERRORS, UnicodeError) as error:
         raise UspaceError(f"Cannot read {path} ({error}). Check the path.") from error
 
 
@@ -100,10 +125,13 @@ def read_text(path: Path) -> str:
 
 
 def read_records(path: Path) -> Records:
-    """Yield `(place, object)` for each object in a JSON or JSONL file. `place` is for messages."""
+    """Yield `(place, object)` for each object in a JSON or JSONL file of any size.
+
+    `place` names the file and line, for messages.
+    """
     with naming_errors(path):
-        text = decode(read_bytes(path, MOST_JSON_BYTES))
-        for line, value in json_values(text, json.JSONDecoder()):
+        for line, value in json_values(text_chunks(path), json.JSONDecoder()):
             if not isinstance(value, dict):
                 raise UspaceError(f"line {line}: this is no JSON object. Write one on each line.")
             yield f"{path}, line {line}", value
+            del value  # It can be large, so it is freed before the next one is read.

@@ -9,8 +9,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from lm_eval_uspace.data.tables.table import ColumnSpec
@@ -32,7 +32,10 @@ _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
 _LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
 # Excel's escape for a carriage return, and the time that Python adds to a plain date.
 _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
-_PARQUET_BATCH_ROWS = 64
+_PARQUET_BATCH_ROWS = 16
+_PARQUET_BUFFER_BYTES = 2**20
+_LONGEST_JSON_WORD = len("-Infinity")
+"""An error this near the end of a text may only mean that the text ends within a word."""
 _JsonObject = tuple[tuple[str, Any], ...]
 """A JSON object as `json_rows` decodes it: its keys and values in pairs."""
 
@@ -70,9 +73,14 @@ def _rank_as_header(columns: ColumnSpec, fields: Sequence[str], line_index: int)
     )
 
 
-def delimited_rows(text: str, columns: ColumnSpec) -> tuple[str, Iterator[RawRow]]:
-    """Parse a CSV file with any of the usual delimiters, and return the delimiter and the rows."""
-    # The last entry of `lines` is all the rest of the file.
+def delimited_rows(
+    text: str, columns: ColumnSpec, rest: Iterable[str] = ()
+) -> tuple[str, Iterator[RawRow]]:
+    """Parse a CSV file with any of the usual delimiters, and return the delimiter and the rows.
+
+    `text` is the file, or its start if `rest` yields the remainder in chunks.
+    """
+    # The last entry of `lines` is all the rest of the text.
     lines = text.split("\n", maxsplit=HEADER_WITHIN_LINES)
     candidates = []
     for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
@@ -82,9 +90,9 @@ def delimited_rows(text: str, columns: ColumnSpec) -> tuple[str, Iterator[RawRow
                 candidates.append((rank, index, delimiter, fields))
     _, header_index, delimiter, header = max(candidates)
 
-    table_text = _without_r_missing_values("\n".join(lines[header_index:]))
+    table_text = "\n".join(lines[header_index:])
     reader = csv.reader(
-        io.StringIO(table_text),
+        _csv_lines(table_text, iter(rest)),
         delimiter=delimiter,
         skipinitialspace=f"{delimiter} " in lines[header_index],
         strict=True,  # Otherwise one stray quotation mark would swallow all the rows below it.
@@ -104,6 +112,20 @@ def delimited_rows(text: str, columns: ColumnSpec) -> tuple[str, Iterator[RawRow
             ) from error
 
     return delimiter, rows()
+
+
+def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
+    """Yield the lines of a CSV file that begins with `text` and goes on in the chunks `rest`."""
+    second_chunk = next(rest, "")
+    if not second_chunk:  # Only a whole file can show that R wrote it.
+        text = _without_r_missing_values(text)
+    unfinished_line = ""
+    for chunk in chain([text, second_chunk], rest):
+        *lines, unfinished_line = (unfinished_line + chunk).split("\n")
+        for line in lines:
+            yield line + "\n"
+    if unfinished_line:
+        yield unfinished_line
 
 
 def _without_r_missing_values(text: str) -> str:
@@ -128,7 +150,7 @@ class _SheetTable(NamedTuple):
     """Higher is better: a sheet that lacks fewer required columns, and then a visible one."""
 
 
-def workbook_rows(file: io.BytesIO, columns: ColumnSpec) -> Iterator[RawRow]:
+def workbook_rows(file: io.BufferedIOBase, columns: ColumnSpec) -> Iterator[RawRow]:
     """Yield the rows of the one sheet in an xlsx workbook that holds the table."""
     import openpyxl  # Imported here, since it is slow to load.
 
@@ -179,19 +201,21 @@ def _cell_text(cell: Any) -> str:
     return _XLSX_NOISE.sub("", str(value))
 
 
-def parquet_rows(file: io.BytesIO) -> Iterator[RawRow]:
+def parquet_rows(file: io.BufferedIOBase) -> Iterator[RawRow]:
     """Yield the rows of a Parquet file. A row's number stands in for its line."""
     from pyarrow.parquet import ParquetFile  # Imported here, since it is slow to load.
 
     row_number = 0
-    for batch in ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS):
+    # With these options, a row group is read in pieces and not all at once.
+    parquet = ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
+    for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS):
         for row in batch.to_pylist():
             row_number += 1
             yield RawRow(row_number, list(row), list(row.values()))
 
 
-def json_rows(text: str, nested_under: Sequence[str] = ()) -> Iterator[RawRow]:
-    """Yield the rows of a JSON or JSONL file.
+def json_rows(chunks: Iterable[str], nested_under: Sequence[str] = ()) -> Iterator[RawRow]:
+    """Yield the rows of a JSON or JSONL file, given its text in one or more chunks.
 
     The rows are objects, one to a line or all in one array. The file may instead be one object of
     whole columns, as pandas saves by default: {"question": {"0": "Who?", "1": "When?"}, ...}.
@@ -203,7 +227,7 @@ def json_rows(text: str, nested_under: Sequence[str] = ()) -> Iterator[RawRow]:
     # (key, value) pairs, since a dictionary would hide a key that appears twice.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=tuple)
     n_nested_rows = 0
-    for line, pairs in json_values(text, decoder):
+    for line, pairs in json_values(chunks, decoder):
         if not isinstance(pairs, tuple):
             raise UspaceError(f'line {line}: a row must be an object, {{"name": value}}.')
         if _nesting_key(pairs, nested_under):
@@ -251,24 +275,65 @@ def _nested_rows(pairs: _JsonObject, nested_under: Sequence[str]) -> Iterator[di
             yield values | row
 
 
-def json_values(text: str, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
-    """Yield `(line, value)` for JSON values that follow one another or form an array of objects."""
-    line = 1
-    value_start = 0
-    value_end = 0
-    while True:
-        gap = _BETWEEN_JSON_VALUES.match(text, value_end)
-        if gap is None or gap.end() == len(text):
-            break
-        line += text.count("\n", value_start, gap.end())
-        value_start = gap.end()
-        try:
-            value, value_end = decoder.raw_decode(text, value_start)
-        except (json.JSONDecodeError, RecursionError) as error:
-            fix = "Write one object per line, with double quotation marks and backslashes doubled"
-            raise UspaceError(f"line {line}: this is not valid JSON ({error}). {fix}.") from error
-        yield line, value
+def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
+    """Yield `(line, value)` for JSON values that follow one another or form an array of objects.
 
+    The text comes in chunks, which may end anywhere. Only what is not yet parsed stays in memory.
+    """
+    unread = iter(chunks)
+    text = next(unread, "")
     opens_array = re.match(rf"{JSON_GAP}\[", text)
-    if opens_array and "]" not in text[value_end:]:
+    position = 0  # Where the previous value ends in `text`.
+    line = 1  # The line of `position`.
+    while True:
+        gap = _BETWEEN_JSON_VALUES.match(text, position)
+        assert gap  # The pattern also matches an empty gap.
+        start_line = line + text.count("\n", position, gap.end())
+        try:
+            value, end = decoder.raw_decode(text, gap.end())
+        except (json.JSONDecodeError, RecursionError) as error:
+            # Doubling the text keeps the time for a long value in proportion to its length.
+            more = _read_at_least(unread, len(text) - position) if _is_cut_off(error) else ""
+            if more:
+                text = text[position:] + more
+                position = 0
+                continue
+            if gap.end() == len(text):
+                break
+            raise _invalid_json(error, start_line, gap.end()) from error
+        line = start_line + text.count("\n", gap.end(), end)
+        position = end
+        yield start_line, value
+        del value  # It can be large, so it is freed before the next one is built.
+
+    if opens_array and "]" not in text[position:]:
         raise UspaceError("it opens with [ but does not end with ]. Is it cut short?")
+
+
+def _is_cut_off(error: Exception) -> bool:
+    """Return whether a parser's error may be due only to the text ending too soon."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    is_at_end = len(error.doc) - error.pos <= _LONGEST_JSON_WORD
+    return is_at_end or error.msg.startswith("Unterminated string")
+
+
+def _read_at_least(chunks: Iterator[str], n_characters: int) -> str:
+    """Join the next chunks until they have more than this many characters, or none is left."""
+    parts = []
+    for chunk in chunks:
+        parts.append(chunk)
+        n_characters -= len(chunk)
+        if n_characters < 0:
+            break
+    return "".join(parts)
+
+
+def _invalid_json(error: Exception, line: int, start: int) -> UspaceError:
+    """Return the error for a value that begins on this line, at index `start` of the text."""
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):  # Its own line number counts only the chunk.
+        error_line = line + error.doc.count("\n", start, error.pos)
+        cause = f"{error.msg}: line {error_line} column {error.colno}"
+    fix = "Write one object per line, with double quotation marks and backslashes doubled"
+    return UspaceError(f"line {line}: this is not valid JSON ({cause}). {fix}.")

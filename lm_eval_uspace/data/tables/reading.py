@@ -1,8 +1,8 @@
 """Read a user's table from a file of any supported format, within limits on its size.
 
 `read_table` tells the format from the content, and calls that format's parser in `formats.py`.
-`_TableBuilder` checks the parsed rows and collects them into a `Table`. The errors raised here
-call the file "it" or start with a line number, and `_open_table_file` puts the path before them.
+`TableBuilder` checks the parsed rows and collects them into a `Table`. The errors raised here
+call the file "it" or start with a line number, and `naming_table_errors` adds the path.
 """
 
 import csv
@@ -24,15 +24,19 @@ logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 256 * 2**20
 MAX_VALUE_CHARACTERS = 1_000_000
 MAX_COLUMNS = 1000
-_SAVE_AS = 'Save it as "CSV UTF-8", TSV, JSONL, xlsx or Parquet.'
+SAVE_AS = 'Save it as "CSV UTF-8", TSV, JSONL, xlsx or Parquet.'
 _NAME_ENCODING = (
     'Save it as "CSV UTF-8", or name its encoding, such as cp1252 for Western Windows: '
     "`encoding` in --metadata for questions, and --encoding for scores and labels"
 )
-_ZIP_SIGNATURE = b"PK\3\4"  # An xlsx file is a zip archive.
-_PARQUET_SIGNATURE = b"PAR1"
+ZIP_SIGNATURE = b"PK\3\4"  # An xlsx file is a zip archive.
+PARQUET_SIGNATURE = b"PAR1"
 # The start of a JSON table: "{" or "[{", perhaps after comments.
-_JSON_START = re.compile(formats.JSON_GAP + r"(\[\s*)?\{")
+JSON_START = re.compile(formats.JSON_GAP + r"(\[\s*)?\{")
+
+
+class MissingColumnError(UspaceError):
+    """A table lacks a required column."""
 
 
 def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> Table:
@@ -43,25 +47,25 @@ def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> 
         columns: The columns that the table must have, and the user's own names for any of them.
         encoding: The encoding of a text file, if that is not Unicode.
     """
-    with _open_table_file(path) as data:
-        file_format, raw_rows = _parse(data, columns, encoding)
-        return _TableBuilder(path, file_format, columns).build(raw_rows)
-
-
-@contextmanager
-def _open_table_file(path: Path) -> Iterator[bytearray]:
-    """Yield a file's bytes, and turn any error in the block into one that names the file."""
-    # The csv module's limit on a field applies to the whole process, so it is put back afterwards.
-    previous_limit = csv.field_size_limit(MAX_FILE_BYTES)
-    try:
+    with naming_table_errors(path):
         data = read_bytes(path, MAX_FILE_BYTES)
         if not data.strip():
             raise UspaceError("it is empty.")
-        yield data
+        file_format, raw_rows = _parse(data, columns, encoding)
+        return TableBuilder(path, file_format, columns).build(raw_rows)
+
+
+@contextmanager
+def naming_table_errors(path: Path) -> Iterator[None]:
+    """Allow long CSV values within the block, and turn any error into one that names the file."""
+    # The csv module's limit on a field applies to the whole process, so it is put back afterwards.
+    previous_limit = csv.field_size_limit(MAX_FILE_BYTES)
+    try:
+        yield
     except UspaceError as error:
-        raise UspaceError(f"{path}, {error}") from error
+        raise type(error)(f"{path}, {error}") from error
     except Exception as error:  # Each format's library has errors of its own.
-        raise UspaceError(f"Cannot read {path} ({error}). Check the path. {_SAVE_AS}") from error
+        raise UspaceError(f"Cannot read {path} ({error}). Check the path. {SAVE_AS}") from error
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -70,36 +74,39 @@ def _parse(
     data: bytearray, columns: ColumnSpec, encoding: str | None
 ) -> tuple[str, Iterator[formats.RawRow]]:
     """Return the file's format and its rows. The format of a CSV file is its delimiter."""
-    if data.startswith(_ZIP_SIGNATURE):
+    if data.startswith(ZIP_SIGNATURE):
         members = ZipFile(io.BytesIO(data)).filelist
         check_size(sum(member.file_size for member in members), MAX_FILE_BYTES)
         return "xlsx", formats.workbook_rows(io.BytesIO(data), columns)
-    if data.startswith(_PARQUET_SIGNATURE):
+    if data.startswith(PARQUET_SIGNATURE):
         return "parquet", formats.parquet_rows(io.BytesIO(data))
 
     text = decode(data, encoding, fix=_NAME_ENCODING)
     if "\0" in text:
-        raise UspaceError(f"it is not text. {_SAVE_AS}")
-    if _JSON_START.match(text):
-        return "json", formats.json_rows(text, columns.nested_under)
+        raise UspaceError(f"it is not text. {SAVE_AS}")
+    if JSON_START.match(text):
+        return "json", formats.json_rows([text], columns.nested_under)
     return formats.delimited_rows(text, columns)
 
 
-class _TableBuilder:
+class TableBuilder:
     """Checks the parsed rows of one file, and collects them into a `Table`.
 
     Most formats have one header. In JSON each row brings its own keys, so the header can change
-    from row to row, and the table gets the columns of all rows.
+    from row to row, and the table gets the columns of all rows. `is_limited` says whether
+    the limits on the size apply, which only a table that is held in memory needs.
     """
 
-    def __init__(self, path: Path, file_format: str, columns: ColumnSpec) -> None:
+    def __init__(
+        self, path: Path, file_format: str, columns: ColumnSpec, *, is_limited: bool = True
+    ) -> None:
+        self._is_limited = is_limited
         self._path = path
         self._file_format = file_format
         self._has_one_header = file_format != "json"
         self._columns = columns
 
         # What has been collected so far.
-        self._rows: list[Row] = []
         self._blank_row: dict[str, Value] = {}  # Every column, with an empty value.
         self._spelling_by_column: dict[str, str] = {}
         self._mapped_columns: set[str] = set()
@@ -112,23 +119,29 @@ class _TableBuilder:
 
     def build(self, raw_rows: Iterable[formats.RawRow]) -> Table:
         """Return the table, or raise an error if it lacks a required column or has no rows."""
-        for raw_row in raw_rows:
-            if raw_row.names != self._header:
-                self._set_header(raw_row.names, raw_row.line)
-                if self._has_one_header:
-                    self._check_required_columns()
-            self._add_row(raw_row)
-        self._check_required_columns()
-        if not self._rows:
+        rows = list(self.rows(raw_rows))
+        if not rows:
             raise UspaceError("there are column names but no rows. Add some beneath them.")
         return Table(
             path=self._path,
             file_format=self._file_format,
             columns=list(self._blank_row),
-            rows=[Row(row.line, self._blank_row | row.values) for row in self._rows],
+            rows=[Row(row.line, self._blank_row | row.values) for row in rows],
             mapped=self._mapped_columns,
             original_names=self._spelling_by_column,
         )
+
+    def rows(self, raw_rows: Iterable[formats.RawRow]) -> Iterator[Row]:
+        """Check each row and yield it. Raise an error if the table lacks a required column."""
+        for raw_row in raw_rows:
+            if raw_row.names != self._header:
+                self._set_header(raw_row.names, raw_row.line)
+                if self._has_one_header:
+                    self._check_required_columns()
+            row = self._checked_row(raw_row)
+            if row:
+                yield row
+        self._check_required_columns()
 
     def _set_header(self, header: Sequence[str], line: int) -> None:
         self._header = header
@@ -154,14 +167,14 @@ class _TableBuilder:
         missing = self._columns.missing(self._blank_row)
         if missing:
             accepted_names = missing[0]
-            raise UspaceError(
+            raise MissingColumnError(
                 f"there is no column named {' or '.join(map(repr, accepted_names))}, only "
                 f"{list(self._blank_row)!r:.300}. Add it, or name yours: --column "
                 f"{accepted_names[0]}=NAME, or `columns` in --metadata."
             )
 
-    def _add_row(self, raw_row: formats.RawRow) -> None:
-        """Check one row, and keep it unless it is blank or is the header."""
+    def _checked_row(self, raw_row: formats.RawRow) -> Row | None:
+        """Check one row, and return it unless it is blank or is the header."""
         values = [as_value(value) for value in raw_row.values]
         texts = [str(value) for value in values]
         self._check_sizes(texts, raw_row.line)
@@ -170,16 +183,18 @@ class _TableBuilder:
         is_blank = not "".join(texts).strip()
         # The header is the first row of a CSV file, and comes again where two files were joined.
         is_header = self._columns.names(texts[: self._width]) == self._names[: self._width]
-        if not is_blank and not is_header:
-            pairs = zip(self._names, values, strict=False)
-            self._rows.append(Row(raw_row.line, {name: value for name, value in pairs if name}))
+        if is_blank or is_header:
+            return None
+        pairs = zip(self._names, values, strict=False)
+        return Row(raw_row.line, {name: value for name, value in pairs if name})
 
     def _check_sizes(self, texts: list[str], line: int) -> None:
         """Raise an error if the table or a value is too large, or if a row has too many values."""
         lengths = [len(text) for text in texts]
         self._total_characters += sum(lengths)
-        check_size(self._total_characters, MAX_FILE_BYTES)
-        if max(lengths, default=0) > MAX_VALUE_CHARACTERS:
+        if self._is_limited:
+            check_size(self._total_characters, MAX_FILE_BYTES)
+        if self._is_limited and max(lengths, default=0) > MAX_VALUE_CHARACTERS:
             raise UspaceError(f"line {line}: a value is over the limit of 1,000,000 characters.")
         extra_text = "".join(texts[self._width :]).strip()
         if self._has_one_header and extra_text:
