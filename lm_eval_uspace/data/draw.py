@@ -13,6 +13,8 @@ from lm_eval_uspace.utils.files import digest
 _PAPER_SEED = 42
 _SEED_HEX_DIGITS = 15
 """Fifteen hexadecimal digits are 60 bits, which fit a signed 64-bit seed."""
+_MOST_SAMPLES = 10_000
+"""How many samples of a question `sample_seed` keeps apart from those of the next seed."""
 
 
 def draw(stratum_of: Mapping[str, str], n: int, key: str) -> list[str]:
@@ -69,6 +71,19 @@ def shuffle_key(item_id: str) -> bytes:
     The key is unrelated to the item's content, so the first N items are always a fair sample.
     """
     return hashlib.sha256(f"order:{item_id}".encode()).digest()
+
+
+def sample_seed(seed: int, sample: int) -> int:
+    """Return the seed under which one of several samples of a question is stored.
+
+    A run stores one answer for each item and seed, so each sample needs a seed of its own. Sample 0
+    has the run's seed, and the others add their number as four more digits: 7, 70001, 70002. Plain
+    counting (7, 8, 9) would give the same samples to a run with seed 7 and to one with seed 8.
+    """
+    if sample == 0:
+        return seed
+    leading_digits = seed if seed else _MOST_SAMPLES  # A leading 0 would vanish.
+    return leading_digits * _MOST_SAMPLES + sample
 
 
 def stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
