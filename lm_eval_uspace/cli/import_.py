@@ -1,41 +1,48 @@
 """`uspace import PATH...`: make run folders from answers that were generated elsewhere.
 
-The files can be the paper's trace files, saved chat completions, such as the output of a provider's
-batch job, or lm-eval's logged samples. The answers of one model to one task under one seed become
-one `FileSource`, which fills a cell as any other source would. If `--model_args` names the
-weights, the answers are also replayed to compute their signals.
+The files can be a server's saved replies, such as a batch's output or a service's log, a table of
+answers, lm-eval's logged samples, or the paper's trace files. The answers of one model to one task
+under one seed become one `FileSource`, which fills a cell as any other source would. If
+`--model_args` names the weights, the answers are also replayed to compute their signals.
 
 The underscore in this module's name is there because `import` is a Python keyword.
 """
 
 import argparse
 import json
+import logging
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lm_eval_uspace.cli.import_cell import CellImport
 from lm_eval_uspace.cli.reading import path_of
-from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.data.tasks import TaskItems, check_metadata
+from lm_eval_uspace.data.logs import LoggedItem, SampleLog
+from lm_eval_uspace.data.tasks import check_metadata
 from lm_eval_uspace.grading.grader import check_grading, open_cell
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.model.options import parse_args
-from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
-from lm_eval_uspace.sources.files.finding import find_answers
-from lm_eval_uspace.sources.files.from_completions import NO_TASK
+from lm_eval_uspace.sources.files.existing_runs import (
+    continued_run,
+    mixed_settings,
+    stored_system_settings,
+)
+from lm_eval_uspace.sources.files.finding import ImportOptions, find_answers
+from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.sources.files.source import FileSource
-from lm_eval_uspace.sources.fill import MissingAnswersError, fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import requests_for
-from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.store.run import find_run
+from lm_eval_uspace.store.settings import RunSettings, Setup
 from lm_eval_uspace.store.shard import Shard
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.formatting import printable
+from lm_eval_uspace.utils.grouping import group_by
+from lm_eval_uspace.utils.spool import Spool
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=path_of,
         metavar="PATH",
-        help="the authors' trace files, saved chat completions or logged samples; or their folder",
+        help="saved replies, a table of answers, logged samples or trace files; or their folder",
     )
     parser.add_argument(
         "--tasks", metavar="TASK", help="the one task whose items the answers name by id"
@@ -72,6 +79,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the batch was for only some of the task's items, so those that it lacks are not "
         "missing",
     )
+    parser.add_argument(
+        "--rating",
+        metavar="FIELD",
+        help="the field or column with a person's rating of each answer, such as up or down, "
+        "which becomes its label",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -82,120 +95,85 @@ def run(args: argparse.Namespace) -> int:
     model_args = parse_args(args.model_args)
     run_dir = path_of(str(model_args.pop("run_dir", "uspace_runs")))
     shard = Shard.parse(model_args.pop("shard", None))
-    answer_sets = find_answers(args.paths, args.tasks, args.metadata, args.seed)
+    options = ImportOptions(
+        task=args.tasks,
+        metadata=args.metadata,
+        seed=args.seed,
+        rating=args.rating,
+        stored_systems=stored_system_settings(run_dir),
+    )
+    with Spool() as spool:
+        groups = find_answers(args.paths, options, spool, _grade_repeats)
+        _check_grading(args.metadata.get("grading"), groups)
 
-    # Logged samples bring their task's own metrics, and `grading` may name one of those.
-    grading_names = list(RULES)
-    for saved in answer_sets:
-        for logged_item in saved.logged.values():
-            grading_names += logged_item.verdicts
-    check_grading(args.metadata.get("grading"), grading_names)
+        # Check all that can be known without the weights, before anything is written.
+        recorders: dict[str, Any] = {}  # The sources fill this, and share one for each model.
+        setups = {}
+        for saved in groups:
+            source = FileSource(saved, model_args, recorders)
+            setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
+            for items in saved.item_batches(saved.answers):
+                source.check(setups[source], requests_for(replace(saved.task, items=items)))
+        settings = _run_settings(setups, run_dir)
 
-    # Check all that can be known without the weights, before anything is written.
-    recorders: dict[str, Any] = {}  # The sources fill this, and share a recorder for each model.
-    setups = {}
-    for saved in answer_sets:
-        source = FileSource(saved, model_args, recorders)
-        setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
-        answered_part = replace(saved.task, items=[answer.item for answer in saved.answers])
-        source.check(setups[source], requests_for(answered_part))
-
-    folders = []
-    for source, setup in setups.items():
-        for recorder in recorders.values():  # Keep only one model's weights in memory.
-            if recorder is not source.recorder:
-                recorder.unload()
-        imported_run = _import_cell(source, setup, run_dir, shard, is_subset=args.subset)
-        if str(imported_run.path) not in folders:
-            folders.append(str(imported_run.path))
+        folders = []
+        for source, setup in setups.items():
+            for recorder in recorders.values():  # Keep only one model's weights in memory.
+                if recorder is not source.recorder:
+                    recorder.unload()
+            target_run = open_run(run_dir, source, settings[source])
+            CellImport(source, setup, target_run).store(shard, is_subset=args.subset)
+            if str(target_run.path) not in folders:
+                folders.append(str(target_run.path))
     print_safely(f"Next: {shlex.join(['uspace', 'report', *folders])}")
     return 0
 
 
-def _import_cell(
-    source: FileSource, setup: Setup, run_dir: Path, shard: Shard | None, *, is_subset: bool
-) -> Run:
-    """Store one source's answers in their cell, print what happened, and return the run."""
-    saved = source.saved
-    target_run = open_run(run_dir, source, source.settings(setup))
-    cell = open_cell(target_run, saved.task, saved.seed)
+def _grade_repeats(log: SampleLog) -> list[dict[str, LoggedItem]]:
+    """Grade each sample in a log. This loads lm-eval's filters, which no other file needs."""
+    from lm_eval_uspace.harness.repeats import grade_logged_repeats
 
-    answered = [answer.item for answer in saved.answers]
-    failed = list(saved.failed)  # The items that were asked, but have no whole answer.
-    if saved.is_batch and not is_subset:
-        ids_in_files = {item.id for item in answered + failed}
-        failed += _items_lost_from_batch(saved.task, cell, ids_in_files)
-
-    all_ids = shuffled(item.id for item in answered + failed)
-    shard_ids = set(shard.select(all_ids) if shard else all_ids)
-    answered = [item for item in answered if item.id in shard_ids]
-    failed = [item for item in failed if item.id in shard_ids and not _has_trace(cell, item)]
-    if saved.task.name == NO_TASK.name:
-        # Answers that belong to no task have no fixed set of items. It grows with each import.
-        size = len(cell.planned() | set(all_ids))
-        cell = replace(cell, items=replace(cell.items, size=size))
-    if shard:
-        cell.plan(shard_ids)
-        shard.note(cell, list(shard_ids), len(all_ids))
-
-    new_items = [item for item in answered if not _has_trace(cell, item)]
-    try:
-        # The failed items are asked for too, so that the cell records them as missing.
-        fill(source, setup, target_run, {cell: answered + failed})
-    except MissingAnswersError as error:
-        # That is expected for the failed items, but not for one whose answer is in the files.
-        if any(request.item.id in source.answers for request in error.requests):
-            raise
-    _print_outcome(source, cell, new_items, failed, n_already_there=len(answered) - len(new_items))
-    return target_run
+    return grade_logged_repeats(log)
 
 
-def _print_outcome(
-    source: FileSource,
-    cell: Cell,
-    new_items: list[Item],
-    failed: list[Item],
-    *,
-    n_already_there: int,
-) -> None:
-    """Print one line on what was imported into a cell, and on what it lacks."""
-    absence_reasons: dict[str, str] = {}
-    n_retokenised = 0
-    for item in new_items:
-        trace = cell.read(item.id)
-        absence_reasons.update(absent_scores(trace))
-        n_retokenised += trace.retokenised
-
-    counts = f"{len(new_items):,} imported, {n_already_there:,} already there"
-    sentences = [f"{source.saved.model}, {cell.name}: {counts}."]
-    if n_retokenised:
-        sentences.append(
-            f"{n_retokenised:,} came as text and were tokenised again, and are marked so."
-        )
-    if failed:
-        sentences.append(
-            f"{len(failed):,} requests have no whole answer, such as {failed[0].id}, and count as "
-            "missing until you send them again and import the replies."
-        )
-    failed_in_files = {item.id for item in source.saved.failed}
-    if any(item.id not in failed_in_files for item in failed):
-        sentences.append("If some were never asked, import into a new run_dir with --subset.")
-    sentences += absence_sentences(absence_reasons)
-    print_safely(printable(" ".join(sentences)))
+def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
+    """Raise an error unless `grading` names one of our rules, or a metric of a logged task."""
+    known_names = dict.fromkeys(RULES)
+    for saved in groups:
+        for logged_item in saved.logged.values():
+            known_names.update(dict.fromkeys(logged_item.verdicts))
+    check_grading(grading, known_names)
 
 
-def _items_lost_from_batch(task: TaskItems, cell: Cell, ids_in_files: set[str]) -> list[Item]:
-    """Return the task's items that a batch job's output does not mention, and that have no trace.
+def _run_settings(setups: dict[FileSource, Setup], run_dir: Path) -> dict[FileSource, RunSettings]:
+    """Return the settings of the run that each source's answers go into.
 
-    A provider lists the requests that expired in a separate file, so the output simply lacks them.
+    Raises:
+        UspaceError: If that run exists, and has another answer to one of the items.
     """
-    items = list(task.items)
-    absent = [item for item in items if item.id not in ids_in_files and not _has_trace(cell, item)]
-    # If exactly the last items are absent, the batch was cut short on purpose, as by --limit. A
-    # task's order is shuffled, so the first items are a fair sample.
-    last_items = items[len(items) - len(absent) :]
-    return [] if absent == last_items else absent
+    settings = {
+        source: source.settings(setup).with_changes(request=source.saved.request)
+        for source, setup in setups.items()
+    }
+    for sources in group_by(settings, lambda source: settings[source].fingerprint).values():
+        new_settings = settings[sources[0]]
+        groups = [source.saved for source in sources]
+        existing_run = continued_run(run_dir, new_settings, groups)
+        if not existing_run:
+            existing_run = find_run(run_dir, new_settings)
+        if not existing_run:
+            continue
 
-
-def _has_trace(cell: Cell, item: Item) -> bool:
-    return cell.trace_path(item.id).exists()
+        mixed = mixed_settings(existing_run)
+        if mixed and existing_run.settings.request is None:
+            logger.warning(
+                "These answers are part of %s, whose requests differ in %s. To make a run of "
+                "each batch, import the files into a new run_dir.",
+                existing_run.path,
+                ", ".join(mixed),
+            )
+        for source in sources:
+            settings[source] = new_settings.with_changes(request=existing_run.settings.request)
+            cell = open_cell(existing_run, source.saved.task, source.saved.cell_seed)
+            source.refuse_conflicts(setups[source], cell)
+    return settings

@@ -71,11 +71,11 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         delimiter: The text that the task puts between the context and an option, usually a space.
 
     Returns:
-        For a generated answer, its length in characters. For multiple choice, a dictionary with
-        the `logprobs` of all requests, the number of `options`, and the options' `texts`.
+        For a generated answer, the first one's length in characters. For multiple choice, a
+        dictionary with the `logprobs` of all requests, the number of `options`, and their `texts`.
 
     Raises:
-        UspaceError: If the sample is neither, or has repeats. The message calls the file "it".
+        UspaceError: If the sample is neither. The message calls the file "it".
     """
     first_responses = [responses[0] for responses in sample["resps"]]
     requests = sample["arguments"]
@@ -103,7 +103,4 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         raise UspaceError(
             "it has no single answer and no choice for each item, as with perplexity."
         )
-    # Two responses are allowed, since a run on several processes repeats its last request once.
-    if len(sample["resps"][0]) > 2:
-        raise UspaceError("it has repeats, but a score belongs to one answer.")
     return len(first_responses[0])

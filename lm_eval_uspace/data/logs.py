@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from lm_eval_uspace.data.user_files import READ_ERRORS, open_bytes
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
+from lm_eval_uspace.utils.spool import Spool, Spooled
 
 TaskVerdicts = Mapping[str, bool | None]
 """A built-in task's verdicts on one answer, each named as in lm-eval's results: `metric,filter`.
@@ -110,12 +111,28 @@ def task_predictions(
     return predictions
 
 
+class LoggedTexts(NamedTuple):
+    """The large parts of a logged item, which only `uspace import` needs."""
+
+    prompt: Any
+    gen_kwargs: Any
+    answers: list[Any]
+    """The responses to the item's first request. There are several if the task has `repeats`."""
+    target: str
+    doc: Any
+    """The data set's row."""
+
+    @classmethod
+    def from_sample(cls, sample: Json) -> "LoggedTexts":
+        """Copy the texts out of one line of a log."""
+        prompt, gen_kwargs = log_samples.first_request(sample)[:2]
+        target = str(sample.get("target", ""))
+        return cls(prompt, gen_kwargs, sample["resps"][0], target, doc=sample.get("doc"))
+
+
 @dataclass
 class LoggedItem:
-    """One item of a log: its question, the model's response and the task's verdicts.
-
-    The last four fields are filled in only by `keep_texts`.
-    """
+    """One item of a log: its question, the model's response and the task's verdicts."""
 
     line: int
     """The first line of the file that is about this item."""
@@ -129,16 +146,15 @@ class LoggedItem:
     """A hash of the question."""
     response: int | Json = 0
     """A generated answer's length in characters, or the options and their log-likelihoods."""
-    prompt: Any = None
-    gen_kwargs: Any = None
-    answer: Any = None
-    target: str = ""
+    n_responses: int = 1
+    """How many responses its first request has."""
+    texts: Spooled[LoggedTexts] | None = None
+    """Its texts, if the log was read with a spool."""
 
-    def keep_texts(self, sample: Json) -> None:
-        """Copy the prompt, the generation settings, the answer and the target from a sample."""
-        self.prompt, self.gen_kwargs = log_samples.first_request(sample)[:2]
-        self.answer = sample["resps"][0][0]
-        self.target = str(sample.get("target", ""))
+    def read_texts(self) -> LoggedTexts:
+        """Return the texts of an item that was read with a spool."""
+        assert self.texts
+        return self.texts.read()
 
 
 @dataclass
@@ -163,6 +179,22 @@ class SampleLog:
     def task_config(self) -> Json:
         """The task's configuration, or an empty dictionary if the results file is missing."""
         return self.results.get("configs", {}).get(self.task, {})
+
+    @property
+    def repeats(self) -> int:
+        """How many answers were generated for each item.
+
+        That is the smallest count, since a run on several processes asks for its last item twice.
+        """
+        items = list(self.items.values())
+        generates = isinstance(items[0].response, int)
+        return min(item.n_responses for item in items) if generates else 1
+
+    def as_verdicts(self, metrics: Json, filter_name: str) -> TaskVerdicts:
+        """Turn the values of the task's metrics on one answer, under one filter, into verdicts."""
+        listed = [entry["metric"] for entry in self.task_config.get("metric_list") or ()]
+        higher_is_better = self.results.get("higher_is_better", {}).get(self.task, {})
+        return task_verdicts(metrics, filter_name, listed, higher_is_better)
 
     @property
     def model(self) -> str:
@@ -229,13 +261,13 @@ def refuse_other_logs(path: Path, first: Json, formats: str) -> None:
         )
 
 
-def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) -> list[SampleLog]:
+def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -> list[SampleLog]:
     """Read samples files, and return those of the latest run of each model, task and seed.
 
     Args:
         files: The samples files.
         notes: A list to which a sentence is appended for each file that is left out.
-        with_texts: As for `read_log`.
+        spool: As for `read_log`.
 
     Raises:
         UspaceError: If none of the files can be used.
@@ -245,7 +277,7 @@ def read_logs(files: list[Path], notes: list[str], *, with_texts: bool = False) 
     distinct_files = dict.fromkeys(file.resolve() for file in files)
     for file in distinct_files:
         try:
-            logs.append(read_log(file, with_texts=with_texts))
+            logs.append(read_log(file, spool=spool))
         except UspaceError as error:
             reasons.append(f"{file} is left out: {error}")
     if reasons and not logs:
@@ -273,13 +305,14 @@ def _parts_of_latest_run(logs: list[SampleLog], notes: list[str]) -> list[Sample
     return parts
 
 
-def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = False) -> SampleLog:
+def read_log(file: Path, *, with_responses: bool = True, spool: Spool | None = None) -> SampleLog:
     """Read one samples file, together with its results file if that is there.
 
     Args:
         file: A path from `log_files`.
         with_responses: Whether to fill in each item's `response`, `question` and `predictions`.
-        with_texts: Whether to keep each item's prompt and answer, which can be large.
+        spool: Where to keep each item's `texts`, which can be large. Without it they are dropped,
+            and the responses of a task with `repeats` cannot be used.
 
     Raises:
         UspaceError: If the file cannot be used. The message calls the file "it", so the caller
@@ -309,9 +342,10 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
 
                 filter_name = _filter_name(sample, task_filters, lines_per_item[doc_id])
                 lines_per_item[doc_id] += 1
-                item.verdicts.update(_sample_verdicts(sample, filter_name, log))
-                if with_texts:
-                    item.keep_texts(sample)
+                metrics = log_samples.metric_values(sample)
+                item.verdicts.update(log.as_verdicts(metrics, filter_name))
+                if spool and not item.texts:
+                    item.texts = spool.put(LoggedTexts.from_sample(sample))
                 if with_responses:
                     _keep_response(item, sample, filter_name, config)
     except UspaceError:
@@ -327,6 +361,11 @@ def read_log(file: Path, *, with_responses: bool = True, with_texts: bool = Fals
     response_types = {type(item.response) for item in log.items.values()}
     if len(response_types) > 1:
         raise UspaceError("it mixes generated answers and multiple choice.")
+    if log.repeats > 1 and not spool:
+        raise UspaceError(
+            "it has repeats, with one verdict for all samples of an item. `uspace import` grades "
+            "each sample: run that, and report on the folder that it makes."
+        )
     return log
 
 
@@ -344,17 +383,11 @@ def _filter_name(sample: Json, task_filters: list[str], earlier_lines: int) -> s
     return f"filter{earlier_lines + 1}"
 
 
-def _sample_verdicts(sample: Json, filter_name: str, log: SampleLog) -> TaskVerdicts:
-    metrics = log_samples.metric_values(sample)
-    listed = [entry["metric"] for entry in log.task_config.get("metric_list") or ()]
-    higher_is_better = log.results.get("higher_is_better", {}).get(log.task, {})
-    return task_verdicts(metrics, filter_name, listed, higher_is_better)
-
-
 def _keep_response(item: LoggedItem, sample: Json, filter_name: str, task_config: Json) -> None:
     """Fill in an item's `response` and `question`, and its prediction under one filter."""
     delimiter = task_config.get("target_delimiter", " ")
     item.response = log_samples.response_summary(sample, delimiter)
+    item.n_responses = len(sample["resps"][0])
     item.question = log_samples.question_hash(sample, task_config)
     filtered_responses = sample.get("filtered_resps") or ()
     first_filtered = next(iter(filtered_responses), None)

@@ -51,11 +51,6 @@ class TaskItems:
         return {item.id: item for item in self.items}
 
     @cached_property
-    def by_prompt(self) -> dict[str, Item]:
-        """The items by their prompts."""
-        return {item.prompt: item for item in self.items}
-
-    @cached_property
     def _by_turns(self) -> dict[tuple[str, ...], Item]:
         """The items by the texts of all their messages."""
         items = {}

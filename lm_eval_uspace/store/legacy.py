@@ -89,8 +89,8 @@ def imported_item(item: Item, task: str, manifest: Json) -> Item:
 
     Up to format 3, an answer that was imported without a task kept only its last message. The
     manifest lists the requests' system messages, and says whether any had earlier turns. One system
-    message for all is put back. Anything more is lost, so the item is marked, and its id then tells
-    it from others that end alike.
+    message for all is the run's instruction, and no part of the item. Anything more is lost, so the
+    item is marked, and its id then tells it from others that end alike.
     """
     # Only folders that were created in format 4 or later have a `first_format`.
     is_old_import = "first_format" not in manifest and task == "imported"
@@ -100,13 +100,7 @@ def imported_item(item: Item, task: str, manifest: Json) -> Item:
     system_messages = requests.get("prompt.system", [None])
     if True in requests.get("earlier turns", ()) or len(system_messages) > 1:
         return replace(item, has_lost_messages=True)
-    if system_messages[0] is None:
-        return item
-    messages = (
-        {"role": "system", "content": system_messages[0]},
-        {"role": "user", "content": item.prompt},
-    )
-    return replace(item, messages=messages)
+    return item
 
 
 def record_key(record: Json) -> str:

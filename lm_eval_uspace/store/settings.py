@@ -28,6 +28,9 @@ from lm_eval_uspace.utils.files import Json, digest
 TRACES = "traces"  # The U-Space authors' files of token ids.
 COMPLETIONS = "chat completions"
 SAMPLES = "logged samples"  # What lm-eval's --log_samples writes.
+TEXTS = "texts"  # A table of answers that has neither log-probabilities nor counts of tokens.
+TEXT_ONLY = (SAMPLES, TEXTS)
+"""The kinds of file whose answers have their length in characters, unless they are replayed."""
 
 # The commonest declarations.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
@@ -281,8 +284,8 @@ class RunSettings(SettingsModel):
 
     @property
     def length_unit(self) -> str:
-        """The unit of the run's lengths. Imported logs are only text until they are replayed."""
-        is_text = self.imported_from == SAMPLES and self.block is None
+        """The unit of the run's lengths. Imported texts have no tokens until they are replayed."""
+        is_text = self.imported_from in TEXT_ONLY and self.block is None
         return "characters" if is_text else "tokens"
 
     @property

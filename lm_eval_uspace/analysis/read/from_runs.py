@@ -30,7 +30,7 @@ from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
 from lm_eval_uspace.scores.registry import free_scores
 from lm_eval_uspace.sources.files.saved import IMPORTED
 from lm_eval_uspace.store.cell import Cell, file_stem
-from lm_eval_uspace.store.settings import COMPLETIONS, SAMPLES, RunSettings
+from lm_eval_uspace.store.settings import COMPLETIONS, SAMPLES, TEXTS, RunSettings
 from lm_eval_uspace.store.shard import sharded_item_count
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
@@ -314,7 +314,7 @@ def _label_origins(
 
 def _is_greedy(settings: RunSettings) -> bool:
     """Return whether a run is known to be greedy. Imported completions do not show that."""
-    if settings.imported_from == COMPLETIONS or settings.generation is None:
+    if settings.imported_from in (COMPLETIONS, TEXTS) or settings.generation is None:
         return False
     return settings.generation.is_greedy
 

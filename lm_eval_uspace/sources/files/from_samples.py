@@ -1,12 +1,14 @@
 """Read the `samples_*.jsonl` files that lm-eval's `--log_samples` writes, for `uspace import`.
 
 A log has each item's prompt, its answer as text, and the task's own verdicts. It has no tokens and
-no log-probabilities, so every score but the length needs a replay.
+no log-probabilities, so every score but the length needs a replay. A task with `repeats` has
+several answers to an item, and each of these samples becomes a group of its own.
 """
 
+import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from lm_eval_uspace.data.draw import ids_sha256
@@ -15,67 +17,99 @@ from lm_eval_uspace.data.logs import LoggedItem, SampleLog, read_logs
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ItemCompletion
-from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
 from lm_eval_uspace.store.settings import SAMPLES
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.spool import Spool
 
 logger = logging.getLogger(__name__)
 
 NO_NUMBERS = "a log holds only text, and so `length` is in characters"
+RepeatsGrader = Callable[[SampleLog], list[dict[str, LoggedItem]]]
+"""Returns the items of a log with repeats once for each sample, with that sample's verdicts."""
 
 
-def read_samples(files: list[Path], seed: int) -> Iterator[SavedAnswers]:
+def read_samples(
+    files: list[Path], seed: int, spool: Spool, grade_repeats: RepeatsGrader
+) -> Iterator[SavedAnswers]:
     """Yield the answers of each log that has generated text, and warn of the other logs.
 
     `seed` is used for a log that does not state its own.
     """
     notes: list[str] = []
-    logs = read_logs(files, notes, with_texts=True)
+    logs = read_logs(files, notes, spool)
     for note in notes:
         logger.warning("%s", note)
     for log in logs:
-        if all(isinstance(logged.answer, str) for logged in log.items.values()):
-            yield _saved_answers(log, seed)
+        # A generated answer's `response` is its length.
+        if all(isinstance(logged.response, int) for logged in log.items.values()):
+            samples = grade_repeats(log) if log.repeats > 1 else [log.items]
+            yield from _sample_groups(log, samples, int(log.seed or seed), spool)
         else:
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
             logger.warning(message, log.path)
 
 
-def _saved_answers(log: SampleLog, seed: int) -> SavedAnswers:
-    """Convert one log, with a description of its set of items."""
-    answers = [_item_completion(log, item_id, logged) for item_id, logged in log.items.items()]
-    items = [answer.item for answer in answers]
-    task_size = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
-    item_set = ItemSet(
-        source=f"{BUILTIN_TASK_PREFIX}{log.task}, from its logged samples",
-        size=len(items),
-        left_out=0,
-        ids_sha256=ids_sha256(log.items),
-        content_sha256=digest([[item.id, item.prompt, item.gold] for item in items]),
-        is_paper=False,
-        # Logs of parts of one evaluation share the hash `log.setup`, so a report can join them.
-        part_of=log.setup if len(items) < task_size else "",
-    )
+def _sample_groups(
+    log: SampleLog, samples: list[dict[str, LoggedItem]], seed: int, spool: Spool
+) -> list[SavedAnswers]:
+    """Convert one log into a group of answers for each sample."""
     first_item = next(iter(log.items.values()))
-    gen_kwargs = first_item.gen_kwargs  # All items of a task have the same ones.
+    gen_kwargs = first_item.read_texts().gen_kwargs  # All items of a task have the same ones.
     if not isinstance(gen_kwargs, dict):
         raise UspaceError(f"{log.path} does not say how it was generated. Copy it again.")
-    return SavedAnswers(
-        kind=SAMPLES,
-        model=log.model,
-        task=TaskItems(log.task, (), item_set),
-        seed=int(log.seed or seed),
-        answers=answers,
-        gen_kwargs=gen_kwargs,
-        results=log.results,
-        logged=log.items,
+    task = TaskItems(log.task, (), _item_set(log))
+    groups = [
+        SavedAnswers(
+            kind=SAMPLES,
+            model=log.model,
+            task=task,
+            seed=seed,
+            sample=sample,
+            gen_kwargs=gen_kwargs,
+            results=log.results,
+            logged=logged_items,
+        )
+        for sample, logged_items in enumerate(samples)
+    ]
+    for item_id in log.items:
+        # A run on several processes can have further answers, which are padding.
+        for group, answer in zip(groups, _item_completions(log, item_id), strict=False):
+            group.answers.append(SpooledAnswer.from_answer(answer, spool))
+    return groups
+
+
+def _item_set(log: SampleLog) -> ItemSet:
+    """Describe the set of items in a log."""
+    items = (_item_completions(log, item_id)[0].item for item_id in log.items)
+    task_size = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
+    return ItemSet(
+        source=f"{BUILTIN_TASK_PREFIX}{log.task}, from its logged samples",
+        size=len(log.items),
+        left_out=0,
+        ids_sha256=ids_sha256(log.items),
+        content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
+        is_paper=False,
+        # Logs of parts of one evaluation share the hash `log.setup`, so a report can join them.
+        part_of=log.setup if len(log.items) < task_size else "",
     )
 
 
-def _item_completion(log: SampleLog, item_id: str, logged: LoggedItem) -> ItemCompletion:
-    """Convert one logged sample. A chat's prompt is stored as the JSON of its messages."""
-    where = f"{log.path}, line {logged.line}"
+def _list_digest(rows: Iterable[list[str]]) -> str:
+    """Return what `digest` gives for a list of these rows, holding only one row at a time."""
+    checksum = hashlib.sha256(b"[")
+    for index, row in enumerate(rows):
+        separator = ", " if index else ""
+        checksum.update((separator + json.dumps(row)).encode())
+    checksum.update(b"]")
+    return checksum.hexdigest()
+
+
+def _item_completions(log: SampleLog, item_id: str) -> list[ItemCompletion]:
+    """Convert each answer to a logged item. A chat's prompt is stored as JSON of its messages."""
+    where = f"{log.path}, line {log.items[item_id].line}"
+    logged = log.items[item_id].read_texts()
     messages = _chat_messages(logged.prompt)
     if messages:
         prompt = json.dumps(messages, ensure_ascii=False)
@@ -85,10 +119,11 @@ def _item_completion(log: SampleLog, item_id: str, logged: LoggedItem) -> ItemCo
     else:
         raise UspaceError(f"{where} has a prompt that is neither text nor chat messages.")
     item = Item(id=item_id, kind="short", question=question, prompt=prompt, gold=logged.target)
-    completion = Completion.from_text(
-        logged.answer, finish="stop", length=len(logged.answer), why=NO_NUMBERS
-    )
-    return ItemCompletion(item, completion, where, messages)
+    answers = []
+    for text in logged.answers:
+        completion = Completion.from_text(text, finish="stop", length=len(text), why=NO_NUMBERS)
+        answers.append(ItemCompletion(item, completion, where, messages))
+    return answers
 
 
 def _chat_messages(prompt: object) -> list[Json] | None:

@@ -18,10 +18,11 @@ from lm_eval_uspace.data.user_files import Records, read_records
 from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ItemCompletion
-from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
 from lm_eval_uspace.store.settings import TRACES
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.spool import Spool
 
 # Matches a name such as `triviaqa_s42.jsonl.gz`, in which `key` is the dataset.
 _FILE_NAME = re.compile(r"(?P<stem>(?P<key>.+)_s(?P<seed>\d+))\.jsonl(\.gz)?")
@@ -30,7 +31,11 @@ _TASKS = {benchmark.key: f"uspace_{name}" for name, benchmark in PAPER_BENCHMARK
 
 
 def read_traces(
-    path: Path, lines: Records, only: str | None, load_task: Callable[[str], TaskItems]
+    path: Path,
+    lines: Records,
+    only: str | None,
+    load_task: Callable[[str], TaskItems],
+    spool: Spool,
 ) -> SavedAnswers:
     """Read one trace file.
 
@@ -39,6 +44,7 @@ def read_traces(
         lines: Its records, each with its location for error messages.
         only: The task that `--tasks` names, if any. It must agree with the file's name.
         load_task: Loads a task's items by the task's name.
+        spool: Where the answers are kept.
     """
     name = _FILE_NAME.fullmatch(path.name)
     if not name:
@@ -78,7 +84,8 @@ def read_traces(
             token_ids=token_ids,
             prompt_ids=prompt_ids,
         )
-        saved.answers.append(ItemCompletion(saved.task.item(item_id, where), completion, where))
+        answer = ItemCompletion(saved.task.item(item_id, where), completion, where)
+        saved.answers.append(SpooledAnswer.from_answer(answer, spool))
     return saved
 
 

@@ -4,7 +4,7 @@ The manifest lists the requests' distinct values under `requests`, so that a gat
 was really sent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.prompts import wording_as_sent
@@ -24,7 +24,7 @@ def how_asked(item: Item, request: Json, own_wording: str) -> RequestSettings:
     return RequestSettings.from_body(request).with_changes(wording=[item.kind, wording])
 
 
-def note_requests(run: Run, requests: Sequence[RequestSettings]) -> None:
+def note_requests(run: Run, requests: Iterable[RequestSettings]) -> None:
     """Add the requests' values to the run's manifest.
 
     Raises:
@@ -41,8 +41,12 @@ def note_requests(run: Run, requests: Sequence[RequestSettings]) -> None:
             f"{earlier_value:.80}, so they are not one run. Import them with another "
             "run_dir in --model_args, and report on each folder apart."
         )
-    if new:
-        run.note({"requests": distinct_values(requests, earlier)})
+    # The requests can be read only once, so each of their values stands in for one.
+    new_values = []
+    for key, values in new.items():
+        new_values += [RequestSettings.from_json({key: value}) for value in values]
+    if new_values:
+        run.note({"requests": distinct_values(new_values, earlier)})
 
 
 def _constant(values_by_key: dict[str, list]) -> dict[str, list]:

@@ -1,37 +1,101 @@
-"""`SavedAnswers`, the common result of the readers of the files that `uspace import` takes."""
+"""`SavedAnswers`, the common result of the readers of the files that `uspace import` takes.
 
-from dataclasses import dataclass, field
+The files can be larger than the memory. So the answers themselves wait in a temporary file, the
+*spool*, and a `SpooledAnswer` stands for each of them.
+"""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from lm_eval_uspace.data.draw import sample_seed
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.logs import LoggedItem
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.source import ItemCompletion
-from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.sources.files.system_messages import SystemMessageUse, place_system_message
+from lm_eval_uspace.store.request_settings import RequestSettings
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.spool import Spool, Spooled
 
 IMPORTED = "imported"
 """The kind of artifact in which a cell records which saved answer each trace was made from."""
 FORMATS = (
-    "`uspace import` reads saved chat completions, a batch's output, the samples_*.jsonl that "
-    "lm-eval's --log_samples writes, and the U-Space authors' trace files."
+    "`uspace import` reads replies of /v1/chat/completions, /v1/completions and /v1/responses, a "
+    "batch's output, the samples_*.jsonl of lm-eval's --log_samples, and the U-Space authors' "
+    "trace files. From any other tool, make a table with the columns `id`, `response` and "
+    "optionally `logprobs`: docs/importing.md has recipes for vLLM, lighteval and inspect_ai."
 )
-"""A sentence for error messages about files that cannot be read."""
+"""The end of an error message about a file that cannot be read."""
+ITEM_BYTES_AT_ONCE = 16 * 2**20
+"""About how much of the items' text is in memory at one time."""
+_ITEM_OVERHEAD_BYTES = 1000
+"""Roughly the memory that an item and its request take apart from their texts."""
+_CONTENT_HASH_DIGITS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class SpooledAnswer:
+    """One saved answer in the spool, with the few facts that are needed without reading it."""
+
+    item_id: str
+    stored: Spooled[ItemCompletion]
+    content_hash: str
+    """A hash of the question and the answer, which tells a duplicate from a conflict."""
+    item_bytes: int
+    """Roughly the memory that the answer's item takes."""
+    is_void: bool
+    """Whether it holds no answer, so that any other answer to its item replaces it."""
+    has_request: bool
+    """Whether the files show how it was asked for."""
+    has_chosen_id: bool = True
+    """Whether the user chose the id. One that a server made up need not be unique."""
+    has_raw_prompt: bool = False
+    """Whether its one message is the prompt of /v1/completions, which gets no chat template."""
+    label: bool | None = None
+    """Whether the answer is right, by a rating in its file."""
+
+    @classmethod
+    def from_answer(cls, answer: ItemCompletion, spool: Spool) -> "SpooledAnswer":
+        """Put an answer into the spool."""
+        content_hash = digest([answer.item.identity, answer_key(answer)])
+        texts = [answer.item.prompt, *(message["content"] for message in answer.messages or ())]
+        return cls(
+            item_id=answer.item.id,
+            stored=spool.put(answer),
+            content_hash=content_hash[:_CONTENT_HASH_DIGITS],
+            item_bytes=_ITEM_OVERHEAD_BYTES + sum(len(text) for text in texts),
+            is_void=answer.completion.is_void,
+            has_request=answer.request is not None,
+        )
 
 
 @dataclass
 class SavedAnswers:
-    """One model's answers to one task under one seed."""
+    """One model's answers to one task, which go into one cell of one run."""
 
     kind: str
-    """The kind of file that they came from: `TRACES`, `COMPLETIONS` or `SAMPLES`."""
+    """The kind of file that they came from: `TRACES`, `COMPLETIONS`, `TEXTS` or `SAMPLES`."""
     model: str
+    """The model's name, or "" for requests whose outcome does not say which model they were for."""
     task: TaskItems
     """The task. Its `items` are loaded only for our own tasks, and are empty for any other."""
     seed: int
-    answers: list[ItemCompletion] = field(default_factory=list)
-    failed: list[Item] = field(default_factory=list)
-    """The items that were asked for, and have no answer in the files."""
+    sample: int = 0
+    """Where a question has several answers under one seed, which of them these are."""
+    file: Path | None = None
+    """For completions, the file that they were read from, until several files' are merged."""
+    answers: list[SpooledAnswer] = field(default_factory=list)
+    failed: list[SpooledAnswer] = field(default_factory=list)
+    """The requests that have no answer in the files. Their completions are only placeholders."""
     is_batch: bool = False
     """Whether they are the output of a batch API, whose failed requests may be in another file."""
+    batch_ids: set[str] = field(default_factory=set)
+    """The items that the files mention in any sample of this run and seed."""
+    request: RequestSettings | None = None
+    """The settings that all their requests share, or None if the files hold no requests."""
+    system_use: SystemMessageUse = SystemMessageUse()
+    """What their requests' system messages are part of."""
     model_args: Json = field(default_factory=dict)
     """The model arguments that the files state. The user's `--model_args` override them."""
     gen_kwargs: Json = field(default_factory=dict)
@@ -40,3 +104,44 @@ class SavedAnswers:
     """For logged samples, lm-eval's results file."""
     logged: dict[str, LoggedItem] = field(default_factory=dict)
     """For logged samples, each item's log entry by its id. It has the task's own verdicts."""
+
+    @property
+    def cell_seed(self) -> int:
+        """The seed that the answers are stored under."""
+        return sample_seed(self.seed, self.sample)
+
+    def read(self, spooled: SpooledAnswer) -> ItemCompletion:
+        """Read one of the answers, or of the failed requests, back from the spool."""
+        answer = spooled.stored.read()
+        answer = replace(answer, item=replace(answer.item, id=spooled.item_id))
+        return place_system_message(answer, self.system_use, has_task=bool(self.task.items))
+
+    def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
+        """Yield the items of these answers, in lists that each fit in memory."""
+        items = []
+        n_bytes = 0
+        for spooled in answers:
+            items.append(self.read(spooled).item)
+            n_bytes += spooled.item_bytes
+            if n_bytes > ITEM_BYTES_AT_ONCE:
+                yield items
+                items = []
+                n_bytes = 0
+        if items:
+            yield items
+
+
+def answer_key(answer: ItemCompletion) -> str:
+    """Return a hash that tells two answers to one item apart. Run folders store it."""
+    completion = answer.completion
+    token_ids = list(completion.token_ids or ())
+    parts = [
+        completion.content,
+        completion.reasoning,
+        completion.finish,
+        token_ids,
+        completion.logprob,
+    ]
+    if completion.problem:
+        parts.append(completion.problem)
+    return digest(parts)

@@ -17,7 +17,7 @@ from lm_eval_uspace.model.sampling import stop_strings
 from lm_eval_uspace.sources.chat.reading import UNKNOWN_LENGTH, CompletionReader
 from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion
 from lm_eval_uspace.sources.files.requests import note_requests
-from lm_eval_uspace.sources.files.saved import IMPORTED, SavedAnswers
+from lm_eval_uspace.sources.files.saved import IMPORTED, SavedAnswers, answer_key
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, Answers
 from lm_eval_uspace.store.artifact import Artifact
@@ -27,6 +27,8 @@ from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import (
     NO_BASIS,
     SAMPLES,
+    TEXT_ONLY,
+    TEXTS,
     TRACES,
     GenerationSettings,
     ReadingSettings,
@@ -58,7 +60,10 @@ class FileSource(CompletionSource):
     ) -> None:
         self.saved = saved
         self.model = saved.model
-        self.answers = {answer.item.id: answer for answer in saved.answers}
+        self._stops = stop_strings(None)
+        # The answers whose requests are yet to be recorded in the manifest.
+        self._unnoted = [spooled for spooled in saved.answers if spooled.has_request]
+        self.answers = {spooled.item_id: spooled for spooled in saved.answers}
 
         model_args = dict(model_args)
         trust_template = model_args.pop("trust_template", False)
@@ -87,15 +92,12 @@ class FileSource(CompletionSource):
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return how the answers were prompted and stopped, as far as the files and user say.
 
-        The stop strings in `gen_kwargs` are also attached to each answer.
+        The stop strings in `gen_kwargs` are also kept, to be attached to each answer.
         """
         if "think_budget" in gen_kwargs:
             raise UspaceError("Finished answers cannot be forced to end. Drop think_budget.")
         stops = stop_strings(gen_kwargs.get("until"))
-        self.answers = {
-            item_id: replace(answer, stops=stops[answer.item.kind])
-            for item_id, answer in self.answers.items()
-        }
+        self._stops = stops
         if self.recorder:
             from lm_eval_uspace.sources.files.with_weights import replay_setup
 
@@ -118,25 +120,36 @@ class FileSource(CompletionSource):
     def resume(self, run: Run, setup: Setup) -> None:
         """Prepare to add to this run, and record the answers' requests in its manifest."""
         super().resume(run, setup)
-        note_requests(run, [answer.request for answer in self.saved.answers if answer.request])
+        answers = (self.saved.read(spooled) for spooled in self._unnoted)
+        note_requests(run, (answer.request for answer in answers if answer.request))
+        self._unnoted = []
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error for any answer that cannot become a trace, before any is imported."""
-        answers = [self._answer(setup, request) for request in requests]
-        answers = [answer for answer in answers if not answer.completion.is_void]
+        # These are generators, since the answers may not all fit in memory.
+        all_answers = (self._answer(setup, request) for request in requests)
+        answers = (answer for answer in all_answers if not answer.completion.is_void)
         if self.recorder:
             from lm_eval_uspace.sources.chat.replay import Replayer
 
             replayer = Replayer(self.recorder, setup, self.reader)
             for answer in answers:
                 replayer.job(answer)  # Building the job validates the answer.
-        elif self.saved.kind != SAMPLES:  # A log's length is in characters, and 0 is valid there.
+        elif self.saved.kind not in TEXT_ONLY:  # A length in characters can be 0.
             for answer in answers:
                 if not answer.completion.length and not answer.completion.is_blank:
                     raise UspaceError(
                         f"{answer.where}: {UNKNOWN_LENGTH}, with --model_args pretrained=WEIGHTS. "
                         "Nothing was imported."
                     )
+
+    def refuse_conflicts(self, setup: Setup, cell: Cell) -> None:
+        """Raise an error if importing into this cell would replace an answer. Write nothing."""
+        for item_id, spooled in self.answers.items():
+            trace = cell.find(item_id)
+            if trace:
+                request = AnswerRequest(self.saved.read(spooled).item, cell.task, cell.seed, cell)
+                self.accepts(setup, request, cell, trace)
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace can stand for the saved answer to this request.
@@ -203,11 +216,18 @@ class FileSource(CompletionSource):
 
     def _answer(self, setup: Setup, request: AnswerRequest) -> ItemCompletion:
         """Return the saved answer to a request, prepared for the replay if there is one."""
-        answer = self.answers[request.item.id]
+        spooled = self.answers[request.item.id]
+        answer = self.saved.read(spooled)
+        answer = replace(answer, stops=self._stops[answer.item.kind])
+        if self.saved.kind == TEXTS and not self.recorder:
+            completion = replace(answer.completion, length=len(answer.completion.content))
+            return replace(answer, completion=completion)
         if not self.recorder:
             return answer
-        from lm_eval_uspace.sources.files.with_weights import replayable
+        from lm_eval_uspace.sources.files.with_weights import replayable, with_raw_prompt
 
+        if spooled.has_raw_prompt:
+            answer = with_raw_prompt(answer, self.recorder.spec)
         return replayable(answer, self.saved, self.recorder.spec, setup)
 
 
@@ -225,22 +245,6 @@ def _shared_recorder(
     if key not in recorders:
         recorders[key] = Recorder(**args)
     return recorders[key]
-
-
-def answer_key(answer: ItemCompletion) -> str:
-    """Return a hash that tells two answers to one item apart."""
-    completion = answer.completion
-    token_ids = list(completion.token_ids or ())
-    parts = [
-        completion.content,
-        completion.reasoning,
-        completion.finish,
-        token_ids,
-        completion.logprob,
-    ]
-    if completion.problem:
-        parts.append(completion.problem)
-    return digest(parts)
 
 
 def _import_record(cell: Cell, answer: ItemCompletion) -> Artifact:

@@ -39,12 +39,29 @@ def replay_setup(
             f"think_end_token took the thinking out of the log of {saved.task.name}, so its "
             "answers cannot be replayed. Import it without pretrained, or run it with record=True."
         )
-    first = saved.answers[0]
+    first = saved.read(saved.answers[0])
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
     # `begun=False` says that the prompt does not end in a prefilled beginning of the answer.
     marker = task_marker(spec, first.item.prompt, templated=templated, system=system, begun=False)
     return task_setup(spec, gen_kwargs, marker, templated=templated)
+
+
+def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
+    """Return an answer of /v1/completions with the token ids of its prompt.
+
+    That prompt got no chat template, or had it already. The replay compares these ids with its
+    own for the item, and so refuses an answer that it would read under another prompt.
+    """
+    assert answer.messages
+    prompt = answer.messages[-1]["content"]
+    bos_token = spec.tokenizer.bos_token
+    has_bos = bool(bos_token) and prompt.startswith(bos_token)
+    prompt_ids = answer.completion.prompt_ids
+    if prompt_ids is None:
+        prompt_ids = spec.tokenizer.encode(prompt, add_special_tokens=not has_bos)
+    completion = replace(answer.completion, prompt_ids=prompt_ids)
+    return replace(answer, completion=completion, messages=None)
 
 
 def replayable(

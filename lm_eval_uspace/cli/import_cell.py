@@ -1,0 +1,152 @@
+"""Store one group of saved answers in its cell, and print what happened, for `uspace import`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from lm_eval_uspace.data.draw import shuffled
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.grading.grader import open_cell
+from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
+from lm_eval_uspace.sources.files.collector import NO_TASK
+from lm_eval_uspace.sources.files.saved import SpooledAnswer
+from lm_eval_uspace.sources.files.source import FileSource
+from lm_eval_uspace.sources.fill import MissingAnswersError, fill
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import Setup
+from lm_eval_uspace.store.shard import Shard
+from lm_eval_uspace.store.verdicts import VerdictStore
+from lm_eval_uspace.utils.console import print_safely
+from lm_eval_uspace.utils.formatting import printable
+
+
+class CellImport:
+    """The import of one source's answers into a run."""
+
+    def __init__(self, source: FileSource, setup: Setup, run: Run) -> None:
+        self.source = source
+        self.saved = source.saved
+        self.setup = setup
+        self.run = run
+        self.cell = open_cell(run, self.saved.task, self.saved.cell_seed)
+
+    def store(self, shard: Shard | None, *, is_subset: bool) -> None:
+        """Store the answers and their labels, and print one line about them.
+
+        Args:
+            shard: The share of the items to import, or None for all.
+            is_subset: Whether a batch was for only some of the task's items on purpose.
+        """
+        saved = self.saved
+        lost_items = self._items_lost_from_batch() if saved.is_batch and not is_subset else []
+        file_ids = [spooled.item_id for spooled in saved.answers + saved.failed]
+        shard_ids = self._plan(shuffled(file_ids + [item.id for item in lost_items]), shard)
+
+        answered = [spooled for spooled in saved.answers if spooled.item_id in shard_ids]
+        open_ids = {item_id for item_id in shard_ids if not self._has_trace(item_id)}
+        failed = [spooled for spooled in saved.failed if spooled.item_id in open_ids]
+        lost_items = [item for item in lost_items if item.id in open_ids]
+
+        # The failed items are asked for too, so that the cell records them as missing.
+        for items in self._item_batches(answered + failed, lost_items):
+            self._fill(items)
+
+        new_ids = [spooled.item_id for spooled in answered if spooled.item_id in open_ids]
+        missing_ids = [spooled.item_id for spooled in failed] + [item.id for item in lost_items]
+        counts = f"{len(new_ids):,} imported, {len(answered) - len(new_ids):,} already there"
+        sentences = [f"{saved.model}, {self.cell.name}: {counts}."]
+        sentences += self._store_labels(answered)
+        if missing_ids:
+            sentences.append(
+                f"{len(missing_ids):,} requests have no whole answer, such as {missing_ids[0]}, "
+                "and count as missing until you send them again and import the replies."
+            )
+        if lost_items:
+            sentences.append("If some were never asked, import into a new run_dir with --subset.")
+        sentences += self._describe_traces(new_ids)
+        print_safely(printable(" ".join(sentences)))
+
+    def _items_lost_from_batch(self) -> list[Item]:
+        """Return the task's items that a batch's output does not mention, and that have no trace.
+
+        A provider lists the requests that expired in a separate file, so the output lacks them.
+        """
+        items = list(self.saved.task.items)
+        absent = [
+            item
+            for item in items
+            if item.id not in self.saved.batch_ids and not self._has_trace(item.id)
+        ]
+        # If exactly the last items are absent, the batch was cut short on purpose, as by --limit.
+        # A task's order is shuffled, so the first items are a fair sample.
+        last_items = items[len(items) - len(absent) :]
+        return [] if absent == last_items else absent
+
+    def _plan(self, all_ids: list[str], shard: Shard | None) -> set[str]:
+        """Record in the cell which of these items this command imports, and return their ids."""
+        if self.saved.task.name == NO_TASK.name:
+            # Answers that belong to no task have no fixed set of items. It grows with each import.
+            size = len(self.cell.planned() | set(all_ids))
+            self.cell = replace(self.cell, items=replace(self.cell.items, size=size))
+        shard_ids = shard.select(all_ids) if shard else all_ids
+        self.cell.plan(shard_ids)
+        if shard:
+            shard.note(self.cell, list(shard_ids), len(all_ids))
+        return set(shard_ids)
+
+    def _item_batches(
+        self, in_files: list[SpooledAnswer], lost_items: list[Item]
+    ) -> Iterator[list[Item]]:
+        """Yield the items of some answers and then the lost ones, in lists that fit in memory."""
+        yield from self.saved.item_batches(in_files)
+        if lost_items:
+            yield lost_items
+
+    def _fill(self, items: list[Item]) -> None:
+        """Store a trace for each of these items that has an answer, and note the others' lack."""
+        try:
+            fill(self.source, self.setup, self.run, {self.cell: items})
+        except MissingAnswersError as error:
+            # That is expected for the failed items, but not for one whose answer is in the files.
+            if any(request.item.id in self.source.answers for request in error.requests):
+                raise
+
+    def _store_labels(self, answered: list[SpooledAnswer]) -> list[str]:
+        """Store the ratings of these answers as labels, and return sentences that count them."""
+        rated = [spooled for spooled in answered if spooled.label is not None]
+        if not rated:
+            return []
+        store = VerdictStore([self.run])
+        counts: Counter[bool | None] = Counter()
+        for spooled in rated:
+            trace = self.cell.read(spooled.item_id)
+            if trace.fault:
+                counts[None] += 1
+                continue
+            counts[spooled.label] += 1
+            file, _, line = spooled.stored.read().where.rpartition(", line ")
+            store.add_label(self.cell, trace, bool(spooled.label), Path(file).name, int(line))
+
+        sentences = [f"Their ratings label {counts[True]:,} right and {counts[False]:,} wrong."]
+        if counts[None]:
+            sentences.append(f"{counts[None]:,} rated answers are unfinished, and take no label.")
+        return sentences
+
+    def _describe_traces(self, item_ids: list[str]) -> list[str]:
+        """Return sentences on how these items' traces were made, and which scores they lack."""
+        absence_reasons: dict[str, str] = {}
+        n_retokenised = 0
+        for item_id in item_ids:
+            trace = self.cell.read(item_id)
+            absence_reasons.update(absent_scores(trace))
+            n_retokenised += trace.retokenised
+        sentences = []
+        if n_retokenised:
+            sentences.append(
+                f"{n_retokenised:,} came as text and were tokenised again, and are marked so."
+            )
+        return sentences + absence_sentences(absence_reasons)
+
+    def _has_trace(self, item_id: str) -> bool:
+        return self.cell.trace_path(item_id).exists()

@@ -1,0 +1,185 @@
+"""Match saved completions to their items, and collect them into groups.
+
+The readers `from_completions` and `from_table` turn each line of a file into a `SavedLine`. An
+`AnswerCollector` finds the line's item, checks it, and puts its answers into the spool.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lm_eval_uspace.data.item import Item, ItemSet
+from lm_eval_uspace.data.prompts import conversation_item
+from lm_eval_uspace.data.tasks import TaskItems
+from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.source import ItemCompletion
+from lm_eval_uspace.sources.files.request_bodies import SavedRequest
+from lm_eval_uspace.sources.files.requests import how_asked
+from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
+from lm_eval_uspace.store.settings import COMPLETIONS
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.spool import Spool
+
+_NAME = "imported"
+# The hashes are constants, so that answers which are imported later join the same cell.
+NO_TASK = TaskItems(
+    _NAME,
+    (),
+    ItemSet(
+        source="imported answers",
+        size=0,
+        left_out=0,
+        ids_sha256=digest(_NAME),
+        content_sha256=digest(_NAME),
+        is_paper=False,
+    ),
+)
+"""The task of answers that are imported without `--tasks`. They have no gold, but take labels."""
+_FAILED = Completion("", "stop", 0, problem="the request failed")
+"""The placeholder for the completion of a request that has none."""
+_MADE_UP_ID_DIGITS = 16
+
+
+@dataclass(frozen=True)
+class SavedLine:
+    """What one record or row says about one request."""
+
+    where: str
+    """Its file and line, for messages."""
+    choices: list[Completion | None]
+    """The answers, which are samples of one question. None stands for one that failed."""
+    item_id: str
+    """The id that the user gave the request, or ""."""
+    server_id: str = ""
+    """The id that the server gave its reply, such as `chatcmpl-1`, or ""."""
+    request: SavedRequest | None = None
+    question: str = ""
+    """The question, where a table has it without the request."""
+    model: str = ""
+    """The model that wrote the reply, or "" if the line does not say."""
+    seed: int | None = None
+    is_batch: bool = False
+    """Whether it is part of a batch's output."""
+    label: bool | None = None
+    """Whether the answer is right, by the line's rating."""
+
+    @property
+    def messages(self) -> list[Json] | None:
+        """The request's messages, if the line has a request."""
+        return self.request.body["messages"] if self.request else None
+
+
+class AnswerCollector:
+    """Collects the lines of one file into a group for each model, seed and sample.
+
+    Args:
+        file: The file. Its name stands in for the model if a completion names none.
+        task: The task that was answered, or `NO_TASK`.
+        seed: The seed of the lines that state none.
+        spool: Where the answers are kept.
+    """
+
+    def __init__(self, file: Path, task: TaskItems, seed: int, spool: Spool) -> None:
+        self.file = file
+        self._task = task
+        self._seed = seed
+        self._spool = spool
+        self._groups: dict[tuple[str, int, int], SavedAnswers] = {}
+
+    @property
+    def groups(self) -> list[SavedAnswers]:
+        """The groups so far. Those with the model "" hold failed and blocked requests."""
+        return list(self._groups.values())
+
+    def add(self, line: SavedLine) -> None:
+        """Check a line, and add each of its choices to its group."""
+        if line.label is not None and len(line.choices) > 1:
+            raise UspaceError(
+                f"{line.where} has one rating for {len(line.choices)} choices. Keep only the "
+                "choice that was rated. Nothing was imported."
+            )
+        item = _item_without_task(line) if self._task is NO_TASK else self._item_of_task(line)
+        settings = None
+        if line.request:
+            settings = how_asked(item, line.request.body, self._task.item_set.wording)
+        # Without the request, the question alone is the least that the server must have read.
+        sent_messages = line.messages or [{"content": item.with_options}]
+
+        for sample, choice in enumerate(line.choices):
+            completion = choice.checked_against(sent_messages) if choice else _FAILED
+            answer = ItemCompletion(item, completion, line.where, line.messages, request=settings)
+            spooled = replace(
+                SpooledAnswer.from_answer(answer, self._spool),
+                has_chosen_id=bool(line.item_id) or self._task is not NO_TASK,
+                has_raw_prompt=bool(line.request and line.request.has_raw_prompt),
+                label=line.label,
+            )
+            group = self._group(line, sample)
+            if choice:
+                group.answers.append(spooled)
+            else:
+                group.failed.append(spooled)
+
+    def _group(self, line: SavedLine, sample: int) -> SavedAnswers:
+        """Return the group of one of a line's choices."""
+        has_text = any(choice and not choice.is_blank for choice in line.choices)
+        model = line.model or (self.file.name if has_text else "")
+        seed = self._seed if line.seed is None else line.seed
+        key = (model, seed, sample)
+        if key not in self._groups:
+            self._groups[key] = SavedAnswers(
+                COMPLETIONS, model, self._task, seed, sample=sample, file=self.file
+            )
+        self._groups[key].is_batch |= line.is_batch
+        return self._groups[key]
+
+    def _item_of_task(self, line: SavedLine) -> Item:
+        """Return the task's item that a line names by its id, or else asks by its prompt."""
+        task = self._task
+        item_id = line.item_id or line.server_id
+        messages = line.messages or [{"content": line.question}]
+        if item_id not in task.by_id and not line.is_batch:
+            asked_item = task.asked_by(messages)
+            if asked_item:
+                return asked_item
+        prompt = messages[-1]["content"]
+        item = task.item(item_id, line.where)
+        has_answer = any(choice and not choice.is_void for choice in line.choices)
+        _check_match(item, prompt, task, line.where, has_answer=has_answer)
+        if line.messages and item.background and not item.is_shown_in(line.messages):
+            raise UspaceError(
+                f"{line.where} was sent without the passage or the earlier messages of item "
+                f"{item.id} of {task.name}, so it answers another question. Nothing was imported."
+            )
+        return item
+
+
+def _item_without_task(line: SavedLine) -> Item:
+    """Return an item that has a line's own question, and no gold."""
+    messages = line.messages or [{"role": "user", "content": line.question}]
+    item = conversation_item(line.item_id or line.server_id, messages)
+    if item.id:
+        return item
+    first_choice = line.choices[0]
+    history = item.history if item.has_earlier_turns else ()
+    hashed = [*history, item.prompt, first_choice.content if first_choice else line.where]
+    return replace(item, id=digest(hashed)[:_MADE_UP_ID_DIGITS])
+
+
+def _check_match(item: Item, prompt: str, task: TaskItems, where: str, *, has_answer: bool) -> None:
+    """Raise an error unless the saved prompt, if there is one, asks the item's question.
+
+    In a question file without ids, an item's id is its row number. One inserted row would then
+    grade every later answer against another gold. So there the prompt is required, and it must
+    contain the options too.
+    """
+    ids_are_row_numbers = task.has_row_number_ids
+    parts = (item.question, *item.options) if ids_are_row_numbers else (item.question,)
+    if prompt and not all(part.strip() in prompt for part in parts):
+        raise UspaceError(f"{where} was asked another question than item {item.id} of {task.name}.")
+    if ids_are_row_numbers and has_answer and not prompt:
+        raise UspaceError(
+            f"{where} names row {item.id} of a file of questions that has no column `id`, and "
+            "holds no prompt that confirms it. Add a column `id` that gives each question the id "
+            "that it was sent with, or name the batch's input file too. Nothing was imported."
+        )

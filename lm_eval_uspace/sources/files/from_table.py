@@ -1,0 +1,158 @@
+"""Read a table of answers, which is the way into `uspace import` from any other tool.
+
+Each row is one answer. Only `id` and `response` are required:
+
+    id              the item that it answers
+    response        all that the model wrote, with any thinking
+    logprobs        a list with the log-probability of each generated token
+    length          the number of generated tokens, where there are no `logprobs` to count
+    finish_reason   why it ended, such as `stop` or `length`
+    seed            which of several answers to the item it is
+    model           the model's name
+    question        what was asked
+
+A row is rewritten as a chat completion, so that it passes the same checks as a server's reply.
+"""
+
+import math
+import re
+from dataclasses import replace
+
+from lm_eval_uspace.data.tables.reading import MissingColumnError
+from lm_eval_uspace.data.tables.streaming import stream_rows
+from lm_eval_uspace.data.tables.table import BLANKS, ColumnSpec, Row, Value
+from lm_eval_uspace.sources.chat.completion import Completion, read_choices
+from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
+from lm_eval_uspace.sources.files.ratings import RatingReader
+from lm_eval_uspace.sources.files.saved import FORMATS, SavedAnswers
+from lm_eval_uspace.store.settings import TEXTS
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.formatting import printable
+
+_COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_for={})
+# What stands between and around the numbers of a list that Python, NumPy, JSON or R has written
+# into a cell, as in "[np.float64(-0.1), -0.2]" and "c(-0.1, -0.2)".
+_LIST_PUNCTUATION = re.compile(r"""(?:np\.float\d+\(|^c\(|[\s,;|()\[\]"'])+""")
+# A whole number, which a data frame with blanks in the column saves as "7.0".
+_WHOLE_NUMBER = re.compile(r"(\d{1,18})(?:[.,]00?)?")
+_UNNAMED_TOKEN = "token_id:unknown"
+"""The text of a token, in the form by which vLLM says that it gives no text."""
+_MOST_ROUNDING = 1e-3
+"""A log-probability can lie this far above 0 through rounding."""
+
+
+def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list[SavedAnswers]:
+    """Add each row of the collector's file to it, and return its groups."""
+    path = collector.file
+    counts_tokens = False
+    try:
+        for row in stream_rows(path, _COLUMNS):
+            line = _saved_line(row, f"{path}, line {row.line}", ratings)
+            counts_tokens |= any(choice and choice.length for choice in line.choices)
+            collector.add(line)
+    except MissingColumnError as error:
+        raise UspaceError(
+            f"{path} is in no format that is read, and is no table with the columns `id` and "
+            f"`response`. {FORMATS}"
+        ) from error
+    if counts_tokens:
+        return collector.groups
+    return [replace(group, kind=TEXTS) for group in collector.groups]
+
+
+def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
+    """Check one row, and return what it says."""
+    values = row.values
+    if "id" not in values:  # A JSON file has no header that could have shown this.
+        raise MissingColumnError
+    try:
+        item_id = _text(values, "id").strip()
+        if not item_id:
+            raise ValueError("its `id` is blank")
+        completion = _completion(values)
+        seed = _whole_number(values, "seed")
+        question = _text(values, "question")
+        model = printable(_optional_text(values, "model"))
+    except ValueError as error:
+        raise UspaceError(f"{where}: {error}. Nothing was imported.") from error
+    return SavedLine(
+        where=where,
+        choices=[replace(completion, model=model) if completion else None],
+        item_id=item_id,
+        question=question,
+        model=model,
+        seed=seed,
+        label=ratings.label(values, where),
+    )
+
+
+def _completion(values: dict[str, Value]) -> Completion | None:
+    """Return a row's completion, or None if it has neither text nor tokens, or broke off."""
+    logprobs = _logprobs(values.get("logprobs", ""))
+    entries = [{"token": _UNNAMED_TOKEN, "logprob": logprob} for logprob in logprobs]
+    choice: Json = {
+        "message": {"content": _text(values, "response")},
+        "logprobs": {"content": entries},
+        "finish_reason": _optional_text(values, "finish_reason") or "stop",
+    }
+    n_tokens = _whole_number(values, "length") or len(logprobs)
+    (outcome,) = read_choices({"choices": [choice], "usage": {"completion_tokens": n_tokens}})
+    if not isinstance(outcome, Completion):
+        return None
+    if n_tokens and not outcome.length:
+        raise ValueError(
+            f"its `response` is too long for {n_tokens:,} tokens. `logprobs` and `length` must "
+            "cover all that the model wrote, with the thinking"
+        )
+    if not logprobs:
+        return outcome.without_numbers("the table has no `logprobs` for the answer")
+    return outcome
+
+
+def _logprobs(cell: Value) -> list[float]:
+    """Return the numbers in a list, or in a text that spells one. A missing one is NaN."""
+    if isinstance(cell, str):
+        if cell.strip().lower() in BLANKS:
+            return []
+        cell = [word for word in _LIST_PUNCTUATION.split(cell) if word]
+    advice = "Give a list such as [-0.1, -0.25], with the log-probability of each generated token"
+    if not isinstance(cell, list):
+        raise ValueError(f"its `logprobs` are no list. {advice}")
+
+    logprobs = []
+    for entry in cell:
+        text = str(entry).replace("\N{MINUS SIGN}", "-")
+        try:
+            logprob = math.nan if text.lower() in BLANKS else float(text)
+        except ValueError:
+            raise ValueError(f"{entry!r:.60} in `logprobs` is no number. {advice}") from None
+        if logprob > _MOST_ROUNDING:
+            raise ValueError(f"{entry} in `logprobs` is above 0. {advice}")
+        logprobs.append(logprob)
+    return logprobs
+
+
+def _text(values: dict[str, Value], column: str) -> str:
+    """Return a row's text in a column, or "" if it lacks the column."""
+    value = values.get(column, "")
+    if not isinstance(value, str):
+        raise ValueError(f"its `{column}` is not a text. Give each answer a row of its own")
+    return value
+
+
+def _optional_text(values: dict[str, Value], column: str) -> str:
+    """Return a row's text in a column, or "" if that is a word for a missing value, such as NA."""
+    text = _text(values, column).strip()
+    return "" if text.lower() in BLANKS else text
+
+
+def _whole_number(values: dict[str, Value], column: str) -> int | None:
+    """Return a row's whole number in a column, or None if it has none."""
+    text = _optional_text(values, column)
+    if not text:
+        return None
+    number = _WHOLE_NUMBER.fullmatch(text)
+    if not number:
+        raise ValueError(f"{text!r:.60} in `{column}` is no whole number such as 0 or 1234")
+    return int(number[1])

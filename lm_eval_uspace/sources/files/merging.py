@@ -1,0 +1,98 @@
+"""Merge the groups of answers that were read from several files, so that each fills one cell."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+
+from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
+from lm_eval_uspace.store.settings import COMPLETIONS, TEXTS
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import digest
+from lm_eval_uspace.utils.grouping import group_by
+
+_ID_SUFFIX_DIGITS = 8
+
+
+def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
+    """Join the groups that agree in all but their answers, and keep one answer for each item.
+
+    Raises:
+        UspaceError: If an item has two different answers in one cell.
+    """
+    # A request that failed, or that a content filter blocked, does not say which model it was for.
+    outcomes_without_model = [group for group in groups if not group.model]
+    groups_with_model = [group for group in groups if group.model]
+
+    merged = []
+    for same_run in group_by(groups_with_model, _run_key).values():
+        if not any(group.answers for group in same_run):
+            continue
+        first = same_run[0]
+        shared = [group for group in outcomes_without_model if _may_belong_to(group, first)]
+        batch_ids: set[str] = set()
+        for group in same_run + shared:
+            batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
+        for parts in group_by(same_run, lambda group: group.sample).values():
+            is_batch = any(group.is_batch for group in parts)
+            merged.append(replace(_joined(parts + shared), is_batch=is_batch, batch_ids=batch_ids))
+    return merged
+
+
+def _run_key(group: SavedAnswers) -> str:
+    """Return a hash that is the same for all samples of one run, task and seed."""
+    names = [group.kind, group.model, group.task.name, group.seed]
+    request = group.request.to_json() if group.request else None
+    settings = [group.gen_kwargs, group.model_args, request, group.system_use]
+    return digest([names, astuple(group.task.item_set), settings])
+
+
+def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
+    """Return whether some failed or blocked requests may have been sent along with a group's."""
+    if group.kind not in (COMPLETIONS, TEXTS) or without_model.seed != group.seed:
+        return False
+    if without_model.request is None or group.request is None:
+        return True
+    return without_model.request == group.request
+
+
+def _joined(parts: Sequence[SavedAnswers]) -> SavedAnswers:
+    """Return the first group with the answers of all. A failure counts only if it has no answer."""
+    answers: list[SpooledAnswer] = []
+    failed: list[SpooledAnswer] = []
+    for group in parts:
+        answers += group.answers
+        failed += group.failed
+    answer_by_id = _one_for_each_item(answers)
+    failed_by_id = {spooled.item_id: spooled for spooled in failed}
+    return replace(
+        parts[0],
+        file=None,
+        answers=list(answer_by_id.values()),
+        failed=[failed_by_id[item_id] for item_id in failed_by_id if item_id not in answer_by_id],
+    )
+
+
+def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]:
+    """Return one answer by item id. A real answer wins over a refusal or an incomplete one."""
+    kept: dict[str, SpooledAnswer] = {}
+    # The sort is stable, and puts the real answers first.
+    for answer in sorted(answers, key=lambda answer: answer.is_void):
+        earlier = kept.get(answer.item_id)
+        if earlier and earlier.content_hash != answer.content_hash and not answer.has_chosen_id:
+            # Some servers repeat their ids. Ollama has only a thousand.
+            suffix = answer.content_hash[:_ID_SUFFIX_DIGITS]
+            answer = replace(answer, item_id=f"{answer.item_id}-{suffix}")
+            earlier = kept.get(answer.item_id)
+
+        if earlier is None:
+            kept[answer.item_id] = answer
+        elif earlier.content_hash == answer.content_hash:
+            # A log can have an answer twice, with and without its rating. A bad rating wins.
+            if answer.label is not None and earlier.label is not False:
+                kept[answer.item_id] = replace(earlier, label=answer.label)
+        elif not answer.is_void:
+            raise UspaceError(
+                f"{answer.stored.read().where}: item {answer.item_id} has another answer at "
+                f"{earlier.stored.read().where}. Import them apart, each with its own --seed, or "
+                "number them in a table's column `seed`. Nothing was imported."
+            )
+    return kept

@@ -1,0 +1,69 @@
+"""Read the ratings in a service's log, such as thumbs up and down, for `uspace import --rating`."""
+
+from lm_eval_uspace.data.tables.table import BLANKS, as_truth
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+
+_GOOD_WORDS = "up upvote like liked good positive helpful right correct + +1 \N{THUMBS UP SIGN}"
+_BAD_WORDS = (
+    "down downvote dislike disliked bad negative unhelpful wrong incorrect -1 \N{THUMBS DOWN SIGN}"
+)
+_LABEL_BY_WORD = dict.fromkeys(_GOOD_WORDS.split(), True) | dict.fromkeys(_BAD_WORDS.split(), False)
+
+
+class RatingReader:
+    """Turns each record's rating into a label, and checks that all ratings follow one scale.
+
+    Args:
+        field: The field that holds the rating. Dots lead into nested objects, as in
+            `feedback.thumbs`. None if the files have no ratings.
+    """
+
+    def __init__(self, field: str | None) -> None:
+        self.field = field
+        self._place_by_word: dict[str, str] = {}  # Where each rating first occurs.
+
+    def label(self, record: Json, where: str) -> bool | None:
+        """Return whether a record's rating calls its answer right, or None if it has no rating."""
+        if self.field is None:
+            return None
+        rating = _field_value(record, self.field)
+        # This makes "Thumbs_Up" and "up" the same word, and "1.0" and "1".
+        word = str(rating).strip().lower().removesuffix(".0")
+        if word.startswith("thumb"):
+            word = word.removeprefix("thumb").lstrip("s_- ")
+        if word in BLANKS:
+            return None
+        label = _LABEL_BY_WORD.get(word, as_truth(word))
+        if label is None:
+            raise UspaceError(
+                f"{where}: the rating {rating!r:.80} is neither good nor bad. Write up or down, "
+                "true or false, or 1 or 0, and null for no rating. Convert a scale such as stars "
+                "first. Nothing was imported."
+            )
+        self._place_by_word.setdefault(word, where)
+        return label
+
+    def check(self) -> None:
+        """Raise an error if the ratings that were read are ambiguous, or if there were none."""
+        if self.field is not None and not self._place_by_word:
+            raise UspaceError(
+                f"No completion or row has a rating in {self.field!r}. Give --rating the field's "
+                "name, with dots for a nested one. Nothing was imported."
+            )
+        if "0" in self._place_by_word and "-1" in self._place_by_word:
+            raise UspaceError(
+                f"{self._place_by_word['0']}: the rating 0 could mean bad or not rated, since -1 "
+                "occurs too. Write null for no rating. Nothing was imported."
+            )
+
+
+def _field_value(record: Json, field: str) -> object:
+    """Return the value of a field, whose name may lead through nested objects, or None."""
+    # A table's columns are read in lower case, and may have dots in their names.
+    for name in (field, field.lower()):
+        if name in record:
+            return record[name]
+    outer_name, _, inner_field = field.partition(".")
+    inner_record = record.get(outer_name)
+    return _field_value(inner_record, inner_field) if isinstance(inner_record, dict) else None

@@ -1,0 +1,170 @@
+"""Read saved requests in the form of a chat request, and find them in a batch's input files.
+
+Requests to /v1/responses and /v1/completions are converted, so that later code knows only
+`messages`. A batch's output has no requests, but its input file has them under the same
+`custom_id`.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lm_eval_uspace.data.user_files import read_records
+from lm_eval_uspace.sources.chat.dialects import joined_text
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json, digest
+from lm_eval_uspace.utils.spool import Spool, Spooled
+
+logger = logging.getLogger(__name__)
+
+_QUESTION_FIELDS = {"messages", "input", "prompt"}
+"""The field that holds the question, for each of the three endpoints."""
+_NOT_IN_CHAT = {"input", "instructions", "prompt", "include", "echo", "background"}
+"""The other endpoints' fields that become messages, or that change no answer."""
+_HISTORY_FIELDS = ("previous_response_id", "conversation")
+"""The fields by which a request to /v1/responses names earlier turns that the server keeps."""
+# A word or a number in a file's name. "batchA_2.jsonl" has "batch", "A", "2" and "jsonl".
+_NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
+
+
+class SavedRequest(NamedTuple):
+    """A request as a chat request, in which each message's content is a single text."""
+
+    body: Json
+    has_raw_prompt: bool = False
+    """Whether it went to /v1/completions, so that its one message got no chat template."""
+
+
+def request_in(record: Json, where: str) -> SavedRequest | None:
+    """Return the request that a record has under `request`, or its bare `messages`, or None."""
+    request = record.get("request")
+    if isinstance(request, dict) and request:
+        body = request.get("body")
+        return _as_chat_request(body if isinstance(body, dict) else request, where)
+    return _as_chat_request({"messages": record.get("messages")}, where)
+
+
+def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
+    """Convert the body of a request to any endpoint. Return None if it holds no question."""
+    try:
+        if body.get("messages") is not None:
+            return SavedRequest({**body, "messages": _with_plain_contents(body["messages"])})
+        fields = {name: value for name, value in body.items() if name not in _NOT_IN_CHAT}
+        if body.get("input") is not None:
+            return SavedRequest(_from_responses_api(body, fields))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UspaceError(
+            f"{where}: each of its `messages` needs a role and a text as content."
+        ) from error
+
+    prompts = body.get("prompt")
+    if not isinstance(prompts, list):
+        prompts = [prompts]
+    if len(prompts) > 1 and not isinstance(prompts[0], int):
+        raise UspaceError(
+            f"{where} has several prompts in one request. Save each prompt with its own choices."
+        )
+    if not prompts or not isinstance(prompts[0], str):  # Token ids do not show the question.
+        return None
+    messages = [{"role": "user", "content": prompts[0]}]
+    return SavedRequest({**fields, "messages": messages}, has_raw_prompt=True)
+
+
+def _from_responses_api(body: Json, fields: Json) -> Json:
+    """Return a chat request with these `fields`, and the messages of a /v1/responses request."""
+    messages = []
+    if body.get("instructions"):
+        messages.append({"role": "system", "content": body["instructions"]})
+    for name in _HISTORY_FIELDS:
+        if fields.pop(name, None):  # The id stands for those turns, which the file does not have.
+            messages.append({"role": "assistant", "content": f"[{name}: {body[name]}]"})
+    if isinstance(body["input"], str):
+        messages.append({"role": "user", "content": body["input"]})
+    else:
+        # An entry without a role is a tool's call or result, or earlier thinking.
+        messages += [{"role": "tool", **entry} for entry in body["input"]]
+    if "max_output_tokens" in fields:
+        fields["max_tokens"] = fields.pop("max_output_tokens")
+    return {**fields, "messages": _with_plain_contents(messages)}
+
+
+def _with_plain_contents(messages: Sequence[Json]) -> list[Json]:
+    """Return the messages, each with a single text as its content."""
+    if not messages:
+        raise LookupError("there is no message")
+    plain_messages = []
+    for message in messages:
+        # A message that calls a tool, or gives its result, may have no content.
+        is_about_tool = "tool_calls" in message or message.get("role") == "tool"
+        content = message.get("content") if is_about_tool else message["content"]
+        plain_messages.append({**message, "content": joined_text(content)})
+    return plain_messages
+
+
+def is_batch_input(record: Json) -> bool:
+    """Return whether a record is a request from a batch's input file."""
+    body = record.get("body")
+    if "custom_id" not in record or not isinstance(body, dict):
+        return False
+    is_reply = "choices" in body or "output" in body
+    return not is_reply and not _QUESTION_FIELDS.isdisjoint(body)
+
+
+class BatchInputs:
+    """The requests in the input files of batches, which wait in the spool.
+
+    Two batches can use the same ids. An output file then takes its requests from the input file
+    that is nearest to it: in the same folder, and with the most words of its name in common.
+    """
+
+    def __init__(self, files: Sequence[Path], spool: Spool) -> None:
+        self._requests: dict[Path, dict[str, Spooled[SavedRequest]]] = {}
+        self._used_ids: dict[Path, set[str]] = {file: set() for file in files}
+        self._logged_pairs: set[tuple[Path, Path]] = set()
+        for file in files:
+            self._requests[file] = {}
+            for where, record in read_records(file):
+                request = request_in({"request": record}, where)
+                if request:
+                    request_id = str(record.get("custom_id")).strip()
+                    self._requests[file][request_id] = spool.put(request)
+
+    def take(self, request_id: str, output: Path) -> SavedRequest | None:
+        """Return the request that a line of an output file answers, or None if there is none.
+
+        Raises:
+            UspaceError: If it is unclear which of several different requests that is.
+        """
+        files = [file for file, requests in self._requests.items() if request_id in requests]
+        if not files:
+            return None
+        best_nearness = max(_nearness(file, output) for file in files)
+        nearest = [file for file in files if _nearness(file, output) == best_nearness]
+        requests = [self._requests[file][request_id].read() for file in nearest]
+        # The reply names its model itself.
+        if len({digest(request.body | {"model": None}) for request in requests}) > 1:
+            raise UspaceError(
+                f"{nearest[0]} and {nearest[1]} have different requests for {request_id!r:.80}, "
+                f"and either could be the input of {output}. Import each output together with its "
+                "own input, in a command of its own. Nothing was imported."
+            )
+        if len(nearest) < len(files) and (output, nearest[0]) not in self._logged_pairs:
+            self._logged_pairs.add((output, nearest[0]))
+            logger.info("Taking %s as the input of %s, by their names.", nearest[0], output)
+        for file in nearest:
+            self._used_ids[file].add(request_id)
+        return requests[0]
+
+    def unanswered(self) -> Iterator[tuple[Path, str, SavedRequest]]:
+        """Yield the file, id and body of each request that no line of output has taken."""
+        for file, requests in self._requests.items():
+            for request_id in sorted(requests.keys() - self._used_ids[file]):
+                yield file, request_id, requests[request_id].read()
+
+
+def _nearness(first: Path, second: Path) -> tuple[bool, int]:
+    """Return whether two files share their folder, and how many parts their names share."""
+    shared_parts = set(_NAME_PART.findall(first.name)) & set(_NAME_PART.findall(second.name))
+    return first.absolute().parent == second.absolute().parent, len(shared_parts)

@@ -1,0 +1,117 @@
+"""Give a saved request's system message to the run or to the question, whichever it belongs to.
+
+An instruction such as "Answer briefly" is a setting of the run. But a service often puts a passage
+for each question into the system message. That is part of the question, and stays out of the
+manifest. `batches.py` decides which is the case, and `place_system_message` applies the decision.
+"""
+
+import os
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.prompts import conversation_item
+from lm_eval_uspace.sources.chat.source import ItemCompletion
+from lm_eval_uspace.store.request_settings import RequestSettings
+from lm_eval_uspace.utils.files import digest
+
+SYSTEM_KEY = "prompt.system"
+"""The key of the system message in a request's stored settings."""
+# The end of a line or a sentence, or the colon after a heading such as "Passage".
+_BOUNDARY = re.compile(r"\n|[.:!?] |[\u3002\uff1a]")
+# A frame's name, such as "per question (37+0, a1b2c3)".
+_FRAME_NAME = re.compile(r"per question \((?P<before>\d+)\+(?P<after>\d+), \w+\)")
+
+
+class Frame(NamedTuple):
+    """The text that some system messages share before and after each question's own passage."""
+
+    before: str
+    after: str
+
+    @classmethod
+    def from_name(cls, name: str, message: str) -> "Frame | None":
+        """Return the frame of this `name` if it surrounds a passage in the message, or None."""
+        lengths = _FRAME_NAME.fullmatch(name)
+        if not lengths:
+            return None
+        passage_start = int(lengths["before"])
+        passage_end = len(message) - int(lengths["after"])
+        frame = cls(message[:passage_start], message[passage_end:])
+        return frame if passage_start < passage_end and frame.name == name else None
+
+    @property
+    def name(self) -> str:
+        """What a run's settings hold in place of the system message.
+
+        It has the frame's lengths and hash, and not its text, which may include parts of passages.
+        """
+        return f"per question ({len(self.before)}+{len(self.after)}, {digest(self)[:6]})"
+
+    def shared_with(self, message: str) -> "Frame":
+        """Return the part of this frame that a further message has too."""
+        before = os.path.commonprefix([self.before, message])
+        reversed_after = os.path.commonprefix([self.after[::-1], message[::-1]])
+        return Frame(before, reversed_after[::-1])
+
+    def in_whole_sentences(self) -> "Frame":
+        """Return the frame without the words that the passages begin or end with by chance."""
+        ends_before = [boundary.end() for boundary in _BOUNDARY.finditer(self.before)]
+        first_after = _BOUNDARY.search(self.after)
+        return Frame(
+            before=self.before[: max(ends_before, default=0)],
+            after=self.after[first_after.end() :] if first_after else "",
+        )
+
+
+class SystemMessageUse(NamedTuple):
+    """What the system messages of one run's requests are part of."""
+
+    is_per_question: bool = False
+    """Whether they belong to the questions. Otherwise they are all the run's one instruction."""
+    frame: Frame | None = None
+    """What surrounds the passages, where the task's items do not have those already."""
+
+
+def instruction_around(item: Item, message: str) -> str | None:
+    """Return a system message without what the task's item shows to be the question's own.
+
+    Returns:
+        The message with `{context}` in place of the item's passage, or "" if the whole message is
+        among the item's own. None if the item explains no part of it.
+    """
+    if any(earlier["content"] == message for earlier in item.history):
+        return ""
+    if item.context and item.context in message:
+        return message.replace(item.context, "{context}")
+    return None
+
+
+def place_system_message(
+    answer: ItemCompletion, use: SystemMessageUse, *, has_task: bool
+) -> ItemCompletion:
+    """Return the answer with its system message in either its item or its request's settings.
+
+    `has_task` says whether the item is a task's. If not, it has all the request's messages.
+    """
+    if not answer.request or answer.request.system is None:
+        return answer
+    message = answer.request.system
+    item = answer.item
+
+    if not use.is_per_question:
+        if not has_task:
+            # Without it, two runs with different instructions have the same questions.
+            messages = list(item.messages)
+            contents = [earlier["content"] for earlier in messages]
+            del messages[contents.index(message)]
+            item = conversation_item(item.id, messages)
+        return replace(answer, item=item)
+
+    if use.frame and has_task and not item.context:
+        passage = message.removeprefix(use.frame.before).removesuffix(use.frame.after)
+        item = replace(item, context=passage)
+    settings = answer.request.known_values()
+    del settings[SYSTEM_KEY]
+    return replace(answer, item=item, request=RequestSettings.from_json(settings))
