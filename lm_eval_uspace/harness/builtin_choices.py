@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from lm_eval.api.model import LM
 
 from lm_eval_uspace.data.draw import shuffled
-from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
+from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording, RecordedSample
 from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
@@ -30,7 +30,7 @@ def rank_options(
     """Answer a task's log-likelihood requests from stored records, computing those that it lacks.
 
     Args:
-        task: The task. Its `responses` are set here.
+        task: The task. Its `samples` are set here.
         cell: Where the records are stored.
         load_hf_model: Returns lm-eval's `hf` model. It is not called if everything is stored.
 
@@ -63,7 +63,8 @@ def rank_options(
             artifacts[item_id].write(record)
             records[item_id] = record
 
-    task.responses = {item_id: records[item_id]["logprobs"] for item_id in task.requests}
+    responses = {item_id: records[item_id]["logprobs"] for item_id in task.requests}
+    task.samples = [RecordedSample(cell, responses)]
     results: list[tuple[float, bool]] = []
     for item_id in task.requests:
         results += zip(records[item_id]["logprobs"], records[item_id]["greedy"], strict=True)

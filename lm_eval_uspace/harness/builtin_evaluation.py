@@ -91,20 +91,55 @@ def evaluate_recording(
         recording.store_verdicts()
         ids_by_process = gather(list(recording.requests))
         if ids_by_process:
-            cell = _read_scored_cell(recording, set(chain.from_iterable(ids_by_process)))
-            metrics_by_task[recording.name] = _status_shares(cell) | _ranking_metrics(cell)
+            item_ids = set(chain.from_iterable(ids_by_process))
+            metrics_by_task[recording.name] = _task_metrics(recording, item_ids)
     if results:
         _add_to_results(results, metrics_by_task, task_dict.get("groups", {}))
     return results
 
 
-def _read_scored_cell(recording: BuiltinTaskRecording, item_ids: set[str]) -> ScoredCell:
-    """Read these items' verdicts and scores as the report would, and log what graded them."""
+def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metrics:
+    """Return our metrics on these items of a task, computed as the report would."""
+    store = VerdictStore([recording.samples[0].cell.run])
+    metrics_by_sample: list[Metrics] = []
+    for sample in recording.samples:
+        grader = Grader([sample.cell], store, recording.grading)
+        table = build_table([read_cell([sample.cell], grader, item_ids, keep=True)])
+        ((cell, facts),) = table.recorded()
+        if not metrics_by_sample:
+            _log_grading(recording, cell, facts.absent, grader)
+        metrics_by_sample.append(_status_shares(cell) | _ranking_metrics(cell))
+    if len(metrics_by_sample) == 1:
+        return metrics_by_sample[0]
+    return _sample_means(metrics_by_sample)
+
+
+def _sample_means(samples: list[Metrics]) -> Metrics:
+    """Return the mean of each metric over a task's repeats, as the report averages over seeds.
+
+    The samples share their questions, so the mean's standard error does not follow from theirs.
+    It is NaN here, and the report has the interval.
+    """
+    means = {}
+    for key in dict.fromkeys(chain.from_iterable(samples)):  # Each key once, in order.
+        if "_stderr," in key:
+            means[key] = math.nan
+            continue
+        # A sample without unscored answers lists no share of them, and no `auroc_all`.
+        default_key = key.replace("auroc_all", "auroc")
+        default = math.nan if key.startswith("auroc") else 0.0
+        values = [metrics.get(key, metrics.get(default_key, default)) for metrics in samples]
+        known_values = [value for value in values if not math.isnan(value)]
+        means[key] = sum(known_values) / len(known_values) if known_values else math.nan
+    return means
+
+
+def _log_grading(
+    recording: BuiltinTaskRecording, cell: ScoredCell, absent: Mapping[str, str], grader: Grader
+) -> None:
+    """Log what graded a task's answers, and why each of the `absent` scores is."""
     name = recording.name
-    grader = Grader([recording.cell], VerdictStore([recording.cell.run]), recording.grading)
-    table = build_table([read_cell([recording.cell], grader, item_ids, keep=True)])
-    ((cell, facts),) = table.recorded()
-    for sentence in absence_sentences(facts.absent):
+    for sentence in absence_sentences(absent):
         logger.info("%s: %s", name, sentence)
 
     chosen_rule = split_grading(recording.grading)[0]
@@ -116,7 +151,6 @@ def _read_scored_cell(recording: BuiltinTaskRecording, item_ids: set[str]) -> Sc
         logger.info("%s: an answer counts as right by %s.%s", name, grader.rule, hint)
     elif not cell.n_scored and not recording.predicts_only:
         logger.warning("%s is recorded, but has no AUROC: %s", name, NO_VERDICT)
-    return cell
 
 
 def _is_usable_rule(rule: str | None) -> bool:

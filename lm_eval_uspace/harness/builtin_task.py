@@ -4,20 +4,21 @@ The task still builds its own prompts and grades its own answers. A `BuiltinTask
 steps in around those two steps:
 
 1. After the task has built its requests, the recording redirects them to our model's method
-   `record_builtin`. That method stores the traces and sets the recording's `cell` and `responses`.
+   `record_builtin`. That method stores the traces and sets the recording's `samples`.
 2. While the task grades the answers, the recording collects its metrics for each item.
    `store_verdicts` then saves them as the answers' verdicts.
 
 lm-eval calls an item a "document". Here an item's id is the index of its document, as text. A
 "filter" is lm-eval's step that extracts a prediction from an answer. A task can have several, and
-computes each of its metrics under each filter.
+computes each of its metrics under each filter. A task with `repeats` asks for several answers to
+each item. Each of these "samples" goes into a cell of its own.
 """
 
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
@@ -26,6 +27,7 @@ from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.logs import task_predictions, task_verdicts
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.harness.builtin_item_set import identify_items
+from lm_eval_uspace.harness.repeats import apply_filter
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
@@ -42,6 +44,21 @@ QUESTION_HASH_LENGTH = 24
 """The hexadecimal digits of a question's hash that a multiple-choice record stores."""
 
 
+class RecordedSample(NamedTuple):
+    """One response to each item of a task, and the cell that stores them."""
+
+    cell: Cell
+    responses: dict[str, Any]
+    """By item id, what the task grades: an answer's text, or the options' log-likelihoods."""
+
+
+class _Grade(NamedTuple):
+    """A task's verdicts on one answer by "metric,filter", and its predictions by filter."""
+
+    verdicts: dict[str, bool | None]
+    predictions: dict[str, str]
+
+
 class BuiltinTaskRecording:
     """The state of one built-in task while it is being recorded.
 
@@ -53,8 +70,6 @@ class BuiltinTaskRecording:
 
     item_set: ItemSet
     """What identifies the task's items. It is set when the requests are built."""
-    cell: Cell
-    """Where the answers are stored. The model sets this."""
 
     def __init__(self, task: Task, check_settings: Callable[[Json], str | None]) -> None:
         self.task = task
@@ -68,8 +83,10 @@ class BuiltinTaskRecording:
         """The requests by item id. This stays empty if the task cannot be recorded."""
         self.build_options: Json = {}
         """The keywords with which lm-eval built the requests, such as `apply_chat_template`."""
-        self.responses: dict[str, object] = {}
-        """By item id, what the task grades: an answer's text, or the options' log-likelihoods."""
+        self.repeats: int = task.config.repeats
+        """How many answers the task wants for each item."""
+        self.samples: list[RecordedSample] = []
+        """The responses, with an entry for each repeat. The model sets this."""
         self._item_metrics: list[Json] = []
         """The result of each call of the task's `process_results`, in order."""
 
@@ -162,8 +179,24 @@ class BuiltinTaskRecording:
         question_hash = digest([self._question(requests[0]), texts])[:QUESTION_HASH_LENGTH]
         return {"options": n_options, "texts": texts, "question": question_hash}
 
+    def answers_in_request_order(self) -> list[str]:
+        """Return the generated answers as lm-eval asked for them, an item's repeats together."""
+        answers = []
+        for item_id in self.requests:
+            answers += [sample.responses[item_id] for sample in self.samples]
+        return answers
+
     def store_verdicts(self) -> None:
-        """Save the task's own verdicts and predictions in the cell, after the evaluation."""
+        """Save the task's own verdicts and predictions in the cells, after the evaluation."""
+        if self.predicts_only:
+            return
+        if self.repeats == 1:
+            self._store_collected_verdicts()
+        else:
+            self._store_verdicts_of_repeats()
+
+    def _store_collected_verdicts(self) -> None:
+        """Save the verdicts that the task gave during the evaluation."""
         # lm-eval does not tell `process_results` which filter and item a call is for. But it takes
         # one filter after the other, and under each it goes through the items in order.
         call_order = []
@@ -179,23 +212,62 @@ class BuiltinTaskRecording:
             verdicts = task_verdicts(metrics, filter_name, aggregations, higher_is_better)
             verdicts_by_item[item_id].update(verdicts)
 
-        if self.predicts_only:
-            return
+        ((cell, responses),) = self.samples
         for item_id, verdicts in verdicts_by_item.items():
-            predictions = self._predictions(item_id)
-            self.cell.save_task_verdicts(item_id, self.responses[item_id], verdicts, predictions)
+            predictions = self._predictions(item_id, responses[item_id])
+            cell.save_task_verdicts(item_id, responses[item_id], verdicts, predictions)
 
-    def _predictions(self, item_id: str) -> dict[str, str]:
+    def _predictions(self, item_id: str, response: object) -> dict[str, str]:
         """Return what each filter extracted from an item's answer, as `task_predictions` does."""
         if not self.generates:
             return {}
         (request,) = self.requests[item_id]
-        response = self.responses[item_id]
         metric_list = self.task.config.metric_list
         predictions: dict[str, str] = {}
         for filter_name, extracted in request.filtered_resps.items():
             predictions |= task_predictions(extracted, response, filter_name, metric_list)
         return predictions
+
+    def _store_verdicts_of_repeats(self) -> None:
+        """Have the task grade each sample alone, since it has graded only their combination.
+
+        If the task cannot grade some sample alone, no sample gets a verdict. Those that it can
+        grade would not be a fair selection.
+        """
+        try:
+            grades_by_item = {item_id: self._grade_samples(item_id) for item_id in self.requests}
+        except Exception as error:  # A task's own code can raise anything, and its results stand.
+            logger.warning("%s cannot grade one sample alone (%.200r).", self.name, error)
+            return
+        for item_id, grades in grades_by_item.items():
+            for (cell, responses), grade in zip(self.samples, grades, strict=True):
+                cell.save_task_verdicts(
+                    item_id, responses[item_id], grade.verdicts, grade.predictions
+                )
+
+    def _grade_samples(self, item_id: str) -> list[_Grade]:
+        """Return the task's verdicts and predictions for each sample of one item."""
+        (request,) = self.requests[item_id]
+        aggregations = self.task.aggregation()
+        higher_is_better = self.task.higher_is_better()
+        metric_list = self.task.config.metric_list
+        # Grading can be slow, as where it runs code, so equal predictions are graded once.
+        metrics_by_output: dict[str, Json] = {}
+        grades = []
+        for sample in self.samples:
+            answer = sample.responses[item_id]
+            grade = _Grade(verdicts={}, predictions={})
+            for task_filter in self.task._filters:
+                output = apply_filter(task_filter, [answer], request.doc)
+                key = repr(output)
+                if key not in metrics_by_output:
+                    metrics_by_output[key] = self.task.process_results(request.doc, [output])
+                metrics = metrics_by_output[key]
+                name = task_filter.name
+                grade.verdicts.update(task_verdicts(metrics, name, aggregations, higher_is_better))
+                grade.predictions.update(task_predictions(output, answer, name, metric_list))
+            grades.append(grade)
+        return grades
 
     def _redirect_requests(self) -> None:
         """Send the task's requests to `record_builtin`, or log why they cannot be recorded."""
@@ -224,8 +296,8 @@ class BuiltinTaskRecording:
             return "it has images or sound"
         if self.task.OUTPUT_TYPE not in ("generate_until", "multiple_choice"):
             return f"it asks for {self.task.OUTPUT_TYPE}, and so for no answer or choice"
-        if self.task.config.repeats != 1:
-            return f"it has repeats: {self.task.config.repeats}, but a score belongs to one answer"
+        if self.repeats != 1 and not self.generates:
+            return f"it has repeats: {self.repeats}, but ranking options draws no samples"
         return None
 
     def _problem_with_requests(self, requests_by_item: list[list[Instance]]) -> str | None:

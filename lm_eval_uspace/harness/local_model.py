@@ -121,8 +121,8 @@ class UspaceHF(UspaceLM):
         run = self.open_run(self.recorder.choices_settings())
         # Nothing is generated, so the cell needs only the items' ids and not the items.
         without_items = TaskItems(task.name, (), task.item_set, task.grading)
-        task.cell = self.begin_cell(run, without_items, list(task.requests))
-        return rank_options(task, task.cell, load_hf_model=lambda: self.hf_model)
+        cell = self.begin_cell(run, without_items, list(task.requests), self.seed)
+        return rank_options(task, cell, load_hf_model=lambda: self.hf_model)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Hand unrecorded log-likelihood requests to the `hf` model."""

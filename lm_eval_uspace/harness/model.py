@@ -22,10 +22,11 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
+from lm_eval_uspace.data.draw import sample_seed
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
 from lm_eval_uspace.harness.builtin_evaluation import evaluate_recording
-from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
+from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording, RecordedSample
 from lm_eval_uspace.harness.request import HarnessAnswer, HarnessRequest, recording_models
 from lm_eval_uspace.harness.sharding import sharded
 from lm_eval_uspace.harness.task import UspaceTask
@@ -151,7 +152,7 @@ class UspaceLM(LM):
             requested_items = [request.item for request in task_requests]
             tasks.append(replace(task_requests[0].task, items=requested_items))
         setup = self.source.setup_for(tasks, requests[0].gen_kwargs, requests[0].system)
-        cells = self._fill_cells(setup, tasks)
+        cells = self._fill_cells(setup, [(task, self.seed) for task in tasks])
 
         store = VerdictStore([cells[0].run])
         answers = {}
@@ -214,16 +215,27 @@ class UspaceLM(LM):
         setups = {task: self.builtin_setup(task) for task in tasks if task.generates}
         # A setup cannot be a dict's key, so its `repr` stands for it.
         for same_setup in group_by(setups, lambda task: repr(setups[task])).values():
-            setup = setups[same_setup[0]]
-            cells = self._fill_cells(setup, [task.task_items() for task in same_setup])
-            for task, cell in zip(same_setup, cells, strict=True):
-                task.cell = cell
-                task.responses = {item_id: cell.read(item_id).answer for item_id in task.requests}
+            self._record_samples(setups[same_setup[0]], same_setup)
 
         responses: list[object] = []
         for task in tasks:
-            responses += task.responses.values() if task.generates else self.rank_options(task)
+            if task.generates:
+                responses += task.answers_in_request_order()
+            else:
+                responses += self.rank_options(task)
         return responses
+
+    def _record_samples(self, setup: Setup, tasks: Sequence[BuiltinTaskRecording]) -> None:
+        """Answer built-in tasks under one setup, once for each repeat, and set their `samples`."""
+        seeded_tasks = []
+        for task in tasks:
+            items = task.task_items()
+            seeded_tasks += [(items, sample_seed(self.seed, n)) for n in range(task.repeats)]
+        cells_by_task = group_by(self._fill_cells(setup, seeded_tasks), lambda cell: cell.task)
+        for task in tasks:
+            for cell in cells_by_task[task.name]:
+                answers = {item_id: cell.read(item_id).answer for item_id in task.requests}
+                task.samples.append(RecordedSample(cell, answers))
 
     def builtin_setup(self, task: BuiltinTaskRecording) -> Setup:
         """Return the setup that follows a built-in task's generation settings."""
@@ -330,28 +342,28 @@ class UspaceLM(LM):
         self.runs[run.path] = run
         return run
 
-    def _fill_cells(self, setup: Setup, tasks: Sequence[TaskItems]) -> list[Cell]:
-        """Make sure that every item has a stored trace, and return each task's cell."""
+    def _fill_cells(self, setup: Setup, tasks: Sequence[tuple[TaskItems, int]]) -> list[Cell]:
+        """Store a trace for every item of each pair of a task and a seed, and return its cell."""
         if self.rank == 0:
             logger.info("Detected:\n%s", format_facts(self.source.facts(setup)))
         # Check the prompts first, since opening the run may take long to fit a basis.
-        for task in tasks:
+        for task in dict(tasks):  # Each task once.
             self.source.check(setup, requests_for(task))
         run = self.open_run(self.source.settings(setup))
         items_by_cell = {}
-        for task in tasks:
-            cell = self.begin_cell(run, task, [item.id for item in task.items])
+        for task, seed in tasks:
+            cell = self.begin_cell(run, task, [item.id for item in task.items], seed)
             items_by_cell[cell] = task.items
         fill(self.source, setup, run, items_by_cell)
         return list(items_by_cell)
 
-    def begin_cell(self, run: Run, task: TaskItems, item_ids: Sequence[str]) -> Cell:
+    def begin_cell(self, run: Run, task: TaskItems, item_ids: Sequence[str], seed: int) -> Cell:
         """Open a task's cell, and note which items this evaluation asks of it.
 
         The note goes into the closing summary. Under `shard` it is also stored in the cell, so
         that a report can tell which shards are missing.
         """
-        cell = open_cell(run, task, self.seed)
+        cell = open_cell(run, task, seed)
         # One of several processes knows only its own items, so its summary reads the whole cell.
         summary_ids = item_ids if self.world_size == 1 else None
         self._answered.append(AnsweredCell(cell, summary_ids, task.grading))

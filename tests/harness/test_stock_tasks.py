@@ -301,7 +301,7 @@ def test_other_data_prompts_or_shots_never_reuse_a_trace(bench, thinker, caplog)
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (SAY | {"repeats": 2}, "it has repeats"),
+        (PICK | {"repeats": 2}, "it has repeats"),
         ({"output_type": "loglikelihood_rolling"}, "it asks for loglikelihood_rolling"),
         (
             SAY | {"generation_kwargs": {"max_gen_toks": 4, "repetition_penalty": 1.5}},
