@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny
 from driving import command, traces_by_id
-from stub_server import Stub
+from stub_server import Stub, completion
 
 from lm_eval_uspace import UspaceError
 from lm_eval_uspace.cli import main
@@ -83,6 +83,20 @@ def test_an_answer_is_reused_only_if_the_model_saw_the_same(tmp_path, server):
     renamed = json.loads(json.dumps(ROWS).replace("called Heron", "called Tern"))
     command(*server_flags(tmp_path, server, rows=renamed))
     assert ["called Tern" in str(body["messages"]) for body in server.bodies] == [True]
+
+
+def test_an_answer_that_was_asked_without_its_passage_is_imported_only_as_such(tmp_path, capsys):
+    request = {"messages": [{"role": "user", "content": "Which wood?"}]}
+    saved = tmp_path / "saved.jsonl"
+    saved.write_text(json.dumps({"id": "kiln", "request": request, "response": completion()}))
+    (tmp_path / "q.jsonl").write_text(json.dumps(ROWS[0]))
+    metadata = {"file": str(tmp_path / "q.jsonl")}
+    words = ["import", str(saved), "--tasks", "uspace_custom"]
+    words += ["--model_args", f"run_dir={tmp_path / 'runs'}", "--metadata"]
+
+    assert main([*words, json.dumps(metadata)]) == 1
+    assert '"columns": {"context": null}' in capsys.readouterr().err
+    assert main([*words, json.dumps(metadata | {"columns": {"context": None}})]) == 0
 
 
 def test_check_shows_a_whole_conversation(tmp_path, server, capsys):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lm_eval_uspace.data.item import Item, ItemSet
+from lm_eval_uspace.data.passages import WITHOUT_PASSAGE
 from lm_eval_uspace.data.prompts import conversation_item
 from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.sources.chat.completion import Completion
@@ -149,7 +150,8 @@ class AnswerCollector:
         if line.messages and item.background and not item.is_shown_in(line.messages):
             raise UspaceError(
                 f"{line.where} was sent without the passage or the earlier messages of item "
-                f"{item.id} of {task.name}, so it answers another question. Nothing was imported."
+                f"{item.id} of {task.name}, so it answers another question. If no request had the "
+                f"passage, put {WITHOUT_PASSAGE}. Nothing was imported."
             )
         return item
 
