@@ -111,7 +111,7 @@ class LabelOrigins(NamedTuple):
     """
 
     from_other_run: Bools
-    """Whether the answer's label was given in another run folder."""
+    """Whether the answer's label was given only in another run, or for another seed."""
     repeats: Ints
     """How many other seeds of the run gave the same answer."""
 

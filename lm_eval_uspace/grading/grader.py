@@ -248,12 +248,11 @@ class Grader:
         return verdicts
 
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
-        """Store a rule's verdict, or a person's label if `rule` is `LABELS`."""
+        """Store a rule's verdict, with the rule's version."""
         record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
         if verdict.status == UNGRADED:  # The rule could not decide, though there is an answer.
             record["status"] = UNGRADED
-        if rule != LABELS:
-            record["version"] = _rule_version(rule)
+        record["version"] = _rule_version(rule)
         self.store.save(rule, cell, trace, record)
 
     def _gold(self, trace: Trace) -> Gold:

@@ -58,6 +58,7 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     if not answered:
         return []
     store = VerdictStore(part.cell.run for part in answered)
+    store.labels.warn_of_unsettled()
     raw_cells = []
     for part in answered:
         grader = Grader([part.cell], store, part.grading)

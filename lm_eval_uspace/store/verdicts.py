@@ -100,8 +100,6 @@ class VerdictStore:
         other_folder = self.labels.other_holder(label, cell)
         if other_folder:
             record["folder"] = other_folder
-        if all(fingerprint != cell.run.fingerprint for fingerprint, _ in labelled_cells):
-            record["copied_from"] = label.given_for[0].run if label.given_for else ""
         return record
 
     def _candidates(self, rule: str, cell: Cell, trace: Trace) -> list[StoredVerdict]:

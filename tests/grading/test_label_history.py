@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_runs import BASIS, make_run, make_trace, write_table
+from made_runs import BASIS, Report, make_run, make_trace, write_table
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
@@ -207,6 +207,17 @@ def test_a_rows_question_tells_two_versions_of_a_passage_apart(root, tmp_path, c
     assert store_with_question(items[1].with_background) == 0
     assert labels_of(first) == {}
     assert labels_of(second) == {"q0": 0}
+
+
+def test_a_row_of_answers_csv_leads_back_to_its_conversation(root, tmp_path):
+    cell = answered(root, [conversation(f"c{number}", f"Topic {number}") for number in range(8)])
+    rows = Report(tmp_path / "out", root).rows("answers")
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    columns["correct"] = [1 if "Topic 3" in row["question"] else "" for row in rows]
+
+    assert main(["grade", str(root), "--labels", str(write_table(tmp_path / "l", columns))]) == 0
+
+    assert labels_of(cell) == {"c3": 1}
 
 
 def test_the_store_knows_where_a_label_was_given(root, store):

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 from grading.test_label_history import MAILS, answered, label_records, labels_of, moved_away
-from made_runs import write_table
+from made_runs import Report, write_table
 
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
@@ -104,6 +104,7 @@ def test_a_label_that_fits_several_conversations_counts_for_none_until_it_is_set
     assert labels_of(cell) == {}
     assert main(["grade", str(root), "--history"]) == 0
     assert capsys.readouterr().out.count(",unsettled,") == 8
+    assert "counted for no answer: 1 label from old.csv" in Report(tmp_path / "out", root).text
 
     store(cell, tmp_path / "old.csv", 0)
 

@@ -303,8 +303,8 @@ def _label_origins(
     }
     for row, answer in enumerate(answers):
         trace = answer.trace()
-        label = grader.store.find(LABELS, answer.cell, trace) or {}
-        origins.from_other_run[row] = "folder" in label or "copied_from" in label
+        label = grader.store.find(LABELS, answer.cell, trace)
+        origins.from_other_run[row] = label is not None and not label["given_here"]
         for cell in other_seeds[answer.cell]:
             other = cell.find(trace.item_id)
             if other and other.answer.strip() == trace.answer.strip():

@@ -101,6 +101,10 @@ def read_inputs(
     if options.grading and cells:
         notes.append("--grading does not apply to tables, which keep their own verdicts.")
     store = VerdictStore(sorted_inputs.runs)
+    store.labels.warn_of_unsettled()
+    unsettled_note = store.labels.describe_unsettled()
+    if unsettled_note:
+        notes.append(unsettled_note)
     stored_cells = _stored_cells(sorted_inputs.runs, notes)
     logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
     check_grading_is_stored(options.grading, stored_cells, store, logged_metrics)
