@@ -3,6 +3,7 @@
 A label says whether an answer is right for what the model was asked. Its *key* is therefore a hash
 of the whole question, the instructions that it was asked under, and the answer's text. The budget,
 the seed, the lens and the gold are not in the key, so the label holds wherever only those differ.
+A second hash, the `gold_key`, lets it also hold where the same question is only put in other words.
 
 `labels.py` stores labels and looks them up. Keys are stored, so what they hash must not change.
 """
@@ -18,6 +19,8 @@ from lm_eval_uspace.utils.files import Json, digest
 
 HASH_LENGTH = 24
 """The hexadecimal digits of a label's key and of its id."""
+_YES_OR_NO = ("yes", "no", "true", "false")
+"""The golds that two different questions about one text often share by chance."""
 _NO_TASK = "imported"
 """The task name of answers that were imported without a task."""
 
@@ -66,6 +69,8 @@ class Label:
     """Its line in that file, in words."""
     given_for: tuple[Place, ...]
     """The answers that the person was looking at. Empty if that is no longer known."""
+    gold_key: str = ""
+    """The `gold_key` of those answers."""
     prediction: str | None = None
     """What the grading rule extracted from the answer, such as an option's letter."""
     is_rating: bool = False
@@ -93,7 +98,7 @@ class Instructions(NamedTuple):
 
 
 def label_key(cell: Cell, trace: Trace) -> str:
-    """Return the hash that answers share exactly if a label of one holds for the others."""
+    """Return the hash that answers share if they have the same text, and were asked alike."""
     item = trace.item
     instructions = instructions_of(cell, item)
     parts = [_without_system_message(item).identity, instructions, trace.answer.strip()]
@@ -105,6 +110,22 @@ def label_key(cell: Cell, trace: Trace) -> str:
         # An import did not keep all that was asked, so the label stays with this one answer.
         parts += [cell.run.model, cell.task, cell.seed, item.id]
     return digest(parts)[:HASH_LENGTH]
+
+
+def gold_key(cell: Cell, trace: Trace) -> str:
+    """Return a hash like `label_key` that has the golds in place of the wording, or "" for none.
+
+    Another wording can ask something else about the same text, as "Is this spam?" and "Is this
+    urgent?" do. Equal golds show that it does not, unless they are only yes or no.
+    """
+    item = trace.item
+    if not item.golds or any(gold.strip().lower() in _YES_OR_NO for gold in item.golds):
+        return ""
+    instructions = instructions_of(cell, item)
+    if not item.question or instructions.possibilities:
+        return ""
+    question = _without_system_message(item).identity
+    return digest([question, instructions.system, item.golds, trace.answer.strip()])[:HASH_LENGTH]
 
 
 def instructions_of(cell: Cell, item: Item) -> Instructions:

@@ -15,7 +15,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, label_key
+from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, gold_key, label_key
 from lm_eval_uspace.store.legacy_labels import UnsettledLabel, migrate_labels
 from lm_eval_uspace.store.run import FORMAT, Run
 from lm_eval_uspace.store.trace import Trace
@@ -47,6 +47,7 @@ class LabelStore:
         self._holders: dict[str, set[Path]] = defaultdict(set)
         self._ids_by_key: dict[str, set[str]] = defaultdict(set)
         self._ids_by_place: dict[Place, set[str]] = defaultdict(set)
+        self._ids_by_gold_key: dict[str, set[str]] = defaultdict(set)
         for folder in folders:
             self._read_folder(folder)
 
@@ -69,8 +70,9 @@ class LabelStore:
     def history(self, cell: Cell, trace: Trace) -> list[Label]:
         """Return all labels of an answer, in an order in which each overrules those before it.
 
-        That is the order of their dates, except that ratings from a log come first. Where several
-        requests got the same answer, each one's own rating overrules those of the others.
+        That is the order of their dates, with two exceptions. Ratings from a log come first, and
+        where several requests got the same answer, each one's own rating overrules the others'.
+        And labels that were given under another wording come before those under this one.
         """
         if not self._labels:
             return []
@@ -82,12 +84,27 @@ class LabelStore:
             if self._folder_of(cell) in self._holders[label_id]:
                 ids.add(label_id)
 
+        reworded_ids = self._reworded_ids(cell, trace) - ids
+
         def rank(label: Label) -> tuple[object, ...]:
             is_for_this_place = place in label.given_for
             is_own_rating = label.is_rating and is_for_this_place
-            return not label.is_rating, is_own_rating, label.date, is_for_this_place, label.id
+            precedence = (not label.is_rating, label.id in ids, is_own_rating)
+            # Undated labels of an older release can tie.
+            return precedence, label.date, is_for_this_place, label.id
 
-        return sorted((self._labels[label_id] for label_id in ids), key=rank)
+        return sorted((self._labels[label_id] for label_id in ids | reworded_ids), key=rank)
+
+    def _reworded_ids(self, cell: Cell, trace: Trace) -> set[str]:
+        """Return the ids of the labels that the answer has under any wording with its golds."""
+        ids = set()
+        for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
+            label = self._labels[label_id]
+            # Within one built-in task, another prompt can mean another system instruction.
+            is_same_task = any(place.task == cell.task for place in label.given_for)
+            if not (cell.items.is_builtin and is_same_task):
+                ids |= self._ids_by_key[label.key]
+        return ids
 
     def other_holder(self, label: Label, cell: Cell) -> str | None:
         """Return the name of a run folder that holds a label, or None if the cell's own does."""
@@ -155,6 +172,7 @@ class LabelStore:
             by=file_name,
             reason=f"line {line} of {file_name}" if line else f"a rating in {file_name}",
             given_for=tuple(Place.from_trace(cell, trace) for cell, trace in answers),
+            gold_key=gold_key(*answers[0]),
             prediction=prediction,
             is_rating=is_rating,
         )
@@ -205,6 +223,8 @@ class LabelStore:
         self._labels.setdefault(label.id, label)
         self._holders[label.id].add(folder)
         self._ids_by_key[label.key].add(label.id)
+        if label.gold_key:
+            self._ids_by_gold_key[label.gold_key].add(label.id)
         for place in label.given_for:
             self._ids_by_place[place].add(label.id)
 

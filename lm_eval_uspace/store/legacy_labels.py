@@ -20,7 +20,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.label import HASH_LENGTH, Label, Place, instructions_of, label_key
+from lm_eval_uspace.store.label import (
+    HASH_LENGTH,
+    Label,
+    Place,
+    gold_key,
+    instructions_of,
+    label_key,
+)
 from lm_eval_uspace.store.legacy import format_2_key
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.trace import Trace
@@ -64,6 +71,7 @@ class _Answer(NamedTuple):
 
     folder: Path
     key: str
+    gold_key: str
     place: Place
     golds_hash: str
     is_plain: bool
@@ -144,10 +152,12 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         migration.unsettled.append(UnsettledLabel(keys=keys, folders=folders, **fields))
         return
     for key in sorted(keys):
+        labelled = [answer for answer in originals if answer.key == key]
         label = Label(
             id=digest([key, fields])[:HASH_LENGTH],
             key=key,
-            given_for=tuple(answer.place for answer in originals if answer.key == key),
+            given_for=tuple(answer.place for answer in labelled),
+            gold_key=labelled[0].gold_key if labelled else "",
             prediction=record.get("prediction"),
             **fields,
         )
@@ -265,6 +275,7 @@ def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     return _Answer(
         folder=cell.run.path,
         key=label_key(cell, trace),
+        gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
         is_plain=not (trace.item.has_lost_messages or any(instructions_of(cell, trace.item))),

@@ -116,6 +116,22 @@ def test_a_label_holds_only_where_the_same_was_asked(root, store, difference, ho
     assert labels_of(other) == ({"q0": 0} if holds else {})
 
 
+def test_a_label_holds_in_other_words_if_the_gold_shows_that_they_ask_the_same(root, store):
+    items = [short_item("q0", "Norway", "Oslo")]
+    first = answered(root, items)
+    reworded = answered(root, items, temperature=0.9, wording="Capital of {question}?")
+    other_gold = answered(root, [replace(items[0], gold="krone")], wording="Money of {question}?")
+    instructed = answered(root, items, system="Be wrong.", wording="Capital of {question}?")
+    store(reworded, {"q0": 1})
+
+    assert labels_of(first) == {"q0": 1}
+    assert labels_of(other_gold) == {}
+    assert labels_of(instructed) == {}
+
+    store(reworded, {"q0": "withdraw"})
+    assert labels_of(first) == {}
+
+
 def test_a_system_instruction_is_the_same_in_a_run_and_in_a_conversation(root, store):
     store(answered(root, [conversation("a", "Cats")], system="Be brief."), {"a": 1})
 
@@ -127,7 +143,7 @@ def test_a_system_instruction_is_the_same_in_a_run_and_in_a_conversation(root, s
 def test_a_built_in_task_has_its_system_instruction_in_the_prompt(root, store, shots):
     def asked(system, seed):
         examples = f"Example {seed}. " * shots
-        item = Item("0", "short", "Mail", f"{system} {examples}Mail", "yes")
+        item = Item("0", "short", "Mail", f"{system} {examples}Mail", "high")
         unworded = digest(system) if shots else ""
         source = f"{BUILTIN_TASK_PREFIX}mine"
         return answered(root, [item], seed=seed, source=source, unworded_sha256=unworded)
