@@ -17,7 +17,7 @@ from stub_server import Stub, completion
 from lm_eval_uspace import load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
-from lm_eval_uspace.sources import SOURCES, vllm
+from lm_eval_uspace.sources import SOURCES, vllm, vllm_process
 from lm_eval_uspace.sources.local import LocalSource
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.cell import Cell
@@ -38,7 +38,7 @@ class Driver:
             self._count_jobs(stack)
         elif name == "vllm":
             stack.enter_context(mock.patch.object(vllm, "find_spec", lambda _: True))
-            stack.enter_context(mock.patch.object(vllm, "_child", self._vllm))
+            stack.enter_context(mock.patch.object(vllm_process, "_child", self._vllm))
         elif name == "api":
             self.args = {"base_url": stack.enter_context(Stub(self._serve)).url, "model": "m"}
 

@@ -31,7 +31,7 @@ from lm_eval_uspace import UspaceError, load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.transcript import StopRules
-from lm_eval_uspace.sources import vllm, vllm_child
+from lm_eval_uspace.sources import vllm, vllm_arguments, vllm_child, vllm_process
 from lm_eval_uspace.store.artifact import Artifact
 from lm_eval_uspace.store.backends import VllmSettings
 from lm_eval_uspace.store.cell import Cell
@@ -56,8 +56,10 @@ def test_either_half_resumes_and_the_signals_equal_a_plain_pass(tmp_path, monkey
     folder, runs = tiny.save(model, tmp_path / "model"), tmp_path / "runs"
     rows = [{"question": f"No. {i}?", "options": ["x", "y"], "answer": "A"} for i in range(24)]
     (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    asked, child, write = [], vllm._child, Cell.write
-    monkeypatch.setattr(vllm, "_child", lambda p: asked.append(len(p["requests"])) or child(p))
+    asked, child, write = [], vllm_process._child, Cell.write
+    monkeypatch.setattr(
+        vllm_process, "_child", lambda p: asked.append(len(p["requests"])) or child(p)
+    )
 
     def run(options=None, **args):
         # Only the paper's rule reads a letter out of such replies as "B Paris".
@@ -138,7 +140,7 @@ def test_forcing_takes_two_rounds_and_goes_on_from_the_stash(thinker, tmp_path, 
         yield SimpleNamespace(wait=lambda _: 0, poll=lambda: 0, returncode=int(len(plans) == 2))
 
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
-    monkeypatch.setattr(vllm, "_child", child)
+    monkeypatch.setattr(vllm_process, "_child", child)
     options = {"model_name": "uspace-vllm", "limit": 3, "model_args": {"think_budget": 5}}
     with pytest.raises(UspaceError, match="vLLM stopped"):
         evaluate(thinker, tmp_path, **options)
@@ -174,7 +176,7 @@ def test_vllms_arguments_get_roomy_defaults_that_leave_the_folder_alone(
 ):
     names = {"max_num_seqs", "max_model_len", "data_parallel_size", "hf_token", "download_dir"}
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
-    monkeypatch.setattr(vllm, "_vllm_names", lambda: names)
+    monkeypatch.setattr(vllm_arguments, "_vllm_names", lambda: names)
     job = Job([1, 2], StopRules(None, [], None), 9)
 
     def engine(**args):
@@ -218,8 +220,8 @@ def plans(monkeypatch):
         "load_format",
     }
     monkeypatch.setattr(vllm, "find_spec", lambda _: True)
-    monkeypatch.setattr(vllm, "_vllm_names", lambda: names)
-    monkeypatch.setattr(vllm, "_child", child)
+    monkeypatch.setattr(vllm_arguments, "_vllm_names", lambda: names)
+    monkeypatch.setattr(vllm_process, "_child", child)
     return seen
 
 
@@ -259,7 +261,7 @@ def test_only_finished_files_are_opened_and_a_kill_loses_none(
         yield SimpleNamespace(wait=lambda _: 0, poll=poll, returncode=-9)
 
     with monkeypatch.context() as patch, pytest.raises(UspaceError, match="vLLM stopped"):
-        patch.setattr(vllm, "_child", child)
+        patch.setattr(vllm_process, "_child", child)
         run_of(thinker, tmp_path, limit=5)
     assert [len(paths) for paths in opened_by_poll] == [0, 0, 0, 1, 1, 1]
     assert len(list(run_of(thinker, tmp_path, limit=5).traces())) == 5

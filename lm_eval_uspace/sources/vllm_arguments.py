@@ -1,0 +1,148 @@
+"""Divide the model arguments of `uspace-vllm` between vLLM and the replay, and add our defaults.
+
+Our own arguments and those of transformers go to the replay, and the rest to vLLM. `VllmSource`
+calls these functions as it is built, and when it starts vLLM.
+"""
+
+import inspect
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.options import OUR_ARGS, RowLimit
+from lm_eval_uspace.model.placement import LM_EVAL_DEFAULT_DEVICE
+from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.sources.source import DEFAULT_SEED
+from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
+from lm_eval_uspace.utils.files import Json
+
+logger = logging.getLogger(__name__)
+
+# These arguments of the replay are passed on to vLLM, so that both load the same files.
+SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
+# These arguments go to transformers.
+REPLAY_ARGS = (
+    "dtype", "tokenizer", "trust_remote_code", "add_bos_token", "max_length", "device",
+    "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
+    "device_map", "use_kernels",
+)  # fmt: skip
+# lm-eval's own `vllm` model accepts these. They are not passed on to vLLM.
+DROPPED_ARGS = ("batch_size", "max_batch_size", "prefix_token_id", "truncation_side", "swap_space")
+HUB_NAMES = {
+    "hf_token": "token",
+    "download_dir": "cache_dir",
+    "tokenizer_revision": "tokenizer_revision",
+}
+"""Maps vLLM's argument names to transformers', so that the replay finds the same files."""
+TRANSFORMERS_FORMAT = {"load_format": "hf", "config_format": "hf"}
+"""Makes vLLM load the files that the run's hash covers and that the replay reads.
+
+By default it prefers Mistral's `consolidated*.safetensors` and `params.json`. The two formats
+must match, so a user who sets either one gets neither of these.
+"""
+# Our defaults for vLLM's batch limits. With its own, larger ones, a model of 30B parameters is
+# reported not to start on one H100.
+MAX_SEQUENCES = 256
+MAX_BATCHED_TOKENS = 2048
+
+
+def split_args(args: Json) -> tuple[Json, Json]:
+    """Check the model arguments, and return those for the replay and those for vLLM."""
+    replay_names = {*OUR_ARGS, *REPLAY_ARGS}
+    replay_args = {}
+    vllm_args = {}
+    for name, value in args.items():
+        if name in replay_names:
+            replay_args[name] = value
+        elif name not in DROPPED_ARGS:
+            vllm_args[name] = value
+    if vllm_args:  # Importing vLLM is slow, so it is skipped if there is nothing to check.
+        refuse_unknown_keys(vllm_args, _vllm_names() | replay_names, "--model_args")
+
+    max_batch_size = RowLimit.from_args(args).most
+    if max_batch_size:
+        vllm_args.setdefault("max_num_seqs", max_batch_size)
+    if vllm_args.get("data_parallel_size", 1) != 1:
+        raise UspaceError(
+            "vLLM refuses data_parallel_size in one process. Use tensor_parallel_size, or run "
+            "one command for each GPU with shard=I/N: together they are one run."
+        )
+    for vllm_name, replay_name in HUB_NAMES.items():
+        if vllm_args.get(vllm_name):
+            replay_args[replay_name] = vllm_args[vllm_name]
+    if vllm_args.get("max_model_len") in (-1, "auto"):
+        del vllm_args["max_model_len"]  # We ask for just the length that the jobs need.
+    return replay_args, vllm_args
+
+
+def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
+    """Return our arguments for `vllm.LLM`, which the user's own `args` override."""
+    # vLLM requires max_num_seqs <= max_num_batched_tokens, so each default yields to the
+    # user's value for the other.
+    user_batched_tokens = args.get("max_num_batched_tokens") or MAX_SEQUENCES
+    user_sequences = args.get("max_num_seqs") or 0
+    defaults = {
+        "model": spec.name,
+        "dtype": spec.dtype,
+        "generation_config": "vllm",  # Ignore the checkpoint's own sampling defaults.
+        "max_model_len": max(len(job.prompt_ids) + job.budget for job in jobs),
+        "max_num_seqs": min(MAX_SEQUENCES, user_batched_tokens),
+        "language_model_only": True,
+        **{name: spec.load_args[name] for name in SHARED_ARGS if name in spec.load_args},
+        "tokenizer_revision": spec.tokenizer_revision,
+    }
+    if not any(name in args for name in TRANSFORMERS_FORMAT):
+        defaults |= TRANSFORMERS_FORMAT
+    # Without chunked prefill a batch must hold a whole sequence, so we set no limit then.
+    if args.get("enable_chunked_prefill") is not False:
+        defaults["max_num_batched_tokens"] = max(MAX_BATCHED_TOKENS, user_sequences)
+    return defaults
+
+
+def gpu_count(args: Json) -> int:
+    """Return the number of GPUs that vLLM uses under these arguments."""
+    return int(args.get("tensor_parallel_size", 1) * args.get("pipeline_parallel_size", 1))
+
+
+def checked_seed(seed: object) -> int | None:
+    """Validate the model argument `seed`, and return it, or None if `--seed` should decide.
+
+    In lm-eval's own `vllm` model this argument seeds the sampling, so we use it as the run's seed.
+    Its default value there counts as not given.
+    """
+    if seed is None or seed == DEFAULT_SEED:
+        return None
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise UspaceError(f"seed={seed} is not valid: give a whole number below 2**32.")
+    logger.info("seed=%d in --model_args is the run's seed, in place of --seed.", seed)
+    return seed
+
+
+def visible_devices(device: str | None, args: Json) -> dict[str, str]:
+    """Return the environment variables that put vLLM on the GPU that `--device` names.
+
+    vLLM has no device argument, so its process is shown only that one GPU.
+    """
+    if device in (None, "auto", "cuda", LM_EVAL_DEFAULT_DEVICE):
+        return {}
+    kind, _, index = str(device).partition(":")
+    if kind == "cuda" and index.isdigit() and gpu_count(args) == 1:
+        # `cuda:1` means the second of the GPUs that are visible to this process.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        gpu = visible[int(index)] if int(index) < len(visible) else index
+        return {"CUDA_VISIBLE_DEVICES": gpu}
+    logger.warning(
+        "vLLM ignores --device %s, which moves only the replay. Choose its GPUs with "
+        "CUDA_VISIBLE_DEVICES.",
+        device,
+    )
+    return {}
+
+
+def _vllm_names() -> set[str]:
+    """Return the names of all arguments that the installed vLLM takes."""
+    from vllm import LLM, EngineArgs
+
+    return {*inspect.signature(LLM).parameters, *(field.name for field in fields(EngineArgs))}

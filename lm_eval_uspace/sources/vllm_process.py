@@ -1,0 +1,160 @@
+"""Run vLLM in a child process, and follow its progress through the jobs' stashes.
+
+A `Job` is one answer in the making, and its *stash* is the file in which the child (`vllm_child`)
+saves its tokens. `VllmSource` asks `next_requests` what is left to generate, and hands that to
+`run_child`, until nothing is left.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from lm_eval_uspace.data.draw import stream_seed
+from lm_eval_uspace.model.engine.job import Job
+from lm_eval_uspace.model.transcript import Transcript
+from lm_eval_uspace.sources.local import report_generation
+from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.subprocesses import child_command, child_environment
+
+# How often the parent looks for finished answers.
+POLL_SECONDS = 1
+
+
+def run_child(plan: Json, requests: dict[Job, Json], monitor: GenerationMonitor) -> list[Job]:
+    """Run vLLM once, and return the jobs for which it gave nothing.
+
+    Args:
+        plan: The instructions for the child process. `vllm_child` describes their fields.
+        requests: The plan's requests, in their order, by job.
+        monitor: Is shown each answer as it ends.
+
+    Raises:
+        UspaceError: If vLLM failed before it had answered them all.
+    """
+    with (
+        tempfile.NamedTemporaryFile(prefix="uspace-vllm-", buffering=0) as finished_log,
+        _child(plan | {"finished_log": finished_log.name}) as child,
+        monitor,
+    ):
+        unanswered = _follow_child(child, finished_log, requests, monitor)
+    if child.returncode and unanswered:
+        raise UspaceError(
+            f"vLLM stopped with status {child.returncode}; its own message is above. Finished "
+            "generations are kept: mend the cause and run the same command again."
+        )
+    return unanswered
+
+
+def stashed_transcript(job: Job) -> Transcript:
+    """Return the job's tokens as far as its stash has them, with any marker that is now forced.
+
+    The job itself is not changed, so that all jobs' tokens are never in memory at once.
+    """
+    stash = job.stash.read() if job.stash else None
+    stashed_tokens = stash["tokens"] if stash else []
+    transcript = Transcript(job.rules, job.budget, job.stop_strings)
+    # The job may already have more tokens than its stash, from an earlier run.
+    transcript.push_all(max(job.tokens, stashed_tokens, key=len))
+    # `dictated` holds the marker's tokens if the thinking has just reached `think_budget`.
+    transcript.push_all(list(transcript.dictated))
+    if stash and not transcript.tokens:  # vLLM ended the generation before any token.
+        transcript.finish = "stop"
+    return transcript
+
+
+def next_requests(jobs: Sequence[Job]) -> dict[Job, Json]:
+    """Return the request that continues each job, leaving out the jobs that have ended."""
+    requests = {}
+    for job in jobs:
+        assert job.stash is not None
+        transcript = stashed_transcript(job)
+        if transcript.finish:
+            continue
+        generated = len(transcript.tokens)
+        limit = job.budget
+        if transcript.first_marker is None and job.rules.think_budget:
+            limit = job.rules.think_budget
+        # vLLM cannot resume a stream of random numbers, and the same seed would repeat its first
+        # numbers. So a continuation gets a seed of its own.
+        seed = stream_seed(job.stream, "continued", "", generated) if generated else job.stream
+        requests[job] = {
+            "prompt_ids": job.prompt_ids,
+            "tokens": transcript.tokens,
+            "sampling": {"seed": seed, "max_tokens": limit - generated},
+            "stash": str(job.stash.path.resolve()),
+            "key": job.stash.key,
+        }
+    return requests
+
+
+def _follow_child(
+    child: "subprocess.Popen[bytes]",
+    finished_log: IO[bytes],
+    requests: dict[Job, Json],
+    monitor: GenerationMonitor,
+) -> list[Job]:
+    """Show the child's progress until it exits, and return the jobs that it did not answer.
+
+    The child appends each finished request's index to `finished_log`, and only those stashes are
+    opened. To try every job's stash each second would burden a cluster's shared file system.
+    """
+    pending = dict(enumerate(requests))
+    is_running = True
+    while is_running:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(POLL_SECONDS)
+        is_running = child.poll() is None
+        if is_running:
+            to_check = [int(index) for index in finished_log.read().split()]
+        else:  # The child may have died between saving an answer and logging it.
+            to_check = list(pending)
+        for index in to_check:
+            job = pending.get(index)
+            if job is not None and _report_if_answered(job, requests[job], monitor):
+                del pending[index]
+    return list(pending.values())
+
+
+def _report_if_answered(job: Job, request: Json, monitor: GenerationMonitor) -> bool:
+    """Return whether the job's stash holds the answer to this request, and if so count it."""
+    stash = job.stash.read() if job.stash else None
+    if not stash:
+        return False
+    new_tokens = len(stash["tokens"]) - len(request["tokens"])
+    # A continuation's stash may still be the previous round's. A fresh answer may be empty.
+    if request["tokens"] and new_tokens <= 0:
+        return False
+    monitor.add_tokens(new_tokens)
+    report_generation(stashed_transcript(job), monitor)
+    return True
+
+
+@contextmanager
+def _child(plan: Json) -> Iterator["subprocess.Popen[bytes]"]:
+    """Start the child process and send it the plan. Kill it when the `with` block ends.
+
+    The child leads its own process group, so that vLLM's workers are killed with it.
+    """
+    child = subprocess.Popen(
+        child_command("lm_eval_uspace.sources.vllm_child"),
+        stdin=subprocess.PIPE,
+        stdout=2,  # Send its output to standard error, since lm-eval's table is on standard output.
+        env={"VLLM_NO_USAGE_STATS": "1", **child_environment(), **plan["environment"]},
+        start_new_session=True,
+    )
+    try:
+        assert child.stdin is not None
+        with suppress(BrokenPipeError), child.stdin:
+            child.stdin.write(json.dumps(plan).encode())
+        yield child
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
