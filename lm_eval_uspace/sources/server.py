@@ -24,10 +24,11 @@ from lm_eval_uspace.model.sampling import (
 )
 from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.completion_store import CompletionStore
+from lm_eval_uspace.sources.chat.completion_store import CompletionStore, note_server
 from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder, conversation
+from lm_eval_uspace.sources.chat.served_models import refuse_mixed_models
 from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion
 from lm_eval_uspace.sources.chat.traits import (
     SWITCHES,
@@ -227,6 +228,7 @@ class ServerSource(CompletionSource):
     def resume(self, run: Run, setup: Setup) -> None:
         """Record the server in the manifest, and store completions in this run from now on."""
         super().resume(run, setup)
+        refuse_mixed_models(run.cells())
         recorded = run.manifest.get("server", {})
         if recorded.get("base_url", self.server.base_url) != self.server.base_url:
             self.log.warning(
@@ -239,7 +241,7 @@ class ServerSource(CompletionSource):
             "form": setup.form,
             "traits": asdict(self.traits),
         }
-        run.note({"server": recorded | current})
+        note_server(run, current)
         self._store = CompletionStore(run)
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:

@@ -135,10 +135,11 @@ class Cell:
 
     def planned(self) -> set[str]:
         """Return the ids that any command has asked for."""
-        ids: set[str] = set()
-        for path in self.path.glob(_PLANNED_GLOB):
-            ids.update(read_json(path))
-        return ids
+        return set().union(*self.plans())
+
+    def plans(self) -> list[list[str]]:
+        """Return the ids of each job that added items to the cell, such as each shard."""
+        return [read_json(path) for path in sorted(self.path.glob(_PLANNED_GLOB))]
 
     def note_failure(self, item_id: str) -> None:
         """Record that an item's request failed. Its status is `missing` until it has a trace."""

@@ -10,7 +10,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -28,7 +28,7 @@ from lm_eval_uspace.store.schema import diff, names_of
 from lm_eval_uspace.store.settings import COMPLETIONS, RunSettings
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32, Trace
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json, write_atomically, write_json
+from lm_eval_uspace.utils.files import Json, locked, write_atomically, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +103,16 @@ class Run:
         if any(self.manifest.get(name) != value for name, value in fields.items()):
             self.manifest.update(fields)
             write_json(self.path / MANIFEST, self.manifest)
+
+    @contextmanager
+    def latest_manifest(self) -> Iterator[Json]:
+        """Read the manifest again, and keep other jobs that do so waiting until the block ends.
+
+        Use this around a `note` whose value depends on what other shards have noted.
+        """
+        with locked(self.path / f".{MANIFEST}.lock"):
+            self.manifest.update(read_json(self.path / MANIFEST))
+            yield self.manifest
 
     @property
     def model(self) -> str:

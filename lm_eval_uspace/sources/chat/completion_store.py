@@ -5,6 +5,7 @@ request's body. The record holds the item's `id`, the request's `budget` and the
 the name `reply`. A request that failed leaves the record `{"failed": true}`.
 """
 
+import json
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -122,15 +123,24 @@ class CompletionStore:
             return True
         with self._lock:
             # An author that was recorded without a provider gains the first one that is named.
+            if self.author != completion.author and self.author in ("", completion.model):
+                self._claim_authorship(completion)
+            return completion.author == self.author
+
+    def _claim_authorship(self, completion: Completion) -> None:
+        """Make the completion's author the run's, unless another job has set one meanwhile."""
+        assert self._run
+        with self._run.latest_manifest() as manifest:
+            self.author = manifest["server"].get("served_model", "")
             if self.author in ("", completion.model):
                 self.author = completion.author
-                self._update_manifest({"served_model": self.author})
-            return completion.author == self.author
+                self._run.note({"server": manifest["server"] | {"served_model": self.author}})
 
     def _other_author_error(self, completion: Completion) -> UspaceError:
         """Record another author in the manifest, and return the error that stops the run."""
+        assert self._run
         with self._lock:
-            self._update_manifest({"refused_replies_of": completion.author})
+            note_server(self._run, {"refused_replies_of": completion.author})
         return UspaceError(
             f"The earlier replies were of {self.author}, but now one is of {completion.author}. A "
             "run must not mix them, so it stops, and keeps every reply. Serve the first again and "
@@ -138,10 +148,20 @@ class CompletionStore:
             "extra_body."
         )
 
-    def _update_manifest(self, fields: Json) -> None:
-        """Add fields to the manifest's `server` section."""
-        assert self._run
-        self._run.note({"server": self._run.manifest["server"] | fields})
+
+def note_server(run: Run, fields: Json) -> None:
+    """Add fields to the manifest's `server` section, and keep those that other jobs have added."""
+    with run.latest_manifest() as manifest:
+        run.note({"server": manifest.get("server", {}) | fields})
+
+
+def stored_completion(cell: Cell, item_id: str) -> Completion | None:
+    """Return the completion that a cell holds for an item, whichever request it answers."""
+    path = cell.artifact(REPLIES, item_id, key="").path  # The path does not need a key.
+    try:
+        return Completion(**json.loads(path.read_bytes())["reply"])
+    except (OSError, ValueError, KeyError, TypeError):  # It is missing, damaged or a failure.
+        return None
 
 
 def _lock_for(artifact: Artifact | None) -> AbstractContextManager[object]:

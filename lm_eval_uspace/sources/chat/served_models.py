@@ -1,0 +1,63 @@
+"""Refuse to treat the answers of two served models as one run.
+
+A run's settings hold the model that was asked for, such as `my-model`. A server names in each
+completion the model that really answered, such as `my-model-0613`, and that can differ between two
+servers or two days. `CompletionStore` keeps a second one out while a run is filled. But shards
+that ran in folders of their own never saw each other, so the check is repeated when runs are read.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lm_eval_uspace.sources.chat.completion import Completion
+from lm_eval_uspace.sources.chat.completion_store import stored_completion
+from lm_eval_uspace.store.cell import Cell
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.grouping import group_by
+
+
+def refuse_mixed_models(cells: Iterable[Cell]) -> None:
+    """Raise an `UspaceError` if cells with the same settings were answered by different models."""
+    served_cells = [cell for cell in cells if "server" in cell.run.manifest]
+    for alike in group_by(served_cells, lambda cell: cell.run.settings.fingerprint).values():
+        folder_by_author = _authors(alike)
+        if len(folder_by_author) > 1:
+            listed = " and ".join(
+                f"{author} (in {folder})" for author, folder in folder_by_author.items()
+            )
+            raise UspaceError(
+                f"These answers have the same settings, but were served by different models: "
+                f"{listed}. They are not one run. Pass the folders one at a time, or answer all "
+                "shards again with one model and a new run_dir."
+            )
+
+
+def _authors(cells: Iterable[Cell]) -> dict[str, Path]:
+    """Return each model that answered in these cells, with its provider, and a folder of it."""
+    folder_by_author: dict[str, Path] = {}
+    has_known_provider = set()
+    for cell in cells:
+        for completion in _one_completion_of_each_job(cell):
+            folder_by_author.setdefault(completion.author, cell.run.path)
+            if completion.provider:
+                has_known_provider.add(completion.model)
+    # A completion that names no provider does not contradict one that does.
+    return {
+        author: folder
+        for author, folder in folder_by_author.items()
+        if author not in has_known_provider
+    }
+
+
+def _one_completion_of_each_job(cell: Cell) -> Iterator[Completion]:
+    """Yield a completion that names its model, for each job that has filled the cell.
+
+    One is enough, since a job admits only one model. The manifest would not do: if shards' folders
+    are copied together, only one of their manifests is left.
+    """
+    for item_ids in cell.plans():
+        for item_id in item_ids:
+            completion = stored_completion(cell, item_id)
+            if completion and completion.model:
+                yield completion
+                break
