@@ -28,6 +28,7 @@ from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
 from lm_eval_uspace.scores.registry import free_scores
+from lm_eval_uspace.sources.chat.served_models import refuse_mixed_models
 from lm_eval_uspace.sources.files.saved import IMPORTED
 from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.settings import COMPLETIONS, SAMPLES, TEXTS, RunSettings
@@ -64,6 +65,7 @@ class _StoredItems:
 
 def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> list[RawCell]:
     """Read stored cells, on several cores, under the names that a report gives them."""
+    refuse_mixed_models(cells)
     ambiguous = find_ambiguous_scores(cells, notes)
 
     def read(parts: list[Cell], needs_judge: bool = False) -> RawCell:
