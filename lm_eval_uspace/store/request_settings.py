@@ -183,5 +183,6 @@ def outside(allowed: RequestValues, actual: RequestValues) -> list[Difference]:
                 continue
             request = RequestSettings.from_json({key: value})
             candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
-            differences += min((diff(candidate, request) for candidate in candidates), key=len)
+            nearest = min(candidates, key=lambda candidate: len(diff(candidate, request)))
+            differences += diff(nearest, request)
     return differences
