@@ -34,6 +34,7 @@ from lm_eval_uspace.sources.fill import MissingAnswersError, answer_all
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
 from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest, Source, open_source
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32
 from lm_eval_uspace.utils.console import show_messages
@@ -60,26 +61,28 @@ class Model:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._weights_lock = threading.Lock() if source.recorder else nullcontext()
+        self._recorder = source.recorder if isinstance(source, WeightsSource) else None
+        """The weights, or None for a server without `replay=`."""
+        self._weights_lock = threading.Lock() if self._recorder else nullcontext()
         # A server is probed in its first setup, and callers that come meanwhile wait for that.
         self._setup_lock = threading.Lock()
 
         # asyncio's own pool would cap the requests in flight by the number of cores. This one
         # starts no thread before `aask` is called.
         n_threads = 1
-        if isinstance(source, ServerSource) and not source.recorder:
+        if isinstance(source, ServerSource):
             n_threads = source.server.num_concurrent
         self._threads = ThreadPoolExecutor(n_threads, thread_name_prefix="uspace-aask")
 
     @property
     def block(self) -> int | None:
         """The read-out block, counted from 0. None without weights."""
-        return self.source.recorder.spec.block if self.source.recorder else None
+        return self._recorder.spec.block if self._recorder else None
 
     @property
     def basis(self) -> Floats32 | None:
         """The U-Space basis, [hidden size, 4]. None without weights, or with `lens=off`."""
-        return self.source.recorder.basis if self.source.recorder else None
+        return self._recorder.basis if self._recorder else None
 
     @overload
     def ask(
@@ -248,7 +251,7 @@ class Model:
         Returns:
             A reply as `ask` gives or, for a list, the replies in its order.
         """
-        recorder = self.source.recorder
+        recorder = self._recorder
         if not recorder:
             raise UspaceError("read needs the model's weights. Add replay=WEIGHTS to load_model.")
         prompts, texts = prompts_and_texts(prompt, text)
@@ -259,7 +262,7 @@ class Model:
 
     def _refresh_weights(self) -> None:
         """Notice changes to a model that was passed as an object, which may have been trained."""
-        recorder = self.source.recorder
+        recorder = self._recorder
         if recorder and recorder.spec.in_memory:
             recorder.refresh()
 
@@ -272,7 +275,7 @@ class Model:
         """
         with self._setup_lock:
             setup = self.source.setup(gen_kwargs, system)
-        recorder = self.source.recorder
+        recorder = self._recorder
         if recorder and recorder.prompt_encoder(setup).chat.format == "plain":
             return setup
         budgets = setup.generation.budgets
@@ -303,8 +306,8 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
             model_args[name] = fspath(value)
     source = open_source("api" if "base_url" in model_args else "hf", **model_args)
 
-    recorder = source.recorder
-    if recorder:
+    if isinstance(source, WeightsSource):
+        recorder = source.recorder
         recorder.spec.chat()  # Raises if the chat template is unusable, before the slow steps.
         recorder.refresh()
         # Reading these properties makes the basis and loads the weights, before the first `ask`.

@@ -19,6 +19,7 @@ from lm_eval_uspace.model.describe import basis_facts, memory_text
 from lm_eval_uspace.model.sampling import BUDGET_KEYS
 from lm_eval_uspace.scores.baselines.context import whole_number
 from lm_eval_uspace.sources.source import Source, open_source, requests_for
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.console import format_facts, print_safely
 from lm_eval_uspace.utils.errors import UspaceError
@@ -83,10 +84,9 @@ def _collect_error(problems: list[UspaceError]) -> Iterator[None]:
 
 def _describe_basis(source: Source) -> None:
     """Print which lens and words the basis would be made from, if one has to be made."""
-    recorder = source.recorder
-    if not recorder or not recorder.has_lens:
+    if not isinstance(source, WeightsSource) or not source.recorder.has_lens:
         return
-    maker = recorder.basis_maker
+    maker = source.recorder.basis_maker
     if maker.ready_made:  # The user gave a finished basis.
         return
     description = {
@@ -107,7 +107,7 @@ def _check_task(task: TaskItems, source: Source, setup: Setup) -> None:
         "ids' SHA-256": f"{item_set.ids_sha256} ({whose})",
         "content SHA-256": item_set.content_sha256,
     }
-    if source.recorder:
+    if isinstance(source, WeightsSource):
         encoder = source.recorder.prompt_encoder(setup)
         prompts = [encoder.encode(item) for item in task.items]
         longest = max(len(token_ids) for token_ids in prompts)

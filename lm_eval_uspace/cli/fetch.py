@@ -19,6 +19,7 @@ from lm_eval_uspace.scores.baselines.method import baselines
 from lm_eval_uspace.scores.baselines.samples import SampledMethod
 from lm_eval_uspace.scores.baselines.similarity import Similarity
 from lm_eval_uspace.sources.source import open_source
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.utils.console import print_safely
 from lm_eval_uspace.utils.errors import refuse_unknown_keys
 from lm_eval_uspace.utils.files import cache_dir
@@ -84,9 +85,9 @@ def _fetch_items(flags: RunFlags) -> None:
 def _fetch_model(flags: RunFlags) -> None:
     """Download the model and any lens that it names. A server has nothing to download."""
     source = open_source(flags.source, **flags.model_args)
-    recorder = source.recorder
-    if not recorder:
+    if not isinstance(source, WeightsSource):
         return
+    recorder = source.recorder
     # Working out a run's settings reads every file that the run needs, but loads no weights.
     recorder.settings(recorder.default_setup(flags.system), source.engine)
     names_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")

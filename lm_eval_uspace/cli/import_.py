@@ -2,7 +2,7 @@
 
 The files can be a server's saved replies, such as a batch's output or a service's log, a table of
 answers, lm-eval's logged samples, or the paper's trace files. The answers of one model to one task
-under one seed become one `FileSource`, which fills a cell as any other source would. If
+under one seed become one `ImportSource`, which fills a cell as any other source would. If
 `--model_args` names the weights, the answers are also replayed to compute their signals.
 
 The underscore in this module's name is there because `import` is a Python keyword.
@@ -31,9 +31,10 @@ from lm_eval_uspace.sources.files.existing_runs import (
 )
 from lm_eval_uspace.sources.files.finding import ImportOptions, find_answers
 from lm_eval_uspace.sources.files.saved import SavedAnswers
-from lm_eval_uspace.sources.files.source import FileSource
+from lm_eval_uspace.sources.files.source import ImportSource, open_files
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import requests_for
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.run import find_run
 from lm_eval_uspace.store.settings import RunSettings, Setup
 from lm_eval_uspace.store.shard import Shard
@@ -110,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
         recorders: dict[str, Any] = {}  # The sources fill this, and share one for each model.
         setups = {}
         for saved in groups:
-            source = FileSource(saved, model_args, recorders)
+            source = open_files(saved, model_args, recorders)
             setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
             for items in saved.item_batches(saved.answers):
                 source.check(setups[source], requests_for(replace(saved.task, items=items)))
@@ -118,8 +119,9 @@ def run(args: argparse.Namespace) -> int:
 
         folders = []
         for source, setup in setups.items():
+            needed = source.recorder if isinstance(source, WeightsSource) else None
             for recorder in recorders.values():  # Keep only one model's weights in memory.
-                if recorder is not source.recorder:
+                if recorder is not needed:
                     recorder.unload()
             target_run = open_run(run_dir, source, settings[source])
             CellImport(source, setup, target_run).store(shard, is_subset=args.subset)
@@ -145,7 +147,9 @@ def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
     check_grading(grading, known_names)
 
 
-def _run_settings(setups: dict[FileSource, Setup], run_dir: Path) -> dict[FileSource, RunSettings]:
+def _run_settings(
+    setups: dict[ImportSource, Setup], run_dir: Path
+) -> dict[ImportSource, RunSettings]:
     """Return the settings of the run that each source's answers go into.
 
     Raises:
@@ -175,5 +179,5 @@ def _run_settings(setups: dict[FileSource, Setup], run_dir: Path) -> dict[FileSo
         for source in sources:
             settings[source] = new_settings.with_changes(request=existing_run.settings.request)
             cell = open_cell(existing_run, source.saved.task, source.saved.cell_seed)
-            source.refuse_conflicts(setups[source], cell)
+            source.reuse_policy.refuse_conflicts(setups[source], cell)
     return settings

@@ -11,7 +11,7 @@ from lm_eval_uspace.grading.grader import open_cell
 from lm_eval_uspace.scores.registry import absence_sentences, absent_scores
 from lm_eval_uspace.sources.files.collector import NO_TASK
 from lm_eval_uspace.sources.files.saved import SpooledAnswer
-from lm_eval_uspace.sources.files.source import FileSource
+from lm_eval_uspace.sources.files.source import ImportSource
 from lm_eval_uspace.sources.fill import MissingAnswersError, fill
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
@@ -24,7 +24,7 @@ from lm_eval_uspace.utils.formatting import printable
 class CellImport:
     """The import of one source's answers into a run."""
 
-    def __init__(self, source: FileSource, setup: Setup, run: Run) -> None:
+    def __init__(self, source: ImportSource, setup: Setup, run: Run) -> None:
         self.source = source
         self.saved = source.saved
         self.setup = setup

@@ -34,6 +34,7 @@ from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import DEFAULT_SEED, Source
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import VerdictStore
@@ -76,7 +77,6 @@ def trial_facts(
         whole_budget: Whether to use the real run's budget, and not `TRIAL_BUDGET`.
     """
     trial_setup = setup if whole_budget else _with_trial_budget(setup)
-    recorder = source.recorder
     uses_our_loop = source.engine.name == "hf"
     result = _run_trial(source, trial_setup, tasks, limit, uses_our_loop=uses_our_loop)
     traces = result.traces
@@ -94,7 +94,8 @@ def trial_facts(
 
     rows_in_real_run = len(traces)
     replay_seconds = 0.0
-    if recorder:
+    if isinstance(source, WeightsSource):
+        recorder = source.recorder
         facts["peak memory"] = _describe_peak_memory(recorder.device)
         facts["missing kernels"] = ", ".join(missing_kernels(recorder.spec.config)) or "none"
         if source.engine.name != "api":
@@ -132,7 +133,7 @@ def _run_trial(
     """Answer and grade the first `limit` items of each task in a temporary run folder."""
     with tempfile.TemporaryDirectory(prefix="uspace-check-") as folder:
         run = open_run(Path(folder), source, source.settings(setup))
-        if source.recorder and uses_our_loop:
+        if isinstance(source, WeightsSource) and uses_our_loop:
             # Load the weights and run the engine's self-test now, so that they are not timed.
             choose_mode(source.recorder.runner)
         items_by_cell = {}

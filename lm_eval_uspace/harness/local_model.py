@@ -24,6 +24,7 @@ from lm_eval_uspace.model.chat import ChatFormatter, Tokenizer
 from lm_eval_uspace.model.spec import ModelSpec
 from lm_eval_uspace.sources.recorder import Recorder
 from lm_eval_uspace.sources.source import DEFAULT_MODEL
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -65,7 +66,7 @@ class UspaceHF(UspaceLM):
     @property
     def recorder(self) -> Recorder:
         """The source's recorder, which a source with local weights always has."""
-        assert self.source.recorder
+        assert isinstance(self.source, WeightsSource)
         return self.source.recorder
 
     @property

@@ -91,7 +91,7 @@ class UspaceLM(LM):
         show_messages()
         self.source = open_source(self.source_name, **source_args)
         self.run_dir = Path(str(run_dir)).expanduser()
-        self.source.root = self.run_dir
+        self.source.use_root(self.run_dir)
         self.runs: dict[Path, Run] = {}
         """The runs that the current evaluation has opened, by folder."""
 
@@ -134,7 +134,7 @@ class UspaceLM(LM):
         if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
-        self._refresh_recorder()
+        self.source.refresh()
         answers: dict[tuple[str, str], HarnessAnswer] = {}
         by_settings = group_by(
             requests, lambda request: digest([request.gen_kwargs, request.system])
@@ -188,7 +188,7 @@ class UspaceLM(LM):
         self, evaluate: Callable[[], Json | None], task_dict: Json
     ) -> Json | None:
         """Run the evaluation with built-in tasks recorded, and keep secrets out of its results."""
-        self._refresh_recorder()
+        self.source.refresh()
         self._is_recording = True
         try:
             results = evaluate_recording(
@@ -373,11 +373,6 @@ class UspaceLM(LM):
             cell.plan(item_ids)
             self.shard.note(cell, item_ids, self._total_items[cell.task])
         return cell
-
-    def _refresh_recorder(self) -> None:
-        """Let the recorder notice weights that changed since the last evaluation."""
-        if self.source.recorder:
-            self.source.recorder.refresh()
 
     @property
     def seed(self) -> int:

@@ -49,7 +49,7 @@ def fill(source: Source, setup: Setup, run: Run, wanted: Mapping[Cell, Sequence[
     reusable_runs = [
         sibling
         for sibling in runs_in(run.path.parent)
-        if sibling.fingerprint != run.fingerprint and source.can_reuse(run, sibling)
+        if sibling.fingerprint != run.fingerprint and source.reuse_policy.can_reuse(run, sibling)
     ]
     writer = _RunWriter(source, setup, run, reusable_runs)
     pending = []
@@ -95,7 +95,7 @@ class _RunWriter:
     """Saves traces into one run, and looks for reusable ones in it and in `reusable_runs`."""
 
     def __init__(self, source: Source, setup: Setup, run: Run, reusable_runs: list[Run]) -> None:
-        self.source = source
+        self.policy = source.reuse_policy
         self.setup = setup
         self.run = run
         self.reusable_runs = reusable_runs
@@ -122,7 +122,7 @@ class _RunWriter:
             if plan:
                 counts["done"] += 1
             else:
-                plan = self.source.reuse(self.setup, request, candidates)
+                plan = self.policy.plan(self.setup, request, candidates)
                 if plan:
                     reused_folders.add(str(plan.cell.run.path))
                     counts[plan.step] += 1
@@ -199,7 +199,7 @@ class _RunWriter:
             return False
         # An old import that lost its messages stays as it is, since its labels hang on its id.
         is_same_item = trace.item == request.item or trace.item.has_lost_messages
-        if not is_same_item or not self.source.accepts(self.setup, request, cell, trace):
+        if not is_same_item or not self.policy.accepts(self.setup, request, cell, trace):
             return False
         self.monitor.inspect(trace)
         self.verdicts.copy_into(cell, trace)
@@ -218,7 +218,7 @@ class _RunWriter:
             trace = cell.find(item.id)
             if not trace or trace.item.kind != item.kind:
                 continue
-            if self.source.accepts(self.setup, request, cell, trace):
+            if self.policy.accepts(self.setup, request, cell, trace):
                 return ReusePlan(cell, "copy", replace(trace, item=item))
         return None
 

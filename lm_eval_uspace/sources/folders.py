@@ -48,21 +48,14 @@ def open_run(root: Path, source: Source, settings: RunSettings, *, create: bool 
 def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
     """Create a run folder at `path`, with a basis if the settings ask for one."""
     _explain_new_run(path, settings)
-    recorder = source.recorder
-    basis = None
-    if recorder and settings.has_basis:
-        basis = recorder.make_basis()
-    provenance = _provenance()
-    if recorder:
-        provenance |= recorder.provenance()
+    contents = source.new_run_contents(settings)
     return Run.create(
         path,
         model=source.model,
         settings=settings,
-        basis=basis.matrix.numpy() if basis else None,
-        lens=basis.about if basis else None,
-        provenance=provenance,
-        **source.notes(),
+        basis=contents.basis,
+        provenance=_provenance() | contents.provenance,
+        **({"lens": None} | contents.manifest),
     )
 
 

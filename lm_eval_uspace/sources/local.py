@@ -19,21 +19,20 @@ from lm_eval_uspace.model.engine.self_test import choose_mode, choose_page_size
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
-from lm_eval_uspace.sources.fill import lacks_coordinates
+from lm_eval_uspace.sources.jobs import encode_prompt, new_job
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.recorder import Recorder
-from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
-from lm_eval_uspace.sources.token_reuse import rank_cells, reuse_tokens
+from lm_eval_uspace.sources.source import AnswerRequest, Answers
+from lm_eval_uspace.sources.token_reuse import TokenReuse
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.backends import BackendInfo, LocalSettings
-from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import NO_BASIS, PromptSettings, RunSettings, Sampling, Setup
-from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 
-class LocalSource(Source):
+class LocalSource(WeightsSource):
     """A source that generates on local weights, and can continue any stored beginning.
 
     The methods that `Source` declares are documented there. `VllmSource` is a subclass that
@@ -41,7 +40,6 @@ class LocalSource(Source):
     """
 
     engine: BackendInfo = LocalSettings()
-    recorder: Recorder
 
     def __init__(self, pretrained: str | PreTrainedModel, **args: Any) -> None:
         self.recorder = Recorder(pretrained, can_steer=self.engine.name == "hf", **args)
@@ -109,7 +107,7 @@ class LocalSource(Source):
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error if a prompt and its budget do not fit in the model's context."""
-        prompts = [self._prompt(setup, request) for request in requests]
+        prompts = [encode_prompt(self.recorder, setup, request) for request in requests]
         items = [request.item for request in requests]
         self.recorder.prompt_encoder(setup).check_fit(requests[0].task, items, prompts)
 
@@ -117,26 +115,10 @@ class LocalSource(Source):
         """Return whether the model is only assumed not to think, as its template does not say."""
         return self.recorder.prompt_encoder(setup).assumes_no_thinking
 
-    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether the trace has this prompt's tokens, and all signals that are wanted."""
-        # The option `reread=True` asks for every token's coordinates, even at the cost of a replay.
-        if self.recorder.spec.options.reread and lacks_coordinates(trace):
-            return False
-        return trace.prompt_ids.tolist() == self._prompt(setup, request)
-
-    def reuse(
-        self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
-    ) -> ReusePlan | None:
-        """Return a plan to start from the best cell that holds tokens for the request, if any."""
-        assert request.cell
-        job = self._job(setup, request)
-        for cell in rank_cells(cells, request.cell.run, request.item):
-            if not self._reuse_tokens(job, request, cell):
-                continue
-            if job.recorded:  # It has ended, and has all its signals.
-                return ReusePlan(cell, "copy", self.recorder.trace(job, request))
-            return ReusePlan(cell, "replay" if job.finish else "continue")
-        return None
+    @property
+    def reuse_policy(self) -> TokenReuse:
+        """The policy that takes tokens from runs with another budget, block or basis."""
+        return TokenReuse(self.recorder)
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
@@ -145,10 +127,10 @@ class LocalSource(Source):
         request_by_job: dict[Job, AnswerRequest] = {}
 
         def start_job(request: AnswerRequest) -> Job:
-            job = self._job(setup, request)
+            job = new_job(self.recorder, setup, request)
             request_by_job[job] = request
             if request.reuse:
-                self._reuse_tokens(job, request, request.reuse.cell)
+                self.reuse_policy.give_tokens(job, request, request.reuse.cell)
             return job
 
         to_replay = []
@@ -187,27 +169,6 @@ class LocalSource(Source):
                 if job.stash and not job.recorded:  # It was continued, and waits for a replay.
                     job.stash.write({"tokens": job.tokens})
                 yield job
-
-    def _prompt(self, setup: Setup, request: AnswerRequest) -> list[int]:
-        """Return the token ids of the request's prompt."""
-        prompt_encoder = self.recorder.prompt_encoder(setup)
-        return request.prompt_ids or prompt_encoder.encode(request.item, request.messages)
-
-    def _job(self, setup: Setup, request: AnswerRequest) -> Job:
-        """Build a job for the request, with no tokens generated yet."""
-        stop_rules = self.recorder.prompt_encoder(setup).rules
-        budget = setup.generation.budgets[request.item.kind]
-        stop_strings = setup.generation.stop_strings[request.item.kind]
-        job = Job(self._prompt(setup, request), stop_rules, budget, stop_strings, request.stream)
-        job.task = request.task
-        job.stash = request.artifact("generated", job.key)
-        return job
-
-    def _reuse_tokens(self, job: Job, request: AnswerRequest, cell: Cell) -> bool:
-        """Give the job what `cell` holds for the request. Return whether it holds anything."""
-        assert request.cell
-        reread = self.recorder.spec.options.reread
-        return reuse_tokens(job, request.item, cell, request.cell.run, reread=reread)
 
 
 def report_generation(transcript: Transcript, monitor: GenerationMonitor) -> None:

@@ -268,10 +268,10 @@ class Recorder:
         architecture = self.spec.architecture
         return job.trace(request.task, request.seed, request.item, architecture, self.has_lens)
 
-    # Follow-up questions, which baselines ask about an answer
+    # The methods of `FollowUps`. They ignore `thinks`, since the chat template tells that.
 
     def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str
+        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
     ) -> list[float | str | None]:
         """Return, for each question, the log-probability that the response begins with `word`.
 
@@ -288,7 +288,7 @@ class Recorder:
         return [logprob_by_index.get(index, "too_long") for index in range(len(questions))]
 
     def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int
+        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
     ) -> list[str | None]:
         """Return the model's greedy response to each conversation, without thinking.
 

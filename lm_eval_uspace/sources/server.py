@@ -1,57 +1,57 @@
 """The source behind `--model uspace-api`: a model on an OpenAI-style chat server.
 
-`ServerSource` ties together the parts in `chat/`. `ServerProbe` finds out what the server supports
-(its *traits*), `RequestBuilder` builds and sends the requests, and `CompletionStore` saves each
-completion as soon as it arrives. The base class turns completions into traces, by a replay on
-local weights if `replay=WEIGHTS` is given.
+`ServerSource` ties together several parts. `ServerProbe` finds out what the server supports (its
+*traits*), `server_setup` chooses the sampling from that, `RequestBuilder` builds and sends the
+requests, and `ServerAnswers` collects and stores the completions. With `replay=WEIGHTS`, the source
+is wrapped in a `ReplayedSource`.
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import cached_property, partial
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
-from lm_eval_uspace.data.prompts import Turn
-from lm_eval_uspace.model.leaks import marker_of_any_thinking, marker_of_opened_block
 from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import (
     GEN_KWARGS_KEYS,
-    SAMPLING_KEYS,
-    choose_budgets,
-    choose_sampling,
-    stop_strings,
 )
 from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS, ChatClient
-from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.completion_store import CompletionStore, note_server
 from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.sources.chat.request_builder import RequestBuilder, conversation
+from lm_eval_uspace.sources.chat.request_builder import RequestBuilder
 from lm_eval_uspace.sources.chat.served_models import refuse_mixed_models
-from lm_eval_uspace.sources.chat.source import CompletionSource, ItemCompletion
+from lm_eval_uspace.sources.chat.source import CompletionSource, TraceMaker
 from lm_eval_uspace.sources.chat.traits import (
     SWITCHES,
     ServerTraits,
     find_usable_run,
 )
-from lm_eval_uspace.sources.monitor import MAX_UNUSABLE_FROM_SERVER, GenerationMonitor
-from lm_eval_uspace.sources.source import AnswerRequest, Answers, ReusePlan, Source
+from lm_eval_uspace.sources.monitor import GenerationMonitor
+from lm_eval_uspace.sources.server_answers import CompletionReuse, ServerAnswers
+from lm_eval_uspace.sources.server_setup import check_arguments, choose_server_generation
+from lm_eval_uspace.sources.source import (
+    AnswerRequest,
+    Answers,
+    FollowUps,
+    ReusePolicy,
+    Source,
+)
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.backends import ServerSettings
-from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
-from lm_eval_uspace.store.settings import GenerationSettings, Setup
-from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 
-# With replay=, only this many answers are requested until the replay is seen to match the server.
-TRIAL_REQUESTS = 8
-# The fewest tokens with which a trace is not taken to be empty: one, and the stop token.
-_SHORTEST_ANSWER = 2
+# The model arguments that are defaults for `--gen_kwargs`, such as `temperature`.
+_DEFAULT_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
+# The field `name` is the source's own, and no argument.
+_ALL_SERVER_ARGS = {*SERVER_ARGS, *ServerSettings.model_fields, *_DEFAULT_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 # The names under which lm-eval's own models take an API key.
@@ -62,31 +62,19 @@ class ServerSource(CompletionSource):
     """A source that asks a chat server. The methods that `Source` declares are documented there.
 
     Args:
-        replay: The name of local weights on which to replay the answers, or None.
-        **args: The client's options, the fields of `ServerSettings`, and defaults for
-            `--gen_kwargs`. Any others go to the replay's weights.
+        is_replayed: Whether a `ReplayedSource` wraps this one.
+        **args: The client's options, the fields of `ServerSettings`, and `_DEFAULT_ARGS`.
     """
 
     model_key = "model"
     engine: ServerSettings
 
-    def __init__(self, replay: Any = None, **args: Any) -> None:
-        _refuse_impossible_args(args)
-        _expand_enable_thinking(args)
-        self.server = ChatClient(**{name: args.pop(name) for name in SERVER_ARGS if name in args})
+    def __init__(self, *, is_replayed: bool = False, **args: Any) -> None:
+        self.is_replayed = is_replayed
+        self.server = ChatClient(**_pick(args, SERVER_ARGS))
         self.model = self.server.model
-
-        engine_args = {name: args[name] for name in ServerSettings.model_fields if name in args}
-        default_args = {
-            name: args.pop(name)
-            for name in GEN_KWARGS_KEYS
-            if name in OPTION_NAMES and name in args
-        }
-        # The arguments about thinking are options of the replay's weights too.
-        thinking_args = {name: value for name, value in engine_args.items() if name in OPTION_NAMES}
-        weights_args = {name: value for name, value in args.items() if name not in engine_args}
-
-        self.options = ModelOptions(**default_args, **thinking_args)
+        self.options = ModelOptions(**_pick(args, OPTION_NAMES))
+        engine_args = _pick(args, ServerSettings.model_fields)
         self.engine = ServerSettings.from_json(
             engine_args | {"model": self.model, "extra_body": self.server.extra_body}
         )
@@ -94,17 +82,30 @@ class ServerSource(CompletionSource):
             self.options.thinking, self.options.think_end_token
         )
         self.budget = self.options.max_gen_toks
-
-        if replay is None:
-            _refuse_weights_args(weights_args | thinking_args)
-        else:
-            # Imported here, since it loads torch, which only a replay needs.
-            from lm_eval_uspace.sources.recorder import Recorder
-
-            self.recorder = Recorder(replay, **weights_args, **thinking_args)
-            self.model = self.recorder.spec.name
         self.log = OnceLogger(__name__)
-        self._store = CompletionStore()
+
+    @classmethod
+    def from_args(cls, replay: Any = None, **args: Any) -> Source:
+        """Build the source, wrapped in a replay if `replay` names the model's weights.
+
+        The arguments that the server does not take go to those weights.
+        """
+        _refuse_impossible_args(args)
+        _expand_enable_thinking(args)
+        server_args = _pick(args, _ALL_SERVER_ARGS)
+        other_args = {name: value for name, value in args.items() if name not in server_args}
+        source = cls(is_replayed=replay is not None, **server_args)
+        if replay is None:
+            _refuse_weights_args(other_args, source.engine)
+            return source
+
+        # Imported here, since they load torch, which only a replay needs.
+        from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource
+        from lm_eval_uspace.sources.recorder import Recorder
+
+        # Settings such as `thinking` are options of the weights too.
+        shared_args = _pick(args, ServerSettings.model_fields.keys() & OPTION_NAMES)
+        return ReplayedSource(source, Recorder(replay, **other_args, **shared_args))
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple[Source, Setup]:
@@ -124,7 +125,7 @@ class ServerSource(CompletionSource):
         assert isinstance(stored.engine, ServerSettings)
         assert stored.generation
         client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
-        source = cls(**(stored.engine.options | client_args))
+        source = cls(is_replayed=bool(stored.weights), **(stored.engine.options | client_args))
         if HIDDEN_PREFIX in json.dumps(source.server.extra_body):
             raise UspaceError(
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
@@ -135,10 +136,14 @@ class ServerSource(CompletionSource):
             raise UspaceError(
                 f"{run.path} was answered by {stored.engine.model}, as it was asked then."
             )
-        if stored.weights:
-            local_source, _ = super().reopen(run, changes)
-            source.recorder = local_source.recorder
-        return source, Setup(stored.generation, server_info["system"], server_info["form"])
+        setup = Setup(stored.generation, server_info["system"], server_info["form"])
+        if not stored.weights:
+            return source, setup
+        from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource  # It loads torch.
+
+        local_source, _ = super().reopen(run, changes)
+        assert isinstance(local_source, WeightsSource)
+        return ReplayedSource(source, local_source.recorder), setup
 
     @cached_property
     def traits(self) -> ServerTraits:
@@ -155,40 +160,9 @@ class ServerSource(CompletionSource):
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Return the setup, with the defaults for a thinking model if the server's model thinks."""
-        options = self.options
-        if "think_budget" in gen_kwargs or options.think_budget:
-            raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")
-        stops = stop_strings(gen_kwargs.get("until"))
-        # These two calls only validate the arguments, so that a mistake costs no probing request.
-        # A server has no generation config ({}), and its context length is unknown (None).
-        choose_sampling(gen_kwargs, options, {}, thinks=True)
-        choose_budgets(gen_kwargs, options, True, None)
-
-        traits = self.traits
-        marker_implies_thinking = bool(options.think_end_token) and options.thinking is None
-        thinks = traits.thinks or marker_implies_thinking
-        sampling = choose_sampling(gen_kwargs, options, {}, thinks)
-        budgets = choose_budgets(gen_kwargs, options, thinks, None)
-
-        if traits.was_probed:
-            # `extra_body` overrides our fields in each request, so its values are the ones to
-            # record. A null there removes the field, so that the server's own value applies.
-            extra = self.server.extra_body
-            overrides = {name: extra[name] for name in SAMPLING_KEYS if extra.get(name) is not None}
-            sampling = replace(sampling, **overrides)
-            budget = extra.get("max_completion_tokens") or extra.get("max_tokens")
-            if budget:
-                budgets = {kind: int(budget) for kind in budgets}
-            removed = [name for name, value in extra.items() if value is None]
-            traits = replace(traits, ignored=traits.ignored + removed)
-
-        generation = GenerationSettings(
-            **asdict(sampling),
-            budgets=budgets,
-            stop_strings=stops,
-            stop_tokens=self.recorder.stop_tokens(system) if self.recorder else [],
-            request_fields=traits.request_fields(options.thinking),
-            servers_own=traits.servers_own(sampling),
+        check_arguments(gen_kwargs, self.options)
+        generation = choose_server_generation(
+            gen_kwargs, self.options, self.traits, self.server.extra_body
         )
         return Setup(generation, system)
 
@@ -222,12 +196,11 @@ class ServerSource(CompletionSource):
             "refused fields": ", ".join(traits.refused) or "none",
             "log-probabilities": traits.why_no_logprobs or logprobs,
             "budget": f"{', '.join(budgets)}, as {traits.budget_field}",
-            "replay": self.model if self.recorder else "none; replay=WEIGHTS adds it",
+            "replay": "none; replay=WEIGHTS adds it",
         }
 
     def resume(self, run: Run, setup: Setup) -> None:
         """Record the server in the manifest, and store completions in this run from now on."""
-        super().resume(run, setup)
         refuse_mixed_models(run.cells())
         recorded = run.manifest.get("server", {})
         if recorded.get("base_url", self.server.base_url) != self.server.base_url:
@@ -242,137 +215,45 @@ class ServerSource(CompletionSource):
             "traits": asdict(self.traits),
         }
         note_server(run, current)
-        self._store = CompletionStore(run)
+        self._answers.store = CompletionStore(run)
 
-    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether the trace answers the request. An incomplete answer is asked again."""
-        return not trace.problem and super().accepts(setup, request, cell, trace)
+    @property
+    def reuse_policy(self) -> ReusePolicy:
+        """The policy that takes completions from any run that sent the same request."""
+        return CompletionReuse(self._answers)
 
-    def can_reuse(self, run: Run, other: Run) -> bool:
-        """Return whether `other` asked a server.
-
-        Its settings need no check, since each completion is stored under a hash of its request.
-        """
-        return other.settings.source == self.engine.name
-
-    def reuse(
-        self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
-    ) -> ReusePlan | None:
-        """Return a plan to use the first stored completion of this same request, if any."""
-        body = self._requests.body(setup, request)
-        for cell in cells:
-            completion = self._store.take_from(cell, request, body, setup.generation.is_greedy)
-            if not completion:
-                continue
-            if self.recorder:
-                return ReusePlan(cell, "replay")
-            answer = self._item_completion(setup, request, completion)
-            _, trace = next(self.traces(setup, [(request, answer)]))
-            return ReusePlan(cell, "copy", trace)
-        return None
-
-    def answer(
-        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+    def answer_with(
+        self,
+        make_traces: TraceMaker,
+        setup: Setup,
+        requests: Sequence[AnswerRequest],
+        monitor: GenerationMonitor,
     ) -> Answers:
         """Get each request's completion, from the store or the server, and yield its trace."""
-
-        def failed_before(request: AnswerRequest) -> bool:
-            if request.reuse:
-                return False
-            return self._store.has_failed(request, self._requests.body(setup, request))
-
-        # Requests that failed before come last, so that they cannot hold up the others.
-        ordered = sorted(requests, key=failed_before)
-        trial_size = TRIAL_REQUESTS if self.recorder else 0
-        for batch in (ordered[:trial_size], ordered[trial_size:]):
-            yield from self.traces(setup, self._completions(setup, batch, monitor))
+        return self._answers.answer(make_traces, setup, requests, monitor)
 
     def why_missing(self) -> str:
-        """Return the server's latest error. If there was none, the replay left the answers out."""
+        """Return the server's latest error. If there was none, a replay left the answers out."""
         return self.server.last_failure or super().why_missing()
 
-    def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
-    ) -> list[float | str | None]:
-        """Ask the replay's weights if there are any, and otherwise the server."""
-        if self.recorder:
-            return super().word_logprobs(setup, questions, word, thinks=thinks)
-        return self._requests.word_logprobs(setup, questions, word, thinks=thinks)
+    @property
+    def follow_ups(self) -> FollowUps:
+        """The server itself."""
+        return self._requests
 
-    def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
-    ) -> list[str | None]:
-        """Ask the replay's weights if there are any, and otherwise the server."""
-        if self.recorder:
-            return super().short_replies(setup, conversations, budget, thinks=thinks)
-        return self._requests.short_replies(setup, conversations, budget, thinks=thinks)
-
-    def _completions(
-        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
-    ) -> Iterator[tuple[AnswerRequest, ItemCompletion]]:
-        """Yield the stored completions, and then the others as the server sends them."""
-        # Both lists are made before the first yield, since saving a request clears its `reuse`.
-        stored = [request for request in requests if request.reuse]
-        to_send = [request for request in requests if not request.reuse]
-        for request in stored:
-            completion = self._get_completion(setup, request)
-            yield request, self._item_completion(setup, request, completion)
-        if not to_send:
-            return
-
-        self._requests.prepare(setup, to_send)
-        # Stopping at unusable answers saves money only if some requests are still unsent. And it
-        # is only for a run's own answers: `ask` stores nothing, and would lose what it has.
-        fills_a_run = to_send[0].cell is not None and to_send[0].sample is None
-        has_unsent = len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.server.num_concurrent
-        may_stop_early = fills_a_run and has_unsent
-
-        def send(request: AnswerRequest) -> Completion:
-            completion = self._get_completion(setup, request)
-            if may_stop_early and not monitor.has_usable:
-                self._check_usable(monitor, setup, request, completion)
-            return completion
-
-        with monitor.over(len(to_send), is_fresh=False):
-            for request, completion in self.server.each(to_send, send):
-                monitor.add_tokens(completion.length)
-                monitor.finish_one()
-                yield request, self._item_completion(setup, request, completion)
-
-    def _check_usable(
-        self,
-        monitor: GenerationMonitor,
-        setup: Setup,
-        request: AnswerRequest,
-        completion: Completion,
-    ) -> None:
-        """Show a completion to the monitor, which raises an error if the first are all unusable."""
-        if self.recorder and not completion.length:
-            # An unknown length is no fault here, since the replay will count the tokens.
-            completion = replace(completion, length=_SHORTEST_ANSWER)
-        stops = setup.generation.stop_strings[request.item.kind]
-        trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
-        # A built-in task grades a truncated answer too, so there it is not unusable.
-        is_builtin_task = setup.form != "user"
-        if not (is_builtin_task and trace.fault == "truncated"):
-            monitor.check_server_answer(trace)
-
-    def _get_completion(self, setup: Setup, request: AnswerRequest) -> Completion:
-        """Return the request's stored completion, or else ask the server and store the result."""
-        body = self._requests.body(setup, request)
-        send = partial(self._requests.checked_completion, setup)
-        return self._store.get(request, body, setup.generation.is_greedy, send)
+    @cached_property
+    def _answers(self) -> ServerAnswers:
+        return ServerAnswers(self._requests, self.reader, is_replayed=self.is_replayed)
 
     @cached_property
     def _requests(self) -> RequestBuilder:
         """The request builder. It is made on first use, since it needs the server's traits."""
-        has_replay = bool(self.recorder)
         return RequestBuilder(
             self.server,
             self._common_fields(),
             self.traits,
             thinking=self.reader.thinking,
-            has_replay=has_replay,
+            has_replay=self.is_replayed,
         )
 
     def _common_fields(self) -> Json:
@@ -386,49 +267,6 @@ class ServerSource(CompletionSource):
             fields["chat_template_kwargs"] = dict(self.options.chat_template_args)
         return fields
 
-    def _item_completion(
-        self, setup: Setup, request: AnswerRequest, completion: Completion
-    ) -> ItemCompletion:
-        """Check a completion for signs of a bad setup, and pair it with what it answers."""
-        stops = setup.generation.stop_strings[request.item.kind]
-        self._warn_of_missing_signals(completion)
-        self._check_undeclared_thinking(completion, has_stops=bool(stops))
-        return ItemCompletion(
-            item=request.item,
-            completion=completion,
-            where=request.name,
-            messages=conversation(setup, request),
-            stops=stops,
-        )
-
-    def _warn_of_missing_signals(self, completion: Completion) -> None:
-        """Say at the first completion, not after all are paid for, which signals it lacks."""
-        if completion.is_void:
-            return
-        consequence = "The replay gives them" if self.recorder else "Those scores are left out"
-        for reason in set(completion.lacks.values()):
-            self.log.warning(f"Some scores cannot come from a reply: {reason}. {consequence}.")
-
-    def _check_undeclared_thinking(self, completion: Completion, *, has_stops: bool) -> None:
-        """Raise or warn if the model thinks, the user has not said so, and that does harm."""
-        is_declared = self.reader.thinking is not None or self.reader.marker is not None
-        if is_declared or not self.reader.split(completion).thinks:
-            return
-        content = completion.content
-        closes_without_opening = marker_of_any_thinking(content) and not marker_of_opened_block(
-            content
-        )
-        if has_stops and closes_without_opening:
-            raise UspaceError(
-                "This model's prompt opens its thinking, so a reply that is cut short does not "
-                "show it, and a stop string would fire there. Add thinking=True to --model_args."
-            )
-        if completion.finish == "length" and not self.traits.thinks:
-            self.log.warning(
-                "This model thinks, and an answer hit the budget. Add thinking=True to "
-                "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
-            )
-
 
 def _refuse_impossible_args(args: Json) -> None:
     """Raise an `UspaceError` for a secret, or for an argument that a server can never take."""
@@ -439,7 +277,7 @@ def _refuse_impossible_args(args: Json) -> None:
             )
     if "steer" in args:
         raise UspaceError(NO_STEERING)
-    if "pretrained" in args or "name" in args:
+    if "pretrained" in args:
         raise UspaceError("Name the server's model with model=, and its weights with replay=.")
 
 
@@ -452,15 +290,19 @@ def _expand_enable_thinking(args: Json) -> None:
         args.setdefault("thinking", switch)
 
 
-def _refuse_weights_args(args: Json) -> None:
+def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
     """Raise an `UspaceError` for any argument that is unknown, or that needs `replay=`."""
-    defaults = [name for name in GEN_KWARGS_KEYS if name in OPTION_NAMES]
-    known = {*ServerSettings.model_fields, *SERVER_ARGS, *_FROM_LM_EVAL, *defaults} - {"name"}
-    for name, value in args.items():
-        if name in known or (name, value) == ("lens", "off"):
+    for name, value in other_args.items():
+        if name in _FROM_LM_EVAL or (name, value) == ("lens", "off"):
             continue
         if name in (*OPTION_NAMES, "dtype", "profile"):
             raise UspaceError(f"{name} is for the weights. Add replay=WEIGHTS, or drop it.")
-        refuse_unknown_keys([name], (*known, "replay", "run_dir", "shard"), "--model_args")
-    if isinstance(args.get("think_end_token"), int):
+        known_names = (*_ALL_SERVER_ARGS, "replay", "run_dir", "shard")
+        refuse_unknown_keys([name], known_names, "--model_args")
+    if isinstance(engine.think_end_token, int):
         raise UspaceError("Without replay=WEIGHTS, give think_end_token as text, not as an id.")
+
+
+def _pick(args: Json, names: Collection[str]) -> Json:
+    """Return the arguments that have one of these names."""
+    return {name: value for name, value in args.items() if name in names}

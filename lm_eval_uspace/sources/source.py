@@ -1,16 +1,18 @@
 """The interface between a run and whatever gives its answers: our loop, vLLM, a server or a file.
 
 A command opens a `Source` with `open_source`, and asks it for a `Setup` and the run's settings.
-`fill` then makes an `AnswerRequest` for each item, and lets the source look for stored work to
-start from, which gives a `ReusePlan`. The source answers the requests that remain.
+`fill` then makes an `AnswerRequest` for each item. The source's `ReusePolicy` looks for stored
+work to start from, which gives a `ReusePlan`, and the source answers the requests that remain.
+
+A source that has the model's weights at hand is a `WeightsSource` (see weights_source.py).
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from lm_eval_uspace.data.draw import stream_seed
 from lm_eval_uspace.data.item import Item
@@ -24,11 +26,9 @@ from lm_eval_uspace.store.backends import BackendInfo
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import NO_BASIS, PromptSettings, RunSettings, Setup
-from lm_eval_uspace.store.trace import Trace
+from lm_eval_uspace.store.trace import Floats32, Trace
+from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
-
-if TYPE_CHECKING:  # Importing the recorder loads torch, which a server's user does not need.
-    from lm_eval_uspace.sources.recorder import Recorder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SEED = 1234  # The same as lm-eval's default.
@@ -44,7 +44,7 @@ class ReusePlan:
         cell: The cell that holds the work.
         step: `copy` if the trace is complete, `replay` if its tokens are complete but lack
             signals, and `continue` if more tokens must be generated.
-        trace: The finished trace, for `copy`.
+        trace: The finished trace, for `copy`. If it is None, the source builds it in `answer`.
     """
 
     cell: Cell
@@ -100,6 +100,70 @@ Answers = Iterator[tuple[AnswerRequest, Trace]]
 """Requests with their traces, in the order in which they finish."""
 
 
+class ReusePolicy:
+    """Decides which stored work can stand for a new answer. `fill` asks it before the source.
+
+    This base class accepts a run's own traces, and takes nothing from other runs.
+    """
+
+    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
+        """Return whether a stored trace, from a cell of this same run, answers the request."""
+        return trace.item.is_asked_like(request.item)
+
+    def can_reuse(self, run: Run, other: Run) -> bool:
+        """Return whether `other` draws the same tokens as `run`, so that `run` can reuse them."""
+        return not other.differences(run.settings, tokens_only=True)
+
+    def plan(self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]) -> ReusePlan | None:
+        """Return a plan to reuse the best work that these cells hold for the request, or None.
+
+        The cells have the request's task and seed.
+        """
+        return None
+
+
+class FollowUps(Protocol):
+    """Answers the short questions that baselines ask about an answer: weights, or a server."""
+
+    def word_logprobs(
+        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
+    ) -> list[float | str | None]:
+        """Return for each question the log-probability that the answer begins with `word`.
+
+        The baseline P(True) uses this. `thinks` says whether the model normally thinks, so that
+        a server can be told not to.
+
+        Returns:
+            For each question a number, a short name for why there is none, or None if its
+            request failed.
+        """
+
+    def short_replies(
+        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
+    ) -> list[str | None]:
+        """Return the model's greedy answer to each conversation, with its thinking turned off.
+
+        A conversation is in the form that `chat_messages` takes. `thinks` says whether the model
+        normally thinks.
+
+        Returns:
+            Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.
+            None where a request failed.
+        """
+
+
+@dataclass(frozen=True)
+class NewRunContents:
+    """What a source adds to a run folder when that is created."""
+
+    basis: Floats32 | None = None
+    """The basis [hidden size, 4], if the run has one."""
+    provenance: Json = field(default_factory=dict)
+    """Facts about the model and the machine, for the manifest's `provenance`."""
+    manifest: Json = field(default_factory=dict)
+    """Further fields for the manifest, such as the arguments that open the model again."""
+
+
 class Source(ABC):
     """The base class of everything that gives a model's answers as traces.
 
@@ -113,14 +177,21 @@ class Source(ABC):
     """The model's name."""
     engine: BackendInfo
     """The source's name, and those of its options that change the answers."""
-    recorder: "Recorder | None" = None
-    """The model's weights, where they are at hand."""
     seed: int | None = None
     """The run's seed, where the source's own arguments give one."""
     budget: int | None = None
     """The model argument `max_gen_toks`, for a built-in task that sets no budget."""
     root: Path | None = None
     """The folder of its runs, so that it can resume one with the choices made at its start."""
+
+    @classmethod
+    def from_args(cls, **model_args: Any) -> "Source":
+        """Build the source. Override this if some arguments call for a wrapper around it."""
+        return cls(**model_args)
+
+    def use_root(self, root: Path) -> None:
+        """Tell the source which folder holds its runs."""
+        self.root = root
 
     @abstractmethod
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
@@ -138,8 +209,6 @@ class Source(ABC):
 
     def settings(self, setup: Setup) -> RunSettings:
         """Return the run's settings, which are all that tells one run from another."""
-        if self.recorder:
-            return self.recorder.settings(setup, self.engine)
         prompt = PromptSettings(format=setup.form, system=setup.system)
         return RunSettings(
             engine=self.engine, prompt=prompt, generation=setup.generation, basis=NO_BASIS
@@ -148,31 +217,20 @@ class Source(ABC):
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:  # noqa: B027
         """Raise any error that one task's requests show before any is answered or stored."""
 
-    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether a stored trace, from a cell of this same run, answers the request."""
-        return trace.item.is_asked_like(request.item)
+    @property
+    def reuse_policy(self) -> ReusePolicy:
+        """What decides which stored work can stand for this source's answers."""
+        return ReusePolicy()
 
-    def can_reuse(self, run: Run, other: Run) -> bool:
-        """Return whether `other` draws the same tokens as `run`, so that `run` can reuse them."""
-        return not other.differences(run.settings, tokens_only=True)
+    def new_run_contents(self, settings: RunSettings) -> NewRunContents:
+        """Return what a new run folder gets besides its settings. It must hold no secret."""
+        return NewRunContents()
 
-    def reuse(
-        self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]
-    ) -> ReusePlan | None:
-        """Return a plan to reuse the best work that these cells hold for the request, or None.
-
-        The cells have the request's task and seed.
-        """
-        return None
-
-    def resume(self, run: Run, setup: Setup) -> None:
+    def resume(self, run: Run, setup: Setup) -> None:  # noqa: B027
         """Prepare to add answers to this run, which may be new."""
-        if self.recorder:
-            self.recorder.basis = run.basis
 
-    def notes(self) -> Json:
-        """Return further manifest fields that are needed to open the model again. No secrets."""
-        return {"model_args": self.recorder.spec.saved_args()} if self.recorder else {}
+    def refresh(self) -> None:  # noqa: B027
+        """Notice whether the model has changed since it was last used, as training changes it."""
 
     @classmethod
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
@@ -194,35 +252,10 @@ class Source(ABC):
         """Return the likely cause, and the fix, after `answer` has left requests out."""
         return "if memory ran out, free some, or spread the model with parallelize=True"
 
-    def word_logprobs(
-        self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool
-    ) -> list[float | str | None]:
-        """Return for each question the log-probability that the answer begins with `word`.
-
-        The baseline P(True) uses this. `thinks` says whether the model normally thinks, so that
-        a server can be told not to.
-
-        Returns:
-            For each question a number, a short name for why there is none, or None if its
-            request failed.
-        """
-        assert self.recorder
-        return self.recorder.word_logprobs(setup, questions, word)
-
-    def short_replies(
-        self, setup: Setup, conversations: Sequence[Sequence[Turn]], budget: int, *, thinks: bool
-    ) -> list[str | None]:
-        """Return the model's greedy answer to each conversation, with its thinking turned off.
-
-        A conversation is in the form that `chat_messages` takes. `thinks` says whether the model
-        normally thinks.
-
-        Returns:
-            Each answer, cut to the whole words that fit in `budget` tokens, so possibly empty.
-            None where a request failed.
-        """
-        assert self.recorder
-        return self.recorder.short_replies(setup, conversations, budget)
+    @property
+    def follow_ups(self) -> FollowUps:
+        """What answers the baselines' short questions about an answer."""
+        raise UspaceError(f"The source {self.engine.name} cannot be asked about an answer.")
 
 
 def requests_for(task: TaskItems) -> list[AnswerRequest]:
@@ -245,4 +278,4 @@ def source_class(name: str) -> type[Source]:
 def open_source(name: str, /, **model_args: Any) -> Source:
     """Build the source of `--model uspace-NAME` from the arguments that `lm_eval` would take."""
     source_args = {key: value for key, value in model_args.items() if key not in _RUN_ARGS}
-    return source_class(name)(**source_args)
+    return source_class(name).from_args(**source_args)

@@ -1,7 +1,7 @@
 """Start a job from the tokens of an earlier run that had another budget, block or basis.
 
 A `Job` is one answer in the making. Under the same seed and sampling it would generate the same
-tokens as the earlier run, up to the point where a budget makes the two differ. So `LocalSource`
+tokens as the earlier run, up to the point where a budget makes the two differ. So `TokenReuse`
 feeds it those tokens, and their signals where these are still valid. The earlier run is only read.
 
 Tokens come from a finished trace, or from a *stash*, which is a file of bare tokens that were
@@ -14,12 +14,49 @@ import numpy as np
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.model.engine.job import Job, stash_key
+from lm_eval_uspace.sources.fill import lacks_coordinates
+from lm_eval_uspace.sources.jobs import encode_prompt, new_job
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.sources.source import AnswerRequest, ReusePlan, ReusePolicy
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import Floats32, Trace
 
 
-def rank_cells(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
+class TokenReuse(ReusePolicy):
+    """The policy for local weights, which can replay or continue any stored beginning."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
+        """Return whether the trace has this prompt's tokens, and all signals that are wanted."""
+        # The option `reread=True` asks for every token's coordinates, even at the cost of a replay.
+        if self.recorder.spec.options.reread and lacks_coordinates(trace):
+            return False
+        return trace.prompt_ids.tolist() == encode_prompt(self.recorder, setup, request)
+
+    def plan(self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]) -> ReusePlan | None:
+        """Return a plan to start from the best cell that holds tokens for the request, if any."""
+        assert request.cell
+        job = new_job(self.recorder, setup, request)
+        for cell in _rank_cells(cells, request.cell.run, request.item):
+            if not self.give_tokens(job, request, cell):
+                continue
+            if job.recorded:  # It has ended, and has all its signals.
+                return ReusePlan(cell, "copy", self.recorder.trace(job, request))
+            return ReusePlan(cell, "replay" if job.finish else "continue")
+        return None
+
+    def give_tokens(self, job: Job, request: AnswerRequest, cell: Cell) -> bool:
+        """Give the job what `cell` holds for the request. Return whether it holds anything."""
+        assert request.cell
+        reread = self.recorder.spec.options.reread
+        return _reuse_tokens(job, request.item, cell, request.cell.run, reread=reread)
+
+
+def _rank_cells(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
     """Sort cells by how much `run` can reuse from them for this item, best first.
 
     The run's own cells come first. Next come those with the same budgets, which hold the very
@@ -50,7 +87,7 @@ def rank_cells(cells: Sequence[Cell], run: Run, item: Item) -> list[Cell]:
     return sorted(cells, key=priority, reverse=True)
 
 
-def reuse_tokens(job: Job, item: Item, cell: Cell, run: Run, *, reread: bool) -> bool:
+def _reuse_tokens(job: Job, item: Item, cell: Cell, run: Run, *, reread: bool) -> bool:
     """Give the job the cell's tokens that it would have generated itself, and their signals.
 
     Args:

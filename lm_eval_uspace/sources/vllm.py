@@ -122,7 +122,7 @@ class VllmSource(LocalSource):
         super().resume(run, setup)
         self._run = run
 
-    def notes(self) -> Json:
+    def saved_args(self) -> Json:
         """Return the arguments of the replay and of vLLM, for the manifest."""
         replay_args = self.recorder.spec.saved_args()
         if self.has_max_model_len:
@@ -163,7 +163,7 @@ class VllmSource(LocalSource):
             public_args = {
                 name: value for name, value in self.args.items() if not VllmSettings.is_secret(name)
             }
-            self._run.note(self.notes() | {"vllm_args": public_args})
+            self._run.note(self.saved_args() | {"vllm_args": public_args})
         return unanswered
 
     def _plan(self, requests: dict[Job, Json], sampling: Sampling) -> Json:

@@ -62,7 +62,9 @@ def test_verbal_works_on_a_server_that_gives_only_text(tmp_path):
 def test_a_short_reply_on_weights_is_greedy_and_comes_after_closed_thinking(random_thinker):
     source = load_model(random_thinker, lens="off").source
     words = tiny.tokenizer()
-    (reply,) = source.short_replies(source.setup({}), [["Q", "A", "Sure?"]], 24, thinks=True)
+    (reply,) = source.follow_ups.short_replies(
+        source.setup({}), [["Q", "A", "Sure?"]], 24, thinks=True
+    )
     text = "<bos><user>Q<eos><assistant>A<eos><user>Sure?<eos><assistant><think>\n\n</think>\n\n"
     ids = torch.tensor([words.encode(text, add_special_tokens=False)])
     tokens = tiny.random_model().generate(ids, max_new_tokens=24, do_sample=False)[

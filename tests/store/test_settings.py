@@ -10,7 +10,7 @@ from made_runs import Report, make_cell
 from lm_eval_uspace import UspaceError, load_gate, load_runs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.prompts import short_item
-from lm_eval_uspace.sources.source import Source
+from lm_eval_uspace.sources.source import ReusePolicy
 from lm_eval_uspace.store.backends import BackendInfo, ServerSettings, SourceName, VllmSettings
 from lm_eval_uspace.store.naming import distinguishing_tags, has_tag
 from lm_eval_uspace.store.request_settings import RequestSettings, distinct_values, outside
@@ -65,7 +65,7 @@ def test_a_new_setting_reaches_reuse(options, is_reusable, tmp_path):
     old = stored_run(tmp_path, OldOptions())
     new = stored_run(tmp_path, NewOptions(**options))
 
-    assert Source.can_reuse(None, new, old) == is_reusable
+    assert ReusePolicy().can_reuse(new, old) == is_reusable
 
 
 def test_a_new_setting_reaches_the_reports_names(tmp_path):

@@ -12,6 +12,7 @@ from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.model.options import parse_args
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces
 from lm_eval_uspace.sources.source import Source, source_class
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import Setup
@@ -74,7 +75,7 @@ class ScoringContext:
         """The run's recorder, for a method that needs the weights. A run without any raises."""
         self.run.require_weights()
         source, _ = self.open_source()
-        assert source.recorder
+        assert isinstance(source, WeightsSource)
         return source.recorder
 
     def grader(self, cell: Cell) -> Grader:
@@ -88,7 +89,7 @@ class ScoringContext:
         if self._source_and_setup is None:
             return
         source, _ = self._source_and_setup
-        if source.recorder:
+        if isinstance(source, WeightsSource):
             source.recorder.unload()
 
 

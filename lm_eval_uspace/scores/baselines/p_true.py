@@ -68,7 +68,7 @@ class PTrue(ScoringMethod):
         traces = [trace_ref.trace() for trace_ref in trace_refs]
         questions = [question_text(trace.item, trace.answer) for trace in traces]
         thinks = any(trace.thinking for trace in traces)
-        outcomes = source.word_logprobs(setup, questions, "True", thinks=thinks)
+        outcomes = source.follow_ups.word_logprobs(setup, questions, "True", thinks=thinks)
         return [_to_result(outcome) for outcome in outcomes]
 
 

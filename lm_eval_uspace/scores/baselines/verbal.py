@@ -123,7 +123,7 @@ class VerbalConfidence(ScoringMethod):
         is_builtin_task = setup.form != "user"
         conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
         thinks = any(trace.thinking for trace in traces)
-        replies = source.short_replies(setup, conversations, BUDGET, thinks=thinks)
+        replies = source.follow_ups.short_replies(setup, conversations, BUDGET, thinks=thinks)
         return [_to_result(reply) for reply in replies]
 
 

@@ -1,14 +1,17 @@
 """The base class of the two sources whose answers arrive as completions: a server and saved files.
 
-`CompletionSource.traces` turns those completions into traces, by a replay if weights were named.
+If the user names the weights too, such a source is wrapped in a `ReplayedSource`, which computes
+every signal.
 """
 
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
+from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, Answers, Source
 from lm_eval_uspace.store.backends import CompletionSettings
 from lm_eval_uspace.store.request_settings import RequestSettings
@@ -32,29 +35,46 @@ class ItemCompletion:
     """The request's wording and settings, if the answer was imported together with its request."""
 
 
-class CompletionSource(Source):
-    """A source of chat completions. With a recorder they are replayed, which gives every score."""
+RequestCompletions = Iterable[tuple[AnswerRequest, ItemCompletion]]
+"""Requests with their completions, in the order in which those arrive."""
+TraceMaker = Callable[[RequestCompletions], Answers]
+"""A function that turns completions into traces, by reading them or by replaying them."""
 
+
+class CompletionSource(Source):
+    """A source of completions. By itself it gives only the signals that those hold."""
+
+    engine: CompletionSettings
     reader: CompletionReader
     """Splits a completion into its thinking and its answer."""
-    engine: CompletionSettings
 
-    def traces(
-        self, setup: Setup, answers: Iterable[tuple[AnswerRequest, ItemCompletion]]
+    @abstractmethod
+    def answer_with(
+        self,
+        make_traces: TraceMaker,
+        setup: Setup,
+        requests: Sequence[AnswerRequest],
+        monitor: GenerationMonitor,
     ) -> Answers:
-        """Yield each request with the trace of its completion."""
+        """Do what `answer` does, and leave it to `make_traces` to turn completions into traces."""
+
+    def answer(
+        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+    ) -> Answers:
+        """Yield each request with a trace of what its completion holds."""
+        reader = self.reader_for(setup)
+
+        def read(completions: RequestCompletions) -> Answers:
+            for request, answer in completions:
+                trace = reader.trace(
+                    answer.completion, request.task, request.seed, answer.item, answer.stops
+                )
+                yield request, trace
+
+        return self.answer_with(read, setup, requests, monitor)
+
+    def reader_for(self, setup: Setup) -> CompletionReader:
+        """Return the reader for this setup's answers."""
         # A built-in task's filters expect the answer with its surrounding white space.
         is_builtin_task = setup.form != "user"
-        reader = replace(self.reader, verbatim=is_builtin_task)
-        if self.recorder:
-            # Imported here, since it loads torch, which only a replay needs.
-            from lm_eval_uspace.sources.chat.replay import Replayer
-
-            replayer = Replayer(self.recorder, setup, reader, self.engine.trust_template)
-            yield from replayer.traces(answers)
-            return
-        for request, answer in answers:
-            trace = reader.trace(
-                answer.completion, request.task, request.seed, answer.item, answer.stops
-            )
-            yield request, trace
+        return replace(self.reader, verbatim=is_builtin_task)

@@ -1,20 +1,75 @@
-"""The parts of `FileSource` that prepare imported answers for a replay on the model's weights.
+"""`ReplayedFiles`, which wraps a `FileSource` to replay its answers on the model's weights.
 
-They are in their own module because they load torch, which an import without weights does not need.
+This module is apart because it loads torch, which an import without weights does not need.
 The files are either lm-eval's logged samples of a built-in task (`SAMPLES`), which need the most
 work, or answers to our own tasks.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_uspace.model.hf_compat import task_marker, task_setup
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.spec import ModelSpec
+from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource
 from lm_eval_uspace.sources.chat.source import ItemCompletion
+from lm_eval_uspace.sources.files.import_records import ImportRecords
 from lm_eval_uspace.sources.files.saved import SavedAnswers
+from lm_eval_uspace.sources.files.source import FileSource
+from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.settings import SAMPLES, Setup
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.files import Json, digest
+
+
+class ReplayedFiles(ReplayedSource):
+    """Saved answers together with the weights that wrote them. `Source` documents the methods."""
+
+    backend: FileSource
+
+    def __init__(self, backend: FileSource, recorder: Recorder) -> None:
+        super().__init__(backend, recorder)
+        self.saved = backend.saved
+        self.answers = backend.answers
+        backend.prepare = self._make_replayable
+
+    def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
+        """Return how the answers were prompted and stopped, with the weights' defaults."""
+        self.backend.choose_stops(gen_kwargs)
+        return replay_setup(self.saved, self.recorder.spec, gen_kwargs, system)
+
+    def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
+        """Raise an error for any answer that cannot be replayed, before any is imported."""
+        replayer = self.replayer(setup)
+        for request in requests:
+            answer = self.backend.read_answer(setup, request)
+            if not answer.completion.is_void:
+                replayer.job(answer)  # Building the job validates the answer.
+
+    @property
+    def reuse_policy(self) -> ImportRecords:
+        """The policy that keeps every imported answer."""
+        return self.backend.reuse_policy
+
+    def _make_replayable(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
+        if self.answers[answer.item.id].has_raw_prompt:
+            answer = with_raw_prompt(answer, self.recorder.spec)
+        return replayable(answer, self.saved, self.recorder.spec, setup)
+
+
+def shared_recorder(
+    saved: SavedAnswers, model_args: Json, recorders: dict[str, Recorder]
+) -> Recorder:
+    """Return the recorder for the files' model arguments, overridden by the user's."""
+    file_args = {name: value for name, value in saved.model_args.items() if value is not None}
+    if model_args.get("pretrained", saved.model) != saved.model:
+        file_args.pop("revision", None)  # It is a commit of the repository that the file names.
+    args = file_args | model_args
+    key = digest(args)
+    if key not in recorders:
+        recorders[key] = Recorder(**args)
+    return recorders[key]
 
 
 def replay_setup(

@@ -1,0 +1,68 @@
+"""Choose how a chat server samples and stops, from the user's arguments and the server's traits.
+
+The *traits* are what probing requests found out about the server. `ServerSource.setup` calls
+`check_arguments` before it sends those, so that a mistake costs no request.
+"""
+
+from dataclasses import asdict, replace
+
+from lm_eval_uspace.model.options import ModelOptions
+from lm_eval_uspace.model.sampling import (
+    SAMPLING_KEYS,
+    choose_budgets,
+    choose_sampling,
+    stop_strings,
+)
+from lm_eval_uspace.sources.chat.traits import ServerTraits
+from lm_eval_uspace.store.settings import GenerationSettings
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+
+
+def check_arguments(gen_kwargs: Json, options: ModelOptions) -> None:
+    """Raise an `UspaceError` for any of `--gen_kwargs` or its defaults that no server can take."""
+    if "think_budget" in gen_kwargs or options.think_budget:
+        raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")
+    stop_strings(gen_kwargs.get("until"))
+    # A server has no generation config ({}), and its context length is unknown (None).
+    choose_sampling(gen_kwargs, options, {}, thinks=True)
+    choose_budgets(gen_kwargs, options, True, None)
+
+
+def choose_server_generation(
+    gen_kwargs: Json, options: ModelOptions, traits: ServerTraits, extra_body: Json
+) -> GenerationSettings:
+    """Return the settings that the server will really generate with.
+
+    Args:
+        gen_kwargs: The user's `--gen_kwargs`, which win over `options`.
+        options: Our model arguments.
+        traits: What the server supports. If its model thinks, the defaults are those for thinking.
+        extra_body: The user's further fields for every request, which win over all else.
+    """
+    marker_implies_thinking = bool(options.think_end_token) and options.thinking is None
+    thinks = traits.thinks or marker_implies_thinking
+    sampling = choose_sampling(gen_kwargs, options, {}, thinks)
+    budgets = choose_budgets(gen_kwargs, options, thinks, None)
+
+    if traits.was_probed:
+        # `extra_body` overrides our fields in each request, so its values are the ones to
+        # record. A null there removes the field, so that the server's own value applies.
+        overrides = {
+            name: extra_body[name] for name in SAMPLING_KEYS if extra_body.get(name) is not None
+        }
+        sampling = replace(sampling, **overrides)
+        budget = extra_body.get("max_completion_tokens") or extra_body.get("max_tokens")
+        if budget:
+            budgets = {kind: int(budget) for kind in budgets}
+        removed = [name for name, value in extra_body.items() if value is None]
+        traits = replace(traits, ignored=traits.ignored + removed)
+
+    return GenerationSettings(
+        **asdict(sampling),
+        budgets=budgets,
+        stop_strings=stop_strings(gen_kwargs.get("until")),
+        stop_tokens=[],  # Only the server knows them.
+        request_fields=traits.request_fields(options.thinking),
+        servers_own=traits.servers_own(sampling),
+    )
