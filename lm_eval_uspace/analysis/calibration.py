@@ -16,7 +16,8 @@ import numpy as np
 from lm_eval_uspace.analysis.audit import DRAW_RANGE
 from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer, how_to_complete, why_unfair
 from lm_eval_uspace.analysis.gate import Gate
-from lm_eval_uspace.analysis.gate_conditions import GateConditions
+from lm_eval_uspace.analysis.gate_conditions import GateConditions, is_json
+from lm_eval_uspace.analysis.gate_requests import labelled_values, varying_fields
 from lm_eval_uspace.analysis.numbers.fitted import (
     checked_choice,
     feature_names,
@@ -237,20 +238,27 @@ def _conditions(cells: list[ScoredCell], recorded: list[RecordedCell]) -> GateCo
         )
     wordings = set()
     thinks = set()
+    are_json = set()
+    items = []
     for cell in cells:
         for answer in compress(cell.answers, cell.scored):
             wordings.update(_wordings(answer))
             thinks.add(answer.thinks)
-    origin = recorded[0].facts.run.origin
+            are_json.add(is_json(answer.text))
+            items.append(answer.item)
+    run = recorded[0].facts.run
+    origin = run.origin
     return GateConditions(
         model=origin.model,
-        settings=origin.settings,
+        settings=run.settings.to_json(),
         tasks=tasks,
         labels=labels,
         wordings=sorted(wordings),
         served_model=origin.served_model,
-        requests=origin.requests,
+        requests=labelled_values(origin, items),
+        varying_fields=varying_fields(run),
         thinks=thinks.pop() if len(thinks) == 1 else None,
+        is_json=are_json.pop() if len(are_json) == 1 else None,
     )
 
 

@@ -22,9 +22,8 @@ from lm_eval_uspace.analysis.gate_wordings import worded_prompt
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
 from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.scores.registry import SCORES, Scores, score
-from lm_eval_uspace.sources.chat.live import is_completion, live_trace
+from lm_eval_uspace.sources.chat.live import is_completion, live_traces
 from lm_eval_uspace.store import legacy
-from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.store.trace import MISSING, STATUSES, AnswerOrigin, Trace
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.console import OnceLogger, show_messages
@@ -32,12 +31,16 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest, write_json
 from lm_eval_uspace.utils.formatting import join_with_and
 
-FORMAT = 2
+FORMAT = 3
 MOST_BYTES = 2**26
 """A larger file is no gate, and is not parsed."""
 _ACCEPTED_FORMS = (
     "A gate takes one reply, trace or chat completion, one dict of scores, or a pandas DataFrame "
     "with a row for each answer"
+)
+_NO_REQUEST = (
+    "A completion does not show how it was asked for, so the gate cannot tell if its risk holds "
+    "for this one. Pass the body that you sent too, as in gate.defers(completion, request=body)."
 )
 _UNFINISHED_STATUSES = (*(status for status in STATUSES if status != "scored"), MISSING)
 
@@ -89,41 +92,44 @@ class Gate:
         text = self.promise.labels.replace(f"{LABELS}, and else ", "")
         return re.split(", | and ", text)
 
-    def probability(self, scores: Any) -> Any:
+    def probability(self, scores: Any, *, request: Json | None = None) -> Any:
         """Return the chance that the answer is wrong.
 
         Args:
             scores: A reply of `ask`, a trace, a chat completion, or what `score` gives for one. Or
                 a dict by name that includes `length`, with the values as the table had them. Or a
-                pandas DataFrame of such rows, for an array with a value for each.
+                pandas DataFrame of such rows, for an array with a value for each. A completion
+                with several choices gives an array too.
+            request: The body of the chat request that was answered. Pass it with a completion,
+                which does not show how it was asked for.
 
         Returns:
             From 0 to 1. NaN for an answer that is unfinished, lacks a score or lies outside the
             gate's promise.
         """
-        return self._for_each(scores, lambda decision: decision.probability, float)
+        return self._for_each(scores, request, lambda decision: decision.probability, float)
 
-    def defers(self, scores: Any) -> Any:
+    def defers(self, scores: Any, *, request: Json | None = None) -> Any:
         """Return whether a person should see the answer.
 
         Args:
-            scores: As for `probability`.
+            scores, request: As for `probability`.
 
         Returns:
             True also wherever `probability` is NaN.
         """
-        return self._for_each(scores, lambda decision: not decision.is_kept, bool)
+        return self._for_each(scores, request, lambda decision: not decision.is_kept, bool)
 
-    def reason(self, scores: Any) -> Any:
+    def reason(self, scores: Any, *, request: Json | None = None) -> Any:
         """Return why the answer is deferred.
 
         Args:
-            scores: As for `probability`.
+            scores, request: As for `probability`.
 
         Returns:
             A phrase, or None for an answer that is kept.
         """
-        return self._for_each(scores, lambda decision: decision.reason, object)
+        return self._for_each(scores, request, lambda decision: decision.reason, object)
 
     def prompt(
         self,
@@ -164,12 +170,13 @@ class Gate:
             is_imported=bool(self.promise.requests),
         )
 
-    def decide(self, answer: Any) -> Decision:
-        """Decide on one answer, in any form that `probability` takes but a DataFrame."""
+    def decide(self, answer: Any, request: Json | None = None) -> Decision:
+        """Decide on one answer, in any form that `probability` takes but a table or completion."""
         scores = self._scores_of(answer)
         entries = {str(name).strip().lower(): value for name, value in scores.items()}
         numbers = {name: _as_number(entries.get(name.lower())) for name in (*self.names, "length")}
-        reason = self._why_outside(scores, entries) or self._why_unusable(scores, entries, numbers)
+        reason = self._why_outside(scores, entries, request)
+        reason = reason or self._why_unusable(scores, entries, numbers)
         if reason:
             return Decision(math.nan, reason)
         doubts = [
@@ -192,22 +199,40 @@ class Gate:
         fields = {**self.fields, "format": FORMAT}
         write_json(path, {**fields, "sha256": _checksum(fields)})
 
-    def _for_each(self, answers: Any, result: Callable[[Decision], Any], dtype: type) -> Any:
-        """Return one result for one answer, or an array of results for the rows of a DataFrame."""
+    def _for_each(
+        self, answers: Any, request: Json | None, result: Callable[[Decision], Any], dtype: type
+    ) -> Any:
+        """Return one result for one answer, or an array for several choices or rows."""
+        if is_completion(answers):
+            results = [result(decision) for decision in self._decide_completion(answers, request)]
+            return results[0] if len(results) == 1 else np.array(results, dtype)
         is_frame = hasattr(answers, "columns") and hasattr(answers, "iterrows")
         if not is_frame:
-            return result(self.decide(answers))
+            return result(self.decide(answers, request))
         columns = {str(name).strip().lower() for name in answers.columns}
         if absent := [name for name in (*self.names, "length") if name.lower() not in columns]:
             raise UspaceError(
                 f"The DataFrame has no column {join_with_and(absent)}. Add or rename it."
             )
-        return np.array([result(self.decide(row)) for row in answers.to_dict("records")], dtype)
+        rows = answers.to_dict("records")
+        return np.array([result(self.decide(row, request)) for row in rows], dtype)
+
+    def _decide_completion(self, completion: Any, request: Json | None) -> list[Decision]:
+        """Decide on each choice of a chat completion."""
+        if request is None:
+            self._log.warning(_NO_REQUEST)
+        reader, stop_strings = self.promise.reading()
+        decisions = []
+        for trace in live_traces(completion, reader, stop_strings):
+            decision = self.decide(trace, request)
+            if request is None and not math.isnan(decision.probability):
+                reason = self.promise.why_not_without_request(trace.answer)
+                if reason:
+                    decision = Decision(math.nan, reason)
+            decisions.append(decision)
+        return decisions
 
     def _scores_of(self, answer: Any) -> Mapping[str, Any]:
-        if is_completion(answer):
-            reader, stop_strings = self.promise.reading()
-            return score(live_trace(answer, reader, stop_strings))
         if isinstance(answer, Trace):
             return score(answer)
         if isinstance(answer, Reply):
@@ -216,12 +241,15 @@ class Gate:
             raise UspaceError(f"{_ACCEPTED_FORMS}, and not a {type(answer).__name__}.")
         return answer
 
-    def _why_outside(self, scores: Mapping[str, Any], entries: Json) -> str | None:
+    def _why_outside(
+        self, scores: Mapping[str, Any], entries: Json, request: Json | None
+    ) -> str | None:
         """Return why the risk does not hold for an answer, as far as the answer shows that.
 
         Args:
             scores: Those from `score` or a reply know their origin. A plain dict does not.
             entries: The same values, under names in lower case.
+            request: The chat request that it answers, if the user gave it.
         """
         origin = getattr(scores, "origin", None)
         unit = _length_unit(origin) if origin else None
@@ -233,6 +261,10 @@ class Gate:
         if origin:
             item = getattr(scores, "item", None)
             reason = self.promise.why_not(origin, item, reads_lens=self._reads_lens)
+        if request is not None:
+            # A malformed request raises, even if the answer is deferred anyway.
+            request_reason = self.promise.why_not_request(request)
+            reason = reason or request_reason
         gate_unit = self.fields.get("length_unit")
         if not reason and gate_unit and isinstance(unit, str) and unit not in ("", gate_unit):
             reason = f"its length is in {unit}, and that of the labelled answers in {gate_unit}"
@@ -291,7 +323,7 @@ def load_gate(path: str | PathLike[str]) -> Gate:
 
 def _length_unit(origin: AnswerOrigin) -> str:
     """Return the unit of an answer's length. A live completion has no settings, and has tokens."""
-    return RunSettings.from_json(origin.settings).length_unit if origin.settings else "tokens"
+    return origin.settings.length_unit if origin.settings else "tokens"
 
 
 def _checksum(fields: Json) -> str:

@@ -1,23 +1,26 @@
-"""What a gate's risk holds for, and why an answer lies outside that."""
+"""What a gate's risk holds for, and why an answer lies outside that.
 
-from collections.abc import Mapping, Sequence
+A gate is made from *labelled answers*, and its risk holds only for answers that the same model
+wrote when asked in the same way. `Gate` calls the `why_not...` methods here with whatever an answer
+shows of that. Each returns a phrase that completes "The gate defers this answer, as ...", or None.
+"""
+
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
+from typing import Any
 
+from lm_eval_uspace.analysis import gate_requests
 from lm_eval_uspace.analysis.gate_wordings import has_wording
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.data.prompts import conversation_item
 from lm_eval_uspace.sources.chat.reading import CompletionReader
-from lm_eval_uspace.store.backends import ServerSettings
-from lm_eval_uspace.store.request_settings import (
-    ChatBody,
-    RequestSettings,
-    RequestValues,
-    distinct_values,
-    outside,
-)
+from lm_eval_uspace.store.backends import CompletionSettings, ServerSettings
+from lm_eval_uspace.store.request_settings import RequestValues, outside
 from lm_eval_uspace.store.schema import ABSENT, Difference, GateCheck, diff, names_of
-from lm_eval_uspace.store.settings import RunSettings
+from lm_eval_uspace.store.settings import PromptSettings, RunSettings
 from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and
@@ -25,87 +28,93 @@ from lm_eval_uspace.utils.formatting import join_with_and
 
 @dataclass(frozen=True)
 class GateConditions:
-    """A gate file's `holds_for`, so these fields are a format."""
+    """The model and the way of asking that a gate holds for. Its file has these as `holds_for`."""
 
     model: str
+    """The model's name."""
     settings: Json | None
-    """None for a table, which has no more than a name."""
+    """The run's settings in their stored form. None for a table, which has only a name."""
     tasks: Sequence[str]
+    """The tasks of the labelled answers."""
     labels: str
+    """How those were graded, in words."""
     wordings: Sequence[Sequence[str]]
-    """Each kind of question with its template. Empty where they are not known."""
+    """Pairs of a kind of question and its prompt template. Empty if they are not known."""
     is_named: bool = True
     """False for a table without a column `model`, whose file's name stands in."""
     served_model: str = ""
+    """How a server named the model in its replies."""
     unknown: Sequence[str] = ()
-    """The settings that were not noted, and so cannot be compared."""
-    requests: Mapping[str, list] = field(default_factory=dict)
-    """As `AnswerOrigin.requests`."""
+    """The settings that the gate's release did not record, and that so cannot be compared."""
+    requests: RequestValues = field(default_factory=dict)
+    """What the settings do not show of the requests. See `gate_requests.labelled_values`."""
+    varying_fields: Sequence[str] = ()
+    """The requests' further fields that had a value for each question, and so may have any."""
     thinks: bool | None = None
     """Whether the labelled answers have thinking. None if some do, or if that is not known."""
-
-    def why_not(self, origin: AnswerOrigin, item: Item | None, *, reads_lens: bool) -> str | None:
-        """Why the risk does not hold for an answer of this origin to this item, if it does not."""
-        settings = RunSettings.from_json(origin.settings or {})
-        why = self._why_another_model(origin, settings)
-        if why:
-            return why
-        labelled_requests = _request_values(self.run_settings, self.requests, has_history=False)
-        requests = _request_values(settings, origin.requests, has_history=origin.has_history)
-        differences = (
-            outside(labelled_requests, requests) if self.requests or origin.requests else []
-        )
-        differences += self._run_differences(settings, reads_lens=reads_lens)
-        if differences:
-            return f"it was made under other settings: {join_with_and(names_of(differences))}"
-        if {self.thinks, origin.thinks} == {True, False}:
-            return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
-        if origin.has_history and True not in self.requests.get("earlier turns", ()):
-            return "it answers a conversation, and the gate holds for single questions"
-        if self.wordings and item and item.prompt and not self._has_the_wording(item, origin):
-            return "it answers a prompt in another wording than gate.prompt(question) gives"
-        return None
+    is_json: bool | None = None
+    """Whether the labelled answers are JSON. None if some are, or if that is not known."""
 
     @cached_property
     def run_settings(self) -> RunSettings:
         """The settings of the labelled answers. For a table, all their parts are None."""
         return RunSettings.from_json(self.settings or {})
 
-    def _why_another_model(self, origin: AnswerOrigin, settings: RunSettings) -> str | None:
-        """Compare the models by their weights if both are known, and otherwise by their names."""
-        labelled_weights = self.run_settings.weights
-        if labelled_weights and settings.weights:
-            if labelled_weights.weights_sha256 == settings.weights.weights_sha256:
-                return None
-            other_model = "other weights"
-        elif self._has_the_name(origin):
-            return None
-        else:
-            other_model = origin.served_model or origin.model
-        return f"it is of another model: {other_model}, not {self.served_model or self.model}"
+    @cached_property
+    def _labelled_requests(self) -> RequestValues:
+        return gate_requests.run_values(self.run_settings, self.requests)
 
-    def _run_differences(self, settings: RunSettings, *, reads_lens: bool) -> list[Difference]:
-        """Return the differences from the labelled run's settings that the gate cannot accept."""
-        labelled = self.run_settings
-        if not (labelled.generation and settings.generation):
-            return []
-        is_same_source = labelled.source == settings.source
-        checks = {
-            GateCheck.ALWAYS,
-            GateCheck.WITHIN_A_SOURCE if is_same_source else GateCheck.ACROSS_SOURCES,
-        }
-        if reads_lens or labelled.is_steered:
-            checks.add(GateCheck.IF_LENS_MATTERS)
-        return [
-            difference
-            for difference in diff(labelled, settings)
-            if difference.setting.gate in checks
-            and difference.path[0] not in self.unknown
-            and any(value not in (ABSENT, None, {}) for value in difference.values)
-        ]
+    def why_not(self, origin: AnswerOrigin, item: Item | None, *, reads_lens: bool) -> str | None:
+        """Return why the risk does not hold for an answer, if it does not.
+
+        Args:
+            origin: The model and settings that produced the answer, as far as known.
+            item: What it answers, if that is known.
+            reads_lens: Whether the gate reads a score that depends on the basis and block.
+        """
+        reason = self._why_another_model(origin)
+        if reason:
+            return reason
+        reason = self._why_other_settings(
+            self._labelled_requests,
+            gate_requests.answer_values(origin, item),
+            self._run_differences(origin.settings, reads_lens=reads_lens),
+        )
+        if reason:
+            return reason
+        if {self.thinks, origin.thinks} == {True, False}:
+            return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
+        return self._why_another_wording(item, origin.requests) if item else None
+
+    def why_not_request(self, request: Any) -> str | None:
+        """Return why the risk does not hold for the answer to a chat request, if it does not.
+
+        The request's budget is not checked. As for `ask`, the answer's own length decides.
+        """
+        body = gate_requests.read_request(request)
+        settings = self.run_settings
+        # Only a run on a server knows the name to ask for, which the replies need not repeat.
+        asked_for = str(body.get("model") or "")
+        if isinstance(settings.engine, ServerSettings) and not self._has_the_name(asked_for):
+            return f"it is of another model: {asked_for}, not {settings.engine.model}"
+        if not gate_requests.has_only_text(request):
+            return "it answers a request with more than text, such as an image"
+        if settings.is_steered or settings.think_budget:
+            name = "steer" if settings.is_steered else "think_budget"
+            return f"it was made under other settings: {name}"
+
+        labelled = gate_requests.comparable_with_live(self._labelled_requests, settings)
+        reason = self._why_other_settings(labelled, gate_requests.live_values(body))
+        return reason or self._why_another_wording(conversation_item("", body["messages"]), {})
+
+    def why_not_without_request(self, answer: str) -> str | None:
+        """Return what an answer's text alone shows of another request, if anything."""
+        if self.is_json is None or self.is_json == is_json(answer):
+            return None
+        return f"it is {'no ' if self.is_json else ''}JSON, unlike the labelled answers"
 
     def reading(self) -> tuple[CompletionReader, list[str]]:
-        """How the labelled replies of a server were split, and where they were stopped."""
+        """Return how the labelled completions were split, and the strings at which they ended."""
         settings = self.run_settings
         thinking = marker = None
         stops = settings.generation.stop_strings if settings.generation else {}
@@ -117,42 +126,129 @@ class GateConditions:
         kind = self.wordings[0][0] if self.wordings else "short"
         return CompletionReader.from_options(thinking, marker), stops.get(kind, [])
 
-    def _has_the_name(self, origin: AnswerOrigin) -> bool:
-        if self.served_model and origin.served_model:
-            return self.served_model == origin.served_model
-        asked_as = (self.settings or {}).get("engine", {}).get("model", "")
-        ours = filter(None, (self.model, self.served_model, asked_as))
-        is_named = any(_is_same_name(name, origin.model) for name in ours)
-        return is_named or not (self.is_named and origin.model)
+    # The model
 
-    def _has_the_wording(self, item: Item, origin: AnswerOrigin) -> bool:
-        own = [wording for _, wording in self.wordings]
-        if sent := [one for kind, one in origin.requests.get("wording", ()) if kind == item.kind]:
-            return set(sent) <= set(own)
-        return has_wording(item, own)
+    def _why_another_model(self, origin: AnswerOrigin) -> str | None:
+        """Compare the models by the best that both sides know: weights, served name, or name."""
+        labelled_weights = self.run_settings.weights
+        weights = origin.settings.weights if origin.settings else None
+        other_model = origin.served_model or origin.model
+        if labelled_weights and weights:
+            is_same = labelled_weights.weights_sha256 == weights.weights_sha256
+            other_model = "other weights"
+        elif self.served_model and origin.served_model:
+            is_same = self.served_model == origin.served_model
+        else:
+            is_same = self._has_the_name(origin.model)
+        if is_same:
+            return None
+        return f"it is of another model: {other_model}, not {self.served_model or self.model}"
+
+    def _has_the_name(self, name: str) -> bool:
+        """Return whether the gate's model goes by this name, or either name is unknown."""
+        if not (self.is_named and name):
+            return True
+        known_names = [self.model, self.served_model]
+        if isinstance(self.run_settings.engine, CompletionSettings):
+            known_names.append(self.run_settings.engine.model)
+        return any(_is_same_name(known_name, name) for known_name in known_names if known_name)
+
+    # The settings
+
+    def _why_other_settings(
+        self,
+        labelled: RequestValues,
+        actual: RequestValues,
+        run_differences: Sequence[Difference] = (),
+    ) -> str | None:
+        """Compare the requests, and put their differences into words together with the runs'."""
+        differences = outside(labelled, gate_requests.with_frames(actual, labelled))
+        differences += run_differences
+        differences = [
+            difference for difference in differences if difference.name not in self.varying_fields
+        ]
+        is_conversation = True in actual.get(gate_requests.HISTORY, ())
+        has_conversations = True in labelled.get(gate_requests.HISTORY, ())
+        differs_otherwise = any(
+            difference.path != (gate_requests.HISTORY,) for difference in differences
+        )
+        if is_conversation and not has_conversations and not differs_otherwise:
+            return "it answers a conversation, and the gate holds for single questions"
+        if differences:
+            return f"it was made under other settings: {join_with_and(names_of(differences))}"
+        return None
+
+    def _run_differences(
+        self, settings: RunSettings | None, *, reads_lens: bool
+    ) -> list[Difference]:
+        """Return the differences from the labelled run's settings that the gate cannot accept."""
+        labelled = self.run_settings
+        if not (labelled.generation and settings and settings.generation):
+            return []
+        is_same_source = labelled.source == settings.source
+        checks = {
+            GateCheck.ALWAYS,
+            GateCheck.WITHIN_A_SOURCE if is_same_source else GateCheck.ACROSS_SOURCES,
+        }
+        if reads_lens or labelled.is_steered:
+            checks.add(GateCheck.IF_LENS_MATTERS)
+
+        if gate_requests.SYSTEM in self.requests:
+            # The labelled questions had their own system messages, which are compared apart.
+            settings = _with_system_of(labelled, settings)
+        differences = []
+        for difference in diff(labelled, settings):
+            is_recorded = difference.path[0] not in self.unknown
+            is_set = any(value not in (ABSENT, None, {}) for value in difference.values)
+            if difference.setting.gate in checks and is_recorded and is_set:
+                differences.append(difference)
+        return differences
+
+    # The wording
+
+    def _why_another_wording(self, item: Item, saved_requests: RequestValues) -> str | None:
+        if not self.wordings or not item.prompt or self._has_the_wording(item, saved_requests):
+            return None
+        return "it answers a prompt in another wording than gate.prompt(question) gives"
+
+    def _has_the_wording(self, item: Item, saved_requests: RequestValues) -> bool:
+        """Return whether an item was asked in one of the gate's wordings."""
+        wordings = [wording for _, wording in self.wordings]
+        saved_wordings = saved_requests.get("wording", ())
+        sent = {wording for kind, wording in saved_wordings if kind == item.kind}
+        if sent:
+            return sent <= set(wordings)
+        return has_wording(item, wordings)
 
 
-def _request_values(
-    settings: RunSettings, saved: RequestValues, *, has_history: bool
-) -> RequestValues:
-    """Return what the requests behind some answers held, or would have held for a server."""
-    generation = settings.generation
-    if settings.imported_from or not generation:
-        return saved
-    fields = (generation.request_fields or {}) | {"top_k": generation.top_k or None}
-    if isinstance(settings.engine, ServerSettings):
-        fields |= settings.engine.extra_body
-    request = RequestSettings(
-        system=settings.system,
-        has_history=has_history,
-        temperature=generation.temperature,
-        top_p=generation.top_p,
-        further_fields=ChatBody(**fields).further_fields,
+def is_json(answer: str) -> bool:
+    """Return whether an answer is a JSON object, as `response_format` makes it."""
+    try:
+        return isinstance(json.loads(answer), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings:
+    """Return `settings` as they would be under the labelled run's system instruction."""
+    if not (
+        isinstance(labelled.prompt, PromptSettings) and isinstance(settings.prompt, PromptSettings)
+    ):
+        return settings
+    if labelled.system == settings.system:
+        return settings
+    prompt = settings.prompt.with_changes(
+        system=labelled.system, example_sha256=labelled.prompt.example_sha256
     )
-    return distinct_values([request])
+    return settings.with_changes(prompt=prompt)
 
 
 def _is_same_name(first: str, second: str) -> bool:
-    """One may lack its owner or folder. But run1/final is not run2/final."""
-    parts = (reversed(PurePosixPath(name.lower()).parts) for name in (first, second))
-    return all(one == other for one, other in zip(*parts, strict=False))
+    """Return whether two names are equal, though one may lack its owner or its leading folders.
+
+    So `final` is `run1/final`, but `run1/final` is not `run2/final`.
+    """
+    first_parts = PurePosixPath(first.lower()).parts
+    second_parts = PurePosixPath(second.lower()).parts
+    endings = zip(reversed(first_parts), reversed(second_parts), strict=False)
+    return all(first_part == second_part for first_part, second_part in endings)

@@ -209,7 +209,7 @@ class Model:
         """
         source = self.source
         source.check(setup, requests)
-        settings = settings_with_fields(source.settings(setup), fields).to_json()
+        settings = settings_with_fields(source.settings(setup), fields)
         if fields:
             usual_fields = setup.generation.request_fields or {}
             setup = setup.with_generation(request_fields=usual_fields | fields)

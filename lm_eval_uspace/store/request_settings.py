@@ -9,8 +9,9 @@ two of those. `schema.py` explains the declarations.
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
+from lm_eval_uspace.data.item import SYSTEM_ROLES
 from lm_eval_uspace.store.schema import (
     Affects,
     Difference,
@@ -36,8 +37,6 @@ NEUTRAL: Json = {
 We send them explicitly, since a server fills in what a request leaves out, often from the model's
 generation_config.json.
 """
-SYSTEM_ROLES = ("system", "developer")
-"""The roles under which a system instruction is sent."""
 MAX_REQUEST_VALUES = 4
 """The most distinct values that a setting of imported requests, such as the temperature, may have.
 
@@ -87,6 +86,20 @@ class ChatBody(SettingsModel):
     service_tier: _Neutral = None
     prompt_cache_key: _Neutral = None
     safety_identifier: _Neutral = None
+
+    # Keywords of the `openai` library, which a program may have kept together with the body.
+    extra_headers: _Neutral = None
+    extra_query: _Neutral = None
+    timeout: _Neutral = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _merge_extra_body(cls, body: Json) -> Json:
+        """Move the fields of `extra_body` into the body, as the `openai` library does."""
+        if not isinstance(body.get("extra_body"), dict):
+            return body
+        fields = {name: value for name, value in body.items() if name != "extra_body"}
+        return fields | body["extra_body"]
 
     @property
     def further_fields(self) -> Json:
@@ -148,6 +161,11 @@ class RequestSettings(SettingsModel):
         if body.keys() != {"messages"}:
             known["further_fields"] = request.further_fields
         return cls(**known)
+
+    @classmethod
+    def key(cls, field_name: str) -> str:
+        """Return the key under which a field is stored."""
+        return cls.model_fields[field_name].alias or field_name
 
     def known_values(self) -> Json:
         """Return the value of each known field, by its stored key. None is a value too."""

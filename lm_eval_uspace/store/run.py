@@ -148,7 +148,7 @@ class Run:
         }
         return AnswerOrigin(
             model=self.model,
-            settings=self.settings.to_json(),
+            settings=self.settings,
             served_model=served_model,
             requests=request_values,
         )

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.store.settings import RunSettings
 
 Floats32 = NDArray[np.float32]
 Ints32 = NDArray[np.int32]
@@ -55,8 +55,8 @@ class AnswerOrigin:
     """The model and settings that produced an answer, as far as known. A gate checks them."""
 
     model: str
-    settings: Json | None = None
-    """The run's settings, in the form that its manifest has."""
+    settings: RunSettings | None = None
+    """The run's settings. None for a completion that a user's program holds."""
     served_model: str = ""
     """How a server named the model in its replies."""
     has_history: bool = False

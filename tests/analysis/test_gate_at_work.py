@@ -84,6 +84,15 @@ def test_the_documented_service_runs_without_torch_and_writes_nothing(service):
     assert stub.bodies[-1]["messages"] == [{"role": "user", "content": "Answer briefly: No. 3?"}]
 
 
+def test_the_documented_service_with_its_own_client_runs(service, capsys):
+    code = next(
+        code for code in re.findall(r"```python\n(.*?)```", service[2], re.S) if "OpenAI(" in code
+    )
+    for question, printed in (("No. 1?", "It is Paris"), ("No. 3?", "over the threshold")):
+        exec(code.replace("What is the capital of Peru?", question), {})
+        assert printed in capsys.readouterr().out
+
+
 def test_a_completion_gets_the_scores_and_decision_of_its_trace(service):
     gate = load_gate(service[0] / "gate.json")
     for trace in list(load_runs(service[0] / "uspace_runs")[0].traces())[:20]:

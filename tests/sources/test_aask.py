@@ -89,4 +89,4 @@ def test_a_format_is_recorded_as_a_run_records_it(tmp_path):
         ask(stub, tmp_path, limit=1, extra_body={"response_format": JSON_FORMAT})
         reply = load_model(base_url=stub.url, model="m").ask("Who?", response_format=JSON_FORMAT)
     (run,) = load_runs(tmp_path)
-    assert reply.trace.origin.settings["engine"] == run.settings.to_json()["engine"]
+    assert reply.trace.origin.settings.engine.to_json() == run.settings.engine.to_json()

@@ -1,0 +1,201 @@
+"""Describe how answers were asked for in one form, so that a gate can compare any two.
+
+That form is `RequestValues`: the distinct values of each setting of a chat request. A run that we
+generated shows them in its settings and its items, an imported run in its saved requests, and a
+service in the request that it hands to the gate. A setting that is left out is unknown.
+
+A system message can hold each question's own passage. It is then described by its *frame*, the text
+that all such messages share around the passage.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lm_eval_uspace.data.item import SYSTEM_ROLES, Item
+from lm_eval_uspace.data.prompts import chat_messages
+from lm_eval_uspace.sources.chat.traits import merged_fields
+from lm_eval_uspace.sources.files.request_bodies import request_in
+from lm_eval_uspace.sources.files.system_messages import Frame
+from lm_eval_uspace.store.backends import ServerSettings
+from lm_eval_uspace.store.request_settings import (
+    MAX_REQUEST_VALUES,
+    ChatBody,
+    RequestSettings,
+    RequestValues,
+    distinct_values,
+)
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.settings import RunSettings
+from lm_eval_uspace.store.trace import AnswerOrigin
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import Json
+
+SYSTEM = RequestSettings.key("system")
+HISTORY = RequestSettings.key("has_history")
+_TEMPERATURE = RequestSettings.key("temperature")
+_TOP_P = RequestSettings.key("top_p")
+_FURTHER_FIELDS = RequestSettings.key("further_fields")
+
+
+def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
+    """Return what a run's requests held, or would have held if a server had been asked.
+
+    Args:
+        settings: The run's settings.
+        saved: What is known of its requests besides. This wins over the settings.
+    """
+    generation = settings.generation
+    if settings.imported_from or not generation:
+        return _imported_system(settings) | dict(saved)
+
+    fields = (generation.request_fields or {}) | {"top_k": generation.top_k or None}
+    if isinstance(settings.engine, ServerSettings):
+        template_args = {"chat_template_kwargs": settings.engine.chat_template_args or None}
+        extra_body = settings.engine.extra_body
+        removed = {name: None for name, value in extra_body.items() if value is None}
+        fields = merged_fields(fields, template_args, extra_body) | removed
+    request = RequestSettings(
+        system=settings.system,
+        has_history=False,
+        temperature=generation.temperature,
+        top_p=generation.top_p,
+        further_fields=ChatBody(**fields).further_fields,
+    )
+    return distinct_values([request]) | dict(saved)
+
+
+def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
+    """Return how one answer was asked for: as its run says, and with its item's own messages."""
+    values = run_values(origin.settings, origin.requests) if origin.settings else {}
+    if origin.has_history or (item and item.has_earlier_turns):
+        values[HISTORY] = [True]
+    if item and _system_text(item.history) is not None:
+        run_system, *other_systems = values.get(SYSTEM, [None])
+        own_system = _system_text(item.history)
+        if other_systems or _fits_frame(own_system, run_system):
+            run_system = None  # The run has no instruction to put before the item's own.
+        values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
+    return values
+
+
+def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:
+    """Return what a new gate stores about its answers' requests, beyond their run's settings."""
+    values = dict(origin.requests)
+    shared = origin.settings.request if origin.settings else None
+    if shared and shared.further_fields is not None:
+        values[_FURTHER_FIELDS] = [shared.further_fields]
+    if not any(item.messages for item in items):
+        return values
+    answers = [answer_values(origin, item) for item in items]
+    values[HISTORY] = _distinct(answer.get(HISTORY, [False]) for answer in answers)
+    systems = _distinct(answer.get(SYSTEM, [None]) for answer in answers)
+    if len(systems) > MAX_REQUEST_VALUES:
+        texts = [system for system in systems if system is not None]
+        frame = Frame(before=texts[0], after=texts[0])
+        for text in texts:
+            frame = frame.shared_with(text)
+        systems = [None] if None in systems else []
+        systems.append(frame.in_whole_sentences().name)
+    values[SYSTEM] = systems
+    return values
+
+
+def varying_fields(run: Run) -> list[str]:
+    """Return the further fields that changed from one saved request to the next, such as an id."""
+    shared = run.settings.request
+    if not shared or shared.further_fields is None:
+        return []
+    names: set[str] = set()
+    for fields in run.manifest.get("requests", {}).get(_FURTHER_FIELDS, ()):
+        names.update(fields)
+    return sorted(names - shared.further_fields.keys())
+
+
+def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, list]:
+    """Return `values`, with a labelled frame's name in place of a system message that fits it."""
+    framed = dict(values)
+    for name in labelled.get(SYSTEM, ()):
+        if SYSTEM in framed:
+            framed[SYSTEM] = [name if _fits_frame(text, name) else text for text in framed[SYSTEM]]
+    return framed
+
+
+def read_request(request: Any) -> Json:
+    """Return the request that a user handed to a gate as a chat request with plain texts."""
+    parsed = None
+    if isinstance(request, Mapping):
+        parsed = request_in({"request": dict(request)}, where="request=")
+    if not parsed:
+        raise UspaceError(
+            "request= must be the whole body that was sent, as a dict with `model`, `messages` "
+            "and all its other fields."
+        )
+    return parsed.body
+
+
+def has_only_text(request: Json) -> bool:
+    """Return whether a request's messages have no image, sound or file."""
+    messages = request.get("messages") or request.get("input")
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content")
+        if isinstance(content, list) and any("text" not in part for part in content):
+            return False
+    return True
+
+
+def live_values(body: Json) -> dict[str, list]:
+    """Return the settings of a request from `read_request`. All of them are known."""
+    # A body with nothing but messages would be taken for an excerpt, whose fields are unknown.
+    request = RequestSettings.from_body({"model": None} | body)
+    values = distinct_values([request])
+    values[SYSTEM] = [_system_text(body["messages"][:-1])]
+    return _with_omitted_sampling(values)
+
+
+def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str, list]:
+    """Return the labelled requests' values, in the form to compare with `live_values`."""
+    values = dict(labelled)
+    if settings.imported_from and _FURTHER_FIELDS in values:
+        # Whole requests were saved, so what they do not show was left to the server.
+        return _with_omitted_sampling(values)
+    # What the server refuses or ignores has the same value whatever a request says.
+    for name in (settings.generation and settings.generation.servers_own) or ():
+        if name in RequestSettings.model_fields:
+            values.pop(RequestSettings.key(name), None)
+    return values
+
+
+def _with_omitted_sampling(values: dict[str, list]) -> dict[str, list]:
+    """Add what it means that whole requests name no temperature or top-p.
+
+    Servers differ in their default temperature, so that is a value of its own, None. An omitted
+    top-p counts as off, like any omitted penalty.
+    """
+    completed: dict[str, list] = {_TEMPERATURE: [None]} | values
+    if completed[_TEMPERATURE] != [0]:
+        completed.setdefault(_TOP_P, [1])
+    return completed
+
+
+def _imported_system(settings: RunSettings) -> dict[str, list]:
+    """Return the frame of an imported run's system messages, if they hold passages."""
+    system = settings.request.system if settings.request else None
+    if system is None:
+        return {}
+    before, placeholder, after = system.partition("{context}")
+    return {SYSTEM: [Frame(before, after).name if placeholder else system]}
+
+
+def _fits_frame(message: str | None, frame_name: str | None) -> bool:
+    return bool(message and frame_name and Frame.from_name(frame_name, message))
+
+
+def _system_text(messages: Iterable[Json]) -> str | None:
+    """Return all system messages as one text, or None if there is none."""
+    texts = [message["content"] for message in messages if message.get("role") in SYSTEM_ROLES]
+    return "\n\n".join(texts) if texts else None
+
+
+def _distinct(lists: Iterable[list]) -> list:
+    """Return the lists' distinct values, in the order in which they first appear."""
+    return list(dict.fromkeys(value for values in lists for value in values))
