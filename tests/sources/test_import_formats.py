@@ -162,6 +162,18 @@ def test_a_tables_optional_columns_apply(tmp_path):
     assert score(with_hidden_tokens) == {"length": 90}
 
 
+@pytest.mark.parametrize(
+    ("other_logprobs", "mean_nll"), [([-0.1, -0.2, -0.3, -0.4], 0), ([0, 0, 0, 0], None)]
+)
+def test_a_certain_answer_keeps_its_zeros_among_real_values(other_logprobs, mean_nll, tmp_path):
+    rows = [ROWS[0] | {"logprobs": other_logprobs}, ROWS[1] | {"logprobs": [0.0, -0.0]}]
+    path = write_lines(tmp_path / "a.jsonl", rows)
+    assert run_import(tmp_path / "runs", path) == 0
+    assert score(stored_traces(tmp_path / "runs")[1]).get("mean_nll") == mean_nll
+    # Alone, the answer's zeros would not be trusted. It is still the same answer.
+    assert run_import(tmp_path / "runs", write_lines(path, rows[1:])) == 0
+
+
 @pytest.mark.slow
 def test_a_table_of_texts_alone_has_lengths_in_characters(tmp_path):
     (tmp_path / "a.csv").write_text("id,response\nk1,It is mercury.\nk2,Lima.\n")

@@ -6,6 +6,7 @@ above the header, so the parser looks for the line that best fits the columns in
 """
 
 import csv
+import gc
 import io
 import json
 import re
@@ -290,7 +291,7 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
         assert gap  # The pattern also matches an empty gap.
         start_line = line + text.count("\n", position, gap.end())
         try:
-            value, end = decoder.raw_decode(text, gap.end())
+            value, end = _decode_value(decoder, text, gap.end())
         except (json.JSONDecodeError, RecursionError) as error:
             # Doubling the text keeps the time for a long value in proportion to its length.
             more = _read_at_least(unread, len(text) - position) if _is_cut_off(error) else ""
@@ -308,6 +309,21 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
 
     if opens_array and "]" not in text[position:]:
         raise UspaceError("it opens with [ but does not end with ]. Is it cut short?")
+
+
+def _decode_value(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]:
+    """Return the value that begins at index `start`, and the index at which it ends.
+
+    A long reply has a million objects and no cycle among them. The garbage collector would search
+    them again and again while they are built, so it is paused.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return decoder.raw_decode(text, start)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_cut_off(error: Exception) -> bool:

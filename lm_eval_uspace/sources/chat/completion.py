@@ -163,18 +163,30 @@ class Completion:
         """
         return self.lacks.get("logprob") == _BARE_ZEROS
 
+    @property
+    def vouches_for_zeros(self) -> bool | None:
+        """Whether it shows that its server's bare zeros are true. None if it shows nothing.
+
+        Real values without top lists speak for that, and placeholders against it.
+        """
+        if self.lacks.get("logprob") == _PLACEHOLDERS:
+            return False
+        has_real_value = any(value < 0 for value in self.logprob or ())
+        return True if has_real_value and len(self.first_top) == 1 else None
+
     def with_zeros_trusted(self) -> "Completion":
         """Return the completion with its bare zeros, if it has them, as true log-probabilities.
 
         Call this only for a server that gives real values on other answers, and was not asked for
         top lists.
         """
-        if not self.has_bare_zeros or not self.pieces:
+        if not self.has_bare_zeros:
             return self
+        pieces = self.pieces or [""] * self.length  # Tokens without texts are all listed.
         return replace(
             self,
-            logprob=[0.0] * len(self.pieces),
-            first_top={self.pieces[0]: 0.0},
+            logprob=[0.0] * len(pieces),
+            first_top={pieces[0]: 0.0},
             lacks={"top_logprob": _SHORT_TOP_LISTS},
         )
 

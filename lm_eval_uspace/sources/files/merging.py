@@ -31,9 +31,18 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
         batch_ids: set[str] = set()
         for group in same_run + shared:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
+        evidence = {spooled.vouches_for_zeros for group in same_run for spooled in group.answers}
+        trusts_zeros = True in evidence and False not in evidence
         for parts in group_by(same_run, lambda group: group.sample).values():
             is_batch = any(group.is_batch for group in parts)
-            merged.append(replace(_joined(parts + shared), is_batch=is_batch, batch_ids=batch_ids))
+            merged.append(
+                replace(
+                    _joined(parts + shared),
+                    is_batch=is_batch,
+                    batch_ids=batch_ids,
+                    trusts_zeros=trusts_zeros,
+                )
+            )
     return merged
 
 

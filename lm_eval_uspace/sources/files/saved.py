@@ -48,6 +48,8 @@ class SpooledAnswer:
     """Whether it holds no answer, so that any other answer to its item replaces it."""
     has_request: bool
     """Whether the files show how it was asked for."""
+    vouches_for_zeros: bool | None
+    """As `Completion.vouches_for_zeros`."""
     has_chosen_id: bool = True
     """Whether the user chose the id. One that a server made up need not be unique."""
     has_raw_prompt: bool = False
@@ -67,6 +69,7 @@ class SpooledAnswer:
             item_bytes=_ITEM_OVERHEAD_BYTES + sum(len(text) for text in texts),
             is_void=answer.completion.is_void,
             has_request=answer.request is not None,
+            vouches_for_zeros=answer.completion.vouches_for_zeros,
         )
 
 
@@ -96,6 +99,8 @@ class SavedAnswers:
     """The settings that all their requests share, or None if the files hold no requests."""
     system_use: SystemMessageUse = SystemMessageUse()
     """What their requests' system messages are part of."""
+    trusts_zeros: bool = False
+    """Whether a short answer whose log-probabilities are all 0 was certain, and not made up."""
     model_args: Json = field(default_factory=dict)
     """The model arguments that the files state. The user's `--model_args` override them."""
     gen_kwargs: Json = field(default_factory=dict)
@@ -114,6 +119,8 @@ class SavedAnswers:
         """Read one of the answers, or of the failed requests, back from the spool."""
         answer = spooled.stored.read()
         answer = replace(answer, item=replace(answer.item, id=spooled.item_id))
+        if self.trusts_zeros:
+            answer = replace(answer, completion=answer.completion.with_zeros_trusted())
         return place_system_message(answer, self.system_use, has_task=bool(self.task.items))
 
     def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
@@ -135,12 +142,15 @@ def answer_key(answer: ItemCompletion) -> str:
     """Return a hash that tells two answers to one item apart. Run folders store it."""
     completion = answer.completion
     token_ids = list(completion.token_ids or ())
+    # Whether zeros without a second candidate are kept depends on the other answers, and on the
+    # release. They are left out, so that the same answer always has the same hash.
+    has_only_lone_zeros = not any(completion.logprob or ()) and len(completion.first_top) <= 1
     parts = [
         completion.content,
         completion.reasoning,
         completion.finish,
         token_ids,
-        completion.logprob,
+        None if has_only_lone_zeros else completion.logprob,
     ]
     if completion.problem:
         parts.append(completion.problem)
