@@ -128,6 +128,8 @@ def label(run_name, folder=""):
 
 FORMAT_3 = Release(
     name="format-3",
+    # A new import is also named by the settings of its saved requests.
+    renamed={"completions", "system-message", "conversations"},
     commands={
         "local": [f"{LOCAL} {QUESTIONS} {SHORT}"],
         "forced": [f"{LOCAL},think_budget=4 {QUESTIONS} {SHORT} --limit 4"],

@@ -403,10 +403,12 @@ def test_a_gate_from_a_batch_holds_for_all_of_its_requests(turns, fields, why, s
         assert gate.reason(model.ask(same)) is None
 
 
-def test_a_batch_under_other_settings_is_no_further_seed(service, tmp_path, capsys):
+def test_a_batch_under_other_settings_is_no_further_seed(service, tmp_path):
     runs = imported(service, tmp_path / "a", temperature=0)
     imported(service, tmp_path / "b", temperature=1.5)
     metadata = json.dumps({"file": str(service[0] / "labelled.csv")})
     words = ["--tasks", "uspace_custom", "--metadata", metadata, "--model_args", f"run_dir={runs}"]
-    assert uspace("import", *(tmp_path / "b").glob("*.jsonl"), *words, "--seed", 2) == 1
-    assert "temperature 1.5" in capsys.readouterr().err and len(load_runs(runs)[0].cells()) == 1
+    assert uspace("import", *(tmp_path / "b").glob("*.jsonl"), *words, "--seed", 2) == 0
+    seeds = {run.settings.request.temperature: run.cells()[0].seed for run in load_runs(runs)}
+    assert seeds == {0: 1234, 1.5: 2}
+    assert len(load_runs(runs)[0].cells()) == 1

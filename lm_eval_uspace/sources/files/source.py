@@ -94,6 +94,11 @@ class FileSource(CompletionSource):
 
     def resume(self, run: Run, setup: Setup) -> None:
         """Prepare to add to this run, and record the answers' requests in its manifest."""
+        task = self.saved.task
+        cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
+        is_repeat = all(cell.trace_path(spooled.item_id).exists() for spooled in self._unnoted)
+        if is_repeat and "requests" in run.manifest:  # They are recorded, perhaps in an older form.
+            return
         answers = (self.saved.read(spooled) for spooled in self._unnoted)
         note_requests(run, (answer.request for answer in answers if answer.request))
         self._unnoted = []
