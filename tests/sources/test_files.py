@@ -10,6 +10,7 @@ import pytest
 import tiny
 from driving import evaluate, traces_by_id
 from harness.test_stock_tasks import SAY, Bench
+from importing import snapshot, write_lines
 from made_runs import Report
 from reference_data import reference_file
 from sources.test_server import served
@@ -33,21 +34,6 @@ def imported(path, folder, *more, args=""):
             *map(str, more),
         ]
     )
-
-
-def snapshot(folder):
-    return {
-        path: (path.read_bytes(), path.stat().st_mtime_ns)
-        for path in folder.rglob("*")
-        if path.is_file()
-    }
-
-
-def write_lines(path, records):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    data = "".join(json.dumps(record) + "\n" for record in records).encode()
-    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
-    return path
 
 
 @pytest.fixture(scope="module")

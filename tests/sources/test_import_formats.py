@@ -74,7 +74,7 @@ def test_choices_for_several_prompts_are_not_taken_for_samples(tmp_path, capsys)
 
 
 @pytest.mark.slow
-def test_several_choices_are_samples_with_votes(tmp_path):
+def test_several_choices_are_samples_with_their_own_lengths(tmp_path):
     path = FIELD / "several_choices" / "out.jsonl"
     assert run_import(tmp_path / "runs", path, questions=QUESTIONS) == 0
     report = Report(tmp_path / "out", tmp_path / "runs")
@@ -86,7 +86,6 @@ def test_several_choices_are_samples_with_votes(tmp_path):
         12340001,
         12340002,
     ]
-    assert "majority" in report.text
 
     before = snapshot(tmp_path / "runs")
     assert run_import(tmp_path / "runs", path, questions=QUESTIONS) == 0
@@ -99,6 +98,21 @@ def with_choices(item_id, *texts):
     choices = [completion([text])["choices"][0] | {"index": n} for n, text in enumerate(texts)]
     body = completion(used=len(texts)) | {"choices": choices}
     return {"custom_id": item_id, "response": {"body": body}}
+
+
+@pytest.mark.slow
+def test_several_choices_get_votes(tmp_path):
+    options = {"options": ["Oslo", "Rome"], "answer": "A"}
+    rows = [{"id": key, "question": f"Where is {key}?", **options} for key in ("k1", "k2")]
+    questions = write_lines(tmp_path / "q.jsonl", rows)
+    records = [with_choices("k1", "A", "A", "B"), with_choices("k2", "B", "B", "B")]
+    path = write_lines(tmp_path / "out.jsonl", records)
+    assert run_import(tmp_path / "runs", path, questions=questions) == 0
+    report = Report(tmp_path / "out", tmp_path / "runs")
+    shares = by_item(report, "disagreement")
+    assert [float(share) for share in shares["k1"]] == [0.5, 0.5, 1]
+    assert [float(share) for share in shares["k2"]] == [0, 0, 0]
+    assert report.rows("votes")
 
 
 def test_a_failed_request_lacks_all_samples_and_a_smaller_one_lacks_none(tmp_path):
