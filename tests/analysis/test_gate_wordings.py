@@ -1,11 +1,15 @@
 """A gate words a new question as the labelled ones were, with passages and conversations too."""
 
 import json
+import re
 
 import pytest
+from driving import command
+from stub_server import Stub, completion, entry
 
-from lm_eval_uspace import UspaceError
+from lm_eval_uspace import UspaceError, load_gate, load_model
 from lm_eval_uspace.analysis.gate_wordings import has_wording, worded_prompt
+from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.loading import load_items
 from lm_eval_uspace.data.prompts import conversation_item, wording_of
 
@@ -78,3 +82,41 @@ def test_a_placed_column_must_be_given_and_no_other(tmp_path):
     for columns in ({}, {"shop": "Tern", "town": "Marlow"}):
         with pytest.raises(UspaceError, match="takes shop="):
             prompt(wordings, "Which wood?", **columns)
+
+
+def unsure_on_every_third(body):
+    number = int(re.search(r"\d+", str(body["messages"]))[0])
+    is_wrong = number % 3 == 0
+    pieces = ["It is ", "Rome" if is_wrong else "Paris", ""]
+    doubt = 0.1 + is_wrong + number % 7 / 50
+    return completion(pieces, entries=[entry(piece, -doubt) for piece in pieces])
+
+
+def tour(number):
+    """Return a conversation with a system message, whose last message is always the same."""
+    return [
+        {"role": "system", "content": "You are a guide."},
+        {"role": "user", "content": f"Think of stop {number}."},
+        {"role": "assistant", "content": "Done."},
+        {"role": "user", "content": "Where is it?"},
+    ]
+
+
+@pytest.mark.slow
+def test_a_gate_from_conversations_that_end_alike_keeps_a_new_conversation(tmp_path):
+    labelled(tmp_path, [{"question": tour(number), "answer": "Paris"} for number in range(240)])
+    runs = tmp_path / "runs"
+    with Stub(unsure_on_every_third) as server:
+        command(
+            *("--model", "uspace-api", "--tasks", "uspace_custom"),
+            *("--model_args", f"base_url={server.url},model=m,run_dir={runs}"),
+            *("--metadata", json.dumps({"file": str(tmp_path / "q.jsonl")})),
+            limit=None,
+        )
+        assert main(["calibrate", str(runs), "--risk", "0.1", "--out", str(tmp_path / "gate")]) == 0
+        gate = load_gate(tmp_path / "gate")
+        model = load_model(base_url=server.url, model="m")
+
+        assert gate.prompt(tour(1000)) == tour(1000)
+        assert gate.reason(model.ask(gate.prompt(tour(1000)))) is None
+        assert "over the threshold" in gate.reason(model.ask(gate.prompt(tour(999))))
