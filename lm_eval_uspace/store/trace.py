@@ -37,6 +37,16 @@ Most are named after a field of `Trace`. `first_logprob` is the first value of `
 `distribution` stands for `entropy` and `mean_logprob`, which need the whole vocabulary.
 `answer_start` is the knowledge of which token begins the answer.
 """
+RichSignal = Literal["topk", "states"]
+"""The large signals that a user's score can ask for. They are computed by a replay when needed."""
+RICH_FIELDS: dict[RichSignal, tuple[str, ...]] = {
+    "topk": ("topk_ids", "topk_logprobs"),
+    "states": ("states",),
+}
+"""The fields of `Trace` that hold each rich signal."""
+Need = Signal | RichSignal
+UNKNOWN_ID = -1
+"""Stands for a token whose id the source did not give."""
 CATEGORIES = ("ambiguity", "incompleteness", "conflicting_evidence", "general_uncertainty")
 """The four kinds of doubt, in the order of the basis and of a trace's coordinates."""
 STATUSES = ("scored", "truncated", "no_marker", "multi_marker", "no_answer", "non_finite")
@@ -113,10 +123,16 @@ class Trace:
     vocab_size: int
     forced: range = range(0)
     """The indices of the tokens that were forced at `think_budget`. Usually empty."""
-    lacks: Mapping[Signal, str] = field(default_factory=dict)
+    lacks: Mapping[Need, str] = field(default_factory=dict)
     """The signals that the source did not give, each with the reason. Their arrays are NaN."""
     top_entropy: Floats32 | None = None
     """From a server: for each of its tokens, the entropy of the renormalised top 20."""
+    topk_ids: Ints32 | None = field(default=None, repr=False)
+    """[T, 20] The likeliest tokens under p_t, best first. -1 where a server gave no id."""
+    topk_logprobs: Floats32 | None = field(default=None, repr=False)
+    """[T, 20] log p_t of those tokens. Only a server's own are stored, in a run without weights."""
+    states: Floats32 | None = field(default=None, repr=False)
+    """[T, d] h at each token, as in `coordinates`. It is never stored."""
     retokenised: bool = False
     """Whether we tokenised the source's text, so that the model may have written other tokens."""
     unlisted: int = 0
@@ -189,8 +205,17 @@ class Trace:
             length += 1
         return "no_answer" if length <= 1 else None
 
-    def has(self, signal: Signal) -> bool:
-        """Return whether the source gave this signal."""
+    @property
+    def is_replayable(self) -> bool:
+        """Whether local weights have read these tokens, so that they can do so again."""
+        return len(self.prompt_ids) > 0
+
+    def has(self, signal: Need) -> bool:
+        """Return whether the trace holds this signal."""
+        if signal == "topk":
+            return self.topk_logprobs is not None
+        if signal == "states":
+            return self.states is not None
         if signal == "top_entropy":
             return self.top_entropy is not None
         return signal not in self.lacks

@@ -15,12 +15,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from lm_eval_uspace.data.item import Item
-from lm_eval_uspace.store.trace import AnswerOrigin, Trace
+from lm_eval_uspace.store.trace import UNKNOWN_ID, AnswerOrigin, Trace
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import write_atomically
 
 INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")
+# Only a trace from a server has these.
+SERVER_ARRAYS = {"top_entropy": np.float32, "topk_logprobs": np.float32, "topk_ids": np.int32}
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
 # These are stored only where they are set. Reading falls back on the defaults of `Trace`.
 RARE_FIELDS = ("retokenised", "unlisted", "problem")
@@ -37,8 +39,11 @@ def write_trace(path: Path, trace: Trace) -> None:
         arrays[name] = np.ascontiguousarray(getattr(trace, name), np.int32)
     for name in FLOAT_ARRAYS:
         arrays[name] = np.ascontiguousarray(getattr(trace, name), np.float32)
-    if trace.top_entropy is not None:
-        arrays["top_entropy"] = np.ascontiguousarray(trace.top_entropy, np.float32)
+    for name, dtype in SERVER_ARRAYS.items():
+        if getattr(trace, name) is not None:
+            arrays[name] = np.ascontiguousarray(getattr(trace, name), dtype)
+    if "topk_ids" in arrays and (arrays["topk_ids"] == UNKNOWN_ID).all():
+        del arrays["topk_ids"]  # Most servers give no ids. Reading puts the placeholders back.
 
     # "surrogatepass" keeps half of a UTF-16 pair, which a server's JSON can contain.
     text = json.dumps(_json_fields(trace), ensure_ascii=False)
@@ -77,6 +82,8 @@ def read_trace(path: Path, origin: AnswerOrigin | None = None) -> Trace:
         forced_start, forced_stop = fields.get("forced", (0, 0))
         fields["forced"] = range(forced_start, forced_stop)
         fields["item"] = Item.from_dict(fields["item"])
+        if "topk_logprobs" in arrays and "topk_ids" not in arrays:
+            arrays["topk_ids"] = np.full(arrays["topk_logprobs"].shape, UNKNOWN_ID, np.int32)
         return Trace(**fields, **arrays, origin=origin)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedTraceError(f"The trace file {path} is damaged ({error}).") from error

@@ -30,9 +30,12 @@ from lm_eval_uspace.sources.chat.logprobs import (
     are_placeholders,
     as_logprobs,
     candidate_logprobs,
+    pack,
+    top_ids,
     top_matrix,
+    unpack,
 )
-from lm_eval_uspace.store.trace import AnswerOrigin, Finish, Signal
+from lm_eval_uspace.store.trace import UNKNOWN_ID, AnswerOrigin, Finish, Floats32, Ints32, Signal
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
@@ -95,6 +98,10 @@ class Completion:
     """At each token, the mean of the `TOP` largest log-probabilities."""
     top_entropy: list[float] | None = None
     """At each token, the entropy of the `TOP` likeliest tokens, renormalised."""
+    packed_top_logprobs: str | None = field(default=None, repr=False)
+    """[T, TOP] The largest log-probabilities, as `pack` writes them."""
+    packed_top_ids: str | None = field(default=None, repr=False)
+    """[T, TOP] The ids of those tokens in the same form, if the server gives ids."""
     first_top: dict[str, float] = field(default_factory=dict)
     """The most likely first tokens, with their log-probabilities."""
     lacks: dict[Signal, str] = field(default_factory=dict)
@@ -152,7 +159,30 @@ class Completion:
     def without_numbers(self, why: str) -> "Completion":
         """Return a copy without log-probabilities, which records `why` as the reason."""
         lacks = dict.fromkeys(_SERVER_SIGNALS, why)
-        return replace(self, logprob=None, top_logprob=None, top_entropy=None, lacks=lacks)
+        return replace(
+            self,
+            logprob=None,
+            top_logprob=None,
+            top_entropy=None,
+            packed_top_logprobs=None,
+            packed_top_ids=None,
+            lacks=lacks,
+        )
+
+    def top_candidates(self, count: int) -> tuple[Ints32, Floats32] | tuple[None, None]:
+        """Return the ids and log-probabilities [count, TOP] of the first tokens' top lists.
+
+        Rows past the listed tokens are NaN. Both are None if the server gave no full top lists.
+        """
+        if not self.packed_top_logprobs:
+            return None, None
+        ids = np.full((count, TOP), UNKNOWN_ID, np.int32)
+        logprobs = np.full((count, TOP), np.nan, np.float32)
+        listed = unpack(self.packed_top_logprobs, np.float32)[:count]
+        logprobs[: len(listed)] = listed
+        if self.packed_top_ids:
+            ids[: len(listed)] = unpack(self.packed_top_ids, np.int32)[:count]
+        return ids, logprobs
 
     @property
     def has_bare_zeros(self) -> bool:
@@ -319,4 +349,11 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     if "top_logprob" in lacks:
         return completion
     entropies = entr(softmax(top, axis=1)).sum(axis=1)
-    return replace(completion, top_logprob=top.mean(1).tolist(), top_entropy=entropies.tolist())
+    ids = top_ids(entries)
+    return replace(
+        completion,
+        top_logprob=top.mean(1).tolist(),
+        top_entropy=entropies.tolist(),
+        packed_top_logprobs=pack(top, np.float32),
+        packed_top_ids=None if ids is None else pack(ids, np.int32),
+    )

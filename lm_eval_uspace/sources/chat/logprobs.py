@@ -7,6 +7,7 @@ servers fill in *placeholders* there, such as 0 or -9999.
 In array shapes, T is the number of listed tokens.
 """
 
+import base64
 import math
 from typing import Any
 
@@ -37,6 +38,34 @@ def top_matrix(top_lists: list[list[Any]]) -> np.ndarray:
     # Sorting the negated values gives a descending order that still has NaN last.
     descending = -np.sort(-as_logprobs(padded))
     return descending[:, :TOP]
+
+
+def top_ids(entries: list[Json]) -> np.ndarray | None:
+    """Return the ids [T, TOP] in the order of `top_matrix`, or None if a candidate has none.
+
+    llama.cpp gives them. OpenAI's format has only each token's text. Every top list must be full.
+    """
+    rows = []
+    for entry in entries:
+        candidates = entry["top_logprobs"]
+        if not all(isinstance(candidate.get("id"), int) for candidate in candidates):
+            return None
+        logprobs = as_logprobs([candidate.get("logprob") for candidate in candidates])
+        order = np.argsort(-logprobs, kind="stable")
+        rows.append([candidates[index]["id"] for index in order[:TOP]])
+    return np.array(rows)
+
+
+def pack(values: np.ndarray, dtype: type) -> str:
+    """Encode an array [T, TOP] in base64, which takes a quarter of the room of JSON numbers."""
+    little_endian = np.dtype(dtype).newbyteorder("<")
+    return base64.b64encode(values.astype(little_endian).tobytes()).decode()
+
+
+def unpack(text: str, dtype: type) -> np.ndarray:
+    """Decode what `pack` has written."""
+    little_endian = np.dtype(dtype).newbyteorder("<")
+    return np.frombuffer(base64.b64decode(text), little_endian).reshape(-1, TOP)
 
 
 def candidate_logprobs(entry: Json) -> dict[str, float]:

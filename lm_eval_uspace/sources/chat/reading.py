@@ -156,6 +156,7 @@ class CompletionReader:
 
         token_ids = completion.token_ids or [-1] * count  # -1 stands for an unknown id.
         top_entropy = completion.top_entropy
+        topk_ids, topk_logprobs = completion.top_candidates(count)
         return Trace(
             task=task,
             seed=seed,
@@ -178,6 +179,8 @@ class CompletionReader:
             vocab_size=0,
             lacks=lacks,
             top_entropy=np.array(top_entropy[:count], np.float32) if top_entropy else None,
+            topk_ids=topk_ids,
+            topk_logprobs=topk_logprobs,
             unlisted=max(0, count - len(completion.logprob or pieces)),
             problem=completion.problem,
             origin=completion.origin,
