@@ -39,6 +39,18 @@ def token_signals(logits: Tensor, tokens: Tensor) -> Tensor:
     return torch.cat(signals)
 
 
+def top_candidates(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the `DEEPCONF_TOP` largest log-probabilities of each row of logits, and their ids."""
+    top_logprobs = []
+    top_ids = []
+    for rows in _row_blocks(logits):
+        logprobs = logits[rows].log_softmax(-1, dtype=torch.float32)
+        block_logprobs, block_ids = fast_topk(logprobs, DEEPCONF_TOP)
+        top_logprobs.append(block_logprobs)
+        top_ids.append(block_ids)
+    return torch.cat(top_logprobs), torch.cat(top_ids)
+
+
 def choose_tokens(
     logits: Tensor, uniforms: Tensor, sampling: Sampling, dictated: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -88,8 +100,8 @@ def fast_topk(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     columns_in_groups = (best_groups[..., None] * GROUP_SIZE + torch.arange(GROUP_SIZE)).flatten(1)
     ungrouped_columns = torch.arange(grouped_size, size).expand(rows, -1)
     candidates = torch.cat([columns_in_groups, ungrouped_columns], dim=1)
-    top_values, top_candidates = values.gather(1, candidates).topk(k)
-    return top_values, candidates.gather(1, top_candidates)
+    top_values, top_places = values.gather(1, candidates).topk(k)
+    return top_values, candidates.gather(1, top_places)
 
 
 def _row_blocks(logits: Tensor) -> list[slice]:

@@ -1,0 +1,123 @@
+"""A replay that gives the large signals of an answer: each token's top 20, and its hidden state.
+
+Users' scores can ask for these. They are too large to store, so the caller takes one answer's at a
+time, and lets go of them. Only one batch of answers is in memory at once.
+
+The positions are those of the ordinary replay (replay.py). In shapes, T is the number of generated
+tokens and d is the width of the hidden state.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lm_eval_uspace.model.engine.forced import ForcedChunk, ForcedPasses, ForcedSequence
+from lm_eval_uspace.model.engine.runner import ModelRunner
+from lm_eval_uspace.model.engine.signals import DEEPCONF_TOP, top_candidates
+from lm_eval_uspace.store.trace import UNKNOWN_ID, RichSignal, Trace
+
+MAX_ROWS = 32
+"""The most answers in a batch. More would be no faster, and all their signals are held at once."""
+MAX_STATE_BYTES = 2**29
+"""How much of the host's memory a batch's states may take. A single answer may take more."""
+_FLOAT32_BYTES = 4
+
+RichFields = dict[str, np.ndarray]
+"""One answer's arrays, under the names of the fields of `Trace` that take them."""
+
+
+def read_rich_signals(
+    runner: ModelRunner, traces: Sequence[Trace], needs: Collection[RichSignal]
+) -> Iterator[tuple[Trace, RichFields]]:
+    """Replay the traces in batches, and yield each with its signals, the longest first.
+
+    A trace that does not fit in memory is left out.
+    """
+    trace_of = {}
+    for trace in traces:
+        sequence = ForcedSequence.from_answer(trace.prompt_ids.tolist(), trace.token_ids.tolist())
+        trace_of[sequence] = trace
+    passes = ForcedPasses(runner, [trace.prompt_ids.tolist() for trace in traces])
+    passes.max_rows = min(passes.max_rows, MAX_ROWS)
+    if "states" in needs:
+        longest = max(len(trace.token_ids) for trace in traces)
+        row_bytes = longest * runner.architecture.width * _FLOAT32_BYTES
+        passes.max_rows = min(passes.max_rows, max(1, MAX_STATE_BYTES // row_bytes))
+
+    for sequence, holder in passes.run(list(trace_of), partial(_read_batch, passes, needs)):
+        yield trace_of[sequence], holder.pop()
+
+
+def _read_batch(
+    passes: ForcedPasses, needs: Collection[RichSignal], batch: list[ForcedSequence]
+) -> list[list[RichFields]]:
+    """Read one batch, and return each sequence's arrays.
+
+    Each answer's arrays come in a list of their own. `ForcedPasses.run` keeps the results of a
+    batch while it reads the next, so taking the arrays out is what lets them be freed.
+    """
+    width = passes.runner.architecture.width
+    rows = [_empty_fields(_n_generated(sequence), width, needs) for sequence in batch]
+    for chunk in passes.chunks(batch):
+        if "topk" in needs:
+            top_logprobs, top_ids = _chunk_candidates(passes, chunk)
+            # The distribution of a token comes from the position before it.
+            _copy_out(top_logprobs, chunk.start + 1, batch, [row["topk_logprobs"] for row in rows])
+            _copy_out(top_ids, chunk.start + 1, batch, [row["topk_ids"] for row in rows])
+        if "states" in needs:
+            _copy_out(chunk.states.cpu(), chunk.start, batch, [row["states"] for row in rows])
+    return [[row] for row in rows]
+
+
+def _n_generated(sequence: ForcedSequence) -> int:
+    return len(sequence.ids) - sequence.prompt_length
+
+
+def _empty_fields(n_tokens: int, width: int, needs: Collection[RichSignal]) -> RichFields:
+    """Return the arrays for one answer, still to be filled."""
+    fields: RichFields = {}
+    if "topk" in needs:
+        fields["topk_ids"] = np.full((n_tokens, DEEPCONF_TOP), UNKNOWN_ID, np.int32)
+        fields["topk_logprobs"] = np.full((n_tokens, DEEPCONF_TOP), np.nan, np.float32)
+    if "states" in needs:
+        fields["states"] = np.full((n_tokens, width), np.nan, np.float32)
+    return fields
+
+
+def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor, Tensor]:
+    """Return the top log-probabilities and their ids after each position, as [rows, positions, 20].
+
+    Positions that are not wanted get zeros. Logits are made for `passes.chunk` positions at a time.
+    """
+    top_logprobs = torch.zeros(*chunk.wanted.shape, DEEPCONF_TOP)
+    top_ids = torch.zeros(*chunk.wanted.shape, DEEPCONF_TOP, dtype=torch.long)
+    for row_column_pairs in chunk.wanted.nonzero().split(passes.chunk):
+        if len(row_column_pairs) == 0:  # The chunk lies wholly within the prompts.
+            continue
+        rows, columns = row_column_pairs.T
+        logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, columns]))
+        top_logprobs[rows, columns] = logprobs.cpu()
+        top_ids[rows, columns] = ids.cpu()
+    return top_logprobs, top_ids
+
+
+def _copy_out(
+    values: Tensor, first_position: int, batch: list[ForcedSequence], targets: list[np.ndarray]
+) -> None:
+    """Copy the values of a chunk that belong to generated tokens into each answer's array.
+
+    Args:
+        values: [rows, positions, n], on the CPU.
+        first_position: The position in the sequences of the token that `values[:, 0]` describes.
+        batch: The sequence of each row.
+        targets: For each row, its array [T, n].
+    """
+    for row, (sequence, target) in enumerate(zip(batch, targets, strict=True)):
+        offset = first_position - sequence.prompt_length  # The first value's index in `target`.
+        start = max(offset, 0)
+        end = min(offset + values.shape[1], len(target))
+        if start < end:
+            target[start:end] = values[row, start - offset : end - offset].numpy()
