@@ -29,6 +29,7 @@ __all__ = [
     "prr",
     "register",
     "score",
+    "scorer",
 ]
 
 _MODULE_BY_NAME = {
@@ -49,6 +50,7 @@ _MODULE_BY_NAME = {
     "prr": "analysis.stats",
     "register": "harness.startup",
     "score": "scores.registry",
+    "scorer": "scores.registry",
 }
 
 if TYPE_CHECKING:
@@ -67,7 +69,7 @@ if TYPE_CHECKING:
     from lm_eval_uspace.grading.rules import grade
     from lm_eval_uspace.harness.startup import register
     from lm_eval_uspace.report.api import analyze
-    from lm_eval_uspace.scores.registry import score
+    from lm_eval_uspace.scores.registry import score, scorer
     from lm_eval_uspace.sources.chat.streaming import join_chunks
     from lm_eval_uspace.store.run import load_runs
     from lm_eval_uspace.utils.errors import UspaceError

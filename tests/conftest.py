@@ -10,6 +10,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "OMP_NUM_THREA
 CACHE = tempfile.TemporaryDirectory()
 os.environ["USPACE_CACHE_DIR"] = CACHE.name
 os.environ.pop("USPACE_DATA_DIR", None)
+os.environ.pop("USPACE_SCORES", None)
 
 
 def pytest_collection_finish():
@@ -21,6 +22,17 @@ def pytest_collection_finish():
 def messages_reach_caplog():
     logger = logging.getLogger("lm_eval_uspace")
     logger.handlers, logger.propagate = [logging.NullHandler()], True
+
+
+@pytest.fixture(autouse=True)
+def users_scores_end_with_their_test():
+    yield
+    from lm_eval_uspace.scores.registry import SCORES
+    from lm_eval_uspace.scores.user_formula import UserFormula
+
+    for name, score in list(SCORES.items()):
+        if isinstance(getattr(score, "formula", None), UserFormula):
+            del SCORES[name]
 
 
 @pytest.fixture(scope="session")

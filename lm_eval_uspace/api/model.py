@@ -27,6 +27,8 @@ from lm_eval_uspace.api.prompts import (
 )
 from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.api.response_format import response_format_fields, settings_with_fields
+from lm_eval_uspace.scores.registry import Scores, all_scores, score
+from lm_eval_uspace.scores.replayed import score_all
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
@@ -35,8 +37,8 @@ from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
 from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest, Source, open_source
 from lm_eval_uspace.sources.weights_source import WeightsSource
-from lm_eval_uspace.store.settings import Setup
-from lm_eval_uspace.store.trace import AnswerOrigin, Floats32
+from lm_eval_uspace.store.settings import RunSettings, Setup
+from lm_eval_uspace.store.trace import AnswerOrigin, Floats32, Trace
 from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -216,7 +218,7 @@ class Model:
         monitor = GenerationMonitor(
             "Answering", QUIET_SECONDS, no_thinking=source.stops_at_thinking(setup)
         )
-        replies = {}
+        traces = {}
         failure: UspaceError | None = None
         try:
             for request, trace in answer_all(source, setup, requests, monitor):
@@ -227,11 +229,11 @@ class Model:
                     served_model=trace.origin.served_model if trace.origin else "",
                     has_history=bool(request.messages),
                 )
-                replies[request] = Reply.from_trace(replace(trace, origin=origin))
+                traces[request] = replace(trace, origin=origin)
         except (MissingAnswersError, ServerError) as error:
             failure = error
         monitor.conclude()
-        return replies, failure
+        return _as_replies(self._recorder, traces), failure
 
     @overload
     def read(self, prompt: Prompt, text: str) -> Reply: ...  # type: ignore[overload-overlap]
@@ -259,6 +261,32 @@ class Model:
             self._refresh_weights()
             replies = _read_texts(recorder, prompts, texts)
         return replies[0] if isinstance(text, str) else replies
+
+    @overload
+    def score(self, traces: Trace) -> Scores: ...
+    @overload
+    def score(self, traces: Iterable[Trace]) -> list[Scores]: ...
+    @errors_in_python_terms()
+    def score(self, traces: Any) -> Any:
+        """Score traces as the function `score` does, and replay them for scores that have `needs`.
+
+        Args:
+            traces: One trace or several, from this model's replies or from a run of it.
+
+        Returns:
+            The scores by name or, for several traces, a list of those in their order.
+        """
+        is_single = isinstance(traces, Trace)
+        trace_list = [traces] if is_single else list(traces)
+        if not all(isinstance(trace, Trace) for trace in trace_list):
+            raise UspaceError("score takes traces, such as a reply's `trace` or a run's traces().")
+        recorder = self._recorder
+        with self._weights_lock:
+            self._refresh_weights()
+            if recorder:
+                _check_same_model(recorder, trace_list)
+            scores = score_all(recorder, trace_list, all_scores().values())
+        return scores[0] if is_single else scores
 
     def _refresh_weights(self) -> None:
         """Notice changes to a model that was passed as an object, which may have been trained."""
@@ -292,7 +320,7 @@ def load_model(pretrained: Any = None, **model_args: Any) -> Model:
             server, leave `pretrained` out and give those of `uspace-api`: `base_url` and `model`.
 
     Returns:
-        The model, with `ask`, `aask`, `read`, `basis` and `block`.
+        The model, with `ask`, `aask`, `read`, `score`, `basis` and `block`.
     """
     show_messages()
     if "shard" in model_args:
@@ -327,7 +355,18 @@ def _missing_reply(request: AnswerRequest, failure: UspaceError) -> Reply:
     """Return an empty reply with the status `missing`, made like that of a failed completion."""
     completion = Completion(content="", finish="stop", length=0, problem=str(failure))
     trace = CompletionReader().trace(completion, TASK, request.seed, request.item)
-    return Reply.from_trace(trace)
+    return Reply.from_scores(trace, score(trace))
+
+
+def _as_replies(
+    recorder: "Recorder | None", traces: dict[AnswerRequest, Trace]
+) -> dict[AnswerRequest, Reply]:
+    """Score the traces, with a replay if a user's score needs one, and wrap each as a reply."""
+    all_values = score_all(recorder, list(traces.values()), all_scores().values())
+    replies = {}
+    for (request, trace), scores in zip(traces.items(), all_values, strict=True):
+        replies[request] = Reply.from_scores(trace, scores)
+    return replies
 
 
 def _read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -> list[Reply]:
@@ -337,7 +376,7 @@ def _read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -
     # No gate holds for a text that the model did not write. This name matches no gate's model.
     origin = AnswerOrigin(model="a text that was read")
 
-    replies = {}
+    traces = {}
     for system, requests in _group_by_system(system_by_request).items():
         setup = recorder.default_setup(system)
         request_by_job = {}
@@ -346,11 +385,27 @@ def _read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -
             request_by_job[job] = request
         for job in recorder.replay(request_by_job, quiet_seconds=QUIET_SECONDS):
             request = request_by_job[job]
-            trace = replace(recorder.trace(job, request), retokenised=True, origin=origin)
-            replies[request] = Reply.from_trace(trace)
-    if len(replies) < len(prompts):  # The replay leaves out a job that does not fit in memory.
+            traces[request] = replace(recorder.trace(job, request), retokenised=True, origin=origin)
+    if len(traces) < len(prompts):  # The replay leaves out a job that does not fit in memory.
         raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
+    replies = _as_replies(recorder, traces)
     return [replies[request] for request in system_by_request]
+
+
+def _check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
+    """Raise `UspaceError` if a replay on these weights would not give a trace's own signals."""
+    steer = str(recorder.steer) if recorder.steer else None
+    loaded = (recorder.spec.identity, recorder.spec.block, steer)
+    for trace in traces:
+        if not (trace.is_replayable and trace.origin and trace.origin.settings):
+            continue
+        settings = RunSettings.from_json(trace.origin.settings)
+        if (settings.weights, settings.block, getattr(settings.engine, "steer", None)) != loaded:
+            raise UspaceError(
+                f"The trace of item {trace.item_id} comes from other weights, or another dtype, "
+                f"block or steering. Give load_model the arguments of its run of "
+                f"{trace.origin.model}."
+            )
 
 
 def _make_replay_job(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lm_eval_uspace.scores.registry import score
+from lm_eval_uspace.scores.registry import Scores
 from lm_eval_uspace.store.trace import CATEGORIES, Trace, category_shares
 
 DARKEST_ENTROPY = 4.0
@@ -30,9 +30,8 @@ class Reply:
     """The whole generation, with its tokens and their signals."""
 
     @classmethod
-    def from_trace(cls, trace: Trace) -> "Reply":
-        """Score a trace, and wrap it as a reply."""
-        scores = score(trace)  # A dict that also has the answer's status as an attribute.
+    def from_scores(cls, trace: Trace, scores: Scores) -> "Reply":
+        """Wrap a trace and its scores as a reply. The scores also hold the answer's status."""
         return cls(answer=trace.answer, status=scores.status, scores=scores, trace=trace)
 
     def _repr_html_(self) -> str:

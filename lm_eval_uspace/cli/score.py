@@ -10,11 +10,13 @@ from functools import partial
 from lm_eval_uspace.analysis.columns import NOT_SCORES
 from lm_eval_uspace.cli.adding import add_to_runs, add_trace_arguments, all_cells, choose_cells
 from lm_eval_uspace.cli.reading import comma_list
+from lm_eval_uspace.scores import plugins
 from lm_eval_uspace.scores.baselines.context import ScoringContext, whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
 from lm_eval_uspace.scores.baselines.samples import DEFAULT_SAMPLES
 from lm_eval_uspace.scores.baselines.user_score import UserScore
-from lm_eval_uspace.scores.registry import SCORES, free_scores
+from lm_eval_uspace.scores.registry import SCORES, free_scores, user_formulas
+from lm_eval_uspace.scores.user_formula import UserFormula
 from lm_eval_uspace.store.shard import sharded_item_count
 from lm_eval_uspace.store.stored_scores import stored_scores
 from lm_eval_uspace.utils.console import print_safely
@@ -33,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=comma_list,
         action="extend",
         metavar="NAME,...",
-        help=f"any of {', '.join(METHODS)}; or your own, as file.py:function or module:function",
+        help=f"any of {', '.join(METHODS)}; an installed score; or your own, as file.py:function "
+        "or module:function",
     )
     add_or_remove.add_argument(
         "--remove",
@@ -64,17 +67,41 @@ def run(args: argparse.Namespace) -> int:
     if args.remove:
         _remove_scores(args)
         return 0
-    for name in args.add:
-        is_user_function = ":" in name
-        if name not in METHODS and not is_user_function:
-            raise UspaceError(
-                f"There is no method {name!r}. Choose from {', '.join(METHODS)}, or give your "
-                "own as file.py:function. The single-pass scores are in every report already."
-            )
+    names = list(dict.fromkeys(args.add))
+    baseline_names = [name for name in names if name in METHODS]
+    formulas = _load_formulas([name for name in names if name not in METHODS])
     if args.train_task and "feature_gaps" not in args.add:  # That baseline declares this flag.
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
-    unique_names = list(dict.fromkeys(args.add))
-    return add_to_runs(args, partial(_make_methods, names=unique_names))
+    for name, formula in formulas.items():
+        if ":" in name and not args.dry_run:
+            plugins.remember(formula, reference=name)
+    make_methods = partial(
+        _make_methods, formulas=list(formulas.values()), baseline_names=baseline_names
+    )
+    return add_to_runs(args, make_methods)
+
+
+def _load_formulas(names: list[str]) -> dict[str, UserFormula]:
+    """Return the formula for each installed score's name, and for each `file.py:function`."""
+    installed = user_formulas()
+    taken_names = _reserved_names() - installed.keys()
+    formulas = {}
+    for name in names:
+        if ":" in name:
+            formula = plugins.load_formula(name)
+        elif name in installed:
+            formula = installed[name]
+        else:
+            raise UspaceError(
+                f"There is no method {name!r}. Choose from {', '.join([*METHODS, *installed])}, or "
+                "install the package that has it, or give your own as file.py:function. The "
+                "single-pass scores are in every report already."
+            )
+        if formula.name.lower() in taken_names:
+            raise UspaceError(f"The name {formula.name} is taken. Give your function another.")
+        taken_names.add(formula.name.lower())
+        formulas[name] = formula
+    return formulas
 
 
 def _remove_scores(args: argparse.Namespace) -> None:
@@ -102,9 +129,10 @@ def _remove_scores(args: argparse.Namespace) -> None:
         print_safely(f"{', '.join(matches[0].scores)} {verb} taken out of {args.folder}.")
 
 
-def _make_methods(context: ScoringContext, names: list[str]) -> list[ScoringMethod]:
-    """Build the named methods for one run: the user's functions first, and then the baselines."""
-    baseline_names = [name for name in names if name in METHODS]
+def _make_methods(
+    context: ScoringContext, formulas: list[UserFormula], baseline_names: list[str]
+) -> list[ScoringMethod]:
+    """Build the methods for one run: the user's formulas first, and then the baselines."""
     supervised_names = [name for name in baseline_names if METHODS[name].supervised]
     if _covers_only_some_shards(context) and supervised_names:
         raise UspaceError(
@@ -113,12 +141,7 @@ def _make_methods(context: ScoringContext, names: list[str]) -> list[ScoringMeth
             "one job without shard."
         )
 
-    user_scores = [UserScore(context, name) for name in names if name not in METHODS]
-    taken_names = _reserved_names()
-    for user_score in user_scores:
-        if user_score.name.lower() in taken_names:
-            raise UspaceError(f"The name {user_score.name} is taken. Give your function another.")
-        taken_names.add(user_score.name.lower())
+    user_scores = [UserScore(context, formula) for formula in formulas]
     baseline_methods = [METHODS[name](context) for name in baseline_names]
     return [*user_scores, *baseline_methods]
 

@@ -1,20 +1,35 @@
 """The registry of all scores, and `score`, which computes the single-pass scores of an answer.
 
-A `Score` describes one kind of score: its name, its definition and how it is computed. Modules add
-theirs to `SCORES` when they are imported, through the decorator `single_pass`, the decorator
-`baseline` in `baselines/method.py`, or `register`. lm-eval's table, the report and gates read it.
+A `Score` describes one kind of score: its name, its definition and how it is computed. Our modules
+add theirs to `SCORES` when they are imported, through the decorator `single_pass`, the decorator
+`baseline` in `baselines/method.py`, or `register`. Users add theirs through the decorator `scorer`,
+or as a plugin (`plugins.py`). lm-eval's table, the report and gates read the registry.
 
 `Scores`, in the plural, holds the values for one answer.
 """
 
 import math
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from lm_eval_uspace.data.item import Item
+from lm_eval_uspace.scores import plugins
+from lm_eval_uspace.scores.user_formula import MARK, FormulaError, UserFormula, first_paragraph
 from lm_eval_uspace.sources.chat.live import live_trace
-from lm_eval_uspace.store.trace import AnswerOrigin, Signal, Trace
+from lm_eval_uspace.store.trace import (
+    CATEGORIES,
+    MISSING,
+    STATUSES,
+    AnswerOrigin,
+    Need,
+    RichSignal,
+    Signal,
+    Trace,
+)
+from lm_eval_uspace.utils.console import OnceLogger
+from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
 if TYPE_CHECKING:  # Only for an annotation: that module imports this one.
@@ -26,6 +41,26 @@ OURS = "Ours"
 
 TraceFormula = Callable[[Trace], float]
 """A function that computes a single-pass score from a trace."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LM_EVAL_NAMES = {
+    *("answers", "status", "acc", "acc_paper", "acc_all", "forced", "grader_failed"),
+    *(MISSING, *STATUSES),
+    *("doc", "doc_id", "doc_hash", "target", "target_hash", "prompt_hash", "arguments"),
+    *("resps", "filtered_resps", "filter", "metrics"),
+}
+"""The names that mean something other than a score in lm-eval's table or its logged samples."""
+RESERVED_NAMES = {
+    # The other columns of a table of answers.
+    *("model", "task", "seed", "id", "matched_id", "status", "why_ungraded", "correct", "error"),
+    *("question", "question_key", "answer", "gold", "prediction", "trace"),
+    *("forced", "task_correct", "length_unit", *(f"share_{kind}" for kind in CATEGORIES)),
+    # The scores that a report adds.
+    *("combined", "combined_transfer", "probe", "probe_transfer", "disagreement"),
+    *LM_EVAL_NAMES,
+}
+"""The names that a user's score cannot have, besides those of our scores."""
+_log_once = OnceLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,12 +77,25 @@ class Score:
     """Who proposed the score."""
     formula: TraceFormula | None = None
     """The function that computes a single-pass score. Other scores have None."""
-    needs: tuple[Signal, ...] = ()
+    needs: tuple[Need, ...] = ()
     """The signals that the formula reads. A trace that lacks one of them has no such score."""
     method: "type[ScoringMethod] | None" = None
     """The class that `uspace score` runs to compute a baseline. Other scores have None."""
     in_table: bool = False
     """Whether lm-eval's table has rows for the score. The report has every score."""
+
+    @classmethod
+    def from_user_formula(cls, formula: UserFormula) -> "Score":
+        """Describe a user's formula as a score."""
+        return cls(
+            name=formula.name,
+            title=formula.label,
+            meaning=formula.definition,
+            source=f"From {formula.source}",
+            formula=formula,
+            needs=formula.needs,
+            in_table=True,
+        )
 
 
 SCORES: dict[str, Score] = {}
@@ -71,12 +119,10 @@ def single_pass(
     """
 
     def decorate(formula: TraceFormula) -> TraceFormula:
-        docstring = formula.__doc__ or ""
-        first_paragraph = docstring.partition("\n\n")[0]
         definition = Score(
             name=formula.__name__,
             title=title,
-            meaning=" ".join(first_paragraph.split()),
+            meaning=first_paragraph(formula),
             source=source,
             formula=formula,
             needs=needs,
@@ -88,15 +134,128 @@ def single_pass(
     return decorate
 
 
+@overload
+def scorer(function: Function, /, *, label: str = ..., needs: Iterable[Need] = ...) -> Function: ...
+@overload
+def scorer(*, label: str = ..., needs: Iterable[Need] = ...) -> Callable[[Function], Function]: ...
+def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()) -> Any:
+    """Make a function from a trace to a number a score, for the rest of this process.
+
+    Write `@scorer` or `@scorer(label=..., needs=...)` above the function. Its name becomes the
+    score's name, and the first paragraph of its docstring becomes the definition in the report.
+    Defining it again replaces the score. Higher values must mean more likely wrong.
+
+    Args:
+        function: Returns a number, or None where the score is undefined. It is returned as it is.
+        label: How tables and plots name the score. By default, the function's name.
+        needs: Further signals that the function reads. With "topk" a trace has `topk_ids` and
+            `topk_logprobs`, each [T, 20], and with "states" it has `states`, [T, d].
+
+    Raises:
+        UspaceError: If the name is taken by one of our scores, or an argument is not valid.
+    """
+
+    def decorate(function: Function) -> Function:
+        if not hasattr(function, "__name__") or not hasattr(function, "__dict__"):
+            raise UspaceError(
+                '@scorer goes above a function, and takes only keywords: @scorer(label="...").'
+            )
+        vars(function)[MARK] = {"label": label, "needs": needs}
+        if not plugins.is_loading.get():
+            formula = UserFormula(function, function.__name__, source="your own code")
+            check_name_is_free(formula.name)
+            register(Score.from_user_formula(formula))
+        return function
+
+    return decorate if function is None else decorate(function)
+
+
+def check_name_is_free(name: str) -> None:
+    """Raise `UspaceError` unless a user's score may have this name.
+
+    It may replace a user's score of the same name. Names that differ only in case would clash,
+    since the columns of a table are matched in any case.
+    """
+    taken = set(RESERVED_NAMES)
+    for definition in SCORES.values():
+        if definition.name != name or not isinstance(definition.formula, UserFormula):
+            taken.add(definition.name.lower())
+        if definition.method:
+            taken.add(definition.method.name)
+    if name.lower() in taken:
+        raise UspaceError(f"The name {name} is taken. Give your function another.")
+
+
+class _InstalledScores:
+    """Keeps the scores of plugins in `SCORES`.
+
+    Plugins load on first use. Loading them when this module is imported would fail for a program
+    that imports a plugin first, since that plugin would still be waiting for `scorer`.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._search_state: tuple[str, ...] | None = None
+        self._registered: list[Score] = []
+
+    def refresh(self) -> None:
+        """Register the installed scores, unless that is done and no new ones can have come."""
+        with self._lock:
+            if plugins.is_loading.get() or self._search_state == plugins.search_state():
+                return
+            formulas = list(plugins.installed_formulas())
+            for definition in self._registered:
+                if SCORES.get(definition.name) is definition:
+                    del SCORES[definition.name]
+            self._registered = []
+            for formula in formulas:
+                self._register(formula)
+            self._search_state = plugins.search_state()
+
+    def _register(self, formula: UserFormula) -> None:
+        """Register a formula, or warn that its name is taken. The first to take a name keeps it."""
+        left_out = f"The score {formula.name} of {formula.source} is left out"
+        try:
+            check_name_is_free(formula.name)
+        except UspaceError:
+            _log_once.warning(f"{left_out}: its name is taken. Its author must choose another.")
+            return
+        earlier = SCORES[formula.name].formula if formula.name in SCORES else None
+        # A program that imports a plugin has registered the same function through `scorer`.
+        if isinstance(earlier, UserFormula) and earlier.function is not formula.function:
+            _log_once.warning(f"{left_out}: the score of that name from {earlier.source} is used.")
+            return
+        definition = Score.from_user_formula(formula)
+        register(definition)
+        self._registered.append(definition)
+
+
+_installed_scores = _InstalledScores()
+
+
+def all_scores() -> dict[str, Score]:
+    """Return a copy of `SCORES`, once the scores of all plugins are in it."""
+    _installed_scores.refresh()
+    return dict(SCORES)
+
+
+def user_formulas() -> dict[str, UserFormula]:
+    """Return the formulas of the users' scores that are registered, by name."""
+    return {
+        name: definition.formula
+        for name, definition in all_scores().items()
+        if isinstance(definition.formula, UserFormula)
+    }
+
+
 def free_scores() -> list[str]:
     """Return the names of the scores that a run gives at no further cost.
 
-    These are the single-pass scores and the multiple-choice scores. The latter have no formula,
-    but are in lm-eval's table.
+    These are the single-pass scores, including users' registered ones, and the multiple-choice
+    scores. The latter have no formula, but are in lm-eval's table.
     """
-    return [
-        name for name, definition in SCORES.items() if definition.formula or definition.in_table
-    ]
+    definitions = all_scores().values()
+    return [score.name for score in definitions if score.formula or score.in_table]
 
 
 class Scores(dict[str, float]):
@@ -112,6 +271,10 @@ class Scores(dict[str, float]):
     """The model and settings that produced the answer, if known."""
     item: Item | None = None
     """The item that was answered."""
+    absent: Mapping[str, str] = {}
+    """The registered scores that the answer does not have, each with the reason."""
+    versions: Mapping[str, str] = {}
+    """For each user's score among the values, the version of the formula that computed it."""
 
     def copy(self) -> "Scores":
         """Return a copy with the same scores and the same attributes."""
@@ -135,21 +298,40 @@ def score(trace: Trace | Json | Any) -> Scores:
     Returns:
         The scores by name. All but `length` are NaN without usable signals. A score that
         the answer's source cannot give, such as `ulens` under `lens=off`, is not among them.
+        Nor is a user's score whose formula fails. `scores.absent` has the reasons.
     """
     if not isinstance(trace, Trace):
         trace = live_trace(trace)
-    has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
+    return compute_scores(trace, all_scores().values())
 
+
+def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
+    """Compute those of the given scores that have a formula, as `score` does for all."""
+    has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
     scores = Scores()
-    for name, definition in SCORES.items():
-        if definition.formula is None:
+    absent = {}
+    versions = {}
+    for definition in definitions:
+        name, formula = definition.name, definition.formula
+        if formula is None:
             continue
+        is_users = isinstance(formula, UserFormula)
         if not all(trace.has(signal) for signal in definition.needs):
+            reason = why_absent(definition, trace)
+            if reason:
+                absent[name] = reason
             continue
-        if has_signals or name == "length":
-            scores[name] = definition.formula(trace)
-        else:
-            scores[name] = math.nan
+        if is_users and trace.is_void:
+            continue
+        if isinstance(formula, UserFormula):
+            versions[name] = formula.version
+        try:
+            scores[name] = formula(trace) if has_signals or name == "length" else math.nan
+        except FormulaError as error:
+            # A formula need not cope with an unfinished answer, which is never graded.
+            if not trace.fault:
+                absent[name] = str(error)
+                _warn_of_failure(name, error)
 
     if trace.fault:
         scores.status = trace.fault
@@ -159,21 +341,61 @@ def score(trace: Trace | Json | Any) -> Scores:
         scores.status = "no_answer"
     scores.origin = replace(trace.origin, thinks=trace.thinking) if trace.origin else None
     scores.item = trace.item
+    scores.absent = absent
+    scores.versions = versions
     return scores
 
 
+_reported_failures: set[tuple[str, type]] = set()
+
+
+def _warn_of_failure(name: str, error: FormulaError) -> None:
+    """Warn once for each score and type of error. The error's text can differ for every answer."""
+    failure = (name, type(error.__cause__))
+    if failure not in _reported_failures:
+        _reported_failures.add(failure)
+        _log_once.warning(f"The score {name} has no value where its formula fails: {error}.")
+
+
 def absent_scores(trace: Trace) -> dict[str, str]:
-    """Return the scores that the trace's source cannot give, as a dict from name to reason."""
-    # A refused or faulty completion has no answer at all, which its status already says. Nor has
-    # one whose budget ended inside hidden thinking.
-    if trace.is_void or (trace.finish == "length" and not trace.text):
-        return {}
-    reasons = {}
-    for name, definition in SCORES.items():
-        for signal in definition.needs:
-            if signal in trace.lacks:
-                reasons[name] = trace.lacks[signal]
-    return reasons
+    """Return the scores that lack a signal in this trace, as a dict from name to reason."""
+    reasons = {name: why_absent(definition, trace) for name, definition in all_scores().items()}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def why_absent(definition: Score, trace: Trace) -> str | None:
+    """Return why a trace lacks a signal that a score needs, or None if there is nothing to say."""
+    # A refused or faulty completion has no answer at all, which its status already says.
+    if trace.is_void:
+        return None
+    reason = None
+    for signal in definition.needs:
+        if signal == "topk" or signal == "states":
+            if not trace.has(signal):
+                reason = _why_no_rich_signal(trace, signal, definition.name)
+        elif signal in trace.lacks:
+            reason = trace.lacks[signal]
+    return reason
+
+
+def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> str:
+    """Return why a trace does not hold the top 20 or the states, and how to get the score."""
+    if signal in trace.lacks:
+        return trace.lacks[signal]
+    if trace.is_replayable:
+        return (
+            f"its signals are not stored. `uspace score FOLDER --add {score_name}` computes it by "
+            "a replay, as does `model.score(trace)`"
+        )
+    weights = "Name the weights in --model_args: replay=WEIGHTS, or pretrained= for an import"
+    if signal == "states":
+        return f"the hidden states take a replay on the model's weights. {weights}"
+    if "top_logprob" in trace.lacks:
+        return f"{trace.lacks['top_logprob']}. {weights}"
+    return (
+        "an earlier release stored these answers, and kept only the mean of the server's top 20. "
+        f"{weights}. Or repeat the run or the import in another run_dir"
+    )
 
 
 def absence_sentences(absent: Mapping[str, str]) -> list[str]:

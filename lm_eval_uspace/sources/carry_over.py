@@ -83,16 +83,17 @@ def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Ite
     """
     same_generation = earlier.run.settings.generation == cell.run.settings.generation
     for method in stored_scores(earlier):
-        if method.cost["labels"]:
+        if method.formula_version:
+            # A user's score may read any signal, including one that has changed.
+            is_valid = False
+        elif method.cost["labels"]:
             # A supervised method was fitted on the other traces, which must be unchanged too.
             is_valid = same_generation and earlier.items == cell.items
         elif method.cost["samples"]:
             has_samples = (earlier.path / "samples").is_dir()
             is_valid = same_generation or (has_samples and all_samples_valid)
         else:
-            # Further passes read only the tokens. A method with no cost is a user's own score,
-            # which may read any signal, including one that has changed.
-            is_valid = bool(method.cost["passes"])
+            is_valid = bool(method.cost["passes"])  # Further passes read only the tokens.
         if is_valid:
             yield method
 

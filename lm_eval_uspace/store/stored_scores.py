@@ -41,6 +41,16 @@ class StoredScore:
         """The folder for these settings, relative to the cell."""
         return f"{self.root}/{self.method}/{digest(self.settings)[:12]}"
 
+    @property
+    def formula_version(self) -> str | None:
+        """The version of a user's formula, or None for any other method.
+
+        Releases before 0.4 stored a hash of the function's file in its place.
+        """
+        if "function" not in self.settings:
+            return None
+        return str(self.settings.get("version") or self.settings.get("file_sha256"))
+
     def start(self) -> None:
         """Make these settings the ones that reports show for the method."""
         fields = {"scores": self.scores, "settings": self.settings, "cost": self.cost}

@@ -1,82 +1,73 @@
-"""A score that a user writes as a Python function from a trace to a number.
+"""Compute and store the values of a user's formula.
 
-`uspace score --add my_file.py:my_function` creates a `UserScore`, which loads the function and
-calls it on each chosen trace. The function may return None where the score is undefined.
+`uspace score --add` runs a `UserScore`. After an evaluation, `store_user_scores` stores the values
+that lm-eval's table and the report cannot compute from a stored trace by themselves.
+
+Values are stored under the formula's version, so those of two formulas are never mixed.
 """
 
-import importlib
-import inspect
+import logging
 import math
-import sys
-from collections.abc import Sequence
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
+from lm_eval_uspace.scores import plugins
 from lm_eval_uspace.scores.baselines.context import ScoringContext
-from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod
-from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces
-from lm_eval_uspace.scores.registry import Score
+from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
+from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces, total_tokens
+from lm_eval_uspace.scores.registry import Score, compute_scores, user_formulas, why_absent
+from lm_eval_uspace.scores.replayed import rich_needs, with_rich_signals
+from lm_eval_uspace.scores.user_formula import FormulaError, UserFormula
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.stored_scores import StoredScore
+from lm_eval_uspace.store.run import Run
+from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
+from lm_eval_uspace.utils.console import OnceLogger, Progress
 from lm_eval_uspace.utils.errors import UspaceError
-from lm_eval_uspace.utils.files import Json, digest, file_digest
+from lm_eval_uspace.utils.files import Json
+
+if TYPE_CHECKING:  # Importing the recorder would load torch.
+    from lm_eval_uspace.sources.recorder import Recorder
+
+logger = logging.getLogger(__name__)
 
 TRACES_TO_RECHECK = 50
 """On how many of a cell's traces a function must repeat its values for the rest to be trusted."""
 
 
 class UserScore(ScoringMethod):
-    """The method that runs a user's function. The score takes the function's name.
+    """The method that runs a user's formula on the chosen traces.
 
     Args:
         scoring: The context of the command.
-        reference: Where the function is, as `path/to/file.py:function` or `module:function`.
-
-    Raises:
-        UspaceError: If the function cannot be loaded, or cannot be called with one argument.
+        formula: The formula, whose name the score takes.
     """
 
     goes_first = True
-    resumes = False  # What the function imports or reads may have changed since the last command.
+    resumes = False  # What the function reads may have changed, though its code has not.
 
-    def __init__(self, scoring: ScoringContext, reference: str) -> None:
+    def __init__(self, scoring: ScoringContext, formula: UserFormula) -> None:
         super().__init__(scoring)
-        location, _, name = reference.rpartition(":")
-        if not name.isidentifier() or not name.isascii() or name.startswith("_"):
-            raise UspaceError(
-                f"{reference} must end in a function's name that starts with a letter."
-            )
-        self.name = name
-        self.scores = (
-            Score(name=name, title=name, meaning="A score of your own.", source=reference),
-        )
-
-        module = _load_module(location)
-        try:
-            self.function = getattr(module, name)
-            # `bind` raises unless the function takes one argument. It does not call the function.
-            inspect.signature(self.function).bind("a trace")
-        except (AttributeError, TypeError, ValueError) as error:
-            raise UspaceError(
-                f"{location} has no function {name} that takes one trace. Define it as "
-                f"`def {name}(trace):`, returning a number."
-            ) from error
-        file = getattr(module, "__file__", None)
-        self.file_hash = file_digest(Path(file))[:12] if file else None
+        self.formula = formula
+        self.name = formula.name
+        self.scores = (Score.from_user_formula(formula),)
+        self.passes = int(_takes_replay(formula, scoring.run))
+        self._log = OnceLogger(__name__)
 
     def settings(self, cell: Cell) -> Json:
-        """Return the function's name, and a hash of the file that defines it."""
-        return {"function": self.name, "file_sha256": self.file_hash}
+        """Return the formula's name, version and description."""
+        return self.formula.settings()
 
     def is_outdated(self, stored: StoredScore) -> bool:
         """Return whether a cell's stored values come from another version of the function.
 
-        A function can change while its file stays the same, through what it imports or reads. So
-        it is also run again on some of the cell's traces, and must give the stored values.
+        A function can change while its code stays the same, through a file that it reads. So it is
+        also run again on some of the cell's traces, and must give the stored values. That is not
+        done after a replay, whose rounding depends on the batch.
         """
-        if stored.settings != self.settings(stored.cell):
+        if stored.formula_version != self.formula.version:
             return True
+        if self.passes:
+            return False
         records = stored.records()
         chosen = choose_traces(stored.cell, TRACES_TO_RECHECK)
         trace_refs = [trace_ref for trace_ref in chosen if trace_ref.item.id in records]
@@ -93,37 +84,126 @@ class UserScore(ScoringMethod):
         return current_values != stored_values
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
-        """Say that the score costs no forward pass."""
+        """Describe the replay, if the formula takes one."""
+        if self.passes:
+            return f"one replay of {total_tokens(trace_refs):,} tokens"
         return "no model needed"
 
-    def score_group(self, trace_refs: Sequence[TraceRef]) -> list[MethodResult]:
-        """Call the user's function on each trace."""
-        return [self._to_result(self.function(trace_ref.trace())) for trace_ref in trace_refs]
+    def check(self, trace_refs: Sequence[TraceRef]) -> None:
+        """Raise `UspaceError` if the weights are not at hand, or no trace has what is needed."""
+        if self.passes:
+            self.scoring.open_source()
+            return
+        reasons = (why_absent(self.scores[0], trace_ref.trace()) for trace_ref in trace_refs)
+        first_reason = next(reasons)
+        if first_reason and all(reasons):
+            raise UspaceError(f"{self.scoring.run.path} cannot give {self.name}: {first_reason}.")
 
-    def _to_result(self, value: Any) -> MethodResult:
-        """Convert what the function returned. Any type of number will do, such as a tensor."""
-        if value is None:
-            return MethodResult(counts={"undefined": 1})
-        # NumPy's strings have `__float__` too, and must not be taken for numbers.
-        if not hasattr(value, "__float__") or isinstance(value, str):
-            raise TypeError(f"{self.name} returned a {type(value).__name__}, not a number")
-        return MethodResult([float(value)])
+    def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
+        """Call the formula on each trace. One on which it fails is left out, with a warning."""
+        recorder = self.scoring.recorder if self.passes else None
+        traces = ((trace_ref, trace_ref.trace()) for trace_ref in trace_refs)
+        for trace_ref, trace in with_rich_signals(recorder, traces, rich_needs(self.scores)):
+            reason = why_absent(self.scores[0], trace)
+            if reason:
+                self._log.warning(f"Some answers get no {self.name}: {reason}.")
+                yield trace_ref, MethodResult(counts={"lacks_signal": 1})
+                continue
+            try:
+                value = self.formula.evaluate(trace)
+            except FormulaError as error:
+                logger.warning("Skipping %s for %s: %s", trace_ref.name, self.name, error)
+                continue
+            if value is None:
+                yield trace_ref, MethodResult(counts={"undefined": 1})
+            else:
+                yield trace_ref, MethodResult([value])
 
 
-def _load_module(location: str) -> ModuleType:
-    """Import an installed module by its name, or run a `.py` file as a new module."""
-    try:
-        if not location.endswith(".py"):
-            return importlib.import_module(location)
-        path = Path(location).expanduser().resolve()
-        module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
-        module.__file__ = str(path)
-        sys.modules[module.__name__] = module  # Dataclasses look their module up there.
-        # The file is run directly, since the import system's bytecode cache can miss a quick edit.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        return module
-    except Exception as error:  # The user's code can fail in any way.
-        raise UspaceError(
-            f"Cannot load {location} ({type(error).__name__}: {error}). Give a score as "
-            "path/to/file.py:function, or as module:function for an installed module."
-        ) from error
+def _takes_replay(formula: UserFormula, run: Run) -> bool:
+    """Return whether a formula's signals must be computed with the run's weights."""
+    return bool(formula.rich_needs and run.settings.weights)
+
+
+def formulas_for(cells: Iterable[Cell]) -> dict[str, UserFormula]:
+    """Return the registered formulas, and those that `uspace score` has added to these cells.
+
+    An added formula is loaded again from its file. If that is gone or has changed, it is left out
+    with a warning.
+    """
+    formulas = user_formulas()
+    versions = {}
+    for cell in cells:
+        for stored in stored_scores(cell):
+            if stored.formula_version and stored.method not in formulas:
+                versions[stored.method] = stored.formula_version
+    for name, version in versions.items():
+        formula = plugins.recall(name, version)
+        if formula:
+            formulas[name] = formula
+        else:
+            logger.warning(
+                "The score %s gets no new values here, since its function is not installed, or "
+                "has moved or changed. Add it again with `uspace score FOLDER --add file.py:%s`, "
+                "and repeat this command.",
+                name,
+                name,
+            )
+    return formulas
+
+
+def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collection[str]) -> None:
+    """Give these items the values that they lack, of the users' scores that must be stored.
+
+    Those are the scores that take a replay, and the ones that were added to the cell before. They
+    share one replay. The report computes any other registered score from the traces.
+    """
+    added_names = {stored.method for stored in stored_scores(cell)}
+    definitions = []
+    stored_by_name = {}
+    for name, formula in formulas_for([cell]).items():
+        takes_replay = _takes_replay(formula, cell.run)
+        if takes_replay or name in added_names:
+            cost = {"passes": int(takes_replay), "samples": 0, "labels": 0}
+            stored_by_name[name] = StoredScore(cell, name, [name], formula.settings(), cost)
+            definitions.append(Score.from_user_formula(formula))
+    if not definitions:
+        return
+
+    wanted_ids = set(item_ids)
+    trace_refs = [ref for ref in choose_traces(cell, limit=None) if ref.item.id in wanted_ids]
+    waiting: dict[TraceRef, list[Score]] = {}
+    needs = set()
+    for definition in definitions:
+        stored = stored_by_name[definition.name]
+        for trace_ref in trace_refs:
+            # A value that costs no replay is computed again, as `uspace score` does it.
+            artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
+            if not (stored.cost["passes"] and artifact.read()):
+                waiting.setdefault(trace_ref, []).append(definition)
+                needs.update(rich_needs([definition]))
+
+    if waiting:
+        traces = ((trace_ref, trace_ref.trace()) for trace_ref in waiting)
+        with Progress("Users' scores", len(waiting)) as bar:
+            for trace_ref, trace in with_rich_signals(recorder, traces, needs):
+                # A score that fails has no value here, and the next command tries it again.
+                for name, value in compute_scores(trace, waiting[trace_ref]).items():
+                    _store_value(stored_by_name[name], trace_ref, value)
+                bar.finish_one()
+    for stored in stored_by_name.values():
+        if stored.method in added_names or stored.records():
+            stored.start()
+
+
+def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None:
+    """Write one item's value, in the form that `uspace score` gives it, unless it is there."""
+    is_defined = math.isfinite(value)
+    record = {
+        "id": trace_ref.item.id,
+        "values": {stored.method: value if is_defined else None},
+        "counts": {} if is_defined else {"undefined": 1},
+    }
+    artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
+    if artifact.read() != record | {"key": artifact.key}:
+        artifact.write(record)

@@ -6,6 +6,7 @@ the end of the thinking, or before the answer if the model does not think.
 
 The amount of filler is a *multiple* of the task's median answer length. Each padded answer is
 replayed, and its scores are stored under names such as `mean_nll@4`, for the multiple 4.
+Users' scores are among them, whether they are registered or were added to the run.
 """
 
 import math
@@ -19,7 +20,9 @@ from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, by_cell
-from lm_eval_uspace.scores.registry import SCORES, score
+from lm_eval_uspace.scores.baselines.user_score import formulas_for
+from lm_eval_uspace.scores.registry import Score, all_scores
+from lm_eval_uspace.scores.replayed import rich_needs, score_all
 from lm_eval_uspace.sources.source import AnswerRequest
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
@@ -43,13 +46,20 @@ class PaddingStudy(ScoringMethod):
         self.recorder = scoring.recorder
         self.setup = scoring.setup
         self.multiples = sorted(set(self.options.multiples))
-        self.passes = len(self.multiples)
+        self.formulas = formulas_for(scoring.refs_by_cell)
+        definitions = all_scores()
+        for name, formula in self.formulas.items():
+            definitions[name] = Score.from_user_formula(formula)
         # The signal `top_entropy` comes only from servers, and no server reads the padded answers.
-        self.score_names = [
-            name
-            for name, definition in SCORES.items()
+        self.definitions = [
+            definition
+            for definition in definitions.values()
             if definition.formula and "top_entropy" not in definition.needs
         ]
+        self.score_names = [definition.name for definition in self.definitions]
+        self.replays_twice = bool(rich_needs(self.definitions))
+        """Whether a user's score needs the top 20 or the states, which take a second replay."""
+        self.passes = len(self.multiples) * (2 if self.replays_twice else 1)
         self._cached_filler = cache(self._filler_tokens)
 
         self.median_by_task: dict[str, int] = {}
@@ -81,12 +91,15 @@ class PaddingStudy(ScoringMethod):
         return names
 
     def settings(self, cell: Cell) -> Json:
-        """Return what decides the amounts of filler, including the model's context length."""
-        return {
+        """Return what decides the amounts of filler, and the version of each user's formula."""
+        settings: Json = {
             "multiples": self.multiples,
             "median": self.median_by_task[cell.task],
             "context": self.recorder.spec.context,
         }
+        if self.formulas:
+            settings["formulas"] = {name: each.version for name, each in self.formulas.items()}
+        return settings
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replays that are needed."""
@@ -96,6 +109,8 @@ class PaddingStudy(ScoringMethod):
             for filler_size in self._filler_sizes(trace_ref).values():
                 replay_sizes.append(trace_ref.length_with_prompt + filler_size)
                 filler_sizes.add(filler_size)
+        if self.replays_twice:
+            replay_sizes += replay_sizes
         size_list = ", ".join(f"{size:,}" for size in sorted(filler_sizes))
         return (
             f"{len(replay_sizes):,} replays of {sum(replay_sizes):,} tokens in all, "
@@ -129,11 +144,15 @@ class PaddingStudy(ScoringMethod):
             for multiple, filler_size in self._filler_sizes(trace_ref).items():
                 jobs[self._padded_job(trace, filler_size)] = (trace_ref, multiple)
 
-        padded_scores: dict[tuple[TraceRef, int], dict[str, float]] = {}
+        padded_traces = {}
         for job in replay(self.recorder.reader, list(jobs)):
             trace_ref, multiple = jobs[job]
             request = AnswerRequest(trace_ref.item, trace_ref.cell.task, trace_ref.cell.seed)
-            padded_scores[trace_ref, multiple] = score(self.recorder.trace(job, request))
+            padded_traces[trace_ref, multiple] = self.recorder.trace(job, request)
+        all_values = score_all(self.recorder, list(padded_traces.values()), self.definitions)
+        padded_scores: dict[tuple[TraceRef, int], dict[str, float]] = dict(
+            zip(padded_traces, all_values, strict=True)
+        )
 
         for trace_ref in trace_refs:
             fitting_multiples = list(self._filler_sizes(trace_ref))
@@ -166,8 +185,8 @@ class PaddingStudy(ScoringMethod):
         # Without thinking, the read-out is just before the stop token. If it is the very last
         # token, the trace has no stop token.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
-        # No score reads the tokens' texts, and decoding them is slow.
-        job.known_token_texts = [""] * len(padded)
+        if not self.formulas:  # None of our scores reads the tokens' texts, which are slow to make.
+            job.known_token_texts = [""] * len(padded)
         if trace.forced:
             # The forced tokens come after the filler, so they have moved.
             job.forced = range(trace.forced.start + filler_size, trace.forced.stop + filler_size)

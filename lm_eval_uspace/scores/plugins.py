@@ -1,0 +1,171 @@
+"""Find and load users' formulas that lie in installed packages or in files.
+
+A *plugin* is a pip package with entry points in the group `lm_eval_uspace.scores`. A *reference*
+says where one function is, as `path/to/file.py:function` or `module:function`. Users give
+references to `uspace score --add`, or list them in the environment variable `USPACE_SCORES`.
+
+This module only returns formulas. `registry.py` decides which of them are registered.
+"""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+
+from lm_eval_uspace.scores.user_formula import MARK, UserFormula
+from lm_eval_uspace.utils.console import OnceLogger
+from lm_eval_uspace.utils.errors import UspaceError
+from lm_eval_uspace.utils.files import cache_dir, digest, write_atomically
+
+logger = logging.getLogger(__name__)
+_log_once = OnceLogger(__name__)
+
+ENTRY_POINT_GROUP = "lm_eval_uspace.scores"
+SCORES_VARIABLE = "USPACE_SCORES"
+_CODE_SUFFIXES = (".py", ".pyc", ".pyi", ".typed")
+
+is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
+"""Whether we are running a user's module. `scorer` then marks functions without registering them.
+
+That way, loading one function of a file leaves the file's other scores alone.
+"""
+
+
+def search_state() -> tuple[str, ...]:
+    """Return a value that changes whenever `installed_formulas` would look in other places."""
+    return (os.environ.get(SCORES_VARIABLE, ""), *sys.path)
+
+
+def installed_formulas() -> Iterator[UserFormula]:
+    """Yield the formulas of `USPACE_SCORES` and of all plugins. Broken ones get a warning."""
+    for reference in os.environ.get(SCORES_VARIABLE, "").split(","):
+        if not reference.strip():
+            continue
+        try:
+            yield load_formula(reference.strip())
+        except UspaceError as error:
+            _log_once.warning(f"A score in {SCORES_VARIABLE} is left out. {error}")
+
+    points = entry_points(group=ENTRY_POINT_GROUP)
+    for point in sorted(points, key=lambda point: (_package_of(point), point.name)):
+        yield from _formulas_of(point)
+
+
+def _formulas_of(point: EntryPoint) -> Iterator[UserFormula]:
+    """Yield an entry point's function, or each function of its module that `scorer` has marked."""
+    package = _package_of(point)
+    left_out = f"The score {point.name} of the package {package} is left out"
+    try:
+        with _loading():
+            target = point.load()
+    except (Exception, SystemExit) as error:  # A plugin's code can fail in any way.
+        _log_once.warning(
+            f"{left_out}: loading {point.value} raised {type(error).__name__}: {error}. Repair "
+            "or uninstall that package."
+        )
+        return
+
+    functions = {point.name.replace("-", "_"): target}
+    if isinstance(target, ModuleType):
+        members = vars(target).items()
+        functions = {name: member for name, member in members if _is_marked(member)}
+        if not functions:
+            _log_once.warning(f"{left_out}: {point.value} has no function under @scorer.")
+    for name, function in functions.items():
+        try:
+            yield UserFormula(function, name, package, _data_hashes(point))
+        except UspaceError as error:
+            _log_once.warning(f"{left_out}. {error}")
+
+
+def _is_marked(member: object) -> bool:
+    return callable(member) and isinstance(getattr(member, MARK, None), dict)
+
+
+def _package_of(point: EntryPoint) -> str:
+    """Return the name and version of the package that declares an entry point."""
+    return f"{point.dist.name} {point.dist.version}" if point.dist else point.module
+
+
+def _data_hashes(point: EntryPoint) -> list[str]:
+    """Return pip's hashes of the package's files other than code, such as a probe's weights."""
+    top_folder = point.module.partition(".")[0]
+    files = point.dist.files if point.dist else None
+    hashes = []
+    for file in files or ():
+        if file.hash and file.parts[0] == top_folder and file.suffix not in _CODE_SUFFIXES:
+            hashes.append(file.hash.value)
+    return hashes
+
+
+def load_formula(reference: str) -> UserFormula:
+    """Load the function at `path/to/file.py:function` or `module:function`.
+
+    Raises:
+        UspaceError: If it cannot be loaded, or cannot serve as a score.
+    """
+    location, _, name = reference.rpartition(":")
+    try:
+        with _loading():
+            is_file = location.endswith(".py")
+            module = _run_file(location) if is_file else importlib.import_module(location)
+    except (Exception, SystemExit) as error:  # The user's code can fail in any way.
+        raise UspaceError(
+            f"Cannot load {location or reference} ({type(error).__name__}: {error}). Give a score "
+            "as path/to/file.py:function, or as module:function for an installed module."
+        ) from error
+    return UserFormula(getattr(module, name, None), name, source=Path(location).name)
+
+
+def _run_file(location: str) -> ModuleType:
+    """Run a `.py` file as a new module."""
+    path = Path(location).expanduser().resolve()
+    module = ModuleType(f"uspace_score_{digest(str(path))[:12]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # Dataclasses look their module up there.
+    # The file is run directly, since the import system's bytecode cache can miss a quick edit.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    token = is_loading.set(True)
+    try:
+        yield
+    finally:
+        is_loading.reset(token)
+
+
+def remember(formula: UserFormula, reference: str) -> None:
+    """Note where a formula was loaded from, so that later commands can compute more of its values.
+
+    The note goes into the user's cache, and not into the run folder. So opening a run that someone
+    else made never runs code of their choice.
+    """
+    location, _, name = reference.rpartition(":")
+    if location.endswith(".py"):
+        reference = f"{Path(location).expanduser().resolve()}:{name}"
+    try:
+        write_atomically(_note_path(formula.name, formula.version), os.fsencode(reference))
+    except (OSError, UspaceError) as error:
+        logger.warning("Later commands will not find the function %s: %s", name, error)
+
+
+def recall(name: str, version: str) -> UserFormula | None:
+    """Load a formula that `remember` has noted, or return None if it is gone or has changed."""
+    try:
+        formula = load_formula(os.fsdecode(_note_path(name, version).read_bytes()))
+    except (OSError, UspaceError):
+        return None
+    return formula if formula.version == version else None
+
+
+def _note_path(name: str, version: str) -> Path:
+    return cache_dir() / "scores" / digest([name, version])[:24]

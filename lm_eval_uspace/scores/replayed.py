@@ -1,0 +1,88 @@
+"""Compute users' scores that need the top 20 or the hidden states, by replaying the answers.
+
+`ask`, `uspace score`, the padding study and lm-eval's table all get such scores through
+`with_rich_signals`. It yields one answer at a time, so a caller that keeps only the scores needs
+the same memory for any number of answers.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from lm_eval_uspace.scores.registry import Score, Scores, compute_scores
+from lm_eval_uspace.store.trace import RICH_FIELDS, RichSignal, Trace
+
+if TYPE_CHECKING:  # Importing the recorder would load torch.
+    from lm_eval_uspace.sources.recorder import Recorder
+
+# So many traces, or so many of their tokens, are collected to form batches of similar length.
+WINDOW_TRACES = 256
+WINDOW_TOKENS = 2**20
+
+Key = TypeVar("Key")
+
+
+def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
+    """Return the rich signals that any of these scores needs."""
+    needs = set()
+    for definition in definitions:
+        needs.update(signal for signal in RICH_FIELDS if signal in definition.needs)
+    return needs
+
+
+def score_all(
+    recorder: "Recorder | None", traces: Sequence[Trace], definitions: Collection[Score]
+) -> list[Scores]:
+    """Return each trace's scores in order, with one replay for all the scores that need it."""
+    scores_by_index = {}
+    for index, trace in with_rich_signals(recorder, enumerate(traces), rich_needs(definitions)):
+        scores_by_index[index] = compute_scores(trace, definitions)
+    for index, trace in enumerate(traces):
+        if index not in scores_by_index:  # Its replay ran out of memory.
+            scores_by_index[index] = compute_scores(trace, definitions)
+    return [scores_by_index[index] for index in range(len(traces))]
+
+
+def with_rich_signals(
+    recorder: "Recorder | None", traces: Iterable[tuple[Key, Trace]], needs: set[RichSignal]
+) -> Iterator[tuple[Key, Trace]]:
+    """Yield each key with a copy of its trace that has the signals, in any order.
+
+    A trace that cannot be replayed is yielded as it is. One that does not fit in memory is left
+    out. The weights load only if there is something to replay.
+
+    Args:
+        recorder: The weights that made the traces' other signals, or None if there are none.
+        traces: Each trace after a key of the caller's choice. They are read as they are needed.
+        needs: The signals to add.
+    """
+    window: dict[Trace, list[Key]] = {}
+    n_tokens = 0
+    for key, trace in traces:
+        if not (recorder and needs and trace.is_replayable) or trace.finish == "non_finite":
+            yield key, trace
+            continue
+        window.setdefault(trace, []).append(key)
+        n_tokens += len(trace.prompt_ids) + len(trace.token_ids)
+        if len(window) >= WINDOW_TRACES or n_tokens >= WINDOW_TOKENS:
+            yield from _replay(recorder, window, needs)
+            window = {}
+            n_tokens = 0
+    if recorder and window:
+        yield from _replay(recorder, window, needs)
+
+
+def _replay(
+    recorder: "Recorder", keys_by_trace: dict[Trace, list[Key]], needs: set[RichSignal]
+) -> Iterator[tuple[Key, Trace]]:
+    # These import torch, which a run without weights should not wait for.
+    from lm_eval_uspace.model.engine.rich_signals import read_rich_signals
+    from lm_eval_uspace.sources.chat.replay import UNCONFIRMED
+
+    for trace, arrays in read_rich_signals(recorder.reader, list(keys_by_trace), needs):
+        fields: dict[str, Any] = arrays
+        if trace.lacks.get("coordinates") == UNCONFIRMED:
+            # The states are as doubtful as the coordinates, which are made from them.
+            fields.update(states=None, lacks={**trace.lacks, "states": UNCONFIRMED})
+        for key in keys_by_trace[trace]:
+            yield key, replace(trace, **fields)
