@@ -98,12 +98,14 @@ def count_unchecked(decisions: Decisions) -> int:
 def _decide_cell(gate: Gate, cell: ScoredCell, facts: RunFacts | None) -> list[Decision]:
     read_by_gate = {name.lower() for name in (*gate.names, "length")}
     names = [name for name in cell.scores if name.lower() in read_by_gate]
+    versions = {name: formula.version for name, formula in cell.info.formulas.items()}
     decisions = []
     for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
         values = {name: float(cell.scores[name][row]) for name in names}
         if facts:  # These are the scores that `score` gives for the answer's trace.
             scores = Scores(values)
             scores.status = status
+            scores.versions = versions
             scores.origin = facts.run.origin
             if cell.answers:
                 scores.item = cell.answers[row].item

@@ -165,15 +165,32 @@ def make_gate(
         "length_unit": max(cell.info.unit for cell in cells),  # The only one, if any is known.
         "evidence": calibration.evidence(),
     }
+    formulas = _formulas(cells, names)
+    if formulas:
+        fields["formulas"] = formulas
     sentences = [
         *_result_sentences(calibration, risk, level),
         *_counting_sentences(cells),
         *repeat_sentences(cells),
         f"It reads {join_with_and([*names, 'length'])}.",
+        *(
+            f"A service needs the score {name} from {formula['source']}, in this version."
+            for name, formula in formulas.items()
+        ),
         *unused_sentences(cells, chosen),
         *_condition_sentences(conditions),
     ]
     return Gate(fields), sentences
+
+
+def _formulas(cells: list[ScoredCell], names: list[str]) -> dict[str, dict[str, str]]:
+    """Return the version and source of each user's formula among a gate's scores."""
+    formulas = {}
+    for cell in cells:
+        for name, formula in cell.info.formulas.items():
+            if name in names:
+                formulas[name] = {"source": formula.source, "version": formula.version}
+    return formulas
 
 
 def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationData:

@@ -24,6 +24,7 @@ from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
+from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import MISSING, Trace
 from lm_eval_uspace.store.verdicts import LABELS
@@ -85,6 +86,8 @@ class CellInfo:
     """The scores that a report has fitted. A user's own score may have such a name too."""
     costly: frozenset[str] = frozenset()
     """The scores that took further work, so that a new answer does not come with them."""
+    formulas: Mapping[str, FormulaRecord] = field(default_factory=dict)
+    """For each user's score in a run folder, the formula that gave its values."""
     unit: str = ""
     """The unit of `length`. Empty where it is not known."""
     rule: str = ""

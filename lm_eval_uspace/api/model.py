@@ -37,7 +37,7 @@ from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
 from lm_eval_uspace.sources.source import DEFAULT_SEED, AnswerRequest, Source, open_source
 from lm_eval_uspace.sources.weights_source import WeightsSource
-from lm_eval_uspace.store.settings import RunSettings, Setup
+from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.store.trace import AnswerOrigin, Floats32, Trace
 from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError
@@ -399,7 +399,7 @@ def _check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
     for trace in traces:
         if not (trace.is_replayable and trace.origin and trace.origin.settings):
             continue
-        settings = RunSettings.from_json(trace.origin.settings)
+        settings = trace.origin.settings
         if (settings.weights, settings.block, getattr(settings.engine, "steer", None)) != loaded:
             raise UspaceError(
                 f"The trace of item {trace.item_id} comes from other weights, or another dtype, "

@@ -6,7 +6,9 @@ The metrics and the kinds are defined here. Each score is defined in `scores.reg
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lm_eval_uspace.analysis.read.added_scores import stored_labels
 from lm_eval_uspace.scores.registry import OURS, PAPER, SCORES
+from lm_eval_uspace.scores.user_formula import UserFormula
 from lm_eval_uspace.utils.formatting import join_with_and
 
 MORE_DOUBT = "Higher means more doubt."
@@ -113,8 +115,16 @@ KINDS = {
 
 
 def score_title(name: str) -> str:
-    """Return a score's title for display, such as "U-Lens". A user's own score keeps its name."""
-    return SCORES[name].title if name in SCORES else name
+    """Return a score's title for display, such as "U-Lens".
+
+    A user's score has its label, or else its name. A label that another score has too is followed
+    by the name.
+    """
+    titles = stored_labels | {score.name: score.title for score in SCORES.values()}
+    title = titles.get(name, name)
+    is_ours = name in SCORES and not isinstance(SCORES[name].formula, UserFormula)
+    is_shared = list(titles.values()).count(title) > 1
+    return f"{title} ({name})" if is_shared and not is_ours and title != name else title
 
 
 def list_titles(names: Iterable[str]) -> str:
@@ -125,6 +135,6 @@ def list_titles(names: Iterable[str]) -> str:
 def score_terms() -> dict[str, GlossaryTerm]:
     """Return the definition of every registered score, by its name."""
     return {
-        name: GlossaryTerm(score.title, score.meaning, score.source)
+        name: GlossaryTerm(score_title(name), score.meaning, score.source)
         for name, score in SCORES.items()
     }

@@ -97,9 +97,13 @@ def padding(scope: Scope) -> PaddingEffects:
     """Measure how well each score tells padded answers from unpadded ones, over all seeds."""
     by_multiple: dict[int, list[_Studied]] = defaultdict(list)
     for cell, settings, values in _stored(scope, "padding"):
+        names = _studied_names(cell, settings)
         for multiple in settings["multiples"]:
-            names = [name for name in cell.scores if f"{name}@{multiple}" in values]
-            padded = {name: values[f"{name}@{multiple}"] for name in names}
+            padded = {
+                name: values[f"{studied_name}@{multiple}"]
+                for name, studied_name in names.items()
+                if f"{studied_name}@{multiple}" in values
+            }
             by_multiple[multiple].append(_Studied(cell, settings, padded))
     effects: PaddingEffects = {}
     for multiple, studied in sorted(by_multiple.items()):
@@ -111,6 +115,22 @@ def padding(scope: Scope) -> PaddingEffects:
             for name, effect in _padding_aurocs(scope, studied).items():
                 effects[tokens, name] = effect
     return effects
+
+
+def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
+    """Return the name in the padding study of each of a cell's scores.
+
+    A user's score is left out unless the same formula read the padded answers and the plain ones.
+    """
+    studied_versions = settings.get("formulas", {})
+    names = {}
+    for name in cell.scores:
+        formula = cell.info.formulas.get(name)
+        if formula is None:
+            names[name] = name
+        elif studied_versions.get(formula.name) == formula.version:
+            names[name] = formula.name
+    return names
 
 
 def kinds(scope: Scope) -> DoubtShares | None:

@@ -8,32 +8,64 @@ import numpy as np
 from lm_eval_uspace.analysis.score_names import safe_score_name
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.table import AddedMethod
-from lm_eval_uspace.scores.registry import free_scores
+from lm_eval_uspace.scores.registry import free_scores, user_formulas
+from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.formatting import add_tag
 
+_TAG_DIGITS = 8
 # These settings follow from a cell's task or rule, so they can differ under one formula.
 _SETTINGS_OF_THE_CELL = ("grading", "prediction_rule", "nli", "limit")
 
+stored_labels: dict[str, str] = {}
+"""The label of each user's score in the runs that this process has read, by its name in tables.
+
+A report shows a stored score under its label, also where its formula is not registered.
+"""
+
+
+def note_labels(cells: Iterable[Cell]) -> None:
+    """Put the labels that are stored in these cells into `stored_labels`."""
+    for cell in cells:
+        for record in filter(None, map(FormulaRecord.from_stored, stored_scores(cell))):
+            name = safe_score_name(record.name)
+            tag = record.version[:_TAG_DIGITS]
+            stored_labels[name] = record.label
+            stored_labels[add_tag(name, tag)] = add_tag(record.label, tag)
+
 
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
-    """Return the names under which these cells hold the values of more than one formula."""
+    """Return the unregistered names under which these cells hold more than one formula's values.
+
+    Wherever formulas are kept apart, a sentence that says so is appended to `notes`.
+    """
     formulas = defaultdict(set)
     for cell in cells:
         for stored in stored_scores(cell):
             for name in stored.scores:
                 formulas[name].add(_formula_tag(stored))
-    ambiguous = [name for name, tags in formulas.items() if len(tags) > 1]
-    for name in ambiguous:
-        names = ", ".join(add_tag(name, tag) for tag in sorted(formulas[name]))
-        notes.append(
-            f"{name} was added under different formulas or settings, which are kept apart: "
-            f"{names}. Add it to all these runs again, in one `uspace score` command."
-        )
-    return set(ambiguous)
+    registered = user_formulas()
+    ambiguous = set()
+    for name, tags in formulas.items():
+        if name in registered:
+            tags.discard(registered[name].version[:_TAG_DIGITS])
+        tagged_names = ", ".join(add_tag(name, tag) for tag in sorted(tags))
+        if name in registered and tags:
+            notes.append(
+                f"{name} was added under another formula than the one that is registered now. "
+                f"Those values are kept apart, as {tagged_names}. `uspace score FOLDER --add "
+                f"{name}` replaces them."
+            )
+        elif len(tags) > 1:
+            ambiguous.add(name)
+            notes.append(
+                f"{name} was added under different formulas or settings, which are kept apart: "
+                f"{tagged_names}. Add it to all these runs again, in one `uspace score` command."
+            )
+    return ambiguous
 
 
 def read_added_scores(
@@ -45,11 +77,13 @@ def read_added_scores(
         parts: The stored cell, or its parts. An item takes its value from the first that has one.
         ids: The items, in the order of the rows.
         scores: The cell's scores so far, by name.
-        ambiguous: The names that get a tag for their formula, as in `mine [1a2b3c4d]`.
+        ambiguous: The names that get a tag for their formula, as in `mine [1a2b3c4d]`. A
+            registered name gets one too, on the values of any formula but the registered one.
     """
+    registered = user_formulas()
     methods = []
     for part in parts:
-        taken = set(free_scores()) & set(scores)
+        taken = (set(free_scores()) & set(scores)) - registered.keys()
         for stored in stored_scores(part):
             records = stored.records()
             item_values: list[Json] = [
@@ -64,7 +98,10 @@ def read_added_scores(
                         f"added/{stored.method}, and add it again under another name."
                     )
                 taken.add(table_name)
-                if name in ambiguous:
+                is_replaced = (
+                    name in registered and registered[name].version != stored.formula_version
+                )
+                if is_replaced or name in ambiguous:
                     table_name = add_tag(table_name, _formula_tag(stored))
                 table_names.append(table_name)
                 values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
@@ -78,7 +115,21 @@ def read_added_scores(
     return methods
 
 
+def formula_records(
+    scores: Collection[str], added: Iterable[AddedMethod]
+) -> dict[str, FormulaRecord]:
+    """Return the formula behind each user's score of a cell, by the score's name in the table."""
+    records = {name: each.record() for name, each in user_formulas().items() if name in scores}
+    for method in added:
+        record = FormulaRecord.from_stored(method.stored)
+        if record:
+            records.setdefault(method.scores[0], record)
+    return records
+
+
 def _formula_tag(stored: StoredScore) -> str:
     """Return a short hash of the method and of the settings that define its formula."""
+    if stored.formula_version:
+        return stored.formula_version[:_TAG_DIGITS]
     settings = {k: v for k, v in stored.settings.items() if k not in _SETTINGS_OF_THE_CELL}
-    return digest([stored.method, settings])[:8]
+    return digest([stored.method, settings])[:_TAG_DIGITS]

@@ -15,19 +15,24 @@ from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo, StoredAnswer
 from lm_eval_uspace.analysis.counting import LabelOrigins
 from lm_eval_uspace.analysis.read import stored_answers
-from lm_eval_uspace.analysis.read.added_scores import find_ambiguous_scores, read_added_scores
+from lm_eval_uspace.analysis.read.added_scores import (
+    find_ambiguous_scores,
+    formula_records,
+    note_labels,
+    read_added_scores,
+)
 from lm_eval_uspace.analysis.read.names import with_names
 from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
 from lm_eval_uspace.analysis.read.rules import RuleChoice
 from lm_eval_uspace.analysis.read.stored_answers import Record
-from lm_eval_uspace.analysis.table import RunFacts
+from lm_eval_uspace.analysis.table import AddedMethod, RunFacts
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
-from lm_eval_uspace.scores.registry import free_scores
+from lm_eval_uspace.scores.registry import free_scores, user_formulas
 from lm_eval_uspace.sources.chat.served_models import refuse_mixed_models
 from lm_eval_uspace.sources.files.saved import IMPORTED
 from lm_eval_uspace.store.cell import Cell, file_stem
@@ -67,6 +72,7 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
     """Read stored cells, on several cores, under the names that a report gives them."""
     refuse_mixed_models(cells)
     ambiguous = find_ambiguous_scores(cells, notes)
+    note_labels(cells)
 
     def read(parts: list[Cell], needs_judge: bool = False) -> RawCell:
         return read_cell(parts, rules.grader(parts), ambiguous=ambiguous, needs_judge=needs_judge)
@@ -132,9 +138,7 @@ def read_cell(
 
     scores = _single_pass_scores(records)
     added = read_added_scores(parts, ids, scores, ambiguous)
-    absent: dict[str, str] = {}
-    for record in records:
-        absent |= record[stored_answers.ABSENT]
+    formulas = formula_records(scores, added)
     labels = [record[stored_answers.VERDICTS].get(LABELS) for record in records]
     is_partly_labelled = any(label and label.status == UNGRADED for label in labels)
     facts = RunFacts(
@@ -145,7 +149,7 @@ def read_cell(
         retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
         unlisted=[count for count in _gather(records, stored_answers.UNLISTED) if count],
         problems=Counter(why for item_id, why in stored.problems.items() if item_id in failed),
-        absent=absent,
+        absent=_absent_scores(records, added, formulas),
         label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
     )
 
@@ -157,6 +161,7 @@ def read_cell(
         seed=str(first.seed),
         source=first.run.path,
         costly=frozenset(scores) - set(free_scores()),
+        formulas=formulas,
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
@@ -269,14 +274,35 @@ def _settle_rules(records: list[Record], grader: Grader, needs_judge: bool) -> t
 
 
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
-    """Return the scores that any answer has, in their usual order."""
+    """Return the scores that any answer has, in their usual order.
+
+    A user's formula that has failed, and has given no number at all, gets no column.
+    """
     all_scores = _gather(records, stored_answers.SCORES)
     present = {"length"}.union(*all_scores)
-    return {
-        name: np.array([scores.get(name, np.nan) for scores in all_scores])
-        for name in free_scores()
-        if name in present
-    }
+    failed = user_formulas().keys() & set().union(*_gather(records, stored_answers.ABSENT))
+    score_columns = {}
+    for name in free_scores():
+        if name in present:
+            values = np.array([scores.get(name, np.nan) for scores in all_scores])
+            if name not in failed or not np.isnan(values).all():
+                score_columns[name] = values
+    return score_columns
+
+
+def _absent_scores(
+    records: list[Record], added: Sequence[AddedMethod], users_scores: Collection[str]
+) -> dict[str, str]:
+    """Return the scores that some or all answers lack, each with a reason."""
+    absent: dict[str, str] = {}
+    for record in records:
+        absent |= record[stored_answers.ABSENT]
+    for method in added:
+        for name in method.scores:  # A trace cannot give it, but its values are stored.
+            absent.pop(name, None)
+    for name in absent.keys() & users_scores:
+        absent[name] = f"for some of the answers, {absent[name]}"
+    return absent
 
 
 def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:

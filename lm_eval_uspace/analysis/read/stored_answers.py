@@ -22,7 +22,7 @@ from lm_eval_uspace.scores.choices import (
     choice_outcome,
     ranked_values,
 )
-from lm_eval_uspace.scores.registry import absent_scores, score
+from lm_eval_uspace.scores.registry import score
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.trace import Trace, category_shares
 from lm_eval_uspace.store.verdicts import LABELS
@@ -63,7 +63,7 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         FOLDER: cell,
         CONTENT: digest([trace.text, len(trace.token_ids), trace.finish]),
         SCORES: dict(scores),
-        ABSENT: absent_scores(trace),
+        ABSENT: scores.absent,
         VERDICTS: verdicts,
         RETOKENISED: trace.retokenised,
         UNLISTED: trace.unlisted,

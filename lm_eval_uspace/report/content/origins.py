@@ -7,6 +7,7 @@ from lm_eval_uspace.analysis.table import AnswerTable, RunFacts
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.report import glossary
 from lm_eval_uspace.report.glossary import GlossaryTerm
+from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.utils.formatting import join_with_and, shortened
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -62,11 +63,18 @@ def _describe_file(cell: ScoredCell) -> str:
 def terms(analysis: Analysis) -> dict[str, GlossaryTerm]:
     """Return the definitions of this report's scores, and then of the metrics, by name."""
     registered = glossary.score_terms()
+    formulas: dict[str, FormulaRecord] = {}
+    for cell in analysis.cells:
+        formulas.update(cell.info.formulas)
     definitions = {}
     for name in score_names(analysis.cells):
         # A user's column can have the name of a fitted score without having been fitted here.
         only_shares_name = name in FITTED and name not in fitted_names(analysis.cells)
-        if name in registered and not only_shares_name:
+        if name in formulas:
+            formula = formulas[name]
+            source = f"From {formula.source}, version {formula.version}"
+            definitions[name] = GlossaryTerm(glossary.score_title(name), formula.definition, source)
+        elif name in registered and not only_shares_name:
             definitions[name] = registered[name]
         else:
             definitions[name] = _user_score_term(name, analysis)

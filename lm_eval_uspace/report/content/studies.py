@@ -216,8 +216,8 @@ def _padding_tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTab
     yield ReportTable(f"Padded against unpadded: {scope.name}", header, rows, caption)
 
 
-def _padding_sentences(_scope: Scope, effects: PaddingEffects) -> Iterator[str]:
-    """Say how a few well-known scores react to the largest amount of padding."""
+def _padding_sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
+    """Say how a few well-known scores react to the most padding, and name the scores left out."""
     largest = max(tokens for tokens, _ in effects)
     clauses = [
         f"{score_title(name)} has {with_interval(effects[largest, name])}"
@@ -225,6 +225,17 @@ def _padding_sentences(_scope: Scope, effects: PaddingEffects) -> Iterator[str]:
         if (largest, name) in effects
     ]
     yield f"With {largest:,} tokens of padding, where 50 is blind to it, {join_with_and(clauses)}."
+    studied = {name for _, name in effects}
+    left_out = [
+        name
+        for name in scope.scores
+        if name not in studied and any(name in cell.info.formulas for cell in scope.cells)
+    ]
+    if left_out:
+        yield (
+            f"The study has no values of the present formula of {list_titles(left_out)}. Run "
+            "`uspace study padding` again to include that."
+        )
 
 
 def _padding_rows(effects: PaddingEffects) -> Rows:

@@ -48,7 +48,10 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
 
 def _rows(scope: Scope) -> list[list[str]]:
     """Return [title, AUROC, controlled AUROC] for each score that lm-eval's own table shows."""
-    names = [name for name in scope.scores if name in SCORES and SCORES[name].in_table]
+    shown = {name for name, score in SCORES.items() if score.in_table}
+    for cell in scope.cells:
+        shown.update(cell.info.formulas)
+    names = [name for name in scope.scores if name in shown]
     metrics = ["auroc", "auroc_lc"]
     if scope.has_biased_labels:
         return []
