@@ -32,4 +32,5 @@ def install(monkeypatch, folder, name, code, entry_points, version="1.0", data=N
 
 
 def uninstall(folder):
-    sys.path.remove(str(folder))
+    """Take the packages in `folder` off the search path."""
+    sys.path[:] = [path for path in sys.path if path != str(folder)]

@@ -30,9 +30,9 @@ from lm_eval_uspace.grading.grader import (
 )
 from lm_eval_uspace.grading.rules import RULES
 from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
-from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations
+from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, shown_scores
 from lm_eval_uspace.harness.task import UspaceTask
-from lm_eval_uspace.scores.registry import SCORES, absence_sentences
+from lm_eval_uspace.scores.registry import absence_sentences
 from lm_eval_uspace.store.trace import STATUSES
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
@@ -191,7 +191,7 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
         masks["auroc_all"] = cell.counted & cell.is_fully_graded
 
     aggregations = Aggregations(cell.task).by_metric()
-    score_names = [name for name, score in SCORES.items() if score.in_table and name in cell.scores]
+    score_names = shown_scores(cell)
     questions = np.array(cell.questions)
     metrics = {}
     for metric, mask in masks.items():

@@ -15,6 +15,7 @@ import numpy as np
 from lm_eval.api.filter import Filter
 
 from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.from_runs import read_cell
 from lm_eval_uspace.analysis.stats import Interval, interval
@@ -22,12 +23,14 @@ from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.harness.request import HarnessAnswer
-from lm_eval_uspace.scores.registry import SCORES
+from lm_eval_uspace.scores.registry import LM_EVAL_NAMES, all_scores
 from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING, STATUSES
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.grouping import group_by
 
+ANSWERS_FILTER = "answers"
+"""The name of the filter that gives the accuracy and the statuses."""
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
 SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, MISSING, "grader_failed", "forced")
 """The results that are a share of the answers. Each answer has True, False, or None to stay out."""
@@ -120,11 +123,18 @@ class AnswerFilter(Filter):
 def filter_list(*, is_benchmark: bool) -> list[Json]:
     """Return a task's filters for its config: one for the answers, and one for each shown score."""
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
-    filters = [{"name": "answers", "filter": [answer_filter]}]
-    for name, score in SCORES.items():
+    filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
+    for name, score in all_scores().items():
         if score.formula and score.in_table:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters
+
+
+def shown_scores(cell: ScoredCell) -> list[str]:
+    """Return those of a cell's scores that get rows in lm-eval's table: ours, and then users'."""
+    names = [name for name, score in all_scores().items() if score.in_table]
+    names += [name for name in cell.info.formulas if name not in LM_EVAL_NAMES]
+    return [name for name in dict.fromkeys(names) if name in cell.scores]
 
 
 class Aggregations:

@@ -27,15 +27,18 @@ from lm_eval_uspace.data.tasks import TaskItems
 from lm_eval_uspace.grading.grader import Grader, check_grading, open_cell
 from lm_eval_uspace.harness.builtin_evaluation import evaluate_recording
 from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording, RecordedSample
+from lm_eval_uspace.harness.plain_results import make_plain
 from lm_eval_uspace.harness.request import HarnessAnswer, HarnessRequest, recording_models
 from lm_eval_uspace.harness.sharding import sharded
 from lm_eval_uspace.harness.task import UspaceTask
 from lm_eval_uspace.harness.terminal import AnsweredCell, close_with_summary
 from lm_eval_uspace.model.sampling import BUDGET_KEYS, SAMPLING_KEYS
+from lm_eval_uspace.scores.baselines.user_score import store_user_scores
 from lm_eval_uspace.sources import SOURCES
 from lm_eval_uspace.sources.fill import fill
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import open_source, requests_for
+from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.settings import RunSettings, Setup
@@ -182,7 +185,11 @@ class UspaceLM(LM):
                             "record=True to --model_args."
                         )
                     stack.enter_context(sharded(task, self.shard, self._total_items))
-            return self._evaluate_recording(evaluate, task_dict) if self.record else evaluate()
+            results = self._evaluate_recording(evaluate, task_dict) if self.record else evaluate()
+        if results:  # Of several processes, only the first has any.
+            tasks = task_dict.get("tasks", {})
+            make_plain(results, [name for name in tasks if isinstance(tasks[name], UspaceTask)])
+        return results
 
     def _evaluate_recording(
         self, evaluate: Callable[[], Json | None], task_dict: Json
@@ -355,6 +362,9 @@ class UspaceLM(LM):
             cell = self.begin_cell(run, task, [item.id for item in task.items], seed)
             items_by_cell[cell] = task.items
         fill(self.source, setup, run, items_by_cell)
+        recorder = self.source.recorder if isinstance(self.source, WeightsSource) else None
+        for cell, items in items_by_cell.items():
+            store_user_scores(recorder, cell, [item.id for item in items])
         return list(items_by_cell)
 
     def begin_cell(self, run: Run, task: TaskItems, item_ids: Sequence[str], seed: int) -> Cell:

@@ -12,6 +12,7 @@ import difflib
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import datasets
@@ -22,7 +23,14 @@ from lm_eval_uspace.data.benchmarks import PAPER_BENCHMARKS
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.loading import METADATA_KEYS
 from lm_eval_uspace.data.tasks import TaskItems
-from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, filter_list, table_of
+from lm_eval_uspace.harness.metrics import (
+    RANKING_METRICS,
+    Aggregations,
+    ScoreFilter,
+    filter_list,
+    shown_scores,
+    table_of,
+)
 from lm_eval_uspace.harness.request import (
     REQUEST_TYPE,
     HarnessRequest,
@@ -30,7 +38,7 @@ from lm_eval_uspace.harness.request import (
     refuse_foreign_model,
 )
 from lm_eval_uspace.model.options import OUR_ARGS
-from lm_eval_uspace.scores.registry import SCORES, absence_sentences
+from lm_eval_uspace.scores.registry import absence_sentences, user_formulas
 from lm_eval_uspace.sources.chat.client import SERVER_ARGS
 from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError
@@ -59,7 +67,8 @@ class UspaceTask(ConfigurableTask):
         super().__init__(config={"filter_list": filter_list(is_benchmark=is_benchmark), **settings})
         self.aggregations = Aggregations(config["task"])
         self.system: str | None = None
-        self._all_filters: list[FilterEnsemble] = self._filters
+        self._answers_filter = self._filters[0]
+        self._has_other_processes = False
 
     def download(self, dataset_kwargs: Any = None, **_unused: Any) -> None:
         """Load the task's items.
@@ -89,6 +98,7 @@ class UspaceTask(ConfigurableTask):
         self._refuse_fewshot_and_repeats()
         if samples:
             self._sort_samples(samples)
+        self._has_other_processes = options.get("world_size", 1) > 1
         self.system = options.get("system_instruction") or None
         # Our model applies the chat template and the system instruction, so lm-eval must not.
         # Cached requests would bring back another command's data, and building takes no time.
@@ -130,11 +140,14 @@ class UspaceTask(ConfigurableTask):
             for request in self.instances:
                 request.filtered_resps["answers"] = str(request.resps[0])
         else:
-            self._drop_absent_scores()
+            self._choose_filters()
             super().apply_filters()
 
-    def _drop_absent_scores(self) -> None:
-        """Remove the filter, and so the table's row, of each score that no answer has. Log why."""
+    def _choose_filters(self) -> None:
+        """Keep a filter, and so rows of the table, for each score that some answer has.
+
+        The reason for each absent score is logged.
+        """
         if not self.instances:  # This process has no item.
             return
         ((cell, facts),) = table_of([request.resps[0] for request in self.instances]).recorded()
@@ -143,10 +156,13 @@ class UspaceTask(ConfigurableTask):
         absent_from_all = {name: why for name, why in reasons.items() if name not in present_scores}
         for sentence in absence_sentences(absent_from_all):
             logger.info("%s: %s", self.config.task, sentence)
-        dropped = set(SCORES) - present_scores
-        self._filters = [
-            task_filter for task_filter in self._all_filters if task_filter.name not in dropped
-        ]
+        names = shown_scores(cell)
+        if self._has_other_processes:
+            # lm-eval needs the same filters in each, though a formula may fail in only one.
+            names = list(dict.fromkeys([*names, *user_formulas()]))
+        self._filters = [self._answers_filter]
+        for name in names:
+            self._filters.append(FilterEnsemble(name, [partial(ScoreFilter, name)]))
 
     def process_results(self, doc: Json, results: list[Json]) -> Json:
         """Return one answer's values by metric, as a filter produced them.

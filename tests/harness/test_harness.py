@@ -149,7 +149,7 @@ def test_lm_evals_caches_never_hand_back_another_runs_answers(run, tmp_path, mon
     flags = ["--use_cache", tmp_path / "db", "--cache_requests", "true", "--log_samples"]
     for budget in (3, 5):
         results = run(*flags, "--gen_kwargs", f"max_gen_toks={budget},temperature=0")
-        lengths = {s["auroc"][2] for s in results["samples"] if s["filter"] == "length"}
+        lengths = {sample["length"] for sample in results["samples"]}
         assert lengths == {budget}
 
 

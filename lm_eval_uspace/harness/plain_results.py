@@ -1,0 +1,57 @@
+"""Rewrite our tasks' part of lm-eval's results as plain values, which any tracker can log.
+
+An AUROC is no mean over answers, so our filters hand lm-eval a tuple for each answer, and ask for
+standard errors as if they were metrics (`metrics.py`). lm-eval would log all that as it is, once
+for each filter. Our model calls `make_plain` at the end of an evaluation, before anything is saved
+or sent to a tracker such as Weights & Biases.
+"""
+
+from collections.abc import Iterable
+
+from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.harness.metrics import ANSWERS_FILTER, RANKING_METRICS, SHARES
+from lm_eval_uspace.store.trace import MISSING, STATUSES
+from lm_eval_uspace.utils.files import Json
+from lm_eval_uspace.utils.grouping import group_by
+
+
+def make_plain(results: Json, task_names: Iterable[str]) -> None:
+    """Change these tasks' results and logged samples in place."""
+    for task_name in task_names:
+        metrics = results["results"].get(task_name, {})
+        # lm-eval gives every metric a standard error, even one that is a standard error itself.
+        for key in [key for key in metrics if "_stderr_stderr," in key]:
+            del metrics[key]
+
+        samples = results.get("samples", {}).get(task_name)
+        if not samples or "bypass" in samples[0]:  # `--predict_only` logs only the texts.
+            continue
+        by_item = group_by(samples, lambda sample: sample["doc_id"])
+        plain_samples = [_merge_filters(item_samples) for item_samples in by_item.values()]
+        # Trackers make a column of each metric that the config lists, and look in every sample.
+        names: dict[str, None] = {}
+        for sample in plain_samples:
+            names.update(dict.fromkeys(sample["metrics"]))
+        results["samples"][task_name] = [
+            sample | {name: sample.get(name) for name in names} | {"metrics": list(names)}
+            for sample in plain_samples
+        ]
+        results["configs"][task_name]["metric_list"] = [{"metric": name} for name in names]
+
+
+def _merge_filters(samples: list[Json]) -> Json:
+    """Merge one answer's samples, of which each filter has one, into a sample with named values."""
+    by_filter = {sample["filter"]: sample for sample in samples}
+    of_answer = by_filter.pop(ANSWERS_FILTER)
+    statuses = [status for status in (*STATUSES, MISSING) if of_answer.get(status)]
+    values = {"status": statuses[0] if statuses else UNGRADED}
+    values |= {name: of_answer[name] for name in SHARES if name in of_answer}
+    for score_name, sample in by_filter.items():
+        _wrong, value, _length, _question = sample[RANKING_METRICS[0]]
+        values[score_name] = value
+
+    # The response is a subclass of `str` that leads to the whole run, and trackers would copy that.
+    text = str(of_answer["resps"][0][0])
+    lm_evals_fields = {k: v for k, v in of_answer.items() if k not in of_answer["metrics"]}
+    texts = {"resps": [[text]], "filtered_resps": [text]}
+    return lm_evals_fields | texts | {"metrics": list(values)} | values
