@@ -93,6 +93,45 @@ def test_the_documented_service_with_its_own_client_runs(service, capsys):
         assert printed in capsys.readouterr().out
 
 
+def test_the_documented_streaming_service_runs(service, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", service[2], re.S)
+    code = next(block for block in blocks if "join_chunks" in block)
+    exec(code.replace("What is the capital of Peru?", "No. 1?"), {})
+    assert capsys.readouterr().out == "It is Paris\n"
+    exec(code.replace("What is the capital of Peru?", "No. 3?"), {})
+    printed = capsys.readouterr().out
+    assert printed.startswith("It is Rome\n[A person will check this")
+    assert "over the threshold" in printed
+    assert service[1].bodies[-1]["stream"]
+
+
+def test_a_gate_sees_the_response_format_of_ask(service):
+    gate = load_gate(service[0] / "gate.json")
+    model = load_model(base_url=service[1].url, model="m")
+    prompt = gate.prompt("No. 1?")
+    assert not gate.defers(model.ask(prompt))
+    reply = model.ask(prompt, response_format={"type": "json_object"})
+    assert "response_format" in gate.reason(reply)
+
+
+def test_a_gate_reads_the_replies_of_other_endpoints(service):
+    gate = load_gate(service[0] / "gate.json")
+    for number in (1, 3):
+        reply = reply_to(number)
+        (choice,) = reply["choices"]
+        text = choice["message"]["content"]
+        part = {"type": "output_text", "text": text, "logprobs": choice["logprobs"]["content"]}
+        of_responses = {
+            "model": "m",
+            "status": "completed",
+            "output": [{"type": "message", "content": [part]}],
+            "usage": {"input_tokens": 9, "output_tokens": 3},
+        }
+        of_completions = reply | {"choices": [choice | {"message": None, "text": text}]}
+        assert gate.probability(of_responses) == gate.probability(reply)
+        assert gate.probability(of_completions) == gate.probability(reply)
+
+
 def test_a_completion_gets_the_scores_and_decision_of_its_trace(service):
     gate = load_gate(service[0] / "gate.json")
     for trace in list(load_runs(service[0] / "uspace_runs")[0].traces())[:20]:
