@@ -224,8 +224,10 @@ class Gate:
         if request is None:
             self._log.warning(_NO_REQUEST)
         reader, stop_strings = self.promise.reading()
+        # A gate that reads log-probabilities was made from this model's real ones.
+        trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
-        for trace in live_traces(completion, reader, stop_strings):
+        for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
             decision = self.decide(trace, request)
             if request is None and not math.isnan(decision.probability):
                 reason = self.promise.why_not_without_request(trace.answer)

@@ -41,6 +41,9 @@ def _mean(values: NDArray[np.floating]) -> float:
 @single_pass("Length", PAPER_BASELINE, needs=(), in_table=True)
 def length(trace: Trace) -> float:
     """How long the answer is, its thinking included."""
+    # A batch's error can say that the budget ran out, and not how large that was.
+    if trace.finish == "length" and not len(trace.token_ids):
+        return math.nan
     return float(len(trace.token_ids))
 
 

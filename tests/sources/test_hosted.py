@@ -2,6 +2,7 @@
 
 import json
 import re
+from math import nan
 
 import pytest
 from driving import command, traces_by_id
@@ -150,7 +151,10 @@ def test_a_gate_is_made_from_certain_answers_and_keeps_them(max_top, tmp_path):
         assert gate.defers(model.ask(gate.prompt("Where is no. 999?")))
     assert results["results"]["uspace_custom"]["auroc,mean_nll"] == 1
     assert gate.reason(certain("Paris")) is None
-    assert gate.defers(certain("Paris", top=0))
+    request = stub.bodies[-1]
+    assert gate.reason(certain("Paris"), request=request) is None
+    assert gate.defers(certain("Paris", top=0), request=request)
+    assert gate.reason(certain("Paris", top=0), request=request | {"top_logprobs": 0}) is None
 
 
 def test_a_budget_that_ends_inside_the_thinking_is_a_truncation_in_ask():
@@ -179,6 +183,7 @@ def test_such_a_truncation_in_a_run_is_stored_and_takes_no_score_from_the_others
     assert "There is no MSP" not in report.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_input", [True, False])
 def test_such_a_truncation_in_a_batch_belongs_to_its_run(has_input, tmp_path):
     responses = [
@@ -197,7 +202,8 @@ def test_such_a_truncation_in_a_batch_belongs_to_its_run(has_input, tmp_path):
     traces = traces_by_id(tmp_path / "runs")
     assert len(load_runs(tmp_path / "runs")) == 1
     assert traces["q1"].fault == "truncated"
-    assert score(traces["q1"])["length"] == (50 if has_input else 0)
+    (row,) = Report(tmp_path / "report", tmp_path / "runs").rows("items", id="q1")
+    assert float(row["length"] or "nan") == pytest.approx(50 if has_input else nan, nan_ok=True)
 
 
 def test_follow_ups_get_a_budget_and_a_switch_that_the_server_takes():

@@ -46,7 +46,11 @@ def live_trace(
 
 
 def live_traces(
-    response: Any, reader: CompletionReader = _DEFAULT_READER, stops: Sequence[str] = ()
+    response: Any,
+    reader: CompletionReader = _DEFAULT_READER,
+    stops: Sequence[str] = (),
+    *,
+    trusts_zeros: bool = False,
 ) -> list[Trace]:
     """Build a trace for each choice of a response. One that broke off gets the status `missing`.
 
@@ -54,6 +58,8 @@ def live_traces(
         response: What the server sent, as a dict or as the `openai` library's object.
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
+        trusts_zeros: Whether the server is known to give real log-probabilities, and was asked
+            for no top lists. A short answer with only zeros is then a certain one.
     """
     if not is_completion(response):
         raise UspaceError(
@@ -72,6 +78,8 @@ def live_traces(
         if isinstance(outcome, Completion):
             # The messages are unknown, but the token counts alone can show a dropped context.
             completion = outcome.checked_against(messages=[])
+            if trusts_zeros:
+                completion = completion.with_zeros_trusted()
         else:
             completion = Completion(content="", finish="stop", length=0, problem=str(outcome))
         traces.append(reader.trace(completion, task="", seed=0, item=_UNKNOWN_ITEM, stops=stops))
