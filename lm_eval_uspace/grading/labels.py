@@ -103,7 +103,7 @@ def store_labels(
     unchanged_keys = set() if force else label_file.unchanged_keys()
 
     counts = LabelCounts()
-    labelled_runs = set()
+    labelled_runs: set[Run] = set()
     for key, row in row_by_key.items():
         copies = [(cell, cell.read(item_id)) for cell, item_id in row.locations]
         answers = [(cell, trace) for cell, trace in copies if not trace.fault]

@@ -101,7 +101,8 @@ def label_key(cell: Cell, trace: Trace) -> str:
     """Return the hash that answers share if they have the same text, and were asked alike."""
     item = trace.item
     instructions = instructions_of(cell, item)
-    parts = [_without_system_message(item).identity, instructions, trace.answer.strip()]
+    question = _without_system_message(item).identity
+    parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
         # A built-in task writes all instructions into its prompts. Few-shot prompts differ with
         # the seed, so there the hash of the task without its examples stands for them.

@@ -70,9 +70,11 @@ class LabelStore:
     def history(self, cell: Cell, trace: Trace) -> list[Label]:
         """Return all labels of an answer, in an order in which each overrules those before it.
 
-        That is the order of their dates, with two exceptions. Ratings from a log come first, and
-        where several requests got the same answer, each one's own rating overrules the others'.
-        And labels that were given under another wording come before those under this one.
+        That is the order of their dates, except that some kinds of label are weaker than others:
+
+        - A rating from a log is weaker than a label from `uspace grade`.
+        - A label that was given under another wording is weaker than one under this wording.
+        - Where several requests got the same answer, another's rating is weaker than its own.
         """
         if not self._labels:
             return []

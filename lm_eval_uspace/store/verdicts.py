@@ -87,7 +87,7 @@ class VerdictStore:
         if not history or history[-1].correct is None:
             return None
         label = history[-1]
-        labelled_cells = set()
+        labelled_cells: set[tuple[str, int]] = set()  # Their runs and seeds.
         for entry in history:
             labelled_cells.update((place.run, place.seed) for place in entry.given_for)
         record: Json = {
