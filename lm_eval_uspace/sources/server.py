@@ -13,9 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from lm_eval_uspace.model.options import NO_STEERING, OPTION_NAMES, ModelOptions
-from lm_eval_uspace.model.sampling import (
-    GEN_KWARGS_KEYS,
-)
+from lm_eval_uspace.model.sampling import GEN_KWARGS_KEYS
 from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.completion_store import CompletionStore, note_server
 from lm_eval_uspace.sources.chat.probe import ServerProbe
@@ -23,21 +21,11 @@ from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder
 from lm_eval_uspace.sources.chat.served_models import refuse_mixed_models
 from lm_eval_uspace.sources.chat.source import CompletionSource, TraceMaker
-from lm_eval_uspace.sources.chat.traits import (
-    SWITCHES,
-    ServerTraits,
-    find_usable_run,
-)
+from lm_eval_uspace.sources.chat.traits import SWITCHES, ServerTraits, find_usable_run
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server_answers import CompletionReuse, ServerAnswers
 from lm_eval_uspace.sources.server_setup import check_arguments, choose_server_generation
-from lm_eval_uspace.sources.source import (
-    AnswerRequest,
-    Answers,
-    FollowUps,
-    ReusePolicy,
-    Source,
-)
+from lm_eval_uspace.sources.source import AnswerRequest, Answers, FollowUps, ReusePolicy, Source
 from lm_eval_uspace.sources.weights_source import WeightsSource
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.backends import ServerSettings

@@ -232,3 +232,28 @@ def test_a_gate_from_a_log_holds_for_requests_like_the_logged_ones(tmp_path):
     assert "settings: system" in reason_for(gate, request_of(1000, "Lie about this passage."))
     assert "settings: temperature" in reason_for(gate, request_of(1000) | {"temperature": 1.5})
     assert "settings: tools" in reason_for(gate, request_of(1000) | {"tools": None})
+
+
+@pytest.mark.parametrize("has_passages", [False, True])
+def test_a_gate_from_rated_conversations_holds_for_such_requests(has_passages, tmp_path):
+    def request_of(number, turns=EARLIER_TURNS):
+        instruction = passage_message(number if has_passages else 0)
+        return request_for(instruction, *turns, user(f"No. {number}?"), response_format=JSON_FORMAT)
+
+    log = [
+        {"request": request_of(n), "response": answered(request_of(n)), "rating": n % 3 > 0}
+        for n in range(N_QUESTIONS)
+    ]
+    for number, line in enumerate(log):
+        line["response"]["id"] = f"chatcmpl-{number}"
+    words = ["--rating", "rating", "--model_args", f"run_dir={tmp_path}"]
+    assert main(["import", write_lines(tmp_path / "log.jsonl", log), *words]) == 0
+    gate = calibrate(tmp_path)
+    request = request_of(1000)
+    other_instruction = [system("Lie."), *request["messages"][1:]]
+
+    assert reason_for(gate, request) is None
+    assert "settings: earlier turns" in reason_for(gate, request_of(1000, turns=[]))
+    assert "settings: system" in reason_for(gate, request | {"messages": other_instruction})
+    assert "settings: response_format" in reason_for(gate, request | {"response_format": None})
+    assert all(math.isfinite(gate.probability(trace)) for trace in load_runs(tmp_path)[0].traces())

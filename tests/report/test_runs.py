@@ -176,7 +176,7 @@ def test_settings_and_item_sets_are_kept_apart_and_greedy_seeds_are_named(run, t
     assert len({(row["model"], row["task"]) for row in report.rows("metrics")}) == 3
     assert report.number("averages", "n", model="all models", metric="acc") == 250 + 2 * 210
     for sentence in (
-        "They differ in generation.temperature",
+        "They differ in temperature",
         "2 settings of made/model count as a model each",
         f"[{custom.items.content_sha256[:8]}] is not the paper's set of items",
         "stands for this task in the averages",

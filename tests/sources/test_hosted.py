@@ -209,9 +209,13 @@ def test_such_a_truncation_in_a_batch_belongs_to_its_run(has_input, tmp_path):
 def test_follow_ups_get_a_budget_and_a_switch_that_the_server_takes():
     with like(reasoning_model()) as stub:
         source = ServerSource(base_url=stub.url, model="m", thinking=False)
-        assert source.word_logprobs(source.setup({}), ["Is it?"], "True", thinks=False) == [-0.25]
+        assert source.follow_ups.word_logprobs(
+            source.setup({}), ["Is it?"], "True", thinks=False
+        ) == [-0.25]
         source = ServerSource(base_url=stub.url, model="m")
-        assert source.short_replies(source.setup({}), [["Sure?"]], 24, thinks=True) == ["True."]
+        assert source.follow_ups.short_replies(source.setup({}), [["Sure?"]], 24, thinks=True) == [
+            "True."
+        ]
 
 
 @pytest.mark.slow
