@@ -35,6 +35,7 @@ from lm_eval_uspace.sources.files.source import ImportSource, open_files
 from lm_eval_uspace.sources.folders import open_run
 from lm_eval_uspace.sources.source import requests_for
 from lm_eval_uspace.sources.weights_source import WeightsSource
+from lm_eval_uspace.store.request_settings import RequestSettings
 from lm_eval_uspace.store.run import find_run
 from lm_eval_uspace.store.settings import RunSettings, Setup
 from lm_eval_uspace.store.shard import Shard
@@ -115,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
             setups[source] = source.setup(parse_args(args.gen_kwargs), args.system_instruction)
             for items in saved.item_batches(saved.answers):
                 source.check(setups[source], requests_for(replace(saved.task, items=items)))
-        settings = _run_settings(setups, run_dir)
+        settings = _run_settings(setups, run_dir, args.system_instruction)
 
         folders = []
         for source, setup in setups.items():
@@ -147,18 +148,25 @@ def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
     check_grading(grading, known_names)
 
 
+def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> RunSettings:
+    """Return the settings of a new run of a source's answers. `system` is --system_instruction."""
+    settings = source.settings(setup)
+    request = source.saved.request
+    # With weights, the settings have the instruction already, as part of the replay's prompt.
+    if system and request is None and settings.weights is None:
+        request = RequestSettings(system=system)
+    return settings.with_changes(request=request)
+
+
 def _run_settings(
-    setups: dict[ImportSource, Setup], run_dir: Path
+    setups: dict[ImportSource, Setup], run_dir: Path, system: str | None
 ) -> dict[ImportSource, RunSettings]:
     """Return the settings of the run that each source's answers go into.
 
     Raises:
         UspaceError: If that run exists, and has another answer to one of the items.
     """
-    settings = {
-        source: source.settings(setup).with_changes(request=source.saved.request)
-        for source, setup in setups.items()
-    }
+    settings = {source: _new_settings(source, setup, system) for source, setup in setups.items()}
     for sources in group_by(settings, lambda source: settings[source].fingerprint).values():
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]

@@ -15,6 +15,7 @@ from made_runs import Report
 from reference_data import reference_file
 from sources.test_server import served
 from stub_server import completion
+from transformers import AutoTokenizer
 
 from lm_eval_uspace import load_runs, score
 from lm_eval_uspace.cli import main
@@ -197,6 +198,23 @@ def test_completions_are_replayed_and_marked_as_tokenised_again(
         assert trace.retokenised is True
         plain.assert_trace_matches(trace, model, run.block, run.basis)
     assert "4 answers came as text" in Report(tmp_path / "out", run.path).text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_templated", [True, False])
+def test_a_raw_prompt_is_replayed_only_as_it_was_sent(is_templated, original, tmp_path, capsys):
+    model, run = original
+    trace = next(run.traces())
+    prompt = trace.item.prompt
+    if is_templated:
+        prompt = AutoTokenizer.from_pretrained(model).decode(trace.prompt_ids)
+    reply = {"model": "m", "choices": [{"text": "so</think>Rome", "finish_reason": "stop"}]}
+    record = {"id": trace.item_id, "request": {"prompt": prompt}, "response": reply}
+    path = write_lines(tmp_path / "out.jsonl", [record])
+    args = f"pretrained={model},lens=off"
+    status = imported(path, tmp_path / "runs", "--tasks", "uspace_demo", args=args)
+    assert status == (0 if is_templated else 1)
+    assert ("answers another prompt" in capsys.readouterr().err) != is_templated
 
 
 @pytest.mark.parametrize("weights", [True, False])

@@ -62,6 +62,32 @@ def test_two_batches_are_two_runs(setting, first, second, overlap, way, task, tm
     assert snapshot(tmp_path / "runs") == before
 
 
+def test_the_flag_names_the_instruction_of_bare_replies(tmp_path):
+    records = [{"id": item.id, "response": completion()} for item in ITEMS]
+    path = write_lines(tmp_path / "a.jsonl", records)
+    for system in ("Be brief.", "Be sure."):
+        assert run_import(tmp_path / "runs", path, *TASK, "--system_instruction", system) == 0
+    assert sizes_by(tmp_path / "runs", "system") == {"Be brief.": 12, "Be sure.": 12}
+
+
+def test_a_passage_that_the_task_has_is_cut_from_the_instruction(tmp_path):
+    rows = [
+        {"id": key, "question": "Who wrote it?", "context": f"secret {key}", "answer": "Ada"}
+        for key in ("a", "b")
+    ]
+    questions = write_lines(tmp_path / "q.jsonl", rows)
+    records = []
+    for instruction in ("Trust", "Doubt"):
+        for row in rows:
+            system = {"role": "system", "content": f"{instruction} {row['context']}"}
+            request = {"messages": [system, {"role": "user", "content": row["question"]}]}
+            records.append({"id": row["id"], "request": request, "response": completion()})
+    path = write_lines(tmp_path / "a.jsonl", records)
+    assert run_import(tmp_path / "runs", path, questions=questions) == 0
+    assert sizes_by(tmp_path / "runs", "system") == {"Trust {context}": 2, "Doubt {context}": 2}
+    assert "secret" not in manifests(tmp_path / "runs")
+
+
 def test_what_changes_no_answer_makes_no_new_run(tmp_path):
     records = batch(ITEMS[:6], temperature=1, user="a") + batch(ITEMS[6:], temperature=1.0, seed=3)
     for record in records:

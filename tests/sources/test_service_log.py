@@ -44,8 +44,11 @@ def test_the_documented_commands_make_a_gate_for_conversations(tmp_path, monkeyp
 
     gate = load_gate("gate.json")
     sure, unsure = log_line("new", -0.1), log_line("new", -1.8)
-    assert not gate.defers(sure["response"])
-    assert gate.defers(unsure["response"])
+    assert not gate.defers(sure["response"], request=sure["request"])
+    assert gate.defers(unsure["response"], request=unsure["request"])
+    assert "temperature" in gate.reason(
+        sure["response"], request=sure["request"] | {"temperature": 1}
+    )
 
 
 @pytest.mark.slow
