@@ -163,7 +163,7 @@ def test_a_table_imports_in_every_format(name, tmp_path):
 
 def test_a_tables_optional_columns_apply(tmp_path):
     rows = [
-        ROWS[0] | {"seed": 1, "model": "org/demo", "finish_reason": "length"},
+        ROWS[0] | {"seed": 1, "model": "org/demo", "Finish Reason": "length"},
         ROWS[0] | {"seed": 2.0, "model": "org/demo", "logprobs": [-0.1, None, -0.3, -0.4]},
         ROWS[0] | {"seed": 3, "model": "org/demo", "length": 90},
     ]

@@ -30,7 +30,12 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
-_COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_for={})
+_OTHER_SPELLINGS = {
+    **dict.fromkeys(("finish reason", "finish-reason", "finishreason"), "finish_reason"),
+    **dict.fromkeys(("log probs", "log-probs", "log_probs"), "logprobs"),
+}
+"""Our name for a column by another spelling of it, under which it would be ignored unnoticed."""
+_COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_for=_OTHER_SPELLINGS)
 # What stands between and around the numbers of a list that Python, NumPy, JSON or R has written
 # into a cell, as in "[np.float64(-0.1), -0.2]" and "c(-0.1, -0.2)".
 _LIST_PUNCTUATION = re.compile(r"""(?:np\.float\d+\(|^c\(|[\s,;|()\[\]"'])+""")
