@@ -69,11 +69,13 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     values = run_values(origin.settings, origin.requests) if origin.settings else {}
     if origin.has_history or (item and item.has_earlier_turns):
         values[HISTORY] = [True]
-    if item and _system_text(item.history) is not None:
+    item_system = _system_text(item.history) if item else None
+    if item and item_system is not None:
         run_system, *other_systems = values.get(SYSTEM, [None])
-        own_system = _system_text(item.history)
-        if other_systems or _fits_frame(own_system, run_system):
-            run_system = None  # The run has no instruction to put before the item's own.
+        # Several values, or a frame's name, only describe the items' own messages. They are no
+        # instruction that was sent before those.
+        if other_systems or _fits_frame(item_system, run_system):
+            run_system = None
         values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
     return values
 
@@ -114,9 +116,10 @@ def varying_fields(run: Run) -> list[str]:
 def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, list]:
     """Return `values`, with a labelled frame's name in place of a system message that fits it."""
     framed = dict(values)
+    if SYSTEM not in framed:
+        return framed
     for name in labelled.get(SYSTEM, ()):
-        if SYSTEM in framed:
-            framed[SYSTEM] = [name if _fits_frame(text, name) else text for text in framed[SYSTEM]]
+        framed[SYSTEM] = [name if _fits_frame(text, name) else text for text in framed[SYSTEM]]
     return framed
 
 
@@ -159,7 +162,8 @@ def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict
         # Whole requests were saved, so what they do not show was left to the server.
         return _with_omitted_sampling(values)
     # What the server refuses or ignores has the same value whatever a request says.
-    for name in (settings.generation and settings.generation.servers_own) or ():
+    left_to_server = settings.generation.servers_own if settings.generation else None
+    for name in left_to_server or ():
         if name in RequestSettings.model_fields:
             values.pop(RequestSettings.key(name), None)
     return values
@@ -187,6 +191,7 @@ def _imported_system(settings: RunSettings) -> dict[str, list]:
 
 
 def _fits_frame(message: str | None, frame_name: str | None) -> bool:
+    """Return whether `frame_name` is the name of a frame, and the message has that frame."""
     return bool(message and frame_name and Frame.from_name(frame_name, message))
 
 
