@@ -99,10 +99,12 @@ def test_combined_is_scikit_learns_pipeline_on_ranks_within_and_across_tasks(tmp
         fit = make_pipeline(StandardScaler(), LogisticRegression()).fit(normal[seen], y[seen])
         found = np.array([float(row[name]) for row in rows])[tested]
         assert found == pytest.approx(fit.predict_proba(normal[tested])[:, 1], abs=1e-6)
-    assert "needs labels" in report.text and "take the fit as given" in report.text
+    assert "needs labels" in report.text
+    assert "take the fit as given" in report.text
     assert {row["first"] for row in report.rows("comparisons")} == {"good", "noise"}
     again = Report(tmp_path / "again", tmp_path / "out" / "items.csv")
-    assert again.rows("items") == rows and "needs labels" in again.text
+    assert again.rows("items") == rows
+    assert "needs labels" in again.text
 
     chance = np.array([float(row["combined"]) for row in rows])[~is_a]
     bins = report.rows("calibration", task="b")
@@ -129,10 +131,8 @@ def test_a_score_that_many_answers_lack_is_left_out_of_the_fit_and_named(tmp_pat
     report = Report(tmp_path / "out", path := write_table(tmp_path / "t.csv", columns))
     assert report.number("metrics", "n", score="combined", metric="auroc") == 540
     assert calibrated(path, tmp_path / "g.json").fields["scores"] == ["good", "noise"]
-    assert (
-        "lack a finite value: rare" in report.text
-        and "lack a finite value: rare" in capsys.readouterr().out
-    )
+    assert "lack a finite value: rare" in report.text
+    assert "lack a finite value: rare" in capsys.readouterr().out
 
 
 def test_a_run_gets_a_probe_on_its_states(tmp_path):
@@ -173,7 +173,8 @@ def test_on_real_answers_it_keeps_half_and_holds_its_risk():
     table = reference_file("qwen3_mmlu_pro/Qwen3-8B-think.csv.gz")
     said = run_process(sys.executable, script, table, "--column", "length=token_length").stdout
     _, _, kept, _, misses, _ = said.splitlines()[-1].split("|")
-    assert float(kept.split()[0]) >= 50 and int(misses) <= 10
+    assert float(kept.split()[0]) >= 50
+    assert int(misses) <= 10
 
 
 @pytest.fixture
@@ -194,7 +195,8 @@ FLAGS = ("--column", "length=tokens", "--confidence", "sure")
 def test_a_gate_takes_values_as_the_table_had_them(table, tmp_path, capsys):
     gate = calibrated(table, tmp_path / "gate.json", *FLAGS)
     said = " ".join(capsys.readouterr().out.split())
-    assert "at most 15% of the answers" in said and "1,500 labelled items" in said
+    assert "at most 15% of the answers" in said
+    assert "1,500 labelled items" in said
     with table.open() as file:
         rows = [{**row, "length": row["tokens"]} for row in csv.DictReader(file)]
     tested = [r for r in rows if logistic.shares_of([("t", r["id"])], 3, "gate")[0]]
@@ -204,9 +206,11 @@ def test_a_gate_takes_values_as_the_table_had_them(table, tmp_path, capsys):
         len(kept),
         sum(r["correct"] == "0" for r in kept),
     )
-    assert len(kept) > 300 and evidence["wrong_among_kept"] < 0.15 * len(kept)
+    assert len(kept) > 300
+    assert evidence["wrong_among_kept"] < 0.15 * len(kept)
     sure = {"sure": 3.0, "noise": 0, "length": 100}
-    assert gate.probability(sure) < 0.05 and gate.defers(sure) is False
+    assert gate.probability(sure) < 0.05
+    assert gate.defers(sure) is False
     for change in (
         {"sure": math.inf},
         {"noise": None},
@@ -214,7 +218,8 @@ def test_a_gate_takes_values_as_the_table_had_them(table, tmp_path, capsys):
         {"sure": math.nan},
         {"status": "truncated"},
     ):
-        assert gate.defers(sure | change) is True and math.isnan(gate.probability(sure | change))
+        assert gate.defers(sure | change) is True
+        assert math.isnan(gate.probability(sure | change))
     assert gate.defers({"sure": 3.0, "length": 100})
     with pytest.raises(UspaceError, match="one dict"):
         gate.defers([sure])
@@ -234,7 +239,8 @@ def test_a_confident_reply_without_an_answer_counts_against_the_risk(tmp_path):
     sure = {"doubt": -1, "length": 9}
     assert calibrated(table, tmp_path / "strict.json", risk=0.1).defers(sure)
     lax = calibrated(table, tmp_path / "lax.json", risk=0.4)
-    assert not lax.defers(sure) and lax.defers(sure | {"status": "no_answer"})
+    assert not lax.defers(sure)
+    assert lax.defers(sure | {"status": "no_answer"})
 
 
 @pytest.mark.parametrize(
@@ -247,7 +253,8 @@ def test_a_gate_that_keeps_nothing_says_what_is_needed(n, risk, need, tmp_path, 
         del columns["good"]
     gate = calibrated(write_table(tmp_path / "t.csv", columns), tmp_path / "g.json", risk=risk)
     said = " ".join(capsys.readouterr().out.split())
-    assert "keeps nothing" in said and need in said
+    assert "keeps nothing" in said
+    assert need in said
     assert gate.defers({"good": -9, "noise": 0, "length": 1})
 
 
@@ -288,7 +295,8 @@ def test_a_monotone_scale_changes_nothing(tmp_path):
     for name in ("heavy_tailed_score", "heavy_tailed_score.logged"):
         gate = calibrated(TESTS / "fixtures/field" / f"{name}.csv", tmp_path / "g.json", risk=0.1)
         kept.append(gate.fields["evidence"]["kept"] / gate.fields["evidence"]["tested_on"])
-    assert kept[0] == pytest.approx(kept[1], abs=0.005) and kept[0] > 0.637
+    assert kept[0] == pytest.approx(kept[1], abs=0.005)
+    assert kept[0] > 0.637
 
 
 def test_own_scores_are_named_or_chosen_and_can_be_removed(tmp_path, capsys):
@@ -300,7 +308,8 @@ def test_own_scores_are_named_or_chosen_and_can_be_removed(tmp_path, capsys):
     plain = calibrated(runs, tmp_path / "g.json", risk=0.1)
     assert "come with it: mine. --scores" in " ".join(capsys.readouterr().out.split())
     gate = calibrated(runs, tmp_path / "g.json", "--scores", "Mine,ulens", risk=0.1)
-    assert gate.fields["scores"] == ["mine", "ulens"] and "def " not in json.dumps(gate.fields)
+    assert gate.fields["scores"] == ["mine", "ulens"]
+    assert "def " not in json.dumps(gate.fields)
     assert gate.fields["evidence"]["kept"] > plain.fields["evidence"]["kept"]
     assert "come with it: mine" in Report(tmp_path / "out", runs).text
     chosen = Report(tmp_path / "out", runs, "--scores", "mine")
@@ -312,7 +321,8 @@ def test_own_scores_are_named_or_chosen_and_can_be_removed(tmp_path, capsys):
         (["calibrate", again.out / "items.csv", "--risk", "0.1", "--scores", "probe"], "itself"),
         (["score", runs, "--remove", "ulens"], "can go: mine"),
     ):
-        assert main([*map(str, words)]) == 1 and cause in capsys.readouterr().err
+        assert main([*map(str, words)]) == 1
+        assert cause in capsys.readouterr().err
     assert main(["score", str(runs), "--remove", "mine"]) == 0
     assert "mine" not in Report(tmp_path / "out", runs).rows("items")[0]
 
@@ -321,7 +331,8 @@ def test_a_dataframe_gets_a_decision_for_each_row(table, tmp_path):
     gate = calibrated(table, tmp_path / "gate.json", *FLAGS)
     frame = pd.read_csv(table).rename(columns={"tokens": "length"})[:50]
     one_by_one = [gate.defers(row) for _, row in frame.iterrows()]
-    assert gate.defers(frame).tolist() == one_by_one and len(set(one_by_one)) == 2
+    assert gate.defers(frame).tolist() == one_by_one
+    assert len(set(one_by_one)) == 2
     assert [reason is None for reason in gate.reason(frame)] == (~gate.defers(frame)).tolist()
     for bad, cause in (
         (frame.drop(columns="sure"), "no column sure"),

@@ -53,9 +53,8 @@ def test_differences_are_on_the_items_that_both_have(tmp_path, capsys):
     a, b = ({k: v[rows] for k, v in columns.items()} for rows in (slice(20, 280), slice(280, 540)))
     assert list(a["id"]) == list(b["id"])
     (acc,) = report.rows("models", metric="acc")
-    assert (
-        list(acc) == ["task", "score", "metric", "value", "low", "high", "n"] and acc["n"] == "260"
-    )
+    assert list(acc) == ["task", "score", "metric", "value", "low", "high", "n"]
+    assert acc["n"] == "260"
     assert float(acc["value"]) == pytest.approx(a["correct"].mean() - b["correct"].mean())
     both = b["good"] != ""
     first, second = (
@@ -65,7 +64,8 @@ def test_differences_are_on_the_items_that_both_have(tmp_path, capsys):
     assert report.number("models", "n", score="good", metric="auroc") == 210
     assert "Models side by side: t" in (report.out / "tables.tex").read_text()
     said = capsys.readouterr().out
-    assert said.index("b, t:") < said.index("all models") and len(said.splitlines()) < 45
+    assert said.index("b, t:") < said.index("all models")
+    assert len(said.splitlines()) < 45
 
 
 def test_a_run_and_a_table_are_paired_once_the_user_says_their_tasks_are_one(tmp_path):

@@ -85,7 +85,8 @@ def test_files_of_one_name_are_two_tasks_and_a_moved_and_grown_one_is_a_version(
 
     made, *counts = averaged()
     names = {f"uspace_custom ({topic}/test.csv)" for topic in ("biology", "law")}
-    assert {row["task"] for row in made.rows("items")} == names and counts == [600, 600]
+    assert {row["task"] for row in made.rows("items")} == names
+    assert counts == [600, 600]
     row = made.rows("answers", task="uspace_custom (law/test.csv)", correct="0")[0]
     labels = write_table(
         tmp_path / "l.csv", {k: [row[k]] for k in ("task", "id")} | {"correct": [1]}

@@ -62,10 +62,10 @@ def assert_only_a_range(report, path):
         pytest.approx(0.8),
     )
     assert {row["verdict"] for row in report.rows("comparisons")} == {"undefined"}
-    assert (
-        "between 60.0% and 80.0%" in report.text and "80 of 100 answers were scored" in report.text
-    )
-    assert not report.rows("best") and not makes_gate(path)
+    assert "between 60.0% and 80.0%" in report.text
+    assert "80 of 100 answers were scored" in report.text
+    assert not report.rows("best")
+    assert not makes_gate(path)
 
 
 @pytest.mark.parametrize("expired", [range(80, 100), ()], ids=["listed", "in another file"])
@@ -76,7 +76,8 @@ def test_expired_requests_are_missing_until_they_are_imported(expired, tmp_path,
         Report(tmp_path / "again", report.out / "items.csv"), report.out / "items.csv"
     )
     whole = import_batch(tmp_path, metadata, range(80, 100))
-    assert whole.number("metrics", metric="acc") == 0.6 and makes_gate(tmp_path / "runs")
+    assert whole.number("metrics", metric="acc") == 0.6
+    assert makes_gate(tmp_path / "runs")
     assert import_batch(tmp_path, metadata, range(80), expired).rows("items") == whole.rows("items")
 
 
@@ -160,7 +161,8 @@ def test_a_mean_has_only_the_scores_that_all_models_have(tmp_path):
     columns["good"] = columns["good"][:250].tolist() + [""] * 250
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
     scores = {row["score"] for row in report.rows("averages", model="all models")}
-    assert "noise" in scores and "good" not in scores
+    assert "noise" in scores
+    assert "good" not in scores
     assert report.rows("best", model="all models")[0]["first"] == "noise"
     assert report.rows("comparisons", model="all models", first="good")[0]["verdict"] == "undefined"
     assert report.rows("comparisons", model="a", first="good")[0]["verdict"] == "better"
@@ -196,10 +198,12 @@ def test_the_report_sets_each_figure_beside_what_it_must_be_read_against(tmp_pat
     cell = make_cell(make_run(tmp_path / "runs"), 260, grading="careful")
     report = Report(tmp_path / "out", tmp_path / "runs")
     tex = (report.out / "tables.tex").read_text()
-    assert "Random, same bins" in report.text and "Random, same bins" in tex
+    assert "Random, same bins" in report.text
+    assert "Random, same bins" in tex
     assert 0.4 < report.number("metrics", score="ulens", metric="auprc_lc_random") < 0.6
     findings = report.text.partition("## Findings")[2].partition("\n## ")[0]
-    assert findings.count("% of 200 random bases") == 2 and "length-controlled AUROC of" in findings
+    assert findings.count("% of 200 random bases") == 2
+    assert "length-controlled AUROC of" in findings
     assert "Paper (reference only)" not in report.text
     replace(cell, grading="paper").plan([])
     assert "Paper (reference only)" in Report(tmp_path / "out", tmp_path / "runs").text

@@ -95,7 +95,8 @@ def test_with_every_question_five_times_gates_miss_no_more_often_than_their_leve
         kept = 200 * sum(not gate.defers({"length": 1, "score": value}) for value in grid)
         misses += kept and wrong_of_new[order[:kept]].mean() > 0.1
         kept_any += bool(kept)
-    assert misses <= 15 and kept_any > 100
+    assert misses <= 15
+    assert kept_any > 100
 
 
 def test_seeds_without_ids_get_an_interval_that_is_wide_enough(tmp_path):
@@ -115,4 +116,6 @@ def test_seeds_without_ids_get_an_interval_that_is_wide_enough(tmp_path):
 def test_answers_to_one_question_give_no_interval():
     wrong = np.arange(40) % 2
     found = interval(wrong, wrong + np.arange(40) / 20, questions=["Why?"] * 40)
-    assert found.value > 0.5 and np.isnan(found.low) and "too few" in found.reason
+    assert found.value > 0.5
+    assert np.isnan(found.low)
+    assert "too few" in found.reason

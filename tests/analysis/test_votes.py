@@ -104,9 +104,8 @@ def test_the_check_figures_of_real_samples(tmp_path):
         [0.8566, 0.7373, 0.5609, 0.6354, 0.6826, 0.7222, 0.6515], abs=5e-5
     )
     assert "Disagreement (needs further samples)" in report.text
-    assert "combined" not in report.rows("items")[0] and list(
-        report.out.glob("figures/votes-*.pdf")
-    )
+    assert "combined" not in report.rows("items")[0]
+    assert list(report.out.glob("figures/votes-*.pdf"))
 
 
 def maths_run(root, temperature):
@@ -124,13 +123,15 @@ def test_maths_is_equal_as_the_grader_sees_it_also_after_a_round_trip(tmp_path):
     report = maths_run(tmp_path / "sampled", 0.6)
     for one in (report, Report(tmp_path / "again", report.out / "items.csv")):
         half, three, same, none = (row["prediction"] for row in one.rows("items"))
-        assert half == same != three and none == ""
+        assert half == same != three
+        assert none == ""
         assert [float(row["disagreement"]) for row in one.rows("items")] == pytest.approx(
             [2 / 3, 1, 2 / 3, 1]
         )
         assert one.number("votes", method="majority", k="4") == 1
     greedy = maths_run(tmp_path / "greedy", 0)
-    assert not greedy.rows("votes") and "disagreement" not in greedy.rows("items")[0]
+    assert not greedy.rows("votes")
+    assert "disagreement" not in greedy.rows("items")[0]
 
 
 def test_a_stock_tasks_prediction_is_what_its_filter_found():
