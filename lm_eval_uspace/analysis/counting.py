@@ -125,7 +125,10 @@ class Classification(NamedTuple):
 
 
 def classify(
-    rows: pd.DataFrame, scores: Iterable[str], origins: LabelOrigins | None = None
+    rows: pd.DataFrame,
+    scores: Iterable[str],
+    origins: LabelOrigins | None = None,
+    alpha: float = ALPHA,
 ) -> Classification:
     """Put each answer of one cell in its class.
 
@@ -137,6 +140,7 @@ def classify(
         rows: The cell's rows, the missing answers included.
         scores: The scores that are tested for telling labelled from unlabelled answers.
         origins: Where the labels came from, if that is known.
+        alpha: The allowed chance of calling a random sample unfair. See `alpha_per_cell`.
     """
     status = rows[columns.STATUS].to_numpy()
     reasons = rows[columns.WHY_UNGRADED].to_numpy().copy()
@@ -151,7 +155,7 @@ def classify(
     label_bias = ""
     if lacks_many and unlabelled.any() and labelled.any():
         order = _shuffled_rows(rows)
-        bias = _find_label_bias(rows, scores, origins, labelled, unlabelled)
+        bias = _find_label_bias(rows, scores, origins, labelled, unlabelled, alpha)
         if not bias:
             _keep_labelled_sample(classes, order, labelled, unlabelled)
         else:
@@ -166,6 +170,16 @@ def classify(
         columns.WHY_UNGRADED: columns.text_column(reasons, rows.index),
     }
     return Classification(rows.assign(**decided), Shortfall(counts, len(rows), label_bias))
+
+
+def alpha_per_cell(cell_rows: Iterable[pd.DataFrame]) -> float:
+    """Return the `alpha` for `classify`, given the rows of each cell in a table.
+
+    One unfair cell leaves its whole model without a verdict. So the usual 5% are shared among the
+    cells with unlabelled answers, or a large report would nearly always have a false alarm.
+    """
+    n_tested = sum(rows[columns.WHY_UNGRADED].isin(UNLABELLED).any() for rows in cell_rows)
+    return ALPHA / max(int(n_tested), 1)
 
 
 def rows_to_label(rows: pd.DataFrame) -> pd.DataFrame:
@@ -241,6 +255,7 @@ def _find_label_bias(
     origins: LabelOrigins | None,
     labelled: Bools,
     unlabelled: Bools,
+    alpha: float,
 ) -> str:
     """Return why the labelled answers are no fair sample, or an empty text if they are one."""
     if origins and origins.from_other_run[labelled].all():
@@ -252,13 +267,15 @@ def _find_label_bias(
     for score in scores:
         values = rows[columns.score_column(score)].to_numpy()
         signs[f"{score} tells labelled from unlabelled answers"] = values
-    bias = _first_telling_sign(signs, labelled, unlabelled)
+    bias = _first_telling_sign(signs, labelled, unlabelled, alpha)
     if not bias and (rows[columns.WHY_UNGRADED] == BIASED_LABELS).any():
         return "the report that these rows come from found so"
     return bias
 
 
-def _first_telling_sign(signs: Mapping[str, Floats], labelled: Bools, unlabelled: Bools) -> str:
+def _first_telling_sign(
+    signs: Mapping[str, Floats], labelled: Bools, unlabelled: Bools, alpha: float
+) -> str:
     """Return the key of the first column that tells labelled from unlabelled answers, if any does.
 
     A column does so if its AUROC for having a label is outside 0.45 to 0.55, and its interval
@@ -272,7 +289,7 @@ def _first_telling_sign(signs: Mapping[str, Floats], labelled: Bools, unlabelled
             if standard_error > 0:  # A constant column tells nothing, and is no further test.
                 gaps[sign] = gap, standard_error
     for sign, (gap, standard_error) in gaps.items():
-        half_width = ndtri(1 - ALPHA / len(gaps) / 2) * standard_error
+        half_width = ndtri(1 - alpha / len(gaps) / 2) * standard_error
         if abs(gap) > max(_HARMLESS_AUROC_GAP, half_width):
             return sign
     return ""

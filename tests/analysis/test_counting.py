@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError, analyze, load_answers, load_gate
 from lm_eval_uspace.analysis import counting
+from lm_eval_uspace.analysis.read.inputs import read_inputs
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.grading.grader import Grader
@@ -173,6 +174,14 @@ def test_the_test_for_biased_labels_is_mann_and_whitneys():
     expected = mannwhitneyu(values[labelled], values[~labelled], use_continuity=False)
     assert gap == pytest.approx(roc_auc_score(labelled, values) - 0.5)
     assert math.erfc(abs(gap) / standard_error / 2**0.5) == pytest.approx(expected.pvalue)
+
+
+def test_random_blanks_in_many_cells_raise_no_false_alarm():
+    """Tested at 5% each, one of these 60 cells would nearly always be called unfair."""
+    tables = [made_answers(200, seed).assign(seed=seed) for seed in range(60)]
+    frame = pd.concat([unlabelled(table, table.id % 10 == 0) for table in tables])
+    cells = read_inputs([frame]).table.cells
+    assert not any(cell.lacks_many for cell in cells)
 
 
 @pytest.mark.parametrize("blanks", [1, 30])

@@ -8,6 +8,7 @@ import numpy as np
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer
+from lm_eval_uspace.analysis.counting import alpha_per_cell
 from lm_eval_uspace.analysis.read.build import classify_cell
 from lm_eval_uspace.analysis.read.stored_answers import why_ungraded
 from lm_eval_uspace.analysis.table import AnswerTable
@@ -80,7 +81,8 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
         The cells, or nothing if the rule would change no verdict or would score no answer.
     """
     having = [cell for cell in cells if rule in rules_of([cell])]
-    regraded = [_regrade(rule, table, cell) for cell in having]
+    alpha = alpha_per_cell(cell.rows for cell in table.cells)
+    regraded = [_regrade(rule, table, cell, alpha) for cell in having]
     changes_nothing = all(
         np.array_equal(before.status, after.status)
         and np.array_equal(before.wrong[before.scored], after.wrong[before.scored])
@@ -91,7 +93,7 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
     return regraded
 
 
-def _regrade(rule: str, table: AnswerTable, cell: ScoredCell) -> ScoredCell:
+def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> ScoredCell:
     """Return a cell with one rule's verdicts, and with its answers classified by those."""
     uses_labels = rule == LABELS
     info = replace(cell.info, rule=cell.info.rule if uses_labels else rule, uses_labels=uses_labels)
@@ -111,5 +113,5 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell) -> ScoredCell:
         columns.TASK_JUDGED: False,
     }
     origins = table.runs[info.key].label_origins if uses_labels else None
-    info, rows = classify_cell(info, rows.assign(**changes), origins)
+    info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
     return ScoredCell(info, rows.iloc[: len(cell.rows)])

@@ -13,7 +13,7 @@ import pandas as pd
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo
-from lm_eval_uspace.analysis.counting import LabelOrigins, classify
+from lm_eval_uspace.analysis.counting import LabelOrigins, alpha_per_cell, classify
 from lm_eval_uspace.analysis.questions import ItemMatcher
 from lm_eval_uspace.analysis.read.predictions import with_agreement
 from lm_eval_uspace.analysis.read.raw_cell import PREDICTION_KEY, RawCell
@@ -37,13 +37,14 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
     # Seed 2 comes before seed 10.
     cells.sort(key=lambda c: (c.info.model, c.info.task, len(c.info.seed), c.info.seed))
     matchers: dict[tuple[str, str], ItemMatcher] = defaultdict(ItemMatcher)
+    alpha = alpha_per_cell(cell.rows for cell in cells)
     frames = []
     infos = []
     for number, cell in enumerate(cells):
         matcher = matchers[remove_tag(cell.info.task), cell.info.question_form]
         rows = _with_matched_ids(cell, matcher)
         origins = cell.facts.label_origins if cell.facts else None
-        info, rows = classify_cell(cell.info, rows, origins)
+        info, rows = classify_cell(cell.info, rows, origins, alpha)
         frames.append(rows.assign(**{columns.CELL: number}))
         infos.append(info)
     runs = {cell.info.key: cell.facts for cell in cells if cell.facts}
@@ -52,12 +53,13 @@ def build_table(raw_cells: Sequence[RawCell], notes: list[str] | None = None) ->
 
 
 def classify_cell(
-    info: CellInfo, rows: pd.DataFrame, origins: LabelOrigins | None
+    info: CellInfo, rows: pd.DataFrame, origins: LabelOrigins | None, alpha: float
 ) -> tuple[CellInfo, pd.DataFrame]:
     """Return a cell's info with its shortfall, and its rows with each answer's class."""
     # The scores that a report derives take no part, so that its items.csv is classified alike.
     derived = info.fitted | (info.costly & {DISAGREEMENT})
-    rows, shortfall = classify(rows, [name for name in info.scores if name not in derived], origins)
+    tested_scores = [name for name in info.scores if name not in derived]
+    rows, shortfall = classify(rows, tested_scores, origins, alpha)
     return replace(info, shortfall=shortfall), rows
 
 
