@@ -121,8 +121,9 @@ def _with_usual_types(view: pd.DataFrame) -> pd.DataFrame:
     frame = view.copy()
     for name in frame.columns:
         values = frame[name]
-        is_text = name in _TEXT_COLUMNS or any(isinstance(value, str) for value in values)
-        if values.dtype == object and not is_text:
+        if values.dtype != object or name in _TEXT_COLUMNS:
+            continue
+        if not any(isinstance(value, str) for value in values):
             frame[name] = pd.to_numeric(values)
     if "seed" in frame:
         frame["seed"] = seeds_as_numbers(frame["seed"])

@@ -29,7 +29,7 @@ from lm_eval_uspace.analysis.table import AddedMethod, RunFacts
 from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
-from lm_eval_uspace.grading.verdict import UNGRADED
+from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
 from lm_eval_uspace.scores.registry import free_scores, user_formulas
@@ -176,21 +176,6 @@ def read_cell(
         states=_stack(records, stored_answers.STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
-    optional = {
-        columns.QUESTION: _question_keys(parts, records),
-        columns.WHY_UNGRADED: [
-            stored_answers.why_ungraded(rule, verdict, answer)
-            for verdict, answer in zip(verdicts, answers, strict=True)
-        ],
-        columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),
-        columns.FORCED: _gather(records, columns.FORCED, False),
-        columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
-        columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
-        PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
-        columns.STORED: answers,
-    }
-    if info.shares_by_tenth is not None:
-        optional |= {name: _gather(records, name, np.nan) for name in columns.SHARES}
     wrong = [
         not (verdict.correct or by_task)
         for verdict, by_task in zip(verdicts, task_verdicts, strict=True)
@@ -201,7 +186,7 @@ def read_cell(
         status=status,
         wrong=wrong,
         scores=scores,
-        optional=optional,
+        optional=_optional_columns(info, parts, records, verdicts),
         missing_ids=missing_ids,
         facts=facts,
     )
@@ -303,6 +288,30 @@ def _absent_scores(
     for name in absent.keys() & users_scores:
         absent[name] = f"for some of the answers, {absent[name]}"
     return absent
+
+
+def _optional_columns(
+    info: CellInfo, parts: Sequence[Cell], records: list[Record], verdicts: list[Verdict]
+) -> dict[str, list[Any]]:
+    """Return the further columns of the `AnswerTable` that a run folder gives."""
+    answers = _gather(records, columns.STORED)
+    task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
+    optional = {
+        columns.QUESTION: _question_keys(parts, records),
+        columns.WHY_UNGRADED: [
+            stored_answers.why_ungraded(info.rule, verdict, answer)
+            for verdict, answer in zip(verdicts, answers, strict=True)
+        ],
+        columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),
+        columns.FORCED: _gather(records, columns.FORCED, False),
+        columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
+        columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
+        PREDICTION_KEY: _gather(records, PREDICTION_KEY, ""),
+        columns.STORED: answers,
+    }
+    if info.shares_by_tenth is not None:
+        optional |= {name: _gather(records, name, np.nan) for name in columns.SHARES}
+    return optional
 
 
 def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:

@@ -290,7 +290,9 @@ def _flag_column(table: ScoreTable, column: str, scores: dict[str, Floats]) -> N
 def _ids(table: ScoreTable, number: int) -> list[str]:
     """Return the rows' ids. Without any, the rows are numbered."""
     ids = _filled_texts(table, columns.ID)
-    return ids or [f"table{number}-row{row + 1:08}" for row in range(table.size)]
+    if ids is None:
+        return [f"table{number}-row{row + 1:08}" for row in range(table.size)]
+    return columns.text_column(ids).tolist()  # All models' rows then share one object for an id.
 
 
 def _filled_texts(table: ScoreTable, column: str) -> list[str] | None:

@@ -111,6 +111,8 @@ def read_inputs(
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
     cells += [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
     cells = read_runs(stored_cells, rules, notes) + cells
+    if unsettled := store.labels.describe_unsettled():
+        notes.append(unsettled)
 
     table = build_table(_with_tasks_joined(cells, same_tasks), notes)
     return ReportInputs(table, rules.explanation, notes, negated, mapped)
@@ -194,7 +196,8 @@ def _read_tables(
         cells += read_score_table(table, number, table.mapped | negated, notes)
         for name in table.mapped:
             unused_names.pop(name, None)
-    for their_name in unused_names.values():
+    if unused_names:
+        their_name = next(iter(unused_names.values()))
         raise UspaceError(f"--column names {their_name!r}, but no table here has such a column.")
     return cells
 
@@ -222,10 +225,10 @@ def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> li
     if not names:
         return cells
     known = sorted({name.lower() for cell in cells for name in cell.info.scores} - {"length"})
-    for name in sorted(names.difference(known)):
+    if unknown := names.difference(known):
         raise UspaceError(
-            f"--confidence names {name!r}, which is no score of a table here. Choose from: "
-            f"{', '.join(known) or 'none'}."
+            f"--confidence names {min(unknown)!r}, which is no score of a table here. Choose "
+            f"from: {', '.join(known) or 'none'}."
         )
     notes.append(
         f"Negated as --confidence asks, so that higher means doubt: {join_with_and(sorted(names))}."

@@ -129,7 +129,8 @@ class FrameTable(ScoreTable):
             is_ours = name in our_names or name in self.mapped
             self._series[name if is_ours else spellings[position]] = frame.iloc[:, position]
         self.columns = list(self._series)
-        for choices in spec.missing(self.columns):
+        if missing := spec.missing(self.columns):
+            choices = missing[0]
             raise UspaceError(
                 f"The DataFrame has no column {' or '.join(map(repr, choices))}. Add it, or name "
                 f'yours with column={{"{choices[0]}": NAME}}.'
