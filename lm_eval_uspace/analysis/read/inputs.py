@@ -111,8 +111,6 @@ def read_inputs(
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
     cells += [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
     cells = read_runs(stored_cells, rules, notes) + cells
-    if unsettled := store.labels.describe_unsettled():
-        notes.append(unsettled)
 
     table = build_table(_with_tasks_joined(cells, same_tasks), notes)
     return ReportInputs(table, rules.explanation, notes, negated, mapped)
