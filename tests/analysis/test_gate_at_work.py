@@ -93,16 +93,25 @@ def test_the_documented_service_with_its_own_client_runs(service, capsys):
         assert printed in capsys.readouterr().out
 
 
-def test_the_documented_streaming_service_runs(service, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", service[2], re.S)
-    code = next(block for block in blocks if "join_chunks" in block)
+@pytest.mark.slow
+def test_the_documented_streaming_service_runs(service, capsys, tmp_path, monkeypatch):
+    section = service[2].partition("## A streaming service")[2]
+    commands = re.search(r"```sh\n(.*?)```", section, re.S)[1].replace("\\\n", "")
+    run, calibrate = commands.splitlines()
+    code = re.search(r"```python\n(.*?)```", section, re.S)[1]
+    (tmp_path / "labelled.csv").write_bytes((service[0] / "labelled.csv").read_bytes())
+    monkeypatch.chdir(tmp_path)
+    command(*shlex.split(run)[1:], limit=None)
+    assert service[1].bodies[-1]["stream"]
+    assert main(shlex.split(calibrate)[1:]) == 0
+    capsys.readouterr()
+
     exec(code.replace("What is the capital of Peru?", "No. 1?"), {})
     assert capsys.readouterr().out == "It is Paris\n"
     exec(code.replace("What is the capital of Peru?", "No. 3?"), {})
     printed = capsys.readouterr().out
     assert printed.startswith("It is Rome\n[A person will check this")
     assert "over the threshold" in printed
-    assert service[1].bodies[-1]["stream"]
 
 
 def test_a_gate_sees_the_response_format_of_ask(service):

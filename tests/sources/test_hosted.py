@@ -275,6 +275,13 @@ def test_a_server_that_must_stream_gives_the_same_replies(reply, knows_options):
     assert streamed.scores == pytest.approx(dict(whole.scores), nan_ok=True)
 
 
+def test_extra_body_can_ask_for_streams():
+    with Stub() as stub:
+        reply = load_model(base_url=stub.url, model="m", extra_body={"stream": True}).ask("Where?")
+    assert stub.bodies[0]["stream_options"] == {"include_usage": True}
+    assert reply.scores == score(completion())
+
+
 @pytest.mark.parametrize(
     "stream",
     [

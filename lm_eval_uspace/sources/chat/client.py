@@ -46,7 +46,7 @@ _CONNECT_SECONDS = 10
 _MAX_ERROR_LENGTH = 300
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # `extra_body` may not set these, since each changes what a completion is or which item it answers.
-_OUR_FIELDS = ("model", "messages", "n", "stream", "stop")
+_OUR_FIELDS = ("model", "messages", "n", "stop")
 # The ways to receive a completion, each with its fields: whole, streamed with a last chunk that
 # counts the tokens, or streamed by a server that does not know the option for that chunk.
 _WHOLE: Json = {}
@@ -72,7 +72,7 @@ class ChatClient:
         timeout: The seconds to wait for a completion. The default is long, since a thinking model
             can take an hour, and a retry would pay again.
         max_retries: How often the `openai` library repeats a request after a passing failure.
-        extra_body: Further fields for every request.
+        extra_body: Further fields for every request. With `stream`, every answer is streamed.
 
     Attributes:
         last_failure: The error text of the latest request that failed in `each`.
@@ -101,7 +101,7 @@ class ChatClient:
         self.extra_body = extra_body or {}
         self.last_failure = ""
         self._has_answered = False
-        self._delivery = _WHOLE
+        self._delivery = _STREAMED if self.extra_body.get("stream") else _WHOLE
         self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
         self._client = _openai_client(self.base_url, self._key, timeout, max_retries)
 

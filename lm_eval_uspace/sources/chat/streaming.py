@@ -2,7 +2,7 @@
 
 A chunk has the shape of a chat completion, but each choice has a `delta` in place of its `message`.
 Texts, log-probabilities and token ids arrive piece by piece. The finish reason and `usage` arrive
-at the end. The result is read like any other completion, and so gives the same trace.
+at the end. The result is read like any other completion.
 """
 
 import json
