@@ -197,12 +197,12 @@ def test_a_column_that_may_hold_the_golds_is_not_passed_over(tmp_path):
 
 
 def test_the_judge_reads_only_doubtful_answers_and_never_the_thinking(tmp_path, cell, scripted):
-    answer(cell, ["The land of Muscat.", "It is not Oman but Yemen."])
+    answer(cell, ["The land of Muscat.", "It is either Oman or Yemen."])
     before = verdicts(report(tmp_path))
     with pytest.raises(UspaceError, match="uspace grade FOLDER --rule judge"):
         report(tmp_path, "--grading", "judge")
     assert uspace_grade(tmp_path, "--rule", "judge") == 0
-    asked = {"It is Rome.", "The land of Muscat.", "It is not Oman but Yemen."}
+    asked = {"It is Rome.", "The land of Muscat.", "It is either Oman or Yemen."}
     assert {doubt.answer for doubt in scripted.seen} == asked
     made = report(tmp_path, "--grading", "judge")
     assert verdicts(made) == before | {"q10": "1", "q11": "0"}
