@@ -21,12 +21,19 @@ import pandas as pd
 from scipy.special import expit
 
 from lm_eval_uspace.analysis.stats import bootstrap
-from lm_eval_uspace.analysis.stats.arrays import IN_BINS, METRICS, RAW, Bools, Floats, Observations
+from lm_eval_uspace.analysis.stats.arrays import (
+    IN_BINS,
+    METRICS,
+    RAW_METRICS,
+    Bools,
+    Floats,
+    Observations,
+)
 from lm_eval_uspace.analysis.stats.linearised import MIN_QUESTIONS
 
 POPULATION = 400_000
 MEASURED = (*METRICS, *IN_BINS)
-REPORTED = (*METRICS, *(f"{metric}_drop" for metric in RAW))
+REPORTED = (*METRICS, *(f"{metric}_drop" for metric in RAW_METRICS))
 QUANTITIES = ("independent", "noisy copy", "control", "minus noisy copy", "minus control")
 
 
@@ -85,7 +92,7 @@ CASES: dict[str, Callable[[np.random.Generator, int], Observations]] = {
 def reported_numbers(measured: Floats) -> Floats:
     """Turn [scores, MEASURED, ...] into [QUANTITIES, REPORTED, ...]."""
     by_metric = dict(zip(MEASURED, measured.swapaxes(0, 1), strict=True))
-    for metric in RAW:
+    for metric in RAW_METRICS:
         by_metric[f"{metric}_drop"] = by_metric[f"{metric}_in_bins"] - by_metric[f"{metric}_lc"]
     of_scores = np.stack([by_metric[metric] for metric in REPORTED], axis=1)
     return np.concatenate([of_scores, of_scores[0] - of_scores[1:]])
@@ -93,7 +100,7 @@ def reported_numbers(measured: Floats) -> Floats:
 
 def bounds(data: Observations, resamples: int, seed: int) -> Floats:
     """Return the 95% intervals [2, QUANTITIES, REPORTED] of one sample."""
-    numbers = reported_numbers(bootstrap.series(data, MEASURED, resamples, seed))
+    numbers = reported_numbers(bootstrap.metric_series(data, MEASURED, resamples, seed))
     return np.nanquantile(numbers[..., 1:], [0.025, 0.975], axis=-1)
 
 

@@ -15,7 +15,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.counting import LACKING
 from lm_eval_uspace.analysis.gate import Decision, Gate
 from lm_eval_uspace.analysis.questions import QuestionName, question_names
-from lm_eval_uspace.analysis.stats.logistic import shares_of
+from lm_eval_uspace.analysis.stats.logistic import hash_buckets
 from lm_eval_uspace.analysis.table import AnswerTable, RunFacts
 from lm_eval_uspace.scores.registry import Scores
 from lm_eval_uspace.utils.files import Json
@@ -54,7 +54,7 @@ class GateAudit:
         drawn: dict[QuestionName, _Candidate] = {}
         for cell, questions in question_names(_testable_cells(decisions)).items():
             names = [(cell.model, cell.seed, item_id) for item_id in cell.ids]
-            draws = shares_of(names, DRAW_RANGE, "audit").tolist()
+            draws = hash_buckets(names, DRAW_RANGE, "audit").tolist()
             for row in np.flatnonzero(cell.counted):
                 candidate = _Candidate(draws[row], decisions[cell][row].is_kept, cell.wrong[row])
                 drawn[questions[row]] = min(candidate, drawn.get(questions[row], candidate))

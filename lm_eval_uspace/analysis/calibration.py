@@ -27,12 +27,12 @@ from lm_eval_uspace.analysis.numbers.fitted import (
 from lm_eval_uspace.analysis.questions import question_names, repeat_sentences
 from lm_eval_uspace.analysis.read.inputs import ReportInputs
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.analysis.stats.logistic import Logistic, is_finite, shares_of
+from lm_eval_uspace.analysis.stats.logistic import Logistic, hash_buckets, is_finite
 from lm_eval_uspace.analysis.stats.risk import (
-    candidates,
+    candidate_thresholds,
+    highest_passing_threshold,
     kept_and_errors,
     kept_needed,
-    most_generous,
     p_values,
 )
 from lm_eval_uspace.analysis.table import RecordedCell
@@ -100,19 +100,19 @@ def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
 
     Nothing of the questions that are tested on enters the fit, or the order of the tests.
     """
-    is_for_fit = shares_of(data.items, PARTS, "gate") == 0
+    is_for_fit = hash_buckets(data.items, PARTS, "gate") == 0
     training = is_for_fit & is_finite(data.features)
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
-    thresholds, starts = candidates(data.wrong[training], training_chance, risk)
+    thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
     # A question's answers are not independent, so one is drawn, whether it is finished or not.
-    draws = shares_of(list(zip(data.items, data.seeds, strict=True)), DRAW_RANGE, "answer")
+    draws = hash_buckets(list(zip(data.items, data.seeds, strict=True)), DRAW_RANGE, "answer")
     by_question = group_by(np.flatnonzero(~is_for_fit).tolist(), data.items.__getitem__)
     tested = np.array([min(rows, key=draws.__getitem__) for rows in by_question.values()], np.intp)
     chance = fit.probability(data.features[tested])
     kept, errors = kept_and_errors(data.wrong[tested], chance, thresholds)
-    passing = most_generous(p_values(kept, errors, risk), starts, level)
+    passing = highest_passing_threshold(p_values(kept, errors, risk), starts, level)
     return Calibration(
         fit=fit,
         threshold=None if passing is None else float(thresholds[passing]),

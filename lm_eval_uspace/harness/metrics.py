@@ -19,7 +19,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.from_runs import read_cell
 from lm_eval_uspace.analysis.stats import Interval, interval
-from lm_eval_uspace.analysis.stats.bins import collapse_of_bins
+from lm_eval_uspace.analysis.stats.bins import collapsed_bins_note
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.harness.request import HarnessAnswer
@@ -167,7 +167,7 @@ class Aggregations:
             questions = [str(point[3]) for point in scored]
             result = interval(wrong, score, length, metric=metric, questions=questions)
             self._intervals[metric, scored] = result
-            if metric == "auroc_lc" and (collapse := collapse_of_bins(wrong == 1, length)):
+            if metric == "auroc_lc" and (collapse := collapsed_bins_note(wrong == 1, length)):
                 self.log.warning(f"{self.task}: {collapse}.")
         result = self._intervals[metric, scored]
         if result.missing:

@@ -87,7 +87,7 @@ def test_combined_is_scikit_learns_pipeline_on_ranks_within_and_across_tasks(tmp
         [[float(r["good"]), float(r["noise"]), math.log1p(float(r["length"]))] for r in rows]
     )
     y, is_a = (np.array([r[k] == v for r in rows]) for k, v in (("correct", "0"), ("task", "a")))
-    held = logistic.shares_of([r["id"] for r in rows], 5, "fold") == 2
+    held = logistic.hash_buckets([r["id"] for r in rows], 5, "fold") == 2
     for name, seen, tested in (
         ("combined", is_a & ~held, is_a & held),
         ("combined_transfer", ~is_a, is_a),
@@ -145,9 +145,9 @@ def test_a_run_gets_a_probe_on_its_states(tmp_path):
 def test_p_values_are_exact_and_the_error_is_handed_on_only_by_tests_that_pass():
     kept, errors = np.array([0, 30, 500]), np.array([0, 0, 41])
     assert risk.p_values(kept, errors, 0.1) == pytest.approx([1, 0.9**30, binom.cdf(41, 500, 0.1)])
-    assert risk.most_generous(np.array([0, 0.04, 0.04, 0.09, 0.2, 0]), [1, 2], 0.9) == 3
-    assert risk.most_generous(np.array([0, 0.06, 0.04, 0.09, 0.2, 0]), [1, 2], 0.9) == 2
-    assert risk.most_generous(np.array([0, 0.06, 0.06, 0]), [1, 2], 0.9) is None
+    assert risk.highest_passing_threshold(np.array([0, 0.04, 0.04, 0.09, 0.2, 0]), [1, 2], 0.9) == 3
+    assert risk.highest_passing_threshold(np.array([0, 0.06, 0.04, 0.09, 0.2, 0]), [1, 2], 0.9) == 2
+    assert risk.highest_passing_threshold(np.array([0, 0.06, 0.06, 0]), [1, 2], 0.9) is None
 
 
 @pytest.mark.parametrize("seeds", [1, 5])
@@ -199,7 +199,7 @@ def test_a_gate_takes_values_as_the_table_had_them(table, tmp_path, capsys):
     assert "1,500 labelled items" in said
     with table.open() as file:
         rows = [{**row, "length": row["tokens"]} for row in csv.DictReader(file)]
-    tested = [r for r in rows if logistic.shares_of([("t", r["id"])], 3, "gate")[0]]
+    tested = [r for r in rows if logistic.hash_buckets([("t", r["id"])], 3, "gate")[0]]
     kept = [row for row in tested if not gate.defers(row)]
     evidence = json.loads((tmp_path / "gate.json").read_text())["evidence"]
     assert (evidence["kept"], evidence["wrong_among_kept"]) == (

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from lm_eval_uspace import interval, load_gate
 from lm_eval_uspace.analysis.calibration import make_gate
 from lm_eval_uspace.analysis.read.inputs import read_inputs
-from lm_eval_uspace.analysis.stats.arrays import Observations, numbered
+from lm_eval_uspace.analysis.stats.arrays import Observations, number_questions
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, measure, resample
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.harness.metrics import Aggregations
@@ -20,7 +20,7 @@ from lm_eval_uspace.harness.metrics import Aggregations
 
 def test_a_resample_is_that_of_whole_questions():
     rng = np.random.default_rng(0)
-    questions = numbered(rng.integers(120, size=400))
+    questions = number_questions(rng.integers(120, size=400))
     wrong, length = rng.random(400) < 0.4, rng.integers(1, 99, 400).astype(float)
     data = Observations(wrong, length, (wrong + rng.normal(size=400))[None], questions)
     metrics, count = ["auroc", "auroc_lc", "auroc_bal", "auprc"], questions.max() + 1

@@ -12,11 +12,14 @@ from reference_data import reference_file
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from lm_eval_uspace import UspaceError, auprc, aurc, auroc, length_controlled
-from lm_eval_uspace.analysis.stats.arrays import RAW, Observations
+from lm_eval_uspace.analysis.stats.arrays import RAW_METRICS, Observations
 from lm_eval_uspace.analysis.stats.bins import length_bins, usable_share
 from lm_eval_uspace.analysis.stats.bootstrap import measure, resample
 
-METRICS = (*RAW, *(f"{name}_lc" for name in RAW))  # test_balanced.py has the other two.
+METRICS = (
+    *RAW_METRICS,
+    *(f"{name}_lc" for name in RAW_METRICS),
+)  # test_balanced.py has the other two.
 
 
 def slow_aurc(wrong, score):

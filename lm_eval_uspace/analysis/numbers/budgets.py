@@ -12,7 +12,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.analysis.stats.bins import MIN_BIN
+from lm_eval_uspace.analysis.stats.bins import MIN_BIN_SIZE
 
 MOST_BUDGETS = 7
 FEWEST_OF_EACH = 5
@@ -46,7 +46,8 @@ def budget_curve(scope: Scope) -> list[BudgetResult]:
     budgets = [
         budget
         for budget in _POWERS_OF_TWO
-        if budget < longest and all(_within(cell, budget).sum() >= MIN_BIN for cell in scope.cells)
+        if budget < longest
+        and all(_within(cell, budget).sum() >= MIN_BIN_SIZE for cell in scope.cells)
     ]
     if not budgets:
         return []

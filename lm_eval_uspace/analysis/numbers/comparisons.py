@@ -29,8 +29,8 @@ from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
     bonferroni_level,
     enough_resamples,
+    to_comparison,
     why_undefined,
-    with_verdict,
 )
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.grouping import group_by
@@ -208,7 +208,7 @@ def _average(
     scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
 ) -> Comparison:
     gap = combine(series, level, small_cells=scope.has_small_tasks)
-    return with_verdict(gap, pair.metric, level)
+    return to_comparison(gap, pair.metric, level)
 
 
 def _result_on_scored(

@@ -55,4 +55,4 @@ def _reliability(cells: list[ScoredCell]) -> Reliability | None:
     # The values may come from an items.csv that was edited.
     if len(chance) == 0 or not ((chance >= 0) & (chance <= 1)).all():
         return None
-    return Reliability.of(wrong, chance)
+    return Reliability.from_chances(wrong, chance)

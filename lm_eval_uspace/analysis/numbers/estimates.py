@@ -15,13 +15,13 @@ import numpy as np
 
 from lm_eval_uspace.analysis.cell import ScoredCell, why_unfair
 from lm_eval_uspace.analysis.numbers.pools import Resampler, for_each, make_resamplers
-from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW, Floats
+from lm_eval_uspace.analysis.stats.arrays import BALANCED, IN_BINS, METRICS, RAW_METRICS, Floats
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, random_auprc
 from lm_eval_uspace.analysis.stats.intervals import Interval, summarise
 from lm_eval_uspace.utils.grouping import group_by
 
 LEVEL = 0.95
-DROPS = tuple(f"{metric}_drop" for metric in RAW)
+DROPS = tuple(f"{metric}_drop" for metric in RAW_METRICS)
 """Raw minus controlled, both on the items in usable bins."""
 AUROC_ALL = "auroc_all"
 """AUROC over all answers, with the model's failures counted as wrong."""
@@ -227,11 +227,11 @@ def _score_results(
         covered = cell.covers(name) & cell.measured
         wrong, length = cell.wrong[covered], cell.length[covered]
         n = len(wrong)
-        for metric in (*RAW, BALANCED, "prr"):
+        for metric in (*RAW_METRICS, BALANCED, "prr"):
             results[name, metric] = BootstrapSeries(by_metric[metric], n)
         without_interval = np.append(random_auprc(wrong, length), np.full(resamples, np.nan))
         results[name, RANDOM_AUPRC] = BootstrapSeries(without_interval, n)
-        for metric in RAW:
+        for metric in RAW_METRICS:
             sizes, usable = bin_sizes(wrong, length, metric)
             in_bins = int(sizes[usable].sum())
             controlled = by_metric[f"{metric}_lc"]

@@ -22,8 +22,8 @@ from lm_eval_uspace.analysis.stats.logistic import (
     Features,
     Fitter,
     Logistic,
-    cross_fitted,
-    is_enough,
+    cross_fit,
+    has_enough_labels,
     is_finite,
     with_log_length,
 )
@@ -257,7 +257,7 @@ def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
 def _fit_within(recipe: _Recipe, cells: list[ScoredCell]) -> list[Floats]:
     """Cross-fit on one task. Return each cell's values, or nothing if the labels are too few."""
     data = _training_data(recipe, cells)
-    values = cross_fitted(data.features, data.wrong, data.labelled, fold_ids(cells), recipe.fit)
+    values = cross_fit(data.features, data.wrong, data.labelled, fold_ids(cells), recipe.fit)
     if values is None:
         return []
     cell_ends = np.cumsum([len(cell.rows) for cell in cells])
@@ -274,7 +274,7 @@ def _fit_on_others(
     is_other_question = [name not in asked for cell in others for name in questions[cell]]
     data = _training_data(recipe, others)
     training = data.labelled & np.array(is_other_question) & is_finite(data.features)
-    if not is_enough(data.wrong[training]):
+    if not has_enough_labels(data.wrong[training]):
         return []
     fit = recipe.fit(data.features[training], data.wrong[training])
     return [fit.probability(recipe.features(cell)).astype(np.float64) for cell in targets]

@@ -25,7 +25,7 @@ from lm_eval_uspace.analysis.questions import question_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints, Observations
 from lm_eval_uspace.analysis.stats.bins import is_one_bin
 from lm_eval_uspace.analysis.stats.bootstrap import measure
-from lm_eval_uspace.analysis.stats.logistic import FOLDS, shares_of
+from lm_eval_uspace.analysis.stats.logistic import FOLDS, hash_buckets
 
 # A signal is clear if AUROC lies this many of a random score's standard errors above 0.5. That is
 # nearly three of a fitted score's own, which noise reaches about once in 400 tries.
@@ -65,7 +65,7 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
         # A raw metric needs the folds level on average, and a controlled one at every length.
         compares_by_length = controlled and not is_one_bin(data.wrong, data.length)
         basis = _length_basis(length) if compares_by_length else np.ones((len(length), 1))
-        values = _align(logits, basis, shares_of(ids.tolist(), FOLDS, "fold"), measured)
+        values = _align(logits, basis, hash_buckets(ids.tolist(), FOLDS, "fold"), measured)
         column = columns.aligned_column(score, controlled=controlled)
         for cell, cell_values in zip(cells, np.split(values, cell_ends), strict=True):
             aligned[cell][column] = cell_values

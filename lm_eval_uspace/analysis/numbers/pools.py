@@ -20,9 +20,9 @@ from lm_eval_uspace.analysis.stats.arrays import (
     Floats,
     Ints,
     Observations,
-    numbered,
+    number_questions,
 )
-from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
+from lm_eval_uspace.analysis.stats.bootstrap import mean_series, metric_series
 from lm_eval_uspace.utils.grouping import group_by
 from lm_eval_uspace.utils.parallel import in_parallel
 
@@ -80,7 +80,7 @@ class Resampler:
             np.array([self._in_pool_order(values) for values in scores]),
             self.questions,
         )
-        return series(data, metrics, resamples, self.seed)
+        return metric_series(data, metrics, resamples, self.seed)
 
     def mean_series(self, values: Floats, resamples: int) -> Floats:
         """Return the series of the mean of the values that are not NaN."""
@@ -116,7 +116,7 @@ def make_resamplers(cells: Sequence[ScoredCell]) -> dict[ScoredCell, Resampler]:
             question_of: dict[str, str] = {}
             for cell in pool.cells:
                 question_of.update(zip(cell.matched_ids, cell.questions or (), strict=False))
-            questions = numbered([question_of.get(item, f"id {item}") for item in places])
+            questions = number_questions([question_of.get(item, f"id {item}") for item in places])
             for cell in pool.cells:
                 positions = np.array([places[item] for item in cell.matched_ids])
                 resamplers[cell] = Resampler(cell, positions, len(places), seed, questions)

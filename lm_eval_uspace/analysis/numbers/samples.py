@@ -18,7 +18,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import depends_on, with_sign_test
 from lm_eval_uspace.analysis.read.predictions import are_samples, can_vote
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints, numbered
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints, number_questions
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series
 from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
@@ -26,7 +26,7 @@ from lm_eval_uspace.analysis.stats.intervals import (
     bonferroni_level,
     enough_resamples,
     summarise,
-    with_verdict,
+    to_comparison,
 )
 from lm_eval_uspace.analysis.stats.ranking import ratio
 from lm_eval_uspace.analysis.stats.votes import Ballots, within_auroc
@@ -128,7 +128,7 @@ def _question_numbers(rows: pd.DataFrame) -> Ints | None:
     """Return [items] numbers that are equal for the items of one question, or None if none are."""
     last_rows = rows.drop_duplicates(_ITEM, keep="last").sort_values(_ITEM)
     pairs = zip(last_rows[columns.QUESTION], last_rows[columns.MATCHED_ID], strict=True)
-    return numbered([question or matched_id for question, matched_id in pairs])
+    return number_questions([question or matched_id for question, matched_id in pairs])
 
 
 def _usable_answers(rows: pd.DataFrame) -> Ints:
@@ -206,7 +206,7 @@ def _test_best(
         interval = summarise(series, level, int((~np.isnan(gaps)).sum()))
         if samples.questions is not None:
             gaps = np.bincount(samples.questions, np.nan_to_num(gaps))
-        results[other] = with_verdict(with_sign_test(interval, gaps, level), "acc", level)
+        results[other] = to_comparison(with_sign_test(interval, gaps, level), "acc", level)
     return results
 
 

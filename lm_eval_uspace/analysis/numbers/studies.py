@@ -15,8 +15,8 @@ from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.columns import SHARES, TENTHS
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Observations, numbered
-from lm_eval_uspace.analysis.stats.bootstrap import mean_series, series
+from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Observations, number_questions
+from lm_eval_uspace.analysis.stats.bootstrap import mean_series, metric_series
 from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, summarise
 from lm_eval_uspace.store.stored_scores import STUDIES, stored_scores
 from lm_eval_uspace.store.trace import CATEGORIES
@@ -150,7 +150,9 @@ def kinds(scope: Scope) -> DoubtShares | None:
     places = [(kind, tenth) for kind in CATEGORIES for tenth in range(1, TENTHS + 1)]
     shares = np.vstack([by_tenth.transpose(2, 1, 0).reshape(len(places), -1), at_readout])
     values = {"right": np.where(wrong, np.nan, shares), "wrong": np.where(wrong, shares, np.nan)}
-    questions = numbered(np.concatenate([cell.questions or cell.matched_ids for cell in cells]))
+    questions = number_questions(
+        np.concatenate([cell.questions or cell.matched_ids for cell in cells])
+    )
     stacked = mean_series(np.vstack(list(values.values())), scope.resamples, scope.seed, questions)
     means = dict(zip(values, np.split(stacked, 2), strict=True))
 
@@ -206,9 +208,9 @@ def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval
     halves = [np.where(has_both, values, np.nan)[:, was_padded] for values in (plain, padded)]
     # The padded copies take the place of the wrong answers, and length plays no part.
     is_copy = np.repeat([False, True], was_padded.sum())
-    question_numbers = numbered(np.tile(questions[was_padded], 2))
+    question_numbers = number_questions(np.tile(questions[was_padded], 2))
     data = Observations(is_copy, np.zeros(len(is_copy)), np.hstack(halves), question_numbers)
-    aurocs = series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
+    aurocs = metric_series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
     counts = has_both.sum(axis=1).tolist()
     return {
         name: summarise(auroc, LEVEL, count)

@@ -1,7 +1,7 @@
 """The input of the statistics: array types, the metrics' names, and checks of a caller's arrays.
 
-The public functions in `metrics.py` and `intervals.py` pass their arguments through `checked`,
-which returns `Observations`. The rest of the package computes on those.
+The public functions in `metrics.py` and `intervals.py` pass their arguments through
+`check_observations`, which returns `Observations`. The rest of the package computes on those.
 
 In shapes such as [k, n], n is the number of items and k the number of scores. Here an item is one
 graded answer, so several items can belong to the same question.
@@ -19,15 +19,15 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.signedinteger]
 
-RAW = ("auroc", "auprc", "aurc")
+RAW_METRICS = ("auroc", "auprc", "aurc")
 """The metrics that also have a length-controlled version, whose name ends in `_lc`."""
 BALANCED = "auroc_bal"
 """The name of AUROC under the balanced length control."""
-WITHOUT_LENGTH = (*RAW, "prr")
+WITHOUT_LENGTH = (*RAW_METRICS, "prr")
 """The metrics that do not need the answers' lengths. `prr` is the prediction-rejection ratio."""
-METRICS = (*RAW, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED, "prr")
+METRICS = (*RAW_METRICS, "auroc_lc", "auprc_lc", "aurc_lc", BALANCED, "prr")
 """All metrics that a user can ask for."""
-IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW)
+IN_BINS = tuple(f"{metric}_in_bins" for metric in RAW_METRICS)
 """The raw metrics, computed on only those items that their length-controlled versions cover."""
 
 
@@ -46,7 +46,7 @@ class Observations:
 
     def take(self, items: Ints) -> "Observations":
         """Return the items at the given indices, with their questions numbered from 0 again."""
-        questions = None if self.questions is None else numbered(self.questions[items])
+        questions = None if self.questions is None else number_questions(self.questions[items])
         return Observations(
             wrong=self.wrong[items],
             length=self.length[items],
@@ -67,13 +67,13 @@ class Observations:
         return kept.take(np.lexsort(sort_keys))
 
 
-def numbered(questions: ArrayLike) -> Ints | None:
+def number_questions(questions: ArrayLike) -> Ints | None:
     """Return each item's question as a number from 0, or None if no question is repeated."""
     distinct, numbers = np.unique(np.asarray(questions), return_inverse=True)
     return numbers if len(distinct) < len(numbers) else None
 
 
-def checked(
+def check_observations(
     wrong: ArrayLike,
     scores: Sequence[ArrayLike],
     length: ArrayLike | None,
@@ -111,7 +111,7 @@ def checked(
     if questions is not None:
         if np.shape(questions) != labels.shape:
             raise UspaceError("`questions` must hold one text or number for each item.")
-        question_numbers = numbered(questions)
+        question_numbers = number_questions(questions)
 
     if metric in WITHOUT_LENGTH:
         lengths = np.zeros(n_items)

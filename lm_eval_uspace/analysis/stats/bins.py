@@ -21,7 +21,7 @@ from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.analysis.stats.ranking import ratio
 
 BINS = 10
-MIN_BIN = 20
+MIN_BIN_SIZE = 20
 """The fewest items that a bin must hold to be used."""
 LOW_USABLE_SHARE = 0.75
 """The report warns its reader if a smaller share of the items than this lies in usable bins."""
@@ -111,7 +111,7 @@ def mean_over_bins(bin_values: Sequence[Floats] | Floats, sizes: Ints) -> Floats
     A bin is left out if it is too small or has no value. The mean is NaN if no bin is left.
     """
     values = np.array(bin_values)  # [bins, k, R]
-    large_enough_sizes = np.where(sizes >= MIN_BIN, sizes, 0)
+    large_enough_sizes = np.where(sizes >= MIN_BIN_SIZE, sizes, 0)
     weights = large_enough_sizes[:, None] * ~np.isnan(values)
     shares = ratio(weights, weights.sum(axis=0))
     return (np.nan_to_num(values) * shares).sum(axis=0)
@@ -140,7 +140,7 @@ def usable_bins(sizes: Ints, errors: Ints, metric: str) -> Bools:
         "auprc": errors > 0,
         "aurc": sizes > 0,
     }
-    return (sizes >= MIN_BIN) & is_defined[metric]
+    return (sizes >= MIN_BIN_SIZE) & is_defined[metric]
 
 
 def bin_sizes(wrong: Bools, length: Floats, metric: str = "auroc") -> tuple[Ints, Bools]:
@@ -165,7 +165,7 @@ def is_one_bin(wrong: Bools, length: Floats) -> bool:
     return bool(is_usable.any() and np.count_nonzero(sizes) == 1)
 
 
-def collapse_of_bins(wrong: Bools, length: Floats) -> str | None:
+def collapsed_bins_note(wrong: Bools, length: Floats) -> str | None:
     """Return a note for the user if tied lengths leave fewer than ten bins.
 
     The result is None if all bins are filled, or if there is no length-controlled AUROC at all.

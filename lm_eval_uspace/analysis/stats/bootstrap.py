@@ -5,8 +5,8 @@ which every count is 1, so both go through the same code. This module draws the 
 the length control. The metrics' formulas are in `ranking.py` and `balanced.py`. Measuring every
 resample is too slow for thousands of questions, so there `linearised.py` approximates them.
 
-`measure` gives the sample's values, `resample` those of the resamples, and `series` both in one
-array, from which `intervals.py` and the report make intervals.
+`measure` gives the sample's values, `resample` those of the resamples, and `metric_series` both
+in one array, from which `intervals.py` and the report make intervals.
 
 In shapes, n is the number of items, k of scores, M of metrics and R of resamples.
 """
@@ -64,7 +64,7 @@ def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: i
     return _evaluate(data, metrics, batches, approximate=True)
 
 
-def series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
+def metric_series(data: Observations, metrics: Sequence[str], resamples: int, seed: int) -> Floats:
     """Compute each metric's value, followed by its resamples, as [k, M, 1 + R].
 
     The resamples are corrected for bias. AUPRC and AURC depend on how many distinct items a bin

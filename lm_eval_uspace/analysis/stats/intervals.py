@@ -1,8 +1,8 @@
 """Percentile bootstrap intervals for one score's metric, and for the difference of two scores.
 
 `interval` and `compare` are the public functions. They get the metric's value and its resamples
-from `bootstrap.series`. The report computes those itself, since it averages them over cells, and
-then uses `summarise` and `with_verdict` from here.
+from `metric_series`. The report computes those itself, since it averages them over cells, and
+then uses `summarise` and `to_comparison` from here.
 
 A `Comparison` has a *verdict* that says which score is better. That is unrelated to the verdict of
 grading an answer.
@@ -20,10 +20,10 @@ from lm_eval_uspace.analysis.stats.arrays import (
     Bools,
     Floats,
     Observations,
-    checked,
+    check_observations,
 )
-from lm_eval_uspace.analysis.stats.bins import BINS, MIN_BIN
-from lm_eval_uspace.analysis.stats.bootstrap import measure, series
+from lm_eval_uspace.analysis.stats.bins import BINS, MIN_BIN_SIZE
+from lm_eval_uspace.analysis.stats.bootstrap import measure, metric_series
 from lm_eval_uspace.utils.errors import UspaceError
 
 RESAMPLES = 1000
@@ -109,7 +109,7 @@ def interval(
         The value and its bounds. Where they are NaN, `reason` says why.
     """
     check_resampling(resamples, level)
-    observations = checked(wrong, [score], length, metric, questions)
+    observations = check_observations(wrong, [score], length, metric, questions)
     return _bootstrap_interval(observations, metric, resamples=resamples, level=level, seed=seed)
 
 
@@ -141,7 +141,7 @@ def compare(
         raise UspaceError(f"`comparisons` is {comparisons}. Pass how many you make: 1 or more.")
     level = bonferroni_level(comparisons)
     check_resampling(resamples, level)
-    observations = checked(wrong, [first, second], length, metric, questions)
+    observations = check_observations(wrong, [first, second], length, metric, questions)
     resamples = enough_resamples(resamples, comparisons)
     difference = _bootstrap_interval(
         observations, metric, resamples=resamples, level=level, seed=seed
@@ -151,7 +151,7 @@ def compare(
         if count < FEWEST_FOR_VERDICT and not difference.reason:
             reason = why_no_verdict(kind, count)
             difference = replace(difference, low=math.nan, high=math.nan, reason=reason)
-    return with_verdict(difference, metric, level)
+    return to_comparison(difference, metric, level)
 
 
 def why_no_verdict(kind: str, count: int) -> str:
@@ -178,7 +178,7 @@ def _bootstrap_interval(
         )
 
     # Each score has a row, with the metric's value followed by its resamples.
-    rows = series(scored, [metric], resamples, seed)[:, 0]
+    rows = metric_series(scored, [metric], resamples, seed)[:, 0]
     values = rows[0] if len(rows) == 1 else rows[0] - rows[1]
     return replace(summarise(values, level, n_scored), missing=n_missing)
 
@@ -228,7 +228,7 @@ def summarise(values: Floats, level: float, n: int) -> Interval:
     return Interval(value, low=float(low), high=float(high), stderr=float(stderr), n=n)
 
 
-def with_verdict(difference: Interval, metric: str, level: float) -> Comparison:
+def to_comparison(difference: Interval, metric: str, level: float) -> Comparison:
     """Turn the interval of a difference between two scores into a `Comparison`.
 
     Only an interval that excludes 0 shows a difference. One that holds 0 does not show equality.
@@ -265,11 +265,11 @@ def why_undefined(wrong: Bools, metric: str) -> str:
         return f"every scored answer ({n}) is right, and {raw_metric.upper()} needs a wrong one too"
     if n_wrong == n and raw_metric in ("auroc", "prr"):
         return f"every scored answer ({n}) is wrong, and {raw_metric.upper()} needs a right one too"
-    if metric not in WITHOUT_LENGTH and n < BINS * MIN_BIN:
-        return f"length control needs about {BINS * MIN_BIN} scored items, and has {n}"
+    if metric not in WITHOUT_LENGTH and n < BINS * MIN_BIN_SIZE:
+        return f"length control needs about {BINS * MIN_BIN_SIZE} scored items, and has {n}"
     if metric == BALANCED:
         return (
-            f"no length bin of {MIN_BIN} items or more has wrong answers that are longer than "
+            f"no length bin of {MIN_BIN_SIZE} items or more has wrong answers that are longer than "
             "right ones as well as shorter, or equally long"
         )
-    return f"no length bin of {MIN_BIN} items or more holds both right and wrong answers"
+    return f"no length bin of {MIN_BIN_SIZE} items or more holds both right and wrong answers"

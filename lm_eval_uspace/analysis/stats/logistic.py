@@ -1,7 +1,7 @@
 """A regularised logistic regression that predicts whether an answer is wrong, and cross-fitting.
 
 Gates and the report's fitted scores (`combined` and `probe`) are made with `Logistic`. The report
-fits through `cross_fitted`, so that no item is scored by a fit that saw its verdict.
+fits through `cross_fit`, so that no item is scored by a fit that saw its verdict.
 
 Features have the shape [n, d], with a row for each of n answers and d features.
 """
@@ -18,7 +18,7 @@ from lm_eval_uspace.utils.files import digest
 
 FOLDS = 5
 """The number of folds in cross-fitting."""
-FEWEST_OF_EACH = 10
+MIN_PER_CLASS = 10
 """The fewest right and the fewest wrong answers for a fit. With fewer, it follows single items."""
 MAX_KNOTS = 1000
 """The most training values of a feature that a fit keeps in order to rank new values."""
@@ -28,7 +28,7 @@ LABELS_PER_WEIGHT = 20
 With fewer, the squares would fit noise.
 """
 
-# How many hexadecimal digits of a hash `shares_of` uses. Twelve give 48 bits.
+# How many hexadecimal digits of a hash `hash_buckets` uses. Twelve give 48 bits.
 _HASH_DIGITS = 12
 
 Features = NDArray[np.floating]
@@ -163,7 +163,7 @@ def with_log_length(columns: Sequence[Floats], length: Floats) -> Floats:
     return np.column_stack([*columns, np.log1p(valid_length)])
 
 
-def shares_of(names: Sequence[object], parts: int, purpose: str) -> Ints:
+def hash_buckets(names: Sequence[object], parts: int, purpose: str) -> Ints:
     """Assign each name to one of `parts` buckets by its hash, and return the buckets' numbers.
 
     A name's bucket depends only on the name and on `purpose`, and not on the other names. Splits
@@ -176,12 +176,12 @@ def shares_of(names: Sequence[object], parts: int, purpose: str) -> Ints:
     return np.array(buckets, np.int64)
 
 
-def is_enough(wrong: Bools) -> bool:
+def has_enough_labels(wrong: Bools) -> bool:
     """Return whether there are enough right answers and enough wrong ones for a fit."""
-    return min(wrong.sum(), (~wrong).sum()) >= FEWEST_OF_EACH
+    return min(wrong.sum(), (~wrong).sum()) >= MIN_PER_CLASS
 
 
-def cross_fitted(
+def cross_fit(
     features: Features, wrong: Bools, labelled: Bools, ids: Sequence[str], fit: Fitter
 ) -> Floats | None:
     """Predict each answer's probability of being wrong, from a fit on the other folds.
@@ -196,10 +196,10 @@ def cross_fitted(
     Returns:
         [n] The probabilities, or None if the fit for some fold would have too few labels.
     """
-    folds = shares_of(ids, FOLDS, "fold")
+    folds = hash_buckets(ids, FOLDS, "fold")
     is_usable = labelled & is_finite(features)
     training_masks = [is_usable & (folds != fold) for fold in range(FOLDS)]
-    if not all(is_enough(wrong[is_training]) for is_training in training_masks):
+    if not all(has_enough_labels(wrong[is_training]) for is_training in training_masks):
         return None
 
     probabilities = np.full(len(ids), np.nan)

@@ -6,7 +6,7 @@ same metrics with a confidence interval, see `intervals.py`.
 
 from numpy.typing import ArrayLike
 
-from lm_eval_uspace.analysis.stats.arrays import BALANCED, WITHOUT_LENGTH, checked
+from lm_eval_uspace.analysis.stats.arrays import BALANCED, WITHOUT_LENGTH, check_observations
 from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -100,7 +100,7 @@ def length_controlled(
     elif metric in WITHOUT_LENGTH:
         controlled_metric = f"{metric}_lc"
     else:
-        # The name is already that of a controlled metric, or it is unknown and `checked` says so.
+        # The name is already that of a controlled metric. An unknown one is refused later.
         controlled_metric = metric
     return _compute(controlled_metric, wrong, score, length)
 
@@ -109,6 +109,6 @@ def _compute(
     metric: str, wrong: ArrayLike, score: ArrayLike, length: ArrayLike | None = None
 ) -> float:
     """Check the arrays, and compute one metric of one score."""
-    observations = checked(wrong, [score], length, metric)
+    observations = check_observations(wrong, [score], length, metric)
     values = measure(observations, [metric])  # [1 score, 1 metric]
     return float(values[0, 0])

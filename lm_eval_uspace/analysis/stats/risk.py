@@ -3,9 +3,10 @@
 A threshold *keeps* the answers whose score is at most the threshold. Its risk is the share of the
 kept answers that is wrong. `analysis/calibration.py` chooses a gate's threshold in three steps:
 
-1. `candidates` proposes thresholds, from one part of the labelled answers.
+1. `candidate_thresholds` proposes thresholds, from one part of the labelled answers.
 2. `kept_and_errors` and `p_values` test each threshold on the other part.
-3. `most_generous` picks the highest threshold that passes, allowing for the number of tests.
+3. `highest_passing_threshold` picks the highest threshold that passes, allowing for the number of
+   tests.
 
 The report uses `most_kept` and `Reliability`. A *chance* is a predicted probability that an answer
 is wrong.
@@ -62,7 +63,7 @@ def p_values(kept: Ints, errors: Ints, risk: float) -> Floats:
     return np.where(kept > 0, probability, 1.0)
 
 
-def candidates(wrong: Bools, chance: Floats, risk: float) -> tuple[Floats, list[int]]:
+def candidate_thresholds(wrong: Bools, chance: Floats, risk: float) -> tuple[Floats, list[int]]:
     """Propose thresholds on the chance, from the answers that the chance was fitted on.
 
     The strictest thresholds keep too few answers to pass any test, so testing begins further up,
@@ -89,7 +90,9 @@ def candidates(wrong: Bools, chance: Floats, risk: float) -> tuple[Floats, list[
     return thresholds, [cautious_start, strongest_start]
 
 
-def most_generous(threshold_p_values: Floats, starts: list[int], level: float) -> int | None:
+def highest_passing_threshold(
+    threshold_p_values: Floats, starts: list[int], level: float
+) -> int | None:
     """Return the index of the highest threshold that passes its test, or None if none does.
 
     This is Learn then Test (Angelopoulos et al. 2021) with the fallback procedure (Wiens 2003).
@@ -120,7 +123,7 @@ def kept_needed(rate: float, risk: float, level: float) -> int | None:
     """
     sizes = np.unique(np.geomspace(1, _LARGEST_SIZE, _SIZES_TRIED).astype(np.int64))
     errors = np.ceil(rate * sizes).astype(np.int64)
-    # Each of the two starts of `candidates` gets half of the allowed error.
+    # Each of the two starts of `candidate_thresholds` gets half of the allowed error.
     alpha = (1 - level) / 2
     passing_sizes = sizes[p_values(sizes, errors, risk) <= alpha]
     return int(passing_sizes[0]) if len(passing_sizes) > 0 else None
@@ -145,7 +148,7 @@ class Reliability:
     """The Brier score of always predicting the overall error rate, which is the number to beat."""
 
     @classmethod
-    def of(cls, wrong: Bools, chance: Floats) -> "Reliability":
+    def from_chances(cls, wrong: Bools, chance: Floats) -> "Reliability":
         """Compare each answer's chance of being wrong with whether it is wrong."""
         # A chance of exactly 1 belongs to the last bin.
         bins = np.minimum(chance * RELIABILITY_BINS, RELIABILITY_BINS - 1).astype(np.intp)

@@ -12,8 +12,8 @@ from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_sentences
 from lm_eval_uspace.analysis.questions import repeat_sentences
 from lm_eval_uspace.analysis.score_names import COMBINED, unfitted_names
-from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapse_of_bins
-from lm_eval_uspace.analysis.stats.logistic import FEWEST_OF_EACH
+from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapsed_bins_note
+from lm_eval_uspace.analysis.stats.logistic import MIN_PER_CLASS
 from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.report.content.grading import grading_notes
 from lm_eval_uspace.report.glossary import list_titles, score_title
@@ -251,7 +251,7 @@ def _weak_length_control(analysis: Analysis) -> Iterator[str]:
     """Note where tied lengths merge the length bins, or where few answers are in usable bins."""
     by_problem = group_by(
         analysis.cells,
-        lambda cell: collapse_of_bins(cell.wrong[cell.scored], cell.length[cell.scored]),
+        lambda cell: collapsed_bins_note(cell.wrong[cell.scored], cell.length[cell.scored]),
     )
     for problem, cells in by_problem.items():
         if problem:
@@ -361,6 +361,6 @@ def _fitting_problems(cells: list[ScoredCell], fit_on: list[str] | None) -> Iter
     if unfitted:
         yield (
             f"Nothing was fitted for {shortened('; '.join(unfitted))}. Each of the five fits "
-            f"of Combined needs {FEWEST_OF_EACH} right and {FEWEST_OF_EACH} wrong answers that "
+            f"of Combined needs {MIN_PER_CLASS} right and {MIN_PER_CLASS} wrong answers that "
             "have every score."
         )
