@@ -48,13 +48,14 @@ ARRAY_ROW = "array_row"
 """The answer's row in its cell's arrays, `CellInfo.states` and `CellInfo.shares_by_tenth`."""
 
 # Further columns that items.csv and the DataFrame of `load_answers` can have.
+GOLD = "gold"
 TASK_CORRECT = "task_correct"
 LENGTH_UNIT = "length_unit"
 QUESTION_KEY = "question_key"
 """In a DataFrame, the key of `QUESTION`. There the column `question` holds the text."""
 NOT_SCORES = (
     *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
-    *(QUESTION, QUESTION_KEY, PREDICTION, LENGTH_UNIT, *SHARES),
+    *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *SHARES),
 )
 """The columns of a score table that have a meaning of their own, and so are never scores."""
 

@@ -20,7 +20,7 @@ def add_paths_argument(parser: argparse.ArgumentParser, count: int | str = "+") 
         type=path_of,
         metavar="PATH",
         help="a run folder or the folder above several; logged samples; a table with correct "
-        "(or error), length and score columns; or the authors' scores/ tree",
+        "(or gold and prediction), length and score columns; or the authors' scores/ tree",
     )
 
 

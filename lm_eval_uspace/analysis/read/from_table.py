@@ -1,26 +1,32 @@
-"""Read a score table: anyone's answers, with `correct` or `error`, `length` and any scores.
+"""Read a score table: anyone's answers, with verdicts, `length` and any scores.
 
+The verdicts are a column `correct` or `error`, or follow from `gold` and `prediction`.
 The table is read column by column, and then cut into cells by its `model`, `task` and `seed`.
 """
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo, CellKey, QuestionForm
 from lm_eval_uspace.analysis.counting import UNGRADED_REASONS
+from lm_eval_uspace.analysis.read.golds import NO_VALUE, grade_by_gold, is_graded_by_gold
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable
-from lm_eval_uspace.analysis.read.suspect_columns import pooling_notes, why_no_score
+from lm_eval_uspace.analysis.read.suspect_columns import (
+    pooling_notes,
+    truncation_notes,
+    why_no_score,
+)
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
@@ -28,10 +34,7 @@ from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import MISSING
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
-from lm_eval_uspace.utils.grouping import group_by
 
-# How tools write a missing prediction. "None" is not among them, since it may well be an answer.
-_NO_PREDICTION = ("NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 # The names under which pandas saves its index, such as `Unnamed: 0`.
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
 # A whole number as pandas writes it once its column has a gap, such as `70.0`. Three zeros would
@@ -60,15 +63,24 @@ def read_score_table(
         notes: Gets a sentence on each column that is passed over or looks suspect.
         only_named: Whether only the named columns are scores. Labels may then be lacking.
     """
-    right = _verdicts(table, named)
-    status = _statuses(table, right, notes, needs_labels=not only_named)
+    predictions = _converted(table.texts(columns.PREDICTION), _clean_prediction)
+    # A gate that is applied to new answers must not learn from their golds.
+    by_gold = is_graded_by_gold(table) and not only_named
+    right = grade_by_gold(table, predictions.tolist()) if by_gold else _verdicts(table, named)
+    unanswered = (predictions == "") & by_gold
+    status = _statuses(table, right, unanswered, notes, needs_labels=not only_named)
+    if by_gold:
+        notes.append(
+            f"An answer in {table.path.name} is right if its prediction equals its gold. "
+            f"{unanswered.sum():,} of {table.size:,} have no prediction, and count as no_answer."
+        )
     scored = status == columns.SCORED
     candidates = [name for name in table.columns if name.lower() in named or not only_named]
     scores = _scores(table, candidates, scored, notes)
-    ids = _ids(table, number)
+    ids = np.array(_ids(table, number), dtype=object)
     rows_by_cell = _rows_by_cell(table)
 
-    wrong = ~scored | np.array([not is_right for is_right in right])
+    wrong = ~scored | ~np.array(right, dtype=bool)
     forced = _flag_column(table, columns.FORCED, scores) == "1"
     task_correct = _flag_column(table, columns.TASK_CORRECT, scores)
     task_judged = ~scored & (task_correct != "")
@@ -83,6 +95,7 @@ def read_score_table(
     notes += pooling_notes(table, [name for name in table.columns if name not in scores])
 
     optional = _optional_columns(table, status, ids)
+    optional[columns.PREDICTION] = predictions
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: task_judged}
     questions = _QuestionColumn(table, ids)
     units = table.texts(columns.LENGTH_UNIT)
@@ -92,18 +105,21 @@ def read_score_table(
         "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
         "is_named": any(table.texts("model")),
     }
+    rank_of_id = {item_id: rank for rank, item_id in enumerate(sorted(set(ids)))}
+    id_ranks = np.array([rank_of_id[item_id] for item_id in ids])
     cells = []
-    for key, rows in rows_by_cell.items():
-        rows.sort(key=ids.__getitem__)
+    for key, unsorted_rows in rows_by_cell.items():
+        rows = unsorted_rows[np.argsort(id_ranks[unsorted_rows], kind="stable")]
         _check_distinct(table, rows, ids)
-        present = [row for row in rows if status[row] != MISSING]
+        is_missing = status[rows] == MISSING
+        present = rows[~is_missing]
         cell_scores = {
             name: values[present]
             for name, values in scores.items()
             if name == "length" or not np.isnan(values[present]).all()
         }
         cell_columns = {name: values[present] for name, values in optional.items()}
-        keys = questions.keys(key.task, present)
+        keys = questions.keys(key.task, present.tolist())
         if keys:
             cell_columns[columns.QUESTION] = np.array(keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()
@@ -120,14 +136,18 @@ def read_score_table(
         )
         cell = RawCell.from_columns(
             info,
-            ids=[ids[row] for row in present],
+            ids=ids[present].tolist(),
             status=status[present].tolist(),
             wrong=wrong[present],
             scores=cell_scores,
             optional=cell_columns,
-            missing_ids=[ids[row] for row in rows if status[row] == MISSING],
+            missing_ids=ids[rows[is_missing]].tolist(),
         )
         cells.append(cell)
+    if not of_all_cells["has_statuses"]:
+        length_column = columns.score_column("length")
+        lengths = {cell.info.name: cell.rows[length_column].to_numpy() for cell in cells}
+        notes += truncation_notes(table.path.name, lengths)
     return cells
 
 
@@ -140,7 +160,7 @@ def row_names(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
 class _QuestionColumn:
     """Makes question keys from a table's columns `question` and `options`."""
 
-    def __init__(self, table: ScoreTable, ids: Sequence[str]) -> None:
+    def __init__(self, table: ScoreTable, ids: NDArray) -> None:
         self._ids = ids
         self._questions = table.texts(columns.QUESTION)
         self._options = table.texts("options")
@@ -185,27 +205,41 @@ def _costly_scores(
     return frozenset(costly).intersection(scores)
 
 
-def _optional_columns(table: ScoreTable, status: NDArray, ids: Sequence[str]) -> dict[str, NDArray]:
+def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[str, NDArray]:
     """Return the further columns of the `AnswerTable` that a score table gives."""
-    predictions = [_WHOLE_AS_FLOAT.sub(r"\1", text) for text in table.texts(columns.PREDICTION)]
-    reasons = [text.lower() for text in table.texts(columns.WHY_UNGRADED)]
-    is_unknown = np.array([reason not in ("", *UNGRADED_REASONS) for reason in reasons])
+    reasons = _converted(table.texts(columns.WHY_UNGRADED), str.lower)
     table.refuse(
-        is_unknown,
+        ~_is_among(reasons, ("", *UNGRADED_REASONS)),
         f"`{columns.WHY_UNGRADED}` must be blank or one of {', '.join(UNGRADED_REASONS)}",
     )
-    matched_ids = zip(table.texts(columns.MATCHED_ID), ids, strict=True)
-    texts = {
-        columns.PREDICTION: ["" if text in _NO_PREDICTION else text for text in predictions],
+    matched_ids = np.array(table.texts(columns.MATCHED_ID), dtype=object)
+    optional = {
         columns.WHY_UNGRADED: reasons,
-        columns.MATCHED_ID: [matched_id or item_id for matched_id, item_id in matched_ids],
+        columns.MATCHED_ID: np.where(matched_ids == "", ids, matched_ids),
     }
-    optional = {name: np.array(values, dtype=object) for name, values in texts.items()}
     # In service no grader reads the reply, so a gate cannot see that it holds no answer.
     optional[columns.LIVE_STATUS] = np.where(status == "no_answer", columns.SCORED, status)
     return optional | {
         name: table.numbers(name) for name in columns.SHARES if name in table.columns
     }
+
+
+def _converted(texts: Sequence[str], convert: Callable[[str], str]) -> NDArray:
+    """Return an array of the converted texts. Each distinct text is converted only once."""
+    conversions = {text: convert(text) for text in set(texts)}
+    return np.array([conversions[text] for text in texts], dtype=object)
+
+
+def _is_among(texts: NDArray, choices: Collection[str]) -> Bools:
+    return pd.Series(texts, dtype=object).isin(choices).to_numpy()
+
+
+def _without_zero_decimals(text: str) -> str:
+    return _WHOLE_AS_FLOAT.sub(r"\1", text)
+
+
+def _clean_prediction(text: str) -> str:
+    return "" if text in NO_VALUE else _without_zero_decimals(text)
 
 
 def _verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:
@@ -223,19 +257,27 @@ def _verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:
 
 
 def _statuses(
-    table: ScoreTable, right: list[bool | None], notes: list[str], *, needs_labels: bool
+    table: ScoreTable,
+    right: list[bool | None],
+    unanswered: Bools,
+    notes: list[str],
+    *,
+    needs_labels: bool,
 ) -> NDArray:
-    """Return each row's status: the one that the table states, or else by its label."""
+    """Return each row's status: the one that the table states, or else by its label.
+
+    A row that is `unanswered` has no prediction to compare with its gold.
+    """
     has_label = np.array([is_right is not None for is_right in right])
-    stated = [text.lower() for text in table.texts(columns.STATUS)]
-    is_known = np.array([text in columns.ALL_STATUSES for text in stated])
+    stated = _converted(table.texts(columns.STATUS), str.lower)
+    is_known = _is_among(stated, columns.ALL_STATUSES)
     if is_known.any():
         choices = ", ".join(columns.ALL_STATUSES)
         table.refuse(~is_known, f"`status` must be one of {choices}. Mend or remove it")
-        status = np.array(stated, dtype=object)
+        status = stated
         if needs_labels:
             complaint = "the row is scored but has no verdict. Add it, or say ungraded"
-            table.refuse((status == columns.SCORED) & ~has_label, complaint)
+            table.refuse((status == columns.SCORED) & ~has_label & ~unanswered, complaint)
     else:
         if columns.STATUS in table.columns:
             notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
@@ -244,6 +286,7 @@ def _statuses(
     is_finished = (status == columns.SCORED) | (status == UNGRADED)
     status[is_finished & has_label] = columns.SCORED
     status[is_finished & ~has_label] = UNGRADED
+    status[is_finished & unanswered] = "no_answer"
     return status
 
 
@@ -264,7 +307,7 @@ def _scores(
             scores[unescape_formula(column)] = values
     if ignored:
         notes.append(
-            f"Not read as scores from {table.path.name}, being text, empty or row numbers: "
+            f"Not read as scores from {table.path.name}, being text, lists, empty or row numbers: "
             f"{join_with_and(ignored)}."
         )
     is_usable = np.isfinite(length) & (length >= 0)
@@ -281,7 +324,7 @@ def _flag_column(table: ScoreTable, column: str, scores: dict[str, Floats]) -> N
     A column of that name with other numbers is a user's score. Then the result is all blanks.
     """
     texts = table.texts(column)
-    if not set(texts) <= {"0", "1", ""}:
+    if column not in table.columns or not set(texts) <= {"0", "1", ""}:
         return np.full(table.size, "")
     scores.pop(column, None)
     return np.array(texts)
@@ -300,7 +343,7 @@ def _filled_texts(table: ScoreTable, column: str) -> list[str] | None:
     texts = table.texts(column)
     if not any(texts):
         return None
-    table.refuse(np.array([not text for text in texts]), f"`{column}` is blank. Fill it in")
+    table.refuse(np.array(texts, dtype=object) == "", f"`{column}` is blank. Fill it in")
     return texts
 
 
@@ -318,26 +361,33 @@ def _names(table: ScoreTable, column: str, default: str) -> list[str]:
     return names
 
 
-def _rows_by_cell(table: ScoreTable) -> dict[CellKey, list[int]]:
+def _rows_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
     """Return the positions of each cell's rows, in the table's order."""
     models = _names(table, "model", default=Path(table.path.name.removesuffix(".gz")).stem)
     tasks = _names(table, "task", default="items")
-    seeds = [_WHOLE_AS_FLOAT.sub(r"\1", seed) for seed in table.texts("seed")]
-    grouped = group_by(range(table.size), lambda row: (models[row], tasks[row], seeds[row]))
+    seeds = _converted(table.texts("seed"), _without_zero_decimals)
+    numbers: dict[tuple[str, str, str], int] = {}
+    keys = zip(models, tasks, seeds, strict=True)
+    cell_numbers = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    ends = np.cumsum(np.bincount(cell_numbers))
+    row_groups = np.split(np.argsort(cell_numbers, kind="stable"), ends[:-1])
+    grouped = dict(zip(numbers, row_groups, strict=True))
     is_gap = np.zeros(table.size, bool)
     for model, task, seed in grouped:
-        if seed:
-            is_gap[grouped.get((model, task, ""), [])] = True
+        if seed and (model, task, "") in grouped:
+            is_gap[grouped[model, task, ""]] = True
     table.refuse(is_gap, "`seed` is blank. Fill it in")
     return {CellKey(*names): rows for names, rows in grouped.items()}
 
 
-def _check_distinct(table: ScoreTable, rows: list[int], ids: list[str]) -> None:
+def _check_distinct(table: ScoreTable, rows: Ints, ids: NDArray) -> None:
     """Refuse an id that stands twice among the rows of a cell, which are sorted by id."""
-    for earlier, row in pairwise(rows):
-        if ids[earlier] == ids[row]:
-            raise UspaceError(
-                f"{table.path}, {table.place(row)}: id {ids[row]!r} is also on "
-                f"{table.place(earlier)}. Remove one, or tell them apart by a model, task or "
-                "seed column, as in --column task=NAME."
-            )
+    is_repeated = ids[rows[:-1]] == ids[rows[1:]]
+    if is_repeated.any():
+        position = int(is_repeated.argmax())
+        earlier, row = rows[position : position + 2].tolist()
+        raise UspaceError(
+            f"{table.path}, {table.place(row)}: id {ids[row]!r} is also on "
+            f"{table.place(earlier)}. Remove one, or tell them apart by a model, task or "
+            "seed column, as in --column task=NAME."
+        )

@@ -25,7 +25,7 @@ from lm_eval_uspace.analysis.read.score_tables import (
 )
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.data.logs import log_files, read_logs, refuse_other_logs
-from lm_eval_uspace.data.tables.reading import read_table
+from lm_eval_uspace.data.tables.reading import is_parquet, read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec
 from lm_eval_uspace.data.user_files import read_records
 from lm_eval_uspace.grading.grader import check_grading_is_stored, usable_metrics
@@ -205,10 +205,14 @@ def _open_table(
 ) -> ScoreTable:
     if isinstance(source, pd.DataFrame):
         return FrameTable(source, mapped)
+    spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped)
+    if is_parquet(source):
+        # Imported here, since pyarrow's Parquet reader is slow to load.
+        from lm_eval_uspace.analysis.read.parquet_table import ParquetTable
+
+        return ParquetTable(source, spec)
     try:
-        return FileTable(
-            read_table(source, ColumnSpec.from_mapping(REQUIRED_COLUMNS, mapped), encoding)
-        )
+        return FileTable(read_table(source, spec, encoding))
     except UspaceError:
         # It may be another tool's log, for which there is a better message.
         first_record: Json = {}

@@ -126,14 +126,14 @@ def _keys_by_value(texts: Sequence[str], verdicts: dict[str, bool]) -> list[obje
         texts: The predictions for one item.
         verdicts: Whether each spelling was graded right, where it was graded.
     """
-    values = {text: _as_number(text) for text in set(texts)}
+    values = {text: as_number(text) for text in set(texts)}
     graded_right = {values[text] for text, is_right in verdicts.items() if is_right}
     graded_wrong = {values[text] for text, is_right in verdicts.items() if not is_right}
     disputed = graded_right & graded_wrong
     return [text if values[text] in disputed else values[text] for text in texts]
 
 
-def _as_number(text: str) -> Decimal | str:
+def as_number(text: str) -> Decimal | str:
     """Return the number that a text spells, or the text itself if it is none."""
     number = _WRITTEN_NUMBER.fullmatch(text)
     if not number:

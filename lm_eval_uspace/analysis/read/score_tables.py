@@ -17,14 +17,22 @@ from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.data.tables.table import BLANKS, ColumnSpec, Table, as_truth
 from lm_eval_uspace.utils.errors import UspaceError
 
-REQUIRED_COLUMNS = [("correct", "error"), ("length",)]
+REQUIRED_COLUMNS = [("correct", "error", columns.GOLD), ("length",)]
 """A score table must have one name of each entry."""
 
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
-# A text that is meant as a number, such as `-1,5`, `$3` or `2e-3 %`.
-_LIKE_A_NUMBER = re.compile(r"[\W_]*\d[\W\deE]*")
+# A text that is meant as one number, such as `-1,5`, `$3` or `2e-3 %`. A list or a date is none.
+_LIKE_A_NUMBER = re.compile(
+    r"""
+    [^\w\[{]*                   # a sign or a currency, but no bracket that opens a list
+    \d+ (?:[,.\s'\u2019]\d{3})*  # the whole part, with any thousands separators
+    (?:[.,]\d+)? (?:[eE]\W?\d+)?
+    \W*
+    """,
+    re.VERBOSE,
+)
 # The columns of `load_answers` that hold no score, even where an answer is a number.
-_FRAME_TEXTS = ("gold", "answer", "trace")
+_FRAME_TEXTS = ("answer", "trace")
 
 
 class ScoreTable(ABC):
@@ -60,7 +68,7 @@ class ScoreTable(ABC):
         return self.columns[: len(_ITEMS_HEAD)] == _ITEMS_HEAD
 
     def numbers_unless_text(self, column: str) -> Floats | None:
-        """Return a column as numbers, or None if it is text. A stray word is an error."""
+        """Return a column as numbers, or None for texts or lists. A stray word is an error."""
         try:
             return self.numbers(column)
         except UspaceError:
@@ -155,7 +163,8 @@ class FrameTable(ScoreTable):
             if is_blank[row] or (isinstance(value, str) and value.strip().lower() in BLANKS):
                 continue
             try:
-                values[row] = float(value)
+                # NumPy would turn an array with a single entry into that number.
+                values[row] = float(value.tolist() if isinstance(value, np.ndarray) else value)
             except (TypeError, ValueError) as error:
                 raise UspaceError(
                     f"{self.path}, {self.place(row)}: {value!r:.80} in {column!r} is not a number. "

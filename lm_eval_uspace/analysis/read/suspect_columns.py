@@ -2,13 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from lm_eval_uspace.analysis.columns import NOT_SCORES
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable
-from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.utils.formatting import join_with_and, shortened
 
 # With fewer rows, a true score could look like a label or a row number by chance.
@@ -17,11 +17,21 @@ _FEWEST_ROWS = 10
 _MOST_GROUPS = 100
 # A column's name such as `id`, `row` or `question_idx`.
 _LIKE_AN_ID = re.compile(r"(?:.*[ _.-])?(?:id|idx|row)", re.IGNORECASE)
+# Lengths pile up at a token budget if at least this many answers, and this share, end there. They
+# must also be this many times as dense as the lengths just below, which short answers are not.
+_FEWEST_AT_BUDGET = 5
+_LEAST_SHARE_AT_BUDGET = 0.01
+_PILE_DENSITY = 4
+_STEPS_BELOW = 5
+# Lengths that another tokenizer has counted scatter around the budget by about this share.
+_BUDGET_SCATTER = 0.02
+# With fewer different lengths, many answers have the longest one in any case.
+_FEWEST_LENGTHS = 10
 _A_LETTER = re.compile(r"[^\W\d]")
 
 
 def why_no_score(
-    name: str, values: Floats, wrong: Bools, scored: Bools, cells: Iterable[list[int]]
+    name: str, values: Floats, wrong: Bools, scored: Bools, cells: Iterable[Ints]
 ) -> str | None:
     """Return why a numeric column is no score, or None if it can be one.
 
@@ -65,6 +75,39 @@ def pooling_notes(table: ScoreTable, unused: Iterable[str]) -> Iterator[str]:
                 "can look good just by telling them apart: add "
                 f"--column {meaning}={shlex.quote(column)}."
             )
+
+
+def truncation_notes(file_name: str, lengths_by_cell: Mapping[str, Floats]) -> Iterator[str]:
+    """Yield a note if many answers have their cell's maximum length, as truncated answers do."""
+    piles = []
+    for name, lengths in lengths_by_cell.items():
+        count = _count_at_budget(lengths[~np.isnan(lengths)])
+        if count:
+            piles.append(f"{count:,} of {len(lengths):,} at {np.nanmax(lengths):,.0f} in {name}")
+    if piles:
+        yield (
+            f"Many answers in {file_name} are at or next to the maximum length, and were probably "
+            f"truncated: {shortened('; '.join(piles), 300)}. Those with a verdict count as "
+            "finished, which flatters length. To set them apart, add a column `status` with "
+            "`truncated` or `scored`."
+        )
+
+
+def _count_at_budget(lengths: Floats) -> int:
+    """Return how many lengths pile up at their maximum or, failing that, next to it. Else 0."""
+    distinct, counts = np.unique(lengths, return_counts=True)
+    if len(distinct) < _FEWEST_LENGTHS:
+        return 0
+    fewest = max(_FEWEST_AT_BUDGET, _LEAST_SHARE_AT_BUDGET * len(lengths))
+    usual_count = counts[-1 - _STEPS_BELOW : -1].mean()
+    if counts[-1] >= max(fewest, _PILE_DENSITY * usual_count):
+        return int(counts[-1])
+
+    step = max(_BUDGET_SCATTER * distinct[-1], 1)
+    steps_from_top = (distinct[-1] - lengths) // step
+    near_count = int((steps_from_top == 0).sum())
+    usual_count = ((steps_from_top > 0) & (steps_from_top <= _STEPS_BELOW)).sum() / _STEPS_BELOW
+    return near_count if near_count >= max(fewest, _PILE_DENSITY * usual_count) else 0
 
 
 def _counts_up(values: Floats) -> bool:

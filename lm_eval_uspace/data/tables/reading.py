@@ -55,6 +55,14 @@ def read_table(path: Path, columns: ColumnSpec, encoding: str | None = None) -> 
         return TableBuilder(path, file_format, columns).build(raw_rows)
 
 
+def is_parquet(path: Path) -> bool:
+    """Return whether a path is a Parquet file. A pipe is not opened, as that would use it up."""
+    if not path.is_file():
+        return False
+    with naming_table_errors(path), path.open("rb") as file:
+        return file.read(len(PARQUET_SIGNATURE)) == PARQUET_SIGNATURE
+
+
 @contextmanager
 def naming_table_errors(path: Path) -> Iterator[None]:
     """Allow long CSV values within the block, and turn any error into one that names the file."""

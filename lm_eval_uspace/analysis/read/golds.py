@@ -1,0 +1,81 @@
+"""Grade a score table that has `gold` and `prediction` in place of `correct`.
+
+A prediction is a final answer that was already read out of the reply, such as a letter or a number.
+It is right if it equals the gold, apart from case, spacing and the way a number is written.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+from functools import cache
+
+from lm_eval_uspace.analysis import columns
+from lm_eval_uspace.analysis.read.predictions import as_number
+from lm_eval_uspace.analysis.read.score_tables import ScoreTable
+from lm_eval_uspace.data.values import quoted_list
+from lm_eval_uspace.utils.errors import UspaceError
+
+NO_VALUE = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
+"""How tools write a missing gold or prediction. "None" is not among them: it may be an answer."""
+
+# An option's letter with its usual punctuation, such as `(b)` or `b.`.
+_OPTION_LETTER = re.compile(r"\(?([a-z])[.)]?")
+
+
+def is_graded_by_gold(table: ScoreTable) -> bool:
+    """Return whether a table has golds, and no verdicts of its own."""
+    has_verdicts = "correct" in table.columns or "error" in table.columns
+    return columns.GOLD in table.columns and not has_verdicts
+
+
+def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | None]:
+    """Return whether each row's prediction equals its gold, or None if either is missing.
+
+    A gold can also be a list, such as `["Paris", "City of Light"]`, of which any entry is right.
+
+    Raises:
+        UspaceError: If there is no column of predictions, or it cannot be compared with the golds.
+    """
+    if columns.PREDICTION not in table.columns:
+        raise UspaceError(
+            f"{table.path} has `gold`, but no column `prediction` to compare with it, and no "
+            "`correct`. Add one, or name yours, as in --column prediction=NAME."
+        )
+    golds = table.texts(columns.GOLD)
+
+    @cache  # A table of a million rows may have just a hundred different pairs.
+    def is_right(gold: str, prediction: str) -> bool | None:
+        if gold in NO_VALUE or not prediction:
+            return None
+        return _comparable(prediction) in map(_comparable, _accepted_answers(gold))
+
+    _check_same_kind(table, set(golds).difference(NO_VALUE), set(predictions) - {""})
+    return list(map(is_right, golds, predictions))
+
+
+def _accepted_answers(gold: str) -> list[str]:
+    """Return the entries of a gold that is a list of texts, together with the gold as it stands."""
+    try:
+        return [gold, *(quoted_list(gold) or [])]
+    except ValueError:
+        return [gold]
+
+
+def _comparable(answer: str) -> Decimal | str:
+    """Return a value that is equal for the spellings of one answer."""
+    text = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
+    text = text.replace("\N{MINUS SIGN}", "-")
+    letter = _OPTION_LETTER.fullmatch(text)
+    return letter[1] if letter else as_number(text)
+
+
+def _check_same_kind(table: ScoreTable, golds: set[str], predictions: set[str]) -> None:
+    """Refuse predictions of which none is any row's gold, as letters are beside numbered golds."""
+    accepted = {_comparable(answer) for gold in golds for answer in _accepted_answers(gold)}
+    if golds and predictions and accepted.isdisjoint(map(_comparable, predictions)):
+        raise UspaceError(
+            f"{table.path}: no prediction equals any gold, so they seem to be written differently, "
+            f"as {min(predictions)!r:.40} and {min(golds)!r:.40} are. Write both alike, or add a "
+            "column `correct`. To have whole replies graded, use `uspace import`."
+        )

@@ -1,0 +1,95 @@
+"""Read a Parquet score table column by column, so that a million rows take seconds.
+
+The values mean what they mean in any other file. A column of numbers is taken as it is. Any other
+column is cut down to its distinct values, and those are parsed by the usual `Table`.
+"""
+
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
+
+from lm_eval_uspace.analysis.read.score_tables import FileTable, ScoreTable
+from lm_eval_uspace.analysis.stats.arrays import Floats, Ints
+from lm_eval_uspace.data.tables.formats import parquet_rows
+from lm_eval_uspace.data.tables.reading import TableBuilder, naming_table_errors
+from lm_eval_uspace.data.tables.table import ColumnSpec, Row, Table, as_value
+
+# So many rows go through the usual reader, which checks the columns' names.
+_CHECKED_ROWS = 100
+
+
+class _DistinctValues(NamedTuple):
+    """One column, without its repeats."""
+
+    table: FileTable
+    """Has a row for each distinct value, under the line on which that first stands."""
+    codes: Ints
+    """For each row of the file, the row of `table` that has its value."""
+
+
+class ParquetTable(ScoreTable):
+    """A score table in a Parquet file of any size. A row's number stands in for its line."""
+
+    def __init__(self, path: Path, spec: ColumnSpec) -> None:
+        with naming_table_errors(path), path.open("rb") as file:
+            builder = TableBuilder(path, "parquet", spec, is_limited=False)
+            beginning = builder.build(islice(parquet_rows(file), _CHECKED_ROWS))
+            data = ParquetFile(file).read()
+        self.path = path
+        self.columns = beginning.columns
+        self.mapped = beginning.mapped
+
+        is_blank = np.logical_and.reduce([values.is_null().to_numpy() for values in data.columns])
+        if is_blank.any():
+            data = data.filter(pa.array(~is_blank))
+        self._lines = np.flatnonzero(~is_blank) + 1
+        self._values = {name: data[beginning.original_names[name]] for name in self.columns}
+        self.size = len(self._lines)
+
+    def texts(self, column: str) -> list[str]:
+        if column not in self.columns:
+            return [""] * self.size
+        distinct = self._distinct(column)
+        return np.array(distinct.table.texts(column), dtype=object)[distinct.codes].tolist()
+
+    def numbers(self, column: str) -> Floats:
+        values = self._values[column]
+        if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+            return values.to_numpy().astype(np.float64)  # A null becomes NaN.
+        distinct = self._distinct(column)
+        return distinct.table.numbers(column)[distinct.codes]
+
+    def booleans(self, column: str) -> list[bool | None]:
+        distinct = self._distinct(column)
+        return np.array(distinct.table.booleans(column), dtype=object)[distinct.codes].tolist()
+
+    def place(self, row: int) -> str:
+        return f"line {self._lines[row]}"
+
+    def numbers_unless_text(self, column: str) -> Floats | None:
+        if pa.types.is_nested(self._values[column].type):  # It holds lists or objects.
+            return None
+        return super().numbers_unless_text(column)
+
+    def _distinct(self, column: str) -> _DistinctValues:
+        values = self._values[column]
+        if pa.types.is_dictionary(values.type):  # That is how pandas saves a categorical column.
+            values = values.cast(values.type.value_type)
+        try:
+            encoded = values.dictionary_encode(null_encoding="encode").combine_chunks()
+            distinct_values = encoded.dictionary.to_pylist()
+            codes = encoded.indices.to_numpy()
+        except pa.ArrowException:  # Arrow cannot compare lists, for example, so all values stay.
+            distinct_values = values.to_pylist()
+            codes = np.arange(self.size)
+        _, first_rows = np.unique(codes, return_index=True)
+        rows = [
+            Row(line, {column: as_value(value)})
+            for line, value in zip(self._lines[first_rows].tolist(), distinct_values, strict=True)
+        ]
+        table = Table(self.path, "parquet", [column], rows, mapped=set(), original_names={})
+        return _DistinctValues(FileTable(table), codes)
