@@ -38,6 +38,8 @@ _UNSAFE_CHARACTER = re.compile(
     "\ud800-\udfff"  # Lone surrogates, which cannot be encoded.
     "]"
 )
+# A difference that is still 0 with this many decimals is a rounding error.
+_MOST_DECIMALS = 6
 _METRIC_NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "aurc": "AURC", "prr": "PRR"}
 
 
@@ -53,10 +55,20 @@ class _Estimate(Protocol):
 
 
 def percent(value: float, *, signed: bool = False) -> str:
-    """Format a fraction in percent: 0.123 gives "12.3", or "+12.3" if `signed`. NaN gives "n/a"."""
+    """Format a fraction in percent: 0.123 gives "12.3", or "+12.3" if `signed`. NaN gives "n/a".
+
+    A signed value that would read as 0 gets further digits, as in "+0.03". Whether a difference or
+    the end of its interval is above 0 decides a verdict.
+    """
     if math.isnan(value):
         return NOT_AVAILABLE
-    return f"{100 * value:+.1f}" if signed else f"{100 * value:.1f}"
+    if not signed:
+        return f"{100 * value:.1f}"
+    for decimals in range(1, _MOST_DECIMALS + 1):
+        text = f"{100 * value:+.{decimals}f}"
+        if float(text) != 0:
+            return text
+    return "0.0"
 
 
 def interval_bounds(low: float, high: float, *, signed: bool = False) -> str:
