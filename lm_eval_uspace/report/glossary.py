@@ -45,7 +45,13 @@ METRICS = {
         " length.",
         source=PAPER,
         direction="A score that is only length falls towards chance.",
-        aliases=("length-controlled AUROC", "length-controlled", "length control", "Controlled"),
+        aliases=(
+            "length-controlled AUROC",
+            "length-controlled",
+            "length control",
+            "Controlled",
+            "Length-controlled",
+        ),
     ),
     "auroc_drop": GlossaryTerm(
         title="Drop",
@@ -64,7 +70,7 @@ METRICS = {
     ),
     "auroc_all": GlossaryTerm(
         title="Unscored as wrong",
-        meaning="The figure over all answers, with the unfinished ones counted as wrong.",
+        meaning="The result over all answers, with the unfinished ones counted as wrong.",
         source=OURS,
         direction=_HIGHER,
     ),

@@ -213,7 +213,7 @@ def test_a_seed_without_any_answer_is_a_warning_sign(tmp_path):
     columns = make_columns([("m", "t", 1), ("m", "t", 2)])
     columns["status"] = ["scored"] * 250 + ["missing"] * 250
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
-    assert "With care. No figure has m, t, seed 2" in report.text
+    assert "With care. The results leave out m, t, seed 2" in report.text
 
 
 def test_a_score_that_is_constant_for_one_model_is_not_ranked_for_all(tmp_path):

@@ -177,7 +177,7 @@ def test_questions_without_golds_are_run_and_labelled_afterwards(tmp_path, think
     options = {"metadata": {"file": str(file)}, "gen_kwargs": {"max_gen_toks": 300}}
     results = evaluate(thinker, tmp_path / "runs", tasks=["uspace_custom"], **options)
     assert np.isnan(results["results"]["uspace_custom"]["acc_all,answers"])
-    assert "no gold and no verdict" in report(tmp_path).text
+    assert "no reference answer and no verdict" in report(tmp_path).text
     rows = [row | {"correct": int(row["id"]) % 2} for row in answers(tmp_path)]
     assert uspace_grade(tmp_path, "--labels", save(tmp_path / "l.csv", rows)) == 0
     made = report(tmp_path, "--grading", "labels")

@@ -23,6 +23,11 @@ from lm_eval_uspace.utils.formatting import shortened
 MOST_ANSWERS = 50_000
 # The limit for all answers together, and again for all questions. The page then stays under 40 MB.
 MOST_CHARACTERS = 10_000_000
+# Beyond `MOST_ANSWERS`, the page holds only a sample, which has these smaller limits. Its numbers
+# are the values of all scores together.
+_SAMPLE_ANSWERS = 20_000
+_SAMPLE_NUMBERS = 300_000
+_SAMPLE_CHARACTERS = 2_000_000
 # A single text is cut to a length between these two.
 LONGEST_TEXT = 8000
 SHORTEST_LIMIT = 100
@@ -53,20 +58,25 @@ def answer_table(layout: ScopeLayout) -> Json:
         questions: See `_pack_question`.
         reasons: The distinct explanations of verdicts.
         rows: For each answer, [cell index, item id, status, 1 if right or 0 if wrong or None,
-            scores]. If its text is known, [question index, text, reason index] follow.
+            scores, a score table's prediction]. If its text is known, [question index, text,
+            reason index] follow.
         traces: The tokens of some answers, by their index in `rows`.
         picks: [heading, indexes in `rows`] for each list of answers worth a first look.
-        limits: Sentences on what was left out, which the page shows beneath the table.
+        limits: Sentences on what was left out, which the page shows above the table.
+        is_sample: Whether some answers were left out.
     """
     cells = layout.cells
     picks, traces = shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
-    step = math.ceil(total / MOST_ANSWERS)
+    names = score_names(cells)
+    step = _sampling_step(total, n_scores=len(names))
+    most_characters = MOST_CHARACTERS if step == 1 else _SAMPLE_CHARACTERS
+    rows_by_cell = {cell: set(range(0, len(cell.ids), step)) for cell in cells}
+    for cell, row in traces:
+        rows_by_cell[cell].add(row)
     shown = []
-    for cell in cells:
-        for row in range(len(cell.ids)):
-            if row % step == 0 or (cell, row) in traces:
-                shown.append((cell, row))
+    for cell, cell_rows in rows_by_cell.items():
+        shown += [(cell, row) for row in sorted(cell_rows)]
 
     # A cell from a score table may have no answer texts.
     answers = [cell.answers[row] for cell, row in shown if cell.answers]
@@ -74,20 +84,15 @@ def answer_table(layout: ScopeLayout) -> Json:
     question_by_item = {item: _question(item) for item in items}
     questions = list(dict.fromkeys(question_by_item.values()))
     question_indexes = {question: index for index, question in enumerate(questions)}
-    answer_limit = _length_limit([len(answer.text) for answer in answers])
-    question_limit = _length_limit(
-        [len(question.text) + sum(map(len, question.golds)) for question in questions]
-    )
+    answer_limit = _length_limit([len(answer.text) for answer in answers], most_characters)
+    question_lengths = [len(each.text) + sum(map(len, each.golds)) for each in questions]
+    question_limit = _length_limit(question_lengths, most_characters)
 
-    names = score_names(cells)
-    cell_indexes = {cell: index for index, cell in enumerate(cells)}
-    score_matrices = {cell: np.column_stack(list(map(cell.column, names))) for cell in cells}
     reason_indexes: dict[str, int] = {}
     rows = []
-    for cell, row in shown:
-        correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
-        scores = [_json_number(value) for value in score_matrices[cell][row].tolist()]
-        fields = [cell_indexes[cell], cell.ids[row], str(cell.status[row]), correct, scores]
+    for cell_index, cell in enumerate(cells):
+        rows += _basic_fields(cell, cell_index, sorted(rows_by_cell[cell]), names)
+    for (cell, row), fields in zip(shown, rows, strict=True):
         if cell.answers:
             answer = cell.answers[row]
             reason = _explain_verdict(cell, answer)
@@ -96,22 +101,24 @@ def answer_table(layout: ScopeLayout) -> Json:
             fields.append(question_indexes[question_by_item[answer.item]])
             fields.append(_cut_middle(answer.text, answer_limit))
             fields.append(reason_indexes[reason])
-        rows.append(fields)
 
     row_indexes = {key: index for index, key in enumerate(shown)}
     pick_lists = []
     for heading, keys in picks.items():
         pick_lists.append([heading, [row_indexes[key] for key in keys]])
 
-    if step == 1:
-        held = f"all {total:,} answers"
-    else:
-        held = f"{len(rows):,} of {total:,} answers, evenly spread"
-    limits = f"This page holds {held}, and never more than about {MOST_ANSWERS:,}."
+    limits = f"This page holds all {total:,} answers."
+    if step > 1:
+        limits = (
+            f"This page holds {len(rows):,} of {total:,} answers: one in {step:,} of each model, "
+            "task and seed, in the order of their ids. The search finds only those. All results "
+            "use every answer, and items.csv lists them all."
+        )
     if questions:
         limits += f" Answers are cut to {answer_limit:,} characters, "
         limits += f"and questions to {question_limit:,}."
-    limits += f" {len(traces):,} have their tokens too. The CSV files have every answer."
+    if traces:
+        limits += f" {len(traces):,} have their tokens too."
     return {
         "cells": [[cell.model, cell.task, cell.seed] for cell in cells],
         "scores": [[name, score_title(name)] for name in names],
@@ -121,13 +128,38 @@ def answer_table(layout: ScopeLayout) -> Json:
         "traces": {row_indexes[key]: trace for key, trace in traces.items()},
         "picks": pick_lists,
         "limits": limits,
+        "is_sample": step > 1,
     }
 
 
-def _length_limit(lengths: list[int]) -> int:
-    """Return the largest multiple of 100 to cut texts to, so that all fit in `MOST_CHARACTERS`."""
+def _sampling_step(total: int, n_scores: int) -> int:
+    """Return n such that the page holds every n-th answer."""
+    if total <= MOST_ANSWERS:
+        return 1
+    sample_size = min(MOST_ANSWERS, _SAMPLE_ANSWERS, _SAMPLE_NUMBERS / n_scores)
+    return math.ceil(total / sample_size)
+
+
+def _basic_fields(
+    cell: ScoredCell, cell_index: int, rows: list[int], names: list[str]
+) -> list[list[object]]:
+    """Return the fields that every answer has, for some rows of a cell. See `answer_table`."""
+    statuses = cell.status
+    predictions = cell.predictions
+    score_values = np.column_stack([cell.column(name)[rows] for name in names]).tolist()
+    fields: list[list[object]] = []
+    for row, values in zip(rows, score_values, strict=True):
+        correct = int(not cell.wrong[row]) if cell.has_verdict[row] else None
+        scores = [_json_number(value) for value in values]
+        prediction = "" if cell.answers else shortened(predictions[row], SHORTEST_LIMIT)
+        fields.append([cell_index, cell.ids[row], str(statuses[row]), correct, scores, prediction])
+    return fields
+
+
+def _length_limit(lengths: list[int], most_characters: int) -> int:
+    """Return the largest multiple of 100 to cut texts to, so that all fit in `most_characters`."""
     for limit in range(LONGEST_TEXT, SHORTEST_LIMIT, -100):
-        if np.minimum(lengths, limit).sum() <= MOST_CHARACTERS:
+        if np.minimum(lengths, limit).sum() <= most_characters:
             return limit
     return SHORTEST_LIMIT
 

@@ -3,8 +3,8 @@
 Both compare two scores on the same answers. The second also ranks A-cone among random bases.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,17 +25,23 @@ from lm_eval_uspace.report.content.findings import (
     describe_way,
     lens_sentences,
 )
-from lm_eval_uspace.report.content.topic import Rows, Topic, answer_by_scope
+from lm_eval_uspace.report.content.leads import outcome_clause
+from lm_eval_uspace.report.content.tallies import how_many, tally
+from lm_eval_uspace.report.content.topic import Rows, Topic, as_paragraph, section_from_parts
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import (
     confidence_level,
     counted,
     interval_bounds,
+    join_with_and,
     metric_name,
     part_of_total,
     percent,
 )
 from lm_eval_uspace.utils.grouping import group_by
+
+# The summary over several models has a paragraph on this many pairs of scores.
+_MOST_SUMMARISED = 5
 
 
 def _comparisons_section(analysis: Analysis) -> Section:
@@ -50,42 +56,114 @@ def _comparisons_section(analysis: Analysis) -> Section:
             f"{counted(len(family.pairs), 'comparison')} in a table (Bonferroni). Only one that "
             "excludes 0 is a difference; one that holds 0 leaves the question open."
         )
-    by_scope = group_by(comparisons, lambda comparison: comparison.scope)
-    tables = _comparison_tables(comparisons, "Comparisons")
-    return Section(
+    section = _section_by_scope(
         "Is the difference real?",
-        text=text,
-        answer=answer_by_scope(
-            analysis, lambda scope: comparison_sentences(by_scope.get(scope, []))
-        ),
-        tables=tables,
-        printable=tables,
-        in_terminal=bool(analysis.options.compare),
+        text,
+        analysis,
+        comparisons,
+        table_title="Comparisons",
+        sentences=lambda _scope, of_scope: comparison_sentences(of_scope),
     )
+    tables = []
+    for part in section.parts:
+        tables += part.tables
+    # A single comparison that the user chose is on the first screen already.
+    return replace(section, printable=tables, in_terminal=len(analysis.options.compare) > 1)
 
 
 def _lens_section(analysis: Analysis) -> Section:
     """Build the section that compares scores with and without the lens, and with random bases."""
-    text = [analysis.lens[0].family.about] if analysis.lens else []
-    tables = _comparison_tables(analysis.lens, "With and without the lens")
-    tables += _random_bases_tables(analysis.among_random)
-    answer = answer_by_scope(analysis, partial(lens_sentences, analysis=analysis))
-    return Section("Does the lens add anything?", text, tables, answer=answer)
+    section = _section_by_scope(
+        "Does the lens add anything?",
+        [analysis.lens[0].family.about] if analysis.lens else [],
+        analysis,
+        analysis.lens,
+        table_title="With and without the lens",
+        sentences=lambda scope, _of_scope: lens_sentences(scope, analysis),
+    )
+    return replace(section, tables=_random_bases_tables(analysis.among_random))
 
 
-def _comparison_tables(comparisons: list[ScoreComparison], title: str) -> list[ReportTable]:
-    """Return a table for each scope, with a row for each of its comparisons."""
-    tables = []
-    by_scope = group_by(comparisons, lambda comparison: comparison.scope)
-    for scope, scope_comparisons in by_scope.items():
-        level = confidence_level(scope_comparisons[0].result.level)
-        ways = _ways_of(scope_comparisons)
-        header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)"]
-        header += [f"With {describe_way(way, scope).replace(' answers', '')}" for way in ways]
-        header.append("Items")
-        rows = [_table_row(comparison, ways) for comparison in scope_comparisons]
-        tables.append(ReportTable(f"{title}: {scope.name}", header, rows, text_columns=3))
-    return tables
+def _section_by_scope(
+    title: str,
+    text: list[str],
+    analysis: Analysis,
+    comparisons: list[ScoreComparison],
+    *,
+    table_title: str,
+    sentences: Callable[[Scope, list[ScoreComparison]], Iterable[str]],
+) -> Section:
+    """Build a section with a subsection for each scope that has the compared scores.
+
+    Args:
+        title: The section's title.
+        text: The paragraphs that introduce it.
+        analysis: The report's results.
+        comparisons: The comparisons of all main scopes.
+        table_title: The start of each table's title.
+        sentences: Answers the section's question for a scope, given its comparisons.
+    """
+    possible = [each for each in comparisons if set(each.pair.names) <= set(each.scope.scores)]
+    parts = []
+    for scope, of_scope in group_by(possible, lambda comparison: comparison.scope).items():
+        answer = as_paragraph([*sentences(scope, of_scope), *_why_left_out(of_scope)])
+        tables = _comparison_tables(f"{table_title}: {scope.name}", of_scope)
+        parts.append(Section(scope.name, answer=answer, tables=tables))
+
+    scopes = analysis.layout.by_model
+    compared = {comparison.scope for comparison in possible}
+    lacking = [scope for scope in scopes if scope not in compared]
+    if lacking and parts:
+        text = [*text, f"Left out for want of these scores: {how_many(lacking, scopes)}."]
+    summary = None
+    if len(parts) > 1:
+        summary = list(_summary([each for each in possible if each.scope in scopes]))
+    return section_from_parts(title, text, parts, summary, named=len(analysis.layout.main) > 1)
+
+
+def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
+    """Count the verdicts on each of the first few pairs of scores, over all models."""
+    decided = [comparison for comparison in comparisons if not comparison.result.reason]
+    by_pair = list(group_by(decided, lambda comparison: comparison.pair).items())
+    for pair, of_pair in by_pair[:_MOST_SUMMARISED]:
+        opening = f"On {metric_name(pair.metric)}, {score_title(pair.first)}"
+        outcomes = {each.scope: f"{opening} {outcome_clause(each)}" for each in of_pair}
+        yield " ".join(tally(outcomes))
+    if len(by_pair) > _MOST_SUMMARISED:
+        yield f"The tables have all {len(by_pair)} comparisons."
+    if not decided:
+        yield "That cannot be said for these answers. Each model's entry below says why."
+
+
+def _why_left_out(comparisons: list[ScoreComparison]) -> Iterator[str]:
+    """Say which comparisons have no verdict, and so no row in the table, and why."""
+    undefined = [comparison for comparison in comparisons if comparison.result.reason]
+    for reason, alike in group_by(undefined, lambda each: each.result.reason).items():
+        if len(alike) == len(comparisons):
+            yield f"No comparison can be made: {reason}."
+        else:
+            pairs = join_with_and(dict.fromkeys(map(_pair_title, alike)))
+            yield f"There is no verdict on {pairs}: {reason}."
+
+
+def _pair_title(comparison: ScoreComparison) -> str:
+    pair = comparison.pair
+    return f"{score_title(pair.first)} against {score_title(pair.second)}"
+
+
+def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[ReportTable]:
+    """Return a table of those of a scope's comparisons that have a verdict, if any has."""
+    decided = [comparison for comparison in comparisons if not comparison.result.reason]
+    if not decided:
+        return []
+    scope = decided[0].scope
+    level = confidence_level(decided[0].result.level)
+    ways = _ways_of(decided)
+    header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)"]
+    header += [f"With {describe_way(way, scope).replace(' answers', '')}" for way in ways]
+    header.append("Items")
+    rows = [_table_row(comparison, ways) for comparison in decided]
+    return [ReportTable(title, header, rows, text_columns=3)]
 
 
 def _ways_of(comparisons: Sequence[ScoreComparison]) -> list[Way]:
@@ -98,9 +176,9 @@ def _table_row(comparison: ScoreComparison, ways: list[Way]) -> list[TableEntry]
     result = comparison.result
     other_results = [comparison.other_results.get(way, result) for way in ways]
     return [
-        TableEntry(f"{score_title(pair.first)} against {score_title(pair.second)}"),
+        TableEntry(_pair_title(comparison)),
         TableEntry(metric_name(pair.metric)),
-        TableEntry(f"{result.verdict}: {result.reason}" if result.reason else result.verdict),
+        TableEntry(result.verdict),
         *(interval_entry(each, signed=True) for each in (result, *other_results)),
         TableEntry(part_of_total(result.n, result.n + result.missing)),
     ]

@@ -1,29 +1,30 @@
 """The data classes that hold a report's content, whatever the output format.
 
-`sections.document` builds a `Document`, and the modules of `report.write` render it. All text here
-is plain: the terminal, Markdown, LaTeX and HTML each escape it in their own way.
+`sections.build_document` builds a `Document`, and the modules of `report.write` render it. All
+text here is plain: the terminal, Markdown, LaTeX and HTML each escape it in their own way.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from lm_eval_uspace.analysis.numbers.estimates import Estimate
 from lm_eval_uspace.analysis.stats.intervals import Comparison, Interval
+from lm_eval_uspace.report.content.charts import Chart
 from lm_eval_uspace.report.glossary import GlossaryTerm
 from lm_eval_uspace.utils.formatting import interval_bounds, percent
 
 if TYPE_CHECKING:  # Not at run time, so that printing a table does not load matplotlib.
     from matplotlib.figure import Figure
 
-# A section's answer has a paragraph for about this many scopes, and points to its tables for more.
+# A section's answer has a paragraph for up to this many scopes.
 MOST_PARAGRAPHS = 4
-# A chart with more multiples of ten than this labels only every second one.
-_MOST_TICKS = 6
+# The page folds a table with more rows than this.
+_MOST_OPEN_ROWS = 30
+# On a phone, a table with several columns of words takes a line for each entry. The page folds
+# such a table if it has more entries than this.
+_MOST_OPEN_ENTRIES = 40
 
 
 @dataclass(frozen=True)
@@ -54,53 +55,19 @@ class ReportTable:
     """Whether the page shows only the title until the reader opens it."""
 
     @property
+    def is_long(self) -> bool:
+        """Whether the table would fill several screens, so that the page folds it in any case."""
+        if self.text_columns > 1:
+            return len(self.rows) * len(self.header) > _MOST_OPEN_ENTRIES
+        return len(self.rows) > _MOST_OPEN_ROWS
+
+    @property
     def entries(self) -> list[list[TableEntry]]:
         """The rows, with each plain string wrapped in a `TableEntry`."""
         rows = []
         for row in self.rows:
             rows.append([TableEntry(value) if isinstance(value, str) else value for value in row])
         return rows
-
-
-class ChartRow(NamedTuple):
-    """One score's AUROC in a `Chart`, without and with length control."""
-
-    label: str
-    raw: Interval
-    controlled: Interval
-
-
-@dataclass(frozen=True)
-class Chart:
-    """The data of the AUROC plot, which the page lays out in HTML so that its labels stay text."""
-
-    rows: Sequence[ChartRow]
-
-    @cached_property
-    def span(self) -> range:
-        """The horizontal axis: the multiples of 10% that cover every interval, and chance."""
-        values = []
-        for row in self.rows:
-            for interval in (row.raw, row.controlled):
-                values += [interval.value, interval.low, interval.high]
-        # 0.49 and 0.51 keep chance, which is 0.5, strictly inside the axis.
-        lowest = np.nanmin([*values, 0.49])
-        highest = np.nanmax([*values, 0.51])
-        first_percent = 10 * math.floor(10 * lowest)
-        last_percent = 10 * math.ceil(10 * highest)
-        return range(first_percent, last_percent + 1, 10)
-
-    @property
-    def ticks(self) -> list[int]:
-        """The percentages that get a label. A long axis has only 10, 30, 50, 70 and 90."""
-        if len(self.span) <= _MOST_TICKS:
-            return list(self.span)
-        return [tick for tick in self.span if tick % 20 == 10]
-
-    def position(self, auroc: float) -> float:
-        """Return where an AUROC between 0 and 1 lies, in percent of the chart's width."""
-        width = self.span[-1] - self.span[0]
-        return round(100 * (100 * auroc - self.span[0]) / width, 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +111,11 @@ class Section:
         has_own_text = bool(self.text) and not self.needs_table
         return not (self.tables or self.parts or has_own_text)
 
+    @property
+    def shown_parts(self) -> list["Section"]:
+        """The subsections that have a table or an answer."""
+        return [part for part in self.parts if part.tables or part.answer]
+
 
 @dataclass(frozen=True)
 class KeyQuestion:
@@ -157,15 +129,17 @@ class KeyQuestion:
 
 @dataclass(frozen=True)
 class Headline:
-    """The summary of one model, which starts with whether a score beats length."""
+    """The summary of one model, which starts with its answer to the report's main question."""
 
     scope_name: str
-    score: str
-    """The title of the score that is compared with length: U-Lens, or else the best score."""
+    entry_id: str
+    """The id of the model's own entry on the page."""
+    is_listed: bool
+    """Whether the first screen has a line for it. With many models, only their mean has one."""
     verdict: str
-    """A few words on whether the score beats length."""
+    """A few words that name the score, and say whether it beats the other, usually length."""
     gap: str
-    """The score's AUROC minus that of length, with its interval, or why it is undefined."""
+    """The difference between the two, with its interval, or why it is undefined."""
     key_questions: Sequence[KeyQuestion]
     """The first asks which score is best, and the last whether the run can be trusted."""
     findings: Sequence[str]
@@ -179,7 +153,11 @@ class Document:
 
     question: str
     """The report's main question, which each headline answers."""
+    how_to_read: str
+    """What a headline's gap and interval are."""
     headlines: Sequence[Headline]
+    across_models: Section | None
+    """The summary over all models, if they are too many to stand side by side in `overview`."""
     overview: ReportTable | None
     """The leading scores of each model, in few enough lines for the terminal."""
     chart: Plot | None
@@ -192,14 +170,19 @@ class Document:
     """The tables for tables.tex, which are narrow enough to print."""
     notes: Sequence[str]
     """Warnings to read before quoting a number, the most important first."""
+    similar_notes: Sequence[str]
+    """Further warnings, each of which repeats one of `notes` for another model."""
     sections: Sequence[Section]
 
     def titled_plots(self) -> Iterator[tuple[str, Plot]]:
-        """Yield each plot as (title of its subsection, plot)."""
+        """Yield each plot that has a figure, as (title of its section or subsection, plot)."""
+        holders = [self.across_models] if self.across_models else []
         for section in self.sections:
-            for part in section.parts:
-                for plot in part.plots:
-                    yield part.title, plot
+            holders += [section, *section.parts]
+        for holder in holders:
+            for plot in holder.plots:
+                if plot.figure:
+                    yield holder.title, plot
 
 
 def interval_entry(result: Interval | Comparison, *, signed: bool = False) -> TableEntry:

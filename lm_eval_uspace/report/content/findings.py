@@ -195,7 +195,7 @@ def _length_alone_sentence(scope: Scope) -> str:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.uncontrolled:
         return f"{cannot_say}: tied lengths collapse the ten bins to one."
-    remark = ", which is the figure to beat" if controlled.value > _CHANCE else ""
+    remark = ", which is the number to beat" if controlled.value > _CHANCE else ""
     return f"{opening} Under length control it has {with_interval(controlled)}{remark}."
 
 

@@ -22,8 +22,10 @@ from lm_eval_uspace.grading.judge import JUDGE_FAILED
 from lm_eval_uspace.grading.rules import JUDGE, RULES
 from lm_eval_uspace.grading.short_answers import ECHO_REASON
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
-from lm_eval_uspace.report.content.document import ReportTable, TableEntry, paragraphs_by_scope
-from lm_eval_uspace.report.content.leads import gap_text, short_verdict
+from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry
+from lm_eval_uspace.report.content.leads import gap_text, leading_comparison, short_verdict
+from lm_eval_uspace.report.content.tallies import tally
+from lm_eval_uspace.report.content.topic import as_paragraph, section_from_parts
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.store.cell import TASK_VERDICTS
 from lm_eval_uspace.store.verdicts import LABELS
@@ -34,6 +36,8 @@ from lm_eval_uspace.utils.grouping import group_by
 # get a note once they are this share of the answers that the `paper` rule accepts.
 MANY_ECHOES = 0.05
 MOST_DISPUTES = 50
+_HOLDS = "The finding is the same under each rule"
+_CHANGES = "The finding depends on the rule"
 _VERDICT_WORDS = {True: "right", False: "wrong", None: "none"}
 
 
@@ -45,15 +49,25 @@ def rule_definitions(cells: list[ScoredCell]) -> list[str]:
     return [f"{rule}: {meanings.get(rule, task_metric)}" for rule in rules_of(cells)]
 
 
-def other_rules_answer(analysis: Analysis) -> list[str]:
-    """Say for each model whether the comparison with length holds under the other rules too."""
-    sentences: dict[str, list[str]] = {}
+def other_rules_answers(analysis: Analysis) -> Section:
+    """Say whether the leading comparison holds under the other rules too.
+
+    Returns:
+        A section without a title. With several models, its answer is a summary, and each model's
+        own answer is a subsection.
+    """
+    parts = []
+    outcomes = {}
     for scope in analysis.layout.by_model:
-        lead = analysis.lead(scope)  # U-Lens, or else the best score, against length.
+        lead = leading_comparison(scope, analysis)
         if lead and not lead.result.reason and len(rules_of(scope.cells)) > 1:
-            sentences[scope.name] = _under_other_rules(lead, analysis)
-    paragraphs = paragraphs_by_scope(sentences, named=len(analysis.layout.by_model) > 1)
-    return paragraphs or ["There is no finding to hold against another rule."]
+            holds, sentences = _under_other_rules(lead, analysis)
+            parts.append(Section(scope.name, answer=as_paragraph(sentences)))
+            outcomes[scope] = _HOLDS if holds else _CHANGES
+    if not parts:
+        return Section("", answer=["There is no finding to hold against another rule."])
+    summary = list(tally(outcomes)) if len(parts) > 1 else None
+    return section_from_parts("", [], parts, summary, named=len(analysis.layout.by_model) > 1)
 
 
 def repeat_under_other_rules(
@@ -71,8 +85,8 @@ def repeat_under_other_rules(
     return repeated
 
 
-def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> list[str]:
-    """Repeat the comparison `lead` under each other rule, and describe the results."""
+def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> tuple[bool, list[str]]:
+    """Repeat a comparison under each other rule. Return whether it holds, and the sentences."""
     sentences = []
     same_verdict = True
     for rule, comparison in repeat_under_other_rules(lead, analysis).items():
@@ -84,11 +98,11 @@ def _under_other_rules(lead: ScoreComparison, analysis: Analysis) -> list[str]:
             f"{short_verdict(comparison).lower()}."
         )
     if not sentences:
-        return ["Yes. No other rule changes a verdict."]
-    subject = f"Whether {score_title(lead.pair.first)} beats Length"
+        return True, ["Yes. No other rule changes a verdict."]
+    subject = f"Whether {score_title(lead.pair.first)} beats {score_title(lead.pair.second)}"
     if same_verdict:
-        return [f"Yes. {subject} is the same under each rule.", *sentences]
-    return [f"No. {subject} depends on the rule.", *sentences]
+        return True, [f"Yes. {subject} is the same under each rule.", *sentences]
+    return False, [f"No. {subject} depends on the rule.", *sentences]
 
 
 def grading_notes(analysis: Analysis) -> Iterator[str]:
@@ -134,11 +148,11 @@ def _ungraded_notes(cell: ScoredCell) -> Iterator[str]:
         )
     if n_without_gold:
         answers = counted(n_without_gold, "answer")
-        yield f"{cell.name}: no gold and no verdict for {answers}. {HOW_TO_LABEL}"
+        yield f"{cell.name}: no reference answer and no verdict for {answers}. {HOW_TO_LABEL}"
     if n_unjudged:
         yield (
             f"{cell.name}: the judge has given no verdict on {counted(n_unjudged, 'answer')}, "
-            "which the figures leave out. Run `uspace grade FOLDER --rule judge`."
+            "which the results leave out. Run `uspace grade FOLDER --rule judge`."
         )
 
 
@@ -297,7 +311,7 @@ def dispute_tables(cells: list[ScoredCell]) -> list[ReportTable]:
             verdict = answer.verdicts.get(rule, Verdict.none(UNGRADED))
             row.append(TableEntry(_VERDICT_WORDS[verdict.correct], verdict.reason))
         rows.append(row)
-    header = ["Item", "Question", "Gold", "Answer", *rules]
+    header = ["Item", "Question", "Reference answer", "Answer", *rules]
     caption = f"{len(rows):,} of {len(disputes):,}, evenly spread. disputes.csv has them all."
     title = "Answers on which the rules differ"
     return [ReportTable(title, header, rows, caption, text_columns=len(header), folded=True)]

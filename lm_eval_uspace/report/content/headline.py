@@ -1,6 +1,6 @@
 """Build the report's first screen, which answers three questions for each model.
 
-They are whether U-Lens beats length, which score is best, and whether the run can be trusted.
+They are whether a score beats length, which score is best, and whether the run can be trusted.
 `scope.estimate(score, metric)` gives a value with its interval, and `ANSWERS` takes the place of a
 score for accuracy.
 """
@@ -33,8 +33,12 @@ from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
     NO_WARNING,
     UNDECIDED,
+    beats_chance,
+    entry_id,
     gap_text,
+    leading_comparison,
     leading_scores,
+    named_verdict,
     short_verdict,
     side_by_side,
 )
@@ -49,8 +53,9 @@ from lm_eval_uspace.utils.formatting import (
 )
 
 BEST_QUESTION = "Which score is best?"
-BEATS_LENGTH_QUESTION = "Does the best score beat length?"
 TRUST_QUESTION = "Can this run be trusted?"
+# With more models than this, the first screen has their summary in place of a line for each.
+MOST_LISTED = 8
 # With fewer right or wrong answers, an interval of AUROC is some 20 points wide.
 _FEWEST_OF_EACH = 30
 # Disputes get a warning at this share of all answers, or of the rarer class (right or wrong), on
@@ -65,9 +70,9 @@ def overview(analysis: Analysis) -> ReportTable | None:
         for scope in analysis.layout.by_model
         if not math.isnan(scope.estimate("length", "auroc").value)
     ]
-    if not scopes or len(scopes) > MOST_MODELS:
+    if not scopes or len(analysis.layout.by_model) > MOST_MODELS:
         return None
-    names = leading_scores(scopes[0])
+    names = _overview_scores(scopes)
     all_names: set[str] = set()
     for scope in scopes:
         all_names.update(scope.scores)
@@ -78,37 +83,46 @@ def overview(analysis: Analysis) -> ReportTable | None:
         title = scopes[0].name if len(analysis.layout.by_model) > 1 else ""
         return replace(leading_table(scopes[0], names), title=title, caption=caption)
     caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
-    return replace(side_by_side(scopes, names), caption=caption)
+    return replace(side_by_side(scopes, names, ["auroc", "auroc_lc"]), caption=caption)
+
+
+def _overview_scores(scopes: list[Scope]) -> list[str]:
+    """Return the leading scores of the first scope that has U-Lens, or else of the first scope."""
+    with_lens = [scope for scope in scopes if "ulens" in scope.scores]
+    return leading_scores(with_lens[0] if with_lens else scopes[0])
 
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:
     """Build the summary of one scope."""
     ranking = analysis.best[scope]
+    lead = leading_comparison(scope, analysis)
     if ranking:
         questions = [_best_score_question(ranking, scope.n_scored)]
-        # If the best score is U-Lens, the headline's own verdict answers the second question.
-        if ranking.against_length is not analysis.against_length.get(scope):
-            questions.append(_beats_length_question(ranking))
     else:
-        questions = [
-            KeyQuestion(BEST_QUESTION, UNDECIDED, [_why_no_ranking(scope)]),
-            KeyQuestion(BEATS_LENGTH_QUESTION, UNDECIDED, []),
-        ]
+        questions = [KeyQuestion(BEST_QUESTION, UNDECIDED, [_why_no_ranking(scope)])]
+    lens = analysis.against_length.get(scope)
+    if lens and lens is not lead:  # `--compare` has put another comparison first.
+        questions.append(_beats_length_question(lens))
+    if ranking and ranking.against_length is not lens:
+        questions.append(_beats_length_question(ranking.against_length))
     questions.append(_trust_question(scope, analysis))
 
-    lead = analysis.lead(scope)  # U-Lens, or else the best score, against length.
-    if lead:
-        score = score_title(lead.pair.first)
-        verdict = short_verdict(lead)
-        gap = gap_text(lead)
-    else:
-        score = ""
+    if lead is None:
         verdict = UNDECIDED
-        gap = questions[0].sentences[0].removesuffix(".")  # The reason that there is no ranking.
+        gap = _why_no_ranking(scope).removesuffix(".")
+    else:
+        verdict = named_verdict(lead)
+        absent = [name for name in lead.pair.names if name not in scope.scores]
+        is_one_model = scope not in analysis.layout.across_models
+        gap = (
+            f"this model lacks {list_titles(absent)}" if absent and is_one_model else gap_text(lead)
+        )
     sentences, commands = findings(scope, analysis)
+    layout = analysis.layout
     return Headline(
         scope_name=scope.name,
-        score=score,
+        entry_id=entry_id(scope, analysis),
+        is_listed=len(layout.by_model) <= MOST_LISTED or scope in layout.across_models,
         verdict=verdict,
         gap=gap,
         key_questions=questions,
@@ -130,6 +144,8 @@ def _why_no_ranking(scope: Scope) -> str:
 def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     """Name the best score, with everything that qualifies its first place.
 
+    A score that may be no better than chance is not called the best.
+
     Args:
         ranking: The scores in order, on the answers that have all of them.
         n_scored: The number of all scored answers, which can be larger.
@@ -139,9 +155,15 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     best_name, *other_names = ranking.ranked
     best = scope.estimate(best_name, metric)
     sentences = [f"Its {metric_name(metric)} is {with_interval(best)}, where 50 is chance."]
-    beats_chance = best.low > 0.5  # False too if there is no interval, whose bound is then NaN.
-    if not beats_chance:
-        sentences.append("That may be no better than chance.")
+    short_answer = score_title(best_name)
+    if not beats_chance(best, n_tried=len(ranking.ranked)):
+        short_answer = "None is clearly better than chance"
+        sentences = [
+            f"{score_title(best_name)} has the highest {metric_name(metric)}, "
+            f"{with_interval(best)}, where 50 is chance."
+        ]
+        if best.low > 0.5:
+            sentences.append(f"The highest of {len(ranking.ranked)} scores can reach that by luck.")
     close = [name for name in other_names if scope.estimate(name, metric).value >= best.low]
     if len(close) == 1:
         sentences.append(f"{score_title(close[0])} is within that interval.")
@@ -165,25 +187,25 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])
         value = percent(better_fitted[best_fitted])
         sentences.append(f"With labels to fit on, {score_title(best_fitted)} has {value}.")
-    return KeyQuestion(BEST_QUESTION, score_title(best_name), sentences)
+    return KeyQuestion(BEST_QUESTION, short_answer, sentences)
 
 
-def _beats_length_question(ranking: ScoreRanking) -> KeyQuestion:
-    """Say whether the best score has a higher AUROC than length."""
-    comparison = ranking.against_length
+def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:
+    """Say whether a score has a higher AUROC than length, given their comparison."""
     scope = comparison.scope
-    best_name = ranking.ranked[0]
-    best_auroc = percent(scope.estimate(best_name, "auroc").value)
+    name = comparison.pair.first
+    auroc = percent(scope.estimate(name, "auroc").value)
     length_auroc = percent(scope.estimate("length", "auroc").value)
-    sentences = [f"Its AUROC is {best_auroc}, and Length alone has {length_auroc}."]
+    sentences = [f"Its AUROC is {auroc}, and Length alone has {length_auroc}."]
     if comparison.depends_on:
         sentences.append(gap_each_way(comparison))
     elif comparison.result.reason is None:
         sentences.append(f"The gap is {gap_text(comparison)}.")
-    balanced = scope.estimate(best_name, "auroc_bal")
+    balanced = scope.estimate(name, "auroc_bal")
     if not math.isnan(balanced.value):
         sentences.append(f"With length taken out, its balanced AUROC is {with_interval(balanced)}.")
-    return KeyQuestion(BEATS_LENGTH_QUESTION, short_verdict(comparison), sentences)
+    question = f"Does {score_title(name)} beat length?"
+    return KeyQuestion(question, short_verdict(comparison), sentences)
 
 
 def _trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
@@ -237,13 +259,13 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
     models = {cell.model for cell in cells}
     empty = [cell.name for cell in analysis.cells if cell.model in models and not cell.ids]
     if empty:
-        yield f"No figure has {'; '.join(empty)}, for want of any answer."
+        yield f"The results leave out {'; '.join(empty)}, for want of any answer."
     if any(cell.info.pending or cell.info.damaged for cell in cells):
-        yield "It is unfinished or has damaged files, so the figures rest on a fair part of it."
+        yield "It is unfinished or has damaged files, so the results rest on a fair part of it."
     if any(cell.info.of_other_shards for cell in cells):
         yield "It is only a part: some of its shards are not here."
     yield from sample_sentences(scope)
-    lead = analysis.lead(scope)
+    lead = leading_comparison(scope, analysis)
     if lead and lead.depends_on:
         yield f"Its finding {lead.result.verdict}."
         yield from undecided_sentences(scope)
@@ -267,11 +289,13 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
 
 def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iterator[str]:
     """Warn if another grading rule gives the leading comparison another verdict."""
+    first = score_title(lead.pair.first)
+    second = score_title(lead.pair.second)
     for rule, comparison in repeat_under_other_rules(lead, analysis).items():
         if comparison.result.verdict != lead.result.verdict:
             yield (
-                f"Whether {score_title(lead.pair.first)} beats Length changes with the grading "
-                f"rule. Under {rule}: {short_verdict(comparison).lower()}."
+                f"Whether {first} beats {second} changes with the grading rule. Under {rule}: "
+                f"{short_verdict(comparison).lower()}."
             )
 
 

@@ -174,9 +174,10 @@ def _describe_items(items: ItemSet) -> str:
 def _left_out_section(analysis: Analysis) -> Section:
     """Build the section on the answers that were not scored."""
     introduction = (
-        "Only scored items enter the paper's metrics. Hitting the token budget is itself a "
+        "An answer is scored if it was finished and could be graded. Only those enter the "
+        "paper's metrics. Hitting the token budget is itself a "
         'warning, so the columns "Unscored as wrong" count every answer that was generated. '
-        '"All answers" does too, by a stock task\'s own verdict where it has one.'
+        '"All answers" does too, by a built-in lm-eval task\'s own verdict where it has one.'
     )
     cells = analysis.cells
     tables = [_status_table(cells), _length_table(cells, analysis.layout.estimates)]

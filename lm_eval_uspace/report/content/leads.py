@@ -5,20 +5,31 @@ The first screen, several sections and the summary at the end of `lm_eval` share
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.stats.intervals import ALPHA, Interval
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import percent, remove_tag, with_interval
+from lm_eval_uspace.utils.formatting import (
+    interval_bounds,
+    metric_name,
+    percent,
+    remove_tag,
+    with_interval,
+)
 
 UNDECIDED = "Cannot be said"
 NO_WARNING = "No warning sign"
-HOW_TO_READ = (
-    "A gap is the score's AUROC minus Length's, in points. Its interval allows for chance, and for "
-    "the number of comparisons made: quote that one. If it includes 0, the gap may be chance."
-)
+_OUTCOMES = {
+    "better": "beats {}",
+    "worse": "is worse than {}",
+    "not distinguishable here": "is too close to {} to tell",
+}
+_CHANCE = 0.5
 _SHORT_VERDICTS = {
     "better": "Yes",
     "worse": "No, it is worse",
@@ -27,6 +38,91 @@ _SHORT_VERDICTS = {
 # The most rows and columns of an overview table, which must fit a terminal.
 MOST_SCORES = 8
 MOST_MODELS = 4
+
+
+def leading_comparison(scope: Scope, analysis: Analysis) -> ScoreComparison | None:
+    """Return the comparison that answers the report's main question in a main scope.
+
+    That is the first one that `--compare` asks for. Otherwise it is U-Lens against length or, in a
+    scope without U-Lens, its highest-ranked score against length.
+    """
+    if not analysis.options.compare:
+        return analysis.lead(scope)
+    return next(comparison for comparison in analysis.comparisons if comparison.scope is scope)
+
+
+def main_question(analysis: Analysis) -> str:
+    """Return the question that each scope's `leading_comparison` answers."""
+    if analysis.options.compare:
+        pair = analysis.comparisons[0].pair
+        first = score_title(pair.first)
+        return f"Does {first} beat {score_title(pair.second)} in {metric_name(pair.metric)}?"
+    if all(scope in analysis.against_length for scope in analysis.layout.by_model):
+        return "Does U-Lens beat length?"
+    return "Does a score beat length?"
+
+
+def how_to_read(analysis: Analysis) -> str:
+    """Explain which score each line of the first screen judges, and what its numbers are."""
+    if analysis.options.compare:
+        pair = analysis.comparisons[0].pair
+        gap = f"{score_title(pair.first)} minus {score_title(pair.second)}"
+        opening = f"The numbers are {gap} in {metric_name(pair.metric)}, in points"
+    else:
+        opening = "The numbers are the score's AUROC minus Length's, in points"
+    text = f"{opening}, with the interval to quote. If that includes 0, the gap may be chance."
+    if analysis.options.compare or len(analysis.against_length) == len(analysis.layout.main):
+        return text
+    if analysis.against_length:
+        return f"A model without U-Lens is judged by its highest-ranked score. {text}"
+    return f"Each model is judged by its highest-ranked score. {text}"
+
+
+def entry_id(scope: Scope, analysis: Analysis) -> str:
+    """Return the id of a main scope's own entry on the page."""
+    return f"model-{analysis.layout.main.index(scope) + 1}"
+
+
+def beats_chance(auroc: Interval, n_tried: int = 1) -> bool:
+    """Return whether an AUROC is clearly above chance, if it is the highest of `n_tried` scores.
+
+    The highest of many useless scores often has an interval above 50. So it must also pass a
+    normal test whose level is divided by their number (Bonferroni). NaN passes neither.
+    """
+    critical_z = NormalDist().inv_cdf(1 - ALPHA / (2 * n_tried))
+    return auroc.low > _CHANCE and auroc.value - critical_z * auroc.stderr > _CHANCE
+
+
+def named_verdict(comparison: ScoreComparison) -> str:
+    """Answer whether the comparison's first score beats its second, and name the first."""
+    title = score_title(comparison.pair.first)
+    if comparison.depends_on:
+        return f"For {title} it {comparison.result.verdict}"
+    if comparison.result.verdict == "worse":
+        return f"No for {title}, which is worse"
+    verdict = f"{short_verdict(comparison)} for {title}"
+    if _wins_at_chance(comparison):
+        return f"{verdict}, though it may be no better than chance"
+    return verdict
+
+
+def outcome_clause(comparison: ScoreComparison) -> str:
+    """Say how a comparison that has a verdict came out, as in "beats Length"."""
+    second = score_title(comparison.pair.second)
+    if comparison.depends_on:
+        return "has a verdict that depends on unscored answers"
+    if _wins_at_chance(comparison):
+        return f"beats {second} without clearly beating chance"
+    return _OUTCOMES[comparison.result.verdict].format(second)
+
+
+def _wins_at_chance(comparison: ScoreComparison) -> bool:
+    """Return whether the first score wins in AUROC only because the second is below chance."""
+    pair = comparison.pair
+    if comparison.result.verdict != "better" or not pair.metric.startswith("auroc"):
+        return False
+    auroc = comparison.scope.estimate(pair.first, pair.metric)
+    return not beats_chance(auroc, comparison.family.chosen_from or 1)
 
 
 def short_verdict(comparison: ScoreComparison) -> str:
@@ -44,7 +140,7 @@ def gap_text(comparison: ScoreComparison) -> str:
 
 
 def leading_scores(scope: Scope) -> list[str]:
-    """Return length, U-Lens and the best other scores, up to `MOST_SCORES`, in table order."""
+    """Return length, U-Lens and the highest other scores, up to `MOST_SCORES`, in table order."""
 
     def sort_key(name: str) -> tuple[bool, bool, float]:
         """Put length and U-Lens first and sparse scores last, and otherwise the highest first."""
@@ -61,26 +157,32 @@ def leading_scores(scope: Scope) -> list[str]:
     return [name for name in scope.scores if name in chosen]
 
 
-def side_by_side(scopes: Sequence[Scope], names: Sequence[str]) -> ReportTable:
-    """Return a table with a column for each scope: its accuracy, and each named score's AUROC."""
-    accuracies = [TableEntry(percent(scope.estimate("answers", "acc").value)) for scope in scopes]
+def side_by_side(
+    scopes: Sequence[Scope], names: Sequence[str], metrics: Sequence[str]
+) -> ReportTable:
+    """Return a table with a column for each scope: its accuracy, and each named score's metrics."""
+    accuracies = [_entry([scope.estimate("answers", "acc")]) for scope in scopes]
     rows = [[TableEntry("Accuracy"), *accuracies]]
     for name in names:
-        aurocs = [_auroc_entry(scope, name) for scope in scopes]
-        rows.append([TableEntry(score_title(name)), *aurocs])
+        entries = [_score_entry(scope, name, metrics) for scope in scopes]
+        rows.append([TableEntry(score_title(name)), *entries])
     return ReportTable("", ["Score", *_headings(scopes)], rows)
 
 
-def _auroc_entry(scope: Scope, name: str) -> TableEntry:
-    """Format a score's AUROC as "raw / controlled", with its number of answers if that is low."""
+def _score_entry(scope: Scope, name: str, metrics: Sequence[str]) -> TableEntry:
+    """Format a score's metrics, with its number of answers if that is low."""
     if name not in scope.scores:
         return TableEntry("")
-    raw = scope.estimate(name, "auroc")
-    controlled = scope.estimate(name, "auroc_lc")
-    text = f"{percent(raw.value)} / {percent(controlled.value)}"
-    if _is_sparse(scope, name):
-        text += f" (on {raw.n:,})"
-    return TableEntry(text)
+    estimates = [scope.estimate(name, metric) for metric in metrics]
+    remark = f" (on {estimates[0].n:,})" if _is_sparse(scope, name) else ""
+    return _entry(estimates, remark)
+
+
+def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
+    """Format values as in "65.0 / 61.2", with their intervals as the detail."""
+    values = " / ".join(percent(estimate.value) for estimate in estimates)
+    bounds = [interval_bounds(estimate.low, estimate.high) for estimate in estimates]
+    return TableEntry(values + remark, " / ".join(filter(None, bounds)))
 
 
 def _is_sparse(scope: Scope, name: str) -> bool:

@@ -5,7 +5,8 @@ answers, and under the other grading rules. In their results, `ANSWERS` takes th
 for the accuracies.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -20,12 +21,25 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 from lm_eval_uspace.analysis.numbers.scopes import Scope, ScopeLayout
 from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import METRICS
+from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content import grading, topic
 from lm_eval_uspace.report.content.document import Plot, ReportTable, Section
 from lm_eval_uspace.report.content.findings import length_sentences
+from lm_eval_uspace.report.content.many_models import ranked_scores
 from lm_eval_uspace.report.content.plots import auroc_plot, deferral_plot, length_plot
 from lm_eval_uspace.report.content.score_tables import paper_tables, score_tables
-from lm_eval_uspace.report.content.topic import Rows, Topic, answer_by_scope, value_and_bounds
+from lm_eval_uspace.report.content.tallies import count_scopes, median, median_and_range
+from lm_eval_uspace.report.content.topic import (
+    Rows,
+    Topic,
+    as_paragraph,
+    section_from_parts,
+    value_and_bounds,
+)
+from lm_eval_uspace.report.glossary import score_title
+
+# The summary over several models has a sentence on length, and on this many other scores.
+_MOST_SUMMARISED = 3
 
 
 def _scores_section(analysis: Analysis) -> Section:
@@ -33,28 +47,55 @@ def _scores_section(analysis: Analysis) -> Section:
     layout = analysis.layout
     scopes = layout.all_scopes
     text = [
-        "Figures are in percent. Controlled means within ten bins of similar length, and the drop "
-        "is raw minus controlled, both on the items in usable bins. Parentheses hold 95% "
-        f"intervals from {scopes[0].resamples:,} resamples of the items.",
-        "Under --grading paper the tables also have the paper's AUROC, raw / controlled: its mean "
-        "over three large models, four tasks and three seeds. It is no figure to expect.",
+        "Numbers are in percent. Controlled means measured within ten bins of answers of similar "
+        "length. A bin is usable if it has 20 answers or more, both right and wrong. The drop is "
+        "raw minus controlled, both on the answers in usable bins. Parentheses hold 95% intervals, "
+        f"from {scopes[0].resamples:,} bootstrap resamples of the questions."
     ]
-    if len(scopes) > topic.MOST_ILLUSTRATED:
-        text.append(f"Only the first {topic.MOST_ILLUSTRATED} tables have figures.")
+    if any(cell.info.rule_in_use == PAPER_RULE for cell in analysis.cells):
+        text.append(
+            "Under --grading paper the tables also have the paper's AUROC, raw / controlled. That "
+            "is its mean over three large models, four tasks and three seeds, and no result to "
+            "expect of yours."
+        )
+    with_plots = topic.illustrated(analysis, scopes)
+    if len(with_plots) < len(scopes):
+        text.append(
+            f"Plots for each model are drawn for at most {topic.MOST_ILLUSTRATED_MODELS} models "
+            f"and {topic.MOST_ILLUSTRATED} tables. Report on fewer to get all of them."
+        )
     parts = []
     printable = []
-    for index, scope in enumerate(scopes):
-        plots = _scope_plots(scope, layout) if index < topic.MOST_ILLUSTRATED else []
-        folded = scope not in layout.main
-        parts.append(Section(scope.name, tables=score_tables(scope), plots=plots, folded=folded))
+    for scope in scopes:
+        plots = _scope_plots(scope, layout) if scope in with_plots else []
+        answer = as_paragraph(length_sentences(scope)) if scope in layout.main else []
+        parts.append(Section(scope.name, tables=score_tables(scope), plots=plots, answer=answer))
         printable += paper_tables(scope)
-    return Section(
-        "How much of each score is length?",
-        text,
-        parts=parts,
-        answer=answer_by_scope(analysis, length_sentences),
-        printable=printable,
-    )
+    is_several = len(layout.main) > 1
+    summary = list(_length_summary(layout.by_model)) if is_several else None
+    title = "How much of each score is length?"
+    section = section_from_parts(title, text, parts, summary, named=is_several)
+    if not is_several:  # The one main scope stays open above the tasks that it averages.
+        first_part, *other_parts = section.parts
+        section = replace(section, parts=[replace(first_part, folded=False), *other_parts])
+    return replace(section, printable=printable)
+
+
+def _length_summary(scopes: list[Scope]) -> Iterator[str]:
+    """Give the median AUROC of length and of the leading scores, raw and length-controlled."""
+    for name in ["length", *ranked_scores(scopes)[:_MOST_SUMMARISED]]:
+        having = []
+        for scope in scopes:
+            if name in scope.scores and not math.isnan(scope.estimate(name, "auroc").value):
+                having.append(scope)
+        if not having:
+            continue
+        raw = median_and_range([scope.estimate(name, "auroc").value for scope in having])
+        controlled = [scope.estimate(name, "auroc_lc").value for scope in having]
+        sentence = f"{score_title(name)} has a median AUROC of {raw} over {count_scopes(having)}"
+        if not math.isnan(median(controlled)):
+            sentence += f", and of {median_and_range(controlled)} under length control"
+        yield f"{sentence}."
 
 
 def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
@@ -88,10 +129,11 @@ def _repeated_tables(title: str, layout: ScopeLayout) -> list[ReportTable]:
 def _other_rules_section(analysis: Analysis) -> Section:
     """Build the section that repeats the main tables under the other grading rules."""
     introduction = (
-        "Every figure is measured against verdicts, and those can err. The main table is given "
+        "Every result is measured against verdicts, and those can err. The main table is given "
         "again under each other rule that changes a verdict."
     )
-    parts = []
+    answers = grading.other_rules_answers(analysis)
+    parts = list(answers.parts)
     for rule, regraded in analysis.by_rule.items():
         title = f"Graded by {rule}"
         tables = _repeated_tables(title, regraded)
@@ -102,7 +144,7 @@ def _other_rules_section(analysis: Analysis) -> Section:
         text=[introduction, *grading.rule_definitions(analysis.cells)],
         tables=grading.agreement_tables(analysis.cells) + grading.dispute_tables(analysis.cells),
         parts=parts,
-        answer=grading.other_rules_answer(analysis),
+        answer=answers.answer,
     )
 
 
@@ -171,7 +213,8 @@ WITHOUT_FORCED = _subset_topic(
 WITH_TRUNCATED = _subset_topic(
     "with_truncated",
     "With truncated answers",
-    "The paper's protocol leaves out unfinished answers, but a stock task judges them like any "
-    "other, and some tasks are meant to end at their budget. Here they count, by its verdict.",
+    "The paper's protocol leaves out unfinished answers, but a built-in lm-eval task judges them "
+    "like any other, and some tasks are meant to end at their token budget. Here they count, by "
+    "the task's verdict.",
 )
 OTHER_RULES = Topic(_other_rules_section, results={"rules": _rule_rows})

@@ -37,8 +37,8 @@ from lm_eval_uspace.utils.formatting import counted, interval_bounds, metric_nam
 from lm_eval_uspace.utils.grouping import group_by
 
 _CAPTION = (
-    "Accuracy, and each score's AUROC, raw / length-controlled, in percent and each on its own "
-    "answers. --compare-models A:B tests the differences between two models."
+    "Accuracy, and each score's {metric}, in percent with 95% intervals. Each model is measured "
+    "on its own answers. --compare-models A:B tests the differences between two models."
 )
 _PAIRED_INTRODUCTION = (
     "Both are measured on the items that both have, and resampled together. Accuracy and the "
@@ -64,7 +64,7 @@ _FEWEST_ITEMS = 10
 
 
 def _side_by_side_section(analysis: Analysis) -> Section:
-    """Build a section with a table for each task that several models have answered."""
+    """Build a section with two tables for each task that several models have answered."""
     tables = []
     for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
         if len(scopes) < 2:
@@ -73,11 +73,14 @@ def _side_by_side_section(analysis: Analysis) -> Section:
         for scope in scopes:
             cells += scope.cells
         names = score_names(cells)
-        table = side_by_side(scopes, names)
-        # Many models and few scores fit a page only with a row for each model.
-        if len(scopes) > max(MOST_MODELS, len(names)):
-            table = _transposed(table)
-        tables.append(replace(table, title=f"Models side by side: {task}", caption=_CAPTION))
+        for metric in ("auroc", "auroc_lc"):
+            table = side_by_side(scopes, names, [metric])
+            # Many models and few scores fit a page only with a row for each model.
+            if len(scopes) > max(MOST_MODELS, len(names)):
+                table = _transposed(table)
+            title = f"Models side by side: {task}, {metric_name(metric)}"
+            caption = _CAPTION.format(metric=metric_name(metric))
+            tables.append(replace(table, title=title, caption=caption))
     return Section("The models side by side", tables=tables, printable=tables)
 
 
@@ -200,7 +203,7 @@ def _answers_table(comparison: ModelComparison, task: str) -> ReportTable:
             row.append(TableEntry(percent(_as_fraction(value, scale))))
         row.append(_gap_entry(gaps[ANSWERS, metric], scale))
         rows.append(row)
-    header = ["Figure", "A", "B", "A minus B"]
+    header = ["Result", "A", "B", "A minus B"]
     return ReportTable(f"The answers of A and B: {task}", header, rows, _paired_caption(comparison))
 
 

@@ -5,6 +5,8 @@ for each case that it finds. A cell that was read from a run folder has `RunFact
 `facts.cell` is its folder in that run.
 """
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 
 from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups, how_to_complete, why_unfair
@@ -30,12 +32,16 @@ from lm_eval_uspace.utils.formatting import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
+_MOST_OF_A_KIND = 3
 RunCells = dict[ScoredCell, RunFacts]
 """The cells that were read from run folders, each with the facts about its run."""
 
 
-def notes(analysis: Analysis) -> list[str]:
-    """Return all notes, the most important first, since the terminal has room for only a few."""
+def notes(analysis: Analysis) -> tuple[list[str], list[str]]:
+    """Return the main notes, and then those that only repeat one of them for further models.
+
+    The most important come first, since the terminal has room for only a few.
+    """
     run_cells = dict(analysis.table.recorded())
     all_notes = [
         *_leaked_text(run_cells),
@@ -57,7 +63,28 @@ def notes(analysis: Analysis) -> list[str]:
         *_added_score_mismatches(run_cells),
         *grading_notes(analysis),
     ]
-    return list(dict.fromkeys(all_notes))  # Without repeats.
+    models = {cell.model for cell in analysis.cells}
+    return _set_similar_apart(list(dict.fromkeys(all_notes)), models)
+
+
+def _set_similar_apart(all_notes: list[str], models: set[str]) -> tuple[list[str], list[str]]:
+    """Split the notes into the first few of each kind, and the rest.
+
+    Two notes are of one kind if they differ only in a model's name and in numbers.
+    """
+    longest_first = sorted(models, key=len, reverse=True)
+    name_or_number = re.compile("|".join([*map(re.escape, longest_first), r"\d[\d,.]*"]))
+    main_notes = []
+    similar_notes = []
+    seen: Counter[str] = Counter()
+    for note in all_notes:
+        kind = name_or_number.sub("", note)
+        seen[kind] += 1
+        if seen[kind] <= _MOST_OF_A_KIND:
+            main_notes.append(note)
+        else:
+            similar_notes.append(note)
+    return main_notes, similar_notes
 
 
 def _leaked_text(run_cells: RunCells) -> Iterator[str]:
@@ -193,11 +220,12 @@ def _unusual_item_sets(run_cells: RunCells) -> Iterator[str]:
         verb = "are" if len(custom_tasks) > 1 else "is"
         yield (
             f"{join_with_and(custom_tasks)} {verb} not the paper's set of items, so "
-            "the figures cannot be set against the paper's."
+            "the results cannot be set against the paper's."
         )
     for task, items in item_sets.items():
         if items.left_out:
-            yield f"{task} lacks {counted(items.left_out, 'row')} with no question or gold."
+            rows = counted(items.left_out, "row")
+            yield f"{task} lacks {rows} with no question or reference answer."
 
 
 def _limited_runs(run_cells: RunCells) -> Iterator[str]:
@@ -287,7 +315,7 @@ def _dependent_seeds(cells: list[ScoredCell]) -> Iterator[str]:
         if len(greedy_seeds) > 1:
             yield (
                 f"{model} is greedy (temperature 0), so its seeds are not independent repeats, "
-                "and their s.d. says nothing about sampling."
+                "and their spread says nothing about sampling."
             )
     for task, task_cells in group_by(cells, lambda cell: cell.task).items():
         if len(task_cells) > 1 and not all(cell.can_be_matched for cell in task_cells):
@@ -311,11 +339,11 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
             if count < total:
                 yield (
                     f"{model}: only {count:,} of the {total:,} scored items have "
-                    f"{list_titles(names)}. Figures on different items cannot be ranked: see the "
+                    f"{list_titles(names)}. Results on different items cannot be ranked: see the "
                     "paired comparisons and the like-for-like table."
                 )
     for model in analysis.subsets["unforced"].unscored_models:
-        yield f"{model} has no figures without forced answers, since every scored one was forced."
+        yield f"{model} has no results without forced answers, since every scored one was forced."
     for model in analysis.subsets["like_for_like"].unscored_models:
         yield f"{model} has no like-for-like table, since no item has every score."
 

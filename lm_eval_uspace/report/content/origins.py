@@ -19,8 +19,8 @@ _GENERATING_SOURCES = {
 
 
 def sources(table: AnswerTable) -> list[str]:
-    """Return a sentence for each model, on how its answers were made, scored and graded."""
-    sentences = []
+    """Say how each model's answers were made, scored and graded. Alike models share a sentence."""
+    models_by_origin: dict[str, list[str]] = {}
     facts_of = dict(table.recorded())
     for model, model_cells in group_by(table.cells, lambda cell: cell.model).items():
         descriptions = [
@@ -28,7 +28,10 @@ def sources(table: AnswerTable) -> list[str]:
             for cell in model_cells
         ]
         distinct = "; ".join(dict.fromkeys(descriptions))
-        sentences.append(f"{model}: {shortened(distinct, 400)}.")
+        models_by_origin.setdefault(shortened(distinct, 400), []).append(model)
+    sentences = []
+    for origin, models in models_by_origin.items():
+        sentences.append(f"{join_with_and(models)}: {origin}.")
     return sentences
 
 

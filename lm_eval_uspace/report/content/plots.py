@@ -12,18 +12,14 @@ import numpy as np
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, fitted_names, unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
-from lm_eval_uspace.report.content.document import Chart, ChartRow, Plot
+from lm_eval_uspace.report.content.charts import Chart, ChartRow, chart_figure
+from lm_eval_uspace.report.content.document import Plot
 from lm_eval_uspace.report.content.drawing import (
-    BLUE,
-    GREY,
     LINES,
     VERDICT_LINES,
-    column_figure,
     draw_legend,
     drawn_scores,
     format_count_axis,
-    percent_arrays,
-    score_label,
     small_figure,
 )
 from lm_eval_uspace.report.glossary import list_titles, score_title
@@ -36,42 +32,14 @@ _FOOTNOTES = {
 }
 # The x axis of the deferral plot: the share of answers handed to a person, in steps of 1%.
 _DEFERRED_SHARES = np.linspace(0, 0.9, 91)
-# The AUROC plot's height in inches: for the legend and the axis, for the axis alone, and per score.
-_MARGINS_INCHES = 0.75
-_AXIS_INCHES = 0.45
-_ROW_INCHES = 0.2
 
 
 def auroc_plot(scope: Scope) -> Plot | None:
     """Plot each score's raw and length-controlled AUROC, as both a chart and a figure."""
     plot = auroc_chart(scope, scope.scores)
-    if not plot:
+    if not (plot and plot.chart):
         return None
-    names = _with_auroc(scope, scope.scores)
-    labels = [score_label(name) + _footnote_marks(scope, name) for name in names]
-    height = _MARGINS_INCHES + _ROW_INCHES * len(names)
-    figure = column_figure(height)
-    # As a share of the width, the left margin grows with the longest label, up to a limit.
-    left = min(0.62, 0.05 + 0.021 * max(map(len, labels)))
-    axes = figure.add_axes((left, _AXIS_INCHES / height, 0.96 - left, 1 - _MARGINS_INCHES / height))
-
-    def draw(metric: str, label: str, colour: str, marker: str, fill: str, shift: float) -> None:
-        """Draw one metric of all scores, `shift` rows below their labels."""
-        values, lows, highs = percent_arrays([scope.estimate(name, metric) for name in names])
-        if np.isnan(values).all():
-            return
-        rows = np.arange(len(names)) + shift
-        axes.hlines(rows, lows, highs, colour, linewidth=1)
-        axes.plot(values, rows, marker, color=colour, mfc=fill, markersize=3.5, label=label)
-
-    draw("auroc", "raw", GREY, marker="o", fill="none", shift=-0.18)
-    draw("auroc_lc", "length-controlled", BLUE, marker="s", fill=BLUE, shift=0.18)
-    axes.set_yticks(range(len(names)), labels)
-    axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
-    axes.set(xlabel="AUROC (%)", ylim=(len(names) - 0.5, -0.5))  # The first score is at the top.
-    axes.axvline(50, color=GREY, linestyle=":", linewidth=1)
-    figure.legend(loc="upper center", ncols=2)
-    return replace(plot, figure=figure)
+    return replace(plot, figure=chart_figure(plot.chart))
 
 
 def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
@@ -83,7 +51,7 @@ def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
         used_marks += marks
         raw = scope.estimate(name, "auroc")
         controlled = scope.estimate(name, "auroc_lc")
-        rows.append(ChartRow(score_title(name) + marks, raw, controlled))
+        rows.append(ChartRow(score_title(name) + marks, [raw, controlled]))
     if not rows:
         return None
     caption = (
@@ -93,7 +61,7 @@ def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
     for mark, meaning in _FOOTNOTES.items():
         if mark in used_marks:
             caption += f" {mark} {meaning}"
-    return Plot("auroc", caption, figure=None, chart=Chart(rows))
+    return Plot("auroc", caption, figure=None, chart=Chart(["AUROC", "Length-controlled"], rows))
 
 
 def _with_auroc(scope: Scope, names: list[str]) -> list[str]:

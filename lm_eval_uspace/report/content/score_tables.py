@@ -229,15 +229,15 @@ def _caption(scope: Scope) -> str:
         spread_over = "models" if has_several_models else "seeds"
         sentences.append(
             "Each model, task and seed is measured apart, and this is the mean of "
-            f"{len(scope.cells)}. Any ± is the s.d. over {spread_over}."
+            f"{len(scope.cells)}. Any ± is the standard deviation over {spread_over}."
         )
     if scope.uncontrolled:
-        sentences.append("Tied lengths leave one bin, in which the controlled figure is the raw.")
+        sentences.append("Tied lengths leave one bin, in which the controlled number is the raw.")
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
     if omitted:
         sentences.append(f"Not every model and task has {list_titles(omitted)}.")
     if scope.lacks_many:
-        sentences.append(f"These figures are no fair sample: {why_unfair(scope.cells)}.")
+        sentences.append(f"These results are no fair sample: {why_unfair(scope.cells)}.")
     fitted = fitted_names(scope.cells)
     if fitted:
         sentences.append(

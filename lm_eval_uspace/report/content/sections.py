@@ -16,7 +16,8 @@ from lm_eval_uspace.report.content import (
 )
 from lm_eval_uspace.report.content.document import Document
 from lm_eval_uspace.report.content.headline import headline, overview
-from lm_eval_uspace.report.content.leads import leading_scores
+from lm_eval_uspace.report.content.leads import how_to_read, leading_scores, main_question
+from lm_eval_uspace.report.content.many_models import across_models
 from lm_eval_uspace.report.content.notes import notes
 from lm_eval_uspace.report.content.origins import sources, terms
 from lm_eval_uspace.report.content.plots import auroc_chart
@@ -53,15 +54,18 @@ def build_document(analysis: Analysis, *, with_sections: bool = True) -> Documen
     chart = None
     if len(main_scopes) == 1:
         chart = auroc_chart(main_scopes[0], leading_scores(main_scopes[0]))
-    subject = "U-Lens" if analysis.against_length else "the best score"
+    main_notes, similar_notes = notes(analysis)
     return Document(
-        question=f"Does {subject} beat length?",
+        question=main_question(analysis),
+        how_to_read=how_to_read(analysis),
         headlines=[headline(scope, analysis) for scope in main_scopes],
+        across_models=across_models(analysis, with_figure=with_sections),
         overview=overview(analysis),
         chart=chart,
         sources=sources(analysis.table),
         terms=terms(analysis),
         printable_tables=[table for section in sections for table in section.printable],
-        notes=notes(analysis),
+        notes=main_notes,
+        similar_notes=similar_notes,
         sections=[section for section in sections if not section.is_empty],
     )

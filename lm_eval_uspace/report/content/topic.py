@@ -6,17 +6,26 @@ of each model and task is easiest made with `per_task_topic`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, TypeVar
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import Interval
-from lm_eval_uspace.report.content.document import Plot, ReportTable, Section, paragraphs_by_scope
+from lm_eval_uspace.report.content.document import (
+    MOST_PARAGRAPHS,
+    Plot,
+    ReportTable,
+    Section,
+    paragraphs_by_scope,
+)
+from lm_eval_uspace.report.content.tallies import count_scopes
 
 # Drawing is slow and the page must stay small, so only this many scopes of a section get plots.
 MOST_ILLUSTRATED = 24
+# With more models than this, no single model gets plots that must be drawn.
+MOST_ILLUSTRATED_MODELS = 8
 Result = TypeVar("Result")
 Rows = Iterable[Sequence[str | float | None]]
 """The rows of a table of results. None and NaN stand for a number that is undefined."""
@@ -51,6 +60,7 @@ def per_task_topic(
     tables: Callable[[Scope, Result], Iterable[ReportTable]],
     results: Mapping[str, TaskResults[Result]],
     plots: Callable[[Scope, Result], Iterable[Plot]] | None = None,
+    summary: Callable[[Mapping[Scope, Result]], Iterable[str]] | None = None,
     most_in_terminal: float = 0,
 ) -> Topic:
     """Define a topic by how the result for one model and task is computed and then presented.
@@ -63,25 +73,32 @@ def per_task_topic(
         tables: Makes a result's tables for the page.
         results: The topic's tables of results, by name.
         plots: Draws a result's plots.
+        summary: Answers the question over the results of several models or tasks.
         most_in_terminal: The terminal prints the answer too if there are at most this many results.
     """
 
     def section(analysis: Analysis) -> Section:
         measured = analysis.by_task(measure)
+        with_plots = illustrated(analysis, list(measured))
         parts = []
-        answers = {}
-        for index, (scope, result) in enumerate(measured.items()):
-            drawn = list(plots(scope, result)) if plots and index < MOST_ILLUSTRATED else []
-            shown = list(tables(scope, result))
-            parts.append(Section(scope.name, tables=shown, plots=drawn, folded=len(measured) > 1))
-            answers[scope.name] = sentences(scope, result)
-        return Section(
-            question,
-            text=text,
-            parts=parts,
-            answer=paragraphs_by_scope(answers, named=len(analysis.layout.tasks) > 1),
-            in_terminal=len(measured) <= most_in_terminal,
+        for scope, result in measured.items():
+            part = Section(
+                scope.name,
+                answer=as_paragraph(sentences(scope, result)),
+                tables=list(tables(scope, result)),
+                plots=list(plots(scope, result)) if plots and scope in with_plots else [],
+            )
+            parts.append(part)
+        overall = None
+        if summary and len(measured) > 1:
+            overall = list(summary(measured))
+        built = section_from_parts(
+            question, text, parts, overall, named=len(analysis.layout.tasks) > 1
         )
+        if len(parts) > MOST_PARAGRAPHS and not overall:
+            pointer = f"Each of the {count_scopes(measured)} has its own answer below."
+            built = replace(built, answer=[pointer])
+        return replace(built, in_terminal=len(measured) <= most_in_terminal)
 
     def rows(table: TaskResults[Result], analysis: Analysis) -> Rows:
         yield ["model", "task", *table.columns.split(",")]
@@ -90,6 +107,46 @@ def per_task_topic(
                 yield [scope.model, scope.task, *row]
 
     return Topic(section, {name: partial(rows, table) for name, table in results.items()})
+
+
+def section_from_parts(
+    title: str,
+    text: Sequence[str],
+    parts: Sequence[Section],
+    summary: Sequence[str] | None,
+    *,
+    named: bool,
+) -> Section:
+    """Put a section together from a subsection for each scope.
+
+    With a summary, the section opens with that, and each subsection keeps its own answer. Without
+    one, the subsections' answers move up to open the section, if they are few.
+
+    Args:
+        title: The section's title.
+        text: The paragraphs that introduce the section.
+        parts: The subsections. If there are several, they are folded.
+        summary: The paragraphs that answer the question over all scopes.
+        named: Whether an answer that moves up must start with the name of its scope.
+    """
+    parts = [replace(part, folded=len(parts) > 1) for part in parts]
+    answers = {part.title: part.answer for part in parts if part.answer}
+    if summary or len(answers) > MOST_PARAGRAPHS:
+        return Section(title, text, parts=parts, answer=summary or [])
+    parts = [replace(part, answer=[]) for part in parts]
+    return Section(title, text, parts=parts, answer=paragraphs_by_scope(answers, named=named))
+
+
+def as_paragraph(sentences: Iterable[str]) -> list[str]:
+    """Join sentences into a list of one paragraph, or of none if there is no sentence."""
+    text = " ".join(sentences)
+    return [text] if text else []
+
+
+def illustrated(analysis: Analysis, scopes: Sequence[Scope]) -> Sequence[Scope]:
+    """Return those of a section's scopes that get drawn plots."""
+    n_models = len({scope.model for scope in analysis.layout.tasks})
+    return scopes[:MOST_ILLUSTRATED] if n_models <= MOST_ILLUSTRATED_MODELS else []
 
 
 def answer_by_scope(analysis: Analysis, sentences: Callable[[Scope], Iterable[str]]) -> list[str]:

@@ -51,7 +51,7 @@ def truncation_warning(
     tasks = join_with_and(dict.fromkeys(cell.task for cell in affected))
     warning = (
         f"{count:,} of {total:,} answers on {tasks} ({percent(count / total)}%) hit the "
-        "token budget and are left out. They tend to be the hard ones, so the figures depend on "
+        "token budget and are left out. They tend to be the hard ones, so the results depend on "
         "the budget."
     )
     if not with_remedy:

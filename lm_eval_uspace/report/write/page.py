@@ -43,7 +43,7 @@ def html_page(document: Document, answers: Json, plot_files: PlotFiles) -> str:
     environment.filters["linked"] = _TermLinker(document.terms)
     environment.tests["nan"] = math.isnan
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # Compact JSON.
-    script = _read_template("viewer.js") + _read_template("answers.js")
+    script = "".join(map(_read_template, ["viewer.js", "folds.js", "answers.js"]))
     return environment.from_string(_read_template("report.html")).render(
         document=document,
         answers=answers,

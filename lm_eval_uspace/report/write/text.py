@@ -15,18 +15,15 @@ from lm_eval_uspace.report.content.document import (
     ReportTable,
     Section,
 )
-from lm_eval_uspace.report.content.leads import HOW_TO_READ, NO_WARNING
+from lm_eval_uspace.report.content.leads import NO_WARNING
 from lm_eval_uspace.utils.formatting import printable
 
 # The page uses these three headings too.
 NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"
 TERMS_TITLE = "What the names mean"
-_HOW_TO_READ_GAPS = (
-    "Each is the gap in AUROC, with the interval to quote. If that includes 0, it may be chance."
-)
 # Limits that keep the terminal's report to about one screen.
-_MOST_HEADLINES = 12
+_MOST_PARTS = 2
 _MOST_WARNINGS = 3
 _MOST_NOTE_LINES = 9
 _WIDTH = 100
@@ -52,11 +49,13 @@ def markdown_report(document: Document) -> str:
     headlines = document.headlines
     blocks = [
         "# Uncertainty report",
-        f"## {document.question}",
-        _bullets([_verdict_line(headline, document) for headline in headlines]),
-        HOW_TO_READ,
-        "## In short",
+        f"## {_escape(document.question)}",
     ]
+    if document.across_models:
+        blocks += _markdown_section(document.across_models, level=3)
+        blocks.append("### Each model")
+    blocks.append(_bullets([_verdict_line(headline) for headline in headlines]))
+    blocks += [_paragraph(document.how_to_read), "## In short"]
     for headline in headlines:
         blocks.append(f"### {_escape(headline.scope_name)}")
         blocks.append(_bullets([_question_line(question) for question in headline.key_questions]))
@@ -65,7 +64,7 @@ def markdown_report(document: Document) -> str:
         blocks += [f"### {_escape(headline.scope_name)}", _bullets(headline.findings)]
         blocks += [_code_block(command) for command in headline.commands]
     if document.notes:
-        blocks += [f"## {NOTES_TITLE}", _bullets(document.notes)]
+        blocks += [f"## {NOTES_TITLE}", _bullets([*document.notes, *document.similar_notes])]
     for section in document.sections:
         blocks += _markdown_section(section, level=2)
     definitions = [
@@ -76,12 +75,9 @@ def markdown_report(document: Document) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _verdict_line(headline: Headline, document: Document) -> str:
-    """Answer the report's main question for one scope. Name the score unless the question does."""
-    verdict = headline.verdict
-    if headline.score and headline.score not in document.question:
-        verdict += f" for {headline.score}"
-    return f"{headline.scope_name}: {verdict}, {headline.gap}."
+def _verdict_line(headline: Headline) -> str:
+    """Answer the report's main question for one scope."""
+    return f"{headline.scope_name}: {headline.verdict}: {headline.gap}."
 
 
 def _question_line(question: KeyQuestion, most_sentences: int | None = None) -> str:
@@ -116,14 +112,13 @@ def _markdown_section(section: Section, level: int) -> Iterator[str]:
     for paragraph in (*section.answer, *section.text):
         yield _paragraph(paragraph)
     for table in section.tables:
-        if table.title != section.title:
+        if table.title and table.title != section.title:
             yield f"{hashes}# {_escape(table.title)}"
         yield _markdown_table(table)
         if table.caption:
             yield _paragraph(table.caption)
-    for part in section.parts:
-        if part.tables:
-            yield from _markdown_section(part, level + 1)
+    for part in section.shown_parts:
+        yield from _markdown_section(part, level + 1)
 
 
 def _markdown_table(table: ReportTable) -> str:
@@ -138,21 +133,22 @@ def _markdown_table(table: ReportTable) -> str:
 
 def terminal_report(document: Document) -> str:
     """Return about one screen of the report, with the answer first. The files have the rest."""
-    lines = [document.question]
-    for headline in document.headlines[:_MOST_HEADLINES]:
-        lines.append(wrapped(_verdict_line(headline, document), "  "))
-    n_hidden = len(document.headlines) - _MOST_HEADLINES
-    if n_hidden > 0:
-        lines.append(f"  The report has {n_hidden:,} more.")
-    lines.append(wrapped(_HOW_TO_READ_GAPS, "  "))
+    summary = document.across_models
+    paragraphs = list(summary.answer) if summary else []
+    listed = [headline for headline in document.headlines if headline.is_listed]
+    paragraphs += [_verdict_line(headline) for headline in listed]
+    paragraphs.append(document.how_to_read)
+    lines = [printable(document.question)] + [wrapped(text, "  ") for text in paragraphs]
     blocks = ["\n".join(lines)]
+    if summary:
+        blocks += [terminal_table(table) for table in summary.tables]
     if document.overview:
         blocks.append(terminal_table(document.overview))
     blocks += [_terminal_section(section) for section in document.sections if section.in_terminal]
     closing_lines = [
         *_trust_lines(document.headlines),
         *_command_lines(document.headlines),
-        *_note_lines(document.notes),
+        *_note_lines(document),
     ]
     blocks.append("\n".join(closing_lines))
     return "\n\n".join(blocks).rstrip()
@@ -163,12 +159,15 @@ def _terminal_section(section: Section) -> str:
     paragraphs = section.answer or section.text
     lines = [printable(section.title)]
     lines += [wrapped(paragraph, "  ") for paragraph in paragraphs]
+    if len(section.parts) <= _MOST_PARTS:
+        for part in section.parts:
+            lines += [wrapped(f"{part.title}: {paragraph}", "  ") for paragraph in part.answer]
     lines += [terminal_table(table) for table in section.tables if table.in_terminal]
     return "\n".join(lines)
 
 
 def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
-    """Say whether the runs can be trusted. A single run also gets a line on its best score."""
+    """Say whether the runs can be trusted. A single run also gets its ranking's result."""
     if len(headlines) == 1:
         questions = headlines[0].key_questions
         yield wrapped(_question_line(questions[0], most_sentences=1))
@@ -194,8 +193,9 @@ def _command_lines(headlines: Sequence[Headline]) -> list[str]:
     return []
 
 
-def _note_lines(notes: Sequence[str]) -> list[str]:
+def _note_lines(document: Document) -> list[str]:
     """Show as many of the first notes as fit in `_MOST_NOTE_LINES` lines, and at least one."""
+    notes = [*document.notes, *document.similar_notes]
     if not notes:
         return []
     shown: list[str] = []

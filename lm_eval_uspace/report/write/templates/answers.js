@@ -1,7 +1,7 @@
 
 // The searchable table of all answers in report.html, and the dialog that shows one of them.
 // `answer_table` in answers.py describes the data. `byId`, `counted`, `element` and `showTrace`
-// come from viewer.js, which precedes this file in the same script.
+// come from viewer.js and `reveal` from folds.js, which precede this file in the same script.
 
 const PAGE_ROWS = 25;
 const ALIASES_IN_VIEW = 6;
@@ -19,14 +19,16 @@ const STATUSES = {
 
 const data = JSON.parse(byId("data").textContent);
 // One object for each answer, with the indexes in its row replaced by what they refer to.
-const answers = data.rows.map(([cell, id, status, right, scores, asked, text = "", reason], index) => {
+const answers = data.rows.map(([cell, id, status, right, scores, prediction, asked, text = "", reason], index) => {
   const [model, task, seed] = data.cells[cell];
   const [question, golds, goldCount, hasGold] = data.questions[asked] ?? ["", [], 0];
   return {
-    model, task, seed, id, status, scores, question, golds, goldCount, hasGold, text,
+    model, task, seed, id, status, scores, question, golds, goldCount, hasGold, text, prediction,
     verdict: VERDICTS.get(right), reason: data.reasons[reason] ?? "", trace: data.traces[index],
   };
 });
+// Every id and every model's name, in lower case.
+const names = new Set(answers.flatMap((answer) => [answer.id.toLowerCase(), answer.model.toLowerCase()]));
 let matching = answers; // The answers that pass the search and the filters.
 let firstRow = 0; // The index in `matching` at which the shown page starts.
 let opening; // The timer that opens a clicked row.
@@ -76,23 +78,40 @@ function termButton(k) {
   return button;
 }
 
+const isNamed = (answer, term) => answer.id.toLowerCase() === term || answer.model.toLowerCase() === term;
+
+// Split the typed search into terms, in lower case. An id or a name with spaces stays one term.
+function searchTerms() {
+  const typed = byId("search").value.trim().toLowerCase();
+  const terms = names.has(typed) ? [typed] : typed.split(/\s+/);
+  return terms.filter(Boolean).map((term) => ({ term, words: folded(term).split(/\s+/).filter(Boolean) }));
+}
+
+// Return whether an answer matches one term of the search.
+// A whole id or model name does not match a longer one, so that "12" does not find the id 112.
+function matches(answer, { term, words }) {
+  if (isNamed(answer, term)) return true;
+  // Normalising is slow, so it is done on the first search and then kept.
+  answer.texts ??= folded([answer.question, answer.text, answer.prediction, ...answer.golds].join("\n"));
+  answer.names ??= folded([answer.id, answer.model, answer.task].join("\n"));
+  if (names.has(term)) return words.length > 0 && words.every((word) => answer.texts.includes(word));
+  return words.every((word) => answer.texts.includes(word) || answer.names.includes(word));
+}
+
 // Apply the search, the filters and the sort order, and show the first page of the result.
 function filter() {
-  const words = folded(byId("search").value).split(/\s+/).filter(Boolean);
+  const terms = searchTerms();
   const wanted = ["model", "task", "verdict", "status"]
     .filter((field) => byId(field).selectedIndex > 0)
     .map((field) => [field, byId(field).value]);
-  matching = answers.filter((answer) => {
-    if (!wanted.every(([field, value]) => answer[field] === value)) return false;
-    if (words.length === 0) return true;
-    // Normalising is slow, so it is done on the first search and then kept.
-    answer.searched ??= folded([answer.id, answer.question, answer.text, ...answer.golds].join("\n"));
-    return words.every((word) => answer.searched.includes(word));
-  });
+  matching = answers.filter((answer) => wanted.every(([field, value]) => answer[field] === value)
+    && terms.every((term) => matches(answer, term)));
+  for (const answer of matching) answer.timesNamed = terms.filter(({ term }) => isNamed(answer, term)).length;
   const k = Number(byId("sort").value);
   const sign = Number(byId("order").value);
-  // An answer without the score comes last in either order.
+  // An answer that the search names comes first, and one without the score last in either order.
   matching.sort((first, second) => {
+    if (first.timesNamed !== second.timesNamed) return second.timesNamed - first.timesNamed;
     const a = first.scores[k];
     const b = second.scores[k];
     if (a === b) return 0;
@@ -116,7 +135,7 @@ function showPage(first) {
     const texts = element("td", "", "words");
     const verdict = element("td", "", "words");
     const link = anchor(answer);
-    texts.append(link, element("p", shortened(answer.text, 160)));
+    texts.append(link, element("p", answer.prediction ? `Prediction: ${answer.prediction}` : shortened(answer.text, 160)));
     if (data.cells.length > 1) texts.append(element("small", nameOf(answer)));
     verdict.append(verdictOf(answer));
     row.append(texts, verdict, element("td", shownValue(answer.scores[k])));
@@ -130,7 +149,7 @@ function showPage(first) {
   }));
   byId("count").textContent = shown.length
     ? `${counted(first + 1)} to ${counted(first + shown.length)} of ${counted(matching.length)} answers`
-    : "No answer matches.";
+    : `No answer matches${data.is_sample ? " in this sample. items.csv has every answer" : ""}.`;
   // A disabled button would drop the keyboard's focus.
   byId("earlier").setAttribute("aria-disabled", first === 0);
   byId("later").setAttribute("aria-disabled", first + PAGE_ROWS >= matching.length);
@@ -155,7 +174,7 @@ function showGold({ golds, goldCount, hasGold }) {
 function showAnswer(answer) {
   byId("about").textContent = nameOf(answer);
   byId("question").textContent = answer.question || "Not known here.";
-  byId("answer").textContent = answer.text || "No text is known here.";
+  byId("answer").textContent = answer.text || answer.prediction || "No text is known here.";
   showGold(answer);
   byId("reason").replaceChildren(verdictOf(answer), `. ${[STATUSES[answer.status], answer.reason].filter(Boolean).join(" ")}`);
   byId("link").href = linkOf(answer);
@@ -177,8 +196,7 @@ function followLink() {
   const asked = new URLSearchParams(location.hash.slice(1));
   if (!asked.has("answer")) {
     byId("detail").close();
-    const part = byId(location.hash.slice(1));
-    if (part instanceof HTMLDetailsElement) part.open = true;
+    reveal(location.hash.slice(1));
     return;
   }
   const answer = answers.find((candidate) => candidate.id === asked.get("answer")

@@ -1,0 +1,168 @@
+"""The summary across models, with which a report on many models opens.
+
+It has a few sentences, a table of each score's median AUROC, and a chart with a row for each model.
+Table and chart give the AUROC raw, and under each of the report's controls.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.stats.intervals import Interval
+from lm_eval_uspace.report.content import topic
+from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
+from lm_eval_uspace.report.content.document import Plot, ReportTable, Section, TableEntry
+from lm_eval_uspace.report.content.leads import (
+    MOST_MODELS,
+    MOST_SCORES,
+    entry_id,
+    leading_comparison,
+    outcome_clause,
+)
+from lm_eval_uspace.report.content.tallies import (
+    count_scopes,
+    median,
+    short_names,
+    value_range,
+)
+from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.utils.formatting import counted, join_with_and, percent
+from lm_eval_uspace.utils.grouping import group_by
+
+TITLE = "Across models"
+Measure = Callable[[Scope, str], Interval]
+"""Returns one kind of AUROC, given a scope and a score's name."""
+# The summary says how this many of the judged scores fare, and counts the others together.
+_MOST_JUDGED = 3
+
+
+def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
+    """Build the summary, or return None if the models are few enough to stand side by side."""
+    scopes = analysis.layout.by_model
+    if len(scopes) <= MOST_MODELS:
+        return None
+    measured = [scope for scope in scopes if not math.isnan(_raw(scope, "length").value)]
+    answer = list(_verdict_sentences(scopes, analysis))
+    if not measured:
+        return Section(TITLE, answer=answer)
+    measures = _measures(analysis)
+    names = ranked_scores(measured)
+    plot = _plot(analysis, measured, names, measures, with_figure=with_figure)
+    table = _table(measured, names, measures)
+    return Section(TITLE, answer=answer, tables=[table], plots=[plot])
+
+
+def ranked_scores(scopes: Sequence[Scope]) -> list[str]:
+    """Return the scores that compete with length in any of these scopes.
+
+    U-Lens comes first. The others follow by how many scopes have them, and then by their median
+    length-controlled AUROC.
+    """
+    having: dict[str, list[Scope]] = {}
+    for scope in scopes:
+        for name in scope.rivals:
+            having.setdefault(name, []).append(scope)
+
+    def sort_key(name: str) -> tuple[bool, int, float]:
+        auroc = median(_length_controlled(scope, name).value for scope in having[name])
+        if math.isnan(auroc):
+            auroc = median(_raw(scope, name).value for scope in having[name])
+        return name != "ulens", -len(having[name]), 0 if math.isnan(auroc) else -auroc
+
+    return sorted(having, key=sort_key)
+
+
+def _raw(scope: Scope, name: str) -> Interval:
+    return scope.estimate(name, "auroc")
+
+
+def _length_controlled(scope: Scope, name: str) -> Interval:
+    return scope.estimate(name, "auroc_lc")
+
+
+def _measures(analysis: Analysis) -> dict[str, Measure]:
+    """Return each kind of AUROC that the summary shows, by its heading."""
+    return {"AUROC": _raw, "Length-controlled": _length_controlled}
+
+
+def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[str]:
+    """Count the verdicts on the report's main question, for each score that it judges."""
+    leads = []
+    for scope in scopes:
+        lead = leading_comparison(scope, analysis)
+        if lead and not lead.result.reason:
+            leads.append(lead)
+    groups = list(group_by(leads, lambda lead: lead.pair.first).values())
+    groups.sort(key=lambda group: (group[0].pair.first != "ulens", -len(group)))
+    subjects = [score_title(group[0].pair.first) for group in groups]
+    if len(groups) > _MOST_JUDGED + 1:
+        groups[_MOST_JUDGED:] = [list(chain.from_iterable(groups[_MOST_JUDGED:]))]
+        subjects[_MOST_JUDGED:] = ["Some other score"]
+    for subject, group in zip(subjects, groups, strict=True):
+        by_outcome = sorted(group_by(group, outcome_clause).items(), key=lambda pair: -len(pair[1]))
+        clauses = [f"{outcome} in {len(alike):,}" for outcome, alike in by_outcome]
+        judged = f"{len(group):,} of {count_scopes(scopes)}"
+        yield f"{subject} is judged in {judged}. It {join_with_and(clauses)}."
+    if len(leads) < len(scopes):
+        yield f"Nothing can be said of {len(scopes) - len(leads):,} of {count_scopes(scopes)}."
+
+
+def _table(scopes: list[Scope], names: list[str], measures: dict[str, Measure]) -> ReportTable:
+    """Return a table of each score's median AUROC over the scopes that have it, with the range."""
+    shown = ["length", *names][:MOST_SCORES]
+    rows = []
+    for name in shown:
+        having = [scope for scope in scopes if name in scope.scores]
+        row = [TableEntry(score_title(name))]
+        for measure in measures.values():
+            values = [measure(scope, name).value for scope in having]
+            row.append(TableEntry(percent(median(values)), value_range(values)))
+        rows.append([*row, TableEntry(f"{len(having):,}")])
+    caption = (
+        "The median AUROC over the models that have the score, and its range, in percent. 50 is "
+        "chance. A controlled AUROC compares only answers that are alike in the control."
+    )
+    n_hidden = len(names) + 1 - len(shown)
+    if n_hidden:
+        caption += f" The report has {counted(n_hidden, 'more score')}."
+    return ReportTable("", ["Score", *measures, "Models"], rows, caption, in_terminal=True)
+
+
+def _plot(
+    analysis: Analysis,
+    scopes: list[Scope],
+    names: list[str],
+    measures: dict[str, Measure],
+    *,
+    with_figure: bool,
+) -> Plot:
+    """Plot a row for each scope, of the first of `names` that it has, or else of length."""
+    score_of = {}
+    for scope in scopes:
+        available = [name for name in names if name in scope.rivals]
+        score_of[scope] = available[0] if available else "length"
+    is_one_score = len(set(score_of.values())) == 1
+    labels = short_names(scopes)
+    rows = []
+    for scope, name in score_of.items():
+        label = labels[scope] if is_one_score else f"{labels[scope]}: {score_title(name)}"
+        intervals = [measure(scope, name) for measure in measures.values()]
+        intervals.append(NO_VALUE if name == "length" else _raw(scope, "length"))
+        rows.append(ChartRow(label, intervals, link=entry_id(scope, analysis)))
+    rows.sort(key=_highest_first)
+    chart = Chart([*measures, "Length alone"], rows)
+    subject = score_title(score_of[scopes[0]]) if is_one_score else "the named score"
+    caption = (
+        f"The AUROC of {subject} in each model, with 95% intervals, beside the AUROC of the "
+        "answer's length alone. The dotted line is chance."
+    )
+    figure = chart_figure(chart) if with_figure and topic.MOST_ILLUSTRATED else None
+    return Plot("auroc", caption, figure, chart)
+
+
+def _highest_first(row: ChartRow) -> float:
+    """Return the key that sorts a chart's rows by their raw AUROC, with undefined ones last."""
+    auroc = row.intervals[0].value
+    return 0 if math.isnan(auroc) else -auroc

@@ -1,0 +1,91 @@
+"""Word a summary over many models: in how many something holds, and how far a number varies.
+
+A section that has a result for several scopes opens with such a summary. Each scope's own
+sentences then stand in its folded subsection.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.utils.formatting import join_with_and, percent
+from lm_eval_uspace.utils.grouping import group_by
+
+# A summary names the scopes that share an outcome only if they are this few.
+_MOST_NAMED = 3
+
+
+def tally(outcomes: Mapping[Scope, str]) -> Iterator[str]:
+    """Yield a sentence for each distinct outcome, the commonest first.
+
+    Args:
+        outcomes: A clause for each scope, such as "U-Lens beats Length". It becomes the sentence
+            "U-Lens beats Length in 2 of 6 models (a and b)."
+    """
+    groups = group_by(outcomes, lambda scope: outcomes[scope])
+    for outcome in sorted(groups, key=lambda outcome: -len(groups[outcome])):
+        yield f"{outcome} in {how_many(groups[outcome], outcomes)}."
+
+
+def how_many(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
+    """Say how many of all scopes some are, as in "all 6 models" or "2 of 6 models (a and b)"."""
+    if len(all_scopes) == 1:
+        return next(iter(all_scopes)).name
+    total = count_scopes(all_scopes)
+    if len(some) == len(all_scopes):
+        return f"all {total}"
+    if len(some) > _MOST_NAMED:
+        return f"{len(some):,} of {total}"
+    names = short_names(all_scopes)
+    return f"{len(some)} of {total} ({join_with_and(names[scope] for scope in some)})"
+
+
+def count_scopes(scopes: Collection[Scope]) -> str:
+    """Count some scopes by what tells them apart, as in "6 models" or "4 tasks"."""
+    n_models = len({scope.model for scope in scopes})
+    if n_models == len(scopes):
+        noun = "model" if n_models == 1 else "models"
+    elif n_models == 1:
+        noun = "tasks"
+    else:
+        noun = "pairs of model and task"
+    return f"{len(scopes):,} {noun}"
+
+
+def short_names(scopes: Collection[Scope]) -> dict[Scope, str]:
+    """Return the shortest names that tell the scopes apart: their models, tasks, or both."""
+    n_models = len({scope.model for scope in scopes})
+    if n_models == len(scopes):
+        return {scope: scope.model for scope in scopes}
+    if n_models == 1:
+        return {scope: scope.task for scope in scopes}
+    return {scope: scope.name for scope in scopes}
+
+
+def median(values: Iterable[float]) -> float:
+    """Return the median of the values that are not NaN, or NaN if there are none."""
+    known = _known(values)
+    return float(np.median(known)) if known else math.nan
+
+
+def value_range(values: Iterable[float], *, signed: bool = False) -> str:
+    """Format the range of some fractions in percent, as in "(50.1 to 77.0)".
+
+    NaN takes no part. With fewer than two values there is no range, and no text.
+    """
+    known = _known(values)
+    if len(known) < 2:
+        return ""
+    return f"({percent(min(known), signed=signed)} to {percent(max(known), signed=signed)})"
+
+
+def median_and_range(values: Collection[float], *, signed: bool = False) -> str:
+    """Format the median of some fractions and their range, as in "64.0 (50.1 to 77.0)"."""
+    middle = percent(median(values), signed=signed)
+    return f"{middle} {value_range(values, signed=signed)}".strip()
+
+
+def _known(values: Iterable[float]) -> list[float]:
+    return [value for value in values if not math.isnan(value)]

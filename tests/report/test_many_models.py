@@ -1,0 +1,122 @@
+"""A report on several or many models: its summary, its first screen and its size."""
+
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from made_runs import Report, make_columns, write_table
+from report.test_page import Page
+
+from lm_eval_uspace.report.content import answers
+from lm_eval_uspace.report.content.notes import _set_similar_apart
+from lm_eval_uspace.utils.formatting import percent
+
+
+def report_on(folder, columns, *flags, figures=0):
+    return Report(folder / "out", write_table(folder / "t.csv", columns), *flags, figures=figures)
+
+
+def models_columns(n_models, n=250):
+    return make_columns([(f"m{number:02}", "t", 1) for number in range(n_models)], n)
+
+
+def mixed_columns():
+    """Three models, of which only the first has U-Lens."""
+    frame = pd.DataFrame(models_columns(3))
+    frame["ulens"] = np.where(frame.model == "m00", frame.good + 0.5 * frame.noise, "")
+    return frame.to_dict("list")
+
+
+@pytest.mark.slow
+def test_many_models_open_with_a_summary_and_one_plot(tmp_path, capsys):
+    report = report_on(tmp_path, models_columns(10), figures=24)
+    terminal = capsys.readouterr().out
+    rows = report.rows("metrics", score="good", metric="auroc")
+    aurocs = [100 * float(row["value"]) for row in rows]
+    expected = f"{np.median(aurocs):.1f} ({min(aurocs):.1f} to {max(aurocs):.1f})"
+    assert re.search(rf"^good +{re.escape(expected)}", terminal, re.MULTILINE)
+    assert len(terminal.splitlines()) <= 36
+
+    verdicts = [row["verdict"] for row in report.rows("best") if row["model"] != "all models"]
+    assert "good is judged in 10 of 10 models." in terminal
+    assert f"beats Length in {verdicts.count('better')}" in terminal
+
+    first_screen = report.html.partition("<body>")[2].partition("<details")[0]
+    plotted = re.findall(r'class="name"><a href="#model-\d+">(.*?)</a>', first_screen)
+    assert plotted == [rows[index]["model"] for index in np.argsort(aurocs)[::-1]]
+    assert not re.search("<details[^>]* open", report.html)
+    plots = {path.name for path in (report.out / "figures").glob("*.pdf")}
+    assert plots == {"auroc-across-models.pdf"}
+
+
+def test_each_line_names_the_score_that_it_judges(tmp_path, capsys):
+    report = report_on(tmp_path, mixed_columns())
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "Does a score beat length?"
+    assert re.match(r"  m00, t: [\w ]+ for U-Lens", lines[1])
+    assert re.match(r"  m01, t: [\w ]+ for good", lines[2])
+    assert "| undefined" not in report.text
+    assert report.rows("comparisons", model="m01", first="ulens", verdict="undefined")
+
+
+def test_the_comparison_that_was_asked_for_leads(tmp_path, capsys):
+    report = report_on(tmp_path, mixed_columns(), "--compare", "ulens:noise:auroc_lc")
+    lines = capsys.readouterr().out.splitlines()
+    gap = report.number("comparisons", "difference", model="m00", second="noise")
+    assert lines[0] == "Does U-Lens beat noise in length-controlled AUROC?"
+    assert lines[1].startswith(f"  m00, t: Yes for U-Lens: {100 * gap:+.1f} (")
+    assert lines[2] == "  m01, t: Cannot be said for U-Lens: this model lacks U-Lens."
+    assert "Does U-Lens beat length?" in report.text
+
+
+def test_the_highest_of_many_useless_scores_is_not_called_the_best(tmp_path):
+    columns = models_columns(1, n=400)
+    del columns["good"]
+    rng = np.random.default_rng(0)
+    columns |= {f"noise{number}": rng.normal(size=400).round(4) for number in range(40)}
+    report = report_on(tmp_path, columns)
+    assert "Which score is best? None is clearly better than chance." in report.text
+    assert "best score" not in report.text
+
+
+def test_beating_a_length_that_is_below_chance_says_so(tmp_path):
+    columns = models_columns(1, n=400)
+    del columns["good"]
+    columns["length"] = 100_000 // (columns["length"] + 1)
+    report = report_on(tmp_path, columns)
+    assert "Yes for noise, though it may be no better than chance" in report.text
+
+
+def test_the_models_stand_side_by_side_with_intervals(tmp_path):
+    report = report_on(tmp_path, models_columns(2))
+    section = report.text.partition("## The models side by side")[2].partition("\n## ")[0]
+    for metric in ("auroc", "auroc_lc"):
+        (row,) = report.rows("metrics", model="m01", score="good", metric=metric)
+        value, low, high = (100 * float(row[part]) for part in ("value", "low", "high"))
+        assert f"| {value:.1f} ({low:.1f}, {high:.1f}) |" in section
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(0.047, "+4.7"), (0.0003, "+0.03"), (-0.000004, "-0.0004"), (0, "0.0"), (-1e-17, "0.0")],
+)
+def test_a_difference_has_enough_digits_to_show_its_sign(value, text):
+    assert percent(value, signed=True) == text
+
+
+def test_a_sample_of_the_answers_says_what_it_leaves_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(answers, "MOST_ANSWERS", 20)
+    page = Page(report_on(tmp_path, models_columns(2, n=40)).html)
+    assert len(json.loads(page.scripts[0])["rows"]) == 20
+    assert "holds 20 of 80 answers: one in 4 of each model" in page.text
+    assert "Every answer" not in page.text
+
+
+def test_a_note_on_many_models_does_not_bury_the_others():
+    models = [f"m-{letter}" for letter in "abcde"]
+    repeated = [f"{model}: {n + 9} answers lack it." for n, model in enumerate(models)]
+    main_notes, similar_notes = _set_similar_apart([*repeated, "Another."], set(models))
+    assert main_notes == [*repeated[:3], "Another."]
+    assert similar_notes == repeated[3:]
