@@ -86,6 +86,12 @@ class ReportOptions(ReadingOptions):
         "where to write the report (default: ./uspace_report)",
         default=Path("uspace_report"),
     )
+    show: Sequence[str] | None = option(
+        "names",
+        "A,B",
+        "the scores that tables and plots show, in this order; the CSV files keep all (default: "
+        "all but those that equal another)",
+    )
     compare: Sequence[str] = option(
         "texts",
         "FIRST:SECOND[:METRIC]",

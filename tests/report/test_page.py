@@ -120,7 +120,8 @@ def test_the_best_score_is_held_against_length_at_the_level_of_all_that_were_ran
 def test_rows_that_are_equal_by_construction_say_why(tmp_path):
     make_cell(make_run(tmp_path), 30)
     text = Report(tmp_path / "out", tmp_path).text
-    assert text.count("DeepConf tail (equals DeepConf)") == 2
+    assert "| DeepConf tail" not in text.partition("## Is the difference real?")[0]
+    assert re.search("Left out for being equal to DeepConf: [^.]*DeepConf tail", text)
     assert "window of 2,048" in text
 
 

@@ -17,6 +17,7 @@ from lm_eval_uspace.analysis.numbers.agreement import graded_by, rules_of
 from lm_eval_uspace.analysis.numbers.comparisons import (
     ScoreComparison,
     compare_scopes,
+    known_name,
     lens_against_length,
     lens_family,
     main_family,
@@ -74,6 +75,8 @@ class Analysis:
             flag = "--compare-models"
             self._compared_models = find_two_models(options.compare_models, table, flag)
         self._results_by_task: dict[object, Any] = {}
+        self.show = self._checked_show(options.show) if options.show else None
+        """The scores that `--show` has chosen, spelt as the table has them."""
 
     @cached_property
     def table(self) -> AnswerTable:
@@ -86,7 +89,7 @@ class Analysis:
 
     @cached_property
     def layout(self) -> ScopeLayout:
-        return lay_out(self.table, self.options.resamples)
+        return lay_out(self.table, self.options.resamples, show=self.show)
 
     @cached_property
     def comparisons(self) -> list[ScoreComparison]:
@@ -157,12 +160,19 @@ class Analysis:
         ranking = self.best[scope]
         return ranking.against_length if ranking else None
 
+    def _checked_show(self, typed_names: Sequence[str]) -> list[str]:
+        """Return the scores that `--show` names. They are fitted now only if one of them is."""
+        needs_fit = any(name.lower() in FITTED for name in typed_names)
+        names = score_names(self.cells if needs_fit else self.inputs.table.cells)
+        chosen = [known_name(typed, names, "score", flag="--show") for typed in typed_names]
+        return list(dict.fromkeys(chosen))
+
     def _main_scopes(self, ranks_options: bool) -> list[Scope]:
         return [s for s in self.layout.main if s.cells[0].info.ranks_options == ranks_options]
 
     def _lay_out(self, selection: Selection) -> ScopeLayout:
         cells = [cell for group in comparable_groups(self.cells) for cell in selection(group)]
-        return lay_out(self.table, self.options.resamples, cells)
+        return lay_out(self.table, self.options.resamples, cells, show=self.show)
 
 
 def _with_every_score(cells: list[ScoredCell]) -> list[ScoredCell]:

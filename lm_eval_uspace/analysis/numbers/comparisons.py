@@ -169,20 +169,20 @@ def _parse_pair(text: str, scores: list[str]) -> ScorePair:
             "as in ulens:msp or ulens:msp:auroc_lc."
         )
     return ScorePair(
-        first=_known_name(parts[0], scores, "score"),
-        second=_known_name(parts[1], scores, "score"),
-        metric=_known_name(parts[2], METRICS, "metric") if len(parts) == 3 else "auroc",
+        first=known_name(parts[0], scores, "score"),
+        second=known_name(parts[1], scores, "score"),
+        metric=known_name(parts[2], METRICS, "metric") if len(parts) == 3 else "auroc",
     )
 
 
-def _known_name(typed: str, names: Sequence[str], kind: str) -> str:
-    """Return a typed name as `names` spells it."""
+def known_name(typed: str, names: Sequence[str], kind: str, flag: str = "--compare") -> str:
+    """Return a name that was typed after a flag as `names` spells it, or refuse an unknown one."""
     if typed in names:
         return typed
     for name in names:
         if name.lower() == typed.lower():
             return name
-    raise UspaceError(f"--compare names the {kind} {typed!r}. Choose from {', '.join(names)}.")
+    raise UspaceError(f"{flag} names the {kind} {typed!r}. Choose from {', '.join(names)}.")
 
 
 def _differences(

@@ -43,6 +43,8 @@ class Scope:
     """Why this task is in no average."""
     remarks: Sequence[str] = ()
     """What a reader must know about this average."""
+    show: Sequence[str] | None = None
+    """The scores that `--show` has chosen for tables and plots. No result depends on it."""
 
     @property
     def name(self) -> str:
@@ -185,7 +187,11 @@ class ScopeLayout:
 
 
 def lay_out(
-    table: AnswerTable, resamples: int, cells: list[ScoredCell] | None = None
+    table: AnswerTable,
+    resamples: int,
+    cells: list[ScoredCell] | None = None,
+    *,
+    show: Sequence[str] | None = None,
 ) -> ScopeLayout:
     """Return the scopes of a table, or of cells taken from it. Nothing is resampled yet."""
     cells = table.cells if cells is None else cells
@@ -202,12 +208,15 @@ def lay_out(
         model = group[0].model
         by_task = group_by(group, lambda cell: cell.task)
         apart = _tasks_set_apart(by_task)
-        scopes = [Scope(model, t, by_task[t], estimates, table, apart.get(t)) for t in by_task]
+        scopes = [
+            Scope(model, task, task_cells, estimates, table, apart.get(task), show=show)
+            for task, task_cells in by_task.items()
+        ]
         tasks += scopes
         averaged = [scope for scope in scopes if not scope.apart]
         if len(averaged) > 1:
             mean_cells = [cell for scope in averaged for cell in scope.cells]
-            mean = Scope(model, mean_name(group), mean_cells, estimates, table)
+            mean = Scope(model, mean_name(group), mean_cells, estimates, table, show=show)
             means.append(replace(mean, remarks=_remarks_on_mean(mean)))
         else:
             means += averaged
@@ -342,5 +351,5 @@ def _across_models(means: list[Scope], name: str) -> list[Scope]:
         if len(settings) > 1:
             remarks.append(f"{counted(len(settings), 'setting')} of {model} count as a model each.")
     task = name if len(shared) > 1 else shared.pop()
-    scope = Scope(ALL_MODELS, task, cells, means[0].estimates, means[0].table)
+    scope = Scope(ALL_MODELS, task, cells, means[0].estimates, means[0].table, show=means[0].show)
     return [replace(scope, remarks=remarks + _remarks_on_small_tasks(scope))]

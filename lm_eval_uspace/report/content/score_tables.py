@@ -18,8 +18,8 @@ from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.report.content.decisions import NEEDS_LABELS
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry, interval_entry
+from lm_eval_uspace.report.content.shown import as_chosen, omission_sentences, shown_scores
 from lm_eval_uspace.report.glossary import list_titles, score_title
-from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
 from lm_eval_uspace.store.stored_scores import StoredScore
 from lm_eval_uspace.utils.formatting import part_of_total
 
@@ -122,7 +122,7 @@ class _ColumnBuilder:
             for method in facts.added:
                 for name in method.scores:
                     costs[name].add(cost_text(method.stored))
-        if not costs:
+        if not any(name in costs for name in self.names):
             return []
         entries = [TableEntry(" or ".join(sorted(costs[name]))) for name in self.names]
         return [_Column("Extra passes / samples / labels", entries)]
@@ -155,7 +155,7 @@ def leading_table(scope: Scope, names: list[str]) -> ReportTable:
 
 def score_tables(scope: Scope) -> list[ReportTable]:
     """Return a scope's two full tables: one of AUROC, and a folded one of the other metrics."""
-    build = _ColumnBuilder(scope, scope.scores)
+    build = _ColumnBuilder(scope, shown_scores(scope))
     titles = build.titles()
     auroc_columns = [titles, *build.with_drop("auroc"), build.metric("Balanced (ours)", BALANCED)]
     if not all(cell.scored.all() for cell in scope.cells):
@@ -169,13 +169,14 @@ def score_tables(scope: Scope) -> list[ReportTable]:
         *build.coverage(),
     ]
     auroc_table = _from_columns(f"AUROC: {scope.name}", auroc_columns, _caption(scope))
-    other_table = _from_columns(f"AUPRC and AURC: {scope.name}", other_columns, _AUPRC_CAPTION)
+    other_caption = " ".join([_AUPRC_CAPTION, *omission_sentences(scope)])
+    other_table = _from_columns(f"AUPRC and AURC: {scope.name}", other_columns, other_caption)
     return [auroc_table, replace(other_table, folded=True)]
 
 
 def paper_tables(scope: Scope) -> list[ReportTable]:
     """Return a scope's metrics in three tables that are narrow enough to print."""
-    build = _ColumnBuilder(scope, scope.scores)
+    build = _ColumnBuilder(scope, shown_scores(scope))
     titles = build.titles()
     caption = (
         "In percent, with 95% bootstrap intervals. Controlled means within ten bins of length. "
@@ -234,11 +235,11 @@ def _caption(scope: Scope) -> str:
     if scope.uncontrolled:
         sentences.append("Tied lengths leave one bin, in which the controlled number is the raw.")
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
-    if omitted:
+    if omitted and scope.show is None:
         sentences.append(f"Not every model and task has {list_titles(omitted)}.")
     if scope.lacks_many:
         sentences.append(f"These results are no fair sample: {why_unfair(scope.cells)}.")
-    fitted = fitted_names(scope.cells)
+    fitted = as_chosen(scope, fitted_names(scope.cells))
     if fitted:
         sentences.append(
             f"Fitted on labels, and ours: {list_titles(fitted)}. Such intervals take the "
@@ -247,11 +248,5 @@ def _caption(scope: Scope) -> str:
     if scope.apart:
         sentences.append(f"Set apart from the averages: {scope.apart}.")
     sentences += scope.remarks
-    # `twins` maps a score to an earlier one that has the same values.
-    equal_to_deepconf = [name for name, earlier in scope.twins.items() if earlier == "deepconf"]
-    if any(name.startswith("deepconf_") for name in equal_to_deepconf):
-        sentences.append(
-            "The DeepConf variants equal DeepConf by construction: no answer is longer than their "
-            f"window of {DEEPCONF_WINDOW:,} tokens."
-        )
+    sentences += omission_sentences(scope)
     return " ".join(sentences)

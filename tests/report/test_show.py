@@ -1,0 +1,71 @@
+"""`--show`, and the rows that are left out without it."""
+
+import re
+
+import pandas as pd
+import pytest
+from made_runs import Report, make_cell, make_columns, make_run
+
+from lm_eval_uspace import UspaceError, analyze, scorer
+
+
+@pytest.fixture
+def frame():
+    columns = pd.DataFrame(make_columns([("m", "t", 1)]))
+    return columns.assign(again=columns.good)
+
+
+def latex_rows(folder):
+    """Return the first column of each table of scores in tables.tex."""
+    text = (folder / "tables.tex").read_text(encoding="utf-8")
+    bodies = re.findall(r"\nScore &.*?\\midrule\n(.*?)\\bottomrule", text, re.DOTALL)
+    return [[line.partition(" & ")[0] for line in body.splitlines()] for body in bodies]
+
+
+def report_on(frame, tmp_path, *flags):
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    return Report(tmp_path / "out", tmp_path / "t.csv", *flags)
+
+
+def test_a_row_that_equals_another_is_left_out_and_the_caption_says_so(frame, tmp_path):
+    report = report_on(frame, tmp_path)
+    assert latex_rows(report.out) == [["Length", "good", "noise", "Combined (needs labels)"]] * 3
+    latex = (report.out / "tables.tex").read_text(encoding="utf-8")
+    assert latex.count("Left out for being equal to good: again.") == 3
+    assert report.rows("metrics", score="again")
+
+
+def test_show_chooses_and_orders_the_rows_and_changes_no_csv_file(frame, tmp_path):
+    report = report_on(frame, tmp_path)
+    csv_files = {path: path.read_bytes() for path in report.out.glob("*.csv")}
+    report = report_on(frame, tmp_path, "--show", "NOISE, again", "--show", "length,noise")
+    assert latex_rows(report.out) == [["noise", "again (equals good)", "Length"]] * 3
+    assert "Left out for being equal" not in report.text
+    assert "Fitted on labels" not in report.text
+    assert {path: path.read_bytes() for path in csv_files} == csv_files
+
+
+def test_a_users_score_is_shown_under_its_label_as_text(tmp_path):
+    @scorer(label="Last & 100% <b>new</b>")
+    def last_entropy(trace):
+        return trace.entropy[-1]
+
+    make_cell(make_run(tmp_path / "runs"), 30)
+    report = Report(tmp_path / "out", tmp_path / "runs", "--show", "last_entropy,ulens")
+    label = r"Last \& 100\% \textless{}b\textgreater{}new\textless{}/b\textgreater{}"
+    assert latex_rows(report.out)[0] == [label, "U-Lens"]
+    assert "<b>new" not in report.html
+
+
+@pytest.mark.parametrize(
+    ("show", "message"),
+    [
+        ("good,god", "--show names the score 'god'. Choose from length, good, noise, again"),
+        ("probe", "--show names the score 'probe'"),
+        (" , ", "show is empty"),
+        ([3], "show takes text"),
+    ],
+)
+def test_an_unknown_name_is_refused_at_once(show, message, frame):
+    with pytest.raises(UspaceError, match=message):
+        analyze(frame, show=show)
