@@ -6,6 +6,7 @@ from lm_eval_uspace.analysis.options import ReportOptions
 from lm_eval_uspace.cli.reading import add_options, add_paths_argument, parsed_options
 from lm_eval_uspace.report.api import Report, check_output_folder
 from lm_eval_uspace.utils.console import print_safely
+from lm_eval_uspace.utils.temporary import check_temporary_space
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +19,7 @@ def run(args: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     options = parsed_options(args, ReportOptions)
     check_output_folder(options.out, args.paths)  # Before the slow reading begins.
+    check_temporary_space()
     report = Report(args.paths, options)
     page = report.write()
     print_safely(f"{report}\n\nThe whole report is {page}")

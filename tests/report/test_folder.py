@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -43,3 +45,21 @@ def test_a_full_disk_leaves_the_earlier_report(owner, name, after, tmp_path, mon
         "edited",
         "mine",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most_bytes", [0, 1000])
+def test_no_space_for_temporary_files_gives_one_clear_line(most_bytes, tmp_path):
+    resource = pytest.importorskip("resource")
+    table = write_table(tmp_path / "t.csv", make_columns([("m", "t", 1)], 40))
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "lm_eval_uspace.cli", "report", table],
+        cwd=tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("uspace: error: Cannot write a temporary file")
+    assert "TMPDIR" in line

@@ -15,6 +15,7 @@ from matplotlib import font_manager, rc_context
 
 from lm_eval_uspace.report.content.document import Plot
 from lm_eval_uspace.report.content.drawing import FONTS, ON_DARK, STYLE
+from lm_eval_uspace.utils.temporary import writing_temporary_files
 
 PlotFiles = dict[Plot, dict[str, bytes]]
 """For each plot, what `render_plot` returns."""
@@ -62,10 +63,11 @@ def add_small_font() -> None:
         # The usual kind of record: for Windows, in Unicode, in US English.
         name_table.setName(name, name_id, platformID=3, platEncID=1, langID=0x409)
 
-    folder = tempfile.mkdtemp(prefix="uspace-font-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path = Path(folder, "small.ttf")
-    font.save(path)
+    with writing_temporary_files():
+        folder = tempfile.mkdtemp(prefix="uspace-font-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        path = Path(folder, "small.ttf")
+        font.save(path)
     font_manager.fontManager.addfont(path)
 
 
