@@ -54,6 +54,8 @@ class VoteResults:
     """The best method that chooses by a score. Length counts only if it is the only score."""
     against: dict[str, Comparison]
     """The best method minus the majority, and minus the shortest answer."""
+    gains: dict[int, Interval]
+    """By k from 2 on, the majority's accuracy minus that of one answer, paired on each item."""
     like_for_like: "VoteResults | None" = None
     """The same on just the items that reach `k`, if some do not. Only there do sizes compare."""
 
@@ -188,7 +190,29 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
             if result.verdict != against[other].verdict:
                 against[other] = replace(against[other], verdict=depends_on([counting.UNDECIDED]))
     tokens = {size: _group_cost(samples, counts, size) for size in sizes}
-    return VoteResults(accuracy, tokens, k, best, against)
+    gains = _majority_gains(scope, samples, {size: by_size[size][MAJORITY] for size in sizes})
+    return VoteResults(
+        accuracy=accuracy, tokens=tokens, k=k, best=best, against=against, gains=gains
+    )
+
+
+def _majority_gains(
+    scope: Scope, samples: _Samples, majority: dict[int, Floats]
+) -> dict[int, Interval]:
+    """Compare the majority of each k with one answer, given [items] its accuracy for each k."""
+    item_gains = {k: values - majority[1] for k, values in majority.items() if k > 1}
+    intervals = _mean_intervals(scope, list(item_gains.values()), samples.questions)
+    gains = {}
+    for (k, values), interval in zip(item_gains.items(), intervals, strict=True):
+        gains[k] = with_sign_test(interval, _by_question(values, samples), LEVEL)
+    return gains
+
+
+def _by_question(item_gaps: Floats, samples: _Samples) -> Floats:
+    """Sum the gaps of the items that ask the same question, which a sign test counts once."""
+    if samples.questions is None:
+        return item_gaps
+    return np.bincount(samples.questions, np.nan_to_num(item_gaps)).astype(np.float64)
 
 
 def _test_best(
@@ -204,9 +228,8 @@ def _test_best(
     results = {}
     for other, gaps, series in zip(others, item_gaps, all_series, strict=True):
         interval = summarise(series, level, int((~np.isnan(gaps)).sum()))
-        if samples.questions is not None:
-            gaps = np.bincount(samples.questions, np.nan_to_num(gaps))
-        results[other] = to_comparison(with_sign_test(interval, gaps, level), "acc", level)
+        tested = with_sign_test(interval, _by_question(gaps, samples), level)
+        results[other] = to_comparison(tested, "acc", level)
     return results
 
 

@@ -7,7 +7,7 @@
 `WITHIN_QUESTION` measures each score's AUROC among the answers to one question.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE
 from lm_eval_uspace.analysis.numbers.samples import (
@@ -31,6 +31,8 @@ from lm_eval_uspace.report.content.drawing import (
     format_count_axis,
     small_figure,
 )
+from lm_eval_uspace.report.content.many_models import ranked_scores
+from lm_eval_uspace.report.content.tallies import count_scopes, median_and_range, tally
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import percent, printable, shortened, with_interval
@@ -47,6 +49,8 @@ _WITHIN_INTRODUCTION = (
     "on hard questions. Here only answers to the same question are compared, on the questions that "
     "have both right and wrong ones. This part is ours, and not the paper's."
 )
+# A summary over several models has a sentence on length, and on this many other scores.
+_MOST_SUMMARISED = 2
 _VERBS = {"better": "beats", "worse": "loses to"}
 
 
@@ -62,6 +66,7 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     """Compare the best method with one answer alone, the majority and the shortest answer."""
     on_same_items = results.like_for_like or results
     single = on_same_items.accuracy[MAJORITY, 1]  # The majority of one is a single answer.
+    gain = with_interval(on_same_items.gains[results.k], signed=True)
     majority = percent(results.accuracy[MAJORITY, results.k].value)
     best = percent(results.accuracy[results.best, results.k].value)
     item_ids: set[str] = set()
@@ -73,11 +78,12 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
         )
     yield (
         f"One answer is right on {percent(single.value)}%, "
-        f"and the majority of {results.k} on {majority}%."
+        f"and the majority of {results.k} on {majority}%. On the same questions, that is a gain of "
+        f"{gain} points."
     )
     if any(cell.undecided.any() for cell in scope.cells):
         yield "Undecided answers count as wrong in these numbers."
-    yield f"The best choice by a score, {_method_name(results.best)}, has {best}%."
+    yield f"Of the ways to choose by a score, {_method_name(results.best)} is highest, at {best}%."
     for method, gap in results.against.items():
         rival = "the majority" if method == MAJORITY else "the shortest answer"
         if gap.verdict.startswith("depends"):
@@ -85,6 +91,21 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
             continue
         verb = _VERBS.get(gap.verdict, "cannot be told from")
         yield f"It {verb} {rival}: {with_interval(gap, signed=True)}."
+
+
+def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
+    """Say in how many models a majority helps, and in how many a score does better still."""
+    gains = {}
+    against_majority = {}
+    for scope, results in all_results.items():
+        gains[scope] = (results.like_for_like or results).gains[results.k]
+        verb = _VERBS.get(results.against[MAJORITY].verdict, "cannot be told from")
+        against_majority[scope] = f"The highest way to choose by a score {verb} the majority"
+    middle = median_and_range([gain.value for gain in gains.values()], signed=True)
+    yield f"Over {count_scopes(gains)}, a majority gains a median of {middle} points on one answer."
+    is_clear = {True: "The gain is clear", False: "There is no clear gain"}
+    yield " ".join(tally({scope: is_clear[gain.low > 0] for scope, gain in gains.items()}))
+    yield " ".join(tally(against_majority))
 
 
 def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
@@ -95,11 +116,23 @@ def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
     for method in methods:
         accuracies = [interval_entry(results.accuracy[method, k]) for k in group_sizes]
         rows.append([_method_name(method), *accuracies])
-    rows.append(["Cost of a group"] + [f"{results.tokens[k]:,.0f}" for k in group_sizes])
+    gains = [interval_entry(gain, signed=True) for gain in results.gains.values()]
+    rows.insert(1, ["Majority's gain over one answer", "", *gains])  # The majority's row is first.
+    costs = [f"{results.tokens[k]:,.0f}" for k in group_sizes]
+    rows.append([f"Cost of a group, in {_cost_unit(scope)}", *costs])
     rows.append(["Items"] + [f"{results.accuracy[MAJORITY, k].n:,}" for k in group_sizes])
     header = ["Method"] + [f"k = {k}" for k in group_sizes]
-    caption = "Accuracy in percent, with 95% intervals over the questions. The cost is its length."
+    caption = (
+        "Accuracy in percent, with 95% intervals over the questions. Two accuracies can have "
+        "overlapping intervals and still differ: the gain compares them question by question. The "
+        "cost is the mean length of a group's k answers together."
+    )
     yield ReportTable(f"Votes: {scope.name}", header, rows, caption)
+
+
+def _cost_unit(scope: Scope) -> str:
+    """Return the unit of the scope's lengths. A score table need not name it."""
+    return scope.cells[0].info.unit or "units of the length column"
 
 
 def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
@@ -114,8 +147,7 @@ def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
         lines.append(draw_intervals(axes, costs, accuracies, style))
     logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
     format_count_axis(axes, min(costs), max(costs), logarithmic=logarithmic)
-    unit = scope.cells[0].info.unit or "length"
-    axes.set(xlabel=f"{unit} spent".capitalize(), ylabel="Accuracy (%)")
+    axes.set(xlabel=f"Cost, in {_cost_unit(scope)}", ylabel="Accuracy (%)")
     labels = [shortened(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
     caption = (
@@ -144,6 +176,18 @@ def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str
         )
 
 
+def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator[str]:
+    """Give the median AUROC within a question of length and of the leading scores."""
+    for name in ["length", *ranked_scores(list(all_aurocs))[:_MOST_SUMMARISED]]:
+        having = [scope for scope, aurocs in all_aurocs.items() if name in aurocs]
+        within = median_and_range([all_aurocs[scope][name].value for scope in having])
+        across = median_and_range([scope.estimate(name, "auroc").value for scope in having])
+        yield (
+            f"Over {count_scopes(having)}, {score_title(name)} has a median AUROC of {within} "
+            f"within a question, and of {across} across questions."
+        )
+
+
 def _within_tables(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[ReportTable]:
     """Yield a table of each score's AUROC across questions and within a question."""
     rows: list[list[TableEntry | str]] = []
@@ -166,6 +210,7 @@ VOTES = per_task_topic(
     text=[_VOTES_INTRODUCTION],
     measure=votes,
     sentences=_vote_sentences,
+    summary=_vote_summary,
     tables=_vote_tables,
     results={"votes": TaskResults("method,k,value,low,high,tokens", _vote_rows)},
     plots=_vote_plots,
@@ -176,6 +221,7 @@ WITHIN_QUESTION = per_task_topic(
     text=[_WITHIN_INTRODUCTION],
     measure=within_questions,
     sentences=_within_sentences,
+    summary=_within_summary,
     tables=_within_tables,
     results={"within": TaskResults("score,value,low,high,n", _within_rows)},
 )
