@@ -13,6 +13,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import unfitted_names
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.bins import MIN_BIN_SIZE
+from lm_eval_uspace.utils.formatting import counted
 
 MOST_BUDGETS = 7
 FEWEST_OF_EACH = 5
@@ -32,7 +33,9 @@ class BudgetResult:
     """Their share of all answers, the model's failures included."""
     accuracy: float
     aurocs: dict[str, float]
-    """By score."""
+    """By score. It is NaN if there is a `shortage`, or if some of the answers lack the score."""
+    shortage: str
+    """Which seed keeps too few answers for an AUROC, as in "seed 2 keeps 3 wrong answers"."""
 
 
 def budget_curve(scope: Scope) -> list[BudgetResult]:
@@ -69,7 +72,19 @@ def _result_at(scope: Scope, budget: int | None) -> BudgetResult:
         kept=float(np.mean([rows.sum() / cell.counted.sum() for cell, rows in kept.items()])),
         accuracy=float(np.mean([1 - cell.wrong[rows].mean() for cell, rows in kept.items()])),
         aurocs=dict(zip(names, aurocs.tolist(), strict=True)),
+        shortage=_describe_shortage(kept),
     )
+
+
+def _describe_shortage(kept: dict[ScoredCell, Bools]) -> str:
+    """Name the first cell that keeps too few right or wrong answers, or return "" if none does."""
+    for cell, rows in kept.items():
+        wrong = cell.wrong[rows]
+        for kind, count in (("wrong", int(wrong.sum())), ("right", int((~wrong).sum()))):
+            if count < FEWEST_OF_EACH:
+                subject = f"seed {cell.seed}" if len(kept) > 1 else "it"
+                return f"{subject} keeps {counted(count, f'{kind} answer')}"
+    return ""
 
 
 def _aurocs(cell: ScoredCell, rows: Bools, names: list[str]) -> Floats:

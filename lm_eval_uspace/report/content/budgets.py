@@ -5,37 +5,102 @@ is the run as it was, and has the budget None. This module words, tabulates and 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, BudgetResult, budget_curve
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.stats.intervals import FEWEST_FOR_VERDICT
 from lm_eval_uspace.report.content.document import Plot, ReportTable
 from lm_eval_uspace.report.content.drawing import LINES, draw_legend, drawn_scores, small_figure
+from lm_eval_uspace.report.content.many_models import ranked_scores
+from lm_eval_uspace.report.content.tallies import tally
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
 from lm_eval_uspace.report.glossary import list_titles, score_title
-from lm_eval_uspace.utils.formatting import join_with_and, percent
+from lm_eval_uspace.utils.formatting import percent
+
+_HOLDS = "The finding holds under smaller budgets"
+_CHANGES = "The finding changes with the budget"
 
 
-def _sentences(_scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
-    """Describe the budget that leaves out nearest to half of the answers."""
+class _Gaps(NamedTuple):
+    """One score's AUROC minus that of length, as run and under the smaller budgets."""
+
+    score: str
+    as_run: float
+    by_budget: dict[int, float]
+
+    @property
+    def reversed_at(self) -> list[int]:
+        """The budgets under which the other of the two comes first."""
+        return [budget for budget, gap in self.by_budget.items() if gap * self.as_run < 0]
+
+
+def _gaps_to_length(scope: Scope, curve: list[BudgetResult]) -> _Gaps | None:
+    """Follow the leading score's gap to length, over the budgets that keep enough for a finding."""
+    as_run = curve[-1]
+    names = [name for name in ranked_scores([scope]) if not math.isnan(as_run.aurocs[name])]
+    if not names:
+        return None
+    name = names[0]
+    by_budget = {}
+    for point in _with_auroc(curve):
+        n_rarer = round(point.n * min(point.accuracy, 1 - point.accuracy))
+        if point.budget and n_rarer >= FEWEST_FOR_VERDICT:
+            by_budget[point.budget] = point.aurocs[name] - point.aurocs["length"]
+    if not by_budget:
+        return None
+    return _Gaps(name, as_run.aurocs[name] - as_run.aurocs["length"], by_budget)
+
+
+def _finding_sentence(gaps: _Gaps) -> str:
+    """Say whether a smaller budget changes which of the score and length comes first."""
+    title = score_title(gaps.score)
+    as_run = f"{title}'s AUROC minus Length's is {percent(gaps.as_run, signed=True)} as run"
+    if gaps.reversed_at:
+        budget = max(gaps.reversed_at, key=lambda budget: abs(gaps.by_budget[budget]))
+        gap = percent(gaps.by_budget[budget], signed=True)
+        return f"{_CHANGES}: {as_run}, but {gap} under a budget of {budget:,}."
+    smallest = min(gaps.by_budget)
+    gap = percent(gaps.by_budget[smallest], signed=True)
+    return f"{_HOLDS}: {as_run}, and {gap} under a budget of {smallest:,}."
+
+
+def _sentences(scope: Scope, curve: list[BudgetResult]) -> Iterator[str]:
+    """Say whether the finding changes, and describe the budget that keeps about half."""
     as_run = curve[-1]
     candidates = _with_auroc(curve[:-1])
     if not candidates:
-        yield "Smaller budgets keep too few right or wrong answers to say."
+        largest = curve[-2]
+        yield (
+            f"That cannot be said: even under a budget of {largest.budget:,}, {largest.shortage}, "
+            f"and an AUROC needs {FEWEST_OF_EACH}."
+        )
         return
+    gaps = _gaps_to_length(scope, curve)
+    if gaps:
+        yield _finding_sentence(gaps)
     point = min(candidates, key=lambda candidate: abs(candidate.kept - as_run.kept / 2))
-    changes = [
-        f"that of {score_title(name)} from {percent(as_run.aurocs[name])} to {percent(auroc)}"
-        for name, auroc in point.aurocs.items()
-        if name in ("length", "ulens") and not math.isnan(auroc)
-    ]
     yield (
-        f"A budget of {point.budget:,} would keep {percent(point.kept)}% of the answers. "
-        f"Accuracy would go from {percent(as_run.accuracy)} to "
-        f"{percent(point.accuracy)}, and as for AUROC, {join_with_and(changes)}."
+        f"A budget of {point.budget:,} would keep {percent(point.kept)}% of the answers. The "
+        f"accuracy would go from {percent(as_run.accuracy)}% to {percent(point.accuracy)}%, and "
+        f"Length's AUROC from {percent(as_run.aurocs['length'])} to "
+        f"{percent(point.aurocs['length'])}."
     )
+
+
+def _summary(curves: Mapping[Scope, list[BudgetResult]]) -> Iterator[str]:
+    """Say in how many models a smaller budget changes the finding."""
+    outcomes = {}
+    for scope, curve in curves.items():
+        gaps = _gaps_to_length(scope, curve)
+        if gaps:
+            outcomes[scope] = _CHANGES if gaps.reversed_at else _HOLDS
+        else:
+            outcomes[scope] = "No score can be set against Length under a smaller budget"
+    return tally(outcomes)
 
 
 def _with_auroc(curve: list[BudgetResult]) -> list[BudgetResult]:
@@ -53,16 +118,31 @@ def _tables(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
         ["Share of all answers"] + [percent(point.kept) for point in curve],
         ["Accuracy"] + [percent(point.accuracy) for point in curve],
     ]
-    aurocs_by_title = {}
+    incomplete = []
     for name in curve[0].aurocs:
-        aurocs_by_title[score_title(name)] = [percent(point.aurocs[name]) for point in curve]
-    for title, aurocs in aurocs_by_title.items():
-        rows.append([f"AUROC of {title}", *aurocs])
-    caption = (
-        "No intervals are given. An AUROC is left out where a budget keeps under "
-        f"{FEWEST_OF_EACH} right or wrong answers."
-    )
+        aurocs = [point.aurocs[name] for point in curve]
+        if any(math.isnan(point.aurocs[name]) for point in _with_auroc(curve)):
+            incomplete.append(name)
+        if not np.isnan(aurocs).all():
+            rows.append([f"AUROC of {score_title(name)}", *map(percent, aurocs)])
+    caption = " ".join(["In percent, without intervals.", *_why_undefined(curve, incomplete)])
     yield ReportTable(f"By budget: {scope.name}", header, rows, caption)
+
+
+def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator[str]:
+    """Give the reason for each AUROC that is n/a. `incomplete` are scores that answers lack."""
+    shortages = []
+    for point in curve:
+        if point.shortage:
+            where = f"under {point.budget:,}" if point.budget else "as run"
+            shortages.append(f"{where}, {point.shortage}")
+    if shortages:
+        yield (
+            f"An AUROC is measured in each seed, and needs {FEWEST_OF_EACH} right and "
+            f"{FEWEST_OF_EACH} wrong answers there. It is n/a since, {'; '.join(shortages)}."
+        )
+    if incomplete:
+        yield f"There is none for {list_titles(incomplete)} where a kept answer lacks the score."
 
 
 def _plots(_scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
@@ -103,12 +183,15 @@ def _csv_rows(curve: list[BudgetResult]) -> Rows:
 BUDGET_CURVE = per_task_topic(
     question="What if the budget were smaller?",
     text=[
-        "The paper's protocol leaves out each answer that hits the token budget. These are the "
-        "figures that a smaller budget would have given. For a table of scores, a budget is in the "
-        "unit of its length column."
+        "The budget is the most tokens that a model may generate, and the paper's protocol leaves "
+        "out each answer that hits it. These are the results that a smaller budget would have "
+        "given. For a table of scores, a budget is in the unit of its length column.",
+        "The finding here is which comes first: Length, or the leading score. These gaps have no "
+        "interval, so a small one may be chance.",
     ],
     measure=budget_curve,
     sentences=_sentences,
+    summary=_summary,
     tables=_tables,
     results={"budgets": TaskResults("budget,n,kept,accuracy,score,auroc", _csv_rows)},
     plots=_plots,
