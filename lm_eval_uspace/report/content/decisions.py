@@ -5,7 +5,7 @@ score keeps at the risk `RISKS[i]`, where the risks increase. Its `reliability`,
 well the probabilities of the fitted score `combined` match the observed error rates.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import COMBINED, fitted_names
 from lm_eval_uspace.report.content.document import Plot, ReportTable, TableEntry
 from lm_eval_uspace.report.content.drawing import BLUE, GREY, small_figure
+from lm_eval_uspace.report.content.tallies import count_scopes, how_many, median_and_range
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import confidence_level, percent
@@ -51,6 +52,21 @@ def _sentences(scope: Scope, result: HindsightResult) -> Iterator[str]:
         f"At a risk of {confidence_level(RISKS[risk_index])}, {score_title(best)} could keep the "
         f"most: {percent(kept[best])}% of the answers, in hindsight."
     )
+
+
+def _summary(results: Mapping[Scope, HindsightResult]) -> Iterator[str]:
+    """Say over all models how many answers could be kept, each by the score that keeps most."""
+    most_kept = {}
+    for scope, result in results.items():
+        most_kept[scope] = max(shares[_QUOTED_RISK] for shares in result.kept.values())
+    yield (
+        f"At a risk of {confidence_level(RISKS[_QUOTED_RISK])}, the score that keeps most could "
+        f"keep a median of {median_and_range(most_kept.values())} percent of the answers, over "
+        f"{count_scopes(results)} and in hindsight."
+    )
+    hopeless = [scope for scope, share in most_kept.items() if share < _NEXT_TO_NOTHING]
+    if hopeless:
+        yield f"Next to none could be kept at that risk in {how_many(hopeless, results)}."
 
 
 def _keeps_nothing(result: HindsightResult) -> bool:
@@ -119,6 +135,7 @@ KEPT_ANSWERS = per_task_topic(
     text=[_INTRODUCTION],
     measure=hindsight,
     sentences=_sentences,
+    summary=_summary,
     tables=_tables,
     results={
         "risks": TaskResults("score,risk,kept", _risk_rows),

@@ -4,13 +4,13 @@
   `DoubtShares`, `at_readout[kind]` is the share in wrong answers minus that in right ones, and
   `along[kind, verdict, tenth]` is the share in each tenth of the thinking.
 - `LAYER_STUDY` shows the lens's scores at several blocks. In its `BlockSweep`,
-  `figures[block, score, metric]` is a value with its interval.
+  `estimates[block, score, metric]` is a value with its interval.
 - `PADDING_STUDY` shows how scores react to filler text. In its `PaddingEffects`,
   `effects[tokens, score]` is the AUROC of padded against unpadded answers.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from lm_eval_uspace.analysis.columns import TENTHS
@@ -25,6 +25,7 @@ from lm_eval_uspace.analysis.numbers.studies import (
     padding,
 )
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
 from lm_eval_uspace.report.content.document import (
     Plot,
     ReportTable,
@@ -40,32 +41,40 @@ from lm_eval_uspace.report.content.drawing import (
     draw_legend,
     small_figure,
 )
+from lm_eval_uspace.report.content.tallies import count_scopes, median_and_range, tally
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import KINDS, list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
-    join_with_and,
     metric_name,
     percent,
     with_interval,
 )
+from lm_eval_uspace.utils.grouping import group_by
 
 _DISCLAIMER = "The protocol is ours, and not the paper's."
 _KINDS_INTRODUCTION = (
     "The lens splits each token's doubt into four kinds, whose shares sum to 100%. A share says "
-    "which words the hidden state leans towards, which need not be why an answer is wrong."
+    "which words the hidden state leans towards, which need not be why an answer is wrong. The "
+    "read-out is the token whose hidden state gives A-cone, at the end of the thinking or answer."
 )
 _LAYERS_INTRODUCTION = (
+    "A block is one layer of the model, counted from 0. "
     "The same answers are read at several blocks, each with a basis fitted there. The highest "
     "block is picked after looking, so it gets no verdict: try it on other questions. "
     f"{_DISCLAIMER}"
 )
 _PADDING_INTRODUCTION = (
-    'Counting ("1, 2, 3, ...") is put into each answer, before the end of its thinking or else at '
-    "its start, and the answer is scored again. A figure is the AUROC of padded against unpadded "
-    "answers: 50 is blind to padding, above that padding raises the score, and below that it "
-    f"lowers it. Counting is easy to predict, so it pulls a mean over tokens down. {_DISCLAIMER}"
+    'Padding is filler text, here counting ("1, 2, 3, ..."). It is put into each answer, before '
+    "the end of its thinking or else at its start, and the answer is scored again. Each number is "
+    "the AUROC of padded against unpadded answers. At 50 the score is blind to padding, above that "
+    "padding raises it, and below that padding lowers it. A score that is a mean over tokens moves "
+    f"towards its value on the counting, which can be higher or lower. {_DISCLAIMER}"
 )
+_RISES = "rises"
+_FALLS = "falls"
+_STAYS = "shows no clear change"
+_CHANCE = 0.5
 # The layer study's table has the main metrics. Its plots have the others too.
 _MAIN_METRICS = ("auroc", "auroc_lc", BALANCED)
 _OTHER_METRICS = ("auprc", "auprc_lc", "aurc", "aurc_lc", "prr")
@@ -98,6 +107,21 @@ def _kinds_sentences(_scope: Scope, shares: DoubtShares) -> Iterator[str]:
         yield f"At the read-out, wrong answers show {'; '.join(clauses)}."
     else:
         yield "At the read-out, no kind's share tells wrong answers from right ones here."
+
+
+def _kinds_summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
+    """Say for each kind of doubt in how many models wrong answers have more or less of it."""
+    for kind in KINDS:
+        outcomes = {}
+        for scope, shares in all_shares.items():
+            gap = shares.at_readout[kind]
+            amount = "no clear difference in"
+            if gap.low > 0:
+                amount = "more"
+            elif gap.high < 0:
+                amount = "less"
+            outcomes[scope] = f"Wrong answers show {amount} {_kind_title(kind).lower()}"
+        yield " ".join(tally(outcomes))
 
 
 def _kinds_plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
@@ -165,6 +189,23 @@ def _layers_sentences(_scope: Scope, sweep: BlockSweep) -> Iterator[str]:
     )
 
 
+def _layers_summary(sweeps: Mapping[Scope, BlockSweep]) -> Iterator[str]:
+    """Give A-cone's median AUROC at each model's highest block, and at the paper's."""
+    highest = []
+    at_papers_block = []
+    for sweep in sweeps.values():
+        aurocs = {block: sweep.estimates[block, "a_cone", "auroc"].value for block in sweep.blocks}
+        highest.append(max(aurocs.values()))
+        if sweep.papers_block in aurocs:
+            at_papers_block.append(aurocs[sweep.papers_block])
+    yield (
+        f"Over {count_scopes(sweeps)}, A-cone's median AUROC is {median_and_range(highest)} at "
+        "the block where it is highest. That block is picked after looking, and no finding."
+    )
+    if at_papers_block:
+        yield f"At the paper's block it is {median_and_range(at_papers_block)}."
+
+
 def _layers_plots(_scope: Scope, sweep: BlockSweep) -> Iterator[Plot]:
     """Yield a plot for each metric that is defined for some score at some block."""
     for metric in (*_MAIN_METRICS, *_OTHER_METRICS):
@@ -216,15 +257,31 @@ def _padding_tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTab
     yield ReportTable(f"Padded against unpadded: {scope.name}", header, rows, caption)
 
 
-def _padding_sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
-    """Say how a few well-known scores react to the most padding, and name the scores left out."""
+def _padding_directions(effects: PaddingEffects) -> dict[str, str]:
+    """Say of each score whether it rises, falls or stays under the largest amount of padding."""
     largest = max(tokens for tokens, _ in effects)
-    clauses = [
-        f"{score_title(name)} has {with_interval(effects[largest, name])}"
-        for name in ("length", "mean_nll", *LENS_SCORES)
-        if (largest, name) in effects
-    ]
-    yield f"With {largest:,} tokens of padding, where 50 is blind to it, {join_with_and(clauses)}."
+    directions = {}
+    for (tokens, name), auroc in effects.items():
+        if tokens != largest:
+            continue
+        if auroc.low > _CHANCE:
+            directions[name] = _RISES
+        elif auroc.high < _CHANCE:
+            directions[name] = _FALLS
+        else:
+            directions[name] = _STAYS
+    return directions
+
+
+def _padding_sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
+    """Say which scores the largest amount of padding raises, which it lowers, and which stay."""
+    largest = max(tokens for tokens, _ in effects)
+    directions = _padding_directions(effects)
+    names = group_by(directions, lambda name: directions[name])
+    listed = {direction: list_titles(alike) for direction, alike in names.items()}
+    yield f"With {largest:,} tokens of padding, these scores rise: {listed.get(_RISES, 'none')}."
+    yield f"These fall: {listed.get(_FALLS, 'none')}."
+    yield f"These stay, with no clear change: {listed.get(_STAYS, 'none')}."
     studied = {name for _, name in effects}
     left_out = [
         name
@@ -238,6 +295,33 @@ def _padding_sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
         )
 
 
+def _padding_summary(all_effects: Mapping[Scope, PaddingEffects]) -> Iterator[str]:
+    """Say for a few well-known scores in how many models padding raises or lowers them."""
+    by_scope = {scope: _padding_directions(effects) for scope, effects in all_effects.items()}
+    for name in (*LENS_SCORES, "mean_nll", "msp"):
+        outcomes = {}
+        for scope, directions in by_scope.items():
+            if name in directions:
+                outcomes[scope] = f"With padding, {score_title(name)} {directions[name]}"
+        if outcomes:
+            yield " ".join(tally(outcomes))
+
+
+def _padding_plots(_scope: Scope, effects: PaddingEffects) -> Iterator[Plot]:
+    """Yield a plot with a row for each score, and a mark for each amount of padding."""
+    amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
+    rows = []
+    for name in dict.fromkeys(name for _, name in effects):
+        aurocs = [effects.get((tokens, name), NO_VALUE) for tokens in amounts]
+        rows.append(ChartRow(score_title(name), aurocs))
+    chart = Chart([f"{tokens:,} tokens" for tokens in amounts], rows)
+    caption = (
+        "AUROC of padded against unpadded answers, with 95% intervals. Padding raises a score to "
+        "the right of the dotted line, and lowers one to its left."
+    )
+    yield Plot("padding", caption, chart_figure(chart), chart)
+
+
 def _padding_rows(effects: PaddingEffects) -> Rows:
     for (tokens, score), auroc in effects.items():
         yield [tokens, score, *value_and_bounds(auroc)]
@@ -249,6 +333,7 @@ KINDS_OF_DOUBT = per_task_topic(
     text=[_KINDS_INTRODUCTION, _KIND_DEFINITIONS],
     measure=kinds,
     sentences=_kinds_sentences,
+    summary=_kinds_summary,
     tables=_kinds_tables,
     results={"kinds": TaskResults("kind,answers,tenth,value,low,high,n", _kinds_rows)},
     plots=_kinds_plots,
@@ -258,6 +343,7 @@ LAYER_STUDY = per_task_topic(
     text=[_LAYERS_INTRODUCTION],
     measure=layers,
     sentences=_layers_sentences,
+    summary=_layers_summary,
     tables=_layers_tables,
     results={"layers": TaskResults("block,score,metric,value,low,high", _layers_rows)},
     plots=_layers_plots,
@@ -268,6 +354,8 @@ PADDING_STUDY = per_task_topic(
     text=[_PADDING_INTRODUCTION],
     measure=padding,
     sentences=_padding_sentences,
+    summary=_padding_summary,
+    plots=_padding_plots,
     tables=_padding_tables,
     results={"padding": TaskResults("tokens,score,value,low,high", _padding_rows)},
     most_in_terminal=math.inf,
