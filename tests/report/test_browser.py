@@ -1,30 +1,33 @@
 """The page in Chromium and in Firefox. It runs on request, with both on the PATH:
 
-    pip install 'playwright==1.60.*' && USPACE_TEST_BROWSER=1 pytest tests/report/test_browser.py
+    pip install 'playwright==1.60.*' && USPACE_TEST_BROWSER=1 pytest tests/report -k browser
 
 It needs Firefox ESR 153. ESR 140 lacks a command of this Playwright, and 153 one of later releases.
 """
 
+# ruff: noqa: F811  (A test's argument has the name of the fixture that is imported for it.)
+
 import base64
-import os
-import shutil
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from made_runs import Report, make_cell, make_columns, make_run, make_trace, write_table
+from report.browsing import (  # noqa: F401
+    browser,
+    close_answer,
+    driver,
+    eventually,
+    on_request,
+    open_answer,
+    open_everything,
+    page,
+    search,
+)
 from report.test_page import MARKUP
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("USPACE_TEST_BROWSER"), reason="set USPACE_TEST_BROWSER=1"
-)
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-]
+pytestmark = on_request
 SMALLEST_TEXT = """Math.min(...[...document.querySelectorAll("main *")]
     .filter((node) => node.checkVisibility() && node.textContent.trim())
     .map((node) => parseFloat(getComputedStyle(node).fontSize)))"""
@@ -68,79 +71,6 @@ def weak_report(tmp_path_factory):
     columns = make_columns([("weak", "maths", 1)], 400)
     columns |= {"correct": 1 * (rng.random(400) < 0.1), "length": rng.integers(4000, 32768, 400)}
     return Report(folder / "out", write_table(folder / "scores.csv", columns), figures=1)
-
-
-@pytest.fixture(scope="module")
-def driver():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as started:
-        yield started
-
-
-@pytest.fixture(
-    scope="module",
-    params=["chromium-light", "chromium-dark", "firefox-light", "firefox-dark"],
-)
-def browser(request, driver):
-    name, scheme = request.param.split("-")
-    if name == "chromium":
-        launched = driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-    else:
-        launched = driver.firefox.launch(
-            channel="moz-firefox",
-            executable_path=shutil.which("firefox") or shutil.which("firefox-esr"),
-            firefox_user_prefs={
-                "layout.css.prefers-color-scheme.content-override": int(scheme == "light"),
-                "network.dns.disabled": True,
-            },
-        )
-    yield launched, scheme
-    launched.close()
-
-
-@pytest.fixture(params=[1200, 390])
-def page(request, browser, report):
-    launched, scheme = browser
-    page = launched.new_page(viewport={"width": request.param, "height": 740}, color_scheme=scheme)
-    errors = []
-    for event in ("pageerror", "console"):
-        page.on(event, lambda error: errors.append(error))
-    page.goto((report.out / "report.html").as_uri())
-    assert page.evaluate(f"matchMedia('(prefers-color-scheme: {scheme})').matches")
-    yield page
-    assert not errors
-    assert not page.locator("marquee").count()
-    page.close()
-
-
-def search(page, words):
-    page.evaluate("document.getElementById('answers').open = true")
-    page.fill("#search", words)
-    return page.locator("#rows a")
-
-
-def open_answer(page, words):
-    search(page, words).first.click()
-    page.wait_for_selector("dialog[open]")
-
-
-def close_answer(page):
-    page.locator("dialog form button").click()
-    eventually(page, "!location.hash")
-
-
-def eventually(page, condition):
-    """Playwright's own waiting evaluates text, which the page's policy forbids."""
-    for _ in range(100):
-        if page.evaluate(condition):
-            return
-        page.wait_for_timeout(50)
-    pytest.fail(f"Never true: {condition}")
-
-
-def open_everything(page):
-    page.evaluate("document.querySelectorAll('details').forEach((node) => { node.open = true; })")
 
 
 def tab_to(page, selector):
