@@ -115,7 +115,8 @@ class Gate:
         """Return whether a person should see the answer.
 
         Args:
-            scores, request: As for `probability`.
+            scores: As for `probability`.
+            request: As for `probability`.
 
         Returns:
             True also wherever `probability` is NaN.
@@ -126,7 +127,8 @@ class Gate:
         """Return why the answer is deferred.
 
         Args:
-            scores, request: As for `probability`.
+            scores: As for `probability`.
+            request: As for `probability`.
 
         Returns:
             A phrase, or None for an answer that is kept.
@@ -147,7 +149,8 @@ class Gate:
 
         Args:
             question: The user's text, or chat messages that end with the user's.
-            options, subject: For multiple choice.
+            options: The options of a multiple-choice question.
+            subject: The subject that a multiple-choice prompt names.
             kind: `short` or `math`, if the gate holds for both in different wordings. `yes_no` or
                 `sentence` says which a short question is, in place of a guess from its form.
             context: The passage, or a list of passages, if the labelled questions had one.

@@ -96,7 +96,9 @@ def interval(
     """Compute a metric with its bootstrap interval. The order of the items does not matter.
 
     Args:
-        wrong, score, length: One value for each answer, as for `length_controlled`.
+        wrong: Whether each answer is wrong.
+        score: Each answer's score. Higher means more likely wrong.
+        length: Each answer's length, for a length-controlled metric.
         metric: `auroc`, `auprc`, `aurc` or `prr`. With `length`, also one of the first three with
             `_lc`, or `auroc_bal`.
         resamples: The number of bootstrap resamples.
@@ -128,10 +130,16 @@ def compare(
     """Compare two scores on the items that have both, with the same resamples for each.
 
     Args:
-        wrong, length, metric, resamples, seed, questions: As for `interval`.
-        first, second: The two scores.
+        wrong: As for `interval`.
+        first: Each answer's value of the first score.
+        second: Each answer's value of the second score.
+        length: As for `interval`.
+        metric: As for `interval`.
         comparisons: How many comparisons you make in all. With k of them, the interval has the
             Bonferroni level 1 - 0.05 / k, and at least 400 k resamples are drawn.
+        resamples: As for `interval`.
+        seed: As for `interval`.
+        questions: As for `interval`.
 
     Returns:
         The first score's metric minus the second's, its bounds, and a verdict. With fewer than 20
