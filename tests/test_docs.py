@@ -7,6 +7,7 @@ from importlib import import_module
 import pytest
 from places import TESTS
 
+import lm_eval_uspace
 from lm_eval_uspace import load_model
 from lm_eval_uspace.cli import COMMANDS
 from lm_eval_uspace.data.loading import METADATA_KEYS
@@ -16,7 +17,8 @@ from lm_eval_uspace.scores.registry import SCORES
 
 ROOT = TESTS.parent
 PAGES = {
-    path: path.read_text(encoding="utf-8") for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+    path: path.read_text(encoding="utf-8")
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
 }
 
 
@@ -59,6 +61,24 @@ def test_every_link_leads_somewhere():
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
             assert not anchor or anchor in anchors, f"{path.name}: {file}#{anchor}"
+
+
+def test_every_page_that_the_source_names_exists():
+    missing = []
+    for folder in ("lm_eval_uspace", "configs", "tasks", "benchmarks"):
+        for path in (ROOT / folder).rglob("*"):
+            if path.suffix not in (".py", ".yaml", ".j2", ".html", ".js"):
+                continue
+            for page in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8")):
+                if ROOT / page not in PAGES:
+                    missing.append(f"{path.relative_to(ROOT)} names {page}")
+    assert missing == []
+
+
+def test_every_public_name_is_in_the_api_reference():
+    page = PAGES[ROOT / "docs/reference/api.md"]
+    documented = re.findall(r"^::: lm_eval_uspace\.(\w+)$", page, re.MULTILINE)
+    assert sorted(documented) == sorted(lm_eval_uspace.__all__)
 
 
 def test_the_examples_of_reading_and_of_tokens_run(thinker):
