@@ -105,6 +105,13 @@ class ReportOptions(ReadingOptions):
         "A minus B on the items that both have; name each by its run folder, or by any part of "
         "its name in the report, such as block=25",
     )
+    control: Sequence[str] = option(
+        "texts",
+        "NAME",
+        "also compare only answers that are alike in this column, or in difficulty, which six "
+        "models or more get by default; repeat it for several",
+        default=(),
+    )
     same_task: Sequence[str] = option(
         "texts",
         "A=B",

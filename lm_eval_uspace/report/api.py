@@ -20,7 +20,7 @@ from lm_eval_uspace.utils.console import show_messages
 from lm_eval_uspace.utils.errors import UspaceError
 
 # Columns that hold texts. In a table without rows, their type cannot be told from the values.
-_TEXT_COLUMNS = {"model", "task", "seed", "id", "score", "metric", "note", "reason"}
+_TEXT_COLUMNS = {"model", "task", "seed", "id", "score", "control", "metric", "note", "reason"}
 
 
 def analyze(data: Any, **options: Any) -> "Report":

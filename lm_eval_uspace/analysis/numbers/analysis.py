@@ -22,6 +22,13 @@ from lm_eval_uspace.analysis.numbers.comparisons import (
     lens_family,
     main_family,
 )
+from lm_eval_uspace.analysis.numbers.controls import (
+    ENTROPY,
+    Control,
+    control_names,
+    entropy_control,
+    make_controls,
+)
 from lm_eval_uspace.analysis.numbers.fitted import checked_choice, with_fitted
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking, best_score
 from lm_eval_uspace.analysis.numbers.model_names import find_two_models
@@ -59,7 +66,9 @@ class Analysis:
         self.leaderboard: list[LeaderboardResult] = []
         for path in dict.fromkeys(options.leaderboard):
             self.leaderboard += read_leaderboard(path)
-        self.inputs = read_inputs(sources, options, same_tasks=options.same_task)
+        self.inputs = read_inputs(
+            sources, options, same_tasks=options.same_task, controls=options.control
+        )
         table = self.inputs.table
         if not any(cell.ids for cell in table.cells):
             raise UspaceError(
@@ -74,6 +83,9 @@ class Analysis:
         if options.compare_models:
             flag = "--compare-models"
             self._compared_models = find_two_models(options.compare_models, table, flag)
+        self._control_names = control_names(options.control, table, self.inputs.columns)
+        if options.control:
+            _ = self.controls  # This refuses difficulty if there are too few models for it.
         self._results_by_task: dict[object, Any] = {}
         self.show = self._checked_show(options.show) if options.show else None
         """The scores that `--show` has chosen, spelt as the table has them."""
@@ -90,6 +102,21 @@ class Analysis:
     @cached_property
     def layout(self) -> ScopeLayout:
         return lay_out(self.table, self.options.resamples, show=self.show)
+
+    @cached_property
+    def unfitted_layout(self) -> ScopeLayout:
+        """The same scopes as `layout`, for results that need not wait for any score's fit."""
+        return lay_out(self.inputs.table, self.options.resamples)
+
+    @cached_property
+    def controls(self) -> dict[str, Control]:
+        """The controls beside length: those of `--control`, and difficulty with enough models."""
+        return make_controls(self._control_names, self.inputs.table, self.unfitted_layout)
+
+    @cached_property
+    def entropy_control(self) -> Control | None:
+        """The control that measures A-cone among answers of equal entropy, where both exist."""
+        return self.controls.get(ENTROPY) or entropy_control(self.unfitted_layout)
 
     @cached_property
     def comparisons(self) -> list[ScoreComparison]:

@@ -68,15 +68,24 @@ class Resampler:
                     results[number, places] = _widened(weak, chosen)
         return results
 
-    def series(self, scores: Sequence[Floats], metrics: Sequence[str], resamples: int) -> Floats:
+    def series(
+        self,
+        scores: Sequence[Floats],
+        metrics: Sequence[str],
+        resamples: int,
+        *,
+        control: Floats | None = None,
+    ) -> Floats:
         """Measure any values, with one for each row. A NaN leaves its row out.
+
+        The controlled metrics bin the rows by `control`, which is their length by default.
 
         Returns:
             An array of the shape [scores, metrics, 1 + resamples].
         """
         data = Observations(
             self._in_pool_order(self.cell.wrong) == 1,
-            np.nan_to_num(self._in_pool_order(self.cell.length)),
+            np.nan_to_num(self._in_pool_order(self.cell.length if control is None else control)),
             np.array([self._in_pool_order(values) for values in scores]),
             self.questions,
         )

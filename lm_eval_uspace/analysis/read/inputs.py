@@ -75,6 +75,7 @@ def read_inputs(
     options: ReadingOptions | None = None,
     *,
     same_tasks: Sequence[str] = (),
+    controls: Sequence[str] = (),
     gate_rules: Sequence[str] = (),
 ) -> ReportInputs:
     """Read run folders, score tables and logs into one table.
@@ -83,15 +84,17 @@ def read_inputs(
         inputs: At least one path or DataFrame.
         options: How to read them.
         same_tasks: The values of `--same-task`.
+        controls: The values of `--control`. A table's column of such a name is never passed over.
         gate_rules: The rules that a gate was made under, to grade by in place of the recorded ones.
     """
     options = options or ReadingOptions()
     mapped = parse_columns(options.column)
-    negated = _confidence_names(options.confidence, mapped)
+    negated = _our_names(options.confidence, mapped)
     sorted_inputs = _sort_inputs(inputs)
     notes: list[str] = []
 
-    cells = _read_tables(sorted_inputs.tables, mapped, negated, options.encoding, notes)
+    named = negated | _our_names(controls, mapped)
+    cells = _read_tables(sorted_inputs.tables, mapped, named, options.encoding, notes)
     cells += read_npz(list(dict.fromkeys(sorted_inputs.npz_files)))
     cells = _negate(cells, negated, notes)
 
@@ -150,8 +153,8 @@ def parse_columns(texts: Sequence[str]) -> dict[str, str]:
     return mapped
 
 
-def _confidence_names(typed: Sequence[str], mapped: dict[str, str]) -> frozenset[str]:
-    """Return the confidences by our names. Each may be typed as the table has it, or as renamed."""
+def _our_names(typed: Sequence[str], mapped: dict[str, str]) -> frozenset[str]:
+    """Return some columns by our names. Each may be typed as the table has it, or as renamed."""
     our_names = {their_name: our_name for our_name, their_name in mapped.items()}
     names = [name.strip().lower() for name in typed]
     return frozenset(our_names.get(name, name) for name in names)
@@ -183,7 +186,7 @@ def _sort_inputs(inputs: Sequence[Path | pd.DataFrame]) -> _SortedInputs:
 def _read_tables(
     sources: dict[int, Path | pd.DataFrame],
     mapped: dict[str, str],
-    negated: frozenset[str],
+    named: frozenset[str],
     encoding: str | None,
     notes: list[str],
 ) -> list[RawCell]:
@@ -191,7 +194,7 @@ def _read_tables(
     unused_names = dict(mapped)
     for number, source in sources.items():
         table = _open_table(source, mapped, encoding)
-        cells += read_score_table(table, number, table.mapped | negated, notes)
+        cells += read_score_table(table, number, table.mapped | named, notes)
         for name in table.mapped:
             unused_names.pop(name, None)
     if unused_names:

@@ -19,6 +19,7 @@ from lm_eval_uspace.analysis.numbers.verdicts import (
     Way,
 )
 from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.report.content.controls import entropy_tables
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.findings import (
     comparison_sentences,
@@ -81,7 +82,8 @@ def _lens_section(analysis: Analysis) -> Section:
         table_title="With and without the lens",
         sentences=lambda scope, _of_scope: lens_sentences(scope, analysis),
     )
-    return replace(section, tables=_random_bases_tables(analysis.among_random))
+    tables = entropy_tables(analysis) + _random_bases_tables(analysis.among_random)
+    return replace(section, tables=tables)
 
 
 def _section_by_scope(

@@ -20,6 +20,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import Way, failure_statuses, why_too_few
 from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.report.content.controls import entropy_sentences
 from lm_eval_uspace.report.content.truncation import truncation_warning
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
@@ -311,6 +312,7 @@ def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     for comparison in _in_scope(analysis.lens, scope):
         if comparison.pair.metric == "auroc" and comparison.result.reason is None:
             yield _verdict_sentence(comparison)
+    yield from entropy_sentences(scope, analysis)
     clauses = []
     for metric, random_values in analysis.among_random.get(scope, {}).items():
         if metric != BALANCED:

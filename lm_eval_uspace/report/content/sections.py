@@ -6,6 +6,7 @@ from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.report.content import (
     budgets,
     comparison_tables,
+    controls,
     decisions,
     item_tables,
     leaderboard,
@@ -27,6 +28,7 @@ TOPICS: Sequence[Topic] = (
     models.TWO_MODELS,
     models.SIDE_BY_SIDE,
     metrics.SCORES_AND_LENGTH,
+    controls.CONTROLS,
     metrics.LIKE_FOR_LIKE,
     metrics.WITHOUT_FORCED,
     metrics.WITH_TRUNCATED,

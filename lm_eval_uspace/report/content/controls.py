@@ -1,0 +1,189 @@
+"""The report's section on controls other than length, and the lens's results under equal entropy.
+
+The sentences quote the balanced control. A control such as difficulty has few distinct values, and
+then plain bins leave much of it behind.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.controls import A_CONE, CONTROLLED_METRICS, ENTROPY, Control
+from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.stats.arrays import BALANCED
+from lm_eval_uspace.report.content.document import (
+    MOST_PARAGRAPHS,
+    ReportTable,
+    Section,
+    TableEntry,
+    interval_entry,
+    paragraphs_by_scope,
+)
+from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
+from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.utils.formatting import (
+    counted,
+    join_with_and,
+    part_of_total,
+    percent,
+    with_interval,
+)
+
+_INTRODUCTION = (
+    "A control compares only answers that are alike in one column, as the length control does with "
+    "length. A score that stays above 50 knows something that this column does not tell. Unless "
+    "the table has its own, difficulty is the share of the other models that got the question "
+    "wrong. --control names any other column. This part is ours, and not the paper's."
+)
+_CAPTION = (
+    "The last row is the control itself, and shows how much of it the bins leave behind. The "
+    "balanced control removes that too."
+)
+# The sentences name at most this many scores, the highest first.
+_MOST_QUOTED = 4
+
+
+def entropy_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
+    """Say what A-cone achieves among answers of equal entropy."""
+    control = analysis.entropy_control
+    if control and not scope.lacks_many:
+        estimate = control.estimate(scope, A_CONE, BALANCED)
+        if not math.isnan(estimate.value):
+            yield (
+                "Among answers of equal entropy, A-cone has a balanced AUROC of "
+                f"{with_interval(estimate)}, where 50 means that it adds nothing."
+            )
+
+
+def entropy_tables(analysis: Analysis) -> list[ReportTable]:
+    """Return a table of A-cone among answers of equal entropy, or no table."""
+    control = analysis.entropy_control
+    if not control:
+        return []
+    scopes = [scope for scope in analysis.layout.main if A_CONE in control.scores(scope)]
+    rows = [[TableEntry(scope.name), *_entries(control, scope, A_CONE)] for scope in scopes]
+    header = _header("Answers of", control)
+    return [ReportTable("A-cone among answers of equal entropy", header, rows)] if rows else []
+
+
+def _section(analysis: Analysis) -> Section:
+    controls = list(analysis.controls.values())
+    scopes = analysis.layout.tasks
+    parts = []
+    for scope in scopes:
+        tables = [_table(control, scope) for control in controls if control.scores(scope)]
+        if tables:
+            parts.append(Section(scope.name, tables=tables, folded=len(scopes) > 1))
+
+    answer = []
+    for control in controls:
+        if len(scopes) > MOST_PARAGRAPHS:
+            answer.append(_summary_sentence(control, scopes))
+        else:
+            sentences = {scope.name: [_scope_sentence(control, scope)] for scope in scopes}
+            answer += paragraphs_by_scope(sentences, named=len(scopes) > 1)
+    subject = score_title(controls[0].name) if len(controls) == 1 else "each control"
+    return Section(
+        f"What does a score know beyond {subject}?",
+        text=[_INTRODUCTION],
+        parts=parts,
+        answer=answer,
+        in_terminal=bool(analysis.options.control),
+    )
+
+
+def _measured_scores(control: Control, scope: Scope) -> list[str]:
+    """Return the scores that have a balanced AUROC under a control, the highest first."""
+    names = [name for name in control.scores(scope) if name != control.name]
+    values = {name: control.estimate(scope, name, BALANCED).value for name in names}
+    defined = [name for name in names if not math.isnan(values[name])]
+    return sorted(defined, key=lambda name: -values[name])
+
+
+def _scope_sentence(control: Control, scope: Scope) -> str:
+    """Say what the control does to the leading scores of one model and task."""
+    title = score_title(control.name)
+    if not control.scores(scope):
+        return f"These answers have no {title}."
+    if scope.lacks_many:
+        return f"Too many answers are lacking for a finding on {title}."
+    clauses = []
+    for name in _measured_scores(control, scope)[:_MOST_QUOTED]:
+        raw = percent(control.estimate(scope, name, "auroc").value)
+        balanced = with_interval(control.estimate(scope, name, BALANCED))
+        clauses.append(f"from {raw} to {balanced} for {score_title(name)}")
+    if not clauses:
+        return f"Control for {title} needs about 200 scored answers, both right and wrong."
+    return f"Under the balanced control for {title}, AUROC goes {join_with_and(clauses)}."
+
+
+def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
+    """Say what the control does to each score, as medians over many models and tasks."""
+    scopes_by_score: dict[str, list[Scope]] = {}
+    for scope in scopes:
+        for name in [] if scope.lacks_many else _measured_scores(control, scope):
+            scopes_by_score.setdefault(name, []).append(scope)
+
+    def median_of(name: str, metric: str) -> float:
+        estimates = [control.estimate(scope, name, metric) for scope in scopes_by_score[name]]
+        return median(estimate.value for estimate in estimates)
+
+    has_one_task = len({scope.task for scope in scopes}) == 1
+    clauses = []
+    for name in sorted(scopes_by_score, key=lambda name: -median_of(name, BALANCED)):
+        count = counted(len(scopes_by_score[name]), "model" if has_one_task else "table")
+        clauses.append(
+            f"from {percent(median_of(name, 'auroc'))} to {percent(median_of(name, BALANCED))} "
+            f"for {score_title(name)} ({count})"
+        )
+    title = score_title(control.name)
+    if not clauses:
+        return f"Control for {title} needs about 200 scored answers, both right and wrong."
+    changes = join_with_and(clauses[:_MOST_QUOTED])
+    return f"Under the balanced control for {title}, the median AUROC goes {changes}."
+
+
+def _header(first_column: str, control: Control) -> list[str]:
+    return [first_column, "AUROC", f"In bins of {score_title(control.name)}", "Balanced", "Answers"]
+
+
+def _table(control: Control, scope: Scope) -> ReportTable:
+    rows = []
+    for name in control.scores(scope):
+        rows.append([TableEntry(score_title(name)), *_entries(control, scope, name)])
+    title = f"Control for {score_title(control.name)}: {scope.name}"
+    return ReportTable(title, _header("Score", control), rows, _CAPTION)
+
+
+def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
+    """Return a score's raw, binned and balanced AUROC, and the number of its answers."""
+    raw = control.estimate(scope, score, "auroc")
+    binned = control.estimate(scope, score, "auroc_lc")
+    balanced = control.estimate(scope, score, BALANCED)
+    # The control's own value describes this sample's bins, and another sample can get other bins.
+    is_control = score == control.name
+    return [
+        TableEntry(percent(raw.value)),
+        TableEntry(percent(binned.value)) if is_control else interval_entry(binned),
+        interval_entry(balanced),
+        TableEntry(part_of_total(raw.n, scope.n_scored)),
+    ]
+
+
+def _result_rows(analysis: Analysis) -> Rows:
+    """Yield each model's and task's results under each control, averaged over its seeds."""
+    yield ["model", "task", "score", "control", "metric", "value", "low", "high", "n"]
+    controls = dict(analysis.controls)
+    if analysis.entropy_control:
+        controls.setdefault(ENTROPY, analysis.entropy_control)
+    for scope in analysis.unfitted_layout.tasks:
+        for control in controls.values():
+            for score in control.scores(scope):
+                names = [scope.model, scope.task, score, control.name]
+                for metric in CONTROLLED_METRICS:
+                    estimate = control.estimate(scope, score, metric)
+                    yield [*names, metric, *value_and_bounds(estimate), estimate.n]
+
+
+CONTROLS = Topic(_section, results={"controls": _result_rows})
