@@ -112,6 +112,18 @@ class ReportOptions(ReadingOptions):
         "models or more get by default; repeat it for several",
         default=(),
     )
+    cascade: str | None = option(
+        "text",
+        "A:B",
+        "accuracy against cost if model A hands its most doubtful questions on to model B; name "
+        "them as for --compare-models",
+    )
+    cost: Sequence[str] = option(
+        "texts",
+        "A=PRICE,B=PRICE",
+        "what a token costs with each model of the cascade (default: 1)",
+        default=(),
+    )
     same_task: Sequence[str] = option(
         "texts",
         "A=B",

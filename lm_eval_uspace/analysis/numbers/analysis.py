@@ -14,6 +14,8 @@ import pandas as pd
 from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups
 from lm_eval_uspace.analysis.numbers.agreement import graded_by, rules_of
+from lm_eval_uspace.analysis.numbers.cascade import Cascade, measure_cascades
+from lm_eval_uspace.analysis.numbers.cascade_plan import plan_cascade
 from lm_eval_uspace.analysis.numbers.comparisons import (
     ScoreComparison,
     compare_scopes,
@@ -83,6 +85,7 @@ class Analysis:
         if options.compare_models:
             flag = "--compare-models"
             self._compared_models = find_two_models(options.compare_models, table, flag)
+        self.cascade_plan = plan_cascade(options.cascade, options.cost, table)
         self._control_names = control_names(options.control, table, self.inputs.columns)
         if options.control:
             _ = self.controls  # This refuses difficulty if there are too few models for it.
@@ -169,6 +172,12 @@ class Analysis:
     def paired(self) -> ModelComparison | None:
         """The comparison of the two models that `--compare-models` names."""
         return compare_models(self._compared_models, self.layout) if self._compared_models else None
+
+    @cached_property
+    def cascades(self) -> list[Cascade]:
+        """The cascade that `--cascade` names, on each task that both of its models have."""
+        plan = self.cascade_plan
+        return measure_cascades(plan, self.options.resamples) if plan else []
 
     def by_task(self, measure: Callable[[Scope], T | None]) -> dict[Scope, T]:
         """Apply a function to each model and task, once. Empty results are left out."""

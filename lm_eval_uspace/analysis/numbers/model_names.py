@@ -32,6 +32,12 @@ def find_two_models(asked: str, table: AnswerTable, flag: str) -> tuple[str, str
     return pairs.pop()
 
 
+def find_one_of(typed: str, models: list[str], table: AnswerTable) -> str | None:
+    """Return which of some models a typed name stands for, or None unless it is exactly one."""
+    aliases = _aliases(table)
+    return _find_model(typed, {model: aliases[model] for model in models})
+
+
 def _aliases(table: AnswerTable) -> dict[str, set[str]]:
     """Return each model's short names: its last part, its tag, each setting, and its folders."""
     aliases = {}

@@ -60,7 +60,7 @@ def resample(data: Observations, metrics: Sequence[str], resamples: int, seed: i
     items' questions. Samples that list the same items in the same order are therefore paired by
     giving them the same seed. In a large sample, the resamples' metrics are approximated.
     """
-    batches = _item_count_batches(len(data.wrong), data.questions, resamples, seed)
+    batches = item_count_batches(len(data.wrong), data.questions, resamples, seed)
     return _evaluate(data, metrics, batches, approximate=True)
 
 
@@ -104,13 +104,13 @@ def mean_series(values: Floats, resamples: int, seed: int, questions: Ints | Non
     sample_means = ratio(zero_filled.sum(axis=1), is_present.sum(axis=1))
 
     columns = [sample_means[:, None]]
-    for counts in _item_count_batches(values.shape[1], questions, resamples, seed):
+    for counts in item_count_batches(values.shape[1], questions, resamples, seed):
         weights = counts.astype(np.float64)
         columns.append(ratio(zero_filled @ weights, is_present @ weights))
     return np.concatenate(columns, axis=1)
 
 
-def _item_count_batches(
+def item_count_batches(
     n_items: int, questions: Ints | None, resamples: int, seed: int
 ) -> Iterator[Ints]:
     """Yield how often each item is drawn, in batches of shape [n, some resamples].

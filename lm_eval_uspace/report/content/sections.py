@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.report.content import (
     budgets,
+    cascade,
     comparison_tables,
     controls,
     decisions,
@@ -26,6 +27,7 @@ from lm_eval_uspace.report.content.topic import Topic
 
 TOPICS: Sequence[Topic] = (
     models.TWO_MODELS,
+    cascade.CASCADE,
     models.SIDE_BY_SIDE,
     metrics.SCORES_AND_LENGTH,
     controls.CONTROLS,

@@ -1,0 +1,246 @@
+"""`--cascade A:B`: model A answers every question, and hands the doubtful ones on to model B.
+
+This module lines up the two models' answers, task by task, and tests the best score against the two
+nulls. `stats/cascade.py` has the arithmetic. Each seed of A is a cascade of its own, and results
+are their mean. Several seeds of B give their mean verdict and length for each question.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lm_eval_uspace.analysis.cell import ScoredCell, how_to_complete, why_unfair
+from lm_eval_uspace.analysis.counting import UNDECIDED
+from lm_eval_uspace.analysis.numbers.cascade_plan import CascadePlan
+from lm_eval_uspace.analysis.numbers.estimates import LEVEL
+from lm_eval_uspace.analysis.numbers.pools import Resampler, make_resamplers
+from lm_eval_uspace.analysis.numbers.verdicts import UNDECIDED_RIGHT, UNDECIDED_WRONG, depends_on
+from lm_eval_uspace.analysis.score_names import unfitted_names
+from lm_eval_uspace.analysis.stats.arrays import Floats, Ints
+from lm_eval_uspace.analysis.stats.cascade import (
+    CascadeSample,
+    accuracy_series,
+    mean_accuracy_series,
+    relative_costs,
+)
+from lm_eval_uspace.analysis.stats.intervals import (
+    FEWEST_FOR_VERDICT,
+    Comparison,
+    Interval,
+    bonferroni_level,
+    enough_resamples,
+    summarise,
+    to_comparison,
+)
+from lm_eval_uspace.analysis.stats.ranking import ratio
+
+RANDOM = "random"
+"""The name of a constant score, which hands on questions at random."""
+NULLS = ("length", RANDOM)
+
+
+class Curve(NamedTuple):
+    """One score's results, with an entry for each of `SHARES`."""
+
+    accuracies: list[Interval]
+    costs: Floats
+    """Relative to the cost of model B alone."""
+    mean_accuracy: float
+    """The mean over all budgets, by which scores are ranked."""
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """The cascade on one task."""
+
+    task: str
+    n: int = 0
+    """The number of questions that both models have."""
+    curves: dict[str, Curve] = field(default_factory=dict)
+    """By score, with the nulls last. Empty if the cascade cannot be measured."""
+    best: str | None = None
+    """The score with the highest mean accuracy, among those that come free with an answer."""
+    against_nulls: dict[str, Comparison] = field(default_factory=dict)
+    """The best score's mean accuracy minus that of each null."""
+    costly: Sequence[str] = ()
+    """The scores that take further passes. The cost leaves those out, so they cannot be best."""
+    reason: str | None = None
+    """Why there are no curves, or no comparisons with the nulls."""
+
+
+def measure_cascades(plan: CascadePlan, resamples: int) -> list[Cascade]:
+    """Measure the cascade on each task that both models have."""
+    return [_measure_task(plan, task, resamples) for task in plan.tasks]
+
+
+def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
+    first_cells, second_cells = plan.cells_of(task)
+    cells = first_cells + second_cells
+    if any(cell.lacks_many for cell in cells):
+        return Cascade(task, reason=f"{why_unfair(cells)}. {how_to_complete(cells)}".rstrip(". "))
+    resamplers = make_resamplers(cells)
+    first = [resamplers[cell] for cell in first_cells]
+    second = [resamplers[cell] for cell in second_cells]
+    scores = _score_columns(first_cells)
+    samples = _samples(first, second, scores)
+    if not samples:
+        return Cascade(task, reason="no question has an answer of both models that counts")
+
+    accuracies = np.mean([accuracy_series(sample, resamples) for sample in samples], axis=0)
+    costs = np.mean([relative_costs(sample, *plan.prices) for sample in samples], axis=0)
+    mean_accuracies = _mean_accuracies(samples, resamples=0)[:, 0]
+    n = _count_questions(samples, [sample.positions for sample in samples])
+    curves = {}
+    for number, name in enumerate(scores):
+        intervals = [summarise(series, LEVEL, n) for series in accuracies[number]]
+        curves[name] = Curve(intervals, costs[number], float(mean_accuracies[number]))
+    costly = [name for name in scores if any(scores[name] in c.info.costly for c in first_cells)]
+    cascade = Cascade(task, n, curves, costly=costly)
+
+    candidates = [name for name in scores if name not in (*NULLS, *costly)]
+    reason = _why_no_verdict(samples, candidates)
+    if reason:
+        return replace(cascade, reason=reason)
+    best = max(candidates, key=lambda name: curves[name].mean_accuracy)
+    compared = {name: scores[name] for name in (best, *NULLS)}
+    # Any candidate might have come first, so the level is that of comparing each with both nulls.
+    comparisons = len(candidates) * len(NULLS)
+    against_nulls = _compare_in_every_way(first, second, compared, comparisons, resamples)
+    return replace(cascade, best=best, against_nulls=against_nulls)
+
+
+def _score_columns(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
+    """Return the table's name for each score of the cascade, with the nulls last.
+
+    `RANDOM` has no column. A user's own score of that name is shown as `random_score`.
+    """
+    columns: dict[str, str | None] = {}
+    for name in unfitted_names(cells):
+        if name != "length" and all(cell.covers(name).any() for cell in cells):
+            columns[f"{name}_score" if name == RANDOM else name] = name
+    return columns | {"length": "length", RANDOM: None}
+
+
+def _samples(
+    first: Sequence[Resampler], second: Sequence[Resampler], scores: dict[str, str | None]
+) -> list[CascadeSample]:
+    """Return a sample for each seed of model A that shares a question with model B."""
+    samples = []
+    for resampler in first:
+        # Resamplers of one task have the same seed only if they share a pool of items.
+        in_pool = [other for other in second if other.seed == resampler.seed]
+        second_right, second_length = _means_by_item(in_pool, resampler.size)
+        cell = resampler.cell
+        shared = cell.counted & ~np.isnan(second_right[resampler.positions])
+        if not shared.any():
+            continue
+        positions = resampler.positions[shared]
+        values = [cell.column(name) if name else np.zeros(len(shared)) for name in scores.values()]
+        sample = CascadeSample(
+            first_right=_right(cell)[shared],
+            second_right=second_right[positions],
+            first_length=_lengths(cell)[shared],
+            second_length=second_length[positions],
+            scores=np.where(cell.scored, np.array(values), np.nan)[:, shared],
+            positions=positions,
+            pool_size=resampler.size,
+            pool_questions=resampler.questions,
+            seed=resampler.seed,
+        )
+        samples.append(sample)
+    return samples
+
+
+def _means_by_item(seeds: Sequence[Resampler], pool_size: int) -> tuple[Floats, Floats]:
+    """Return a model's accuracy and mean length on each item of a pool, with NaN for a gap."""
+    answers = np.zeros(pool_size)
+    right = np.zeros(pool_size)
+    length = np.zeros(pool_size)
+    for resampler in seeds:
+        cell = resampler.cell
+        positions = resampler.positions[cell.counted]
+        answers[positions] += 1
+        right[positions] += _right(cell)[cell.counted]
+        length[positions] += _lengths(cell)[cell.counted]
+    return ratio(right, answers), ratio(length, answers)
+
+
+def _right(cell: ScoredCell) -> Floats:
+    """Return 1 for each right answer. One that is not scored counts as wrong."""
+    return (cell.scored & ~cell.wrong).astype(np.float64)
+
+
+def _lengths(cell: ScoredCell) -> Floats:
+    """Return the lengths. An unknown one is the longest if truncated, and else the mean."""
+    is_known = ~np.isnan(cell.length)
+    if not is_known.any():
+        return cell.length
+    known = cell.length[is_known]
+    return np.where(is_known, cell.length, np.where(cell.truncated, known.max(), known.mean()))
+
+
+def _count_questions(samples: Sequence[CascadeSample], positions: Sequence[Ints]) -> int:
+    """Count the distinct items among some positions in each sample's pool."""
+    items = set()
+    for sample, sample_positions in zip(samples, positions, strict=True):
+        items.update((sample.seed, position) for position in sample_positions.tolist())
+    return len(items)
+
+
+def _why_no_verdict(samples: Sequence[CascadeSample], candidates: Sequence[str]) -> str | None:
+    if not candidates:
+        return "the first model has no score beside length that comes free with its answers"
+    if any(not sample.second_length.sum() > 0 for sample in samples):
+        return "the second model's answers have no length"
+    differing = [sample.positions[sample.first_right != sample.second_right] for sample in samples]
+    count = _count_questions(samples, differing)
+    if count < FEWEST_FOR_VERDICT:
+        needed = FEWEST_FOR_VERDICT
+        return f"a verdict needs {needed} questions on which the models differ, and has {count}"
+    return None
+
+
+def _mean_accuracies(samples: Sequence[CascadeSample], resamples: int) -> Floats:
+    """Return each score's mean accuracy over all budgets and seeds, as [scores, 1 + resamples]."""
+    return np.mean([mean_accuracy_series(sample, resamples) for sample in samples], axis=0)
+
+
+def _compare_in_every_way(
+    first: Sequence[Resampler],
+    second: Sequence[Resampler],
+    scores: dict[str, str | None],
+    comparisons: int,
+    resamples: int,
+) -> dict[str, Comparison]:
+    """Compare the best score with each null. A verdict must hold however undecided answers count.
+
+    Args:
+        first, second: The seeds of the two models.
+        scores: The best score, and then `NULLS`.
+        comparisons: The number that the level allows for.
+        resamples: The report's number. More are drawn if the level needs them.
+    """
+    level = bonferroni_level(comparisons)
+    resamples = enough_resamples(2 * resamples, comparisons)
+
+    def compare(samples: list[CascadeSample]) -> dict[str, Comparison]:
+        n = _count_questions(samples, [sample.positions for sample in samples])
+        of_best, *of_nulls = _mean_accuracies(samples, resamples)
+        results = {}
+        for null, of_null in zip(NULLS, of_nulls, strict=True):
+            gap = (of_best - of_null).round(12)  # Equal curves can differ by a rounding error.
+            results[null] = to_comparison(summarise(gap, level, n), "accuracy", level)
+        return results
+
+    results = compare(_samples(first, second, scores))
+    if not any(resampler.cell.undecided.any() for resampler in (*first, *second)):
+        return results
+    for way in (UNDECIDED_RIGHT, UNDECIDED_WRONG):
+        recounted_first = [replace(each, cell=way.apply(each.cell)) for each in first]
+        recounted_second = [replace(each, cell=way.apply(each.cell)) for each in second]
+        for null, other in compare(_samples(recounted_first, recounted_second, scores)).items():
+            if other.verdict != results[null].verdict:
+                results[null] = replace(results[null], verdict=depends_on([UNDECIDED]))
+    return results

@@ -1,0 +1,128 @@
+"""Compute what a cascade achieves: one model answers all, and hands some questions to a second.
+
+The questions with the highest score are handed on first. Questions with equal scores form a *tie
+group*. If only a part of such a group is handed on, the result is the expected value over the
+choice, which is a linear interpolation between the group's two ends.
+
+Results are *series*, as in `bootstrap.py`: the value, followed by its values in the resamples. In
+shapes, n is the number of questions, k of scores, S of shares and R of resamples.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lm_eval_uspace.analysis.stats.arrays import Floats, Ints
+from lm_eval_uspace.analysis.stats.bootstrap import item_count_batches
+from lm_eval_uspace.analysis.stats.ranking import ratio
+
+_STEPS = 20
+SHARES = tuple(step / _STEPS for step in range(_STEPS + 1))
+"""The shares of the questions that are handed on: 0, 0.05 and so on up to 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class CascadeSample:
+    """Two models' answers to the same n questions, which are a part of a pool of items."""
+
+    first_right: Floats
+    """[n] 1 where the first model is right, and else 0."""
+    second_right: Floats
+    """[n] The same for the second model, or its mean over several answers."""
+    first_length: Floats
+    second_length: Floats
+    scores: Floats
+    """[k, n] The first model's scores. Questions with NaN are handed on before all others."""
+    positions: Ints
+    """[n] Each question's place among the pool's items."""
+    pool_size: int
+    pool_questions: Ints | None
+    """Which of the pool's items ask the same question, and so are drawn together."""
+    seed: int
+
+
+def accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
+    """Compute the cascade's accuracy at each of `SHARES`, as [k, S, 1 + R]."""
+    return _series(sample, partial(_accuracy, sample), resamples)
+
+
+def mean_accuracy_series(sample: CascadeSample, resamples: int) -> Floats:
+    """Compute the cascade's mean accuracy over all budgets, as [k, 1 + R].
+
+    A budget is a share, from 0 to 1, of the second model's tokens. Each gives every score the same
+    cost whatever the prices, so this compares scores at equal cost.
+    """
+    return _series(sample, partial(_mean_accuracy, sample), resamples)
+
+
+def relative_costs(sample: CascadeSample, first_price: float, second_price: float) -> Floats:
+    """Compute the cost at each of `SHARES` as [k, S], where the second model alone costs 1."""
+    every_question_once = np.ones((len(sample.positions), 1))
+    handed_tokens = [
+        _sums_at_shares(sample.second_length, _TieGroups(score), every_question_once)[:, 0]
+        for score in sample.scores
+    ]
+    costs = first_price * sample.first_length.sum() + second_price * np.array(handed_tokens)
+    return ratio(costs, np.asarray(second_price * sample.second_length.sum()))
+
+
+class _TieGroups:
+    """One score's tie groups, in the order in which they are handed on."""
+
+    def __init__(self, score: Floats) -> None:
+        # `np.unique` sorts NaN last, as one value. So its order is reversed.
+        distinct, ascending = np.unique(score, return_inverse=True)
+        group_numbers = len(distinct) - 1 - ascending
+        self._order = np.argsort(group_numbers, kind="stable")
+        self._last_rows = np.cumsum(np.bincount(group_numbers)) - 1
+
+    def running_sums(self, values: Floats) -> Floats:
+        """Sum values [n, R] up to the end of each group, as [1 + groups, R]. The first row is 0."""
+        sums = np.cumsum(values[self._order], axis=0)[self._last_rows]
+        return np.concatenate([np.zeros_like(sums[:1]), sums])
+
+
+def _series(
+    sample: CascadeSample, measure: Callable[[_TieGroups, Floats], Floats], resamples: int
+) -> Floats:
+    """Measure each score on the sample and on its resamples, which are the last axis.
+
+    `measure` gets a score's groups, and how often each question is drawn, as [n, some resamples].
+    """
+    all_groups = [_TieGroups(score) for score in sample.scores]
+    every_question_once = np.ones((len(sample.positions), 1))
+    results = [np.array([measure(groups, every_question_once) for groups in all_groups])]
+    batches = item_count_batches(sample.pool_size, sample.pool_questions, resamples, sample.seed)
+    for pool_counts in batches:
+        counts = pool_counts[sample.positions].astype(np.float64)
+        results.append(np.array([measure(groups, counts) for groups in all_groups]))
+    return np.concatenate(results, axis=-1)
+
+
+def _accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floats:
+    """Compute one score's accuracy [S, R]."""
+    gained = _sums_at_shares(sample.second_right - sample.first_right, groups, counts)
+    return ratio(sample.first_right @ counts + gained, counts.sum(axis=0))
+
+
+def _sums_at_shares(values: Floats, groups: _TieGroups, counts: Floats) -> Floats:
+    """Sum some values [n] over the questions that each share hands on, as [S, R]."""
+    questions_so_far = groups.running_sums(counts).T  # [R, 1 + groups]
+    sums_so_far = groups.running_sums(values[:, None] * counts).T
+    results = []
+    for questions, sums in zip(questions_so_far, sums_so_far, strict=True):
+        handed_on = np.round(np.arange(_STEPS + 1) * questions[-1] / _STEPS)
+        results.append(np.interp(handed_on, questions, sums))
+    return np.array(results).T
+
+
+def _mean_accuracy(sample: CascadeSample, groups: _TieGroups, counts: Floats) -> Floats:
+    """Compute one score's area [R] under accuracy against tokens, by the trapezoid rule."""
+    gains = sample.second_right - sample.first_right
+    gained = groups.running_sums(gains[:, None] * counts)  # [1 + groups, R]
+    tokens = groups.running_sums(sample.second_length[:, None] * counts)
+    area = (np.diff(tokens, axis=0) * (gained[:-1] + gained[1:]) / 2).sum(axis=0)
+    mean_gained = ratio(area, tokens[-1])
+    return ratio(sample.first_right @ counts + mean_gained, counts.sum(axis=0))

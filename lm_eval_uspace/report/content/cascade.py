@@ -1,0 +1,197 @@
+"""The report's section on `--cascade A:B`: accuracy against cost, for each score of model A."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.cascade import NULLS, RANDOM, Cascade
+from lm_eval_uspace.analysis.numbers.cascade_plan import CascadePlan
+from lm_eval_uspace.analysis.stats.cascade import SHARES
+from lm_eval_uspace.report.content.document import (
+    Plot,
+    ReportTable,
+    Section,
+    TableEntry,
+    interval_entry,
+)
+from lm_eval_uspace.report.content.drawing import LINES, draw_intervals, draw_legend, small_figure
+from lm_eval_uspace.report.content.topic import (
+    MOST_ILLUSTRATED,
+    Rows,
+    Topic,
+    as_paragraph,
+    section_from_parts,
+    value_and_bounds,
+)
+from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.utils.formatting import confidence_level, join_with_and, percent, with_interval
+
+_QUOTED_SHARE = 0.3
+_TABULATED_SHARES = (0.1, 0.3, 0.5)
+_NULL_TITLES = {"length": "length", RANDOM: "random choice"}
+_VERDICT_PHRASES = {
+    "better": "beats",
+    "worse": "is worse than",
+    "not distinguishable here": "cannot be told from",
+    "undefined": "cannot be compared with",
+}
+
+
+def _section(analysis: Analysis) -> Section:
+    plan = analysis.cascade_plan
+    if not plan:
+        return Section("What does a cascade save?")
+    parts = []
+    for number, cascade in enumerate(analysis.cascades):
+        part = Section(
+            cascade.task,
+            answer=as_paragraph(_sentences(plan, cascade)),
+            tables=[_table(cascade)] if cascade.curves else [],
+            plots=[_plot(plan, cascade)] if cascade.curves and number < MOST_ILLUSTRATED else [],
+        )
+        parts.append(part)
+    has_several = len(parts) > 1
+    summary = [_summary(analysis.cascades)] if has_several else None
+    section = section_from_parts(
+        "What does a cascade save?", [_introduction(plan)], parts, summary, named=has_several
+    )
+    return replace(section, in_terminal=True)
+
+
+def _introduction(plan: CascadePlan) -> str:
+    first_price, second_price = plan.prices
+    return (
+        f"{plan.first} answers every question. Those with the highest score are asked again of "
+        f"{plan.second}, starting with the unscored answers, which count as wrong. A unit of "
+        f"length costs {first_price:g} with the first and {second_price:g} with the second. Scores "
+        "are compared at equal cost, by their mean accuracy over all budgets. The best is picked "
+        "after looking, so its intervals allow for the number of scores. This part is ours, and "
+        "not the paper's."
+    )
+
+
+def _beats_both(cascade: Cascade) -> bool:
+    verdicts = {comparison.verdict for comparison in cascade.against_nulls.values()}
+    return verdicts == {"better"}
+
+
+def _summary(cascades: list[Cascade]) -> str:
+    """Say on which of several tasks the best score beats both nulls."""
+    winning = [cascade.task for cascade in cascades if _beats_both(cascade)]
+    names = f": {join_with_and(winning)}" if winning else ""
+    return (
+        "At equal cost, the best score is shown to beat both length and random choice on "
+        f"{len(winning)} of {len(cascades)} tasks{names}."
+    )
+
+
+def _sentences(plan: CascadePlan, cascade: Cascade) -> Iterator[str]:
+    """Say whether the best score beats the nulls, and what a typical share achieves."""
+    if not cascade.curves:
+        yield f"The cascade cannot be measured: {cascade.reason}."
+        return
+    if cascade.best:
+        yield from _verdict_sentences(cascade, cascade.best)
+        yield _example_sentence(plan, cascade, cascade.best)
+    else:
+        yield f"No score can be said to beat length or random choice: {cascade.reason}."
+    ends = cascade.curves[RANDOM]
+    first_accuracy = ends.accuracies[0].value
+    second_accuracy = ends.accuracies[-1].value
+    yield (
+        f"Alone, {plan.first} gets {percent(first_accuracy)}% of the {cascade.n:,} questions right "
+        f"at {percent(ends.costs[0])}% of the cost of {plan.second}, which gets "
+        f"{percent(second_accuracy)}%."
+    )
+    if second_accuracy <= first_accuracy:
+        yield "The second model is no more accurate than the first."
+
+
+def _verdict_sentences(cascade: Cascade, best: str) -> Iterator[str]:
+    clauses = []
+    gaps = []
+    for null, comparison in cascade.against_nulls.items():
+        title = _NULL_TITLES[null]
+        if comparison.verdict in _VERDICT_PHRASES:
+            clauses.append(f"{_VERDICT_PHRASES[comparison.verdict]} {title}")
+        else:
+            clauses.append(f"has a result against {title} that {comparison.verdict}")
+        gaps.append(f"{with_interval(comparison, signed=True)} against {title}")
+    yield f"At equal cost, the best score, {score_title(best)}, {join_with_and(clauses)}."
+    yield f"Over all budgets, its accuracy is on average {join_with_and(gaps)}."
+
+
+def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
+    """Describe the best score at one share, and the nulls at the same cost."""
+    point = SHARES.index(_QUOTED_SHARE)
+    cost = cascade.curves[best].costs[point]
+    accuracy = cascade.curves[best].accuracies[point]
+    of_nulls = []
+    for null in NULLS:
+        curve = cascade.curves[null]
+        value = np.interp(cost, curve.costs, [interval.value for interval in curve.accuracies])
+        of_nulls.append(f"{_NULL_TITLES[null]} gives {percent(float(value))}")
+    return (
+        f"Handing on {confidence_level(_QUOTED_SHARE)} of the questions gives an accuracy of "
+        f"{with_interval(accuracy)} at {percent(cost)}% of the cost of {plan.second} alone. For "
+        f"that cost, {join_with_and(of_nulls)}."
+    )
+
+
+def _table(cascade: Cascade) -> ReportTable:
+    header = ["Score", "Mean accuracy"]
+    for share in _TABULATED_SHARES:
+        header += [f"Accuracy at {confidence_level(share)}", "Cost"]
+    rows = []
+    for name, curve in cascade.curves.items():
+        remark = "(its own cost is left out)" if name in cascade.costly else ""
+        row = [TableEntry(score_title(name), remark), TableEntry(percent(curve.mean_accuracy))]
+        for share in _TABULATED_SHARES:
+            point = SHARES.index(share)
+            row += [
+                interval_entry(curve.accuracies[point]),
+                TableEntry(percent(curve.costs[point])),
+            ]
+        rows.append(row)
+    caption = (
+        "By the share of questions that is handed on. The cost is in percent of that of the second "
+        "model alone, and the mean is over all budgets."
+    )
+    return ReportTable(f"Cascade: {cascade.task}", header, rows, caption)
+
+
+def _plot(plan: CascadePlan, cascade: Cascade) -> Plot:
+    """Plot accuracy against cost for the nulls, and for as many of the best scores as fit."""
+    curves = cascade.curves
+    scores = [name for name in curves if name not in NULLS]
+    scores.sort(key=lambda name: (name in cascade.costly, -curves[name].mean_accuracy))
+    length_style, *score_styles, random_style = LINES
+    styles = dict(zip(scores, score_styles, strict=False))
+    styles |= {"length": length_style, RANDOM: random_style}
+
+    figure, axes = small_figure()
+    lines = []
+    for name, style in styles.items():
+        costs = (100 * curves[name].costs).tolist()
+        lines.append(draw_intervals(axes, costs, curves[name].accuracies, style))
+    axes.set(xlabel="Cost (% of the second model alone)", ylabel="Accuracy (%)")
+    draw_legend(figure, lines, list(styles))
+    caption = (
+        f"Accuracy against cost, as {plan.first} hands from none to all of its questions on to "
+        f"{plan.second}. The bands are 95% intervals."
+    )
+    return Plot("cascade", caption, figure)
+
+
+def _result_rows(analysis: Analysis) -> Rows:
+    yield ["task", "score", "share", "accuracy", "low", "high", "cost"]
+    for cascade in analysis.cascades:
+        for name, curve in cascade.curves.items():
+            points = zip(SHARES, curve.accuracies, curve.costs.tolist(), strict=True)
+            for share, accuracy, cost in points:
+                yield [cascade.task, name, share, *value_and_bounds(accuracy), cost]
+
+
+CASCADE = Topic(_section, results={"cascade": _result_rows})
