@@ -47,30 +47,44 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
-      - running.md
-      - models.md
-      - budgets.md
-      - cluster.md
-      - replication.md
-      - tasks.md
-      - any-task.md
-      - own-questions.md
-      - sources.md
-      - importing.md
-      - python.md
+      - guides/running.md
+      - guides/models.md
+      - guides/budgets.md
+      - guides/own-questions.md
+      - guides/passages.md
+      - guides/any-task.md
+      - guides/server.md
+      - guides/importing.md
+      - guides/other-tools.md
+      - guides/python.md
+      - guides/analyze.md
+      - guides/cluster.md
+      - guides/replication.md
       # Judging the answers, and deciding.
       - grading.md
       - baselines.md
       - comparing.md
       - studies.md
       - gate.md
+      - controls.md
+      - cascade.md
   - Reference:
       - commands.md
       - method.md
       - statistics.md
       - report.md
       # Running and storing.
-      - run-folder.md
+      - reference/running.md
+      - reference/models.md
+      - reference/budgets.md
+      - reference/tasks.md
+      - reference/builtin-tasks.md
+      - reference/question-files.md
+      - reference/file-formats.md
+      - reference/servers.md
+      - reference/importing.md
+      - reference/run-folder.md
+      - reference/python.md
       - reference/api.md
   - About:
       - results.md

@@ -1,4 +1,4 @@
-# The paper's setting, for one of its three models and seeds. docs/models.md has the loop over all.
+# The paper's setting, for one of its three models and seeds. docs/guides/cluster.md runs all.
 # Revision, sampling, budget, block and lens come from the model's profile.
 model: uspace-vllm
 model_args:

@@ -32,4 +32,5 @@ def test_the_replications_page_counts_the_parameters_of_the_published_shape():
         model = hf.AutoModelForCausalLM.from_config(config)
     assert model.num_parameters() == pytest.approx(4.21e9, rel=0.002)
     assert config.layer_types.count("full_attention") == 8
-    assert "4.21 billion" in (TESTS.parent / "docs/replication.md").read_text(encoding="utf-8")
+    page = (TESTS.parent / "docs/guides/replication.md").read_text(encoding="utf-8")
+    assert "4.21 billion" in page

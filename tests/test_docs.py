@@ -82,7 +82,7 @@ def test_every_public_name_is_in_the_api_reference():
 
 
 def test_the_examples_of_reading_and_of_tokens_run(thinker):
-    blocks = re.findall("```python\n(.*?)```", PAGES[ROOT / "docs/python.md"], re.DOTALL)
+    blocks = re.findall("```python\n(.*?)```", PAGES[ROOT / "docs/guides/python.md"], re.DOTALL)
     model = load_model(thinker)
     names = {"model": model, "reply": model.read("Who?", "so</think>Rome")}
     exec("\n".join(blocks[1:3]), names)

@@ -1,7 +1,7 @@
 """Define and check our own keys of `--model_args`, and read the profiles that give them defaults.
 
 A *profile* is a YAML file of these keys for one model. Bundled profiles, in configs/profiles, are
-found by the model's name. docs/models.md describes each key for users.
+found by the model's name. docs/reference/models.md describes each key for users.
 """
 
 import json

@@ -1,1 +1,1 @@
-"""Run folders and all that they hold. docs/run-folder.md describes the format."""
+"""Run folders and all that they hold. docs/reference/run-folder.md describes the format."""

@@ -32,7 +32,7 @@ from lm_eval_uspace.store.settings import GenerationSettings, Setup
 
 
 def slurm_scripts():
-    page = (TESTS.parent / "docs" / "cluster.md").read_text(encoding="utf-8")
+    page = (TESTS.parent / "docs/guides/cluster.md").read_text(encoding="utf-8")
     return re.findall(r"```sh\n(#!/bin/bash\n.*?)```", page, re.DOTALL)
 
 

@@ -155,9 +155,8 @@ def test_nothing_is_fitted_until_it_is_needed_and_nothing_drawn_until_it_is_writ
 def test_the_documented_examples_run(runs, monkeypatch):
     monkeypatch.chdir(runs.parent)
     monkeypatch.setattr(topic, "MOST_ILLUSTRATED", 0)
-    page = (TESTS.parent / "docs/python.md").read_text(encoding="utf-8")
-    section = page.partition("## Analyze stored answers")[2].partition("\n## ")[0]
+    page = (TESTS.parent / "docs/guides/analyze.md").read_text(encoding="utf-8")
     names = {}
-    exec("\n".join(re.findall("```python\n(.*?)```", section, re.DOTALL)), names)
+    exec("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL)), names)
     assert "last_entropy" in set(names["report"].metrics.score)
     assert (runs.parent / "my_report" / "report.html").is_file()

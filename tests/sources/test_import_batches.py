@@ -102,7 +102,7 @@ def test_the_runs_are_named_by_what_differs_and_compared(tmp_path, monkeypatch):
     right = [line(item, answer=item.gold, temperature=0) for item in ITEMS[:9]]
     write_lines(tmp_path / "cold.jsonl", right + batch(ITEMS[9:], answer="Zork", temperature=0))
     write_lines(tmp_path / "warm.jsonl", batch(answer="Zork", temperature=0.7))
-    block = documented("importing.md", "Batches with different settings", "sh")
+    block = documented("reference/importing.md", "Batches with different settings", "sh")
     import_command, report_command = block.splitlines()
     run_commands(import_command)
     report = Report(tmp_path / "out", *report_command.split()[2:])

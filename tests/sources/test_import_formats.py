@@ -242,7 +242,7 @@ def test_an_unknown_file_gets_the_formats_and_the_recipes(pattern, tmp_path, cap
     assert run_import(tmp_path / "runs", path) == 1
     message = capsys.readouterr().err
     assert "/v1/responses" in message
-    assert "docs/importing.md has recipes" in message
+    assert "docs/guides/other-tools.md has recipes" in message
     assert "KeyError" not in message
 
 
@@ -263,8 +263,8 @@ def test_the_manuals_recipes_work(heading, inputs, correct, lengths, tmp_path, m
     monkeypatch.chdir(tmp_path)
     if inputs == "vllm_offline_dump":
         shutil.copy("q.csv", "questions.csv")
-    exec(documented("importing.md", heading, "python"), {})
-    run_commands(documented("importing.md", "A table of answers", "sh"))
+    exec(documented("guides/other-tools.md", heading, "python"), {})
+    run_commands(documented("guides/other-tools.md", "Import the table", "sh"))
 
     verdicts = by_item(Report(tmp_path / "report", "uspace_runs"), "correct")
     assert "".join(verdict for (verdict,) in verdicts.values()) == correct

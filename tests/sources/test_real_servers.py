@@ -1,4 +1,4 @@
-"""A real server, on request. docs/sources.md has the commands that start one."""
+"""A real server, on request. docs/reference/servers.md has the commands that start one."""
 
 import json
 import math

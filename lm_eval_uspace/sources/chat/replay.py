@@ -34,8 +34,8 @@ GROUP_SIZE = 256
 # How many of an answer's tokens are compared. Another template shows most in the first tokens, and
 # would be lost in the mean of thousands.
 COMPARED_TOKENS = 32
-# The limits on the mean gap of a group, and of a single answer. docs/sources.md has the gaps that
-# were measured for sound and unsound replays.
+# The limits on the mean gap of a group, and of a single answer. docs/reference/servers.md has
+# the gaps that were measured for sound and unsound replays.
 MAX_GROUP_GAP = 0.08
 MAX_ANSWER_GAP = 0.5
 # The mean of a single answer is trusted only if it rests on this many tokens.

@@ -24,7 +24,8 @@ FORMATS = (
     "`uspace import` reads replies of /v1/chat/completions, /v1/completions and /v1/responses, a "
     "batch's output, the samples_*.jsonl of lm-eval's --log_samples, and the U-Space authors' "
     "trace files. From any other tool, make a table with the columns `id`, `response` and "
-    "optionally `logprobs`: docs/importing.md has recipes for vLLM, lighteval and inspect_ai."
+    "optionally `logprobs`: docs/guides/other-tools.md has recipes for vLLM, lighteval and "
+    "inspect_ai."
 )
 """The end of an error message about a file that cannot be read."""
 ITEM_BYTES_AT_ONCE = 16 * 2**20
