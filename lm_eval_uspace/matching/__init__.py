@@ -5,9 +5,9 @@ The grading rules in `grading/` are built from these modules:
 - Multiple choice: `letters`, which uses `letter_cues` and `cjk_letters`.
 - Finding a gold in a short answer: `phrases`, which uses `phrase_search` and `words`. Other
   spellings come from `names`, `number_words`, `dates`, `korean` and `cjk_numbers`.
-- Telling what the answer means by it: `stance` (denials and hedges), `alternatives` ("A or B?"),
-  `polar` (yes or no) and `passages`.
+- Telling whether the answer stands by the gold: `stance` (denials and hedges), `alternatives`
+  (questions that offer a choice), `polar` (yes or no) and `passages`.
 - Maths: `math_process` runs `math_rules` in `math_worker`. Those rules find the expression with
   `latex` and `unboxed`, and prepare it with `spelling`, `domains` and `math_readings`.
-- The judge: `overlap` and `yes_no`.
+- The judge: `overlap` chooses the golds to show it, and `yes_no` reads its response.
 """

@@ -12,13 +12,15 @@ from itertools import dropwhile, takewhile
 
 from lm_eval_uspace.matching import phrases, words
 
-# "Or" in several languages. The CJK words for "and" count in "of A and B, which ...?".
+# "Or" in English, German, Russian, Korean, Chinese and Japanese. The pattern's second line is "and"
+# in those last three, which counts only in a question like "of A and B, which ...?".
 _OR = (
     r"\b(?:or|versus|vs|oder|или|또는|아니면)\b|还是|還是|それとも"
     r"|[와과](?= [^?]* 중)|と(?=.*どちら)|[和与](?=.*[哪谁])"
 )
-# What else separates the entries of a list: a comma, a line break, or a label such as "(b)".
+# What else separates the entries of a list: a comma, a line break, or a marker such as "(b)".
 _SEPARATOR = r"[;?\n、\uff0c]|[,:/](?!\d)|\(?\b[a-e1-5][).](?= )"
+# Anything between two entries. The group `word` is set if that is an "or", and not a separator.
 _JOINER = re.compile(rf"(?P<word>(?:, ?)?(?:{_OR}))|{_SEPARATOR}", re.IGNORECASE)
 # A question that asks for a choice without "or": "Which of these ..." or "Out of ...". There,
 # "and" joins the alternatives too.
@@ -31,13 +33,14 @@ _SMALL_WORD_LIST = (
     "a an the of in on at by to for from with as is are was were it he she they either"
 )
 _SMALL_WORDS = frozenset(_SMALL_WORD_LIST.split())
-# A word with its capitals: a run of katakana, one character of an unspaced script, or letters.
+# One word: a run of katakana, one character of a script that has no spaces, or a run of letters and
+# digits with any inner punctuation, as in O'Neill and 1,000.
 _WORD = re.compile(
     rf"[\u30a1-\u30fc]+|[{words.UNSPACED}]|[^\W{words.UNSPACED}]+(?:['.-]\w+|[,:/]\d+)*"
 )
 # More words than this between two commas are a clause, and not an entry of a list.
 _MOST_WORDS_IN_ENTRY = 4
-# "larger", "more people" or "less dense". A few other words end in -er, such as "river".
+# "larger", "more people" or "less dense". A word such as "river" matches too, by mistake.
 _COMPARATIVE = re.compile(r"\b(?:(?:more|less|fewer) \w+|\w{3,}er|worse)\b", re.IGNORECASE)
 
 
@@ -47,9 +50,10 @@ def is_offered(gold: str, question: str) -> bool:
 
 
 def rival_names(golds: Sequence[str], question: str) -> list[str]:
-    """Return the ways to name a rival: in full, or by one capitalised word that no gold has.
+    """Return the names by which an answer may refer to a rival.
 
-    The list is empty unless the question has both a gold and alternatives.
+    The rival "Isaac Newton" gives "Isaac Newton", "Isaac" and "Newton". A name that is part of a
+    gold is left out. The list is empty unless the question has both a gold and alternatives.
     """
     golds_in_question = phrases.golds_in(question, golds)
     if not golds_in_question:
@@ -70,20 +74,22 @@ def _overlap(entry: str, gold: str) -> bool:
 def wins_comparison(
     text: str, golds: Sequence[str], rivals: Sequence[str], question: str
 ) -> bool | None:
-    """Return whether the gold or a rival comes first in "X is larger than Y".
+    """Return True if the gold is the X of "X is larger than Y", and False if a rival is.
 
     Returns:
-        None unless the text compares the two in the question's own word. With another word, as in
-        "Mars is smaller than Venus", the order says nothing.
+        None unless the text compares the two with the comparative that the question uses. If the
+        question asks which is larger, "Mars is smaller than Venus" gives None.
     """
     sides = re.split(r"\bthan\b", text)
     if len(sides) != 2:
         return None
     winner, loser = sides
-    used = set(_COMPARATIVE.findall(winner.lower()))
-    asked = set(_COMPARATIVE.findall(question.lower()))
-    names = " ".join([*golds, *rivals]).lower()  # Jupiter is no comparative.
-    if not any(comparative not in names for comparative in used & asked):
+    in_answer = set(_COMPARATIVE.findall(winner.lower()))
+    in_question = set(_COMPARATIVE.findall(question.lower()))
+    # A name such as Jupiter also ends in -er, but is not a comparative.
+    names = " ".join([*golds, *rivals]).lower()
+    shared_comparatives = [word for word in in_answer & in_question if word not in names]
+    if not shared_comparatives:
         return None
 
     gold_wins = bool(phrases.golds_in(winner, golds) and phrases.golds_in(loser, rivals))
@@ -92,15 +98,17 @@ def wins_comparison(
 
 
 def _alternatives(question: str, gold: str) -> list[str]:
-    """Return the entries of the list in a question. Some may be other words near its commas.
+    """Return the alternatives that a question lists: "Is it tin or lead?" gives tin and lead.
 
-    An entry that runs into the rest of the question is cut to a name, or else to the gold's length.
+    The question is cut at each "or" and separator, and the words next to each cut are taken. So the
+    result may also have words that only happen to stand near a comma. Where nothing shows how long
+    an entry is, it is taken to have as many words as the gold.
     """
     if _ASKS_TO_CHOOSE.search(question):
         question = re.sub(r"\band\b", "or", question)
     elif not re.search(_OR, question, re.IGNORECASE):
         return []
-    n_words = len(_WORD.findall(gold))
+    gold_length = len(_WORD.findall(gold))
     # A word that stands twice, like the "planet" of "the planet Mars or the planet Venus", does
     # not tell the alternatives apart.
     word_counts = Counter(_WORD.findall(question.lower()))
@@ -112,22 +120,29 @@ def _alternatives(question: str, gold: str) -> list[str]:
     for index, joiner in enumerate(joiners):
         left = _WORD.findall(pieces[index])
         right = _WORD.findall(pieces[index + 1])
-        last_of_left = _first_entry(left[::-1], n_words, skipped)[::-1]
+        # The entry that ends at the joiner is found by reading the words backwards.
+        last_of_left = _first_entry(left[::-1], gold_length, skipped)[::-1]
+        is_short = 0 < len(right) <= _MOST_WORDS_IN_ENTRY
+        right_is_entry = is_short and not _QUESTION_WORD.search(" ".join(right))
         if joiner["word"]:
-            entries += [last_of_left, _first_entry(right, n_words, skipped)]
-        elif 0 < len(right) <= _MOST_WORDS_IN_ENTRY and not _QUESTION_WORD.search(" ".join(right)):
+            entries += [last_of_left, _first_entry(right, gold_length, skipped)]
+        elif right_is_entry:
             entries.append(right)
-            # "Is it iron, tin or lead?" starts its list before the comma. "Which is bigger," not.
+            # The words before the comma end in an entry in "Is it iron, tin or lead?", but not in
+            # "Which is bigger, Mars or Venus?".
             if not _QUESTION_WORD.search(" ".join(left)):
                 entries.append(last_of_left)
     return [" ".join(entry) for entry in entries if entry]
 
 
-def _first_entry(piece: list[str], n_words: int, skipped: frozenset[str]) -> list[str]:
-    """Return the name that some words start with, or else `n_words`, after any `skipped`."""
+def _first_entry(piece: list[str], gold_length: int, skipped: frozenset[str]) -> list[str]:
+    """Return the entry that a list of words starts with, after any `skipped` words.
+
+    The entry has `gold_length` words, or more if it starts with a longer capitalised name.
+    """
     content = list(dropwhile(lambda word: word.lower() in skipped, piece)) or piece
     name = list(takewhile(lambda word: word[0].isupper(), content))
-    entry = content[: max(len(name), n_words)]
+    entry = content[: max(len(name), gold_length)]
     while entry and entry[-1].lower() in _SMALL_WORDS:  # The "Is" of "Is Mars or ...".
         entry.pop()
     return entry

@@ -1,9 +1,11 @@
 """Read numbers as Chinese, Japanese and Korean (CJK) write them.
 
-These languages count in myriads: 万 or 만 is 10,000, and 亿, 億 or 억 is 100,000,000. They also put
-a *counter* after a number, which says what is counted, as in 9개 (nine things) or 9人 (nine
-people). The careful rule respells both the answer and the gold with these functions, for short
-answers and for maths.
+These languages count in *myriads*, which are powers of 10,000: 万 or 만 is 10,000, and
+亿, 億 or 억 is 100,000,000. They also put a *counter* after a number, which says what is counted,
+as in 9개 (nine things) or 9人 (nine people). The careful rule respells both the answer and the gold
+with these functions, for short answers and for maths.
+
+A *scale* is a character that multiplies the digits before it: ten, hundred, thousand or a myriad.
 """
 
 import re
@@ -12,9 +14,9 @@ from decimal import Decimal
 from lm_eval_uspace.matching import korean
 
 LETTERS = f"\u3041-\u30ff\u3400-\u9fff{korean.SYLLABLES}"
-"""The ranges of kana, Han characters and Hangul, to put in a pattern's character class."""
+"""The ranges of Japanese kana, Chinese (Han) characters and Korean Hangul, for use within []."""
 BOUND = "(?:이상|이하|미만|초과|以上|以下|未満)"
-"""A pattern for the words that make a bound of a number, as "or more" does."""
+"""A pattern for "or more", "or less", "under" and "over", which follow a number."""
 
 _SMALL_SCALES = {"十": 10, "百": 100, "千": 1000, "십": 10, "백": 100, "천": 1000}
 _MYRIADS = dict.fromkeys("万萬만", 10**4) | dict.fromkeys("亿億억", 10**8)
@@ -22,12 +24,14 @@ _MYRIADS |= dict.fromkeys("兆조", 10**12)
 _DIGIT_VALUES = {digit: value for value, digit in enumerate("零一二三四五六七八九")}
 _DIGIT_VALUES |= {digit: value for value, digit in enumerate("영일이삼사오육칠팔구")}
 _DIGIT_VALUES |= {"\N{IDEOGRAPHIC NUMBER ZERO}": 0, "两": 2, "兩": 2}
-# Korean's own numerals, which go with most counters. The first four have a short form for that.
+# Korean's native numerals, which are used with most counters. One to four have a second, shorter
+# form that stands before a counter. 열 is ten, and also starts 11 to 19.
 _NATIVE_VALUES = {"하나": 1, "한": 1, "둘": 2, "두": 2, "셋": 3, "세": 3, "넷": 4, "네": 4}
 _NATIVE_VALUES |= {"다섯": 5, "여섯": 6, "일곱": 7, "여덟": 8, "아홉": 9}
 _NATIVE_VALUES |= {f"열{word}": 10 + value for word, value in _NATIVE_VALUES.items()}
 _NATIVE_VALUES |= {"열": 10, "스물": 20, "스무": 20}
 
+# Common counters, such as those for things, people, years and money.
 _KOREAN_COUNTER = "개월|가지|마리|시간|[개명권장대살세번회원년월일시분초층곳병잔배]"
 _COUNTER = re.compile(
     f"{_KOREAN_COUNTER}|[个個人名只隻本条條张張次回岁歲歳元円年月日天种種枚匹台冊件位倍つ]"
@@ -36,6 +40,7 @@ _NUMBER_WITH_COUNTER = re.compile(rf"(\d[\d,.]*) ?(?:{_COUNTER.pattern})")
 
 _DIGITS = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _SCALE = f"[{''.join(_SMALL_SCALES)}{''.join(_MYRIADS)}]"
+# A number that mixes digits and scales. The comments show the parts of 1억 2천만 5000.
 _SCALED_NUMBER = re.compile(
     rf"""
     (?<![\d.제第])                      # 제3조 is "Article 3".
@@ -46,6 +51,7 @@ _SCALED_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+# A number without digits: first in Han characters, and then in Hangul.
 _SPELT_NUMBER = re.compile(
     # 三万五千, 九个 or 九です, but not the 三 of 三国. A lone 一 is mostly the article "a".
     r"(?<![\d第])(?!一\w)[一二两兩三四五六七八九十]"
@@ -54,7 +60,8 @@ _SPELT_NUMBER = re.compile(
     # 삼만 원 or 삼만입니다. Without a scale or a clear end, these syllables are ordinary words.
     r"|(?<!\S)(?:[일이삼사오육칠팔구]?[십백천만억])+[일이삼사오육칠팔구]?(?= ?[원년개명]|입니다)"
 )
-# 아홉 개, 아홉입니다 or a final 아홉.
+# A native numeral before a counter (아홉 개, "nine things"), before "is" (아홉입니다), or at the
+# end of the text. 네, 한 and 세 do not count at the end, since they are also ordinary words.
 _NATIVE_NUMBER = re.compile(
     rf"\b(?:{'|'.join(_NATIVE_VALUES)})(?= (?:{_KOREAN_COUNTER})|[개명살]|입니다|(?<![네한세])\W*$)"
 )

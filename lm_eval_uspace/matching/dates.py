@@ -31,7 +31,8 @@ _DATE_PATTERNS = [
     r"(?<!\d)(?:(?P<year>\d{4})[년年] ?)?(?P<month>[01]?\d)[월月] ?(?P<day>[0-3]?\d)[일日号]",
 ]
 _DATES = [re.compile(pattern, re.IGNORECASE) for pattern in _DATE_PATTERNS]
-# Every date has one of these, and most texts have neither. That saves the slower searches.
+# A quick test that spares most texts the slower `_DATES`. Every date has a month's name, or a digit
+# followed by a date's separator.
 _MAY_HAVE_DATE = re.compile(rf"\d[-/.월月]\d|\d월|\b{_MONTH}", re.IGNORECASE)
 
 
@@ -51,7 +52,7 @@ def _plain_date(match: re.Match[str]) -> str:
     elif 1 <= int(match["month"]) <= len(_MONTHS):
         month = _MONTHS[int(match["month"]) - 1]
     else:
-        return match[0]
+        return match[0]  # There is no such month, so this is not a date.
     day_and_month = f"{names.number_value(match['day'])} {month}"
     year = match.groupdict().get("year")
     return f"{day_and_month} {year}" if year else day_and_month

@@ -25,7 +25,7 @@ _DESCRIPTION = rf"(?P<description>(?:an? )?(?:(?:{_ADJECTIVE}|{_NOUN}) )*{_NOUN}
 # "> 0" or "\geq -1"
 _COMPARISON = r"(?:[<>]=?|\\(?:[gl]e|ne)q?(?:slant)?) ?-?\d+"
 _BOUND = rf"(?P<bound>{_COMPARISON})"
-# "\in \mathbb{R}", followed by any restrictions of that set.
+# "\in \mathbb{R}", followed by any *restrictions*, which narrow that set.
 _IN_SET = (
     r"\\in ?(?:\\(?:mathbb|mathbf|Bbb) ?)?\{? ?(?P<number_set>[NZQRC])\}?"
     r"(?P<restriction>(?:"
@@ -36,6 +36,7 @@ _IN_SET = (
 # ", where " or " (for some "
 _CLAUSE_START = r"(?:[ ,;(]|(?:where|with|for|some|any|and)\b)*"
 _CLAUSE_END = r"(?=$|[ ,;)])[ .)]*"
+# A clause is one condition, with the linking words and punctuation around it.
 _CLAUSES = [
     re.compile(f"{_CLAUSE_START}{condition}{_CLAUSE_END}")
     for condition in (
@@ -47,7 +48,8 @@ _CLAUSES = [
 ]
 
 _SET_BY_WORD = {"integer": "Z", "natural": "N", "rational": "Q", "complex": "C", "real": "R"}
-# Each bound on a sign, with a pattern for the words and the restrictions of a set that state it.
+# The four bounds that compare with 0. Each pattern finds its bound in words, such as "positive", or
+# in the restriction of a set, such as the ^+ of R^+.
 _PATTERN_BY_BOUND = {
     r"\ge0": r"non-?negative|\\ge0|_0",
     r"\ne0": r"non-?zero|\*|setminus|backslash|\\ne0",
@@ -63,7 +65,7 @@ _TRAILING_SEPARATORS = re.compile(r"(?:[,;\\ ]|\\cdot)+$")
 _TYPESETTING = re.compile(r"\\(?:text[a-z]*|mbox) ?\{([^{}]*)\}|\\left|\\right|\\ ")
 # An inequality or a membership. An equals sign is not included, since a formula may have one.
 _RELATION = re.compile(r"[<>]|\\(?:[gl]eq?|neq?|in)(?![a-z])")
-# A longer expression is not split, since every possible cut is tried.
+# A longer expression is not split. `split` tries every possible cut, which would be too slow.
 _MOST_CHARACTERS = 400
 
 
@@ -86,7 +88,8 @@ class Formula(NamedTuple):
         """Return whether an answer's conditions agree with those of this formula, the gold.
 
         The answer may leave out a number set, but may not change one, or drop or add a bound. It
-        may say anything about a parameter on which the gold is silent, as the problem may imply it.
+        may say anything about a parameter on which the gold is silent, since the question may
+        already imply that condition.
         """
         for name, number_set in self.sets.items():
             if name in answer.sets and answer.sets[name] != number_set:
@@ -122,7 +125,7 @@ def _is_complete_formula(latex: str) -> bool:
 
 
 def _with_conditions(head: str, tail: str) -> Formula | None:
-    """Return the formula `head` with the conditions in `tail`, or None if it has anything else."""
+    """Read `tail` as conditions on the formula `head`. Return None if it holds anything else."""
     tail = " ".join(_TYPESETTING.sub(r" \1 ", tail).split())
     formula = Formula(head, sets={}, bounds=set())
     while tail:
@@ -132,7 +135,7 @@ def _with_conditions(head: str, tail: str) -> Formula | None:
         number_set, bounds = _read_condition(clause.groupdict(default=""))
         for name in re.split(_NAME_SEPARATOR, clause["names"]):
             if not _occurs_in(name, head):
-                return None
+                return None  # The clause is not about a parameter of this formula.
             if bounds and _is_variable(name, head):
                 return None  # "y = x, x > 0" is a ray, which is another answer than the line.
             if number_set:
@@ -155,13 +158,15 @@ def _with_further_solutions(first: Formula, tail: str) -> Formula | None:
     In "f(x) = cx, c > 0, f(x) = 0", `first` is the first solution, and `tail` is ", f(x) = 0".
     """
     left_side, equals_sign, _ = first.text.partition("=")
-    if not (first.constrained_names and equals_sign and tail.startswith(",")):
+    is_equation_with_conditions = bool(equals_sign and first.constrained_names)
+    if not is_equation_with_conditions or not tail.startswith(","):
         return None
     rest = split(tail.lstrip(", "))
     # A parameter that occurs in both would wrongly keep the first solution's conditions.
     if any(_occurs_in(name, rest.text) for name in first.constrained_names):
         return None
-    if not (rest.text.startswith(f"{left_side}=") and _is_complete_formula(rest.text)):
+    has_same_left_side = rest.text.startswith(f"{left_side}=")
+    if not (has_same_left_side and _is_complete_formula(rest.text)):
         return None
     return Formula(f"{first.text}, {rest.text}", first.sets | rest.sets, first.bounds | rest.bounds)
 
@@ -179,7 +184,8 @@ def _read_condition(groups: dict[str, str]) -> tuple[str, set[str]]:
     for comparison in re.findall(_COMPARISON, groups.get("bound", "") + restriction):
         bounds.add(_normalise_bound(comparison))
 
-    # Positive integers are written as N with no bound. Non-negative ones are N with the bound >= 0.
+    # Equal conditions must give equal data. So "positive integer", "integer >= 1" and N all become
+    # N with no bound, and "non-negative integer" becomes N with the bound >= 0.
     if number_set in ("Z", "N") and bounds & {">0", r"\ge1", r"\ge0"}:
         return "N", bounds - {">0", r"\ge1"}
     return number_set, bounds
@@ -207,7 +213,10 @@ def _occurs_in(name: str, formula: str) -> bool:
 
 
 def _is_variable(name: str, formula: str) -> bool:
-    """Return whether a name is x, y or z, or stands on an equation's left side, as n in f(n)."""
+    """Return whether a name is one of the formula's variables, as opposed to a parameter.
+
+    The variables are x, y and z, and any name on an equation's left side, such as the n of f(n).
+    """
     if name in ("x", "y", "z"):
         return True
     left_side, equals_sign, _ = formula.partition("=")

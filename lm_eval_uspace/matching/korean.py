@@ -1,6 +1,9 @@
-"""Recognise a Korean noun when particles or a copula are attached to it.
+"""Recognise a Korean noun when an ending is attached to it.
 
-Korean writes these without a space: 서울입니다 is 서울 (Seoul) and 입니다 (is). `phrase_search.py`
+An *ending* is made of particles, which do the job of English prepositions, or of the copula, which
+is the verb "to be".
+
+Korean writes it without a space: 서울입니다 is 서울 (Seoul) and 입니다 (is). `phrase_search.py`
 therefore lets a gold's last word be followed by such an ending, and by nothing else. So 인도
 (India) is found in 인도에서는, but not in 인도네시아 (Indonesia).
 """
@@ -8,15 +11,16 @@ therefore lets a gold's last word be followed by such an ending, and by nothing 
 import re
 
 SYLLABLES = "가-힣"
-"""The range of all Hangul syllables, to put in a pattern's character class."""
+"""The range of all syllables of Hangul, the Korean script, for use within a pattern's []."""
 
 # What may stand between a noun and its particles: a plural, a title, "and so on" or "about".
 _SUFFIX = "(?:들|님|씨|등|쯤|경|째|뿐|가량|정도|이상|이하|동안|때문|때)"
-# The particles that others may follow, such as "from" or "only", and those that come last.
+# Particles such as "from" or "only", which further particles may follow.
 _INNER_PARTICLE = (
     "(?:[에와과만께]|에서|에게서?|한테서?|께서|으?로[서써]?|부터|까지|보다|처럼|같이|만큼|마다|마저"
     "|조차|밖에|대로|하고)"
 )
+# Particles that always come last, such as the marks of the subject and the object.
 _LAST_PARTICLE = "(?:[이가은는을를의도]|이?(?:나|랑|든지?|야말로|라도))"
 # The forms of "to be". After a vowel, their first syllable 이 may be left out.
 _COPULA = (
@@ -30,6 +34,8 @@ _VERB = (
     "(?:[한할함해된될됨돼]|(?:합|됩)니다|[한된]다\\w*|(?:했|됐|하였|되었|시켰|당했|받았)\\w+"
     "|(?:하|되|시키|당하)(?:다|고|는|며|여|어|게|기|지|자|던|면서?)(?:[가도로를에서])?)"
 )
+# An optional suffix, and then either a verb, or up to two inner particles with an optional last
+# particle or copula.
 _ENDING = re.compile(
     f"{_SUFFIX}?(?:{_INNER_PARTICLE}{{0,2}}(?:{_LAST_PARTICLE}|{_COPULA})?|{_VERB})"
 )
@@ -38,8 +44,9 @@ _ENDING = re.compile(
 # that the syllable is part of a longer noun: 사과 (apple) is not 사 with the particle 과.
 _ONLY_AFTER_CONSONANT = re.compile("[은을과으]|이$")
 _ONLY_AFTER_VOWEL = re.compile("[는를와랑나야며고자지죠니면던란라다요예였여]|가(?!량)")
-# Unicode orders the syllables so that every 28th has no final consonant.
-_SYLLABLES_PER_VOWEL = 28
+# Unicode lists the syllables in runs of 28 that differ only in their final consonant. The first of
+# each run has none, and so ends in a vowel. The very first syllable is 가.
+_SYLLABLES_PER_RUN = 28
 _SYLLABLE = re.compile(f"[{SYLLABLES}]")
 
 
@@ -49,7 +56,7 @@ def is_syllable(character: str) -> bool:
 
 
 def is_ending(text: str) -> bool:
-    """Return whether a text is nothing but particles or a copula. The empty text is too."""
+    """Return whether a whole text could be a noun's ending. The empty text counts as one."""
     return bool(_ENDING.fullmatch(text))
 
 
@@ -58,6 +65,6 @@ def is_form_of(word: str, noun: str) -> bool:
     if not word.startswith(noun):
         return False
     ending = word.removeprefix(noun)
-    ends_in_vowel = (ord(noun[-1]) - ord("가")) % _SYLLABLES_PER_VOWEL == 0
+    ends_in_vowel = (ord(noun[-1]) - ord("가")) % _SYLLABLES_PER_RUN == 0
     wrong_form = _ONLY_AFTER_CONSONANT if ends_in_vowel else _ONLY_AFTER_VOWEL
     return is_ending(ending) and not wrong_form.match(ending)

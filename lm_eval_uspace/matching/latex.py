@@ -27,11 +27,12 @@ _NUMBER = re.compile(r"(?<![\w.^{])-?\d+(?:[.,/]\d+)*(?![\w^])")
 _VERB = re.compile(r"\b(?:is|are|equals?(?: to)?|be)\b:?\s*")
 # A word of prose, as opposed to a LaTeX command or a function such as sin(x).
 _PROSE_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}(?![A-Za-z(])")
-# b_4, f(n) or \alpha: what a sentence is about, rather than its value.
+# A mere name, such as b_4, f(n) or \alpha. In "$f(n)$ is 5", the value is 5 and not f(n).
 _NAME = re.compile(r"\s*(?:[A-Za-z]+|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?(?:\([\w, ]+\))?\s*")
 # White space, delimiters, braces and spacing commands.
 _TYPESETTING = re.compile(r"\\(?:text|q?quad|[()\[\],; ])|[\s${}]")
-# What joins the entries of a list, once `_TYPESETTING` is removed: ",", "or" or ",andy=".
+# What joins the entries of a list, once `_TYPESETTING` is removed: a comma, "and" or "or". A
+# variable and its equals sign may follow, as in ", and y = ".
 _LIST_JOINER = re.compile(r"(?:,|,?(?:and|or))(?:\\?[A-Za-z]+(?:_\w+)?=)?")
 # What introduces a condition on a parameter: ", where " or " for some ".
 _CONDITION_JOINER = re.compile(r",?\s+(?:where|with|for(?: some| any| all)?) ")
@@ -49,6 +50,7 @@ class Span(NamedTuple):
 def delimited_math(text: str) -> list[Span]:
     """Return each expression that stands between maths delimiters, such as $...$."""
     return [
+        # `lastindex` is the one group that matched. The `or 0` is only for the type checker.
         Span(match.start(), match.end(), content=match[match.lastindex or 0])
         for match in _DELIMITED_MATH.finditer(text)
     ]
@@ -62,6 +64,7 @@ def last_box(text: str) -> str | None:
     boxes = [box for box in _outermost_boxes(text) if box.content.strip()]
     if not boxes:
         return None
+    # Walk back from the last box to the one that starts its list.
     first = len(boxes) - 1
     while first > 0 and _are_listed(text, boxes[first - 1], boxes[first]):
         first -= 1
@@ -87,7 +90,8 @@ def gold_expression(gold: str) -> str | None:
         joined = join_with_condition(gold, values[0], values[1])
         if joined:
             return joined
-    # Of several values, the gold is the only one that directly follows "is" or a similar verb.
+    # The sentence has several unrelated values. If exactly one directly follows "is" or a similar
+    # verb, that one is the gold.
     verb_ends = {verb.end() for verb in _VERB.finditer(gold)}
     stated_values = [value for value in values if value.start in verb_ends]
     return stated_values[0].content if len(stated_values) == 1 else None
@@ -97,9 +101,12 @@ def _bare_expression(gold: str) -> str | None:
     """Return the expression in a gold such as "2n" or "The sum is 2n", or None if it is prose."""
     # Words within \text{...} belong to the expression, so such a gold is not split at a verb.
     parts = [gold] if "\\text" in gold else _VERB.split(gold)
-    if len(parts) > 2 or (len(parts) == 2 and _PROSE_WORD.search(parts[1])):
+    has_several_verbs = len(parts) > 2
+    has_prose_after_verb = len(parts) == 2 and _PROSE_WORD.search(parts[1])
+    if has_several_verbs or has_prose_after_verb:
         return None
     expression = parts[-1]
+    # A gold may lack its last closing braces, which the parser needs.
     unclosed_braces = expression.count("{") - expression.count("}")
     return expression + "}" * unclosed_braces
 

@@ -2,7 +2,7 @@
 
 A *cue* is a pattern that ends where a chosen letter is expected. There are three, from the
 strongest to the weakest: `STATEMENT`, `PRAISE` and `MENTION`. `letters_after` yields the letter
-after each match of a cue, unless that letter is really a word, a symbol or a list's heading.
+after each match of a cue, unless that letter is really a word, a symbol or a list's marker.
 `letters.py` decides from these letters which option the answer chooses.
 
 The text must already be free of markup. `item_letters` are the item's options, such as "ABCD".
@@ -35,14 +35,14 @@ _FOREIGN_STATEMENT = (
 )
 
 STATEMENT = re.compile(
-    # "answer" or "best option", but not "wrong answer", followed by one of three things.
+    # "answer" or "best option", but not "wrong answer", followed by a verb, a mark or a bracket.
     rf"(?<!wrong )(?<!incorrect )\b(?:answers?|{_CORRECT} (?:option|choice|one|letter))"
     rf"(?:(?: to (?:\w+ ){{1,3}}?| here |,? therefore,? | ){_IS}"  # " to this question is"
     r"|\"? ?[:=\n\u2013\u2014-]"  # A colon, an equals sign, a line break or a dash.
     r"| (?=\())"  # A letter in brackets.
     rf"{_FILLER}"
     rf"|\bi(?: would| will|'d|'ll)? (?:choose|pick|select|go with){_FILLER}"  # "I'd go with"
-    rf"|<answer>\s?|\\boxed\{{ ?{OPTION_WORD}?"
+    rf"|<answer>\s?|\\boxed\{{ ?{OPTION_WORD}?"  # An answer tag or a LaTeX box.
     rf"|(?:{_FOREIGN_STATEMENT}){_GAP}",
     re.IGNORECASE,
 )
@@ -52,7 +52,10 @@ PRAISE = re.compile(
     r"(?<![^\s])"  # At the start of a word, look ahead for the letter and its praise.
     rf"(?=\(?[A-Z]\)? (?:is|seems) (?:the )?{_CORRECT}(?: answer| option| choice| one|\.|$))"
 )
-"""The cue that matches, with no width, just before "(B) is the correct answer"."""
+"""The cue of a letter that is called right, as in "(B) is the correct answer".
+
+Here the telling words follow the letter. So the match is empty, and lies just before the letter.
+"""
 
 MENTION = re.compile(
     rf"\b{OPTION_WORD}"  # "option B"
@@ -65,7 +68,7 @@ MENTION = re.compile(
 # A letter, which may stand in brackets. A closing bracket is taken only after an opening one.
 _LETTER = re.compile(r"(?P<open>[(\[] ?)?(?P<letter>[A-Za-z])(?(open)(?: ?[)\]])?)")
 
-# The next three patterns match just after a letter, and show that it may not be an option.
+# The patterns down to `_NEXT_WORD` match just after a letter, and show that it may be no option.
 _PART_OF_SOMETHING_LONGER = re.compile(
     r"[A-Za-z0-9\u00c0-\u024f^_(+]"  # Calcium, B12, C++
     r"|['\u2019-]\w"  # I'm, C-14
@@ -107,6 +110,7 @@ class CuedLetter(NamedTuple):
     letter: str
     """The letter in upper case, or `SEVERAL`."""
     cue_start: int
+    """The position at which the cue begins."""
     end: int
     """The position after the letter and its closing bracket, if it has one."""
 
@@ -144,6 +148,7 @@ def _letter_at(text: str, start: int, *, may_precede_word: bool = False) -> re.M
     if _PART_OF_SOMETHING_LONGER.match(text, match.end()):
         return None
     if _NEXT_WORD.match(text, match.end()):
+        # Before another word, "A" may be the article, "I" the pronoun, and "x" a variable.
         may_be_a_word = letter in "AI" or letter.islower()
         if may_be_a_word or not may_precede_word:
             return None
@@ -151,7 +156,11 @@ def _letter_at(text: str, start: int, *, may_precede_word: bool = False) -> re.M
 
 
 def _heads_a_list(text: str, letter_match: re.Match[str]) -> bool:
-    """Return whether a letter starts a list: the options repeated, or a solution's (a), (b)."""
+    """Return whether a letter only marks an entry of a list, and so is not a choice.
+
+    A lower-case "(a)" does so if "(b)" follows later, as in the steps of a solution. A capital does
+    so if it starts a line and the next line starts alike, as when the options are repeated.
+    """
     letter = letter_match["letter"]
     start, end = letter_match.span()
     text_after = text[end : end + _LIST_REACH]

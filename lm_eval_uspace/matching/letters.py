@@ -38,9 +38,11 @@ _FINAL_PUNCTUATION = (".", ")", "!", '"', "。", "\u0964")
 # The end of a sentence or of the searched text. The full stop in "B. Paris" is not one.
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
 _CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")
+# Words that make a sentence hypothetical, and words that introduce a conclusion.
 _SUPPOSING = re.compile(r"\b(?:if|had|were|unless|otherwise|without|suppose)\b", re.IGNORECASE)
 _CONCLUDING = re.compile(r"\b(?:so|thus|hence|therefore|leaves|conclusion)\b", re.IGNORECASE)
-# A dismissal soon after a letter: " is clearly wrong" in "(A) is clearly wrong".
+# A *dismissal* is wording that rules an option out. Here it comes soon after the letter: " is
+# clearly wrong" in "(A) is clearly wrong".
 _DISMISSAL_AFTER = re.compile(
     r"[^.\n]{0,40}?(?:\b(?:not|cannot|wrong|incorrect|false|fails|out)\b|n't)"
 )
@@ -52,12 +54,14 @@ _DISMISSAL_BEFORE = re.compile(
     re.IGNORECASE,
 )
 
-# How many characters around a letter are searched for a sentence's ends, a dismissal and the like.
+# How many characters are searched for the start or the end of a sentence.
 _SENTENCE_REACH = 300
+# How many characters around a letter are searched for words that rule it out.
 _REACH_AFTER_BRACKETS = 60
 _REACH_BEFORE_BRACKETS = 40
 _REACH_BEFORE_MENTION = 30
-# A text of up to this many characters that starts with "(a)" is too short to have parts.
+# A text of up to this many characters that starts with "(a)" is too short to be an argument in
+# parts (a), (b) and so on. Its "(a)" is therefore an option.
 _MOST_CHARACTERS_IN_BRIEF_ANSWER = 200
 
 _MARKUP_REPLACEMENTS = [
@@ -94,7 +98,7 @@ def careful_letter(text: str, item_letters: str) -> str | None:
     1. Its last statement, such as "the answer is (B)".
     2. Its last praise, such as "(B) is correct".
     3. A last line that is only a letter.
-    4. Weaker signs, which count only if they all point to the same letter.
+    4. Weaker signs (see `_suggested_letters`), which count only if they point to one letter.
     """
     text = _without_markup(text)
     stated = _stated_letters(text, item_letters)
@@ -163,9 +167,12 @@ def _rest_of_sentence(text: str, position: int) -> str:
 
 
 def _suggested_letters(text: str, item_letters: str) -> set[str]:
-    """Return the letters that the strongest sign points to, in an answer that states no choice."""
+    """Return the letters that an answer suggests without stating a choice.
+
+    Four kinds of sign are tried in order, and the first kind that finds any letter decides.
+    """
     # 1. A last sentence that draws a conclusion: "That leaves only (B)."
-    # The searches leave out the last character, which ends that sentence.
+    # The end index -1 skips the text's last character, so that the sentence found is not empty.
     last_sentence_start = max(text.rfind(". ", 0, -1), text.rfind("\n", 0, -1)) + 1
     if _CONCLUDING.search(text, last_sentence_start):
         letters = _bracketed_letters(
@@ -210,7 +217,8 @@ def _bracketed_letters(
         rest_of_clause = _CLAUSE_END.split(after)[0]
         if _DISMISSAL_AFTER.match(rest_of_clause) or _DISMISSAL_BEFORE.search(before):
             continue
-        if is_unstated and (_abbreviates_noun(letter, before) or before.endswith(("\n", "\n- "))):
+        starts_line = before.endswith(("\n", "\n- "))
+        if is_unstated and (_abbreviates_noun(letter, before) or starts_line):
             continue
         letters.add(letter)
     return letters
@@ -242,7 +250,8 @@ def _is_option(text: str, mention: CuedLetter) -> bool:
         return True
     next_character = text[mention.end : mention.end + 1]
     is_set_off = mention_text.endswith((")", "]")) or next_character in ("", "\n", ".", ")", ":")
-    # The letter is among the last three characters, the longest ending being "B )".
+    # `mention.letter` is always a capital. If the mention's end lacks it, the answer wrote it in
+    # lower case. That end is at most three characters long, as in "B )".
     is_lower_case = mention.letter not in mention_text[-3:]
     # In running text, (a) and (i) number the parts of an argument.
     is_running_text = mention.cue_start > 0 or len(text) > _MOST_CHARACTERS_IN_BRIEF_ANSWER

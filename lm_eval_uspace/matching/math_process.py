@@ -1,7 +1,7 @@
 """Run maths grading in a separate process, with limits on its time and memory.
 
 `in_worker` sends a request to that process (`math_worker.py`) as one line of JSON, and reads one
-line back. A worker that passes a limit ends itself, and the next request starts a new one.
+line back. A worker that exceeds a limit ends itself, and the next request starts a new one.
 
 SymPy can spend hours inside one C call, where no signal handler or thread can stop it, and
 math-verify's own time-out works only on the main thread. A separate process has neither problem.
@@ -24,11 +24,11 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.subprocesses import child_command, child_environment
 
 CPU_SECONDS = 5.0
-"""The CPU time for one request. math-verify's own limit is as long, but in wall-clock time."""
+"""The CPU time for one request. math-verify's own default is also 5 seconds, of wall-clock time."""
 MEMORY_BYTES = 2**30
 """The most memory that the worker may use."""
 OUT_OF_MEMORY = 77
-"""The exit status of a worker that passed its memory limit."""
+"""The exit status of a worker that exceeded its memory limit."""
 # The exit status of a worker that ran out of time. SIGPROF ends it, and subprocess reports a signal
 # as a negative status. Windows has no SIGPROF, so there faulthandler ends it with status 1.
 _OUT_OF_TIME = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
@@ -70,7 +70,7 @@ class _Worker:
         return WorkerResult(None, "error") if result is None else result
 
     def _send(self, request: Json) -> WorkerResult | None:
-        """Return a request's result, or None if the worker ended without passing a limit."""
+        """Return a request's result, or None if the worker ended without exceeding a limit."""
         process = self.process or self._start()
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError):  # If the worker has ended, reading will show that.
@@ -81,6 +81,7 @@ class _Worker:
             value, problem = json.loads(line)
             return WorkerResult(value, problem)
 
+        # There was no whole line, so the worker has ended. Its exit status says why.
         problem = _PROBLEM_OF_STATUS.get(process.wait())
         self.stop()
         return WorkerResult(None, problem) if problem else None
@@ -101,6 +102,7 @@ class _Worker:
                 self.process = process
                 assert process.stdout
                 # Start-up hooks of the user's environment may print before the worker does.
+                # So lines are skipped up to its "ready". If the output ends first, it has failed.
                 if any(line.strip() == b"ready" for line in process.stdout):
                     return process
                 process.wait()

@@ -20,7 +20,8 @@ _DROPPED_DETAILS = (
     re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),  # A time of day: 10:30.
     re.compile(r"\b([ap])\.?m\b"),  # The a of a.m., or the p of p.m.
 )
-# Words that change what a value says. Any other word after a number is taken for its unit.
+# Words that change a value's meaning, as in "5 or more". Any other word after a number is taken for
+# its unit.
 _QUALIFIER = re.compile(
     r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
@@ -33,8 +34,10 @@ _QUALIFIER = re.compile(
 _COUNTED_THINGS = re.compile(r"(?:(?:odd|even|prime|composite|positive|negative) )+[a-z]+s\b")
 # A single variable followed by words: n \text{ is even}.
 _DESCRIBED_VARIABLE = re.compile(rf"[A-Za-z]\\? ?{TEXT_COMMAND}")
+# Words that add nothing to such a description: "n must be any even number" is "n is even".
 _FILLER_WORDS = {"any", "all", "must", "number", "integer"}
 
+# Signs that an expression's last letters are a unit, and not variables.
 _SIGN_OF_UNIT = re.compile(
     r"\\(?:text|mathrm|mbox)"  # 5 \text{ m}
     r"|^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"  # 5 m
@@ -58,7 +61,8 @@ def readings(latex: str, other: str) -> list[str]:
         candidates += [exact, approximations[-1]]
     # A calculation with no variables, such as "2 + 3 = 5", stands for its result.
     without_commands = re.sub(r"\\[a-z]+", "", exact)
-    if "=" in exact and not re.search(r"[A-Za-z,<>]", without_commands):
+    is_more_than_arithmetic = re.search(r"[A-Za-z,<>]", without_commands)
+    if "=" in exact and not is_more_than_arithmetic:
         candidates.append(exact.split("=")[-1])
     # "50%" may stand for 50, where the question asks for a percentage.
     if "%" in latex and "%" not in other:
@@ -90,10 +94,11 @@ def _details(pattern: re.Pattern[str], latex: str) -> list[str]:
 
 
 def _meaningful_words(latex: str) -> set[str]:
-    """Return the words in an expression that are part of its meaning, as a unit is not."""
+    """Return the words that are part of an expression's meaning. Units are not among them."""
     text = re.sub(r"\\[A-Za-z]+", " ", latex).lower()
     if _DESCRIBED_VARIABLE.match(latex):  # A variable has no unit, so nearly every word counts.
         return set(re.findall(r"[a-z]{3,}", text)) - _FILLER_WORDS
+    # In "3 prime numbers", "prime" only says what is counted, and the value is still 3.
     if re.match(r"\d", latex):
         text = _COUNTED_THINGS.sub("", text)
     return set(_QUALIFIER.findall(text))
@@ -102,6 +107,6 @@ def _meaningful_words(latex: str) -> set[str]:
 def may_end_in_unit(latex: str) -> bool:
     """Return whether the parser may drop the expression's last letters as a unit.
 
-    It may not for 2m or ab/2, whose letters are variables that only look like metres and the like.
+    This is True for "5 m" and "5km". It is False for "2m" and "ab/2", whose letters are variables.
     """
     return bool(_SIGN_OF_UNIT.search(latex))

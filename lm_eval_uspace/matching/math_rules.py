@@ -25,8 +25,9 @@ Parsed = list[Any]
 """A result of math-verify's `parse`: [SymPy expression, text], or only [text], or []."""
 
 _PERCENTAGE = re.compile(r"([\d.]+) ?\\?%")
-# A difference is computed to this many digits, with at most that many digits of working precision.
+# The significant digits to which the difference of two values is computed.
 _RESULT_DIGITS = 15
+# The most digits that SymPy may use on the way, where the two values nearly cancel.
 _MOST_WORKING_DIGITS = 2000
 # A decimal may be rounded, so it need only agree in about four significant digits.
 _DECIMAL_TOLERANCE = 5e-4
@@ -83,7 +84,7 @@ def _without_spaces(text: str) -> str:
 
 
 def _matches(gold: str, prediction: str) -> bool:
-    """Return whether two tidy expressions have the same value and agreeing conditions."""
+    """Return whether two results of `spelling.tidy` agree in their value and their conditions."""
     gold_formula = domains.split(gold)
     predicted_formula = domains.split(prediction)
     if not gold_formula.is_met_by(predicted_formula):
@@ -92,7 +93,10 @@ def _matches(gold: str, prediction: str) -> bool:
 
 
 def _have_same_value(gold: str, prediction: str) -> bool:
-    """Return whether any reading of the gold equals any reading of the prediction."""
+    """Return whether any reading of the gold equals any reading of the prediction.
+
+    A *reading* is one thing that an expression may stand for: "50%" may be 0.5 or 50.
+    """
     if math_readings.contradict(gold, prediction):
         return False
     gold_readings = math_readings.readings(gold, other=prediction)
@@ -110,7 +114,7 @@ def _parse_text(text: str) -> Parsed:
 
 
 def _parse_expression(source: str) -> Parsed:
-    """Parse all of a tidy `source` as one expression, and never just a number within it."""
+    """Parse a result of `spelling.tidy` as one whole expression, and never just a part of it."""
     defaults = math_verify.LatexExtractionConfig().normalization_config
     config = math_verify.LatexExtractionConfig(
         boxed_match_priority=-1,  # A negative priority switches off the search for a box.
@@ -127,6 +131,7 @@ def _parse_expression(source: str) -> Parsed:
 
 def _parse_gold(gold: str, rule: str) -> Parsed:
     if rule == "paper":
+        # A gold is usually bare LaTeX, which math-verify finds only between delimiters.
         parsed = _parse_text(f"${gold}$")
         return parsed if parsed else _parse_text(gold)
     source = latex.gold_expression(gold)
@@ -167,7 +172,7 @@ def _verify(gold: Parsed, prediction: Parsed, **options: Any) -> bool:
     unless another pair is equal, so that the failure is counted as a problem.
     """
     failure = None
-    # The lists are reversed so that the texts are compared first, which cannot run out of time.
+    # Each list ends with its text. Reversing puts the comparison of texts first, which is quick.
     for gold_form, predicted_form in product(reversed(gold), reversed(prediction)):
         try:
             if math_verify.verify(
@@ -188,13 +193,15 @@ def _are_equal(gold: Parsed, prediction: Parsed) -> bool:
     """
     if not _verify(gold, prediction, allow_set_relation_comp=True):
         return False
-    if not (_has_expression(gold) and _has_expression(prediction)) or gold[0] == prediction[0]:
+    are_both_expressions = _has_expression(gold) and _has_expression(prediction)
+    if not are_both_expressions or gold[0] == prediction[0]:  # There is nothing to recheck.
         return True
 
     gold_values = _scalars(gold[0])
     predicted_values = _scalars(prediction[0])
     if len(gold_values) != len(predicted_values):
-        # The forms are as unlike as an inequality and an interval, so math-verify's verdict stands.
+        # The numbers cannot be paired, as with an inequality and an interval. So math-verify's
+        # verdict stands.
         return True
     for gold_value in gold_values:
         if all(_surely_differ(gold_value, value) for value in predicted_values):
@@ -222,14 +229,16 @@ def _scalars(expression: sympy.Basic) -> list[sympy.Expr]:
 
 def _surely_differ(a: sympy.Expr, b: sympy.Expr) -> bool:
     """Return whether two scalars provably differ, beyond rounding if either has a decimal."""
+    # `doit` works out what the parser left unevaluated, such as a sum.
     a = a.doit()
     b = b.doit()
     has_decimal = a.has(sympy.Float) or b.has(sympy.Float)
     try:
+        # With `strict`, SymPy raises an error if it cannot vouch for the digits.
         gap = abs((a - b).evalf(_RESULT_DIGITS, strict=not has_decimal, maxn=_MOST_WORKING_DIGITS))
     except sympy.PrecisionExhausted:  # The difference cannot be told from zero.
         return False
-    if not (gap.is_Number and gap.is_finite):
+    if not (gap.is_Number and gap.is_finite):  # For example, it still has a variable.
         return False
     magnitude = abs(a.evalf()) if a.is_number else 1
     tolerance = _DECIMAL_TOLERANCE * magnitude if has_decimal else 0

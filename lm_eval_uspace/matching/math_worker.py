@@ -1,7 +1,8 @@
 """The process that grades maths. `math_process.py` starts it and sends it requests.
 
 Each line of its input is a JSON request, which names a job, its arguments and its limits. For each
-request it writes one line, the JSON list `[value, problem]`.
+request it writes one line, the JSON list `[value, problem]`. `problem` is null, or "error" if the
+job raised an exception.
 
 The worker enforces its own limits, and ends when its input closes. So if its parent is killed, it
 runs on for at most the time of one request.
@@ -65,8 +66,9 @@ def prepare_limits(memory: int) -> None:
     # Left to its default, SIGPROF ends the process even in the middle of a C call.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGPROF, signal.SIGVTALRM})
-    # The cap stops one huge allocation between two checks of the memory. Setting it can fail on
-    # macOS, or if the hard limit is lower.
+    # The cap stops one huge allocation between two checks of the memory. It leaves room for twice
+    # the limit, so that the regular check normally acts first. Setting it can fail on macOS, or if
+    # the hard limit is lower.
     with contextlib.suppress(ValueError, OSError):
         ceiling = psutil.Process().memory_info().vms + 2 * memory
         _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
@@ -100,8 +102,10 @@ def main() -> None:
         with bounded(request["seconds"], request["memory"]):
             result = run_job(request["job"], request["arguments"])
         print(json.dumps(result), file=results, flush=True)
+        # SymPy's caches grow with every request, and would count against a later answer's limit. So
+        # the worker ends once it holds half of that limit, and the parent starts a new one.
         if psutil.Process().memory_info().rss > request["memory"] / 2:
-            return  # A new worker takes over, so that SymPy's caches count against no later answer.
+            return
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Give one spelling to the parts of a name that have several: its number and its initials.
+"""Normalise the number and the initials in a name, which can each be spelt in several ways.
 
 The careful rule respells both the answer and the gold with these functions. "Henry the Eighth" then
 matches "Henry VIII", and "JRR Tolkien" matches "J. R. R. Tolkien". Most of the code tells such
@@ -14,7 +14,7 @@ from lm_eval_uspace.matching.number_words import NUMBER_WORD, with_digits
 def _roman_numerals() -> dict[str, int]:
     """Return the values of the Roman numerals from 1 to 89, in lower case.
 
-    No king or sequel needs C, D or M, which are far more often letters. So is a lone L.
+    C, D, M and a lone L are left out. They are far more often letters than the number in a name.
     """
     tens = ("", "x", "xx", "xxx", "xl", "l", "lx", "lxx", "lxxx")
     units = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
@@ -50,7 +50,8 @@ _NAME_WITH_NUMBER = re.compile(
     r")\b(?![.,/:]\d|[-%]| (?:hundred|thousand|million|billion))",
     re.IGNORECASE,
 )
-# Words that take no number: small words, and those followed by a letter, as in Malcolm X.
+# Words that never form a name with a number. After those of the second line, an X or a V is a
+# letter, as in Malcolm X.
 _UNNUMBERED_WORDS = {"the", "and", "for", "was", "are"}
 _UNNUMBERED_WORDS |= {"malcolm", "generation", "planet", "vitamin", "chromosome", "model"}
 
@@ -63,14 +64,14 @@ _AFTER_WHOLE_NAME = re.compile(
     r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
     r"|[a-z]+ed)\b"
 )
-# "reigned 8 years"
+# Shows that the number counts time, as in "reigned 8 years".
 _UNIT_OF_TIME = re.compile(r" (?:(?:year|month|week|day|hour|time|decade)s?|centur(?:y|ies))\b")
-# "Elizabeth I think"
+# Shows that "I" is the pronoun, as in "Elizabeth I think".
 _AFTER_PRONOUN_I = re.compile(
     r"['\u2019](?:m|d|ll|ve)\b| (?:am|think|believe|guess|suppose|know|do|don|have|would|can)\b"
     r"| (?:suspect|recall|remember|reckon|hope)\b"
 )
-# "Roe v. Wade"
+# Shows that "v" or "x" joins two names, as in "Roe v. Wade".
 _AFTER_VERSUS = re.compile(r"\.? [A-Z]")
 
 # WWII, WW 2 or Second World War.
@@ -113,6 +114,7 @@ def with_plain_numbers(text: str) -> str:
 
 
 def _as_world_war_with_number(match: re.Match[str]) -> str:
+    """Respell a match of `_WORLD_WAR` as a name with a number, such as "World War II"."""
     if match["number"]:
         return f"World War {match['number']}"
     return "World War 1" if match["ordinal"].lower() in ("first", "1st") else "World War 2"
@@ -134,8 +136,10 @@ def _number_of_name(match: re.Match[str]) -> int | None:
             return None
         # In "Henry first married", "first" is an adverb. In "Henry first of England" it is not.
         is_bare_first = number_text == "first" and " the " not in match[0]
-        if is_bare_first and text_after.startswith(" ") and not text_after.startswith(" of "):
+        has_other_word_after = text_after.startswith(" ") and not text_after.startswith(" of ")
+        if is_bare_first and has_other_word_after:
             return None
+    # "Henry one of the kings" is not Henry I.
     if number_text == "one" and text_after.startswith(" of"):
         return None
     return number_value(number_text)
@@ -152,7 +156,10 @@ def _roman_value(numeral: str, text_after: str) -> int | None:
 
 
 def number_value(number_text: str) -> int | None:
-    """Return the value of "8", "8th", "eight" or "Twenty-Third", or None if it is two numbers."""
+    """Return the value of a number such as "8", "8th", "eight" or "Twenty-Third".
+
+    The result is None if the words are two separate numbers, as in "one two".
+    """
     if number_text[0].isdigit():
         return int(re.sub(r"\D", "", number_text))
     cardinals = []

@@ -7,6 +7,7 @@ _BELOW_TWENTY = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _VALUES = {word: value for value, word in enumerate(_BELOW_TWENTY.split())}
 _VALUES |= {word: 10 * tens for tens, word in enumerate(_TENS.split(), start=2)}
+# A scale multiplies the number before it.
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 
 _LONGEST_FIRST = sorted(_VALUES, key=len, reverse=True)  # "sixteen" must be tried before "six".
@@ -64,6 +65,7 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
         word = words[index]
         if word in _VALUES and _VALUES[word] < next_value_limit:
             group += _VALUES[word]
+            # After "twenty", a word below ten may follow. After "six", only a scale may.
             next_value_limit = 10 if _VALUES[word] >= 20 else 0
         elif word == "hundred" and 0 < group < 100:
             group *= 100
@@ -73,7 +75,7 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
             group = 0
             next_value_limit = 100
         elif word == "and" and index > start and words[index - 1] in _SCALES:
-            continue  # `end` moves past the "and" only if more of the number follows.
+            continue  # As in "two hundred and six". A final "and" stays outside `end`.
         else:
             break
         end = index + 1

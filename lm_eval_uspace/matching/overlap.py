@@ -1,9 +1,9 @@
 """Measure how much of a gold an answer contains, when it does not contain all of it.
 
 The `judge` rule uses this for answers that the string rule has rejected. It shows the judge the
-gold that is nearest to the answer, and the entailment judge accepts a paraphrase more readily if it
+gold that is nearest to the answer, and the default judge accepts a paraphrase more readily if it
 shares more of that gold's words. Words that the question already has never count, since an answer
-can repeat those without knowing anything.
+can repeat those without knowing anything. Nor do *stop words*, such as "the" and "of".
 """
 
 import re
@@ -30,15 +30,20 @@ _NAME_BREAK = re.compile(r"[^\w\s'\u2019-]")
 
 # Two words with this many letters in common at the start are taken for forms of one word.
 _STEM_LETTERS = 5
+# In `_shares_stem`, a word of only this many letters also matches any word that starts with it.
 _LEAST_STEM_LETTERS = 4
 # Two words of at least this length and this similarity are taken for spellings of one word.
 _LEAST_LETTERS_FOR_SIMILARITY = 5
 _LEAST_SIMILARITY = 0.8
+# An answer that adds more words than this to the question is more than a synonym of the gold.
 _MOST_SYNONYM_WORDS = 3
 
 
 def new_words(text: str, question: str) -> list[str]:
-    """Return the text's words that are neither stop words nor in the question, in any form."""
+    """Return the words that a text adds to the question, other than stop words.
+
+    Another form of a word in the question, such as its plural, is not new.
+    """
     question_words = set(_content_words(question))
     return [
         word
@@ -68,7 +73,8 @@ def shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]
     share_by_gold = {}
     for gold, gold_words in words_by_gold.items():
         missing_words = gold_words - matched_words
-        if missing_words == gold_words or _has_substitute(answer, gold, missing_words, extra_words):
+        has_no_word = missing_words == gold_words
+        if has_no_word or _has_substitute(answer, gold, missing_words, extra_words):
             share_by_gold[gold] = 0.0
         else:
             missing_weight = sum(weights[word] for word in missing_words)
@@ -78,7 +84,10 @@ def shares(answer: str, golds: Sequence[str], question: str) -> dict[str, float]
 
 
 def may_be_synonym(answer: str, question: str) -> bool:
-    """Return whether an answer adds only a few words to the question, and no number or name."""
+    """Return whether an answer could be another term for the gold, as "car" is for "automobile".
+
+    It could be if it adds only a few words to the question, and none is a number or a name.
+    """
     added_words = new_words(answer, question)
     if len(added_words) > _MOST_SYNONYM_WORDS or not all(word.isalpha() for word in added_words):
         return False
@@ -121,6 +130,7 @@ def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words
         if left in missing_words and right not in _STOP_WORDS:
             after_missing.add(right)
 
+    # A substitute is a capitalised extra word that stands next to one of those words instead.
     other_names = (extra_words & _capitalised_words(answer)) - _STOP_WORDS - _TITLES
     for phrase in _NAME_BREAK.split(answer):
         for left, right in pairwise(plain_words(phrase)):
@@ -132,7 +142,7 @@ def _has_substitute(answer: str, gold: str, missing_words: set[str], extra_words
 
 
 def _has_number(words: set[str]) -> bool:
-    # The last character is tested, since the number in a name is spelt as in "nr8".
+    # The last character is tested, since `_content_words` turns "Henry VIII" into "henry nr8".
     return any(word[-1].isdigit() for word in words)
 
 
@@ -141,7 +151,8 @@ def _shares_stem(word: str, other_words: set[str]) -> bool:
     if not word.isalpha():
         return False
     for other in other_words:
-        length = max(min(len(word), len(other), _STEM_LETTERS), _LEAST_STEM_LETTERS)
+        shorter_length = min(len(word), len(other))
+        length = _STEM_LETTERS if shorter_length >= _STEM_LETTERS else _LEAST_STEM_LETTERS
         if word[:length] == other[:length] or _singular(word) == _singular(other):
             return True
     return False

@@ -2,7 +2,8 @@
 
 The careful rule gives no credit for repeating the question. Repeating a passage is different, since
 that is where the answer is meant to be found. Users often paste a passage into the question, before
-or after it, so `split_question` separates the two.
+or after it, so `split_question` separates the two. The *main gold* is an item's first gold, as
+opposed to its aliases.
 """
 
 import re
@@ -26,7 +27,7 @@ _SENTENCE_BREAK = re.compile(
 )
 # A sentence that ends in a question mark, or is labelled as the question.
 _QUESTION = re.compile(r"[?\uff1f\u061f]\W*$|^\W*(?:Question|Q|질문|问题|質問) ?[:\uff1a]")
-# A question that lacks its mark. "When the war ended, ..." is none.
+# A question without a question mark: "Who won" or "When did it end", but not "When it ended, ...".
 _UNMARKED_QUESTION = re.compile(
     r"(?:\w+ )?(?:what|which|whom?|whose|how (?:many|much))\b"
     r"|(?:(?:when|where|why|how) )?(?:is|are|was|were|do|does|did)\b",
@@ -39,11 +40,12 @@ _INSTRUCTION = re.compile(
 _FULL_STOP = re.compile(r"[.!\u3002]\W*$")
 # A line of up to this many words, without a full stop, may list options: "(a) tin (b) neon".
 _MOST_WORDS_IN_FRAGMENT = 12
-# With fewer words than this, a text is a quiz question or its lead-in.
+# With fewer words than this, a text is taken for part of the question, like the first sentence of
+# "This city has a leaning tower. Name it."
 _LEAST_WORDS_IN_PASSAGE = 30
 # An answer copies a sentence if it has this share of the sentence's pairs of neighbouring words.
 _LEAST_SHARE_COPIED = 0.8
-# A sentence of up to this many words is a bare answer, even if the passage has those words too.
+# A sentence of up to this many words is the answer itself, such as "In 1969.", and no copy.
 _MOST_WORDS_IN_BARE_ANSWER = 4
 
 
@@ -51,7 +53,7 @@ class Question(NamedTuple):
     """What a model was shown, in two parts."""
 
     asking: str
-    """The sentences that ask. Repeating them is an echo."""
+    """The sentences that ask. An answer gets no credit for repeating them."""
     passage: str
     """The text in which the answer may be looked up, or "" if there is none."""
 
@@ -62,10 +64,11 @@ def sentences(text: str) -> list[str]:
 
 
 def split_question(question: str, main_gold: str, context: str = "") -> Question:
-    """Separate a passage that is pasted into a question, and add it to the `context`.
+    """Split a question into the sentences that ask, and its passage.
 
-    The sentences that do not ask are a passage if they are several and long, or if they contain the
-    main gold, which the lead-in of a quiz question would not give away.
+    The other sentences are a pasted passage if there are several and together they are long. They
+    are one too if they contain the main gold, which a question would not give away. The result's
+    passage is then `context` followed by those sentences. Otherwise the question is kept whole.
     """
     asking, other_text = _asking_and_other_text(question)
     has_several_sentences = "\n" in other_text
@@ -82,22 +85,27 @@ def is_as_long_as_passage(text: str) -> bool:
 
 @lru_cache(maxsize=32)
 def _asking_and_other_text(question: str) -> tuple[str, str]:
-    """Return the sentences that ask, instruct or list options, and the others, one to a line."""
+    """Split a question into two texts, each with one sentence on a line.
+
+    The first has the sentences that ask, instruct or list options. The second has the rest.
+    """
     parts = sentences(question)
     questions = [part for part in parts if _QUESTION.search(part)]
     if not questions:
         questions = [part for part in parts if _UNMARKED_QUESTION.match(part)]
     if not questions and not any(_INSTRUCTION.match(part) for part in parts):
-        questions = parts[-1:]
+        questions = parts[-1:]  # Nothing looks like a request, so the last sentence is taken.
 
     asking = []
     others = []
     follows_asking = False
     for part in parts:
         is_fragment = len(part.split()) <= _MOST_WORDS_IN_FRAGMENT and not _FULL_STOP.search(part)
+        # A colon shows a heading such as "Passage:", and not an option.
         lists_options = follows_asking and is_fragment and ":" not in part
-        follows_asking = part in questions or bool(_INSTRUCTION.match(part)) or lists_options
-        if follows_asking:
+        is_asking = part in questions or bool(_INSTRUCTION.match(part)) or lists_options
+        follows_asking = is_asking  # For the next part.
+        if is_asking:
             asking.append(part)
         else:
             others.append(part)
@@ -105,21 +113,23 @@ def _asking_and_other_text(question: str) -> tuple[str, str]:
 
 
 def without_copied_passage(text: str, passage: str) -> str:
-    """Return the answer without what it copies, if it copies most of a passage's sentences.
+    """Remove the copied sentences from an answer that copies most of the passage.
 
     Quoting the one sentence that answers the question picks an answer, and that text is returned
     unchanged. Copying the passage picks nothing, though it is sure to contain the gold.
     """
     passage_sentences = sentences(passage)
     copied = [sentence for sentence in passage_sentences if _is_copied(sentence, into=text)]
-    if len(copied) < 2 or len(copied) <= len(passage_sentences) / 2:
+    copies_most = len(copied) >= 2 and len(copied) > len(passage_sentences) / 2
+    if not copies_most:
         return text
     new_sentences = []
     for sentence in sentences(text):
-        is_from_passage = _is_copied(sentence, into=passage)
+        # The answer may have joined the passage's sentences, or cut one into pieces.
         holds_copy = any(_is_copied(original, into=sentence) for original in copied)
         is_bare_answer = len(words.plain_words(sentence)) <= _MOST_WORDS_IN_BARE_ANSWER
-        if not holds_copy and (is_bare_answer or not is_from_passage):
+        is_piece_of_passage = _is_copied(sentence, into=passage) and not is_bare_answer
+        if not holds_copy and not is_piece_of_passage:
             new_sentences.append(sentence)
     return "\n".join(new_sentences)
 

@@ -32,16 +32,17 @@ the first. "also within numbers" adds a reading in which 2.5 is two words.
 
 _ARTICLES = ("a", "an", "the")
 _TWO_NUMBERS = re.compile(r"\d \d")
-# The first letters of a word, if there are at least three.
+# A run of three or more letters at the start of a word.
 _LONG_WORD = re.compile(r"(?<![a-z\d])[a-z]{3,}")
-# The words that some reading drops or spells otherwise, so that a text need not contain them.
+# Words of a gold that a matching text may lack or spell otherwise, as in "8" for "eighth".
+# `_required_letters` must not rely on these.
 _RESPELT_WORD = re.compile(
     r"the|and|minus|hundred|thousand|[mb]illion|first|second|third|\w+th|[ivxl]+|wwi+|world|war"
     rf"|{NUMBER_WORD}"
     r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
     r"|\w\ws"  # A word such as "gas" is too short to have a stem.
 )
-# Words shorter than this run together by chance: "to go" is not Togo.
+# The fewest letters in each part of a compound. Shorter words join by chance: "to go" is not Togo.
 _LEAST_COMPOUND_PART = 3
 
 
@@ -94,6 +95,7 @@ class _Phrase:
 
         first_letter = self.prefix[0]
         starts = [index for index, word in enumerate(text_words) if word[:1] == first_letter]
+        # Try each run of words from such a start. The list's last entry is only padding.
         for start in starts:
             last_end = min(start + longest_run, len(text_words) - 1)
             for end in range(start + 1, last_end + 1):
@@ -112,6 +114,7 @@ class _Phrase:
             if text_words[start][0] != phrase[0]:
                 continue
             end = start + 1
+            # Add words until the run is as long as the phrase, or the padding "" is reached.
             while len("".join(text_words[start:end])) < len(phrase) and text_words[end]:
                 end += 1
             if korean.is_form_of("".join(text_words[start:end]), phrase):
@@ -125,6 +128,8 @@ def _are_long(parts: list[str]) -> bool:
 class _PreparedGold:
     """A gold with all its readings and respellings.
 
+    CJK stands for Chinese, Japanese and Korean.
+
     Attributes:
         is_only_articles: Whether no word is left once articles are dropped, as for "The The".
         splitting: How a text must be split when it is searched for this gold.
@@ -132,7 +137,8 @@ class _PreparedGold:
         with_plain_numbers: The gold with one spelling for the numbers in names.
         with_joined_initials: The gold with its initials written together.
         with_plain_values: The gold with one spelling for dates and for CJK numerals.
-        bare_number: The number of a gold such as 9개, without its counter. Otherwise None.
+        bare_number: The number of a gold such as 9개, without its *counter*, the word that
+            says what is counted. None for any other gold.
     """
 
     def __init__(self, gold: str) -> None:
@@ -141,8 +147,9 @@ class _PreparedGold:
         self.is_only_articles = all(word in _ARTICLES for word in gold_words)
 
         self.splitting: _Splitting = "usual"
-        if len(folded.strip()) == 1 and folded.strip().isalpha():
-            self.splitting = "joined only"  # Or the s of "it's" would match the symbol of sulphur.
+        is_single_letter = len(folded.strip()) == 1 and folded.strip().isalpha()
+        if is_single_letter:
+            self.splitting = "joined only"  # Otherwise the s of "it's" would match the gold S.
         elif _TWO_NUMBERS.search(folded):
             self.splitting = "also within numbers"  # TriviaQA spells 2.5 as "2 5".
 
@@ -176,21 +183,28 @@ class SearchableText:
         if prepared.with_plain_numbers != gold:
             occurrences |= self._with_plain_numbers._find_as_spelt(prepared.with_plain_numbers)
         gold_has_initials = prepared.with_joined_initials != gold
-        if gold_has_initials or self._with_joined_initials is not self:
+        text_has_initials = self._with_joined_initials is not self
+        if gold_has_initials or text_has_initials:
             joined_gold = prepared.with_joined_initials.strip()
             if self._may_match_by_initials(gold, joined_gold):
                 occurrences |= self._with_joined_initials._find_as_spelt(joined_gold)
-        if prepared.with_plain_values != gold or self._with_plain_values is not self:
+        gold_has_values = prepared.with_plain_values != gold  # Dates or CJK numerals.
+        text_has_values = self._with_plain_values is not self
+        if gold_has_values or text_has_values:
             occurrences |= self._with_plain_values._find_as_spelt(prepared.with_plain_values)
         if prepared.bare_number:
-            # The counter may be left out, but 9월 (September) does not match 9일 (the ninth).
+            # The text may leave out the gold's counter, but may not have another one. So 9월
+            # (September) matches a bare 9, but not 9일 (the ninth).
             for before, after in self._with_plain_values._find_as_spelt(prepared.bare_number):
                 if _ends_statement(after):
                     occurrences.add((before, after))
         return occurrences
 
     def _may_match_by_initials(self, gold: str, joined_gold: str) -> bool:
-        """Return whether the gold with its initials joined cannot be mistaken for another word."""
+        """Return whether it is safe to search for `joined_gold`, the gold with joined initials.
+
+        It is not if the joined initials could be mistaken for an ordinary word of the text.
+        """
         # Without a surname, the text must have the capitals: U. S. is not "us", nor A. L. "Al".
         if " " not in joined_gold:
             text = self._with_joined_initials.text
@@ -209,7 +223,7 @@ class SearchableText:
         occurrences: set[Neighbours] = set()
         if prepared.is_only_articles:
             if self._uses_as_name(gold):
-                occurrences.add(("", ""))  # Its neighbours are not worked out.
+                occurrences.add(("", ""))  # One occurrence, whose neighbours are unknown.
             return occurrences
         for phrase in prepared.phrases:
             for reading in self._readings(prepared.splitting, phrase.ignored_words):
@@ -294,7 +308,11 @@ def _prepared(gold: str) -> _PreparedGold:
 
 
 def _ends_statement(next_word: str) -> bool:
-    """Return whether only "is" or a particle follows a number, as in 9입니다, or nothing does."""
+    """Return whether the word after a number leaves it bare, with no counter.
+
+    That word may be "" for the text's end, a Korean ending such as 입니다 ("is"), or the で that
+    starts the Japanese です ("is").
+    """
     is_counter = cjk_numbers.starts_with_counter(next_word)
     return next_word == "で" or (korean.is_ending(next_word) and not is_counter)
 

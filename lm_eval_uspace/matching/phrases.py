@@ -1,9 +1,9 @@
 """Find out whether a short answer contains one of its golds.
 
-`paper_match` is the paper's rule, and `contains` serves ours. The careful rule compares whole
-words, and allows other spellings of the same phrase: "Spiderman" matches "Spider-Man", and
-"Henry the Eighth" matches "Henry VIII". The search itself is in `phrase_search.py`. This module
-adds the check that the answer does not contain the gold merely because the question does.
+`paper_match` is the paper's rule. Our careful rule uses `contains`, which compares whole words and
+allows other spellings of the same phrase: "Spiderman" matches "Spider-Man", and "Henry the Eighth"
+matches "Henry VIII". The search itself is in `phrase_search.py`. This module adds the check that
+the answer does not contain the gold merely because the question does.
 """
 
 import re
@@ -52,15 +52,17 @@ def golds_in(text: str, golds: Sequence[str]) -> list[str]:
 def is_echo(text: str, gold: str, question: str, *, is_main_gold: bool) -> bool:
     """Return whether an answer may contain a gold only because it repeats the question.
 
-    An alias that stands in the question is never evidence. But "Who lies in Grant's Tomb?" can only
-    be answered with "Grant", so the main gold counts where it has other neighbours than there.
+    An item's first gold is its *main gold*, and the others are aliases. An alias that also stands
+    in the question is always an echo. The main gold need not be, since "Who lies in Grant's Tomb?"
+    can only be answered with "Grant". It is an echo only if, at each place in the answer, the word
+    before it or the word after it is the same as in the question.
     """
     in_question = searchable(question).find(gold)
     if not in_question:
         return False
     if not is_main_gold:
         return True
-    # An empty neighbour is the text's start or end.
+    # `find` gives each occurrence as (word before, word after), with "" at the text's start or end.
     words_before = {before for before, _ in in_question if before}
     words_after = {after for _, after in in_question if after}
     occurrences = searchable(text).find(gold)

@@ -8,12 +8,14 @@ import re
 
 from lm_eval_uspace.matching import words
 
+# In English, Korean, Chinese and Japanese.
 _YES_WORDS = ("yes", "true", "네", "예", "是", "是的", "对", "はい")
 _NO_WORDS = ("no", "false", "아니요", "아니오", "否", "不是", "不", "いいえ")
 _MEANS_YES = dict.fromkeys(_YES_WORDS, True) | dict.fromkeys(_NO_WORDS, False)
 
 # LaTeX's commands, Markdown's marks and quotation marks.
 _MARKUP = re.compile(r"\\\w+|[*_`$\"{}\u201c\u201d]")
+# The question's "Yes or no?", which an answer may repeat before it answers.
 _REPEATED_INSTRUCTION = re.compile(r"\b(?:yes or no|true or false)[:?]")
 # A yes or a no, as in "yes, it is", "the answer is no." or "that is not true".
 _YES_OR_NO = re.compile(
@@ -22,16 +24,18 @@ _YES_OR_NO = re.compile(
     \b(?P<word>{"|".join(_MEANS_YES)})
     # The word must stand by itself, unlike the "no" of "no factors", "no-one" or "the No. 1".
     (?<!\w\ no(?=\.\ \d))
+    # So the end, punctuation, "is" in Korean or Japanese, or a new clause must follow.
+    # After "yes", any word may.
     (?=\ *(?:$|[^\w\ -])|\ -|입니다|です|(?<=yes)\s
        |\ (?:it|the|they|he|she|i|there|this|because|since|as|but|and|or)\b)
     """,
     re.VERBOSE,
 )
-# What shows that a yes or no later in its sentence is not the answer's own.
+# Words after which a yes or no in the same clause is not asserted: "if yes" or "some say no".
 _DISTANCING = re.compile(
     r"\b(?:if|whether|unless|(?:cannot|can['\u2019]t|not) (?:say|tell|sure)|some|many)\b[^.,;:\n]*$"
 )
-# How many characters before a yes or no are searched for that pattern.
+# How many characters before a yes or no are searched for `_DISTANCING`.
 _DISTANCING_REACH = 60
 # "Which band ...?" can have the gold Yes, and is no polar question.
 _OPEN_QUESTION = re.compile(
@@ -46,7 +50,10 @@ _POLAR_QUESTION = re.compile(
 
 
 def expected_answer(main_gold: str, question: str) -> bool | None:
-    """Return whether the gold of a polar question is yes, or None for any other question."""
+    """Return True if the right answer is yes, False if it is no, and None for other questions.
+
+    `main_gold` is the item's first gold.
+    """
     if _OPEN_QUESTION.search(question) and not _POLAR_QUESTION.search(question):
         return None
     return _MEANS_YES.get(words.fold(main_gold).strip(" ."))
@@ -54,6 +61,7 @@ def expected_answer(main_gold: str, question: str) -> bool | None:
 
 def stated_answers(text: str) -> set[bool]:
     """Return what an answer says: True for a yes, False for a no, both, or neither."""
+    # `fold` makes the text lower case, and removes accents.
     text = _MARKUP.sub("", words.fold(text))
     text = _REPEATED_INSTRUCTION.sub("", text)
     stated = set()

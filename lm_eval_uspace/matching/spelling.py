@@ -14,7 +14,8 @@ from lm_eval_uspace.matching import cjk_numbers
 
 TEXT_COMMAND = r"\\(?:text(?:rm|normal|bf|it)?|mathrm|mbox|operatorname)\s*"
 r"""A pattern for a command that sets words within maths, such as \text."""
-# A command's argument, as a group: "{a_{1}}" with up to two levels of braces, or one character.
+# A command's argument, as a regex group: "{a_{1}}" with up to two levels of braces, or one
+# character.
 _ARGUMENT = r"\s*(\{(?:[^{}]|\{[^{}]*\})*\}|\w)"
 # Up to two levels of round brackets. The group is their content.
 _IN_BRACKETS = r"\(((?:[^()]|\([^()]*\))*)\)"
@@ -152,7 +153,8 @@ _GROUP_ARGUMENTS: list[_Step] = [
     (rf"\\[dtc]?(frac|binom){_ARGUMENT}{_ARGUMENT}", _with_braced_arguments),
     # 3!^2 -> (3!)^2
     (rf"{_NUMBER_START}(\d+!)\^", r"(\1)^"),
-    # f_{\max} = 3 -> f_{a} = 3, and f_{\min} -> f_{i}. One letter keeps the two names apart.
+    # f_{\max} = 3 -> f_{a} = 3, and f_{\min} -> f_{i}. The subscript becomes a plain letter, which
+    # is the second one of the word, so that the two names still differ.
     (rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?m(?:(a)x|(i)n)\}}*(?= ?=)", r"_{\1\2}"),
 ]
 
@@ -194,17 +196,18 @@ _CONVERT_WORDS: list[_Step] = [
     ),
 ]
 
-# These steps read numbers in Chinese, Japanese and Korean.
+# These steps read numbers in Chinese, Japanese and Korean. 3만 원 is "30,000 won".
 _CONVERT_CJK: list[_Step] = [
     # 3\,\text{만 원} -> 3만 원
     (rf"{_SPACE}*{TEXT_COMMAND}\{{ ?([{cjk_numbers.LETTERS}][{cjk_numbers.LETTERS} ]*)\}}", r"\1"),
-    # 3만 원 -> 30000 원
+    # 3만 원 -> 30000 원. The pattern hands the whole expression to the function.
     (".+", _with_cjk_numbers_as_digits),
-    # 1 또는 2 -> 1, 2
+    # 1 또는 2 ("1 or 2") -> 1, 2
     (r" ?(?:또는|或者?|または) ?", ", "),
-    # 9개 이상 -> 9\text{이상}
+    # 9개 이상 ("9 things or more") -> 9\text{이상}
     (rf"(?<=\d) ?[{cjk_numbers.LETTERS}]? ?({cjk_numbers.BOUND}).*", r"\\text{\1}"),
-    # 9개 -> 9. A counter or a unit is dropped only where it ends the expression or a list's entry.
+    # 9개 ("9 things") -> 9. Such a word for what is counted, or a unit, is dropped only where it
+    # ends the expression or a list's entry.
     (rf"(?<=[\d}}]) ?[{cjk_numbers.LETTERS}][{cjk_numbers.LETTERS} ]*(?=$|,|\.$)", ""),
 ]
 
@@ -235,6 +238,7 @@ def tidy(latex: str) -> str:
         exponent = int(scientific["exponent"])
         return scientific["mantissa"] + r" \cdot 10^{" + str(exponent) + "}"
     if _PLUS_OR_MINUS.search(latex):
+        # The upper sign of \pm (±) is plus, and that of \mp (∓) is minus.
         with_upper_signs = _PLUS_OR_MINUS.sub(lambda sign: "+" if sign[1] == "pm" else "-", latex)
         with_lower_signs = _PLUS_OR_MINUS.sub(lambda sign: "-" if sign[1] == "pm" else "+", latex)
         return f"{with_upper_signs}, {with_lower_signs}"

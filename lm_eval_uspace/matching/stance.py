@@ -2,8 +2,8 @@
 
 "It is not Canberra" and "Sydney or Canberra" both contain the gold Canberra. `stance_on` finds the
 gold's first mention, and looks at the words around it for a denial, an alternative, a comparison,
-or someone else's view. Only a direct denial settles anything. The other signs only show
-that string matching cannot tell, and leave the answer to a judge or a person.
+or someone else's view. Each of those is a *sign*. Only a direct denial settles anything. The other
+signs only show that string matching cannot tell, and leave the answer to a judge or a person.
 
 Doubt alone is not such a sign. "Perhaps Canberra" gives one answer, and is right or wrong as that.
 """
@@ -18,7 +18,7 @@ from lm_eval_uspace.matching import cjk_numbers, korean, phrases, words
 
 
 class Stance(Enum):
-    """How a text mentions a gold. Each value begins the reason of a verdict."""
+    """How a text mentions a gold. The values are used in messages, as in `denies "Canberra"`."""
 
     ASSERTS = "contains"
     DENIES = "denies"
@@ -48,9 +48,9 @@ _OR = r"or\b(?! (?:so|more|less|earlier|later|other|thereabouts)\b)"
 _MAYBE = r"\b(?:maybe|perhaps|possibly|(?:could|might|may)(?: also)? (?:be|have been))\b"
 # What may stand between a sign and the gold: "in the ", or the "Jane " of the gold "Austen".
 _LEAD = r"(?:(?:in|on|at|by|from|to|of) )?(?:(?:the|an?) )?(?-i:[A-Z](?:\.|[\w'-]*) ){0,3}$"
-# The same after the gold: the " Ocean" of the gold "Pacific".
+# What may stand between the gold and a later sign: the " Ocean" after the gold "Pacific".
 _TAIL = r"^(?-i: [A-Z][\w'-]*){0,3}"
-# All that is left of a clause before the gold.
+# Any text from a sign up to the gold, as long as no punctuation or "but" ends the clause.
 _SAME_CLAUSE = r"(?:(?!\bbut\b)[^,;.:\n])*$"
 
 
@@ -62,12 +62,13 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # gold. One named `..._AFTER` starts at the gold's end. In the examples, the gold is X.
 _DENIAL_BEFORE = _any_of(
     rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_LEAD}",  # It is not X
-    "(?<!是)不是$",  # 不是X
+    "(?<!是)不是$",  # Chinese: "is not X"
 )
 _DENIAL_AFTER = _any_of(
-    "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # X가 아니라
-    "^(?:では|じゃ)(?:な[くい]|ありません)",  # Xではなく
+    "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean: "not X, but"
+    "^(?:では|じゃ)(?:な[くい]|ありません)",  # Japanese: "not X, but"
 )
+# A loose denial has a negative word near the gold, which may or may not be about the gold.
 _LOOSE_DENIAL_BEFORE = _any_of(
     rf"{_NOT}(?: (?!(?:but|until|and|is|was|are|were)\b)[\w']+){{0,3}} {_LEAD}",  # never went to X
     rf"{_NOT} (?:think|believe|true|the case|know if)\b{_SAME_CLAUSE}",
@@ -79,13 +80,14 @@ _LOOSE_DENIAL_AFTER = _any_of(
     # X is not the capital
     rf"{_TAIL} (?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
     rf"{_TAIL} (?:is|was|would be) (?:wrong|incorrect|false)\b",
-    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",  # X는 수도가 아닙니다
+    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)|^不是",  # The same in Korean and Chinese.
 )
 _ALTERNATIVE_BEFORE = _any_of(
     rf"\b(?:either|torn between)\b{_SAME_CLAUSE}",
     r"\bpossible answers\b[^.]*$|\bbetween \d+ and $",
     rf"\bor (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_LEAD}",  # Y or X
     rf"{_MAYBE}.*{_MAYBE}{_SAME_CLAUSE}",  # Maybe Y, maybe X
+    # "Y or X" in Korean, Chinese and Japanese.
     r"(?:\b(?:또는|혹은|아니면)|거나|인지) $|(?:或者?是?|または|あるいは|[\u30a1-\u30fc]か)$",
     r"^\w+ ?/ ?$",  # Y/X
 )
@@ -93,10 +95,12 @@ _ALTERNATIVE_AFTER = _any_of(
     rf"{_TAIL},? \(?{_OR}",  # X or Y
     rf"^(?:, \w+(?: \w+)?){{1,3}},? {_OR}",  # X, Y or Z
     rf"^[,;.] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
+    # "X or Y" in Korean, Chinese and Japanese.
     r"^ (?:또는|혹은|아니면)|^(?:이?거나|인지|일 수도) |^(?:或|または|あるいは|か(?!ら))",
-    r"^이?나 \w+(?:입니다|일 | 중 )|^(?:[와과] \w+)? 중 하나",  # X나 Y입니다, or Y나 X 중 하나
+    r"^이?나 \w+(?:입니다|일 | 중 )|^(?:[와과] \w+)? 중 하나",  # Korean: "one of X and Y"
     r"^ ?/ ?\w+\.?$",  # X/Y
 )
+# The writer reports the gold without standing by it.
 _DISTANCE_BEFORE = _any_of(
     r"\b(?:some|many|others|most)(?: people| sources| would| might| may)* "
     rf"(?:say|think|believe|claim|assume|guess)\b{_SAME_CLAUSE}",  # Some say X
@@ -110,7 +114,8 @@ _DISTANCE_AFTER = _any_of(
 _COMPARISON_BEFORE = _any_of(
     rf"\b(?!more|less|fewer|other|later|earlier)\w+ than {_LEAD}",  # Y is larger than X
 )
-# Every sign has one of these. Most answers have none, and need no slow search for the mention.
+# A quick test: every sign above contains one of these words or characters. Most answers have none,
+# and so need no slow search for the mention.
 _PART_OF_ANY_SIGN = _any_of(
     r"\b(?:no|not|never|cannot|n?either|n?or|than|instead|unlike|except|wrong|incorrect|false)\b",
     r"\b(?:opposed|anyone|anything|doubt|between|possible)\b",
@@ -125,6 +130,7 @@ _NAMING = re.compile(r"\b(?:called|(?:known|label+ed|referred to) as)(?! either)
 # The words that "or" adds to a gold: "Burma" in "Myanmar or Burma".
 _WORDS_AFTER_OR = re.compile(r",? \(?or((?: [\w'-]+){1,4})")
 _SENTENCE_END = re.compile(r"[.!?]\s|\n")
+# In a sentence of up to this many words besides the gold, any "or" is taken for a hedge.
 _MOST_WORDS_IN_BRIEF_SENTENCE = 8
 _ANY_DENIAL = _any_of(_NOT, "아[니닌]|않|不是|ではな")
 
@@ -132,7 +138,8 @@ _ANY_DENIAL = _any_of(_NOT, "아[니닌]|않|不是|ではな")
 def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
     """Return how a text first mentions any of the golds, at least one of which it contains.
 
-    If the question has a denial, as in "Which bird cannot fly?", the answer may just repeat it.
+    A denial counts for less if the question has one too. To "Which bird cannot fly?", the answer
+    "The emu cannot fly" does not deny the emu.
     """
     if not _PART_OF_ANY_SIGN.search(text):
         return Stance.ASSERTS
@@ -142,6 +149,7 @@ def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:
     question_denies = has_denial(question)
 
     if _DENIAL_BEFORE.search(before) or _DENIAL_AFTER.search(after):
+        # A later mention may undo the denial, as in "It is not X. Well, it is X."
         may_be_taken_back = bool(phrases.golds_in(mention.after, golds))
         return Stance.MAY_DENY if question_denies or may_be_taken_back else Stance.DENIES
     if _LOOSE_DENIAL_BEFORE.search(before):
@@ -190,14 +198,19 @@ def _first_mention(golds: Sequence[str], text: str) -> _Mention:
     def has_gold(start: int, end: int) -> bool:
         return any(phrases.contains(text[start:end], gold) for gold in golds)
 
+    # `bisect_left(tokens, True, key=test)` gives the index of the first token that passes `test`.
+    # The gold's last token is the first one at which the text so far contains a gold.
     last = bisect_left(tokens, True, hi=len(tokens) - 1, key=lambda token: has_gold(0, token.end()))
     end = tokens[last].end()
+    # The gold's first token is the last one from which the text up to `end` still contains it.
     after_first = bisect_left(
         tokens, True, hi=last + 1, key=lambda token: not has_gold(token.start(), end)
     )
     start = tokens[max(after_first - 1, 0)].start()
 
-    if korean.is_syllable(text[end - 1]):  # A Korean ending belongs to the text after the gold.
+    # Korean attaches endings such as "is" to a noun. They belong to the text after the gold, so the
+    # last token is cut at the earliest place that keeps the gold whole.
+    if korean.is_syllable(text[end - 1]):
         ends = range(tokens[last].start() + 1, end)
         end = next((shorter for shorter in ends if has_gold(start, shorter)), end)
     return _Mention(before=text[:start], after=text[end:])

@@ -1,4 +1,4 @@
-"""Find the final expression of a maths answer that has no box, for the careful rule.
+"""Find the final expression of a maths answer that has no LaTeX box, for the careful rule.
 
 The expression may stand between delimiters such as $...$, or be plain text such as "3 + 2x". It is
 taken whole or not at all: reading only the 2 of "3 + 2x" could make a wrong answer right.
@@ -45,8 +45,9 @@ _MODIFIER = re.compile(
     rf"| ?(?:[万萬亿億]|\w? ?{cjk_numbers.BOUND})|[만억]"
 )
 
-# A token of plain text: characters other than spaces and CJK, without a final punctuation mark.
-# The lookahead asks for the end of the token, which is any character outside "!" to U+2FFF.
+# A token of plain text: a run of characters other than spaces and CJK (Chinese, Japanese and
+# Korean), without a final punctuation mark. The lookahead finds the token's end, where after at
+# most one such mark no character from "!" to U+2FFF follows. That range has all but spaces and CJK.
 _TOKEN = re.compile(r"[^\s\u3000-\ud7af\uff00-\uffef]+?(?=[.,;:!?]?(?![!-\u2fff]))")
 # Letters that belong to maths: a LaTeX command, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
@@ -54,6 +55,7 @@ _PROSE_WORD = re.compile(
     r"[^\W\d_²³¹⁰-₉¼-¾⅐-⅞π]{3,}"  # Three letters in a row.
     r"|^(?:a[mnst]|b[ey]|i[fnst]|o[fnr]|[dgnst]o|up|[hw]e)$"  # A two-letter word: as, by, in, so.
 )
+# An operator or a relation, as a character or as a LaTeX command.
 _OPERATOR = r"(?:[-+*/^=<>±\u2212\u00d7·÷≤≥≈]|\\(?:times|cdot|div|pm|[lg]eq?|approx))"
 # The rest of a number that has a space in it: "2 1/2" or "10 000".
 _REST_OF_NUMBER = re.compile(r" (?:\d+/\d+|\d{3})")
@@ -75,17 +77,22 @@ def final_expression(text: str) -> str | None:
 
     for cue in reversed(list(_ANSWER_CUE.finditer(text))):
         after_cue = [span for span in expressions if span.start >= cue.end()]
+        # The expression must be in the same sentence as the "the answer is".
         if after_cue and not _SENTENCE_BREAK.search(text[cue.end() : after_cue[0].start]):
             return _leading_list(text, after_cue)
     return _last_expression(text, expressions)
 
 
 def _with_digits(text: str) -> str:
-    """Write CJK numbers in digits: 3만 anywhere, but a spelt-out 三万 only in a stated answer."""
+    """Write CJK numbers in digits.
+
+    A number that has digits, such as 3만 (30,000), is converted anywhere. One that is spelt out,
+    such as 三万, could be part of a word, and so is converted only after "the answer is".
+    """
     cue = _ANSWER_CUE.search(text)
     cue_end = cue.end() if cue else len(text)
-    working = cjk_numbers.with_scales_as_digits(text[:cue_end])
-    return working + cjk_numbers.with_numerals_as_digits(text[cue_end:])
+    before_cue = cjk_numbers.with_scales_as_digits(text[:cue_end])
+    return before_cue + cjk_numbers.with_numerals_as_digits(text[cue_end:])
 
 
 def _may_be_result(text: str, span: Span) -> bool:
@@ -110,6 +117,7 @@ def _last_expression(text: str, expressions: list[Span]) -> str | None:
         joined = join_with_condition(text, formula=values[-2], condition=last)
         if joined:
             return joined
+    # Walk back from the last value to the one that starts its list.
     first = len(values) - 1
     while first > 0 and _are_listed(text, values[first - 1], values[first]):
         first -= 1
@@ -117,7 +125,10 @@ def _last_expression(text: str, expressions: list[Span]) -> str | None:
 
 
 def _leading_list(text: str, expressions: list[Span]) -> str:
-    """Return the first expression, with those that continue its list and any "million" after."""
+    """Join the first expression with those that continue its list, as in "1, 2 or 3".
+
+    A `_MODIFIER` after the list, such as "million", is kept as LaTeX text.
+    """
     listed = [expressions[0]]
     for span in expressions[1:]:
         if not _are_listed(text, listed[-1], span):
@@ -165,7 +176,11 @@ def _plain_expressions(text: str) -> list[Span]:
 
 
 def _continues(run: str, addition: str) -> bool:
-    """Return whether a token continues a run. `addition` is the token with the text before it."""
+    """Return whether the next token belongs to the same expression as the tokens in `run`.
+
+    `addition` is all the text from the end of the run to the end of that token, such as " 2x".
+    """
+    # Only a single space, perhaps after a comma, may come between.
     if not re.fullmatch(r",? \S+", addition):
         return False
     if _unclosed_brackets(run, opening="([{", closing=")]}") > 0:

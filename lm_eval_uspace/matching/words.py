@@ -10,7 +10,8 @@ import unicodedata
 
 from lm_eval_uspace.matching import cjk_numbers, korean
 
-# Letters that Unicode does not decompose into a plain letter, and signs that have a plainer twin.
+# Letters that Unicode does not decompose into a plain letter, and symbols that have a common
+# equivalent.
 _PLAIN_CHARACTERS = str.maketrans(
     {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "þ": "th", "æ": "ae", "œ": "oe", "ı": "i"}
     | {
@@ -38,12 +39,15 @@ _COMBINING_ACCENT_OR_SOFT_HYPHEN = re.compile("[\u0300-\u036f\u00ad]")
 _KANA_OR_HANGUL_LETTERS = re.compile("[\u1100-\u11ff\u3040-\u30ff]+")
 # The point of ".5": a digit follows it, and no letter, digit or point stands before it.
 _LEADING_DECIMAL_POINT = re.compile(r"\.(?<![\w.]\.)(?=\d)")
-# A punctuation mark within a word, as in Spider-Man, C-3PO or 3-D. One between two digits is not.
+# A punctuation mark within a word, as in Spider-Man, C-3PO or 3-D. The point in 2.5 is not one.
+# The mark must either follow a letter and precede a letter or digit, or follow a digit and precede
+# a letter.
 _INNER_PUNCTUATION = re.compile(r"[^\w\s](?:(?<=[^\W\d].)(?=\w)|(?<=\d.)(?=[^\W\d]))")
 
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-"""The ranges of Thai, kana and Han, which are written without spaces between words."""
-# Any other letter or digit. The Indic ranges are added for their vowel signs, which \w leaves out.
+"""The ranges of Thai, Japanese kana and Chinese characters, which put no spaces between words."""
+# Any other letter or digit. The ranges of Indian scripts are added for their vowel signs, which \w
+# leaves out.
 _WORD_CHARACTER = rf"(?:[^\W{UNSPACED}{korean.SYLLABLES}]|[\u0900-\u0963\u0966-\u0dff])"
 _WORD = re.compile(
     r"(?:(?<![\w.)-])-)?\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
@@ -69,7 +73,7 @@ def plain_words(text: str) -> list[str]:
 
 
 def fold(text: str) -> str:
-    """Return the text in lower case, without accents, and with one spelling of numbers' signs."""
+    """Return the text in lower case, without accents, and with "minus 3" and ".5" as -3 and 0.5."""
     if "AN " in text:
         text = _INITIALS_AN.sub("A N", text)
     if text.isascii() and not _DIGIT.search(text):
@@ -82,8 +86,10 @@ def fold(text: str) -> str:
     text = _ACUTE_OR_TRADE_MARK.sub("'", text)
     text = unicodedata.normalize("NFKD", text).casefold()  # This splits é into e and its accent.
     text = _COMBINING_ACCENT_OR_SOFT_HYPHEN.sub("", text)
-    # These are put together again. A voicing mark is no accent: かき and かぎ are different words.
+    # NFKD has also taken apart Korean syllables and Japanese kana, so those are put together again.
+    # Their marks are not accents: かき and かぎ are different words.
     text = _KANA_OR_HANGUL_LETTERS.sub(lambda run: unicodedata.normalize("NFC", run[0]), text)
+    # This writes a Chinese, Japanese or Korean number such as 3만 as 30000.
     text = cjk_numbers.with_scales_as_digits(text.translate(_PLAIN_CHARACTERS))
     return _LEADING_DECIMAL_POINT.sub("0.", text)
 

@@ -30,18 +30,18 @@ _BEFORE_CONCLUSION = re.compile(
     r"|\b(?:verdict|conclusion|judge?ment|decision|result))(?: is)?[\s:=-]+$"
     r"|\b(?:so|thus|therefore|hence|overall|actually|wait|i(?: would|d)? say)[ ,:]+$"
 )
-# How many characters before a yes or no are searched for that pattern.
+# How many characters before a yes or no are searched for `_BEFORE_CONCLUSION`.
 _CONCLUSION_REACH = 40
 
 # A verdict in other words than yes and no, such as "verdict: incorrect" or "decision = a match".
-_LABEL = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*"
+_HEADING = r"\b(?:verdict|judge?ment|decision|conclusion)\s*[:=]\s*"
 _END_OF_VERDICT = r"(?=$|[\n.,;!]| [-(])"
 _NO_IN_OTHER_WORDS = re.compile(
-    rf"{_LABEL}(?:false|incorrect|wrong|(?:mis|no |not a )match|not correct){_END_OF_VERDICT}"
+    rf"{_HEADING}(?:false|incorrect|wrong|(?:mis|no |not a )match|not correct){_END_OF_VERDICT}"
 )
-_YES_IN_OTHER_WORDS = re.compile(rf"{_LABEL}(?:true|correct|right|(?:a )?match){_END_OF_VERDICT}")
-# The label of a verdict, whatever follows it.
-_ANY_VERDICT_LABEL = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
+_YES_IN_OTHER_WORDS = re.compile(rf"{_HEADING}(?:true|correct|right|(?:a )?match){_END_OF_VERDICT}")
+# A heading such as "verdict:", whatever follows it.
+_ANY_VERDICT_HEADING = re.compile(r"\b(?:verdict|judge?ment|decision)\s*[:=]")
 
 # Our own question at the end of a text, where the model has repeated it.
 _OUR_QUESTION = re.compile(r"candidate give the reference answer[^.?]*\?\s*$")
@@ -69,6 +69,7 @@ class _Statement(NamedTuple):
 
     is_yes: bool
     is_conclusion: bool
+    """Whether words such as "so" or "verdict:" introduce it."""
     start: int
     end: int
 
@@ -76,8 +77,8 @@ class _Statement(NamedTuple):
 def final_verdict(response: str) -> bool | None:
     """Return True if a judge's response comes to yes, False for no, and None if it is unclear.
 
-    A response is unclear if it says neither, says both and concludes neither, hedges, takes its
-    verdict back, or has not finished thinking.
+    A response is unclear if it says neither, says both with no final conclusion, hedges, takes
+    its verdict back, or has not finished thinking.
     """
     after_thinking = response.lower().rpartition("</think>")[2]
     if "<think>" in after_thinking:
@@ -100,7 +101,8 @@ def final_verdict(response: str) -> bool | None:
 
 
 def _normalise(text: str) -> str:
-    """Remove markup and symbols, and write each labelled verdict as "verdict: yes" or "no"."""
+    """Remove markup and symbols, and turn "decision: correct" and the like into "verdict: yes"."""
+    # A box marks the final answer, as the heading "verdict:" does.
     text = text.replace("\\boxed", "verdict: ")
     text = _MARKUP.sub("", text)
     text = "".join(
@@ -134,7 +136,7 @@ def _takes_back_yes(text_after: str) -> bool:
     """Return whether the text after a yes contradicts it, or turns away from it with a "but"."""
     if "no" in _YES_OR_NO.findall(text_after) or _SAYS_WRONG.search(text_after):
         return True
-    if _ANY_VERDICT_LABEL.search(text_after):  # A later verdict could not be read.
+    if _ANY_VERDICT_HEADING.search(text_after):  # A later verdict could not be read.
         return True
     last_contrast = _after_last_contrast(text_after)
     return last_contrast is not None and not _SAYS_RIGHT.search(last_contrast)
@@ -144,7 +146,7 @@ def _takes_back_no(text_after: str) -> bool:
     """Return whether the text after a no contradicts it, or turns away from it with a "but"."""
     if re.search(r"\byes\b", text_after) or _SAYS_RIGHT.search(text_after):
         return True
-    if _ANY_VERDICT_LABEL.search(text_after):  # A later verdict could not be read.
+    if _ANY_VERDICT_HEADING.search(text_after):  # A later verdict could not be read.
         return True
     last_contrast = _after_last_contrast(text_after)
     if last_contrast is None:
