@@ -72,7 +72,7 @@ def check_grading_is_stored(
         asked: The value of `--grading`.
         cells: The stored cells.
         store: Their stored verdicts. Asking for the judge or for labels needs some of that kind.
-        others: Further metrics that may be named, which belong to no cell.
+        others: Further metrics that `--grading` may name, such as those of lm-eval's logs.
     """
     rule, _ = split_grading(asked)
     requested = rule or asked  # A bare "labels" names no rule, but needs stored labels.
@@ -96,7 +96,7 @@ def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
     """
     is_builtin = task.item_set.is_builtin
     default_rule = FIRST_METRIC if is_builtin else DEFAULT_RULE
-    cell = run.cell(task.name, seed, task.item_set, default_rule, task.chosen_by)
+    cell = run.cell(task.name, seed, task.item_set, default_rule, metadata=task.chosen_by)
 
     named_rule, _ = split_grading(task.grading)
     if named_rule and _applies(named_rule, is_builtin=is_builtin):
@@ -108,7 +108,7 @@ def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
 
 
 def _applies(rule: str, *, is_builtin: bool) -> bool:
-    """Return whether a rule can grade a built-in task, or else whether it can grade one of ours."""
+    """Return whether a rule can grade a task. `is_builtin` is False for one of our own tasks."""
     if rule == JUDGE:
         return True
     if is_builtin:
@@ -159,7 +159,7 @@ class Grader:
     def verdict(self, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
         """Return the verdict that counts: the answer's label, or else the verdict of `self.rule`.
 
-        `keep` is as for `under`.
+        With `keep`, a verdict that is not stored yet is computed and stored, even by a judge.
         """
         if self.labels_count:
             label = self.label(cell, trace)
@@ -181,11 +181,14 @@ class Grader:
             keep: Whether to store a verdict that had to be computed. The judge's model is asked
                 only if this is True.
         """
-        known_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE if keep else None)
+        # With `keep`, a judge can be asked again, so its outdated verdicts are not accepted.
+        accepted_judge = _ANY_CURRENT_JUDGE if keep else None
+        known_verdict = self.known(rule, cell, trace, judge=accepted_judge)
         if known_verdict:
             return known_verdict
         if keep:
             return self.grade(rule, cell, [trace])[0]
+        # Only short answers need the judge's model. Its rule grades the other kinds without one.
         if rule == JUDGE and trace.item.kind == "short":
             return Verdict.none(UNGRADED, "the judge has not seen it")
         return apply_rule(rule, trace.answer, self._gold(trace))
@@ -206,6 +209,8 @@ class Grader:
         if trace.fault:
             return Verdict.none(trace.fault)
         if self.metric:
+            # This is a built-in task, whose rules are its metrics. The judge starts from the
+            # default metric, and reads only the answers that this does not accept.
             metric = self.metric if rule == JUDGE else rule
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
             needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
@@ -278,7 +283,8 @@ def usable_metrics(answers: Iterable[TaskVerdicts]) -> list[str]:
     is_usable: dict[str, bool] = {}
     for verdicts in answers:
         for name, verdict in verdicts.items():
-            is_usable[name] = is_usable.get(name, True) and verdict is not None
+            was_usable_so_far = is_usable.get(name, True)
+            is_usable[name] = was_usable_so_far and verdict is not None
     return [name for name in is_usable if is_usable[name]]
 
 
@@ -300,7 +306,8 @@ def _stored_task_verdicts(cells: Sequence[Cell]) -> Iterator[TaskVerdicts]:
 def _stored_verdict(record: Json) -> Verdict:
     """Turn a record of the `VerdictStore` back into a verdict."""
     reason = record.get("reason", "")
-    # A record has a `folder` if it was found in another run's folder.
+    # A record has a `folder` if it was found in another run's folder. That is worth saying only for
+    # a judge's verdict or a label, which are the records that have a `by`.
     if record.get("folder") and record.get("by"):
         reason += f", as stored in {record['folder']}"
     return Verdict(

@@ -4,6 +4,9 @@ Only short answers can be in doubt: those that `careful` leaves undecided, and t
 finds no gold, since they may paraphrase one. `judge_all` builds a `JudgeQuery` for each such
 answer, and replaces the string rule's verdict with the model's. The default model reads only
 English, so an answer in another script keeps the string rule's verdict, or stays undecided.
+
+The default model is an entailment model: it says whether the answer implies "The answer is GOLD".
+`Gold.match_suffices` is True for our own tasks, and False for built-in tasks.
 """
 
 import logging
@@ -63,7 +66,7 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
         if query is None:
             continue
         if is_default_judge and not _is_in_latin_script(query):
-            verdicts[index] = _unread(verdicts[index], gold)
+            verdicts[index] = _verdict_without_judge(verdicts[index], gold)
         else:
             query_by_index[index] = query
     if not query_by_index:
@@ -72,7 +75,9 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
     decisions = _ask(open_judge(name), list(query_by_index.values()))
     for index, (correct, reason) in zip(query_by_index, decisions, strict=True):
         careful_verdict = verdicts[index]
-        if is_default_judge and correct and _is_entailed_anyway(careful_verdict, answers[index][1]):
+        _, gold = answers[index]
+        is_doubtful_yes = correct and _is_entailed_anyway(careful_verdict, gold)
+        if is_default_judge and is_doubtful_yes:
             reason = f"{careful_verdict.reason}, which the default judge cannot settle"
             verdicts[index] = replace(careful_verdict, reason=reason)
         else:
@@ -84,8 +89,9 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
 def _is_entailed_anyway(careful_verdict: Verdict, gold: Gold) -> bool:
     """Return whether the default judge often accepts such an answer, even when it is wrong.
 
-    It finds "The answer is Canberra" entailed by "Canberra or Sydney", and by any passage that
-    says so. Its yes to those is no evidence, though its no is.
+    That judge finds "The answer is Canberra" entailed by the hedge "Canberra or Sydney", and by a
+    copied passage that says so. If it accepts such an answer, that proves nothing, and the answer
+    stays undecided. If it rejects one, that still counts.
     """
     reasons = (COPIED_PASSAGE_REASON, Stance.HEDGES.value, Stance.DISTANCES.value)
     return gold.match_suffices and careful_verdict.reason.startswith(reasons)
@@ -101,7 +107,7 @@ def _is_in_latin_script(query: JudgeQuery) -> bool:
     return True
 
 
-def _unread(careful_verdict: Verdict, gold: Gold) -> Verdict:
+def _verdict_without_judge(careful_verdict: Verdict, gold: Gold) -> Verdict:
     """Return the verdict on a doubtful answer whose script the judge cannot read."""
     note = "the default judge cannot read this script"
     if not gold.match_suffices:
@@ -118,7 +124,8 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
         return None
     question = passages.split_question(gold.question, gold.answers[0], gold.background)
     if careful_verdict.is_undecided or not gold.match_suffices:
-        # The judge is shown the gold that the answer contains, if any.
+        # The judge is shown the gold that the answer contains, or else the first. The share of 1.0
+        # and `matched` tell it not to reject the answer merely for lacking the gold's words.
         shown_golds = phrases.golds_in(text, gold.answers) or gold.answers
         return JudgeQuery(
             question.asking, text, {shown_golds[0]: 1.0}, matched=True, context=question.passage
@@ -131,7 +138,8 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
 def _query_for_rejected(text: str, golds: list[str], question: Question) -> JudgeQuery | None:
     """Return a query if an answer that contains no gold may be a paraphrase of one.
 
-    The query shows the judge the first usable gold, and the one nearest to the answer.
+    A gold is *usable* if it has words and the question does not give it away. The query shows the
+    judge the first usable gold, and the one with the largest share of its words in the answer.
     """
     usable_golds = []
     for alias in golds:
@@ -139,6 +147,7 @@ def _query_for_rejected(text: str, golds: list[str], question: Question) -> Judg
         bare_alias = _BRACKETED_GLOSS.sub("", alias).strip()
         if phrases.has_words(bare_alias) and not _is_given_away(bare_alias, question.asking):
             usable_golds.append(bare_alias)
+    # An answer that adds no word to the question cannot be a paraphrase of a gold.
     if not usable_golds or not overlap.new_words(text, question.asking):
         return None
 

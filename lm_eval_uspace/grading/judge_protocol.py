@@ -10,6 +10,9 @@ from typing import NamedTuple, Protocol
 
 from lm_eval_uspace.matching import yes_no
 
+# How much of a judge's response is stored with its verdict.
+_MOST_QUOTED_CHARACTERS = 200
+
 
 class JudgeQuery(NamedTuple):
     """One short answer that the string rule is unsure of, as it is shown to a judge."""
@@ -18,9 +21,9 @@ class JudgeQuery(NamedTuple):
     """The sentences that ask, without any passage."""
     answer: str
     golds: dict[str, float]
-    """The few golds that are worth a model's time, each with its share of words in the answer."""
+    """The one or two golds to show the judge, each with the share of its words in the answer."""
     matched: bool = False
-    """Whether the answer contains a gold. If so, the doubt is whether the answer also means it."""
+    """Whether the answer counts as containing a gold, so that only its meaning is in doubt."""
     context: str = ""
     """The passage and the earlier turns of a conversation. Only a chat model is shown them."""
 
@@ -54,6 +57,8 @@ def read_judge_response(judge_text: str) -> tuple[bool | None, str]:
         which quotes the response. Only the start and the end of a long response are quoted.
     """
     quoted = judge_text
-    if len(judge_text) > 200:
-        quoted = f"{judge_text[:95]} ... {judge_text[-100:]}"
+    if len(judge_text) > _MOST_QUOTED_CHARACTERS:
+        half = _MOST_QUOTED_CHARACTERS // 2
+        gap = " ... "
+        quoted = judge_text[: half - len(gap)] + gap + judge_text[-half:]
     return yes_no.final_verdict(judge_text), f"the judge replied {quoted!r}"

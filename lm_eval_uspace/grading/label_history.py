@@ -14,14 +14,21 @@ WITHDRAW = "withdraw"
 HISTORY_COLUMNS = (
     "folder", "task", "seed", "id", "label", "state", "date", "source", "question", "answer",
 )  # fmt: skip
-"""The columns of the history. None is named `correct`, so it cannot be stored as labels."""
+"""The columns of the history.
+
+None is named `correct`, so that `uspace grade --labels` refuses the history as a file of labels.
+"""
 
 
 def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
-    """Yield a row of `HISTORY_COLUMNS` for each label of each answer, with an answer's latest last.
+    """Yield a row of `HISTORY_COLUMNS` for each label of each answer.
 
-    The `state` of a label is `counts`, `replaced` or `unsettled`. The last means that an older
-    release stored it, and that it may have been given for another answer.
+    An answer's labels are listed together, and the one in force comes last. Each has a `state`:
+
+    - `counts`: it is the answer's label now.
+    - `replaced`: another label overrules it.
+    - `unsettled`: an older release stored it without enough detail to tell which answer it was
+      given for, so it counts for none.
     """
     for cell in cells:
         for trace in sorted(_labelled_traces(cell, labels), key=lambda trace: trace.item_id):
@@ -33,13 +40,17 @@ def history_rows(cells: list[Cell], labels: LabelStore) -> Iterator[list[str]]:
 
 
 def _labelled_traces(cell: Cell, labels: LabelStore) -> Iterator[Trace]:
+    """Yield the traces that have any label. One with a `fault`, such as truncation, has none."""
     for trace in cell.traces():
         if not trace.fault and (labels.history(cell, trace) or labels.unsettled(cell, trace)):
             yield trace
 
 
 def _row(cell: Cell, trace: Trace, label: Label | UnsettledLabel, state: str) -> list[str]:
-    """Return one row of the history, in which no text is a spreadsheet's formula."""
+    """Return one row of the history, with each text made safe to open in a spreadsheet.
+
+    A text is fitted into one spreadsheet cell, and is escaped if it looks like a formula.
+    """
     texts = [
         cell.run.path.resolve().name,
         cell.task,

@@ -26,17 +26,18 @@ _CELL_COLUMNS = ("model", "task", "seed")
 class NamedCell:
     """A cell, with every name that a report may have given it in answers.csv.
 
-    A report writes names through `fit_spreadsheet_cell`, which fits text into a spreadsheet's
-    field.
+    A report writes names through `fit_spreadsheet_cell`, which may alter a text so that a
+    spreadsheet can hold it. The names here go through it too, so that the two can be compared.
 
     Attributes:
         model_names: The names that the cell's model may have in a report.
-        names: The cell's plain value for each of the columns `model`, `task` and `seed`.
+        names: The cell's `model`, `task` and `seed`, without anything that a report may add.
     """
 
     def __init__(self, cell: Cell, runs: list[Run]) -> None:
         self.cell = cell
-        # A report gives the parts of a run one name, though each may have had a copy of the model.
+        # The parts of one run may each have loaded the model from another path, and so name it
+        # differently. A report uses one of those names for all parts.
         fingerprint = cell.run.settings.fingerprint
         parts = [run for run in runs if run.settings.fingerprint == fingerprint]
         self.model_names = [fit_spreadsheet_cell(run.model) for run in parts]
@@ -81,11 +82,12 @@ class NamedCell:
         if not name_parts or name_parts["task"] != self.cell.task:
             return False
         item_set = self.cell.items
-        # A cell with `part_of` holds only some of the questions, so it has other hashes.
+        # A cell with `part_of` holds only some of the task's questions. Its own hashes are then not
+        # the ones in the tag, so the tag cannot be checked.
         if name_parts["tag"] and not item_set.part_of:
             hashes = (item_set.questions_sha256, item_set.content_sha256)
             return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
-        # Files that have the same path are shown behind the start of their hash.
+        # Where two versions of a file have the same path, a report writes "<hash>/<path>".
         hash_prefix = item_set.content_sha256[:8] + "/"
         path_ending = (name_parts["file"] or "").removeprefix(hash_prefix)
         return self.cell.file().as_posix().endswith(path_ending)
@@ -98,7 +100,8 @@ class NamedCell:
         """
         normalised_id = normalise_number(row_id)
         item_ids = self._ids_by_normalised_id.get(normalised_id, [])
-        if row_id in item_ids and row_id != normalised_id:
+        is_unchanged_by_spreadsheet = row_id in item_ids and row_id != normalised_id
+        if is_unchanged_by_spreadsheet:
             item_ids = [row_id]
         traces = [self.cell.find(item_id) for item_id in item_ids]
         return [trace for trace in traces if trace]
@@ -151,7 +154,8 @@ def find_answer(row: Mapping[str, str], cells: list[NamedCell]) -> list[StoredAn
             )
         candidates = unchanged
 
-    # Copies of one answer have the same model, task and seed, and were asked and answered alike.
+    # Several candidates are fine if they are copies of one answer. Copies have the same model, task
+    # and seed, and the same `label_key`, which hashes the question and the answer.
     distinct_answers = set()
     for candidate in candidates:
         cell_names = tuple(candidate.named_cell.names.values())

@@ -6,7 +6,8 @@ column `reported` keeps that verdict, to tell the two apart. In a file that a pe
 scratch, every row is a label. The word "withdraw" in `correct` takes an answer's label away.
 
 The whole file is checked before anything is stored. `label_rows.py` finds each row's answer, and
-`LabelFile` tells which rows were stored before.
+`LabelFile` tells which rows were stored before. Labels are filed by `label_key`, a hash of the
+question and the answer. One answer can have *copies* in several runs, which share that key.
 """
 
 from collections import Counter
@@ -57,9 +58,9 @@ class LabelCounts:
     withdrawn: int = 0
     """The earlier labels that were withdrawn."""
     repeated: int = 0
-    """The rows that add nothing: the file had them before, or they have no label to withdraw."""
+    """The rows that add nothing: they were stored before, or withdraw a label that is not there."""
     outdated: int = 0
-    """The rows that the file had before, and that were overruled since. The later label stays."""
+    """The rows that were stored before, and that a later label contradicts. That label stays."""
     unfinished: int = 0
     """The edited rows that were skipped, since their answer is unfinished."""
     overruled: int = 0
@@ -145,16 +146,21 @@ def _store_row(
     history = labels.history(cell, trace)
     earlier_value = history[-1].correct if history else None
 
-    if is_repeat and history and earlier_value != row.correct:
+    is_contradicted_by_label = bool(history) and earlier_value != row.correct
+    if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
         return
-    # The same file may now be stored for another run with the same answer. That is worth
-    # recording, since labels that only came over from another run are no fair sample.
+    # A `Place` is one copy of the answer. A repeated row is stored again if it now covers a copy
+    # that no label was given for, as in a new run. That is worth recording, since a report needs to
+    # know which answers a person chose to label in each run.
     unlabelled_places = {Place.from_trace(*answer) for answer in answers}
     for label in history:
         unlabelled_places.difference_update(label.given_for)
+    # An unsettled label is one from an older release that may belong to this answer.
     has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
-    if (is_repeat and not unlabelled_places) or (row.correct is None and not has_label):
+    is_stored_already = is_repeat and not unlabelled_places
+    withdraws_nothing = row.correct is None and not has_label
+    if is_stored_already or withdraws_nothing:
         counts.repeated += 1
         return
 
@@ -215,7 +221,7 @@ class _MergedRows:
     """Collects the rows of a file, and keeps one `LabelRow` for each `label_key`.
 
     Several rows can have the same key, as when two seeds gave the same answer. An edited row then
-    stands for the unedited ones.
+    replaces the unedited ones, and several edited rows are merged into one.
     """
 
     def __init__(self) -> None:
@@ -225,15 +231,15 @@ class _MergedRows:
     def add(self, row: LabelRow, key: str) -> None:
         """Add a row, or raise a `ValueError` if it contradicts an earlier one."""
         # Rows for the very same cells and ids must always agree.
-        same_locations = self._row_by_locations.setdefault(row.locations, row)
-        _check_agreement(same_locations, row)
+        first_with_locations = self._row_by_locations.setdefault(row.locations, row)
+        _check_agreement(first_with_locations, row)
 
-        same_key = self.row_by_key.setdefault(key, row)
+        kept_row = self.row_by_key.setdefault(key, row)
         if not row.is_edited:
             return
-        if same_key.is_edited:
-            _check_agreement(same_key, row)
-            locations = dict.fromkeys(same_key.locations + row.locations)  # Without repeats.
+        if kept_row.is_edited:
+            _check_agreement(kept_row, row)
+            locations = dict.fromkeys(kept_row.locations + row.locations)  # Without repeats.
             row = replace(row, locations=tuple(locations))
         self.row_by_key[key] = row
 
@@ -252,7 +258,7 @@ def _read_rows(
     has_reported = REPORTED_COLUMN in table.columns
     reported_values = table.booleans(REPORTED_COLUMN) if has_reported else [None] * len(table.rows)
     correct_values = _without_withdrawals(table).booleans("correct")
-    is_from_report = "gold" in table.columns
+    is_from_report = "gold" in table.columns  # Only a report's answers.csv has that column.
 
     merged = _MergedRows()
     for row, correct, reported in zip(table.rows, correct_values, reported_values, strict=True):

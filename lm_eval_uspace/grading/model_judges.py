@@ -3,6 +3,9 @@
 The `judge` grading rule (`judge.py`) hands a judge the short answers that the string rule is unsure
 of, each as a `JudgeQuery`. A judge returns `(correct, reason)` for each query, where `correct` is
 None if it cannot say. A judge's weights load when it gets its first query.
+
+An entailment model, or NLI (natural language inference) model, takes two texts: a *premise* and a
+*hypothesis*. It gives the probabilities that the first entails, or contradicts, the second.
 """
 
 from collections.abc import Sequence
@@ -26,14 +29,14 @@ from lm_eval_uspace.model.text_model import Entailment, TextCheckpoint
 # These three thresholds, and the wording in `claims`, were chosen on the tuning part of the data
 # of benchmarks/judge.py.
 LEAST_ENTAILED = 0.5
-"""The probability of entailment from which an answer is right."""
+"""The probability of entailment at or above which an answer is right."""
 LEAST_SHARED = 0.5
 """The share of a gold's words that an answer needs for `LEAST_ENTAILED` to apply.
 
 With fewer, a text that only restates the question often seems to entail the gold.
 """
 LEAST_ENTAILED_SYNONYM = 0.9
-"""The threshold for an answer with fewer of those words, if it is brief enough for a synonym."""
+"""The stricter threshold for an answer below `LEAST_SHARED` that is brief enough for a synonym."""
 REPLY_TOKENS = 256
 """A chat judge's budget. It is enough for a model that explains first, and most stop far sooner."""
 
@@ -42,6 +45,7 @@ REPLY_TOKENS = 256
 def open_judge(name: str) -> Judge:
     """Return the judge for a model's name or folder. A classifier is used for entailment."""
     checkpoint = TextCheckpoint(name, option="--judge", dtype="float32", device=choose_device(None))
+    # The config names the model's class, such as BartForSequenceClassification.
     class_names = checkpoint.config.architectures or ()
     is_classifier = any("Classification" in class_name for class_name in class_names)
     return EntailmentJudge(checkpoint) if is_classifier else ChatJudge(checkpoint)

@@ -1,7 +1,7 @@
 """Compare text that has been through a spreadsheet with the text that we wrote.
 
-People label answers by editing the report's answers.csv. Saving that file can change cells that
-they never touched. These functions let `label_rows.py` recognise such cells.
+People label answers by editing the report's answers.csv. Saving that file can change values that
+they never touched. These functions let `label_rows.py` recognise such values.
 """
 
 import re
@@ -12,6 +12,7 @@ from lm_eval_uspace.data.tables.table import as_truth
 # A number with a decimal point or comma. The groups leave out a plus and the padding zeros, so
 # "-02,50" has the sign "-", the whole part "2" and the decimals "5".
 _NUMBER = re.compile(r"\+?(?P<sign>-?)0*(?P<whole>\d+?)(?:[.,](?P<decimals>\d*?)0*)?")
+# The last character that takes only one unit in UTF-16, which Windows uses.
 _LAST_BASIC_PLANE_CHARACTER = 0xFFFF
 
 
@@ -41,6 +42,7 @@ def is_same_text(saved: str, original: str) -> bool:
         text = " ".join(variant.split())
         if normalise_number(text) == normalise_number(original):
             return True
+        # A spreadsheet may save true as TRUE. `as_truth` reads any such spelling.
         if original.lower() in ("true", "false") and as_truth(text) == as_truth(original):
             return True
         if "?" in text and re.fullmatch(_pattern_allowing_lost_characters(original), text):

@@ -112,7 +112,11 @@ def grade(
 
 
 def apply_rule(rule: str, text: str, gold: Gold, judge: str | None = None) -> Verdict:
-    """Grade an answer under the named rule, or with the model that `judge` names, if any."""
+    """Grade an answer under the named rule.
+
+    `judge` names another model than the default for the `judge` rule. If it is given, that rule is
+    applied, whatever `rule` says.
+    """
     if rule not in RULES:
         raise UspaceError(f"There is no grading rule {rule!r}. Choose from {', '.join(RULES)}.")
     if not gold.answers:
@@ -129,8 +133,11 @@ def same_prediction(kind: Kind, a: str, b: str) -> bool:
     """
     if kind not in ("choice", "math"):
         raise UspaceError(f"Only letters and maths can be compared as predictions, not {kind!r}.")
-    if a == b or kind == "choice":
-        return a == b
+    if a == b:
+        return True
+    if kind == "choice":
+        return False
+    # The maths is compared in a separate process. Its value is None if that hits a limit.
     return bool(in_worker("same", a=a, b=b).value)
 
 

@@ -22,7 +22,11 @@ class ServerJudge:
         self.budget = budget
         self.name = f"{server.model} on a server"
         self.traits = ServerProbe(server, {}).find_fields()
-        """Which request fields this server takes, as found by trial requests."""
+        """How this server wants to be asked, as found by trial requests.
+
+        `budget_field` is its name for the token limit, `refused` lists the fields that it rejects,
+        and `neutral` has the values that turn its further sampling options off.
+        """
 
     def __call__(self, doubts: Sequence[JudgeQuery]) -> list[tuple[bool | None, str]]:
         """Return `(correct, reason)` for each query. `correct` is None if its request failed."""
@@ -49,7 +53,9 @@ class ServerJudge:
         completion = self.server.complete(self.server.body(messages, accepted_fields))
         if completion.finish != "stop":
             # Unfinished text may be thinking, which can well begin with "No" or "Yes".
+            # This placeholder has neither word, so the answer gets no verdict.
             return "(unfinished)"
+        # `split` also finds whether and how the model thought, which is not needed here.
         _, _, answer = CompletionReader().split(completion)
         return answer
 

@@ -4,6 +4,10 @@ An answer is right if it contains a gold and puts it forward. One that contains 
 Where the gold is there but the text does not settle what the answer means by it, the verdict is
 *undecided*. A guess would err more on long answers, which mention more things, and so would create
 the very link between length and correctness that we measure.
+
+A *stance* is how an answer mentions a gold: it may assert it, deny it, hedge and so on. A
+`Question` has the sentences that ask (`asking`) apart from any `passage`. An item's first gold is
+its *main gold*, and the others are aliases.
 """
 
 from lm_eval_uspace.grading.verdict import Gold, Verdict
@@ -30,6 +34,7 @@ def grade_short_answer(text: str, gold: Gold) -> Verdict:
     if not phrases.has_words(text):
         return Verdict(prediction=None, correct=None, reason="has no word")
     question = passages.split_question(gold.question, gold.answers[0], gold.context)
+    # This is None unless the question takes a yes or a no.
     expects_yes = polar.expected_answer(gold.answers[0], question.asking)
     if expects_yes is None:
         correct, reason = _decide_phrase(text, gold.answers, question)
@@ -55,6 +60,8 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
     has_main_gold = contained[0] == golds[0]
     contained = [gold for gold in contained if not _is_echo(text, gold, golds, question.asking)]
     if not contained:
+        # A long question may hold a passage that was not recognised as one. The answer may then
+        # have rightly taken the gold from that passage.
         if has_main_gold and passages.is_as_long_as_passage(question.asking):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
@@ -65,6 +72,7 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
         return None, COPIED_PASSAGE_REASON
 
     answer_stance = _stance(text, contained, question)
+    # A question such as "Mars or Venus?" names the gold. Its other alternatives are the *rivals*.
     is_in_question = bool(phrases.golds_in(question.asking, contained))
     if is_in_question and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
         named_rivals = phrases.golds_in(text, alternatives.rival_names(golds, question.asking))
@@ -74,16 +82,20 @@ def _decide_phrase(text: str, golds: list[str], question: Question) -> _Decision
 
 
 def _is_echo(text: str, gold: str, golds: list[str], asking: str) -> bool:
-    """Return whether a gold in an answer is only copied from the question.
+    """Return whether an answer contains a gold only because it repeats the question.
 
-    An alternative that the question offers is not, since the answer has to name it.
+    A gold that the question offers, as in "Mars or Venus?", is no echo: the answer has to name it.
     """
     is_copied = phrases.is_echo(text, gold, asking, is_main_gold=gold == golds[0])
     return is_copied and not alternatives.is_offered(gold, asking)
 
 
 def _stance(text: str, contained: list[str], question: Question) -> Stance:
-    """Return how an answer mentions its golds. An "or" or a "not" that it quotes does not count."""
+    """Return an answer's stance on the golds that it contains.
+
+    If a sentence of the passage has the same stance, such as a hedge with "or", the answer is taken
+    to quote that sentence, and so to assert the gold.
+    """
     answer_stance = stance.stance_on(contained, text, question.asking)
     if answer_stance is Stance.ASSERTS:
         return answer_stance
@@ -102,6 +114,7 @@ def _decide_against_rivals(
     quoted_gold = f'"{contained[0]:.80}"'
     if all(stance.stance_on([name], text) is Stance.DENIES for name in rival_names):
         return True, f"contains {quoted_gold}, and denies the alternative"
+    # In "A is larger than B" the order decides, unless a "not" may reverse it.
     if not stance.has_denial(text):
         gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking)
         if gold_wins is not None:

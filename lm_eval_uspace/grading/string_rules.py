@@ -61,6 +61,8 @@ def _grade_choice(text: str, gold: Gold, read_letter: Callable[[str, str], str |
 
 def _grade_math(text: str, golds: list[str], rule: str) -> Verdict:
     """Grade a maths answer in the worker process, which limits SymPy's time and memory."""
+    # The job "read" extracts the final expression, and "judge" compares it with one gold. No model
+    # is involved. A result's `problem` is set if the job failed or hit a limit.
     reading = in_worker("read", text=text, rule=rule)
     prediction = reading.value
     if prediction is None:

@@ -23,7 +23,7 @@ class Gold:
     context: str = ""
     """The passage that the question is about, if it is given apart from the question."""
     background: str = ""
-    """All that the model was shown beside the question, for a judge: `Item.background`."""
+    """The earlier messages, passage and further columns as one text, to show to a judge."""
     match_suffices: bool = True
     """Whether the `judge` rule may accept an answer that contains a gold without asking its model.
 
@@ -77,7 +77,7 @@ class Verdict:
     reason: str = field(default="", compare=False)
     """A few words that explain the verdict to a person."""
     by: str = field(default="", repr=False)
-    """The judge's model, or the file that a label came from."""
+    """The judge's model, or the file that a label came from. Empty for any other verdict."""
     unscored: str = field(default="no_answer", repr=False)
     """The answer's status when `prediction` and `correct` are both None."""
 
@@ -99,9 +99,11 @@ class Verdict:
         """`scored` if the answer is right or wrong, and otherwise the reason why it is neither."""
         if self.correct is not None:
             return "scored"
-        return self.unscored if self.prediction is None else UNGRADED
+        if self.prediction is None:
+            return self.unscored
+        return UNGRADED
 
     @property
     def is_undecided(self) -> bool:
-        """Whether the rule read the answer to its end, and the text does not settle it."""
+        """Whether grading finished and found a prediction, but cannot tell if that is right."""
         return self.correct is None and self.prediction is not None and not self.problem
