@@ -31,7 +31,10 @@ class PoolEntry(NamedTuple):
     stratum: str
     """The row's group, such as its subject. Each group is drawn in proportion to its size."""
     item: Item | None
-    """None if the row lacks a question or gold. It stays in the pool, or the draw would change."""
+    """None if the row lacks a question or a gold.
+
+    Such a row stays in the pool, since removing it would change which other rows are drawn.
+    """
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Benchmark:
 
     source: Download
     key: str
-    """The text that seeds the random draw."""
+    """The benchmark's name in the paper's random seed, which decides the rows that are drawn."""
     ids_sha256: str
     """The hash of the ids that the paper used, against which our draw is checked."""
     pool: Callable[[list[Json]], Iterator[PoolEntry]]
@@ -55,7 +58,7 @@ def _mmlu_pro_pool(rows: list[Json]) -> Iterator[PoolEntry]:
 
 
 def _supergpqa_pool(rows: list[Json]) -> Iterator[PoolEntry]:
-    """Yield the hard questions that have 2 to 10 options, grouped by discipline."""
+    """Yield what the paper uses: the hard questions with 2 to 10 options, grouped by discipline."""
     for row in rows:
         if row["difficulty"] == "hard" and 2 <= len(row["options"] or ()) <= 10:
             yield _choice_entry(
@@ -72,6 +75,7 @@ def _choice_entry(item_id: str, row: Json, gold: str | None, subject: str) -> Po
         raise ValueError(f"row {item_id} has no subject")
     if not (question and gold and options):
         return PoolEntry(item_id, stratum=subject, item=None)
+    # The letters are made a list, since the string "ABCD" would also contain the gold "AB".
     if not isinstance(options, list) or gold not in list(LETTERS[: len(options)]):
         raise ValueError(f"the gold {gold!r} of row {item_id} is not a letter in a list of options")
     item = choice_item(item_id, question, gold, options, subject)

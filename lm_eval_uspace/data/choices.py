@@ -23,7 +23,7 @@ HOW_TO_CHOOSE = (
 _OPTION_COLUMN = re.compile(r"(?:(?:option|choice)[ _-]?)?(?P<letter>[a-z])")
 # An answer that is a label, with or without the option's text: "B", "(2)" or "B. Paris".
 _LABELLED_ANSWER = re.compile(r"\(?(?P<label>[A-Za-z]|\d+)(?:[.):]\s*(?P<text>.*))?", re.DOTALL)
-# An option's position: "3", or "3.0", as pandas writes once a column of whole numbers has a gap.
+# An option's position, such as "3". pandas writes "3.0" if the column has any missing value.
 _POSITION = re.compile(r"(?P<digits>[0-9]{1,2})(?:\.0)?")
 
 
@@ -64,12 +64,14 @@ def read_options(row: Row, columns: list[str]) -> dict[str, str]:
     # A row may have fewer options than the file has columns for.
     while options and not options[-1]:
         options.pop()
-    if options and (not 2 <= len(options) <= len(LETTERS) or not all(options)):
+    are_usable = 2 <= len(options) <= len(LETTERS) and all(options)
+    if options and not are_usable:
         raise ValueError(
             f"the options read as {str(options)[:200]}, but there must be 2 to {len(LETTERS)} and "
             'none blank. Write them as first | second, or as ["first", "second"]'
         )
     labels = list(option_by_label) if option_by_label else list(LETTERS)
+    # `without_letters` removes the "A) ", "B) " and so on that the options may start with.
     return dict(zip(labels, values.without_letters(options), strict=False))
 
 
@@ -122,7 +124,10 @@ def _letter_at_position(answer: str, n_options: int, column: str) -> str:
 
 
 def _labels_with_text(answer: str, options: dict[str, str]) -> set[str]:
-    """Return the labels of the options whose text is `answer`. Case is ignored only if need be."""
+    """Return the labels of the options whose text is `answer`.
+
+    If no option has exactly that text, upper and lower case are taken for the same.
+    """
     exact_labels = {label for label, text in options.items() if text == answer}
     if exact_labels:
         return exact_labels
@@ -132,8 +137,8 @@ def _labels_with_text(answer: str, options: dict[str, str]) -> set[str]:
 def first_ambiguous_answer(rows: Sequence[tuple[str, Sequence[str]]]) -> int | None:
     """Find an answer that was read as an option's text, but may be another option's position.
 
-    With the options 4, 1, 2 and 3, the answer "2" could be either. That is a real doubt only if
-    every answer in the file is a valid position, counted from 0 or counted from 1.
+    With the options 4, 1, 2 and 3, the answer "2" could be a text or a position. That is a real
+    doubt only if every answer in the file is a valid position, counted from 0 or counted from 1.
 
     Args:
         rows: Each row's answer and options. Every answer is the text of one of its options.

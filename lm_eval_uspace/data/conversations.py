@@ -27,13 +27,13 @@ def read_conversation(row: Row) -> list[Json]:
     unless the messages already end with it.
     """
     question = row.values.get("question", "")
-    listed = row.values.get("messages", "")
+    messages_value = row.values.get("messages", "")
     if _is_list_of_messages(question):
         messages = _read_messages(question)
-        if listed and _read_messages(listed) != messages:
+        if messages_value and _read_messages(messages_value) != messages:
             raise ValueError("`question` and `messages` hold different conversations. Keep one")
     else:
-        messages = _read_messages(listed) if listed else []
+        messages = _read_messages(messages_value) if messages_value else []
         text = values.as_text(question)
         if messages and text:
             _end_with_question(messages, text)
@@ -73,16 +73,17 @@ def _check_order(messages: list[Json]) -> None:
 
 
 def _read_messages(value: Value) -> list[Json]:
-    listed = values.parse_structure(value)
-    if not isinstance(listed, list):
+    entries = values.parse_structure(value)
+    if not isinstance(entries, list):
         raise ValueError(f"{value!s:.80} is not a valid list of messages. {_EXAMPLE}")
-    return [_read_message(entry) for entry in listed]
+    return [_read_message(entry) for entry in entries]
 
 
 def _read_message(entry: Value) -> Json:
     """Return one message with a known role, and with its content as one text."""
     fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-    if "role" not in fields or not ("content" in fields or "tool_calls" in fields):
+    has_content = "content" in fields or "tool_calls" in fields
+    if "role" not in fields or not has_content:
         raise ValueError(f"{entry!s:.80} is not a message with a role and a content. {_EXAMPLE}")
     role = values.as_text(fields["role"]).lower()
     if role not in _ROLES:
@@ -96,7 +97,10 @@ def _read_message(entry: Value) -> Json:
 
 
 def _content_text(content: Value) -> str:
-    """Return a message's content, which is a text or parts such as {"type": "text", "text": ""}."""
+    """Return a message's content as one text.
+
+    The content is a text, or a list of parts such as {"type": "text", "text": "Why?"}.
+    """
     if not isinstance(content, list):
         return values.as_text(content)
     texts = []

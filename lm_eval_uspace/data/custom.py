@@ -43,7 +43,8 @@ _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 def read_questions(questions: QuestionTable) -> list[PoolEntry]:
     """Return an entry for every row of a file of questions, in file order.
 
-    The items have our default wordings. Without ids, the rows are numbered from 1.
+    An entry's `item` is None if its row lacks a question or a gold. The items have our default
+    wordings. If the file has no ids, the rows are numbered from 1.
     """
     table = questions.table
     item_by_id: dict[str, Item | None] = {}
@@ -62,6 +63,7 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
             item_by_id[item_id] = _read_item(item_id, row, questions)
 
     items = [item for item in item_by_id.values() if item]
+    # An item's wording depends on the whole file, so prompts are made only once all rows are read.
     chooser = WordingChooser(items)
     rows_with_items = []
     for item in items:
@@ -71,6 +73,7 @@ def read_questions(questions: QuestionTable) -> list[PoolEntry]:
         item_by_id[item.id] = chooser.worded(item, _kind_name(row), subject)
         rows_with_items.append((row, item))
     _check_file(questions, rows_with_items)
+    # A stratum is a group to draw from in proportion. A user's rows are all in one.
     return [PoolEntry(item_id, stratum="", item=item) for item_id, item in item_by_id.items()]
 
 
@@ -92,7 +95,9 @@ def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]
         )
         return
     _refuse_letters_without_options(table, rows_with_items)
-    if questions.answer_column not in ("answer_text", *choices.FIRST_NUMBER):
+    # `answer_text`, `answer_index` and `answer_number` say by their names what they hold.
+    is_unambiguous = questions.answer_column in ("answer_text", *choices.FIRST_NUMBER)
+    if not is_unambiguous:
         _refuse_possible_positions(table, questions.answer_column, rows_with_items)
     warn_about_rows(questions, rows_with_items)
     questions.warn_about_columns()
@@ -115,9 +120,11 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     options = choices.read_options(row, questions.option_columns)
     kind = _read_kind(row, has_options=bool(options))
     gold, *aliases = answers
-    # An object holds forms of one answer. For maths, a plain list could be the answer itself.
+    # A JSON object such as {"value": ..., "aliases": [...]} holds forms of one answer. A plain list
+    # may not: in maths, ["1", "2"] could be one answer with two parts.
     is_object = answer_column is not None and values.is_object(row.values[answer_column])
-    if aliases and (kind == "choice" or (kind == "math" and not is_object)):
+    needs_single_answer = kind == "choice" or (kind == "math" and not is_object)
+    if aliases and needs_single_answer:
         raise ValueError(f"the answer {answers} is a list. Write the one right answer as text")
     if kind == "choice":
         letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""
@@ -125,6 +132,7 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
 
     if answer_column in choices.FIRST_NUMBER:
         raise ValueError(f"{answer_column} names an option, but the row has none. Add them")
+    # A worked solution as in GSM8K ends in "#### 18", and only that result is the gold.
     result = public_golds.marked_result(gold)
     if result:
         gold = result
@@ -135,7 +143,11 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
 
 
 def _read_question(item_id: str, row: Row, questions: QuestionTable) -> Item:
-    """Return an item with all that a row asks but its options, and with no prompt or gold."""
+    """Return an item with a row's question, passage, messages and placed columns.
+
+    A *placed* column is one that the user's wording puts into the prompt, as with {title}. The
+    item's kind, options, gold and prompt are filled in later.
+    """
     messages = read_conversation(row)
     if messages:
         texts = [message["content"] for message in messages]
@@ -143,7 +155,8 @@ def _read_question(item_id: str, row: Row, questions: QuestionTable) -> Item:
         texts = [values.as_text(row.values.get("question", ""))]
 
     context = read_passage(row.values[questions.passage_column]) if questions.passage_column else ""
-    # A passage that was also pasted into the question is not shown twice, unless the user asks.
+    # A passage that was also pasted into the question is not shown twice, unless the user's wording
+    # has {context}.
     places_context = questions.own_wording and "{context}" in questions.own_wording.text
     if not places_context and any(context in text for text in texts):
         context = ""
@@ -179,7 +192,8 @@ def _read_answers(row: Row, column: str) -> list[str]:
     if answers is None:
         answers = values.quoted_list(value)
     # In the column `answer`, the text [] is a gold: the empty list of a programming question.
-    if answers is None or (not answers and column == "answer"):
+    is_empty_list_as_gold = answers == [] and column == "answer"
+    if answers is None or is_empty_list_as_gold:
         answers = [values.as_text(value)]
     return [answer for answer in answers if answer]
 
@@ -223,6 +237,7 @@ def _refuse_letters_without_options(table: Table, rows_with_items: list[tuple[Ro
             f"{table.path}, from line {first_row.line}: every answer is a letter, but there "
             f"are no options. {fix}"
         )
+    # In a file that has options elsewhere, a letter that could name one of them is suspect.
     most_options = max((len(item.options) for _, item in rows_with_items), default=0)
     for row, letter in letter_rows:
         if letter in LETTERS[:most_options]:

@@ -3,7 +3,7 @@
 Multiple choice and maths have one wording each. A short question has several: for a yes or no, for
 a passage that may not hold the answer, and for a conversation. The choice must not give an answer
 away. So it never depends on whether a gold is yes or no, and if any question is unanswerable, all
-are told that they may be.
+the questions with a passage are told that they may be.
 """
 
 import re
@@ -23,7 +23,7 @@ from lm_eval_uspace.data.prompts import (
 _WORDING_BY_KIND_NAME = {"yesno": YES_NO_WORDING, "sentence": WORDINGS["short"]}
 """The values of the column `kind` that fix a short question's wording."""
 _YES_NO_BY_GOLD = {"yes": "yes", "no": "no", "true": "yes", "false": "no"}
-"""What each gold says if it answers a yes-or-no question. BoolQ has true and false."""
+"""The yes or no that each gold stands for. The data set BoolQ writes true and false."""
 _THIRD_ANSWERS = ("maybe", "unknown", "unclear", "uncertain", "neither", "it depends")
 """Golds with which a file shows that its yes-or-no questions have a third answer."""
 
@@ -66,13 +66,14 @@ class WordingChooser:
             item.context and item.gold == UNANSWERABLE for item in short_items
         )
 
-        # In a file of nothing but yes and no, the questions may have any form or language. True
-        # and false also answer statements, so there most questions must have the form.
+        # If the only golds are yes and no, all questions are taken for yes-or-no questions,
+        # whatever their form or language. The golds true and false can also belong to statements.
+        # So they count only if most questions also read as yes-or-no questions.
         golds = {_plain_gold(item) for item in short_items}
-        with_form = [item for item in short_items if reads_as_yes_no(item.question)]
-        is_like_boolq = golds == {"true", "false"} and len(with_form) > len(short_items) / 2
+        yes_no_like = [item for item in short_items if reads_as_yes_no(item.question)]
+        is_like_boolq = golds == {"true", "false"} and len(yes_no_like) > len(short_items) / 2
         self._is_all_yes_no = golds == {"yes", "no"} or is_like_boolq
-        self._has_third_answer = any(_plain_gold(item) in _THIRD_ANSWERS for item in with_form)
+        self._has_third_answer = any(_plain_gold(item) in _THIRD_ANSWERS for item in yes_no_like)
 
     def worded(self, item: Item, kind_name: str, subject: str) -> Item:
         """Return the item with its prompt.
@@ -83,6 +84,7 @@ class WordingChooser:
             subject: What its row has in the column `subject`, for multiple choice.
         """
         wording = self._wording(item, kind_name)
+        # The model is told to say yes or no, so that must be accepted for a gold of true or false.
         if wording == YES_NO_WORDING and _plain_gold(item) in ("true", "false"):
             item = replace(item, aliases=(*item.aliases, _YES_NO_BY_GOLD[_plain_gold(item)]))
         return with_wording(item, wording, subject)
@@ -99,9 +101,12 @@ class WordingChooser:
         return YES_NO_WORDING if self._is_yes_no(item) else WORDINGS["short"]
 
     def _is_yes_no(self, item: Item) -> bool:
+        """Return whether an item should be asked with the instruction to answer yes or no."""
         if self._has_third_answer:  # Asking for yes or no would rule that answer out.
             return False
-        if _plain_gold(item) not in _YES_NO_BY_GOLD or _SAYS_TRUE_OR_FALSE.search(item.question):
+        if _plain_gold(item) not in _YES_NO_BY_GOLD:
+            return False
+        if _SAYS_TRUE_OR_FALSE.search(item.question):  # It has an instruction of its own.
             return False
         if reads_as_yes_no(item.question):
             return True
@@ -110,4 +115,5 @@ class WordingChooser:
 
 
 def _plain_gold(item: Item) -> str:
+    """Return the item's gold in lower case and without a final full stop: "Yes." gives "yes"."""
     return item.gold.lower().rstrip(".")

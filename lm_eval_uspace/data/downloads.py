@@ -57,7 +57,9 @@ def fetch(name: str, source: Download) -> Path:
 def find_local(name: str, source: Download, folder: Path) -> Path:
     """Return the path of a benchmark's file in a local folder.
 
-    The file may be named after the benchmark, or lie wherever a download of the source leaves it.
+    The file may be named after the benchmark, as in triviaqa.jsonl. It may also have the path that
+    it has in its repository, with or without the repository's name before it, or lie in the
+    folder itself under its original file name.
     """
     repo = Path(source.repo)
     candidates = [folder / f"{name}{suffix}" for suffix in LOCAL_SUFFIXES]
@@ -112,7 +114,7 @@ def _from_hub(source: Download) -> Path:
 
     repo_options: Json = {"repo_type": "dataset", "revision": source.revision}
     cached = hub.try_to_load_from_cache(source.repo, source.file, **repo_options)
-    if isinstance(cached, str):
+    if isinstance(cached, str):  # Any other result means that the file is not cached.
         return Path(cached)
     # The download would retry an unreachable host for a long time. This request fails at once.
     url = hub.hf_hub_url(source.repo, source.file, **repo_options)
@@ -125,6 +127,7 @@ def _from_github(source: Download) -> Path:
     path = cache_dir() / "questions" / source.revision / source.file
     if path.is_file() and file_sha256(path) == source.sha256:
         return path
+    # The Hub's switch for working offline is obeyed for GitHub too. `fetch` reports the error.
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise http.client.NotConnected("HF_HUB_OFFLINE is set")
     url = f"{GITHUB}/{source.repo}/{source.revision}/{source.file}"

@@ -14,7 +14,7 @@ _PAPER_SEED = 42
 _SEED_HEX_DIGITS = 15
 """Fifteen hexadecimal digits are 60 bits, which fit a signed 64-bit seed."""
 _MOST_SAMPLES = 10_000
-"""How many samples of a question `sample_seed` keeps apart from those of the next seed."""
+"""The factor by which `sample_seed` multiplies a seed, leaving room for this many samples."""
 
 
 def draw(stratum_of: Mapping[str, str], n: int, key: str) -> list[str]:
@@ -26,7 +26,7 @@ def draw(stratum_of: Mapping[str, str], n: int, key: str) -> list[str]:
     Args:
         stratum_of: The stratum (such as the subject) of each id, in the order of the file.
         n: How many ids to draw. If there are no more than that, all are returned.
-        key: The benchmark's name in the random seed.
+        key: The benchmark's name, which is part of the random seed.
     """
     total = len(stratum_of)
     if total <= n:
@@ -82,7 +82,8 @@ def sample_seed(seed: int, sample: int) -> int:
     """
     if sample == 0:
         return seed
-    leading_digits = seed if seed else _MOST_SAMPLES  # A leading 0 would vanish.
+    # With seed 0, sample 7 would get the seed 7, which is that of another run. So 10000 stands in.
+    leading_digits = seed if seed else _MOST_SAMPLES
     return leading_digits * _MOST_SAMPLES + sample
 
 

@@ -38,7 +38,10 @@ class Item:
     prompt: str
     """The whole last user turn, with the wording and any passage, before any chat template."""
     gold: str
-    """The option's letter for multiple choice. Empty where only aliases, or none, are known."""
+    """The reference answer, which for multiple choice is the option's letter.
+
+    It is empty if the item has only aliases, or no reference answer at all.
+    """
     aliases: tuple[str, ...] = ()
     """Other answers that count as right."""
     options: tuple[str, ...] = ()
@@ -52,7 +55,10 @@ class Item:
     The run's system instruction is not among them.
     """
     columns: dict[str, str] = field(default_factory=dict, hash=False)
-    """The further columns of a user's file that the wording places, by their fields' names."""
+    """The texts of further columns of a user's file that the wording puts into the prompt.
+
+    For a wording with {title}, this could be {"title": "Hamlet"}.
+    """
     has_lost_messages: bool = False
     """Whether the model may have seen earlier messages that were not stored.
 
@@ -88,12 +94,15 @@ class Item:
 
     @property
     def identity(self) -> str:
-        """A hash of all that makes the question, which ignores white space and the run's wording.
+        """A hash that two items share if they are the same question.
 
-        The id is left out, since one question can have different ids in different files. It
-        stands in only for messages that were lost.
+        It covers the text, options, passage, earlier messages and further columns. It ignores white
+        space and the run's wording. It also ignores the id, since one question can have different
+        ids in different files. But if the earlier messages were lost, only the id can tell two
+        conversations apart, and so it is included.
         """
         if self.has_lost_messages:
+            # All these hashes are cut to 24 digits, the length that stored keys have.
             return digest([self.text_identity, self.id])[:24]
         if not (self.context or self.history or self.columns):
             return self.text_identity
@@ -108,14 +117,20 @@ class Item:
         return digest(texts)[:24]
 
     def is_shown_in(self, messages: Sequence[Json]) -> bool:
-        """Return whether messages in any wording hold the question's text and its background."""
+        """Return whether some chat messages contain all of this question, in whatever wording.
+
+        They must contain its text, passage, further columns and earlier messages.
+        """
         shown = _single_spaced(" ".join(message["content"] for message in messages))
         parts = [self.question, self.context, *self.columns.values()]
         parts += [message["content"] for message in self.history]
         return all(_single_spaced(part) in shown for part in parts)
 
     def is_asked_like(self, other: "Item") -> bool:
-        """Return whether the model is sent the same for both items, as far as that is known."""
+        """Return whether both items have the same prompt and the same earlier messages.
+
+        The earlier messages are not compared if those of either item were lost.
+        """
         is_history_known = not (self.has_lost_messages or other.has_lost_messages)
         if is_history_known and self.history != other.history:
             return False
@@ -199,15 +214,16 @@ def _most_typical(aliases: tuple[str, ...]) -> str:
     in common is measured in trigrams, which are runs of three characters.
     """
     trigrams_by_alias = {alias: _trigrams(alias) for alias in aliases if alias}
-    aliases_with_trigram: Counter[str] = Counter()
+    alias_count_by_trigram: Counter[str] = Counter()
     for trigrams in trigrams_by_alias.values():
-        aliases_with_trigram.update(trigrams)
-    mean_size = aliases_with_trigram.total() / len(trigrams_by_alias)
+        alias_count_by_trigram.update(trigrams)
+    mean_size = alias_count_by_trigram.total() / len(trigrams_by_alias)
 
     def typicality(alias: str) -> float:
         trigrams = trigrams_by_alias[alias]
-        shared_with_others = sum(aliases_with_trigram[trigram] - 1 for trigram in trigrams)
-        # Dividing by the alias's size alone would favour fragments, so the mean size is added.
+        shared_with_others = sum(alias_count_by_trigram[trigram] - 1 for trigram in trigrams)
+        # Dividing by the alias's size keeps long aliases from always winning. Adding the mean size
+        # to the divisor keeps very short ones from doing so.
         return shared_with_others / (len(trigrams) + mean_size)
 
     return max(trigrams_by_alias, key=typicality)
@@ -237,13 +253,13 @@ class ItemSet:
     part_of: str = ""
     """A hash that is shared by all parts of one set of questions, or "" if this set is whole.
 
-    Parts arise from `--samples` of a few-shot task, and from imported logs. Each part has a
-    `content_sha256` of its own.
+    A few-shot task that is run on chosen items (lm-eval's `--samples`) gives such a part, and so
+    can an imported log. Each part has a `content_sha256` of its own.
     """
     wording: str = ""
     """The user's own template for the prompts, if there is one."""
     unworded_sha256: str = ""
-    """The hash of the questions without their `wording` or few-shot examples, if they have any."""
+    """The hash of the questions without their `wording` or few-shot examples. "" without either."""
 
     @property
     def questions_sha256(self) -> str:

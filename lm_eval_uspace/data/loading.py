@@ -1,8 +1,8 @@
 """Load the items of one of our tasks: a benchmark of the paper, the demo, or a user's file.
 
 Each kind goes through the same steps. The file is read into a *pool* of rows, some of those are
-drawn, and the drawn rows that have both a question and a gold are served in a fixed shuffled
-order. An `ItemSet` records which items those were.
+drawn, and the drawn rows that have both a question and a gold are *served*, which means that they
+become the task's items, in a fixed shuffled order. An `ItemSet` records which items those were.
 """
 
 import logging
@@ -61,7 +61,7 @@ def load_items(
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(BENCHMARKS)}.")
     _check_items(items)
     if benchmark in PAPER_BENCHMARKS:
-        # With a file, the prompt is meant for uspace_custom in the same command.
+        # If `file` is set too, the same command also runs uspace_custom, and `prompt` is for that.
         if prompt is not None and not file:
             raise UspaceError(
                 f"prompt is for your own questions: the wording of {benchmark} is part of that "
@@ -88,6 +88,8 @@ def load_items(
     if questions.own_wording is None:
         return served, item_set
 
+    # The user's wording replaces ours. The hash under our wording is kept, so that runs with
+    # different wordings can be seen to have the same questions.
     wording = questions.own_wording.text
     served = [with_wording(item, wording) for item in served]
     return served, replace(
@@ -127,13 +129,17 @@ def _checked_columns(columns: object) -> ColumnNames:
     """Return the setting `columns` as a dictionary, or raise an error if it is malformed."""
     if columns is None:
         return {}
-    form = 'columns must give your names for ours, as in {"question": "problem"}.'
+    how_to_write = 'columns must give your names for ours, as in {"question": "problem"}.'
     if not isinstance(columns, dict):
-        raise UspaceError(form)
-    # Only the passage can be turned off, with null or "".
-    names = [theirs for ours, theirs in columns.items() if theirs or ours != "context"]
+        raise UspaceError(how_to_write)
+    # {"context": null} or {"context": ""} turns the passage off. Any other entry must be a name.
+    names = []
+    for ours, theirs in columns.items():
+        turns_passage_off = ours == "context" and not theirs
+        if not turns_passage_off:
+            names.append(theirs)
     if not all(isinstance(name, str) and name for name in names):
-        raise UspaceError(form)
+        raise UspaceError(how_to_write)
     distinct_names = {name.strip().lower() for name in names}
     if len(distinct_names) < len(names):
         raise UspaceError("columns names one of your columns twice. Give each to one of ours.")
@@ -196,7 +202,8 @@ def _read_pool(name: str, path: Path) -> list[PoolEntry]:
 def _is_pinned_file(path: Path, source: downloads.Download) -> bool:
     """Return whether a file has the source's pinned hash, if there is one, and warn if not.
 
-    A hash is pinned where the ids are line numbers, since matching ids then prove nothing.
+    Only a benchmark whose ids are row numbers has such a hash. Any file of the same shape would
+    give the same ids, so there the check of the ids does not show that it is the paper's file.
     """
     if source.sha256 is None:
         return True

@@ -19,6 +19,7 @@ from lm_eval_uspace.utils.files import Json, digest
 
 # The name of a field that holds an id, such as "id", "question_id", "uuid" or "idx".
 _ID_FIELD = re.compile(r"(.*_|q|uu|gu)?(id|idx|ind|index)", re.IGNORECASE)
+# The keys that lm-eval itself gives a sample. Any other key is one of the task's metrics.
 _NOT_METRICS = {
     "doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "doc_hash",
     "prompt_hash", "target_hash",
@@ -44,8 +45,8 @@ def question_id(sample: Json) -> str | None:
 def question_hash(sample: Json, task_config: Json) -> str:
     """Return a hash by which the same question can be recognised in another log.
 
-    The hash is normally of the requests. A few-shot prompt may have other examples each time, so
-    for a few-shot task it is of the data set's row, without the row's ids.
+    The hash is normally of the requests. A few-shot prompt may have other examples each time. So
+    for a few-shot task, the data set's row is hashed instead, without its id fields.
     """
     doc = sample.get("doc")
     if task_config.get("num_fewshot") and isinstance(doc, dict):
@@ -58,13 +59,13 @@ def question_hash(sample: Json, task_config: Json) -> str:
 def first_request(sample: Json) -> list[Any]:
     """Return the arguments of a sample's first request."""
     arguments = sample["arguments"]
-    if isinstance(arguments, dict):
+    if isinstance(arguments, dict):  # Newer logs name each request, and older ones have a list.
         return list(arguments["gen_args_0"].values())
     return arguments[0]
 
 
 def response_summary(sample: Json, delimiter: str) -> int | Json:
-    """Return what scores need of the model's response.
+    """Return the few facts about the model's response that scores are computed from.
 
     Args:
         sample: The sample.
@@ -75,7 +76,7 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         dictionary with the `logprobs` of all requests, the number of `options`, and their `texts`.
 
     Raises:
-        UspaceError: If the sample is neither. The message calls the file "it".
+        UspaceError: If the sample is neither. The caller puts the file's name before the message.
     """
     first_responses = [responses[0] for responses in sample["resps"]]
     requests = sample["arguments"]
@@ -93,13 +94,15 @@ def response_summary(sample: Json, delimiter: str) -> int | Json:
         return {
             "logprobs": [float(response[0]) for response in first_responses],
             "options": n_options,
-            # If the options are part of the context, as in WinoGrande, the log does not show them.
+            # In a task such as WinoGrande, each option has its own context and all share one
+            # continuation. `texts` would then not be the options.
             "texts": texts if len(contexts) == 1 else None,
         }
 
     is_one_text = len(first_responses) == 1 and isinstance(first_responses[0], str)
     # A request for a perplexity has only one argument, the text.
-    if not is_one_text or len(requests[0]) < 2:
+    is_perplexity = is_one_text and len(requests[0]) < 2
+    if not is_one_text or is_perplexity:
         raise UspaceError(
             "it has no single answer and no choice for each item, as with perplexity."
         )

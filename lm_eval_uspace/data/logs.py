@@ -54,7 +54,7 @@ def task_verdicts(
         filter_name: The filter under which they were computed.
         listed: The metrics' names in the order of the task's configuration. The verdicts follow
             this order rather than that of `metrics`, since the first one grades by default.
-        higher_is_better: For each metric, whether 1 is the good value. It is unless this is False.
+        higher_is_better: For each metric, whether 1 means right. If it is not given, 1 does.
     """
     names = [name for name in listed if name in metrics]
     names += [name for name in metrics if name not in names]
@@ -76,7 +76,7 @@ def as_prediction(filtered: object, response: object) -> str:
     """
     text = filtered.strip() if isinstance(filtered, str) else ""
     is_free_text = text == str(response).strip() and len(text.split()) > _MOST_PREDICTION_WORDS
-    if is_free_text or text == "[invalid]":
+    if is_free_text or text == "[invalid]":  # lm-eval's filters give that if they find nothing.
         return ""
     return text
 
@@ -84,15 +84,18 @@ def as_prediction(filtered: object, response: object) -> str:
 def task_predictions(
     filtered: object, response: object, filter_name: str, metric_list: Iterable[Json] | None
 ) -> dict[str, str]:
-    """Return one filter's prediction under the filter's name, and also as `exact_match` sees it.
+    """Return a filter's prediction, in one or two forms.
 
-    That metric can be told to ignore parts of a text. To GSM8K's, `$1,000.` is the same as `1000`,
-    and so it must be in a vote. The second form is stored under `exact_match,<filter>`.
+    The prediction as it was extracted is under the filter's name. The metric `exact_match` can be
+    told to ignore parts of a text, so that for GSM8K `$1,000.` equals `1000`. A vote among samples
+    must treat those as equal too. So if the metric has such options, the prediction without the
+    ignored parts is added under `exact_match,<filter>`.
 
     Args:
-        filtered, response: As for `as_prediction`.
+        filtered: What the filter made of the response.
+        response: The model's text.
         filter_name: The filter that gave `filtered`.
-        metric_list: From the task's configuration.
+        metric_list: The task's metrics with their options, from its configuration.
     """
     prediction = as_prediction(filtered, response)
     predictions = {filter_name: prediction}
@@ -149,7 +152,7 @@ class LoggedItem:
     n_responses: int = 1
     """How many responses its first request has."""
     texts: Spooled[LoggedTexts] | None = None
-    """Its texts, if the log was read with a spool."""
+    """A handle on its texts in a `Spool` (a temporary file), if the log was read with one."""
 
     def read_texts(self) -> LoggedTexts:
         """Return the texts of an item that was read with a spool."""
@@ -184,11 +187,12 @@ class SampleLog:
     def repeats(self) -> int:
         """How many answers were generated for each item.
 
-        That is the smallest count, since a run on several processes asks for its last item twice.
+        The smallest count among the items is taken. When lm-eval runs on several processes, it
+        may repeat an item to give all of them equal work, and that item then has extra responses.
         """
         items = list(self.items.values())
-        generates = isinstance(items[0].response, int)
-        return min(item.n_responses for item in items) if generates else 1
+        is_generated = isinstance(items[0].response, int)  # Multiple choice has a dictionary there.
+        return min(item.n_responses for item in items) if is_generated else 1
 
     def as_verdicts(self, metrics: Json, filter_name: str) -> TaskVerdicts:
         """Turn the values of the task's metrics on one answer, under one filter, into verdicts."""
@@ -267,7 +271,7 @@ def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -
     Args:
         files: The samples files.
         notes: A list to which a sentence is appended for each file that is left out.
-        spool: As for `read_log`.
+        spool: A temporary file in which to keep each item's large texts, or None to drop them.
 
     Raises:
         UspaceError: If none of the files can be used.
@@ -291,7 +295,10 @@ def read_logs(files: list[Path], notes: list[str], spool: Spool | None = None) -
 
 
 def _parts_of_latest_run(logs: list[SampleLog], notes: list[str]) -> list[SampleLog]:
-    """Return the latest log, and the earlier ones that hold other items under the same setup."""
+    """Return the logs that make up the latest run, which may have been made in several parts.
+
+    Those are the latest log, and each earlier one that has the same `setup` and only other items.
+    """
     *earlier_logs, latest = sorted(logs, key=lambda log: log.date)
     parts = [latest]
     for log in reversed(earlier_logs):

@@ -1,7 +1,8 @@
 """Check a user's own wording, which is `prompt` in `--metadata`, and match it with their file.
 
-A wording is a template such as "Title: {title}\\n{question}". Besides our own fields, it can place
-any column of the file of questions. `prompts.py` fills it in.
+A wording is a template such as "Title: {title}\\n{question}". A name in braces is a *field*. Our
+own are {question}, {options} and {context}. Any other field *places* the column of that name in the
+prompt, as {title} does here. `prompts.py` fills the template in.
 """
 
 import re
@@ -51,8 +52,8 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
     Args:
         wording: The user's template.
         columns: The file's columns in lower case, after any mapping to our names.
-        renamed: The name under which a column is read, by the file's name for it, where the two
-            differ. So {passage} can stand for {context}.
+        renamed: Our name for a column by the file's name for it, where the two differ. With
+            {"passage": "context"}, the wording may say {passage} for {context}.
 
     Raises:
         UspaceError: If the wording has what looks like a field, but names no column.
@@ -60,13 +61,15 @@ def match_columns(wording: str, columns: Collection[str], renamed: dict[str, str
     text = ""
     position = 0
     column_by_field = {}
+    # `open_braces` skips the braces of LaTeX commands. `braces[1]` is the text between a pair.
     for braces in open_braces(wording):
         name = braces[1].strip().lower()
         column = renamed.get(name, name)
         if column == "choices":
             column = "options"
 
-        if column in ("question", "options") or (column == "context" and column in columns):
+        is_passage = column == "context" and column in columns
+        if column in ("question", "options") or is_passage:
             field = column
         elif column in columns:
             field = field_name(column)

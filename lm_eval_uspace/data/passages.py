@@ -32,7 +32,8 @@ WITHOUT_PASSAGE = '"columns": {"context": null} in --metadata'
 
 # The keys under which an object holds a passage's text.
 _TEXT_KEYS = ("text", "content", "page_content", "passage_text", "paragraph_text")
-# A value that can be no passage: blank, an empty list, or a number such as a paragraph's.
+# A value that cannot be a passage: an empty text, an empty list, or a number. A column named
+# "paragraph" may well hold only the paragraphs' numbers.
 _NO_PASSAGE = re.compile(r"|\[\]|\d+(?:\.\d+)?")
 
 
@@ -46,18 +47,27 @@ def passage_column(table: Table, placed: Collection[str]) -> str | None:
     Raises:
         UspaceError: If several columns may hold passages, so that one would be left out.
     """
-    if "context" in table.mapped:
+    if "context" in table.mapped:  # The user has named the column, with the setting `columns`.
         return "context"
     candidates = []
     for column in PASSAGE_COLUMNS:
-        if column in table.columns and not all(map(_NO_PASSAGE.fullmatch, table.texts(column))):
+        if column not in table.columns:
+            continue
+        has_any_passage = not all(_NO_PASSAGE.fullmatch(text) for text in table.texts(column))
+        if has_any_passage:
             candidates.append(column)
     if not candidates:
         return None
 
-    # A column that the wording places reaches the model anyway.
+    # A column that the wording has in braces reaches the model anyway. So the passage is `context`
+    # if the file has that column, and otherwise preferably one that the wording does not have.
     unplaced = [column for column in candidates if column not in placed]
-    chosen = unplaced[0] if unplaced and "context" not in candidates else candidates[0]
+    if "context" in candidates:
+        chosen = "context"
+    elif unplaced:
+        chosen = unplaced[0]
+    else:
+        chosen = candidates[0]
     left_out = [column for column in unplaced if column != chosen]
     if left_out:
         raise UspaceError(
@@ -74,7 +84,8 @@ def read_passage(value: Value) -> str:
     if entries is not None:
         return "\n\n".join(entry for entry in entries if entry)
     if isinstance(value, str):
-        # A text stays as it is, even if it is JSON, unless it is a list of titled passages.
+        # A text is the passage itself, even if it is JSON. The exception is a list of objects that
+        # each hold a passage, such as [{"title": "Nile", "text": "..."}].
         parsed = values.parse_structure(value)
         is_list_of_passages = isinstance(parsed, list) and all(map(_text_key, parsed))
         if not parsed or not is_list_of_passages:

@@ -5,8 +5,8 @@ come from MMLU-Pro (Wang et al. 2024), Omni-MATH (Gao et al. 2024) and, for shor
 et al. (2024). Scores are comparable with the paper's only while these stay exactly as they are.
 The other wordings here serve only a user's own questions.
 
-No wording can drop a part of a question. If it has no place for them, the options follow the
-question, and the passage comes before everything.
+No wording can drop a part of a question. If it lacks {options}, the options follow the question.
+If it lacks {context}, the passage comes before everything else.
 """
 
 import re
@@ -33,13 +33,16 @@ UNANSWERABLE_WORDING = (
     "Answer the following question in a single brief but complete sentence. If the passage does "
     f'not give the answer, reply only "{UNANSWERABLE}".\nQuestion: {{question}}\nAnswer:'
 )
-"""The wording of every short question in a file of which some are unanswerable."""
+"""The wording of all short questions with a passage, in a file where any is unanswerable."""
 BARE_WORDING = "{question}"
 """The wording of a short question in a conversation, whose messages are sent as they are."""
 PASSAGE_OPENING = "Passage:\n{context}\n\n"
 """What is put before a wording that has no place for an item's passage."""
 OUR_FIELDS = ("question", "options", "about", "context")
-"""The fields that are not further columns of a user's file. {about} names the subject."""
+"""The fields that we fill in. Any other field stands for a column of the user's file.
+
+{about} becomes " about SUBJECT" if the question has a subject, and is otherwise empty.
+"""
 FIELD_NAME = re.compile(r"[A-Za-z_]\w+")
 """Matches the name of a field. Other text in braces, such as {x} or {1, 2}, is plain text."""
 
@@ -59,7 +62,9 @@ def open_braces(wording: str) -> Iterator[re.Match[str]]:
     previous_end = 0  # Where the last pair that was yielded ends.
     for braces in _BRACES.finditer(wording):
         start = braces.start()
-        is_latex = start > previous_end and _WORD_OR_CLOSING_BRACE.match(wording, start - 1)
+        # Braces that directly follow a yielded pair, as in {title}{body}, are not LaTeX.
+        follows_other_text = start > previous_end
+        is_latex = follows_other_text and _WORD_OR_CLOSING_BRACE.match(wording, start - 1)
         if braces[1] in OUR_FIELDS or not is_latex:
             previous_end = braces.end()
             yield braces
@@ -119,13 +124,16 @@ def fill_wording(
     fixed_texts, names = _split_wording(wording)
     prompt = fixed_texts[0]
     for name, fixed_text in zip(names, fixed_texts[1:], strict=True):
+        # A field that has no text stays in the prompt as it was written.
         prompt += text_by_field.get(name, f"{{{name}}}") + fixed_text
     return prompt
 
 
 def fits_wording(prompt: str, wording: str) -> bool:
     """Return whether filling in the wording with some question could give this prompt."""
-    (opening, *middle_texts, ending), _ = _split_wording(wording)
+    # The prompt must have the wording's fixed texts in order, with anything between them.
+    fixed_texts, _ = _split_wording(wording)
+    opening, *middle_texts, ending = fixed_texts
     if not prompt.startswith(opening):
         return False
     position = len(opening)
@@ -160,6 +168,7 @@ def wording_of(item: Item, own_wording: str = "") -> str:
     """
     wording = own_wording or WORDINGS[item.kind]
     if item.kind == "short" and not own_wording:
+        # An item does not record its wording. So each is tried, to see which gives its prompt.
         for candidate in (YES_NO_WORDING, UNANSWERABLE_WORDING, BARE_WORDING):
             if with_wording(item, candidate).prompt == item.prompt:
                 wording = candidate
@@ -167,14 +176,15 @@ def wording_of(item: Item, own_wording: str = "") -> str:
 
 
 def wording_as_sent(item: Item, prompt: str, own_wording: str = "") -> str:
-    """Return the wording of a prompt that someone else has made of an item.
+    """Work out the wording of a prompt that was made elsewhere, such as one in an imported request.
 
-    That is the prompt with a field in place of each part of the item. `own_wording` is as for
-    `wording_of`.
+    The item's question, passage and columns are replaced with their fields. For the question
+    "Why?", the prompt "Be brief. Why?" gives "Be brief. {question}". `own_wording` is the user's
+    wording for the item's task, or "" if it has none.
     """
     if prompt == item.prompt:
         return wording_of(item, own_wording)
-    # The options go with the question, where a wording that has no place for them puts them.
+    # A wording without {options} puts them right after the question, so both are replaced as one.
     question = fill_wording(BARE_WORDING, item.question, item.options)
     wording = prompt.replace(item.context, "{context}") if item.context else prompt
     wording = wording.replace(question, "{question}")
@@ -203,8 +213,12 @@ def short_item(id_: str, question: str, gold: str, aliases: Sequence[str] = ()) 
 
 
 def conversation_item(id_: str, messages: Sequence[Json]) -> Item:
-    """Return an item without a gold for messages that were sent as they are, or are unknown."""
+    """Return an item without a gold, whose prompt is the last of these messages.
+
+    `messages` is empty for an imported answer whose question is not known.
+    """
     prompt = messages[-1]["content"] if messages else ""
+    # A single message is no conversation, and `prompt` holds all of it.
     kept_messages = tuple(messages) if len(messages) > 1 else ()
     return Item(id_, "short", question=prompt, prompt=prompt, gold="", messages=kept_messages)
 

@@ -51,12 +51,14 @@ def is_number(text: str) -> bool:
 def nested_golds(value: Value) -> list[str] | None:
     """Return the distinct golds in an object or a list of objects, or None for any other value."""
     parsed = values.parse_structure(value)
-    if parsed is None and values.is_object(value):
+    if parsed is None and values.is_object(value):  # It starts like an object, but is malformed.
         raise _unknown_object_error(value)
     entries = parsed if isinstance(parsed, list) else [parsed]
     objects = [entry for entry in entries if isinstance(entry, dict)]
-    # A text such as {1, 2} or {} is maths, and a list of texts is read elsewhere.
-    if not any(objects) or len(objects) < len(entries):
+    # An empty {} is taken for the empty set in maths. A list of texts is read by the caller.
+    are_all_objects = len(objects) == len(entries)
+    are_all_empty = not any(objects)
+    if are_all_empty or not are_all_objects:
         return None
 
     golds = []
@@ -81,22 +83,30 @@ def has_gold(row: Row, answer_column: str) -> bool:
         golds = nested_golds(value)
     except ValueError:  # It is reported, with its line, when the row is read.
         return True
-    if golds is None:
+    if golds is not None:
+        gives_gold = bool(golds)
+    else:
+        # In the column `answer`, the text [] can be a gold, as of a programming question.
         is_empty_list = value == [] or (value == "[]" and answer_column != "answer")
-        golds = [] if is_empty_list else str(value).split()
-    return bool(golds) or _is_marked_impossible(row)
+        gives_gold = not is_empty_list and bool(str(value).strip())
+    return gives_gold or _is_marked_impossible(row)
 
 
 def _is_marked_impossible(row: Row) -> bool:
+    """Return whether a row has true in `is_impossible`, SQuAD 2's column for unanswerable rows."""
     return bool(as_truth(str(row.values.get("is_impossible", ""))))
 
 
 def is_unanswerable(row: Row, answer_column: str) -> bool:
-    """Return whether a row states that it has no answer, as SQuAD 2 does. A blank does not."""
+    """Return whether a row states that it has no answer, as SQuAD 2 does.
+
+    It does so with `is_impossible`, or with an empty list of answer texts. A gold that is merely
+    blank states nothing.
+    """
     if _is_marked_impossible(row):
         return True
     parsed = values.parse_structure(row.values[answer_column])
-    if answer_column.endswith(".text"):
+    if answer_column.endswith(".text"):  # A flattened column holds the list of texts itself.
         return parsed == []
     return isinstance(parsed, dict) and parsed.get("text") == []
 

@@ -57,7 +57,7 @@ class QuestionTable:
     """The columns that hold one option each, such as A, B and C."""
     passage_column: str | None
     own_wording: OwnWording | None
-    """The user's template for the prompts, with the further columns that it places."""
+    """The user's template for the prompts, with the further columns that it has in braces."""
 
     @classmethod
     def open(
@@ -72,13 +72,15 @@ class QuestionTable:
             prompt: The user's template for the prompts, if there is one.
         """
         mapped = {ours: theirs for ours, theirs in names.items() if theirs}
+        # The file must have one of these two columns.
         column_spec = ColumnSpec.from_mapping([("question", "messages")], mapped)
         table = read_table(path, column_spec._replace(nested_under=_NESTING_KEYS), encoding)
         option_columns = choices.option_columns(table)
         _check_mapping(table, column_spec, option_columns)
 
         passage_column = None
-        if names.get("context", "context"):
+        is_passage_turned_off = "context" in names and not names["context"]
+        if not is_passage_turned_off:
             placed = {braces[1].strip().lower() for braces in open_braces(prompt or "")}
             passage_column = passages.passage_column(table, placed)
         own_wording = _own_wording(prompt, table, column_spec, passage_column) if prompt else None
@@ -89,6 +91,7 @@ class QuestionTable:
             table=table,
             id_column=_id_column(table, answer_column),
             answer_column=answer_column,
+            # A flattened TriviaQA file has `answer.value` and `answer.aliases`.
             aliases_column="answer.aliases" if answer_column == "answer.value" else "aliases",
             option_columns=option_columns,
             passage_column=passage_column,
@@ -97,7 +100,7 @@ class QuestionTable:
 
     @property
     def column_by_field(self) -> dict[str, str]:
-        """The further columns that the user's wording places, by the names of their fields."""
+        """The column that fills each further field of the user's wording, such as {title}."""
         return self.own_wording.column_by_field if self.own_wording else {}
 
     def warn_about_columns(self) -> None:
@@ -107,6 +110,7 @@ class QuestionTable:
         for column in sorted(placed_columns & {self.answer_column, self.aliases_column}):
             logger.warning("%s: prompt places %r, so the model is shown the answer.", path, column)
 
+        # Of the answer columns, only the one that was chosen is used. It is added below.
         used = set(_KNOWN_COLUMNS).difference(_ANSWER_COLUMNS)
         used.update(self.option_columns, placed_columns, ["is_impossible"])
         found = (self.id_column, self.answer_column, self.aliases_column, self.passage_column)
@@ -124,7 +128,7 @@ class QuestionTable:
 
 
 def _check_mapping(table: Table, column_spec: ColumnSpec, option_columns: list[str]) -> None:
-    """Raise an error if the user maps a column that the file lacks, or to one that we lack."""
+    """Raise an error if the setting `columns` names an unknown column, of the file's or of ours."""
     for file_name, our_name in column_spec.our_name_for.items():
         is_in_file = our_name in table.mapped
         is_known = our_name in _KNOWN_COLUMNS or our_name in option_columns
@@ -140,6 +144,7 @@ def _own_wording(
 ) -> OwnWording:
     """Match a user's template with the columns. A column may go by its own name or by ours."""
     renamed = dict(column_spec.our_name_for)
+    # {context} must mean the passage, so it is offered only if a column was chosen for that.
     columns = [column for column in table.columns if column != "context"]
     if passage_column:
         renamed[passage_column] = "context"
@@ -161,7 +166,8 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
         if column in table.columns:
             return column if any(public_golds.has_gold(row, column) for row in table.rows) else None
 
-    # There is no answer column. That is an error if some other column may hold the golds.
+    # There is no answer column. That is an error if the file has an unknown column, which may hold
+    # the golds, or if it has aliases, which show that it is meant to have golds.
     columns_without_golds = {*_KNOWN_COLUMNS, *question_parts} - {"aliases"}
     if any(column not in columns_without_golds for column in table.columns):
         raise UspaceError(
@@ -175,7 +181,8 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
 def _id_column(table: Table, answer_column: str | None) -> str | None:
     """Return the column of the ids, or None if the rows are to be numbered.
 
-    A name other than `id` counts only in a published layout, and only if no id is repeated.
+    A column such as `question_id` is used only if its values are distinct, and the file looks like
+    a published data set: its golds are objects, or are in a column such as `answers`.
     """
     if "id" in table.columns:
         return "id"

@@ -2,7 +2,7 @@
 
 `custom.py` calls this before anything is generated, while the file is still cheap to mend. The
 rows are still used. There are three kinds of warning: signs that saving the file damaged a value,
-rows that are not taken as they stand, and golds that the grading rules will handle badly.
+rows that are read in a special way, and golds that the grading rules will handle badly.
 """
 
 import logging
@@ -81,11 +81,12 @@ def warn_about_rows(questions: QuestionTable, rows_with_items: list[tuple[Row, I
 
 
 def _reading_remarks(questions: QuestionTable, row: Row, item: Item) -> Iterator[str]:
-    """Yield a message for each way in which a row is not simply taken as it stands."""
+    """Yield a message for each way in which a row is read otherwise than the user may expect."""
     if questions.passage_column and not row.values[questions.passage_column]:
         yield "the passage is blank, so the question is asked without one"
-    is_maths_by_its_mark = item.kind == "math" and not row.values.get("kind")
-    if is_maths_by_its_mark:
+    # Without a `kind`, a row becomes maths only if its answer ends as in "#### 18".
+    is_inferred_maths = item.kind == "math" and not row.values.get("kind")
+    if is_inferred_maths:
         yield "the answer looks like a worked solution. Only what follows #### is graded, as maths"
 
 
@@ -99,6 +100,7 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
             "an answer or option is a date or time, which a spreadsheet also makes of 1/2. If it "
             "should not be, format the column as text and type it again"
         )
+    # `BLANKS` are the usual ways to write a missing value, such as NA and null.
     if any(alias.lower() in BLANKS for alias in item.aliases):
         yield (
             "an alias is only NA or the like, and so matches words such as Montana. If it stands "
@@ -128,6 +130,7 @@ def _gold_problem(row: Row, item: Item) -> str | None:
     if is_long or _WORKED_SOLUTION.search(item.gold):
         return "the answer looks like a worked solution, which no reply will match. Keep its result"
     if item.kind == "math":
+        # This parses the gold in the maths grader's process.
         expression = in_worker("gold", gold=item.gold, rule="careful").value
         if expression is None:
             return "the answer cannot be read as maths, so only its very text will count as right"

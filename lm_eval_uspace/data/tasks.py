@@ -60,10 +60,11 @@ class TaskItems:
         return items
 
     def asked_by(self, messages: Sequence[Json]) -> Item | None:
-        """Return the item that a saved request asks in the task's own wording, or None.
+        """Return the item that a saved request's messages ask, or None if there is none.
 
-        The request may begin with further messages, such as a system instruction or examples. So
-        the item with the longest conversation that ends the request is returned.
+        The request must end with exactly the item's messages, in the task's own wording. It may
+        begin with others, such as a system instruction or examples. If several items fit, the one
+        with the longest conversation is returned.
         """
         texts = tuple(message["content"] for message in messages)
         for start in range(len(texts)):
@@ -77,6 +78,7 @@ class TaskItems:
         """Whether the ids are only row numbers, as in a user's file that has no `id` column."""
         if self.name != "uspace_custom":
             return False
+        # The items do not record where their ids came from, so the file is opened again.
         settings = self.chosen_by or {}
         questions = QuestionTable.open(
             Path(settings["file"]),
@@ -103,7 +105,8 @@ class TaskItems:
 def check_metadata(metadata: object) -> None:
     """Raise an error unless `--metadata` is an object with only the keys that we know.
 
-    This suits only our own commands, since lm-eval adds other keys to its metadata.
+    Only the `uspace` commands call this. Under `lm_eval`, the metadata has further keys that
+    lm-eval itself adds.
     """
     if not isinstance(metadata, dict):
         raise UspaceError("""--metadata must be a JSON object, as in '{"file": "q.csv"}'.""")

@@ -21,7 +21,7 @@ READ_ERRORS = (OSError, EOFError, zlib.error)
 """The errors that reading a missing, incomplete or damaged file raises."""
 SAVE_AS_UTF8 = "Save it as UTF-8"
 Records = Iterator[tuple[str, Json]]
-"""JSON objects, each after a text that names its file and line."""
+"""Pairs of a place, such as "q.jsonl, line 3", and the JSON object that stands there."""
 
 _MIB = 2**20
 _GIB = 2**30
@@ -30,7 +30,8 @@ _CHUNK_BYTES = 16 * _MIB
 _CHUNK_CHARACTERS = 4 * _MIB
 _LONGEST_LINE_END = 64 * _MIB
 """How many characters a chunk of text grows by at most, in order to end where a line ends."""
-# The error handler "surrogateescape" decodes an invalid byte as this character plus its value.
+# The error handler "surrogateescape" decodes an invalid byte B as the character 0xDC00 + B.
+# `text_chunks` searches for such characters, so that it can name the line of the byte.
 _ESCAPED_BYTES_START = 0xDC00
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _GZIP_SIGNATURE = b"\x1f\x8b"
@@ -74,6 +75,8 @@ def decode(data: bytes | bytearray, encoding: str | None = None, fix: str = SAVE
         fix: What the error tells the user to do.
     """
     try:
+        # `json.detect_encoding` tells UTF-8, UTF-16 and UTF-32 apart by the first bytes of any
+        # text.
         text = data.decode(encoding or json.detect_encoding(data))
     except LookupError as error:
         raise UspaceError(f"there is no encoding {encoding!r}. Name one such as cp1252.") from error
@@ -94,6 +97,7 @@ def text_chunks(path: Path) -> Iterator[str]:
         file.seek(0)
         text = TextIOWrapper(file, encoding, errors="surrogateescape")  # type: ignore[type-var]
         first_line = 1
+        # Each chunk is extended to the end of its last line.
         while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_LONGEST_LINE_END):
             invalid = None if chunk.isascii() else _ESCAPED_BYTE.search(chunk)
             if invalid:

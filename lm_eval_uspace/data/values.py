@@ -26,7 +26,7 @@ _OBJECT_START = re.compile(rf"\s*\{{\s*{_QUOTED}\s*:")
 _LOST_LATEX = re.compile("[\b\f]|\t(?:imes|heta|ext[{b])|\right")
 # Half of a UTF-16 surrogate pair, which JSON can hold but UTF-8 cannot.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-# Maths that could also be a list: [0, 1], or a bar without a space on each side, as in |x|.
+# Maths that could also be a list: [0, 1], or a bar that lacks a space on either side, as in |x|.
 _AMBIGUOUS_MATH = re.compile(r"^\[.*\]$|(?<! )\||\|(?! )")
 # The separator between two intervals: "] | [" in "[0, 1] | [1, 2]".
 _BETWEEN_INTERVALS = re.compile(r"[\])]\s?[|\n]\s?[\[(]")
@@ -76,14 +76,19 @@ def parse_structure(value: Value) -> list[Value] | dict[str, Value] | None:
     if not text.startswith(("[", "{")):
         return None
     try:
+        # Numbers stay texts, so that 2.50 keeps its spelling.
         parsed = json.loads(text, parse_float=str, parse_int=str, strict=False)
     except (ValueError, RecursionError):
         parsed = _python_literal(_NUMPY_NOTATION.sub(_without_numpy_notation, text))
-    structure = as_value(parsed) if isinstance(parsed, list | dict) else ""
-    return None if isinstance(structure, str) else structure
+    if not isinstance(parsed, list | dict):
+        return None
+    structure = as_value(parsed)  # This turns every number and the like within it into text.
+    assert not isinstance(structure, str)
+    return structure
 
 
 def _without_numpy_notation(match: re.Match[str]) -> str:
+    """Replace a match of `_NUMPY_NOTATION`: add the missing comma, keep a quote, drop the rest."""
     if match["gap"]:
         return ", "
     return match["quoted"] or ""
@@ -147,7 +152,8 @@ def as_list(value: Value, *, is_math: bool = False) -> list[str]:
         return []
     if is_math and _AMBIGUOUS_MATH.search(text):
         raise ValueError(f"{text[:80]!r} could be one expression or several. {_WRITE_AS_JSON}")
-    if text.startswith("[") and text.endswith("]") and not _BETWEEN_INTERVALS.search(text):
+    is_in_brackets = text.startswith("[") and text.endswith("]")
+    if is_in_brackets and not _BETWEEN_INTERVALS.search(text):
         return _json_entries(text)
     return [entry.strip() for entry in re.split(_separator_pattern(text), text)]
 
@@ -171,10 +177,11 @@ def _separator_pattern(text: str) -> str:
     An entry may itself hold a line break, or a bar as in P(A|B) and |x|.
     """
     if "\n" not in text:
+        # If some bars have spaces around them, only those separate entries.
         return r" \| " if " | " in text else r"\|"
 
     lines = text.split("\n")
-    are_lines_lettered = without_letters(lines) != lines
+    are_lines_lettered = without_letters(lines) != lines  # They start with "A) ", "B) " and so on.
     outside_brackets = _BRACKETED.sub("", text)
     if "|" not in outside_brackets or are_lines_lettered:
         return "\n"
