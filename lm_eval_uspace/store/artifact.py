@@ -17,6 +17,7 @@ from lm_eval_uspace.store.trace import Floats32
 from lm_eval_uspace.utils.files import Json, write_atomically
 
 # The names under which a safetensors file holds its array and, in its metadata, its key.
+# Existing files use these two names, so they must stay, whatever the array holds.
 _ARRAY_NAME = "states"
 _KEY_FIELD = "trace"
 
@@ -37,7 +38,8 @@ class Artifact:
         """Return the stored record, or None if it is missing, damaged or has another key."""
         try:
             record = json.loads(self.path.read_bytes())
-            # Release 0.1 stored only the first 13 digits of a key, so a prefix is enough.
+            # `record_key` reads the key that the record was stored with. Release 0.1 stored only
+            # its first 13 digits, so it need only be the start of ours.
             is_current = self.key.startswith(legacy.record_key(record))
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None

@@ -1,7 +1,11 @@
 """The settings that belong to one source of answers: our decode loop, vLLM, a server or files.
 
-Each is a subclass of `BackendInfo`, and is the part `engine` of a run's settings. `schema.py`
-explains the declarations.
+Each is a subclass of `BackendInfo`, and is the part `engine` of a run's settings. Each field is
+annotated with a `Setting` (see `schema.py`), which says:
+
+- `Affects`: whether a change alters the generated tokens, only the signals, or nothing.
+- `Prominence`: how readily the setting is named when users are told how two runs differ.
+- `GateCheck`: whether a gate requires new answers to have the same value.
 """
 
 from typing import Annotated, Any, ClassVar
@@ -19,8 +23,9 @@ SourceName = Annotated[
     # One model under one sampling answers alike on any source, so a gate ignores the name.
     Setting(Affects.TOKENS, "source", Prominence.MAIN, GateCheck.NEVER, stores_default=True),
 ]
-# A gate has a rule of its own for a model's name, which can be written in several ways.
+# One model's name can be written in several ways, so a gate compares it separately.
 _ModelName = Annotated[str, Setting(Affects.TOKENS, gate=GateCheck.NEVER)]
+# A setting that changes no result, and so is neither stored nor compared.
 _Neutral = Annotated[Any, Setting(Affects.NOTHING)]
 _STORED_EVEN_IF_UNSET = Setting(Affects.TOKENS, stores_default=True)
 
@@ -42,6 +47,7 @@ class BackendInfo(SettingsModel):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         """Register a subclass under its source's name, so that stored settings find it."""
         super().__pydantic_init_subclass__(**kwargs)
+        # A shared base class such as `CompletionSettings` has no default name, and is skipped.
         if not cls.model_fields["name"].is_required():
             cls._class_by_name[cls.model_fields["name"].default] = cls
 
@@ -61,7 +67,10 @@ class LocalSettings(BackendInfo):
 
     name: SourceName = "hf"
     steer: Annotated[str | None, Setting(Affects.TOKENS, prominence=Prominence.MAIN)] = None
-    """How the hidden state is pushed while generating, as `KIND:STRENGTH`."""
+    """How the hidden state is pushed while generating, as `KIND:STRENGTH`.
+
+    KIND names the direction, as in `general_uncertainty:0.25`. None leaves the model as it is.
+    """
 
 
 class VllmSettings(BackendInfo):

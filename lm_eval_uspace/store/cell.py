@@ -10,7 +10,8 @@ contains:
     <kind>/<stem>.json      artifacts, such as `failed/` or `added/<method>/<hash>/items/`
     set-aside/              trace files that were replaced
 
-Several processes can fill one cell at the same time.
+A *method* is a baseline or a study whose results were added to the cell. Several processes can fill
+one cell at the same time.
 """
 
 import json
@@ -63,7 +64,7 @@ def file_stem(item_id: str) -> str:
 
 
 def is_item_file(path: Path) -> bool:
-    """Return whether `file_stem` could have named this file, unlike `x (copy)` or macOS's `._x`."""
+    """Return whether a file has a name from `file_stem`. A copy such as `<stem> (copy)` has not."""
     return bool(re.fullmatch("[0-9a-f]{24}", path.stem))
 
 
@@ -83,7 +84,7 @@ class Cell:
     grading: str
     """The rule that judges an answer without a label. Traces do not depend on it."""
     metadata: Json | None = field(default=None, compare=False)
-    """The `--metadata` that chooses these items, where the command at hand has given it."""
+    """The running command's `--metadata` for these items. None for a cell that was read back."""
 
     @classmethod
     def open(cls, run: "Run", path: Path) -> "Cell":
@@ -110,7 +111,7 @@ class Cell:
         Each process writes its own list, and the plan is their union, so no lock is needed.
         A command that changes nothing writes nothing.
         """
-        if self.stored() != self:
+        if self.stored() != self:  # `cell.json` is missing, or has another rule, for example.
             fields = {"task": self.task, "seed": self.seed, "grading": self.grading}
             write_json(self.path / "cell.json", {**fields, "items": asdict(self.items)})
 
@@ -143,6 +144,7 @@ class Cell:
 
     def note_failure(self, item_id: str) -> None:
         """Record that an item's request failed. Its status is `missing` until it has a trace."""
+        # The record is derived from no inputs, so its key is empty.
         self.artifact("failed", item_id, key="").write({"id": item_id})
 
     def failed(self) -> set[str]:
@@ -154,6 +156,7 @@ class Cell:
         path = self.path / "last-run.json"
         if path.is_file():
             return dict(read_json(path))
+        # Release 0.1 wrote no such file.
         return legacy.last_run(self.path, self.items)
 
     def date(self) -> datetime:
@@ -217,6 +220,8 @@ class Cell:
     def task_prediction(self, item_id: str, response: object, metric: str) -> tuple[str, str]:
         """Return what a built-in task's filter extracted from this response, in two forms.
 
+        A *filter* is lm-eval's step that extracts a prediction from the model's text.
+
         Args:
             item_id, response: The answer.
             metric: In lm-eval's form `<metric>,<filter>`, such as `exact_match,strict-match`.
@@ -272,6 +277,7 @@ class Cell:
         return self._read_trace(self.trace_path(item_id))
 
     def _read_trace(self, path: Path) -> Trace:
+        """Read a trace file, and mark its item if an old import lost its earlier messages."""
         trace = read_trace(path, self.run.origin)
         return replace(trace, item=legacy.imported_item(trace.item, self.task, self.run.manifest))
 
@@ -301,7 +307,7 @@ class Cell:
             return None
 
     def set_aside(self, item_id: str) -> None:
-        """Move away the item's trace file, if it has one, so that a new one overwrites nothing."""
+        """Move the item's trace file, if any, to `set-aside/`, to make room for a new one."""
         path = self.trace_path(item_id)
         if not path.exists():
             return

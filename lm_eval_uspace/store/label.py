@@ -3,7 +3,8 @@
 A label says whether an answer is right for what the model was asked. Its *key* is therefore a hash
 of the whole question, the instructions that it was asked under, and the answer's text. The budget,
 the seed, the lens and the gold are not in the key, so the label holds wherever only those differ.
-A second hash, the `gold_key`, lets it also hold where the same question is only put in other words.
+A second hash, the `gold_key`, has the golds in place of the wording. It lets the label also hold
+where the same question was asked in another wording.
 
 `labels.py` stores labels and looks them up. Keys are stored, so what they hash must not change.
 """
@@ -18,9 +19,9 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest
 
 HASH_LENGTH = 24
-"""The hexadecimal digits of a label's key and of its id."""
+"""The number of hexadecimal digits in a label's key and in its id."""
 _YES_OR_NO = ("yes", "no", "true", "false")
-"""The golds that two different questions about one text often share by chance."""
+"""Golds that say little about the question: two different questions often share them by chance."""
 _NO_TASK = "imported"
 """The task name of answers that were imported without a task."""
 
@@ -66,7 +67,7 @@ class Label:
     by: str
     """The name of the file that it came from."""
     reason: str
-    """Its line in that file, in words."""
+    """Where it stood in that file, such as "line 7 of answers.csv"."""
     given_for: tuple[Place, ...]
     """The answers that the person was looking at. Empty if that is no longer known."""
     gold_key: str = ""
@@ -94,7 +95,11 @@ class Instructions(NamedTuple):
     wording: str
     """The user's own template for the prompt."""
     possibilities: list[object]
-    """An import's several system instructions or wordings, if any of them may have been sent."""
+    """The system instructions or wordings that this answer may have been asked under.
+
+    It is filled only for an import whose requests had several, and that did not keep which was
+    whose.
+    """
 
 
 def label_key(cell: Cell, trace: Trace) -> str:
@@ -104,10 +109,12 @@ def label_key(cell: Cell, trace: Trace) -> str:
     question = _without_system_message(item).identity
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
-        # A built-in task writes all instructions into its prompts. Few-shot prompts differ with
-        # the seed, so there the hash of the task without its examples stands for them.
+        # A built-in task writes all instructions into its prompts, so the prompt is hashed. A
+        # few-shot prompt has other examples under each seed, so `unworded_sha256` replaces it. That
+        # is the hash of the task's questions without their examples.
         parts += [cell.task, cell.items.unworded_sha256 or item.prompt]
-    if not item.question or item.has_lost_messages or instructions.possibilities:
+    is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
+    if is_partly_unknown:
         # An import did not keep all that was asked, so the label stays with this one answer.
         parts += [cell.run.model, cell.task, cell.seed, item.id]
     return digest(parts)[:HASH_LENGTH]
@@ -117,7 +124,8 @@ def gold_key(cell: Cell, trace: Trace) -> str:
     """Return a hash like `label_key` that has the golds in place of the wording, or "" for none.
 
     Another wording can ask something else about the same text, as "Is this spam?" and "Is this
-    urgent?" do. Equal golds show that it does not, unless they are only yes or no.
+    urgent?" do. Equal golds show that two wordings ask the same. Golds such as yes and no are too
+    often equal by chance, so they give "". So does a question that is not fully known.
     """
     item = trace.item
     if not item.golds or any(gold.strip().lower() in _YES_OR_NO for gold in item.golds):
@@ -142,21 +150,25 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     run_system = cell.run.settings.system
     sent_systems = requests.get("prompt.system", [])
     message_system = _system_message(item)
-    if len(sent_systems) == 1:
+    if len(sent_systems) == 1:  # All requests had the same system message, or all had none.
         run_system = sent_systems[0] or run_system
     elif item.has_lost_messages or (has_task and not message_system):
+        # The item does not show which of them its own request had. An item of a task holds the
+        # task's messages, and not those that were sent.
         possibilities += sent_systems
-    # One text counts once, whether the run holds it, or the conversation, or both.
+    # The run and the conversation may hold the same text, which then counts once.
     systems = dict.fromkeys(text for text in (run_system, message_system) if text)
 
     wording = cell.items.wording
     sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
+    # If the requests were worded otherwise than the task words them, their wording counts.
     if has_task and sent_wordings and not _are_tasks_wordings(sent_wordings, item, wording):
         if len(sent_wordings) == 1:
             wording = sent_wordings[0]
         else:
             possibilities += sent_wordings
 
+    # White space is collapsed, so that it makes no difference to a key.
     return Instructions(
         system=" ".join(" ".join(systems).split()),
         wording=" ".join(wording.split()),
@@ -172,7 +184,8 @@ def _are_tasks_wordings(sent_wordings: list[str], item: Item, own_wording: str) 
     wordings = [own_wording] if own_wording else [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
     wordings += [prompts.with_passage(wording) for wording in wordings]
     items_wording = prompts.wording_of(item, own_wording)
-    return items_wording in sent_wordings and set(sent_wordings) <= {items_wording, *wordings}
+    has_only_tasks_wordings = set(sent_wordings) <= {items_wording, *wordings}
+    return items_wording in sent_wordings and has_only_tasks_wordings
 
 
 def _system_message(item: Item) -> str:

@@ -1,4 +1,4 @@
-"""Remember what each stored file of labels said, to tell what has changed when it comes again.
+"""Remember what each stored file of labels said, to see what is new if it is stored again.
 
 Storing an old file once more must not undo the corrections that were made since. A file's bytes do
 not identify it, as it may have been renamed, saved by a spreadsheet or extended. So what it said
@@ -23,7 +23,10 @@ from lm_eval_uspace.utils.grouping import group_by
 logger = logging.getLogger(__name__)
 
 FileLabels = Mapping[str, bool | None]
-"""What a file says, by `label_key`: whether the answer is right, or None to withdraw its label."""
+"""What a file says of each answer: whether it is right, or None to withdraw its label.
+
+The keys are `label_key` hashes, each of which stands for a question and its answer.
+"""
 
 
 class _Version(NamedTuple):
@@ -55,8 +58,8 @@ class LabelFile:
     def unchanged_keys(self) -> set[str]:
         """Return the keys of the labels that this file already had when it was last stored.
 
-        What counts is the last thing that a file at this path said about an answer. If none
-        mentioned the answer, it is what the file said that this one seems to be a copy of.
+        Each label is compared with the latest one for the same answer from a file at this path. If
+        there is none, it is compared with the stored file that this one seems to be a copy of.
         """
         earlier_labels = dict(self._original)
         for version in self._at_this_path:
@@ -78,14 +81,17 @@ class LabelFile:
 def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabels:
     """Return the labels of the stored file that this one is a copy of, or {} if there is none.
 
-    A copy labels every answer that its original did, and at least half of them alike. Of several
-    such files, the one with the most labels in common is taken, and then the latest.
+    A file counts as a copy if it labels every answer that the original did, and agrees with it on
+    at least half. That allows for corrections and additions. Of several possible originals, the
+    one with the most labels in common is taken, and of those the latest.
     """
     closest: FileLabels = {}
     most_in_common = 0
     for version in versions:
         n_in_common = len(labels.items() & version.labels.items())
-        is_copy = version.labels.keys() <= labels.keys() and 2 * n_in_common >= len(version.labels)
+        covers_its_answers = version.labels.keys() <= labels.keys()
+        agrees_on_half = 2 * n_in_common >= len(version.labels)
+        is_copy = covers_its_answers and agrees_on_half
         if is_copy and n_in_common >= most_in_common:
             closest = version.labels
             most_in_common = n_in_common
@@ -93,8 +99,10 @@ def _closest_original(labels: FileLabels, versions: list[_Version]) -> FileLabel
 
 
 def _stored_versions(store: VerdictStore) -> list[_Version]:
-    """Return all files that were stored in the runs or their siblings, oldest first."""
+    """Return all files that were stored in the runs or the runs next to them, oldest first."""
     versions = []
+    # Older releases recorded no files. Theirs are rebuilt from the labels, whose `by` is the name
+    # of the file that they came from.
     for file_name, labels in group_by(store.labels.migrated, lambda label: label.by).items():
         by_date = sorted(labels, key=lambda label: label.date)
         file_labels = {label.key: label.correct for label in by_date}

@@ -4,6 +4,9 @@ Each label is a file `<run folder>/labels/<id>.json`, which is never changed or 
 correction or a withdrawal is one more file. So two people can store labels at the same time without
 a lock, and merging two folders merges their histories. `label.py` says which answers a label holds
 for. `VerdictStore` owns a `LabelStore`, and `legacy_labels.py` reads what older releases stored.
+
+A *rating* is a label that came with an answer from a service's log, such as a thumbs-up. An
+*unsettled* label is one that an older release stored without enough detail to tell its answer.
 """
 
 import json
@@ -26,7 +29,7 @@ from lm_eval_uspace.utils.formatting import counted
 logger = logging.getLogger(__name__)
 
 LABELS = "labels"
-"""The folder of a run's labels, and their name where they stand beside the grading rules."""
+"""The name of a run's folder of labels. It is also what labels are called in a list of rules."""
 
 
 class LabelStore:
@@ -74,14 +77,14 @@ class LabelStore:
 
         - A rating from a log is weaker than a label from `uspace grade`.
         - A label that was given under another wording is weaker than one under this wording.
-        - Where several requests got the same answer, another's rating is weaker than its own.
+        - If several requests got the same answer, the rating of this very request is the strongest.
         """
         if not self._labels:
             return []
         place = Place.from_trace(cell, trace)
         ids = set(self._ids_by_key.get(label_key(cell, trace), ()))
         # A later import can add to what is known of an answer's request, which changes its key.
-        # The labels that were given for that very answer still hold.
+        # So labels are also looked up by `Place`, which names the very trace they were given for.
         for label_id in self._ids_by_place.get(place, ()):
             if self._folder_of(cell) in self._holders[label_id]:
                 ids.add(label_id)
@@ -91,18 +94,20 @@ class LabelStore:
         def rank(label: Label) -> tuple[object, ...]:
             is_for_this_place = place in label.given_for
             is_own_rating = label.is_rating and is_for_this_place
-            precedence = (not label.is_rating, label.id in ids, is_own_rating)
-            # Undated labels of an older release can tie.
+            is_under_this_wording = label.id in ids
+            precedence = (not label.is_rating, is_under_this_wording, is_own_rating)
+            # The last two values only break ties, as between undated labels of an older release.
             return precedence, label.date, is_for_this_place, label.id
 
         return sorted((self._labels[label_id] for label_id in ids | reworded_ids), key=rank)
 
     def _reworded_ids(self, cell: Cell, trace: Trace) -> set[str]:
-        """Return the ids of the labels that the answer has under any wording with its golds."""
+        """Return the ids of the labels for the same question, golds and answer in any wording."""
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
-            # Within one built-in task, another prompt can mean another system instruction.
+            # A built-in task writes its system instruction into the prompt. So within one such
+            # task, another prompt may be another instruction, and the label does not carry over.
             is_same_task = any(place.task == cell.task for place in label.given_for)
             if not (cell.items.is_builtin and is_same_task):
                 ids |= self._ids_by_key[label.key]
@@ -161,7 +166,8 @@ class LabelStore:
             answers: The answers that it is given for. They all have the same `label_key`.
             correct: Whether they are right. None withdraws their label.
             file_name, line: Where the label came from.
-            prediction, is_rating: As in `Label`.
+            prediction: What the grading rule extracted from the answer.
+            is_rating: Whether the label is a rating from a service's log.
         """
         earlier_labels = []
         for cell, trace in answers:
@@ -190,7 +196,10 @@ class LabelStore:
             self._write(label, cell.run)
 
     def _write_into_sibling(self, label: Label, folder: Path) -> None:
-        """Give a label to a run that holds one it overrules, in case that run is moved away."""
+        """Write a new label into another run folder, which holds an earlier label of the answer.
+
+        Otherwise the earlier label would count again if that folder were moved elsewhere.
+        """
         try:
             self._write(label, Run.open(folder))
         except UspaceError as error:
@@ -244,7 +253,10 @@ class LabelStore:
 
 
 def _date_after(labels: Sequence[Label]) -> str:
-    """Return the present time, or a later one if a label came from a clock that is ahead."""
+    """Return the date for a new label: now, but in any case after all these earlier labels.
+
+    One of them may be dated in the future, if it was stored on a machine whose clock is ahead.
+    """
     date = datetime.now(timezone.utc)
     for label in labels:
         if label.date:

@@ -26,18 +26,19 @@ _ITEM_STEM = "?" * 24
 _VERDICT_KEY_VERSION = 1
 # A field in a wording, such as `{question}`.
 _PLACEHOLDER = re.compile(r"{\w+}")
-# So many first characters are enough to recognise a wording by.
+# This many characters from its start are enough to recognise a default wording.
 _WORDING_PREFIX_LENGTH = 40
 
 
 def read_settings(manifest: Json) -> RunSettings:
     """Return a manifest's settings, as this release would have written them."""
     stored = dict(manifest["settings"])
-    # Up to format 2 this hash was stored outside the settings, unless two folders differed in it.
+    # Up to format 2, the hash of a model's custom code or adapters was usually stored beside the
+    # settings, and not among them.
     if manifest.get("extras_sha256"):
         stored["extras_sha256"] = manifest["extras_sha256"]
-    # Release 0.1 stored vLLM's `language_model_only`, and release 0.2 any key in `extra_body`.
-    # Parsing drops both, as their declarations say.
+    # Release 0.1 stored vLLM's `language_model_only`, which changes no result. Release 0.2 stored
+    # API keys in `extra_body`. `from_json` ignores the first and hides the second.
     return RunSettings.from_json(stored)
 
 
@@ -85,7 +86,7 @@ def last_run(folder: Path, items: ItemSet) -> Json:
 
 
 def imported_item(item: Item, task: str, manifest: Json) -> Item:
-    """Return a stored item with what an old import shows of its conversation.
+    """Return a stored item, with `has_lost_messages` set if an old import dropped some.
 
     Up to format 3, an answer that was imported without a task kept only its last message. The
     manifest lists the requests' system messages, and says whether any had earlier turns. One system
@@ -98,7 +99,9 @@ def imported_item(item: Item, task: str, manifest: Json) -> Item:
         return item
     requests = manifest.get("requests", {})
     system_messages = requests.get("prompt.system", [None])
-    if True in requests.get("earlier turns", ()) or len(system_messages) > 1:
+    # Each entry of `requests` lists the distinct values that the imported requests had.
+    any_had_earlier_turns = True in requests.get("earlier turns", ())
+    if any_had_earlier_turns or len(system_messages) > 1:
         return replace(item, has_lost_messages=True)
     return item
 
@@ -195,6 +198,7 @@ def gate_fields(stored: Json) -> Json:
     conditions["wordings"] = _recognise_wordings(conditions["wordings"])
     budgets = []
     if conditions["settings"]:
+        # The conditions have the key `settings`, as a manifest does.
         settings = read_settings(conditions)
         if settings.generation:
             budgets = list(settings.generation.budgets.values())

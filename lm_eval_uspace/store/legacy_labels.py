@@ -4,7 +4,9 @@
 
 Format 2 kept a label in its cell under the item's id, so its answer is known. Format 3 (release
 0.3) kept it in the run folder, under a hash of only the question's last message and the answer's
-text. That release also copied the file into every sibling run with the same texts, even under
+text. That release also copied the file into every *sibling* (a run folder next to it) that had the
+same
+texts, even under
 another system instruction. So the copies of each label are grouped, and dates show which folder
 held the original. If the answers that remain were not all asked alike, the label is *unsettled*:
 it counts for none of them, and the user is told.
@@ -41,7 +43,7 @@ _STEM = "?" * 24
 _FORMAT_2_FILES = f"traces/*/*/seed-*/verdicts/labels/{_STEM}.json"
 _FORMAT_3_FILES = f"verdicts/labels/{_STEM}-????????????.json"
 _WRITING_SECONDS = 1.0
-"""The time that writing one small file may take. Two dates so close belong to one command."""
+"""The time that writing one small file may take. Two times so close count as the same moment."""
 
 
 class UnsettledLabel(NamedTuple):
@@ -71,9 +73,12 @@ class _Answer(NamedTuple):
 
     folder: Path
     key: str
+    """Its `label_key`: today's hash of the question, the instructions and the answer."""
     gold_key: str
+    """A like hash that has the golds in place of the wording."""
     place: Place
     golds_hash: str
+    """A hash of the golds as format 3 stored it with a label, or "" if there are none."""
     is_plain: bool
     """Whether it was asked without earlier messages, a system instruction or a user's wording."""
     earliest_time: float
@@ -86,7 +91,7 @@ class _OldFile(NamedTuple):
     path: Path
     record: Json
     texts_hash: str
-    """The start of the file's name in format 3."""
+    """Format 3's hash of the question's and the answer's text, which starts the file's name."""
     answers: list[_Answer]
     is_format_2: bool = False
 
@@ -122,13 +127,17 @@ def migrate_labels(folders: Sequence[Path]) -> Migration:
 
 
 def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful: bool) -> None:
-    """Add one label, given by all its files, to the migration."""
+    """Add one label to the migration, as settled or as unsettled.
+
+    `copies` are all of its files. `is_doubtful` says that release 0.3 may have stored it by
+    mistake, for a row that the user did not edit.
+    """
     fitting_answers: list[_Answer] = []
     for copy in copies:
         fitting_answers += copy.answers
     originals = _possible_originals(copies)
     candidates = originals or fitting_answers
-    if not candidates:  # Its answer has been replaced, and the file waits for it to come back.
+    if not candidates:  # No stored answer fits. The file stays, in case one does later.
         return
     keys = frozenset(answer.key for answer in candidates)
     if any(copy.is_format_2 for copy in copies):
@@ -167,12 +176,13 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
 
 def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
     """Return the answers that a label can have been given for, rather than copied to."""
+    # A label without a date comes from format 2, whose own files each fit exactly one answer.
     if not copies[0].date:
         return [copy.answers[0] for copy in copies if copy.is_format_2]
     given_at = _posix_time(copies[0].date)
 
-    # Copying a folder can renew its files' times. If one file still has the label's own date,
-    # that has not happened to it, and it is the original.
+    # The original is the file that was written first. But copying a folder can renew its files'
+    # times, so they are trusted only if the earliest still agrees with the label's own date.
     written_at = {copy.path: copy.path.stat().st_mtime for copy in copies}
     first_written_at = min(written_at.values())
     if abs(first_written_at - given_at) < _WRITING_SECONDS:
@@ -181,6 +191,7 @@ def _possible_originals(copies: list[_OldFile]) -> list[_Answer]:
     answers = []
     for copy in copies:
         answers += [answer for answer in copy.answers if answer.earliest_time <= given_at]
+    # The label recorded its question's golds. Answers with those golds are the likelier originals.
     golds_hash = copies[0].record.get("golds")
     with_same_golds = [answer for answer in answers if answer.golds_hash == golds_hash]
     return with_same_golds or answers
@@ -204,6 +215,7 @@ def _maybe_for_an_unedited_row(files: list[_OldFile]) -> set[Path]:
             batches[-1].append(file)
         else:
             batches.append([file])
+    # A batch is the labels from one line. Its first is suspect if its last is for another question.
     return {batch[0].path for batch in batches if _is_asked_differently(batch[0], batch[-1])}
 
 
@@ -250,7 +262,8 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
         earliest_time = _earliest_time(cell, cells)
         for trace in cell.traces():
             item = trace.item
-            # Format 3 stored none of these, so such an answer was added later than the label.
+            # Format 3 had no passages, placed columns or earlier turns. An answer with any of those
+            # was added by a later release, and so after the label.
             is_newer = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")
             if file and not trace.fault and not is_newer:

@@ -1,7 +1,8 @@
 """Short tags, such as `block=25`, that tell several runs of one model apart in a report.
 
 A tag lists the settings in which the runs differ, under the names that a user types. Those names,
-and which settings are named first, are declared with the settings (see `schema.py`).
+and which settings are named first, are declared with the settings (see `schema.py`). A setting's
+*prominence* is `MAIN` if it is always named, and lower if it is named only where that is needed.
 """
 
 import re
@@ -29,7 +30,7 @@ _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
 
 class _NamedRun(SettingsModel):
-    """All that a tag can name: a run's settings, and what users set that is not among them."""
+    """All that a tag can name: a run's settings, and four more facts that users know runs by."""
 
     settings: Annotated[RunSettings, Part(is_inline=True)]
     wording: Annotated[str, Setting(Affects.TOKENS, "prompt", Prominence.MAIN)]
@@ -56,11 +57,12 @@ class _NamedRun(SettingsModel):
     def texts(self) -> dict[str, str]:
         """Return each setting's value as a short text, by its name.
 
-        Several values can have one name, as the budgets for each kind of question do. They are
-        joined with slashes, unless one of them is more prominent than the rest.
+        Several values can have one name, as the budgets for each kind of question do. Only
+        those of the highest prominence are shown, joined with slashes, as in "64/4096".
         """
         values_by_name: dict[str, list[Any]] = {}
         prominence_by_name: dict[str, Prominence] = {}
+        # The most prominent come first, so `setdefault` keeps the highest prominence of each name.
         for path, entry in sorted(self.entries.items(), key=lambda pair: _rank(pair[1].setting)):
             prominence = prominence_by_name.setdefault(entry.name, entry.setting.prominence)
             if entry.setting.prominence is prominence:
@@ -70,7 +72,8 @@ class _NamedRun(SettingsModel):
         for name, values in values_by_name.items():
             if all(isinstance(value, int) for value in values):
                 values.sort()
-            texts[name] = _shorten("/".join(dict.fromkeys(map(_text_or_off, values))))
+            distinct_texts = dict.fromkeys(_text_or_off(value) for value in values)
+            texts[name] = _shorten("/".join(distinct_texts))
         return texts
 
 
@@ -91,7 +94,8 @@ def distinguishing_tags(runs: Sequence[tuple[Run, str]]) -> list[str]:
             continue
         longer_tags = [(*tag, f"{name}={value}") for tag, value in zip(tags, values, strict=True)]
         is_main = difference.setting.prominence is Prominence.MAIN
-        if is_main or len(set(longer_tags)) > len(set(tags)):
+        separates_more_runs = len(set(longer_tags)) > len(set(tags))
+        if is_main or separates_more_runs:
             tags = longer_tags
             listed_names.add(name)
 
@@ -103,7 +107,8 @@ def distinguishing_tags(runs: Sequence[tuple[Run, str]]) -> list[str]:
 def has_tag(run: Run, wording: str, tag: str) -> bool:
     """Return whether a report could have given the run this tag.
 
-    A setting may also be named by its stored path, as in the answers.csv of earlier releases.
+    A setting may also be named by its path in the manifest, such as `generation.temperature`, as
+    it is in the answers.csv of earlier releases.
     """
     named_run = _NamedRun.from_run(run, wording)
     text_by_name = {
@@ -113,7 +118,8 @@ def has_tag(run: Run, wording: str, tag: str) -> bool:
     text_by_name |= named_run.texts()
     for assignment in tag.split(", "):
         name, _, value = assignment.partition("=")
-        if name != "no" and text_by_name.get(name, "off") != value:
+        is_serial_number = name == "no"  # As in `no=2`, which says nothing about the run.
+        if not is_serial_number and text_by_name.get(name, "off") != value:
             return False
     return True
 

@@ -3,7 +3,8 @@
 `RequestSettings.from_body` reads an OpenAI-style request, whether it was saved in a file or is
 handed to a gate. A run of imported answers can hold requests of several kinds, so its manifest and
 its gate list each setting's distinct values. That form is `RequestValues`, and `outside` compares
-two of those. `schema.py` explains the declarations.
+two of those. Each field's `Setting` says whether it affects the generated tokens, only the
+signals, or nothing (see `schema.py`).
 """
 
 from collections.abc import Iterable, Mapping
@@ -29,7 +30,8 @@ NEUTRAL: Json = {
     "repeat_penalty": 1.0,  # llama.cpp's name for it.
     "top_k": -1,
     "min_p": 0.0,
-    # llama.cpp would apply the temperature last, and so cut another distribution than we do.
+    # The order of llama.cpp's sampling steps. By default it applies the temperature after top-k and
+    # top-p, which would keep other tokens than our own sampler does.
     "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
 }
 """The values that turn every further sampling option off.
@@ -64,7 +66,7 @@ class ChatBody(SettingsModel):
     temperature: Any = None
     top_p: Any = None
 
-    # The budget, under its two names. An answer's own length shows whether that cut it.
+    # The budget, under its two names. It only decides where an answer is cut off.
     max_tokens: Annotated[Any, Setting(Affects.TOKENS, is_limit=True)] = None
     max_completion_tokens: Annotated[Any, Setting(Affects.TOKENS, is_limit=True)] = None
 
@@ -158,7 +160,8 @@ class RequestSettings(SettingsModel):
             known["temperature"] = request.temperature
         if request.temperature != 0 and isinstance(request.top_p, int | float):
             known["top_p"] = request.top_p
-        if body.keys() != {"messages"}:
+        is_excerpt = body.keys() == {"messages"}
+        if not is_excerpt:
             known["further_fields"] = request.further_fields
         return cls(**known)
 
@@ -189,16 +192,19 @@ def distinct_values(
 
 
 def outside(allowed: RequestValues, actual: RequestValues) -> list[Difference]:
-    """Return how each `actual` value that is not `allowed` differs from the nearest that is.
+    """Return the ways in which the `actual` request settings depart from the `allowed` ones.
 
-    A setting that either side does not know is skipped. The wordings are skipped too, since each
-    kind of question has its own.
+    Each actual value that is not allowed is compared with the most similar allowed value. A setting
+    that either side does not know is skipped. The wordings are skipped too, since each kind of
+    question has its own.
     """
     differences = []
     for key in sorted((allowed.keys() & actual.keys()) - {"wording"}):
         for value in actual[key]:
             if value in allowed[key]:
                 continue
+            # `diff` compares whole models, so each value is wrapped in one that has only this key.
+            # It lists each differing key of a dict, so the fewest differences are the nearest.
             request = RequestSettings.from_json({key: value})
             candidates = [RequestSettings.from_json({key: other}) for other in allowed[key]]
             nearest = min(candidates, key=lambda candidate: len(diff(candidate, request)))

@@ -90,7 +90,7 @@ class Run:
             write_json(staged / MANIFEST, {**head, "settings": settings.to_json(), **more})
             staged.rename(path)
         except OSError:
-            # The folder exists already. Move in only the files that it lacks.
+            # The rename failed since the folder exists already. Only what it lacks is moved in.
             for name in (BASIS, MANIFEST):
                 if (staged / name).exists() and not (path / name).exists():
                     (staged / name).replace(path / name)
@@ -106,7 +106,7 @@ class Run:
 
     @contextmanager
     def latest_manifest(self) -> Iterator[Json]:
-        """Read the manifest again, and keep other jobs that do so waiting until the block ends.
+        """Lock the manifest for the `with` block, and yield it freshly read from the disk.
 
         Use this around a `note` whose value depends on what other shards have noted.
         """
@@ -140,7 +140,10 @@ class Run:
         """The model and settings that produced this run's answers, for a gate to check."""
         served_model = self.manifest.get("server", {}).get("served_model", "")
         if self.settings.engine and self.settings.imported_from == COMPLETIONS:
+            # Imported chat completions have the server's name for the model in their settings.
             served_model = self.settings.engine.options["model"]
+        # `requests` lists the distinct values of each setting among imported requests. A setting
+        # with very many values varies freely, and so is left out.
         request_values = {
             name: values
             for name, values in self.manifest.get("requests", {}).items()
@@ -160,6 +163,7 @@ class Run:
             settings: The settings to compare with.
             tokens_only: Whether to list only settings that change which tokens are generated.
         """
+        # This drops any setting that the release which made this run did not record.
         other = legacy.comparable_settings(settings, self.manifest)
         if tokens_only:
             return names_of(self.settings.token_differences(other))
@@ -218,8 +222,8 @@ class Run:
         """
         by_proper_path: dict[Path, Cell] = {}
         for path in self._cell_folders():
-            # A properly named folder that lacks its `cell.json` is damaged, and opening it says
-            # so. Any other folder without one is ignored.
+            # A folder named like `seed-1` that lacks its `cell.json` is damaged, and `Cell.open`
+            # raises an error for it. Any other folder without that file is ignored.
             if not (path / "cell.json").exists() and not re.fullmatch(r"seed-\d+", path.name):
                 continue
             cell = Cell.open(self, path)

@@ -6,9 +6,11 @@ A group of settings is a `SettingsModel`, and each of its fields is annotated wi
         min_p: Annotated[float, Setting(Affects.TOKENS)] = 0.0
         '''Tokens below this share of the likeliest token's probability are never drawn.'''
 
-Nothing else needs to know the field's name. It reaches the run folder's name through `to_json`.
-It reaches reuse, the names in a report and a gate's conditions through `diff`, whose results
-carry the declaration.
+No other code needs to know the field. `to_json` includes it in the hash that names the run folder.
+`diff` finds it when two runs differ in it, and returns its `Setting` too. From that, the callers
+decide whether traces can be reused, how a report names the runs, and whether a gate applies.
+
+In this module, a *model* is a pydantic model of settings, and never a language model.
 """
 
 import json
@@ -75,11 +77,15 @@ class Setting:
     is_limit: bool = False
     """Whether it only ends an answer or its thinking, so that the tokens before are the same."""
     is_secret: bool = False
-    """Whether it may hold a credential. The model then keeps a placeholder in place of that."""
+    """Whether it may hold a credential. If so, a placeholder is stored in its place."""
     names_its_keys: bool = False
-    """For a dict, whether users know each key as a setting of its own."""
+    """For a dict, whether messages name the key that differs (`top_k`), and not the whole field."""
     stores_default: bool = False
-    """Whether its default is stored too. Only for fields that released fingerprints include."""
+    """Whether it is stored even when it has its default value.
+
+    This is set only for fields that earlier releases always stored, so that the fingerprints of
+    existing runs stay the same.
+    """
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ class Part:
 
 
 UNDECLARED = Setting(Affects.TOKENS)
-"""The declaration of a field that has none. To assume the worst keeps different runs apart."""
+"""What is assumed of a field without a `Setting`: that it changes the tokens, which is safest."""
 
 
 class Absent(Enum):
@@ -222,7 +228,8 @@ class SettingsModel(BaseModel):
             elif value is not None:
                 for inner_keys, leaf in _leaves(value):
                     is_named_by_key = declaration.names_its_keys and inner_keys
-                    known_as = inner_keys[0] if is_named_by_key else declaration.name or name
+                    field_known_as = declaration.name or name
+                    known_as = inner_keys[0] if is_named_by_key else field_known_as
                     entries[(key, *inner_keys)] = Entry(known_as, declaration, leaf)
         return entries
 
@@ -273,7 +280,11 @@ def diff(*models: SettingsModel) -> list[Difference]:
 
 
 def names_of(differences: Iterable[Difference]) -> list[str]:
-    """Return the users' names for the settings that differ, each once, for a message."""
+    """Return the users' names for the settings that differ, each once, for a message.
+
+    `DERIVED` settings mostly differ because another one does, so they are named only if nothing
+    else differs.
+    """
     differences = list(differences)
     causes = [
         difference
@@ -289,7 +300,11 @@ def as_text(value: Any) -> str:
 
 
 def _key_at(stored: Any, location: tuple[int | str, ...]) -> str:
-    """Return the innermost key in the location of a pydantic error, which also names types."""
+    """Return the name of the setting that a pydantic error is about.
+
+    The error's `location` mixes keys with the names of types, as in ("top_p", "float"). So it is
+    followed through `stored`, and the last step that is a real key is returned.
+    """
     innermost_key = "a setting"
     for step in location:
         if isinstance(stored, dict) and step in stored:
@@ -312,4 +327,5 @@ def _is_same(left: Any, right: Any) -> bool:
     """Return whether two values mean the same. 1 is 1.0 and a tuple is a list, but 1 isn't True."""
     if left == right:
         return isinstance(left, bool) == isinstance(right, bool)
+    # A tuple and a list with the same entries are unequal, but have the same hash as JSON.
     return isinstance(left, list | tuple) and right is not ABSENT and digest(left) == digest(right)

@@ -2,7 +2,11 @@
 
 `RunSettings` is the whole, and the other models are its parts. A source builds it from its own
 arguments and a `Setup`. Manifests store the settings and run folders are named by their hash, so
-the fields' names and their stored form must not change. `schema.py` explains the declarations.
+the fields' names and their stored form must not change.
+
+Each field is annotated with a `Setting` (see `schema.py`). That says whether the field affects the
+tokens or only the signals, the name that users know it by, how readily it is named when runs differ
+(`Prominence`), and when a gate checks it (`GateCheck`).
 """
 
 from dataclasses import dataclass, field, replace
@@ -60,7 +64,7 @@ class GenerationSettings(SettingsModel):
     """Only this many of the likeliest tokens are drawn. 0 is off."""
     budgets: Annotated[
         dict[str, int],
-        # A gate judges each answer by its own length instead.
+        # A gate does not compare budgets. It checks the length of each answer instead.
         Setting(Affects.TOKENS, "max_gen_toks", Prominence.MAIN, GateCheck.NEVER, is_limit=True),
     ]
     """Most tokens to generate, by kind of question."""
@@ -88,7 +92,8 @@ class GenerationSettings(SettingsModel):
     """Further fields for a server's requests, which turn penalties off and thinking on or off."""
     servers_own: Annotated[
         list[str] | None,
-        # This is found by trial, and does not say that two servers were asked differently.
+        # Trial requests find this, and the user does not set it. So a gate does not compare it
+        # between two servers, but only between a server and another kind of source.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
     """The settings that a server refuses or ignores, so that its own values apply."""
@@ -168,7 +173,7 @@ class PromptSettings(SettingsModel):
     """How an item's text becomes the model's prompt. The template is known only with weights."""
 
     format: Annotated[str, Setting(Affects.TOKENS, "prompt_format")]
-    """With weights, how they are prompted, such as "template". Without, the `Setup.form`."""
+    """How the prompt is built: with weights a way such as "template", or else the `Setup.form`."""
     system: Annotated[str | None, _MAIN]
     """The system instruction."""
     template_args: Annotated[Json | None, Setting(Affects.TOKENS, names_its_keys=True)] = None
@@ -178,7 +183,8 @@ class PromptSettings(SettingsModel):
     example_sha256: Annotated[
         str | None, Setting(Affects.TOKENS, "tokenised prompt", Prominence.DERIVED)
     ] = None
-    """A hash of an example's tokens, which also covers what the tokenizer adds, such as a BOS."""
+    """A hash of one example prompt's tokens. It shows if the tokenizer adds other special
+    tokens."""
 
 
 class ChoiceSettings(SettingsModel):
@@ -202,13 +208,17 @@ class BasisSettings(SettingsModel):
     terms_sha256: Annotated[str | None, Setting(Affects.SIGNALS, "terms")] = None
     """A hash of the anchors and poles."""
     gain: Annotated[str | None, Setting(Affects.SIGNALS)] = None
-    """Whether it uses what the final norm multiplies by, or that norm's stored weight."""
+    """Which scale of the model's final norm is used: the factor that it applies, or its weight.
+
+    The two differ in models such as Gemma, whose norm multiplies by 1 + weight.
+    """
     final_norm: Annotated[str | None, Setting(Affects.SIGNALS, "final_norm_path")] = None
     """The name of the norm after the last block."""
     sha256: Annotated[str | None, Setting(Affects.SIGNALS, "lens file or corpus")] = None
     """A hash of the file that it was read from, or of the passages that it was fitted on."""
 
 
+# `model_construct` skips validation, which would make pydantic build the class at import time.
 NO_BASIS = BasisSettings.model_construct(source="off")
 """The value of `RunSettings.basis` for a run without a lens."""
 
@@ -217,7 +227,7 @@ class ReadingSettings(SettingsModel):
     """How imported text is split into thinking and answer, where there are no weights."""
 
     thinking: Annotated[list[Any], Setting(Affects.TOKENS)]
-    """The pair of the arguments `thinking` and `think_end_token`."""
+    """The values of the model arguments `thinking` and `think_end_token`, as a list of two."""
     stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, "until")]
     """The texts at which an answer is cut, by kind of question."""
 
@@ -247,6 +257,7 @@ class RunSettings(SettingsModel):
     def from_json(cls, stored: Json) -> "RunSettings":
         """Build the settings from their form in a manifest, reversing `to_json`."""
         parts = dict(stored)
+        # The fields of these two parts are stored at the top level, and are gathered up again.
         for name, model in (("weights", WeightsIdentity), ("reading", ReadingSettings)):
             inline_values = {key: parts.pop(key) for key in model.model_fields if key in parts}
             parts[name] = inline_values or None
@@ -285,6 +296,7 @@ class RunSettings(SettingsModel):
     @property
     def length_unit(self) -> str:
         """The unit of the run's lengths. Imported texts have no tokens until they are replayed."""
+        # A run has a block only if weights have read its answers.
         is_text = self.imported_from in TEXT_ONLY and self.block is None
         return "characters" if is_text else "tokens"
 
@@ -323,6 +335,7 @@ class RunSettings(SettingsModel):
 
         Runs without any can reuse each other's tokens, up to where a limit ends one of them.
         """
+        # Steering pushes along the basis. The block and the basis then change the tokens too.
         signals_matter = self.is_steered and other.is_steered
         return [
             difference

@@ -32,7 +32,11 @@ class StoredScore:
     settings: Json
     """The method's own settings, such as its number of samples."""
     cost: dict[str, int]
-    """Per item: further `passes`, further `samples`, and `labels` (1 if it is supervised)."""
+    """What the method needs for each item, beyond the answer itself.
+
+    `passes` counts further forward passes, and `samples` further generations. `labels` is 1 if the
+    method is fitted on verdicts.
+    """
     root: str = ADDED
     """`ADDED`, or `STUDIES` for values that are not scores and get their own report section."""
 
@@ -43,11 +47,11 @@ class StoredScore:
 
     @property
     def formula_version(self) -> str | None:
-        """The version of a user's formula, or None for any other method.
+        """The version of a user's own score function, or None for any other method.
 
         Releases before 0.4 stored a hash of the function's file in its place.
         """
-        if "function" not in self.settings:
+        if "function" not in self.settings:  # Only a user's own score names its Python function.
             return None
         return str(self.settings.get("version") or self.settings.get("file_sha256"))
 
@@ -64,8 +68,9 @@ class StoredScore:
     def artifact(self, item_id: str, key: str) -> Artifact:
         """Return the artifact for one item's result.
 
-        The record has the item's `id`, its `values` by score (None where undefined), and `counts`
-        of events, which reports sum over the items.
+        `key` is a hash of the inputs that the result is computed from. The record has the item's
+        `id`, and its `values` by score (None where undefined). It also has `counts`, which are
+        tallies of the method's own choosing that reports sum over the items.
         """
         return self.cell.artifact(f"{self.artifact_kind}/items", item_id, key)
 

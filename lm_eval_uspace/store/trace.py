@@ -2,6 +2,7 @@
 
 Every source produces traces, and every single-pass score reads them, with no model at hand. The
 module also has the formulas that turn a trace's coordinates into A-cone and its four shares.
+The *coordinates* of a token say how far its hidden state points along each direction of the basis.
 
 In array shapes, T is the number of generated tokens and d is the model's hidden size.
 """
@@ -126,11 +127,11 @@ class Trace:
     lacks: Mapping[Need, str] = field(default_factory=dict)
     """The signals that the source did not give, each with the reason. Their arrays are NaN."""
     top_entropy: Floats32 | None = None
-    """From a server: for each of its tokens, the entropy of the renormalised top 20."""
+    """Only from a server: the entropy of each token's 20 likeliest candidates, scaled to sum 1."""
     topk_ids: Ints32 | None = field(default=None, repr=False)
     """[T, 20] The likeliest tokens under p_t, best first. -1 where a server gave no id."""
     topk_logprobs: Floats32 | None = field(default=None, repr=False)
-    """[T, 20] log p_t of those tokens. Only a server's own are stored, in a run without weights."""
+    """[T, 20] log p_t of those tokens. They are stored only for a server's run without weights."""
     states: Floats32 | None = field(default=None, repr=False)
     """[T, d] h at each token, as in `coordinates`. It is never stored."""
     retokenised: bool = False
@@ -150,6 +151,7 @@ class Trace:
         """
         chosen = np.ones(len(self.logprob), bool)
         chosen[self.forced.start : self.forced.stop] = False
+        # The padding for unlisted tokens is at the end.
         chosen[len(chosen) - self.unlisted :] = False
         chosen.flags.writeable = False  # Every score reads this one array.
         return chosen
@@ -192,22 +194,24 @@ class Trace:
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        if self.forced and not self.answer:  # The model began a new chat turn instead of answering.
+        if self.forced and not self.answer:  # Nothing followed the forced marker.
             return "no_answer"
 
         # A generation of one token is normally just the stop token. But some servers do not count
         # the stop token, and then one token can be a whole answer.
+        # Our own decode loop gives token ids and the whole distribution, and no `top_entropy`.
         from_server_or_file = (
             self.retokenised or self.has("top_entropy") or not self.has("distribution")
         )
         length = len(self.token_ids)
         if from_server_or_file and self.answer:
-            length += 1
+            length += 1  # For the stop token that may not have been counted.
         return "no_answer" if length <= 1 else None
 
     @property
     def is_replayable(self) -> bool:
         """Whether local weights have read these tokens, so that they can do so again."""
+        # A trace gets its prompt's token ids only from a model with local weights.
         return len(self.prompt_ids) > 0
 
     def has(self, signal: Need) -> bool:

@@ -23,6 +23,7 @@ INT_ARRAYS = ("prompt_ids", "token_ids", "text_ends")
 FLOAT_ARRAYS = ("logprob", "entropy", "mean_logprob", "top_logprob", "coordinates", "state")
 # Only a trace from a server has these.
 SERVER_ARRAYS = {"top_entropy": np.float32, "topk_logprobs": np.float32, "topk_ids": np.int32}
+# The plain values that every file has in its `fields`.
 FIELDS = ("task", "seed", "finish", "thinking", "markers", "readout", "text", "vocab_size")
 # These are stored only where they are set. Reading falls back on the defaults of `Trace`.
 RARE_FIELDS = ("retokenised", "unlisted", "problem")
@@ -100,5 +101,5 @@ def _checksum(arrays: dict[str, Any]) -> bytes:
 
 @cache
 def _dtype_name(dtype: np.dtype) -> str:
-    """Return a type's name. It is cached, as NumPy takes longer for it than we take to hash."""
+    """Return a type's name. It is cached, since `str(dtype)` is slower than the hashing."""
     return str(dtype)

@@ -45,7 +45,7 @@ class VerdictStore:
         self._files: dict[tuple[str, str], set[Path]] = defaultdict(set)
         for folder in self.folders:
             for path in folder.glob("verdicts/*/*.json"):
-                if path.parent.name != LABELS:  # Those are of format 3, and `labels` has them.
+                if path.parent.name != LABELS:  # Format 3's labels, which `LabelStore` reads.
                     self._files[path.parent.name, path.name].add(path)
         self._grading_rules = self._legacy.rules | {rule for rule, _ in self._files}
 
@@ -58,7 +58,7 @@ class VerdictStore:
         """Return the record of a rule's verdict on this answer, or None if there is none.
 
         A verdict from the cell's own run wins, and then the latest. A record from another run has
-        that run's name in `folder`. For `LABELS`, see `_find_label`.
+        that run's name in `folder`. If `rule` is `LABELS`, the record is the answer's label.
         """
         if rule == LABELS:
             return self._find_label(cell, trace)
@@ -78,7 +78,7 @@ class VerdictStore:
         return {**best.record, "folder": best.run_folder.name}
 
     def _find_label(self, cell: Cell, trace: Trace) -> Json | None:
-        """Return the record of the label that counts, or None if it has none or that is withdrawn.
+        """Return the record of the answer's label, or None if it has none or it was withdrawn.
 
         The record's `given_here` says whether a person has labelled the answer in this very run
         and seed. It is False for a label that only came over from an equal answer elsewhere.
@@ -126,16 +126,18 @@ class VerdictStore:
     def add_label(
         self, cell: Cell, trace: Trace, correct: bool, file_name: str, line: int | None
     ) -> None:
-        """Store a rating from a service's log as the label of an answer.
+        """Store a rating from a service's log, such as a thumbs-up, as the label of an answer.
 
         A rating that is stored already changes nothing, so a log can be imported again. A label
         from `uspace grade` overrules any rating.
         """
+        # A `Place` names this very trace, as opposed to equal answers elsewhere.
         place = Place.from_trace(cell, trace)
         history = self.labels.history(cell, trace)
         ratings = [label for label in history if label.is_rating and place in label.given_for]
         if ratings and ratings[-1].correct == correct:
-            self.labels.copy_into(cell, trace)  # A copy of the run folder may be what holds it.
+            # The rating may be stored only in a copy of this run folder, so it is copied here.
+            self.labels.copy_into(cell, trace)
             return
         self.labels.add([(cell, trace)], correct, file_name=file_name, line=line, is_rating=True)
 
