@@ -121,7 +121,7 @@ class _LogFileBar(tqdm):
         """Do nothing, since a line in a log cannot be erased."""
 
     def close(self) -> None:
-        """Print the last line, unless a live bar would leave nothing on the screen either."""
+        """Print the final count, if any line was printed or tqdm would leave its bar showing."""
         if self.disable:  # tqdm also sets this once a bar is closed.
             return
         has_printed = self._elapsed_at_last_line > 0
@@ -158,6 +158,8 @@ class Progress:
         self.tokens += count
         seconds = now - self._first_token_time
         is_due = now - self._speed_shown_time >= REDRAW_SECONDS
+        # Wait until there is enough to measure. Setting the text also draws the bar, which must not
+        # happen before its delay is over.
         if is_due and seconds >= max(REDRAW_SECONDS, self.delay):
             self._speed_shown_time = now
             self.bar.set_postfix_str(f"{self.tokens / seconds:,.0f} tokens/s")
@@ -167,8 +169,8 @@ class Progress:
         if self.total <= 1:
             return
         was_redrawn = self.bar.update()
-        # In slow work, a batch of traces ends at once. tqdm would draw only the first of them, and
-        # that count and its far too long estimate would stand until the next batch ends.
+        # A whole batch of traces can end at once, and tqdm redraws only for the first of them. If
+        # batches are slow, the bar would then show too low a count for a long time.
         is_slow = self.bar.format_dict["elapsed"] > SLOW_TRACE_SECONDS * self.bar.n
         if is_slow and not was_redrawn:
             self.bar.refresh()

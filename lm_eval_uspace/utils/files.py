@@ -60,7 +60,7 @@ def file_digest(path: Path) -> str:
 def bundled_folder(folder: str) -> Path:
     """Return the path of a folder that ships with this package, such as `tasks` or `configs`.
 
-    Those two are inside the package once it is installed, and next to it in a git checkout.
+    Such a folder is inside the package once that is installed, and next to it in a git checkout.
     """
     package = Path(__file__).parents[1]
     installed = package / folder
@@ -111,7 +111,8 @@ def locked(path: Path, waiting_for: str = "") -> Iterator[None]:
 
     Args:
         path: The lock file. It is created here and removed afterwards.
-        waiting_for: What to log if another process holds the lock, as the start of a sentence.
+        waiting_for: What to log if another process holds the lock, such as "Another job is
+            fitting the lens". With "", nothing is logged.
     """
     with ExitStack() as stack:
         with suppress(OSError, ImportError):

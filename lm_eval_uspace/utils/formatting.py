@@ -24,7 +24,7 @@ _TRAILING_TAG = re.compile(
     r"""
     [ ]\[
     (   [0-9a-f]{8,}      # A hash, as in "my-model [0a1b2c3d]",
-    |   [^][]+=[^][]*     # or settings without brackets, as in "my-model [temperature=0.7]".
+    |   [^][]+=[^][]*     # or settings, as in "my-model [temperature=0.7]".
     )
     \]$
     """,
@@ -113,6 +113,7 @@ def join_with_and(names: Iterable[str]) -> str:
 
 def metric_name(metric: str) -> str:
     """Return a metric's name for readers: `auroc_lc` gives "length-controlled AUROC"."""
+    # The ending `_lc` stands for the length control, and `_bal` for the balanced one.
     if metric == "auroc_bal":
         return "balanced AUROC"
     name = _METRIC_NAMES[metric.removesuffix("_lc")]
@@ -162,5 +163,5 @@ def remove_tag(label: str) -> str:
 
 
 def drop_cut_word(text: str, *, is_cut: bool) -> str:
-    """Drop the last word of a text that was cut off, since "9" may be the start of "95"."""
+    """Drop the text's last word if `is_cut`, since a cut-off "9" may be the start of "95"."""
     return re.sub(r"\S+$", "", text) if is_cut else text

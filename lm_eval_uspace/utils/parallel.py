@@ -43,8 +43,8 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
     pool = _make_pool(list(jobs.values()))
     if pool is None:
         return {key: job() for key, job in with_progress(jobs.items())}
-    # Without this, each worker's garbage collector would touch every inherited object, and the
-    # operating system would then have to copy its memory.
+    # A forked worker shares the parent's memory until it writes to it. Freezing keeps its garbage
+    # collector from writing to every inherited object, which would copy all that memory.
     gc.freeze()
     try:
         # Without this limit, each small matrix product would start threads of its own.
@@ -66,7 +66,7 @@ def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
     if sys.platform != "linux" or "torch" in sys.modules:
         return None
     is_worker = multiprocessing.parent_process() is not None
-    if is_worker:
+    if is_worker:  # The cores are busy already, so a worker starts no workers of its own.
         return None
     usable_cores = len(os.sched_getaffinity(0))
     n_workers = min(usable_cores, MAX_WORKERS, len(jobs))

@@ -27,6 +27,7 @@ _SECRET_NAME = re.compile(
 )
 # An OpenAI key, the value of an Authorization header, or a JSON Web Token.
 _SECRET_VALUE = re.compile(r"(sk-|Bearer |eyJ).+")
+# The weaker signs, which a harmless setting can have too.
 _POSSIBLE_SECRET_NAME = re.compile("key|token", re.IGNORECASE)
 _POSSIBLE_SECRET_VALUE = re.compile(
     r"""
@@ -43,8 +44,9 @@ def hide_secrets(value: Any, path: str = "") -> Any:
     """Return a copy of a JSON value with a placeholder for each string that may be a secret.
 
     The copy becomes part of a run's fingerprint. A sure secret becomes "[hidden]", so that a new
-    API key does not start a new run. A string that only may be a secret could as well be a
-    setting, such as an adapter's name. Its placeholder has a short hash, to tell its values apart.
+    API key does not start a new run. A string that only looks like a secret may be a real setting,
+    such as an adapter's name. Its placeholder has a short hash, so that another value gives
+    another fingerprint.
 
     Args:
         value: The JSON value.

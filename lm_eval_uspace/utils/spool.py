@@ -1,4 +1,4 @@
-"""A temporary file that holds values in place of the memory.
+"""A temporary file that holds values on disk, so that they need not stay in memory.
 
 `uspace import` checks every answer before it stores the first, and its files can be larger than
 the memory. So it puts each answer into a `Spool` as it reads, and keeps only a small handle.

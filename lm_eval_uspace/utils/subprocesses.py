@@ -20,6 +20,6 @@ def child_command(module: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    """Return our environment plus our import path, so that a child imports the same libraries."""
+    """Return an environment in which a child process imports the same libraries as this one."""
     import_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     return {**os.environ, "PYTHONPATH": import_path}
