@@ -86,7 +86,7 @@ def last_run(folder: Path, items: ItemSet) -> Json:
 
 
 def imported_item(item: Item, task: str, manifest: Json) -> Item:
-    """Return a stored item, with `has_lost_messages` set if an old import dropped some.
+    """Return a stored item, marked if an old import may have dropped its earlier messages.
 
     Up to format 3, an answer that was imported without a task kept only its last message. The
     manifest lists the requests' system messages, and says whether any had earlier turns. One system

@@ -5,11 +5,9 @@
 Format 2 kept a label in its cell under the item's id, so its answer is known. Format 3 (release
 0.3) kept it in the run folder, under a hash of only the question's last message and the answer's
 text. That release also copied the file into every *sibling* (a run folder next to it) that had the
-same
-texts, even under
-another system instruction. So the copies of each label are grouped, and dates show which folder
-held the original. If the answers that remain were not all asked alike, the label is *unsettled*:
-it counts for none of them, and the user is told.
+same texts, even under another system instruction. So the copies of each label are grouped, and
+dates show which folder held the original. If the answers that remain were not all asked alike, the
+label is *unsettled*: it counts for none of them, and the user is told.
 """
 
 import json
@@ -75,7 +73,7 @@ class _Answer(NamedTuple):
     key: str
     """Its `label_key`: today's hash of the question, the instructions and the answer."""
     gold_key: str
-    """A like hash that has the golds in place of the wording."""
+    """A similar hash that has the golds in place of the wording."""
     place: Place
     golds_hash: str
     """A hash of the golds as format 3 stored it with a label, or "" if there are none."""
@@ -262,7 +260,8 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
         earliest_time = _earliest_time(cell, cells)
         for trace in cell.traces():
             item = trace.item
-            # Format 3 had no passages, placed columns or earlier turns. An answer with any of those
+            # Format 3 had no passages, further columns or earlier turns. An answer with any of
+            # those
             # was added by a later release, and so after the label.
             is_newer = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")

@@ -173,7 +173,7 @@ class PromptSettings(SettingsModel):
     """How an item's text becomes the model's prompt. The template is known only with weights."""
 
     format: Annotated[str, Setting(Affects.TOKENS, "prompt_format")]
-    """How the prompt is built: with weights a way such as "template", or else the `Setup.form`."""
+    """How the prompt is built, such as "template". A run without weights has its `Setup.form`."""
     system: Annotated[str | None, _MAIN]
     """The system instruction."""
     template_args: Annotated[Json | None, Setting(Affects.TOKENS, names_its_keys=True)] = None
@@ -183,8 +183,7 @@ class PromptSettings(SettingsModel):
     example_sha256: Annotated[
         str | None, Setting(Affects.TOKENS, "tokenised prompt", Prominence.DERIVED)
     ] = None
-    """A hash of one example prompt's tokens. It shows if the tokenizer adds other special
-    tokens."""
+    """A hash of one example prompt's tokens, which covers any that the tokenizer adds."""
 
 
 class ChoiceSettings(SettingsModel):

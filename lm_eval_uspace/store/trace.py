@@ -127,7 +127,7 @@ class Trace:
     lacks: Mapping[Need, str] = field(default_factory=dict)
     """The signals that the source did not give, each with the reason. Their arrays are NaN."""
     top_entropy: Floats32 | None = None
-    """Only from a server: the entropy of each token's 20 likeliest candidates, scaled to sum 1."""
+    """Only from a server: each token's entropy over its renormalised 20 likeliest candidates."""
     topk_ids: Ints32 | None = field(default=None, repr=False)
     """[T, 20] The likeliest tokens under p_t, best first. -1 where a server gave no id."""
     topk_logprobs: Floats32 | None = field(default=None, repr=False)
