@@ -120,6 +120,11 @@ KINDS = {
 }
 
 
+def is_builtin(name: str) -> bool:
+    """Return whether a score is one that we ship, and not a user's formula or column."""
+    return name in SCORES and not isinstance(SCORES[name].formula, UserFormula)
+
+
 def score_title(name: str) -> str:
     """Return a score's title for display, such as "U-Lens".
 
@@ -128,9 +133,8 @@ def score_title(name: str) -> str:
     """
     titles = stored_labels | {score.name: score.title for score in SCORES.values()}
     title = titles.get(name, name)
-    is_ours = name in SCORES and not isinstance(SCORES[name].formula, UserFormula)
     is_shared = list(titles.values()).count(title) > 1
-    return f"{title} ({name})" if is_shared and not is_ours and title != name else title
+    return f"{title} ({name})" if is_shared and not is_builtin(name) and title != name else title
 
 
 def list_titles(names: Iterable[str]) -> str:

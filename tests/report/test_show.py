@@ -7,6 +7,9 @@ import pytest
 from made_runs import Report, make_cell, make_columns, make_run
 
 from lm_eval_uspace import UspaceError, analyze, scorer
+from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.options import ReportOptions
+from lm_eval_uspace.report.content.plots import auroc_plot, deferral_plot
 
 
 @pytest.fixture
@@ -57,6 +60,16 @@ def test_a_users_score_is_shown_under_its_label_as_text(tmp_path):
     assert "<b>new" not in report.html
 
 
+def test_a_model_without_a_shown_score_says_so(tmp_path):
+    frame = pd.DataFrame(make_columns([("a", "t", 1), ("b", "t", 1)]))
+    frame["only_a"] = frame.good.abs().where(frame.model == "a")
+    report = report_on(frame, tmp_path, "--show", "only_a")
+    side_by_side, _, of_first_model, *_ = latex_rows(report.out)
+    assert side_by_side == ["Accuracy", "only\\_a"]
+    assert of_first_model == ["only\\_a"]
+    assert "There is no row for only_a, for want of values here." in report.text
+
+
 @pytest.mark.parametrize(
     ("show", "message"),
     [
@@ -69,3 +82,26 @@ def test_a_users_score_is_shown_under_its_label_as_text(tmp_path):
 def test_an_unknown_name_is_refused_at_once(show, message, frame):
     with pytest.raises(UspaceError, match=message):
         analyze(frame, show=show)
+
+
+def test_the_plots_have_the_chosen_scores_in_order(frame):
+    (scope,) = Analysis([frame], ReportOptions(show=["noise", "good"], resamples=100)).layout.main
+    assert [row.label for row in auroc_plot(scope).chart.rows] == ["noise", "good"]
+    (legend,) = deferral_plot(scope).figure.legends
+    assert [text.get_text() for text in legend.texts] == ["noise", "good"]
+
+
+@pytest.mark.parametrize("models", ["a", "ab", "abcde"])
+def test_the_summary_has_the_chosen_scores_in_order(models):
+    frame = pd.DataFrame(make_columns([(model, "t", 1) for model in models], n=60))
+    summary = repr(analyze(frame, show="noise,length", resamples=100))
+    assert re.findall(r"^(Length|good|noise)  ", summary, re.MULTILINE) == ["noise", "Length"]
+
+
+def test_models_side_by_side_lose_a_row_only_if_it_equals_another_in_each(tmp_path):
+    frame = pd.DataFrame(make_columns([("a", "t", 1), ("b", "t", 1)], n=60))
+    frame["again"] = frame.good
+    frame["in_a"] = frame.good.where(frame.model == "a", frame.noise.abs())
+    side_by_side = latex_rows(report_on(frame, tmp_path).out)[0]
+    assert "again" not in side_by_side
+    assert "in\\_a" in side_by_side

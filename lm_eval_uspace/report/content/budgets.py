@@ -14,8 +14,9 @@ from lm_eval_uspace.analysis.numbers.budgets import FEWEST_OF_EACH, BudgetResult
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import FEWEST_FOR_VERDICT
 from lm_eval_uspace.report.content.document import Plot, ReportTable
-from lm_eval_uspace.report.content.drawing import LINES, draw_legend, drawn_scores, small_figure
+from lm_eval_uspace.report.content.drawing import LINES, draw_legend, small_figure
 from lm_eval_uspace.report.content.many_models import ranked_scores
+from lm_eval_uspace.report.content.shown import as_chosen, drawn_scores
 from lm_eval_uspace.report.content.tallies import tally
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
 from lm_eval_uspace.report.glossary import list_titles, score_title
@@ -119,7 +120,7 @@ def _tables(scope: Scope, curve: list[BudgetResult]) -> Iterator[ReportTable]:
         ["Accuracy"] + [percent(point.accuracy) for point in curve],
     ]
     incomplete = []
-    for name in curve[0].aurocs:
+    for name in as_chosen(scope.show, curve[0].aurocs):
         aurocs = [point.aurocs[name] for point in curve]
         if any(math.isnan(point.aurocs[name]) for point in _with_auroc(curve)):
             incomplete.append(name)
@@ -145,13 +146,15 @@ def _why_undefined(curve: list[BudgetResult], incomplete: list[str]) -> Iterator
         yield f"There is none for {list_titles(incomplete)} where a kept answer lacks the score."
 
 
-def _plots(_scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
+def _plots(scope: Scope, curve: list[BudgetResult]) -> Iterator[Plot]:
     """Yield a plot of the leading scores' AUROC against the budget, if it has two points."""
     points = _with_auroc(curve)
     if len(points) < 2:
         return
     last_aurocs = {name: np.nan_to_num(auroc) for name, auroc in points[-1].aurocs.items()}
-    names = drawn_scores(last_aurocs)
+    names = drawn_scores(scope, last_aurocs)
+    if not names:
+        return
     figure, axes = small_figure()
     lines = []
     for name, style in zip(names, LINES, strict=False):

@@ -14,6 +14,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.score_names import COMBINED, fitted_names
 from lm_eval_uspace.report.content.document import Plot, ReportTable, TableEntry
 from lm_eval_uspace.report.content.drawing import BLUE, GREY, small_figure
+from lm_eval_uspace.report.content.shown import as_chosen
 from lm_eval_uspace.report.content.tallies import count_scopes, how_many, median_and_range
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic
 from lm_eval_uspace.report.glossary import score_title
@@ -80,7 +81,8 @@ def _tables(scope: Scope, result: HindsightResult) -> Iterator[ReportTable]:
         header = ["Score"] + [f"Risk {confidence_level(risk)}" for risk in RISKS]
         fitted = fitted_names(scope.cells)
         rows = []
-        for name, shares in result.kept.items():
+        for name in as_chosen(scope.show, result.kept):
+            shares = result.kept[name]
             label = TableEntry(score_title(name), NEEDS_LABELS if name in fitted else "")
             rows.append([label] + [TableEntry(percent(share)) for share in shares])
         caption = "In percent of all answers, the unfinished ones included."

@@ -147,10 +147,3 @@ def draw_intervals(
 def score_label(name: str, limit: int = 25) -> str:
     """Return a score's title for use in a plot, cut to `limit` characters."""
     return shortened(printable(score_title(name)), limit)
-
-
-def drawn_scores(merits: dict[str, float]) -> list[str]:
-    """Choose a score for each line style: length, U-Lens, and then those of the highest merit."""
-    # False sorts before True.
-    ranked = sorted(merits, key=lambda name: (name != "length", name != "ulens", -merits[name]))
-    return ranked[: len(LINES)]

@@ -31,6 +31,7 @@ from lm_eval_uspace.report.content.findings import (
 from lm_eval_uspace.report.content.grading import repeat_under_other_rules
 from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
+    MOST_SCORES,
     NO_WARNING,
     UNDECIDED,
     beats_chance,
@@ -43,6 +44,7 @@ from lm_eval_uspace.report.content.leads import (
     side_by_side,
 )
 from lm_eval_uspace.report.content.score_tables import leading_table
+from lm_eval_uspace.report.content.shown import shown_side_by_side
 from lm_eval_uspace.report.content.truncation import MANY_TRUNCATED
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import (
@@ -87,7 +89,10 @@ def overview(analysis: Analysis) -> ReportTable | None:
 
 
 def _overview_scores(scopes: list[Scope]) -> list[str]:
-    """Return the leading scores of the first scope that has U-Lens, or else of the first scope."""
+    """Return the scores of `--show`, or else the leading ones of the first scope with U-Lens."""
+    if scopes[0].show is not None:
+        names, _ = shown_side_by_side(scopes)
+        return names[:MOST_SCORES]
     with_lens = [scope for scope in scopes if "ulens" in scope.scores]
     return leading_scores(with_lens[0] if with_lens else scopes[0])
 

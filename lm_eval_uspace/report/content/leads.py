@@ -13,7 +13,8 @@ from lm_eval_uspace.analysis.numbers.headline import ENOUGH_COVERAGE
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import ALPHA, Interval
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
-from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.report.content.shown import shown_scores
+from lm_eval_uspace.report.glossary import is_builtin, score_title
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
     metric_name,
@@ -140,19 +141,24 @@ def gap_text(comparison: ScoreComparison) -> str:
 
 
 def leading_scores(scope: Scope) -> list[str]:
-    """Return length, U-Lens and the highest other scores, up to `MOST_SCORES`, in table order."""
+    """Return the scores of the first screen, up to `MOST_SCORES`, in table order.
 
-    def sort_key(name: str) -> tuple[bool, bool, float]:
-        """Put length and U-Lens first and sparse scores last, and otherwise the highest first."""
+    They are the first that `--show` names. By default they are length, U-Lens, the user's own
+    scores, however low they rank, and then the highest others.
+    """
+    candidates = shown_scores(scope)
+    if scope.show is not None:
+        return candidates[:MOST_SCORES]
+
+    def sort_key(name: str) -> tuple[bool, bool, bool, float]:
+        """Rank a score as above. Among its like, a sparse one comes last."""
         auroc = scope.estimate(name, "auroc_lc").value
         if math.isnan(auroc):
             auroc = scope.estimate(name, "auroc").value
         if math.isnan(auroc):
             auroc = 0
-        return name not in ("length", "ulens"), _is_sparse(scope, name), -auroc
+        return name not in ("length", "ulens"), is_builtin(name), _is_sparse(scope, name), -auroc
 
-    # A twin is a score whose values equal those of an earlier score.
-    candidates = [name for name in scope.scores if name not in scope.twins or name == "ulens"]
     chosen = sorted(candidates, key=sort_key)[:MOST_SCORES]
     return [name for name in scope.scores if name in chosen]
 

@@ -21,6 +21,7 @@ from lm_eval_uspace.report.content.leads import (
     leading_comparison,
     outcome_clause,
 )
+from lm_eval_uspace.report.content.shown import as_chosen, shown_side_by_side
 from lm_eval_uspace.report.content.tallies import (
     count_scopes,
     median,
@@ -49,7 +50,8 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
         return Section(TITLE, answer=answer)
     measures = _measures(analysis)
     names = ranked_scores(measured)
-    plot = _plot(analysis, measured, names, measures, with_figure=with_figure)
+    plotted = as_chosen(analysis.show, names)
+    plot = _plot(analysis, measured, plotted, measures, with_figure=with_figure)
     table = _table(measured, names, measures)
     return Section(TITLE, answer=answer, tables=[table], plots=[plot])
 
@@ -111,7 +113,10 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
 
 def _table(scopes: list[Scope], names: list[str], measures: dict[str, Measure]) -> ReportTable:
     """Return a table of each score's median AUROC over the scopes that have it, with the range."""
-    shown = ["length", *names][:MOST_SCORES]
+    candidates, _ = shown_side_by_side(scopes)
+    if scopes[0].show is None:
+        candidates = [name for name in ("length", *names) if name in candidates]
+    shown = candidates[:MOST_SCORES]
     rows = []
     for name in shown:
         having = [scope for scope in scopes if name in scope.scores]
@@ -125,7 +130,7 @@ def _table(scopes: list[Scope], names: list[str], measures: dict[str, Measure]) 
         "chance. A controlled AUROC compares only answers that are alike in the control."
     )
     n_hidden = len(names) + 1 - len(shown)
-    if n_hidden:
+    if n_hidden > 0:
         caption += f" The report has {counted(n_hidden, 'more score')}."
     return ReportTable("", ["Score", *measures, "Models"], rows, caption, in_terminal=True)
 

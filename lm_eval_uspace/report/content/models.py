@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.counting import HOW_TO_DECIDE
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
@@ -20,7 +19,6 @@ from lm_eval_uspace.analysis.numbers.paired import (
     UNDECIDED_WRONG,
     ModelComparison,
 )
-from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
@@ -31,6 +29,7 @@ from lm_eval_uspace.report.content.document import (
     paragraphs_by_scope,
 )
 from lm_eval_uspace.report.content.leads import MOST_MODELS, side_by_side
+from lm_eval_uspace.report.content.shown import as_chosen, shown_side_by_side
 from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
 from lm_eval_uspace.utils.formatting import counted, interval_bounds, metric_name, percent
@@ -69,17 +68,14 @@ def _side_by_side_section(analysis: Analysis) -> Section:
     for task, scopes in group_by(analysis.layout.tasks, lambda scope: scope.task).items():
         if len(scopes) < 2:
             continue
-        cells: list[ScoredCell] = []
-        for scope in scopes:
-            cells += scope.cells
-        names = score_names(cells)
+        names, omissions = shown_side_by_side(scopes)
         for metric in ("auroc", "auroc_lc"):
             table = side_by_side(scopes, names, [metric])
             # Many models and few scores fit a page only with a row for each model.
             if len(scopes) > max(MOST_MODELS, len(names)):
                 table = _transposed(table)
             title = f"Models side by side: {task}, {metric_name(metric)}"
-            caption = _CAPTION.format(metric=metric_name(metric))
+            caption = " ".join([_CAPTION.format(metric=metric_name(metric)), *omissions])
             tables.append(replace(table, title=title, caption=caption))
     return Section("The models side by side", tables=tables, printable=tables)
 
@@ -99,7 +95,7 @@ def _paired_section(analysis: Analysis) -> Section:
     tables = []
     for task in comparison.gaps:
         tables.append(_answers_table(comparison, task))
-        tables.append(_scores_table(comparison, task))
+        tables.append(_scores_table(comparison, task, analysis.show))
     # The mean over the tasks, where there is one, is the last key, and should be read first.
     sentences = {task: _sentences(comparison, task) for task in reversed(comparison.gaps)}
     return Section(
@@ -207,10 +203,10 @@ def _answers_table(comparison: ModelComparison, task: str) -> ReportTable:
     return ReportTable(f"The answers of A and B: {task}", header, rows, _paired_caption(comparison))
 
 
-def _scores_table(comparison: ModelComparison, task: str) -> ReportTable:
+def _scores_table(comparison: ModelComparison, task: str, show: list[str] | None) -> ReportTable:
     """Return a table of A minus B in each score's AUROC."""
     gaps = comparison.gaps[task]
-    names = [name for name, metric in gaps if metric == "auroc"]
+    names = as_chosen(show, [name for name, metric in gaps if metric == "auroc"])
     rows = []
     for name in names:
         entries = [interval_entry(gaps[name, metric], signed=True) for metric in _SCORE_METRICS]

@@ -18,10 +18,10 @@ from lm_eval_uspace.report.content.drawing import (
     LINES,
     VERDICT_LINES,
     draw_legend,
-    drawn_scores,
     format_count_axis,
     small_figure,
 )
+from lm_eval_uspace.report.content.shown import drawn_scores, omission_sentences, shown_scores
 from lm_eval_uspace.report.glossary import list_titles, score_title
 
 # The marks that can follow a score's label, and what the caption says of each.
@@ -36,10 +36,11 @@ _DEFERRED_SHARES = np.linspace(0, 0.9, 91)
 
 def auroc_plot(scope: Scope) -> Plot | None:
     """Plot each score's raw and length-controlled AUROC, as both a chart and a figure."""
-    plot = auroc_chart(scope, scope.scores)
+    plot = auroc_chart(scope, shown_scores(scope))
     if not (plot and plot.chart):
         return None
-    return replace(plot, figure=chart_figure(plot.chart))
+    caption = " ".join([plot.caption, *omission_sentences(scope)])
+    return replace(plot, caption=caption, figure=chart_figure(plot.chart))
 
 
 def auroc_chart(scope: Scope, names: list[str]) -> Plot | None:
@@ -131,7 +132,9 @@ def deferral_plot(scope: Scope) -> Plot | None:
         aurc = scope.estimate(name, "aurc")
         if aurc.n == scope.n_scored:  # Every scored answer has this score.
             merits[name] = -aurc.value  # A lower AURC is better.
-    names = drawn_scores(merits)
+    names = drawn_scores(scope, merits)
+    if not names:
+        return None
     figure, axes = small_figure()
     lines = []
     for name, style in zip(names, LINES, strict=False):

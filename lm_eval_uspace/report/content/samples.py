@@ -32,6 +32,7 @@ from lm_eval_uspace.report.content.drawing import (
     small_figure,
 )
 from lm_eval_uspace.report.content.many_models import ranked_scores
+from lm_eval_uspace.report.content.shown import as_chosen
 from lm_eval_uspace.report.content.tallies import count_scopes, median_and_range, tally
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
@@ -191,7 +192,8 @@ def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator
 def _within_tables(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[ReportTable]:
     """Yield a table of each score's AUROC across questions and within a question."""
     rows: list[list[TableEntry | str]] = []
-    for name, within in aurocs.items():
+    for name in as_chosen(scope.show, aurocs):
+        within = aurocs[name]
         across = scope.estimate(name, "auroc")
         rows.append(
             [score_title(name), interval_entry(across), interval_entry(within), f"{within.n:,}"]

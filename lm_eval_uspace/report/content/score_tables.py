@@ -239,7 +239,7 @@ def _caption(scope: Scope) -> str:
         sentences.append(f"Not every model and task has {list_titles(omitted)}.")
     if scope.lacks_many:
         sentences.append(f"These results are no fair sample: {why_unfair(scope.cells)}.")
-    fitted = as_chosen(scope, fitted_names(scope.cells))
+    fitted = as_chosen(scope.show, fitted_names(scope.cells))
     if fitted:
         sentences.append(
             f"Fitted on labels, and ours: {list_titles(fitted)}. Such intervals take the "

@@ -5,27 +5,59 @@ equals another. The choice changes no result: the findings, such as which score 
 consider every score, and the CSV files keep all of them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.score_names import score_names
+from lm_eval_uspace.report.content.drawing import LINES
 from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.scores.single_pass import DEEPCONF_WINDOW
 from lm_eval_uspace.utils.grouping import group_by
 
 
-def as_chosen(scope: Scope, names: Iterable[str]) -> list[str]:
+def as_chosen(show: Sequence[str] | None, names: Iterable[str]) -> list[str]:
     """Return those of some scores that `--show` names, in its order. Without it, return all."""
     available = list(names)
-    if scope.show is None:
+    if show is None:
         return available
-    return [name for name in scope.show if name in available]
+    return [name for name in show if name in available]
 
 
 def shown_scores(scope: Scope, names: Iterable[str] | None = None) -> list[str]:
     """Return the rows of a table or plot of a scope's answers, out of `names` or of all scores."""
     repeats = _repeats(scope)
-    chosen = as_chosen(scope, scope.scores if names is None else names)
+    chosen = as_chosen(scope.show, scope.scores if names is None else names)
     return [name for name in chosen if name not in repeats]
+
+
+def shown_side_by_side(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
+    """Return the rows of a table of several scopes, and the caption's sentences on those left out.
+
+    A score is left out only if it equals the same other score in every scope that has it.
+    """
+    cells = []
+    for scope in scopes:
+        cells += scope.cells
+    names = as_chosen(scopes[0].show, score_names(cells))
+    repeats = {}
+    for name in names:
+        originals = {_repeats(scope).get(name, "") for scope in scopes if name in scope.scores}
+        if len(originals) == 1 and all(originals):
+            repeats[name] = originals.pop()
+    return [name for name in names if name not in repeats], list(_repeat_sentences(repeats))
+
+
+def drawn_scores(scope: Scope, merits: Mapping[str, float]) -> list[str]:
+    """Choose the scores of a line plot, which has room for one in each line style.
+
+    They are the first that `--show` names. By default they are length, U-Lens, and then those of
+    the highest merit.
+    """
+    names = shown_scores(scope, merits)
+    if scope.show is None:
+        # False sorts before True.
+        names.sort(key=lambda name: (name != "length", name != "ulens", -merits[name]))
+    return names[: len(LINES)]
 
 
 def omission_sentences(scope: Scope) -> Iterator[str]:
@@ -33,7 +65,11 @@ def omission_sentences(scope: Scope) -> Iterator[str]:
     absent = [name for name in scope.show or () if name not in scope.scores]
     if absent:
         yield f"There is no row for {list_titles(absent)}, for want of values here."
-    repeats = _repeats(scope)
+    yield from _repeat_sentences(_repeats(scope))
+
+
+def _repeat_sentences(repeats: Mapping[str, str]) -> Iterator[str]:
+    """Name the scores that are left out, given for each the score that it equals."""
     for original, names in group_by(repeats, repeats.__getitem__).items():
         sentence = f"Left out for being equal to {score_title(original)}: {list_titles(names)}"
         if original == "deepconf" and all(name.startswith("deepconf_") for name in names):

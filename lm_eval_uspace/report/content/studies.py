@@ -41,6 +41,7 @@ from lm_eval_uspace.report.content.drawing import (
     draw_legend,
     small_figure,
 )
+from lm_eval_uspace.report.content.shown import as_chosen
 from lm_eval_uspace.report.content.tallies import count_scopes, median_and_range, tally
 from lm_eval_uspace.report.content.topic import Rows, TaskResults, per_task_topic, value_and_bounds
 from lm_eval_uspace.report.glossary import KINDS, list_titles, score_title
@@ -245,7 +246,8 @@ def _layers_rows(sweep: BlockSweep) -> Rows:
 def _padding_tables(scope: Scope, effects: PaddingEffects) -> Iterator[ReportTable]:
     """Yield a table with a row for each score, and a column for each amount of padding."""
     amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
-    names = list(dict.fromkeys(name for _, name in effects))
+    # Scores that are equal on the answers as they are can differ once those are padded.
+    names = as_chosen(scope.show, dict.fromkeys(name for _, name in effects))
     entries = {key: interval_entry(auroc) for key, auroc in effects.items()}
     rows: list[Sequence[TableEntry | str]] = []
     for name in names:
@@ -307,13 +309,15 @@ def _padding_summary(all_effects: Mapping[Scope, PaddingEffects]) -> Iterator[st
             yield " ".join(tally(outcomes))
 
 
-def _padding_plots(_scope: Scope, effects: PaddingEffects) -> Iterator[Plot]:
+def _padding_plots(scope: Scope, effects: PaddingEffects) -> Iterator[Plot]:
     """Yield a plot with a row for each score, and a mark for each amount of padding."""
     amounts = list(dict.fromkeys(tokens for tokens, _ in effects))
     rows = []
-    for name in dict.fromkeys(name for _, name in effects):
+    for name in as_chosen(scope.show, dict.fromkeys(name for _, name in effects)):
         aurocs = [effects.get((tokens, name), NO_VALUE) for tokens in amounts]
         rows.append(ChartRow(score_title(name), aurocs))
+    if not rows:
+        return
     chart = Chart([f"{tokens:,} tokens" for tokens in amounts], rows)
     caption = (
         "AUROC of padded against unpadded answers, with 95% intervals. Padding raises a score to "
