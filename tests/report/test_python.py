@@ -11,7 +11,7 @@ from made_runs import Report, make_cell, make_columns, make_run, make_trace
 from places import TESTS
 from sklearn.metrics import roc_auc_score
 
-from lm_eval_uspace import UspaceError, analyze, load_answers, score
+from lm_eval_uspace import UspaceError, analyze, load_answers, score, scorer
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.report.views import view_names
 
@@ -131,6 +131,31 @@ def test_a_frame_as_people_have_it_gives_the_same_numbers(frame):
 def test_a_mistake_is_refused_at_once_with_its_cause(change, options, message, frame):
     with pytest.raises(UspaceError, match=message):
         analyze(change(frame), **options)
+
+
+def test_the_summary_has_a_weak_new_score_and_the_comparisons_that_were_asked_for(runs):
+    answers = load_answers(runs)
+    answers["weak"] = answers.correct + np.linspace(0, 0.5, len(answers))
+    summary = repr(analyze(answers, compare=["weak:length", "weak:msp"], resamples=100))
+    assert re.search("^weak  ", summary, re.MULTILINE)
+    assert "MSP" in summary.partition("Is the difference real?")[2]
+
+
+def test_filtered_and_shuffled_rows_with_gaps_are_measured_on_what_is_left(runs):
+    @scorer(label="Last entropy")
+    def last_entropy(trace):
+        return trace.entropy[-1] if trace.entropy[0] > trace.entropy[1] else None
+
+    answers = load_answers(runs, traces=True).drop(columns="last_entropy").iloc[30:]
+    answers = answers.sample(frac=1, random_state=0)
+    answers["mine"] = answers.trace.map(last_entropy)
+    report = analyze(answers, compare="mine:ulens", resamples=100)
+    usable = answers.dropna(subset=["correct", "mine"])
+    wrong = 1 - usable.correct
+    gap = roc_auc_score(wrong, usable.mine) - roc_auc_score(wrong, usable.ulens)
+    assert 20 < len(usable) < answers.correct.count()
+    assert report.comparisons.n[0] == len(usable)
+    assert report.comparisons.difference[0] == pytest.approx(gap)
 
 
 def test_the_summary_shows_names_as_text(frame):

@@ -52,9 +52,15 @@ TOPICS: Sequence[Topic] = (
 
 
 def build_document(analysis: Analysis, *, with_sections: bool = True) -> Document:
-    """Build the content of a report. Without its sections, that is only the first screen."""
+    """Build the content of a report.
+
+    Without its sections, that is the first screen and the comparisons that the user has asked for.
+    """
     main_scopes = analysis.layout.main
-    sections = [topic.section(analysis) for topic in TOPICS] if with_sections else []
+    topics = TOPICS
+    if not with_sections:
+        topics = [comparison_tables.COMPARISONS] if analysis.options.compare else []
+    sections = [topic.section(analysis) for topic in topics]
     chart = None
     if len(main_scopes) == 1:
         chart = auroc_chart(main_scopes[0], leading_scores(main_scopes[0]))
