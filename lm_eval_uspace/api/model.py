@@ -265,19 +265,21 @@ class Model:
     @overload
     def score(self, traces: Trace) -> Scores: ...
     @overload
-    def score(self, traces: Iterable[Trace]) -> list[Scores]: ...
+    def score(self, traces: Iterable[Trace | None]) -> list[Scores]: ...
     @errors_in_python_terms()
     def score(self, traces: Any) -> Any:
         """Score traces as the function `score` does, and replay them for scores that have `needs`.
 
         Args:
-            traces: One trace or several, from this model's replies or from a run of it.
+            traces: One trace or several, from this model's replies or from a run of it. None among
+                them, as in a row of `load_answers` without a trace, gets no scores.
 
         Returns:
             The scores by name or, for several traces, a list of those in their order.
         """
         is_single = isinstance(traces, Trace)
-        trace_list = [traces] if is_single else list(traces)
+        entries = [traces] if is_single else list(traces)
+        trace_list = [entry for entry in entries if entry is not None]
         if not all(isinstance(trace, Trace) for trace in trace_list):
             raise UspaceError("score takes traces, such as a reply's `trace` or a run's traces().")
         recorder = self._recorder
@@ -285,7 +287,8 @@ class Model:
             self._refresh_weights()
             if recorder:
                 _check_same_model(recorder, trace_list)
-            scores = score_all(recorder, trace_list, all_scores().values())
+            computed = iter(score_all(recorder, trace_list, all_scores().values()))
+        scores = [Scores() if entry is None else next(computed) for entry in entries]
         return scores[0] if is_single else scores
 
     def _refresh_weights(self) -> None:
