@@ -81,7 +81,7 @@ def test_golds_without_predictions_are_refused(read):
 
 def test_letters_beside_numbered_golds_are_refused(read):
     with pytest.raises(UspaceError, match="no prediction equals any gold"):
-        read(gold=[0, 1], prediction=["A", "B"])
+        read(gold=[0, 1] * 5, prediction=["A", "B"] * 5)
 
 
 def test_lists_and_texts_are_passed_over_and_named(read):

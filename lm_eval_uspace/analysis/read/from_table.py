@@ -1,34 +1,31 @@
 """Read a score table: anyone's answers, with verdicts, `length` and any scores.
 
-The verdicts are a column `correct` or `error`, or follow from `gold` and `prediction`.
 The table is read column by column, and then cut into cells by its `model`, `task` and `seed`.
 """
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo, CellKey, QuestionForm
 from lm_eval_uspace.analysis.counting import UNGRADED_REASONS
-from lm_eval_uspace.analysis.read.golds import NO_VALUE, grade_by_gold, is_graded_by_gold
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
-from lm_eval_uspace.analysis.read.score_tables import ScoreTable
+from lm_eval_uspace.analysis.read.score_tables import ScoreTable, is_among, without_zero_decimals
 from lm_eval_uspace.analysis.read.suspect_columns import (
     pooling_notes,
     truncation_notes,
     why_no_score,
 )
+from lm_eval_uspace.analysis.read.table_verdicts import read_verdicts
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
 from lm_eval_uspace.data.tables.csv_text import unescape_formula
-from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import MISSING
@@ -37,9 +34,6 @@ from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
 # The names under which pandas saves its index, such as `Unnamed: 0`.
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
-# A whole number as pandas writes it once its column has a gap, such as `70.0`. Three zeros would
-# be a thousand.
-_WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)[.,]00?$")
 # A question key that a report wrote for a run or a log.
 _HASHED_QUESTION = re.compile("[0-9a-f]{24}")
 # A value this short, such as a number, names a question only within its task.
@@ -63,24 +57,13 @@ def read_score_table(
         notes: Gets a sentence on each column that is passed over or looks suspect.
         only_named: Whether only the named columns are scores. Labels may then be lacking.
     """
-    predictions = _converted(table.texts(columns.PREDICTION), _clean_prediction)
-    # A gate that is applied to new answers must not learn from their golds.
-    by_gold = is_graded_by_gold(table) and not only_named
-    right = grade_by_gold(table, predictions.tolist()) if by_gold else _verdicts(table, named)
-    unanswered = (predictions == "") & by_gold
-    status = _statuses(table, right, unanswered, notes, needs_labels=not only_named)
-    if by_gold:
-        notes.append(
-            f"An answer in {table.path.name} is right if its prediction equals its gold. "
-            f"{unanswered.sum():,} of {table.size:,} have no prediction, and count as no_answer."
-        )
+    status, wrong, predictions = read_verdicts(table, named, notes, needs_labels=not only_named)
     scored = status == columns.SCORED
     candidates = [name for name in table.columns if name.lower() in named or not only_named]
     scores = _scores(table, candidates, scored, notes)
     ids = np.array(_ids(table, number), dtype=object)
     rows_by_cell = _rows_by_cell(table)
 
-    wrong = ~scored | ~np.array(right, dtype=bool)
     forced = _flag_column(table, columns.FORCED, scores) == "1"
     task_correct = _flag_column(table, columns.TASK_CORRECT, scores)
     task_judged = ~scored & (task_correct != "")
@@ -207,9 +190,9 @@ def _costly_scores(
 
 def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[str, NDArray]:
     """Return the further columns of the `AnswerTable` that a score table gives."""
-    reasons = _converted(table.texts(columns.WHY_UNGRADED), str.lower)
+    reasons = table.converted_texts(columns.WHY_UNGRADED, str.lower)
     table.refuse(
-        ~_is_among(reasons, ("", *UNGRADED_REASONS)),
+        ~is_among(reasons, ("", *UNGRADED_REASONS)),
         f"`{columns.WHY_UNGRADED}` must be blank or one of {', '.join(UNGRADED_REASONS)}",
     )
     matched_ids = np.array(table.texts(columns.MATCHED_ID), dtype=object)
@@ -222,72 +205,6 @@ def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[
     return optional | {
         name: table.numbers(name) for name in columns.SHARES if name in table.columns
     }
-
-
-def _converted(texts: Sequence[str], convert: Callable[[str], str]) -> NDArray:
-    """Return an array of the converted texts. Each distinct text is converted only once."""
-    conversions = {text: convert(text) for text in set(texts)}
-    return np.array([conversions[text] for text in texts], dtype=object)
-
-
-def _is_among(texts: NDArray, choices: Collection[str]) -> Bools:
-    return pd.Series(texts, dtype=object).isin(choices).to_numpy()
-
-
-def _without_zero_decimals(text: str) -> str:
-    return _WHOLE_AS_FLOAT.sub(r"\1", text)
-
-
-def _clean_prediction(text: str) -> str:
-    return "" if text in NO_VALUE else _without_zero_decimals(text)
-
-
-def _verdicts(table: ScoreTable, named: Collection[str]) -> list[bool | None]:
-    """Return whether each row is right. Of `correct` and `error`, one that is named decides."""
-    has_correct, has_error = "correct" in table.columns, "error" in table.columns
-    if not (has_correct or has_error):
-        return [None] * table.size
-    if not has_error or ("correct" in named and "error" not in named):
-        return table.booleans("correct")
-    right = [None if error is None else not error for error in table.booleans("error")]
-    if has_correct and "error" not in named:
-        clashes = np.array([a != b for a, b in zip(right, table.booleans("correct"), strict=True)])
-        table.refuse(clashes, "`correct` and `error` are not opposites. Keep one of the columns")
-    return right
-
-
-def _statuses(
-    table: ScoreTable,
-    right: list[bool | None],
-    unanswered: Bools,
-    notes: list[str],
-    *,
-    needs_labels: bool,
-) -> NDArray:
-    """Return each row's status: the one that the table states, or else by its label.
-
-    A row that is `unanswered` has no prediction to compare with its gold.
-    """
-    has_label = np.array([is_right is not None for is_right in right])
-    stated = _converted(table.texts(columns.STATUS), str.lower)
-    is_known = _is_among(stated, columns.ALL_STATUSES)
-    if is_known.any():
-        choices = ", ".join(columns.ALL_STATUSES)
-        table.refuse(~is_known, f"`status` must be one of {choices}. Mend or remove it")
-        status = stated
-        if needs_labels:
-            complaint = "the row is scored but has no verdict. Add it, or say ungraded"
-            table.refuse((status == columns.SCORED) & ~has_label & ~unanswered, complaint)
-    else:
-        if columns.STATUS in table.columns:
-            notes.append(f"The status column of {table.path.name} is not ours, and is ignored.")
-        status = np.full(table.size, UNGRADED, dtype=object)
-    # A label that the user has entered in an `ungraded` row counts.
-    is_finished = (status == columns.SCORED) | (status == UNGRADED)
-    status[is_finished & has_label] = columns.SCORED
-    status[is_finished & ~has_label] = UNGRADED
-    status[is_finished & unanswered] = "no_answer"
-    return status
 
 
 def _scores(
@@ -365,7 +282,7 @@ def _rows_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
     """Return the positions of each cell's rows, in the table's order."""
     models = _names(table, "model", default=Path(table.path.name.removesuffix(".gz")).stem)
     tasks = _names(table, "task", default="items")
-    seeds = _converted(table.texts("seed"), _without_zero_decimals)
+    seeds = table.converted_texts("seed", without_zero_decimals)
     numbers: dict[tuple[str, str, str], int] = {}
     keys = zip(models, tasks, seeds, strict=True)
     cell_numbers = np.array([numbers.setdefault(key, len(numbers)) for key in keys])

@@ -21,6 +21,8 @@ NO_VALUE = ("", "NA", "#N/A", "<NA>", "nan", "NaN", "null", "NULL")
 
 # An option's letter with its usual punctuation, such as `(b)` or `b.`.
 _OPTION_LETTER = re.compile(r"\(?([a-z])[.)]?")
+# In a smaller table, every prediction may well be wrong.
+_FEWEST_TO_COMPARE_KINDS = 10
 
 
 def is_graded_by_gold(table: ScoreTable) -> bool:
@@ -50,7 +52,8 @@ def grade_by_gold(table: ScoreTable, predictions: Sequence[str]) -> list[bool | 
             return None
         return _comparable(prediction) in map(_comparable, _accepted_answers(gold))
 
-    _check_same_kind(table, set(golds).difference(NO_VALUE), set(predictions) - {""})
+    if table.size >= _FEWEST_TO_COMPARE_KINDS:
+        _check_same_kind(table, set(golds).difference(NO_VALUE), set(predictions) - {""})
     return list(map(is_right, golds, predictions))
 
 

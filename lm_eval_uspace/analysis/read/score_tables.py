@@ -5,11 +5,12 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
@@ -31,6 +32,9 @@ _LIKE_A_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+# A whole number as pandas writes it once its column has a gap, such as `70.0`. Three zeros would
+# be a thousand.
+_WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)[.,]00?$")
 # The columns of `load_answers` that hold no score, even where an answer is a number.
 _FRAME_TEXTS = ("answer", "trace")
 
@@ -76,6 +80,12 @@ class ScoreTable(ABC):
             if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in filled) > len(filled):
                 raise
             return None
+
+    def converted_texts(self, column: str, convert: Callable[[str], str]) -> NDArray:
+        """Return a column's converted texts as an array. Each distinct one is converted once."""
+        texts = self.texts(column)
+        conversions = {text: convert(text) for text in set(texts)}
+        return np.array([conversions[text] for text in texts], dtype=object)
 
     def refuse(self, is_faulty: Bools, complaint: str) -> None:
         """Raise an error that names the first faulty row, if there is one."""
@@ -182,6 +192,16 @@ class FrameTable(ScoreTable):
 
     def place(self, row: int) -> str:
         return f"row {self._labels[row]}"
+
+
+def is_among(texts: NDArray, choices: Collection[str]) -> Bools:
+    """Return which texts are among the choices. NumPy's `isin` is slow on Python objects."""
+    return pd.Series(texts, dtype=object).isin(choices).to_numpy()
+
+
+def without_zero_decimals(text: str) -> str:
+    """Turn `70.0` into `70`, and leave any other text as it is."""
+    return _WHOLE_AS_FLOAT.sub(r"\1", text)
 
 
 def _as_text(value: object) -> str:
