@@ -42,11 +42,12 @@ def read_verdicts(
     if is_graded_by_gold(table) and (needs_labels or columns.PREDICTION in table.columns):
         right = grade_by_gold(table, predictions.tolist())
         unanswered = predictions == ""
-        note = f"An answer in {table.path.name} is right if its prediction equals its gold."
+        note = (
+            f"An answer in {table.path.name} is right if its prediction equals its reference "
+            "answer, the column `gold`."
+        )
         if unanswered.any():
-            note += (
-                f" {unanswered.sum():,} of {table.size:,} have no prediction, and are not scored."
-            )
+            note += f" {unanswered.sum():,} without a prediction are not scored."
         notes.append(note)
     else:
         right = _stated_verdicts(table, named)
