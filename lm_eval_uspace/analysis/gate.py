@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_eval_uspace.analysis.gate_conditions import GateConditions
+from lm_eval_uspace.analysis.gate_formulas import why_not_formula
 from lm_eval_uspace.analysis.gate_wordings import worded_prompt
 from lm_eval_uspace.analysis.stats.logistic import Logistic, with_log_length
 from lm_eval_uspace.api.reply import Reply
-from lm_eval_uspace.scores.registry import SCORES, Scores, score, user_formulas
+from lm_eval_uspace.scores.registry import SCORES, Scores, score
 from lm_eval_uspace.sources.chat.live import is_completion, live_traces
 from lm_eval_uspace.store import legacy
 from lm_eval_uspace.store.trace import MISSING, STATUSES, AnswerOrigin, Trace
@@ -288,8 +289,8 @@ class Gate:
         status = status.strip().lower() if isinstance(status, str) else None
         if status in _UNFINISHED_STATUSES:
             return f"it is no finished answer: its status is {status}"
-        for name in self._formulas:
-            reason = self._why_not_formula(name, scores, is_given=name.lower() in entries)
+        for name, formula in self._formulas.items():
+            reason = why_not_formula(name, formula, scores, is_given=name.lower() in entries)
             if reason:
                 self._log.warning(f"An answer is deferred, as {reason}.")
                 return reason
@@ -303,35 +304,6 @@ class Gate:
             return "it is longer than the budget of the labelled answers"
         if length in self.fields["budgets"] and status not in ("scored", "ungraded"):
             return "it is as long as the budget, and so was probably truncated"
-        return None
-
-    def _why_not_formula(
-        self, name: str, scores: Mapping[str, Any], *, is_given: bool
-    ) -> str | None:
-        """Return why an answer has no value from the formula that a user's score was fitted with.
-
-        A value that does not know its formula is taken to come from the registered one. If none is
-        registered, the caller has computed it, and is trusted.
-        """
-        wanted = self._formulas[name]
-        registered = user_formulas().get(name)
-        if not is_given and not registered:
-            return (
-                f"the gate needs the score {name} from {wanted['source']}, which is not installed. "
-                "Install that, or define the function under @scorer"
-            )
-        version = getattr(scores, "versions", {}).get(name)
-        if not version and registered:
-            version = registered.version
-        if version and version != wanted["version"]:
-            return (
-                f"the gate was made with version {wanted['version']} of the score {name}, from "
-                f"{wanted['source']}, and the formula here is version {version}. Restore that "
-                "formula, or calibrate again"
-            )
-        why_absent = getattr(scores, "absent", {}).get(name)
-        if not is_given and why_absent:
-            return f"it has no usable {name}: {why_absent}"
         return None
 
 

@@ -28,7 +28,7 @@ from lm_eval_uspace.api.prompts import (
 from lm_eval_uspace.api.reply import Reply
 from lm_eval_uspace.api.response_format import response_format_fields, settings_with_fields
 from lm_eval_uspace.scores.registry import Scores, all_scores, score
-from lm_eval_uspace.scores.replayed import score_all
+from lm_eval_uspace.scores.replayed import check_same_model, score_all
 from lm_eval_uspace.sources.chat.client import ServerError
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
@@ -286,7 +286,7 @@ class Model:
         with self._weights_lock:
             self._refresh_weights()
             if recorder:
-                _check_same_model(recorder, trace_list)
+                check_same_model(recorder, trace_list)
             computed = iter(score_all(recorder, trace_list, all_scores().values()))
         scores = [Scores() if entry is None else next(computed) for entry in entries]
         return scores[0] if is_single else scores
@@ -393,22 +393,6 @@ def _read_texts(recorder: "Recorder", prompts: list[Prompt], texts: list[str]) -
         raise UspaceError("Out of memory on one text alone. Free some, or read a shorter one.")
     replies = _as_replies(recorder, traces)
     return [replies[request] for request in system_by_request]
-
-
-def _check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
-    """Raise `UspaceError` if a replay on these weights would not give a trace's own signals."""
-    steer = str(recorder.steer) if recorder.steer else None
-    loaded = (recorder.spec.identity, recorder.spec.block, steer)
-    for trace in traces:
-        if not (trace.is_replayable and trace.origin and trace.origin.settings):
-            continue
-        settings = trace.origin.settings
-        if (settings.weights, settings.block, getattr(settings.engine, "steer", None)) != loaded:
-            raise UspaceError(
-                f"The trace of item {trace.item_id} comes from other weights, or another dtype, "
-                f"block or steering. Give load_model the arguments of its run of "
-                f"{trace.origin.model}."
-            )
 
 
 def _make_replay_job(

@@ -23,7 +23,8 @@ from lm_eval_uspace.analysis.stats.bins import collapsed_bins_note
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.grading.rules import PAPER_RULE
 from lm_eval_uspace.harness.request import HarnessAnswer
-from lm_eval_uspace.scores.registry import LM_EVAL_NAMES, all_scores
+from lm_eval_uspace.scores.registry import all_scores
+from lm_eval_uspace.scores.reserved_names import LM_EVAL_NAMES
 from lm_eval_uspace.store.trace import MAX_MISSING_SHARE, MISSING, STATUSES
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.files import Json

@@ -16,15 +16,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.scores import plugins
+from lm_eval_uspace.scores.absence import why_absent
+from lm_eval_uspace.scores.reserved_names import RESERVED_NAMES
 from lm_eval_uspace.scores.user_formula import MARK, FormulaError, UserFormula, first_paragraph
 from lm_eval_uspace.sources.chat.live import live_trace
 from lm_eval_uspace.store.trace import (
-    CATEGORIES,
-    MISSING,
-    STATUSES,
     AnswerOrigin,
     Need,
-    RichSignal,
     Signal,
     Trace,
 )
@@ -43,23 +41,6 @@ TraceFormula = Callable[[Trace], float]
 """A function that computes a single-pass score from a trace."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-LM_EVAL_NAMES = {
-    *("answers", "status", "acc", "acc_paper", "acc_all", "forced", "grader_failed"),
-    *(MISSING, *STATUSES),
-    *("doc", "doc_id", "doc_hash", "target", "target_hash", "prompt_hash", "arguments"),
-    *("resps", "filtered_resps", "filter", "metrics"),
-}
-"""The names that mean something other than a score in lm-eval's table or its logged samples."""
-RESERVED_NAMES = {
-    # The other columns of a table of answers.
-    *("model", "task", "seed", "id", "matched_id", "status", "why_ungraded", "correct", "error"),
-    *("question", "question_key", "answer", "gold", "prediction", "trace"),
-    *("forced", "task_correct", "length_unit", *(f"share_{kind}" for kind in CATEGORIES)),
-    # The scores that a report adds.
-    *("combined", "combined_transfer", "probe", "probe_transfer", "disagreement"),
-    *LM_EVAL_NAMES,
-}
-"""The names that a user's score cannot have, besides those of our scores."""
 _log_once = OnceLogger(__name__)
 
 
@@ -315,15 +296,14 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
         name, formula = definition.name, definition.formula
         if formula is None:
             continue
-        is_users = isinstance(formula, UserFormula)
         if not all(trace.has(signal) for signal in definition.needs):
-            reason = why_absent(definition, trace)
+            reason = why_absent(name, definition.needs, trace)
             if reason:
                 absent[name] = reason
             continue
-        if is_users and trace.is_void:
-            continue
         if isinstance(formula, UserFormula):
+            if trace.is_void:  # There is no answer for it to read.
+                continue
             versions[name] = formula.version
         try:
             scores[name] = formula(trace) if has_signals or name == "length" else math.nan
@@ -359,43 +339,8 @@ def _warn_of_failure(name: str, error: FormulaError) -> None:
 
 def absent_scores(trace: Trace) -> dict[str, str]:
     """Return the scores that lack a signal in this trace, as a dict from name to reason."""
-    reasons = {name: why_absent(definition, trace) for name, definition in all_scores().items()}
+    reasons = {name: why_absent(name, score.needs, trace) for name, score in all_scores().items()}
     return {name: reason for name, reason in reasons.items() if reason}
-
-
-def why_absent(definition: Score, trace: Trace) -> str | None:
-    """Return why a trace lacks a signal that a score needs, or None if there is nothing to say."""
-    # A refused or faulty completion has no answer at all, which its status already says.
-    if trace.is_void:
-        return None
-    reason = None
-    for signal in definition.needs:
-        if signal == "topk" or signal == "states":
-            if not trace.has(signal):
-                reason = _why_no_rich_signal(trace, signal, definition.name)
-        elif signal in trace.lacks:
-            reason = trace.lacks[signal]
-    return reason
-
-
-def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> str:
-    """Return why a trace does not hold the top 20 or the states, and how to get the score."""
-    if signal in trace.lacks:
-        return trace.lacks[signal]
-    if trace.is_replayable:
-        return (
-            f"its signals are not stored. `uspace score FOLDER --add {score_name}` computes it by "
-            "a replay, as does `model.score(trace)`"
-        )
-    weights = "Name the weights in --model_args: replay=WEIGHTS, or pretrained= for an import"
-    if signal == "states":
-        return f"the hidden states take a replay on the model's weights. {weights}"
-    if "top_logprob" in trace.lacks:
-        return f"{trace.lacks['top_logprob']}. {weights}"
-    return (
-        "an earlier release stored these answers, and kept only the mean of the server's top 20. "
-        f"{weights}. Or repeat the run or the import in another run_dir"
-    )
 
 
 def absence_sentences(absent: Mapping[str, str]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from lm_eval_uspace.scores.registry import Score, Scores, compute_scores
 from lm_eval_uspace.store.trace import RICH_FIELDS, RichSignal, Trace
+from lm_eval_uspace.utils.errors import UspaceError
 
 if TYPE_CHECKING:  # Importing the recorder would load torch.
     from lm_eval_uspace.sources.recorder import Recorder
@@ -28,6 +29,22 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
     for definition in definitions:
         needs.update(signal for signal in RICH_FIELDS if signal in definition.needs)
     return needs
+
+
+def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
+    """Raise `UspaceError` if a replay on these weights would not give a trace's own signals."""
+    steer = str(recorder.steer) if recorder.steer else None
+    loaded = (recorder.spec.identity, recorder.spec.block, steer)
+    for trace in traces:
+        if not (trace.is_replayable and trace.origin and trace.origin.settings):
+            continue
+        settings = trace.origin.settings
+        if (settings.weights, settings.block, getattr(settings.engine, "steer", None)) != loaded:
+            raise UspaceError(
+                f"The trace of item {trace.item_id} comes from other weights, or another dtype, "
+                f"block or steering. Give load_model the arguments of its run of "
+                f"{trace.origin.model}."
+            )
 
 
 def score_all(

@@ -16,7 +16,7 @@ from lm_eval_uspace.analysis.export import TEXT_COLUMNS
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.harness.metrics import SHARES
-from lm_eval_uspace.scores.registry import LM_EVAL_NAMES, RESERVED_NAMES
+from lm_eval_uspace.scores.reserved_names import LM_EVAL_NAMES, RESERVED_NAMES
 from lm_eval_uspace.sources.recorder import Recorder
 
 PLUGIN = """

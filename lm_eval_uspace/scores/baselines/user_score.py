@@ -12,10 +12,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from lm_eval_uspace.scores import plugins
+from lm_eval_uspace.scores.absence import why_absent
 from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.method import MethodResult, Results, ScoringMethod
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, choose_traces, total_tokens
-from lm_eval_uspace.scores.registry import Score, compute_scores, user_formulas, why_absent
+from lm_eval_uspace.scores.registry import Score, compute_scores, user_formulas
 from lm_eval_uspace.scores.replayed import rich_needs, with_rich_signals
 from lm_eval_uspace.scores.user_formula import FormulaError, UserFormula
 from lm_eval_uspace.store.cell import Cell
@@ -94,7 +95,8 @@ class UserScore(ScoringMethod):
         if self.passes:
             self.scoring.open_source()
             return
-        reasons = (why_absent(self.scores[0], trace_ref.trace()) for trace_ref in trace_refs)
+        traces = (trace_ref.trace() for trace_ref in trace_refs)
+        reasons = (why_absent(self.name, self.formula.needs, trace) for trace in traces)
         first_reason = next(reasons)
         if first_reason and all(reasons):
             raise UspaceError(f"{self.scoring.run.path} cannot give {self.name}: {first_reason}.")
@@ -104,7 +106,7 @@ class UserScore(ScoringMethod):
         recorder = self.scoring.recorder if self.passes else None
         traces = ((trace_ref, trace_ref.trace()) for trace_ref in trace_refs)
         for trace_ref, trace in with_rich_signals(recorder, traces, rich_needs(self.scores)):
-            reason = why_absent(self.scores[0], trace)
+            reason = why_absent(self.name, self.formula.needs, trace)
             if reason:
                 self._log.warning(f"Some answers get no {self.name}: {reason}.")
                 yield trace_ref, MethodResult(counts={"lacks_signal": 1})
