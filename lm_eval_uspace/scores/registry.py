@@ -8,6 +8,7 @@ or as a plugin (`plugins.py`). lm-eval's table, the report and gates read the re
 `Scores`, in the plural, holds the values for one answer.
 """
 
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -41,6 +42,7 @@ TraceFormula = Callable[[Trace], float]
 """A function that computes a single-pass score from a trace."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+logger = logging.getLogger(__name__)
 _log_once = OnceLogger(__name__)
 
 
@@ -311,7 +313,7 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
             # A formula need not cope with an unfinished answer, which is never graded.
             if not trace.fault:
                 absent[name] = str(error)
-                _warn_of_failure(name, error)
+                _warn_of_failure(name, versions[name], error)
 
     if trace.fault:
         scores.status = trace.fault
@@ -326,15 +328,15 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
     return scores
 
 
-_reported_failures: set[tuple[str, type]] = set()
+_reported_failures: set[tuple[str, str, type]] = set()
 
 
-def _warn_of_failure(name: str, error: FormulaError) -> None:
-    """Warn once for each score and type of error. The error's text can differ for every answer."""
-    failure = (name, type(error.__cause__))
+def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
+    """Warn once for each formula and type of error, whose text can differ for every answer."""
+    failure = (name, version, type(error.__cause__))
     if failure not in _reported_failures:
         _reported_failures.add(failure)
-        _log_once.warning(f"The score {name} has no value where its formula fails: {error}.")
+        logger.warning("The score %s has no value where its formula fails: %s.", name, error)
 
 
 def absent_scores(trace: Trace) -> dict[str, str]:
