@@ -1,5 +1,6 @@
 """The top 20 and the hidden states that a user's score can ask for."""
 
+import re
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import tiny
 from driving import command, evaluate, traces_by_id
 from engines import BLOCK, make_runner, small_chunks
 from made_runs import make_trace
+from places import TESTS
 from stub_server import Stub, completion, entry
 
 from lm_eval_uspace import UspaceError, load_model, load_runs, score, scorer
@@ -115,6 +117,15 @@ def test_ask_and_read_give_the_scores_and_keep_no_large_array(random_thinker):
     assert "--add drift" in score(asked[0].trace).absent["drift"]
     with pytest.raises(UspaceError, match="another dtype, block"):
         load_model(random_thinker, block=0, lens="off").score([asked[0].trace])
+
+
+def test_the_documented_scores_run(random_thinker):
+    docs = (TESTS.parent / "docs/own-scores.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall("```python\n(.*?)```", docs, re.DOTALL)[:2]), {})
+    scores = load_model(random_thinker).read("Who?", "so</think>Rome").scores
+    assert scores["late_entropy"] > 0
+    assert scores["margin"] < 0
+    assert scores["state_drift"] > 0
 
 
 def test_the_signals_line_up_with_the_stored_ones(random_thinker):
