@@ -162,7 +162,7 @@ def _is_written(member_name: str) -> bool:
 @cache
 def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     """Return the global and attribute names in some code, and the variables that it assigns to."""
-    names = set()
+    names: set[str] = set()
     assigned_names = set()
     for part in _with_inner_code(code):
         names.update(part.co_names)

@@ -25,7 +25,7 @@ Key = TypeVar("Key")
 
 def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
     """Return the rich signals that any of these scores needs."""
-    needs = set()
+    needs: set[RichSignal] = set()
     for definition in definitions:
         needs.update(signal for signal in RICH_FIELDS if signal in definition.needs)
     return needs

@@ -19,6 +19,8 @@ from lm_eval_uspace import UspaceError, load_model, load_runs, score, scorer
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.engine import rich_signals
 from lm_eval_uspace.scores import replayed
+from lm_eval_uspace.scores.registry import all_scores
+from lm_eval_uspace.sources.chat.replay import UNCONFIRMED
 from lm_eval_uspace.store.stored_scores import stored_scores
 from lm_eval_uspace.store.trace_file import write_trace
 
@@ -71,6 +73,18 @@ def test_both_signals_equal_a_plain_pass(family, monkeypatch):
         of_ids = np.take_along_axis(logprobs, trace.topk_ids.astype(int), axis=1)
         np.testing.assert_allclose(of_ids, best, atol=1e-4)
         np.testing.assert_allclose(trace.states, states, atol=1e-4)
+
+
+def test_an_unconfirmed_template_gives_the_top_20_but_no_states():
+    exec(RICH_FILE, {})
+    (trace,) = random_traces(1)
+    trace = replace(trace, lacks={"coordinates": UNCONFIRMED})
+    recorder = SimpleNamespace(reader=make_runner(tiny.random_model()))
+    (scores,) = replayed.score_all(
+        recorder, [trace], [all_scores()[n] for n in ("margin", "drift")]
+    )
+    assert list(scores) == ["margin"]
+    assert "trust_template=True" in scores.absent["drift"]
 
 
 def test_memory_does_not_grow_with_the_number_of_answers(monkeypatch):

@@ -22,7 +22,7 @@ from lm_eval_uspace.model.leaks import (
     marker_of_any_thinking,
 )
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.store.trace import CATEGORIES, Floats32, Signal, Trace
+from lm_eval_uspace.store.trace import CATEGORIES, Floats32, Need, Signal, Trace
 
 NO_WEIGHTS = "that takes a replay on the model's weights"
 UNKNOWN_LENGTH = (
@@ -147,8 +147,8 @@ class CompletionReader:
         else:
             readout = count - 2  # The last token before the stop token.
 
-        lacks: dict[Signal, str] = {"distribution": NO_WEIGHTS, "coordinates": NO_WEIGHTS}
-        lacks |= completion.lacks
+        lacks: dict[Need, str] = {"distribution": NO_WEIGHTS, "coordinates": NO_WEIGHTS}
+        lacks.update(completion.lacks.items())
         if completion.is_void:
             lacks = dict.fromkeys(get_args(Signal), completion.problem or "it was refused")
         elif markers and not is_aligned:
