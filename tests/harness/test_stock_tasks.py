@@ -20,7 +20,7 @@ from reference_data import reference_file
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from lm_eval_uspace import UspaceError, load_runs
+from lm_eval_uspace import UspaceError, load_answers, load_runs, scorer
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.model.lens.basis import Basis
 from lm_eval_uspace.sources.recorder import Recorder
@@ -130,6 +130,21 @@ def test_the_task_stays_the_task(bench, random_thinker, flags, args):
         assert {t.finish for t in traces.values()} == {"stop", "length"}
     for trace in traces.values():
         plain.assert_trace_matches(trace, tiny.random_model(), run.block, run.basis)
+
+
+@pytest.mark.slow
+def test_a_users_score_reaches_a_recorded_task(bench, random_thinker):
+    @scorer(needs=("topk",))
+    def from_top(trace):
+        return trace.topk_logprobs.mean()
+
+    tasks = f"{bench.task('say', **SAY)},{bench.task('pick', **PICK)}"
+    results = bench(random_thinker, tasks)["results"]
+    assert "auroc,from_top" in results["say"]
+    assert "auroc,from_top" not in results["pick"]
+    answers = load_answers(bench.runs).query("task == 'say' and status == 'scored'")
+    assert len(answers) > 0
+    np.testing.assert_allclose(answers["from_top"], answers["deepconf"], atol=1e-4)
 
 
 @pytest.mark.parametrize("task", ["gsm8k", "hendrycks_math500"])

@@ -45,7 +45,8 @@ def random_traces(n, shortest=4, longest=40):
         trace = make_trace(rng, f"q{index}", wrong=False)
         prompt = [5, 6, 7, *rng.integers(5, tiny.VOCAB, rng.integers(1, 9))]
         tokens = rng.integers(5, tiny.VOCAB, rng.integers(shortest, longest + 1))
-        yield replace(trace, prompt_ids=np.array(prompt), token_ids=tokens)
+        logprob = np.zeros(len(tokens))
+        yield replace(trace, prompt_ids=np.array(prompt), token_ids=tokens, logprob=logprob)
 
 
 def plain_values(model, block, trace):
