@@ -265,11 +265,26 @@ def test_a_dry_run_counts_the_added_baselines_as_done(release, capsys):
 
 @for_each("run_name", lambda release: release.later_commands)
 def test_scoring_studying_and_grading_again_changes_no_result(release, run_name, forward_passes):
-    for command in release.later_commands[run_name]:
+    # A user's score is added last, since a padding study after that would replay to include it.
+    for command in sorted(release.later_commands[run_name], key=lambda text: "mine.py" in text):
         run_command(command, f"runs/{run_name}")
 
     assert not forward_passes
     assert_same_reports(release, run_name)
+
+
+@pytest.mark.slow
+@for_releases(FORMAT_3)
+def test_a_users_score_that_is_added_again_joins_the_padding_study(release):
+    for command in release.later_commands["local"]:
+        if "mine.py" in command or "padding" in command:
+            run_command(command, "runs/local")
+
+    local_report = report("runs/local")
+    assert local_report.rows("padding", score="late_entropy")
+    for expected in release.expected["studies"]["padding"]:
+        where = {"score": expected["score"], "tokens": f"{expected['tokens']:g}"}
+        assert local_report.number("padding", **where) == pytest.approx(expected["value"])
 
 
 @for_releases(FORMAT_3)

@@ -172,8 +172,8 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     if not definitions:
         return
 
-    wanted_ids = set(item_ids)
-    trace_refs = [ref for ref in choose_traces(cell, limit=None) if ref.item.id in wanted_ids]
+    # Truncated answers get values too, since a built-in task grades them for `auroc_all`.
+    trace_refs = [TraceRef.from_trace(cell, cell.read(item_id)) for item_id in item_ids]
     waiting: dict[TraceRef, list[Score]] = {}
     needs = set()
     for definition in definitions:
