@@ -142,8 +142,8 @@ def test_a_users_score_reaches_a_recorded_task(bench, random_thinker):
     results = bench(random_thinker, tasks)["results"]
     assert "auroc,from_top" in results["say"]
     assert "auroc,from_top" not in results["pick"]
-    answers = load_answers(bench.runs).query("task == 'say' and status == 'scored'")
-    assert len(answers) > 0
+    answers = load_answers(bench.runs).query("task == 'say'")
+    assert answers["from_top"].count() == 12
     np.testing.assert_allclose(answers["from_top"], answers["deepconf"], atol=1e-4)
 
 
