@@ -63,6 +63,7 @@ nav:
       # Judging the answers, and deciding.
       - grading.md
       - baselines.md
+      - own-scores.md
       - comparing.md
       - studies.md
       - gate.md
