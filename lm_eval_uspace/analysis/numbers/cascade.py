@@ -183,7 +183,7 @@ def _lengths(cell: ScoredCell) -> Floats:
 
 def _count_questions(samples: Sequence[CascadeSample], positions: Sequence[Ints]) -> int:
     """Count the distinct items among some positions in each sample's pool."""
-    items = set()
+    items: set[tuple[int, int]] = set()
     for sample, sample_positions in zip(samples, positions, strict=True):
         items.update((sample.seed, position) for position in sample_positions.tolist())
     return len(items)
