@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -104,10 +104,10 @@ def write_json(path: Path, value: object) -> None:
 
 @contextmanager
 def locked(path: Path, waiting_for: str = "") -> Iterator[None]:
-    """Hold a lock, so that processes that start together do not all do the same work.
+    """Hold a lock, so that only one process at a time does some work or rewrites a shared file.
 
-    The lock only saves work, and no result depends on it. So on a system without file locks,
-    every process simply goes ahead. The operating system frees the lock if its holder dies.
+    On a system without file locks, every process simply goes ahead. The operating system frees
+    the lock if its holder dies.
 
     Args:
         path: The lock file. It is created here and removed afterwards.
@@ -116,19 +116,37 @@ def locked(path: Path, waiting_for: str = "") -> Iterator[None]:
     """
     with ExitStack() as stack:
         with suppress(OSError, ImportError):
-            import fcntl  # Windows does not have this module.
-
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(path.open("ab"))
-            try:
-                # Try without waiting first, to learn whether there is a wait to announce.
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if waiting_for:
-                    logger.info("%s, so this one waits for it.", waiting_for)
-                fcntl.flock(file, fcntl.LOCK_EX)
+            _wait_for_lock(file, waiting_for)
+            # The last holder removes the file as it leaves. A lock on that removed file would not
+            # keep out a newcomer, who creates a new one. So lock whichever file has the name now.
+            while not _is_at(file, path):
+                file.close()
+                file = stack.enter_context(path.open("ab"))
+                _wait_for_lock(file, waiting_for="")
         try:
             yield
         finally:
             with suppress(OSError):
                 path.unlink()
+
+
+def _wait_for_lock(file: BinaryIO, waiting_for: str) -> None:
+    """Lock an open file. If that means waiting, log `waiting_for` first, unless it is empty."""
+    import fcntl  # Windows does not have this module.
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if waiting_for:
+            logger.info("%s, so this one waits for it.", waiting_for)
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    """Return whether an open file is still the one that `path` names."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
