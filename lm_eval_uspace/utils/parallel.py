@@ -58,6 +58,7 @@ def in_parallel(label: str, jobs: Mapping[K, Callable[[], T]]) -> dict[K, T]:
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)
+        gc.unfreeze()
 
 
 def _make_pool(jobs: Sequence[Callable[[], Any]]) -> ProcessPoolExecutor | None:
