@@ -33,7 +33,7 @@ _DATE_PATTERNS = [
 _DATES = [re.compile(pattern, re.IGNORECASE) for pattern in _DATE_PATTERNS]
 # A quick test that spares most texts the slower `_DATES`. Every date has a month's name, or a digit
 # followed by a date's separator.
-_MAY_HAVE_DATE = re.compile(rf"\d[-/.월月]\d|\d월|\b{_MONTH}", re.IGNORECASE)
+_MAY_HAVE_DATE = re.compile(rf"\d[-/.]\d|\d\s*[월月]|\b{_MONTH}", re.IGNORECASE)
 
 
 def with_plain_dates(text: str) -> str:

@@ -229,6 +229,7 @@ def test_a_date_is_the_same_in_each_order_and_no_other_date_is():
     spellings = [
         "14 July 1789",
         "July 14, 1789",
+        "1789年 7月 14日",
         "Jul. 14th, 1789",
         "the 14th of July, 1789",
         "the fourteenth of July 1789",
