@@ -45,12 +45,12 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
 
     stem = file_stem(trace.item_id)
     samples = list(earlier.path.glob(f"samples/*/{stem}-*.json"))
-    paths = [
+    valid_paths = [
         path
         for path in samples
         if _is_sample_valid(path, earlier.run.settings, cell.run.settings, trace.item.kind)
     ]
-    all_samples_valid = len(paths) == len(samples)
+    all_samples_valid = len(valid_paths) == len(samples)
 
     # Samples depend only on the prompt. Scores and features also depend on the answer.
     earlier_trace = earlier.find(trace.item_id)
@@ -59,11 +59,12 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
             path = method.artifact(trace.item_id, key="").path  # The path does not need a key.
             if not path.is_file():
                 continue
-            paths.append(path)
+            valid_paths.append(path)
+            # `current.json` marks a method as present in a cell, and `start` writes it.
             if not (cell.path / "added" / method.method / "current.json").exists():
                 replace(method, cell=cell).start()
-        paths += earlier.path.glob(f"features/*/{stem}.*")
-    return {path.relative_to(earlier.path).as_posix(): path.read_bytes() for path in paths}
+        valid_paths += earlier.path.glob(f"features/*/{stem}.*")
+    return {path.relative_to(earlier.path).as_posix(): path.read_bytes() for path in valid_paths}
 
 
 def _is_same_answer(old: Trace, new: Trace) -> bool:
@@ -86,7 +87,7 @@ def _valid_methods(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Ite
         if method.formula_version:
             # A user's score may read any signal, including one that has changed.
             is_valid = False
-        elif method.cost["labels"]:
+        elif method.cost["labels"]:  # The method needs verdicts to be fitted on.
             # A supervised method was fitted on the other traces, which must be unchanged too.
             is_valid = same_generation and earlier.items == cell.items
         elif method.cost["samples"]:
@@ -104,6 +105,7 @@ def _is_sample_valid(path: Path, old: RunSettings, new: RunSettings, kind: str) 
     A sample keeps no tokens, so it cannot be shortened or continued. Under other budgets it is
     valid only if it finished within all of them. `kind` is the kind of question.
     """
+    # `forcing` says after how many tokens, and with which text, the thinking is made to end.
     if old.forcing == new.forcing and old.budget(kind) == new.budget(kind):
         return True
     try:

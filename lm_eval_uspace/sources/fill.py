@@ -129,7 +129,7 @@ class _RunWriter:
                 else:
                     counts["generate"] += 1
             request.reuse = plan
-            if plan and plan.trace:
+            if plan and plan.trace:  # The trace is complete, so the source is not needed.
                 self.monitor.inspect(plan.trace)
                 self.save(request, plan.trace)
                 if lacks_coordinates(plan.trace):
@@ -159,8 +159,8 @@ class _RunWriter:
     def _unanswered_requests(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
         """Return a request for each item that has no usable trace in the cell."""
         requests = []
-        # The order is fixed and pseudo-random. A report on an interrupted run counts only a
-        # beginning of it, which is a fair sample.
+        # The order is fixed and pseudo-random. A report on an interrupted run counts only the
+        # first items in this order, which are a random sample of the task.
         for item in sorted(items, key=lambda item: shuffle_key(item.id)):
             request = AnswerRequest(item, cell.task, cell.seed, cell)
             if self._keep_stored_trace(request, cell):
@@ -197,7 +197,8 @@ class _RunWriter:
         if not trace:
             cell.set_aside(request.item.id)  # If there is a file, it is damaged.
             return False
-        # An old import that lost its messages stays as it is, since its labels hang on its id.
+        # An older release imported some items without their earlier messages, so they never equal
+        # the request's item. Such a trace is kept, as replacing it would lose the user's labels.
         is_same_item = trace.item == request.item or trace.item.has_lost_messages
         if not is_same_item or not self.policy.accepts(self.setup, request, cell, trace):
             return False
@@ -226,8 +227,9 @@ class _RunWriter:
 def lacks_coordinates(trace: Trace) -> bool:
     """Return whether a trace lacks per-token coordinates that a replay would give.
 
-    That happens when it was copied from a run with another basis. Only the read-out's coordinates
-    can then be computed, from the stored hidden state.
+    A token's coordinates are its hidden state's position along the basis. They are lacking if the
+    trace was copied from a run with another basis. Only the read-out's hidden state is stored, so
+    only its coordinates could be computed again.
     """
     could_have = trace.finish != "non_finite" and trace.has("coordinates")
     return could_have and bool(np.isnan(trace.coordinates).any())

@@ -55,6 +55,7 @@ def _create_run(path: Path, source: Source, settings: RunSettings) -> Run:
         settings=settings,
         basis=contents.basis,
         provenance=_provenance() | contents.provenance,
+        # Every manifest has the key `lens`. It stays None unless the source has made a basis.
         **({"lens": None} | contents.manifest),
     )
 

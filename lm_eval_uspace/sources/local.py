@@ -33,7 +33,7 @@ from lm_eval_uspace.utils.files import Json
 
 
 class LocalSource(WeightsSource):
-    """A source that generates on local weights, and can continue any stored beginning.
+    """A source that generates on local weights, and can continue an answer from stored tokens.
 
     The methods that `Source` declares are documented there. `VllmSource` is a subclass that
     replaces `generate`.
@@ -82,10 +82,14 @@ class LocalSource(WeightsSource):
         return source, setup
 
     def _reopened_settings(self, stored: RunSettings, setup: Setup) -> RunSettings:
-        """Return a run's settings with the parts that depend on the model taken from this one."""
+        """Return a run's stored settings, with the model's parts replaced by the loaded model's.
+
+        If the result differs from the stored settings, the loaded model is not the run's.
+        """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        # These weights can stand in for a server or a file, and then the source's name is no
-        # difference. Steering always is one, since it changes the model.
+        # A run that came from a server or a file may be reopened on local weights. Its source then
+        # differs from ours on purpose, and is not compared. But steering, which adds a vector to
+        # the hidden state, changes the model, so it must always show up as a difference.
         compare_engine = stored.source == self.engine.name or self.recorder.steer
         return stored.with_changes(
             engine=self.engine if compare_engine else stored.engine,

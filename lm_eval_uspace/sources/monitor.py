@@ -41,7 +41,7 @@ class GenerationMonitor(Progress):
             stops the run.
 
     Attributes:
-        leaks: Counts answers that contain what they should not, such as special tokens.
+        leaks: Counts *leaks*: text in an answer that is no part of it, such as special tokens.
         problems: Counts the servers' incomplete answers, by the reason.
         has_usable: Whether any answer so far could be graded.
     """
@@ -92,6 +92,7 @@ class GenerationMonitor(Progress):
         self._left_to_check -= 1
 
         if self._left_to_check == 0 and self._shared_faults:
+            # Of several shared faults, report the one that comes first in `FAULTS`.
             fault = next(name for name in FAULTS if name in self._shared_faults)
             logger.warning(
                 "The first %d traces all %s. Ctrl-C stops the run.",

@@ -60,7 +60,8 @@ class Recorder:
 
     Args:
         pretrained: A name on the hub, a folder, or a model that is already loaded.
-        can_steer: Whether the source generates with these weights, so that `steer` can apply.
+        can_steer: Whether the source generates with these weights. Only then can it take the
+            option `steer`, which adds a direction of the basis to the hidden state.
         **args: The rest of `--model_args`.
     """
 
@@ -172,7 +173,7 @@ class Recorder:
         return BasisMaker(self.spec)
 
     def make_basis(self) -> Basis:
-        """Return the basis with its record. The weights load only if it is not in the cache."""
+        """Return the basis and how it was made. The weights load only if it is not in the cache."""
         return self.basis_maker.make(lambda: self.loaded.model)
 
     # The weights
@@ -227,7 +228,7 @@ class Recorder:
             marker=setup_rules.marker,
             verbatim=setup_rules.verbatim,
         )
-        ample_budget = len(tokens) + 1
+        ample_budget = len(tokens) + 1  # A job that reaches its budget would count as truncated.
         job = Job(prompt, rules, ample_budget)
         job.push_all(tokens)
         job.finish = "stop"
@@ -268,7 +269,8 @@ class Recorder:
         architecture = self.spec.architecture
         return job.trace(request.task, request.seed, request.item, architecture, self.has_lens)
 
-    # The methods of `FollowUps`. They ignore `thinks`, since the chat template tells that.
+    # Follow-up questions, such as "Is this answer true?", which some baselines ask. These methods
+    # share an interface with a server's. They ignore `thinks`, as the chat template shows that.
 
     def word_logprobs(
         self, setup: Setup, questions: Sequence[str], word: str, *, thinks: bool

@@ -38,7 +38,7 @@ from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 
 # The model arguments that are defaults for `--gen_kwargs`, such as `temperature`.
 _DEFAULT_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
-# The field `name` is the source's own, and no argument.
+# Every model argument that a server takes. `ServerSettings.name` is fixed, so it is not one.
 _ALL_SERVER_ARGS = {*SERVER_ARGS, *ServerSettings.model_fields, *_DEFAULT_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
@@ -114,6 +114,7 @@ class ServerSource(CompletionSource):
         assert stored.generation
         client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
         source = cls(is_replayed=bool(stored.weights), **(stored.engine.options | client_args))
+        # A run stores each secret as a placeholder with this prefix, which must not be sent.
         if HIDDEN_PREFIX in json.dumps(source.server.extra_body):
             raise UspaceError(
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
@@ -166,13 +167,15 @@ class ServerSource(CompletionSource):
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
         )
-        # Only `uspace check`, which has no run folder, tests this now. A run warns of it later.
+        # Finding out whether the server scales its log-probabilities by the temperature costs
+        # requests. Only `uspace check`, which has no `root`, does it here. A run does it later.
         if self.root is None:
             logprobs = self._requests.checks.why_not_raw(generation.sampling) or logprobs
         if not traits.was_probed:
             thinking = f"taken as {thinking}, but not tried"
             logprobs = "not tried"
 
+        # These fields turn off the server's own sampling defaults, as a penalty of 0 does.
         neutral = ", ".join(traits.neutral or ())
         budgets = [f"{tokens} tokens on {kind}" for kind, tokens in generation.budgets.items()]
         return {
@@ -226,7 +229,7 @@ class ServerSource(CompletionSource):
 
     @property
     def follow_ups(self) -> FollowUps:
-        """The server itself."""
+        """The object that asks the server the baselines' short questions about an answer."""
         return self._requests
 
     @cached_property
@@ -281,6 +284,7 @@ def _expand_enable_thinking(args: Json) -> None:
 def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
     """Raise an `UspaceError` for any argument that is unknown, or that needs `replay=`."""
     for name, value in other_args.items():
+        # `lens=off` is harmless, since there is no lens without weights anyway.
         if name in _FROM_LM_EVAL or (name, value) == ("lens", "off"):
             continue
         if name in (*OPTION_NAMES, "dtype", "profile"):

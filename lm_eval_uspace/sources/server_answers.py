@@ -69,6 +69,7 @@ class ServerAnswers:
         # Requests that failed before come last, so that they cannot hold up the others.
         ordered = sorted(requests, key=failed_before)
         trial_size = TRIAL_REQUESTS if self.is_replayed else 0
+        # A replay raises an error on the first few if it does not match, before the rest are sent.
         for batch in (ordered[:trial_size], ordered[trial_size:]):
             yield from make_traces(self._completions(setup, batch, monitor))
 
@@ -89,6 +90,8 @@ class ServerAnswers:
         # Stopping at unusable answers saves money only if some requests are still unsent. And it
         # is only for a run's own answers: `ask` stores nothing, and would lose what it has.
         fills_a_run = to_send[0].cell is not None and to_send[0].sample is None
+        # By the time that enough unusable answers have arrived, `num_concurrent` more are in
+        # flight.
         has_unsent = len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
         may_stop_early = fills_a_run and has_unsent
 
@@ -156,6 +159,7 @@ class ServerAnswers:
         is_declared = self.reader.thinking is not None or self.reader.marker is not None
         if is_declared or not self.reader.split(completion).thinks:
             return
+        # The content may have `</think>` but no `<think>`, which the chat template then wrote.
         content = completion.content
         closes_without_opening = marker_of_any_thinking(content) and not marker_of_opened_block(
             content

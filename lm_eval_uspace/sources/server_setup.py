@@ -23,6 +23,8 @@ def check_arguments(gen_kwargs: Json, options: ModelOptions) -> None:
     """Raise an `UspaceError` for any of `--gen_kwargs` or its defaults that no server can take."""
     if "think_budget" in gen_kwargs or options.think_budget:
         raise UspaceError("A server cannot be made to end its thinking. Drop think_budget.")
+    # The next three calls are made only for the errors that they raise. Whether the model thinks is
+    # not yet known, so True is passed for that.
     stop_strings(gen_kwargs.get("until"))
     # A server has no generation config ({}), and its context length is unknown (None).
     choose_sampling(gen_kwargs, options, {}, thinks=True)
@@ -42,9 +44,11 @@ def choose_server_generation(
     """
     marker_implies_thinking = bool(options.think_end_token) and options.thinking is None
     thinks = traits.thinks or marker_implies_thinking
+    # As above, a server has no generation config ({}) and no known context length (None).
     sampling = choose_sampling(gen_kwargs, options, {}, thinks)
     budgets = choose_budgets(gen_kwargs, options, thinks, None)
 
+    # A run whose server was never probed keeps its settings as they were first stored.
     if traits.was_probed:
         # `extra_body` overrides our fields in each request, so its values are the ones to
         # record. A null there removes the field, so that the server's own value applies.
@@ -64,5 +68,6 @@ def choose_server_generation(
         stop_strings=stop_strings(gen_kwargs.get("until")),
         stop_tokens=[],  # Only the server knows them.
         request_fields=traits.request_fields(options.thinking),
+        # The sampling options that we cannot set, so that the server's own values apply.
         servers_own=traits.servers_own(sampling),
     )

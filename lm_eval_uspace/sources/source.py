@@ -64,11 +64,11 @@ class AnswerRequest:
     sample: int | None = None
     """For a baseline that draws several answers to an item, which of them this is."""
     artifact_kind: str = ""
-    """The folder within the cell under which a sample's work in progress lies."""
+    """For a baseline's sample, a prefix that puts its files in a subfolder of the cell. Else ""."""
     messages: list[Json] | None = None
     """The whole conversation, where it is more than the item's prompt."""
     prompt_ids: list[int] | None = None
-    """The prompt's tokens, where an earlier trace has settled them."""
+    """The prompt's tokens, if they are taken from an earlier trace and not encoded again."""
     reuse: ReusePlan | None = None
     """The stored work to start from, if `fill` found any."""
 
@@ -182,7 +182,8 @@ class Source(ABC):
     budget: int | None = None
     """The model argument `max_gen_toks`, for a built-in task that sets no budget."""
     root: Path | None = None
-    """The folder of its runs, so that it can resume one with the choices made at its start."""
+    """The folder that holds the run folders. A source looks there for what an earlier run chose,
+    such as its budget, so that it can resume that run with the same settings."""
 
     @classmethod
     def from_args(cls, **model_args: Any) -> "Source":
@@ -245,7 +246,10 @@ class Source(ABC):
         return {"model": self.model, "sampling": setup.generation.sampling_text()}
 
     def stops_at_thinking(self, setup: Setup) -> bool:
-        """Return whether an answer that thinks shows the setup to be wrong, and stops the run."""
+        """Return whether the run must stop with an error if an answer turns out to have thinking.
+
+        That is so if the model was only assumed not to think.
+        """
         return False
 
     def why_missing(self) -> str:
@@ -266,8 +270,8 @@ def requests_for(task: TaskItems) -> list[AnswerRequest]:
 def source_class(name: str) -> type[Source]:
     """Import and return the class of the source with this name.
 
-    Any name that is not in `SOURCES` gives the local source. That serves imported answers, whose
-    files cannot be asked anything new, so that their weights stand in.
+    Any name that is not in `SOURCES` gives the local source. So when `uspace score` reopens a run
+    of imported answers, the model's weights answer its new questions, which files cannot.
     """
     require(NEEDED_FOR_TASKS)  # Fail clearly if the installed libraries lack internals that we use.
     module_and_class = SOURCES.get(name, SOURCES["hf"])

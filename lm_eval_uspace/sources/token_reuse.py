@@ -5,7 +5,8 @@ tokens as the earlier run, up to the point where a budget makes the two differ. 
 feeds it those tokens, and their signals where these are still valid. The earlier run is only read.
 
 Tokens come from a finished trace, or from a *stash*, which is a file of bare tokens that were
-generated but not yet replayed.
+generated but not yet replayed. A token's *coordinates* are its hidden state's position along the
+basis.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from lm_eval_uspace.store.trace import Floats32, Trace
 
 
 class TokenReuse(ReusePolicy):
-    """The policy for local weights, which can replay or continue any stored beginning."""
+    """The reuse policy for local weights, which can replay or continue stored tokens."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -41,6 +42,7 @@ class TokenReuse(ReusePolicy):
         """Return a plan to start from the best cell that holds tokens for the request, if any."""
         assert request.cell
         job = new_job(self.recorder, setup, request)
+        # The job is only a trial, to see how far each cell's tokens would take it.
         for cell in _rank_cells(cells, request.cell.run, request.item):
             if not self.give_tokens(job, request, cell):
                 continue
@@ -129,9 +131,9 @@ def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
             break
         # `job.dictated` holds the tokens that the job's own `think_budget` forces next.
         if job.dictated and token != job.dictated[0]:
-            break
+            break  # This run forces the marker here, and the earlier one went on thinking.
         if not job.dictated and index in forced_in_trace:
-            break
+            break  # The earlier run forced this token, and this one lets the model choose.
         job.push(token)
     if len(job.tokens) != len(tokens):
         return
@@ -170,11 +172,11 @@ def _copy_signals(
     if job.finish != "non_finite":
         if not np.isfinite(signals).all():
             return
-        # A job that continues needs the model anyway, so it may as well be read whole.
+        # A job that continues needs the model anyway, so a replay of all its tokens costs little.
         wants_all_coordinates = reread or not job.finish
         if wants_all_coordinates and np.isnan(coordinates).any():
             return
-        if state is None and job.readout is not None:
+        if state is None and job.readout is not None:  # The stored state is of another token.
             return
         if state is not None and np.isnan(state).any():
             return

@@ -86,8 +86,9 @@ class VllmSource(LocalSource):
     def setup_for(self, tasks: Sequence[TaskItems], gen_kwargs: Json, system: str | None) -> Setup:
         """Return the setup, with the default budgets reduced only if these items need that.
 
-        `setup` caps a default budget at half of the context, and so of `max_model_len`. That
-        would start a new run even where the full budget fits behind every prompt.
+        The method `setup` does not know the prompts, so it caps a default budget at half of
+        `max_model_len`. Another budget means another run folder. So the usual budget is kept
+        whenever it fits in `max_model_len` together with each of these prompts.
         """
         reduced = self.setup(gen_kwargs, system)
         if not self.has_max_model_len:

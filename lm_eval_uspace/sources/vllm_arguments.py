@@ -125,6 +125,7 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
 
     vLLM has no device argument, so its process is shown only that one GPU.
     """
+    # lm-eval passes its default device even if the user named none, so that is no choice.
     if device in (None, "auto", "cuda", LM_EVAL_DEFAULT_DEVICE):
         return {}
     kind, _, index = str(device).partition(":")

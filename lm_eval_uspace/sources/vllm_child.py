@@ -59,11 +59,12 @@ def _save(plan: Json, index: int, new_tokens: Sequence[int]) -> None:
 def _exit_with_parent(parent: int) -> None:
     """Wait until the parent process is gone, and then kill this process and vLLM's workers.
 
-    A parent that is killed outright cannot stop its child, which would keep the GPU. An orphan
-    is given a new parent, and this process leads the group that holds the workers.
+    A parent that is killed outright cannot stop its child, which would keep the GPU. The system
+    then gives this process another parent, so a change in the parent's id shows the death. vLLM's
+    workers are in this process's group, so killing the group ends them too.
     """
     while os.getppid() == parent:
-        threading.Event().wait(1)
+        threading.Event().wait(1)  # Sleep for a second.
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

@@ -79,10 +79,12 @@ def next_requests(jobs: Sequence[Job]) -> dict[Job, Json]:
             continue
         generated = len(transcript.tokens)
         limit = job.budget
+        # The model is still thinking. Stop at `think_budget`, where we will append the marker.
         if transcript.first_marker is None and job.rules.think_budget:
             limit = job.rules.think_budget
         # vLLM cannot resume a stream of random numbers, and the same seed would repeat its first
-        # numbers. So a continuation gets a seed of its own.
+        # numbers. So a continuation gets a new seed, made from the job's own (`job.stream`) and the
+        # number of tokens so far.
         seed = stream_seed(job.stream, "continued", "", generated) if generated else job.stream
         requests[job] = {
             "prompt_ids": job.prompt_ids,

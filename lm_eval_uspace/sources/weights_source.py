@@ -40,7 +40,9 @@ class WeightsSource(Source):
         return {"model_args": self.recorder.spec.saved_args()}
 
     def resume(self, run: Run, setup: Setup) -> None:
-        """Use the run's own basis from now on, since its traces' coordinates belong to that."""
+        """Use the run's stored basis from now on, so that new traces are measured like the old
+        ones.
+        """
         self.recorder.basis = run.basis
 
     def refresh(self) -> None:

@@ -2,6 +2,10 @@
 
 `RequestBuilder` runs a check when it first needs the result, and no run stores it. The main one
 finds whether the log-probabilities are *raw*: the model's own, and not scaled by the temperature.
+
+A server's *traits* are the request fields that it takes or ignores, as `ServerProbe` found them. A
+*top list* holds the likeliest tokens at one step, and `first_top` is that of the first token. The
+*easy question* has one short answer, and the *open question* has many likely ones.
 """
 
 import math
@@ -80,6 +84,8 @@ class ServerChecks:
             as_sampled = self._open_answer(sampling).first_top
         except RefusedError:
             return None if may_be_raw else UNTRIED
+        # The values at temperature 1 are the model's own. See whether the run's sampling gives
+        # them.
         likeliest = _likeliest(at_one, among=at_one)
         gap = max(abs(at_one[token] - as_sampled.get(token, -math.inf)) for token in likeliest)
         return SCALED if gap > ROUNDING else None
@@ -97,7 +103,8 @@ class ServerChecks:
             logprobs = self._open_answer(Sampling(temperature=1.0)).logprob or []
         except RefusedError:
             return False
-        return any(value < 0 for value in logprobs[1:])  # Speculative decoding spares the first.
+        # Skip the first token: under speculative decoding it is real even if the rest are made up.
+        return any(value < 0 for value in logprobs[1:])
 
     def _open_answer(self, sampling: Sampling) -> Completion:
         """Return the first few tokens of an answer to the open question, under this sampling."""
@@ -152,12 +159,15 @@ class ServerChecks:
         if self._try_answer_start(CONTINUE | {"add_generation_prompt": True}) is None:
             return True
 
+        # Otherwise, see how many tokens the answer's start has added to the prompt. Several mean
+        # that the server ended the model's turn and opened another.
         question_alone = self._probe.send(EASY_PROMPT, ONE_WORD_BUDGET, self._fields)
         added_tokens = prompt_length - (question_alone.prompt_length or 0)
         if closed is None or added_tokens >= _CLOSED_TURN_TOKENS:
             return False
 
-        # The server has no exact counts. The last sign: the field changes a repeatable answer.
+        # The counts show nothing, and may be estimates. The last sign: `continue_final_message`
+        # changes the answer, and not by chance, as each request gives its answer a second time.
         if continued.content == closed.content:
             return False
         for first, fields in ((continued, CONTINUE), (closed, not_continuing)):
@@ -197,7 +207,7 @@ def _is_scaled(at_one: dict[str, float], at_half: dict[str, float]) -> bool:
     spread_at_one = at_one[highest] - at_one[lowest]
     if spread_at_one > ROUNDING:
         ratio = (at_half[highest] - at_half[lowest]) / spread_at_one
-        return 1.5 < ratio < 2.5
+        return 1.5 < ratio < 2.5  # About 2, with room for rounding.
     # The tokens are too close together for a ratio, so see whether the likeliest one moved.
     return abs(at_one[highest] - at_half[highest]) > ROUNDING
 

@@ -130,7 +130,8 @@ class ChatClient:
         """Send a request, and return its completion.
 
         An empty completion is requested up to three times. A refusal is requested a second time,
-        as content filters can be erratic. `echo` is as for `read_completion`.
+        as content filters can be erratic. `echo` is text of the prompt that the server repeats
+        before its answer, and is removed.
 
         Raises:
             BadCompletionError: If this request failed.
@@ -140,9 +141,9 @@ class ChatClient:
             completion = self._complete_once(body, echo)
             if completion.finish != "refused":
                 return completion
-        with suppress(EmptyCompletionError):
+        with suppress(EmptyCompletionError):  # The second try, whose refusal is final.
             return self._complete_once(body, echo)
-        return self._complete_once(body, echo)
+        return self._complete_once(body, echo)  # The third try, which raises if it is empty.
 
     def _complete_once(self, body: Json, echo: str) -> Completion:
         """Send a request, and translate the `openai` library's errors into ours."""
@@ -151,6 +152,7 @@ class ChatClient:
         try:
             completion = read_completion(self._post(body, self._delivery), echo)
         except openai.APIStatusError as error:
+            # Two errors are results and not failures: a blocked prompt, and a used-up budget.
             outcome = Completion.from_error(error.response.text, body)
             if outcome:
                 return outcome
@@ -198,7 +200,7 @@ class ChatClient:
             raise
         if delivery == _WHOLE:
             return json.loads(response.content)
-        self._delivery = delivery
+        self._delivery = delivery  # This way of streaming worked, so later requests start with it.
         return read_event_stream(response.content)
 
     def each(self, keys: Sequence[K], work: Callable[[K], T]) -> Iterator[tuple[K, T]]:

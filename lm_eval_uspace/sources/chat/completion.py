@@ -4,7 +4,9 @@
 Servers often send log-probabilities that are incomplete or made up. Only those that pass the checks
 are kept, and `Completion.lacks` says why any others are missing.
 
-In array shapes, T is the number of tokens that the server listed.
+The *listed* tokens are those for which the server sent log-probabilities, and T is their number. A
+token's *top list* holds the likeliest candidates at its step. *Bare zeros* are log-probabilities of
+0 without a top list: the model may have been certain, or the server may have filled them in.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,7 +41,8 @@ from lm_eval_uspace.store.trace import UNKNOWN_ID, AnswerOrigin, Finish, Floats3
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
-# Zeros that come with no top list at all can be trusted only in an answer of this many words.
+# A model can be certain of every token only in a very short answer, such as "B" or "New York". In
+# an answer of more words than this, bare zeros are taken for placeholders.
 _MAX_CERTAIN_WORDS = 2
 # The reasons why signals are missing.
 _PLACEHOLDERS = (
@@ -195,13 +198,15 @@ class Completion:
 
     @property
     def vouches_for_zeros(self) -> bool | None:
-        """Whether it shows that its server's bare zeros are true. None if it shows nothing.
+        """What this completion shows about the bare zeros in its server's other completions.
 
-        Real values without top lists speak for that, and placeholders against it.
+        True if it has real log-probabilities and no top lists, so that a bare 0 is real too. False
+        if it has placeholders. None if it shows neither.
         """
         if self.lacks.get("logprob") == _PLACEHOLDERS:
             return False
         has_real_value = any(value < 0 for value in self.logprob or ())
+        # Without a top list, `first_top` holds only the generated token.
         return True if has_real_value and len(self.first_top) == 1 else None
 
     def with_zeros_trusted(self) -> "Completion":
@@ -297,6 +302,7 @@ def _from_raw(raw: RawCompletion) -> Completion:
     problem = None
     if not finish:
         problem = f"the finish_reason {reason!r:.40} does not say that it ended"
+    # With several choices and hidden thinking, nothing tells how long this one's thinking was.
     if raw.shares_count and raw.counted_thinking and not raw.reasoning:
         problem = "its hidden thinking is counted only for all choices together"
     reasoning = raw.reasoning

@@ -119,11 +119,12 @@ class CompletionStore:
         """Return whether the completion has the run's author. The first to name one sets that."""
         if not self._run:  # Each reply of `ask` stands alone, and says whose it is.
             return True
-        if not completion.model:
+        if not completion.model:  # A blocked prompt, for example, names no model.
             return True
         with self._lock:
             # An author that was recorded without a provider gains the first one that is named.
-            if self.author != completion.author and self.author in ("", completion.model):
+            is_author_open = self.author in ("", completion.model)  # Unset, or without a provider.
+            if is_author_open and self.author != completion.author:
                 self._claim_authorship(completion)
             return completion.author == self.author
 

@@ -27,7 +27,8 @@ _MAX_WORDS_PER_TOKEN = 2
 _SLACK_WORDS = 8
 # A character has up to four bytes in UTF-8, so an unfinished one has up to three.
 _MAX_PARTIAL_CHARACTER_BYTES = 3
-# Below this, a small count of the prompt is more likely an estimate, or leaves out a cached part.
+# A *window* is a server's context length in tokens. None is shorter than this, so a smaller count
+# of the prompt's tokens is an estimate or leaves out a cached part, and shows no cut.
 _SMALLEST_WINDOW = 256
 # Default context lengths are powers of two, from this one up.
 _SMALLEST_DEFAULT_WINDOW = 2048
@@ -71,6 +72,7 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
     if answer not in listed_text:
         return TokenCount(length, "the tokens with log-probabilities do not spell the reply's text")
 
+    # The listed text beyond the known thinking and answer. Hidden thinking would show up here.
     extra_characters = len(listed_text) - len(thinking) - len(answer)
     omits_shown_thinking = thinking not in listed_text or extra_characters < 0
     has_hidden_thinking = raw.counted_thinking and not raw.reasoning
@@ -81,6 +83,7 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         return TokenCount(known_length, "the server's log-probabilities leave out the thinking")
 
     # More listed tokens than counted are sound only if they hold nothing but the known text.
+    # The only other text allowed is the words that a chat format writes around the thinking.
     if listed > counted and not _FORMAT_WORDS.fullmatch(_rest(listed_text, thinking, answer)):
         return TokenCount(length, _count_mismatch(listed, counted))
     if counted - listed > _max_unlisted_tokens(raw, pieces):
@@ -127,10 +130,10 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
         # A listed stop token is empty, or is a special token that is not part of the content.
         last = pieces[-1]
         lists_stop = not last or (SPECIAL_TOKEN.fullmatch(last) and not raw.content.endswith(last))
-        at_the_end = 0 if lists_stop else 1
+        unlisted_at_end = 0 if lists_stop else 1
     else:
         # The budget can end an answer within a character, whose first bytes are then in no text.
-        at_the_end = _MAX_PARTIAL_CHARACTER_BYTES
+        unlisted_at_end = _MAX_PARTIAL_CHARACTER_BYTES
 
     lists_markers = SPECIAL_TOKEN.search("".join(pieces[:-1]))
     markers = 2 if raw.reasoning and not lists_markers else 0  # One opens, and one closes.
@@ -138,7 +141,7 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     within_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
     if raw.denies_thinking and not raw.reasoning:  # Then the unlisted tokens hide no thinking.
         return FRAMING_TOKENS + within_characters
-    return at_the_end + markers + within_characters
+    return unlisted_at_end + markers + within_characters
 
 
 def _count_non_ascii(text: str) -> int:
@@ -162,7 +165,8 @@ def why_context_dropped(
     prompt_tokens = prompt_length or 0
     # A prompt has at least as many tokens as words.
     is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
-    # A count that equals a usual window may be chance, so it takes a second sign.
+    # A count that equals a usual window may be chance, so it takes a second sign: the server is
+    # Ollama, which is known to cut prompts, or the text is too long for that many tokens.
     has_second_sign = (
         fingerprint == OLLAMA or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
     )

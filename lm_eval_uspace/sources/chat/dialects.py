@@ -6,6 +6,8 @@ log-probabilities, the token ids and the counts. This module only finds those pa
 
 The common shape is that of /v1/chat/completions, whose `choices` are samples for one prompt. The
 module `endpoints` first converts the responses of other endpoints to it.
+
+*Listed* tokens are those that come with a log-probability. *Counted* tokens are those in `usage`.
 """
 
 import codecs
@@ -141,6 +143,8 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
 
     max_unlisted = FRAMING_TOKENS if choices[0].denies_thinking else 1
     may_be_thinking = surplus > 0 and choices[0].counted_thinking > 0
+    # The surplus cannot be explained if it does not divide equally, is more than the stop token (or
+    # the few tokens that OpenAI puts around a message), or may be hidden thinking.
     if remainder or unlisted_each > max_unlisted or may_be_thinking:
         return [replace(choice, shares_count=True) for choice in choices]
 
@@ -253,7 +257,8 @@ def _token_counts(usage: Json) -> tuple[int, int]:
     if prompt:
         surplus = int(usage.get("total_tokens") or 0) - prompt - generated
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    surplus_is_thinking = surplus == thinking if thinking else surplus != cached
+    # If `usage` states the number of thinking tokens, the surplus must equal it.
+    surplus_is_thinking = (surplus == thinking) if thinking else (surplus != cached)
     if surplus > 0 and surplus_is_thinking:
         return generated + surplus, surplus
 

@@ -26,9 +26,10 @@ def _with_message(choice: Json, usage: Json) -> Json:
 
     # With `echo=True`, the text and the lists begin with the prompt. The sign of that is a first
     # token without a log-probability, as nothing came before it.
-    values = logprobs.get("token_logprobs")
+    values = logprobs.get("token_logprobs") or []
     prompt_length = usage.get("prompt_tokens") or 0
-    if values and values[0] is None and len(values) > prompt_length > 0:
+    starts_with_prompt = bool(values) and values[0] is None
+    if starts_with_prompt and prompt_length > 0 and len(values) > prompt_length:
         logprobs = {name: column[prompt_length:] for name, column in logprobs.items() if column}
         text = "".join(logprobs["tokens"])
     return {**choice, "message": {"content": text}, "logprobs": logprobs}

@@ -59,7 +59,8 @@ def live_traces(
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
         trusts_zeros: Whether the server is known to give real log-probabilities, and was asked
-            for no top lists. A short answer with only zeros is then a certain one.
+            for no alternative tokens (`top_logprobs`). If a short answer's log-probabilities are
+            all 0, the model was then certain of it. Otherwise such zeros count as placeholders.
     """
     if not is_completion(response):
         raise UspaceError(

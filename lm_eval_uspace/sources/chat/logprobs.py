@@ -90,7 +90,8 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
     # runner-up is far behind, or so far that the server lists none.
     is_zero = chosen == 0
     has_no_rival = top[:, 1] < _UNLIKELY
-    # A missing runner-up proves nothing in a completion that has other signs of made-up values.
+    # A list of one token also means that there is no rival. That is not believed if the completion
+    # has other signs of made-up values: a long run of zeros, or a placeholder (NaN).
     is_long_run_of_zeros = is_zero.all() and len(chosen) > _MAX_CERTAIN_TOKENS
     if not is_long_run_of_zeros and not np.isnan(chosen).any():
         has_no_rival |= list_lengths == 1
@@ -99,7 +100,8 @@ def are_placeholders(chosen: np.ndarray, top: np.ndarray, list_lengths: np.ndarr
 
     has_no_real_value = (is_suspect_zero | np.isnan(chosen)).all()
     has_only_zeros = is_zero.all() and is_suspect_zero.any()
-    # A 0 with no top list, among tokens that have one, is a sign of speculative decoding.
+    # Under speculative decoding, servers give the drafted tokens a 0 and no top list, while the
+    # other tokens have one.
     has_bare_zeros = list_lengths.any() and (is_suspect_zero & (list_lengths == 0)).any()
     return bool(has_no_real_value or has_only_zeros or has_bare_zeros)
 

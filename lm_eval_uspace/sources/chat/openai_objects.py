@@ -6,12 +6,13 @@ from typing import Any
 def as_json(value: Any) -> Any:
     """Convert the `openai` library's pydantic objects to dicts, and leave anything else as it is.
 
-    pydantic's own `model_dump` does the same, but is slow on the many objects of the top lists.
+    pydantic's own `model_dump` does the same, but is slow here: each generated token has a
+    *top list* of its 20 likeliest alternatives, and each of those is an object.
     """
     if _is_pydantic(value):
         return {name: as_json(field) for name, field in _fields(value).items()}
     if isinstance(value, list) and value and _is_pydantic(value[0]):
-        if hasattr(value[0], "top_logprobs"):
+        if hasattr(value[0], "top_logprobs"):  # This is the long list with an entry for each token.
             return [_token_entry_as_json(entry) for entry in value]
         return [as_json(element) for element in value]
     return value

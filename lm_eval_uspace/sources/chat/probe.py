@@ -4,7 +4,9 @@
 takes, and whether it follows the temperature. A run stores those findings. The module `checks` has
 the further trials that each command repeats.
 
-A *neutral* value is one that turns a sampling option off, such as a penalty of 0.
+A *neutral* value is one that turns a sampling option off, such as a penalty of 0. A *switch* is
+a set of request fields that turns the thinking on or off, such as `reasoning_effort`. The findings
+are called the server's *traits*.
 """
 
 from bisect import bisect_left
@@ -97,6 +99,7 @@ class ServerProbe:
 
         why_no_logprobs = completion.lacks.get("logprob") or completion.lacks.get("top_logprob")
         if self.traits.max_top_logprobs and "logprob" not in completion.lacks:
+            # The tokens' own values are there, but the host lists fewer alternatives than we need.
             why_no_logprobs = f"with only the {self.traits.max_top_logprobs} most likely tokens"
         ignored = list(OLLAMA_IGNORES) if completion.fingerprint == OLLAMA else []
         with suppress(RefusedError):
@@ -127,8 +130,9 @@ class ServerProbe:
         unswitched = self._try_switch({}, thinking, marker)
         is_already_as_wanted = unswitched is not None and unswitched.has_effect
         takes_our_fields = unswitched is not None and unswitched.keeps_fields
-        # A model that answers the easy question at once may still think on harder ones. A server
-        # that refuses our fields gives that away.
+        # If thinking is wanted and seen, no switch is needed. If it is not wanted, seeing none is
+        # not enough, since the model may think only on harder questions. Servers refuse
+        # `logprobs` and `temperature` for such a model, so the server must take those too.
         needs_no_switch = is_already_as_wanted and (thinking or takes_our_fields)
 
         results = {}
@@ -207,7 +211,8 @@ class ServerProbe:
             elif name == "top_k" and takes(name, 0):  # Some hosts turn it off with 0, not -1.
                 accepted[name] = 0
             elif name == "top_logprobs" and takes(name, 1):
-                # A binary search for the smallest value that the host refuses.
+                # A binary search for the smallest value that the host refuses. The key is False
+                # for the values that it takes and True from there on, so find the first True.
                 too_many = bisect_left(
                     range(value), True, lo=2, key=lambda top: not takes("top_logprobs", top)
                 )

@@ -4,6 +4,9 @@ Servers send the thinking in one of three ways: in a separate field (`reasoning`
 content with its marker, or inside the content with the marker stripped. `CompletionReader` finds
 the thinking and the answer in each case, applies the stop strings, and fills the trace with the
 signals that the server gave. All other signals are NaN.
+
+The *listed* tokens are those that the server sent with a log-probability, and `pieces` are their
+texts. A completion is *void* if it holds no answer, because it was refused or broke off.
 """
 
 import re
@@ -130,7 +133,7 @@ class CompletionReader:
         answer_start = text.rfind(answer)  # -1 if the tokens do not spell the answer exactly.
         is_aligned = bool(completion.pieces) and answer_start >= 0
 
-        count = len(pieces)
+        count = len(pieces)  # How many tokens the trace keeps. A stop string can lower it.
         finish = completion.finish
         stop = None if completion.is_void else _first_stop(answer, stops)
         if stop:
@@ -138,10 +141,13 @@ class CompletionReader:
             answer = answer[: stop.start]
             finish = "stop"
             if is_aligned:
+                # Keep the tokens up to the one that completes the stop string.
                 count = int(np.searchsorted(text_ends, answer_start + stop.end)) + 1
 
         if markers:
             # The read-out is the marker's last token. White space after it belongs to the answer.
+            # So find the last visible character before the answer, and then the token that holds
+            # it.
             thinking_end = len(text[: max(0, answer_start)].rstrip())
             readout = int(np.searchsorted(text_ends, thinking_end))
         else:

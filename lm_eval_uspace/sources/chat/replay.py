@@ -6,7 +6,9 @@ tokens' log-probabilities. A *gap* is the absolute difference between the source
 for a token and the replay's.
 
 A clear mismatch raises an error. If nothing confirms the prompt, the trace keeps its other signals
-but loses its coordinates, which depend most on the chat template.
+but loses its *coordinates*, the hidden state's position along the basis, which depend most on the
+chat template. The *listed* tokens are those that a server sent with a log-probability, and `pieces`
+are their texts.
 """
 
 from collections.abc import Iterable, Sequence
@@ -42,7 +44,7 @@ MAX_ANSWER_GAP = 0.5
 MIN_ANSWER_TOKENS = 8
 # Rounding alone stays below this mean gap. Another system prompt gives only a little more.
 MAX_ROUNDING_GAP = 0.02
-# By how many tokens two dates in a chat template can differ in length.
+# Some chat templates write today's date. Two dates can differ in length by this many tokens.
 DATE_TOKENS = 3
 # The most tokens that an empty block of thinking and the stop token take.
 MARKER_TOKENS = 12
@@ -138,7 +140,8 @@ class Replayer:
         )
         # A built-in task's log has the prompt's whole text, so no template is applied to it.
         has_prompt_text = self.prompt_encoder.is_raw and not answer.messages
-        if completion.prompt_ids or has_prompt_text or logprobs_match or self.trust_template:
+        is_prompt_confirmed = bool(completion.prompt_ids) or has_prompt_text or logprobs_match
+        if is_prompt_confirmed or self.trust_template:
             return trace
         unknown = np.full_like(trace.coordinates, np.nan)
         return replace(
@@ -183,7 +186,8 @@ class Replayer:
         if source_ids is None or list(source_ids) == replay_ids:
             return replay_ids
         source_text = self.rules.decode(self._validated_ids(source_ids, answer))
-        # A dated template writes the day of the generation, while we give it a fixed date.
+        # Some templates write today's date, for which we use a fixed one, so the ids must differ.
+        # The source's ids are then used, provided that they hold the item's question.
         if self.prompt_encoder.chat.is_dated and answer.item.question.strip() in source_text:
             return list(source_ids)
         start = _first_difference(source_ids, replay_ids)
@@ -206,6 +210,7 @@ class Replayer:
             tokens = []
             for piece in pieces:
                 tokens += self._encode(piece)
+            # Some tokenizers add a space to each piece. Then the whole text is encoded at once.
             if self.rules.decode(tokens) != "".join(pieces):
                 tokens = self._encode("".join(pieces))
             # A server lists its stop token as an empty text, or only counts it.
@@ -238,6 +243,8 @@ class Replayer:
         marker = self.prompt_encoder.marker
         visible_tokens = len(self._encode(completion.content))
         max_without_thinking = RETOKENISING_SLACK * visible_tokens + MARKER_TOKENS
+        # `reasoning` is "" if the server hid the thinking. Far more counted tokens than the visible
+        # text needs show that there was some.
         if completion.reasoning == "" and completion.length > max_without_thinking:
             raise UspaceError(
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "

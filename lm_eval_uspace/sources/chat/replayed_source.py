@@ -71,5 +71,9 @@ class ReplayedSource(WeightsSource):
         return self.backend.facts(setup) | {"replay": self.model}
 
     def why_missing(self) -> str:
-        """Return the back end's cause. If it knows none, its default blames the memory."""
+        """Return why some requests got no answer, as the back end explains it.
+
+        If no request failed there, its default message blames a lack of memory, which is the one
+        way in which a replay loses an answer.
+        """
         return self.backend.why_missing()

@@ -51,7 +51,8 @@ class RequestBuilder:
         self.server = server
         self.common = common
         self.traits = traits
-        # A server that was never probed may refuse the field, so only a replay is worth the risk.
+        # Whether to send `return_token_ids`. A server that was never probed may refuse that field,
+        # so it is then sent only for a replay, which gains most from the ids.
         self.requests_token_ids = traits.was_probed or has_replay
         self.checks = ServerChecks(ServerProbe(server, common, traits), thinking)
         self._checking = threading.Lock()
@@ -61,6 +62,7 @@ class RequestBuilder:
 
         Stop strings are not sent, since a server would also stop at one within the thinking.
         """
+        # `request.stream` is a number made from the run's seed and the item, so it is repeatable.
         extra = self.common | {"seed": request.stream % _SEED_LIMIT}
         if self.requests_token_ids:
             extra["return_token_ids"] = True

@@ -33,19 +33,22 @@ def refuse_mixed_models(cells: Iterable[Cell]) -> None:
 
 
 def _authors(cells: Iterable[Cell]) -> dict[str, Path]:
-    """Return each model that answered in these cells, with its provider, and a folder of it."""
+    """Map each author of these cells' answers to one run folder that holds some of them.
+
+    An author is a model's name, with the provider if a router names one, as in "my-model (Acme)".
+    """
     folder_by_author: dict[str, Path] = {}
-    has_known_provider = set()
+    models_with_provider = set()
     for cell in cells:
         for completion in _one_completion_of_each_job(cell):
             folder_by_author.setdefault(completion.author, cell.run.path)
             if completion.provider:
-                has_known_provider.add(completion.model)
-    # A completion that names no provider does not contradict one that does.
+                models_with_provider.add(completion.model)
+    # "my-model" does not contradict "my-model (Acme)", so the bare name is dropped.
     return {
         author: folder
         for author, folder in folder_by_author.items()
-        if author not in has_known_provider
+        if author not in models_with_provider
     }
 
 

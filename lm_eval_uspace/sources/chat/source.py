@@ -56,7 +56,11 @@ class CompletionSource(Source):
         requests: Sequence[AnswerRequest],
         monitor: GenerationMonitor,
     ) -> Answers:
-        """Do what `answer` does, and leave it to `make_traces` to turn completions into traces."""
+        """Get each request's completion, pass them all to `make_traces`, and yield its results.
+
+        `answer` passes a function that only reads the completions. A `ReplayedSource` passes one
+        that replays them on the weights.
+        """
 
     def answer(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor

@@ -46,6 +46,7 @@ def join_chunks(chunks: Iterable[Any]) -> Json:
     whole_choices = list(choices.values()) or [_empty_choice()]
     for choice in whole_choices:
         if completion.get("error") or not choice.get("finish_reason"):
+            # The stream broke off. Later code reads this reason as a failed request.
             choice["finish_reason"] = "error"
     return completion | {"object": "chat.completion", "choices": whole_choices}
 

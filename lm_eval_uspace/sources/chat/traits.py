@@ -40,7 +40,10 @@ class ServerTraits:
     budget_field: str = "max_tokens"
     """The request field in which it takes the budget."""
     neutral: Json | None = None
-    """The `NEUTRAL` values that it takes. None if it has not been probed."""
+    """The fields that it takes to turn sampling options off, such as a penalty of 0.
+
+    None if it has not been probed.
+    """
     refused: list[str] = field(default_factory=list)
     """The fields that it answers with an error."""
     ignored: list[str] = field(default_factory=list)
@@ -68,7 +71,10 @@ class ServerTraits:
         return SWITCHES[self.switch][bool(thinking)] if self.switch else {}
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """Return the sampling options that we cannot set on this server, or None if we set all."""
+        """Return the sampling options for which the server uses its own value, and not ours.
+
+        These are the options that it refuses or ignores. None if there are none.
+        """
         uncontrolled = set(self.refused) | set(self.ignored)
         # The repetition penalty has two names, and one that works is enough.
         if "repeat_penalty" not in uncontrolled:

@@ -1,9 +1,15 @@
 """Split saved answers into runs by the settings of their requests.
 
 Answers that were asked for at two temperatures, or under two instructions, are two runs, even if
-they lie in one file. But a system message or a further field, such as `tools`, can also change with
-every question, and is then no setting. Only the way in which its values are spread over the
-questions tells the two cases apart, so all requests are counted before any is assigned.
+they lie in one file. But a system message can also be part of the question, as in "Use this
+passage: <passage> Be brief." So can a *further field*, which is a request field that we do not
+know, such as `tools`. A setting has a few values that many questions share, while a part of the
+question has about as many values as there are questions. So all requests are counted before any is
+assigned.
+
+The *frame* of such system messages is their fixed text before and after the passage: here "Use this
+passage: " and "Be brief." Requests with the same frame are one run. The *spool* is the temporary
+file that holds the saved answers and their requests.
 """
 
 from collections import defaultdict
@@ -22,8 +28,11 @@ from lm_eval_uspace.sources.files.system_messages import (
 from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES, RequestSettings
 from lm_eval_uspace.utils.files import Json, digest
 
-MANY_QUESTIONS = 20
-"""If every value is sent with at least this many questions, up to this many can be settings."""
+_MIN_ITEMS_TO_BE_WIDELY_SHARED = 20
+"""A value that was sent with this many items is unlikely to be a passage, which serves only few."""
+
+_MAX_WIDELY_SHARED_VALUES = 20
+"""More values than this are taken for passages even if widely shared: few people try so many."""
 _FIELDS_KEY = "further fields"
 _QUESTION_KEYS = ("wording", "earlier turns")
 """The keys of a request's stored settings that follow from its question, and so name no run."""
@@ -69,15 +78,23 @@ class _Request(NamedTuple):
     item_id: str
     settings: RequestSettings
     instruction: str | None
-    """The result of `instruction_around` for its system message, if it has that and a task."""
+    """The system message with `{context}` in place of the passage that the task's item has.
+
+    It is "" if the whole message belongs to the item, so that no instruction is left. It is None
+    if there is no system message or no task, or if the message has no text of the item.
+    """
 
     @property
-    def unexplained_system(self) -> str | None:
-        """The system message, unless the task's item shows which part of it is the question's."""
+    def system_to_classify(self) -> str | None:
+        """The system message, if only counting can tell whether it is an instruction.
+
+        None if there is no system message, or if the task's item has already settled that.
+        """
         return self.settings.system if self.instruction is None else None
 
 
 def _read_request(group: SavedAnswers, spooled: SpooledAnswer) -> _Request:
+    """Read one answer's request from the spool, and compare its system message with the item."""
     answer = spooled.stored.read()
     assert answer.request
     instruction = None
@@ -94,7 +111,7 @@ def _requests(groups: Sequence[SavedAnswers]) -> Iterator[_Request]:
                 yield _read_request(group, spooled)
 
 
-class _Spread:
+class _ValueUsage:
     """Counts which items were sent with each value of one field."""
 
     def __init__(self) -> None:
@@ -113,14 +130,27 @@ class _Spread:
         """Return the hashes of the values that are settings, and not part of single questions."""
         counts = self.counts
         n_items = len(set().union(*self._ids_by_value.values()))
-        has_item_with_several = sum(counts) > n_items
-        fewest_items = min(counts, default=0)
+        n_values = len(counts)
+        items_of_rarest_value = min(counts, default=0)
+        # An item that was sent with two values is in two of the counts.
+        has_item_with_two_values = sum(counts) > n_items
 
-        are_few = len(counts) <= MAX_REQUEST_VALUES and (fewest_items > 1 or has_item_with_several)
-        are_widely_shared = len(counts) <= MANY_QUESTIONS <= fewest_items
-        if are_few or are_widely_shared:
+        # A handful of values are settings, such as two instructions that are being compared. That
+        # takes one more sign, since three questions with a passage each also have few values:
+        # either every value serves several items, or one item was asked again under another value.
+        looks_like_comparison = items_of_rarest_value > 1 or has_item_with_two_values
+        if n_values <= MAX_REQUEST_VALUES and looks_like_comparison:
             return set(self._ids_by_value)
-        if has_item_with_several:  # The same questions were asked in several ways.
+
+        # More values are settings too if each serves many items, as with ten instructions that
+        # were each tried on a hundred questions.
+        are_widely_shared = items_of_rarest_value >= _MIN_ITEMS_TO_BE_WIDELY_SHARED
+        if are_widely_shared and n_values <= _MAX_WIDELY_SHARED_VALUES:
+            return set(self._ids_by_value)
+
+        if has_item_with_two_values:
+            # The items may have been asked once with their passages and once under a plain
+            # instruction. A value that most of the items were sent with is such an instruction.
             return {value for value, ids in self._ids_by_value.items() if len(ids) > n_items / 2}
         return set()
 
@@ -132,47 +162,54 @@ class _RequestSorter:
     """
 
     def __init__(self, groups: Sequence[SavedAnswers], stored_systems: Sequence[str]) -> None:
-        # The spreads of the system messages by file. None stands for all files together.
-        system_spreads: dict[Path | None, _Spread] = defaultdict(_Spread)
-        field_spreads: dict[str, _Spread] = defaultdict(_Spread)
-        last_system = None
+        # Which items had each system message, by file. The key None is for all files together.
+        system_usage: dict[Path | None, _ValueUsage] = defaultdict(_ValueUsage)
+        field_usage: dict[str, _ValueUsage] = defaultdict(_ValueUsage)
+        # One of the messages as text. It is needed if all turn out to be the same.
+        any_system = None
         for request in _requests(groups):
-            if request.unexplained_system is not None:
-                last_system = request.unexplained_system
-                system_spreads[request.file].add(last_system, request.item_id)
-                system_spreads[None].add(last_system, request.item_id)
+            if request.system_to_classify is not None:
+                any_system = request.system_to_classify
+                system_usage[request.file].add(any_system, request.item_id)
+                system_usage[None].add(any_system, request.item_id)
             for name, value in (request.settings.further_fields or {}).items():
-                field_spreads[name].add(value, request.item_id)
+                field_usage[name].add(value, request.item_id)
 
-        # A further field varies freely if it has many values, of which none is a setting.
+        # A further field with many values, of which none is a setting, is part of the questions.
+        # It is left out of the run's settings.
         self._varying_fields = {
             name
-            for name, spread in field_spreads.items()
-            if len(spread.counts) > MAX_REQUEST_VALUES and not spread.settings()
+            for name, usage in field_usage.items()
+            if len(usage.counts) > MAX_REQUEST_VALUES and not usage.settings()
         }
         # The hashes of the system messages that are a run's instruction.
         self._instructions = {digest(system) for system in stored_systems}
-        # The frames of the other system messages, by file and for None as above.
+        # The frame of the messages that hold passages, by file. None is for all files together.
         self._frames: dict[Path | None, Frame] = {}
 
-        counts = system_spreads[None].counts
-        if last_system is not None and len(counts) == 1:
-            self._sort_only_message(last_system, counts[0], stored_systems)
+        counts = system_usage[None].counts
+        if any_system is not None and len(counts) == 1:
+            self._sort_only_message(any_system, counts[0], stored_systems)
         elif counts:
-            for spread in system_spreads.values():
-                self._instructions |= spread.settings()
+            # A message is an instruction if it looks like one in any one file, or in all together.
+            for usage in system_usage.values():
+                self._instructions |= usage.settings()
             self._find_frames(groups)
 
     def _sort_only_message(self, message: str, n_items: int, stored_systems: Sequence[str]) -> None:
-        """Decide on a command's only system message, which has no others to be compared with.
+        """Decide whether a system message that all requests share is an instruction or has a
+        passage.
 
-        It is an instruction, unless a few failed requests of a run with passages were sent again.
+        Counting cannot tell, since there is only one value. It is taken for an instruction, with
+        one exception: the user may have sent a few failed requests of an earlier run again, which
+        happen to share a passage. The sign is that the message fits that run's frame.
         """
         for name in stored_systems:
             frame = Frame.from_name(name, message)
             if not frame:
                 continue
-            # An empty frame fits any message, so it is weaker evidence.
+            # Only a handful of items would share a passage. A frame without any text fits every
+            # message, so it is believed only for a single item.
             most_items = MAX_REQUEST_VALUES if frame.before or frame.after else 1
             if n_items <= most_items:
                 self._frames[None] = frame
@@ -180,23 +217,33 @@ class _RequestSorter:
         self._instructions.add(digest(message))
 
     def _find_frames(self, groups: Sequence[SavedAnswers]) -> None:
-        """Find the text that the system messages with passages share, in each file and in all."""
+        """Find the frame of the system messages that are no instruction, in each file and in all.
+
+        It is the beginning and the end that those messages have in common.
+        """
         shared_texts: dict[Path | None, Frame] = {}
-        files_with_several: set[Path | None] = {None}
+        # It takes two different messages to show where the passage lies. A file without two gets no
+        # frame of its own, and uses that of all files, whose key is None.
+        files_with_frame: set[Path | None] = {None}
         for request in _requests(groups):
-            message = request.unexplained_system
+            message = request.system_to_classify
             if message is None or digest(message) in self._instructions:
                 continue
+            # The first message shares all of its text with itself, as both beginning and end. Each
+            # further message shortens the two.
             whole_message = Frame(before=message, after=message)
             for file in (request.file, None):
                 shared_texts[file] = shared_texts.get(file, whole_message).shared_with(message)
-                if shared_texts[file] != whole_message:
-                    files_with_several.add(file)
-        for file in files_with_several & shared_texts.keys():
+                if shared_texts[file] != whole_message:  # An earlier message was different.
+                    files_with_frame.add(file)
+        for file in files_with_frame & shared_texts.keys():
             self._frames[file] = shared_texts[file].in_whole_sentences()
 
     def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
-        """Return the settings of a request's run, and what its system message is part of."""
+        """Return the settings of a request's run, and how its system message is used.
+
+        That message is either the run's instruction, or belongs to the question.
+        """
         values = shared_values(request.settings.known_values())
         if _FIELDS_KEY in values:
             fields = values[_FIELDS_KEY].items()
@@ -207,9 +254,11 @@ class _RequestSorter:
         system = request.settings.system
         use = SystemMessageUse()
         if request.instruction is not None:
+            # The task's item has shown which part is the question's. The rest is the setting.
             values[SYSTEM_KEY] = request.instruction or None
             use = SystemMessageUse(is_per_question=True)
         elif system is not None and digest(system) not in self._instructions:
+            # The message has a passage, so the run is identified by the frame around it.
             frame = self._frames.get(request.file) or self._frames[None]
             values[SYSTEM_KEY] = frame.name
             use = SystemMessageUse(is_per_question=True, frame=frame)
@@ -217,7 +266,7 @@ class _RequestSorter:
 
 
 def shared_values(values: Json) -> Json:
-    """Return those of a request's stored settings that all requests of a run have in common."""
+    """Return a request's stored settings without those that follow from its question."""
     shared = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
     for key, value in shared.items():
         if isinstance(value, int):  # A temperature of 1 and one of 1.0 would hash differently.

@@ -1,7 +1,8 @@
 """Match saved completions to their items, and collect them into groups.
 
 The readers `from_completions` and `from_table` turn each line of a file into a `SavedLine`. An
-`AnswerCollector` finds the line's item, checks it, and puts its answers into the spool.
+`AnswerCollector` finds the line's item, checks it, and puts its answers into the *spool*, a
+temporary file that keeps them out of memory. A *batch* is a job of a provider's batch API.
 """
 
 from dataclasses import dataclass, replace
@@ -35,10 +36,11 @@ NO_TASK = TaskItems(
         is_paper=False,
     ),
 )
-"""The task of answers that are imported without `--tasks`. They have no gold, but take labels."""
+"""The task of answers that are imported without `--tasks`. Only labels can grade them."""
 _FAILED = Completion("", "stop", 0, problem="the request failed")
 """The placeholder for the completion of a request that has none."""
 _MADE_UP_ID_DIGITS = 16
+"""How many digits of a hash make the id of an answer whose file gives it none."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class SavedLine:
     """The model that wrote the reply, or "" if the line does not say."""
     seed: int | None = None
     is_batch: bool = False
-    """Whether it is part of a batch's output."""
+    """Whether the line comes from the output file of a batch."""
     label: bool | None = None
     """Whether the answer is right, by the line's rating."""
 
@@ -103,7 +105,8 @@ class AnswerCollector:
         settings = None
         if line.request:
             settings = how_asked(item, line.request.body, self._task.item_set.wording)
-        # Without the request, the question alone is the least that the server must have read.
+        # `checked_against` detects a prompt that the server cut short, by comparing its token count
+        # with the text that was sent. If the request was not saved, the question stands in for it.
         sent_messages = line.messages or [{"content": item.with_options}]
 
         for sample, choice in enumerate(line.choices):
@@ -139,6 +142,8 @@ class AnswerCollector:
         task = self._task
         item_id = line.item_id or line.server_id
         messages = line.messages or [{"content": line.question}]
+        # A service's log has ids of its own, so the item is found by its prompt. A batch's ids were
+        # chosen by the user, so an unknown one is a mistake, which `task.item` reports.
         if item_id not in task.by_id and not line.is_batch:
             asked_item = task.asked_by(messages)
             if asked_item:
@@ -147,6 +152,7 @@ class AnswerCollector:
         item = task.item(item_id, line.where)
         has_answer = any(choice and not choice.is_void for choice in line.choices)
         _check_match(item, prompt, task, line.where, has_answer=has_answer)
+        # An item's `background` is its passage and its earlier messages.
         if line.messages and item.background and not item.is_shown_in(line.messages):
             raise UspaceError(
                 f"{line.where} was sent without the passage or the earlier messages of item "
@@ -162,6 +168,8 @@ def _item_without_task(line: SavedLine) -> Item:
     item = conversation_item(line.item_id or line.server_id, messages)
     if item.id:
         return item
+    # The line has no id, so one is made from its content. Importing it again then gives the same
+    # id, and two different answers to one question get different ids.
     first_choice = line.choices[0]
     history = item.history if item.has_earlier_turns else ()
     hashed = [*history, item.prompt, first_choice.content if first_choice else line.where]

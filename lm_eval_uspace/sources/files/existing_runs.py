@@ -1,8 +1,9 @@
-"""Find the run that saved answers continue, where its settings differ only in the requests.
+"""Find the existing run that saved answers belong to, where only one side has request settings.
 
-A run of imported answers is named by the settings of their requests. But release 0.3 left those
-out, and the same answers can be imported once with their requests and once without. In these cases
-the answers must find their earlier run, or they would be stored and counted twice.
+A run of imported answers is identified by the settings of their requests, such as the temperature.
+But runs from release 0.3 lack those settings, and the same answers can be imported once with their
+requests and once without. The fingerprints then differ. The answers must still find their earlier
+run, or they would be stored and counted twice.
 """
 
 from collections.abc import Sequence
@@ -46,9 +47,13 @@ def continued_run(root: Path, settings: RunSettings, groups: Sequence[SavedAnswe
 
 
 def mixed_settings(run: Run) -> list[str]:
-    """Return the keys of the settings in which a run's requests differ, as 0.3 allowed them to."""
-    noted = shared_values(run.manifest.get("requests", {}))
-    return [key for key, values in noted.items() if 1 < len(values) <= MAX_REQUEST_VALUES]
+    """Return the keys of the settings that have a few different values among a run's requests.
+
+    Release 0.3 put such requests into one run. A setting with more than `MAX_REQUEST_VALUES` values
+    is taken for part of the questions, and is not returned.
+    """
+    manifest_values = shared_values(run.manifest.get("requests", {}))
+    return [key for key, values in manifest_values.items() if 1 < len(values) <= MAX_REQUEST_VALUES]
 
 
 def _was_asked_alike(run: Run, request: RequestSettings, groups: Sequence[SavedAnswers]) -> bool:
@@ -56,28 +61,31 @@ def _was_asked_alike(run: Run, request: RequestSettings, groups: Sequence[SavedA
 
     Its manifest lists the values that its requests had, if it was imported with any.
     """
-    noted = shared_values(run.manifest.get("requests", {}))
+    manifest_values = shared_values(run.manifest.get("requests", {}))
     values = request.known_values()
-    if noted == {key: [value] for key, value in values.items()}:
+    # The run's requests had exactly these settings, and no others.
+    if manifest_values == {key: [value] for key, value in values.items()}:
         return True
     if groups[0].system_use.is_per_question:
-        del values[SYSTEM_KEY]
+        del values[SYSTEM_KEY]  # It holds each question's passage, so it cannot be compared.
     for key, value in values.items():
-        noted_values = noted.get(key, [])
-        varies_freely = len(noted_values) > MAX_REQUEST_VALUES
-        if noted and value not in noted_values and not varies_freely:
+        earlier_values = manifest_values.get(key, [])
+        varies_freely = len(earlier_values) > MAX_REQUEST_VALUES
+        is_new_value = value not in earlier_values and not varies_freely
+        if manifest_values and is_new_value:  # An empty manifest contradicts nothing.
             return False
     return _has_some_of(run, groups)
 
 
 def _has_some_of(run: Run, groups: Sequence[SavedAnswers]) -> bool:
-    """Return whether the answers fit the run, and some were imported or are awaited there.
+    """Return whether the run's own answers show that these answers belong to it.
 
-    They fit if the run has no other answer to any of their items.
+    The run must have no different answer to any of their items. In addition, either one of them was
+    imported there before, or all of them answer requests that failed or were refused there.
     """
-    n_known = 0
+    n_imported_before = 0
     n_answers = 0
-    n_awaited = 0
+    n_retried = 0
     for group in groups:
         cell = run.cell(group.task.name, group.cell_seed, group.task.item_set, grading="")
         failed_ids = cell.failed()
@@ -85,11 +93,12 @@ def _has_some_of(run: Run, groups: Sequence[SavedAnswers]) -> bool:
             n_answers += 1
             record = cell.artifact(IMPORTED, spooled.item_id, answer_key(group.read(spooled)))
             if record.read():
-                n_known += 1
+                n_imported_before += 1
                 continue
             trace = cell.find(spooled.item_id)
             if trace and not trace.is_void and not spooled.is_void:
                 return False
             if trace or spooled.item_id in failed_ids:
-                n_awaited += 1
-    return n_known > 0 or 0 < n_awaited == n_answers
+                n_retried += 1
+    are_all_retries = n_answers > 0 and n_retried == n_answers
+    return n_imported_before > 0 or are_all_retries

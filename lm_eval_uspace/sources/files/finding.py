@@ -49,7 +49,7 @@ class ImportOptions:
     rating: str | None
     """The field that holds each answer's rating, if any."""
     stored_systems: Sequence[str]
-    """The `system` setting of each imported run that exists already."""
+    """The system instruction of each imported run that exists already, as its settings store it."""
 
 
 def find_answers(
@@ -60,7 +60,7 @@ def find_answers(
     Args:
         paths: The files and folders that the user named.
         options: The command's flags.
-        spool: Where the answers are kept.
+        spool: A temporary file that holds the answers, since they may not fit in memory.
         grade_repeats: Grades each sample in the log of a task with `repeats`.
 
     Returns:
@@ -137,7 +137,7 @@ def _file_kind(file: Path) -> _FileKind:
     refuse_other_logs(file, record, FORMATS)
     if is_batch_input(record):
         return "batch input"
-    if "gen_ids" in record:
+    if "gen_ids" in record:  # The generated token ids, as the U-Space authors' code names them.
         return "traces"
     return "table" if _is_table_row(record) else "replies"
 
@@ -145,12 +145,16 @@ def _file_kind(file: Path) -> _FileKind:
 def _is_table_row(record: Json) -> bool:
     """Return whether a JSON file's first record is part of a table, and not a server's reply."""
     columns = {name.strip().lower(): value for name, value in record.items()}
+    # Both have a `response`. Only a batch's output has `custom_id`, and only a log has errors.
     if "response" not in columns or "custom_id" in columns or columns.get("error"):
         return False
     response = columns["response"]
-    if isinstance(response, dict):  # pandas saves each column as one object by default.
+    if isinstance(response, dict):
+        # This is a server's reply, unless pandas wrote the file. By default it saves each column
+        # as one object, as in {"id": {"0": ...}, "response": {"0": ...}}.
         return isinstance(columns.get("id"), dict)
-    return response is not None or "request" not in columns
+    is_logged_timeout = response is None and "request" in columns
+    return not is_logged_timeout
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -21,9 +21,10 @@ from lm_eval_uspace.utils.files import Json
 def read_completions(
     collector: AnswerCollector, batch_inputs: BatchInputs, ratings: RatingReader
 ) -> None:
-    """Add each record of the collector's file to it.
+    """Read the file `collector.file`, and add each of its records to the collector.
 
-    `batch_inputs` supplies the requests of the records that lack theirs.
+    A batch's output has no requests, so `batch_inputs` supplies them from the batch's input files.
+    `ratings` turns a record's thumbs up or down into a label.
     """
     for where, record in read_records(collector.file):
         reply = _unwrap(record)
@@ -63,7 +64,7 @@ def _choices(
     except BadCompletionError as error:
         raise UspaceError(f"{where}: {error!s:.300}. Nothing was imported. {FORMATS}") from error
     choices = [outcome if isinstance(outcome, Completion) else None for outcome in outcomes]
-    return choices or [None]
+    return choices or [None]  # A reply without any choice counts as one failed request.
 
 
 def _unwrap(record: Json) -> Json:

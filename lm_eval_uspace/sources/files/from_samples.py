@@ -26,6 +26,7 @@ from lm_eval_uspace.utils.spool import Spool
 logger = logging.getLogger(__name__)
 
 NO_NUMBERS = "a log holds only text, and so `length` is in characters"
+"""The reason that users are given for the scores that a logged answer lacks."""
 RepeatsGrader = Callable[[SampleLog], list[dict[str, LoggedItem]]]
 """Returns the items of a log with repeats once for each sample, with that sample's verdicts."""
 
@@ -35,14 +36,16 @@ def read_samples(
 ) -> Iterator[SavedAnswers]:
     """Yield the answers of each log that has generated text, and warn of the other logs.
 
-    `seed` is used for a log that does not state its own.
+    `seed` is used for a log that does not state its own. `spool` is the temporary file that holds
+    the answers, since they may not fit in memory.
     """
     notes: list[str] = []
     logs = read_logs(files, notes, spool)
     for note in notes:
         logger.warning("%s", note)
     for log in logs:
-        # A generated answer's `response` is its length.
+        # For a generated answer, `response` holds its length. For a multiple-choice item, it holds
+        # the options' log-likelihoods. So its type tells which kind of task the log is of.
         if all(isinstance(logged.response, int) for logged in log.items.values()):
             samples = grade_repeats(log) if log.repeats > 1 else [log.items]
             yield from _sample_groups(log, samples, int(log.seed or seed), spool)
@@ -74,7 +77,8 @@ def _sample_groups(
         for sample, logged_items in enumerate(samples)
     ]
     for item_id in log.items:
-        # A run on several processes can have further answers, which are padding.
+        # With several processes, lm-eval repeats some requests to give each process as many. The
+        # extra answers come last, and `zip` drops them.
         for group, answer in zip(groups, _item_completions(log, item_id), strict=False):
             group.answers.append(SpooledAnswer.from_answer(answer, spool))
     return groups
@@ -91,13 +95,17 @@ def _item_set(log: SampleLog) -> ItemSet:
         ids_sha256=ids_sha256(log.items),
         content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
         is_paper=False,
-        # Logs of parts of one evaluation share the hash `log.setup`, so a report can join them.
+        # A log with only some of the task's items records `log.setup`, a hash of the evaluation's
+        # settings. A report joins the logs that have the same hash.
         part_of=log.setup if len(log.items) < task_size else "",
     )
 
 
 def _list_digest(rows: Iterable[list[str]]) -> str:
-    """Return what `digest` gives for a list of these rows, holding only one row at a time."""
+    """Return the SHA-256 of these rows as one JSON list, holding only one row in memory at a time.
+
+    The result equals `digest(list(rows))`.
+    """
     checksum = hashlib.sha256(b"[")
     for index, row in enumerate(rows):
         separator = ", " if index else ""

@@ -34,7 +34,7 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("finish reason", "finish-reason", "finishreason"), "finish_reason"),
     **dict.fromkeys(("log probs", "log-probs", "log_probs"), "logprobs"),
 }
-"""Our name for a column by another spelling of it, under which it would be ignored unnoticed."""
+"""Maps other spellings to our column names. A misspelt optional column would just be ignored."""
 _COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_for=_OTHER_SPELLINGS)
 # What stands between and around the numbers of a list that Python, NumPy, JSON or R has written
 # into a cell, as in "[np.float64(-0.1), -0.2]" and "c(-0.1, -0.2)".
@@ -42,7 +42,7 @@ _LIST_PUNCTUATION = re.compile(r"""(?:np\.float\d+\(|^c\(|[\s,;|()\[\]"'])+""")
 # A whole number, which a data frame with blanks in the column saves as "7.0".
 _WHOLE_NUMBER = re.compile(r"(\d{1,18})(?:[.,]00?)?")
 _UNNAMED_TOKEN = "token_id:unknown"
-"""The text of a token, in the form by which vLLM says that it gives no text."""
+"""The text that each token gets, as a table has none. The prefix `token_id:` means "no text"."""
 _MOST_ROUNDING = 1e-3
 """A log-probability can lie this far above 0 through rounding."""
 
@@ -63,13 +63,14 @@ def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list
         ) from error
     if counts_tokens:
         return collector.groups
+    # No row has a number of tokens. The kind `TEXTS` has lengths measured in characters.
     return [replace(group, kind=TEXTS) for group in collector.groups]
 
 
 def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
     """Check one row, and return what it says."""
     values = row.values
-    if "id" not in values:  # A JSON file has no header that could have shown this.
+    if "id" not in values:  # A JSON file has no header, so a missing column shows only here.
         raise MissingColumnError
     try:
         item_id = _text(values, "id").strip()
@@ -105,6 +106,7 @@ def _completion(values: dict[str, Value]) -> Completion | None:
     (outcome,) = read_choices({"choices": [choice], "usage": {"completion_tokens": n_tokens}})
     if not isinstance(outcome, Completion):
         return None
+    # `read_choices` sets the length to 0 if the text has far more words than the stated tokens.
     if n_tokens and not outcome.length:
         raise ValueError(
             f"its `response` is too long for {n_tokens:,} tokens. `logprobs` and `length` must "

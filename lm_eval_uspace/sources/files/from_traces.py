@@ -44,13 +44,14 @@ def read_traces(
         lines: Its records, each with its location for error messages.
         only: The task that `--tasks` names, if any. It must agree with the file's name.
         load_task: Loads a task's items by the task's name.
-        spool: Where the answers are kept.
+        spool: A temporary file that holds the answers, since they may not fit in memory.
     """
     name = _FILE_NAME.fullmatch(path.name)
     if not name:
         raise UspaceError(f"{path} holds token ids. Name it <dataset>_s<seed>.jsonl.gz.")
     task = _TASKS.get(name["key"]) or only
-    if not task or only not in (None, task):
+    contradicts_flag = only is not None and only != task
+    if not task or contradicts_flag:
         described = task or f"none of {', '.join(_TASKS)}"
         raise UspaceError(
             f"By its name {path} is of {described}. Give its task with --tasks, and import the "

@@ -21,11 +21,11 @@ from lm_eval_uspace.utils.files import Json
 
 
 class ImportRecords(ReusePolicy):
-    """The reuse policy for imports: a trace stands only for the saved answer it was made from.
+    """The reuse policy for imports: a stored trace is reused only for the saved answer it came
+    from.
 
-    Args:
-        saved: The answers that are being imported.
-        read_answer: Returns a request's saved answer, in the form that becomes its trace.
+    `saved` has the answers that are being imported. `read_answer` returns a request's saved answer,
+    in the form that becomes its trace.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class ImportRecords(ReusePolicy):
             trace = cell.find(item_id)
             if trace:
                 request = AnswerRequest(self.saved.read(spooled).item, cell.task, cell.seed, cell)
-                self.accepts(setup, request, cell, trace)
+                self.accepts(setup, request, cell, trace)  # Called only for the error it may raise.
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace can stand for the saved answer to this request.
@@ -56,6 +56,7 @@ class ImportRecords(ReusePolicy):
         if request.item.id not in self.saved_by_id:
             return has_same_prompt
         answer = self.read_answer(setup, request)
+        # A "void" answer is a refusal or a broken one. It never replaces a real answer.
         if answer.completion.is_void and not trace.is_void:
             return has_same_prompt
 
@@ -66,7 +67,8 @@ class ImportRecords(ReusePolicy):
             if request.cell and not is_target_cell:  # The trace is about to be copied.
                 _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
             return True
-        if is_target_cell and record.path.exists() and not trace.is_void:
+        was_imported = record.path.exists()  # The file exists whichever answer it records.
+        if is_target_cell and was_imported and not trace.is_void:
             raise UspaceError(
                 f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
                 "which is kept. Import this one with another --seed, or another run_dir in "

@@ -10,6 +10,7 @@ from lm_eval_uspace.utils.files import digest
 from lm_eval_uspace.utils.grouping import group_by
 
 _ID_SUFFIX_DIGITS = 8
+"""How many digits of an answer's hash are added to its id, if a server used that id twice."""
 
 
 def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
@@ -27,17 +28,21 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
         if not any(group.answers for group in same_run):
             continue
         first = same_run[0]
-        shared = [group for group in outcomes_without_model if _may_belong_to(group, first)]
+        unnamed_groups = [group for group in outcomes_without_model if _may_belong_to(group, first)]
+        # Every item that the files mention. The task's other items may have been lost by a batch.
         batch_ids: set[str] = set()
-        for group in same_run + shared:
+        for group in same_run + unnamed_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
+        # Some servers send 0 in place of real log-probabilities. Each answer says True if it shows
+        # that its server sends real ones, False if it shows made-up ones, and otherwise None. Zeros
+        # are believed if some answer speaks for the server, and none against it.
         evidence = {spooled.vouches_for_zeros for group in same_run for spooled in group.answers}
         trusts_zeros = True in evidence and False not in evidence
         for parts in group_by(same_run, lambda group: group.sample).values():
             is_batch = any(group.is_batch for group in parts)
             merged.append(
                 replace(
-                    _joined(parts + shared),
+                    _joined(parts + unnamed_groups),
                     is_batch=is_batch,
                     batch_ids=batch_ids,
                     trusts_zeros=trusts_zeros,
@@ -64,7 +69,10 @@ def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
 
 
 def _joined(parts: Sequence[SavedAnswers]) -> SavedAnswers:
-    """Return the first group with the answers of all. A failure counts only if it has no answer."""
+    """Return a copy of the first group that holds the answers of all groups.
+
+    A failed request is dropped if another group has an answer to its item.
+    """
     answers: list[SpooledAnswer] = []
     failed: list[SpooledAnswer] = []
     for group in parts:
@@ -87,7 +95,8 @@ def _one_for_each_item(answers: list[SpooledAnswer]) -> dict[str, SpooledAnswer]
     for answer in sorted(answers, key=lambda answer: answer.is_void):
         earlier = kept.get(answer.item_id)
         if earlier and earlier.content_hash != answer.content_hash and not answer.has_chosen_id:
-            # Some servers repeat their ids. Ollama has only a thousand.
+            # These are two different requests that the server gave one id, so the later one is
+            # renamed. Ollama, for one, draws its ids from only a thousand.
             suffix = answer.content_hash[:_ID_SUFFIX_DIGITS]
             answer = replace(answer, item_id=f"{answer.item_id}-{suffix}")
             earlier = kept.get(answer.item_id)

@@ -21,7 +21,7 @@ class RatingReader:
 
     def __init__(self, field: str | None) -> None:
         self.field = field
-        self._place_by_word: dict[str, str] = {}  # Where each rating first occurs.
+        self._where_by_word: dict[str, str] = {}  # The first file and line of each rating.
 
     def label(self, record: Json, where: str) -> bool | None:
         """Return whether a record's rating calls its answer right, or None if it has no rating."""
@@ -41,19 +41,19 @@ class RatingReader:
                 "true or false, or 1 or 0, and null for no rating. Convert a scale such as stars "
                 "first. Nothing was imported."
             )
-        self._place_by_word.setdefault(word, where)
+        self._where_by_word.setdefault(word, where)
         return label
 
     def check(self) -> None:
         """Raise an error if the ratings that were read are ambiguous, or if there were none."""
-        if self.field is not None and not self._place_by_word:
+        if self.field is not None and not self._where_by_word:
             raise UspaceError(
                 f"No completion or row has a rating in {self.field!r}. Give --rating the field's "
                 "name, with dots for a nested one. Nothing was imported."
             )
-        if "0" in self._place_by_word and "-1" in self._place_by_word:
+        if "0" in self._where_by_word and "-1" in self._where_by_word:
             raise UspaceError(
-                f"{self._place_by_word['0']}: the rating 0 could mean bad or not rated, since -1 "
+                f"{self._where_by_word['0']}: the rating 0 could mean bad or not rated, since -1 "
                 "occurs too. Write null for no rating. Nothing was imported."
             )
 

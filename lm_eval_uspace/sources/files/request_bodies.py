@@ -62,6 +62,7 @@ def _as_chat_request(body: Json, where: str) -> SavedRequest | None:
     prompts = body.get("prompt")
     if not isinstance(prompts, list):
         prompts = [prompts]
+    # A list of numbers is one prompt as token ids. Any other list holds several prompts.
     if len(prompts) > 1 and not isinstance(prompts[0], int):
         raise UspaceError(
             f"{where} has several prompts in one request. Save each prompt with its own choices."
@@ -78,7 +79,8 @@ def _from_responses_api(body: Json, fields: Json) -> Json:
     if body.get("instructions"):
         messages.append({"role": "system", "content": body["instructions"]})
     for name in _HISTORY_FIELDS:
-        if fields.pop(name, None):  # The id stands for those turns, which the file does not have.
+        if fields.pop(name, None):
+            # The file lacks the earlier turns, so a message with their id takes their place.
             messages.append({"role": "assistant", "content": f"[{name}: {body[name]}]"})
     if isinstance(body["input"], str):
         messages.append({"role": "user", "content": body["input"]})
@@ -113,7 +115,9 @@ def is_batch_input(record: Json) -> bool:
 
 
 class BatchInputs:
-    """The requests in the input files of batches, which wait in the spool.
+    """The requests in the input files of a provider's batch API, by their `custom_id`.
+
+    The requests are kept in `spool`, a temporary file, since they may not fit in memory.
 
     Two batches can use the same ids. An output file then takes its requests from the input file
     that is nearest to it: in the same folder, and with the most words of its name in common.
@@ -143,7 +147,7 @@ class BatchInputs:
         best_nearness = max(_nearness(file, output) for file in files)
         nearest = [file for file in files if _nearness(file, output) == best_nearness]
         requests = [self._requests[file][request_id].read() for file in nearest]
-        # The reply names its model itself.
+        # Requests that differ only in `model` are no conflict, since the reply names its model.
         if len({digest(request.body | {"model": None}) for request in requests}) > 1:
             raise UspaceError(
                 f"{nearest[0]} and {nearest[1]} have different requests for {request_id!r:.80}, "

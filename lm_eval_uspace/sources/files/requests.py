@@ -33,6 +33,7 @@ def note_requests(run: Run, requests: Iterable[RequestSettings]) -> None:
     """
     earlier = run.manifest.get("requests", {})
     new = distinct_values(requests)
+    # `outside` lists the settings whose new value is not among the earlier ones.
     conflicts = outside(_constant(earlier), _constant(new))
     if conflicts:
         earlier_value, new_value = conflicts[0].shown_values
@@ -41,7 +42,8 @@ def note_requests(run: Run, requests: Iterable[RequestSettings]) -> None:
             f"{earlier_value:.80}, so they are not one run. Import them with another "
             "run_dir in --model_args, and report on each folder apart."
         )
-    # The requests can be read only once, so each of their values stands in for one.
+    # `distinct_values` merges requests into the earlier values, but the iterator `requests` is used
+    # up. So each new value is wrapped in a request that has only that one setting.
     new_values = []
     for key, values in new.items():
         new_values += [RequestSettings.from_json({key: value}) for value in values]

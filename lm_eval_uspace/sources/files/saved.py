@@ -50,7 +50,8 @@ class SpooledAnswer:
     has_request: bool
     """Whether the files show how it was asked for."""
     vouches_for_zeros: bool | None
-    """As `Completion.vouches_for_zeros`."""
+    """True if the answer shows that its server sends real log-probabilities, False if it shows
+    that the server sends zeros in their place, and None if it shows neither."""
     has_chosen_id: bool = True
     """Whether the user chose the id. One that a server made up need not be unique."""
     has_raw_prompt: bool = False
@@ -79,7 +80,8 @@ class SavedAnswers:
     """One model's answers to one task, which go into one cell of one run."""
 
     kind: str
-    """The kind of file that they came from: `TRACES`, `COMPLETIONS`, `TEXTS` or `SAMPLES`."""
+    """What they were read from: the U-Space authors' files (`TRACES`), replies or a table with
+    token counts (`COMPLETIONS`), a table without (`TEXTS`), or lm-eval's logs (`SAMPLES`)."""
     model: str
     """The model's name, or "" for requests whose outcome does not say which model they were for."""
     task: TaskItems
@@ -88,7 +90,7 @@ class SavedAnswers:
     sample: int = 0
     """Where a question has several answers under one seed, which of them these are."""
     file: Path | None = None
-    """For completions, the file that they were read from, until several files' are merged."""
+    """The file that the completions were read from. None once several files have been merged."""
     answers: list[SpooledAnswer] = field(default_factory=list)
     failed: list[SpooledAnswer] = field(default_factory=list)
     """The requests that have no answer in the files. Their completions are only placeholders."""
@@ -99,9 +101,9 @@ class SavedAnswers:
     request: RequestSettings | None = None
     """The settings that all their requests share, or None if the files hold no requests."""
     system_use: SystemMessageUse = SystemMessageUse()
-    """What their requests' system messages are part of."""
+    """Whether their system messages are the run's instruction, or hold each question's passage."""
     trusts_zeros: bool = False
-    """Whether a short answer whose log-probabilities are all 0 was certain, and not made up."""
+    """Whether to believe log-probabilities that are all 0. Some servers send 0 as a placeholder."""
     model_args: Json = field(default_factory=dict)
     """The model arguments that the files state. The user's `--model_args` override them."""
     gen_kwargs: Json = field(default_factory=dict)
@@ -119,6 +121,7 @@ class SavedAnswers:
     def read(self, spooled: SpooledAnswer) -> ItemCompletion:
         """Read one of the answers, or of the failed requests, back from the spool."""
         answer = spooled.stored.read()
+        # Merging renames an item whose id a server used twice, and does not rewrite the spool.
         answer = replace(answer, item=replace(answer.item, id=spooled.item_id))
         if self.trusts_zeros:
             answer = replace(answer, completion=answer.completion.with_zeros_trusted())
@@ -143,8 +146,9 @@ def answer_key(answer: ItemCompletion) -> str:
     """Return a hash that tells two answers to one item apart. Run folders store it."""
     completion = answer.completion
     token_ids = list(completion.token_ids or ())
-    # Whether zeros without a second candidate are kept depends on the other answers, and on the
-    # release. They are left out, so that the same answer always has the same hash.
+    # Log-probabilities that are all 0, with no other candidate token listed, may be placeholders.
+    # Whether we keep them depends on the other answers in the files, and on the release. They are
+    # left out of the hash, so that the same answer always has the same hash.
     has_only_lone_zeros = not any(completion.logprob or ()) and len(completion.first_top) <= 1
     parts = [
         completion.content,

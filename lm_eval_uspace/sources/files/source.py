@@ -48,10 +48,10 @@ class FileSource(CompletionSource):
     Args:
         saved: The answers, as read from their files.
         options: The user's `thinking` and `think_end_token`.
-        trust_template: The model argument of that name.
+        trust_template: Whether the user vouches that a replay's chat template is the original one.
 
     Attributes:
-        prepare: The last step in reading a saved answer. A replay puts its own here.
+        prepare: A function that `read_answer` applies to each answer. `ReplayedFiles` replaces it.
     """
 
     def __init__(self, saved: SavedAnswers, options: ModelOptions, *, trust_template: bool) -> None:
@@ -77,6 +77,8 @@ class FileSource(CompletionSource):
         generation = GenerationSettings(
             temperature=0, top_p=1, top_k=0, budgets={}, stop_strings=stops, stop_tokens=[]
         )
+        # In lm-eval's logs (`SAMPLES`), the task wrote the whole prompt. Otherwise it is a user
+        # turn.
         return Setup(generation, form="task" if self.saved.kind == SAMPLES else "user")
 
     def choose_stops(self, gen_kwargs: Json) -> dict[str, list[str]]:
@@ -97,7 +99,9 @@ class FileSource(CompletionSource):
         task = self.saved.task
         cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
         is_repeat = all(cell.trace_path(spooled.item_id).exists() for spooled in self._unnoted)
-        if is_repeat and "requests" in run.manifest:  # They are recorded, perhaps in an older form.
+        if is_repeat and "requests" in run.manifest:
+            # The first import recorded these requests. An older release may have written them in
+            # another form, which would now look like a conflict.
             return
         answers = (self.saved.read(spooled) for spooled in self._unnoted)
         note_requests(run, (answer.request for answer in answers if answer.request))
@@ -105,12 +109,13 @@ class FileSource(CompletionSource):
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error for any answer that cannot become a trace, before any is imported."""
-        if self.saved.kind in TEXT_ONLY:  # A length in characters can be 0.
+        if self.saved.kind in TEXT_ONLY:  # Their length is counted in characters, so it is known.
             return
         for request in requests:
             answer = self.read_answer(setup, request)
             completion = answer.completion
-            if not (completion.length or completion.is_void or completion.is_blank):
+            needs_length = not (completion.is_void or completion.is_blank)
+            if needs_length and not completion.length:  # 0 means that the length is unknown.
                 raise UspaceError(
                     f"{answer.where}: {UNKNOWN_LENGTH}, with --model_args pretrained=WEIGHTS. "
                     "Nothing was imported."
@@ -118,7 +123,7 @@ class FileSource(CompletionSource):
 
     @property
     def reuse_policy(self) -> ImportRecords:
-        """The policy that keeps every imported answer."""
+        """The policy that refuses to replace an imported answer with a different one."""
         return self._records
 
     def answer_with(

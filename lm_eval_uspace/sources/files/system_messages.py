@@ -25,14 +25,21 @@ _FRAME_NAME = re.compile(r"per question \((?P<before>\d+)\+(?P<after>\d+), \w+\)
 
 
 class Frame(NamedTuple):
-    """The text that some system messages share before and after each question's own passage."""
+    """The fixed text before and after the passage, in system messages that hold a passage.
+
+    In "Use this: <passage> Be brief.", `before` is "Use this: " and `after` is "Be brief."
+    """
 
     before: str
     after: str
 
     @classmethod
     def from_name(cls, name: str, message: str) -> "Frame | None":
-        """Return the frame of this `name` if it surrounds a passage in the message, or None."""
+        """Recover a frame from its stored `name` and a message. Return None if the message lacks
+        it.
+
+        The name gives the two lengths at which to cut the message, and a hash to check the result.
+        """
         lengths = _FRAME_NAME.fullmatch(name)
         if not lengths:
             return None
@@ -56,7 +63,11 @@ class Frame(NamedTuple):
         return Frame(before, reversed_after[::-1])
 
     def in_whole_sentences(self) -> "Frame":
-        """Return the frame without the words that the passages begin or end with by chance."""
+        """Return the frame cut back to sentence boundaries.
+
+        If all passages happen to begin with "The", the shared text is "Passage: The". The frame
+        should be only "Passage: ".
+        """
         ends_before = [boundary.end() for boundary in _BOUNDARY.finditer(self.before)]
         first_after = _BOUNDARY.search(self.after)
         return Frame(
@@ -66,20 +77,19 @@ class Frame(NamedTuple):
 
 
 class SystemMessageUse(NamedTuple):
-    """What the system messages of one run's requests are part of."""
+    """Whether one run's system messages are its instruction, or belong to the questions."""
 
     is_per_question: bool = False
     """Whether they belong to the questions. Otherwise they are all the run's one instruction."""
     frame: Frame | None = None
-    """What surrounds the passages, where the task's items do not have those already."""
+    """The text around each passage. None without passages, or if the task's items have them."""
 
 
 def instruction_around(item: Item, message: str) -> str | None:
-    """Return a system message without what the task's item shows to be the question's own.
+    """Return the part of a system message that is an instruction, and not text of the item.
 
-    Returns:
-        The message with `{context}` in place of the item's passage, or "" if the whole message is
-        among the item's own. None if the item explains no part of it.
+    That is the message with `{context}` in place of the item's passage. It is "" if the whole
+    message is one of the item's earlier messages. It is None if the message has neither.
     """
     if any(earlier["content"] == message for earlier in item.history):
         return ""
@@ -93,7 +103,8 @@ def place_system_message(
 ) -> ItemCompletion:
     """Return the answer with its system message in either its item or its request's settings.
 
-    `has_task` says whether the item is a task's. If not, it has all the request's messages.
+    `has_task` says whether the item comes from a task. If not, the item was built from the
+    request's messages, and so includes the system message.
     """
     if not answer.request or answer.request.system is None:
         return answer
@@ -102,7 +113,8 @@ def place_system_message(
 
     if not use.is_per_question:
         if not has_task:
-            # Without it, two runs with different instructions have the same questions.
+            # Take the instruction out of the item, so that two runs with different instructions
+            # are seen to have the same questions.
             messages = list(item.messages)
             contents = [earlier["content"] for earlier in messages]
             del messages[contents.index(message)]

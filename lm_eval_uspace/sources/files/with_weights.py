@@ -49,10 +49,11 @@ class ReplayedFiles(ReplayedSource):
 
     @property
     def reuse_policy(self) -> ImportRecords:
-        """The policy that keeps every imported answer."""
+        """The policy that refuses to replace an imported answer with a different one."""
         return self.backend.reuse_policy
 
     def _make_replayable(self, setup: Setup, answer: ItemCompletion) -> ItemCompletion:
+        """Prepare a saved answer for the replay. The `FileSource` calls this as it reads each."""
         if self.answers[answer.item.id].has_raw_prompt:
             answer = with_raw_prompt(answer, self.recorder.spec)
         return replayable(answer, self.saved, self.recorder.spec, setup)
@@ -105,8 +106,8 @@ def replay_setup(
 def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     """Return an answer of /v1/completions with the token ids of its prompt.
 
-    That prompt got no chat template, or had it already. The replay compares these ids with its
-    own for the item, and so refuses an answer that it would read under another prompt.
+    That endpoint applies no chat template, so the saved text is exactly what the model read. The
+    replay compares these ids with the ids that it builds for the item, and refuses a mismatch.
     """
     assert answer.messages
     prompt = answer.messages[-1]["content"]
