@@ -288,6 +288,7 @@ class Model:
             if recorder:
                 check_same_model(recorder, trace_list)
             computed = iter(score_all(recorder, trace_list, all_scores().values()))
+        # Put the results back in the order of `entries`, with empty scores for each None.
         scores = [Scores() if entry is None else next(computed) for entry in entries]
         return scores[0] if is_single else scores
 

@@ -97,7 +97,7 @@ def _as_pairs(prompt: Any, text: Any) -> list[tuple[Any, ...]]:
     if isinstance(text, str) or not isinstance(text, Iterable):
         if not is_single_prompt(prompt):
             raise _wrong_form_error()
-        return [(prompt, text)]
+        return [(prompt, text)]  # If `text` is no string, the caller refuses it.
 
     # read(prompt, [text, ...]) or read([prompt, ...], [text, ...])
     texts = list(text)

@@ -38,6 +38,8 @@ class Reply:
         """Return HTML for Jupyter: the whole text, with each token shaded by its entropy."""
         # A signal that the trace lacks is NaN, and is shown as 0.
         entropies = np.nan_to_num(self.trace.entropy).tolist()
+        # How much of each token's hidden state points along each of the basis's four kinds of
+        # doubt.
         shares = np.nan_to_num(category_shares(self.trace.coordinates))  # [tokens, kinds of doubt]
         strongest_doubts = [CATEGORIES[index] for index in shares.argmax(axis=-1)]
         tokens = "".join(map(_token_html, self.trace.pieces(), entropies, strongest_doubts))
