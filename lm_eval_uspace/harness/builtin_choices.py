@@ -30,7 +30,7 @@ def rank_options(
     """Answer a task's log-likelihood requests from stored records, computing those that it lacks.
 
     Args:
-        task: The task. Its `samples` are set here.
+        task: The task. Its `samples` attribute is set here, to the cell and the log-likelihoods.
         cell: Where the records are stored.
         load_hf_model: Returns lm-eval's `hf` model. It is not called if everything is stored.
 
@@ -54,7 +54,7 @@ def rank_options(
         if completed_record != record:
             artifacts[item_id].write(completed_record)
 
-    # In shuffled order, so that what an interrupted run has done is a fair sample.
+    # In shuffled order, so that an interrupted run has done a random sample of the items.
     missing_ids = shuffled(artifacts.keys() - records.keys())
     logger.info("%s: %d to score, %d already done.", cell.name, len(missing_ids), len(records))
     for start in range(0, len(missing_ids), ITEMS_PER_CALL):

@@ -104,7 +104,9 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
     metrics_by_sample: list[Metrics] = []
     for sample in recording.samples:
         grader = Grader([sample.cell], store, recording.grading)
+        # Grade and score the answers. `keep=True` stores the verdicts in the run folder.
         table = build_table([read_cell([sample.cell], grader, item_ids, keep=True)])
+        # The table has one cell. `facts.absent` gives the reason for each score that it lacks.
         ((cell, facts),) = table.recorded()
         if not metrics_by_sample:
             _log_grading(recording, cell, facts.absent, grader)
@@ -125,7 +127,8 @@ def _sample_means(samples: list[Metrics]) -> Metrics:
         if "_stderr," in key:
             means[key] = math.nan
             continue
-        # A sample without unscored answers lists no share of them, and no `auroc_all`.
+        # A sample in which every answer was scored lacks some keys. Its share of a status such as
+        # `no_answer` is then 0, and its `auroc_all` equals its `auroc`.
         default_key = key.replace("auroc_all", "auroc")
         default = math.nan if key.startswith("auroc") else 0.0
         values = [metrics.get(key, metrics.get(default_key, default)) for metrics in samples]
@@ -137,12 +140,13 @@ def _sample_means(samples: list[Metrics]) -> Metrics:
 def _log_grading(
     recording: BuiltinTaskRecording, cell: ScoredCell, absent: Mapping[str, str], grader: Grader
 ) -> None:
-    """Log what graded a task's answers, and why each of the `absent` scores is."""
+    """Log which rule graded a task's answers, and the reason for each score in `absent`."""
     name = recording.name
     for sentence in absence_sentences(absent):
         logger.info("%s: %s", name, sentence)
 
     chosen_rule = split_grading(recording.grading)[0]
+    # The user named one of the task's metrics, but the grader could not use it.
     if chosen_rule not in (None, *RULES, grader.rule):
         logger.warning("%s has no metric %s that is 0 or 1 on every item.", name, chosen_rule)
     if _is_usable_rule(grader.rule):
@@ -183,7 +187,8 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
     """Return the AUROCs of every score in lm-eval's table, with their standard errors."""
     if not _is_usable_rule(cell.info.rule_in_use):
         return {}
-    # A boolean mask for each metric, of the answers that it is computed on.
+    # For each metric, a boolean mask of the answers that it is computed on. `measured` marks the
+    # finished answers that have a verdict, and `counted` adds failed and undecided ones.
     masks = dict.fromkeys(RANKING_METRICS, cell.measured)
     if np.isin(cell.status, UNSCORED_STATUSES).any():
         # A built-in task grades truncated answers too, and `auroc_all` includes those.

@@ -19,7 +19,11 @@ from lm_eval_uspace.data.item import BUILTIN_TASK_PREFIX, ItemSet
 from lm_eval_uspace.utils.files import Json
 
 IGNORED_CONFIG_KEYS = ("generation_kwargs", "metadata", "task_alias", "dataset_kwargs")
-"""The parts of a task's config that are not hashed. They choose the run folder, or nothing."""
+"""The parts of a task's config that are not hashed.
+
+The generation settings are part of the run's fingerprint instead. The others either change no
+prompt, or change the data, which is hashed itself.
+"""
 PROMPT_OPTIONS = ("system_instruction", "apply_chat_template", "fewshot_as_multiturn")
 """The options of lm-eval that change every prompt."""
 
@@ -41,9 +45,10 @@ def identify_items(task: Task, build_options: Json) -> ItemSet:
     prompt_options = [build_options.get(name) for name in PROMPT_OPTIONS]
     hashed_parts: list[object] = [config, prompt_options, _hash_values(task.eval_docs)]
 
-    # A few-shot task has two more hashes, which say what different draws of examples share.
+    # A few-shot task gets two coarser hashes. A report uses them to recognise the same task under
+    # other few-shot examples, which the full hash would treat as another task.
     hash_without_draw = ""  # The same for every seed that the examples are drawn with.
-    hash_without_samples = ""  # The same for every choice of `--samples`.
+    hash_without_samples = ""  # The same whichever items `--samples` picks.
     if n_shots:
         hash_without_draw = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
         sampler = getattr(task, "sampler", None)
@@ -62,8 +67,8 @@ def identify_items(task: Task, build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(str(index) for index in range(size)),
         content_sha256=_hash_values(hashed_parts),
         is_paper=False,
-        part_of=hash_without_samples,
-        unworded_sha256=hash_without_draw,
+        part_of=hash_without_samples,  # Cells with the same value are parts of one evaluation.
+        unworded_sha256=hash_without_draw,  # Cells with the same value have the same questions.
     )
 
 

@@ -151,7 +151,7 @@ class BuiltinTaskRecording:
             gold = self.task.doc_to_choice(request.doc)[gold]
         return Item(
             id=item_id,
-            kind="short",
+            kind="short",  # Every built-in item has this kind, so one budget serves them all.
             question=self._question(request),
             prompt=request.args[0],
             gold=str(gold),
@@ -218,7 +218,7 @@ class BuiltinTaskRecording:
             cell.save_task_verdicts(item_id, responses[item_id], verdicts, predictions)
 
     def _predictions(self, item_id: str, response: object) -> dict[str, str]:
-        """Return what each filter extracted from an item's answer, as `task_predictions` does."""
+        """Return what each filter extracted from an item's answer, by the filter's name."""
         if not self.generates:
             return {}
         (request,) = self.requests[item_id]
@@ -232,7 +232,7 @@ class BuiltinTaskRecording:
         """Have the task grade each sample alone, since it has graded only their combination.
 
         If the task cannot grade some sample alone, no sample gets a verdict. Those that it can
-        grade would not be a fair selection.
+        grade would be a biased selection.
         """
         try:
             grades_by_item = {item_id: self._grade_samples(item_id) for item_id in self.requests}

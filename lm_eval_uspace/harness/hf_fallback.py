@@ -66,6 +66,7 @@ def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
         neutral_values |= UNSUPPORTED_IN_SAMPLING
     effective_settings = spec.checkpoint_generation | task_settings
     for name, value in effective_settings.items():
+        # None and [] also mean that a setting is off.
         if name in neutral_values and value not in (neutral_values[name], None, []):
             whose = "its" if name in task_settings else "the checkpoint's"
             fix = f"--gen_kwargs {name}={neutral_values[name]} turns it off"

@@ -34,17 +34,21 @@ ANSWERS_FILTER = "answers"
 """The name of the filter that gives the accuracy and the statuses."""
 RANKING_METRICS = ("auroc", "auroc_lc", "auroc_bal")
 SHARES = ("acc", "acc_paper", "acc_all", *STATUSES, MISSING, "grader_failed", "forced")
-"""The results that are a share of the answers. Each answer has True, False, or None to stay out."""
+"""The results that are a share of the answers. Each gives True or False, or None if left out.
+
+`acc` is the accuracy among scored answers, `acc_paper` that under the paper's grading rule, and
+`acc_all` that among all answers. `forced` is the share whose thinking we ended at `think_budget`.
+"""
 
 ScorePoint = tuple[bool | None, float | None, float, str]
-"""One answer: whether it is wrong (None unless it counts), a score, its length and its question."""
+"""One answer as (is wrong, score, length, question). "Is wrong" is None if it is left out."""
 _NO_POINT: ScorePoint = (None, None, 0.0, "")
 
 
 def table_of(answers: Sequence[HarnessAnswer]) -> AnswerTable:
     """Grade and score this process's answers to one task, and store the verdicts.
 
-    Every filter asks for the table, so the first answer keeps it.
+    Every filter needs the same table, so it is built once and cached on the first answer.
     """
     first = answers[0]
     if first.table is None:
@@ -76,10 +80,9 @@ class ScoreFilter(Filter):
 
 
 class AnswerFilter(Filter):
-    """Gives each answer's part in each of `SHARES`.
+    """Gives, for each answer, its True, False or None for each of the results in `SHARES`.
 
-    Args:
-        is_benchmark: Whether the task is one of the paper's, which also gets `acc_paper`.
+    `is_benchmark` says whether the task is one of the paper's, which also gets `acc_paper`.
     """
 
     def __init__(self, is_benchmark: bool = False) -> None:
@@ -105,6 +108,7 @@ class AnswerFilter(Filter):
                 values[MISSING] = statuses[row] == MISSING
             if answer.cell.run.settings.think_budget:
                 values["forced"] = forced[row]
+            # `lacks_many` means that so many answers are missing that any accuracy would be biased.
             if self.is_benchmark:
                 values["acc_paper"] = None if cell.lacks_many else answer.under(PAPER_RULE).correct
             values["grader_failed"] = False
@@ -116,6 +120,7 @@ class AnswerFilter(Filter):
                 if cell.is_fully_graded and not cell.lacks_many:
                     values["acc_all"] = not cell.wrong[row]
             question = questions[row] or answer.item_id
+            # A standard error also needs the question, since its answers count as one draw.
             for_stderr = {_stderr_name(name): (value, question) for name, value in values.items()}
             results.append(values | for_stderr)
         return results
@@ -160,6 +165,7 @@ class Aggregations:
 
     def _ranking(self, metric: str, field: str, points: list[ScorePoint]) -> float:
         """Return one field of a ranking metric's `Interval`: its `value` or its `stderr`."""
+        # Keep the answers that have a verdict. They are tuples, so that they can be a cache key.
         scored = tuple(tuple(point) for point in points if point[0] is not None)
         if (metric, scored) not in self._intervals:
             # A score that is None becomes NaN.
@@ -168,8 +174,11 @@ class Aggregations:
             questions = [str(point[3]) for point in scored]
             result = interval(wrong, score, length, metric=metric, questions=questions)
             self._intervals[metric, scored] = result
-            if metric == "auroc_lc" and (collapse := collapsed_bins_note(wrong == 1, length)):
-                self.log.warning(f"{self.task}: {collapse}.")
+            if metric == "auroc_lc":
+                # Warn if so many answers have equal lengths that the ten bins merge into fewer.
+                bins_note = collapsed_bins_note(wrong == 1, length)
+                if bins_note:
+                    self.log.warning(f"{self.task}: {bins_note}.")
         result = self._intervals[metric, scored]
         if result.missing:
             self.log.warning(
@@ -182,7 +191,8 @@ class Aggregations:
 
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
-        # A few missing answers are passed over. More blanks mean that some process had no value.
+        # `acc_all` is over all answers, so only a few may be None. More mean that one of several
+        # processes withheld its values, because it lacks answers or verdicts.
         if metric == "acc_all" and len(values) - len(known) > MAX_MISSING_SHARE * len(values):
             self._explain(metric, "some answers are missing, or have no verdict")
             return math.nan

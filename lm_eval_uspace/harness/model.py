@@ -110,6 +110,7 @@ class UspaceLM(LM):
         self._is_recording = False
         """Whether an evaluation that records built-in tasks is under way."""
 
+        # Our tasks look in this set, so that they can fail early if none of our models exists.
         recording_models.add(self)
         # `accelerate launch` and `torchrun` set WORLD_SIZE to the number of their processes.
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:

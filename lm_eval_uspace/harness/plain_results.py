@@ -33,6 +33,7 @@ def make_plain(results: Json, task_names: Iterable[str]) -> None:
         for sample in plain_samples:
             names.update(dict.fromkeys(sample["metrics"]))
         results["samples"][task_name] = [
+            # Give every sample every name, with None for a value that it lacks.
             sample | {name: sample.get(name) for name in names} | {"metrics": list(names)}
             for sample in plain_samples
         ]
@@ -40,18 +41,23 @@ def make_plain(results: Json, task_names: Iterable[str]) -> None:
 
 
 def _merge_filters(samples: list[Json]) -> Json:
-    """Merge one answer's samples, of which each filter has one, into a sample with named values."""
+    """Merge the log entries of one answer into one, with its status and each score by name.
+
+    lm-eval logs an entry, which it calls a sample, for each answer under each filter.
+    """
     by_filter = {sample["filter"]: sample for sample in samples}
-    of_answer = by_filter.pop(ANSWERS_FILTER)
-    statuses = [status for status in (*STATUSES, MISSING) if of_answer.get(status)]
+    answers_sample = by_filter.pop(ANSWERS_FILTER)
+    statuses = [status for status in (*STATUSES, MISSING) if answers_sample.get(status)]
     values = {"status": statuses[0] if statuses else UNGRADED}
-    values |= {name: of_answer[name] for name in SHARES if name in of_answer}
+    values |= {name: answers_sample[name] for name in SHARES if name in answers_sample}
     for score_name, sample in by_filter.items():
+        # A score's filter gives the same tuple under every metric, so any of them will do.
         _wrong, value, _length, _question = sample[RANKING_METRICS[0]]
         values[score_name] = value
 
     # The response is a subclass of `str` that leads to the whole run, and trackers would copy that.
-    text = str(of_answer["resps"][0][0])
-    lm_evals_fields = {k: v for k, v in of_answer.items() if k not in of_answer["metrics"]}
+    text = str(answers_sample["resps"][0][0])
+    # Keep lm-eval's own fields, such as `doc` and `target`, and drop the filter's raw values.
+    base_fields = {k: v for k, v in answers_sample.items() if k not in answers_sample["metrics"]}
     texts = {"resps": [[text]], "filtered_resps": [text]}
-    return lm_evals_fields | texts | {"metrics": list(values)} | values
+    return base_fields | texts | {"metrics": list(values)} | values

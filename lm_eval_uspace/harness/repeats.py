@@ -80,6 +80,7 @@ def _gives_logged_verdicts(
     for task_filter in filters:
         output = apply_filter(task_filter, texts.answers, texts.doc)
         verdicts.update(log.as_verdicts(metrics(texts, output), task_filter.name))
+    # The log may have more metrics than were rebuilt, so ours need only be a subset of its own.
     return bool(verdicts) and verdicts.items() <= item.verdicts.items()
 
 
@@ -127,7 +128,7 @@ def _possible_metrics(task_config: Json) -> Iterator[Metrics]:
         for entry in task_config.get("metric_list") or ():
             if entry["metric"] == "exact_match":
                 yield _exact_match(entry)
-    elif not task_config.get("unsafe_code"):  # Such a task's grading runs the model's code.
+    elif not task_config.get("unsafe_code"):  # Never rebuild a grading that runs the model's code.
         yield from _installed_functions(source_code)
 
 

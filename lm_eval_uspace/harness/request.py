@@ -67,7 +67,7 @@ class HarnessAnswer(str):
     item_id: str
     grader: Grader
     table: AnswerTable | None = None
-    """The table of all answers to its task, once `metrics.table_of` has read that."""
+    """A cache for the table of all answers to the task. `metrics.table_of` sets it on the first."""
 
     @classmethod
     def from_cell(cls, cell: Cell, item_id: str, grader: Grader) -> "HarnessAnswer":

@@ -43,7 +43,7 @@ def sharded(task: Task, shard: Shard, total_items: dict[str, int]) -> Iterator[N
             )
         total_items[task.task_name] = len(all_ids)
         task.instances[:] = [request for request in task.instances if request.doc_id in shard_ids]
-        # Only now, because building the requests had to go through all documents.
+        # The iterator is replaced only now, because building the requests needed all documents.
         task.doc_iterator = iterate_shard_documents
 
     def iterate_shard_documents(**options: Any) -> Iterator[tuple[int, Any]]:

@@ -126,7 +126,7 @@ class UspaceTask(ConfigurableTask):
         return request
 
     def doc_to_target(self, doc: Json, doc_to_target: object = None) -> str:
-        """Return the item's gold for lm-eval's logs, or its first alias if it has no gold.
+        """Return the item's gold for lm-eval's logs, or else its first other accepted answer.
 
         lm-eval's own method would try to evaluate a gold that looks like a Python list.
         """
@@ -150,6 +150,7 @@ class UspaceTask(ConfigurableTask):
         """
         if not self.instances:  # This process has no item.
             return
+        # The table has one cell. `facts.absent` gives the reason for each score that it lacks.
         ((cell, facts),) = table_of([request.resps[0] for request in self.instances]).recorded()
         present_scores = set(cell.scores)
         reasons = facts.absent
@@ -158,7 +159,8 @@ class UspaceTask(ConfigurableTask):
             logger.info("%s: %s", self.config.task, sentence)
         names = shown_scores(cell)
         if self._has_other_processes:
-            # lm-eval needs the same filters in each, though a formula may fail in only one.
+            # lm-eval needs the same filters in every process. A user's score may have failed in
+            # just this one, so all of them are listed.
             names = list(dict.fromkeys([*names, *user_formulas()]))
         self._filters = [self._answers_filter]
         for name in names:
@@ -218,6 +220,7 @@ def _as_docs(items: Sequence[Item]) -> list[Json]:
     names: dict[str, None] = {}
     for fields in stored_items:
         names.update(dict.fromkeys(fields))
+    # `names` maps every field to None, which fills the fields that an item lacks.
     return [names | fields for fields in stored_items]
 
 

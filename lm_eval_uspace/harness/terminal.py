@@ -58,7 +58,7 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     if not answered:
         return []
     store = VerdictStore(part.cell.run for part in answered)
-    store.labels.warn_of_unsettled()
+    store.labels.warn_of_unsettled()  # Warns of stored labels that contradict each other.
     raw_cells = []
     for part in answered:
         grader = Grader([part.cell], store, part.grading)
