@@ -72,9 +72,8 @@ def add_to_runs(
     store = VerdictStore(selection.run for selection in selections)
     check_grading_is_stored(args.grading, all_cells(selections), store)
     for selection in selections:
-        warning = (
-            selection.run.describe_stray_files()
-        )  # Names any files in the folder that are not ours.
+        # This names any files in the run folder that we did not write.
+        warning = selection.run.describe_stray_files()
         if warning:
             logger.warning("%s", warning)
 
@@ -104,6 +103,7 @@ def add_to_runs(
 
 def _has_finished_traces(context: ScoringContext) -> bool:
     """Return whether a run has any trace to score, in this job's shard or in another."""
+    # `refs_by_cell` lists the finished traces that this job is to score.
     return any(context.refs_by_cell.values()) or any(context.other_shards_ids.values())
 
 

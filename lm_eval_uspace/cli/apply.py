@@ -50,12 +50,14 @@ from lm_eval_uspace.utils.formatting import (
 from lm_eval_uspace.utils.grouping import group_by
 
 ADDED_COLUMNS = ("probability", "defer", "reason")
+"""The columns that `--out` adds to each row. `probability` is that of the answer being wrong."""
 FAILED = 3
 """The exit status if the risk is broken or nothing is kept. Bad input gives 1, and bad flags 2."""
 # A number as a user may have typed it, such as `-1,5`, `2e-3` or `-inf`.
 _NUMERAL = re.compile(r"[+-]?([\d.,]+([eE][+-]?\d+)?%?|inf)")
 _FOR_MISSING_ANSWER = Decision(math.nan, "it is no finished answer: its status is missing")
 _MOST_REASONS = 5
+"""How many different reasons for deferring an answer are printed."""
 
 
 class _Input(NamedTuple):
@@ -98,6 +100,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_out(out: Path, inputs: list[Path]) -> None:
+    """Refuse an `--out` that is a folder or an input, or whose suffix names another format."""
     if out.is_dir() or out.resolve() in {path.resolve() for path in inputs}:
         raise UspaceError(f"--out {out} is a folder or an input. Name a new file.")
     if out.suffix in (".json", ".jsonl", ".xlsx", ".parquet", ".gz"):
@@ -105,11 +108,15 @@ def _check_out(out: Path, inputs: list[Path]) -> None:
 
 
 def _named_confidences(options: ReadingOptions) -> set[str]:
+    """Return the scores that `--confidence` names: those where higher means more likely right."""
     return {name.strip().lower() for name in options.confidence}
 
 
 def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
-    """Refuse `--confidence` for a score that the gate was not made with as one."""
+    """Refuse `--confidence NAME` if the gate was made without that flag for this score.
+
+    Such a gate takes the score as a "doubt": higher means more likely wrong.
+    """
     for name in gate.names:
         if name.lower() in _named_confidences(options) and name not in gate.fields["confidence"]:
             raise UspaceError(
@@ -120,10 +127,11 @@ def _check_confidences(options: ReadingOptions, gate: Gate) -> None:
 
 def _read_runs(path: Path, options: ReadingOptions, gate: Gate) -> _Input:
     """Read anything but a score table. Its rows are written as in a report's items.csv."""
-    # The gate itself turns the sign of its confidences.
+    # Reading would negate the scores that `--confidence` names. The gate does that itself.
     options = replace(options, confidence=())
     table = read_inputs([path], options, gate_rules=gate.grading_rules).table
     header, *rows = frame_rows(items_frame(table))
+    # A row of items.csv begins with the model, the task, the seed and the item's id.
     return _Input(table, header, rows, [(CellKey(*row[:3]), row[3]) for row in rows])
 
 
@@ -133,6 +141,7 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
         raise UspaceError(NOTHING_TO_GRADE)
     file_table = _open_table(path, parse_columns(options.column), gate, options.encoding)
     score_table = FileTable(file_table)
+    # A report writes such a score negated, and the gate would negate it a second time.
     for name in gate.fields["confidence"]:
         if score_table.is_from_report and name.lower() not in _named_confidences(options):
             raise UspaceError(
@@ -141,6 +150,8 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 f"the gate's table had them, add --confidence {name}."
             )
     named = file_table.mapped | {name.lower() for name in gate.names}
+    # Read only the columns that the gate or `--column` names. The 1 numbers this table among the
+    # command's tables, of which there is only one.
     table = build_table(read_score_table(score_table, 1, named, notes=[], only_named=True))
     header = [
         unescape_formula(file_table.original_names[name].lstrip("\ufeff"))
@@ -153,26 +164,33 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
 
 
 def _open_table(path: Path, mapped: dict[str, str], gate: Gate, encoding: str | None) -> Table:
-    """Read a table under `--column`, and under the gate's own names where it has such columns."""
+    """Read a table, and rename its columns to our names.
+
+    `mapped` has the user's name for each of our columns, from `--column`. The gate remembers the
+    `--column` that it was made with, which applies to any other column that the table has.
+    """
     remembered = gate.fields.get("columns", {})
     length_names = ("length", remembered.get("length", "length"))
     table = read_table(path, ColumnSpec.from_mapping([length_names], mapped), encoding)
     for our_name, their_name in mapped.items():
         if our_name not in table.mapped:
             raise UspaceError(f"--column names {their_name!r}, but {path} has no such column.")
-    further = {
+    remembered_renames = {
         our_name: their_name
         for our_name, their_name in remembered.items()
         if their_name in table.columns and our_name not in mapped
     }
-    # Disagreement can be computed from the predictions.
+    # Each tuple lists columns of which one must exist. The score `disagreement` needs no column of
+    # its own if the table has the predictions, from which it is computed.
     needed: list[tuple[str, ...]] = [
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
-    if further or ColumnSpec.from_mapping(needed, mapped).missing(table.columns):
-        # The second reading applies the further names, or else says which column is absent.
-        return read_table(path, ColumnSpec.from_mapping(needed, mapped | further), encoding)
+    if remembered_renames or ColumnSpec.from_mapping(needed, mapped).missing(table.columns):
+        # Read again, to apply the gate's renames, or to raise an error that names a missing column.
+        return read_table(
+            path, ColumnSpec.from_mapping(needed, mapped | remembered_renames), encoding
+        )
     return table
 
 
@@ -186,7 +204,7 @@ def _write_decisions(out: Path, answers: _Input, decisions: Decisions) -> None:
     for cell, cell_decisions in decisions.items():
         for item_id, decision in zip(cell.ids, cell_decisions, strict=True):
             by_name[cell.info.key, item_id] = decision
-    # The user's own column of such a name stays, under another.
+    # If the input has a column with the name of an added one, it is kept as "NAME (input)".
     header = [
         f"{name} (input)" if name.lower() in ADDED_COLUMNS else name for name in answers.header
     ]
@@ -195,11 +213,12 @@ def _write_decisions(out: Path, answers: _Input, decisions: Decisions) -> None:
         decision = by_name.get(name, _FOR_MISSING_ANSWER)
         lines.append([*row, decision.probability, int(not decision.is_kept), decision.reason])
     text = csv_text(lines, "\t" if out.suffix == ".tsv" else ",")
+    # Excel reads non-ASCII text correctly only after the byte order mark that utf-8-sig adds.
     write_atomically(out, text.encode("utf-8" if text.isascii() else "utf-8-sig"))
 
 
 def _without_earlier_versions(decisions: Decisions) -> Decisions:
-    """Leave out the answers to a file of questions that has been mended since."""
+    """Leave out the answers to a file of questions that was later edited and run again."""
     current: Decisions = {}
     for cells in group_by(decisions, lambda cell: cell.model).values():
         earlier = earlier_versions(group_by(cells, lambda cell: cell.task))
@@ -208,9 +227,10 @@ def _without_earlier_versions(decisions: Decisions) -> Decisions:
 
 
 def _of_the_gates_model(decisions: Decisions) -> Decisions:
-    """Leave out models whose answers all lack a probability, unless there is no other.
+    """Keep the models to which the gate applies, or all models if it applies to none.
 
-    The answers of another model are all deferred, and would only thin out the results.
+    The gate defers every answer of another model, without a probability. Counting those answers
+    would understate the share that it keeps.
     """
     judged_models = set()
     for cell, cell_decisions in decisions.items():
@@ -230,10 +250,12 @@ def _print_audit(gate: Gate, all_decisions: Decisions) -> bool:
         task: GateAudit.from_decisions({cell: decisions[cell] for cell in task_cells})
         for task, task_cells in group_by(cells, lambda cell: cell.task).items()
     }
+    # Unchecked answers are those that the gate keeps, or might keep, but that lack a verdict. If
+    # many answers are lacking, the checked ones may not be representative.
     unchecked = count_unchecked(decisions)
-    is_fair = not (unchecked and any(cell.lacks_many for cell in cells))
+    is_representative = not (unchecked and any(cell.lacks_many for cell in cells))
     audits = {**by_task, "all": overall} if len(by_task) > 1 else by_task
-    print_safely(terminal_table(_audit_table(audits, is_fair)))
+    print_safely(terminal_table(_audit_table(audits, is_representative)))
     for sentence in _reason_sentences(all_decisions):
         print_safely(wrapped(sentence))
 
@@ -242,7 +264,7 @@ def _print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     has_labels = any(cell.n_scored for cell in cells)
     if not overall.kept:
         sentences = ["The gate keeps none of these answers, so it has failed."]
-    elif has_labels and not (is_fair or at_best.breaks(risk)):
+    elif has_labels and not (is_representative or at_best.breaks(risk)):
         why = f"The risk cannot be checked: {why_unfair(cells)}. {how_to_complete(cells)}"
         print_safely(wrapped(why))
         return False
@@ -262,12 +284,12 @@ def _reason_sentences(decisions: Decisions) -> Iterator[str]:
         yield f"{count:,} deferred without a probability: {reason}."
 
 
-def _audit_table(audits: dict[str, GateAudit], is_fair: bool) -> ReportTable:
+def _audit_table(audits: dict[str, GateAudit], is_representative: bool) -> ReportTable:
     header = ["Task", "Answers", "Kept (%)", "Tested", "Wrong among kept (%, 95% interval)"]
     rows: list[list[TableEntry | str]] = []
     for task, audit in audits.items():
         wrong = TableEntry(percent(math.nan))
-        if audit.tested and is_fair:
+        if audit.tested and is_representative:
             wrong = TableEntry(percent(audit.errors / audit.tested), interval_bounds(*audit.bounds))
         kept = percent(audit.kept / max(audit.answers, 1))
         rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])

@@ -53,11 +53,15 @@ def run(args: argparse.Namespace) -> int:
     for note in inputs.notes:
         logger.info("%s", printable(note))
     if any(cell.info.pending for cell in cells):
+        # A run takes its items in a shuffled order, but short answers finish first, so the
+        # finished ones are a biased sample. `read_inputs` has therefore kept only an initial
+        # stretch of that order, which is a random sample. The message calls it a "fair beginning".
         logger.info(
             "The run is unfinished, so only a fair beginning of its shuffled order is used."
         )
-    fit_on = ReportOptions.from_keywords({"scores": args.scores}).scores
-    gate, sentences = make_gate(cells, inputs, risk=args.risk, level=args.level, fit_on=fit_on)
+    # `ReportOptions` is built only to parse `--scores` into names, exactly as the report does.
+    score_names = ReportOptions.from_keywords({"scores": args.scores}).scores
+    gate, sentences = make_gate(cells, inputs, risk=args.risk, level=args.level, fit_on=score_names)
     gate.save(args.out)
     next_step = f"The gate is {args.out}. Open it with load_gate, or try it with `uspace apply`."
     for sentence in (*sentences, next_step):
@@ -66,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_out(out: Path, paths: list[Path]) -> None:
+    """Refuse an `--out` that is a folder, or that would overwrite an input."""
     if out.is_dir() or out.resolve() in {path.resolve() for path in paths}:
         raise UspaceError(f"--out {out} is a folder or an input. Name a new file, as in gate.json.")
 
@@ -84,7 +89,10 @@ def _one_model(cells: list[ScoredCell], chosen: str | None) -> list[ScoredCell]:
 
 
 def _generated_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Leave out multiple-choice tasks if there are generated ones, since they share no score."""
+    """Leave out the tasks that only rank options, if other tasks have generated answers.
+
+    The two kinds have no score in common, so one gate cannot serve both.
+    """
     generated = [cell for cell in cells if not cell.info.ranks_options]
     if not generated:
         return cells
@@ -94,17 +102,24 @@ def _generated_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
 
 
 def _independent_cells(cells: list[ScoredCell]) -> list[ScoredCell]:
-    """Leave out what would count a question twice, or under a gold that has since been mended."""
+    """Leave out the cells that would make one question count twice.
+
+    If a user's file of questions was edited and run again, only its latest version is kept. If a
+    task has several seeds, and neither ids nor question texts show which of their answers are to
+    the same question, only the first seed is kept.
+    """
     by_task = group_by(cells, lambda cell: cell.task)
-    earlier = earlier_versions(by_task)
+    latest_by_outdated_task = earlier_versions(by_task)
     kept = []
-    for task, seeds in by_task.items():
-        if task in earlier:
-            logger.info("%s is passed over for its later version, %s.", task, earlier[task])
-        elif len(seeds) > 1 and not all(cell.can_be_matched for cell in seeds):
+    for task, seed_cells in by_task.items():
+        if task in latest_by_outdated_task:
+            logger.info(
+                "%s is passed over for its later version, %s.", task, latest_by_outdated_task[task]
+            )
+        elif len(seed_cells) > 1 and not all(cell.can_be_matched for cell in seed_cells):
             message = "Only seed %s of %s is used: without an id, a question would count twice."
-            logger.warning(message, seeds[0].seed, task)
-            kept.append(seeds[0])
+            logger.warning(message, seed_cells[0].seed, task)
+            kept.append(seed_cells[0])
         else:
-            kept += seeds
+            kept += seed_cells
     return kept

@@ -83,7 +83,7 @@ def _collect_error(problems: list[UspaceError]) -> Iterator[None]:
 
 
 def _describe_basis(source: Source) -> None:
-    """Print which lens and words the basis would be made from, if one has to be made."""
+    """Print which lens and words the basis would be made from, unless the user gave a basis."""
     if not isinstance(source, WeightsSource) or not source.recorder.has_lens:
         return
     maker = source.recorder.basis_maker

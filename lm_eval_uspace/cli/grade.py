@@ -124,6 +124,7 @@ def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
     skipped_tasks = []
     for cell, grader in graders.items():
         has_generated_answers = not cell.run.settings.is_multiple_choice_run
+        # `grader.rules` are the rules that fit the cell's task. The judge can grade any text.
         if rule in grader.rules or (rule == JUDGE and has_generated_answers):
             gradable_cells.append(cell)
         elif cell.task not in skipped_tasks:
@@ -146,7 +147,7 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
     pending_ids = []  # Only the ids, since a whole cell's traces can be too large for memory.
     for trace in cell.traces():
         judge_model = judge_name(trace.item, judge) if rule == JUDGE else ""
-        if trace.fault or not trace.item.golds:
+        if trace.fault or not trace.item.golds:  # A fault is a status such as `truncated`.
             outcomes["without an answer or a gold"] += 1
         elif grader.known(rule, cell, trace, judge_model):
             # The verdict may be stored in another of the runs, so give this one a copy.

@@ -104,12 +104,13 @@ def run(args: argparse.Namespace) -> int:
         rating=args.rating,
         stored_systems=stored_system_settings(run_dir),
     )
+    # The spool is a temporary file that holds the answers, since they may not fit in memory.
     with Spool() as spool:
         groups = find_answers(args.paths, options, spool, _grade_repeats)
         _check_grading(args.metadata.get("grading"), groups)
 
         # Check all that can be known without the weights, before anything is written.
-        recorders: dict[str, Any] = {}  # The sources fill this, and share one for each model.
+        recorders: dict[str, Any] = {}  # A cache, so that each model is loaded only once.
         setups = {}
         for saved in groups:
             source = open_files(saved, model_args, recorders)
@@ -120,9 +121,9 @@ def run(args: argparse.Namespace) -> int:
 
         folders = []
         for source, setup in setups.items():
-            needed = source.recorder if isinstance(source, WeightsSource) else None
+            needed_recorder = source.recorder if isinstance(source, WeightsSource) else None
             for recorder in recorders.values():  # Keep only one model's weights in memory.
-                if recorder is not needed:
+                if recorder is not needed_recorder:
                     recorder.unload()
             target_run = open_run(run_dir, source, settings[source])
             CellImport(source, setup, target_run).store(shard, is_subset=args.subset)
@@ -170,12 +171,15 @@ def _run_settings(
     for sources in group_by(settings, lambda source: settings[source].fingerprint).values():
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
+        # First look for a run that has these answers but other request settings, as when they were
+        # imported before without their requests. Then look for one with equal settings.
         existing_run = continued_run(run_dir, new_settings, groups)
         if not existing_run:
             existing_run = find_run(run_dir, new_settings)
         if not existing_run:
             continue
 
+        # Release 0.3 put requests with different settings, such as temperatures, into one run.
         mixed = mixed_settings(existing_run)
         if mixed and existing_run.settings.request is None:
             logger.warning(

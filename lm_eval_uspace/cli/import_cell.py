@@ -22,7 +22,11 @@ from lm_eval_uspace.utils.formatting import printable
 
 
 class CellImport:
-    """The import of one source's answers into a run."""
+    """Stores one group of saved answers in its cell of a run.
+
+    A *batch* is a job of a provider's batch API. An item is *lost* if the task has it, but the
+    batch's output has neither an answer nor an error for it.
+    """
 
     def __init__(self, source: ImportSource, setup: Setup, run: Run) -> None:
         self.source = source
@@ -44,15 +48,15 @@ class CellImport:
         shard_ids = self._plan(shuffled(file_ids + [item.id for item in lost_items]), shard)
 
         answered = [spooled for spooled in saved.answers if spooled.item_id in shard_ids]
-        open_ids = {item_id for item_id in shard_ids if not self._has_trace(item_id)}
-        failed = [spooled for spooled in saved.failed if spooled.item_id in open_ids]
-        lost_items = [item for item in lost_items if item.id in open_ids]
+        ids_without_trace = {item_id for item_id in shard_ids if not self._has_trace(item_id)}
+        failed = [spooled for spooled in saved.failed if spooled.item_id in ids_without_trace]
+        lost_items = [item for item in lost_items if item.id in ids_without_trace]
 
         # The failed items are asked for too, so that the cell records them as missing.
         for items in self._item_batches(answered + failed, lost_items):
             self._fill(items)
 
-        new_ids = [spooled.item_id for spooled in answered if spooled.item_id in open_ids]
+        new_ids = [spooled.item_id for spooled in answered if spooled.item_id in ids_without_trace]
         missing_ids = [spooled.item_id for spooled in failed] + [item.id for item in lost_items]
         counts = f"{len(new_ids):,} imported, {len(answered) - len(new_ids):,} already there"
         sentences = [f"{saved.model}, {self.cell.name}: {counts}."]
@@ -104,7 +108,7 @@ class CellImport:
             yield lost_items
 
     def _fill(self, items: list[Item]) -> None:
-        """Store a trace for each of these items that has an answer, and note the others' lack."""
+        """Store a trace for each of these items that has an answer. Record the rest as missing."""
         try:
             fill(self.source, self.setup, self.run, {self.cell: items})
         except MissingAnswersError as error:
@@ -118,6 +122,7 @@ class CellImport:
         if not rated:
             return []
         store = VerdictStore([self.run])
+        # True counts the right answers, False the wrong ones, and None the unfinished ones.
         counts: Counter[bool | None] = Counter()
         for spooled in rated:
             trace = self.cell.read(spooled.item_id)
@@ -125,6 +130,7 @@ class CellImport:
                 counts[None] += 1
                 continue
             counts[spooled.label] += 1
+            # `where` is a text such as "log.jsonl, line 7".
             file, _, line = spooled.stored.read().where.rpartition(", line ")
             store.add_label(self.cell, trace, bool(spooled.label), Path(file).name, int(line))
 

@@ -32,6 +32,8 @@ def add_options(parser: argparse.ArgumentParser, options: type[ReadingOptions]) 
 
 def add_option(parser: argparse.ArgumentParser, name: str) -> None:
     """Add the flag of one field of `ReportOptions`. If it is not given, its value is None."""
+    # The field's metadata describes its flag. Its "kind" says how the value is parsed, and the
+    # kinds in `SEVERAL` may be given more than once.
     (declared,) = [each.metadata for each in fields(ReportOptions) if each.name == name]
     parsers: dict[str, Callable[[str], Any]] = {"number": int, "names": _checked_comma_list}
     parser.add_argument(
@@ -68,5 +70,8 @@ def comma_list(text: str) -> list[str]:
 
 
 def _checked_comma_list(text: str) -> str:
-    """Refuse an empty list of names as a mistake in the flags. The options class splits it."""
+    """Check that a value such as `a,b` names something, and return it as text.
+
+    It stays text because `ReportOptions` splits it into names later.
+    """
     return ",".join(comma_list(text))

@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
     if args.train_task and "feature_gaps" not in args.add:  # That baseline declares this flag.
         raise UspaceError("--train_task is for feature_gaps. Drop it, or put that in --add.")
     for name, formula in formulas.items():
+        # A name with a colon is `file.py:function`. Record where it came from, for later loading.
         if ":" in name and not args.dry_run:
             plugins.remember(formula, reference=name)
     make_methods = partial(
@@ -82,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load_formulas(names: list[str]) -> dict[str, UserFormula]:
-    """Return the formula for each installed score's name, and for each `file.py:function`."""
+    """Load the user's score functions, each given by its installed name or as `file.py:name`."""
     installed = user_formulas()
     taken_names = _reserved_names() - installed.keys()
     formulas = {}
@@ -150,6 +151,7 @@ def _covers_only_some_shards(context: ScoringContext) -> bool:
     """Return whether this job is one shard, or its folder lacks the items of other shards."""
     if context.shard:
         return True
+    # Compare the items of all shards together with the items that this folder was to answer.
     return any(sharded_item_count([cell]) > len(cell.planned()) for cell in context.refs_by_cell)
 
 

@@ -142,6 +142,8 @@ def _check_run(folder: Path) -> None:
     traces = list(stored_run.traces())
     if basis is None or not np.allclose(basis.T @ basis, np.eye(4), atol=1e-4):
         raise ValueError("The fitted basis is not orthonormal.")
+    # The tiny model thinks for a random time, so a few answers run out of budget before the marker.
+    # Far more than half should reach it.
     n_with_marker = sum(trace.markers == 1 for trace in traces)
     if len(traces) != N_ITEMS or n_with_marker < N_ITEMS / 2:
         raise ValueError("Traces are missing, or the end of their thinking was not found.")

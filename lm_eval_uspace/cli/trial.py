@@ -98,7 +98,7 @@ def trial_facts(
         recorder = source.recorder
         facts["peak memory"] = _describe_peak_memory(recorder.device)
         facts["missing kernels"] = ", ".join(missing_kernels(recorder.spec.config)) or "none"
-        if source.engine.name != "api":
+        if source.engine.name != "api":  # A server's batches do not depend on our memory.
             capacity = _batch_capacity(recorder, setup, traces, uses_our_loop=uses_our_loop)
             facts["rows that fit"] = capacity.description
             rows_in_real_run = capacity.rows
@@ -106,7 +106,8 @@ def trial_facts(
 
     generation_seconds = result.seconds
     if not uses_our_loop:
-        # Take out the trial's replay. The floor keeps noise in the timing from leaving nothing.
+        # The trial's time includes a replay, so subtract that. Both timings are noisy and the
+        # difference could be negative, so at least a tenth of the time counts as generation.
         generation_seconds = max(result.seconds - replay_seconds, result.seconds / 10)
     return facts | _estimates(
         setup,
@@ -187,7 +188,9 @@ def _batch_capacity(
 ) -> BatchCapacity:
     """Work out how many rows fit in memory, at the trial's mean length and at the full budget."""
     runner = recorder.runner
-    if runner.mode not in (None, "batched"):  # None means that the self-test has not run.
+    # The engine's self-test sets `mode` to "batched" if batches give the right numbers for this
+    # model. It is None if that test has not run.
+    if runner.mode not in (None, "batched"):
         return BatchCapacity(1, "1, as batched decoding does not work for this model")
     rows_at_length = rows_that_fit(runner.row_bytes)
     max_rows = max_batch_rows(runner)
