@@ -12,7 +12,7 @@ from lm_eval_uspace.utils.formatting import without_escapes
 # The start of a formula: "=", " +" or "'=". Text that has apostrophes before the sign gets one
 # more, so that `unescape_formula` can always restore the original.
 _FORMULA_START = re.compile(r"'*\s*[=+\-@]")
-# Excel holds 32,767 characters in a cell, but counts some characters as two.
+# Excel holds 32,767 characters in a cell, but counts some, such as emoji, as two. So allow half.
 _MOST_CHARACTERS_IN_CELL = 16_000
 
 
@@ -30,7 +30,9 @@ def unescape_formula(text: str) -> str:
 
 
 def fit_spreadsheet_cell(text: str) -> str:
-    """Fit text into a spreadsheet's cell, by removing control characters and a too long start."""
+    """Fit text into a spreadsheet's cell: remove control characters, and keep only a long text's
+    end.
+    """
     text = without_escapes(text).strip()
     if len(text) > _MOST_CHARACTERS_IN_CELL:
         return f"...{text[-_MOST_CHARACTERS_IN_CELL:]}"

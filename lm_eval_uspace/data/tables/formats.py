@@ -31,12 +31,14 @@ _DELIMITERS = ",;\t|"
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
 # Any letter except the e of a number such as 1e-5.
 _LETTER_OUTSIDE_NUMBER = re.compile(r"[^\W\deE]")
-# Excel's escape for a carriage return, and the time that Python adds to a plain date.
+# Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
+# Python adds to a plain date.
 _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
+# Both are small, since one row can hold a very long answer.
 _PARQUET_BATCH_ROWS = 16
 _PARQUET_BUFFER_BYTES = 2**20
 _LONGEST_JSON_WORD = len("-Infinity")
-"""An error this near the end of a text may only mean that the text ends within a word."""
+"""A parser's error within this many characters of a chunk's end may be due to a word cut in two."""
 _JsonObject = tuple[tuple[str, Any], ...]
 """A JSON object as `json_rows` decodes it: its keys and values in pairs."""
 
@@ -89,12 +91,14 @@ def delimited_rows(
             for fields in csv.reader([line], delimiter=delimiter, skipinitialspace=True):
                 rank = _rank_as_header(columns, fields, index)
                 candidates.append((rank, index, delimiter, fields))
+    # Every line was tried with every delimiter. The rank comes first in each tuple, so it decides.
     _, header_index, delimiter, header = max(candidates)
 
     table_text = "\n".join(lines[header_index:])
     reader = csv.reader(
         _csv_lines(table_text, iter(rest)),
         delimiter=delimiter,
+        # A header such as "id, answer" shows that a space follows each delimiter.
         skipinitialspace=f"{delimiter} " in lines[header_index],
         strict=True,  # Otherwise one stray quotation mark would swallow all the rows below it.
     )
@@ -118,7 +122,8 @@ def delimited_rows(
 def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
     """Yield the lines of a CSV file that begins with `text` and goes on in the chunks `rest`."""
     second_chunk = next(rest, "")
-    if not second_chunk:  # Only a whole file can show that R wrote it.
+    if not second_chunk:
+        # `text` is the whole file. That is needed to tell whether R wrote it, with NA for blanks.
         text = _without_r_missing_values(text)
     unfinished_line = ""
     for chunk in chain([text, second_chunk], rest):
@@ -249,6 +254,7 @@ def json_rows(chunks: Iterable[str], nested_under: Sequence[str] = ()) -> Iterat
 
 def _nesting_key(pairs: _JsonObject, nested_under: Sequence[str]) -> str | None:
     """Return the key under which an object holds a list of rows, or None if it is a row itself."""
+    # An object with a question is a row, even if it also holds a list of objects.
     if any(key.lower() == "question" for key, _ in pairs):
         return None
     for key, value in pairs:
@@ -293,13 +299,14 @@ def json_values(chunks: Iterable[str], decoder: json.JSONDecoder) -> Iterator[tu
         try:
             value, end = _decode_value(decoder, text, gap.end())
         except (json.JSONDecodeError, RecursionError) as error:
-            # Doubling the text keeps the time for a long value in proportion to its length.
+            # The value may go on in the next chunk, so read more and parse it again. Doubling the
+            # unparsed text each time keeps the number of retries small for a very long value.
             more = _read_at_least(unread, len(text) - position) if _is_cut_off(error) else ""
             if more:
                 text = text[position:] + more
                 position = 0
                 continue
-            if gap.end() == len(text):
+            if gap.end() == len(text):  # Nothing but a gap was left, so the file has ended.
                 break
             raise _invalid_json(error, start_line, gap.end()) from error
         line = start_line + text.count("\n", gap.end(), end)

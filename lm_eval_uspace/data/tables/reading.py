@@ -165,6 +165,7 @@ class TableBuilder:
 
         named_columns = [name for name in self._names if name]
         self._blank_row.update(dict.fromkeys(named_columns, ""))
+        # `_blank_row` has the columns of all headers so far, and `named_columns` counts duplicates.
         if max(len(self._blank_row), len(named_columns)) > MAX_COLUMNS:
             raise UspaceError(f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
         for name in named_columns:

@@ -145,6 +145,7 @@ class Table:
             return "."  # The mark does not matter, or the column does not hold numbers at all.
         ambiguous = with_marks[0]
         mark = "," if "," in ambiguous else "."
+        # Take it for a decimal only if the rest of the file uses this mark, and no other.
         if self._decimal_marks_of_file() != {mark}:
             complaint = (
                 f"could be {ambiguous.replace(mark, '')} or a decimal. Drop thousands separators, "
@@ -163,8 +164,8 @@ class Table:
                 mark = _proven_mark(text)
                 if mark:
                     marks.add(mark)
-        # Without proof, the point is assumed. The exception is a file with semicolons, which
-        # spreadsheets write in just those languages whose decimal mark is the comma.
+        # If no value settles it, the point is assumed. But spreadsheets separate with semicolons in
+        # the languages whose decimal mark is the comma, so for such a file it stays unknown.
         if not marks and self.file_format != ";":
             return {"."}
         return marks
@@ -195,7 +196,7 @@ def as_truth(text: str) -> bool | None:
 
 
 def _proven_mark(text: str) -> str | None:
-    """Return the only decimal mark with which a text is a number, or None if there is no such one.
+    """Return the decimal mark that a text must have to be a number. None if both or neither fit.
 
     "0,234" proves a comma. "1,234" proves nothing, since its comma may separate thousands.
     """
