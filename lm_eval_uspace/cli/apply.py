@@ -54,6 +54,7 @@ ADDED_COLUMNS = ("probability", "defer", "reason")
 FAILED = 3
 """The exit status if the risk is broken or nothing is kept. Bad input gives 1, and bad flags 2."""
 # A number as a user may have typed it, such as `-1,5`, `2e-3` or `-inf`.
+# Such a value is written unchanged, although a spreadsheet's formula can start with "-" too.
 _NUMERAL = re.compile(r"[+-]?([\d.,]+([eE][+-]?\d+)?%?|inf)")
 _FOR_MISSING_ANSWER = Decision(math.nan, "it is no finished answer: its status is missing")
 _MOST_REASONS = 5

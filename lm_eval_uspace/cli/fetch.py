@@ -90,6 +90,7 @@ def _fetch_model(flags: RunFlags) -> None:
     recorder = source.recorder
     # Working out a run's settings reads every file that the run needs, but loads no weights.
     recorder.settings(recorder.default_setup(flags.system), source.engine)
+    # Any other value of `lens=` is a file or a repository, which the line above has fetched.
     names_a_lens = recorder.spec.options.lens not in ("auto", "fit", "off")
     and_lens = " and its lens" if names_a_lens else ""
     print_safely(f"Fetched {source.model}{and_lens}.")

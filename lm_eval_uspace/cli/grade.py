@@ -196,6 +196,7 @@ def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
     if counts.unfinished:
         labels = counted(counts.unfinished, "label")
         logger.warning("Not stored: %s on unfinished answers, which are never scored.", labels)
+    # Warn of labels that an older release stored without enough detail to find their answers.
     store.labels.warn_of_unsettled()
 
 

@@ -114,6 +114,7 @@ def _model_args(source: str, settings: Json, args: argparse.Namespace) -> Json:
     is_named_by_flag = bool(args.model_args) and name_key in model_args
     if args.name and not is_named_by_flag:
         model_args[name_key] = args.name
+    # Weights have a default model. A server has none, and its source will ask for the name.
     model_args.setdefault(name_key, DEFAULT_MODEL if name_key == "pretrained" else None)
     Shard.parse(model_args.get("shard"))  # Only to refuse a malformed value.
 

@@ -155,6 +155,7 @@ class UspaceHF(UspaceLM):
 
         The argument is the value of `--apply_chat_template`, which can be a template's name.
         """
+        # Our own tasks cannot use a named template, and check this flag to refuse one.
         self._has_named_template = isinstance(chat_template, str)
         return TemplateLM.chat_template(self, chat_template)
 

@@ -114,7 +114,7 @@ def _prepare_command(module: Any) -> None:
 
 
 def _needs_only_our_tasks(config: Any) -> bool:
-    """Return whether the command names none but our tasks, and has no `--include_path`."""
+    """Return whether the command names only our tasks, and has no `--include_path`."""
     from lm_eval_uspace.utils.files import bundled_folder
 
     entries = [config.tasks] if isinstance(config.tasks, str) else config.tasks

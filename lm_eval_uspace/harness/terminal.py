@@ -58,7 +58,8 @@ def _summary_tables(answered: Sequence[AnsweredCell]) -> list[str]:
     if not answered:
         return []
     store = VerdictStore(part.cell.run for part in answered)
-    store.labels.warn_of_unsettled()  # Warns of stored labels that contradict each other.
+    # Warn of labels that an older release stored without enough detail to find their answers.
+    store.labels.warn_of_unsettled()
     raw_cells = []
     for part in answered:
         grader = Grader([part.cell], store, part.grading)

@@ -78,7 +78,10 @@ def split_args(args: Json) -> tuple[Json, Json]:
 
 
 def engine_defaults(spec: ModelSpec, args: Json, jobs: Sequence[Job]) -> Json:
-    """Return our arguments for `vllm.LLM`, which the user's own `args` override."""
+    """Return our default arguments for `vllm.LLM`, sized for the longest of the `jobs` to run.
+
+    The caller lets the user's own `args` override them.
+    """
     # vLLM requires max_num_seqs <= max_num_batched_tokens, so each default yields to the
     # user's value for the other.
     user_batched_tokens = args.get("max_num_batched_tokens") or MAX_SEQUENCES

@@ -54,5 +54,6 @@ def stream_rows(path: Path, columns: ColumnSpec) -> Iterator[Row]:
             raw_rows = formats.json_rows(text_chunks(path))
         else:
             chunks = text_chunks(path)
+            # `TableBuilder` takes a CSV file's delimiter as its format, so that replaces "text".
             file_format, raw_rows = formats.delimited_rows(next(chunks, ""), columns, rest=chunks)
         yield from TableBuilder(path, file_format, columns, is_limited=False).rows(raw_rows)
