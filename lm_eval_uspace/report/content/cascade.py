@@ -17,6 +17,7 @@ from lm_eval_uspace.report.content.document import (
     interval_entry,
 )
 from lm_eval_uspace.report.content.drawing import LINES, draw_intervals, draw_legend, small_figure
+from lm_eval_uspace.report.content.shown import as_chosen
 from lm_eval_uspace.report.content.topic import (
     MOST_ILLUSTRATED,
     Rows,
@@ -45,11 +46,13 @@ def _section(analysis: Analysis) -> Section:
         return Section("What does a cascade save?")
     parts = []
     for number, cascade in enumerate(analysis.cascades):
+        scores = as_chosen(analysis.show, _ranked_scores(cascade))
+        is_drawn = bool(cascade.curves) and number < MOST_ILLUSTRATED
         part = Section(
             cascade.task,
             answer=as_paragraph(_sentences(plan, cascade)),
-            tables=[_table(cascade)] if cascade.curves else [],
-            plots=[_plot(plan, cascade)] if cascade.curves and number < MOST_ILLUSTRATED else [],
+            tables=[_table(cascade, scores)] if cascade.curves else [],
+            plots=[_plot(plan, cascade, scores)] if is_drawn else [],
         )
         parts.append(part)
     has_several = len(parts) > 1
@@ -140,12 +143,21 @@ def _example_sentence(plan: CascadePlan, cascade: Cascade, best: str) -> str:
     )
 
 
-def _table(cascade: Cascade) -> ReportTable:
+def _ranked_scores(cascade: Cascade) -> list[str]:
+    """Return the scores other than the nulls, the best first and the costly ones last."""
+    curves = cascade.curves
+    scores = [name for name in curves if name not in NULLS]
+    return sorted(scores, key=lambda name: (name in cascade.costly, -curves[name].mean_accuracy))
+
+
+def _table(cascade: Cascade, scores: list[str]) -> ReportTable:
+    """Tabulate some scores, and the nulls beneath them."""
     header = ["Score", "Mean accuracy"]
     for share in _TABULATED_SHARES:
         header += [f"Accuracy at {confidence_level(share)}", "Cost"]
     rows = []
-    for name, curve in cascade.curves.items():
+    for name in (*scores, *NULLS):
+        curve = cascade.curves[name]
         remark = "(its own cost is left out)" if name in cascade.costly else ""
         row = [TableEntry(score_title(name), remark), TableEntry(percent(curve.mean_accuracy))]
         for share in _TABULATED_SHARES:
@@ -162,11 +174,9 @@ def _table(cascade: Cascade) -> ReportTable:
     return ReportTable(f"Cascade: {cascade.task}", header, rows, caption)
 
 
-def _plot(plan: CascadePlan, cascade: Cascade) -> Plot:
-    """Plot accuracy against cost for the nulls, and for as many of the best scores as fit."""
+def _plot(plan: CascadePlan, cascade: Cascade, scores: list[str]) -> Plot:
+    """Plot accuracy against cost for the nulls, and for as many of the first scores as fit."""
     curves = cascade.curves
-    scores = [name for name in curves if name not in NULLS]
-    scores.sort(key=lambda name: (name in cascade.costly, -curves[name].mean_accuracy))
     length_style, *score_styles, random_style = LINES
     styles = dict(zip(scores, score_styles, strict=False))
     styles |= {"length": length_style, RANDOM: random_style}
