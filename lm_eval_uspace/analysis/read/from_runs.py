@@ -278,9 +278,14 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
 def _absent_scores(
     records: list[Record], added: Sequence[AddedMethod], users_scores: Collection[str]
 ) -> dict[str, str]:
-    """Return the scores that some or all answers lack, each with a reason."""
+    """Return the scores that some or all finished answers lack, each with a reason.
+
+    An unfinished answer enters no score's results, so what it lacks matters only if no answer
+    has finished.
+    """
+    finished = [record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED]
     absent: dict[str, str] = {}
-    for record in records:
+    for record in finished or records:
         absent |= record[stored_answers.ABSENT]
     for method in added:
         for name in method.scores:  # A trace cannot give it, but its values are stored.
