@@ -268,8 +268,12 @@ def test_scoring_studying_and_grading_again_changes_no_result(release, run_name,
     # A user's score is added last, since a padding study after that would replay to include it.
     for command in sorted(release.later_commands[run_name], key=lambda text: "mine.py" in text):
         run_command(command, f"runs/{run_name}")
+        if "--rule judge" in command:
+            # Today's judge has a newer version than the stored verdicts, so it reads them once.
+            forward_passes.clear()
+            run_command(command, f"runs/{run_name}")
+        assert not forward_passes, command
 
-    assert not forward_passes
     assert_same_reports(release, run_name)
 
 
