@@ -105,3 +105,11 @@ def test_models_side_by_side_lose_a_row_only_if_it_equals_another_in_each(tmp_pa
     side_by_side = latex_rows(report_on(frame, tmp_path).out)[0]
     assert "again" not in side_by_side
     assert "in\\_a" in side_by_side
+
+
+def test_the_printed_comparisons_leave_the_other_ways_of_counting_to_the_page(tmp_path):
+    make_cell(make_run(tmp_path / "runs"), 100, truncated=10)
+    report = Report(tmp_path / "out", tmp_path / "runs", "--compare", "ulens:length")
+    latex = (report.out / "tables.tex").read_text(encoding="utf-8")
+    assert "Comparison & Metric & Verdict & Difference (95\\% interval) & Items" in latex
+    assert "With truncated as wrong" in report.text

@@ -43,6 +43,9 @@ from lm_eval_uspace.utils.grouping import group_by
 
 # The summary over several models has a paragraph on this many pairs of scores.
 _MOST_SUMMARISED = 5
+# A table starts with the pair, the metric, the verdict and the difference. A column for each other
+# way of counting answers follows, and the number of items comes last.
+_MAIN_COLUMNS = 4
 
 
 def _comparisons_section(analysis: Analysis) -> Section:
@@ -67,7 +70,7 @@ def _comparisons_section(analysis: Analysis) -> Section:
     )
     tables = []
     for part in section.parts:
-        tables += part.tables
+        tables += map(_printable, part.tables)
     # A single comparison that the user chose is on the first screen already.
     return replace(section, printable=tables, in_terminal=len(analysis.options.compare) > 1)
 
@@ -166,6 +169,19 @@ def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[R
     header.append("Items")
     rows = [_table_row(comparison, ways) for comparison in decided]
     return [ReportTable(title, header, rows, text_columns=3)]
+
+
+def _printable(table: ReportTable) -> ReportTable:
+    """Narrow a table of comparisons for print, by leaving out the other ways of counting."""
+    header = [*table.header[:_MAIN_COLUMNS], table.header[-1]]
+    if len(header) == len(table.header):
+        return table
+    rows = [[*row[:_MAIN_COLUMNS], row[-1]] for row in table.rows]
+    caption = (
+        "The difference is on the scored answers. A verdict holds however the unfinished and "
+        "undecided answers are counted, unless it says that it depends on them."
+    )
+    return replace(table, header=header, rows=rows, caption=caption)
 
 
 def _ways_of(comparisons: Sequence[ScoreComparison]) -> list[Way]:
