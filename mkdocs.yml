@@ -64,6 +64,7 @@ nav:
       - grading.md
       - baselines.md
       - own-scores.md
+      - notebook.md
       - comparing.md
       - studies.md
       - gate.md
