@@ -68,7 +68,7 @@ def _comparisons_section(analysis: Analysis) -> Section:
         table_title="Comparisons",
         sentences=lambda _scope, of_scope: comparison_sentences(of_scope),
     )
-    tables = []
+    tables: list[ReportTable] = []
     for part in section.parts:
         tables += map(_printable, part.tables)
     # A single comparison that the user chose is on the first screen already.
