@@ -32,7 +32,7 @@ class ReadingOptions:
     grading: str | None = option(
         "text",
         "RULE",
-        "paper, careful, judge, or a stock task's metric,filter, without stored labels; add "
+        "paper, careful, judge, or a built-in task's metric,filter, without stored labels; add "
         "+labels to count them (default: the labels, and else the rule that the runs recorded)",
     )
     column: Sequence[str] = option(

@@ -43,8 +43,8 @@ RULES = {
     "paper": GradingRule(
         paper,
         version=1,
-        meaning="The authors' rule. It takes the last letter named, or any gold that stands "
-        "anywhere in the text, even within a word or in an echo of the question.",
+        meaning="The authors' rule. It takes the last letter named, or any reference answer "
+        "that stands anywhere in the text, even within a word or in an echo of the question.",
     ),
     "careful": GradingRule(
         careful,

@@ -125,7 +125,7 @@ def test_one_plot_has_a_row_for_each_model_that_opens_its_entry(page):
 
 def test_padding_has_a_plot_and_says_which_scores_rise_fall_or_stay(page):
     section = open_section(page, "when only the length changes")
-    assert "Mean NLL rises in all 2 models" in opening(section)
+    assert "Mean NLL rises in both models" in opening(section)
     part = open_part(section, "lens/large")
     assert "rise: Length and Mean NLL. These fall: U-Lens." in opening(part)
     assert "no clear change: A-cone." in opening(part)

@@ -37,11 +37,14 @@ def test_many_models_open_with_a_summary_and_one_plot(tmp_path, capsys):
     aurocs = [100 * float(row["value"]) for row in rows]
     expected = f"{np.median(aurocs):.1f} ({min(aurocs):.1f} to {max(aurocs):.1f})"
     assert re.search(rf"^good +{re.escape(expected)}", terminal, re.MULTILINE)
+    controlled = report.rows("controls", score="good", control="difficulty", metric="auroc_lc")
+    median = 100 * np.median([float(row["value"]) for row in controlled])
+    assert re.search(rf"^good .*  {median:.1f} \(.*\) +10$", terminal, re.MULTILINE)
     assert len(terminal.splitlines()) <= 36
 
     verdicts = [row["verdict"] for row in report.rows("best") if row["model"] != "all models"]
-    assert "good is judged in 10 of 10 models." in terminal
-    assert f"beats Length in {verdicts.count('better')}" in terminal
+    assert verdicts == ["better"] * 10
+    assert "good is the score tested in all 10 models, and beats Length there." in terminal
 
     first_screen = report.html.partition("<body>")[2].partition("<details")[0]
     plotted = re.findall(r'class="name"><a href="#model-\d+">(.*?)</a>', first_screen)

@@ -114,7 +114,7 @@ def _read_results(file: Path) -> list[LeaderboardResult]:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UspaceError(
-            f"Cannot read {file} as the results of stock lm-eval tasks ({error!r}). Pass the "
+            f"Cannot read {file} as the results of built-in lm-eval tasks ({error!r}). Pass the "
             "results_<date>.json that lm_eval wrote, unchanged."
         ) from error
 

@@ -174,11 +174,11 @@ def collapsed_bins_note(wrong: Bools, length: Floats) -> str | None:
         if length.min() == length.max():
             return (
                 "all answers are equally long, as in multiple choice, so length control has "
-                "nothing to control. There is one bin, and auroc_lc is the raw figure"
+                "nothing to control. There is one bin, and auroc_lc is the raw number"
             )
         return (
             f"so many lengths tie that the {BINS} bins collapse to one bin. auroc_lc therefore "
-            "controls nothing: it is the raw figure"
+            "controls nothing: it is the raw number"
         )
     sizes, is_usable = bin_sizes(wrong, length)
     n_filled = np.count_nonzero(sizes)

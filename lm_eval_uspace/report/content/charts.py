@@ -5,6 +5,7 @@ The page lays a chart out in HTML, so that its labels stay text and it costs no 
 """
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,12 +25,14 @@ NO_VALUE = Interval(value=math.nan, low=math.nan, high=math.nan, stderr=math.nan
 """Stands in a row for a mark that is not drawn."""
 # A chart with more multiples of ten than this labels only every second one.
 _MOST_TICKS = 6
-# The heights in a figure, in inches: of the axis, of one line of the legend, and of one mark.
+# The heights in a figure, in inches: of the axis, of one row of the legend, and of one mark.
 _AXIS_INCHES = 0.45
-_LEGEND_LINE_INCHES = 0.2
+_LEGEND_ROW_INCHES = 0.3
 _MARK_INCHES = 0.065
 _LOWEST_ROW_INCHES = 0.2
+# In characters. A key is wrapped at the second, so that two fit side by side.
 _LONGEST_LABEL = 28
+_LEGEND_WIDTH = 18
 
 
 class ChartRow(NamedTuple):
@@ -83,7 +86,7 @@ def chart_figure(chart: Chart) -> "Figure":
     n_keys = len(chart.keys)
     labels = [_short_label(row.label) for row in chart.rows]
     rows_inches = n_rows * max(_LOWEST_ROW_INCHES, n_keys * _MARK_INCHES)
-    legend_inches = 0.1 + _LEGEND_LINE_INCHES * math.ceil(n_keys / 2)
+    legend_inches = 0.08 + _LEGEND_ROW_INCHES * math.ceil(n_keys / 2)
     height = _AXIS_INCHES + rows_inches + legend_inches
     figure = column_figure(height)
     # As a share of the width, the left margin grows with the longest label, up to a limit.
@@ -105,7 +108,7 @@ def chart_figure(chart: Chart) -> "Figure":
             color=style.colour,
             markerfacecolor=fill,
             markersize=3.5,
-            label=_short_label(key),
+            label=textwrap.fill(_short_label(key), _LEGEND_WIDTH),
         )
     axes.set_yticks(range(n_rows), labels)
     axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])

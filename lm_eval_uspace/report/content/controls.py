@@ -75,7 +75,11 @@ def _section(analysis: Analysis) -> Section:
     for scope in scopes:
         tables = [_table(control, scope) for control in controls if control.scores(scope)]
         if tables:
-            parts.append(Section(scope.name, tables=tables, folded=len(scopes) > 1))
+            # With few scopes, their own sentences open the section instead.
+            is_summarised = len(scopes) > MOST_PARAGRAPHS
+            own_answer = [_scope_sentence(each, scope) for each in controls if is_summarised]
+            folded = len(scopes) > 1
+            parts.append(Section(scope.name, tables=tables, folded=folded, answer=own_answer))
 
     answer = []
     for control in controls:

@@ -135,7 +135,7 @@ class Headline:
     entry_id: str
     """The id of the model's own entry on the page."""
     is_listed: bool
-    """Whether the first screen has a line for it. With many models, only their mean has one."""
+    """Whether the first screen has a line for it. With many models, at most their mean has."""
     verdict: str
     """A few words that name the score, and say whether it beats the other, usually length."""
     gap: str

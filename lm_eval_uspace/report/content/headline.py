@@ -123,11 +123,13 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
             f"this model lacks {list_titles(absent)}" if absent and is_one_model else gap_text(lead)
         )
     sentences, commands = findings(scope, analysis)
-    layout = analysis.layout
+    is_listed = len(analysis.layout.by_model) <= MOST_LISTED
+    if scope in analysis.layout.across_models:
+        is_listed = lead is not None and not lead.result.reason
     return Headline(
         scope_name=scope.name,
         entry_id=entry_id(scope, analysis),
-        is_listed=len(layout.by_model) <= MOST_LISTED or scope in layout.across_models,
+        is_listed=is_listed,
         verdict=verdict,
         gap=gap,
         key_questions=questions,
@@ -143,6 +145,8 @@ def _why_no_ranking(scope: Scope) -> str:
         return f"AUROC is undefined: {scope.apart or 'no score covers these answers'}."
     if scope.constant:
         return f"Length is the only score here, but for the constant {list_titles(scope.constant)}."
+    if len({cell.model for cell in scope.cells}) > 1:
+        return "Length is the only score that all models have."
     return "Length is the only score here."
 
 

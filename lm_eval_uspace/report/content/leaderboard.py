@@ -2,7 +2,7 @@
 
 `uspace report --leaderboard PATH` reads lm-eval's result files into `LeaderboardResult`s. Each is
 set beside our runs on the same benchmark, with a table of all that differs between the two
-protocols. The report's text calls a built-in task a "stock task".
+protocols.
 """
 
 from pathlib import PurePosixPath
@@ -30,10 +30,10 @@ from lm_eval_uspace.utils.formatting import (
     remove_tag,
 )
 
-_HEADER = ["Ours", "Stock task", "Items", "Stock", "Ours, all", "Ours, scored", "Difference"]
+_HEADER = ["Ours", "Built-in task", "Items", "Built-in", "Ours, all", "Ours, scored", "Difference"]
 _CAPTION = (
-    "Accuracy in percent. The stock tasks exclude nothing, so the figure to set beside theirs is "
-    "ours over all items, with the unscored ones counted as wrong."
+    "Accuracy in percent. The built-in lm-eval tasks exclude nothing, so the number to set beside "
+    "theirs is ours over all items, with the unscored ones counted as wrong."
 )
 _NOT_RECORDED = "not recorded in a score table"
 
@@ -57,7 +57,7 @@ def _section(analysis: Analysis) -> Section:
             accuracy_rows += _accuracy_rows(builtin, scope, show_file=has_several_files)
             title = f"What differs: {scope.name} and {builtin.task.name} ({builtin.path.name})"
             rows = _difference_rows(builtin, scope)
-            tables.append(ReportTable(title, ["", "Stock", "Ours"], rows, text_columns=3))
+            tables.append(ReportTable(title, ["", "Built-in task", "Ours"], rows, text_columns=3))
     if accuracy_rows:
         accuracy_table = ReportTable(
             "Accuracy", _HEADER, accuracy_rows, _CAPTION, text_columns=3, in_terminal=True

@@ -75,8 +75,8 @@ def how_to_read(analysis: Analysis) -> str:
     if analysis.options.compare or len(analysis.against_length) == len(analysis.layout.main):
         return text
     if analysis.against_length:
-        return f"A model without U-Lens is judged by its highest-ranked score. {text}"
-    return f"Each model is judged by its highest-ranked score. {text}"
+        return f"In a model without U-Lens, its highest-ranked score is tested. {text}"
+    return f"In each model, its highest-ranked score is tested. {text}"
 
 
 def entry_id(scope: Scope, analysis: Analysis) -> str:
@@ -111,7 +111,7 @@ def outcome_clause(comparison: ScoreComparison) -> str:
     """Say how a comparison that has a verdict came out, as in "beats Length"."""
     second = score_title(comparison.pair.second)
     if comparison.depends_on:
-        return "has a verdict that depends on unscored answers"
+        return f"compares with {second} differently once unscored answers count"
     if _wins_at_chance(comparison):
         return f"beats {second} without clearly beating chance"
     return _OUTCOMES[comparison.result.verdict].format(second)

@@ -5,11 +5,15 @@ Table and chart give the AUROC raw, and under each of the report's controls.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
+from lm_eval_uspace.analysis.numbers.difficulty import DIFFICULTY
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.score_names import unfitted_names
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
@@ -52,7 +56,7 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
     names = ranked_scores(measured)
     plotted = as_chosen(analysis.show, names)
     plot = _plot(analysis, measured, plotted, measures, with_figure=with_figure)
-    table = _table(measured, names, measures)
+    table = _table(analysis, measured, names, measures)
     return Section(TITLE, answer=answer, tables=[table], plots=[plot])
 
 
@@ -86,7 +90,12 @@ def _length_controlled(scope: Scope, name: str) -> Interval:
 
 def _measures(analysis: Analysis) -> dict[str, Measure]:
     """Return each kind of AUROC that the summary shows, by its heading."""
-    return {"AUROC": _raw, "Length-controlled": _length_controlled}
+    measures: dict[str, Measure] = {"AUROC": _raw, "Length-controlled": _length_controlled}
+    for name, control in analysis.controls.items():
+        if name != "length":
+            heading = f"Controlled for {score_title(name)}"
+            measures[heading] = partial(control.estimate, metric="auroc_lc")
+    return measures
 
 
 def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[str]:
@@ -103,15 +112,23 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
         groups[_MOST_JUDGED:] = [list(chain.from_iterable(groups[_MOST_JUDGED:]))]
         subjects[_MOST_JUDGED:] = ["Some other score"]
     for subject, group in zip(subjects, groups, strict=True):
-        by_outcome = sorted(group_by(group, outcome_clause).items(), key=lambda pair: -len(pair[1]))
-        clauses = [f"{outcome} in {len(alike):,}" for outcome, alike in by_outcome]
+        by_outcome = Counter(map(outcome_clause, group))
+        clauses = [f"{outcome} in {count:,}" for outcome, count in by_outcome.most_common()]
         judged = f"{len(group):,} of {count_scopes(scopes)}"
-        yield f"{subject} is judged in {judged}. It {join_with_and(clauses)}."
+        if len(group) == len(scopes):
+            judged = f"all {count_scopes(scopes)}"
+        if len(by_outcome) == 1:
+            (outcome,) = by_outcome
+            yield f"{subject} is the score tested in {judged}, and {outcome} there."
+        else:
+            yield f"{subject} is the score tested in {judged}. It {join_with_and(clauses)}."
     if len(leads) < len(scopes):
         yield f"Nothing can be said of {len(scopes) - len(leads):,} of {count_scopes(scopes)}."
 
 
-def _table(scopes: list[Scope], names: list[str], measures: dict[str, Measure]) -> ReportTable:
+def _table(
+    analysis: Analysis, scopes: list[Scope], names: list[str], measures: dict[str, Measure]
+) -> ReportTable:
     """Return a table of each score's median AUROC over the scopes that have it, with the range."""
     candidates, _ = shown_side_by_side(scopes)
     if scopes[0].show is None:
@@ -126,13 +143,17 @@ def _table(scopes: list[Scope], names: list[str], measures: dict[str, Measure]) 
             row.append(TableEntry(percent(median(values)), value_range(values)))
         rows.append([*row, TableEntry(f"{len(having):,}")])
     caption = (
-        "The median AUROC over the models that have the score, and its range, in percent. 50 is "
-        "chance. A controlled AUROC compares only answers that are alike in the control."
+        "In percent, with the lowest and the highest model in parentheses. 50 is chance. A "
+        "controlled AUROC compares only answers that are alike in the control, within ten bins."
     )
+    is_built_in = DIFFICULTY not in unfitted_names(analysis.cells)  # A table can have its own.
+    if DIFFICULTY in analysis.controls and is_built_in:
+        caption += " Difficulty is the share of the other models that got the question wrong."
     n_hidden = len(names) + 1 - len(shown)
     if n_hidden > 0:
         caption += f" The report has {counted(n_hidden, 'more score')}."
-    return ReportTable("", ["Score", *measures, "Models"], rows, caption, in_terminal=True)
+    header = ["Score", *measures, "Models"]
+    return ReportTable("The median over the models that have each score", header, rows, caption)
 
 
 def _plot(
@@ -157,7 +178,7 @@ def _plot(
         intervals.append(NO_VALUE if name == "length" else _raw(scope, "length"))
         rows.append(ChartRow(label, intervals, link=entry_id(scope, analysis)))
     rows.sort(key=_highest_first)
-    chart = Chart([*measures, "Length alone"], rows)
+    chart = Chart([*measures, "AUROC of length alone"], rows)
     subject = score_title(score_of[scopes[0]]) if is_one_score else "the named score"
     caption = (
         f"The AUROC of {subject} in each model, with 95% intervals, beside the AUROC of the "

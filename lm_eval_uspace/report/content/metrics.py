@@ -130,7 +130,8 @@ def _other_rules_section(analysis: Analysis) -> Section:
     """Build the section that repeats the main tables under the other grading rules."""
     introduction = (
         "Every result is measured against verdicts, and those can err. The main table is given "
-        "again under each other rule that changes a verdict."
+        "again under each other rule that changes a verdict. A rule's reasons call the reference "
+        'answer "the gold".'
     )
     answers = grading.other_rules_answers(analysis)
     parts = list(answers.parts)

@@ -35,7 +35,7 @@ def how_many(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
         return next(iter(all_scopes)).name
     total = count_scopes(all_scopes)
     if len(some) == len(all_scopes):
-        return f"all {total}"
+        return f"all {total}" if len(some) > 2 else total.replace("2", "both", 1)
     if len(some) > _MOST_NAMED:
         return f"{len(some):,} of {total}"
     names = short_names(all_scopes)

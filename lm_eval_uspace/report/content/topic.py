@@ -149,13 +149,6 @@ def illustrated(analysis: Analysis, scopes: Sequence[Scope]) -> Sequence[Scope]:
     return scopes[:MOST_ILLUSTRATED] if n_models <= MOST_ILLUSTRATED_MODELS else []
 
 
-def answer_by_scope(analysis: Analysis, sentences: Callable[[Scope], Iterable[str]]) -> list[str]:
-    """Answer a section's question for the main scopes, given one scope's sentences."""
-    by_scope = {scope.name: sentences(scope) for scope in analysis.layout.main}
-    paragraphs = paragraphs_by_scope(by_scope, named=len(by_scope) > 1)
-    return paragraphs or ["That cannot be said for these answers. The tables say why."]
-
-
 def value_and_bounds(interval: Interval) -> tuple[float, float, float]:
     """Return the fields for the columns `value`, `low` and `high`."""
     return interval.value, interval.low, interval.high

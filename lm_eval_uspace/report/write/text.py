@@ -23,7 +23,6 @@ NOTES_TITLE = "Before you quote a number"
 SOURCES_TITLE = "Where the numbers came from"
 TERMS_TITLE = "What the names mean"
 # Limits that keep the terminal's report to about one screen.
-_MOST_PARTS = 2
 _MOST_WARNINGS = 3
 _MOST_NOTE_LINES = 9
 _WIDTH = 100
@@ -134,8 +133,10 @@ def _markdown_table(table: ReportTable) -> str:
 def terminal_report(document: Document) -> str:
     """Return about one screen of the report, with the answer first. The files have the rest."""
     summary = document.across_models
-    paragraphs = list(summary.answer) if summary else []
     listed = [headline for headline in document.headlines if headline.is_listed]
+    paragraphs: list[str] = []
+    if summary and len(listed) <= 1:  # A line for each model would say the same.
+        paragraphs += summary.answer
     paragraphs += [_verdict_line(headline) for headline in listed]
     paragraphs.append(document.how_to_read)
     lines = [printable(document.question)] + [wrapped(text, "  ") for text in paragraphs]
@@ -159,9 +160,6 @@ def _terminal_section(section: Section) -> str:
     paragraphs = section.answer or section.text
     lines = [printable(section.title)]
     lines += [wrapped(paragraph, "  ") for paragraph in paragraphs]
-    if len(section.parts) <= _MOST_PARTS:
-        for part in section.parts:
-            lines += [wrapped(f"{part.title}: {paragraph}", "  ") for paragraph in part.answer]
     lines += [terminal_table(table) for table in section.tables if table.in_terminal]
     return "\n".join(lines)
 
@@ -183,6 +181,9 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
     for warning, names in list(names_by_warning.items())[:_MOST_WARNINGS]:
         subject = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
         yield wrapped(f"Trust {subject}? {warning}")
+    n_hidden = sum(len(names) for names in list(names_by_warning.values())[_MOST_WARNINGS:])
+    if n_hidden:
+        yield f"The report has a warning on {n_hidden:,} more."
 
 
 def _command_lines(headlines: Sequence[Headline]) -> list[str]:
