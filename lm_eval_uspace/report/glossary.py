@@ -3,7 +3,7 @@
 The metrics and the kinds are defined here. Each score is defined in `scores.registry`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.added_scores import stored_labels
@@ -111,6 +111,16 @@ METRICS = {
     ),
 }
 
+# Why an answer is not scored. Each text completes a sentence such as '"truncated" means'.
+_STATUSES = {
+    "truncated": "cut off at the token budget",
+    "no_marker": "that the thinking never ended",
+    "multi_marker": "that the thinking ended more than once",
+    "no_answer": "that no answer could be read from the reply",
+    "non_finite": "that the model's numbers were NaN or infinite",
+    "undecided": "that the grading rule could not tell right from wrong",
+}
+
 # What each of the four kinds of doubt is. Each text completes a sentence such as "Ambiguity is".
 KINDS = {
     "ambiguity": "that the question can be read in several ways",
@@ -123,6 +133,11 @@ KINDS = {
 def is_builtin(name: str) -> bool:
     """Return whether a score is one that we ship, and not a user's formula or column."""
     return name in SCORES and not isinstance(SCORES[name].formula, UserFormula)
+
+
+def define_statuses(statuses: Collection[str]) -> list[str]:
+    """Return a sentence on each of these statuses whose name does not explain itself."""
+    return [f'"{name}" means {text}.' for name, text in _STATUSES.items() if name in statuses]
 
 
 def score_title(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import re
 import random
 from collections import Counter
 from dataclasses import replace
@@ -104,6 +105,9 @@ def test_the_check_figures_of_real_samples(tmp_path):
         [0.8566, 0.7373, 0.5609, 0.6354, 0.6826, 0.7222, 0.6515], abs=5e-5
     )
     assert "Disagreement (needs further samples)" in report.text
+    (gains,) = [line for line in report.text.splitlines() if "gain over one answer" in line]
+    gain_of_four = [float(number) for number in re.findall(r"[+-][\d.]+", gains.split("|")[4])]
+    assert gain_of_four == pytest.approx([4.7, 3.2, 6.2], abs=0.3)
     assert "combined" not in report.rows("items")[0]
     assert list(report.out.glob("figures/votes-*.pdf"))
 

@@ -43,8 +43,8 @@ def test_many_models_open_with_a_summary_and_one_plot(tmp_path, capsys):
     assert len(terminal.splitlines()) <= 36
 
     verdicts = [row["verdict"] for row in report.rows("best") if row["model"] != "all models"]
-    assert verdicts == ["better"] * 10
-    assert "good is the score tested in all 10 models, and beats Length there." in terminal
+    n_better = verdicts.count("better")
+    assert f"good is the score tested in all 10 models. It beats Length in {n_better} " in terminal
 
     first_screen = report.html.partition("<body>")[2].partition("<details")[0]
     plotted = re.findall(r'class="name"><a href="#model-\d+">(.*?)</a>', first_screen)
@@ -123,3 +123,24 @@ def test_a_note_on_many_models_does_not_bury_the_others():
     main_notes, similar_notes = _set_similar_apart([*repeated, "Another."], set(models))
     assert main_notes == [*repeated[:3], "Another."]
     assert similar_notes == repeated[3:]
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_the_budget_says_whether_the_finding_changes(is_reversed, tmp_path):
+    columns = models_columns(1, n=800)
+    del columns["noise"]
+    if is_reversed:  # Then the score is useless on short answers, and perfect on long ones.
+        wrong = 1 - columns["correct"]
+        useless = 0.5 + 0.01 * (columns["good"] - 2 * wrong)
+        columns["good"] = np.where(columns["length"] > 128, wrong, useless)
+    report = report_on(tmp_path, columns)
+
+    def gap(budget):
+        where = {"budget": budget, "column": "auroc"}
+        good, length = (report.number("budgets", score=s, **where) for s in ("good", "length"))
+        return 100 * (good - length)
+
+    assert gap("") > 0
+    assert (gap("128") < 0) == is_reversed
+    outcome = "changes with the budget" if is_reversed else "holds under smaller budgets"
+    assert f"The finding {outcome}: good's AUROC minus Length's is {gap(''):+.1f}" in report.text

@@ -18,6 +18,7 @@ from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.score_tables import all_answers_title, cost_text
 from lm_eval_uspace.report.content.topic import Topic
+from lm_eval_uspace.report.glossary import define_statuses
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
     flatten_settings,
@@ -88,6 +89,7 @@ def _status_table(cells: list[ScoredCell]) -> ReportTable:
             numbers.append(int(cell.forced.sum()))
         rows.append(_cell_entries(cell) + [TableEntry(f"{number:,}") for number in numbers])
     caption = "A row's statuses add up to its items. A status that no item has is not shown."
+    caption = " ".join([caption, *define_statuses(statuses)])
     return ReportTable("Status", header, rows, caption, text_columns=len(_CELL_HEADER))
 
 

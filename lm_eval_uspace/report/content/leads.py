@@ -14,7 +14,7 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.stats.intervals import ALPHA, Interval
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.content.shown import shown_scores
-from lm_eval_uspace.report.glossary import is_builtin, score_title
+from lm_eval_uspace.report.glossary import define_statuses, is_builtin, score_title
 from lm_eval_uspace.utils.formatting import (
     interval_bounds,
     metric_name,
@@ -70,8 +70,13 @@ def how_to_read(analysis: Analysis) -> str:
         gap = f"{score_title(pair.first)} minus {score_title(pair.second)}"
         opening = f"The numbers are {gap} in {metric_name(pair.metric)}, in points"
     else:
-        opening = "The numbers are the score's AUROC minus Length's, in points"
+        opening = "The numbers are the score's AUROC minus that of Length, in points"
     text = f"{opening}, with the interval to quote. If that includes 0, the gap may be chance."
+    deciding = set()
+    for scope in analysis.layout.main:
+        lead = leading_comparison(scope, analysis)
+        deciding.update(lead.depends_on if lead else ())
+    text = " ".join([text, *define_statuses(deciding)])
     if analysis.options.compare or len(analysis.against_length) == len(analysis.layout.main):
         return text
     if analysis.against_length:
@@ -157,7 +162,7 @@ def leading_scores(scope: Scope) -> list[str]:
             auroc = scope.estimate(name, "auroc").value
         if math.isnan(auroc):
             auroc = 0
-        return name not in ("length", "ulens"), is_builtin(name), _is_sparse(scope, name), -auroc
+        return name not in ("length", "ulens"), is_builtin(name), is_sparse(scope, name), -auroc
 
     chosen = sorted(candidates, key=sort_key)[:MOST_SCORES]
     return [name for name in scope.scores if name in chosen]
@@ -180,7 +185,7 @@ def _score_entry(scope: Scope, name: str, metrics: Sequence[str]) -> TableEntry:
     if name not in scope.scores:
         return TableEntry("")
     estimates = [scope.estimate(name, metric) for metric in metrics]
-    remark = f" (on {estimates[0].n:,})" if _is_sparse(scope, name) else ""
+    remark = f" (on {estimates[0].n:,})" if is_sparse(scope, name) else ""
     return _entry(estimates, remark)
 
 
@@ -191,7 +196,7 @@ def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
     return TableEntry(values + remark, " / ".join(filter(None, bounds)))
 
 
-def _is_sparse(scope: Scope, name: str) -> bool:
+def is_sparse(scope: Scope, name: str) -> bool:
     """Return whether too few answers have this score to rank it against the others."""
     if scope.has_biased_labels:  # Then no score is measured at all.
         return False

@@ -22,17 +22,20 @@ from lm_eval_uspace.report.content.leads import (
     MOST_MODELS,
     MOST_SCORES,
     entry_id,
+    is_sparse,
     leading_comparison,
     outcome_clause,
 )
 from lm_eval_uspace.report.content.shown import as_chosen, shown_side_by_side
 from lm_eval_uspace.report.content.tallies import (
     count_scopes,
+    how_many,
     median,
+    scope_noun,
     short_names,
     value_range,
 )
-from lm_eval_uspace.report.glossary import score_title
+from lm_eval_uspace.report.glossary import list_titles, score_title
 from lm_eval_uspace.utils.formatting import counted, join_with_and, percent
 from lm_eval_uspace.utils.grouping import group_by
 
@@ -41,6 +44,7 @@ Measure = Callable[[Scope, str], Interval]
 """Returns one kind of AUROC, given a scope and a score's name."""
 # The summary says how this many of the judged scores fare, and counts the others together.
 _MOST_JUDGED = 3
+_SPARSE_MARK = " *"
 
 
 def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
@@ -55,7 +59,7 @@ def across_models(analysis: Analysis, *, with_figure: bool) -> Section | None:
     measures = _measures(analysis)
     names = ranked_scores(measured)
     plotted = as_chosen(analysis.show, names)
-    plot = _plot(analysis, measured, plotted, measures, with_figure=with_figure)
+    plot = _plot(analysis, scopes, plotted, measures, with_figure=with_figure)
     table = _table(analysis, measured, names, measures)
     return Section(TITLE, answer=answer, tables=[table], plots=[plot])
 
@@ -93,18 +97,21 @@ def _measures(analysis: Analysis) -> dict[str, Measure]:
     measures: dict[str, Measure] = {"AUROC": _raw, "Length-controlled": _length_controlled}
     for name, control in analysis.controls.items():
         if name != "length":
-            heading = f"Controlled for {score_title(name)}"
-            measures[heading] = partial(control.estimate, metric="auroc_lc")
+            title = "Difficulty" if name == DIFFICULTY else score_title(name)
+            measures[f"{title}-controlled"] = partial(control.estimate, metric="auroc_lc")
     return measures
 
 
 def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[str]:
     """Count the verdicts on the report's main question, for each score that it judges."""
     leads = []
+    undecided = []
     for scope in scopes:
         lead = leading_comparison(scope, analysis)
         if lead and not lead.result.reason:
             leads.append(lead)
+        else:
+            undecided.append(scope)
     groups = list(group_by(leads, lambda lead: lead.pair.first).values())
     groups.sort(key=lambda group: (group[0].pair.first != "ulens", -len(group)))
     subjects = [score_title(group[0].pair.first) for group in groups]
@@ -122,8 +129,8 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
             yield f"{subject} is the score tested in {judged}, and {outcome} there."
         else:
             yield f"{subject} is the score tested in {judged}. It {join_with_and(clauses)}."
-    if len(leads) < len(scopes):
-        yield f"Nothing can be said of {len(scopes) - len(leads):,} of {count_scopes(scopes)}."
+    if undecided:
+        yield f"There is no verdict for {how_many(undecided, scopes)}."
 
 
 def _table(
@@ -140,10 +147,11 @@ def _table(
         row = [TableEntry(score_title(name))]
         for measure in measures.values():
             values = [measure(scope, name).value for scope in having]
-            row.append(TableEntry(percent(median(values)), value_range(values)))
+            spread = value_range(values)
+            row.append(TableEntry(percent(median(values)), f"({spread})" if spread else ""))
         rows.append([*row, TableEntry(f"{len(having):,}")])
     caption = (
-        "In percent, with the lowest and the highest model in parentheses. 50 is chance. A "
+        "In percent, with the lowest and the highest value in parentheses. 50 is chance. A "
         "controlled AUROC compares only answers that are alike in the control, within ten bins."
     )
     is_built_in = DIFFICULTY not in unfitted_names(analysis.cells)  # A table can have its own.
@@ -152,8 +160,9 @@ def _table(
     n_hidden = len(names) + 1 - len(shown)
     if n_hidden > 0:
         caption += f" The report has {counted(n_hidden, 'more score')}."
-    header = ["Score", *measures, "Models"]
-    return ReportTable("The median over the models that have each score", header, rows, caption)
+    noun = scope_noun(analysis.layout.by_model)
+    header = ["Score", *measures, noun.capitalize()]
+    return ReportTable(f"The median over the {noun} that have each score", header, rows, caption)
 
 
 def _plot(
@@ -168,22 +177,35 @@ def _plot(
     score_of = {}
     for scope in scopes:
         available = [name for name in names if name in scope.rivals]
-        score_of[scope] = available[0] if available else "length"
-    is_one_score = len(set(score_of.values())) == 1
+        if not math.isnan(_raw(scope, "length").value):
+            score_of[scope] = available[0] if available else "length"
+    plotted = set(score_of.values())
     labels = short_names(scopes)
     rows = []
-    for scope, name in score_of.items():
-        label = labels[scope] if is_one_score else f"{labels[scope]}: {score_title(name)}"
-        intervals = [measure(scope, name) for measure in measures.values()]
-        intervals.append(NO_VALUE if name == "length" else _raw(scope, "length"))
+    for scope in scopes:
+        label = labels[scope]
+        if scope in score_of:
+            name = score_of[scope]
+            intervals = [measure(scope, name) for measure in measures.values()]
+            intervals.append(NO_VALUE if name == "length" else _raw(scope, "length"))
+            if len(plotted) > 1:
+                label += f": {score_title(name)}"
+            if is_sparse(scope, name):
+                label += _SPARSE_MARK
+        else:
+            label += " (no result)"
+            intervals = [NO_VALUE] * (len(measures) + 1)
         rows.append(ChartRow(label, intervals, link=entry_id(scope, analysis)))
     rows.sort(key=_highest_first)
     chart = Chart([*measures, "AUROC of length alone"], rows)
-    subject = score_title(score_of[scopes[0]]) if is_one_score else "the named score"
+
+    subject = list_titles(plotted) if len(plotted) == 1 else "the named score"
     caption = (
         f"The AUROC of {subject} in each model, with 95% intervals, beside the AUROC of the "
         "answer's length alone. The dotted line is chance."
     )
+    if any(row.label.endswith(_SPARSE_MARK) for row in rows):
+        caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
     figure = chart_figure(chart) if with_figure and topic.MOST_ILLUSTRATED else None
     return Plot("auroc", caption, figure, chart)
 

@@ -43,15 +43,16 @@ def how_many(some: Collection[Scope], all_scopes: Collection[Scope]) -> str:
 
 
 def count_scopes(scopes: Collection[Scope]) -> str:
-    """Count some scopes by what tells them apart, as in "6 models" or "4 tasks"."""
+    """Count some scopes, as in "6 models" or "4 tasks"."""
+    return f"{len(scopes):,} {scope_noun(scopes)}"
+
+
+def scope_noun(scopes: Collection[Scope]) -> str:
+    """Return what to call some scopes, by what tells them apart."""
     n_models = len({scope.model for scope in scopes})
     if n_models == len(scopes):
-        noun = "model" if n_models == 1 else "models"
-    elif n_models == 1:
-        noun = "tasks"
-    else:
-        noun = "pairs of model and task"
-    return f"{len(scopes):,} {noun}"
+        return "model" if n_models == 1 else "models"
+    return "tasks" if n_models == 1 else "pairs of model and task"
 
 
 def short_names(scopes: Collection[Scope]) -> dict[Scope, str]:
@@ -71,20 +72,21 @@ def median(values: Iterable[float]) -> float:
 
 
 def value_range(values: Iterable[float], *, signed: bool = False) -> str:
-    """Format the range of some fractions in percent, as in "(50.1 to 77.0)".
+    """Format the range of some fractions in percent, as in "50.1 to 77.0".
 
     NaN takes no part. With fewer than two values there is no range, and no text.
     """
     known = _known(values)
     if len(known) < 2:
         return ""
-    return f"({percent(min(known), signed=signed)} to {percent(max(known), signed=signed)})"
+    return f"{percent(min(known), signed=signed)} to {percent(max(known), signed=signed)}"
 
 
 def median_and_range(values: Collection[float], *, signed: bool = False) -> str:
-    """Format the median of some fractions and their range, as in "64.0 (50.1 to 77.0)"."""
+    """Format the median of some fractions and their range, as in "64.0 (range 50.1 to 77.0)"."""
     middle = percent(median(values), signed=signed)
-    return f"{middle} {value_range(values, signed=signed)}".strip()
+    spread = value_range(values, signed=signed)
+    return f"{middle} (range {spread})" if spread else middle
 
 
 def _known(values: Iterable[float]) -> list[float]:
