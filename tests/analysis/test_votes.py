@@ -2,8 +2,8 @@
 
 import csv
 import gzip
-import re
 import random
+import re
 from collections import Counter
 from dataclasses import replace
 from itertools import combinations
