@@ -3,7 +3,7 @@
 `registry.py` holds the table of scores. `single_pass.py` and `choices.py` define those that come
 with every run, and `baselines/` those that `uspace score` adds. `studies/` holds the experiments
 of `uspace study`. Users' own scores come in through `user_formula.py` and `plugins.py`, and
-`replayed.py` computes those that need the top 20 or the hidden states.
+`replayed.py` computes those that need each token's 20 likeliest candidates or its hidden state.
 
 A module registers its scores when it is imported, so this package imports all such modules.
 """

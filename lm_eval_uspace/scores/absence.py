@@ -1,8 +1,9 @@
 """Explain why a trace cannot give a score, and how a user can get it.
 
 A score needs certain signals. A source that cannot give one of the usual signals notes the reason
-in the trace's `lacks`. The top 20 and the hidden states are seldom in a trace at all, so the reason
-for their absence is worked out here.
+in the trace's `lacks`. The two rich signals are seldom in a trace at all, so the reason for their
+absence is worked out here. They are "topk", the 20 likeliest tokens at each step (the *top 20*),
+and "states", each token's hidden state.
 """
 
 from collections.abc import Iterable
@@ -11,7 +12,10 @@ from lm_eval_uspace.store.trace import Need, RichSignal, Trace
 
 
 def why_absent(score_name: str, needs: Iterable[Need], trace: Trace) -> str | None:
-    """Return why a trace lacks a signal that a score needs, or None if there is nothing to say."""
+    """Return why a trace lacks a signal that a score needs, or None if no reason is known.
+
+    If several signals are lacking, the reason is that of the last one in `needs`.
+    """
     # A refused or faulty completion has no answer at all, which its status already says.
     if trace.is_void:
         return None
@@ -37,6 +41,8 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
     weights = "Name the weights in --model_args: replay=WEIGHTS, or pretrained= for an import"
     if signal == "states":
         return f"the hidden states take a replay on the model's weights. {weights}"
+    # Without weights, only a server can give the top 20. `top_logprob` is their mean. If even that
+    # is lacking, the server gave none. Otherwise it gave them, and they were not stored.
     if "top_logprob" in trace.lacks:
         return f"{trace.lacks['top_logprob']}. {weights}"
     return (

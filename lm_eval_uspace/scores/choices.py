@@ -89,7 +89,7 @@ def choice_outcome(logprobs: Sequence[float] | None) -> tuple[str | None, dict[s
     Returns:
         The status that says why there is no choice to grade, or None if there is one, and the
         scores by name. `length` is always 1, since the model writes nothing. If `logprobs` is
-        None, it is the only score.
+        None, the options cannot be ranked, and `length` is the only score.
     """
     scores = {"length": 1.0}
     if logprobs is None:

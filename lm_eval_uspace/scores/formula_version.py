@@ -29,7 +29,7 @@ from lm_eval_uspace.utils.files import digest, file_digest
 
 VERSION_DIGITS = 12
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, range, slice)
-# These parts of a syntax tree do not change what a function computes.
+# These parts of a syntax tree do not change what a function computes. "kind" is the u of u"text".
 _IGNORED_SYNTAX = {"annotation", "returns", "decorator_list", "type_comment", "kind"}
 # Code in these folders belongs to Python, to an installed library, or to this project.
 _LIBRARY_FOLDERS = {Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]}
@@ -37,12 +37,12 @@ _PACKAGE_FOLDER_NAMES = {"site-packages", "dist-packages"}
 
 
 class FormulaHasher:
-    """Computes the version of one function, as often as it is asked.
+    """Computes the version of one function, anew at each call of `version`.
 
-    The answer changes if a helper or a constant is given a new value, as happens in a notebook.
-    State that the function itself keeps must not change it. So a list, dict or array counts with
-    the content that it had when it was first seen, and a variable that the code assigns to does not
-    count.
+    The version changes if a helper or a constant is given a new value, as happens in a notebook.
+    It must not change when the function merely runs, and fills a cache or counts its calls. So a
+    list, dict or array counts with the content that it had when it was first seen, and a variable
+    that the code assigns to does not count.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -50,7 +50,10 @@ class FormulaHasher:
         module_name = getattr(function, "__module__", None) or ""
         self._package = module_name.partition(".")[0]
         self._first_seen: dict[int, tuple[object, str]] = {}
-        """By its `id`, each mutable object with its hash. Holding it keeps the id from reuse."""
+        """Maps the `id` of each mutable object to the object and the hash of its first content.
+
+        The object is kept alive here, since Python could otherwise give its id to another.
+        """
 
     def version(self) -> str:
         """Return the hash of the function as it is now."""
@@ -81,7 +84,7 @@ class FormulaHasher:
             return value.__name__
         if callable(value) and hasattr(value, "__wrapped__"):  # Such as `functools.cache`.
             return self._describe(value.__wrapped__, parents)
-        if inspect.isroutine(value):
+        if inspect.isroutine(value):  # A library's function, of which only the name counts.
             return getattr(value, "__name__", "")
 
         if id(value) not in self._first_seen:
@@ -102,7 +105,8 @@ class FormulaHasher:
             if name in assigned_names or name.startswith("__"):  # `__file__` differs by machine.
                 continue
             if isinstance(value, ModuleType) and self._is_users(value):
-                # In `helpers.smooth(x)`, "smooth" is among the code's names.
+                # Of a user's module, only the members that the code names count. For example,
+                # `helpers.smooth(x)` puts "smooth" into `names`.
                 value = tuple(vars(value)[used] for used in sorted(names & set(vars(value))))
             described[name] = self._describe(value, parents)
         keyword_defaults = tuple((function.__kwdefaults__ or {}).items())
@@ -124,7 +128,7 @@ class FormulaHasher:
         if isinstance(value, type):
             members = vars(value) if self._is_users(value) else {}
             # Python adds members such as `__module__`, which differ between its versions.
-            named = [(name, members[name]) for name in sorted(members) if _is_written(name)]
+            named = [(name, members[name]) for name in sorted(members) if _is_authored(name)]
             return [value.__name__, self._describe(tuple(named), parents)]
         if hasattr(value, "state_dict"):  # A torch module.
             return self._describe((type(value), tuple(value.state_dict().items())), parents)
@@ -134,18 +138,25 @@ class FormulaHasher:
             return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
 
         attributes = getattr(value, "__dict__", {})
-        if not self._is_users(type(value)):  # Only its arrays count, such as a fit's coefficients.
+        if not self._is_users(type(value)):
+            # Of a library's object, only the arrays count, such as a regression's coefficients.
             attributes = {k: v for k, v in attributes.items() if isinstance(v, np.ndarray)}
         return self._describe((type(value), tuple(attributes.items())), parents)
 
     def _is_users(self, definition: FunctionType | ModuleType | type) -> bool:
-        """Return whether code is in the formula's own package, or in no library at all."""
+        """Return whether the user wrote this code, as opposed to a library.
+
+        That holds for the formula's own package, for a notebook, and for any file outside the
+        folders of Python, of installed packages and of this project.
+        """
         if isinstance(definition, FunctionType):
             namespace = definition.__globals__  # A decorator can overwrite `__module__`.
         else:
             module = inspect.getmodule(definition)
             namespace = vars(module) if module else {}
-        if namespace.get("__name__", self._package).partition(".")[0] == self._package:
+        # Code whose module is unknown is taken to be in the formula's package.
+        module_name = namespace.get("__name__", self._package)
+        if module_name.partition(".")[0] == self._package:
             return True
         file = namespace.get("__file__")
         if not file:  # A notebook has no file, and neither has a module that is part of Python.
@@ -154,7 +165,7 @@ class FormulaHasher:
         return not is_installed and _LIBRARY_FOLDERS.isdisjoint(Path(file).parents)
 
 
-def _is_written(member_name: str) -> bool:
+def _is_authored(member_name: str) -> bool:
     """Return whether a member of a class is likely to have been written by its author."""
     return member_name == "__call__" or not member_name.startswith(("__", "_abc"))
 
@@ -199,7 +210,7 @@ def _code_hash(code: CodeType) -> str:
 
 
 def _syntax(node: Any) -> Any:
-    """Convert a syntax tree to JSON. Empty fields are left out, as each Python adds new ones."""
+    """Convert a syntax tree to JSON. Empty fields are left out, as they differ between Pythons."""
     if isinstance(node, list):
         return [_syntax(element) for element in node]
     if not isinstance(node, ast.AST):

@@ -31,9 +31,10 @@ SCORES_VARIABLE = "USPACE_SCORES"
 _CODE_SUFFIXES = (".py", ".pyc", ".pyi", ".typed")
 
 is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
-"""Whether we are running a user's module. `scorer` then marks functions without registering them.
+"""Whether we are in the middle of loading a user's module.
 
-That way, loading one function of a file leaves the file's other scores alone.
+The decorator `@scorer` normally registers its function at once. While this is True, it only *marks*
+the function with an attribute. So loading one function of a file registers none of the others.
 """
 
 
@@ -85,6 +86,7 @@ def _formulas_of(point: EntryPoint) -> Iterator[UserFormula]:
 
 
 def _is_marked(member: object) -> bool:
+    """Return whether this is a function under `@scorer`, which sets its attribute `MARK`."""
     return callable(member) and isinstance(getattr(member, MARK, None), dict)
 
 
@@ -94,7 +96,10 @@ def _package_of(point: EntryPoint) -> str:
 
 
 def _data_hashes(point: EntryPoint) -> list[str]:
-    """Return pip's hashes of the package's files other than code, such as a probe's weights."""
+    """Return the hashes that pip recorded of a plugin's data files, such as a classifier's weights.
+
+    They count towards the version of its formulas, whose values may depend on those files.
+    """
     top_folder = point.module.partition(".")[0]
     files = point.dist.files if point.dist else None
     hashes = []
@@ -136,6 +141,7 @@ def _run_file(location: str) -> ModuleType:
 
 @contextmanager
 def _loading() -> Iterator[None]:
+    """Set `is_loading` while the body of the `with` statement runs."""
     token = is_loading.set(True)
     try:
         yield
@@ -168,4 +174,5 @@ def recall(name: str, version: str) -> UserFormula | None:
 
 
 def _note_path(name: str, version: str) -> Path:
+    """Return the file in which `remember` notes the reference of one version of a formula."""
     return cache_dir() / "scores" / digest([name, version])[:24]

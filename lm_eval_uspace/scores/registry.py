@@ -144,6 +144,7 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
                 '@scorer goes above a function, and takes only keywords: @scorer(label="...").'
             )
         vars(function)[MARK] = {"label": label, "needs": needs}
+        # If we are loading the function's module, the loader decides which functions to register.
         if not plugins.is_loading.get():
             formula = UserFormula(function, function.__name__, source="your own code")
             check_name_is_free(formula.name)
@@ -156,12 +157,14 @@ def scorer(function: Any = None, /, *, label: str | None = None, needs: Any = ()
 def check_name_is_free(name: str) -> None:
     """Raise `UspaceError` unless a user's score may have this name.
 
-    It may replace a user's score of the same name. Names that differ only in case would clash,
+    A user's score may replace another user's score of just that name, but none of ours.
+    Names that differ only in case would clash,
     since the columns of a table are matched in any case.
     """
-    taken = set(RESERVED_NAMES)
+    taken = set(RESERVED_NAMES)  # Names that tables use for other things.
     for definition in SCORES.values():
-        if definition.name != name or not isinstance(definition.formula, UserFormula):
+        may_be_replaced = definition.name == name and isinstance(definition.formula, UserFormula)
+        if not may_be_replaced:
             taken.add(definition.name.lower())
         if definition.method:
             taken.add(definition.method.name)
@@ -173,7 +176,8 @@ class _InstalledScores:
     """Keeps the scores of plugins in `SCORES`.
 
     Plugins load on first use. Loading them when this module is imported would fail for a program
-    that imports a plugin first, since that plugin would still be waiting for `scorer`.
+    that imports a plugin first. That plugin imports `scorer` from here before it defines its
+    functions, so we would find it half loaded.
     """
 
     def __init__(self) -> None:
@@ -182,11 +186,13 @@ class _InstalledScores:
         self._registered: list[Score] = []
 
     def refresh(self) -> None:
-        """Register the installed scores, unless that is done and no new ones can have come."""
+        """Register the installed scores, unless the places to look in are the same as last time."""
         with self._lock:
+            # A plugin may use the registry while it loads, which must not load the plugins again.
             if plugins.is_loading.get() or self._search_state == plugins.search_state():
                 return
             formulas = list(plugins.installed_formulas())
+            # Remove those of the last search, except any that `@scorer` has since replaced.
             for definition in self._registered:
                 if SCORES.get(definition.name) is definition:
                     del SCORES[definition.name]
@@ -289,7 +295,7 @@ def score(trace: Trace | Json | Any) -> Scores:
 
 
 def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
-    """Compute those of the given scores that have a formula, as `score` does for all."""
+    """Compute the given scores of one trace. Those without a formula are passed over."""
     has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
     scores = Scores()
     absent = {}
@@ -308,7 +314,8 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
                 continue
             versions[name] = formula.version
         try:
-            scores[name] = formula(trace) if has_signals or name == "length" else math.nan
+            is_computable = has_signals or name == "length"  # The length needs no signals.
+            scores[name] = formula(trace) if is_computable else math.nan
         except FormulaError as error:
             # A formula need not cope with an unfinished answer, which is never graded.
             if not trace.fault:
@@ -332,7 +339,7 @@ _reported_failures: set[tuple[str, str, type]] = set()
 
 
 def _warn_of_failure(name: str, version: str, error: FormulaError) -> None:
-    """Warn once for each formula and type of error, whose text can differ for every answer."""
+    """Warn once for each formula and type of error. Its text could differ for every answer."""
     failure = (name, version, type(error.__cause__))
     if failure not in _reported_failures:
         _reported_failures.add(failure)

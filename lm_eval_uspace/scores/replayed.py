@@ -1,4 +1,6 @@
-"""Compute users' scores that need the top 20 or the hidden states, by replaying the answers.
+"""Compute users' scores that need rich signals, by replaying the answers.
+
+The rich signals are each token's 20 likeliest candidates and its hidden state.
 
 `ask`, `uspace score`, the padding study and lm-eval's table all get such scores through
 `with_rich_signals`. It yields one answer at a time, so a caller that keeps only the scores needs
@@ -16,7 +18,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 if TYPE_CHECKING:  # Importing the recorder would load torch.
     from lm_eval_uspace.sources.recorder import Recorder
 
-# So many traces, or so many of their tokens, are collected to form batches of similar length.
+# Traces are collected into a *window* before they are replayed, so that those of similar length can
+# share a batch. A window is full when it reaches either of these limits.
 WINDOW_TRACES = 256
 WINDOW_TOKENS = 2**20
 
@@ -34,12 +37,14 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
 def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
     """Raise `UspaceError` if a replay on these weights would not give a trace's own signals."""
     steer = str(recorder.steer) if recorder.steer else None
-    loaded = (recorder.spec.identity, recorder.spec.block, steer)
+    loaded_model = (recorder.spec.identity, recorder.spec.block, steer)
     for trace in traces:
+        # Skip a trace that will not be replayed, or that does not say which model made it.
         if not (trace.is_replayable and trace.origin and trace.origin.settings):
             continue
         settings = trace.origin.settings
-        if (settings.weights, settings.block, getattr(settings.engine, "steer", None)) != loaded:
+        trace_steer = getattr(settings.engine, "steer", None)  # Only our own engine can steer.
+        if (settings.weights, settings.block, trace_steer) != loaded_model:
             raise UspaceError(
                 f"The trace of item {trace.item_id} comes from other weights, or another dtype, "
                 f"block or steering. Give load_model the arguments of its run of "
@@ -70,13 +75,15 @@ def with_rich_signals(
 
     Args:
         recorder: The weights that made the traces' other signals, or None if there are none.
-        traces: Each trace after a key of the caller's choice. They are read as they are needed.
+        traces: Pairs of a key and a trace. The key is anything by which the caller knows the trace
+            again. The pairs are read only as they are needed.
         needs: The signals to add.
     """
     window: dict[Trace, list[Key]] = {}
     n_tokens = 0
     for key, trace in traces:
-        if not (recorder and needs and trace.is_replayable) or trace.finish == "non_finite":
+        can_replay = trace.is_replayable and trace.finish != "non_finite"
+        if not recorder or not needs or not can_replay:
             yield key, trace
             continue
         window.setdefault(trace, []).append(key)
@@ -92,6 +99,7 @@ def with_rich_signals(
 def _replay(
     recorder: "Recorder", keys_by_trace: dict[Trace, list[Key]], needs: set[RichSignal]
 ) -> Iterator[tuple[Key, Trace]]:
+    """Replay one window, and yield each key with a copy of its trace that has the signals."""
     # These import torch, which a run without weights should not wait for.
     from lm_eval_uspace.model.engine.rich_signals import read_rich_signals
     from lm_eval_uspace.sources.chat.replay import UNCONFIRMED
@@ -99,7 +107,8 @@ def _replay(
     for trace, arrays in read_rich_signals(recorder.reader, list(keys_by_trace), needs):
         fields: dict[str, Any] = arrays
         if trace.lacks.get("coordinates") == UNCONFIRMED:
-            # The states are as doubtful as the coordinates, which are made from them.
+            # This answer came from a server, whose chat template may differ from the replay's. The
+            # hidden states depend on the template, so they are withheld, as the coordinates were.
             fields.update(states=None, lacks={**trace.lacks, "states": UNCONFIRMED})
         for key in keys_by_trace[trace]:
             yield key, replace(trace, **fields)

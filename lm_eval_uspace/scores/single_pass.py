@@ -41,7 +41,8 @@ def _mean(values: NDArray[np.floating]) -> float:
 @single_pass("Length", PAPER_BASELINE, needs=(), in_table=True)
 def length(trace: Trace) -> float:
     """How long the answer is, its thinking included."""
-    # A batch's error can say that the budget ran out, and not how large that was.
+    # A server can report only an error, which says that the answer reached its budget. If we do not
+    # know that budget, as for a saved file without its requests, the length is unknown.
     if trace.finish == "length" and not len(trace.token_ids):
         return math.nan
     return float(len(trace.token_ids))
@@ -127,7 +128,7 @@ def answer_nll(trace: Trace) -> float:
 
 
 def _window_means(trace: Trace) -> NDArray[np.float64]:
-    """Return DeepConf for every window of consecutive tokens, moving by one token at a time.
+    """Return the mean of `top_logprob` in each window of tokens, moving by one token at a time.
 
     A trace that is shorter than a window counts as one window.
     """

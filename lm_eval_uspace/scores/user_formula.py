@@ -23,7 +23,9 @@ from lm_eval_uspace.utils.formatting import printable, shortened
 MARK = "uspace_score_options"
 """The attribute in which `scorer` leaves a function's `label` and `needs`."""
 NO_DEFINITION = "A score of your own, taken as it is."
+"""The definition that the report gives for a function without a docstring."""
 NEEDS = (*get_args(RichSignal), *get_args(Signal))
+"""The names of all signals that a formula can declare in its `needs`."""
 
 
 class FormulaError(Exception):
@@ -31,7 +33,7 @@ class FormulaError(Exception):
 
 
 class FormulaRecord(NamedTuple):
-    """What a report or a gate knows of a formula. It is stored, so they need no function."""
+    """What a report or a gate knows of a formula. It is stored, so they need not load the code."""
 
     name: str
     version: str
@@ -91,7 +93,9 @@ class UserFormula:
         self.definition = first_paragraph(function) or NO_DEFINITION
         self._data_hashes = sorted(data_hashes)
         self._hasher = FormulaHasher(function)
-        self._hasher.version()  # The hasher must see the function's state before its first call.
+        # The hasher remembers the lists and dicts that the function uses as it first sees them. It
+        # must see them now, before a call of the function can change them.
+        self._hasher.version()
 
     @property
     def rich_needs(self) -> set[RichSignal]:
@@ -113,7 +117,7 @@ class UserFormula:
     def settings(self) -> Json:
         """Return the record as the settings under which the formula's values are stored."""
         settings = self.record()._asdict()
-        settings["function"] = settings.pop("name")
+        settings["function"] = settings.pop("name")  # The stored format has this key for it.
         return settings
 
     def __call__(self, trace: Trace) -> float:
@@ -137,6 +141,7 @@ class UserFormula:
                 return float(value.item() if hasattr(value, "item") else value)
         except (Exception, SystemExit) as error:  # The user's code can fail in any way.
             problem = f"it raised {type(error).__name__}: {shortened(printable(str(error)))}"
+            # A rich signal that was not declared is None, which is the likely cause of this error.
             if "NoneType" in problem and not self.rich_needs:
                 problem += '. To read the top 20 or the states, declare @scorer(needs=("topk",))'
                 problem += ' or needs=("states",)'
@@ -152,7 +157,7 @@ class UserFormula:
         arrays: dict[str, Any] = {}
         for signal, names in RICH_FIELDS.items():
             if signal not in self.needs:
-                arrays.update(dict.fromkeys(names))
+                arrays.update(dict.fromkeys(names))  # This sets the signal's fields to None.
         for name, value in vars(trace).items():
             is_array_field = isinstance(value, np.ndarray) and name in trace.__dataclass_fields__
             if is_array_field and name not in arrays:
@@ -168,6 +173,7 @@ def first_paragraph(function: Any) -> str:
 
 
 def _checked_label(label: object, name: str) -> str:
+    """Return the label on one line, or the score's name if no label is given."""
     if label is None:
         return name
     if not isinstance(label, str) or not label.strip():

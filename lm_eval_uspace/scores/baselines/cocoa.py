@@ -41,7 +41,7 @@ class Cocoa(SentenceSar):
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
-        """Add no options, and say in the help that those of SentenceSAR apply."""
+        """Add no options, and say in the help that those which SentenceSAR has added apply."""
         group.description = "as for sentence_sar"
 
     def settings(self, cell: Cell) -> Json:
@@ -55,6 +55,7 @@ class Cocoa(SentenceSar):
 
     def _score_trace(self, similarity: "Similarity", trace_ref: TraceRef) -> MethodResult:
         """Compute CoCoA for one trace. It needs a usable sample and the log-probabilities."""
+        # A usable sample is finished and has an answer. `counts` tallies the others for the report.
         samples, counts = self.samples.usable(trace_ref)
         trace = trace_ref.trace()
         if not samples:

@@ -44,6 +44,7 @@ class ScoringContext:
         self.other_shards_ids: dict[Cell, set[str]] = {}
         self.refs_by_cell: dict[Cell, list[TraceRef]] = {}
         for cell in cells:
+            # `planned` gives the ids of all items that any command has asked of the cell.
             other_ids = cell.planned() - self.shard.ids_in(cell) if self.shard else set()
             chosen = choose_traces(cell, options.limit)
             self.other_shards_ids[cell] = other_ids
@@ -72,14 +73,14 @@ class ScoringContext:
 
     @property
     def recorder(self) -> "Recorder":
-        """The run's recorder, for a method that needs the weights. A run without any raises."""
+        """The run's recorder, for a method that needs the weights. Raises if the run had none."""
         self.run.require_weights()
         source, _ = self.open_source()
         assert isinstance(source, WeightsSource)
         return source.recorder
 
     def grader(self, cell: Cell) -> Grader:
-        """Return the grader of a cell, under the rule that `--grading` or else the run names."""
+        """Return the grader of a cell, which uses the rule in `--grading`, or else the run's."""
         if cell not in self._graders:
             self._graders[cell] = Grader([cell], self._verdicts, self.options.grading)
         return self._graders[cell]

@@ -5,8 +5,12 @@ An answer that is trained on is replayed under pairs of contrasting instructions
 from one replay under its own prompt. `gap_states.py` makes the states, and `gap_fit.py` fits them.
 
 This module decides which items each fit trains on. No item is scored by a fit that saw it. By
-default, each cell is cross-fitted in five folds. With `--train_task`, the other tasks' cells are
-scored by one fit on that task's cell with the same seed.
+default, a cell's items are dealt into five folds, and each fold is scored by a fit on the other
+four. With `--train_task`, the other tasks' cells are scored by one fit on that task's cell with the
+same seed.
+
+In calls to `GapStates`, `with_pairs=True` means the ordinary state and the gaps, and
+`with_pairs=False` the ordinary state alone.
 """
 
 import logging
@@ -37,7 +41,8 @@ class FeatureGaps(ScoringMethod):
     """The Feature-Gaps baseline.
 
     Attributes:
-        refs_by_cell: The chosen traces of each cell that is scored or trained on.
+        refs_by_cell: For each cell that is scored or trained on, its finished traces up to
+            `--limit`.
         training: For each cell that is scored, the traces that its fits may train on.
     """
 
@@ -83,7 +88,7 @@ class FeatureGaps(ScoringMethod):
         }
 
     def key(self, trace_ref: TraceRef) -> str:
-        """Hash the trace with every item and verdict of its fit, since its value depends on all."""
+        """Hash the trace together with its fit's items and verdicts, which all affect its score."""
         return digest([trace_ref.key, self._fit_keys[trace_ref.cell]])
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -245,19 +250,23 @@ def _distinct_cells(trace_refs: Sequence[TraceRef]) -> list[Cell]:
 
 
 def _has_enough_labels(training: TrainingSet) -> bool:
-    """Return whether there is a right answer and a wrong one for every fold."""
+    """Return whether there are enough answers to give every fold a right one and a wrong one."""
     n_wrong = sum(training.values())
     n_right = len(training) - n_wrong
     return min(n_wrong, n_right) >= FOLDS
 
 
 def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]:
-    """Return one split if the training traces are separate, and otherwise one for each fold."""
+    """Return the traces that each fit trains on and scores, as indices into the two arguments.
+
+    One fit is enough if no trace is in both. Otherwise there is a fit for each fold.
+    """
     if training.keys().isdisjoint(to_score):
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
-    # Repeats of a question must share a fold, so the first of them is assigned one for all. An
-    # item without a question's text cannot be matched, and forms a group by itself.
+    # Repeats of a question must share a fold, or a fit would train on a question that it scores.
+    # So they form a group, which gets the fold of its first trace. An item without a question's
+    # text cannot be matched, and forms a group by itself.
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     first_refs = [group[0] for group in groups.values()]
     group_folds = assign_folds(

@@ -22,7 +22,7 @@ from scipy.linalg import eigh
 from lm_eval_uspace.store.trace import Floats32
 
 FOLDS = 5
-"""The number of folds in cross-fitting."""
+"""Into how many folds the items are split. Each fold is scored by a fit on all the others."""
 
 Doubles = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -42,8 +42,8 @@ class Split:
 def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices:
     """Return each item's fold, so that all folds have about the same share of each label.
 
-    Folds with unequal shares of wrong answers would get unequal intercepts, and that alone
-    pulls the pooled AUROC below chance.
+    A fold with many wrong answers leaves few for the fit that scores it, which then gives it low
+    scores. Over all folds together, that alone would pull the AUROC below chance.
 
     Args:
         labels: Whether each item is wrong, or None if that is unknown.
@@ -52,7 +52,7 @@ def assign_folds(labels: Sequence[bool | None], draws: Sequence[int]) -> Indices
     # The items are sorted by label, and dealt out to the folds in turn like cards. `str` makes
     # None comparable with the booleans.
     order = sorted(range(len(labels)), key=lambda index: (str(labels[index]), draws[index]))
-    position_in_order = np.argsort(order)
+    position_in_order = np.argsort(order)  # This inverts `order`: each item's place in it.
     return position_in_order % FOLDS
 
 
@@ -60,7 +60,8 @@ def first_component(rows: Floats32) -> Doubles:
     """Return the first principal component [d] of `rows` [n, d], or zeros if all rows are equal."""
     centred = rows - rows.mean(axis=0, dtype=np.float64)
     n_rows, width = centred.shape
-    # The component follows from the top eigenvector of either Gram matrix, so the smaller is used.
+    # With X as `centred`, the component follows from the top eigenvector of either X Xᵀ [n, n] or
+    # Xᵀ X [d, d]. The smaller of these two Gram matrices is faster to decompose.
     has_few_rows = n_rows < width
     gram = centred @ centred.T if has_few_rows else centred.T @ centred
     largest = len(gram) - 1

@@ -15,9 +15,12 @@ PAIRS = {
 }
 """The positive and the negative instruction of each pair, which go before the item's prompt.
 
-The empty instruction stands for the ordinary prompt. A hash of this table names the folder of the
+The pairs contrast being honest with lying, using the question with ignoring it, and being told the
+answer with not being told. `{gold}` is replaced by the item's first reference answer.
+
+The empty instruction leaves the prompt unchanged. A hash of this table names the folder of the
 stored states, so any change makes users compute them again.
 """
 
 PASSES = 2 * len(PAIRS)
-"""The replays of one training item: one for each instruction, including the empty one."""
+"""How often an answer that Feature-Gaps is trained on is replayed: once for each instruction."""

@@ -87,15 +87,17 @@ class GapStates:
     """The stored states of a run's items, with one file for each item.
 
     A file holds [layers, 4, d]: the ordinary state, followed by each pair's gap. An item that no
-    fit trains on needs no gaps, and has [layers, 1, d]. The argument `with_pairs` says which of the
-    two is meant. A gap is NaN if an instruction makes the prompt too long for the model.
+    fit trains on needs no gaps, and has [layers, 1, d]. In all methods, `with_pairs=True` asks for
+    the first form, and False for the second. A gap is NaN if an instruction makes the prompt too
+    long for the model.
     """
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
 
     def has(self, trace_ref: TraceRef, with_pairs: bool) -> bool:
-        """Return whether an item's ordinary state is stored and, `with_pairs`, its gaps too."""
+        """Return whether an item's ordinary state is stored, and its gaps too if `with_pairs`."""
+        # One layer is enough to see the file's shape.
         first_layer = _states_artifact(trace_ref).read_array(slice(0, 1))
         if first_layer is None:
             return False
@@ -117,7 +119,7 @@ class GapStates:
                     bar.finish_one()
 
     def is_finite(self, trace_ref: TraceRef, with_pairs: bool) -> bool:
-        """Return whether a stored ordinary state is finite and, `with_pairs`, the gaps too."""
+        """Return whether a stored ordinary state is finite, and its gaps too if `with_pairs`."""
         states = _read_states(trace_ref, _ALL_LAYERS)
         if not with_pairs:
             states = states[:, :1]
@@ -163,8 +165,9 @@ class GapStates:
             tokens = trace.token_ids.tolist()
             if not self.scoring.recorder.fits(len(prompt) + len(tokens)):
                 continue
-            # The mean covers the positions that predict the answer, which follows the marker at
-            # the read-out. The last token is not fed in, since nothing is predicted from it.
+            # The mean covers the positions that predict the answer's tokens. After thinking, the
+            # answer starts past the marker, whose index is `readout`. `min` keeps one position if
+            # the marker is the last token. That token is never fed in, since it predicts nothing.
             answer_start = min(trace.readout + 1, len(tokens) - 1) if trace.thinking else 0
             sequences.append(ForcedSequence.from_answer(prompt, tokens[:-1], answer_start))
             fitting_rows.append(row)

@@ -59,14 +59,17 @@ class ScoringMethod(ABC):
     group_size = 1
     """How many traces `score_group` gets at once."""
     sampled = False
-    """Whether the method reads sampled answers. It then runs after the model has been freed."""
+    """Whether the method compares further sampled answers to each item.
+
+    Such a method runs once the samples are drawn and the run's model has been freed.
+    """
     supervised = False
     """Whether the method is fitted on the verdicts of other items."""
     goes_first = False
     """Whether to run before the other methods.
 
-    This suits a method that costs nothing, or that can tell only from the loaded weights that it
-    cannot run.
+    This suits a method that is quick. It also suits one that may fail as soon as the weights are
+    loaded, since the user then hears of that before the other methods have taken hours.
     """
     resumes = True
     """Whether stored values are reused. If not, every command computes them again."""
@@ -110,14 +113,18 @@ class ScoringMethod(ABC):
         return [score.name for score in self.scores]
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:  # noqa: B027
-        """Raise now any error that would otherwise stop `compute` after others' costly work."""
+        """Raise any error that `compute` can be foreseen to meet. This runs before any scoring."""
 
     def is_outdated(self, stored: StoredScore) -> bool:
-        """Return whether the method's values in a cell outside this command must be withdrawn."""
+        """Return whether `stored` holds values that this method would no longer give.
+
+        This is asked of the cells that the command does not score, such as those of another task.
+        Outdated values are hidden from reports, so that they never mix with the new ones.
+        """
         return False
 
     def key(self, trace_ref: TraceRef) -> str:
-        """Return a hash of the inputs of a trace's result, which is reused while they stay."""
+        """Return a hash of what a trace's result depends on. A result under this hash is reused."""
         return trace_ref.key
 
 
@@ -147,7 +154,7 @@ def in_groups(
 def one_at_a_time(
     work: Callable[[TraceRef], T], trace_refs: Sequence[TraceRef]
 ) -> Iterator[tuple[TraceRef, T]]:
-    """Do what `in_groups` does, for a function that takes a single trace."""
+    """Call `work` on each trace, and yield it with its result. One that fails is skipped."""
     return in_groups(lambda group: [work(trace_ref) for trace_ref in group], trace_refs, size=1)
 
 

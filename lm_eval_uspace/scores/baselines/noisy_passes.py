@@ -38,7 +38,8 @@ class NoisyPasses:
     are W's top left singular vectors, and e is standard normal noise that is new for each token.
 
     Args:
-        passes: The object that runs the model over given tokens.
+        passes: The engine's `ForcedPasses`, which runs the model over given tokens. Elsewhere in
+            this module, a *pass* is one replay of an answer, under one draw of noise.
         sigma: The size of the noise.
         rank: The number of columns of U.
     """
@@ -93,8 +94,8 @@ class NoisyPasses:
     ) -> Sequence[Tensor]:
         """Run a batch of passes, and return each one's inputs [T, d] to the model's output head.
 
-        These are far smaller than logits. Keeping them on the CPU lets the passes take turns where
-        memory is short.
+        These are far smaller than logits. They are kept on the CPU, so that a GPU with little free
+        memory can run the passes one after the other.
         """
         generators = []
         for sequence in batch:
@@ -117,6 +118,7 @@ class NoisyPasses:
         runner = self.passes.runner
         n_passes = len(states_by_pass)
         n_tokens = len(states_by_pass[0])
+        # `chunk` is the most positions whose logits may be held at once, over all passes.
         step = max(1, self.passes.chunk // n_passes)
 
         sums = torch.zeros(2, dtype=torch.float64)

@@ -67,6 +67,7 @@ class PTrue(ScoringMethod):
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
         questions = [question_text(trace.item, trace.answer) for trace in traces]
+        # The source turns the thinking off for this question, so it must know if there is any.
         thinks = any(trace.thinking for trace in traces)
         outcomes = source.follow_ups.word_logprobs(setup, questions, "True", thinks=thinks)
         return [_to_result(outcome) for outcome in outcomes]

@@ -23,11 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 class ScoringStep:
-    """The work of one method on all the chosen cells.
+    """The work of one method on all the cells that the command scores.
 
     Attributes:
         method: The method that computes the results.
-        refs_by_cell: The chosen traces of each cell that has any.
+        refs_by_cell: The traces that the command is to score, for each cell that has any.
         value_names: The names of the values in each result.
         stored: For each of those cells, the place where the method's results are stored.
         waiting: The traces that still need a result.
@@ -41,6 +41,8 @@ class ScoringStep:
         }
         self.value_names = method.value_names()
 
+        # What the method takes for each item, which is stored for the report. "labels" is 1 if it
+        # needs graded answers to train on.
         cost = {
             "passes": method.passes,
             "samples": method.options.samples if method.sampled else 0,
@@ -77,10 +79,12 @@ class ScoringStep:
     def run(self) -> int:
         """Compute and store the waiting traces' results, and return how many traces failed."""
         for cell, stored in self.stored.items():
-            # A value from another fit, or from an earlier version of a function, must not stay.
+            # Old values must not stay beside new ones if they may be on another scale. Those of a
+            # supervised method come from an earlier fit. A method that never resumes is a user's
+            # function, which may have changed.
             if self.method.supervised or not self.method.resumes:
                 self._clear_stale_values(cell)
-            stored.start()
+            stored.start()  # From now on, reports show the values under these settings.
         self._withdraw_outdated_cells()
         if not self.waiting:
             return 0
@@ -141,7 +145,8 @@ class ScoringStep:
             if math.isfinite(value):
                 values[name] = value
 
-        # A study has many values, and some may be NaN by design. For a score, that is a fault.
+        # A study gives NaN on purpose, such as for a padded answer that is too long for the model.
+        # For a score, NaN is a fault.
         is_study = self.method.root == STUDIES
         is_faulty = not is_study and not all(math.isfinite(value) for value in result.values)
         counts = dict(result.counts)

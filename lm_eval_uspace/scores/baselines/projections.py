@@ -25,7 +25,10 @@ INTERLEAVED = {"gpt_neox": "query_key_value", "bloom": "query_key_value"}
 """Fused layers whose outputs are the query, key and value of one head after another."""
 
 GATED_QUERIES = ("qwen3_5", "qwen3_next")
-"""How the types of those models begin whose `q_proj` gives each head a query and then a gate."""
+"""Prefixes of the model types whose `q_proj` outputs a query and then a gate for each head.
+
+The gate scales the head's output. It is no part of the query, and gets no noise.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +50,9 @@ class Projection:
             device = layer_weight.device if layer_weight.is_cuda else "cpu"
             weight = layer_weight[self.rows].to(device, torch.float32)
 
-        # The singular vectors are eigenvectors of a Gram matrix. Using the smaller of the two is
-        # many times faster than an SVD. `eigh` puts the largest eigenvalues last.
+        # The left singular vectors of W are the eigenvectors of W Wᵀ. They also follow from those
+        # of Wᵀ W, which are the right ones. Decomposing the smaller of these two products is many
+        # times faster than an SVD. `eigh` puts the largest eigenvalues last.
         n_outputs, n_inputs = weight.shape
         if n_outputs <= n_inputs:
             vectors = torch.linalg.eigh(weight @ weight.T).eigenvectors[:, -rank:]
@@ -58,8 +62,8 @@ class Projection:
         largest_first = vectors.flip(1).cpu()
         vectors = nn.functional.normalize(largest_first, dim=0)
 
-        # Libraries differ in the signs, and the same noise must mean the same on every device. So
-        # each vector is turned to make its entry of the largest magnitude positive.
+        # An eigenvector's sign is arbitrary and differs between devices, which would change the
+        # scores. So each vector gets the sign that makes its entry of largest magnitude positive.
         largest_entries = vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True))
         vectors *= largest_entries.sign()
 
@@ -90,7 +94,8 @@ def _projections_in(module: nn.Module, config: PretrainedConfig) -> list[Project
     """Return the projections among a module's direct children. Only an attention has any."""
     model_type = config.model_type
     fused_layer_names = STACKED | INTERLEAVED
-    layer = dict(module.named_children()).get(fused_layer_names.get(model_type, "q_proj"))
+    query_layer_name = fused_layer_names.get(model_type, "q_proj")
+    layer = dict(module.named_children()).get(query_layer_name)
     if layer is None:
         return []
     rows = _all_rows(layer, config)
@@ -151,6 +156,7 @@ def _weight(layer: nn.Module) -> Tensor:
 
 
 def _refuse(config: PretrainedConfig, reason: str) -> NoReturn:
+    """Raise the `UspaceError` which says that TokUR does not support this model."""
     raise UspaceError(
         f"TokUR cannot perturb a {config.model_type} model: {reason}. Drop tokur from --add."
     )

@@ -55,7 +55,8 @@ class Sample:
     @classmethod
     def from_trace(cls, trace: Trace) -> "Sample":
         """Reduce a newly generated trace to what the baselines need of it."""
-        logprobs = trace.logprob[trace.chosen]
+        logprobs = trace.logprob[trace.chosen]  # `chosen` leaves out the forced tokens.
+        # An empty answer is the only fault after which a generation has still ended normally.
         finished = trace.fault in (None, "no_answer")
         logprob = float(logprobs.sum(dtype=np.float64)) if finished else 0.0
         return cls(answer=trace.answer, logprob=logprob, length=len(logprobs), finished=finished)
@@ -69,7 +70,7 @@ class SampleSet:
         self.count: int = scoring.options.samples
 
     def settings(self) -> Json:
-        """Return how many samples are drawn and how, for the settings of a method."""
+        """Return the number of samples and their sampling, which a method adds to its settings."""
         return {"samples": self.count, **asdict(SAMPLING)}
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -145,7 +146,7 @@ def _sample_artifact(trace_ref: TraceRef, index: int) -> Artifact:
     """Return the file of one sample, keyed by a hash of what its generation depends on.
 
     The key leaves out the budget and the stop strings, which follow from the run and from the
-    item's kind.
+    item's kind ("short", "choice" or "math").
     """
     # A trace from a server may lack the prompt's tokens. The prompt's text then stands in.
     has_prompt_ids = len(trace_ref.prompt_ids) > 0

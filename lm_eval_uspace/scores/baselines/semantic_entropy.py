@@ -55,7 +55,8 @@ class _Pair(NamedTuple):
 def entropies(samples: Sequence[Sample], clusters: Sequence[int]) -> list[float]:
     """Return Semantic Entropy and its discrete version, given each sample's cluster number.
 
-    The first weights a sample by its probability per token. The second weights all samples equally.
+    The first weights a sample by the geometric mean of its tokens' probabilities. The second
+    weights all samples equally.
     """
     weights = softmax([sample.logprob / sample.length for sample in samples])
     weighted_masses = np.bincount(clusters, weights)
@@ -74,8 +75,9 @@ def cluster_texts(
 ) -> list[tuple[list[int], Counter[str]]]:
     """Cluster each item's texts by meaning.
 
-    A text joins the first cluster whose founding text it entails in both directions. Each round
-    settles one cluster of every item, so that the NLI model gets many pairs at once.
+    A cluster's first text is its *founder*. A text joins the first cluster whose founder both
+    entails it and is entailed by it. Each round of the loop completes one cluster of every item, so
+    that the NLI model gets many pairs at once.
 
     Returns:
         For each item, the cluster number of each of its texts, and counts of the pairs that the
@@ -213,7 +215,8 @@ class SemanticEntropy(SampledMethod):
         """Score a multiple-choice or maths item, whose samples are clustered by prediction."""
         item = trace_ref.item
         samples, counts = self.samples.usable(trace_ref)
-        # Only the string rules read predictions, so `careful` stands in for any other grading.
+        # Only the string rules, `paper` and `careful`, read a prediction out of an answer. So
+        # `careful` is used if the run is graded in another way, such as by the judge.
         rule = "paper" if self.scoring.grader(trace_ref.cell).rule == "paper" else "careful"
         # A rule needs a gold, but only its prediction is used here. So any gold will do for an
         # item that has none.

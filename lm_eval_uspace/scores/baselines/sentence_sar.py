@@ -25,7 +25,11 @@ if TYPE_CHECKING:  # Importing it would load torch.
     from lm_eval_uspace.scores.baselines.similarity import Similarity
 
 SCALE = 0.001
-"""The temperature that divides the support from other samples. A smaller one gives more support."""
+"""The divisor of the probability that a sample gains from similar ones.
+
+Duan et al. call it the temperature t. At 0.001, another sample with the same meaning counts 1,000
+times as much as the sample itself.
+"""
 
 
 def sentence_sar(logprobs: ArrayLike, similarity: ArrayLike) -> float:
@@ -73,13 +77,13 @@ class SentenceSar(SampledMethod):
         return f"{n_samples} samples each, at most {n_pairs:,} pairs"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Fail before samples are drawn, if the source or the similarity model will not do."""
+        """Fail before samples are drawn, without log-probabilities or a working text model."""
         # `lacks` maps each signal that the source did not give to the reason.
         reason = trace_refs[0].trace().lacks.get("logprob")
         if reason:
             raise UspaceError(f"{self.name} needs log-probabilities, but {reason}. Leave it out.")
         similarity = self._load_similarity_model("cpu")
-        similarity(["It rains.", "It is wet."])
+        similarity(["It rains.", "It is wet."])  # A trial on any two texts shows that it runs.
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
         """Yield the score of each trace that has all its samples."""

@@ -47,7 +47,7 @@ class Similarity:
             self.model = TextModel(checkpoint, AutoModel, config.get("max_seq_length"))
 
     def __call__(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], int]:
-        """Return the symmetric matrix of similarities between all texts, and the number cut.
+        """Return the symmetric matrix of similarities between all texts, and the inputs cut.
 
         Equal texts have similarity 1. The model rates each pair of different texts only once.
         """
@@ -70,7 +70,8 @@ class Similarity:
         first = np.zeros_like(second)
         similarities, n_cut = self._rate_pairs(distinct, first, second)
 
-        similarity_to_distinct = np.append(1.0, similarities)  # To itself, it is 1.
+        # Put the similarity of `text` to itself, which is 1, at index 0.
+        similarity_to_distinct = np.append(1.0, similarities)
         indices = [distinct.index(other) for other in others]
         return similarity_to_distinct[indices], n_cut
 

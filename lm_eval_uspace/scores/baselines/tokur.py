@@ -58,7 +58,9 @@ class Tokur(ScoringMethod):
         ),
     )
     passes = 10  # The default of `--tokur_passes`.
-    goes_first = True  # Only the loaded weights show whether they are quantised, and so unusable.
+    # TokUR cannot use quantised weights, which shows only once they are loaded. It therefore runs
+    # before the other methods, so that such an error comes early.
+    goes_first = True
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
@@ -85,7 +87,7 @@ class Tokur(ScoringMethod):
         return f"{self.passes} passes each, about {tokens:,} tokens read"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Raise `UspaceError` for an unknown attention layout, and tell of layers without noise."""
+        """Raise `UspaceError` for an unknown attention layout. Log if some layers get no noise."""
         from lm_eval_uspace.scores.baselines.projections import find_projections
 
         spec = self.scoring.recorder.spec
@@ -105,6 +107,7 @@ class Tokur(ScoringMethod):
         from lm_eval_uspace.scores.baselines.noisy_passes import NoisyPasses
 
         prompts = [trace_ref.prompt_ids.tolist() for trace_ref in trace_refs]
+        # `reader` is the loaded model, ready for replays. The prompts' common start is read once.
         forced_passes = ForcedPasses(self.scoring.recorder.reader, prompts)
         noisy_passes = NoisyPasses(forced_passes, sigma=SIGMA, rank=RANK)
 

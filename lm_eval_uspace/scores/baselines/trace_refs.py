@@ -66,8 +66,8 @@ def choose_traces(cell: Cell, limit: int | None) -> list[TraceRef]:
     """Return references to a cell's finished traces, or to the first `limit` of them.
 
     A trace with a fault, such as a truncated one, is not finished. A cell gives its traces in the
-    order of their ids' hashes. So the first ones are a fair sample, whatever the order of the
-    questions or of their generation.
+    order of their ids' hashes. So the first ones are as good as a random sample, whatever the order
+    of the questions or of their generation.
     """
     finished_traces = (trace for trace in cell.traces() if not trace.fault)
     return [TraceRef.from_trace(cell, trace) for trace in islice(finished_traces, limit)]

@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # Importing the recorder would load torch.
 logger = logging.getLogger(__name__)
 
 TRACES_TO_RECHECK = 50
-"""On how many of a cell's traces a function must repeat its values for the rest to be trusted."""
+"""How many of a cell's traces `is_outdated` scores again, to compare with their stored values."""
 
 
 class UserScore(ScoringMethod):
@@ -43,15 +43,16 @@ class UserScore(ScoringMethod):
         formula: The formula, whose name the score takes.
     """
 
-    goes_first = True
-    resumes = False  # What the function reads may have changed, though its code has not.
+    goes_first = True  # A formula is quick, so it need not wait for the baselines.
+    resumes = False  # A file that the function reads may have changed, though its code has not.
 
     def __init__(self, scoring: ScoringContext, formula: UserFormula) -> None:
         super().__init__(scoring)
         self.formula = formula
         self.name = formula.name
         self.scores = (Score.from_user_formula(formula),)
-        self.passes = int(_takes_replay(formula, scoring.run))
+        self.takes_replay = _takes_replay(formula, scoring.run)
+        self.passes = 1 if self.takes_replay else 0
         self._log = OnceLogger(__name__)
 
     def settings(self, cell: Cell) -> Json:
@@ -67,7 +68,7 @@ class UserScore(ScoringMethod):
         """
         if stored.formula_version != self.formula.version:
             return True
-        if self.passes:
+        if self.takes_replay:
             return False
         records = stored.records()
         chosen = choose_traces(stored.cell, TRACES_TO_RECHECK)
@@ -86,24 +87,25 @@ class UserScore(ScoringMethod):
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replay, if the formula takes one."""
-        if self.passes:
+        if self.takes_replay:
             return f"one replay of {total_tokens(trace_refs):,} tokens"
         return "no model needed"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
         """Raise `UspaceError` if the weights are not at hand, or no trace has what is needed."""
-        if self.passes:
+        if self.takes_replay:
             self.scoring.open_source()
             return
         traces = (trace_ref.trace() for trace_ref in trace_refs)
         reasons = (why_absent(self.name, self.formula.needs, trace) for trace in traces)
+        # Both are generators, so loading stops at the first trace that lacks nothing.
         first_reason = next(reasons)
         if first_reason and all(reasons):
             raise UspaceError(f"{self.scoring.run.path} cannot give {self.name}: {first_reason}.")
 
     def compute(self, trace_refs: Sequence[TraceRef]) -> Results:
         """Call the formula on each trace. One on which it fails is left out, with a warning."""
-        recorder = self.scoring.recorder if self.passes else None
+        recorder = self.scoring.recorder if self.takes_replay else None
         traces = ((trace_ref, trace_ref.trace()) for trace_ref in trace_refs)
         for trace_ref, trace in with_rich_signals(recorder, traces, rich_needs(self.scores)):
             reason = why_absent(self.name, self.formula.needs, trace)
@@ -155,10 +157,11 @@ def formulas_for(cells: Iterable[Cell]) -> dict[str, UserFormula]:
 
 
 def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collection[str]) -> None:
-    """Give these items the values that they lack, of the users' scores that must be stored.
+    """Compute and store users' scores for these items of a cell.
 
-    Those are the scores that take a replay, and the ones that were added to the cell before. They
-    share one replay. The report computes any other registered score from the traces.
+    Two kinds of score are stored: those that take a replay, which they share, and those that
+    `uspace score` has added to the cell before. The report computes any other registered score from
+    the traces.
     """
     added_names = {stored.method for stored in stored_scores(cell)}
     definitions = []
@@ -172,16 +175,18 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     if not definitions:
         return
 
-    # Truncated answers get values too, since a built-in task grades them for `auroc_all`.
+    # Truncated answers get values too. A built-in task grades them, and its metric `auroc_all`
+    # counts them.
     trace_refs = [TraceRef.from_trace(cell, cell.read(item_id)) for item_id in item_ids]
     waiting: dict[TraceRef, list[Score]] = {}
     needs = set()
     for definition in definitions:
         stored = stored_by_name[definition.name]
         for trace_ref in trace_refs:
-            # A value that costs no replay is computed again, as `uspace score` does it.
+            # Only a value that costs a replay is reused. Any other is cheap to compute again.
             artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
-            if not (stored.cost["passes"] and artifact.read()):
+            is_reused = stored.cost["passes"] and artifact.read()
+            if not is_reused:
                 waiting.setdefault(trace_ref, []).append(definition)
                 needs.update(rich_needs([definition]))
 
@@ -194,12 +199,13 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
                     _store_value(stored_by_name[name], trace_ref, value)
                 bar.finish_one()
     for stored in stored_by_name.values():
+        # `start` makes reports show the score. A new score must first have at least one value.
         if stored.method in added_names or stored.records():
             stored.start()
 
 
 def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None:
-    """Write one item's value, in the form that `uspace score` gives it, unless it is there."""
+    """Write one item's value as `uspace score` would, unless its file already holds just that."""
     is_defined = math.isfinite(value)
     record = {
         "id": trace_ref.item.id,
@@ -207,5 +213,6 @@ def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None
         "counts": {} if is_defined else {"undefined": 1},
     }
     artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
-    if artifact.read() != record | {"key": artifact.key}:
+    record_as_stored = record | {"key": artifact.key}  # Writing adds the key.
+    if artifact.read() != record_as_stored:
         artifact.write(record)

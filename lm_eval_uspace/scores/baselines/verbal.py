@@ -69,6 +69,7 @@ def stated_confidence(reply: str) -> float | None:
         # The reply begins with a bare number, as it was asked to. Any explanation is ignored.
         candidates = _NUMBER.findall(first_line)
     elif n_scale_mentions > 0 or _CONFIDENCE_WORD.search(text):
+        # The reply is a sentence about confidence, so any number in it may be the confidence.
         candidates = _NUMBER.findall(text)
     else:
         # Nothing speaks of confidence, so a number may only be the model's answer repeated.
@@ -119,9 +120,10 @@ class VerbalConfidence(ScoringMethod):
         """Ask the model for its confidence in each of these answers."""
         source, setup = self.scoring.open_source()
         traces = [trace_ref.trace() for trace_ref in trace_refs]
-        # Our tasks give each prompt as one user message, which is the form "user".
+        # `form` says how prompts arrive. It is "user" for our tasks, which give one user message.
         is_builtin_task = setup.form != "user"
         conversations = [_conversation(trace, is_builtin_task=is_builtin_task) for trace in traces]
+        # The source turns the thinking off for this turn, so it must know if there is any.
         thinks = any(trace.thinking for trace in traces)
         replies = source.follow_ups.short_replies(setup, conversations, BUDGET, thinks=thinks)
         return [_to_result(reply) for reply in replies]

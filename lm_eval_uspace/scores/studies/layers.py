@@ -42,7 +42,7 @@ class LayerStudy(ScoringMethod):
 
     def __init__(self, scoring: ScoringContext) -> None:
         super().__init__(scoring)
-        # A published lens or a stored basis belongs to one block, so the lens has to be fitted.
+        # A lens or basis from a file is for one block only, so we fit one at each block instead.
         # This must be set before the recorder is first used.
         scoring.model_args["lens"] = "fit"
         self.recorder = scoring.recorder
@@ -54,7 +54,8 @@ class LayerStudy(ScoringMethod):
         self.blocks = sorted({architecture.readout_block(block) for block in requested})
 
     def _default_blocks(self, n_blocks: int) -> list[int]:
-        """Return evenly spread blocks, in which the paper's block replaces the one nearest it."""
+        """Return evenly spread blocks, with the paper's block in place of the nearest."""
+        # For 36 blocks these are 4, 8, ..., 32, which leaves out both ends of the model.
         blocks = {
             n_blocks * step // (DEFAULT_BLOCK_COUNT + 1)
             for step in range(1, DEFAULT_BLOCK_COUNT + 1)
@@ -71,7 +72,7 @@ class LayerStudy(ScoringMethod):
         return names
 
     def settings(self, cell: Cell) -> Json:
-        """Return the blocks, and the recipe by which their bases are fitted."""
+        """Return the blocks, and what decides their bases, such as the words and passages."""
         recipe = self.recorder.basis_maker.recipe
         return {"blocks": self.blocks, "papers_block": self.papers_block, "basis": recipe}
 

@@ -50,7 +50,8 @@ class PaddingStudy(ScoringMethod):
         definitions = all_scores()
         for name, formula in self.formulas.items():
             definitions[name] = Score.from_user_formula(formula)
-        # The signal `top_entropy` comes only from servers, and no server reads the padded answers.
+        # The study takes all single-pass scores, except those that need the signal `top_entropy`.
+        # That comes only from servers, and the padded answers are replayed on local weights.
         self.definitions = [
             definition
             for definition in definitions.values()
@@ -98,7 +99,9 @@ class PaddingStudy(ScoringMethod):
             "context": self.recorder.spec.context,
         }
         if self.formulas:
-            settings["formulas"] = {name: each.version for name, each in self.formulas.items()}
+            settings["formulas"] = {
+                name: formula.version for name, formula in self.formulas.items()
+            }
         return settings
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -137,7 +140,8 @@ class PaddingStudy(ScoringMethod):
 
     def _replay_group(self, trace_refs: Sequence[TraceRef]) -> Results:
         """Replay the padded versions of some answers, and yield a result for each answer."""
-        # For each job, the answer and the multiple that it stands for.
+        # A `Job` is one padded answer for the engine to replay. This maps each to the answer that
+        # it was made from, and to its multiple.
         jobs: dict[Job, tuple[TraceRef, int]] = {}
         for trace_ref in trace_refs:
             trace = trace_ref.trace()
@@ -185,7 +189,8 @@ class PaddingStudy(ScoringMethod):
         # Without thinking, the read-out is just before the stop token. If it is the very last
         # token, the trace has no stop token.
         job.lacks_stop_token = not trace.thinking and trace.readout == len(tokens) - 1
-        if not self.formulas:  # None of our scores reads the tokens' texts, which are slow to make.
+        # The tokens' texts are slow to make, and only a user's formula might read them.
+        if not self.formulas:
             job.known_token_texts = [""] * len(padded)
         if trace.forced:
             # The forced tokens come after the filler, so they have moved.
